@@ -1,0 +1,35 @@
+"""ctrflow turns click logs into a served click-through-rate model.
+
+The public names are those in `__all__` here, in `ctrflow.kernels` and in `ctrflow.cache`.
+Everything else is private, and may change in any release.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ctrflow.errors import CtrflowError, InputError
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from ctrflow.bundle.scoring import Bundle
+    from ctrflow.flows.result import RunResult
+
+__all__ = ["CtrflowError", "InputError", "load", "run"]
+__version__ = "0.1.0"
+
+
+def run(config: str | PathLike[str]) -> RunResult:
+    """Run the pipeline that a config file describes, once."""
+    from ctrflow.flows.launch import run_pipeline
+
+    return run_pipeline(config)
+
+
+def load(model: str | PathLike[str]) -> Bundle:
+    """Open a registered name, `name@alias`, `name/version` or a bundle folder, ready to `predict`."""
+    from ctrflow.bundle.scoring import Bundle
+    from ctrflow.registry.reference import locate
+
+    return Bundle(locate(model).folder)

@@ -1,0 +1,76 @@
+"""Reading a config file, and saying what is wrong with it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from ctrflow.config.schema import Config
+from ctrflow.errors import InputError, quote, suggest
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def load_config(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over 1 MB, too large for a config. Is it the data?")
+        fields = YAML(typ="safe", pure=True).load(text)
+    except OSError as error:
+        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.") from error
+    except (YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not a YAML text file.") from error
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} is not a config: it should have the keys name, data and features.")
+    try:
+        # A section whose lines are all commented out reads as null.
+        return Config.model_validate({key: {} if _is_empty(key, v) else v for key, v in fields.items()})
+    except ValidationError as error:
+        # A misspelt key also makes the right one go missing; the misspelling is the cause.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise InputError(f"{path}: {_explain(fault)}") from error
+
+
+def _is_empty(key: str, section: object) -> bool:
+    return section is None and key not in ("name", "schedule")
+
+
+def _explain(fault: ErrorDetails) -> str:
+    place = ".".join(str(step) for step in fault["loc"])
+    if fault["type"] == "extra_forbidden":
+        return f"there is no key {quote(place)}. {_hint(fault['loc'])}"
+    if fault["type"] == "missing":
+        return f"the key {quote(place)} is missing."
+    if fault["type"] == "value_error":
+        cause = str(fault["ctx"]["error"])
+    elif fault["type"] == "model_type":
+        cause = f"this should be a mapping of keys to values, not {quote(fault['input'])}"
+    else:
+        cause = f"{fault['msg'].replace('Input', 'this', 1).replace('tuple', 'list')}, not {quote(fault['input'])}"
+    return f"{place + ': ' if place else ''}{cause}{'' if cause[-1] in '.?' else '.'}"
+
+
+def _hint(location: Sequence[int | str]) -> str:
+    key = str(location[-1])
+    for section in Config.model_fields:
+        if key in _keys_at([section]):
+            return f"Did you mean {quote(f'{section}.{key}')}?"
+    return suggest(key, _keys_at(location[:-1]))
+
+
+def _keys_at(location: Sequence[int | str]) -> list[str]:
+    kind: Any = Config
+    for step in location:
+        kind = get_args(kind)[1] if get_origin(kind) is dict else kind.model_fields[step].annotation
+        if type(None) in get_args(kind):
+            kind = get_args(kind)[0]
+    return list(kind.model_fields) if isinstance(kind, type) and issubclass(kind, BaseModel) else []

@@ -1,0 +1,44 @@
+"""Typed, immutable records, and how they are stored as JSON. Private."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ctrflow.errors import InputError
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class StoredRecord(Record):
+    """A record that describes the folder it lies in. Its file carries a format version."""
+
+    FILE: ClassVar[str]
+    FORMAT: ClassVar[int] = 1
+
+    def write(self, folder: Path) -> None:
+        fields = {"format": self.FORMAT, **self.model_dump(mode="json")}
+        (folder / self.FILE).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / cls.FILE
+        try:
+            fields = json.loads(path.read_bytes())
+            version = int(fields.pop("format"))
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged: it is not JSON with a format version.") from error
+        if version > cls.FORMAT:
+            raise InputError(
+                f"{path} has format {version}, but this ctrflow reads up to {cls.FORMAT}. Upgrade ctrflow."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"{path} is damaged at {fault['loc']}: {fault['msg']}.") from error
