@@ -1,0 +1,63 @@
+"""What a bundle folder holds, and proof that it is whole."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from ctrflow.config.schema import ModelConfig
+from ctrflow.data.split import SplitSummary
+from ctrflow.errors import InputError
+from ctrflow.records import Record, StoredRecord
+from ctrflow.stages import file_digest
+
+GRAPH = "model.onnx"
+DENSE_WEIGHTS = "dense.safetensors"
+SEEN_ROWS = "seen-rows.npy"
+
+
+def table_file(table: int) -> str:
+    return f"table-{table}.npy"
+
+
+def cache_file(feature: int) -> str:
+    return f"cache-{feature}.safetensors"
+
+
+def bag_inputs(feature: int) -> tuple[str, str]:
+    """The graph's inputs for a multi-hot feature: padded ids, and the lengths that a mean divides by."""
+    return f"bag_{feature}", f"length_{feature}"
+
+
+class Manifest(StoredRecord):
+    FILE: ClassVar[str] = "manifest.json"
+
+    class Table(Record):
+        feature: int
+        dim: int
+
+    model: ModelConfig
+    tables: tuple[Table, ...]
+    cached_features: tuple[int, ...]  # their tables are extended with partial sums
+    data: SplitSummary  # which rows the model was trained and tuned on
+    sha256: dict[str, str]
+
+
+def checksums(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+
+
+def bundle_digest(folder: Path) -> str:
+    """The bundle's identity. The manifest holds every other file's checksum."""
+    return file_digest(folder / Manifest.FILE)
+
+
+def verify(folder: Path) -> Manifest:
+    if not (folder / Manifest.FILE).is_file():
+        raise InputError(f"{folder} is not a bundle: it has no {Manifest.FILE}.")
+    manifest = Manifest.read(folder)
+    for name, expected in manifest.sha256.items():
+        if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
+            raise InputError(f"The bundle {folder} is damaged: it has no {name}. Copy it again.")
+        if file_digest(folder / name) != expected:
+            raise InputError(f"The bundle {folder} is damaged: {name} fails its checksum. Copy it again.")
+    return manifest

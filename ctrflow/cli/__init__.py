@@ -1,0 +1,1 @@
+"""The `ctrflow` command. Its commands and flags are public; these modules are private."""

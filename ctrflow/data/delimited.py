@@ -1,0 +1,101 @@
+"""CSV and TSV files, plain or compressed, as batches of raw cells."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from ctrflow.errors import InputError, quote
+
+MAX_ROW_BYTES = 4 << 20
+
+
+def header(path: Path, wanted: Sequence[str]) -> tuple[list[str], str]:
+    """The column names, and the separator under which the first line has most of the wanted ones."""
+    with _text(path) as text:
+        line = text.readline(MAX_ROW_BYTES)
+    if not line.strip():
+        raise InputError(f"{path} has no header: its first line is empty, and should name the columns.")
+    if "\0" in line or not _is_utf8(line):
+        raise InputError(f"{path} is neither UTF-8 text nor Parquet. Save it as one of those.")
+    choices = [([name.strip() for name in next(csv.reader([line], delimiter=d))], d) for d in ",\t;|"]
+    return max(choices, key=lambda choice: (len(set(choice[0]).intersection(wanted)), len(choice[0])))
+
+
+def batches(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
+    names, separator = header(path, wanted)
+    rows = 0
+    try:
+        with pa.input_stream(str(path)) as stream:
+            for batch in arrow_csv.open_csv(
+                stream,
+                arrow_csv.ReadOptions(column_names=names, skip_rows=1, block_size=MAX_ROW_BYTES),
+                # With one column, an empty line is a row whose value is null.
+                arrow_csv.ParseOptions(
+                    delimiter=separator, newlines_in_values=True, ignore_empty_lines=len(names) > 1
+                ),
+                arrow_csv.ConvertOptions(
+                    include_columns=wanted, column_types=dict.fromkeys(wanted, pa.binary())
+                ),
+            ):
+                rows += len(batch)
+                yield batch
+    except pa.ArrowInvalid as error:
+        if _check_rows(path, separator, len(names)):
+            raise InputError(f"{path}, after row {rows}: a row is over the limit of 4 MB.") from error
+        return  # Arrow also fails on a header with no line end after it
+    # Arrow lets an unclosed quote swallow the rows after it. That shows as more lines than rows.
+    if _count_lines(path) > rows + 1:
+        _check_rows(path, separator, len(names))
+
+
+def _check_rows(path: Path, separator: str, width: int) -> int:
+    """Raise for the first malformed row, or return the number of rows. Slower than Arrow, but strict."""
+    row = -1
+    with _text(path) as text:
+        lines = iter(lambda: text.readline(MAX_ROW_BYTES + 1), "")
+        try:
+            for cells in filter(None, csv.reader(lines, delimiter=separator, strict=True)):
+                row += 1
+                if sum(map(len, cells)) + len(cells) > MAX_ROW_BYTES:
+                    raise InputError(f"{path}, row {row}: the row is over the limit of 4 MB.")
+                if len(cells) != width:
+                    raise InputError(
+                        f"{path}, row {row}: {quote(separator.join(cells))} has {len(cells)} cells, but the "
+                        f"header has {width}. Complete the row, or quote cells that hold {quote(separator)}."
+                    )
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, row {row + 1}: a quote is not closed, or a cell is over 4 MB ({error}). "
+                'Inside a quoted cell, write a quote as "".'
+            ) from error
+    return row
+
+
+def _count_lines(path: Path) -> int:
+    feeds = returns = 0
+    with pa.input_stream(str(path)) as stream:
+        last = b""
+        while block := stream.read(MAX_ROW_BYTES):
+            feeds, returns, last = feeds + block.count(b"\n"), returns + block.count(b"\r"), block[-1:]
+    return max(feeds, returns) + (last not in b"\r\n")
+
+
+@contextmanager
+def _text(path: Path) -> Iterator[TextIO]:
+    previous_limit = csv.field_size_limit(MAX_ROW_BYTES + 1)
+    try:
+        with io.TextIOWrapper(pa.input_stream(str(path)), "utf-8-sig", "surrogateescape", newline="") as text:
+            yield text
+    finally:
+        csv.field_size_limit(previous_limit)
+
+
+def _is_utf8(line: str) -> bool:
+    return not any("\udc80" <= character <= "\udcff" for character in line)

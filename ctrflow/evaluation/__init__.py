@@ -1,0 +1,1 @@
+"""Metrics, plots and the gate. Nothing here needs torch. Private."""

@@ -1,0 +1,1 @@
+"""Fitted features, the encoder that applies them, and the engine that fits them. Private."""

@@ -1,0 +1,79 @@
+"""NVTabular 23.8, with cures for the faults of its CPU path. Import NVTabular only through this module."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import dask.utils
+import numpy as np
+import pandas as pd
+
+from ctrflow.features.state import FIRST_KNOWN, NULL, UNKNOWN
+
+__all__ = ["Categorify", "Normalize", "nvt"]
+
+_get_named_args = dask.utils.get_named_args
+
+
+def _named_args(function: Any) -> list[str]:
+    """From Python 3.11.9, `inspect.signature` of a property raises TypeError; Dask expects ValueError."""
+    try:
+        return list(_get_named_args(function))
+    except TypeError as error:
+        raise ValueError(str(error)) from error
+
+
+dask.utils.get_named_args = _named_args
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # about TensorFlow, Triton Server and a GPU, none of which is needed
+    import nvtabular as nvt
+
+
+class Normalize(nvt.ops.Normalize):
+    """Stock, a constant column gets a rounding error or NaN as its deviation, and a null one NaN as its mean."""
+
+    def fit_finalize(self, statistics: pd.DataFrame) -> None:
+        super().fit_finalize(statistics)
+        for name, mean in self.means.items():
+            self.means[name] = 0.0 if math.isnan(mean) else mean
+            # The variance comes from a sum of squares, which cannot resolve less than this.
+            if not self.stds[name] > 1e-7 * abs(mean):
+                self.stds[name] = 1.0
+
+
+class Categorify(nvt.ops.Categorify):
+    """Stock, it refuses a threshold together with a cap, and breaks ties by an unstable sort. It misplaces
+    nulls unless a frame's index is 0..n-1, and crashes on a column with no value or no known value.
+    """
+
+    def __init__(self, min_counts: dict[str, int], max_sizes: dict[str, int], folder: Path) -> None:
+        # Its "host" cache is keyed by path and never expires, so it could serve an earlier fit's file.
+        super().__init__(freq_threshold=min_counts, out_path=str(folder), dtype=np.int32, cat_cache=None)
+        self._max_sizes = max_sizes
+        self._sizes: dict[str, int] = {}
+
+    def fit_finalize(self, paths: dict[str, str]) -> None:
+        for name, path in paths.items():
+            counts = pd.read_parquet(path) if Path(path).exists() else pd.DataFrame()
+            counts = counts.reindex(columns=[name, f"{name}_size"]).dropna()
+            counts = counts.sort_values([f"{name}_size", name], ascending=[False, True])[
+                : self._max_sizes[name]
+            ]
+            counts.index = pd.RangeIndex(FIRST_KNOWN, FIRST_KNOWN + len(counts))
+            counts.astype({name: object, f"{name}_size": np.int64}).to_parquet(path)
+            self._sizes[name] = len(counts)
+        super().fit_finalize(paths)
+
+    def transform(self, selector: Any, frame: pd.DataFrame) -> pd.DataFrame:
+        frame = frame.reset_index(drop=True)
+        for name in selector.names:
+            cells = frame[name]
+            is_bag = len(cells) > 0 and isinstance(cells[0], np.ndarray)
+            if self._sizes[name] and (any(map(len, cells)) if is_bag else cells.notna().any()):
+                frame[name] = super().transform(nvt.ColumnSelector([name]), frame[[name]])[name]
+            elif is_bag:
+                frame[name] = pd.Series([np.full(len(bag), UNKNOWN, np.int32) for bag in cells])
+            else:
+                frame[name] = np.where(cells.isna(), NULL, UNKNOWN).astype(np.int32)
+        return frame

@@ -1,0 +1,39 @@
+"""Encoded rows with their labels, on disk: `<part>/<n>.safetensors`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from ctrflow.data.split import Part
+from ctrflow.features.inputs import Bags, Inputs
+
+
+class Shard(NamedTuple):
+    inputs: Inputs
+    labels: np.ndarray  # int8
+
+
+def shard_paths(folder: Path, part: Part) -> list[Path]:
+    return sorted((folder / part).glob("*.safetensors"))
+
+
+def write_shard(shard: Shard, folder: Path, part: Part, number: int) -> None:
+    arrays = {"labels": shard.labels, "dense": shard.inputs.dense, "ids": shard.inputs.ids}
+    for feature, bags in enumerate(shard.inputs.bags):
+        arrays |= {f"indices.{feature}": bags.indices, f"offsets.{feature}": bags.offsets}
+    (folder / part).mkdir(exist_ok=True)
+    save_file(arrays, folder / part / f"{number:06}.safetensors")
+
+
+def read_shard(path: Path) -> Shard:
+    arrays = load_file(path)
+    count = sum(name.startswith("offsets.") for name in arrays)
+    bags = tuple(Bags(arrays[f"indices.{n}"], arrays[f"offsets.{n}"]) for n in range(count))
+    return Shard(Inputs(arrays["dense"], arrays["ids"], bags), arrays["labels"])
+
+
+def count_rows(paths: list[Path]) -> int:
+    return sum(safe_open(path, "numpy").get_slice("labels").get_shape()[0] for path in paths)

@@ -1,0 +1,1 @@
+"""The stages from shards to a bundle: train, cache and export. Private."""

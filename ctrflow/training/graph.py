@@ -1,0 +1,137 @@
+"""The bundle's ONNX graph: pooling written by hand, in front of the exported architecture.
+
+`nn.EmbeddingBag` would export as a Loop, which is many times slower than a padded Gather and ReduceSum.
+The two parts meet in the tensor `pooled`, where the graph can be cut to pool elsewhere.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from ctrflow.bundle.manifest import GRAPH, bag_inputs, table_file
+from ctrflow.features.state import FittedFeatures
+from ctrflow.models.base import Architecture
+
+OPSET = 18
+
+
+def write_graph(architecture: Architecture, features: FittedFeatures, folder: Path) -> None:
+    """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
+    model = _export_dense_part(architecture)
+    if architecture.lookups:
+        graph, pooling = model.graph, _pooling(architecture, features, folder)
+        pooled = next(value for value in graph.input if value.name == "pooled")
+        graph.value_info.append(pooled)
+        graph.input.remove(pooled)
+        graph.input.extend(pooling.input)
+        graph.initializer.extend(pooling.initializer)
+        nodes = [*pooling.node, *graph.node]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    (folder / GRAPH).write_bytes(model.SerializeToString())
+
+
+class _Probabilities(nn.Module):
+    """Takes only the inputs that have a width."""
+
+    def __init__(self, architecture: Architecture, names: list[str]) -> None:
+        super().__init__()
+        self.architecture, self.names = architecture, names
+
+    def forward(self, inputs: list[Tensor]) -> Tensor:
+        given, empty = dict(zip(self.names, inputs, strict=True)), inputs[0][:, :0]
+        return self.architecture(given.get("dense", empty), given.get("pooled", empty)).sigmoid()
+
+
+def _export_dense_part(architecture: Architecture) -> onnx.ModelProto:
+    widths = {
+        "dense": architecture.fields.dense,
+        "pooled": sum(lookup.dim for lookup in architecture.lookups),
+    }
+    names = [name for name, width in widths.items() if width]
+    with _quiet():
+        program = torch.onnx.export(
+            _Probabilities(architecture, names).eval(),
+            ([torch.zeros(3, widths[name]) for name in names],),
+            input_names=names,
+            output_names=["score"],
+            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(names),),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    return model
+
+
+def _pooling(architecture: Architecture, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
+    one_hot = len(features.sparse) - len(features.bag_features)
+    inputs = [helper.make_tensor_value_info("ids", TensorProto.INT32, ["batch", one_hot])] if one_hot else []
+    constants = {"pool/axis": np.array([1]), "pool/one": np.array(1, np.float32)}
+    nodes: list[onnx.NodeProto] = []
+
+    def add(operator: str, *arguments: str, **attributes: int) -> str:
+        nodes.append(
+            helper.make_node(
+                operator, arguments, [f"pool/{len(nodes)}"], None, None, None, None, **attributes
+            )
+        )
+        return str(nodes[-1].output[0])
+
+    for feature in features.bag_features:
+        ids, length = bag_inputs(feature)
+        inputs.append(helper.make_tensor_value_info(ids, TensorProto.INT64, ["batch", f"longest_{feature}"]))
+        if features.sparse[feature].pooling == "mean":
+            inputs.append(helper.make_tensor_value_info(length, TensorProto.FLOAT, ["batch", 1]))
+
+    tables, vectors = [], []
+    for number, (feature, _) in enumerate(architecture.lookups):
+        tables.append(_external_table(folder / table_file(number)))
+        if feature < one_hot:
+            constants[f"pool/column_{feature}"] = np.array(feature)
+            vector = add("Gather", tables[-1].name, add("Gather", "ids", f"pool/column_{feature}", axis=1))
+        else:
+            ids, length = bag_inputs(feature)
+            vector = add("ReduceSum", add("Gather", tables[-1].name, ids), "pool/axis", keepdims=0)
+            if features.sparse[feature].pooling == "mean":
+                vector = add("Div", vector, add("Max", length, "pool/one"))
+        vectors.append(vector)
+    nodes.append(helper.make_node("Concat", vectors, ["pooled"], axis=1))
+    used = {name for node in nodes for name in node.input}
+    values = [numpy_helper.from_array(value, name) for name, value in constants.items() if name in used]
+    return helper.make_graph(nodes, "pooling", inputs, [], [*tables, *values])
+
+
+def _external_table(path: Path) -> TensorProto:
+    """A tensor whose bytes are the body of a .npy file, so that NumPy and ONNX Runtime map the same file."""
+    table = np.load(path, mmap_mode="r")
+    tensor = TensorProto(name=path.stem, data_type=TensorProto.FLOAT, dims=table.shape)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", path.name), ("offset", table.offset), ("length", table.nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own deprecations, and of torchvision being absent."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

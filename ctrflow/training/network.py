@@ -1,0 +1,76 @@
+"""An architecture joined to its tables."""
+
+import pkgutil
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, table_file
+from ctrflow.config.schema import ARCHITECTURES, ModelConfig, TrainConfig
+from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.state import PADDING, FittedFeatures
+from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.models.base import Architecture, Fields
+
+SCORING_ROWS = 8192
+
+
+class Batch(NamedTuple):
+    dense: Tensor
+    indices: Tensor  # table-major, as TableBatchedEmbedding takes them
+    offsets: Tensor
+
+
+class Network(nn.Module):
+    """Built on the CPU, so that one seed starts from the same weights on every device."""
+
+    def __init__(self, features: FittedFeatures, model: ModelConfig, train: TrainConfig) -> None:
+        super().__init__()
+        crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
+        fields = Fields(len(features.dense), len(features.sparse), crosses)
+        self.architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[model.type])(fields, model)
+        self.lookups = self.architecture.lookups
+        tables = [Table(features.sparse[n].rows, dim, features.sparse[n].pooling) for n, dim in self.lookups]
+        self.embedding = (
+            TableBatchedEmbedding(tables, train.embedding_optimizer, train.embedding_learning_rate)
+            if tables
+            else None
+        )
+        for weight in self.tables():
+            weight[PADDING] = 0  # training never reads it; the exported graph pads bags with it
+
+    def tables(self) -> list[Tensor]:
+        return self.embedding.weights() if self.embedding else []
+
+    def batch(self, inputs: Inputs) -> Batch:
+        arrays = [inputs.dense, np.empty(0, np.int32), np.zeros(1, np.int64)]
+        if self.lookups:
+            arrays[1:] = Bags.join([inputs.sparse(lookup.feature) for lookup in self.lookups])
+        device = next(self.parameters()).device
+        return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Logits [batch] in float32, and the pooled vectors that they came from."""
+        pooled = self.embedding(batch.indices, batch.offsets) if self.embedding else batch.dense[:, :0]
+        return self.architecture(batch.dense, pooled).float(), pooled
+
+    @torch.no_grad()
+    def score(self, inputs: Inputs) -> np.ndarray:
+        """Click probabilities, in float32 as they will be served."""
+        self.eval()
+        pieces = np.split(np.arange(len(inputs)), range(SCORING_ROWS, len(inputs), SCORING_ROWS))
+        return torch.cat([self(self.batch(inputs.take(rows)))[0] for rows in pieces]).sigmoid().cpu().numpy()
+
+    def save(self, folder: Path) -> None:
+        save_file(self.architecture.state_dict(), folder / DENSE_WEIGHTS)
+        for number, weight in enumerate(self.tables()):
+            np.save(folder / table_file(number), weight.cpu().numpy())
+
+    def load(self, folder: Path) -> None:
+        self.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        for number, weight in enumerate(self.tables()):
+            weight.copy_(torch.from_numpy(np.load(folder / table_file(number), mmap_mode="c")))

@@ -1,0 +1,41 @@
+"""What a training run leaves beside its weights."""
+
+from typing import ClassVar, Literal
+
+from ctrflow.config.schema import ModelConfig
+from ctrflow.evaluation.metrics import Metrics
+from ctrflow.records import Record, StoredRecord
+
+
+class ComputePath(Record):
+    device: str
+    embedding: Literal["triton", "torch", "none"]
+    precision: Literal["fp32", "bf16"]
+
+    def __str__(self) -> str:
+        embedding = {"triton": "Triton kernels", "torch": "sparse PyTorch", "none": "no tables"}[
+            self.embedding
+        ]
+        return f"{self.device}, {embedding}, {self.precision}"
+
+
+class Validation(Record):
+    step: int
+    epoch: float
+    train_logloss: float  # the mean since the previous validation
+    metrics: Metrics
+
+
+class TrainingReport(StoredRecord):
+    FILE: ClassVar[str] = "training.json"
+
+    model: ModelConfig
+    path: ComputePath
+    batch_size: int
+    history: tuple[Validation, ...]
+    rows_per_second: float  # with loading and compiling, without validation
+
+    @property
+    def best(self) -> Validation:
+        """The point whose weights were kept."""
+        return min(self.history, key=lambda validation: validation.metrics.logloss)

@@ -1,0 +1,41 @@
+"""What an architecture is given, and what it must provide."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ctrflow.config.schema import ModelConfig
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The features that a model sees. Sparse features are numbered from 0."""
+
+    dense: int
+    sparse: int
+    crosses: frozenset[int] = frozenset()  # the sparse features that cross several columns
+
+
+class Lookup(NamedTuple):
+    """A request for a table of this dim, over this sparse feature."""
+
+    feature: int
+    dim: int
+
+
+class Architecture(nn.Module):
+    """The dense part of a model: everything after pooling. It owns no table, so it exports by itself.
+
+    By default each sparse feature has one table of `embedding_dim`; set `lookups` to ask for others.
+    """
+
+    def __init__(self, fields: Fields, config: ModelConfig) -> None:
+        super().__init__()
+        self.fields, self.dim = fields, config.embedding_dim
+        self.lookups: Sequence[Lookup] = [Lookup(feature, self.dim) for feature in range(fields.sparse)]
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        """[batch, dense], [batch, sum of the lookups' dims] -> [batch] logits. Either width may be 0."""
+        raise NotImplementedError
