@@ -24,15 +24,17 @@ class CacheSaving(Record):
     reads_without: int  # table rows read to pool the test bags
     reads_with: int
 
-    @property
-    def rows_saved(self) -> float:
-        return 1 - self.reads_with / self.reads_without if self.reads_without else 0.0
-
 
 class CacheReport(StoredRecord):
     FILE: ClassVar[str] = "cache.json"
 
     savings: tuple[CacheSaving, ...]
+
+    @property
+    def rows_saved(self) -> float:
+        """The share of multi-hot table reads that the caches avoid."""
+        without = sum(saving.reads_without for saving in self.savings)
+        return 1 - sum(saving.reads_with for saving in self.savings) / without if without else 0.0
 
 
 def build_caches(shards: Path, config: CacheConfig) -> Path:

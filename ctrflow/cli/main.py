@@ -1,0 +1,88 @@
+"""Arguments, logging and exit status."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ctrflow import __version__
+from ctrflow.cli import commands
+from ctrflow.environment import home
+from ctrflow.errors import CtrflowError, InputError
+
+_MODEL = "a registered name, name@alias, name/version or a bundle folder"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    _set_up_logging()
+    try:
+        command(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (CtrflowError, OSError) as error:
+        print(f"ctrflow: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ctrflow",
+        description="From click logs to a served click-through-rate model.",
+        epilog="State lives in $CTRFLOW_HOME (default ./.ctrflow).",
+    )
+    parser.add_argument("--version", action="version", version=f"ctrflow {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Callable[..., None], json: bool = False) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(command=command)
+        if json:
+            subparser.add_argument(
+                "--json", dest="as_json", action="store_true", help="print one JSON object"
+            )
+        return subparser
+
+    add(commands.demo, json=True)
+    add(commands.run, json=True).add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    predict = add(commands.predict)
+    predict.add_argument("model", metavar="MODEL", help=_MODEL)
+    predict.add_argument("file", metavar="FILE", type=Path, help="CSV, TSV or Parquet")
+    predict.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the CSV here, not to stdout")
+    serve = add(commands.serve)
+    serve.add_argument("model", metavar="MODEL", help=_MODEL)
+    serve.add_argument(
+        "--port", metavar="N", type=port, default=8000, help="default 8000; 0 picks a free one"
+    )
+    add(commands.status, json=True).add_argument("name", metavar="NAME")
+    promote = add(commands.promote)
+    promote.add_argument("name", metavar="NAME")
+    promote.add_argument("version", metavar="VERSION", type=int)
+    add(commands.rollback).add_argument("name", metavar="NAME")
+    return parser
+
+
+def port(text: str) -> int:
+    if not 0 <= int(text) <= 65535:
+        raise ValueError(text)
+    return int(text)
+
+
+def _set_up_logging() -> None:
+    """Our progress goes to stderr. Prefect's messages go to its API, and not to the terminal."""
+    logger = logging.getLogger("ctrflow")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    if not os.environ.get("PREFECT_API_URL"):
+        os.environ.setdefault("PREFECT_HOME", str(home() / "prefect"))

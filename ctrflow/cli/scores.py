@@ -1,0 +1,41 @@
+"""Writing a file's scores as CSV."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.files import read_file
+from ctrflow.errors import InputError
+
+
+def write_scores(bundle: Bundle, file: Path, out: TextIO) -> None:
+    header = "score\n"  # held back, so that a file refused at once prints nothing
+    for table in read_file(file, bundle._columns):
+        out.write(header + "\n".join(bundle._score_table(table).astype(str)) + "\n")
+        header = ""
+    out.write(header)
+
+
+@contextmanager
+def replacing(output: Path, source: Path) -> Iterator[TextIO]:
+    """`output` changes only once every row is scored."""
+    if output.exists() and source.exists() and output.samefile(source):
+        raise InputError(f"{output} is the input file, and would be lost. Give -o another name.")
+    if output.exists() and not output.is_file():
+        raise InputError(f"{output} is a folder or a device. Give -o the name of a file.")
+    if output.suffix in (".parquet", ".gz", ".zst", ".bz2"):
+        raise InputError(f"Scores are written as plain CSV, so {output} would be misnamed. Use .csv.")
+    draft = output.resolve().with_name(f".{output.name}.{os.getpid()}")
+    try:
+        out = draft.open("w")
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror}.") from error
+    try:
+        with out:
+            yield out
+        draft.replace(output.resolve())
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""Results, as text for a terminal."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ctrflow.flows.result import RunResult
+    from ctrflow.registry.versions import Version
+
+
+def of_run(result: RunResult) -> str:
+    rows = result.rows
+    lines = [
+        ("Model", f"{result.name}, version {result.version}, trained on {result.trained_on}"),
+        ("Rows", f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"),
+        ("Test", f"AUC {result.metrics.auc:.4f}, log loss {result.metrics.logloss:.4f}"),
+        *(
+            (
+                "Cache",
+                f"{cache.name}: {1 - cache.reads_with / cache.reads_without:.1%} fewer rows read on test bags",
+            )
+            for cache in result.cache
+            if cache.reads_without
+        ),
+        ("Gate", f"{'promoted' if result.promoted else 'not promoted'}: {result.reason}"),
+        ("Champion", f"version {result.champion}" if result.champion else "none"),
+        ("Bundle", _short(result.bundle)),
+    ]
+    return "".join(f"\n{title:<9} {text}" for title, text in lines)
+
+
+def next_steps(demo: Path) -> str:
+    from ctrflow.cli.demo import CONFIG, REQUEST, SAMPLE
+    from ctrflow.registry.client import local_database
+
+    ctrflow = _program("ctrflow")
+    steps = [
+        f"{ctrflow} predict movielens {_short(demo / SAMPLE)}",
+        f"{ctrflow} serve movielens   # then, in another terminal:",
+        f"curl 127.0.0.1:8000/invocations -H 'Content-Type: application/json' -d @{_short(demo / REQUEST)}",
+        f"{ctrflow} run {_short(demo / CONFIG)}   # after editing it, to send a challenger",
+        f"{ctrflow} status movielens",
+    ]
+    if database := local_database():
+        steps.append(f"{_program('mlflow')} ui --backend-store-uri sqlite:///{_short(database)} --workers 1")
+    return "\nTry next:" + "".join(f"\n  {step}" for step in steps)
+
+
+def of_versions(name: str, champion: int | None, versions: list[Version]) -> str:
+    lines = [
+        f"{name}: the champion is version {champion}" if champion else f"{name} has no champion",
+        f"  {'version':<8} {'created (UTC)':<17} {'AUC':<7} {'log loss':<9} reason",
+    ]
+    for version in versions:
+        auc, logloss = ("-" if value is None else f"{value:.4f}" for value in (version.auc, version.logloss))
+        mark = "*" if version.version == champion else " "
+        reason = version.reason or "not judged"
+        lines.append(
+            f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} {reason}"
+        )
+    return "\n".join(lines)
+
+
+def _program(name: str) -> str:
+    """How to call it from this shell, in which the virtual environment may not be active."""
+    ours = Path(sys.executable).with_name(name)
+    return name if shutil.which(name) == str(ours) or not ours.exists() else _short(ours)
+
+
+def _short(path: Path) -> str:
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

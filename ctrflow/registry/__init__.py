@@ -1,0 +1,1 @@
+"""MLflow runs, model versions and the champion alias. Private."""

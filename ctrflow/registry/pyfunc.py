@@ -1,0 +1,48 @@
+"""A bundle as an MLflow model. Registered models name this module as their loader, so it cannot move."""
+
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.features.state import STATE, FittedFeatures
+
+# Not ctrflow itself: it is on no package index, so that name would install a stranger's package or none.
+_REQUIREMENTS = ("mlflow", "filelock", "numba", "numpy", "onnxruntime", "pyarrow", "pydantic", "safetensors")
+
+
+def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
+    from mlflow.models import Model, ModelSignature
+    from mlflow.pyfunc import save_model
+    from mlflow.types.schema import AnyType, ColSpec, Schema
+
+    # With concrete types MLflow would refuse rows that the encoder reads: an integer price, an id as
+    # a number, a bag as a list. So the signature names the columns, and the encoder checks their values.
+    columns = [ColSpec(AnyType(), column.name) for column in FittedFeatures.read(bundle / STATE).columns]  # type: ignore[arg-type]
+    (scratch / "bundle").symlink_to(bundle)  # MLflow keeps the folder's name
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*An input example")  # it would copy a user's row into the model
+        save_model(
+            str(scratch / "model"),
+            loader_module=__name__,
+            data_path=str(scratch / "bundle"),
+            mlflow_model=Model(artifact_path="model", run_id=run_id),
+            signature=ModelSignature(Schema(list(columns)), Schema([ColSpec("float", "score")])),
+            pip_requirements=[f"{name}=={version(name)}" for name in _REQUIREMENTS],
+        )
+    return scratch / "model"
+
+
+class _PyFunc:
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> np.ndarray:
+        return self._bundle.predict(model_input)
+
+
+def _load_pyfunc(data_path: str) -> _PyFunc:
+    return _PyFunc(Bundle(Path(data_path)))

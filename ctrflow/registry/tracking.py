@@ -1,0 +1,90 @@
+"""Logging a run, and registering its bundle as a version."""
+
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ctrflow.bundle.manifest import bundle_digest, verify
+from ctrflow.environment import home
+from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database
+from ctrflow.registry.pyfunc import save_pyfunc
+from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, RegisteredModel
+
+
+class Point(NamedTuple):
+    metric: str
+    value: float
+    step: int = 0
+
+
+@dataclass(frozen=True)
+class RunLog:
+    params: Mapping[str, object]
+    tags: Mapping[str, str]
+    points: Sequence[Point]
+    documents: Mapping[str, str]  # file name -> text
+    plots: Path
+    auc: float
+    logloss: float
+
+
+def register(name: str, bundle: Path, run: RunLog) -> int:
+    """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version."""
+    digest = bundle_digest(bundle)
+    with connect() as client:
+        model = RegisteredModel(client, name)
+        with model.lock():
+            _unless_it_exists(lambda: client.create_registered_model(name, tags={FORMAT: "1"}))
+            if (known := model.find(digest)) is not None:
+                return known
+            verify(bundle)
+            created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
+            status = "FAILED"
+            try:
+                _log(client, created.run_id, run, bundle)
+                tags = {DIGEST: digest, AUC: run.auc, LOGLOSS: run.logloss}
+                version = client.create_model_version(
+                    name, f"{created.artifact_uri}/model", created.run_id, tags
+                )
+                status = "FINISHED"
+            finally:
+                with suppress(MlflowException):
+                    client.set_terminated(created.run_id, status)
+            return int(version.version)
+
+
+def _log(client: MlflowClient, run_id: str, run: RunLog, bundle: Path) -> None:
+    from mlflow.entities import Metric, Param
+    from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
+
+    now = int(time.time() * 1000)
+    client.log_batch(
+        run_id,
+        metrics=[Metric(point.metric, point.value, now, point.step) for point in run.points],
+        params=[Param(key, str(value)[:MAX_PARAM_VAL_LENGTH]) for key, value in run.params.items()],
+    )
+    for file, text in run.documents.items():
+        client.log_text(run_id, text, file)
+    client.log_artifacts(run_id, str(run.plots), "plots")
+    with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
+        client.log_artifacts(run_id, str(save_pyfunc(bundle, Path(scratch), run_id)), "model")
+
+
+def _experiment(client: MlflowClient, name: str) -> str:
+    location = (home() / "artifacts" / name).as_uri() if local_database() else None
+    _unless_it_exists(lambda: client.create_experiment(name, location))
+    experiment = client.get_experiment_by_name(name)
+    assert experiment is not None
+    return str(experiment.experiment_id)
+
+
+def _unless_it_exists(create: Callable[[], object]) -> None:
+    try:
+        create()
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise

@@ -1,0 +1,1 @@
+"""The model server. Its routes are public; these modules are private."""

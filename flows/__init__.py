@@ -1,0 +1,1 @@
+"""Prefect flows, and running them with or without a Prefect server. Private."""

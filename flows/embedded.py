@@ -1,0 +1,111 @@
+"""A Prefect server for the length of one run, unless the user has one.
+
+Prefect's own temporary server prints to the terminal, starts only when first called, is stopped before its
+events are sent, and outlives a killed parent. This one logs to a file, and ends when its parent does.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from ctrflow.environment import disable_telemetry, home
+from ctrflow.errors import CtrflowError
+
+START_SECONDS = 300
+STOP_SECONDS = 20
+
+
+@contextmanager
+def prefect_api() -> Iterator[Callable[[], None]]:
+    """Flows that are called in here, after the yielded function returns, have an API to report to."""
+    disable_telemetry()
+    if os.environ.get("PREFECT_API_URL") or _inside_a_flow():
+        yield lambda: None
+        return
+    folder = home() / "prefect"
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        migrating = FileLock(folder / ".lock")  # two first runs would both create the tables
+        stack.enter_context(migrating)
+        url = stack.enter_context(_server(folder))
+        stack.enter_context(_client_of(url))
+
+        def wait_until_ready() -> None:
+            try:  # the socket already listens, so this waits for the answer; no proxy may take it
+                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                    f"{url}/health", timeout=START_SECONDS
+                ).close()
+            except OSError as error:
+                raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
+            migrating.release()
+
+        yield wait_until_ready
+
+
+def _inside_a_flow() -> bool:
+    return (
+        "prefect.context" in sys.modules and sys.modules["prefect.context"].FlowRunContext.get() is not None
+    )
+
+
+@contextmanager
+def _server(folder: Path) -> Iterator[str]:
+    settings = {"PREFECT_HOME": str(folder), "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false"}
+    with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "server.log").open("w") as log:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port = listener.getsockname()[1]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            env=os.environ | settings,
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # it survives Ctrl-C long enough to record the run's end
+        )
+    try:
+        yield f"http://127.0.0.1:{port}/api"
+    finally:
+        process.communicate()
+
+
+@contextmanager
+def _client_of(url: str) -> Iterator[None]:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+    from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]):
+        try:
+            yield
+        finally:
+            EventsWorker.drain_all(timeout=STOP_SECONDS)
+            APILogWorker.drain_all(timeout=STOP_SECONDS)
+
+
+def _serve(descriptor: int) -> None:
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True), log_level="warning", lifespan="on"))
+
+    def stop_with_parent() -> None:
+        os.read(0, 1)  # returns when the parent closes the pipe, or dies
+        server.should_exit = True
+        threading.Event().wait(STOP_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    server.run([socket.socket(fileno=descriptor)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,43 @@
+"""The pipeline: raw logs in, a judged model version out."""
+
+from pathlib import Path
+
+from prefect import flow
+
+from ctrflow.config.schema import Config
+from ctrflow.data.split import SplitSummary
+from ctrflow.evaluation.stage import Evaluation
+from ctrflow.flows.result import Rows, RunResult
+from ctrflow.registry.versions import open_model
+from ctrflow.tasks import stages
+from ctrflow.tasks.run_log import StageFolders
+from ctrflow.training.caching import CacheReport
+from ctrflow.training.report import TrainingReport
+
+
+@flow(name="ctrflow-train", flow_run_name="{config.name}", persist_result=False)
+def train(config: Config, base: Path) -> RunResult:
+    """`base` is the folder that the config's data path counts from."""
+    source = stages.find_data(config, base)
+    rows = stages.split(config, source)
+    shards = stages.preprocess(config, rows)
+    weights = stages.train(config, shards)
+    caches = stages.build_cache(config, shards)
+    bundle = stages.export(rows, shards, weights, caches)
+    evaluation = stages.evaluate(bundle, rows)
+    version = stages.register(config, StageFolders(rows, weights, caches, bundle, evaluation))
+    verdict = stages.gate(config, version, source, rows)
+
+    with open_model(config.name) as model:
+        return RunResult(
+            name=config.name,
+            version=version,
+            promoted=verdict.promote,
+            reason=verdict.reason,
+            champion=model.alias(),
+            bundle=bundle,
+            rows=Rows(**SplitSummary.read(rows).rows),
+            metrics=Evaluation.read(evaluation).metrics,
+            trained_on=TrainingReport.read(weights).path,
+            cache=CacheReport.read(caches).savings,
+        )

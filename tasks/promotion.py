@@ -1,0 +1,23 @@
+"""Where the gate meets the registry."""
+
+from pathlib import Path
+
+from ctrflow.config.schema import Config
+from ctrflow.data.split import Source
+from ctrflow.evaluation.gate import Verdict, judge
+from ctrflow.registry.versions import open_model
+
+
+def promote_if_better(config: Config, version: int, source: Source, split: Path) -> Verdict:
+    """Judge the registered copies, under the lock, so the champion that is beaten is the one replaced."""
+    with open_model(config.name) as model, model.lock():
+        champion, challenger = model.alias(), model.version(version)
+        if champion == version:
+            return Verdict(promote=False, reason=f"version {version} is already the champion")
+        if challenger.withdrawn:
+            undo = f"only `ctrflow promote {config.name} {version}` brings it back"
+            return Verdict(promote=False, reason=f"version {version} was {challenger.reason}; {undo}")
+        rival = model.bundle(champion) if champion else None
+        verdict = judge(model.bundle(version), rival, source, split, config.promotion)
+        (model.crown if verdict.promote else model.note)(version, verdict.reason, verdict.figures)
+        return verdict

@@ -1,0 +1,66 @@
+"""The tasks of the pipeline, in order. Stages keep their own results, so Prefect caches and stores none."""
+
+from pathlib import Path
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from ctrflow.config.schema import Config
+from ctrflow.data.columns import feature_columns
+from ctrflow.data.split import Source, split_data
+from ctrflow.evaluation.gate import Verdict
+from ctrflow.evaluation.stage import evaluate_bundle
+from ctrflow.features.stage import encode_data
+from ctrflow.registry.tracking import register as register_bundle
+from ctrflow.tasks.promotion import promote_if_better
+from ctrflow.tasks.run_log import StageFolders, describe_run
+from ctrflow.training.caching import build_caches
+from ctrflow.training.export import export_bundle
+from ctrflow.training.loop import train_model
+
+stage = task(cache_policy=NO_CACHE, persist_result=False)
+
+
+@stage
+def find_data(config: Config, base: Path) -> Source:
+    return Source.open(config.data, base)
+
+
+@stage
+def split(config: Config, source: Source) -> Path:
+    return split_data(source, feature_columns(config.features))
+
+
+@stage
+def preprocess(config: Config, rows: Path) -> Path:
+    return encode_data(rows, config.features)
+
+
+@stage
+def train(config: Config, shards: Path) -> Path:
+    return train_model(shards, config.model, config.train)
+
+
+@stage
+def build_cache(config: Config, shards: Path) -> Path:
+    return build_caches(shards, config.cache)
+
+
+@stage
+def export(rows: Path, shards: Path, weights: Path, caches: Path) -> Path:
+    return export_bundle(rows, shards, weights, caches)
+
+
+@stage
+def evaluate(bundle: Path, rows: Path) -> Path:
+    return evaluate_bundle(bundle, rows)
+
+
+@stage
+def register(config: Config, folders: StageFolders) -> int:
+    return register_bundle(config.name, folders.bundle, describe_run(config, folders))
+
+
+@stage
+def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
+    return promote_if_better(config, version, source, rows)
