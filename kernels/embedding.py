@@ -70,7 +70,7 @@ class TableBatchedEmbedding(nn.Module):
     def forward(self, indices: Tensor, offsets: Tensor) -> Tensor:
         """[ids], [tables * batch + 1] -> [batch, sum of dims] float32.
 
-        Bags are table-major: bag `t * batch + b` is `indices[offsets[t * batch + b] : offsets[t * batch + b + 1]]`.
+        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and table `t` of sample `b` is bag `t * batch + b`.
         """
         self._check_arguments(indices, offsets)
         # Autograd calls backward only if some input wants a gradient, and neither ids nor buffers do.

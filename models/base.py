@@ -31,6 +31,9 @@ class Architecture(nn.Module):
     By default each sparse feature has one table of `embedding_dim`; set `lookups` to ask for others.
     """
 
+    # The default under row-wise Adagrad. Models that add table values straight to the logit need less.
+    embedding_learning_rate = 0.2
+
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__()
         self.fields, self.dim = fields, config.embedding_dim

@@ -8,7 +8,7 @@ from ctrflow.models.layers import join, mlp
 
 
 class DCNv2(Architecture):
-    """Cross layers x0 * (W x + b) + x, with W a full matrix or U V^T. The MLP is beside them or after them."""
+    """Cross layers x0 * (W x + b) + x, with W a full matrix or U V^T. The MLP is after or beside them."""
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)

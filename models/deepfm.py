@@ -14,6 +14,8 @@ class DeepFM(Architecture):
     A dense field's vector is its value times a learned vector.
     """
 
+    embedding_learning_rate = 0.04
+
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
         self.lookups = [*self.lookups, *(Lookup(feature, 1) for feature in range(fields.sparse))]

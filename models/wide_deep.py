@@ -10,6 +10,8 @@ from ctrflow.models.layers import LinearTerm, join, mlp
 class WideDeep(Architecture):
     """A linear model over raw features and their crosses, trained jointly with an MLP over embeddings."""
 
+    embedding_learning_rate = 0.04
+
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
         embedded = [lookup for lookup in self.lookups if lookup.feature not in fields.crosses]

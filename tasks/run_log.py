@@ -44,6 +44,7 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
     params = {
         f"{section}.{key}": value for section, keys in sections.items() for key, value in (keys or {}).items()
     }
+    chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
     tags = {
         "ctrflow.version": __version__,
         "ctrflow.data_fingerprint": data.fingerprint,
@@ -52,7 +53,7 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
     }
     documents = {"config.json": config, "data.json": data, "training.json": training, "cache.json": caches}
     return RunLog(
-        params=params | {"train.batch_size": training.batch_size},
+        params=params | chosen,
         tags=tags,
         points=points,
         documents={name: record.model_dump_json(indent=1) for name, record in documents.items()},

@@ -25,3 +25,14 @@ settings.load_profile("seeded")
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """One trained bundle, with the stages behind it. Tests must not change it."""
+    from tests.synthetic import build, click_log
+
+    folder = tmp_path_factory.mktemp("built")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CTRFLOW_HOME", str(folder / "home"))
+        return build(folder, click_log())

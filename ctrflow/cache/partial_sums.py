@@ -27,7 +27,7 @@ class PartialSumCache:
     """
 
     def __init__(self, rows: int, members: np.ndarray, sizes: np.ndarray) -> None:
-        """Private; use `fit`. `members` lists the items of each cluster in turn, and `sizes` their numbers."""
+        """Private; use `fit`. `members` lists each cluster's items in turn; `sizes` says how many."""
         self._rows, self._members, self._sizes = rows, members, sizes
         sums = 2**sizes - 1 - sizes
         self._extra_rows = int(sums.sum())
@@ -56,7 +56,7 @@ class PartialSumCache:
         return self._extra_rows
 
     def extend(self, weight: Any) -> Any:
-        """[rows, dim] -> [rows + extra_rows, dim]: the rows, then the sums. Call again when weights change."""
+        """[rows, dim] -> [rows + extra_rows, dim]: the rows, then the sums. Redo it when weights change."""
         weight = np.asarray(weight)
         if weight.ndim != 2 or len(weight) != self._rows:
             raise ValueError(

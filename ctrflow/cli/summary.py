@@ -22,7 +22,7 @@ def of_run(result: RunResult) -> str:
         *(
             (
                 "Cache",
-                f"{cache.name}: {1 - cache.reads_with / cache.reads_without:.1%} fewer rows read on test bags",
+                f"{cache.name}: {1 - cache.reads_with / cache.reads_without:.1%} fewer table rows read",
             )
             for cache in result.cache
             if cache.reads_without

@@ -55,7 +55,8 @@ def _explain(fault: ErrorDetails) -> str:
     elif fault["type"] == "model_type":
         cause = f"this should be a mapping of keys to values, not {quote(fault['input'])}"
     else:
-        cause = f"{fault['msg'].replace('Input', 'this', 1).replace('tuple', 'list')}, not {quote(fault['input'])}"
+        rule = fault["msg"].replace("Input", "this", 1).replace("tuple", "list").replace("Tuple", "the list")
+        cause = f"{rule.partition(', unable to')[0]}, not {quote(fault['input'])}"
     return f"{place + ': ' if place else ''}{cause}{'' if cause[-1] in '.?' else '.'}"
 
 

@@ -38,12 +38,12 @@ class DataConfig(Record):
 
 class DenseOptions(Record):
     log: bool = True
-    fill: float | None = Field(None, ge=-1e38, le=1e38)
+    fill: float | None = Field(default=None, ge=-1e38, le=1e38)
 
 
 class CategoricalOptions(Record):
     min_count: PositiveInt = 2
-    max_size: int = Field(10_000_000, gt=0, le=2**30)
+    max_size: int = Field(default=10_000_000, gt=0, le=2**30)
 
 
 class MultiHotOptions(CategoricalOptions):
@@ -89,12 +89,12 @@ class FeaturesConfig(Record):
 
 class ModelConfig(Record):
     type: str = "dcn_v2"
-    embedding_dim: int = Field(16, gt=0, le=1024)
-    hidden: tuple[PositiveInt, ...] = Field((256, 128), min_length=1)
-    dropout: float = Field(0.0, ge=0, lt=1)
+    embedding_dim: int = Field(default=16, gt=0, le=1024)
+    hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     cross_layers: PositiveInt = 2
     cross_rank: PositiveInt | None = None
-    structure: Literal["parallel", "stacked"] = "parallel"
+    structure: Literal["parallel", "stacked"] = "stacked"
     bottom: tuple[PositiveInt, ...] = (64,)
 
     @field_validator("type")
@@ -109,11 +109,10 @@ class TrainConfig(Record):
     epochs: PositiveInt = 20
     patience: PositiveInt = 6
     batch_size: PositiveInt | None = None
-    learning_rate: PositiveFloat = 0.002
+    learning_rate: PositiveFloat = 0.001
     embedding_optimizer: Literal["rowwise_adagrad", "sgd"] = "rowwise_adagrad"
-    embedding_learning_rate: PositiveFloat = 0.02
-    embedding_l2: float = Field(0.0, ge=0)
-    seed: int = Field(0, ge=0, lt=2**63)
+    embedding_learning_rate: PositiveFloat | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     processes: Literal[1] = 1
@@ -121,11 +120,11 @@ class TrainConfig(Record):
 
 class CacheConfig(Record):
     enabled: bool = True
-    budget: float = Field(1.0, ge=0, le=100)
+    budget: float = Field(default=1.0, ge=0, le=100)
 
 
 class PromotionConfig(Record):
-    margin: float = Field(0.001, ge=0)
+    margin: float = Field(default=0.001, ge=0)
     min_rows: PositiveInt = 50
 
 

@@ -147,8 +147,8 @@ def _assign(
         if part_clicks in (0, part_rows):
             raise InputError(
                 f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
-                f"({int(part_clicks > 0)}), so AUC is undefined. Add data or change data.split; if the rows are "
-                "sorted by label, shuffle them or set data.time."
+                f"({int(part_clicks > 0)}), so AUC is undefined. Add data or change data.split; "
+                "if the rows are sorted by label, shuffle them or set data.time."
             )
     return _Assignment(
         part, dict(zip(PARTS, rows, strict=True)), dict(zip(PARTS, clicks, strict=True)), tuned_until

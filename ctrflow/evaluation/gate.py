@@ -33,7 +33,8 @@ def judge(
     figures = {"rows": len(labels), "challenger_logloss": ours, "constant_logloss": constant}
     if champion is None or not ours < constant:
         outcome = "beats" if ours < constant else "does not beat"
-        reason = f"log loss {ours:.4f} {outcome} the constant predictor's {constant:.4f} on {len(labels):,} test rows"
+        baseline = f"the constant predictor's {constant:.4f}"
+        reason = f"log loss {ours:.4f} {outcome} {baseline} on {len(labels):,} test rows"
         return Verdict(promote=ours < constant, reason=reason, figures=figures)
 
     rival = Bundle(champion)
@@ -66,9 +67,10 @@ def _compare(labels: np.ndarray, challenger: np.ndarray, champion: np.ndarray, m
         if promote
         else f"is over {margin:g} worse than"
     )
+    rows = f"{len(labels):,} rows that neither has seen"
     return Verdict(
         promote=promote,
-        reason=f"log loss {ours:.4f} {outcome} the champion's {theirs:.4f} on {len(labels):,} rows that neither has seen",
+        reason=f"log loss {ours:.4f} {outcome} the champion's {theirs:.4f} on {rows}",
         figures={"rows": len(labels), "challenger_logloss": ours, "champion_logloss": theirs},
     )
 

@@ -28,10 +28,20 @@ dask.utils.get_named_args = _named_args
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about TensorFlow, Triton Server and a GPU, none of which is needed
     import nvtabular as nvt
+    from merlin.core.dispatch import list_val_dtype
+    from merlin.dag import executors
+
+
+def _item_type(bags: pd.Series) -> Any:
+    """Merlin infers this from the first item, and fails on a partition whose bags are all empty."""
+    return list_val_dtype(bags) or np.dtype(object)
+
+
+executors.list_val_dtype = _item_type
 
 
 class Normalize(nvt.ops.Normalize):
-    """Stock, a constant column gets a rounding error or NaN as its deviation, and a null one NaN as its mean."""
+    """Stock, it divides a constant column by a rounding error, and gives a null column a mean of NaN."""
 
     def fit_finalize(self, statistics: pd.DataFrame) -> None:
         super().fit_finalize(statistics)

@@ -19,7 +19,7 @@ from ctrflow.features.state import DENSE_LIMIT, FIRST_KNOWN, FittedFeatures, sig
 
 
 class NVTabularEngine:
-    """NVTabular puts column names into paths and keeps some for itself, so it sees d0, d1, ... and s0, s1, ..."""
+    """NVTabular puts column names into paths and reserves some, so it sees only d0, d1, s0, s1 and so on."""
 
     def __init__(self, features: FittedFeatures, scratch: Path) -> None:
         """`features` says what to fit; its statistics are not yet set."""

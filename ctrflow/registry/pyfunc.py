@@ -21,7 +21,7 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
 
     # With concrete types MLflow would refuse rows that the encoder reads: an integer price, an id as
     # a number, a bag as a list. So the signature names the columns, and the encoder checks their values.
-    columns = [ColSpec(AnyType(), column.name) for column in FittedFeatures.read(bundle / STATE).columns]  # type: ignore[arg-type]
+    columns = [ColSpec(AnyType(), column.name) for column in FittedFeatures.read(bundle / STATE).columns]
     (scratch / "bundle").symlink_to(bundle)  # MLflow keeps the folder's name
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example")  # it would copy a user's row into the model

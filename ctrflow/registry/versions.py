@@ -51,7 +51,8 @@ class RegisteredModel:
         return _describe(self._entry(number))
 
     def versions(self) -> list[Version]:
-        entries, token = [], None
+        entries: list[Any] = []
+        token = None
         while token != "":
             page = self._client.search_model_versions(
                 f"name = '{self.name}'", max_results=1000, page_token=token

@@ -29,9 +29,7 @@ def parse_rows(body: bytes) -> list[Any]:
     rows = _rows(split.get("data"), "dataframe_split.data")
     for number, row in enumerate(rows, 1):
         if not isinstance(row, list) or len(row) != len(columns):
-            raise InputError(
-                f"dataframe_split.data, row {number}: give a list of {len(columns)} values, one for each column."
-            )
+            raise InputError(f"dataframe_split.data, row {number}: give a list of {len(columns)} values.")
     return [dict(zip(columns, row, strict=True)) for row in rows]
 
 

@@ -13,7 +13,8 @@ WINDOW_SHARDS = 8  # rows are mixed across this many shards, which bounds memory
 
 def shuffled_batches(paths: Sequence[Path], batch_size: int, rng: np.random.Generator) -> Iterator[Shard]:
     """One epoch: every row once. Only the last batch can be short."""
-    order, left_over = rng.permutation(len(paths)), []
+    order = rng.permutation(len(paths))
+    left_over: list[Shard] = []
     for start in range(0, len(paths), WINDOW_SHARDS):
         shards = [*left_over, *(read_shard(paths[n]) for n in order[start : start + WINDOW_SHARDS])]
         inputs, labels = Inputs.join([s.inputs for s in shards]), np.concatenate([s.labels for s in shards])

@@ -97,22 +97,21 @@ class _Trainer:
             model=self.model,
             path=self.path,
             batch_size=batch_size,
+            embedding_learning_rate=self.network.embedding_learning_rate,
             history=tuple(history),
             rows_per_second=trained / seconds,
         )
 
     def _train_on(self, batches: Iterator[Shard]) -> tuple[float, int]:
-        """The mean loss and the number of rows. The loss is summed on the device, to wait for it only once."""
+        """The mean loss and the number of rows. The loss is summed on the device, and read once."""
         self.network.train()
         total, rows = torch.zeros((), device=self.device), 0
         for inputs, labels in batches:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.use_bf16):
-                logits, pooled = self.network(self.network.batch(inputs))
+                logits = self.network(self.network.batch(inputs))
             loss = binary_cross_entropy_with_logits(logits, torch.from_numpy(labels).to(logits))
             self.optimizer.zero_grad()
-            (
-                loss + self.config.embedding_l2 * pooled.square().sum(1).mean()
-            ).backward()  # this updates the tables
+            loss.backward()  # this updates the tables
             self.optimizer.step()
             total, rows = total + loss.detach() * len(labels), rows + len(labels)
         if self.network.embedding:

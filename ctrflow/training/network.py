@@ -35,11 +35,12 @@ class Network(nn.Module):
         self.architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[model.type])(fields, model)
         self.lookups = self.architecture.lookups
         tables = [Table(features.sparse[n].rows, dim, features.sparse[n].pooling) for n, dim in self.lookups]
-        self.embedding = (
-            TableBatchedEmbedding(tables, train.embedding_optimizer, train.embedding_learning_rate)
-            if tables
-            else None
+        # SGD does not rescale the small gradients of a mean loss, as Adagrad does.
+        default = self.architecture.embedding_learning_rate * (
+            10 if train.embedding_optimizer == "sgd" else 1
         )
+        self.embedding_learning_rate = rate = train.embedding_learning_rate or default
+        self.embedding = TableBatchedEmbedding(tables, train.embedding_optimizer, rate) if tables else None
         for weight in self.tables():
             weight[PADDING] = 0  # training never reads it; the exported graph pads bags with it
 
@@ -53,17 +54,17 @@ class Network(nn.Module):
         device = next(self.parameters()).device
         return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Logits [batch] in float32, and the pooled vectors that they came from."""
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits [batch], in float32 also under autocast."""
         pooled = self.embedding(batch.indices, batch.offsets) if self.embedding else batch.dense[:, :0]
-        return self.architecture(batch.dense, pooled).float(), pooled
+        return self.architecture(batch.dense, pooled).float()
 
     @torch.no_grad()
     def score(self, inputs: Inputs) -> np.ndarray:
         """Click probabilities, in float32 as they will be served."""
         self.eval()
         pieces = np.split(np.arange(len(inputs)), range(SCORING_ROWS, len(inputs), SCORING_ROWS))
-        return torch.cat([self(self.batch(inputs.take(rows)))[0] for rows in pieces]).sigmoid().cpu().numpy()
+        return torch.cat([self(self.batch(inputs.take(rows))) for rows in pieces]).sigmoid().cpu().numpy()
 
     def save(self, folder: Path) -> None:
         save_file(self.architecture.state_dict(), folder / DENSE_WEIGHTS)

@@ -32,6 +32,7 @@ class TrainingReport(StoredRecord):
     model: ModelConfig
     path: ComputePath
     batch_size: int
+    embedding_learning_rate: float
     history: tuple[Validation, ...]
     rows_per_second: float  # with loading and compiling, without validation
 

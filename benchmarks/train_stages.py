@@ -1,0 +1,54 @@
+"""Run a config's stages from split to evaluation here, and report the path, speed and test scores.
+
+    python benchmarks/train_stages.py CONFIG [--models dcn dlrm] [--devices auto cpu] [--seeds 0 1 2]
+
+These are the stage functions of `ctrflow run`, without Prefect or MLflow. Finished stages in CTRFLOW_HOME
+are reused, so a machine without NVTabular can train on a copy of that folder.
+"""
+
+import argparse
+from itertools import product
+from pathlib import Path
+
+from ctrflow.config.loading import load_config
+from ctrflow.config.schema import ARCHITECTURES
+from ctrflow.data.columns import feature_columns
+from ctrflow.data.split import Source, split_data
+from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
+from ctrflow.features.stage import encode_data
+from ctrflow.training.caching import build_caches
+from ctrflow.training.export import export_bundle
+from ctrflow.training.loop import train_model
+from ctrflow.training.report import TrainingReport
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--models", nargs="+", choices=ARCHITECTURES)
+    parser.add_argument("--devices", nargs="+", choices=["auto", "cpu", "cuda"])
+    parser.add_argument("--seeds", nargs="+", type=int)
+    options = parser.parse_args()
+    config = load_config(options.config)
+
+    split = split_data(Source.open(config.data, options.config.parent), feature_columns(config.features))
+    shards = encode_data(split, config.features)
+    caches = build_caches(shards, config.cache)
+    for kind, seed, device in product(
+        options.models or [config.model.type],
+        options.seeds or [config.train.seed],
+        options.devices or [config.train.device],
+    ):
+        model = config.model.model_copy(update={"type": kind})
+        weights = train_model(shards, model, config.train.model_copy(update={"seed": seed, "device": device}))
+        bundle = export_bundle(split, shards, weights, caches)
+        report, test = TrainingReport.read(weights), Evaluation.read(evaluate_bundle(bundle, split)).metrics
+        print(
+            f"{kind:<10} seed {seed}  AUC {test.auc:.4f}  log loss {test.logloss:.4f}  "
+            f"{report.rows_per_second:>9,.0f} rows/s  {report.path}  {weights.name} {bundle.name}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

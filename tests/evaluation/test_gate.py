@@ -1,0 +1,106 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn.metrics import log_loss
+
+import ctrflow
+from ctrflow.config.schema import PromotionConfig
+from ctrflow.evaluation.gate import judge
+from ctrflow.evaluation.unseen import unseen_rows
+from tests.synthetic import build, click_log, prepare
+
+LOG = click_log()  # what the `built` fixture saw: it trained and tuned on the first 3,600 rows
+TIMED = {"time": "time"}
+
+
+def verdict(challenger, champion, **promotion):
+    rival = champion.bundle if champion else None
+    return judge(challenger.bundle, rival, challenger.source, challenger.split, PromotionConfig(**promotion))
+
+
+def loss(built, rows):
+    return pytest.approx(log_loss(rows["clicked"], ctrflow.load(built.bundle).predict(rows)), abs=1e-5)
+
+
+def unseen(champion, challenger):
+    return unseen_rows(champion.bundle, ctrflow.load(champion.bundle)._columns, challenger.split)
+
+
+def test_a_first_model_must_beat_the_constant_predictor(built, tmp_path):
+    good = verdict(built, None)
+    rate = np.mean(LOG["clicked"][:3200])
+    assert good.promote
+    assert good.figures["constant_logloss"] == pytest.approx(log_loss(LOG["clicked"][3600:], [rate] * 400))
+
+    flipped = np.array(LOG["clicked"]) ^ (np.arange(4000) < 3600)
+    bad = verdict(build(tmp_path, LOG.set_column(5, "clicked", pa.array(flipped))), None)
+    assert not bad.promote
+    assert "does not beat the constant predictor" in bad.reason
+
+
+def test_the_margin_decides_even_between_models_of_different_columns(built, tmp_path):
+    weaker = build(tmp_path, LOG, features={"multi_hot": []})
+    kept = verdict(weaker, built)
+    assert not kept.promote
+    assert kept.figures == {
+        "rows": 400,
+        "challenger_logloss": loss(weaker, LOG[3600:]),
+        "champion_logloss": loss(built, LOG[3600:]),
+    }
+    gap = kept.figures["challenger_logloss"] - kept.figures["champion_logloss"]
+    assert not verdict(weaker, built, margin=gap * 0.99).promote
+    assert verdict(weaker, built, margin=gap * 1.01).promote
+    assert verdict(built, weaker, margin=0).promote
+
+
+def test_equal_scores_pass(built):
+    assert verdict(built, built, margin=0).promote
+
+
+def test_rows_that_the_champion_saw_are_left_out(built, tmp_path):
+    wider = build(tmp_path, LOG, data={"split": [0.6, 0.1, 0.3]})
+    figures = verdict(wider, built).figures
+    assert figures == {
+        "rows": 400,
+        "challenger_logloss": loss(wider, LOG[3600:]),
+        "champion_logloss": loss(built, LOG[3600:]),
+    }
+
+
+def test_seen_rows_are_recognised_after_a_shuffle(built, tmp_path):
+    log = LOG.drop_null()  # rows without a price can be equal, and equal rows are counted, not named
+    order = np.random.default_rng(0).permutation(len(log))
+    mask = unseen(built, prepare(tmp_path, log.take(order)))
+    np.testing.assert_array_equal(mask, np.array(log["time"])[order][-len(mask) :] >= 3600)
+
+
+def test_repeats_of_seen_rows_count_as_new(built, tmp_path):
+    assert unseen(built, prepare(tmp_path, pa.concat_tables([LOG, LOG]))).all()
+
+
+def test_with_a_time_column_only_later_rows_count(tmp_path):
+    champion = build(tmp_path / "a", LOG, data=TIMED)  # tuned until time 3599
+    overlapping = click_log(seed=1, start=-30)[::-1]
+    assert verdict(build(tmp_path / "b", overlapping, data=TIMED), champion).figures["rows"] == 370
+    untimed = verdict(build(tmp_path / "c", overlapping), champion)  # its test rows are the earliest
+    assert not untimed.promote
+    assert "only 0 of 400 test rows are new to the champion" in untimed.reason
+
+
+def test_what_cannot_be_judged_keeps_the_champion(built, tmp_path):
+    renamed = LOG.rename_columns({"clicked": "bought"})
+    for result, reason in [
+        (verdict(built, None, min_rows=401), "only 400 test rows"),
+        (
+            verdict(build(tmp_path / "a", renamed, data={"label": "bought"}), built),
+            'predicts "clicked", not "bought"',
+        ),
+        (
+            verdict(
+                build(tmp_path / "b", LOG.drop_columns("city"), features={"categorical": ["user"]}), built
+            ),
+            'no column "city"',
+        ),
+    ]:
+        assert not result.promote
+        assert reason in result.reason

@@ -1,0 +1,84 @@
+"""Small click logs with a signal that a model can find, and the stages run on them without Prefect."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from ctrflow.config.schema import Config
+from ctrflow.data.columns import feature_columns
+from ctrflow.data.split import Source, split_data
+from ctrflow.features.stage import encode_data
+from ctrflow.training.caching import build_caches
+from ctrflow.training.export import export_bundle
+from ctrflow.training.loop import train_model
+
+SETTINGS = {
+    "name": "ads",
+    "data": {"path": "clicks.csv", "label": "clicked"},
+    "features": {"dense": ["price"], "categorical": ["user", "city"], "multi_hot": ["tags"]},
+    "model": {"hidden": [32], "embedding_dim": 8},
+    "train": {"epochs": 4, "learning_rate": 0.005, "device": "cpu"},
+}
+
+
+def click_log(rows=4000, seed=0, start=0):
+    """Every seed draws from the same world, so a model of one log also fits another."""
+    world, rng = np.random.default_rng(99), np.random.default_rng(seed)
+    user_effect, tag_effect = world.normal(size=40), world.normal(size=12)
+    user, price = rng.integers(40, size=rows), rng.lognormal(2, 1, rows).round(4)
+    tags = rng.random((rows, 12)) < 0.25
+    logit = user_effect[user] + tags @ tag_effect - (np.log(price) - 2)
+    return pa.table(
+        {
+            "time": start + np.arange(rows),
+            "user": user,
+            "city": pa.array(rng.choice(["Oslo", "Lima", "Pune"], rows), mask=rng.random(rows) < 0.1),
+            "price": pa.array(price, mask=rng.random(rows) < 0.05),
+            "tags": ["|".join(f"t{n}" for n in np.flatnonzero(row)) for row in tags],
+            "clicked": (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(int),
+        }
+    )
+
+
+def settings(**changes):
+    """SETTINGS, with each named section updated."""
+    result = copy.deepcopy(SETTINGS)
+    for key, value in changes.items():
+        result[key] = result.get(key, {}) | value if isinstance(value, dict) else value
+    return result
+
+
+def write_log(folder, log):
+    folder.mkdir(parents=True, exist_ok=True)
+    pyarrow.csv.write_csv(log, folder / "clicks.csv")
+
+
+@dataclass
+class Built:
+    config: Config
+    source: Source
+    split: Path
+    shards: Path
+    weights: Path = None
+    caches: Path = None
+    bundle: Path = None
+
+
+def prepare(folder, log, **changes):
+    write_log(folder, log)
+    config = Config.model_validate(settings(**changes))
+    source = Source.open(config.data, folder)
+    split = split_data(source, feature_columns(config.features))
+    return Built(config, source, split, encode_data(split, config.features))
+
+
+def build(folder, log, **changes):
+    built = prepare(folder, log, **changes)
+    built.weights = train_model(built.shards, built.config.model, built.config.train)
+    built.caches = build_caches(built.shards, built.config.cache)
+    built.bundle = export_bundle(built.split, built.shards, built.weights, built.caches)
+    return built

@@ -1,0 +1,78 @@
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from pydantic import BaseModel
+
+from ctrflow import InputError
+from ctrflow.config.loading import load_config
+from ctrflow.config.schema import Config
+
+MINIMAL = "name: ads\ndata: {path: a.csv, label: y}\nfeatures: {categorical: [user]}\n"
+
+
+def load(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    return load_config(tmp_path / "c.yaml")
+
+
+def test_data_label_and_roles_are_enough(tmp_path):
+    config = load(tmp_path, MINIMAL + "train:\n")
+    assert (config.model.type, config.data.split) == ("dcn_v2", (0.8, 0.1, 0.1))
+
+
+def test_a_role_is_a_list_or_a_mapping(tmp_path):
+    roles = "{dense: [7, no], categorical: {a: , b: {min_count: 5}}}"
+    config = load(tmp_path, MINIMAL.replace("{categorical: [user]}", roles) + "train: {learning_rate: 1e-3}")
+    assert list(config.features.dense) == ["7", "no"]
+    assert [options.min_count for options in config.features.categorical.values()] == [2, 5]
+    assert config.train.learning_rate == 0.001
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("label", "lable", 'no key "data.lable". Did you mean "label"?'),
+        ("features", "feature", 'Did you mean "features"?'),
+        ("[user]", "{user: {mincount: 2}}", 'Did you mean "min_count"?'),
+        ("name: ads", "name: ads\nepochs: 3", 'Did you mean "train.epochs"?'),
+        ("name: ads", "name: ads\nschedule: {chron: x}", 'Did you mean "cron"?'),
+        ("name: ads", "name: ads\nmodel: {type: dcnv2}", 'Did you mean "dcn_v2"?'),
+        ("name: ads", "name: ads\nmodel: dlrm", "model: this should be a mapping"),
+        ("name: ads", "name: ads\nmodel: {type: dlrm}", "pairs of features"),
+        (
+            "name: ads",
+            "name: ads\ntrain: {epochs: 0}",
+            'train.epochs: this should be greater than 0, not "0"',
+        ),
+        ("name: ads", "name: ads\npromotion: {margin: .nan}", "promotion.margin"),
+        ("name: ads", "name: ads\nname: again", "line 2"),
+        ("name: ads", "name: ads\n3: x", "3"),
+        ("name: ads", "name: a'b", "name: use up to 100 letters"),
+        ("name: ads", "name: !!python/object/apply:os.getpid []", "not valid YAML"),
+        (", label: y", "", 'the key "data.label" is missing'),
+        ("label: y", "label: y, split: [0.5, 0.1, 0.1]", "add up to 1"),
+        ("[user]", "[user, y]", "cannot also be a feature"),
+        ("[user]", "[user], dense: [user]", '"user" is listed more than once'),
+        ("[user]", "[user, user]", '"user" is listed more than once'),
+        ("[user]", "user", "give a list of columns"),
+        ("[user]", "[]", "at least one column"),
+        ("[user]", "[user, item], crosses: [[user, itme]]", 'Did you mean "item"?'),
+        (MINIMAL, "", "is not a config"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=f"c.yaml.*{re.escape(message)}"):
+        load(tmp_path, MINIMAL.replace(old, new))
+
+
+def keys(kind):
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        return {key for name, field in kind.model_fields.items() for key in (name, *keys(field.annotation))}
+    return {key for inner in get_args(kind) for key in keys(inner)}
+
+
+def test_every_key_is_documented():
+    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    assert {key for key in keys(Config) if f"`{key}`" not in page} == set()

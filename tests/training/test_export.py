@@ -1,0 +1,95 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from ctrflow import CtrflowError
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.cache import PartialSumCache
+from ctrflow.data.frames import read_rows
+from ctrflow.features import encoder
+from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.training import export
+from ctrflow.training.caching import CacheReport
+from ctrflow.training.network import Network
+from tests.synthetic import build, click_log
+
+ONLY = {"dense": [], "categorical": [], "multi_hot": []}
+SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"]]}
+
+
+def network_of(built, bundle):
+    network = Network(bundle._features, built.config.model, built.config.train)
+    network.load(built.weights)
+    return network
+
+
+@pytest.mark.parametrize(
+    ("model", "features"),
+    [
+        ({"type": "dcn"}, {}),
+        ({"type": "dcn_v2", "cross_rank": 3, "structure": "parallel", "dropout": 0.2}, {}),
+        ({"type": "deepfm"}, {}),
+        ({"type": "dlrm"}, {}),
+        ({"type": "wide_deep"}, SUMMED),
+        ({"type": "dlrm"}, {"dense": []}),
+        ({"type": "dlrm"}, ONLY | {"dense": ["price"]}),
+        ({"type": "deepfm"}, ONLY | {"dense": ["price"]}),
+        ({"type": "deepfm"}, ONLY | {"multi_hot": ["tags"]}),
+        ({"type": "wide_deep"}, ONLY | {"categorical": ["user"]}),
+    ],
+)
+def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, features):
+    built = build(tmp_path, click_log(1000), model=model, features=features, train={"epochs": 2})
+    onnx.checker.check_model(built.bundle / "model.onnx", full_check=True)
+    bundle, rng = Bundle(built.bundle), np.random.default_rng(0)
+    network = network_of(built, bundle)
+    for count, longest in [(1, 0), (1, 3000), (2, 1), (3, 0), (65, 300), (9000, 5)]:
+        rows = click_log(count, seed=count).to_pydict()
+        rows["tags"] = [
+            [f"t{n}" for n in rng.integers(14, size=rng.integers(longest + 1))] for _ in range(count)
+        ]
+        inputs = bundle._encoder.encode(read_rows(rows, bundle._columns))
+        expected = network.score(inputs)
+        np.testing.assert_allclose(bundle.predict(rows), expected, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(bundle._score(inputs, use_cache=False), expected, rtol=0, atol=1e-5)
+
+
+def test_the_cache_reports_what_it_saves_on_test_bags(built):
+    (saving,) = CacheReport.read(built.caches).savings
+    inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
+    bundle = Bundle(built.bundle)
+    reads = [np.count_nonzero(bundle._feed(inputs, use_cache)["bag_2"]) for use_cache in (False, True)]
+    assert reads == [saving.reads_without, saving.reads_with]
+    assert saving.reads_with < 0.9 * saving.reads_without
+
+
+def test_the_cache_can_be_switched_off(tmp_path):
+    bundle = build(tmp_path, click_log(500), cache={"enabled": False}).bundle
+    assert list(bundle.glob("cache*")) == []
+    assert len(np.load(bundle / "table-2.npy")) == 3 + 12
+
+
+def test_the_dense_part_runs_apart_from_pooling(built):
+    model = onnx.load(built.bundle / "model.onnx")
+    dense_part = onnx.utils.Extractor(model).extract_model(["dense", "pooled"], ["score"])
+    inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
+    network = network_of(built, Bundle(built.bundle))
+    pooled = network.embedding(*network.batch(inputs)[1:]).detach().numpy()
+    session = onnxruntime.InferenceSession(dense_part.SerializeToString())
+    scores = session.run(None, {"dense": inputs.dense, "pooled": pooled})[0]
+    np.testing.assert_allclose(scores, network.score(inputs), atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["sums", "encoder"])
+def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch, fault):
+    if fault == "sums":
+        extend = PartialSumCache.extend
+        monkeypatch.setattr(
+            PartialSumCache, "extend", lambda s, w: np.vstack([w, extend(s, w)[len(w) :] * 1.01])
+        )
+    else:
+        monkeypatch.setattr(encoder, "signed_log", np.log)
+    with pytest.raises(CtrflowError, match="discarded"):
+        export.export_bundle(built.split, built.shards, built.weights, built.caches)
+    assert list(home.rglob("*.onnx")) == []

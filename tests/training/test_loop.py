@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+
+from ctrflow import CtrflowError, InputError
+from ctrflow.config.schema import ARCHITECTURES
+from ctrflow.evaluation.metrics import log_loss
+from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.shards import Shard, read_shard, shard_paths, write_shard
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.training import loader
+from ctrflow.training.loop import train_model
+from ctrflow.training.network import Network
+from ctrflow.training.report import TrainingReport
+
+
+def train(built, model=None, **changes):
+    config = built.config
+    return train_model(
+        built.shards, config.model.model_copy(update=model), config.train.model_copy(update=changes)
+    )
+
+
+@pytest.mark.parametrize(("sizes", "batch_size"), [([9], 4), ([3], 4), ([8], 4), ([5, 2, 1, 1, 9], 4)])
+def test_an_epoch_holds_every_row_once(tmp_path, monkeypatch, sizes, batch_size):
+    monkeypatch.setattr(loader, "WINDOW_SHARDS", 2)
+    for number, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
+        bags = Bags.from_lengths(np.repeat(rows, rows % 3), rows % 3)
+        write_shard(
+            Shard(Inputs.stack(len(rows), [rows], [rows], [bags]), rows % 2), tmp_path, "train", number
+        )
+    batches = list(
+        loader.shuffled_batches(shard_paths(tmp_path, "train"), batch_size, np.random.default_rng(0))
+    )
+    assert all(len(batch.labels) == batch_size for batch in batches[:-1])
+    inputs = Inputs.join([batch.inputs for batch in batches])
+    rows = inputs.ids[:, 0]
+    assert sorted(rows) == list(range(sum(sizes)))
+    np.testing.assert_array_equal(inputs.dense[:, 0], rows)
+    np.testing.assert_array_equal(inputs.bags[0].indices, np.repeat(rows, rows % 3))
+    np.testing.assert_array_equal(np.concatenate([batch.labels for batch in batches]), rows % 2)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_every_model_learns_from_its_tables(built, kind):
+    # The price alone gives an AUC of 0.67.
+    assert TrainingReport.read(train(built, {"type": kind}, epochs=8)).best.metrics.auc > 0.8
+
+
+@pytest.mark.parametrize("changes", [{"embedding_optimizer": "sgd"}, {"precision": "bf16"}])
+def test_other_optimizers_and_precisions_learn(built, changes):
+    assert TrainingReport.read(train(built, epochs=8, **changes)).best.metrics.auc > 0.8
+
+
+def test_training_stops_early_and_keeps_the_best_weights(built):
+    weights = train(built, epochs=500, patience=3)
+    report = TrainingReport.read(weights)
+    assert report.history[-4] == report.best
+    network = Network(FittedFeatures.read(built.shards / STATE), report.model, built.config.train)
+    network.load(weights)
+    inputs, labels = read_shard(shard_paths(built.shards, "validation")[0])
+    assert log_loss(labels, network.score(inputs)) == pytest.approx(report.best.metrics.logloss, abs=1e-7)
+
+
+def test_a_batch_larger_than_the_data(built):
+    (only,) = TrainingReport.read(train(built, batch_size=10**6, epochs=3)).history
+    assert (only.step, only.epoch) == (3, 3)
+
+
+def test_one_seed_gives_one_model(built):
+    again = train(built)
+    assert again != built.weights
+    assert (again / "table-0.npy").read_bytes() == (built.weights / "table-0.npy").read_bytes()
+
+
+def test_divergence_is_an_error_and_leaves_no_model(built, home):
+    with pytest.raises(CtrflowError, match="diverged"):
+        train(built, embedding_learning_rate=1e30)
+    assert list(home.rglob("*.npy")) == []
+
+
+def test_the_device_is_picked_and_recorded(built):
+    path = TrainingReport.read(train(built, device="auto")).path
+    if torch.cuda.is_available():
+        assert (path.device, path.embedding) == (torch.cuda.get_device_name(), "triton")
+    else:
+        assert str(path) == "CPU, sparse PyTorch, fp32"
+        with pytest.raises(InputError, match="sees no GPU"):
+            train(built, device="cuda")
