@@ -45,7 +45,7 @@ def run_stage(name: str, inputs: Sequence[object], build: Callable[[Path], None]
     return folder
 
 
-def publish(folder: Path, build: Callable[[Path], object]) -> bool:
+def publish(folder: Path, build: Callable[[Path], None]) -> bool:
     """Build `folder` under another name, then rename it. False if it was there already."""
     if folder.exists():
         return False

@@ -9,9 +9,10 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -32,22 +33,31 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         return
     folder = home() / "prefect"
     folder.mkdir(parents=True, exist_ok=True)
+    _keep_loopback_off_proxies()
     with ExitStack() as stack:
         migrating = FileLock(folder / ".lock")  # two first runs would both create the tables
         stack.enter_context(migrating)
         url = stack.enter_context(_server(folder))
-        stack.enter_context(_client_of(url))
+        from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+
+        stack.enter_context(temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]))
 
         def wait_until_ready() -> None:
-            try:  # the socket already listens, so this waits for the answer; no proxy may take it
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                    f"{url}/health", timeout=START_SECONDS
-                ).close()
+            try:
+                _ask(f"{url}/health", None, START_SECONDS)  # the socket already listens, so this waits
             except OSError as error:
                 raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
             migrating.release()
+            stack.callback(_let_events_arrive, url)
 
         yield wait_until_ready
+
+
+def _keep_loopback_off_proxies() -> None:
+    """Prefect's client would send even requests for 127.0.0.1 to a company's HTTP_PROXY."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies and proxies.get("no") != "*" and "127.0.0.1" not in proxies.get("no", "").split(","):
+        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
 
 
 def _inside_a_flow() -> bool:
@@ -77,18 +87,26 @@ def _server(folder: Path) -> Iterator[str]:
         process.communicate()
 
 
-@contextmanager
-def _client_of(url: str) -> Iterator[None]:
+def _let_events_arrive(url: str) -> None:
+    """Task states travel as events, through a queue on each side. Stopping the server would lose them."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
-    from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
-    with temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]):
-        try:
-            yield
-        finally:
-            EventsWorker.drain_all(timeout=STOP_SECONDS)
-            APILogWorker.drain_all(timeout=STOP_SECONDS)
+    EventsWorker.drain_all(timeout=STOP_SECONDS)
+    APILogWorker.drain_all(timeout=STOP_SECONDS)
+    query, recorded = b'{"sort": "EXPECTED_START_TIME_DESC", "limit": 20}', b""
+    with suppress(OSError):  # the run's result stands without them
+        for _ in range(2 * STOP_SECONDS):
+            before, recorded = recorded, _ask(f"{url}/task_runs/filter", query, STOP_SECONDS)
+            if recorded == before:
+                return
+            time.sleep(0.5)
+
+
+def _ask(url: str, body: bytes | None, timeout: float) -> bytes:
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=timeout) as response:
+        return bytes(response.read())
 
 
 def _serve(descriptor: int) -> None:
@@ -100,7 +118,7 @@ def _serve(descriptor: int) -> None:
     def stop_with_parent() -> None:
         os.read(0, 1)  # returns when the parent closes the pipe, or dies
         server.should_exit = True
-        threading.Event().wait(STOP_SECONDS)
+        time.sleep(STOP_SECONDS)
         os._exit(1)
 
     threading.Thread(target=stop_with_parent, daemon=True).start()

@@ -1,5 +1,6 @@
 """The tasks of the pipeline, in order. Stages keep their own results, so Prefect caches and stores none."""
 
+import logging
 from pathlib import Path
 
 from prefect import task
@@ -17,6 +18,8 @@ from ctrflow.tasks.run_log import StageFolders, describe_run
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
 from ctrflow.training.loop import train_model
+
+log = logging.getLogger(__name__)
 
 stage = task(cache_policy=NO_CACHE, persist_result=False)
 
@@ -58,9 +61,13 @@ def evaluate(bundle: Path, rows: Path) -> Path:
 
 @stage
 def register(config: Config, folders: StageFolders) -> int:
-    return register_bundle(config.name, folders.bundle, describe_run(config, folders))
+    version = register_bundle(config.name, folders.bundle, describe_run(config, folders))
+    log.info("%-9s %s, version %d", "register", config.name, version)
+    return version
 
 
 @stage
 def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
-    return promote_if_better(config, version, source, rows)
+    verdict = promote_if_better(config, version, source, rows)
+    log.info("%-9s %s", "gate", "promoted" if verdict.promote else "not promoted")
+    return verdict

@@ -75,11 +75,14 @@ class RegisteredModel:
             folder = Path(url2pathname(parts.path) if parts.scheme else uri)
         else:
             download = home() / "downloads" / digest
-            publish(
-                download,
-                lambda draft: self._client.download_artifacts(entry.run_id, "model/data/bundle", str(draft)),
-            )
-            folder = download / "model/data/bundle"
+            folder = download / "bundle"
+
+            def fetch(draft: Path) -> None:
+                # Stores differ in how much of the path they repeat under the destination.
+                fetched = self._client.download_artifacts(entry.run_id, "model/data/bundle", str(draft))
+                verify(Path(fetched).rename(draft / folder.name))
+
+            publish(download, fetch)
         if not folder.is_dir() or bundle_digest(folder) != digest:
             raise InputError(
                 f"The bundle of version {number} of {self.name} is missing or changed: {folder}."

@@ -1,0 +1,41 @@
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+import ctrflow
+from tests import processes
+from tests.synthetic import click_log
+
+LOG = click_log(30, seed=2).drop_columns("clicked")
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.tsv", "rows.parquet"])
+def test_one_line_for_each_row_in_order(built, tmp_path, name):
+    rows = LOG.select(LOG.column_names[::-1])
+    if name.endswith("parquet"):
+        pyarrow.parquet.write_table(rows, tmp_path / name)
+    else:
+        pyarrow.csv.write_csv(
+            rows, tmp_path / name, pyarrow.csv.WriteOptions(delimiter="\t" if "tsv" in name else ",")
+        )
+    done = processes.ctrflow("predict", built.bundle, tmp_path / name)
+    header, *scores = done.stdout.splitlines()
+    assert (done.returncode, header, done.stderr) == (0, "score", "")
+    np.testing.assert_array_equal(np.array(scores, np.float32), ctrflow.load(built.bundle).predict(LOG))
+
+
+def test_the_output_changes_only_when_every_row_is_scored(built, tmp_path):
+    rows, out = tmp_path / "rows.csv", tmp_path / "out.csv"
+    pyarrow.csv.write_csv(LOG, rows)
+    assert processes.ctrflow("predict", built.bundle, rows, "-o", out).stdout == ""
+    scores = out.read_text()
+    assert len(scores.splitlines()) == 31
+
+    assert "is the input file" in processes.ctrflow("predict", built.bundle, rows, "-o", rows).stderr
+    rows.write_text(rows.read_text() + "1,1,Oslo,free,\n")
+    done = processes.ctrflow("predict", built.bundle, rows, "-o", out)
+    assert done.returncode == 2
+    assert 'rows.csv, row 31, column price: "free" is not a number' in done.stderr
+    assert out.read_text() == scores
+    assert sorted(tmp_path.iterdir()) == [out, rows]

@@ -1,0 +1,170 @@
+"""The pipeline as users run it: real Prefect, MLflow, NVTabular and ONNX Runtime."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+
+import mlflow
+import numpy as np
+import psutil
+import pyarrow as pa
+import pytest
+from sklearn.metrics import log_loss, roc_auc_score
+
+import ctrflow
+from ctrflow.registry.client import connect, tracking_uri
+from tests import processes
+from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
+from tests.synthetic import click_log, settings, write_log
+
+LOG = click_log()
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "my home [1]"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "my home [1]"
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def write(log=LOG, **changes):
+        write_log(tmp_path / "project", log)
+        (tmp_path / "project/ads.yaml").write_text(json.dumps(settings(**changes)))
+        return tmp_path / "project/ads.yaml"
+
+    return write
+
+
+def run(config):
+    done = processes.ctrflow("run", config, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+def status():
+    return json.loads(processes.ctrflow("status", "ads", "--json").stdout)
+
+
+def test_a_models_life(configure, home, monkeypatch):
+    weaker = {"features": {"multi_hot": []}}
+    first, _ = run(configure(**weaker))
+    assert (first["version"], first["promoted"]) == (1, True)
+    assert first["rows"] == {"train": 3200, "validation": 400, "test": 400}
+
+    second = ctrflow.run(configure())
+    assert (second.version, second.promoted, second.champion) == (2, True, 2)
+    labels, scores = LOG["clicked"][3600:], ctrflow.load("ads").predict(LOG[3600:])
+    assert second.metrics.auc == pytest.approx(roc_auc_score(labels, scores))
+    assert second.metrics.logloss == pytest.approx(log_loss(labels, scores), abs=1e-6)
+    check_tracking(second, monkeypatch)
+    np.testing.assert_array_equal(
+        mlflow.pyfunc.load_model("models:/ads@champion").predict(LOG[3600:].to_pandas()), scores
+    )
+
+    third = ctrflow.run(configure(**weaker, model={"type": "dcn"}))
+    assert (third.version, third.promoted, third.champion) == (3, False, 2)
+    assert status()["versions"][2]["reason"] == third.reason
+
+    again, progress = run(configure())
+    assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
+    assert progress.count("reused") == 6
+
+    assert processes.ctrflow("rollback", "ads").returncode == 0
+    after_rollback = ctrflow.run(configure())
+    assert (after_rollback.promoted, after_rollback.champion) == (False, 1)
+    assert "rolled back" in after_rollback.reason
+    assert processes.ctrflow("promote", "ads", 3).returncode == 0
+    assert status()["champion"] == 3
+
+    with sqlite3.connect(home / "prefect/prefect.db") as prefect:
+        assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)] * 5
+        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 5 * 9
+
+
+def check_tracking(result, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking_uri())
+    with connect() as client:
+        run_id = client.get_model_version("ads", "2").run_id
+        data = client.get_run(run_id).data
+        assert (data.params["model.type"], data.params["train.batch_size"]) == ("dcn_v2", "64")
+        assert (data.tags["ctrflow.embedding"], data.tags["ctrflow.reason"]) == ("torch", result.reason)
+        assert len(data.tags["ctrflow.data_fingerprint"]) == 64
+        assert data.metrics["test/auc"] == result.metrics.auc
+        assert min(data.metrics["train/rows_per_second"], data.metrics["cache/rows_saved"]) > 0
+        assert data.metrics["gate/challenger_logloss"] < data.metrics["gate/champion_logloss"]
+        assert [point.step for point in client.get_metric_history(run_id, "validation/logloss")] == list(
+            range(25, 201, 25)
+        )
+        assert {file.path for file in client.list_artifacts(run_id, "plots")} == {
+            "plots/roc.png",
+            "plots/calibration.png",
+        }
+    assert mlflow.models.get_model_info("models:/ads/2").signature.inputs.input_names() == [
+        "price",
+        "user",
+        "city",
+        "tags",
+    ]
+
+
+def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configure, home):
+    config = configure()
+    with running([*CTRFLOW, "run", config], stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: list(home.glob("stages/.export-*.draft/table-0.npy")))
+        (server,) = psutil.Process(process.pid).children()
+        process.kill()
+    wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    assert list(home.glob("stages/export-*")) == []
+    assert processes.ctrflow("status", "ads").returncode == 2
+
+    result, progress = run(config)
+    assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 4)
+
+
+def test_a_failing_stage_is_one_message_and_status_1(configure, monkeypatch):
+    # The run gets as far as training only if it reaches its own Prefect server past this dead proxy.
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
+    done = processes.ctrflow("run", configure(train={"embedding_learning_rate": 1e30}), "--json")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.splitlines()[-1].startswith("ctrflow: Training diverged")
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data": {"path": "click.csv"}}, 'Did you mean "clicks.csv"?'),
+        ({"features": {"dense": ["prise"]}}, 'clicks.csv has no column "prise". Did you mean "price"?'),
+        ({"train": {"epoch": 3}}, 'Did you mean "epochs"?'),
+        (
+            {"log": LOG.set_column(5, "clicked", pa.array([0, 1] * 1999 + [1, 5]))},
+            'row 4000, column clicked: "5"',
+        ),
+        ({"log": LOG[:12]}, "too few rows"),
+        ({"log": LOG.sort_by("clicked")}, "of one class"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2_before_anything_starts(configure, home, changes, message):
+    done = processes.ctrflow("run", configure(**changes))
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert not home.exists()
+
+
+def test_a_prefect_server_is_honoured(configure, home, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    port = free_port()
+    app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
+    environment = os.environ | {"PREFECT_UI_ENABLED": "false"}
+    with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
+        wait_for(lambda: is_listening(port))
+        monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{port}/api")
+        assert run(configure())[0]["promoted"]
+        (flow_run,) = call(f"http://127.0.0.1:{port}/api/flow_runs/filter", {})[1]
+    assert (flow_run["name"], flow_run["state_name"]) == ("ads", "Completed")
+    assert not (home / "prefect").exists()

@@ -1,0 +1,124 @@
+import os
+import subprocess
+import sys
+
+import mlflow
+import numpy as np
+import pytest
+
+import ctrflow
+from ctrflow.registry.client import MlflowClient
+from ctrflow.registry.reference import locate
+from ctrflow.registry.versions import open_model
+from tests.processes import free_port, is_listening, running, wait_for
+from tests.registry.versions import add_version
+from tests.synthetic import click_log
+
+
+@pytest.fixture
+def model(built, tmp_path):
+    assert [add_version(built, tmp_path, n) for n in (1, 2, 3, 2)] == [1, 2, 3, 2]
+    with open_model("ads") as model:
+        yield model
+
+
+def crash(*arguments, **options):
+    raise OSError("power cut")
+
+
+def test_rollback_walks_back_through_the_champions(model):
+    for version in (1, 3, 3, 2, 1):
+        model.promote(version)
+    assert [model.rollback() for _ in range(3)] == [2, 3, 1]
+    with pytest.raises(ctrflow.InputError, match="no earlier champion"):
+        model.rollback()
+    assert model.alias() == 1
+    assert [version.withdrawn for version in model.versions()] == [False, True, True]
+
+
+def test_rollback_skips_a_deleted_version(model):
+    for version in (1, 2, 3):
+        model.promote(version)
+    model._client.delete_model_version("ads", "2")
+    assert model.rollback() == 1
+
+
+@pytest.mark.parametrize(
+    "write", ["set_registered_model_tag", "set_model_version_tag", "set_registered_model_alias"]
+)
+def test_a_crash_while_moving_the_alias_changes_neither_champion_nor_history(model, monkeypatch, write):
+    model.promote(1)
+    model.promote(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, write, crash)
+        for move in (lambda: model.promote(3), model.rollback):
+            with pytest.raises(OSError, match="power cut"):
+                move()
+    assert model.alias() == 2
+    assert model.rollback() == 1
+
+
+def test_a_crash_while_uploading_registers_nothing(model, built, tmp_path, monkeypatch):
+    monkeypatch.setattr(MlflowClient, "log_artifacts", crash)
+    with pytest.raises(OSError, match="power cut"):
+        add_version(built, tmp_path, 4)
+    assert len(model.versions()) == 3
+    assert model._client.search_runs(["1"], "params.n = '4'")[0].info.status == "FAILED"
+
+
+def test_a_damaged_or_unknown_version_is_not_promoted(model):
+    model.promote(1)
+    (model.bundle(2) / "table-0.npy").write_bytes(b"damaged")
+    for version, message in [(2, "fails its checksum"), (9, "no version 9")]:
+        with pytest.raises(ctrflow.InputError, match=message):
+            model.promote(version)
+    assert model.alias() == 1
+
+
+def test_references(model, tmp_path, monkeypatch):
+    with pytest.raises(ctrflow.InputError, match='no version with the alias "champion"'):
+        locate("ads")
+    model.promote(2)
+    model._client.set_registered_model_alias("ads", "shadow", "3")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ads").mkdir()  # a data folder of the same name does not hide the model
+    names = ["ads", "ads@champion", "ads@shadow", "ads/1", "bundle-1"]
+    assert [locate(name).version for name in names] == [2, 2, 3, 1, None]
+    for name, message in [
+        ("add", 'Did you mean "ads"'),
+        ("ads/7", "no version 7"),
+        ("./ads", "not a bundle"),
+    ]:
+        with pytest.raises(ctrflow.InputError, match=message):
+            ctrflow.load(name)
+
+
+def test_looking_for_a_model_creates_no_registry(home):
+    with pytest.raises(ctrflow.InputError, match="has no registry"):
+        ctrflow.load("ads")
+    assert not home.exists()
+
+
+def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
+    port = free_port()
+    store = ["--backend-store-uri", f"sqlite:///{tmp_path}/db", "--artifacts-destination", tmp_path / "store"]
+    command = [sys.executable, "-m", "mlflow", "server", "--workers", 1, "--port", port, *store]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with running(
+        command, env=environment, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ):
+        wait_for(lambda: is_listening(port))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+        assert [add_version(built, tmp_path, n) for n in (1, 2, 1)] == [1, 2, 1]
+        with open_model("ads") as model:
+            model.promote(1)
+            model.promote(2)
+            assert model.rollback() == model.alias() == 1
+        rows = click_log(5)
+        expected = ctrflow.load(built.bundle).predict(rows)
+        np.testing.assert_array_equal(ctrflow.load("ads").predict(rows), expected)
+        np.testing.assert_array_equal(
+            mlflow.pyfunc.load_model("models:/ads@champion").predict(rows.to_pandas()), expected
+        )
+    assert not (home / "mlflow.db").exists()
+    wait_for(lambda: not is_listening(port))
