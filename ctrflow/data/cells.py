@@ -80,6 +80,8 @@ def _text(value: object, index: int) -> bytes | None:
         return None
     if isinstance(value, float | np.floating) and np.isnan(value):
         return None
+    if isinstance(value, np.floating) and value.is_integer():
+        value = float(value)  # NumPy would write a float32 million as 1e+06
     if isinstance(value, int | np.number | np.bool_ | float | decimal.Decimal | datetime.date):
         return str(value).encode()
     raise BadCell(index, f"{quote(value)} is a {type(value).__name__}, but this takes a number or text.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from ctrflow.errors import InputError, quote
@@ -27,7 +28,7 @@ def header(path: Path, wanted: Sequence[str]) -> tuple[list[str], str]:
     return max(choices, key=lambda choice: (len(set(choice[0]).intersection(wanted)), len(choice[0])))
 
 
-def batches(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+def batches(path: Path, wanted: Sequence[str], numeric: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
     names, separator = header(path, wanted)
     rows = 0
@@ -44,6 +45,8 @@ def batches(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
                     include_columns=wanted, column_types=dict.fromkeys(wanted, pa.binary())
                 ),
             ):
+                for name in numeric if separator == ";" and not rows else []:
+                    _refuse_ambiguous_points(batch[name], path, name)
                 rows += len(batch)
                 yield batch
     except pa.ArrowInvalid as error:
@@ -53,6 +56,18 @@ def batches(path: Path, wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
     # Arrow lets an unclosed quote swallow the rows after it. That shows as more lines than rows.
     if _count_lines(path) > rows + 1:
         _check_rows(path, separator, len(names))
+
+
+def _refuse_ambiguous_points(cells: pa.Array, path: Path, column: str) -> None:
+    """Where cells are separated by semicolons, a point often groups thousands."""
+    grouped = pc.match_substring_regex(cells, r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$")
+    if pc.any(grouped).as_py() and grouped.equals(pc.match_substring(cells, ".")):
+        index = pc.index(grouped, True).as_py()
+        raise InputError(
+            f"{path}, row {index + 1}, column {column}: in a file with semicolons, the point in "
+            f"{quote(cells[index].as_py().decode())} could mark decimals or thousands. "
+            "Save the file with commas between cells, and no thousands separators."
+        )
 
 
 def _check_rows(path: Path, separator: str, width: int) -> int:

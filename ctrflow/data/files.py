@@ -56,7 +56,7 @@ def read_file(path: Path, columns: Sequence[Column]) -> Iterator[pa.Table]:
         if _is_parquet(path):
             batches = pq.ParquetFile(path).iter_batches(PARQUET_BATCH_ROWS, columns=names)
         else:
-            batches = delimited.batches(path, names)
+            batches = delimited.batches(path, names, [c.name for c in columns if c.role == "dense"])
         for batch in filter(len, batches):
             yield check({name: batch[name] for name in names}, columns, str(path), rows)
             rows += len(batch)

@@ -12,7 +12,7 @@ from ctrflow.data.cells import BadCell, Cells, convert, is_text, plain, refuse
 
 MAX_BAG_LENGTH = 100_000
 
-_FLOAT_PAST_EXACT = r"^-?(\d\.\d+e\+(1[6-9]|[2-9]\d)|\d{16,}\.0+)$"
+_FLOAT_PAST_EXACT = r"^-?(\d(\.\d+)?[eE]\+(1[6-9]|[2-9]\d|\d{3})|\d{16,}\.0+)$"
 _LOST_DIGITS = "is a float so large that it has lost digits. Store these ids as integers or text."
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 

@@ -57,6 +57,7 @@ def test_a_header_alone_has_no_rows(tmp_path, content):
     ("name", "content", "message"),
     [
         ("a.csv", b"", "has no header"),
+        ("a.csv", b"price;id\n12;a\n1.985;b\n", "row 2, column price: in a file with semicolons"),
         ("a.csv", b"Price,id\n1,a\n", 'has no column "price". Did you mean "Price"?'),
         ("a.csv", b"price,id,id\n1,a,b\n", 'more than one column named "id"'),
         ("a.csv", CLEAN + b"3\n", 'row 3: "3" has 1 cells, but the header has 2'),
