@@ -24,6 +24,10 @@ def run_pipeline(path: str | PathLike[str]) -> RunResult:
     config, base = load_config(Path(path)), Path(path).absolute().parent
     preview(config.data, base, feature_columns(config.features))
     require_engine()
+    if config.train.device == "cuda":
+        from ctrflow.training.loop import pick_device
+
+        pick_device(config.train)
     if config.schedule:
         log.warning("This release does not act on the schedule key; the pipeline runs once.")
     log.info("%-9s Prefect, MLflow and torch", "starting")

@@ -16,8 +16,12 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
             return Verdict(promote=False, reason=f"version {version} is already the champion")
         if challenger.withdrawn:
             undo = f"only `ctrflow promote {config.name} {version}` brings it back"
-            return Verdict(promote=False, reason=f"version {version} was {challenger.reason}; {undo}")
+            return Verdict(
+                promote=False, reason=f"version {version} was rolled back or replaced by hand; {undo}"
+            )
         rival = model.bundle(champion) if champion else None
         verdict = judge(model.bundle(version), rival, source, split, config.promotion)
-        (model.crown if verdict.promote else model.note)(version, verdict.reason, verdict.figures)
+        model.note(version, verdict.reason, verdict.figures)
+        if verdict.promote:
+            model.crown(version)  # last, so that a run which fails has moved nothing
         return verdict

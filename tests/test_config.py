@@ -23,7 +23,7 @@ def test_data_label_and_roles_are_enough(tmp_path):
 
 
 def test_a_role_is_a_list_or_a_mapping(tmp_path):
-    roles = "{dense: [7, no], categorical: {a: , b: {min_count: 5}}}"
+    roles = "{multi_hot: , dense: [7, no], categorical: {a: , b: {min_count: 5}}}"
     config = load(tmp_path, MINIMAL.replace("{categorical: [user]}", roles) + "train: {learning_rate: 1e-3}")
     assert list(config.features.dense) == ["7", "no"]
     assert [options.min_count for options in config.features.categorical.values()] == [2, 5]
@@ -59,6 +59,7 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
         ("[user]", "user", "give a list of columns"),
         ("[user]", "[]", "at least one column"),
         ("[user]", "[user, item], crosses: [[user, itme]]", 'Did you mean "item"?'),
+        ("a.csv", "2024-13-45", "not valid YAML"),
         (MINIMAL, "", "is not a config"),
     ],
 )

@@ -55,9 +55,9 @@ class PartialSumCache:
     def extra_rows(self) -> int:
         return self._extra_rows
 
-    def extend(self, weight: Any) -> Any:
+    def extend(self, weight: Any) -> np.ndarray:
         """[rows, dim] -> [rows + extra_rows, dim]: the rows, then the sums. Redo it when weights change."""
-        weight = np.asarray(weight)
+        weight = np.asarray(weight.detach().cpu() if hasattr(weight, "detach") else weight)
         if weight.ndim != 2 or len(weight) != self._rows:
             raise ValueError(
                 f"The cache is for a table of {self._rows} rows, not one of shape {weight.shape}."

@@ -20,15 +20,15 @@ def load_config(path: Path) -> Config:
         with path.open("rb") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
         if len(text) > MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is over 1 MB, too large for a config. Is it the data?")
+            raise ValueError("it is over 1 MB, too large for a config")
         fields = YAML(typ="safe", pure=True).load(text)
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.") from error
-    except (YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not a YAML text file.") from error
+    except (YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
     if not isinstance(fields, dict):
         raise InputError(f"{path} is not a config: it should have the keys name, data and features.")
     try:

@@ -65,6 +65,8 @@ class FeaturesConfig(Record):
     @field_validator("dense", "categorical", "multi_hot", mode="before")
     @classmethod
     def _list_or_mapping(cls, role: Any) -> Any:
+        if role is None:
+            return {}
         if isinstance(role, dict):
             return {name: {} if options is None else options for name, options in role.items()}
         if not isinstance(role, list) or any(isinstance(name, dict | list) for name in role):

@@ -76,12 +76,16 @@ def _text(value: object, index: int) -> bytes | None:
         return value.encode(errors="surrogatepass")
     if value is None or isinstance(value, bytes):
         return value
-    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' nulls, without importing it
+    if type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):  # without importing pandas
         return None
     if isinstance(value, float | np.floating) and np.isnan(value):
         return None
     if isinstance(value, np.floating) and value.is_integer():
         value = float(value)  # NumPy would write a float32 million as 1e+06
-    if isinstance(value, int | np.number | np.bool_ | float | decimal.Decimal | datetime.date):
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}".encode()
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00").encode()  # pandas holds dates as midnights
+    if isinstance(value, int | np.number | np.bool_ | float):
         return str(value).encode()
     raise BadCell(index, f"{quote(value)} is a {type(value).__name__}, but this takes a number or text.")

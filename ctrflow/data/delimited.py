@@ -15,17 +15,23 @@ from ctrflow.errors import InputError, quote
 
 MAX_ROW_BYTES = 4 << 20
 
+_TOO_LONG = "the row is over the limit of 4 MB, or has a quote that is never closed."
+_OPEN_QUOTE = 'a quote is not closed on its line. Quote the whole cell, and write each quote in it as "".'
+
 
 def header(path: Path, wanted: Sequence[str]) -> tuple[list[str], str]:
     """The column names, and the separator under which the first line has most of the wanted ones."""
     with _text(path) as text:
         line = text.readline(MAX_ROW_BYTES)
-    if not line.strip():
-        raise InputError(f"{path} has no header: its first line is empty, and should name the columns.")
-    if "\0" in line or not _is_utf8(line):
-        raise InputError(f"{path} is neither UTF-8 text nor Parquet. Save it as one of those.")
-    choices = [([name.strip() for name in next(csv.reader([line], delimiter=d))], d) for d in ",\t;|"]
-    return max(choices, key=lambda choice: (len(set(choice[0]).intersection(wanted)), len(choice[0])))
+        if not line.strip():
+            raise InputError(f"{path} has no header: its first line is empty, and should name the columns.")
+        if "\0" in line or not _is_utf8(line):
+            raise InputError(f"{path} is neither UTF-8 text nor Parquet. Save it as one of those.")
+        choices = [(next(csv.reader([line], delimiter=separator)), separator) for separator in ",\t;|"]
+    names, separator = max(choices, key=lambda c: (len({n.strip() for n in c[0]} & set(wanted)), len(c[0])))
+    if names[-1].endswith(("\n", "\r")):
+        raise InputError(f"{path}: a quote in the header is not closed. The header must be one line.")
+    return [name.strip() for name in names], separator
 
 
 def batches(path: Path, wanted: Sequence[str], numeric: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -51,7 +57,7 @@ def batches(path: Path, wanted: Sequence[str], numeric: Sequence[str]) -> Iterat
                 yield batch
     except pa.ArrowInvalid as error:
         if _check_rows(path, separator, len(names)):
-            raise InputError(f"{path}, after row {rows}: a row is over the limit of 4 MB.") from error
+            raise InputError(f"{path}, after row {rows}: {quote(error, 200)}") from error
         return  # Arrow also fails on a header with no line end after it
     # Arrow lets an unclosed quote swallow the rows after it. That shows as more lines than rows.
     if _count_lines(path) > rows + 1:
@@ -75,22 +81,37 @@ def _check_rows(path: Path, separator: str, width: int) -> int:
     row = -1
     with _text(path) as text:
         lines = iter(lambda: text.readline(MAX_ROW_BYTES + 1), "")
-        try:
-            for cells in filter(None, csv.reader(lines, delimiter=separator, strict=True)):
-                row += 1
-                if sum(map(len, cells)) + len(cells) > MAX_ROW_BYTES:
-                    raise InputError(f"{path}, row {row}: the row is over the limit of 4 MB.")
-                if len(cells) != width:
-                    raise InputError(
-                        f"{path}, row {row}: {quote(separator.join(cells))} has {len(cells)} cells, but the "
-                        f"header has {width}. Complete the row, or quote cells that hold {quote(separator)}."
-                    )
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, row {row + 1}: a quote is not closed, or a cell is over 4 MB ({error}). "
-                'Inside a quoted cell, write a quote as "".'
-            ) from error
-    return row
+        reader = csv.reader(lines, delimiter=separator, strict=True)
+        while True:
+            first_line = reader.line_num + 1
+            try:
+                if not (cells := next(reader)):
+                    continue
+                fault = _row_fault(cells, separator, width)
+            except StopIteration:
+                return row
+            except csv.Error as error:
+                # Text after a closing quote, as in "Weird" Al, takes in no other row while on one line.
+                harmless = reader.line_num == first_line and "expected after" in str(error)
+                fault = None if harmless else _TOO_LONG if "limit" in str(error) else _OPEN_QUOTE
+            row += 1
+            if fault:
+                raise InputError(f"{path}, row {row}: {fault}")
+
+
+def _row_fault(cells: list[str], separator: str, width: int) -> str | None:
+    line = separator.join(cells)
+    if len(line) > MAX_ROW_BYTES:
+        return _TOO_LONG
+    if len(cells) != width:
+        return (
+            f"{quote(line)} has {len(cells)} cells, but the header has {width}. "
+            f"Complete the row, or quote cells that hold {quote(separator)}."
+        )
+    # TSV is often written without quoting, so two stray quotes can enclose whole rows.
+    if separator == "\t" and "\n" in line and all(p.count("\t") == width - 1 for p in line.split("\n")):
+        return _OPEN_QUOTE
+    return None
 
 
 def _count_lines(path: Path) -> int:

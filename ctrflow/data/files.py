@@ -1,6 +1,7 @@
 """Finding raw files, and reading them as checked tables."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,13 +21,15 @@ def find_files(pattern: str, base: Path) -> list[Path]:
     """The files that a file name, folder or glob means, in natural order: day_2 comes before day_10."""
     if "://" in pattern:
         raise InputError("data.path is a URL, but only local files can be read. Copy the data here.")
-    relative = Path(pattern).expanduser()
+    relative = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's raises on an unknown user)
     path = base / relative
     if path.is_file():
         return [path]
     # Path.glob takes no absolute pattern.
     matches = [relative] if path.is_dir() else glob.glob(str(relative), root_dir=base, recursive=True)  # noqa: PTH207
-    files = {file for match in matches for file in _files_under(base / match)}
+    named = set(relative.parts)
+    wanted = [match for match in matches if not any(map(_is_bookkeeping, set(Path(match).parts) - named))]
+    files = {file for match in wanted for file in _files_under(base / match)}
     if not files:
         beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, beside) if beside and not path.is_dir() else ""
@@ -37,14 +40,10 @@ def find_files(pattern: str, base: Path) -> list[Path]:
 
 
 def check_header(path: Path, columns: Sequence[Column]) -> None:
-    require(columns, column_names(path, columns), str(path))
-
-
-def column_names(path: Path, wanted: Sequence[Column]) -> list[str]:
     with _naming(path):
-        if _is_parquet(path):
-            return list(pq.read_schema(path).names)
-        return delimited.header(path, [column.name for column in wanted])[0]
+        wanted = [column.name for column in columns]
+        names = pq.read_schema(path).names if _is_parquet(path) else delimited.header(path, wanted)[0]
+    require(columns, names, str(path))
 
 
 def read_file(path: Path, columns: Sequence[Column]) -> Iterator[pa.Table]:
@@ -80,15 +79,17 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _files_under(path: Path) -> Iterator[Path]:
-    """Names that start with . or _ are bookkeeping, such as Spark's _SUCCESS."""
-    if path.name.startswith((".", "_")) and path.is_file():
-        return
     if path.is_dir():
         for child in path.iterdir():
-            if not child.name.startswith((".", "_")):
+            if not _is_bookkeeping(child.name):
                 yield from _files_under(child)
     else:
         yield path
+
+
+def _is_bookkeeping(name: str) -> bool:
+    """Such as Spark's _SUCCESS and _temporary."""
+    return name.startswith((".", "_"))
 
 
 def _natural(text: str) -> list[int | str]:

@@ -50,7 +50,11 @@ def _from_records(records: Sequence[Any], columns: Sequence[Column]) -> dict[str
 
 
 def _cells(values: Any, name: str) -> Cells:
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+    if (
+        isinstance(values, str | bytes | Mapping)
+        or not hasattr(values, "__len__")
+        or getattr(values, "ndim", 1) == 0
+    ):
         raise InputError(f"{_SOURCE}, column {name}: give a list of values. For one row, pass [record].")
     if isinstance(values, pa.Array):
         return values
@@ -58,6 +62,6 @@ def _cells(values: Any, name: str) -> Cells:
         return values.combine_chunks()
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and values.ndim == 1:
-        return pa.array(np.asarray(values))
+        return pa.array(values)
     # Arrow would force mixed values into one type, and could round large integers on the way.
     return values.to_list() if hasattr(values, "to_list") else list(values)

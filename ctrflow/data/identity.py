@@ -14,7 +14,7 @@ def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
     """A uint64 for each checked row. Bundles store these, so the definition is part of their format:
 
     64-bit FNV-1a over the row's cells, in the order of their keys, with NUL between them. A null is empty,
-    a number is its float64 bits as a decimal integer, and a bag is its ids with U+001F between them.
+    a number is its float32 bits as a decimal integer, and a bag is its ids with U+001F between them.
     """
     cells = [_text(table[key].combine_chunks()) for key in sorted(column.key for column in columns)]
     rows = pc.binary_join_element_wise(*cells, pa.scalar("\0", pa.large_string()), null_handling="replace")
@@ -24,7 +24,7 @@ def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
 
 def _text(cells: pa.Array) -> pa.Array:
     if pa.types.is_floating(cells.type):
-        cells = cells.view(pa.int64())
+        cells = cells.cast(pa.float32()).view(pa.int32())  # the same after an export in single precision
     elif pa.types.is_list(cells.type):
         cells = pc.binary_join(cells, "\x1f")
     return cells.cast(pa.large_string())

@@ -14,15 +14,21 @@ MAX_BAG_LENGTH = 100_000
 
 _FLOAT_PAST_EXACT = r"^-?(\d(\.\d+)?[eE]\+(1[6-9]|[2-9]\d|\d{3})|\d{16,}\.0+)$"
 _LOST_DIGITS = "is a float so large that it has lost digits. Store these ids as integers or text."
+_PRINTED_LIST = r"""^(\[\s*['"\d-][^\]]*\]|\[([^\]]*,[^\]]*)?\]|\{([^}]*,[^}]*)?\}|\([^)]*,[^)]*\))$"""
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def to_ids(cells: Cells) -> pa.Array:
+    for index, cell in enumerate(cells) if isinstance(cells, list) else []:
+        if isinstance(cell, np.float32) and abs(cell) >= 2**24:  # its text would not show its precision
+            raise BadCell(index, f"{cell} {_LOST_DIGITS}")
     raw = plain(cells)
     if pa.types.is_timestamp(raw.type) or pa.types.is_time(raw.type) or pa.types.is_duration(raw.type):
         raise BadCell(0, f"this holds {raw.type}, which has no one spelling as an id. Store it as text.")
     if pa.types.is_floating(raw.type):
         raw = _float_text(raw)
+    elif pa.types.is_decimal(raw.type):
+        raw = plain(raw.to_pylist())
     elif not is_text(raw):
         raw = convert(raw, lambda some: some.cast(pa.string()), "cannot be an id. Store it as text.")
     distinct = raw.dictionary_encode()  # spell each id once, however often it occurs
@@ -81,6 +87,6 @@ def _split(cells: Cells, separator: str) -> pa.Array:
     text = plain(cells)
     if not is_text(text):
         text = to_ids(text)
-    printed_list = pc.match_substring_regex(text, r"""^\[(\]|\s*['"\d-].*\])$""")
+    printed_list = pc.match_substring_regex(text, _PRINTED_LIST)
     refuse(text, printed_list, f"is a printed list. Write it as a{separator}b{separator}c, or use Parquet.")
     return pc.split_pattern(text, separator)

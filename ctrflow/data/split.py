@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +12,13 @@ import pyarrow.parquet as pq
 
 from ctrflow.config.schema import DataConfig
 from ctrflow.data.columns import Column
+from ctrflow.data.copies import find_copy
 from ctrflow.data.files import check_header, find_files, read_file
+from ctrflow.data.parts import PARTS, Part, assign
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, file_digest, run_stage
 
-Part = Literal["train", "validation", "test"]
-PARTS: tuple[Part, ...] = ("train", "validation", "test")
-
-MIN_PART_ROWS = 10
 PARTITION_ROWS = 131_072
 PREVIEW_CELLS = 10_000_000
 
@@ -73,7 +71,7 @@ def preview(config: DataConfig, base: Path, columns: Sequence[Column]) -> None:
         cells += len(table) * len(columns)
         if cells > PREVIEW_CELLS:
             return
-    _assign(tables, config, label, time)
+    assign(tables, config, label, time)
 
 
 def split_data(source: Source, columns: Sequence[Column]) -> Path:
@@ -83,13 +81,20 @@ def split_data(source: Source, columns: Sequence[Column]) -> Path:
 
     def build(folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
-        _write(folder / "all", (table for path in source.paths for table in read_file(path, columns)))
+        file_rows = dict.fromkeys(source.paths, 0)
+        _write(folder / "all", _read_counting(file_rows, columns))
         for path, stamp in zip(source.paths, source.stamps, strict=True):
             if _stamp(path) != stamp:
                 raise CtrflowError(f"{path} changed during the run. Run again once it is complete.")
         unsplit = sorted((folder / "all").iterdir())
         keys = [column.key for column in (label, time) if column]
-        assigned = _assign((_read(path, keys) for path in unsplit), config, label, time)
+        assigned = assign((_read(path, keys) for path in unsplit), config, label, time)
+        if not time and (rows := find_copy(map(_read, unsplit), columns, label, assigned.part)):
+            original, copy = (_place(row, file_rows) for row in rows)
+            raise InputError(
+                f"{copy}: the rows from here repeat those from {original}, so the model would be tested on "
+                "rows that it has learnt. Remove the copy, or set data.time."
+            )
         for number, part in enumerate(PARTS):
             _write(folder / part, _select(unsplit, assigned.part == number))
         shutil.rmtree(folder / "all")
@@ -115,68 +120,27 @@ def read_part(split: Path, *parts: Part) -> Iterator[pa.Table]:
     return (_read(path) for part in parts for path in partitions(split, part))
 
 
-@dataclass(frozen=True)
-class _Assignment:
-    part: np.ndarray  # each row's position in PARTS
-    rows: dict[Part, int]
-    clicks: dict[Part, int]
-    tuned_until: float | None
-
-
-def _assign(
-    tables: Iterable[pa.Table], config: DataConfig, label: Column, time: Column | None
-) -> _Assignment:
-    if not (tables := list(tables)):
-        raise InputError(f"{config.path} has too few rows: there are none.")
-    table = pa.concat_tables(tables)
-    cuts = np.rint(np.cumsum(config.split[:2]) * len(table)).astype(np.int64)
-    sizes = np.diff([0, *cuts, len(table)])
-    if sizes.min() < MIN_PART_ROWS:
-        raise InputError(
-            f"{config.path} has too few rows: {len(table):,}. Each part of the split needs {MIN_PART_ROWS}, "
-            f"so give at least {round(MIN_PART_ROWS / min(config.split)):,}, or change data.split."
-        )
-    part, tuned_until = np.repeat(np.arange(3, dtype=np.int8), sizes), None
-    if time:
-        times = table[time.key].to_numpy()
-        last = _last_times(times, cuts, config)
-        part, tuned_until = np.searchsorted(last, times).astype(np.int8), float(last[1])
-    rows = np.bincount(part, minlength=3).tolist()
-    clicks = np.bincount(part[table[label.key].to_numpy() == 1], minlength=3).tolist()
-    for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=True):
-        if part_clicks in (0, part_rows):
-            raise InputError(
-                f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
-                f"({int(part_clicks > 0)}), so AUC is undefined. Add data or change data.split; "
-                "if the rows are sorted by label, shuffle them or set data.time."
-            )
-    return _Assignment(
-        part, dict(zip(PARTS, rows, strict=True)), dict(zip(PARTS, clicks, strict=True)), tuned_until
-    )
-
-
-def _last_times(times: np.ndarray, cuts: np.ndarray, config: DataConfig) -> np.ndarray:
-    """The last time in train and in validation. Rows of one time stay together, so each cut moves to the
-    nearest change of time that leaves no part empty.
-    """
-    distinct, counts = np.unique(times, return_counts=True)
-    if len(distinct) < 3:
-        raise InputError(
-            f"{config.path}, column {config.time}: {len(distinct)} different times cannot be split into "
-            "three parts. Use a finer time column, or leave out data.time to split in file order."
-        )
-    ends = np.cumsum(counts)
-    first = int(np.abs(ends[:-2] - cuts[0]).argmin())
-    second = first + 1 + int(np.abs(ends[first + 1 : -1] - cuts[1]).argmin())
-    return distinct[[first, second]]
-
-
 def _with_label_and_time(
     config: DataConfig, columns: Sequence[Column]
 ) -> tuple[Column, Column | None, list[Column]]:
     label = Column(name=config.label, role="label")
     time = Column(name=config.time, role="time") if config.time else None
     return label, time, sorted({label, *([time] if time else []), *columns}, key=lambda column: column.key)
+
+
+def _read_counting(file_rows: dict[Path, int], columns: Sequence[Column]) -> Iterator[pa.Table]:
+    for path in file_rows:
+        for table in read_file(path, columns):
+            file_rows[path] += len(table)
+            yield table
+
+
+def _place(row: int, file_rows: dict[Path, int]) -> str:
+    for path, rows in file_rows.items():
+        if row < rows:
+            return f"{path}, row {row + 1}"
+        row -= rows
+    raise IndexError(row)
 
 
 def _select(paths: Sequence[Path], chosen: np.ndarray) -> Iterator[pa.Table]:

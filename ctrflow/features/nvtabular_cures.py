@@ -1,6 +1,5 @@
 """NVTabular 23.8, with cures for the faults of its CPU path. Import NVTabular only through this module."""
 
-import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -41,15 +40,18 @@ executors.list_val_dtype = _item_type
 
 
 class Normalize(nvt.ops.Normalize):
-    """Stock, it divides a constant column by a rounding error, and gives a null column a mean of NaN."""
+    """Stock, it takes the variance from a sum of squares, which is only rounding error for a constant or
+    narrow column, and it gives a null column a mean of NaN.
+    """
+
+    def fit(self, selector: Any, frames: Any) -> Any:
+        columns = frames[selector.names]
+        return dask.delayed(pd.DataFrame)({"mean": columns.mean(), "std": columns.std()})
 
     def fit_finalize(self, statistics: pd.DataFrame) -> None:
-        super().fit_finalize(statistics)
-        for name, mean in self.means.items():
-            self.means[name] = 0.0 if math.isnan(mean) else mean
-            # The variance comes from a sum of squares, which cannot resolve less than this.
-            if not self.stds[name] > 1e-7 * abs(mean):
-                self.stds[name] = 1.0
+        statistics = statistics.fillna(0.0)
+        is_constant = statistics["std"] <= 1e-12 * statistics["mean"].abs()
+        super().fit_finalize(statistics.assign(std=statistics["std"].mask(is_constant, 1.0)))
 
 
 class Categorify(nvt.ops.Categorify):

@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from ctrflow.data.split import Part
+from ctrflow.data.parts import Part
 from ctrflow.features.inputs import Bags, Inputs
 
 

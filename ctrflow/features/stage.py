@@ -1,17 +1,24 @@
 """The features stage: fit on the training rows, and encode every part into shards."""
 
+import logging
 import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from ctrflow.config.schema import CategoricalOptions, FeaturesConfig
 from ctrflow.data.columns import Column, feature_columns
-from ctrflow.data.split import PARTS, SplitSummary, partitions, read_part
-from ctrflow.errors import InputError
+from ctrflow.data.parts import PARTS
+from ctrflow.data.split import SplitSummary, partitions, read_part
+from ctrflow.errors import InputError, quote
 from ctrflow.features.shards import Shard, write_shard
 from ctrflow.features.state import STATE, DenseFeature, FittedFeatures, SparseFeature
 from ctrflow.stages import run_stage
+
+log = logging.getLogger(__name__)
 
 
 def encode_data(split: Path, config: FeaturesConfig) -> Path:
@@ -26,6 +33,7 @@ def encode_data(split: Path, config: FeaturesConfig) -> Path:
         with tempfile.TemporaryDirectory(prefix="ctrflow-") as scratch:
             engine = NVTabularEngine(unfitted(config), Path(scratch))
             engine.fit(partitions(split, "train"), folder / STATE)
+            _warn_of_unsplit_bags(next(read_part(split, "train")), config)
             for part in PARTS:
                 for number, table in enumerate(read_part(split, part)):
                     write_shard(
@@ -39,6 +47,13 @@ def require_engine() -> None:
     if find_spec("nvtabular") is None:
         where = "" if sys.version_info < (3, 12) else " under Python 3.11, the last that NVTabular runs on"
         raise InputError(f"Preprocessing needs NVTabular. Install ctrflow with its [nvtabular] extra{where}.")
+
+
+def _warn_of_unsplit_bags(table: pa.Table, config: FeaturesConfig) -> None:
+    for column in feature_columns(config):
+        if column.role == "multi_hot" and pc.max(pc.list_value_length(table[column.key])).as_py() < 2:
+            message = "Warning: no bag of %s holds two ids. If %s does not separate them, set its separator."
+            log.warning(message, column.name, quote(column.separator))
 
 
 def unfitted(config: FeaturesConfig) -> FittedFeatures:

@@ -96,17 +96,18 @@ class RegisteredModel:
             for name, value in (figures or {}).items():
                 self._client.log_metric(run_id, f"gate/{name}", value)
 
-    def crown(self, number: int, reason: str, figures: dict[str, float] | None = None) -> None:
+    def crown(self, number: int) -> None:
         """Make a version the champion. Hold the lock."""
-        champion = self.alias()
-        self._move(number, [*self._history(champion), *filter(None, [champion])], reason, figures)
+        self._move(number, self._history_until_now())
 
     def promote(self, number: int) -> None:
         """By a person's decision, past the gate."""
         with self.lock():
             if (champion := self.alias()) != number:
-                self.crown(number, "promoted by hand")
-                self._withdraw(champion, f"replaced by hand with version {number}")
+                self._move(number, self._history_until_now(), withdrawn=champion)
+                self.note(number, "promoted by hand")
+                if champion:
+                    self.note(champion, f"replaced by hand with version {number}")
 
     def rollback(self) -> int:
         """Return to the previous champion. Each call goes one further back."""
@@ -115,23 +116,29 @@ class RegisteredModel:
             existing = {version.version for version in self.versions()}
             if not (history := self._history(champion, existing)):
                 raise InputError(f"{self.name} has no earlier champion to roll back to.")
-            self._move(history[-1], history, f"restored by a rollback from version {champion}")
-            self._withdraw(champion, f"rolled back to version {history[-1]}")
+            self._move(history[-1], history, withdrawn=champion)
+            self.note(history[-1], "restored by a rollback")
+            if champion:
+                self.note(champion, f"rolled back to version {history[-1]}")
             return history[-1]
 
     def lock(self) -> FileLock:
         """Excludes other processes that share this CTRFLOW_HOME; MLflow has no compare-and-swap."""
         return FileLock(home() / f".{self.name}.lock")
 
-    def _move(
-        self, number: int, history: list[int], reason: str, figures: dict[str, float] | None = None
-    ) -> None:
-        # The alias moves in one write, after all that can go wrong with the version.
+    def _move(self, number: int, history: list[int], withdrawn: int | None = None) -> None:
+        """In this order, a crash at any point leaves the gate no freer than it was or should be."""
         verify(self.bundle(number))
         self._client.set_registered_model_tag(self.name, HISTORY, json.dumps(history[-HISTORY_LENGTH:]))
-        self.note(number, reason, figures)
-        self._client.set_model_version_tag(self.name, str(number), WITHDRAWN, "false")
+        if withdrawn:
+            self._client.set_model_version_tag(self.name, str(withdrawn), WITHDRAWN, "true")
         self._client.set_registered_model_alias(self.name, CHAMPION, str(number))
+        if self.version(number).withdrawn:
+            self._client.set_model_version_tag(self.name, str(number), WITHDRAWN, "false")
+
+    def _history_until_now(self) -> list[int]:
+        champion = self.alias()
+        return [*self._history(champion), *filter(None, [champion])]
 
     def _history(self, champion: int | None, existing: set[int] | None = None) -> list[int]:
         """Earlier champions, oldest first. The current one is skipped if it is last, so the stored list is
@@ -142,11 +149,6 @@ class RegisteredModel:
         while history and history[-1] == champion:
             history.pop()
         return history
-
-    def _withdraw(self, number: int | None, reason: str) -> None:
-        if number is not None:
-            self._client.set_model_version_tag(self.name, str(number), WITHDRAWN, "true")
-            self.note(number, reason)
 
     def _entry(self, number: int) -> Any:
         try:

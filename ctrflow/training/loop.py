@@ -47,7 +47,7 @@ def default_batch_size(rows: int) -> int:
 class _Trainer:
     def __init__(self, shards: Path, model: ModelConfig, config: TrainConfig) -> None:
         self.shards, self.model, self.config = shards, model, config
-        self.device = _pick_device(config)
+        self.device = pick_device(config)
         has_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self.use_bf16 = config.precision == "bf16" or (config.precision == "auto" and has_bf16)
         self.network = Network(FittedFeatures.read(shards / STATE), model, config).to(self.device)
@@ -136,7 +136,7 @@ class _Trainer:
             self.network.embedding.lr *= PLATEAU_DECAY
 
 
-def _pick_device(config: TrainConfig) -> torch.device:
+def pick_device(config: TrainConfig) -> torch.device:
     if config.device == "cuda" and not torch.cuda.is_available():
         raise InputError("train.device is cuda, but torch sees no GPU. Set it to auto, or check the driver.")
     return torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")

@@ -11,7 +11,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.training.network import Network
 
-TOLERANCE = 1e-5
+TOLERANCE, MAX_TOLERANCE = 1e-5, 1e-3
 MAX_ROWS = 4096
 
 
@@ -19,16 +19,27 @@ def check_parity(network: Network, bundle: Bundle, raw: pa.Table, encoded: Input
     """`raw` and `encoded` are the same rows, before and after the engine. Torch takes the engine's side and
     the bundle takes the raw side, so this also holds the encoder to the engine.
     """
+    encoded = encoded.take(np.arange(min(MAX_ROWS, len(raw))))
+    tolerance = _tolerance(network, encoded)
     for count in (1, 7, MAX_ROWS):
         rows = np.arange(min(count, len(raw)))
-        expected = network.score(encoded.take(rows))
-        _compare(
-            expected, bundle._score_table(raw.take(rows)), f"ONNX Runtime and torch, on {len(rows)} raw rows,"
-        )
-    for bags, inputs in _with_other_bags(encoded.take(rows)):
+        expected, actual = network.score(encoded.take(rows)), bundle._score_table(raw.take(rows))
+        _compare(expected, actual, tolerance, f"ONNX Runtime and torch, on {len(rows)} raw rows,")
+    for bags, inputs in _with_other_bags(encoded):
+        tolerance = _tolerance(network, inputs)
         cached, uncached = bundle._score(inputs), bundle._score(inputs, use_cache=False)
-        _compare(network.score(inputs), uncached, f"ONNX Runtime and torch, on {bags} bags,")
-        _compare(uncached, cached, f"scores with and without the cache, on {bags} bags,")
+        _compare(network.score(inputs), uncached, tolerance, f"ONNX Runtime and torch, on {bags} bags,")
+        _compare(uncached, cached, tolerance, f"scores with and without the cache, on {bags} bags,")
+
+
+def _tolerance(network: Network, inputs: Inputs) -> float:
+    """Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the
+    bags backwards. No other runtime can then be held closer to it than that.
+    """
+    rows = np.arange(len(inputs))[::-1]
+    backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
+    noise = np.abs(network.score(inputs) - network.score(replace(inputs, bags=backwards))).max()
+    return float(np.clip(4 * noise, TOLERANCE, MAX_TOLERANCE))
 
 
 def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
@@ -39,8 +50,9 @@ def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
             yield name, replace(inputs, bags=bags)
 
 
-def _compare(expected: np.ndarray, actual: np.ndarray, what: str) -> None:
-    if not (difference := np.abs(expected - actual).max()) <= TOLERANCE:
+def _compare(expected: np.ndarray, actual: np.ndarray, tolerance: float, what: str) -> None:
+    if not (difference := np.abs(expected - actual).max()) <= tolerance:
+        advice = " If long bags have pooling: sum, try mean." if tolerance > TOLERANCE else ""
         raise CtrflowError(
-            f"The bundle was discarded: {what} differ by {difference:.1e}, over {TOLERANCE:.0e}."
+            f"The bundle was discarded: {what} differ by {difference:.1e}, over {tolerance:.1e}.{advice}"
         )

@@ -34,6 +34,9 @@ def read(role, cells):
         (pa.array(["a", None]).dictionary_encode(), ["a", None]),
         (pa.array([True, None]), ["true", None]),
         (pa.array([dt.date(2024, 1, 31)]), ["2024-01-31"]),
+        (pd.Series(pd.to_datetime(["2024-01-31", None])), ["2024-01-31", None]),
+        (pa.array([decimal.Decimal(0), decimal.Decimal(7)], pa.decimal128(38, 10)), ["0", "7"]),
+        (np.ma.array([1, 2], mask=[False, True]), ["1", None]),
         (pa.nulls(2), [None, None]),
         ([], []),
     ],
@@ -64,6 +67,7 @@ def test_bags_in_every_form(cells):
 def test_bags_of_one_number_or_of_nothing():
     assert read("multi_hot", pa.array([3.0, None])) == [["3"], []]
     assert read("multi_hot", pa.array([[], None])) == [[], []]
+    assert read("multi_hot", ["[deleted]", "(none listed)"]) == [["[deleted]"], ["(none listed)"]]
 
 
 def test_numbers_and_labels():
@@ -109,7 +113,11 @@ def test_times_compare_across_spellings():
         ("categorical", ["a\0b"], r'"a\x00b" holds a NUL'),
         ("categorical", pa.array([["a"]]), "A list belongs under multi_hot"),
         ("multi_hot", [["a", "b"], [], [["c"]]], "row 3, column x"),
-        ("multi_hot", ["a", "['a', 'b']"], "is a printed list"),
+        *(
+            ("multi_hot", [text], "is a printed list")
+            for text in ("['a']", "[]", "[a, b]", "{1,2}", "(1, 2)")
+        ),
+        ("multi_hot", [[1], np.array([2**24], np.float32)], "row 2, column x: "),
         ("multi_hot", ["a", "|".join("a" * 100_001)], "row 2, column x: the bag has 100,001 ids"),
     ],
 )

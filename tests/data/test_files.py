@@ -32,6 +32,7 @@ def read(path, content=None, columns=COLUMNS):
         ("a.csv", CLEAN.replace(b"\n", b"\n\n")),
         ("a.csv", b'id,note,"price"\n"007","two\nlines, ""quoted""",1.5\nb,caf\xe9,\n'),
         ("a.tsv", b'price\tid\tx,y,z,w\n1.5\t007\t5" disk\n\tb\t\n'),
+        ("a.tsv", b'price\tid\tx\n1.5\t007\t"Weird" Al\n\tb\t\n\n'),
         ("a.csv.gz", gzip.compress(CLEAN, mtime=0)),
     ],
 )
@@ -57,6 +58,9 @@ def test_a_header_alone_has_no_rows(tmp_path, content):
     ("name", "content", "message"),
     [
         ("a.csv", b"", "has no header"),
+        ("a.json", b"[" + b"1234" * 100_000 + b"]", "has no column"),
+        ("a.csv", b'price,id,"two\nlines"\n1,a,b\n', "header must be one line"),
+        ("a.tsv", b'price\tid\tx\n1\ta\t"Al\n2\tb\tx\n3\tc\t12"\n', "row 1: a quote"),
         ("a.csv", b"price;id\n12;a\n1.985;b\n", "row 2, column price: in a file with semicolons"),
         ("a.csv", b"Price,id\n1,a\n", 'has no column "price". Did you mean "Price"?'),
         ("a.csv", b"price,id,id\n1,a,b\n", 'more than one column named "id"'),
@@ -82,8 +86,8 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 @pytest.mark.parametrize("pattern", ["logs", "logs/*", "logs/**/day*.csv", "{base}/logs"])
 def test_files_come_in_natural_order_without_bookkeeping(tmp_path, pattern):
     base = tmp_path / "odd [name]"
-    (base / "logs").mkdir(parents=True)
-    for name in ("day10.csv", "day2.csv", "_SUCCESS", ".day2.csv.crc"):
+    (base / "logs/_temporary").mkdir(parents=True)
+    for name in ("day10.csv", "day2.csv", "_SUCCESS", ".day2.csv.crc", "_temporary/day3.csv"):
         (base / "logs" / name).touch()
     assert [path.name for path in find_files(pattern.format(base=base), base)] == ["day2.csv", "day10.csv"]
 

@@ -8,7 +8,8 @@ from ctrflow.config.schema import DataConfig
 from ctrflow.data import split
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import row_hashes
-from ctrflow.data.split import PARTS, Source, SplitSummary, preview, read_part, split_data
+from ctrflow.data.parts import PARTS
+from ctrflow.data.split import Source, SplitSummary, preview, read_part, split_data
 
 ROW = [Column(name="row", role="dense")]
 
@@ -68,6 +69,21 @@ def test_unusable_data_is_refused_by_the_preview_and_the_stage(
     assert list(home.rglob("*.parquet")) == []
 
 
+def test_a_copied_stretch_that_would_be_tested_on_is_refused(tmp_path):
+    write(tmp_path / "a.csv", range(1000), t=range(1000))
+    write(tmp_path / "b.csv", range(700, 1100), t=range(700, 1100))
+    with pytest.raises(InputError, match=r"b\.csv, row 122: .* repeat those from .*a\.csv, row 822"):
+        parts(tmp_path)
+    assert sum(map(len, parts(tmp_path, time="t"))) == 1400
+
+
+@pytest.mark.parametrize("kinds", [4, 100, 1000])
+def test_rows_that_merely_repeat_are_no_copy(tmp_path, kinds):
+    write(tmp_path / "a.csv", np.random.default_rng(0).integers(kinds, size=3000))
+    write(tmp_path / "b.csv", np.arange(3000) % 60)
+    assert sum(map(len, parts(tmp_path))) == 6000
+
+
 def test_a_file_that_changes_after_its_fingerprint_is_refused(tmp_path):
     write(tmp_path / "a.csv", range(100))
     source = Source.open(DataConfig(path="a.csv", label="y"), tmp_path)
@@ -87,6 +103,6 @@ def test_the_row_hash_is_the_documented_one():
         return state
 
     assert row_hashes(table, columns).tolist() == [
-        fnv1a(b"a\0%d\0b\x1fc" % 0x3FF0000000000000),
+        fnv1a(b"a\0%d\0b\x1fc" % 0x3F800000),
         fnv1a(b"\0\0"),
     ]

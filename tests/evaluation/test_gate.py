@@ -74,8 +74,26 @@ def test_seen_rows_are_recognised_after_a_shuffle(built, tmp_path):
     np.testing.assert_array_equal(mask, np.array(log["time"])[order][-len(mask) :] >= 3600)
 
 
-def test_repeats_of_seen_rows_count_as_new(built, tmp_path):
-    assert unseen(built, prepare(tmp_path, pa.concat_tables([LOG, LOG]))).all()
+def test_seen_rows_are_recognised_in_single_precision(built, tmp_path):
+    log = LOG[:3000].drop_null()
+    rounded = log["price"].cast(pa.float32()).cast(pa.float64())
+    assert not unseen(built, prepare(tmp_path, log.set_column(3, "price", rounded))).any()
+
+
+def test_further_copies_of_common_rows_count_as_new(tmp_path):
+    few = {"dense": [], "categorical": ["user"], "multi_hot": []}
+    champion = build(tmp_path, LOG, features=few)
+    grown = pa.concat_tables([LOG, click_log(200, seed=1)])
+    assert unseen(champion, prepare(tmp_path, grown, features=few)).all()
+    assert not unseen(champion, prepare(tmp_path, LOG[:3600], features=few)).any()
+
+
+def test_times_in_another_unit_prove_nothing(tmp_path):
+    log = click_log(500, start=1_700_000_000)
+    champion = build(tmp_path, log, data=TIMED)
+    milliseconds = log.set_column(0, "time", pa.array(np.array(log["time"]) * 1000))
+    assert unseen(champion, champion).all()
+    assert not unseen(champion, prepare(tmp_path, milliseconds, data=TIMED)).any()
 
 
 def test_with_a_time_column_only_later_rows_count(tmp_path):

@@ -120,6 +120,19 @@ def test_a_constant_column_does_not_magnify_later_values(constant):
     np.testing.assert_allclose(inputs.dense[:, 0], [1, 10], atol=1e-6)
 
 
+def test_a_narrow_column_keeps_its_spread():
+    seconds = 1.7e9 + np.arange(3600.0)
+    inputs = fit_and_encode(
+        {"dense": ["x"]}, [{"x": seconds[:99]}, {"x": [None]}, {"x": seconds[99:]}], {"x": seconds}
+    )
+    assert inputs.dense.std() == pytest.approx(1, abs=1e-3)
+
+
+def test_bags_under_the_wrong_separator_get_a_warning(tmp_path, caplog):
+    prepare(tmp_path, click_log(200), features={"multi_hot": {"tags": {"separator": ","}}})
+    assert "no bag of tags holds two ids" in caplog.text
+
+
 def test_nulls_keep_their_place_in_a_frame_with_another_index(tmp_path):
     from ctrflow.features.nvtabular_cures import Categorify, nvt
 

@@ -55,6 +55,7 @@ def test_a_crash_while_moving_the_alias_changes_neither_champion_nor_history(mod
             with pytest.raises(OSError, match="power cut"):
                 move()
     assert model.alias() == 2
+    assert (model.version(1).withdrawn, model.version(3).reason) == (True, None)
     assert model.rollback() == 1
 
 

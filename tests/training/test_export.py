@@ -55,6 +55,17 @@ def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, fe
         np.testing.assert_allclose(bundle._score(inputs, use_cache=False), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["dcn", "dcn_v2"])
+def test_rounding_in_long_summed_bags_does_not_discard_a_model(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    tags = ["|".join(map(str, rng.zipf(1.3, rng.integers(300)) % 500)) for _ in range(3000)]
+    built = build(
+        tmp_path, click_log(3000).set_column(4, "tags", [tags]), model={"type": kind}, features=SUMMED
+    )
+    bundle, inputs = Bundle(built.bundle), read_shard(shard_paths(built.shards, "test")[0]).inputs
+    np.testing.assert_allclose(bundle._score(inputs), network_of(built, bundle).score(inputs), atol=1e-4)
+
+
 def test_the_cache_reports_what_it_saves_on_test_bags(built):
     (saving,) = CacheReport.read(built.caches).savings
     inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
