@@ -12,6 +12,7 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -92,8 +93,9 @@ def _let_events_arrive(url: str) -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    EventsWorker.drain_all(timeout=STOP_SECONDS)
-    APILogWorker.drain_all(timeout=STOP_SECONDS)
+    with ThreadPoolExecutor() as pool:  # under an event loop, as in a notebook, they would not wait
+        for worker in (EventsWorker, APILogWorker):
+            pool.submit(worker.drain_all, timeout=STOP_SECONDS)
     query, recorded = b'{"sort": "EXPECTED_START_TIME_DESC", "limit": 20}', b""
     with suppress(OSError):  # the run's result stands without them
         for _ in range(2 * STOP_SECONDS):

@@ -11,13 +11,13 @@ from ctrflow.registry.versions import open_model
 def promote_if_better(config: Config, version: int, source: Source, split: Path) -> Verdict:
     """Judge the registered copies, under the lock, so the champion that is beaten is the one replaced."""
     with open_model(config.name) as model, model.lock():
-        champion, challenger = model.alias(), model.version(version)
+        champion = model.alias()
         if champion == version:
             return Verdict(promote=False, reason=f"version {version} is already the champion")
-        if challenger.withdrawn:
-            undo = f"only `ctrflow promote {config.name} {version}` brings it back"
+        if model.has_withdrawn_weights(version):
+            undo = f"only `ctrflow promote {config.name} {version}` brings them back"
             return Verdict(
-                promote=False, reason=f"version {version} was rolled back or replaced by hand; {undo}"
+                promote=False, reason=f"these weights were rolled back or replaced by hand; {undo}"
             )
         rival = model.bundle(champion) if champion else None
         verdict = judge(model.bundle(version), rival, source, split, config.promotion)

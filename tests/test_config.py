@@ -60,6 +60,8 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
         ("[user]", "[]", "at least one column"),
         ("[user]", "[user, item], crosses: [[user, itme]]", 'Did you mean "item"?'),
         ("a.csv", "2024-13-45", "not valid YAML"),
+        ("a.csv", "*.csv", "Put quotes around"),
+        ("name: ads", "name: ads\nmodel: {hidden: []}", "model.hidden: this cannot be empty"),
         (MINIMAL, "", "is not a config"),
     ],
 )

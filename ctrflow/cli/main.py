@@ -20,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     _set_up_logging()
+    signal.signal(signal.SIGINT, _interrupt)
     try:
         command(**options)
         sys.stdout.flush()
@@ -32,6 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _interrupt(number: int, frame: object) -> None:
+    os.write(2, b"\nStopping.\n")  # recording a run's end takes some seconds
+    raise KeyboardInterrupt
 
 
 def _parser() -> argparse.ArgumentParser:

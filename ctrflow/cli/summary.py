@@ -47,7 +47,10 @@ def next_steps(demo: Path) -> str:
         f"{ctrflow} status movielens",
     ]
     if database := local_database():
-        steps.append(f"{_program('mlflow')} ui --backend-store-uri sqlite:///{_short(database)} --workers 1")
+        lean = "DO_NOT_TRACK=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false"
+        steps.append(
+            f"{lean} {_program('mlflow')} ui --backend-store-uri sqlite:///{_short(database)} --workers 1"
+        )
     return "\nTry next:" + "".join(f"\n  {step}" for step in steps)
 
 

@@ -26,7 +26,8 @@ def load_config(path: Path) -> Config:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.") from error
+        hint = " Put quotes around a value that starts with *." if "alias" in str(error) else ""
+        raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.{hint}") from error
     except (YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
     if not isinstance(fields, dict):
@@ -52,10 +53,12 @@ def _explain(fault: ErrorDetails) -> str:
         return f"the key {quote(place)} is missing."
     if fault["type"] == "value_error":
         cause = str(fault["ctx"]["error"])
+    elif fault["type"] in ("too_short", "string_too_short"):
+        cause = "this cannot be empty"
     elif fault["type"] == "model_type":
         cause = f"this should be a mapping of keys to values, not {quote(fault['input'])}"
     else:
-        rule = fault["msg"].replace("Input", "this", 1).replace("tuple", "list").replace("Tuple", "the list")
+        rule = fault["msg"].replace("Input", "this", 1).replace("tuple", "list")
         cause = f"{rule.partition(', unable to')[0]}, not {quote(fault['input'])}"
     return f"{place + ': ' if place else ''}{cause}{'' if cause[-1] in '.?' else '.'}"
 

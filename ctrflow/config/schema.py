@@ -126,7 +126,7 @@ class CacheConfig(Record):
 
 
 class PromotionConfig(Record):
-    margin: float = Field(default=0.001, ge=0)
+    margin: float | None = Field(default=None, ge=0)
     min_rows: PositiveInt = 50
 
 

@@ -44,9 +44,7 @@ def require(columns: Sequence[Column], present: Sequence[str], source: str) -> N
     """Raise unless each column is present exactly once."""
     for column in columns:
         if column.name not in present:
-            unused = [name for name in present if all(name != other.name for other in columns)]
-            hint = suggest(column.name, unused or present)
-            raise InputError(f"{source} has no column {quote(column.name)}. {hint}")
+            raise InputError(f"{source} has no column {quote(column.name)}. {suggest(column.name, present)}")
         if present.count(column.name) > 1:
             raise InputError(f"{source} has more than one column named {quote(column.name)}. Rename one.")
 
@@ -59,7 +57,9 @@ def check(raw: Mapping[str, Cells], columns: Sequence[Column], source: str, rows
             checked[column.key] = _convert(raw[column.name], column)
         except BadCell as bad:
             row = rows_before + bad.index + 1
-            raise InputError(f"{source}, row {row}, column {column.name}: {bad.cause}") from None
+            is_header = bad.cause.startswith(quote(column.name))
+            cause = "this row repeats the header. Remove it." if is_header else bad.cause
+            raise InputError(f"{source}, row {row}, column {column.name}: {cause}") from None
     return pa.table(checked)
 
 

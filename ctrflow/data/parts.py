@@ -55,6 +55,11 @@ def assign(tables: Iterable[pa.Table], config: DataConfig, label: Column, time: 
     )
 
 
+def unit_changes(before: np.ndarray | float, after: np.ndarray) -> np.ndarray:
+    """Whether a time since 1970 grew as only a change of unit explains, as from seconds to milliseconds."""
+    return (np.asarray(before) > 5e8) & (after > 500 * before)
+
+
 def _last_times(times: np.ndarray, cuts: np.ndarray, config: DataConfig) -> np.ndarray:
     """The last time in train and in validation. Rows of one time stay together, so each cut moves to the
     nearest change of time that leaves no part empty.
@@ -64,6 +69,11 @@ def _last_times(times: np.ndarray, cuts: np.ndarray, config: DataConfig) -> np.n
         raise InputError(
             f"{config.path}, column {config.time}: {len(distinct)} different times cannot be split into "
             "three parts. Use a finer time column, or leave out data.time to split in file order."
+        )
+    if len(jumps := np.flatnonzero(unit_changes(distinct[:-1], distinct[1:]))):
+        raise InputError(
+            f"{config.path}, column {config.time}: times jump from {distinct[jumps[0]]:.0f} to "
+            f"{distinct[jumps[0] + 1]:.0f}, so they mix units. Use one throughout; dates count as seconds."
         )
     ends = np.cumsum(counts)
     first = int(np.abs(ends[:-2] - cuts[0]).argmin())

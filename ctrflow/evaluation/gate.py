@@ -13,6 +13,9 @@ from ctrflow.evaluation.stage import held_out_labels, held_out_scores
 from ctrflow.evaluation.unseen import unseen_rows
 from ctrflow.records import Record
 
+# A share, since rare clicks make log losses so small that a fixed margin would pass anything.
+DEFAULT_MARGIN_SHARE = 0.002
+
 
 class Verdict(Record):
     promote: bool
@@ -33,8 +36,8 @@ def judge(
     figures = {"rows": len(labels), "challenger_logloss": ours, "constant_logloss": constant}
     if champion is None or not ours < constant:
         outcome = "beats" if ours < constant else "does not beat"
-        baseline = f"the constant predictor's {constant:.4f}"
-        reason = f"log loss {ours:.4f} {outcome} {baseline} on {len(labels):,} test rows"
+        baseline = f"the constant predictor's {constant:#.4g}"
+        reason = f"log loss {ours:#.4g} {outcome} {baseline} on {len(labels):,} test rows"
         return Verdict(promote=ours < constant, reason=reason, figures=figures)
 
     rival = Bundle(champion)
@@ -49,28 +52,36 @@ def judge(
             return Verdict(promote=False, reason=f"the champion cannot score these rows. {error}".rstrip("."))
     unseen = unseen_rows(champion, rival._columns, split)
     if unseen.sum() < config.min_rows:
-        return _too_few(f"only {unseen.sum():,} of {len(labels):,} test rows are new to the champion", config)
+        since = (
+            f" (later than {rival_data.tuned_until:.0f} in {rival_data.time.name})" if rival_data.time else ""
+        )
+        return _too_few(
+            f"{unseen.sum():,} of {len(labels):,} test rows are new to the champion{since}", config
+        )
     return _compare(labels[unseen], scores[unseen], held_out_scores(rival, split)[unseen], config.margin)
 
 
-def _compare(labels: np.ndarray, challenger: np.ndarray, champion: np.ndarray, margin: float) -> Verdict:
+def _compare(
+    labels: np.ndarray, challenger: np.ndarray, champion: np.ndarray, margin: float | None
+) -> Verdict:
     if labels.min() == labels.max():
         return Verdict(
             promote=False, reason="the test rows that are new to the champion are all of one class"
         )
     ours, theirs = log_loss(labels, challenger), log_loss(labels, champion)
+    margin = DEFAULT_MARGIN_SHARE * theirs if margin is None else margin
     promote = ours <= theirs + margin
     outcome = (
         "beats"
         if ours < theirs
-        else f"is within {margin:g} of"
+        else f"is within {margin:.2g} of"
         if promote
-        else f"is over {margin:g} worse than"
+        else f"is over {margin:.2g} worse than"
     )
     rows = f"{len(labels):,} rows that neither has seen"
     return Verdict(
         promote=promote,
-        reason=f"log loss {ours:.4f} {outcome} the champion's {theirs:.4f} on {rows}",
+        reason=f"log loss {ours:#.4g} {outcome} the champion's {theirs:#.4g} on {rows}",
         figures={"rows": len(labels), "challenger_logloss": ours, "champion_logloss": theirs},
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from ctrflow.bundle.manifest import SEEN_ROWS, Manifest
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import row_hashes
-from ctrflow.data.parts import Part
+from ctrflow.data.parts import Part, unit_changes
 from ctrflow.data.split import SplitSummary, read_part
 
 
@@ -23,8 +23,7 @@ def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> np.ndar
     data = Manifest.read(bundle).data
     if data.time is not None and data.tuned_until is not None:
         times = np.concatenate([table[data.time.key].to_numpy() for table in read_part(split, "test")])
-        # Epoch times that have grown a hundredfold are in another unit, and say nothing of what is later.
-        return (times > data.tuned_until) & ((data.tuned_until < 1e8) | (times < 100 * data.tuned_until))
+        return (times > data.tuned_until) & ~unit_changes(data.tuned_until, times)
     # Logs repeat rows, and equal rows cannot be told apart, so they are counted: if the model saw
     # n copies, the first n copies in the data are those, and later ones are new. The label is not
     # hashed, so that which rows remain never depends on their outcome.

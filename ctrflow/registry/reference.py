@@ -22,6 +22,8 @@ def locate(model: str | PathLike[str]) -> Location:
     """`model` is a bundle folder, a registered name (its champion), `name@alias` or `name/version`."""
     match = _REGISTERED.fullmatch(model) if isinstance(model, str) else None
     if not match or not is_model_name(match["name"]) or (Path(model) / Manifest.FILE).is_file():
+        if not Path(model).exists():
+            raise InputError(f"{quote(model, 200)} is no folder, and no name, name@alias or name/version.")
         return Location(Path(model).resolve())
 
     from ctrflow.registry.versions import CHAMPION, open_model

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ctrflow.bundle.manifest import bundle_digest, verify
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, bundle_digest, verify
 from ctrflow.environment import home
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, RegisteredModel
+from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, WEIGHTS, RegisteredModel
 
 
 class Point(NamedTuple):
@@ -41,12 +41,12 @@ def register(name: str, bundle: Path, run: RunLog) -> int:
             _unless_it_exists(lambda: client.create_registered_model(name, tags={FORMAT: "1"}))
             if (known := model.find(digest)) is not None:
                 return known
-            verify(bundle)
+            weights = verify(bundle).sha256[DENSE_WEIGHTS]
             created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
             status = "FAILED"
             try:
                 _log(client, created.run_id, run, bundle)
-                tags = {DIGEST: digest, AUC: run.auc, LOGLOSS: run.logloss}
+                tags = {DIGEST: digest, WEIGHTS: weights, AUC: run.auc, LOGLOSS: run.logloss}
                 version = client.create_model_version(
                     name, f"{created.artifact_uri}/model", created.run_id, tags
                 )

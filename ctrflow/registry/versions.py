@@ -24,7 +24,7 @@ HISTORY_LENGTH = 200  # MLflow limits a tag's length
 
 # Tags of a version.
 DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
-REASON, WITHDRAWN = "ctrflow.reason", "ctrflow.withdrawn"
+REASON, WEIGHTS, WITHDRAWN = "ctrflow.reason", "ctrflow.weights", "ctrflow.withdrawn"
 # Tags of a registered model.
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
 
@@ -64,6 +64,12 @@ class RegisteredModel:
     def find(self, digest: str) -> int | None:
         found = self._client.search_model_versions(f"name = '{self.name}' AND tags.`{DIGEST}` = '{digest}'")
         return min((int(entry.version) for entry in found), default=None)
+
+    def has_withdrawn_weights(self, number: int) -> bool:
+        """Also true when another version was withdrawn that differs only in, say, its cache."""
+        weights = self._entry(number).tags[WEIGHTS]
+        query = f"name = '{self.name}' AND tags.`{WEIGHTS}` = '{weights}' AND tags.`{WITHDRAWN}` = 'true'"
+        return bool(self._client.search_model_versions(query))
 
     def bundle(self, number: int) -> Path:
         """The registered copy: in place if the artifact store is local, otherwise downloaded once."""

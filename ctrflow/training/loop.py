@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 VALIDATIONS_PER_EPOCH = 4
 MIN_STEPS_BETWEEN_VALIDATIONS = 25
 PLATEAU_DECAY = 0.5
+# With fewer rows each, threads mostly wait for one another, and on a busy machine many times longer.
+ROWS_PER_THREAD = 256
 
 
 def train_model(shards: Path, model: ModelConfig, config: TrainConfig) -> Path:
@@ -34,7 +36,11 @@ def train_model(shards: Path, model: ModelConfig, config: TrainConfig) -> Path:
 
     def build(folder: Path) -> None:
         torch.manual_seed(config.seed)
-        _Trainer(shards, model, config).fit(folder).write(folder)
+        threads = torch.get_num_threads()
+        try:
+            _Trainer(shards, model, config).fit(folder).write(folder)
+        finally:
+            torch.set_num_threads(threads)
 
     return run_stage("train", [shards, model, config], build)
 
@@ -62,6 +68,7 @@ class _Trainer:
         config, paths = self.config, shard_paths(self.shards, "train")
         rows = count_rows(paths)
         batch_size = config.batch_size or default_batch_size(rows)
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), batch_size // ROWS_PER_THREAD)))
         epoch_steps = math.ceil(rows / batch_size)
         interval = max(math.ceil(epoch_steps / VALIDATIONS_PER_EPOCH), MIN_STEPS_BETWEEN_VALIDATIONS)
         rng = np.random.default_rng(config.seed)

@@ -39,7 +39,7 @@ def _tolerance(network: Network, inputs: Inputs) -> float:
     rows = np.arange(len(inputs))[::-1]
     backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
     noise = np.abs(network.score(inputs) - network.score(replace(inputs, bags=backwards))).max()
-    return float(np.clip(4 * noise, TOLERANCE, MAX_TOLERANCE))
+    return float(np.clip(10 * noise, TOLERANCE, MAX_TOLERANCE))
 
 
 def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:

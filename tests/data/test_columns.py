@@ -93,7 +93,8 @@ def test_times_compare_across_spellings():
 @pytest.mark.parametrize(
     ("role", "cells", "message"),
     [
-        ("dense", ["1"] * 40 + ["12 EUR", "x"], 'row 41, column x: "12 EUR" is not a number'),
+        ("dense", ["1"] * 40 + ["12 EUR", "y"], 'row 41, column x: "12 EUR" is not a number'),
+        ("dense", ["1", "x"], "row 2, column x: this row repeats the header"),
         ("dense", ["1,5"], '"1,5" is not a number'),
         ("dense", [1, float("inf")], 'row 2, column x: "inf" is too large'),
         ("dense", [1, [2]], "row 2, column x"),

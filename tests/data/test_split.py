@@ -55,6 +55,7 @@ def test_by_time_no_row_is_lost_and_no_time_is_shared(tmp_path, seed):
         (20, {}, {}, "too few rows: 20.*at least 100"),
         (100, {"y": [0, 1] * 40 + [0] * 10 + [0, 1] * 5}, {}, "all 10 validation rows are of one class"),
         (100, {"t": [1, 2] * 50}, {"time": "t"}, "2 different times"),
+        (100, {"t": [*range(2 * 10**9, 2 * 10**9 + 99), 2 * 10**12]}, {"time": "t"}, "mix units"),
         (100, {}, {"time": "when"}, 'no column "when"'),
     ],
 )

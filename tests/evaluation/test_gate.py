@@ -5,7 +5,7 @@ from sklearn.metrics import log_loss
 
 import ctrflow
 from ctrflow.config.schema import PromotionConfig
-from ctrflow.evaluation.gate import judge
+from ctrflow.evaluation.gate import _compare, judge
 from ctrflow.evaluation.unseen import unseen_rows
 from tests.synthetic import build, click_log, prepare
 
@@ -51,6 +51,13 @@ def test_the_margin_decides_even_between_models_of_different_columns(built, tmp_
     assert not verdict(weaker, built, margin=gap * 0.99).promote
     assert verdict(weaker, built, margin=gap * 1.01).promote
     assert verdict(built, weaker, margin=0).promote
+
+
+def test_the_default_margin_follows_the_click_rate():
+    labels = (np.arange(10_000) < 10).astype(np.int8)
+    champion = np.where(labels, 0.1, 0.001)
+    assert _compare(labels, np.where(labels, 0.0999, 0.001), champion, None).promote
+    assert not _compare(labels, np.where(labels, 0.05, 0.001), champion, None).promote  # 0.0007 worse
 
 
 def test_equal_scores_pass(built):
@@ -102,7 +109,7 @@ def test_with_a_time_column_only_later_rows_count(tmp_path):
     assert verdict(build(tmp_path / "b", overlapping, data=TIMED), champion).figures["rows"] == 370
     untimed = verdict(build(tmp_path / "c", overlapping), champion)  # its test rows are the earliest
     assert not untimed.promote
-    assert "only 0 of 400 test rows are new to the champion" in untimed.reason
+    assert "0 of 400 test rows are new to the champion (later than 3599 in time)" in untimed.reason
 
 
 def test_what_cannot_be_judged_keeps_the_champion(built, tmp_path):

@@ -1,5 +1,6 @@
 """The pipeline as users run it: real Prefect, MLflow, NVTabular and ONNX Runtime."""
 
+import asyncio
 import json
 import os
 import sqlite3
@@ -49,6 +50,7 @@ def status():
     return json.loads(processes.ctrflow("status", "ads", "--json").stdout)
 
 
+@pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
 def test_a_models_life(configure, home, monkeypatch):
     weaker = {"features": {"multi_hot": []}}
     first, _ = run(configure(**weaker))
@@ -65,7 +67,10 @@ def test_a_models_life(configure, home, monkeypatch):
         mlflow.pyfunc.load_model("models:/ads@champion").predict(LOG[3600:].to_pandas()), scores
     )
 
-    third = ctrflow.run(configure(**weaker, model={"type": "dcn"}))
+    async def as_in_a_notebook():
+        return ctrflow.run(configure(**weaker, model={"type": "dcn"}))
+
+    third = asyncio.run(as_in_a_notebook())
     assert (third.version, third.promoted, third.champion) == (3, False, 2)
     assert status()["versions"][2]["reason"] == third.reason
 
@@ -74,7 +79,7 @@ def test_a_models_life(configure, home, monkeypatch):
     assert progress.count("reused") == 6
 
     assert processes.ctrflow("rollback", "ads").returncode == 0
-    after_rollback = ctrflow.run(configure())
+    after_rollback = ctrflow.run(configure(cache={"enabled": False}))  # the same weights, as version 4
     assert (after_rollback.promoted, after_rollback.champion) == (False, 1)
     assert "rolled back" in after_rollback.reason
     assert processes.ctrflow("promote", "ads", 3).returncode == 0

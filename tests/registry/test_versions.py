@@ -89,6 +89,7 @@ def test_references(model, tmp_path, monkeypatch):
         ("add", 'Did you mean "ads"'),
         ("ads/7", "no version 7"),
         ("./ads", "not a bundle"),
+        ("ads/latest", "name/version"),
     ]:
         with pytest.raises(ctrflow.InputError, match=message):
             ctrflow.load(name)
