@@ -71,13 +71,10 @@ def _compare(
     ours, theirs = log_loss(labels, challenger), log_loss(labels, champion)
     margin = DEFAULT_MARGIN_SHARE * theirs if margin is None else margin
     promote = ours <= theirs + margin
-    outcome = (
-        "beats"
-        if ours < theirs
-        else f"is within {margin:.2g} of"
-        if promote
-        else f"is over {margin:.2g} worse than"
-    )
+    if promote:
+        outcome = "beats" if ours < theirs else f"is within {margin:.2g} of"
+    else:
+        outcome = f"is over {margin:.2g} worse than"
     rows = f"{len(labels):,} rows that neither has seen"
     return Verdict(
         promote=promote,

@@ -161,7 +161,7 @@ def test_bad_input_is_one_line_and_status_2_before_anything_starts(configure, ho
     assert not home.exists()
 
 
-def test_a_prefect_server_is_honoured(configure, home, tmp_path, monkeypatch):
+def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     port = free_port()
     app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
@@ -169,7 +169,14 @@ def test_a_prefect_server_is_honoured(configure, home, tmp_path, monkeypatch):
     with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
         wait_for(lambda: is_listening(port))
         monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{port}/api")
-        assert run(configure())[0]["promoted"]
-        (flow_run,) = call(f"http://127.0.0.1:{port}/api/flow_runs/filter", {})[1]
-    assert (flow_run["name"], flow_run["state_name"]) == ("ads", "Completed")
+        config = configure()
+        assert run(config)[0]["promoted"]
+        (tmp_path / "nightly.py").write_text(
+            f"import ctrflow, prefect\n@prefect.flow\ndef nightly(): ctrflow.run({str(config)!r})\nnightly()"
+        )
+        subprocess.run([sys.executable, "nightly.py"], check=True, capture_output=True)
+        runs = call(f"http://127.0.0.1:{port}/api/flow_runs/filter", {"sort": "START_TIME_ASC"})[1]
+    assert [flow_run["state_name"] for flow_run in runs] == ["Completed"] * 3
+    ours = [flow_run for flow_run in runs if flow_run["name"] == "ads"]
+    assert [bool(flow_run["parent_task_run_id"]) for flow_run in ours] == [False, True]
     assert not (home / "prefect").exists()
