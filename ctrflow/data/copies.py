@@ -21,16 +21,20 @@ def find_copy(
     tables: Iterable[pa.Table], columns: Sequence[Column], label: Column, part: np.ndarray
 ) -> tuple[int, int] | None:
     """The rows at which an original and its copy in a later part begin, if there is such a pair."""
-    pieces = [(row_hashes(table, columns), table[label.key].to_numpy()) for table in tables]
-    hashes, labels = map(np.concatenate, zip(*pieces, strict=True))
-    rows = np.flatnonzero(labels)
-    _, kind, copies = np.unique(hashes[rows], return_inverse=True, return_counts=True)
-    rows = rows[copies[kind] <= MAX_COPIES]
+    clicked, click_hashes = [], []
+    for table in tables:
+        clicked.append(table[label.key].to_numpy() == 1)
+        if clicked[-1].any():
+            click_hashes.append(row_hashes(table.filter(clicked[-1]), columns))
+    rows, hashes = np.flatnonzero(np.concatenate(clicked)), np.concatenate(click_hashes)
+    _, kind, copies = np.unique(hashes, return_inverse=True, return_counts=True)
+    is_rare = copies[kind] <= MAX_COPIES
+    rows, hashes = rows[is_rare], hashes[is_rare]
     if len(rows) <= RUN_CLICKS:
         return None
     runs = np.zeros(len(rows) - RUN_CLICKS + 1, np.uint64)
     for step in range(RUN_CLICKS):
-        runs = runs * np.uint64(0x9E3779B97F4A7C15) + hashes[rows[step : step + len(runs)]]
+        runs = runs * np.uint64(0x9E3779B97F4A7C15) + hashes[step : step + len(runs)]
     _, first, kind = np.unique(runs, return_index=True, return_inverse=True)
     original, copy = rows[first[kind]], rows[: len(runs)]
     leaks = np.flatnonzero(part[original] < part[copy])

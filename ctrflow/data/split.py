@@ -128,6 +128,10 @@ def _with_label_and_time(
     return label, time, sorted({label, *([time] if time else []), *columns}, key=lambda column: column.key)
 
 
+def read_column(split: Path, part: Part, column: Column) -> np.ndarray:
+    return np.concatenate([_read(path, [column.key])[0].to_numpy() for path in partitions(split, part)])
+
+
 def _read_counting(file_rows: dict[Path, int], columns: Sequence[Column]) -> Iterator[pa.Table]:
     for path in file_rows:
         for table in read_file(path, columns):

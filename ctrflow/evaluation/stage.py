@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrflow.bundle.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.split import SplitSummary, read_part
+from ctrflow.data.split import SplitSummary, read_column, read_part
 from ctrflow.evaluation.metrics import Metrics, measure
 from ctrflow.evaluation.plots import draw_plots
 from ctrflow.records import StoredRecord
@@ -33,8 +33,7 @@ def evaluate_bundle(bundle: Path, split: Path) -> Path:
 
 
 def held_out_labels(split: Path) -> np.ndarray:
-    label = SplitSummary.read(split).label
-    return np.concatenate([table[label.key].to_numpy() for table in read_part(split, "test")])
+    return read_column(split, "test", SplitSummary.read(split).label)
 
 
 def held_out_scores(bundle: Bundle, split: Path) -> np.ndarray:

@@ -9,7 +9,7 @@ from ctrflow.bundle.manifest import SEEN_ROWS, Manifest
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import row_hashes
 from ctrflow.data.parts import Part, unit_changes
-from ctrflow.data.split import SplitSummary, read_part
+from ctrflow.data.split import SplitSummary, read_column, read_part
 
 
 def record_seen_rows(split: Path, columns: Sequence[Column], bundle: Path) -> None:
@@ -22,7 +22,7 @@ def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> np.ndar
     """A mask over the test rows of `split`, which holds the bundle's feature `columns` and its time."""
     data = Manifest.read(bundle).data
     if data.time is not None and data.tuned_until is not None:
-        times = np.concatenate([table[data.time.key].to_numpy() for table in read_part(split, "test")])
+        times = read_column(split, "test", data.time)
         return (times > data.tuned_until) & ~unit_changes(data.tuned_until, times)
     # Logs repeat rows, and equal rows cannot be told apart, so they are counted: if the model saw
     # n copies, the first n copies in the data are those, and later ones are new. The label is not

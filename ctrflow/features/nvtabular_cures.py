@@ -16,7 +16,7 @@ _get_named_args = dask.utils.get_named_args
 
 
 def _named_args(function: Any) -> list[str]:
-    """From Python 3.11.9, `inspect.signature` of a property raises TypeError; Dask expects ValueError."""
+    """On later Python 3.11 releases, such as 3.11.17, this raises TypeError where Dask expects ValueError."""
     try:
         return list(_get_named_args(function))
     except TypeError as error:
@@ -60,7 +60,7 @@ class Categorify(nvt.ops.Categorify):
     """
 
     def __init__(self, min_counts: dict[str, int], max_sizes: dict[str, int], folder: Path) -> None:
-        # Its "host" cache is keyed by path and never expires, so it could serve an earlier fit's file.
+        # Its default cache would keep every vocabulary in memory until the next fit, and so through training.
         super().__init__(freq_threshold=min_counts, out_path=str(folder), dtype=np.int32, cat_cache=None)
         self._max_sizes = max_sizes
         self._sizes: dict[str, int] = {}

@@ -35,15 +35,14 @@ def create_app(follower: Follower) -> Starlette:
         return JSONResponse({"predictions": scores.tolist()}, headers=headers)
 
     async def invocations(request: Request) -> Response:
-        too_large = _error(413, "BAD_REQUEST", "The body is over the limit of 32 MB. Send several requests.")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return too_large
+            return _too_large()
         body = bytearray()
         try:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > MAX_BODY_BYTES:
-                    return too_large
+                    return _too_large()
         except ClientDisconnect:
             return Response(status_code=400)
         return await run_in_threadpool(score, bytes(body))
@@ -78,6 +77,10 @@ def serve(model: str, port: int) -> None:
         uvicorn.Server(uvicorn.Config(create_app(follower), log_level="warning")).run([listener])
     finally:
         stop.set()
+
+
+def _too_large() -> Response:
+    return _error(413, "BAD_REQUEST", "The body is over the limit of 32 MB. Send several requests.")
 
 
 def _error(status: int, code: str, message: str) -> Response:

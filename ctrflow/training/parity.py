@@ -20,25 +20,26 @@ def check_parity(network: Network, bundle: Bundle, raw: pa.Table, encoded: Input
     the bundle takes the raw side, so this also holds the encoder to the engine.
     """
     encoded = encoded.take(np.arange(min(MAX_ROWS, len(raw))))
-    tolerance = _tolerance(network, encoded)
+    tolerance = _tolerance(network, encoded, network.score(encoded))
     for count in (1, 7, MAX_ROWS):
         rows = np.arange(min(count, len(raw)))
         expected, actual = network.score(encoded.take(rows)), bundle._score_table(raw.take(rows))
         _compare(expected, actual, tolerance, f"ONNX Runtime and torch, on {len(rows)} raw rows,")
     for bags, inputs in _with_other_bags(encoded):
-        tolerance = _tolerance(network, inputs)
+        expected = network.score(inputs)
+        tolerance = _tolerance(network, inputs, expected)
         cached, uncached = bundle._score(inputs), bundle._score(inputs, use_cache=False)
-        _compare(network.score(inputs), uncached, tolerance, f"ONNX Runtime and torch, on {bags} bags,")
+        _compare(expected, uncached, tolerance, f"ONNX Runtime and torch, on {bags} bags,")
         _compare(uncached, cached, tolerance, f"scores with and without the cache, on {bags} bags,")
 
 
-def _tolerance(network: Network, inputs: Inputs) -> float:
+def _tolerance(network: Network, inputs: Inputs, scores: np.ndarray) -> float:
     """Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the
     bags backwards. No other runtime can then be held closer to it than that.
     """
     rows = np.arange(len(inputs))[::-1]
     backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
-    noise = np.abs(network.score(inputs) - network.score(replace(inputs, bags=backwards))).max()
+    noise = np.abs(scores - network.score(replace(inputs, bags=backwards))).max()
     return float(np.clip(10 * noise, TOLERANCE, MAX_TOLERANCE))
 
 
