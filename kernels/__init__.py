@@ -5,5 +5,6 @@ This package needs only torch and Triton. Its modules are private.
 
 from ctrflow.kernels.embedding import TableBatchedEmbedding
 from ctrflow.kernels.layout import Table
+from ctrflow.kernels.quantized import QuantizedEmbedding
 
-__all__ = ["Table", "TableBatchedEmbedding"]
+__all__ = ["QuantizedEmbedding", "Table", "TableBatchedEmbedding"]

@@ -1,19 +1,23 @@
-"""The module over the two back ends."""
+"""Embedding tables that train themselves."""
 
+import math
 from collections.abc import Sequence
-from importlib import import_module
-from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ctrflow.kernels.layout import Layout, Lookups, Optimizer, Step, Storage, Table
+from ctrflow.kernels import gradients
+from ctrflow.kernels.layout import Layout, Table
+from ctrflow.kernels.lookup import FLOATS, Backend, Lookup
+from ctrflow.kernels.optimizers import RULES, Optimizer, Settings
+from ctrflow.kernels.plan import open_plan
+from ctrflow.kernels.quantized import QuantizedEmbedding
+from ctrflow.kernels.records import LR, Batch, RowGradients, new_store
+from ctrflow.kernels.torch_rows import flush_decay
 
-Backend = Literal["triton", "torch"]
 
-
-class TableBatchedEmbedding(nn.Module):
+class TableBatchedEmbedding(Lookup):
     """Pools bags from many tables at once, and trains the tables during `backward`.
 
     The tables are buffers, not parameters: no dense gradient is ever made, and your optimiser does not
@@ -27,10 +31,7 @@ class TableBatchedEmbedding(nn.Module):
     >>> out.sum().backward()
     """
 
-    _weight: Tensor
-    _squares: Tensor
-    _description: Tensor
-    _fault: Tensor
+    _settings: Tensor
 
     def __init__(
         self,
@@ -39,102 +40,159 @@ class TableBatchedEmbedding(nn.Module):
         lr: float = 0.01,
         *,
         eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        features: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        output_dtype: torch.dtype = torch.float32,
+        deferred: bool = False,
         device: torch.device | str | None = None,
         backend: Backend | None = None,
     ) -> None:
-        """Without a `backend`, tables on a GPU use Triton and all others use PyTorch."""
-        super().__init__()
-        if not tables:
-            raise ValueError("Give at least one table.")
-        if optimizer not in get_args(Optimizer):
-            raise ValueError(f"The optimizer is one of {get_args(Optimizer)}, not {optimizer!r}.")
-        if backend not in (None, *get_args(Backend)):
-            raise ValueError(f"The backend is one of {get_args(Backend)}, not {backend!r}.")
-        if not (lr >= 0 and eps > 0):
-            raise ValueError(f"lr cannot be negative and eps must be positive, but they are {lr} and {eps}.")
-        self.lr = lr
-        self._optimizer, self._eps, self._backend = optimizer, eps, backend
-        self._layout = layout = Layout(tables)
-        adagrad_rows = layout.first_row[-1] if optimizer == "rowwise_adagrad" else 0
-        self.register_buffer(
-            "_weight", torch.empty(layout.first_element[-1], device=device).normal_(std=0.01)
+        """`features` names each feature's table. With `deferred`, backward only keeps gradients for `step()`."""
+        settings = Settings(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
+        _check_settings(optimizer, settings, dtype)
+        layout, rule = Layout(tables, features), RULES[optimizer]
+        weight = torch.empty(layout.elements, dtype=dtype, device=device).normal_(std=0.01)
+
+        def zeros(size: int) -> Tensor:
+            return weight.new_zeros(size, dtype=torch.float32)
+
+        store = new_store(layout, weight, settings)._replace(
+            stamps=zeros(layout.rows) if weight_decay else None,
+            moments=zeros(layout.elements) if rule.moments else None,
+            squares=zeros(layout.rows if rule.squares == "row" else layout.elements)
+            if rule.squares
+            else None,
         )
-        self.register_buffer("_squares", torch.zeros(adagrad_rows, device=device))
-        self.register_buffer("_description", layout.describe().to(self._weight.device), persistent=False)
-        self.register_buffer("_fault", torch.zeros(1, dtype=torch.int32, device=device), persistent=False)
+        super().__init__(layout, store, output_dtype, backend)
+        self._optimizer, self._deferred, self._pending = optimizer, deferred, gradients.Pending()
+        self._anchor = zeros(0).requires_grad_()
+
+    @classmethod
+    def from_embedding_bags(cls, bags: Sequence[nn.EmbeddingBag], *arguments: Any, **options: Any) -> Self:
+        """One feature for each bag, with a copy of its weights. Bags that share weights share a table.
+
+        Other arguments are the constructor's. The device and dtype are those of the first bag, unless given.
+        """
+        for number, bag in enumerate(bags):
+            if bag.mode == "max" or bag.scale_grad_by_freq or (bag.max_norm, bag.padding_idx) != (None, None):
+                raise ValueError(
+                    f"Bag {number}, {bag}, uses max pooling, max_norm, padding_idx or scale_grad_by_freq, "
+                    "which these tables do not have."
+                )
+        owners = {id(bag.weight): bag for bag in bags}
+        if any(bag.mode != owners[id(bag.weight)].mode for bag in bags):
+            raise ValueError("Bags that share weights must have the same mode.")
+        tables = [Table(*bag.weight.shape, bag.mode) for bag in owners.values()]  # type: ignore[call-arg]
+        like = {"device": bags[0].weight.device, "dtype": bags[0].weight.dtype} if len(bags) else {}
+        features = [list(owners).index(id(bag.weight)) for bag in bags]
+        module = cls(tables, *arguments, features=features, **like | options)
+        for weight, bag in zip(module.weights(), owners.values(), strict=True):
+            weight.copy_(bag.weight.detach())
+        return module
 
     @property
-    def backend(self) -> Backend:
-        return self._backend or ("triton" if self._weight.is_cuda else "torch")
+    def lr(self) -> float:
+        """It lives on the device, so a captured graph follows it. Reading waits for the GPU; setting does not."""
+        return float(self._settings[LR])
 
-    def forward(self, indices: Tensor, offsets: Tensor) -> Tensor:
-        """[ids], [tables * batch + 1] -> [batch, sum of dims] float32.
-
-        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and table `t` of sample `b` is bag `t * batch + b`.
-        """
-        self._check_arguments(indices, offsets)
-        # Autograd calls backward only if some input wants a gradient, and neither ids nor buffers do.
-        anchor = torch.empty(0, device=self._weight.device, requires_grad=True)
-        return _PoolAndUpdate.apply(anchor, self, indices.contiguous(), offsets.contiguous())
+    @lr.setter
+    def lr(self, value: float | Tensor) -> None:
+        if isinstance(value, Tensor):
+            self._settings[LR].copy_(value.detach().reshape(()))
+        elif 0 <= value < math.inf:
+            self._settings[LR].fill_(value)
+        else:
+            raise ValueError(f"lr must be finite and not negative, but it is {value}.")
 
     def weights(self) -> list[Tensor]:
-        """One writable [rows, dim] view for each table."""
+        """One writable [rows, dim] view for each table. With weight decay, they are exact until the next step."""
         self.check()
-        tables = self._layout.tables
-        pieces = self._weight.split([table.rows * table.dim for table in tables])
-        return [piece.view(table.rows, table.dim) for piece, table in zip(pieces, tables, strict=True)]
+        flush_decay(self._layout, self._store())
+        return self._layout.views(self._weight)
 
-    def check(self) -> None:
-        """Raise if any batch since the last check had a bad id or offset. This waits for the GPU.
+    def quantize(self) -> QuantizedEmbedding:
+        """A row-wise int8 copy, for forward only."""
+        self.check()
+        copy = QuantizedEmbedding(
+            self._layout.tables,
+            features=self._layout.features,
+            output_dtype=self._output_dtype,
+            device=self._weight.device,
+            backend=self._backend,
+        )
+        copy._copy_from(self._store())
+        return copy
 
-        Such a batch reads nothing outside its table and updates no row. The PyTorch back end has no
-        reason to wait, and raises from `forward`.
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the waiting gradients, as if they were dense. A scalar on the device."""
+        return self._pending.merged(self._layout.rows).squares.sum().sqrt()
+
+    def step(self, scale: float | Tensor = 1.0, skip: bool | Tensor = False) -> Tensor:
+        """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
+
+        It is skipped if `skip` is true, or if `scale` or any gradient is not finite. Nothing at all changes then.
         """
-        if fault := int(self._fault):
-            self._fault.zero_()
-            raise self._layout.error(fault)
+        scale, skip = self._scalar(scale, torch.float32), self._scalar(skip, torch.bool)
+        skip = skip | ~(self.grad_norm() * scale).isfinite()
+        kept, self._pending = self._pending.merged(self._layout.rows), gradients.Pending()
+        with torch.cuda.device_of(self._weight):
+            self._implementation().apply(self._layout, self._store(), self._optimizer, kept, scale, skip)
+        return skip
 
-    def _check_arguments(self, indices: Tensor, offsets: Tensor) -> None:
-        if self._weight.dtype != torch.float32:
-            raise TypeError(f"Tables are float32, but this module was cast to {self._weight.dtype}.")
-        for name, tensor in (("indices", indices), ("offsets", offsets)):
-            if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
-                raise TypeError(f"{name} must be 1-D int32 or int64, not {tensor.dim()}-D {tensor.dtype}.")
-            if tensor.device != self._weight.device:
-                raise ValueError(
-                    f"{name} are on {tensor.device}, but the tables are on {self._weight.device}."
-                )
-        tables = len(self._layout.tables)
-        if len(offsets) == 0 or (len(offsets) - 1) % tables:
-            raise ValueError(f"{tables} tables need {tables} * batch + 1 offsets, not {len(offsets)}.")
-        if len(offsets) == 1 and len(indices):
-            raise self._layout.error(self._layout.offsets_fault)
+    def take_gradients(self) -> RowGradients:
+        """Hand over the waiting gradients, in as many slots as there were indices, or rows if those are fewer."""
+        kept, self._pending = self._pending.merged(self._layout.rows, compact=True), gradients.Pending()
+        return RowGradients(kept.keys, kept.sums)
 
-    def _storage(self) -> Storage:
-        return Storage(self._layout, self._description, self._weight, self._squares, self._fault)
+    def add_gradients(self, keys: Tensor, values: Tensor) -> None:
+        """Add to the waiting gradients, such as what every replica's `take_gradients` gave. Keys may repeat."""
+        shape, device = (*keys.shape, self._layout.max_dim), self._weight.device
+        if (keys.dim(), keys.dtype, values.shape, keys.device, values.device) != (
+            1,
+            torch.int64,
+            shape,
+            device,
+            device,
+        ):
+            raise ValueError(
+                f"Give [slots] int64 keys and [slots, {self._layout.max_dim}] values, on {device}."
+            )
+        self._pending.add(
+            gradients.accept(self._store(), RowGradients(keys, values.detach().float())), len(keys)
+        )
 
-    def _implementation(self, direction: Literal["forward", "backward"]) -> ModuleType:
-        """Imported on first use, since a CPU machine need not have Triton."""
-        name = f"triton_{direction}" if self.backend == "triton" else "torch_path"
-        return import_module(f"ctrflow.kernels.{name}")
+    def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
+        """Filled on the device, since a copy from the host would wait and could not be captured."""
+        if isinstance(value, Tensor):
+            return value.detach().to(self._weight.device, dtype).reshape(())
+        return self._weight.new_full((), value, dtype=dtype)
 
-
-class _PoolAndUpdate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, tbe: TableBatchedEmbedding, indices: Tensor, offsets: Tensor
-    ) -> Tensor:
-        with torch.cuda.device_of(indices):
-            out, lookups = tbe._implementation("forward").pool(tbe._storage(), indices, offsets)
-        ctx.tbe = tbe
-        ctx.save_for_backward(*lookups)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, None]:
-        tbe, lookups = ctx.tbe, Lookups(*ctx.saved_tensors)
-        if len(lookups.row):
-            step = Step(tbe._optimizer, float(tbe.lr), tbe._eps)
+    def _learn(self, batch: Batch, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+        kept = None
+        if len(batch.offsets) > 1:
+            backend, rule = self._implementation(), None if self._deferred else self._optimizer
+            shared = (self._layout, self._store(), batch, open_plan(self._layout, batch, buffer), grad)
             with torch.cuda.device_of(grad):
-                tbe._implementation("backward").update(tbe._storage(), lookups, grad.contiguous(), step)
-        return None, None, None, None
+                if len(weight_grad):
+                    backend.weight_gradients(*shared, weight_grad)
+                kept = backend.backward(*shared, rule)
+        if self._deferred:
+            self._pending.add(kept or gradients.nothing(grad, self._layout.max_dim), len(batch.indices))
+
+
+def _check_settings(optimizer: str, settings: Settings, dtype: torch.dtype) -> None:
+    lr, eps, beta1, beta2, weight_decay, *_ = settings
+    if optimizer not in RULES:
+        raise ValueError(f"The optimizer is one of {tuple(RULES)}, not {optimizer!r}.")
+    if dtype not in FLOATS:
+        raise ValueError(f"The tables' dtype is one of {FLOATS}, not {dtype}. For int8, see quantize().")
+    if not (0 <= lr < math.inf and eps > 0):
+        raise ValueError(
+            f"lr must be finite and not negative, and eps positive, but they are {lr} and {eps}."
+        )
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise ValueError(f"betas must be at least 0 and below 1, but they are {beta1} and {beta2}.")
+    if not (weight_decay >= 0 and lr * weight_decay < 1):
+        raise ValueError(f"weight_decay must be at least 0 and below 1 / lr, but it is {weight_decay}.")

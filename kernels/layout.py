@@ -1,15 +1,21 @@
-"""Where each table lies in memory, and the records that both back ends share."""
+"""Where each table lies in memory, and where each feature lies in the output."""
 
+import operator
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Literal, NamedTuple
+from itertools import accumulate, groupby
+from math import gcd
+from typing import Literal, NamedTuple, get_args
 
 import torch
 
 MAX_DIM = 4096  # a kernel holds a whole row in registers
+MAX_ROWS = 2**31 - 1  # the sort packs an id into 31 bits
+MAX_FEATURES = 8192  # the sort holds a count for each in registers
+_LINE = 128  # elements; rows of a new dim start on a cache line, whatever came before
 
-Optimizer = Literal["sgd", "rowwise_adagrad"]
+Pooling = Literal["sum", "mean", "none"]
 
 
 @dataclass(frozen=True)
@@ -18,69 +24,89 @@ class Table:
 
     rows: int
     dim: int
-    pooling: Literal["sum", "mean"] = "sum"
+    pooling: Pooling = "sum"
 
     def __post_init__(self) -> None:
-        if self.rows < 1 or not 1 <= self.dim <= MAX_DIM:
-            raise ValueError(f"A table needs at least one row and a dim from 1 to {MAX_DIM}, not {self}.")
-        if self.pooling not in ("sum", "mean"):
-            raise ValueError(f"Pooling is 'sum' or 'mean', not {self.pooling!r}.")
+        for name in ("rows", "dim"):  # NumPy's integers are welcome, but would overflow in products
+            object.__setattr__(self, name, operator.index(getattr(self, name)))
+        if not (1 <= self.rows <= MAX_ROWS and 1 <= self.dim <= MAX_DIM):
+            raise ValueError(f"A table has 1 to {MAX_ROWS:,} rows and a dim from 1 to {MAX_DIM}, not {self}.")
+        if self.pooling not in get_args(Pooling):
+            raise ValueError(f"Pooling is one of {get_args(Pooling)}, not {self.pooling!r}.")
+
+
+class Block(NamedTuple):
+    """Neighbouring tables of one dim. They are one matrix in memory, so one torch call serves them all."""
+
+    dim: int
+    rows: int
+    first_row: int
+    first_element: int
+    runs: list[range]  # the features that read them, in runs of neighbours
+
+    def matrix(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat[self.first_element : self.first_element + self.rows * self.dim].view(self.rows, self.dim)
 
 
 class Layout:
-    """Tables lie one after another, row-major, in one flat buffer. Rows are also numbered across tables.
+    """Tables lie one after another, row-major, in one flat buffer. Rows are also numbered across tables."""
 
-    Each `first_*` list has one entry for each table, and then the total.
-    """
-
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table], features: Sequence[int] | None) -> None:
         self.tables = tuple(tables)
-        self.first_element = [0, *accumulate(table.rows * table.dim for table in tables)]
-        self.first_row = [0, *accumulate(table.rows for table in tables)]
-        self.first_column = [0, *accumulate(table.dim for table in tables)]
-        self.max_dim = max(table.dim for table in tables)
+        self.features = tuple(range(len(tables)) if features is None else map(operator.index, features))
+        if not self.tables or len(self.features) > MAX_FEATURES:
+            raise ValueError(f"Give at least one table, and at most {MAX_FEATURES:,} features.")
+        if odd := set(self.features) ^ set(range(len(tables))):
+            raise ValueError(
+                f"features must name every table from 0 to {len(tables) - 1} and no other, "
+                f"but table {min(odd)} is {'not there' if min(odd) in self.features else 'left out'}."
+            )
+        self.pooled = self.tables[0].pooling != "none"
+        if any((table.pooling != "none") != self.pooled for table in tables):
+            raise ValueError("Pooled and unpooled tables have outputs of different shapes: use two modules.")
 
-    def describe(self) -> torch.Tensor:
-        """[tables, 6] int64, for the device: rows, dim, is mean, first element, first row, first column."""
-        starts = zip(self.first_element, self.first_row, self.first_column, strict=True)
-        return torch.tensor(
-            [
-                [t.rows, t.dim, t.pooling == "mean", *start]
-                for t, start in zip(self.tables, starts, strict=False)
-            ]
-        )
+        self.first_element, self.elements = [], 0
+        for before, table in zip((None, *tables), tables, strict=False):
+            if before and before.dim != table.dim:
+                self.elements += -self.elements % _LINE
+            self.first_element.append(self.elements)
+            self.elements += table.rows * table.dim
+        *self.first_row, self.rows = accumulate((table.rows for table in tables), initial=0)
 
-    # A fault is one integer, so that a kernel can report it with one atomic: 0 for none,
-    # t + 1 for a bad id in table t, and this, the largest, for bad offsets.
-    @property
-    def offsets_fault(self) -> int:
-        return len(self.tables) + 1
+        dims = [self.tables[table].dim for table in self.features]
+        self.max_dim = max(dims)
+        self.unit = gcd(*dims)  # every feature's place in the output is a multiple of this
+        *self.first_column, self.width = accumulate(dims, initial=0)
+        if not self.pooled:
+            self.first_column, self.width = [0] * len(dims), self.max_dim
+        self.has_mean = any(table.pooling == "mean" for table in tables)
+        # The order in which the kernels take features: by falling dim, with those of one table together.
+        self.order = sorted(range(len(dims)), key=lambda feature: (-dims[feature], self.features[feature]))
+        by_dim = groupby(range(len(tables)), key=lambda table: self.tables[table].dim)
+        self.blocks = [self._block(set(members)) for _, members in by_dim]
 
-    def error(self, fault: int) -> Exception:
-        if fault == self.offsets_fault:
-            return ValueError("Offsets must start at 0, never fall, and end at the number of indices.")
-        rows = self.tables[fault - 1].rows
-        return IndexError(f"Table {fault - 1} has {rows} rows, but was given an id outside 0 to {rows - 1}.")
+    def _block(self, tables: set[int]) -> Block:
+        by_use = groupby(range(len(self.features)), key=lambda feature: self.features[feature] in tables)
+        runs = [list(features) for inside, features in by_use if inside]
+        first, rows = min(tables), sum(self.tables[table].rows for table in tables)
+        places = (self.first_row[first], self.first_element[first])
+        return Block(self.tables[first].dim, rows, *places, [range(run[0], run[-1] + 1) for run in runs])
 
+    def table_and_row(self, row: int) -> tuple[int, int]:
+        table = bisect(self.first_row, row) - 1
+        return table, row - self.first_row[table]
 
-class Storage(NamedTuple):
-    layout: Layout
-    description: torch.Tensor  # Layout.describe(), on the device
-    weight: torch.Tensor  # [elements] float32
-    squares: torch.Tensor  # [rows] float32: Adagrad's running sum; empty under SGD
-    fault: torch.Tensor  # [1] int32: the worst fault since the last check
+    def table_lines(self) -> torch.Tensor:
+        """[tables, 4] int64: rows, dim, first element, first row."""
+        lines = zip(self.tables, self.first_element, self.first_row, strict=True)
+        return torch.tensor([[table.rows, table.dim, element, row] for table, element, row in lines])
 
+    def feature_lines(self) -> torch.Tensor:
+        """[features, 4] int64, in `order`: feature, table, first column, is mean."""
+        means = [self.tables[table].pooling == "mean" for table in self.features]
+        return torch.tensor([[f, self.features[f], self.first_column[f], means[f]] for f in self.order])
 
-class Step(NamedTuple):
-    optimizer: Optimizer
-    lr: float
-    eps: float
-
-
-class Lookups(NamedTuple):
-    """What forward leaves for backward, with one entry for each id."""
-
-    row: torch.Tensor  # numbered across tables
-    bag: torch.Tensor  # table * batch + sample
-    scale: torch.Tensor  # 1, or 1 / length under mean pooling
-    fault: torch.Tensor  # [1] int32: this batch's fault; a faulty batch updates nothing
+    def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Each table's [rows, dim] part of a buffer with a value for every element."""
+        places = zip(self.tables, self.first_element, strict=True)
+        return [flat[at : at + table.rows * table.dim].view(table.rows, table.dim) for table, at in places]

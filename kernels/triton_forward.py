@@ -1,100 +1,179 @@
-"""Forward pooling in Triton."""
+"""Forward in Triton: check the ids, read their rows, and pool them."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.layout import Layout, Lookups, Storage
+from ctrflow.kernels import faults
+from ctrflow.kernels import triton_tiles as tiles
+from ctrflow.kernels.layout import Layout
+from ctrflow.kernels.records import Batch, Store
+from ctrflow.kernels.triton_rows import TableLine, aligned, feature_line, read_rows, table_line
+
+BAD_OFFSETS = tl.constexpr(faults.BAD_OFFSETS)
 
 
 @triton.jit
-def describe(description: tl.tensor, table: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A table's line of `Layout.describe`: rows, dim, is mean, first element, first row, first column."""
-    at = description + table * 6
-    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+def _report(store: Store, batch_fault: tl.tensor, kind: tl.tensor, places: tl.tensor) -> None:
+    """Record the highest of these faults. A place of -1 is none."""
+    if tl.max(places) >= 0:
+        code = tl.max(tl.where(places >= 0, (tl.cast(kind, tl.int64) << 32) + places, 0))
+        tl.atomic_max(store.fault, code)
+        if batch_fault is not None:
+            tl.atomic_max(batch_fault, code)
 
 
-@triton.jit(do_not_specialize=["batch", "count"])
+@triton.jit
+def _bags(offsets: tl.tensor, bag: tl.tensor, wanted: tl.tensor, count: int) -> tuple[tl.tensor, ...]:
+    """Each bag's start and length, and its number if it is broken. A broken bag counts as empty."""
+    start, stop = tl.load(offsets + bag, wanted, other=0), tl.load(offsets + bag + 1, wanted, other=0)
+    broken = (start < 0) | (stop < start) | (stop > count) | ((bag == 0) & (start != 0))
+    return start.to(tl.int32), tl.where(broken, 0, stop - start).to(tl.int32), tl.where(broken, bag, -1)
+
+
+@triton.jit
+def _look_up(
+    store: Store,
+    table: TableLine,
+    index: tl.tensor,
+    weights: tl.tensor,
+    at: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The weighted rows of the ids found `at` [n, 1] places, and the places of bad ids, which read nothing."""
+    valid = (index >= 0) & (index < table.rows)
+    rows = read_rows(store, table, index.to(tl.int32), live & valid, WIDTH)
+    if weights is not None:
+        rows *= tl.load(weights + at, live, other=0.0)
+    return rows, tl.where(live & ~valid, at, -1)
+
+
+@triton.jit(
+    do_not_specialize=["samples", "count", "span", "first", "features", "interleave"],
+    do_not_specialize_on_alignment=["indices", "offsets", "weights"],
+)
 def pool_kernel(
-    description: tl.tensor,
-    weight: tl.tensor,
+    store: Store,
     indices: tl.tensor,
     offsets: tl.tensor,
+    weights: tl.tensor,
     out: tl.tensor,
-    lookup_row: tl.tensor,
-    lookup_bag: tl.tensor,
-    lookup_scale: tl.tensor,
-    fault: tl.tensor,
-    batch: int,
+    batch_fault: tl.tensor,
+    samples: int,
     count: int,
     width: int,
-    BAGS: tl.constexpr,
-    DIM: tl.constexpr,
+    span: int,
+    first: int,
+    features: int,
+    interleave: int,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
-    """One program pools BAGS neighbouring bags of one table into a [BAGS, DIM] tile of `out` [batch, width].
+    """One program, a single warp, pools up to ROWS neighbouring bags of one feature into `out` [samples, width].
 
-    Each turn of the loop takes the next id of every bag, so BAGS independent row loads are in flight,
-    and the sums stay in registers until the one store. The ids pass through here anyway, so this also
-    checks them and writes the lookups that backward sorts.
+    Speed comes from keeping ROWS row loads in flight whatever the bags' lengths. The tile takes one id
+    from each bag, or ROWS ids from one bag, whichever needs fewer turns. The next turn's ids are loaded
+    while this turn's rows arrive.
     """
-    table, tables = tl.program_id(1).to(tl.int64), tl.num_programs(1).to(tl.int64)
-    rows, dim, is_mean, first_element, first_row, first_column = describe(description, table)
-    sample = tl.program_id(0).to(tl.int64) * BAGS + tl.arange(0, BAGS)
-    in_batch = sample < batch
-    column = tl.arange(0, DIM)[None, :]
+    program, blocks = tl.program_id(0), tl.num_programs(0) // features
+    place = tl.where(interleave != 0, program % features, program // blocks)
+    first_sample = tl.where(interleave != 0, program // features, program % blocks) * span
+    feature, table_number, first_column, is_mean = feature_line(store, first + place)
+    table = table_line(store, table_number, ALIGN)
+    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    bags = tl.minimum(span, samples - first_sample)
+    first_bag = feature * samples + first_sample
+    stride = aligned(width, ALIGN).to(tl.int64)
+    target = out + first_sample * stride + aligned(first_column, ALIGN) + column
 
-    bag = table * batch + sample
-    start = tl.load(offsets + bag, in_batch, other=0).to(tl.int64)
-    stop = tl.load(offsets + bag + 1, in_batch, other=0).to(tl.int64)
-    broken = (start < 0) | (stop < start) | (stop > count)
-    broken |= in_batch & (((bag == 0) & (start != 0)) | ((bag == tables * batch - 1) & (stop != count)))
-    length = tl.where(broken, 0, stop - start)
-    scale = tl.where(is_mean == 1, 1.0 / tl.maximum(length, 1).to(tl.float32), 1.0)
-    faults = tl.where(broken, tables + 1, 0)
-
-    total = tl.zeros([BAGS, DIM], tl.float32)
-    longest = tl.max(length)
-    turn = tl.zeros_like(longest)
-    while turn < longest:
-        live = turn < length
-        index = tl.load(indices + start + turn, live, other=0).to(tl.int64)
-        valid = (index >= 0) & (index < rows)
-        faults = tl.where(valid, faults, table + 1)
-        live &= valid
-        total += tl.load(
-            weight + first_element + index[:, None] * dim + column, live[:, None] & (column < dim), other=0.0
-        )
-        tl.store(lookup_row + start + turn, first_row + index, live)
-        tl.store(lookup_bag + start + turn, bag, live)
-        tl.store(lookup_scale + start + turn, scale, live)
-        turn += 1
-
-    target = out + sample[:, None] * width + first_column + column
-    tl.store(target, total * scale[:, None], in_batch[:, None] & (column < dim))
-    worst = tl.max(faults).to(tl.int32)
-    if worst > 0:
-        tl.atomic_max(fault, worst)
-
-
-def tile_shape(layout: Layout) -> tuple[int, int]:
-    """Rows and columns of a program's tile: about 2,048 floats, which four warps keep in registers."""
-    columns = triton.next_power_of_2(layout.max_dim)
-    return max(1, min(64, 2048 // columns)), columns
+    starts, lengths, broken = _bags(offsets, first_bag + lane, lane < bags, count)
+    longest, bad = tl.max(lengths), -1
+    if longest <= tl.sum(tl.cdiv(lengths, ROWS)):
+        totals = tl.zeros([ROWS, WIDTH], tl.float32)
+        index = tl.load(indices + starts, lengths > 0, other=0)
+        for turn in range(longest):
+            following = tl.load(indices + starts + turn + 1, turn + 1 < lengths, other=0)
+            rows, places = _look_up(store, table, index, weights, starts + turn, turn < lengths, WIDTH)
+            totals, bad, index = totals + rows, tl.maximum(bad, tl.max(places)), following
+        if is_mean:
+            totals *= 1.0 / tl.maximum(lengths, 1)
+        tl.store(target + lane * stride, totals, (lane < bags) & (column < table.dim))
+    else:
+        for bag in range(bags):
+            start, length, _ = _bags(offsets, first_bag + bag, True, count)
+            total = tl.zeros([1, WIDTH], tl.float32)
+            index = tl.load(indices + start + lane, lane < length, other=0)
+            for done in range(0, length, ROWS):
+                at = start + done + lane
+                following = tl.load(indices + at + ROWS, lane < length - done - ROWS, other=0)
+                rows, places = _look_up(store, table, index, weights, at, lane < length - done, WIDTH)
+                total, bad = total + tl.sum(rows, 0, keep_dims=True), tl.maximum(bad, tl.max(places))
+                index = following
+            if is_mean:
+                total *= 1.0 / tl.maximum(length, 1)
+            tl.store(target + bag * stride, total, column < table.dim)
+    _report(store, batch_fault, BAD_OFFSETS, broken)
+    _report(store, batch_fault, feature + 1, tl.full([1], bad, tl.int32))
 
 
-def pool(storage: Storage, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Lookups]:
-    layout, count = storage.layout, len(indices)
-    batch = (len(offsets) - 1) // len(layout.tables)
-    out = storage.weight.new_empty(batch, layout.first_column[-1])
-    narrow = max(layout.first_row[-1], len(offsets)) < 2**31  # 32-bit keys halve the sort's passes
-    row = indices.new_empty(count, dtype=torch.int32 if narrow else torch.int64)
-    lookups = Lookups(row, torch.empty_like(row), out.new_empty(count), torch.zeros_like(storage.fault))
-    if batch:
-        bags, dim = tile_shape(layout)
-        pool_kernel[triton.cdiv(batch, bags), len(layout.tables)](
-            storage.description, storage.weight, indices, offsets, out, *lookups,
-            batch, count, out.shape[1], BAGS=bags, DIM=dim,
-        )  # fmt: skip
-        torch.maximum(storage.fault, lookups.fault, out=storage.fault)
-    return out, lookups
+@triton.jit(
+    do_not_specialize=["samples", "count"], do_not_specialize_on_alignment=["indices", "offsets", "weights"]
+)
+def gather_kernel(
+    store: Store,
+    indices: tl.tensor,
+    offsets: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    batch_fault: tl.tensor,
+    samples: int,
+    count: int,
+    width: int,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> None:
+    """The programs of one feature take turns at copying ROWS of its rows to `out` [count, width].
+
+    Bags play no part, so their lengths cannot unbalance the work. Their offsets are still checked.
+    """
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    feature, table_number, _, _ = feature_line(store, tl.program_id(1))
+    table = table_line(store, table_number, ALIGN)
+    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    for sample in range(program * ROWS, samples, programs * ROWS):
+        broken = _bags(offsets, feature * samples + sample + lane, sample + lane < samples, count)[2]
+        _report(store, batch_fault, BAD_OFFSETS, broken)
+
+    start = tl.minimum(tl.maximum(tl.load(offsets + feature * samples), 0), count).to(tl.int32)
+    stop = tl.minimum(tl.maximum(tl.load(offsets + (feature + 1) * samples), 0), count).to(tl.int32)
+    end = count if feature == tl.num_programs(1) - 1 else stop  # ids past the last offset get zeros
+    stride = aligned(width, ALIGN).to(tl.int64)
+    for first in range(start + program * ROWS, end, programs * ROWS):
+        at = first + lane
+        index = tl.load(indices + at, at < stop, other=0)
+        rows, places = _look_up(store, table, index, weights, at, at < stop, WIDTH)
+        tl.store(out + at * stride + column, rows, (at < end) & (column < stride))
+        _report(store, batch_fault, feature + 1, places)
+
+
+def look_up(layout: Layout, store: Store, batch: Batch, out: Tensor, batch_fault: Tensor | None) -> None:
+    bags, count = len(batch.offsets) - 1, len(batch.indices)
+    samples = bags // len(layout.features)
+    shared = (store, *batch, out, batch_fault, samples, count, layout.width)
+    if not layout.pooled:
+        tile = tiles.whole(layout).tile(tiles.POOL_ELEMENTS)
+        programs = min(count // tile.rows + 1, max(4 * tiles.PROGRAMS // len(layout.features), 128))
+        gather_kernel[programs, len(layout.features)](*shared, **tile.arguments())
+        return
+    length = max(count / bags, 1)
+    for group in tiles.groups(layout):
+        tile = group.tile(tiles.POOL_ELEMENTS)
+        # Long bags are shared out more finely, down to one for each program.
+        turns = min(tiles.SPAN_TURNS, max(count / tile.rows / tiles.PROGRAMS, 1))
+        span = min(max(int(tile.rows * turns / length), 1), tile.rows)
+        interleave = int(length < 2) * tiles.INTERLEAVE
+        grid = (triton.cdiv(samples, span) * group.count,)
+        pool_kernel[grid](*shared, span, group.first, group.count, interleave, **tile.arguments())

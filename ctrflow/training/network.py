@@ -64,7 +64,10 @@ class Network(nn.Module):
         """Click probabilities, in float32 as they will be served."""
         self.eval()
         pieces = np.split(np.arange(len(inputs)), range(SCORING_ROWS, len(inputs), SCORING_ROWS))
-        return torch.cat([self(self.batch(inputs.take(rows))) for rows in pieces]).sigmoid().cpu().numpy()
+        logits = torch.cat([self(self.batch(inputs.take(rows))) for rows in pieces])
+        if self.embedding:
+            self.embedding.check()
+        return logits.sigmoid().cpu().numpy()
 
     def save(self, folder: Path) -> None:
         save_file(self.architecture.state_dict(), folder / DENSE_WEIGHTS)

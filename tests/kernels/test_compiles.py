@@ -1,40 +1,77 @@
 """The interpreter accepts code that the compiler does not, and compiling needs no GPU."""
 
+import json
 import os
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-TYPES = {
-    "*i64": ["description", "offsets", "order", "run_stop"],
-    "*i32": ["indices", "lookup_row", "lookup_bag", "sorted_row", "fault"],
-    "*fp32": ["weight", "squares", "out", "grad", "lookup_scale", "pieces"],
-    "i32": ["batch", "count", "width"],
-    "fp32": ["lr", "eps"],
-}
-CONSTANTS = {"BAGS": 64, "LANES": 64, "DIM": 16, "PIECE": 64, "ADAGRAD": True}
+import ctrflow.kernels
+from ctrflow.kernels import Table, TableBatchedEmbedding
+
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
 
-def compile_all():
+def compile_instead_of_launching(target):
+    """Returns the kernels compiled so far, by hash."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from ctrflow.kernels.triton_backward import piece_kernel, update_kernel
-    from ctrflow.kernels.triton_forward import pool_kernel
+    card = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
+    )
+    triton.runtime.driver.set_active(card)
+    compiled, run = {}, triton.JITFunction.run
 
-    types = {name: kind for kind, names in TYPES.items() for name in names}
-    for kernel in (pool_kernel, piece_kernel, update_kernel):
-        signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
-        constants = {name: CONSTANTS[name] for name in kernel.arg_names if name not in types}
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]))
+    def only_compile(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = only_compile
+    return compiled
 
 
-def test_every_kernel_compiles_for_hopper(tmp_path):
+def use_everything(samples, length):
+    """Between them, these modules take every optional branch of every kernel."""
+    indices = torch.zeros(samples * length + 1, dtype=torch.int32)[samples % 2 :]
+    offsets = torch.arange(samples + 1, dtype=torch.int32) * length
+    weights = torch.ones(len(indices), requires_grad=True)
+
+    def module(table, *arguments, **options):
+        return TableBatchedEmbedding([table], *arguments, backend="triton", **options)
+
+    module(Table(9, 128))(indices, offsets).sum().backward()
+    module(Table(9, 3, "none"), "adagrad", dtype=torch.bfloat16)(indices, offsets).sum().backward()
+    tbe = module(Table(9, 600, "mean"), "adam", weight_decay=0.1, dtype=torch.float16, deferred=True)
+    tbe(indices, offsets, weights).sum().backward()
+    tbe.step()
+    tbe.quantize()(indices.long(), offsets.long())
+
+
+def main(target):
+    compiled = compile_instead_of_launching(target)
+    rounds = []
+    for samples, length in [(64, 2), (1, 1), (1001, 17), (4096, 1)]:
+        use_everything(samples, length)
+        rounds.append(Counter(kernel.name for kernel in compiled.values() if len(kernel.kernel) > 1000))
+    print(json.dumps(rounds))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_and_no_batch_size_compiles_it_again(target, tmp_path):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    code = f"from {__name__} import compile_all; compile_all()"
+    code = f"from {__name__} import main; main({target!r})"
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [int(size) > 1000 for size in done.stdout.split()] == [True] * 3
+    first, *later = json.loads(done.stdout)
+    source = "".join(path.read_text() for path in Path(ctrflow.kernels.__file__).parent.glob("*.py"))
+    assert len(first) == source.count("_kernel(")
+    assert later == [first] * 3

@@ -1,0 +1,152 @@
+"""What trainable and quantised tables share: buffers, argument checks and the forward call."""
+
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Literal, Self, get_args
+
+import torch
+from torch import Tensor, nn
+
+from ctrflow.kernels import faults, operators
+from ctrflow.kernels.layout import Layout
+from ctrflow.kernels.plan import open_plan, plan_size
+from ctrflow.kernels.records import Batch, Store
+
+Backend = Literal["triton", "torch"]
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FORMAT = 1  # of the state_dict
+MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
+
+
+class Lookup(nn.Module):
+    """Each field of `Store` is a buffer, with an underscore before its name."""
+
+    _weight: Tensor
+    _fault: Tensor
+    _format: Tensor
+
+    def __init__(
+        self, layout: Layout, store: Store, output_dtype: torch.dtype, backend: Backend | None
+    ) -> None:
+        super().__init__()
+        if backend not in (None, *get_args(Backend)):
+            raise ValueError(f"The backend is one of {get_args(Backend)}, not {backend!r}.")
+        if output_dtype not in FLOATS:
+            raise ValueError(f"The output_dtype is one of {FLOATS}, not {output_dtype}.")
+        self._layout, self._output_dtype, self._backend = layout, output_dtype, backend
+        for name, tensor in store._asdict().items():
+            self.register_buffer(f"_{name}", tensor, persistent=name not in ("tables", "features", "fault"))
+        shapes = [size for table in layout.tables for size in (table.rows, table.dim)]
+        self.register_buffer("_format", store.tables.new_tensor([FORMAT, store.scales is not None, *shapes]))
+        self._number = operators.enrol(self)
+        self._anchor: Tensor | None = None
+        self._deferred = False
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend or ("triton" if self._weight.is_cuda else "torch")
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        """[ids], [features * batch + 1], [ids] -> [batch, sum of dims], or unpooled [ids, widest dim].
+
+        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and feature `f` of sample `b` is bag `f * batch + b`.
+        Ids past the last offset are not read, so one buffer can hold batches of any number of lookups.
+        """
+        layout = self._layout
+        rows = self._check_arguments(indices, offsets, per_sample_weights)
+        learns = self._anchor is not None and torch.is_grad_enabled()
+        weights = None if per_sample_weights is None else per_sample_weights.float()
+        if weights is not None and not learns:
+            weights = weights.detach()
+        size = plan_size(layout, Batch(indices, offsets, weights)) if learns else 0
+        shape = (rows, layout.width, self._output_dtype, size)
+        return operators.look_up(
+            self._anchor, indices, offsets, weights, self._number, *shape, self._deferred
+        )[0]
+
+    def check(self) -> None:
+        """Raise if any batch since the last check had a bad id or offset. This waits for the GPU.
+
+        Such a batch reads nothing outside its tables, and updates no row.
+        """
+        if fault := int(self._fault):
+            self._fault.zero_()
+            raise faults.explain(fault, self._layout)
+
+    def _check_arguments(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
+        """All that can be known without reading a value. Returns the rows of the output."""
+        for name, tensor in (("indices", indices), ("offsets", offsets)):
+            if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"{name} must be 1-D int32 or int64, not {tensor.dim()}-D {tensor.dtype}.")
+        if weights is not None and (weights.shape != indices.shape or not weights.is_floating_point()):
+            raise TypeError(
+                f"per_sample_weights must be floats of the shape of indices, {tuple(indices.shape)}, "
+                f"not {weights.dtype} of {tuple(weights.shape)}."
+            )
+        for name, given in (("indices", indices), ("offsets", offsets), ("per_sample_weights", weights)):
+            if given is not None and given.device != self._weight.device:
+                raise ValueError(
+                    f"{name} are on {given.device}, but the tables are on {self._weight.device}."
+                )
+        layout, count, bags = self._layout, indices.shape[0], offsets.shape[0] - 1
+        features = len(layout.features)
+        if bags < 0 or bags % features:
+            raise ValueError(f"{features} features need {features} * batch + 1 offsets, not {bags + 1}.")
+        if bags == 0 and count > 0:
+            raise ValueError(f"One offset makes a batch of no samples, but there are {count} indices.")
+        rows = bags // features if layout.pooled else count
+        if count > MAX_COUNT or rows * (layout.width // layout.unit) > MAX_COUNT or bags > MAX_COUNT:
+            raise ValueError(
+                f"A batch of {count:,} ids, with an output of {rows:,} rows, is too large. Split it."
+            )
+        return rows
+
+    def _store(self) -> Store:
+        return Store(*(self._buffers[f"_{name}"] for name in Store._fields))  # type: ignore[arg-type]
+
+    def _implementation(self) -> ModuleType:
+        """Imported on first use, since a CPU machine need not have Triton."""
+        return import_module(f"ctrflow.kernels.{self.backend}_backend")
+
+    def _fill(self, batch: Batch, out: Tensor, buffer: Tensor) -> None:
+        if len(batch.offsets) > 1:
+            plan = open_plan(self._layout, batch, buffer) if len(buffer) else None
+            with torch.cuda.device_of(out):
+                self._implementation().forward(self._layout, self._store(), batch, out, plan)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a model to another device, but not to another dtype: each buffer has the one it needs."""
+
+        def move(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        super()._apply(move, recurse)
+        if self._anchor is not None:
+            self._anchor = torch.empty(0, dtype=torch.float32, device=self._weight.device, requires_grad=True)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has tables of its own."""
+        super().__setstate__(state)
+        self._number = operators.enrol(self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Flat buffers of one size may hold different tables, which torch would copy without a word."""
+        ours = self._format.tolist()
+        theirs = state_dict[f"{prefix}_format"].tolist() if f"{prefix}_format" in state_dict else ours
+        if theirs[0] != FORMAT:
+            raise ValueError(f"These tables were saved in format {theirs[0]}, not {FORMAT}. Upgrade ctrflow.")
+        if theirs != ours:
+            raise ValueError(f"The state has {_describe(theirs)}, but this module has {_describe(ours)}.")
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def extra_repr(self) -> str:
+        return f"{len(self._layout.tables)} tables, {self._layout.rows:,} rows, {self._weight.dtype}"
+
+
+def _describe(stored: list[int]) -> str:
+    return (
+        f"{'int8' if stored[1] else 'float'} tables of {list(zip(stored[2::2], stored[3::2], strict=True))}"
+    )

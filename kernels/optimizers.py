@@ -1,0 +1,56 @@
+"""Each optimiser's state, and its rule in torch. `triton_update.update` has the same rules in Triton."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+
+
+class Settings(NamedTuple):
+    """`Store.settings`, read to the host."""
+
+    lr: float
+    eps: float
+    beta1: float
+    beta2: float
+    weight_decay: float
+    steps: float
+    log_decay: float
+
+
+class Rule(NamedTuple):
+    # (settings, [n, dim] gradients, *the rows' state) -> what to take from the rows. It works in place.
+    step: Callable[..., Tensor]
+    moments: bool = False
+    squares: Literal["row", "element"] | None = None
+
+
+def _sgd(settings: Settings, grad: Tensor) -> Tensor:
+    return grad.mul_(settings.lr)
+
+
+def _adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
+    squares.addcmul_(grad, grad)
+    return grad.mul_(settings.lr).div_(squares.sqrt().add_(settings.eps))
+
+
+def _rowwise_adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
+    squares += grad.square().mean(1, keepdim=True)
+    return grad.mul_(settings.lr / (squares.sqrt() + settings.eps))
+
+
+def _adam(settings: Settings, grad: Tensor, moments: Tensor, squares: Tensor) -> Tensor:
+    moments.lerp_(grad, 1 - settings.beta1)
+    squares.lerp_(grad.square_(), 1 - settings.beta2)
+    spread = (squares / (1 - settings.beta2**settings.steps)).sqrt_().add_(settings.eps)
+    return (moments * (settings.lr / (1 - settings.beta1**settings.steps))).div_(spread)
+
+
+RULES = {
+    "sgd": Rule(_sgd),
+    "adagrad": Rule(_adagrad, squares="element"),
+    "rowwise_adagrad": Rule(_rowwise_adagrad, squares="row"),
+    "adam": Rule(_adam, moments=True, squares="element"),
+}

@@ -1,0 +1,62 @@
+"""What the modules hand to a back end. Kernels take these tuples whole, and compile out what is None."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ctrflow.kernels.layout import Layout
+
+# The places in `Store.settings`. They live on the device so that a captured graph sees them change.
+LR, EPS, BETA1, BETA2, WEIGHT_DECAY, STEPS, LOG_DECAY = range(7)
+LEAST_LEFT = 1e-12  # of a row after one step's decay, should lr be raised past 1 / weight_decay
+
+
+class Store(NamedTuple):
+    """A module's buffers."""
+
+    tables: Tensor  # Layout.table_lines()
+    features: Tensor  # Layout.feature_lines()
+    fault: Tensor  # [1] int64: the highest fault code since the last check
+    weight: Tensor  # [elements]
+    settings: Tensor  # [7] float64
+    scales: Tensor | None = None  # [rows, 2] float32, for int8 rows: a value is `code * scale + lowest`
+    # [rows] float32, with weight decay. LOG_DECAY is the log of all decay so far, and this is what it was
+    # when the row was last written. The row's true value is `weight * exp(LOG_DECAY - stamp)`.
+    stamps: Tensor | None = None
+    moments: Tensor | None = None  # [elements] float32: the running mean of gradients
+    squares: Tensor | None = None  # [elements] or [rows] float32: the sum or running mean of their squares
+
+
+class Batch(NamedTuple):
+    indices: Tensor
+    offsets: Tensor
+    weights: Tensor | None  # float32, one for each id
+
+
+class RowGradients(NamedTuple):
+    """Gradients summed by row, in slots. How many slots there are does not depend on the ids' values."""
+
+    keys: Tensor  # [slots] int64: table * 2**32 + row, or -1 for a slot that is not used
+    values: Tensor  # [slots, widest dim] float32
+
+
+class Kept(NamedTuple):
+    """What a deferred backward leaves: RowGradients, but with nothing written in the sums of unused slots."""
+
+    keys: Tensor
+    sums: Tensor
+    squares: Tensor  # [slots] float32: each row's squared norm, and 0 in unused slots
+
+
+def new_store(layout: Layout, weight: Tensor, settings: Sequence[float] = (0,) * 7) -> Store:
+    tables, features = layout.table_lines().to(weight.device), layout.feature_lines().to(weight.device)
+    return Store(
+        tables, features, tables.new_zeros(1), weight, tables.new_tensor(settings, dtype=torch.float64)
+    )
+
+
+def counts_steps(store: Store) -> bool:
+    """Only Adam, weight decay and stochastic rounding read STEPS or LOG_DECAY. Others save the launch."""
+    return store.moments is not None or store.stamps is not None or store.weight.element_size() == 2

@@ -1,0 +1,103 @@
+"""Both back ends against float64. Triton runs compiled on a GPU, and in its interpreter elsewhere."""
+
+import numpy as np
+import pytest
+import torch
+
+from ctrflow.kernels import Table
+from tests.kernels.cases import OPTIMIZERS, assert_close, assert_follows, backward_both, draw, flatten, pair
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_modules_and_batches(seed, place):
+    rng = np.random.default_rng(seed)
+    poolings = ["none"] if seed % 5 == 0 else ["sum", "sum", "mean"]
+    tables = [
+        Table(
+            rng.choice([1, 3, 63, 64, 1000, 5000]),
+            rng.choice([1, 3, 8, 16, 16, 33, 128]),
+            rng.choice(poolings),
+        )
+        for _ in range(rng.integers(1, 4))
+    ]
+    features = rng.permutation(
+        [*range(len(tables)), *rng.integers(len(tables), size=rng.integers(3))]
+    ).tolist()
+    deferred, weighted, padded = (bool(flag) for flag in rng.random(3) < 0.35)
+    options = {"features": features, "weight_decay": rng.choice([0, 0.5]), "deferred": deferred}
+    tbe, reference = pair(tables, OPTIMIZERS[seed % 4], place, **options)
+    dtype = [torch.int32, torch.int64][rng.integers(2)]
+    for _ in range(2):
+        shape = [(70, 1), (40, 6), (5, 70), (1, 3)][rng.integers(4)]
+        indices, offsets = draw(rng, [tables[t] for t in features], *shape, place["device"], dtype, skew=3)
+        if padded:
+            indices = torch.cat([indices, indices.new_full((rng.integers(200),), -7)])
+        backward_both(tbe, reference, indices, offsets, weighted)
+        if deferred:
+            assert_close(tbe.grad_norm(), reference.grad_norm())
+            tbe.step()
+        reference.step()
+    assert_close(tbe.weights(), reference.weights)
+
+
+@pytest.mark.parametrize("dim", [8, 200])
+@pytest.mark.parametrize(
+    ("before", "run", "after"),
+    [(0, 63, 3), (0, 64, 3), (0, 128, 0), (1, 64, 3), (63, 65, 3), (31, 2, 0), (5, 700, 3), (0, 2048, 0)],
+)
+def test_runs_of_one_row_around_the_ends_of_chunks_and_tiles(before, run, after, dim, place):
+    """The second table starts with the row on which the first ends, and the two must not be summed."""
+    ids = [0] * before + [1] * run + [2] * after
+    bags = [[ids[start::4] for start in range(4)], [[ids[-1]], [], [3], [ids[-1]]]]
+    tbe, reference = pair([Table(4, dim), Table(4, dim)], "rowwise_adagrad", place)
+    assert_follows(tbe, reference, [flatten(bags, place["device"])], tolerance=2e-4)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_empty_repeated_and_long_bags(optimizer, place):
+    tables = [Table(5, 4, "mean"), Table(5, 4, "sum"), Table(5, 2, "mean")]
+    mixed = [[1], [], [2, 2], [0, 1, 2, 3, 4] * 30]
+    batches = [[mixed, mixed, [[]] * 4], [[[], []]] * 3, [mixed] * 3]
+    tbe, reference = pair(tables, optimizer, place, weight_decay=0.1)
+    assert_follows(tbe, reference, [flatten(bags, place["device"]) for bags in batches])
+
+
+@pytest.mark.parametrize("dim", [600, 4096])
+def test_rows_wider_than_a_warp(dim, place):
+    tbe, reference = pair([Table(3, dim)], "rowwise_adagrad", place, weight_decay=0.1)
+    assert_follows(tbe, reference, [flatten([[[0, 2], [2] * 40]], place["device"])] * 2)
+
+
+def test_ids_of_many_digits(place):
+    rows = 2**22 + 5
+    tbe, reference = pair([Table(rows, 1), Table(9, 1)], "sgd", place)
+    ids = [rows - 1, 0, 2**22, 2**11, 2**22 - 1, rows - 1, 2**16, 0, 2**22]
+    assert_follows(tbe, reference, [flatten([[ids, ids], [[8], []]], place["device"])])
+
+
+def test_decay_reaches_rows_that_are_seldom_or_never_read(place):
+    tbe, reference = pair([Table(4, 4)], "adagrad", place, weight_decay=0.3)
+    for step, row in enumerate([0, 1, 1, 1, 0, 2]):
+        tbe.lr = reference.lr = 0.5 / (step + 1)
+        backward_both(tbe, reference, *flatten([[[row]]], place["device"]))
+        reference.step()
+        if step == 2:
+            assert_close(tbe.weights(), reference.weights)
+    assert_close(tbe.weights(), reference.weights)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW"])
+def test_the_reference_steps_as_torch_does_when_every_row_is_read(name):
+    decay = 0.0 if name == "Adagrad" else 0.2  # torch's Adagrad adds its decay to the gradient
+    _, reference = pair([Table(2, 3)], name.lower().rstrip("w"), {}, weight_decay=decay)
+    weight = reference.weights[0].detach().clone().requires_grad_()
+    optimizer = getattr(torch.optim, name)(
+        [weight], 0.1, weight_decay=decay, **({} if name == "SGD" else {"eps": 1e-2})
+    )
+    for _ in range(4):
+        reference(*flatten([[[0], [1]]], "cpu")).sin().sum().backward()
+        reference.step()
+        optimizer.zero_grad()
+        weight.sin().sum().backward()
+        optimizer.step()
+    assert_close(reference.weights[0], weight, 1e-12)
