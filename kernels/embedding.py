@@ -127,7 +127,7 @@ class TableBatchedEmbedding(Lookup):
 
     def grad_norm(self) -> Tensor:
         """The 2-norm of the waiting gradients, as if they were dense. A scalar on the device."""
-        return self._pending.merged(self._layout.rows).squares.sum().sqrt()
+        return self._pending.merged(self._store(), self._layout.rows).squares.sum().sqrt()
 
     def step(self, scale: float | Tensor = 1.0, skip: bool | Tensor = False) -> Tensor:
         """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
@@ -136,14 +136,14 @@ class TableBatchedEmbedding(Lookup):
         """
         scale, skip = self._scalar(scale, torch.float32), self._scalar(skip, torch.bool)
         skip = skip | ~(self.grad_norm() * scale).isfinite()
-        kept, self._pending = self._pending.merged(self._layout.rows), gradients.Pending()
+        kept, self._pending = self._pending.merged(self._store(), self._layout.rows), gradients.Pending()
         with torch.cuda.device_of(self._weight):
             self._implementation().apply(self._layout, self._store(), self._optimizer, kept, scale, skip)
         return skip
 
     def take_gradients(self) -> RowGradients:
         """Hand over the waiting gradients, in as many slots as there were indices, or rows if those are fewer."""
-        kept, self._pending = self._pending.merged(self._layout.rows, compact=True), gradients.Pending()
+        kept, self._pending = self._pending.merged(self._store(), self._layout.rows, compact=True), gradients.Pending()
         return RowGradients(kept.keys, kept.sums)
 
     def add_gradients(self, keys: Tensor, values: Tensor) -> None:

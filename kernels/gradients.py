@@ -19,11 +19,10 @@ def accept(store: Store, gradients: RowGradients) -> Kept:
     )
     fault = torch.cat([codes, codes.new_zeros(1)]).max()
     store.fault.clamp_(min=fault)
-    values = torch.where(torch.arange(values.shape[1], device=keys.device) < lines[:, 1:2], values, 0)
-    return merge([Kept(torch.where(fault == 0, keys, -1), values, values[:, 0])], len(keys))
+    return merge(store, [Kept(torch.where(fault == 0, keys, -1), values, values[:, 0])], len(keys))
 
 
-def merge(parts: list[Kept], slots: int) -> Kept:
+def merge(store: Store, parts: list[Kept], slots: int) -> Kept:
     """Sum the gradients of equal keys, in a fixed order, into `slots` slots. Used ones come first, by key."""
     keys, values = torch.cat([part.keys for part in parts]), torch.cat([part.sums for part in parts])
     if not (len(keys) and slots):
@@ -35,6 +34,8 @@ def merge(parts: list[Kept], slots: int) -> Kept:
     bounds = torch.searchsorted(slot, torch.arange(slots + 1, device=keys.device))
     sums = torch.segment_reduce(values[order], "sum", offsets=bounds, unsafe=True)
     distinct = torch.where(bounds.diff() > 0, keys[bounds[:-1].clamp(max=len(keys) - 1)], -1)
+    dims = store.tables[distinct.clamp(min=0) >> 32, 1:2]
+    sums.masked_fill_(torch.arange(sums.shape[1], device=keys.device) >= dims, 0)
     return Kept(distinct, sums, sums.square().sum(1))
 
 
@@ -49,14 +50,14 @@ class Pending:
         self.parts.append(kept)
         self.lookups += lookups
 
-    def merged(self, rows: int, *, compact: bool = False) -> Kept:
+    def merged(self, store: Store, rows: int, *, compact: bool = False) -> Kept:
         """One backward's gradients are summed already, and are used where they lie unless `compact`."""
         if not self.parts:
             raise RuntimeError(
                 "No gradients are waiting. Call backward first, on a module with deferred=True."
             )
         if compact or len(self.parts) > 1:
-            self.parts = [merge(self.parts, min(self.lookups, rows))]
+            self.parts = [merge(store, self.parts, min(self.lookups, rows))]
         return self.parts[0]
 
 

@@ -43,7 +43,7 @@ class RowGradients(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What a deferred backward leaves: RowGradients, but with nothing written in the sums of unused slots."""
+    """What a deferred backward leaves: RowGradients, but with sums unwritten in unused slots, and past a row's dim."""
 
     keys: Tensor
     sums: Tensor

@@ -27,7 +27,7 @@ def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan 
     if plan is None:
         return look_up(layout, store, batch, out, None)
     plan.fault.zero_()
-    scratch = triton_sort.scratch(layout, plan)  # made and freed on this stream, which outlasts the other
+    scratch = triton_sort.new_scratch(layout, plan)  # made and freed on this stream, which outlasts the other
     if not out.is_cuda or triton_tiles.SIDE is None:
         triton_sort.sort(layout, store, batch, plan, scratch)
         return look_up(layout, store, batch, out, plan.fault)

@@ -139,6 +139,41 @@ def sum_kernel(
         tl.store(head + tl.where(last == before, 0, MAX_DIM), carry, column < table.dim)
 
 
+@triton.jit
+def _sum_heads(
+    plan: Plan, heads: tl.tensor, exists: tl.tensor, row: tl.tensor, first: tl.tensor, near: tl.tensor, stop: tl.tensor, chunk: int, MAX_DIM: tl.constexpr, FOLD: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """The sum of `row`'s heads: those of `near` chunks from `first`, and then that of every FOLD-th chunk."""
+    nth = tl.arange(0, ROWS)[:, None]
+    later = first + nth + tl.maximum(nth - near, 0) * (FOLD - 1)
+    same = _row_at(plan, later * chunk, later * chunk < stop) == row
+    total = tl.zeros(heads.shape, tl.float32)
+    while tl.max(same.to(tl.int32)) > 0:
+        found = tl.load(heads + 2 * later * MAX_DIM, same & exists, other=0.0)
+        nth += ROWS
+        later = first + nth + tl.maximum(nth - near, 0) * (FOLD - 1)
+        same = _row_at(plan, later * chunk, later * chunk < stop) == row
+        total += tl.sum(found, 0, keep_dims=True)
+    return total
+
+
+@triton.jit(do_not_specialize=["chunk"])
+def fold_kernel(
+    store: Store, plan: Plan, edges: tl.tensor, chunk: int, MAX_DIM: tl.constexpr, TILE: tl.constexpr, FOLD: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr
+) -> None:
+    """One program owns FOLD chunks. If a run comes into them from before, it sums that run's heads into the first.
+
+    So the run of a very popular id is not left to one program.
+    """
+    first = tl.program_id(0).to(tl.int64) * FOLD
+    number, row, stop = _chunk(plan, first * chunk, TILE)
+    if (number >= 0) & (row == _row_at(plan, first * chunk, True)):
+        column = tl.arange(0, WIDTH)[None, :]
+        exists, stop = column < table_line(store, number, ALIGN).dim, tl.minimum(stop, (first + FOLD) * chunk)
+        total = _sum_heads(plan, edges + column, exists, row, first, FOLD, stop, chunk, MAX_DIM, FOLD, ROWS)
+        tl.store(edges + 2 * first * MAX_DIM + column, total, exists)
+
+
 @triton.jit(do_not_specialize=["chunk"])
 def edge_kernel(
     store: Store,
@@ -148,6 +183,7 @@ def edge_kernel(
     chunk: int,
     MAX_DIM: tl.constexpr,
     TILE: tl.constexpr,
+    FOLD: tl.constexpr,
     RULE: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -163,17 +199,12 @@ def edge_kernel(
     if row != _row_at(plan, end, end < stop):
         return
     table = table_line(store, number, ALIGN)
-    later, column = program + 1 + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    same = _row_at(plan, later * chunk, later * chunk < stop) == row
+    column, near = tl.arange(0, WIDTH)[None, :], (FOLD - 1 - program % FOLD).to(tl.int32)
     total = tl.load(edges + (2 * program + 1) * MAX_DIM + column, column < table.dim, other=0.0)
     rows, live = tl.full([1, 1], row, tl.int32), tl.full([1, 1], True, tl.int1)
     if kept is None:
         fetched = fetch(store, table, rows, live, RULE, WIDTH)
-    while tl.max(same.to(tl.int32)) > 0:
-        heads = tl.load(edges + 2 * later * MAX_DIM + column, same & (column < table.dim), other=0.0)
-        later += ROWS
-        same = _row_at(plan, later * chunk, later * chunk < stop) == row
-        total += tl.sum(heads, 0, keep_dims=True)
+    total += _sum_heads(plan, edges + column, column < table.dim, row, program + 1, near, stop, chunk, MAX_DIM, FOLD, ROWS)
     if kept is None:
         update(store, read_rates(store), table, rows, live, fetched, total, RULE)
     else:
@@ -223,21 +254,21 @@ def backward(
     if rule:
         tick(store, plan.fault)
     else:
-        # A group writes only as many columns as its tile has.
-        allocate = grad.new_empty if len(tiles.groups(layout)) == 1 else grad.new_zeros
-        values = allocate(slots, layout.max_dim, dtype=torch.float32)
+        values = grad.new_empty(slots, layout.max_dim, dtype=torch.float32)
         kept = Kept(torch.full_like(plan.entries, -1), values, values.new_zeros(slots))
     shapes = [(group, group.tile(tiles.SUM_ELEMENTS)) for group in tiles.groups(layout)]
     # A small batch is cut finely, so that it still fills the GPU.
     chunk = min(triton.next_power_of_2(slots // tiles.PROGRAMS + 1), tiles.MAX_CHUNK)
     chunk = max(chunk, 16, *(tile.rows for _, tile in shapes))
     edges = grad.new_empty(slots // chunk, 2, layout.max_dim, dtype=torch.float32)
-    grid, shared = (len(edges),), {"MAX_DIM": layout.max_dim, "TILE": tile_size(plan), "RULE": rule}
+    grid, shared = (len(edges),), {"MAX_DIM": layout.max_dim, "TILE": tile_size(plan)}
     for group, tile in shapes:
         sum_kernel[grid](
             store, plan, kept, edges, grad, batch.weights, chunk, group.narrowest, group.widest,
-            UNIT=layout.unit, **shared, **tile.arguments(), **({"maxnreg": tiles.MAXNREG} if tiles.MAXNREG else {})
+            UNIT=layout.unit, RULE=rule, **shared, **tile.arguments(), **({"maxnreg": tiles.MAXNREG} if tiles.MAXNREG else {})
         )  # fmt: skip
     tile = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS)
-    edge_kernel[grid](store, plan, kept, edges, chunk, **shared, **tile.arguments())
+    shared |= {"FOLD": tiles.FOLD, **tile.arguments()}
+    fold_kernel[(triton.cdiv(len(edges), tiles.FOLD),)](store, plan, edges, chunk, **shared)
+    edge_kernel[grid](store, plan, kept, edges, chunk, RULE=rule, **shared)
     return kept

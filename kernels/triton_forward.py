@@ -50,7 +50,7 @@ def _look_up(
 
 
 @triton.jit(
-    do_not_specialize=["samples", "count", "span", "first", "features", "interleave"],
+    do_not_specialize=["samples", "count", "span", "first"],
     do_not_specialize_on_alignment=["indices", "offsets", "weights"],
 )
 def pool_kernel(
@@ -65,8 +65,6 @@ def pool_kernel(
     width: int,
     span: int,
     first: int,
-    features: int,
-    interleave: int,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
@@ -77,10 +75,8 @@ def pool_kernel(
     from each bag, or ROWS ids from one bag, whichever needs fewer turns. The next turn's ids are loaded
     while this turn's rows arrive.
     """
-    program, blocks = tl.program_id(0), tl.num_programs(0) // features
-    place = tl.where(interleave != 0, program % features, program // blocks)
-    first_sample = tl.where(interleave != 0, program // features, program % blocks) * span
-    feature, table_number, first_column, is_mean = feature_line(store, first + place)
+    first_sample = tl.program_id(0) * span
+    feature, table_number, first_column, is_mean = feature_line(store, first + tl.program_id(1))
     table = table_line(store, table_number, ALIGN)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     bags = tl.minimum(span, samples - first_sample)
@@ -89,6 +85,7 @@ def pool_kernel(
     target = out + first_sample * stride + aligned(first_column, ALIGN) + column
 
     starts, lengths, broken = _bags(offsets, first_bag + lane, lane < bags, count)
+    _report(store, batch_fault, BAD_OFFSETS, broken)
     longest, bad = tl.max(lengths), -1
     if longest <= tl.sum(tl.cdiv(lengths, ROWS)):
         totals = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -114,7 +111,6 @@ def pool_kernel(
             if is_mean:
                 total *= 1.0 / tl.maximum(length, 1)
             tl.store(target + bag * stride, total, column < table.dim)
-    _report(store, batch_fault, BAD_OFFSETS, broken)
     _report(store, batch_fault, feature + 1, tl.full([1], bad, tl.int32))
 
 
@@ -172,8 +168,6 @@ def look_up(layout: Layout, store: Store, batch: Batch, out: Tensor, batch_fault
     for group in tiles.groups(layout):
         tile = group.tile(tiles.POOL_ELEMENTS)
         # Long bags are shared out more finely, down to one for each program.
-        turns = min(tiles.SPAN_TURNS, max(count / tile.rows / tiles.PROGRAMS, 1))
-        span = min(max(int(tile.rows * turns / length), 1), tile.rows)
-        interleave = int(length < 2) * tiles.INTERLEAVE
-        grid = (triton.cdiv(samples, span) * group.count,)
-        pool_kernel[grid](*shared, span, group.first, group.count, interleave, **tile.arguments())
+        lookups = min(max(count / tiles.PROGRAMS, tile.rows), tiles.SPAN_LOOKUPS)
+        span = min(triton.next_power_of_2(int(lookups / length) + 1), tile.rows) if lookups > length else 1
+        pool_kernel[triton.cdiv(samples, span), group.count](*shared, span, group.first, **tile.arguments())

@@ -8,20 +8,20 @@ from triton import next_power_of_2
 
 from ctrflow.kernels.layout import Layout
 
-POOL_ELEMENTS = 1024  # of table rows, in flight in one warp of the forward kernel
+POOL_ELEMENTS = 512  # of table rows, in flight in one warp of the forward kernel
 SUM_ELEMENTS = 512  # of gradient rows, in one warp of the backward kernel, which holds table rows as well
-EDGE_ELEMENTS = 2048
+EDGE_ELEMENTS = 1024
 MAX_TILE_ROWS = 32
 SORT_WARPS = 4
 MAX_DIGIT_BITS = 11
 MAX_CHUNK = 128  # sorted lookups that one program sums
 PROGRAMS = 8192  # enough to fill a large GPU twice over
 SCAN = (64, 32, 4)
-INTERLEAVE = 1
-SPAN_TURNS = 8
-RATIO = 4
-STAGES = 1
-MAXNREG = None
+SPAN_LOOKUPS = 64
+FOLD = 32
+RATIO = 8
+MAXNREG = SORTREG = None
+MOVE_WARPS = 8
 SIDE = -1
 
 

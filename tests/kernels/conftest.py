@@ -19,6 +19,7 @@ def on_triton(monkeypatch):
     monkeypatch.setattr(triton_tiles, "MAX_DIGIT_BITS", 6)
     monkeypatch.setattr(triton_tiles, "PROGRAMS", 8)
     monkeypatch.setattr(triton_tiles, "MAX_CHUNK", 64)
+    monkeypatch.setattr(triton_tiles, "FOLD", 4)
     return {"backend": "triton", "device": "cpu"}
 
 

@@ -62,12 +62,13 @@ def test_one_captured_graph_serves_any_lookups_and_learning_rate(deferred):
         out = step(captured)
     for seed, longest in enumerate([50, 1, 0, 20]):
         ids, bounds = draw(np.random.default_rng(seed), TABLES[1:], 500, longest, "cuda", skew=3)
-        indices[: len(ids)], offsets[:], before = ids, bounds, snapshot(captured)["_weight"]
+        indices[: len(ids)], offsets[:], before = ids, bounds, [w.clone() for w in captured.weights()]
+        eager.weights()  # flushes its decay too
         lr.fill_(0.1 * (seed != 1))
         graph.replay()
         assert_same(out, step(eager))
         assert_same(snapshot(captured), snapshot(eager))
-        assert torch.equal(snapshot(captured)["_weight"], before) == (seed in (1, 2))
+        assert all(map(torch.equal, copy.deepcopy(captured).weights(), before)) == (seed == 1)
     indices[0] = -1
     graph.replay()
     with pytest.raises(IndexError, match=r"indices\[0\]"):
