@@ -143,7 +143,10 @@ class TableBatchedEmbedding(Lookup):
 
     def take_gradients(self) -> RowGradients:
         """Hand over the waiting gradients, in as many slots as there were indices, or rows if those are fewer."""
-        kept, self._pending = self._pending.merged(self._store(), self._layout.rows, compact=True), gradients.Pending()
+        kept, self._pending = (
+            self._pending.merged(self._store(), self._layout.rows, compact=True),
+            gradients.Pending(),
+        )
         return RowGradients(kept.keys, kept.sums)
 
     def add_gradients(self, keys: Tensor, values: Tensor) -> None:

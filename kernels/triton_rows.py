@@ -25,9 +25,11 @@ def aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def table_line(store: Store, table: tl.tensor, ALIGN: tl.constexpr) -> TableLine:
+def table_line(store: Store, table: tl.tensor, ALIGN: tl.constexpr, DIM: tl.constexpr) -> TableLine:
     at = store.tables + table * 4
     rows, dim = tl.load(at).to(tl.int32), tl.load(at + 1).to(tl.int32)
+    if DIM > 0:
+        dim = tl.full(dim.shape, DIM, tl.int32)
     return TableLine(rows, aligned(dim, ALIGN), aligned(tl.load(at + 2), ALIGN), tl.load(at + 3))
 
 

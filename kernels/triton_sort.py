@@ -16,13 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels import triton_tiles as tiles
-from ctrflow.kernels.layout import MAX_ROWS, Layout
+from ctrflow.kernels.layout import Layout
 from ctrflow.kernels.plan import Plan, tile_size
 from ctrflow.kernels.records import Batch, Store
+from ctrflow.kernels.triton_entries import NO_ROW
 from ctrflow.kernels.triton_network import sort_keys
 from ctrflow.kernels.triton_rows import feature_line, table_line
-
-NO_ROW = tl.constexpr(MAX_ROWS)
 
 
 class Scratch(NamedTuple):
@@ -33,7 +32,7 @@ class Scratch(NamedTuple):
 @triton.jit
 def _passes(store: Store, table: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """The digits needed to tell all of a table's ids, and NO_ROW, apart. A spare tile's table needs none."""
-    rows, passes = table_line(store, tl.maximum(table, 0), 1).rows, 1
+    rows, passes = table_line(store, tl.maximum(table, 0), 1, 0).rows, 1
     for shift in tl.static_range(BITS, 31, BITS):
         passes += (rows >> shift > 0).to(tl.int32)
     return tl.where(table >= 0, passes, 0)
@@ -46,12 +45,21 @@ def _buffer(plan: Plan, scratch: Scratch, passes_left: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _order(entries: tl.tensor, bins: tl.tensor, turn: int, TILE: tl.constexpr, BITS: tl.constexpr, WARPS: tl.constexpr) -> None:
+def _order(
+    entries: tl.tensor,
+    bins: tl.tensor,
+    turn: int,
+    TILE: tl.constexpr,
+    BITS: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
     """Order a tile by one digit, in place. A digit's bin gets where it starts and stops, as two int16."""
     nth = tl.arange(0, TILE)
     tl.store(bins + tl.arange(0, 1 << BITS)[None, :], 0)  # in the shape of `nth`, it would change its layout
     rows = tl.load(entries.to(tl.pointer_type(tl.int32)) + 2 * nth + 1)
-    keys, next_keys = sort_keys(((rows >> (turn * BITS)) & ((1 << BITS) - 1)).to(tl.uint32) * TILE + nth, WARPS)
+    keys, next_keys = sort_keys(
+        ((rows >> (turn * BITS)) & ((1 << BITS) - 1)).to(tl.uint32) * TILE + nth, WARPS
+    )
     ordered, digit, following = tl.load(entries + keys % TILE), keys // TILE, next_keys // TILE
     tl.debug_barrier()  # every entry is read, and every bin is zero
     tl.store(entries + nth, ordered)
@@ -61,7 +69,9 @@ def _order(entries: tl.tensor, bins: tl.tensor, turn: int, TILE: tl.constexpr, B
 
 
 @triton.jit
-def _find_bags(offsets: tl.tensor, samples: int, at: tl.tensor, share: tl.tensor, live: tl.tensor) -> tl.tensor:
+def _find_bags(
+    offsets: tl.tensor, samples: int, at: tl.tensor, share: tl.tensor, live: tl.tensor
+) -> tl.tensor:
     """The sample of each lookup. Where a feature's bags are of one length, its `share` of the way tells."""
     sample = tl.where(live, tl.minimum((share * samples).to(tl.int32), samples - 1), 0)
     start, stop = tl.load(offsets + sample, live, other=0), tl.load(offsets + sample + 1, live, other=0)
@@ -79,22 +89,10 @@ def _find_bags(offsets: tl.tensor, samples: int, at: tl.tensor, share: tl.tensor
     do_not_specialize_on_alignment=["indices", "offsets"],
 )
 def expand_kernel(
-    store: Store,
-    plan: Plan,
-    scratch: Scratch,
-    indices: tl.tensor,
-    offsets: tl.tensor,
-    samples: int,
-    count: int,
-    features: int,
-    unit: int,
-    width: int,
-    POOLED: tl.constexpr,
-    FEATURES: tl.constexpr,
-    TILE: tl.constexpr,
-    BITS: tl.constexpr,
-    WARPS: tl.constexpr,
-) -> None:
+    store: Store, plan: Plan, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
+    samples: int, count: int, features: int, unit: int, width: int,
+    POOLED: tl.constexpr, FEATURES: tl.constexpr, WARPS: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr,
+) -> None:  # fmt: skip
     """One program makes one tile of entries from the batch, and orders it by the first digit.
 
     How many lookups a feature has is known on the device alone, so each program works out whose tile it is.
@@ -120,7 +118,7 @@ def expand_kernel(
     live, bounds = nth < size, offsets + feature * samples
     at = tl.load(bounds).to(tl.int32) + nth
     index = tl.load(indices + at, live, other=-1)
-    row = tl.where((index >= 0) & (index < table_line(store, table, 1).rows), index, NO_ROW)
+    row = tl.where((index >= 0) & (index < table_line(store, table, 1, 0).rows), index, NO_ROW)
     factor = tl.full([TILE], 1.0, tl.float32)
     if POOLED:
         sample = _find_bags(bounds, samples, at, (nth + 0.5) / tl.maximum(size, 1), live)
@@ -141,18 +139,37 @@ def expand_kernel(
 
 @triton.jit(do_not_specialize=["turn"])
 def order_kernel(
-    store: Store, plan: Plan, scratch: Scratch, turn: int, TILE: tl.constexpr, BITS: tl.constexpr, WARPS: tl.constexpr
+    store: Store,
+    plan: Plan,
+    scratch: Scratch,
+    turn: int,
+    TILE: tl.constexpr,
+    BITS: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
     """One program orders one tile by a later digit, in registers, if its table's ids have that digit."""
     tile = tl.program_id(0).to(tl.int64)
     left = _passes(store, tl.load(plan.tile_table + tile), BITS) - turn
     if left > 0:
-        _order(_buffer(plan, scratch, left) + tile * TILE, scratch.counts + (tile << BITS), turn, TILE, BITS, WARPS)
+        _order(
+            _buffer(plan, scratch, left) + tile * TILE,
+            scratch.counts + (tile << BITS),
+            turn,
+            TILE,
+            BITS,
+            WARPS,
+        )
 
 
 @triton.jit(do_not_specialize=["turn"])
 def total_kernel(
-    store: Store, plan: Plan, scratch: Scratch, turn: int, BITS: tl.constexpr, TILES: tl.constexpr, BINS: tl.constexpr
+    store: Store,
+    plan: Plan,
+    scratch: Scratch,
+    turn: int,
+    BITS: tl.constexpr,
+    TILES: tl.constexpr,
+    BINS: tl.constexpr,
 ) -> None:
     """One program turns BINS columns of one table's `counts` [tiles, bins] into running totals over tiles."""
     table = tl.program_id(1)
@@ -169,12 +186,14 @@ def total_kernel(
 
 
 @triton.jit(do_not_specialize=["turn"])
-def move_kernel(store: Store, plan: Plan, scratch: Scratch, turn: int, TILE: tl.constexpr, BITS: tl.constexpr) -> None:
+def move_kernel(
+    store: Store, plan: Plan, scratch: Scratch, turn: int, TILE: tl.constexpr, BITS: tl.constexpr
+) -> None:
     """One program moves an ordered tile's entries to their places. Those of one digit stay side by side.
 
     An entry moves past those of other tiles that have a lower digit, or the same digit and an earlier tile.
     """
-    tile = tl.program_id(0).to(tl.int64)
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # the last tiles are still in the cache
     table = tl.load(plan.tile_table + tile)
     left = _passes(store, table, BITS) - turn
     if left > 0:
@@ -206,10 +225,10 @@ def sort(layout: Layout, store: Store, batch: Batch, plan: Plan, scratch: Scratc
     shape = {"TILE": tile_size(plan), "BITS": bits, "num_warps": warps}
     sizes = ((len(batch.offsets) - 1) // features, len(batch.indices), features, layout.unit, layout.width)
     room = max(triton.next_power_of_2(features), 32)
-    R = {"maxnreg": tiles.SORTREG} if tiles.SORTREG else {}
-    expand_kernel[grid](*buffers, batch.indices, batch.offsets, *sizes, layout.pooled, room, WARPS=warps, **shape, **R)
+    expand_kernel[grid](*buffers, batch.indices, batch.offsets, *sizes, layout.pooled, room, warps, **shape)
     for turn in range(passes):
         if turn:
-            order_kernel[grid](*buffers, turn, WARPS=warps, **shape, **R)
-        total_kernel[(1 << bits) // tiles.SCAN[1], len(layout.tables)](*buffers, turn, bits, *tiles.SCAN[:2], num_warps=tiles.SCAN[2])
-        move_kernel[grid](*buffers, turn, **shape | {"num_warps": tiles.MOVE_WARPS})
+            order_kernel[grid](*buffers, turn, WARPS=warps, **shape)
+        columns = ((1 << bits) // tiles.TOTAL_BINS, len(layout.tables))
+        total_kernel[columns](*buffers, turn, bits, tiles.TOTAL_TILES, tiles.TOTAL_BINS, num_warps=1)
+        move_kernel[grid](*buffers, turn, **shape)

@@ -10,7 +10,7 @@ from ctrflow.kernels import records, rounding
 from ctrflow.kernels import triton_tiles as tiles
 from ctrflow.kernels.layout import Layout
 from ctrflow.kernels.records import Kept, Store
-from ctrflow.kernels.triton_rows import LOG_DECAY, TableLine, locate, read_rows, table_line
+from ctrflow.kernels.triton_rows import LOG_DECAY, TableLine, aligned, locate, read_rows, table_line
 
 LR, EPS, STEPS = tl.constexpr(records.LR), tl.constexpr(records.EPS), tl.constexpr(records.STEPS)
 BETA1, BETA2 = tl.constexpr(records.BETA1), tl.constexpr(records.BETA2)
@@ -64,15 +64,9 @@ def fetch(
 
 @triton.jit
 def update(
-    store: Store,
-    rates: Rates,
-    table: TableLine,
-    row: tl.tensor,
-    live: tl.tensor,
-    fetched: "tuple[tl.tensor, ...]",
-    grad: tl.tensor,
-    RULE: tl.constexpr,
-) -> None:
+    store: Store, rates: Rates, table: TableLine, row: tl.tensor, live: tl.tensor,
+    fetched: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr,
+) -> None:  # fmt: skip
     """Step [n, 1] distinct rows by their [n, width] gradients. optimizers.py has the same rules in torch."""
     values, moments, squares = fetched
     element, mask = locate(table, row, live, grad.shape[1])
@@ -137,25 +131,17 @@ def tick_kernel(store: Store, skip: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["slots"])
 def apply_kernel(
-    store: Store,
-    kept: Kept,
-    scale: tl.tensor,
-    skip: tl.tensor,
-    slots: int,
-    width: int,
-    RULE: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ALIGN: tl.constexpr,
-) -> None:
+    store: Store, kept: Kept, scale: tl.tensor, skip: tl.tensor, slots: int, width: int, RULE: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
     """One program steps the rows of ROWS slots of kept gradients. Unused slots cost only their key."""
     slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     key = tl.load(kept.keys + slot, slot < slots, other=-1)
     if (tl.max(key) >= 0) & (tl.load(skip) == 0):
-        table, row, live = table_line(store, tl.maximum(key >> 32, 0), ALIGN), key.to(tl.int32), key >= 0
+        table, row, live = table_line(store, tl.maximum(key >> 32, 0), ALIGN, DIM), key.to(tl.int32), key >= 0
         column = tl.arange(0, WIDTH)[None, :]
         grad = tl.load(
-            kept.sums + slot * (width // ALIGN * ALIGN) + column, live & (column < table.dim), other=0.0
+            kept.sums + slot * aligned(width, ALIGN) + column, live & (column < table.dim), other=0.0
         )
         fetched = fetch(store, table, row, live, RULE, WIDTH)
         update(store, read_rates(store), table, row, live, fetched, grad * tl.load(scale), RULE)
@@ -167,7 +153,7 @@ def tick(store: Store, skip: Tensor) -> None:
 
 
 def apply(layout: Layout, store: Store, rule: str, kept: Kept, scale: Tensor, skip: Tensor) -> None:
-    tile, slots = tiles.whole(layout).tile(tiles.POOL_ELEMENTS), len(kept.keys)
+    tile, slots = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS), len(kept.keys)
     tick(store, skip)
     apply_kernel[(triton.cdiv(slots, tile.rows),)](
         store, kept, scale, skip, slots, layout.max_dim, RULE=rule, **tile.arguments()

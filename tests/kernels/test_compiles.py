@@ -28,6 +28,7 @@ def compile_instead_of_launching(target):
         get_current_target=lambda: GPUTarget(*TARGETS[target]),
     )
     triton.runtime.driver.set_active(card)
+    torch.version.hip = "any" if target.startswith("gfx") else None
     compiled, run = {}, triton.JITFunction.run
 
     def only_compile(function, *arguments, warmup, **options):
