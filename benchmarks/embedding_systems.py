@@ -18,7 +18,7 @@ def ctrflow(workload: Workload, device: str, *, deferred: bool = False) -> Table
     )
 
 
-def fbgemm(workload: Workload, device: str) -> Iterator[tuple[str, torch.nn.Module]]:
+def fbgemm(workload: Workload, device: str) -> Iterator[torch.nn.Module]:
     """Every setting that may be its fastest. Ids are checked, and 16-bit weights get the cheaper rounding."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
@@ -34,10 +34,10 @@ def fbgemm(workload: Workload, device: str) -> Iterator[tuple[str, torch.nn.Modu
         bounds_check_mode=ops.BoundsCheckMode["V2_WARNING" if on_gpu else "WARNING"],
         stochastic_rounding=False,
     )
-    yield "default", module
+    yield module
     if on_gpu and workload.pooling != "none":
-        module.is_experimental = True  # all that its argument use_experimental_tbe does
-        yield "second forward kernel", module
+        module.is_experimental = True  # its second forward kernel; use_experimental_tbe=True sets only this
+        yield module
 
 
 class StockPyTorch(torch.nn.Module):

@@ -65,13 +65,13 @@ class Workload(NamedTuple):
         return ids.masked_fill(torch.rand(count, device=device) < self.hot_share, rows // 2)
 
     def least_bytes(self, batch: Batch, out: Tensor) -> int:
-        """Each distinct row read in forward, then read and written in backward; each id, output and gradient once."""
+        """Distinct rows are read twice and written once. Ids, the output and its gradient move once."""
         sizes = batch.offsets[:: self.samples].diff().tolist()
         distinct = [len(ids.unique()) for ids in batch.indices.split(sizes)]
         row_bytes = (
             sum(n * dim for n, (_, dim) in zip(distinct, self.tables, strict=True)) * self.dtype.itemsize
         )
-        return 3 * row_bytes + 2 * batch.indices.nbytes + 2 * out.nbytes
+        return 3 * row_bytes + batch.indices.nbytes + 2 * out.nbytes
 
 
 def _criteo(cap: int) -> tuple[int, ...]:

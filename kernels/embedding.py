@@ -49,7 +49,7 @@ class TableBatchedEmbedding(Lookup):
         device: torch.device | str | None = None,
         backend: Backend | None = None,
     ) -> None:
-        """`features` names each feature's table. With `deferred`, backward only keeps gradients for `step()`."""
+        """`features` names each feature's table. With `deferred`, backward leaves the step to `step()`."""
         settings = Settings(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
         layout, rule = Layout(tables, features), RULES[optimizer]
@@ -85,16 +85,17 @@ class TableBatchedEmbedding(Lookup):
         if any(bag.mode != owners[id(bag.weight)].mode for bag in bags):
             raise ValueError("Bags that share weights must have the same mode.")
         tables = [Table(*bag.weight.shape, bag.mode) for bag in owners.values()]  # type: ignore[call-arg]
-        like = {"device": bags[0].weight.device, "dtype": bags[0].weight.dtype} if len(bags) else {}
+        if len(bags):
+            options = {"device": bags[0].weight.device, "dtype": bags[0].weight.dtype} | options
         features = [list(owners).index(id(bag.weight)) for bag in bags]
-        module = cls(tables, *arguments, features=features, **like | options)
+        module = cls(tables, *arguments, features=features, **options)
         for weight, bag in zip(module.weights(), owners.values(), strict=True):
             weight.copy_(bag.weight.detach())
         return module
 
     @property
     def lr(self) -> float:
-        """It lives on the device, so a captured graph follows it. Reading waits for the GPU; setting does not."""
+        """It lives on the device, so a captured graph follows it. Only reading it waits for the GPU."""
         return float(self._settings[LR])
 
     @lr.setter
@@ -107,7 +108,7 @@ class TableBatchedEmbedding(Lookup):
             raise ValueError(f"lr must be finite and not negative, but it is {value}.")
 
     def weights(self) -> list[Tensor]:
-        """One writable [rows, dim] view for each table. With weight decay, they are exact until the next step."""
+        """One writable [rows, dim] view for each table. With weight decay, call this again after a step."""
         self.check()
         flush_decay(self._layout, self._store())
         return self._layout.views(self._weight)
@@ -132,7 +133,7 @@ class TableBatchedEmbedding(Lookup):
     def step(self, scale: float | Tensor = 1.0, skip: bool | Tensor = False) -> Tensor:
         """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
 
-        It is skipped if `skip` is true, or if `scale` or any gradient is not finite. Nothing at all changes then.
+        It is skipped, and changes nothing, if `skip` is true or if `scale` or a gradient is not finite.
         """
         scale, skip = self._scalar(scale, torch.float32), self._scalar(skip, torch.bool)
         skip = skip | ~(self.grad_norm() * scale).isfinite()
@@ -142,7 +143,7 @@ class TableBatchedEmbedding(Lookup):
         return skip
 
     def take_gradients(self) -> RowGradients:
-        """Hand over the waiting gradients, in as many slots as there were indices, or rows if those are fewer."""
+        """Hand over the waiting gradients, in a slot for each index, or for each row if those are fewer."""
         kept, self._pending = (
             self._pending.merged(self._store(), self._layout.rows, compact=True),
             gradients.Pending(),
@@ -150,7 +151,7 @@ class TableBatchedEmbedding(Lookup):
         return RowGradients(kept.keys, kept.sums)
 
     def add_gradients(self, keys: Tensor, values: Tensor) -> None:
-        """Add to the waiting gradients, such as what every replica's `take_gradients` gave. Keys may repeat."""
+        """Add to the waiting gradients what `take_gradients` gave, on any replica. Keys may repeat."""
         shape, device = (*keys.shape, self._layout.max_dim), self._weight.device
         if (keys.dim(), keys.dtype, values.shape, keys.device, values.device) != (
             1,

@@ -50,8 +50,8 @@ class Lookup(nn.Module):
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """[ids], [features * batch + 1], [ids] -> [batch, sum of dims], or unpooled [ids, widest dim].
 
-        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and feature `f` of sample `b` is bag `f * batch + b`.
-        Ids past the last offset are not read, so one buffer can hold batches of any number of lookups.
+        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and feature `f` of sample `b` is bag
+        `f * batch + b`. Ids past the last offset are not read, so one buffer can hold any batch that fits.
         """
         layout = self._layout
         rows = self._check_arguments(indices, offsets, per_sample_weights)

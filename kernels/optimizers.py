@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch import Tensor
+from torch.linalg import vector_norm
 
 Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
 
@@ -21,31 +22,31 @@ class Settings(NamedTuple):
 
 
 class Rule(NamedTuple):
-    # (settings, [n, dim] gradients, *the rows' state) -> what to take from the rows. It works in place.
+    # (settings, [n, dim] gradients, *the rows' state) -> what to add to the rows. It works in place.
     step: Callable[..., Tensor]
     moments: bool = False
     squares: Literal["row", "element"] | None = None
 
 
 def _sgd(settings: Settings, grad: Tensor) -> Tensor:
-    return grad.mul_(settings.lr)
+    return grad.mul_(-settings.lr)
 
 
 def _adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
     squares.addcmul_(grad, grad)
-    return grad.mul_(settings.lr).div_(squares.sqrt().add_(settings.eps))
+    return grad.mul_(-settings.lr).div_(squares.sqrt().add_(settings.eps))
 
 
 def _rowwise_adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
-    squares += grad.square().mean(1, keepdim=True)
-    return grad.mul_(settings.lr / (squares.sqrt() + settings.eps))
+    squares += vector_norm(grad, dim=1).square_().div_(grad.shape[1])
+    return grad.mul_((-settings.lr / squares.sqrt().add_(settings.eps))[:, None])
 
 
 def _adam(settings: Settings, grad: Tensor, moments: Tensor, squares: Tensor) -> Tensor:
     moments.lerp_(grad, 1 - settings.beta1)
     squares.lerp_(grad.square_(), 1 - settings.beta2)
     spread = (squares / (1 - settings.beta2**settings.steps)).sqrt_().add_(settings.eps)
-    return (moments * (settings.lr / (1 - settings.beta1**settings.steps))).div_(spread)
+    return (moments * (-settings.lr / (1 - settings.beta1**settings.steps))).div_(spread)
 
 
 RULES = {

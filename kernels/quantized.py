@@ -12,7 +12,7 @@ from ctrflow.kernels.torch_rows import every_row
 
 
 class QuantizedEmbedding(Lookup):
-    """The forward of `TableBatchedEmbedding`, over rows of 256 even steps from their least value to their greatest.
+    """`TableBatchedEmbedding`'s forward, over rows rounded to 256 even levels from least to greatest value.
 
     `TableBatchedEmbedding.quantize` makes one. One built here holds zeros, for `load_state_dict` to fill.
     """

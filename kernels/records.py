@@ -43,7 +43,7 @@ class RowGradients(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """What a deferred backward leaves: RowGradients, but with sums unwritten in unused slots, and past a row's dim."""
+    """What a deferred backward leaves. Its sums are not written in unused slots, or past a row's dim."""
 
     keys: Tensor
     sums: Tensor

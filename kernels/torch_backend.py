@@ -10,7 +10,7 @@ from ctrflow.kernels.faults import BAD_OFFSETS
 from ctrflow.kernels.layout import Block, Layout
 from ctrflow.kernels.plan import Plan
 from ctrflow.kernels.records import Batch, Kept, Store
-from ctrflow.kernels.torch_rows import apply, pieces, read_rows, tick, update
+from ctrflow.kernels.torch_rows import apply, is_plain, pieces, read_rows, tick, update
 
 __all__ = ["apply", "backward", "forward", "weight_gradients"]
 
@@ -22,6 +22,7 @@ class _Bags:
         self.layout, self.offsets = layout, batch.offsets.long()
         self.samples = (len(self.offsets) - 1) // len(layout.features)
         self.bounds: list[int] = self.offsets[:: self.samples].tolist()
+        self.one_hot = self.bounds[-1] == len(self.offsets) - 1 and bool(self.offsets.diff().max() == 1)
 
     def lookups(self, features: range) -> slice:
         return slice(self.bounds[features.start], self.bounds[features.stop])
@@ -48,25 +49,29 @@ class _Bags:
 
 def _offsets_fault(batch: Batch) -> int:
     starts, stops = batch.offsets[:-1], batch.offsets[1:]
+    if starts[0] == 0 and stops[-1] <= len(batch.indices) and not (stops < starts).any():
+        return 0
     broken = (starts < 0) | (stops < starts) | (stops > len(batch.indices))
     broken[0] |= starts[0] != 0
-    return BAD_OFFSETS << 32 | int(broken.nonzero()[-1]) if broken.any() else 0
+    return BAD_OFFSETS << 32 | int(broken.nonzero()[-1])
 
 
 def _find_rows(bags: _Bags, store: Store, batch: Batch) -> tuple[Tensor, Tensor | None, int]:
     """Each lookup's row and factor, and the fault code. A bad id reads row 0 of its table, times zero."""
     lines, sizes = store.tables[list(bags.layout.features)], bags.offsets[:: bags.samples].diff()
     ids, factors, fault = batch.indices[: bags.bounds[-1]], bags.factors(batch.weights), 0
-    bad = (ids < 0) | (ids >= lines[:, 0].repeat_interleave(sizes))
-    if bad.any():
+    features = torch.repeat_interleave(sizes)
+    limits, first_rows = (lines[:, column].contiguous().index_select(0, features) for column in (0, 3))
+    if len(ids) and (ids.min() < 0 or (limits - ids).min() <= 0):
+        bad = (ids < 0) | (ids >= limits)
         place = int(bad.nonzero()[-1])
         fault = sum(bound <= place for bound in bags.bounds) << 32 | place
         ids, factors = torch.where(bad, 0, ids), torch.where(bad, 0, 1.0 if factors is None else factors)
-    return lines[:, 3].repeat_interleave(sizes).add_(ids), factors, fault
+    return first_rows.add_(ids), factors, fault
 
 
 def _pool(store: Store, block: Block, rows: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
-    if store.weight.dtype == torch.float32 and store.stamps is None:
+    if is_plain(store):
         matrix, rows = block.matrix(store.weight), rows - block.first_row
     else:
         distinct, rows = rows.unique(return_inverse=True)
@@ -84,6 +89,28 @@ def _part(tensor: Tensor | None, index: slice | Tensor) -> Tensor | None:
     return None if tensor is None else tensor[index]
 
 
+def _look_up(
+    bags: _Bags, store: Store, block: Block, run: range, rows: Tensor, factors: Tensor | None, out: Tensor
+) -> None:
+    """Fill the output of a run of features, a few at a time so that their sums are copied from cache."""
+    whole = len(run) == len(bags.layout.features) and is_plain(store) and out.dtype == torch.float32
+    if (
+        whole and bags.layout.pooled and bags.one_hot and factors is None
+    ):  # nothing to sum, so nothing to copy
+        by_sample = rows.view(len(run), -1).T.flatten()
+        torch.index_select(block.matrix(store.weight), 0, by_sample, out=out.view(-1, block.dim))
+        return
+    for features in (run[piece] for piece in pieces(len(run), bags.samples * block.dim)):
+        at = bags.lookups(features)
+        if bags.layout.pooled:
+            pooled = _pool(store, block, rows[at], bags.offsets_of(features), _part(factors, at))
+            target = out[:, bags.columns(features, block.dim)].unflatten(1, (-1, block.dim))
+            target.copy_(pooled.view(len(features), -1, block.dim).transpose(0, 1))
+        else:
+            values = read_rows(store, block, rows[at])
+            out[at, : block.dim] = values if factors is None else values * factors[at, None]
+
+
 def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan | None) -> None:
     fault = _offsets_fault(batch)
     if fault or not layout.pooled:
@@ -93,15 +120,7 @@ def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan 
         rows, factors, fault = _find_rows(bags, store, batch)
         for block in layout.blocks:
             for run in block.runs:
-                for features in (run[piece] for piece in pieces(len(run), bags.samples * block.dim)):
-                    at = bags.lookups(features)
-                    if layout.pooled:
-                        pooled = _pool(store, block, rows[at], bags.offsets_of(features), _part(factors, at))
-                        target = out[:, bags.columns(features, block.dim)].unflatten(1, (-1, block.dim))
-                        target.copy_(pooled.view(len(features), -1, block.dim).transpose(0, 1))
-                    else:
-                        values = read_rows(store, block, rows[at])
-                        out[at, : block.dim] = values if factors is None else values * factors[at, None]
+                _look_up(bags, store, block, run, rows, factors, out)
         if plan:
             plan.entries[: len(rows)] = rows
     store.fault.clamp_(min=fault)
@@ -123,11 +142,10 @@ def _sources(bags: _Bags, block: Block, grad: Tensor) -> tuple[Tensor | slice, T
     parts = [grad[:, bags.columns(run, block.dim)] for run in block.runs]
     matrix = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float().contiguous().view(-1, block.dim)
     by_bag = torch.arange(len(matrix), device=device).view(bags.samples, -1).T.flatten()
-    return (
-        at,
-        matrix,
-        by_bag.repeat_interleave(torch.cat([bags.offsets_of(run).diff() for run in block.runs])),
-    )
+    if bags.one_hot:
+        return at, matrix, by_bag
+    lengths = torch.cat([bags.offsets_of(run).diff() for run in block.runs])
+    return at, matrix, by_bag.repeat_interleave(lengths)
 
 
 def _row_sums(
@@ -138,9 +156,14 @@ def _row_sums(
     all_factors = bags.factors(batch.weights)
     for block in layout.blocks:
         at, matrix, sources = _sources(bags, block, grad)
-        rows, order = plan.entries[at].sort(stable=True)
+        fits = layout.rows < 2**31  # a radix sort takes half the passes then
+        rows, order = plan.entries[at].to(torch.int32 if fits else torch.int64).sort(stable=True)
         rows, repeats = rows.unique_consecutive(return_counts=True)
-        sources, factors = sources[order], _part(_part(all_factors, at), order)
+        rows, sources, factors = (
+            rows.long(),
+            sources.index_select(0, order),
+            _part(_part(all_factors, at), order),
+        )
         bounds = pad(repeats.cumsum(0), (1, 0))
         for piece in pieces(len(rows), block.dim):
             offsets = bounds[piece.start : piece.stop + 1]

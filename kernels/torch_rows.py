@@ -19,6 +19,11 @@ def pieces(rows: int, dim: int, elements: int = PIECE) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
+def is_plain(store: Store) -> bool:
+    """Whether the stored values are the true ones, in float32."""
+    return store.weight.dtype == torch.float32 and store.stamps is None
+
+
 def read_rows(store: Store, block: Block, rows: Tensor) -> Tensor:
     """[n] rows -> their true [n, dim] float32 values."""
     values = block.matrix(store.weight).index_select(0, rows - block.first_row).float()
@@ -69,10 +74,14 @@ def update(store: Store, settings: Settings, rule: str, block: Block, rows: Tens
     homes = [] if store.moments is None else [block.matrix(store.moments)]
     if store.squares is not None:
         by_row = RULES[rule].squares == "row"
-        homes.append(store.squares[block.first_row :, None] if by_row else block.matrix(store.squares))
+        homes.append(store.squares[block.first_row :] if by_row else block.matrix(store.squares))
     state = [home.index_select(0, local) for home in homes]
-    values = read_rows(store, block, rows).sub_(RULES[rule].step(settings, grad, *state))
-    block.matrix(store.weight).index_copy_(0, local, _stored(store, values, rows, store.settings[STEPS]))
+    change, matrix = RULES[rule].step(settings, grad, *state), block.matrix(store.weight)
+    if is_plain(store):
+        matrix.index_add_(0, local, change)
+    else:
+        values = read_rows(store, block, rows).add_(change)
+        matrix.index_copy_(0, local, _stored(store, values, rows, store.settings[STEPS]))
     for home, new in zip(homes, state, strict=True):
         home.index_copy_(0, local, new)
     if store.stamps is not None:

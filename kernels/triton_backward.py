@@ -1,8 +1,8 @@
 """Backward in Triton: sum the gradients of each row's run of sorted lookups, and step the row once.
 
 Every sum has a fixed order and every row one writer, so results repeat bit for bit. The lookups are cut into
-chunks of one size. A run that crosses their ends leaves a partial sum in `edges` [chunks, 2, MAX_DIM] for each:
-a head, if it came into the chunk from before, or a tail, if it starts there.
+chunks of one size. A run that crosses their ends leaves a partial sum for each chunk in `edges`
+[chunks, 2, MAX_DIM]: a head, if it came into the chunk from before, or a tail, if it starts there.
 """
 
 import torch

@@ -39,9 +39,9 @@ def _look_up(
     store: Store, table: TableLine, index: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The weighted rows of the ids found `at` [n, 1] places, and the last place of a bad id, which reads zeros.
+    """The weighted rows of the ids found `at` [n, 1] places, and the last place of a bad id.
 
-    `index` is 0 where not live.
+    A bad id reads zeros. `index` must be 0 where it is not live.
     """
     valid = (
         index.to(tl.uint32 if index.dtype == tl.int32 else tl.uint64) < table.rows

@@ -1,4 +1,4 @@
-"""Tile shapes and launch sizes, tuned on an H100. Only the tables decide what is compiled, never the batch."""
+"""Tile shapes and launch sizes, tuned on an H100. No batch size decides what is compiled."""
 
 from functools import lru_cache
 from math import gcd

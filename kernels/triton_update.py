@@ -83,12 +83,13 @@ def update(
         squares += (grad * grad - squares) * rates.new2
         step = moments * (rates.lr / rates.seen1) / (tl.sqrt(squares * (1 / rates.seen2)) + rates.eps)
     values -= step
-    if store.weight.dtype.element_ty != tl.float32:
-        values = _round_at_random(values, table.first_row + row, rates.steps, store.weight.dtype.element_ty)
+    targets = store.weight + element
+    if targets.dtype.element_ty != tl.float32:
+        values = _round_at_random(values, table.first_row + row, rates.steps, targets.dtype.element_ty)
 
     if grad.shape[1] > 512:
         tl.debug_barrier()  # several warps share the row, and each has read its state before one writes it
-    tl.store(store.weight + element, values, mask)
+    tl.store(targets, values, mask)
     if RULE == "rowwise_adagrad":
         tl.store(store.squares + table.first_row + row, squares, live)
     elif store.squares is not None:
@@ -108,11 +109,11 @@ def _mix(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _round_at_random(values: tl.tensor, row: tl.tensor, steps: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The twin of `rounding.round_at_random`, which explains it."""
-    DROPPED: tl.constexpr = 13 if DTYPE == tl.float16 else 16
+    DROPPED: tl.constexpr = 13 if DTYPE.is_fp16() else 16
     seed = _mix(_mix(steps) + row.to(tl.int32))
     noise = (_mix(seed + tl.arange(0, values.shape[1])[None, :]) >> 16) & ((1 << DROPPED) - 1)
     lift = 0.0
-    if DTYPE == tl.float16:
+    if DTYPE.is_fp16():
         lift = tl.where(tl.abs(values) < 2.0**-14, tl.where(values < 0, -(2.0**-14), 2.0**-14), 0.0)
     bits = ((values + lift).to(tl.int32, bitcast=True) + noise) >> DROPPED << DROPPED
     return tl.where(values == values, bits.to(tl.float32, bitcast=True) - lift, values)

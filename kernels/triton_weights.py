@@ -17,7 +17,7 @@ def weight_kernel(
     store: Store, plan: Plan, grad: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program multiplies ROWS lookups' rows by their gradients. In sorted order, equal rows hit the cache."""
+    """One program multiplies ROWS lookups' rows by their gradients. Sorted, equal rows hit the cache."""
     start = tl.program_id(0).to(tl.int64) * ROWS
     number, _, _ = open_chunk(plan, start, TILE)
     if number >= 0:

@@ -48,7 +48,7 @@ def use_everything(samples, length):
     def module(table, *arguments, **options):
         return TableBatchedEmbedding([table], *arguments, backend="triton", **options)
 
-    module(Table(9, 128))(indices, offsets).sum().backward()
+    module(Table(5000, 128))(indices, offsets).sum().backward()
     module(Table(9, 3, "none"), "adagrad", dtype=torch.bfloat16)(indices, offsets).sum().backward()
     tbe = module(Table(9, 600, "mean"), "adam", weight_decay=0.1, dtype=torch.float16, deferred=True)
     tbe(indices, offsets, weights).sum().backward()

@@ -8,7 +8,7 @@ from ctrflow.kernels import Table, TableBatchedEmbedding
 from tests.kernels.cases import assert_close, draw
 
 fbgemm = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training", reason="needs FBGEMM")
-GPU = torch.cuda.is_available()
+GPU = torch.cuda.is_available() and pytest.importorskip("fbgemm_gpu").__variant__ == "cuda"
 NAMES = {
     "sgd": "EXACT_SGD",
     "adagrad": "EXACT_ADAGRAD",
@@ -17,13 +17,16 @@ NAMES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("pooling", "weighted"), [("sum", False), ("sum", True), ("mean", False), ("none", False)]
-)
-@pytest.mark.parametrize("optimizer", NAMES)
+CASES = [
+    (optimizer, pooling, weighted)
+    for optimizer in NAMES
+    for pooling, weighted in [("sum", False), ("sum", True), ("mean", False), ("none", False)]
+    if GPU or (optimizer != "adam" and pooling != "none")  # which FBGEMM trains on a GPU only
+]
+
+
+@pytest.mark.parametrize(("optimizer", "pooling", "weighted"), CASES)
 def test_outputs_and_weights_agree(optimizer, pooling, weighted, place):
-    if not GPU and (optimizer == "adam" or pooling == "none"):
-        pytest.skip("FBGEMM trains this way on a GPU only")
     tables, features = (
         [Table(50, 16, pooling), Table(300, 16 if pooling == "none" else 24, pooling)],
         [0, 0, 1],

@@ -62,6 +62,14 @@ def test_empty_repeated_and_long_bags(optimizer, place):
     assert_follows(tbe, reference, [flatten(bags, place["device"]) for bags in batches])
 
 
+@pytest.mark.parametrize("features", [[0, 1], [1, 0, 1]])
+def test_one_id_in_every_bag_and_one_on_average(features, place):
+    tbe, reference = pair([Table(5, 4), Table(9, 4, "sum")], "adagrad", place, features=features)
+    one_hot = [[[feature], [4], [3 - feature]] for feature in range(len(features))]
+    uneven = [[[1, 2], [], [3]]] * len(features)
+    assert_follows(tbe, reference, [flatten(bags, place["device"]) for bags in (one_hot, uneven)])
+
+
 @pytest.mark.parametrize("dim", [600, 4096])
 def test_rows_wider_than_a_warp(dim, place):
     tbe, reference = pair([Table(3, dim)], "rowwise_adagrad", place, weight_decay=0.1)

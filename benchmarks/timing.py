@@ -1,0 +1,44 @@
+"""Clocks for the benchmarks, on the GPU if there is one."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def microseconds(calls: Sequence[Callable[[], object]], *, captured: bool = True) -> float:
+    """The median, over rounds, of the mean over `calls`. Unless `captured`, Python's launch cost counts."""
+
+    def once() -> None:
+        for call in calls:
+            call()
+
+    once()
+    if DEVICE == "cpu":
+        seconds: list[float] = []
+        while len(seconds) < 3 or sum(seconds) < 5:
+            started = time.perf_counter()
+            once()
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds) / len(calls) * 1e6
+    run = once
+    if captured:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            once()
+        run = graph.replay
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(12)]
+    for mark in marks:
+        run()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / len(calls) * 1e3
+
+
+def bytes_per_microsecond() -> float:
+    """Read plus written, by a copy of 1 GiB."""
+    source = torch.rand(2**28, device=DEVICE)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / microseconds([lambda: target.copy_(source)], captured=False)
