@@ -11,7 +11,7 @@ from ctrflow.kernels.optimizers import RULES, Settings
 from ctrflow.kernels.records import LEAST_LEFT, LOG_DECAY, STEPS, Kept, Store, counts_steps
 from ctrflow.kernels.rounding import round_at_random
 
-PIECE = 2**18  # elements that are worked on at once, so that temporaries stay in the processor's cache
+PIECE = 2**20  # elements that are worked on at once, so that temporaries stay in the processor's cache
 
 
 def pieces(rows: int, dim: int, elements: int = PIECE) -> Iterator[slice]:

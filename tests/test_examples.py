@@ -16,6 +16,15 @@ def test_the_embeddings_example(capsys):
     assert "same sums: True" in output
 
 
+def test_the_code_on_the_kernels_page_runs():
+    names = {}
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)), names
+    )
+    assert names["out"].shape == (2, 24)
+    assert not names["skipped"]
+
+
 def test_the_configs_in_the_docs_load(tmp_path):
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     configs = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
