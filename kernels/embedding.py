@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ctrflow.kernels import gradients
+from ctrflow.kernels.gradients import Pending
 from ctrflow.kernels.layout import Layout, Table
 from ctrflow.kernels.lookup import FLOATS, Backend, Lookup
 from ctrflow.kernels.optimizers import RULES, Optimizer, Settings
 from ctrflow.kernels.plan import open_plan
 from ctrflow.kernels.quantized import QuantizedEmbedding
-from ctrflow.kernels.records import LR, Batch, RowGradients, new_store
+from ctrflow.kernels.records import LR, WEIGHT_DECAY, Batch, RowGradients
 from ctrflow.kernels.torch_rows import flush_decay
 
 
@@ -32,6 +33,7 @@ class TableBatchedEmbedding(Lookup):
     """
 
     _settings: Tensor
+    _LEARNS = True
 
     def __init__(
         self,
@@ -55,19 +57,21 @@ class TableBatchedEmbedding(Lookup):
         layout, rule = Layout(tables, features), RULES[optimizer]
         weight = torch.empty(layout.elements, dtype=dtype, device=device).normal_(std=0.01)
 
-        def zeros(size: int) -> Tensor:
-            return weight.new_zeros(size, dtype=torch.float32)
+        def zeros(size: int) -> Tensor | None:
+            return weight.new_zeros(size, dtype=torch.float32) if size else None
 
-        store = new_store(layout, weight, settings)._replace(
-            stamps=zeros(layout.rows) if weight_decay else None,
-            moments=zeros(layout.elements) if rule.moments else None,
-            squares=zeros(layout.rows if rule.squares == "row" else layout.elements)
-            if rule.squares
-            else None,
+        super().__init__(
+            layout,
+            output_dtype,
+            backend,
+            weight=weight,
+            settings=weight.new_tensor(settings, dtype=torch.float64),
+            stamps=zeros(layout.rows if weight_decay else 0),
+            moments=zeros(layout.elements if rule.moments else 0),
+            squares=zeros({"row": layout.rows, "element": layout.elements, None: 0}[rule.squares]),
         )
-        super().__init__(layout, store, output_dtype, backend)
-        self._optimizer, self._deferred, self._pending = optimizer, deferred, gradients.Pending()
-        self._anchor = zeros(0).requires_grad_()
+        self._optimizer, self._weight_decay = optimizer, weight_decay
+        self._deferred, self._pending = deferred, Pending(layout)
 
     @classmethod
     def from_embedding_bags(cls, bags: Sequence[nn.EmbeddingBag], *arguments: Any, **options: Any) -> Self:
@@ -76,6 +80,8 @@ class TableBatchedEmbedding(Lookup):
         Other arguments are the constructor's. The device and dtype are those of the first bag, unless given.
         """
         for number, bag in enumerate(bags):
+            if not isinstance(bag, nn.EmbeddingBag):
+                raise TypeError(f"Give a sequence of nn.EmbeddingBag, but item {number} is {bag!r}.")
             if bag.mode == "max" or bag.scale_grad_by_freq or (bag.max_norm, bag.padding_idx) != (None, None):
                 raise ValueError(
                     f"Bag {number}, {bag}, uses max pooling, max_norm, padding_idx or scale_grad_by_freq, "
@@ -89,6 +95,8 @@ class TableBatchedEmbedding(Lookup):
             options = {"device": bags[0].weight.device, "dtype": bags[0].weight.dtype} | options
         features = [list(owners).index(id(bag.weight)) for bag in bags]
         module = cls(tables, *arguments, features=features, **options)
+        if module.lr > 0 and not all(bag.weight.requires_grad for bag in bags):
+            raise ValueError("A bag is frozen. Give lr=0 to keep it so, or call its requires_grad_().")
         for weight, bag in zip(module.weights(), owners.values(), strict=True):
             weight.copy_(bag.weight.detach())
         return module
@@ -102,10 +110,9 @@ class TableBatchedEmbedding(Lookup):
     def lr(self, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
             self._settings[LR].copy_(value.detach().reshape(()))
-        elif 0 <= value < math.inf:
-            self._settings[LR].fill_(value)
         else:
-            raise ValueError(f"lr must be finite and not negative, but it is {value}.")
+            _check_lr(value, self._weight_decay)
+            self._settings[LR].fill_(value)
 
     def weights(self) -> list[Tensor]:
         """One writable [rows, dim] view for each table. With weight decay, call this again after a step."""
@@ -128,44 +135,39 @@ class TableBatchedEmbedding(Lookup):
 
     def grad_norm(self) -> Tensor:
         """The 2-norm of the waiting gradients, as if they were dense. A scalar on the device."""
-        return self._pending.merged(self._store(), self._layout.rows).squares.sum().sqrt()
+        return self._pending.merged(self._store()).squares.sum().sqrt()
 
     def step(self, scale: float | Tensor = 1.0, skip: bool | Tensor = False) -> Tensor:
         """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
 
-        It is skipped, and changes nothing, if `skip` is true or if `scale` or a gradient is not finite.
+        It is skipped, and changes nothing, if `skip` is true, if a batch was bad, or if a gradient, `scale`
+        or `lr` is not finite.
         """
-        scale, skip = self._scalar(scale, torch.float32), self._scalar(skip, torch.bool)
-        skip = skip | ~(self.grad_norm() * scale).isfinite()
-        kept, self._pending = self._pending.merged(self._store(), self._layout.rows), gradients.Pending()
+        scale, store = self._scalar(scale, torch.float32), self._store()
+        broken = ~(self.grad_norm() * scale * self._settings[LR]).isfinite() | self._pending.spoiled
+        skip, kept = self._scalar(skip, torch.bool) | broken, self._pending.merged(store)
+        self._pending.clear()
         with torch.cuda.device_of(self._weight):
-            self._implementation().apply(self._layout, self._store(), self._optimizer, kept, scale, skip)
+            self._implementation().apply(self._layout, store, self._optimizer, kept, scale, skip)
         return skip
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the waiting gradients. A parent module's `zero_grad` does not call this."""
+        self._pending.clear()
 
     def take_gradients(self) -> RowGradients:
         """Hand over the waiting gradients, in a slot for each index, or for each row if those are fewer."""
-        kept, self._pending = (
-            self._pending.merged(self._store(), self._layout.rows, compact=True),
-            gradients.Pending(),
-        )
+        kept = self._pending.merged(self._store(), compact=True)
+        self._pending.clear()
         return RowGradients(kept.keys, kept.sums)
 
     def add_gradients(self, keys: Tensor, values: Tensor) -> None:
         """Add to the waiting gradients what `take_gradients` gave, on any replica. Keys may repeat."""
-        shape, device = (*keys.shape, self._layout.max_dim), self._weight.device
-        if (keys.dim(), keys.dtype, values.shape, keys.device, values.device) != (
-            1,
-            torch.int64,
-            shape,
-            device,
-            device,
-        ):
-            raise ValueError(
-                f"Give [slots] int64 keys and [slots, {self._layout.max_dim}] values, on {device}."
-            )
-        self._pending.add(
-            gradients.accept(self._store(), RowGradients(keys, values.detach().float())), len(keys)
-        )
+        dim, device = self._layout.max_dim, self._weight.device
+        fits = keys.dim() == 1 and keys.dtype == torch.int64 and values.shape == (len(keys), dim)
+        if not (fits and keys.device == values.device == device):
+            raise ValueError(f"Give [slots] int64 keys and [slots, {dim}] values, on {device}.")
+        self._pending.add_from_outside(self._store(), RowGradients(keys, values.detach().float()))
 
     def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
         """Filled on the device, since a copy from the host would wait and could not be captured."""
@@ -174,29 +176,47 @@ class TableBatchedEmbedding(Lookup):
         return self._weight.new_full((), value, dtype=dtype)
 
     def _learn(self, batch: Batch, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
-        kept = None
+        store, kept, fault = self._store(), None, None
         if len(batch.offsets) > 1:
-            backend, rule = self._implementation(), None if self._deferred else self._optimizer
-            shared = (self._layout, self._store(), batch, open_plan(self._layout, batch, buffer), grad)
+            backend, plan = self._implementation(), open_plan(self._layout, batch, buffer)
+            shared, fault = (self._layout, store, batch, plan, grad), plan.fault
             with torch.cuda.device_of(grad):
                 if len(weight_grad):
                     backend.weight_gradients(*shared, weight_grad)
-                kept = backend.backward(*shared, rule)
+                kept = backend.backward(*shared, None if self._deferred else self._optimizer)
         if self._deferred:
-            self._pending.add(kept or gradients.nothing(grad, self._layout.max_dim), len(batch.indices))
+            self._pending.add(store, kept, len(batch.indices), fault)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._pending.clear()
+        if not self._settings.is_meta:
+            self._weight_decay = float(self._settings[WEIGHT_DECAY])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("optimizer", "eps", "betas", "weight_decay", "deferred", "output_dtype"):
+            raise AttributeError(f"{name} is fixed when the module is built. Only lr can be set.")
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._optimizer}{', deferred' * self._deferred}"
+
+
+def _check_lr(lr: float, weight_decay: float) -> None:
+    if not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
+        raise ValueError(f"lr must be a finite number and not negative, but it is {lr!r}.")
+    if not (weight_decay >= 0 and lr * weight_decay < 1):
+        raise ValueError(f"weight_decay must be from 0 to below 1 / lr, not {weight_decay} at lr {lr}.")
 
 
 def _check_settings(optimizer: str, settings: Settings, dtype: torch.dtype) -> None:
     lr, eps, beta1, beta2, weight_decay, *_ = settings
+    _check_lr(lr, weight_decay)
     if optimizer not in RULES:
         raise ValueError(f"The optimizer is one of {tuple(RULES)}, not {optimizer!r}.")
     if dtype not in FLOATS:
-        raise ValueError(f"The tables' dtype is one of {FLOATS}, not {dtype}. For int8, see quantize().")
-    if not (0 <= lr < math.inf and eps > 0):
-        raise ValueError(
-            f"lr must be finite and not negative, and eps positive, but they are {lr} and {eps}."
-        )
+        raise ValueError(f"The tables' dtype is one of {FLOATS}, not {dtype!r}. For int8, see quantize().")
+    if not eps > 0:
+        raise ValueError(f"eps must be positive, but it is {eps}.")
     if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
         raise ValueError(f"betas must be at least 0 and below 1, but they are {beta1} and {beta2}.")
-    if not (weight_decay >= 0 and lr * weight_decay < 1):
-        raise ValueError(f"weight_decay must be at least 0 and below 1 / lr, but it is {weight_decay}.")

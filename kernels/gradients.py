@@ -4,31 +4,60 @@ import torch
 from torch import Tensor
 
 from ctrflow.kernels.faults import BAD_KEY
+from ctrflow.kernels.layout import Layout
 from ctrflow.kernels.records import Kept, RowGradients, Store
 
 _LAST = 2**62  # above every key
 
 
-def accept(store: Store, gradients: RowGradients) -> Kept:
-    """Gradients from outside. One key that is no row spoils them all, as a bad id does its batch."""
-    keys, values = gradients
-    lines = store.tables[(keys >> 32).clamp(0, len(store.tables) - 1)]
-    known = (keys >= 0) & (keys >> 32 < len(store.tables)) & (keys & 0xFFFFFFFF < lines[:, 0])
-    codes = torch.where(
-        known | (keys == -1), 0, torch.arange(len(keys), device=keys.device) + (BAD_KEY << 32)
-    )
-    fault = torch.cat([codes, codes.new_zeros(1)]).max()
-    store.fault.clamp_(min=fault)
-    return merge(store, [Kept(torch.where(fault == 0, keys, -1), values, values[:, 0])], len(keys))
+class Pending:
+    """What backward calls have left since the last step."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.clear()
+
+    def clear(self) -> None:
+        self._parts: list[Kept] = []
+        self._lookups = 0  # no more rows than this have a gradient
+        self.spoiled: Tensor | bool = False  # by a bad id, offset or key
+
+    def add(self, store: Store, kept: Kept | None, lookups: int, fault: Tensor | None) -> None:
+        self._parts.append(kept or _unused(store, 0, self._layout.max_dim))
+        self._lookups += lookups
+        if fault is not None:
+            self.spoiled = (fault.reshape(()) != 0) | self.spoiled
+
+    def add_from_outside(self, store: Store, gradients: RowGradients) -> None:
+        """One key that is no row spoils them all, as a bad id does its batch."""
+        keys, values = gradients
+        rows = store.tables[(keys >> 32).clamp(0, len(store.tables) - 1), 0]
+        known = (keys >= 0) & (keys >> 32 < len(store.tables)) & (keys & 0xFFFFFFFF < rows)
+        codes = torch.arange(len(keys), device=keys.device) + (BAD_KEY << 32)
+        fault = torch.cat([codes.masked_fill_(known | (keys == -1), 0), codes.new_zeros(1)]).max()
+        store.fault.clamp_(min=fault)
+        self.add(store, _merge(store, torch.where(fault == 0, keys, -1), values, len(keys)), len(keys), fault)
+
+    def merged(self, store: Store, *, compact: bool = False) -> Kept:
+        """One backward's gradients are summed already, and are used where they lie unless `compact`."""
+        if not self._parts:
+            raise RuntimeError("No gradients are waiting. Call backward on a module with deferred=True.")
+        if compact or len(self._parts) > 1:
+            keys, sums, _ = zip(*self._parts, strict=True)
+            slots = min(self._lookups, self._layout.rows)
+            self._parts = [_merge(store, torch.cat(keys), torch.cat(sums), slots)]
+        return self._parts[0]
 
 
-def merge(store: Store, parts: list[Kept], slots: int) -> Kept:
+def _unused(store: Store, slots: int, dim: int) -> Kept:
+    sums = store.weight.new_zeros(slots, dim, dtype=torch.float32)
+    return Kept(store.tables.new_full((slots,), -1), sums, sums.new_zeros(slots))
+
+
+def _merge(store: Store, keys: Tensor, values: Tensor, slots: int) -> Kept:
     """Sum the gradients of equal keys, in a fixed order, into `slots` slots. Used ones come first, by key."""
-    keys, values = torch.cat([part.keys for part in parts]), torch.cat([part.sums for part in parts])
     if not (len(keys) and slots):
-        return Kept(
-            keys.new_full((slots,), -1), values.new_zeros(slots, values.shape[1]), values.new_zeros(slots)
-        )
+        return _unused(store, slots, values.shape[1])
     keys, order = torch.where(keys < 0, _LAST, keys).sort(stable=True)
     slot = (keys.diff(prepend=keys[:1]) != 0).cumsum(0).masked_fill_(keys == _LAST, slots)
     bounds = torch.searchsorted(slot, torch.arange(slots + 1, device=keys.device))
@@ -37,30 +66,3 @@ def merge(store: Store, parts: list[Kept], slots: int) -> Kept:
     dims = store.tables[distinct.clamp(min=0) >> 32, 1:2]
     sums.masked_fill_(torch.arange(sums.shape[1], device=keys.device) >= dims, 0)
     return Kept(distinct, sums, sums.square().sum(1))
-
-
-class Pending:
-    """What backward calls have left since the last step."""
-
-    def __init__(self) -> None:
-        self.parts: list[Kept] = []
-        self.lookups = 0  # no more rows than this have a gradient
-
-    def add(self, kept: Kept, lookups: int) -> None:
-        self.parts.append(kept)
-        self.lookups += lookups
-
-    def merged(self, store: Store, rows: int, *, compact: bool = False) -> Kept:
-        """One backward's gradients are summed already, and are used where they lie unless `compact`."""
-        if not self.parts:
-            raise RuntimeError(
-                "No gradients are waiting. Call backward first, on a module with deferred=True."
-            )
-        if compact or len(self.parts) > 1:
-            self.parts = [merge(store, self.parts, min(self.lookups, rows))]
-        return self.parts[0]
-
-
-def nothing(like: Tensor, dim: int) -> Kept:
-    values = like.new_zeros(0, dim, dtype=torch.float32)
-    return Kept(like.new_zeros(0, dtype=torch.int64), values, values[:, 0])

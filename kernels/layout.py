@@ -56,11 +56,14 @@ class Layout:
         self.features = tuple(range(len(tables)) if features is None else map(operator.index, features))
         if not self.tables or len(self.features) > MAX_FEATURES:
             raise ValueError(f"Give at least one table, and at most {MAX_FEATURES:,} features.")
-        if odd := set(self.features) ^ set(range(len(tables))):
+        if wrong := [table for table in tables if not isinstance(table, Table)]:
+            raise TypeError(f"Give each table as Table(rows, dim), not as {wrong[0]!r}.")
+        if unknown := set(self.features) - set(range(len(tables))):
             raise ValueError(
-                f"features must name every table from 0 to {len(tables) - 1} and no other, "
-                f"but table {min(odd)} is {'not there' if min(odd) in self.features else 'left out'}."
+                f"features names tables 0 to {len(tables) - 1}, so table {min(unknown)} is not there."
             )
+        if unused := set(range(len(tables))) - set(self.features):
+            raise ValueError(f"features must name every table, but table {min(unused)} is left out.")
         self.pooled = self.tables[0].pooling != "none"
         if any((table.pooling != "none") != self.pooled for table in tables):
             raise ValueError("Pooled and unpooled tables have outputs of different shapes: use two modules.")
@@ -99,12 +102,14 @@ class Layout:
     def table_lines(self) -> torch.Tensor:
         """[tables, 4] int64: rows, dim, first element, first row."""
         lines = zip(self.tables, self.first_element, self.first_row, strict=True)
-        return torch.tensor([[table.rows, table.dim, element, row] for table, element, row in lines])
+        return torch.tensor([[t.rows, t.dim, element, row] for t, element, row in lines], device="cpu")
 
     def feature_lines(self) -> torch.Tensor:
         """[features, 4] int64, in `order`: feature, table, first column, is mean."""
         means = [self.tables[table].pooling == "mean" for table in self.features]
-        return torch.tensor([[f, self.features[f], self.first_column[f], means[f]] for f in self.order])
+        return torch.tensor(
+            [[f, self.features[f], self.first_column[f], means[f]] for f in self.order], device="cpu"
+        )
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Each table's [rows, dim] part of a buffer with a value for every element."""

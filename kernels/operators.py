@@ -24,7 +24,7 @@ def enrol(module: torch.nn.Module) -> int:
 
 @torch.library.custom_op("ctrflow::look_up", mutates_args=())
 def look_up(
-    anchor: Tensor | None,
+    anchor: Tensor,
     indices: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
@@ -37,8 +37,9 @@ def look_up(
 ) -> tuple[Tensor, Tensor]:
     """The output and the plan.
 
-    Autograd calls backward only if some input wants a gradient, and the empty `anchor` does. Compiled graphs
-    are cached on disk by their arguments, so all that decides a shape or a branch is one.
+    Autograd calls backward only if some input wants a gradient, and `anchor` does. It has one element, as
+    the compiler drops whatever leads only to an empty tensor. Compiled graphs are cached on disk by their
+    arguments, so all that decides a shape or a branch is one.
     """
     out, plan = _allocate(anchor, indices, offsets, weights, module, rows, width, dtype, plan_size, deferred)
     _modules[module]._fill(_batch(indices, offsets, weights), out, plan)
@@ -46,7 +47,7 @@ def look_up(
 
 
 @look_up.register_fake
-def _allocate(anchor: Tensor | None, indices: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _allocate(anchor: Tensor, indices: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     rows, width, dtype, plan_size = arguments[3:7]
     return indices.new_empty(rows, width, dtype=dtype), indices.new_empty(plan_size, dtype=torch.int64)
 
@@ -64,16 +65,20 @@ def _learn(
     weights: Tensor | None,
     plan: Tensor,
     module: int,
+    call: int,
     wanted: int,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of the anchor and of `wanted` per-sample weights: all of them, or none."""
-    nothing, weight_grad = _zeros(grad, indices, offsets, weights, plan, module, wanted)
+    """The gradients of the anchor and of `wanted` per-sample weights: all of them, or none.
+
+    No two have the same `call`, or the compiler would merge equal steps into one.
+    """
+    zero, weight_grad = _zeros(grad, wanted)
     _modules[module]._learn(_batch(indices, offsets, weights), plan, grad.contiguous(), weight_grad)
-    return nothing, weight_grad
+    return zero, weight_grad
 
 
 def _zeros(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return grad.new_zeros(0, dtype=torch.float32), grad.new_zeros(arguments[-1], dtype=torch.float32)
+    return grad.new_zeros(1, dtype=torch.float32), grad.new_zeros(arguments[-1], dtype=torch.float32)
 
 
 _step = torch.library.custom_op("ctrflow::step", _learn, mutates_args=())
@@ -96,10 +101,10 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     indices, offsets, weights, plan = ctx.saved_tensors
     wanted = weights is not None and ctx.needs_input_grad[3]
     learn = _keep if ctx.deferred else _step
-    nothing, weight_grad = learn(
-        grad, indices, offsets, weights, plan, ctx.number, indices.shape[0] if wanted else 0
+    zero, weight_grad = learn(
+        grad, indices, offsets, weights, plan, ctx.number, next(_numbers), indices.shape[0] if wanted else 0
     )
-    return nothing, None, None, weight_grad if wanted else None, *(None,) * 6
+    return zero, None, None, weight_grad if wanted else None, *(None,) * 6
 
 
 look_up.register_autograd(_backward, setup_context=_remember)

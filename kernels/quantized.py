@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ctrflow.kernels.layout import Layout, Table
 from ctrflow.kernels.lookup import Backend, Lookup
-from ctrflow.kernels.records import Store, new_store
+from ctrflow.kernels.records import Store
 from ctrflow.kernels.torch_rows import every_row
 
 
@@ -29,9 +29,9 @@ class QuantizedEmbedding(Lookup):
         backend: Backend | None = None,
     ) -> None:
         layout = Layout(tables, features)
-        store = new_store(layout, torch.zeros(layout.elements, dtype=torch.uint8, device=device))
-        scales = store.weight.new_zeros(layout.rows, 2, dtype=torch.float32)
-        super().__init__(layout, store._replace(scales=scales), output_dtype, backend)
+        weight = torch.zeros(layout.elements, dtype=torch.uint8, device=device)
+        scales = weight.new_zeros(layout.rows, 2, dtype=torch.float32)
+        super().__init__(layout, output_dtype, backend, weight=weight, scales=scales)
 
     def _copy_from(self, source: Store) -> None:
         for block, piece, rows, values in every_row(self._layout, source):

@@ -1,12 +1,8 @@
 """What the modules hand to a back end. Kernels take these tuples whole, and compile out what is None."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-
-from ctrflow.kernels.layout import Layout
 
 # The places in `Store.settings`. They live on the device so that a captured graph sees them change.
 LR, EPS, BETA1, BETA2, WEIGHT_DECAY, STEPS, LOG_DECAY = range(7)
@@ -14,13 +10,13 @@ LEAST_LEFT = 1e-12  # of a row after one step's decay, should lr be raised past 
 
 
 class Store(NamedTuple):
-    """A module's buffers."""
+    """A module's tensors."""
 
     tables: Tensor  # Layout.table_lines()
     features: Tensor  # Layout.feature_lines()
     fault: Tensor  # [1] int64: the highest fault code since the last check
     weight: Tensor  # [elements]
-    settings: Tensor  # [7] float64
+    settings: Tensor  # [7] float64; int8 tables have None, and never read it
     scales: Tensor | None = None  # [rows, 2] float32, for int8 rows: a value is `code * scale + lowest`
     # [rows] float32, with weight decay. LOG_DECAY is the log of all decay so far, and this is what it was
     # when the row was last written. The row's true value is `weight * exp(LOG_DECAY - stamp)`.
@@ -48,13 +44,6 @@ class Kept(NamedTuple):
     keys: Tensor
     sums: Tensor
     squares: Tensor  # [slots] float32: each row's squared norm, and 0 in unused slots
-
-
-def new_store(layout: Layout, weight: Tensor, settings: Sequence[float] = (0,) * 7) -> Store:
-    tables, features = layout.table_lines().to(weight.device), layout.feature_lines().to(weight.device)
-    return Store(
-        tables, features, tables.new_zeros(1), weight, tables.new_tensor(settings, dtype=torch.float64)
-    )
 
 
 def counts_steps(store: Store) -> bool:

@@ -123,7 +123,8 @@ def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan 
                 _look_up(bags, store, block, run, rows, factors, out)
         if plan:
             plan.entries[: len(rows)] = rows
-    store.fault.clamp_(min=fault)
+    if fault:
+        store.fault.clamp_(min=fault)
     if plan:
         plan.fault.fill_(fault)
 

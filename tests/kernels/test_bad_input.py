@@ -68,6 +68,12 @@ def test_a_bad_id_reads_no_neighbour_and_later_batches_train(place):
         tbe.check()
 
 
+def test_triton_without_a_gpu_is_explained(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="needs a GPU"):
+        TableBatchedEmbedding(ONE, backend="triton")(IDS, OFFSETS)
+
+
 ONE = [Table(2, 2)]
 IDS, OFFSETS = torch.tensor([0]), torch.tensor([0, 1])
 
@@ -88,6 +94,17 @@ IDS, OFFSETS = torch.tensor([0]), torch.tensor([0, 1])
         (lambda: TableBatchedEmbedding(ONE, features=[0, 1]), "table 1 is not there"),
         (lambda: TableBatchedEmbedding(ONE * 2, features=[1]), "table 0 is left out"),
         (lambda: setattr(TableBatchedEmbedding(ONE), "lr", -1), "lr must be"),
+        (lambda: setattr(TableBatchedEmbedding(ONE, weight_decay=0.5), "lr", 3), "below 1 / lr"),
+        (lambda: setattr(TableBatchedEmbedding(ONE), "eps", 1), "Only lr can be set"),
+        (lambda: TableBatchedEmbedding(ONE, lr="1e-3"), "lr must be"),
+        (lambda: TableBatchedEmbedding([(2, 2)]), r"as Table\(rows, dim\)"),
+        (lambda: TableBatchedEmbedding(ONE * 2, features=[0, 2]), "table 2 is not there"),
+        (
+            lambda: TableBatchedEmbedding.from_embedding_bags([torch.nn.Embedding(2, 2)]),
+            "item 0 is Embedding",
+        ),
+        (lambda: TableBatchedEmbedding(ONE)(IDS.numpy(), OFFSETS), "must be a tensor, not ndarray"),
+        (lambda: TableBatchedEmbedding(ONE)(IDS, None), "offsets must be a tensor"),
         (lambda: TableBatchedEmbedding(ONE)(torch.zeros(1), OFFSETS), "int32 or int64"),
         (lambda: TableBatchedEmbedding(ONE)(IDS, OFFSETS, torch.ones(2)), "shape of indices"),
         (lambda: TableBatchedEmbedding(ONE)(IDS.to("meta"), OFFSETS), "indices are on meta"),
@@ -96,5 +113,5 @@ IDS, OFFSETS = torch.tensor([0]), torch.tensor([0, 1])
     ],
 )
 def test_wrong_arguments_are_named(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=message):
         call()

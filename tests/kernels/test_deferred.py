@@ -48,6 +48,30 @@ def test_a_skipped_step_changes_nothing(value, options, place):
     assert_close(tbe.weights(), reference.weights)
 
 
+def test_a_bad_batch_or_learning_rate_skips_the_whole_step(place):
+    tbe = TableBatchedEmbedding(TABLES, "adam", weight_decay=1, deferred=True, **place)
+    before = snapshot(tbe)
+    for row in (12, 0):
+        tbe(*flatten([[[row]], [[1]]], place["device"])).sum().backward()
+    assert tbe.step()
+    tbe.lr = torch.tensor(np.nan)
+    tbe(*batch(0, place)).sum().backward()
+    assert tbe.step()
+    tbe.lr = 0.01
+    assert_same(snapshot(tbe), before)
+
+
+@pytest.mark.parametrize(
+    "forget", [lambda tbe: tbe.zero_grad(), lambda tbe: tbe.load_state_dict(snapshot(tbe))]
+)
+def test_waiting_gradients_are_forgotten(forget):
+    tbe = TableBatchedEmbedding([Table(1, 1)], deferred=True)
+    tbe(*flatten([[[0]]], "cpu")).sum().backward()
+    forget(tbe)
+    tbe(*flatten([[[0]]], "cpu")).sum().backward()
+    assert tbe.grad_norm() == 1
+
+
 def test_replicas_that_share_gradients_stay_equal(place):
     first, reference = pair(TABLES, "rowwise_adagrad", place, deferred=True)
     replicas = [first, copy.deepcopy(first)]
@@ -75,7 +99,7 @@ def test_taken_gradients_have_one_slot_for_each_index(place):
 
 @pytest.mark.parametrize("key", [12, 2 * 2**32, -2, 2**31])
 def test_a_key_that_is_no_row_is_reported(key, place):
-    tbe = TableBatchedEmbedding(TABLES, "sgd", deferred=True, **place)
+    tbe = TableBatchedEmbedding(TABLES, "adam", weight_decay=1, deferred=True, **place)
     before = snapshot(tbe)
     tbe.add_gradients(
         torch.tensor([3, key], device=place["device"]), torch.ones(2, 16, device=place["device"])

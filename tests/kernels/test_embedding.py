@@ -2,6 +2,7 @@
 
 import copy
 import doctest
+import shutil
 
 import numpy as np
 import pytest
@@ -29,16 +30,45 @@ def test_state_dict_resumes_bit_for_bit(optimizer, place):
     assert second.lr == 0.3
 
 
-def test_a_state_of_other_tables_or_a_newer_format_is_refused():
-    tbe = TableBatchedEmbedding([Table(3, 4), Table(5, 4)])
-    before = snapshot(tbe)
-    with pytest.raises(ValueError, match=r"has float tables of \[\(5, 4\), \(3, 4\)\]"):
-        tbe.load_state_dict(TableBatchedEmbedding([Table(5, 4), Table(3, 4)]).state_dict())
-    with pytest.raises(ValueError, match="has int8 tables"):
-        tbe.load_state_dict(tbe.quantize().state_dict())
-    with pytest.raises(ValueError, match="format 2"):
-        tbe.load_state_dict(before | {"_format": before["_format"] + 1})
-    assert_same(snapshot(tbe), before)
+def test_a_state_that_does_not_fit_is_refused_before_any_of_it_is_copied():
+    tables = [Table(3, 4), Table(5, 4)]
+    model = nn.Sequential(TableBatchedEmbedding(tables))
+    before, other = snapshot(model), TableBatchedEmbedding(tables).state_dict()
+    for state, message in [
+        (TableBatchedEmbedding(tables[::-1]).state_dict(), r"has tables of \[\(5, 4\), \(3, 4\)\]"),
+        (TableBatchedEmbedding(tables, "adagrad").state_dict(), "by adagrad .* by rowwise_adagrad"),
+        (TableBatchedEmbedding(tables, weight_decay=1).state_dict(), "with weight decay, but"),
+        (TableBatchedEmbedding(tables).quantize().state_dict(), "in int8"),
+        (nn.EmbeddingBag(3, 4).state_dict(), "not saved by these tables"),
+        (other | {"_format": other["_format"] + 1}, "format 2"),
+        (other | {"_settings": other["_settings"].half()}, "_settings was cast"),
+        (other | {"_weight": other["_weight"][1:]}, "_weight is missing or cut short"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.load_state_dict({f"0.{name}": tensor for name, tensor in state.items()}, strict=False)
+        assert_same(snapshot(model), before)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_module_built_on_the_meta_device_takes_a_state(assign, place):
+    first = TableBatchedEmbedding(TABLES, weight_decay=0.1, **place)
+    with torch.device("meta"):
+        second = TableBatchedEmbedding(TABLES, weight_decay=0.1, backend=place["backend"])
+    if not assign:
+        second.to_empty(device=place["device"])
+    second.load_state_dict(snapshot(first), assign=assign)
+    for tbe in (first, second):
+        tbe(*flatten([[[6]], [[0, 1]]], place["device"])).sum().backward()
+    assert_same(first.weights(), second.weights())
+
+
+def test_a_frozen_bag_stays_frozen_or_is_refused():
+    bag = nn.EmbeddingBag.from_pretrained(torch.ones(3, 2))
+    with pytest.raises(ValueError, match="frozen"):
+        TableBatchedEmbedding.from_embedding_bags([bag])
+    tbe = TableBatchedEmbedding.from_embedding_bags([bag], lr=0)
+    tbe(*flatten([[[1]]], "cpu")).sum().backward()
+    assert_same(tbe.weights(), [bag.weight.data])
 
 
 def test_it_takes_the_place_of_embedding_bags(place):
@@ -66,19 +96,40 @@ def test_a_bag_that_would_behave_differently_is_refused(options):
         TableBatchedEmbedding.from_embedding_bags([nn.EmbeddingBag(3, 2, **options)])
 
 
+def compiler(place):
+    """On a CPU, Inductor needs a C++ compiler. Without one, only the tracing is tested."""
+    return "inductor" if place["device"] == "cuda" or shutil.which("g++") else "aot_eager"
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize("second", [0, 1])
+def test_the_compiler_neither_drops_nor_merges_the_steps_of_two_calls(second, deferred, place):
+    tbe = TableBatchedEmbedding([Table(2, 1)], "sgd", 1.0, deferred=deferred, **place)
+    weight = tbe.weights()[0].zero_()
+    batches = [flatten([[[row]]], place["device"]) for row in range(2)]
+    torch.compiler.reset()
+    twice = torch.compile(lambda a, b: tbe(*a) + tbe(*b), fullgraph=True, backend=compiler(place))
+    twice(batches[0], batches[second]).sum().backward()
+    if deferred:
+        tbe.step()
+    assert weight[:, 0].tolist() == [second - 2, -second]
+
+
+def test_export_is_refused():
+    with pytest.raises(NotImplementedError, match="would not hold these tables"):
+        torch.export.export(TableBatchedEmbedding(TABLES).quantize(), flatten([[[1]], [[0]]], "cpu"))
+
+
 @pytest.mark.parametrize("deferred", [False, True])
 def test_it_compiles_into_one_graph_for_every_batch_size(deferred, place):
     eager = TableBatchedEmbedding(TABLES, deferred=deferred, **place)
     twin = copy.deepcopy(eager)
     torch.compiler.reset()
-    backend = (
-        "inductor" if place["device"] == "cuda" else "aot_eager"
-    )  # on a CPU, Inductor needs a C++ compiler
 
     def loss(tbe, *batch):
         return tbe(*batch).sin().sum()
 
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=compiler(place))
     for step, samples in enumerate([9, 14, 30]):
         batch = draw(np.random.default_rng(step), TABLES, samples, 3, place["device"])
         weights = torch.rand(len(batch[0]), device=place["device"])
