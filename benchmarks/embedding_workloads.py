@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     lengths: Literal["fixed", "ragged", "heavy-tailed"] = "fixed"
     hot_share: float = 0.0  # of each table's lookups, which all go to one id
     dtype: torch.dtype = torch.float32
+    id_dtype: torch.dtype = torch.int32
     pooling: Literal["sum", "mean", "none"] = "sum"
     weighted: bool = False
     optimizer: str = "rowwise_adagrad"
@@ -43,9 +44,8 @@ class Workload(NamedTuple):
         ]
         ids = [self._ids(rows, int(n.sum()), device) for rows, n in zip(self.rows, lengths, strict=True)]
         indices, offsets = torch.cat(ids), torch.nn.functional.pad(torch.cat(lengths).cumsum(0), (1, 0))
-        return Batch(
-            indices.int(), offsets.int(), torch.rand(len(indices), device=device) if self.weighted else None
-        )
+        weights = torch.rand(len(indices), device=device) if self.weighted else None
+        return Batch(indices.to(self.id_dtype), offsets.to(self.id_dtype), weights)
 
     def _lengths(self, mean: int, device: str) -> Tensor:
         if self.lengths == "ragged":
@@ -106,6 +106,7 @@ SWEEP = {
     "multi-hot, half on one id": _MULTI._replace(hot_share=0.5),
     "one table, half on one id": _LONG._replace(rows=(1_000_000,), samples=65_536, hot_share=0.5),
     "400 tables": Workload((50_000,) * 400, (64,), 1024, (1, 4, 1, 12)),
+    "multi-hot, int64 ids": _MULTI._replace(id_dtype=torch.int64),
     "multi-hot, mean": _MULTI._replace(pooling="mean"),
     "multi-hot, weighted": _MULTI._replace(weighted=True),
     "multi-hot, unpooled": _MULTI._replace(pooling="none"),
