@@ -167,7 +167,7 @@ class TableBatchedEmbedding(Lookup):
         fits = keys.dim() == 1 and keys.dtype == torch.int64 and values.shape == (len(keys), dim)
         if not (fits and keys.device == values.device == device):
             raise ValueError(f"Give [slots] int64 keys and [slots, {dim}] values, on {device}.")
-        self._pending.add_from_outside(self._store(), RowGradients(keys, values.detach().float()))
+        self._pending.add_from_outside(self._store(), keys, values.detach().float())
 
     def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
         """Filled on the device, since a copy from the host would wait and could not be captured."""

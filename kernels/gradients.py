@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ctrflow.kernels.faults import BAD_KEY
 from ctrflow.kernels.layout import Layout
-from ctrflow.kernels.records import Kept, RowGradients, Store
+from ctrflow.kernels.records import Kept, Store
 
 _LAST = 2**62  # above every key
 
@@ -28,9 +28,8 @@ class Pending:
         if fault is not None:
             self.spoiled = (fault.reshape(()) != 0) | self.spoiled
 
-    def add_from_outside(self, store: Store, gradients: RowGradients) -> None:
+    def add_from_outside(self, store: Store, keys: Tensor, values: Tensor) -> None:
         """One key that is no row spoils them all, as a bad id does its batch."""
-        keys, values = gradients
         rows = store.tables[(keys >> 32).clamp(0, len(store.tables) - 1), 0]
         known = (keys >= 0) & (keys >> 32 < len(store.tables)) & (keys & 0xFFFFFFFF < rows)
         codes = torch.arange(len(keys), device=keys.device) + (BAD_KEY << 32)

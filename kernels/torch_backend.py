@@ -22,7 +22,8 @@ class _Bags:
         self.layout, self.offsets = layout, batch.offsets.long()
         self.samples = (len(self.offsets) - 1) // len(layout.features)
         self.bounds: list[int] = self.offsets[:: self.samples].tolist()
-        self.one_hot = self.bounds[-1] == len(self.offsets) - 1 and bool(self.offsets.diff().max() == 1)
+        self.lengths = self.offsets.diff().view(-1, self.samples)  # [features, samples]
+        self.one_hot = self.bounds[-1] == self.lengths.numel() and bool(self.lengths.max() == 1)
 
     def lookups(self, features: range) -> slice:
         return slice(self.bounds[features.start], self.bounds[features.stop])
@@ -40,10 +41,9 @@ class _Bags:
         weights = None if weights is None else weights[: self.bounds[-1]]
         if not self.layout.has_mean:
             return weights
-        lengths = self.offsets.diff()
-        means = lengths.new_tensor([self.layout.tables[t].pooling == "mean" for t in self.layout.features])
-        shares = torch.where(means[:, None] == 1, lengths.view(len(means), -1), 1).float().reciprocal()
-        shares = shares.flatten().repeat_interleave(lengths)
+        means = [self.layout.tables[table].pooling == "mean" for table in self.layout.features]
+        divisors = torch.where(self.lengths.new_tensor(means)[:, None] == 1, self.lengths, 1)
+        shares = divisors.float().reciprocal().flatten().repeat_interleave(self.lengths.flatten())
         return shares if weights is None else shares * weights
 
 
@@ -94,9 +94,8 @@ def _look_up(
 ) -> None:
     """Fill the output of a run of features, a few at a time so that their sums are copied from cache."""
     whole = len(run) == len(bags.layout.features) and is_plain(store) and out.dtype == torch.float32
-    if (
-        whole and bags.layout.pooled and bags.one_hot and factors is None
-    ):  # nothing to sum, so nothing to copy
+    if whole and bags.layout.pooled and bags.one_hot and factors is None:
+        # Nothing is summed, so the rows can go straight to the output.
         by_sample = rows.view(len(run), -1).T.flatten()
         torch.index_select(block.matrix(store.weight), 0, by_sample, out=out.view(-1, block.dim))
         return
@@ -145,7 +144,7 @@ def _sources(bags: _Bags, block: Block, grad: Tensor) -> tuple[Tensor | slice, T
     by_bag = torch.arange(len(matrix), device=device).view(bags.samples, -1).T.flatten()
     if bags.one_hot:
         return at, matrix, by_bag
-    lengths = torch.cat([bags.offsets_of(run).diff() for run in block.runs])
+    lengths = torch.cat([bags.lengths[run.start : run.stop] for run in block.runs]).flatten()
     return at, matrix, by_bag.repeat_interleave(lengths)
 
 
@@ -155,25 +154,19 @@ def _row_sums(
     """Backward is forward over the transposed batch: each distinct row pools its bags' gradients."""
     bags = _Bags(layout, batch)
     all_factors = bags.factors(batch.weights)
+    key_type = torch.int32 if layout.rows < 2**31 else torch.int64  # halves a radix sort's passes
     for block in layout.blocks:
         at, matrix, sources = _sources(bags, block, grad)
-        fits = layout.rows < 2**31  # a radix sort takes half the passes then
-        rows, order = plan.entries[at].to(torch.int32 if fits else torch.int64).sort(stable=True)
+        rows, order = plan.entries[at].to(key_type).sort(stable=True)
         rows, repeats = rows.unique_consecutive(return_counts=True)
-        rows, sources, factors = (
-            rows.long(),
-            sources.index_select(0, order),
-            _part(_part(all_factors, at), order),
-        )
+        rows, sources = rows.long(), sources.index_select(0, order)
+        factors = _part(_part(all_factors, at), order)
         bounds = pad(repeats.cumsum(0), (1, 0))
         for piece in pieces(len(rows), block.dim):
             offsets = bounds[piece.start : piece.stop + 1]
             runs = slice(int(offsets[0]), int(offsets[-1]))
-            yield (
-                block,
-                rows[piece],
-                _sum_bags(matrix, sources[runs], offsets - runs.start, _part(factors, runs)),
-            )
+            sums = _sum_bags(matrix, sources[runs], offsets - runs.start, _part(factors, runs))
+            yield block, rows[piece], sums
 
 
 def backward(

@@ -8,6 +8,7 @@ An entry is one int64, `id << 32 | payload`. Each feature's entries are padded t
 NO_ROW, which sorts last, so a tile belongs to one table and the sort needs no masks.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -207,6 +208,7 @@ def move_kernel(
         tl.store(_buffer(plan, scratch, left - 1) + first * TILE + (nth + passed), entry)
 
 
+@lru_cache
 def _digits(layout: Layout) -> tuple[int, int]:
     """The passes that the largest table needs, and the fewest bits for a digit that still allow it."""
     id_bits = max(table.rows for table in layout.tables).bit_length()
