@@ -13,7 +13,9 @@ from pathlib import Path
 from ctrflow.config.loading import load_config
 from ctrflow.config.schema import ARCHITECTURES
 from ctrflow.data.columns import feature_columns
-from ctrflow.data.split import Source, split_data
+from ctrflow.data.profile import profile_data
+from ctrflow.data.source import Source
+from ctrflow.data.split import split_data
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
 from ctrflow.features.stage import encode_data
 from ctrflow.training.caching import build_caches
@@ -31,8 +33,9 @@ def main() -> None:
     options = parser.parse_args()
     config = load_config(options.config)
 
-    split = split_data(Source.open(config.data, options.config.parent), feature_columns(config.features))
-    shards = encode_data(split, config.features)
+    columns = feature_columns(config.features, config.data)
+    split = split_data(Source.open(config.data, options.config.parent), columns)
+    profile, shards = profile_data(split), encode_data(split, config.features, columns)
     caches = build_caches(shards, config.cache)
     for kind, seed, device in product(
         options.models or [config.model.type],
@@ -41,7 +44,7 @@ def main() -> None:
     ):
         model = config.model.model_copy(update={"type": kind})
         weights = train_model(shards, model, config.train.model_copy(update={"seed": seed, "device": device}))
-        bundle = export_bundle(split, shards, weights, caches)
+        bundle = export_bundle(split, profile, shards, weights, caches)
         report, test = TrainingReport.read(weights), Evaluation.read(evaluate_bundle(bundle, split)).metrics
         print(
             f"{kind:<10} seed {seed}  AUC {test.auc:.4f}  log loss {test.logloss:.4f}  "

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from ctrflow.config.loading import load_config
 from ctrflow.data.columns import feature_columns
-from ctrflow.data.split import preview
-from ctrflow.features.stage import require_engine
+from ctrflow.data.merlin import with_schema_features
+from ctrflow.data.source import Source, preview
+from ctrflow.features.engines import pick_engine
 from ctrflow.flows.embedded import prefect_api
 
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 def run_pipeline(path: str | PathLike[str]) -> RunResult:
     # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
     config, base = load_config(Path(path)), Path(path).absolute().parent
-    preview(config.data, base, feature_columns(config.features))
-    require_engine()
+    pick_engine(config.features)
+    config = with_schema_features(config, base)
+    preview(Source.open(config.data, base), feature_columns(config.features, config.data))
     if config.train.device == "cuda":
         from ctrflow.training.loop import pick_device
 

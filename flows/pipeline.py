@@ -5,6 +5,7 @@ from pathlib import Path
 from prefect import flow
 
 from ctrflow.config.schema import Config
+from ctrflow.data.quarantine import QUARANTINE
 from ctrflow.data.split import SplitSummary
 from ctrflow.evaluation.stage import Evaluation
 from ctrflow.flows.result import Rows, RunResult
@@ -20,14 +21,17 @@ def train(config: Config, base: Path) -> RunResult:
     """`base` is the folder that the config's data path counts from."""
     source = stages.find_data(config, base)
     rows = stages.split(config, source)
+    profile = stages.profile(rows)
+    stages.check_schema(config, source, rows, profile)
     shards = stages.preprocess(config, rows)
     weights = stages.train(config, shards)
     caches = stages.build_cache(config, shards)
-    bundle = stages.export(rows, shards, weights, caches)
+    bundle = stages.export(rows, profile, shards, weights, caches)
     evaluation = stages.evaluate(bundle, rows)
-    version = stages.register(config, StageFolders(rows, weights, caches, bundle, evaluation))
+    version = stages.register(config, StageFolders(rows, profile, weights, caches, bundle, evaluation))
     verdict = stages.gate(config, version, source, rows)
 
+    data = SplitSummary.read(rows)
     with open_model(config.name) as model:
         return RunResult(
             name=config.name,
@@ -36,7 +40,10 @@ def train(config: Config, base: Path) -> RunResult:
             reason=verdict.reason,
             champion=model.alias(),
             bundle=bundle,
-            rows=Rows(**SplitSummary.read(rows).rows),
+            rows=Rows(**data.rows),
+            bad_rows=data.bad_rows,
+            quarantine=rows / QUARANTINE if data.bad_rows else None,
+            withheld_rows=data.withheld_rows,
             metrics=Evaluation.read(evaluation).metrics,
             trained_on=TrainingReport.read(weights).path,
             cache=CacheReport.read(caches).savings,

@@ -22,6 +22,9 @@ class RunResult(Record):
     champion: int | None
     bundle: Path
     rows: Rows
+    bad_rows: int
+    quarantine: Path | None  # the file that lists them
+    withheld_rows: int  # by data.label_delay
     metrics: Metrics  # on the test rows
     trained_on: ComputePath
     cache: tuple[CacheSaving, ...]

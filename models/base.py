@@ -23,6 +23,7 @@ class Lookup(NamedTuple):
 
     feature: int
     dim: int
+    shared: bool = True  # with the features that have the same vocabulary
 
 
 class Architecture(nn.Module):

@@ -18,7 +18,10 @@ class DeepFM(Architecture):
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
-        self.lookups = [*self.lookups, *(Lookup(feature, 1) for feature in range(fields.sparse))]
+        self.lookups = [
+            *self.lookups,
+            *(Lookup(feature, 1, shared=False) for feature in range(fields.sparse)),
+        ]
         self.dense_vectors = nn.Parameter(torch.randn(fields.dense, self.dim) * 0.01)
         self.first_order = LinearTerm(fields.dense)
         self.deep = mlp((fields.dense + fields.sparse) * self.dim, config.hidden, config.dropout)

@@ -15,7 +15,7 @@ class WideDeep(Architecture):
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
         embedded = [lookup for lookup in self.lookups if lookup.feature not in fields.crosses]
-        self.lookups = [*embedded, *(Lookup(feature, 1) for feature in range(fields.sparse))]
+        self.lookups = [*embedded, *(Lookup(feature, 1, shared=False) for feature in range(fields.sparse))]
         self.width = len(embedded) * self.dim
         self.wide = LinearTerm(fields.dense)
         self.deep = mlp(fields.dense + self.width, config.hidden, config.dropout)

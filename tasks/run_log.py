@@ -7,8 +7,11 @@ from prefect.runtime import flow_run
 
 from ctrflow import __version__
 from ctrflow.config.schema import Config
+from ctrflow.data.locations import without_secrets
 from ctrflow.data.split import SplitSummary
 from ctrflow.evaluation.stage import PLOTS, Evaluation
+from ctrflow.features.engines import pick_engine
+from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.training.caching import CacheReport
 from ctrflow.training.report import TrainingReport
@@ -17,21 +20,48 @@ from ctrflow.training.report import TrainingReport
 @dataclass(frozen=True)
 class StageFolders:
     split: Path
+    profile: Path
     weights: Path
     caches: Path
     bundle: Path
     evaluation: Path
 
 
+def describe_data(config: Config, split: Path, profile: Path) -> RunLog:
+    """What is known before training."""
+    data = SplitSummary.read(split)
+    counts = [*data.rows.items(), ("bad", data.bad_rows), ("withheld", data.withheld_rows)]
+    joins = tuple(join.model_copy(update={"path": without_secrets(join.path)}) for join in config.data.join)
+    shown = config.data.model_copy(update={"path": without_secrets(config.data.path), "join": joins})
+    config = config.model_copy(update={"data": shown})
+    sections = config.model_dump(mode="json", exclude={"name"})
+    return RunLog(
+        params={
+            f"{name}.{key}": value for name, keys in sections.items() for key, value in (keys or {}).items()
+        },
+        tags={
+            "ctrflow.version": __version__,
+            "ctrflow.data_fingerprint": data.fingerprint,
+            "ctrflow.prefect_flow_run": str(flow_run.id),
+        },
+        points=[Point(f"rows/{kind}", rows) for kind, rows in counts],
+        documents=_as_json({"config.json": config, "data.json": data}),
+        plots={"profile": profile},
+    )
+
+
 def describe_run(config: Config, folders: StageFolders) -> RunLog:
-    data, training = SplitSummary.read(folders.split), TrainingReport.read(folders.weights)
+    before, training = (
+        describe_data(config, folders.split, folders.profile),
+        TrainingReport.read(folders.weights),
+    )
     test, caches = Evaluation.read(folders.evaluation).metrics, CacheReport.read(folders.caches)
     points = [
+        *before.points,
         Point("test/auc", test.auc),
         Point("test/logloss", test.logloss),
         Point("train/rows_per_second", training.rows_per_second),
         Point("train/best_step", training.best.step),
-        *(Point(f"rows/{part}", rows) for part, rows in data.rows.items()),
     ]
     for check in training.history:
         points.append(Point("train/logloss", check.train_logloss, check.step))
@@ -40,24 +70,15 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
     if caches.savings:
         points.append(Point("cache/rows_saved", caches.rows_saved))
 
-    sections = config.model_dump(mode="json", exclude={"name"})
-    params = {
-        f"{section}.{key}": value for section, keys in sections.items() for key, value in (keys or {}).items()
-    }
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
-    tags = {
-        "ctrflow.version": __version__,
-        "ctrflow.data_fingerprint": data.fingerprint,
-        "ctrflow.prefect_flow_run": str(flow_run.id),
-        **{f"ctrflow.{key}": value for key, value in training.path},
-    }
-    documents = {"config.json": config, "data.json": data, "training.json": training, "cache.json": caches}
     return RunLog(
-        params=params | chosen,
-        tags=tags,
+        params={**before.params, **chosen, "features.engine": pick_engine(config.features)},
+        tags={**before.tags, **{f"ctrflow.{key}": value for key, value in training.path}},
         points=points,
-        documents={name: record.model_dump_json(indent=1) for name, record in documents.items()},
-        plots=folders.evaluation / PLOTS,
-        auc=test.auc,
-        logloss=test.logloss,
+        documents={**before.documents, **_as_json({"training.json": training, "cache.json": caches})},
+        plots={**before.plots, "plots": folders.evaluation / PLOTS},
     )
+
+
+def _as_json(records: dict[str, Record]) -> dict[str, str]:
+    return {name: record.model_dump_json(indent=1) for name, record in records.items()}

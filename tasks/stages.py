@@ -8,12 +8,14 @@ from prefect.cache_policies import NO_CACHE
 
 from ctrflow.config.schema import Config
 from ctrflow.data.columns import feature_columns
-from ctrflow.data.split import Source, split_data
+from ctrflow.data.profile import profile_data
+from ctrflow.data.source import Source
+from ctrflow.data.split import split_data
 from ctrflow.evaluation.gate import Verdict
-from ctrflow.evaluation.stage import evaluate_bundle
+from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
 from ctrflow.features.stage import encode_data
 from ctrflow.registry.tracking import register as register_bundle
-from ctrflow.tasks.promotion import promote_if_better
+from ctrflow.tasks.promotion import compare_with_champion, promote_if_better
 from ctrflow.tasks.run_log import StageFolders, describe_run
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
@@ -31,12 +33,22 @@ def find_data(config: Config, base: Path) -> Source:
 
 @stage
 def split(config: Config, source: Source) -> Path:
-    return split_data(source, feature_columns(config.features))
+    return split_data(source, feature_columns(config.features, config.data))
+
+
+@stage
+def profile(rows: Path) -> Path:
+    return profile_data(rows)
+
+
+@stage
+def check_schema(config: Config, source: Source, rows: Path, profile: Path) -> None:
+    compare_with_champion(config, source, rows, profile)
 
 
 @stage
 def preprocess(config: Config, rows: Path) -> Path:
-    return encode_data(rows, config.features)
+    return encode_data(rows, config.features, feature_columns(config.features, config.data))
 
 
 @stage
@@ -50,8 +62,8 @@ def build_cache(config: Config, shards: Path) -> Path:
 
 
 @stage
-def export(rows: Path, shards: Path, weights: Path, caches: Path) -> Path:
-    return export_bundle(rows, shards, weights, caches)
+def export(rows: Path, profile: Path, shards: Path, weights: Path, caches: Path) -> Path:
+    return export_bundle(rows, profile, shards, weights, caches)
 
 
 @stage
@@ -61,7 +73,10 @@ def evaluate(bundle: Path, rows: Path) -> Path:
 
 @stage
 def register(config: Config, folders: StageFolders) -> int:
-    version = register_bundle(config.name, folders.bundle, describe_run(config, folders))
+    test = Evaluation.read(folders.evaluation).metrics
+    version = register_bundle(
+        config.name, folders.bundle, describe_run(config, folders), test.auc, test.logloss
+    )
     log.info("%-9s %s, version %d", "register", config.name, version)
     return version
 

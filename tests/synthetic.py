@@ -10,7 +10,9 @@ import pyarrow.csv
 
 from ctrflow.config.schema import Config
 from ctrflow.data.columns import feature_columns
-from ctrflow.data.split import Source, split_data
+from ctrflow.data.profile import profile_data
+from ctrflow.data.source import Source
+from ctrflow.data.split import split_data
 from ctrflow.features.stage import encode_data
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
@@ -22,6 +24,12 @@ SETTINGS = {
     "features": {"dense": ["price"], "categorical": ["user", "city"], "multi_hot": ["tags"]},
     "model": {"hidden": [32], "embedding_dim": 8},
     "train": {"epochs": 4, "learning_rate": 0.005, "device": "cpu"},
+}
+EVERY_OPERATOR = {
+    "dense": {"price": {"buckets": 4, "scale": "minmax"}},
+    "categorical": {"user": {"target": True, "unknown_buckets": 3}, "city": {"vocabulary": "tags"}},
+    "crosses": [{"columns": ["user", "city"], "hash": 50, "count": True}],
+    "times": {"time": {"time_format": "s"}},
 }
 
 
@@ -63,6 +71,7 @@ class Built:
     source: Source
     split: Path
     shards: Path
+    profile: Path = None
     weights: Path = None
     caches: Path = None
     bundle: Path = None
@@ -72,13 +81,15 @@ def prepare(folder, log, **changes):
     write_log(folder, log)
     config = Config.model_validate(settings(**changes))
     source = Source.open(config.data, folder)
-    split = split_data(source, feature_columns(config.features))
-    return Built(config, source, split, encode_data(split, config.features))
+    columns = feature_columns(config.features, config.data)
+    split = split_data(source, columns)
+    return Built(config, source, split, encode_data(split, config.features, columns))
 
 
 def build(folder, log, **changes):
     built = prepare(folder, log, **changes)
     built.weights = train_model(built.shards, built.config.model, built.config.train)
     built.caches = build_caches(built.shards, built.config.cache)
-    built.bundle = export_bundle(built.split, built.shards, built.weights, built.caches)
+    built.profile = profile_data(built.split)
+    built.bundle = export_bundle(built.split, built.profile, built.shards, built.weights, built.caches)
     return built

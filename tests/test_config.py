@@ -19,7 +19,7 @@ def load(tmp_path, text):
 
 def test_data_label_and_roles_are_enough(tmp_path):
     config = load(tmp_path, MINIMAL + "train:\n")
-    assert (config.model.type, config.data.split) == ("dcn_v2", (0.8, 0.1, 0.1))
+    assert (config.model.type, dict(config.data.split)) == ("dcn_v2", {"validation": 0.1, "test": 0.1})
 
 
 def test_a_role_is_a_list_or_a_mapping(tmp_path):
@@ -53,6 +53,21 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
         ("name: ads", "name: !!python/object/apply:os.getpid []", "not valid YAML"),
         (", label: y", "", 'the key "data.label" is missing'),
         ("label: y", "label: y, split: [0.5, 0.1, 0.1]", "add up to 1"),
+        ("label: y", "label: y, split: [0.8, 1d, 1d]", "{validation: 1d, test: 1d}"),
+        ("label: y", "label: y, split: {test: 1d}", "needs data.time"),
+        ("label: y", "label: y, time: t, split: {tests: 1d}", 'Did you mean "test"?'),
+        ("label: y", "label: y, time: t, label_delay: 6", '"6" is not a duration'),
+        ("label: y", "label: y, time_format: DD/MM", "a strptime pattern"),
+        ("label: y", "label: y, encoding: rot13", "no text encoding"),
+        ("label: y", "label: y, nulls: [null]", "put quotes around"),
+        ("label: y", "label: y, join: [{path: u.csv, keys: u}]", 'Did you mean "key"?'),
+        ("[user]", "{user: {hash: 9, min_count: 3}}", "min_count has no effect beside hash"),
+        ("[user]", "{user: {embed: false}}", "the column does nothing"),
+        ("[user]", "[user], multi_hot: {h: {vocabulary: usr}}", 'Did you mean "user"?'),
+        ("[user]", "[user], dense: {x: {buckets: [5, 1]}}", "rising edges"),
+        ("[user]", "[user], dense: {x: {clip: [5, 1]}}", "[lowest, highest]"),
+        ("[user]", "[user], times: {t: {zone: Paris}}", "no time zone"),
+        ("[user]", "[user, b], crosses: [{columns: [user, b], hashes: 9}]", 'Did you mean "hash"?'),
         ("[user]", "[user, y]", "cannot also be a feature"),
         ("[user]", "[user], dense: [user]", '"user" is listed more than once'),
         ("[user]", "[user, user]", '"user" is listed more than once'),
@@ -78,4 +93,4 @@ def keys(kind):
 
 def test_every_key_is_documented():
     page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    assert {key for key in keys(Config) if f"`{key}`" not in page} == set()
+    assert {key for key in keys(Config) - {"seconds"} if f"`{key}`" not in page} == set()

@@ -18,8 +18,8 @@ def table_file(table: int) -> str:
     return f"table-{table}.npy"
 
 
-def cache_file(feature: int) -> str:
-    return f"cache-{feature}.safetensors"
+def cache_file(coder: int) -> str:
+    return f"cache-{coder}.safetensors"
 
 
 def bag_inputs(feature: int) -> tuple[str, str]:
@@ -31,13 +31,14 @@ class Manifest(StoredRecord):
     FILE: ClassVar[str] = "manifest.json"
 
     class Table(Record):
-        feature: int
+        features: tuple[int, ...]  # the sparse features that read it
         dim: int
 
     model: ModelConfig
     tables: tuple[Table, ...]
-    cached_features: tuple[int, ...]  # their tables are extended with partial sums
+    cached_coders: tuple[int, ...]  # the tables that their bags read are extended with partial sums
     data: SplitSummary  # which rows the model was trained and tuned on
+    unknown_shares: dict[str, float]  # of each feature's ids, in test rows
     sha256: dict[str, str]
 
 

@@ -1,6 +1,6 @@
 """Scoring raw rows with a bundle, on ONNX Runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,14 @@ import pyarrow as pa
 
 from ctrflow.bundle.manifest import GRAPH, bag_inputs, cache_file, verify
 from ctrflow.cache import PartialSumCache
-from ctrflow.data.frames import read_rows
+from ctrflow.data.frames import RecordReader, read_rows
+from ctrflow.data.side_tables import Join, own_columns
 from ctrflow.environment import disable_telemetry
 from ctrflow.errors import CtrflowError
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.state import PADDING, STATE
+from ctrflow.features.operators.coder import PADDING
+from ctrflow.features.state import STATE
 
 disable_telemetry()
 import onnxruntime  # noqa: E402
@@ -22,6 +24,8 @@ import onnxruntime  # noqa: E402
 # One call to the graph stays within both, so that memory is bounded.
 MAX_CALL_ROWS = 8192
 MAX_CALL_PADDED_IDS = 1 << 19
+# Up to this many records are quicker one by one than as arrays.
+MAX_SINGLE_RECORDS = 128
 
 
 class Bundle:
@@ -31,9 +35,13 @@ class Bundle:
         self._manifest = verify(folder)
         self._encoder = Encoder(folder / STATE)
         self._features = self._encoder.features
-        self._columns = self._features.columns
+        carried = [table for table in self._manifest.data.side_tables if table.bundle]
+        self._joins = [Join(table, folder) for table in carried]
+        self._columns = own_columns(self._features.columns, carried)  # what a request must hold
+        self._optional = [column for table in carried for column in table.columns]
+        self._records = RecordReader(self._columns, self._optional)
         self._caches = {
-            n: PartialSumCache._load(folder / cache_file(n)) for n in self._manifest.cached_features
+            n: PartialSumCache._load(folder / cache_file(n)) for n in self._manifest.cached_coders
         }
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
@@ -48,10 +56,28 @@ class Bundle:
 
         `rows` is a list of records, a dict of columns, or a pandas, Polars or Arrow frame, of raw values.
         """
-        return self._score_table(read_rows(rows, self._columns))
+        if isinstance(rows, list | tuple) and 0 < len(rows) <= MAX_SINGLE_RECORDS:
+            return self._score(self._encode_records(rows))
+        return self._score_table(read_rows(rows, self._columns, self._optional))
 
     def _score_table(self, table: pa.Table) -> np.ndarray:
-        return self._score(self._encoder.encode(table))
+        return self._score(self._encode_table(table))
+
+    def _as_requests(self, table: pa.Table) -> pa.Table:
+        """Only what a request must hold, so that the rest comes from this bundle's own side tables."""
+        return table.select([column.key for column in self._columns])
+
+    def _encode_table(self, table: pa.Table) -> Inputs:
+        for join in self._joins:
+            table = join.complete(table)
+        return self._encoder.encode(table)
+
+    def _encode_records(self, rows: Sequence[Any]) -> Inputs:
+        records = [self._records.read(row, number) for number, row in enumerate(rows, 1)]
+        for join in self._joins:
+            for record in records:
+                join.complete_record(record)
+        return self._encoder.encode_records(records)
 
     def _score(self, inputs: Inputs, use_cache: bool = True) -> np.ndarray:
         scores = np.empty(len(inputs), np.float32)
@@ -69,8 +95,8 @@ class Bundle:
             ids, length = bag_inputs(feature)
             if self._features.sparse[feature].pooling == "mean":
                 feed[length] = bags.lengths.astype(np.float32)[:, None]
-            if use_cache and feature in self._caches:
-                bags = Bags(*self._caches[feature].rewrite(*bags))
+            if use_cache and (cache := self._caches.get(self._features.sparse[feature].coder)):
+                bags = Bags(*cache.rewrite(*bags))
             feed[ids] = _pad(bags)
         return feed
 

@@ -2,11 +2,17 @@
 
 import json
 import logging
+import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ctrflow
 from ctrflow.cli import summary
+
+if TYPE_CHECKING:
+    from ctrflow.config.data import FileFormat
 
 log = logging.getLogger(__name__)
 
@@ -28,16 +34,30 @@ def run(config: Path, as_json: bool) -> None:
     print(result.model_dump_json() if as_json else summary.of_run(result))
 
 
-def predict(model: str, file: Path, output: Path | None) -> None:
+def init(data: str, label: str, positive: list[str] | None, output: Path | None, **form: object) -> None:
+    """Look at the data, and write a commented config that runs as it is."""
+    from ctrflow.cli.init import draft_config
+
+    if output and (output.exists() or not output.parent.is_dir()):
+        cause = "exists, and may hold your edits" if output.exists() else "is in a folder that does not exist"
+        raise ctrflow.InputError(f"{output} {cause}. Give -o another name.")
+    text = draft_config(data, label, positive, _file_format({}, form), output.parent if output else Path())
+    if output:
+        output.write_text(text, encoding="utf-8")
+        log.info("Wrote %s. Read it, then: ctrflow run %s", output, shlex.quote(str(output)))
+    else:
+        sys.stdout.buffer.write(text.encode())
+
+
+def predict(model: str, file: str, output: Path | None, **form: object) -> None:
     """Score a file: CSV with a score column, one line for each row."""
     from ctrflow.cli.scores import replacing, write_scores
+    from ctrflow.data.locations import find_files
 
-    bundle = ctrflow.load(model)
-    if output is None:
-        write_scores(bundle, file, sys.stdout)
-    else:
-        with replacing(output, source=file) as out:
-            write_scores(bundle, file, out)
+    files, bundle = find_files(file, Path()), ctrflow.load(model)
+    as_in_training = bundle._manifest.data.file_format.model_dump()
+    with replacing(output, files) if output else nullcontext(sys.stdout) as out:
+        write_scores(bundle, files, _file_format(as_in_training, form), out)
 
 
 def serve(model: str, port: int) -> None:
@@ -82,3 +102,15 @@ def rollback(name: str) -> None:
 
     with open_model(name) as model:
         print(f"Version {model.rollback()} is the champion of {name} again.")
+
+
+def _file_format(defaults: dict[str, object], flags: dict[str, object]) -> "FileFormat":
+    from pydantic import ValidationError
+
+    from ctrflow.config.data import FileFormat
+    from ctrflow.config.loading import explain
+
+    try:
+        return FileFormat.model_validate(defaults | {key: v for key, v in flags.items() if v is not None})
+    except ValidationError as error:
+        raise ctrflow.InputError(f"--{explain(error)}") from None

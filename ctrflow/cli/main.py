@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError
 
 _MODEL = "a registered name, name@alias, name/version or a bundle folder"
+_DATA = "CSV, TSV, JSON Lines or Parquet: a file, folder, quoted glob or URL"
+_FORMAT_KEYS = r"(?<= )data\.(format|columns|separator|encoding|decimal|skip_rows)\b"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,11 +31,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (CtrflowError, OSError) as error:
-        print(f"ctrflow: {error}", file=sys.stderr)
+        message = re.sub(_FORMAT_KEYS, _as_flag, str(error)) if "columns" in options else error
+        print(f"ctrflow: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _as_flag(key: re.Match[str]) -> str:
+    """For the commands that take no config."""
+    return "--" + key[1].replace("_", "-")
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -60,10 +69,22 @@ def _parser() -> argparse.ArgumentParser:
 
     add(commands.demo, json=True)
     add(commands.run, json=True).add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    init = add(commands.init)
+    init.add_argument("data", metavar="DATA", help=_DATA)
+    init.add_argument("--label", metavar="COLUMN", required=True, help="the column to predict")
+    init.add_argument(
+        "--positive",
+        metavar="VALUE",
+        action="append",
+        help="a label that is a click, or a test such as '>=4'",
+    )
+    init.add_argument("-o", "--output", metavar="FILE", type=Path, help="write it here, not to stdout")
+    _add_file_format(init)
     predict = add(commands.predict)
     predict.add_argument("model", metavar="MODEL", help=_MODEL)
-    predict.add_argument("file", metavar="FILE", type=Path, help="CSV, TSV or Parquet")
+    predict.add_argument("file", metavar="FILE", help=_DATA)
     predict.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the CSV here, not to stdout")
+    _add_file_format(predict)
     serve = add(commands.serve)
     serve.add_argument("model", metavar="MODEL", help=_MODEL)
     serve.add_argument(
@@ -75,6 +96,18 @@ def _parser() -> argparse.ArgumentParser:
     promote.add_argument("version", metavar="VERSION", type=int)
     add(commands.rollback).add_argument("name", metavar="NAME")
     return parser
+
+
+def _add_file_format(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how the files are written, as in a config's data section")
+    group.add_argument("--format", help="criteo for Criteo's layout, or nvtabular; others are recognised")
+    group.add_argument(
+        "--columns", metavar="A,B", type=lambda names: names.split(","), help="if there is no header"
+    )
+    group.add_argument("--separator", metavar="TEXT")
+    group.add_argument("--encoding", metavar="NAME", help="if it is not Unicode or Latin-1")
+    group.add_argument("--decimal", metavar="MARK", help="a point or a comma, where 1.234 could mean either")
+    group.add_argument("--skip-rows", metavar="N", type=int, help="lines above the table")
 
 
 def port(text: str) -> int:

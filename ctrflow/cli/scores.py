@@ -1,28 +1,35 @@
 """Writing a file's scores as CSV."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.files import read_file
+from ctrflow.config.data import FileFormat
+from ctrflow.data.files import RawFile
+from ctrflow.data.locations import DataFile, is_url
 from ctrflow.errors import InputError
+from ctrflow.threads import ahead
 
 
-def write_scores(bundle: Bundle, file: Path, out: TextIO) -> None:
+def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, out: TextIO) -> None:
     header = "score\n"  # held back, so that a file refused at once prints nothing
-    for table in read_file(file, bundle._columns):
-        out.write(header + "\n".join(bundle._score_table(table).astype(str)) + "\n")
-        header = ""
+    for file in files:
+        raw = RawFile(
+            file, form, [column.name for column in bundle._columns], bundle._manifest.data.label.name
+        )
+        for table, _ in ahead(raw.read([*bundle._columns, *raw.present(bundle._optional)])):
+            out.write(header + "\n".join(bundle._score_table(table).astype(str)) + "\n")
+            header = ""
     out.write(header)
 
 
 @contextmanager
-def replacing(output: Path, source: Path) -> Iterator[TextIO]:
+def replacing(output: Path, sources: Sequence[DataFile]) -> Iterator[TextIO]:
     """`output` changes only once every row is scored."""
-    if output.exists() and source.exists() and output.samefile(source):
+    if output.exists() and any(not is_url(file.url) and output.samefile(file.url) for file in sources):
         raise InputError(f"{output} is the input file, and would be lost. Give -o another name.")
     if output.exists() and not output.is_file():
         raise InputError(f"{output} is a folder or a device. Give -o the name of a file.")

@@ -18,6 +18,15 @@ def of_run(result: RunResult) -> str:
     lines = [
         ("Model", f"{result.name}, version {result.version}, trained on {result.trained_on}"),
         ("Rows", f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"),
+        *(
+            [("Withheld", f"{result.withheld_rows:,} rows, whose clicks may still come")]
+            * bool(result.withheld_rows)
+        ),
+        *(
+            [("Bad rows", f"{result.bad_rows:,}, listed in {_short(result.quarantine)}")]
+            if result.quarantine
+            else []
+        ),
         ("Test", f"AUC {result.metrics.auc:.4f}, log loss {result.metrics.logloss:.4f}"),
         *(
             (

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -36,16 +35,16 @@ def load_config(path: Path) -> Config:
         # A section whose lines are all commented out reads as null.
         return Config.model_validate({key: {} if _is_empty(key, v) else v for key, v in fields.items()})
     except ValidationError as error:
-        # A misspelt key also makes the right one go missing; the misspelling is the cause.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise InputError(f"{path}: {_explain(fault)}") from error
+        raise InputError(f"{path}: {explain(error)}") from error
 
 
 def _is_empty(key: str, section: object) -> bool:
     return section is None and key not in ("name", "schedule")
 
 
-def _explain(fault: ErrorDetails) -> str:
+def explain(error: ValidationError) -> str:
+    # A misspelt key also makes the right one go missing; the misspelling is the cause.
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     place = ".".join(str(step) for step in fault["loc"])
     if fault["type"] == "extra_forbidden":
         return f"there is no key {quote(place)}. {_hint(fault['loc'])}"
@@ -65,7 +64,7 @@ def _explain(fault: ErrorDetails) -> str:
 
 def _hint(location: Sequence[int | str]) -> str:
     key = str(location[-1])
-    for section in Config.model_fields:
+    for section in Config.model_fields if len(location) < 3 else []:
         if key in _keys_at([section]):
             return f"Did you mean {quote(f'{section}.{key}')}?"
     return suggest(key, _keys_at(location[:-1]))
@@ -74,7 +73,10 @@ def _hint(location: Sequence[int | str]) -> str:
 def _keys_at(location: Sequence[int | str]) -> list[str]:
     kind: Any = Config
     for step in location:
-        kind = get_args(kind)[1] if get_origin(kind) is dict else kind.model_fields[step].annotation
+        if get_origin(kind) in (dict, tuple):
+            kind = get_args(kind)[get_origin(kind) is dict]
+        elif step in getattr(kind, "model_fields", ()):
+            kind = kind.model_fields[step].annotation
         if type(None) in get_args(kind):
             kind = get_args(kind)[0]
     return list(kind.model_fields) if isinstance(kind, type) and issubclass(kind, BaseModel) else []

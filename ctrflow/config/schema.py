@@ -1,11 +1,11 @@
-"""Every key of the config file, with its default. docs/configuration.md explains them."""
+"""The config file's sections and their defaults. docs/configuration.md explains every key."""
 
-import math
-from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from ctrflow.config.data import DataConfig, Text
+from ctrflow.config.features import FeaturesConfig
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Record
 
@@ -17,76 +17,6 @@ ARCHITECTURES = {
     "dlrm": "ctrflow.models.dlrm:DLRM",
     "wide_deep": "ctrflow.models.wide_deep:WideDeep",
 }
-
-Text = Annotated[str, Field(min_length=1)]
-Pooling = Literal["sum", "mean"]
-
-
-class DataConfig(Record):
-    path: Text
-    label: Text
-    time: Text | None = None
-    split: tuple[PositiveFloat, ...] = (0.8, 0.1, 0.1)
-
-    @field_validator("split")
-    @classmethod
-    def _three_shares(cls, split: tuple[float, ...]) -> tuple[float, ...]:
-        if len(split) != 3 or not math.isclose(sum(split), 1, abs_tol=1e-6):
-            raise ValueError("give three shares (train, validation, test) that add up to 1")
-        return split
-
-
-class DenseOptions(Record):
-    log: bool = True
-    fill: float | None = Field(default=None, ge=-1e38, le=1e38)
-
-
-class CategoricalOptions(Record):
-    min_count: PositiveInt = 2
-    max_size: int = Field(default=10_000_000, gt=0, le=2**30)
-
-
-class MultiHotOptions(CategoricalOptions):
-    separator: Text = "|"
-    pooling: Pooling = "mean"
-
-
-class FeaturesConfig(Record):
-    dense: dict[Text, DenseOptions] = Field(default_factory=dict)
-    categorical: dict[Text, CategoricalOptions] = Field(default_factory=dict)
-    multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)
-    crosses: tuple[tuple[Text, ...], ...] = ()
-    engine: Literal["nvtabular"] = "nvtabular"
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.dense, *self.categorical, *self.multi_hot]
-
-    @field_validator("dense", "categorical", "multi_hot", mode="before")
-    @classmethod
-    def _list_or_mapping(cls, role: Any) -> Any:
-        if role is None:
-            return {}
-        if isinstance(role, dict):
-            return {name: {} if options is None else options for name, options in role.items()}
-        if not isinstance(role, list) or any(isinstance(name, dict | list) for name in role):
-            raise ValueError("give a list of columns, such as [a, b], or a mapping from column to options")
-        _refuse_repeats(role)
-        return {name: {} for name in role}
-
-    @model_validator(mode="after")
-    def _columns_fit_together(self) -> Self:
-        if not self.names:
-            raise ValueError("list at least one column under dense, categorical or multi_hot")
-        _refuse_repeats(self.names)
-        for cross in self.crosses:
-            if len(set(cross)) < 2:
-                raise ValueError("a cross needs two or more different columns")
-            for name in cross:
-                if name not in self.categorical:
-                    hint = suggest(name, self.categorical)
-                    raise ValueError(f"{quote(name)} is crossed, but not listed under categorical. {hint}")
-        return self
 
 
 class ModelConfig(Record):
@@ -128,6 +58,7 @@ class CacheConfig(Record):
 class PromotionConfig(Record):
     margin: float | None = Field(default=None, ge=0)
     min_rows: PositiveInt = 50
+    on_schema_change: Literal["stop", "warn"] = "stop"
 
 
 class ScheduleConfig(Record):
@@ -137,7 +68,7 @@ class ScheduleConfig(Record):
 class Config(Record):
     name: str
     data: DataConfig
-    features: FeaturesConfig
+    features: FeaturesConfig = FeaturesConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     cache: CacheConfig = CacheConfig()
@@ -158,7 +89,9 @@ class Config(Record):
         if self.data.label in (*self.features.names, self.data.time):
             raise ValueError(f"the label {quote(self.data.label)} cannot also be a feature or the time")
         features = self.features
-        if self.model.type == "dlrm" and not features.dense and len(features.names) < 2:
+        if not features.names and self.data.format != "nvtabular":
+            raise ValueError("features: list at least one column under dense, categorical or multi_hot")
+        if self.model.type == "dlrm" and not features.dense and len(features.names) == 1:
             raise ValueError("dlrm works on pairs of features. List a second column, or pick another model")
         return self
 
@@ -166,9 +99,3 @@ class Config(Record):
 def is_model_name(name: str) -> bool:
     """Names go into references such as `name@alias`, into file names and into MLflow's search filters."""
     return len(name) <= 100 and name[:1].isalnum() and all(c.isalnum() or c in "_-." for c in name)
-
-
-def _refuse_repeats(names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"column {quote(name)} is listed more than once")

@@ -1,91 +1,131 @@
-"""Raw cells, their text, and finding the one that is wrong."""
+"""Raw cells, their text, and finding the ones that are wrong.
+
+Each role has one function that reads a single value, and that defines it. Arrow arrays take short cuts
+for plain values, and give the rest to that function, once for each distinct value.
+"""
 
 import datetime
 import decimal
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.dictionaries import encode
 from ctrflow.errors import quote
 
 Cells: TypeAlias = pa.Array | list[Any]  # a list holds Python values, of any mix of types
+T = TypeVar("T")
+
+MAX_CAUSES = 2000  # found at a time, so that a column that is wrong throughout is refused quickly
 
 
-class BadCell(Exception):
-    def __init__(self, index: int, cause: str) -> None:
-        self.index, self.cause = index, cause
+class BadValue(Exception):
+    """Its text completes a sentence that starts with the value."""
 
 
-def plain(cells: Cells) -> pa.Array:
-    """An Arrow array of single values, in which text is `pa.string()`, trimmed, and null when empty."""
+class BadCells(Exception):
+    def __init__(self, causes: dict[int, str]) -> None:
+        self.causes = causes  # by position
+
+
+class BadColumn(Exception):
+    """The column's type is wrong, so no row of it can be read."""
+
+
+def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
+    results, causes = [], {}
+    for position, value in enumerate(values):
+        try:
+            results.append(read(value))
+        except BadValue as bad:
+            causes[position] = f"{show(value)} {bad}"
+            if len(causes) == MAX_CAUSES:
+                break
+    if causes:
+        raise BadCells(causes)
+    return results
+
+
+def each_distinct(cells: Cells, read: Callable[[Any], Any], kind: pa.DataType) -> pa.Array:
+    """`read` of every cell. Nulls stay null."""
     if isinstance(cells, list):
-        texts = [_text(value, index) for index, value in enumerate(cells)]
-        cells = pa.array(texts, pa.binary())
+        return pa.array(each(cells, read), kind)
+    encoded = encode(cells)
+    try:
+        return pa.array(each(values_of(encoded.dictionary), read), kind).take(encoded.indices)
+    except BadCells as bad:
+        raise spread(bad, encoded.indices) from None
+
+
+def spread(bad: BadCells, indices: pa.Array) -> BadCells:
+    """From faults in a dictionary to the cells that use those entries."""
+    entries = indices.fill_null(-1).to_numpy()
+    return BadCells({int(n): bad.causes[entries[n]] for n in np.flatnonzero(np.isin(entries, [*bad.causes]))})
+
+
+def values_of(cells: pa.Array) -> list[Any]:
+    """As Python values. Narrow floats keep their type, which says how many of their digits count."""
+    if pa.types.is_floating(cells.type):
+        return list(cells.to_numpy(zero_copy_only=False))
+    return list(cells.to_pylist())
+
+
+def single_values(cells: Cells) -> Cells:
+    """With text as `pa.string()` if it is UTF-8, and as `pa.binary()` if some of it is not."""
+    if isinstance(cells, list):
+        return cells
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if pa.types.is_nested(cells.type):
-        raise BadCell(0, f"this holds {cells.type}, not single values. A list belongs under multi_hot.")
+        raise BadColumn(f"this holds {cells.type}, not single values. A list belongs under multi_hot.")
     if pa.types.is_null(cells.type) or "string" in str(cells.type) or "binary" in str(cells.type):
-        text = convert(cells, lambda some: some.cast(pa.string()), "is not UTF-8. Save the data as UTF-8.")
-        text = pc.utf8_trim_whitespace(text)
-        return pc.if_else(pc.equal(text, ""), None, text)
-    return cells
-
-
-def is_text(cells: pa.Array) -> bool:
-    return bool(pa.types.is_string(cells.type))
-
-
-def refuse(cells: pa.Array, where: pa.Array, cause: str) -> None:
-    """Raise for the first cell at which `where` is true."""
-    if pc.any(where).as_py():
-        index = pc.index(where, True).as_py()
-        raise BadCell(index, f"{_show(cells[index])} {cause}")
-
-
-def convert(cells: pa.Array, function: Callable[[pa.Array], pa.Array], cause: str) -> pa.Array:
-    """`function(cells)`. Arrow does not say which cell it failed on, so halve the array to find out."""
-    failures = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
-    try:
-        return function(cells)
-    except failures:
-        good, bad = 0, len(cells)
-    while bad - good > 1:
-        middle = (good + bad) // 2
         try:
-            function(cells[good:middle])
-            good = middle
-        except failures:
-            bad = middle
-    raise BadCell(good, f"{_show(cells[good])} {cause}")
+            return cells.cast(pa.string())
+        except pa.ArrowInvalid:
+            return cells.cast(pa.binary())
+    return cells.storage if isinstance(cells, pa.ExtensionArray) else cells
 
 
-def _show(cell: pa.Scalar) -> str:
-    value = cell.as_py()
-    if value is None:
-        return "an empty value"
-    return quote(value.decode(errors="replace") if isinstance(value, bytes) else value)
+def is_text(cells: Cells) -> bool:
+    return not isinstance(cells, list) and bool(pa.types.is_string(cells.type))
 
 
-def _text(value: object, index: int) -> bytes | None:
-    """What a CSV file would hold for this value. Bytes, so that invalid text is found with its row."""
+def without_nulls(text: pa.Array, nulls: Sequence[str]) -> pa.Array:
+    return pc.if_else(pc.is_in(text, pa.array(["", *nulls])), None, text)
+
+
+def text_of(value: object) -> str:
+    """What a CSV file would hold for this value, trimmed."""
     if isinstance(value, str):
-        return value.encode(errors="surrogatepass")
-    if value is None or isinstance(value, bytes):
-        return value
-    if type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):  # without importing pandas
-        return None
-    if isinstance(value, float | np.floating) and np.isnan(value):
-        return None
-    if isinstance(value, np.floating) and value.is_integer():
-        value = float(value)  # NumPy would write a float32 million as 1e+06
+        return value.strip()
+    if value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):  # without pandas
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode().strip()
+        except UnicodeDecodeError:
+            raise BadValue("is not UTF-8. Fix the value, or set data.encoding.") from None
+    if isinstance(value, float | np.floating):
+        # NumPy would write a float32 million as 1e+06.
+        return "" if value != value else str(float(value) if value.is_integer() else value)
     if isinstance(value, decimal.Decimal):
-        return f"{value:f}".encode()
+        return f"{value:f}"
     if isinstance(value, datetime.date):
-        return str(value).removesuffix(" 00:00:00").encode()  # pandas holds dates as midnights
-    if isinstance(value, int | np.number | np.bool_ | float):
-        return str(value).encode()
-    raise BadCell(index, f"{quote(value)} is a {type(value).__name__}, but this takes a number or text.")
+        return str(value).removesuffix(" 00:00:00")  # pandas holds dates as midnights
+    if isinstance(value, int | np.number | np.bool_ | np.datetime64):
+        try:
+            return str(value)
+        except ValueError:
+            raise BadValue("has too many digits.") from None
+    raise BadValue(f"is a {type(value).__name__}, but this takes a number or text.")
+
+
+def show(value: object) -> str:
+    if value is None or (isinstance(value, str | bytes) and not value.strip()):
+        return "an empty value"
+    if isinstance(value, int) and value.bit_length() > 1000:
+        return "this number"
+    return quote(value.decode(errors="replace") if isinstance(value, bytes) else value)

@@ -1,77 +1,103 @@
-"""The one checked form that raw columns take, whatever file or frame they came from."""
+"""Raw columns: what each is for, and finding it among a file's names."""
 
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
-import pyarrow as pa
-
-from ctrflow.config.schema import FeaturesConfig
-from ctrflow.data import ids, numbers
-from ctrflow.data.cells import BadCell, Cells
+from ctrflow.config.data import NULLS, DataConfig
+from ctrflow.config.features import FeaturesConfig
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
+from ctrflow.stages import digest
+
+MAX_COLUMNS = 20_000
+
+Role = Literal["label", "time", "dense", "categorical", "multi_hot", "calendar"]
 
 
 class Column(Record):
-    """A raw column, and how to read it.
+    """A raw column, and how to read it. Bundles store this, so that requests are read as the logs were.
 
-    Checked, a label is int8; a time and a dense column are float64; a categorical column is text; and a
-    multi-hot column is a list of text. Only dense and categorical columns hold nulls.
+    Checked, a label is int8; dense, time and calendar columns are float64; a categorical column is
+    dictionary-encoded text; and a multi-hot column is a list of that. Labels, times and bags hold no nulls.
     """
 
     name: str
-    role: Literal["label", "time", "dense", "categorical", "multi_hot"]
+    role: Role
+    nulls: tuple[str, ...] = NULLS
     separator: str = "|"
+    positive: tuple[str, ...] | None = None
+    time_format: str | None = None
+    codes: int | None = None  # ids must be whole numbers under this
 
     @property
     def key(self) -> str:
-        """Its name in a checked table. One raw column can be both the time and a feature."""
-        return f"{self.role}:{self.name}"
+        """Its name in a checked table. Two models, or two roles, can read one raw column in two ways."""
+        options = self.model_dump(exclude={"name", "role"}, exclude_defaults=True)
+        return f"{self.role}:{self.name}" + (f":{digest(options)[:8]}" if options else "")
 
 
-def feature_columns(features: FeaturesConfig) -> list[Column]:
+def label_column(data: DataConfig) -> Column:
+    return Column(name=data.label, role="label", nulls=data.nulls, positive=data.positive)
+
+
+def time_column(data: DataConfig) -> Column | None:
+    return Column(name=data.time, role="time", time_format=data.time_format) if data.time else None
+
+
+def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
+    def codes(name: str) -> int | None:
+        return features.id_columns[features.id_columns[name].vocabulary or name].codes
+
     return [
-        *(Column(name=name, role="dense") for name in features.dense),
-        *(Column(name=name, role="categorical") for name in features.categorical),
+        *(Column(name=name, role="dense", nulls=data.nulls) for name in features.dense),
         *(
-            Column(name=name, role="multi_hot", separator=o.separator)
-            for name, o in features.multi_hot.items()
+            Column(name=name, role="categorical", nulls=data.nulls, codes=codes(name))
+            for name in features.categorical
+        ),
+        *(
+            Column(name=name, role="multi_hot", nulls=data.nulls, codes=codes(name), separator=bag.separator)
+            for name, bag in features.multi_hot.items()
+        ),
+        *(
+            Column(
+                name=name,
+                role="calendar",
+                nulls=data.nulls,
+                time_format=options.time_format or (data.time_format if name == data.time else None),
+            )
+            for name, options in features.times.items()
         ),
     ]
 
 
-def require(columns: Sequence[Column], present: Sequence[str], source: str) -> None:
-    """Raise unless each column is present exactly once."""
-    for column in columns:
-        if column.name not in present:
-            raise InputError(f"{source} has no column {quote(column.name)}. {suggest(column.name, present)}")
-        if present.count(column.name) > 1:
-            raise InputError(f"{source} has more than one column named {quote(column.name)}. Rename one.")
+def fold(name: str) -> str:
+    """Names that differ only in letter case, padding or the form of their accents are one name."""
+    return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
-def check(raw: Mapping[str, Cells], columns: Sequence[Column], source: str, rows_before: int = 0) -> pa.Table:
-    """Raw cells as a checked table. Rows in errors count from 1, after the header."""
-    checked = {}
-    for column in columns:
-        try:
-            checked[column.key] = _convert(raw[column.name], column)
-        except BadCell as bad:
-            row = rows_before + bad.index + 1
-            is_header = bad.cause.startswith(quote(column.name))
-            cause = "this row repeats the header. Remove it." if is_header else bad.cause
-            raise InputError(f"{source}, row {row}, column {column.name}: {cause}") from None
-    return pa.table(checked)
+def find_columns(wanted: Iterable[str], present: Sequence[str], source: str) -> dict[str, int]:
+    """The position of each wanted name that is there. An exact match comes before one in another case."""
+    if len(present) > MAX_COLUMNS:
+        raise InputError(f"{source} has {len(present):,} columns, and the limit is {MAX_COLUMNS:,}.")
+    alike: dict[str, list[int]] = {}
+    for position, name in enumerate(present):
+        alike.setdefault(fold(name), []).append(position)
+    names, found = dict.fromkeys(wanted), {}
+    for name in names:
+        matches = alike.get(fold(name), [])
+        exact = [position for position in matches if present[position] == name]
+        matches = exact or [position for position in matches if present[position] not in names]
+        if len(matches) > 1:
+            raise InputError(f"{source} has more than one column named {quote(name)}. Rename one.")
+        if matches:
+            found[name] = matches[0]
+    return found
 
 
-def _convert(cells: Cells, column: Column) -> pa.Array:
-    match column.role:
-        case "label":
-            return numbers.to_labels(cells)
-        case "time":
-            return numbers.to_times(cells)
-        case "dense":
-            return numbers.to_numbers(cells, f"Fix the value, or list {column.name} under categorical.")
-        case "categorical":
-            return ids.to_ids(cells)
-        case "multi_hot":
-            return ids.to_bags(cells, column.separator)
+def require_columns(wanted: Sequence[str], present: Sequence[str], source: str) -> dict[str, int]:
+    found = find_columns(wanted, present, source)
+    for name in wanted:
+        if name not in found:
+            raise InputError(f"{source} has no column {quote(name)}. {suggest(name, present)}")
+    return found

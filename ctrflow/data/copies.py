@@ -5,37 +5,45 @@ memorised its rows would pass the gate. Split by time, both copies fall on the s
 """
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ctrflow.data.columns import Column
-from ctrflow.data.identity import row_hashes
+from ctrflow.data.identity import mix, row_hashes
+from ctrflow.data.spill import Spill
+from ctrflow.threads import in_threads
 
-# Single rows repeat in any log. This many rare clicks, again and in the same order, are no chance.
-RUN_CLICKS = 20
-MAX_COPIES = 5
+# Single rows repeat in any log. This many clicks, nearly all different, again and in order, are no chance.
+RUN_CLICKS, RUN_DISTINCT = 20, 16
+MAX_COPIES = 5  # a run that comes more often is a cycle of the log itself
 
 
 def find_copy(
-    tables: Iterable[pa.Table], columns: Sequence[Column], label: Column, part: np.ndarray
+    tables: Iterable[pa.Table], columns: Sequence[Column], label: Column, cuts: Sequence[float], spill: Spill
 ) -> tuple[int, int] | None:
-    """The rows at which an original and its copy in a later part begin, if there is such a pair."""
-    clicked, click_hashes = [], []
-    for table in tables:
-        clicked.append(table[label.key].to_numpy() == 1)
-        if clicked[-1].any():
-            click_hashes.append(row_hashes(table.filter(clicked[-1]), columns))
-    rows, hashes = np.flatnonzero(np.concatenate(clicked)), np.concatenate(click_hashes)
-    _, kind, copies = np.unique(hashes, return_inverse=True, return_counts=True)
-    is_rare = copies[kind] <= MAX_COPIES
-    rows, hashes = rows[is_rare], hashes[is_rare]
-    if len(rows) <= RUN_CLICKS:
-        return None
-    runs = np.zeros(len(rows) - RUN_CLICKS + 1, np.uint64)
-    for step in range(RUN_CLICKS):
-        runs = runs * np.uint64(0x9E3779B97F4A7C15) + hashes[step : step + len(runs)]
-    _, first, kind = np.unique(runs, return_index=True, return_inverse=True)
-    original, copy = rows[first[kind]], rows[: len(runs)]
-    leaks = np.flatnonzero(part[original] < part[copy])
-    return (int(original[leaks[0]]), int(copy[leaks[0]])) if len(leaks) else None
+    """The positions at which an original and its copy in a later part begin, if there is such a pair."""
+    hashes, rows, start = np.empty(0, np.uint64), np.empty(0, np.int64), 0
+
+    def hash_clicks(table: pa.Table) -> tuple[np.ndarray, np.ndarray, int]:
+        clicks = np.flatnonzero(table[label.key].to_numpy())
+        return row_hashes(table.take(clicks), columns), clicks, len(table)
+
+    for more, clicks, count in in_threads(hash_clicks, tables):
+        hashes = np.concatenate([hashes[1 - RUN_CLICKS :], more])
+        rows, start = np.concatenate([rows[1 - RUN_CLICKS :], start + clicks]), start + count
+        if len(rows) >= RUN_CLICKS:
+            runs = sliding_window_view(hashes, RUN_CLICKS)
+            varied = np.flatnonzero(np.count_nonzero(np.diff(np.sort(runs)), axis=1) + 1 >= RUN_DISTINCT)
+            spill.add(reduce(mix, np.ascontiguousarray(runs[varied].T)), rows[varied])
+
+    pairs = []
+    for runs, copies in spill.buckets():
+        first, end = np.searchsorted(runs, runs), np.searchsorted(runs, runs, "right")
+        part = np.searchsorted(cuts, copies, "right")
+        if len(leaks := np.flatnonzero((part[first] < part) & (end - first <= MAX_COPIES))):
+            leak = leaks[copies[leaks].argmin()]
+            pairs.append((int(copies[first[leak]]), int(copies[leak])))
+    return min(pairs, key=lambda pair: pair[1], default=None)

@@ -1,137 +1,194 @@
-"""CSV and TSV files, plain or compressed, as batches of raw cells."""
+"""Delimited text, as batches of raw cells.
 
-import csv
-import io
+Arrow parses a block whose every line is one row. It can neither number a malformed row nor tell a line
+break in quotes from a quote left open, so any other block goes through Python's csv, row by row.
+"""
+
+import logging
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import TextIO
+from functools import lru_cache, reduce
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from ctrflow.config.data import FileFormat
+from ctrflow.data.checking import RawRows
+from ctrflow.data.columns import Column, fold
+from ctrflow.data.decimals import Decimals
+from ctrflow.data.header import STAND_IN, find_header, parse, split_line
+from ctrflow.data.locations import DataFile
+from ctrflow.data.quarantine import Quarantine
+from ctrflow.data.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks
 from ctrflow.errors import InputError, quote
 
-MAX_ROW_BYTES = 4 << 20
+log = logging.getLogger(__name__)
 
-_TOO_LONG = "the row is over the limit of 4 MB, or has a quote that is never closed."
 _OPEN_QUOTE = 'a quote is not closed on its line. Quote the whole cell, and write each quote in it as "".'
 
 
-def header(path: Path, wanted: Sequence[str]) -> tuple[list[str], str]:
-    """The column names, and the separator under which the first line has most of the wanted ones."""
-    with _text(path) as text:
-        line = text.readline(MAX_ROW_BYTES)
-        if not line.strip():
-            raise InputError(f"{path} has no header: its first line is empty, and should name the columns.")
-        if "\0" in line or not _is_utf8(line):
-            raise InputError(f"{path} is neither UTF-8 text nor Parquet. Save it as one of those.")
-        choices = [(next(csv.reader([line], delimiter=separator)), separator) for separator in ",\t;|"]
-    names, separator = max(choices, key=lambda c: (len({n.strip() for n in c[0]} & set(wanted)), len(c[0])))
-    if names[-1].endswith(("\n", "\r")):
-        raise InputError(f"{path}: a quote in the header is not closed. The header must be one line.")
-    return [name.strip() for name in names], separator
+class DelimitedFile:
+    def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str], label: str | None) -> None:
+        self._file, self._form = file, form
+        self._header = find_header(file, form, wanted, label)
+        self.names, self.separator = self._header.names, self._header.separator
+        self._rows = 0
 
+    def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
+        """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
+        if self._header.titles:
+            _tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
+        places = sorted(set(columns.values()))
+        # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
+        keeps_empty = len(places) == len(self.names) and all(c.role not in ("label", "time") for c in columns)
+        decimals = Decimals(self._file, self.separator, self._form.decimal)
+        self._rows, rest = 0, b""
+        try:
+            for block in chain(self._body(), [b""]):
+                block, is_last = rest + block, not block
+                parsed, rest = self._parse_quickly(block, places, keeps_empty), b""
+                if parsed is None:
+                    parsed, rest = self._parse_slowly(block, places, keeps_empty, is_last, quarantine)
+                arrays, numbers = parsed
+                cells = {column.name: arrays[places.index(place)] for column, place in columns.items()}
+                if decimals.could_matter(block):
+                    textual = {c.name for c in columns if c.role in ("categorical", "multi_hot")}
+                    cells |= decimals.rewrite({n: a for n, a in cells.items() if n not in textual}, numbers)
+                    if self.separator != "," and b",0" in block:
+                        ids = (c.name for c in columns if c.role == "categorical")
+                        cells |= {name: decimals.rewrite_ids(cells[name]) for name in ids}
+                if len(numbers):
+                    yield RawRows(cells, numbers)
+        except LineTooLong:
+            raise InputError(f"{self._file}, row {self._rows + 1}: {TOO_LONG}") from None
 
-def batches(path: Path, wanted: Sequence[str], numeric: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
-    names, separator = header(path, wanted)
-    rows = 0
-    try:
-        with pa.input_stream(str(path)) as stream:
-            for batch in arrow_csv.open_csv(
-                stream,
-                arrow_csv.ReadOptions(column_names=names, skip_rows=1, block_size=MAX_ROW_BYTES),
-                # With one column, an empty line is a row whose value is null.
+    def _body(self) -> Iterator[bytes]:
+        skip = self._header.lines
+        for block in blocks(self._file, self._form.encoding):
+            *skipped, block = block.split(b"\n", skip)
+            skip -= len(skipped)
+            if block:
+                yield block
+
+    def _parse_quickly(
+        self, block: bytes, places: list[int], keeps_empty: bool
+    ) -> tuple[list[pa.Array], np.ndarray] | None:
+        separator, width = self.separator.encode(), len(self.names)
+        if b'"' in block and (
+            len(separator) > 1 or re.search(rb"(^|\n|%b) +\"" % re.escape(separator), block)
+        ):
+            return None
+        if len(separator) > 1:
+            block, separator = block.replace(separator, STAND_IN.encode()), STAND_IN.encode()
+        lines = block.count(b"\n")
+        try:
+            table = arrow_csv.read_csv(
+                # A quote left open on the last line would swallow this row too, and so be noticed.
+                pa.BufferReader(block + separator * (width - 1) + b"\n"),
+                arrow_csv.ReadOptions(
+                    column_names=list(map(str, range(width))), block_size=len(block) + width
+                ),
                 arrow_csv.ParseOptions(
-                    delimiter=separator, newlines_in_values=True, ignore_empty_lines=len(names) > 1
+                    delimiter=separator.decode(), newlines_in_values=True, ignore_empty_lines=False
                 ),
                 arrow_csv.ConvertOptions(
-                    include_columns=wanted, column_types=dict.fromkeys(wanted, pa.binary())
+                    include_columns=list(map(str, places)),
+                    column_types=dict.fromkeys(map(str, places), pa.binary()),
                 ),
-            ):
-                for name in numeric if separator == ";" and not rows else []:
-                    _refuse_ambiguous_points(batch[name], path, name)
-                rows += len(batch)
-                yield batch
-    except pa.ArrowInvalid as error:
-        if _check_rows(path, separator, len(names)):
-            raise InputError(f"{path}, after row {rows}: {quote(error, 200)}") from error
-        return  # Arrow also fails on a header with no line end after it
-    # Arrow lets an unclosed quote swallow the rows after it. That shows as more lines than rows.
-    if _count_lines(path) > rows + 1:
-        _check_rows(path, separator, len(names))
+            )
+        except pa.ArrowInvalid:
+            return None
+        if len(table) != lines + 1:
+            return None
+        arrays = [column.combine_chunks()[:lines] for column in table.columns]
+        numbers = self._rows + 1 + np.arange(lines)
+        self._rows += lines
+        if not len(doubtful := self._doubtful_rows(arrays, places)):
+            return arrays, numbers
+        texts = block.decode(errors="replace").split("\n")
+        dropped = [
+            n for n in doubtful if self._is_no_row(split_line(texts[n], separator.decode()), keeps_empty)
+        ]
+        kept = np.delete(np.arange(lines), dropped)
+        return [array.take(kept) for array in arrays], numbers[kept]
 
+    def _doubtful_rows(self, arrays: list[pa.Array], places: list[int]) -> np.ndarray:
+        """Those whose first few cells are each empty or their column's name."""
 
-def _refuse_ambiguous_points(cells: pa.Array, path: Path, column: str) -> None:
-    """Where cells are separated by semicolons, a point often groups thousands."""
-    grouped = pc.match_substring_regex(cells, r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$")
-    if pc.any(grouped).as_py() and grouped.equals(pc.match_substring(cells, ".")):
-        index = pc.index(grouped, True).as_py()
-        raise InputError(
-            f"{path}, row {index + 1}, column {column}: in a file with semicolons, the point in "
-            f"{quote(cells[index].as_py().decode())} could mark decimals or thousands. "
-            "Save the file with commas between cells, and no thousands separators."
-        )
+        def is_doubtful(array: pa.Array, place: int) -> pa.Array:
+            pattern = rf"^\s*({re.escape(self.names[place])})?\s*$"
+            return pc.match_substring_regex(array, pattern, ignore_case=True)
 
+        plain = [(a, place) for a, place in zip(arrays, places, strict=True) if self.names[place].isascii()]
+        masks = [is_doubtful(*pair) for pair in plain[:2]]
+        return np.flatnonzero(reduce(np.logical_and, masks)) if masks else np.arange(len(arrays[0]))
 
-def _check_rows(path: Path, separator: str, width: int) -> int:
-    """Raise for the first malformed row, or return the number of rows. Slower than Arrow, but strict."""
-    row = -1
-    with _text(path) as text:
-        lines = iter(lambda: text.readline(MAX_ROW_BYTES + 1), "")
-        reader = csv.reader(lines, delimiter=separator, strict=True)
-        while True:
-            first_line = reader.line_num + 1
-            try:
-                if not (cells := next(reader)):
-                    continue
-                fault = _row_fault(cells, separator, width)
-            except StopIteration:
-                return row
-            except csv.Error as error:
-                # Text after a closing quote, as in "Weird" Al, takes in no other row while on one line.
-                harmless = reader.line_num == first_line and "expected after" in str(error)
-                fault = None if harmless else _TOO_LONG if "limit" in str(error) else _OPEN_QUOTE
-            row += 1
-            if fault:
-                raise InputError(f"{path}, row {row}: {fault}")
+    def _is_no_row(self, cells: list[str], keeps_empty: bool) -> bool:
+        """An empty line, or the header again, as when files were joined end to end."""
+        if not any(cell.strip() for cell in cells):
+            return not (keeps_empty and max(len(cells), 1) == len(self.names))
+        is_like_header = len(cells) > 1 and fold(cells[0]) == fold(self.names[0])
+        return is_like_header and [*filter(None, map(fold, cells))] == [*filter(None, map(fold, self.names))]
 
+    def _parse_slowly(
+        self, block: bytes, places: list[int], keeps_empty: bool, is_last: bool, quarantine: Quarantine
+    ) -> tuple[tuple[list[pa.Array], np.ndarray], bytes]:
+        """Also returns the lines of a last row that goes on in the next block."""
+        lines = block.decode(errors="surrogateescape").split("\n")[:-1]
+        rows, numbers, start = [], [], 0
+        while start < len(lines):
+            cells, stop = self._next_row(lines, start)
+            text = "\n".join(lines[start:stop])
+            if stop > len(lines) and not is_last and len(text) <= MAX_ROW_BYTES:
+                break
+            self._rows += 1
+            if stop > start + 1 and (stop > len(lines) or not self._is_one_row(text, cells)):
+                quarantine.add(str(self._file), self._rows, None, _OPEN_QUOTE, lines[start])
+                stop = start + 1
+            elif self._is_no_row(cells, keeps_empty):
+                pass
+            elif len(cells) != len(self.names):
+                quarantine.add(str(self._file), self._rows, None, self._wrong_width(text, cells), text)
+            else:
+                rows.append([cells[place].encode(errors="surrogateescape") for place in places])
+                numbers.append(self._rows)
+            start = stop
+        arrays = [pa.array([row[n] for row in rows], pa.binary()) for n in range(len(places))]
+        rest = "".join(line + "\n" for line in lines[start:]).encode(errors="surrogateescape")
+        return (arrays, np.array(numbers, np.int64)), rest
 
-def _row_fault(cells: list[str], separator: str, width: int) -> str | None:
-    line = separator.join(cells)
-    if len(line) > MAX_ROW_BYTES:
-        return _TOO_LONG
-    if len(cells) != width:
+    def _next_row(self, lines: list[str], start: int) -> tuple[list[str], int]:
+        """Its cells and the line after it, which is past the end if a quote is still open there."""
+        if '"' not in lines[start]:
+            return lines[start].split(self.separator), start + 1
+        stop = start
+
+        def following() -> Iterator[str]:
+            nonlocal stop
+            while (stop := stop + 1) <= len(lines):
+                yield lines[stop - 1] + "\n"
+
+        return next(parse(following(), self.separator)), stop
+
+    def _is_one_row(self, text: str, cells: list[str]) -> bool:
+        """Whether several lines are one well-formed row, and not rows that lie between two stray quotes."""
+        separator, width = re.escape(self.separator), len(self.names)
+        cell = rf'(?: *"(?:[^"]|"")*+" *|(?:(?!{separator})[^"\n])*+)'
+        if len(cells) != width or not re.fullmatch(rf"{cell}(?:{separator}{cell})*+", text):
+            return False
+        # TSV is often written without quoting, so there even two well-placed quotes may be strays.
+        return self.separator != "\t" or any(line.count("\t") != width - 1 for line in text.split("\n"))
+
+    def _wrong_width(self, text: str, cells: list[str]) -> str:
         return (
-            f"{quote(line)} has {len(cells)} cells, but the header has {width}. "
-            f"Complete the row, or quote cells that hold {quote(separator)}."
+            f"{quote(text)} has {len(cells)} cells, but there are {len(self.names)} columns. "
+            f"Complete the row, or quote cells that hold {quote(self.separator)}."
         )
-    # TSV is often written without quoting, so two stray quotes can enclose whole rows.
-    if separator == "\t" and "\n" in line and all(p.count("\t") == width - 1 for p in line.split("\n")):
-        return _OPEN_QUOTE
-    return None
 
 
-def _count_lines(path: Path) -> int:
-    feeds = returns = 0
-    with pa.input_stream(str(path)) as stream:
-        last = b""
-        while block := stream.read(MAX_ROW_BYTES):
-            feeds, returns, last = feeds + block.count(b"\n"), returns + block.count(b"\r"), block[-1:]
-    return max(feeds, returns) + (last not in b"\r\n")
-
-
-@contextmanager
-def _text(path: Path) -> Iterator[TextIO]:
-    previous_limit = csv.field_size_limit(MAX_ROW_BYTES + 1)
-    try:
-        with io.TextIOWrapper(pa.input_stream(str(path)), "utf-8-sig", "surrogateescape", newline="") as text:
-            yield text
-    finally:
-        csv.field_size_limit(previous_limit)
-
-
-def _is_utf8(line: str) -> bool:
-    return not any("\udc80" <= character <= "\udcff" for character in line)
+@lru_cache(maxsize=1024)
+def _tell_once(message: str) -> None:
+    log.info("%-9s %s", "read", message)

@@ -1,96 +1,110 @@
-"""Finding raw files, and reading them as checked tables."""
+"""Reading a raw file of any format as checked tables."""
 
-import glob
-import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from ctrflow.data import delimited
-from ctrflow.data.columns import Column, check, require
-from ctrflow.errors import InputError, suggest
+from ctrflow.config.data import FileFormat
+from ctrflow.data.checking import CheckedRows, RawRows, check
+from ctrflow.data.columns import Column, find_columns, fold, require_columns
+from ctrflow.data.delimited import DelimitedFile
+from ctrflow.data.json_lines import JsonLinesFile
+from ctrflow.data.labels import MINUS_ONE
+from ctrflow.data.locations import DataFile
+from ctrflow.data.parquet import ParquetFile
+from ctrflow.data.quarantine import Quarantine
+from ctrflow.errors import InputError
 
-PARQUET_BATCH_ROWS = 65_536
-
-
-def find_files(pattern: str, base: Path) -> list[Path]:
-    """The files that a file name, folder or glob means, in natural order: day_2 comes before day_10."""
-    if "://" in pattern:
-        raise InputError("data.path is a URL, but only local files can be read. Copy the data here.")
-    relative = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's raises on an unknown user)
-    path = base / relative
-    if path.is_file():
-        return [path]
-    # Path.glob takes no absolute pattern.
-    matches = [relative] if path.is_dir() else glob.glob(str(relative), root_dir=base, recursive=True)  # noqa: PTH207
-    named = set(relative.parts)
-    wanted = [match for match in matches if not any(map(_is_bookkeeping, set(Path(match).parts) - named))]
-    files = {file for match in wanted for file in _files_under(base / match)}
-    if not files:
-        beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
-        hint = suggest(path.name, beside) if beside and not path.is_dir() else ""
-        raise InputError(
-            f"No data file is at {path}. data.path counts from the config's folder. {hint}".strip()
-        )
-    return sorted(files, key=lambda file: (_natural(str(file)), file))
+_UNREAD = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Save it as CSV, or name a member: zip://a.csv::logs.zip",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\xfd7zXZ": "compressed with xz. Use gzip or zstd",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"ORC\n": "an ORC file. Save it as Parquet",
+    b"Obj\x01": "an Avro file. Save it as Parquet",
+}
 
 
-def check_header(path: Path, columns: Sequence[Column]) -> None:
-    with _naming(path):
-        wanted = [column.name for column in columns]
-        names = pq.read_schema(path).names if _is_parquet(path) else delimited.header(path, wanted)[0]
-    require(columns, names, str(path))
+class RawFile:
+    """A file whose format and column names are known.
+
+    `wanted` are names to look for in a header. A headerless file may lack the column named `optional`.
+    """
+
+    def __init__(
+        self, file: DataFile, form: FileFormat, wanted: Sequence[str], optional: str | None = None
+    ) -> None:
+        self.file = file
+        self.reader = _open(file, form, [name for name in wanted if name not in file.partition], optional)
+        inside = set(map(fold, self.reader.names))
+        self._constants = {key: value for key, value in file.partition.items() if fold(key) not in inside}
+        self.names = [*self.reader.names, *self._constants]
+
+    def present(self, columns: Sequence[Column]) -> list[Column]:
+        found = find_columns([column.name for column in columns], self.names, str(self.file))
+        return [column for column in columns if column.name in found]
+
+    def require(self, columns: Sequence[Column]) -> dict[str, int]:
+        return require_columns([column.name for column in columns], self.names, str(self.file))
+
+    def raw_rows(self, columns: Sequence[Column], quarantine: Quarantine) -> Iterator[RawRows]:
+        places, width = self.require(columns), len(self.reader.names)
+        inside = {column: places[column.name] for column in columns if places[column.name] < width}
+        constants = {
+            name: self._constants[self.names[place]] for name, place in places.items() if place >= width
+        }
+        # Rows can be counted only through a column of the file itself.
+        for raw in self.reader.batches(inside or {Column(name="", role="categorical"): 0}, quarantine):
+            repeated = {name: pa.repeat(value, len(raw.numbers)) for name, value in constants.items()}
+            yield RawRows({**raw.cells, **repeated}, raw.numbers)
+
+    def read(self, columns: Sequence[Column], quarantine: Quarantine | None = None) -> Iterator[CheckedRows]:
+        """Every row in order, a table at a time. Without a quarantine, the first bad row raises."""
+        quarantine = quarantine or Quarantine()
+        non_clicks: dict[int, int] = {}
+        for raw in self.raw_rows(columns, quarantine):
+            table, numbers = check(raw, columns, str(self.file), quarantine)
+            for label in (column for column in columns if column.role == "label"):
+                table = self._with_binary_labels(table, numbers, label, non_clicks)
+            if len(numbers):
+                yield CheckedRows(table, numbers)
+
+    def _with_binary_labels(
+        self, table: pa.Table, numbers: np.ndarray, label: Column, first_rows: dict[int, int]
+    ) -> pa.Table:
+        """-1 is a non-click, unless the file has 0 for that, in which case it may mean "not known"."""
+        for value in {0, MINUS_ONE} - first_rows.keys():
+            if (position := pc.index(table[label.key], value).as_py()) >= 0:
+                first_rows[value] = int(numbers[position])
+        if len(first_rows) > 1:
+            raise InputError(
+                f"{self.file}, row {first_rows[MINUS_ONE]}, column {label.name}: the labels are both "
+                "-1 and 0. If both mean no click, set data.positive to 1. "
+                "If -1 means unknown, add it to data.nulls."
+            )
+        clicks = pc.equal(table[label.key], 1).cast(pa.int8())
+        return table.set_column(table.column_names.index(label.key), label.key, clicks)
 
 
-def read_file(path: Path, columns: Sequence[Column]) -> Iterator[pa.Table]:
-    """Every row of a CSV, TSV or Parquet file, in order, a checked table at a time."""
-    check_header(path, columns)
-    names = list(dict.fromkeys(column.name for column in columns))
-    rows = 0
-    with _naming(path):
-        if _is_parquet(path):
-            batches = pq.ParquetFile(path).iter_batches(PARQUET_BATCH_ROWS, columns=names)
-        else:
-            batches = delimited.batches(path, names, [c.name for c in columns if c.role == "dense"])
-        for batch in filter(len, batches):
-            yield check({name: batch[name] for name in names}, columns, str(path), rows)
-            rows += len(batch)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except (OSError, pa.ArrowInvalid) as error:
-        raise InputError(f"{path} is damaged or cut short: {str(error).strip()}") from error
-
-
-def _is_parquet(path: Path) -> bool:
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1"
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    if path.is_dir():
-        for child in path.iterdir():
-            if not _is_bookkeeping(child.name):
-                yield from _files_under(child)
-    else:
-        yield path
-
-
-def _is_bookkeeping(name: str) -> bool:
-    """Such as Spark's _SUCCESS and _temporary."""
-    return name.startswith((".", "_"))
-
-
-def _natural(text: str) -> list[int | str]:
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", text))]
+def _open(
+    file: DataFile, form: FileFormat, wanted: Sequence[str], optional: str | None
+) -> ParquetFile | JsonLinesFile | DelimitedFile:
+    with file.stream() as stream:
+        start = stream.read(1024)
+    if start.startswith(b"PAR1"):
+        return ParquetFile(file)
+    for magic, advice in _UNREAD.items():
+        if start.startswith(magic):
+            raise InputError(f"{file} is {advice}.")
+    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    if re.match(rb"\[\s*\{", text):
+        raise InputError(f"{file} is one JSON array. Write JSON Lines, with one object on each line.")
+    is_named_json = form.format == "jsonl" or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", file.name.lower())
+    if re.match(rb'\{\s*["}]', text) or (is_named_json and (not text or b'{"' in text)):
+        return JsonLinesFile(file, form, wanted)
+    if len(re.findall(rb"[\x02-\x08\x0e-\x1a]", text)) > len(text) / 50 + 2:
+        raise InputError(f"{file} is neither text nor Parquet. Save it as CSV, JSON Lines or Parquet.")
+    return DelimitedFile(file, form, wanted, optional)

@@ -1,4 +1,4 @@
-"""Rows held in memory, as a checked table."""
+"""Rows held in memory, checked: as a table, or for a few records as plain values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,47 +6,87 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.cells import Cells
-from ctrflow.data.columns import Column, check, require
+from ctrflow.data.cells import BadValue, Cells, show
+from ctrflow.data.checking import READINGS, RawRows, check
+from ctrflow.data.columns import Column, find_columns, require_columns
+from ctrflow.data.json_lines import flatten
+from ctrflow.data.quarantine import Quarantine
 from ctrflow.errors import InputError
 
 _SOURCE = "The input"
 
 
-def read_rows(rows: Any, columns: Sequence[Column]) -> pa.Table:
-    """Takes a list of records, a dict of columns, or a pandas, Polars or Arrow frame."""
+def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] = ()) -> pa.Table:
+    """Takes a list of records, a dict of columns, or a pandas, Polars or Arrow frame.
+
+    An `optional` column is in the table if the rows have it.
+    """
+    wanted = [column.name for column in columns]
+    raw: dict[str, Cells]
     if isinstance(rows, list | tuple):
-        raw = _from_records(rows, columns)
+        needed = frozenset(wanted)
+        records = [_complete(record, needed, wanted, row) for row, record in enumerate(rows, 1)]
+        present = [c.name for c in optional if any(c.name in record for record in records)]
+        raw = {name: [record.get(name) for record in records] for name in (*wanted, *present)}
     else:
-        if type(rows).__module__.startswith("pandas") and hasattr(rows, "columns"):
-            names = list(rows.columns)
-        elif isinstance(rows, Mapping):
-            names = list(rows)
-        elif hasattr(rows, "__arrow_c_stream__"):
-            rows = pa.table(rows)
-            names = rows.column_names
-        else:
-            kinds = "a list of records, a dict of columns, or a pandas, Polars or Arrow frame"
-            raise InputError(f"Rows must be {kinds}, not a {type(rows).__name__}.")
-        require(columns, [str(name) for name in names], _SOURCE)
-        by_text = {str(name): name for name in names}
-        raw = {column.name: _cells(rows[by_text[column.name]], column.name) for column in columns}
-        lengths = {len(cells): name for name, cells in raw.items()}
-        if len(lengths) > 1:
-            listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
-            raise InputError(f"{_SOURCE}'s columns differ in length: {listed}.")
-    return check(raw, columns, _SOURCE)
+        raw = _from_columns(rows, wanted, [column.name for column in optional])
+    count = len(next(iter(raw.values())))
+    columns = [*columns, *(column for column in optional if column.name in raw)]
+    return check(RawRows(raw, 1 + np.arange(count)), columns, _SOURCE, Quarantine()).table
 
 
-def _from_records(records: Sequence[Any], columns: Sequence[Column]) -> dict[str, Cells]:
-    names = {column.name for column in columns}
-    for index, record in enumerate(records):
-        if not isinstance(record, Mapping):
-            raise InputError(f"{_SOURCE}, row {index + 1}: a record maps columns to values; this does not.")
-        # A missing key is more often a misspelling than a null, and would be scored without complaint.
-        if not record.keys() >= names:
-            require(columns, [str(name) for name in record], f"{_SOURCE}, row {index + 1},")
-    return {name: [record[name] for record in records] for name in names}
+class RecordReader:
+    """Checks one record at a time, without the cost of making arrays."""
+
+    def __init__(self, columns: Sequence[Column], optional: Sequence[Column] = ()) -> None:
+        self._wanted = [column.name for column in columns]
+        self._needed = frozenset(self._wanted)
+        self._steps = [(c.key, c.name, READINGS[c.role].one, c) for c in (*columns, *optional)]
+
+    def read(self, record: Any, row: int) -> dict[str, Any]:
+        """Checked values by column key."""
+        get, checked = _complete(record, self._needed, self._wanted, row).get, {}
+        try:
+            for key, name, read, column in self._steps:
+                checked[key] = read(column, get(name))
+        except BadValue as bad:
+            raise InputError(f"{_SOURCE}, row {row}, column {name}: {show(get(name))} {bad}") from None
+        return checked
+
+
+def _complete(record: Any, needed: frozenset[str], wanted: Sequence[str], row: int) -> Mapping[str, Any]:
+    if not isinstance(record, dict | Mapping):
+        raise InputError(f"{_SOURCE}, row {row}: a record maps columns to values; this does not.")
+    if record.keys() >= needed:
+        return record
+    # A missing key is more often a misspelling than a null, and would be scored without complaint.
+    flat = flatten({str(key): value for key, value in record.items()})
+    values = list(flat.values())
+    places = require_columns(wanted, list(flat), f"{_SOURCE}, row {row},")
+    return flat | {name: values[place] for name, place in places.items()}
+
+
+def _from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    if type(rows).__module__.startswith("pandas") and hasattr(rows, "columns"):
+        names = list(rows.columns)
+    elif isinstance(rows, Mapping):
+        names = list(rows)
+    elif hasattr(rows, "__arrow_c_stream__"):
+        rows = pa.table(rows)
+        while any(map(pa.types.is_struct, rows.schema.types)):
+            rows = rows.flatten()
+        names = rows.column_names
+    else:
+        kinds = "a list of records, a dict of columns, or a pandas, Polars or Arrow frame"
+        raise InputError(f"Rows must be {kinds}, not a {type(rows).__name__}.")
+    texts = [str(name) for name in names]
+    places = require_columns(wanted, texts, _SOURCE) | find_columns(optional, texts, _SOURCE)
+    raw = {name: _cells(rows[names[place]], name) for name, place in places.items()}
+    lengths = {len(cells): name for name, cells in raw.items()}
+    if len(lengths) > 1:
+        listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
+        raise InputError(f"{_SOURCE}'s columns differ in length: {listed}.")
+    return raw
 
 
 def _cells(values: Any, name: str) -> Cells:

@@ -5,32 +5,51 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctrflow.data.columns import Column
+from ctrflow.data.dictionaries import positions, whole
+from ctrflow.data.hashing import text_buffers
 
 
 def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
-    """A uint64 for each checked row. Bundles store these, so the definition is part of their format:
+    """A uint64 for each checked row. Bundles store these, so the definition is part of their format.
 
-    64-bit FNV-1a over the row's cells, in the order of their keys, with NUL between them. A null is empty,
-    a number is its float32 bits as a decimal integer, and a bag is its ids with U+001F between them.
+    It is `mix` over the row's cells, from 0, in order of role and then name. An id is the 64-bit FNV-1a of
+    its text, and a null id is 0. A number is its float32 bits, and a null is NaN. A bag is `mix` over its
+    ids, from 0.
     """
-    cells = [_text(table[key].combine_chunks()) for key in sorted(column.key for column in columns)]
-    rows = pc.binary_join_element_wise(*cells, pa.scalar("\0", pa.large_string()), null_handling="replace")
-    _, offsets, data = rows.buffers()
-    return _fnv1a(np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64, len(rows) + 1))
+    hashes = np.zeros(len(table), np.uint64)
+    for column in sorted(columns, key=lambda column: (column.role, column.name)):
+        hashes = mix(hashes, _cell_hashes(whole(table[column.key])))
+    return hashes
 
 
-def _text(cells: pa.Array) -> pa.Array:
-    if pa.types.is_floating(cells.type):
-        cells = cells.cast(pa.float32()).view(pa.int32())  # the same after an export in single precision
-    elif pa.types.is_list(cells.type):
-        cells = pc.binary_join(cells, "\x1f")
-    return cells.cast(pa.large_string())
+@numba.njit(cache=True, nogil=True)
+def mix(state: np.ndarray, value: np.ndarray) -> np.ndarray:
+    product = ((state ^ value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return product ^ product >> np.uint64(32)
 
 
-@numba.njit(cache=True)
+def _cell_hashes(cells: pa.Array) -> np.ndarray:
+    if pa.types.is_list(cells.type):
+        offsets = cells.offsets.to_numpy()
+        return _mix_bags(_cell_hashes(cells.flatten()), offsets - offsets[0])
+    if pa.types.is_dictionary(cells.type):
+        return np.append(_fnv1a(*text_buffers(cells.dictionary)), np.uint64(0))[positions(cells)]
+    # The same after an export in single precision.
+    return np.asarray(cells.cast(pa.float32()).fill_null(np.nan)).view(np.uint32).astype(np.uint64)
+
+
+@numba.njit(cache=True, nogil=True)
+def _mix_bags(ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    hashes = np.zeros(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        for at in range(offsets[row], offsets[row + 1]):
+            hashes[row] = mix(hashes[row], ids[at])
+    return hashes
+
+
+@numba.njit(cache=True, nogil=True)
 def _fnv1a(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):

@@ -4,89 +4,174 @@ An id is text, so that it is the same id from every source: 7, 7.0, "7" and "7.0
 "007" stays itself, and integers of any size stay distinct.
 """
 
+import json
+import re
+import unicodedata
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.cells import BadCell, Cells, convert, is_text, plain, refuse
+from ctrflow.data.cells import (
+    BadCells,
+    BadColumn,
+    BadValue,
+    Cells,
+    each,
+    is_text,
+    single_values,
+    spread,
+    text_of,
+    values_of,
+)
+from ctrflow.data.columns import Column
+from ctrflow.data.dictionaries import encode
 
 MAX_BAG_LENGTH = 100_000
 
-_FLOAT_PAST_EXACT = r"^-?(\d(\.\d+)?[eE]\+(1[6-9]|[2-9]\d|\d{3})|\d{16,}\.0+)$"
+_WHOLE_FLOAT = re.compile(r"(?:-?(0)|(-?[1-9]\d*))\.0+", re.ASCII)
+_LARGE_FLOAT = re.compile(r"-?(\d(\.\d+)?[eE]\+(1[5-9]|[2-9]\d|\d{3})|\d{16,}\.0+)", re.ASCII)
+_BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _LOST_DIGITS = "is a float so large that it has lost digits. Store these ids as integers or text."
-_PRINTED_LIST = r"""^(\[\s*['"\d-][^\]]*\]|\[([^\]]*,[^\]]*)?\]|\{([^}]*,[^}]*)?\}|\([^)]*,[^)]*\))$"""
+_NOT_PLAIN = r"[^ -~]|^ | $|\.0|\+"  # `read_id` leaves all other text as it is, but for nulls and booleans
+_PRINTED_LIST = (
+    r"""^(\[\s*(['"\d-]|null|None|nan)(?s:.)*\]|\[\s*\]|\[[^\],]*,[^\]]*\]"""
+    r"|\{([^},]*,[^}]*)?\}|\([^),]*,[^)]*\))$"
+)
+_ITEM = r""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'|-?\d++(?:\.\d*+)?|null|None|nan"""
+_WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")  # by JSON, Python or NumPy
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
-def to_ids(cells: Cells) -> pa.Array:
-    for index, cell in enumerate(cells) if isinstance(cells, list) else []:
-        if isinstance(cell, np.float32) and abs(cell) >= 2**24:  # its text would not show its precision
-            raise BadCell(index, f"{cell} {_LOST_DIGITS}")
-    raw = plain(cells)
-    if pa.types.is_timestamp(raw.type) or pa.types.is_time(raw.type) or pa.types.is_duration(raw.type):
-        raise BadCell(0, f"this holds {raw.type}, which has no one spelling as an id. Store it as text.")
-    if pa.types.is_floating(raw.type):
-        raw = _float_text(raw)
-    elif pa.types.is_decimal(raw.type):
-        raw = plain(raw.to_pylist())
-    elif not is_text(raw):
-        raw = convert(raw, lambda some: some.cast(pa.string()), "cannot be an id. Store it as text.")
-    distinct = raw.dictionary_encode()  # spell each id once, however often it occurs
-    try:
-        return _spell(distinct.dictionary).take(distinct.indices)
-    except BadCell as bad:
-        raise BadCell(pc.index(distinct.indices, bad.index).as_py(), bad.cause) from None
+def read_id(column: Column, value: object) -> str | None:
+    if isinstance(value, str):
+        text = value.strip()
+    else:
+        if isinstance(value, np.float32 | np.float16) and abs(value) >= 2 << np.finfo(value.dtype).nmant:
+            raise BadValue(_LOST_DIGITS)  # its text would not show its precision
+        text = text_of(value)
+    if not text or text in column.nulls:
+        return None
+    if not (text.isascii() and text.isalnum()):
+        text = _respell(text)
+    if column.codes and not (re.fullmatch("0|[1-9][0-9]{0,9}", text) and int(text) < column.codes):
+        raise BadValue(f"is not a code from 0 to {column.codes - 1:,}. Encode it as the training rows were.")
+    return _BOOLEANS.get(text, text)
 
 
-def to_bags(cells: Cells, separator: str) -> pa.Array:
-    """Lists, or text such as a|b|c. A null bag is empty, and nulls in a bag are no ids."""
-    lengths, items = _flatten(cells, separator)
-    if len(lengths) and lengths.max() > MAX_BAG_LENGTH:
-        cause = f"the bag has {lengths.max():,} ids, and the limit is {MAX_BAG_LENGTH:,}. Keep the latest."
-        raise BadCell(int(lengths.argmax()), cause)
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    try:
-        ids = to_ids(items)
-    except BadCell as bad:
-        raise BadCell(int(np.searchsorted(offsets, bad.index, side="right")) - 1, bad.cause) from None
-    kept_before = np.concatenate([[0], np.cumsum(ids.is_valid().to_numpy(zero_copy_only=False))])
-    return pa.ListArray.from_arrays(pa.array(kept_before[offsets], pa.int32()), ids.drop_null())
+def read_bag(column: Column, value: object) -> list[str]:
+    """A list, or text such as a|b|c or ["a", "b"]. A null bag is empty, and nulls in a bag are no ids."""
+    ids = [read_id(column, item) for item in _items(column, value)]
+    return [item for item in ids if item is not None]
 
 
-def _spell(text: pa.Array) -> pa.Array:
-    # pandas, and so NVTabular, would take a NUL as the end of the id.
-    refuse(text, pc.match_substring(text, "\0"), "holds a NUL character. Remove it.")
-    floats = pc.if_else(pc.match_substring_regex(text, _FLOAT_PAST_EXACT), text, None).cast(pa.float64())
-    refuse(text, pc.greater_equal(pc.abs(floats), 2.0**53), _LOST_DIGITS)
-    text = pc.replace_substring_regex(text, r"^(?:-?(0)|(-?[1-9]\d*))\.0+$", r"\1\2")
-    return pc.if_else(pc.match_substring_regex(text, "^(True|TRUE|False|FALSE)$"), pc.ascii_lower(text), text)
-
-
-def _float_text(floats: pa.Array) -> pa.Array:
-    """Spelt as Python spells them, which is also what pandas writes into a CSV file."""
-    values = floats.to_numpy(zero_copy_only=False)
-    refuse(floats, pa.array(np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)), _LOST_DIGITS)
-    distinct, positions = np.unique(values, return_inverse=True)
-    return plain([int(value) if value.is_integer() else value for value in distinct]).take(positions)
-
-
-def _flatten(cells: Cells, separator: str) -> tuple[np.ndarray, Cells]:
-    """Each bag's length, and all items in order."""
+def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
     if isinstance(cells, list):
-        is_list = [isinstance(cell, list | tuple | np.ndarray) for cell in cells]
-        if any(is_list):
-            others = [None if listed else cell for cell, listed in zip(cells, is_list, strict=True)]
-            split = _split(others, separator).to_pylist()
-            bags = [c if listed else s or [] for c, s, listed in zip(cells, split, is_list, strict=True)]
-            return np.array([len(bag) for bag in bags]), [item for bag in bags for item in bag]
-    lists = cells if isinstance(getattr(cells, "type", None), _LISTS) else _split(cells, separator)
-    return pc.list_value_length(lists).fill_null(0).to_numpy(), pc.list_flatten(lists)
+        return pa.array(each(cells, partial(read_id, column)), pa.string()).dictionary_encode()
+    encoded = encode(cells if pa.types.is_dictionary(cells.type) else _encodable(cells))
+    try:
+        spelt = _spell(column, encoded.dictionary)
+    except BadCells as bad:
+        raise spread(bad, encoded.indices) from None
+    if spelt.null_count or (is_text(encoded.dictionary) and not spelt.equals(encoded.dictionary)):
+        merged = spelt.dictionary_encode()  # "7" and "7.0" were two entries
+        return pa.DictionaryArray.from_arrays(merged.indices.take(encoded.indices), merged.dictionary)
+    return pa.DictionaryArray.from_arrays(encoded.indices, spelt, safe=False)
 
 
-def _split(cells: Cells, separator: str) -> pa.Array:
-    text = plain(cells)
-    if not is_text(text):
-        text = to_ids(text)
-    printed_list = pc.match_substring_regex(text, _PRINTED_LIST)
-    refuse(text, printed_list, f"is a printed list. Write it as a{separator}b{separator}c, or use Parquet.")
-    return pc.split_pattern(text, separator)
+def to_bags(column: Column, cells: Cells) -> pa.ListArray:
+    lengths, items = _flatten(column, cells)
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    try:
+        ids = to_ids(column, items)
+    except BadCells as bad:
+        rows = np.searchsorted(offsets, [*bad.causes], side="right") - 1
+        raise BadCells(dict(zip(rows.tolist(), bad.causes.values(), strict=True))) from None
+    if ids.null_count:
+        offsets = np.concatenate([[0], np.cumsum(ids.is_valid().to_numpy(zero_copy_only=False))])[offsets]
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), ids.drop_null())
+
+
+def _respell(text: str) -> str:
+    if "\0" in text:  # pandas, and so NVTabular, would take it for the end of the id
+        raise BadValue("holds a NUL character. Remove it.")
+    if not text.isascii():
+        if re.search("[\ud800-\udfff]", text):
+            raise BadValue("is not UTF-8. Fix the value, or set data.encoding.")
+        return unicodedata.normalize("NFC", text)
+    if _LARGE_FLOAT.fullmatch(text) and abs(float(text)) >= 2**53:
+        raise BadValue(_LOST_DIGITS)
+    return (whole[1] or whole[2]) if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
+
+
+def _encodable(cells: pa.Array) -> pa.Array:
+    if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type) or pa.types.is_duration(cells.type):
+        raise BadColumn(f"this holds {cells.type}, which has no one spelling as an id. List it under times.")
+    return single_values(cells)
+
+
+def _spell(column: Column, distinct: pa.Array) -> pa.Array:
+    values = _encodable(distinct)
+    if pa.types.is_integer(values.type):
+        values = values.cast(pa.string())
+    if column.codes or not is_text(values):
+        return pa.array(each(values_of(values), partial(read_id, column)), pa.string())
+    listed = pc.is_in(values, pa.array(["", *column.nulls, *_BOOLEANS]))
+    odd = pc.or_(listed, pc.match_substring_regex(values, _NOT_PLAIN))
+    if not odd.true_count:
+        return values
+    try:
+        respelt = each(values.filter(odd).to_pylist(), partial(read_id, column))
+    except BadCells as bad:
+        places = pc.indices_nonzero(odd).to_numpy()
+        raise BadCells({int(places[n]): cause for n, cause in bad.causes.items()}) from None
+    return pc.replace_with_mask(values, odd, pa.array(respelt, pa.string()))
+
+
+def _items(column: Column, value: object) -> list[object]:
+    items: list[object]
+    if isinstance(value, list | tuple | np.ndarray):
+        items = list(value)
+    elif isinstance(value, str | bytes):
+        text, separator = text_of(value), column.separator
+        if _WRITTEN_LIST.fullmatch(text):
+            items = [_unquoted(item) for item in re.findall(_ITEM, text)]
+        elif re.match(_PRINTED_LIST, text):
+            raise BadValue(f"is a printed list. Write it as a{separator}b{separator}c, or as a JSON array.")
+        else:
+            items = [] if text in column.nulls else list(text.split(separator, MAX_BAG_LENGTH))
+    else:
+        items = [value]
+    if len(items) > MAX_BAG_LENGTH:
+        raise BadValue(f"is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit. Keep the latest.")
+    return items
+
+
+def _unquoted(item: str) -> str | None:
+    if item.startswith('"'):
+        try:
+            return str(json.loads(item))
+        except ValueError:
+            raise BadValue("is a list with an escape that JSON does not have.") from None
+    return item[1:-1] if item.startswith("'") else None if item.isalpha() else item.removesuffix(".")
+
+
+def _flatten(column: Column, cells: Cells) -> tuple[np.ndarray, Cells]:
+    """Each bag's length, and all items in order."""
+    lists = cells if isinstance(getattr(cells, "type", None), _LISTS) else None
+    if lists is None:
+        cells = cells if isinstance(cells, list) else _encodable(cells)
+        if is_text(cells):
+            text = pc.utf8_trim_whitespace(cells)
+            if not pc.match_substring_regex(text, _PRINTED_LIST).true_count:
+                text = pc.if_else(pc.is_in(text, pa.array(column.nulls, pa.string())), None, text)
+                lists = pc.split_pattern(text, column.separator, max_splits=MAX_BAG_LENGTH)
+    if lists is not None:
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        if lengths.max(initial=0) <= MAX_BAG_LENGTH:
+            return lengths, pc.list_flatten(lists)
+        cause = f"this is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit. Keep the latest."
+        raise BadCells(dict.fromkeys(np.flatnonzero(lengths > MAX_BAG_LENGTH).tolist(), cause))
+    bags = each(cells if isinstance(cells, list) else values_of(cells), partial(_items, column))
+    return np.array([len(bag) for bag in bags], np.int64), [item for bag in bags for item in bag]

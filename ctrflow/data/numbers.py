@@ -1,66 +1,84 @@
-"""Dense values, labels and times from raw cells."""
+"""Dense values from raw cells."""
+
+import re
+from functools import lru_cache, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.cells import BadCell, Cells, convert, is_text, plain, refuse
+from ctrflow.data.cells import (
+    BadColumn,
+    BadValue,
+    Cells,
+    each_distinct,
+    is_text,
+    single_values,
+    text_of,
+    without_nulls,
+)
+from ctrflow.data.columns import Column
 
 MAX_MAGNITUDE = 1e38  # models work in float32
 
-_NULLS = pa.array(["na", "n/a", "nan", "null", "none", "\\n"])
-_DATE = r"^\d{4}-\d\d-\d\d"
-_ZONED = r"[T ][\d:.]+(Z|[+-]\d\d(:?\d\d)?)$"
+_WORDS = {"true": 1.0, "false": 0.0}
+_GAPS = "[ '\xa0\u202f\u2019]"
+_GROUPED = re.compile(rf"[+-]?\d{{1,3}}({_GAPS}\d{{3}})+(\.\d*)?")
 
 
-def to_numbers(cells: Cells, advice: str) -> pa.Array:
-    raw = plain(cells)
-    numbers = convert(raw, _parse, f"is not a number. {advice}")
-    refuse(
-        raw, pc.greater(pc.abs(numbers), MAX_MAGNITUDE), "is too large: the limit is 1e38. Fix or empty it."
-    )
-    return numbers
+def read_number(column: Column, value: object) -> float | None:
+    if value is None:
+        return None
+    if (type(value) is float or type(value) is int) and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+        return None if value in _numeric_nulls(column.nulls) else float(value)
+    if not (text := text_of(value)) or text in column.nulls:
+        return None
+    if (number := parse_number(text)) is None:
+        if text.lower() in map(str.lower, column.nulls):
+            return None
+        raise BadValue(
+            f"is not a number. Fix the value, add it to data.nulls, or list {column.name} under categorical."
+        )
+    if abs(number) > MAX_MAGNITUDE:
+        raise BadValue("is too large: the limit is 1e38. Fix or empty it.")
+    return None if number != number or number in _numeric_nulls(column.nulls) else number
 
 
-def to_labels(cells: Cells) -> pa.Array:
-    raw = plain(cells)
-    cause = "is not a binary label. Write 1 (or true) for a click, and 0 (or false) for none."
-    labels = convert(raw, _parse, cause)
-    refuse(raw, pc.invert(pc.or_(pc.equal(labels, 0), pc.equal(labels, 1)).fill_null(False)), cause)
-    return labels.cast(pa.int8())
+def parse_number(text: str) -> float | None:
+    try:
+        return None if "_" in text else float(text)
+    except ValueError:
+        text = text.replace("\u2212", "-")
+        if _GROUPED.fullmatch(text) or re.fullmatch(r"-\d+(\.\d*)?", text):
+            return float(re.sub(_GAPS, "", text))
+        return _WORDS.get(text.lower())
 
 
-def to_times(cells: Cells) -> pa.Array:
-    """Numbers as they are, since only their order matters; dates as seconds since 1970, in UTC."""
-    raw = plain(cells)
-    cause = "is not a time. Use numbers throughout, or ISO 8601 throughout, such as 2024-01-31 18:00:00."
-    is_dates = is_text(raw) and pc.match_substring_regex(raw[:1], _DATE).to_pylist() == [True]
-    if pa.types.is_date(raw.type) or pa.types.is_timestamp(raw.type):
-        times = _seconds(raw)
-    else:
-        times = convert(raw, _parse_dates if is_dates else _parse, cause)
-    refuse(raw, pc.invert(pc.is_finite(times).fill_null(False)), cause)
-    return times
+def to_numbers(column: Column, cells: Cells) -> pa.Array:
+    cells = single_values(cells)
+    if not isinstance(cells, list):
+        if pa.types.is_temporal(cells.type):
+            raise BadColumn(f"this holds {cells.type}, not numbers. List it under times.")
+        numbers = cast_numbers(cells, column.nulls)
+        if numbers is not None and not pc.greater(pc.abs(numbers), MAX_MAGNITUDE).true_count:
+            return numbers
+    return each_distinct(cells, partial(read_number, column), pa.float64())
 
 
-def _parse(raw: pa.Array) -> pa.Array:
-    if pa.types.is_temporal(raw.type):
-        raise BadCell(0, f"this holds {raw.type}, not numbers. Derive a number from it first.")
-    if is_text(raw):
-        raw = pc.utf8_lower(raw)
-        raw = pc.if_else(pc.is_in(raw, _NULLS), None, raw)
-        raw = pc.if_else(pc.equal(raw, "true"), "1", pc.if_else(pc.equal(raw, "false"), "0", raw))
-    numbers = raw.cast(pa.float64(), safe=False)
-    return pc.if_else(pc.is_nan(numbers), None, numbers)
+def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
+    """None unless every cell is null or a plain number."""
+    try:
+        text = without_nulls(pc.ascii_trim_whitespace(cells), nulls) if is_text(cells) else cells
+        numbers = text.cast(pa.float64(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    is_null = pc.is_nan(numbers)
+    if listed := _numeric_nulls(nulls):
+        is_null = pc.or_(is_null, pc.is_in(numbers, pa.array(list(listed))))
+    return pc.if_else(is_null, None, numbers) if is_null.true_count else numbers
 
 
-def _parse_dates(text: pa.Array) -> pa.Array:
-    text = pc.replace_substring_regex(text, r"(\.\d{6})\d+", r"\1")
-    zoned = pc.match_substring_regex(text, _ZONED)
-    with_zone = pc.if_else(zoned, text, None).cast(pa.timestamp("us", "UTC"))
-    without = pc.if_else(zoned, None, text).cast(pa.timestamp("us"))
-    return pc.coalesce(_seconds(with_zone), _seconds(without))
-
-
-def _seconds(dates: pa.Array) -> pa.Array:
-    microseconds = dates.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-    return pc.divide(microseconds.cast(pa.float64(), safe=False), 1e6)
+@lru_cache
+def _numeric_nulls(nulls: tuple[str, ...]) -> frozenset[float]:
+    """Such as -999, which is a null as a number too."""
+    numbers = (parse_number(text) for text in nulls if text.lower() not in _WORDS)
+    return frozenset(number for number in numbers if number is not None and number == number)

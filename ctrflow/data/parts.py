@@ -1,81 +1,179 @@
-"""Which rows train, which validate and which test."""
+"""Which rows train, which validate and which test. It reads the rows a few times, and keeps none."""
 
-from collections.abc import Iterable
+import logging
+import math
+import time as clock
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.schema import DataConfig
-from ctrflow.data.columns import Column
+from ctrflow.config.data import DataConfig, Duration
+from ctrflow.data.columns import label_column, time_column
+from ctrflow.data.histogram import Histogram
+from ctrflow.data.times import EARLIEST, LATEST, look_packed
 from ctrflow.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 MIN_PART_ROWS = 10
 
+Tables = Callable[[], Iterable[pa.Table]]  # each call starts again from the first row
+
 
 @dataclass(frozen=True)
 class Assignment:
-    part: np.ndarray  # each row's position in PARTS
+    cuts: tuple[float, float, float]  # the first time, or position, of validation, test and withheld rows
     rows: dict[Part, int]
     clicks: dict[Part, int]
+    withheld: int
     tuned_until: float | None
 
 
-def assign(tables: Iterable[pa.Table], config: DataConfig, label: Column, time: Column | None) -> Assignment:
-    if not (tables := list(tables)):
-        raise InputError(f"{config.path} has too few rows: there are none.")
-    table = pa.concat_tables(tables)
-    cuts = np.rint(np.cumsum(config.split[:2]) * len(table)).astype(np.int64)
-    sizes = np.diff([0, *cuts, len(table)])
-    if sizes.min() < MIN_PART_ROWS:
+def assign(tables: Tables, config: DataConfig) -> Assignment:
+    total = sum(map(len, tables()))
+    shares = [size for size in (config.split.validation, config.split.test) if isinstance(size, float)]
+    least = round(MIN_PART_ROWS / min([*shares, 1 - sum(shares), 1 / 3]))
+    if total < least:
         raise InputError(
-            f"{config.path} has too few rows: {len(table):,}. Each part of the split needs {MIN_PART_ROWS}, "
-            f"so give at least {round(MIN_PART_ROWS / min(config.split)):,}, or change data.split."
+            f"{config.path} has too few rows: {total:,}. Each part of the split needs {MIN_PART_ROWS}, "
+            f"so give at least {least:,}, or change data.split."
         )
-    part, tuned_until = np.repeat(np.arange(3, dtype=np.int8), sizes), None
-    if time:
-        times = table[time.key].to_numpy()
-        last = _last_times(times, cuts, config)
-        part, tuned_until = np.searchsorted(last, times).astype(np.int8), float(last[1])
-    rows = np.bincount(part, minlength=3).tolist()
-    clicks = np.bincount(part[table[label.key].to_numpy() == 1], minlength=3).tolist()
-    for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=True):
+    if config.time:
+        cuts = _time_cuts(lambda: (times for _, times in ordered(tables(), config)), config)
+    else:
+        cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
+
+    counts, tuned_until, label = np.zeros((4, 2), np.int64), -math.inf, label_column(config)
+    for table, order in ordered(tables(), config):
+        part = np.searchsorted(cuts, order, "right")
+        counts += np.bincount(2 * part + table[label.key].to_numpy(), minlength=8).reshape(4, 2)
+        tuned_until = max(tuned_until, float(order[part < 2].max(initial=-math.inf)))
+    rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
+    for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
         if part_clicks in (0, part_rows):
+            advice = (
+                "No row has a value in data.positive: check its spelling."
+                if config.positive and not any(clicks)
+                else "Add data or change data.split; if the rows are sorted by label, "
+                "shuffle them or set data.time."
+            )
             raise InputError(
                 f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
-                f"({int(part_clicks > 0)}), so AUC is undefined. Add data or change data.split; "
-                "if the rows are sorted by label, shuffle them or set data.time."
+                f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
             )
     return Assignment(
-        part, dict(zip(PARTS, rows, strict=True)), dict(zip(PARTS, clicks, strict=True)), tuned_until
+        cuts,
+        dict(zip(PARTS, rows, strict=False)),
+        dict(zip(PARTS, clicks, strict=False)),
+        withheld=rows[3],
+        tuned_until=tuned_until if config.time else None,
     )
 
 
+def ordered(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Each table, with what its rows are split by: their times, or else their positions."""
+    time, start = time_column(config), 0
+    for table in tables:
+        yield table, table[time.key].to_numpy() if time else np.arange(start, start + len(table), dtype=float)
+        start += len(table)
+
+
 def unit_changes(before: np.ndarray | float, after: np.ndarray) -> np.ndarray:
-    """Whether a time since 1970 grew as only a change of unit explains, as from seconds to milliseconds."""
-    return (np.asarray(before) > 5e8) & (after > 500 * before)
+    """Whether a time grew as only a change of unit explains, as from a spreadsheet's days to seconds."""
+    return (np.asarray(before) > 1000) & (after >= EARLIEST) & (after > 500 * before)
 
 
-def _last_times(times: np.ndarray, cuts: np.ndarray, config: DataConfig) -> np.ndarray:
-    """The last time in train and in validation. Rows of one time stay together, so each cut moves to the
-    nearest change of time that leaves no part empty.
+def show_time(seconds: float) -> str:
+    if EARLIEST <= seconds < LATEST:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+    return f"{seconds:.15g}"
+
+
+def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) -> tuple[float, float, float]:
+    """From the newest rows backwards. Rows of one time stay together, so a share's cut moves to the nearest
+    change of time that leaves no part empty.
     """
-    distinct, counts = np.unique(times, return_counts=True)
-    if len(distinct) < 3:
+    where, histogram, newest = f"{config.path}, column {config.time}", Histogram(), -math.inf
+    for some in times():
+        histogram.add(some)
+        newest = max(newest, float(some.max()))
+    starts = histogram.starts
+    _check_times(starts, newest, config, where)
+
+    def rows_before(cut: float) -> int:
+        return sum(int((some < cut).sum()) for some in times())
+
+    end = newest - (config.label_delay.seconds if config.label_delay else 0)
+    cuts = [math.nextafter(end, math.inf)]
+    total = later = rows_before(cuts[0])
+    for name, size, parts_before in (
+        ("test", config.split.test, 2),
+        ("validation", config.split.validation, 1),
+    ):
+        if isinstance(size, Duration):
+            end -= size.seconds
+            cut = math.nextafter(end, math.inf)
+        else:
+            edges, before = _changes_near(later - size * total, histogram, times)
+            usable = np.flatnonzero((before < later) & (np.arange(len(edges)) >= parts_before))
+            cut = (
+                edges[usable[np.abs(before[usable] - (later - size * total)).argmin()]]
+                if len(usable)
+                else -math.inf
+            )
+            end = max(float(some[some < cut].max(initial=-math.inf)) for some in times())
+        earlier = rows_before(cut)
+        if not earlier or earlier == later:
+            short = f"no {name} rows" if earlier else "no rows to train on"
+            keys = "data.split or data.label_delay" if config.label_delay else "data.split"
+            span = f"{show_time(starts[0])} to {show_time(newest)}"
+            raise InputError(f"{where}: times run from {span}, which leaves {short}. Change {keys}.")
+        cuts, later = [float(cut), *cuts], earlier
+    return cuts[0], cuts[1], cuts[2]
+
+
+def _changes_near(
+    rank: float, histogram: Histogram, times: Callable[[], Iterable[np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Times at which a part could start, and the rows before each. Those around `rank` are all there."""
+    edges, before = histogram.starts, histogram.before
+    while not histogram.is_exact:
+        cell = max(int(np.searchsorted(before, rank, "right")) - 1, 0)
+        low, high = edges[cell], edges[cell + 1] if cell + 1 < len(edges) else math.inf
+        histogram = Histogram()
+        for some in times():
+            histogram.add(some[(low <= some) & (some < high)])
+        edges = np.concatenate([edges[: cell + 1], histogram.starts[1:], edges[cell + 1 :]])
+        before = np.concatenate([before[:cell], before[cell] + histogram.before, before[cell + 1 :]])
+    return edges, before
+
+
+def _check_times(times: np.ndarray, newest: float, config: DataConfig, where: str) -> None:
+    if len(times) < 3:
         raise InputError(
-            f"{config.path}, column {config.time}: {len(distinct)} different times cannot be split into "
-            "three parts. Use a finer time column, or leave out data.time to split in file order."
+            f"{where}: {len(times)} different times cannot be split into three parts. "
+            "Use a finer time column, or leave out data.time to split in file order."
         )
-    if len(jumps := np.flatnonzero(unit_changes(distinct[:-1], distinct[1:]))):
+    if len(jumps := np.flatnonzero(unit_changes(times[:-1], times[1:]))):
         raise InputError(
-            f"{config.path}, column {config.time}: times jump from {distinct[jumps[0]]:.0f} to "
-            f"{distinct[jumps[0] + 1]:.0f}, so they mix units. Use one throughout; dates count as seconds."
+            f"{where}: times jump from {show_time(times[jumps[0]])} to {show_time(times[jumps[0] + 1])}, "
+            "so they mix units. Write them all in one way."
         )
-    ends = np.cumsum(counts)
-    first = int(np.abs(ends[:-2] - cuts[0]).argmin())
-    second = first + 1 + int(np.abs(ends[first + 1 : -1] - cuts[1]).argmin())
-    return distinct[[first, second]]
+    if not config.needs_clock or config.time_format:
+        return
+    if not EARLIEST <= newest < LATEST or look_packed(times):
+        raise InputError(
+            f"{where}: a duration needs real times, and {newest:.15g} is not clearly one. "
+            'Set data.time_format to its unit (s, ms, us, ns), or to its pattern, such as "%Y%m%d%H".'
+        )
+    if newest > clock.time() + 86_400:
+        log.warning(
+            "Warning: %s: durations count back from %s, which is yet to come.", where, show_time(newest)
+        )

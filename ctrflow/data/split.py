@@ -1,183 +1,190 @@
-"""The split stage: raw files in, checked train, validation and test rows out."""
+"""The split stage: raw files in; checked and joined train, validation and test rows out."""
 
+import logging
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from ctrflow.config.schema import DataConfig
-from ctrflow.data.columns import Column
+from ctrflow.config.data import FileFormat
+from ctrflow.data.columns import Column, label_column, time_column
 from ctrflow.data.copies import find_copy
-from ctrflow.data.files import check_header, find_files, read_file
-from ctrflow.data.parts import PARTS, Part, assign
-from ctrflow.errors import CtrflowError, InputError
+from ctrflow.data.dictionaries import compact
+from ctrflow.data.index import ABSENT
+from ctrflow.data.locations import DataFile
+from ctrflow.data.partitions import PartitionWriter, list_partitions, read_table, regroup, write_table
+from ctrflow.data.parts import PARTS, Assignment, Part, assign, ordered
+from ctrflow.data.quarantine import QUARANTINE, Quarantine
+from ctrflow.data.side_tables import Join, SideTable, store
+from ctrflow.data.source import Source
+from ctrflow.data.spill import Spill
+from ctrflow.data.times import look_packed
+from ctrflow.errors import InputError, quote
 from ctrflow.records import Record, StoredRecord
-from ctrflow.stages import digest, file_digest, run_stage
+from ctrflow.stages import digest, run_stage
+from ctrflow.threads import in_threads
 
-PARTITION_ROWS = 131_072
-PREVIEW_CELLS = 10_000_000
+log = logging.getLogger(__name__)
+
+_ROW = "row"  # each row's number in its file, kept for messages
 
 
 class SourceFile(Record):
     name: str
-    sha256: str
+    digest: str
 
 
 class SplitSummary(StoredRecord):
     FILE: ClassVar[str] = "split.json"
 
     files: tuple[SourceFile, ...]
+    file_format: FileFormat
     label: Column
     time: Column | None
+    columns: tuple[Column, ...]  # all that the partitions hold
+    side_tables: tuple[SideTable, ...]
     rows: dict[Part, int]
     clicks: dict[Part, int]
+    bad_rows: int
+    withheld_rows: int
     tuned_until: float | None  # the latest time among train and validation rows
 
     @property
     def fingerprint(self) -> str:
-        return digest([file.sha256 for file in self.files])
+        return digest([file.digest for file in self.files])
 
 
-@dataclass(frozen=True)
-class Source:
-    """The raw files as they were at one moment, and how to split them."""
-
-    config: DataConfig
-    paths: tuple[Path, ...]
-    digests: tuple[str, ...]
-    stamps: tuple[tuple[int, int], ...]
-
-    @classmethod
-    def open(cls, config: DataConfig, base: Path) -> "Source":
-        paths = tuple(find_files(config.path, base))
-        stamps = tuple(map(_stamp, paths))
-        return cls(config, paths, tuple(map(file_digest, paths)), stamps)
-
-
-def preview(config: DataConfig, base: Path, columns: Sequence[Column]) -> None:
-    """Find bad input within seconds: check every header and the first rows, and split small data on trial."""
-    paths = find_files(config.path, base)
-    label, time, columns = _with_label_and_time(config, columns)
-    for path in paths:
-        check_header(path, columns)
-    tables, cells = [], 0
-    for table in (table for path in paths for table in read_file(path, columns)):
-        tables.append(table.select([column.key for column in (label, time) if column]))
-        cells += len(table) * len(columns)
-        if cells > PREVIEW_CELLS:
-            return
-    assign(tables, config, label, time)
-
-
-def split_data(source: Source, columns: Sequence[Column]) -> Path:
-    """A folder with `<part>/<n>.parquet`. Within a part, rows keep the order of the files."""
-    config = source.config
-    label, time, columns = _with_label_and_time(config, columns)
+def split_data(source: Source, features: Sequence[Column]) -> Path:
+    """A folder with `<part>/<n>.arrow`. Within a part, rows keep the order of the files."""
+    config, columns = source.config, source.all_columns(features)
 
     def build(folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
-        file_rows = dict.fromkeys(source.paths, 0)
-        _write(folder / "all", _read_counting(file_rows, columns))
-        for path, stamp in zip(source.paths, source.stamps, strict=True):
-            if _stamp(path) != stamp:
-                raise CtrflowError(f"{path} changed during the run. Run again once it is complete.")
-        unsplit = sorted((folder / "all").iterdir())
-        keys = [column.key for column in (label, time) if column]
-        assigned = assign((_read(path, keys) for path in unsplit), config, label, time)
-        if not time and (rows := find_copy(map(_read, unsplit), columns, label, assigned.part)):
-            original, copy = (_place(row, file_rows) for row in rows)
-            raise InputError(
-                f"{copy}: the rows from here repeat those from {original}, so the model would be tested on "
-                "rows that it has learnt. Remove the copy, or set data.time."
-            )
-        for number, part in enumerate(PARTS):
-            _write(folder / part, _select(unsplit, assigned.part == number))
-        shutil.rmtree(folder / "all")
+        (waiting := folder / "waiting").mkdir()
+        tables, file_rows = source.plan_joins(columns), dict.fromkeys(source.logs, 0)
+        with (folder / QUARANTINE).open("w", encoding="utf-8") as out:
+            quarantine = Quarantine(config.max_bad_rows, out)
+            for table in tables:
+                store(table, source.sides[table.number], folder, quarantine)
+            rows = _read(source, columns, tables, folder, quarantine, file_rows)
+            numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
+            list(in_threads(lambda item: write_table(compact(item[0]), item[1]), numbered))
+        source.refuse_changes()
+        paths = list_partitions(waiting)
+        assigned = assign(lambda: map(read_table, paths), config)
+        _refuse_packed_dates(read_table(paths[0]), columns, config.path)
+        if not config.time:
+            _refuse_copies(paths, columns, assigned, file_rows, waiting)
+        _distribute(paths, source, assigned, folder)
+        shutil.rmtree(waiting)
         SplitSummary(
-            files=tuple(
-                SourceFile(name=p.name, sha256=d) for p, d in zip(source.paths, source.digests, strict=True)
-            ),
-            label=label,
-            time=time,
+            files=tuple(SourceFile(name=file.name, digest=sha) for file, sha in source.digests.items()),
+            file_format=config.file_format,
+            label=label_column(config),
+            time=time_column(config),
+            columns=tuple(dict.fromkeys([*columns, *(table.key for table in tables)])),
+            side_tables=tuple(tables),
             rows=assigned.rows,
             clicks=assigned.clicks,
+            bad_rows=quarantine.rows,
+            withheld_rows=assigned.withheld,
             tuned_until=assigned.tuned_until,
         ).write(folder)
 
-    return run_stage("split", [source.digests, columns, config.time, config.split], build)
+    files = [(sha, file.partition) for file, sha in source.digests.items()]
+    settings = config.model_dump(exclude={"path": True, "join": {"__all__": {"path"}}})
+    return run_stage("split", [files, [len(side.files) for side in source.sides], settings, columns], build)
 
 
 def partitions(split: Path, part: Part) -> list[Path]:
-    return sorted((split / part).glob("*.parquet"))
+    return list_partitions(split / part)
 
 
 def read_part(split: Path, *parts: Part) -> Iterator[pa.Table]:
-    return (_read(path) for part in parts for path in partitions(split, part))
+    return (read_table(path) for part in parts for path in partitions(split, part))
 
 
-def _with_label_and_time(
-    config: DataConfig, columns: Sequence[Column]
-) -> tuple[Column, Column | None, list[Column]]:
-    label = Column(name=config.label, role="label")
-    time = Column(name=config.time, role="time") if config.time else None
-    return label, time, sorted({label, *([time] if time else []), *columns}, key=lambda column: column.key)
+def _read(
+    source: Source,
+    columns: Sequence[Column],
+    tables: Sequence[SideTable],
+    folder: Path,
+    quarantine: Quarantine,
+    file_rows: dict[DataFile, int],
+) -> Iterator[pa.Table]:
+    joins, matched = [Join(table, folder) for table in tables], [0] * len(tables)
+    for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
+        for number, join in enumerate(joins):
+            matched[number] += int((join.find(rows) != ABSENT).sum())
+            rows = join.complete(rows)
+        file_rows[file] += len(rows)
+        yield rows if source.config.time else rows.append_column(_ROW, pa.array(numbers))
+    total = sum(file_rows.values())
+    for table, count in zip(tables, matched, strict=True):
+        path = source.sides[table.number].config.path
+        if total and not count:
+            raise InputError(
+                f"No {quote(table.key.name)} of the logs is a key of {path}. Check its table_key."
+            )
+        if count < total:
+            message = "%-9s %s of %s rows have no %s in %s, and get nulls"
+            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, path)
 
 
-def read_column(split: Path, part: Part, column: Column) -> np.ndarray:
-    return np.concatenate([_read(path, [column.key])[0].to_numpy() for path in partitions(split, part)])
+def _distribute(paths: Sequence[Path], source: Source, assigned: Assignment, folder: Path) -> None:
+    writers = [PartitionWriter(folder / part) for part in PARTS]
+
+    def cut(item: tuple[pa.Table, np.ndarray]) -> dict[int, pa.Table | None]:
+        """The rows of each part. None stands for the whole partition."""
+        table, part = item[0], np.searchsorted(assigned.cuts, item[1], "right")
+        chosen = {number: part == number for number in range(len(PARTS))}
+        return {
+            n: None if rows.all() else compact(table.filter(rows)) for n, rows in chosen.items() if rows.any()
+        }
+
+    for path, pieces in zip(
+        paths, in_threads(cut, ordered(map(read_table, paths), source.config)), strict=True
+    ):
+        for number, piece in pieces.items():
+            if piece is None:
+                writers[number].move_in(path)
+            else:
+                writers[number].add(piece)
+        path.unlink(missing_ok=True)
+    for writer in writers:
+        writer.flush()
 
 
-def _read_counting(file_rows: dict[Path, int], columns: Sequence[Column]) -> Iterator[pa.Table]:
-    for path in file_rows:
-        for table in read_file(path, columns):
-            file_rows[path] += len(table)
-            yield table
+def _refuse_packed_dates(table: pa.Table, columns: Sequence[Column], source: str) -> None:
+    for column in (column for column in columns if column.role == "calendar" and not column.time_format):
+        if look_packed(seconds := table[column.key].drop_null().to_numpy()):
+            raise InputError(
+                f"{source}, column {column.name}: {seconds[0]:.0f} could be seconds since 1970, or a date "
+                'and an hour. Set its time_format to s or to "%Y%m%d%H".'
+            )
 
 
-def _place(row: int, file_rows: dict[Path, int]) -> str:
-    for path, rows in file_rows.items():
-        if row < rows:
-            return f"{path}, row {row + 1}"
-        row -= rows
-    raise IndexError(row)
+def _refuse_copies(
+    paths: Sequence[Path],
+    columns: Sequence[Column],
+    assigned: Assignment,
+    file_rows: dict[DataFile, int],
+    scratch: Path,
+) -> None:
+    def place(position: int) -> str:
+        file = list(file_rows)[np.searchsorted(np.cumsum([*file_rows.values()]), position, "right")]
+        for table in map(read_table, paths):
+            if position < len(table):
+                break
+            position -= len(table)
+        return f"{file}, row {table[_ROW][position]}"
 
-
-def _select(paths: Sequence[Path], chosen: np.ndarray) -> Iterator[pa.Table]:
-    start = 0
-    for path in paths:
-        stop = start + pq.read_metadata(path).num_rows
-        if chosen[start:stop].any():
-            yield _read(path).filter(chosen[start:stop])
-        start = stop
-
-
-def _read(path: Path, keys: list[str] | None = None) -> pa.Table:
-    return pq.ParquetFile(path).read(keys)
-
-
-def _write(folder: Path, tables: Iterable[pa.Table]) -> None:
-    folder.mkdir()
-    for number, table in enumerate(_regroup(tables)):
-        pq.write_table(table, folder / f"{number:06}.parquet")
-
-
-def _regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Partitions of one size, so that results do not depend on how the raw rows were cut into files."""
-    waiting = None
-    for table in tables:
-        waiting = table if waiting is None else pa.concat_tables([waiting, table])
-        while len(waiting) >= PARTITION_ROWS:
-            yield waiting[:PARTITION_ROWS]
-            waiting = waiting[PARTITION_ROWS:]
-    if waiting:
-        yield waiting
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+    spill = Spill(scratch, sum(assigned.clicks.values()))
+    if pair := find_copy(map(read_table, paths), columns, columns[0], assigned.cuts, spill):
+        raise InputError(
+            f"{place(pair[1])}: the rows from here repeat those from {place(pair[0])}, so the model would be "
+            "tested on rows that it has learnt. Remove the copy, or set data.time."
+        )

@@ -1,15 +1,19 @@
 """Whether a challenger should replace the champion."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import PromotionConfig
-from ctrflow.data.split import Source, split_data
+from ctrflow.data.columns import Column, fold
+from ctrflow.data.parts import show_time
+from ctrflow.data.source import Source
+from ctrflow.data.split import SplitSummary, split_data
 from ctrflow.errors import InputError, quote
-from ctrflow.evaluation.metrics import log_loss
-from ctrflow.evaluation.stage import held_out_labels, held_out_scores
+from ctrflow.evaluation.metrics import Scoreboard
+from ctrflow.evaluation.stage import score_test_rows
 from ctrflow.evaluation.unseen import unseen_rows
 from ctrflow.records import Record
 
@@ -28,58 +32,79 @@ def judge(
 ) -> Verdict:
     """Judge on the challenger's test rows. Whatever cannot be judged keeps the champion."""
     model = Bundle(challenger)
-    labels, scores = held_out_labels(split), held_out_scores(model, split)
-    if len(labels) < config.min_rows:
-        return _too_few(f"there are only {len(labels):,} test rows", config)
-    data = model._manifest.data
-    ours, constant = log_loss(labels, scores), log_loss(labels, data.clicks["train"] / data.rows["train"])
-    figures = {"rows": len(labels), "challenger_logloss": ours, "constant_logloss": constant}
-    if champion is None or not ours < constant:
-        outcome = "beats" if ours < constant else "does not beat"
-        baseline = f"the constant predictor's {constant:#.4g}"
-        reason = f"log loss {ours:#.4g} {outcome} {baseline} on {len(labels):,} test rows"
-        return Verdict(promote=ours < constant, reason=reason, figures=figures)
+    ours, data = score_test_rows(model, split), model._manifest.data
+    if (rows := ours.rows) < config.min_rows:
+        return _too_few(f"there are only {rows:,} test rows", config)
+    loss, constant = ours.log_loss(), ours.constant_log_loss(data.clicks["train"] / data.rows["train"])
+    figures = {"rows": rows, "challenger_logloss": loss, "constant_logloss": constant}
+    if champion is None or not loss < constant:
+        outcome = "beats" if loss < constant else "does not beat"
+        reason = (
+            f"log loss {loss:#.4g} {outcome} the constant predictor's {constant:#.4g} on {rows:,} test rows"
+        )
+        return Verdict(promote=loss < constant, reason=reason, figures=figures)
 
     rival = Bundle(champion)
-    rival_data = rival._manifest.data
-    if rival_data.label != data.label:
-        reason = f"the champion predicts {quote(rival_data.label.name)}, not {quote(data.label.name)}"
-        return Verdict(promote=False, reason=f"{reason}, so the two cannot be compared")
-    if not (needed := {*rival._columns, *filter(None, [rival_data.time])}) <= {*model._columns, data.time}:
-        try:
-            split = split_data(source, list(needed))  # the same rows, in the champion's columns
-        except InputError as error:
-            return Verdict(promote=False, reason=f"the champion cannot score these rows. {error}".rstrip("."))
-    unseen = unseen_rows(champion, rival._columns, split)
-    if unseen.sum() < config.min_rows:
-        since = (
-            f" (later than {rival_data.tuned_until:.0f} in {rival_data.time.name})" if rival_data.time else ""
-        )
-        return _too_few(
-            f"{unseen.sum():,} of {len(labels):,} test rows are new to the champion{since}", config
-        )
-    return _compare(labels[unseen], scores[unseen], held_out_scores(rival, split)[unseen], config.margin)
+    try:
+        common = rows_for_both(rival, source, split)
+    except InputError as error:
+        return Verdict(promote=False, reason=str(error).rstrip("."))
+    # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
+    judged = [(champion, rival), *([(challenger, model)] if common != split else [])]
+    unseen = [unseen_rows(folder, bundle._columns, common) for folder, bundle in judged]
+
+    def masks() -> Iterator[np.ndarray]:
+        return (np.logical_and.reduce(some) for some in zip(*(each() for each in unseen), strict=True))
+
+    theirs = score_test_rows(rival, common, masks())
+    if theirs.rows < config.min_rows:
+        seen = rival._manifest.data
+        since = f" (later than {show_time(seen.tuned_until or 0)} in {seen.time.name})" if seen.time else ""
+        return _too_few(f"{theirs.rows:,} of {rows:,} test rows are new to the champion{since}", config)
+    if common != split or theirs.rows < rows:
+        ours = score_test_rows(model, common, masks())
+    return _compare(ours, theirs, config.margin)
 
 
-def _compare(
-    labels: np.ndarray, challenger: np.ndarray, champion: np.ndarray, margin: float | None
-) -> Verdict:
-    if labels.min() == labels.max():
+def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
+    """`split`, or the same rows with the champion's columns too. Raises if it cannot be judged on them."""
+    ours, theirs = SplitSummary.read(split), champion._manifest.data
+    if _target(ours.label) != _target(theirs.label):
+        raise InputError(
+            f"the champion predicts {_target(theirs.label)}, not {_target(ours.label)}, "
+            "so the two cannot be compared."
+        )
+    if (needed := {*champion._columns, *filter(None, [theirs.time])}) <= set(ours.columns):
+        return split
+    try:
+        return split_data(source, [*ours.columns, *needed])
+    except InputError as error:
+        raise InputError(f"the champion cannot score these rows. {error}") from error
+
+
+def _target(label: Column) -> str:
+    return quote(fold(label.name)) + (
+        f" in {quote(', '.join(sorted(label.positive)))}" if label.positive else ""
+    )
+
+
+def _compare(challenger: Scoreboard, champion: Scoreboard, margin: float | None) -> Verdict:
+    if champion.clicks in (0, champion.rows):
         return Verdict(
             promote=False, reason="the test rows that are new to the champion are all of one class"
         )
-    ours, theirs = log_loss(labels, challenger), log_loss(labels, champion)
+    ours, theirs = challenger.log_loss(), champion.log_loss()
     margin = DEFAULT_MARGIN_SHARE * theirs if margin is None else margin
     promote = ours <= theirs + margin
     if promote:
         outcome = "beats" if ours < theirs else f"is within {margin:.2g} of"
     else:
         outcome = f"is over {margin:.2g} worse than"
-    rows = f"{len(labels):,} rows that neither has seen"
+    rows = f"{champion.rows:,} rows that neither has seen"
     return Verdict(
         promote=promote,
         reason=f"log loss {ours:#.4g} {outcome} the champion's {theirs:#.4g} on {rows}",
-        figures={"rows": len(labels), "challenger_logloss": ours, "champion_logloss": theirs},
+        figures={"rows": champion.rows, "challenger_logloss": ours, "champion_logloss": theirs},
     )
 
 

@@ -5,18 +5,18 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ctrflow.evaluation.metrics import auc, calibration_curve, roc_curve
+from ctrflow.evaluation.metrics import Scoreboard
 
 
-def draw_plots(labels: np.ndarray, scores: np.ndarray, folder: Path) -> None:
-    false, true = roc_curve(labels, scores)
+def draw_plots(board: Scoreboard, folder: Path) -> None:
+    false, true = board.roc_curve()
     shown = np.linspace(0, len(false) - 1, min(len(false), 2000)).astype(int)
-    title = f"ROC on {len(labels):,} test rows (AUC {auc(labels, scores):.4f})"
+    title = f"ROC on {board.rows:,} test rows (AUC {board.metrics().auc:.4f})"
     _draw(
         false[shown], true[shown], "-", title, "False positive rate", "True positive rate", folder / "roc.png"
     )
-    predicted, observed = calibration_curve(labels, scores)
-    title = f"Calibration on {len(labels):,} test rows"
+    predicted, observed = board.calibration_curve()
+    title = f"Calibration on {board.rows:,} test rows"
     _draw(predicted, observed, "o-", title, "Mean score", "Click rate", folder / "calibration.png")
 
 

@@ -1,6 +1,8 @@
 """Which test rows a model was neither trained nor tuned on."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -8,36 +10,65 @@ import numpy as np
 from ctrflow.bundle.manifest import SEEN_ROWS, Manifest
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import row_hashes
-from ctrflow.data.parts import Part, unit_changes
-from ctrflow.data.split import SplitSummary, read_column, read_part
+from ctrflow.data.parts import PARTS, Part, unit_changes
+from ctrflow.data.spill import Spill
+from ctrflow.data.split import SplitSummary, read_part
 
 
 def record_seen_rows(split: Path, columns: Sequence[Column], bundle: Path) -> None:
     """With a time column, the manifest's `tuned_until` says it all. Without one, keep a hash of each row."""
-    if SplitSummary.read(split).time is None:
-        np.save(bundle / SEEN_ROWS, np.sort(_hashes(split, columns, "train", "validation")))
+    if (data := SplitSummary.read(split)).time is not None:
+        return
+    header = {
+        "descr": "<u8",
+        "fortran_order": False,
+        "shape": (data.rows["train"] + data.rows["validation"],),
+    }
+    with _hashed(split, columns, "train", "validation") as spill, (bundle / SEEN_ROWS).open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for hashes, _ in spill.buckets():
+            file.write(hashes.data)
 
 
-def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> np.ndarray:
-    """A mask over the test rows of `split`, which holds the bundle's feature `columns` and its time."""
+def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> Callable[[], Iterator[np.ndarray]]:
+    """Gives a mask for each test partition of `split`, which holds the bundle's `columns` and its time."""
     data = Manifest.read(bundle).data
-    if data.time is not None and data.tuned_until is not None:
-        times = read_column(split, "test", data.time)
-        return (times > data.tuned_until) & ~unit_changes(data.tuned_until, times)
+    if (time := data.time) is not None and (until := data.tuned_until) is not None:
+
+        def by_time() -> Iterator[np.ndarray]:
+            for table in read_part(split, "test"):
+                times = table[time.key].to_numpy()
+                yield (times > until) & ~unit_changes(until, times)
+
+        return by_time
+
     # Logs repeat rows, and equal rows cannot be told apart, so they are counted: if the model saw
     # n copies, the first n copies in the data are those, and later ones are new. The label is not
     # hashed, so that which rows remain never depends on their outcome.
-    test = _hashes(split, columns, "test")
-    order = np.argsort(test, kind="stable")
-    earlier_in_test = np.empty(len(test), np.int64)
-    earlier_in_test[order] = np.arange(len(test)) - np.searchsorted(test[order], test[order])
-    earlier = earlier_in_test + _count(test, np.sort(_hashes(split, columns, "train", "validation")))
-    return earlier >= _count(test, np.load(bundle / SEEN_ROWS, mmap_mode="r"))
+    rows = SplitSummary.read(split).rows
+    first, bits = rows["train"] + rows["validation"], np.zeros(rows["test"] // 8 + 1, np.uint8)
+    with _hashed(split, columns, *PARTS) as spill:
+        for hashes, positions in spill.buckets():
+            seen, tested = np.load(bundle / SEEN_ROWS, mmap_mode="r"), np.flatnonzero(positions >= first)
+            earlier = tested - np.searchsorted(hashes, hashes[tested])
+            copies = np.searchsorted(seen, hashes[tested], "right") - np.searchsorted(seen, hashes[tested])
+            new = positions[tested[earlier >= copies]] - first
+            np.bitwise_or.at(bits, new // 8, (1 << new % 8).astype(np.uint8))
+
+    def by_hash() -> Iterator[np.ndarray]:
+        start = 0
+        for table in read_part(split, "test"):
+            places = np.arange(start, start := start + len(table))
+            yield bits[places // 8] >> places % 8 & 1 == 1
+
+    return by_hash
 
 
-def _hashes(split: Path, columns: Sequence[Column], *parts: Part) -> np.ndarray:
-    return np.concatenate([row_hashes(table, columns) for table in read_part(split, *parts)])
-
-
-def _count(values: np.ndarray, among_sorted: np.ndarray) -> np.ndarray:
-    return np.searchsorted(among_sorted, values, "right") - np.searchsorted(among_sorted, values, "left")
+@contextmanager
+def _hashed(split: Path, columns: Sequence[Column], *parts: Part) -> Iterator[Spill]:
+    # Beside the stages, since the system's temporary folder may be held in memory.
+    with tempfile.TemporaryDirectory(prefix=".hashes-", dir=split.parent) as scratch:
+        spill, start = Spill(Path(scratch), sum(SplitSummary.read(split).rows.values())), 0
+        for table in read_part(split, *parts):
+            spill.add(row_hashes(table, columns), np.arange(start, start := start + len(table)))
+        yield spill

@@ -1,1 +1,1 @@
-"""Fitted features, the encoder that applies them, and the engine that fits them. Private."""
+"""Fitted features, the encoder that applies them, and the engines that fit them. Private."""

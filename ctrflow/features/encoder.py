@@ -1,60 +1,99 @@
 """The one encoder, from checked rows to model inputs. Evaluation, batch scoring and serving all use it."""
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from ctrflow.data.dictionaries import positions
 from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.operators.coder import NULL
 from ctrflow.features.state import (
-    DENSE_LIMIT,
-    FIRST_KNOWN,
-    NULL,
-    UNKNOWN,
-    DenseFeature,
+    CROSS_SEPARATOR,
     FittedFeatures,
-    signed_log,
-    vocabulary_path,
+    SparseFeature,
+    Values,
+    coder_stem,
+    statistic_path,
 )
 
 
 class Encoder:
+    """An engine's encoder replaces `_scale` and `_code` with its own library's operators."""
+
     def __init__(self, folder: Path) -> None:
-        self.features = FittedFeatures.read(folder)
-        self._vocabularies = [
-            _vocabulary(vocabulary_path(folder, n)) for n in range(len(self.features.sparse))
+        self.features = features = FittedFeatures.read(folder)
+        self._coded = features.coded
+        self._one_hot = len(features.sparse) - len(features.bag_features)
+        self._codings = [coder.load(coder_stem(folder, n)) for n, coder in enumerate(features.coders)]
+        self._statistics = [
+            (
+                self._coded.index(statistic.feature),
+                np.asarray(np.load(statistic_path(folder, n), mmap_mode="r")),
+            )
+            for n, statistic in enumerate(features.statistics)
+        ]
+        self._dense_steps = [(feature.column.key, feature.load_one()) for feature in features.dense]
+        self._id_steps = [_record_step(feature, self._codings[feature.coder].one) for feature in self._coded]
+
+    def encode(
+        self, table: pa.Table, replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {}
+    ) -> Inputs:
+        """`replace` gives other values to some statistics, from the ids. Training rows need that."""
+        values = [feature.values(table) for feature in self._coded]
+        ids = self._code(values)
+        statistics = [
+            replace.get(number, by_id.take)(ids[feature])
+            for number, (feature, by_id) in enumerate(self._statistics)
+        ]
+        bags = [
+            Bags(some, offsets) for some, (_, offsets) in zip(ids, values, strict=True) if offsets is not None
+        ]
+        return Inputs.stack(len(table), [*self._scale(table), *statistics], ids[: self._one_hot], bags)
+
+    def encode_records(self, records: Sequence[Mapping[str, Any]]) -> Inputs:
+        """The same inputs from checked records, in plain Python, which for a few rows is far quicker."""
+        ids = [[step(record) for step in self._id_steps] for record in records]
+        dense = [
+            [scale(record[key]) for key, scale in self._dense_steps]
+            + [by_id[row[feature]] for feature, by_id in self._statistics]
+            for record, row in zip(records, ids, strict=True)
+        ]
+        bags = (
+            Bags.from_lengths(
+                np.array([item for row in ids for item in row[feature]], np.int32),
+                np.array([len(row[feature]) for row in ids]),
+            )
+            for feature in range(self._one_hot, len(self.features.sparse))
+        )
+        one_hot = np.array([row[: self._one_hot] for row in ids], np.int32)
+        return Inputs(np.array(dense, np.float32), one_hot, tuple(bags))
+
+    def _scale(self, table: pa.Table) -> list[np.ndarray]:
+        return [feature.many(table[feature.column.key].to_numpy()) for feature in self.features.dense]
+
+    def _code(self, values: Sequence[Values]) -> list[np.ndarray]:
+        """The int32 ids of each coded feature."""
+        return [
+            code(some.cells, self._codings[feature.coder].many)
+            for feature, some in zip(self._coded, values, strict=True)
         ]
 
-    def encode(self, table: pa.Table) -> Inputs:
-        dense = [_scale(table[feature.column.key].to_numpy(), feature) for feature in self.features.dense]
-        ids, bags = [], []
-        for feature, vocabulary in zip(self.features.sparse, self._vocabularies, strict=True):
-            values = feature.values(table)
-            if feature.is_bag:
-                lengths = pc.list_value_length(values).to_numpy()
-                bags.append(Bags.from_lengths(_look_up(values.flatten(), vocabulary), lengths))
-            else:
-                ids.append(_look_up(values, vocabulary))
-        return Inputs.stack(len(table), dense, ids, bags)
+
+def code(cells: pa.Array, many: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """`many` sees each distinct value once, and no null."""
+    distinct = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
+    return np.append(many(distinct.dictionary), NULL).astype(np.int32).take(positions(distinct))
 
 
-def _vocabulary(path: Path) -> dict[str | None, int]:
-    values = pq.ParquetFile(path).read(["value"])["value"].to_pylist()
-    return {None: NULL} | {value: number for number, value in enumerate(values, FIRST_KNOWN)}
-
-
-def _look_up(values: pa.Array, vocabulary: dict[str | None, int]) -> np.ndarray:
-    """Arrow's `index_in` would hash the whole vocabulary again for each request."""
-    distinct = values.dictionary_encode(null_encoding="encode")
-    ids = np.array([vocabulary.get(value, UNKNOWN) for value in distinct.dictionary.to_pylist()], np.int32)
-    return ids[distinct.indices.to_numpy()]
-
-
-def _scale(values: np.ndarray, feature: DenseFeature) -> np.ndarray:
-    if feature.fill is not None:
-        values = np.where(np.isnan(values), feature.fill, values)
-    if feature.log:
-        values = signed_log(values)
-    return np.nan_to_num((values - feature.mean) / feature.std).clip(-DENSE_LIMIT, DENSE_LIMIT)
+def _record_step(feature: SparseFeature, one: Callable[[Any], int]) -> Callable[[Mapping[str, Any]], Any]:
+    keys = [column.key for column in feature.columns]
+    key = keys[0]
+    if feature.is_cross:
+        return lambda record: one(CROSS_SEPARATOR.join([record[key] or "" for key in keys]))
+    if feature.is_bag:
+        kept = slice(-feature.last if feature.last else None, feature.first)
+        return lambda record: [one(item) for item in record[key][kept]]
+    return lambda record: NULL if (value := record[key]) is None else one(value)

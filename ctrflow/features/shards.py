@@ -20,12 +20,15 @@ def shard_paths(folder: Path, part: Part) -> list[Path]:
     return sorted((folder / part).glob("*.safetensors"))
 
 
-def write_shard(shard: Shard, folder: Path, part: Part, number: int) -> None:
+def shard_path(folder: Path, part: Part, number: int) -> Path:
+    return folder / part / f"{number:06}.safetensors"
+
+
+def write_shard(shard: Shard, path: Path) -> None:
     arrays = {"labels": shard.labels, "dense": shard.inputs.dense, "ids": shard.inputs.ids}
     for feature, bags in enumerate(shard.inputs.bags):
         arrays |= {f"indices.{feature}": bags.indices, f"offsets.{feature}": bags.offsets}
-    (folder / part).mkdir(exist_ok=True)
-    save_file(arrays, folder / part / f"{number:06}.safetensors")
+    save_file(arrays, path)
 
 
 def read_shard(path: Path) -> Shard:

@@ -1,77 +1,111 @@
 """The features stage: fit on the training rows, and encode every part into shards."""
 
 import logging
-import sys
-import tempfile
-from importlib.util import find_spec
+import shutil
+import threading
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.config.schema import CategoricalOptions, FeaturesConfig
-from ctrflow.data.columns import Column, feature_columns
-from ctrflow.data.parts import PARTS
+from ctrflow.config.features import EngineName, FeaturesConfig
+from ctrflow.data.columns import Column
+from ctrflow.data.partitions import read_table
+from ctrflow.data.parts import PARTS, Part
 from ctrflow.data.split import SplitSummary, partitions, read_part
-from ctrflow.errors import InputError, quote
-from ctrflow.features.shards import Shard, write_shard
-from ctrflow.features.state import STATE, DenseFeature, FittedFeatures, SparseFeature
+from ctrflow.errors import quote
+from ctrflow.features.encoder import Encoder
+from ctrflow.features.engines import load_engine, pick_engine
+from ctrflow.features.fitting import fit
+from ctrflow.features.operators.tally import folds_of
+from ctrflow.features.plan import unfitted
+from ctrflow.features.shards import Shard, shard_path, write_shard
+from ctrflow.features.state import STATE, statistic_path
+from ctrflow.features.workers import open_workers
 from ctrflow.stages import run_stage
 
 log = logging.getLogger(__name__)
 
+_SCRATCH = "scratch"
+_loading = threading.Lock()
 
-def encode_data(split: Path, config: FeaturesConfig) -> Path:
-    """A folder with the fitted state, and the shards of each part."""
+
+def encode_data(split: Path, config: FeaturesConfig, columns: Sequence[Column]) -> Path:
+    """A folder with the fitted state, and the shards of each part. `columns` are the config's."""
+    features = unfitted(config, columns)
 
     def build(folder: Path) -> None:
-        from ctrflow.features.nvtabular_engine import NVTabularEngine  # slow to import, and optional
-
-        label = SplitSummary.read(split).label
-        (folder / STATE).mkdir()
-        # Not under `folder`: NVTabular would take brackets or colons in its path for a glob or a URL.
-        with tempfile.TemporaryDirectory(prefix="ctrflow-") as scratch:
-            engine = NVTabularEngine(unfitted(config), Path(scratch))
-            engine.fit(partitions(split, "train"), folder / STATE)
-            _warn_of_unsplit_bags(next(read_part(split, "train")), config)
-            for part in PARTS:
-                for number, table in enumerate(read_part(split, part)):
-                    write_shard(
-                        Shard(engine.transform(table), table[label.key].to_numpy()), folder, part, number
+        job = _Job(pick_engine(config), SplitSummary.read(split).label, folder, uuid.uuid4().hex)
+        log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
+        _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
+        for name in (STATE, _SCRATCH, *PARTS):
+            (folder / name).mkdir()
+        engine, train = load_engine(job.engine), partitions(split, "train")
+        with open_workers(config.cluster, folder) as workers:
+            try:
+                fit(features, job.label, train, engine, workers, folder / STATE, folder / _SCRATCH)
+                for part in PARTS:
+                    paths = partitions(split, part)
+                    starts = np.cumsum([0, *(len(read_table(path)) for path in paths[:-1])]).tolist()
+                    list(
+                        workers.map(
+                            partial(job.encode, part), zip(range(len(paths)), paths, starts, strict=True)
+                        )
                     )
+                if workers.client:
+                    workers.client.run(_forget_encoder, on_error="ignore")
+            finally:
+                _forget_encoder()
+        shutil.rmtree(folder / _SCRATCH)
 
-    return run_stage("features", [split, config], build)
+    # The engine does not change the result, but a user who names another one expects it to run.
+    return run_stage("features", [split, features, config.engine], build)
 
 
-def require_engine() -> None:
-    if find_spec("nvtabular") is None:
-        where = "" if sys.version_info < (3, 12) else " under Python 3.11, the last that NVTabular runs on"
-        raise InputError(f"Preprocessing needs NVTabular. Install ctrflow with its [nvtabular] extra{where}.")
+@dataclass(frozen=True)
+class _Job:
+    """What a worker needs to encode any partition."""
+
+    engine: EngineName
+    label: Column
+    folder: Path
+    attempt: str  # a later attempt has the same folder
+
+    def encode(self, part: Part, item: tuple[int, Path, int]) -> None:
+        """`item` is a partition's number, its file, and the position of its first row in its part."""
+        number, path, start = item
+        with _loading:
+            encoder = _encoder(self)
+        table, out_of_fold = read_table(path), {}
+        for statistic in range(len(encoder.features.statistics)) if part == "train" else []:
+            if (by_fold := statistic_path(self.folder / _SCRATCH, statistic)).exists():
+                out_of_fold[statistic] = partial(_by_fold, by_fold, start)
+        # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
+        draft = self.folder / _SCRATCH / uuid.uuid4().hex
+        write_shard(Shard(encoder.encode(table, out_of_fold), table[self.label.key].to_numpy()), draft)
+        draft.replace(shard_path(self.folder, part, number))
 
 
-def _warn_of_unsplit_bags(table: pa.Table, config: FeaturesConfig) -> None:
-    for column in feature_columns(config):
+@lru_cache(maxsize=1)
+def _encoder(job: _Job) -> Encoder:
+    return load_engine(job.engine).load_encoder(job.folder / STATE)
+
+
+def _forget_encoder() -> None:
+    _encoder.cache_clear()
+
+
+def _by_fold(path: Path, start: int, ids: np.ndarray) -> np.ndarray:
+    return np.asarray(np.load(path, mmap_mode="r")[folds_of(start, len(ids)), ids])
+
+
+def _warn_of_unsplit_bags(table: pa.Table, columns: Sequence[Column]) -> None:
+    for column in columns:
         if column.role == "multi_hot" and pc.max(pc.list_value_length(table[column.key])).as_py() < 2:
             message = "Warning: no bag of %s holds two ids. If %s does not separate them, set its separator."
             log.warning(message, column.name, quote(column.separator))
-
-
-def unfitted(config: FeaturesConfig) -> FittedFeatures:
-    column = {column.name: column for column in feature_columns(config)}
-
-    def sparse(columns: tuple[Column, ...], options: CategoricalOptions) -> SparseFeature:
-        return SparseFeature(columns=columns, **options.model_dump(exclude={"separator"}))
-
-    return FittedFeatures(
-        dense=tuple(
-            DenseFeature(column=column[name], fill=o.fill, log=o.log) for name, o in config.dense.items()
-        ),
-        sparse=(
-            *(sparse((column[name],), options) for name, options in config.categorical.items()),
-            *(
-                sparse(tuple(column[name] for name in cross), CategoricalOptions())
-                for cross in config.crosses
-            ),
-            *(sparse((column[name],), options) for name, options in config.multi_hot.items()),
-        ),
-    )

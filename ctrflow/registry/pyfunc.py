@@ -7,11 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from ctrflow.bundle.manifest import Manifest
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.side_tables import own_columns
 from ctrflow.features.state import STATE, FittedFeatures
 
 # Not ctrflow itself: it is on no package index, so that name would install a stranger's package or none.
-_REQUIREMENTS = ("mlflow", "filelock", "numba", "numpy", "onnxruntime", "pyarrow", "pydantic", "safetensors")
+_REQUIREMENTS = (
+    "mlflow",
+    "filelock",
+    "fsspec",
+    "mmh3",
+    "numba",
+    "numpy",
+    "onnxruntime",
+    "pyarrow",
+    "pydantic",
+    "safetensors",
+)
 
 
 def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
@@ -21,7 +34,10 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
 
     # With concrete types MLflow would refuse rows that the encoder reads: an integer price, an id as
     # a number, a bag as a list. So the signature names the columns, and the encoder checks their values.
-    columns = [ColSpec(AnyType(), column.name) for column in FittedFeatures.read(bundle / STATE).columns]
+    carried = [table for table in Manifest.read(bundle).data.side_tables if table.bundle]
+    needed = [column.name for column in own_columns(FittedFeatures.read(bundle / STATE).columns, carried)]
+    names = dict.fromkeys([*needed, *(column.name for table in carried for column in table.columns)])
+    columns = [ColSpec(AnyType(), name, required=name in needed) for name in names]
     (scratch / "bundle").symlink_to(bundle)  # MLflow keeps the folder's name
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example")  # it would copy a user's row into the model

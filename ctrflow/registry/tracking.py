@@ -12,7 +12,7 @@ from ctrflow.bundle.manifest import DENSE_WEIGHTS, bundle_digest, verify
 from ctrflow.environment import home
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, WEIGHTS, RegisteredModel
+from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, REASON, WEIGHTS, RegisteredModel
 
 
 class Point(NamedTuple):
@@ -27,12 +27,10 @@ class RunLog:
     tags: Mapping[str, str]
     points: Sequence[Point]
     documents: Mapping[str, str]  # file name -> text
-    plots: Path
-    auc: float
-    logloss: float
+    plots: Mapping[str, Path]  # artifact folder -> local folder
 
 
-def register(name: str, bundle: Path, run: RunLog) -> int:
+def register(name: str, bundle: Path, run: RunLog, auc: float, logloss: float) -> int:
     """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version."""
     digest = bundle_digest(bundle)
     with connect() as client:
@@ -45,8 +43,11 @@ def register(name: str, bundle: Path, run: RunLog) -> int:
             created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
             status = "FAILED"
             try:
-                _log(client, created.run_id, run, bundle)
-                tags = {DIGEST: digest, WEIGHTS: weights, AUC: run.auc, LOGLOSS: run.logloss}
+                _log(client, created.run_id, run)
+                with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
+                    saved = save_pyfunc(bundle, Path(scratch), created.run_id)
+                    client.log_artifacts(created.run_id, str(saved), "model")
+                tags = {DIGEST: digest, WEIGHTS: weights, AUC: auc, LOGLOSS: logloss}
                 version = client.create_model_version(
                     name, f"{created.artifact_uri}/model", created.run_id, tags
                 )
@@ -57,7 +58,17 @@ def register(name: str, bundle: Path, run: RunLog) -> int:
             return int(version.version)
 
 
-def _log(client: MlflowClient, run_id: str, run: RunLog, bundle: Path) -> None:
+def log_stopped_run(name: str, run: RunLog, reason: str) -> None:
+    """So that the profile of data which was refused can be looked at."""
+    with connect() as client:
+        run_id = client.create_run(
+            _experiment(client, name), tags={**run.tags, REASON: reason[:5000]}
+        ).info.run_id
+        _log(client, run_id, run)
+        client.set_terminated(run_id, "FAILED")
+
+
+def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
     from mlflow.entities import Metric, Param
     from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
@@ -69,9 +80,8 @@ def _log(client: MlflowClient, run_id: str, run: RunLog, bundle: Path) -> None:
     )
     for file, text in run.documents.items():
         client.log_text(run_id, text, file)
-    client.log_artifacts(run_id, str(run.plots), "plots")
-    with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
-        client.log_artifacts(run_id, str(save_pyfunc(bundle, Path(scratch), run_id)), "model")
+    for name, folder in run.plots.items():
+        client.log_artifacts(run_id, str(folder), name)
 
 
 def _experiment(client: MlflowClient, name: str) -> str:

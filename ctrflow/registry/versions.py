@@ -29,6 +29,10 @@ REASON, WEIGHTS, WITHDRAWN = "ctrflow.reason", "ctrflow.weights", "ctrflow.withd
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
 
 
+class NoSuchModel(InputError):
+    pass
+
+
 class Version(Record):
     version: int
     created: datetime
@@ -172,7 +176,7 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
     if not is_model_name(name):
         raise InputError(f"{quote(name)} is not the name of a model.")
     if (database := local_database()) and not database.exists():
-        raise InputError(
+        raise NoSuchModel(
             f"There is no model {quote(name)}: {home()} has no registry. Run a pipeline, or set CTRFLOW_HOME."
         )
     with connect() as client:
@@ -182,7 +186,7 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
             if not is_missing(error):
                 raise
             names = [model.name for model in client.search_registered_models(max_results=1000)]
-            raise InputError(f"There is no model {quote(name)}. {suggest(name, names)}") from None
+            raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
         yield RegisteredModel(client, name)
 
 

@@ -43,10 +43,16 @@ def build_caches(shards: Path, config: CacheConfig) -> Path:
     def build(folder: Path) -> None:
         features = FittedFeatures.read(shards / STATE)
         savings = []
+        caches: dict[int, PartialSumCache] = {}
         for number in features.bag_features if config.enabled else []:
             feature = features.sparse[number]
-            cache = PartialSumCache.fit(*_last_bags(shards, number), feature.rows, config.budget)
-            cache._save(folder / cache_file(number))
+            if feature.coder not in caches:  # bags that share a table share its sums
+                bags = Bags.join([_last_bags(shards, other) for other in features.bags_of(feature.coder)])
+                caches[feature.coder] = PartialSumCache.fit(
+                    *bags, features.coders[feature.coder].rows, config.budget
+                )
+                caches[feature.coder]._save(folder / cache_file(feature.coder))
+            cache = caches[feature.coder]
             held_out = (read_shard(path).inputs.sparse(number) for path in shard_paths(shards, "test"))
             without, with_ = np.sum(
                 [(len(b.indices), len(cache.rewrite(*b)[0])) for b in held_out], axis=0

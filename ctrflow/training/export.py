@@ -9,7 +9,11 @@ from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksu
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache import PartialSumCache
 from ctrflow.config.schema import TrainConfig
+from ctrflow.data.index import copy_index
+from ctrflow.data.profile import Profile
+from ctrflow.data.side_tables import own_columns
 from ctrflow.data.split import SplitSummary, read_part
+from ctrflow.evaluation.schema import unknown_shares
 from ctrflow.evaluation.unseen import record_seen_rows
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
@@ -21,36 +25,41 @@ from ctrflow.training.parity import check_parity
 from ctrflow.training.report import TrainingReport
 
 
-def export_bundle(split: Path, shards: Path, weights: Path, caches: Path) -> Path:
+def export_bundle(split: Path, profile: Path, shards: Path, weights: Path, caches: Path) -> Path:
     report = TrainingReport.read(weights)
 
     def build(folder: Path) -> None:
-        features = FittedFeatures.read(shards / STATE)
+        features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
         network = Network(features, report.model, TrainConfig())
         network.load(weights)
-        cached = tuple(saving.feature for saving in CacheReport.read(caches).savings if saving.extra_rows)
+        cached = {features.sparse[s.feature].coder for s in CacheReport.read(caches).savings if s.extra_rows}
 
         shutil.copytree(shards / STATE, folder / STATE)
         shutil.copyfile(weights / DENSE_WEIGHTS, folder / DENSE_WEIGHTS)
-        for feature in cached:
-            shutil.copyfile(caches / cache_file(feature), folder / cache_file(feature))
-        for number, (lookup, weight) in enumerate(zip(network.lookups, network.tables(), strict=True)):
-            table = weight.numpy()
-            if lookup.feature in cached:
-                table = PartialSumCache._load(folder / cache_file(lookup.feature)).extend(table)
-            np.save(folder / table_file(number), table)
-        write_graph(network.architecture, features, folder)
-        record_seen_rows(split, features.columns, folder)
+        shutil.copyfile(profile / Profile.FILE, folder / Profile.FILE)
+        carried = [table for table in data.side_tables if table.bundle]
+        for table in carried:
+            copy_index(table.stem(split), table.stem(folder))
+        for coder in cached:
+            shutil.copyfile(caches / cache_file(coder), folder / cache_file(coder))
+        for number, (entry, weight) in enumerate(zip(network.layout, network.tables(), strict=True)):
+            rows, reader = weight.numpy(), features.sparse[max(entry.features)]
+            if reader.is_bag and reader.coder in cached:
+                rows = PartialSumCache._load(folder / cache_file(reader.coder)).extend(rows)
+            np.save(folder / table_file(number), rows)
+        write_graph(network, features, folder)
+        record_seen_rows(split, own_columns(features.columns, carried), folder)
+        encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         Manifest(
             model=report.model,
-            tables=tuple(Manifest.Table(feature=feature, dim=dim) for feature, dim in network.lookups),
-            cached_features=cached,
-            data=SplitSummary.read(split),
+            tables=tuple(network.layout),
+            cached_coders=tuple(sorted(cached)),
+            data=data,
+            unknown_shares=unknown_shares(features, encoded),
             sha256=checksums(folder),
         ).write(folder)
-
-        encoded = read_shard(shard_paths(shards, "test")[0]).inputs
-        check_parity(network, Bundle(folder), next(read_part(split, "test")), encoded)
+        bundle = Bundle(folder)
+        check_parity(network, bundle, bundle._as_requests(next(read_part(split, "test"))), encoded)
 
     # The report tells two trainings of one config apart, as on a CPU and on a GPU.
     return run_stage("export", [weights, report, caches], build)

@@ -19,15 +19,16 @@ from torch import Tensor, nn
 from ctrflow.bundle.manifest import GRAPH, bag_inputs, table_file
 from ctrflow.features.state import FittedFeatures
 from ctrflow.models.base import Architecture
+from ctrflow.training.network import Network
 
 OPSET = 18
 
 
-def write_graph(architecture: Architecture, features: FittedFeatures, folder: Path) -> None:
+def write_graph(network: Network, features: FittedFeatures, folder: Path) -> None:
     """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
-    model = _export_dense_part(architecture)
-    if architecture.lookups:
-        graph, pooling = model.graph, _pooling(architecture, features, folder)
+    model = _export_dense_part(network.architecture)
+    if network.lookups:
+        graph, pooling = model.graph, _pooling(network, features, folder)
         pooled = next(value for value in graph.input if value.name == "pooled")
         graph.value_info.append(pooled)
         graph.input.remove(pooled)
@@ -75,7 +76,7 @@ def _export_dense_part(architecture: Architecture) -> onnx.ModelProto:
     return model
 
 
-def _pooling(architecture: Architecture, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
+def _pooling(network: Network, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
     one_hot = len(features.sparse) - len(features.bag_features)
     inputs = [helper.make_tensor_value_info("ids", TensorProto.INT32, ["batch", one_hot])] if one_hot else []
     constants = {"pool/axis": np.array([1]), "pool/one": np.array(1, np.float32)}
@@ -95,15 +96,16 @@ def _pooling(architecture: Architecture, features: FittedFeatures, folder: Path)
         if features.sparse[feature].pooling == "mean":
             inputs.append(helper.make_tensor_value_info(length, TensorProto.FLOAT, ["batch", 1]))
 
-    tables, vectors = [], []
-    for number, (feature, _) in enumerate(architecture.lookups):
-        tables.append(_external_table(folder / table_file(number)))
+    tables, vectors = [_external_table(folder / table_file(n)) for n in range(len(network.layout))], []
+    for number, (feature, *_) in zip(network.table_of, network.lookups, strict=True):
         if feature < one_hot:
             constants[f"pool/column_{feature}"] = np.array(feature)
-            vector = add("Gather", tables[-1].name, add("Gather", "ids", f"pool/column_{feature}", axis=1))
+            vector = add(
+                "Gather", tables[number].name, add("Gather", "ids", f"pool/column_{feature}", axis=1)
+            )
         else:
             ids, length = bag_inputs(feature)
-            vector = add("ReduceSum", add("Gather", tables[-1].name, ids), "pool/axis", keepdims=0)
+            vector = add("ReduceSum", add("Gather", tables[number].name, ids), "pool/axis", keepdims=0)
             if features.sparse[feature].pooling == "mean":
                 vector = add("Div", vector, add("Max", length, "pool/one"))
         vectors.append(vector)

@@ -13,7 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ctrflow.config.schema import ModelConfig, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.evaluation.metrics import Metrics, measure
+from ctrflow.evaluation.metrics import Metrics, Scoreboard
 from ctrflow.features.shards import Shard, count_rows, read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import run_stage
@@ -126,15 +126,16 @@ class _Trainer:
         return float(total) / rows, rows
 
     def _validate(self, train_loss: float, step: int) -> Metrics:
-        shards = map(read_shard, shard_paths(self.shards, "validation"))
-        pieces = [(shard.labels, self.network.score(shard.inputs)) for shard in shards]
-        labels, scores = map(np.concatenate, zip(*pieces, strict=True))
-        if not (math.isfinite(train_loss) and np.isfinite(scores).all()):
-            raise CtrflowError(
-                f"Training diverged by step {step}: the loss is not finite. "
-                "Lower train.learning_rate or train.embedding_learning_rate."
-            )
-        return measure(labels, scores)
+        board = Scoreboard()
+        for inputs, labels in map(read_shard, shard_paths(self.shards, "validation")):
+            scores = self.network.score(inputs)
+            if not (math.isfinite(train_loss) and np.isfinite(scores).all()):
+                raise CtrflowError(
+                    f"Training diverged by step {step}: the loss is not finite. "
+                    "Lower train.learning_rate or train.embedding_learning_rate."
+                )
+            board.add(labels, scores)
+        return board.metrics()
 
     def _slow_down(self) -> None:
         for group in self.optimizer.param_groups:

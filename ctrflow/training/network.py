@@ -1,6 +1,7 @@
 """An architecture joined to its tables."""
 
 import pkgutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, table_file
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, table_file
 from ctrflow.config.schema import ARCHITECTURES, ModelConfig, TrainConfig
 from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.state import PADDING, FittedFeatures
+from ctrflow.features.operators.coder import PADDING
+from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.models.base import Architecture, Fields
+from ctrflow.models.base import Architecture, Fields, Lookup
 
 SCORING_ROWS = 8192
 
@@ -31,16 +33,24 @@ class Network(nn.Module):
     def __init__(self, features: FittedFeatures, model: ModelConfig, train: TrainConfig) -> None:
         super().__init__()
         crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
-        fields = Fields(len(features.dense), len(features.sparse), crosses)
+        fields = Fields(features.dense_width, len(features.sparse), crosses)
         self.architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[model.type])(fields, model)
         self.lookups = self.architecture.lookups
-        tables = [Table(features.sparse[n].rows, dim, features.sparse[n].pooling) for n, dim in self.lookups]
+        self.table_of, self.layout = _share_tables(features, self.lookups)
+        tables = []
+        for readers, dim in ((table.features, table.dim) for table in self.layout):
+            last = features.sparse[max(readers)]  # a bag, if any is. One id pools alike by sum and by mean
+            tables.append(Table(features.coders[last.coder].rows, dim, last.pooling))
         # SGD does not rescale the small gradients of a mean loss, as Adagrad does.
         default = self.architecture.embedding_learning_rate * (
             10 if train.embedding_optimizer == "sgd" else 1
         )
         self.embedding_learning_rate = rate = train.embedding_learning_rate or default
-        self.embedding = TableBatchedEmbedding(tables, train.embedding_optimizer, rate) if tables else None
+        self.embedding = None
+        if tables:
+            self.embedding = TableBatchedEmbedding(
+                tables, train.embedding_optimizer, rate, features=self.table_of
+            )
         for weight in self.tables():
             weight[PADDING] = 0  # training never reads it; the exported graph pads bags with it
 
@@ -78,3 +88,18 @@ class Network(nn.Module):
         self.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
         for number, weight in enumerate(self.tables()):
             weight.copy_(torch.from_numpy(np.load(folder / table_file(number), mmap_mode="c")))
+
+
+def _share_tables(
+    features: FittedFeatures, lookups: Sequence[Lookup]
+) -> tuple[list[int], list[Manifest.Table]]:
+    """Each lookup's table, and the tables."""
+    owners = [
+        ("coder", features.sparse[feature].coder, dim) if shared else ("lookup", number, dim)
+        for number, (feature, dim, shared) in enumerate(lookups)
+    ]
+    readers: dict[tuple[str, int, int], list[int]] = {}
+    for owner, lookup in zip(owners, lookups, strict=True):
+        readers.setdefault(owner, []).append(lookup.feature)
+    tables = [Manifest.Table(features=tuple(some), dim=owner[2]) for owner, some in readers.items()]
+    return list(map(list(readers).index, owners)), tables

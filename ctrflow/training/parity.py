@@ -23,7 +23,7 @@ def check_parity(network: Network, bundle: Bundle, raw: pa.Table, encoded: Input
     tolerance = _tolerance(network, encoded, network.score(encoded))
     for count in (1, 7, MAX_ROWS):
         rows = np.arange(min(count, len(raw)))
-        expected, actual = network.score(encoded.take(rows)), bundle._score_table(raw.take(rows))
+        expected, actual = network.score(encoded.take(rows)), bundle._score_table(raw[: len(rows)])
         _compare(expected, actual, tolerance, f"ONNX Runtime and torch, on {len(rows)} raw rows,")
     for bags, inputs in _with_other_bags(encoded):
         expected = network.score(inputs)

@@ -78,7 +78,7 @@ def test_a_moved_bundle_needs_nothing_else(tmp_path, home):
     shutil.rmtree(tmp_path / "data")
     np.testing.assert_array_equal(ctrflow.load(str(moved)).predict(LOG), expected)
     files = [path for path in moved.rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".npy", ".onnx", ".parquet", ".safetensors"}
+    assert {path.suffix for path in files} == {".arrow", ".json", ".npy", ".onnx", ".safetensors"}
     assert not any(
         b"site-packages" in path.read_bytes() or bytes(tmp_path) in path.read_bytes() for path in files
     )

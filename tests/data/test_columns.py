@@ -7,21 +7,33 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ctrflow import InputError
 from ctrflow.data.columns import Column
-from ctrflow.data.frames import read_rows
+from ctrflow.data.frames import RecordReader, read_rows
 
 
-def read(role, cells):
-    return read_rows({"x": cells}, [Column(name="x", role=role)]).column(0).to_pylist()
+def read(role, cells, **options):
+    """As a table. The same cells as Python values, one record at a time, must give the same."""
+    column = Column(name="x", role=role, **options)
+    checked = read_rows({"x": cells}, [column]).column(0).to_pylist()
+    if isinstance(cells, list):
+        assert [RecordReader([column]).read({"x": cell}, 1)[column.key] for cell in cells] == checked
+        if all(isinstance(cell, str) for cell in cells):
+            assert read_rows({"x": pa.array(cells, pa.string())}, [column]).column(0).to_pylist() == checked
+    return checked
 
 
 @pytest.mark.parametrize(
     ("cells", "expected"),
     [
         ([7, 7.0, "7", "7.0", " 7 ", np.int8(7), decimal.Decimal("7.00"), b"7"], ["7"] * 8),
-        (["007", "7.50", 7.5, "-0.0", "NA", "1e5"], ["007", "7.50", "7.5", "0", "NA", "1e5"]),
+        (["007", "7.50", 7.5, "-0.0", "Nan", "1e5"], ["007", "7.50", "7.5", "0", "Nan", "1e5"]),
+        (["NA", "N/A", "NULL", "null", "None", "\\N", " NaN "], [None] * 7),
+        (["Zu\u0308rich", "Z\xfcrich\xa0"], ["Z\xfcrich"] * 2),
+        (pa.array(["7", "x", "7.0", "NA", "7"]).dictionary_encode()[1:], ["x", "7", None, "7"]),
         ([None, "", "  ", float("nan"), pd.NA], [None] * 5),
         ([np.float32(1e6), 1e6], ["1000000"] * 2),
         ([True, "True", "TRUE", "true"], ["true"] * 4),
@@ -52,6 +64,7 @@ BAGS = [["1"], [], [], ["1"], ["1", "1"]]
     "cells",
     [
         ["1", "", None, "1|", "1 | 1.0"],
+        ["[1]", "[]", "N/A", "[1.0, null]", "['1' \"1\"]"],
         [[1], [], None, [1, None], (1, "1")],
         [1, "", float("nan"), np.array([1.0, np.nan]), "1|1"],
         pa.array([[1], [], None, [1, None], [1, 1]]),
@@ -74,7 +87,93 @@ def test_numbers_and_labels():
     cells = ["1.5", " -2 ", "+3", "1e3", 4, True, "", "NaN", "n/a", None]
     assert read("dense", cells) == [1.5, -2, 3, 1000, 4, 1, None, None, None, None]
     assert read("dense", pa.array([decimal.Decimal("1.25")])) == [1.25]
-    assert read("label", [0, 1, "1.0", "False", True]) == [0, 1, 1, 0, 1]
+    assert read("dense", ["1 234.5", "1'000", "\u22122", "\uff11\uff12"]) == [1234.5, 1000, -2, 12]
+    assert read("label", [0, 1, "1.0", "False", True, "Yes", "n", "T"]) == [0, 1, 1, 0, 1, 1, 0, 1]
+
+
+def test_the_spellings_of_null_can_be_changed():
+    assert read("categorical", ["NA", "?", ""], nulls=("?",)) == ["NA", None, None]
+    for cells in (["-999", "-999.0", "?", "1"], [-999, -999.0, None, 1], pa.array([-999, -999, None, 1])):
+        assert read("dense", cells, nulls=("?", "-999")) == [None, None, None, 1]
+
+
+@pytest.mark.parametrize(
+    ("positive", "cells", "expected"),
+    [
+        ([">50K"], ["<=50K", ">50K", " >50k.", "<=50K."], [0, 1, 1, 0]),
+        (["4", "5"], [3, 4.0, "5", "4.5"], [0, 1, 1, 0]),
+        ([">=4"], ["3.5", "4", "5", "-1"], [0, 1, 1, 0]),
+        (["< 0.5"], pa.array([0.25, 0.5]), [1, 0]),
+        (["true"], [True, False], [1, 0]),
+    ],
+)
+def test_positive_values_make_a_label(positive, cells, expected):
+    assert read("label", cells, positive=positive) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2024/01/31 18:05",
+        "31.01.2024 18:05:00",
+        "31/01/2024 18:05",
+        "1/31/2024 6:05 PM",
+        "31 Jan 2024 18:05",
+        "31-jan-2024 18:05",
+        "January 31, 2024 6:05:00 pm",
+        "Wed, 31 Jan 2024 18:05:00 GMT",
+        "2024-01-31 18:05:00 UTC",
+        "2024-01-31T13:05:00-0500",
+        "1706724300",
+        "1706724300000",
+        "1706724300000000000",
+    ],
+)
+def test_common_spellings_of_one_time(text):
+    assert read("time", [text]) == read("calendar", [text]) == [1706724300]
+
+
+def test_the_order_of_day_and_month_is_never_guessed():
+    january = pa.array(["02/01/2024", "31/01/2024"])
+    assert (
+        read("time", january) == read("calendar", january, time_format="%d/%m/%Y") == [1704153600, 1706659200]
+    )
+    for role, cells in (("time", january[:1]), ("calendar", january)):
+        with pytest.raises(InputError, match=r"row 1, .* day or its month first\. Set time_format"):
+            read(role, cells)
+
+
+def test_a_time_format_reads_packed_digits_and_still_takes_iso_8601():
+    assert (
+        read("calendar", [14102923, 14102923.0, "2014-10-29 23:00"], time_format="%y%m%d%H")
+        == [1414623600] * 3
+    )
+    assert read("calendar", ["5000"], time_format="ms") == [5]
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(["categorical", "multi_hot", "dense", "calendar"]),
+    st.lists(
+        st.lists(
+            st.sampled_from([*"0017.-+eE |[],'_\t\x1f\xa0\u0301", "NA", "True", "nan", "2024-01-31"]),
+            max_size=5,
+        ).map("".join),
+        min_size=1,
+        max_size=3,
+    ),
+)
+def test_arrays_and_single_values_are_read_alike(role, texts):
+    column = Column(name="x", role=role)
+
+    def outcome(read):
+        try:
+            return read()
+        except InputError:
+            return "refused"
+
+    singly = outcome(lambda: [RecordReader([column]).read({"x": text}, 1)[column.key] for text in texts])
+    assert outcome(lambda: read_rows({"x": pa.array(texts)}, [column]).column(0).to_pylist()) == singly
 
 
 def test_times_compare_across_spellings():
@@ -94,17 +193,16 @@ def test_times_compare_across_spellings():
     ("role", "cells", "message"),
     [
         ("dense", ["1"] * 40 + ["12 EUR", "y"], 'row 41, column x: "12 EUR" is not a number'),
-        ("dense", ["1", "x"], "row 2, column x: this row repeats the header"),
         ("dense", ["1,5"], '"1,5" is not a number'),
         ("dense", [1, float("inf")], 'row 2, column x: "inf" is too large'),
         ("dense", [1, [2]], "row 2, column x"),
         ("dense", pa.array([dt.date(2024, 1, 1)]), "not numbers"),
         ("label", [0, 1, 2], 'row 3, column x: "2" is not a binary label'),
         ("label", [0, None], "row 2, column x: an empty value is not a binary label"),
-        ("label", ["yes"], '"yes" is not a binary label'),
-        ("time", ["2024-01-01", "01/02/2024"], 'row 2, column x: "01/02/2024" is not a time'),
+        ("label", ["maybe"], "name the clicks in data.positive"),
+        ("time", ["2024-01-01", "2024-02-30"], 'row 2, column x: "2024-02-30" is not a time'),
         ("time", ["2024-01-01", None], "row 2, column x: an empty value is not a time"),
-        ("time", [5, "2024-01-01"], "row 2"),
+        ("calendar", ["2024-01-01", 14102923], 'row 2, column x: "14102923" is no time since 1970'),
         ("categorical", ["a", "a", float(2**53)], "row 3, column x"),
         ("categorical", [1.4e19], "has lost digits"),
         ("categorical", ["1E+19"], "has lost digits"),
@@ -116,10 +214,11 @@ def test_times_compare_across_spellings():
         ("multi_hot", [["a", "b"], [], [["c"]]], "row 3, column x"),
         *(
             ("multi_hot", [text], "is a printed list")
-            for text in ("['a']", "[]", "[a, b]", "{1,2}", "(1, 2)")
+            for text in ("[1 2 ... 9]", "[a, b]", "{1,2}", "(1, 2)")
         ),
         ("multi_hot", [[1], np.array([2**24], np.float32)], "row 2, column x: "),
-        ("multi_hot", ["a", "|".join("a" * 100_001)], "row 2, column x: the bag has 100,001 ids"),
+        ("multi_hot", ["a", "|".join("a" * 100_001)], "is a bag of more than 100,000 ids"),
+        ("multi_hot", pa.array(["a", "|" * 200_000]), "row 2, column x: this is a bag of more than 100,000"),
     ],
 )
 def test_a_bad_cell_is_named(role, cells, message):

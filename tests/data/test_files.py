@@ -1,52 +1,160 @@
+import csv
 import gzip
+import io
+import json
 import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ctrflow import InputError
+from ctrflow.config.data import FileFormat
+from ctrflow.data import delimited, text
 from ctrflow.data.columns import Column
-from ctrflow.data.files import find_files, read_file
+from ctrflow.data.files import RawFile
+from ctrflow.data.locations import DataFile
+from ctrflow.data.quarantine import Quarantine
 
 COLUMNS = [Column(name="price", role="dense"), Column(name="id", role="categorical")]
-CLEAN = b"price,id\n1.5,007\n,b\n"
-ROWS = [(1.5, "007"), (None, "b")]
+LABEL = Column(name="y", role="label")
+CLEAN = "price,id,x\n1234.5,007,1\n,café,2\n".encode()
+ROWS = [(1234.5, "007"), (None, "café")]
+JSON = b'{"price": 1234.5, "id": "007"}\n{"id": "caf\\u00e9"}\n'
 
 
-def read(path, content=None, columns=COLUMNS):
+def read(path, content=None, wanted=COLUMNS, quarantine=None, **form):
     if content is not None:
         path.write_bytes(content)
-    return [tuple(row.values()) for table in read_file(path, columns) for row in table.to_pylist()]
+    file = RawFile(DataFile(str(path)), FileFormat(**form), [column.name for column in wanted], "label")
+    return [tuple(row.values()) for table, _ in file.read(wanted, quarantine) for row in table.to_pylist()]
+
+
+def parquet(table):
+    pq.write_table(pa.table(table), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+FORMS = {
+    "clean": CLEAN,
+    "no last line end": CLEAN.rstrip(),
+    "mark and CRLF": b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
+    "CR": CLEAN.replace(b"\n", b"\r"),
+    **{f"separator {s}": CLEAN.replace(b",", s) for s in (b";", b"\t", b"|", b"::", b"\x01", b" , ")},
+    **{
+        name: CLEAN.decode().encode(name)
+        for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
+    },
+    "empty rows": CLEAN.replace(b"\n", b"\n\n  \n,,\n"),
+    "title": b"Clicks, by id\nExported on,2024-01-31\n,,\n\n" + CLEAN,
+    "Excel's separator line": b"sep=;\n" + CLEAN.replace(b",", b";"),
+    "header case": CLEAN.replace(b"price,id", b"PRICE ,Id"),
+    "header again": CLEAN.replace(b"1\n", b"1\n\xef\xbb\xbfPrice,id,x\n"),
+    "rows end with a separator": CLEAN.replace(b"1\n", b"1,\n").replace(b"2\n", b"2,\n"),
+    "decimal comma": "price;id\n1.234,5;007\nN/A;café\n".encode(),
+    "quoted decimal comma": 'price,id\n"1\xa0234,5",007\n,café\n'.encode(),
+    "thousands comma": 'price,id\n"1,234.5",007\n,café\n'.encode(),
+    "padded quotes": 'price, id\n1234.5, "007"\n, "café" \n'.encode(),
+    "quoted lines": 'id,note,"price"\n"007","two\nlines, ""quoted""",1234.5\ncafé,,\n'.encode(),
+    "stray quotes": 'price\tid\tx,y,z,w\n1234.5\t007\t5" disk\n\tcafé\t"Weird" Al\n'.encode(),
+    "gzip": gzip.compress(CLEAN[:20]) + gzip.compress(CLEAN[20:]),
+    "zstd": pa.compress(CLEAN, "zstd", asbytes=True),
+    "JSON Lines": JSON,
+    "JSON Lines, untidy": b"\xef\xbb\xbf\n"
+    + JSON.replace(b"1234.5", b'"1234.5"').replace(b'{"id', b'\r\n{"ID'),
+    "JSON Lines, UTF-16 and gzip": gzip.compress(JSON.decode().encode("utf-16")),
+    "Parquet": (PARQUET := parquet({"ID": ["007", "café"], "other": [1, 2], "price": [1234.5, None]})),
+    "Parquet, gzip": gzip.compress(PARQUET),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_one_file(tmp_path, form):
+    assert read(tmp_path / "data", FORMS[form]) == ROWS
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("content", "form"),
     [
-        ("a.csv", CLEAN),
-        ("a.csv", CLEAN.rstrip()),
-        ("a.csv", b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n")),
-        ("a.csv", CLEAN.replace(b"\n", b"\r")),
-        ("a.csv", CLEAN.replace(b",", b";")),
-        ("a.csv", CLEAN.replace(b",", b" , ")),
-        ("a.csv", CLEAN.replace(b"\n", b"\n\n")),
-        ("a.csv", b'id,note,"price"\n"007","two\nlines, ""quoted""",1.5\nb,caf\xe9,\n'),
-        ("a.tsv", b'price\tid\tx,y,z,w\n1.5\t007\t5" disk\n\tb\t\n'),
-        ("a.tsv", b'price\tid\tx\n1.5\t007\t"Weird" Al\n\tb\t\n\n'),
-        ("a.csv.gz", gzip.compress(CLEAN, mtime=0)),
+        ("1234.5::007\n::café\n", {"columns": ["price", "id"]}),
+        ("|1x3 a title\n1234.5, 007, a\n, café, b\n", {"columns": ["price", "id", "x"]}),
+        ("1234.5,007\n,café\n", {"columns": ["label", "price", "id"]}),
+        (CLEAN.decode(), {"columns": ["id", "price"], "separator": "::", "skip_rows": 2}),
+        ("cost,key\n1234.5,007\n,café\n", {"columns": ["price", "id"], "skip_rows": 1}),
+        ("price~id\n1234.5~007\n~café\n", {"separator": "~"}),
+        ("1,2,3\n" + CLEAN.decode(), {"skip_rows": 1}),
     ],
 )
-def test_forms_of_one_file(tmp_path, name, content):
-    assert read(tmp_path / name, content) == ROWS
+def test_forms_that_a_setting_describes(tmp_path, content, form):
+    assert read(tmp_path / "data", content.encode(), **form) == ROWS
 
 
-def test_parquet(tmp_path):
-    pq.write_table(pa.table({"id": ["007", "b"], "other": [1, 2], "price": [1.5, None]}), tmp_path / "a.pq")
-    assert read(tmp_path / "a.pq") == ROWS
+def test_criteos_layout_with_and_without_its_label(tmp_path):
+    row = "\t".join(["", *map(str, range(2, 14)), *(f"{n:08x}" for n in range(1, 26)), ""])
+    columns = [
+        Column(name=name, role="dense" if "I" in name else "categorical")
+        for name in ("I1", "I13", "C1", "C26")
+    ]
+    for content in (f"{row}\n", f"1\t{row}\n"):
+        assert read(tmp_path / "a", content.encode(), columns, format="criteo") == [
+            (None, 13, "00000001", None)
+        ]
 
 
-def test_in_one_column_an_empty_line_is_a_row(tmp_path):
+@pytest.mark.parametrize(
+    ("content", "form", "expected"),
+    [
+        ("price;id\n1.985;a\n0.5;a", {}, [1.985, 0.5]),
+        ("price;id\n1.985;a\n0,5;a", {}, [1985, 0.5]),
+        ("price;id\n1,985;a\n0,5;a", {}, [1.985, 0.5]),
+        ("price;id\n1.985;a", {"decimal": ","}, [1985]),
+        ("price;id\n1.985;a", {"decimal": "."}, [1.985]),
+        ("price\tid\n1.985\ta", {}, [1.985]),
+        ('price,id\n"1,985",a', {"decimal": "."}, [1985]),
+        ('price,id\n"1.985",a', {"decimal": ","}, [1.985]),
+    ],
+)
+def test_what_decides_the_decimal_mark(tmp_path, content, form, expected):
+    assert [price for price, _ in read(tmp_path / "a.csv", content.encode(), **form)] == expected
+
+
+def test_an_encoding_that_cannot_be_told_is_named(tmp_path):
+    content = "price,id\n1,Москва\n".encode("cp1251")
+    with pytest.raises(InputError, match=r"neither UTF-8 nor Latin-1.*data\.encoding"):
+        read(tmp_path / "a.csv", content)
+    assert read(tmp_path / "a.csv", content, encoding="cp1251") == [(1, "Москва")]
+
+
+def test_latin_1_that_shows_only_late_in_a_file(tmp_path):
+    rows = read(
+        tmp_path / "a.csv", b"price,id\n" + b"1,abcdefghijklmnopqrstuvwxyz\n" * 200_000 + b"2,caf\xe9\n"
+    )
+    assert (len(rows), rows[-1]) == (200_001, (2, "café"))
+
+
+def test_json_keeps_large_ids_and_both_formats_name_nested_columns(tmp_path):
+    ids = [2**53, 2**53 + 1, None, 2**64 + 1]
+    content = "".join(json.dumps({"user": {"id": id}, "price": 1}) + "\n" for id in ids).encode()
+    nested = [Column(name="user.id", role="categorical")]
+    assert read(tmp_path / "a", content, nested) == [(id and str(id),) for id in ids]
+    assert read(tmp_path / "a", parquet({"user": [{"id": 7, "age": 3}, None]}), nested) == [("7",), (None,)]
+
+
+def test_folders_named_for_a_value_give_columns(tmp_path):
+    for folder, expected in (("id=New%20York", "New York"), ("id=__HIVE_DEFAULT_PARTITION__", None)):
+        (tmp_path / folder).mkdir()
+        assert read(tmp_path / folder / "a.parquet", parquet({"price": [1, 2]})) == [
+            (1, expected),
+            (2, expected),
+        ]
+
+
+def test_a_row_of_empty_cells_is_a_row_only_where_all_may_be_null(tmp_path):
     assert read(tmp_path / "a.csv", b"price\n1\n\n2\n", COLUMNS[:1]) == [(1,), (None,), (2,)]
+    assert read(tmp_path / "a.csv", b"price,id\n1,a\n,\n\n") == [(1, "a"), (None, None)]
+    assert read(tmp_path / "a.csv", b"price,y\n1,-1\n,\n2,1\n", [COLUMNS[0], LABEL]) == [(1, 0), (2, 1)]
 
 
 @pytest.mark.parametrize("content", [b"price,id", b"price,id\n"])
@@ -54,45 +162,79 @@ def test_a_header_alone_has_no_rows(tmp_path, content):
     assert read(tmp_path / "a.csv", content) == []
 
 
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.tuples(*[st.text('ab,;|"\n é', max_size=6).map(lambda s: f"<{s}>")] * 3), min_size=1, max_size=9
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.integers(4, 200),
+)
+def test_what_csv_writes_comes_back_wherever_the_blocks_end(
+    tmp_path_factory, rows, separator, end, quoting, encoding, size
+):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator=end, quoting=quoting).writerows(
+        [("a", "b", "c"), *rows]
+    )
+    columns = [Column(name=name, role="categorical") for name in "abc"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "blocks", lambda file, encoding: text.blocks(file, encoding, size))
+        assert (
+            read(tmp_path_factory.getbasetemp() / "a.csv", out.getvalue().encode(encoding), columns) == rows
+        )
+
+
+def test_an_open_quote_costs_only_its_own_row(tmp_path):
+    quarantine = Quarantine(9)
+    rows = read(tmp_path / "a.csv", b'price,id\n1,"a\n2,b\n3,"c"\n4,"d\n5,e\n', quarantine=quarantine)
+    assert (rows, quarantine.rows) == ([(2, "b"), (3, "c"), (5, "e")], 2)
+
+
+SHORT = b"price,id\n1.5,007\n,b\n"
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("content", "message"),
     [
-        ("a.csv", b"", "has no header"),
-        ("a.json", b"[" + b"1234" * 100_000 + b"]", "has no column"),
-        ("a.csv", b'price,id,"two\nlines"\n1,a,b\n', "header must be one line"),
-        ("a.tsv", b'price\tid\tx\n1\ta\t"Al\n2\tb\tx\n3\tc\t12"\n', "row 1: a quote"),
-        ("a.csv", b"price;id\n12;a\n1.985;b\n", "row 2, column price: in a file with semicolons"),
-        ("a.csv", b"Price,id\n1,a\n", 'has no column "price". Did you mean "Price"?'),
-        ("a.csv", b"price,id,id\n1,a,b\n", 'more than one column named "id"'),
-        ("a.csv", CLEAN + b"3\n", 'row 3: "3" has 1 cells, but the header has 2'),
-        ("a.csv", CLEAN + b"3,a,b\n", "row 3"),
-        ("a.csv", CLEAN + b'3,"open\n4,swallowed\n', "row 3: a quote is not closed"),
-        ("a.csv", CLEAN + b'3,"open\n4,"swallowed\n5,c\n', "row 3: a quote is not closed"),
-        ("a.csv", CLEAN + b"3,caf\xe9\n", "row 3, column id"),
-        ("a.csv", CLEAN + b"1,a\n" * 1_200_000 + b"x,a\n", 'row 1200003, column price: "x" is not a number'),
-        ("a.csv", CLEAN + b"1," + b"a" * 9_000_000, "row 3: the row is over the limit"),
-        ("a.csv", CLEAN.decode().encode("utf-16"), "neither UTF-8 text nor Parquet"),
-        ("a.csv.gz", gzip.compress(CLEAN * 1000, mtime=0)[:-20], "damaged or cut short"),
-        ("a.parquet", b"PAR1 and no footer", "damaged or cut short"),
-        ("absent.csv", None, "No such file"),
+        (b"", "has no header"),
+        (b"1,a\n2,b\n", "name its columns in data.columns"),
+        (
+            b"7,a\n" + SHORT,
+            "line 1 looks like a row, but the header is on line 2. Move the header up, or set data.skip",
+        ),
+        (b'price,id,"two\nlines"\n1,a,b\n', "header must be one line"),
+        (b'price\tid\tx\n1\ta\t"Al\n2\tb\tx\n3\tc\t12"\n', "row 1: a quote"),
+        (b"price;id\n12;a\n1.985;b\n", 'row 2, column price: with "1.985", it is not clear whether'),
+        (b'price,id\n"1,985",b\n', "Set data.decimal"),
+        (b"prize,id\n1,a\n", 'has no column "price". Did you mean "prize"?'),
+        (b"price,id,id\n1,a,b\n", 'more than one column named "id"'),
+        (b"price,id" + b",x" * 30_000 + b"\n", "30,002 columns, and the limit is 20,000"),
+        (SHORT + b"3\n", 'row 3: "3" has 1 cells, but there are 2 columns'),
+        (SHORT + b"\n3,a,b\n", "row 4"),
+        (SHORT + b'3,"open\n', "row 3: a quote is not closed"),
+        (SHORT + b'3,"open\n4,"swallowed\n5,c\n', "row 3: a quote is not closed"),
+        (SHORT + "3,é\n4,".encode() + b"caf\xe9\n", "row 4, column id"),
+        (SHORT + b"1,a\n" * 1_200_000 + b"x,a\n", 'row 1200003, column price: "x" is not a number'),
+        (SHORT + b"1," + b"a" * 9_000_000, "row 3: the row is over the limit"),
+        (b"a" * 9_000_000, "line 1: the row is over the limit"),
+        (JSON + b'{"id": 1,}\n', "row 3: this is not a JSON object"),
+        (JSON + b'{"id": {"a": 1}}\n', "row 3, column id"),
+        (JSON + b'{"id": ' + b"[" * 100_000 + b"\n", "row 3: this is not a JSON object"),
+        (b'{"price": 1}\n', 'has no column "id"'),
+        (b'[{"price": 1, "id": 2}]', "is one JSON array"),
+        (b"PK\x03\x04", "Excel workbook"),
+        (bytes(range(256)) * 9, "neither text nor Parquet"),
+        (gzip.compress(SHORT * 1000)[:-20], "damaged or cut short"),
+        (b"PAR1 and no footer", "damaged or cut short"),
+        (parquet({"price": [[1]], "id": [1]}), "column price: this holds list"),
+        (None, "No such file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named(tmp_path, name, content, message):
-    with pytest.raises(InputError, match=f"{name}.*{re.escape(message)}"):
-        read(tmp_path / name, content)
-
-
-@pytest.mark.parametrize("pattern", ["logs", "logs/*", "logs/**/day*.csv", "{base}/logs"])
-def test_files_come_in_natural_order_without_bookkeeping(tmp_path, pattern):
-    base = tmp_path / "odd [name]"
-    (base / "logs/_temporary").mkdir(parents=True)
-    for name in ("day10.csv", "day2.csv", "_SUCCESS", ".day2.csv.crc", "_temporary/day3.csv"):
-        (base / "logs" / name).touch()
-    assert [path.name for path in find_files(pattern.format(base=base), base)] == ["day2.csv", "day10.csv"]
-
-
-def test_a_missing_file_suggests_its_neighbour(tmp_path):
-    (tmp_path / "clicks.csv").touch()
-    with pytest.raises(InputError, match=r'No data file is at .*click\.csv.*Did you mean "clicks\.csv"'):
-        find_files("click.csv", tmp_path)
+def test_a_bad_file_is_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=rf"clicks\.dat.*{re.escape(message)}"):
+        read(tmp_path / "clicks.dat", content)

@@ -1,17 +1,32 @@
+import json
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
 
 from ctrflow import CtrflowError, InputError
-from ctrflow.config.schema import DataConfig
-from ctrflow.data import split
+from ctrflow.config.data import DataConfig
+from ctrflow.data import partitions, spill
+from ctrflow.data import parts as cutting
 from ctrflow.data.columns import Column
+from ctrflow.data.frames import read_rows
+from ctrflow.data.histogram import Histogram
 from ctrflow.data.identity import row_hashes
 from ctrflow.data.parts import PARTS
-from ctrflow.data.split import Source, SplitSummary, preview, read_part, split_data
+from ctrflow.data.source import Source, preview
+from ctrflow.data.split import SplitSummary, read_part, split_data
 
 ROW = [Column(name="row", role="dense")]
+HOURS = 1_700_000_000 + 3600 * np.arange(240)
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    """So that small data goes through everything that large data does."""
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 64)
+    monkeypatch.setattr(spill, "BUCKET_ROWS", 64)
+    monkeypatch.setattr(cutting, "Histogram", lambda: Histogram(limit=16))
 
 
 def write(path, rows, **columns):
@@ -19,8 +34,12 @@ def write(path, rows, **columns):
     pyarrow.csv.write_csv(pa.table({"row": rows, "y": rows % 2} | columns), path)
 
 
+def split(tmp_path, columns=ROW, **config):
+    return split_data(Source.open(DataConfig(path="*.csv", label="y", **config), tmp_path), columns)
+
+
 def parts(tmp_path, **config):
-    folder = split_data(Source.open(DataConfig(path="*.csv", label="y", **config), tmp_path), ROW)
+    folder = split(tmp_path, **config)
     found = [
         [int(r) for table in read_part(folder, part) for r in table["dense:row"].to_pylist()]
         for part in PARTS
@@ -29,8 +48,7 @@ def parts(tmp_path, **config):
     return found
 
 
-def test_file_order_holds_across_files_and_partitions(tmp_path, monkeypatch):
-    monkeypatch.setattr(split, "PARTITION_ROWS", 32)
+def test_file_order_holds_across_files_and_partitions(tmp_path):
     write(tmp_path / "day9.csv", range(170))
     write(tmp_path / "day10.csv", range(170, 200))
     assert parts(tmp_path) == [list(range(160)), list(range(160, 180)), list(range(180, 200))]
@@ -55,7 +73,17 @@ def test_by_time_no_row_is_lost_and_no_time_is_shared(tmp_path, seed):
         (20, {}, {}, "too few rows: 20.*at least 100"),
         (100, {"y": [0, 1] * 40 + [0] * 10 + [0, 1] * 5}, {}, "all 10 validation rows are of one class"),
         (100, {"t": [1, 2] * 50}, {"time": "t"}, "2 different times"),
-        (100, {"t": [*range(2 * 10**9, 2 * 10**9 + 99), 2 * 10**12]}, {"time": "t"}, "mix units"),
+        (100, {"t": [*range(45_000, 45_099), 17 * 10**8]}, {"time": "t"}, "mix units"),
+        (100, {"t": range(100)}, {"time": "t", "label_delay": "1h"}, "needs real times.*data.time_format"),
+        (
+            100,
+            {"t": 2024010100 + np.arange(100) % 24},
+            {"time": "t", "label_delay": "1h"},
+            "needs real times",
+        ),
+        (100, {"t": HOURS[:100]}, {"time": "t", "split": {"test": "1w"}}, "leaves no rows to train on"),
+        (100, {}, {"positive": "yes"}, "No row has a value in data.positive"),
+        (100, {"y": [1, 0, -1, 1] * 25}, {}, "row 3, column y: the labels are both -1 and 0"),
         (100, {}, {"time": "when"}, 'no column "when"'),
     ],
 )
@@ -64,10 +92,10 @@ def test_unusable_data_is_refused_by_the_preview_and_the_stage(
 ):
     write(tmp_path / "a.csv", range(rows), **columns)
     with pytest.raises(InputError, match=message):
-        preview(DataConfig(path="a.csv", label="y", **config), tmp_path, ROW)
+        preview(Source.open(DataConfig(path="a.csv", label="y", **config), tmp_path), ROW)
     with pytest.raises(InputError, match=message):
         parts(tmp_path, **config)
-    assert list(home.rglob("*.parquet")) == []
+    assert list(home.rglob("*.arrow")) == []
 
 
 def test_a_copied_stretch_that_would_be_tested_on_is_refused(tmp_path):
@@ -93,9 +121,79 @@ def test_a_file_that_changes_after_its_fingerprint_is_refused(tmp_path):
         split_data(source, ROW)
 
 
+def test_distinct_times_split_exactly_by_the_shares(tmp_path):
+    times = np.random.default_rng(0).permutation(1000)
+    write(tmp_path / "a.csv", range(1000), t=times**3)
+    train, validation, test = parts(tmp_path, time="t", split=[0.7, 0.2, 0.1])
+    assert [sorted(times[rows]) for rows in (train, validation, test)] == [
+        list(range(700)),
+        list(range(700, 900)),
+        list(range(900, 1000)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "starts"),
+    [
+        ({"split": {"validation": "12h", "test": "1d"}}, [204, 216, 240]),
+        ({"split": {"validation": 0.05, "test": "1 day"}}, [204, 216, 240]),
+        ({"split": {"validation": "2d", "test": 0.1}}, [168, 216, 240]),
+        ({"split": {"validation": "1d", "test": "1d"}, "label_delay": "6h"}, [186, 210, 234]),
+        ({"label_delay": "40h"}, [160, 180, 200]),
+    ],
+)
+def test_durations_count_back_from_the_newest_settled_row(tmp_path, config, starts):
+    write(tmp_path / "a.csv", range(100), t=HOURS[:100] * 1000)
+    write(tmp_path / "b.csv", range(100, 240), t=HOURS[100:].astype("datetime64[s]"))
+    found = parts(tmp_path, time="t", **config)
+    assert found == [list(range(start, stop)) for start, stop in zip([0, *starts], starts, strict=False)]
+    summary = SplitSummary.read(split(tmp_path, time="t", **config))
+    assert (summary.withheld_rows, summary.tuned_until) == (240 - starts[2], HOURS[starts[1] - 1])
+
+
+def test_bad_rows_go_to_quarantine_with_their_reasons_up_to_the_limit(tmp_path):
+    lines = [f"{row},{row % 2}" for row in range(105)]
+    lines[3], lines[40], lines[41], lines[70], lines[104] = "x,1", "40", '"41,1', "70,", "y,z"
+    (tmp_path / "a.csv").write_text("\n".join(["row,y", *lines]))
+    with pytest.raises(InputError, match=r"than the 4 that data\.max_bad_rows allows"):
+        parts(tmp_path, max_bad_rows=4)
+    assert np.concatenate(parts(tmp_path, max_bad_rows=5)).tolist() == sorted(
+        {*range(105)} - {3, 40, 41, 70, 104}
+    )
+    folder = split(tmp_path, max_bad_rows=5)
+    entries = {e["row"]: e for e in map(json.loads, (folder / "quarantine.jsonl").read_text().splitlines())}
+    assert SplitSummary.read(folder).bad_rows == 5
+    assert {row: (e["column"], e["raw"]) for row, e in entries.items()} == {
+        4: ("row", {"y": "1", "row": "x"}),
+        41: (None, "40"),
+        42: (None, '"41,1'),
+        71: ("y", {"y": "", "row": "70"}),
+        105: ("y", {"y": "z", "row": "y"}),
+    }
+    assert entries[4]["file"] == str(tmp_path / "a.csv")
+    assert entries[4]["cause"].startswith('"x" is not a number')
+
+
+def test_long_bags_make_partitions_shorter(tmp_path, monkeypatch):
+    monkeypatch.setattr(partitions, "PARTITION_BAG_IDS", 100)
+    write(tmp_path / "a.csv", range(200), bag=["a|b|c|d|e|f|g|h|i|j"] * 200)
+    folder = split(tmp_path, [Column(name="bag", role="multi_hot")])
+    assert [len(table) for table in read_part(folder, *PARTS)] == [10] * 20
+
+
+def test_packed_dates_are_not_taken_for_seconds(tmp_path):
+    write(tmp_path / "a.csv", range(100), t=2024010100 + np.arange(100) % 24)
+    with pytest.raises(InputError, match="could be seconds since 1970, or a date"):
+        split(tmp_path, [Column(name="t", role="calendar")])
+
+
 def test_the_row_hash_is_the_documented_one():
-    columns = [Column(name="x", role=role) for role in ("multi_hot", "dense", "categorical")]
-    table = pa.table({"categorical:x": ["a", None], "dense:x": [1.0, None], "multi_hot:x": [["b", "c"], []]})
+    columns = [
+        Column(name="x", role="multi_hot"),
+        Column(name="y", role="dense"),
+        Column(name="z", role="categorical"),
+    ]
+    table = read_rows({"x": [["b", "c"], []], "y": [1.0, None], "z": ["a", None]}, columns)
 
     def fnv1a(data):
         state = 0xCBF29CE484222325
@@ -103,7 +201,14 @@ def test_the_row_hash_is_the_documented_one():
             state = (state ^ byte) * 0x100000001B3 % 2**64
         return state
 
+    def mixed(*values):
+        state = 0
+        for value in values:
+            state = ((state ^ value) + 1) * 0x9E3779B97F4A7C15 % 2**64
+            state ^= state >> 32
+        return state
+
     assert row_hashes(table, columns).tolist() == [
-        fnv1a(b"a\0%d\0b\x1fc" % 0x3F800000),
-        fnv1a(b"\0\0"),
+        mixed(fnv1a(b"a"), 0x3F800000, mixed(fnv1a(b"b"), fnv1a(b"c"))),
+        mixed(0, 0x7FC00000, 0),
     ]

@@ -5,7 +5,9 @@ from sklearn.metrics import log_loss
 
 import ctrflow
 from ctrflow.config.schema import PromotionConfig
+from ctrflow.data import partitions, spill
 from ctrflow.evaluation.gate import _compare, judge
+from ctrflow.evaluation.metrics import Scoreboard
 from ctrflow.evaluation.unseen import unseen_rows
 from tests.synthetic import build, click_log, prepare
 
@@ -23,7 +25,8 @@ def loss(built, rows):
 
 
 def unseen(champion, challenger):
-    return unseen_rows(champion.bundle, ctrflow.load(champion.bundle)._columns, challenger.split)
+    masks = unseen_rows(champion.bundle, ctrflow.load(champion.bundle)._columns, challenger.split)
+    return np.concatenate(list(masks()))
 
 
 def test_a_first_model_must_beat_the_constant_predictor(built, tmp_path):
@@ -55,9 +58,9 @@ def test_the_margin_decides_even_between_models_of_different_columns(built, tmp_
 
 def test_the_default_margin_follows_the_click_rate():
     labels = (np.arange(10_000) < 10).astype(np.int8)
-    champion = np.where(labels, 0.1, 0.001)
-    assert _compare(labels, np.where(labels, 0.0999, 0.001), champion, None).promote
-    assert not _compare(labels, np.where(labels, 0.05, 0.001), champion, None).promote  # 0.0007 worse
+    champion, near, far = (Scoreboard().add(labels, np.where(labels, p, 0.001)) for p in (0.1, 0.0999, 0.05))
+    assert _compare(near, champion, None).promote
+    assert not _compare(far, champion, None).promote  # 0.0007 worse
 
 
 def test_equal_scores_pass(built):
@@ -74,7 +77,9 @@ def test_rows_that_the_champion_saw_are_left_out(built, tmp_path):
     }
 
 
-def test_seen_rows_are_recognised_after_a_shuffle(built, tmp_path):
+def test_seen_rows_are_recognised_after_a_shuffle(built, tmp_path, monkeypatch):
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 250)
+    monkeypatch.setattr(spill, "BUCKET_ROWS", 250)
     log = LOG.drop_null()  # rows without a price can be equal, and equal rows are counted, not named
     order = np.random.default_rng(0).permutation(len(log))
     mask = unseen(built, prepare(tmp_path, log.take(order)))
@@ -96,11 +101,11 @@ def test_further_copies_of_common_rows_count_as_new(tmp_path):
 
 
 def test_times_in_another_unit_prove_nothing(tmp_path):
-    log = click_log(500, start=1_700_000_000)
+    log = click_log(500, start=45_000)
     champion = build(tmp_path, log, data=TIMED)
-    milliseconds = log.set_column(0, "time", pa.array(np.array(log["time"]) * 1000))
+    seconds = log.set_column(0, "time", pa.array((np.array(log["time"]) - 25_569) * 86_400))
     assert unseen(champion, champion).all()
-    assert not unseen(champion, prepare(tmp_path, milliseconds, data=TIMED)).any()
+    assert not unseen(champion, prepare(tmp_path, seconds, data=TIMED)).any()
 
 
 def test_with_a_time_column_only_later_rows_count(tmp_path):
@@ -110,6 +115,16 @@ def test_with_a_time_column_only_later_rows_count(tmp_path):
     untimed = verdict(build(tmp_path / "c", overlapping), champion)  # its test rows are the earliest
     assert not untimed.promote
     assert "0 of 400 test rows are new to the champion (later than 3599 in time)" in untimed.reason
+
+
+def test_rows_that_only_the_champion_cannot_read_move_no_seen_row_into_the_test(tmp_path):
+    champion = build(tmp_path / "a", click_log(1000, seed=3, start=-1000), data=TIMED)
+    prices = [str(price or "") for price in LOG["price"].to_pylist()]
+    dirty = LOG.set_column(3, "price", pa.array(prices[:3900] + ["free"] * 100))
+    challenger = build(tmp_path / "b", dirty, data=TIMED | {"max_bad_rows": 100}, features={"dense": []})
+    figures = verdict(challenger, champion).figures
+    assert figures["rows"] == 300  # the test part now starts at 3,510, but the challenger saw those to 3,600
+    assert figures["champion_logloss"] == loss(champion, LOG[3600:3900])
 
 
 def test_what_cannot_be_judged_keeps_the_champion(built, tmp_path):

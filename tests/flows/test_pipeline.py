@@ -76,7 +76,7 @@ def test_a_models_life(configure, home, monkeypatch):
 
     again, progress = run(configure())
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
-    assert progress.count("reused") == 6
+    assert progress.count("reused") == 7
 
     assert processes.ctrflow("rollback", "ads").returncode == 0
     after_rollback = ctrflow.run(configure(cache={"enabled": False}))  # the same weights, as version 4
@@ -87,7 +87,7 @@ def test_a_models_life(configure, home, monkeypatch):
 
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
         assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)] * 5
-        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 5 * 9
+        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 5 * 11
 
 
 def check_tracking(result, monkeypatch):
@@ -108,6 +108,11 @@ def check_tracking(result, monkeypatch):
             "plots/roc.png",
             "plots/calibration.png",
         }
+        assert {file.path for file in client.list_artifacts(run_id, "profile")} == {
+            "profile/profile.json",
+            "profile/click-rate.png",
+            "profile/columns-1.png",
+        }
     assert mlflow.models.get_model_info("models:/ads/2").signature.inputs.input_names() == [
         "price",
         "user",
@@ -127,7 +132,7 @@ def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configu
     assert processes.ctrflow("status", "ads").returncode == 2
 
     result, progress = run(config)
-    assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 4)
+    assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 5)
 
 
 def test_a_failing_stage_is_one_message_and_status_1(configure, monkeypatch):

@@ -24,7 +24,7 @@ def sample(kind, dense=2, crosses=(), **options):
     )
     for parameter in model.parameters():
         parameter.data.normal_(0.1, 0.5)
-    x, pooled = torch.randn(3, dense).double(), [torch.randn(3, dim).double() for _, dim in model.lookups]
+    x, pooled = torch.randn(3, dense).double(), [torch.randn(3, dim).double() for _, dim, _ in model.lookups]
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     return model(x, torch.cat(pooled, 1))[1].item(), weights, x[1].numpy(), [p[1].numpy() for p in pooled]
 

@@ -12,5 +12,4 @@ def add_version(built, folder, number):
     manifest.model_copy(update={"model": manifest.model.model_copy(update={"cross_rank": number})}).write(
         bundle
     )
-    (folder / "plots").mkdir(exist_ok=True)
-    return register("ads", bundle, RunLog({"n": number}, {}, [], {}, folder / "plots", auc=0.7, logloss=0.5))
+    return register("ads", bundle, RunLog({"n": number}, {}, [], {}, {}), auc=0.7, logloss=0.5)

@@ -7,12 +7,12 @@ from ctrflow import CtrflowError
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache import PartialSumCache
 from ctrflow.data.frames import read_rows
-from ctrflow.features import encoder
+from ctrflow.features.operators import scaling
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.training import export
 from ctrflow.training.caching import CacheReport
 from ctrflow.training.network import Network
-from tests.synthetic import build, click_log
+from tests.synthetic import EVERY_OPERATOR, build, click_log
 
 ONLY = {"dense": [], "categorical": [], "multi_hot": []}
 SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"]]}
@@ -32,6 +32,8 @@ def network_of(built, bundle):
         ({"type": "deepfm"}, {}),
         ({"type": "dlrm"}, {}),
         ({"type": "wide_deep"}, SUMMED),
+        ({"type": "deepfm", "embedding_dim": 1}, EVERY_OPERATOR),
+        ({"type": "wide_deep"}, EVERY_OPERATOR),
         ({"type": "dlrm"}, {"dense": []}),
         ({"type": "dlrm"}, ONLY | {"dense": ["price"]}),
         ({"type": "deepfm"}, ONLY | {"dense": ["price"]}),
@@ -75,6 +77,25 @@ def test_the_cache_reports_what_it_saves_on_test_bags(built):
     assert saving.reads_with < 0.9 * saving.reads_without
 
 
+def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
+    log = click_log(2000)
+    log = log.append_column("tag", [[f"t{user % 12}" for user in log["user"].to_pylist()]])
+    log = log.append_column("older", log["tags"].take(np.arange(2000)[::-1]))
+    features = {
+        "categorical": ["user", "tag"],
+        "multi_hot": {"tags": {"vocabulary": "tag"}, "older": {"vocabulary": "tag", "last": 2}},
+    }
+    bundle = Bundle(folder := build(tmp_path, log, features=features).bundle)
+    assert [table.features for table in bundle._manifest.tables] == [(0,), (1, 2, 3)]
+    assert sorted(path.name for path in folder.glob("[tc]*")) == [
+        "cache-1.safetensors",
+        "table-0.npy",
+        "table-1.npy",
+    ]
+    inputs = bundle._encode_records([{"price": 1, "user": 1, "tag": "t7", "tags": "t7", "older": "t1|t2|t7"}])
+    assert inputs.ids[0, 1] == inputs.bags[0].indices[0] == inputs.bags[1].indices[1]
+
+
 def test_the_cache_can_be_switched_off(tmp_path):
     bundle = build(tmp_path, click_log(500), cache={"enabled": False}).bundle
     assert list(bundle.glob("cache*")) == []
@@ -100,7 +121,7 @@ def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch,
             PartialSumCache, "extend", lambda s, w: np.vstack([w, extend(s, w)[len(w) :] * 1.01])
         )
     else:
-        monkeypatch.setattr(encoder, "signed_log", np.log)
+        monkeypatch.setattr(scaling, "signed_log", np.log)
     with pytest.raises(CtrflowError, match="discarded"):
-        export.export_bundle(built.split, built.shards, built.weights, built.caches)
+        export.export_bundle(built.split, built.profile, built.shards, built.weights, built.caches)
     assert list(home.rglob("*.onnx")) == []

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import log_loss
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.config.schema import ARCHITECTURES
-from ctrflow.evaluation.metrics import log_loss
 from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.shards import Shard, read_shard, shard_paths, write_shard
+from ctrflow.features.shards import Shard, read_shard, shard_path, shard_paths, write_shard
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training import loader
 from ctrflow.training.loop import train_model
@@ -26,9 +26,9 @@ def test_an_epoch_holds_every_row_once(tmp_path, monkeypatch, sizes, batch_size)
     monkeypatch.setattr(loader, "WINDOW_SHARDS", 2)
     for number, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
         bags = Bags.from_lengths(np.repeat(rows, rows % 3), rows % 3)
-        write_shard(
-            Shard(Inputs.stack(len(rows), [rows], [rows], [bags]), rows % 2), tmp_path, "train", number
-        )
+        (tmp_path / "train").mkdir(exist_ok=True)
+        shard = Shard(Inputs.stack(len(rows), [rows], [rows], [bags]), rows % 2)
+        write_shard(shard, shard_path(tmp_path, "train", number))
     batches = list(
         loader.shuffled_batches(shard_paths(tmp_path, "train"), batch_size, np.random.default_rng(0))
     )

@@ -1,0 +1,209 @@
+"""Drafting a commented config from the data."""
+
+import json
+import logging
+import math
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from itertools import compress
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from ruamel.yaml import YAML
+
+from ctrflow.config.data import NULLS, FileFormat
+from ctrflow.config.features import RoleName
+from ctrflow.config.schema import Config
+from ctrflow.data.cells import BadValue, text_of
+from ctrflow.data.columns import Column, feature_columns
+from ctrflow.data.labels import read_label
+from ctrflow.data.locations import DataFile, find_files, is_url
+from ctrflow.data.merlin import SCHEMA, read_roles, schema_beside
+from ctrflow.data.source import Source, preview
+from ctrflow.errors import InputError, quote
+from ctrflow.roles.dates import fitness
+from ctrflow.roles.guess import Guess, guess_role, words_of
+from ctrflow.roles.sample import Sample, draw_sample
+
+log = logging.getLogger(__name__)
+
+MAX_BAD_SHARE = 0.01
+
+
+@dataclass
+class _Draft:
+    name: str
+    heading: str
+    data: dict[str, tuple[Any, str]]  # a value, and a comment
+    guesses: dict[str, Guess] = field(default_factory=dict)
+
+    def text(self) -> str:
+        lines = [f"# {self.heading}", f"name: {_yaml(self.name)}", "data:"]
+        lines += [_line(f"  {key}: {_yaml(value)}", why) for key, (value, why) in self.data.items()]
+        if "time" in self.data:
+            lines.append(_line("  # split: {validation: 1d, test: 1d}", "the default is [0.8, 0.1, 0.1]"))
+            lines.append(_line("  # label_delay: 1h", "withholds rows whose clicks may still come"))
+        lines.append("features:")
+        for role in get_args(RoleName):
+            columns = {name: guess for name, guess in self.guesses.items() if guess.role == role}
+            lines += [f"  {role}:"] * bool(columns)
+            for name, guess in columns.items():
+                lines.append(
+                    _line(f"    {_yaml(name)}: {_yaml(guess.options) if guess.options else ''}", guess.why)
+                )
+        lines += ["  # Left out:"] * bool(self.left_out()) + [f"  #   {reason}" for reason in self.left_out()]
+        lines.append(_line("model: {type: dcn_v2}", "or dcn, deepfm, dlrm, wide_deep"))
+        return "\n".join(lines) + "\n"
+
+    def left_out(self) -> list[str]:
+        time = self.data.get("time", [None])[0]
+        return [f"{quote(name)}: {g.why}" for name, g in self.guesses.items() if not g.role and name != time]
+
+    def try_out(self, folder: Path) -> None:
+        config = Config.model_validate(YAML(typ="safe", pure=True).load(self.text()))
+        preview(Source.open(config.data, folder), feature_columns(config.features, config.data))
+
+
+def draft_config(path: str, label: str, positive: list[str] | None, form: FileFormat, folder: Path) -> str:
+    """The text of a config that is to lie in `folder`. It has passed the checks that a run starts with."""
+    files = find_files(path, Path())
+    form = _with_layout(form, files[0])
+    sample = draw_sample(files, form, label)
+    if not (is_url(path) or os.path.isabs(path) or path.startswith("~")):  # noqa: PTH117
+        path = os.path.relpath(Path.cwd() / path, folder.resolve())
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", Path(str(DataFile(path))).name.split(".")[0]).strip("-_")[:60]
+    extent = f"{'all' if sample.is_all else 'the first'} {sample.rows_read:,} rows"
+    drawn = f"{sample.rows:,} of {extent}" if sample.rows < sample.rows_read else extent
+    draft = _Draft(
+        stem or "model", f"Drafted from {drawn}. The roles are guesses, so read them.", {"path": (path, "")}
+    )
+    draft.data |= {key: (value, "") for key, value in form.model_dump(exclude_defaults=True).items()}
+
+    labels, sample = _read_labels(sample, positive, draft)
+    if form.format == "nvtabular":
+        roles = read_roles(schema_beside(files[0]), {sample.label})
+        draft.guesses = {
+            n: Guess(role, "by the schema", o) for role, some in roles.items() for n, o in some.items()
+        }
+    else:
+        _pick_roles(sample, labels, form, draft)
+    if not any(guess.role for guess in draft.guesses.values()):
+        raise InputError(
+            f"{files[0]} has no column to learn from. {'; '.join(draft.left_out()[:10])}".strip()
+        )
+    for reason in draft.left_out():
+        log.info("%-9s %s", "left out", reason)
+    draft.try_out(folder)
+    return draft.text()
+
+
+def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
+    """Recognises the two layouts that the format key names."""
+    if form.format != "auto" or form.columns:
+        return form
+    if not is_url(file.url) and (Path(file.url).parent / SCHEMA).is_file():
+        return form.model_copy(update={"format": "nvtabular"})
+    with file.stream() as stream:
+        first = stream.readline(4096)
+    if re.match(rb"[01](\t-?\d*){13}(\t([0-9a-f]{8})?){26}\s*$", first):
+        return form.model_copy(update={"format": "criteo"})
+    return form
+
+
+def _read_labels(sample: Sample, positive: list[str] | None, draft: _Draft) -> tuple[np.ndarray, Sample]:
+    """The labels, and the sample without the rows that have none."""
+    name, values, why = sample.label, sample.columns[sample.label], ""
+
+    def read(positive: list[str] | None) -> np.ndarray:
+        column = Column(name=name, role="label", positive=tuple(positive) if positive else None)
+
+        def one(value: object) -> float:
+            try:
+                return read_label(column, value) == 1
+            except BadValue:
+                return math.nan
+
+        return np.array([one(value) for value in values], float)
+
+    if np.isnan(labels := read(positive)).mean() > MAX_BAD_SHARE:
+        try:
+            counts = Counter(text for text in map(text_of, values) if text and text not in NULLS)
+        except BadValue as bad:
+            raise InputError(f"{sample.first}, column {name}: a label {bad}") from None
+        if len(counts) == 2 and not positive:
+            positive, why = [counts.most_common()[1][0]], "check this: it is the rarer of the two values"
+        if np.isnan(labels := read(positive)).mean() > MAX_BAD_SHARE:
+            shown = ", ".join(quote(text, 20) for text, _ in counts.most_common(6))
+            raise InputError(
+                f"{sample.first}, column {name}: {np.isnan(labels).mean():.0%} of the rows have no binary "
+                f"label. It holds {shown or 'nothing'}. "
+                "Say which are clicks with --positive, as in --positive '>=4'."
+            )
+    has_label = ~np.isnan(labels)
+    if len(np.unique(labels[has_label])) < 2:
+        raise InputError(
+            f"{sample.first}, column {name}: the labels are all of one class. Check --label and --positive."
+        )
+    draft.data["label"] = name, f"{np.nanmean(labels):.1%} of the rows are clicks"
+    if positive:
+        draft.data["positive"] = positive[0] if len(positive) == 1 else positive, why
+    if bad_rows := sample.malformed.rows + math.ceil((~has_label).mean() * sample.rows_read):
+        if sample.malformed.rows > MAX_BAD_SHARE * sample.rows_read:
+            raise InputError(
+                f"{sample.malformed.rows:,} rows are malformed. The first is {sample.malformed.first}"
+            )
+        why = f"about {bad_rows:,} rows are malformed or have no label, and will go to a quarantine file"
+        draft.data["max_bad_rows"] = 2 * bad_rows, why
+        log.warning("Warning: %s.", why)
+    columns = {name: list(compress(values, has_label)) for name, values in sample.columns.items()}
+    return labels[has_label].astype(np.int8), replace(sample, columns=columns)
+
+
+def _pick_roles(sample: Sample, labels: np.ndarray, form: FileFormat, draft: _Draft) -> None:
+    guesses = draft.guesses = {
+        name: guess_role(name, values, labels, sample, form.decimal)
+        for name, values in sample.columns.items()
+        if name != sample.label
+    }
+    guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
+    times = {
+        name: fitness(name, words_of(name), guess.dates) for name, guess in guesses.items() if guess.dates
+    }
+    if times and times[time := max(times, key=times.__getitem__)] > 0 and (dates := guesses[time].dates):
+        draft.data["time"] = time, "the earliest rows train, and the latest test"
+        if dates.time_format:
+            draft.data["time_format"] = dates.time_format, dates.doubt
+    if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
+        draft.data["nulls"] = [*NULLS, *nulls], f"the last {len(nulls)} stand among numbers"
+    for name, bag in guesses.items():
+        # Whole numbers of different kinds overlap by chance.
+        if bag.role == "multi_hot" and not all(item.isdigit() for item in bag.ids):
+            for other, guess in guesses.items():
+                if guess.role == "categorical" and 2 * len(bag.ids & guess.ids) > max(
+                    len(bag.ids), len(guess.ids)
+                ):
+                    why = f"{bag.why}, which are those of {quote(other)}"
+                    guesses[name] = replace(bag, why=why, options=bag.options | {"vocabulary": other})
+
+
+def _line(setting: str, comment: str) -> str:
+    return f"{setting:<38}  # {comment}" if comment else setting
+
+
+def _yaml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_yaml, value)) + "]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if re.fullmatch(r"[A-Za-z_][\w./-]*", value) and value.lower() not in ("true", "false", "null"):
+        return value
+    return '"' + "".join(c if c.isprintable() and c not in '"\\' else _escaped(c) for c in value) + '"'
+
+
+def _escaped(character: str) -> str:
+    return json.dumps(character)[1:-1] if character in '"\\\t\n' else f"\\U{ord(character):08x}"

@@ -1,0 +1,164 @@
+"""The config's `data` section: where the rows are, how they are written, and how to split them."""
+
+import codecs
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
+
+from ctrflow.errors import quote
+from ctrflow.records import Record
+
+Text = Annotated[str, Field(min_length=1)]
+
+NULLS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N")
+TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_UNITS = {
+    "s": "s|secs?|seconds?",
+    "min": "m|mins?|minutes?",
+    "h": "h|hours?",
+    "d": "d|days?",
+    "w": "w|weeks?",
+}
+
+
+class Duration(Record):
+    """Written as 90s, 30min, 6h, 1d or 2w."""
+
+    seconds: PositiveFloat
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, text: Any) -> Any:
+        if isinstance(text, dict | Duration):
+            return text
+        for unit, spellings in _UNITS.items():
+            if match := re.fullmatch(rf"(\d+(?:\.\d+)?) ?(?:{spellings})", str(text).strip()):
+                return {"seconds": float(match[1]) * _SECONDS[unit]}
+        raise ValueError(f"{quote(text)} is not a duration, such as 90s, 30min, 6h, 1d or 2w")
+
+
+class HeldOut(Record):
+    """The size of the two later parts: a share of the rows, or a stretch of time. The rest trains."""
+
+    validation: float | Duration = 0.1
+    test: float | Duration = 0.1
+
+    @field_validator("validation", "test", mode="before")
+    @classmethod
+    def _share_or_duration(cls, size: Any) -> Any:
+        if not isinstance(size, int | float):
+            return Duration.model_validate(size)
+        if not 0 < size < 1:
+            raise ValueError("give a share between 0 and 1, or a duration such as 1d")
+        return size
+
+    @model_validator(mode="after")
+    def _leave_rows_to_train_on(self) -> Self:
+        if sum(size for size in (self.validation, self.test) if isinstance(size, float)) >= 1:
+            raise ValueError("these shares leave no rows to train on")
+        return self
+
+    @property
+    def has_durations(self) -> bool:
+        return isinstance(self.validation, Duration) or isinstance(self.test, Duration)
+
+
+def check_time_format(pattern: str | None) -> str | None:
+    if pattern is not None and pattern not in TIME_UNITS:
+        codes = re.findall("%(.?)", pattern.replace("%%", ""))
+        if not codes or not set(codes) <= set("aAbBdfHIjmMpSyYzZ") or len(set(codes)) < len(codes):
+            raise ValueError('give s, ms, us or ns, or a strptime pattern such as "%d/%m/%Y %H:%M"')
+    return pattern
+
+
+class FileFormat(Record):
+    """How files are written. What is not set here is found from each file."""
+
+    format: Literal["auto", "csv", "tsv", "jsonl", "parquet", "criteo", "nvtabular"] = "auto"
+    columns: tuple[Text, ...] | None = Field(default=None, min_length=1)
+    separator: Text | None = None
+    encoding: Text | None = None
+    decimal: Literal[".", ","] | None = None
+    skip_rows: NonNegativeInt = 0
+
+    @field_validator("separator")
+    @classmethod
+    def _usable(cls, separator: str | None) -> str | None:
+        if separator and set(separator) & set('"\r\n\0'):
+            raise ValueError("a quote or a line end cannot separate cells")
+        return separator and separator.replace("\\t", "\t")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"there is no text encoding {quote(name)}. Try utf-8 or cp1251") from None
+        return name and codecs.lookup(name).name
+
+    @property
+    def file_format(self) -> "FileFormat":
+        """These keys alone, from a section that has more."""
+        return FileFormat(**{key: getattr(self, key) for key in FileFormat.model_fields})
+
+
+class JoinConfig(FileFormat):
+    path: Text
+    key: Text
+    table_key: Text | None = None
+    take: tuple[Text, ...] | None = None
+    bundle: bool = True
+
+
+class DataConfig(FileFormat):
+    path: Text
+    label: Text
+    positive: tuple[Text, ...] | None = Field(default=None, min_length=1)
+    time: Text | None = None
+    time_format: Text | None = None
+    nulls: tuple[Text, ...] = NULLS
+    split: HeldOut = HeldOut()
+    label_delay: Duration | None = None
+    max_bad_rows: NonNegativeInt = 0
+    join: tuple[JoinConfig, ...] = ()
+
+    _time_format = field_validator("time_format")(check_time_format)
+
+    @field_validator("positive", "nulls", mode="before")
+    @classmethod
+    def _one_or_several(cls, values: Any) -> Any:
+        if values is None or isinstance(values, dict):
+            return values
+        listed = values if isinstance(values, list | tuple) else [values]
+        if None in listed:
+            raise ValueError('put quotes around "null", or YAML takes it for no value')
+        return [str(value).lower() if isinstance(value, bool) else value for value in listed]
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _three_shares(cls, split: Any) -> Any:
+        if isinstance(split, dict | HeldOut):
+            return split
+        shares = split if isinstance(split, list | tuple) else []
+        are_shares = len(shares) == 3 and all(isinstance(share, float) and share > 0 for share in shares)
+        if not (are_shares and math.isclose(sum(shares), 1, abs_tol=1e-6)):
+            raise ValueError(
+                "give three shares (train, validation, test) that add up to 1, "
+                "or durations, as in {validation: 1d, test: 1d}"
+            )
+        return {"validation": shares[1], "test": shares[2]}
+
+    @model_validator(mode="after")
+    def _durations_need_a_time(self) -> Self:
+        if self.needs_clock and not self.time:
+            raise ValueError("a duration in split or label_delay needs data.time")
+        return self
+
+    @property
+    def needs_clock(self) -> bool:
+        """Whether times must be real ones, and not only in order."""
+        return self.split.has_durations or self.label_delay is not None

@@ -1,0 +1,184 @@
+"""The config's `features` section: each column's role, and the operators on it."""
+
+import zoneinfo
+from collections import Counter
+from itertools import pairwise
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from ctrflow.config.data import Text, check_time_format
+from ctrflow.errors import quote, suggest
+from ctrflow.records import Record
+
+RoleName = Literal["dense", "categorical", "multi_hot", "times"]
+Pooling = Literal["sum", "mean"]
+Scale = Literal["standard", "minmax", "none"]
+CalendarPart = Literal["hour", "weekday"]
+EngineName = Literal["nvtabular", "polars"]
+
+MAX_BUCKETS = 1024
+_FITTING = {"min_count", "max_size", "unknown_buckets"}
+
+
+class DenseOptions(Record):
+    fill: float | None = Field(default=None, ge=-1e38, le=1e38)
+    clip: tuple[float | None, float | None] = (None, None)
+    log: bool = True
+    scale: Scale = "standard"
+    buckets: int | tuple[float, ...] | None = None
+
+    @field_validator("clip")
+    @classmethod
+    def _low_then_high(cls, clip: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
+        if any(abs(bound or 0) > 1e38 for bound in clip):
+            raise ValueError("a bound can be at most 1e38; write null for none")
+        if clip[0] is not None and clip[1] is not None and clip[0] >= clip[1]:
+            raise ValueError("give [lowest, highest]")
+        return clip
+
+    @field_validator("buckets", mode="before")
+    @classmethod
+    def _count_or_edges(cls, buckets: Any) -> Any:
+        if isinstance(buckets, list | tuple) and all(type(edge) in (int, float) for edge in buckets):
+            if 0 < len(buckets) < MAX_BUCKETS and all(low < high for low, high in pairwise(buckets)):
+                return buckets
+        elif buckets is None or (type(buckets) is int and 2 <= buckets <= MAX_BUCKETS):
+            return buckets
+        raise ValueError(f"give 2 to {MAX_BUCKETS:,} quantile buckets, or rising edges such as [10, 50]")
+
+
+class IdOptions(Record):
+    """How values become ids: by a vocabulary, unless one of the last three is set."""
+
+    min_count: PositiveInt = 2
+    max_size: int = Field(default=10_000_000, gt=0, le=2**30)
+    unknown_buckets: int = Field(default=1, gt=0, le=100_000_000)
+    hash: int | None = Field(default=None, gt=0, le=100_000_000)
+    codes: int | None = Field(default=None, gt=0, le=2**30)
+    vocabulary: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        changed = [
+            key for key, field in IdOptions.model_fields.items() if getattr(self, key) != field.default
+        ]
+        if len(changed) > 1 and not set(changed) <= _FITTING:
+            raise ValueError(f"{changed[0]} has no effect beside {changed[-1]}. Remove one of them")
+        return self
+
+
+class CategoricalOptions(IdOptions):
+    embed: bool = True
+    count: bool = False
+    target: bool = False
+    smoothing: PositiveFloat = 20.0
+
+    @model_validator(mode="after")
+    def _is_used(self) -> Self:
+        if not (self.embed or self.count or self.target):
+            raise ValueError("with embed off, set count or target, or the column does nothing")
+        return self
+
+
+class Cross(CategoricalOptions):
+    columns: tuple[Text, ...]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_list(cls, cross: Any) -> Any:
+        return {"columns": cross} if isinstance(cross, list | tuple) else cross
+
+    @model_validator(mode="after")
+    def _crosses_something(self) -> Self:
+        if len(set(self.columns)) < 2:
+            raise ValueError("a cross needs two or more different columns")
+        if self.codes or self.vocabulary:
+            raise ValueError("a cross has values of its own, so it takes neither codes nor vocabulary")
+        return self
+
+
+class MultiHotOptions(IdOptions):
+    separator: Text = "|"
+    pooling: Pooling = "mean"
+    first: PositiveInt | None = None
+    last: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_end(self) -> Self:
+        if self.first and self.last:
+            raise ValueError("give first or last, not both")
+        return self
+
+
+class TimeOptions(Record):
+    parts: tuple[CalendarPart, ...] = Field(default=("hour", "weekday"), min_length=1)
+    zone: Text = "UTC"
+    time_format: Text | None = None
+
+    _time_format = field_validator("time_format")(check_time_format)
+
+    @field_validator("zone")
+    @classmethod
+    def _known(cls, zone: str) -> str:
+        try:
+            zoneinfo.ZoneInfo(zone)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"there is no time zone {quote(zone)}. Name one such as Europe/Paris") from None
+        return zone
+
+
+class FeaturesConfig(Record):
+    dense: dict[Text, DenseOptions] = Field(default_factory=dict)
+    categorical: dict[Text, CategoricalOptions] = Field(default_factory=dict)
+    multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)
+    times: dict[Text, TimeOptions] = Field(default_factory=dict)
+    crosses: tuple[Cross, ...] = ()
+    engine: EngineName | None = None
+    cluster: Text | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.dense, *self.categorical, *self.multi_hot, *self.times]
+
+    @property
+    def id_columns(self) -> dict[str, IdOptions]:
+        return {**self.categorical, **self.multi_hot}
+
+    @field_validator("dense", "categorical", "multi_hot", "times", mode="before")
+    @classmethod
+    def _list_or_mapping(cls, role: Any) -> Any:
+        if role is None:
+            return {}
+        if isinstance(role, dict):
+            return {name: {} if options is None else options for name, options in role.items()}
+        if not isinstance(role, list) or any(isinstance(name, dict | list) for name in role):
+            raise ValueError("give a list of columns, such as [a, b], or a mapping from column to options")
+        _refuse_repeats(role)
+        return {name: {} for name in role}
+
+    @model_validator(mode="after")
+    def _columns_fit_together(self) -> Self:
+        _refuse_repeats(self.names)
+        for name in (name for cross in self.crosses for name in cross.columns):
+            if name not in self.categorical:
+                hint = suggest(name, self.categorical)
+                raise ValueError(f"{quote(name)} is crossed, but not listed under categorical. {hint}")
+        owners = [name for name, options in self.id_columns.items() if not options.vocabulary]
+        for name, options in self.id_columns.items():
+            if options.vocabulary and options.vocabulary not in owners:
+                raise ValueError(
+                    f"the vocabulary of {quote(name)} must name a column that has one of its own. "
+                    f"{suggest(options.vocabulary, owners)}"
+                )
+        poolings: dict[str, Pooling] = {}
+        for name, bag in self.multi_hot.items():
+            if poolings.setdefault(bag.vocabulary or name, bag.pooling) != bag.pooling:
+                raise ValueError(f"{quote(name)} shares a table with another bag, so both need one pooling")
+        return self
+
+
+def _refuse_repeats(names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"column {quote(name)} is listed more than once")

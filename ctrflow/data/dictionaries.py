@@ -1,0 +1,68 @@
+"""Dictionary-encoded arrays. Logs repeat their ids, so work is done once for each distinct value."""
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+
+def encode(cells: pa.Array) -> pa.DictionaryArray:
+    """With int32 indices, and a dictionary of only the values that occur."""
+    if not pa.types.is_dictionary(cells.type):
+        return cells.dictionary_encode()
+    if cells.dictionary.null_count:
+        return cells.dictionary_decode().dictionary_encode()
+    indices, size = cells.indices.cast(pa.int32()), len(cells.dictionary)
+    if size > 8 * len(cells):  # as when a few rows are taken from a large side table
+        renumbered = indices.dictionary_encode()
+        return pa.DictionaryArray.from_arrays(
+            renumbered.indices, cells.dictionary.take(renumbered.dictionary)
+        )
+    moved, used = _renumber(positions(cells), size)
+    if len(used) == size:
+        return pa.DictionaryArray.from_arrays(indices, cells.dictionary, safe=False)
+    valid = cells.is_valid().buffers()[1] if cells.null_count else None
+    indices = pa.Array.from_buffers(pa.int32(), len(cells), [valid, pa.py_buffer(moved)])
+    return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), safe=False)
+
+
+@numba.njit(cache=True, nogil=True, boundscheck=True)
+def _renumber(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """New indices, in which nulls are 0, and the old index of each entry that is used."""
+    new = np.zeros(size + 1, np.int32)
+    for place in places:
+        new[place] = 1
+    used = np.flatnonzero(new[:size])
+    new[size] = 0
+    for number, old in enumerate(used):
+        new[old] = number
+    moved = np.empty(len(places), np.int32)
+    for row, place in enumerate(places):
+        moved[row] = new[place]
+    return moved, used
+
+
+def positions(cells: pa.DictionaryArray) -> np.ndarray:
+    """Each cell's place in the dictionary. Nulls come after its end."""
+    indices = cells.indices.cast(pa.int32())
+    return np.asarray(indices.fill_null(len(cells.dictionary)) if indices.null_count else indices)
+
+
+def counts(cells: pa.DictionaryArray) -> np.ndarray:
+    """How often each entry of the dictionary occurs."""
+    return np.bincount(positions(cells), minlength=len(cells.dictionary) + 1)[:-1]
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.unify_dictionaries().combine_chunks()
+
+
+def compact(table: pa.Table) -> pa.Table:
+    """One chunk, whose dictionaries have lost the values of rows that were sliced or filtered away."""
+
+    def compacted(cells: pa.Array) -> pa.Array:
+        if pa.types.is_list(cells.type):
+            offsets = cells.offsets.to_numpy()
+            return pa.ListArray.from_arrays(offsets - offsets[0], encode(cells.flatten()))
+        return encode(cells) if pa.types.is_dictionary(cells.type) else cells
+
+    return pa.table([compacted(whole(column)) for column in table.columns], table.column_names)

@@ -1,0 +1,80 @@
+"""Checked rows on disk: numbered Arrow files, which are read by mapping them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.dictionaries import compact, whole
+
+PARTITION_ROWS = 131_072
+PARTITION_BAG_IDS = 8 << 20  # long bags make partitions shorter
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    batch = pa.record_batch([whole(column) for column in table.columns], table.column_names)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def read_table(path: Path) -> pa.Table:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).read_all()
+
+
+def list_partitions(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.arrow"))
+
+
+def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Partitions whose size depends on their rows alone, and not on how those were cut into files."""
+    waiting, sizes = None, np.empty(0, np.int64)
+    for table in tables:
+        waiting = table if waiting is None else pa.concat_tables([waiting, table])
+        sizes = np.concatenate([sizes, _bag_ids(table)])
+        while len(waiting) >= PARTITION_ROWS or sizes.sum() > PARTITION_BAG_IDS:
+            count = int(
+                np.clip(np.searchsorted(sizes.cumsum(), PARTITION_BAG_IDS, "right"), 1, PARTITION_ROWS)
+            )
+            yield waiting[:count]
+            waiting, sizes = waiting[count:], sizes[count:]
+    if waiting:
+        yield waiting
+
+
+class PartitionWriter:
+    """Takes whole partitions and pieces of them, in order. Small pieces are joined."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder, self._count = folder, 0
+        self._pieces: list[pa.Table] = []
+        self._rows = self._ids = 0
+
+    def add(self, table: pa.Table) -> None:
+        self._pieces.append(compact(table))
+        self._rows, self._ids = self._rows + len(table), self._ids + int(_bag_ids(table).sum())
+        if 2 * self._rows >= PARTITION_ROWS or 2 * self._ids >= PARTITION_BAG_IDS:
+            self.flush()
+
+    def move_in(self, partition: Path) -> None:
+        self.flush()
+        partition.rename(self._next_path())
+
+    def flush(self) -> None:
+        if self._pieces:
+            write_table(pa.concat_tables(self._pieces), self._next_path())
+        self._pieces, self._rows, self._ids = [], 0, 0
+
+    def _next_path(self) -> Path:
+        self._count += 1
+        return self._folder / f"{self._count - 1:06}.arrow"
+
+
+def _bag_ids(table: pa.Table) -> np.ndarray:
+    lengths = (
+        pc.list_value_length(column).to_numpy() for column in table.columns if pa.types.is_list(column.type)
+    )
+    return sum(lengths, np.zeros(len(table), np.int64))

@@ -1,0 +1,89 @@
+"""The profile stage: what each column looks like in the train rows, and in the newer test rows."""
+
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.columns import Column
+from ctrflow.data.dictionaries import compact, counts, whole
+from ctrflow.data.partitions import read_table
+from ctrflow.data.parts import PARTS, Part
+from ctrflow.data.split import SplitSummary, partitions
+from ctrflow.records import Record, StoredRecord
+from ctrflow.stages import run_stage
+
+SAMPLE_ROWS = 50_000
+SAMPLE_PARTITIONS = 16
+QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+
+
+class ColumnProfile(Record):
+    column: Column
+    null_share: float  # for a bag, the share that is empty
+    distinct: int  # in the sample
+    quantiles: tuple[float, ...]  # of numbers, or of bags' lengths; none for ids, or if all are null
+
+
+class PartProfile(Record):
+    rows: int
+    sampled_rows: int
+    click_rate: float
+    columns: tuple[ColumnProfile, ...]
+
+
+class Profile(StoredRecord):
+    FILE: ClassVar[str] = "profile.json"
+
+    train: PartProfile
+    test: PartProfile
+
+
+def profile_data(split: Path) -> Path:
+    """A folder with a Profile and its plots."""
+
+    def build(folder: Path) -> None:
+        from ctrflow.data.profile_plots import draw_profile  # Matplotlib is slow to import
+
+        data, samples = SplitSummary.read(split), {part: sample(split, part) for part in PARTS}
+        columns = [column for column in data.columns if column.role not in ("label", "time")]
+
+        def of_part(part: Part) -> PartProfile:
+            return PartProfile(
+                rows=data.rows[part],
+                sampled_rows=len(samples[part]),
+                click_rate=data.clicks[part] / data.rows[part],
+                columns=tuple(_describe(column, whole(samples[part][column.key])) for column in columns),
+            )
+
+        Profile(train=of_part("train"), test=of_part("test")).write(folder)
+        draw_profile(data, columns, samples, folder)
+
+    return run_stage("profile", [split], build)
+
+
+def sample(split: Path, part: Part) -> pa.Table:
+    """Seeded, from partitions that are spread over the part."""
+    paths, rng = partitions(split, part), np.random.default_rng(0)
+    chosen = np.unique(np.linspace(0, len(paths) - 1, SAMPLE_PARTITIONS).round().astype(int))
+    pieces = []
+    for table in (read_table(paths[number]) for number in chosen):
+        rows = rng.choice(len(table), min(len(table), SAMPLE_ROWS // len(chosen)), replace=False)
+        pieces.append(compact(table.take(np.sort(rows))))
+    return compact(pa.concat_tables(pieces))
+
+
+def _describe(column: Column, cells: pa.Array) -> ColumnProfile:
+    null_share, numbers = cells.null_count / len(cells), np.empty(0)
+    if column.role == "multi_hot":
+        numbers = pc.list_value_length(cells).to_numpy()
+        null_share, distinct = float((numbers == 0).mean()), len(counts(cells.flatten()))
+    elif column.role == "categorical":
+        distinct = len(cells.dictionary)
+    else:
+        numbers = cells.drop_null().to_numpy()
+        distinct = len(np.unique(numbers))
+    quantiles = np.quantile(numbers, QUANTILES).tolist() if len(numbers) else []
+    return ColumnProfile(column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles))

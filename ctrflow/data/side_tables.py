@@ -1,0 +1,159 @@
+"""Side tables, such as users or items, whose columns join the logs' rows by key."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.config.data import JoinConfig
+from ctrflow.data.checking import READINGS
+from ctrflow.data.columns import Column, fold
+from ctrflow.data.dictionaries import compact, positions, whole
+from ctrflow.data.files import RawFile
+from ctrflow.data.identity import row_hashes
+from ctrflow.data.index import ABSENT, KEY, Index, write_index
+from ctrflow.data.locations import DataFile
+from ctrflow.data.quarantine import Quarantine
+from ctrflow.errors import InputError, quote
+from ctrflow.records import Record
+
+SIDE_TABLES = "side-tables"  # the subfolder that holds them, in the split stage and in a bundle
+
+
+class SideTable(Record):
+    number: int  # its place in data.join
+    key: Column  # in the logs, or in an earlier side table
+    columns: tuple[Column, ...]
+    bundle: bool
+
+    def stem(self, folder: Path) -> Path:
+        return folder / SIDE_TABLES / str(self.number)
+
+
+class SideFiles(NamedTuple):
+    config: JoinConfig
+    files: tuple[DataFile, ...]
+
+    def open(self, file: DataFile, columns: Sequence[Column]) -> RawFile:
+        return RawFile(file, self.config, [self.key_name, *(column.name for column in columns)])
+
+    @property
+    def key_name(self) -> str:
+        return self.config.table_key or self.config.key
+
+
+def plan_joins(
+    sides: Sequence[SideFiles], columns: Sequence[Column], nulls: tuple[str, ...]
+) -> list[SideTable]:
+    """Which of `columns` each table gives. One that gives none is left out."""
+    tables: list[SideTable] = []
+    for number, side in reversed(list(enumerate(sides))):  # a table's key may come from an earlier one
+        keys = {fold(side.key_name), fold(side.config.key)}
+        wanted = [
+            column
+            for column in own_columns(columns, tables)
+            if column.role not in ("label", "time") and fold(column.name) not in keys
+        ]
+        if (take := side.config.take) is None:
+            taken = side.open(side.files[0], wanted).present(wanted)
+        else:
+            taken = [column for column in wanted if column.name in take]
+        if taken:
+            key = Column(name=side.config.key, role="categorical", nulls=nulls)
+            tables.insert(
+                0, SideTable(number=number, key=key, columns=tuple(taken), bundle=side.config.bundle)
+            )
+    return tables
+
+
+def own_columns(columns: Sequence[Column], tables: Sequence[SideTable]) -> list[Column]:
+    """What rows must hold themselves, for `tables` to complete them to `columns`."""
+    for table in reversed(tables):
+        if any(column in table.columns for column in columns):
+            columns = [*(column for column in columns if column not in table.columns), table.key]
+    return list(dict.fromkeys(columns))
+
+
+def refuse_overlap(log: RawFile, table: SideTable, side: SideFiles) -> None:
+    if side.config.take is None and (both := log.present(table.columns)):
+        raise InputError(
+            f"{quote(both[0].name)} is a column of both {log.file} and {side.files[0]}. "
+            "List the columns that the side table gives under its key take."
+        )
+
+
+def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantine) -> None:
+    """A key may repeat only with the same values."""
+    key = table.key.model_copy(update={"name": side.key_name})
+    columns = [key, *table.columns]
+    batches = [
+        (file, rows) for file in side.files for rows in side.open(file, columns).read(columns, quarantine)
+    ]
+    if not batches:
+        raise InputError(f"The side table {side.config.path} has no rows.")
+    rows = compact(pa.concat_tables([rows.table for _, rows in batches]))
+    keys, hashes = whole(rows[key.key]), row_hashes(rows, table.columns)
+    _, firsts, kinds = np.unique(positions(keys), return_index=True, return_inverse=True)
+    has_key = keys.is_valid().to_numpy(zero_copy_only=False)
+    ends = np.cumsum([len(rows.numbers) for _, rows in batches])
+
+    def place(position: int) -> tuple[str, int]:
+        batch = int(np.searchsorted(ends, position, "right"))
+        return str(batches[batch][0]), int(batches[batch][1].numbers[position - ends[batch]])
+
+    for position in np.flatnonzero(~has_key | (hashes != hashes[firsts[kinds]])):
+        file, row = place(firsts[kinds[position]])
+        cause = "the key is empty. Fill it, or remove the row."
+        if has_key[position]:
+            cause = (
+                f"{quote(keys[position])} is also the key of {file}, row {row}, with other values. Keep one."
+            )
+        raw = {column.name: rows[column.key][position].as_py() for column in columns}
+        quarantine.add(*place(position), key.name, cause, raw)
+
+    kept = rows.take(np.sort(firsts[has_key[firsts]]))
+    # One more row, of nulls and empty bags, stands for a key that is not there.
+    blank = pa.table({column.key: READINGS[column.role].many(column, [None]) for column in columns})
+    kept = compact(pa.concat_tables([kept, blank]))
+    table.stem(folder).parent.mkdir(exist_ok=True)
+    texts = kept[key.key].cast(pa.string()).fill_null("")
+    write_index(table.stem(folder), kept.drop_columns(key.key).append_column(KEY, texts))
+
+
+class Join:
+    """A stored side table. A value that a row brings itself comes before the table's, unless it is null."""
+
+    def __init__(self, table: SideTable, folder: Path) -> None:
+        self._key, self._index = table.key.key, Index(table.stem(folder))
+        self._columns = {column.key: whole(self._index.table[column.key]) for column in table.columns}
+        self._blank = len(self._index.table) - 1
+
+    def find(self, rows: pa.Table) -> np.ndarray:
+        """The table's row for each of `rows`, or ABSENT."""
+        keys = whole(rows[self._key])
+        return np.append(self._index.find(keys.dictionary), ABSENT)[positions(keys)]
+
+    def complete(self, rows: pa.Table) -> pa.Table:
+        found = self.find(rows)
+        found[found == ABSENT] = self._blank
+        joined = compact(pa.table({key: cells.take(found) for key, cells in self._columns.items()}))
+        for key in self._columns:
+            cells = whole(joined[key])
+            if key in rows.column_names:
+                own, rows = whole(rows[key]), rows.drop_columns(key)
+                is_null = (
+                    pc.equal(pc.list_value_length(own), 0) if pa.types.is_list(own.type) else own.is_null()
+                )
+                picks = np.arange(len(own)) + len(own) * is_null.to_numpy(zero_copy_only=False)
+                cells = whole(pa.chunked_array([own, cells])).take(picks)
+            rows = rows.append_column(key, cells)
+        return rows
+
+    def complete_record(self, record: dict[str, Any]) -> None:
+        found = ABSENT if (key := record[self._key]) is None else self._index.find_one(key)
+        for column, cells in self._columns.items():
+            if record.get(column) in (None, []):
+                record[column] = cells[self._blank if found == ABSENT else found].as_py()

@@ -1,0 +1,34 @@
+"""Grouping more hashes than fit in memory, by way of files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+BUCKET_ROWS = 1 << 19
+
+
+class Spill:
+    """Pairs of a 64-bit hash and a position, in one file for each range of hashes."""
+
+    def __init__(self, folder: Path, rows: int) -> None:
+        """`rows` is about how many pairs there will be. `folder` is empty, and the caller removes it."""
+        bits = (rows // BUCKET_ROWS).bit_length()
+        self._starts = np.array([number << 64 - bits for number in range(1 << bits)], np.uint64)
+        self._paths = [folder / str(number) for number in range(1 << bits)]
+
+    def add(self, hashes: np.ndarray, positions: np.ndarray) -> None:
+        order = np.argsort(hashes, kind="stable")
+        pairs = np.stack([hashes[order], positions[order].astype(np.uint64)], axis=1)
+        pieces = np.split(pairs, np.searchsorted(pairs[:, 0], self._starts[1:]))
+        for path, piece in zip(self._paths, pieces, strict=True):
+            if len(piece):
+                with path.open("ab") as file:
+                    file.write(piece.data)
+
+    def buckets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Hashes and positions, by rising hash. Equal hashes are in one bucket, in the order they came."""
+        for path in filter(Path.exists, self._paths):
+            pairs = np.fromfile(path, np.uint64).reshape(-1, 2)
+            order = np.argsort(pairs[:, 0], kind="stable")
+            yield pairs[order, 0], pairs[order, 1].astype(np.int64)

@@ -1,0 +1,54 @@
+"""The libraries that fit and apply features, a partition at a time. Both give one result."""
+
+import pkgutil
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from ctrflow.config.features import EngineName, FeaturesConfig
+from ctrflow.errors import InputError
+from ctrflow.features.encoder import Encoder
+from ctrflow.features.operators.scaling import Moments
+from ctrflow.features.state import FittedFeatures
+from ctrflow.features.workers import Workers
+
+# By import path, since each is slow to import and one is optional.
+ENGINES = {"nvtabular": "ctrflow.features.engines.nvtabular", "polars": "ctrflow.features.engines.polars"}
+
+
+class Summary(NamedTuple):
+    moments: list[Moments]  # of each dense feature
+    vocabularies: Iterator[tuple[int, pa.Table]]  # a coder, and its `value` and `count` in their final order
+
+
+class Engine(Protocol):
+    """A module."""
+
+    def summarise(
+        self, features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
+    ) -> Summary: ...
+
+    def load_encoder(self, folder: Path) -> Encoder: ...
+
+
+def load_engine(name: EngineName) -> Engine:
+    engine: Engine = pkgutil.resolve_name(ENGINES[name])
+    return engine
+
+
+def pick_engine(config: FeaturesConfig) -> EngineName:
+    """Raises if what the config asks for is not installed."""
+    has_nvtabular = find_spec("nvtabular") is not None
+    if config.engine == "nvtabular" and not has_nvtabular:
+        where = "" if sys.version_info < (3, 12) else " under Python 3.11, the last that it runs on"
+        raise InputError(
+            "features.engine is nvtabular, which is not installed. "
+            f"Set it to polars, or install ctrflow with its [nvtabular] extra{where}."
+        )
+    if config.cluster and find_spec("distributed") is None:
+        raise InputError("features.cluster needs Dask. Install ctrflow with its [dask] extra.")
+    return config.engine or ("nvtabular" if has_nvtabular else "polars")

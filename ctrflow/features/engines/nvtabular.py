@@ -1,0 +1,217 @@
+"""The NVTabular engine. Its frames are cuDF's where that is installed and has a GPU, and otherwise pandas'.
+
+NVTabular puts column names into paths and reserves some, so it sees only d0, d1, s0, s1 and so on. The ids
+of a bag go through a workflow of their own, as one flat column, which avoids its faults with lists.
+"""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ctrflow.data.dictionaries import positions
+from ctrflow.data.index import KEY, Index
+from ctrflow.data.partitions import read_table
+from ctrflow.features.encoder import Encoder, code
+from ctrflow.features.engines import Summary
+from ctrflow.features.engines.nvtabular_cures import (
+    HAS_CUDF,
+    Categorify,
+    Lookup,
+    Normalize,
+    make_df,
+    nvt,
+    running_on,
+)
+from ctrflow.features.operators import Vocabulary
+from ctrflow.features.operators.coder import NULL
+from ctrflow.features.operators.scaling import DenseFeature, signed_log
+from ctrflow.features.state import FittedFeatures, SparseFeature, Values, coder_stem
+from ctrflow.features.workers import Workers
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Features whose columns are equally long, and so make one frame."""
+
+    dense: dict[str, DenseFeature]
+    sparse: dict[str, SparseFeature]
+
+    def read(self, path: str) -> Any:
+        table = read_table(Path(path))
+        dense = {name: table[feature.column.key].to_numpy() for name, feature in self.dense.items()}
+        return _frame(dense | {name: _texts(f.values(table).cells) for name, f in self.sparse.items()})
+
+    @property
+    def schema(self) -> Any:
+        from merlin.schema import ColumnSchema, Schema  # only after the cures
+
+        kinds = dict.fromkeys(self.dense, np.float64) | dict.fromkeys(self.sparse, str)
+        return Schema([ColumnSchema(name, dtype=kind) for name, kind in kinds.items()])
+
+
+def summarise(
+    features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
+) -> Summary:
+    import dask.dataframe  # only after the cures
+
+    moments = []
+    counts: dict[int, list[pa.Table]] = {}
+    # NVTabular takes brackets in a path for a glob, so it gets a plain one unless workers must share it.
+    place = nullcontext(str(scratch)) if workers.client else tempfile.TemporaryDirectory(prefix="ctrflow-")
+    with place as folder, running_on(workers.client):
+        for group in _groups(features):
+            thresholds = {name: _threshold(feature, features) for name, feature in group.sparse.items()}
+            normalize, categorify = Normalize(), Categorify(freq_threshold=thresholds, out_path=folder)
+            branches = [list(group.sparse) >> categorify] if group.sparse else []
+            if group.dense:
+                branches.append(_prepared(group.dense) >> normalize)
+            meta = group.read(str(partitions[0])).head(0)
+            frames = dask.dataframe.from_map(group.read, list(map(str, partitions)), meta=meta)
+            nvt.Workflow(reduce(add, branches)).fit(
+                nvt.Dataset(frames, cpu=not HAS_CUDF, schema=group.schema)
+            )
+            moments += [normalize.moments[name] for name in group.dense]
+            for name, feature in group.sparse.items():
+                counts.setdefault(feature.coder, []).append(_read_counts(categorify.categories[name], name))
+    return Summary(moments, _ranked(counts, features))
+
+
+def load_encoder(folder: Path) -> Encoder:
+    return _NVTabularEncoder(folder)
+
+
+class _NVTabularEncoder(Encoder):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._lock = threading.Lock()  # pandas builds an index's hash table on first use, unguarded
+        self._lookups = []
+        indexes = {
+            number: _frame({KEY: Index(coder_stem(folder, number)).table[KEY].to_numpy()})
+            .set_index(KEY)
+            .index
+            for number, coder in enumerate(self.features.coders)
+            if isinstance(coder, Vocabulary)
+        }
+        for group in _groups(self.features):
+            if group.dense:
+                self._scaling = _workflow(_scaled(group.dense), _Group(group.dense, {}))
+            if group.sparse:
+                lookup = Lookup({name: indexes[feature.coder] for name, feature in group.sparse.items()})
+                self._lookups.append(
+                    (group, _workflow(list(group.sparse) >> lookup, _Group({}, group.sparse)))
+                )
+
+    def _scale(self, table: pa.Table) -> list[np.ndarray]:
+        dense = {
+            f"d{n}": table[feature.column.key].to_numpy() for n, feature in enumerate(self.features.dense)
+        }
+        frame = self._transform(self._scaling, dense) if dense else {}
+        return [frame[name].to_numpy() for name in dense]
+
+    def _code(self, values: Sequence[Values]) -> list[np.ndarray]:
+        cells = {f"s{number}": some.cells for number, some in enumerate(values)}
+        rows: dict[str, np.ndarray] = {}
+        for group, workflow in self._lookups:
+            frame = self._transform(workflow, {name: _texts(cells[name]) for name in group.sparse})
+            rows |= {name: frame[name].to_numpy()[: len(cells[name])] for name in group.sparse}
+        ids = []
+        for (name, some), feature in zip(cells.items(), self._coded, strict=True):
+            if isinstance(coder := self.features.coders[feature.coder], Vocabulary):
+                texts = some.dictionary_decode() if coder.unknown_buckets > 1 else some
+                is_null = some.is_null().to_numpy(zero_copy_only=False)
+                ids.append(np.where(is_null, np.int32(NULL), coder.ids(rows[name], texts)))
+            else:
+                ids.append(code(some, self._codings[feature.coder].many))
+        return ids
+
+    def _transform(self, workflow: Any, columns: dict[str, np.ndarray]) -> Any:
+        with self._lock, running_on(None):
+            return workflow.transform(_frame(columns))
+
+
+def _groups(features: FittedFeatures) -> list[_Group]:
+    sparse = {
+        f"s{number}": feature
+        for number, feature in enumerate(features.coded)
+        if isinstance(features.coders[feature.coder], Vocabulary)
+    }
+    dense = {f"d{number}": feature for number, feature in enumerate(features.dense)}
+    rows = _Group(dense, {name: feature for name, feature in sparse.items() if not feature.is_bag})
+    bags = [_Group({}, {name: feature}) for name, feature in sparse.items() if feature.is_bag]
+    return [rows, *bags] if rows.dense or rows.sparse else bags
+
+
+def _texts(cells: pa.DictionaryArray) -> np.ndarray:
+    """Equal ids are one Python object, whose hash is worked out once. No frame may be empty."""
+    distinct = np.append(cells.dictionary.to_numpy(zero_copy_only=False), np.array(None))
+    return distinct.take(positions(cells)) if len(cells) else distinct[-1:]
+
+
+def _frame(columns: dict[str, np.ndarray]) -> Any:
+    return make_df(columns, device=None if HAS_CUDF else "cpu")
+
+
+def _workflow(graph: Any, group: _Group) -> Any:
+    return nvt.Workflow(graph).fit_schema(group.schema)
+
+
+def _prepared(dense: dict[str, DenseFeature]) -> Any:
+    alike: dict[tuple[Any, ...], list[str]] = {}
+    for name, feature in dense.items():
+        alike.setdefault((feature.fill, feature.clip, feature.log), []).append(name)
+    nodes = []
+    for (fill, clip, log), names in alike.items():
+        node = nvt.WorkflowNode.construct_from(names)
+        if fill is not None:
+            node >>= nvt.ops.FillMissing(fill)
+        if clip != (None, None):
+            node >>= nvt.ops.Clip(*clip)
+        nodes.append(node >> nvt.ops.LambdaOp(signed_log, dtype=np.float64) if log else node)
+    return reduce(add, nodes)
+
+
+def _scaled(dense: dict[str, DenseFeature]) -> Any:
+    def scale(values: Any) -> Any:
+        feature = dense[values.name]
+        return (
+            ((values - feature.shift) / feature.spread)
+            .clip(-feature.limit, feature.limit)
+            .fillna(feature.null)
+        )
+
+    return _prepared(dense) >> nvt.ops.LambdaOp(scale, dtype=np.float64)
+
+
+def _threshold(feature: SparseFeature, features: FittedFeatures) -> int:
+    """A shared vocabulary's threshold holds for the sum of its columns' counts."""
+    vocabulary = features.coders[feature.coder]
+    assert isinstance(vocabulary, Vocabulary)
+    return vocabulary.min_count if sum(other.coder == feature.coder for other in features.coded) == 1 else 0
+
+
+def _read_counts(path: str, name: str) -> pa.Table:
+    schema = pa.schema({KEY: pa.large_string(), "count": pa.int64()})
+    table = pq.ParquetFile(path).read() if Path(path).exists() else pa.table({})
+    if f"{name}_size" not in table.column_names:  # it had no value
+        return schema.empty_table()
+    return pa.table([table[name], table[f"{name}_size"]], schema.names).cast(schema).drop_null()
+
+
+def _ranked(counts: dict[int, list[pa.Table]], features: FittedFeatures) -> Iterator[tuple[int, pa.Table]]:
+    for number, tables in counts.items():
+        vocabulary = features.coders[number]
+        assert isinstance(vocabulary, Vocabulary)
+        total = pa.concat_tables(tables).group_by(KEY).aggregate([("count", "sum")])
+        kept = total.rename_columns({"count_sum": "count"}).filter(pc.field("count") >= vocabulary.min_count)
+        yield number, kept.sort_by([("count", "descending"), (KEY, "ascending")])[: vocabulary.max_size]

@@ -1,0 +1,123 @@
+"""The Polars engine. Ids come dictionary-encoded, so it sees each distinct id once for each partition."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from ctrflow.data.dictionaries import counts
+from ctrflow.data.index import KEY
+from ctrflow.data.partitions import read_table
+from ctrflow.features.encoder import Encoder
+from ctrflow.features.engines import Summary
+from ctrflow.features.operators import Vocabulary
+from ctrflow.features.operators.scaling import DenseFeature, Moments
+from ctrflow.features.state import FittedFeatures
+from ctrflow.features.workers import Workers
+
+MIN_WAITING_COUNTS = 1 << 18
+
+
+def summarise(
+    features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
+) -> Summary:
+    moments = [Moments()] * len(features.dense)
+    totals = {n: _Counts(coder) for n, coder in enumerate(features.coders) if isinstance(coder, Vocabulary)}
+    for more_moments, more_counts in workers.map(partial(_summarise_one, features), partitions):
+        moments = list(map(Moments.merge, moments, more_moments))
+        for coder, frame in more_counts:
+            totals[coder].add(frame)
+
+    def ranked() -> Iterator[tuple[int, pa.Table]]:
+        for coder in list(totals):
+            yield coder, totals.pop(coder).ranked()
+
+    return Summary(moments, ranked())
+
+
+def load_encoder(folder: Path) -> Encoder:
+    return _PolarsEncoder(folder)
+
+
+class _PolarsEncoder(Encoder):
+    """Ids come from the stored index. A join would hash each vocabulary again for every partition."""
+
+    def _scale(self, table: pa.Table) -> list[np.ndarray]:
+        scaled = (
+            ((_prepared(feature, number) - feature.shift) / feature.spread)
+            .clip(-feature.limit, feature.limit)
+            .fill_null(feature.null)
+            .cast(pl.Float32)
+            for number, feature in enumerate(self.features.dense)
+        )
+        return [column.to_numpy() for column in _numbers(self.features, table).select(scaled)]
+
+
+class _Counts:
+    """Counts wait until they outnumber the total, so merging is linear in the rows, and memory in the ids."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._frames = [pl.DataFrame(schema={KEY: pl.String, "count": pl.Int64})]
+
+    def add(self, frame: pl.DataFrame) -> None:
+        self._frames.append(frame)
+        if (
+            sum(map(len, self._frames[1:])) > max(len(self._frames[0]), MIN_WAITING_COUNTS)
+            or len(self._frames) > 64
+        ):
+            self._frames = [self._total()]
+
+    def ranked(self) -> pa.Table:
+        kept = self._total().filter(pl.col("count") >= self._vocabulary.min_count)
+        return kept.sort("count", KEY, descending=[True, False]).head(self._vocabulary.max_size).to_arrow()
+
+    def _total(self) -> pl.DataFrame:
+        return pl.concat(self._frames).group_by(KEY).sum()
+
+
+def _summarise_one(
+    features: FittedFeatures, path: Path
+) -> tuple[list[Moments], list[tuple[int, pl.DataFrame]]]:
+    table = read_table(path)
+    prepared = _numbers(features, table).select(_prepared(f, n) for n, f in enumerate(features.dense))
+    moments = [_moments(column.drop_nulls()) for column in prepared]
+    frames = []
+    for feature in features.coded:
+        if isinstance(features.coders[feature.coder], Vocabulary):
+            cells = feature.values(table).cells
+            # Long ids would otherwise point into the mapped partition, and keep all of it in memory.
+            values = pl.Series(pa.concat_arrays([cells.dictionary]), dtype=pl.String)
+            frame = pl.DataFrame({KEY: values, "count": counts(cells)})
+            frames.append((feature.coder, frame))
+    return moments, frames
+
+
+def _moments(values: pl.Series) -> Moments:
+    if not len(values):
+        return Moments()
+    x = pl.first()
+    figures = (
+        x.mean().alias("mean"),
+        (x.var(0) * len(values)).alias("squares"),
+        x.min().alias("low"),
+        x.max().alias("high"),
+    )
+    return Moments(len(values), *values.to_frame().select(figures).row(0))
+
+
+def _numbers(features: FittedFeatures, table: pa.Table) -> pl.DataFrame:
+    """Named by number, since Polars takes some names for patterns."""
+    return pl.DataFrame({str(n): pl.Series(table[f.column.key]) for n, f in enumerate(features.dense)})
+
+
+def _prepared(feature: DenseFeature, number: int) -> pl.Expr:
+    values = pl.col(str(number))
+    if feature.fill is not None:
+        values = values.fill_null(feature.fill)
+    if feature.clip != (None, None):
+        values = values.clip(*feature.clip)
+    return values.sign() * values.abs().log1p() if feature.log else values

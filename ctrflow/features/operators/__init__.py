@@ -1,0 +1,18 @@
+"""One file for each operator: its stored settings, and how it is applied to an array and to one value."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ctrflow.features.operators.buckets import Buckets
+from ctrflow.features.operators.calendar import Calendar
+from ctrflow.features.operators.codes import Codes
+from ctrflow.features.operators.count import Count
+from ctrflow.features.operators.hashing import Hashing
+from ctrflow.features.operators.target import Target
+from ctrflow.features.operators.vocabulary import Vocabulary
+
+# From a raw value to an id, which is a row of a table.
+AnyCoder = Annotated[Vocabulary | Hashing | Codes | Buckets | Calendar, Field(discriminator="kind")]
+# From an id to a number that is learnt from the training rows with that id.
+AnyStatistic = Annotated[Count | Target, Field(discriminator="kind")]

@@ -1,0 +1,39 @@
+"""Ids of a dense column by the bucket that each raw value falls in."""
+
+from bisect import bisect_right
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from ctrflow.data.histogram import Histogram
+from ctrflow.features.operators.coder import FIRST, Coder, Coding
+
+
+class Buckets(Coder):
+    """A value equal to an edge is in the bucket above it."""
+
+    kind: Literal["buckets"] = "buckets"
+    edges: tuple[float, ...] = ()
+    quantiles: int | None = None  # if the edges are fitted: the most buckets to make
+
+    @property
+    def rows(self) -> int:
+        return FIRST + len(self.edges) + 1
+
+    def load(self, stem: Path) -> Coding:
+        edges = np.array(self.edges)
+        return Coding(
+            lambda values: FIRST + np.searchsorted(edges, values.to_numpy(), "right"),
+            lambda value: FIRST + bisect_right(self.edges, value),
+        )
+
+    def fitted(self, histogram: Histogram) -> "Buckets":
+        """Each edge is the change of value nearest its quantile, so ties never leave a bucket empty."""
+        assert self.quantiles
+        starts, before = histogram.starts[1:], histogram.before[1:]
+        ranks = histogram.counts.sum() * np.arange(1, self.quantiles) / self.quantiles
+        nearest = np.searchsorted((before[1:] + before[:-1]) / 2, ranks)
+        return self.model_copy(
+            update={"edges": tuple(np.unique(starts[nearest]).tolist()) if len(starts) else ()}
+        )

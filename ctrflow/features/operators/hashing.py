@@ -1,0 +1,22 @@
+"""Ids by hashing, which needs no vocabulary."""
+
+from pathlib import Path
+from typing import Literal
+
+from ctrflow.data.hashing import hash_all, hash_bytes
+from ctrflow.features.operators.coder import FIRST, Coder, Coding
+
+
+class Hashing(Coder):
+    kind: Literal["hashing"] = "hashing"
+    buckets: int
+
+    @property
+    def rows(self) -> int:
+        return FIRST + self.buckets
+
+    def load(self, stem: Path) -> Coding:
+        return Coding(
+            lambda values: FIRST + hash_all(values) % self.buckets,
+            lambda value: FIRST + hash_bytes(value.encode()) % self.buckets,
+        )

@@ -1,0 +1,50 @@
+"""Ids by a fitted vocabulary: the unknown buckets come first, then values by falling count and by text."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.data.hashing import hash_all, hash_bytes
+from ctrflow.data.index import ABSENT, Index
+from ctrflow.features.operators.coder import FIRST, Coder, Coding
+
+
+class Vocabulary(Coder):
+    """Stored as an `Index` of `value` and `count`, whose row n has the id `first_known + n`."""
+
+    kind: Literal["vocabulary"] = "vocabulary"
+    min_count: int
+    max_size: int
+    unknown_buckets: int
+    size: int = 0
+
+    @property
+    def first_known(self) -> int:
+        return FIRST + self.unknown_buckets
+
+    @property
+    def rows(self) -> int:
+        return self.first_known + self.size
+
+    @property
+    def unknown(self) -> slice:
+        return slice(FIRST, self.first_known)
+
+    def load(self, stem: Path) -> Coding:
+        index, buckets, first_known = Index(stem), self.unknown_buckets, self.first_known
+
+        def one(value: str) -> int:
+            row = index.find_one(value)
+            return FIRST + hash_bytes(value.encode()) % buckets if row == ABSENT else first_known + row
+
+        return Coding(lambda values: self.ids(index.find(values), values), one)
+
+    def ids(self, rows: np.ndarray, values: pa.Array) -> np.ndarray:
+        """From each value's row in the vocabulary, or ABSENT."""
+        ids = rows.astype(np.int32) + self.first_known  # which makes ABSENT the last unknown bucket
+        if self.unknown_buckets > 1:
+            absent = np.flatnonzero(rows == ABSENT)
+            ids[absent] = FIRST + hash_all(values.take(absent)) % self.unknown_buckets
+        return ids

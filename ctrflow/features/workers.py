@@ -1,0 +1,104 @@
+"""Where the work on each partition runs: in this process, or on a Dask cluster."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ctrflow import __version__
+from ctrflow.errors import CtrflowError, InputError
+from ctrflow.threads import in_threads
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONNECT_SECONDS = 30
+EMPTY_SECONDS = 300.0  # how long a cluster may be without workers, as while it scales up
+
+
+@dataclass(frozen=True)
+class Workers:
+    client: Any = None  # Dask's, or None for this process's threads
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """Results in order, with few in flight. Dask runs a lost task again, so it must be safe to repeat."""
+        if self.client is None:
+            yield from in_threads(function, items)
+            return
+        running: deque[Any] = deque()
+        for item in items:
+            running.append(self.client.submit(function, item, pure=False))
+            if len(running) > 2 * sum(self.client.nthreads().values()):
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+@contextmanager
+def open_workers(address: str | None, shared: Path) -> Iterator[Workers]:
+    """`shared` is a folder that the workers must see too."""
+    if address is None:
+        yield Workers()
+        return
+    from distributed import Client, KilledWorker
+
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except ValueError as error:
+        raise InputError(f"features.cluster is no address of a Dask scheduler: {error}.") from None
+    except OSError:
+        raise CtrflowError(f"No Dask scheduler answers at {address}. Check features.cluster.") from None
+    done, empty = threading.Event(), threading.Event()
+    threading.Thread(target=_close_when_empty, args=(client, done, empty), daemon=True).start()
+    try:
+        _check_workers(client, shared)
+        yield Workers(client)
+    except KilledWorker as error:
+        raise CtrflowError("Dask workers died again and again on one task. Give them more memory.") from error
+    except (Exception, CancelledError) as error:
+        if empty.is_set() or client.status != "running" or isinstance(error, CancelledError):
+            cause = f"had no workers for {EMPTY_SECONDS:.0f} s" if empty.is_set() else "went away"
+            raise CtrflowError(
+                f"The Dask cluster at {address} {cause}. Run again once it is back."
+            ) from error
+        raise
+    finally:
+        done.set()
+        client.close()
+
+
+def _check_workers(client: Any, shared: Path) -> None:
+    def look() -> tuple[str | None, bool]:  # local, so that it is sent whole, and runs where ctrflow is not
+        try:
+            import ctrflow
+        except ImportError:
+            return None, False
+        return ctrflow.__version__, shared.is_dir()
+
+    client.submit(int, pure=False).result()  # waits for a first worker
+    for worker, answer in client.run(look, on_error="ignore").items():
+        if answer[0] != __version__:
+            raise InputError(f"The Dask worker {worker} lacks ctrflow {__version__}. Install it there.")
+        if not answer[1]:
+            raise InputError(
+                f"The Dask worker {worker} cannot see {shared.parent}. "
+                "Put CTRFLOW_HOME on a file system that every worker mounts at the same path."
+            )
+
+
+def _close_when_empty(client: Any, done: threading.Event, empty: threading.Event) -> None:
+    """Dask would wait for ever. Closing the client cancels what is waiting."""
+    last_seen = time.monotonic()
+    while not done.wait(1):
+        with suppress(Exception):  # the scheduler may be gone, which the waiting thread learns too
+            if client.nthreads():
+                last_seen = time.monotonic()
+        if time.monotonic() - last_seen > EMPTY_SECONDS:
+            empty.set()
+            client.close()
+            return

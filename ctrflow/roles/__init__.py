@@ -1,0 +1,1 @@
+"""Guessing from a sample what each column of raw data is for. Private."""

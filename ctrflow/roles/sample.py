@@ -1,0 +1,102 @@
+"""A seeded sample of raw rows, from across the files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.config.data import FileFormat
+from ctrflow.data.cells import Cells
+from ctrflow.data.columns import Column, fold
+from ctrflow.data.delimited import DelimitedFile
+from ctrflow.data.files import RawFile
+from ctrflow.data.locations import DataFile
+from ctrflow.data.quarantine import Quarantine
+from ctrflow.errors import InputError
+
+MAX_FILES = 32
+MAX_READ_CELLS = 100_000_000
+MAX_ROWS, MAX_CELLS = 50_000, 3_000_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    columns: dict[str, list[Any]]  # Python values, with rows in the order of the files
+    label: str  # as the files spell it
+    left_out: dict[str, str]  # columns that cannot be read at all, and why
+    rows_read: int
+    is_all: bool  # whether every row was read
+    malformed: Quarantine
+    first: DataFile
+    separator: str | None  # of the first file, if it is delimited
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[self.label])
+
+
+def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Sample:
+    chosen = np.unique(np.linspace(0, len(files) - 1, MAX_FILES).round().astype(int))
+    opened = [RawFile(files[number], form, [label]) for number in chosen]
+    for raw in reversed(opened):
+        label = raw.names[raw.require([Column(name=label, role="label")])[label]]
+    names, left_out = _readable_names(opened)
+    columns = [Column(name=name, role="categorical") for name in names]
+    room = max(min(MAX_ROWS, MAX_CELLS // len(names)), 1000)
+
+    # The rows with the least random tickets are a fair sample of all that were read.
+    rng, malformed = np.random.default_rng(0), Quarantine(limit=1 << 62)
+    pieces: list[tuple[np.ndarray, dict[str, Cells]]] = []
+    bar, total, is_all = 1.0, 0, len(opened) == len(files)
+    for raw in opened:
+        rows = 0
+        for cells, numbers in raw.raw_rows(columns, malformed):
+            tickets = rng.random(len(numbers))
+            earlier = (some[some <= bar] for some, _ in pieces)
+            if len(competing := np.concatenate([tickets[tickets <= bar], *earlier])) > room:
+                bar = np.partition(competing, room - 1)[room - 1]
+            kept = np.flatnonzero(tickets <= bar)
+            pieces.append((tickets[kept], {name: _take(cells[name], kept) for name in names}))
+            if (rows := rows + len(numbers)) * len(names) > MAX_READ_CELLS / len(opened):
+                is_all = False
+                break
+        total += rows
+    if not total:
+        raise InputError(f"{files[0]} has no rows.")
+    values: dict[str, list[Any]] = {name: [] for name in names}
+    for tickets, piece in pieces:
+        for name, some in piece.items():
+            some = _take(some, np.flatnonzero(tickets <= bar))
+            values[name] += some if isinstance(some, list) else some.to_pylist()
+    reader = opened[0].reader
+    separator = reader.separator if isinstance(reader, DelimitedFile) else None
+    return Sample(values, label, left_out, total, is_all, malformed, opened[0].file, separator)
+
+
+def _readable_names(files: Sequence[RawFile]) -> tuple[list[str], dict[str, str]]:
+    folded = [[fold(name) for name in raw.names] for raw in files]
+    names: dict[str, str] = {}
+    left_out = {}
+    for name in (name for raw in files for name in raw.names):
+        if not name.strip():
+            left_out[name] = "it has no name"
+        elif lacking := [raw.file for raw, some in zip(files, folded, strict=True) if fold(name) not in some]:
+            left_out[name] = f"{lacking[0].name} does not have it"
+        elif any(raw.names.count(name) > 1 for raw in files):
+            left_out[name] = "more than one column has this name"
+        else:
+            names.setdefault(
+                name if name in files[0].names and folded[0].count(fold(name)) > 1 else fold(name), name
+            )
+    return list(names.values()), left_out
+
+
+def _take(cells: Cells, rows: np.ndarray) -> Cells:
+    if isinstance(cells, list):
+        return [cells[row] for row in rows]
+    if pa.types.is_timestamp(cells.type):  # Python has no nanoseconds
+        cells = cells.cast(pa.timestamp("us", cells.type.tz), safe=False)
+    taken = cells.take(rows)
+    return taken.dictionary_decode() if pa.types.is_dictionary(taken.type) else taken

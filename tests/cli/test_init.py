@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+from ctrflow import InputError
+from ctrflow.cli.init import draft_config
+from ctrflow.config.data import FileFormat
+from ctrflow.config.loading import load_config
+from tests import processes
+from tests.synthetic import click_log
+
+ROWS = 4000
+ODD_NAME = 'a: "b" #c\u2028'
+
+
+def wide_log():
+    log, rng = click_log(ROWS), np.random.default_rng(1)
+    clicked, seconds = np.array(log["clicked"]), 1_700_000_000 + 600 * np.arange(ROWS)
+    return pa.table(
+        {
+            "n": np.arange(ROWS),
+            "request": [f"{n:x}" for n in rng.integers(2**60, size=ROWS)],
+            "signed_up": (seconds - rng.integers(10**7, size=ROWS)).astype("datetime64[s]"),
+            "shown": seconds.astype("datetime64[s]"),
+            "f1": np.array(log["user"]) * 37 % 101,  # ids, whose click rates differ
+            "f2": rng.integers(1000, 1400, ROWS),  # ids that tell nothing
+            "f3": np.array(log["price"].fill_null(5)).astype(int),  # an amount
+            "f4": rng.lognormal(5, 1, ROWS).astype(int),  # an amount that tells nothing
+            "price": log["price"],
+            "city": log["city"],
+            ODD_NAME: rng.integers(3, size=ROWS),
+            "tag": [f"t{n}" for n in rng.integers(12, size=ROWS)],
+            "tags": log["tags"],
+            "version": ["v2"] * ROWS,
+            "dwell": clicked * rng.exponential(30, ROWS),
+            "clicked_at": pa.array(seconds + 5, mask=clicked == 0),
+            "bought": clicked * (rng.random(ROWS) < 0.1),
+            "clicked": clicked,
+        }
+    )
+
+
+def draft(path, label="clicked", positive=None, **form):
+    text = draft_config(str(path), label, positive, FileFormat(**form), path.parent)
+    (path.parent / "draft.yaml").write_text(text)
+    return load_config(path.parent / "draft.yaml"), text
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet", "log.jsonl"])
+def test_roles_are_found_and_what_is_left_out_is_explained(tmp_path, name):
+    log, path = wide_log(), tmp_path / name
+    if name == "log.jsonl":
+        path.write_text("".join(json.dumps(row, default=str) + "\n" for row in log.to_pylist()))
+    else:
+        (pyarrow.csv.write_csv if name == "log.csv" else pyarrow.parquet.write_table)(log, path)
+    config, text = draft(path)
+    features = config.features
+    assert (config.name, config.data.time) == ("log", "shown")
+    assert list(features.dense) == ["f3", "f4", "price"]
+    assert [name.strip() for name in features.categorical] == ["f1", "f2", "city", ODD_NAME.strip(), "tag"]
+    assert features.multi_hot["tags"].vocabulary == "tag"
+    assert features.times["shown"].parts == ("hour", "weekday")
+    for reason in (
+        '"n": it is a row id',
+        '"request": it is a row id',
+        '"version": it is always "v2"',
+        '"dwell": it gives the label away',
+        '"clicked_at": it gives the label away',
+        '"bought": it gives the label away: all',
+    ):
+        assert reason in text
+
+
+def test_an_untidy_file_gets_the_settings_that_it_needs(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = [
+        f"{1 + n // 100:02}/03/2024 {n % 100 // 5:02}:00;{'?' if n % 9 == 0 else f'{n % 50},5'};a^{n % 7};"
+        + ("click" if rng.random() < 0.3 else "view")
+        for n in range(1000)
+    ]
+    lines[500] = "cut;short"
+    (tmp_path / "log.csv").write_text("\n".join(["Report", "Time;Price;Seen;Outcome", *lines]), "utf-16")
+    config, text = draft(tmp_path / "log.csv", "outcome")
+    data = config.data
+    assert (data.label, data.positive, data.max_bad_rows, data.nulls[-1]) == ("Outcome", ("click",), 2, "?")
+    assert (data.time, data.time_format) == ("Time", "%d/%m/%Y %H:%M")
+    assert "day and month could be the other way round" in text
+    assert (list(config.features.dense), config.features.multi_hot["Seen"].separator) == (["Price"], "^")
+
+
+def test_a_rating_needs_positive_and_is_then_a_label(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = zip(
+        rng.integers(50, size=500), rng.integers(1, 6, 500), 14102100 + np.arange(500) % 24, strict=True
+    )
+    (path := tmp_path / "ratings.dat").write_text("".join(f"{u}::{r}::{t}\n" for u, r, t in rows))
+    with pytest.raises(InputError, match=r"name its columns in data\.columns"):
+        draft(path, "stars")
+    with pytest.raises(InputError, match="--positive"):
+        draft(path, "stars", columns=["user", "stars", "hour"])
+    data = draft(path, "stars", [">=4"], columns=["user", "stars", "hour"])[0].data
+    assert (data.positive, data.columns, data.time_format) == (
+        (">=4",),
+        ("user", "stars", "hour"),
+        "%y%m%d%H",
+    )
+
+
+def test_the_config_runs_unedited_and_is_never_overwritten(tmp_path):
+    (tmp_path / "configs").mkdir()
+    pyarrow.csv.write_csv(wide_log(), tmp_path / "my log.csv")
+    command = ["init", "my log.csv", "--label", "clicked", "-o", "configs/ads.yaml"]
+    done = processes.ctrflow(*command, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "")
+    assert '"dwell": it gives the label away' in done.stderr
+    assert "may hold your edits" in processes.ctrflow(*command, cwd=tmp_path).stderr
+
+    result = json.loads(processes.ctrflow("run", tmp_path / "configs/ads.yaml", "--json").stdout)
+    assert (result["name"], result["promoted"]) == ("my-log", True)
+    assert 0.75 < result["metrics"]["auc"] < 0.97

@@ -1,0 +1,92 @@
+"""Fitting features on rows in memory, with every engine that is installed."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ctrflow.config.data import DataConfig
+from ctrflow.config.features import FeaturesConfig
+from ctrflow.data.columns import feature_columns, label_column
+from ctrflow.data.frames import RecordReader, read_rows
+from ctrflow.data.partitions import write_table
+from ctrflow.features.encoder import Encoder
+from ctrflow.features.engines import load_engine
+from ctrflow.features.fitting import fit
+from ctrflow.features.inputs import Inputs
+from ctrflow.features.plan import unfitted
+from ctrflow.features.state import FittedFeatures
+from ctrflow.features.workers import Workers
+
+HAS_NVTABULAR = find_spec("nvtabular") is not None
+ENGINES = ["polars", "nvtabular"][: 1 + HAS_NVTABULAR]
+needs_nvtabular = pytest.mark.skipif(not HAS_NVTABULAR, reason="NVTabular is not installed")
+DATA = DataConfig(path="unused", label="clicked")
+
+
+@dataclass
+class Fitted:
+    features: FittedFeatures
+    inputs: Inputs
+    files: dict[str, bytes]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same(ours, theirs):
+    assert np.isfinite(ours.dense).all()
+    np.testing.assert_allclose(ours.dense, theirs.dense, rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(ours.ids, theirs.ids)
+    for our_bags, their_bags in zip(ours.bags, theirs.bags, strict=True):
+        np.testing.assert_array_equal(our_bags.indices, their_bags.indices)
+        np.testing.assert_array_equal(our_bags.offsets, their_bags.offsets)
+
+
+def assert_same_state(ours, theirs):
+    """Byte for byte, but for the last digits of what is summed."""
+    ours, theirs = dict(ours), dict(theirs)
+    our_json, their_json = (json.loads(files.pop("features.json")) for files in (ours, theirs))
+    for our_dense, their_dense in zip(our_json["dense"], their_json["dense"], strict=True):
+        for key, unit in (("shift", our_dense["spread"]), ("spread", our_dense["spread"]), ("null", 1)):
+            assert our_dense[key] == pytest.approx(their_dense[key], rel=1e-9, abs=1e-7 * unit)
+        their_dense |= {key: our_dense[key] for key in ("shift", "spread", "null")}
+    assert (our_json, ours) == (their_json, theirs)
+
+
+def as_records(rows):
+    return (
+        rows
+        if isinstance(rows, list)
+        else [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
+    )
+
+
+def fit_and_encode(roles, partitions, rows):
+    """Checks that the engines store the same state, and that they and both of the encoder's paths agree."""
+    config = FeaturesConfig.model_validate(roles)
+    columns, label, rows = feature_columns(config, DATA), label_column(DATA), as_records(rows)
+    table, results = read_rows(rows, columns), []
+    for name in ENGINES:
+        with tempfile.TemporaryDirectory() as place:
+            scratch, state, engine = Path(place), Path(place, "state"), load_engine(name)
+            state.mkdir()
+            paths = [scratch / f"{number}.arrow" for number in range(len(partitions))]
+            for path, partition in zip(paths, partitions, strict=True):
+                labelled = [{"clicked": 0} | row for row in as_records(partition)]
+                write_table(read_rows(labelled, [label, *columns]), path)
+            fit(unfitted(config, columns), label, paths, engine, Workers(), state, scratch)
+            encoder = Encoder(state)
+            results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
+            assert_same(results[-1].inputs, engine.load_encoder(state).encode(table))
+            assert_same(
+                results[-1].inputs, encoder.encode_records([RecordReader(columns).read(r, 1) for r in rows])
+            )
+    assert_same_state(results[0].files, results[-1].files)
+    assert_same(results[0].inputs, results[-1].inputs)
+    return results[0]

@@ -1,0 +1,83 @@
+"""A real Dask scheduler and real worker processes, on loopback."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from ctrflow import CtrflowError, InputError
+from ctrflow.data import partitions
+from ctrflow.features import workers
+from tests.features.fitting import ENGINES, contents
+from tests.processes import free_port, is_listening, running, wait_for
+from tests.synthetic import EVERY_OPERATOR, click_log, prepare
+
+distributed = pytest.importorskip("distributed", reason="Dask is not installed")
+
+DASK = [sys.executable, "-m", "dask"]
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@pytest.fixture
+def cluster():
+    """A client, and a function that starts a worker."""
+    port = free_port()
+    with ExitStack() as stack:
+        scheduler = [*DASK, "scheduler", "--host", "127.0.0.1", "--port", port, "--no-dashboard"]
+        stack.enter_context(running([*scheduler, "--dashboard-address", "127.0.0.1:0"], **QUIET))
+        wait_for(lambda: is_listening(port))
+        client = stack.enter_context(distributed.Client(f"tcp://127.0.0.1:{port}", set_as_default=False))
+
+        def start_worker(name):
+            flags = ["--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard", "--name", name]
+            return stack.enter_context(running([*DASK, "worker", client.scheduler.address, *flags], **QUIET))
+
+        yield client, start_worker
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_workers_killed_while_fitting_and_while_writing_change_nothing(
+    cluster, tmp_path, monkeypatch, engine
+):
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 100)
+    (client, start_worker), log = cluster, click_log(6000)
+    processes = {name: start_worker(name) for name in "abc"}
+    expected = contents(prepare(tmp_path, log, features=EVERY_OPERATOR | {"engine": engine}).shards)
+    client.wait_for_workers(3)
+    monkeypatch.setenv("CTRFLOW_HOME", str(home := tmp_path / "shared home"))
+    features = EVERY_OPERATOR | {"engine": engine, "cluster": client.scheduler.address}
+
+    def kill_a_worker_on(task):
+        def busy(dask_scheduler):
+            states = dask_scheduler.workers.values()
+            return [state.name for state in states if any(task in str(t.key) for t in state.processing)]
+
+        names = wait_for(lambda: run.done() or client.run_on_scheduler(busy))
+        assert not run.done(), f"it ended before a worker had {task}: {run.exception()!r}"
+        processes.pop(names[0]).kill()
+
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(prepare, tmp_path, log, features=features)
+        kill_a_worker_on("summarise" if engine == "polars" else "level_1")
+        wait_for(lambda: run.done() or list(home.glob("stages/.features-*/train/*")))
+        kill_a_worker_on("encode")
+        assert contents(run.result().shards) == expected
+
+
+def test_a_cluster_that_cannot_do_the_work_is_named(cluster, tmp_path, monkeypatch):
+    client, start_worker = cluster
+    monkeypatch.setattr(workers, "EMPTY_SECONDS", 1)
+    monkeypatch.setattr(workers, "CONNECT_SECONDS", 1)
+    with pytest.raises(CtrflowError, match="No Dask scheduler answers"):
+        prepare(tmp_path, click_log(200), features={"cluster": f"tcp://127.0.0.1:{free_port()}"})
+    with pytest.raises(CtrflowError, match="had no workers for 1 s"):
+        prepare(tmp_path, click_log(200), features={"cluster": client.scheduler.address})
+    start_worker("a")
+    client.wait_for_workers(1)
+    with (
+        pytest.raises(InputError, match="cannot see"),
+        workers.open_workers(client.scheduler.address, tmp_path / "no"),
+    ):
+        pass
