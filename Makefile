@@ -3,13 +3,21 @@ PYTHON ?= python3.11
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-base lint install
 
 demo: install
 	@$(BIN)/ctrflow demo
 
 test: install
 	$(BIN)/pytest
+
+# Without NVTabular, whose pins hold pandas and NumPy back. The kernels' tests need Triton, and are left out.
+test-base:
+	$(PYTHON) -m venv --clear $(VENV)-base
+	$(VENV)-base/bin/python -m pip install --quiet "$$(grep '^torch==' infra/constraints.txt)" -e '.[test]'
+	$(VENV)-base/bin/python -c "import numpy, pandas; print('NumPy', numpy.__version__, 'pandas', pandas.__version__)"
+	$(VENV)-base/bin/pytest -p no:cacheprovider --basetemp $(VENV)-base/tmp tests/data tests/features tests/evaluation \
+		tests/bundle tests/cli/test_init.py tests/cli/test_predict.py tests/flows/test_pipeline.py::test_a_models_life
 
 lint: install
 	$(BIN)/ruff check .
