@@ -1,0 +1,99 @@
+"""The encoder on one raw row beside stock NVTabular, and opening a vocabulary of ten million ids.
+
+    python benchmarks/encoder_latency.py FOLDER
+
+Both are fitted on 800,000 Criteo-shaped rows, and then given rows that they have not seen, one at a time.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from criteo_rows import CATEGORICAL, DENSE, hex_ids, write_rows
+from preprocessing import config_for, stock_workflow
+
+from ctrflow.data.columns import feature_columns
+from ctrflow.data.frames import RecordReader
+from ctrflow.data.index import KEY, Index, write_index
+from ctrflow.data.source import Source
+from ctrflow.data.split import split_data
+from ctrflow.features.encoder import Encoder
+from ctrflow.features.stage import encode_data
+from ctrflow.features.state import STATE
+
+KEYS = 10_000_000
+
+
+def microseconds(call: Callable[[Any], object], items: Sequence[Any]) -> float:
+    """The median, after a first call."""
+    call(items[0])
+    times = []
+    for item in items[1:]:
+        started = time.perf_counter()
+        call(item)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1e6
+
+
+def one_row(files: Sequence[Path], scratch: Path) -> None:
+    import nvtabular as nvt
+
+    config = config_for(files[0].parent, "polars")
+    columns = feature_columns(config.features, config.data)
+    split = split_data(Source.open(config.data, scratch), columns)
+    encoder, reader = Encoder(encode_data(split, config.features, columns) / STATE), RecordReader(columns)
+    rows = pq.read_table(files[-1], columns=["label", *DENSE, *CATEGORICAL])[:5000]
+    ours = microseconds(lambda row: encoder.encode_records([reader.read(row, 1)]), rows.to_pylist())
+
+    workflow = stock_workflow(scratch).fit(nvt.Dataset(list(map(str, files[:-1])), cpu=True))
+    # It fails on a row with a null id. Its frames are made outside the clock.
+    frame = rows.to_pandas().dropna(subset=CATEGORICAL)
+    theirs = microseconds(workflow.transform, [frame[n : n + 1].reset_index(drop=True) for n in range(30)])
+    print(f"One row: encoder {ours:.1f} us, NVTabular {theirs / 1000:.0f} ms, ratio {theirs / ours:,.0f}")
+
+
+def large_vocabulary(scratch: Path) -> None:
+    write_index(
+        scratch / "large", pa.table({KEY: hex_ids(np.arange(KEYS)), "count": np.ones(KEYS, np.int64)})
+    )
+    asked = hex_ids(np.random.default_rng(0).integers(KEYS, size=5000)).to_pylist()
+    process, started = psutil.Process(), time.perf_counter()
+    before = process.memory_info()
+    index = Index(scratch / "large")
+    seconds, lookup, after = (
+        time.perf_counter() - started,
+        microseconds(index.find_one, asked),
+        process.memory_info(),
+    )
+    private = (after.rss - after.shared - before.rss + before.shared) / 2**20
+    size = sum(path.stat().st_size for path in scratch.glob("large.*")) / 2**20
+    print(
+        f"{KEYS:,} ids, {size:.0f} MB on disk: opens in {seconds * 1000:.1f} ms, "
+        f"takes {private:.1f} MB of private memory, and finds an id in {lookup:.1f} us"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="for the generated rows, which later runs reuse")
+    folder = parser.parse_args().folder.resolve()
+    warnings.simplefilter("ignore")
+    files = write_rows(folder / "1000000", 1_000_000)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        os.environ["CTRFLOW_HOME"] = scratch
+        large_vocabulary(Path(scratch))
+        one_row(files, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

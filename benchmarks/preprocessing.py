@@ -1,0 +1,134 @@
+"""Fit, transform and write Criteo-shaped rows with both engines and with stock NVTabular, on the same cores.
+
+    python benchmarks/preprocessing.py FOLDER [--rows 1000000] [--repeats 3] [--systems polars stock]
+
+Every system starts from the same raw Parquet, fits on the first 80% of the rows, and writes all of them.
+Each runs in a process of its own, after a small run that leaves out the cost of imports.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from criteo_rows import CATEGORICAL, DENSE, FILE_ROWS, write_rows
+
+from ctrflow.config.schema import Config
+from ctrflow.data.columns import feature_columns
+from ctrflow.data.source import Source
+from ctrflow.data.split import split_data
+from ctrflow.features.stage import encode_data
+
+CORES = len(os.sched_getaffinity(0))
+Seconds = dict[str, float]
+
+
+def config_for(files: Path, engine: str) -> Config:
+    features = {"dense": {name: {"fill": 0} for name in DENSE}, "categorical": CATEGORICAL, "engine": engine}
+    data = {"path": str(files), "label": "label"}
+    return Config.model_validate({"name": "criteo", "data": data, "features": features})
+
+
+def ours(engine: str, files: Path, scratch: Path) -> Seconds:
+    """With checksums, checks of every cell, and a flush to disk, none of which the peers do."""
+    os.environ["CTRFLOW_HOME"], config = str(scratch), config_for(files, engine)
+    columns, started = feature_columns(config.features, config.data), time.perf_counter()
+    split = split_data(Source.open(config.data, files), columns)
+    checked = time.perf_counter()
+    encode_data(split, config.features, columns)
+    return {"total": time.perf_counter() - started, "engine": time.perf_counter() - checked}
+
+
+def stock_workflow(scratch: Path) -> Any:
+    import nvtabular as nvt
+
+    dense = DENSE >> nvt.ops.FillMissing(0) >> nvt.ops.LogOp() >> nvt.ops.Normalize()
+    ids = CATEGORICAL >> nvt.ops.Categorify(freq_threshold=2, out_path=str(scratch), dtype="int32")
+    return nvt.Workflow(dense + ids + ["label"])
+
+
+def stock(part_size: str, processes: int, files: Path, scratch: Path) -> Seconds:
+    import nvtabular as nvt
+    from distributed import Client, LocalCluster
+
+    if processes > 1 and not _clients:  # started once, outside the clock
+        _clients.append(
+            Client(LocalCluster(processes, threads_per_worker=1, dashboard_address=None, memory_limit=0))
+        )
+    paths, started = sorted(map(str, files.glob("*.parquet"))), time.perf_counter()
+    workflow, count = stock_workflow(scratch), round(0.8 * len(paths))
+    workflow.fit(nvt.Dataset(paths[:count], cpu=True, part_size=part_size))
+    workflow.transform(nvt.Dataset(paths, cpu=True, part_size=part_size)).to_parquet(str(scratch / "out"))
+    return {"total": time.perf_counter() - started}
+
+
+def floor(files: Path, scratch: Path) -> Seconds:
+    """Decode the Parquet, with ids left as dictionaries, and write as many bytes as the shards hold."""
+    started = time.perf_counter()
+    for path in files.glob("*.parquet"):
+        rows = len(pq.ParquetFile(path, read_dictionary=CATEGORICAL).read(["label", *DENSE, *CATEGORICAL]))
+        (scratch / path.name).write_bytes(bytes(rows * (1 + 4 * len(DENSE) + 4 * len(CATEGORICAL))))
+    return {"total": time.perf_counter() - started}
+
+
+_clients: list[Any] = []
+SYSTEMS: dict[str, Callable[[Path, Path], Seconds]] = {
+    "floor": floor,
+    "polars": partial(ours, "polars"),
+    "nvtabular": partial(ours, "nvtabular"),
+    "stock": partial(stock, "1GB", 1),
+    "stock-small-partitions": partial(stock, "64MB", 1),
+    "stock-dask": partial(stock, "64MB", CORES),
+}
+
+
+def measure(system: str, folder: Path, rows: int, repeats: int) -> None:
+    warnings.simplefilter("ignore")
+    runs = []
+    for count in (5000, *[rows] * repeats):
+        scratch = Path(tempfile.mkdtemp(dir=folder))
+        runs.append(SYSTEMS[system](folder / str(count), scratch))
+        shutil.rmtree(scratch)
+    print(json.dumps(sorted(runs[1:], key=lambda run: run["total"])[repeats // 2]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="for the generated rows, which later runs reuse")
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=3, help="the median is reported")
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    folder = options.folder.resolve()
+    if options.child:
+        return measure(options.child, folder, options.rows, options.repeats)
+
+    for count in (5000, options.rows):
+        write_rows(folder / str(count), count, min(FILE_ROWS, count // 5))
+    results = {}
+    for system in options.systems:
+        command = [sys.executable, *sys.argv, "--child", system]
+        results[system] = json.loads(subprocess.check_output(command).splitlines()[-1])
+    peer = min((result["total"] for name, result in results.items() if name.startswith("stock")), default=0)
+    print(f"{options.rows:,} rows, {CORES} cores. Seconds, and how many times as fast as the best stock run.")
+    for system, result in results.items():
+        cells = (
+            f"{step} {seconds:6.2f}" + f" ({peer / seconds:4.1f}x)" * bool(peer)
+            for step, seconds in result.items()
+        )
+        print(f"{system:<24}{'   '.join(cells)}")
+
+
+if __name__ == "__main__":
+    main()
