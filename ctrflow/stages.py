@@ -67,6 +67,13 @@ def publish(folder: Path, build: Callable[[Path], None]) -> bool:
     return True
 
 
+def start_flushing(path: Path) -> None:
+    """Have the system write a finished file out meanwhile, so that publishing has less to wait for."""
+    if hasattr(os, "posix_fadvise"):
+        with path.open("rb") as file:  # Linux starts writing dirty pages, and keeps them cached
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _flush(path: Path) -> None:
     """Without this, a power cut could keep the rename and lose the contents."""
     descriptor = os.open(path, os.O_RDONLY)

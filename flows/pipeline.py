@@ -40,6 +40,7 @@ def train(config: Config, base: Path) -> RunResult:
             reason=verdict.reason,
             champion=model.alias(),
             bundle=bundle,
+            profile=profile,
             rows=Rows(**data.rows),
             bad_rows=data.bad_rows,
             quarantine=rows / QUARANTINE if data.bad_rows else None,

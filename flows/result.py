@@ -21,6 +21,7 @@ class RunResult(Record):
     reason: str
     champion: int | None
     bundle: Path
+    profile: Path  # the folder of the data's profile and its plots
     rows: Rows
     bad_rows: int
     quarantine: Path | None  # the file that lists them

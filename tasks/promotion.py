@@ -30,8 +30,9 @@ def compare_with_champion(config: Config, source: Source, split: Path, profile: 
     if stops:
         log_stopped_run(config.name, describe_data(config, split, profile), " ".join(stops))
         raise InputError(
-            f"The data does not fit the champion, version {version}: {' '.join(stops[:5])} "
-            "If that is intended, set promotion.on_schema_change to warn."
+            f"The data does not fit the champion, version {version}:"
+            + "".join(f"\n  {text}" for text in stops)
+            + f"\nPlots are in {profile}. If this is intended, set promotion.on_schema_change to warn."
         )
 
 

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import re
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -17,20 +16,17 @@ from ruamel.yaml import YAML
 from ctrflow.config.data import NULLS, FileFormat
 from ctrflow.config.features import RoleName
 from ctrflow.config.schema import Config
-from ctrflow.data.cells import BadValue, text_of
-from ctrflow.data.columns import Column, feature_columns
-from ctrflow.data.labels import read_label
+from ctrflow.data.columns import feature_columns
 from ctrflow.data.locations import DataFile, find_files, is_url
 from ctrflow.data.merlin import SCHEMA, read_roles, schema_beside
 from ctrflow.data.source import Source, preview
 from ctrflow.errors import InputError, quote
-from ctrflow.roles.dates import fitness
+from ctrflow.roles.dates import fitness, follows_time, why_unfit
 from ctrflow.roles.guess import Guess, guess_role, words_of
-from ctrflow.roles.sample import Sample, draw_sample
+from ctrflow.roles.label import LabelGuess, guess_label
+from ctrflow.roles.sample import MAX_BAD_SHARE, Sample, draw_sample
 
 log = logging.getLogger(__name__)
-
-MAX_BAD_SHARE = 0.01
 
 
 @dataclass
@@ -39,13 +35,13 @@ class _Draft:
     heading: str
     data: dict[str, tuple[Any, str]]  # a value, and a comment
     guesses: dict[str, Guess] = field(default_factory=dict)
+    bad_rows: dict[str, float] = field(default_factory=dict)  # by cause
+    hints: list[tuple[str, str]] = field(default_factory=list)  # keys of `data` to write as comments
 
     def text(self) -> str:
         lines = [f"# {self.heading}", f"name: {_yaml(self.name)}", "data:"]
         lines += [_line(f"  {key}: {_yaml(value)}", why) for key, (value, why) in self.data.items()]
-        if "time" in self.data:
-            lines.append(_line("  # split: {validation: 1d, test: 1d}", "the default is [0.8, 0.1, 0.1]"))
-            lines.append(_line("  # label_delay: 1h", "withholds rows whose clicks may still come"))
+        lines += [_line(f"  # {setting}", why) for setting, why in self.hints]
         lines.append("features:")
         for role in get_args(RoleName):
             columns = {name: guess for name, guess in self.guesses.items() if guess.role == role}
@@ -68,7 +64,7 @@ class _Draft:
 
 
 def draft_config(path: str, label: str, positive: list[str] | None, form: FileFormat, folder: Path) -> str:
-    """The text of a config that is to lie in `folder`. It has passed the checks that a run starts with."""
+    """The text of a config that is to lie in `folder`. It is put to the checks that a run starts with."""
     files = find_files(path, Path())
     form = _with_layout(form, files[0])
     sample = draw_sample(files, form, label)
@@ -82,21 +78,32 @@ def draft_config(path: str, label: str, positive: list[str] | None, form: FileFo
     )
     draft.data |= {key: (value, "") for key, value in form.model_dump(exclude_defaults=True).items()}
 
-    labels, sample = _read_labels(sample, positive, draft)
+    _describe_label(guess := guess_label(sample, positive), sample, draft)
+    has_label = ~np.isnan(guess.clicks)
+    columns = {name: list(compress(values, has_label)) for name, values in sample.columns.items()}
     if form.format == "nvtabular":
         roles = read_roles(schema_beside(files[0]), {sample.label})
         draft.guesses = {
             n: Guess(role, "by the schema", o) for role, some in roles.items() for n, o in some.items()
         }
     else:
-        _pick_roles(sample, labels, form, draft)
+        _pick_roles(replace(sample, columns=columns), guess.clicks[has_label].astype(np.int8), form, draft)
     if not any(guess.role for guess in draft.guesses.values()):
         raise InputError(
             f"{files[0]} has no column to learn from. {'; '.join(draft.left_out()[:10])}".strip()
         )
     for reason in draft.left_out():
         log.info("%-9s %s", "left out", reason)
-    draft.try_out(folder)
+    if bad_rows := {cause: math.ceil(rows) for cause, rows in draft.bad_rows.items() if rows}:
+        why = "rows go to a quarantine file: " + ", ".join(
+            f"about {n:,} {why}" for why, n in bad_rows.items()
+        )
+        draft.data["max_bad_rows"] = 2 * sum(bad_rows.values()), why
+        log.warning("Warning: %s.", why)
+    try:
+        draft.try_out(folder)
+    except InputError as error:
+        log.warning("Warning: this config will not run until this is fixed: %s", error)
     return draft.text()
 
 
@@ -113,53 +120,19 @@ def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
     return form
 
 
-def _read_labels(sample: Sample, positive: list[str] | None, draft: _Draft) -> tuple[np.ndarray, Sample]:
-    """The labels, and the sample without the rows that have none."""
-    name, values, why = sample.label, sample.columns[sample.label], ""
-
-    def read(positive: list[str] | None) -> np.ndarray:
-        column = Column(name=name, role="label", positive=tuple(positive) if positive else None)
-
-        def one(value: object) -> float:
-            try:
-                return read_label(column, value) == 1
-            except BadValue:
-                return math.nan
-
-        return np.array([one(value) for value in values], float)
-
-    if np.isnan(labels := read(positive)).mean() > MAX_BAD_SHARE:
-        try:
-            counts = Counter(text for text in map(text_of, values) if text and text not in NULLS)
-        except BadValue as bad:
-            raise InputError(f"{sample.first}, column {name}: a label {bad}") from None
-        if len(counts) == 2 and not positive:
-            positive, why = [counts.most_common()[1][0]], "check this: it is the rarer of the two values"
-        if np.isnan(labels := read(positive)).mean() > MAX_BAD_SHARE:
-            shown = ", ".join(quote(text, 20) for text, _ in counts.most_common(6))
-            raise InputError(
-                f"{sample.first}, column {name}: {np.isnan(labels).mean():.0%} of the rows have no binary "
-                f"label. It holds {shown or 'nothing'}. "
-                "Say which are clicks with --positive, as in --positive '>=4'."
-            )
-    has_label = ~np.isnan(labels)
-    if len(np.unique(labels[has_label])) < 2:
-        raise InputError(
-            f"{sample.first}, column {name}: the labels are all of one class. Check --label and --positive."
+def _describe_label(label: LabelGuess, sample: Sample, draft: _Draft) -> None:
+    draft.data["label"] = sample.label, f"{np.nanmean(label.clicks):.1%} of the rows are clicks"
+    if label.positive:
+        draft.data["positive"] = (
+            label.positive[0] if len(label.positive) == 1 else label.positive,
+            label.doubt,
         )
-    draft.data["label"] = name, f"{np.nanmean(labels):.1%} of the rows are clicks"
-    if positive:
-        draft.data["positive"] = positive[0] if len(positive) == 1 else positive, why
-    if bad_rows := sample.malformed.rows + math.ceil((~has_label).mean() * sample.rows_read):
-        if sample.malformed.rows > MAX_BAD_SHARE * sample.rows_read:
-            raise InputError(
-                f"{sample.malformed.rows:,} rows are malformed. The first is {sample.malformed.first}"
-            )
-        why = f"about {bad_rows:,} rows are malformed or have no label, and will go to a quarantine file"
-        draft.data["max_bad_rows"] = 2 * bad_rows, why
-        log.warning("Warning: %s.", why)
-    columns = {name: list(compress(values, has_label)) for name, values in sample.columns.items()}
-    return labels[has_label].astype(np.int8), replace(sample, columns=columns)
+    if sample.malformed.rows > MAX_BAD_SHARE * sample.rows_read:
+        raise InputError(
+            f"{sample.malformed.rows:,} rows are malformed. The first is {sample.malformed.first}"
+        )
+    draft.bad_rows["malformed"] = sample.malformed.rows
+    draft.bad_rows[f"with a label of {label.unread}"] = np.isnan(label.clicks).mean() * sample.rows_read
 
 
 def _pick_roles(sample: Sample, labels: np.ndarray, form: FileFormat, draft: _Draft) -> None:
@@ -167,17 +140,12 @@ def _pick_roles(sample: Sample, labels: np.ndarray, form: FileFormat, draft: _Dr
         name: guess_role(name, values, labels, sample, form.decimal)
         for name, values in sample.columns.items()
         if name != sample.label
+        and not any(isinstance(value, dict) for value in values)  # whose fields are columns
     }
     guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
-    times = {
-        name: fitness(name, words_of(name), guess.dates) for name, guess in guesses.items() if guess.dates
-    }
-    if times and times[time := max(times, key=times.__getitem__)] > 0 and (dates := guesses[time].dates):
-        draft.data["time"] = time, "the earliest rows train, and the latest test"
-        if dates.time_format:
-            draft.data["time_format"] = dates.time_format, dates.doubt
+    _pick_time(sample, draft)
     if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
-        draft.data["nulls"] = [*NULLS, *nulls], f"the last {len(nulls)} stand among numbers"
+        draft.data["nulls"] = [*NULLS, *nulls], f"the usual, and {', '.join(map(quote, nulls))} among numbers"
     for name, bag in guesses.items():
         # Whole numbers of different kinds overlap by chance.
         if bag.role == "multi_hot" and not all(item.isdigit() for item in bag.ids):
@@ -187,6 +155,30 @@ def _pick_roles(sample: Sample, labels: np.ndarray, form: FileFormat, draft: _Dr
                 ):
                     why = f"{bag.why}, which are those of {quote(other)}"
                     guesses[name] = replace(bag, why=why, options=bag.options | {"vocabulary": other})
+
+
+def _pick_time(sample: Sample, draft: _Draft) -> None:
+    times = {name: guess.dates for name, guess in draft.guesses.items() if guess.dates}
+    unfit = {name: why for name, dates in times.items() if (why := why_unfit(name, dates))}
+    if not (fit := [name for name in times if name not in unfit]):
+        reasons = "".join(f"; {quote(name)} {why}" for name, why in unfit.items())
+        draft.hints.append(("time:", f"none, so rows are split in file order{reasons}"))
+        if unfit:
+            log.warning("Warning: rows will be split in file order%s.", reasons)
+        return
+    dates = times[time := max(fit, key=lambda name: fitness(name, words_of(name), times[name]))]
+    draft.data["time"] = time, "the earliest rows train, and the latest test"
+    draft.bad_rows["with no time"] = np.isnan(dates.seconds).mean() * sample.rows_read
+    if dates.time_format:
+        draft.data["time_format"] = dates.time_format, dates.doubt
+    if dates.is_real:
+        draft.hints.append(("split: {validation: 1d, test: 1d}", "the default is [0.8, 0.1, 0.1]"))
+        draft.hints.append(("label_delay: 1h", "withholds rows whose clicks may still come"))
+    for name, guess in draft.guesses.items():
+        if guess.role == "categorical" and follows_time(sample.columns[name], dates):
+            draft.guesses[name] = Guess(
+                None, "it follows the time, so new rows will have values that training lacks"
+            )
 
 
 def _line(setting: str, comment: str) -> str:

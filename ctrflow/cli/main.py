@@ -20,7 +20,11 @@ _FORMAT_KEYS = r"(?<= )data\.(format|columns|separator|encoding|decimal|skip_row
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    known, extra = (parser := _parser()).parse_known_args(arguments)
+    if extra:
+        hint = ". Put quotes around a glob" if all(Path(word).exists() for word in extra) else ""
+        parser.error(f"unrecognized arguments: {' '.join(extra[:5])}{hint}")
+    options = vars(known)
     command = options.pop("command")
     _set_up_logging()
     signal.signal(signal.SIGINT, _interrupt)
@@ -76,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         "--positive",
         metavar="VALUE",
         action="append",
-        help="a label that is a click, or a test such as '>=4'",
+        help="a label that is a click, or a test such as '>=4'; may be repeated",
     )
     init.add_argument("-o", "--output", metavar="FILE", type=Path, help="write it here, not to stdout")
     _add_file_format(init)

@@ -38,6 +38,7 @@ def of_run(result: RunResult) -> str:
         ),
         ("Gate", f"{'promoted' if result.promoted else 'not promoted'}: {result.reason}"),
         ("Champion", f"version {result.champion}" if result.champion else "none"),
+        ("Profile", _short(result.profile)),
         ("Bundle", _short(result.bundle)),
     ]
     return "".join(f"\n{title:<9} {text}" for title, text in lines)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from ctrflow.errors import quote
-from ctrflow.records import Record
+from ctrflow.records import Settings
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -17,14 +17,14 @@ TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _UNITS = {
     "s": "s|secs?|seconds?",
-    "min": "m|mins?|minutes?",
+    "min": "mins?|minutes?",
     "h": "h|hours?",
     "d": "d|days?",
     "w": "w|weeks?",
 }
 
 
-class Duration(Record):
+class Duration(Settings):
     """Written as 90s, 30min, 6h, 1d or 2w."""
 
     seconds: PositiveFloat
@@ -40,7 +40,7 @@ class Duration(Record):
         raise ValueError(f"{quote(text)} is not a duration, such as 90s, 30min, 6h, 1d or 2w")
 
 
-class HeldOut(Record):
+class HeldOut(Settings):
     """The size of the two later parts: a share of the rows, or a stretch of time. The rest trains."""
 
     validation: float | Duration = 0.1
@@ -74,7 +74,7 @@ def check_time_format(pattern: str | None) -> str | None:
     return pattern
 
 
-class FileFormat(Record):
+class FileFormat(Settings):
     """How files are written. What is not set here is found from each file."""
 
     format: Literal["auto", "csv", "tsv", "jsonl", "parquet", "criteo", "nvtabular"] = "auto"

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from ctrflow.config.data import Text, check_time_format
 from ctrflow.errors import quote, suggest
-from ctrflow.records import Record
+from ctrflow.records import Settings
 
 RoleName = Literal["dense", "categorical", "multi_hot", "times"]
 Pooling = Literal["sum", "mean"]
@@ -21,7 +21,7 @@ MAX_BUCKETS = 1024
 _FITTING = {"min_count", "max_size", "unknown_buckets"}
 
 
-class DenseOptions(Record):
+class DenseOptions(Settings):
     fill: float | None = Field(default=None, ge=-1e38, le=1e38)
     clip: tuple[float | None, float | None] = (None, None)
     log: bool = True
@@ -40,7 +40,9 @@ class DenseOptions(Record):
     @field_validator("buckets", mode="before")
     @classmethod
     def _count_or_edges(cls, buckets: Any) -> Any:
-        if isinstance(buckets, list | tuple) and all(type(edge) in (int, float) for edge in buckets):
+        if isinstance(buckets, list | tuple) and all(
+            type(edge) in (int, float) and abs(edge) <= 1e38 for edge in buckets
+        ):
             if 0 < len(buckets) < MAX_BUCKETS and all(low < high for low, high in pairwise(buckets)):
                 return buckets
         elif buckets is None or (type(buckets) is int and 2 <= buckets <= MAX_BUCKETS):
@@ -48,7 +50,7 @@ class DenseOptions(Record):
         raise ValueError(f"give 2 to {MAX_BUCKETS:,} quantile buckets, or rising edges such as [10, 50]")
 
 
-class IdOptions(Record):
+class IdOptions(Settings):
     """How values become ids: by a vocabulary, unless one of the last three is set."""
 
     min_count: PositiveInt = 2
@@ -87,6 +89,8 @@ class Cross(CategoricalOptions):
     @model_validator(mode="before")
     @classmethod
     def _bare_list(cls, cross: Any) -> Any:
+        if isinstance(cross, str):
+            raise ValueError("each cross is a list of its own, as in crosses: [[a, b]]")
         return {"columns": cross} if isinstance(cross, list | tuple) else cross
 
     @model_validator(mode="after")
@@ -111,7 +115,7 @@ class MultiHotOptions(IdOptions):
         return self
 
 
-class TimeOptions(Record):
+class TimeOptions(Settings):
     parts: tuple[CalendarPart, ...] = Field(default=("hour", "weekday"), min_length=1)
     zone: Text = "UTC"
     time_format: Text | None = None
@@ -128,7 +132,7 @@ class TimeOptions(Record):
         return zone
 
 
-class FeaturesConfig(Record):
+class FeaturesConfig(Settings):
     dense: dict[Text, DenseOptions] = Field(default_factory=dict)
     categorical: dict[Text, CategoricalOptions] = Field(default_factory=dict)
     multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)

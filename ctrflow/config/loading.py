@@ -1,5 +1,6 @@
 """Reading a config file, and saying what is wrong with it."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -8,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from ctrflow.config.features import RoleName
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
 
@@ -25,7 +27,8 @@ def load_config(path: Path) -> Config:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Put quotes around a value that starts with *." if "alias" in str(error) else ""
+        is_unquoted = re.search("alias|block scalar|'%'", str(error))
+        hint = " Put quotes around a value that starts with *, > or %." if is_unquoted else ""
         raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.{hint}") from error
     except (YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
@@ -67,6 +70,10 @@ def _hint(location: Sequence[int | str]) -> str:
     for section in Config.model_fields if len(location) < 3 else []:
         if key in _keys_at([section]):
             return f"Did you mean {quote(f'{section}.{key}')}?"
+    if location[0] == "features" and len(location) == 4 and key not in (keys := _keys_at(location[:-1])):
+        for role in get_args(RoleName):
+            if key in _keys_at(["features", role, ""]):
+                return f"That is an option under {role}. These are here: {', '.join(keys)}."
     return suggest(key, _keys_at(location[:-1]))
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from ctrflow.config.data import DataConfig, Text
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.errors import quote, suggest
-from ctrflow.records import Record
+from ctrflow.records import Settings
 
 # By import path, so that a config is checked without waiting for torch.
 ARCHITECTURES = {
@@ -19,7 +19,7 @@ ARCHITECTURES = {
 }
 
 
-class ModelConfig(Record):
+class ModelConfig(Settings):
     type: str = "dcn_v2"
     embedding_dim: int = Field(default=16, gt=0, le=1024)
     hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
@@ -37,7 +37,7 @@ class ModelConfig(Record):
         return name
 
 
-class TrainConfig(Record):
+class TrainConfig(Settings):
     epochs: PositiveInt = 20
     patience: PositiveInt = 6
     batch_size: PositiveInt | None = None
@@ -50,22 +50,22 @@ class TrainConfig(Record):
     processes: Literal[1] = 1
 
 
-class CacheConfig(Record):
+class CacheConfig(Settings):
     enabled: bool = True
     budget: float = Field(default=1.0, ge=0, le=100)
 
 
-class PromotionConfig(Record):
+class PromotionConfig(Settings):
     margin: float | None = Field(default=None, ge=0)
     min_rows: PositiveInt = 50
     on_schema_change: Literal["stop", "warn"] = "stop"
 
 
-class ScheduleConfig(Record):
+class ScheduleConfig(Settings):
     cron: Text
 
 
-class Config(Record):
+class Config(Settings):
     name: str
     data: DataConfig
     features: FeaturesConfig = FeaturesConfig()

@@ -6,6 +6,7 @@ for plain values, and give the rest to that function, once for each distinct val
 
 import datetime
 import decimal
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -26,9 +27,13 @@ class BadValue(Exception):
     """Its text completes a sentence that starts with the value."""
 
 
+class Ambiguous(BadValue):
+    """A setting must decide. Setting such rows aside would leave a biased sample."""
+
+
 class BadCells(Exception):
-    def __init__(self, causes: dict[int, str]) -> None:
-        self.causes = causes  # by position
+    def __init__(self, causes: dict[int, str], stops: bool = False) -> None:
+        self.causes, self.stops = causes, stops  # the causes are by position
 
 
 class BadColumn(Exception):
@@ -40,6 +45,8 @@ def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
     for position, value in enumerate(values):
         try:
             results.append(read(value))
+        except Ambiguous as bad:
+            raise BadCells({position: f"{show(value)} {bad}"}, stops=True) from None
         except BadValue as bad:
             causes[position] = f"{show(value)} {bad}"
             if len(causes) == MAX_CAUSES:
@@ -63,14 +70,18 @@ def each_distinct(cells: Cells, read: Callable[[Any], Any], kind: pa.DataType) -
 def spread(bad: BadCells, indices: pa.Array) -> BadCells:
     """From faults in a dictionary to the cells that use those entries."""
     entries = indices.fill_null(-1).to_numpy()
-    return BadCells({int(n): bad.causes[entries[n]] for n in np.flatnonzero(np.isin(entries, [*bad.causes]))})
+    rows = np.flatnonzero(np.isin(entries, [*bad.causes]))
+    return BadCells({int(row): bad.causes[entries[row]] for row in rows}, bad.stops)
 
 
 def values_of(cells: pa.Array) -> list[Any]:
     """As Python values. Narrow floats keep their type, which says how many of their digits count."""
     if pa.types.is_floating(cells.type):
         return list(cells.to_numpy(zero_copy_only=False))
-    return list(cells.to_pylist())
+    try:
+        return list(cells.to_pylist())
+    except (OverflowError, ValueError) as error:
+        raise BadColumn(f"one of its values cannot be read: {error}.") from None
 
 
 def single_values(cells: Cells) -> Cells:
@@ -79,6 +90,10 @@ def single_values(cells: Cells) -> Cells:
         return cells
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
+    if cells.type == pa.uuid():
+        return pa.array([value and str(value) for value in cells.to_pylist()], pa.string())
+    if pa.types.is_float16(cells.type):
+        return cells.cast(pa.float32())
     if pa.types.is_nested(cells.type):
         raise BadColumn(f"this holds {cells.type}, not single values. A list belongs under multi_hot.")
     if pa.types.is_null(cells.type) or "string" in str(cells.type) or "binary" in str(cells.type):
@@ -115,7 +130,7 @@ def text_of(value: object) -> str:
         return f"{value:f}"
     if isinstance(value, datetime.date):
         return str(value).removesuffix(" 00:00:00")  # pandas holds dates as midnights
-    if isinstance(value, int | np.number | np.bool_ | np.datetime64):
+    if isinstance(value, int | np.number | np.bool_ | np.datetime64 | uuid.UUID):
         try:
             return str(value)
         except ValueError:

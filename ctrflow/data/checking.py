@@ -55,7 +55,9 @@ def check(raw: RawRows, columns: Sequence[Column], source: str, quarantine: Quar
                 for position, cause in sorted(bad.causes.items()):
                     row = good[position : position + 1]
                     cells = {name: _first(_take(cells, row)) for name, cells in raw.cells.items()}
-                    quarantine.add(source, int(raw.numbers[row[0]]), column.name, cause, cells)
+                    (Quarantine() if bad.stops else quarantine).add(
+                        source, int(raw.numbers[row[0]]), column.name, cause, cells
+                    )
                 good = np.delete(good, [*bad.causes])
     table = {
         key: array if len(rows) == len(good) else array.take(np.searchsorted(rows, good))

@@ -9,7 +9,6 @@ from functools import reduce
 
 import numpy as np
 import pyarrow as pa
-from numpy.lib.stride_tricks import sliding_window_view
 
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import mix, row_hashes
@@ -34,10 +33,10 @@ def find_copy(
     for more, clicks, count in in_threads(hash_clicks, tables):
         hashes = np.concatenate([hashes[1 - RUN_CLICKS :], more])
         rows, start = np.concatenate([rows[1 - RUN_CLICKS :], start + clicks]), start + count
-        if len(rows) >= RUN_CLICKS:
-            runs = sliding_window_view(hashes, RUN_CLICKS)
-            varied = np.flatnonzero(np.count_nonzero(np.diff(np.sort(runs)), axis=1) + 1 >= RUN_DISTINCT)
-            spill.add(reduce(mix, np.ascontiguousarray(runs[varied].T)), rows[varied])
+        if (count := len(rows) - RUN_CLICKS + 1) > 0:
+            runs = reduce(mix, (hashes[step : step + count] for step in range(RUN_CLICKS)))
+            is_varied = _distinct_in_runs(hashes) >= RUN_DISTINCT
+            spill.add(runs[is_varied], rows[:count][is_varied])
 
     pairs = []
     for runs, copies in spill.buckets():
@@ -47,3 +46,12 @@ def find_copy(
             leak = leaks[copies[leaks].argmin()]
             pairs.append((int(copies[first[leak]]), int(copies[leak])))
     return min(pairs, key=lambda pair: pair[1], default=None)
+
+
+def _distinct_in_runs(hashes: np.ndarray) -> np.ndarray:
+    """A run has one distinct value fewer for each click whose last equal is in the run too."""
+    since_equal = np.full(len(hashes), RUN_CLICKS, np.int8)
+    for gap in range(RUN_CLICKS - 1, 0, -1):
+        since_equal[gap:][hashes[gap:] == hashes[:-gap]] = gap
+    count = len(hashes) - RUN_CLICKS + 1
+    return np.sum([since_equal[step : step + count] > step for step in range(RUN_CLICKS)], axis=0)

@@ -4,10 +4,9 @@ Arrow parses a block whose every line is one row. It can neither number a malfor
 break in quotes from a quote left open, so any other block goes through Python's csv, row by row.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import chain
 
 import numpy as np
@@ -20,12 +19,12 @@ from ctrflow.data.checking import RawRows
 from ctrflow.data.columns import Column, fold
 from ctrflow.data.decimals import Decimals
 from ctrflow.data.header import STAND_IN, find_header, parse, split_line
-from ctrflow.data.locations import DataFile
+from ctrflow.data.locations import DataFile, tell_once
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.data.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks
 from ctrflow.errors import InputError, quote
 
-log = logging.getLogger(__name__)
+MAX_ROW_LINES = 1000
 
 _OPEN_QUOTE = 'a quote is not closed on its line. Quote the whole cell, and write each quote in it as "".'
 
@@ -35,16 +34,19 @@ class DelimitedFile:
         self._file, self._form = file, form
         self._header = find_header(file, form, wanted, label)
         self.names, self.separator = self._header.names, self._header.separator
+        self._folded = [*filter(None, map(fold, self.names))]
         self._rows = 0
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
         if self._header.titles:
-            _tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
+            tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
         places = sorted(set(columns.values()))
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
         keeps_empty = len(places) == len(self.names) and all(c.role not in ("label", "time") for c in columns)
         decimals = Decimals(self._file, self.separator, self._form.decimal)
+        ids = {column.name for column in columns if column.role == "categorical"}
+        textual = ids | {column.name for column in columns if column.role == "multi_hot"}
         self._rows, rest = 0, b""
         try:
             for block in chain(self._body(), [b""]):
@@ -54,12 +56,8 @@ class DelimitedFile:
                     parsed, rest = self._parse_slowly(block, places, keeps_empty, is_last, quarantine)
                 arrays, numbers = parsed
                 cells = {column.name: arrays[places.index(place)] for column, place in columns.items()}
-                if decimals.could_matter(block):
-                    textual = {c.name for c in columns if c.role in ("categorical", "multi_hot")}
-                    cells |= decimals.rewrite({n: a for n, a in cells.items() if n not in textual}, numbers)
-                    if self.separator != "," and b",0" in block:
-                        ids = (c.name for c in columns if c.role == "categorical")
-                        cells |= {name: decimals.rewrite_ids(cells[name]) for name in ids}
+                numeric = {name: array for name, array in cells.items() if name not in textual}
+                cells |= decimals.rewrite_block(block, numeric, {name: cells[name] for name in ids}, numbers)
                 if len(numbers):
                     yield RawRows(cells, numbers)
         except LineTooLong:
@@ -84,10 +82,13 @@ class DelimitedFile:
         if len(separator) > 1:
             block, separator = block.replace(separator, STAND_IN.encode()), STAND_IN.encode()
         lines = block.count(b"\n")
+        # Memory of Arrow's own: its threads abort the process if they let go of Python's while that exits.
+        copy = pa.BufferOutputStream()
+        # A quote left open on the last line would swallow this added row too, and so be noticed.
+        copy.writelines([block, separator * (width - 1) + b"\n"])
         try:
             table = arrow_csv.read_csv(
-                # A quote left open on the last line would swallow this row too, and so be noticed.
-                pa.BufferReader(block + separator * (width - 1) + b"\n"),
+                pa.BufferReader(copy.getvalue()),
                 arrow_csv.ReadOptions(
                     column_names=list(map(str, range(width))), block_size=len(block) + width
                 ),
@@ -106,32 +107,40 @@ class DelimitedFile:
         arrays = [column.combine_chunks()[:lines] for column in table.columns]
         numbers = self._rows + 1 + np.arange(lines)
         self._rows += lines
-        if not len(doubtful := self._doubtful_rows(arrays, places)):
+        if not len(doubtful := self._doubtful_rows(arrays)):
             return arrays, numbers
         texts = block.decode(errors="replace").split("\n")
         dropped = [
-            n for n in doubtful if self._is_no_row(split_line(texts[n], separator.decode()), keeps_empty)
+            n
+            for n in doubtful
+            if self._is_no_row(split_line(texts[n], separator.decode()), keeps_empty, numbers[n])
         ]
         kept = np.delete(np.arange(lines), dropped)
         return [array.take(kept) for array in arrays], numbers[kept]
 
-    def _doubtful_rows(self, arrays: list[pa.Array], places: list[int]) -> np.ndarray:
-        """Those whose first few cells are each empty or their column's name."""
+    def _doubtful_rows(self, arrays: list[pa.Array]) -> np.ndarray:
+        """Those whose first two cells are each empty, a column's name, or not ASCII, and so maybe one."""
+        names, has_accents = pa.array(["", *self._folded]), not "".join(self.names).isascii()
 
-        def is_doubtful(array: pa.Array, place: int) -> pa.Array:
-            pattern = rf"^\s*({re.escape(self.names[place])})?\s*$"
-            return pc.match_substring_regex(array, pattern, ignore_case=True)
+        def is_doubtful(cells: pa.Array) -> np.ndarray:
+            text = pc.ascii_lower(pc.ascii_trim_whitespace(cells.view(pa.string())))
+            return np.asarray(pc.is_in(text, names)) | (has_accents and ~np.asarray(pc.string_is_ascii(text)))
 
-        plain = [(a, place) for a, place in zip(arrays, places, strict=True) if self.names[place].isascii()]
-        masks = [is_doubtful(*pair) for pair in plain[:2]]
-        return np.flatnonzero(reduce(np.logical_and, masks)) if masks else np.arange(len(arrays[0]))
+        return np.flatnonzero(reduce(np.logical_and, map(is_doubtful, arrays[:2])))
 
-    def _is_no_row(self, cells: list[str], keeps_empty: bool) -> bool:
+    def _is_no_row(self, cells: list[str], keeps_empty: bool, row: int) -> bool:
         """An empty line, or the header again, as when files were joined end to end."""
         if not any(cell.strip() for cell in cells):
             return not (keeps_empty and max(len(cells), 1) == len(self.names))
-        is_like_header = len(cells) > 1 and fold(cells[0]) == fold(self.names[0])
-        return is_like_header and [*filter(None, map(fold, cells))] == [*filter(None, map(fold, self.names))]
+        if len(self._folded) < 2 or ((last := fold(cells[-1])) and last not in self._folded):
+            return False
+        names = [*filter(None, map(fold, cells))]
+        if names != self._folded and sorted(names) == sorted(self._folded):
+            raise InputError(
+                f"{self._file}, row {row}: this is the header again, in another order. "
+                "Cut the file in two here."
+            )
+        return names == self._folded
 
     def _parse_slowly(
         self, block: bytes, places: list[int], keeps_empty: bool, is_last: bool, quarantine: Quarantine
@@ -145,10 +154,12 @@ class DelimitedFile:
             if stop > len(lines) and not is_last and len(text) <= MAX_ROW_BYTES:
                 break
             self._rows += 1
-            if stop > start + 1 and (stop > len(lines) or not self._is_one_row(text, cells)):
+            if stop > start + 1 and (
+                stop > min(len(lines), start + MAX_ROW_LINES) or not self._is_one_row(text, cells)
+            ):
                 quarantine.add(str(self._file), self._rows, None, _OPEN_QUOTE, lines[start])
                 stop = start + 1
-            elif self._is_no_row(cells, keeps_empty):
+            elif self._is_no_row(cells, keeps_empty, self._rows):
                 pass
             elif len(cells) != len(self.names):
                 quarantine.add(str(self._file), self._rows, None, self._wrong_width(text, cells), text)
@@ -168,7 +179,7 @@ class DelimitedFile:
 
         def following() -> Iterator[str]:
             nonlocal stop
-            while (stop := stop + 1) <= len(lines):
+            while (stop := stop + 1) <= min(len(lines), start + MAX_ROW_LINES):
                 yield lines[stop - 1] + "\n"
 
         return next(parse(following(), self.separator)), stop
@@ -187,8 +198,3 @@ class DelimitedFile:
             f"{quote(text)} has {len(cells)} cells, but there are {len(self.names)} columns. "
             f"Complete the row, or quote cells that hold {quote(self.separator)}."
         )
-
-
-@lru_cache(maxsize=1024)
-def _tell_once(message: str) -> None:
-    log.info("%-9s %s", "read", message)

@@ -11,7 +11,9 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
         return cells.dictionary_encode()
     if cells.dictionary.null_count:
         return cells.dictionary_decode().dictionary_encode()
-    indices, size = cells.indices.cast(pa.int32()), len(cells.dictionary)
+    if cells.indices.type != pa.int32():
+        cells = pa.DictionaryArray.from_arrays(cells.indices.cast(pa.int32()), cells.dictionary)
+    indices, size = cells.indices, len(cells.dictionary)
     if size > 8 * len(cells):  # as when a few rows are taken from a large side table
         renumbered = indices.dictionary_encode()
         return pa.DictionaryArray.from_arrays(
@@ -19,7 +21,7 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
         )
     moved, used = _renumber(positions(cells), size)
     if len(used) == size:
-        return pa.DictionaryArray.from_arrays(indices, cells.dictionary, safe=False)
+        return cells
     valid = cells.is_valid().buffers()[1] if cells.null_count else None
     indices = pa.Array.from_buffers(pa.int32(), len(cells), [valid, pa.py_buffer(moved)])
     return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), safe=False)
@@ -43,7 +45,7 @@ def _renumber(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def positions(cells: pa.DictionaryArray) -> np.ndarray:
     """Each cell's place in the dictionary. Nulls come after its end."""
-    indices = cells.indices.cast(pa.int32())
+    indices = cells.indices
     return np.asarray(indices.fill_null(len(cells.dictionary)) if indices.null_count else indices)
 
 

@@ -1,7 +1,7 @@
 """Reading a raw file of any format as checked tables."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +42,13 @@ class RawFile:
         inside = set(map(fold, self.reader.names))
         self._constants = {key: value for key, value in file.partition.items() if fold(key) not in inside}
         self.names = [*self.reader.names, *self._constants]
+
+    def expect(self, names: Iterable[str]) -> None:
+        """JSON writers leave nulls out, so a file may lack a key that its neighbours have."""
+        if isinstance(self.reader, JsonLinesFile):
+            known = set(map(fold, self.names))
+            self.reader.names += [name for name in dict.fromkeys(names) if fold(name) not in known]
+            self.names = [*self.reader.names, *self._constants]
 
     def present(self, columns: Sequence[Column]) -> list[Column]:
         found = find_columns([column.name for column in columns], self.names, str(self.file))

@@ -24,8 +24,8 @@ def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] =
     wanted = [column.name for column in columns]
     raw: dict[str, Cells]
     if isinstance(rows, list | tuple):
-        needed = frozenset(wanted)
-        records = [_complete(record, needed, wanted, row) for row, record in enumerate(rows, 1)]
+        names = _Names(wanted, [column.name for column in optional])
+        records = [names.match(record, row) for row, record in enumerate(rows, 1)]
         present = [c.name for c in optional if any(c.name in record for record in records)]
         raw = {name: [record.get(name) for record in records] for name in (*wanted, *present)}
     else:
@@ -39,13 +39,12 @@ class RecordReader:
     """Checks one record at a time, without the cost of making arrays."""
 
     def __init__(self, columns: Sequence[Column], optional: Sequence[Column] = ()) -> None:
-        self._wanted = [column.name for column in columns]
-        self._needed = frozenset(self._wanted)
+        self._names = _Names([c.name for c in columns], [c.name for c in optional])
         self._steps = [(c.key, c.name, READINGS[c.role].one, c) for c in (*columns, *optional)]
 
     def read(self, record: Any, row: int) -> dict[str, Any]:
         """Checked values by column key."""
-        get, checked = _complete(record, self._needed, self._wanted, row).get, {}
+        get, checked = self._names.match(record, row).get, {}
         try:
             for key, name, read, column in self._steps:
                 checked[key] = read(column, get(name))
@@ -54,16 +53,22 @@ class RecordReader:
         return checked
 
 
-def _complete(record: Any, needed: frozenset[str], wanted: Sequence[str], row: int) -> Mapping[str, Any]:
-    if not isinstance(record, dict | Mapping):
-        raise InputError(f"{_SOURCE}, row {row}: a record maps columns to values; this does not.")
-    if record.keys() >= needed:
-        return record
-    # A missing key is more often a misspelling than a null, and would be scored without complaint.
-    flat = flatten({str(key): value for key, value in record.items()})
-    values = list(flat.values())
-    places = require_columns(wanted, list(flat), f"{_SOURCE}, row {row},")
-    return flat | {name: values[place] for name, place in places.items()}
+class _Names:
+    def __init__(self, wanted: Sequence[str], optional: Sequence[str]) -> None:
+        self._wanted, self._optional = wanted, optional
+        self._needed, self._known = frozenset(wanted), frozenset([*wanted, *optional])
+
+    def match(self, record: Any, row: int) -> Mapping[str, Any]:
+        """The record, with its values also under our names, if it nests them or uses another letter case."""
+        if not isinstance(record, dict | Mapping):
+            raise InputError(f"{_SOURCE}, row {row}: a record maps columns to values; this does not.")
+        if record.keys() >= self._needed and (not self._optional or record.keys() <= self._known):
+            return record
+        flat, source = flatten({str(key): value for key, value in record.items()}), f"{_SOURCE}, row {row},"
+        keys, values = list(flat), list(flat.values())
+        # A missing key is more often a misspelling than a null, and would be scored without complaint.
+        places = require_columns(self._wanted, keys, source) | find_columns(self._optional, keys, source)
+        return {name: values[place] for name, place in places.items()}
 
 
 def _from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:

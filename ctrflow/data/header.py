@@ -134,8 +134,9 @@ def _headerless(
     if rows and not fit(best):
         cells = max(len(split_line(rows[-1], separator)) for separator in separators[:-1])
         raise InputError(
-            f"{file} has rows of {cells} cells, but {len(given)} columns are named. "
-            "Check data.columns, data.format and data.separator."
+            f"{file} has no header with the columns that are needed, and has rows of {cells} cells, not the "
+            f"{len(given)} from {quote(given[0])} to {quote(given[-1])}. "
+            "Check data.columns and data.separator."
         )
     titles = 0
     while len(best.names) > 2 and rows and best.separator not in lines[form.skip_rows + titles]:

@@ -9,6 +9,7 @@ import re
 import unicodedata
 from functools import partial
 
+import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,6 +28,7 @@ from ctrflow.data.cells import (
 )
 from ctrflow.data.columns import Column
 from ctrflow.data.dictionaries import encode
+from ctrflow.data.hashing import text_buffers
 
 MAX_BAG_LENGTH = 100_000
 
@@ -34,7 +36,6 @@ _WHOLE_FLOAT = re.compile(r"(?:-?(0)|(-?[1-9]\d*))\.0+", re.ASCII)
 _LARGE_FLOAT = re.compile(r"-?(\d(\.\d+)?[eE]\+(1[5-9]|[2-9]\d|\d{3})|\d{16,}\.0+)", re.ASCII)
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _LOST_DIGITS = "is a float so large that it has lost digits. Store these ids as integers or text."
-_NOT_PLAIN = r"[^ -~]|^ | $|\.0|\+"  # `read_id` leaves all other text as it is, but for nulls and booleans
 _PRINTED_LIST = (
     r"""^(\[\s*(['"\d-]|null|None|nan)(?s:.)*\]|\[\s*\]|\[[^\],]*,[^\]]*\]"""
     r"|\{([^},]*,[^}]*)?\}|\([^),]*,[^)]*\))$"
@@ -53,8 +54,8 @@ def read_id(column: Column, value: object) -> str | None:
         text = text_of(value)
     if not text or text in column.nulls:
         return None
-    if not (text.isascii() and text.isalnum()):
-        text = _respell(text)
+    if not (text.isascii() and text.isalnum()) and (text := _respell(text)) in column.nulls:
+        return None
     if column.codes and not (re.fullmatch("0|[1-9][0-9]{0,9}", text) and int(text) < column.codes):
         raise BadValue(f"is not a code from 0 to {column.codes - 1:,}. Encode it as the training rows were.")
     return _BOOLEANS.get(text, text)
@@ -117,16 +118,39 @@ def _spell(column: Column, distinct: pa.Array) -> pa.Array:
         values = values.cast(pa.string())
     if column.codes or not is_text(values):
         return pa.array(each(values_of(values), partial(read_id, column)), pa.string())
-    listed = pc.is_in(values, pa.array(["", *column.nulls, *_BOOLEANS]))
-    odd = pc.or_(listed, pc.match_substring_regex(values, _NOT_PLAIN))
-    if not odd.true_count:
+    words = ["", *column.nulls, *_BOOLEANS]
+    is_odd, is_short = _scan(*text_buffers(values), max(len(word) for word in words))
+    if is_short.any():
+        is_odd[is_short] |= np.asarray(pc.is_in(values.filter(is_short), pa.array(words)))
+    if not is_odd.any():
         return values
     try:
-        respelt = each(values.filter(odd).to_pylist(), partial(read_id, column))
+        respelt = each(values.filter(is_odd).to_pylist(), partial(read_id, column))
     except BadCells as bad:
-        places = pc.indices_nonzero(odd).to_numpy()
+        places = np.flatnonzero(is_odd)
         raise BadCells({int(places[n]): cause for n, cause in bad.causes.items()}) from None
-    return pc.replace_with_mask(values, odd, pa.array(respelt, pa.string()))
+    return pc.replace_with_mask(values, is_odd, pa.array(respelt, pa.string()))
+
+
+@numba.njit(cache=True, nogil=True)
+def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which texts `read_id` might respell, and which are short enough to be a word that it knows.
+
+    It leaves printable ASCII as it is, unless that is padded, or holds "+" or ".0".
+    """
+    is_odd, lengths = np.zeros(len(offsets) - 1, np.bool_), offsets[1:] - offsets[:-1]
+    for row in range(len(is_odd)):
+        start, stop = offsets[row], offsets[row + 1]
+        for at in range(start, stop):
+            byte = data[at]
+            if byte <= ord(".") or byte > ord("~"):
+                is_odd[row] |= (
+                    not ord(" ") <= byte <= ord("~")
+                    or byte == ord("+")
+                    or (byte == ord(" ") and (at == start or at == stop - 1))
+                    or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
+                )
+    return is_odd, lengths <= short
 
 
 def _items(column: Column, value: object) -> list[object]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ctrflow.data.cells import MAX_CAUSES, BadCells, BadValue, Cells, each_distinct, single_values, text_of
 from ctrflow.data.columns import Column, fold
-from ctrflow.data.numbers import parse_number
+from ctrflow.data.numbers import numeric_nulls, parse_number
 
 MINUS_ONE = -1  # a non-click, kept apart until it is known that the file has no 0 as well
 
@@ -21,9 +21,10 @@ _MISSING = "is not a binary label. Give the row one, or set such rows aside with
 
 def read_label(column: Column, value: object) -> int:
     text = text_of(value)
-    if (not text or text in column.nulls) and text not in (column.positive or ()):
-        raise BadValue(_MISSING)
     number = parse_number(text)
+    is_null = not text or text in column.nulls or number in numeric_nulls(column.nulls)
+    if is_null and text not in (column.positive or ()):
+        raise BadValue(_MISSING)
     if column.positive is not None:
         return int(any(_is_match(text, number, positive) for positive in column.positive))
     if number is not None and number in (0, 1, MINUS_ONE):

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import io
+import logging
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -99,6 +101,11 @@ class DataFile:
                 raise CtrflowError(f"{self} cannot be read: {_reason(error)}.") from None
             raise
 
+    def _is_empty(self) -> bool:
+        with self.naming_faults():
+            system, path = _resolve(self.url) if is_url(self.url) else (None, "")
+            return bool((system.size(path) if system else Path(self.url).stat().st_size) == 0)
+
     def _details(self) -> dict[str, Any]:
         with self.naming_faults():
             if not is_url(self.url):
@@ -138,7 +145,18 @@ def without_secrets(text: str) -> str:
 def find_files(pattern: str, base: Path) -> list[DataFile]:
     """The files that a name, folder, glob or URL means, in natural order: day_2 comes before day_10."""
     found = _find_remote(pattern) if is_url(pattern) else _find_local(pattern, base)
-    return [DataFile(url) for url in sorted(set(found), key=lambda url: (_natural(url), url))]
+    files = [DataFile(url) for url in sorted(set(found), key=lambda url: (natural(url), url))]
+    empty = {file for file in files if file._is_empty()} if len(files) > 1 else set()
+    if 0 < len(empty) < len(files):  # as Spark leaves for a task without rows
+        tell_once(f"passing over {len(empty):,} empty file(s), such as {min(map(str, empty))}")
+        return [file for file in files if file not in empty]
+    return files
+
+
+@lru_cache(maxsize=1024)
+def tell_once(message: str) -> None:
+    """Files are read both before a run and in it."""
+    logging.getLogger(__name__).info("%-9s %s", "read", message)
 
 
 def _find_local(pattern: str, base: Path) -> list[str]:
@@ -149,7 +167,9 @@ def _find_local(pattern: str, base: Path) -> list[str]:
     # Path.glob takes no absolute pattern.
     matches = [relative] if path.is_dir() else glob.glob(str(relative), root_dir=base, recursive=True)  # noqa: PTH207
     wanted = [match for match in matches if not _is_bookkeeping(str(match), str(relative))]
-    if not (files := [str(file) for match in wanted for file in _files_under(base / match)]):
+    seen: set[Path] = set()
+    starts = sorted((base / match for match in wanted), key=lambda start: (start != start.resolve(), start))
+    if not (files := [str(file) for start in starts for file in _files_under(start, seen)]):
         beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, beside) if beside and not path.is_dir() else ""
         raise InputError(f"No data file is at {path}. {hint}".strip())
@@ -191,11 +211,15 @@ def _reason(error: BaseException) -> str:
     return without_secrets(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 
 
-def _files_under(path: Path) -> Iterator[Path]:
+def _files_under(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """Each once, also if a link such as `latest` leads to it again."""
+    if (real := Path(os.path.realpath(path))) in seen:
+        return
+    seen.add(real)
     if path.is_dir():
-        for child in path.iterdir():
+        for child in sorted(path.iterdir(), key=lambda child: (child.is_symlink(), child)):
             if not _is_bookkeeping(child.name, ""):
-                yield from _files_under(child)
+                yield from _files_under(child, seen)
     else:
         yield path
 
@@ -206,7 +230,7 @@ def _is_bookkeeping(path: str, pattern: str) -> bool:
     return any(part == "schema.pbtxt" or (part.startswith((".", "_")) and "=" not in part) for part in parts)
 
 
-def _natural(text: str) -> list[int | str]:
+def natural(text: str) -> list[int | str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", text))]
 
 

@@ -29,7 +29,7 @@ def read_number(column: Column, value: object) -> float | None:
     if value is None:
         return None
     if (type(value) is float or type(value) is int) and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
-        return None if value in _numeric_nulls(column.nulls) else float(value)
+        return None if value in numeric_nulls(column.nulls) else float(value)
     if not (text := text_of(value)) or text in column.nulls:
         return None
     if (number := parse_number(text)) is None:
@@ -40,7 +40,7 @@ def read_number(column: Column, value: object) -> float | None:
         )
     if abs(number) > MAX_MAGNITUDE:
         raise BadValue("is too large: the limit is 1e38. Fix or empty it.")
-    return None if number != number or number in _numeric_nulls(column.nulls) else number
+    return None if number != number or number in numeric_nulls(column.nulls) else number
 
 
 def parse_number(text: str) -> float | None:
@@ -67,18 +67,20 @@ def to_numbers(column: Column, cells: Cells) -> pa.Array:
 def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
     """None unless every cell is null or a plain number."""
     try:
+        if pa.types.is_decimal(cells.type):  # Arrow's own cast to float is off by a last digit
+            cells = cells.cast(pa.string())
         text = without_nulls(pc.ascii_trim_whitespace(cells), nulls) if is_text(cells) else cells
         numbers = text.cast(pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
     is_null = pc.is_nan(numbers)
-    if listed := _numeric_nulls(nulls):
+    if listed := numeric_nulls(nulls):
         is_null = pc.or_(is_null, pc.is_in(numbers, pa.array(list(listed))))
     return pc.if_else(is_null, None, numbers) if is_null.true_count else numbers
 
 
 @lru_cache
-def _numeric_nulls(nulls: tuple[str, ...]) -> frozenset[float]:
+def numeric_nulls(nulls: tuple[str, ...]) -> frozenset[float]:
     """Such as -999, which is a null as a number too."""
     numbers = (parse_number(text) for text in nulls if text.lower() not in _WORDS)
     return frozenset(number for number in numbers if number is not None and number == number)

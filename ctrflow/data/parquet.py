@@ -11,7 +11,7 @@ from ctrflow.data.columns import Column
 from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
 
-MAX_BATCH_ROWS = 131_072
+MAX_BATCH_ROWS = 1 << 18
 MAX_BATCH_VALUES = 8 << 20  # long bags and wide rows make batches shorter
 # Past this, a row group's dictionary could hold much of a column of ids.
 MAX_DICTIONARY_GROUP_ROWS = 1 << 20

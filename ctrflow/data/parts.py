@@ -58,12 +58,11 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
     rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
     for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
         if part_clicks in (0, part_rows):
-            advice = (
-                "No row has a value in data.positive: check its spelling."
-                if config.positive and not any(clicks)
-                else "Add data or change data.split; if the rows are sorted by label, "
-                "shuffle them or set data.time."
-            )
+            advice = "Add data or change data.split."
+            if config.positive and not any(clicks):
+                advice = "No row has a value in data.positive: check its spelling."
+            elif not config.time:
+                advice += " If the rows are sorted by label, shuffle them or set data.time."
             raise InputError(
                 f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
                 f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
@@ -91,7 +90,7 @@ def unit_changes(before: np.ndarray | float, after: np.ndarray) -> np.ndarray:
 
 
 def show_time(seconds: float) -> str:
-    if EARLIEST <= seconds < LATEST:
+    if EARLIEST <= seconds < 1e11:
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
     return f"{seconds:.15g}"
 
@@ -105,7 +104,7 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
         histogram.add(some)
         newest = max(newest, float(some.max()))
     starts = histogram.starts
-    _check_times(starts, newest, config, where)
+    _check_times(starts, newest, look_packed(times()), config, where)
 
     def rows_before(cut: float) -> int:
         return sum(int((some < cut).sum()) for some in times())
@@ -155,7 +154,7 @@ def _changes_near(
     return edges, before
 
 
-def _check_times(times: np.ndarray, newest: float, config: DataConfig, where: str) -> None:
+def _check_times(times: np.ndarray, newest: float, is_packed: bool, config: DataConfig, where: str) -> None:
     if len(times) < 3:
         raise InputError(
             f"{where}: {len(times)} different times cannot be split into three parts. "
@@ -166,9 +165,16 @@ def _check_times(times: np.ndarray, newest: float, config: DataConfig, where: st
             f"{where}: times jump from {show_time(times[jumps[0]])} to {show_time(times[jumps[0] + 1])}, "
             "so they mix units. Write them all in one way."
         )
-    if not config.needs_clock or config.time_format:
+    if config.time_format:
         return
-    if not EARLIEST <= newest < LATEST or look_packed(times):
+    # Numbers of some sizes were scaled to seconds. If a counter runs through those sizes, its order is lost.
+    if newest > 5e10 and ((times >= EARLIEST) & (times < LATEST)).any():
+        raise InputError(f"{where}: the times' unit cannot be told. Set data.time_format to s, ms, us or ns.")
+    if not config.needs_clock:
+        return
+    if EARLIEST <= times[len(times) // 2] < LATEST <= newest:
+        raise InputError(f"{where}: durations would count back from {show_time(newest)}. Fix that time.")
+    if not EARLIEST <= newest < LATEST or is_packed:
         raise InputError(
             f"{where}: a duration needs real times, and {newest:.15g} is not clearly one. "
             'Set data.time_format to its unit (s, ms, us, ns), or to its pattern, such as "%Y%m%d%H".'

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from ctrflow.data.columns import Column
 from ctrflow.data.dictionaries import compact, counts, whole
+from ctrflow.data.locations import natural
 from ctrflow.data.partitions import read_table
 from ctrflow.data.parts import PARTS, Part
 from ctrflow.data.split import SplitSummary, partitions
@@ -49,6 +50,7 @@ def profile_data(split: Path) -> Path:
 
         data, samples = SplitSummary.read(split), {part: sample(split, part) for part in PARTS}
         columns = [column for column in data.columns if column.role not in ("label", "time")]
+        columns.sort(key=lambda column: (column.role, natural(column.name)))
 
         def of_part(part: Part) -> PartProfile:
             return PartProfile(

@@ -37,7 +37,7 @@ def draw_profile(
 
 def _click_rate(data: SplitSummary, samples: Mapping[Part, pa.Table]) -> Figure:
     figure = Figure(figsize=(9, 4), layout="constrained")
-    axes, start, ticks = figure.subplots(), 0, {}
+    axes, start = figure.subplots(), 0
     for part, table in samples.items():
         order = table[data.time.key].to_numpy() if data.time else np.arange(len(table))
         share = data.rows[part] / sum(data.rows.values())
@@ -45,12 +45,10 @@ def _click_rate(data: SplitSummary, samples: Mapping[Part, pa.Table]) -> Figure:
             table[data.label.key].to_numpy()[np.argsort(order)], min(round(30 * share) + 1, len(table))
         )
         edges = start + np.linspace(0, data.rows[part], len(bins) + 1)
-        axes.stairs(
-            [rows.mean() for rows in bins], edges, baseline=None, color=_COLOURS[part], label=part, lw=2
-        )
-        ticks[start] = show_time(order.min()).replace(" ", "\n") if data.time else f"{start:,}"
+        label = f"{part}, {show_time(order.min())} to {show_time(order.max())}" if data.time else part
+        rates = [rows.mean() for rows in bins]
+        axes.stairs(rates, edges, baseline=None, color=_COLOURS[part], label=label, lw=2)
         start += data.rows[part]
-    axes.set_xticks(list(ticks), list(ticks.values()), fontsize=8)
     axes.set(title="Click rate, in a sample", xlabel="Rows in the order of the split", ylim=(0, None))
     axes.legend()
     return figure
@@ -60,7 +58,7 @@ def _page(columns: Sequence[Column], samples: Mapping[Part, pa.Table]) -> Figure
     rows = -(-len(columns) // 4)
     figure = Figure(figsize=(15, 2.6 * rows))
     grid = figure.add_gridspec(
-        rows, 4, left=0.07, right=0.98, top=1 - 0.2 / rows, bottom=0.15 / rows, hspace=0.6, wspace=0.4
+        rows, 4, left=0.07, right=0.98, top=1 - 0.2 / rows, bottom=0.2 / rows, hspace=0.7, wspace=0.4
     )
     for number, column in enumerate(columns):
         axes = figure.add_subplot(grid[number])
@@ -71,8 +69,11 @@ def _page(columns: Sequence[Column], samples: Mapping[Part, pa.Table]) -> Figure
             _spread(axes, {part: pc.list_value_length(some).to_numpy() for part, some in cells.items()})
         else:
             _spread(axes, {part: some.drop_null().to_numpy() for part, some in cells.items()})
-        nulls = ", ".join(f"{some.null_count / len(some):.0%}" for some in cells.values())
-        note = "ids in a bag" if column.role == "multi_hot" else f"null: {nulls}"
+        if column.role == "calendar":
+            axes.xaxis.set_major_formatter(lambda seconds, _: show_time(seconds)[:10])
+        (axes.set_xlabel if column.role == "categorical" else axes.set_ylabel)("share of rows", fontsize=7)
+        nulls = ", ".join(f"{some.null_count / len(some):.0%} of {part}" for part, some in cells.items())
+        note = "ids in a bag" if column.role == "multi_hot" else f"null in {nulls}"
         axes.set_title(f"{quote(column.name, 36)}\n{note}", fontsize=9, parse_math=False)
         axes.tick_params(labelsize=8)
         if number == 0:
@@ -104,7 +105,7 @@ def _spread(axes: Axes, numbers: Mapping[Part, np.ndarray]) -> None:
         ticks = [float(f"{edge:.0e}") for edge in edges[::6]]
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     else:
-        axes.locator_params("x", nbins=4)
+        axes.locator_params("x", nbins=3)
     for part, some in numbers.items():
         shares = np.histogram(some.clip(edges[0], edges[-1]), edges)[0] / max(len(some), 1)
         axes.stairs(shares, edges, color=_COLOURS[part], label=part, lw=1.5)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from ctrflow.config.data import DataConfig
 from ctrflow.data.checking import CheckedRows
 from ctrflow.data.columns import Column, label_column, time_column
 from ctrflow.data.files import RawFile
+from ctrflow.data.json_lines import JsonLinesFile
 from ctrflow.data.locations import DataFile, find_files, without_secrets
 from ctrflow.data.parts import assign
 from ctrflow.data.quarantine import Quarantine
@@ -59,8 +60,17 @@ class Source:
 
     def open_logs(self, columns: Sequence[Column], tables: Sequence[SideTable]) -> Iterator[RawFile]:
         own = own_columns(columns, tables)
+        wanted = [column.name for column in own]
+
+        @cache
+        def is_in_any(column: Column) -> bool:
+            return any(RawFile(file, self.config, wanted).present([column]) for file in self.logs)
+
         for file in self.logs:
-            log = RawFile(file, self.config, [column.name for column in own])
+            log = RawFile(file, self.config, wanted)
+            if isinstance(log.reader, JsonLinesFile):
+                lacking = set(own) - set(log.present(own))
+                log.expect(c.name for c in lacking if c.role not in ("label", "time") and is_in_any(c))
             log.require(own)
             for table in tables:
                 refuse_overlap(log, table, self.sides[table.number])

@@ -24,7 +24,7 @@ from ctrflow.data.spill import Spill
 from ctrflow.data.times import look_packed
 from ctrflow.errors import InputError, quote
 from ctrflow.records import Record, StoredRecord
-from ctrflow.stages import digest, run_stage
+from ctrflow.stages import digest, run_stage, start_flushing
 from ctrflow.threads import in_threads
 
 log = logging.getLogger(__name__)
@@ -71,11 +71,13 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
                 store(table, source.sides[table.number], folder, quarantine)
             rows = _read(source, columns, tables, folder, quarantine, file_rows)
             numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
-            list(in_threads(lambda item: write_table(compact(item[0]), item[1]), numbered))
+            for path in in_threads(_write_partition, numbered):
+                if not config.time:  # then all but two are kept as they are
+                    start_flushing(path)
         source.refuse_changes()
         paths = list_partitions(waiting)
         assigned = assign(lambda: map(read_table, paths), config)
-        _refuse_packed_dates(read_table(paths[0]), columns, config.path)
+        _refuse_packed_dates(paths, columns, config.path)
         if not config.time:
             _refuse_copies(paths, columns, assigned, file_rows, waiting)
         _distribute(paths, source, assigned, folder)
@@ -134,6 +136,11 @@ def _read(
             log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, path)
 
 
+def _write_partition(item: tuple[pa.Table, Path]) -> Path:
+    write_table(compact(item[0]), item[1])
+    return item[1]
+
+
 def _distribute(paths: Sequence[Path], source: Source, assigned: Assignment, folder: Path) -> None:
     writers = [PartitionWriter(folder / part) for part in PARTS]
 
@@ -158,12 +165,12 @@ def _distribute(paths: Sequence[Path], source: Source, assigned: Assignment, fol
         writer.flush()
 
 
-def _refuse_packed_dates(table: pa.Table, columns: Sequence[Column], source: str) -> None:
+def _refuse_packed_dates(paths: Sequence[Path], columns: Sequence[Column], source: str) -> None:
     for column in (column for column in columns if column.role == "calendar" and not column.time_format):
-        if look_packed(seconds := table[column.key].drop_null().to_numpy()):
+        if look_packed(read_table(path)[column.key].drop_null().to_numpy() for path in paths):
             raise InputError(
-                f"{source}, column {column.name}: {seconds[0]:.0f} could be seconds since 1970, or a date "
-                'and an hour. Set its time_format to s or to "%Y%m%d%H".'
+                f"{source}, column {column.name}: these numbers could count from 1970, or be dates "
+                'written as digits. Set its time_format to a unit such as s, or a pattern like "%Y%m%d%H".'
             )
 
 

@@ -83,7 +83,8 @@ def _as_utf8(block: bytes, file: DataFile, encoding: str | None) -> bytes:
     if not stray or encoding in ("utf-8", "utf-8-sig"):
         return block
     if not encoding or _is_wide(encoding):
-        if stray <= len(valid) - len(valid.encode("ascii", "ignore")):
+        accents = len(valid) - len(valid.encode("ascii", "ignore"))
+        if stray <= accents or (accents and any(map(_is_utf8_with_accents, block.split(b"\n")))):
             return block
         # Western languages have few accents in a row. Other scripts would be misread without complaint.
         encoding = "ascii" if re.search(rb"[\x80-\xff]{4}", block) else "cp1252"
@@ -95,3 +96,7 @@ def _as_utf8(block: bytes, file: DataFile, encoding: str | None) -> bytes:
         raise InputError(
             f"{file} is {known}, near {near!r}. Name its encoding in data.encoding, such as cp1251."
         ) from None
+
+
+def _is_utf8_with_accents(line: bytes) -> bool:
+    return not line.isascii() and line.decode(errors="ignore").encode() == line

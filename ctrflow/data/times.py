@@ -1,6 +1,7 @@
 """Times from raw cells, as seconds since 1970. A time without a zone is in UTC."""
 
 import re
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from ctrflow.config.data import TIME_UNITS
 from ctrflow.data.cells import (
     MAX_CAUSES,
+    Ambiguous,
     BadCells,
     BadValue,
     Cells,
@@ -21,7 +23,7 @@ from ctrflow.data.cells import (
     without_nulls,
 )
 from ctrflow.data.columns import Column
-from ctrflow.data.numbers import cast_numbers, parse_number
+from ctrflow.data.numbers import cast_numbers, numeric_nulls, parse_number
 
 # From 1973 to 2096. The four units' ranges do not meet, so a number's size tells its unit.
 EARLIEST, LATEST = 1e8, 4e9
@@ -42,7 +44,7 @@ _MONTHS = [
 ]
 _CLOCK = (
     r"(?:[T ,]+(?P<hour>\d\d?)(?::(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
-    r" ?(?P<half>[AP]M)? ?(?:Z|UTC|GMT)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?"
+    r" ?(?P<half>[AP]M)? ?(?:Z|UTC|GMT)?(?(minute)(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?))?"
 )
 _SPELLINGS = [
     re.compile(date + _CLOCK, re.IGNORECASE | re.ASCII)
@@ -55,14 +57,16 @@ _SPELLINGS = [
     )
 ]
 _EITHER_ORDER = re.compile(r"\s*(\d\d?)[-/](\d\d?)[-/]\d{4}")
+_MISSING = "is not a time. Give the row one, or set such rows aside with data.max_bad_rows."
 _NO_TIME = "is not a time. Write it as 2024-01-31 18:00:00, or give its pattern in time_format."
 
 
 def read_time(column: Column, value: object, day_first: bool | None = None) -> float | None:
     """The time to split by may also be a number of no known unit, of which only the order counts."""
-    if not (text := text_of(value)) or text in column.nulls:
+    number = parse_number(text := text_of(value))
+    if not text or text in column.nulls or number in numeric_nulls(column.nulls):
         if column.role == "time":
-            raise BadValue(_NO_TIME)
+            raise BadValue(_MISSING)
         return None
     has_pattern = column.time_format is not None and column.time_format not in TIME_UNITS
     if column.time_format and has_pattern:
@@ -71,7 +75,7 @@ def read_time(column: Column, value: object, day_first: bool | None = None) -> f
         except ValueError:
             if not re.match(r"\d{4}-\d\d-\d\d", text):
                 raise BadValue(f"does not fit the time_format {column.time_format}.") from None
-    if text.lower() in ("true", "false") or (number := parse_number(text)) is None:
+    if text.lower() in ("true", "false") or number is None:
         return _parse_date(text, day_first)
     if unit := TIME_UNITS.get(column.time_format or ""):
         if not abs(number / unit) < 1e11:
@@ -94,15 +98,31 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
         times = each_distinct(cells, partial(read_time, column, day_first=day_first), pa.float64())
     if column.role == "time" and times.null_count:
         rows = times.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
-        raise BadCells(dict.fromkeys(rows.tolist(), f"an empty value {_NO_TIME}"))
+        raise BadCells(dict.fromkeys(rows.tolist(), f"an empty value {_MISSING}"))
     return times
 
 
-def look_packed(seconds: np.ndarray) -> bool:
-    """Whether these are all dates written as YYYYMMDDHH, which read as seconds would fall in the 2030s."""
-    hours, days, months = seconds % 100, seconds // 100 % 100, seconds // 10_000 % 100
-    is_date = (hours < 24) & (days >= 1) & (days <= 31) & (months >= 1) & (months <= 12)
-    return len(seconds) > 0 and bool((is_date & (seconds >= 1.99e9) & (seconds < 2.1e9)).all())
+def look_packed(batches: Iterable[np.ndarray]) -> bool:
+    """Whether these seconds were all dates written as digits, such as 202401311805, and so were misread."""
+    layouts, is_empty = [(1, "mdH"), (1, "mdHM"), (1000, "mdHM"), (1000, "mdHMS")], True
+    for seconds in filter(len, batches):
+        layouts, is_empty = (
+            [(unit, fields) for unit, fields in layouts if _fit(seconds * unit, fields)],
+            False,
+        )
+        if not layouts:
+            return False
+    return not is_empty
+
+
+def _fit(numbers: np.ndarray, fields: str) -> bool:
+    """Whether each is a year, followed by these fields of two digits."""
+    limits, digits = {"m": (1, 12), "d": (1, 31), "H": (0, 23), "M": (0, 59), "S": (0, 59)}, np.rint(numbers)
+    for low, high in map(limits.__getitem__, reversed(fields)):
+        digits, value = np.divmod(digits, 100)
+        if value.min() < low or value.max() > high:
+            return False
+    return bool(((digits >= 10) & (digits < 100) | (digits >= 1980) & (digits < 2100)).all())
 
 
 def _short_cut(column: Column, cells: pa.Array) -> pa.Array | None:
@@ -122,7 +142,8 @@ def _short_cut(column: Column, cells: pa.Array) -> pa.Array | None:
                 return pc.divide(numbers, unit)
         is_counter = column.role == "time" and not column.time_format and -np.inf < low <= high < LATEST
         return numbers if is_counter else None
-    for zone in (None, "UTC") if is_text(cells) else ():
+    is_iso = is_text(cells) and not pc.match_substring_regex(cells, r"[T ]\d\d[+-]").true_count  # not 18-05
+    for zone in (None, "UTC") if is_iso else ():
         try:
             return _timestamp_seconds(without_nulls(cells, column.nulls).cast(pa.timestamp("us", zone)))
         except pa.ArrowInvalid:
@@ -145,7 +166,10 @@ def _parse_date(text: str, day_first: bool | None) -> float:
     if "either" in field:
         either, other = int(field["either"]), int(field["other"])
         if day_first is None and either != other and max(either, other) <= 12:
-            raise BadValue('could have its day or its month first. Set time_format, such as "%d/%m/%Y".')
+            raise Ambiguous(
+                'could have its day or its month first. Set time_format, such as "%d/%m/%Y", '
+                "or write it as 2024-01-31."
+            )
         day, month = (either, other) if day_first or either > 12 else (other, either)
     elif field["month"].isdigit():
         day, month = int(field["day"]), int(field["month"])

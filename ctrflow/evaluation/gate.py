@@ -37,6 +37,8 @@ def judge(
         return _too_few(f"there are only {rows:,} test rows", config)
     loss, constant = ours.log_loss(), ours.constant_log_loss(data.clicks["train"] / data.rows["train"])
     figures = {"rows": rows, "challenger_logloss": loss, "constant_logloss": constant}
+    if loss < constant and (auc := ours.metrics().auc) <= 0.5:  # another constant can be nearer by luck
+        return Verdict(promote=False, reason=f"AUC {auc:.4f} is no better than chance", figures=figures)
     if champion is None or not loss < constant:
         outcome = "beats" if loss < constant else "does not beat"
         reason = (
@@ -69,7 +71,8 @@ def judge(
 def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
     """`split`, or the same rows with the champion's columns too. Raises if it cannot be judged on them."""
     ours, theirs = SplitSummary.read(split), champion._manifest.data
-    if _target(ours.label) != _target(theirs.label):
+    meanings = {(fold(label.name), frozenset(label.positive or ())) for label in (ours.label, theirs.label)}
+    if len(meanings) > 1:
         raise InputError(
             f"the champion predicts {_target(theirs.label)}, not {_target(ours.label)}, "
             "so the two cannot be compared."
@@ -83,9 +86,7 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
 
 
 def _target(label: Column) -> str:
-    return quote(fold(label.name)) + (
-        f" in {quote(', '.join(sorted(label.positive)))}" if label.positive else ""
-    )
+    return quote(label.name) + (f" in {', '.join(map(quote, label.positive))}" if label.positive else "")
 
 
 def _compare(challenger: Scoreboard, champion: Scoreboard, margin: float | None) -> Verdict:

@@ -63,7 +63,9 @@ def fit(
 
 def _histograms(features: Sequence[SparseFeature], path: Path) -> list[Histogram]:
     table = read_table(path)
-    return [Histogram().add(table[feature.columns[0].key].to_numpy()) for feature in features]
+    return [
+        Histogram().add(table[feature.columns[0].key].to_numpy().astype(np.float32)) for feature in features
+    ]
 
 
 def _tally(

@@ -27,7 +27,7 @@ from ctrflow.features.plan import unfitted
 from ctrflow.features.shards import Shard, shard_path, write_shard
 from ctrflow.features.state import STATE, statistic_path
 from ctrflow.features.workers import open_workers
-from ctrflow.stages import run_stage
+from ctrflow.stages import run_stage, start_flushing
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +88,7 @@ class _Job:
         # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
         draft = self.folder / _SCRATCH / uuid.uuid4().hex
         write_shard(Shard(encoder.encode(table, out_of_fold), table[self.label.key].to_numpy()), draft)
+        start_flushing(draft)
         draft.replace(shard_path(self.folder, part, number))
 
 

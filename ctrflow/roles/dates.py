@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import pyarrow as pa
 
 from ctrflow.data.cells import BadCells, BadColumn
 from ctrflow.data.columns import Column
-from ctrflow.data.times import EARLIEST, LATEST, to_times
+from ctrflow.data.times import LATEST, to_times
+from ctrflow.roles.sample import MAX_BAD_SHARE
 
 _WORDS = {"time", "timestamp", "stamp", "ts", "date", "datetime", "dt", "at", "hour", "day", "epoch", "when"}
 _OF_THE_EVENT = {"time", "timestamp", "ts", "datetime", "event", "impression", "request", "log"}
@@ -55,11 +57,18 @@ def read_dates(
     return None
 
 
+def why_unfit(name: str, dates: Dates) -> str | None:
+    """For splitting by."""
+    is_null = np.isnan(dates.seconds)
+    if is_null.mean() > MAX_BAD_SHARE:
+        return f"is null in {is_null.mean():.0%} of the rows"
+    if len(np.unique(dates.seconds[~is_null])) < 3:
+        return "has fewer than three different times"
+    return None if fitness(name, set(), dates) > 0 else "seems to be the time of something else"
+
+
 def fitness(name: str, words: set[str], dates: Dates) -> float:
-    """For splitting by. Not above 0 if it cannot be, or is the time of something other than the row."""
-    seconds = dates.seconds
-    if np.isnan(seconds).any() or len(np.unique(seconds)) < 3:
-        return 0
+    seconds = dates.seconds[~np.isnan(dates.seconds)]
     is_in_order = (np.diff(seconds) >= 0).mean() > 0.95
     is_of_other = re.search(_OF_SOMETHING_ELSE, name.lower()) is not None
     return (
@@ -71,10 +80,19 @@ def fitness(name: str, words: set[str], dates: Dates) -> float:
     )
 
 
+def follows_time(values: Sequence[Any], dates: Dates) -> bool:
+    """Whether each value has one stretch of time to itself, as the day of a partition has."""
+    ordered = [
+        values[row] for row in np.argsort(dates.seconds, kind="stable") if not np.isnan(dates.seconds[row])
+    ]
+    stretches = 1 + sum(earlier != later for earlier, later in pairwise(ordered))
+    return stretches == len(set(ordered))
+
+
 def calendar_parts(dates: Dates) -> list[str]:
     """Those whose every value training would see."""
     seconds = dates.seconds[~np.isnan(dates.seconds)]
-    if not dates.is_real or seconds.min() < EARLIEST:
+    if not dates.is_real:
         return []
     days = (seconds.max() - seconds.min()) / 86_400
     return ["hour"] * bool(days >= 2 and len(np.unique(seconds // 3600 % 24)) > 2) + ["weekday"] * bool(

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,21 @@ _AMOUNT_WORDS = (
     "max mean min minutes n num price quantity qty rate ratio score seconds size sum total views clicks "
     "visits weight width year years"
 )
-_SIGNS_FOR_NOTHING = {"?", "-", "--", ".", "missing", "unknown", "(null)", "nil", "#value!", "#div/0!"}
+_NO_CALENDAR = "it holds times, but of too few days or hours to learn hours or weekdays from"
+_SIGNS_FOR_NOTHING = {
+    "?",
+    "-",
+    "--",
+    ".",
+    "missing",
+    "unknown",
+    "(null)",
+    "nil",
+    "#value!",
+    "#div/0!",
+    "inf",
+    "-inf",
+}
 
 
 @dataclass(frozen=True)
@@ -46,21 +60,32 @@ class Guess:
 
 
 def words_of(name: str) -> set[str]:
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+    words = set(_in_words(name))
     stems = {word[:-2] for word in words if word.endswith("id")} & set(_ID_WORDS.split())  # as in userid
     return words | {"id"} if stems else words
+
+
+def _in_words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def guess_role(
     name: str, values: list[Any], labels: np.ndarray, sample: Sample, decimal: str | None
 ) -> Guess:
-    if any(isinstance(value, dict) for value in values):
-        return Guess(None, "it holds objects")
     try:
         if any(isinstance(value, list) for value in values):
             return _bag(name, values, "|", labels)
         texts = [None if (text := text_of(value)) in NULLS else text or None for value in values]
-        return _from_texts(name, texts, labels, sample, decimal)
+        guess = _from_texts(name, texts, labels, sample, decimal)
+        if (
+            guess.ids
+            and all(re.fullmatch("[A-Z]{2,4}", text) for text in guess.ids)
+            and "NA" in map(text_of, values)
+        ):
+            return replace(
+                guess, why=f'{guess.why}; check this: "NA" is null unless data.nulls leaves it out'
+            )
+        return guess
     except BadValue as bad:
         return Guess(None, f"one of its values {str(bad).split('. ')[0].rstrip('.')}")
 
@@ -83,24 +108,26 @@ def _from_texts(
     if dates := read_dates(name, words, texts, numbers):
         parts = calendar_parts(dates)
         options = {"parts": parts} | ({"time_format": dates.time_format} if dates.time_format else {})
-        why = dates.doubt or (
-            "times" if parts else "it holds times that span too little for hours or weekdays"
-        )
+        why = dates.doubt or (f"times, for their {' and '.join(parts)}" if parts else _NO_CALENDAR)
         return Guess("times" if parts else None, why, options, dates)
     if numbers is None and (separator := _bag_separator(counts)):
         return _bag(name, texts, separator, labels)
     # A small sample of many users has few repeats too, so only a sample of everything may have any.
     is_unique = known >= 50 and len(counts) >= known * (0.98 if sample.rows == sample.rows_read else 0.9999)
-    row_id = Guess(None, "it is a row id: hardly any value comes twice")
+    if numbers is None and len(counts) > FEW_VALUES and (example := _dressed_number(counts)):
+        return Guess(
+            None, f"it holds numbers among other text, such as {quote(example, 24)}. Clean it to use it"
+        )
     if numbers is not None:
         is_id, why = _is_id(name, words, counts, numbers, groups, labels)
         if not is_id:
             return Guess("dense", why + _null_note(np.isnan(numbers).mean()), nulls=nulls)
         why = f"{len(counts):,} whole numbers, {why}"
     else:
-        why = f"{len(counts):,} values, such as {quote(counts.most_common(1)[0][0], 24)}"
+        commonest = quote(counts.most_common(1)[0][0], 24)
+        why = f"{len(counts):,} values, such as {commonest}" if len(counts) > 1 else f"only {commonest}"
     if is_unique:
-        return row_id
+        return Guess(None, "hardly any value comes twice, as in a row id")
     ids = frozenset(filter(None, (read_id(Column(name=name, role="categorical"), text) for text in counts)))
     return Guess("categorical", why + _null_note(1 - known / len(texts)), ids=ids)
 
@@ -136,7 +163,9 @@ def _is_id(
     labels: np.ndarray,
 ) -> tuple[bool, str]:
     known = numbers[~np.isnan(numbers)]
-    amount = False, f"from {known.min():.6g} to {known.max():.6g}"
+    amount = False, f"from {known.min():,.10g} to {known.max():,.10g}"
+    if known.min() in (-99, -999, -9999) and known[known > known.min()].min(initial=0) >= 0:
+        amount = False, f"{amount[1]}; check this: if {known.min():.0f} means null, add it to data.nulls"
     if (known % 1).any():
         return amount
     if any(re.match(r"0\d", text) for text in counts):
@@ -147,19 +176,31 @@ def _is_id(
         return True, "ids by the column's name"
     if words & set(_AMOUNT_WORDS.split()) or re.fullmatch(r"I\d+", name):
         return amount
-    if words & set(_ID_WORDS.split()):
+    if set(_in_words(name)[-1:]) & set(_ID_WORDS.split()):  # user, but not user_followers
         return True, "ids by the column's name"
     distinct = np.unique(known)
     if len(distinct) <= FEW_VALUES:
         return True, "few enough to be categories"
     if np.abs(known).max() >= 1e13:
         return True, "too large to be amounts"
+    # An item's price tells of its clicks as its id does. But ids that thin out start with their commonest.
+    thins_out = np.median(distinct) - distinct[0] < (distinct[-1] - distinct[0]) / 4
+    if thins_out and np.unique(known, return_counts=True)[1].argmax() >= 5:
+        return amount
     if (verdict := values_beat_order(groups, numbers, labels)) is not None:
         return (True, "whose click rates do not follow their size") if verdict else amount
     # Ids fill their range evenly. Amounts thin out towards one end or both.
     quartiles = (np.quantile(known, [0.25, 0.5, 0.75]) - distinct[0]) / (distinct[-1] - distinct[0])
     is_even = np.abs(quartiles - [0.25, 0.5, 0.75]).max() < 0.08
     return (True, "spread as evenly as ids") if is_even else amount
+
+
+def _dressed_number(counts: Counter[Any]) -> str | None:
+    """An example, if most values are fractions or have a unit, and yet the column is not all numbers."""
+    amount = r"[$\u20ac\xa3\xa5] ?-?[\d,.]+|-?[\d,.]+ ?[$\u20ac\xa3%]|-?[\d,.]+ [A-Za-z]{1,3}|-?\d+\.\d+"
+    if 2 * sum(re.fullmatch(amount, text) is not None for text in counts) < len(counts):
+        return None
+    return next((text for text in counts if parse_number(text) is None), None)
 
 
 def _bag_separator(counts: Counter[Any]) -> str | None:

@@ -16,6 +16,7 @@ from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.errors import InputError
 
+MAX_BAD_SHARE = 0.01  # of rows, past which they are no slips, but the way the data is
 MAX_FILES = 32
 MAX_READ_CELLS = 100_000_000
 MAX_ROWS, MAX_CELLS = 50_000, 3_000_000
@@ -42,6 +43,9 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
     opened = [RawFile(files[number], form, [label]) for number in chosen]
     for raw in reversed(opened):
         label = raw.names[raw.require([Column(name=label, role="label")])[label]]
+    every_name = list(dict.fromkeys(name for raw in opened for name in raw.names))
+    for raw in opened:
+        raw.expect(every_name)
     names, left_out = _readable_names(opened)
     columns = [Column(name=name, role="categorical") for name in names]
     room = max(min(MAX_ROWS, MAX_CELLS // len(names)), 1000)

@@ -65,8 +65,8 @@ def test_roles_are_found_and_what_is_left_out_is_explained(tmp_path, name):
     assert features.multi_hot["tags"].vocabulary == "tag"
     assert features.times["shown"].parts == ("hour", "weekday")
     for reason in (
-        '"n": it is a row id',
-        '"request": it is a row id',
+        '"n": hardly any value comes twice',
+        '"request": hardly any value comes twice',
         '"version": it is always "v2"',
         '"dwell": it gives the label away',
         '"clicked_at": it gives the label away',
@@ -108,6 +108,32 @@ def test_a_rating_needs_positive_and_is_then_a_label(tmp_path):
         ("user", "stars", "hour"),
         "%y%m%d%H",
     )
+
+
+def test_slips_in_real_logs_are_named_and_do_not_change_roles(tmp_path):
+    rng, log = np.random.default_rng(0), click_log(ROWS)
+    user, rows = np.array(log["user"]), np.arange(ROWS)
+    columns = {
+        "ts": pa.array((1_700_000_000 + 60 * rows).astype("datetime64[s]"), mask=rows == 7),
+        "day": rows // 1440,
+        "ratio": np.where(rows % 50, rng.random(ROWS), np.inf),
+        "user_followers": rng.lognormal(6, 1, 40).astype(int)[user],
+        "cost": [f"${n / 100}" for n in rng.integers(999, size=ROWS)],
+        "clicks": np.array(log["clicked"]) * np.where(rows % 200, 1, 2),
+    }
+    pyarrow.parquet.write_table(pa.table(columns).take(rng.permutation(ROWS)), tmp_path / "log.parquet")
+    config, text = draft(tmp_path / "log.parquet", "clicks")
+    assert (config.data.time, config.data.max_bad_rows, config.data.positive) == ("ts", 2, (">=1",))
+    assert (config.features.names, config.data.nulls[-1]) == (["ratio", "user_followers", "ts"], "inf")
+    assert list(config.features.dense) == ["ratio", "user_followers"]
+    assert '"day": it follows the time' in text
+    assert '"cost": it holds numbers among other text' in text
+
+
+def test_a_config_that_cannot_run_is_still_written_with_a_warning(tmp_path, caplog):
+    pyarrow.csv.write_csv(click_log(40), tmp_path / "log.csv")
+    assert list(draft(tmp_path / "log.csv")[0].features.dense) == ["price"]
+    assert "will not run until this is fixed" in caplog.text
 
 
 def test_the_config_runs_unedited_and_is_never_overwritten(tmp_path):

@@ -1,6 +1,7 @@
 import datetime as dt
 import decimal
 import re
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -50,6 +51,9 @@ def read(role, cells, **options):
         (pa.array([decimal.Decimal(0), decimal.Decimal(7)], pa.decimal128(38, 10)), ["0", "7"]),
         (np.ma.array([1, 2], mask=[False, True]), ["1", None]),
         (pa.nulls(2), [None, None]),
+        ([uuid.UUID(int=7)], [str(uuid.UUID(int=7))]),
+        (pa.array([uuid.UUID(int=7).bytes, None], pa.uuid()), [str(uuid.UUID(int=7)), None]),
+        (pa.array(np.array([7], np.float16)), ["7"]),
         ([], []),
     ],
 )
@@ -93,6 +97,10 @@ def test_numbers_and_labels():
 
 def test_the_spellings_of_null_can_be_changed():
     assert read("categorical", ["NA", "?", ""], nulls=("?",)) == ["NA", None, None]
+    for role in ("categorical", "calendar"):
+        assert read(role, [-999, -999.0, "-999.0"], nulls=("-999",)) == [None] * 3
+    with pytest.raises(InputError, match="Give the row one"):
+        read("label", pa.array([-1.0]), nulls=("-1",))
     for cells in (["-999", "-999.0", "?", "1"], [-999, -999.0, None, 1], pa.array([-999, -999, None, 1])):
         assert read("dense", cells, nulls=("?", "-999")) == [None, None, None, 1]
 
@@ -201,6 +209,8 @@ def test_times_compare_across_spellings():
         ("label", [0, None], "row 2, column x: an empty value is not a binary label"),
         ("label", ["maybe"], "name the clicks in data.positive"),
         ("time", ["2024-01-01", "2024-02-30"], 'row 2, column x: "2024-02-30" is not a time'),
+        ("time", pa.array(["2024-01-31 18-05"]), "is not a time"),
+        ("categorical", pa.array([2**30], pa.date32()), "cannot be read"),
         ("time", ["2024-01-01", None], "row 2, column x: an empty value is not a time"),
         ("calendar", ["2024-01-01", 14102923], 'row 2, column x: "14102923" is no time since 1970'),
         ("categorical", ["a", "a", float(2**53)], "row 3, column x"),

@@ -114,10 +114,37 @@ def test_criteos_layout_with_and_without_its_label(tmp_path):
         ("price\tid\n1.985\ta", {}, [1.985]),
         ('price,id\n"1,985",a', {"decimal": "."}, [1985]),
         ('price,id\n"1.985",a', {"decimal": ","}, [1.985]),
+        ("price;id\n1.985;1,5\n0.5;a", {}, [1.985, 0.5]),
     ],
 )
 def test_what_decides_the_decimal_mark(tmp_path, content, form, expected):
     assert [price for price, _ in read(tmp_path / "a.csv", content.encode(), **form)] == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "form", "message"),
+    [
+        ("1.985\ta\n" * 50 + "1,5\ta", {}, "not clear whether"),
+        ("1.985\t" + "a" * 4_000_000 + "\n" + "1\ta\n" * 100_000 + "1.234,5\ta", {}, "not clear whether"),
+        ("1.985\ta\n1,5\ta", {"decimal": "."}, 'row 2, column price: "1,5" is not a number'),
+        ("1.985\ta\n1.5\ta", {"decimal": ","}, "have a decimal point"),
+    ],
+    ids=range(4),
+)
+def test_one_odd_cell_never_changes_the_meaning_of_others(tmp_path, content, form, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "a.tsv", f"price\tid\n{content}".encode(), **form)
+
+
+def test_ids_lose_a_decimal_comma_only_where_it_is_one(tmp_path):
+    assert read(tmp_path / "a.csv", b"price;id\n1,5;3,0\n2,5;") == [(1.5, "3"), (2.5, None)]
+    assert read(tmp_path / "a.csv", b"price;id\n1,5;3,0\n2,5;3,1") == [(1.5, "3,0"), (2.5, "3,1")]
+    assert read(tmp_path / "a.csv", b"price;id\n1.5;3,0") == [(1.5, "3,0")]
+
+
+def test_stray_bytes_in_one_row_do_not_change_another(tmp_path):
+    content = "price,id,note\n1,café,\n".encode() + b"2,b,\xe9t\xe9\n"
+    assert read(tmp_path / "a.csv", content) == [(1, "café"), (2, "b")]
 
 
 def test_an_encoding_that_cannot_be_told_is_named(tmp_path):
@@ -213,6 +240,7 @@ SHORT = b"price,id\n1.5,007\n,b\n"
         (b"prize,id\n1,a\n", 'has no column "price". Did you mean "prize"?'),
         (b"price,id,id\n1,a,b\n", 'more than one column named "id"'),
         (b"price,id" + b",x" * 30_000 + b"\n", "30,002 columns, and the limit is 20,000"),
+        (SHORT + b"ID,price\nb,3\n", "row 3: this is the header again, in another order"),
         (SHORT + b"3\n", 'row 3: "3" has 1 cells, but there are 2 columns'),
         (SHORT + b"\n3,a,b\n", "row 4"),
         (SHORT + b'3,"open\n', "row 3: a quote is not closed"),

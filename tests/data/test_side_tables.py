@@ -60,7 +60,7 @@ def test_a_request_needs_only_the_key_and_scores_as_if_joined_by_hand(with_table
 
     # A request's own value comes first, as for a user who signed up after the training.
     row = LOG.to_pylist()[0] | {"user": 5}
-    own = [row | {"age": 99, "likes": "g1", "region": "r2"}, row | {"age": None, "likes": []}, row]
+    own = [row | {"Age": 99, "likes": "g1", "region": "r2"}, row | {"age": None, "likes": []}, row]
     same = [row | {"age": 99, "likes": "g1", "zone": "z0"}, *[row | USERS[5] | {"zone": "z1"}] * 2]
     for times in (1, 100):
         np.testing.assert_allclose(model.predict(own * times), by_hand.predict(same * times), atol=1e-6)

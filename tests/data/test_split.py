@@ -82,6 +82,8 @@ def test_by_time_no_row_is_lost_and_no_time_is_shared(tmp_path, seed):
             "needs real times",
         ),
         (100, {"t": HOURS[:100]}, {"time": "t", "split": {"test": "1w"}}, "leaves no rows to train on"),
+        (100, {"t": np.arange(100) * 2 * 10**9}, {"time": "t"}, "unit cannot be told"),
+        (100, {"t": [*HOURS[:99], 4_100_000_000]}, {"time": "t", "label_delay": "1h"}, "back from 2099"),
         (100, {}, {"positive": "yes"}, "No row has a value in data.positive"),
         (100, {"y": [1, 0, -1, 1] * 25}, {}, "row 3, column y: the labels are both -1 and 0"),
         (100, {}, {"time": "when"}, 'no column "when"'),
@@ -174,6 +176,23 @@ def test_bad_rows_go_to_quarantine_with_their_reasons_up_to_the_limit(tmp_path):
     assert entries[4]["cause"].startswith('"x" is not a number')
 
 
+def test_ambiguous_dates_stop_the_run_and_are_not_set_aside(tmp_path):
+    write(tmp_path / "a.csv", range(100), t=["01/13/2024"] * 99 + ["01/02/2024"])
+    with pytest.raises(InputError, match=r"row 100, column t: .* day or its month first"):
+        split(tmp_path, [Column(name="t", role="calendar")], max_bad_rows=9)
+
+
+def test_empty_files_links_and_keys_that_one_file_lacks_change_no_row(tmp_path):
+    (tmp_path / "logs/day1").mkdir(parents=True)
+    write(tmp_path / "logs/day1/a.csv", range(100))
+    (tmp_path / "logs/day1/b.csv").touch()
+    (tmp_path / "logs/day1/c.jsonl").write_text('{"y": 1}\n')
+    (tmp_path / "logs/latest").symlink_to("day1")
+    (tmp_path / "logs/day1/up").symlink_to("..")
+    folder = split_data(Source.open(DataConfig(path="logs", label="y"), tmp_path), ROW)
+    assert pa.concat_tables(read_part(folder, *PARTS))["dense:row"].to_pylist() == [*range(100), None]
+
+
 def test_long_bags_make_partitions_shorter(tmp_path, monkeypatch):
     monkeypatch.setattr(partitions, "PARTITION_BAG_IDS", 100)
     write(tmp_path / "a.csv", range(200), bag=["a|b|c|d|e|f|g|h|i|j"] * 200)
@@ -181,9 +200,10 @@ def test_long_bags_make_partitions_shorter(tmp_path, monkeypatch):
     assert [len(table) for table in read_part(folder, *PARTS)] == [10] * 20
 
 
-def test_packed_dates_are_not_taken_for_seconds(tmp_path):
-    write(tmp_path / "a.csv", range(100), t=2024010100 + np.arange(100) % 24)
-    with pytest.raises(InputError, match="could be seconds since 1970, or a date"):
+@pytest.mark.parametrize("first", [2024010100, 2401011200, 202401011200, 240101120000])
+def test_packed_dates_are_not_taken_for_seconds(tmp_path, first):
+    write(tmp_path / "a.csv", range(100), t=first + np.arange(100) % 24)
+    with pytest.raises(InputError, match="could count from 1970, or be dates"):
         split(tmp_path, [Column(name="t", role="calendar")])
 
 

@@ -4,6 +4,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import ctrflow
+from ctrflow.bundle.manifest import Manifest
 from ctrflow.config.schema import PromotionConfig
 from ctrflow.data import partitions, spill
 from ctrflow.evaluation.gate import _compare, judge
@@ -39,6 +40,16 @@ def test_a_first_model_must_beat_the_constant_predictor(built, tmp_path):
     bad = verdict(build(tmp_path, LOG.set_column(5, "clicked", pa.array(flipped))), None)
     assert not bad.promote
     assert "does not beat the constant predictor" in bad.reason
+
+
+def test_a_model_that_tells_no_rows_apart_is_never_promoted(tmp_path):
+    features = {"dense": [], "categorical": {"user": {"hash": 1}}, "multi_hot": []}
+    constant = build(tmp_path, LOG, features=features)
+    score = float(ctrflow.load(constant.bundle).predict(LOG[:1])[0])
+    manifest = Manifest.read(constant.bundle)
+    poor = manifest.data.model_copy(update={"clicks": {"train": round(3200 * score / 2)}})
+    manifest.model_copy(update={"data": poor}).write(constant.bundle)
+    assert verdict(constant, None).reason == "AUC 0.5000 is no better than chance"
 
 
 def test_the_margin_decides_even_between_models_of_different_columns(built, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from ctrflow.data.profile import Profile, profile_data
 from ctrflow.evaluation.schema import find_changes
-from tests.synthetic import click_log, prepare
+from tests.synthetic import build, click_log, prepare
 
 LOG = click_log(seed=5)
 
@@ -36,6 +36,13 @@ def test_odd_columns_and_text_can_be_plotted(tmp_path):
     log = log.append_column("same", [[1e38] * 200]).append_column("blank", pa.nulls(200))
     split = prepare(tmp_path, log, features={"categorical": [name, "blank"], "dense": ["none", "same"]}).split
     assert (profile_data(split) / "columns-1.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_labels_that_differ_only_far_down_their_lists_are_not_compared(tmp_path):
+    events = [f"an event with a long name, number {n}" for n in range(3)]
+    champion = build(tmp_path, LOG[:500], data={"positive": [1, *events]})
+    (change,) = changes(champion, tmp_path, LOG[:500], data={"positive": [1, *events, "view"]})
+    assert "cannot be compared" in change.text
 
 
 def test_new_rows_of_the_same_kind_raise_nothing(built, tmp_path):

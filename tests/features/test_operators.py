@@ -1,11 +1,15 @@
 """Each operator against known answers. `fit_and_encode` holds both engines and the encoder to them."""
 
+from decimal import Decimal
+
 import mmh3
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from ctrflow import InputError
+from ctrflow.data.columns import Column
+from ctrflow.data.frames import read_rows
 from ctrflow.features.operators.coder import NULL
 from tests.features.fitting import fit_and_encode
 
@@ -157,6 +161,17 @@ def test_fixed_buckets():
 def test_quantile_buckets_are_even_and_never_empty(train, edges):
     rows = {"x": list(train)}
     assert fit_and_encode({"dense": {"x": {"buckets": 4}}}, [rows], rows).features.coders[0].edges == edges
+
+
+def test_a_price_has_one_bucket_in_any_precision():
+    texts = ["0.99", "1.99", "2.99", "4.99", "9.99", "14.99", "19.99", "29.99"]
+    forms = [texts, [float(np.float32(text)) for text in texts], list(map(Decimal, texts))]
+    for train in forms:
+        assert (
+            encode_ids(train, [x for form in forms for x in form], "dense", buckets=8) == [*range(2, 10)] * 3
+        )
+    column = Column(name="x", role="dense")
+    assert read_rows({"x": pa.array(forms[2])}, [column])[0].to_pylist() == list(map(float, texts))
 
 
 def test_hour_and_weekday_follow_the_zone_across_summer_time():

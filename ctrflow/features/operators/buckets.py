@@ -11,7 +11,9 @@ from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
 class Buckets(Coder):
-    """A value equal to an edge is in the bucket above it."""
+    """A value equal to an edge is in the bucket above it. They are compared in float32, so that 0.99 is in
+    one bucket whether it was stored in single precision, in double, or as text.
+    """
 
     kind: Literal["buckets"] = "buckets"
     edges: tuple[float, ...] = ()
@@ -22,10 +24,11 @@ class Buckets(Coder):
         return FIRST + len(self.edges) + 1
 
     def load(self, stem: Path) -> Coding:
-        edges = np.array(self.edges)
+        edges = np.array(self.edges, np.float32)
+        listed = edges.tolist()
         return Coding(
-            lambda values: FIRST + np.searchsorted(edges, values.to_numpy(), "right"),
-            lambda value: FIRST + bisect_right(self.edges, value),
+            lambda values: FIRST + np.searchsorted(edges, values.to_numpy().astype(np.float32), "right"),
+            lambda value: FIRST + bisect_right(listed, float(np.float32(value))),
         )
 
     def fitted(self, histogram: Histogram) -> "Buckets":
