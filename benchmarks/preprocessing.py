@@ -7,6 +7,7 @@ Each runs in a process of its own, after a small run that leaves out the cost of
 """
 
 import argparse
+import importlib
 import json
 import os
 import shutil
@@ -57,18 +58,20 @@ def stock_workflow(scratch: Path) -> Any:
     return nvt.Workflow(dense + ids + ["label"])
 
 
-def stock(part_size: str, processes: int, files: Path, scratch: Path) -> Seconds:
+def stock(processes: int, files: Path, scratch: Path) -> Seconds:
     import nvtabular as nvt
     from distributed import Client, LocalCluster
 
     if processes > 1 and not _clients:  # started once, outside the clock
-        _clients.append(
-            Client(LocalCluster(processes, threads_per_worker=1, dashboard_address=None, memory_limit=0))
+        cluster = LocalCluster(
+            n_workers=processes, threads_per_worker=1, dashboard_address=None, memory_limit=0
         )
+        _clients.append(Client(cluster))
+        _clients[0].run(lambda: bool(importlib.import_module("nvtabular")))
     paths, started = sorted(map(str, files.glob("*.parquet"))), time.perf_counter()
     workflow, count = stock_workflow(scratch), round(0.8 * len(paths))
-    workflow.fit(nvt.Dataset(paths[:count], cpu=True, part_size=part_size))
-    workflow.transform(nvt.Dataset(paths, cpu=True, part_size=part_size)).to_parquet(str(scratch / "out"))
+    workflow.fit(nvt.Dataset(paths[:count], cpu=True))
+    workflow.transform(nvt.Dataset(paths, cpu=True)).to_parquet(str(scratch / "out"))
     return {"total": time.perf_counter() - started}
 
 
@@ -86,9 +89,8 @@ SYSTEMS: dict[str, Callable[[Path, Path], Seconds]] = {
     "floor": floor,
     "polars": partial(ours, "polars"),
     "nvtabular": partial(ours, "nvtabular"),
-    "stock": partial(stock, "1GB", 1),
-    "stock-small-partitions": partial(stock, "64MB", 1),
-    "stock-dask": partial(stock, "64MB", CORES),
+    "stock": partial(stock, 1),
+    "stock-dask": partial(stock, CORES),
 }
 
 
