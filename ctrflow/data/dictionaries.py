@@ -19,28 +19,25 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
         return pa.DictionaryArray.from_arrays(
             renumbered.indices, cells.dictionary.take(renumbered.dictionary)
         )
-    moved, used = _renumber(positions(cells), size)
+    places = positions(cells)
+    used = np.flatnonzero(_tally(places.view(np.uint32), size))
     if len(used) == size:
         return cells
+    new = np.zeros(size + 1, np.int32)
+    new[used] = np.arange(len(used), dtype=np.int32)
+    moved = new.take(places)
     valid = cells.is_valid().buffers()[1] if cells.null_count else None
     indices = pa.Array.from_buffers(pa.int32(), len(cells), [valid, pa.py_buffer(moved)])
     return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), safe=False)
 
 
 @numba.njit(cache=True, nogil=True, boundscheck=True)
-def _renumber(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """New indices, in which nulls are 0, and the old index of each entry that is used."""
-    new = np.zeros(size + 1, np.int32)
-    for place in places:
-        new[place] = 1
-    used = np.flatnonzero(new[:size])
-    new[size] = 0
-    for number, old in enumerate(used):
-        new[old] = number
-    moved = np.empty(len(places), np.int32)
-    for row, place in enumerate(places):
-        moved[row] = new[place]
-    return moved, used
+def _tally(places: np.ndarray, size: int) -> np.ndarray:
+    """`np.bincount` would widen the places first, read them twice, and hold the GIL."""
+    found = np.zeros(size + 1, np.int64)
+    for row in range(len(places)):
+        found[places[row]] += 1
+    return found[:size]
 
 
 def positions(cells: pa.DictionaryArray) -> np.ndarray:
@@ -51,7 +48,7 @@ def positions(cells: pa.DictionaryArray) -> np.ndarray:
 
 def counts(cells: pa.DictionaryArray) -> np.ndarray:
     """How often each entry of the dictionary occurs."""
-    return np.bincount(positions(cells), minlength=len(cells.dictionary) + 1)[:-1]
+    return _tally(positions(cells).view(np.uint32), len(cells.dictionary))
 
 
 def whole(column: pa.ChunkedArray) -> pa.Array:
@@ -67,4 +64,6 @@ def compact(table: pa.Table) -> pa.Table:
             return pa.ListArray.from_arrays(offsets - offsets[0], encode(cells.flatten()))
         return encode(cells) if pa.types.is_dictionary(cells.type) else cells
 
-    return pa.table([compacted(whole(column)) for column in table.columns], table.column_names)
+    # Each chunk first, so that joining them has fewer values to hash.
+    columns = (list(map(compacted, column.chunks or [whole(column)])) for column in table.columns)
+    return pa.table([whole(pa.chunked_array(chunks)) for chunks in columns], table.column_names)

@@ -63,7 +63,7 @@ class Inputs:
         """From one array for each feature. Any of the three kinds may be absent."""
 
         def matrix(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
-            return np.ascontiguousarray(np.array(columns, dtype).reshape(len(columns), rows).T)
+            return np.stack(columns, axis=1, dtype=dtype) if columns else np.empty((rows, 0), dtype)
 
         return cls(matrix(dense, np.float32), matrix(ids, np.int32), tuple(bags))
 
