@@ -19,8 +19,8 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
         coders.append(coder)
         return len(coders) - 1
 
-    def add_ids(names: Sequence[str], coder: int, options: CategoricalOptions) -> None:
-        feature = SparseFeature(columns=tuple(column[name] for name in names), coder=coder)
+    def add_ids(names: Sequence[str], coder: int, options: CategoricalOptions, leads: bool = True) -> None:
+        feature = SparseFeature(columns=tuple(column[name] for name in names), coder=coder, leads=leads)
         if options.embed:
             sparse.append(feature)
         if options.count:
@@ -31,8 +31,9 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
     owned = {
         name: add(_coder(options)) for name, options in config.id_columns.items() if not options.vocabulary
     }
+    leaders = {_leader(config, owner) for owner in owned}
     for name, options in config.categorical.items():
-        add_ids([name], owned[options.vocabulary or name], options)
+        add_ids([name], owned[options.vocabulary or name], options, name in leaders)
     for cross in config.crosses:
         add_ids(cross.columns, add(_coder(cross)), cross)
     for name, dense in config.dense.items():
@@ -50,7 +51,8 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
             )
     for name, bag in config.multi_hot.items():
         shape = bag.model_dump(include={"pooling", "first", "last"})
-        sparse.append(SparseFeature(columns=(column[name],), coder=owned[bag.vocabulary or name], **shape))
+        coder = owned[bag.vocabulary or name]
+        sparse.append(SparseFeature(columns=(column[name],), coder=coder, leads=name in leaders, **shape))
     return FittedFeatures(
         dense=tuple(
             DenseFeature(column=column[name], **options.model_dump(exclude={"buckets"}))
@@ -60,6 +62,13 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
         sparse=tuple(sparse),
         coders=tuple(coders),
     )
+
+
+def _leader(config: FeaturesConfig, owner: str) -> str:
+    """A bag gives way to a categorical column, since it is likely to be that column's history."""
+    if owner in config.categorical:
+        return owner
+    return next((name for name, options in config.categorical.items() if options.vocabulary == owner), owner)
 
 
 def _coder(options: IdOptions) -> AnyCoder:

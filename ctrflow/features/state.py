@@ -32,6 +32,7 @@ class SparseFeature(Record):
 
     columns: tuple[Column, ...]
     coder: int  # features with one coder share a table
+    leads: bool = True  # one of them does: see `Vocabulary`
     pooling: Pooling = "sum"
     first: int | None = None
     last: int | None = None

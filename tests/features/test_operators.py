@@ -88,12 +88,33 @@ def test_a_cross_with_a_null_has_its_own_id():
     assert inputs.ids[:, 2].tolist() == [4, 4, 3, 3]
 
 
-def test_a_shared_vocabulary_counts_all_its_columns():
-    roles = {"categorical": ["item"], "multi_hot": {"history": {"vocabulary": "item"}}}
-    rows = {"item": ["a", "c", None], "history": ["a|b", "b|b|d", ""]}
+def test_a_shared_vocabulary_has_its_columns_values_and_then_those_of_the_others():
+    roles = {
+        "categorical": {"last": {"vocabulary": "item"}, "item": {}},
+        "multi_hot": {"history": {"vocabulary": "item"}},
+    }
+    rows = {"item": ["a", "a", "c", None], "last": [*"decc"], "history": ["a|b", "b|b|d", "c", ""]}
     inputs = fit_and_encode(roles, [rows], rows).inputs
-    assert inputs.ids[:, 0].tolist() == [4, UNKNOWN, NULL]
-    assert inputs.bags[0].indices.tolist() == [4, 3, 3, 3, UNKNOWN]
+    assert inputs.ids.T.tolist() == [[5, UNKNOWN, UNKNOWN, UNKNOWN], [3, 3, UNKNOWN, NULL]]
+    assert inputs.bags[0].indices.tolist() == [3, 4, 4, 4, 5, UNKNOWN]
+
+
+@pytest.mark.parametrize("limit", [{"min_count": 2}, {"min_count": 1, "max_size": 30}])
+@pytest.mark.parametrize("owner", ["item", "history"])
+def test_whether_an_item_is_known_does_not_give_its_click_away(owner, limit):
+    rng = np.random.default_rng(0)
+    items = rng.integers(150, size=200).tolist()
+    options = {
+        name: limit if name == owner else {"vocabulary": owner} for name in ("item", "history", "last")
+    }
+    roles = {"multi_hot": {"history": options.pop("history")}, "categorical": options}
+    ids = []
+    for clicks in rng.random((2, 200)) < 0.3:
+        past = [[item for item, click in zip(items[:n], clicks, strict=False) if click] for n in range(200)]
+        rows = {"item": items, "history": [p[-5:] for p in past], "last": [(p or [None])[-1] for p in past]}
+        ids.append(fit_and_encode(roles, [rows], rows).inputs.ids[:, 0].tolist())
+    assert ids[0] == ids[1]
+    assert 20 < ids[0].count(UNKNOWN) < 180
 
 
 @pytest.mark.parametrize(("end", "expected"), [("first", [3, 4, 3]), ("last", [4, 5, 3])])

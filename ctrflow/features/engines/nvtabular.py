@@ -66,7 +66,7 @@ def summarise(
     import dask.dataframe  # only after the cures
 
     moments = []
-    counts: dict[int, list[pa.Table]] = {}
+    counts: dict[SparseFeature, pa.Table] = {}
     # NVTabular takes brackets in a path for a glob, so it gets a plain one unless workers must share it.
     place = nullcontext(str(scratch)) if workers.client else tempfile.TemporaryDirectory(prefix="ctrflow-")
     with place as folder, running_on(workers.client):
@@ -83,7 +83,7 @@ def summarise(
             )
             moments += [normalize.moments[name] for name in group.dense]
             for name, feature in group.sparse.items():
-                counts.setdefault(feature.coder, []).append(_read_counts(categorify.categories[name], name))
+                counts[feature] = _read_counts(categorify.categories[name], name)
     return Summary(moments, _ranked(counts, features))
 
 
@@ -194,7 +194,7 @@ def _scaled(dense: dict[str, DenseFeature]) -> Any:
 
 
 def _threshold(feature: SparseFeature, features: FittedFeatures) -> int:
-    """A shared vocabulary's threshold holds for the sum of its columns' counts."""
+    """A shared vocabulary is ranked from all the counts of its columns."""
     vocabulary = features.coders[feature.coder]
     assert isinstance(vocabulary, Vocabulary)
     return vocabulary.min_count if sum(other.coder == feature.coder for other in features.coded) == 1 else 0
@@ -208,10 +208,16 @@ def _read_counts(path: str, name: str) -> pa.Table:
     return pa.table([table[name], table[f"{name}_size"]], schema.names).cast(schema).drop_null()
 
 
-def _ranked(counts: dict[int, list[pa.Table]], features: FittedFeatures) -> Iterator[tuple[int, pa.Table]]:
-    for number, tables in counts.items():
-        vocabulary = features.coders[number]
+def _ranked(
+    counts: dict[SparseFeature, pa.Table], features: FittedFeatures
+) -> Iterator[tuple[int, pa.Table]]:
+    for leader in (feature for feature in counts if feature.leads):
+        vocabulary, tables = features.coders[leader.coder], [counts[leader]]
         assert isinstance(vocabulary, Vocabulary)
-        total = pa.concat_tables(tables).group_by(KEY).aggregate([("count", "sum")])
-        kept = total.rename_columns({"count_sum": "count"}).filter(pc.field("count") >= vocabulary.min_count)
-        yield number, kept.sort_by([("count", "descending"), (KEY, "ascending")])[: vocabulary.max_size]
+        if others := [table for f, table in counts.items() if f.coder == leader.coder and not f.leads]:
+            total = pa.concat_tables(others).group_by(KEY).aggregate([("count", "sum")])
+            is_new = pc.invert(pc.is_in(total[KEY], tables[0][KEY]))
+            tables.append(total.rename_columns({"count_sum": "count"}).filter(is_new))
+        kept = (table.filter(pc.field("count") >= vocabulary.min_count) for table in tables)
+        in_order = (table.sort_by([("count", "descending"), (KEY, "ascending")]) for table in kept)
+        yield leader.coder, pa.concat_tables(in_order)[: vocabulary.max_size]

@@ -1,5 +1,6 @@
 """The Polars engine. Ids come dictionary-encoded, so it sees each distinct id once for each partition."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import Summary
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.scaling import DenseFeature, Moments
-from ctrflow.features.state import FittedFeatures
+from ctrflow.features.state import FittedFeatures, SparseFeature
 from ctrflow.features.workers import Workers
 
 MIN_WAITING_COUNTS = 1 << 18
@@ -25,15 +26,21 @@ def summarise(
     features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
 ) -> Summary:
     moments = [Moments()] * len(features.dense)
-    totals = {n: _Counts(coder) for n, coder in enumerate(features.coders) if isinstance(coder, Vocabulary)}
+    totals: dict[tuple[int, bool], _Counts] = defaultdict(_Counts)
     for more_moments, more_counts in workers.map(partial(_summarise_one, features), partitions):
         moments = list(map(Moments.merge, moments, more_moments))
-        for coder, frame in more_counts:
-            totals[coder].add(frame)
+        for feature, frame in more_counts:
+            totals[feature.coder, feature.leads].add(frame)
 
     def ranked() -> Iterator[tuple[int, pa.Table]]:
-        for coder in list(totals):
-            yield coder, totals.pop(coder).ranked()
+        for number, coder in enumerate(features.coders):
+            if isinstance(coder, Vocabulary):
+                frames = [totals.pop((number, True)).total()]
+                if others := totals.pop((number, False), None):
+                    frames.append(others.total().join(frames[0], KEY, "anti"))
+                kept = (frame.filter(pl.col("count") >= coder.min_count) for frame in frames)
+                in_order = pl.concat(frame.sort("count", KEY, descending=[True, False]) for frame in kept)
+                yield number, in_order.head(coder.max_size).to_arrow()
 
     return Summary(moments, ranked())
 
@@ -59,8 +66,7 @@ class _PolarsEncoder(Encoder):
 class _Counts:
     """Counts wait until they outnumber the total, so merging is linear in the rows, and memory in the ids."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self) -> None:
         self._frames = [pl.DataFrame(schema={KEY: pl.String, "count": pl.Int64})]
 
     def add(self, frame: pl.DataFrame) -> None:
@@ -69,19 +75,15 @@ class _Counts:
             sum(map(len, self._frames[1:])) > max(len(self._frames[0]), MIN_WAITING_COUNTS)
             or len(self._frames) > 64
         ):
-            self._frames = [self._total()]
+            self._frames = [self.total()]
 
-    def ranked(self) -> pa.Table:
-        kept = self._total().filter(pl.col("count") >= self._vocabulary.min_count)
-        return kept.sort("count", KEY, descending=[True, False]).head(self._vocabulary.max_size).to_arrow()
-
-    def _total(self) -> pl.DataFrame:
+    def total(self) -> pl.DataFrame:
         return pl.concat(self._frames).group_by(KEY).sum()
 
 
 def _summarise_one(
     features: FittedFeatures, path: Path
-) -> tuple[list[Moments], list[tuple[int, pl.DataFrame]]]:
+) -> tuple[list[Moments], list[tuple[SparseFeature, pl.DataFrame]]]:
     table = read_table(path)
     prepared = _numbers(features, table).select(_prepared(f, n) for n, f in enumerate(features.dense))
     moments = [_moments(column.drop_nulls()) for column in prepared]
@@ -92,7 +94,7 @@ def _summarise_one(
             # Long ids would otherwise point into the mapped partition, and keep all of it in memory.
             values = pl.Series(pa.concat_arrays([cells.dictionary]), dtype=pl.String)
             frame = pl.DataFrame({KEY: values, "count": counts(cells)})
-            frames.append((feature.coder, frame))
+            frames.append((feature, frame))
     return moments, frames
 
 

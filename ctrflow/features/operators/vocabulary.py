@@ -12,7 +12,12 @@ from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
 class Vocabulary(Coder):
-    """Stored as an `Index` of `value` and `count`, whose row n has the id `first_known + n`."""
+    """Stored as an `Index` of `value` and `count`, whose row n has the id `first_known + n`.
+
+    Where columns share it, the leading one's values come first, by that column's counts alone. Values
+    that it lacks follow, by the others' counts. With one sum, a click would put a rare item into later
+    histories, and so make it known: whether a training row's item is known would give its label away.
+    """
 
     kind: Literal["vocabulary"] = "vocabulary"
     min_count: int
