@@ -19,13 +19,12 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
         return pa.DictionaryArray.from_arrays(
             renumbered.indices, cells.dictionary.take(renumbered.dictionary)
         )
-    places = positions(cells)
-    used = np.flatnonzero(_tally(places.view(np.uint32), size))
+    used = np.flatnonzero(counts(cells))
     if len(used) == size:
         return cells
     new = np.zeros(size + 1, np.int32)
     new[used] = np.arange(len(used), dtype=np.int32)
-    moved = new.take(places)
+    moved = new.take(positions(cells))
     valid = cells.is_valid().buffers()[1] if cells.null_count else None
     indices = pa.Array.from_buffers(pa.int32(), len(cells), [valid, pa.py_buffer(moved)])
     return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), safe=False)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.dictionaries import compact, whole
+from ctrflow.data.dictionaries import whole
 
 PARTITION_ROWS = 131_072
 PARTITION_BAG_IDS = 8 << 20  # long bags make partitions shorter
@@ -54,7 +54,8 @@ class PartitionWriter:
         self._rows = self._ids = 0
 
     def add(self, table: pa.Table) -> None:
-        self._pieces.append(compact(table))
+        """`table` should be `compact`, or its unused ids are stored too."""
+        self._pieces.append(table)
         self._rows, self._ids = self._rows + len(table), self._ids + int(_bag_ids(table).sum())
         if 2 * self._rows >= PARTITION_ROWS or 2 * self._ids >= PARTITION_BAG_IDS:
             self.flush()

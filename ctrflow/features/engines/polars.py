@@ -1,7 +1,7 @@
 """The Polars engine. Ids come dictionary-encoded, so it sees each distinct id once for each partition."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,18 +31,12 @@ def summarise(
         moments = list(map(Moments.merge, moments, more_moments))
         for feature, frame in more_counts:
             totals[feature.coder, feature.leads].add(frame)
-
-    def ranked() -> Iterator[tuple[int, pa.Table]]:
-        for number, coder in enumerate(features.coders):
-            if isinstance(coder, Vocabulary):
-                frames = [totals.pop((number, True)).total()]
-                if others := totals.pop((number, False), None):
-                    frames.append(others.total().join(frames[0], KEY, "anti"))
-                kept = (frame.filter(pl.col("count") >= coder.min_count) for frame in frames)
-                in_order = pl.concat(frame.sort("count", KEY, descending=[True, False]) for frame in kept)
-                yield number, in_order.head(coder.max_size).to_arrow()
-
-    return Summary(moments, ranked())
+    vocabularies = (
+        (number, _ranked(coder, totals.pop((number, True)), totals.pop((number, False), None)))
+        for number, coder in enumerate(features.coders)
+        if isinstance(coder, Vocabulary)
+    )
+    return Summary(moments, vocabularies)
 
 
 def load_encoder(folder: Path) -> Encoder:
@@ -79,6 +73,15 @@ class _Counts:
 
     def total(self) -> pl.DataFrame:
         return pl.concat(self._frames).group_by(KEY).sum()
+
+
+def _ranked(vocabulary: Vocabulary, leader: _Counts, others: _Counts | None) -> pa.Table:
+    frames = [leader.total()]
+    if others:
+        frames.append(others.total().join(frames[0], KEY, "anti"))
+    kept = (frame.filter(pl.col("count") >= vocabulary.min_count) for frame in frames)
+    in_order = pl.concat(frame.sort("count", KEY, descending=[True, False]) for frame in kept)
+    return in_order.head(vocabulary.max_size).to_arrow()
 
 
 def _summarise_one(
