@@ -8,8 +8,9 @@ BIN = $(VENV)/bin
 demo: install
 	@$(BIN)/ctrflow demo
 
+# One process for each core. Each may start servers of its own, so memory sets the cap.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Without NVTabular, whose pins hold pandas and NumPy back. The kernels' tests need Triton, and are left out.
 test-base:
