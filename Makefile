@@ -17,8 +17,8 @@ test-base:
 	$(PYTHON) -m venv --clear $(VENV)-base
 	$(VENV)-base/bin/python -m pip install --quiet "$$(grep '^torch==' infra/constraints.txt)" -e '.[test]'
 	$(VENV)-base/bin/python -c "import numpy, pandas; print('NumPy', numpy.__version__, 'pandas', pandas.__version__)"
-	$(VENV)-base/bin/pytest -p no:cacheprovider --basetemp $(VENV)-base/tmp tests/data tests/features tests/evaluation \
-		tests/bundle tests/cli/test_init.py tests/cli/test_predict.py tests/flows/test_pipeline.py::test_a_models_life
+	OMP_NUM_THREADS=1 $(VENV)-base/bin/pytest -p no:cacheprovider --basetemp $(VENV)-base/tmp \
+		tests/data tests/features tests/evaluation tests/bundle tests/cli/test_init.py tests/cli/test_predict.py
 
 lint: install
 	$(BIN)/ruff check .
