@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 from ctrflow.config.loading import load_config
-from ctrflow.config.schema import ARCHITECTURES
+from ctrflow.config.model import ARCHITECTURES
 from ctrflow.data.columns import feature_columns
 from ctrflow.data.profile import profile_data
 from ctrflow.data.source import Source

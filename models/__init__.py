@@ -1,4 +1,4 @@
 """One file for each architecture, over shared layers. Private.
 
-To add one, subclass `base.Architecture` and list it in `ctrflow.config.schema.ARCHITECTURES`.
+To add one, subclass `base.Architecture` and list it in `ctrflow.config.model.ARCHITECTURES`.
 """

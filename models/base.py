@@ -1,12 +1,13 @@
 """What an architecture is given, and what it must provide."""
 
+import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ctrflow.config.schema import ModelConfig
+from ctrflow.config.model import ARCHITECTURES, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Fields:
     dense: int
     sparse: int
     crosses: frozenset[int] = frozenset()  # the sparse features that cross several columns
+    names: tuple[str, ...] = ()  # of the sparse features: their columns
 
 
 class Lookup(NamedTuple):
@@ -43,3 +45,8 @@ class Architecture(nn.Module):
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         """[batch, dense], [batch, sum of the lookups' dims] -> [batch] logits. Either width may be 0."""
         raise NotImplementedError
+
+
+def build_architecture(fields: Fields, config: ModelConfig) -> Architecture:
+    architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[config.type])(fields, config)
+    return architecture

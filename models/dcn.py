@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ctrflow.config.schema import ModelConfig
+from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields
 from ctrflow.models.layers import join, mlp
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ctrflow.config.schema import ModelConfig
+from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields
 from ctrflow.models.layers import join, mlp
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ctrflow.config.schema import ModelConfig
+from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields
 from ctrflow.models.layers import join, mlp
 
@@ -17,7 +17,11 @@ class DLRM(Architecture):
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
-        self.bottom = mlp(fields.dense, [*config.bottom, self.dim], dropout=0) if fields.dense else None
+        self.bottom = (
+            mlp(fields.dense, [*((64,) if config.bottom is None else config.bottom), self.dim], dropout=0)
+            if fields.dense
+            else None
+        )
         count = fields.sparse + bool(fields.dense)
         first, second = torch.tril_indices(count, count, offset=-1)
         self.register_buffer("pairs", first * count + second, persistent=False)

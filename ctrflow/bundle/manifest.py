@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar
 
-from ctrflow.config.schema import ModelConfig
+from ctrflow.config.model import ModelConfig
 from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord

@@ -2,52 +2,14 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from ctrflow.config.data import DataConfig, Text
 from ctrflow.config.features import FeaturesConfig
-from ctrflow.errors import quote, suggest
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import TrainConfig
+from ctrflow.errors import quote
 from ctrflow.records import Settings
-
-# By import path, so that a config is checked without waiting for torch.
-ARCHITECTURES = {
-    "dcn_v2": "ctrflow.models.dcn_v2:DCNv2",
-    "dcn": "ctrflow.models.dcn:DCN",
-    "deepfm": "ctrflow.models.deepfm:DeepFM",
-    "dlrm": "ctrflow.models.dlrm:DLRM",
-    "wide_deep": "ctrflow.models.wide_deep:WideDeep",
-}
-
-
-class ModelConfig(Settings):
-    type: str = "dcn_v2"
-    embedding_dim: int = Field(default=16, gt=0, le=1024)
-    hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    cross_layers: PositiveInt = 2
-    cross_rank: PositiveInt | None = None
-    structure: Literal["parallel", "stacked"] = "stacked"
-    bottom: tuple[PositiveInt, ...] = (64,)
-
-    @field_validator("type")
-    @classmethod
-    def _known(cls, name: str) -> str:
-        if name not in ARCHITECTURES:
-            raise ValueError(f"there is no model {quote(name)}. {suggest(name, ARCHITECTURES)}")
-        return name
-
-
-class TrainConfig(Settings):
-    epochs: PositiveInt = 20
-    patience: PositiveInt = 6
-    batch_size: PositiveInt | None = None
-    learning_rate: PositiveFloat = 0.001
-    embedding_optimizer: Literal["rowwise_adagrad", "sgd"] = "rowwise_adagrad"
-    embedding_learning_rate: PositiveFloat | None = None
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    processes: Literal[1] = 1
 
 
 class CacheConfig(Settings):

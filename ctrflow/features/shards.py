@@ -14,6 +14,7 @@ from ctrflow.features.inputs import Bags, Inputs
 class Shard(NamedTuple):
     inputs: Inputs
     labels: np.ndarray  # int8
+    weights: np.ndarray | None = None  # float32, if the data has sample weights
 
 
 def shard_paths(folder: Path, part: Part) -> list[Path]:
@@ -26,6 +27,8 @@ def shard_path(folder: Path, part: Part, number: int) -> Path:
 
 def write_shard(shard: Shard, path: Path) -> None:
     arrays = {"labels": shard.labels, "dense": shard.inputs.dense, "ids": shard.inputs.ids}
+    if shard.weights is not None:
+        arrays["weights"] = shard.weights
     for feature, bags in enumerate(shard.inputs.bags):
         arrays |= {f"indices.{feature}": bags.indices, f"offsets.{feature}": bags.offsets}
     save_file(arrays, path)
@@ -35,7 +38,7 @@ def read_shard(path: Path) -> Shard:
     arrays = load_file(path)
     count = sum(name.startswith("offsets.") for name in arrays)
     bags = tuple(Bags(arrays[f"indices.{n}"], arrays[f"offsets.{n}"]) for n in range(count))
-    return Shard(Inputs(arrays["dense"], arrays["ids"], bags), arrays["labels"])
+    return Shard(Inputs(arrays["dense"], arrays["ids"], bags), arrays["labels"], arrays.get("weights"))
 
 
 def count_rows(paths: list[Path]) -> int:

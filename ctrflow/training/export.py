@@ -8,7 +8,7 @@ import numpy as np
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksums, table_file
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache import PartialSumCache
-from ctrflow.config.schema import TrainConfig
+from ctrflow.config.train import TrainConfig
 from ctrflow.data.index import copy_index
 from ctrflow.data.profile import Profile
 from ctrflow.data.side_tables import own_columns

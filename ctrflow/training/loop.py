@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ctrflow.config.schema import ModelConfig, TrainConfig
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import TrainConfig
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.evaluation.metrics import Metrics, Scoreboard
 from ctrflow.features.shards import Shard, count_rows, read_shard, shard_paths
@@ -113,7 +114,7 @@ class _Trainer:
         """The mean loss and the number of rows. The loss is summed on the device, and read once."""
         self.network.train()
         total, rows = torch.zeros((), device=self.device), 0
-        for inputs, labels in batches:
+        for inputs, labels, _ in batches:
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.use_bf16):
                 logits = self.network(self.network.batch(inputs))
             loss = binary_cross_entropy_with_logits(logits, torch.from_numpy(labels).to(logits))
@@ -127,7 +128,7 @@ class _Trainer:
 
     def _validate(self, train_loss: float, step: int) -> Metrics:
         board = Scoreboard()
-        for inputs, labels in map(read_shard, shard_paths(self.shards, "validation")):
+        for inputs, labels, _ in map(read_shard, shard_paths(self.shards, "validation")):
             scores = self.network.score(inputs)
             if not (math.isfinite(train_loss) and np.isfinite(scores).all()):
                 raise CtrflowError(

@@ -1,6 +1,5 @@
 """An architecture joined to its tables."""
 
-import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +10,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, table_file
-from ctrflow.config.schema import ARCHITECTURES, ModelConfig, TrainConfig
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import TrainConfig
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.models.base import Architecture, Fields, Lookup
+from ctrflow.models.base import Fields, Lookup, build_architecture
 
 SCORING_ROWS = 8192
 
@@ -33,8 +33,10 @@ class Network(nn.Module):
     def __init__(self, features: FittedFeatures, model: ModelConfig, train: TrainConfig) -> None:
         super().__init__()
         crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
-        fields = Fields(features.dense_width, len(features.sparse), crosses)
-        self.architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[model.type])(fields, model)
+        fields = Fields(
+            features.dense_width, len(features.sparse), crosses, tuple(f.name for f in features.sparse)
+        )
+        self.architecture = build_architecture(fields, model)
         self.lookups = self.architecture.lookups
         self.table_of, self.layout = _share_tables(features, self.lookups)
         tables = []

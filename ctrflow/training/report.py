@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from ctrflow.config.schema import ModelConfig
+from ctrflow.config.model import ModelConfig
 from ctrflow.evaluation.metrics import Metrics
 from ctrflow.records import Record, StoredRecord
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ctrflow.config.schema import ARCHITECTURES, ModelConfig
+from ctrflow.config.model import ARCHITECTURES, ModelConfig
 from ctrflow.models.base import Fields
 
 DIM = 4

@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import log_loss
 
 from ctrflow import CtrflowError, InputError
-from ctrflow.config.schema import ARCHITECTURES
+from ctrflow.config.model import ARCHITECTURES
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.shards import Shard, read_shard, shard_path, shard_paths, write_shard
 from ctrflow.features.state import STATE, FittedFeatures
@@ -58,7 +58,7 @@ def test_training_stops_early_and_keeps_the_best_weights(built):
     assert report.history[-4] == report.best
     network = Network(FittedFeatures.read(built.shards / STATE), report.model, built.config.train)
     network.load(weights)
-    inputs, labels = read_shard(shard_paths(built.shards, "validation")[0])
+    inputs, labels, _ = read_shard(shard_paths(built.shards, "validation")[0])
     assert log_loss(labels, network.score(inputs)) == pytest.approx(report.best.metrics.logloss, abs=1e-7)
 
 

@@ -1,0 +1,47 @@
+"""The config's `train` section. What is None here is chosen from the data's size, or is off."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from ctrflow.config.data import Duration
+from ctrflow.records import Settings
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+class TrainConfig(Settings):
+    epochs: PositiveInt = 20
+    max_steps: PositiveInt | None = None
+    patience: PositiveInt = 6
+    validate_every: PositiveInt | None = None  # steps
+    batch_size: PositiveInt | None = None
+
+    optimizer: Literal["adam", "sgd", "momentum", "nesterov"] = "adam"
+    learning_rate: PositiveFloat = 0.001
+    weight_decay: NonNegativeFloat = 0.0
+    embedding_optimizer: Literal["rowwise_adagrad", "adagrad", "adam", "sgd", "momentum", "nesterov"] = (
+        "rowwise_adagrad"
+    )
+    embedding_learning_rate: PositiveFloat | None = None
+    embedding_weight_decay: NonNegativeFloat | None = None
+    betas: tuple[float, float] = (0.9, 0.999)  # the first is also the momentum
+    epsilon: PositiveFloat = 1e-8
+    clip_norm: PositiveFloat | None = None
+
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["plateau", "none", "polynomial", "cosine"] = "plateau"
+    decay_start: NonNegativeInt | None = None  # after the warm-up
+    decay_steps: PositiveInt | None = None  # to the last step
+    decay_power: PositiveFloat = 1.0
+    decay_floor: float = Field(default=0.0, ge=0, le=1)  # a share of the learning rates
+
+    negative_rate: float = Field(default=1.0, gt=0, le=1)
+    calibrate: bool = True
+
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", Precision] = "auto"
+    loss_scale: float = Field(default=1024.0, ge=1, le=2**24)  # under fp16, the first one
+    checkpoint_every: Duration = Duration(seconds=600)
+    processes: Literal[1] = 1
