@@ -30,13 +30,16 @@ class Histogram:
         sizes = self.counts.sum(axis=1)
         return np.asarray(np.cumsum(sizes) - sizes)
 
-    def add(self, values: np.ndarray, classes: np.ndarray | None = None) -> "Histogram":
-        """NaN is left out."""
+    def add(
+        self, values: np.ndarray, classes: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> "Histogram":
+        """NaN is left out. With `weights`, the counts become their sums."""
         known = ~np.isnan(values)
         bits = (values[known].astype(np.float64) + 0.0).view(np.uint64)  # + 0.0 turns -0.0 into 0.0
         keys = np.where(bits & _SIGN, ~bits, bits | _SIGN)  # these sort as the values do
-        counts = np.zeros((len(keys), self.counts.shape[1]), np.int64)
-        counts[np.arange(len(keys)), 0 if classes is None else classes[known]] = 1
+        counts = np.zeros((len(keys), self.counts.shape[1]), np.int64 if weights is None else np.float64)
+        cells = np.arange(len(keys)), 0 if classes is None else classes[known]
+        counts[cells] = 1 if weights is None else weights[known]
         return self._absorb(keys, 0, counts)
 
     def merge(self, other: "Histogram") -> "Histogram":
