@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 from torch.linalg import vector_norm
 
-Optimizer = Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+Optimizer = Literal["sgd", "momentum", "nesterov", "adagrad", "rowwise_adagrad", "adam"]
 
 
 class Settings(NamedTuple):
@@ -32,6 +32,15 @@ def _sgd(settings: Settings, grad: Tensor) -> Tensor:
     return grad.mul_(-settings.lr)
 
 
+def _momentum(settings: Settings, grad: Tensor, moments: Tensor) -> Tensor:
+    return moments.mul_(settings.beta1).add_(grad) * -settings.lr
+
+
+def _nesterov(settings: Settings, grad: Tensor, moments: Tensor) -> Tensor:
+    moments.mul_(settings.beta1).add_(grad)
+    return grad.add_(moments, alpha=settings.beta1).mul_(-settings.lr)
+
+
 def _adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
     squares.addcmul_(grad, grad)
     return grad.mul_(-settings.lr).div_(squares.sqrt().add_(settings.eps))
@@ -51,6 +60,8 @@ def _adam(settings: Settings, grad: Tensor, moments: Tensor, squares: Tensor) ->
 
 RULES = {
     "sgd": Rule(_sgd),
+    "momentum": Rule(_momentum, moments=True),
+    "nesterov": Rule(_nesterov, moments=True),
     "adagrad": Rule(_adagrad, squares="element"),
     "rowwise_adagrad": Rule(_rowwise_adagrad, squares="row"),
     "adam": Rule(_adam, moments=True, squares="element"),

@@ -38,7 +38,10 @@ def check_fits(layout: Layout, ours: Mapping[str, Tensor], theirs: Mapping[str, 
 def _kind(layout: Layout, state: Mapping[str, Tensor]) -> str:
     if "_scales" in state:
         return "in int8"
-    optimizer = "adam" if "_moments" in state else "adagrad" if "_squares" in state else "sgd"
+    if "_moments" in state:
+        optimizer = "adam" if "_squares" in state else "momentum or nesterov"
+    else:
+        optimizer = "adagrad" if "_squares" in state else "sgd"
     if optimizer == "adagrad" and len(state["_squares"]) != layout.elements:
         optimizer = "rowwise_adagrad"
     return f"trained by {optimizer} {'with' if '_stamps' in state else 'without'} weight decay"

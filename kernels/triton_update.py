@@ -21,6 +21,7 @@ MIX1, MIX2 = tl.constexpr(rounding.MIX1), tl.constexpr(rounding.MIX2)
 class Rates(NamedTuple):
     lr: tl.tensor
     eps: tl.tensor
+    momentum: tl.tensor
     new1: tl.tensor  # Adam: the weights of a new gradient and of its square, 1 - beta
     new2: tl.tensor
     seen1: tl.tensor  # and the total weights so far, 1 - beta ** steps
@@ -37,6 +38,7 @@ def read_rates(store: Store) -> Rates:
     return Rates(
         tl.load(at + LR).to(tl.float32),
         tl.load(at + EPS).to(tl.float32),
+        beta1.to(tl.float32),
         (1 - beta1).to(tl.float32),
         (1 - beta2).to(tl.float32),
         (1 - tl.exp(steps * tl.log(beta1))).to(tl.float32),
@@ -72,6 +74,12 @@ def update(
     element, mask = locate(table, row, live, grad.shape[1])
     if RULE == "sgd":
         step = grad * rates.lr
+    elif RULE == "momentum":
+        moments = moments * rates.momentum + grad
+        step = moments * rates.lr
+    elif RULE == "nesterov":
+        moments = moments * rates.momentum + grad
+        step = (grad + moments * rates.momentum) * rates.lr
     elif RULE == "rowwise_adagrad":
         squares += tl.sum(grad * grad, 1, keep_dims=True) * (1.0 / table.dim)
         step = grad * (rates.lr / (tl.sqrt(squares) + rates.eps))

@@ -46,6 +46,10 @@ class Architecture(nn.Module):
         """[batch, dense], [batch, sum of the lookups' dims] -> [batch] logits. Either width may be 0."""
         raise NotImplementedError
 
+    def penalty(self) -> Tensor | None:
+        """A scalar that training adds to the batch's mean loss."""
+        return None
+
 
 def build_architecture(fields: Fields, config: ModelConfig) -> Architecture:
     architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[config.type])(fields, config)

@@ -7,7 +7,7 @@ import torch
 from ctrflow.kernels import TableBatchedEmbedding
 from tests.kernels.reference import Reference
 
-OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam"]
+OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam", "momentum", "nesterov"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -51,6 +51,9 @@ class Reference:
                 squares[read] = second * squares[read] + (1 - second) * grad**2
                 spread = (squares[read] / (1 - second**self.steps)).sqrt() + self.eps
                 grad = moments[read] / (1 - first**self.steps) / spread
+            elif self.optimizer in ("momentum", "nesterov"):
+                moments[read] = self.betas[0] * moments[read] + grad
+                grad = moments[read] if self.optimizer == "momentum" else grad + self.betas[0] * moments[read]
             elif self.optimizer != "sgd":
                 squares[read] += grad**2 if self.optimizer == "adagrad" else (grad**2).mean(1, keepdim=True)
                 grad = grad / (squares[read].sqrt() + self.eps)

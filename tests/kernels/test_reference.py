@@ -25,7 +25,7 @@ def test_random_modules_and_batches(seed, place):
     ).tolist()
     deferred, weighted, padded = (bool(flag) for flag in rng.random(3) < 0.35)
     options = {"features": features, "weight_decay": rng.choice([0, 0.5]), "deferred": deferred}
-    tbe, reference = pair(tables, OPTIMIZERS[seed % 4], place, **options)
+    tbe, reference = pair(tables, OPTIMIZERS[seed % len(OPTIMIZERS)], place, **options)
     dtype = [torch.int32, torch.int64][rng.integers(2)]
     for _ in range(2):
         shape = [(70, 1), (40, 6), (5, 70), (1, 3)][rng.integers(4)]
@@ -94,14 +94,21 @@ def test_decay_reaches_rows_that_are_seldom_or_never_read(place):
     assert_close(tbe.weights(), reference.weights)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW"])
-def test_the_reference_steps_as_torch_does_when_every_row_is_read(name):
-    decay = 0.0 if name == "Adagrad" else 0.2  # torch's Adagrad adds its decay to the gradient
-    _, reference = pair([Table(2, 3)], name.lower().rstrip("w"), {}, weight_decay=decay)
+@pytest.mark.parametrize(
+    ("name", "theirs", "options"),
+    [
+        ("sgd", torch.optim.SGD, {"weight_decay": 0.2}),
+        ("adam", torch.optim.AdamW, {"weight_decay": 0.2, "eps": 1e-2}),
+        # These add their decay to the gradient, so they are compared without it.
+        ("adagrad", torch.optim.Adagrad, {"eps": 1e-2}),
+        ("momentum", torch.optim.SGD, {"momentum": 0.9}),
+        ("nesterov", torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+def test_the_reference_steps_as_torch_does_when_every_row_is_read(name, theirs, options):
+    _, reference = pair([Table(2, 3)], name, {}, weight_decay=options.get("weight_decay", 0))
     weight = reference.weights[0].detach().clone().requires_grad_()
-    optimizer = getattr(torch.optim, name)(
-        [weight], 0.1, weight_decay=decay, **({} if name == "SGD" else {"eps": 1e-2})
-    )
+    optimizer = theirs([weight], 0.1, **options)
     for _ in range(4):
         reference(*flatten([[[0], [1]]], "cpu")).sin().sum().backward()
         reference.step()
