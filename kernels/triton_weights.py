@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctrflow.kernels import lanes
 from ctrflow.kernels import triton_tiles as tiles
 from ctrflow.kernels.layout import Layout
 from ctrflow.kernels.plan import Plan, tile_size
@@ -32,6 +33,7 @@ def weight_kernel(
 def weight_gradients(
     layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, out: Tensor
 ) -> None:
+    lanes.join("tables", grad.device)
     tile = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS)
     grid = (len(plan.entries) // tile.rows,)
     weight_kernel[grid](store, plan, grad, out, layout.unit, tile_size(plan), **tile.arguments())

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields
-from ctrflow.models.layers import join, mlp
+from ctrflow.models.layers import Dense, join, mlp
 
 
 class CrossLayer(nn.Module):
@@ -28,10 +28,10 @@ class DCN(Architecture):
         width = fields.dense + fields.sparse * self.dim
         self.cross = nn.ModuleList(CrossLayer(width) for _ in range(config.cross_layers))
         self.deep = mlp(width, config.hidden, config.dropout)
-        self.head = nn.Linear(width + config.hidden[-1], 1)
+        self.head = Dense(width + config.hidden[-1], 1)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         x = x0 = join(dense, pooled)
         for layer in self.cross:
             x = layer(x0, x)
-        return self.head(join(x, self.deep(x0)))[:, 0]
+        return self.head(join(x, self.deep(x0))).squeeze(1)

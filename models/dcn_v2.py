@@ -1,31 +1,28 @@
 """DCN V2 (Wang et al., 2021)."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields
-from ctrflow.models.layers import join, mlp
+from ctrflow.models.layers import CrossLayers, Dense, aligned, join, mlp
 
 
 class DCNv2(Architecture):
-    """Cross layers x0 * (W x + b) + x, with W a full matrix or U V^T. The MLP is after or beside them."""
+    """Cross layers with an MLP after or beside them. With `bottom`, as in MLPerf, the dense values first
+    become one more vector.
+    """
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
-        width = fields.dense + fields.sparse * self.dim
+        has_bottom = config.bottom is not None and fields.dense
+        self.bottom = mlp(fields.dense, [*(config.bottom or ()), self.dim], dropout=0) if has_bottom else None
+        self.width = aligned((self.dim if has_bottom else fields.dense) + fields.sparse * self.dim)
         self.stacked = config.structure == "stacked"
-        self.cross = nn.ModuleList(_affine(width, config.cross_rank) for _ in range(config.cross_layers))
-        self.deep = mlp(width, config.hidden, config.dropout)
-        self.head = nn.Linear(config.hidden[-1] + (0 if self.stacked else width), 1)
+        self.cross = CrossLayers(self.width, config.cross_layers, config.cross_rank)
+        self.deep = mlp(self.width, config.hidden, config.dropout)
+        self.head = Dense(config.hidden[-1] + (0 if self.stacked else self.width), 1)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        x = x0 = join(dense, pooled)
-        for affine in self.cross:
-            x = x0 * affine(x) + x
-        return self.head(self.deep(x) if self.stacked else join(x, self.deep(x0)))[:, 0]
-
-
-def _affine(width: int, rank: int | None) -> nn.Module:
-    if rank is None:
-        return nn.Linear(width, width)
-    return nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+        x0 = join(pooled, self.bottom(dense) if self.bottom else dense, width=self.width)
+        x = self.cross(x0)
+        return self.head(self.deep(x) if self.stacked else join(x, self.deep(x0))).squeeze(1)

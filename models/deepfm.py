@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields, Lookup
-from ctrflow.models.layers import LinearTerm, join, mlp
+from ctrflow.models.layers import Dense, LinearTerm, join, mlp, second_order
 
 
 class DeepFM(Architecture):
@@ -18,19 +18,16 @@ class DeepFM(Architecture):
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
-        self.lookups = [
-            *self.lookups,
-            *(Lookup(feature, 1, shared=False) for feature in range(fields.sparse)),
-        ]
+        self.first_order = None if config.linear is False else LinearTerm(fields.dense)
+        if self.first_order:
+            self.lookups = [*self.lookups, *(Lookup(n, 1, shared=False) for n in range(fields.sparse))]
         self.dense_vectors = nn.Parameter(torch.randn(fields.dense, self.dim) * 0.01)
-        self.first_order = LinearTerm(fields.dense)
         self.deep = mlp((fields.dense + fields.sparse) * self.dim, config.hidden, config.dropout)
-        self.head = nn.Linear(config.hidden[-1], 1)
+        self.head = Dense(config.hidden[-1], 1)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         width = self.fields.sparse * self.dim
-        flat = join((dense[:, :, None] * self.dense_vectors).flatten(1), pooled[:, :width])
-        vectors = flat.unflatten(1, (-1, self.dim))
-        # The sum of all pairs' dot products, in linear time.
-        second_order = 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
-        return self.first_order(dense, pooled[:, width:]) + second_order + self.head(self.deep(flat))[:, 0]
+        vectors = pooled[:, :width] if self.first_order else pooled
+        flat = join((dense[:, :, None] * self.dense_vectors).flatten(1), vectors)
+        logits = self.head(self.deep(flat)).squeeze(1) + second_order(flat, self.dim)
+        return logits + self.first_order(dense, pooled[:, width:]) if self.first_order else logits

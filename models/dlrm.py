@@ -1,11 +1,10 @@
 """DLRM (Naumov et al., 2019)."""
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields
-from ctrflow.models.layers import join, mlp
+from ctrflow.models.layers import Dense, DotInteraction, mlp
 
 
 class DLRM(Architecture):
@@ -13,23 +12,14 @@ class DLRM(Architecture):
     product of every pair of vectors.
     """
 
-    pairs: Tensor
-
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
-        self.bottom = (
-            mlp(fields.dense, [*((64,) if config.bottom is None else config.bottom), self.dim], dropout=0)
-            if fields.dense
-            else None
-        )
-        count = fields.sparse + bool(fields.dense)
-        first, second = torch.tril_indices(count, count, offset=-1)
-        self.register_buffer("pairs", first * count + second, persistent=False)
-        self.top = mlp(len(self.pairs) + (self.dim if fields.dense else 0), config.hidden, config.dropout)
-        self.head = nn.Linear(config.hidden[-1], 1)
+        bottom = (64,) if config.bottom is None else config.bottom
+        self.bottom = mlp(fields.dense, [*bottom, self.dim], dropout=0) if fields.dense else None
+        self.interaction = DotInteraction(fields.sparse, self.dim, has_bottom=bool(fields.dense))
+        self.top = mlp(self.interaction.width, config.hidden, config.dropout)
+        self.head = Dense(config.hidden[-1], 1)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         bottom = self.bottom(dense) if self.bottom else dense
-        vectors = join(bottom, pooled).unflatten(1, (-1, self.dim))
-        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
-        return self.head(self.top(join(bottom, dots)))[:, 0]
+        return self.head(self.top(self.interaction(bottom, pooled))).squeeze(1)

@@ -1,23 +1,133 @@
-"""Blocks that the architectures share."""
+"""Blocks that the architectures share.
+
+Each is written in plain torch, which is what a CPU runs and what is exported. On a GPU it calls a kernel,
+imported on first use since a CPU machine need not have Triton.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+
+def aligned(width: int) -> int:
+    """The tensor cores' fast kernels need rows of a multiple of 16 bytes."""
+    return -(-width // 8) * 8
+
+
+def uses_kernels(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype != torch.float64
+
+
+def lowered(x: Tensor) -> Tensor:
+    """In the type that autocast gives matrix products."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def join(*parts: Tensor, width: int | None = None) -> Tensor:
+    """Side by side, and then zeros up to `width`. Parts of width 0 do not reach the exported graph."""
+    kept = [lowered(part) for part in parts if part.shape[1]]
+    if width is not None and (missing := width - sum(part.shape[1] for part in kept)):
+        kept.append(kept[0].new_zeros(kept[0].shape[0], missing))
+    return torch.cat(kept, dim=1) if len(kept) > 1 else kept[0]
+
+
+class Dense(nn.Module):
+    """[batch, inputs] -> [batch, outputs]: `nn.Linear`, with its ReLU. A single output is float32.
+
+    The weight has `aligned(inputs)` columns, so the input may also come with zeros up to that width.
+    """
+
+    def __init__(self, inputs: int, outputs: int, relu: bool = False) -> None:
+        super().__init__()
+        self.relu, self.is_logit = relu, outputs == 1 and not relu
+        plain = nn.Linear(inputs, outputs)
+        self.weight = nn.Parameter(pad(plain.weight.detach(), (0, aligned(inputs) - inputs)))
+        self.bias = plain.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        if uses_kernels(x):
+            from ctrflow.kernels.triton_linear import Linear, Logit
+
+            x = join(x, width=self.weight.shape[1])
+            if self.is_logit:
+                return Logit.apply(x, self.weight, self.bias)
+            return Linear.apply(x, self.weight, self.bias, self.relu)
+        weight = self.weight if x.shape[1] == self.weight.shape[1] else self.weight[:, : x.shape[1]]
+        if self.is_logit and torch.is_autocast_enabled(x.device.type):
+            with torch.autocast(x.device.type, enabled=False):
+                return linear(x.float(), weight, self.bias)
+        out = linear(x, weight, self.bias)
+        return out.relu() if self.relu else out
 
 
 def mlp(width: int, hidden: Sequence[int], dropout: float) -> nn.Sequential:
     """[batch, width] -> [batch, hidden[-1]], with a ReLU after every layer."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([width, *hidden]):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
+        layers += [Dense(inputs, outputs, relu=True), nn.Dropout(dropout)]
     return nn.Sequential(*layers)
 
 
-def join(*parts: Tensor) -> Tensor:
-    """Side by side. Parts of width 0 are left out, so that they do not reach the exported graph."""
-    return torch.cat([part for part in parts if part.shape[1]], dim=1)
+class CrossLayers(nn.Module):
+    """[batch, width] -> the same, by layers x0 * (W x + b) + x. W is full, or of this rank: `up @ down`."""
+
+    def __init__(self, width: int, layers: int, rank: int | None) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(nn.Linear(width, rank, bias=False) for _ in range(layers)) if rank else None
+        self.up = nn.ModuleList(nn.Linear(rank or width, width) for _ in range(layers))
+
+    def forward(self, x0: Tensor) -> Tensor:
+        layers = [
+            (self.down[n].weight if self.down else None, up.weight, up.bias) for n, up in enumerate(self.up)
+        ]
+        if uses_kernels(x0):
+            from ctrflow.kernels.triton_cross import Cross
+
+            return Cross.apply(lowered(x0), *(parameter for layer in layers for parameter in layer))
+        x = x0
+        for down, up, bias in layers:
+            x = x0 * linear(x if down is None else linear(x, down), up, bias) + x  # type: ignore[arg-type]
+        return x
+
+
+class DotInteraction(nn.Module):
+    """[batch, dim] or width 0, [batch, sparse * dim] -> [batch, self.width]: that bottom vector, the dot
+    product of every pair of all the vectors, and zeros up to an aligned width.
+    """
+
+    pairs: Tensor
+
+    def __init__(self, sparse: int, dim: int, has_bottom: bool) -> None:
+        super().__init__()
+        self.count, self.dim = sparse + has_bottom, dim
+        first, second = torch.tril_indices(self.count, self.count, offset=-1)
+        self.register_buffer("pairs", first * self.count + second, persistent=False)
+        self.width = aligned(len(self.pairs) + has_bottom * dim)
+
+    def forward(self, bottom: Tensor, pooled: Tensor) -> Tensor:
+        if uses_kernels(pooled) and pooled.shape[1]:
+            from ctrflow.kernels.triton_dot import MAX_VECTORS, Dots
+
+            if self.count <= MAX_VECTORS:
+                first = lowered(bottom).contiguous() if bottom.shape[1] else None
+                return Dots.apply(first, lowered(pooled).contiguous(), self.dim)
+        vectors = join(bottom, pooled).unflatten(1, (-1, self.dim))
+        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        return join(bottom, dots, width=self.width)
+
+
+def second_order(flat: Tensor, dim: int) -> Tensor:
+    """[batch, n * dim] -> [batch]: the sum of the dot products of all pairs of vectors, in linear time."""
+    if uses_kernels(flat):
+        from ctrflow.kernels.triton_factors import SecondOrder
+
+        return SecondOrder.apply(flat, dim)
+    vectors = flat.to(torch.promote_types(flat.dtype, torch.float32)).unflatten(1, (-1, dim))
+    return 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
 
 
 class LinearTerm(nn.Module):
@@ -31,4 +141,7 @@ class LinearTerm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(dense))
 
     def forward(self, dense: Tensor, id_weights: Tensor) -> Tensor:
-        return join(dense * self.weight, id_weights).sum(1)
+        parts = [
+            part.sum(1, dtype=dense.dtype) for part in (dense * self.weight, id_weights) if part.shape[1]
+        ]
+        return sum(parts[1:], parts[0])

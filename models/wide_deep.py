@@ -1,10 +1,10 @@
 """Wide & Deep (Cheng et al., 2016)."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields, Lookup
-from ctrflow.models.layers import LinearTerm, join, mlp
+from ctrflow.models.layers import Dense, LinearTerm, join, mlp
 
 
 class WideDeep(Architecture):
@@ -19,8 +19,8 @@ class WideDeep(Architecture):
         self.width = len(embedded) * self.dim
         self.wide = LinearTerm(fields.dense)
         self.deep = mlp(fields.dense + self.width, config.hidden, config.dropout)
-        self.head = nn.Linear(config.hidden[-1], 1)
+        self.head = Dense(config.hidden[-1], 1)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         vectors, id_weights = pooled[:, : self.width], pooled[:, self.width :]
-        return self.wide(dense, id_weights) + self.head(self.deep(join(dense, vectors)))[:, 0]
+        return self.wide(dense, id_weights) + self.head(self.deep(join(dense, vectors))).squeeze(1)

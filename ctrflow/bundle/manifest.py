@@ -35,6 +35,7 @@ class Manifest(StoredRecord):
         dim: int
 
     model: ModelConfig
+    calibration: tuple[float, float]  # the scale and shift that the graph gives the logits
     tables: tuple[Table, ...]
     cached_coders: tuple[int, ...]  # the tables that their bags read are extended with partial sums
     data: SplitSummary  # which rows the model was trained and tuned on

@@ -1,6 +1,6 @@
 """The config's `train` section. What is None here is chosen from the data's size, or is off."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -8,6 +8,7 @@ from ctrflow.config.data import Duration
 from ctrflow.records import Settings
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainConfig(Settings):
@@ -25,7 +26,7 @@ class TrainConfig(Settings):
     )
     embedding_learning_rate: PositiveFloat | None = None
     embedding_weight_decay: NonNegativeFloat | None = None
-    betas: tuple[float, float] = (0.9, 0.999)  # the first is also the momentum
+    betas: tuple[Beta, Beta] = (0.9, 0.999)  # the first is also the momentum
     epsilon: PositiveFloat = 1e-8
     clip_norm: PositiveFloat | None = None
 
@@ -43,5 +44,6 @@ class TrainConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", Precision] = "auto"
     loss_scale: float = Field(default=1024.0, ge=1, le=2**24)  # under fp16, the first one
+    cuda_graph: bool = True
     checkpoint_every: Duration = Duration(seconds=600)
     processes: Literal[1] = 1

@@ -25,13 +25,17 @@ def shard_path(folder: Path, part: Part, number: int) -> Path:
     return folder / part / f"{number:06}.safetensors"
 
 
-def write_shard(shard: Shard, path: Path) -> None:
+def named_arrays(shard: Shard) -> dict[str, np.ndarray]:
     arrays = {"labels": shard.labels, "dense": shard.inputs.dense, "ids": shard.inputs.ids}
     if shard.weights is not None:
         arrays["weights"] = shard.weights
     for feature, bags in enumerate(shard.inputs.bags):
         arrays |= {f"indices.{feature}": bags.indices, f"offsets.{feature}": bags.offsets}
-    save_file(arrays, path)
+    return arrays
+
+
+def write_shard(shard: Shard, path: Path) -> None:
+    save_file(named_arrays(shard), path)
 
 
 def read_shard(path: Path) -> Shard:
@@ -41,5 +45,15 @@ def read_shard(path: Path) -> Shard:
     return Shard(Inputs(arrays["dense"], arrays["ids"], bags), arrays["labels"], arrays.get("weights"))
 
 
-def count_rows(paths: list[Path]) -> int:
-    return sum(safe_open(path, "numpy").get_slice("labels").get_shape()[0] for path in paths)
+def count_rows(path: Path) -> int:
+    return int(safe_open(path, "numpy").get_slice("labels").get_shape()[0])
+
+
+def total_weight(path: Path) -> float:
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+        return (
+            float(file.get_tensor("weights").sum(dtype=np.float64))
+            if "weights" in names
+            else count_rows(path)
+        )

@@ -8,7 +8,6 @@ import numpy as np
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksums, table_file
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache import PartialSumCache
-from ctrflow.config.train import TrainConfig
 from ctrflow.data.index import copy_index
 from ctrflow.data.profile import Profile
 from ctrflow.data.side_tables import own_columns
@@ -30,8 +29,7 @@ def export_bundle(split: Path, profile: Path, shards: Path, weights: Path, cache
 
     def build(folder: Path) -> None:
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
-        network = Network(features, report.model, TrainConfig())
-        network.load(weights)
+        network = Network.load(features, weights)
         cached = {features.sparse[s.feature].coder for s in CacheReport.read(caches).savings if s.extra_rows}
 
         shutil.copytree(shards / STATE, folder / STATE)
@@ -52,6 +50,7 @@ def export_bundle(split: Path, profile: Path, shards: Path, weights: Path, cache
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         Manifest(
             model=report.model,
+            calibration=(report.calibration.scale, report.calibration.shift),
             tables=tuple(network.layout),
             cached_coders=tuple(sorted(cached)),
             data=data,

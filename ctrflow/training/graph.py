@@ -17,16 +17,17 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from ctrflow.bundle.manifest import GRAPH, bag_inputs, table_file
+from ctrflow.evaluation.calibration import Calibration
 from ctrflow.features.state import FittedFeatures
 from ctrflow.models.base import Architecture
-from ctrflow.training.network import Network
+from ctrflow.training.network import Network, probabilities
 
 OPSET = 18
 
 
 def write_graph(network: Network, features: FittedFeatures, folder: Path) -> None:
     """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
-    model = _export_dense_part(network.architecture)
+    model = _export_dense_part(network.architecture, network.calibration)
     if network.lookups:
         graph, pooling = model.graph, _pooling(network, features, folder)
         pooled = next(value for value in graph.input if value.name == "pooled")
@@ -43,16 +44,17 @@ def write_graph(network: Network, features: FittedFeatures, folder: Path) -> Non
 class _Probabilities(nn.Module):
     """Takes only the inputs that have a width."""
 
-    def __init__(self, architecture: Architecture, names: list[str]) -> None:
+    def __init__(self, architecture: Architecture, calibration: Calibration, names: list[str]) -> None:
         super().__init__()
-        self.architecture, self.names = architecture, names
+        self.architecture, self.calibration, self.names = architecture, calibration, names
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
         given, empty = dict(zip(self.names, inputs, strict=True)), inputs[0][:, :0]
-        return self.architecture(given.get("dense", empty), given.get("pooled", empty)).sigmoid()
+        logits = self.architecture(given.get("dense", empty), given.get("pooled", empty))
+        return probabilities(logits, self.calibration)
 
 
-def _export_dense_part(architecture: Architecture) -> onnx.ModelProto:
+def _export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
     widths = {
         "dense": architecture.fields.dense,
         "pooled": sum(lookup.dim for lookup in architecture.lookups),
@@ -60,7 +62,7 @@ def _export_dense_part(architecture: Architecture) -> onnx.ModelProto:
     names = [name for name, width in widths.items() if width]
     with _quiet():
         program = torch.onnx.export(
-            _Probabilities(architecture, names).eval(),
+            _Probabilities(architecture, calibration, names).eval(),
             ([torch.zeros(3, widths[name]) for name in names],),
             input_names=names,
             output_names=["score"],

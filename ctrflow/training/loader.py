@@ -1,28 +1,120 @@
-"""Shuffled batches from shards on disk."""
+"""Batches from shards on disk, a window of shards at a time.
 
-from collections.abc import Iterator, Sequence
+Threads read whole shards into pinned memory and copy them to the device. Another shuffles the next window
+there and cuts it into batches, on a lane of its own, while the trainer works through this one.
+"""
+
+import json
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import count
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ctrflow.features.inputs import Inputs
-from ctrflow.features.shards import Shard, read_shard
+from ctrflow.errors import CtrflowError
+from ctrflow.features.shards import count_rows, total_weight
+from ctrflow.kernels import lanes
+from ctrflow.threads import ahead, in_threads
+from ctrflow.training.batches import Batch, Piece, cut
 
-WINDOW_SHARDS = 8  # rows are mixed across this many shards, which bounds memory
+# Rows are mixed across this many shards, or fewer if they are very large, which bounds memory.
+WINDOW_SHARDS = 8
+WINDOW_BYTES = 256 << 20
+_DTYPES = {"F32": torch.float32, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
-def shuffled_batches(paths: Sequence[Path], batch_size: int, rng: np.random.Generator) -> Iterator[Shard]:
-    """One epoch: every row once. Only the last batch can be short."""
-    order = rng.permutation(len(paths))
-    left_over: list[Shard] = []
-    for start in range(0, len(paths), WINDOW_SHARDS):
-        shards = [*left_over, *(read_shard(paths[n]) for n in order[start : start + WINDOW_SHARDS])]
-        inputs, labels = Inputs.join([s.inputs for s in shards]), np.concatenate([s.labels for s in shards])
-        left_over = []
-        for rows in np.split(rng.permutation(len(labels)), range(batch_size, len(labels), batch_size)):
-            batch = Shard(inputs.take(rows), labels[rows])
-            if len(rows) == batch_size:
-                yield batch
-            else:
-                left_over = [batch]
-    yield from left_over
+class Loader:
+    """Weights are scaled so that those of a batch add up to 1 on average."""
+
+    def __init__(
+        self, paths: Sequence[Path], features: Sequence[int], batch_size: int, device: torch.device
+    ) -> None:
+        self._paths, self._features, self._device = paths, features, device
+        self._sizes = np.array([count_rows(path) for path in paths])
+        self.rows = int(self._sizes.sum())
+        self.batch_size = min(batch_size, self.rows)
+        self.steps = -(-self.rows // self.batch_size)  # of an epoch
+        self._weight_scale = self.rows / sum(map(total_weight, paths)) / self.batch_size
+        row_bytes = sum(path.stat().st_size for path in paths) / self.rows
+        window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), int(WINDOW_BYTES / row_bytes) + 1)
+        self._window_steps = -(-window_rows // self.batch_size)
+        self._resident: dict[int, dict[str, Tensor]] = {}  # data of one window is read once
+
+    def in_order(self) -> Generator[Batch, None, None]:
+        return self._hand_over(self._windows(None, 0))
+
+    def shuffled(self, seed: int, first_step: int = 0) -> Generator[Batch, None, None]:
+        """Epoch after epoch, each with every row once. A batch depends on its step and the seed alone."""
+        first, done = divmod(first_step, self.steps)
+        epochs = (self._windows((seed, epoch), done if epoch == first else 0) for epoch in count(first))
+        return self._hand_over(window for epoch in epochs for window in epoch)
+
+    def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[list[Batch]]:
+        def order(size: int, stream: int) -> np.ndarray:
+            numbers = np.arange(size, dtype=np.int32)
+            if key is not None:
+                np.random.default_rng([*key, stream]).shuffle(numbers)
+            return numbers
+
+        shards, (first, done) = order(len(self._paths), 0), divmod(first_step, self._window_steps)
+        size, ends = self._window_steps * self.batch_size, self._sizes[shards].cumsum()
+        needed = ends > first * size
+        stream = zip(ends[needed].tolist(), in_threads(self._read, shards[needed].tolist()), strict=True)
+        end, arrays = next(stream)
+        for start in range(first * size, self.rows, size):
+            at, stop, pieces = start, min(start + size, self.rows), []
+            rows = torch.from_numpy(order(stop - start, start // size + 1))
+            while at < stop:
+                if at == end:
+                    end, arrays = next(stream)
+                begin = end - len(arrays["labels"])
+                pieces.append(Piece(arrays, at - begin, (at := min(end, stop)) - begin))
+            with self._lane():
+                batches = cut(
+                    pieces, self._features, rows.to(self._device), self.batch_size, self._weight_scale
+                )
+                if self._device.type == "cuda":
+                    torch.cuda.current_stream().synchronize()
+            yield batches[done:]
+            done = 0
+
+    def _read(self, shard: int) -> dict[str, Tensor]:
+        """safetensors itself would copy the file's bytes once more, and hold the GIL meanwhile."""
+        if shard in self._resident:
+            return self._resident[shard]
+        path = self._paths[shard]
+        with self._lane(), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            size = max(entry["data_offsets"][1] for entry in header.values())
+            raw = torch.empty(size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+            if file.readinto(raw.numpy().data) != size:
+                raise CtrflowError(f"{path} is cut short. Delete {path.parents[1]}, and run again.")
+            raw = raw.to(self._device, non_blocking=True)
+        arrays = {
+            name: raw[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+            for name, entry in header.items()
+        }
+        if self._window_steps >= self.steps:
+            self._resident[shard] = arrays
+        return arrays
+
+    def _lane(self) -> AbstractContextManager[object]:
+        if self._device.type != "cuda":
+            return nullcontext()
+        return torch.cuda.stream(lanes.stream(self._device, "loader"))
+
+    def _hand_over(self, windows: Iterator[list[Batch]]) -> Generator[Batch, None, None]:
+        """Steps are queued far faster than a GPU runs them, so a window's end waits for the one before it."""
+        before: torch.cuda.Event | None = None
+        with closing(ahead(windows)) as coming:
+            for batches in coming:
+                for tensor in batches[0] if self._device.type == "cuda" else ():
+                    tensor.record_stream(torch.cuda.current_stream())
+                yield from batches
+                if self._device.type == "cuda":
+                    if before:
+                        before.synchronize()
+                    before = torch.cuda.current_stream().record_event()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,47 +11,57 @@ from torch import Tensor, nn
 
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, table_file
 from ctrflow.config.model import ModelConfig
-from ctrflow.config.train import TrainConfig
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.evaluation.calibration import Calibration
+from ctrflow.features.inputs import Inputs
 from ctrflow.features.operators.coder import PADDING
+from ctrflow.features.shards import Shard, named_arrays
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table, TableBatchedEmbedding
 from ctrflow.models.base import Fields, Lookup, build_architecture
+from ctrflow.training.batches import Batch, Piece, cut
+from ctrflow.training.report import TrainingReport
 
-SCORING_ROWS = 8192
-
-
-class Batch(NamedTuple):
-    dense: Tensor
-    indices: Tensor  # table-major, as TableBatchedEmbedding takes them
-    offsets: Tensor
+SCORING_ROWS = 16_384
 
 
 class Network(nn.Module):
-    """Built on the CPU, so that one seed starts from the same weights on every device."""
+    """It starts without its tables, so that their `shapes` can be checked before they are allocated."""
 
-    def __init__(self, features: FittedFeatures, model: ModelConfig, train: TrainConfig) -> None:
+    def __init__(self, features: FittedFeatures, model: ModelConfig) -> None:
         super().__init__()
         crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
-        fields = Fields(
-            features.dense_width, len(features.sparse), crosses, tuple(f.name for f in features.sparse)
+        names = tuple(feature.name for feature in features.sparse)
+        self.architecture = build_architecture(
+            Fields(features.dense_width, len(names), crosses, names), model
         )
-        self.architecture = build_architecture(fields, model)
         self.lookups = self.architecture.lookups
+        self.features = [lookup.feature for lookup in self.lookups]
         self.table_of, self.layout = _share_tables(features, self.lookups)
-        tables = []
-        for readers, dim in ((table.features, table.dim) for table in self.layout):
-            last = features.sparse[max(readers)]  # a bag, if any is. One id pools alike by sum and by mean
-            tables.append(Table(features.coders[last.coder].rows, dim, last.pooling))
-        # SGD does not rescale the small gradients of a mean loss, as Adagrad does.
-        default = self.architecture.embedding_learning_rate * (
-            10 if train.embedding_optimizer == "sgd" else 1
-        )
-        self.embedding_learning_rate = rate = train.embedding_learning_rate or default
-        self.embedding = None
-        if tables:
+        self.shapes = []
+        for table in self.layout:
+            last = features.sparse[max(table.features)]  # a bag, if any is. One id pools alike either way
+            self.shapes.append(Table(features.coders[last.coder].rows, table.dim, last.pooling))
+        self.embedding: TableBatchedEmbedding | None = None
+        self.calibration = Calibration()
+
+    @classmethod
+    def load(cls, features: FittedFeatures, folder: Path) -> Self:
+        """What the train stage left in `folder`, on the CPU."""
+        report = TrainingReport.read(folder)
+        network = cls(features, report.model)
+        network.allocate(torch.device("cpu"), optimizer="sgd")
+        network.calibration = report.calibration
+        network.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        for number, weight in enumerate(network.tables()):
+            weight.copy_(torch.from_numpy(np.load(folder / table_file(number), mmap_mode="c")))
+        return network
+
+    def allocate(self, device: torch.device, **options: Any) -> None:
+        """`options` are TableBatchedEmbedding's."""
+        self.architecture.to(device)
+        if self.shapes:
             self.embedding = TableBatchedEmbedding(
-                tables, train.embedding_optimizer, rate, features=self.table_of
+                self.shapes, features=self.table_of, device=device, **options
             )
         for weight in self.tables():
             weight[PADDING] = 0  # training never reads it; the exported graph pads bags with it
@@ -59,37 +69,45 @@ class Network(nn.Module):
     def tables(self) -> list[Tensor]:
         return self.embedding.weights() if self.embedding else []
 
-    def batch(self, inputs: Inputs) -> Batch:
-        arrays = [inputs.dense, np.empty(0, np.int32), np.zeros(1, np.int64)]
-        if self.lookups:
-            arrays[1:] = Bags.join([inputs.sparse(lookup.feature) for lookup in self.lookups])
-        device = next(self.parameters()).device
-        return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
+    def weights(self) -> dict[str, Tensor]:
+        """All that `write_weights` stores. These are views."""
+        tables = {table_file(number): weight for number, weight in enumerate(self.tables())}
+        return {**self.architecture.state_dict(), **tables}
 
     def forward(self, batch: Batch) -> Tensor:
-        """Logits [batch], in float32 also under autocast."""
+        """Logits [batch] before calibration, in float32 also under autocast."""
         pooled = self.embedding(batch.indices, batch.offsets) if self.embedding else batch.dense[:, :0]
         return self.architecture(batch.dense, pooled).float()
 
+    def batches(self, inputs: Inputs) -> list[Batch]:
+        arrays = named_arrays(Shard(inputs, np.zeros(rows := len(inputs), np.int8)))
+        piece = Piece(
+            {name: torch.tensor(np.ascontiguousarray(array)) for name, array in arrays.items()}, 0, rows
+        )
+        return cut([piece], self.features, torch.arange(rows), min(rows, SCORING_ROWS), 1)
+
     @torch.no_grad()
     def score(self, inputs: Inputs) -> np.ndarray:
-        """Click probabilities, in float32 as they will be served."""
+        """Click probabilities on the CPU, as they will be served."""
         self.eval()
-        pieces = np.split(np.arange(len(inputs)), range(SCORING_ROWS, len(inputs), SCORING_ROWS))
-        logits = torch.cat([self(self.batch(inputs.take(rows))) for rows in pieces])
+        logits = torch.cat([self(batch) for batch in self.batches(inputs)])[: len(inputs)]
         if self.embedding:
             self.embedding.check()
-        return logits.sigmoid().cpu().numpy()
+        return probabilities(logits, self.calibration).numpy()
 
-    def save(self, folder: Path) -> None:
-        save_file(self.architecture.state_dict(), folder / DENSE_WEIGHTS)
-        for number, weight in enumerate(self.tables()):
-            np.save(folder / table_file(number), weight.cpu().numpy())
 
-    def load(self, folder: Path) -> None:
-        self.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
-        for number, weight in enumerate(self.tables()):
-            weight.copy_(torch.from_numpy(np.load(folder / table_file(number), mmap_mode="c")))
+def probabilities(logits: Tensor, calibration: Calibration) -> Tensor:
+    return (logits * calibration.scale + calibration.shift).sigmoid()
+
+
+def write_weights(weights: dict[str, Tensor], folder: Path) -> None:
+    """The host holds one table at a time."""
+    tables = {name for name in weights if name.endswith(".npy")}
+    save_file(
+        {name: weight for name, weight in weights.items() if name not in tables}, folder / DENSE_WEIGHTS
+    )
+    for name in tables:
+        np.save(folder / name, weights[name].cpu().numpy())
 
 
 def _share_tables(

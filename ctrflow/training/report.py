@@ -3,6 +3,8 @@
 from typing import ClassVar, Literal
 
 from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import Precision
+from ctrflow.evaluation.calibration import Calibration
 from ctrflow.evaluation.metrics import Metrics
 from ctrflow.records import Record, StoredRecord
 
@@ -10,7 +12,7 @@ from ctrflow.records import Record, StoredRecord
 class ComputePath(Record):
     device: str
     embedding: Literal["triton", "torch", "none"]
-    precision: Literal["fp32", "bf16"]
+    precision: Precision
 
     def __str__(self) -> str:
         embedding = {"triton": "Triton kernels", "torch": "sparse PyTorch", "none": "no tables"}[
@@ -34,7 +36,10 @@ class TrainingReport(StoredRecord):
     batch_size: int
     embedding_learning_rate: float
     history: tuple[Validation, ...]
-    rows_per_second: float  # with loading and compiling, without validation
+    calibration: Calibration  # which also undoes down-sampling
+    rows_per_second: float  # with loading, without start-up and validation
+    startup_seconds: float  # to the end of the first step, which compiles and captures
+    peak_memory_bytes: int  # of the GPU, or without one, of the process
 
     @property
     def best(self) -> Validation:

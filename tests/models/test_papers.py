@@ -16,7 +16,7 @@ DIM = 4
 def sample(kind, dense=2, crosses=(), **options):
     """The model's logit, its weights, and the sample: dense values, and what each lookup pooled."""
     torch.manual_seed(0)
-    config = ModelConfig(embedding_dim=DIM, hidden=(6, 5), bottom=(3,), dropout=0.5, **options)
+    config = ModelConfig(embedding_dim=DIM, hidden=(6, 5), dropout=0.5, **options)
     model = (
         pkgutil.resolve_name(ARCHITECTURES[kind])(Fields(dense, 3, frozenset(crosses)), config)
         .double()
@@ -30,14 +30,15 @@ def sample(kind, dense=2, crosses=(), **options):
 
 
 def mlp(w, name, x):
-    for layer in (0, 3):
-        x = np.maximum(w[f"{name}.{layer}.weight"] @ x + w[f"{name}.{layer}.bias"], 0)
+    for layer in (0, 2):
+        x = np.maximum(w[f"{name}.{layer}.weight"][:, : len(x)] @ x + w[f"{name}.{layer}.bias"], 0)
     assert x.any()
     return x
 
 
 def head(w, *parts):
-    return (w["head.weight"] @ np.concatenate(parts) + w["head.bias"]).item()
+    x = np.concatenate(parts)
+    return (w["head.weight"][:, : len(x)] @ x + w["head.bias"]).item()
 
 
 def test_wide_deep_gives_crosses_to_the_wide_part_only():
@@ -56,13 +57,13 @@ def test_dcn():
 
 
 @pytest.mark.parametrize("structure", ["stacked", "parallel"])
-@pytest.mark.parametrize("rank", [None, 2])
-def test_dcn_v2(structure, rank):
-    logit, w, dense, pooled = sample("dcn_v2", structure=structure, cross_rank=rank)
-    x = x0 = np.concatenate([dense, *pooled])
+@pytest.mark.parametrize(("rank", "bottom"), [(None, None), (2, (3,))])
+def test_dcn_v2(structure, rank, bottom):
+    logit, w, dense, pooled = sample("dcn_v2", structure=structure, cross_rank=rank, bottom=bottom)
+    x = x0 = np.concatenate([*pooled, mlp(w, "bottom", dense) if bottom else [*dense, 0, 0]])
     for n in range(2):
-        matrix = w[f"cross.{n}.1.weight"] @ w[f"cross.{n}.0.weight"] if rank else w[f"cross.{n}.weight"]
-        x = x0 * (matrix @ x + w[f"cross.{n}.1.bias" if rank else f"cross.{n}.bias"]) + x
+        matrix = w[f"cross.up.{n}.weight"] @ w.get(f"cross.down.{n}.weight", np.eye(len(x)))
+        x = x0 * (matrix @ x + w[f"cross.up.{n}.bias"]) + x
     parts = [mlp(w, "deep", x)] if structure == "stacked" else [x, mlp(w, "deep", x0)]
     assert logit == pytest.approx(head(w, *parts))
 
@@ -76,7 +77,7 @@ def test_deepfm():
 
 @pytest.mark.parametrize("dense", [2, 0])
 def test_dlrm(dense):
-    logit, w, x, pooled = sample("dlrm", dense)
+    logit, w, x, pooled = sample("dlrm", dense, bottom=(3,))
     bottom = [mlp(w, "bottom", x)] if dense else []
     vectors = [*bottom, *pooled]
     dots = [vectors[i] @ vectors[j] for i in range(len(vectors)) for j in range(i)]

@@ -19,9 +19,7 @@ SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"
 
 
 def network_of(built, bundle):
-    network = Network(bundle._features, built.config.model, built.config.train)
-    network.load(built.weights)
-    return network
+    return Network.load(bundle._features, built.weights)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +105,7 @@ def test_the_dense_part_runs_apart_from_pooling(built):
     dense_part = onnx.utils.Extractor(model).extract_model(["dense", "pooled"], ["score"])
     inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
     network = network_of(built, Bundle(built.bundle))
-    pooled = network.embedding(*network.batch(inputs)[1:]).detach().numpy()
+    pooled = network.embedding(*network.batches(inputs)[0][1:]).detach().numpy()
     session = onnxruntime.InferenceSession(dense_part.SerializeToString())
     scores = session.run(None, {"dense": inputs.dense, "pooled": pooled})[0]
     np.testing.assert_allclose(scores, network.score(inputs), atol=1e-5)

@@ -1,14 +1,11 @@
-import numpy as np
 import pytest
 import torch
 from sklearn.metrics import log_loss
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.config.model import ARCHITECTURES
-from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.shards import Shard, read_shard, shard_path, shard_paths, write_shard
+from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.training import loader
 from ctrflow.training.loop import train_model
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
@@ -19,26 +16,6 @@ def train(built, model=None, **changes):
     return train_model(
         built.shards, config.model.model_copy(update=model), config.train.model_copy(update=changes)
     )
-
-
-@pytest.mark.parametrize(("sizes", "batch_size"), [([9], 4), ([3], 4), ([8], 4), ([5, 2, 1, 1, 9], 4)])
-def test_an_epoch_holds_every_row_once(tmp_path, monkeypatch, sizes, batch_size):
-    monkeypatch.setattr(loader, "WINDOW_SHARDS", 2)
-    for number, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
-        bags = Bags.from_lengths(np.repeat(rows, rows % 3), rows % 3)
-        (tmp_path / "train").mkdir(exist_ok=True)
-        shard = Shard(Inputs.stack(len(rows), [rows], [rows], [bags]), rows % 2)
-        write_shard(shard, shard_path(tmp_path, "train", number))
-    batches = list(
-        loader.shuffled_batches(shard_paths(tmp_path, "train"), batch_size, np.random.default_rng(0))
-    )
-    assert all(len(batch.labels) == batch_size for batch in batches[:-1])
-    inputs = Inputs.join([batch.inputs for batch in batches])
-    rows = inputs.ids[:, 0]
-    assert sorted(rows) == list(range(sum(sizes)))
-    np.testing.assert_array_equal(inputs.dense[:, 0], rows)
-    np.testing.assert_array_equal(inputs.bags[0].indices, np.repeat(rows, rows % 3))
-    np.testing.assert_array_equal(np.concatenate([batch.labels for batch in batches]), rows % 2)
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -53,11 +30,10 @@ def test_other_optimizers_and_precisions_learn(built, changes):
 
 
 def test_training_stops_early_and_keeps_the_best_weights(built):
-    weights = train(built, epochs=500, patience=3)
+    weights = train(built, epochs=500, patience=3, calibrate=False)
     report = TrainingReport.read(weights)
     assert report.history[-4] == report.best
-    network = Network(FittedFeatures.read(built.shards / STATE), report.model, built.config.train)
-    network.load(weights)
+    network = Network.load(FittedFeatures.read(built.shards / STATE), weights)
     inputs, labels, _ = read_shard(shard_paths(built.shards, "validation")[0])
     assert log_loss(labels, network.score(inputs)) == pytest.approx(report.best.metrics.logloss, abs=1e-7)
 

@@ -1,0 +1,136 @@
+"""One training step: forward, backward and both optimisers. Nothing in it waits for the GPU."""
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ctrflow.config.train import Precision, TrainConfig
+from ctrflow.errors import InputError
+from ctrflow.kernels import lanes
+from ctrflow.kernels.flat import Constants, FlatOptimizer
+from ctrflow.training.batches import Batch
+from ctrflow.training.defaults import Recipe
+from ctrflow.training.network import Network
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SCALE_GROWTH_STEPS = 2000  # without an overflow, after which the loss scale doubles
+
+
+def is_deferred(config: TrainConfig) -> bool:
+    """Whether no weight may be stepped until all gradients are known."""
+    return config.clip_norm is not None or config.precision == "fp16"
+
+
+class Step:
+    """It allocates the network's tables, and the state of both optimisers."""
+
+    def __init__(
+        self,
+        network: Network,
+        config: TrainConfig,
+        recipe: Recipe,
+        device: torch.device,
+        precision: Precision,
+    ) -> None:
+        self.network, self.device, self._config, self._recipe = network, device, config, recipe
+        self._dtype, self._share = DTYPES[precision], 0.0
+        for key, rate, decay in (
+            ("", config.learning_rate, config.weight_decay),
+            ("embedding_", recipe.embedding_learning_rate, recipe.embedding_weight_decay),
+        ):
+            if rate * decay >= 1:
+                raise InputError(
+                    f"train.{key}weight_decay times train.{key}learning_rate must be under 1, "
+                    f"but they are {decay:g} and {rate:g}."
+                )
+        network.allocate(
+            device,
+            optimizer=config.embedding_optimizer,
+            lr=recipe.embedding_learning_rate,
+            eps=config.epsilon,
+            betas=config.betas,
+            weight_decay=recipe.embedding_weight_decay,
+            output_dtype=self._dtype,
+            deferred=is_deferred(config),
+        )
+        constants = Constants(*config.betas, config.epsilon, config.weight_decay)
+        self._optimizer = FlatOptimizer(
+            network.parameters(), config.optimizer, constants, self._dtype, use_triton=device.type == "cuda"
+        )
+        self._totals = torch.zeros(2, dtype=torch.float64, device=device)  # of losses, and of their weights
+        self._scale = torch.full((), config.loss_scale if precision == "fp16" else 1.0, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
+        self.set_rates(1.0)
+
+    def set_rates(self, share: float) -> None:
+        if share != self._share:
+            self._share = share
+            self._optimizer.flat.lr.fill_(share * self._config.learning_rate)
+            if self.network.embedding:
+                self.network.embedding.lr = share * self._recipe.embedding_learning_rate
+
+    def logits(self, batch: Batch) -> Tensor:
+        enabled = self._dtype != torch.float32
+        with torch.autocast(self.device.type, self._dtype, enabled=enabled, cache_enabled=False):
+            return self.network(batch)
+
+    def __call__(self, batch: Batch) -> None:
+        with lanes.overlapping():
+            logits = self.logits(batch)
+            with lanes.beside("weights", logits, batch):
+                loss = binary_cross_entropy_with_logits(logits.detach(), batch.labels, reduction="none")
+                self._totals += torch.stack([loss * batch.weights, batch.weights]).sum(1)
+            errors = (logits.detach().sigmoid() - batch.labels) * batch.weights
+            logits.backward(errors * self._scale if self._dtype == torch.float16 else errors)
+            lanes.join("weights", self.device)
+            if is_deferred(self._config):
+                lanes.join("tables", self.device)
+                self._step_together()
+            else:
+                self._optimizer.step()  # while the tables step themselves, on their lane
+
+    def _step_together(self) -> None:
+        """Unscale and clip all gradients by one factor. If any overflowed, step nothing."""
+        embedding, norm = self.network.embedding, vector_norm(self._optimizer.flat.grad)
+        if embedding:
+            norm = torch.hypot(norm, embedding.grad_norm())
+        factor, skip = 1 / self._scale, ~norm.isfinite()
+        if self._config.clip_norm is not None:
+            factor = torch.minimum(factor, self._config.clip_norm / norm)
+        if embedding:
+            embedding.step(factor, skip)
+        self._optimizer.step(factor, skip)
+        is_fatal = skip
+        if self._dtype == torch.float16:
+            is_fatal = skip & (self._scale < 1)
+            torch._amp_update_scale_(
+                self._scale, self._good_steps, skip.float(), 2.0, 0.5, SCALE_GROWTH_STEPS
+            )
+        self._totals.masked_fill_(is_fatal, torch.nan)
+
+    def mean_loss(self, *, restart: bool = False) -> float:
+        """Since the last restart, or NaN if training has diverged. This waits for the GPU."""
+        if self.network.embedding:
+            self.network.embedding.check()
+        # cuBLAS's ReLU turns NaN into 0, so the loss alone could stay finite.
+        loss, weight = (self._totals + 0 * self._optimizer.flat.weight.sum()).tolist()
+        if restart:
+            self._totals.zero_()
+        return loss / weight if weight else 0.0
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of all that a step changes, but for the random generator."""
+        state = {
+            **self._optimizer.flat._replace(rounded=None)._asdict(),
+            **{f"network.{name}": value for name, value in self.network.named_buffers()},
+            "totals": self._totals,
+            "scale": self._scale,
+            "good_steps": self._good_steps,
+        }
+        return {name: value for name, value in state.items() if value is not None and name != "grad"}
+
+    def state_changed(self) -> None:
+        """Call this after writing to `state()`."""
+        self._optimizer.round()
+        self._share = -1.0

@@ -1,0 +1,174 @@
+"""The training loop: steps, validation, early stopping and checkpoints."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import Precision, TrainConfig
+from ctrflow.errors import CtrflowError
+from ctrflow.evaluation.calibration import Calibration
+from ctrflow.features.shards import count_rows, shard_paths
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.training.batches import Batch
+from ctrflow.training.capture import CapturedStep
+from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoint
+from ctrflow.training.defaults import choose_recipe
+from ctrflow.training.loader import Loader
+from ctrflow.training.memory import peak_bytes, place_tables
+from ctrflow.training.network import SCORING_ROWS, Network, write_weights
+from ctrflow.training.report import ComputePath, TrainingReport, Validation
+from ctrflow.training.schedule import rate_share
+from ctrflow.training.step import Step
+from ctrflow.training.validation import tally
+
+log = logging.getLogger(__name__)
+
+LEG_STEPS = 512  # after at most this many, the loss is read and a checkpoint may be written
+
+
+class DivergedError(CtrflowError):
+    pass
+
+
+class Trainer:
+    def __init__(
+        self, shards: Path, sampled: Path, model: ModelConfig, config: TrainConfig, device: torch.device
+    ) -> None:
+        """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
+        self._started = time.perf_counter()
+        self.model, self.config, self.device = model, config, device
+        features, paths = FittedFeatures.read(shards / STATE), shard_paths(sampled, "train")
+        self.network = network = Network(features, model)
+        self.recipe = recipe = choose_recipe(config, network.architecture, sum(map(count_rows, paths)))
+        names = [features.sparse[table.features[0]].name for table in network.layout]
+        spare = place_tables(network.shapes, names, config, recipe.embedding_weight_decay > 0, device)
+        self.loader = Loader(paths, network.features, recipe.batch_size, device)
+        scoring_rows = max(recipe.batch_size, SCORING_ROWS)
+        self._held_out = Loader(shard_paths(shards, "validation"), network.features, scoring_rows, device)
+        self.step = Step(network, config, recipe, device, precision := _precision(config, device))
+        self._captured = CapturedStep(
+            self.step, is_ragged=bool(features.bag_features), enabled=config.cuda_graph
+        )
+        self._best = {
+            name: torch.empty(w.shape, dtype=w.dtype, device=spare) for name, w in network.weights().items()
+        }
+        self.progress = Progress()
+        self.path = ComputePath(
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+            embedding=network.embedding.backend if network.embedding else "none",
+            precision=precision,
+        )
+
+    def fit(self, folder: Path, checkpoints: Path) -> None:
+        """Leaves the best weights and a TrainingReport in `folder`. It goes on from a checkpoint, if any."""
+        config, recipe, rows = self.config, self.recipe, f"{self.loader.rows:,}"
+        log.info(
+            "%-9s %s on %s; %s rows in batches of %d",
+            "train",
+            self.model.type,
+            self.path,
+            rows,
+            recipe.batch_size,
+        )
+        if saved := load_checkpoint(checkpoints, self._state(), self.device):
+            self.progress, self._captured.capacity = saved, saved.id_capacity
+            self.step.state_changed()
+            log.info("%-9s resumed at step %s", "", f"{saved.step:,}")
+        progress, startup, last_saved = self.progress, 0.0, time.monotonic()
+        with closing(self.loader.shuffled(config.seed, progress.step)) as batches:
+            while True:
+                to_validation = recipe.validate_every - progress.step % recipe.validate_every
+                steps = min(to_validation, recipe.steps - progress.step, LEG_STEPS if startup else 1)
+                started = time.perf_counter()
+                self.train_on(islice(batches, steps))
+                if startup:
+                    progress.timed_steps += steps
+                    progress.seconds += time.perf_counter() - started
+                startup = startup or time.perf_counter() - self._started
+                if steps == to_validation or progress.step == recipe.steps:
+                    self.validate()
+                if progress.step == recipe.steps or progress.stale == config.patience:
+                    break
+                if time.monotonic() - last_saved >= config.checkpoint_every.seconds:
+                    progress.id_capacity = self._captured.capacity
+                    save_checkpoint(checkpoints, self._state(), progress, self.device)
+                    last_saved = time.monotonic()
+        write_weights(self._best, folder)
+        step_seconds = progress.seconds / progress.timed_steps if progress.timed_steps else startup
+        TrainingReport(
+            model=self.model,
+            path=self.path,
+            batch_size=recipe.batch_size,
+            embedding_learning_rate=recipe.embedding_learning_rate,
+            history=tuple(progress.history),
+            calibration=progress.calibration,
+            rows_per_second=self.loader.rows / self.loader.steps / step_seconds,
+            startup_seconds=startup,
+            peak_memory_bytes=peak_bytes(self.device),
+        ).write(folder)
+
+    def train_on(self, batches: Iterator[Batch]) -> None:
+        """One step for each. It returns once the device has finished them."""
+        self.network.train()
+        progress, first = self.progress, self.progress.step
+        for batch in batches:
+            self.step.set_rates(rate_share(self.config, progress.step, self.recipe.steps, progress.plateaus))
+            self._captured(batch)
+            progress.step += 1
+        if not math.isfinite(self.step.mean_loss()):
+            raise self._diverged(f"in steps {first + 1:,} to {progress.step:,}: the loss or its gradient")
+
+    def validate(self) -> None:
+        self.network.eval()
+        # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
+        progress, shift = self.progress, math.log(self.config.negative_rate)
+        scores = tally(self.step.logits, self._held_out, shift, self.device)
+        if not math.isfinite(scores.logloss):
+            raise self._diverged(f"by step {progress.step:,}: the validation loss")
+        epoch, loss, metrics = (
+            progress.step / self.loader.steps,
+            self.step.mean_loss(restart=True),
+            scores.metrics(),
+        )
+        line = "%-9s epoch %5.2f  train loss %.4f  validation loss %.4f  AUC %.4f"
+        log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
+        if all(metrics.logloss < earlier.metrics.logloss for earlier in progress.history):
+            for name, weight in self.network.weights().items():
+                self._best[name].copy_(weight)
+            fitted = scores.calibration() if self.config.calibrate else Calibration()
+            progress.calibration = Calibration(scale=fitted.scale, shift=fitted.shift + fitted.scale * shift)
+            progress.stale = 0
+        elif progress.step > self.config.warmup_steps:
+            progress.stale += 1
+            progress.plateaus += progress.stale % 2 == 0
+        progress.history.append(
+            Validation(step=progress.step, epoch=epoch, train_logloss=loss, metrics=metrics)
+        )
+
+    def _state(self) -> dict[str, Tensor]:
+        return {**self.step.state(), **{f"best.{name}": weight for name, weight in self._best.items()}}
+
+    def _diverged(self, what: str) -> DivergedError:
+        wider = ", or use precision: bf16" if self.path.precision == "fp16" else ""
+        return DivergedError(
+            f"Training diverged {what} is not finite. Lower train.learning_rate or "
+            f"train.embedding_learning_rate, or set train.warmup_steps or train.clip_norm{wider}."
+        )
+
+
+def _precision(config: TrainConfig, device: torch.device) -> Precision:
+    if config.precision != "auto":
+        return config.precision
+    return (
+        "bf16"
+        if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        else "fp32"
+    )

@@ -1,0 +1,103 @@
+"""DLRM's interaction: the dot product of every pair of a sample's vectors.
+
+A sample's vectors are its `bottom`, if there is one, and then those in `pooled`. The output is the bottom,
+the pairs (1, 0), (2, 0), (2, 1) and so on, and zeros up to a multiple of 8. Each kernel reads and writes
+a value once: neither the joined vectors nor their square of products reach memory.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MAX_VECTORS = 128  # their square must fit in one program's registers
+MAX_COLUMNS = 128
+TILE_PER_WARP = 2048
+
+
+@triton.jit
+def _vectors(
+    bottom: tl.tensor, pooled: tl.tensor, vector: tl.tensor, column: tl.tensor,
+    COUNT: tl.constexpr, DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pointers to this program's [vectors, columns]."""
+    sample = tl.program_id(0).to(tl.int64)
+    if bottom is None:
+        starts = pooled + (sample * COUNT + vector) * DIM
+    else:
+        starts = tl.where(
+            vector == 0, bottom + sample * DIM, pooled + (sample * (COUNT - 1) + vector - 1) * DIM
+        )
+    return starts + column
+
+
+@triton.jit
+def dot_kernel(
+    bottom: tl.tensor, pooled: tl.tensor, out: tl.tensor,
+    COUNT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program owns a sample, and multiplies its vectors by themselves on the tensor cores."""
+    out += tl.program_id(0).to(tl.int64) * WIDTH
+    vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    dots = tl.zeros([SIDE, SIDE], tl.float32)
+    for start in range(0, DIM, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        live = (vector < COUNT) & (column < DIM)
+        values = tl.load(_vectors(bottom, pooled, vector, column, COUNT, DIM), live, other=0.0)
+        dots = tl.dot(values, tl.trans(values), dots, input_precision="ieee")
+        if bottom is not None:
+            tl.store(out + column + 0 * vector, values, live & (vector == 0))
+    FIRST: tl.constexpr = 0 if bottom is None else DIM
+    tl.store(out + FIRST + vector * (vector - 1) // 2 + other, dots, (other < vector) & (vector < COUNT))
+    padding = FIRST + COUNT * (COUNT - 1) // 2 + tl.arange(0, 8)
+    tl.store(out + padding, 0.0, padding < WIDTH)
+
+
+@triton.jit
+def dot_grad_kernel(
+    grad: tl.tensor, bottom: tl.tensor, pooled: tl.tensor, bottom_grad: tl.tensor, pooled_grad: tl.tensor,
+    COUNT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program owns a sample. It reads the pairs' gradients as a symmetric square, times the vectors."""
+    grad += tl.program_id(0).to(tl.int64) * WIDTH
+    vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    high, low = tl.maximum(vector, other), tl.minimum(vector, other)
+    FIRST: tl.constexpr = 0 if bottom is None else DIM
+    square = tl.load(grad + FIRST + high * (high - 1) // 2 + low, (low < high) & (high < COUNT), other=0.0)
+    for start in range(0, DIM, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        live = (vector < COUNT) & (column < DIM)
+        values = tl.load(_vectors(bottom, pooled, vector, column, COUNT, DIM), live, other=0.0)
+        result = tl.dot(square, values, input_precision="ieee")
+        if bottom is not None:
+            direct = tl.load(grad + column, column < DIM, other=0.0).to(tl.float32)
+            result += tl.where(vector == 0, direct, 0.0)
+        tl.store(_vectors(bottom_grad, pooled_grad, vector, column, COUNT, DIM), result, live)
+
+
+def _shape(bottom: Tensor | None, pooled: Tensor, dim: int) -> dict[str, int]:
+    count, first = pooled.shape[1] // dim + (bottom is not None), 0 if bottom is None else dim
+    side, columns = (max(triton.next_power_of_2(size), 16) for size in (count, min(dim, MAX_COLUMNS)))
+    width = triton.cdiv(first + count * (count - 1) // 2, 8) * 8
+    warps = max(side * max(side, columns) // TILE_PER_WARP, 1)
+    return {"COUNT": count, "DIM": dim, "WIDTH": width, "SIDE": side, "COLUMNS": columns, "num_warps": warps}
+
+
+class Dots(torch.autograd.Function):
+    """[batch, dim] or None, and [batch, n * dim] of the same type, both contiguous -> [batch, width]"""
+
+    @staticmethod
+    def forward(ctx: Any, bottom: Tensor | None, pooled: Tensor, dim: int) -> Tensor:
+        ctx.shape = _shape(bottom, pooled, dim)
+        out = pooled.new_empty(len(pooled), ctx.shape["WIDTH"])
+        dot_kernel[(len(out),)](bottom, pooled, out, **ctx.shape)
+        ctx.save_for_backward(bottom, pooled)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [None if given is None else torch.empty_like(given) for given in ctx.saved_tensors]
+        dot_grad_kernel[(len(grad),)](grad.contiguous(), *ctx.saved_tensors, *grads, **ctx.shape)
+        return *grads, None

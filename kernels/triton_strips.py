@@ -1,0 +1,45 @@
+"""How the dense layers' elementwise kernels cut a [batch, width] matrix: a program takes a strip of rows,
+COLUMNS wide, a tile at a time. So it can also sum its columns, which is a bias's gradient.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+ROWS, COLUMNS = 16, 128  # a tile
+PROGRAMS = 2048
+
+
+class Strips(NamedTuple):
+    grid: tuple[int, int]
+    height: int
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Strips":
+        across, tiles = triton.cdiv(matrix.shape[1], COLUMNS), triton.cdiv(len(matrix), ROWS)
+        height = ROWS * max(triton.cdiv(tiles * across, PROGRAMS), 2)
+        return cls((across, triton.cdiv(len(matrix), height)), height)
+
+    def new_sums(self, matrix: Tensor) -> Tensor:
+        return matrix.new_empty(self.grid[1], matrix.shape[1], dtype=torch.float32)
+
+
+@triton.jit
+def open_strip(samples: int, height: int, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's first row, the one after its last, and its [1, COLUMNS] columns."""
+    first = tl.program_id(1) * height
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return first, tl.minimum(first + height, samples), column
+
+
+@triton.jit
+def store_sums(sums: tl.tensor, column: tl.tensor, width: int, total: tl.tensor) -> None:
+    tl.store(sums + tl.program_id(1) * width + column, tl.sum(total, 0, keep_dims=True), column < width)
+
+
+def by_rows(matrix: Tensor) -> Tensor:
+    """Kernels take any stride between rows, so a slice of columns needs no copy."""
+    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
