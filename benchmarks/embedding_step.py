@@ -9,7 +9,6 @@ docs/benchmarks.md gives the method, and embedding_chart.py draws the JSON.
 import argparse
 import gc
 import json
-import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from pathlib import Path
 import embedding_systems as systems
 import torch
 from embedding_workloads import STANDARD, SWEEP, Workload
-from timing import DEVICE, bytes_per_microsecond, microseconds
+from timing import DEVICE, bytes_per_microsecond, describe_machine, microseconds
 from torch import Tensor, nn
 
 BATCHES = 4  # in rotation, so that no step finds its rows in a cache
@@ -106,21 +105,6 @@ def measure(workload: Workload, bandwidth: float, *, in_full: bool) -> Result:
         stock = systems.StockPyTorch(workload, DEVICE)
         result.pytorch = time_step(stock, [stock.split(b) for b in batches], grad, stock.step, captured=False)
     return result
-
-
-def describe_machine() -> dict[str, str]:
-    import fbgemm_gpu
-
-    if DEVICE == "cuda" and fbgemm_gpu.__variant__ == "cpu":
-        raise SystemExit(
-            "This is FBGEMM's CPU build. Replace fbgemm-gpu-cpu with fbgemm-gpu, or hide the GPU."
-        )
-    machine = {"torch": torch.__version__, "fbgemm": fbgemm_gpu.__version__}
-    if DEVICE == "cpu":
-        return {"device": f"{platform.machine()} CPU, {torch.get_num_threads()} threads", **machine}
-    import triton
-
-    return {"device": torch.cuda.get_device_name(), **machine, "triton": triton.__version__}
 
 
 def write(path: Path, machine: dict[str, str], results: dict[str, Result]) -> None:

@@ -18,7 +18,7 @@ def ctrflow(workload: Workload, device: str, *, deferred: bool = False) -> Table
     )
 
 
-def fbgemm(workload: Workload, device: str) -> Iterator[torch.nn.Module]:
+def fbgemm(workload: Workload, device: str, output: torch.dtype = torch.float32) -> Iterator[torch.nn.Module]:
     """Every setting that may be its fastest. Ids are checked, and 16-bit weights get the cheaper rounding."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
@@ -30,6 +30,7 @@ def fbgemm(workload: Workload, device: str) -> Iterator[torch.nn.Module]:
         optimizer=ops.OptimType[name if name == "ADAM" else f"EXACT_{name}"],
         learning_rate=LR,
         weights_precision=ops.SparseType.from_dtype(workload.dtype),
+        output_dtype=ops.SparseType.from_dtype(output),
         pooling_mode=ops.PoolingMode[workload.pooling.upper()],
         bounds_check_mode=ops.BoundsCheckMode["V2_WARNING" if on_gpu else "WARNING"],
         stochastic_rounding=False,

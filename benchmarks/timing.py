@@ -1,5 +1,6 @@
 """Clocks for the benchmarks, on the GPU if there is one."""
 
+import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -7,6 +8,21 @@ from collections.abc import Callable, Sequence
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def describe_machine() -> dict[str, str]:
+    import fbgemm_gpu
+
+    if DEVICE == "cuda" and fbgemm_gpu.__variant__ == "cpu":
+        raise SystemExit(
+            "This is FBGEMM's CPU build. Replace fbgemm-gpu-cpu with fbgemm-gpu, or hide the GPU."
+        )
+    machine = {"torch": torch.__version__, "fbgemm": fbgemm_gpu.__version__}
+    if DEVICE == "cpu":
+        return {"device": f"{platform.machine()} CPU, {torch.get_num_threads()} threads", **machine}
+    import triton
+
+    return {"device": torch.cuda.get_device_name(), **machine, "triton": triton.__version__}
 
 
 def microseconds(calls: Sequence[Callable[[], object]], *, captured: bool = True) -> float:

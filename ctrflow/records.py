@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from ctrflow.errors import InputError
 
+_SWITCHES = (bool, bool | None)
+
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
@@ -19,7 +21,7 @@ class Settings(Record):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_no_number(cls, value: Any, field: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation is not bool:
+        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation not in _SWITCHES:
             raise ValueError(f"this is no switch, so it cannot be {str(value).lower()}")
         return value
 

@@ -22,7 +22,8 @@ def stream(device: torch.device, lane: str) -> torch.cuda.Stream:
 @contextmanager
 def overlapping() -> Iterator[None]:
     """Until this ends, lanes are joined only on request. Backward runs in this thread, and so sees that."""
-    token = _open.set(lanes := {})
+    lanes: dict[torch.cuda.Stream, list[object]] = {}
+    token = _open.set(lanes)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield

@@ -19,7 +19,7 @@ def flat_kernel(
 ) -> None:  # fmt: skip
     """One program owns BLOCK elements. In one pass it steps them, rounds them, and zeroes their gradients."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = at < lines.to(tl.int64) * 16
+    live = at < tl.cast(lines, tl.int64) * 16
     grad = tl.load(flat.grad + at, live, other=0.0)
     stepped = live
     if scale is not None:

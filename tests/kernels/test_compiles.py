@@ -54,6 +54,23 @@ def use_everything(samples, length):
     tbe(indices, offsets, weights).sum().backward()
     tbe.step()
     tbe.quantize()(indices.long(), offsets.long())
+    use_dense_layers(samples)
+
+
+def use_dense_layers(samples):
+    from ctrflow.kernels import flat, triton_cross, triton_dot, triton_factors, triton_linear
+
+    x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
+    weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))
+    for out in (
+        triton_linear.Logit.apply(triton_linear.Linear.apply(x, weight, bias, True), row, one),
+        triton_cross.Cross.apply(x, weight, weight, bias),
+        triton_dot.Dots.apply(x, x, 32),
+        triton_factors.SecondOrder.apply(x, 8),
+    ):
+        out.backward(torch.ones_like(out))
+    constants = flat.Constants(0.9, 0.999, 1e-8, 0.1)
+    flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one, one > 0)
 
 
 def main(target):

@@ -1,0 +1,82 @@
+"""The models that training_step.py times, and shards of their workloads."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from embedding_workloads import STANDARD, Workload
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.data import partitions
+from ctrflow.data.columns import Column
+from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.operators import Codes
+from ctrflow.features.operators.coder import FIRST
+from ctrflow.features.operators.scaling import DenseFeature
+from ctrflow.features.shards import Shard, shard_path, write_shard
+from ctrflow.features.state import STATE, FittedFeatures, SparseFeature
+
+DENSE = 13
+
+
+class Case(NamedTuple):
+    model: ModelConfig
+    workload: Workload
+    epoch_rows: int  # about 5 GB of shards
+
+
+def _case(workload: Workload, epoch_rows: int, **model: object) -> Case:
+    """One-hot features come before bags in a shard."""
+    bags = [workload.bags[n % len(workload.bags)] for n in range(len(workload.rows))]
+    tables = sorted(zip(workload.rows, bags, strict=True), key=lambda table: table[1] > 1)
+    rows, bags = zip(*tables, strict=True)
+    config = ModelConfig.model_validate(
+        {"embedding_dim": workload.dims[0], "dropout": 0, "linear": False} | model
+    )
+    return Case(config, workload._replace(rows=rows, bags=bags), epoch_rows)
+
+
+_MLPS = {"bottom": (512, 256), "hidden": (1024, 1024, 512, 256)}
+_CROSS = {"cross_layers": 3, "cross_rank": 512, "structure": "stacked"}
+CASES = {
+    "DLRM": _case(STANDARD["one-hot"], 32_000_000, type="dlrm", **_MLPS),
+    "DCNv2": _case(STANDARD["multi-hot"], 5_000_000, type="dcn_v2", **_MLPS, **_CROSS),
+    "DeepFM": _case(STANDARD["narrow"], 32_000_000, type="deepfm", hidden=(400, 400, 400)),
+}
+CASES["DCNv2, ragged"] = CASES["DCNv2"]._replace(workload=CASES["DCNv2"].workload._replace(lengths="ragged"))
+
+
+def write_shards(case: Case, rows: int, folder: Path, device: str) -> None:
+    """What the features stage would leave: shards of its sizes, and an eighth as many rows to validate on."""
+    workload, scaling = case.workload, {"fill": None, "clip": (None, None), "log": False, "scale": "none"}
+    is_bag = [length > 1 or workload.lengths != "fixed" for length in workload.bags]
+    columns = [
+        Column(name=f"C{n}", role="multi_hot" if bag else "categorical") for n, bag in enumerate(is_bag)
+    ]
+    (folder / STATE).mkdir()
+    FittedFeatures(
+        dense=tuple(DenseFeature(column=Column(name=f"I{n}", role="dense"), **scaling) for n in range(DENSE)),
+        statistics=(),
+        sparse=tuple(SparseFeature(columns=(column,), coder=n) for n, column in enumerate(columns)),
+        coders=tuple(Codes(size=size) for size in workload.rows),
+    ).write(folder / STATE)
+    bag_ids = sum(length for length, bag in zip(workload.bags, is_bag, strict=True) if bag)
+    size = min(partitions.PARTITION_ROWS, partitions.PARTITION_BAG_IDS // max(bag_ids, 1))
+    for part, count in (("train", rows), ("validation", rows // 8)):
+        (folder / part).mkdir()
+        for number, start in enumerate(range(0, count, size)):
+            shard = _draw(workload._replace(samples=min(size, count - start)), is_bag.count(False), device)
+            write_shard(shard, shard_path(folder, part, number))
+
+
+def _draw(workload: Workload, one_hot: int, device: str) -> Shard:
+    rows, (indices, offsets, _) = workload.samples, workload.draw(device)
+    dense, indices = torch.randn(rows, DENSE, device=device), indices + FIRST
+    ids = indices[: one_hot * rows].view(one_hot, rows).T.contiguous().cpu().numpy()
+    bags = []
+    for feature in range(one_hot, len(workload.rows)):
+        bounds = offsets[feature * rows : (feature + 1) * rows + 1].long().cpu().numpy()
+        bags.append(Bags(indices[bounds[0] : bounds[-1]].cpu().numpy(), bounds - bounds[0]))
+    labels = torch.rand(rows, device=device) < (dense[:, 0] - 1).sigmoid()
+    return Shard(Inputs(dense.cpu().numpy(), ids, tuple(bags)), labels.cpu().numpy().astype(np.int8))

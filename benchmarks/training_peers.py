@@ -1,0 +1,117 @@
+"""The same three models, as an expert and as a newcomer would build them, without ctrflow's code."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+
+import embedding_systems
+import torch
+from timing import DEVICE, microseconds
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+from training_cases import DENSE, Case
+
+from ctrflow.training.batches import Batch
+
+
+def _mlp(*widths: int) -> nn.Sequential:
+    return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
+
+
+class DensePart(nn.Module):
+    """Gives the loss. Widths are padded to multiples of `align`."""
+
+    def __init__(self, case: Case, align: int) -> None:
+        super().__init__()
+        model, self.align = case.model, align
+        self.kind, self.dim, count = model.type, model.embedding_dim, len(case.workload.rows) + 1
+        if self.kind == "deepfm":
+            self.vectors = nn.Parameter(torch.randn(DENSE, self.dim) * 0.01)
+            width = (DENSE + count - 1) * self.dim
+        else:
+            self.bottom, width = _mlp(self._up(DENSE), *model.bottom, self.dim), count * self.dim
+        if self.kind == "dlrm":
+            first, second = torch.tril_indices(count, count, offset=-1)
+            self.register_buffer("pairs", first * self._up(count) + second)
+            width = self._up(self.dim + len(first))
+        elif self.kind == "dcn_v2":
+            self.cross = nn.ModuleList(
+                nn.Sequential(
+                    nn.Linear(width, model.cross_rank, bias=False), nn.Linear(model.cross_rank, width)
+                )
+                for _ in range(model.cross_layers)
+            )
+        self.top = nn.Sequential(*_mlp(width, *model.hidden), nn.Linear(model.hidden[-1], 1))
+
+    def _up(self, width: int) -> int:
+        return -(-width // self.align) * self.align
+
+    def _padded(self, x: Tensor) -> Tensor:
+        missing = self._up(x.shape[1]) - x.shape[1]
+        return pad(x, (0, 0) * (x.dim() - 2) + (0, missing)) if missing else x
+
+    def forward(self, dense: Tensor, pooled: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            if self.kind == "deepfm":
+                first = (dense[:, :, None] * self.vectors).flatten(1)
+            else:
+                first = self.bottom(self._padded(dense))
+            x = x0 = torch.cat([first.to(pooled.dtype), pooled], 1)
+            vectors, extra = x.unflatten(1, (-1, self.dim)), 0
+            if self.kind == "dlrm":
+                vectors = self._padded(vectors)
+                dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+                x = self._padded(torch.cat([first, dots], 1))
+            elif self.kind == "dcn_v2":
+                for layer in self.cross:
+                    x = x0 * layer(x) + x
+            else:
+                extra = 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
+            return binary_cross_entropy_with_logits(self.top(x)[:, 0].float() + extra, labels)
+
+
+def matrix_flops(case: Case) -> int:
+    """Of the linear layers in one step: a product forward, and two backward."""
+    layers = [layer for layer in DensePart(case, 1).modules() if isinstance(layer, nn.Linear)]
+    return 6 * case.workload.samples * sum(layer.weight.numel() for layer in layers)
+
+
+def _step(tables: nn.Module, part: Callable, optimizers: Sequence, ids: Sequence, *values: Tensor) -> None:
+    dense, labels = values
+    part(dense, tables(*ids), labels).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _values(batch: Batch) -> tuple[Tensor, Tensor]:
+    return batch.dense.contiguous(), batch.labels.contiguous()
+
+
+def expert(case: Case, batches: Sequence[Batch]) -> float:
+    """Microseconds for a step of FBGEMM at its best, `torch.compile` and fused Adam, in one CUDA graph.
+
+    On a CPU it is FBGEMM's C++ and eager float32.
+    """
+    on_gpu, part = DEVICE == "cuda", DensePart(case, 8).to(DEVICE)
+    optimizer = torch.optim.Adam(part.parameters(), fused=True, capturable=on_gpu)
+    torch.compiler.reset()
+    compiled, times = torch.compile(part, fullgraph=True, dynamic=False) if on_gpu else part, []
+    for tables in embedding_systems.fbgemm(
+        case.workload, DEVICE, torch.bfloat16 if on_gpu else torch.float32
+    ):
+        steps = [
+            partial(_step, tables, compiled, [optimizer], batch[1:], *_values(batch)) for batch in batches
+        ]
+        times.append(microseconds(steps))
+    return min(times)
+
+
+def stock(case: Case, batches: Sequence[Batch]) -> float:
+    """Eager, with sparse `nn.EmbeddingBag` and SGD for the tables."""
+    tables, part = embedding_systems.StockPyTorch(case.workload, DEVICE), DensePart(case, 1).to(DEVICE)
+    optimizers = [torch.optim.Adam(part.parameters()), tables.optimizer]
+    steps = [
+        partial(_step, tables, part, optimizers, tables.split(batch), *_values(batch)) for batch in batches
+    ]
+    return microseconds(steps, captured=False)

@@ -1,0 +1,175 @@
+"""Time ctrflow's trainer, step and epoch, beside an expert's stack, stock PyTorch and the floor.
+
+    python benchmarks/training_step.py FOLDER [--only NAME ...] [--shrink N] [--no-peers] [--json FILE]
+
+It writes about 6 GB of shards at a time under FOLDER. It uses the GPU if there is one, and the peers need
+FBGEMM's build for that device. docs/benchmarks.md gives the method.
+"""
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+import torch
+import training_peers
+from timing import DEVICE, describe_machine, microseconds
+from training_cases import CASES, Case, write_shards
+
+from ctrflow.config.train import TrainConfig
+from ctrflow.features.operators.coder import FIRST
+from ctrflow.features.shards import shard_paths
+from ctrflow.threads import in_threads
+from ctrflow.training.batches import Batch
+from ctrflow.training.loader import Loader
+from ctrflow.training.loop import pick_device
+from ctrflow.training.memory import peak_bytes
+from ctrflow.training.trainer import LEG_STEPS, Trainer
+
+BATCHES = 16 if DEVICE == "cuda" else 2  # in rotation, so that no step finds its rows in a cache
+
+
+@dataclass
+class Result:
+    """Times are microseconds for one step, unless named."""
+
+    floor: float
+    startup_seconds: float = 0
+    ctrflow: float = 0
+    epoch: float = 0  # from shards in the system's file cache
+    cold_epoch: float = 0  # from the disk itself
+    disk: float = 0  # only reading a step's bytes from that disk
+    validation: float = 0  # one, over the steps of an epoch
+    peak_gb: float = 0
+    host_mb: tuple[float, ...] = ()  # the process's peak as the loader goes through a tenth, and then all
+    expert: float | None = None
+    stock: float | None = None
+
+
+def open_trainer(case: Case, shards: Path) -> Trainer:
+    """With the peers' optimisers and rates."""
+    rates = {"embedding_learning_rate": 0.01, "embedding_weight_decay": 0, "weight_decay": 0}
+    config = TrainConfig(batch_size=case.workload.samples, embedding_optimizer="rowwise_adagrad", **rates)
+    return Trainer(shards, shards, case.model, config, pick_device(config))
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+def train(trainer: Trainer, batches: Iterator[Batch], steps: int) -> float:
+    """Microseconds for each step by the host's clock, in the legs that `Trainer.fit` takes."""
+    legs = (islice(batches, min(LEG_STEPS, steps - done)) for done in range(0, steps, LEG_STEPS))
+    return sum(seconds(trainer.train_on, leg) for leg in legs) / steps * 1e6
+
+
+def epoch(trainer: Trainer, seed: int) -> float:
+    """From a standing start, so the wait for the first window counts."""
+    with closing(trainer.loader.shuffled(seed)) as batches:
+        return train(trainer, batches, trainer.loader.steps)
+
+
+def evict(paths: Sequence[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def host_megabytes(loader: Loader) -> float:
+    process = psutil.Process()
+    return max(process.memory_info().rss for _ in loader.in_order()) / 1e6
+
+
+def measure_ours(case: Case, shards: Path, result: Result) -> list[Batch]:
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    started, trainer, paths = time.perf_counter(), open_trainer(case, shards), shard_paths(shards, "train")
+    batches = list(islice(trainer.loader.shuffled(0), BATCHES))
+    trainer.train_on(iter(batches[:1]))
+    result.startup_seconds = time.perf_counter() - started
+    steps = max(int(3e5 / train(trainer, iter(batches), BATCHES)) // BATCHES, 1) * BATCHES
+    result.ctrflow = statistics.median(train(trainer, cycle(batches), steps) for _ in range(5))
+    result.host_mb = tuple(
+        host_megabytes(Loader(some, trainer.network.features, case.workload.samples, trainer.device))
+        for some in (paths[: -(-len(paths) // 10)], paths)
+    )
+    result.epoch = statistics.median(epoch(trainer, seed) for seed in range(3 if DEVICE == "cuda" else 1))
+    evict(paths)
+    result.cold_epoch = epoch(trainer, 3)
+    evict(paths)
+    result.disk = seconds(sum, map(len, in_threads(Path.read_bytes, paths))) / trainer.loader.steps * 1e6
+    result.validation = min(seconds(trainer.validate) for _ in range(2)) / trainer.loader.steps * 1e6
+    result.peak_gb = peak_bytes(trainer.device) / 1e9
+    return batches
+
+
+def release() -> None:
+    gc.collect()
+    if DEVICE == "cuda":
+        torch.cuda.empty_cache()
+
+
+def measure(case: Case, folder: Path, flops: float, *, peers: bool) -> Result:
+    """One system is in memory at a time, and all take the same batches."""
+    torch.manual_seed(0)
+    result = Result(floor=training_peers.matrix_flops(case) / flops)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        write_shards(case, case.epoch_rows, Path(scratch), DEVICE)
+        release()
+        batches = measure_ours(case, Path(scratch), result)
+    batches = [batch._replace(indices=batch.indices - FIRST) for batch in batches]
+    for name in ("expert", "stock") if peers else ():
+        release()
+        setattr(result, name, getattr(training_peers, name)(case, batches))
+    release()
+    return result
+
+
+def flops_per_microsecond() -> float:
+    size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    return 2 * size**3 / microseconds([lambda: matrix @ matrix.T], captured=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
+    parser.add_argument("--shrink", type=int, default=1, help="divide batches and the largest tables by this")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--json", type=Path, help="write the results here")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    flops = flops_per_microsecond()
+    machine = describe_machine() | {"matrix product": f"{flops / 1e6:,.2f} TFLOP/s", "shrink": options.shrink}
+    print("; ".join(f"{key}: {value}" for key, value in machine.items()))
+    results = {}
+    for name in options.only:
+        case, workload = CASES[name], CASES[name].workload
+        rows = tuple(min(size, max(workload.rows) // options.shrink) for size in workload.rows)
+        workload = workload._replace(rows=rows, samples=workload.samples // options.shrink)
+        epoch_rows = case.epoch_rows // options.shrink if DEVICE == "cuda" else 8 * workload.samples
+        result = measure(
+            Case(case.model, workload, epoch_rows), options.folder, flops, peers=not options.no_peers
+        )
+        results[name] = json.loads(json.dumps(asdict(result)), parse_float=lambda text: round(float(text), 1))
+        gain = f"{result.expert / result.ctrflow:.2f}x the expert; " if result.expert else ""
+        print(f"{name}: {gain}an epoch at {result.ctrflow / result.epoch:.0%}\n  {results[name]}", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps({"machine": machine, "models": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""The dense layers' kernels, forward and backward, against the same layers in float64 torch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from ctrflow.kernels.flat import Constants, FlatOptimizer, rounded
+from ctrflow.models import layers
+
+ON_GPU = torch.cuda.is_available()
+# Triton's interpreter has no bfloat16 arithmetic.
+TOLERANCES = {torch.float32: 2e-6, torch.float16: 3e-3} | ({torch.bfloat16: 2e-2} if ON_GPU else {})
+SAMPLES = [1, 5003] if ON_GPU else [1, 35]
+
+
+class SecondOrder(nn.Module):
+    def __init__(self, dim, columns):
+        super().__init__()
+        self.dim, self.columns = dim, columns
+
+    def forward(self, x):
+        return layers.second_order(x[:, : self.columns], self.dim)
+
+
+class Sliced(nn.Sequential):
+    """The gradient reaches the layer as some columns of a wider matrix."""
+
+    def forward(self, x):
+        return layers.join(x, super().forward(x))
+
+
+CASES = {
+    "relu": (lambda: layers.Dense(13, 136, relu=True), [13]),
+    "linear, odd width": (lambda: layers.Dense(16, 7), [16]),
+    "strided gradient": (lambda: Sliced(layers.Dense(8, 24, relu=True)), [8]),
+    "logit": (lambda: layers.Dense(300, 1), [300]),
+    "cross, one layer": (lambda: layers.CrossLayers(24, 1, None), [24]),
+    "cross, full": (lambda: layers.CrossLayers(24, 2, None), [24]),
+    "cross, low rank": (lambda: layers.CrossLayers(136, 3, 8), [136]),
+    "dots": (lambda: layers.DotInteraction(26, 16, True), [16, 26 * 16]),
+    "dots, no bottom": (lambda: layers.DotInteraction(3, 5, False), [0, 15]),
+    "dots, long vectors": (lambda: layers.DotInteraction(2, 200, True), [200, 400]),
+    "dots, many vectors": (lambda: layers.DotInteraction(69, 4, True), [4, 69 * 4]),
+    "factors": (lambda: SecondOrder(10, 390), [400]),
+    "factors, several tiles": (lambda: SecondOrder(600, 3000), [3000]),
+}
+
+
+def error(actual, expected):
+    return float((actual.detach().cpu() - expected.detach()).norm() / expected.detach().norm())
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
+    monkeypatch.setattr(layers, "uses_kernels", lambda x: x.dtype != torch.float64)
+    torch.manual_seed(0)
+    make, widths = CASES[case]
+    for samples in SAMPLES:
+        module = make().to(dtype).float()  # both sides start from values that the type can hold
+        reference, module = copy.deepcopy(module).double(), module.to(on_triton["device"])
+        exact = [torch.randn(samples, width).to(dtype).double().requires_grad_() for width in widths]
+        given = [x.detach().to(on_triton["device"], dtype).requires_grad_() for x in exact]
+        for _ in range(2):  # gradients add up
+            out, expected = module(*given), reference(*exact)
+            grad = torch.randn(out.shape).to(dtype)
+            out.backward(handed := grad.to(out, copy=True))
+            expected.backward(grad.double())
+            assert torch.equal(handed.cpu().to(dtype), grad)
+            if not ON_GPU and samples > 1:
+                break
+        pairs = zip([*given, *module.parameters()], [*exact, *reference.parameters()], strict=True)
+        errors = [error(out, expected), *(error(a.grad, b.grad) for a, b in pairs if b.numel())]
+        assert all(found < TOLERANCES[dtype] * (1 + samples**0.5 / 10) for found in errors), errors
+
+
+@pytest.mark.parametrize("rule", ["adam", "sgd", "momentum", "nesterov"])
+def test_the_flat_optimizer_matches_torchs_in_float64(place, rule):
+    ours = [nn.Parameter(torch.randn(shape, device=place["device"])) for shape in [(3, 5), (1,), (1100,)]]
+    frozen = nn.Parameter(torch.ones(2, device=place["device"]), requires_grad=False)
+    theirs = [nn.Parameter(p.detach().cpu().double()) for p in ours]
+    constants, use_triton = Constants(0.8, 0.999, 1e-3, 0.5), place["backend"] == "triton"
+    optimizer = FlatOptimizer([*ours, frozen], rule, constants, torch.float16, use_triton=use_triton)
+    if rule == "adam":
+        peer = torch.optim.Adam(theirs, betas=(0.8, 0.999), eps=1e-3)
+    else:
+        peer = torch.optim.SGD(theirs, momentum=0 if rule == "sgd" else 0.8, nesterov=rule == "nesterov")
+    for step in range(25):
+        peer.param_groups[0]["lr"] = lr = 0.1 / (1 + step)
+        optimizer.flat.lr.fill_(lr)
+        skipped = step in (0, 7)
+        for mine, other in zip(ours, theirs, strict=True):
+            other.grad = torch.randn_like(other)
+            mine.grad += other.grad.to(mine) * (torch.inf if skipped else 1 + 3 * (step < 10))
+        if step < 10:
+            optimizer.step(ours[0].new_tensor(0.25), ours[0].new_tensor(skipped, dtype=torch.bool))
+        else:
+            optimizer.step()
+        if not skipped:
+            for other in theirs:
+                other.data *= 1 - lr * 0.5
+            peer.step()
+    for mine, other in zip(ours, theirs, strict=True):
+        assert error(mine, other) < 2e-6
+        assert torch.equal(rounded(mine, torch.float16), mine.half())
+    assert frozen.tolist() == [1, 1]
