@@ -43,12 +43,12 @@ def cut(
 ) -> list[Batch]:
     """The pieces' rows in this `order`, with the ids of `features`, which may repeat.
 
-    All batches have one size, so one captured step serves them all. The last is filled up with copies of its
-    own rows, at weight 0.
+    All batches have one size, so one captured step serves them all. The last is filled up with copies of
+    other rows, at weight 0. Zeros would skew a batch norm.
     """
     rows, short = len(order), len(order) % batch_size
     if short:
-        order = torch.cat([order, order[-short:].repeat(batch_size // short)[: batch_size - short]])
+        order = torch.cat([order, order.repeat(-(-batch_size // rows))[: batch_size - short]])
     labels = _joined(pieces, "labels").float()
     weights = _joined(pieces, "weights") if "weights" in pieces[0].arrays else torch.ones_like(labels)
     numbers = torch.column_stack([_joined(pieces, "dense"), labels, weights * weight_scale])

@@ -84,6 +84,8 @@ class Step:
             errors = (logits.detach().sigmoid() - batch.labels) * batch.weights
             logits.backward(errors * self._scale if self._dtype == torch.float16 else errors)
             lanes.join("weights", self.device)
+            if (penalty := self.network.architecture.penalty()) is not None:
+                (penalty * self._scale).backward()
             if is_deferred(self._config):
                 lanes.join("tables", self.device)
                 self._step_together()

@@ -70,7 +70,7 @@ def use_dense_layers(samples):
     ):
         out.backward(torch.ones_like(out))
     constants = flat.Constants(0.9, 0.999, 1e-8, 0.1)
-    flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one, one > 0)
+    flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one[0], one[0] > 0)
 
 
 def main(target):

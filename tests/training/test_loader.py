@@ -52,7 +52,6 @@ def test_an_epoch_holds_every_row_once_and_can_start_anywhere(tmp_path_factory, 
         expected = (rows + 1) / ((source.rows + 1) / 2) / source.batch_size
         np.testing.assert_allclose(weights[: source.rows], expected[: source.rows], rtol=1e-6)
         assert not weights[source.rows :].any()
-        assert set(rows[source.rows :]) <= set(rows[-source.batch_size : source.rows])
     assert rows[: source.rows].tolist() == list(range(source.rows))
     for batch in batches:
         rows = batch.dense[:, 0].long().tolist()
