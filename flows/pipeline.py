@@ -7,7 +7,8 @@ from prefect import flow
 from ctrflow.config.schema import Config
 from ctrflow.data.quarantine import QUARANTINE
 from ctrflow.data.split import SplitSummary
-from ctrflow.evaluation.stage import Evaluation
+from ctrflow.evaluation.report import Evaluation
+from ctrflow.evaluation.stage import PLOTS
 from ctrflow.flows.result import Rows, RunResult
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks import stages
@@ -27,11 +28,11 @@ def train(config: Config, base: Path) -> RunResult:
     weights = stages.train(config, shards)
     caches = stages.build_cache(config, shards)
     bundle = stages.export(rows, profile, shards, weights, caches)
-    evaluation = stages.evaluate(bundle, rows)
+    evaluation = stages.evaluate(config, bundle, rows, weights)
     version = stages.register(config, StageFolders(rows, profile, weights, caches, bundle, evaluation))
     verdict = stages.gate(config, version, source, rows)
 
-    data = SplitSummary.read(rows)
+    data, found = SplitSummary.read(rows), Evaluation.read(evaluation)
     with open_model(config.name) as model:
         return RunResult(
             name=config.name,
@@ -41,11 +42,16 @@ def train(config: Config, base: Path) -> RunResult:
             champion=model.alias(),
             bundle=bundle,
             profile=profile,
+            plots=evaluation / PLOTS,
             rows=Rows(**data.rows),
             bad_rows=data.bad_rows,
             quarantine=rows / QUARANTINE if data.bad_rows else None,
             withheld_rows=data.withheld_rows,
-            metrics=Evaluation.read(evaluation).metrics,
+            weight=found.weight,
+            metrics=found.metrics,
+            users=found.users,
+            slices=found.slices,
+            importance=found.importance,
             trained_on=TrainingReport.read(weights).path,
             cache=CacheReport.read(caches).savings,
         )

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-from ctrflow.evaluation.metrics import Metrics
+from ctrflow.evaluation.importance import Importance
+from ctrflow.evaluation.report import FullMetrics
+from ctrflow.evaluation.slices import ColumnSlices
+from ctrflow.evaluation.users import UserAuc
 from ctrflow.records import Record
 from ctrflow.training.caching import CacheSaving
 from ctrflow.training.report import ComputePath
@@ -22,10 +25,15 @@ class RunResult(Record):
     champion: int | None
     bundle: Path
     profile: Path  # the folder of the data's profile and its plots
+    plots: Path  # the folder of the evaluation's plots
     rows: Rows
     bad_rows: int
     quarantine: Path | None  # the file that lists them
     withheld_rows: int  # by data.label_delay
-    metrics: Metrics  # on the test rows
+    weight: str | None  # the column that the figures below are weighted by
+    metrics: FullMetrics  # on the test rows
+    users: UserAuc | None
+    slices: tuple[ColumnSlices, ...]
+    importance: Importance | None
     trained_on: ComputePath
     cache: tuple[CacheSaving, ...]

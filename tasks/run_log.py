@@ -9,10 +9,10 @@ from ctrflow import __version__
 from ctrflow.config.schema import Config
 from ctrflow.data.locations import without_secrets
 from ctrflow.data.split import SplitSummary
-from ctrflow.evaluation.stage import PLOTS, Evaluation
 from ctrflow.features.engines import pick_engine
 from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
+from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.training.caching import CacheReport
 from ctrflow.training.report import TrainingReport
 
@@ -34,7 +34,7 @@ def describe_data(config: Config, split: Path, profile: Path) -> RunLog:
     joins = tuple(join.model_copy(update={"path": without_secrets(join.path)}) for join in config.data.join)
     shown = config.data.model_copy(update={"path": without_secrets(config.data.path), "join": joins})
     config = config.model_copy(update={"data": shown})
-    sections = config.model_dump(mode="json", exclude={"name"})
+    sections = config.model_dump(mode="json", exclude={"name", "evaluation"})
     return RunLog(
         params={
             f"{name}.{key}": value for name, keys in sections.items() for key, value in (keys or {}).items()
@@ -55,11 +55,13 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
         describe_data(config, folders.split, folders.profile),
         TrainingReport.read(folders.weights),
     )
-    test, caches = Evaluation.read(folders.evaluation).metrics, CacheReport.read(folders.caches)
+    test, caches = (
+        describe_evaluation(config.evaluation, folders.evaluation),
+        CacheReport.read(folders.caches),
+    )
     points = [
         *before.points,
-        Point("test/auc", test.auc),
-        Point("test/logloss", test.logloss),
+        *test.points,
         Point("train/rows_per_second", training.rows_per_second),
         Point("train/best_step", training.best.step),
     ]
@@ -73,10 +75,14 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
     return RunLog(
         params={**before.params, **chosen, "features.engine": pick_engine(config.features)},
-        tags={**before.tags, **{f"ctrflow.{key}": value for key, value in training.path}},
+        tags={**before.tags, **test.tags, **{f"ctrflow.{key}": value for key, value in training.path}},
         points=points,
-        documents={**before.documents, **_as_json({"training.json": training, "cache.json": caches})},
-        plots={**before.plots, "plots": folders.evaluation / PLOTS},
+        documents={
+            **before.documents,
+            **test.documents,
+            **_as_json({"training.json": training, "cache.json": caches}),
+        },
+        plots={**before.plots, **test.plots},
     )
 
 

@@ -7,19 +7,24 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
+from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.profile import profile_data
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
 from ctrflow.evaluation.gate import Verdict
-from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
+from ctrflow.evaluation.plots import LearningCurves
+from ctrflow.evaluation.report import Evaluation
+from ctrflow.evaluation.stage import evaluate_bundle
 from ctrflow.features.stage import encode_data
+from ctrflow.registry.amending import amend_run
 from ctrflow.registry.tracking import register as register_bundle
+from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.tasks.promotion import compare_with_champion, promote_if_better
 from ctrflow.tasks.run_log import StageFolders, describe_run
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
 from ctrflow.training.loop import train_model
+from ctrflow.training.report import TrainingReport
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +38,7 @@ def find_data(config: Config, base: Path) -> Source:
 
 @stage
 def split(config: Config, source: Source) -> Path:
-    return split_data(source, feature_columns(config.features, config.data))
+    return split_data(source, run_columns(config))
 
 
 @stage
@@ -67,8 +72,16 @@ def export(rows: Path, profile: Path, shards: Path, weights: Path, caches: Path)
 
 
 @stage
-def evaluate(bundle: Path, rows: Path) -> Path:
-    return evaluate_bundle(bundle, rows)
+def evaluate(config: Config, bundle: Path, rows: Path, weights: Path) -> Path:
+    training = TrainingReport.read(weights)
+    curves = LearningCurves(
+        epochs=tuple(check.epoch for check in training.history),
+        train_logloss=tuple(check.train_logloss for check in training.history),
+        validation_logloss=tuple(check.metrics.logloss for check in training.history),
+        validation_auc=tuple(check.metrics.auc for check in training.history),
+        kept_epoch=training.best.epoch,
+    )
+    return evaluate_bundle(bundle, rows, config.evaluation, curves)
 
 
 @stage
@@ -77,6 +90,8 @@ def register(config: Config, folders: StageFolders) -> int:
     version = register_bundle(
         config.name, folders.bundle, describe_run(config, folders), test.auc, test.logloss
     )
+    # Other evaluation settings can give the same bundle, and so a version that was logged without them.
+    amend_run(config.name, version, describe_evaluation(config.evaluation, folders.evaluation))
     log.info("%-9s %s, version %d", "register", config.name, version)
     return version
 

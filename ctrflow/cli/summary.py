@@ -5,10 +5,14 @@ from __future__ import annotations
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ctrflow.errors import quote
+
 if TYPE_CHECKING:
+    from ctrflow.evaluation.slices import ColumnSlices
     from ctrflow.flows.result import RunResult
     from ctrflow.registry.versions import Version
 
@@ -27,7 +31,7 @@ def of_run(result: RunResult) -> str:
             if result.quarantine
             else []
         ),
-        ("Test", f"AUC {result.metrics.auc:.4f}, log loss {result.metrics.logloss:.4f}"),
+        *_evaluation(result),
         *(
             (
                 "Cache",
@@ -39,9 +43,36 @@ def of_run(result: RunResult) -> str:
         ("Gate", f"{'promoted' if result.promoted else 'not promoted'}: {result.reason}"),
         ("Champion", f"version {result.champion}" if result.champion else "none"),
         ("Profile", _short(result.profile)),
+        ("Plots", _short(result.plots)),
         ("Bundle", _short(result.bundle)),
     ]
     return "".join(f"\n{title:<9} {text}" for title, text in lines)
+
+
+def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
+    test, weighted = result.metrics, f", weighted by {quote(result.weight)}" if result.weight else ""
+    yield "Test", f"AUC {test.auc:.4f}, log loss {test.logloss:.4f}, PR-AUC {test.pr_auc:.4f}{weighted}"
+    calibration = f"{test.calibration_error:.2g}, predicted / observed {test.predicted_over_observed:.3f}"
+    yield "", f"normalised entropy {test.normalized_entropy:.4f}, calibration error {calibration}"
+    if users := result.users:
+        auc = "no AUC" if users.auc is None else f"AUC {users.auc:.4f}"
+        yield "Per user", f"{auc}: {users.judged_users:,} of {users.users:,} users have rows of both classes"
+    for number, column in enumerate(result.slices):
+        yield "" if number else "Slices", f"{quote(column.column)}: {_weakest(column)}"
+    if result.importance:
+        first = (f"{quote(e.column, 30)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
+        yield "Relies on", f"{', '.join(first)} (log loss when shuffled)"
+
+
+def _weakest(column: ColumnSlices) -> str:
+    judged = [piece for piece in column.slices if piece.auc is not None]
+    notes = [f"{len(column.slices)} in all"]
+    if judged:
+        low = min(judged, key=lambda piece: piece.auc or 0)
+        notes.append(f"the lowest AUC is {low.auc:.4f}, for {low.label} ({low.rows:,} rows)")
+    if len(judged) < len(column.slices):
+        notes.append(f"{len(column.slices) - len(judged)} of one class, with no AUC")
+    return "; ".join(notes)
 
 
 def next_steps(demo: Path) -> str:

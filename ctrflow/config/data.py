@@ -118,6 +118,7 @@ class DataConfig(FileFormat):
     path: Text
     label: Text
     positive: tuple[Text, ...] | None = Field(default=None, min_length=1)
+    weight: Text | None = None
     time: Text | None = None
     time_format: Text | None = None
     nulls: tuple[Text, ...] = NULLS

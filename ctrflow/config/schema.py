@@ -1,6 +1,6 @@
 """The config file's sections and their defaults. docs/configuration.md explains every key."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -11,10 +11,36 @@ from ctrflow.config.train import TrainConfig
 from ctrflow.errors import quote
 from ctrflow.records import Settings
 
+MAX_SLICED_COLUMNS = 20
+MIN_IMPORTANCE_ROWS = 200
+
 
 class CacheConfig(Settings):
     enabled: bool = True
     budget: float = Field(default=1.0, ge=0, le=100)
+
+
+class EvaluationConfig(Settings):
+    user: Text | None = None
+    slices: tuple[Text, ...] = ()
+    importance: bool = True
+    importance_rows: int | None = Field(default=None, ge=MIN_IMPORTANCE_ROWS, le=1_000_000)
+
+    @field_validator("slices", mode="before")
+    @classmethod
+    def _one_or_several(cls, names: Any) -> Any:
+        return () if names is None else [names] if isinstance(names, str) else names
+
+    @field_validator("slices")
+    @classmethod
+    def _few_and_different(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(different := tuple(dict.fromkeys(names))) > MAX_SLICED_COLUMNS:
+            raise ValueError(f"list at most {MAX_SLICED_COLUMNS} columns")
+        return different
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*filter(None, [self.user]), *self.slices]))
 
 
 class PromotionConfig(Settings):
@@ -34,6 +60,7 @@ class Config(Settings):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     cache: CacheConfig = CacheConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
     promotion: PromotionConfig = PromotionConfig()
     schedule: ScheduleConfig | None = None
 
@@ -55,6 +82,20 @@ class Config(Settings):
             raise ValueError("features: list at least one column under dense, categorical or multi_hot")
         if self.model.type == "dlrm" and not features.dense and len(features.names) == 1:
             raise ValueError("dlrm works on pairs of features. List a second column, or pick another model")
+        return self
+
+    @model_validator(mode="after")
+    def _weight_and_groups_fit(self) -> Self:
+        data, features, user = self.data, self.features, self.evaluation.user
+        if data.weight in (data.label, *filter(None, [data.time]), *features.names):
+            raise ValueError(
+                f"the weight {quote(data.weight)} cannot also be the label, the time or a feature. "
+                "Weights often give the label away; if these do not, copy the column under another name"
+            )
+        if data.label in self.evaluation.names:
+            raise ValueError(f"evaluation: the label {quote(data.label)} would give groups of one class each")
+        if user and user not in features.categorical and user in (data.time, data.weight, *features.names):
+            raise ValueError(f"evaluation.user: {quote(user)} must be categorical, or have no other role")
         return self
 
 

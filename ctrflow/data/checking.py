@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data import ids, labels, numbers, times
+from ctrflow.data import ids, labels, numbers, times, weights
 from ctrflow.data.cells import BadCells, BadColumn, Cells
 from ctrflow.data.columns import Column, Role
 from ctrflow.data.quarantine import Quarantine
@@ -21,9 +21,11 @@ class Reading(NamedTuple):
 READINGS: dict[Role, Reading] = {
     "label": Reading(labels.read_label, labels.to_labels),
     "time": Reading(times.read_time, times.to_times),
+    "weight": Reading(weights.read_weight, weights.to_weights),
     "calendar": Reading(times.read_time, times.to_times),
     "dense": Reading(numbers.read_number, numbers.to_numbers),
     "categorical": Reading(ids.read_id, ids.to_ids),
+    "group": Reading(ids.read_id, ids.to_ids),
     "multi_hot": Reading(ids.read_bag, ids.to_bags),
 }
 

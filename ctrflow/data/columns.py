@@ -6,20 +6,25 @@ from typing import Literal
 
 from ctrflow.config.data import NULLS, DataConfig
 from ctrflow.config.features import FeaturesConfig
+from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
 from ctrflow.stages import digest
 
 MAX_COLUMNS = 20_000
 
-Role = Literal["label", "time", "dense", "categorical", "multi_hot", "calendar"]
+Role = Literal["label", "time", "weight", "dense", "categorical", "multi_hot", "calendar", "group"]
+
+OF_EVERY_ROW: tuple[Role, ...] = ("label", "time", "weight")  # never null, and never from a side table
+SINGLE_IDS: tuple[Role, ...] = ("categorical", "group")
 
 
 class Column(Record):
     """A raw column, and how to read it. Bundles store this, so that requests are read as the logs were.
 
-    Checked, a label is int8; dense, time and calendar columns are float64; a categorical column is
-    dictionary-encoded text; and a multi-hot column is a list of that. Labels, times and bags hold no nulls.
+    Checked, a label is int8; a weight is float32; dense, time and calendar columns are float64; a categorical
+    column is dictionary-encoded text; and a multi-hot column is a list of that. Labels, times, weights and
+    bags hold no nulls. A group is read as a categorical column is, but only to break metrics down by.
     """
 
     name: str
@@ -43,6 +48,20 @@ def label_column(data: DataConfig) -> Column:
 
 def time_column(data: DataConfig) -> Column | None:
     return Column(name=data.time, role="time", time_format=data.time_format) if data.time else None
+
+
+def weight_column(data: DataConfig) -> Column | None:
+    return Column(name=data.weight, role="weight", nulls=data.nulls) if data.weight else None
+
+
+def run_columns(config: Config) -> list[Column]:
+    """The features, and the groups that evaluation needs besides."""
+    data = config.data
+    read = {data.time, data.weight, *config.features.names}
+    groups = [
+        Column(name=n, role="group", nulls=data.nulls) for n in config.evaluation.names if n not in read
+    ]
+    return [*feature_columns(config.features, data), *groups]
 
 
 def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:

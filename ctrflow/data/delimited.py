@@ -16,7 +16,7 @@ import pyarrow.csv as arrow_csv
 
 from ctrflow.config.data import FileFormat
 from ctrflow.data.checking import RawRows
-from ctrflow.data.columns import Column, fold
+from ctrflow.data.columns import OF_EVERY_ROW, SINGLE_IDS, Column, fold
 from ctrflow.data.decimals import Decimals
 from ctrflow.data.header import STAND_IN, find_header, parse, split_line
 from ctrflow.data.locations import DataFile, tell_once
@@ -43,9 +43,9 @@ class DelimitedFile:
             tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
         places = sorted(set(columns.values()))
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
-        keeps_empty = len(places) == len(self.names) and all(c.role not in ("label", "time") for c in columns)
+        keeps_empty = len(places) == len(self.names) and all(c.role not in OF_EVERY_ROW for c in columns)
         decimals = Decimals(self._file, self.separator, self._form.decimal)
-        ids = {column.name for column in columns if column.role == "categorical"}
+        ids = {column.name for column in columns if column.role in SINGLE_IDS}
         textual = ids | {column.name for column in columns if column.role == "multi_hot"}
         self._rows, rest = 0, b""
         try:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrflow.data.checking import RawRows
-from ctrflow.data.columns import Column
+from ctrflow.data.columns import SINGLE_IDS, Column
 from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
 
@@ -27,7 +27,7 @@ class ParquetFile:
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         names = {column.name: self.names[place] for column, place in columns.items()}
-        ids = [names[column.name] for column in columns if column.role == "categorical"]
+        ids = [names[column.name] for column in columns if column.role in SINGLE_IDS]
         with self._file.seekable() as source:
             footer = pq.read_metadata(source)
             groups = [footer.row_group(number) for number in range(footer.num_row_groups)]

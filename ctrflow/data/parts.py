@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.data import DataConfig, Duration
-from ctrflow.data.columns import label_column, time_column
+from ctrflow.data.columns import label_column, time_column, weight_column
 from ctrflow.data.histogram import Histogram
 from ctrflow.data.times import EARLIEST, LATEST, look_packed
 from ctrflow.errors import InputError
@@ -32,6 +32,7 @@ class Assignment:
     cuts: tuple[float, float, float]  # the first time, or position, of validation, test and withheld rows
     rows: dict[Part, int]
     clicks: dict[Part, int]
+    click_rates: dict[Part, float]  # weighted
     withheld: int
     tuned_until: float | None
 
@@ -51,9 +52,12 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
         cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
 
     counts, tuned_until, label = np.zeros((4, 2), np.int64), -math.inf, label_column(config)
+    weight, weights = weight_column(config), np.zeros((4, 2))
     for table, order in ordered(tables(), config):
         part = np.searchsorted(cuts, order, "right")
-        counts += np.bincount(2 * part + table[label.key].to_numpy(), minlength=8).reshape(4, 2)
+        cells = 2 * part + table[label.key].to_numpy()
+        counts += np.bincount(cells, minlength=8).reshape(4, 2)
+        weights += np.bincount(cells, table[weight.key].to_numpy() if weight else None, 8).reshape(4, 2)
         tuned_until = max(tuned_until, float(order[part < 2].max(initial=-math.inf)))
     rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
     for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
@@ -67,10 +71,12 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
                 f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
                 f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
             )
+    _refuse_weightless(counts, weights, config)
     return Assignment(
         cuts,
         dict(zip(PARTS, rows, strict=False)),
         dict(zip(PARTS, clicks, strict=False)),
+        {name: float(weights[n, 1] / weights[n].sum()) for n, name in enumerate(PARTS)},
         withheld=rows[3],
         tuned_until=tuned_until if config.time else None,
     )
@@ -93,6 +99,18 @@ def show_time(seconds: float) -> str:
     if EARLIEST <= seconds < 1e11:
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
     return f"{seconds:.15g}"
+
+
+def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConfig) -> None:
+    """Both are by part and class."""
+    for name, rows, is_zero in zip(PARTS, counts, weights == 0, strict=False):
+        if is_zero.any():
+            kind = "rows" if is_zero.all() else "clicks" if is_zero[1] else "non-clicks"
+            result = "nothing can be learnt" if name == "train" else "AUC is undefined"
+            raise InputError(
+                f"{config.path}, column {config.weight}: all {rows[is_zero].sum():,} {name} {kind} have "
+                f"weight 0, so {result}. Fix the weights, or change data.split."
+            )
 
 
 def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) -> tuple[float, float, float]:

@@ -31,7 +31,7 @@ class ColumnProfile(Record):
 class PartProfile(Record):
     rows: int
     sampled_rows: int
-    click_rate: float
+    click_rate: float  # weighted
     columns: tuple[ColumnProfile, ...]
 
 
@@ -49,14 +49,14 @@ def profile_data(split: Path) -> Path:
         from ctrflow.data.profile_plots import draw_profile  # Matplotlib is slow to import
 
         data, samples = SplitSummary.read(split), {part: sample(split, part) for part in PARTS}
-        columns = [column for column in data.columns if column.role not in ("label", "time")]
+        columns = [column for column in data.columns if column.role not in ("label", "time", "group")]
         columns.sort(key=lambda column: (column.role, natural(column.name)))
 
         def of_part(part: Part) -> PartProfile:
             return PartProfile(
                 rows=data.rows[part],
                 sampled_rows=len(samples[part]),
-                click_rate=data.clicks[part] / data.rows[part],
+                click_rate=data.click_rates[part],
                 columns=tuple(_describe(column, whole(samples[part][column.key])) for column in columns),
             )
 

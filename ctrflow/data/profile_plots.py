@@ -49,7 +49,8 @@ def _click_rate(data: SplitSummary, samples: Mapping[Part, pa.Table]) -> Figure:
         rates = [rows.mean() for rows in bins]
         axes.stairs(rates, edges, baseline=None, color=_COLOURS[part], label=label, lw=2)
         start += data.rows[part]
-    axes.set(title="Click rate, in a sample", xlabel="Rows in the order of the split", ylim=(0, None))
+    title = f"Click rate, in a sample{', without weights' if data.weight else ''}"
+    axes.set(title=title, xlabel="Rows in the order of the split", ylim=(0, None))
     axes.legend()
     return figure
 

@@ -13,11 +13,15 @@ class Quarantine:
     def __init__(self, limit: int = 0, out: TextIO | None = None) -> None:
         self.limit, self.rows, self._out = limit, 0, out
         self.first = ""
+        self._known: set[tuple[str, int]] = set()  # a side table may be read twice
 
     def add(
         self, source: str, row: int, column: str | None, cause: str, raw: Mapping[str, object] | str
     ) -> None:
         """`raw` is the row's cells, or its text if it could not be cut into cells."""
+        if (source, row) in self._known:
+            return
+        self._known.add((source, row))
         fault = f"{source}, row {row}{f', column {column}' if column else ''}: {cause}"
         self.rows, self.first = self.rows + 1, self.first or fault
         if not self.limit:

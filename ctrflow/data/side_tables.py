@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ctrflow.config.data import JoinConfig
 from ctrflow.data.checking import READINGS
-from ctrflow.data.columns import Column, fold
+from ctrflow.data.columns import OF_EVERY_ROW, Column, Role, fold
 from ctrflow.data.dictionaries import compact, positions, whole
 from ctrflow.data.files import RawFile
 from ctrflow.data.identity import row_hashes
@@ -30,7 +30,7 @@ class SideTable(Record):
     bundle: bool
 
     def stem(self, folder: Path) -> Path:
-        return folder / SIDE_TABLES / str(self.number)
+        return folder / SIDE_TABLES / f"{self.number}{'-groups' if self.key.role == 'group' else ''}"
 
 
 class SideFiles(NamedTuple):
@@ -48,24 +48,32 @@ class SideFiles(NamedTuple):
 def plan_joins(
     sides: Sequence[SideFiles], columns: Sequence[Column], nulls: tuple[str, ...]
 ) -> list[SideTable]:
-    """Which of `columns` each table gives. One that gives none is left out."""
+    """Which of `columns` each table gives. One that gives none is left out.
+
+    Groups are joined apart from features, so that no bundle carries them or asks for their keys.
+    """
+    features = [column for column in columns if column.role not in (*OF_EVERY_ROW, "group")]
+    groups = [column for column in columns if column.role == "group"]
+    return [*_plan(sides, features, "categorical", nulls), *_plan(sides, groups, "group", nulls)]
+
+
+def _plan(
+    sides: Sequence[SideFiles], columns: Sequence[Column], key_role: Role, nulls: tuple[str, ...]
+) -> list[SideTable]:
     tables: list[SideTable] = []
     for number, side in reversed(list(enumerate(sides))):  # a table's key may come from an earlier one
         keys = {fold(side.key_name), fold(side.config.key)}
-        wanted = [
-            column
-            for column in own_columns(columns, tables)
-            if column.role not in ("label", "time") and fold(column.name) not in keys
-        ]
+        wanted = [column for column in own_columns(columns, tables) if fold(column.name) not in keys]
+        if not wanted:
+            continue
         if (take := side.config.take) is None:
             taken = side.open(side.files[0], wanted).present(wanted)
         else:
             taken = [column for column in wanted if column.name in take]
         if taken:
-            key = Column(name=side.config.key, role="categorical", nulls=nulls)
-            tables.insert(
-                0, SideTable(number=number, key=key, columns=tuple(taken), bundle=side.config.bundle)
-            )
+            key = Column(name=side.config.key, role=key_role, nulls=nulls)
+            is_carried = side.config.bundle and key_role != "group"
+            tables.insert(0, SideTable(number=number, key=key, columns=tuple(taken), bundle=is_carried))
     return tables
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ctrflow.config.data import DataConfig
 from ctrflow.data.checking import CheckedRows
-from ctrflow.data.columns import Column, label_column, time_column
+from ctrflow.data.columns import OF_EVERY_ROW, Column, label_column, time_column, weight_column
 from ctrflow.data.files import RawFile
 from ctrflow.data.json_lines import JsonLinesFile
 from ctrflow.data.locations import DataFile, find_files, without_secrets
@@ -52,7 +52,8 @@ class Source:
                 raise CtrflowError(f"{file} changed during the run. Run again once it is complete.")
 
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
-        columns = {label_column(self.config), *filter(None, [time_column(self.config)]), *features}
+        optional = filter(None, [time_column(self.config), weight_column(self.config)])
+        columns = {label_column(self.config), *optional, *features}
         return sorted(columns, key=lambda column: (column.role != "label", column.key))
 
     def plan_joins(self, columns: Sequence[Column]) -> list[SideTable]:
@@ -70,7 +71,7 @@ class Source:
             log = RawFile(file, self.config, wanted)
             if isinstance(log.reader, JsonLinesFile):
                 lacking = set(own) - set(log.present(own))
-                log.expect(c.name for c in lacking if c.role not in ("label", "time") and is_in_any(c))
+                log.expect(c.name for c in lacking if c.role not in OF_EVERY_ROW and is_in_any(c))
             log.require(own)
             for table in tables:
                 refuse_overlap(log, table, self.sides[table.number])
@@ -88,12 +89,13 @@ def preview(source: Source, features: Sequence[Column]) -> None:
     columns, quarantine = source.all_columns(features), Quarantine(source.config.max_bad_rows)
     tables = source.plan_joins(columns)
     for number, side in enumerate(source.sides):
-        if not (table := next((table for table in tables if table.number == number), None)):
+        if not (given := [table for table in tables if table.number == number]):
             raise InputError(
                 f"The side table {side.config.path} has none of the features. List some, or remove it."
             )
-        needed = [table.key.model_copy(update={"name": side.key_name}), *table.columns]
-        next(side.open(side.files[0], needed).read(needed, quarantine), None)
+        for table in given:
+            needed = [table.key.model_copy(update={"name": side.key_name}), *table.columns]
+            next(side.open(side.files[0], needed).read(needed, quarantine), None)
     for _ in source.open_logs(columns, tables):
         pass
     kept, cells = [], 0

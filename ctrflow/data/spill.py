@@ -9,7 +9,7 @@ BUCKET_ROWS = 1 << 19
 
 
 class Spill:
-    """Pairs of a 64-bit hash and a position, in one file for each range of hashes."""
+    """Pairs of a 64-bit hash and a position (or any 63 bits), in one file for each range of hashes."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         """`rows` is about how many pairs there will be. `folder` is empty, and the caller removes it."""
@@ -26,9 +26,13 @@ class Spill:
                 with path.open("ab") as file:
                     file.write(piece.data)
 
+    def mapped_buckets(self) -> Iterator[np.ndarray]:
+        """[pairs, 2], as they came and still on disk: for when one hash may have more than fit in memory."""
+        for path in filter(Path.exists, self._paths):
+            yield np.memmap(path, np.uint64, "r").reshape(-1, 2)
+
     def buckets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Hashes and positions, by rising hash. Equal hashes are in one bucket, in the order they came."""
-        for path in filter(Path.exists, self._paths):
-            pairs = np.fromfile(path, np.uint64).reshape(-1, 2)
+        for pairs in map(np.array, self.mapped_buckets()):
             order = np.argsort(pairs[:, 0], kind="stable")
             yield pairs[order, 0], pairs[order, 1].astype(np.int64)

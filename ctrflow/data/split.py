@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.data import FileFormat
-from ctrflow.data.columns import Column, label_column, time_column
+from ctrflow.data.columns import Column, label_column, time_column, weight_column
 from ctrflow.data.copies import find_copy
 from ctrflow.data.dictionaries import compact
 from ctrflow.data.index import ABSENT
@@ -44,10 +44,12 @@ class SplitSummary(StoredRecord):
     file_format: FileFormat
     label: Column
     time: Column | None
+    weight: Column | None
     columns: tuple[Column, ...]  # all that the partitions hold
     side_tables: tuple[SideTable, ...]
     rows: dict[Part, int]
     clicks: dict[Part, int]
+    click_rates: dict[Part, float]  # weighted
     bad_rows: int
     withheld_rows: int
     tuned_until: float | None  # the latest time among train and validation rows
@@ -55,6 +57,13 @@ class SplitSummary(StoredRecord):
     @property
     def fingerprint(self) -> str:
         return digest([file.digest for file in self.files])
+
+    def labels(self, table: pa.Table) -> np.ndarray:
+        return np.asarray(table[self.label.key].to_numpy())
+
+    def weights(self, table: pa.Table) -> np.ndarray:
+        """All 1 for data that has none."""
+        return table[self.weight.key].to_numpy() if self.weight else np.ones(len(table), np.float32)
 
 
 def split_data(source: Source, features: Sequence[Column]) -> Path:
@@ -87,10 +96,12 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             file_format=config.file_format,
             label=label_column(config),
             time=time_column(config),
+            weight=weight_column(config),
             columns=tuple(dict.fromkeys([*columns, *(table.key for table in tables)])),
             side_tables=tuple(tables),
             rows=assigned.rows,
             clicks=assigned.clicks,
+            click_rates=assigned.click_rates,
             bad_rows=quarantine.rows,
             withheld_rows=assigned.withheld,
             tuned_until=assigned.tuned_until,
@@ -125,8 +136,8 @@ def _read(
         file_rows[file] += len(rows)
         yield rows if source.config.time else rows.append_column(_ROW, pa.array(numbers))
     total = sum(file_rows.values())
-    for table, count in zip(tables, matched, strict=True):
-        path = source.sides[table.number].config.path
+    for number, (table, count) in {t.number: (t, n) for t, n in zip(tables, matched, strict=True)}.items():
+        path = source.sides[number].config.path
         if total and not count:
             raise InputError(
                 f"No {quote(table.key.name)} of the logs is a key of {path}. Check its table_key."
@@ -190,7 +201,10 @@ def _refuse_copies(
         return f"{file}, row {table[_ROW][position]}"
 
     spill = Spill(scratch, sum(assigned.clicks.values()))
-    if pair := find_copy(map(read_table, paths), columns, columns[0], assigned.cuts, spill):
+    compared = [
+        column for column in columns if column.role not in ("weight", "group")
+    ]  # the model sees neither
+    if pair := find_copy(map(read_table, paths), compared, columns[0], assigned.cuts, spill):
         raise InputError(
             f"{place(pair[1])}: the rows from here repeat those from {place(pair[0])}, so the model would be "
             "tested on rows that it has learnt. Remove the copy, or set data.time."

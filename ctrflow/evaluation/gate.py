@@ -30,19 +30,23 @@ class Verdict(Record):
 def judge(
     challenger: Path, champion: Path | None, source: Source, split: Path, config: PromotionConfig
 ) -> Verdict:
-    """Judge on the challenger's test rows. Whatever cannot be judged keeps the champion."""
+    """Judge on the challenger's test rows. Whatever cannot be judged keeps the champion.
+
+    Both models get the challenger's weights, and rows of weight 0 do not count towards `min_rows`.
+    """
     model = Bundle(challenger)
     ours, data = score_test_rows(model, split), model._manifest.data
     if (rows := ours.rows) < config.min_rows:
         return _too_few(f"there are only {rows:,} test rows", config)
-    loss, constant = ours.log_loss(), ours.constant_log_loss(data.clicks["train"] / data.rows["train"])
+    loss, constant = ours.log_loss(), ours.constant_log_loss(data.click_rates["train"])
+    measure = "weighted log loss" if data.weight else "log loss"
     figures = {"rows": rows, "challenger_logloss": loss, "constant_logloss": constant}
     if loss < constant and (auc := ours.metrics().auc) <= 0.5:  # another constant can be nearer by luck
         return Verdict(promote=False, reason=f"AUC {auc:.4f} is no better than chance", figures=figures)
     if champion is None or not loss < constant:
         outcome = "beats" if loss < constant else "does not beat"
         reason = (
-            f"log loss {loss:#.4g} {outcome} the constant predictor's {constant:#.4g} on {rows:,} test rows"
+            f"{measure} {loss:#.4g} {outcome} the constant predictor's {constant:#.4g} on {rows:,} test rows"
         )
         return Verdict(promote=loss < constant, reason=reason, figures=figures)
 
@@ -65,7 +69,19 @@ def judge(
         return _too_few(f"{theirs.rows:,} of {rows:,} test rows are new to the champion{since}", config)
     if common != split or theirs.rows < rows:
         ours = score_test_rows(model, common, masks())
-    return _compare(ours, theirs, config.margin)
+    verdict = _compare(ours, theirs, config.margin, measure)
+    if change := weight_change(rival._manifest.data, data):
+        return verdict.model_copy(update={"reason": f"{verdict.reason}; {change}"})
+    return verdict
+
+
+def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
+    """Both models are judged with today's weights, which favours the one that was trained with them."""
+    before, after = (data.weight and fold(data.weight.name) for data in (champion, now))
+    if before == after:
+        return None
+    weights = f"with the weights in {quote(champion.weight.name)}" if champion.weight else "without weights"
+    return f"the champion was trained {weights}"
 
 
 def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
@@ -89,8 +105,8 @@ def _target(label: Column) -> str:
     return quote(label.name) + (f" in {', '.join(map(quote, label.positive))}" if label.positive else "")
 
 
-def _compare(challenger: Scoreboard, champion: Scoreboard, margin: float | None) -> Verdict:
-    if champion.clicks in (0, champion.rows):
+def _compare(challenger: Scoreboard, champion: Scoreboard, margin: float | None, measure: str) -> Verdict:
+    if not champion.has_both_classes:
         return Verdict(
             promote=False, reason="the test rows that are new to the champion are all of one class"
         )
@@ -104,7 +120,7 @@ def _compare(challenger: Scoreboard, champion: Scoreboard, margin: float | None)
     rows = f"{champion.rows:,} rows that neither has seen"
     return Verdict(
         promote=promote,
-        reason=f"log loss {ours:#.4g} {outcome} the champion's {theirs:#.4g} on {rows}",
+        reason=f"{measure} {ours:#.4g} {outcome} the champion's {theirs:#.4g} on {rows}",
         figures={"rows": champion.rows, "challenger_logloss": ours, "champion_logloss": theirs},
     )
 

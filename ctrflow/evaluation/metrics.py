@@ -32,7 +32,7 @@ class Scoreboard:
         counted = weights > 0
         labels, scores, weights = labels[counted].astype(np.int8), scores[counted], weights[counted]
         self._scores.add(scores, labels, weights)
-        self._loss += float((weights * _losses(labels, scores)).sum())
+        self._loss += float((weights * row_losses(labels, scores)).sum())
         self._predicted += float((weights * scores).sum())
         self._classes += np.bincount(labels, weights, minlength=2)
         return self
@@ -62,7 +62,7 @@ class Scoreboard:
 
     def constant_log_loss(self, score: float) -> float:
         """Of giving every row this score."""
-        return float(np.average(_losses(np.arange(2), np.full(2, score)), weights=self._classes))
+        return float(np.average(row_losses(np.arange(2), np.full(2, score)), weights=self._classes))
 
     def normalized_entropy(self) -> float:
         """Log loss, over that of the best constant for these rows."""
@@ -109,6 +109,6 @@ class Scoreboard:
         return sums[:, sums[0] > 0]
 
 
-def _losses(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def row_losses(labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
     clipped = np.clip(scores.astype(np.float64), _CLOSEST, 1 - _CLOSEST)
     return -np.log(np.where(labels == 1, clipped, 1 - clipped))

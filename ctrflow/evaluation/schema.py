@@ -7,8 +7,9 @@ from typing import NamedTuple
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.profile import ColumnProfile, PartProfile, Profile, sample
 from ctrflow.data.source import Source
+from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError, quote
-from ctrflow.evaluation.gate import rows_for_both
+from ctrflow.evaluation.gate import rows_for_both, weight_change
 from ctrflow.features.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
 
@@ -29,11 +30,12 @@ def find_changes(champion: Path, source: Source, split: Path, profile: Path) -> 
         common = rows_for_both(bundle, source, split)
     except InputError as error:
         return [Change(str(error), stops=True)]
+    changes = list(_weight_changes(bundle._manifest.data, SplitSummary.read(split)))
     before, now = Profile.read(champion).test, Profile.read(profile).test
     if min(before.sampled_rows, now.sampled_rows) < MIN_ROWS:
-        return []
+        return changes
     earlier = {(entry.column.role, entry.column.name): entry for entry in before.columns}
-    changes = list(_click_changes(before, now))
+    changes += _click_changes(before, now)
     for entry in now.columns:
         if match := earlier.get((entry.column.role, entry.column.name)):
             changes += _column_changes(match, entry)
@@ -52,6 +54,12 @@ def unknown_shares(features: FittedFeatures, inputs: Inputs) -> dict[str, float]
         if unknown.stop and len(ids):
             shares[feature.name] = float(((unknown.start <= ids) & (ids < unknown.stop)).mean())
     return shares
+
+
+def _weight_changes(before: SplitSummary, now: SplitSummary) -> Iterator[Change]:
+    if change := weight_change(before, now):
+        weights = f"with those in {quote(now.weight.name)}" if now.weight else "without any"
+        yield Change(f"{change}, and will be judged {weights}. Check data.weight.")
 
 
 def _click_changes(before: PartProfile, now: PartProfile) -> Iterator[Change]:

@@ -1,44 +1,77 @@
 """The evaluate stage: the bundle scores the test rows, as it will score requests."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.bundle.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.schema import EvaluationConfig
 from ctrflow.data.split import SplitSummary, read_part
-from ctrflow.evaluation.metrics import Metrics, Scoreboard
-from ctrflow.evaluation.plots import draw_plots
-from ctrflow.records import StoredRecord
+from ctrflow.evaluation.importance import measure_importance
+from ctrflow.evaluation.metrics import Scoreboard
+from ctrflow.evaluation.plots import LearningCurves, draw_plots
+from ctrflow.evaluation.report import Evaluation, FullMetrics
+from ctrflow.evaluation.slices import SliceBoards
+from ctrflow.evaluation.users import UserBoard
 from ctrflow.stages import run_stage
+
+__all__ = ["PLOTS", "Evaluation", "evaluate_bundle", "score_test_rows"]
 
 PLOTS = "plots"
 
 
-class Evaluation(StoredRecord):
-    FILE: ClassVar[str] = "evaluation.json"
+def evaluate_bundle(
+    bundle: Path,
+    split: Path,
+    config: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
+    curves: LearningCurves | None = None,
+) -> Path:
+    """A folder with an Evaluation and its plots. `split` holds the columns that `config` names."""
 
-    metrics: Metrics
-
-
-def evaluate_bundle(bundle: Path, split: Path) -> Path:
     def build(folder: Path) -> None:
-        board = score_test_rows(Bundle(bundle), split)
-        Evaluation(metrics=board.metrics()).write(folder)
+        model, data, board = Bundle(bundle), SplitSummary.read(split), Scoreboard()
+        named = {column.name: column for column in reversed(data.columns)}  # a join's key gives way
+        sliced = [SliceBoards(named[name], _test_rows(split)) for name in config.slices]
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            users = UserBoard(named[config.user], Path(scratch), data.rows["test"]) if config.user else None
+            for rows in _test_rows(split):
+                scored = data.labels(rows), model._score_table(model._as_requests(rows)), data.weights(rows)
+                board.add(*scored)
+                for boards in sliced:
+                    boards.add(rows, *scored)
+                if users:
+                    users.add(rows, *scored)
+            by_user = users.result() if users else None
+        evaluation = Evaluation(
+            weight=data.weight.name if data.weight else None,
+            metrics=FullMetrics.of(board, by_user.auc if by_user else None),
+            users=by_user,
+            slices=tuple(boards.result() for boards in sliced),
+            importance=measure_importance(model, split, config),
+        )
+        evaluation.write(folder)
         (folder / PLOTS).mkdir()
-        draw_plots(board, folder / PLOTS)
+        draw_plots(board, evaluation, curves, folder / PLOTS)
 
-    return run_stage("evaluate", [bundle_digest(bundle), split], build)
+    return run_stage("evaluate", [bundle_digest(bundle), split, config, curves], build)
 
 
 def score_test_rows(bundle: Bundle, split: Path, masks: Iterable[np.ndarray] | None = None) -> Scoreboard:
     """`masks` choose rows of each partition."""
-    board, label = Scoreboard(), SplitSummary.read(split).label
-    for table, mask in zip(read_part(split, "test"), repeat(None) if masks is None else masks, strict=False):
-        rows = table if mask is None or mask.all() else table.filter(mask)
-        if len(rows):
-            board.add(rows[label.key].to_numpy(), bundle._score_table(bundle._as_requests(rows)))
+    board, data = Scoreboard(), SplitSummary.read(split)
+    for rows in _test_rows(split, masks):
+        board.add(data.labels(rows), bundle._score_table(bundle._as_requests(rows)), data.weights(rows))
     return board
+
+
+def _test_rows(split: Path, masks: Iterable[np.ndarray] | None = None) -> Iterator[pa.Table]:
+    """Without those of weight 0, which say nothing about a model and so count nowhere."""
+    data = SplitSummary.read(split)
+    for table, mask in zip(read_part(split, "test"), repeat(None) if masks is None else masks, strict=False):
+        if (kept := (data.weights(table) > 0) & (True if mask is None else mask)).any():
+            yield table if kept.all() else table.filter(kept)

@@ -40,7 +40,8 @@ def encode_data(split: Path, config: FeaturesConfig, columns: Sequence[Column]) 
     features = unfitted(config, columns)
 
     def build(folder: Path) -> None:
-        job = _Job(pick_engine(config), SplitSummary.read(split).label, folder, uuid.uuid4().hex)
+        data = SplitSummary.read(split)
+        job = _Job(pick_engine(config), data.label, data.weight, folder, uuid.uuid4().hex)
         log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
         _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
         for name in (STATE, _SCRATCH, *PARTS):
@@ -73,6 +74,7 @@ class _Job:
 
     engine: EngineName
     label: Column
+    weight: Column | None
     folder: Path
     attempt: str  # a later attempt has the same folder
 
@@ -87,7 +89,10 @@ class _Job:
                 out_of_fold[statistic] = partial(_by_fold, by_fold, start)
         # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
         draft = self.folder / _SCRATCH / uuid.uuid4().hex
-        write_shard(Shard(encoder.encode(table, out_of_fold), table[self.label.key].to_numpy()), draft)
+        weights = table[self.weight.key].to_numpy() if self.weight else None
+        write_shard(
+            Shard(encoder.encode(table, out_of_fold), table[self.label.key].to_numpy(), weights), draft
+        )
         start_flushing(draft)
         draft.replace(shard_path(self.folder, part, number))
 

@@ -47,7 +47,7 @@ def test_a_model_that_tells_no_rows_apart_is_never_promoted(tmp_path):
     constant = build(tmp_path, LOG, features=features)
     score = float(ctrflow.load(constant.bundle).predict(LOG[:1])[0])
     manifest = Manifest.read(constant.bundle)
-    poor = manifest.data.model_copy(update={"clicks": {"train": round(3200 * score / 2)}})
+    poor = manifest.data.model_copy(update={"click_rates": {"train": score / 2}})
     manifest.model_copy(update={"data": poor}).write(constant.bundle)
     assert verdict(constant, None).reason == "AUC 0.5000 is no better than chance"
 
@@ -70,8 +70,8 @@ def test_the_margin_decides_even_between_models_of_different_columns(built, tmp_
 def test_the_default_margin_follows_the_click_rate():
     labels = (np.arange(10_000) < 10).astype(np.int8)
     champion, near, far = (Scoreboard().add(labels, np.where(labels, p, 0.001)) for p in (0.1, 0.0999, 0.05))
-    assert _compare(near, champion, None).promote
-    assert not _compare(far, champion, None).promote  # 0.0007 worse
+    assert _compare(near, champion, None, "log loss").promote
+    assert not _compare(far, champion, None, "log loss").promote  # 0.0007 worse
 
 
 def test_equal_scores_pass(built):

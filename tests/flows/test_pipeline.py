@@ -74,9 +74,13 @@ def test_a_models_life(configure, home, monkeypatch):
     assert (third.version, third.promoted, third.champion) == (3, False, 2)
     assert status()["versions"][2]["reason"] == third.reason
 
-    again, progress = run(configure())
+    again, progress = run(configure(evaluation={"user": "user", "slices": ["city"]}))
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
-    assert progress.count("reused") == 7
+    assert progress.count("reused") == 6  # all but the evaluation, which is added to the version's run
+    with connect() as client:
+        logged = client.get_run(client.get_model_version("ads", "2").run_id).data.metrics
+    assert logged["test/user_auc"] == again["metrics"]["user_auc"]
+    assert logged["slices/city/.null/rows"] == LOG["city"][3600:].null_count
 
     assert processes.ctrflow("rollback", "ads").returncode == 0
     after_rollback = ctrflow.run(configure(cache={"enabled": False}))  # the same weights, as version 4
@@ -99,14 +103,17 @@ def check_tracking(result, monkeypatch):
         assert (data.tags["ctrflow.embedding"], data.tags["ctrflow.reason"]) == ("torch", result.reason)
         assert len(data.tags["ctrflow.data_fingerprint"]) == 64
         assert data.metrics["test/auc"] == result.metrics.auc
+        assert data.metrics["test/pr_auc"] == result.metrics.pr_auc
+        assert len(client.get_metric_history(run_id, "test/auc")) == 1
+        assert data.metrics["importance/tags"] > data.metrics["importance/city"]
         assert min(data.metrics["train/rows_per_second"], data.metrics["cache/rows_saved"]) > 0
         assert data.metrics["gate/challenger_logloss"] < data.metrics["gate/champion_logloss"]
         assert [point.step for point in client.get_metric_history(run_id, "validation/logloss")] == list(
             range(25, 201, 25)
         )
         assert {file.path for file in client.list_artifacts(run_id, "plots")} == {
-            "plots/roc.png",
-            "plots/calibration.png",
+            f"plots/{name}.png"
+            for name in ("roc", "precision-recall", "calibration", "importance", "learning-curves")
         }
         assert {file.path for file in client.list_artifacts(run_id, "profile")} == {
             "profile/profile.json",

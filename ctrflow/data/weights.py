@@ -1,0 +1,57 @@
+"""Sample weights from raw cells."""
+
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.cells import (
+    MAX_CAUSES,
+    BadCells,
+    BadColumn,
+    BadValue,
+    Cells,
+    each_distinct,
+    single_values,
+    text_of,
+)
+from ctrflow.data.columns import Column
+from ctrflow.data.numbers import cast_numbers, numeric_nulls, parse_number
+
+MAX_WEIGHT = 1e15  # sums and squares of these stay finite in float32
+
+_MISSING = "is no weight. Give the row one, such as 1, or set such rows aside with data.max_bad_rows."
+
+
+def read_weight(column: Column, value: object) -> float:
+    text = text_of(value)
+    number = parse_number(text)
+    if not text or text in column.nulls or number != number or number in numeric_nulls(column.nulls):
+        raise BadValue(_MISSING)
+    if number is None:
+        raise BadValue("is not a number. Fix the value, or name another column in data.weight.")
+    if number < 0:
+        raise BadValue("is a negative weight. Write 0 for a row that should not count.")
+    if number > MAX_WEIGHT:
+        raise BadValue("is too large for a weight: the limit is 1e15. Fix it, or scale all weights down.")
+    return number
+
+
+def to_weights(column: Column, cells: Cells) -> pa.Array:
+    cells, weights = single_values(cells), None
+    if not isinstance(cells, list):
+        if pa.types.is_temporal(cells.type):
+            raise BadColumn(f"this holds {cells.type}, not numbers. Name another column in data.weight.")
+        weights = cast_numbers(cells, column.nulls)
+    if weights is None or not _are_in_range(weights):
+        weights = each_distinct(cells, partial(read_weight, column), pa.float64())
+    if weights.null_count:
+        rows = weights.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
+        raise BadCells(dict.fromkeys(rows.tolist(), f"an empty value {_MISSING}"))
+    return weights.cast(pa.float32())
+
+
+def _are_in_range(weights: pa.Array) -> bool:
+    return bool(
+        pc.and_(pc.greater_equal(weights, 0), pc.less_equal(weights, MAX_WEIGHT)).true_count == len(weights)
+    )

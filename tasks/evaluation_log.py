@@ -1,0 +1,47 @@
+"""What MLflow is told about an evaluation."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ctrflow.config.schema import EvaluationConfig
+from ctrflow.evaluation.report import Evaluation
+from ctrflow.evaluation.stage import PLOTS
+from ctrflow.registry.tracking import Point, RunLog
+from ctrflow.stages import digest
+
+MAX_KEY_PART = 60
+MAX_IMPORTANCES = 100  # evaluation.json has them all
+
+
+def describe_evaluation(config: EvaluationConfig, folder: Path) -> RunLog:
+    """The settings are a tag, since one version can be evaluated again and parameters cannot change."""
+    found = Evaluation.read(folder)
+    return RunLog(
+        params={},
+        tags={"ctrflow.evaluation": config.model_dump_json()[:5000]},
+        points=[Point(key, value) for key, value in _figures(found) if value is not None],
+        documents={Evaluation.FILE: found.model_dump_json(indent=1)},
+        plots={"plots": folder / PLOTS},
+    )
+
+
+def _figures(found: Evaluation) -> Iterator[tuple[str, float | None]]:
+    yield from ((f"test/{name}", value) for name, value in found.metrics)
+    if found.users:
+        yield "test/judged_users", found.users.judged_users
+    for column in found.slices:
+        for piece in column.slices:
+            value = f".{piece.kind}" if piece.value is None else _key_part(piece.value)
+            for name in ("rows", "auc", "logloss", "click_rate", "mean_score"):
+                yield f"slices/{_key_part(column.column)}/{value}/{name}", getattr(piece, name)
+    for entry in found.importance.columns[:MAX_IMPORTANCES] if found.importance else ():
+        yield f"importance/{_key_part(entry.column)}", entry.logloss_rise
+
+
+def _key_part(text: str) -> str:
+    """MLflow refuses most punctuation, and reads a key as a path. Text that must change gains a digest,
+    so that `$5` and `€5` stay apart. No result starts with a full stop.
+    """
+    safe = re.sub(r"^\.|[^\w.\- ]", "_", text)[:MAX_KEY_PART]
+    return text if safe == text else f"{safe}-{digest(text)[:8]}"
