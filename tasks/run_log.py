@@ -63,7 +63,11 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
         *before.points,
         *test.points,
         Point("train/rows_per_second", training.rows_per_second),
+        Point("train/startup_seconds", training.startup_seconds),
+        Point("train/peak_memory_bytes", training.peak_memory_bytes),
         Point("train/best_step", training.best.step),
+        Point("calibration/scale", training.calibration.scale),
+        Point("calibration/shift", training.calibration.shift),
     ]
     for check in training.history:
         points.append(Point("train/logloss", check.train_logloss, check.step))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
+from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.profile import profile_data
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
@@ -82,7 +82,7 @@ def prepare(folder, log, **changes):
     config = Config.model_validate(settings(**changes))
     source = Source.open(config.data, folder)
     columns = feature_columns(config.features, config.data)
-    split = split_data(source, columns)
+    split = split_data(source, run_columns(config))
     return Built(config, source, split, encode_data(split, config.features, columns))
 
 

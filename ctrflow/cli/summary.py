@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ctrflow.flows.result import RunResult
     from ctrflow.registry.versions import Version
 
+MIN_CLASS_ROWS = 30  # with fewer of a class, the weakest slice is mostly the unluckiest
+
 
 def of_run(result: RunResult) -> str:
     rows = result.rows
@@ -67,9 +69,9 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
 def _weakest(column: ColumnSlices) -> str:
     judged = [piece for piece in column.slices if piece.auc is not None]
     notes = [f"{len(column.slices)} in all"]
-    if judged:
-        low = min(judged, key=lambda piece: piece.auc or 0)
-        notes.append(f"the lowest AUC is {low.auc:.4f}, for {low.label} ({low.rows:,} rows)")
+    if large := [piece for piece in judged if min(piece.clicks, piece.rows - piece.clicks) >= MIN_CLASS_ROWS]:
+        low = min(large, key=lambda piece: piece.auc or 0)
+        notes.append(f"weakest of the larger: {low.label}, AUC {low.auc:.4f} on {low.rows:,} rows")
     if len(judged) < len(column.slices):
         notes.append(f"{len(column.slices) - len(judged)} of one class, with no AUC")
     return "; ".join(notes)

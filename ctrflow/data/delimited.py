@@ -30,9 +30,11 @@ _OPEN_QUOTE = 'a quote is not closed on its line. Quote the whole cell, and writ
 
 
 class DelimitedFile:
-    def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str], label: str | None) -> None:
+    def __init__(
+        self, file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]
+    ) -> None:
         self._file, self._form = file, form
-        self._header = find_header(file, form, wanted, label)
+        self._header = find_header(file, form, wanted, optional)
         self.names, self.separator = self._header.names, self._header.separator
         self._folded = [*filter(None, map(fold, self.names))]
         self._rows = 0

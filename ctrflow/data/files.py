@@ -31,12 +31,10 @@ _UNREAD = {
 class RawFile:
     """A file whose format and column names are known.
 
-    `wanted` are names to look for in a header. A headerless file may lack the column named `optional`.
+    `wanted` are names to look for in a header. A headerless file may lack the `optional` columns.
     """
 
-    def __init__(
-        self, file: DataFile, form: FileFormat, wanted: Sequence[str], optional: str | None = None
-    ) -> None:
+    def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str], *optional: str) -> None:
         self.file = file
         self.reader = _open(file, form, [name for name in wanted if name not in file.partition], optional)
         inside = set(map(fold, self.reader.names))
@@ -97,7 +95,7 @@ class RawFile:
 
 
 def _open(
-    file: DataFile, form: FileFormat, wanted: Sequence[str], optional: str | None
+    file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]
 ) -> ParquetFile | JsonLinesFile | DelimitedFile:
     with file.stream() as stream:
         start = stream.read(1024)

@@ -27,8 +27,8 @@ class Header(NamedTuple):
     titles: int = 0  # how many of those the user should be told of
 
 
-def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], label: str | None) -> Header:
-    """The line with most of the wanted names. Otherwise `form.columns`, with or without the `label`."""
+def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]) -> Header:
+    """The line with most of the wanted names. Otherwise `form.columns`, with all of `optional` or none."""
     lines = _first_lines(file, form)
     given = form.columns or (CRITEO_COLUMNS if form.format == "criteo" else None)
     separators = list(dict.fromkeys([*filter(None, [form.separator]), *SEPARATORS]))
@@ -46,7 +46,7 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], label: 
     if best and _matches(best, known) >= (max(min(len(wanted), len(given) // 2), 1) if given else 1):
         return _checked(best, lines, file, form)
     if given:
-        return _headerless(given, label, lines, separators, file, form)
+        return _headerless(given, optional, lines, separators, file, form)
     if not candidates:
         raise InputError(f"{file} has no header: it is empty, and its first line should name the columns.")
     widest = max(candidates, key=lambda header: (header.separator != " ", len(header.names)))
@@ -113,15 +113,14 @@ def _checked(header: Header, lines: list[str], file: DataFile, form: FileFormat)
 
 def _headerless(
     given: Sequence[str],
-    label: str | None,
+    optional: Sequence[str],
     lines: list[str],
     separators: list[str],
     file: DataFile,
     form: FileFormat,
 ) -> Header:
-    layouts = [list(given)]
-    if label and fold(label) in map(fold, given):
-        layouts.append([name for name in given if fold(name) != fold(label)])
+    # A row's width cannot tell which one of two is missing.
+    layouts = [list(given), [name for name in given if fold(name) not in map(fold, optional)]]
     rows = [line for line in lines[form.skip_rows :] if line.strip()]
 
     def fit(header: Header) -> float:

@@ -91,11 +91,12 @@ def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x[shown], y[shown]
 
 
-def _bars(names: Sequence[str], panels: int, title: str) -> tuple[Figure, list[Axes]]:
-    """Panels side by side, with a line for each name. Names and title are users' text, and not TeX."""
-    figure = Figure(figsize=(3.5 + 3.5 * panels, 1.6 + 0.26 * len(names)), layout="constrained")
+def _bars(names: Sequence[str], title: str) -> tuple[Figure, list[Axes]]:
+    """Two panels side by side, with a line for each name. Names and title are users' text, and not TeX."""
+    size = 7.5 + 0.11 * max(map(len, names)), 1.6 + 0.26 * len(names)
+    figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(title, fontsize=11, parse_math=False)
-    grid = list(figure.subplots(1, panels, squeeze=False)[0])
+    grid = list(figure.subplots(1, 2))
     for axes in grid:
         axes.set(ylim=(len(names) - 0.5, -0.5), yticks=[])
         axes.locator_params("x", nbins=5)
@@ -105,7 +106,7 @@ def _bars(names: Sequence[str], panels: int, title: str) -> tuple[Figure, list[A
 
 def _slices(column: ColumnSlices, overall_auc: float, rows: str) -> Figure:
     names = [f"{piece.label}  ({piece.rows:,})" for piece in column.slices]
-    figure, (left, right) = _bars(names, 2, f"By {quote(column.column)}, on {rows}")
+    figure, (left, right) = _bars(names, f"By {quote(column.column)}, on {rows}")
     for place, piece in enumerate(column.slices):
         if piece.note:
             left.text(0.02, place, piece.note, transform=left.get_yaxis_transform(), va="center", fontsize=8)
@@ -126,7 +127,7 @@ def _importance(importance: Importance) -> Figure:
     title = f"Permutation importance on {importance.rows:,} validation rows"
     if len(shown) < len(importance.columns):
         title += f": the first {len(shown)} of {len(importance.columns):,} columns"
-    figure, (left, right) = _bars([quote(entry.column, 36)[1:-1] for entry in shown], 2, title)
+    figure, (left, right) = _bars([quote(entry.column, 36)[1:-1] for entry in shown], title)
     errors = [entry.standard_error for entry in shown]
     left.barh(range(len(shown)), [entry.logloss_rise for entry in shown], xerr=errors)
     left.set_xlabel("Rise in log loss, with its standard error")

@@ -8,10 +8,12 @@ import pytest
 from pydantic import ValidationError
 
 from ctrflow import InputError
-from ctrflow.config.data import DataConfig
+from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.schema import Config
 from ctrflow.data import partitions
 from ctrflow.data.columns import Column
+from ctrflow.data.files import RawFile
+from ctrflow.data.locations import DataFile
 from ctrflow.data.parts import PARTS
 from ctrflow.data.source import Source, preview
 from ctrflow.data.split import SplitSummary, read_part, split_data
@@ -100,6 +102,18 @@ def test_a_class_without_any_weight_is_refused(tmp_path, zeros, message):
     weights[zeros] = 0
     with pytest.raises(InputError, match=f"log, column w: {message}"):
         preview(source(tmp_path, weights), ROW)
+
+
+def test_a_file_without_a_header_may_lack_label_and_weight_but_not_just_one(tmp_path):
+    def read(text):
+        (tmp_path / "rows").write_text(text)
+        form = FileFormat(columns=("y", "row", "w", "more"))
+        (rows,) = RawFile(DataFile(str(tmp_path / "rows")), form, ["row"], "y", "w").read(ROW)
+        return rows.table["dense:row"].to_pylist()
+
+    assert read("1,7,2,5\n0,8,2,5\n") == read("7,5\n8,5\n") == [7, 8]
+    with pytest.raises(InputError, match="rows of 3 cells"):
+        read("1,7,5\n0,8,5\n")
 
 
 def test_other_weights_do_not_hide_a_copy(tmp_path):

@@ -11,7 +11,7 @@ import ctrflow
 from ctrflow.config.schema import Config, PromotionConfig
 from ctrflow.data.columns import run_columns
 from ctrflow.data.source import Source, preview
-from ctrflow.data.split import SplitSummary, split_data
+from ctrflow.data.split import SplitSummary
 from ctrflow.evaluation.gate import judge
 from ctrflow.evaluation.report import Evaluation
 from ctrflow.evaluation.schema import find_changes
@@ -20,7 +20,7 @@ from ctrflow.tasks.evaluation_log import describe_evaluation
 from tests import synthetic
 
 ODD = "$\\nope$ 価格/.."
-TEXTS = ["$5^$", "€5^€", "..", ".null", "a/b", "x" * 300, "x" * 301, None]
+TEXTS = ["$5^$", "€5^€", "..", ".null", "a/b", "W" * 300, "W" * 301, None]
 LOG = synthetic.click_log()
 WEIGHTS = np.where(np.array(LOG["clicked"]), 1, 2.5) * (np.arange(4000) % 10 > 0)
 LOG = LOG.append_column("w", [WEIGHTS]).append_column(ODD, [TEXTS * 500])
@@ -39,15 +39,14 @@ CHANGES = {
 
 @pytest.fixture(scope="module")
 def weighted(tmp_path_factory):
-    folder, config = tmp_path_factory.mktemp("weighted"), Config.model_validate(synthetic.settings(**CHANGES))
+    folder = tmp_path_factory.mktemp("weighted")
     users = [{"user": n, "age": n % 2, "faith": f"secret{n % 3}"} for n in range(40)]
     pyarrow.csv.write_csv(pa.Table.from_pylist([*users, users[0] | {"user": None}]), folder / "users.csv")
     pyarrow.csv.write_csv(pa.table({"visit": range(195), "device": ["phone"] * 195}), folder / "visits.csv")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))
-        patch.setattr(synthetic, "split_data", lambda source, _: split_data(source, run_columns(config)))
         built = synthetic.build(folder, LOG, **CHANGES)
-        built.evaluation = evaluate_bundle(built.bundle, built.split, config.evaluation)
+        built.evaluation = evaluate_bundle(built.bundle, built.split, built.config.evaluation)
     return built
 
 
@@ -68,6 +67,7 @@ def test_every_figure_is_weighted_as_by_scikit_learn(weighted):
         average_precision_score(labels, scores, sample_weight=COUNTED)
     )
     assert found.metrics.predicted_over_observed == pytest.approx(COUNTED @ scores / (COUNTED @ labels))
+    assert found.metrics.predicted_over_observed == pytest.approx(1, abs=0.1)  # it was trained with them
     visits = np.arange(400).reshape(20, 20)
     by_visit = np.average([auc(rows) for rows in visits], weights=COUNTED[visits].sum(axis=1))
     assert found.metrics.user_auc == pytest.approx(by_visit)

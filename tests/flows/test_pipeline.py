@@ -15,6 +15,8 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
+from ctrflow.cli import summary
+from ctrflow.flows.result import RunResult
 from ctrflow.registry.client import connect, tracking_uri
 from tests import processes
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
@@ -75,6 +77,9 @@ def test_a_models_life(configure, home, monkeypatch):
     assert status()["versions"][2]["reason"] == third.reason
 
     again, progress = run(configure(evaluation={"user": "user", "slices": ["city"]}))
+    printed = summary.of_run(RunResult.model_validate(again))
+    assert f"Per user  AUC {again['metrics']['user_auc']:.4f}" in printed
+    assert '"city": 4 in all; weakest of the larger' in printed
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
     assert progress.count("reused") == 6  # all but the evaluation, which is added to the version's run
     with connect() as client:
@@ -107,6 +112,7 @@ def check_tracking(result, monkeypatch):
         assert len(client.get_metric_history(run_id, "test/auc")) == 1
         assert data.metrics["importance/tags"] > data.metrics["importance/city"]
         assert min(data.metrics["train/rows_per_second"], data.metrics["cache/rows_saved"]) > 0
+        assert min(data.metrics["train/peak_memory_bytes"], data.metrics["calibration/scale"]) > 0
         assert data.metrics["gate/challenger_logloss"] < data.metrics["gate/champion_logloss"]
         assert [point.step for point in client.get_metric_history(run_id, "validation/logloss")] == list(
             range(25, 201, 25)
