@@ -47,6 +47,7 @@ class TableBatchedEmbedding(Lookup):
         features: Sequence[int] | None = None,
         dtype: torch.dtype = torch.float32,
         output_dtype: torch.dtype = torch.float32,
+        spare_columns: int = 0,
         deferred: bool = False,
         device: torch.device | str | None = None,
         backend: Backend | None = None,
@@ -54,7 +55,7 @@ class TableBatchedEmbedding(Lookup):
         """`features` names each feature's table. With `deferred`, backward leaves the step to `step()`."""
         settings = Settings(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
-        layout, rule = Layout(tables, features), RULES[optimizer]
+        layout, rule = Layout(tables, features, spare_columns), RULES[optimizer]
         weight = torch.empty(layout.elements, dtype=dtype, device=device).normal_(std=0.01)
 
         def zeros(size: int) -> Tensor | None:

@@ -51,7 +51,7 @@ class Block(NamedTuple):
 class Layout:
     """Tables lie one after another, row-major, in one flat buffer. Rows are also numbered across tables."""
 
-    def __init__(self, tables: Sequence[Table], features: Sequence[int] | None) -> None:
+    def __init__(self, tables: Sequence[Table], features: Sequence[int] | None, spare: int = 0) -> None:
         self.tables = tuple(tables)
         self.features = tuple(range(len(tables)) if features is None else map(operator.index, features))
         if not self.tables or len(self.features) > MAX_FEATURES:
@@ -68,6 +68,9 @@ class Layout:
         if any((table.pooling != "none") != self.pooled for table in tables):
             raise ValueError("Pooled and unpooled tables have outputs of different shapes: use two modules.")
 
+        if operator.index(spare) < 0 or (spare and not self.pooled):
+            raise ValueError(f"spare_columns is for pooled tables, and cannot be negative. It is {spare}.")
+
         self.first_element, self.elements = [], 0
         for before, table in zip((None, *tables), tables, strict=False):
             if before and before.dim != table.dim:
@@ -78,8 +81,9 @@ class Layout:
 
         dims = [self.tables[table].dim for table in self.features]
         self.max_dim = max(dims)
-        self.unit = gcd(*dims)  # every feature's place in the output is a multiple of this
+        self.unit = gcd(*dims, spare)  # every feature's place in the output is a multiple of this
         *self.first_column, self.width = accumulate(dims, initial=0)
+        self.width, self.spare = self.width + spare, spare
         if not self.pooled:
             self.first_column, self.width = [0] * len(dims), self.max_dim
         self.has_mean = any(table.pooling == "mean" for table in tables)

@@ -94,7 +94,7 @@ def _look_up(
 ) -> None:
     """Fill the output of a run of features, a few at a time so that their sums are copied from cache."""
     whole = len(run) == len(bags.layout.features) and is_plain(store) and out.dtype == torch.float32
-    if whole and bags.layout.pooled and bags.one_hot and factors is None:
+    if whole and bags.layout.pooled and not bags.layout.spare and bags.one_hot and factors is None:
         # Nothing is summed, so the rows can go straight to the output.
         by_sample = rows.view(len(run), -1).T.flatten()
         torch.index_select(block.matrix(store.weight), 0, by_sample, out=out.view(-1, block.dim))

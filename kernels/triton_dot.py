@@ -14,7 +14,7 @@ from torch import Tensor
 
 MAX_VECTORS = 128  # their square must fit in one program's registers
 MAX_COLUMNS = 128
-TILE_PER_WARP = 2048
+TILE_PER_WARP = 4096
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _shape(bottom: Tensor | None, pooled: Tensor, dim: int) -> dict[str, int]:
     count, first = pooled.shape[1] // dim + (bottom is not None), 0 if bottom is None else dim
     side, columns = (max(triton.next_power_of_2(size), 16) for size in (count, min(dim, MAX_COLUMNS)))
     width = triton.cdiv(first + count * (count - 1) // 2, 8) * 8
-    warps = max(side * max(side, columns) // TILE_PER_WARP, 1)
+    warps = max(side * max(side, columns) // TILE_PER_WARP, side // 16 if side > 32 else 1)
     return {"COUNT": count, "DIM": dim, "WIDTH": width, "SIDE": side, "COLUMNS": columns, "num_warps": warps}
 
 

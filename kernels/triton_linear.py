@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.accumulate import add_product, add_sums
+from ctrflow.kernels.triton_accumulate import add_product, add_sums
 from ctrflow.kernels.flat import rounded
 from ctrflow.kernels.triton_strips import COLUMNS, ROWS, Strips, by_rows, open_strip, store_sums
 
@@ -72,19 +72,21 @@ def logit_kernel(
 @triton.jit(do_not_specialize=["samples", "height"])
 def logit_grad_kernel(
     grad: tl.tensor, x: tl.tensor, weight: tl.tensor, x_grad: tl.tensor, sums: tl.tensor,
-    samples: int, height: int,
+    bias_sums: tl.tensor, samples: int, height: int,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program writes a strip of the input's gradient, and sums its share of the weight's."""
     first, stop, column = open_strip(samples, height, COLUMNS)
     weights = tl.load(weight + column, column < WIDTH, other=0.0)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    total, bias_total = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     for start in range(first, stop, ROWS):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         live, errors = (row < stop) & (column < WIDTH), tl.load(grad + row, row < stop, other=0.0)
         total += errors * tl.load(x + row * STRIDE + column, live, other=0.0).to(tl.float32)
         tl.store(x_grad + row * WIDTH + column, errors * weights, live)
+        bias_total += errors
     store_sums(sums, column, WIDTH, total)
+    tl.store(bias_sums + tl.program_id(1), tl.sum(bias_total), tl.program_id(0) == 0)
 
 
 class Logit(torch.autograd.Function):
@@ -104,7 +106,10 @@ class Logit(torch.autograd.Function):
         (x,), (weight, bias), grad = ctx.saved_tensors, ctx.parameters, grad.contiguous()
         strips, x_grad = Strips.of(x), x.new_empty(x.shape)
         sums, shape = strips.new_sums(x), (x.stride(0), x.shape[1], ROWS, COLUMNS)
-        logit_grad_kernel[strips.grid](grad, x, weight, x_grad, sums, len(x), strips.height, *shape)
+        bias_sums = strips.new_sums(grad)
+        logit_grad_kernel[strips.grid](
+            grad, x, weight, x_grad, sums, bias_sums, len(x), strips.height, *shape
+        )
         add_sums(weight, sums)
-        add_sums(bias, grad)
+        add_sums(bias, bias_sums)
         return x_grad, None, None

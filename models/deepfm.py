@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.models.base import Architecture, Fields, Lookup
-from ctrflow.models.layers import Dense, LinearTerm, join, mlp, second_order
+from ctrflow.models.layers import Dense, LinearTerm, extend, mlp, second_order
 
 
 class DeepFM(Architecture):
@@ -22,12 +22,16 @@ class DeepFM(Architecture):
         if self.first_order:
             self.lookups = [*self.lookups, *(Lookup(n, 1, shared=False) for n in range(fields.sparse))]
         self.dense_vectors = nn.Parameter(torch.randn(fields.dense, self.dim) * 0.01)
-        self.deep = mlp((fields.dense + fields.sparse) * self.dim, config.hidden, config.dropout)
+        self.width = (fields.sparse + fields.dense) * self.dim
+        self.spare_columns = 0 if self.first_order else fields.dense * self.dim
+        self.deep = mlp(self.width, config.hidden, config.dropout)
         self.head = Dense(config.hidden[-1], 1)
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         width = self.fields.sparse * self.dim
         vectors = pooled[:, :width] if self.first_order else pooled
-        flat = join((dense[:, :, None] * self.dense_vectors).flatten(1), vectors)
+        flat = extend(
+            vectors, (dense[:, :, None] * self.dense_vectors).flatten(1), self.spare_columns, self.width
+        )
         logits = self.head(self.deep(flat)).squeeze(1) + second_order(flat, self.dim)
         return logits + self.first_order(dense, pooled[:, width:]) if self.first_order else logits

@@ -6,6 +6,7 @@ imported on first use since a CPU machine need not have Triton.
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,31 @@ def join(*parts: Tensor, width: int | None = None) -> Tensor:
     if width is not None and (missing := width - sum(part.shape[1] for part in kept)):
         kept.append(kept[0].new_zeros(kept[0].shape[0], missing))
     return torch.cat(kept, dim=1) if len(kept) > 1 else kept[0]
+
+
+def extend(pooled: Tensor, tail: Tensor, spare: int, width: int) -> Tensor:
+    """`join(pooled, tail, width=width)`, for an architecture whose `spare_columns` is `spare`.
+
+    In training, `pooled` has that width already. The tail is written into it, so that neither it nor its
+    gradient is copied.
+    """
+    if pooled.shape[1] < width or not spare:
+        return join(pooled, tail, width=width)
+    return _Extend.apply(pooled, tail, width - spare)
+
+
+class _Extend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, tail: Tensor, start: int) -> Tensor:
+        ctx.place = slice(start, start + tail.shape[1])
+        ctx.mark_dirty(pooled)
+        pooled[:, ctx.place] = tail
+        pooled[:, ctx.place.stop :] = 0
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, grad[:, ctx.place] if ctx.needs_input_grad[1] else None, None
 
 
 class Dense(nn.Module):

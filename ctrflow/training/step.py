@@ -14,6 +14,7 @@ from ctrflow.training.defaults import Recipe
 from ctrflow.training.network import Network
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LOSS_SLOTS = 128  # one for each program of the kernel
 SCALE_GROWTH_STEPS = 2000  # without an overflow, after which the loss scale doubles
 
 
@@ -52,13 +53,14 @@ class Step:
             betas=config.betas,
             weight_decay=recipe.embedding_weight_decay,
             output_dtype=self._dtype,
+            spare_columns=getattr(network.architecture, "spare_columns", 0),
             deferred=is_deferred(config),
         )
         constants = Constants(*config.betas, config.epsilon, config.weight_decay)
         self._optimizer = FlatOptimizer(
             network.parameters(), config.optimizer, constants, self._dtype, use_triton=device.type == "cuda"
         )
-        self._totals = torch.zeros(2, dtype=torch.float64, device=device)  # of losses, and of their weights
+        self._totals = torch.zeros(LOSS_SLOTS, 2, dtype=torch.float64, device=device)  # losses and weights
         self._scale = torch.full((), config.loss_scale if precision == "fp16" else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self.set_rates(1.0)
@@ -78,11 +80,7 @@ class Step:
     def __call__(self, batch: Batch) -> None:
         with lanes.overlapping():
             logits = self.logits(batch)
-            with lanes.beside("weights", logits, batch):
-                loss = binary_cross_entropy_with_logits(logits.detach(), batch.labels, reduction="none")
-                self._totals += torch.stack([loss * batch.weights, batch.weights]).sum(1)
-            errors = (logits.detach().sigmoid() - batch.labels) * batch.weights
-            logits.backward(errors * self._scale if self._dtype == torch.float16 else errors)
+            logits.backward(self._errors(logits.detach(), batch))
             lanes.join("weights", self.device)
             if (penalty := self.network.architecture.penalty()) is not None:
                 (penalty * self._scale).backward()
@@ -91,6 +89,16 @@ class Step:
                 self._step_together()
             else:
                 self._optimizer.step()  # while the tables step themselves, on their lane
+
+    def _errors(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The scaled gradient of the batch's loss, which is added to the totals."""
+        if logits.is_cuda:
+            from ctrflow.kernels.triton_loss import log_loss
+
+            return log_loss(logits, batch.labels, batch.weights, self._scale, self._totals)
+        loss = binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
+        self._totals[0] += torch.stack([loss, batch.weights.sum()])
+        return (logits.sigmoid() - batch.labels) * batch.weights * self._scale
 
     def _step_together(self) -> None:
         """Unscale and clip all gradients by one factor. If any overflowed, step nothing."""
@@ -116,7 +124,7 @@ class Step:
         if self.network.embedding:
             self.network.embedding.check()
         # cuBLAS's ReLU turns NaN into 0, so the loss alone could stay finite.
-        loss, weight = (self._totals + 0 * self._optimizer.flat.weight.sum()).tolist()
+        loss, weight = (self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum()).tolist()
         if restart:
             self._totals.zero_()
         return loss / weight if weight else 0.0

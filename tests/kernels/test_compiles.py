@@ -58,7 +58,7 @@ def use_everything(samples, length):
 
 
 def use_dense_layers(samples):
-    from ctrflow.kernels import flat, triton_cross, triton_dot, triton_factors, triton_linear
+    from ctrflow.kernels import flat, triton_cross, triton_dot, triton_factors, triton_linear, triton_loss
 
     x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))
@@ -69,6 +69,8 @@ def use_dense_layers(samples):
         triton_factors.SecondOrder.apply(x, 8),
     ):
         out.backward(torch.ones_like(out))
+    logits = torch.zeros(samples)
+    triton_loss.log_loss(logits, logits, logits, one, torch.zeros(4, 2, dtype=torch.float64))
     constants = flat.Constants(0.9, 0.999, 1e-8, 0.1)
     flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one[0], one[0] > 0)
 

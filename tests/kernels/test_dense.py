@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from ctrflow.kernels import Table, TableBatchedEmbedding
 from ctrflow.kernels.flat import Constants, FlatOptimizer, rounded
 from ctrflow.models import layers
 
@@ -106,3 +107,35 @@ def test_the_flat_optimizer_matches_torchs_in_float64(place, rule):
         assert error(mine, other) < 2e-6
         assert torch.equal(rounded(mine, torch.float16), mine.half())
     assert frozen.tolist() == [1, 1]
+
+
+def test_the_loss_matches_float64(on_triton):
+    from ctrflow.kernels.triton_loss import log_loss
+
+    torch.manual_seed(0)
+    exact = torch.cat([torch.randn(900) * 3, torch.tensor([-200.0, 200.0] * 2)]).double().requires_grad_()
+    columns = torch.stack([torch.rand(904).round(), torch.rand(904)], 1)
+    loss = nn.functional.binary_cross_entropy_with_logits(exact, *columns.double().T, reduction="sum")
+    (8 * loss).backward()
+    logits, columns = exact.detach().float().to(on_triton["device"]), columns.to(on_triton["device"])
+    totals = logits.new_ones(3, 2, dtype=torch.float64)
+    assert error(log_loss(logits, *columns.T, logits.new_tensor(8), totals), exact.grad) < 1e-6
+    assert (totals.sum(0) - 3).tolist() == pytest.approx([loss.item(), columns[:, 1].sum().item()])
+    log_loss(logits * torch.nan, *columns.T, logits.new_tensor(8), totals)
+    assert totals[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("spare", [3, 8])
+def test_spare_columns_take_a_tail_and_change_no_step(place, spare):
+    tables, width, results = [Table(9, 8), Table(5, 8)], 16 + spare, []
+    indices = torch.tensor([1, 8, 1, 4, 0, 4], device=place["device"])
+    offsets, grad = torch.arange(7, device=place["device"]), torch.randn(3, width, device=place["device"])
+    for columns in (0, spare):
+        torch.manual_seed(1)
+        tbe = TableBatchedEmbedding(tables, "sgd", 0.5, spare_columns=columns, **place)
+        tail = torch.randn(3, 3, device=place["device"], requires_grad=True)
+        (out := layers.extend(tbe(indices, offsets), tail, spare, width)).backward(grad)
+        results.append([out, tail.grad, *tbe.weights()])
+    assert all(map(torch.equal, *results))
+    with pytest.raises(ValueError, match="spare_columns"):
+        TableBatchedEmbedding([Table(9, 8, "none")], spare_columns=spare)

@@ -70,7 +70,7 @@ def test_dcn_v2(structure, rank, bottom):
 
 def test_deepfm():
     logit, w, x, pooled = sample("deepfm")
-    vectors = [*(x[:, None] * w["dense_vectors"]), *pooled[:3]]
+    vectors = [*pooled[:3], *(x[:, None] * w["dense_vectors"])]
     fm = w["first_order.weight"] @ x + np.sum(pooled[3:]) + sum(a @ b for a, b in combinations(vectors, 2))
     assert logit == pytest.approx(fm + head(w, mlp(w, "deep", np.concatenate(vectors))))
 

@@ -5,9 +5,13 @@ buffer, and run on a lane while backward goes on to the layer before.
 """
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels import lanes
+
+PARTS, COLUMNS = 256, 16  # a tile of partial sums
 
 
 def add_product(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
@@ -22,13 +26,27 @@ def add_product(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
             grad.addmm_(output_grad.T.to(grad.dtype), inputs.to(grad.dtype))
 
 
+@triton.jit(do_not_specialize=["parts", "width"])
+def sums_kernel(
+    grad: tl.tensor, sums: tl.tensor, parts: int, width: int, PARTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """One program owns COLUMNS columns. They are few, so that many programs have loads in flight."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([PARTS, COLUMNS], tl.float32)
+    for start in range(0, parts, PARTS):
+        part = start + tl.arange(0, PARTS)[:, None]
+        total += tl.load(sums + part * width + column[None, :], (part < parts) & (column < width), other=0.0)
+    tl.store(grad + column, tl.load(grad + column, column < width) + tl.sum(total, 0), column < width)
+
+
 def add_sums(parameter: Tensor, partial_sums: Tensor) -> None:
     """[n] += the sum of [parts, n]. Kernels leave partial sums, as atomics would add them in any order."""
     if not parameter.requires_grad:
         return
     grad = _grad(parameter)
     with lanes.beside("weights", partial_sums):
-        grad.add_(partial_sums.sum(0).view(grad.shape))
+        grid = (triton.cdiv(grad.numel(), COLUMNS),)
+        sums_kernel[grid](grad, partial_sums, *partial_sums.shape, PARTS, COLUMNS, num_warps=8)
 
 
 def _grad(parameter: Tensor) -> Tensor:
