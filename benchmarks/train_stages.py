@@ -12,16 +12,18 @@ from pathlib import Path
 
 from ctrflow.config.loading import load_config
 from ctrflow.config.model import ARCHITECTURES
-from ctrflow.data.columns import feature_columns
+from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.profile import profile_data
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
-from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
+from ctrflow.evaluation.report import Evaluation
+from ctrflow.evaluation.stage import evaluate_bundle
 from ctrflow.features.stage import encode_data
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
 from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.resolving import resolve_config
 
 
 def main() -> None:
@@ -31,10 +33,10 @@ def main() -> None:
     parser.add_argument("--devices", nargs="+", choices=["auto", "cpu", "cuda"])
     parser.add_argument("--seeds", nargs="+", type=int)
     options = parser.parse_args()
-    config = load_config(options.config)
+    config = resolve_config(load_config(options.config), options.config.absolute().parent)
 
     columns = feature_columns(config.features, config.data)
-    split = split_data(Source.open(config.data, options.config.parent), columns)
+    split = split_data(Source.open(config.data, options.config.parent), run_columns(config))
     profile, shards = profile_data(split), encode_data(split, config.features, columns)
     caches = build_caches(shards, config.cache)
     for kind, seed, device in product(

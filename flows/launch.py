@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ctrflow.config.loading import load_config
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.merlin import with_schema_features
+from ctrflow.data.columns import run_columns
 from ctrflow.data.source import Source, preview
 from ctrflow.features.engines import pick_engine
 from ctrflow.flows.embedded import prefect_api
+from ctrflow.training.resolving import resolve_config
 
 if TYPE_CHECKING:
     from ctrflow.flows.result import RunResult
@@ -24,8 +24,8 @@ def run_pipeline(path: str | PathLike[str]) -> RunResult:
     # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
     config, base = load_config(Path(path)), Path(path).absolute().parent
     pick_engine(config.features)
-    config = with_schema_features(config, base)
-    preview(Source.open(config.data, base), feature_columns(config.features, config.data))
+    config = resolve_config(config, base)
+    preview(Source.open(config.data, base), run_columns(config))
     if config.train.device == "cuda":
         from ctrflow.training.loop import pick_device
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ctrflow.config.model import ARCHITECTURES, ModelConfig
+from ctrflow.config.model import ARCHITECTURES, HUGECTR, ModelConfig
 
 
 @dataclass(frozen=True)
@@ -52,5 +52,7 @@ class Architecture(nn.Module):
 
 
 def build_architecture(fields: Fields, config: ModelConfig) -> Architecture:
-    architecture: Architecture = pkgutil.resolve_name(ARCHITECTURES[config.type])(fields, config)
+    paths = ARCHITECTURES | {HUGECTR: "ctrflow.models.hugectr:HugeCTR"}
+    path = "ctrflow.models.own:OwnModel" if config.is_own else paths[config.type]
+    architecture: Architecture = pkgutil.resolve_name(path)(fields, config)
     return architecture

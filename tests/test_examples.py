@@ -1,8 +1,16 @@
 import re
 import runpy
+import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
+
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.loading import load_config
+from ctrflow.training.report import TrainingReport
+from ctrflow.training.resolving import resolve_config
+from tests.synthetic import build, click_log
 
 ROOT = Path(__file__).parents[1]
 
@@ -14,6 +22,19 @@ def test_the_embeddings_example(capsys):
     assert loss < 0.2
     assert fewer < 0.6 * before
     assert "same sums: True" in output
+
+
+def test_the_own_model_example_learns_and_is_served_without_its_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder = shutil.copytree(ROOT / "examples/own_model", tmp_path / "example")
+    config = resolve_config(load_config(folder / "ads.yaml"), folder)
+    built = build(folder, click_log(), **dict(config) | {"train": {}})
+    (folder / "attention.py").unlink()
+    del sys.modules["attention"]
+    assert TrainingReport.read(built.weights).best.metrics.auc > 0.8
+    assert np.isfinite(Bundle(built.bundle).predict(click_log(1))).all()
+    for name in ("model.onnx", "manifest.json"):
+        assert b"attention.py" not in (built.bundle / name).read_bytes()
 
 
 def test_the_code_on_the_kernels_page_runs():

@@ -1,0 +1,59 @@
+"""Trying on a user's module, before any training, all that a run will ask of it."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.errors import InputError
+from ctrflow.evaluation.calibration import Calibration
+from ctrflow.models.base import Architecture, Fields, build_architecture
+from ctrflow.models.own import blamed_on
+from ctrflow.stages import run_stage
+from ctrflow.training.graph import _export_dense_part
+
+ROWS = 7
+TOLERANCE = 1e-4
+
+
+def rehearse(fields: Fields, config: ModelConfig) -> None:
+    """Raises an InputError. A pass is kept as an empty stage, since an export takes seconds."""
+
+    def build(_: Path) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model = build_architecture(fields, config)
+            dense, pooled = torch.randn(ROWS, fields.dense), torch.randn(ROWS, fields.sparse * model.dim) / 10
+            with blamed_on(config.type, "a training step"):
+                model(dense, pooled.clone().requires_grad_().clone()).sum().backward()
+            _check_serving(model.eval(), config.type, dense, pooled)
+
+    run_stage("module", [fields.dense, fields.names, config], build)
+
+
+@torch.no_grad()
+def _check_serving(model: Architecture, path: str, dense: torch.Tensor, pooled: torch.Tensor) -> None:
+    with blamed_on(path, "forward, on one row and on several,"):
+        scores, alone = (model(dense[:n].clone(), pooled[:n].clone()).sigmoid().numpy() for n in (ROWS, 1))
+    if not np.isfinite(scores).all():
+        raise InputError(f"{path}: forward returns NaN. Dense values and vectors can be negative or zero.")
+    if abs(scores[0] - alone[0]) > TOLERANCE:
+        raise InputError(
+            f"{path}: in eval mode, a row's score changes with the other rows or from call to call. "
+            "Look for a sum or softmax over dimension 0, or dropout that ignores self.training."
+        )
+    with blamed_on(path, "the export to ONNX, which serving needs,"):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # it would print the error that it raises
+        session = onnxruntime.InferenceSession(
+            _export_dense_part(model, Calibration()).SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+        )
+        for rows in (1, ROWS):
+            given = {"dense": dense[:rows].numpy(), "pooled": pooled[:rows].numpy()}
+            (served,) = session.run(None, {name: values for name, values in given.items() if values.size})
+            if served.shape != (rows,) or not np.abs(served - scores[:rows]).max() <= TOLERANCE:
+                raise ValueError(f"ONNX Runtime and torch give different scores for a batch of {rows}")

@@ -1,0 +1,69 @@
+"""From a config as it was written to one that holds all that decides the model.
+
+Stages are keyed by the result, and never open the files that it came from. torch is imported only if needed.
+"""
+
+import logging
+from pathlib import Path
+
+from ctrflow.config.hugectr.porting import with_model_file
+from ctrflow.config.model import HUGECTR, Resolved
+from ctrflow.config.schema import Config
+from ctrflow.data.columns import feature_columns
+from ctrflow.data.merlin import with_schema_features
+from ctrflow.errors import InputError
+from ctrflow.features.plan import unfitted
+from ctrflow.features.state import FittedFeatures
+
+log = logging.getLogger(__name__)
+
+
+def resolve_config(config: Config, base: Path) -> Config:
+    """`base` is the config's folder."""
+    if config.model.resolved:
+        raise InputError("model.resolved is filled in by ctrflow. Remove it from the config.")
+    config = with_schema_features(config, base)
+    if config.model.type == HUGECTR:
+        _refuse_other_keys(config, {"file", "inputs"}, "The file describes the whole model")
+        return _with_hugectr_file(config, base)
+    if config.model.is_own:
+        _refuse_other_keys(
+            config, {"embedding_dim", "options"}, "Your module's settings go under model.options"
+        )
+        return _with_own_module(config, base)
+    return config
+
+
+def _refuse_other_keys(config: Config, keys: set[str], advice: str) -> None:
+    if others := sorted(config.model.model_fields_set - keys - {"type", "resolved"}):
+        raise InputError(f"model.{others[0]} has no effect on type {config.model.type}. {advice}.")
+
+
+def _plan(config: Config) -> FittedFeatures:
+    return unfitted(config.features, feature_columns(config.features, config.data))
+
+
+def _with_hugectr_file(config: Config, base: Path) -> Config:
+    def has_gpu() -> bool:
+        if config.train.device != "auto":
+            return config.train.device == "cuda"
+        import torch
+
+        return torch.cuda.is_available()
+
+    plan, path = _plan(config), base / Path(str(config.model.file)).expanduser()
+    config = with_model_file(config, path, plan.dense_width, [f.name for f in plan.sparse], has_gpu)
+    for note in config.model.resolved.notes if config.model.resolved else ():
+        log.warning("%s: %s", path.name, note)
+    return config
+
+
+def _with_own_module(config: Config, base: Path) -> Config:
+    from ctrflow.models.base import Fields
+    from ctrflow.training.own_code import import_own
+    from ctrflow.training.rehearsal import rehearse
+
+    model = config.model.model_copy(update={"resolved": Resolved(code=import_own(config.model.type, base))})
+    plan = _plan(config)
+    rehearse(Fields(plan.dense_width, len(plan.sparse), names=tuple(f.name for f in plan.sparse)), model)
+    return config.model_copy(update={"model": model})
