@@ -1,5 +1,7 @@
 """Trying on a user's module, before any training, all that a run will ask of it."""
 
+import io
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +46,8 @@ def _check_serving(model: Architecture, path: str, dense: torch.Tensor, pooled: 
             f"{path}: in eval mode, a row's score changes with the other rows or from call to call. "
             "Look for a sum or softmax over dimension 0, or dropout that ignores self.training."
         )
-    with blamed_on(path, "the export to ONNX, which serving needs,"):
+    # When the exporter fails, it prints the whole graph so far.
+    with blamed_on(path, "the export to ONNX, which serving needs,"), redirect_stderr(io.StringIO()):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # it would print the error that it raises
         session = onnxruntime.InferenceSession(
