@@ -16,6 +16,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
 from ctrflow.cli import summary
+from ctrflow.flows.embedded import _let_events_arrive
 from ctrflow.flows.result import RunResult
 from ctrflow.registry.client import connect, tracking_uri
 from tests import processes
@@ -30,6 +31,32 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "my home [1]"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "my home [1]"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    port, folder = free_port(), tmp_path_factory.mktemp("prefect")
+    app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
+    environment = os.environ | {"PREFECT_UI_ENABLED": "false", "PREFECT_HOME": str(folder)}
+    with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
+        wait_for(lambda: is_listening(port))
+        yield f"http://127.0.0.1:{port}/api"
+        _let_events_arrive(f"http://127.0.0.1:{port}/api")
+
+
+@pytest.fixture
+def shared(server, tmp_path, monkeypatch):
+    """Runs report to one Prefect server, which spares each the start of its own."""
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    monkeypatch.setenv("PREFECT_API_URL", server)
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: server}):  # Prefect reads the environment only once
+        yield server
+
+
+def flow_runs(server, name):
+    return call(f"{server}/flow_runs/filter", {"flow_runs": {"name": {"any_": [name]}}})[1]
 
 
 @pytest.fixture
@@ -53,7 +80,7 @@ def status():
 
 
 @pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
-def test_a_models_life(configure, home, monkeypatch):
+def test_a_models_life(configure, home, monkeypatch, shared):
     weaker = {"features": {"multi_hot": []}}
     first, _ = run(configure(**weaker))
     assert (first["version"], first["promoted"]) == (1, True)
@@ -72,7 +99,11 @@ def test_a_models_life(configure, home, monkeypatch):
     async def as_in_a_notebook():
         return ctrflow.run(configure(**weaker, model={"type": "dcn"}))
 
-    third = asyncio.run(as_in_a_notebook())
+    assert not (home / "prefect").exists()
+    _let_events_arrive(shared)  # Prefect's one worker for events stays with the server that it first saw
+    with monkeypatch.context() as patch:
+        patch.delenv("PREFECT_API_URL")  # so this run starts its own server
+        third = asyncio.run(as_in_a_notebook())
     assert (third.version, third.promoted, third.champion) == (3, False, 2)
     assert status()["versions"][2]["reason"] == third.reason
 
@@ -95,8 +126,10 @@ def test_a_models_life(configure, home, monkeypatch):
     assert status()["champion"] == 3
 
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
-        assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)] * 5
-        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 5 * 11
+        assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)]
+        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 11
+    runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(shared, "ads")]
+    assert runs == [("Completed", None)] * 4
 
 
 def check_tracking(result, monkeypatch):
@@ -134,7 +167,9 @@ def check_tracking(result, monkeypatch):
     ]
 
 
-def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configure, home):
+def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configure, home, monkeypatch):
+    # The runs get anywhere only if they reach their own Prefect servers past this dead proxy.
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     config = configure()
     with running([*CTRFLOW, "run", config], stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: list(home.glob("stages/.export-*.draft/table-0.npy")))
@@ -148,10 +183,8 @@ def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configu
     assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 5)
 
 
-def test_a_failing_stage_is_one_message_and_status_1(configure, monkeypatch):
-    # The run gets as far as training only if it reaches its own Prefect server past this dead proxy.
-    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
-    done = processes.ctrflow("run", configure(train={"embedding_learning_rate": 1e30}), "--json")
+def test_a_failing_stage_is_one_message_and_status_1(configure, shared):
+    done = processes.ctrflow("run", configure(name="wild", train={"embedding_learning_rate": 1e30}), "--json")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.splitlines()[-1].startswith("ctrflow: Training diverged")
     assert "Traceback" not in done.stderr
@@ -179,22 +212,12 @@ def test_bad_input_is_one_line_and_status_2_before_anything_starts(configure, ho
     assert not home.exists()
 
 
-def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, tmp_path, monkeypatch):
-    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
-    port = free_port()
-    app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
-    environment = os.environ | {"PREFECT_UI_ENABLED": "false"}
-    with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
-        wait_for(lambda: is_listening(port))
-        monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{port}/api")
-        config = configure()
-        assert run(config)[0]["promoted"]
-        (tmp_path / "nightly.py").write_text(
-            f"import ctrflow, prefect\n@prefect.flow\ndef nightly(): ctrflow.run({str(config)!r})\nnightly()"
-        )
-        subprocess.run([sys.executable, "nightly.py"], check=True, capture_output=True)
-        runs = call(f"http://127.0.0.1:{port}/api/flow_runs/filter", {"sort": "START_TIME_ASC"})[1]
-    assert [flow_run["state_name"] for flow_run in runs] == ["Completed"] * 3
-    ours = [flow_run for flow_run in runs if flow_run["name"] == "ads"]
-    assert [bool(flow_run["parent_task_run_id"]) for flow_run in ours] == [False, True]
+def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, tmp_path, shared):
+    config = configure(name="nested")
+    (tmp_path / "nightly.py").write_text(
+        f"import ctrflow, prefect\n@prefect.flow\ndef nightly(): ctrflow.run({str(config)!r})\nnightly()"
+    )
+    subprocess.run([sys.executable, "nightly.py"], check=True, capture_output=True)
+    (ours,) = flow_runs(shared, "nested")
+    assert (ours["state_name"], bool(ours["parent_task_run_id"])) == ("Completed", True)
     assert not (home / "prefect").exists()
