@@ -7,7 +7,8 @@ import torch
 from ctrflow.kernels import TableBatchedEmbedding
 from tests.kernels.reference import Reference
 
-OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam", "momentum", "nesterov"]
+OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad", "adam"]
+MOMENTA = ["momentum", "nesterov"]  # their state is a part of Adam's, so fewer tests take them
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

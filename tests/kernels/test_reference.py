@@ -5,7 +5,16 @@ import pytest
 import torch
 
 from ctrflow.kernels import Table
-from tests.kernels.cases import OPTIMIZERS, assert_close, assert_follows, backward_both, draw, flatten, pair
+from tests.kernels.cases import (
+    MOMENTA,
+    OPTIMIZERS,
+    assert_close,
+    assert_follows,
+    backward_both,
+    draw,
+    flatten,
+    pair,
+)
 
 
 @pytest.mark.parametrize("seed", range(32))
@@ -25,7 +34,7 @@ def test_random_modules_and_batches(seed, place):
     ).tolist()
     deferred, weighted, padded = (bool(flag) for flag in rng.random(3) < 0.35)
     options = {"features": features, "weight_decay": rng.choice([0, 0.5]), "deferred": deferred}
-    tbe, reference = pair(tables, OPTIMIZERS[seed % len(OPTIMIZERS)], place, **options)
+    tbe, reference = pair(tables, (OPTIMIZERS + MOMENTA)[seed % 6], place, **options)
     dtype = [torch.int32, torch.int64][rng.integers(2)]
     for _ in range(2):
         shape = [(70, 1), (40, 6), (5, 70), (1, 3)][rng.integers(4)]
@@ -81,6 +90,12 @@ def test_ids_of_many_digits(place):
     tbe, reference = pair([Table(rows, 1), Table(9, 1)], "sgd", place)
     ids = [rows - 1, 0, 2**22, 2**11, 2**22 - 1, rows - 1, 2**16, 0, 2**22]
     assert_follows(tbe, reference, [flatten([[ids, ids], [[8], []]], place["device"])])
+
+
+def test_saved_momentum_is_not_taken_for_adams_moments():
+    (saved, _), (adam, _) = (pair([Table(2, 3)], optimizer, {}) for optimizer in ("nesterov", "adam"))
+    with pytest.raises(ValueError, match="trained by momentum or nesterov"):
+        adam.load_state_dict(saved.state_dict())
 
 
 def test_decay_reaches_rows_that_are_seldom_or_never_read(place):
