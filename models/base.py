@@ -36,6 +36,7 @@ class Architecture(nn.Module):
 
     # The default under row-wise Adagrad. Models that add table values straight to the logit need less.
     embedding_learning_rate = 0.2
+    spare_columns = 0  # in training, `pooled` has this many more, for `layers.extend`
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__()
