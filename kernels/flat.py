@@ -33,7 +33,7 @@ class Constants(NamedTuple):
 class FlatOptimizer:
     """The rules of `torch.optim.AdamW` and `SGD`. Weight decay is decoupled under all of them.
 
-    Each parameter, and its `grad`, becomes a view. A step zeroes the gradients. Nothing waits for the GPU.
+    Each parameter becomes a view. A step uses up the gradients. Nothing waits for the GPU.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class FlatOptimizer:
         use_triton: bool = False,
     ) -> None:
         self._rule, self._constants, self._use_triton = rule, constants, use_triton
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self._trained = trained = [parameter for parameter in parameters if parameter.requires_grad]
         *starts, size = accumulate((-(-p.numel() // _LINE) * _LINE for p in trained), initial=0)
         weight = torch.zeros(size, device=trained[0].device)
         self.flat = flat = Flat(
@@ -61,7 +61,7 @@ class FlatOptimizer:
         for parameter, start in zip(trained, starts, strict=True):
             place = slice(start, start + parameter.numel())
             parameter.data = weight[place].view(parameter.shape).copy_(parameter.detach())
-            parameter.grad = flat.grad[place].view(parameter.shape)
+            vars(parameter)["grad_home"] = flat.grad[place].view(parameter.shape)
             if flat.rounded is not None:
                 vars(parameter)["rounded"] = flat.rounded[place].view(parameter.shape)
         self.round()
@@ -71,17 +71,29 @@ class FlatOptimizer:
         if self.flat.rounded is not None:
             self.flat.rounded.copy_(self.flat.weight)
 
+    def gradient(self) -> Tensor:
+        """All gradients, side by side. ctrflow's layers write theirs in place, and the rest are copied."""
+        moves = []
+        for parameter in self._trained:
+            if parameter.grad is not (home := grad_home(parameter)):
+                moves.append((home, torch.zeros_like(home) if parameter.grad is None else parameter.grad))
+                parameter.grad = home
+        if moves:
+            torch._foreach_copy_(*zip(*moves, strict=True))
+        return self.flat.grad
+
     def step(self, scale: Tensor | None = None, skip: Tensor | None = None) -> None:
-        """By the gradients times `scale`. With `skip` true, they are only zeroed."""
+        """By the gradients times `scale`. With `skip` true, they are only dropped."""
+        grad = self.gradient()
+        for parameter in self._trained:
+            parameter.grad = None
         self.flat.steps.add_(1 if skip is None else ~skip)
         if self._use_triton:
             from ctrflow.kernels.triton_flat import step
 
             step(self.flat, self._rule, self._constants, scale, skip)
-            return
-        if not skip:
-            self._step_in_torch(self.flat.grad if scale is None else self.flat.grad.mul_(scale))
-        self.flat.grad.zero_()
+        elif not skip:
+            self._step_in_torch(grad if scale is None else grad.mul_(scale))
 
     def _step_in_torch(self, grad: Tensor) -> None:
         (beta1, beta2, eps, weight_decay), flat = self._constants, self.flat
@@ -98,8 +110,14 @@ class FlatOptimizer:
             flat.moments.lerp_(grad, 1 - beta1)
             flat.squares.lerp_(grad.square_(), 1 - beta2)
             seen = (1 - beta2**steps) ** 0.5
-            spread = torch.sqrt(flat.squares, out=grad).add_(eps * seen)
+            spread = flat.squares.sqrt().add_(eps * seen)
             flat.weight.addcdiv_(flat.moments, spread, value=-lr * seen / (1 - beta1**steps))
+
+
+def grad_home(parameter: Tensor) -> Tensor:
+    """Where the optimiser wants this parameter's gradient, or without one, a new tensor."""
+    home: Tensor | None = vars(parameter).get("grad_home")
+    return torch.empty_like(parameter) if home is None else home
 
 
 def rounded(parameter: Tensor, dtype: torch.dtype) -> Tensor:

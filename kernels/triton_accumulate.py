@@ -4,26 +4,35 @@ They do not hand these gradients to autograd. So the products land in float32, s
 buffer, and run on a lane while backward goes on to the layer before.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels import lanes
+from ctrflow.kernels.flat import grad_home
 
 PARTS, COLUMNS = 256, 16  # a tile of partial sums
 
 
+@contextmanager
+def _adding(parameter: Tensor, *inputs: Tensor) -> Iterator[Tensor]:
+    """A tensor to fill, on the weights' lane. It is the gradient itself, unless there is one already."""
+    with lanes.beside("weights", *inputs):
+        yield (new := grad_home(parameter) if parameter.grad is None else torch.empty_like(parameter))
+        parameter.grad = new if parameter.grad is None else parameter.grad.add_(new)
+
+
 def add_product(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     """[outputs, inputs] += [batch, outputs]^T [batch, inputs]"""
-    if not parameter.requires_grad:
-        return
-    grad = _grad(parameter)
-    with lanes.beside("weights", output_grad, inputs):
+    with _adding(parameter, output_grad, inputs) as grad:
         if inputs.is_cuda and inputs.dtype != grad.dtype:
-            torch.addmm(grad, output_grad.T, inputs, out_dtype=grad.dtype, out=grad)
+            torch.mm(output_grad.T, inputs, out_dtype=grad.dtype, out=grad)
         else:
-            grad.addmm_(output_grad.T.to(grad.dtype), inputs.to(grad.dtype))
+            torch.mm(output_grad.T.to(grad.dtype), inputs.to(grad.dtype), out=grad)
 
 
 @triton.jit(do_not_specialize=["parts", "width"])
@@ -36,20 +45,11 @@ def sums_kernel(
     for start in range(0, parts, PARTS):
         part = start + tl.arange(0, PARTS)[:, None]
         total += tl.load(sums + part * width + column[None, :], (part < parts) & (column < width), other=0.0)
-    tl.store(grad + column, tl.load(grad + column, column < width) + tl.sum(total, 0), column < width)
+    tl.store(grad + column, tl.sum(total, 0), column < width)
 
 
 def add_sums(parameter: Tensor, partial_sums: Tensor) -> None:
     """[n] += the sum of [parts, n]. Kernels leave partial sums, as atomics would add them in any order."""
-    if not parameter.requires_grad:
-        return
-    grad = _grad(parameter)
-    with lanes.beside("weights", partial_sums):
+    with _adding(parameter, partial_sums) as grad:
         grid = (triton.cdiv(grad.numel(), COLUMNS),)
         sums_kernel[grid](grad, partial_sums, *partial_sums.shape, PARTS, COLUMNS, num_warps=8)
-
-
-def _grad(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad

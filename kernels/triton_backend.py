@@ -13,7 +13,6 @@ from ctrflow.kernels.triton_update import apply
 from ctrflow.kernels.triton_weights import weight_gradients
 
 __all__ = ["apply", "backward", "forward", "weight_gradients"]
-AFTER_WEIGHTS = True
 
 
 def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan | None) -> None:
@@ -30,7 +29,6 @@ def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan 
 def backward(
     layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, rule: str | None
 ) -> Kept | None:
-    if AFTER_WEIGHTS:
-        lanes.join("weights", grad.device)  # a matrix product needs whole multiprocessors, and would starve
+    lanes.join("weights", grad.device)  # a matrix product needs whole multiprocessors, and would starve
     with lanes.beside("tables", grad, batch, plan):
         return triton_backward.backward(layout, store, batch, plan, grad, rule)

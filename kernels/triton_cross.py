@@ -1,60 +1,130 @@
 """DCNv2's cross layers, x0 * (W x + b) + x, as one autograd function. W x + b is a layer's gate.
 
-Their elementwise work moves matrices too large for any cache, so backward counts its passes. The gradient of
-a layer's output is the sum of `parts`: what comes from above the stack, and from each later layer's gate.
-The parts are added in registers and never in memory, and x0's gradient is written once, by the first layer.
+Their elementwise work moves matrices too large for any cache, and takes longer than the product before it.
+So each product as wide as x0 is a kernel here, in which a program owns a tile of the [batch, width] result.
+It asks for its tiles of the elementwise operands first, and multiplies while they arrive.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ctrflow.kernels.triton_accumulate import add_product, add_sums
 from ctrflow.kernels.flat import rounded
-from ctrflow.kernels.triton_strips import COLUMNS, ROWS, Strips, open_strip, store_sums
+from ctrflow.kernels.triton_accumulate import add_product, add_sums
 
-REVERSE = True
+# Small, so that three programs share a multiprocessor, and some multiply while others wait for memory.
+ROWS, COLUMNS, DEPTH_BYTES = 64, 128, 128
+X0_COLUMNS = 64  # its kernel holds more operands
+OPTIONS = {}
+
+
+class Shape(NamedTuple):
+    WIDTH: tl.constexpr
+    INNER: tl.constexpr  # the length of each product's sums
+    ROWS: tl.constexpr
+    COLUMNS: tl.constexpr
+    DEPTH: tl.constexpr
+    EVEN: tl.constexpr  # whether tiles fit exactly. Masks would take the registers of the third program
 
 
 @triton.jit
-def _read(matrix: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.load(matrix + at, live, other=0.0, eviction_policy="evict_first").to(tl.float32)
+def _open_tile(samples: int, shape: Shape) -> tuple[tl.tensor, ...]:
+    """The first row and column, the elements, and which of those exist."""
+    across = tl.cdiv(shape.WIDTH, shape.COLUMNS)
+    row, column = tl.program_id(0) // across * shape.ROWS, tl.program_id(0) % across * shape.COLUMNS
+    rows, columns = row + tl.arange(0, shape.ROWS)[:, None], column + tl.arange(0, shape.COLUMNS)[None, :]
+    live = (rows < samples) & (columns < shape.WIDTH)
+    if shape.EVEN:
+        live = tl.full(live.shape, True, tl.int1)
+    return row, column, rows * shape.WIDTH + columns, live
 
 
-@triton.jit(do_not_specialize=["lines"])
-def cross_kernel(x0, gate, x, out, lines, BLOCK: tl.constexpr):
-    at = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = at < tl.cast(lines, tl.int64) * 8
-    first = _read(x0, at, live)
-    tl.store(out + at, first * _read(gate, at, live) + (first if x is None else _read(x, at, live)), live)
+@triton.jit
+def _product(
+    left: tl.tensor_descriptor,
+    right: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    shape: Shape,
+) -> tl.tensor:
+    """A tile of [samples, INNER] times [INNER, WIDTH], or times the transpose of [WIDTH, INNER]."""
+    total = tl.zeros([shape.ROWS, shape.COLUMNS], tl.float32)
+    for done in range(0, shape.INNER, shape.DEPTH):
+        block = right.load([column, done]).T if TRANSPOSED else right.load([done, column])
+        total = tl.dot(left.load([row, done]), block, total, input_precision="ieee")
+    return total
 
 
-@triton.jit(do_not_specialize=["samples", "height"])
-def cross_grad_kernel(
-    parts: "tuple[tl.tensor, ...]", gates: "tuple[tl.tensor, ...]", x0: tl.tensor, gate_grad: tl.tensor,
-    x0_grad: tl.tensor, sums: tl.tensor, samples: int, height: int,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["samples"])
+def cross_kernel(
+    inner: tl.tensor_descriptor, up: tl.tensor_descriptor, bias: tl.tensor, x0: tl.tensor, x: tl.tensor, gate: tl.tensor, out: tl.tensor,
+    samples: int, shape: Shape,
 ) -> None:  # fmt: skip
-    """One program owns a strip of one layer. `gates` run from the last layer back, as `parts` do."""
-    first, stop, column = open_strip(samples, height, COLUMNS)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in range(first, stop, ROWS):
-        row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        at, live = row * WIDTH + column, (row < stop) & (column < WIDTH)
-        grad, to_x0 = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-        for n in tl.static_range(len(parts)):
-            grad += _read(parts[n], at, live)
-            if x0_grad is not None:
-                to_x0 += grad * _read(gates[n], at, live)
-        to_gate = grad * _read(x0, at, live)
-        tl.store(gate_grad + at, to_gate, live)
-        if x0_grad is not None:
-            tl.store(x0_grad + at, to_x0 + grad, live)
-        total += to_gate
-    store_sums(sums, column, WIDTH, total)
+    """One layer forward. The first has no `x` but x0."""
+    row, column, at, live = _open_tile(samples, shape)
+    first = tl.load(x0 + at, live)
+    skipped = first if x is None else tl.load(x + at, live)
+    found, columns = (
+        _product(inner, up, row, column, True, shape),
+        column + tl.arange(0, shape.COLUMNS)[None, :],
+    )
+    found = (found + tl.load(bias + columns, columns < shape.WIDTH)).to(first.dtype)
+    tl.store(gate + at, found, live)
+    tl.store(out + at, tl.fma(first, found, skipped), live)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def gate_grad_kernel(
+    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor, grad: tl.tensor, gate_grad: tl.tensor,
+    sums: tl.tensor, samples: int, shape: Shape,
+) -> None:  # fmt: skip
+    """The gradients of a layer's output, gate and bias, from the layer above. The last is given the first."""
+    row, column, at, live = _open_tile(samples, shape)
+    first, found = tl.load(x0 + at, live), tl.load(above + at, live)
+    if inner_grad is not None:
+        found += _product(inner_grad, down, row, column, False, shape).to(first.dtype)
+        tl.store(grad + at, found, live)
+    to_gate, columns = found * first, column + tl.arange(0, shape.COLUMNS)
+    tl.store(gate_grad + at, to_gate, live)
+    total = tl.sum(tl.where(live, to_gate.to(tl.float32), 0.0), 0)
+    tl.store(sums + row // shape.ROWS * shape.WIDTH + columns, total, columns < shape.WIDTH)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def x0_grad_kernel(
+    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, grads: "tuple[tl.tensor, ...]", gates: "tuple[tl.tensor, ...]",
+    out: tl.tensor, samples: int, shape: Shape,
+) -> None:  # fmt: skip
+    """x0 multiplies every layer's gate, and is the first layer's input. Its gradient is written once."""
+    row, column, at, live = _open_tile(samples, shape)
+    total = tl.load(grads[0] + at, live)
+    for n in tl.static_range(len(grads)):
+        total = tl.fma(tl.load(grads[n] + at, live), tl.load(gates[n] + at, live), total)
+    tl.store(out + at, total + _product(inner_grad, down, row, column, False, shape).to(total.dtype), live)
+
+
+def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, *others: object) -> None:
+    """`left` and `right` are multiplied. Hopper's copy engine fetches their tiles."""
+    (samples, width), depth = x0.shape, DEPTH_BYTES // x0.element_size()
+    columns, factors = X0_COLUMNS if kernel is x0_grad_kernel else COLUMNS, [None, None]
+    if left is not None:
+        block = [columns, depth] if kernel is cross_kernel else [depth, columns]
+        factors = [
+            TensorDescriptor.from_tensor(left, [ROWS, depth]),
+            TensorDescriptor.from_tensor(right, block),
+        ]
+    is_even = samples % ROWS == 0 and width % columns == 0
+    shape = Shape(
+        *map(tl.constexpr, (width, 0 if left is None else left.shape[1], ROWS, columns, depth, is_even))
+    )
+    return kernel[(triton.cdiv(samples, ROWS) * triton.cdiv(width, columns),)](
+        *factors, *others, samples, shape, **OPTIONS
+    )
 
 
 class Cross(torch.autograd.Function):
@@ -67,35 +137,30 @@ class Cross(torch.autograd.Function):
         kept = []
         for down, up, bias in ctx.layers:
             inner = x if down is None else x @ rounded(down, x.dtype).T
-            gate = torch.addmm(rounded(bias, x.dtype), inner, rounded(up, x.dtype).T)
+            gate, out, skipped = torch.empty_like(x), torch.empty_like(x), None if x is x0 else x
+            _launch(cross_kernel, x0, inner, rounded(up, x.dtype), bias, x0, skipped, gate, out)
             kept += [x, inner, gate]
-            if REVERSE:
-                out = torch.empty_like(x)
-                cross_kernel[(triton.cdiv(x.numel(), 2048),)](
-                    x0, gate, None if x is x0 else x, out, x.numel() // 8, 2048
-                )
-                x = out
-            else:
-                x = torch.addcmul(x, x0, gate)
+            x = out
         ctx.save_for_backward(*kept)
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kept, parts = ctx.saved_tensors, [grad.contiguous()]
-        x0, gates, strips, x0_grad = kept[0], kept[::-3], Strips.of(grad), torch.empty_like(parts[0])
+        kept, above = ctx.saved_tensors, grad.contiguous()
+        x0 = kept[0]
+        grads: list[Tensor] = []  # of each layer's output
+        product: tuple[Tensor | None, ...] = (None, None)  # what the layer above sends back through its gate
         for number, (down, up, bias) in reversed(list(enumerate(ctx.layers))):
             x, inner = kept[3 * number : 3 * number + 2]
-            to_inner, sums = torch.empty_like(x0), strips.new_sums(x0)
-            cross_grad_kernel[strips.grid](
-                tuple(parts), gates, x0, to_inner, None if number else x0_grad, sums,
-                len(x0), strips.height, x0.shape[1], ROWS, COLUMNS,
-            )  # fmt: skip
+            grad, to_inner = torch.empty_like(x0) if grads else above, torch.empty_like(x0)
+            sums = x0.new_empty(triton.cdiv(len(x0), ROWS), x0.shape[1], dtype=torch.float32)
+            _launch(gate_grad_kernel, x0, *product, above, x0, grad, to_inner, sums)
+            grads.insert(0, above := grad)
             add_product(up, to_inner, inner)
             add_sums(bias, sums)
             if down is not None:
                 to_inner = to_inner @ rounded(up, x.dtype)
                 add_product(down, to_inner, x)
-            matrix = rounded(up if down is None else down, x.dtype)
-            parts.append(to_inner @ matrix if number else x0_grad.addmm_(to_inner, matrix))
-        return x0_grad, *(None,) * len(kept)
+            product = to_inner, rounded(up if down is None else down, x.dtype)
+        _launch(x0_grad_kernel, x0, *product, tuple(grads), kept[2::3], out := torch.empty_like(x0))
+        return out, *(None,) * len(kept)

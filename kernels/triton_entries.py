@@ -46,7 +46,10 @@ def read_gradients(
     start = source.to(tl.int64) * UNIT
     if UNIT % ALIGN:
         start = aligned(start, ALIGN)
-    values = tl.load(grad + start + column, live & (column < dim), other=0.0).to(tl.float32)
+    # A thread takes as many columns as it does of a row. With 8 of 16 bits, sums would go through shuffles.
+    values = tl.load(
+        grad + tl.max_contiguous(start + column, [1, ALIGN]), live & (column < dim), other=0.0
+    ).to(tl.float32)
     if plan.details is not None:
         values *= factor
     return values

@@ -9,7 +9,7 @@ from torch import Tensor
 from ctrflow.kernels.flat import Constants, Flat
 
 BLOCK = 1024
-PROGRAMS = 264
+PROGRAMS = 132
 
 
 @triton.jit(do_not_specialize=["lines"])
@@ -18,7 +18,7 @@ def flat_kernel(
     RULE: tl.constexpr, BETA1: tl.constexpr, BETA2: tl.constexpr, EPS: tl.constexpr, DECAY: tl.constexpr,
     LOG1: tl.constexpr, LOG2: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Programs take turns at BLOCK elements. In one pass they step them, round them, and zero their gradients.
+    """Programs take turns at BLOCK elements, which they step and round in one pass.
 
     They are few, and so leave room on each multiprocessor for the tables' step, which runs at the same time.
     """
@@ -26,33 +26,31 @@ def flat_kernel(
     for start in range(tl.program_id(0).to(tl.int64) * BLOCK, size, tl.num_programs(0) * BLOCK):
         at = start + tl.arange(0, BLOCK)
         live = at < size
+        if skip is not None:
+            live &= tl.load(skip) == 0
         grad = tl.load(flat.grad + at, live, other=0.0)
-        stepped = live
         if scale is not None:
             grad *= tl.load(scale)
-        if skip is not None:
-            stepped = live & (tl.load(skip) == 0)
-        weight, lr = tl.load(flat.weight + at, stepped, other=0.0), tl.load(flat.lr)
+        weight, lr = tl.load(flat.weight + at, live, other=0.0), tl.load(flat.lr)
         if RULE == "adam":
-            moments = tl.load(flat.moments + at, stepped, other=0.0)
-            squares = tl.load(flat.squares + at, stepped, other=0.0)
+            moments = tl.load(flat.moments + at, live, other=0.0)
+            squares = tl.load(flat.squares + at, live, other=0.0)
             moments += (grad - moments) * (1 - BETA1)
             squares += (grad * grad - squares) * (1 - BETA2)
             steps = tl.maximum(tl.load(flat.steps), 1).to(tl.float32)
             change = moments / (_seen(steps * LOG1) * (tl.sqrt(squares / _seen(steps * LOG2)) + EPS))
-            tl.store(flat.squares + at, squares, stepped)
+            tl.store(flat.squares + at, squares, live)
         elif RULE == "sgd":
             change = grad
         else:
-            moments = tl.load(flat.moments + at, stepped, other=0.0) * BETA1 + grad
+            moments = tl.load(flat.moments + at, live, other=0.0) * BETA1 + grad
             change = grad + moments * BETA1 if RULE == "nesterov" else moments
         weight -= lr * (change + DECAY * weight)
-        tl.store(flat.weight + at, weight, stepped)
-        tl.store(flat.grad + at, 0.0, live)
+        tl.store(flat.weight + at, weight, live)
         if flat.moments is not None:
-            tl.store(flat.moments + at, moments, stepped)
+            tl.store(flat.moments + at, moments, live)
         if flat.rounded is not None:
-            tl.store(flat.rounded + at, weight, stepped)
+            tl.store(flat.rounded + at, weight, live)
 
 
 @triton.jit

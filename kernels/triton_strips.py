@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ROWS, COLUMNS = 16, 128  # a tile
+ROWS, COLUMNS = 32, 128  # a tile
 PROGRAMS = 2048
 
 
@@ -20,7 +20,7 @@ class Strips(NamedTuple):
     @classmethod
     def of(cls, matrix: Tensor) -> "Strips":
         across, tiles = triton.cdiv(matrix.shape[1], COLUMNS), triton.cdiv(len(matrix), ROWS)
-        height = ROWS * max(triton.cdiv(tiles * across, PROGRAMS), 2)
+        height = ROWS * max(triton.cdiv(tiles * across, PROGRAMS), 1)
         return cls((across, triton.cdiv(len(matrix), height)), height)
 
     def new_sums(self, matrix: Tensor) -> Tensor:

@@ -104,13 +104,14 @@ class CrossLayers(nn.Module):
     def __init__(self, width: int, layers: int, rank: int | None) -> None:
         super().__init__()
         self.down = nn.ModuleList(nn.Linear(width, rank, bias=False) for _ in range(layers)) if rank else None
+        self._is_aligned = aligned(width) == width and aligned(rank or 0) == (rank or 0)
         self.up = nn.ModuleList(nn.Linear(rank or width, width) for _ in range(layers))
 
     def forward(self, x0: Tensor) -> Tensor:
         layers = [
             (self.down[n].weight if self.down else None, up.weight, up.bias) for n, up in enumerate(self.up)
         ]
-        if uses_kernels(x0):
+        if uses_kernels(x0) and self._is_aligned and x0.numel() < 2**31:
             from ctrflow.kernels.triton_cross import Cross
 
             return Cross.apply(lowered(x0), *(parameter for layer in layers for parameter in layer))

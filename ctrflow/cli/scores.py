@@ -16,10 +16,10 @@ from ctrflow.threads import ahead
 
 def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, out: TextIO) -> None:
     header = "score\n"  # held back, so that a file refused at once prints nothing
+    data = bundle._manifest.data
+    optional = [column.name for column in (data.label, data.weight) if column]
     for file in files:
-        raw = RawFile(
-            file, form, [column.name for column in bundle._columns], bundle._manifest.data.label.name
-        )
+        raw = RawFile(file, form, [column.name for column in bundle._columns], *optional)
         for table, _ in ahead(raw.read([*bundle._columns, *raw.present(bundle._optional)])):
             out.write(header + "\n".join(bundle._score_table(table).astype(str)) + "\n")
             header = ""

@@ -27,7 +27,7 @@ OPSET = 18
 
 def write_graph(network: Network, features: FittedFeatures, folder: Path) -> None:
     """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
-    model = _export_dense_part(network.architecture, network.calibration)
+    model = export_dense_part(network.architecture, network.calibration)
     if network.lookups:
         graph, pooling = model.graph, _pooling(network, features, folder)
         pooled = next(value for value in graph.input if value.name == "pooled")
@@ -54,7 +54,7 @@ class _Probabilities(nn.Module):
         return probabilities(logits, self.calibration)
 
 
-def _export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
+def export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
     widths = {
         "dense": architecture.fields.dense,
         "pooled": sum(lookup.dim for lookup in architecture.lookups),

@@ -14,7 +14,7 @@ from ctrflow.evaluation.calibration import Calibration
 from ctrflow.models.base import Architecture, Fields, build_architecture
 from ctrflow.models.own import blamed_on
 from ctrflow.stages import run_stage
-from ctrflow.training.graph import _export_dense_part
+from ctrflow.training.graph import export_dense_part
 
 ROWS = 7
 TOLERANCE = 1e-4
@@ -51,7 +51,7 @@ def _check_serving(model: Architecture, path: str, dense: torch.Tensor, pooled: 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # it would print the error that it raises
         session = onnxruntime.InferenceSession(
-            _export_dense_part(model, Calibration()).SerializeToString(),
+            export_dense_part(model, Calibration()).SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],
         )

@@ -53,7 +53,7 @@ class Step:
             betas=config.betas,
             weight_decay=recipe.embedding_weight_decay,
             output_dtype=self._dtype,
-            spare_columns=getattr(network.architecture, "spare_columns", 0),
+            spare_columns=network.architecture.spare_columns,
             deferred=is_deferred(config),
         )
         constants = Constants(*config.betas, config.epsilon, config.weight_decay)
@@ -102,7 +102,7 @@ class Step:
 
     def _step_together(self) -> None:
         """Unscale and clip all gradients by one factor. If any overflowed, step nothing."""
-        embedding, norm = self.network.embedding, vector_norm(self._optimizer.flat.grad)
+        embedding, norm = self.network.embedding, vector_norm(self._optimizer.gradient())
         if embedding:
             norm = torch.hypot(norm, embedding.grad_norm())
         factor, skip = 1 / self._scale, ~norm.isfinite()

@@ -13,7 +13,7 @@ from ctrflow.models import layers
 ON_GPU = torch.cuda.is_available()
 # Triton's interpreter has no bfloat16 arithmetic.
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 3e-3} | ({torch.bfloat16: 2e-2} if ON_GPU else {})
-SAMPLES = [1, 5003] if ON_GPU else [1, 35]
+SAMPLES = [1, 5003, 4096] if ON_GPU else [1, 35]
 
 
 class SecondOrder(nn.Module):
@@ -40,6 +40,7 @@ CASES = {
     "cross, one layer": (lambda: layers.CrossLayers(24, 1, None), [24]),
     "cross, full": (lambda: layers.CrossLayers(24, 2, None), [24]),
     "cross, low rank": (lambda: layers.CrossLayers(136, 3, 8), [136]),
+    "cross, whole tiles": (lambda: layers.CrossLayers(128, 2, 72), [128]),
     "dots": (lambda: layers.DotInteraction(26, 16, True), [16, 26 * 16]),
     "dots, no bottom": (lambda: layers.DotInteraction(3, 5, False), [0, 15]),
     "dots, long vectors": (lambda: layers.DotInteraction(2, 200, True), [200, 400]),
@@ -94,7 +95,10 @@ def test_the_flat_optimizer_matches_torchs_in_float64(place, rule):
         skipped = step in (0, 7)
         for mine, other in zip(ours, theirs, strict=True):
             other.grad = torch.randn_like(other)
-            mine.grad += other.grad.to(mine) * (torch.inf if skipped else 1 + 3 * (step < 10))
+            if step == 12:  # unused in this step
+                other.grad.zero_()
+                continue
+            mine.grad = other.grad.to(mine) * (torch.inf if skipped else 1 + 3 * (step < 10))
         if step < 10:
             optimizer.step(ours[0].new_tensor(0.25), ours[0].new_tensor(skipped, dtype=torch.bool))
         else:
