@@ -79,7 +79,8 @@ class FlatOptimizer:
                 moves.append((home, torch.zeros_like(home) if parameter.grad is None else parameter.grad))
                 parameter.grad = home
         if moves:
-            torch._foreach_copy_(*zip(*moves, strict=True))
+            homes, grads = zip(*moves, strict=True)
+            torch._foreach_copy_(homes, grads)
         return self.flat.grad
 
     def step(self, scale: Tensor | None = None, skip: Tensor | None = None) -> None:

@@ -19,19 +19,6 @@ from ctrflow.kernels.triton_rows import table_line
 from ctrflow.kernels.triton_update import fetch, read_rates, tick, update
 
 
-AHEAD = 0
-
-
-@triton.jit
-def _prefetch(store, table, plan, at, exists, WIDTH: tl.constexpr):
-    row = row_at(plan, at, exists)
-    row = tl.where(row == NO_ROW, 0, row)
-    part = tl.arange(0, 8)[None, :]
-    line = store.weight + table.first_element + row.to(tl.int64) * table.dim + part * 32
-    line = tl.where(part < 4, line, store.squares + table.first_row + row + 0 * part)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [line], tl.int32, False, 1)
-
-
 @triton.jit
 def _keep(kept: Kept, stride: int, slot: tl.tensor, key: tl.tensor, live: tl.tensor, sums: tl.tensor) -> None:
     column = tl.arange(0, sums.shape[1])[None, :]
@@ -50,7 +37,7 @@ def sum_kernel(
     store: Store, plan: Plan, kept: Kept, edges: tl.tensor, grad: tl.tensor, weights: tl.tensor,
     chunk: int, narrowest: int, widest: int,
     RULE: tl.constexpr, UNIT: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr, AHEAD: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, a single warp, owns a chunk, and steps each row whose run lies within it.
 
@@ -89,10 +76,6 @@ def sum_kernel(
         owned = ends & (row != before)
         if kept is None:
             fetched = fetch(store, table, row, owned, RULE, WIDTH)
-        if AHEAD > 0:
-            _prefetch(
-                store, table, plan, start + done + AHEAD * ROWS + lane, done + AHEAD * ROWS < chunk, WIDTH
-            )
         entry = tl.load(entries + done + ROWS + lane, done + ROWS < chunk, other=0)
         following = row_at(plan, start + done + ROWS + lane + 1, done + ROWS + lane + 1 < left)
 
@@ -194,7 +177,7 @@ def backward(
         tile = group.tile(tiles.ELEMENTS)
         sum_kernel[(len(edges),)](
             store, plan, kept, edges, grad, batch.weights, chunk, group.narrowest, group.widest, rule,
-            layout.unit, min(4 * tile.rows, tiles.MAX_TILE_ROWS), **sizes, **tile.arguments(), **limit, AHEAD=AHEAD,
+            layout.unit, min(4 * tile.rows, tiles.MAX_TILE_ROWS), **sizes, **tile.arguments(), **limit,
         )  # fmt: skip
     sizes |= {"FOLD": tiles.FOLD, **tiles.whole(layout).tile(tiles.EDGE_ELEMENTS).arguments()}
     fold_kernel[(triton.cdiv(len(edges), tiles.FOLD),)](store, plan, edges, chunk, **sizes)

@@ -19,7 +19,6 @@ from ctrflow.kernels.triton_accumulate import add_product, add_sums
 # Small, so that three programs share a multiprocessor, and some multiply while others wait for memory.
 ROWS, COLUMNS, DEPTH_BYTES = 64, 128, 128
 X0_COLUMNS = 64  # its kernel holds more operands
-OPTIONS = {}
 
 
 class Shape(NamedTuple):
@@ -62,17 +61,15 @@ def _product(
 
 @triton.jit(do_not_specialize=["samples"])
 def cross_kernel(
-    inner: tl.tensor_descriptor, up: tl.tensor_descriptor, bias: tl.tensor, x0: tl.tensor, x: tl.tensor, gate: tl.tensor, out: tl.tensor,
-    samples: int, shape: Shape,
+    inner: tl.tensor_descriptor, up: tl.tensor_descriptor, bias: tl.tensor, x0: tl.tensor, x: tl.tensor,
+    gate: tl.tensor, out: tl.tensor, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
     """One layer forward. The first has no `x` but x0."""
     row, column, at, live = _open_tile(samples, shape)
     first = tl.load(x0 + at, live)
     skipped = first if x is None else tl.load(x + at, live)
-    found, columns = (
-        _product(inner, up, row, column, True, shape),
-        column + tl.arange(0, shape.COLUMNS)[None, :],
-    )
+    found = _product(inner, up, row, column, True, shape)
+    columns = column + tl.arange(0, shape.COLUMNS)[None, :]
     found = (found + tl.load(bias + columns, columns < shape.WIDTH)).to(first.dtype)
     tl.store(gate + at, found, live)
     tl.store(out + at, tl.fma(first, found, skipped), live)
@@ -80,8 +77,8 @@ def cross_kernel(
 
 @triton.jit(do_not_specialize=["samples"])
 def gate_grad_kernel(
-    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor, grad: tl.tensor, gate_grad: tl.tensor,
-    sums: tl.tensor, samples: int, shape: Shape,
+    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor,
+    grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
     """The gradients of a layer's output, gate and bias, from the layer above. The last is given the first."""
     row, column, at, live = _open_tile(samples, shape)
@@ -97,8 +94,8 @@ def gate_grad_kernel(
 
 @triton.jit(do_not_specialize=["samples"])
 def x0_grad_kernel(
-    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, grads: "tuple[tl.tensor, ...]", gates: "tuple[tl.tensor, ...]",
-    out: tl.tensor, samples: int, shape: Shape,
+    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, grads: "tuple[tl.tensor, ...]",
+    gates: "tuple[tl.tensor, ...]", out: tl.tensor, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
     """x0 multiplies every layer's gate, and is the first layer's input. Its gradient is written once."""
     row, column, at, live = _open_tile(samples, shape)
@@ -119,12 +116,9 @@ def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, 
             TensorDescriptor.from_tensor(right, block),
         ]
     is_even = samples % ROWS == 0 and width % columns == 0
-    shape = Shape(
-        *map(tl.constexpr, (width, 0 if left is None else left.shape[1], ROWS, columns, depth, is_even))
-    )
-    return kernel[(triton.cdiv(samples, ROWS) * triton.cdiv(width, columns),)](
-        *factors, *others, samples, shape, **OPTIONS
-    )
+    inner = 0 if left is None else left.shape[1]
+    shape = Shape(*map(tl.constexpr, (width, inner, ROWS, columns, depth, is_even)))
+    kernel[(triton.cdiv(samples, ROWS) * triton.cdiv(width, columns),)](*factors, *others, samples, shape)
 
 
 class Cross(torch.autograd.Function):

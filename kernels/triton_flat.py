@@ -9,7 +9,7 @@ from torch import Tensor
 from ctrflow.kernels.flat import Constants, Flat
 
 BLOCK = 1024
-PROGRAMS = 132
+PROGRAMS = 264
 
 
 @triton.jit(do_not_specialize=["lines"])

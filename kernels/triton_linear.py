@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.triton_accumulate import add_product, add_sums
 from ctrflow.kernels.flat import rounded
+from ctrflow.kernels.triton_accumulate import add_product, add_sums
 from ctrflow.kernels.triton_strips import COLUMNS, ROWS, Strips, by_rows, open_strip, store_sums
 
 

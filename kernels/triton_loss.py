@@ -12,7 +12,7 @@ def loss_kernel(
     logits: tl.tensor, labels: tl.tensor, weights: tl.tensor, scale: tl.tensor, errors: tl.tensor,
     totals: tl.tensor, samples: int, stride: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Programs take turns at blocks of samples. Each has a row of `totals` to itself, so none needs atomics."""
+    """Programs take turns at blocks of samples. Each owns a row of `totals`, so none needs atomics."""
     losses, counted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(tl.program_id(0) * BLOCK, samples, tl.num_programs(0) * BLOCK):
         at = start + tl.arange(0, BLOCK)
