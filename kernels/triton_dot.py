@@ -18,19 +18,21 @@ TILE_PER_WARP = 4096
 
 
 @triton.jit
-def _vectors(
+def _read_vectors(
     bottom: tl.tensor, pooled: tl.tensor, vector: tl.tensor, column: tl.tensor,
     COUNT: tl.constexpr, DIM: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Pointers to this program's [vectors, columns]."""
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's [vectors, columns], their places in `pooled`, and which of them lie there."""
+    OWN: tl.constexpr = 0 if bottom is None else 1
     sample = tl.program_id(0).to(tl.int64)
-    if bottom is None:
-        starts = pooled + (sample * COUNT + vector) * DIM
-    else:
-        starts = tl.where(
-            vector == 0, bottom + sample * DIM, pooled + (sample * (COUNT - 1) + vector - 1) * DIM
+    at = sample * (COUNT - OWN) * DIM + ((vector - OWN) * DIM + column)
+    live = (vector >= OWN) & (vector < COUNT) & (column < DIM)
+    values = tl.load(pooled + at, live, other=0.0)
+    if bottom is not None:
+        values = tl.where(
+            vector == 0, tl.load(bottom + sample * DIM + column, column < DIM, other=0.0), values
         )
-    return starts + column
+    return values, at, live
 
 
 @triton.jit
@@ -44,11 +46,10 @@ def dot_kernel(
     dots = tl.zeros([SIDE, SIDE], tl.float32)
     for start in range(0, DIM, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        live = (vector < COUNT) & (column < DIM)
-        values = tl.load(_vectors(bottom, pooled, vector, column, COUNT, DIM), live, other=0.0)
+        values, _, _ = _read_vectors(bottom, pooled, vector, column, COUNT, DIM)
         dots = tl.dot(values, tl.trans(values), dots, input_precision="ieee")
         if bottom is not None:
-            tl.store(out + column + 0 * vector, values, live & (vector == 0))
+            tl.store(out + column + 0 * vector, values, (vector == 0) & (column < DIM))
     FIRST: tl.constexpr = 0 if bottom is None else DIM
     tl.store(out + FIRST + vector * (vector - 1) // 2 + other, dots, (other < vector) & (vector < COUNT))
     padding = FIRST + COUNT * (COUNT - 1) // 2 + tl.arange(0, 8)
@@ -68,13 +69,13 @@ def dot_grad_kernel(
     square = tl.load(grad + FIRST + high * (high - 1) // 2 + low, (low < high) & (high < COUNT), other=0.0)
     for start in range(0, DIM, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        live = (vector < COUNT) & (column < DIM)
-        values = tl.load(_vectors(bottom, pooled, vector, column, COUNT, DIM), live, other=0.0)
-        result = tl.dot(square, values, input_precision="ieee")
+        values, at, live = _read_vectors(bottom, pooled, vector, column, COUNT, DIM)
+        result = tl.dot(square, values, input_precision="ieee").to(values.dtype)
         if bottom is not None:
             direct = tl.load(grad + column, column < DIM, other=0.0).to(tl.float32)
-            result += tl.where(vector == 0, direct, 0.0)
-        tl.store(_vectors(bottom_grad, pooled_grad, vector, column, COUNT, DIM), result, live)
+            own = bottom_grad + tl.program_id(0).to(tl.int64) * DIM + column + 0 * vector
+            tl.store(own, result.to(tl.float32) + direct, (vector == 0) & (column < DIM))
+        tl.store(pooled_grad + at, result, live)
 
 
 def _shape(bottom: Tensor | None, pooled: Tensor, dim: int) -> dict[str, int]:
