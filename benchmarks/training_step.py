@@ -50,7 +50,8 @@ class Result:
     disk: float = 0  # only reading a step's bytes from that disk
     validation: float = 0  # one, over the steps of an epoch
     peak_gb: float = 0
-    host_mb: tuple[float, ...] = ()  # the process's peak as the loader goes through a tenth, and then all
+    # The loader's peaks, of the process and on the GPU, through a tenth of the shards and then through all.
+    loader_mb: tuple[tuple[float, float], ...] = ()
     expert: float | None = None
     stock: float | None = None
 
@@ -87,9 +88,12 @@ def evict(paths: Sequence[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def host_megabytes(loader: Loader) -> float:
-    process = psutil.Process()
-    return max(process.memory_info().rss for _ in loader.in_order()) / 1e6
+def megabytes(loader: Loader) -> tuple[float, float]:
+    process, before = psutil.Process(), torch.cuda.memory_allocated()
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    host = max(process.memory_info().rss for _ in loader.in_order())
+    return host / 1e6, (torch.cuda.max_memory_allocated() - before) / 1e6
 
 
 def measure_ours(case: Case, shards: Path, result: Result) -> list[Batch]:
@@ -101,8 +105,8 @@ def measure_ours(case: Case, shards: Path, result: Result) -> list[Batch]:
     result.startup_seconds = time.perf_counter() - started
     steps = max(int(3e5 / train(trainer, iter(batches), BATCHES)) // BATCHES, 1) * BATCHES
     result.ctrflow = statistics.median(train(trainer, cycle(batches), steps) for _ in range(5))
-    result.host_mb = tuple(
-        host_megabytes(Loader(some, trainer.network.features, case.workload.samples, trainer.device))
+    result.loader_mb = tuple(
+        megabytes(Loader(some, trainer.network.features, case.workload.samples, trainer.device))
         for some in (paths[: -(-len(paths) // 10)], paths)
     )
     result.epoch = statistics.median(epoch(trainer, seed) for seed in range(3 if DEVICE == "cuda" else 1))
@@ -110,7 +114,9 @@ def measure_ours(case: Case, shards: Path, result: Result) -> list[Batch]:
     result.cold_epoch = epoch(trainer, 3)
     evict(paths)
     result.disk = seconds(sum, map(len, in_threads(Path.read_bytes, paths))) / trainer.loader.steps * 1e6
-    result.validation = min(seconds(trainer.validate) for _ in range(2)) / trainer.loader.steps * 1e6
+    trainer.validate()  # compiles
+    trainer.progress.history.clear()  # so that the next is a new best, which costs more
+    result.validation = seconds(trainer.validate) / trainer.loader.steps * 1e6
     result.peak_gb = peak_bytes(trainer.device) / 1e9
     return batches
 
@@ -165,8 +171,11 @@ def main() -> None:
             Case(case.model, workload, epoch_rows), options.folder, flops, peers=not options.no_peers
         )
         results[name] = json.loads(json.dumps(asdict(result)), parse_float=lambda text: round(float(text), 1))
+        cached, cold = result.ctrflow / result.epoch, result.ctrflow / result.cold_epoch
         gain = f"{result.expert / result.ctrflow:.2f}x the expert; " if result.expert else ""
-        print(f"{name}: {gain}an epoch at {result.ctrflow / result.epoch:.0%}\n  {results[name]}", flush=True)
+        print(
+            f"{name}: {gain}an epoch at {cached:.0%}, or uncached {cold:.0%}\n  {results[name]}", flush=True
+        )
         if options.json:
             options.json.write_text(json.dumps({"machine": machine, "models": results}, indent=1) + "\n")
 

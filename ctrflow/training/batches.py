@@ -51,7 +51,9 @@ def cut(
         order = torch.cat([order, order.repeat(-(-batch_size // rows))[: batch_size - short]])
     labels = _joined(pieces, "labels").float()
     weights = _joined(pieces, "weights") if "weights" in pieces[0].arrays else torch.ones_like(labels)
-    numbers = torch.column_stack([_joined(pieces, "dense"), labels, weights * weight_scale])
+    numbers = torch.column_stack(
+        [_joined(pieces, "dense"), labels, (weights.double() * weight_scale).float()]
+    )
     numbers = numbers.index_select(0, order)
     numbers[rows:, -1] = 0
     ids = _joined(pieces, "ids")

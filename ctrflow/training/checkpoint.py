@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -18,6 +19,7 @@ from ctrflow.training.report import Validation
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+_COPIED_BYTES = 16 << 20
 _FILE = "checkpoint.safetensors"
 
 
@@ -37,15 +39,25 @@ class Progress(BaseModel):
 def save_checkpoint(
     folder: Path, tensors: Mapping[str, Tensor], progress: Progress, device: torch.device
 ) -> None:
-    folder.mkdir(exist_ok=True)
-    for unfinished in set(folder.iterdir()) - {folder / _FILE}:
-        unfinished.unlink()
-    random = {f"random.{device.type}": _generator(device).get_state()}
-    draft, metadata = folder / "draft", {"format": str(FORMAT), "progress": progress.model_dump_json()}
-    save_file({**tensors, **random}, draft, metadata)
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
-    draft.replace(folder / _FILE)
+    """A full disk does not end the run, which may well finish without a checkpoint."""
+    state = {name: _on_host(tensor) for name, tensor in tensors.items()}
+    state[f"random.{device.type}"] = _generator(device).get_state()
+    text, draft = progress.model_dump_json(), folder / "draft"
+    metadata = {
+        "format": str(FORMAT),
+        "progress": text,
+        "crc32": _checksum(text, map(state.__getitem__, sorted(state))),
+    }
+    try:
+        _remove_drafts(folder)
+        folder.mkdir(exist_ok=True)
+        save_file(state, draft, metadata)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(folder / _FILE)
+    except (OSError, SafetensorError) as error:
+        log.warning("Warning: no checkpoint could be written to %s (%s). Training goes on.", folder, error)
+        _remove_drafts(folder)
 
 
 def load_checkpoint(folder: Path, tensors: Mapping[str, Tensor], device: torch.device) -> Progress | None:
@@ -54,23 +66,41 @@ def load_checkpoint(folder: Path, tensors: Mapping[str, Tensor], device: torch.d
         return None
     try:
         file = safe_open(path, "pt")
-        version = int(file.metadata()["format"])
-        if version > FORMAT:
+        metadata, names = file.metadata(), sorted(file.keys())
+        if (version := int(metadata["format"])) > FORMAT:
             raise InputError(
                 f"{path} has format {version}, but this ctrflow reads up to {FORMAT}. Upgrade ctrflow."
             )
-        progress = Progress.model_validate_json(file.metadata()["progress"])
         fits = all(file.get_slice(name).get_shape() == list(tensor.shape) for name, tensor in tensors.items())
-    except (SafetensorError, ValidationError, KeyError, TypeError):
-        fits = False
-    if not fits:
+        is_whole = fits and metadata["crc32"] == _checksum(metadata["progress"], map(file.get_tensor, names))
+    except (SafetensorError, KeyError, TypeError):
+        is_whole = False
+    if not is_whole:
         log.warning("Warning: %s is damaged, so training starts again.", path)
         return None
     for name, tensor in tensors.items():
         tensor.copy_(file.get_tensor(name))
-    if (name := f"random.{device.type}") in set(file.keys()):
+    if (name := f"random.{device.type}") in names:
         _generator(device).set_state(file.get_tensor(name))
-    return progress
+    return Progress.model_validate_json(metadata["progress"])
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """A user's buffers may be views of one another, which safetensors refuses. Tables are not copied."""
+    is_small = tensor.nbytes < _COPIED_BYTES
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=is_small).contiguous()
+
+
+def _checksum(text: str, tensors: Iterable[Tensor]) -> str:
+    crc = zlib.crc32(text.encode())
+    for tensor in tensors:
+        crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+    return str(crc)
+
+
+def _remove_drafts(folder: Path) -> None:
+    for unfinished in set(folder.glob("*")) - {folder / _FILE}:
+        unfinished.unlink()
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -33,6 +33,7 @@ class Loader:
         self, paths: Sequence[Path], features: Sequence[int], batch_size: int, device: torch.device
     ) -> None:
         self._paths, self._features, self._device = paths, features, device
+        self._stream = lanes.stream(device, "loader") if device.type == "cuda" else None  # before any thread
         self._sizes = np.array([count_rows(path) for path in paths])
         self.rows = int(self._sizes.sum())
         self.batch_size = min(batch_size, self.rows)
@@ -76,8 +77,8 @@ class Loader:
                 batches = cut(
                     pieces, self._features, rows.to(self._device), self.batch_size, self._weight_scale
                 )
-                if self._device.type == "cuda":
-                    torch.cuda.current_stream().synchronize()
+                if self._stream is not None:
+                    self._stream.synchronize()
             yield batches[done:]
             done = 0
 
@@ -102,9 +103,7 @@ class Loader:
         return arrays
 
     def _lane(self) -> AbstractContextManager[object]:
-        if self._device.type != "cuda":
-            return nullcontext()
-        return torch.cuda.stream(lanes.stream(self._device, "loader"))
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
     def _hand_over(self, windows: Iterator[list[Batch]]) -> Generator[Batch, None, None]:
         """Steps are queued far faster than a GPU runs them, so a window's end waits for the one before it."""

@@ -30,9 +30,27 @@ def rehearse(fields: Fields, config: ModelConfig) -> None:
             dense, pooled = torch.randn(ROWS, fields.dense), torch.randn(ROWS, fields.sparse * model.dim) / 10
             with blamed_on(config.type, "a training step"):
                 model(dense, pooled.clone().requires_grad_().clone()).sum().backward()
-            _check_serving(model.eval(), config.type, dense, pooled)
+            _check_rebuilding(
+                model.eval(), build_architecture(fields, config).eval(), config.type, dense, pooled
+            )
+            _check_serving(model, config.type, dense, pooled)
 
     run_stage("module", [fields.dense, fields.names, config], build)
+
+
+@torch.no_grad()
+def _check_rebuilding(
+    model: Architecture, other: Architecture, path: str, dense: torch.Tensor, pooled: torch.Tensor
+) -> None:
+    """Export builds the module again, and gives it the trained state."""
+    with blamed_on(path, "loading its state_dict into a new instance"):
+        other.load_state_dict(model.state_dict())
+        first, again, rebuilt = (one(dense.clone(), pooled.clone()) for one in (model, model, other))
+    if (first - again).abs().max() <= TOLERANCE < (first - rebuilt).abs().max():
+        raise InputError(
+            f"{path}: a new instance with the same state_dict gives other scores, and that is what would be "
+            "served. Keep random or learned tensors in parameters or persistent buffers (register_buffer)."
+        )
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ _UNIT = 1 << 20  # of the mean weight. Whole numbers give one sum in whatever or
 
 
 class Tally(NamedTuple):
-    rows: int
+    rows: int  # of a weight over 0
     logloss: float  # not from the bins
     logits: np.ndarray  # the centres of the bins in use
     others: np.ndarray  # the weight of non-clicks in each
@@ -38,7 +38,7 @@ class Tally(NamedTuple):
 def tally(logits_of: Callable[[Batch], Tensor], loader: Loader, shift: float, device: torch.device) -> Tally:
     """`shift` is added to every logit. If one is not finite, neither is the log loss."""
     counts = torch.zeros(2 * BINS, dtype=torch.int64, device=device)
-    totals = torch.zeros(2, dtype=torch.float64, device=device)
+    totals = torch.zeros(3, dtype=torch.float64, device=device)
     for batch in loader.in_order():
         logits, labels, weights = (
             logits_of(batch).double() + shift,
@@ -46,10 +46,10 @@ def tally(logits_of: Callable[[Batch], Tensor], loader: Loader, shift: float, de
             batch.weights.double(),
         )
         losses = binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
-        totals += torch.stack([losses, weights.sum()])
+        totals += torch.stack([losses, weights.sum(), weights.sign().sum()])
         bins = ((logits.nan_to_num() + REACH) * (BINS / 2 / REACH)).clamp(0, BINS - 1).floor() + BINS * labels
         counts.index_add_(0, bins.long(), (weights * (loader.batch_size * _UNIT)).ceil().long())
     others, clicks = counts.view(2, BINS).cpu().numpy() / _UNIT
-    used, (loss, weight) = np.flatnonzero(others + clicks), totals.tolist()
+    used, (loss, weight, rows) = np.flatnonzero(others + clicks), totals.tolist()
     centres = (used + 0.5) * (2 * REACH / BINS) - REACH
-    return Tally(loader.rows, loss / weight if weight else math.nan, centres, others[used], clicks[used])
+    return Tally(int(rows), loss / weight if weight else math.nan, centres, others[used], clicks[used])

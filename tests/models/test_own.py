@@ -24,6 +24,7 @@ class Net(nn.Module):
         x = torch.cat([dense, vectors.flatten(1)], 1)
         return self.head(x)
 """
+FORWARD = "\n    def forward(self, dense, vectors):\n"
 FIELDS = Fields(1, 3, names=("user", "city", "tags"))
 
 
@@ -69,6 +70,12 @@ def resolve(folder, files, **model):
         ("self.head(x)", "self.head(x).detach()", {}, "a training step failed"),
         ("self.head(x)", "self.head(x.log())", {}, "returns NaN"),
         ("self.head(x)", "self.head(x.softmax(0))", {}, "changes with the other rows"),
+        (
+            FORWARD,
+            f"        self.noise = torch.randn(1)\n{FORWARD}        dense = dense + self.noise\n",
+            {},
+            "new instance",
+        ),
         ("self.head(x)", "self.head(x if x.sum() < 1e9 else -x)", {}, "the export to ONNX"),
     ],
 )

@@ -1,0 +1,46 @@
+import resource
+import signal
+
+import pytest
+import torch
+
+from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoint
+
+CPU = torch.device("cpu")
+
+
+def state(start):
+    """With what a user's module may hold: a transposed buffer, two views of one tensor, and odd types."""
+    pairs = torch.arange(start, start + 8).view(4, 2)
+    views = {"turned": pairs.T, "left": pairs[:, 0], "right": pairs[:, 1], "none": pairs[:0]}
+    return {**views, "table": torch.arange(5000.0) + start, "one": torch.tensor(start, dtype=torch.bfloat16)}
+
+
+def test_any_buffer_comes_back(tmp_path):
+    save_checkpoint(tmp_path / "c", state(1), Progress(step=3), CPU)
+    assert load_checkpoint(tmp_path / "c", loaded := state(7), CPU).step == 3
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in state(1).items())
+
+
+@pytest.mark.parametrize("place", [b'step\\":', torch.tensor(99.0).numpy().tobytes()])
+def test_one_changed_byte_is_noticed_and_nothing_is_loaded(tmp_path, caplog, place):
+    save_checkpoint(tmp_path / "c", state(1), Progress(step=3), CPU)
+    (path,) = (tmp_path / "c").iterdir()
+    content = bytearray(path.read_bytes())
+    content[content.index(place) + len(place)] ^= 1
+    path.write_bytes(content)
+    assert load_checkpoint(tmp_path / "c", loaded := state(7), CPU) is None
+    assert loaded["one"] == 7 and "is damaged" in caplog.text
+
+
+def test_a_write_that_fails_keeps_the_checkpoint_before(tmp_path, caplog):
+    save_checkpoint(tmp_path / "c", {"table": torch.zeros(1 << 22)}, Progress(step=3), CPU)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 23, limits[1]))
+    try:
+        save_checkpoint(tmp_path / "c", {"table": torch.ones(1 << 22)}, Progress(step=9), CPU)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert "Training goes on" in caplog.text and len(list((tmp_path / "c").iterdir())) == 1
+    assert load_checkpoint(tmp_path / "c", {}, CPU).step == 3
