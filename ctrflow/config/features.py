@@ -138,6 +138,7 @@ class FeaturesConfig(Settings):
     multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)
     times: dict[Text, TimeOptions] = Field(default_factory=dict)
     crosses: tuple[Cross, ...] = ()
+    automatic: bool = True
     engine: EngineName | None = None
     cluster: Text | None = None
 

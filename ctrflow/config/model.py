@@ -35,14 +35,16 @@ class Resolved:
 
 class ModelConfig(Settings):
     type: str = "dcn_v2"
-    embedding_dim: int = Field(default=16, gt=0, le=1024)
-    hidden: tuple[PositiveInt, ...] = Field(default=(256, 128), min_length=1)
+    embedding_dim: int = Field(default=32, gt=0, le=1024)
+    # Unless they are set, `sized_model` raises hidden and cross_layers for large data.
+    hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    cross_layers: PositiveInt = 2
-    cross_rank: PositiveInt | None = None
+    cross_layers: PositiveInt = 1
+    cross_rank: PositiveInt | None = 32
     structure: Literal["parallel", "stacked"] = "stacked"
     bottom: tuple[PositiveInt, ...] | None = None
     linear: bool | None = None
+    pairs: bool | None = None
 
     file: Text | None = None
     inputs: SparseInputs = Field(default_factory=dict)

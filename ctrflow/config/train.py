@@ -8,6 +8,7 @@ from ctrflow.config.data import Duration
 from ctrflow.records import Settings
 
 Precision = Literal["fp32", "bf16", "fp16"]
+Monitor = Literal["auc", "logloss"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -15,6 +16,7 @@ class TrainConfig(Settings):
     epochs: PositiveInt = 20
     max_steps: PositiveInt | None = None
     patience: PositiveInt = 6
+    monitor: Monitor = "auc"
     validate_every: PositiveInt | None = None  # steps
     batch_size: PositiveInt | None = None
 
@@ -28,15 +30,17 @@ class TrainConfig(Settings):
     embedding_weight_decay: NonNegativeFloat | None = None
     betas: tuple[Beta, Beta] = (0.9, 0.999)  # the first is also the momentum
     epsilon: PositiveFloat = 1e-8
+    embedding_epsilon: PositiveFloat | None = None
     clip_norm: PositiveFloat | None = None
 
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: NonNegativeInt | None = None
     decay: Literal["plateau", "none", "polynomial", "cosine"] = "plateau"
     decay_start: NonNegativeInt | None = None  # after the warm-up
     decay_steps: PositiveInt | None = None  # to the last step
     decay_power: PositiveFloat = 1.0
     decay_floor: float = Field(default=0.0, ge=0, le=1)  # a share of the learning rates
 
+    average: bool = True
     negative_rate: float = Field(default=1.0, gt=0, le=1)
     calibrate: bool = True
 

@@ -8,7 +8,9 @@ import torch
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.features.shards import count_rows, shard_paths
 from ctrflow.stages import run_stage
+from ctrflow.training.defaults import sized_model
 from ctrflow.training.sampling import sample_negatives
 from ctrflow.training.trainer import DivergedError, Trainer
 
@@ -17,7 +19,8 @@ ROWS_PER_THREAD = 256
 
 
 def train_model(shards: Path, model: ModelConfig, config: TrainConfig) -> Path:
-    """A folder with the weights of the lowest validation loss, and a TrainingReport."""
+    """A folder with the weights that did best on the validation rows, and a TrainingReport."""
+    model = sized_model(model, sum(map(count_rows, shard_paths(shards, "train"))))
 
     def build(folder: Path) -> None:
         device, threads = pick_device(config), torch.get_num_threads()

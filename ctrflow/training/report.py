@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.config.train import Precision
+from ctrflow.config.train import Monitor, Precision
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.evaluation.metrics import Metrics
 from ctrflow.records import Record, StoredRecord
@@ -28,6 +28,11 @@ class Validation(Record):
     metrics: Metrics
 
 
+def rank(metrics: Metrics, monitor: Monitor) -> tuple[float, float]:
+    """Lower is better. Log loss breaks ties, as between two perfect AUCs."""
+    return -metrics.auc if monitor == "auc" else 0, metrics.logloss
+
+
 class TrainingReport(StoredRecord):
     FILE: ClassVar[str] = "training.json"
 
@@ -35,6 +40,7 @@ class TrainingReport(StoredRecord):
     path: ComputePath
     batch_size: int
     embedding_learning_rate: float
+    monitor: Monitor = "logloss"
     history: tuple[Validation, ...]
     calibration: Calibration  # which also undoes down-sampling
     rows_per_second: float  # with loading, without start-up and validation
@@ -44,4 +50,4 @@ class TrainingReport(StoredRecord):
     @property
     def best(self) -> Validation:
         """The point whose weights were kept."""
-        return min(self.history, key=lambda validation: validation.metrics.logloss)
+        return min(self.history, key=lambda validation: rank(validation.metrics, self.monitor))

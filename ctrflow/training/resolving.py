@@ -12,6 +12,7 @@ from ctrflow.config.schema import Config
 from ctrflow.data.columns import feature_columns
 from ctrflow.data.merlin import with_schema_features
 from ctrflow.errors import InputError
+from ctrflow.features.automatic import with_automatic_options
 from ctrflow.features.plan import unfitted
 from ctrflow.features.state import FittedFeatures
 
@@ -31,7 +32,7 @@ def resolve_config(config: Config, base: Path) -> Config:
             config, {"embedding_dim", "options"}, "Your module's settings go under model.options"
         )
         return _with_own_module(config, base)
-    return config
+    return config.model_copy(update={"features": with_automatic_options(config.features)})
 
 
 def _refuse_other_keys(config: Config, keys: set[str], advice: str) -> None:
@@ -55,7 +56,9 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
     config = with_model_file(config, path, plan.dense_width, [f.name for f in plan.sparse], has_gpu)
     for note in config.model.resolved.notes if config.model.resolved else ():
         log.warning("%s: %s", path.name, note)
-    return config
+    # The file's solver has no average of the weights.
+    average = config.train.average and "average" in config.train.model_fields_set
+    return config.model_copy(update={"train": config.train.model_copy(update={"average": average})})
 
 
 def _with_own_module(config: Config, base: Path) -> Config:

@@ -7,19 +7,17 @@ from ctrflow.config.train import TrainConfig
 PLATEAU_DECAY = 0.5
 
 
-def rate_share(config: TrainConfig, step: int, last_step: int, plateaus: int) -> float:
+def rate_share(config: TrainConfig, step: int, warmup_steps: int, last_step: int, plateaus: int) -> float:
     """What both learning rates are multiplied by at `step`, which counts from 0."""
     left = 1.0
     if config.decay == "plateau":
         left = PLATEAU_DECAY**plateaus
     elif config.decay != "none":
-        start = config.warmup_steps if config.decay_start is None else config.decay_start
+        start = warmup_steps if config.decay_start is None else config.decay_start
         done = min(max(step - start, 0) / (config.decay_steps or max(last_step - start, 1)), 1)
         left = (
             (1 + math.cos(math.pi * done)) / 2
             if config.decay == "cosine"
             else (1 - done) ** config.decay_power
         )
-    return min((step + 1) / max(config.warmup_steps, 1), 1) * (
-        config.decay_floor + (1 - config.decay_floor) * left
-    )
+    return min((step + 1) / max(warmup_steps, 1), 1) * (config.decay_floor + (1 - config.decay_floor) * left)

@@ -49,7 +49,7 @@ class Step:
             device,
             optimizer=config.embedding_optimizer,
             lr=recipe.embedding_learning_rate,
-            eps=config.epsilon,
+            eps=recipe.embedding_epsilon,
             betas=config.betas,
             weight_decay=recipe.embedding_weight_decay,
             output_dtype=self._dtype,

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.features.shards import count_rows, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.training.averaging import Average
 from ctrflow.training.batches import Batch
 from ctrflow.training.capture import CapturedStep
 from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoint
@@ -24,7 +25,7 @@ from ctrflow.training.defaults import choose_recipe
 from ctrflow.training.loader import Loader
 from ctrflow.training.memory import peak_bytes, place_tables
 from ctrflow.training.network import SCORING_ROWS, Network, write_weights
-from ctrflow.training.report import ComputePath, TrainingReport, Validation
+from ctrflow.training.report import ComputePath, TrainingReport, Validation, rank
 from ctrflow.training.schedule import rate_share
 from ctrflow.training.step import Step
 from ctrflow.training.validation import tally
@@ -47,7 +48,7 @@ class Trainer:
         self.model, self.config, self.device = model, config, device
         features, paths = FittedFeatures.read(shards / STATE), shard_paths(sampled, "train")
         self.network = network = Network(features, model)
-        self.recipe = recipe = choose_recipe(config, network.architecture, sum(map(count_rows, paths)))
+        self.recipe = recipe = choose_recipe(config, network, sum(map(count_rows, paths)))
         names = [features.sparse[table.features[0]].name for table in network.layout]
         spare = place_tables(network.shapes, names, config, recipe.embedding_weight_decay > 0, device)
         self.loader = Loader(paths, network.features, recipe.batch_size, device)
@@ -60,6 +61,7 @@ class Trainer:
         self._best = {
             name: torch.empty(w.shape, dtype=w.dtype, device=spare) for name, w in network.weights().items()
         }
+        self._average = Average(self.step) if recipe.average_every else None
         self.progress = Progress()
         self.path = ComputePath(
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
@@ -94,7 +96,8 @@ class Trainer:
                     progress.seconds += time.perf_counter() - started
                 startup = startup or time.perf_counter() - self._started
                 if steps == to_validation or progress.step == recipe.steps:
-                    self.validate()
+                    with self._average.in_place() if self._average else nullcontext():
+                        self.validate()
                 if progress.step == recipe.steps or progress.stale == config.patience:
                     break
                 if time.monotonic() - last_saved >= config.checkpoint_every.seconds:
@@ -108,6 +111,7 @@ class Trainer:
             path=self.path,
             batch_size=recipe.batch_size,
             embedding_learning_rate=recipe.embedding_learning_rate,
+            monitor=config.monitor,
             history=tuple(progress.history),
             calibration=progress.calibration,
             rows_per_second=self.loader.rows / self.loader.steps / step_seconds,
@@ -118,11 +122,16 @@ class Trainer:
     def train_on(self, batches: Iterator[Batch]) -> None:
         """One step for each. It returns once the device has finished them."""
         self.network.train()
-        progress, first = self.progress, self.progress.step
+        progress, recipe, first = self.progress, self.recipe, self.progress.step
         for batch in batches:
-            self.step.set_rates(rate_share(self.config, progress.step, self.recipe.steps, progress.plateaus))
+            share = rate_share(
+                self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
+            )
+            self.step.set_rates(share)
             self._captured(batch)
             progress.step += 1
+            if self._average and recipe.average_every and progress.step % recipe.average_every == 0:
+                self._average.add(progress.step // recipe.average_every)
         if not math.isfinite(self.step.mean_loss()):
             raise self._diverged(f"in steps {first + 1:,} to {progress.step:,}: the loss or its gradient")
 
@@ -140,13 +149,14 @@ class Trainer:
         )
         line = "%-9s epoch %5.2f  train loss %.4f  validation loss %.4f  AUC %.4f"
         log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
-        if all(metrics.logloss < earlier.metrics.logloss for earlier in progress.history):
+        monitor = self.config.monitor
+        if all(rank(metrics, monitor) < rank(earlier.metrics, monitor) for earlier in progress.history):
             for name, weight in self.network.weights().items():
                 self._best[name].copy_(weight)
             fitted = scores.calibration() if self.config.calibrate else Calibration()
             progress.calibration = Calibration(scale=fitted.scale, shift=fitted.shift + fitted.scale * shift)
             progress.stale = 0
-        elif progress.step > self.config.warmup_steps:
+        elif progress.step > self.recipe.warmup_steps:
             progress.stale += 1
             progress.plateaus += progress.stale % 2 == 0
         progress.history.append(
@@ -154,7 +164,9 @@ class Trainer:
         )
 
     def _state(self) -> dict[str, Tensor]:
-        return {**self.step.state(), **{f"best.{name}": weight for name, weight in self._best.items()}}
+        copies = {"best": self._best, "average": self._average.weights if self._average else {}}
+        named = {f"{copy}.{name}": w for copy, weights in copies.items() for name, w in weights.items()}
+        return self.step.state() | named
 
     def _diverged(self, what: str) -> DivergedError:
         wider = ", or use precision: bf16" if self.path.precision == "fp16" else ""

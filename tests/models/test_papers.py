@@ -9,6 +9,7 @@ import torch
 
 from ctrflow.config.model import ARCHITECTURES, ModelConfig
 from ctrflow.models.base import Fields
+from ctrflow.models.dcn_v2 import LINEAR_GAIN, PAIR_GAIN, VECTOR_GAIN
 
 DIM = 4
 
@@ -59,13 +60,25 @@ def test_dcn():
 @pytest.mark.parametrize("structure", ["stacked", "parallel"])
 @pytest.mark.parametrize(("rank", "bottom"), [(None, None), (2, (3,))])
 def test_dcn_v2(structure, rank, bottom):
-    logit, w, dense, pooled = sample("dcn_v2", structure=structure, cross_rank=rank, bottom=bottom)
+    options = {"structure": structure, "cross_rank": rank, "bottom": bottom, "cross_layers": 2}
+    logit, w, dense, pooled = sample("dcn_v2", linear=False, **options)
     x = x0 = np.concatenate([*pooled, mlp(w, "bottom", dense) if bottom else [*dense, 0, 0]])
     for n in range(2):
         matrix = w[f"cross.up.{n}.weight"] @ w.get(f"cross.down.{n}.weight", np.eye(len(x)))
         x = x0 * (matrix @ x + w[f"cross.up.{n}.bias"]) + x
     parts = [mlp(w, "deep", x)] if structure == "stacked" else [x, mlp(w, "deep", x0)]
     assert logit == pytest.approx(head(w, *parts))
+
+
+@pytest.mark.parametrize("linear", [None, False])
+def test_dcn_v2_with_pairs_and_a_linear_term(linear):
+    logit, w, dense, pooled = sample("dcn_v2", cross_layers=1, cross_rank=None, linear=linear, pairs=True)
+    vectors, id_weights = pooled[:3], pooled[3:]
+    x0 = np.concatenate([VECTOR_GAIN * np.concatenate(vectors), dense, [0, 0]])
+    x = x0 * (w["cross.up.0.weight"] @ x0 + w["cross.up.0.bias"]) + x0
+    dots = [PAIR_GAIN * vectors[i] @ vectors[j] for i in range(3) for j in range(i)]
+    term = w["linear.weight"] @ dense + LINEAR_GAIN * np.sum(id_weights) if linear is None else 0
+    assert logit == pytest.approx(term + head(w, mlp(w, "deep", np.concatenate([x, dots]))))
 
 
 def test_deepfm():

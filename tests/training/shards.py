@@ -50,6 +50,7 @@ def configs(model=None, **changes):
     """Every rate is given, so these tests do not follow the defaults."""
     plain = {"epochs": 2, "batch_size": 128, "learning_rate": 0.01, "embedding_learning_rate": 0.05}
     plain |= {"embedding_weight_decay": 0, "weight_decay": 0, "warmup_steps": 0, "decay": "plateau"}
+    plain |= {"embedding_epsilon": 1e-8}
     small = {"hidden": (16,), "embedding_dim": 8, "dropout": 0}
     return ModelConfig(**small | (model or {})), TrainConfig(**plain | changes)
 

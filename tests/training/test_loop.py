@@ -9,6 +9,18 @@ from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.loop import train_model
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
+from tests.synthetic import click_log, prepare
+
+
+@pytest.fixture(scope="module")
+def judged(tmp_path_factory):
+    """The training rows of `built` in number, and ten times its validation rows, for a steady AUC."""
+    folder = tmp_path_factory.mktemp("judged")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CTRFLOW_HOME", str(folder / "home"))
+        return prepare(
+            folder, click_log(8000), data={"split": [0.4, 0.5, 0.1]}, features={"engine": "polars"}
+        )
 
 
 def train(built, model=None, **changes):
@@ -19,14 +31,16 @@ def train(built, model=None, **changes):
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_every_model_learns_from_its_tables(built, kind):
+def test_every_model_learns_from_its_tables(judged, kind):
     # The price alone gives an AUC of 0.67.
-    assert TrainingReport.read(train(built, {"type": kind}, epochs=8)).best.metrics.auc > 0.8
+    assert TrainingReport.read(train(judged, {"type": kind}, epochs=8)).best.metrics.auc > 0.8
 
 
-@pytest.mark.parametrize("changes", [{"embedding_optimizer": "sgd"}, {"precision": "bf16"}])
-def test_other_optimizers_and_precisions_learn(built, changes):
-    assert TrainingReport.read(train(built, epochs=8, **changes)).best.metrics.auc > 0.8
+@pytest.mark.parametrize(
+    ("model", "changes"), [({"linear": False}, {"embedding_optimizer": "sgd"}), ({}, {"precision": "bf16"})]
+)
+def test_other_optimizers_and_precisions_learn(judged, model, changes):
+    assert TrainingReport.read(train(judged, model, epochs=8, **changes)).best.metrics.auc > 0.8
 
 
 def test_training_stops_early_and_keeps_the_best_weights(built):

@@ -52,7 +52,7 @@ def weights_after(opened, steps):
 
 def test_validation_is_weighted_and_matches_scikit_learn(tmp_path):
     shards = write_shards(tmp_path / "s", weigh=lambda inputs, _: inputs.ids[:, 1] % 4 * 1e-9)
-    weights = train(shards, calibrate=False, precision="fp32")
+    weights = train(shards, {"linear": False}, calibrate=False, precision="fp32")
     labels, sample_weights, scores = validation_scores(shards, weights)
     metrics = TrainingReport.read(weights).best.metrics
     assert metrics.logloss == pytest.approx(log_loss(labels, scores, sample_weight=sample_weights), abs=1e-6)
@@ -121,7 +121,9 @@ def test_calibration_mends_an_undertrained_model(tmp_path):
 )
 def test_schedules(options, shares):
     config = TrainConfig(**{"warmup_steps": 0, "decay_floor": 0} | options)
-    assert [rate_share(config, step, 10, 2) for step in (0, 2, 4, 6, 10)] == pytest.approx(shares)
+    assert [
+        rate_share(config, step, config.warmup_steps, 10, 2) for step in (0, 2, 4, 6, 10)
+    ] == pytest.approx(shares)
 
 
 SGD = {"optimizer": "sgd", "embedding_optimizer": "sgd", "learning_rate": 1, "embedding_learning_rate": 1}

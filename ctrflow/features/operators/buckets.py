@@ -34,9 +34,17 @@ class Buckets(Coder):
     def fitted(self, histogram: Histogram) -> "Buckets":
         """Each edge is the change of value nearest its quantile, so ties never leave a bucket empty."""
         assert self.quantiles
-        starts, before = histogram.starts[1:], histogram.before[1:]
-        ranks = histogram.counts.sum() * np.arange(1, self.quantiles) / self.quantiles
-        nearest = np.searchsorted((before[1:] + before[:-1]) / 2, ranks)
-        return self.model_copy(
-            update={"edges": tuple(np.unique(starts[nearest]).tolist()) if len(starts) else ()}
-        )
+        edges = histogram.starts[1:]
+        if len(edges) >= self.quantiles:
+            sizes = _capped(histogram.counts.sum(axis=1), self.quantiles)
+            before, ranks = np.cumsum(sizes[:-1]), sizes.sum() * np.arange(1, self.quantiles) / self.quantiles
+            edges = np.unique(edges[np.searchsorted((before[1:] + before[:-1]) / 2, ranks)])
+        return self.model_copy(update={"edges": tuple(edges.tolist())})
+
+
+def _capped(counts: np.ndarray, buckets: int) -> np.ndarray:
+    """No value counts for more than a bucket, so a column that is mostly 0 keeps the others for the rest."""
+    largest = np.sort(counts)[::-1][:buckets]
+    # A bucket's share, once the n largest have one each.
+    shares = (counts.sum() - np.cumsum(largest) + largest) / np.arange(buckets, 0, -1)
+    return np.minimum(counts, shares[np.argmax(largest <= shares)])

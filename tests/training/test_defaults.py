@@ -1,0 +1,78 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import TrainConfig
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.training.defaults import choose_recipe, sized_model
+from ctrflow.training.network import Network
+from ctrflow.training.report import TrainingReport
+from ctrflow.training.trainer import Trainer
+from tests.training.shards import configs, train, write_shards
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("shards"))
+
+
+def network_of(shards):
+    return Network(FittedFeatures.read(shards / STATE), ModelConfig())
+
+
+@given(rows=st.integers(1, 10**10), batch_size=st.none() | st.integers(1, 10**6))
+def test_the_recipe_is_sane_at_any_size(shards, rows, batch_size):
+    recipe = choose_recipe(TrainConfig(batch_size=batch_size), network_of(shards), rows)
+    epoch_steps = -(-rows // recipe.batch_size)
+    kept = (1 - recipe.embedding_learning_rate * recipe.embedding_weight_decay) ** epoch_steps
+    assert 0.3 < kept < 1
+    assert recipe.warmup_steps < min(recipe.validate_every + 500, epoch_steps)
+    assert recipe.validate_every <= max(epoch_steps, 25)
+
+
+def test_what_the_user_wrote_wins(shards):
+    written = {"warmup_steps": 0, "embedding_weight_decay": 0, "embedding_epsilon": 1e-9, "batch_size": 7}
+    recipe = choose_recipe(TrainConfig(**written, average=False), network_of(shards), 10**6)
+    assert {key: getattr(recipe, key) for key in written} == written
+    assert recipe.average_every is None
+
+
+def test_large_data_gets_a_deeper_model_unless_the_user_chose():
+    assert sized_model(ModelConfig(), 10**4) == ModelConfig()
+    model = sized_model(ModelConfig(cross_layers=1), 10**7)
+    assert (model.hidden, model.cross_layers) == ((256, 128), 1)
+
+
+def test_large_tables_are_not_averaged(tmp_path):
+    network = network_of(write_shards(tmp_path / "s", table_rows=10**7))
+    assert choose_recipe(TrainConfig(), network, 10**8).average_every is None
+
+
+def test_the_average_is_kept_and_training_does_not_feel_it(shards):
+    torch.manual_seed(0)
+    plain = Trainer(shards, shards, *configs(average=False, device="cpu"), torch.device("cpu"))
+    batches, mean = plain.loader.shuffled(0), 0
+    for step in range(1, 7):
+        plain.train_on(islice(batches, 1))
+        mean += min(1, 3 / step) * (plain.network.tables()[0] - mean)
+    assert not torch.allclose(mean, plain.network.tables()[0], atol=1e-4)
+
+    weights = train(shards, max_steps=6, validate_every=3, monitor="logloss", device="cpu")
+    assert [v.step for v in TrainingReport.read(weights).history] == [3, 6]
+    assert torch.allclose(torch.from_numpy(np.load(weights / "table-0.npy")), mean, atol=1e-6)
+
+
+def test_the_monitor_picks_the_best_validation(shards):
+    report = TrainingReport.read(train(shards, max_steps=2, validate_every=1))
+    scored = [{"auc": 0.9, "logloss": 0.5}, {"auc": 0.8, "logloss": 0.4}]
+    history = [
+        v.model_copy(update={"metrics": v.metrics.model_copy(update=metrics)})
+        for v, metrics in zip(report.history, scored, strict=True)
+    ]
+    assert report.model_copy(update={"history": history}).best.step == 1
+    assert report.model_copy(update={"history": history, "monitor": "logloss"}).best.step == 2
