@@ -74,8 +74,8 @@ def config_for(files: Path, options: argparse.Namespace) -> Config:
             "name": "scaling",
             "data": {"path": str(files), "label": "label", "time": None if options.untimed else "time"},
             "features": {"dense": DENSE, "categorical": ids, "engine": options.engine},
-            "model": {"embedding_dim": 4, "hidden": [32], "cross_layers": 1},
-            "train": {"epochs": 1, "device": "cpu"},
+            "model": {"embedding_dim": 4, "hidden": [32], "cross_layers": 1, "linear": False},
+            "train": {"epochs": 1, "device": "cpu", "average": False},
         }
     )
 

@@ -25,7 +25,7 @@ def train(shards: Path) -> None:
     print(
         f"{report.path}: first step after {report.startup_seconds:.1f} s, "
         f"{report.history[-1].step:,} steps done after {time.perf_counter() - started:.1f} s, "
-        f"peak {report.peak_memory_bytes / 1e6:,.0f} MB"
+        f"{report.rows_per_second:,.0f} rows/s, peak {report.peak_memory_bytes / 1e6:,.0f} MB"
     )
 
 

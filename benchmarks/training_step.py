@@ -57,8 +57,9 @@ class Result:
 
 
 def open_trainer(case: Case, shards: Path) -> Trainer:
-    """With the peers' optimisers and rates."""
+    """With the peers' optimisers and rates. Like them, it keeps no average of the weights."""
     rates = {"embedding_learning_rate": 0.01, "embedding_weight_decay": 0, "weight_decay": 0}
+    rates |= {"embedding_epsilon": 1e-8, "warmup_steps": 0, "average": False}
     config = TrainConfig(batch_size=case.workload.samples, embedding_optimizer="rowwise_adagrad", **rates)
     return Trainer(shards, shards, case.model, config, pick_device(config))
 

@@ -35,7 +35,8 @@ class DCNv2(Architecture):
         has_bottom = config.bottom is not None and fields.dense
         self.bottom = mlp(fields.dense, [*(config.bottom or ()), self.dim], dropout=0) if has_bottom else None
         self.width = aligned((self.dim if has_bottom else fields.dense) + fields.sparse * self.dim)
-        self.spare_columns = self.width - fields.sparse * self.dim if self.is_plain else 0
+        pooled = sum(lookup.dim for lookup in self.lookups)
+        self.spare_columns = (self.width if self.is_plain else aligned(pooled)) - pooled
         self.stacked = config.structure == "stacked"
         self.cross = CrossLayers(self.width, config.cross_layers, config.cross_rank)
         self.deep = mlp(self.width + (self.pairs.width if self.pairs else 0), config.hidden, config.dropout)
@@ -46,7 +47,7 @@ class DCNv2(Architecture):
         if self.is_plain:
             return self._logits(extend(pooled, tail, self.spare_columns, self.width))
         width = self.fields.sparse * self.dim
-        vectors, id_weights = pooled[:, :width], pooled[:, width:]
+        vectors, id_weights = pooled[:, :width], pooled[:, width : width + self.fields.sparse]
         dots = [self.pairs(dense[:, :0], vectors) * self.pair_gain] if self.pairs else []
         logits = self._logits(join(vectors * VECTOR_GAIN, tail, width=self.width), *dots)
         return logits + self.linear(dense, id_weights * LINEAR_GAIN) if self.linear else logits

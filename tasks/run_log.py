@@ -14,6 +14,7 @@ from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.training.caching import CacheReport
+from ctrflow.training.defaults import LARGE_MODEL
 from ctrflow.training.report import TrainingReport
 
 
@@ -77,6 +78,7 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
         points.append(Point("cache/rows_saved", caches.rows_saved))
 
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
+    chosen |= {f"model.{key}": training.model.model_dump(mode="json")[key] for key in LARGE_MODEL}
     return RunLog(
         params={**before.params, **chosen, "features.engine": pick_engine(config.features)},
         tags={**before.tags, **test.tags, **{f"ctrflow.{key}": value for key, value in training.path}},

@@ -131,9 +131,10 @@ class Step:
 
     def state(self) -> dict[str, Tensor]:
         """Views of all that a step changes, but for the random generator."""
+        kept = self.network.state_dict()
         state = {
             **self._optimizer.flat._replace(rounded=None)._asdict(),
-            **{f"network.{name}": value for name, value in self.network.named_buffers()},
+            **{f"network.{name}": value for name, value in self.network.named_buffers() if name in kept},
             "totals": self._totals,
             "scale": self._scale,
             "good_steps": self._good_steps,

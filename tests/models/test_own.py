@@ -62,7 +62,7 @@ def resolve(folder, files, **model):
         ("(self, dense, sparse, dim, width=4)", "(self, width)", {}, "is built as Net(dense, sparse, dim)"),
         ("Net(nn.Module)", "Net", {}, "must be an nn.Module"),
         ("super().__init__()", "pass", {}, "Net(dense, sparse, dim) failed, at mine.py line 7"),
-        ("(self, dense, vectors)", "(self, x)", {}, "forward(dense [5, 1], vectors [5, 3, 16]) failed"),
+        ("(self, dense, vectors)", "(self, x)", {}, "forward(dense [5, 1], vectors [5, 3, 32]) failed"),
         ("sparse * dim, 1)", "dim, 1)", {}, "at mine.py line 11: RuntimeError"),
         ("sparse * dim, 1)", "sparse * dim, 2)", {}, "For 5 rows it returned [5, 2]"),
         ("return self.head(x)", "return self.head(x), x", {}, "it returned a tuple"),
@@ -98,7 +98,7 @@ def test_an_edit_to_any_imported_source_changes_the_key_and_the_code_that_runs(t
     def run(folder, **changes):
         model = resolve(tmp_path / folder, files | changes, type="nets.mine:Net")
         return model.resolved.code, build_architecture(FIELDS, model)(
-            torch.ones(1, 1), torch.ones(1, 48)
+            torch.ones(1, 1), torch.ones(1, 96)
         ).item()
 
     first, edited = run("a"), run("a", **{"shifts.py": "SHIFT = 2"})
