@@ -13,6 +13,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -48,6 +49,7 @@ class Result:
     epoch: float = 0  # from shards in the system's file cache
     cold_epoch: float = 0  # from the disk itself
     disk: float = 0  # only reading a step's bytes from that disk
+    loader: float = 0  # alone, from the file cache
     validation: float = 0  # one, over the steps of an epoch
     peak_gb: float = 0
     # The loader's peaks, of the process and on the GPU, through a tenth of the shards and then through all.
@@ -85,7 +87,6 @@ def epoch(trainer: Trainer, seed: int) -> float:
 def evict(paths: Sequence[Path]) -> None:
     for path in paths:
         with path.open("rb") as file:
-            os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -111,6 +112,7 @@ def measure_ours(case: Case, shards: Path, result: Result) -> list[Batch]:
         for some in (paths[: -(-len(paths) // 10)], paths)
     )
     result.epoch = statistics.median(epoch(trainer, seed) for seed in range(3 if DEVICE == "cuda" else 1))
+    result.loader = seconds(deque, trainer.loader.in_order(), 0) / trainer.loader.steps * 1e6
     evict(paths)
     result.cold_epoch = epoch(trainer, 3)
     evict(paths)
@@ -134,6 +136,7 @@ def measure(case: Case, folder: Path, flops: float, *, peers: bool) -> Result:
     result = Result(floor=training_peers.matrix_flops(case) / flops)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         write_shards(case, case.epoch_rows, Path(scratch), DEVICE)
+        os.sync()  # as after any stage, or the system would be writing them out during the epochs
         release()
         batches = measure_ours(case, Path(scratch), result)
     batches = [batch._replace(indices=batch.indices - FIRST) for batch in batches]

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_URGENT = ("step", "loader")  # the others fill their gaps. A loader that did so would be late
 # Each lane with work under way, and the tensors that this work reads. They are held until the lane is joined,
 # since the allocator would give their memory to the main stream's next kernel.
 _open: ContextVar[dict[torch.cuda.Stream, list[object]] | None] = ContextVar("open lanes", default=None)
@@ -16,7 +17,7 @@ _open: ContextVar[dict[torch.cuda.Stream, list[object]] | None] = ContextVar("op
 @cache
 def stream(device: torch.device, lane: str) -> torch.cuda.Stream:
     """Made once, since torch hands out 32 streams in turn, and two lanes must never be the same one."""
-    return torch.cuda.Stream(device, priority=-1 if lane == "step" else 0)
+    return torch.cuda.Stream(device, priority=-1 if lane in _URGENT else 0)
 
 
 @contextmanager

@@ -47,6 +47,8 @@ def fit_calibration(logits: np.ndarray, others: np.ndarray, clicks: np.ndarray, 
         step = np.linalg.solve(curvature, slope)
         if (change[0] <= low[0] and step[0] > 0) or (change[0] >= high[0] and step[0] < 0):
             step = np.array([0, slope[1] / curvature[1, 1]])
+        if np.abs(step).max() < 1e-7:
+            break
         now, tries = cost(change), (np.clip(change - step / 2**n, low, high) for n in range(50))
         if (better := next((tried for tried in tries if cost(tried) < now), None)) is None:
             break

@@ -41,7 +41,7 @@ def choose_recipe(config: TrainConfig, network: Network, rows: int) -> Recipe:
     epoch_steps = math.ceil(rows / batch_size)
     steps = min(config.epochs * epoch_steps, config.max_steps or config.epochs * epoch_steps)
     # Click models often peak within an epoch, the more so the longer it is.
-    validations = int(np.clip(epoch_steps // 100, 2, 8))
+    validations = int(np.clip(epoch_steps // 100, 2, 4))
     interval = max(math.ceil(epoch_steps / validations), MIN_STEPS_BETWEEN_VALIDATIONS)
 
     rate = config.embedding_learning_rate or _embedding_rate(config, network.architecture)

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,11 @@ from ctrflow.training.batches import Batch, Piece, cut
 WINDOW_SHARDS = 8
 WINDOW_BYTES = 256 << 20
 _DTYPES = {"F32": torch.float32, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
+
+
+class _Window(NamedTuple):
+    batches: list[Batch]
+    ready: torch.cuda.Event | None  # on a GPU
 
 
 class Loader:
@@ -53,7 +59,7 @@ class Loader:
         epochs = (self._windows((seed, epoch), done if epoch == first else 0) for epoch in count(first))
         return self._hand_over(window for epoch in epochs for window in epoch)
 
-    def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[list[Batch]]:
+    def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[_Window]:
         def order(size: int, stream: int) -> np.ndarray:
             numbers = np.arange(size, dtype=np.int32)
             if key is not None:
@@ -64,22 +70,20 @@ class Loader:
         size, ends = self._window_steps * self.batch_size, self._sizes[shards].cumsum()
         needed = ends > first * size
         stream = zip(ends[needed].tolist(), in_threads(self._read, shards[needed].tolist()), strict=True)
-        end, arrays = next(stream)
-        for start in range(first * size, self.rows, size):
+        starts, (end, arrays) = range(first * size, self.rows, size), next(stream)
+        orders = (torch.from_numpy(order(min(size, self.rows - at), at // size + 1)) for at in starts)
+        orders = (rows if self._stream is None else rows.pin_memory() for rows in orders)
+        for start, rows in zip(starts, ahead(orders), strict=True):
             at, stop, pieces = start, min(start + size, self.rows), []
-            rows = torch.from_numpy(order(stop - start, start // size + 1))
             while at < stop:
                 if at == end:
                     end, arrays = next(stream)
                 begin = end - len(arrays["labels"])
                 pieces.append(Piece(arrays, at - begin, (at := min(end, stop)) - begin))
             with self._lane():
-                batches = cut(
-                    pieces, self._features, rows.to(self._device), self.batch_size, self._weight_scale
-                )
-                if self._stream is not None:
-                    self._stream.synchronize()
-            yield batches[done:]
+                rows = rows.to(self._device, non_blocking=True)
+                batches = cut(pieces, self._features, rows, self.batch_size, self._weight_scale)
+            yield _Window(batches[done:], None if self._stream is None else self._stream.record_event())
             done = 0
 
     def _read(self, shard: int) -> dict[str, Tensor]:
@@ -105,15 +109,18 @@ class Loader:
     def _lane(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
-    def _hand_over(self, windows: Iterator[list[Batch]]) -> Generator[Batch, None, None]:
+    def _hand_over(self, windows: Iterator[_Window]) -> Generator[Batch, None, None]:
         """Steps are queued far faster than a GPU runs them, so a window's end waits for the one before it."""
         before: torch.cuda.Event | None = None
         with closing(ahead(windows)) as coming:
-            for batches in coming:
-                for tensor in batches[0] if self._device.type == "cuda" else ():
-                    tensor.record_stream(torch.cuda.current_stream())
+            for batches, ready in coming:
+                if ready is None:
+                    yield from batches
+                    continue
+                (stream := torch.cuda.current_stream()).wait_event(ready)
+                for tensor in batches[0]:
+                    tensor.record_stream(stream)
                 yield from batches
-                if self._device.type == "cuda":
-                    if before:
-                        before.synchronize()
-                    before = torch.cuda.current_stream().record_event()
+                if before is not None:
+                    before.synchronize()
+                before = stream.record_event()

@@ -22,6 +22,7 @@ from ctrflow.training.batches import Batch, Piece, cut
 from ctrflow.training.report import TrainingReport
 
 SCORING_ROWS = 16_384
+GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26
 
 
 class Network(nn.Module):
@@ -78,6 +79,11 @@ class Network(nn.Module):
         """Logits [batch] before calibration, in float32 also under autocast."""
         pooled = self.embedding(batch.indices, batch.offsets) if self.embedding else batch.dense[:, :0]
         return self.architecture(batch.dense, pooled).float()
+
+    def scoring_rows(self, device: torch.device) -> int:
+        """For one batch. Scoring is not captured, so on a GPU a small one would mostly be launches."""
+        width = self.architecture.fields.dense + sum(lookup.dim for lookup in self.lookups)
+        return min(GPU_SCORING_VALUES // width, GPU_SCORING_ROWS) if device.type == "cuda" else SCORING_ROWS
 
     def batches(self, inputs: Inputs) -> list[Batch]:
         arrays = named_arrays(Shard(inputs, np.zeros(rows := len(inputs), np.int8)))

@@ -24,7 +24,7 @@ from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoi
 from ctrflow.training.defaults import choose_recipe
 from ctrflow.training.loader import Loader
 from ctrflow.training.memory import peak_bytes, place_tables
-from ctrflow.training.network import SCORING_ROWS, Network, write_weights
+from ctrflow.training.network import Network, write_weights
 from ctrflow.training.report import ComputePath, TrainingReport, Validation, rank
 from ctrflow.training.schedule import rate_share
 from ctrflow.training.step import Step
@@ -52,7 +52,7 @@ class Trainer:
         names = [features.sparse[table.features[0]].name for table in network.layout]
         spare = place_tables(network.shapes, names, config, recipe.embedding_weight_decay > 0, device)
         self.loader = Loader(paths, network.features, recipe.batch_size, device)
-        scoring_rows = max(recipe.batch_size, SCORING_ROWS)
+        scoring_rows = max(recipe.batch_size, network.scoring_rows(device))
         self._held_out = Loader(shard_paths(shards, "validation"), network.features, scoring_rows, device)
         self.step = Step(network, config, recipe, device, precision := _precision(config, device))
         self._captured = CapturedStep(
