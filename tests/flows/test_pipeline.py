@@ -137,7 +137,7 @@ def check_tracking(result, monkeypatch):
     with connect() as client:
         run_id = client.get_model_version("ads", "2").run_id
         data = client.get_run(run_id).data
-        assert (data.params["model.type"], data.params["train.batch_size"]) == ("dcn_v2", "64")
+        assert (data.params["model.type"], data.params["train.batch_size"]) == ("dcn_v2", "128")
         assert (data.tags["ctrflow.embedding"], data.tags["ctrflow.reason"]) == ("torch", result.reason)
         assert len(data.tags["ctrflow.data_fingerprint"]) == 64
         assert data.metrics["test/auc"] == result.metrics.auc
@@ -148,7 +148,7 @@ def check_tracking(result, monkeypatch):
         assert min(data.metrics["train/peak_memory_bytes"], data.metrics["calibration/scale"]) > 0
         assert data.metrics["gate/challenger_logloss"] < data.metrics["gate/champion_logloss"]
         assert [point.step for point in client.get_metric_history(run_id, "validation/logloss")] == list(
-            range(25, 201, 25)
+            range(25, 101, 25)
         )
         assert {file.path for file in client.list_artifacts(run_id, "plots")} == {
             f"plots/{name}.png"

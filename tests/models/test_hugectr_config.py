@@ -41,6 +41,7 @@ def test_adam_and_the_solver(tmp_path):
     assert_trains_with(config, optimizer="adam", learning_rate=0.01, betas=(0.8, 0.99), epsilon=1e-7)
     assert_trains_with(config, embedding_optimizer="adam", embedding_learning_rate=0.01)
     assert_trains_with(config, decay="none", warmup_steps=0, weight_decay=0, embedding_weight_decay=0)
+    assert_trains_with(config, average=False)
 
 
 def test_a_schedule(tmp_path):

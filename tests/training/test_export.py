@@ -83,7 +83,7 @@ def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
         "categorical": ["user", "tag"],
         "multi_hot": {"tags": {"vocabulary": "tag"}, "older": {"vocabulary": "tag", "last": 2}},
     }
-    bundle = Bundle(folder := build(tmp_path, log, features=features).bundle)
+    bundle = Bundle(folder := build(tmp_path, log, features=features, model={"linear": False}).bundle)
     assert [table.features for table in bundle._manifest.tables] == [(0,), (1, 2, 3)]
     assert sorted(path.name for path in folder.glob("[tc]*")) == [
         "cache-1.safetensors",

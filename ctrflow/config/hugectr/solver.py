@@ -143,6 +143,7 @@ def fill_train(
         "embedding_optimizer": table.rule,
         "embedding_learning_rate": table.rates.learning_rate,
         "embedding_weight_decay": 0.0,
+        "average": False,
     }
     if not any(tables):  # one optimiser serves both, so a change to it reaches both
         written = {
@@ -172,7 +173,7 @@ def fill_train(
     notes.add(
         f"{'max_iter' if solver.max_iter else 'solver'}: training also ends after {train.epochs} epochs "
         f"(train.epochs) or {train.patience} validations without a gain (train.patience), and keeps the best "
-        "weights. A batch is at most the training rows."
+        "weights. It validates at least once an epoch, and a batch is at most the training rows."
     )
     return train
 
