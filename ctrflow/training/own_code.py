@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from ctrflow.errors import InputError, quote, suggest
@@ -35,17 +36,17 @@ def import_own(path: str, base: Path) -> str:
         )
     sources = _sources(name, roots)
     # A process that runs twice must not train the code of its first run under the key of its second.
-    for stale in sources:
+    for stale, file in sources.items():
         sys.modules.pop(stale, None)
+        with suppress(OSError):  # bytecode misses an edit that keeps the file's size and second
+            Path(cache_from_source(str(file))).unlink()
     if _is_in(package, base):
         sys.modules.pop(package, None)  # perhaps another config's folder of this name
-    wrote_bytecode, sys.dont_write_bytecode = not sys.dont_write_bytecode, True  # it can miss a quick edit
     sys.path.insert(0, str(base))
     try:
         with blamed_on(path, f"import {name}"):
             module = importlib.import_module(name)
     finally:
-        sys.dont_write_bytecode = not wrote_bytecode
         sys.path.remove(str(base))
     if str(base) not in sys.path:
         sys.path.append(str(base))  # for imports inside functions; last, so that it hides no library

@@ -31,6 +31,7 @@ FIELDS = Fields(1, 3, names=("user", "city", "tags"))
 @pytest.fixture(autouse=True)
 def own_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
 
 
 @pytest.fixture
