@@ -43,8 +43,12 @@ class Architecture(nn.Module):
         self.fields, self.dim = fields, config.embedding_dim
         self.lookups: Sequence[Lookup] = [Lookup(feature, self.dim) for feature in range(fields.sparse)]
 
+    @property
+    def pooled_width(self) -> int:
+        return sum(lookup.dim for lookup in self.lookups)
+
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        """[batch, dense], [batch, sum of the lookups' dims] -> [batch] logits. Either width may be 0."""
+        """[batch, dense], [batch, pooled_width] -> [batch] logits. Either width may be 0."""
         raise NotImplementedError
 
     def penalty(self) -> Tensor | None:

@@ -35,7 +35,7 @@ class DCNv2(Architecture):
         has_bottom = config.bottom is not None and fields.dense
         self.bottom = mlp(fields.dense, [*(config.bottom or ()), self.dim], dropout=0) if has_bottom else None
         self.width = aligned((self.dim if has_bottom else fields.dense) + fields.sparse * self.dim)
-        pooled = sum(lookup.dim for lookup in self.lookups)
+        pooled = self.pooled_width
         self.spare_columns = (self.width if self.is_plain else aligned(pooled)) - pooled
         self.stacked = config.structure == "stacked"
         self.cross = CrossLayers(self.width, config.cross_layers, config.cross_rank)

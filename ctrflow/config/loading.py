@@ -10,19 +10,14 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ctrflow.config.features import RoleName
+from ctrflow.config.files import read_small
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
-
-MAX_CONFIG_BYTES = 1 << 20
 
 
 def load_config(path: Path) -> Config:
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_CONFIG_BYTES + 1)
-        if len(text) > MAX_CONFIG_BYTES:
-            raise ValueError("it is over 1 MB, too large for a config")
-        fields = YAML(typ="safe", pure=True).load(text)
+        fields = YAML(typ="safe", pure=True).load(read_small(path, "config"))
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
     except MarkedYAMLError as error:

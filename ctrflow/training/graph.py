@@ -55,10 +55,7 @@ class _Probabilities(nn.Module):
 
 
 def export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
-    widths = {
-        "dense": architecture.fields.dense,
-        "pooled": sum(lookup.dim for lookup in architecture.lookups),
-    }
+    widths = {"dense": architecture.fields.dense, "pooled": architecture.pooled_width}
     names = [name for name, width in widths.items() if width]
     with _quiet():
         program = torch.onnx.export(

@@ -30,11 +30,7 @@ class Network(nn.Module):
 
     def __init__(self, features: FittedFeatures, model: ModelConfig) -> None:
         super().__init__()
-        crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
-        names = tuple(feature.name for feature in features.sparse)
-        self.architecture = build_architecture(
-            Fields(features.dense_width, len(names), crosses, names), model
-        )
+        self.architecture = build_architecture(fields_of(features), model)
         self.lookups = self.architecture.lookups
         self.features = [lookup.feature for lookup in self.lookups]
         self.table_of, self.layout = _share_tables(features, self.lookups)
@@ -82,7 +78,7 @@ class Network(nn.Module):
 
     def scoring_rows(self, device: torch.device) -> int:
         """For one batch. Scoring is not captured, so on a GPU a small one would mostly be launches."""
-        width = self.architecture.fields.dense + sum(lookup.dim for lookup in self.lookups)
+        width = self.architecture.fields.dense + self.architecture.pooled_width
         return min(GPU_SCORING_VALUES // width, GPU_SCORING_ROWS) if device.type == "cuda" else SCORING_ROWS
 
     def batches(self, inputs: Inputs) -> list[Batch]:
@@ -100,6 +96,12 @@ class Network(nn.Module):
         if self.embedding:
             self.embedding.check()
         return probabilities(logits, self.calibration).numpy()
+
+
+def fields_of(features: FittedFeatures) -> Fields:
+    crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
+    names = tuple(feature.name for feature in features.sparse)
+    return Fields(features.dense_width, len(names), crosses, names)
 
 
 def probabilities(logits: Tensor, calibration: Calibration) -> Tensor:

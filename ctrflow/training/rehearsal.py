@@ -27,7 +27,7 @@ def rehearse(fields: Fields, config: ModelConfig) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             model = build_architecture(fields, config)
-            dense, pooled = torch.randn(ROWS, fields.dense), torch.randn(ROWS, fields.sparse * model.dim) / 10
+            dense, pooled = torch.randn(ROWS, fields.dense), torch.randn(ROWS, model.pooled_width) / 10
             with blamed_on(config.type, "a training step"):
                 model(dense, pooled.clone().requires_grad_().clone()).sum().backward()
             _check_rebuilding(

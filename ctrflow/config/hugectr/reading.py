@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Literal, Self, get_args
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from ctrflow.config.data import Text
+from ctrflow.config.files import read_small
 from ctrflow.config.hugectr.graph import add_tops, bottom_shapes
 from ctrflow.config.hugectr.layers import LAYERS, AnyLayer, Reshape, Shape
 from ctrflow.config.hugectr.sections import DATA, DEVICES, SIZES, Notes, Section, parse
 from ctrflow.config.hugectr.solver import Optimizer, Solver
 from ctrflow.errors import quote, suggest
 
-MAX_FILE_BYTES = 1 << 20
 LOSS = "BinaryCrossEntropyLoss"
 EmbeddingType = Literal[
     "DistributedSlotSparseEmbeddingHash",
@@ -221,11 +221,7 @@ class _Stack:
 
 def _read_json(path: Path) -> object:
     try:
-        with path.open("rb") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise ValueError("it is over 1 MB, too large for a model file")
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(read_small(path, "model file"), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise ValueError(f"it cannot be read: {error.strerror}") from error
     except json.JSONDecodeError as error:
