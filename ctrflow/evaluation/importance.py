@@ -105,13 +105,14 @@ def _sample(
 
     def take(ranks: list[np.ndarray]) -> pa.Table:
         """A row's rank is its place among the rows of its class."""
-        pieces = []
+        taken: list[pa.Table] = []
         for table in read_part(split, "validation"):
             places = [np.flatnonzero(classes(table) == label) for label in (0, 1)]
             chosen = [rows[r[r < len(rows)]] for rows, r in zip(places, ranks, strict=True)]
             ranks = [r[r >= len(rows)] - len(rows) for rows, r in zip(places, ranks, strict=True)]
-            pieces.append(compact(table.take(np.sort(np.concatenate(chosen)))))
-        return compact(pa.concat_tables(pieces))
+            # Joined at once, since a piece's dictionaries can keep its whole partition mapped.
+            taken = [compact(pa.concat_tables([*taken, table.take(np.sort(np.concatenate(chosen)))]))]
+        return taken[0]
 
     sample = take(ranks)
     return sample, (counted / sizes)[data.labels(sample)], take(donor_ranks)

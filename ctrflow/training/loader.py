@@ -23,7 +23,7 @@ from ctrflow.training.batches import Batch, Piece, cut
 
 # Rows are mixed across this many shards, or fewer if they are very large, which bounds memory.
 WINDOW_SHARDS = 8
-WINDOW_BYTES = 256 << 20
+WINDOW_BYTES = {"cuda": 256 << 20, "cpu": 128 << 20}  # cutting takes several times as much
 _DTYPES = {"F32": torch.float32, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
@@ -46,7 +46,8 @@ class Loader:
         self.steps = -(-self.rows // self.batch_size)  # of an epoch
         self._weight_scale = self.rows / sum(map(total_weight, paths)) / self.batch_size
         row_bytes = sum(path.stat().st_size for path in paths) / self.rows
-        window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), int(WINDOW_BYTES / row_bytes) + 1)
+        most_rows = int(WINDOW_BYTES[device.type] / row_bytes) + 1
+        window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), most_rows)
         self._window_steps = -(-window_rows // self.batch_size)
         self._resident: dict[int, dict[str, Tensor]] = {}  # data of one window is read once
 
@@ -60,31 +61,36 @@ class Loader:
         return self._hand_over(window for epoch in epochs for window in epoch)
 
     def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[_Window]:
-        def order(size: int, stream: int) -> np.ndarray:
-            numbers = np.arange(size, dtype=np.int32)
-            if key is not None:
-                np.random.default_rng([*key, stream]).shuffle(numbers)
-            return numbers
-
-        shards, (first, done) = order(len(self._paths), 0), divmod(first_step, self._window_steps)
-        size, ends = self._window_steps * self.batch_size, self._sizes[shards].cumsum()
-        needed = ends > first * size
-        stream = zip(ends[needed].tolist(), in_threads(self._read, shards[needed].tolist()), strict=True)
-        starts, (end, arrays) = range(first * size, self.rows, size), next(stream)
-        orders = (torch.from_numpy(order(min(size, self.rows - at), at // size + 1)) for at in starts)
+        """One epoch. `key` decides its order, and None keeps that of the files."""
+        first, done = divmod(first_step, self._window_steps)
+        size = self._window_steps * self.batch_size
+        spans = [range(at, min(at + size, self.rows)) for at in range(first * size, self.rows, size)]
+        orders = (torch.from_numpy(_order(len(span), key, n)) for n, span in enumerate(spans, first + 1))
         orders = (rows if self._stream is None else rows.pin_memory() for rows in orders)
-        for start, rows in zip(starts, ahead(orders), strict=True):
-            at, stop, pieces = start, min(start + size, self.rows), []
-            while at < stop:
-                if at == end:
-                    end, arrays = next(stream)
-                begin = end - len(arrays["labels"])
-                pieces.append(Piece(arrays, at - begin, (at := min(end, stop)) - begin))
+        windows = self._pieces(_order(len(self._paths), key, 0), spans)
+        for pieces, rows in zip(windows, ahead(orders), strict=True):
             with self._lane():
                 rows = rows.to(self._device, non_blocking=True)
                 batches = cut(pieces, self._features, rows, self.batch_size, self._weight_scale)
+            pieces.clear()  # so that its shards go before the next window's come
             yield _Window(batches[done:], None if self._stream is None else self._stream.record_event())
             done = 0
+
+    def _pieces(self, shards: np.ndarray, spans: Sequence[range]) -> Iterator[list[Piece]]:
+        """For each span of rows, counted through the shards in this order. The spans follow each other."""
+        ends = self._sizes[shards].cumsum()
+        needed = ends > spans[0].start
+        stream = zip(ends[needed].tolist(), in_threads(self._read, shards[needed].tolist()), strict=True)
+        end, arrays = next(stream)
+        for span in spans:
+            at, pieces = span.start, []
+            while at < span.stop:
+                if at == end:
+                    end, arrays = next(stream)
+                begin, stop = end - len(arrays["labels"]), min(end, span.stop)
+                pieces.append(Piece(arrays, at - begin, stop - begin))
+                at = stop
+            yield pieces
 
     def _read(self, shard: int) -> dict[str, Tensor]:
         """safetensors itself would copy the file's bytes once more, and hold the GIL meanwhile."""
@@ -124,3 +130,10 @@ class Loader:
                 if before is not None:
                     before.synchronize()
                 before = stream.record_event()
+
+
+def _order(size: int, key: tuple[int, int] | None, draw: int) -> np.ndarray:
+    numbers = np.arange(size, dtype=np.int32)
+    if key is not None:
+        np.random.default_rng([*key, draw]).shuffle(numbers)
+    return numbers
