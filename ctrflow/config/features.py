@@ -26,7 +26,7 @@ class DenseOptions(Settings):
     clip: tuple[float | None, float | None] = (None, None)
     log: bool = True
     scale: Scale = "standard"
-    buckets: int | tuple[float, ...] | None = None
+    buckets: Literal["auto"] | int | tuple[float, ...] | None = None
 
     @field_validator("clip")
     @classmethod
@@ -45,9 +45,9 @@ class DenseOptions(Settings):
         ):
             if 0 < len(buckets) < MAX_BUCKETS and all(low < high for low, high in pairwise(buckets)):
                 return buckets
-        elif buckets is None or (type(buckets) is int and 2 <= buckets <= MAX_BUCKETS):
+        elif buckets in (None, "auto") or (type(buckets) is int and 2 <= buckets <= MAX_BUCKETS):
             return buckets
-        raise ValueError(f"give 2 to {MAX_BUCKETS:,} quantile buckets, or rising edges such as [10, 50]")
+        raise ValueError(f"give auto, 2 to {MAX_BUCKETS:,} quantiles, or rising edges such as [10, 50]")
 
 
 class IdOptions(Settings):

@@ -5,17 +5,17 @@ from typing import TypeVar
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.records import Settings
 
-BUCKETS = 64
-
 Options = TypeVar("Options", bound=Settings)
 
 
 def with_automatic_options(config: FeaturesConfig) -> FeaturesConfig:
-    """Buckets for dense columns and counts for categorical ones, wherever the user left that option out."""
+    """Buckets for dense columns, and counts and click rates for categorical ones, unless the user chose."""
     if not config.automatic:
         return config
-    dense = {name: _unless_set(options, buckets=BUCKETS) for name, options in config.dense.items()}
-    categorical = {name: _unless_set(options, count=True) for name, options in config.categorical.items()}
+    dense = {name: _unless_set(options, buckets="auto") for name, options in config.dense.items()}
+    categorical = {
+        name: _unless_set(options, count=True, target=True) for name, options in config.categorical.items()
+    }
     return config.model_copy(update={"dense": dense, "categorical": categorical})
 
 

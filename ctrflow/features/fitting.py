@@ -40,8 +40,8 @@ def fit(
         for feature in features.sparse
         if isinstance(coder := coders[feature.coder], Buckets) and coder.quantiles
     }
-    histograms = [Histogram() for _ in quantiled]
-    for more in workers.map(partial(_histograms, list(quantiled)), partitions if quantiled else []):
+    histograms = [Histogram(classes=2) for _ in quantiled]
+    for more in workers.map(partial(_histograms, list(quantiled), label), partitions if quantiled else []):
         histograms = list(map(Histogram.merge, histograms, more))
     for (feature, buckets), histogram in zip(quantiled.items(), histograms, strict=True):
         coders[feature.coder] = buckets.fitted(histogram)
@@ -61,11 +61,11 @@ def fit(
     features.write(folder)
 
 
-def _histograms(features: Sequence[SparseFeature], path: Path) -> list[Histogram]:
+def _histograms(features: Sequence[SparseFeature], label: Column, path: Path) -> list[Histogram]:
     table = read_table(path)
-    return [
-        Histogram().add(table[feature.columns[0].key].to_numpy().astype(np.float32)) for feature in features
-    ]
+    labels = table[label.key].to_numpy().astype(np.int8)
+    columns = (table[feature.columns[0].key].to_numpy().astype(np.float32) for feature in features)
+    return [Histogram(classes=2).add(values, labels) for values in columns]
 
 
 def _tally(

@@ -39,9 +39,9 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
     for name, dense in config.dense.items():
         if dense.buckets:
             edges = (
-                Buckets(quantiles=dense.buckets)
-                if isinstance(dense.buckets, int)
-                else Buckets(edges=dense.buckets)
+                Buckets(edges=dense.buckets)
+                if isinstance(dense.buckets, tuple)
+                else Buckets(quantiles=dense.buckets)
             )
             sparse.append(SparseFeature(columns=(column[name],), coder=add(edges)))
     for name, time in config.times.items():

@@ -1,5 +1,4 @@
 from ctrflow.config.schema import Config
-from ctrflow.features.automatic import BUCKETS
 from ctrflow.training.resolving import resolve_config
 from tests.synthetic import settings
 
@@ -10,10 +9,12 @@ def resolved(folder, **features):
 
 def test_only_options_that_were_left_out_are_filled_in(tmp_path):
     dense = {"a": None, "b": {"log": False}, "c": {"buckets": None}, "d": {"buckets": [5]}}
-    features = resolved(tmp_path, dense=dense, categorical={"user": None, "city": {"count": False}})
-    assert [options.buckets for options in features.dense.values()] == [BUCKETS, BUCKETS, None, (5,)]
+    categorical = {"user": None, "city": {"count": False}, "item": {"target": False}}
+    features = resolved(tmp_path, dense=dense, categorical=categorical)
+    assert [options.buckets for options in features.dense.values()] == ["auto", "auto", None, (5,)]
     assert not features.dense["b"].log
-    assert [options.count for options in features.categorical.values()] == [True, False]
+    assert [options.count for options in features.categorical.values()] == [True, False, True]
+    assert [options.target for options in features.categorical.values()] == [True, True, False]
 
 
 def test_they_can_be_switched_off(tmp_path):

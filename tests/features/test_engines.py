@@ -54,7 +54,7 @@ dense = options(
     fill=[None, 0, -3.5],
     clip=[[None, None], [-1, None], [0, 9]],
     scale=["standard", "minmax", "none"],
-    buckets=[None, 3, [0, 1]],
+    buckets=[None, "auto", 3, [0, 1]],
 )
 coder = options(min_count=[1, 2, 3], max_size=[1, 3, 100], unknown_buckets=[1, 4]) | options(hash=[7])
 statistics = options(count=[False, True], target=[False, True])

@@ -1,15 +1,18 @@
 """Each operator against known answers. `fit_and_encode` holds both engines and the encoder to them."""
 
 from decimal import Decimal
+from itertools import combinations
 
 import mmh3
 import numpy as np
 import pyarrow as pa
 import pytest
+from sklearn.metrics import log_loss
 
 from ctrflow import InputError
 from ctrflow.data.columns import Column
 from ctrflow.data.frames import read_rows
+from ctrflow.features.operators.buckets import EDGE_PRICE
 from ctrflow.features.operators.coder import NULL
 from tests.features.fitting import fit_and_encode
 
@@ -183,6 +186,38 @@ def test_fixed_buckets():
 def test_quantile_buckets_are_even_and_never_empty(train, edges):
     rows = {"x": list(train)}
     assert fit_and_encode({"dense": {"x": {"buckets": 4}}}, [rows], rows).features.coders[0].edges == edges
+
+
+def automatic_edges(values, clicks):
+    rows = {"x": list(values), "clicked": list(map(int, clicks))}
+    return fit_and_encode({"dense": {"x": {"buckets": "auto"}}}, [rows], {"x": [0]}).features.coders[0].edges
+
+
+def test_automatic_buckets_find_a_spike_and_keep_the_quartiles():
+    values = np.arange(2000) % 100
+    assert automatic_edges(values.tolist(), (values >= 60) & (values < 63)) == (25, 50, 60, 63, 75)
+
+
+@pytest.mark.parametrize(("values", "edges"), [(range(100), (25, 50, 75)), ([5, 5], ()), ([None], ())])
+def test_automatic_buckets_without_clicks_are_the_quartiles(values, edges):
+    assert automatic_edges(values, [0] * len(values)) == edges
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_automatic_buckets_are_the_best_of_all_choices_of_edges(seed):
+    rng, values = np.random.default_rng(seed), np.arange(12).repeat(60)
+    clicks = rng.random(len(values)) < rng.uniform(0.2, 0.8, 12)[values]
+
+    def cost(edges):
+        buckets = np.searchsorted(edges, values, side="right")
+        rates = np.bincount(buckets, clicks) / np.bincount(buckets)
+        return log_loss(clicks, rates[buckets], normalize=False) + EDGE_PRICE * len(edges)
+
+    optional = [1, 2, 4, 5, 7, 8, 10, 11]
+    choices = [sorted([3, 6, 9, *more]) for n in range(9) for more in combinations(optional, n)]
+    best = min(choices, key=cost)
+    assert 3 < len(best) < 11
+    assert list(automatic_edges(values.tolist(), clicks)) == best
 
 
 def test_a_price_has_one_bucket_in_any_precision():

@@ -1,6 +1,7 @@
 """Ids of a dense column by the bucket that each raw value falls in."""
 
 from bisect import bisect_right
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +9,10 @@ import numpy as np
 
 from ctrflow.data.histogram import Histogram
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
+
+# Under `auto`. The quartiles always stay, since a column may matter only together with another.
+KEPT_QUANTILES, CANDIDATE_QUANTILES = 4, 256
+EDGE_PRICE = 4.0  # in log likelihood of the labels. Chance alone earns an edge about 0.5
 
 
 class Buckets(Coder):
@@ -17,7 +22,7 @@ class Buckets(Coder):
 
     kind: Literal["buckets"] = "buckets"
     edges: tuple[float, ...] = ()
-    quantiles: int | None = None  # if the edges are fitted: the most buckets to make
+    quantiles: int | Literal["auto"] | None = None  # if the edges are fitted: the most buckets to make
 
     @property
     def rows(self) -> int:
@@ -32,14 +37,20 @@ class Buckets(Coder):
         )
 
     def fitted(self, histogram: Histogram) -> "Buckets":
-        """Each edge is the change of value nearest its quantile, so ties never leave a bucket empty."""
+        """The histogram counts non-clicks and clicks."""
         assert self.quantiles
-        edges = histogram.starts[1:]
-        if len(edges) >= self.quantiles:
-            sizes = _capped(histogram.counts.sum(axis=1), self.quantiles)
-            before, ranks = np.cumsum(sizes[:-1]), sizes.sum() * np.arange(1, self.quantiles) / self.quantiles
-            edges = np.unique(edges[np.searchsorted((before[1:] + before[:-1]) / 2, ranks)])
-        return self.model_copy(update={"edges": tuple(edges.tolist())})
+        counts = histogram.counts
+        cells = _by_click_rate(counts) if self.quantiles == "auto" else _by_quantile(counts, self.quantiles)
+        return self.model_copy(update={"edges": tuple(histogram.starts[cells].tolist())})
+
+
+def _by_quantile(counts: np.ndarray, buckets: int) -> np.ndarray:
+    """The cells that start a bucket: the nearest to each quantile, so ties never leave a bucket empty."""
+    if len(counts) <= buckets:
+        return np.arange(1, len(counts))
+    sizes = _capped(counts.sum(axis=1), buckets)
+    before, ranks = np.cumsum(sizes[:-1]), sizes.sum() * np.arange(1, buckets) / buckets
+    return np.unique(np.searchsorted((before[1:] + before[:-1]) / 2, ranks)) + 1
 
 
 def _capped(counts: np.ndarray, buckets: int) -> np.ndarray:
@@ -48,3 +59,28 @@ def _capped(counts: np.ndarray, buckets: int) -> np.ndarray:
     # A bucket's share, once the n largest have one each.
     shares = (counts.sum() - np.cumsum(largest) + largest) / np.arange(buckets, 0, -1)
     return np.minimum(counts, shares[np.argmax(largest <= shares)])
+
+
+def _by_click_rate(counts: np.ndarray) -> np.ndarray:
+    """The quartiles, and between them the fine quantiles at which the click rate changes."""
+    kept = _by_quantile(counts, KEPT_QUANTILES)
+    candidates = np.union1d(kept, _by_quantile(counts, CANDIDATE_QUANTILES))
+    if not len(candidates):
+        return candidates
+    starts = np.append(0, candidates)
+    bins, bounds = np.add.reduceat(counts, starts), [0, *np.searchsorted(starts, kept), len(starts)]
+    chosen = [low + start for low, high in pairwise(bounds) for start in _best_runs(bins[low:high])]
+    return starts[chosen[1:]]
+
+
+def _best_runs(bins: np.ndarray) -> list[int]:
+    """Where each run of bins starts, in the split whose likelihood less its edges' price is the highest."""
+    before = np.cumsum(bins, axis=0) - bins
+    scores, splits = [0.0], [list[int]()]  # the best for the first n bins
+    for last in range(len(bins)):
+        runs = before[last] + bins[last] - before[: last + 1]
+        likelihoods = (runs * np.log(np.maximum(runs, 1) / runs.sum(axis=1, keepdims=True))).sum(axis=1)
+        start = int(np.argmax(totals := likelihoods + scores))
+        scores.append(totals[start] - EDGE_PRICE)
+        splits.append([*splits[start], start])
+    return splits[-1]
