@@ -23,7 +23,7 @@ DENSE = 13
 class Case(NamedTuple):
     model: ModelConfig
     workload: Workload
-    epoch_rows: int  # about 5 GB of shards
+    epoch_rows: int  # over 3 GB of shards
 
 
 def _case(workload: Workload, epoch_rows: int, **model: object) -> Case:

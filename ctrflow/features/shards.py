@@ -1,14 +1,25 @@
-"""Encoded rows with their labels, on disk: `<part>/<n>.safetensors`."""
+"""Encoded rows with their labels, on disk: `<part>/<n>.safetensors`.
 
+Ids are stored feature by feature and packed, and the file's metadata has the shapes of the packed arrays.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import prod
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from ctrflow.data.parts import Part
 from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.packing import Packed, pack, unpack
+
+FORMAT = 1  # a part of the stage's key, so shards of another format are made anew
+_PACKED = ("ids", "lengths", "indices")
 
 
 class Shard(NamedTuple):
@@ -26,23 +37,53 @@ def shard_path(folder: Path, part: Part, number: int) -> Path:
 
 
 def named_arrays(shard: Shard) -> dict[str, np.ndarray]:
-    arrays = {"labels": shard.labels, "dense": shard.inputs.dense, "ids": shard.inputs.ids}
-    if shard.weights is not None:
-        arrays["weights"] = shard.weights
-    for feature, bags in enumerate(shard.inputs.bags):
-        arrays |= {f"indices.{feature}": bags.indices, f"offsets.{feature}": bags.offsets}
-    return arrays
+    inputs, bags = shard.inputs, shard.inputs.bags
+    return {
+        "labels": shard.labels,
+        "dense": inputs.dense,
+        "ids": inputs.ids.T,  # [one-hot features, rows]
+        "lengths": np.array([one.lengths for one in bags], np.int32).reshape(len(bags), len(inputs)),
+        "indices": np.concatenate([np.empty(0, np.int32), *(one.indices for one in bags)]),
+    } | ({} if shard.weights is None else {"weights": shard.weights})
 
 
 def write_shard(shard: Shard, path: Path) -> None:
-    save_file(named_arrays(shard), path)
+    arrays = named_arrays(shard)
+    shapes = {name: arrays[name].shape for name in _PACKED}
+    for name in _PACKED:
+        arrays[f"{name}.planes"], arrays[f"{name}.places"] = pack(arrays.pop(name))
+    stored = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    save_file(stored, path, {"shapes": json.dumps(shapes)})
+
+
+def unpacked(
+    stored: Mapping[str, Any], metadata: Mapping[str, str], zeros: Callable[[int], Any]
+) -> dict[str, Any]:
+    """The named arrays, from the arrays or tensors of a file. `zeros` is as `unpack` takes it."""
+    arrays = dict(stored)
+    for name, shape in json.loads(metadata["shapes"]).items():
+        arrays[name] = unpack(
+            Packed(arrays.pop(f"{name}.planes"), arrays.pop(f"{name}.places")), shape, zeros
+        )
+    return arrays
 
 
 def read_shard(path: Path) -> Shard:
-    arrays = load_file(path)
-    count = sum(name.startswith("offsets.") for name in arrays)
-    bags = tuple(Bags(arrays[f"indices.{n}"], arrays[f"offsets.{n}"]) for n in range(count))
-    return Shard(Inputs(arrays["dense"], arrays["ids"], bags), arrays["labels"], arrays.get("weights"))
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+        stored = {name: file.get_tensor(name) for name in names}
+        arrays = unpacked(stored, file.metadata(), partial(np.zeros, dtype=np.int32))
+    indices = np.split(arrays["indices"], arrays["lengths"].sum(axis=1).cumsum())[:-1]
+    inputs = Inputs(
+        arrays["dense"], arrays["ids"].T.copy(), tuple(map(Bags.from_lengths, indices, arrays["lengths"]))
+    )
+    return Shard(inputs, arrays["labels"], arrays.get("weights"))
+
+
+def unpacked_bytes(path: Path) -> int:
+    with safe_open(path, "numpy") as file:
+        rows, dense = file.get_slice("dense").get_shape()
+        return int(rows + 4 * (rows * dense + sum(map(prod, json.loads(file.metadata()["shapes"]).values()))))
 
 
 def count_rows(path: Path) -> int:

@@ -24,7 +24,7 @@ from ctrflow.features.engines import load_engine, pick_engine
 from ctrflow.features.fitting import fit
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.plan import unfitted
-from ctrflow.features.shards import Shard, shard_path, write_shard
+from ctrflow.features.shards import FORMAT, Shard, shard_path, write_shard
 from ctrflow.features.state import STATE, statistic_path
 from ctrflow.features.workers import open_workers
 from ctrflow.stages import run_stage, start_flushing
@@ -65,7 +65,7 @@ def encode_data(split: Path, config: FeaturesConfig, columns: Sequence[Column]) 
         shutil.rmtree(folder / _SCRATCH)
 
     # The engine does not change the result, but a user who names another one expects it to run.
-    return run_stage("features", [split, features, config.engine], build)
+    return run_stage("features", [split, features, config.engine, FORMAT], build)
 
 
 @dataclass(frozen=True)

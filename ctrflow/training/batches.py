@@ -1,7 +1,6 @@
 """Cutting rows into batches. It is plain torch, so rows are shuffled on the device that trains on them."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -30,7 +29,7 @@ class Batch(NamedTuple):
 class Piece(NamedTuple):
     """Some rows of a shard."""
 
-    arrays: Mapping[str, Tensor]  # by their names in its file
+    arrays: Mapping[str, Tensor]  # as `named_arrays` has them
     start: int
     stop: int
 
@@ -56,9 +55,9 @@ def cut(
     )
     numbers = numbers.index_select(0, order)
     numbers[rows:, -1] = 0
-    ids = _joined(pieces, "ids")
-    if all(feature < ids.shape[1] for feature in features):
-        chosen = ids.T.index_select(0, order.new_tensor(features))
+    ids = torch.cat([piece.arrays["ids"][:, piece.start : piece.stop] for piece in pieces], dim=1)
+    if all(feature < len(ids) for feature in features):
+        chosen = ids.index_select(0, order.new_tensor(features))
         indices = _by_batch(chosen, order, batch_size).unbind()
         offsets = (torch.arange(len(indices[0]) + 1, dtype=torch.int32, device=ids.device),) * len(indices)
     else:
@@ -79,23 +78,18 @@ def _cut_bags(
     pieces: Sequence[Piece], ids: Tensor, features: Sequence[int], order: Tensor, batch_size: int
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """All ids are put in one buffer, in which a one-hot id is a bag of one."""
-    values, (rows, one_hot) = [ids.flatten()], ids.shape
-    firsts = torch.arange(rows, dtype=torch.int32, device=ids.device) * one_hot
-    ones = torch.ones_like(firsts)
-    places = {feature: (firsts + feature, ones) for feature in features if feature < one_hot}
-    for feature in sorted(set(features) - set(places)):
-        own = [piece.arrays[f"indices.{feature - one_hot}"] for piece in pieces]
-        bases = accumulate(map(len, own), initial=sum(map(len, values)))
-        bounds = [
-            piece.arrays[f"offsets.{feature - one_hot}"][piece.start : piece.stop + 1] + base
-            for piece, base in zip(pieces, bases, strict=False)
-        ]
-        starts = torch.cat([some[:-1] for some in bounds]).int()
-        places[feature] = starts, torch.cat([some[1:] for some in bounds]).int() - starts
-        values += own
+    values, places = [ids.flatten()], []
+    for piece in pieces:
+        sizes = piece.arrays["lengths"]
+        firsts = (
+            sizes.flatten().cumsum(0, dtype=torch.int32).view(sizes.shape) - sizes + sum(map(len, values))
+        )
+        places.append(torch.stack([firsts, sizes])[:, :, piece.start : piece.stop])
+        values.append(piece.arrays["indices"])
+    firsts = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).view(ids.shape)
+    both = torch.cat([torch.stack([firsts, torch.ones_like(ids)]), torch.cat(places, dim=2)], dim=1)
     starts, lengths = (
-        _by_batch(torch.stack(some), order, batch_size)
-        for some in zip(*map(places.__getitem__, features), strict=True)
+        _by_batch(some, order, batch_size) for some in both.index_select(1, order.new_tensor(features))
     )
     ends = lengths.flatten().cumsum(0, dtype=torch.int32).view(lengths.shape)
     offsets = pad(ends - pad(ends[:-1, -1:], (0, 0, 1, 0)), (1, 0))

@@ -1,10 +1,9 @@
 """Batches from shards on disk, a window of shards at a time.
 
-Threads read whole shards into pinned memory and copy them to the device. Another shuffles the next window
-there and cuts it into batches, on a lane of its own, while the trainer works through this one.
+Threads read whole shards into pinned memory and copy them to the device. Another unpacks the next window
+there, shuffles it and cuts it into batches, on a lane of its own, while the trainer works through this one.
 """
 
-import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import count
@@ -15,16 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctrflow.errors import CtrflowError
-from ctrflow.features.shards import count_rows, total_weight
+from ctrflow.features.shards import count_rows, total_weight, unpacked_bytes
 from ctrflow.kernels import lanes
 from ctrflow.threads import ahead, in_threads
 from ctrflow.training.batches import Batch, Piece, cut
+from ctrflow.training.raw_shards import RawShard
 
 # Rows are mixed across this many shards, or fewer if they are very large, which bounds memory.
 WINDOW_SHARDS = 8
 WINDOW_BYTES = {"cuda": 256 << 20, "cpu": 128 << 20}  # cutting takes several times as much
-_DTYPES = {"F32": torch.float32, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 
 
 class _Window(NamedTuple):
@@ -45,11 +43,11 @@ class Loader:
         self.batch_size = min(batch_size, self.rows)
         self.steps = -(-self.rows // self.batch_size)  # of an epoch
         self._weight_scale = self.rows / sum(map(total_weight, paths)) / self.batch_size
-        row_bytes = sum(path.stat().st_size for path in paths) / self.rows
+        row_bytes = sum(map(unpacked_bytes, paths)) / self.rows
         most_rows = int(WINDOW_BYTES[device.type] / row_bytes) + 1
         window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), most_rows)
         self._window_steps = -(-window_rows // self.batch_size)
-        self._resident: dict[int, dict[str, Tensor]] = {}  # data of one window is read once
+        self._resident: dict[int, RawShard] = {}  # data of one window is read once
 
     def in_order(self) -> Generator[Batch, None, None]:
         return self._hand_over(self._windows(None, 0))
@@ -80,7 +78,8 @@ class Loader:
         """For each span of rows, counted through the shards in this order. The spans follow each other."""
         ends = self._sizes[shards].cumsum()
         needed = ends > spans[0].start
-        stream = zip(ends[needed].tolist(), in_threads(self._read, shards[needed].tolist()), strict=True)
+        read = in_threads(self._read, shards[needed].tolist())
+        stream = zip(ends[needed].tolist(), map(self._unpack, read), strict=True)
         end, arrays = next(stream)
         for span in spans:
             at, pieces = span.start, []
@@ -92,25 +91,19 @@ class Loader:
                 at = stop
             yield pieces
 
-    def _read(self, shard: int) -> dict[str, Tensor]:
-        """safetensors itself would copy the file's bytes once more, and hold the GIL meanwhile."""
+    def _read(self, shard: int) -> RawShard:
         if shard in self._resident:
             return self._resident[shard]
-        path = self._paths[shard]
-        with self._lane(), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            size = max(entry["data_offsets"][1] for entry in header.values())
-            raw = torch.empty(size, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
-            if file.readinto(raw.numpy().data) != size:
-                raise CtrflowError(f"{path} is cut short. Delete {path.parents[1]}, and run again.")
-            raw = raw.to(self._device, non_blocking=True)
-        arrays = {
-            name: raw[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
-            for name, entry in header.items()
-        }
+        with self._lane():
+            raw = RawShard.read(self._paths[shard], self._device)
         if self._window_steps >= self.steps:
-            self._resident[shard] = arrays
-        return arrays
+            self._resident[shard] = raw
+        return raw
+
+    def _unpack(self, raw: RawShard) -> dict[str, Tensor]:
+        """Not the readers' work: launches from that many threads slow the trainer's steps."""
+        with self._lane():
+            return raw.arrays()
 
     def _lane(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
