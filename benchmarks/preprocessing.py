@@ -76,11 +76,11 @@ def stock(processes: int, files: Path, scratch: Path) -> Seconds:
 
 
 def floor(files: Path, scratch: Path) -> Seconds:
-    """Decode the Parquet, with ids left as dictionaries, and write as many bytes as the shards hold."""
+    """Decode the Parquet, with ids left as dictionaries, and write about as many bytes as the shards hold."""
     started = time.perf_counter()
     for path in files.glob("*.parquet"):
         rows = len(pq.ParquetFile(path, read_dictionary=CATEGORICAL).read(["label", *DENSE, *CATEGORICAL]))
-        (scratch / path.name).write_bytes(bytes(rows * (1 + 4 * len(DENSE) + 4 * len(CATEGORICAL))))
+        (scratch / path.name).write_bytes(bytes(rows * (1 + 4 * len(DENSE) + 2 * len(CATEGORICAL))))
     return {"total": time.perf_counter() - started}
 
 

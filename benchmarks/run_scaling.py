@@ -22,6 +22,7 @@ from criteo_rows import CATEGORICAL, DENSE, write_rows
 from ctrflow.config.schema import Config
 from ctrflow.data.columns import feature_columns
 from ctrflow.data.source import Source
+from ctrflow.features.automatic import with_automatic_options
 
 STAGES = ("split", "profile", "features", "train", "export", "evaluate", "gate", "predict")
 
@@ -69,7 +70,7 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
 
 def config_for(files: Path, options: argparse.Namespace) -> Config:
     ids = {name: {"hash": options.hash} for name in CATEGORICAL}
-    return Config.model_validate(
+    config = Config.model_validate(
         {
             "name": "scaling",
             "data": {"path": str(files), "label": "label", "time": None if options.untimed else "time"},
@@ -78,6 +79,7 @@ def config_for(files: Path, options: argparse.Namespace) -> Config:
             "train": {"epochs": 1, "device": "cpu", "average": False},
         }
     )
+    return config.model_copy(update={"features": with_automatic_options(config.features)})
 
 
 def measure(rows: int, options: argparse.Namespace) -> dict[str, Any]:
