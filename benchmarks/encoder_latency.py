@@ -22,11 +22,13 @@ import pyarrow.parquet as pq
 from criteo_rows import CATEGORICAL, DENSE, hex_ids, write_rows
 from preprocessing import config_for, stock_workflow
 
+from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.columns import feature_columns
 from ctrflow.data.frames import RecordReader
 from ctrflow.data.index import KEY, Index, write_index
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
+from ctrflow.features.automatic import with_automatic_options
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.stage import encode_data
 from ctrflow.features.state import STATE
@@ -51,15 +53,19 @@ def one_row(files: Sequence[Path], scratch: Path) -> None:
     config = config_for(files[0].parent, "polars")
     columns = feature_columns(config.features, config.data)
     split = split_data(Source.open(config.data, scratch), columns)
-    encoder, reader = Encoder(encode_data(split, config.features, columns) / STATE), RecordReader(columns)
     rows = pq.read_table(files[-1], columns=["label", *DENSE, *CATEGORICAL])[:5000]
-    ours = microseconds(lambda row: encoder.encode_records([reader.read(row, 1)]), rows.to_pylist())
 
+    def encoding(features: FeaturesConfig) -> float:
+        encoder, reader = Encoder(encode_data(split, features, columns) / STATE), RecordReader(columns)
+        return microseconds(lambda row: encoder.encode_records([reader.read(row, 1)]), rows.to_pylist())
+
+    ours, automatic = encoding(config.features), encoding(with_automatic_options(config.features))
     workflow = stock_workflow(scratch).fit(nvt.Dataset(list(map(str, files[:-1])), cpu=True))
     # It fails on a row with a null id. Its frames are made outside the clock.
     frame = rows.to_pandas().dropna(subset=CATEGORICAL)
     theirs = microseconds(workflow.transform, [frame[n : n + 1].reset_index(drop=True) for n in range(30)])
     print(f"One row: encoder {ours:.1f} us, NVTabular {theirs / 1000:.0f} ms, ratio {theirs / ours:,.0f}")
+    print(f"With the automatic options: encoder {automatic:.1f} us")
 
 
 def large_vocabulary(scratch: Path) -> None:
