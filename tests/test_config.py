@@ -66,7 +66,7 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
         ("[user]", "{user: {buckets: 9}}", "an option under dense"),
         ("[user]", "[user, b], crosses: [user, b]", "crosses: [[a, b]]"),
         ("name: ads", "name: >=4", "Put quotes around"),
-        ("[user]", "{user: {embed: false}}", "the column does nothing"),
+        ("[user]", "{user: {embed: false, count: false, target: false}}", "the column does nothing"),
         ("[user]", "[user], multi_hot: {h: {vocabulary: usr}}", 'Did you mean "user"?'),
         ("[user]", "[user], dense: {x: {buckets: [5, 1]}}", "rising edges"),
         ("[user]", "[user], dense: {x: {clip: [5, 1]}}", "[lowest, highest]"),

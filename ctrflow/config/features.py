@@ -76,6 +76,16 @@ class CategoricalOptions(IdOptions):
     target: bool = False
     smoothing: PositiveFloat = 20.0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _statistics_in_place_of_a_table(cls, options: Any) -> Any:
+        is_bare = isinstance(options, dict) and not (options.get("count") or options.get("target"))
+        return (
+            {"count": True, "target": True} | options
+            if is_bare and options.get("embed") is False
+            else options
+        )
+
     @model_validator(mode="after")
     def _is_used(self) -> Self:
         if not (self.embed or self.count or self.target):

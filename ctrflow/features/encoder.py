@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ctrflow.data.dictionaries import positions
 from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.operators.coder import NULL
+from ctrflow.features.operators.coder import Coding
 from ctrflow.features.state import (
     CROSS_SEPARATOR,
     FittedFeatures,
@@ -36,7 +36,7 @@ class Encoder:
             for n, statistic in enumerate(features.statistics)
         ]
         self._dense_steps = [(feature.column.key, feature.load_one()) for feature in features.dense]
-        self._id_steps = [_record_step(feature, self._codings[feature.coder].one) for feature in self._coded]
+        self._id_steps = [_record_step(feature, self._codings[feature.coder]) for feature in self._coded]
 
     def encode(
         self, table: pa.Table, replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {}
@@ -77,23 +77,23 @@ class Encoder:
     def _code(self, values: Sequence[Values]) -> list[np.ndarray]:
         """The int32 ids of each coded feature."""
         return [
-            code(some.cells, self._codings[feature.coder].many)
+            code(some.cells, self._codings[feature.coder])
             for feature, some in zip(self._coded, values, strict=True)
         ]
 
 
-def code(cells: pa.Array, many: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
-    """`many` sees each distinct value once, and no null."""
+def code(cells: pa.Array, coding: Coding) -> np.ndarray:
+    """`coding.many` sees each distinct value once, and no null."""
     distinct = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
-    return np.append(many(distinct.dictionary), NULL).astype(np.int32).take(positions(distinct))
+    return np.append(coding.many(distinct.dictionary), coding.null).astype(np.int32).take(positions(distinct))
 
 
-def _record_step(feature: SparseFeature, one: Callable[[Any], int]) -> Callable[[Mapping[str, Any]], Any]:
+def _record_step(feature: SparseFeature, coding: Coding) -> Callable[[Mapping[str, Any]], Any]:
     keys = [column.key for column in feature.columns]
-    key = keys[0]
+    key, one, null = keys[0], coding.one, coding.null
     if feature.is_cross:
         return lambda record: one(CROSS_SEPARATOR.join([record[key] or "" for key in keys]))
     if feature.is_bag:
         kept = slice(-feature.last if feature.last else None, feature.first)
         return lambda record: [one(item) for item in record[key][kept]]
-    return lambda record: NULL if (value := record[key]) is None else one(value)
+    return lambda record: null if (value := record[key]) is None else one(value)

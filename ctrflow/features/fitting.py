@@ -43,8 +43,9 @@ def fit(
     histograms = [Histogram(classes=2) for _ in quantiled]
     for more in workers.map(partial(_histograms, list(quantiled), label), partitions if quantiled else []):
         histograms = list(map(Histogram.merge, histograms, more))
+    rows = sum(len(read_table(path)) for path in partitions)
     for (feature, buckets), histogram in zip(quantiled.items(), histograms, strict=True):
-        coders[feature.coder] = buckets.fitted(histogram)
+        coders[feature.coder] = buckets.fitted(histogram, rows)
 
     dense = tuple(
         feature.fitted(moments) for feature, moments in zip(features.dense, summary.moments, strict=True)
@@ -93,7 +94,6 @@ def _ids(
     table = read_table(path)
     codings = (features.coders[feature.coder].load(coder_stem(folder, feature.coder)) for feature in tallied)
     ids = [
-        code(feature.values(table).cells, coding.many)
-        for feature, coding in zip(tallied, codings, strict=True)
+        code(feature.values(table).cells, coding) for feature, coding in zip(tallied, codings, strict=True)
     ]
     return table[label.key].to_numpy() == 1, ids

@@ -112,6 +112,6 @@ def _by_fold(path: Path, start: int, ids: np.ndarray) -> np.ndarray:
 
 def _warn_of_unsplit_bags(table: pa.Table, columns: Sequence[Column]) -> None:
     for column in columns:
-        if column.role == "multi_hot" and pc.max(pc.list_value_length(table[column.key])).as_py() < 2:
+        if column.role == "multi_hot" and pc.max(pc.list_value_length(table[column.key])).as_py() == 1:
             message = "Warning: no bag of %s holds two ids. If %s does not separate them, set its separator."
             log.warning(message, column.name, quote(column.separator))

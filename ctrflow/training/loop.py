@@ -42,6 +42,13 @@ def train_model(shards: Path, model: ModelConfig, config: TrainConfig) -> Path:
         except DivergedError:
             shutil.rmtree(checkpoints, ignore_errors=True)  # it would only diverge again
             raise
+        except RuntimeError as error:
+            if "can't allocate memory" not in str(error):  # on a CPU, torch has no class for it
+                raise
+            raise InputError(
+                "The model does not fit in the host's memory. Lower train.batch_size, or the widths of "
+                f"its layers, such as model.hidden. {str(error).rpartition('memory: ')[2].capitalize()}"
+            ) from error
         finally:
             torch.set_num_threads(threads)
 

@@ -33,9 +33,12 @@ def place_tables(
         shortage = f"the host must hold {_size(held)} with a copy of the best weights, and has {_size(host)}"
     else:
         return device if held < (1 - SPARE_SHARE) * free else torch.device("cpu")
-    largest = sorted(zip(tables, names, strict=True), key=lambda pair: -pair[0].rows * pair[0].dim)[:3]
+    largest: dict[str, Table] = {}
+    for table, name in sorted(zip(tables, names, strict=True), key=lambda pair: -pair[0].rows * pair[0].dim):
+        largest.setdefault(name, table)  # a column's vectors, and not its linear term too
     listed = ", ".join(
-        f"{quote(name)} ({t.rows:,} rows of {t.dim}: {_size(4 * t.rows * t.dim)})" for t, name in largest
+        f"{quote(name)} ({t.rows:,} rows of {t.dim}: {_size(4 * t.rows * t.dim)})"
+        for name, t in list(largest.items())[:3]
     )
     leaner = "; use train.embedding_optimizer: rowwise_adagrad" if by_element else ""
     raise InputError(

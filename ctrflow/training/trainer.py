@@ -33,6 +33,7 @@ from ctrflow.training.validation import tally
 log = logging.getLogger(__name__)
 
 LEG_STEPS = 512  # after at most this many, the loss is read and a checkpoint may be written
+FEW_STEPS = 20
 
 
 class DivergedError(CtrflowError):
@@ -80,6 +81,13 @@ class Trainer:
             rows,
             recipe.batch_size,
         )
+        if recipe.steps < max(recipe.warmup_steps, FEW_STEPS):
+            log.warning(
+                "Warning: training ends after %d steps, with a warm-up of %d, so the model may learn little. "
+                "Lower train.batch_size or train.warmup_steps, or raise train.epochs or train.max_steps.",
+                recipe.steps,
+                recipe.warmup_steps,
+            )
         if saved := load_checkpoint(checkpoints, self._state(), self.device):
             self.progress, self._captured.capacity = saved, saved.id_capacity
             self.step.state_changed()

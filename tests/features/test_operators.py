@@ -188,6 +188,14 @@ def test_quantile_buckets_are_even_and_never_empty(train, edges):
     assert fit_and_encode({"dense": {"x": {"buckets": 4}}}, [rows], rows).features.coders[0].edges == edges
 
 
+@pytest.mark.parametrize("buckets", [4, "auto"])
+@pytest.mark.parametrize("train", [[*range(101)], [0] * 90 + [*range(1, 12)], [7]])
+def test_a_null_takes_the_medians_bucket_unless_training_had_nulls(train, buckets):
+    null, median = encode_ids(train, [None, float(np.median(train))], "dense", buckets=buckets)
+    assert null == median
+    assert encode_ids([*train, None], [None], "dense", buckets=buckets) == [NULL]
+
+
 def automatic_edges(values, clicks):
     rows = {"x": list(values), "clicked": list(map(int, clicks))}
     return fit_and_encode({"dense": {"x": {"buckets": "auto"}}}, [rows], {"x": [0]}).features.coders[0].edges
@@ -246,6 +254,18 @@ def test_count_encoding():
         inputs.dense[:, 0], (np.log1p([7, 3, 0, 0, 0]) - logs.mean()) / logs.std(), atol=1e-6
     )
     assert inputs.ids.shape == (5, 0)
+
+
+@pytest.mark.parametrize("coder", [{}, {"hash": 1000}], ids=str)
+def test_a_new_id_or_a_null_counts_as_no_rarer_than_any_training_row(coder):
+    roles = {"categorical": {"c": {"count": True} | coder}}
+    inputs = fit_and_encode(roles, [{"c": ["a"] * 60 + ["b"] * 40}], {"c": ["b", "new", None]}).inputs
+    np.testing.assert_allclose(inputs.dense[:, 0], -np.sqrt(60 / 40), rtol=1e-6)
+
+
+def test_embed_off_alone_gives_both_statistics():
+    inputs = fit_and_encode({"categorical": {"c": {"embed": False}}}, [{"c": [*"aab"]}], {"c": ["a"]}).inputs
+    assert (inputs.dense.shape, inputs.ids.shape) == ((1, 2), (1, 0))
 
 
 def test_target_encoding_needs_no_label_and_gives_an_id_one_value():

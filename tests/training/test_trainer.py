@@ -180,6 +180,17 @@ def test_tables_that_cannot_fit_are_refused_with_their_sizes(tmp_path):
         train(shards, {"embedding_dim": 1024, "linear": False})
 
 
+def test_layers_that_cannot_be_allocated_are_refused(shards):
+    with pytest.raises(InputError, match=r"model\.hidden\. You tried to allocate \d+ bytes"):
+        train(shards, {"hidden": [1, 10**15]})
+
+
+@pytest.mark.parametrize(("steps", "warmup", "warns"), [(3, 0, True), (25, 100, True), (25, 5, False)])
+def test_a_run_too_short_to_learn_gets_a_warning(shards, caplog, steps, warmup, warns):
+    train(shards, epochs=25, max_steps=steps, warmup_steps=warmup)
+    assert (f"ends after {steps} steps" in caplog.text) == warns
+
+
 def interrupt(shards, monkeypatch, saves, **options):
     calls = count(1)
 

@@ -132,7 +132,7 @@ class _NVTabularEncoder(Encoder):
                 is_null = some.is_null().to_numpy(zero_copy_only=False)
                 ids.append(np.where(is_null, np.int32(NULL), coder.ids(rows[name], texts)))
             else:
-                ids.append(code(some, self._codings[feature.coder].many))
+                ids.append(code(some, self._codings[feature.coder]))
         return ids
 
     def _transform(self, workflow: Any, columns: dict[str, np.ndarray]) -> Any:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ctrflow.data.histogram import Histogram
-from ctrflow.features.operators.coder import FIRST, Coder, Coding
+from ctrflow.features.operators.coder import FIRST, NULL, Coder, Coding
 
 # Under `auto`. The quartiles always stay, since a column may matter only together with another.
 KEPT_QUANTILES, CANDIDATE_QUANTILES = 4, 256
@@ -23,6 +23,7 @@ class Buckets(Coder):
     kind: Literal["buckets"] = "buckets"
     edges: tuple[float, ...] = ()
     quantiles: int | Literal["auto"] | None = None  # if the edges are fitted: the most buckets to make
+    null: int = NULL  # if training had none, whose vector would be unlearnt: the median's id
 
     @property
     def rows(self) -> int:
@@ -34,14 +35,17 @@ class Buckets(Coder):
         return Coding(
             lambda values: FIRST + np.searchsorted(edges, values.to_numpy().astype(np.float32), "right"),
             lambda value: FIRST + bisect_right(listed, float(np.float32(value))),
+            self.null,
         )
 
-    def fitted(self, histogram: Histogram) -> "Buckets":
-        """The histogram counts non-clicks and clicks."""
+    def fitted(self, histogram: Histogram, rows: int) -> "Buckets":
+        """The histogram counts the non-clicks and clicks among those of the `rows` that have a value."""
         assert self.quantiles
         counts = histogram.counts
         cells = _by_click_rate(counts) if self.quantiles == "auto" else _by_quantile(counts, self.quantiles)
-        return self.model_copy(update={"edges": tuple(histogram.starts[cells].tolist())})
+        median = FIRST + int((histogram.before[cells] <= rows // 2).sum())
+        null = median if counts.sum() == rows else NULL
+        return self.model_copy(update={"edges": tuple(histogram.starts[cells].tolist()), "null": null})
 
 
 def _by_quantile(counts: np.ndarray, buckets: int) -> np.ndarray:

@@ -13,10 +13,11 @@ PADDING, NULL, FIRST = 0, 1, 2  # as in NVTabular. A coder gives ids from FIRST 
 
 
 class Coding(NamedTuple):
-    """Neither is given a null."""
+    """Neither function is given a null."""
 
     many: Callable[[pa.Array], np.ndarray]
     one: Callable[[Any], int]
+    null: int = NULL
 
 
 class Coder(Record):

@@ -13,10 +13,14 @@ class Count(Record):
     kind: Literal["count"] = "count"
 
     def fit(self, tally: Tally, unknown: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each id's value: the logarithm of its count, standardised. An unknown value counts as 0."""
+        """Each id's value: the logarithm of its count, standardised. An unknown value counts as 0.
+
+        No id falls below the rarest training row's, since a model has learnt nothing of what lies there.
+        """
         rows = tally.rows.sum(axis=0)
         values = np.log1p(rows)
         values[unknown] = 0
+        values = values.clip(min=values[rows > 0].min())
         values -= np.average(values, weights=rows)
         deviation = np.sqrt(np.average(values**2, weights=rows))
         scaled = values / (deviation if deviation > 1e-9 else 1)
