@@ -105,14 +105,19 @@ def _sample(
 
     def take(ranks: list[np.ndarray]) -> pa.Table:
         """A row's rank is its place among the rows of its class."""
-        taken: list[pa.Table] = []
+        pieces = []
         for table in read_part(split, "validation"):
             places = [np.flatnonzero(classes(table) == label) for label in (0, 1)]
             chosen = [rows[r[r < len(rows)]] for rows, r in zip(places, ranks, strict=True)]
             ranks = [r[r >= len(rows)] - len(rows) for rows, r in zip(places, ranks, strict=True)]
-            # Joined at once, since a piece's dictionaries can keep its whole partition mapped.
-            taken = [compact(pa.concat_tables([*taken, table.take(np.sort(np.concatenate(chosen)))]))]
-        return taken[0]
+            pieces.append(_copied(compact(table.take(np.sort(np.concatenate(chosen))))))
+        return compact(pa.concat_tables(pieces))
 
     sample = take(ranks)
     return sample, (counted / sizes)[data.labels(sample)], take(donor_ranks)
+
+
+def _copied(table: pa.Table) -> pa.Table:
+    """Taken rows can share a dictionary with their partition, which would keep all of it mapped."""
+    batches = [batch.copy_to(pa.default_cpu_memory_manager()) for batch in table.to_batches()]
+    return pa.Table.from_batches(batches, table.schema)

@@ -40,10 +40,10 @@ def fit(
         for feature in features.sparse
         if isinstance(coder := coders[feature.coder], Buckets) and coder.quantiles
     }
-    histograms = [Histogram(classes=2) for _ in quantiled]
-    for more in workers.map(partial(_histograms, list(quantiled), label), partitions if quantiled else []):
-        histograms = list(map(Histogram.merge, histograms, more))
-    rows = sum(len(read_table(path)) for path in partitions)
+    rows, histograms = 0, [Histogram(classes=2) for _ in quantiled]
+    counting = partial(_histograms, list(quantiled), label)
+    for size, more in workers.map(counting, partitions if quantiled else []):
+        rows, histograms = rows + size, list(map(Histogram.merge, histograms, more))
     for (feature, buckets), histogram in zip(quantiled.items(), histograms, strict=True):
         coders[feature.coder] = buckets.fitted(histogram, rows)
 
@@ -62,11 +62,12 @@ def fit(
     features.write(folder)
 
 
-def _histograms(features: Sequence[SparseFeature], label: Column, path: Path) -> list[Histogram]:
+def _histograms(features: Sequence[SparseFeature], label: Column, path: Path) -> tuple[int, list[Histogram]]:
+    """With the number of rows, since a histogram leaves out the nulls."""
     table = read_table(path)
     labels = table[label.key].to_numpy().astype(np.int8)
     columns = (table[feature.columns[0].key].to_numpy().astype(np.float32) for feature in features)
-    return [Histogram(classes=2).add(values, labels) for values in columns]
+    return len(table), [Histogram(classes=2).add(values, labels) for values in columns]
 
 
 def _tally(

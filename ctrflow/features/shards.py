@@ -28,6 +28,12 @@ class Shard(NamedTuple):
     weights: np.ndarray | None = None  # float32, if the data has sample weights
 
 
+class ShardSize(NamedTuple):
+    rows: int
+    weight: float  # of all rows
+    unpacked_bytes: int
+
+
 def shard_paths(folder: Path, part: Part) -> list[Path]:
     return sorted((folder / part).glob("*.safetensors"))
 
@@ -80,21 +86,13 @@ def read_shard(path: Path) -> Shard:
     return Shard(inputs, arrays["labels"], arrays.get("weights"))
 
 
-def unpacked_bytes(path: Path) -> int:
-    with safe_open(path, "numpy") as file:
-        rows, dense = file.get_slice("dense").get_shape()
-        return int(rows + 4 * (rows * dense + sum(map(prod, json.loads(file.metadata()["shapes"]).values()))))
-
-
 def count_rows(path: Path) -> int:
     return int(safe_open(path, "numpy").get_slice("labels").get_shape()[0])
 
 
-def total_weight(path: Path) -> float:
+def shard_size(path: Path) -> ShardSize:
     with safe_open(path, "numpy") as file:
-        names = file.keys()
-        return (
-            float(file.get_tensor("weights").sum(dtype=np.float64))
-            if "weights" in names
-            else count_rows(path)
-        )
+        names, (rows, dense) = file.keys(), file.get_slice("dense").get_shape()
+        weight = file.get_tensor("weights").sum(dtype=np.float64) if "weights" in names else rows
+        ids = sum(map(prod, json.loads(file.metadata()["shapes"]).values()))
+    return ShardSize(rows, float(weight), rows + 4 * (rows * dense + ids))

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctrflow.features.shards import count_rows, total_weight, unpacked_bytes
+from ctrflow.features.shards import shard_size
 from ctrflow.kernels import lanes
 from ctrflow.threads import ahead, in_threads
 from ctrflow.training.batches import Batch, Piece, cut
@@ -38,12 +38,13 @@ class Loader:
     ) -> None:
         self._paths, self._features, self._device = paths, features, device
         self._stream = lanes.stream(device, "loader") if device.type == "cuda" else None  # before any thread
-        self._sizes = np.array([count_rows(path) for path in paths])
+        sizes = [shard_size(path) for path in paths]
+        self._sizes = np.array([size.rows for size in sizes])
         self.rows = int(self._sizes.sum())
         self.batch_size = min(batch_size, self.rows)
         self.steps = -(-self.rows // self.batch_size)  # of an epoch
-        self._weight_scale = self.rows / sum(map(total_weight, paths)) / self.batch_size
-        row_bytes = sum(map(unpacked_bytes, paths)) / self.rows
+        self._weight_scale = self.rows / sum(size.weight for size in sizes) / self.batch_size
+        row_bytes = sum(size.unpacked_bytes for size in sizes) / self.rows
         most_rows = int(WINDOW_BYTES[device.type] / row_bytes) + 1
         window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), most_rows)
         self._window_steps = -(-window_rows // self.batch_size)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.packing import BLOCK, Packed, pack, unpack
-from ctrflow.features.shards import Shard, read_shard, unpacked_bytes, write_shard
+from ctrflow.features.shards import Shard, read_shard, shard_size, write_shard
 
 LIMITS = st.sampled_from([0, 1, 255, 256, 2**16 - 1, 2**16, 2**24, 2**31 - 1])
 SIZES = st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK])
@@ -55,4 +55,4 @@ def test_ids_take_only_the_bytes_that_their_feature_needs(tmp_path):
     inputs = Inputs.stack(rows, [], [draw_ids(limit, rows) for limit in (200, 10**6, 50_000)], [])
     write_shard(Shard(inputs, np.zeros(rows, np.int8)), path)
     assert path.stat().st_size / rows == pytest.approx(1 + 1 + 3 + 2, abs=0.15)
-    assert unpacked_bytes(path) / rows == 1 + 3 * 4
+    assert shard_size(path).unpacked_bytes / rows == 1 + 3 * 4
