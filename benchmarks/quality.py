@@ -103,7 +103,7 @@ def run_ours(config: Config, split: Path, part: Part) -> Run:
     weights = train_model(shards, config.model, config.train)
     seconds = time.perf_counter() - started
     caches = build_caches(shards, config.cache)
-    bundle = Bundle(export_bundle(split, profile_data(split), shards, weights, caches))
+    bundle = Bundle(export_bundle(config, split, profile_data(split), shards, weights, caches))
     board, label = Scoreboard(), SplitSummary.read(split).label
     for table in read_part(split, part):
         board.add(table[label.key].to_numpy(), bundle._score_table(bundle._as_requests(table)))

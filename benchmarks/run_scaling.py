@@ -53,7 +53,7 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
 
             caches = build_caches(done["features"], config.cache)
             return lambda: export_bundle(
-                done["split"], done["profile"], done["features"], done["train"], caches
+                config, done["split"], done["profile"], done["features"], done["train"], caches
             )
         case "evaluate":
             from ctrflow.evaluation.stage import evaluate_bundle

@@ -46,7 +46,7 @@ def main() -> None:
     ):
         model = config.model.model_copy(update={"type": kind})
         weights = train_model(shards, model, config.train.model_copy(update={"seed": seed, "device": device}))
-        bundle = export_bundle(split, profile, shards, weights, caches)
+        bundle = export_bundle(config, split, profile, shards, weights, caches)
         report, test = TrainingReport.read(weights), Evaluation.read(evaluate_bundle(bundle, split)).metrics
         print(
             f"{kind:<10} seed {seed}  AUC {test.auc:.4f}  log loss {test.logloss:.4f}  "

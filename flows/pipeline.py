@@ -27,7 +27,7 @@ def train(config: Config, base: Path) -> RunResult:
     shards = stages.preprocess(config, rows)
     weights = stages.train(config, shards)
     caches = stages.build_cache(config, shards)
-    bundle = stages.export(rows, profile, shards, weights, caches)
+    bundle = stages.export(config, rows, profile, shards, weights, caches)
     evaluation = stages.evaluate(config, bundle, rows, weights)
     version = stages.register(config, StageFolders(rows, profile, weights, caches, bundle, evaluation))
     verdict = stages.gate(config, version, source, rows)

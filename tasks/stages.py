@@ -67,8 +67,8 @@ def build_cache(config: Config, shards: Path) -> Path:
 
 
 @stage
-def export(rows: Path, profile: Path, shards: Path, weights: Path, caches: Path) -> Path:
-    return export_bundle(rows, profile, shards, weights, caches)
+def export(config: Config, rows: Path, profile: Path, shards: Path, weights: Path, caches: Path) -> Path:
+    return export_bundle(config, rows, profile, shards, weights, caches)
 
 
 @stage

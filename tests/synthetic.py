@@ -91,5 +91,7 @@ def build(folder, log, **changes):
     built.weights = train_model(built.shards, built.config.model, built.config.train)
     built.caches = build_caches(built.shards, built.config.cache)
     built.profile = profile_data(built.split)
-    built.bundle = export_bundle(built.split, built.profile, built.shards, built.weights, built.caches)
+    built.bundle = export_bundle(
+        built.config, built.split, built.profile, built.shards, built.weights, built.caches
+    )
     return built

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ctrflow.config.model import ModelConfig
+from ctrflow.config.schema import TableType
 from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
@@ -34,12 +35,16 @@ class Manifest(StoredRecord):
         features: tuple[int, ...]  # the sparse features that read it
         dim: int
 
+    name: str  # of the pipeline, under which the folder is served
     model: ModelConfig
     calibration: tuple[float, float]  # the scale and shift that the graph gives the logits
     tables: tuple[Table, ...]
+    table_type: TableType
     cached_coders: tuple[int, ...]  # the tables that their bags read are extended with partial sums
     data: SplitSummary  # which rows the model was trained and tuned on
     unknown_shares: dict[str, float]  # of each feature's ids, in test rows
+    # The largest difference between torch's scores and the bundle's, and what export allowed it to be.
+    parity: tuple[float, float]
     sha256: dict[str, str]
 
 

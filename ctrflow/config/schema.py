@@ -2,17 +2,20 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ctrflow.config.data import DataConfig, Text
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.model import ModelConfig
+from ctrflow.config.promotion import PromotionConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.errors import quote
 from ctrflow.records import Settings
 
 MAX_SLICED_COLUMNS = 20
 MIN_IMPORTANCE_ROWS = 200
+
+TableType = Literal["fp32", "fp16", "int8"]
 
 
 class CacheConfig(Settings):
@@ -43,10 +46,8 @@ class EvaluationConfig(Settings):
         return list(dict.fromkeys([*filter(None, [self.user]), *self.slices]))
 
 
-class PromotionConfig(Settings):
-    margin: float | None = Field(default=None, ge=0)
-    min_rows: PositiveInt = 50
-    on_schema_change: Literal["stop", "warn"] = "stop"
+class ServingConfig(Settings):
+    tables: TableType = "fp32"
 
 
 class ScheduleConfig(Settings):
@@ -62,6 +63,7 @@ class Config(Settings):
     cache: CacheConfig = CacheConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     promotion: PromotionConfig = PromotionConfig()
+    serving: ServingConfig = ServingConfig()
     schedule: ScheduleConfig | None = None
 
     @field_validator("name")

@@ -8,6 +8,7 @@ import numpy as np
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksums, table_file
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache import PartialSumCache
+from ctrflow.config.schema import Config
 from ctrflow.data.index import copy_index
 from ctrflow.data.profile import Profile
 from ctrflow.data.side_tables import own_columns
@@ -24,7 +25,9 @@ from ctrflow.training.parity import check_parity
 from ctrflow.training.report import TrainingReport
 
 
-def export_bundle(split: Path, profile: Path, shards: Path, weights: Path, caches: Path) -> Path:
+def export_bundle(
+    config: Config, split: Path, profile: Path, shards: Path, weights: Path, caches: Path
+) -> Path:
     report = TrainingReport.read(weights)
 
     def build(folder: Path) -> None:
@@ -48,17 +51,22 @@ def export_bundle(split: Path, profile: Path, shards: Path, weights: Path, cache
         write_graph(network, features, folder)
         record_seen_rows(split, own_columns(features.columns, carried), folder)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
-        Manifest(
+        manifest = Manifest(
+            name=config.name,
             model=report.model,
             calibration=(report.calibration.scale, report.calibration.shift),
             tables=tuple(network.layout),
+            table_type=config.serving.tables,
             cached_coders=tuple(sorted(cached)),
             data=data,
             unknown_shares=unknown_shares(features, encoded),
+            parity=(0, 0),
             sha256=checksums(folder),
-        ).write(folder)
+        )
+        manifest.write(folder)
         bundle = Bundle(folder)
-        check_parity(network, bundle, bundle._as_requests(next(read_part(split, "test"))), encoded)
+        parity = check_parity(network, bundle, bundle._as_requests(next(read_part(split, "test"))), encoded)
+        manifest.model_copy(update={"parity": parity}).write(folder)
 
     # The report tells two trainings of one config apart, as on a CPU and on a GPU.
-    return run_stage("export", [weights, report, caches], build)
+    return run_stage("export", [config.name, config.serving.tables, weights, report, caches], build)

@@ -121,5 +121,7 @@ def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch,
     else:
         monkeypatch.setattr(scaling, "signed_log", np.log)
     with pytest.raises(CtrflowError, match="discarded"):
-        export.export_bundle(built.split, built.profile, built.shards, built.weights, built.caches)
+        export.export_bundle(
+            built.config, built.split, built.profile, built.shards, built.weights, built.caches
+        )
     assert list(home.rglob("*.onnx")) == []
