@@ -38,7 +38,7 @@ def compare_with_champion(config: Config, source: Source, split: Path, profile: 
 
 def promote_if_better(config: Config, version: int, source: Source, split: Path) -> Verdict:
     """Judge the registered copies, under the lock, so the champion that is beaten is the one replaced."""
-    with open_model(config.name) as model, model.lock():
+    with open_model(config.name) as model:
         champion = model.alias()
         if champion == version:
             return Verdict(promote=False, reason=f"version {version} is already the champion")
@@ -49,7 +49,6 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
             )
         rival = model.bundle(champion) if champion else None
         verdict = judge(model.bundle(version), rival, source, split, config.promotion)
-        model.note(version, verdict.reason, verdict.figures)
-        if verdict.promote:
-            model.crown(version)  # last, so that a run which fails has moved nothing
-        return verdict
+        if model.settle(version, champion, "champion" if verdict.promote else None, verdict.reason):
+            return verdict
+    return promote_if_better(config, version, source, split)

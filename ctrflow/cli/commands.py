@@ -68,40 +68,42 @@ def serve(model: str, port: int) -> None:
 
 
 def status(name: str, as_json: bool) -> None:
-    """List a model's versions, and show its champion."""
-    from ctrflow.registry.versions import open_model
+    """List a model's versions, and show its champion and its challenger."""
+    from ctrflow.registry.versions import CHALLENGER, open_model
 
     with open_model(name) as model:
-        champion, versions = model.alias(), model.versions()
+        champion, challenger, versions = model.alias(), model.alias(CHALLENGER), model.versions()
     if as_json:
-        print(
-            json.dumps(
-                {
-                    "name": name,
-                    "champion": champion,
-                    "versions": [v.model_dump(mode="json") for v in versions],
-                }
-            )
-        )
+        listed = [version.model_dump(mode="json") for version in versions]
+        print(json.dumps({"name": name, "champion": champion, "challenger": challenger, "versions": listed}))
     else:
-        print(summary.of_versions(name, champion, versions))
+        print(summary.of_versions(name, champion, challenger, versions))
 
 
-def promote(name: str, version: int) -> None:
-    """Make a version the champion, without the gate."""
+def promote(name: str, version: int, challenger: bool) -> None:
+    """Make a version the champion: approve the challenger, or go past the gate."""
     from ctrflow.registry.versions import open_model
 
     with open_model(name) as model:
-        model.promote(version)
-    print(f"Version {version} is the champion of {name}.")
+        if challenger:
+            model.make_challenger(version)
+        else:
+            model.promote(version)
+    print(f"Version {version} is the {'challenger' if challenger else 'champion'} of {name}.")
 
 
-def rollback(name: str) -> None:
+def rollback(name: str, challenger: bool) -> None:
     """Return to the previous champion."""
-    from ctrflow.registry.versions import open_model
+    from ctrflow.registry.versions import CHALLENGER, open_model
 
     with open_model(name) as model:
-        print(f"Version {model.rollback()} is the champion of {name} again.")
+        if not challenger:
+            print(f"Version {model.rollback()} is the champion of {name} again.")
+        elif version := model.alias(CHALLENGER):
+            model.withdraw_challenger(version, "withdrawn by hand as the challenger")
+            print(f"Version {version} is no longer the challenger of {name}.")
+        else:
+            raise ctrflow.InputError(f"{name} has no challenger to withdraw. See: ctrflow status {name}")
 
 
 def _file_format(defaults: dict[str, object], flags: dict[str, object]) -> "FileFormat":

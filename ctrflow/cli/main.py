@@ -98,7 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     promote = add(commands.promote)
     promote.add_argument("name", metavar="NAME")
     promote.add_argument("version", metavar="VERSION", type=int)
-    add(commands.rollback).add_argument("name", metavar="NAME")
+    promote.add_argument(
+        "--challenger", action="store_true", help="make it the challenger instead, for a shadow or a canary"
+    )
+    rollback = add(commands.rollback)
+    rollback.add_argument("name", metavar="NAME")
+    rollback.add_argument("--challenger", action="store_true", help="withdraw the challenger instead")
     return parser
 
 

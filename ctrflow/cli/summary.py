@@ -97,14 +97,15 @@ def next_steps(demo: Path) -> str:
     return "\nTry next:" + "".join(f"\n  {step}" for step in steps)
 
 
-def of_versions(name: str, champion: int | None, versions: list[Version]) -> str:
+def of_versions(name: str, champion: int | None, challenger: int | None, versions: list[Version]) -> str:
     lines = [
-        f"{name}: the champion is version {champion}" if champion else f"{name} has no champion",
+        (f"{name}: the champion is version {champion}" if champion else f"{name} has no champion")
+        + (f"; the challenger is version {challenger}" if challenger else ""),
         f"  {'version':<8} {'created (UTC)':<17} {'AUC':<7} {'log loss':<9} reason",
     ]
     for version in versions:
         auc, logloss = ("-" if value is None else f"{value:.4f}" for value in (version.auc, version.logloss))
-        mark = "*" if version.version == champion else " "
+        mark = {challenger: "+", champion: "*"}.get(version.version, " ")
         reason = version.reason or "not judged"
         lines.append(
             f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} {reason}"

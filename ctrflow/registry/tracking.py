@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, bundle_digest, verify
 from ctrflow.environment import home
-from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database
+from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
 from ctrflow.registry.pyfunc import save_pyfunc
 from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, REASON, WEIGHTS, RegisteredModel
 
@@ -35,27 +35,28 @@ def register(name: str, bundle: Path, run: RunLog, auc: float, logloss: float) -
     digest = bundle_digest(bundle)
     with connect() as client:
         model = RegisteredModel(client, name)
-        with model.lock():
-            _unless_it_exists(lambda: client.create_registered_model(name, tags={FORMAT: "1"}))
-            if (known := model.find(digest)) is not None:
-                return known
-            weights = verify(bundle).sha256[DENSE_WEIGHTS]
-            created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
-            status = "FAILED"
-            try:
-                _log(client, created.run_id, run)
-                with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
-                    saved = save_pyfunc(bundle, Path(scratch), created.run_id)
-                    client.log_artifacts(created.run_id, str(saved), "model")
-                tags = {DIGEST: digest, WEIGHTS: weights, AUC: auc, LOGLOSS: logloss}
-                version = client.create_model_version(
-                    name, f"{created.artifact_uri}/model", created.run_id, tags
-                )
-                status = "FINISHED"
-            finally:
-                with suppress(MlflowException):
-                    client.set_terminated(created.run_id, status)
-            return int(version.version)
+        unless_it_exists(lambda: client.create_registered_model(name, tags={FORMAT: "1"}))
+        if (known := model.find(digest)) is not None:
+            return known
+        tags = {DIGEST: digest, WEIGHTS: verify(bundle).sha256[DENSE_WEIGHTS], AUC: auc, LOGLOSS: logloss}
+        created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
+        status = "FAILED"
+        try:
+            _log(client, created.run_id, run)
+            with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
+                saved = save_pyfunc(bundle, Path(scratch), created.run_id)
+                client.log_artifacts(created.run_id, str(saved), "model")
+            with model.lock():  # only now, so that a rollback never waits for an upload
+                if (known := model.find(digest)) is not None:
+                    client.delete_run(created.run_id)
+                    return known
+                source = f"{created.artifact_uri}/model"
+                version = client.create_model_version(name, source, created.run_id, tags)
+            status = "FINISHED"
+        finally:
+            with suppress(MlflowException):
+                client.set_terminated(created.run_id, status)
+        return int(version.version)
 
 
 def log_stopped_run(name: str, run: RunLog, reason: str) -> None:
@@ -86,15 +87,7 @@ def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
 
 def _experiment(client: MlflowClient, name: str) -> str:
     location = (home() / "artifacts" / name).as_uri() if local_database() else None
-    _unless_it_exists(lambda: client.create_experiment(name, location))
+    unless_it_exists(lambda: client.create_experiment(name, location))
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
     return str(experiment.experiment_id)
-
-
-def _unless_it_exists(create: Callable[[], object]) -> None:
-    try:
-        create()
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise

@@ -1,15 +1,13 @@
-"""A registered model's versions, and moving its champion alias."""
+"""A registered model's versions, and moving its champion and challenger aliases."""
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
-
-from filelock import FileLock
 
 from ctrflow.bundle.manifest import bundle_digest, verify
 from ctrflow.config.schema import is_model_name
@@ -17,14 +15,16 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, is_missing, local_database
+from ctrflow.registry.lock import Lease, hold
 from ctrflow.stages import publish
 
-CHAMPION = "champion"
-HISTORY_LENGTH = 200  # MLflow limits a tag's length
+CHAMPION, CHALLENGER = "champion", "challenger"
+HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
 
 # Tags of a version.
 DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
 REASON, WEIGHTS, WITHDRAWN = "ctrflow.reason", "ctrflow.weights", "ctrflow.withdrawn"
+APPROVABLE, DECAY = "ctrflow.approvable", "ctrflow.decay"
 # Tags of a registered model.
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
 
@@ -40,7 +40,9 @@ class Version(Record):
     auc: float | None
     logloss: float | None
     reason: str | None  # why it was last promoted, or not
-    withdrawn: bool  # a person replaced it as champion, so the gate will not bring it back
+    withdrawn: bool  # a person or a canary took it out of service, so the gate will not bring it back
+    approvable: bool  # it passed the gate, and has not been approved yet
+    decay: float  # the log loss that the promotions up to this one gave away, since the best champion
 
 
 class RegisteredModel:
@@ -99,52 +101,120 @@ class RegisteredModel:
             )
         return folder
 
-    def note(self, number: int, reason: str, figures: dict[str, float] | None = None) -> None:
-        self._client.set_model_version_tag(self.name, str(number), REASON, reason)
+    def note(self, number: int, reason: str) -> None:
+        reason = reason[:MAX_REASON_LENGTH]
+        self._tag(number, REASON, reason)
         if run_id := self._entry(number).run_id:
             self._client.set_tag(run_id, REASON, reason)
-            for name, value in (figures or {}).items():
-                self._client.log_metric(run_id, f"gate/{name}", value)
 
-    def crown(self, number: int) -> None:
-        """Make a version the champion. Hold the lock."""
-        self._move(number, self._history_until_now())
+    def settle(
+        self, number: int, rival: int | None, alias: str | None, reason: str, decay: float = 0
+    ) -> bool:
+        """Act on the gate's verdict: give the version `alias`, or none if it did not pass.
+
+        False, with nothing changed, if the verdict is out of date: `rival` is no longer the champion, or
+        the version was withdrawn meanwhile.
+        """
+        with self.lock() as lease:
+            if self.alias() != rival or self.has_withdrawn_weights(number):
+                return False
+            self.note(number, reason)
+            if alias:
+                self._tag(number, DECAY, repr(decay))
+            if alias == CHAMPION:
+                self._move(lease, number, self._history_until_now())
+            elif alias == CHALLENGER:
+                self._tag(number, APPROVABLE, "true")
+                self._seat_challenger(lease, number)
+            elif self.version(number).approvable:  # an earlier verdict, which this one overrules
+                self._unseat_challenger(lease, number)
+            return True
 
     def promote(self, number: int) -> None:
-        """By a person's decision, past the gate."""
-        with self.lock():
-            if (champion := self.alias()) != number:
-                self._move(number, self._history_until_now(), withdrawn=champion)
+        """By a person's decision: to approve a version that passed the gate, or to go past the gate."""
+        verify(self.bundle(number))
+        with self.lock() as lease:
+            if (champion := self.alias()) == number:
+                self._unseat_challenger(lease, number)
+            elif self.version(number).approvable:
+                self._move(lease, number, self._history_until_now())
+                self.note(number, "passed the gate, and was approved by hand")
+            else:
+                self._move(lease, number, self._history_until_now(), withdrawn=champion)
                 self.note(number, "promoted by hand")
                 if champion:
                     self.note(champion, f"replaced by hand with version {number}")
 
     def rollback(self) -> int:
         """Return to the previous champion. Each call goes one further back."""
-        with self.lock():
-            champion = self.alias()
+        while True:
             existing = {version.version for version in self.versions()}
-            if not (history := self._history(champion, existing)):
+            if not (history := self._history(champion := self.alias(), existing)):
                 raise InputError(f"{self.name} has no earlier champion to roll back to.")
-            self._move(history[-1], history, withdrawn=champion)
-            self.note(history[-1], "restored by a rollback")
-            if champion:
-                self.note(champion, f"rolled back to version {history[-1]}")
-            return history[-1]
+            verify(self.bundle(history[-1]))  # it may be a long download, so not under the lock
+            with self.lock() as lease:
+                if (self.alias(), self._history(champion, existing)) != (champion, history):
+                    continue
+                self._move(lease, history[-1], history, withdrawn=champion)
+                self.note(history[-1], "restored by a rollback")
+                if champion:
+                    self.note(champion, f"rolled back to version {history[-1]}")
+                return history[-1]
 
-    def lock(self) -> FileLock:
-        """Excludes other processes that share this CTRFLOW_HOME; MLflow has no compare-and-swap."""
-        return FileLock(home() / f".{self.name}.lock")
-
-    def _move(self, number: int, history: list[int], withdrawn: int | None = None) -> None:
-        """In this order, a crash at any point leaves the gate no freer than it was or should be."""
+    def make_challenger(self, number: int) -> None:
+        """By a person's decision, for a shadow or a canary."""
         verify(self.bundle(number))
+        with self.lock() as lease:
+            if self.alias() == number:
+                raise InputError(
+                    f"Version {number} is the champion of {self.name}, so it cannot be the challenger. "
+                    f"Pick another from: ctrflow status {self.name}"
+                )
+            self._seat_challenger(lease, number)
+            self.note(number, "made the challenger by hand")
+
+    def withdraw_challenger(self, number: int, reason: str) -> None:
+        """Take the alias from this version, if it still has it. The gate will not bring it back."""
+        with self.lock() as lease:
+            if self.alias(CHALLENGER) != number:
+                return
+            if self.alias() != number:  # a promotion that crashed can leave both aliases on it
+                self._tag(number, WITHDRAWN, "true")
+                self.note(number, reason)
+            self._unseat_challenger(lease, number)
+
+    def lock(self) -> AbstractContextManager[Lease]:
+        """Excludes every process that uses this registry."""
+        return hold(self._client, self.name)
+
+    def _move(self, lease: Lease, number: int, history: list[int], withdrawn: int | None = None) -> None:
+        """In this order, a crash at any point leaves the gate no freer than it was or should be."""
+        lease.renew()
         self._client.set_registered_model_tag(self.name, HISTORY, json.dumps(history[-HISTORY_LENGTH:]))
         if withdrawn:
-            self._client.set_model_version_tag(self.name, str(withdrawn), WITHDRAWN, "true")
+            self._tag(withdrawn, WITHDRAWN, "true")
+        lease.renew()
         self._client.set_registered_model_alias(self.name, CHAMPION, str(number))
+        self._unseat_challenger(lease, number)
         if self.version(number).withdrawn:
-            self._client.set_model_version_tag(self.name, str(number), WITHDRAWN, "false")
+            self._tag(number, WITHDRAWN, "false")
+
+    def _seat_challenger(self, lease: Lease, number: int) -> None:
+        earlier = self.alias(CHALLENGER)
+        lease.renew()
+        self._client.set_registered_model_alias(self.name, CHALLENGER, str(number))
+        if earlier and earlier != number:
+            self.note(earlier, f"version {number} took its place as the challenger")
+
+    def _unseat_challenger(self, lease: Lease, number: int) -> None:
+        if self.version(number).approvable:
+            self._tag(number, APPROVABLE, "false")
+        if self.alias(CHALLENGER) == number:
+            lease.renew()
+            self._client.delete_registered_model_alias(self.name, CHALLENGER)
+
+    def _tag(self, number: int, key: str, value: str) -> None:
+        self._client.set_model_version_tag(self.name, str(number), key, value)
 
     def _history_until_now(self) -> list[int]:
         champion = self.alias()
@@ -185,7 +255,7 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
         except MlflowException as error:
             if not is_missing(error):
                 raise
-            names = [model.name for model in client.search_registered_models(max_results=1000)]
+            names = filter(is_model_name, (m.name for m in client.search_registered_models(max_results=1000)))
             raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
         yield RegisteredModel(client, name)
 
@@ -199,4 +269,6 @@ def _describe(entry: Any) -> Version:
         logloss=entry.tags.get(LOGLOSS),
         reason=entry.tags.get(REASON),
         withdrawn=entry.tags.get(WITHDRAWN) == "true",
+        approvable=entry.tags.get(APPROVABLE) == "true",
+        decay=entry.tags.get(DECAY, 0),
     )
