@@ -24,8 +24,8 @@ from preprocessing import config_for, stock_workflow
 
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.columns import feature_columns
-from ctrflow.data.frames import RecordReader
 from ctrflow.data.index import KEY, Index, write_index
+from ctrflow.data.requests import RequestReader
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
 from ctrflow.features.automatic import with_automatic_options
@@ -56,8 +56,10 @@ def one_row(files: Sequence[Path], scratch: Path) -> None:
     rows = pq.read_table(files[-1], columns=["label", *DENSE, *CATEGORICAL])[:5000]
 
     def encoding(features: FeaturesConfig) -> float:
-        encoder, reader = Encoder(encode_data(split, features, columns) / STATE), RecordReader(columns)
-        return microseconds(lambda row: encoder.encode_records([reader.read(row, 1)]), rows.to_pylist())
+        encoder = Encoder(encode_data(split, features, columns) / STATE)
+        reader = RequestReader(encoder.features.columns, columns, [])
+        records = [[row] for row in rows.to_pylist()]
+        return microseconds(lambda row: encoder.encode_request(reader.read(reader.select(row))), records)
 
     ours, automatic = encoding(config.features), encoding(with_automatic_options(config.features))
     workflow = stock_workflow(scratch).fit(nvt.Dataset(list(map(str, files[:-1])), cpu=True))
@@ -72,20 +74,21 @@ def large_vocabulary(scratch: Path) -> None:
     write_index(
         scratch / "large", pa.table({KEY: hex_ids(np.arange(KEYS)), "count": np.ones(KEYS, np.int64)})
     )
-    asked = hex_ids(np.random.default_rng(0).integers(KEYS, size=5000)).to_pylist()
+    asked = [hex_ids(some) for some in np.random.default_rng(0).integers(KEYS, size=(50, 1000))]
+    Index(scratch / "large").find(asked[0])  # loads the compiled code
     process, started = psutil.Process(), time.perf_counter()
     before = process.memory_info()
     index = Index(scratch / "large")
     seconds, lookup, after = (
         time.perf_counter() - started,
-        microseconds(index.find_one, asked),
+        microseconds(index.find, asked) / 1000,
         process.memory_info(),
     )
     private = (after.rss - after.shared - before.rss + before.shared) / 2**20
     size = sum(path.stat().st_size for path in scratch.glob("large.*")) / 2**20
     print(
         f"{KEYS:,} ids, {size:.0f} MB on disk: opens in {seconds * 1000:.1f} ms, "
-        f"takes {private:.1f} MB of private memory, and finds an id in {lookup:.1f} us"
+        f"takes {private:.1f} MB of private memory, and finds an id in {lookup:.2f} us"
     )
 
 

@@ -22,6 +22,7 @@ from ctrflow.data.columns import feature_columns, label_column
 from ctrflow.data.parts import PARTS, Part
 from ctrflow.data.split import SplitSummary, read_part
 from ctrflow.features.operators import Calendar
+from ctrflow.features.operators.coder import NULL
 
 
 class Rows(NamedTuple):
@@ -115,8 +116,8 @@ def _read(config: Config, split: Path) -> Rows:
         else:
             time = config.features.times[column.name]
             for part in time.parts:
-                one = Calendar(part=part, zone=time.zone).load(split).one
-                codes.append(_codes([t if t is None else one(t) for t in cells.to_pylist()], parts["train"]))
+                ids = Calendar(part=part, zone=time.zone).load(split).of_numbers(cells.to_numpy()).tolist()
+                codes.append(_codes([None if n == NULL else n for n in ids], parts["train"]))
     all_bags = sparse.hstack([sparse.csr_matrix((len(table), 0)), *bags], format="csr")
     labels = table[label_column(config.data).key].to_numpy()
     return Rows(labels, np.column_stack(numbers), np.column_stack(codes), all_bags, parts)

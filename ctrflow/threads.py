@@ -12,10 +12,14 @@ R = TypeVar("R")
 MAX_THREADS = 8  # each holds a partition
 
 
+def cores() -> int:
+    """That this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, on the cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(cores, MAX_THREADS)
+    count = min(cores(), MAX_THREADS)
     with ThreadPoolExecutor(count) as pool:
         running: deque[Future[R]] = deque()
         for item in items:

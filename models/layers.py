@@ -143,7 +143,10 @@ class DotInteraction(nn.Module):
                 first = lowered(bottom).contiguous() if bottom.shape[1] else None
                 return Dots.apply(first, lowered(pooled).contiguous(), self.dim)
         vectors = join(bottom, pooled).unflatten(1, (-1, self.dim))
-        dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        dots = (vectors @ vectors.transpose(1, 2)).flatten(1)
+        # ONNX Runtime gathers columns one value at a time. Rows are far quicker, transposing included.
+        is_exported = torch.compiler.is_exporting()
+        dots = dots.T.index_select(0, self.pairs).T if is_exported else dots.index_select(1, self.pairs)
         return join(bottom, dots, width=self.width)
 
 

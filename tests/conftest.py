@@ -27,12 +27,24 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-@pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    """One trained bundle, with the stages behind it. Tests must not change it."""
+def _build(tmp_path_factory, **changes):
     from tests.synthetic import build, click_log
 
     folder = tmp_path_factory.mktemp("built")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))
-        return build(folder, click_log())
+        return build(folder, click_log(), **changes)
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """One trained bundle, with the stages behind it. Tests must not change it."""
+    return _build(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def every_operator(tmp_path_factory):
+    """Another, with other scores, and one more column: the time."""
+    from tests.synthetic import EVERY_OPERATOR
+
+    return _build(tmp_path_factory, features=EVERY_OPERATOR, train={"epochs": 1})

@@ -12,11 +12,20 @@ from ctrflow.stages import file_digest
 
 GRAPH = "model.onnx"
 DENSE_WEIGHTS = "dense.safetensors"
+POOLED = "pooled"  # the graph's tensor between its pooling and its dense part
 SEEN_ROWS = "seen-rows.npy"
 
 
 def table_file(table: int) -> str:
     return f"table-{table}.npy"
+
+
+def scales_file(table: int) -> str:
+    return f"table-{table}-scales.npy"
+
+
+def sums_file(table: int) -> str:
+    return f"table-{table}-sums.npy"
 
 
 def cache_file(coder: int) -> str:
@@ -39,8 +48,9 @@ class Manifest(StoredRecord):
     model: ModelConfig
     calibration: tuple[float, float]  # the scale and shift that the graph gives the logits
     tables: tuple[Table, ...]
+    lookups: tuple[tuple[int, int], ...]  # the feature and the table of each vector in `pooled`
     table_type: TableType
-    cached_coders: tuple[int, ...]  # the tables that their bags read are extended with partial sums
+    cached_coders: tuple[int, ...]  # the tables that their bags read have partial sums
     data: SplitSummary  # which rows the model was trained and tuned on
     unknown_shares: dict[str, float]  # of each feature's ids, in test rows
     # The largest difference between torch's scores and the bundle's, and what export allowed it to be.

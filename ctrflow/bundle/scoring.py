@@ -1,64 +1,64 @@
-"""Scoring raw rows with a bundle, on ONNX Runtime."""
+"""Scoring raw rows with a bundle."""
 
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.bundle.manifest import GRAPH, bag_inputs, cache_file, verify
-from ctrflow.cache import PartialSumCache
-from ctrflow.data.frames import RecordReader, read_rows
+from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.cpu import CpuBackend
+from ctrflow.bundle.manifest import Manifest, verify
+from ctrflow.data.frames import is_arrow, read_rows
+from ctrflow.data.requests import RequestReader
 from ctrflow.data.side_tables import Join, own_columns
-from ctrflow.environment import disable_telemetry
 from ctrflow.errors import CtrflowError
 from ctrflow.features.encoder import Encoder
-from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.operators.coder import PADDING
+from ctrflow.features.inputs import Inputs
 from ctrflow.features.state import STATE
+from ctrflow.threads import cores
 
-disable_telemetry()
-import onnxruntime  # noqa: E402
+Device = Literal["cpu", "cuda"]
 
-# One call to the graph stays within both, so that memory is bounded.
-MAX_CALL_ROWS = 8192
-MAX_CALL_PADDED_IDS = 1 << 19
-# Up to this many records are quicker one by one than as arrays.
-MAX_SINGLE_RECORDS = 128
+
+class Backend(Protocol):
+    device: str
+
+    def score(self, batch: Batch) -> np.ndarray: ...
 
 
 class Bundle:
     """A model, ready to score. Threads may share it. Only `predict` is public."""
 
-    def __init__(self, folder: Path) -> None:
-        self._manifest = verify(folder)
+    def __init__(
+        self, folder: Path, device: Device = "cpu", *, threads: int | None = None, is_verified: bool = False
+    ) -> None:
+        self._manifest = Manifest.read(folder) if is_verified else verify(folder)
         self._encoder = Encoder(folder / STATE)
         self._features = self._encoder.features
         carried = [table for table in self._manifest.data.side_tables if table.bundle]
         self._joins = [Join(table, folder) for table in carried]
         self._columns = own_columns(self._features.columns, carried)  # what a request must hold
         self._optional = [column for table in carried for column in table.columns]
-        self._records = RecordReader(self._columns, self._optional)
-        self._caches = {
-            n: PartialSumCache._load(folder / cache_file(n)) for n in self._manifest.cached_coders
-        }
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        # Its threads would otherwise spin after each call, on the cores that encode the next rows.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(
-            folder / GRAPH, options, providers=["CPUExecutionProvider"]
-        )
+        self._requests = RequestReader(self._features.columns, self._columns, self._joins)
+        self._backend: Backend = CpuBackend(folder, self._manifest, self._features, threads or cores())
+        if device == "cuda":
+            from ctrflow.bundle.gpu import open_on_gpu
+
+            self._backend = open_on_gpu(folder, self._manifest, self._features, self._backend)
 
     def predict(self, rows: Any) -> np.ndarray:
         """Click probabilities as float32, one for each row, in order.
 
         `rows` is a list of records, a dict of columns, or a pandas, Polars or Arrow frame, of raw values.
+        In a dict, a column of one value is shared by all rows, as a user is by the candidates of a ranking.
         """
-        if isinstance(rows, list | tuple) and 0 < len(rows) <= MAX_SINGLE_RECORDS:
-            return self._score(self._encode_records(rows))
-        return self._score_table(read_rows(rows, self._columns, self._optional))
+        return self._score(self._encode(rows))
+
+    def _encode(self, rows: Any) -> Inputs:
+        if is_arrow(rows):
+            return self._encode_table(read_rows(rows, self._columns, self._optional))
+        return self._encoder.encode_request(self._requests.read(self._requests.select(rows)))
 
     def _score_table(self, table: pa.Table) -> np.ndarray:
         return self._score(self._encode_table(table))
@@ -72,47 +72,11 @@ class Bundle:
             table = join.complete(table)
         return self._encoder.encode(table)
 
-    def _encode_records(self, rows: Sequence[Any]) -> Inputs:
-        records = [self._records.read(row, number) for number, row in enumerate(rows, 1)]
-        for join in self._joins:
-            for record in records:
-                join.complete_record(record)
-        return self._encoder.encode_records(records)
+    def _score(self, inputs: Inputs) -> np.ndarray:
+        return self._score_batch(Batch.of([inputs]))
 
-    def _score(self, inputs: Inputs, use_cache: bool = True) -> np.ndarray:
-        scores = np.empty(len(inputs), np.float32)
-        for rows in _calls(inputs):
-            scores[rows] = self._session.run(["score"], self._feed(inputs.take(rows), use_cache))[0]
+    def _score_batch(self, batch: Batch) -> np.ndarray:
+        scores = self._backend.score(batch)
         if not np.isfinite(scores).all():
             raise CtrflowError("The model overflowed, and gave a score that is not a number.")
         return scores
-
-    def _feed(self, inputs: Inputs, use_cache: bool) -> dict[str, np.ndarray]:
-        feed = {
-            name: values for name, values in (("dense", inputs.dense), ("ids", inputs.ids)) if values.size
-        }
-        for feature, bags in zip(self._features.bag_features, inputs.bags, strict=True):
-            ids, length = bag_inputs(feature)
-            if self._features.sparse[feature].pooling == "mean":
-                feed[length] = bags.lengths.astype(np.float32)[:, None]
-            if use_cache and (cache := self._caches.get(self._features.sparse[feature].coder)):
-                bags = Bags(*cache.rewrite(*bags))
-            feed[ids] = _pad(bags)
-        return feed
-
-
-def _calls(inputs: Inputs) -> Iterator[np.ndarray]:
-    """Rows for each call, longest bags first, so that one long bag does not pad a whole batch."""
-    lengths = sum((bags.lengths for bags in inputs.bags), np.ones(len(inputs), np.int64))
-    rows = np.argsort(-lengths, kind="stable")
-    while len(rows):
-        count = np.clip(MAX_CALL_PADDED_IDS // lengths[rows[0]], 1, MAX_CALL_ROWS)
-        yield rows[:count]
-        rows = rows[count:]
-
-
-def _pad(bags: Bags) -> np.ndarray:
-    used = np.arange(max(bags.lengths.max(), 1)) < bags.lengths[:, None]
-    padded = np.full(used.shape, PADDING, np.int64)
-    padded[used] = bags.indices
-    return padded

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Literal
 
 from ctrflow.config.data import NULLS, DataConfig
@@ -36,6 +37,7 @@ class Column(Record):
     codes: int | None = None  # ids must be whole numbers under this
 
     @property
+    @lru_cache(1 << 16)  # noqa: B019 (columns are small, and requests ask for this often)
     def key(self) -> str:
         """Its name in a checked table. Two models, or two roles, can read one raw column in two ways."""
         options = self.model_dump(exclude={"name", "role"}, exclude_defaults=True)

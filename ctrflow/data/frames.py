@@ -1,4 +1,4 @@
-"""Rows held in memory, checked: as a table, or for a few records as plain values."""
+"""Rows held in memory, as a checked table."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.cells import BadValue, Cells, show
-from ctrflow.data.checking import READINGS, RawRows, check
+from ctrflow.data.cells import Cells
+from ctrflow.data.checking import RawRows, check
 from ctrflow.data.columns import Column, find_columns, require_columns
 from ctrflow.data.json_lines import flatten
+from ctrflow.data.packed import PackedList
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.errors import InputError
 
-_SOURCE = "The input"
+SOURCE = "The input"
 
 
 def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] = ()) -> pa.Table:
@@ -21,36 +22,33 @@ def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] =
 
     An `optional` column is in the table if the rows have it.
     """
-    wanted = [column.name for column in columns]
-    raw: dict[str, Cells]
-    if isinstance(rows, list | tuple):
-        names = _Names(wanted, [column.name for column in optional])
-        records = [names.match(record, row) for row, record in enumerate(rows, 1)]
-        present = [c.name for c in optional if any(c.name in record for record in records)]
-        raw = {name: [record.get(name) for record in records] for name in (*wanted, *present)}
-    else:
-        raw = _from_columns(rows, wanted, [column.name for column in optional])
-    count = len(next(iter(raw.values())))
+    names = [column.name for column in columns], [column.name for column in optional]
+    raw = (from_records if isinstance(rows, list | tuple) else from_columns)(rows, *names)
+    if len(lengths := set(map(len, raw.values()))) > 1:
+        raise InputError(differing_lengths(raw))
     columns = [*columns, *(column for column in optional if column.name in raw)]
-    return check(RawRows(raw, 1 + np.arange(count)), columns, _SOURCE, Quarantine()).table
+    return check(RawRows(raw, 1 + np.arange(*lengths)), columns, SOURCE, Quarantine()).table
 
 
-class RecordReader:
-    """Checks one record at a time, without the cost of making arrays."""
+def is_arrow(rows: Any) -> bool:
+    return hasattr(rows, "__arrow_c_stream__") and not _is_pandas(rows)
 
-    def __init__(self, columns: Sequence[Column], optional: Sequence[Column] = ()) -> None:
-        self._names = _Names([c.name for c in columns], [c.name for c in optional])
-        self._steps = [(c.key, c.name, READINGS[c.role].one, c) for c in (*columns, *optional)]
 
-    def read(self, record: Any, row: int) -> dict[str, Any]:
-        """Checked values by column key."""
-        get, checked = self._names.match(record, row).get, {}
-        try:
-            for key, name, read, column in self._steps:
-                checked[key] = read(column, get(name))
-        except BadValue as bad:
-            raise InputError(f"{_SOURCE}, row {row}, column {name}: {show(get(name))} {bad}") from None
-        return checked
+def _is_pandas(rows: Any) -> bool:
+    return type(rows).__module__.startswith("pandas") and hasattr(rows, "columns")
+
+
+def differing_lengths(raw: Mapping[str, Cells]) -> str:
+    lengths = {len(cells): name for name, cells in raw.items()}
+    listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
+    return f"{SOURCE}'s columns differ in length: {listed}."
+
+
+def from_records(rows: Sequence[Any], wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    names = _Names(wanted, optional)
+    records = [names.match(record, row) for row, record in enumerate(rows, 1)]
+    present = [name for name in optional if any(name in record for record in records)]
+    return {name: [record.get(name) for record in records] for name in (*wanted, *present)}
 
 
 class _Names:
@@ -61,22 +59,22 @@ class _Names:
     def match(self, record: Any, row: int) -> Mapping[str, Any]:
         """The record, with its values also under our names, if it nests them or uses another letter case."""
         if not isinstance(record, dict | Mapping):
-            raise InputError(f"{_SOURCE}, row {row}: a record maps columns to values; this does not.")
+            raise InputError(f"{SOURCE}, row {row}: a record maps columns to values; this does not.")
         if record.keys() >= self._needed and (not self._optional or record.keys() <= self._known):
             return record
-        flat, source = flatten({str(key): value for key, value in record.items()}), f"{_SOURCE}, row {row},"
+        flat, source = flatten({str(key): value for key, value in record.items()}), f"{SOURCE}, row {row},"
         keys, values = list(flat), list(flat.values())
         # A missing key is more often a misspelling than a null, and would be scored without complaint.
         places = require_columns(self._wanted, keys, source) | find_columns(self._optional, keys, source)
         return {name: values[place] for name, place in places.items()}
 
 
-def _from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
-    if type(rows).__module__.startswith("pandas") and hasattr(rows, "columns"):
+def from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    if _is_pandas(rows):
         names = list(rows.columns)
     elif isinstance(rows, Mapping):
         names = list(rows)
-    elif hasattr(rows, "__arrow_c_stream__"):
+    elif is_arrow(rows):
         rows = pa.table(rows)
         while any(map(pa.types.is_struct, rows.schema.types)):
             rows = rows.flatten()
@@ -85,13 +83,8 @@ def _from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> 
         kinds = "a list of records, a dict of columns, or a pandas, Polars or Arrow frame"
         raise InputError(f"Rows must be {kinds}, not a {type(rows).__name__}.")
     texts = [str(name) for name in names]
-    places = require_columns(wanted, texts, _SOURCE) | find_columns(optional, texts, _SOURCE)
-    raw = {name: _cells(rows[names[place]], name) for name, place in places.items()}
-    lengths = {len(cells): name for name, cells in raw.items()}
-    if len(lengths) > 1:
-        listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
-        raise InputError(f"{_SOURCE}'s columns differ in length: {listed}.")
-    return raw
+    places = require_columns(wanted, texts, SOURCE) | find_columns(optional, texts, SOURCE)
+    return {name: _cells(rows[names[place]], name) for name, place in places.items()}
 
 
 def _cells(values: Any, name: str) -> Cells:
@@ -100,8 +93,8 @@ def _cells(values: Any, name: str) -> Cells:
         or not hasattr(values, "__len__")
         or getattr(values, "ndim", 1) == 0
     ):
-        raise InputError(f"{_SOURCE}, column {name}: give a list of values. For one row, pass [record].")
-    if isinstance(values, pa.Array):
+        raise InputError(f"{SOURCE}, column {name}: give a list of values. For one row, pass [record].")
+    if isinstance(values, pa.Array | PackedList):
         return values
     if isinstance(values, pa.ChunkedArray):
         return values.combine_chunks()

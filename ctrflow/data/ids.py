@@ -118,7 +118,7 @@ def _spell(column: Column, distinct: pa.Array) -> pa.Array:
         values = values.cast(pa.string())
     if column.codes or not is_text(values):
         return pa.array(each(values_of(values), partial(read_id, column)), pa.string())
-    words = ["", *column.nulls, *_BOOLEANS]
+    words = special_words(column)
     is_odd, is_short = _scan(*text_buffers(values), max(len(word) for word in words))
     if is_short.any():
         is_odd[is_short] |= np.asarray(pc.is_in(values.filter(is_short), pa.array(words)))
@@ -132,25 +132,34 @@ def _spell(column: Column, distinct: pa.Array) -> pa.Array:
     return pc.replace_with_mask(values, is_odd, pa.array(respelt, pa.string()))
 
 
+def special_words(column: Column) -> list[str]:
+    """The plain texts that are not the id which they spell."""
+    return ["", *column.nulls, *_BOOLEANS]
+
+
 @numba.njit(cache=True, nogil=True)
 def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which texts `read_id` might respell, and which are short enough to be a word that it knows.
-
-    It leaves printable ASCII as it is, unless that is padded, or holds "+" or ".0".
-    """
+    """Which texts `read_id` might respell, and which are short enough to be a word that it knows."""
     is_odd, lengths = np.zeros(len(offsets) - 1, np.bool_), offsets[1:] - offsets[:-1]
     for row in range(len(is_odd)):
-        start, stop = offsets[row], offsets[row + 1]
-        for at in range(start, stop):
-            byte = data[at]
-            if byte <= ord(".") or byte > ord("~"):
-                is_odd[row] |= (
-                    not ord(" ") <= byte <= ord("~")
-                    or byte == ord("+")
-                    or (byte == ord(" ") and (at == start or at == stop - 1))
-                    or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
-                )
+        is_odd[row] = may_be_respelt(data, offsets[row], offsets[row + 1])
     return is_odd, lengths <= short
+
+
+@numba.njit(inline="always")
+def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
+    """`read_id` leaves printable ASCII as it is, unless that is padded, or holds "+" or ".0"."""
+    is_odd = False
+    for at in range(start, stop):
+        byte = data[at]
+        if byte <= ord(".") or byte > ord("~"):
+            is_odd |= (
+                not ord(" ") <= byte <= ord("~")
+                or byte == ord("+")
+                or (byte == ord(" ") and (at == start or at == stop - 1))
+                or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
+            )
+    return is_odd
 
 
 def _items(column: Column, value: object) -> list[object]:

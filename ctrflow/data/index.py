@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.dictionaries import whole
-from ctrflow.data.hashing import hash_all, hash_bytes, text_buffers
+from ctrflow.data.hashing import hash_all, text_buffers
 from ctrflow.data.partitions import read_table, write_table
 
 KEY = "value"
@@ -37,22 +37,12 @@ def copy_index(stem: Path, target: Path) -> None:
 class Index:
     def __init__(self, stem: Path) -> None:
         self.table = read_table(stem.with_suffix(".arrow"))
-        self._data, self._offsets = text_buffers(whole(self.table[KEY]))
-        self._slots = np.asarray(np.load(stem.with_suffix(".npy"), mmap_mode="r"))
-        # A memoryview gives Python integers several times faster than an array does.
-        self._views = self._slots.data, self._offsets.data, self._data.data
+        data, offsets = text_buffers(whole(self.table[KEY]))
+        self.arrays = np.asarray(np.load(stem.with_suffix(".npy"), mmap_mode="r")), offsets, data
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The row of each key, or ABSENT."""
-        return _find(*text_buffers(keys), hash_all(keys), self._data, self._offsets, self._slots)
-
-    def find_one(self, key: str) -> int:
-        slots, offsets, data = self._views
-        text, size = key.encode(), len(slots)
-        slot = hash_bytes(text) % size
-        while (row := slots[slot]) != ABSENT and data[offsets[row] : offsets[row + 1]] != text:
-            slot = (slot + 1) % size
-        return row
+        return _find(*text_buffers(keys), hash_all(keys), *self.arrays)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -71,21 +61,35 @@ def _find(
     text: np.ndarray,
     starts: np.ndarray,
     hashes: np.ndarray,
-    data: np.ndarray,
-    offsets: np.ndarray,
     slots: np.ndarray,
+    offsets: np.ndarray,
+    data: np.ndarray,
 ) -> np.ndarray:
     rows = np.empty(len(hashes), np.int32)
     for key in range(len(hashes)):
-        slot, length = hashes[key] % len(slots), starts[key + 1] - starts[key]
-        while slots[slot] != ABSENT:
-            row = slots[slot]
-            if offsets[row + 1] - offsets[row] == length:
-                same = 0
-                while same < length and data[offsets[row] + same] == text[starts[key] + same]:
-                    same += 1
-                if same == length:
-                    break
-            slot = (slot + 1) % len(slots)
-        rows[key] = slots[slot]
+        rows[key] = find_span(text, starts[key], starts[key + 1], hashes[key], data, offsets, slots, len(slots))
     return rows
+
+
+@numba.njit(inline="always")
+def find_span(
+    text: np.ndarray,
+    start: int,
+    stop: int,
+    hashed: int,
+    data: np.ndarray,
+    offsets: np.ndarray,
+    slots: np.ndarray,
+    size: int,
+) -> int:
+    slot, length = hashed % size, stop - start
+    while slots[slot] != ABSENT:
+        row = slots[slot]
+        if offsets[row + 1] - offsets[row] == length:
+            same = 0
+            while same < length and data[offsets[row] + same] == text[start + same]:
+                same += 1
+            if same == length:
+                break
+        slot = slot + 1 if slot + 1 < size else 0
+    return int(slots[slot])

@@ -135,13 +135,13 @@ class Join:
     """A stored side table. A value that a row brings itself comes before the table's, unless it is null."""
 
     def __init__(self, table: SideTable, folder: Path) -> None:
-        self._key, self._index = table.key.key, Index(table.stem(folder))
+        self.key, self.columns, self._index = table.key, table.columns, Index(table.stem(folder))
         self._columns = {column.key: whole(self._index.table[column.key]) for column in table.columns}
         self._blank = len(self._index.table) - 1
 
     def find(self, rows: pa.Table) -> np.ndarray:
         """The table's row for each of `rows`, or ABSENT."""
-        keys = whole(rows[self._key])
+        keys = whole(rows[self.key.key])
         return np.append(self._index.find(keys.dictionary), ABSENT)[positions(keys)]
 
     def complete(self, rows: pa.Table) -> pa.Table:
@@ -160,8 +160,15 @@ class Join:
             rows = rows.append_column(key, cells)
         return rows
 
-    def complete_record(self, record: dict[str, Any]) -> None:
-        found = ABSENT if (key := record[self._key]) is None else self._index.find_one(key)
-        for column, cells in self._columns.items():
-            if record.get(column) in (None, []):
-                record[column] = cells[self._blank if found == ABSENT else found].as_py()
+    def look_up(self, keys: list[str | None]) -> list[list[Any]]:
+        """The stored values of each column, for these checked keys."""
+        found = self._index.find(pa.array([key or "" for key in keys], pa.large_string()))
+        rows = pa.array(np.where(found == ABSENT, self._blank, found))
+        return [_plain(cells.take(rows)).to_pylist() for cells in self._columns.values()]
+
+
+def _plain(cells: pa.Array) -> pa.Array:
+    """Arrow is slow to make Python values of a dictionary's."""
+    if pa.types.is_list(cells.type):
+        return pa.ListArray.from_arrays(cells.offsets, cells.values.dictionary_decode())
+    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells

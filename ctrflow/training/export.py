@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksums, table_file
-from ctrflow.bundle.scoring import Bundle
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksums, sums_file
+from ctrflow.bundle.tables import write_table
 from ctrflow.cache import PartialSumCache
 from ctrflow.config.schema import Config
 from ctrflow.data.index import copy_index
@@ -45,9 +45,10 @@ def export_bundle(
             shutil.copyfile(caches / cache_file(coder), folder / cache_file(coder))
         for number, (entry, weight) in enumerate(zip(network.layout, network.tables(), strict=True)):
             rows, reader = weight.numpy(), features.sparse[max(entry.features)]
+            write_table(folder, number, rows, config.serving.tables)  # so torch has the served values too
             if reader.is_bag and reader.coder in cached:
-                rows = PartialSumCache._load(folder / cache_file(reader.coder)).extend(rows)
-            np.save(folder / table_file(number), rows)
+                extended = PartialSumCache._load(folder / cache_file(reader.coder)).extend(rows)
+                np.save(folder / sums_file(number), extended[len(rows) :])
         write_graph(network, features, folder)
         record_seen_rows(split, own_columns(features.columns, carried), folder)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
@@ -56,6 +57,7 @@ def export_bundle(
             model=report.model,
             calibration=(report.calibration.scale, report.calibration.shift),
             tables=tuple(network.layout),
+            lookups=tuple(zip(network.features, network.table_of, strict=True)),
             table_type=config.serving.tables,
             cached_coders=tuple(sorted(cached)),
             data=data,
@@ -64,8 +66,7 @@ def export_bundle(
             sha256=checksums(folder),
         )
         manifest.write(folder)
-        bundle = Bundle(folder)
-        parity = check_parity(network, bundle, bundle._as_requests(next(read_part(split, "test"))), encoded)
+        parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
         manifest.model_copy(update={"parity": parity}).write(folder)
 
     # The report tells two trainings of one config apart, as on a CPU and on a GPU.

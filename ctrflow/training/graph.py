@@ -16,7 +16,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
-from ctrflow.bundle.manifest import GRAPH, bag_inputs, table_file
+from ctrflow.bundle.manifest import GRAPH, POOLED, bag_inputs, scales_file, table_file
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.features.state import FittedFeatures
 from ctrflow.models.base import Architecture
@@ -30,7 +30,7 @@ def write_graph(network: Network, features: FittedFeatures, folder: Path) -> Non
     model = export_dense_part(network.architecture, network.calibration)
     if network.lookups:
         graph, pooling = model.graph, _pooling(network, features, folder)
-        pooled = next(value for value in graph.input if value.name == "pooled")
+        pooled = next(value for value in graph.input if value.name == POOLED)
         graph.value_info.append(pooled)
         graph.input.remove(pooled)
         graph.input.extend(pooling.input)
@@ -50,12 +50,12 @@ class _Probabilities(nn.Module):
 
     def forward(self, inputs: list[Tensor]) -> Tensor:
         given, empty = dict(zip(self.names, inputs, strict=True)), inputs[0][:, :0]
-        logits = self.architecture(given.get("dense", empty), given.get("pooled", empty))
+        logits = self.architecture(given.get("dense", empty), given.get(POOLED, empty))
         return probabilities(logits, self.calibration)
 
 
 def export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
-    widths = {"dense": architecture.fields.dense, "pooled": architecture.pooled_width}
+    widths = {"dense": architecture.fields.dense, POOLED: architecture.pooled_width}
     names = [name for name, width in widths.items() if width]
     with _quiet():
         program = torch.onnx.export(
@@ -95,29 +95,42 @@ def _pooling(network: Network, features: FittedFeatures, folder: Path) -> onnx.G
         if features.sparse[feature].pooling == "mean":
             inputs.append(helper.make_tensor_value_info(length, TensorProto.FLOAT, ["batch", 1]))
 
-    tables, vectors = [_external_table(folder / table_file(n)) for n in range(len(network.layout))], []
+    files = (folder / file(n) for n in range(len(network.layout)) for file in (table_file, scales_file))
+    tables, vectors = {path.name: _external_table(path) for path in files if path.exists()}, []
+    constants |= {"pool/scale": np.array([0]), "pool/lowest": np.array([1])}
+
+    def rows_of(number: int, ids: str) -> str:
+        table = tables[table_file(number)]
+        rows = add("Gather", table.name, ids)
+        if table.data_type != TensorProto.FLOAT:
+            rows = add("Cast", rows, to=TensorProto.FLOAT)
+        if scales := tables.get(scales_file(number)):
+            pairs = add("Gather", scales.name, ids)
+            scale, lowest = (add("Gather", pairs, name, axis=-1) for name in ("pool/scale", "pool/lowest"))
+            rows = add("Add", add("Mul", rows, scale), lowest)
+        return rows
+
     for number, (feature, *_) in zip(network.table_of, network.lookups, strict=True):
         if feature < one_hot:
             constants[f"pool/column_{feature}"] = np.array(feature)
-            vector = add(
-                "Gather", tables[number].name, add("Gather", "ids", f"pool/column_{feature}", axis=1)
-            )
+            vector = rows_of(number, add("Gather", "ids", f"pool/column_{feature}", axis=1))
         else:
             ids, length = bag_inputs(feature)
-            vector = add("ReduceSum", add("Gather", tables[number].name, ids), "pool/axis", keepdims=0)
+            vector = add("ReduceSum", rows_of(number, ids), "pool/axis", keepdims=0)
             if features.sparse[feature].pooling == "mean":
                 vector = add("Div", vector, add("Max", length, "pool/one"))
         vectors.append(vector)
-    nodes.append(helper.make_node("Concat", vectors, ["pooled"], axis=1))
+    nodes.append(helper.make_node("Concat", vectors, [POOLED], axis=1))
     used = {name for node in nodes for name in node.input}
     values = [numpy_helper.from_array(value, name) for name, value in constants.items() if name in used]
-    return helper.make_graph(nodes, "pooling", inputs, [], [*tables, *values])
+    return helper.make_graph(nodes, "pooling", inputs, [], [*tables.values(), *values])
 
 
 def _external_table(path: Path) -> TensorProto:
     """A tensor whose bytes are the body of a .npy file, so that NumPy and ONNX Runtime map the same file."""
     table = np.load(path, mmap_mode="r")
-    tensor = TensorProto(name=path.stem, data_type=TensorProto.FLOAT, dims=table.shape)
+    kind = helper.np_dtype_to_tensor_dtype(table.dtype)
+    tensor = TensorProto(name=path.stem, data_type=kind, dims=table.shape)
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", path.name), ("offset", table.offset), ("length", table.nbytes)):
         tensor.external_data.add(key=key, value=str(value))

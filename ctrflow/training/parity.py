@@ -2,43 +2,49 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import CtrflowError
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.training.network import Network
 
 TOLERANCE, MAX_TOLERANCE = 1e-5, 1e-3
-MAX_ROWS = 4096
+MAX_ROWS, MAX_PADDED_IDS = 4096, 1 << 19
 
 
-def check_parity(network: Network, bundle: Bundle, raw: pa.Table, encoded: Inputs) -> tuple[float, float]:
+def check_parity(network: Network, folder: Path, raw: pa.Table, encoded: Inputs) -> tuple[float, float]:
     """The largest difference in scores, and the largest that was allowed.
 
     `raw` and `encoded` are the same rows, before and after the engine. Torch takes the engine's side and
     the bundle takes the raw side, so this also holds the encoder to the engine.
     """
-    found = list(_comparisons(network, bundle, raw, encoded.take(np.arange(min(MAX_ROWS, len(raw))))))
+    found = list(_comparisons(network, folder, raw, encoded.take(np.arange(min(MAX_ROWS, len(raw))))))
     return max(difference for difference, _ in found), max(tolerance for _, tolerance in found)
 
 
 def _comparisons(
-    network: Network, bundle: Bundle, raw: pa.Table, encoded: Inputs
+    network: Network, folder: Path, raw: pa.Table, encoded: Inputs
 ) -> Iterator[tuple[float, float]]:
-    tolerance = _tolerance(network, encoded, network.score(encoded))
-    for count in (1, 7, MAX_ROWS):
-        rows = np.arange(min(count, len(raw)))
-        expected, actual = network.score(encoded.take(rows)), bundle._score_table(raw[: len(rows)])
-        yield _compare(expected, actual, tolerance, f"ONNX Runtime and torch, on {len(rows)} raw rows,")
+    bundle, graph = Bundle(folder, is_verified=True), whole_graph(folder, threads=1)
+    expected = network.score(encoded)
+    tolerance = _tolerance(network, encoded, expected)
+    for count in (1, 7, len(encoded)):
+        actual = bundle._score_table(bundle._as_requests(raw[: min(count, len(encoded))]))
+        what = f"the bundle and torch, on {len(actual)} raw rows,"
+        yield _compare(expected[:count], actual, tolerance, what)
     for bags, inputs in _with_other_bags(encoded):
         expected = network.score(inputs)
         tolerance = _tolerance(network, inputs, expected)
-        cached, uncached = bundle._score(inputs), bundle._score(inputs, use_cache=False)
-        yield _compare(expected, uncached, tolerance, f"ONNX Runtime and torch, on {bags} bags,")
-        yield _compare(uncached, cached, tolerance, f"scores with and without the cache, on {bags} bags,")
+        yield _compare(expected, bundle._score(inputs), tolerance, f"the bundle and torch, on {bags},")
+        longest = sum(some.lengths.max() for some in inputs.bags) + 1
+        rows = np.arange(np.clip(MAX_PADDED_IDS // longest, 1, len(inputs)))
+        actual = graph.run(["score"], whole_graph_inputs(bundle._features, inputs.take(rows)))[0]
+        yield _compare(expected[rows], actual, tolerance, f"the whole ONNX graph and torch, on {bags},")
 
 
 def _tolerance(network: Network, inputs: Inputs, scores: np.ndarray) -> float:
@@ -52,11 +58,11 @@ def _tolerance(network: Network, inputs: Inputs, scores: np.ndarray) -> float:
 
 
 def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
+    yield "encoded rows", inputs
     if inputs.bags:
-        yield "real", inputs
         for name, times in (("empty", 0), ("doubled", 2)):
             bags = tuple(Bags(np.repeat(b.indices, times), b.offsets * times) for b in inputs.bags)
-            yield name, replace(inputs, bags=bags)
+            yield f"{name} bags", replace(inputs, bags=bags)
 
 
 def _compare(expected: np.ndarray, actual: np.ndarray, tolerance: float, what: str) -> tuple[float, float]:

@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import ctrflow
-from ctrflow.bundle import scoring
+from ctrflow.bundle.batch import Batch
 from tests.synthetic import build, click_log
 
 LOG = click_log(50, seed=1)
@@ -53,15 +54,35 @@ def test_no_rows_give_no_scores(model):
     assert model.predict([]).shape == model.predict(LOG[:0]).shape == (0,)
 
 
-def test_one_long_bag_does_not_pad_the_batch(model, monkeypatch):
-    sizes, pad = [], scoring._pad
-    monkeypatch.setattr(scoring, "_pad", lambda bags: sizes.append(pad(bags).size) or pad(bags))
+def test_one_long_bag_changes_no_other_row(model):
     rows = LOG.to_pylist() * 40
     rows[7] = rows[7] | {"tags": ["t1"] * 100_000}
     scores = model.predict(rows)
-    assert sum(sizes) < 600_000
     np.testing.assert_allclose(scores[7], model.predict([rows[7] | {"tags": "t1"}]), atol=1e-5)
     np.testing.assert_allclose(scores[50:100], model.predict(LOG), atol=1e-6)
+
+
+@pytest.mark.parametrize("shared", [("user",), ("tags", "price"), ("city", "time", "tags"), ("user", "city")])
+def test_a_shared_column_scores_as_if_repeated_and_its_bag_is_kept_once(every_operator, shared):
+    model, columns = ctrflow.load(every_operator.bundle), click_log(5000, seed=2).to_pydict()
+    ranking = columns | {name: columns[name][3:4] for name in shared}
+    repeated = pa.table(columns | {name: ranking[name] * 5000 for name in shared})
+    np.testing.assert_array_equal(model.predict(ranking), model.predict(repeated))
+    assert len(model._encode(ranking).bags[0].lengths) == (1 if "tags" in shared else 5000)
+
+
+def test_requests_with_and_without_shared_bags_join_into_one_batch(model):
+    columns = LOG.to_pydict()
+    requests = [columns | {"tags": ["t1|t2"]}, columns, LOG[:1].to_pydict(), columns | {"tags": [[]]}] * 9
+    joined = model._score_batch(Batch.of([model._encode(request) for request in requests]))
+    np.testing.assert_allclose(joined, np.concatenate(list(map(model.predict, requests))), atol=1e-6)
+
+
+def test_only_a_column_of_one_value_is_shared(model):
+    with pytest.raises(ctrflow.InputError, match=r"differ in length.*city has 2"):
+        model.predict(LOG.to_pydict() | {"city": ["Oslo", "Lima"]})
+    with pytest.raises(ctrflow.InputError, match=r"column city: .* limited to 4,096 bytes"):
+        model.predict(LOG.to_pydict() | {"city": ["x" * 4097]})
 
 
 def test_threads_can_share_a_model(model):

@@ -12,16 +12,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import InputError
+from ctrflow.data.cells import BadValue
+from ctrflow.data.checking import READINGS
 from ctrflow.data.columns import Column
-from ctrflow.data.frames import RecordReader, read_rows
+from ctrflow.data.frames import read_rows
+from tests.data.one_column import read_as_request
+
+
+def outcome(read):
+    try:
+        return read()
+    except (InputError, BadValue):
+        return "refused"
 
 
 def read(role, cells, **options):
-    """As a table. The same cells as Python values, one record at a time, must give the same."""
+    """As a table. The same cells as a request must give the same."""
     column = Column(name="x", role=role, **options)
     checked = read_rows({"x": cells}, [column]).column(0).to_pylist()
+    if role in ("dense", "categorical", "multi_hot", "calendar") and len(cells):
+        assert read_as_request(column, cells) == checked
     if isinstance(cells, list):
-        assert [RecordReader([column]).read({"x": cell}, 1)[column.key] for cell in cells] == checked
+        assert [READINGS[role].one(column, cell) for cell in cells] == checked
         if all(isinstance(cell, str) for cell in cells):
             assert read_rows({"x": pa.array(cells, pa.string())}, [column]).column(0).to_pylist() == checked
     return checked
@@ -173,14 +185,7 @@ def test_a_time_format_reads_packed_digits_and_still_takes_iso_8601():
 )
 def test_arrays_and_single_values_are_read_alike(role, texts):
     column = Column(name="x", role=role)
-
-    def outcome(read):
-        try:
-            return read()
-        except InputError:
-            return "refused"
-
-    singly = outcome(lambda: [RecordReader([column]).read({"x": text}, 1)[column.key] for text in texts])
+    singly = outcome(lambda: [READINGS[role].one(column, text) for text in texts])
     assert outcome(lambda: read_rows({"x": pa.array(texts)}, [column]).column(0).to_pylist()) == singly
 
 

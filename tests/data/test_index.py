@@ -24,4 +24,4 @@ def test_keys_are_found_and_their_neighbours_are_not(tmp_path_factory, keys, oth
     write_index(stem, pa.table({"value": pa.array(keys, pa.string())}))
     index, asked = Index(stem), keys + others
     expected = [keys.index(key) if key in keys else -1 for key in asked]
-    assert index.find(pa.array(asked, pa.string())).tolist() == list(map(index.find_one, asked)) == expected
+    assert index.find(pa.array(asked, pa.string())).tolist() == expected

@@ -52,7 +52,7 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
         pq.read_table(next((tmp_path / "encoded").glob("*.parquet")))[:50].to_pylist(),
         ctrflow.load(built.bundle),
     )
-    inputs = model._encode_records(rows)
+    inputs = model._encode(rows)
     np.testing.assert_array_equal(
         inputs.ids - 2, [[row[name] for name in features["categorical"]] for row in rows]
     )

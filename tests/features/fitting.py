@@ -12,7 +12,8 @@ import pytest
 from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.columns import feature_columns, label_column
-from ctrflow.data.frames import RecordReader, read_rows
+from ctrflow.data.frames import read_rows
+from ctrflow.data.requests import RequestReader
 from ctrflow.data.partitions import write_table
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import load_engine
@@ -84,9 +85,8 @@ def fit_and_encode(roles, partitions, rows):
             encoder = Encoder(state)
             results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
             assert_same(results[-1].inputs, engine.load_encoder(state).encode(table))
-            assert_same(
-                results[-1].inputs, encoder.encode_records([RecordReader(columns).read(r, 1) for r in rows])
-            )
+            reader = RequestReader(encoder.features.columns, encoder.features.columns, [])
+            assert_same(results[-1].inputs, encoder.encode_request(reader.read(reader.select(rows))))
     assert_same_state(results[0].files, results[-1].files)
     assert_same(results[0].inputs, results[-1].inputs)
     return results[0]

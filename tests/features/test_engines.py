@@ -125,7 +125,7 @@ def test_nothing_is_fitted_on_held_out_rows(tmp_path, engine):
     )
     assert first != second
     assert contents(first / STATE) == contents(second / STATE)
-    assert Index(coder_stem(second / STATE, 1)).find_one("Held-out") == -1
+    assert Index(coder_stem(second / STATE, 1)).find(pa.array(["Held-out"])) == [-1]
     assert {path.suffix for path in (second / STATE).iterdir()} == {".json", ".arrow", ".npy"}
 
 

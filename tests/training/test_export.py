@@ -1,14 +1,16 @@
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 from ctrflow import CtrflowError
+from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache import PartialSumCache
+from ctrflow.config.schema import ServingConfig
 from ctrflow.data.frames import read_rows
 from ctrflow.features.operators import scaling
 from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training import export
 from ctrflow.training.caching import CacheReport
 from ctrflow.training.network import Network
@@ -20,6 +22,10 @@ SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"
 
 def network_of(built, bundle):
     return Network.load(bundle._features, built.weights)
+
+
+def score_whole_graph(folder, inputs):
+    return whole_graph(folder, 1).run(None, whole_graph_inputs(FittedFeatures.read(folder / STATE), inputs))[0]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +58,7 @@ def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, fe
         inputs = bundle._encoder.encode(read_rows(rows, bundle._columns))
         expected = network.score(inputs)
         np.testing.assert_allclose(bundle.predict(rows), expected, rtol=0, atol=1e-5)
-        np.testing.assert_allclose(bundle._score(inputs, use_cache=False), expected, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(score_whole_graph(built.bundle, inputs), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["dcn", "dcn_v2"])
@@ -69,8 +75,8 @@ def test_rounding_in_long_summed_bags_does_not_discard_a_model(tmp_path, kind):
 def test_the_cache_reports_what_it_saves_on_test_bags(built):
     (saving,) = CacheReport.read(built.caches).savings
     inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
-    bundle = Bundle(built.bundle)
-    reads = [np.count_nonzero(bundle._feed(inputs, use_cache)["bag_2"]) for use_cache in (False, True)]
+    (bags,), cache = inputs.bags, Bundle(built.bundle)._backend.caches[0]
+    reads = [len(bags.indices), len(cache.rewrite(*bags)[0])]
     assert reads == [saving.reads_without, saving.reads_with]
     assert saving.reads_with < 0.9 * saving.reads_without
 
@@ -88,9 +94,10 @@ def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
     assert sorted(path.name for path in folder.glob("[tc]*")) == [
         "cache-1.safetensors",
         "table-0.npy",
+        "table-1-sums.npy",
         "table-1.npy",
     ]
-    inputs = bundle._encode_records([{"price": 1, "user": 1, "tag": "t7", "tags": "t7", "older": "t1|t2|t7"}])
+    inputs = bundle._encode([{"price": 1, "user": 1, "tag": "t7", "tags": "t7", "older": "t1|t2|t7"}])
     assert inputs.ids[0, 1] == inputs.bags[0].indices[0] == inputs.bags[1].indices[1]
 
 
@@ -100,15 +107,27 @@ def test_the_cache_can_be_switched_off(tmp_path):
     assert len(np.load(bundle / "table-2.npy")) == 3 + 12
 
 
-def test_the_dense_part_runs_apart_from_pooling(built):
-    model = onnx.load(built.bundle / "model.onnx")
-    dense_part = onnx.utils.Extractor(model).extract_model(["dense", "pooled"], ["score"])
-    inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
-    network = network_of(built, Bundle(built.bundle))
-    pooled = network.embedding(*network.batches(inputs)[0][1:]).detach().numpy()
-    session = onnxruntime.InferenceSession(dense_part.SerializeToString())
-    scores = session.run(None, {"dense": inputs.dense, "pooled": pooled})[0]
-    np.testing.assert_allclose(scores, network.score(inputs), atol=1e-5)
+@pytest.mark.parametrize(("kind", "dtype", "step"), [("fp16", "float16", 2**-10), ("int8", "uint8", 1 / 255)])
+def test_smaller_tables_are_what_every_path_scores_with(built, kind, dtype, step):
+    config = built.config.model_copy(update={"serving": ServingConfig(tables=kind)})
+    folder = export.export_bundle(config, built.split, built.profile, built.shards, built.weights, built.caches)
+    bundle, inputs = Bundle(folder), read_shard(shard_paths(built.shards, "test")[0]).inputs
+    network = network_of(built, bundle)
+    exact = network.score(inputs)
+    for number, weight in enumerate(network.tables()):
+        stored = np.load(folder / f"table-{number}.npy")
+        assert stored.dtype == dtype
+        if kind == "int8":
+            scales = np.load(folder / f"table-{number}-scales.npy").astype(np.float64)
+            stored = stored * scales[:, :1] + scales[:, 1:]
+        largest = weight.abs().amax(1, keepdim=True).numpy()
+        assert (np.abs(stored - weight.numpy()) <= step * largest + 1e-7).all()
+        weight.numpy()[:] = stored
+    assert np.load(folder / "table-2-sums.npy").dtype == np.float32
+    rounded = network.score(inputs)
+    assert 2e-6 < np.abs(rounded - exact).max() < 0.01
+    np.testing.assert_allclose(bundle._score(inputs), rounded, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(score_whole_graph(folder, inputs), rounded, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("fault", ["sums", "encoder"])

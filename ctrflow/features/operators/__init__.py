@@ -1,4 +1,4 @@
-"""One file for each operator: its stored settings, and how it is applied to an array and to one value."""
+"""One file for each operator: its stored settings, and how it is applied to an array."""
 
 from typing import Annotated
 

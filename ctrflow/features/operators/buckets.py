@@ -1,6 +1,5 @@
 """Ids of a dense column by the bucket that each raw value falls in."""
 
-from bisect import bisect_right
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
@@ -31,11 +30,10 @@ class Buckets(Coder):
 
     def load(self, stem: Path) -> Coding:
         edges = np.array(self.edges, np.float32)
-        listed = edges.tolist()
         return Coding(
             lambda values: FIRST + np.searchsorted(edges, values.to_numpy().astype(np.float32), "right"),
-            lambda value: FIRST + bisect_right(listed, float(np.float32(value))),
             self.null,
+            (edges,),
         )
 
     def fitted(self, histogram: Histogram, rows: int) -> "Buckets":

@@ -37,4 +37,4 @@ class Calendar(Coder):
             quarters, places = np.unique(seconds.to_numpy() // _QUARTER_HOUR, return_inverse=True)
             return np.array([one(quarter * _QUARTER_HOUR) for quarter in quarters.tolist()], np.int32)[places]
 
-        return Coding(many, one)
+        return Coding(many)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,15 @@ PADDING, NULL, FIRST = 0, 1, 2  # as in NVTabular. A coder gives ids from FIRST 
 
 
 class Coding(NamedTuple):
-    """Neither function is given a null."""
-
-    many: Callable[[pa.Array], np.ndarray]
-    one: Callable[[Any], int]
+    many: Callable[[pa.Array], np.ndarray]  # it is given no null
     null: int = NULL
+    arrays: tuple[np.ndarray, ...] = ()  # that the compiled encoder reads
+
+    def of_numbers(self, values: np.ndarray) -> np.ndarray:
+        """Nulls are NaN."""
+        ids, known = np.full(len(values), self.null), values == values
+        ids[known] = self.many(pa.array(values[known]))
+        return ids
 
 
 class Coder(Record):

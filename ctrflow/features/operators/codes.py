@@ -19,6 +19,4 @@ class Codes(Coder):
         return FIRST + self.size
 
     def load(self, stem: Path) -> Coding:
-        return Coding(
-            lambda values: FIRST + values.cast(pa.int32()).to_numpy(), lambda value: FIRST + int(value)
-        )
+        return Coding(lambda values: FIRST + values.cast(pa.int32()).to_numpy())

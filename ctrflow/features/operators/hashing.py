@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from ctrflow.data.hashing import hash_all, hash_bytes
+from ctrflow.data.hashing import hash_all
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
@@ -16,7 +16,4 @@ class Hashing(Coder):
         return FIRST + self.buckets
 
     def load(self, stem: Path) -> Coding:
-        return Coding(
-            lambda values: FIRST + hash_all(values) % self.buckets,
-            lambda value: FIRST + hash_bytes(value.encode()) % self.buckets,
-        )
+        return Coding(lambda values: FIRST + hash_all(values) % self.buckets)

@@ -1,7 +1,6 @@
 """A dense column, in this order: filled, clipped, logged and scaled."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -69,21 +68,6 @@ class DenseFeature(Record):
         values = values.clip(*self.bounds)
         scaled = ((signed_log(values) if self.log else values) - self.shift) / self.spread
         return np.where(np.isnan(scaled), self.null, scaled.clip(-self.limit, self.limit))
-
-    def load_one(self) -> Callable[[float | None], float]:
-        (low, high), limit = self.bounds, self.limit
-        fill, log, shift, spread, null = self.fill, self.log, self.shift, self.spread, self.null
-
-        def one(value: float | None) -> float:
-            if value is None and (value := fill) is None:
-                return null
-            value = low if value < low else high if value > high else value
-            if log:
-                value = math.log1p(value) if value >= 0 else -math.log1p(-value)
-            value = (value - shift) / spread
-            return -limit if value < -limit else limit if value > limit else value
-
-        return one
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.hashing import hash_all, hash_bytes
+from ctrflow.data.hashing import hash_all
 from ctrflow.data.index import ABSENT, Index
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
@@ -38,13 +38,8 @@ class Vocabulary(Coder):
         return slice(FIRST, self.first_known)
 
     def load(self, stem: Path) -> Coding:
-        index, buckets, first_known = Index(stem), self.unknown_buckets, self.first_known
-
-        def one(value: str) -> int:
-            row = index.find_one(value)
-            return FIRST + hash_bytes(value.encode()) % buckets if row == ABSENT else first_known + row
-
-        return Coding(lambda values: self.ids(index.find(values), values), one)
+        index = Index(stem)
+        return Coding(lambda values: self.ids(index.find(values), values), arrays=index.arrays)
 
     def ids(self, rows: np.ndarray, values: pa.Array) -> np.ndarray:
         """From each value's row in the vocabulary, or ABSENT."""

@@ -1,0 +1,59 @@
+import datetime
+import decimal
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ctrflow import InputError
+from ctrflow.data import requests
+from ctrflow.data.checking import READINGS
+from ctrflow.data.columns import Column
+from ctrflow.data.ids import MAX_BAG_LENGTH
+from tests.data.one_column import read_as_request
+from tests.data.test_columns import outcome
+
+WORDS = ["7", "0", ".0", "-", "+", " ", "|", ";", "NA", "N/A", "/", "True", "[", "]", '"', "é", "\0", "e", "\t"]
+EDGES = [sign * 2**bits + step for sign in (1, -1) for bits in (5, 7, 8, 15, 16, 31, 32, 53, 63, 64) for step in (-1, 0)]
+SINGLE = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-40, 300),
+    st.sampled_from([*EDGES, -999, -0.0, 7.0, 1e15, 1e16, 1e39, "x" * 40, "y" * 300, b"7", b"\xff"]),
+    st.sampled_from([decimal.Decimal("1E-7"), datetime.datetime(2020, 1, 1), np.float32(0.1), {"a": 1}]),
+    st.floats(),
+    st.lists(st.sampled_from(WORDS), max_size=4).map("".join),
+)
+COLUMNS = [
+    Column(name="x", role=role, **options)
+    for role in ("dense", "categorical", "multi_hot")
+    for options in ({}, {"nulls": ("-999", "7")}, {"separator": "/"}, {"separator": "; "}, {"codes": 200})
+]
+
+
+@settings(max_examples=1500)
+@given(st.sampled_from(COLUMNS), st.lists(SINGLE | st.lists(SINGLE, max_size=3), min_size=1, max_size=2))
+def test_the_compiled_check_reads_every_value_as_its_role_does(column, cells):
+    expected = outcome(lambda: [READINGS[column.role].one(column, cell) for cell in cells])
+    assert outcome(lambda: read_as_request(column, cells)) == expected
+
+
+@pytest.mark.parametrize(
+    ("role", "cells"),
+    [
+        ("dense", [1, -2.5, None, float("nan"), 2**63]),
+        ("categorical", ["a-b", "", None, -70_000, 2**64 - 1, 7.0, "z" * 70_000]),
+        ("multi_hot", [["a", 1, None] * 30_000, "a|b||c", None, [], 5]),
+    ],
+)
+def test_plain_values_never_leave_the_compiled_check(role, cells, monkeypatch):
+    column = Column(name="x", role=role)
+    monkeypatch.delattr(requests, "_checked")
+    assert read_as_request(column, cells) == [READINGS[role].one(column, cell) for cell in cells]
+
+
+@pytest.mark.parametrize("bag", [["a"] * (MAX_BAG_LENGTH + 1), "a|" * MAX_BAG_LENGTH], ids=["list", "text"])
+def test_a_bag_past_the_limit_is_refused(bag):
+    with pytest.raises(InputError, match=r"row 2, column x: .* more than 100,000 ids"):
+        read_as_request(Column(name="x", role="multi_hot"), [[], bag])
