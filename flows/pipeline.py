@@ -10,7 +10,7 @@ from ctrflow.data.split import SplitSummary
 from ctrflow.evaluation.report import Evaluation
 from ctrflow.evaluation.stage import PLOTS
 from ctrflow.flows.result import Rows, RunResult
-from ctrflow.registry.versions import open_model
+from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks import stages
 from ctrflow.tasks.run_log import StageFolders
 from ctrflow.training.caching import CacheReport
@@ -37,9 +37,12 @@ def train(config: Config, base: Path) -> RunResult:
         return RunResult(
             name=config.name,
             version=version,
-            promoted=verdict.promote,
+            promoted=verdict.outcome == "promoted",
+            outcome=verdict.outcome,
             reason=verdict.reason,
+            checks=verdict.checks,
             champion=model.alias(),
+            challenger=model.alias(CHALLENGER),
             bundle=bundle,
             profile=profile,
             plots=evaluation / PLOTS,

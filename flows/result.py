@@ -6,6 +6,7 @@ from ctrflow.evaluation.importance import Importance
 from ctrflow.evaluation.report import FullMetrics
 from ctrflow.evaluation.slices import ColumnSlices
 from ctrflow.evaluation.users import UserAuc
+from ctrflow.evaluation.verdict import Check, Outcome
 from ctrflow.records import Record
 from ctrflow.training.caching import CacheSaving
 from ctrflow.training.report import ComputePath
@@ -21,8 +22,11 @@ class RunResult(Record):
     name: str
     version: int
     promoted: bool  # whether this run moved the champion alias
+    outcome: Outcome
     reason: str
+    checks: tuple[Check, ...]  # of the gate
     champion: int | None
+    challenger: int | None
     bundle: Path
     profile: Path  # the folder of the data's profile and its plots
     plots: Path  # the folder of the evaluation's plots

@@ -5,18 +5,25 @@ from pathlib import Path
 
 from ctrflow.config.schema import Config
 from ctrflow.data.source import Source
+from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
-from ctrflow.evaluation.gate import Verdict, judge
+from ctrflow.evaluation.gate import judge, slice_columns
 from ctrflow.evaluation.schema import find_changes
-from ctrflow.registry.tracking import log_stopped_run
-from ctrflow.registry.versions import NoSuchModel, open_model
+from ctrflow.evaluation.verdict import Verdict
+from ctrflow.evaluation.verdict_report import to_markdown
+from ctrflow.registry.amending import add_to_run
+from ctrflow.registry.tracking import Point, RunLog, log_stopped_run
+from ctrflow.registry.versions import CHALLENGER, CHAMPION, NoSuchModel, RegisteredModel, open_model
 from ctrflow.tasks.run_log import describe_data
 
 log = logging.getLogger(__name__)
 
+_ALIASES = {"promoted": CHAMPION, "waiting": CHALLENGER}
+
 
 def compare_with_champion(config: Config, source: Source, split: Path, profile: Path) -> None:
     """Raise if the data is broken, or is no longer what the champion reads."""
+    slice_columns(SplitSummary.read(split), config.promotion, config.evaluation)  # a typo stops the run now
     try:
         with open_model(config.name) as model:
             champion = model.bundle(version) if (version := model.alias()) else None
@@ -36,19 +43,59 @@ def compare_with_champion(config: Config, source: Source, split: Path, profile: 
         )
 
 
-def promote_if_better(config: Config, version: int, source: Source, split: Path) -> Verdict:
-    """Judge the registered copies, under the lock, so the champion that is beaten is the one replaced."""
+def promote_if_better(config: Config, version: int, source: Source, split: Path) -> tuple[Verdict, str]:
+    """The verdict on the registered copies, and its report.
+
+    Judging takes long, so it holds no lock. If the champion changes meanwhile, the new one is judged against.
+    """
     with open_model(config.name) as model:
-        champion = model.alias()
-        if champion == version:
-            return Verdict(promote=False, reason=f"version {version} is already the champion")
-        if model.has_withdrawn_weights(version):
-            undo = f"only `ctrflow promote {config.name} {version}` brings them back"
-            return Verdict(
-                promote=False, reason=f"these weights were rolled back or replaced by hand; {undo}"
-            )
-        rival = model.bundle(champion) if champion else None
-        verdict = judge(model.bundle(version), rival, source, split, config.promotion)
-        if model.settle(version, champion, "champion" if verdict.promote else None, verdict.reason):
-            return verdict
-    return promote_if_better(config, version, source, split)
+        while True:
+            champion = model.alias()
+            if champion == version:  # its run keeps the report of its promotion
+                verdict = Verdict(outcome="unchanged", reason=f"version {version} is already the champion")
+                return verdict, to_markdown(verdict, config.name, version, champion)
+            if model.has_withdrawn_weights(version):
+                return _refuse_withdrawn(model, version, champion)
+            verdict = _judge(model, version, champion, config, source, split)
+            report = _record(verdict, config.name, version, champion)
+            # Last, so that a run which fails has moved nothing.
+            if model.settle(version, champion, _ALIASES.get(verdict.outcome), verdict.reason, verdict.decay):
+                return verdict, report
+            log.info("%-9s the registry changed meanwhile; judging again", "gate")
+
+
+def _refuse_withdrawn(model: RegisteredModel, version: int, champion: int | None) -> tuple[Verdict, str]:
+    reason = (
+        "these weights were rolled back, replaced by hand or withdrawn as the challenger; "
+        f"only `ctrflow promote {model.name} {version}` brings them back"
+    )
+    verdict = Verdict(outcome="rejected", reason=reason)
+    if model.version(version).withdrawn:  # its own reason and report say more
+        return verdict, to_markdown(verdict, model.name, version, champion)
+    model.note(version, reason)
+    return verdict, _record(verdict, model.name, version, champion)
+
+
+def _judge(
+    model: RegisteredModel, version: int, champion: int | None, config: Config, source: Source, split: Path
+) -> Verdict:
+    rival, decay = (model.bundle(champion), model.version(champion).decay) if champion else (None, 0.0)
+    verdict = judge(model.bundle(version), rival, source, split, config.promotion, config.evaluation, decay)
+    if verdict.outcome != "waiting":
+        return verdict
+    how = f"it is the challenger until you approve it with `ctrflow promote {config.name} {version}`"
+    return verdict.model_copy(update={"reason": f"{verdict.reason}; {how}"})
+
+
+def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> str:
+    """Adds the verdict to the version's run, and returns its report."""
+    report = to_markdown(verdict, name, version, champion)
+    run = RunLog(
+        params={},
+        tags={"ctrflow.outcome": verdict.outcome, "ctrflow.judged_against": str(champion or "none")},
+        points=[Point(f"gate/{figure}", value) for figure, value in verdict.figures.items()],
+        documents={"gate/verdict.md": report, "gate/verdict.json": verdict.model_dump_json(indent=1)},
+        plots={},
+    )
+    add_to_run(name, version, run)
+    return report

@@ -1,9 +1,11 @@
 """The tasks of the pipeline, in order. Stages keep their own results, so Prefect caches and stores none."""
 
 import logging
+import re
 from pathlib import Path
 
 from prefect import task
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 
 from ctrflow.config.schema import Config
@@ -11,10 +13,10 @@ from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.profile import profile_data
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
-from ctrflow.evaluation.gate import Verdict
 from ctrflow.evaluation.plots import LearningCurves
 from ctrflow.evaluation.report import Evaluation
 from ctrflow.evaluation.stage import evaluate_bundle
+from ctrflow.evaluation.verdict import Verdict
 from ctrflow.features.stage import encode_data
 from ctrflow.registry.amending import amend_run
 from ctrflow.registry.tracking import register as register_bundle
@@ -98,6 +100,11 @@ def register(config: Config, folders: StageFolders) -> int:
 
 @stage
 def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
-    verdict = promote_if_better(config, version, source, rows)
-    log.info("%-9s %s", "gate", "promoted" if verdict.promote else "not promoted")
+    verdict, report = promote_if_better(config, version, source, rows)
+    log.info("%-9s %s", "gate", verdict.outcome)
+    key = "gate-" + re.sub("[^a-z0-9]", "-", config.name.lower())  # all that Prefect allows
+    try:
+        create_markdown_artifact(report, key, f"Version {version}: {verdict.outcome}")
+    except Exception as error:  # the alias may have moved, so the run must not look failed
+        log.warning("Warning: the gate's report did not reach Prefect: %s", error)
     return verdict

@@ -42,8 +42,7 @@ def of_run(result: RunResult) -> str:
             for cache in result.cache
             if cache.reads_without
         ),
-        ("Gate", f"{'promoted' if result.promoted else 'not promoted'}: {result.reason}"),
-        ("Champion", f"version {result.champion}" if result.champion else "none"),
+        *_gate(result),
         ("Profile", _short(result.profile)),
         ("Plots", _short(result.plots)),
         ("Bundle", _short(result.bundle)),
@@ -64,6 +63,22 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
     if result.importance:
         first = (f"{quote(e.column, 30)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
         yield "Relies on", f"{', '.join(first)} (log loss when shuffled)"
+
+
+def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
+    yield "Gate", f"{'promoted' if result.promoted else f'not promoted ({result.outcome})'}: {result.reason}"
+    groups = [
+        f"{status}: {', '.join(names)}"
+        for status in ("failed", "inconclusive", "passed", "skipped")
+        if (names := [check.name for check in result.checks if check.status == status])
+    ]
+    if groups:
+        yield "Checks", "; ".join(groups)
+    champion = f"version {result.champion}" if result.champion else "none"
+    yield (
+        "Champion",
+        champion + (f"; the challenger is version {result.challenger}" if result.challenger else ""),
+    )
 
 
 def _weakest(column: ColumnSlices) -> str:

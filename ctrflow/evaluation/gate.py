@@ -1,78 +1,124 @@
 """Whether a challenger should replace the champion."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.schema import PromotionConfig
+from ctrflow.config.schema import EvaluationConfig, PromotionConfig
 from ctrflow.data.columns import Column, fold
+from ctrflow.data.identity import row_hashes
 from ctrflow.data.parts import show_time
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, split_data
 from ctrflow.errors import InputError, quote
-from ctrflow.evaluation.metrics import Scoreboard
-from ctrflow.evaluation.stage import score_test_rows
+from ctrflow.evaluation.evidence import Evidence, ScoredRows, SliceSums
+from ctrflow.evaluation.quality_checks import check_quality
+from ctrflow.evaluation.resampling import BLOCKS
+from ctrflow.evaluation.serving_checks import SAMPLE_ROWS, check_latency, check_parity
+from ctrflow.evaluation.slices import Slicer
+from ctrflow.evaluation.stage import columns_by_name, counted_rows
 from ctrflow.evaluation.unseen import unseen_rows
-from ctrflow.records import Record
+from ctrflow.evaluation.verdict import Verdict, conclude
 
-# A share, since rare clicks make log losses so small that a fixed margin would pass anything.
-DEFAULT_MARGIN_SHARE = 0.002
-
-
-class Verdict(Record):
-    promote: bool
-    reason: str
-    figures: dict[str, float] = {}  # noqa: RUF012 (pydantic copies defaults)
+Rows = Callable[[], Iterator[pa.Table]]
 
 
 def judge(
-    challenger: Path, champion: Path | None, source: Source, split: Path, config: PromotionConfig
+    challenger: Path,
+    champion: Path | None,
+    source: Source,
+    split: Path,
+    config: PromotionConfig,
+    evaluation: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
+    decay: float = 0.0,
 ) -> Verdict:
-    """Judge on the challenger's test rows. Whatever cannot be judged keeps the champion.
+    """Judge on the challenger's test rows that are new to both. Whatever cannot be judged keeps the champion.
 
-    Both models get the challenger's weights, and rows of weight 0 do not count towards `min_rows`.
+    Both models get the challenger's weights. `decay` is that of the verdict which promoted the champion.
     """
-    model = Bundle(challenger)
-    ours, data = score_test_rows(model, split), model._manifest.data
-    if (rows := ours.rows) < config.min_rows:
-        return _too_few(f"there are only {rows:,} test rows", config)
-    loss, constant = ours.log_loss(), ours.constant_log_loss(data.click_rates["train"])
-    measure = "weighted log loss" if data.weight else "log loss"
-    figures = {"rows": rows, "challenger_logloss": loss, "constant_logloss": constant}
-    if loss < constant and (auc := ours.metrics().auc) <= 0.5:  # another constant can be nearer by luck
-        return Verdict(promote=False, reason=f"AUC {auc:.4f} is no better than chance", figures=figures)
-    if champion is None or not loss < constant:
-        outcome = "beats" if loss < constant else "does not beat"
-        reason = (
-            f"{measure} {loss:#.4g} {outcome} the constant predictor's {constant:#.4g} on {rows:,} test rows"
-        )
-        return Verdict(promote=loss < constant, reason=reason, figures=figures)
-
-    rival = Bundle(champion)
-    try:
-        common = rows_for_both(rival, source, split)
-    except InputError as error:
-        return Verdict(promote=False, reason=str(error).rstrip("."))
-    # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
-    judged = [(champion, rival), *([(challenger, model)] if common != split else [])]
+    model, rival = Bundle(challenger), Bundle(champion) if champion else None
+    data, common, judged = SplitSummary.read(split), split, []
+    if champion and rival:
+        try:
+            common = rows_for_both(rival, source, split)
+        except InputError as error:
+            return Verdict(outcome="inconclusive", reason=str(error).rstrip("."))
+        # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
+        judged = [(champion, rival), *([(challenger, model)] if common != split else [])]
     unseen = [unseen_rows(folder, bundle._columns, common) for folder, bundle in judged]
 
-    def masks() -> Iterator[np.ndarray]:
-        return (np.logical_and.reduce(some) for some in zip(*(each() for each in unseen), strict=True))
+    def rows() -> Iterator[pa.Table]:
+        masks = (np.logical_and.reduce(some) for some in zip(*(each() for each in unseen), strict=True))
+        return counted_rows(common, masks if unseen else None)
 
-    theirs = score_test_rows(rival, common, masks())
-    if theirs.rows < config.min_rows:
-        seen = rival._manifest.data
+    user = columns_by_name(data)[evaluation.user] if evaluation.user else None
+    sliced = slice_columns(data, config, evaluation) if rival else []
+    evidence = _gather(model, rival, rows, data, user, sliced)
+    checks = check_quality(evidence, config, decay)
+    if checks[0].status == "passed":
+        sample = _sample(next(rows()))
+        checks.append(check_parity(model, sample, config))
+        if "request_difference" in checks[-1].figures:  # otherwise it cannot answer requests at all
+            checks.append(check_latency([model, *filter(None, [rival])], sample, config))
+    verdict = conclude(checks, config.approval)
+    reason = "; ".join([verdict.reason, *_remarks(verdict, rival, data)])
+    return verdict.model_copy(update={"reason": reason})
+
+
+def slice_columns(data: SplitSummary, config: PromotionConfig, evaluation: EvaluationConfig) -> list[Column]:
+    named = columns_by_name(data)
+    names = dict.fromkeys(evaluation.slices if config.slices is None else config.slices)
+    for name in names:
+        if name not in named or name == data.label.name:
+            raise InputError(
+                f"promotion.slices: {quote(name)} is not a feature or a column under evaluation. "
+                "Check its spelling, or list it under evaluation.slices too."
+            )
+    return [named[name] for name in names]
+
+
+def _gather(
+    model: Bundle,
+    rival: Bundle | None,
+    rows: Rows,
+    data: SplitSummary,
+    user: Column | None,
+    sliced: list[Column],
+) -> Evidence:
+    slicers, start = [Slicer(column, rows()) for column in sliced], 0
+    sums = [SliceSums(slicer.column.name, slicer.labels) for slicer in slicers]
+    evidence = Evidence(data.click_rates["train"], by_user=user is not None, sliced=sums)
+    for table in rows():
+        ours = model._score_table(model._as_requests(table))
+        theirs = rival._score_table(rival._as_requests(table)) if rival else None
+        units = np.arange(start, start := start + len(table), dtype=np.uint64)
+        if user:  # a row without one stands for itself
+            units = np.where(table[user.key].is_valid().to_numpy(), row_hashes(table, [user]), units)
+        scored = ScoredRows(
+            data.labels(table), data.weights(table), ours, theirs, (units % BLOCKS).astype(np.int64)
+        )
+        evidence.add(scored, [slicer.members(table) for slicer in slicers])
+    return evidence
+
+
+def _sample(table: pa.Table) -> pa.Table:
+    return table.take(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
+
+
+def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary) -> Iterator[str]:
+    if data.weight:
+        yield f"figures are weighted by {quote(data.weight.name)}"
+    if rival is None:
+        return
+    seen, rows = rival._manifest.data, int(verdict.figures["rows"])
+    if verdict.outcome == "inconclusive" and rows < data.rows["test"]:
         since = f" (later than {show_time(seen.tuned_until or 0)} in {seen.time.name})" if seen.time else ""
-        return _too_few(f"{theirs.rows:,} of {rows:,} test rows are new to the champion{since}", config)
-    if common != split or theirs.rows < rows:
-        ours = score_test_rows(model, common, masks())
-    verdict = _compare(ours, theirs, config.margin, measure)
-    if change := weight_change(rival._manifest.data, data):
-        return verdict.model_copy(update={"reason": f"{verdict.reason}; {change}"})
-    return verdict
+        yield f"{rows:,} of {data.rows['test']:,} test rows are new to the champion{since}"
+    if change := weight_change(seen, data):
+        yield change
 
 
 def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
@@ -103,27 +149,3 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
 
 def _target(label: Column) -> str:
     return quote(label.name) + (f" in {', '.join(map(quote, label.positive))}" if label.positive else "")
-
-
-def _compare(challenger: Scoreboard, champion: Scoreboard, margin: float | None, measure: str) -> Verdict:
-    if not champion.has_both_classes:
-        return Verdict(
-            promote=False, reason="the test rows that are new to the champion are all of one class"
-        )
-    ours, theirs = challenger.log_loss(), champion.log_loss()
-    margin = DEFAULT_MARGIN_SHARE * theirs if margin is None else margin
-    promote = ours <= theirs + margin
-    if promote:
-        outcome = "beats" if ours < theirs else f"is within {margin:.2g} of"
-    else:
-        outcome = f"is over {margin:.2g} worse than"
-    rows = f"{champion.rows:,} rows that neither has seen"
-    return Verdict(
-        promote=promote,
-        reason=f"{measure} {ours:#.4g} {outcome} the champion's {theirs:#.4g} on {rows}",
-        figures={"rows": champion.rows, "challenger_logloss": ours, "champion_logloss": theirs},
-    )
-
-
-def _too_few(shortage: str, config: PromotionConfig) -> Verdict:
-    return Verdict(promote=False, reason=f"{shortage}, and promotion.min_rows is {config.min_rows:,}")

@@ -36,8 +36,7 @@ class Slice(Record):
 
     @property
     def label(self) -> str:
-        """Values are in quotes, so that none can be taken for the other two kinds."""
-        return {"other": "all others", "null": "null"}.get(self.kind) or quote(self.value, 48)
+        return _label(self.kind, self.value)
 
 
 class ColumnSlices(Record):
@@ -45,29 +44,45 @@ class ColumnSlices(Record):
     slices: tuple[Slice, ...]
 
 
-class SliceBoards:
-    """A scoreboard for each slice of one column. A row is in the slice of every id in its bag."""
+class Slicer:
+    """The slices of one column. A row is in the slice of every id in its bag."""
 
     def __init__(self, column: Column, tables: Iterable[pa.Table]) -> None:
-        """`tables` are the rows that will be added. They decide what the slices are."""
+        """`tables` are the rows that will be sliced. They decide what the slices are."""
         cells = (whole(table[column.key]) for table in tables)
-        self._column = column
+        self.column = column
         self._cut = _Ids(cells) if column.role in (*SINGLE_IDS, "multi_hot") else _Numbers(cells, column)
-        self._boards = [Scoreboard(MAX_SCORES) for _ in range(len(self._cut.names) + 2)]
+        self.names: list[tuple[Kind, str | None]] = [("value", name) for name in self._cut.names]
+        self.names += [("other", None), ("null", None)]
+
+    @property
+    def labels(self) -> list[str]:
+        return [_label(*name) for name in self.names]
+
+    def members(self, table: pa.Table) -> np.ndarray:
+        """[slices, rows]"""
+        member = np.zeros((len(self.names), len(table)), bool)
+        member[self._cut.place(whole(table[self.column.key]))] = True
+        member[-1] = ~member.any(axis=0)
+        return member
+
+
+class SliceBoards:
+    """A scoreboard for each slice of one column."""
+
+    def __init__(self, column: Column, tables: Iterable[pa.Table]) -> None:
+        self._slicer = Slicer(column, tables)
+        self._boards = [Scoreboard(MAX_SCORES) for _ in self._slicer.names]
 
     def add(self, table: pa.Table, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> None:
-        member = np.zeros((len(self._boards), len(table)), bool)
-        member[self._cut.place(whole(table[self._column.key]))] = True
-        member[-1] = ~member.any(axis=0)
-        for board, rows in zip(self._boards, member, strict=True):
+        for board, rows in zip(self._boards, self._slicer.members(table), strict=True):
             if rows.any():
                 board.add(labels[rows], scores[rows], weights[rows])
 
     def result(self) -> ColumnSlices:
-        names: list[tuple[Kind, str | None]] = [("value", name) for name in self._cut.names]
-        named = zip([*names, ("other", None), ("null", None)], self._boards, strict=True)
+        named = zip(self._slicer.names, self._boards, strict=True)
         slices = tuple(_describe(kind, value, board) for (kind, value), board in named if board.rows)
-        return ColumnSlices(column=self._column.name, slices=slices)
+        return ColumnSlices(column=self._slicer.column.name, slices=slices)
 
 
 class _Ids:
@@ -111,6 +126,11 @@ class _Numbers:
     def place(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         slices = np.searchsorted(self._starts, cells.drop_null().to_numpy(), "right") - 1
         return slices, np.flatnonzero(np.asarray(cells.is_valid()))
+
+
+def _label(kind: Kind, value: str | None) -> str:
+    """Values are in quotes, so that none can be taken for the other two kinds."""
+    return {"other": "all others", "null": "null"}.get(kind) or quote(value, 48)
 
 
 def _flat(cells: pa.Array) -> pa.DictionaryArray:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ctrflow.bundle.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import EvaluationConfig
+from ctrflow.data.columns import Column
 from ctrflow.data.split import SplitSummary, read_part
 from ctrflow.evaluation.importance import measure_importance
 from ctrflow.evaluation.metrics import Scoreboard
@@ -20,7 +21,7 @@ from ctrflow.evaluation.slices import SliceBoards
 from ctrflow.evaluation.users import UserBoard
 from ctrflow.stages import run_stage
 
-__all__ = ["PLOTS", "Evaluation", "evaluate_bundle", "score_test_rows"]
+__all__ = ["PLOTS", "Evaluation", "columns_by_name", "counted_rows", "evaluate_bundle"]
 
 PLOTS = "plots"
 
@@ -35,11 +36,11 @@ def evaluate_bundle(
 
     def build(folder: Path) -> None:
         model, data, board = Bundle(bundle), SplitSummary.read(split), Scoreboard()
-        named = {column.name: column for column in reversed(data.columns)}  # a join's key gives way
-        sliced = [SliceBoards(named[name], _test_rows(split)) for name in config.slices]
+        named = columns_by_name(data)
+        sliced = [SliceBoards(named[name], counted_rows(split)) for name in config.slices]
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             users = UserBoard(named[config.user], Path(scratch), data.rows["test"]) if config.user else None
-            for rows in _test_rows(split):
+            for rows in counted_rows(split):
                 scored = data.labels(rows), model._score_table(model._as_requests(rows)), data.weights(rows)
                 board.add(*scored)
                 for boards in sliced:
@@ -61,16 +62,15 @@ def evaluate_bundle(
     return run_stage("evaluate", [bundle_digest(bundle), split, config, curves], build)
 
 
-def score_test_rows(bundle: Bundle, split: Path, masks: Iterable[np.ndarray] | None = None) -> Scoreboard:
-    """`masks` choose rows of each partition."""
-    board, data = Scoreboard(), SplitSummary.read(split)
-    for rows in _test_rows(split, masks):
-        board.add(data.labels(rows), bundle._score_table(bundle._as_requests(rows)), data.weights(rows))
-    return board
+def columns_by_name(data: SplitSummary) -> dict[str, Column]:
+    return {column.name: column for column in reversed(data.columns)}  # a join's key gives way
 
 
-def _test_rows(split: Path, masks: Iterable[np.ndarray] | None = None) -> Iterator[pa.Table]:
-    """Without those of weight 0, which say nothing about a model and so count nowhere."""
+def counted_rows(split: Path, masks: Iterable[np.ndarray] | None = None) -> Iterator[pa.Table]:
+    """The test rows, without those of weight 0, which say nothing about a model and so count nowhere.
+
+    `masks` choose rows of each partition.
+    """
     data = SplitSummary.read(split)
     for table, mask in zip(read_part(split, "test"), repeat(None) if masks is None else masks, strict=False):
         if (kept := (data.weights(table) > 0) & (True if mask is None else mask)).any():

@@ -1,15 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss
 
 import ctrflow
-from ctrflow.bundle.manifest import Manifest
-from ctrflow.config.schema import PromotionConfig
+from ctrflow.config.schema import PromotionConfig, ServingConfig
 from ctrflow.data import partitions, spill
-from ctrflow.evaluation.gate import _compare, judge
-from ctrflow.evaluation.metrics import Scoreboard
+from ctrflow.evaluation.gate import judge
 from ctrflow.evaluation.unseen import unseen_rows
+from ctrflow.training.export import export_bundle
 from tests.synthetic import build, click_log, prepare
 
 LOG = click_log()  # what the `built` fixture saw: it trained and tuned on the first 3,600 rows
@@ -30,58 +31,75 @@ def unseen(champion, challenger):
     return np.concatenate(list(masks()))
 
 
+def compared(verdict):
+    return {name: verdict.figures[name] for name in ("rows", "challenger_logloss", "champion_logloss")}
+
+
 def test_a_first_model_must_beat_the_constant_predictor(built, tmp_path):
-    good = verdict(built, None)
-    rate = np.mean(LOG["clicked"][:3200])
-    assert good.promote
-    assert good.figures["constant_logloss"] == pytest.approx(log_loss(LOG["clicked"][3600:], [rate] * 400))
+    good, labels = verdict(built, None), LOG["clicked"][3600:]
+    assert good.outcome == "promoted"
+    assert good.figures["constant_logloss"] == pytest.approx(log_loss(labels, [np.mean(labels)] * 400))
+    passed = [check.name for check in good.checks if check.status == "passed"]
+    assert passed == ["rows", "signal", "calibration", "parity", "latency"]
 
     flipped = np.array(LOG["clicked"]) ^ (np.arange(4000) < 3600)
     bad = verdict(build(tmp_path, LOG.set_column(5, "clicked", pa.array(flipped))), None)
-    assert not bad.promote
+    assert bad.outcome == "rejected"
     assert "does not beat the constant predictor" in bad.reason
 
 
 def test_a_model_that_tells_no_rows_apart_is_never_promoted(tmp_path):
     features = {"dense": [], "categorical": {"user": {"hash": 1}}, "multi_hot": []}
-    constant = build(tmp_path, LOG, features=features)
-    score = float(ctrflow.load(constant.bundle).predict(LOG[:1])[0])
-    manifest = Manifest.read(constant.bundle)
-    poor = manifest.data.model_copy(update={"click_rates": {"train": score / 2}})
-    manifest.model_copy(update={"data": poor}).write(constant.bundle)
-    assert verdict(constant, None).reason == "AUC 0.5000 is no better than chance"
+    found = verdict(build(tmp_path, LOG, features=features), None)
+    assert found.outcome == "rejected"
+    assert "AUC 0.5000, under promotion.min_auc" in found.reason
 
 
-def test_the_margin_decides_even_between_models_of_different_columns(built, tmp_path):
+def test_the_bound_decides_even_between_models_of_different_columns(built, tmp_path):
     weaker = build(tmp_path, LOG, features={"multi_hot": []})
     kept = verdict(weaker, built)
-    assert not kept.promote
-    assert kept.figures == {
+    assert kept.outcome == "rejected"
+    assert compared(kept) == {
         "rows": 400,
         "challenger_logloss": loss(weaker, LOG[3600:]),
         "champion_logloss": loss(built, LOG[3600:]),
     }
-    gap = kept.figures["challenger_logloss"] - kept.figures["champion_logloss"]
-    assert not verdict(weaker, built, margin=gap * 0.99).promote
-    assert verdict(weaker, built, margin=gap * 1.01).promote
-    assert verdict(built, weaker, margin=0).promote
+    bound = kept.figures["upper_bound"]
+    assert not verdict(weaker, built, margin=bound * 0.99).passed
+    assert verdict(weaker, built, margin=bound * 1.01).passed
+    assert verdict(built, weaker, margin=0).passed
 
 
-def test_the_default_margin_follows_the_click_rate():
-    labels = (np.arange(10_000) < 10).astype(np.int8)
-    champion, near, far = (Scoreboard().add(labels, np.where(labels, p, 0.001)) for p in (0.1, 0.0999, 0.05))
-    assert _compare(near, champion, None, "log loss").promote
-    assert not _compare(far, champion, None, "log loss").promote  # 0.0007 worse
+def test_a_model_of_more_rows_replaces_one_of_fewer(built, tmp_path):
+    early = build(tmp_path, LOG[:1000])
+    assert verdict(early, None).outcome == "promoted"  # on 100 test rows
+    assert verdict(built, early).outcome == "promoted"
+    assert verdict(replace(built, bundle=early.bundle), built).outcome == "rejected"
 
 
 def test_equal_scores_pass(built):
-    assert verdict(built, built, margin=0).promote
+    assert verdict(built, built, margin=0).outcome == "promoted"
+
+
+def test_int8_tables_are_judged_as_they_are_served(built):
+    config = built.config.model_copy(update={"serving": ServingConfig(tables="int8")})
+    stages = built.split, built.profile, built.shards, built.weights, built.caches
+    small = replace(built, bundle=export_bundle(config, *stages))
+    assert np.load(small.bundle / "table-0.npy").dtype == np.uint8
+    rounded, exact = (ctrflow.load(each.bundle).predict(LOG[3600:]) for each in (small, built))
+    served = np.subtract(*(log_loss(LOG["clicked"][3600:], np.float64(p)) for p in (rounded, exact)))
+
+    found = verdict(small, built)
+    assert found.outcome == "promoted"
+    assert found.figures["difference"] == pytest.approx(served, rel=0.01)
+    assert found.figures["lower_bound"] < served < found.figures["upper_bound"]
+    assert next(check for check in found.checks if check.name == "parity").reason.startswith("with int8")
+    assert not verdict(small, built, margin=0).passed or not verdict(built, small, margin=0).passed
 
 
 def test_rows_that_the_champion_saw_are_left_out(built, tmp_path):
     wider = build(tmp_path, LOG, data={"split": [0.6, 0.1, 0.3]})
-    figures = verdict(wider, built).figures
-    assert figures == {
+    assert compared(verdict(wider, built)) == {
         "rows": 400,
         "challenger_logloss": loss(wider, LOG[3600:]),
         "champion_logloss": loss(built, LOG[3600:]),
@@ -123,8 +141,9 @@ def test_with_a_time_column_only_later_rows_count(tmp_path):
     champion = build(tmp_path / "a", LOG, data=TIMED)  # tuned until time 3599
     overlapping = click_log(seed=1, start=-30)[::-1]
     assert verdict(build(tmp_path / "b", overlapping, data=TIMED), champion).figures["rows"] == 370
-    untimed = verdict(build(tmp_path / "c", overlapping), champion)  # its test rows are the earliest
-    assert not untimed.promote
+    # Its test rows are the earliest, so there is nothing to cut into slices either.
+    untimed = verdict(build(tmp_path / "c", overlapping), champion, slices=["price", "tags"])
+    assert untimed.outcome == "inconclusive"
     assert "0 of 400 test rows are new to the champion (later than 3599 in time)" in untimed.reason
 
 
@@ -141,7 +160,7 @@ def test_rows_that_only_the_champion_cannot_read_move_no_seen_row_into_the_test(
 def test_what_cannot_be_judged_keeps_the_champion(built, tmp_path):
     renamed = LOG.rename_columns({"clicked": "bought"})
     for result, reason in [
-        (verdict(built, None, min_rows=401), "only 400 test rows"),
+        (verdict(built, None, min_rows=401), "about 401 test rows are needed"),
         (
             verdict(build(tmp_path / "a", renamed, data={"label": "bought"}), built),
             'predicts "clicked", not "bought"',
@@ -153,5 +172,5 @@ def test_what_cannot_be_judged_keeps_the_champion(built, tmp_path):
             'no column "city"',
         ),
     ]:
-        assert not result.promote
+        assert result.outcome == "inconclusive"
         assert reason in result.reason

@@ -113,18 +113,31 @@ def test_users_text_makes_plots_and_distinct_keys_that_mlflow_takes(weighted):
 
 def test_the_gates_constant_is_the_weighted_click_rate(weighted):
     verdict = judge(weighted.bundle, None, weighted.source, weighted.split, PromotionConfig())
-    rate = np.average(LOG["clicked"][:3200], weights=WEIGHTS[:3200])
-    assert verdict.figures == {
-        "rows": 360,
-        "challenger_logloss": loss(ctrflow.load(weighted.bundle).predict(TEST)),
-        "constant_logloss": loss([rate] * 400),
-    }
+    rate = np.average(TEST["clicked"], weights=COUNTED)
+    assert verdict.figures["rows"] == 360
+    assert verdict.figures["challenger_logloss"] == loss(ctrflow.load(weighted.bundle).predict(TEST))
+    assert verdict.figures["constant_logloss"] == loss([rate] * 400)
 
 
 def test_a_champion_without_weights_is_judged_with_them_and_that_is_said(weighted, built):
     verdict = judge(weighted.bundle, built.bundle, weighted.source, weighted.split, PromotionConfig())
     assert verdict.figures["champion_logloss"] == loss(ctrflow.load(built.bundle).predict(TEST))
-    assert verdict.reason.startswith("weighted log loss")
+    assert 'figures are weighted by "w"' in verdict.reason
     assert verdict.reason.endswith("the champion was trained without weights")
     change, *_ = find_changes(built.bundle, weighted.source, weighted.split, weighted.profile)
     assert ('judged with those in "w"' in change.text, change.stops) == (True, False)
+
+
+def test_the_gate_takes_its_user_and_slices_from_the_evaluation(weighted, built):
+    def checks(**promotion):
+        config, evaluation = PromotionConfig(**promotion), weighted.config.evaluation
+        verdict = judge(weighted.bundle, built.bundle, weighted.source, weighted.split, config, evaluation)
+        return {check.name: check for check in verdict.checks}
+
+    found = checks()
+    assert found["rows"].reason.endswith("resampled by user")
+    assert {piece.column for piece in found["slices"].slices} == {ODD, "faith", "device", "age"}
+    assert {piece.column for piece in checks(slices="city")["slices"].slices} == {"city"}
+    assert "there are 20 users" in checks(min_users=21)["rows"].reason
+    with pytest.raises(ctrflow.InputError, match=r'promotion\.slices: "cty" is not a feature'):
+        checks(slices="cty")

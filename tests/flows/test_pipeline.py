@@ -16,6 +16,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
 from ctrflow.cli import summary
+from ctrflow.evaluation.verdict import Verdict
 from ctrflow.flows.embedded import _let_events_arrive
 from ctrflow.flows.result import RunResult
 from ctrflow.registry.client import connect, tracking_uri
@@ -92,6 +93,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert second.metrics.auc == pytest.approx(roc_auc_score(labels, scores))
     assert second.metrics.logloss == pytest.approx(log_loss(labels, scores), abs=1e-6)
     check_tracking(second, monkeypatch)
+    check_report(second, shared)
     np.testing.assert_array_equal(
         mlflow.pyfunc.load_model("models:/ads@champion").predict(LOG[3600:].to_pandas()), scores
     )
@@ -105,6 +107,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
         patch.delenv("PREFECT_API_URL")  # so this run starts its own server
         third = asyncio.run(as_in_a_notebook())
     assert (third.version, third.promoted, third.champion) == (3, False, 2)
+    assert "Checks    failed: log loss; passed: rows, signal" in summary.of_run(third)
     assert status()["versions"][2]["reason"] == third.reason
 
     again, progress = run(configure(evaluation={"user": "user", "slices": ["city"]}))
@@ -112,6 +115,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert f"Per user  AUC {again['metrics']['user_auc']:.4f}" in printed
     assert '"city": 4 in all; weakest of the larger' in printed
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
+    assert (again["outcome"], again["challenger"]) == ("unchanged", None)
     assert progress.count("reused") == 6  # all but the evaluation, which is added to the version's run
     with connect() as client:
         logged = client.get_run(client.get_model_version("ads", "2").run_id).data.metrics
@@ -130,6 +134,19 @@ def test_a_models_life(configure, home, monkeypatch, shared):
         assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 11
     runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(shared, "ads")]
     assert runs == [("Completed", None)] * 4
+
+
+def check_report(result, server):
+    newest = {"artifacts": {"key": {"any_": ["gate-ads"]}}, "sort": "CREATED_DESC"}
+    artifact = call(f"{server}/artifacts/filter", newest)[1][0]
+    with connect() as client:
+        folder = client.get_run(client.get_model_version("ads", "2").run_id).info.artifact_uri
+    assert artifact["data"] == mlflow.artifacts.load_text(f"{folder}/gate/verdict.md")
+    assert artifact["data"].startswith("# Gate: ads, version 2: promoted")
+    assert (
+        Verdict.model_validate(mlflow.artifacts.load_dict(f"{folder}/gate/verdict.json")).checks
+        == result.checks
+    )
 
 
 def check_tracking(result, monkeypatch):

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 
 import ctrflow
+from ctrflow.cli import commands
 from ctrflow.registry.client import MlflowClient
 from ctrflow.registry.reference import locate
-from ctrflow.registry.versions import open_model
+from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from tests.processes import free_port, is_listening, running, wait_for
 from tests.registry.versions import add_version
 from tests.synthetic import click_log
@@ -41,6 +43,50 @@ def test_rollback_skips_a_deleted_version(model):
         model.promote(version)
     model._client.delete_model_version("ads", "2")
     assert model.rollback() == 1
+
+
+def test_approval_withdraws_nothing_but_going_past_the_gate_does(model):
+    model.promote(1)
+    assert model.settle(2, 1, CHALLENGER, "it passed", decay=0.001)
+    assert (model.alias(), model.alias(CHALLENGER), model.version(2).approvable) == (1, 2, True)
+    model.promote(2)
+    assert (model.alias(), model.alias(CHALLENGER), model.version(2).decay) == (2, None, 0.001)
+    assert not any(version.withdrawn or version.approvable for version in model.versions())
+
+    model.make_challenger(3)
+    model.promote(3)
+    assert [version.withdrawn for version in model.versions()] == [False, True, False]
+    assert [model.rollback(), model.rollback()] == [2, 1]
+
+
+def test_a_verdict_that_is_out_of_date_changes_nothing(model):
+    assert model.settle(1, None, CHAMPION, "first")
+    assert not model.settle(2, None, CHAMPION, "also first")
+    assert (model.alias(), model.version(2).reason) == (1, None)
+    assert model.settle(2, 1, CHALLENGER, "it passed")
+    assert model.settle(2, 1, None, "on newer rows, it did not")
+    assert (model.alias(CHALLENGER), model.version(2).approvable) == (None, False)
+
+
+def test_the_commands_seat_show_and_withdraw_a_challenger(model, capsys):
+    commands.promote("ads", 1, challenger=False)
+    commands.promote("ads", 2, challenger=True)
+    commands.status("ads", as_json=False)
+    commands.status("ads", as_json=True)
+    *text, listed = capsys.readouterr().out.splitlines()
+    assert "ads: the champion is version 1; the challenger is version 2" in text
+    assert [line[:3] for line in text[-3:]] == ["* 1", "+ 2", "  3"]
+    assert json.loads(listed)["challenger"] == 2
+
+    model.withdraw_challenger(3, "a late word on an earlier challenger")
+    assert (model.alias(CHALLENGER), model.version(3).withdrawn) == (2, False)
+    commands.rollback("ads", challenger=True)
+    assert (model.alias(), model.alias(CHALLENGER), model.version(2).withdrawn) == (1, None, True)
+    assert not model.settle(2, 1, CHAMPION, "judged before it was withdrawn")
+    with pytest.raises(ctrflow.InputError, match="no challenger to withdraw"):
+        commands.rollback("ads", challenger=True)
+    with pytest.raises(ctrflow.InputError, match="cannot be the challenger"):
+        commands.promote("ads", 1, challenger=True)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""Confidence bounds from sums over a fixed number of blocks, so that memory does not grow with the rows.
+
+All rows of a user are in one block. Blocks are then independent even though one user's rows are not.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from ctrflow.records import Record
+
+BLOCKS, RESAMPLES = 1024, 2000
+
+
+class Interval(Record):
+    """Each bound holds by itself with the confidence that was asked for."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+def resample_ratio(above: np.ndarray, below: np.ndarray, confidence: float) -> Interval:
+    """Bounds on `above.sum() / below.sum()`, which have a number for each block.
+
+    This is the studentised bootstrap. Plain percentiles are too narrow on one side when a few clicks or a few
+    heavy users carry most of the sum.
+    """
+    above, below = above / below.sum(), below / below.sum()
+    estimate = above.sum()
+    residual = above - estimate * below
+    if not (error := np.sqrt(residual @ residual)):
+        return Interval(estimate=estimate, low=estimate, high=estimate)
+    terms = np.stack([below, residual, residual**2, residual * below, below**2], axis=1)
+    drawn = _draws() @ terms
+    total, residuals, squares, products, sizes = drawn[drawn[:, 0] > 0].T
+    shift = residuals / total
+    errors = np.sqrt(np.maximum(squares - 2 * shift * products + shift**2 * sizes, 0)) / total
+    # A resample of equal blocks has no spread. The floor keeps its bound wide, but finite.
+    low, high = np.quantile(shift / np.maximum(errors, error / 100), [1 - confidence, confidence])
+    return Interval(
+        estimate=estimate, low=estimate - max(high, 0) * error, high=estimate - min(low, 0) * error
+    )
+
+
+@cache
+def _draws() -> np.ndarray:
+    """How often each resample takes each block. Seeded, so that a verdict repeats.
+
+    Independent Poisson counts serve for any number of empty blocks.
+    """
+    return np.random.RandomState(0).poisson(1, (RESAMPLES, BLOCKS)).astype(np.float64)

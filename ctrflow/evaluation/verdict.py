@@ -1,0 +1,63 @@
+"""What the gate decided, and on which figures."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from ctrflow.records import Record
+
+Status = Literal["passed", "failed", "inconclusive", "skipped"]
+# Waiting: it passed, and a person must approve it. Unchanged: it was the champion already.
+Outcome = Literal["promoted", "waiting", "rejected", "inconclusive", "unchanged"]
+
+
+class SliceCheck(Record):
+    column: str
+    label: str
+    status: Status
+    rows: int
+    champion_logloss: float
+    difference: float
+    lower_bound: float | None  # None if it has too few rows or users to be judged
+    margin: float
+
+
+class Check(Record):
+    name: str
+    status: Status
+    reason: str
+    figures: dict[str, float] = {}  # noqa: RUF012 (pydantic copies defaults)
+    slices: tuple[SliceCheck, ...] = ()
+
+
+class Verdict(Record):
+    outcome: Outcome
+    reason: str
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome in ("promoted", "waiting")
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Of all checks. No two use one name."""
+        return {name: value for check in self.checks for name, value in check.figures.items()}
+
+    @property
+    def decay(self) -> float:
+        """What the next challenger inherits, if this one becomes the champion."""
+        return self.figures.get("decay", 0.0)
+
+
+def conclude(checks: Sequence[Check], approval: str) -> Verdict:
+    """One failure rejects. Otherwise one doubt is enough to keep the champion."""
+    outcomes: dict[Status, Outcome] = {"failed": "rejected", "inconclusive": "inconclusive"}
+    for status, outcome in outcomes.items():
+        if reasons := [check.reason for check in checks if check.status == status]:
+            return Verdict(outcome=outcome, reason="; ".join(reasons), checks=tuple(checks))
+    passed = {check.name: check.reason for check in checks if check.status == "passed"}
+    return Verdict(
+        outcome="waiting" if approval == "manual" else "promoted",
+        reason=passed.get("log loss") or passed["signal"],
+        checks=tuple(checks),
+    )

@@ -1,0 +1,63 @@
+"""The gate and the registry together, without Prefect."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from ctrflow.config.promotion import PromotionConfig
+from ctrflow.registry.tracking import RunLog, register
+from ctrflow.registry.versions import CHALLENGER, open_model
+from ctrflow.tasks import promotion
+from tests.registry.versions import add_version
+from tests.synthetic import build, click_log
+
+
+def gate(built, version, **settings):
+    config = built.config.model_copy(update={"promotion": PromotionConfig(**settings)})
+    return promotion.promote_if_better(config, version, built.source, built.split)[0]
+
+
+def logged(model, version, folder):
+    run_id = model.version(version).run_id
+    file = model._client.download_artifacts(run_id, "gate/verdict.json", str(folder))
+    against = model._client.get_run(run_id).data.tags["ctrflow.judged_against"]
+    return json.loads(Path(file).read_text())["outcome"], against
+
+
+@pytest.fixture
+def model(built, tmp_path):
+    assert [add_version(built, tmp_path, number) for number in (1, 2, 3)] == [1, 2, 3]
+    with open_model("ads") as model:
+        yield model
+
+
+def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built, tmp_path):
+    assert gate(built, 1).outcome == "promoted"
+    waiting = gate(built, 2, approval="manual")
+    assert waiting.reason.endswith("until you approve it with `ctrflow promote ads 2`")
+    assert (model.alias(), model.alias(CHALLENGER), logged(model, 2, tmp_path)) == (1, 2, ("waiting", "1"))
+    model.promote(2)
+    assert (gate(built, 2).outcome, model.alias(CHALLENGER)) == ("unchanged", None)
+
+    assert model.rollback() == 1
+    assert "rolled back" in gate(built, 3).reason  # it has the weights of version 2
+    assert (model.alias(), logged(model, 3, tmp_path)) == (1, ("rejected", "1"))
+
+
+def test_a_champion_that_arrives_during_the_judging_is_judged_against(model, built, tmp_path, monkeypatch):
+    weaker = build(tmp_path, click_log(), features={"multi_hot": []})
+    version = register("ads", weaker.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.6)
+    judge, outcomes = promotion.judge, []
+
+    def overtaken(*arguments):
+        assert [entry.name for entry in model._client.search_registered_models()] == ["ads"]  # and no lock
+        if not outcomes:
+            model.promote(1)
+        outcomes.append((verdict := judge(*arguments)).outcome)
+        return verdict
+
+    monkeypatch.setattr(promotion, "judge", overtaken)
+    assert gate(weaker, version).outcome == "rejected"
+    assert outcomes == ["promoted", "rejected"]
+    assert (model.alias(), logged(model, version, tmp_path)) == (1, ("rejected", "1"))
