@@ -6,7 +6,7 @@ Everything else is private, and may change in any release.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ctrflow.errors import CtrflowError, InputError
 
@@ -27,9 +27,9 @@ def run(config: str | PathLike[str]) -> RunResult:
     return run_pipeline(config)
 
 
-def load(model: str | PathLike[str]) -> Bundle:
+def load(model: str | PathLike[str], device: Literal["cpu", "cuda"] = "cpu") -> Bundle:
     """Open a registered name, `name@alias`, `name/version` or a bundle folder, ready to `predict`."""
     from ctrflow.bundle.scoring import Bundle
     from ctrflow.registry.reference import locate
 
-    return Bundle(locate(model).folder)
+    return Bundle(locate(model).folder, device)

@@ -3,11 +3,14 @@
 import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from ctrflow.config.model import ARCHITECTURES, HUGECTR, ModelConfig
+
+if TYPE_CHECKING:
+    from ctrflow.features.state import FittedFeatures
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,12 @@ class Fields:
     sparse: int
     crosses: frozenset[int] = frozenset()  # the sparse features that cross several columns
     names: tuple[str, ...] = ()  # of the sparse features: their columns
+
+    @classmethod
+    def of(cls, features: "FittedFeatures") -> Self:
+        crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
+        names = tuple(feature.name for feature in features.sparse)
+        return cls(features.dense_width, len(names), crosses, names)
 
 
 class Lookup(NamedTuple):

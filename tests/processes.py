@@ -5,10 +5,14 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 CTRFLOW = [sys.executable, "-m", "ctrflow"]
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -29,26 +33,63 @@ def running(command, **options):
             process.terminate()
 
 
+class Server:
+    """`ctrflow serve`, once it has said where it listens."""
+
+    def __init__(self, process):
+        self.process, self.lines = process, [""]
+        while not (found := re.search(r"(http://\S+)/invocations.* gRPC at (\S+)\.$", self.lines[-1])):
+            self.lines.append(process.stderr.readline())
+            assert self.lines[-1], self.log
+        self.url, self.grpc = found.groups()
+        self.reader = threading.Thread(target=self.lines.extend, args=[process.stderr], daemon=True)
+        self.reader.start()
+
+    @property
+    def log(self):
+        return "".join(self.lines)
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def stop(self):
+        self.process.terminate()
+        self.reader.join(60)
+        return self.process.wait(60)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(call(f"{self.url}/metrics")[1].decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        assert samples, name
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
 @contextmanager
-def serving(model, command=CTRFLOW):
-    with running([*command, "serve", model, "--port", 0], stderr=subprocess.PIPE) as process:
-        line = process.stderr.readline()
-        address = re.search(r"http://127\.0\.0\.1:\d+", line)
-        assert address, line
-        yield address[0]
+def serving(model, *flags, workers=1, **options):
+    command = [*CTRFLOW, "serve", model, "--port", 0, "--workers", workers, *flags]
+    with running(command, stderr=subprocess.PIPE, **options) as process:
+        server = Server(process)
+        try:
+            yield server
+        finally:
+            server.stop()
+            print(server.log)
+        assert "Traceback" not in server.log
 
 
-def call(url, body=None):
-    """Status, decoded JSON and headers."""
+def call(url, body=None, headers={}):  # noqa: B006
+    """Status, the body (decoded, if it is JSON) and headers."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     try:
         response = _opener.open(
-            urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=60
+            urllib.request.Request(url, data, {"Content-Type": "application/json", **headers}), timeout=60
         )
     except urllib.error.HTTPError as error:
         response = error
     with response:
-        return response.status, json.load(response), response.headers
+        is_json = response.headers.get_content_type() == "application/json"
+        return response.status, json.load(response) if is_json else response.read(), response.headers
 
 
 def free_port():

@@ -27,3 +27,10 @@ class Batch(NamedTuple):
             numbers[:] = np.arange(len(rows)).repeat(rows)
         dense, ids = np.ascontiguousarray(joined.dense), np.ascontiguousarray(joined.ids)
         return cls(dense, ids, joined.bags, bag_of_row)
+
+    def part(self, start: int, stop: int) -> "Batch":
+        numbers, bags = self.bag_of_row[:, start:stop], []
+        for (indices, offsets), (first, last) in zip(self.bags, numbers[:, [0, -1]], strict=True):
+            kept = offsets[first : last + 2]
+            bags.append(Bags(indices[kept[0] : kept[-1]], kept - kept[0]))
+        return Batch(self.dense[start:stop], self.ids[start:stop], tuple(bags), numbers - numbers[:, :1])

@@ -14,6 +14,19 @@ GRAPH = "model.onnx"
 DENSE_WEIGHTS = "dense.safetensors"
 POOLED = "pooled"  # the graph's tensor between its pooling and its dense part
 SEEN_ROWS = "seen-rows.npy"
+# What scoring needs. Not ctrflow itself: it is on no package index, so that name would install a stranger's.
+SCORING_PACKAGES = (
+    "filelock",
+    "fsspec",
+    "msgpack",
+    "numba",
+    "numpy",
+    "onnx",
+    "onnxruntime",
+    "pyarrow",
+    "pydantic",
+    "safetensors",
+)
 
 
 def table_file(table: int) -> str:

@@ -41,7 +41,7 @@ class Pooled:
     """One batch's bags, ready to be pooled a few rows at a time, so that the vectors stay in the cache."""
 
     def __init__(self, pooling: Pooling, batch: Batch, caches: Mapping[int, PartialSumCache]) -> None:
-        self._pooling, self._batch, self._arrays = pooling, batch, []
+        self._pooling, self._batch, self._arrays = pooling, batch, list[np.ndarray]()
         for number, bags in enumerate(batch.bags):
             read = Bags(*caches[number].rewrite(*bags)) if number in caches else bags
             offsets = (np.ascontiguousarray(some.offsets, np.int64) for some in (read, bags))

@@ -12,7 +12,7 @@ from ctrflow.bundle.manifest import Manifest, verify
 from ctrflow.data.frames import is_arrow, read_rows
 from ctrflow.data.requests import RequestReader
 from ctrflow.data.side_tables import Join, own_columns
-from ctrflow.errors import CtrflowError
+from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.inputs import Inputs
 from ctrflow.features.state import STATE
@@ -33,6 +33,8 @@ class Bundle:
     def __init__(
         self, folder: Path, device: Device = "cpu", *, threads: int | None = None, is_verified: bool = False
     ) -> None:
+        if device not in ("cpu", "cuda"):
+            raise InputError(f"The device is cpu or cuda, not {quote(device)}.")
         self._manifest = Manifest.read(folder) if is_verified else verify(folder)
         self._encoder = Encoder(folder / STATE)
         self._features = self._encoder.features

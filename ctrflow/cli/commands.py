@@ -2,19 +2,23 @@
 
 import json
 import logging
+import re
 import shlex
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import ctrflow
 from ctrflow.cli import summary
 
 if TYPE_CHECKING:
     from ctrflow.config.data import FileFormat
+    from ctrflow.records import Record
 
 log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound="Record")
 
 
 def demo(as_json: bool) -> None:
@@ -60,11 +64,21 @@ def predict(model: str, file: str, output: Path | None, **form: object) -> None:
         write_scores(bundle, files, _file_format(as_in_training, form), out)
 
 
-def serve(model: str, port: int) -> None:
-    """Serve a model over HTTP on loopback. A name follows its champion."""
-    from ctrflow.serving import server
+def serve(**flags: object) -> None:
+    """Serve a model over HTTP and gRPC. A name follows its champion."""
+    from ctrflow.serving import supervisor
+    from ctrflow.serving.settings import ServerSettings
 
-    server.serve(model, port)
+    supervisor.serve(_from_flags(ServerSettings, {}, flags))
+
+
+def export(model: str, to: str, output: Path) -> None:
+    """Write a model repository for Triton Inference Server, which takes raw values."""
+    from ctrflow.serving.triton_export import export_to_triton
+
+    folder = export_to_triton(model, output)
+    print(f"Wrote {folder}. Install its requirements.txt in Triton's Python, then:")
+    print(f"  tritonserver --model-repository {shlex.quote(str(output))}")
 
 
 def status(name: str, as_json: bool) -> None:
@@ -107,12 +121,18 @@ def rollback(name: str, challenger: bool) -> None:
 
 
 def _file_format(defaults: dict[str, object], flags: dict[str, object]) -> "FileFormat":
+    from ctrflow.config.data import FileFormat
+
+    return _from_flags(FileFormat, defaults, flags)
+
+
+def _from_flags(kind: type[R], defaults: dict[str, object], flags: dict[str, object]) -> R:
     from pydantic import ValidationError
 
-    from ctrflow.config.data import FileFormat
     from ctrflow.config.loading import explain
 
     try:
-        return FileFormat.model_validate(defaults | {key: v for key, v in flags.items() if v is not None})
+        return kind.model_validate(defaults | {key: v for key, v in flags.items() if v is not None})
     except ValidationError as error:
-        raise ctrflow.InputError(f"--{explain(error)}") from None
+        message = re.sub(r"^[a-z_]+(?=:)", lambda key: "--" + key[0].replace("_", "-"), explain(error))
+        raise ctrflow.InputError(message) from None

@@ -89,10 +89,17 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", help=_DATA)
     predict.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the CSV here, not to stdout")
     _add_file_format(predict)
-    serve = add(commands.serve)
-    serve.add_argument("model", metavar="MODEL", help=_MODEL)
-    serve.add_argument(
-        "--port", metavar="N", type=port, default=8000, help="default 8000; 0 picks a free one"
+    _add_server(add(commands.serve))
+    export = add(commands.export)
+    export.add_argument("model", metavar="MODEL", help=_MODEL)
+    export.add_argument("--to", choices=["triton"], required=True)
+    export.add_argument(
+        "-o",
+        "--output",
+        metavar="DIR",
+        type=Path,
+        default=Path("model_repository"),
+        help="default model_repository",
     )
     add(commands.status, json=True).add_argument("name", metavar="NAME")
     promote = add(commands.promote)
@@ -105,6 +112,30 @@ def _parser() -> argparse.ArgumentParser:
     rollback.add_argument("name", metavar="NAME")
     rollback.add_argument("--challenger", action="store_true", help="withdraw the challenger instead")
     return parser
+
+
+def _add_server(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    add = parser.add_argument
+    add("--host", metavar="ADDRESS", help="default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth")
+    add("--no-auth", action="store_true", help="let other machines call it without a token")
+    add("--port", metavar="N", type=port, help="default 8000; 0 picks a free one")
+    add("--grpc-port", metavar="N", type=port, help="default the next port, or a free one")
+    add("--device", choices=["cpu", "cuda"], help="default cpu")
+    add("--workers", metavar="N", type=int, help="default one for each core, at most 8; on a GPU, 1")
+    add("--max-wait", metavar="MS", type=float, help="answer 503 when the queue is longer; default 1000")
+    add("--request-log", metavar="DIR", type=Path, help="write requests and their scores here, as Parquet")
+    add("--log-percent", metavar="PERCENT", type=percent, help="of requests to write; default 100")
+    add = parser.add_argument_group("trying the version at the challenger alias").add_argument
+    add(
+        "--shadow",
+        metavar="PERCENT",
+        type=percent,
+        help="it also scores this share of requests, for the metrics and the log alone",
+    )
+    add("--canary", metavar="PERCENT", type=percent, help="it answers this share of keys")
+    add("--canary-key", metavar="COLUMN", help="the key of requests without an X-Routing-Key header")
+    add("--max-slowdown", metavar="TIMES", type=float, help="withdraw it if it is slower; default 3")
 
 
 def _add_file_format(parser: argparse.ArgumentParser) -> None:
@@ -123,6 +154,10 @@ def port(text: str) -> int:
     if not 0 <= int(text) <= 65535:
         raise ValueError(text)
     return int(text)
+
+
+def percent(text: str) -> float:
+    return float(text.removesuffix("%"))
 
 
 def _set_up_logging() -> None:

@@ -67,7 +67,9 @@ def _find(
 ) -> np.ndarray:
     rows = np.empty(len(hashes), np.int32)
     for key in range(len(hashes)):
-        rows[key] = find_span(text, starts[key], starts[key + 1], hashes[key], data, offsets, slots, len(slots))
+        rows[key] = find_span(
+            text, starts[key], starts[key + 1], hashes[key], data, offsets, slots, len(slots)
+        )
     return rows
 
 

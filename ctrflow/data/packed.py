@@ -138,7 +138,7 @@ def _unpack(
             if role == _NUMBER:
                 value, at = np.nan, after
                 if kind == _FLOAT:
-                    value = np.uint64(number).view(np.float64)
+                    value = float(np.uint64(number).view(np.float64))
                 elif kind in (_WHOLE, _NEGATIVE):
                     value = float(number) if kind == _WHOLE else -float(number)
                 is_odd = kind in (_ODD, _TEXT, _LIST) or abs(value) > MAX_MAGNITUDE
@@ -153,7 +153,7 @@ def _unpack(
             # An id is read as a bag of at most one.
             values, is_split, first = 1, role == _BAG and kind == _TEXT, item
             if role == _BAG and kind == _LIST:
-                values, at = np.int64(number), after
+                values, at = int(np.int64(number)), after
             elif is_split and number:  # it may be a printed list
                 opening = packed[after]
                 is_odd = separator < 0 or opening <= 32 or opening in (ord("["), ord("{"), ord("("))
@@ -162,7 +162,7 @@ def _unpack(
                 kind, number, at = _value(packed, at)
                 start = end
                 if kind == _FLOAT:
-                    value = np.uint64(number).view(np.float64)
+                    value = float(np.uint64(number).view(np.float64))
                     kind = _NULL if value != value else _ODD
                     if abs(value) < _EXACT and value == np.floor(value):
                         kind, number = _NEGATIVE if value < 0 else _WHOLE, np.uint64(abs(value))
@@ -225,6 +225,6 @@ def code_of(text: np.ndarray, start: int, stop: int) -> int:
     """The number that this text spells in the one way that a code may be spelt, or else below 0."""
     code = -1 if stop - start > 10 or (stop - start > 1 and text[start] == ord("0")) else 0
     for at in range(start, min(stop, start + 10)):
-        digit = np.int64(text[at]) - ord("0")
+        digit = int(np.int64(text[at])) - ord("0")
         code = 10 * code + digit if code >= 0 and 0 <= digit <= 9 else -1
     return code

@@ -52,7 +52,8 @@ class RequestReader:
         if len(lengths := lengths - {1}) > 1:
             raise InputError(f"{differing_lengths(cells)} Only a column of one value is shared by all rows.")
         rows = max(lengths, default=1)
-        return Request(cells if rows else {name: [] for name in self._wanted}, rows)
+        cells = cells if rows else {name: [] for name in self._wanted}
+        return Request(cells, rows)
 
     def _of_plain_records(self, records: Sequence[Any]) -> dict[str, list[Any]] | None:
         if self._optional or set(map(type, records)) != {dict}:
@@ -68,7 +69,7 @@ class RequestReader:
             type(rows) is dict
             and not self._optional
             and rows.keys() >= self._needed
-            and set(map(type, rows.values())) <= {list, PackedList}
+            and set(map(type, rows.values())) <= {list, PackedList, pa.FloatArray}
         )
 
     def read(self, request: Request) -> Unpacked:
@@ -88,7 +89,10 @@ class RequestReader:
         unpacked = self._unpacker.unpack(pieces, is_checked, request.rows)
         if odd := [number for number, nulls in enumerate(unpacked.nulls.tolist()) if nulls < 0]:
             for number in odd:
-                pieces[number], is_checked[number] = pack(_checked(self._columns[number], cells[number])), True
+                pieces[number], is_checked[number] = (
+                    pack(_checked(self._columns[number], cells[number])),
+                    True,
+                )
             unpacked = self._unpacker.unpack(pieces, is_checked, request.rows)
         if request.rows > 1:
             self._refuse_long_shared_ids(unpacked)

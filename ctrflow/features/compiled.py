@@ -32,7 +32,10 @@ _DENSE = np.dtype(
 
 class CompiledEncoder:
     def __init__(
-        self, features: FittedFeatures, codings: Sequence[Coding], statistics: Sequence[tuple[int, np.ndarray]]
+        self,
+        features: FittedFeatures,
+        codings: Sequence[Coding],
+        statistics: Sequence[tuple[int, np.ndarray]],
     ) -> None:
         """`statistics` pairs a coded feature's number with its value for each id."""
         self._kept = codings, statistics  # for their addresses
@@ -47,8 +50,16 @@ class CompiledEncoder:
                 self._others.append((number, columns[-1], codings[feature.coder]))
         self._columns = np.array(columns, np.int64)
         dense = [
-            (place[f.column], f.log, np.nan if f.fill is None else f.fill, *f.bounds)
-            + (f.shift, f.spread, f.null, f.limit)
+            (
+                place[f.column],
+                f.log,
+                np.nan if f.fill is None else f.fill,
+                *f.bounds,
+                f.shift,
+                f.spread,
+                f.null,
+                f.limit,
+            )
             for f in features.dense
         ]
         self._dense = np.array(dense, _DENSE)
@@ -107,7 +118,10 @@ def _code(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fills `ids` [features, rows]. Returns the ids of all bags, and each bag feature's offsets in them."""
     rows, bag, written = ids.shape[1], 0, 0
-    indices, offsets = np.empty(len(items), np.int32), np.empty((features["is_bag"].sum(), rows + 1), np.int64)
+    indices, offsets = (
+        np.empty(len(items), np.int32),
+        np.empty((features["is_bag"].sum(), rows + 1), np.int64),
+    )
     joined = np.empty(256, np.uint8)
     text = pointer(texts.ctypes.data, np.uint8)  # Numba counts no references to a pointer
     for number in range(len(features)):

@@ -7,25 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.manifest import SCORING_PACKAGES, Manifest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.side_tables import own_columns
 from ctrflow.features.state import STATE, FittedFeatures
-
-# Not ctrflow itself: it is on no package index, so that name would install a stranger's package or none.
-_REQUIREMENTS = (
-    "mlflow",
-    "filelock",
-    "fsspec",
-    "msgpack",
-    "numba",
-    "numpy",
-    "onnx",
-    "onnxruntime",
-    "pyarrow",
-    "pydantic",
-    "safetensors",
-)
 
 
 def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
@@ -48,7 +33,7 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
             data_path=str(scratch / "bundle"),
             mlflow_model=Model(artifact_path="model", run_id=run_id),
             signature=ModelSignature(Schema(list(columns)), Schema([ColSpec("float", "score")])),
-            pip_requirements=[f"{name}=={version(name)}" for name in _REQUIREMENTS],
+            pip_requirements=[f"{name}=={version(name)}" for name in ("mlflow", *SCORING_PACKAGES)],
         )
     return scratch / "model"
 

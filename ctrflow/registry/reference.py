@@ -3,36 +3,54 @@
 import re
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ctrflow.bundle.manifest import Manifest
 from ctrflow.config.schema import is_model_name
 from ctrflow.errors import InputError, quote
 
+if TYPE_CHECKING:
+    from ctrflow.registry.versions import RegisteredModel
+
 _REGISTERED = re.compile(r"(?P<name>[^@/]+)(@(?P<alias>[\w-]+)|/(?P<version>[0-9]{1,9}))?")
+
+
+class Reference(NamedTuple):
+    name: str
+    alias: str
+    version: int | None  # if it is fixed
+
+    def resolve(self, model: "RegisteredModel") -> int:
+        if (version := model.alias(self.alias) if self.version is None else self.version) is None:
+            raise InputError(
+                f"{self.name} has no version with the alias {quote(self.alias)}. "
+                f"See: ctrflow status {self.name}"
+            )
+        return version
 
 
 class Location(NamedTuple):
     folder: Path
     version: int | None = None
-    can_move: bool = False  # it was found through an alias
+
+
+def parse_model(model: str | PathLike[str]) -> Reference | Path:
+    """`model` is a bundle folder, a registered name (its champion), `name@alias` or `name/version`."""
+    match = _REGISTERED.fullmatch(model) if isinstance(model, str) else None
+    if match and is_model_name(match["name"]) and not (Path(model) / Manifest.FILE).is_file():
+        return Reference(
+            match["name"], match["alias"] or "champion", int(match["version"]) if match["version"] else None
+        )
+    if not Path(model).exists():
+        raise InputError(f"{quote(model, 200)} is no folder, and no name, name@alias or name/version.")
+    return Path(model).resolve()
 
 
 def locate(model: str | PathLike[str]) -> Location:
-    """`model` is a bundle folder, a registered name (its champion), `name@alias` or `name/version`."""
-    match = _REGISTERED.fullmatch(model) if isinstance(model, str) else None
-    if not match or not is_model_name(match["name"]) or (Path(model) / Manifest.FILE).is_file():
-        if not Path(model).exists():
-            raise InputError(f"{quote(model, 200)} is no folder, and no name, name@alias or name/version.")
-        return Location(Path(model).resolve())
+    if isinstance(reference := parse_model(model), Path):
+        return Location(reference)
 
-    from ctrflow.registry.versions import CHAMPION, open_model
+    from ctrflow.registry.versions import open_model
 
-    name, alias = match["name"], match["alias"] or CHAMPION
-    with open_model(name) as registered:
-        version = int(match["version"]) if match["version"] else registered.alias(alias)
-        if version is None:
-            raise InputError(
-                f"{name} has no version with the alias {quote(alias)}. See: ctrflow status {name}"
-            )
-        return Location(registered.bundle(version), version, can_move=not match["version"])
+    with open_model(reference.name) as registered:
+        return Location(registered.bundle(version := reference.resolve(registered)), version)

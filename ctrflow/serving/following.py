@@ -1,48 +1,182 @@
-"""Keeping the served model in step with its alias."""
+"""Keeping the workers in step with the registry. Whatever goes wrong, the last good model keeps serving."""
 
 import logging
+import os
 import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from ctrflow.bundle.scoring import Bundle
-from ctrflow.registry.reference import Location, locate
+from ctrflow.bundle.manifest import bundle_digest
+from ctrflow.errors import CtrflowError
+from ctrflow.registry.reference import Reference
+from ctrflow.serving.copies import Copies
+from ctrflow.serving.metrics import Metrics
+from ctrflow.serving.orders import Lineup, Release
+from ctrflow.serving.workers import Workers
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 2.0
+POLL_SECONDS = 1.0
+START_SECONDS = 20  # for the registry to answer, before the last good model starts without it
+RETRY_SECONDS, MAX_RETRY_SECONDS = 4, 300  # for a version that failed; the pause doubles
 
 
-class Served(NamedTuple):
-    bundle: Bundle
-    location: Location
+class _Wanted(NamedTuple):
+    """Each role's version, and the verified copies of those that could be had."""
+
+    champion: str
+    challenger: str | None
+    releases: dict[str, Release]
 
 
 class Follower:
-    """`current` is replaced whole, so a request that reads it once sees one version throughout."""
+    """The registry is read in a thread, one look at a time, so one that hangs holds nothing else up."""
 
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._last_failure = ""
-        self.current = _load(locate(model))
+    def __init__(
+        self, reference: Reference, tries_challenger: bool, workers: Workers, metrics: Metrics
+    ) -> None:
+        for name, value in (("MAX_RETRIES", "1"), ("TIMEOUT", "20")):  # or one look would take minutes
+            os.environ.setdefault(f"MLFLOW_HTTP_REQUEST_{name}", value)
+        self._reference, self._tries_challenger = reference, tries_challenger
+        self._workers, self._metrics, self._copies = workers, metrics, Copies(reference)
+        self._failures: dict[str, tuple[float, float, Exception]] = {}  # when to retry, the pause, the cause
+        self._withdrawals: dict[str, str] = {}  # that the registry has not heard of yet
+        self._last_warning, self._next_look, self._has_fallback = "", 0.0, False
+        self._looking: Future[_Wanted] | None = None
 
-    def refresh(self) -> None:
-        """Whatever goes wrong, the last good model keeps serving."""
+    def start(self) -> None:
+        last_good = self._copies.last_good()
+        self._has_fallback = (
+            last_good is not None
+        )  # without one, a failure ends the server and is its message
+        self._looking = looking = _in_thread(self._look)
+        wait([looking], START_SECONDS if last_good else None)
+        self.step()
+        if self._workers.lineup:
+            return
+        if not last_good:
+            raise looking.exception() or self._failures[looking.result().champion][2]
+        self._workers.swap(Lineup(champion=last_good))
+        log.warning("Warning: starting with version %s, which served last.", last_good.version)
+
+    def step(self) -> None:
+        if self._looking is None:
+            if time.monotonic() >= self._next_look:
+                self._looking = _in_thread(self._look)
+            return
+        is_late = time.monotonic() > self._next_look + START_SECONDS and self._workers.lineup
+        if not self._looking.done():
+            return self._metrics.set("registry_up", 0) if is_late else None
+        looked, self._looking, self._next_look = self._looking, None, time.monotonic() + POLL_SECONDS
+        self._metrics.set("registry_up", looked.exception() is None)
+        if error := looked.exception():
+            return self._warn(f"the registry cannot be followed: {error}")
+        self._last_warning = ""
+        self._serve(looked.result())
+
+    def withdraw(self, reason: str) -> None:
+        """At once here, and in the registry when that answers."""
+        lineup = self._workers.lineup
+        assert lineup and lineup.challenger
+        log.warning(
+            "Warning: the challenger, version %s, is withdrawn: %s", lineup.challenger.version, reason
+        )
+        self._withdrawals[lineup.challenger.version] = f"withdrawn by a server: {reason}"
+        self._metrics.add("challenger_withdrawals")
+        self._swap(Lineup(champion=lineup.champion), lineup.challenger)
+
+    def _look(self) -> _Wanted:
+        from ctrflow.registry.versions import CHALLENGER, open_model
+
+        with open_model(self._reference.name) as model:
+            for version, reason in list(self._withdrawals.items()):
+                model.withdraw_challenger(int(version), reason)
+                del self._withdrawals[version]
+            champion = self._reference.resolve(model)
+            challenger = model.alias(CHALLENGER) if self._tries_challenger else None
+            wanted = _Wanted(
+                str(champion), str(challenger) if challenger not in (None, champion) else None, {}
+            )
+            lineup = self._workers.lineup
+            serving = {r.version: r for r in (lineup.champion, lineup.challenger) if r} if lineup else {}
+            for version in filter(None, wanted[:2]):
+                if version in self._failures and time.monotonic() < self._failures[version][0]:
+                    continue
+                try:
+                    known, source = serving.get(version), model.bundle(int(version))
+                    is_known = known and known.folder.name == bundle_digest(source)
+                    folder = known.folder if known and is_known else self._copies.take(source)
+                    wanted.releases[version] = Release(name=model.name, version=version, folder=folder)
+                except Exception as error:
+                    if known:  # our copy is whole, whatever has become of the registry's
+                        wanted.releases[version] = known
+                    else:
+                        self._fail(version, error)
+            return wanted
+
+    def _serve(self, wanted: _Wanted) -> None:
+        """The champion first and alone, so that a challenger which cannot load does not keep it out."""
+        before = self._workers.lineup
+        challenger = (
+            None if wanted.challenger in self._withdrawals else wanted.releases.get(wanted.challenger or "")
+        )
+        if champion := wanted.releases.get(wanted.champion):
+            kept = challenger if before and before.challenger == challenger else None
+            self._swap(Lineup(champion=champion, challenger=kept), champion)
+        if not (lineup := self._workers.lineup):
+            return
+        challenger = None if challenger == lineup.champion else challenger
+        self._swap(Lineup(champion=lineup.champion, challenger=challenger), challenger or lineup.champion)
+        self._metrics.set("stale", lineup.champion.version != wanted.champion)
+        if (lineup := self._workers.lineup) and lineup != before:
+            self._announce(before, lineup)
+            try:
+                self._copies.keep_only(lineup)
+            except OSError as error:
+                self._warn(f"the last good version could not be noted: {error}")
+
+    def _swap(self, lineup: Lineup, new: Release) -> None:
+        if lineup != self._workers.lineup:
+            try:
+                self._workers.swap(lineup)
+                self._failures.pop(new.version, None)
+            except CtrflowError as error:
+                self._fail(new.version, error)
+
+    def _announce(self, before: Lineup | None, lineup: Lineup) -> None:
+        if before and before.champion != lineup.champion:
+            self._metrics.add("swaps")
+            log.info("Now serving version %s.", lineup.champion.version)
+        if before and lineup.challenger and lineup.challenger != before.challenger:
+            log.info("Now trying version %s as the challenger.", lineup.challenger.version)
+
+    def _fail(self, version: str, error: Exception) -> None:
+        pause = (
+            min(2 * self._failures[version][1], MAX_RETRY_SECONDS)
+            if version in self._failures
+            else RETRY_SECONDS
+        )
+        self._failures[version] = time.monotonic() + pause, pause, error
+        self._metrics.add("load_failures")
+        self._warn(f"version {version} cannot be served: {error}")
+
+    def _warn(self, text: str) -> None:
+        if text != self._last_warning and (self._workers.lineup or self._has_fallback):
+            log.warning("Warning: %s", text)
+        self._last_warning = text
+
+
+def _in_thread(look: Callable[[], _Wanted]) -> Future[_Wanted]:
+    """Not an executor's thread, which would keep the process from ending."""
+    future: Future[_Wanted] = Future()
+
+    def run() -> None:
         try:
-            if (location := locate(self._model)) != self.current.location:
-                self.current = _load(location)
-                log.info("Now serving version %s", location.version)
-            self._last_failure = ""
+            future.set_result(look())
         except Exception as error:
-            if str(error) != self._last_failure:
-                log.warning("Still serving version %s: %s", self.current.location.version, error)
-            self._last_failure = str(error)
+            future.set_exception(error)
 
-    def follow(self, stop: threading.Event) -> None:
-        while self.current.location.can_move and not stop.wait(POLL_SECONDS):
-            self.refresh()
-
-
-def _load(location: Location) -> Served:
-    bundle = Bundle(location.folder)
-    bundle.predict([{column.name: None for column in bundle._columns}])  # compile before the first request
-    return Served(bundle, location)
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,43 +1,47 @@
-"""The body of MLflow's POST /invocations."""
+"""The bodies of MLflow's POST /invocations."""
 
-import json
 from typing import Any
 
+from pydantic_core import to_json
+
 from ctrflow.errors import InputError
+from ctrflow.serving.bodies import read_json
+from ctrflow.serving.calls import Answer, Asked
+from ctrflow.serving.limits import check_rows
 
-MAX_ROWS = 100_000
+FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 
 
-def parse_rows(body: bytes) -> list[Any]:
-    """Records, from `dataframe_records` or `dataframe_split`."""
-    try:
-        request = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not JSON: {error}.") from None
-    forms = request.keys() & {"dataframe_records", "dataframe_split"} if isinstance(request, dict) else set()
-    if len(forms) != 1:
-        raise InputError('The body needs exactly one of "dataframe_records" and "dataframe_split".')
-    if "dataframe_records" in forms:
-        return _rows(request["dataframe_records"], "dataframe_records")
+def decode_invocation(body: bytes) -> Asked:
+    request = read_json(body)
+    if len(forms := request.keys() & FORMS) != 1:
+        raise InputError(f"The body needs exactly one of {', '.join(FORMS)}.")
+    given = request[form := forms.pop()]
+    if form == "dataframe_split":
+        return Asked(_split(given))
+    return Asked(given if form == "inputs" and isinstance(given, dict) else _rows(given, form))
 
-    split = request["dataframe_split"]
-    columns = split.get("columns") if isinstance(split, dict) else None
-    if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
+
+def encode_predictions(answer: Answer) -> bytes:
+    return to_json({"predictions": answer.scores.tolist()})
+
+
+def _split(split: object) -> dict[str, list[Any]]:
+    if not isinstance(split, dict) or not isinstance(names := split.get("columns"), list):
         raise InputError('dataframe_split needs "columns", a list of names, and "data", a list of rows.')
-    if len(set(columns)) < len(columns):
+    if not set(map(type, names)) <= {str}:
+        raise InputError("dataframe_split.columns must hold only names, as text.")
+    if len(set(names)) < len(names):
         raise InputError("dataframe_split.columns names a column more than once.")
     rows = _rows(split.get("data"), "dataframe_split.data")
     for number, row in enumerate(rows, 1):
-        if not isinstance(row, list) or len(row) != len(columns):
-            raise InputError(f"dataframe_split.data, row {number}: give a list of {len(columns)} values.")
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+        if type(row) is not list or len(row) != len(names):
+            raise InputError(f"dataframe_split.data, row {number}: give a list of {len(names)} values.")
+    return dict(zip(names, map(list, zip(*rows, strict=True) if rows else [()] * len(names)), strict=True))
 
 
-def _rows(rows: object, name: str) -> list[Any]:
+def _rows(rows: object, where: str) -> list[Any]:
     if not isinstance(rows, list):
-        raise InputError(f"{name} must be a list of rows.")
-    if len(rows) > MAX_ROWS:
-        raise InputError(
-            f"{name} has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. Send several requests."
-        )
+        raise InputError(f"{where} must be a list of rows.")
+    check_rows(len(rows), where)
     return rows

@@ -30,7 +30,7 @@ class Network(nn.Module):
 
     def __init__(self, features: FittedFeatures, model: ModelConfig) -> None:
         super().__init__()
-        self.architecture = build_architecture(fields_of(features), model)
+        self.architecture = build_architecture(Fields.of(features), model)
         self.lookups = self.architecture.lookups
         self.features = [lookup.feature for lookup in self.lookups]
         self.table_of, self.layout = _share_tables(features, self.lookups)
@@ -96,12 +96,6 @@ class Network(nn.Module):
         if self.embedding:
             self.embedding.check()
         return probabilities(logits, self.calibration).numpy()
-
-
-def fields_of(features: FittedFeatures) -> Fields:
-    crosses = frozenset(number for number, feature in enumerate(features.sparse) if feature.is_cross)
-    names = tuple(feature.name for feature in features.sparse)
-    return Fields(features.dense_width, len(names), crosses, names)
 
 
 def probabilities(logits: Tensor, calibration: Calibration) -> Tensor:

@@ -62,10 +62,10 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
 
 
 def _with_own_module(config: Config, base: Path) -> Config:
-    from ctrflow.training.network import fields_of
+    from ctrflow.models.base import Fields
     from ctrflow.training.own_code import import_own
     from ctrflow.training.rehearsal import rehearse
 
     model = config.model.model_copy(update={"resolved": Resolved(code=import_own(config.model.type, base))})
-    rehearse(fields_of(_plan(config)), model)
+    rehearse(Fields.of(_plan(config)), model)
     return config.model_copy(update={"model": model})

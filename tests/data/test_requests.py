@@ -14,8 +14,33 @@ from ctrflow.data.ids import MAX_BAG_LENGTH
 from tests.data.one_column import read_as_request
 from tests.data.test_columns import outcome
 
-WORDS = ["7", "0", ".0", "-", "+", " ", "|", ";", "NA", "N/A", "/", "True", "[", "]", '"', "é", "\0", "e", "\t"]
-EDGES = [sign * 2**bits + step for sign in (1, -1) for bits in (5, 7, 8, 15, 16, 31, 32, 53, 63, 64) for step in (-1, 0)]
+WORDS = [
+    "7",
+    "0",
+    ".0",
+    "-",
+    "+",
+    " ",
+    "|",
+    ";",
+    "NA",
+    "N/A",
+    "/",
+    "True",
+    "[",
+    "]",
+    '"',
+    "é",
+    "\0",
+    "e",
+    "\t",
+]
+EDGES = [
+    sign * 2**bits + step
+    for sign in (1, -1)
+    for bits in (5, 7, 8, 15, 16, 31, 32, 53, 63, 64)
+    for step in (-1, 0)
+]
 SINGLE = st.one_of(
     st.none(),
     st.booleans(),

@@ -13,8 +13,8 @@ from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.columns import feature_columns, label_column
 from ctrflow.data.frames import read_rows
-from ctrflow.data.requests import RequestReader
 from ctrflow.data.partitions import write_table
+from ctrflow.data.requests import RequestReader
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import load_engine
 from ctrflow.features.fitting import fit

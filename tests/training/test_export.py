@@ -25,7 +25,9 @@ def network_of(built, bundle):
 
 
 def score_whole_graph(folder, inputs):
-    return whole_graph(folder, 1).run(None, whole_graph_inputs(FittedFeatures.read(folder / STATE), inputs))[0]
+    return whole_graph(folder, 1).run(None, whole_graph_inputs(FittedFeatures.read(folder / STATE), inputs))[
+        0
+    ]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,9 @@ def test_the_cache_can_be_switched_off(tmp_path):
 @pytest.mark.parametrize(("kind", "dtype", "step"), [("fp16", "float16", 2**-10), ("int8", "uint8", 1 / 255)])
 def test_smaller_tables_are_what_every_path_scores_with(built, kind, dtype, step):
     config = built.config.model_copy(update={"serving": ServingConfig(tables=kind)})
-    folder = export.export_bundle(config, built.split, built.profile, built.shards, built.weights, built.caches)
+    folder = export.export_bundle(
+        config, built.split, built.profile, built.shards, built.weights, built.caches
+    )
     bundle, inputs = Bundle(folder), read_shard(shard_paths(built.shards, "test")[0]).inputs
     network = network_of(built, bundle)
     exact = network.score(inputs)

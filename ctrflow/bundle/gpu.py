@@ -1,0 +1,189 @@
+"""The GPU back end: our kernels, with one CUDA graph for each batch size.
+
+A batch is one copy to the device, one graph launch and one copy back. Partial sums are not used.
+"""
+
+import logging
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.cpu import CpuBackend
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest
+from ctrflow.bundle.staging import Staging, StagingPlan
+from ctrflow.bundle.tables import read_tables
+from ctrflow.errors import CtrflowError, InputError
+from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.state import FittedFeatures
+from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding, lanes
+from ctrflow.models.base import Fields, build_architecture
+
+log = logging.getLogger(__name__)
+
+GRAPH_ROWS = tuple(1 << power for power in range(14))  # a larger batch goes in pieces
+GRAPH_BAG_LENGTH, MIN_GRAPH_IDS = 64, 4096  # for each bag feature. A batch with more ids runs without a graph
+TOLERANCE = 1e-4
+_PIECE = 1 << 24  # values that are copied to the device at once
+
+
+def open_on_gpu(
+    folder: Path, manifest: Manifest, features: FittedFeatures, cpu: CpuBackend
+) -> "GpuBackend | CpuBackend":
+    """The gate judged the scores of `cpu`, so the GPU is held to them."""
+    if not torch.cuda.is_available():
+        raise InputError(
+            "There is no GPU that torch can use. Choose the device cpu, or install a CUDA build."
+        )
+    if manifest.model.is_own:
+        log.warning("Warning: a bundle holds your own module only as ONNX, so it is scored on the CPU.")
+        return cpu
+    torch.cuda.empty_cache()  # of a version that is no longer served
+    try:
+        gpu = GpuBackend(folder, manifest, features, torch.device("cuda", torch.cuda.current_device()))
+    except torch.OutOfMemoryError as error:
+        raise CtrflowError(
+            "The model does not fit in the GPU's free memory. Try serving.tables: int8."
+        ) from error
+    for rows in (1, 100):
+        batch = _random_batch(features, rows)
+        if not (difference := np.abs(gpu.score(batch) - cpu.score(batch)).max()) <= TOLERANCE:
+            raise CtrflowError(f"Scores on this GPU differ from the CPU's by {difference:.1e}. Use the CPU.")
+    return gpu
+
+
+class GpuBackend:
+    device = "cuda"
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, features: FittedFeatures, device: torch.device
+    ) -> None:
+        """On a CPU `device` the same steps run without graphs, for tests."""
+        self._device, self._calibration, self._lock = device, manifest.calibration, threading.Lock()
+        self._plan = plan = StagingPlan(manifest, features)
+        self._architecture = build_architecture(Fields.of(features), manifest.model).eval()
+        self._architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        self._architecture.to(device)
+        self._tables = _load_tables(folder, manifest, features, plan, device) if manifest.tables else None
+        self._one_hot, self._columns, self._sources = (
+            torch.tensor(numbers, dtype=torch.int64, device=device)
+            for numbers in (plan.one_hot, plan.columns, plan.sources)
+        )
+        self._graphs: dict[int, _Graph] = {}
+        if device.type == "cuda":
+            pool = torch.cuda.graph_pool_handle()  # they run one at a time, so the largest sets the memory
+            for rows in reversed(GRAPH_ROWS):
+                ids = len(plan.bags) * max(rows * GRAPH_BAG_LENGTH, MIN_GRAPH_IDS)
+                self._graphs[rows] = _Graph(self, rows, ids, pool)
+
+    def score(self, batch: Batch) -> np.ndarray:
+        scores = np.empty(len(batch.dense), np.float32)
+        for start in range(0, len(scores), GRAPH_ROWS[-1]):
+            out = scores[start : start + GRAPH_ROWS[-1]]
+            piece = batch if len(out) == len(scores) else batch.part(start, start + len(out))
+            graph, ids = self._graphs.get(1 << (len(out) - 1).bit_length()), self._plan.count_ids(piece)
+            with self._lock:
+                if graph and ids <= graph.staging.capacity:
+                    out[:] = graph.run(piece)[: len(out)]
+                else:
+                    staging = Staging(self._plan, len(out), ids)
+                    staging.fill(piece)
+                    out[:] = self.forward(staging, torch.from_numpy(staging.words).to(self._device)).cpu()
+        return scores
+
+    @torch.no_grad()
+    def forward(self, staging: Staging, words: Tensor) -> Tensor:
+        """`words` are the staging's, on the device."""
+        plan, rows = self._plan, staging.rows
+        dense, ids, bag_of_row, bag_offsets, bag_ids = (words[part] for part in staging.parts)
+        dense = dense.view(torch.float32).view(rows, plan.dense_width)
+        pooled = dense[:, :0]
+        if self._tables:
+            indices = ids.view(rows, plan.ids_width).T.index_select(0, self._one_hot).flatten()
+            offsets = torch.arange(len(indices) + (not plan.bags), dtype=torch.int32, device=words.device)
+            if plan.bags:
+                offsets, indices = (
+                    torch.cat([offsets, bag_offsets + len(indices)]),
+                    torch.cat([indices, bag_ids]),
+                )
+            pooled = self._tables(indices, offsets)
+            if plan.bags:  # back to the model's order, and each bag's vector to all the rows that share it
+                own = torch.arange(rows, device=words.device)[None]
+                source_rows = torch.cat([own, bag_of_row.view(-1, rows)]).T[:, self._sources]
+                pooled = pooled[source_rows, self._columns]
+        scale, shift = self._calibration
+        return (self._architecture(dense, pooled) * scale + shift).sigmoid()
+
+
+class _Graph:
+    def __init__(self, backend: GpuBackend, rows: int, ids: int, pool: torch.cuda._POOL_HANDLE) -> None:
+        self._pinned = torch.zeros(backend._plan.parts(rows, ids)[-1].stop, dtype=torch.int32).pin_memory()
+        self.staging = Staging(backend._plan, rows, ids, self._pinned.numpy())
+        self._words, self._out = self._pinned.to(backend._device), torch.empty(rows).pin_memory()
+        self._scores, self._graph = self._out.numpy(), torch.cuda.CUDAGraph()
+        self._is_ragged = bool(backend._plan.bags)
+        # It compiles the kernels. On the stream below, it would share cuBLAS's scratch memory with the graphs
+        # of a version that is serving meanwhile.
+        backend.forward(self.staging, self._words)
+        with torch.cuda.stream(lanes.stream(backend._device, "step")):
+            # Not `torch.cuda.graph`, which would stop the device while another version serves.
+            self._graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                if not self._is_ragged:
+                    self._words.copy_(self._pinned, non_blocking=True)
+                self._out.copy_(backend.forward(self.staging, self._words), non_blocking=True)
+            finally:
+                self._graph.capture_end()
+        self._done = torch.cuda.Event()
+
+    def run(self, batch: Batch) -> np.ndarray:
+        used = self.staging.fill(batch)
+        if self._is_ragged:
+            self._words[:used].copy_(self._pinned[:used], non_blocking=True)
+        self._graph.replay()
+        self._done.record()
+        self._done.synchronize()
+        return self._scores
+
+
+def _load_tables(
+    folder: Path, manifest: Manifest, features: FittedFeatures, plan: StagingPlan, device: torch.device
+) -> TableBatchedEmbedding | QuantizedEmbedding:
+    stored, embedding = read_tables(folder, manifest), None
+    shapes = [
+        Table(len(table.rows), entry.dim, features.sparse[max(entry.features)].pooling)
+        for table, entry in zip(stored, manifest.tables, strict=True)
+    ]
+    if manifest.table_type == "int8":
+        embedding = QuantizedEmbedding(shapes, features=plan.tables, device=device)
+        for table, scales in zip(stored, embedding._scales.split([s.rows for s in shapes]), strict=True):
+            _upload(table.scales, scales)
+    dtype = torch.float16 if manifest.table_type == "fp16" else torch.float32
+    tables = embedding or TableBatchedEmbedding(
+        shapes, "sgd", features=plan.tables, dtype=dtype, device=device
+    )
+    for table, weight in zip(stored, tables._layout.views(tables._weight), strict=True):
+        _upload(table.rows, weight)
+    return tables
+
+
+def _upload(values: np.ndarray, target: Tensor) -> None:
+    step = _PIECE // values.shape[1]
+    for start in range(0, len(values), step):
+        target[start : start + step] = torch.tensor(values[start : start + step])
+
+
+def _random_batch(features: FittedFeatures, rows: int) -> Batch:
+    rng, ids, bags = np.random.default_rng(0), [], []
+    for feature in features.sparse:
+        lengths = rng.integers(4, size=rows) if feature.is_bag else np.ones(rows, np.int64)
+        some = rng.integers(1, features.coders[feature.coder].rows, size=lengths.sum())
+        if feature.is_bag:
+            bags.append(Bags.from_lengths(some, lengths))
+        else:
+            ids.append(some)
+    return Batch.of([Inputs.stack(rows, list(rng.random((features.dense_width, rows))), ids, bags)])

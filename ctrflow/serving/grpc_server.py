@@ -1,0 +1,196 @@
+"""The Open Inference Protocol over gRPC."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from ctrflow.errors import InputError, quote
+from ctrflow.serving import metadata
+from ctrflow.serving.calls import Asked, Call
+from ctrflow.serving.limits import MAX_BODY_BYTES, check_id, check_values, message_of, status_of
+from ctrflow.serving.protocol_messages import DATA_TYPES, MESSAGES, SERVICE
+from ctrflow.serving.service import Service
+from ctrflow.serving.tensors import NULL_INTEGER, OUTPUT, Tensor, check_outputs, decode_texts, to_columns
+
+MAX_CALLS, STREAM_WINDOW = 8192, 64
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_CONTENTS = {
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
+}
+
+
+async def start_grpc(service: Service, address: str) -> grpc.aio.Server:
+    """Every worker listens on the same port, and the system shares the connections out."""
+    options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+    server = grpc.aio.server(
+        handlers=[_Methods(service).handler()], options=options, maximum_concurrent_rpcs=MAX_CALLS
+    )
+    server.add_insecure_port(address)
+    await server.start()
+    return server
+
+
+class _Methods:
+    """Each takes and gives bytes, so that a message that cannot be parsed is the client's error."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        service, flag = self._service, MESSAGES["Flag"]
+        health: dict[str, Callable[[bytes], Any]] = {
+            "ServerLive": lambda _: flag(flag=True),
+            "ServerReady": lambda _: flag(flag=service.is_ready),
+            "ModelReady": lambda data: flag(flag=service.is_ready and service.cast.has(*_model(data))),
+        }
+        facts: dict[str, Callable[[bytes], Any]] = {
+            "ServerMetadata": lambda _: MESSAGES["ServerMetadata"](**metadata.of_server()),
+            "ModelMetadata": lambda data: MESSAGES["ModelMetadata"](
+                **metadata.of_model(service.cast, *_model(data))
+            ),
+            "ModelConfig": self._config,
+            "RepositoryIndex": lambda _: MESSAGES["Index"](models=metadata.index(service.cast)),
+        }
+        unary = grpc.unary_unary_rpc_method_handler
+        methods = {
+            name: unary(partial(self._tell, tell, name in health)) for name, tell in (health | facts).items()
+        }
+        methods["ModelInfer"] = unary(self._infer)
+        methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
+        return grpc.method_handlers_generic_handler(SERVICE, methods)
+
+    async def _tell(self, tell: Callable[[bytes], Any], is_open: bool, data: bytes, context: Any) -> Any:
+        try:
+            if not is_open:
+                self._service.check_access(_headers(context).get("authorization"))
+            return tell(data).SerializeToString()
+        except Exception as error:
+            await self._abort(context, error)
+
+    def _config(self, data: bytes) -> Any:
+        config = metadata.config(self._service.cast.find(*_model(data)))
+        for tensor in (*config["input"], *config["output"]):
+            tensor["data_type"] = DATA_TYPES[tensor["data_type"]]
+        return MESSAGES["ConfigResponse"](config=config)
+
+    async def _infer(self, data: bytes, context: Any) -> Any:
+        try:
+            return (await self._answer(data, _headers(context))).SerializeToString()
+        except Exception as error:
+            await self._abort(context, error)
+
+    async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
+        """Requests are scored side by side, and answered in order. A bad one does not end the stream."""
+        headers = _headers(context)
+        try:
+            self._service.check_access(headers.get("authorization"))
+        except Exception as error:
+            await self._abort(context, error)
+        answers: asyncio.Queue[Awaitable[bytes] | None] = asyncio.Queue(STREAM_WINDOW)
+
+        async def answer(data: bytes) -> bytes:
+            try:
+                response = MESSAGES["StreamResponse"](infer_response=await self._answer(data, headers))
+            except Exception as error:
+                self._service.report(error)
+                response = MESSAGES["StreamResponse"](error_message=message_of(error))
+            return bytes(response.SerializeToString())
+
+        async def read() -> None:
+            async for data in requests:
+                await answers.put(asyncio.ensure_future(answer(data)))
+            await answers.put(None)
+
+        reading = asyncio.ensure_future(read())
+        try:
+            while coming := await answers.get():
+                yield await coming
+        finally:
+            reading.cancel()
+
+    async def _answer(self, data: bytes, headers: dict[str, str]) -> Any:
+        started, status = time.perf_counter(), 200
+        try:
+            self._service.check_access(headers.get("authorization"))
+            address = _parse("InferAddress", data)
+            call = Call(partial(_decode, data), len(data), key=headers.get("x-routing-key"))
+            call.id = check_id(address.id or headers.get("x-request-id"), "id")
+            call.name, call.version = address.model_name, address.model_version or None
+            answer = await self._service.answer(call)
+        except Exception as error:
+            status = status_of(error)
+            raise
+        finally:
+            self._service.metrics.count_request("grpc", status, time.perf_counter() - started)
+        return MESSAGES["InferResponse"](
+            model_name=answer.name,
+            model_version=answer.version,
+            id=answer.id,
+            outputs=[{"name": OUTPUT, "datatype": "FP32", "shape": [len(answer.scores)]}],
+            raw_output_contents=[answer.scores.tobytes()],
+        )
+
+    async def _abort(self, context: Any, error: Exception) -> None:
+        self._service.report(error)
+        await context.abort(_CODES.get(status_of(error), grpc.StatusCode.INTERNAL), message_of(error))
+
+
+def _headers(context: Any) -> dict[str, str]:
+    return dict(tuple(pair) for pair in context.invocation_metadata() or ())
+
+
+def _parse(message: str, data: bytes) -> Any:
+    try:
+        return MESSAGES[message].FromString(data)
+    except DecodeError:
+        raise InputError("The message is not the protocol buffer that this method takes.") from None
+
+
+def _model(data: bytes) -> tuple[str, str | None]:
+    model = _parse("Model", data)
+    return model.name, model.version or None
+
+
+def _decode(data: bytes) -> Asked:
+    request = _parse("InferRequest", data)
+    inputs, raw = request.inputs, request.raw_input_contents
+    if raw and len(raw) != len(inputs):
+        raise InputError(
+            f"raw_input_contents has {len(raw):,} entries, but there are {len(inputs):,} inputs."
+        )
+    check_outputs(output.name for output in request.outputs)
+    if any(
+        entry.key in ("classification", "shared_memory_region")
+        for o in request.outputs
+        for entry in o.parameters
+    ):
+        raise InputError(f'Output "{OUTPUT}": this server has no classification and no shared memory.')
+    null = None
+    for entry in request.parameters:
+        if entry.key == NULL_INTEGER:
+            null = getattr(entry.value, entry.value.WhichOneof("choice") or "string_param")
+    pairs = zip(inputs, raw or map(_contents, inputs), strict=True)
+    return Asked(to_columns((Tensor(t.name, t.datatype, t.shape[:], values) for t, values in pairs), null))
+
+
+def _contents(tensor: Any) -> list[Any] | bytes:
+    if tensor.datatype not in _CONTENTS:
+        raise InputError(f"Input {quote(tensor.name)}: contents cannot hold {quote(tensor.datatype)}.")
+    values = getattr(tensor.contents, _CONTENTS[tensor.datatype])
+    check_values(len(values), f"Input {quote(tensor.name)}")
+    if tensor.datatype == "BYTES":
+        return decode_texts(tensor.name, values)
+    return np.array(values, "<f4").tobytes() if tensor.datatype == "FP32" else list(values)

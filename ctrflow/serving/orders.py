@@ -1,0 +1,43 @@
+"""What the supervisor and a worker say to each other, as lines of JSON on a socket pair."""
+
+from pathlib import Path
+from typing import Literal
+
+from ctrflow.records import Record
+from ctrflow.serving.settings import ServerSettings
+
+DRAIN_SECONDS = 20  # that a worker has for its last requests
+
+
+class Release(Record):
+    """A bundle whose checksums have been verified."""
+
+    name: str
+    version: str
+    folder: Path
+
+
+class Lineup(Record):
+    champion: Release
+    challenger: Release | None = None
+
+
+class Start(Record):
+    settings: ServerSettings
+    slot: int  # a replacement takes over the slot, and its counters
+    counters: Path
+    listener: int
+    grpc_address: str
+
+
+class Order(Record):
+    """`prepare` loads a lineup beside the one that serves. `commit` swaps it in, and `discard` drops it."""
+
+    kind: Literal["prepare", "commit", "discard", "check"]
+    lineup: Lineup | None = None
+
+
+class Reply(Record):
+    error: str | None = None
+    is_input_error: bool = False
+    withdrawal: str | None = None  # why the challenger must go

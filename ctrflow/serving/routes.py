@@ -1,0 +1,192 @@
+"""The HTTP routes, as a plain ASGI application: a framework would cost as much as scoring a row does."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.core import GaugeMetricFamily
+
+from ctrflow.errors import InputError, quote
+from ctrflow.serving import metadata, openapi
+from ctrflow.serving.bodies import decompress
+from ctrflow.serving.calls import Answer, Asked, Call
+from ctrflow.serving.invocations import decode_invocation, encode_predictions
+from ctrflow.serving.limits import MAX_BODY_BYTES, Refusal, check_id, message_of, status_of, too_large
+from ctrflow.serving.model_metrics import model_families
+from ctrflow.serving.protocol_json import JSON_LENGTH, decode_inference, encode_inference
+from ctrflow.serving.service import Service
+
+BODY_SECONDS, MAX_ARRIVING_BYTES = 30, 256 << 20
+_INLINE_BYTES = 1 << 12  # of a compressed body. A larger one is opened in a thread
+_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config)?")
+_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+
+Receive = Callable[[], Awaitable[dict[str, Any]]]
+
+
+class Response(NamedTuple):
+    body: bytes
+    kind: bytes = b"application/json"
+    headers: tuple[tuple[bytes, bytes], ...] = ()
+    status: int = 200
+
+
+class Routes:
+    def __init__(self, service: Service) -> None:
+        self._service, self._arriving = service, 0
+
+    async def __call__(
+        self, scope: dict[str, Any], receive: Receive, send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        path, method, headers = scope["path"], scope["method"], dict(scope["headers"])
+        started, model = time.perf_counter(), _MODEL.fullmatch(path)
+        is_scoring = method == "POST" and (path == "/invocations" or bool(model and model[3] == "/infer"))
+        try:
+            if is_scoring:
+                response = await self._score(model, headers, receive)
+            else:
+                response = self._tell(method, path, model, headers)
+        except Exception as error:
+            self._service.report(error)
+            response = _error(error, is_protocol=path.startswith("/v2"))
+        if is_scoring:
+            self._service.metrics.count_request("http", response.status, time.perf_counter() - started)
+        sent = [
+            (b"content-type", response.kind),
+            (b"content-length", b"%d" % len(response.body)),
+            *response.headers,
+        ]
+        await send({"type": "http.response.start", "status": response.status, "headers": sent})
+        await send({"type": "http.response.body", "body": response.body})
+
+    async def _score(
+        self, model: re.Match[str] | None, headers: dict[bytes, bytes], receive: Receive
+    ) -> Response:
+        self._service.check_access(_text(headers, b"authorization"))
+        body = await self._read(headers, receive)
+        decode: Callable[[], Asked] = partial(decode_invocation, body)
+        if model:
+            decode = partial(decode_inference, body, _text(headers, b"inference-header-content-length"))
+        request_id = check_id(_text(headers, b"x-request-id"), "X-Request-Id")
+        call = Call(decode, len(body), request_id, _text(headers, b"x-routing-key"))
+        if model:
+            call.name, call.version = model[1], model[2]
+        answer = await self._service.answer(call)
+        if not model:
+            return Response(encode_predictions(answer), headers=_naming(answer))
+        text, binary = encode_inference(answer)
+        if not answer.wants_binary:
+            return Response(text, headers=_naming(answer))
+        length = (JSON_LENGTH.encode(), b"%d" % len(text))
+        return Response(text + binary, b"application/octet-stream", (*_naming(answer), length))
+
+    async def _read(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
+        if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large()
+        message = await receive()
+        body = _chunk(message) + (await self._read_on(receive) if message.get("more_body") else b"")
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large()
+        if not (encoding := _text(headers, b"content-encoding")):
+            return body
+        return (
+            decompress(body, encoding)
+            if len(body) <= _INLINE_BYTES
+            else await asyncio.to_thread(decompress, body, encoding)
+        )
+
+    async def _read_on(self, receive: Receive) -> bytes:
+        chunks, size, message = [], 0, {"more_body": True}
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while message.get("more_body") and size <= MAX_BODY_BYTES:
+                    chunks.append(_chunk(message := await receive()))
+                    size, self._arriving = size + len(chunks[-1]), self._arriving + len(chunks[-1])
+                    if self._arriving > MAX_ARRIVING_BYTES:
+                        raise Refusal(503, "Too many large bodies are arriving at once. Try again shortly.")
+        except TimeoutError:
+            raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+        finally:
+            self._arriving -= size
+        return b"".join(chunks)
+
+    def _tell(
+        self, method: str, path: str, model: re.Match[str] | None, headers: dict[bytes, bytes]
+    ) -> Response:
+        service, cast = self._service, self._service.cast
+        is_probe = path in ("/ping", "/health", "/v2/health/ready") or bool(model and model[3] == "/ready")
+        if not is_probe and path != "/v2/health/live":
+            service.check_access(_text(headers, b"authorization"))
+        route = "model" + (model[3] or "") if model else path
+        name, version = (model[1], model[2]) if model else (cast.champion.name, None)
+        pages: dict[str, Callable[[], Any]] = {
+            "/v2/health/live": lambda: {"live": True},
+            "/v2/health/ready": lambda: {"ready": True},
+            "model/ready": lambda: {"name": cast.find(name, version).name, "ready": True},
+            "/ping": self._health,
+            "/health": self._health,
+            "/v2": metadata.of_server,
+            "model": lambda: metadata.of_model(cast, name, version),
+            "model/config": lambda: metadata.config(cast.find(name, version)),
+            "/v2/repository/index": lambda: metadata.index(cast),
+            "/metrics": self._metrics,
+            "/openapi.json": lambda: openapi.describe(cast.champion, service.settings),
+            "/docs": lambda: Response(
+                openapi.page(cast.champion, service.settings), b"text/html; charset=utf-8"
+            ),
+        }
+        takes_post = route in ("/invocations", "model/infer", "/v2/repository/index")
+        if route not in pages and not takes_post:
+            raise Refusal(404, f"There is no route {quote(path, 200)}. See /docs.")
+        if method not in (allowed := ("POST",) if takes_post else ("GET", "HEAD")):
+            refusal = _error(
+                Refusal(405, f"This route takes {allowed[0]}. See /docs."), path.startswith("/v2")
+            )
+            return refusal._replace(headers=((b"allow", ", ".join(allowed).encode()),))
+        if is_probe and not service.is_ready:
+            raise Refusal(503, "The server is shutting down.")
+        return page if isinstance(page := pages[route](), Response) else Response(json.dumps(page).encode())
+
+    def _health(self) -> dict[str, str | None]:
+        champion, challenger = self._service.cast
+        return {
+            "name": champion.name,
+            "version": champion.version,
+            "challenger": challenger.version if challenger else None,
+        }
+
+    def _metrics(self) -> Response:
+        models, labels = self._service.cast.models, ["name", "version", "role", "device"]
+        info = GaugeMetricFamily("ctrflow_model_info", "The versions that are being served", labels=labels)
+        for model, role in zip(models, ("champion", "challenger"), strict=False):
+            info.add_metric([model.name, model.version, role, model.bundle._backend.device], 1)
+        families = [info, *model_families([model.metrics for model in models])]
+        return Response(self._service.metrics.exposition(families), CONTENT_TYPE_LATEST.encode())
+
+
+def _text(headers: dict[bytes, bytes], name: bytes) -> str | None:
+    return None if (value := headers.get(name)) is None else value.decode(errors="replace")
+
+
+def _chunk(message: dict[str, Any]) -> bytes:
+    if message["type"] == "http.disconnect":
+        raise InputError("The client left before its body had arrived.")
+    return bytes(message["body"])
+
+
+def _naming(answer: Answer) -> tuple[tuple[bytes, bytes], ...]:
+    return (b"x-model-version", answer.version.encode()), (b"x-request-id", answer.id.encode())
+
+
+def _error(error: Exception, is_protocol: bool) -> Response:
+    """In the protocol's shape, or in that of MLflow's own server."""
+    status, message = status_of(error), message_of(error)
+    code = "INTERNAL_ERROR" if status == 500 else "BAD_REQUEST" if status == 413 else HTTPStatus(status).name
+    body = {"error": message} if is_protocol else {"error_code": code, "message": message}
+    return Response(json.dumps(body).encode(), headers=tuple(_ERROR_HEADERS.get(status, ())), status=status)

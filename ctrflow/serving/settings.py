@@ -1,0 +1,61 @@
+"""How a server is set up. Each field but the token is a flag of `ctrflow serve`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from ctrflow.records import Record
+from ctrflow.threads import cores
+
+TOKEN, MIN_TOKEN_LENGTH = "CTRFLOW_TOKEN", 16
+MAX_DEFAULT_WORKERS = 8
+
+Percent = Annotated[float, Field(ge=0, le=100)]
+
+
+class ServerSettings(Record):
+    model: str
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int | None = None
+    no_auth: bool = False
+    token: str | None = Field(default_factory=lambda: os.environ.get(TOKEN, "").strip() or None, repr=False)
+    device: Literal["cpu", "cuda"] = "cpu"
+    workers: int | None = Field(default=None, ge=1, le=256)
+    max_wait: PositiveFloat = 1000  # ms
+    request_log: Path | None = None
+    log_percent: Percent = 100
+    shadow: Percent = 0
+    canary: Percent = 0
+    canary_key: str | None = None
+    max_slowdown: float = Field(default=3, gt=1)
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.token and not (len(self.token) >= MIN_TOKEN_LENGTH and self.token.isascii()):
+            raise ValueError(
+                f"{TOKEN} needs {MIN_TOKEN_LENGTH} or more ASCII characters. Make one: openssl rand -hex 24"
+            )
+        if self.token and self.no_auth:
+            raise ValueError(f"--no-auth was given, but {TOKEN} is set. Drop one of the two")
+        if self.canary_key and not self.canary:
+            raise ValueError("--canary-key needs --canary")
+        if self.log_percent != 100 and not self.request_log:
+            raise ValueError("--log-percent needs --request-log")
+        return self
+
+    @property
+    def worker_count(self) -> int:
+        """On a GPU, each worker holds its own copy of the tables."""
+        return self.workers or (1 if self.device == "cuda" else min(cores(), MAX_DEFAULT_WORKERS))
+
+    @property
+    def threads(self) -> int:
+        """Of each worker."""
+        return max(cores() // self.worker_count, 1)
+
+    @property
+    def tries_challenger(self) -> bool:
+        return bool(self.shadow or self.canary)

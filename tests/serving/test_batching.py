@@ -1,0 +1,111 @@
+"""A worker's queue, in this process, so that what arrives together is under the test's control."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from ctrflow import CtrflowError, InputError
+from ctrflow.serving import batching
+from ctrflow.serving.calls import Asked, Call, is_within
+from ctrflow.serving.limits import Refusal
+from ctrflow.serving.orders import Lineup, Release, Start
+from ctrflow.serving.service import BULK_BYTES, Service
+from ctrflow.serving.settings import ServerSettings
+from tests.serving.traffic import ROWS
+
+
+@pytest.fixture
+def service(built, tmp_path):
+    start = Start(
+        settings=ServerSettings(model="ads"), slot=0, counters=tmp_path, listener=0, grpc_address=""
+    )
+    made = Service(start)
+    made.swap(made.load(Lineup(champion=Release(name="ads", version="1", folder=built.bundle))))
+    return made
+
+
+def asking(rows, size=10):
+    return Call(lambda: Asked(rows), size)
+
+
+def together(service, requests):
+    async def send():
+        return await asyncio.gather(
+            *(service.answer(asking(rows)) for rows in requests), return_exceptions=True
+        )
+
+    return asyncio.run(send())
+
+
+def runs(service):
+    """How many times the model ran, and on how many rows."""
+    numbers = service.metrics._counters.totals()["batch_rows"]
+    return numbers[:-1].sum(), numbers[-1]
+
+
+def test_a_lone_request_is_answered_in_the_loops_next_turn(service):
+    async def send():
+        answer = service.answer(asking(ROWS[:1]))
+        await asyncio.sleep(0)
+        return answer.done()
+
+    assert asyncio.run(send())
+
+
+def test_what_arrives_together_is_one_batch_and_a_bad_request_fails_alone(service, expected):
+    bad, *good = together(service, [[ROWS[0] | {"price": "x"}], *([row] for row in ROWS)])
+    assert isinstance(bad, InputError)
+    np.testing.assert_allclose([answer.scores[0] for answer in good], expected, atol=1e-6)
+    assert runs(service) == (1, 20)
+
+
+def test_a_row_that_overflows_the_model_fails_alone(service, expected):
+    bundle = service.cast.champion.bundle
+    poisoned, score = bundle._encode([ROWS[3]]).dense[0, 0], bundle._backend.score
+    bundle._backend.score = lambda batch: np.where(batch.dense[:, 0] == poisoned, np.nan, score(batch))
+    answers = together(service, [[row] for row in ROWS])
+    assert isinstance(answers.pop(3), CtrflowError)
+    np.testing.assert_allclose([answer.scores[0] for answer in answers], np.delete(expected, 3), atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "fits"), [(1, batching.MAX_REQUESTS), (300_000, 4)])
+def test_a_full_queue_refuses_at_once_and_recovers(service, size, fits):
+    """A new lane reckons with a megabyte a second."""
+
+    async def send():
+        answers = [service.answer(asking([], size)) for _ in range(fits)]
+        with pytest.raises(Refusal) as caught:
+            service.answer(asking([], size))
+        assert service.metrics._counters.totals()["queue_requests"] == fits
+        await asyncio.gather(*answers)
+        await service.answer(asking(ROWS, size))
+        return caught.value.status
+
+    assert asyncio.run(send()) == 503
+    assert service.metrics._counters.totals()["queue_requests"] == 0
+
+
+def test_small_requests_pass_a_large_one_and_a_cancelled_one_is_not_scored(service):
+    release = threading.Event()
+
+    async def send():
+        large = service.answer(Call(lambda: release.wait(60) and Asked(ROWS), BULK_BYTES + 1))
+        service.answer(asking(ROWS)).cancel()
+        await service.answer(asking(ROWS[:1]))
+        assert not large.done()
+        release.set()
+        await large
+
+    asyncio.run(send())
+    assert runs(service) == (2, 21)
+
+
+def test_a_share_of_keys_is_that_share_and_only_grows():
+    few, more, others = (
+        {key for key in range(20_000) if is_within(percent, str(key), purpose)}
+        for percent, purpose in ((5, "canary 2"), (20, "canary 2"), (20, "canary 3"))
+    )
+    assert few < more
+    assert (len(few), len(more), len(more & others)) == pytest.approx((1000, 4000, 800), rel=0.1)

@@ -1,0 +1,141 @@
+"""A served name, while its registry changes and fails."""
+
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import ctrflow
+from ctrflow.registry.tracking import RunLog, register
+from ctrflow.registry.versions import CHALLENGER, open_model
+from tests import processes
+from tests.processes import call, serving, wait_for
+from tests.registry.versions import add_version
+from tests.serving.traffic import ROWS, score, under_load
+from tests.synthetic import build, click_log
+
+
+def add(built):
+    return register("ads", built.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+
+
+@pytest.fixture
+def registry(built, every_operator):
+    """Version 1 is the champion. Version 2 scores otherwise, and needs one more column: the time."""
+    add(built), add(every_operator)
+    with open_model("ads") as model:
+        model.promote(1)
+        yield model
+
+
+@pytest.fixture(scope="module")
+def scores(built, every_operator):
+    return {str(n): ctrflow.load(b.bundle).predict(ROWS) for n, b in enumerate([built, every_operator], 1)}
+
+
+def state(server):
+    health = call(f"{server.url}/health")[1]
+    return health["version"], health["challenger"]
+
+
+def test_no_response_fails_or_mixes_versions_across_swaps(registry, scores, home):
+    with serving("ads", workers=2) as server, under_load(server) as seen:
+        for _ in range(2):
+            registry.promote(2)
+            wait_for(lambda: score(server)[0] == "2")
+            registry.rollback()
+            wait_for(lambda: score(server)[0] == "1")
+        wait_for(lambda: server.metric("ctrflow_swaps_total") == 4)
+        wait_for(lambda: len(list(home.glob("serving/*/*/manifest.json"))) == 1)
+        wait_for(
+            lambda: (
+                not any(
+                    "(deleted)" in a.path and "table" in a.path for a in server.workers()[0].memory_maps()
+                )
+            )
+        )
+    assert {answer[:2] for answer in seen} == {(200, "1"), (200, "2")}
+    assert np.abs(scores["1"] - scores["2"]).min() > 1e-4
+    for _, version, body in seen:
+        assert np.abs(body["predictions"] - scores[version]).max() < 1e-6
+
+
+def test_the_last_good_version_outlasts_damage_a_lost_registry_and_restarts(
+    registry, built, scores, home, tmp_path
+):
+    add_version(built, tmp_path, 3)
+    registry.promote(3)
+    whole = (graph := registry.bundle(3) / "model.onnx").read_bytes()
+    graph.write_bytes(b"damaged")
+    done = processes.ctrflow("serve", "ads", "--port", 0, "--workers", 1)
+    assert (done.returncode, "model.onnx fails its checksum" in done.stderr) == (2, True)
+
+    registry.rollback()
+    with serving("ads") as server:
+        registry._client.set_registered_model_alias("ads", "champion", "3")
+        wait_for(lambda: server.metric("ctrflow_stale"))
+        shutil.rmtree(registry.bundle(1))
+        assert score(server) == ("1", pytest.approx(scores["1"]))
+    assert "version 3 cannot be served" in server.log
+    with serving("ads") as server:
+        assert score(server) == ("1", pytest.approx(scores["1"]))
+        graph.write_bytes(whole)
+        wait_for(lambda: score(server)[0] == "3")
+
+    (home / "mlflow.db").rename(home / "away.db")
+    with serving("ads") as server:
+        assert (score(server)[0], server.metric("ctrflow_registry_up")) == ("3", 0)
+        (home / "away.db").rename(home / "mlflow.db")
+        registry.promote(2)
+        wait_for(lambda: score(server)[0] == "2")
+
+
+def test_a_canary_is_sticky_by_key_and_withdrawn_when_it_fails(registry, scores):
+    with serving("ads", "--canary", 30, "--canary-key", "User", "--max-slowdown", 1000, workers=2) as server:
+        registry.make_challenger(2)
+        wait_for(lambda: "Now trying version 2" in server.log)
+        met = [score(server, [ROWS[0] | {"user": user}])[0] for user in range(150)]
+        assert 25 < met.count("2") < 65
+        assert met == [score(server, [ROWS[1] | {"user": str(user)}])[0] for user in range(150)]
+        key = {"X-Routing-Key": str(met.index("2"))}
+        assert score(server, **key) == ("2", pytest.approx(scores["2"]))
+        inputs = [{"name": n, "datatype": "BYTES", "shape": [1], "data": [v]} for n, v in ROWS[0].items()]
+        for version in "12":  # a version that is named is never routed
+            answer = call(f"{server.url}/v2/models/ads/versions/{version}/infer", {"inputs": inputs}, key)[1]
+            assert answer["outputs"][0]["data"] == pytest.approx(scores[version][:1], abs=1e-6)
+
+        for _ in range(20):  # bad for both, so no fault of the challenger's
+            assert call(f"{server.url}/invocations", {"instances": [ROWS[0] | {"price": "x"}]}, key)[0] == 400
+        assert server.metric("ctrflow_challenger_errors_total") == 0
+        timeless = [{name: value for name, value in row.items() if name != "time"} for row in ROWS]
+        for _ in range(20):
+            assert score(server, timeless, **key) == ("1", pytest.approx(scores["1"]))
+        wait_for(lambda: registry.alias(CHALLENGER) is None)
+        assert state(server) == ("1", None)
+        assert score(server, **key)[0] == "1"
+    assert registry.version(2).withdrawn
+    assert 'has no column "time"' in registry.version(2).reason
+
+
+def test_a_shadow_is_logged_but_never_answers_and_a_slow_one_is_withdrawn(registry, scores, tmp_path):
+    add(build(tmp_path / "slow", click_log(300), model={"hidden": [1024, 1024]}, train={"epochs": 1}))
+    registry.make_challenger(2)
+    with serving("ads", "--shadow", 100, "--request-log", tmp_path / "log") as server:
+        for number in range(1, 4):
+            assert score(server, **{"X-Request-Id": f"r{number}"}) == ("1", pytest.approx(scores["1"]))
+            wait_for(lambda: server.metric("ctrflow_score_count", version="2") == 20 * number)  # noqa: B023
+        registry.make_challenger(3)
+        wait_for(lambda: state(server) == ("1", "3"))
+        with under_load(server, clients=1, rows=ROWS * 25) as seen:
+            wait_for(lambda: registry.alias(CHALLENGER) is None)
+        assert {answer[:2] for answer in seen} == {(200, "1")}
+    assert "over 3 times as long as the champion" in registry.version(3).reason
+    logged = pq.read_table(
+        tmp_path / "log",
+        columns=["ctrflow_role", "ctrflow_score"],
+        filters=[("ctrflow_request_id", "=", "r2")],
+    )
+    for role, version in (("champion", "1"), ("shadow", "2")):
+        rows = [row["ctrflow_score"] for row in logged.to_pylist() if row["ctrflow_role"] == role]
+        assert rows == pytest.approx(scores[version])

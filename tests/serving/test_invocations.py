@@ -1,0 +1,151 @@
+import gzip
+import http.client
+import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.processes import call
+from tests.serving.traffic import LOG, ROWS
+
+COLUMNS = LOG.to_pydict()
+
+
+@pytest.fixture
+def url(server):
+    return f"{server.url}/invocations"
+
+
+def test_every_form_gives_the_bundles_scores(url, expected):
+    split = {"columns": list(ROWS[0])[::-1], "data": [list(row.values())[::-1] for row in ROWS]}
+    forms = {"dataframe_records": ROWS, "dataframe_split": split, "inputs": COLUMNS, "instances": ROWS}
+    for name, rows in forms.items():
+        np.testing.assert_array_equal(call(url, {name: rows})[1]["predictions"], expected)
+    for nothing in ({"dataframe_records": []}, {"dataframe_split": split | {"data": []}}):
+        assert call(url, nothing)[1] == {"predictions": []}
+
+
+def test_a_context_is_shared_by_its_candidates(url, model):
+    answer = call(url, {"inputs": COLUMNS | {"user": [7], "tags": [["t1", "t5"]]}})[1]
+    repeated = [row | {"user": 7, "tags": "t1|t5"} for row in ROWS]
+    np.testing.assert_allclose(answer["predictions"], model.predict(repeated), atol=1e-6)
+
+
+def test_bodies_may_be_compressed_chunked_or_marked(url, server, expected):
+    body = json.dumps({"dataframe_records": ROWS * 700}).encode()  # for the lane of large requests
+    sent = [
+        (gzip.compress(body), "gzip"),
+        (zlib.compress(body), "deflate"),
+        (b"\xef\xbb\xbf" + body, "identity"),
+    ]
+    answers = [call(url, data, {"Content-Encoding": name})[1] for data, name in sent]
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+    connection.request("POST", "/invocations", iter([body[:9], body[9:]]))
+    for answer in (*answers, json.load(connection.getresponse())):
+        np.testing.assert_allclose(answer["predictions"], np.tile(expected, 700), atol=1e-6)
+    connection.close()
+
+
+def test_a_request_keeps_its_id_or_is_given_one(url):
+    body = {"dataframe_records": ROWS}
+    assert call(url, body, {"X-Request-Id": "page 7"})[2]["X-Request-Id"] == "page 7"
+    assert len({call(url, body)[2]["X-Request-Id"] for _ in range(3)}) == 3
+    assert "X-Request-Id must be" in call(url, body, {"X-Request-Id": "x" * 129})[1]["message"]
+
+
+def one(**changes):
+    return {"dataframe_records": [ROWS[0] | changes]}
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"{", "not JSON"),
+        (b"", "not JSON"),
+        (b"\xff\xff", "not JSON"),
+        (b"[" * 100_000, "nests 100,000 levels deep, and the limit is 16"),
+        (b'{"inputs":[' + b"[]," * 5_000_000, "over 5,000,000 values"),
+        ([], "must be a JSON object"),
+        ({"rows": ROWS}, "exactly one of"),
+        ({"dataframe_records": {}}, "must be a list"),
+        ({"dataframe_records": [5]}, "row 1"),
+        ({"dataframe_records": [{}] * 100_001}, "the limit is 100,000"),
+        ({"inputs": {"price": [1] * 100_001, "user": [1], "city": [1], "tags": [1]}}, "100,001 rows"),
+        ({"inputs": COLUMNS | {"user": [1, 2]}}, "user has 2"),
+        ({"inputs": COLUMNS | {"user": 7}}, "column user: give a list"),
+        ({"dataframe_records": [ROWS[0], {"user": 1}]}, 'row 2, has no column "price"'),
+        (one(price="12 EUR"), 'row 1, column price: "12 EUR"'),
+        (one(price=10**400), "too large"),
+        (one(city={"a": 1}), "column city"),
+        (one(city="\ud800"), "row 1, column city"),
+        (json.dumps(one(city="?")).encode().replace(b"?", b"\xe9"), "column city: "),
+        (one(tags=[1] * 100_001), "column tags"),
+        ({"dataframe_split": {"data": [[1]]}}, 'needs "columns"'),
+        ({"dataframe_split": {"columns": [["a"]], "data": []}}, "only names"),
+        ({"dataframe_split": {"columns": ["a", "a"], "data": []}}, "more than once"),
+        ({"dataframe_split": {"columns": ["a"], "data": [[1], [1, 2]]}}, "row 2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_gets_a_400_with_the_cause(url, body, message):
+    status, answer, _ = call(url, body)
+    assert status == 400
+    assert message in answer["message"]
+
+
+def test_brackets_and_commas_in_text_are_no_nesting(url):
+    assert call(url, one(city='a\\"' + "[," * 50))[0] == 200
+
+
+def test_a_huge_body_is_refused(url, server):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
+    connection.request("POST", "/invocations", headers={"Content-Length": str(10**10)})
+    assert connection.getresponse().status == 413  # unread
+    connection.close()
+    connection.request("POST", "/invocations", iter([b" " * 2**20] * 33))
+    assert connection.getresponse().status == 413
+    connection.close()
+    assert call(url, gzip.compress(b" " * 2**26, 1), {"Content-Encoding": "gzip"})[0] == 413
+    assert call(url, gzip.compress(b"{}")[:-3], {"Content-Encoding": "gzip"})[0] == 400
+    assert call(url, b"{}", {"Content-Encoding": "br"})[0] == 415
+
+
+def test_concurrent_requests_get_their_own_scores_and_their_own_errors(url, expected):
+    bodies = [one(price="x") if n % 5 == 0 else {"instances": ROWS[n % 19 :][:2]} for n in range(300)]
+    with ThreadPoolExecutor(16) as pool:
+        for n, (status, answer, _) in enumerate(pool.map(lambda body: call(url, body), bodies)):
+            assert status == (400 if n % 5 == 0 else 200)
+            if n % 5:
+                np.testing.assert_allclose(answer["predictions"], expected[n % 19 :][:2], atol=1e-6)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(list(COLUMNS)), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(list(COLUMNS)), JSON)
+def test_no_value_is_the_servers_fault(server, name, value):
+    for body in (one(**{name: value}), {"inputs": COLUMNS | {name: value}}, {"dataframe_split": value}):
+        assert call(f"{server.url}/invocations", body)[0] in (200, 400)
+
+
+def test_the_docs_examples_are_scored_and_their_routes_exist(server):
+    document = call(f"{server.url}/openapi.json")[1]
+    assert document["components"]["schemas"]["Row"]["required"] == ["price", "user", "city", "tags"]
+    version = call(f"{server.url}/health")[1]["version"]
+    for path, item in document["paths"].items():
+        body = (
+            item["post"]["requestBody"]["content"]["application/json"]["example"] if "post" in item else None
+        )
+        assert call(server.url + path.format(version=version), body)[0] == 200, path
+    assert b"POST /v2/models/ads/infer" in call(f"{server.url}/docs")[1]
+    assert call(f"{server.url}/predict", {})[0] == 404
+    assert call(f"{server.url}/invocations")[2]["Allow"] == "POST"

@@ -1,0 +1,180 @@
+"""The Open Inference Protocol, through NVIDIA's own client."""
+
+import json
+import queue
+
+import grpc
+import numpy as np
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import InferenceServerException
+
+from tests.processes import call
+from tests.serving.test_invocations import JSON
+from tests.serving.traffic import LOG, ROWS, arrays, infer
+
+BAGS = [row["tags"].split("|") if row["tags"] else [] for row in ROWS]
+
+
+@pytest.fixture(params=["json", "binary", "grpc"])
+def client(request, server):
+    is_grpc = request.param == "grpc"
+    library = tritonclient.grpc if is_grpc else tritonclient.http
+    with library.InferenceServerClient(
+        server.grpc if is_grpc else server.url.removeprefix("http://")
+    ) as made:
+        binary = None if is_grpc else request.param == "binary"
+        made.ask = lambda tensors, **options: infer(library, made, tensors, binary=binary, **options)
+        made.form, made.library, made.plain = request.param, library, {"as_json": True} if is_grpc else {}
+        yield made
+
+
+def test_health_metadata_and_versions(client):
+    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("ads")
+    assert client.get_server_metadata(**client.plain)["name"] == "ctrflow"
+    about = client.get_model_metadata("ads", **client.plain)
+    types = {"price": "FP64", "user": "BYTES", "city": "BYTES", "tags": "BYTES"}
+    assert {tensor["name"]: tensor["datatype"] for tensor in about["inputs"]} == types
+    (version,) = about["versions"]
+    assert client.is_model_ready("ads", version)
+    assert not client.is_model_ready("ads", "9") and not client.is_model_ready("other")
+    config = client.get_model_config("ads", **client.plain)
+    assert config.get("config", config)["input"][1]["data_type"] == "TYPE_STRING"
+    assert version in json.dumps(client.get_model_repository_index(**client.plain))
+
+    response = client.ask(arrays(), model_version=version, request_id="r-1").get_response(**client.plain)
+    assert (response["model_name"], response["model_version"], response["id"]) == ("ads", version, "r-1")
+    for options, message in (({"model_version": "9"}, 'Version "9"'), ({"model": "other"}, "no model")):
+        with pytest.raises(InferenceServerException, match=message) as caught:
+            client.ask(arrays(), **options)
+        assert caught.value.status() in ("404", "StatusCode.NOT_FOUND")
+
+
+def test_every_way_of_sending_rows_gives_the_same_scores(client, expected):
+    padded = np.array([bag + [""] * (12 - len(bag)) for bag in BAGS], object)
+    ragged = {
+        "tags__values": np.array([tag for bag in BAGS for tag in bag], object),
+        "tags__offsets": np.cumsum([0, *map(len, BAGS)], dtype=np.int32),
+    }
+    for tensors in (
+        arrays(),
+        {name: values[:, None] for name, values in arrays().items()},
+        arrays() | {"user": LOG["user"].to_numpy().astype(np.uint8), "unused": np.zeros(3, bool)},
+        arrays() | {name: LOG[name].to_numpy().astype(np.float32) for name in ("price", "user")},
+        arrays() | {"tags": padded},
+        {name: values for name, values in arrays().items() if name != "tags"} | ragged,
+    ):
+        np.testing.assert_allclose(client.ask(tensors).as_numpy("score"), expected, atol=1e-6)
+
+
+def test_ranking_null_integers_and_other_scripts(client, model):
+    context = {"user": np.array([-1]), "tags": np.array([["t3", "t4", "ü"]], object)}
+    context["city"] = np.array(["Łódź"], object)
+    got = client.ask(arrays() | context | {"price": np.array([3, -1, 5])}, parameters={"null_integer": -1})
+    rows = [{"user": None, "tags": "t3|t4|ü", "city": "Łódź", "price": price} for price in (3, None, 5)]
+    np.testing.assert_allclose(got.as_numpy("score"), model.predict(rows), atol=1e-6)
+
+
+def test_compression_and_named_outputs(client, expected):
+    outputs = [
+        client.library.InferRequestedOutput("score", *([] if client.plain else [client.form == "binary"]))
+    ]
+    compression = {("" if client.plain else "request_") + "compression_algorithm": "gzip"}
+    np.testing.assert_array_equal(
+        client.ask(arrays(), outputs=outputs, **compression).as_numpy("score"), expected
+    )
+    with pytest.raises(InferenceServerException, match='no output "logit"'):
+        client.ask(arrays(), outputs=[client.library.InferRequestedOutput("logit")])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"price": np.array(["1", "12 EUR"] * 10, object)}, 'row 2, column price: "12 EUR"'),
+        ({"city": np.array(["a", "b"], object)}, "city has 2"),
+        ({"user": np.zeros((20, 2), np.int64)}, "row 1, column user"),
+        ({"tags": np.zeros((20, 2, 2), np.int64)}, 'Input "tags": its shape'),
+        ({"a__values": np.arange(3), "a__offsets": np.array([0, 2])}, 'Input "a__offsets".* from 0 to 3'),
+    ],
+)
+def test_a_bad_tensor_is_named(client, changes, message):
+    with pytest.raises(InferenceServerException, match=message) as caught:
+        client.ask(arrays() | changes)
+    assert caught.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+
+
+@pytest.mark.parametrize("client", ["binary", "grpc"], indirect=True)
+def test_binary_values_are_never_misread(client):
+    with pytest.raises(InferenceServerException, match="row 1, column user"):
+        client.ask(arrays() | {"user": np.full(20, 2**24 + 1, np.float32)})
+    with pytest.raises(InferenceServerException, match='Input "city": value 2 is not UTF-8'):
+        client.ask(arrays() | {"city": np.array([b"a", b"\xe9"] * 10, object)})
+
+
+TENSOR = {"name": "city", "datatype": "BYTES", "shape": [1]}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "tail", "message"),
+    [
+        ({"data": ["a", "b"]}, b"", "needs 1 values, but its data has 2"),
+        ({"data": ["a"], "datatype": "TEXT"}, b"", 'the datatype "TEXT"'),
+        ({"data": [], "shape": [-1]}, b"", "its shape must be"),
+        ({"data": [], "shape": [10**12, 0]}, b"", "over 5,000,000 values"),
+        ({"data": [["a"], ["b", "c", "d"]], "shape": [2, 2]}, b"", "must be a list of 2"),
+        ({"data": ["a"]}, b"x", "1 bytes that no binary_data_size claims"),
+        ({}, b"", 'give "data"'),
+        ({"parameters": {"binary_data_size": 9}}, b"\1\0\0\0a", "at most the 5 bytes"),
+        ({"parameters": {"binary_data_size": 5}}, b"\xff\xff\xff\xffa", "not 1 values"),
+        ({"parameters": {"binary_data_size": 6}}, b"\1\0\0\0ab", "not 1 values"),
+        ({"parameters": {"binary_data_size": 5}, "datatype": "INT32"}, b"12345", "needs 4 bytes"),
+    ],
+)
+def test_a_body_that_contradicts_itself_is_refused(server, tensor, tail, message):
+    head = json.dumps({"inputs": [TENSOR | tensor]}).encode()
+    length = {"Inference-Header-Content-Length": str(len(head))}
+    status, answer, _ = call(f"{server.url}/v2/models/ads/infer", head + tail, length)
+    assert status == 400
+    assert message in answer["error"]
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([*TENSOR, "data", "parameters", "inputs", "outputs", "id"]), JSON)
+def test_no_field_is_the_servers_fault(server, field, value):
+    inputs = [TENSOR | {"name": name, "data": [1]} for name in arrays()]
+    for body in ({"inputs": inputs, field: value}, {"inputs": [inputs[0] | {field: value}, *inputs[1:]]}):
+        assert call(f"{server.url}/v2/models/ads/infer", body)[0] in (200, 400)
+
+
+def test_grpc_takes_typed_contents_and_refuses_other_messages(server, model):
+    request = service_pb2.ModelInferRequest(model_name="ads")
+    request.inputs.add(name="price", datatype="FP32", shape=[2], contents={"fp32_contents": [1.5, 8]})
+    request.inputs.add(name="user", datatype="INT16", shape=[2], contents={"int_contents": [3, 4]})
+    for name in ("city", "tags"):
+        request.inputs.add(name=name, datatype="BYTES", shape=[1], contents={"bytes_contents": [b"t1"]})
+    with grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        (raw,) = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request).raw_output_contents
+        with pytest.raises(grpc.RpcError) as caught:
+            channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff")
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    columns = {"price": [1.5, 8], "user": [3, 4], "city": ["t1"], "tags": ["t1"]}
+    np.testing.assert_array_equal(np.frombuffer(raw, np.float32), model.predict(columns))
+
+
+@pytest.mark.parametrize("client", ["grpc"], indirect=True)
+def test_a_stream_answers_in_order_and_outlasts_a_bad_request(client, expected):
+    results = queue.Queue()
+    client.start_stream(lambda result, error: results.put(error or result.as_numpy("score")))
+    client.infer = client.async_stream_infer
+    for row in range(20):
+        client.ask(
+            {name: values[row : row + 1] for name, values in arrays().items() if (name, row) != ("city", 5)}
+        )
+    got = [results.get(timeout=60) for _ in range(20)]
+    client.stop_stream()
+    assert 'no column "city"' in str(got.pop(5))
+    np.testing.assert_allclose(np.concatenate(got), np.delete(expected, 5), atol=1e-6)

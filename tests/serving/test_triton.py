@@ -1,0 +1,67 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.utils import InferenceServerException
+
+import ctrflow
+from ctrflow.serving.triton_export import export_to_triton
+from tests import processes
+from tests.serving.traffic import LOG, arrays, infer
+from tests.synthetic import build, click_log
+from tests.triton_server import INSTALL, find_triton, triton_serving
+
+ODD_NAME = 'the "city" \\ Łódź'
+
+
+def config(folder):
+    return text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
+
+
+@pytest.mark.skipif(not (find_triton() or os.environ.get("CI")), reason=f"needs Triton's server: {INSTALL}")
+def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
+    def renamed(log):
+        return log.rename_columns([ODD_NAME if name == "city" else name for name in log.column_names])
+
+    features = {"categorical": ["user", ODD_NAME]}
+    bundle = build(tmp_path / "data", renamed(click_log(1000)), features=features, train={"epochs": 1}).bundle
+    expected = ctrflow.load(bundle).predict(renamed(LOG))
+    assert processes.ctrflow("export", bundle, "--to", "triton", cwd=tmp_path).returncode == 0
+    shutil.rmtree(bundle)
+    repository = (tmp_path / "model_repository").rename(tmp_path / "moved")
+    files = set(repository.rglob("*"))
+
+    tensors = {ODD_NAME if name == "city" else name: values[:, None] for name, values in arrays().items()}
+    with triton_serving(repository, tmp_path) as addresses:
+        for library, address in zip((tritonclient.http, tritonclient.grpc), addresses, strict=True):
+            with library.InferenceServerClient(address) as client:
+                np.testing.assert_allclose(
+                    infer(library, client, tensors).as_numpy("score")[:, 0], expected, atol=1e-6
+                )
+                with pytest.raises(InferenceServerException, match="row 1, column price"):
+                    infer(library, client, tensors | {"price": np.full((20, 1), np.inf)})
+        with tritonclient.http.InferenceServerClient(addresses[0], concurrency=20) as client:
+            client.infer = client.async_infer  # so that Triton batches them
+            coming = [
+                infer(tritonclient.http, client, {n: v[row:] for n, v in tensors.items()})
+                for row in range(20)
+            ]
+            for row, result in enumerate(coming):
+                np.testing.assert_allclose(
+                    result.get_result().as_numpy("score")[:, 0], expected[row:], atol=1e-6
+                )
+    assert set(repository.rglob("*")) == files
+
+
+def test_the_last_export_is_served_and_nothing_is_overwritten(built, every_operator, tmp_path):
+    for source, version, inputs in ((built, 1, 4), (every_operator, 2, 5), (built, 1, 4)):
+        written = config(folder := export_to_triton(str(source.bundle), tmp_path))
+        assert (list(written.version_policy.specific.versions), len(written.input)) == ([version], inputs)
+    (folder / "7").mkdir()
+    with pytest.raises(ctrflow.InputError, match="ctrflow did not write"):
+        export_to_triton(str(built.bundle), tmp_path)

@@ -1,0 +1,69 @@
+"""Rows to send, and clients that keep sending them."""
+
+import http.client
+import json
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+
+from tests.processes import call
+from tests.synthetic import click_log
+
+LOG = click_log(20, seed=3)
+ROWS = LOG.to_pylist()
+
+
+def arrays(log=LOG):
+    """As the server's metadata asks for them, with NaN and empty text for nulls."""
+    texts = {
+        name: np.array(["" if value is None else str(value) for value in log[name].to_pylist()], object)
+        for name in ("user", "city", "tags")
+    }
+    return {"price": log["price"].to_numpy(), **texts}
+
+
+def infer(library, client, tensors, model="ads", binary=None, **options):
+    """`library` is tritonclient's http or grpc module."""
+    from tritonclient.utils import np_to_triton_dtype
+
+    inputs = []
+    for name, values in tensors.items():
+        inputs.append(library.InferInput(name, values.shape, np_to_triton_dtype(values.dtype)))
+        inputs[-1].set_data_from_numpy(values, **({} if binary is None else {"binary_data": binary}))
+    return client.infer(model, inputs, **options)
+
+
+def score(server, rows=ROWS, **headers):
+    """The version that answered, and its scores."""
+    status, answer, got = call(f"{server.url}/invocations", {"dataframe_records": rows}, headers)
+    assert status == 200, answer
+    return got["X-Model-Version"], answer["predictions"]
+
+
+@contextmanager
+def under_load(server, clients=3, rows=ROWS):
+    """Yields a list that grows by (status, version, body) for each response, or by the connection's error."""
+    seen, stop, body = [], threading.Event(), json.dumps({"dataframe_records": rows})
+
+    def send():
+        connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
+        while not stop.wait(0.002):
+            try:
+                connection.request("POST", "/invocations", body)
+                response = connection.getresponse()
+                seen.append((response.status, response.headers["X-Model-Version"], json.load(response)))
+            except (OSError, http.client.HTTPException) as error:
+                seen.append(error)
+                connection.close()
+        connection.close()
+
+    threads = [threading.Thread(target=send) for _ in range(clients)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield seen
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,54 @@
+"""NVIDIA's Triton Inference Server as a local process, from the build that nvidia-pytriton ships."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, distribution
+from pathlib import Path
+
+from tests.processes import free_port, is_listening, running, wait_for
+
+INSTALL = "pip install --no-deps nvidia-pytriton==0.7.0"
+
+
+def find_triton():
+    try:
+        return Path(distribution("nvidia-pytriton").locate_file("pytriton/tritonserver"))
+    except PackageNotFoundError:
+        return None
+
+
+@contextmanager
+def triton_serving(repository, scratch):
+    """Yields its HTTP and gRPC addresses. Its Python sees this one's packages, but for ctrflow."""
+    root, backend = find_triton(), scratch / "backends/python"
+    shutil.copytree(root / "backends/python", backend)
+    stub = root / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)
+    shutil.copy(stub, backend)
+    # The stub reads no PYTHONPATH, but imports this file from its own folder.
+    with (backend / "triton_python_backend_utils.py").open("a") as imported:
+        imported.write(f"\nimport sys\nsys.path.insert(0, {sysconfig.get_path('purelib')!r})\n")
+    libraries = [
+        root / "lib",
+        root.parent.parent / "nvidia_pytriton.libs",
+        sysconfig.get_config_var("LIBDIR"),
+    ]
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
+        "PYTHONHOME": sys.base_prefix,
+    }
+    http, grpc = free_port(), free_port()
+    command = [root / "bin/tritonserver", "--model-repository", repository, "--allow-metrics", "false"]
+    command += ["--backend-directory", backend.parent, "--exit-timeout-secs", 1]
+    command += ["--http-address", "127.0.0.1", "--http-port", http]
+    command += ["--grpc-address", "127.0.0.1", "--grpc-port", grpc]
+    with (
+        (log := scratch / "triton.log").open("w") as out,
+        running(command, env=environment, stdout=out, stderr=subprocess.STDOUT, cwd=scratch) as process,
+    ):
+        wait_for(lambda: is_listening(http) or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield f"127.0.0.1:{http}", f"127.0.0.1:{grpc}"
