@@ -24,7 +24,7 @@ def write_rows(folder: Path, rows: int, file_rows: int = FILE_ROWS) -> list[Path
     paths = [folder / f"part-{number}.parquet" for number in range(rows // file_rows)]
     for seed, path in enumerate(paths):
         if not path.exists():
-            pq.write_table(_rows(np.random.default_rng(seed), file_rows), path.with_name(".draft"))
+            pq.write_table(random_rows(np.random.default_rng(seed), file_rows), path.with_name(".draft"))
             path.with_name(".draft").rename(path)
     return paths
 
@@ -36,7 +36,7 @@ def hex_ids(numbers: np.ndarray) -> pa.Array:
     return pa.array(text, pa.binary(8)).cast(pa.binary()).cast(pa.string())
 
 
-def _rows(rng: np.random.Generator, count: int) -> pa.Table:
+def random_rows(rng: np.random.Generator, count: int) -> pa.Table:
     columns, logit = {}, np.full(count, -1.3)
     for number, name in enumerate(DENSE):
         values = rng.lognormal(1 + number % 4, 1.5, count).astype(np.int64)

@@ -1,10 +1,12 @@
 """NVIDIA's Triton Inference Server as a local process, from the build that nvidia-pytriton ships."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import venv
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
@@ -21,24 +23,27 @@ def find_triton():
         return None
 
 
+def _environment(folder):
+    """A virtual environment with our packages, less ctrflow and the training stack. Returns its bin."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not re.search("ctrflow|torch|mlflow|prefect|polars|pandas", path.name):
+            (packages / path.name).symlink_to(path)
+    return folder / "bin"
+
+
 @contextmanager
 def triton_serving(repository, scratch):
-    """Yields its HTTP and gRPC addresses. Its Python sees this one's packages, but for ctrflow."""
+    """Yields its HTTP and gRPC addresses."""
     root, backend = find_triton(), scratch / "backends/python"
     shutil.copytree(root / "backends/python", backend)
     stub = root / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)
     shutil.copy(stub, backend)
-    # The stub reads no PYTHONPATH, but imports this file from its own folder.
-    with (backend / "triton_python_backend_utils.py").open("a") as imported:
-        imported.write(f"\nimport sys\nsys.path.insert(0, {sysconfig.get_path('purelib')!r})\n")
-    libraries = [
-        root / "lib",
-        root.parent.parent / "nvidia_pytriton.libs",
-        sysconfig.get_config_var("LIBDIR"),
-    ]
+    libraries = [root.parents[1] / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
     environment = os.environ | {
         "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
-        "PYTHONHOME": sys.base_prefix,
+        "PATH": f"{_environment(scratch / 'python')}:{os.environ['PATH']}",  # the stub ignores PYTHONPATH
     }
     http, grpc = free_port(), free_port()
     command = [root / "bin/tritonserver", "--model-repository", repository, "--allow-metrics", "false"]

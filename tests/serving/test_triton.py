@@ -55,7 +55,10 @@ def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
                 np.testing.assert_allclose(
                     result.get_result().as_numpy("score")[:, 0], expected[row:], atol=1e-6
                 )
-    assert set(repository.rglob("*")) == files
+    assert set(repository.rglob("*")) - files <= {
+        *(own := repository / "ads/1/__pycache__").glob("model.*"),
+        own,
+    }
 
 
 def test_the_last_export_is_served_and_nothing_is_overwritten(built, every_operator, tmp_path):
