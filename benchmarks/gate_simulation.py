@@ -12,7 +12,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import cycle, islice, permutations
 from pathlib import Path
@@ -45,7 +45,6 @@ from ctrflow.training.resolving import resolve_config
 MARGINS = ("0%", "0.2%", "0.5%", "1%", "2%")
 SIZES = (400, 10_000, 100_000)
 ROUNDS, CHAINS = 30, 100
-ROWS_PER_USER = 20
 LOG_SIZES, LOGS, HELD_OUT = (2500, 5000, 20_000), 4, 50_000
 BANDS = {  # each with the largest true change in log loss that it holds
     "over 5% better": -0.05,
@@ -85,6 +84,7 @@ class World:
     intercept: float = -1.8
     spread: float = 1.0  # of the logit that both models know
     user_share: float = 0.0  # of each part's variance, which all rows of a user have in common
+    rows_per_user: int = field(default=20, repr=False)  # on average
     by_user: bool = False  # whether the gate is told the user
     slices: int = 0
     shift: float = 0.0  # added to the challenger's logits
@@ -121,7 +121,7 @@ class World:
     def draw(self, rng: np.random.Generator, has_champion: bool = True) -> Evidence:
         parts, units = rng.standard_normal((4, self.rows)), np.arange(self.rows)
         if self.user_share:
-            activity = rng.lognormal(0, 1, self.rows // ROWS_PER_USER)
+            activity = rng.lognormal(0, 1, self.rows // self.rows_per_user)
             users = rng.choice(len(activity), self.rows, p=activity / activity.sum())
             common = rng.standard_normal((4, len(activity)))[:, users]
             parts = (1 - self.user_share) ** 0.5 * parts + self.user_share**0.5 * common
@@ -229,13 +229,16 @@ def alarms(trials: int) -> Table:
     cases = [
         ("Worse by the margin, 1% clicks", rare, "log loss", "passed"),
         ("Worse by the margin, 1% clicks, 1,000 rows", replace(rare, rows=1000), "log loss", "passed"),
-        (
-            "Worse by the margin, alike within users, by user",
-            replace(users, by_user=True),
-            "log loss",
-            "passed",
+        *(
+            (
+                f"Worse by the margin, {rows} rows a user, by {'user' if by_user else 'row'}",
+                replace(users, rows_per_user=rows, by_user=by_user),
+                "log loss",
+                "passed",
+            )
+            for rows in (20, 200)
+            for by_user in (True, False)
         ),
-        ("The same, with no user named", users, "log loss", "passed"),
         ("Equal, 400 rows", World(400), "calibration", "failed"),
         ("Equal, 1% clicks", replace(rare, worse=0), "calibration", "failed"),
         ("Logits 0.3 too high", World(10_000, shift=0.3), "calibration", "failed"),
@@ -322,14 +325,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("studies", nargs="*", help=f"any of {', '.join(studies)}; all by default")
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the tables here too")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="write the tables here too; those of other studies stay"
+    )
     options = parser.parse_args()
     if unknown := set(options.studies) - set(studies):
         parser.error(f"there is no study {min(unknown)}. There are: {', '.join(studies)}")
     tables = {name: show(studies[name](options.trials))._asdict() for name in options.studies or studies}
     if options.json:
-        result = {"trials": options.trials, "defaults": PromotionConfig().model_dump(), **tables}
-        options.json.write_text(json.dumps(result, indent=1) + "\n")
+        settings = {"trials": options.trials, "defaults": PromotionConfig().model_dump()}
+        earlier = json.loads(options.json.read_text()) if options.json.exists() else {}
+        kept = earlier if settings.items() <= earlier.items() else {}
+        options.json.write_text(json.dumps(settings | kept | tables, indent=1) + "\n")
 
 
 if __name__ == "__main__":

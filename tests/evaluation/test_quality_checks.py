@@ -206,4 +206,6 @@ def test_the_documented_rates_are_those_measured_with_todays_defaults():
         for row in table.get("rows", ())
     }
     page = (ROOT / "docs/gate.md").read_text().partition("## Error rates")[2]
-    assert set(re.findall(r"^\|.*\d% \|$", page, re.MULTILINE)) >= measured
+    documented = set(re.findall(r"^\|.*\.\d+% \|$", page, re.MULTILINE))
+    assert documented
+    assert documented <= measured
