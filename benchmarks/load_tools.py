@@ -20,7 +20,9 @@ function init()
   local headers = {}
   for name, value in string.gmatch([[HEADERS]], "([^=;]+)=([^;]+)") do headers[name] = value end
   for number = 1, COUNT do
-    requests[number] = wrk.format("POST", nil, headers, io.open("body-" .. number, "rb"):read("*a"))
+    local file = io.open("body-" .. number, "rb")
+    requests[number] = wrk.format("POST", nil, headers, file:read("*a"))
+    file:close()
   end
 end
 function request()

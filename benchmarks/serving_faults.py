@@ -27,7 +27,7 @@ from serving_model import NAME, Requests, as_requests, build_bundle, raw_rows, r
 import ctrflow
 from ctrflow.registry.versions import open_model
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.processes import free_port
 
 SWAPS, WORKERS, CLIENTS = 20, 2, 4

@@ -32,7 +32,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.bundle.tables import read_tables
 from ctrflow.models.base import Fields, build_architecture
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.processes import free_port
 
 REQUESTS = {1: 200, 500: 50, 8192: 8}

@@ -27,7 +27,7 @@ from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.serving.triton_export import export_to_triton
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.processes import free_port
 from tests.triton_server import triton_serving
 

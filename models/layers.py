@@ -28,6 +28,10 @@ def lowered(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
+def _is_narrow(x: Tensor) -> bool:
+    return x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
+
+
 def join(*parts: Tensor, width: int | None = None) -> Tensor:
     """Side by side, and then zeros up to `width`. Parts of width 0 do not reach the exported graph."""
     kept = [lowered(part) for part in parts if part.shape[1]]
@@ -111,7 +115,8 @@ class CrossLayers(nn.Module):
         layers = [
             (self.down[n].weight if self.down else None, up.weight, up.bias) for n, up in enumerate(self.up)
         ]
-        if uses_kernels(x0) and self._is_aligned and x0.numel() < 2**31:
+        # In float32 the kernel's products miss the tensor cores, and cuBLAS is ten times as fast.
+        if uses_kernels(x0) and self._is_aligned and x0.numel() < 2**31 and _is_narrow(x0):
             from ctrflow.kernels.triton_cross import Cross
 
             return Cross.apply(lowered(x0), *(parameter for layer in layers for parameter in layer))

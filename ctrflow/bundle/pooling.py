@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numba
 import numpy as np
 
-from ctrflow.addresses import address, pointer
+from ctrflow.addresses import address, pointer, prefetch
 from ctrflow.bundle.batch import Batch
 from ctrflow.bundle.manifest import Manifest
 from ctrflow.bundle.tables import StoredTable
@@ -18,6 +18,7 @@ from ctrflow.features.state import FittedFeatures
 
 _FIELDS = ("feature", "column", "is_mean", "rows", "dim", "bytes", "table", "scales", "sums", "sum_rows")
 _LOOKUP = np.dtype([(name, np.int64) for name in _FIELDS])
+_AHEAD_ROWS, _AHEAD_BYTES = 256, 256
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # Numba has no float16
 
 
@@ -94,6 +95,12 @@ def _pool(
     for number in range(len(lookups)):
         lookup = lookups[number]
         feature, dim, first = lookup["feature"] - ids.shape[1], lookup["dim"], base + 4 * lookup["column"]
+        coming = lookups[min(number + 1, len(lookups) - 1)]
+        if coming["feature"] < ids.shape[1]:
+            size = coming["dim"] * coming["bytes"]  # its rows arrive while this lookup's are copied
+            for row in range(start, start + min(rows, _AHEAD_ROWS)):
+                for byte in range(0, min(size, _AHEAD_BYTES), 64):
+                    prefetch(coming["table"] + size * ids[row, coming["feature"]] + byte)
         for row in range(rows):
             target = pointer(first + row * stride, np.float32)
             bag = bag_of_row[feature, start + row] if feature >= 0 else -1
@@ -101,6 +108,15 @@ def _pool(
                 before = pointer(first + (row - 1) % len(out) * stride, np.float32)
                 for at in range(dim):
                     target[at] = before[at]
+                continue
+            if (
+                feature < 0
+                and lookup["bytes"] == 4
+                and 0 <= ids[start + row, lookup["feature"]] < lookup["rows"]
+            ):
+                source = pointer(lookup["table"] + 4 * dim * ids[start + row, lookup["feature"]], np.float32)
+                for at in range(dim):
+                    target[at] = source[at]
                 continue
             for at in range(dim):
                 target[at] = 0

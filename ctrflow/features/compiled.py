@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from ctrflow.addresses import address, pointer
+from ctrflow.addresses import address, pointer, prefetch
 from ctrflow.data.hashing import hash_span
 from ctrflow.data.index import ABSENT, find_span
 from ctrflow.data.packed import Unpacked, code_of
@@ -71,7 +71,10 @@ class CompiledEncoder:
         for number, column, coding in self._others:
             ids[number] = coding.of_numbers(values.numbers[column, : values.counts[column]])
         counts, _, numbers, spans, items, text = values
-        indices, offsets = _code(self._coded, self._columns, counts, numbers, spans, items, text, ids)
+        scratch = np.empty(2 * ids.shape[1], np.int64)
+        indices, offsets = _code(
+            self._coded, self._columns, counts, numbers, spans, items, text, ids, scratch
+        )
         dense, one_hot = _stack(self._dense, self._statistics, counts, numbers, ids, self._one_hot)
         bags = []
         for row, feature in enumerate(self._bags):
@@ -92,10 +95,9 @@ def _describe(
 
 
 @numba.njit(inline="always")
-def _id_of(feature: np.void, text: np.ndarray, start: int, stop: int) -> int:
+def _id_of(feature: np.void, text: np.ndarray, start: int, stop: int, hashed: int) -> int:
     if feature["kind"] == _CODES:
         return FIRST + code_of(text, start, stop)
-    hashed = hash_span(text, start, stop)
     if feature["kind"] == _VOCABULARY:
         slots, offsets = pointer(feature["arrays"][0], np.int32), pointer(feature["arrays"][1], np.int64)
         data = pointer(feature["arrays"][2], np.uint8)
@@ -103,6 +105,16 @@ def _id_of(feature: np.void, text: np.ndarray, start: int, stop: int) -> int:
         if row != ABSENT:
             return int(FIRST + feature["buckets"] + row)
     return int(FIRST + hashed % feature["buckets"])
+
+
+@numba.njit(inline="always")
+def _fetch_entries(feature: np.void, hashes: np.ndarray, count: int, rows: np.ndarray) -> None:
+    """A lookup is three reads, each waiting for the last. Taken in steps for all rows, waits overlap."""
+    slots, offsets = pointer(feature["arrays"][0], np.int32), pointer(feature["arrays"][1], np.int64)
+    for at in range(count):
+        rows[at] = max(slots[np.uint64(hashes[at]) % np.uint64(feature["size"])], 0)
+    for at in range(count):
+        prefetch(feature["arrays"][2] + offsets[rows[at]])
 
 
 @numba.njit(cache=True)
@@ -115,6 +127,7 @@ def _code(
     items: np.ndarray,
     texts: np.ndarray,
     ids: np.ndarray,
+    scratch: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Fills `ids` [features, rows]. Returns the ids of all bags, and each bag feature's offsets in them."""
     rows, bag, written = ids.shape[1], 0, 0
@@ -123,6 +136,10 @@ def _code(
         np.empty((features["is_bag"].sum(), rows + 1), np.int64),
     )
     joined = np.empty(256, np.uint8)
+    hashes, entries = (
+        pointer(scratch.ctypes.data, np.int64),
+        pointer(scratch.ctypes.data + 8 * rows, np.int64),
+    )
     text = pointer(texts.ctypes.data, np.uint8)  # Numba counts no references to a pointer
     for number in range(len(features)):
         feature = features[number]
@@ -136,17 +153,21 @@ def _code(
                 start, stop = spans[column, row, 0], spans[column, row, 1]
                 start = max(start, stop - feature["last"]) if feature["last"] else start
                 for item in range(start, min(stop, start + feature["first"]) if feature["first"] else stop):
-                    indices[written] = _id_of(feature, text, items[item, 0], items[item, 1])
+                    begin, end = items[item, 0], items[item, 1]
+                    indices[written] = _id_of(feature, text, begin, end, hash_span(text, begin, end))
                     written += 1
                 offsets[bag, row + 1] = written
             bag += 1
         elif feature["kind"] == _BUCKETS:
             edges = pointer(feature["arrays"][0], np.float32)
             for row in range(count):
-                value, low, high = np.float32(numbers[column, row]), 0, feature["size"]
-                while low < high:
-                    middle = (low + high) >> 1
-                    low, high = (low, middle) if value < edges[middle] else (middle + 1, high)
+                value, low, left = np.float32(numbers[column, row]), 0, feature["size"]
+                while left > 1:  # a search with no branch to mispredict
+                    low, left = (
+                        low + (left >> 1) * (edges[low + (left >> 1) - 1] <= value),
+                        left - (left >> 1),
+                    )
+                low += left > 0 and edges[low] <= value
                 ids[number, row] = feature["null"] if value != value else FIRST + low
         elif last - first > 1:
             for row in range(count):
@@ -160,11 +181,18 @@ def _code(
                         joined[end + at - start] = text[at]
                     end += stop - start + 1
                     joined[end - 1] = _SEPARATOR
-                ids[number, row] = _id_of(feature, joined, 0, end - 1)
+                ids[number, row] = _id_of(feature, joined, 0, end - 1, hash_span(joined, 0, end - 1))
         elif feature["kind"] != _OTHER:
             for row in range(count):
+                hashes[row] = hash_span(text, spans[column, row, 0], spans[column, row, 1])
+            if feature["kind"] == _VOCABULARY:
+                _fetch_entries(feature, hashes, count, entries)
+            for row in range(count):
                 start, stop = spans[column, row, 0], spans[column, row, 1]
-                ids[number, row] = feature["null"] if start == stop else _id_of(feature, text, start, stop)
+                is_null = start == stop
+                ids[number, row] = (
+                    feature["null"] if is_null else _id_of(feature, text, start, stop, hashes[row])
+                )
         for row in range(count, rows):
             ids[number, row] = ids[number, 0]
     return indices, offsets

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import from_json
 
 from ctrflow.errors import InputError, quote
-from ctrflow.serving.limits import MAX_BODY_BYTES, MAX_DEPTH, Refusal, check_values, too_large
+from ctrflow.serving.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, Refusal, check_values, too_large
 
 
 def decompress(body: bytes, encoding: str) -> bytes:
@@ -30,13 +30,12 @@ def decompress(body: bytes, encoding: str) -> bytes:
 
 
 def read_json(text: bytes) -> dict[str, Any]:
-    depth, values = _measure(np.frombuffer(text, np.uint8))
-    if depth > MAX_DEPTH:
-        raise InputError(f"The body nests {depth:,} levels deep, and the limit is {MAX_DEPTH}.")
-    check_values(values, "The body")
+    if len(text) > 2 * MAX_VALUES:  # a shorter one cannot hold too many
+        _check_limits(text)
     try:
-        found = from_json(text, cache_strings="keys")
+        found = from_json(text, cache_strings="keys")  # it stops at MAX_DEPTH itself
     except ValueError:
+        _check_limits(text)
         try:  # slower, but it takes a byte order mark, and leaves bad text for the column's own error
             found = json.loads(text.decode("utf-8-sig", "surrogateescape"))
         except ValueError as error:
@@ -44,6 +43,13 @@ def read_json(text: bytes) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise InputError("The body must be a JSON object. See /docs.")
     return found
+
+
+def _check_limits(text: bytes) -> None:
+    depth, values = _measure(np.frombuffer(text, np.uint8))
+    if depth > MAX_DEPTH:
+        raise InputError(f"The body nests {depth:,} levels deep, and the limit is {MAX_DEPTH}.")
+    check_values(values, "The body")
 
 
 @numba.njit(cache=True, nogil=True)
@@ -60,7 +66,7 @@ def _measure(text: np.ndarray) -> tuple[int, int]:
             commas += 1
         elif byte | 32 == ord("{"):  # or [
             depth += 1
-            deepest, commas = max(deepest, depth), commas + (depth > 4)
+            deepest, commas = max(deepest, depth), commas + (depth > 5)  # deeper than any row
         elif byte | 32 == ord("}"):
             depth -= 1
         at += 1

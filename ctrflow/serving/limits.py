@@ -5,7 +5,7 @@ from ctrflow.errors import CtrflowError, InputError
 MAX_BODY_BYTES = 32 << 20
 MAX_ROWS = 100_000
 MAX_VALUES = 5_000_000  # as sent, and also as rows times columns
-MAX_DEPTH = 16
+MAX_DEPTH = 200
 MAX_ID_LENGTH = 128
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import json
 import logging
 import signal
 import socket
@@ -24,7 +25,7 @@ from ctrflow.serving.service import Service
 
 LAME_DUCK_SECONDS = 1  # still answering, but not ready, and closing each connection after its next response
 KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, so they never reuse one that is closing
-_SAMPLE = b'{"inputs":[{"name":"a","datatype":"BYTES","shape":[0],"parameters":{"binary_data_size":0}}]}'
+_SAMPLE = {"name": "a", "datatype": "BYTES", "shape": [0], "parameters": {"binary_data_size": 0}}
 
 
 class _HttpServer(uvicorn.Server):
@@ -91,7 +92,8 @@ async def _run(channel: socket.socket) -> None:
     if not (line := await reader.readline()):
         return
     worker = Worker(Start.model_validate_json(line))
-    decode_inference(_SAMPLE, None)  # compiles the parsers
+    # This compiles the readers. The byte order mark sends it the long way through them.
+    decode_inference(json.dumps({"inputs": [_SAMPLE]}).encode("utf-8-sig"), None)
     gc.freeze()
     try:
         while line := await reader.readline():

@@ -58,6 +58,7 @@ def error(actual, expected):
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
     monkeypatch.setattr(layers, "uses_kernels", lambda x: x.dtype != torch.float64)
+    monkeypatch.setattr(layers, "_is_narrow", lambda x: True)
     torch.manual_seed(0)
     make, widths = CASES[case]
     for samples in SAMPLES:
