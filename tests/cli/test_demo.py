@@ -44,6 +44,7 @@ def test_the_demo_promotes_a_model_quietly_and_its_next_steps_work(tmp_path, mon
     }
     assert {line.split()[0] for line in done.stderr.splitlines()} == stages
     assert "Gate      promoted" in done.stdout
+    assert "Checks    passed: rows, signal, calibration, parity, latency;" in done.stdout
     assert float(done.stdout.partition("AUC ")[2][:6]) > 0.8
     assert [path.name for path in tmp_path.iterdir()] == [".ctrflow"]
 
@@ -52,6 +53,6 @@ def test_the_demo_promotes_a_model_quietly_and_its_next_steps_work(tmp_path, mon
     )
     assert "the champion is version 1" in subprocess.check_output(status, text=True)
     scores = subprocess.check_output(predict, text=True).split()[1:]
-    with processes.serving("movielens") as address:
-        answer = processes.call(f"{address}/invocations", (tmp_path / curl[-1][1:]).read_bytes())[1]
+    with processes.serving("movielens") as server:
+        answer = processes.call(f"{server.url}/invocations", (tmp_path / curl[-1][1:]).read_bytes())[1]
     np.testing.assert_array_equal(np.float32(answer["predictions"]), np.float32(scores))
