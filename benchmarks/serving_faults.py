@@ -41,16 +41,18 @@ def checked_load(
     """Clients that send without pause, and hold each response to the scores of the version that it names."""
     stop, counts = threading.Event(), Counter(right=0, mixed=0, failed=0)
 
-    def send(turn: int) -> Counter[str]:
-        own = Counter[str]()
+    def send(turn: int) -> tuple[Counter[str], float]:
+        own, slowest = Counter[str](), 0.0
         while not stop.is_set():
             number = (turn := turn + 1) % len(requests.bodies)
             try:
+                began = time.perf_counter()
                 scores, version = ask(url, requests, number)
+                slowest = max(slowest, time.perf_counter() - began)
                 own["right" if np.abs(scores - expected[str(version)][number]).max() < 1e-5 else "mixed"] += 1
             except OSError:
                 own["failed"] += 1
-        return own
+        return own, slowest
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         running = pool.map(send, range(CLIENTS))
@@ -58,8 +60,9 @@ def checked_load(
             yield counts
         finally:
             stop.set()
-        for own in running:
+        for own, slowest in running:
             counts.update(own)
+            counts["slowest_ms"] = max(counts["slowest_ms"], round(1000 * slowest))
 
 
 def seconds_until(condition: Callable[[], object]) -> float:

@@ -52,8 +52,7 @@ class RequestReader:
         if len(lengths := lengths - {1}) > 1:
             raise InputError(f"{differing_lengths(cells)} Only a column of one value is shared by all rows.")
         rows = max(lengths, default=1)
-        cells = cells if rows else {name: [] for name in self._wanted}
-        return Request(cells, rows)
+        return Request(cells, rows) if rows else Request({name: [] for name in self._wanted}, 0)
 
     def _of_plain_records(self, records: Sequence[Any]) -> dict[str, list[Any]] | None:
         if self._optional or set(map(type, records)) != {dict}:

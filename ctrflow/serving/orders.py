@@ -35,9 +35,11 @@ class Order(Record):
 
     kind: Literal["prepare", "commit", "discard", "check"]
     lineup: Lineup | None = None
+    fair_connections: int = 0  # with a check: an even share of all workers' HTTP connections
 
 
 class Reply(Record):
     error: str | None = None
     is_input_error: bool = False
+    connections: int = 0
     withdrawal: str | None = None  # why the challenger must go

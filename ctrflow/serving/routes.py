@@ -39,7 +39,10 @@ class Response(NamedTuple):
 
 class Routes:
     def __init__(self, service: Service) -> None:
-        self._service, self._arriving = service, 0
+        self._service, self._arriving, self._scoring = service, 0, 0
+        # Connections go to whichever worker wakes first, and clients keep them. So a busy worker closes
+        # those that it has too many of, and their clients' next ones land elsewhere.
+        self.surplus = 0
 
     async def __call__(
         self, scope: dict[str, Any], receive: Receive, send: Callable[[Any], Awaitable[None]]
@@ -47,6 +50,7 @@ class Routes:
         path, method, headers = scope["path"], scope["method"], dict(scope["headers"])
         started, model = time.perf_counter(), _MODEL.fullmatch(path)
         is_scoring = method == "POST" and (path == "/invocations" or bool(model and model[3] == "/infer"))
+        self._scoring += is_scoring
         try:
             if is_scoring:
                 response = await self._score(model, headers, receive)
@@ -55,6 +59,8 @@ class Routes:
         except Exception as error:
             self._service.report(error)
             response = _error(error, is_protocol=path.startswith("/v2"))
+        finally:
+            self._scoring -= is_scoring
         if is_scoring:
             self._service.metrics.count_request("http", response.status, time.perf_counter() - started)
         sent = [
@@ -62,6 +68,9 @@ class Routes:
             (b"content-length", b"%d" % len(response.body)),
             *response.headers,
         ]
+        if self.surplus > 0 and self._scoring:
+            self.surplus -= 1
+            sent.append((b"connection", b"close"))
         await send({"type": "http.response.start", "status": response.status, "headers": sent})
         await send({"type": "http.response.body", "body": response.body})
 

@@ -38,8 +38,9 @@ class Worker:
         self._start, self._service, self._loader = start, Service(start), ThreadPoolExecutor(1)
         self._prepared: Cast | None = None
         self._grpc: Any = None
+        self._routes = Routes(self._service)
         config = uvicorn.Config(
-            Routes(self._service),
+            self._routes,
             http="httptools",
             ws="none",
             lifespan="off",
@@ -57,7 +58,9 @@ class Worker:
     async def obey(self, order: Order) -> Reply:
         loop = asyncio.get_running_loop()
         if order.kind == "check":
-            return Reply(withdrawal=self._service.withdrawal)
+            connections = len(self._http.server_state.connections)
+            self._routes.surplus = connections - order.fair_connections
+            return Reply(connections=connections, withdrawal=self._service.withdrawal)
         if order.lineup:
             self._prepared = await loop.run_in_executor(self._loader, self._service.load, order.lineup)
             return Reply()
@@ -70,6 +73,8 @@ class Worker:
         return Reply()
 
     async def _listen(self) -> None:
+        gc.collect()
+        gc.freeze()  # or each later collection would stop the worker to walk Numba's and torch's objects
         self._serving = asyncio.create_task(self._http.serve([socket.socket(fileno=self._start.listener)]))
         while not self._http.started:
             if self._serving.done():  # another server took the port while this one was loading
@@ -94,7 +99,6 @@ async def _run(channel: socket.socket) -> None:
     worker = Worker(Start.model_validate_json(line))
     # This compiles the readers. The byte order mark sends it the long way through them.
     decode_inference(json.dumps({"inputs": [_SAMPLE]}).encode("utf-8-sig"), None)
-    gc.freeze()
     try:
         while line := await reader.readline():
             try:

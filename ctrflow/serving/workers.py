@@ -1,6 +1,7 @@
 """The supervisor's hold on its worker processes: swapping their models, and replacing those that die."""
 
 import logging
+import math
 import os
 import socket
 import subprocess
@@ -74,6 +75,7 @@ class Workers:
         self._starts, self._metrics, self._retry_at = starts, metrics, 0.0
         self._processes = [_Process(start) for start in starts]
         self.lineup: Lineup | None = None
+        self._fair_connections = 0
 
     def swap(self, lineup: Lineup) -> None:
         """All load it before any serves it. If one cannot, this raises, and all keep what they had."""
@@ -84,7 +86,11 @@ class Workers:
 
     def check(self) -> str | None:
         """Replaces the dead. Returns why the challenger must go, if a worker says so."""
-        replies = _ask([p for p in self._processes if not p.is_gone], Order(kind="check"), CHECK_SECONDS)
+        order = Order(kind="check", fair_connections=self._fair_connections)
+        replies = list(
+            filter(None, _ask([p for p in self._processes if not p.is_gone], order, CHECK_SECONDS))
+        )
+        self._fair_connections = math.ceil(sum(reply.connections for reply in replies) / max(len(replies), 1))
         gone = [process for process in self._processes if process.is_gone]
         self._metrics.set("workers", len(self._processes) - len(gone))
         if gone and self.lineup and time.monotonic() >= self._retry_at:
@@ -98,7 +104,7 @@ class Workers:
                 self._retry_at = time.monotonic() + RETRY_SECONDS
                 for process in new:
                     process.let_go()
-        return next((reply.withdrawal for reply in replies if reply and reply.withdrawal), None)
+        return next((reply.withdrawal for reply in replies if reply.withdrawal), None)
 
     def stop(self) -> None:
         """They finish the requests that they hold. An interrupt meanwhile kills them."""

@@ -116,6 +116,19 @@ def test_workers_share_tables_and_metrics_and_the_dead_are_replaced(built, expec
         wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))
 
 
+def test_connections_spread_to_a_worker_that_came_late(built):
+    def connections():
+        return [sum(c.status == "ESTABLISHED" for c in w.net_connections()) for w in server.workers()]
+
+    with serving(built.bundle, workers=2) as server:
+        (late := server.workers()[0]).suspend()
+        with under_load(server, clients=6, rows=ROWS * 100) as seen:
+            wait_for(lambda: sorted(connections()) == [0, 6])
+            late.resume()
+            wait_for(lambda: connections() == [3, 3])
+        assert {answer[0] for answer in seen} == {200}
+
+
 def test_overload_gets_503s_and_the_rest_is_answered(built, expected):
     with serving(built.bundle, "--max-wait", 1) as server:
         with under_load(server, clients=12, rows=ROWS * 300) as seen:
