@@ -41,9 +41,8 @@ class RequestReader:
 
     def select(self, rows: Any) -> Request:
         """The columns that we read, of a list of records, a dict of columns or a pandas frame."""
-        cells: dict[str, Any]
         if isinstance(rows, list | tuple):
-            cells = self._of_plain_records(rows) or from_records(rows, self._wanted, self._optional)
+            cells: dict[str, RequestCells] = self._of_plain_records(rows) or from_records(rows, self._wanted, self._optional)
         elif self._are_plain_columns(rows):
             cells = {name: rows[name] for name in self._wanted}
         else:
@@ -54,7 +53,7 @@ class RequestReader:
         rows = max(lengths, default=1)
         return Request(cells, rows) if rows else Request({name: [] for name in self._wanted}, 0)
 
-    def _of_plain_records(self, records: Sequence[Any]) -> dict[str, list[Any]] | None:
+    def _of_plain_records(self, records: Sequence[Any]) -> dict[str, RequestCells] | None:
         if self._optional or set(map(type, records)) != {dict}:
             return None
         try:
