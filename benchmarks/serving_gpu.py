@@ -137,8 +137,8 @@ def served(bundle: Path, model: Bundle) -> Iterator[dict[str, Any]]:
                     "p99_ms": alone.p99_ms,
                     "rows_per_second": rows * most.per_second,
                 }
-                errors = sum(load.refused + load.failed for load in (alone, most))
-                yield {"system": f"HTTP, {workers} workers", "rows": rows, **figures, "errors": errors}
+                errors = {"refused": alone.refused + most.refused, "failed": alone.failed + most.failed}
+                yield {"system": f"HTTP, {workers} workers", "rows": rows, **figures, **errors}
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ctrflow.config.schema import Config
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary
-from ctrflow.errors import InputError
+from ctrflow.errors import CtrflowError, InputError
 from ctrflow.evaluation.gate import judge, slice_columns
 from ctrflow.evaluation.schema import find_changes
 from ctrflow.evaluation.verdict import Verdict
@@ -54,25 +54,29 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
             if champion == version:  # its run keeps the report of its promotion
                 verdict = Verdict(outcome="unchanged", reason=f"version {version} is already the champion")
                 return verdict, to_markdown(verdict, config.name, version, champion)
-            if model.has_withdrawn_weights(version):
-                return _refuse_withdrawn(model, version, champion)
+            if withdrawn := model.withdrawn_with_weights_of(version):
+                return _refuse_withdrawn(model, version, withdrawn, champion)
             verdict = _judge(model, version, champion, config, source, split)
             report = _record(verdict, config.name, version, champion)
             # Last, so that a run which fails has moved nothing.
             if model.settle(version, champion, _ALIASES.get(verdict.outcome), verdict.reason, verdict.decay):
+                _record_outcome(verdict, config.name, version)
                 return verdict, report
             log.info("%-9s the registry changed meanwhile; judging again", "gate")
 
 
-def _refuse_withdrawn(model: RegisteredModel, version: int, champion: int | None) -> tuple[Verdict, str]:
+def _refuse_withdrawn(
+    model: RegisteredModel, version: int, withdrawn: int, champion: int | None
+) -> tuple[Verdict, str]:
     reason = (
-        "these weights were rolled back, replaced by hand or withdrawn as the challenger; "
+        f"version {withdrawn}, which has these weights, was rolled back, replaced by hand or withdrawn; "
         f"only `ctrflow promote {model.name} {version}` brings them back"
     )
     verdict = Verdict(outcome="rejected", reason=reason)
     if model.version(version).withdrawn:  # its own reason and report say more
         return verdict, to_markdown(verdict, model.name, version, champion)
     model.note(version, reason)
+    _record_outcome(verdict, model.name, version)
     return verdict, _record(verdict, model.name, version, champion)
 
 
@@ -92,10 +96,22 @@ def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> 
     report = to_markdown(verdict, name, version, champion)
     run = RunLog(
         params={},
-        tags={"ctrflow.outcome": verdict.outcome, "ctrflow.judged_against": str(champion or "none")},
+        tags={"ctrflow.judged_against": str(champion or "none")},
         points=[Point(f"gate/{figure}", value) for figure, value in verdict.figures.items()],
-        documents={"gate/verdict.md": report, "gate/verdict.json": verdict.model_dump_json(indent=1)},
+        documents={
+            "gate/verdict.md": report,
+            f"gate/against-{champion or 'none'}.md": report,
+            "gate/verdict.json": verdict.model_dump_json(indent=1),
+        },
         plots={},
     )
     add_to_run(name, version, run)
     return report
+
+
+def _record_outcome(verdict: Verdict, name: str, version: int) -> None:
+    """Only once it has been acted on, and so too late to fail the run."""
+    try:
+        add_to_run(name, version, RunLog({}, {"ctrflow.outcome": verdict.outcome}, [], {}, {}))
+    except CtrflowError as error:
+        log.warning("Warning: the outcome did not reach the version's run: %s", error)

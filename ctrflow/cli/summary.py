@@ -121,7 +121,7 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
     for version in versions:
         auc, logloss = ("-" if value is None else f"{value:.4f}" for value in (version.auc, version.logloss))
         mark = {challenger: "+", champion: "*"}.get(version.version, " ")
-        reason = version.reason or "not judged"
+        reason = "[withdrawn] " * version.withdrawn + (version.reason or "not judged")
         lines.append(
             f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} {reason}"
         )

@@ -38,6 +38,7 @@ class PromotionConfig(Settings):
     min_users: int = Field(default=10, ge=2, le=100)  # they are counted by their blocks
     min_auc: float = Field(default=0.55, ge=0.5, lt=1)
     calibration_margin: float = Field(default=0.1, ge=0)
+    max_click_rate_change: float = Field(default=2.0, gt=1)
     slices: tuple[Text, ...] | None = None
     slice_margin: Margin = "2%"
     parity_tolerance: float | None = Field(default=None, ge=0)

@@ -93,7 +93,10 @@ def _cells(values: Any, name: str) -> Cells:
         or not hasattr(values, "__len__")
         or getattr(values, "ndim", 1) == 0
     ):
-        raise InputError(f"{SOURCE}, column {name}: give a list of values. For one row, pass [record].")
+        raise InputError(
+            f"{SOURCE}, column {name}: give a list of values, or [value] for all rows. "
+            "For one record, pass [record]."
+        )
     if isinstance(values, pa.Array | PackedList):
         return values
     if isinstance(values, pa.ChunkedArray):

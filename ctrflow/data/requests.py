@@ -41,8 +41,9 @@ class RequestReader:
 
     def select(self, rows: Any) -> Request:
         """The columns that we read, of a list of records, a dict of columns or a pandas frame."""
+        cells: dict[str, RequestCells]
         if isinstance(rows, list | tuple):
-            cells: dict[str, RequestCells] = self._of_plain_records(rows) or from_records(rows, self._wanted, self._optional)
+            cells = self._of_plain_records(rows) or from_records(rows, self._wanted, self._optional)
         elif self._are_plain_columns(rows):
             cells = {name: rows[name] for name in self._wanted}
         else:
@@ -50,8 +51,18 @@ class RequestReader:
         lengths = set(map(len, cells.values()))
         if len(lengths := lengths - {1}) > 1:
             raise InputError(f"{differing_lengths(cells)} Only a column of one value is shared by all rows.")
-        rows = max(lengths, default=1)
+        if not (rows := max(lengths, default=1)):
+            self._refuse_lone_empty_bags(cells)
         return Request(cells, rows) if rows else Request({name: [] for name in self._wanted}, 0)
+
+    def _refuse_lone_empty_bags(self, cells: dict[str, RequestCells]) -> None:
+        """`[]` for `[[]]`: a user with no history would get no score."""
+        empty = [name for name, some in cells.items() if not len(some)]
+        bags = {column.name for column in self._columns if column.role == "multi_hot"}
+        if len(empty) < len(cells) and bags.issuperset(empty):
+            raise InputError(
+                f"{SOURCE}, column {empty[0]}: it has no rows. Write an empty bag as [[]] or [null]."
+            )
 
     def _of_plain_records(self, records: Sequence[Any]) -> dict[str, RequestCells] | None:
         if self._optional or set(map(type, records)) != {dict}:

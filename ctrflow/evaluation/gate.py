@@ -11,6 +11,7 @@ from ctrflow.config.schema import EvaluationConfig, PromotionConfig
 from ctrflow.data.columns import Column, fold
 from ctrflow.data.identity import row_hashes
 from ctrflow.data.parts import show_time
+from ctrflow.data.side_tables import own_columns
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, split_data
 from ctrflow.errors import InputError, quote
@@ -22,6 +23,8 @@ from ctrflow.evaluation.slices import Slicer
 from ctrflow.evaluation.stage import columns_by_name, counted_rows
 from ctrflow.evaluation.unseen import unseen_rows
 from ctrflow.evaluation.verdict import Verdict, conclude
+
+WIDE_MARGIN = 0.1  # as a log loss. Few models gain as much over a constant
 
 Rows = Callable[[], Iterator[pa.Table]]
 
@@ -48,7 +51,7 @@ def judge(
             return Verdict(outcome="inconclusive", reason=str(error).rstrip("."))
         # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
         judged = [(champion, rival), *([(challenger, model)] if common != split else [])]
-    unseen = [unseen_rows(folder, bundle._columns, common) for folder, bundle in judged]
+    unseen = [unseen_rows(folder, bundle._features.columns, common) for folder, bundle in judged]
 
     def rows() -> Iterator[pa.Table]:
         masks = (np.logical_and.reduce(some) for some in zip(*(each() for each in unseen), strict=True))
@@ -64,7 +67,7 @@ def judge(
         if "request_difference" in checks[-1].figures:  # otherwise it cannot answer requests at all
             checks.append(check_latency([model, *filter(None, [rival])], sample, config))
     verdict = conclude(checks, config.approval)
-    reason = "; ".join([verdict.reason, *_remarks(verdict, rival, data)])
+    reason = "; ".join([verdict.reason, *_remarks(verdict, rival, data), *_wide_margins(config)])
     return verdict.model_copy(update={"reason": reason})
 
 
@@ -116,9 +119,15 @@ def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary) -> Iter
     seen, rows = rival._manifest.data, int(verdict.figures["rows"])
     if verdict.outcome == "inconclusive" and rows < data.rows["test"]:
         since = f" (later than {show_time(seen.tuned_until or 0)} in {seen.time.name})" if seen.time else ""
-        yield f"{rows:,} of {data.rows['test']:,} test rows are new to the champion{since}"
+        yield f"only {rows:,} of {data.rows['test']:,} test rows count, as new to the champion{since}"
     if change := weight_change(seen, data):
         yield change
+
+
+def _wide_margins(config: PromotionConfig) -> Iterator[str]:
+    for key, margin in (("margin", config.margin), ("slice_margin", config.slice_margin)):
+        if not isinstance(margin, str) and margin >= WIDE_MARGIN:
+            yield f"promotion.{key} of {margin:g} passes nearly anything: did you mean {margin:g}%?"
 
 
 def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
@@ -139,7 +148,10 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
             f"the champion predicts {_target(theirs.label)}, not {_target(ours.label)}, "
             "so the two cannot be compared."
         )
-    if (needed := {*champion._columns, *filter(None, [theirs.time])}) <= set(ours.columns):
+    identifying = own_columns(champion._features.columns, theirs.side_tables)
+    if (needed := {*champion._columns, *([theirs.time] if theirs.time else identifying)}) <= set(
+        ours.columns
+    ):
         return split
     try:
         return split_data(source, [*ours.columns, *needed])

@@ -11,14 +11,19 @@ from ctrflow.bundle.manifest import SEEN_ROWS, Manifest
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import row_hashes
 from ctrflow.data.parts import PARTS, Part, unit_changes
+from ctrflow.data.side_tables import own_columns
 from ctrflow.data.spill import Spill
 from ctrflow.data.split import SplitSummary, read_part
 
 
 def record_seen_rows(split: Path, columns: Sequence[Column], bundle: Path) -> None:
-    """With a time column, the manifest's `tuned_until` says it all. Without one, keep a hash of each row."""
+    """With a time column, the manifest's `tuned_until` says it all. Without one, keep a hash of each row.
+
+    It takes a side table's key for its values, which change whenever the table is refreshed.
+    """
     if (data := SplitSummary.read(split)).time is not None:
         return
+    columns = own_columns(columns, data.side_tables)
     header = {
         "descr": "<u8",
         "fortran_order": False,
@@ -31,7 +36,7 @@ def record_seen_rows(split: Path, columns: Sequence[Column], bundle: Path) -> No
 
 
 def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> Callable[[], Iterator[np.ndarray]]:
-    """Gives a mask for each test partition of `split`, which holds the bundle's `columns` and its time."""
+    """Gives a mask for each test partition of `split`. `columns` are those of the bundle's features."""
     data = Manifest.read(bundle).data
     if (time := data.time) is not None and (until := data.tuned_until) is not None:
 
@@ -47,7 +52,7 @@ def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> Callabl
     # hashed, so that which rows remain never depends on their outcome.
     rows = SplitSummary.read(split).rows
     first, bits = rows["train"] + rows["validation"], np.zeros(rows["test"] // 8 + 1, np.uint8)
-    with _hashed(split, columns, *PARTS) as spill:
+    with _hashed(split, own_columns(columns, data.side_tables), *PARTS) as spill:
         for hashes, positions in spill.buckets():
             seen, tested = np.load(bundle / SEEN_ROWS, mmap_mode="r"), np.flatnonzero(positions >= first)
             earlier = tested - np.searchsorted(hashes, hashes[tested])

@@ -1,8 +1,8 @@
 """A registered model's versions, and moving its champion and challenger aliases."""
 
 import json
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,11 @@ HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
 
 # Tags of a version.
 DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
-REASON, WEIGHTS, WITHDRAWN = "ctrflow.reason", "ctrflow.weights", "ctrflow.withdrawn"
+REASON, WEIGHTS = "ctrflow.reason", "ctrflow.weights"
 APPROVABLE, DECAY = "ctrflow.approvable", "ctrflow.decay"
 # Tags of a registered model.
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
+WITHDRAWN = "ctrflow.withdrawn."  # and a version: its weights. Here, so that deleting the version keeps it
 
 
 class NoSuchModel(InputError):
@@ -54,7 +55,7 @@ class RegisteredModel:
         return None if version is None else int(version)  # an int from SQLite, a string over HTTP
 
     def version(self, number: int) -> Version:
-        return _describe(self._entry(number))
+        return _describe(self._entry(number), self._withdrawn())
 
     def versions(self) -> list[Version]:
         entries: list[Any] = []
@@ -65,17 +66,17 @@ class RegisteredModel:
             )
             entries += page
             token = page.token or ""
-        return sorted(map(_describe, entries), key=lambda version: version.version)
+        withdrawn = self._withdrawn()
+        return sorted((_describe(entry, withdrawn) for entry in entries), key=lambda version: version.version)
 
     def find(self, digest: str) -> int | None:
         found = self._client.search_model_versions(f"name = '{self.name}' AND tags.`{DIGEST}` = '{digest}'")
         return min((int(entry.version) for entry in found), default=None)
 
-    def has_withdrawn_weights(self, number: int) -> bool:
-        """Also true when another version was withdrawn that differs only in, say, its cache."""
+    def withdrawn_with_weights_of(self, number: int) -> int | None:
+        """This version, or one that differs only in, say, its cache. It may have been deleted since."""
         weights = self._entry(number).tags[WEIGHTS]
-        query = f"name = '{self.name}' AND tags.`{WEIGHTS}` = '{weights}' AND tags.`{WITHDRAWN}` = 'true'"
-        return bool(self._client.search_model_versions(query))
+        return max((version for version, its in self._withdrawn().items() if its == weights), default=None)
 
     def bundle(self, number: int) -> Path:
         """The registered copy: in place if the artifact store is local, otherwise downloaded once."""
@@ -97,7 +98,8 @@ class RegisteredModel:
             publish(download, fetch)
         if not folder.is_dir() or bundle_digest(folder) != digest:
             raise InputError(
-                f"The bundle of version {number} of {self.name} is missing or changed: {folder}."
+                f"The bundle of version {number} of {self.name} is missing or changed: {folder}. "
+                f"Restore it, or make another version the champion. See: ctrflow status {self.name}"
             )
         return folder
 
@@ -105,7 +107,8 @@ class RegisteredModel:
         reason = reason[:MAX_REASON_LENGTH]
         self._tag(number, REASON, reason)
         if run_id := self._entry(number).run_id:
-            self._client.set_tag(run_id, REASON, reason)
+            with suppress(MlflowException):  # its run may have been deleted
+                self._client.set_tag(run_id, REASON, reason)
 
     def settle(
         self, number: int, rival: int | None, alias: str | None, reason: str, decay: float = 0
@@ -116,7 +119,7 @@ class RegisteredModel:
         the version was withdrawn meanwhile.
         """
         with self.lock() as lease:
-            if self.alias() != rival or self.has_withdrawn_weights(number):
+            if self.alias() != rival or self.withdrawn_with_weights_of(number):
                 return False
             self.note(number, reason)
             if alias:
@@ -138,12 +141,11 @@ class RegisteredModel:
                 self._unseat_challenger(lease, number)
             elif self.version(number).approvable:
                 self._move(lease, number, self._history_until_now())
-                self.note(number, "passed the gate, and was approved by hand")
+                self._note_move(number, "passed the gate, and was approved by hand")
             else:
                 self._move(lease, number, self._history_until_now(), withdrawn=champion)
-                self.note(number, "promoted by hand")
-                if champion:
-                    self.note(champion, f"replaced by hand with version {number}")
+                self._note_move(number, "promoted by hand")
+                self._note_move(champion, f"replaced by hand with version {number}")
 
     def rollback(self) -> int:
         """Return to the previous champion. Each call goes one further back."""
@@ -156,9 +158,8 @@ class RegisteredModel:
                 if (self.alias(), self._history(champion, existing)) != (champion, history):
                     continue
                 self._move(lease, history[-1], history, withdrawn=champion)
-                self.note(history[-1], "restored by a rollback")
-                if champion:
-                    self.note(champion, f"rolled back to version {history[-1]}")
+                self._note_move(history[-1], "restored by a rollback")
+                self._note_move(champion, f"rolled back to version {history[-1]}")
                 return history[-1]
 
     def make_challenger(self, number: int) -> None:
@@ -171,7 +172,7 @@ class RegisteredModel:
                     f"Pick another from: ctrflow status {self.name}"
                 )
             self._seat_challenger(lease, number)
-            self.note(number, "made the challenger by hand")
+            self._note_move(number, "made the challenger by hand")
 
     def withdraw_challenger(self, number: int, reason: str) -> None:
         """Take the alias from this version, if it still has it. The gate will not bring it back."""
@@ -179,7 +180,7 @@ class RegisteredModel:
             if self.alias(CHALLENGER) != number:
                 return
             if self.alias() != number:  # a promotion that crashed can leave both aliases on it
-                self._tag(number, WITHDRAWN, "true")
+                self._withdraw(number)
                 self.note(number, reason)
             self._unseat_challenger(lease, number)
 
@@ -192,19 +193,20 @@ class RegisteredModel:
         lease.renew()
         self._client.set_registered_model_tag(self.name, HISTORY, json.dumps(history[-HISTORY_LENGTH:]))
         if withdrawn:
-            self._tag(withdrawn, WITHDRAWN, "true")
+            self._withdraw(withdrawn)
         lease.renew()
         self._client.set_registered_model_alias(self.name, CHAMPION, str(number))
         self._unseat_challenger(lease, number)
         if self.version(number).withdrawn:
-            self._tag(number, WITHDRAWN, "false")
+            self._client.delete_registered_model_tag(self.name, f"{WITHDRAWN}{number}")
 
     def _seat_challenger(self, lease: Lease, number: int) -> None:
-        earlier = self.alias(CHALLENGER)
+        earlier = None if (seated := self.alias(CHALLENGER)) == number else seated
+        if earlier:  # it never faced this one, so promoting it later is going past the gate
+            self._tag(earlier, APPROVABLE, "false")
         lease.renew()
         self._client.set_registered_model_alias(self.name, CHALLENGER, str(number))
-        if earlier and earlier != number:
-            self.note(earlier, f"version {number} took its place as the challenger")
+        self._note_move(earlier, f"version {number} took its place as the challenger")
 
     def _unseat_challenger(self, lease: Lease, number: int) -> None:
         if self.version(number).approvable:
@@ -212,6 +214,20 @@ class RegisteredModel:
         if self.alias(CHALLENGER) == number:
             lease.renew()
             self._client.delete_registered_model_alias(self.name, CHALLENGER)
+
+    def _note_move(self, number: int | None, reason: str) -> None:
+        """The alias has moved by now. A failure would invite a retry, and a rollback would go back twice."""
+        if number:
+            with suppress(MlflowException):
+                self.note(number, reason)
+
+    def _withdraw(self, number: int) -> None:
+        weights = self._entry(number).tags.get(WEIGHTS, "unknown")
+        self._client.set_registered_model_tag(self.name, f"{WITHDRAWN}{number}", weights)
+
+    def _withdrawn(self) -> dict[int, str]:
+        tags = self._client.get_registered_model(self.name).tags
+        return {int(key.removeprefix(WITHDRAWN)): tags[key] for key in tags if key.startswith(WITHDRAWN)}
 
     def _tag(self, number: int, key: str, value: str) -> None:
         self._client.set_model_version_tag(self.name, str(number), key, value)
@@ -260,7 +276,7 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
         yield RegisteredModel(client, name)
 
 
-def _describe(entry: Any) -> Version:
+def _describe(entry: Any, withdrawn: Container[int]) -> Version:
     return Version(
         version=entry.version,
         created=datetime.fromtimestamp(entry.creation_timestamp // 1000, UTC),
@@ -268,7 +284,7 @@ def _describe(entry: Any) -> Version:
         auc=entry.tags.get(AUC),
         logloss=entry.tags.get(LOGLOSS),
         reason=entry.tags.get(REASON),
-        withdrawn=entry.tags.get(WITHDRAWN) == "true",
+        withdrawn=int(entry.version) in withdrawn,
         approvable=entry.tags.get(APPROVABLE) == "true",
         decay=entry.tags.get(DECAY, 0),
     )

@@ -1,6 +1,7 @@
 """A bounded queue that scores whatever has arrived as one batch, and never waits for more."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from ctrflow.serving.metrics import Metrics
 
 MAX_REQUESTS, MAX_BYTES = 4096, 256 << 20
 BATCH_SECONDS = 0.02  # a batch stops growing here, since its first request waits for its last
+# Bytes can mislead: a ranking has few for each row, and ignored columns have many. These two hold anyway.
+BATCH_BYTES, PATIENCE = 512 << 10, 2  # the second is in times the longest wait
 # Shorter work stays on the event loop: handing it to a thread would cost more than it lets others gain.
 INLINE_SECONDS = 0.005
 MEMORY = 0.9  # how much of the pace a batch leaves to those before it
@@ -23,6 +26,7 @@ Work = Callable[[Sequence[Call]], Sequence[Answer | Exception]]
 class _Waiting(NamedTuple):
     call: Call
     since: float
+    until: float  # when it is refused after all
     future: asyncio.Future[Answer]
 
 
@@ -42,9 +46,10 @@ class Lane:
     def submit(self, call: Call) -> asyncio.Future[Answer]:
         is_full = len(self._waiting) >= MAX_REQUESTS or self._bytes + call.size > MAX_BYTES
         if is_full or self._seconds(self._bytes) > self._max_wait:
-            raise Refusal(503, "The server has more requests than it can answer in time. Try again shortly.")
-        loop = asyncio.get_running_loop()
-        self._waiting.append(waiting := _Waiting(call, time.perf_counter(), loop.create_future()))
+            raise _overloaded()
+        loop, now = asyncio.get_running_loop(), time.perf_counter()
+        until = now + PATIENCE * self._max_wait if self._waiting else math.inf  # the first is always scored
+        self._waiting.append(waiting := _Waiting(call, now, until, loop.create_future()))
         self._bytes += call.size
         self._metrics.add("queue_requests")
         if not self._is_running:
@@ -55,15 +60,20 @@ class Lane:
     def _seconds(self, size: int) -> float:
         return size * self._recent_seconds / self._recent_bytes
 
+    def _fits_a_batch(self, size: int) -> bool:
+        return size <= BATCH_BYTES and self._seconds(size) <= BATCH_SECONDS
+
     def _run_next(self) -> None:
         batch, size, now = list[_Waiting](), 0, time.perf_counter()
-        while self._waiting and not (
-            batch and self._seconds(size + self._waiting[0].call.size) > BATCH_SECONDS
-        ):
+        while self._waiting and (not batch or self._fits_a_batch(size + self._waiting[0].call.size)):
             waiting = self._waiting.popleft()
             self._bytes -= waiting.call.size
             self._metrics.add("queue_requests", -1)
-            if not waiting.future.cancelled():  # as when a gRPC call's deadline has passed
+            if waiting.future.cancelled():  # as when a gRPC call's deadline has passed
+                continue
+            if now > waiting.until:
+                waiting.future.set_exception(_overloaded())
+            else:
                 self._metrics.observe("queue_seconds", now - waiting.since)
                 batch.append(waiting)
                 size += waiting.call.size
@@ -87,7 +97,7 @@ class Lane:
         return results
 
     def _finish(self, batch: list[_Waiting], results: Sequence[Answer | Exception]) -> None:
-        for (_, _, future), result in zip(batch, results, strict=True):
+        for (*_, future), result in zip(batch, results, strict=True):
             if future.cancelled():
                 continue
             if isinstance(result, Exception):
@@ -98,3 +108,7 @@ class Lane:
             asyncio.get_running_loop().call_soon(self._run_next)
         else:
             self._is_running = False
+
+
+def _overloaded() -> Refusal:
+    return Refusal(503, "The server has more requests than it can answer in time. Try again shortly.")

@@ -106,7 +106,8 @@ class Follower:
                     continue
                 try:
                     known, source = serving.get(version), model.bundle(int(version))
-                    is_known = known and known.folder.name == bundle_digest(source)
+                    is_trusted = not self._workers.cannot_restart  # our copy may have been lost
+                    is_known = known and is_trusted and known.folder.name == bundle_digest(source)
                     folder = known.folder if known and is_known else self._copies.take(source)
                     wanted.releases[version] = Release(name=model.name, version=version, folder=folder)
                 except Exception as error:

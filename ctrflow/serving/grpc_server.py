@@ -14,6 +14,7 @@ from ctrflow.errors import InputError, quote
 from ctrflow.serving import metadata
 from ctrflow.serving.calls import Asked, Call
 from ctrflow.serving.limits import MAX_BODY_BYTES, check_id, check_values, message_of, status_of
+from ctrflow.serving.metrics import CANCELLED
 from ctrflow.serving.protocol_messages import DATA_TYPES, MESSAGES, SERVICE
 from ctrflow.serving.service import Service
 from ctrflow.serving.tensors import NULL_INTEGER, OUTPUT, Tensor, check_outputs, decode_texts, to_columns
@@ -130,8 +131,8 @@ class _Methods:
             call.id = check_id(address.id or headers.get("x-request-id"), "id")
             call.name, call.version = address.model_name, address.model_version or None
             answer = await self._service.answer(call)
-        except Exception as error:
-            status = status_of(error)
+        except BaseException as error:
+            status = status_of(error) if isinstance(error, Exception) else CANCELLED
             raise
         finally:
             self._service.metrics.count_request("grpc", status, time.perf_counter() - started)

@@ -8,7 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ctrflow.serving.counters import Counters, Histogram
 
-PROTOCOLS, STATUSES = ("http", "grpc"), (200, 400, 401, 404, 408, 413, 415, 500, 503)
+CANCELLED = 499  # by the client, or by its deadline
+PROTOCOLS, STATUSES = ("http", "grpc"), (200, 400, 401, 404, 408, 413, 415, CANCELLED, 500, 503)
 SECONDS = Histogram([step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)])
 SIZES = Histogram([2**power for power in range(18)])
 _HISTOGRAMS = {

@@ -23,7 +23,8 @@ _COUNTS = {
 
 
 class ModelMetrics:
-    def __init__(self, features: FittedFeatures, folder: Path, version: str, slot: int) -> None:
+    def __init__(self, features: FittedFeatures, folder: Path, version: str, bundle: str, slot: int) -> None:
+        """`bundle` is its digest, since a model that is deleted and made again reuses version numbers."""
         self._version, unknown = version, [features.coders[f.coder].unknown for f in features.sparse]
         self._unknown = np.array([(some.start or 0, some.stop) for some in unknown], np.int64).reshape(-1, 2)
         # By name. Where a column is read in two ways, it is reported once.
@@ -33,7 +34,9 @@ class ModelMetrics:
         }
         widths = {"column": len(features.columns), "feature": len(features.sparse)}
         sizes = {name: widths[label] for name, (label, _) in _COUNTS.items()}
-        self._counters = Counters(folder, f"version-{version}", slot, {**sizes, "scores": SCORES.size})
+        self._counters = Counters(
+            folder, f"version-{version}-{bundle}", slot, {**sizes, "scores": SCORES.size}
+        )
         self._scratch = {name: np.zeros_like(numbers) for name, numbers in self._counters.own.items()}
 
     def observe(self, values: Sequence[Unpacked], batch: Batch, scores: np.ndarray, is_counted: bool) -> None:

@@ -19,6 +19,7 @@ from ctrflow.data.plain import plain_rows
 from ctrflow.data.requests import Request, as_list
 from ctrflow.serving.calls import is_within
 from ctrflow.serving.metrics import Metrics
+from ctrflow.serving.orders import Release
 from ctrflow.serving.served import Encoded, Served
 from ctrflow.serving.settings import ServerSettings
 
@@ -48,7 +49,7 @@ class RequestLog:
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._folder, self._percent, self._metrics = settings.request_log, settings.log_percent, metrics
-        self._groups: dict[str, _Group] = {}
+        self._groups: dict[Release, _Group] = {}
         self._weight, self._lock, self._is_closing = 0, threading.Lock(), False
         self._is_due, self._thread = (
             threading.Event(),
@@ -65,9 +66,9 @@ class RequestLog:
         with self._lock:
             if self._weight + weight > MAX_WEIGHT:
                 return self._metrics.add("unlogged_rows", request.rows)
-            if model.version not in self._groups:
-                self._groups[model.version] = _Group([*model.bundle._columns, *model.bundle._optional], [])
-            self._groups[model.version].entries.append(_Entry(request_id, time.time(), role, request, scores))
+            if model.release not in self._groups:
+                self._groups[model.release] = _Group([*model.bundle._columns, *model.bundle._optional], [])
+            self._groups[model.release].entries.append(_Entry(request_id, time.time(), role, request, scores))
             self._weight += weight
             if self._weight > FILE_WEIGHT:
                 self._is_due.set()
@@ -88,7 +89,7 @@ class RequestLog:
             while groups:
                 self._write(*groups.popitem())
 
-    def _write(self, version: str, group: _Group) -> None:
+    def _write(self, release: Release, group: _Group) -> None:
         assert self._folder
         rows = sum(entry.request.rows for entry in group.entries)
         began = datetime.fromtimestamp(group.entries[0].time, UTC)
@@ -97,7 +98,7 @@ class RequestLog:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                pq.write_table(_table(version, group), draft)
+                pq.write_table(_table(release.version, group), draft)
                 draft.rename(path)
             finally:
                 draft.unlink(missing_ok=True)

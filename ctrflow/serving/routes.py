@@ -98,9 +98,7 @@ class Routes:
     async def _read(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
         if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
             raise too_large()
-        message = await receive()
-        body = _chunk(message) + (await self._read_on(receive) if message.get("more_body") else b"")
-        if len(body) > MAX_BODY_BYTES:
+        if len(body := await self._receive(receive)) > MAX_BODY_BYTES:
             raise too_large()
         if not (encoding := _text(headers, b"content-encoding")):
             return body
@@ -110,7 +108,7 @@ class Routes:
             else await asyncio.to_thread(decompress, body, encoding)
         )
 
-    async def _read_on(self, receive: Receive) -> bytes:
+    async def _receive(self, receive: Receive) -> bytes:
         chunks, size, message = [], 0, {"more_body": True}
         try:
             async with asyncio.timeout(BODY_SECONDS):

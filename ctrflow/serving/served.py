@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.packed import Unpacked
 from ctrflow.data.requests import Request
@@ -31,7 +32,9 @@ class Served:
         """Loads and warms it, so that its first request compiles nothing."""
         self.release, self.name, self.version = release, release.name, release.version
         self.bundle = Bundle(release.folder, settings.device, threads=settings.threads, is_verified=True)
-        self.metrics = ModelMetrics(self.bundle._features, counters, release.version, slot)
+        self.metrics = ModelMetrics(
+            self.bundle._features, counters, release.version, bundle_digest(release.folder), slot
+        )
         self._width = len(self.bundle._features.columns)
         for rows in WARM_ROWS:
             encoded = self.encode({column.name: [None] * rows for column in self.bundle._columns})

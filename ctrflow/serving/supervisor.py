@@ -3,7 +3,9 @@
 It answers no request, so MLflow and checksums never compete with scoring for an interpreter.
 """
 
+import fcntl
 import logging
+import os
 import signal
 import tempfile
 import time
@@ -41,6 +43,8 @@ def serve(settings: ServerSettings) -> None:
     signal.signal(signal.SIGTERM, _terminate)
     with suppress(_Terminated), ExitStack() as stack:
         counters = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrflow-counters-")))
+        stack.callback(os.close, held := os.open(counters, os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_SH)  # systemd clears old temporary folders, unless they are locked
         http = stack.enter_context(bind_http(settings))
         grpc = stack.enter_context(reserve_grpc(settings, http))
         metrics = Metrics(counters, settings.worker_count)

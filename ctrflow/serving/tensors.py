@@ -51,7 +51,7 @@ def to_columns(tensors: Iterable[Tensor], null_integer: object = None) -> dict[s
         total += shape[0] * (max(shape[1], 1) if len(shape) == 2 else 1)
         check_values(total, "The request")
         cells = _flat(tensor)
-        if null_integer is not None and "INT" in datatype:
+        if null_integer is not None and "INT" in datatype and not name.endswith(OFFSETS):
             cells = [None if value == null_integer else value for value in cells]
         if len(shape) == 2 and shape[1] != 1:
             check_rows(shape[0], f"Input {quote(name)}")

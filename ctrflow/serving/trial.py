@@ -1,5 +1,6 @@
 """A challenger on live traffic: which requests it gets, and whether it must be withdrawn."""
 
+import re
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -73,6 +74,8 @@ class Trial:
         recent = list(self._errors)
         if (errors := sum(recent)) >= MIN_ERRORS and errors > MAX_ERROR_SHARE * len(recent):
             cause = str(error) if isinstance(error, CtrflowError) else type(error).__name__
+            # The reason is stored in the registry, where a client's value does not belong.
+            cause = re.sub(r"(, column .*?): .*", r"\1: a value that it cannot read", cause, flags=re.S)
             share = f"{errors} of {len(recent)}"
             self.withdrawal = f"it failed {share} requests that the champion could score: {cause}"
 

@@ -75,6 +75,7 @@ class Workers:
         self._starts, self._metrics, self._retry_at = starts, metrics, 0.0
         self._processes = [_Process(start) for start in starts]
         self.lineup: Lineup | None = None
+        self.cannot_restart = False  # the last replacement failed to load the lineup
         self._fair_connections = 0
 
     def swap(self, lineup: Lineup) -> None:
@@ -99,9 +100,10 @@ class Workers:
             self._processes = [*(process for process in self._processes if process not in gone), *new]
             try:
                 self._load(new, self.lineup)
+                self.cannot_restart = False
             except CtrflowError as error:
                 log.warning("Warning: a new worker could not start: %s", error)
-                self._retry_at = time.monotonic() + RETRY_SECONDS
+                self.cannot_restart, self._retry_at = True, time.monotonic() + RETRY_SECONDS
                 for process in new:
                     process.let_go()
         return next((reply.withdrawal for reply in replies if reply.withdrawal), None)

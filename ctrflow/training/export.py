@@ -11,7 +11,6 @@ from ctrflow.cache import PartialSumCache
 from ctrflow.config.schema import Config
 from ctrflow.data.index import copy_index
 from ctrflow.data.profile import Profile
-from ctrflow.data.side_tables import own_columns
 from ctrflow.data.split import SplitSummary, read_part
 from ctrflow.evaluation.schema import unknown_shares
 from ctrflow.evaluation.unseen import record_seen_rows
@@ -50,7 +49,7 @@ def export_bundle(
                 extended = PartialSumCache._load(folder / cache_file(reader.coder)).extend(rows)
                 np.save(folder / sums_file(number), extended[len(rows) :])
         write_graph(network, features, folder)
-        record_seen_rows(split, own_columns(features.columns, carried), folder)
+        record_seen_rows(split, features.columns, folder)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         manifest = Manifest(
             name=config.name,

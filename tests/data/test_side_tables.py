@@ -76,6 +76,15 @@ def test_the_gate_scores_the_champion_with_the_tables_that_it_serves_with(with_t
     assert both.figures["champion_logloss"] == alone.figures["challenger_logloss"]
 
 
+def test_a_refreshed_table_makes_no_seen_row_new(tmp_path):
+    data = {"join": [JOINS[0] | {"bundle": False}, JOINS[1]]}
+    champion = build(write_tables(tmp_path / "a"), LOG, data=data, features=FEATURES)
+    older = write_tables(tmp_path / "b", [user | {"age": user["age"] + 1} for user in USERS])
+    wider = prepare(older, LOG, data=data | {"split": [0.6, 0.1, 0.3]}, features=FEATURES)
+    found = judge(champion.bundle, champion.bundle, wider.source, wider.split, PromotionConfig())
+    assert found.figures["rows"] == 200
+
+
 def test_a_table_can_stay_out_of_the_bundle(tmp_path):
     joins = [JOINS[0] | {"bundle": False}, JOINS[1]]
     bundle = build(write_tables(tmp_path), LOG, data={"join": joins}, features=FEATURES).bundle

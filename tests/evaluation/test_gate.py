@@ -77,6 +77,11 @@ def test_a_model_of_more_rows_replaces_one_of_fewer(built, tmp_path):
     assert verdict(replace(built, bundle=early.bundle), built).outcome == "rejected"
 
 
+def test_a_margin_without_its_percent_sign_is_pointed_out(built):
+    assert "did you mean 0.5%?" in verdict(built, None, margin=0.5).reason
+    assert "did you mean" not in verdict(built, None, margin=0.002).reason
+
+
 def test_equal_scores_pass(built):
     assert verdict(built, built, margin=0).outcome == "promoted"
 
@@ -144,7 +149,7 @@ def test_with_a_time_column_only_later_rows_count(tmp_path):
     # Its test rows are the earliest, so there is nothing to cut into slices either.
     untimed = verdict(build(tmp_path / "c", overlapping), champion, slices=["price", "tags"])
     assert untimed.outcome == "inconclusive"
-    assert "0 of 400 test rows are new to the champion (later than 3599 in time)" in untimed.reason
+    assert "0 of 400 test rows count, as new to the champion (later than 3599 in time)" in untimed.reason
 
 
 def test_rows_that_only_the_champion_cannot_read_move_no_seen_row_into_the_test(tmp_path):

@@ -142,6 +142,16 @@ def test_on_broken_labels_a_model_that_learnt_nothing_does_not_win():
     assert ("log loss" in having("passed", found), having("failed", found)) == (True, ["signal"])
 
 
+@pytest.mark.parametrize("shift", [-2.5, 1.5])
+def test_a_model_that_learnt_broken_labels_is_not_promoted_on_them(shift):
+    broken, labels, *_ = world(5000, centre=-2 + shift)
+    found = decide(labels, broken, broken - shift)
+    assert (found.outcome, having("inconclusive", found)) == ("inconclusive", ["click rate"])
+    assert found.figures["click_rate_change"] == pytest.approx(labels.mean() / expit(broken - shift).mean())
+    assert decide(labels, broken, broken - shift, max_click_rate_change=20).outcome == "promoted"
+    assert decide(labels, broken, broken - shift / 4).outcome == "promoted"
+
+
 def test_a_better_ranker_with_inflated_scores_is_rejected():
     logits, labels, *_ = world(10_000)
     found = decide(labels, logits + 0.4, logits / 4 - 0.6)
@@ -152,7 +162,7 @@ def test_a_better_ranker_with_inflated_scores_is_rejected():
 
 def test_a_change_in_the_click_rate_does_not_keep_the_worse_model():
     logits, labels, error, _ = world(10_000, centre=-2)
-    found = decide(labels, logits + 1.5, logits + 1.5 + error / 2)
+    found = decide(labels, logits + 1.5, logits + 1.5 + error / 2, max_click_rate_change=5)
     assert found.figures["challenger_logloss"] > found.figures["constant_logloss"]
     assert found.outcome == "promoted"
 

@@ -9,6 +9,7 @@ from ctrflow.config.promotion import PromotionConfig
 from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks import promotion
+from tests.registry.test_versions import crash
 from tests.registry.versions import add_version
 from tests.synthetic import build, click_log
 
@@ -61,3 +62,15 @@ def test_a_champion_that_arrives_during_the_judging_is_judged_against(model, bui
     assert gate(weaker, version).outcome == "rejected"
     assert outcomes == ["promoted", "rejected"]
     assert (model.alias(), logged(model, version, tmp_path)) == (1, ("rejected", "1"))
+
+
+def test_a_run_is_tagged_as_promoted_only_once_the_alias_has_moved(model, built, monkeypatch):
+    def outcome():
+        return model._client.get_run(model.version(1).run_id).data.tags.get("ctrflow.outcome")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(model._client), "set_registered_model_alias", crash)
+        with pytest.raises(OSError, match="power cut"):
+            gate(built, 1)
+    assert outcome() is None
+    assert gate(built, 1).outcome == outcome() == "promoted"

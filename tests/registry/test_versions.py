@@ -45,6 +45,24 @@ def test_rollback_skips_a_deleted_version(model):
     assert model.rollback() == 1
 
 
+def test_a_tidy_up_in_mlflow_neither_fails_a_rollback_nor_undoes_it(model):
+    model.promote(1)
+    assert model.settle(2, 1, CHAMPION, "it passed")
+    for number in (1, 2):
+        model._client.delete_run(model.version(number).run_id)
+    assert model.rollback() == 1
+    model._client.delete_model_version("ads", "2")
+    assert model.withdrawn_with_weights_of(3) == 2
+    assert not model.settle(3, 1, CHAMPION, "it has the weights of version 2")
+
+
+def test_a_challenger_that_lost_its_place_is_no_longer_approvable(model):
+    assert model.settle(1, None, CHALLENGER, "it passed") and model.settle(2, None, CHALLENGER, "so did this")
+    model.promote(2)
+    model.promote(1)
+    assert (model.version(1).reason, model.version(2).withdrawn) == ("promoted by hand", True)
+
+
 def test_approval_withdraws_nothing_but_going_past_the_gate_does(model):
     model.promote(1)
     assert model.settle(2, 1, CHALLENGER, "it passed", decay=0.001)

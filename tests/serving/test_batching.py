@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from ctrflow import CtrflowError, InputError
 from ctrflow.serving import batching
 from ctrflow.serving.calls import Asked, Call, is_within
 from ctrflow.serving.limits import Refusal
+from ctrflow.serving.model_metrics import model_families
 from ctrflow.serving.orders import Lineup, Release, Start
 from ctrflow.serving.service import BULK_BYTES, Service
 from ctrflow.serving.settings import ServerSettings
@@ -85,6 +87,34 @@ def test_a_full_queue_refuses_at_once_and_recovers(service, size, fits):
 
     assert asyncio.run(send()) == 503
     assert service.metrics._counters.totals()["queue_requests"] == 0
+
+
+def test_requests_that_are_slower_than_their_bytes_say_are_refused_in_time(service, monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(batching, "time", clock)
+
+    def work(calls):
+        clock.now += sum(call.decode() for call in calls)
+        return ["scored"] * len(calls)
+
+    async def send():
+        lane = batching.Lane(work, 1.0, service.metrics)
+        await lane.submit(Call(lambda: 0.001, 50_000_000))
+        slow = [lane.submit(Call(lambda: 0.9, 400_000)) for _ in range(10)]
+        return await asyncio.gather(*slow, return_exceptions=True)
+
+    assert [getattr(answer, "status", answer) for answer in asyncio.run(send())] == ["scored"] * 3 + [503] * 7
+
+
+def test_a_version_number_that_is_used_again_gets_its_own_counters(service, every_operator):
+    service.swap(
+        service.load(Lineup(champion=Release(name="ads", version="1", folder=every_operator.bundle)))
+    )
+    together(service, [ROWS])
+    values = next(model_families([service.cast.champion.metrics])).samples
+    assert {sample.labels["column"]: sample.value for sample in values} == dict.fromkeys(
+        ["price", "user", "city", "tags", "time"], 20
+    )
 
 
 def test_small_requests_pass_a_large_one_and_a_cancelled_one_is_not_scored(service):

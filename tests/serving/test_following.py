@@ -91,6 +91,14 @@ def test_the_last_good_version_outlasts_damage_a_lost_registry_and_restarts(
         wait_for(lambda: score(server)[0] == "2")
 
 
+def test_a_lost_copy_is_taken_again_for_a_new_worker(registry, scores, home):
+    with serving("ads") as server:
+        shutil.rmtree(home / "serving")
+        server.workers()[0].kill()
+        wait_for(lambda: "a new worker could not start" in server.log)
+        assert score(server) == ("1", pytest.approx(scores["1"]))
+
+
 def test_a_canary_is_sticky_by_key_and_withdrawn_when_it_fails(registry, scores):
     with serving("ads", "--canary", 30, "--canary-key", "User", "--max-slowdown", 1000, workers=2) as server:
         registry.make_challenger(2)
@@ -108,14 +116,14 @@ def test_a_canary_is_sticky_by_key_and_withdrawn_when_it_fails(registry, scores)
         for _ in range(20):  # bad for both, so no fault of the challenger's
             assert call(f"{server.url}/invocations", {"instances": [ROWS[0] | {"price": "x"}]}, key)[0] == 400
         assert server.metric("ctrflow_challenger_errors_total") == 0
-        timeless = [{name: value for name, value in row.items() if name != "time"} for row in ROWS]
+        timeless = [row | {"time": "private"} for row in ROWS]
         for _ in range(20):
             assert score(server, timeless, **key) == ("1", pytest.approx(scores["1"]))
         wait_for(lambda: registry.alias(CHALLENGER) is None)
         assert state(server) == ("1", None)
         assert score(server, **key)[0] == "1"
     assert registry.version(2).withdrawn
-    assert 'has no column "time"' in registry.version(2).reason
+    assert registry.version(2).reason.endswith("column time: a value that it cannot read")
 
 
 def test_a_shadow_is_logged_but_never_answers_and_a_slow_one_is_withdrawn(registry, scores, tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import http.client
 import json
@@ -9,6 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ctrflow.serving import routes
+from ctrflow.serving.limits import Refusal
 from tests.processes import call
 from tests.serving.traffic import LOG, ROWS
 
@@ -78,6 +81,7 @@ def one(**changes):
         ({"dataframe_records": [{}] * 100_001}, "the limit is 100,000"),
         ({"inputs": {"price": [1] * 100_001, "user": [1], "city": [1], "tags": [1]}}, "100,001 rows"),
         ({"inputs": COLUMNS | {"user": [1, 2]}}, "user has 2"),
+        ({"inputs": {"price": [1], "user": [1], "city": [1], "tags": []}}, "column tags: it has no rows"),
         ({"inputs": COLUMNS | {"user": 7}}, "column user: give a list"),
         ({"dataframe_records": [ROWS[0], {"user": 1}]}, 'row 2, has no column "price"'),
         (one(price="12 EUR"), 'row 1, column price: "12 EUR"'),
@@ -101,6 +105,12 @@ def test_a_bad_request_gets_a_400_with_the_cause(url, body, message):
 
 def test_brackets_and_commas_in_text_are_no_nesting(url):
     assert call(url, one(city='a\\"' + "[," * 50))[0] == 200
+
+
+def test_a_body_that_never_begins_times_out(monkeypatch):
+    monkeypatch.setattr(routes, "BODY_SECONDS", 0.01)
+    with pytest.raises(Refusal, match="did not arrive"):
+        asyncio.run(asyncio.wait_for(routes.Routes(None)._read({}, asyncio.Event().wait), 30))
 
 
 def test_a_huge_body_is_refused(url, server):

@@ -2,6 +2,7 @@
 
 import json
 import queue
+from contextlib import suppress
 
 import grpc
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.processes import call
+from tests.processes import call, wait_for
 from tests.serving.test_invocations import JSON
 from tests.serving.traffic import LOG, ROWS, arrays, infer
 
@@ -77,6 +78,25 @@ def test_ranking_null_integers_and_other_scripts(client, model):
     got = client.ask(arrays() | context | {"price": np.array([3, -1, 5])}, parameters={"null_integer": -1})
     rows = [{"user": None, "tags": "t3|t4|ü", "city": "Łódź", "price": price} for price in (3, None, 5)]
     np.testing.assert_allclose(got.as_numpy("score"), model.predict(rows), atol=1e-6)
+
+
+def test_a_null_integer_of_zero_leaves_offsets_alone(client, model):
+    bags = {"tags__values": np.array([3, 0, 4]), "tags__offsets": np.array([0, 3, 3])}
+    others = {name: values[:1] for name, values in arrays().items() if name != "tags"}
+    got = client.ask(others | bags, parameters={"null_integer": 0}).as_numpy("score")
+    np.testing.assert_array_equal(got, model.predict(others | {"tags": [[3, 4], []]}))
+
+
+@pytest.mark.parametrize("client", ["grpc"], indirect=True)
+def test_a_call_that_passes_its_deadline_is_no_success(client, server):
+    large = {name: values[:1] for name, values in arrays().items()} | {"price": np.ones(100_000, "f4")}
+
+    def is_counted():
+        with suppress(InferenceServerException):
+            client.ask(large, client_timeout=0.05)
+        return server.metric("ctrflow_requests_total", protocol="grpc", status="499")
+
+    wait_for(is_counted, 60)
 
 
 def test_compression_and_named_outputs(client, expected):

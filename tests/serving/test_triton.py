@@ -23,7 +23,9 @@ def config(folder):
     return text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
 
 
-@pytest.mark.skipif(not (find_triton() or os.environ.get("REQUIRE_TRITON_SERVER")), reason=f"needs Triton's server: {INSTALL}")
+@pytest.mark.skipif(
+    not (find_triton() or os.environ.get("REQUIRE_TRITON_SERVER")), reason=f"needs Triton's server: {INSTALL}"
+)
 def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
     def renamed(log):
         return log.rename_columns([ODD_NAME if name == "city" else name for name in log.column_names])
