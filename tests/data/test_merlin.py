@@ -47,7 +47,8 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
         str(tmp_path / "encoded"), "clicked", None, FileFormat(), tmp_path
     )
     built = build(tmp_path, click_log(1), data=DATA, features=features)
-    assert Evaluation.read(evaluate_bundle(built.bundle, built.split)).metrics.auc > 0.8
+    # Seeds give 0.798 to 0.817, and at most 0.781 without the users, the tags or the price.
+    assert Evaluation.read(evaluate_bundle(built.bundle, built.split)).metrics.auc > 0.79
     rows, model = (
         pq.read_table(next((tmp_path / "encoded").glob("*.parquet")))[:50].to_pylist(),
         ctrflow.load(built.bundle),
