@@ -264,7 +264,8 @@ def train(log: pa.Table, config: Config, folder: Path, seed: int) -> Bundle:
     columns = feature_columns(config.features, config.data)
     split = split_data(Source.open(config.data, folder), columns)
     shards = encode_data(split, config.features, columns)
-    weights, caches = train_model(shards, config.model, config.train), build_caches(shards, config.cache)
+    weights = train_model(shards, config.model, config.train)
+    caches = build_caches(config, shards, weights)
     return Bundle(export_bundle(config, split, profile_data(split), shards, weights, caches))
 
 

@@ -102,7 +102,7 @@ def run_ours(config: Config, split: Path, part: Part) -> Run:
     started = time.perf_counter()
     weights = train_model(shards, config.model, config.train)
     seconds = time.perf_counter() - started
-    caches = build_caches(shards, config.cache)
+    caches = build_caches(config, shards, weights)
     bundle = Bundle(export_bundle(config, split, profile_data(split), shards, weights, caches))
     board, label = Scoreboard(), SplitSummary.read(split).label
     for table in read_part(split, part):

@@ -51,7 +51,7 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
             from ctrflow.training.caching import build_caches
             from ctrflow.training.export import export_bundle
 
-            caches = build_caches(done["features"], config.cache)
+            caches = build_caches(config, done["features"], done["train"])
             return lambda: export_bundle(
                 config, done["split"], done["profile"], done["features"], done["train"], caches
             )

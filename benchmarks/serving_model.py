@@ -49,7 +49,7 @@ def build_bundle(folder: Path, seed: int = 0) -> Path:
     shards = encode_data(split, features, feature_columns(features, config.data))
     weights = train_model(shards, config.model, config.train)
     return export_bundle(
-        config, split, profile_data(split), shards, weights, build_caches(shards, config.cache)
+        config, split, profile_data(split), shards, weights, build_caches(config, shards, weights)
     )
 
 

@@ -38,7 +38,6 @@ def main() -> None:
     columns = feature_columns(config.features, config.data)
     split = split_data(Source.open(config.data, options.config.parent), run_columns(config))
     profile, shards = profile_data(split), encode_data(split, config.features, columns)
-    caches = build_caches(shards, config.cache)
     for kind, seed, device in product(
         options.models or [config.model.type],
         options.seeds or [config.train.seed],
@@ -46,7 +45,7 @@ def main() -> None:
     ):
         model = config.model.model_copy(update={"type": kind})
         weights = train_model(shards, model, config.train.model_copy(update={"seed": seed, "device": device}))
-        bundle = export_bundle(config, split, profile, shards, weights, caches)
+        bundle = export_bundle(config, split, profile, shards, weights, build_caches(config, shards, weights))
         report, test = TrainingReport.read(weights), Evaluation.read(evaluate_bundle(bundle, split)).metrics
         print(
             f"{kind:<10} seed {seed}  AUC {test.auc:.4f}  log loss {test.logloss:.4f}  "

@@ -27,9 +27,19 @@ def run(config: str | PathLike[str]) -> RunResult:
     return run_pipeline(config)
 
 
-def load(model: str | PathLike[str], device: Literal["cpu", "cuda"] = "cpu") -> Bundle:
-    """Open a registered name, `name@alias`, `name/version` or a bundle folder, ready to `predict`."""
+def load(
+    model: str | PathLike[str],
+    device: Literal["cpu", "cuda"] = "cpu",
+    *,
+    cache: Literal["auto", "measure", "on", "off"] = "auto",
+    gpu_percent: float | None = None,
+) -> Bundle:
+    """Open a registered name, `name@alias`, `name/version` or a bundle folder, ready to `predict`.
+
+    `cache` decides whether partial sums are read; `measure` times both ways on this machine. With a
+    `gpu_percent`, the tables stay in host memory, and the GPU holds that much of their size.
+    """
     from ctrflow.bundle.scoring import Bundle
     from ctrflow.registry.reference import locate
 
-    return Bundle(locate(model).folder, device)
+    return Bundle(locate(model).folder, device, cache=cache, gpu_percent=gpu_percent)

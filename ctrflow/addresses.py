@@ -40,3 +40,22 @@ def prefetch(context: Any, place: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64), generate
+
+
+@intrinsic
+def add_line(context: Any, target: Any, sources: Any) -> Any:
+    """In compiled code, adds the 16 float32 at each of a tuple of addresses to those at `target`.
+
+    The compiler would not vectorise a loop that also prefetches.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(ir.FloatType(), 16).as_pointer()
+        total = builder.load(out := builder.inttoptr(arguments[0], kind), align=4)
+        for number in range(len(sources)):
+            source = builder.inttoptr(builder.extract_value(arguments[1], number), kind)
+            total = builder.fadd(total, builder.load(source, align=4))
+        builder.store(total, out, align=4)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, sources), generate

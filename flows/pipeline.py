@@ -13,7 +13,7 @@ from ctrflow.flows.result import Rows, RunResult
 from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks import stages
 from ctrflow.tasks.run_log import StageFolders
-from ctrflow.training.caching import CacheReport
+from ctrflow.training.cache_report import CacheReport
 from ctrflow.training.report import TrainingReport
 
 
@@ -26,7 +26,7 @@ def train(config: Config, base: Path) -> RunResult:
     stages.check_schema(config, source, rows, profile)
     shards = stages.preprocess(config, rows)
     weights = stages.train(config, shards)
-    caches = stages.build_cache(config, shards)
+    caches = stages.build_cache(config, shards, weights)
     bundle = stages.export(config, rows, profile, shards, weights, caches)
     evaluation = stages.evaluate(config, bundle, rows, weights)
     version = stages.register(config, StageFolders(rows, profile, weights, caches, bundle, evaluation))
@@ -56,5 +56,5 @@ def train(config: Config, base: Path) -> RunResult:
             slices=found.slices,
             importance=found.importance,
             trained_on=TrainingReport.read(weights).path,
-            cache=CacheReport.read(caches).savings,
+            cache=CacheReport.read(caches).caches,
         )

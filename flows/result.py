@@ -8,7 +8,7 @@ from ctrflow.evaluation.slices import ColumnSlices
 from ctrflow.evaluation.users import UserAuc
 from ctrflow.evaluation.verdict import Check, Outcome
 from ctrflow.records import Record
-from ctrflow.training.caching import CacheSaving
+from ctrflow.training.cache_report import CacheSummary
 from ctrflow.training.report import ComputePath
 
 
@@ -40,4 +40,4 @@ class RunResult(Record):
     slices: tuple[ColumnSlices, ...]
     importance: Importance | None
     trained_on: ComputePath
-    cache: tuple[CacheSaving, ...]
+    cache: tuple[CacheSummary, ...]

@@ -32,14 +32,14 @@ def _figures(found: Evaluation) -> Iterator[tuple[str, float | None]]:
         yield "test/judged_users", found.users.judged_users
     for column in found.slices:
         for piece in column.slices:
-            value = f".{piece.kind}" if piece.value is None else _key_part(piece.value)
+            value = f".{piece.kind}" if piece.value is None else key_part(piece.value)
             for name in ("rows", "auc", "logloss", "click_rate", "mean_score"):
-                yield f"slices/{_key_part(column.column)}/{value}/{name}", getattr(piece, name)
+                yield f"slices/{key_part(column.column)}/{value}/{name}", getattr(piece, name)
     for entry in found.importance.columns[:MAX_IMPORTANCES] if found.importance else ():
-        yield f"importance/{_key_part(entry.column)}", entry.logloss_rise
+        yield f"importance/{key_part(entry.column)}", entry.logloss_rise
 
 
-def _key_part(text: str) -> str:
+def key_part(text: str) -> str:
     """MLflow refuses most punctuation, and reads a key as a path. Text that must change gains a digest,
     so that `$5` and `€5` stay apart. No result starts with a full stop.
     """

@@ -12,8 +12,8 @@ from ctrflow.data.split import SplitSummary
 from ctrflow.features.engines import pick_engine
 from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
+from ctrflow.tasks.cache_log import describe_caches
 from ctrflow.tasks.evaluation_log import describe_evaluation
-from ctrflow.training.caching import CacheReport
 from ctrflow.training.defaults import LARGE_MODEL
 from ctrflow.training.report import TrainingReport
 
@@ -58,11 +58,12 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
     )
     test, caches = (
         describe_evaluation(config.evaluation, folders.evaluation),
-        CacheReport.read(folders.caches),
+        describe_caches(folders.caches),
     )
     points = [
         *before.points,
         *test.points,
+        *caches.points,
         Point("train/rows_per_second", training.rows_per_second),
         Point("train/startup_seconds", training.startup_seconds),
         Point("train/peak_memory_bytes", training.peak_memory_bytes),
@@ -74,21 +75,25 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
         points.append(Point("train/logloss", check.train_logloss, check.step))
         points.append(Point("validation/logloss", check.metrics.logloss, check.step))
         points.append(Point("validation/auc", check.metrics.auc, check.step))
-    if caches.savings:
-        points.append(Point("cache/rows_saved", caches.rows_saved))
 
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
     chosen |= {f"model.{key}": training.model.model_dump(mode="json")[key] for key in LARGE_MODEL}
     return RunLog(
         params={**before.params, **chosen, "features.engine": pick_engine(config.features)},
-        tags={**before.tags, **test.tags, **{f"ctrflow.{key}": value for key, value in training.path}},
+        tags={
+            **before.tags,
+            **test.tags,
+            **caches.tags,
+            **{f"ctrflow.{key}": value for key, value in training.path},
+        },
         points=points,
         documents={
             **before.documents,
             **test.documents,
-            **_as_json({"training.json": training, "cache.json": caches}),
+            **caches.documents,
+            **_as_json({"training.json": training}),
         },
-        plots={**before.plots, **test.plots},
+        plots={**before.plots, **test.plots, **caches.plots},
     )
 
 

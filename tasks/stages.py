@@ -64,8 +64,8 @@ def train(config: Config, shards: Path) -> Path:
 
 
 @stage
-def build_cache(config: Config, shards: Path) -> Path:
-    return build_caches(shards, config.cache)
+def build_cache(config: Config, shards: Path, weights: Path) -> Path:
+    return build_caches(config, shards, weights)
 
 
 @stage

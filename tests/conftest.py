@@ -33,7 +33,7 @@ def _build(tmp_path_factory, **changes):
     folder = tmp_path_factory.mktemp("built")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))
-        return build(folder, click_log(), **changes)
+        return build(folder, click_log(), cache={"enabled": True}, **changes)
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +48,22 @@ def every_operator(tmp_path_factory):
     from tests.synthetic import EVERY_OPERATOR
 
     return _build(tmp_path_factory, features=EVERY_OPERATOR, train={"epochs": 1})
+
+
+@pytest.fixture
+def on_triton(monkeypatch):
+    """Compiled on a GPU, and interpreted elsewhere."""
+    pytest.importorskip("triton", reason="Triton is built for Linux only")
+    if torch.cuda.is_available():
+        return {"backend": "triton", "device": "cuda"}
+    from ctrflow.kernels import plan, triton_tiles
+    from tests.kernels.interpreter import hasten
+
+    hasten(monkeypatch)
+    # With these, a batch that the interpreter can afford spans several tiles, passes and turns.
+    monkeypatch.setattr(plan, "TILE", 128)
+    monkeypatch.setattr(triton_tiles, "MAX_DIGIT_BITS", 6)
+    monkeypatch.setattr(triton_tiles, "PROGRAMS", 8)
+    monkeypatch.setattr(triton_tiles, "MAX_CHUNK", 64)
+    monkeypatch.setattr(triton_tiles, "FOLD", 4)
+    return {"backend": "triton", "device": "cpu"}

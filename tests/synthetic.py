@@ -89,7 +89,7 @@ def prepare(folder, log, **changes):
 def build(folder, log, **changes):
     built = prepare(folder, log, **changes)
     built.weights = train_model(built.shards, built.config.model, built.config.train)
-    built.caches = build_caches(built.shards, built.config.cache)
+    built.caches = build_caches(built.config, built.shards, built.weights)
     built.profile = profile_data(built.split)
     built.bundle = export_bundle(
         built.config, built.split, built.profile, built.shards, built.weights, built.caches

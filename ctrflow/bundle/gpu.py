@@ -1,6 +1,6 @@
 """The GPU back end: our kernels, with one CUDA graph for each batch size.
 
-A batch is one copy to the device, one graph launch and one copy back. Partial sums are not used.
+A batch is one copy to the device, one graph launch and one copy back.
 """
 
 import logging
@@ -13,26 +13,34 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.caches import CacheMode
 from ctrflow.bundle.cpu import CpuBackend
+from ctrflow.bundle.gpu_tables import TableLoader
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest
 from ctrflow.bundle.staging import Staging, StagingPlan
-from ctrflow.bundle.tables import read_tables
+from ctrflow.bundle.tiered import TieredTables
+from ctrflow.bundle.traffic import Traffic
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
-from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding, lanes
+from ctrflow.kernels import lanes
 from ctrflow.models.base import Fields, build_architecture
 
 log = logging.getLogger(__name__)
 
 GRAPH_ROWS = tuple(1 << power for power in range(14))  # a larger batch goes in pieces
-GRAPH_BAG_LENGTH, MIN_GRAPH_IDS = 64, 4096  # for each bag feature. A batch with more ids runs without a graph
+# A graph has room for twice the usual ids of each bag feature, or these. A batch with more runs without one.
+MIN_BAG_LENGTH, MAX_BAG_LENGTH, MIN_GRAPH_IDS = 64, 1024, 4096
 TOLERANCE = 1e-4
-_PIECE = 1 << 24  # values that are copied to the device at once
 
 
 def open_on_gpu(
-    folder: Path, manifest: Manifest, features: FittedFeatures, cpu: CpuBackend
+    folder: Path,
+    manifest: Manifest,
+    features: FittedFeatures,
+    cpu: CpuBackend,
+    cache: CacheMode,
+    percent: float | None,
 ) -> "GpuBackend | CpuBackend":
     """The gate judged the scores of `cpu`, so the GPU is held to them."""
     if not torch.cuda.is_available():
@@ -44,14 +52,17 @@ def open_on_gpu(
         return cpu
     torch.cuda.empty_cache()  # of a version that is no longer served
     try:
-        gpu = GpuBackend(folder, manifest, features, torch.device("cuda", torch.cuda.current_device()))
+        device = torch.device("cuda", torch.cuda.current_device())
+        gpu = GpuBackend(folder, manifest, features, device, cache, percent)
     except torch.OutOfMemoryError as error:
         raise CtrflowError(
-            "The model does not fit in the GPU's free memory. Try serving.tables: int8."
+            "The model does not fit in the GPU's free memory. Keep its tables in host memory, with a small "
+            "enough --gpu-percent, or try serving.tables: int8."
         ) from error
     for rows in (1, 100):
-        batch = _random_batch(features, rows)
-        if not (difference := np.abs(gpu.score(batch) - cpu.score(batch)).max()) <= TOLERANCE:
+        batch = _trial_batch(features, Traffic(folder), rows)
+        difference = np.abs(gpu.score(batch) - cpu.score(batch)).max()
+        if not difference <= max(TOLERANCE, manifest.parity[1]):  # long summed bags round coarsely
             raise CtrflowError(f"Scores on this GPU differ from the CPU's by {difference:.1e}. Use the CPU.")
     return gpu
 
@@ -60,7 +71,13 @@ class GpuBackend:
     device = "cuda"
 
     def __init__(
-        self, folder: Path, manifest: Manifest, features: FittedFeatures, device: torch.device
+        self,
+        folder: Path,
+        manifest: Manifest,
+        features: FittedFeatures,
+        device: torch.device,
+        cache: CacheMode = "auto",
+        percent: float | None = None,
     ) -> None:
         """On a CPU `device` the same steps run without graphs, for tests."""
         self._device, self._calibration, self._lock = device, manifest.calibration, threading.Lock()
@@ -68,7 +85,11 @@ class GpuBackend:
         self._architecture = build_architecture(Fields.of(features), manifest.model).eval()
         self._architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
         self._architecture.to(device)
-        self._tables = _load_tables(folder, manifest, features, plan, device) if manifest.tables else None
+        loader = TableLoader(folder, manifest, features, plan, device)
+        self._tables = tables = loader.load(cache, percent) if manifest.tables else None
+        self._savings = None
+        if isinstance(tables, TieredTables) and tables.is_cached:
+            self._savings = _Savings(tables.saved, plan)
         self._one_hot, self._columns, self._sources = (
             torch.tensor(numbers, dtype=torch.int64, device=device)
             for numbers in (plan.one_hot, plan.columns, plan.sources)
@@ -76,11 +97,13 @@ class GpuBackend:
         self._graphs: dict[int, _Graph] = {}
         if device.type == "cuda":
             pool = torch.cuda.graph_pool_handle()  # they run one at a time, so the largest sets the memory
+            usual = [Traffic(folder).held_out(feature).lengths.mean() for feature in features.bag_features]
+            lengths = [int(np.clip(2 * usual[bag], MIN_BAG_LENGTH, MAX_BAG_LENGTH)) for bag in plan.bags]
             for rows in reversed(GRAPH_ROWS):
-                ids = len(plan.bags) * max(rows * GRAPH_BAG_LENGTH, MIN_GRAPH_IDS)
+                ids = sum(max(rows * length, MIN_GRAPH_IDS) for length in lengths)
                 self._graphs[rows] = _Graph(self, rows, ids, pool)
 
-    def score(self, batch: Batch) -> np.ndarray:
+    def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
         scores = np.empty(len(batch.dense), np.float32)
         for start in range(0, len(scores), GRAPH_ROWS[-1]):
             out = scores[start : start + GRAPH_ROWS[-1]]
@@ -93,6 +116,8 @@ class GpuBackend:
                     staging = Staging(self._plan, len(out), ids)
                     staging.fill(piece)
                     out[:] = self.forward(staging, torch.from_numpy(staging.words).to(self._device)).cpu()
+                if self._savings:
+                    self._savings.collect(saved)
         return scores
 
     @torch.no_grad()
@@ -111,12 +136,35 @@ class GpuBackend:
                     torch.cat([indices, bag_ids]),
                 )
             pooled = self._tables(indices, offsets)
+            if self._savings:
+                self._savings.fetch()
             if plan.bags:  # back to the model's order, and each bag's vector to all the rows that share it
                 own = torch.arange(rows, device=words.device)[None]
                 source_rows = torch.cat([own, bag_of_row.view(-1, rows)]).T[:, self._sources]
                 pooled = pooled[source_rows, self._columns]
         scale, shift = self._calibration
         return (self._architecture(dense, pooled) * scale + shift).sigmoid()
+
+
+class _Savings:
+    """The tables' running count of saved reads comes back with the scores."""
+
+    def __init__(self, counts: Tensor, plan: StagingPlan) -> None:
+        self._counts, self._fetched = (
+            counts,
+            torch.zeros(len(counts), dtype=torch.int64, pin_memory=counts.is_cuda),
+        )
+        self._of_bags, self._bags = self._fetched.numpy()[len(plan.one_hot) :], plan.bags
+        self._collected = counts.cpu().numpy()[len(plan.one_hot) :].copy()
+
+    def fetch(self) -> None:
+        self._fetched.copy_(self._counts, non_blocking=True)
+
+    def collect(self, saved: np.ndarray | None) -> None:
+        if saved is not None:  # a bag that reads several tables counts once
+            np.maximum.at(most := np.zeros(len(saved)), self._bags, self._of_bags - self._collected)
+            saved += most
+        self._collected[:] = self._of_bags
 
 
 class _Graph:
@@ -150,40 +198,13 @@ class _Graph:
         return self._scores
 
 
-def _load_tables(
-    folder: Path, manifest: Manifest, features: FittedFeatures, plan: StagingPlan, device: torch.device
-) -> TableBatchedEmbedding | QuantizedEmbedding:
-    stored, embedding = read_tables(folder, manifest), None
-    shapes = [
-        Table(len(table.rows), entry.dim, features.sparse[max(entry.features)].pooling)
-        for table, entry in zip(stored, manifest.tables, strict=True)
-    ]
-    if manifest.table_type == "int8":
-        embedding = QuantizedEmbedding(shapes, features=plan.tables, device=device)
-        for table, scales in zip(stored, embedding._scales.split([s.rows for s in shapes]), strict=True):
-            _upload(table.scales, scales)
-    dtype = torch.float16 if manifest.table_type == "fp16" else torch.float32
-    tables = embedding or TableBatchedEmbedding(
-        shapes, "sgd", features=plan.tables, dtype=dtype, device=device
-    )
-    for table, weight in zip(stored, tables._layout.views(tables._weight), strict=True):
-        _upload(table.rows, weight)
-    return tables
-
-
-def _upload(values: np.ndarray, target: Tensor) -> None:
-    step = _PIECE // values.shape[1]
-    for start in range(0, len(values), step):
-        target[start : start + step] = torch.tensor(values[start : start + step])
-
-
-def _random_batch(features: FittedFeatures, rows: int) -> Batch:
+def _trial_batch(features: FittedFeatures, traffic: Traffic, rows: int) -> Batch:
+    """Random values, but real bags, which reach sums and hot rows."""
     rng, ids, bags = np.random.default_rng(0), [], []
-    for feature in features.sparse:
-        lengths = rng.integers(4, size=rows) if feature.is_bag else np.ones(rows, np.int64)
-        some = rng.integers(1, features.coders[feature.coder].rows, size=lengths.sum())
+    for number, feature in enumerate(features.sparse):
         if feature.is_bag:
-            bags.append(Bags.from_lengths(some, lengths))
+            held_out = traffic.held_out(number)
+            bags.append(held_out.take(rng.integers(len(held_out.lengths), size=rows)))
         else:
-            ids.append(some)
+            ids.append(rng.integers(1, features.coders[feature.coder].rows, size=rows))
     return Batch.of([Inputs.stack(rows, list(rng.random((features.dense_width, rows))), ids, bags)])

@@ -14,6 +14,7 @@ GRAPH = "model.onnx"
 DENSE_WEIGHTS = "dense.safetensors"
 POOLED = "pooled"  # the graph's tensor between its pooling and its dense part
 SEEN_ROWS = "seen-rows.npy"
+TRAFFIC = "traffic.safetensors"
 # What scoring needs. Not ctrflow itself: it is on no package index, so that name would install a stranger's.
 SCORING_PACKAGES = (
     "filelock",
@@ -63,7 +64,9 @@ class Manifest(StoredRecord):
     tables: tuple[Table, ...]
     lookups: tuple[tuple[int, int], ...]  # the feature and the table of each vector in `pooled`
     table_type: TableType
-    cached_coders: tuple[int, ...]  # the tables that their bags read have partial sums
+    clustered_coders: tuple[int, ...]  # those that have a cache file
+    cached_coders: tuple[int, ...]  # of these, those whose cache is on: their bags' tables have stored sums
+    is_cache_forced: bool  # by the config, and so also on a GPU
     data: SplitSummary  # which rows the model was trained and tuned on
     unknown_shares: dict[str, float]  # of each feature's ids, in test rows
     # The largest difference between torch's scores and the bundle's, and what export allowed it to be.

@@ -1,12 +1,14 @@
 """Scoring raw rows with a bundle."""
 
+import logging
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.caches import CacheMode
 from ctrflow.bundle.cpu import CpuBackend
 from ctrflow.bundle.manifest import Manifest, verify
 from ctrflow.data.frames import is_arrow, read_rows
@@ -15,8 +17,10 @@ from ctrflow.data.side_tables import Join, own_columns
 from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.inputs import Inputs
-from ctrflow.features.state import STATE
+from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.threads import cores
+
+log = logging.getLogger(__name__)
 
 Device = Literal["cpu", "cuda"]
 
@@ -24,30 +28,48 @@ Device = Literal["cpu", "cuda"]
 class Backend(Protocol):
     device: str
 
-    def score(self, batch: Batch) -> np.ndarray: ...
+    def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
+        """Adds to `saved` the reads that the cache saves, for each bag feature."""
 
 
 class Bundle:
     """A model, ready to score. Threads may share it. Only `predict` is public."""
 
     def __init__(
-        self, folder: Path, device: Device = "cpu", *, threads: int | None = None, is_verified: bool = False
+        self,
+        folder: Path,
+        device: Device = "cpu",
+        *,
+        cache: CacheMode = "auto",
+        gpu_percent: float | None = None,
+        threads: int | None = None,
+        is_verified: bool = False,
     ) -> None:
         if device not in ("cpu", "cuda"):
             raise InputError(f"The device is cpu or cuda, not {quote(device)}.")
-        self._manifest = Manifest.read(folder) if is_verified else verify(folder)
-        self._encoder = Encoder(folder / STATE)
-        self._features = self._encoder.features
+        if cache not in get_args(CacheMode):
+            raise InputError(f"The cache is auto, measure, on or off, not {quote(cache)}.")
+        if gpu_percent is not None and (device != "cuda" or not 0 <= gpu_percent <= 100):
+            raise InputError("gpu_percent is from 0 to 100, and needs the device cuda.")
+        self._manifest = manifest = Manifest.read(folder) if is_verified else verify(folder)
+        self._features = features = FittedFeatures.read(folder / STATE)
+        if cache in ("on", "measure") and features.bag_features and not manifest.clustered_coders:
+            log.warning(
+                "Warning: this bundle has no cache. See cache.enabled and cache.budget in its config."
+            )
+        is_on_cpu = device == "cpu" or manifest.model.is_own
+        cpu = CpuBackend(folder, manifest, features, threads or cores(), cache if is_on_cpu else "off")
+        self._backend: Backend = cpu
+        self._encoder = Encoder(folder / STATE, cpu.caches)
         carried = [table for table in self._manifest.data.side_tables if table.bundle]
         self._joins = [Join(table, folder) for table in carried]
         self._columns = own_columns(self._features.columns, carried)  # what a request must hold
         self._optional = [column for table in carried for column in table.columns]
         self._requests = RequestReader(self._features.columns, self._columns, self._joins)
-        self._backend: Backend = CpuBackend(folder, self._manifest, self._features, threads or cores())
         if device == "cuda":
             from ctrflow.bundle.gpu import open_on_gpu
 
-            self._backend = open_on_gpu(folder, self._manifest, self._features, self._backend)
+            self._backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent)
 
     def predict(self, rows: Any) -> np.ndarray:
         """Click probabilities as float32, one for each row, in order.
@@ -77,8 +99,8 @@ class Bundle:
     def _score(self, inputs: Inputs) -> np.ndarray:
         return self._score_batch(Batch.of([inputs]))
 
-    def _score_batch(self, batch: Batch) -> np.ndarray:
-        scores = self._backend.score(batch)
+    def _score_batch(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
+        scores = self._backend.score(batch, saved)
         if not np.isfinite(scores).all():
             raise CtrflowError("The model overflowed, and gave a score that is not a number.")
         return scores

@@ -1,15 +1,22 @@
 """A bundle's tables on disk: in 32, 16 or 8 bits, and their partial sums, which are never rounded."""
 
+import mmap
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ctrflow.bundle.manifest import Manifest, scales_file, sums_file, table_file
+from ctrflow.cache.clusters import Clusters
+from ctrflow.cache.sums import fill_sums
 from ctrflow.config.schema import TableType
 from ctrflow.errors import CtrflowError
 
 _PIECE = 1 << 22  # values that are rounded at once
+_MIN_HUGE, _HUGE_STEP, _MADV_COLLAPSE = 64 << 20, 16 << 20, 25
+_NONE = np.empty(0, np.float32)
 
 
 class StoredTable(NamedTuple):
@@ -19,20 +26,47 @@ class StoredTable(NamedTuple):
     scales: np.ndarray  # [rows, 2] float32, if uint8: a value is its byte * the first + the second
     sums: np.ndarray  # [sums, dim] float32. Their ids follow the rows'
 
+    def values(self, ids: np.ndarray) -> np.ndarray:
+        """Of some rows, in float32."""
+        rows = self.rows[ids].astype(np.float32, copy=False)
+        return rows * self.scales[ids, :1] + self.scales[ids, 1:] if len(self.scales) else rows
+
+    def with_sums(self, clusters: Clusters | None) -> "StoredTable":
+        """Those of the clusters, or none. Sums that are not stored are made now, from these rows."""
+        if clusters and not len(self.sums):
+            fill_sums(
+                clusters, self.values, sums := np.empty((clusters.sums, self.rows.shape[1]), np.float32)
+            )
+            return self._replace(sums=sums)
+        return self if clusters else self._replace(sums=_NONE)
+
 
 def read_tables(folder: Path, manifest: Manifest) -> list[StoredTable]:
     def mapped(name: str) -> np.ndarray:
-        is_there = name in manifest.sha256
-        return np.asarray(np.load(folder / name, mmap_mode="r")) if is_there else np.empty(0, np.float32)
+        return _map(folder / name) if name in manifest.sha256 else _NONE
 
     files = (table_file, scales_file, sums_file)
     return [StoredTable(*(mapped(file(n)) for file in files)) for n in range(len(manifest.tables))]
 
 
-def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) -> None:
+def _map(path: Path) -> np.ndarray:
+    """In huge pages where Linux allows. A large table's rows otherwise each wait for the page tables too."""
+    rows = np.load(path, mmap_mode="r")
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    if _MIN_HUGE <= rows.nbytes <= memory // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            rows.base.madvise(mmap.MADV_HUGEPAGE)  # for pages that are yet to be read
+        for start in range(0, rows.nbytes, _HUGE_STEP):  # in steps, since each holds the GIL
+            with suppress(OSError):
+                rows.base.madvise(_MADV_COLLAPSE, start, _HUGE_STEP)
+    return np.asarray(rows)
+
+
+def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) -> StoredTable:
     """Also rounds the float32 `rows` in place, to the values that will be served."""
     if kind == "fp32":
-        return np.save(folder / table_file(number), rows)
+        np.save(folder / table_file(number), rows)
+        return StoredTable(_map(folder / table_file(number)), _NONE, _NONE)
     stored = np.empty(rows.shape, np.float16 if kind == "fp16" else np.uint8)
     scales, step = np.empty((len(rows), 2), np.float32), _PIECE // rows.shape[1]
     for start in range(0, len(rows), step):
@@ -50,3 +84,10 @@ def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) ->
     np.save(folder / table_file(number), stored)
     if kind == "int8":
         np.save(folder / scales_file(number), scales)
+    return StoredTable(_map(folder / table_file(number)), scales if kind == "int8" else _NONE, _NONE)
+
+
+def write_sums(folder: Path, number: int, table: StoredTable, clusters: Clusters) -> StoredTable:
+    """Of the rows as they were written, so that no other weights can get in between."""
+    np.save(folder / sums_file(number), table.with_sums(clusters).sums)
+    return table._replace(sums=_map(folder / sums_file(number)))

@@ -122,6 +122,17 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
     add("--port", metavar="N", type=port, help="default 8000; 0 picks a free one")
     add("--grpc-port", metavar="N", type=port, help="default the next port, or a free one")
     add("--device", choices=["cpu", "cuda"], help="default cpu")
+    add(
+        "--gpu-percent",
+        metavar="PERCENT",
+        type=percent,
+        help="keep the tables in host memory, and this much of their size on the GPU",
+    )
+    add(
+        "--cache",
+        choices=["auto", "measure", "on", "off"],
+        help="of partial sums; auto, the default, follows the pipeline, and measure times them here",
+    )
     add("--workers", metavar="N", type=int, help="default one for each core, at most 8; on a GPU, 1")
     add("--max-wait", metavar="MS", type=float, help="answer 503 when the queue is longer; default 1000")
     add("--request-log", metavar="DIR", type=Path, help="write requests and their scores here, as Parquet")

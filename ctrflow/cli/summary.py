@@ -34,14 +34,7 @@ def of_run(result: RunResult) -> str:
             else []
         ),
         *_evaluation(result),
-        *(
-            (
-                "Cache",
-                f"{cache.name}: {1 - cache.reads_with / cache.reads_without:.1%} fewer table rows read",
-            )
-            for cache in result.cache
-            if cache.reads_without
-        ),
+        *(("Cache", f"{cache.name} is {cache.verdict}") for cache in result.cache),
         *_gate(result),
         ("Profile", _short(result.profile)),
         ("Plots", _short(result.plots)),

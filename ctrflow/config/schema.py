@@ -19,8 +19,15 @@ TableType = Literal["fp32", "fp16", "int8"]
 
 
 class CacheConfig(Settings):
-    enabled: bool = True
+    enabled: bool | None = None  # None is `auto`: on where it is measured to be faster
     budget: float = Field(default=1.0, ge=0, le=100)
+
+    @field_validator("enabled", mode="before")
+    @classmethod
+    def _or_auto(cls, enabled: Any) -> Any:
+        if enabled not in (None, True, False, "auto", "true", "false", "on", "off", "yes", "no"):
+            raise ValueError("use auto, true or false")
+        return None if enabled == "auto" else enabled
 
 
 class EvaluationConfig(Settings):

@@ -1,18 +1,19 @@
 """The encoder's operators for a request, in one compiled call. Tests hold them to those for tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numba
 import numpy as np
 
 from ctrflow.addresses import address, pointer, prefetch
+from ctrflow.cache.clusters import Clusters, note, write_reads
 from ctrflow.data.hashing import hash_span
 from ctrflow.data.index import ABSENT, find_span
 from ctrflow.data.packed import Unpacked, code_of
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators import Buckets, Codes, Hashing, Vocabulary
-from ctrflow.features.operators.coder import FIRST, Coding
+from ctrflow.features.operators.coder import FIRST, PADDING, Coding
 from ctrflow.features.state import CROSS_SEPARATOR, FittedFeatures, SparseFeature
 
 # Any other coder must read one column of numbers. Its own `many` gives the ids.
@@ -23,7 +24,9 @@ _SEPARATOR = ord(CROSS_SEPARATOR)
 _CODED = np.dtype(
     [(name, np.int64) for name in ("kind", "is_bag", "first", "last", "null", "buckets", "size")]
     + [("columns", np.int64, 2), ("arrays", np.int64, 3)]
+    + [(name, np.int64) for name in ("places", "masks", "rows")]  # of its cache, or zeros
 )
+_BAG_PIECE = 64  # ids of a bag whose waits for memory overlap
 _DENSE = np.dtype(
     [("column", np.int64), ("log", np.int64)]
     + [(name, np.float64) for name in ("fill", "low", "high", "shift", "spread", "null", "limit")]
@@ -36,16 +39,19 @@ class CompiledEncoder:
         features: FittedFeatures,
         codings: Sequence[Coding],
         statistics: Sequence[tuple[int, np.ndarray]],
+        caches: Mapping[int, Clusters],
     ) -> None:
         """`statistics` pairs a coded feature's number with its value for each id."""
-        self._kept = codings, statistics  # for their addresses
+        self._kept = codings, statistics, caches  # for their addresses
         place = {column: number for number, column in enumerate(features.columns)}
         self._one_hot, self._bags = len(features.sparse) - len(features.bag_features), features.bag_features
         self._coded, self._others, columns = np.zeros(len(features.coded), _CODED), [], list[int]()
         for number, feature in enumerate(features.coded):
             span = len(columns), len(columns) + len(feature.columns)
             columns += [place[column] for column in feature.columns]
-            self._coded[number] = _describe(features, feature, codings[feature.coder], span)
+            cache = caches.get(feature.coder) if feature.is_bag else None
+            rewriting = (address(cache.places), address(cache.masks), cache.rows) if cache else (0, 0, 0)
+            self._coded[number] = (*_describe(features, feature, codings[feature.coder], span), *rewriting)
             if self._coded[number]["kind"] == _OTHER:
                 self._others.append((number, columns[-1], codings[feature.coder]))
         self._columns = np.array(columns, np.int64)
@@ -71,7 +77,7 @@ class CompiledEncoder:
         for number, column, coding in self._others:
             ids[number] = coding.of_numbers(values.numbers[column, : values.counts[column]])
         counts, _, numbers, spans, items, text = values
-        scratch = np.empty(2 * ids.shape[1], np.int64)
+        scratch = np.empty(2 * max(ids.shape[1], _BAG_PIECE) + len(items) // 2 + 1, np.int64)
         indices, offsets = _code(
             self._coded, self._columns, counts, numbers, spans, items, text, ids, scratch
         )
@@ -115,6 +121,8 @@ def _fetch_entries(feature: np.void, hashes: np.ndarray, count: int, rows: np.nd
         rows[at] = max(slots[np.uint64(hashes[at]) % np.uint64(feature["size"])], 0)
     for at in range(count):
         prefetch(feature["arrays"][2] + offsets[rows[at]])
+        if feature["places"]:
+            prefetch(feature["places"] + 4 * (FIRST + feature["buckets"] + rows[at]))
 
 
 @numba.njit(cache=True)
@@ -136,10 +144,9 @@ def _code(
         np.empty((features["is_bag"].sum(), rows + 1), np.int64),
     )
     joined = np.empty(256, np.uint8)
-    hashes, entries = (
-        pointer(scratch.ctypes.data, np.int64),
-        pointer(scratch.ctypes.data + 8 * rows, np.int64),
-    )
+    room, size = np.int64(scratch.ctypes.data), 8 * max(rows, _BAG_PIECE)
+    hashes, entries = pointer(room, np.int64), pointer(room + size, np.int64)
+    places = pointer(room + 2 * size, np.int32)  # of one bag's ids, in their cache
     text = pointer(texts.ctypes.data, np.uint8)  # Numba counts no references to a pointer
     for number in range(len(features)):
         feature = features[number]
@@ -152,10 +159,27 @@ def _code(
             for row in range(count):
                 start, stop = spans[column, row, 0], spans[column, row, 1]
                 start = max(start, stop - feature["last"]) if feature["last"] else start
-                for item in range(start, min(stop, start + feature["first"]) if feature["first"] else stop):
-                    begin, end = items[item, 0], items[item, 1]
-                    indices[written] = _id_of(feature, text, begin, end, hash_span(text, begin, end))
-                    written += 1
+                stop = min(stop, start + feature["first"]) if feature["first"] else stop
+                for piece in range(start, stop, _BAG_PIECE):
+                    length = min(int(stop - piece), _BAG_PIECE)
+                    for at in range(length):
+                        hashes[at] = hash_span(text, items[piece + at, 0], items[piece + at, 1])
+                    if feature["kind"] == _VOCABULARY:
+                        _fetch_entries(feature, hashes, length, entries)
+                    for at in range(length):
+                        found = _id_of(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
+                        indices[written + piece - start + at] = found
+                        if feature["places"]:
+                            places[piece - start + at] = pointer(feature["places"], np.int32)[found]
+                            prefetch(feature["masks"] + (places[piece - start + at] >> 3))
+                if feature["places"]:
+                    own, masks = np.int64(indices.ctypes.data) + 4 * written, feature["masks"]
+                    for at in range(stop - start):
+                        places[at] = note(masks, np.int64(places[at]))
+                    reads = write_reads(own, room + 2 * size, stop - start, own, masks, feature["rows"])
+                    for at in range(reads, stop - start):
+                        indices[written + at] = PADDING
+                written += stop - start
                 offsets[bag, row + 1] = written
             bag += 1
         elif feature["kind"] == _BUCKETS:

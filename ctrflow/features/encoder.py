@@ -6,18 +6,23 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.cache.clusters import Clusters
 from ctrflow.data.dictionaries import positions
 from ctrflow.data.packed import Unpacked
 from ctrflow.features.compiled import CompiledEncoder
 from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.operators.coder import Coding
+from ctrflow.features.operators.coder import PADDING, Coding
 from ctrflow.features.state import FittedFeatures, Values, coder_stem, statistic_path
 
 
 class Encoder:
     """An engine's encoder replaces `_scale` and `_code` with its own library's operators."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, caches: Mapping[int, Clusters] = {}) -> None:
+        """Bags whose coder has one of the `caches` are rewritten as they are looked up. Each keeps its
+        length, and ends in one PADDING for each read that is saved.
+        """
+        self._caches = caches
         self.features = features = FittedFeatures.read(folder)
         self._coded = features.coded
         self._one_hot = len(features.sparse) - len(features.bag_features)
@@ -29,7 +34,7 @@ class Encoder:
             )
             for n, statistic in enumerate(features.statistics)
         ]
-        self._compiled = CompiledEncoder(features, self._codings, self._statistics)
+        self._compiled = CompiledEncoder(features, self._codings, self._statistics, caches)
 
     def encode(
         self, table: pa.Table, replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {}
@@ -44,7 +49,15 @@ class Encoder:
         bags = [
             Bags(some, offsets) for some, (_, offsets) in zip(ids, values, strict=True) if offsets is not None
         ]
-        return Inputs.stack(len(table), [*self._scale(table), *statistics], ids[: self._one_hot], bags)
+        dense = [*self._scale(table), *statistics]
+        return Inputs.stack(len(table), dense, ids[: self._one_hot], self.rewritten(bags))
+
+    def rewritten(self, bags: Sequence[Bags]) -> tuple[Bags, ...]:
+        """One for each bag feature, whose ids are changed in place."""
+        for feature, some in zip(self.features.bag_features, bags, strict=True):
+            if cache := self._caches.get(self.features.sparse[feature].coder):
+                cache.rewrite_in_place(*some, PADDING)
+        return tuple(bags)
 
     def encode_request(self, values: Unpacked) -> Inputs:
         """The same inputs, without the cost of an array for each column and step."""

@@ -1,4 +1,4 @@
-"""What each version is given and what it answers: nulls, unknown ids and scores."""
+"""What each version is given and what it answers: nulls, unknown ids, saved reads and scores."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +19,8 @@ _COUNTS = {
     "nulls": ("column", "Values that were null, and bags that were empty"),
     "ids": ("feature", "Ids looked up in a vocabulary"),
     "unknown_ids": ("feature", "Ids that the vocabulary lacks"),
+    "bag_ids": ("bag", "Ids in bags, each a table row to read. A bag that all rows share counts once"),
+    "cache_rows_saved": ("bag", "Reads of table rows that partial sums have saved"),
 }
 
 
@@ -31,15 +33,27 @@ class ModelMetrics:
         self._places = {
             "column": {column.name: n for n, column in enumerate(features.columns)},
             "feature": {feature.name: n for n, feature in enumerate(features.sparse) if unknown[n].stop},
+            "bag": {features.sparse[feature].name: n for n, feature in enumerate(features.bag_features)},
         }
-        widths = {"column": len(features.columns), "feature": len(features.sparse)}
+        widths = {
+            "column": len(features.columns),
+            "feature": len(features.sparse),
+            "bag": len(features.bag_features),
+        }
         sizes = {name: widths[label] for name, (label, _) in _COUNTS.items()}
         self._counters = Counters(
             folder, f"version-{version}-{bundle}", slot, {**sizes, "scores": SCORES.size}
         )
         self._scratch = {name: np.zeros_like(numbers) for name, numbers in self._counters.own.items()}
 
-    def observe(self, values: Sequence[Unpacked], batch: Batch, scores: np.ndarray, is_counted: bool) -> None:
+    def observe(
+        self,
+        values: Sequence[Unpacked],
+        batch: Batch,
+        scores: np.ndarray,
+        saved: np.ndarray,
+        is_counted: bool,
+    ) -> None:
         """Uncounted rows take the same steps, so that warming compiles them and a probe times them.
 
         The compiled loops keep the GIL, so threads lose no counts.
@@ -50,6 +64,8 @@ class ModelMetrics:
         _count_ids(batch.ids, 0, self._unknown, own["ids"], own["unknown_ids"])
         for feature, bags in enumerate(batch.bags, first):
             _count_ids(bags.indices.reshape(-1, 1), feature, self._unknown, own["ids"], own["unknown_ids"])
+            own["bag_ids"][feature - first] += len(bags.indices)
+            own["cache_rows_saved"][feature - first] += saved[feature - first]
         _count_scores(scores, _SCORE_BOUNDS, own["scores"])
 
 

@@ -31,7 +31,14 @@ class Served:
     def __init__(self, release: Release, settings: ServerSettings, counters: Path, slot: int) -> None:
         """Loads and warms it, so that its first request compiles nothing."""
         self.release, self.name, self.version = release, release.name, release.version
-        self.bundle = Bundle(release.folder, settings.device, threads=settings.threads, is_verified=True)
+        self.bundle = Bundle(
+            release.folder,
+            settings.device,
+            cache=settings.cache,
+            gpu_percent=settings.gpu_percent,
+            threads=settings.threads,
+            is_verified=True,
+        )
         self.metrics = ModelMetrics(
             self.bundle._features, counters, release.version, bundle_digest(release.folder), slot
         )
@@ -50,8 +57,9 @@ class Served:
     def score(self, requests: Sequence[Encoded], is_counted: bool = True) -> np.ndarray:
         """The scores of all their rows, in one run of the model."""
         batch = Batch.of([request.inputs for request in requests])
-        scores = self.bundle._score_batch(batch)
-        self.metrics.observe([request.values for request in requests], batch, scores, is_counted)
+        saved = np.zeros(len(batch.bags))
+        scores = self.bundle._score_batch(batch, saved)
+        self.metrics.observe([request.values for request in requests], batch, scores, saved, is_counted)
         return scores
 
 

@@ -23,6 +23,8 @@ class ServerSettings(Record):
     no_auth: bool = False
     token: str | None = Field(default_factory=lambda: os.environ.get(TOKEN, "").strip() or None, repr=False)
     device: Literal["cpu", "cuda"] = "cpu"
+    gpu_percent: Percent | None = None
+    cache: Literal["auto", "measure", "on", "off"] = "auto"
     workers: int | None = Field(default=None, ge=1, le=256)
     max_wait: PositiveFloat = 1000  # ms
     request_log: Path | None = None
@@ -40,6 +42,8 @@ class ServerSettings(Record):
             )
         if self.token and self.no_auth:
             raise ValueError(f"--no-auth was given, but {TOKEN} is set. Drop one of the two")
+        if self.gpu_percent is not None and self.device != "cuda":
+            raise ValueError("--gpu-percent needs --device cuda")
         if self.canary_key and not self.canary:
             raise ValueError("--canary-key needs --canary")
         if self.log_percent != 100 and not self.request_log:

@@ -124,6 +124,7 @@ def _give_memory_back() -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
+    logging.getLogger("ctrflow.bundle").setLevel(logging.INFO)  # for the verdict of --cache measure
     gc.set_threshold(20_000)  # a parsed request is thousands of lists, none of them garbage
     sys.setswitchinterval(0.001)  # the event loop waits this long for a thread that is encoding
     uvloop.run(_run(socket.socket(fileno=int(sys.argv[1]))))

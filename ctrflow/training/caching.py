@@ -1,81 +1,150 @@
-"""The cache stage: cluster each multi-hot feature's training bags, and measure on held-out ones."""
+"""The cache stage: cluster the training bags, then count and time the lookups of held-out ones."""
 
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
-from ctrflow.bundle.manifest import cache_file
-from ctrflow.cache import PartialSumCache
-from ctrflow.config.schema import CacheConfig
-from ctrflow.features.inputs import Bags
+from ctrflow.bundle.cache_timing import Timing, time_on_cpu
+from ctrflow.bundle.caches import bag_coder, lookups_of
+from ctrflow.bundle.manifest import cache_file, table_file
+from ctrflow.bundle.tables import write_sums, write_table
+from ctrflow.bundle.traffic import Traffic
+from ctrflow.cache.annealing import Annealer
+from ctrflow.cache.bags import ItemSets, tally
+from ctrflow.cache.clusters import MAX_SUMS, Clusters
+from ctrflow.config.schema import Config
+from ctrflow.data.parts import Part
+from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.operators.coder import FIRST
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import run_stage
+from ctrflow.threads import in_threads
+from ctrflow.training.cache_report import BudgetPoint, CacheReport, CacheSummary
+from ctrflow.training.network import Network
+from ctrflow.training.report import TrainingReport
 
-MAX_FITTED_LOOKUPS = 5_000_000  # the last training bags stand for all, which bounds the time
-
-
-class CacheSaving(Record):
-    feature: int
-    name: str
-    extra_rows: int
-    reads_without: int  # table rows read to pool the test bags
-    reads_with: int
+# The last rows of each part stand for all, which bounds time and memory.
+FITTED_IDS, COUNTED_IDS, HELD_OUT_IDS = 20_000_000, 50_000_000, 1_000_000
+CURVE, CURVE_EFFORT = (0.125, 0.25, 0.5, 2.0), 0.1  # times the budget
 
 
-class CacheReport(StoredRecord):
-    FILE: ClassVar[str] = "cache.json"
-
-    savings: tuple[CacheSaving, ...]
-
-    @property
-    def rows_saved(self) -> float:
-        """The share of multi-hot table reads that the caches avoid."""
-        without = sum(saving.reads_without for saving in self.savings)
-        return 1 - sum(saving.reads_with for saving in self.savings) / without if without else 0.0
-
-
-def build_caches(shards: Path, config: CacheConfig) -> Path:
+def build_caches(config: Config, shards: Path, weights: Path) -> Path:
     """Only clusters are kept here. Their sums are made at export, so they always match the weights."""
+    features = FittedFeatures.read(shards / STATE)
+    network = Network(features, TrainingReport.read(weights).model)
 
     def build(folder: Path) -> None:
-        features = FittedFeatures.read(shards / STATE)
-        savings = []
-        caches: dict[int, PartialSumCache] = {}
-        for number in features.bag_features if config.enabled else []:
-            feature = features.sparse[number]
-            if feature.coder not in caches:  # bags that share a table share its sums
-                bags = Bags.join([_last_bags(shards, other) for other in features.bags_of(feature.coder)])
-                caches[feature.coder] = PartialSumCache.fit(
-                    *bags, features.coders[feature.coder].rows, config.budget
-                )
-                caches[feature.coder]._save(folder / cache_file(feature.coder))
-            cache = caches[feature.coder]
-            held_out = (read_shard(path).inputs.sparse(number) for path in shard_paths(shards, "test"))
-            without, with_ = np.sum(
-                [(len(b.indices), len(cache.rewrite(*b)[0])) for b in held_out], axis=0
-            ).tolist()
-            savings.append(
-                CacheSaving(
-                    feature=number,
-                    name=feature.name,
-                    extra_rows=cache.extra_rows,
-                    reads_without=without,
-                    reads_with=with_,
-                )
+        held_out, caches, summaries = (
+            _last_bags(shards, "validation", features.bag_features, HELD_OUT_IDS),
+            {},
+            [],
+        )
+        coders = {coder for table in network.layout if (coder := bag_coder(features, table)) is not None}
+        for coder in sorted(coders) if config.cache.enabled is not False else ():
+            numbers = features.bags_of(coder)
+            bags = Bags.join([held_out[number] for number in numbers])
+            clusters, curve = _fit(shards, features, coder, config.cache.budget, bags)
+            timing = None
+            if clusters.sums:
+                caches[coder] = clusters
+                clusters.save(folder / cache_file(coder))
+                timing = _time(config, features, network, weights, coder, clusters, held_out, folder)
+            summary = CacheSummary(
+                coder=coder,
+                features=tuple(features.sparse[number].name for number in numbers),
+                is_on=bool(timing and (config.cache.enabled or timing.is_faster)),
+                extra_rows=clusters.sums,
+                cluster_sizes={size: n for size, n in enumerate(np.bincount(clusters.sizes).tolist()) if n},
+                reads_without=len(bags.indices),
+                reads_with=len(clusters.rewrite(*bags)[0]),
+                curve=curve,
+                timing=timing,
             )
-        CacheReport(savings=tuple(savings)).write(folder)
+            summaries.append(summary)
+        Traffic(folder).write(*_count_reads(shards, features, caches), held_out)
+        report = CacheReport(is_forced=config.cache.enabled is True, caches=tuple(summaries))
+        report.write(folder)
+        report.draw(folder)
 
-    return run_stage("cache", [shards, config], build)
+    # Lookups take as long whatever the weights' values, so only their shapes count.
+    return run_stage("cache", [shards, config.cache, config.serving.tables, network.layout], build)
 
 
-def _last_bags(shards: Path, feature: int) -> Bags:
-    pieces, room = [], MAX_FITTED_LOOKUPS
-    for path in reversed(shard_paths(shards, "train")):
-        bags = read_shard(path).inputs.sparse(feature)
-        pieces.append(bags.take(np.flatnonzero(len(bags.indices) - bags.offsets[:-1] <= room)))
-        if (room := room - len(bags.indices)) <= 0:
-            break
-    return Bags.join(pieces)
+def _fit(
+    shards: Path, features: FittedFeatures, coder: int, budget: float, held_out: Bags
+) -> tuple[Clusters, tuple[BudgetPoint, ...]]:
+    """Unknown ids join no cluster, so that rewritten bags still show how many there were."""
+    rows, first = features.coders[coder].rows, max(features.coders[coder].unknown.stop, FIRST)
+    bags = Bags.join(list(_last_bags(shards, "train", features.bags_of(coder), FITTED_IDS).values()))
+    annealer = Annealer(ItemSets.of(*bags, rows, first))
+
+    def fit(times: float) -> Clusters:
+        sums = int(min(times * budget * rows, MAX_SUMS))
+        return annealer.clusters(rows, sums, 1 if times == 1 else CURVE_EFFORT)
+
+    curve, kept = {}, None
+    for times, clusters in zip((1, *CURVE), in_threads(fit, (1, *CURVE)), strict=True):
+        saved = len(held_out.indices) - len(clusters.rewrite(*held_out)[0])
+        curve[times * budget], kept = saved / max(len(held_out.indices), 1), kept or clusters
+    assert kept
+    return kept, tuple(BudgetPoint(budget=at, rows_saved=curve[at]) for at in sorted(curve))
+
+
+def _time(
+    config: Config,
+    features: FittedFeatures,
+    network: Network,
+    weights: Path,
+    coder: int,
+    clusters: Clusters,
+    held_out: Mapping[int, Bags],
+    folder: Path,
+) -> Timing:
+    """On mapped files, as a bundle will hold them."""
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        tables, scratch = {}, Path(name)
+        for number, table in enumerate(network.layout):
+            if bag_coder(features, table) == coder:
+                rows = np.load(weights / table_file(number), mmap_mode="c")
+                stored = write_table(scratch, number, rows, config.serving.tables)
+                tables[number] = write_sums(scratch, number, stored, clusters)
+        lookups = lookups_of(features, list(zip(network.features, network.table_of, strict=True)), tables)
+        return time_on_cpu(clusters, [lookup for lookup in lookups if lookup.feature in held_out], held_out)
+
+
+def _count_reads(
+    shards: Path, features: FittedFeatures, caches: Mapping[int, Clusters]
+) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
+    """By coder, without the caches and with them."""
+    plain = {f.coder: np.zeros(features.coders[f.coder].rows, np.int32) for f in features.sparse}
+    cached = {coder: np.zeros(one.rows + one.sums, np.int32) for coder, one in caches.items()}
+    for inputs in _last_rows(shards, "train", range(len(features.sparse)), COUNTED_IDS):
+        for number, feature in enumerate(features.sparse):
+            bags = inputs.sparse(number)
+            tally(ids := np.ascontiguousarray(bags.indices), plain[feature.coder])
+            if clusters := caches.get(feature.coder):
+                tally(clusters.rewrite(*bags)[0] if feature.is_bag else ids, cached[feature.coder])
+    return plain, cached
+
+
+def _last_bags(shards: Path, part: Part, numbers: Sequence[int], ids: int) -> dict[int, Bags]:
+    pieces = [
+        [inputs.sparse(number) for number in numbers] for inputs in _last_rows(shards, part, numbers, ids)
+    ]
+    return {number: Bags.join([piece[at] for piece in pieces]) for at, number in enumerate(numbers)}
+
+
+def _last_rows(shards: Path, part: Part, numbers: Sequence[int], ids: int) -> Iterator[Inputs]:
+    """Shard by shard, until these features have about that many ids. An empty bag counts as one."""
+    for path in reversed(shard_paths(shards, part)) if numbers else ():
+        inputs = read_shard(path).inputs
+        sizes = sum(np.maximum(inputs.sparse(number).lengths, 1) for number in numbers)
+        later = np.cumsum(np.flip(sizes))
+        if (rows := int(np.searchsorted(later, ids)) + 1) <= len(inputs):
+            yield inputs.take(np.arange(len(inputs) - rows, len(inputs)))
+            return
+        yield inputs
+        ids -= int(np.sum(sizes))

@@ -3,11 +3,10 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
-
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, cache_file, checksums, sums_file
-from ctrflow.bundle.tables import write_table
-from ctrflow.cache import PartialSumCache
+from ctrflow.bundle.caches import bag_coder
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums
+from ctrflow.bundle.tables import write_sums, write_table
+from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config
 from ctrflow.data.index import copy_index
 from ctrflow.data.profile import Profile
@@ -17,7 +16,7 @@ from ctrflow.evaluation.unseen import record_seen_rows
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import run_stage
-from ctrflow.training.caching import CacheReport
+from ctrflow.training.cache_report import CacheReport
 from ctrflow.training.graph import write_graph
 from ctrflow.training.network import Network
 from ctrflow.training.parity import check_parity
@@ -27,12 +26,13 @@ from ctrflow.training.report import TrainingReport
 def export_bundle(
     config: Config, split: Path, profile: Path, shards: Path, weights: Path, caches: Path
 ) -> Path:
-    report = TrainingReport.read(weights)
+    report, found = TrainingReport.read(weights), CacheReport.read(caches)
+    clustered = tuple(cache.coder for cache in found.caches if cache.extra_rows)
+    cached = tuple(cache.coder for cache in found.caches if cache.is_on)
 
     def build(folder: Path) -> None:
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
         network = Network.load(features, weights)
-        cached = {features.sparse[s.feature].coder for s in CacheReport.read(caches).savings if s.extra_rows}
 
         shutil.copytree(shards / STATE, folder / STATE)
         shutil.copyfile(weights / DENSE_WEIGHTS, folder / DENSE_WEIGHTS)
@@ -40,14 +40,13 @@ def export_bundle(
         carried = [table for table in data.side_tables if table.bundle]
         for table in carried:
             copy_index(table.stem(split), table.stem(folder))
-        for coder in cached:
-            shutil.copyfile(caches / cache_file(coder), folder / cache_file(coder))
+        for name in (TRAFFIC, *map(cache_file, clustered)):
+            shutil.copyfile(caches / name, folder / name)
         for number, (entry, weight) in enumerate(zip(network.layout, network.tables(), strict=True)):
-            rows, reader = weight.numpy(), features.sparse[max(entry.features)]
-            write_table(folder, number, rows, config.serving.tables)  # so torch has the served values too
-            if reader.is_bag and reader.coder in cached:
-                extended = PartialSumCache._load(folder / cache_file(reader.coder)).extend(rows)
-                np.save(folder / sums_file(number), extended[len(rows) :])
+            # This also gives torch the values that are served.
+            stored = write_table(folder, number, weight.numpy(), config.serving.tables)
+            if (coder := bag_coder(features, entry)) is not None and coder in cached:
+                write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
         write_graph(network, features, folder)
         record_seen_rows(split, features.columns, folder)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
@@ -58,7 +57,9 @@ def export_bundle(
             tables=tuple(network.layout),
             lookups=tuple(zip(network.features, network.table_of, strict=True)),
             table_type=config.serving.tables,
-            cached_coders=tuple(sorted(cached)),
+            clustered_coders=clustered,
+            cached_coders=cached,
+            is_cache_forced=found.is_forced,
             data=data,
             unknown_shares=unknown_shares(features, encoded),
             parity=(0, 0),
@@ -68,5 +69,5 @@ def export_bundle(
         parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
         manifest.model_copy(update={"parity": parity}).write(folder)
 
-    # The report tells two trainings of one config apart, as on a CPU and on a GPU.
-    return run_stage("export", [config.name, config.serving.tables, weights, report, caches], build)
+    # The report tells two trainings of one config apart, as on a CPU and on a GPU; `cached`, two timings.
+    return run_stage("export", [config.name, config.serving.tables, weights, report, caches, cached], build)

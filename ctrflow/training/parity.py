@@ -40,7 +40,9 @@ def _comparisons(
     for bags, inputs in _with_other_bags(encoded):
         expected = network.score(inputs)
         tolerance = _tolerance(network, inputs, expected)
-        yield _compare(expected, bundle._score(inputs), tolerance, f"the bundle and torch, on {bags},")
+        copies = [Bags(some.indices.copy(), some.offsets) for some in inputs.bags]
+        actual = bundle._score(replace(inputs, bags=bundle._encoder.rewritten(copies)))
+        yield _compare(expected, actual, tolerance, f"the bundle and torch, on {bags},")
         longest = sum(some.lengths.max() for some in inputs.bags) + 1
         rows = np.arange(np.clip(MAX_PADDED_IDS // longest, 1, len(inputs)))
         actual = graph.run(["score"], whole_graph_inputs(bundle._features, inputs.take(rows)))[0]

@@ -1,5 +1,7 @@
 """The GPU back end against the CPU's. Without a GPU, the same steps run in plain torch, with no graphs."""
 
+import ctypes
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import ctrflow
-from ctrflow.bundle import gpu
+from ctrflow.bundle import gpu, gpu_tables
 from ctrflow.bundle.batch import Batch
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
@@ -16,16 +18,18 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 ONLY = {"dense": [], "categorical": [], "multi_hot": []}
 
 
-def on_device(folder):
+def on_device(folder, cache="off", percent=None):
     if HAS_GPU:
-        return ctrflow.load(folder, "cuda")
-    model = ctrflow.load(folder)
-    model._backend = gpu.GpuBackend(folder, model._manifest, model._features, torch.device("cpu"))
+        return ctrflow.load(folder, "cuda", cache=cache, gpu_percent=percent)
+    model = ctrflow.load(folder, cache="off")
+    arguments = model._manifest, model._features, torch.device("cpu"), cache, percent
+    model._backend = gpu.GpuBackend(folder, *arguments)
     return model
 
 
-def assert_agrees(folder):
-    ours, reference, columns = on_device(folder), ctrflow.load(folder), click_log(9000, seed=5).to_pydict()
+def assert_agrees(folder, *how):
+    ours, reference = on_device(folder, *how), ctrflow.load(folder, cache="off")
+    columns = click_log(9000, seed=5).to_pydict()
 
     def first(rows, **changes):
         return {name: values[:rows] for name, values in columns.items()} | changes
@@ -59,18 +63,82 @@ def test_it_scores_as_the_cpu_does(built, every_operator):
 )
 def test_other_models_and_smaller_tables(tmp_path, kind, features, tables):
     changes = {"model": {"type": kind}, "features": features, "serving": {"tables": tables}}
-    assert_agrees(build(tmp_path, click_log(1000), train={"epochs": 1}, **changes).bundle)
+    assert_agrees(bundle := build(tmp_path, click_log(1000), train={"epochs": 1}, **changes).bundle)
+    for how in [("on",), ("on", 0), ("measure", 100)] if HAS_GPU else []:
+        assert_agrees(bundle, *how)
+
+
+@pytest.fixture(scope="module")
+def many_tags(tmp_path_factory):
+    """Its table is large enough that a fifth of it holds the maps and some rows."""
+    rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("many")
+    tags = ["|".join(f"t{n}" for n in rng.zipf(1.2, 30) % 400) for _ in range(600)]
+    log = click_log(600).set_column(4, "tags", [tags])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CTRFLOW_HOME", str(folder / "home"))
+        changes = {"model": {"embedding_dim": 64}, "train": {"epochs": 1}, "cache": {"enabled": True}}
+        return build(folder, log, **changes).bundle, log[:6].to_pydict()
+
+
+@pytest.mark.parametrize(("cache", "percent"), [("auto", None), ("auto", 30), ("off", 30), ("on", 1)])
+def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, caplog, cache, percent):
+    (folder, rows), saved, on_cpu = many_tags, np.zeros(1), np.zeros(1)
+    model, cached = on_device(folder, cache, percent), ctrflow.load(folder)
+    for _ in range(2):
+        scores = model._score_batch(Batch.of([model._encode(rows)]), saved)
+        expected = cached._score_batch(Batch.of([cached._encode(rows)]), on_cpu)
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-6)
+    tables = model._backend._tables
+    if percent is None:
+        assert saved == on_cpu > 0
+    elif percent == 1:
+        assert not saved
+        assert "the cache is off, since its maps alone need" in caplog.text
+    else:
+        assert (0 < saved < on_cpu) if cache == "auto" else not saved  # hot rows leave their clusters
+        size = sum(np.load(folder / f"table-{n}.npy").nbytes for n in range(len(model._manifest.tables)))
+        assert 0.2 * size < tables.device_bytes <= 0.3 * size
+        assert not tables._tiers.rows.is_cuda
+    if HAS_GPU:
+        assert_agrees(folder, cache, percent)
+
+
+@pytest.mark.parametrize(("percent", "is_faster"), [(30, True), (30, False), (None, False)])
+def test_a_gpu_keeps_the_way_that_it_measures_to_be_faster(
+    many_tags, on_triton, monkeypatch, percent, is_faster
+):
+    time = gpu_tables.TableLoader._time
+
+    def rigged(loader, tables):
+        rounds, ids = time(loader, tables) if HAS_GPU else ([1] * 7, 9)
+        is_cached = getattr(tables, "is_cached", False)
+        return [1 if is_cached == is_faster else 2 for _ in rounds], ids
+
+    monkeypatch.setattr(gpu_tables.TableLoader, "_time", rigged)
+    assert bool(on_device(many_tags[0], "measure", percent)._backend._savings) == is_faster
+
+
+@needs_gpu
+def test_pinned_tables_are_given_back(many_tags):
+    model = on_device(many_tags[0], "on", 30)
+    place = model._backend._tables._tiers.rows.data_ptr()
+    alias = torch.frombuffer((ctypes.c_char * 1).from_address(place), dtype=torch.uint8)
+    assert alias.is_pinned()
+    del model
+    gc.collect()
+    assert not alias.is_pinned()
 
 
 @needs_gpu
 def test_a_version_loads_while_others_score(built, every_operator):
     rows, models = click_log(300, seed=6).to_pydict(), [on_device(b.bundle) for b in (built, every_operator)]
     expected = [model.predict(rows) for model in models]
+    ways = [(), ("measure", 100), ("on", 0), ("on",)]
     with ThreadPoolExecutor(3) as pool:
-        loading = pool.submit(lambda: [on_device(built.bundle).predict(rows) for _ in range(3)])
+        loading = pool.submit(lambda: [on_device(built.bundle, *how).predict(rows) for how in ways])
         while not loading.done():
             np.testing.assert_array_equal(list(pool.map(lambda m: m.predict(rows), models)), expected)
-    np.testing.assert_array_equal(loading.result(), [expected[0]] * 3)
+    np.testing.assert_allclose(loading.result(), [expected[0]] * len(ways), atol=1e-6)
 
 
 @needs_gpu

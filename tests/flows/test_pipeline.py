@@ -161,7 +161,21 @@ def check_tracking(result, monkeypatch):
         assert data.metrics["test/pr_auc"] == result.metrics.pr_auc
         assert len(client.get_metric_history(run_id, "test/auc")) == 1
         assert data.metrics["importance/tags"] > data.metrics["importance/city"]
-        assert min(data.metrics["train/rows_per_second"], data.metrics["cache/rows_saved"]) > 0
+        assert data.metrics["train/rows_per_second"] > 0
+        (cache,) = result.cache
+        assert data.tags["ctrflow.cache.tags"] == cache.verdict
+        assert data.metrics["cache/tags/rows_saved"] == cache.rows_saved > 0.1
+        assert data.metrics["cache/tags/speed"] == cache.timing.speed
+        sizes, curve = (
+            {point.step: point.value for point in client.get_metric_history(run_id, f"cache/tags/{name}")}
+            for name in ("clusters_by_size", "rows_saved_by_budget_permille")
+        )
+        assert sizes == cache.cluster_sizes
+        assert sorted(curve) == [125, 250, 500, 1000, 2000]
+        assert curve[125] < curve[1000] == cache.rows_saved < curve[2000]
+        assert [file.path for file in client.list_artifacts(run_id, "cache")] == [
+            f"cache/cache-{cache.coder}.png"
+        ]
         assert min(data.metrics["train/peak_memory_bytes"], data.metrics["calibration/scale"]) > 0
         assert data.metrics["gate/challenger_logloss"] < data.metrics["gate/champion_logloss"]
         assert [point.step for point in client.get_metric_history(run_id, "validation/logloss")] == list(

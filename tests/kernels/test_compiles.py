@@ -55,6 +55,19 @@ def use_everything(samples, length):
     tbe.step()
     tbe.quantize()(indices.long(), offsets.long())
     use_dense_layers(samples)
+    use_tiers(indices.clone(), offsets)
+
+
+def use_tiers(indices, offsets):
+    from ctrflow.kernels.triton_tiered import Group, Tiers, pool
+
+    values, words, lines = torch.zeros(8), torch.zeros(8, dtype=torch.int32), torch.zeros(1, 11, dtype=int)
+    out = torch.zeros(len(offsets) - 1, 128)
+    for tiers, group in (
+        (Tiers(values.byte(), values, values, words, values, words), Group(lines, 128, True, True)),
+        (Tiers(values.half(), None, values, words, None, None), Group(lines, 3, False, False)),
+    ):
+        pool(tiers, [group], indices, offsets, out, lines[0])
 
 
 def use_dense_layers(samples):

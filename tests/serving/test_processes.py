@@ -109,6 +109,11 @@ def test_workers_share_tables_and_metrics_and_the_dead_are_replaced(built, expec
         )
         assert server.metric("ctrflow_unknown_ids_total", feature="user") == 30
         assert server.metric("ctrflow_unknown_ids_total", feature="tags") == 60
+        (bags,) = ctrflow.load(built.bundle)._encode(rows).bags
+        assert server.metric("ctrflow_bag_ids_total", bag="tags") == 30 * len(bags.indices)
+        assert (
+            server.metric("ctrflow_cache_rows_saved_total", bag="tags") == 30 * (bags.indices == 0).sum() > 0
+        )
         assert server.metric("ctrflow_model_info", version=score(server)[0], role="champion") == 1
 
         workers = server.workers()

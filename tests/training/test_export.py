@@ -3,16 +3,16 @@ import onnx
 import pytest
 
 from ctrflow import CtrflowError
+from ctrflow.bundle import tables
 from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.cache import PartialSumCache
 from ctrflow.config.schema import ServingConfig
 from ctrflow.data.frames import read_rows
+from ctrflow.data.split import read_part
 from ctrflow.features.operators import scaling
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training import export
-from ctrflow.training.caching import CacheReport
 from ctrflow.training.network import Network
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
@@ -50,7 +50,8 @@ def score_whole_graph(folder, inputs):
 def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, features):
     built = build(tmp_path, click_log(1000), model=model, features=features, train={"epochs": 2})
     onnx.checker.check_model(built.bundle / "model.onnx", full_check=True)
-    bundle, rng = Bundle(built.bundle), np.random.default_rng(0)
+    bundle, cached = (Bundle(built.bundle, cache=mode) for mode in ("off", "on"))
+    rng = np.random.default_rng(0)
     network = network_of(built, bundle)
     for count, longest in [(1, 0), (1, 3000), (2, 1), (3, 0), (65, 300), (9000, 5)]:
         rows = click_log(count, seed=count).to_pydict()
@@ -59,7 +60,8 @@ def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, fe
         ]
         inputs = bundle._encoder.encode(read_rows(rows, bundle._columns))
         expected = network.score(inputs)
-        np.testing.assert_allclose(bundle.predict(rows), expected, rtol=0, atol=1e-5)
+        for model in (bundle, cached):
+            np.testing.assert_allclose(model.predict(rows), expected, rtol=0, atol=1e-5)
         np.testing.assert_allclose(score_whole_graph(built.bundle, inputs), expected, rtol=0, atol=1e-5)
 
 
@@ -74,15 +76,6 @@ def test_rounding_in_long_summed_bags_does_not_discard_a_model(tmp_path, kind):
     np.testing.assert_allclose(bundle._score(inputs), network_of(built, bundle).score(inputs), atol=1e-4)
 
 
-def test_the_cache_reports_what_it_saves_on_test_bags(built):
-    (saving,) = CacheReport.read(built.caches).savings
-    inputs = read_shard(shard_paths(built.shards, "test")[0]).inputs
-    (bags,), cache = inputs.bags, Bundle(built.bundle)._backend.caches[0]
-    reads = [len(bags.indices), len(cache.rewrite(*bags)[0])]
-    assert reads == [saving.reads_without, saving.reads_with]
-    assert saving.reads_with < 0.9 * saving.reads_without
-
-
 def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
     log = click_log(2000)
     log = log.append_column("tag", [[f"t{user % 12}" for user in log["user"].to_pylist()]])
@@ -91,22 +84,22 @@ def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
         "categorical": ["user", "tag"],
         "multi_hot": {"tags": {"vocabulary": "tag"}, "older": {"vocabulary": "tag", "last": 2}},
     }
-    bundle = Bundle(folder := build(tmp_path, log, features=features, model={"linear": False}).bundle)
+    bundle = Bundle(
+        folder := build(
+            tmp_path, log, features=features, model={"linear": False}, cache={"enabled": True}
+        ).bundle
+    )
     assert [table.features for table in bundle._manifest.tables] == [(0,), (1, 2, 3)]
-    assert sorted(path.name for path in folder.glob("[tc]*")) == [
+    assert sorted(path.name for path in folder.glob("[tc]a*")) == [
         "cache-1.safetensors",
         "table-0.npy",
         "table-1-sums.npy",
         "table-1.npy",
     ]
-    inputs = bundle._encode([{"price": 1, "user": 1, "tag": "t7", "tags": "t7", "older": "t1|t2|t7"}])
+    inputs = Bundle(folder, cache="off")._encode(
+        [{"price": 1, "user": 1, "tag": "t7", "tags": "t7", "older": "t1|t2|t7"}]
+    )
     assert inputs.ids[0, 1] == inputs.bags[0].indices[0] == inputs.bags[1].indices[1]
-
-
-def test_the_cache_can_be_switched_off(tmp_path):
-    bundle = build(tmp_path, click_log(500), cache={"enabled": False}).bundle
-    assert list(bundle.glob("cache*")) == []
-    assert len(np.load(bundle / "table-2.npy")) == 3 + 12
 
 
 @pytest.mark.parametrize(("kind", "dtype", "step"), [("fp16", "float16", 2**-10), ("int8", "uint8", 1 / 255)])
@@ -131,16 +124,17 @@ def test_smaller_tables_are_what_every_path_scores_with(built, kind, dtype, step
     rounded = network.score(inputs)
     assert 2e-6 < np.abs(rounded - exact).max() < 0.01
     np.testing.assert_allclose(bundle._score(inputs), rounded, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(
+        bundle._score_table(next(read_part(built.split, "test"))), rounded, rtol=0, atol=1e-6
+    )
     np.testing.assert_allclose(score_whole_graph(folder, inputs), rounded, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("fault", ["sums", "encoder"])
 def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch, fault):
     if fault == "sums":
-        extend = PartialSumCache.extend
-        monkeypatch.setattr(
-            PartialSumCache, "extend", lambda s, w: np.vstack([w, extend(s, w)[len(w) :] * 1.01])
-        )
+        values = tables.StoredTable.values
+        monkeypatch.setattr(tables.StoredTable, "values", lambda table, ids: values(table, ids) * 1.01)
     else:
         monkeypatch.setattr(scaling, "signed_log", np.log)
     with pytest.raises(CtrflowError, match="discarded"):

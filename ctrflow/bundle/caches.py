@@ -1,0 +1,68 @@
+"""A bundle's tables with their partial sums, and which caches a CPU uses."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+from ctrflow.bundle.cache_timing import Timing, time_on_cpu
+from ctrflow.bundle.manifest import Manifest, cache_file
+from ctrflow.bundle.pooling import Lookup
+from ctrflow.bundle.tables import StoredTable, read_tables
+from ctrflow.bundle.traffic import Traffic
+from ctrflow.cache.clusters import Clusters
+from ctrflow.features.state import FittedFeatures
+
+log = logging.getLogger(__name__)
+
+CacheMode = Literal["auto", "measure", "on", "off"]
+
+
+def bag_coder(features: FittedFeatures, table: Manifest.Table) -> int | None:
+    """The coder of the bags that read this table, if any do."""
+    reader = features.sparse[max(table.features)]
+    return reader.coder if reader.is_bag else None
+
+
+def lookups_of(
+    features: FittedFeatures, pairs: Sequence[tuple[int, int]], tables: Mapping[int, StoredTable]
+) -> list[Lookup]:
+    """`pairs` are a manifest's `lookups`. Those of other tables are left out."""
+    return [
+        Lookup(feature, tables[table], features.sparse[feature].pooling == "mean")
+        for feature, table in pairs
+        if table in tables
+    ]
+
+
+def open_for_cpu(
+    folder: Path, manifest: Manifest, features: FittedFeatures, mode: CacheMode
+) -> tuple[list[Lookup], dict[int, Clusters]]:
+    """The model's lookups, and by coder the caches that are in use."""
+    tables, caches = dict(enumerate(read_tables(folder, manifest))), {}
+    for coder in {"auto": manifest.cached_coders, "off": ()}.get(mode, manifest.clustered_coders):
+        clusters = Clusters.load(folder / cache_file(coder))
+        own = (n for n, table in enumerate(manifest.tables) if bag_coder(features, table) == coder)
+        extended = {number: tables[number].with_sums(clusters) for number in own}
+        if mode == "measure":
+            held_out = {feature: Traffic(folder).held_out(feature) for feature in features.bags_of(coder)}
+            lookups = [
+                one for one in lookups_of(features, manifest.lookups, extended) if one.feature in held_out
+            ]
+            timing = time_on_cpu(clusters, lookups, held_out)
+            if not announce(timing, ", ".join(features.sparse[n].name for n in held_out), "CPU"):
+                continue
+        tables, caches[coder] = tables | extended, clusters
+    return lookups_of(features, manifest.lookups, tables), caches
+
+
+def announce(timing: Timing, names: str, device: str) -> bool:
+    verdict = "on" if timing.is_faster else "off"
+    log.info(
+        "The cache of %s is %s: on this %s it gives %.2f times the speed.",
+        names,
+        verdict,
+        device,
+        timing.speed,
+    )
+    return timing.is_faster

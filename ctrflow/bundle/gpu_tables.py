@@ -1,0 +1,134 @@
+"""Where the GPU back end keeps its tables, and whether it reads partial sums."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ctrflow.bundle.cache_timing import ROUNDS, Timing, in_batches, seconds
+from ctrflow.bundle.caches import CacheMode, announce, bag_coder
+from ctrflow.bundle.manifest import Manifest, cache_file
+from ctrflow.bundle.staging import StagingPlan
+from ctrflow.bundle.tables import read_tables
+from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables, map_bytes, placements_within, upload
+from ctrflow.bundle.traffic import Traffic
+from ctrflow.cache.clusters import Clusters
+from ctrflow.cache.placement import Placement
+from ctrflow.features.inputs import Bags
+from ctrflow.features.state import FittedFeatures
+from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding
+
+log = logging.getLogger(__name__)
+
+MIN_CACHED_DIM = 8  # a narrower row is hardly larger than its place in a cluster
+
+Tables = TableBatchedEmbedding | QuantizedEmbedding | TieredTables
+
+
+class TableLoader:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        features: FittedFeatures,
+        plan: StagingPlan,
+        device: torch.device,
+    ) -> None:
+        self._folder, self._manifest, self._features = folder, manifest, features
+        self._plan, self._device, self._stored = plan, device, read_tables(folder, manifest)
+        self._last_readers = [features.sparse[max(table.features)] for table in manifest.tables]
+
+    def load(self, mode: CacheMode, percent: float | None) -> Tables:
+        """With a `percent`, the tables stay in host memory, and the device holds that much of their size."""
+        if mode == "auto":  # the pipeline timed a CPU, and rows in a GPU's own memory are cheap
+            mode = "on" if self._manifest.is_cache_forced else "off" if percent is None else "measure"
+        size = sum(table.rows.nbytes + table.scales.nbytes for table in self._stored)
+        budget, none = None if percent is None else percent / 100 * size, [None] * len(self._stored)
+        caches: Sequence[Clusters | None] = none if mode == "off" else self._caches()
+        if any(caches) and budget is not None and (needed := map_bytes(self._stored, caches)) > budget:
+            share = 100 * needed / size
+            log.warning(
+                "Warning: the cache is off, since its maps alone need %.2g%% of the tables' size.", share
+            )
+            caches = none
+        if not any(caches):
+            return self._plain(budget, None)
+        tables = [table.with_sums(clusters) for table, clusters in zip(self._stored, caches, strict=True)]
+        cold = ColdTier(tables, self._device, is_on_host=budget is not None)
+        if mode == "measure":  # one at a time, so that the device holds no more than the budget
+            without, ids = self._time(self._plain(budget, cold))
+            timing = Timing.of(without, self._time(cached := self._tiered(cold, caches, budget))[0], ids)
+            names = ", ".join(r.name for r, c in zip(self._last_readers, caches, strict=True) if c)
+            if announce(timing, names, "GPU"):
+                return cached
+            del cached, cold, tables
+            return self._plain(budget, None)
+        return self._tiered(cold, caches, budget)
+
+    def _caches(self) -> list[Clusters | None]:
+        """Of each table."""
+        manifest = self._manifest
+        known = {
+            coder: Clusters.load(self._folder / cache_file(coder)) for coder in manifest.clustered_coders
+        }
+        coders = (bag_coder(self._features, t) if t.dim >= MIN_CACHED_DIM else None for t in manifest.tables)
+        return [None if coder is None else known.get(coder) for coder in coders]
+
+    def _plain(self, budget: float | None, cold: ColdTier | None) -> Tables:
+        if budget is None:
+            return self._resident()
+        tables = [table.with_sums(None) for table in self._stored]
+        cold = cold or ColdTier(tables, self._device, is_on_host=True)
+        return self._tiered(cold, [None] * len(tables), budget)
+
+    def _tiered(
+        self, cold: ColdTier, caches: Sequence[Clusters | None], budget: float | None
+    ) -> TieredTables:
+        if budget is None:
+            placements = [Placement(np.empty(0, bool), c.places if c else None) for c in caches]
+        else:
+            traffic = Traffic(self._folder)
+            reads = [traffic.reads(r.coder, bool(c)) for r, c in zip(self._last_readers, caches, strict=True)]
+            placements = placements_within(budget, cold.tables, caches, reads)
+        readers = [
+            Reader(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
+            for number, table in enumerate(self._plan.tables)
+        ]
+        return TieredTables(cold, readers, placements, has_hot_rows=budget is not None)
+
+    def _resident(self) -> TableBatchedEmbedding | QuantizedEmbedding:
+        stored, kind = self._stored, self._manifest.table_type
+        shapes = [
+            Table(len(t.rows), t.rows.shape[1], r.pooling)
+            for t, r in zip(stored, self._last_readers, strict=True)
+        ]
+        tables: TableBatchedEmbedding | QuantizedEmbedding
+        if kind == "int8":
+            tables = QuantizedEmbedding(shapes, features=self._plan.tables, device=self._device)
+            for table, scales in zip(stored, tables._scales.split([s.rows for s in shapes]), strict=True):
+                upload(table.scales, scales)
+        else:
+            dtype = torch.float16 if kind == "fp16" else torch.float32
+            tables = TableBatchedEmbedding(
+                shapes, "sgd", features=self._plan.tables, dtype=dtype, device=self._device
+            )
+        for table, weight in zip(stored, tables._layout.views(tables._weight), strict=True):
+            upload(table.rows, weight)
+        return tables
+
+    @torch.no_grad()
+    def _time(self, tables: Tables) -> tuple[list[float], int]:
+        """The seconds of each round over the held-out bags, and their ids. One-hot lookups get none."""
+        traffic, batches = Traffic(self._folder), []
+        for batch in in_batches([traffic.held_out(feature) for feature in self._features.bag_features]):
+            nothing = Bags.from_lengths(np.empty(0, np.int32), np.zeros(len(batch.ids), np.int64))
+            bags = Bags.join([nothing] * len(self._plan.one_hot) + [batch.bags[n] for n in self._plan.bags])
+            batches.append([torch.tensor(some, dtype=torch.int32, device=self._device) for some in bags])
+
+        def look_up() -> None:
+            for batch in batches:
+                tables(*batch)[0, 0].item()  # which waits for this stream alone
+
+        return [seconds(look_up) for _ in range(1 + ROUNDS)][1:], sum(len(ids) for ids, _ in batches)

@@ -1,0 +1,74 @@
+"""More bags like the given ones, so that a fit on few bags learns habits and not accidents.
+
+Two similar bags keep what they share, and deal out the rest afresh: a curveball trade. Each item stays as
+common as it was, and each bag as long.
+"""
+
+import numba
+import numpy as np
+
+from ctrflow.cache.bags import ItemSets
+
+TRADES = 2  # that each copy is away from the real bags
+RIVALS = 4  # a bag trades with the most similar of this many, each of which shares an item with it
+
+
+def blend(sets: ItemSets, copies: int) -> ItemSets:
+    """The real bags, and then `copies - 1` blends of them."""
+    parts, bags = [sets.items], len(sets.lengths)
+    rarity = np.log(bags / np.maximum(np.diff(sets.postings().starts), 1))
+    norms = np.sqrt(np.diff(np.append(0, np.cumsum(rarity[sets.items]))[sets.offsets]).clip(1e-9))
+    rng = np.random.default_rng(0)
+    for _ in range(copies - 1):
+        copy = sets._replace(items=sets.items.copy())
+        for _ in range(TRADES):
+            order, seed = rng.permutation(np.flatnonzero(sets.lengths)), rng.integers(1 << 31)
+            _trade(copy.items, copy.offsets, *copy.postings(), rarity, norms, order, seed)
+        parts.append(copy.items)
+    return ItemSets(np.concatenate(parts), np.append(0, np.cumsum(np.tile(sets.lengths, copies))), sets.ids)
+
+
+@numba.njit(cache=True, nogil=True)
+def _trade(
+    items: np.ndarray,
+    offsets: np.ndarray,
+    bags: np.ndarray,
+    starts: np.ndarray,
+    rarity: np.ndarray,
+    norms: np.ndarray,
+    order: np.ndarray,
+    seed: int,
+) -> None:
+    np.random.seed(seed)
+    has_traded, marks = np.zeros(len(norms), np.int32), np.zeros(len(rarity), np.int64)
+    pool = np.zeros(len(items), np.int64)  # the places of the items that are dealt out
+    for bag in order:
+        if has_traded[bag]:
+            continue
+        start, stop, own, shared = offsets[bag], offsets[bag + 1], 2 * bag + 1, 2 * bag + 2
+        for at in range(start, stop):
+            marks[items[at]] = own
+        partner, best, seen = -1, -1.0, 0
+        for _ in range(4 * RIVALS):
+            item = items[np.random.randint(start, stop)]
+            rival = bags[np.random.randint(starts[item], starts[item + 1])]
+            if rival != bag and not has_traded[rival] and seen < RIVALS:
+                likeness, seen = 0.0, seen + 1
+                for at in range(offsets[rival], offsets[rival + 1]):
+                    likeness += rarity[items[at]] * (marks[items[at]] == own)
+                if likeness / norms[rival] > best:
+                    partner, best = rival, likeness / norms[rival]
+        if partner < 0:
+            continue
+        has_traded[bag], has_traded[partner], count = 1, 1, 0
+        for at in range(offsets[partner], offsets[partner + 1]):
+            if marks[items[at]] == own:
+                marks[items[at]] = shared
+            else:
+                pool[count], count = at, count + 1
+        for at in range(start, stop):
+            if marks[items[at]] == own:
+                pool[count], count = at, count + 1
+        for last in range(1, count):
+            here, there = pool[last], pool[np.random.randint(0, last + 1)]
+            items[here], items[there] = items[there], items[here]

@@ -1,0 +1,70 @@
+"""Choosing the rows and sums that a small, fast memory holds, so that the fewest reads go to the slow one.
+
+Memory has one price for all tables, found by bisection. A row or a sum is hot if its reads pay that price.
+A busy cluster spreads its reads over many sums, so it may be cheaper to hold its members and never use it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrflow.cache.clusters import ALONE, Clusters
+
+LEAST_READ_BYTES = 64  # a narrower row costs as much to fetch
+_STEPS = 24
+
+
+class Demand(NamedTuple):
+    reads: np.ndarray  # how often each row is read, and then each sum
+    clusters: Clusters | None
+    hot_bytes: int  # of a row in the fast memory
+    cold_bytes: int
+
+
+class Placement(NamedTuple):
+    is_hot: np.ndarray  # for each row, and then each sum
+    places: np.ndarray | None  # the clusters', less those whose members are held instead
+
+
+def place(demands: Sequence[Demand], room: float) -> list[Placement]:
+    """The hot rows and sums take at most `room` bytes."""
+    tables = [_Table(demand) for demand in demands]
+    low, high = 1e-3, 2.0 * max(table.highest for table in tables)
+    for _ in range(_STEPS):
+        price = (low * high) ** 0.5
+        fits = sum(np.count_nonzero(t.choose(price)[0]) * t.demand.hot_bytes for t in tables) <= room
+        low, high = (low, price) if fits else (price, high)
+    return [table.placement(high) for table in tables]
+
+
+class _Table:
+    def __init__(self, demand: Demand) -> None:
+        self.demand, clusters = demand, demand.clusters
+        # Among equals the lower id wins, which in a vocabulary is the commoner. Unread sums come last.
+        self._worth = demand.reads + np.linspace(0.5, 0.1, len(demand.reads), dtype=np.float32)
+        if clusters:
+            self._worth[clusters.rows :] -= 0.09
+        self._worth *= max(demand.cold_bytes, LEAST_READ_BYTES) / demand.hot_bytes
+        self.highest = 256 * float(self._worth.max())  # no cluster has more rows and sums
+
+    def choose(self, price: float) -> tuple[np.ndarray, np.ndarray]:
+        """What is hot, and the ids that leave their clusters."""
+        is_hot, clusters = self._worth > price, self.demand.clusters
+        if not clusters:
+            return is_hot, np.empty(0, np.int32)
+        cost = np.minimum(self._worth, price)  # of holding it, or of reading it where it is
+        as_cluster = np.add.reduceat(cost[clusters.members], clusters.first_member)
+        as_cluster += np.add.reduceat(cost[clusters.rows :], clusters.first_sum)
+        is_dissolved = clusters.sizes * price < as_cluster * 0.999
+        is_hot[clusters.rows :] &= ~is_dissolved.repeat(2**clusters.sizes - 1 - clusters.sizes)
+        is_hot[freed := clusters.members[is_dissolved.repeat(clusters.sizes)]] = True
+        return is_hot, freed
+
+    def placement(self, price: float) -> Placement:
+        is_hot, freed = self.choose(price)
+        if not self.demand.clusters:
+            return Placement(is_hot, None)
+        places = self.demand.clusters.places.copy()
+        places[freed] = ALONE
+        return Placement(is_hot, places)

@@ -1,0 +1,109 @@
+"""The Triton lookup with sums and hot rows, and the CPU's, against float64."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.pooling import Lookup, Pooling
+from ctrflow.bundle.tables import write_table
+from ctrflow.cache.clusters import Clusters
+from ctrflow.cache.placement import Placement
+from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.operators.coder import PADDING
+
+ROWS = 90
+CASES = [("fp32", 128), ("fp32", 19), ("fp16", 24), ("int8", 10), ("fp32", 1)]
+
+
+def case(folder, kind, dim, lengths):
+    rng = np.random.default_rng(dim)
+    sizes = np.array([8, 2, 3, 5, 2, 4, 7, 6, 2])
+    clusters = Clusters(ROWS, 1 + rng.permutation(ROWS - 1)[: sizes.sum()], sizes)
+    weight = rng.normal(size=(ROWS, dim)).astype(np.float32)
+    table = write_table(folder, 0, weight, kind).with_sums(clusters)  # which rounds the weight too
+    bags = [rng.integers(1, ROWS, size=n) for n in lengths] + [
+        clusters.members[:8][::-1],
+        rng.permutation(ROWS - 1) + 1,
+    ]
+    expected = np.array([weight[bag].sum(0, dtype=np.float64) for bag in bags])
+    return clusters, table, Bags.from_lengths(np.concatenate(bags), np.array(list(map(len, bags)))), expected
+
+
+@pytest.mark.parametrize(("kind", "dim"), CASES)
+def test_the_cpu_pools_rewritten_bags_exactly(tmp_path, kind, dim):
+    clusters, table, bags, expected = case(tmp_path, kind, dim, [*range(12), 0, 0, 1023, 1024, 1025, 5000])
+    reads = len(clusters.rewrite(*bags)[0])
+    clusters.rewrite_in_place(*bags, PADDING)
+    assert np.count_nonzero(bags.indices) == reads < len(bags.indices)
+    pooling, batch = (
+        Pooling([Lookup(0, table, False), Lookup(0, table, True)]),
+        Batch.of([Inputs.stack(len(expected), [], [], [bags])]),
+    )
+    sums, means = np.hsplit(
+        pooling.prepare(batch).fill(np.full((len(expected), 2 * dim), np.nan, "f4"), 0), 2
+    )
+    np.testing.assert_allclose(sums, expected, rtol=5e-5, atol=2e-3)
+    np.testing.assert_allclose(means, expected / np.maximum(bags.lengths, 1)[:, None], atol=1e-5)
+
+
+@pytest.mark.parametrize("bad", [-1, 10_000])
+def test_the_cpu_reads_nothing_outside_a_table(tmp_path, bad):
+    _, table, bags, expected = case(tmp_path, "fp32", 16, [9])
+    bags.indices[5] = bad
+    with pytest.raises(IndexError, match="outside its table"):
+        pooled = Pooling([Lookup(0, table, False)]).prepare(Batch.of([Inputs.stack(3, [], [], [bags])]))
+        pooled.fill(np.empty_like(expected, "f4"), 0)
+
+
+@pytest.mark.parametrize("has_hot_rows", [False, True])
+@pytest.mark.parametrize(("kind", "dim"), CASES)
+def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, has_hot_rows):
+    from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables
+
+    device = torch.device(on_triton["device"])
+    lengths = [0, 1, 2, 0, 0, 5, 31, 33, 150, 0] + [4096, 1, 1000] * (device.type == "cuda")
+    clusters, table, bags, expected = case(tmp_path, kind, dim, lengths)
+    rng, count = np.random.default_rng(1), len(expected)
+    placements = [
+        Placement(rng.random(ROWS + clusters.sums) < 0.5 * has_hot_rows, clusters.places),
+        Placement(rng.random(ROWS) < 0.5 * has_hot_rows, None),
+    ]
+    cold = ColdTier([table, table.with_sums(None)], device, is_on_host=has_hot_rows)
+    readers = [Reader(0, False, False), Reader(0, True, False), Reader(1, True, False), Reader(0, True, True)]
+    tables = TieredTables(cold, readers, placements, has_hot_rows)
+    ones = Bags.from_lengths(rng.integers(ROWS, size=count), np.ones(count, int))
+    indices, offsets = (
+        torch.tensor(a, dtype=torch.int32, device=device) for a in Bags.join([ones, *[bags] * 3])
+    )
+    out = tables(torch.cat([indices, indices[:40]]), offsets)  # ids past the last offset are not read
+
+    one_hot, cached, plain, means = np.hsplit(out.cpu().numpy(), 4)
+    np.testing.assert_allclose(one_hot, table.values(ones.indices), atol=1e-6)
+    np.testing.assert_allclose([cached, plain], [expected] * 2, rtol=1e-5, atol=1e-3)
+    np.testing.assert_allclose(means, expected / np.maximum(bags.lengths, 1)[:, None], atol=2e-6)
+    saved = len(bags.indices) - len(clusters.rewrite(*bags)[0])
+    assert tables.saved.tolist() == [0, saved, 0, saved]
+    if device.type == "cuda":
+        assert torch.equal(out, tables(indices, offsets))
+
+
+def test_a_bag_longer_than_the_window_is_rewritten_in_pieces(tmp_path, on_triton, monkeypatch):
+    from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables
+    from ctrflow.kernels import triton_tiered
+
+    device = torch.device(on_triton["device"])
+    if device.type == "cpu":
+        monkeypatch.setattr(triton_tiered, "WINDOW", triton_tiered.tl.constexpr(48))
+    window = triton_tiered.WINDOW.value
+    clusters, table, bags, expected = case(tmp_path, "fp32", 8, [3, 3 * window + 7])
+    placement = Placement(np.empty(0, bool), clusters.places)
+    tables = TieredTables(ColdTier([table], device, False), [Reader(0, True, False)], [placement], False)
+    out = tables(*(torch.tensor(some, dtype=torch.int32, device=device) for some in bags))
+    np.testing.assert_allclose(out.cpu(), expected, rtol=1e-5, atol=2e-3)
+    pieces = np.unique(
+        np.concatenate([np.arange(a, b + 1, window) for a, b in pairwise(bags.offsets)] + [bags.offsets])
+    )
+    assert tables.saved == len(bags.indices) - len(clusters.rewrite(bags.indices, pieces)[0])
