@@ -10,9 +10,10 @@ from torch import Tensor
 from ctrflow.kernels.triton_rows import aligned
 
 ALIGN = tl.constexpr(128)  # elements, at which each table starts in its buffers
-WINDOW = tl.constexpr(4096)  # ids are compared within pieces of a bag, so that the work stays linear
-ELEMENTS, MAX_ROWS, WARPS = 4096, 128, 4  # of the tile in which a bag is pooled
-OWN_IDS, OTHER_IDS, REWRITERS = 32, 128, 2048
+PIECE = tl.constexpr(128)  # ids of a bag that one program pools
+ELEMENTS, WARPS = 4096, 4  # of the tile in which it does
+IDS, PROGRAMS = 32, 8192  # that a warp rewrites at a time, and the most warps
+MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
 
 
 class Tiers(NamedTuple):
@@ -65,11 +66,6 @@ def _line(lines: tl.tensor) -> Line:
 
 
 @triton.jit
-def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a | b
-
-
-@triton.jit
 def _count_bits(word: tl.tensor) -> tl.tensor:
     """Of int32 that are not negative."""
     word = word - (word >> 1 & 0x55555555)
@@ -84,71 +80,115 @@ def _place(tiers: Tiers, line: Line, ids: tl.tensor) -> tl.tensor:
     return tl.load(tiers.places + line.first_place + ids, (ids >= 0) & (ids < line.rows), other=-1)
 
 
-@triton.jit(do_not_specialize=["samples"])
-def rewrite_kernel(
-    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, reads: tl.tensor,
-    saved: tl.tensor, samples: int, OWN: tl.constexpr, OTHERS: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program takes OWN neighbouring ids at a time, whatever their bags, so long bags unbalance nothing.
+@triton.jit
+def _bag_at(offsets: tl.tensor, samples: int, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The start and the stop of the bags that hold these places."""
+    bag, left = at * 0, samples
+    while left > 1:
+        bag = tl.where(tl.load(offsets + bag + left // 2) <= at, bag + left // 2, bag)
+        left -= left // 2
+    return tl.load(offsets + bag), tl.load(offsets + bag + 1)
 
-    Each id is compared with the rest of its bag in registers. A cluster's first id becomes the read of its
-    whole mask, and its later ones become -1. There is no sort and no race, so results repeat exactly.
+
+@triton.jit(do_not_specialize=["samples"])
+def mask_kernel(
+    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
+    slots: tl.tensor, samples: int, IDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Gathers each bag's masks. A warp takes IDS neighbouring ids at a time, whatever their bags.
+
+    A bag has a hash table in `entries`, of two slots for each id. A slot is a cluster and its mask, whose
+    second byte has the members that occur twice. Each id leaves the number of its slot in `slots`.
     """
     line = _line(lines)
     offsets += line.number * samples
     end = tl.load(offsets + samples)
-    for first in range(tl.load(offsets) + tl.program_id(0) * OWN, end, tl.num_programs(0) * OWN):
-        at = tl.minimum(first + tl.arange(0, OWN), end - 1)
-        own = tl.load(indices + at)
+    for first in range(tl.load(offsets) + tl.program_id(0) * IDS, end, tl.num_programs(0) * IDS):
+        is_live = first + tl.arange(0, IDS) < end
+        at = tl.minimum(first + tl.arange(0, IDS), end - 1)
+        place = _place(tiers, line, tl.load(indices + at))
+        start, stop = _bag_at(offsets, samples, at)
+        key, is_member = (place >> 3) + 1, is_live & (place >= 0)
+        slot = 2 * start + ((key.to(tl.int64) * 0x9E3779B1 & 0xFFFFFFFF) * 2 * (stop - start) >> 32).to(
+            tl.int32
+        )
+        is_waiting = is_member
+        while tl.max(is_waiting.to(tl.int32)) > 0:  # a swap has no mask, but none expects -1 and succeeds
+            owner = tl.atomic_cas(entries + 2 * slot, tl.where(is_waiting, 0, -1), key, sem="relaxed")
+            is_waiting &= (owner != 0) & (owner != key)
+            slot = tl.where(is_waiting, tl.where(slot + 1 < 2 * stop, slot + 1, 2 * start), slot)
+        bit = 1 << (place & 7)
+        before = tl.atomic_or(entries + 2 * slot + 1, bit, is_member, sem="relaxed")
+        tl.atomic_or(entries + 2 * slot + 1, bit << 8, is_member & (before & bit != 0), sem="relaxed")
+        tl.store(slots + at, slot, is_live)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def rewrite_kernel(
+    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
+    reads: tl.tensor, saved: tl.tensor, samples: int, IDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turns slots into reads. A mask's lowest member reads its sum, and the others get -1.
+
+    An id that occurs twice is left out of the mask, so no race decides anything, and results repeat exactly.
+    """
+    line = _line(lines)
+    offsets += line.number * samples
+    end, skipped = tl.load(offsets + samples), tl.zeros([IDS], tl.int64)
+    for first in range(tl.load(offsets) + tl.program_id(0) * IDS, end, tl.num_programs(0) * IDS):
+        at = first + tl.arange(0, IDS)
+        own = tl.load(indices + at, at < end, other=-1)
         place = _place(tiers, line, own)
-        bag, left = tl.zeros([OWN], tl.int32), samples
-        while left > 1:
-            bag = tl.where(tl.load(offsets + bag + left // 2) <= at, bag + left // 2, bag)
-            left -= left // 2
-        start = at - (at - tl.load(offsets + bag)) % WINDOW
-        stop = tl.minimum(start + WINDOW, tl.load(offsets + bag + 1))
-        last = tl.max(stop)
-
-        found = tl.zeros([OWN, OTHERS], tl.int32)  # a byte of all members present, and one of the earlier
-        for begin in range(tl.min(start), last, OTHERS):
-            other = begin + tl.arange(0, OTHERS)[None, :]
-            theirs = _place(tiers, line, tl.load(indices + other, other < last, other=-1))
-            is_mate = (
-                (theirs >> 3 == place[:, None] >> 3) & (other >= start[:, None]) & (other < stop[:, None])
-            )
-            found |= tl.where(is_mate, tl.where(other < at[:, None], 257, 1) << (theirs & 7), 0)
-        present = tl.reduce(found, 1, _either)
-        mask, earlier, bit = present & 255, present >> 8, 1 << (place & 7)
-
-        is_alone = (place < 0) | (mask == bit) | (earlier & bit != 0)  # the last is a repeat
+        found = tl.load(entries + 2 * tl.load(reads + at, at < end, other=0) + 1, place >= 0, other=0)
+        mask, bit = found & 255 & ~(found >> 8), 1 << (place & 7)
         spread = mask | mask >> 1 | mask >> 2 | mask >> 3
         total = line.rows.to(tl.int32) + (place >> 3) + mask - 1 - _count_bits(spread | spread >> 4)
-        read, is_live = (
-            tl.where(is_alone, own, tl.where(earlier == 0, total, -1)),
-            first + tl.arange(0, OWN) < end,
-        )
-        tl.store(reads + at, read, is_live)
-        tl.atomic_add(saved + line.number, tl.sum((is_live & (read < 0)).to(tl.int64)), sem="relaxed")
+        is_alone, is_lowest = (mask & bit == 0) | (mask == bit), mask & (bit - 1) == 0
+        tl.store(reads + at, tl.where(is_alone, own, tl.where(is_lowest, total, -1)), at < end)
+        skipped += ~is_alone & ~is_lowest
+    if tl.max(skipped) > 0:
+        tl.atomic_add(saved + line.number, tl.sum(skipped), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["samples", "width"])
 def tiered_kernel(
-    tiers: Tiers, lines: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, samples: int,
-    width: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
+    tiers: Tiers, lines: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor,
+    samples: int, width: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+    HAS_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program pools one bag into `out` [samples, width], with ROWS reads in flight.
+    """One program sums up to PIECE reads of one bag, with ROWS in flight, so long bags unbalance nothing.
 
-    Each read goes to one of three buffers, and the other two loads are masked. Host rows cross the bus
-    straight into registers, with no staging copy. Ids outside the table read nothing.
+    The first programs put each bag's first piece in `out` [samples, width]. Each later one stands at a
+    multiple of PIECE in the ids, and puts the next piece of the bag there in `pieces`. A read goes to one of
+    three buffers, and the other loads are masked. Host rows cross the bus straight into registers. Ids
+    outside the table read nothing.
     """
-    line, sample = _line(lines), tl.program_id(0)
-    bag = offsets + line.number * samples + sample
-    start, stop = tl.load(bag), tl.load(bag + 1)
+    line, program = _line(lines), tl.program_id(0)
+    offsets += line.number * samples
+    if program < samples:
+        start, stop = tl.load(offsets + program), tl.load(offsets + program + 1)
+        target = out + program.to(tl.int64) * width + line.column
+    else:
+        start, stop, target = 0, 0, pieces
+        mark = tl.load(offsets) + (program - samples) * PIECE
+        if mark < tl.load(offsets + samples):
+            start, stop = _bag_at(offsets, samples, mark)
+            start += ((mark - start) // PIECE + 1) * PIECE
+            target += (mark // PIECE + line.number).to(tl.int64) * DIM
+    if program < samples or start < stop:
+        total = _sum(tiers, line, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
+        tl.store(target + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
+
+
+@triton.jit
+def _sum(
+    tiers: Tiers, line: Line, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     totals = tl.zeros([ROWS, WIDTH], tl.float32)
-    read = tl.load(reads + start + lane, start + lane < stop, other=-1)
     for at in range(start, stop, ROWS):
-        following = tl.load(reads + at + ROWS + lane, at + ROWS + lane < stop, other=-1)
+        read = tl.load(reads + at + lane, at + lane < stop, other=-1)
         row = read.to(tl.int64)
         is_cold = (row >= 0) & (row < line.rows + line.sums)
         if tiers.hot is not None:
@@ -160,36 +200,64 @@ def tiered_kernel(
             hot = tiers.hot + line.first_hot + slot.to(tl.int64) * DIM + column
             totals += tl.load(hot, is_hot & (column < DIM), other=0.0)
         is_row = is_cold & (row < line.rows)
-        values = tl.load(tiers.rows + line.first_row + row * DIM + column, is_row & (column < DIM), other=0)
-        values = values.to(tl.float32)
-        if tiers.scales is not None:
-            pair = tiers.scales + line.first_scale + row * 2
-            values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
-        if HAS_SUMS:
-            sums = tiers.sums + line.first_sum + (row - line.rows) * DIM + column
-            values += tl.load(sums, is_cold & ~is_row & (column < DIM), other=0.0)
-        totals, read = totals + values, following
-    total = tl.sum(totals, 0, keep_dims=True)
+        rows, sums = (
+            tiers.rows + line.first_row + row * DIM,
+            tiers.sums + line.first_sum + (row - line.rows) * DIM,
+        )
+        if HAS_SUMS and tiers.rows.dtype == tiers.sums.dtype:
+            totals += tl.load(tl.where(is_row, rows, sums) + column, is_cold & (column < DIM), other=0.0)
+        else:
+            values = tl.load(rows + column, is_row & (column < DIM), other=0).to(tl.float32)
+            if tiers.scales is not None:
+                pair = tiers.scales + line.first_scale + row * 2
+                values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
+            if HAS_SUMS:
+                values += tl.load(sums + column, is_cold & ~is_row & (column < DIM), other=0.0)
+            totals += values
+    return tl.sum(totals, 0)
+
+
+@triton.jit(do_not_specialize=["samples", "width"])
+def join_kernel(
+    lines: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor, samples: int, width: int,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program adds a bag's later pieces to its first, in a fixed order, and takes the mean."""
+    line, sample = _line(lines), tl.program_id(0)
+    offsets += line.number * samples
+    start, length = tl.load(offsets + sample), tl.load(offsets + sample + 1) - tl.load(offsets + sample)
+    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    target = out + sample.to(tl.int64) * width + line.column + column
+    total, count = tl.load(target, column < DIM), tl.cdiv(length, PIECE) - 1
+    mark = tl.load(offsets) + tl.cdiv(start - tl.load(offsets), PIECE) * PIECE
+    for piece in range(0, count, ROWS):
+        rows = pieces + (mark // PIECE + line.number + piece + lane).to(tl.int64) * DIM + column
+        total += tl.sum(tl.load(rows, (piece + lane < count) & (column < DIM), other=0.0), 0, keep_dims=True)
     if line.is_mean != 0:
-        total *= 1.0 / tl.maximum(stop - start, 1)
-    tl.store(out + sample.to(tl.int64) * width + line.column + column, total, column < DIM)
+        total *= 1.0 / tl.maximum(length, 1)
+    tl.store(target, total, column < DIM)
 
 
 def pool(
     tiers: Tiers, groups: Sequence[Group], indices: Tensor, offsets: Tensor, out: Tensor, saved: Tensor
 ) -> None:
     """Feature-major int32 bags, whose offsets must be sound. Adds each lookup's saved reads to `saved`."""
-    samples, width = out.shape
-    rewritten = indices.new_empty(len(indices) if any(group.is_cached for group in groups) else 0)
+    (samples, width), count = out.shape, len(indices)
+    if count >= MAX_IDS:
+        raise ValueError(f"A batch of {count:,} ids is too large. Split it.")
+    if any(group.is_cached for group in groups):
+        entries, rewritten = indices.new_zeros(4 * count + 2), indices.new_empty(count + 1)
     for lines, dim, is_bag, is_cached in groups:
         if is_cached:
-            grid = min(len(indices) // OWN_IDS + 1, REWRITERS), len(lines)
-            rewrite_kernel[grid](
-                tiers, lines, indices, offsets, rewritten, saved, samples, OWN_IDS, OTHER_IDS
-            )
-        columns = triton.next_power_of_2(dim)
-        rows = min(max(ELEMENTS // columns, 1), MAX_ROWS) if is_bag else 1
-        arguments = (rewritten if is_cached else indices, offsets, out, samples, width, rows, columns, dim)
-        tiered_kernel[samples, len(lines)](
-            tiers, lines, *arguments, is_cached, num_warps=WARPS if is_bag else 1
+            grid, scratch = (min(count // IDS + 1, PROGRAMS), len(lines)), (entries, rewritten)
+            mask_kernel[grid](tiers, lines, indices, offsets, *scratch, samples, IDS, num_warps=1)
+            rewrite_kernel[grid](tiers, lines, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
+        columns, marks = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
+        rows = min(max(ELEMENTS // columns, 1), PIECE.value) if is_bag else 1
+        reads, pieces = rewritten if is_cached else indices, out.new_empty(marks + len(saved), dim)
+        shared = (offsets, out, pieces, samples, width)
+        tiered_kernel[samples + marks, len(lines)](
+            tiers, lines, reads, *shared, rows, columns, dim, is_cached, num_warps=WARPS if is_bag else 1
         )
+        if is_bag:
+            join_kernel[samples, len(lines)](lines, *shared, max(rows // 8, 1), columns, dim, num_warps=1)

@@ -17,7 +17,7 @@ from ctrflow.features.operators.coder import PADDING
 _FIELDS = ("feature", "column", "is_mean", "rows", "dim", "bytes", "table", "scales", "sums", "sum_rows")
 _LOOKUP = np.dtype([(name, np.int64) for name in _FIELDS])
 _AHEAD_ROWS, _AHEAD_BYTES = 256, 256  # of one-hot lookups
-_AHEAD_IDS, _PIECE = 4, 1024  # of bags
+_PIECE = 1024  # ids whose places are listed at once, give or take a bag
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # Numba has no float16
 
 
@@ -49,63 +49,53 @@ class Pooled:
         self._pooling, self._batch, self._arrays = pooling, batch, list[np.ndarray]()
         for indices, offsets in batch.bags:
             self._arrays += [np.ascontiguousarray(indices, np.int32), np.ascontiguousarray(offsets, np.int64)]
-        self._arrays += [_HALVES, np.empty(_PIECE + _AHEAD_IDS, np.int64)]
-        self._bags = np.array(list(map(address, self._arrays)), np.int64)
+        self._arrays += [_HALVES, np.empty(5 * _PIECE + 4, np.int64)]
+        self._addresses = np.array(list(map(address, self._arrays)), np.int64)
 
     def fill(self, out: np.ndarray, start: int) -> np.ndarray:
         """The vectors of the rows from `start` on. Past row 0, `out` must hold those before them."""
         batch = self._batch
         rows = min(len(out), len(batch.ids) - start)
-        _pool(self._pooling._lookups, batch.ids, self._bags, batch.bag_of_row, _HALVES, start, rows, out)
+        _pool(self._pooling._lookups, batch.ids, self._addresses, batch.bag_of_row, start, rows, out)
         return out[:rows]
 
 
 @numba.njit(inline="always")
-def _add_row(lookup: np.void, row: int, halves: np.ndarray, target: np.ndarray) -> None:
-    dim, rows = lookup["dim"], lookup["rows"]
-    if not 0 <= row < rows + lookup["sum_rows"]:
-        raise IndexError("An id lies outside its table.")
-    if row >= rows or lookup["bytes"] == 4:
-        place = lookup["sums"] + 4 * dim * (row - rows) if row >= rows else lookup["table"] + 4 * dim * row
+def _copy(source: int, target: int, count: int) -> None:
+    for at in range(count):
+        pointer(target, np.float32)[at] = pointer(source, np.float32)[at]
+
+
+@numba.njit(inline="always")
+def _add_row(lookup: np.void, place: int, halves: np.ndarray, target: np.ndarray) -> None:
+    dim = lookup["dim"]
+    if lookup["bytes"] == 4 or 0 <= place - lookup["sums"] < 4 * dim * lookup["sum_rows"]:
         singles = pointer(place, np.float32)
         for at in range(dim):
             target[at] += singles[at]
     elif lookup["bytes"] == 2:
-        bits = pointer(lookup["table"] + 2 * dim * row, np.uint16)
+        bits = pointer(place, np.uint16)
         for at in range(dim):
             target[at] += halves[bits[at]]
     else:
-        codes = pointer(lookup["table"] + dim * row, np.uint8)
-        scales = pointer(lookup["scales"] + 8 * row, np.float32)
+        codes = pointer(place, np.uint8)
+        scales = pointer(lookup["scales"] + 8 * ((place - lookup["table"]) // dim), np.float32)
         scale, lowest = scales[0], scales[1]
         for at in range(dim):
             target[at] += np.float32(codes[at]) * scale + lowest
 
 
 @numba.njit(cache=True, nogil=True)
-def _add_rows(lookup: np.void, ids: int, count: int, scratch: int, halves: int, out: int) -> None:
-    """All but `count` are addresses. Four float32 rows are added at a time, and each line that is read asks
-    for one that will be.
+def _add_rows(lookup: np.void, places: int, count: int, halves: int, out: int) -> None:
+    """All but `count` are addresses. The list at `places` goes on with the rows that are wanted next.
+
+    Four float32 rows are added at a time, and each line that is read asks for one that will be.
     """
-    indices, places, target = pointer(ids, np.int32), pointer(scratch, np.int64), pointer(out, np.float32)
-    dim, rows, table, sums = lookup["dim"], lookup["rows"], lookup["table"], lookup["sums"]
-    size, reads, highest = lookup["bytes"] * dim, 0, np.uint32(0)
-    for at in range(count):
-        reads, highest = reads + (indices[at] != PADDING), max(highest, np.uint32(indices[at]))
-    if highest >= rows + lookup["sum_rows"]:
-        raise IndexError("An id lies outside its table.")
-    for at in range(reads):  # with no branch, since a row or a sum is a coin toss
-        row, is_sum = np.int64(indices[at]), (rows - 1 - indices[at]) >> 63
-        places[at] = (table + size * row) & ~is_sum | (sums + 4 * dim * (row - rows)) & is_sum
-    for at in range(_AHEAD_IDS):
-        places[reads + at] = out
-        for byte in range(0, size, 64):
-            prefetch(places[at] + byte)
-    fours = reads // 4 * 4 if lookup["bytes"] == 4 and dim >= 16 else 0
+    place_at, target, dim = pointer(places, np.int64), pointer(out, np.float32), lookup["dim"]
+    fours = count // 4 * 4 if lookup["bytes"] == 4 and dim >= 16 else 0
     for at in range(0, fours, 4):
-        a, b, c, d = places[at], places[at + 1], places[at + 2], places[at + 3]
-        coming = at + _AHEAD_IDS
-        e, f, g, h = places[coming], places[coming + 1], places[coming + 2], places[coming + 3]
+        a, b, c, d = place_at[at], place_at[at + 1], place_at[at + 2], place_at[at + 3]
+        e, f, g, h = place_at[at + 4], place_at[at + 5], place_at[at + 6], place_at[at + 7]
         for byte in range(0, dim // 16 * 64, 64):
             prefetch(e + byte)
             prefetch(f + byte)
@@ -115,25 +105,73 @@ def _add_rows(lookup: np.void, ids: int, count: int, scratch: int, halves: int, 
         for column in range(dim // 16 * 16, dim):
             for place in (a, b, c, d):
                 target[column] += pointer(place, np.float32)[column]
-    for at in range(fours, reads):
-        for byte in range(0, size, 64):
-            prefetch(places[at + _AHEAD_IDS] + byte)
-        _add_row(lookup, indices[at], pointer(halves, np.float32), target)
+    for at in range(fours, count):
+        for byte in range(0, lookup["bytes"] * dim, 64):
+            prefetch(place_at[at + 4] + byte)
+        _add_row(lookup, place_at[at], pointer(halves, np.float32), target)
+
+
+@numba.njit(cache=True, nogil=True)
+def _list_places(lookup: np.void, ids: int, count: int, out: int) -> int:
+    """Writes the address of each id's row or sum, and returns how many ids are not PADDING."""
+    indices, places, reads, highest = pointer(ids, np.int32), pointer(out, np.int64), 0, np.uint32(0)
+    dim, rows, table, sums = lookup["dim"], lookup["rows"], lookup["table"], lookup["sums"]
+    for at in range(count):
+        reads, highest = reads + (indices[at] != PADDING), max(highest, np.uint32(indices[at]))
+    if highest >= rows + lookup["sum_rows"]:
+        raise IndexError("An id lies outside its table.")
+    size = lookup["bytes"] * dim
+    for at in range(reads):  # with no branch, since a row or a sum is a coin toss
+        row, is_sum = np.int64(indices[at]), (rows - 1 - indices[at]) >> 63
+        places[at] = (table + size * row) & ~is_sum | (sums + 4 * dim * (row - rows)) & is_sum
+    return reads
+
+
+@numba.njit(cache=True, nogil=True)
+def _pool_bags(
+    lookup: np.void,
+    ids: int,
+    ends: int,
+    bag_of_row: np.ndarray,
+    halves: int,
+    scratch: int,
+    out: int,
+    stride: int,
+) -> None:
+    """Adds each bag to the first of the rows that share it. Places are listed for many bags at once, so that
+    the memory is kept busy from one bag to the next.
+    """
+    offsets, pieces = pointer(ends, np.int64), pointer(scratch + 8 * (2 * _PIECE + 4), np.int64)
+    listed = waiting = 0
+    for row in range(len(bag_of_row) + 1):
+        is_last = row == len(bag_of_row)
+        if not is_last and row and bag_of_row[row] == bag_of_row[row - 1]:
+            continue
+        start, stop = (0, 1) if is_last else (offsets[bag_of_row[row]], offsets[bag_of_row[row] + 1])
+        for at in range(start, stop, _PIECE):
+            if is_last or max(listed, waiting) >= _PIECE:
+                for piece in range(waiting):
+                    first, count, own = pieces[3 * piece], pieces[3 * piece + 1], pieces[3 * piece + 2]
+                    _add_rows(lookup, scratch + 8 * first, count, halves, out + own * stride)
+                listed = waiting = 0
+            if not is_last:
+                count = _list_places(lookup, ids + 4 * at, min(stop - at, _PIECE), scratch + 8 * listed)
+                pieces[3 * waiting], pieces[3 * waiting + 1], pieces[3 * waiting + 2] = listed, count, row
+                listed, waiting = listed + count, waiting + 1
 
 
 @numba.njit(cache=True, nogil=True)
 def _pool(
     lookups: np.ndarray,
     ids: np.ndarray,
-    bags: np.ndarray,
+    addresses: np.ndarray,
     bag_of_row: np.ndarray,
-    half_values: np.ndarray,
     start: int,
     rows: int,
     out: np.ndarray,
 ) -> None:
-    """`bags` holds two addresses for each bag feature, of its ids and its offsets, and ends with two more."""
-    halves, base, stride = pointer(half_values.ctypes.data, np.float32), out.ctypes.data, out.strides[0]
+    """`addresses` are of each bag feature's ids and offsets, then of the halves, and then of scratch."""
+    halves, base, stride = addresses[-2], np.int64(out.ctypes.data), out.strides[0]
     for number in range(len(lookups)):
         lookup = lookups[number]
         feature, dim, first = lookup["feature"] - ids.shape[1], lookup["dim"], base + 4 * lookup["column"]
@@ -143,33 +181,41 @@ def _pool(
             for row in range(start, start + min(rows, _AHEAD_ROWS)):
                 for byte in range(0, min(size, _AHEAD_BYTES), 64):
                     prefetch(coming["table"] + size * ids[row, coming["feature"]] + byte)
-        for row in range(rows):
+        if feature < 0:
+            for row in range(rows):
+                target, own = pointer(first + row * stride, np.float32), ids[start + row, lookup["feature"]]
+                if not 0 <= own < lookup["rows"]:
+                    raise IndexError("An id lies outside its table.")
+                place = lookup["table"] + lookup["bytes"] * dim * own
+                if lookup["bytes"] == 4:
+                    source = pointer(place, np.float32)
+                    for at in range(dim):
+                        target[at] = source[at]
+                else:
+                    for at in range(dim):
+                        target[at] = 0
+                    _add_row(lookup, place, pointer(halves, np.float32), target)
+            continue
+
+        bags, offsets, done = bag_of_row[feature], pointer(addresses[2 * feature + 1], np.int64), 0
+        while start and done < rows and bags[start + done] == bags[start - 1]:  # it was pooled before
+            _copy(first + (len(out) - 1) * stride, first + done * stride, dim)
+            done += 1
+        for row in range(done, rows):
             target = pointer(first + row * stride, np.float32)
-            bag = bag_of_row[feature, start + row] if feature >= 0 else -1
-            if feature >= 0 and start + row > 0 and bag == bag_of_row[feature, start + row - 1]:
-                before = pointer(first + (row - 1) % len(out) * stride, np.float32)
-                for at in range(dim):
-                    target[at] = before[at]
-                continue
-            if (
-                feature < 0
-                and lookup["bytes"] == 4
-                and 0 <= ids[start + row, lookup["feature"]] < lookup["rows"]
-            ):
-                source = pointer(lookup["table"] + 4 * dim * ids[start + row, lookup["feature"]], np.float32)
-                for at in range(dim):
-                    target[at] = source[at]
-                continue
             for at in range(dim):
                 target[at] = 0
-            if feature < 0:
-                _add_row(lookup, ids[start + row, lookup["feature"]], halves, target)
-                continue
-            offsets, own = pointer(bags[2 * feature + 1], np.int64), np.int64(first + row * stride)
-            for item in range(offsets[bag], offsets[bag + 1], _PIECE):
-                count = min(offsets[bag + 1] - item, _PIECE)
-                _add_rows(lookup, bags[2 * feature] + 4 * item, count, bags[-1], bags[-2], own)
-            if lookup["is_mean"]:
+        own_bags, own_ids, ends = (
+            bags[start + done : start + rows],
+            addresses[2 * feature],
+            addresses[2 * feature + 1],
+        )
+        _pool_bags(lookup, own_ids, ends, own_bags, halves, addresses[-1], first + done * stride, stride)
+        for row in range(done, rows):
+            bag, target = bags[start + row], pointer(first + row * stride, np.float32)
+            if row > done and bag == bags[start + row - 1]:
+                _copy(first + (row - 1) * stride, first + row * stride, dim)
+            elif lookup["is_mean"]:
                 length = np.float32(max(offsets[bag + 1] - offsets[bag], 1))
                 for at in range(dim):
                     target[at] /= length

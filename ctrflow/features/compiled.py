@@ -27,6 +27,7 @@ _CODED = np.dtype(
     + [(name, np.int64) for name in ("places", "masks", "rows")]  # of its cache, or zeros
 )
 _BAG_PIECE = 64  # ids of a bag whose waits for memory overlap
+_BEHIND = 4  # ids, after which a place has arrived
 _DENSE = np.dtype(
     [("column", np.int64), ("log", np.int64)]
     + [(name, np.float64) for name in ("fill", "low", "high", "shift", "spread", "null", "limit")]
@@ -121,8 +122,6 @@ def _fetch_entries(feature: np.void, hashes: np.ndarray, count: int, rows: np.nd
         rows[at] = max(slots[np.uint64(hashes[at]) % np.uint64(feature["size"])], 0)
     for at in range(count):
         prefetch(feature["arrays"][2] + offsets[rows[at]])
-        if feature["places"]:
-            prefetch(feature["places"] + 4 * (FIRST + feature["buckets"] + rows[at]))
 
 
 @numba.njit(cache=True)
@@ -155,7 +154,7 @@ def _code(
         for part in range(first, last):
             count = max(count, counts[columns[part]])
         if feature["is_bag"]:
-            offsets[bag, 0] = written
+            offsets[bag, 0], place_of = written, pointer(feature["places"], np.int32)
             for row in range(count):
                 start, stop = spans[column, row, 0], spans[column, row, 1]
                 start = max(start, stop - feature["last"]) if feature["last"] else start
@@ -169,13 +168,14 @@ def _code(
                     for at in range(length):
                         found = _id_of(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
                         indices[written + piece - start + at] = found
-                        if feature["places"]:
-                            places[piece - start + at] = pointer(feature["places"], np.int32)[found]
-                            prefetch(feature["masks"] + (places[piece - start + at] >> 3))
+                        if feature["places"]:  # these two arrive while the next ids wait for theirs
+                            prefetch(feature["places"] + 4 * found)
+                            earlier = indices[written + max(piece - start + at - _BEHIND, 0)]
+                            prefetch(feature["masks"] + (place_of[earlier] >> 3))
                 if feature["places"]:
                     own, masks = np.int64(indices.ctypes.data) + 4 * written, feature["masks"]
-                    for at in range(stop - start):
-                        places[at] = note(masks, np.int64(places[at]))
+                    for at in range(np.uint64(stop - start)):
+                        places[at] = note(masks, np.int64(place_of[pointer(own, np.int32)[at]]))
                     reads = write_reads(own, room + 2 * size, stop - start, own, masks, feature["rows"])
                     for at in range(reads, stop - start):
                         indices[written + at] = PADDING

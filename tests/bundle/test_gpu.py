@@ -72,7 +72,7 @@ def test_other_models_and_smaller_tables(tmp_path, kind, features, tables):
 def many_tags(tmp_path_factory):
     """Its table is large enough that a fifth of it holds the maps and some rows."""
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("many")
-    tags = ["|".join(f"t{n}" for n in rng.zipf(1.2, 30) % 400) for _ in range(600)]
+    tags = ["|".join(f"t{n}" for n in set(rng.zipf(1.2, 50) % 400)) for _ in range(600)]
     log = click_log(600).set_column(4, "tags", [tags])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))

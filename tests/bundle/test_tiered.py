@@ -1,7 +1,5 @@
 """The Triton lookup with sums and hot rows, and the CPU's, against float64."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
@@ -64,7 +62,7 @@ def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, ha
     from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables
 
     device = torch.device(on_triton["device"])
-    lengths = [0, 1, 2, 0, 0, 5, 31, 33, 150, 0] + [4096, 1, 1000] * (device.type == "cuda")
+    lengths = [0, 1, 2, 0, 0, 5, 31, 33, 128, 129, 256, 700, 0] + [20_000, 1, 1000] * (device.type == "cuda")
     clusters, table, bags, expected = case(tmp_path, kind, dim, lengths)
     rng, count = np.random.default_rng(1), len(expected)
     placements = [
@@ -82,28 +80,12 @@ def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, ha
 
     one_hot, cached, plain, means = np.hsplit(out.cpu().numpy(), 4)
     np.testing.assert_allclose(one_hot, table.values(ones.indices), atol=1e-6)
-    np.testing.assert_allclose([cached, plain], [expected] * 2, rtol=1e-5, atol=1e-3)
+    np.testing.assert_allclose([cached, plain], [expected] * 2, rtol=1e-5, atol=2e-3)
     np.testing.assert_allclose(means, expected / np.maximum(bags.lengths, 1)[:, None], atol=2e-6)
-    saved = len(bags.indices) - len(clusters.rewrite(*bags)[0])
+    saved = 0
+    for bag in np.split(bags.indices, bags.offsets[1:-1]):  # repeated ids are read by themselves
+        once = np.flatnonzero(np.bincount(bag) == 1).astype(np.int32)
+        saved += len(once) - len(clusters.rewrite(once, np.array([0, len(once)]))[0])
     assert tables.saved.tolist() == [0, saved, 0, saved]
     if device.type == "cuda":
         assert torch.equal(out, tables(indices, offsets))
-
-
-def test_a_bag_longer_than_the_window_is_rewritten_in_pieces(tmp_path, on_triton, monkeypatch):
-    from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables
-    from ctrflow.kernels import triton_tiered
-
-    device = torch.device(on_triton["device"])
-    if device.type == "cpu":
-        monkeypatch.setattr(triton_tiered, "WINDOW", triton_tiered.tl.constexpr(48))
-    window = triton_tiered.WINDOW.value
-    clusters, table, bags, expected = case(tmp_path, "fp32", 8, [3, 3 * window + 7])
-    placement = Placement(np.empty(0, bool), clusters.places)
-    tables = TieredTables(ColdTier([table], device, False), [Reader(0, True, False)], [placement], False)
-    out = tables(*(torch.tensor(some, dtype=torch.int32, device=device) for some in bags))
-    np.testing.assert_allclose(out.cpu(), expected, rtol=1e-5, atol=2e-3)
-    pieces = np.unique(
-        np.concatenate([np.arange(a, b + 1, window) for a, b in pairwise(bags.offsets)] + [bags.offsets])
-    )
-    assert tables.saved == len(bags.indices) - len(clusters.rewrite(bags.indices, pieces)[0])
