@@ -11,7 +11,7 @@ from ctrflow.kernels.triton_rows import aligned
 
 ALIGN = tl.constexpr(128)  # elements, at which each table starts in its buffers
 PIECE = tl.constexpr(128)  # ids of a bag that one program pools
-ELEMENTS, WARPS = 4096, 4  # of the tile in which it does
+DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # its elements and warps, by where the tables are
 IDS, PROGRAMS = 32, 8192  # that a warp rewrites at a time, and the most warps
 MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
 
@@ -150,34 +150,39 @@ def rewrite_kernel(
         tl.atomic_add(saved + line.number, tl.sum(skipped), sem="relaxed")
 
 
+@triton.jit
+def _first_piece(offsets: tl.tensor, bag: tl.tensor) -> tl.tensor:
+    """Pieces are numbered in the order of their ids, with gaps, so that no scan is needed."""
+    return bag + tl.cdiv(tl.load(offsets + bag) - tl.load(offsets), PIECE)
+
+
 @triton.jit(do_not_specialize=["samples", "width"])
 def tiered_kernel(
     tiers: Tiers, lines: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor,
     samples: int, width: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
-    HAS_SUMS: tl.constexpr,
+    IS_BAG: tl.constexpr, HAS_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums up to PIECE reads of one bag, with ROWS in flight, so long bags unbalance nothing.
+    """One program sums one piece of a bag, with ROWS reads in flight, so long bags unbalance nothing.
 
-    The first programs put each bag's first piece in `out` [samples, width]. Each later one stands at a
-    multiple of PIECE in the ids, and puts the next piece of the bag there in `pieces`. A read goes to one of
-    three buffers, and the other loads are masked. Host rows cross the bus straight into registers. Ids
-    outside the table read nothing.
+    A bag's first piece goes to `out` [samples, width], and later ones to `pieces`. Its pieces run side by
+    side, and so share the translation of host addresses, which is dearer than the bytes. A read goes to one
+    of three buffers, and the other loads are masked. Ids outside the table read nothing.
     """
-    line, program = _line(lines), tl.program_id(0)
+    line, piece = _line(lines), tl.program_id(0)
     offsets += line.number * samples
-    if program < samples:
-        start, stop = tl.load(offsets + program), tl.load(offsets + program + 1)
-        target = out + program.to(tl.int64) * width + line.column
-    else:
-        start, stop, target = 0, 0, pieces
-        mark = tl.load(offsets) + (program - samples) * PIECE
-        if mark < tl.load(offsets + samples):
-            start, stop = _bag_at(offsets, samples, mark)
-            start += ((mark - start) // PIECE + 1) * PIECE
-            target += (mark // PIECE + line.number).to(tl.int64) * DIM
-    if program < samples or start < stop:
+    bag, number = piece, 0
+    if IS_BAG:
+        bag, left = 0, samples
+        while left > 1:
+            bag = tl.where(_first_piece(offsets, bag + left // 2) <= piece, bag + left // 2, bag)
+            left -= left // 2
+        number = piece - _first_piece(offsets, bag)
+    start, stop = tl.load(offsets + bag) + number * PIECE, tl.load(offsets + bag + 1)
+    if number == 0 or start < stop:
         total = _sum(tiers, line, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
-        tl.store(target + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
+        first = out + bag.to(tl.int64) * width + line.column
+        later = pieces + (tl.load(offsets) // PIECE + line.number + piece - bag - 1).to(tl.int64) * DIM
+        tl.store(tl.where(number == 0, first, later) + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
 
 
 @triton.jit
@@ -225,13 +230,13 @@ def join_kernel(
     """One program adds a bag's later pieces to its first, in a fixed order, and takes the mean."""
     line, sample = _line(lines), tl.program_id(0)
     offsets += line.number * samples
-    start, length = tl.load(offsets + sample), tl.load(offsets + sample + 1) - tl.load(offsets + sample)
+    length = tl.load(offsets + sample + 1) - tl.load(offsets + sample)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     target = out + sample.to(tl.int64) * width + line.column + column
     total, count = tl.load(target, column < DIM), tl.cdiv(length, PIECE) - 1
-    mark = tl.load(offsets) + tl.cdiv(start - tl.load(offsets), PIECE) * PIECE
+    first = tl.load(offsets) // PIECE + line.number + _first_piece(offsets, sample) - sample
     for piece in range(0, count, ROWS):
-        rows = pieces + (mark // PIECE + line.number + piece + lane).to(tl.int64) * DIM + column
+        rows = pieces + (first + piece + lane).to(tl.int64) * DIM + column
         total += tl.sum(tl.load(rows, (piece + lane < count) & (column < DIM), other=0.0), 0, keep_dims=True)
     if line.is_mean != 0:
         total *= 1.0 / tl.maximum(length, 1)
@@ -253,11 +258,12 @@ def pool(
             mask_kernel[grid](tiers, lines, indices, offsets, *scratch, samples, IDS, num_warps=1)
             rewrite_kernel[grid](tiers, lines, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
         columns, marks = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
-        rows = min(max(ELEMENTS // columns, 1), PIECE.value) if is_bag else 1
+        elements, warps = HOST_TILE if tiers.hot is not None else DEVICE_TILE
+        rows, warps = (min(max(elements // columns, 1), PIECE.value), warps) if is_bag else (1, 1)
         reads, pieces = rewritten if is_cached else indices, out.new_empty(marks + len(saved), dim)
-        shared = (offsets, out, pieces, samples, width)
-        tiered_kernel[samples + marks, len(lines)](
-            tiers, lines, reads, *shared, rows, columns, dim, is_cached, num_warps=WARPS if is_bag else 1
-        )
+        shared, shape = (offsets, out, pieces, samples, width), (rows, columns, dim, is_bag, is_cached)
+        tiered_kernel[samples + marks, len(lines)](tiers, lines, reads, *shared, *shape, num_warps=warps)
         if is_bag:
-            join_kernel[samples, len(lines)](lines, *shared, max(rows // 8, 1), columns, dim, num_warps=1)
+            join_kernel[samples, len(lines)](
+                lines, *shared, max(512 // columns, 1), columns, dim, num_warps=1
+            )

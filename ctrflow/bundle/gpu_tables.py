@@ -23,6 +23,7 @@ from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding
 log = logging.getLogger(__name__)
 
 MIN_CACHED_DIM = 8  # a narrower row is hardly larger than its place in a cluster
+LONG_BAG = 256
 
 Tables = TableBatchedEmbedding | QuantizedEmbedding | TieredTables
 
@@ -77,11 +78,16 @@ class TableLoader:
         return [None if coder is None else known.get(coder) for coder in coders]
 
     def _plain(self, budget: float | None, cold: ColdTier | None) -> Tables:
-        if budget is None:
+        if budget is None and not self._has_long_bags():
             return self._resident()
         tables = [table.with_sums(None) for table in self._stored]
-        cold = cold or ColdTier(tables, self._device, is_on_host=True)
+        cold = cold or ColdTier(tables, self._device, is_on_host=budget is not None)
         return self._tiered(cold, [None] * len(tables), budget)
+
+    def _has_long_bags(self) -> bool:
+        """The training kernels give a whole bag to one warp, and a small batch then waits for its longest."""
+        held_out = map(Traffic(self._folder).held_out, self._features.bag_features)
+        return any(bags.lengths.max() > LONG_BAG for bags in held_out)
 
     def _tiered(
         self, cold: ColdTier, caches: Sequence[Clusters | None], budget: float | None

@@ -8,19 +8,17 @@ import numba
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from ctrflow.addresses import pointer, prefetch
+from ctrflow.addresses import address, pointer, prefetch
 
 MAX_CLUSTER = 8
 MAX_SUMS = 1 << 28  # a place is 31 bits: the cluster's first sum, and three for the member
 ALONE = -1  # the place of an id that is in no cluster
-# A cluster's sums are stored in the order of their bit masks, leaving out masks of fewer than two bits.
-_SUM_OF_MASK = np.array([mask - 1 - mask.bit_length() for mask in range(1 << MAX_CLUSTER)], np.int32)
-# Looked up, since the compiler would turn a comparison into a branch. True is -1.
-_IS_ANY, _IS_SUM = (np.array([-(mask.bit_count() > n) for mask in range(256)], np.int8) for n in (0, 1))
-_AHEAD = 48  # ids, whose masks are being fetched. Places are fetched twice as far ahead
+_AHEAD, _NEAR_ROWS = 96, 1 << 16  # ids. A table of up to that many rows has its places in a core's own cache
 
 
 class Clusters:
+    """A cluster's sums are stored in the order of their bit masks, less those of fewer than two bits."""
+
     def __init__(self, rows: int, members: np.ndarray, sizes: np.ndarray) -> None:
         """`members` lists each cluster's ids in turn, and `sizes` says how many."""
         self.rows, self.members, self.sizes = rows, members.astype(np.int32), sizes.astype(np.int64)
@@ -31,7 +29,11 @@ class Clusters:
         starts = np.repeat((self.first_sum << 3) - self.first_member, self.sizes)
         self.places[members] = starts + np.arange(len(members))
         # Scratch, which is zero between bags. Threads share it, so whatever rewrites must keep the GIL.
-        self.masks = np.zeros(self.sums + 1, np.uint8)
+        self._masks = np.zeros(1 + self.sums, np.uint8)  # ids that are alone share the first
+
+    @property
+    def addresses(self) -> tuple[int, int, int]:
+        return address(self.places), address(self._masks) + 1, self.rows
 
     def terms(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Groups of sums: their numbers [n], and the ids that each adds up [n, terms]."""
@@ -41,16 +43,16 @@ class Clusters:
             )
             for mask in range(1 << size):
                 if len(bits := np.flatnonzero(mask >> np.arange(size) & 1)) > 1:
-                    yield first_sum + _SUM_OF_MASK[mask], self.members[first_member[:, None] + bits]
+                    yield first_sum + mask - 1 - mask.bit_length(), self.members[first_member[:, None] + bits]
 
     def rewrite(self, indices: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices = indices.copy()
-        ends = _rewrite(indices, offsets, self.places, self.masks, np.empty_like(indices), -1)
+        ends = _rewrite(indices, offsets, self.addresses, np.empty(3 * len(indices), np.int32), -1)
         return indices[: ends[-1]], ends
 
     def rewrite_in_place(self, indices: np.ndarray, offsets: np.ndarray, padding: int) -> None:
         """Each bag keeps its length, and ends in one `padding` for each read that is saved."""
-        _rewrite(indices, offsets, self.places, self.masks, np.empty_like(indices), padding)
+        _rewrite(indices, offsets, self.addresses, np.empty(3 * len(indices), np.int32), padding)
 
     def save(self, path: Path) -> None:
         arrays = {"rows": np.array([self.rows]), "members": self.members, "sizes": self.sizes.astype(np.int8)}
@@ -62,61 +64,59 @@ class Clusters:
         return cls(int(arrays["rows"][0]), arrays["members"], arrays["sizes"])
 
 
-@numba.njit(inline="always")
-def note(masks: int, place: int) -> int:
-    """Adds an id to its cluster's mask. Returns its place, or ALONE for a repeat, which is read by itself."""
-    mask_of = pointer(masks + 1, np.uint8)  # ids that are alone share the byte before
-    mask = np.int64(mask_of[place >> 3])
-    mask_of[place >> 3] = mask | 1 << (place & 7)
-    return int(place | -(mask >> (place & 7) & 1))
-
-
 @numba.njit(cache=True)
-def write_reads(source: int, noted: int, count: int, target: int, masks: int, rows: int) -> int:
-    """Writes a row for each cluster of a bag whose ids were noted, clears its mask, and returns the count.
+def rewrite_bag(
+    source: int, count: int, target: int, cache: tuple[int, int, int], scratch: int, ahead: int
+) -> int:
+    """Writes a read for each cluster of one bag, and returns how many. `cache` is `Clusters.addresses`.
 
-    The addresses are of the ids, of what `note` gave, and of the reads, which may overwrite the ids. Nothing
-    branches on whether an id is clustered or opens its cluster, which no processor can predict.
+    `source`, `target` and `scratch` are addresses of int32: the ids, the reads, which may overwrite them, and
+    three words for each id. The `2 * ahead` ids after the bag's have their places and masks fetched.
+    No pass branches on whether an id is clustered or opens its cluster, which no processor can predict.
     """
-    ids, out, places = pointer(source, np.int32), pointer(target, np.int32), pointer(noted, np.int32)
-    mask_of, written = pointer(masks + 1, np.uint8), 0
-    mask_of[-1] = 0
+    place_at, mask_at, rows = cache[0], cache[1], np.int32(cache[2])
+    ids, out, place_of = pointer(source, np.int32), pointer(target, np.int32), pointer(place_at, np.int32)
+    mask_of, places = pointer(mask_at, np.uint8), pointer(scratch, np.int32)
+    before, taken = pointer(scratch + 4 * count, np.int32), pointer(scratch + 8 * count, np.int32)
     for at in range(count):
-        first, own = np.int64(places[at]) >> 3, np.int64(ids[at])
-        mask, mask_of[first] = mask_of[first], 0
-        out[written] = own + ((rows + first + _SUM_OF_MASK[mask] - own) & _IS_SUM[mask])
-        written -= _IS_ANY[mask] | first >> 63
+        if ahead:
+            prefetch(place_at + 4 * ids[at + 2 * ahead])
+            prefetch(mask_at + (place_of[ids[at + ahead]] >> 3))
+        place = place_of[ids[at]]
+        mask = mask_of[place >> 3]
+        places[at], before[at], mask_of[place >> 3] = place, mask, mask | 1 << (place & 7)
+    for at in range(count):  # a cluster's first id takes its mask
+        first = places[at] >> 3
+        taken[at], mask_of[first] = mask_of[first], 0
+    for at in range(count):  # in vectors, and so all in 32 bits
+        place, mask = places[at], taken[at]
+        bit = np.int32(np.int32(1) << np.int32(place & 7))
+        length = np.int32((np.float32(mask).view(np.int32) >> 23) - 126)  # the mask's, in bits
+        total = np.int32(rows + np.int32(place >> 3) + mask - 1 - length)
+        is_alone = (place < 0) | (mask == bit) | (np.int32(before[at] & bit) != 0)  # the last is a repeat
+        places[at] = ids[at] if is_alone else total if mask else np.int32(-1)
+    written = 0
+    for at in range(count):
+        read = places[at]
+        out[written], written = read, written + (read >= 0)
     return written
 
 
 @numba.njit(cache=True)
 def _rewrite(
-    indices: np.ndarray,
-    offsets: np.ndarray,
-    places: np.ndarray,
-    masks: np.ndarray,
-    noted: np.ndarray,
-    padding: int,
+    indices: np.ndarray, offsets: np.ndarray, cache: tuple[int, int, int], scratch: np.ndarray, padding: int
 ) -> np.ndarray:
     """In place. Without a `padding`, the bags move up, and their new offsets are returned."""
-    ends, source, scratch = (
+    ends, ids, room = (
         np.zeros(len(offsets), np.int64),
         np.int64(indices.ctypes.data),
-        np.int64(noted.ctypes.data),
+        np.int64(scratch.ctypes.data),
     )
-    place_at, mask_at = np.int64(places.ctypes.data), np.int64(masks.ctypes.data)
-    place_of, out = pointer(place_at, np.int32), pointer(scratch, np.int32)
     for bag in range(len(offsets) - 1):
         start, stop = offsets[bag], offsets[bag + 1]
-        ids, ahead = pointer(source + 4 * start, np.int32), min(_AHEAD, (len(indices) - stop) // 2)
-        for at in range(stop - start):
-            prefetch(place_at + 4 * ids[at + 2 * ahead])
-            prefetch(mask_at + (place_of[ids[at + ahead]] >> 3))
-            out[at] = note(mask_at, np.int64(place_of[ids[at]]))
-        reads = write_reads(
-            source + 4 * start, scratch, stop - start, source + 4 * ends[bag], mask_at, len(places)
-        )
+        ahead = min(_AHEAD, (len(indices) - stop) // 2) if cache[2] > _NEAR_ROWS else 0
+        reads = rewrite_bag(ids + 4 * start, stop - start, ids + 4 * ends[bag], cache, room, ahead)
         ends[bag + 1] = ends[bag] + reads if padding < 0 else stop
-        for at in range(reads, stop - start if padding >= 0 else 0):
-            ids[at] = padding
+        for at in range(np.uint64(start + reads), np.uint64(stop if padding >= 0 else 0)):
+            indices[at] = padding
     return ends

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from ctrflow.addresses import address, pointer, prefetch
-from ctrflow.cache.clusters import Clusters, note, write_reads
+from ctrflow.cache.clusters import Clusters, rewrite_bag
 from ctrflow.data.hashing import hash_span
 from ctrflow.data.index import ABSENT, find_span
 from ctrflow.data.packed import Unpacked, code_of
@@ -51,10 +51,11 @@ class CompiledEncoder:
             span = len(columns), len(columns) + len(feature.columns)
             columns += [place[column] for column in feature.columns]
             cache = caches.get(feature.coder) if feature.is_bag else None
-            rewriting = (address(cache.places), address(cache.masks), cache.rows) if cache else (0, 0, 0)
+            rewriting = cache.addresses if cache else (0, 0, 0)
             self._coded[number] = (*_describe(features, feature, codings[feature.coder], span), *rewriting)
             if self._coded[number]["kind"] == _OTHER:
                 self._others.append((number, columns[-1], codings[feature.coder]))
+        self._rewriting_room = 2 if caches else 0  # of scratch, for each id
         self._columns = np.array(columns, np.int64)
         dense = [
             (
@@ -78,7 +79,7 @@ class CompiledEncoder:
         for number, column, coding in self._others:
             ids[number] = coding.of_numbers(values.numbers[column, : values.counts[column]])
         counts, _, numbers, spans, items, text = values
-        scratch = np.empty(2 * max(ids.shape[1], _BAG_PIECE) + len(items) // 2 + 1, np.int64)
+        scratch = np.empty(2 * max(ids.shape[1], _BAG_PIECE) + self._rewriting_room * len(items), np.int64)
         indices, offsets = _code(
             self._coded, self._columns, counts, numbers, spans, items, text, ids, scratch
         )
@@ -145,7 +146,6 @@ def _code(
     joined = np.empty(256, np.uint8)
     room, size = np.int64(scratch.ctypes.data), 8 * max(rows, _BAG_PIECE)
     hashes, entries = pointer(room, np.int64), pointer(room + size, np.int64)
-    places = pointer(room + 2 * size, np.int32)  # of one bag's ids, in their cache
     text = pointer(texts.ctypes.data, np.uint8)  # Numba counts no references to a pointer
     for number in range(len(features)):
         feature = features[number]
@@ -173,10 +173,11 @@ def _code(
                             earlier = indices[written + max(piece - start + at - _BEHIND, 0)]
                             prefetch(feature["masks"] + (place_of[earlier] >> 3))
                 if feature["places"]:
-                    own, masks = np.int64(indices.ctypes.data) + 4 * written, feature["masks"]
-                    for at in range(np.uint64(stop - start)):
-                        places[at] = note(masks, np.int64(place_of[pointer(own, np.int32)[at]]))
-                    reads = write_reads(own, room + 2 * size, stop - start, own, masks, feature["rows"])
+                    own, cache = (
+                        np.int64(indices.ctypes.data) + 4 * written,
+                        (feature["places"], feature["masks"], feature["rows"]),
+                    )
+                    reads = rewrite_bag(own, stop - start, own, cache, room + 2 * size, 0)
                     for at in range(reads, stop - start):
                         indices[written + at] = PADDING
                 written += stop - start
