@@ -46,6 +46,14 @@ def test_the_code_on_the_kernels_page_runs():
     assert not names["skipped"]
 
 
+def test_the_caches_example_gives_the_same_sums_from_fewer_rows():
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/cache.md").read_text(), re.DOTALL)), n := {}
+    )
+    assert len(n["fewer"]) < len(n["indices"])
+    assert n["table"][n["fewer"]].sum() == pytest.approx(n["weight"][n["indices"]].sum())
+
+
 def test_the_configs_in_the_docs_load(tmp_path):
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     configs = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)

@@ -17,7 +17,7 @@ from ctrflow.cache.clusters import MAX_CLUSTER, Clusters
 from ctrflow.cache.graph import neighbours
 
 # Effort is counted in words of bit sets, not in seconds, so the same bags give the same clusters anywhere.
-MIN_WORK, WORK_PER_ID, MAX_WORK, MAX_SWEEPS = 2e9, 1000, 2.5e10, 500
+MIN_WORK, WORK_PER_ID, MAX_WORK, MAX_SWEEPS = 2e9, 1000, 1.6e10, 500
 PROPOSALS = 4  # neighbouring clusters that an item looks at in one visit
 MIN_PRICE = 0.3  # reads that a sum must save, however large the budget
 SLACK = 0.02  # of the budget is kept free, to leave room for moves

@@ -15,7 +15,7 @@ HELD_OUT, MIN_TRIAL_BAGS = 0.125, 64
 TRIAL_EFFORT = 0.25
 ADVANTAGE = 1.03  # overlapping sums are slower to rewrite with, so they must save this much more
 # Their fit costs the squares of the bags' lengths. It takes pieces of long bags, and a sample of many.
-LONGEST, MAX_SQUARES = 256, 2e9
+LONGEST, MAX_SQUARES = 256, 6e8
 # Few bags are blended, up to these sizes.
 MAX_COPIES, BLENDED_IDS, BLENDED_SQUARES = 32, 2e6, 1e8
 

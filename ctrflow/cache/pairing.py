@@ -13,7 +13,7 @@ from ctrflow.cache.bags import ItemSets
 
 MAX_TERMS = 12  # in one sum
 NEARLY = 0.8  # a pair this close to the best that is possible is taken without looking further
-MAX_WORK = 1.2e10  # tokens scanned
+MAX_WORK = 4e9  # tokens scanned
 
 
 def pair_up(sets: ItemSets, most: int, min_bags: int) -> np.ndarray:
