@@ -196,7 +196,7 @@ def _sum(
         read = tl.load(reads + at + lane, at + lane < stop, other=-1)
         row = read.to(tl.int64)
         is_cold = (row >= 0) & (row < line.rows + line.sums)
-        if tiers.hot is not None:
+        if tiers.hot is not None and tiers.hot_index is not None:
             entry = tiers.hot_index + line.first_index + (row >> 5) * 2
             word = tl.load(entry, is_cold, other=0)
             slot = tl.load(entry + 1, is_cold, other=0) + _count_bits(word & ~(-1 << (read & 31)))

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.loading import load_config

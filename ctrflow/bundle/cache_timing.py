@@ -51,7 +51,8 @@ def in_batches(bags: Sequence[Bags]) -> list[Batch]:
 
 
 def time_on_cpu(clusters: Clusters, lookups: Sequence[Lookup], held_out: Mapping[int, Bags]) -> Timing:
-    """`lookups` are those of one coder's bags, with their sums. `held_out` is by feature."""
+    """`lookups` are those of one coder's tables, with their sums. `held_out` is by feature."""
+    lookups = [lookup for lookup in lookups if lookup.feature in held_out]
     features = sorted({lookup.feature for lookup in lookups})
     pooling = Pooling([lookup._replace(feature=features.index(lookup.feature)) for lookup in lookups])
     batches, out = in_batches([held_out[n] for n in features]), np.empty((BATCH_ROWS, pooling.width), "f4")

@@ -46,10 +46,7 @@ def open_for_cpu(
         extended = {number: tables[number].with_sums(clusters) for number in own}
         if mode == "measure":
             held_out = {feature: Traffic(folder).held_out(feature) for feature in features.bags_of(coder)}
-            lookups = [
-                one for one in lookups_of(features, manifest.lookups, extended) if one.feature in held_out
-            ]
-            timing = time_on_cpu(clusters, lookups, held_out)
+            timing = time_on_cpu(clusters, lookups_of(features, manifest.lookups, extended), held_out)
             if not announce(timing, ", ".join(features.sparse[n].name for n in held_out), "CPU"):
                 continue
         tables, caches[coder] = tables | extended, clusters

@@ -62,11 +62,18 @@ def _map(path: Path) -> np.ndarray:
     return np.asarray(rows)
 
 
+def _store(path: Path, rows: np.ndarray) -> np.ndarray:
+    with path.open("wb") as file:
+        np.save(file, rows)
+        file.flush()
+        os.fsync(file.fileno())  # pages that are still dirty cannot become huge ones
+    return _map(path)
+
+
 def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) -> StoredTable:
     """Also rounds the float32 `rows` in place, to the values that will be served."""
     if kind == "fp32":
-        np.save(folder / table_file(number), rows)
-        return StoredTable(_map(folder / table_file(number)), _NONE, _NONE)
+        return StoredTable(_store(folder / table_file(number), rows), _NONE, _NONE)
     stored = np.empty(rows.shape, np.float16 if kind == "fp16" else np.uint8)
     scales, step = np.empty((len(rows), 2), np.float32), _PIECE // rows.shape[1]
     for start in range(0, len(rows), step):
@@ -81,13 +88,13 @@ def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) ->
             scale = (values.max(axis=1, keepdims=True) - lowest) / np.float32(255)
             codes[:] = ((values - lowest) / np.where(scale > 0, scale, 1)).round().clip(0, 255)
             values[:], scales[start : start + step] = codes * scale + lowest, np.hstack([scale, lowest])
-    np.save(folder / table_file(number), stored)
     if kind == "int8":
         np.save(folder / scales_file(number), scales)
-    return StoredTable(_map(folder / table_file(number)), scales if kind == "int8" else _NONE, _NONE)
+    return StoredTable(
+        _store(folder / table_file(number), stored), scales if kind == "int8" else _NONE, _NONE
+    )
 
 
 def write_sums(folder: Path, number: int, table: StoredTable, clusters: Clusters) -> StoredTable:
     """Of the rows as they were written, so that no other weights can get in between."""
-    np.save(folder / sums_file(number), table.with_sums(clusters).sums)
-    return table._replace(sums=_map(folder / sums_file(number)))
+    return table._replace(sums=_store(folder / sums_file(number), table.with_sums(clusters).sums))

@@ -125,6 +125,41 @@ def _fetch_entries(feature: np.void, hashes: np.ndarray, count: int, rows: np.nd
         prefetch(feature["arrays"][2] + offsets[rows[at]])
 
 
+@numba.njit(inline="always")
+def _code_bag(
+    feature: np.void,
+    text: np.ndarray,
+    items: np.ndarray,
+    start: int,
+    stop: int,
+    out: int,
+    room: int,
+    size: int,
+) -> None:
+    """Writes one bag's ids at the address `out`, rewritten if it has a cache.
+
+    The scratch at `room` has `size` bytes for hashes, as many for entries, and the rest for rewriting.
+    """
+    ids, hashes, entries = pointer(out, np.int32), pointer(room, np.int64), pointer(room + size, np.int64)
+    places, masks = feature["places"], feature["masks"]
+    for piece in range(start, stop, _BAG_PIECE):
+        length = min(stop - piece, _BAG_PIECE)
+        for at in range(length):
+            hashes[at] = hash_span(text, items[piece + at, 0], items[piece + at, 1])
+        if feature["kind"] == _VOCABULARY:
+            _fetch_entries(feature, hashes, length, entries)
+        for at in range(length):
+            own = piece - start + at
+            ids[own] = _id_of(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
+            if places:  # these two arrive while the next ids wait for their entries
+                prefetch(places + 4 * ids[own])
+                prefetch(masks + (pointer(places, np.int32)[ids[max(own - _BEHIND, 0)]] >> 3))
+    if places:
+        reads = rewrite_bag(out, stop - start, out, (places, masks, feature["rows"]), room + 2 * size, 0)
+        for at in range(reads, stop - start):
+            ids[at] = PADDING
+
+
 @numba.njit(cache=True)
 def _code(
     features: np.ndarray,
@@ -154,32 +189,13 @@ def _code(
         for part in range(first, last):
             count = max(count, counts[columns[part]])
         if feature["is_bag"]:
-            offsets[bag, 0], place_of = written, pointer(feature["places"], np.int32)
+            offsets[bag, 0] = written
             for row in range(count):
                 start, stop = spans[column, row, 0], spans[column, row, 1]
                 start = max(start, stop - feature["last"]) if feature["last"] else start
                 stop = min(stop, start + feature["first"]) if feature["first"] else stop
-                for piece in range(start, stop, _BAG_PIECE):
-                    length = min(int(stop - piece), _BAG_PIECE)
-                    for at in range(length):
-                        hashes[at] = hash_span(text, items[piece + at, 0], items[piece + at, 1])
-                    if feature["kind"] == _VOCABULARY:
-                        _fetch_entries(feature, hashes, length, entries)
-                    for at in range(length):
-                        found = _id_of(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
-                        indices[written + piece - start + at] = found
-                        if feature["places"]:  # these two arrive while the next ids wait for theirs
-                            prefetch(feature["places"] + 4 * found)
-                            earlier = indices[written + max(piece - start + at - _BEHIND, 0)]
-                            prefetch(feature["masks"] + (place_of[earlier] >> 3))
-                if feature["places"]:
-                    own, cache = (
-                        np.int64(indices.ctypes.data) + 4 * written,
-                        (feature["places"], feature["masks"], feature["rows"]),
-                    )
-                    reads = rewrite_bag(own, stop - start, own, cache, room + 2 * size, 0)
-                    for at in range(reads, stop - start):
-                        indices[written + at] = PADDING
+                out = np.int64(indices.ctypes.data) + 4 * written
+                _code_bag(feature, text, items, start, stop, out, room, size)
                 written += stop - start
                 offsets[bag, row + 1] = written
             bag += 1

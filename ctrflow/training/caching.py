@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrflow.bundle.cache_timing import Timing, time_on_cpu
+from ctrflow.bundle.cache_timing import time_on_cpu
 from ctrflow.bundle.caches import bag_coder, lookups_of
 from ctrflow.bundle.manifest import cache_file, table_file
-from ctrflow.bundle.tables import write_sums, write_table
+from ctrflow.bundle.tables import StoredTable, write_sums, write_table
 from ctrflow.bundle.traffic import Traffic
 from ctrflow.cache.annealing import Annealer
 from ctrflow.cache.bags import ItemSets, tally
@@ -28,7 +28,9 @@ from ctrflow.training.report import TrainingReport
 
 # The last rows of each part stand for all, which bounds time and memory.
 FITTED_IDS, COUNTED_IDS, HELD_OUT_IDS = 20_000_000, 50_000_000, 1_000_000
-CURVE, CURVE_EFFORT = (0.125, 0.25, 0.5, 2.0), 0.1  # times the budget
+CURVE = (1, 0.125, 0.25, 0.5, 2)  # times the budget
+# The curve's other budgets get a quick fit. So do tables this small, which a CPU keeps in its own cache.
+QUICK_EFFORT, SMALL_BYTES = 0.1, 4 << 20
 
 
 def build_caches(config: Config, shards: Path, weights: Path) -> Path:
@@ -37,21 +39,23 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
     network = Network(features, TrainingReport.read(weights).model)
 
     def build(folder: Path) -> None:
-        held_out, caches, summaries = (
-            _last_bags(shards, "validation", features.bag_features, HELD_OUT_IDS),
-            {},
-            [],
-        )
-        coders = {coder for table in network.layout if (coder := bag_coder(features, table)) is not None}
-        for coder in sorted(coders) if config.cache.enabled is not False else ():
-            numbers = features.bags_of(coder)
+        held_out = _last_bags(shards, "validation", features.bag_features, HELD_OUT_IDS)
+        caches, summaries = {}, []
+        for coder, tables in (
+            _tables_of_bags(features, network).items() if config.cache.enabled is not False else ()
+        ):
+            numbers, timing = features.bags_of(coder), None
             bags = Bags.join([held_out[number] for number in numbers])
-            clusters, curve = _fit(shards, features, coder, config.cache.budget, bags)
-            timing = None
+            size = sum(4 * network.shapes[table].rows * network.shapes[table].dim for table in tables)
+            effort = 1 if config.cache.enabled or size > SMALL_BYTES else QUICK_EFFORT
+            clusters, curve = _fit(shards, features, coder, config.cache.budget, effort, bags)
             if clusters.sums:
                 caches[coder] = clusters
                 clusters.save(folder / cache_file(coder))
-                timing = _time(config, features, network, weights, coder, clusters, held_out, folder)
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    stored = {n: _as_served(config, weights, n, clusters, Path(scratch)) for n in tables}
+                    pairs = list(zip(network.features, network.table_of, strict=True))
+                    timing = time_on_cpu(clusters, lookups_of(features, pairs, stored), held_out)
             summary = CacheSummary(
                 coder=coder,
                 features=tuple(features.sparse[number].name for number in numbers),
@@ -73,46 +77,39 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
     return run_stage("cache", [shards, config.cache, config.serving.tables, network.layout], build)
 
 
+def _tables_of_bags(features: FittedFeatures, network: Network) -> dict[int, list[int]]:
+    """By coder."""
+    tables: dict[int, list[int]] = {}
+    for number, table in enumerate(network.layout):
+        if (coder := bag_coder(features, table)) is not None:
+            tables.setdefault(coder, []).append(number)
+    return tables
+
+
 def _fit(
-    shards: Path, features: FittedFeatures, coder: int, budget: float, held_out: Bags
+    shards: Path, features: FittedFeatures, coder: int, budget: float, effort: float, held_out: Bags
 ) -> tuple[Clusters, tuple[BudgetPoint, ...]]:
     """Unknown ids join no cluster, so that rewritten bags still show how many there were."""
     rows, first = features.coders[coder].rows, max(features.coders[coder].unknown.stop, FIRST)
     bags = Bags.join(list(_last_bags(shards, "train", features.bags_of(coder), FITTED_IDS).values()))
     annealer = Annealer(ItemSets.of(*bags, rows, first))
 
-    def fit(times: float) -> Clusters:
+    def fit(times: float) -> tuple[Clusters | None, BudgetPoint]:
         sums = int(min(times * budget * rows, MAX_SUMS))
-        return annealer.clusters(rows, sums, 1 if times == 1 else CURVE_EFFORT)
+        clusters = annealer.clusters(rows, sums, effort if times == 1 else QUICK_EFFORT)
+        saved = (
+            1 - len(clusters.rewrite(*held_out)[0]) / len(held_out.indices) if len(held_out.indices) else 0
+        )
+        return clusters if times == 1 else None, BudgetPoint(budget=times * budget, rows_saved=saved)
 
-    curve, kept = {}, None
-    for times, clusters in zip((1, *CURVE), in_threads(fit, (1, *CURVE)), strict=True):
-        saved = len(held_out.indices) - len(clusters.rewrite(*held_out)[0])
-        curve[times * budget], kept = saved / max(len(held_out.indices), 1), kept or clusters
-    assert kept
-    return kept, tuple(BudgetPoint(budget=at, rows_saved=curve[at]) for at in sorted(curve))
+    (clusters, *_), curve = zip(*in_threads(fit, CURVE), strict=True)
+    return clusters, tuple(sorted(set(curve), key=lambda point: point.budget))
 
 
-def _time(
-    config: Config,
-    features: FittedFeatures,
-    network: Network,
-    weights: Path,
-    coder: int,
-    clusters: Clusters,
-    held_out: Mapping[int, Bags],
-    folder: Path,
-) -> Timing:
-    """On mapped files, as a bundle will hold them."""
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        tables, scratch = {}, Path(name)
-        for number, table in enumerate(network.layout):
-            if bag_coder(features, table) == coder:
-                rows = np.load(weights / table_file(number), mmap_mode="c")
-                stored = write_table(scratch, number, rows, config.serving.tables)
-                tables[number] = write_sums(scratch, number, stored, clusters)
-        lookups = lookups_of(features, list(zip(network.features, network.table_of, strict=True)), tables)
-        return time_on_cpu(clusters, [lookup for lookup in lookups if lookup.feature in held_out], held_out)
+def _as_served(config: Config, weights: Path, number: int, clusters: Clusters, folder: Path) -> StoredTable:
+    """In mapped files, as a bundle will hold it."""
+    rows = np.load(weights / table_file(number), mmap_mode="c")
+    return write_sums(folder, number, write_table(folder, number, rows, config.serving.tables), clusters)
 
 
 def _count_reads(
