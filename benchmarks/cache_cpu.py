@@ -8,6 +8,7 @@ BAGS has one bag of whole numbers a line. Every timed call gets fresh bags, and 
 import argparse
 import json
 import logging
+import re
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -125,6 +126,7 @@ def main() -> None:
         print(f"{name:28}{value:7.1f} ns" + (f"  {other / value:.2f}x" if name.endswith("cached") else ""))
     if options.json:
         settings = {name: getattr(options, name) for name in ("dim", "gigabytes", "budget", "rows")}
+        settings["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
         with options.json.open("a") as file:
             print(json.dumps({"bags": options.bags.name, **settings, "is_on": verdict, **found}), file=file)
 

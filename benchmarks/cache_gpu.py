@@ -50,7 +50,7 @@ def host_reads(model: Replicated, tables: object, bags: tuple[np.ndarray, np.nda
     from ctrflow.cache.clusters import Clusters
 
     tiers, reads = tables._tiers, bags[0]
-    if tables.is_cached:
+    if tables.cached_lookups:
         clusters = Clusters.load(model.folder / cache_file(0))
         clusters.places[:] = tiers.places[: clusters.rows].cpu().numpy()
         reads = clusters.rewrite(*bags)[0]

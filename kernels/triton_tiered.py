@@ -180,7 +180,7 @@ def tiered_kernel(
     start, stop = tl.load(offsets + bag) + number * PIECE, tl.load(offsets + bag + 1)
     if number == 0 or start < stop:
         total = _sum(tiers, line, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
-        first = out + bag.to(tl.int64) * width + line.column
+        first = out + tl.cast(bag, tl.int64) * width + line.column
         later = pieces + (tl.load(offsets) // PIECE + line.number + piece - bag - 1).to(tl.int64) * DIM
         tl.store(tl.where(number == 0, first, later) + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
 
@@ -258,7 +258,7 @@ def pool(
             mask_kernel[grid](tiers, lines, indices, offsets, *scratch, samples, IDS, num_warps=1)
             rewrite_kernel[grid](tiers, lines, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
         columns, marks = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
-        elements, warps = HOST_TILE if tiers.hot is not None else DEVICE_TILE
+        elements, warps = DEVICE_TILE if tiers.rows.is_cuda else HOST_TILE
         rows, warps = (min(max(elements // columns, 1), PIECE.value), warps) if is_bag else (1, 1)
         reads, pieces = rewritten if is_cached else indices, out.new_empty(marks + len(saved), dim)
         shared, shape = (offsets, out, pieces, samples, width), (rows, columns, dim, is_bag, is_cached)

@@ -1,6 +1,7 @@
 """A bundle's tables with their partial sums, and which caches a CPU uses."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -55,11 +56,6 @@ def open_for_cpu(
 
 def announce(timing: Timing, names: str, device: str) -> bool:
     verdict = "on" if timing.is_faster else "off"
-    log.info(
-        "The cache of %s is %s: on this %s it gives %.2f times the speed.",
-        names,
-        verdict,
-        device,
-        timing.speed,
-    )
+    message = "The cache of %s is %s in process %d: with it, lookups on this %s are %.2f times as fast."
+    log.info(message, names, verdict, os.getpid(), device, timing.speed)
     return timing.is_faster

@@ -26,13 +26,13 @@ class CpuBackend:
         lookups, self.caches = open_for_cpu(folder, manifest, features, cache)
         self._pooling, self._session = Pooling(lookups), dense_part(folder, threads)
         coders = (features.sparse[feature].coder for feature in features.bag_features)
-        self._cached_bags = [number for number, coder in enumerate(coders) if coder in self.caches]
+        self.cached_bags = [number for number, coder in enumerate(coders) if coder in self.caches]
         fitting = CALL_VALUES // (self._pooling.width + features.dense_width)
         self._call_rows = threads * max(fitting // MIN_CALL_ROWS, 1) * MIN_CALL_ROWS
 
     def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
         if saved is not None:
-            for bag in self._cached_bags:
+            for bag in self.cached_bags:
                 saved[bag] += np.count_nonzero(batch.bags[bag].indices == PADDING)
         rows, step = len(batch.dense), self._call_rows
         scores, vectors = np.empty(rows, np.float32), np.empty((min(rows, step), self._pooling.width), "f4")

@@ -87,8 +87,9 @@ class GpuBackend:
         self._architecture.to(device)
         loader = TableLoader(folder, manifest, features, plan, device)
         self._tables = tables = loader.load(cache, percent) if manifest.tables else None
-        self._savings = None
-        if isinstance(tables, TieredTables) and tables.is_cached:
+        self._savings, self.cached_bags = None, list[int]()
+        if isinstance(tables, TieredTables) and tables.cached_lookups:
+            self.cached_bags = sorted({plan.bags[n - len(plan.one_hot)] for n in tables.cached_lookups})
             self._savings = _Savings(tables.saved, plan)
         self._one_hot, self._columns, self._sources = (
             torch.tensor(numbers, dtype=torch.int64, device=device)

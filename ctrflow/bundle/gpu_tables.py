@@ -51,7 +51,7 @@ class TableLoader:
         if any(caches) and budget is not None and (needed := map_bytes(self._stored, caches)) > budget:
             share = 100 * needed / size
             log.warning(
-                "Warning: the cache is off, since its maps alone need %.2g%% of the tables' size.", share
+                "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", share
             )
             caches = none
         if not any(caches):
@@ -102,7 +102,7 @@ class TableLoader:
             Reader(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
             for number, table in enumerate(self._plan.tables)
         ]
-        return TieredTables(cold, readers, placements, has_hot_rows=budget is not None)
+        return TieredTables(cold, readers, placements)
 
     def _resident(self) -> TableBatchedEmbedding | QuantizedEmbedding:
         stored, kind = self._stored, self._manifest.table_type
@@ -126,11 +126,14 @@ class TableLoader:
 
     @torch.no_grad()
     def _time(self, tables: Tables) -> tuple[list[float], int]:
-        """The seconds of each round over the held-out bags, and their ids. One-hot lookups get none."""
-        traffic, batches = Traffic(self._folder), []
-        for batch in in_batches([traffic.held_out(feature) for feature in self._features.bag_features]):
-            nothing = Bags.from_lengths(np.empty(0, np.int32), np.zeros(len(batch.ids), np.int64))
-            bags = Bags.join([nothing] * len(self._plan.one_hot) + [batch.bags[n] for n in self._plan.bags])
+        """The seconds of each round over the held-out rows, and their ids.
+
+        One-hot lookups count too, since a cache takes room from their hot rows.
+        """
+        held_out, batches = map(Traffic(self._folder).held_out, range(len(self._features.sparse))), []
+        order = [*self._plan.one_hot, *(self._plan.ids_width + bag for bag in self._plan.bags)]
+        for batch in in_batches(list(held_out)):
+            bags = Bags.join([batch.bags[feature] for feature in order])
             batches.append([torch.tensor(some, dtype=torch.int32, device=self._device) for some in bags])
 
         def look_up() -> None:

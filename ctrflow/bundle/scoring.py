@@ -27,6 +27,7 @@ Device = Literal["cpu", "cuda"]
 
 class Backend(Protocol):
     device: str
+    cached_bags: list[int]  # by their number among the bag features
 
     def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
         """Adds to `saved` the reads that the cache saves, for each bag feature."""
@@ -55,7 +56,7 @@ class Bundle:
         self._features = features = FittedFeatures.read(folder / STATE)
         if cache in ("on", "measure") and features.bag_features and not manifest.clustered_coders:
             log.warning(
-                "Warning: this bundle has no cache. See cache.enabled and cache.budget in its config."
+                "Warning: this bundle has no cache: its config switched it off, or no sum would have helped."
             )
         is_on_cpu = device == "cpu" or manifest.model.is_own
         cpu = CpuBackend(folder, manifest, features, threads or cores(), cache if is_on_cpu else "off")

@@ -45,12 +45,11 @@ class ColdTier:
 class TieredTables:
     """Called as `TableBatchedEmbedding` is. `saved` counts each lookup's reads that sums have saved."""
 
-    def __init__(
-        self, cold: ColdTier, readers: Sequence[Reader], placements: Sequence[Placement], has_hot_rows: bool
-    ) -> None:
+    def __init__(self, cold: ColdTier, readers: Sequence[Reader], placements: Sequence[Placement]) -> None:
         self._cold, device, tables = cold, cold.device, cold.tables
         places = _flat([np.empty(0, np.int32) if p.places is None else p.places for p in placements], device)
-        index = _flat([_hot_index(placement.is_hot) for placement in placements], device)
+        has_hot_rows = any(placement.is_hot.any() for placement in placements)
+        index = _flat([_hot_index(p.is_hot if has_hot_rows else p.is_hot[:0]) for p in placements], device)
         hot = _hot_rows(tables, placements, device)
         scales = cold.scales.values if len(tables[0].scales) else None
         fast = (hot.values, index.values) if has_hot_rows else (None, None)
@@ -67,7 +66,7 @@ class TieredTables:
             self._width += dim
         self._groups = [Group(torch.tensor(lines, device=device), *key) for key, lines in groups.items()]
         self.saved = torch.zeros(len(readers), dtype=torch.int64, device=device)
-        self.is_cached = any(group.is_cached for group in self._groups)
+        self.cached_lookups = [line.number for key, lines in groups.items() for line in lines if key[-1]]
 
     def __call__(self, indices: Tensor, offsets: Tensor) -> Tensor:
         out = torch.empty((len(offsets) - 1) // len(self.saved), self._width, device=indices.device)

@@ -25,7 +25,10 @@ class Traffic:
             for coder, counts in by_coder.items()
         }
         for feature, bags in held_out.items():
-            arrays |= {f"indices-{feature}": bags.indices, f"offsets-{feature}": bags.offsets}
+            arrays |= {
+                f"indices-{feature}": np.ascontiguousarray(bags.indices),
+                f"lengths-{feature}": bags.lengths.astype(np.int32),
+            }
         save_file(arrays, self._path)
 
     def reads(self, coder: int, is_cached: bool) -> np.ndarray:
@@ -33,8 +36,8 @@ class Traffic:
         return self._array(f"{'cached' if is_cached else 'plain'}-{coder}")
 
     def held_out(self, feature: int) -> Bags:
-        """Of the same validation rows, for every bag feature."""
-        return Bags(self._array(f"indices-{feature}"), self._array(f"offsets-{feature}"))
+        """Of the same validation rows, for every sparse feature. A model without bags has none."""
+        return Bags.from_lengths(self._array(f"indices-{feature}"), self._array(f"lengths-{feature}"))
 
     def _array(self, name: str) -> np.ndarray:
         with safe_open(self._path, "numpy") as file:

@@ -42,12 +42,12 @@ class Annealer:
         members[:, 0] = np.arange(count)
         degrees = (self._graph >= 0).sum(axis=1)
         if sums and degrees.any():
-            order = np.random.default_rng(0).permutation(np.flatnonzero(degrees))
+            order = (rng := np.random.default_rng(0)).permutation(np.flatnonzero(degrees))
             price = max(self._counts[min(sums, count - 1) // 2] / 4, MIN_PRICE)
             visits = max(MAX_SWEEPS * len(order), 20_000)
             scratch = np.zeros((self._bags // 64 + 1, 4), np.int64)
             graph, limits = (self._graph, degrees, self._counts), (effort * self._work, effort * visits)
-            _anneal(*self._words, *graph, order, sums, price, *limits, scratch, members, sizes)
+            _anneal(*self._words, *graph, order, sums, price, *limits, rng, scratch, members, sizes)
         # In the order of their ids, so that a sorted bag reads the sums in order too.
         ids = np.sort(np.where(np.arange(MAX_CLUSTER) < sizes[:, None], self._ids[members], rows)[sizes > 1])
         order = np.argsort(ids[:, 0])
@@ -98,12 +98,12 @@ def _anneal(
     price: float,
     max_work: float,
     max_visits: float,
+    rng: np.random.Generator,
     scratch: np.ndarray,
     members: np.ndarray,
     sizes: np.ndarray,
 ) -> None:
     """An item weighs leaving its cluster against four moves into each of a few others, and takes the best."""
-    np.random.seed(0)  # Numba's own generator, of this thread
     places, words = pointer(word_places.ctypes.data, np.int32), pointer(word_values.ctypes.data, np.int64)
     # Four whole bit sets, interleaved: the item's bags, its mates', and the other cluster's, once and twice.
     mine, mates = pointer(scratch.ctypes.data, np.int64), pointer(scratch.ctypes.data + 8, np.int64)
@@ -126,7 +126,7 @@ def _anneal(
         if size == 1 and counts[item] <= price:
             continue
         for number in range(PROPOSALS):
-            proposed[number] = cluster[graph[item, int(degrees[item] * np.random.random() ** 2)]]
+            proposed[number] = cluster[graph[item, int(degrees[item] * rng.random() ** 2)]]
             for at in range(sizes[proposed[number]]):
                 first = firsts[members[proposed[number], at]]
                 prefetch(word_places.ctypes.data + 4 * first)
@@ -142,7 +142,7 @@ def _anneal(
         for word in range(firsts[item], firsts[item + 1]):
             saved += count_bits(words[word] & mates[4 * places[word]])
         freed = _sums(size) - _sums(size - 1)
-        best = price * max(1 - progress / COOLED, 0.0) * math.log(1 - np.random.random())
+        best = price * max(1 - progress / COOLED, 0.0) * math.log(1 - rng.random())
         move, partner, added = _STAY, item, 0
         if size > 1 and price * freed - saved > best:
             best, move, added = price * freed - saved, _LEAVE, -freed

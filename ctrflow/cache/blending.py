@@ -22,8 +22,8 @@ def blend(sets: ItemSets, copies: int) -> ItemSets:
     for _ in range(copies - 1):
         copy = sets._replace(items=sets.items.copy())
         for _ in range(TRADES):
-            order, seed = rng.permutation(np.flatnonzero(sets.lengths)), rng.integers(1 << 31)
-            _trade(copy.items, copy.offsets, *copy.postings(), rarity, norms, order, seed)
+            order = rng.permutation(np.flatnonzero(sets.lengths))
+            _trade(copy.items, copy.offsets, *copy.postings(), rarity, norms, order, rng)
         parts.append(copy.items)
     return ItemSets(np.concatenate(parts), np.append(0, np.cumsum(np.tile(sets.lengths, copies))), sets.ids)
 
@@ -37,9 +37,8 @@ def _trade(
     rarity: np.ndarray,
     norms: np.ndarray,
     order: np.ndarray,
-    seed: int,
+    rng: np.random.Generator,
 ) -> None:
-    np.random.seed(seed)
     has_traded, marks = np.zeros(len(norms), np.int32), np.zeros(len(rarity), np.int64)
     pool = np.zeros(len(items), np.int64)  # the places of the items that are dealt out
     for bag in order:
@@ -50,8 +49,8 @@ def _trade(
             marks[items[at]] = own
         partner, best, seen = -1, -1.0, 0
         for _ in range(4 * RIVALS):
-            item = items[np.random.randint(start, stop)]
-            rival = bags[np.random.randint(starts[item], starts[item + 1])]
+            item = items[start + int(rng.random() * (stop - start))]
+            rival = bags[starts[item] + int(rng.random() * (starts[item + 1] - starts[item]))]
             if rival != bag and not has_traded[rival] and seen < RIVALS:
                 likeness, seen = 0.0, seen + 1
                 for at in range(offsets[rival], offsets[rival + 1]):
@@ -70,5 +69,5 @@ def _trade(
             if marks[items[at]] == own:
                 pool[count], count = at, count + 1
         for last in range(1, count):
-            here, there = pool[last], pool[np.random.randint(0, last + 1)]
+            here, there = pool[last], pool[int(rng.random() * (last + 1))]
             items[here], items[there] = items[there], items[here]

@@ -22,7 +22,7 @@ MAX_COPIES, BLENDED_IDS, BLENDED_SQUARES = 32, 2e6, 1e8
 
 def fit_either(sets: ItemSets, rows: int, sums: int) -> Clusters | Overlap:
     is_held_out = np.random.default_rng(0).random(len(sets.lengths)) < HELD_OUT
-    if len(is_held_out) < MIN_TRIAL_BAGS or not sums or not len(sets.items):
+    if len(is_held_out) < MIN_TRIAL_BAGS or not sums or not sets.lengths[~is_held_out].any():
         return Annealer(sets).clusters(rows, sums)
     copies = _best_copies(sets.where(~is_held_out), sets.where(is_held_out), rows, sums)
     if copies is None:

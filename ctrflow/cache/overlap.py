@@ -90,8 +90,8 @@ def _pack(
     Sums go in order of the reads that they save over the other sums that they would block.
     """
     count, sums = len(sum_at) - len(labels), len(first_term) - 1
-    seen, rivals, taken = np.zeros(count, np.int32), np.zeros(count, np.int32), np.zeros(count, np.int64)
-    stack, found, chosen = np.zeros(len(sum_at), np.int32), np.zeros(sums, np.int64), np.zeros(sums, np.int32)
+    seen, rivals, taken = np.zeros(count, np.int32), np.empty(count, np.int32), np.zeros(count, np.int64)
+    stack, found, chosen = np.empty(len(sum_at), np.int32), np.empty(sums, np.int64), np.empty(sums, np.int32)
     ends, turn = np.zeros(len(offsets), np.int64), 0
     for bag in range(len(offsets) - 1):
         depth = candidates = 0

@@ -7,6 +7,7 @@ A busy cluster spreads its reads over many sums, so it may be cheaper to hold it
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from ctrflow.cache.clusters import ALONE, Clusters
@@ -25,6 +26,24 @@ class Demand(NamedTuple):
 class Placement(NamedTuple):
     is_hot: np.ndarray  # for each row, and then each sum
     places: np.ndarray | None  # the clusters', less those whose members are held instead
+
+
+def reads_on_gpu(clusters: Clusters, indices: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """In no order. The kernels leave an id that a bag repeats out of its sum."""
+    is_repeated = _repeats(indices, offsets, np.zeros(clusters.rows, np.int32))
+    ends = np.append(0, np.cumsum(~is_repeated))[offsets]
+    return np.append(clusters.rewrite(indices[~is_repeated], ends)[0], indices[is_repeated])
+
+
+@numba.njit(cache=True, nogil=True)
+def _repeats(indices: np.ndarray, offsets: np.ndarray, latest: np.ndarray) -> np.ndarray:
+    is_repeated = np.zeros(len(indices), np.bool_)
+    for bag in range(len(offsets) - 1):
+        for at in range(offsets[bag], offsets[bag + 1]):
+            if latest[indices[at]] > offsets[bag]:
+                is_repeated[at] = is_repeated[latest[indices[at]] - 1] = True
+            latest[indices[at]] = at + 1
+    return is_repeated
 
 
 def place(demands: Sequence[Demand], room: float) -> list[Placement]:

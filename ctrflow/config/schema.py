@@ -1,5 +1,6 @@
 """The config file's sections and their defaults. docs/configuration.md explains every key."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -22,12 +23,13 @@ class CacheConfig(Settings):
     enabled: bool | None = None  # None is `auto`: on where it is measured to be faster
     budget: float = Field(default=1.0, ge=0, le=100)
 
-    @field_validator("enabled", mode="before")
+    @field_validator("enabled", mode="wrap")
     @classmethod
-    def _or_auto(cls, enabled: Any) -> Any:
-        if enabled not in (None, True, False, "auto", "true", "false", "on", "off", "yes", "no"):
-            raise ValueError("use auto, true or false")
-        return None if enabled == "auto" else enabled
+    def _or_auto(cls, enabled: Any, read: Callable[[Any], bool | None]) -> bool | None:
+        try:
+            return None if enabled == "auto" else read(enabled)
+        except ValueError:
+            raise ValueError("use auto, true or false") from None
 
 
 class EvaluationConfig(Settings):

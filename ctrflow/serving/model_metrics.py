@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numba
 import numpy as np
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ctrflow.bundle.batch import Batch
 from ctrflow.data.packed import Unpacked
@@ -21,6 +21,7 @@ _COUNTS = {
     "unknown_ids": ("feature", "Ids that the vocabulary lacks"),
     "bag_ids": ("bag", "Ids in bags, each a table row to read. A bag that all rows share counts once"),
     "cache_rows_saved": ("bag", "Reads of table rows that partial sums have saved"),
+    "cache_workers": ("bag", "Workers that have this feature's cache on"),
 }
 
 
@@ -45,6 +46,10 @@ class ModelMetrics:
             folder, f"version-{version}-{bundle}", slot, {**sizes, "scores": SCORES.size}
         )
         self._scratch = {name: np.zeros_like(numbers) for name, numbers in self._counters.own.items()}
+
+    def set_caches(self, bags: Sequence[int]) -> None:
+        workers = self._counters.own["cache_workers"]
+        workers[:] = np.isin(np.arange(len(workers)), bags)
 
     def observe(
         self,
@@ -72,7 +77,8 @@ class ModelMetrics:
 def model_families(models: Sequence[ModelMetrics]) -> Iterator[Metric]:
     totals = [(model, model._counters.totals()) for model in models]
     for name, (label, text) in _COUNTS.items():
-        counts = CounterMetricFamily(f"ctrflow_{name}", text, labels=["version", label])
+        kind = GaugeMetricFamily if name == "cache_workers" else CounterMetricFamily
+        counts = kind(f"ctrflow_{name}", text, labels=["version", label])
         for model, numbers in totals:
             for what, place in model._places[label].items():
                 counts.add_metric([model._version, what], numbers[name][place])

@@ -42,6 +42,7 @@ class Served:
         self.metrics = ModelMetrics(
             self.bundle._features, counters, release.version, bundle_digest(release.folder), slot
         )
+        self.metrics.set_caches(self.bundle._backend.cached_bags)
         self._width = len(self.bundle._features.columns)
         for rows in WARM_ROWS:
             encoded = self.encode({column.name: [None] * rows for column in self.bundle._columns})

@@ -40,7 +40,7 @@ class CacheSummary(Record):
         if not self.timing:
             return "off: no sum was stored"
         state = "off" if not self.is_on else "on" if self.timing.is_faster else "forced on"
-        return f"{state}: {self.rows_saved:.1%} fewer rows, at {self.timing.speed:.2f} times the speed"
+        return f"{state}: {self.rows_saved:.1%} fewer rows, and lookups {self.timing.speed:.2f} times as fast"
 
 
 class CacheReport(StoredRecord):

@@ -14,6 +14,7 @@ from ctrflow.bundle.traffic import Traffic
 from ctrflow.cache.annealing import Annealer
 from ctrflow.cache.bags import ItemSets, tally
 from ctrflow.cache.clusters import MAX_SUMS, Clusters
+from ctrflow.cache.placement import reads_on_gpu
 from ctrflow.config.schema import Config
 from ctrflow.data.parts import Part
 from ctrflow.features.inputs import Bags, Inputs
@@ -39,13 +40,14 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
     network = Network(features, TrainingReport.read(weights).model)
 
     def build(folder: Path) -> None:
-        held_out = _last_bags(shards, "validation", features.bag_features, HELD_OUT_IDS)
+        sampled = range(len(features.sparse) if features.bag_features else 0)
+        held_out = _last_bags(shards, "validation", sampled, HELD_OUT_IDS)
         caches, summaries = {}, []
         for coder, tables in (
             _tables_of_bags(features, network).items() if config.cache.enabled is not False else ()
         ):
             numbers, timing = features.bags_of(coder), None
-            bags = Bags.join([held_out[number] for number in numbers])
+            bags = Bags.join(list((own := {number: held_out[number] for number in numbers}).values()))
             size = sum(4 * network.shapes[table].rows * network.shapes[table].dim for table in tables)
             effort = 1 if config.cache.enabled or size > SMALL_BYTES else QUICK_EFFORT
             clusters, curve = _fit(shards, features, coder, config.cache.budget, effort, bags)
@@ -55,7 +57,7 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
                     stored = {n: _as_served(config, weights, n, clusters, Path(scratch)) for n in tables}
                     pairs = list(zip(network.features, network.table_of, strict=True))
-                    timing = time_on_cpu(clusters, lookups_of(features, pairs, stored), held_out)
+                    timing = time_on_cpu(clusters, lookups_of(features, pairs, stored), own)
             summary = CacheSummary(
                 coder=coder,
                 features=tuple(features.sparse[number].name for number in numbers),
@@ -123,7 +125,7 @@ def _count_reads(
             bags = inputs.sparse(number)
             tally(ids := np.ascontiguousarray(bags.indices), plain[feature.coder])
             if clusters := caches.get(feature.coder):
-                tally(clusters.rewrite(*bags)[0] if feature.is_bag else ids, cached[feature.coder])
+                tally(reads_on_gpu(clusters, *bags) if feature.is_bag else ids, cached[feature.coder])
     return plain, cached
 
 

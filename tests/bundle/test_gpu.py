@@ -11,6 +11,7 @@ import torch
 import ctrflow
 from ctrflow.bundle import gpu, gpu_tables
 from ctrflow.bundle.batch import Batch
+from tests.processes import call, serving
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
 HAS_GPU = torch.cuda.is_available()
@@ -107,15 +108,32 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, caplog,
 def test_a_gpu_keeps_the_way_that_it_measures_to_be_faster(
     many_tags, on_triton, monkeypatch, percent, is_faster
 ):
-    time = gpu_tables.TableLoader._time
+    time, batches = gpu_tables.TableLoader._time, gpu_tables.in_batches
+    if not HAS_GPU:  # all that the interpreter can afford
+        monkeypatch.setattr(gpu_tables, "in_batches", lambda bags: [batches(bags)[0].part(0, 1)])
+        monkeypatch.setattr(gpu_tables, "ROUNDS", 2)
 
     def rigged(loader, tables):
-        rounds, ids = time(loader, tables) if HAS_GPU else ([1] * 7, 9)
-        is_cached = getattr(tables, "is_cached", False)
+        rounds, ids = time(loader, tables)
+        is_cached = bool(getattr(tables, "cached_lookups", None))
         return [1 if is_cached == is_faster else 2 for _ in rounds], ids
 
     monkeypatch.setattr(gpu_tables.TableLoader, "_time", rigged)
-    assert bool(on_device(many_tags[0], "measure", percent)._backend._savings) == is_faster
+    assert bool(on_device(many_tags[0], "measure", percent)._backend.cached_bags) == is_faster
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--cache", "off"], pytest.param(["--device", "cuda", "--gpu-percent", "30"], marks=needs_gpu)],
+)
+def test_a_server_says_what_its_cache_saves(many_tags, flags):
+    (folder, rows), is_on = many_tags, "off" not in flags
+    with serving(folder, *flags) as server:
+        scores = call(f"{server.url}/invocations", {"inputs": rows})[1]["predictions"]
+        np.testing.assert_allclose(scores, ctrflow.load(folder).predict(rows), atol=1e-6)
+        assert server.metric("ctrflow_cache_workers", bag="tags") == is_on
+        assert server.metric("ctrflow_bag_ids_total") == sum(tags.count("t") for tags in rows["tags"])
+        assert (server.metric("ctrflow_cache_rows_saved_total") > 0) == is_on
 
 
 @needs_gpu

@@ -8,7 +8,7 @@ from ctrflow.bundle.batch import Batch
 from ctrflow.bundle.pooling import Lookup, Pooling
 from ctrflow.bundle.tables import write_table
 from ctrflow.cache.clusters import Clusters
-from ctrflow.cache.placement import Placement
+from ctrflow.cache.placement import Placement, reads_on_gpu
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import PADDING
 
@@ -71,7 +71,7 @@ def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, ha
     ]
     cold = ColdTier([table, table.with_sums(None)], device, is_on_host=has_hot_rows)
     readers = [Reader(0, False, False), Reader(0, True, False), Reader(1, True, False), Reader(0, True, True)]
-    tables = TieredTables(cold, readers, placements, has_hot_rows)
+    tables = TieredTables(cold, readers, placements)
     ones = Bags.from_lengths(rng.integers(ROWS, size=count), np.ones(count, int))
     indices, offsets = (
         torch.tensor(a, dtype=torch.int32, device=device) for a in Bags.join([ones, *[bags] * 3])
@@ -82,10 +82,7 @@ def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, ha
     np.testing.assert_allclose(one_hot, table.values(ones.indices), atol=1e-6)
     np.testing.assert_allclose([cached, plain], [expected] * 2, rtol=1e-5, atol=2e-3)
     np.testing.assert_allclose(means, expected / np.maximum(bags.lengths, 1)[:, None], atol=2e-6)
-    saved = 0
-    for bag in np.split(bags.indices, bags.offsets[1:-1]):  # repeated ids are read by themselves
-        once = np.flatnonzero(np.bincount(bag) == 1).astype(np.int32)
-        saved += len(once) - len(clusters.rewrite(once, np.array([0, len(once)]))[0])
+    saved = len(bags.indices) - len(reads_on_gpu(clusters, *bags))
     assert tables.saved.tolist() == [0, saved, 0, saved]
     if device.type == "cuda":
         assert torch.equal(out, tables(indices, offsets))

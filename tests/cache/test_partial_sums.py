@@ -1,6 +1,7 @@
 import doctest
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -109,6 +110,21 @@ def test_a_fit_repeats_exactly():
     for overlap in (True, False):
         one, two = (PartialSumCache.fit(*bags, 200, overlap=overlap).rewrite(*bags)[0] for _ in range(2))
         np.testing.assert_array_equal(one, two)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("full", range(8))
+def test_bags_that_are_nearly_all_empty(full):
+    bags = csr([[0, 1, 2] * (number == full) for number in range(64)])
+    assert len(PartialSumCache.fit(*bags, rows=3).rewrite(*bags)[0]) < 3
+
+
+def test_a_fit_leaves_numbas_own_generator_alone():
+    draw, drawn = numba.njit(lambda: np.random.random()), set()
+    for _ in range(3):
+        PartialSumCache.fit(*csr([[0, 1]] * 9), rows=2)
+        drawn.add(draw())
+    assert len(drawn) == 3
 
 
 def test_very_long_bags():

@@ -1,7 +1,7 @@
 import numpy as np
 
 from ctrflow.cache.clusters import ALONE, Clusters
-from ctrflow.cache.placement import Demand, place
+from ctrflow.cache.placement import Demand, place, reads_on_gpu
 
 
 def hot(placement):
@@ -35,3 +35,9 @@ def test_a_cluster_holds_its_useful_sum_or_else_its_members():
     (found,) = place([Demand(reads, clusters, 64, 64)], 4 * 64)
     assert hot(found) == [3, 4, 5, 7 + 3]
     assert (found.places != ALONE).tolist() == [True] * 3 + [False] * 4
+
+
+def test_reads_are_counted_as_a_gpu_makes_them():
+    clusters, indices = Clusters(4, np.arange(3), np.array([3])), np.array([0, 1, 2, 1, 3, 1, 0], np.int32)
+    both, outer = 4 + 0, 4 + 1  # the sums of ids 0 and 1, and of 0 and 2
+    assert sorted(reads_on_gpu(clusters, indices, np.array([0, 5, 7]))) == [1, 1, 3, both, outer]

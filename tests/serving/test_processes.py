@@ -31,6 +31,7 @@ TOKEN = "0123456789abcdef0123"
         (["--port", 0, "--grpc-port", "GRPC"], "Pick another with --grpc-port"),
         (["--host", "0.0.0.0"], "Set CTRFLOW_TOKEN"),
         (["--canary", 120], "--canary: this should be less than or equal to 100"),
+        (["--gpu-percent", 5], "--gpu-percent needs --device cuda"),
         (["--canary-key", "user"], "--canary-key needs --canary"),
         (["--shadow", "10%"], "need a registered name"),
     ],
@@ -110,6 +111,7 @@ def test_workers_share_tables_and_metrics_and_the_dead_are_replaced(built, expec
         assert server.metric("ctrflow_unknown_ids_total", feature="user") == 30
         assert server.metric("ctrflow_unknown_ids_total", feature="tags") == 60
         (bags,) = ctrflow.load(built.bundle)._encode(rows).bags
+        assert server.metric("ctrflow_cache_workers") == 2
         assert server.metric("ctrflow_bag_ids_total", bag="tags") == 30 * len(bags.indices)
         assert (
             server.metric("ctrflow_cache_rows_saved_total", bag="tags") == 30 * (bags.indices == 0).sum() > 0

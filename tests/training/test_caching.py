@@ -89,9 +89,8 @@ def test_a_server_measures_the_real_lookups(built, monkeypatch, caplog):
     caplog.set_level("INFO", "ctrflow")
     assert reads_saved(ctrflow.load(built.bundle, cache="measure"))
     (found,) = CacheReport.read(built.caches).caches
-    assert (
-        f"tags is on: on this CPU it gives {found.reads_without / found.reads_with:.2f} times" in caplog.text
-    )
+    assert "tags is on in process" in caplog.text
+    assert f"CPU are {found.reads_without / found.reads_with:.2f} times as fast" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -139,3 +138,9 @@ def test_traffic_counts_the_last_training_rows(built, monkeypatch):
 def test_bad_options_are_refused(built, options):
     with pytest.raises(ctrflow.InputError, match=r"cache is auto|gpu_percent is"):
         ctrflow.load(built.bundle, **options)
+
+
+def test_enabled_is_auto_or_a_switch():
+    assert [CacheConfig(enabled=word).enabled for word in ("auto", "True", "off")] == [None, True, False]
+    with pytest.raises(ValueError, match="use auto, true or false"):
+        CacheConfig(enabled="measure")
