@@ -1,6 +1,6 @@
 """Scoring bags on one CPU core, with and without partial sums, in nanoseconds for each id.
 
-    python benchmarks/cache_cpu.py BAGS [--dim 128] [--gigabytes 4] [--budget 1] [--rows 512] [--json FILE]
+    python benchmarks/cache_cpu.py BAGS [--dim 128] [--gigabytes 4] [--budget 1] [--json FILE]
 
 BAGS has one bag of whole numbers a line. Every timed call gets fresh bags, and the ways take turns.
 """
@@ -25,7 +25,7 @@ from ctrflow.bundle.cache_timing import seconds
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.features.inputs import Bags
 
-ROUNDS = 100
+ROUNDS, ROWS = 100, 512
 Way = Callable[[Bags, Bags], Callable[[], object]]  # from raw values and ids to the work that is timed
 
 
@@ -104,7 +104,6 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--gigabytes", type=float, default=4, help="0 for a single copy")
     parser.add_argument("--budget", type=float, default=1)
-    parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--json", type=Path, help="add a line to this file")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
@@ -112,11 +111,11 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         model = replicate(options.bags, Path(scratch), options.dim, options.gigabytes, options.budget)
-        timed, rng = ways(model, options.rows), np.random.default_rng(0)
+        timed, rng = ways(model, ROWS), np.random.default_rng(0)
         rounds = {name: [] for name in timed}
         for _ in range(ROUNDS):
             for name, way in timed.items():
-                raw, ids = model.draw(options.rows, rng)
+                raw, ids = model.draw(ROWS, rng)
                 rounds[name].append(seconds(way(raw, ids)) * 1e9 / len(ids.indices))
         verdict = bool(Bundle(model.folder, cache="measure", threads=1, is_verified=True)._backend.caches)
     found = {name: round(float(np.median(some)), 2) for name, some in rounds.items()}
@@ -125,7 +124,7 @@ def main() -> None:
         other = fastest if name == "pooling, cached" else found[name.removesuffix(", cached")]
         print(f"{name:28}{value:7.1f} ns" + (f"  {other / value:.2f}x" if name.endswith("cached") else ""))
     if options.json:
-        settings = {name: getattr(options, name) for name in ("dim", "gigabytes", "budget", "rows")}
+        settings = {name: getattr(options, name) for name in ("dim", "gigabytes", "budget")}
         settings["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
         with options.json.open("a") as file:
             print(json.dumps({"bags": options.bags.name, **settings, "is_on": verdict, **found}), file=file)

@@ -1,8 +1,6 @@
 """A bundle's tables on disk: in 32, 16 or 8 bits, and their partial sums, which are never rounded."""
 
-import mmap
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +11,9 @@ from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.sums import fill_sums
 from ctrflow.config.schema import TableType
 from ctrflow.errors import CtrflowError
+from ctrflow.mapping import mapped
 
 _PIECE = 1 << 22  # values that are rounded at once
-_MIN_HUGE, _HUGE_STEP, _MADV_COLLAPSE = 64 << 20, 16 << 20, 25
 _NONE = np.empty(0, np.float32)
 
 
@@ -42,24 +40,11 @@ class StoredTable(NamedTuple):
 
 
 def read_tables(folder: Path, manifest: Manifest) -> list[StoredTable]:
-    def mapped(name: str) -> np.ndarray:
-        return _map(folder / name) if name in manifest.sha256 else _NONE
+    def read(name: str) -> np.ndarray:
+        return mapped(folder / name) if name in manifest.sha256 else _NONE
 
     files = (table_file, scales_file, sums_file)
-    return [StoredTable(*(mapped(file(n)) for file in files)) for n in range(len(manifest.tables))]
-
-
-def _map(path: Path) -> np.ndarray:
-    """In huge pages where Linux allows. A large table's rows otherwise each wait for the page tables too."""
-    rows = np.load(path, mmap_mode="r")
-    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    if _MIN_HUGE <= rows.nbytes <= memory // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            rows.base.madvise(mmap.MADV_HUGEPAGE)  # for pages that are yet to be read
-        for start in range(0, rows.nbytes, _HUGE_STEP):  # in steps, since each holds the GIL
-            with suppress(OSError):
-                rows.base.madvise(_MADV_COLLAPSE, start, _HUGE_STEP)
-    return np.asarray(rows)
+    return [StoredTable(*(read(file(n)) for file in files)) for n in range(len(manifest.tables))]
 
 
 def _store(path: Path, rows: np.ndarray) -> np.ndarray:
@@ -67,7 +52,7 @@ def _store(path: Path, rows: np.ndarray) -> np.ndarray:
         np.save(file, rows)
         file.flush()
         os.fsync(file.fileno())  # pages that are still dirty cannot become huge ones
-    return _map(path)
+    return mapped(path)
 
 
 def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) -> StoredTable:

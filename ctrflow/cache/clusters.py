@@ -72,6 +72,7 @@ def rewrite_bag(
 
     `source`, `target` and `scratch` are addresses of int32: the ids, the reads, which may overwrite them, and
     three words for each id. The `2 * ahead` ids after the bag's have their places and masks fetched.
+    Without the address of the places, the scratch must begin with those of these ids.
     No pass branches on whether an id is clustered or opens its cluster, which no processor can predict.
     """
     place_at, mask_at, rows = cache[0], cache[1], np.int32(cache[2])
@@ -82,7 +83,7 @@ def rewrite_bag(
         if ahead:
             prefetch(place_at + 4 * ids[at + 2 * ahead])
             prefetch(mask_at + (place_of[ids[at + ahead]] >> 3))
-        place = place_of[ids[at]]
+        place = place_of[ids[at]] if place_at else places[at]
         mask = mask_of[place >> 3]
         places[at], before[at], mask_of[place >> 3] = place, mask, mask | 1 << (place & 7)
     for at in range(count):  # a cluster's first id takes its mask

@@ -14,6 +14,7 @@ import pyarrow as pa
 from ctrflow.data.dictionaries import whole
 from ctrflow.data.hashing import hash_all, text_buffers
 from ctrflow.data.partitions import read_table, write_table
+from ctrflow.mapping import mapped
 
 KEY = "value"
 ABSENT = -1
@@ -38,7 +39,7 @@ class Index:
     def __init__(self, stem: Path) -> None:
         self.table = read_table(stem.with_suffix(".arrow"))
         data, offsets = text_buffers(whole(self.table[KEY]))
-        self.arrays = np.asarray(np.load(stem.with_suffix(".npy"), mmap_mode="r")), offsets, data
+        self.arrays = mapped(stem.with_suffix(".npy")), offsets, data
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The row of each key, or ABSENT."""
@@ -67,14 +68,13 @@ def _find(
 ) -> np.ndarray:
     rows = np.empty(len(hashes), np.int32)
     for key in range(len(hashes)):
-        rows[key] = find_span(
-            text, starts[key], starts[key + 1], hashes[key], data, offsets, slots, len(slots)
-        )
+        start, stop = starts[key], starts[key + 1]
+        rows[key] = slots[find_slot(text, start, stop, hashes[key], data, offsets, slots, len(slots), 1)]
     return rows
 
 
 @numba.njit(inline="always")
-def find_span(
+def find_slot(
     text: np.ndarray,
     start: int,
     stop: int,
@@ -83,10 +83,12 @@ def find_span(
     offsets: np.ndarray,
     slots: np.ndarray,
     size: int,
+    step: int,
 ) -> int:
+    """Where in `slots` the key's row is, or ABSENT. Each of the `size` slots is `step` numbers wide."""
     slot, length = hashed % size, stop - start
-    while slots[slot] != ABSENT:
-        row = slots[slot]
+    while slots[slot * step] != ABSENT:
+        row = slots[slot * step]
         if offsets[row + 1] - offsets[row] == length:
             same = 0
             while same < length and data[offsets[row] + same] == text[start + same]:
@@ -94,4 +96,4 @@ def find_span(
             if same == length:
                 break
         slot = slot + 1 if slot + 1 < size else 0
-    return int(slots[slot])
+    return int(slot * step)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numba
 import numpy as np
 
 from ctrflow.addresses import address, pointer, prefetch
-from ctrflow.cache.clusters import Clusters, rewrite_bag
+from ctrflow.cache.clusters import ALONE, Clusters, rewrite_bag
 from ctrflow.data.hashing import hash_span
-from ctrflow.data.index import ABSENT, find_span
+from ctrflow.data.index import ABSENT, find_slot
 from ctrflow.data.packed import Unpacked, code_of
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators import Buckets, Codes, Hashing, Vocabulary
-from ctrflow.features.operators.coder import FIRST, PADDING, Coding
+from ctrflow.features.operators.coder import FIRST, PADDING, Coder, Coding
 from ctrflow.features.state import CROSS_SEPARATOR, FittedFeatures, SparseFeature
 
 # Any other coder must read one column of numbers. Its own `many` gives the ids.
@@ -22,12 +23,11 @@ _KINDS = {Vocabulary: _VOCABULARY, Hashing: _HASHING, Codes: _CODES, Buckets: _B
 _SEPARATOR = ord(CROSS_SEPARATOR)
 
 _CODED = np.dtype(
-    [(name, np.int64) for name in ("kind", "is_bag", "first", "last", "null", "buckets", "size")]
+    [(name, np.int64) for name in ("kind", "is_bag", "first", "last", "null", "buckets", "size", "step")]
     + [("columns", np.int64, 2), ("arrays", np.int64, 3)]
     + [(name, np.int64) for name in ("places", "masks", "rows")]  # of its cache, or zeros
 )
 _BAG_PIECE = 64  # ids of a bag whose waits for memory overlap
-_BEHIND = 4  # ids, after which a place has arrived
 _DENSE = np.dtype(
     [("column", np.int64), ("log", np.int64)]
     + [(name, np.float64) for name in ("fill", "low", "high", "shift", "spread", "null", "limit")]
@@ -43,7 +43,8 @@ class CompiledEncoder:
         caches: Mapping[int, Clusters],
     ) -> None:
         """`statistics` pairs a coded feature's number with its value for each id."""
-        self._kept = codings, statistics, caches  # for their addresses
+        placed = {n: _with_places(features.coders[n], codings[n], cache) for n, cache in caches.items()}
+        self._kept = codings, statistics, caches, placed  # for their addresses
         place = {column: number for number, column in enumerate(features.columns)}
         self._one_hot, self._bags = len(features.sparse) - len(features.bag_features), features.bag_features
         self._coded, self._others, columns = np.zeros(len(features.coded), _CODED), [], list[int]()
@@ -51,8 +52,9 @@ class CompiledEncoder:
             span = len(columns), len(columns) + len(feature.columns)
             columns += [place[column] for column in feature.columns]
             cache = caches.get(feature.coder) if feature.is_bag else None
+            coding = placed[feature.coder] if cache else codings[feature.coder]
             rewriting = cache.addresses if cache else (0, 0, 0)
-            self._coded[number] = (*_describe(features, feature, codings[feature.coder], span), *rewriting)
+            self._coded[number] = (*_describe(features, feature, coding, span), *rewriting)
             if self._coded[number]["kind"] == _OTHER:
                 self._others.append((number, columns[-1], codings[feature.coder]))
         self._rewriting_room = 2 if caches else 0  # of scratch, for each id
@@ -91,28 +93,52 @@ class CompiledEncoder:
         return Inputs(dense, one_hot, tuple(bags))
 
 
+def _with_places(coder: Coder, coding: Coding, cache: Clusters) -> Coding:
+    """Beside its row in the vocabulary, a value's place costs no wait for memory of its own."""
+    if not isinstance(coder, Vocabulary):
+        return coding
+    slots, *others = coding.arrays
+    return coding._replace(
+        arrays=(np.stack([slots, cache.places[coder.first_known + slots]], axis=1), *others)
+    )
+
+
 def _describe(
     features: FittedFeatures, feature: SparseFeature, coding: Coding, columns: tuple[int, int]
 ) -> tuple[object, ...]:
     coder = features.coders[feature.coder]
     buckets = coder.unknown_buckets if isinstance(coder, Vocabulary) else coder.rows - FIRST
     size = len(coding.arrays[0]) if coding.arrays else 0
+    step = coding.arrays[0].ndim if coding.arrays else 0  # a slot with a place is two numbers
     arrays = [*map(address, coding.arrays), 0, 0, 0][:3]
     kept = feature.first or 0, feature.last or 0
-    return _KINDS.get(type(coder), _OTHER), feature.is_bag, *kept, coding.null, buckets, size, columns, arrays
+    return (
+        _KINDS.get(type(coder), _OTHER),
+        feature.is_bag,
+        *kept,
+        coding.null,
+        buckets,
+        size,
+        step,
+        columns,
+        arrays,
+    )
 
 
 @numba.njit(inline="always")
-def _id_of(feature: np.void, text: np.ndarray, start: int, stop: int, hashed: int) -> int:
-    if feature["kind"] == _CODES:
-        return FIRST + code_of(text, start, stop)
+def _look_up(feature: np.void, text: np.ndarray, start: int, stop: int, hashed: int) -> tuple[int, Any]:
+    """The id, and its place in the feature's cache. A cached vocabulary's slots hold both."""
     if feature["kind"] == _VOCABULARY:
         slots, offsets = pointer(feature["arrays"][0], np.int32), pointer(feature["arrays"][1], np.int64)
-        data = pointer(feature["arrays"][2], np.uint8)
-        row = find_span(text, start, stop, hashed, data, offsets, slots, feature["size"])
-        if row != ABSENT:
-            return int(FIRST + feature["buckets"] + row)
-    return int(FIRST + hashed % feature["buckets"])
+        data, step = pointer(feature["arrays"][2], np.uint8), feature["step"]
+        slot = find_slot(text, start, stop, hashed, data, offsets, slots, feature["size"], step)
+        if slots[slot] != ABSENT:
+            return int(FIRST + feature["buckets"] + slots[slot]), np.int64(slots[slot + step - 1])
+        return int(FIRST + hashed % feature["buckets"]), ALONE
+    found = FIRST + (
+        code_of(text, start, stop) if feature["kind"] == _CODES else int(hashed % feature["buckets"])
+    )
+    return found, np.int64(pointer(feature["places"], np.int32)[found]) if feature["places"] else ALONE
 
 
 @numba.njit(inline="always")
@@ -120,7 +146,9 @@ def _fetch_entries(feature: np.void, hashes: np.ndarray, count: int, rows: np.nd
     """A lookup is three reads, each waiting for the last. Taken in steps for all rows, waits overlap."""
     slots, offsets = pointer(feature["arrays"][0], np.int32), pointer(feature["arrays"][1], np.int64)
     for at in range(count):
-        rows[at] = max(slots[np.uint64(hashes[at]) % np.uint64(feature["size"])], 0)
+        rows[at] = max(
+            slots[np.int64(np.uint64(hashes[at]) % np.uint64(feature["size"])) * feature["step"]], 0
+        )
     for at in range(count):
         prefetch(feature["arrays"][2] + offsets[rows[at]])
 
@@ -141,7 +169,7 @@ def _code_bag(
     The scratch at `room` has `size` bytes for hashes, as many for entries, and the rest for rewriting.
     """
     ids, hashes, entries = pointer(out, np.int32), pointer(room, np.int64), pointer(room + size, np.int64)
-    places, masks = feature["places"], feature["masks"]
+    places, masks = pointer(room + 2 * size, np.int32), feature["masks"]
     for piece in range(start, stop, _BAG_PIECE):
         length = min(stop - piece, _BAG_PIECE)
         for at in range(length):
@@ -150,12 +178,12 @@ def _code_bag(
             _fetch_entries(feature, hashes, length, entries)
         for at in range(length):
             own = piece - start + at
-            ids[own] = _id_of(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
-            if places:  # these two arrive while the next ids wait for their entries
-                prefetch(places + 4 * ids[own])
-                prefetch(masks + (pointer(places, np.int32)[ids[max(own - _BEHIND, 0)]] >> 3))
-    if places:
-        reads = rewrite_bag(out, stop - start, out, (places, masks, feature["rows"]), room + 2 * size, 0)
+            ids[own], place = _look_up(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
+            if masks:
+                places[own] = place
+                prefetch(masks + (place >> 3))
+    if masks:
+        reads = rewrite_bag(out, stop - start, out, (0, masks, feature["rows"]), room + 2 * size, 0)
         for at in range(reads, stop - start):
             ids[at] = PADDING
 
@@ -222,7 +250,7 @@ def _code(
                         joined[end + at - start] = text[at]
                     end += stop - start + 1
                     joined[end - 1] = _SEPARATOR
-                ids[number, row] = _id_of(feature, joined, 0, end - 1, hash_span(joined, 0, end - 1))
+                ids[number, row] = _look_up(feature, joined, 0, end - 1, hash_span(joined, 0, end - 1))[0]
         elif feature["kind"] != _OTHER:
             for row in range(count):
                 hashes[row] = hash_span(text, spans[column, row, 0], spans[column, row, 1])
@@ -232,7 +260,7 @@ def _code(
                 start, stop = spans[column, row, 0], spans[column, row, 1]
                 is_null = start == stop
                 ids[number, row] = (
-                    feature["null"] if is_null else _id_of(feature, text, start, stop, hashes[row])
+                    feature["null"] if is_null else _look_up(feature, text, start, stop, hashes[row])[0]
                 )
         for row in range(count, rows):
             ids[number, row] = ids[number, 0]

@@ -41,6 +41,13 @@ def test_the_report_counts_what_the_encoder_saves_on_held_out_bags(built):
     assert min(found.timing.without, found.timing.with_cache) > 0
 
 
+def test_a_hashed_bag_is_rewritten_alike_in_requests_and_tables(tmp_path):
+    changes = {"features": {"multi_hot": {"tags": {"hash": 30}}}, "train": {"epochs": 1}}
+    model = ctrflow.load(build(tmp_path, click_log(600), cache={"enabled": True}, **changes).bundle)
+    assert reads_saved(model) > 50
+    np.testing.assert_array_equal(*(model._encode(rows).bags[0].indices for rows in (LOG, LOG.to_pydict())))
+
+
 def test_requests_and_tables_are_rewritten_alike_and_unknown_ids_stay(built):
     rng, model = np.random.default_rng(0), ctrflow.load(built.bundle)
     log = LOG.set_column(4, "tags", [[[f"t{n}" for n in rng.integers(14, size=size)] for size in range(200)]])

@@ -1,0 +1,23 @@
+"""Memory-mapping an array's file for random reads. Private."""
+
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+_MIN_HUGE, _HUGE_STEP, _MADV_COLLAPSE = 32 << 20, 16 << 20, 25
+
+
+def mapped(path: Path) -> np.ndarray:
+    """In huge pages where Linux allows, or each read of a large array also waits for the page tables."""
+    rows = np.load(path, mmap_mode="r")
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    if _MIN_HUGE <= rows.nbytes <= memory // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            rows.base.madvise(mmap.MADV_HUGEPAGE)  # for pages that are yet to be read
+        for start in range(0, rows.nbytes, _HUGE_STEP):  # in steps, since each holds the GIL
+            with suppress(OSError):
+                rows.base.madvise(_MADV_COLLAPSE, start, _HUGE_STEP)
+    return np.asarray(rows)
