@@ -90,7 +90,7 @@ class GpuBackend:
         self._savings, self.cached_bags = None, list[int]()
         if isinstance(tables, TieredTables) and tables.cached_lookups:
             self.cached_bags = sorted({plan.bags[n - len(plan.one_hot)] for n in tables.cached_lookups})
-            self._savings = _Savings(tables.saved, plan)
+            self._savings = _Savings(tables, plan)
         self._one_hot, self._columns, self._sources = (
             torch.tensor(numbers, dtype=torch.int64, device=device)
             for numbers in (plan.one_hot, plan.columns, plan.sources)
@@ -112,12 +112,12 @@ class GpuBackend:
             graph, ids = self._graphs.get(1 << (len(out) - 1).bit_length()), self._plan.count_ids(piece)
             with self._lock:
                 if graph and ids <= graph.staging.capacity:
-                    out[:] = graph.run(piece)[: len(out)]
+                    staging, out[:] = graph.staging, graph.run(piece)[: len(out)]
                 else:
                     staging = Staging(self._plan, len(out), ids)
                     staging.fill(piece)
                     out[:] = self.forward(staging, torch.from_numpy(staging.words).to(self._device)).cpu()
-                if self._savings:
+                if self._savings and staging.rows >= self._savings.min_rows:
                     self._savings.collect(saved)
         return scores
 
@@ -137,7 +137,7 @@ class GpuBackend:
                     torch.cat([indices, bag_ids]),
                 )
             pooled = self._tables(indices, offsets)
-            if self._savings:
+            if self._savings and rows >= self._savings.min_rows:
                 self._savings.fetch()
             if plan.bags:  # back to the model's order, and each bag's vector to all the rows that share it
                 own = torch.arange(rows, device=words.device)[None]
@@ -150,7 +150,8 @@ class GpuBackend:
 class _Savings:
     """The tables' running count of saved reads comes back with the scores."""
 
-    def __init__(self, counts: Tensor, plan: StagingPlan) -> None:
+    def __init__(self, tables: TieredTables, plan: StagingPlan) -> None:
+        counts, self.min_rows = tables.saved, tables.min_samples
         self._counts, self._fetched = (
             counts,
             torch.zeros(len(counts), dtype=torch.int64, pin_memory=counts.is_cuda),

@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 
 MIN_CACHED_DIM = 8  # a narrower row is hardly larger than its place in a cluster
 LONG_BAG = 256
+MIN_REWRITTEN_IDS = (
+    4096  # in a smaller batch, launching the rewrite takes longer than the reads that it saves
+)
 
 Tables = TableBatchedEmbedding | QuantizedEmbedding | TieredTables
 
@@ -86,8 +89,10 @@ class TableLoader:
 
     def _has_long_bags(self) -> bool:
         """The training kernels give a whole bag to one warp, and a small batch then waits for its longest."""
-        held_out = map(Traffic(self._folder).held_out, self._features.bag_features)
-        return any(bags.lengths.max() > LONG_BAG for bags in held_out)
+        return any(bags.lengths.max() > LONG_BAG for bags in self._held_out_bags())
+
+    def _held_out_bags(self) -> list[Bags]:
+        return list(map(Traffic(self._folder).held_out, self._features.bag_features))
 
     def _tiered(
         self, cold: ColdTier, caches: Sequence[Clusters | None], budget: float | None
@@ -102,7 +107,8 @@ class TableLoader:
             Reader(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
             for number, table in enumerate(self._plan.tables)
         ]
-        return TieredTables(cold, readers, placements)
+        usual = sum(bags.lengths.mean() for bags in self._held_out_bags())
+        return TieredTables(cold, readers, placements, MIN_REWRITTEN_IDS / max(usual, 1))
 
     def _resident(self) -> TableBatchedEmbedding | QuantizedEmbedding:
         stored, kind = self._stored, self._manifest.table_type

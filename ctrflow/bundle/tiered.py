@@ -45,7 +45,15 @@ class ColdTier:
 class TieredTables:
     """Called as `TableBatchedEmbedding` is. `saved` counts each lookup's reads that sums have saved."""
 
-    def __init__(self, cold: ColdTier, readers: Sequence[Reader], placements: Sequence[Placement]) -> None:
+    def __init__(
+        self,
+        cold: ColdTier,
+        readers: Sequence[Reader],
+        placements: Sequence[Placement],
+        min_samples: float = 0,
+    ) -> None:
+        """A batch of fewer than `min_samples` reads no sums."""
+        self.min_samples = min_samples
         self._cold, device, tables = cold, cold.device, cold.tables
         places = _flat([np.empty(0, np.int32) if p.places is None else p.places for p in placements], device)
         has_hot_rows = any(placement.is_hot.any() for placement in placements)
@@ -65,12 +73,14 @@ class TieredTables:
             groups.setdefault((dim, is_bag, is_bag and is_cached), []).append(line)
             self._width += dim
         self._groups = [Group(torch.tensor(lines, device=device), *key) for key, lines in groups.items()]
+        self._plain_groups = [group._replace(is_cached=False) for group in self._groups]
         self.saved = torch.zeros(len(readers), dtype=torch.int64, device=device)
         self.cached_lookups = [line.number for key, lines in groups.items() for line in lines if key[-1]]
 
     def __call__(self, indices: Tensor, offsets: Tensor) -> Tensor:
         out = torch.empty((len(offsets) - 1) // len(self.saved), self._width, device=indices.device)
-        triton_tiered.pool(self._tiers, self._groups, indices, offsets, out, self.saved)
+        groups = self._groups if len(out) >= self.min_samples else self._plain_groups
+        triton_tiered.pool(self._tiers, groups, indices, offsets, out, self.saved)
         return out
 
 

@@ -82,13 +82,19 @@ def many_tags(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("cache", "percent"), [("auto", None), ("auto", 30), ("off", 30), ("on", 1)])
-def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, caplog, cache, percent):
+def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeypatch, caplog, cache, percent):
+    monkeypatch.setattr(gpu_tables, "MIN_REWRITTEN_IDS", 50)
     (folder, rows), saved, on_cpu = many_tags, np.zeros(1), np.zeros(1)
     model, cached = on_device(folder, cache, percent), ctrflow.load(folder)
     for _ in range(2):
         scores = model._score_batch(Batch.of([model._encode(rows)]), saved)
         expected = cached._score_batch(Batch.of([cached._encode(rows)]), on_cpu)
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-6)
+    alone, none = {name: values[:1] for name, values in rows.items()}, np.zeros(1)
+    np.testing.assert_allclose(
+        model._score_batch(Batch.of([model._encode(alone)]), none), expected[:1], atol=1e-6
+    )
+    assert not none  # too few ids to rewrite
     tables = model._backend._tables
     if percent is None:
         assert saved == on_cpu > 0
@@ -128,6 +134,7 @@ def test_a_gpu_keeps_the_way_that_it_measures_to_be_faster(
 )
 def test_a_server_says_what_its_cache_saves(many_tags, flags):
     (folder, rows), is_on = many_tags, "off" not in flags
+    rows = {name: values * 100 for name, values in rows.items()}
     with serving(folder, *flags) as server:
         scores = call(f"{server.url}/invocations", {"inputs": rows})[1]["predictions"]
         np.testing.assert_allclose(scores, ctrflow.load(folder).predict(rows), atol=1e-6)
