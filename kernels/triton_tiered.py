@@ -1,57 +1,20 @@
 """Pooling for serving, with partial sums and with tables that may lie in pinned host memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctrflow.kernels.tiers import ALIGN as TABLE_ALIGN
+from ctrflow.kernels.tiers import Group, Line, Tiers
 from ctrflow.kernels.triton_rows import aligned
 
-ALIGN = tl.constexpr(128)  # elements, at which each table starts in its buffers
+ALIGN = tl.constexpr(TABLE_ALIGN)
 PIECE = tl.constexpr(128)  # ids of a bag that one program pools
 DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # its elements and warps, by where the tables are
 IDS, PROGRAMS = 32, 8192  # that a warp rewrites at a time, and the most warps
 MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
-
-
-class Tiers(NamedTuple):
-    """Flat buffers that all tables share. The first three may be pinned; the rest are on the GPU."""
-
-    rows: Tensor  # float32, float16 or uint8
-    scales: Tensor | None  # float32 pairs, for uint8
-    sums: Tensor  # float32. A table's sums are numbered after its rows
-    places: Tensor  # int32 for each row: its cluster's first sum * 8 + its bit, or -1
-    hot: Tensor | None  # float32 copies of some rows and sums
-    hot_index: Tensor | None  # int32 pairs, for each 32 of them: which are hot, and how many were before
-
-
-class Line(NamedTuple):
-    """One lookup: its number, its first column in the output, and where its table starts in each buffer."""
-
-    number: int
-    column: int
-    is_mean: int
-    rows: int
-    sums: int
-    first_row: int
-    first_scale: int
-    first_sum: int
-    first_place: int
-    first_hot: int
-    first_index: int
-
-
-class Group(NamedTuple):
-    """Lookups that one launch serves."""
-
-    lines: Tensor  # [lookups, fields of Line] int64
-    dim: int
-    is_bag: bool
-    is_cached: bool
-
-
 _FIELDS = tl.constexpr(len(Line._fields))
 
 

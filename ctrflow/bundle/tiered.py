@@ -14,10 +14,9 @@ from ctrflow.bundle.tables import StoredTable
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Demand, Placement, place
 from ctrflow.errors import CtrflowError
-from ctrflow.kernels import triton_tiered
-from ctrflow.kernels.triton_tiered import Group, Line, Tiers
+from ctrflow.kernels.tiers import ALIGN, Group, Line, Tiers
 
-_ALIGN, _HUGE_PAGE = triton_tiered.ALIGN.value, 2 << 20
+_HUGE_PAGE = 2 << 20
 _PIECE = 1 << 24  # values that are copied to the device at once
 
 
@@ -78,6 +77,8 @@ class TieredTables:
         self.cached_lookups = [line.number for key, lines in groups.items() for line in lines if key[-1]]
 
     def __call__(self, indices: Tensor, offsets: Tensor) -> Tensor:
+        from ctrflow.kernels import triton_tiered  # a machine without a GPU need not have Triton
+
         out = torch.empty((len(offsets) - 1) // len(self.saved), self._width, device=indices.device)
         groups = self._groups if len(out) >= self.min_samples else self._plain_groups
         triton_tiered.pool(self._tiers, groups, indices, offsets, out, self.saved)
@@ -100,7 +101,7 @@ def placements_within(
 
 def map_bytes(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -> int:
     """Of the device, before any row is there: places, the index of hot rows, and alignment."""
-    plain = sum(len(table.rows) // 4 + 16 * _ALIGN for table in tables)
+    plain = sum(len(table.rows) // 4 + 16 * ALIGN for table in tables)
     return plain + sum(4 * clusters.rows + clusters.sums // 4 for clusters in caches if clusters)
 
 
@@ -113,7 +114,7 @@ def upload(values: np.ndarray, target: Tensor) -> None:
 
 def _starts(sizes: Sequence[int]) -> list[int]:
     """And then the whole size, which is never 0."""
-    return list(accumulate((size // _ALIGN * _ALIGN + _ALIGN for size in sizes), initial=0))
+    return list(accumulate((size // ALIGN * ALIGN + ALIGN for size in sizes), initial=0))
 
 
 def _flat(arrays: Sequence[np.ndarray], device: torch.device, is_on_host: bool = False) -> Flat:
