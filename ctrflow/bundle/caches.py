@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 from ctrflow.bundle.cache_timing import Timing, time_on_cpu
 from ctrflow.bundle.manifest import Manifest, cache_file
@@ -12,17 +11,25 @@ from ctrflow.bundle.pooling import Lookup
 from ctrflow.bundle.tables import StoredTable, read_tables
 from ctrflow.bundle.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
+from ctrflow.config.schema import CacheMode
 from ctrflow.features.state import FittedFeatures
 
 log = logging.getLogger(__name__)
-
-CacheMode = Literal["auto", "measure", "on", "off"]
 
 
 def bag_coder(features: FittedFeatures, table: Manifest.Table) -> int | None:
     """The coder of the bags that read this table, if any do."""
     reader = features.sparse[max(table.features)]
     return reader.coder if reader.is_bag else None
+
+
+def tables_of_bags(features: FittedFeatures, layout: Sequence[Manifest.Table]) -> dict[int, list[int]]:
+    """By coder."""
+    tables: dict[int, list[int]] = {}
+    for number, table in enumerate(layout):
+        if (coder := bag_coder(features, table)) is not None:
+            tables.setdefault(coder, []).append(number)
+    return tables
 
 
 def lookups_of(
@@ -43,7 +50,7 @@ def open_for_cpu(
     tables, caches = dict(enumerate(read_tables(folder, manifest))), {}
     for coder in {"auto": manifest.cached_coders, "off": ()}.get(mode, manifest.clustered_coders):
         clusters = Clusters.load(folder / cache_file(coder))
-        own = (n for n, table in enumerate(manifest.tables) if bag_coder(features, table) == coder)
+        own = tables_of_bags(features, manifest.tables)[coder]
         extended = {number: tables[number].with_sums(clusters) for number in own}
         if mode == "measure":
             held_out = {feature: Traffic(folder).held_out(feature) for feature in features.bags_of(coder)}

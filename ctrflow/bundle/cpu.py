@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.caches import CacheMode, open_for_cpu
+from ctrflow.bundle.caches import open_for_cpu
 from ctrflow.bundle.graph import dense_part
 from ctrflow.bundle.manifest import POOLED, Manifest
 from ctrflow.bundle.pooling import Pooling
+from ctrflow.config.schema import CacheMode
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.features.state import FittedFeatures
 

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.caches import CacheMode
 from ctrflow.bundle.cpu import CpuBackend
 from ctrflow.bundle.gpu_tables import TableLoader
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest
 from ctrflow.bundle.staging import Staging, StagingPlan
 from ctrflow.bundle.tiered import TieredTables
 from ctrflow.bundle.traffic import Traffic
+from ctrflow.config.schema import CacheMode
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
@@ -98,7 +98,7 @@ class GpuBackend:
         self._graphs: dict[int, _Graph] = {}
         if device.type == "cuda":
             pool = torch.cuda.graph_pool_handle()  # they run one at a time, so the largest sets the memory
-            usual = [Traffic(folder).held_out(feature).lengths.mean() for feature in features.bag_features]
+            usual = [some.mean() for some in loader.bag_lengths]
             lengths = [int(np.clip(2 * usual[bag], MIN_BAG_LENGTH, MAX_BAG_LENGTH)) for bag in plan.bags]
             for rows in reversed(GRAPH_ROWS):
                 ids = sum(max(rows * length, MIN_GRAPH_IDS) for length in lengths)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ctrflow.bundle.cache_timing import ROUNDS, Timing, in_batches, seconds
-from ctrflow.bundle.caches import CacheMode, announce, bag_coder
+from ctrflow.bundle.caches import announce, bag_coder
 from ctrflow.bundle.manifest import Manifest, cache_file
 from ctrflow.bundle.staging import StagingPlan
 from ctrflow.bundle.tables import read_tables
@@ -16,6 +16,7 @@ from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables, map_bytes, pla
 from ctrflow.bundle.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Placement
+from ctrflow.config.schema import CacheMode
 from ctrflow.features.inputs import Bags
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding
@@ -24,9 +25,7 @@ log = logging.getLogger(__name__)
 
 MIN_CACHED_DIM = 8  # a narrower row is hardly larger than its place in a cluster
 LONG_BAG = 256
-MIN_REWRITTEN_IDS = (
-    4096  # in a smaller batch, launching the rewrite takes longer than the reads that it saves
-)
+MIN_REWRITTEN_IDS = 4096  # with fewer, launching the rewrite takes longer than the reads that it saves
 
 Tables = TableBatchedEmbedding | QuantizedEmbedding | TieredTables
 
@@ -43,6 +42,8 @@ class TableLoader:
         self._folder, self._manifest, self._features = folder, manifest, features
         self._plan, self._device, self._stored = plan, device, read_tables(folder, manifest)
         self._last_readers = [features.sparse[max(table.features)] for table in manifest.tables]
+        self._traffic = Traffic(folder)
+        self.bag_lengths = [self._traffic.held_out(feature).lengths for feature in features.bag_features]
 
     def load(self, mode: CacheMode, percent: float | None) -> Tables:
         """With a `percent`, the tables stay in host memory, and the device holds that much of their size."""
@@ -89,10 +90,7 @@ class TableLoader:
 
     def _has_long_bags(self) -> bool:
         """The training kernels give a whole bag to one warp, and a small batch then waits for its longest."""
-        return any(bags.lengths.max() > LONG_BAG for bags in self._held_out_bags())
-
-    def _held_out_bags(self) -> list[Bags]:
-        return list(map(Traffic(self._folder).held_out, self._features.bag_features))
+        return any(lengths.max() > LONG_BAG for lengths in self.bag_lengths)
 
     def _tiered(
         self, cold: ColdTier, caches: Sequence[Clusters | None], budget: float | None
@@ -100,14 +98,15 @@ class TableLoader:
         if budget is None:
             placements = [Placement(np.empty(0, bool), c.places if c else None) for c in caches]
         else:
-            traffic = Traffic(self._folder)
-            reads = [traffic.reads(r.coder, bool(c)) for r, c in zip(self._last_readers, caches, strict=True)]
+            reads = [
+                self._traffic.reads(r.coder, bool(c)) for r, c in zip(self._last_readers, caches, strict=True)
+            ]
             placements = placements_within(budget, cold.tables, caches, reads)
         readers = [
             Reader(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
             for number, table in enumerate(self._plan.tables)
         ]
-        usual = sum(bags.lengths.mean() for bags in self._held_out_bags())
+        usual = sum(lengths.mean() for lengths in self.bag_lengths)
         return TieredTables(cold, readers, placements, MIN_REWRITTEN_IDS / max(usual, 1))
 
     def _resident(self) -> TableBatchedEmbedding | QuantizedEmbedding:
@@ -136,7 +135,7 @@ class TableLoader:
 
         One-hot lookups count too, since a cache takes room from their hot rows.
         """
-        held_out, batches = map(Traffic(self._folder).held_out, range(len(self._features.sparse))), []
+        held_out, batches = map(self._traffic.held_out, range(len(self._features.sparse))), []
         order = [*self._plan.one_hot, *(self._plan.ids_width + bag for bag in self._plan.bags)]
         for batch in in_batches(list(held_out)):
             bags = Bags.join([batch.bags[feature] for feature in order])

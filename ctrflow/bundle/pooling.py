@@ -188,9 +188,7 @@ def _pool(
                     raise IndexError("An id lies outside its table.")
                 place = lookup["table"] + lookup["bytes"] * dim * own
                 if lookup["bytes"] == 4:
-                    source = pointer(place, np.float32)
-                    for at in range(dim):
-                        target[at] = source[at]
+                    _copy(place, first + row * stride, dim)
                 else:
                     for at in range(dim):
                         target[at] = 0

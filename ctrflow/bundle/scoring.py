@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.caches import CacheMode
 from ctrflow.bundle.cpu import CpuBackend
 from ctrflow.bundle.manifest import Manifest, verify
+from ctrflow.config.schema import CacheMode
 from ctrflow.data.frames import is_arrow, read_rows
 from ctrflow.data.requests import RequestReader
 from ctrflow.data.side_tables import Join, own_columns

@@ -17,6 +17,7 @@ MAX_SLICED_COLUMNS = 20
 MIN_IMPORTANCE_ROWS = 200
 
 TableType = Literal["fp32", "fp16", "int8"]
+CacheMode = Literal["auto", "measure", "on", "off"]  # of a model that is being loaded
 
 
 class CacheConfig(Settings):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from ctrflow.config.schema import CacheMode
 from ctrflow.records import Record
 from ctrflow.threads import cores
 
@@ -24,7 +25,7 @@ class ServerSettings(Record):
     token: str | None = Field(default_factory=lambda: os.environ.get(TOKEN, "").strip() or None, repr=False)
     device: Literal["cpu", "cuda"] = "cpu"
     gpu_percent: Percent | None = None
-    cache: Literal["auto", "measure", "on", "off"] = "auto"
+    cache: CacheMode = "auto"
     workers: int | None = Field(default=None, ge=1, le=256)
     max_wait: PositiveFloat = 1000  # ms
     request_log: Path | None = None

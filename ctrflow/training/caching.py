@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ctrflow.bundle.cache_timing import time_on_cpu
-from ctrflow.bundle.caches import bag_coder, lookups_of
+from ctrflow.bundle.caches import lookups_of, tables_of_bags
 from ctrflow.bundle.manifest import cache_file, table_file
 from ctrflow.bundle.tables import StoredTable, write_sums, write_table
 from ctrflow.bundle.traffic import Traffic
@@ -44,7 +44,7 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
         held_out = _last_bags(shards, "validation", sampled, HELD_OUT_IDS)
         caches, summaries = {}, []
         for coder, tables in (
-            _tables_of_bags(features, network).items() if config.cache.enabled is not False else ()
+            tables_of_bags(features, network.layout).items() if config.cache.enabled is not False else ()
         ):
             numbers, timing = features.bags_of(coder), None
             bags = Bags.join(list((own := {number: held_out[number] for number in numbers}).values()))
@@ -77,15 +77,6 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
 
     # Lookups take as long whatever the weights' values, so only their shapes count.
     return run_stage("cache", [shards, config.cache, config.serving.tables, network.layout], build)
-
-
-def _tables_of_bags(features: FittedFeatures, network: Network) -> dict[int, list[int]]:
-    """By coder."""
-    tables: dict[int, list[int]] = {}
-    for number, table in enumerate(network.layout):
-        if (coder := bag_coder(features, table)) is not None:
-            tables.setdefault(coder, []).append(number)
-    return tables
 
 
 def _fit(
