@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 
@@ -33,29 +34,15 @@ def prefetch(context: Any, place: Any) -> Any:
     """In compiled code, starts to fetch this address into the cache. Any address is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        byte, word = context.get_value_type(types.voidptr), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)
-        builder.call(function, [builder.inttoptr(arguments[0], byte), word(0), word(3), word(1)])
+        emit_prefetch(builder, arguments[0])
         return context.get_dummy_value()
 
     return types.void(types.int64), generate
 
 
-@intrinsic
-def add_line(context: Any, target: Any, sources: Any) -> Any:
-    """In compiled code, adds the 16 float32 at each of a tuple of addresses to those at `target`.
-
-    The compiler would not vectorise a loop that also prefetches.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.VectorType(ir.FloatType(), 16).as_pointer()
-        total = builder.load(out := builder.inttoptr(arguments[0], kind), align=4)
-        for number in range(len(sources)):
-            source = builder.inttoptr(builder.extract_value(arguments[1], number), kind)
-            total = builder.fadd(total, builder.load(source, align=4))
-        builder.store(total, out, align=4)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, sources), generate
+def emit_prefetch(builder: Any, place: Any) -> None:
+    """The same, for an intrinsic that writes LLVM instructions."""
+    byte, word = cgutils.voidptr_t, ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)
+    builder.call(function, [builder.inttoptr(place, byte), word(0), word(3), word(1)])

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-from ctrflow.addresses import add_line, address, pointer, prefetch
+from ctrflow.addresses import address, pointer, prefetch
 from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.strips import AHEAD, add_rows
 from ctrflow.bundle.tables import StoredTable
 from ctrflow.features.operators.coder import PADDING
 
@@ -49,7 +50,7 @@ class Pooled:
         self._pooling, self._batch, self._arrays = pooling, batch, list[np.ndarray]()
         for indices, offsets in batch.bags:
             self._arrays += [np.ascontiguousarray(indices, np.int32), np.ascontiguousarray(offsets, np.int64)]
-        self._arrays += [_HALVES, np.empty(5 * _PIECE + 4, np.int64)]
+        self._arrays += [_HALVES, np.empty(5 * _PIECE + AHEAD, np.int64)]
         self._addresses = np.array(list(map(address, self._arrays)), np.int64)
 
     def fill(self, out: np.ndarray, start: int) -> np.ndarray:
@@ -87,28 +88,15 @@ def _add_row(lookup: np.void, place: int, halves: np.ndarray, target: np.ndarray
 
 @numba.njit(cache=True, nogil=True)
 def _add_rows(lookup: np.void, places: int, count: int, halves: int, out: int) -> None:
-    """All but `count` are addresses. The list at `places` goes on with the rows that are wanted next.
-
-    Four float32 rows are added at a time, and each line that is read asks for one that will be.
-    """
-    place_at, target, dim = pointer(places, np.int64), pointer(out, np.float32), lookup["dim"]
-    fours = count // 4 * 4 if lookup["bytes"] == 4 and dim >= 16 else 0
-    for at in range(0, fours, 4):
-        a, b, c, d = place_at[at], place_at[at + 1], place_at[at + 2], place_at[at + 3]
-        e, f, g, h = place_at[at + 4], place_at[at + 5], place_at[at + 6], place_at[at + 7]
-        for byte in range(0, dim // 16 * 64, 64):
-            prefetch(e + byte)
-            prefetch(f + byte)
-            prefetch(g + byte)
-            prefetch(h + byte)
-            add_line(out + byte, (a + byte, b + byte, c + byte, d + byte))
-        for column in range(dim // 16 * 16, dim):
-            for place in (a, b, c, d):
-                target[column] += pointer(place, np.float32)[column]
-    for at in range(fours, count):
+    """All but `count` are addresses. The list at `places` goes on with the rows that are wanted next."""
+    place_at, dim = pointer(places, np.int64), lookup["dim"]
+    if lookup["bytes"] == 4:
+        add_rows(places, count, dim, out)
+        return
+    for at in range(count):
         for byte in range(0, lookup["bytes"] * dim, 64):
-            prefetch(place_at[at + 4] + byte)
-        _add_row(lookup, place_at[at], pointer(halves, np.float32), target)
+            prefetch(place_at[at + AHEAD] + byte)
+        _add_row(lookup, place_at[at], pointer(halves, np.float32), pointer(out, np.float32))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -141,7 +129,7 @@ def _pool_bags(
     """Adds each bag to the first of the rows that share it. Places are listed for many bags at once, so that
     the memory is kept busy from one bag to the next.
     """
-    offsets, pieces = pointer(ends, np.int64), pointer(scratch + 8 * (2 * _PIECE + 4), np.int64)
+    offsets, pieces = pointer(ends, np.int64), pointer(scratch + 8 * (2 * _PIECE + AHEAD), np.int64)
     listed = waiting = 0
     for row in range(len(bag_of_row) + 1):
         is_last = row == len(bag_of_row)

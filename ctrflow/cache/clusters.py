@@ -14,6 +14,10 @@ MAX_CLUSTER = 8
 MAX_SUMS = 1 << 28  # a place is 31 bits: the cluster's first sum, and three for the member
 ALONE = -1  # the place of an id that is in no cluster
 _AHEAD, _NEAR_ROWS = 96, 1 << 16  # ids. A table of up to that many rows has its places in a core's own cache
+# By mask: the members that get a read if they come next, whether it has a sum, and which of its cluster's.
+_GET_A_READ = np.array([mask or 255 for mask in range(256)], np.uint8)
+_IS_SUM = np.array([mask.bit_count() > 1 for mask in range(256)], np.uint8)
+_SUM = np.array([max(mask - 1 - mask.bit_length(), 0) for mask in range(256)], np.uint8) * _IS_SUM
 
 
 class Clusters:
@@ -43,16 +47,16 @@ class Clusters:
             )
             for mask in range(1 << size):
                 if len(bits := np.flatnonzero(mask >> np.arange(size) & 1)) > 1:
-                    yield first_sum + mask - 1 - mask.bit_length(), self.members[first_member[:, None] + bits]
+                    yield first_sum + int(_SUM[mask]), self.members[first_member[:, None] + bits]
 
     def rewrite(self, indices: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         indices = indices.copy()
-        ends = _rewrite(indices, offsets, self.addresses, np.empty(3 * len(indices), np.int32), -1)
+        ends = _rewrite(indices, offsets, self.addresses, np.empty(2 * len(indices), np.int32), -1)
         return indices[: ends[-1]], ends
 
     def rewrite_in_place(self, indices: np.ndarray, offsets: np.ndarray, padding: int) -> None:
         """Each bag keeps its length, and ends in one `padding` for each read that is saved."""
-        _rewrite(indices, offsets, self.addresses, np.empty(3 * len(indices), np.int32), padding)
+        _rewrite(indices, offsets, self.addresses, np.empty(2 * len(indices), np.int32), padding)
 
     def save(self, path: Path) -> None:
         arrays = {"rows": np.array([self.rows]), "members": self.members, "sizes": self.sizes.astype(np.int8)}
@@ -71,36 +75,31 @@ def rewrite_bag(
     """Writes a read for each cluster of one bag, and returns how many. `cache` is `Clusters.addresses`.
 
     `source`, `target` and `scratch` are addresses of int32: the ids, the reads, which may overwrite them, and
-    three words for each id. The `2 * ahead` ids after the bag's have their places and masks fetched.
-    Without the address of the places, the scratch must begin with those of these ids.
-    No pass branches on whether an id is clustered or opens its cluster, which no processor can predict.
+    two words for each id. The `2 * ahead` ids after the bag's have their places and masks fetched.
+
+    An id gets a read if it opens its cluster or is a repeat. The opener takes the mask, so a repeat finds
+    none and is read by itself, as are all ids that are `ALONE`. Tables stand in for branches, which no
+    processor could predict here, and which the compiler makes of any plain choice.
     """
-    place_at, mask_at, rows = cache[0], cache[1], np.int32(cache[2])
+    place_at, mask_at, rows = cache
     ids, out, place_of = pointer(source, np.int32), pointer(target, np.int32), pointer(place_at, np.int32)
-    mask_of, places = pointer(mask_at, np.uint8), pointer(scratch, np.int32)
-    before, taken = pointer(scratch + 4 * count, np.int32), pointer(scratch + 8 * count, np.int32)
+    mask_of, pairs, reads = pointer(mask_at, np.uint8), pointer(scratch, np.int32), 0
     for at in range(count):
         if ahead:
             prefetch(place_at + 4 * ids[at + 2 * ahead])
             prefetch(mask_at + (place_of[ids[at + ahead]] >> 3))
-        place = place_of[ids[at]] if place_at else places[at]
-        mask = mask_of[place >> 3]
-        places[at], before[at], mask_of[place >> 3] = place, mask, mask | 1 << (place & 7)
-    for at in range(count):  # a cluster's first id takes its mask
-        first = places[at] >> 3
-        taken[at], mask_of[first] = mask_of[first], 0
-    for at in range(count):  # in vectors, and so all in 32 bits
-        place, mask = places[at], taken[at]
-        bit = np.int32(np.int32(1) << np.int32(place & 7))
-        length = np.int32((np.float32(mask).view(np.int32) >> 23) - 126)  # the mask's, in bits
-        total = np.int32(rows + np.int32(place >> 3) + mask - 1 - length)
-        is_alone = (place < 0) | (mask == bit) | (np.int32(before[at] & bit) != 0)  # the last is a repeat
-        places[at] = ids[at] if is_alone else total if mask else np.int32(-1)
-    written = 0
-    for at in range(count):
-        read = places[at]
-        out[written], written = read, written + (read >= 0)
-    return written
+        own = ids[at]
+        place = place_of[own]
+        first, member = place >> 3, place & 7
+        mask = mask_of[first]
+        mask_of[first], pairs[2 * reads], pairs[2 * reads + 1] = mask | 1 << member, own, first
+        reads += _GET_A_READ[mask] >> member & 1
+    for at in range(reads):
+        first = pairs[2 * at + 1]
+        mask, mask_of[first] = mask_of[first], 0
+        is_sum = _IS_SUM[mask]
+        out[at] = pairs[2 * at + is_sum] + is_sum * rows + _SUM[mask]
+    return reads
 
 
 @numba.njit(cache=True)

@@ -1,7 +1,9 @@
 """A table whose rows are found by a text key, memory-mapped: it opens at once, and processes share it.
 
-`<stem>.arrow` is the table, with the keys in its column `value`. `<stem>.npy` is a hash table of int32 row
-numbers, with -1 in empty slots. The search for a key starts at its hash modulo the size, and steps by one.
+`<stem>.arrow` is the table, with the keys in its column `value`. `<stem>.npy` is a hash table of uint32, with
+0 in empty slots. Any other holds its row's number plus one, in as many bits as the count of rows takes, and
+above that the low bits of its key's hash, so that a search reads hardly any key but the one that it finds.
+A search starts at the hash times the size over 2^32, and steps by one.
 """
 
 import shutil
@@ -11,13 +13,15 @@ import numba
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.addresses import address, pointer, prefetch
 from ctrflow.data.dictionaries import whole
-from ctrflow.data.hashing import hash_all, text_buffers
+from ctrflow.data.hashing import hash_all, hash_span, text_buffers
 from ctrflow.data.partitions import read_table, write_table
 from ctrflow.mapping import mapped
 
 KEY = "value"
 ABSENT = -1
+_LAG = 12  # keys between two steps of a search
 
 
 def write_index(stem: Path, table: pa.Table) -> None:
@@ -37,63 +41,105 @@ def copy_index(stem: Path, target: Path) -> None:
 
 class Index:
     def __init__(self, stem: Path) -> None:
-        self.table = read_table(stem.with_suffix(".arrow"))
-        data, offsets = text_buffers(whole(self.table[KEY]))
-        self.arrays = mapped(stem.with_suffix(".npy")), offsets, data
+        self.table, slots = read_table(stem.with_suffix(".arrow")), mapped(stem.with_suffix(".npy"))
+        data, offsets = text_buffers(keys := whole(self.table[KEY]))
+        if slots.dtype != np.uint32:  # a table of bare row numbers
+            slots = _fill(hash_all(keys))
+        self.arrays = slots, offsets, data
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The row of each key, or ABSENT."""
-        return _find(*text_buffers(keys), hash_all(keys), *self.arrays)
+        (text, offsets), (rows, hashes) = text_buffers(keys), np.empty((2, len(keys)), np.int32)
+        index = (*map(address, self.arrays), len(self.arrays[0]))
+        find_rows(index, address(text), address(offsets), 1, len(keys), address(rows), address(hashes), 0)
+        return rows
+
+
+@numba.njit(inline="always")
+def _row_bits(size: int) -> int:
+    return int(np.float64(size).view(np.int64) >> 52) - 1023
+
+
+@numba.njit(inline="always")
+def _home(hashed: int, size: int) -> int:
+    return int(np.int64(np.uint64(hashed) * np.uint64(size) >> np.uint64(32)))
 
 
 @numba.njit(cache=True, nogil=True)
 def _fill(hashes: np.ndarray) -> np.ndarray:
-    slots = np.full(2 * len(hashes) + 1, ABSENT, np.int32)
+    slots = np.zeros(2 * len(hashes) + 1, np.uint32)
     for row in range(len(hashes)):
-        slot = hashes[row] % len(slots)
-        while slots[slot] != ABSENT:
+        slot = _home(hashes[row], len(slots))
+        while slots[slot]:
             slot = (slot + 1) % len(slots)
-        slots[slot] = row
+        slots[slot] = np.int64(hashes[row]) << _row_bits(len(slots)) | row + 1
     return slots
 
 
+@numba.njit(inline="always")
+def _probe(slots: np.ndarray, size: int, slot: int, hashed: int) -> tuple[int, int]:
+    """From this slot on, the first row that may have this hash, or ABSENT. And then the slot after it."""
+    bits = _row_bits(size)
+    tag = np.int64(hashed) << bits & 0xFFFFFFFF
+    while True:
+        entry, slot = np.int64(slots[slot]), slot + 1 if slot + 1 < size else 0
+        if (entry == 0) | ((entry ^ tag) >> bits == 0):
+            return int(entry & (1 << bits) - 1) - 1, slot
+
+
 @numba.njit(cache=True, nogil=True)
-def _find(
-    text: np.ndarray,
-    starts: np.ndarray,
-    hashes: np.ndarray,
-    slots: np.ndarray,
-    offsets: np.ndarray,
-    data: np.ndarray,
-) -> np.ndarray:
-    rows = np.empty(len(hashes), np.int32)
-    for key in range(len(hashes)):
-        start, stop = starts[key], starts[key + 1]
-        rows[key] = slots[find_slot(text, start, stop, hashes[key], data, offsets, slots, len(slots), 1)]
-    return rows
+def find_rows(
+    index: tuple[int, int, int, int],
+    text_at: int,
+    spans_at: int,
+    step: int,
+    count: int,
+    rows_at: int,
+    hashes_at: int,
+    beside: int,
+) -> None:
+    """Writes each key's int32 row or ABSENT, and its uint32 hash. Key n spans the text between the int64
+    numbers `n * step` and the next. `index` is the addresses of an `Index.arrays`, and its count of slots.
+
+    A search is three reads, each waiting for the last. So each key's steps are taken some keys apart, and
+    meanwhile the memory works. If `beside` is the address of four bytes for each row, those are fetched too.
+    """
+    slots_at, offsets_at, data_at, size = index
+    slots, offsets, data = (
+        pointer(slots_at, np.uint32),
+        pointer(offsets_at, np.int64),
+        pointer(data_at, np.uint8),
+    )
+    text, spans = pointer(text_at, np.uint8), pointer(spans_at, np.int64)
+    rows, hashes, lag = pointer(rows_at, np.int32), pointer(hashes_at, np.uint32), min(_LAG, count)
+    for turn in range(count + 3 * lag):
+        if turn < count:
+            hashes[turn] = hash_span(text, spans[turn * step], spans[turn * step + 1])
+            prefetch(slots_at + 4 * _home(hashes[turn], size))
+        key = turn - lag
+        if 0 <= key < count:
+            rows[key] = row = _probe(slots, size, _home(hashes[key], size), hashes[key])[0]
+            prefetch(offsets_at + 8 * row)
+            prefetch(offsets_at + 8 * row + 8)
+            if beside:
+                prefetch(beside + 4 * row)
+        key -= lag
+        if 0 <= key < count and rows[key] != ABSENT:
+            prefetch(data_at + offsets[rows[key]])
+            prefetch(data_at + offsets[rows[key] + 1] - 1)
+        key -= lag
+        if key >= 0:
+            row, slot = int(np.int64(rows[key])), _home(hashes[key], size)
+            start, stop = spans[key * step], spans[key * step + 1]
+            while row != ABSENT and not _is_same(data, offsets[row], offsets[row + 1], text, start, stop):
+                row, slot = _probe(slots, size, slot, hashes[key])
+            rows[key] = row
 
 
 @numba.njit(inline="always")
-def find_slot(
-    text: np.ndarray,
-    start: int,
-    stop: int,
-    hashed: int,
-    data: np.ndarray,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    size: int,
-    step: int,
-) -> int:
-    """Where in `slots` the key's row is, or ABSENT. Each of the `size` slots is `step` numbers wide."""
-    slot, length = hashed % size, stop - start
-    while slots[slot * step] != ABSENT:
-        row = slots[slot * step]
-        if offsets[row + 1] - offsets[row] == length:
-            same = 0
-            while same < length and data[offsets[row] + same] == text[start + same]:
-                same += 1
-            if same == length:
-                break
-        slot = slot + 1 if slot + 1 < size else 0
-    return int(slot * step)
+def _is_same(data: np.ndarray, first: int, last: int, text: np.ndarray, start: int, stop: int) -> bool:
+    if last - first != stop - start:
+        return False
+    while first < last and data[first] == text[start]:
+        first, start = first + 1, start + 1
+    return first == last

@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numba
 import numpy as np
 
 from ctrflow.addresses import address, pointer, prefetch
-from ctrflow.cache.clusters import ALONE, Clusters, rewrite_bag
+from ctrflow.cache.clusters import Clusters, rewrite_bag
 from ctrflow.data.hashing import hash_span
-from ctrflow.data.index import ABSENT, find_slot
+from ctrflow.data.index import ABSENT, find_rows
 from ctrflow.data.packed import Unpacked, code_of
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators import Buckets, Codes, Hashing, Vocabulary
-from ctrflow.features.operators.coder import FIRST, PADDING, Coder, Coding
+from ctrflow.features.operators.coder import FIRST, PADDING, Coding
 from ctrflow.features.state import CROSS_SEPARATOR, FittedFeatures, SparseFeature
 
 # Any other coder must read one column of numbers. Its own `many` gives the ids.
@@ -23,11 +22,11 @@ _KINDS = {Vocabulary: _VOCABULARY, Hashing: _HASHING, Codes: _CODES, Buckets: _B
 _SEPARATOR = ord(CROSS_SEPARATOR)
 
 _CODED = np.dtype(
-    [(name, np.int64) for name in ("kind", "is_bag", "first", "last", "null", "buckets", "size", "step")]
+    [(name, np.int64) for name in ("kind", "is_bag", "first", "last", "null", "buckets", "size")]
     + [("columns", np.int64, 2), ("arrays", np.int64, 3)]
     + [(name, np.int64) for name in ("places", "masks", "rows")]  # of its cache, or zeros
 )
-_BAG_PIECE = 64  # ids of a bag whose waits for memory overlap
+_RUN = 512  # ids of short bags that are looked up together, so that their waits for memory overlap
 _DENSE = np.dtype(
     [("column", np.int64), ("log", np.int64)]
     + [(name, np.float64) for name in ("fill", "low", "high", "shift", "spread", "null", "limit")]
@@ -43,8 +42,7 @@ class CompiledEncoder:
         caches: Mapping[int, Clusters],
     ) -> None:
         """`statistics` pairs a coded feature's number with its value for each id."""
-        placed = {n: _with_places(features.coders[n], codings[n], cache) for n, cache in caches.items()}
-        self._kept = codings, statistics, caches, placed  # for their addresses
+        self._kept = codings, statistics, caches  # for their addresses
         place = {column: number for number, column in enumerate(features.columns)}
         self._one_hot, self._bags = len(features.sparse) - len(features.bag_features), features.bag_features
         self._coded, self._others, columns = np.zeros(len(features.coded), _CODED), [], list[int]()
@@ -52,12 +50,10 @@ class CompiledEncoder:
             span = len(columns), len(columns) + len(feature.columns)
             columns += [place[column] for column in feature.columns]
             cache = caches.get(feature.coder) if feature.is_bag else None
-            coding = placed[feature.coder] if cache else codings[feature.coder]
-            rewriting = cache.addresses if cache else (0, 0, 0)
+            coding, rewriting = codings[feature.coder], cache.addresses if cache else (0, 0, 0)
             self._coded[number] = (*_describe(features, feature, coding, span), *rewriting)
             if self._coded[number]["kind"] == _OTHER:
                 self._others.append((number, columns[-1], codings[feature.coder]))
-        self._rewriting_room = 2 if caches else 0  # of scratch, for each id
         self._columns = np.array(columns, np.int64)
         dense = [
             (
@@ -81,7 +77,7 @@ class CompiledEncoder:
         for number, column, coding in self._others:
             ids[number] = coding.of_numbers(values.numbers[column, : values.counts[column]])
         counts, _, numbers, spans, items, text = values
-        scratch = np.empty(2 * max(ids.shape[1], _BAG_PIECE) + self._rewriting_room * len(items), np.int64)
+        scratch = np.empty(max(3 * ids.shape[1], len(items)), np.int64)
         indices, offsets = _code(
             self._coded, self._columns, counts, numbers, spans, items, text, ids, scratch
         )
@@ -93,99 +89,66 @@ class CompiledEncoder:
         return Inputs(dense, one_hot, tuple(bags))
 
 
-def _with_places(coder: Coder, coding: Coding, cache: Clusters) -> Coding:
-    """Beside its row in the vocabulary, a value's place costs no wait for memory of its own."""
-    if not isinstance(coder, Vocabulary):
-        return coding
-    slots, *others = coding.arrays
-    return coding._replace(
-        arrays=(np.stack([slots, cache.places[coder.first_known + slots]], axis=1), *others)
-    )
-
-
 def _describe(
     features: FittedFeatures, feature: SparseFeature, coding: Coding, columns: tuple[int, int]
 ) -> tuple[object, ...]:
     coder = features.coders[feature.coder]
     buckets = coder.unknown_buckets if isinstance(coder, Vocabulary) else coder.rows - FIRST
     size = len(coding.arrays[0]) if coding.arrays else 0
-    step = coding.arrays[0].ndim if coding.arrays else 0  # a slot with a place is two numbers
     arrays = [*map(address, coding.arrays), 0, 0, 0][:3]
     kept = feature.first or 0, feature.last or 0
-    return (
-        _KINDS.get(type(coder), _OTHER),
-        feature.is_bag,
-        *kept,
-        coding.null,
-        buckets,
-        size,
-        step,
-        columns,
-        arrays,
-    )
+    return _KINDS.get(type(coder), _OTHER), feature.is_bag, *kept, coding.null, buckets, size, columns, arrays
 
 
-@numba.njit(inline="always")
-def _look_up(feature: np.void, text: np.ndarray, start: int, stop: int, hashed: int) -> tuple[int, Any]:
-    """The id, and its place in the feature's cache. A cached vocabulary's slots hold both."""
-    if feature["kind"] == _VOCABULARY:
-        slots, offsets = pointer(feature["arrays"][0], np.int32), pointer(feature["arrays"][1], np.int64)
-        data, step = pointer(feature["arrays"][2], np.uint8), feature["step"]
-        slot = find_slot(text, start, stop, hashed, data, offsets, slots, feature["size"], step)
-        if slots[slot] != ABSENT:
-            return int(FIRST + feature["buckets"] + slots[slot]), np.int64(slots[slot + step - 1])
-        return int(FIRST + hashed % feature["buckets"]), ALONE
-    found = FIRST + (
-        code_of(text, start, stop) if feature["kind"] == _CODES else int(hashed % feature["buckets"])
-    )
-    return found, np.int64(pointer(feature["places"], np.int32)[found]) if feature["places"] else ALONE
+@numba.njit(cache=True)
+def _look_up(feature: np.void, text_at: int, spans_at: int, count: int, out: int, room: int) -> None:
+    """Writes the ids of `count` pairs of places in the text. It needs four bytes of `room` for each.
 
-
-@numba.njit(inline="always")
-def _fetch_entries(feature: np.void, hashes: np.ndarray, count: int, rows: np.ndarray) -> None:
-    """A lookup is three reads, each waiting for the last. Taken in steps for all rows, waits overlap."""
-    slots, offsets = pointer(feature["arrays"][0], np.int32), pointer(feature["arrays"][1], np.int64)
-    for at in range(count):
-        rows[at] = max(
-            slots[np.int64(np.uint64(hashes[at]) % np.uint64(feature["size"])) * feature["step"]], 0
-        )
-    for at in range(count):
-        prefetch(feature["arrays"][2] + offsets[rows[at]])
-
-
-@numba.njit(inline="always")
-def _code_bag(
-    feature: np.void,
-    text: np.ndarray,
-    items: np.ndarray,
-    start: int,
-    stop: int,
-    out: int,
-    room: int,
-    size: int,
-) -> None:
-    """Writes one bag's ids at the address `out`, rewritten if it has a cache.
-
-    The scratch at `room` has `size` bytes for hashes, as many for entries, and the rest for rewriting.
+    A cached feature's places and masks are fetched meanwhile, so that rewriting waits for neither.
     """
-    ids, hashes, entries = pointer(out, np.int32), pointer(room, np.int64), pointer(room + size, np.int64)
-    places, masks = pointer(room + 2 * size, np.int32), feature["masks"]
-    for piece in range(start, stop, _BAG_PIECE):
-        length = min(stop - piece, _BAG_PIECE)
-        for at in range(length):
-            hashes[at] = hash_span(text, items[piece + at, 0], items[piece + at, 1])
-        if feature["kind"] == _VOCABULARY:
-            _fetch_entries(feature, hashes, length, entries)
-        for at in range(length):
-            own = piece - start + at
-            ids[own], place = _look_up(feature, text, items[piece + at, 0], items[piece + at, 1], hashes[at])
-            if masks:
-                places[own] = place
-                prefetch(masks + (place >> 3))
-    if masks:
-        reads = rewrite_bag(out, stop - start, out, (0, masks, feature["rows"]), room + 2 * size, 0)
-        for at in range(reads, stop - start):
-            ids[at] = PADDING
+    ids, hashes, buckets = pointer(out, np.int32), pointer(room, np.uint32), feature["buckets"]
+    text, spans, places = pointer(text_at, np.uint8), pointer(spans_at, np.int64), feature["places"]
+    if feature["kind"] == _VOCABULARY:
+        index = feature["arrays"][0], feature["arrays"][1], feature["arrays"][2], feature["size"]
+        find_rows(
+            index, text_at, spans_at, 2, count, out, room, places + 4 * (FIRST + buckets) if places else 0
+        )
+        for at in range(count):
+            ids[at] = FIRST + (hashes[at] % buckets if ids[at] == ABSENT else buckets + ids[at])
+    else:
+        for at in range(count):
+            start, stop = spans[2 * at], spans[2 * at + 1]
+            is_code = feature["kind"] == _CODES
+            ids[at] = FIRST + (
+                code_of(text, start, stop) if is_code else hash_span(text, start, stop) % buckets
+            )
+            if places:
+                prefetch(places + 4 * ids[at])
+    for at in range(count if places else 0):
+        prefetch(feature["masks"] + (pointer(places, np.int32)[ids[at]] >> 3))
+
+
+@numba.njit(cache=True)
+def _code_bags(
+    feature: np.void, text: int, items: int, spans: np.ndarray, offsets: np.ndarray, out: int, room: int
+) -> None:
+    """Writes the ids of the bags that span these `items` from `offsets[0]` on, and fills the other offsets."""
+    cache, first, run_start, run_stop = (feature["places"], feature["masks"], feature["rows"]), 0, 0, 0
+    for row in range(len(spans) + 1):
+        start, stop = (spans[row, 0], spans[row, 1]) if row < len(spans) else (-1, -1)
+        start = max(start, stop - feature["last"]) if feature["last"] else start
+        stop = min(stop, start + feature["first"]) if feature["first"] else stop
+        if start != run_stop or run_stop - run_start >= _RUN:
+            _look_up(
+                feature, text, items + 16 * run_start, run_stop - run_start, out + 4 * offsets[first], room
+            )
+            for bag in range(first, row if feature["places"] else 0):
+                own, count = out + 4 * offsets[bag], offsets[bag + 1] - offsets[bag]
+                for at in range(rewrite_bag(own, count, own, cache, room, 0), count):
+                    pointer(own, np.int32)[at] = PADDING
+            first, run_start = row, start
+        if row < len(spans):
+            run_stop, offsets[row + 1] = stop, offsets[row] + stop - start
 
 
 @numba.njit(cache=True)
@@ -207,26 +170,18 @@ def _code(
         np.empty((features["is_bag"].sum(), rows + 1), np.int64),
     )
     joined = np.empty(256, np.uint8)
-    room, size = np.int64(scratch.ctypes.data), 8 * max(rows, _BAG_PIECE)
-    hashes, entries = pointer(room, np.int64), pointer(room + size, np.int64)
-    text = pointer(texts.ctypes.data, np.uint8)  # Numba counts no references to a pointer
+    room, text = np.int64(scratch.ctypes.data), np.int64(texts.ctypes.data)
     for number in range(len(features)):
         feature = features[number]
         first, last = feature["columns"][0], feature["columns"][1]
-        column, count = columns[first], 0
+        column, count, own_ids = columns[first], 0, np.int64(ids.ctypes.data) + 4 * number * rows
         for part in range(first, last):
             count = max(count, counts[columns[part]])
         if feature["is_bag"]:
             offsets[bag, 0] = written
-            for row in range(count):
-                start, stop = spans[column, row, 0], spans[column, row, 1]
-                start = max(start, stop - feature["last"]) if feature["last"] else start
-                stop = min(stop, start + feature["first"]) if feature["first"] else stop
-                out = np.int64(indices.ctypes.data) + 4 * written
-                _code_bag(feature, text, items, start, stop, out, room, size)
-                written += stop - start
-                offsets[bag, row + 1] = written
-            bag += 1
+            items_at, out = np.int64(items.ctypes.data), np.int64(indices.ctypes.data)
+            _code_bags(feature, text, items_at, spans[column, :count], offsets[bag], out, room)
+            bag, written = bag + 1, offsets[bag, count]
         elif feature["kind"] == _BUCKETS:
             edges = pointer(feature["arrays"][0], np.float32)
             for row in range(count):
@@ -239,29 +194,27 @@ def _code(
                 low += left > 0 and edges[low] <= value
                 ids[number, row] = feature["null"] if value != value else FIRST + low
         elif last - first > 1:
+            end = 0
             for row in range(count):
-                end = 0
+                scratch[2 * row] = end
                 for part in range(first, last):
                     own = min(row, counts[columns[part]] - 1)
                     start, stop = spans[columns[part], own, 0], spans[columns[part], own, 1]
                     if end + stop - start >= len(joined):
                         joined = np.concatenate((joined, np.empty(end + stop - start + 1, np.uint8)))
                     for at in range(start, stop):
-                        joined[end + at - start] = text[at]
+                        joined[end + at - start] = texts[at]
                     end += stop - start + 1
                     joined[end - 1] = _SEPARATOR
-                ids[number, row] = _look_up(feature, joined, 0, end - 1, hash_span(joined, 0, end - 1))[0]
+                scratch[2 * row + 1] = end - 1
+            _look_up(feature, np.int64(joined.ctypes.data), room, count, own_ids, room + 16 * count)
         elif feature["kind"] != _OTHER:
+            _look_up(
+                feature, text, np.int64(spans.ctypes.data) + column * spans.strides[0], count, own_ids, room
+            )
             for row in range(count):
-                hashes[row] = hash_span(text, spans[column, row, 0], spans[column, row, 1])
-            if feature["kind"] == _VOCABULARY:
-                _fetch_entries(feature, hashes, count, entries)
-            for row in range(count):
-                start, stop = spans[column, row, 0], spans[column, row, 1]
-                is_null = start == stop
-                ids[number, row] = (
-                    feature["null"] if is_null else _look_up(feature, text, start, stop, hashes[row])[0]
-                )
+                if spans[column, row, 0] == spans[column, row, 1]:
+                    ids[number, row] = feature["null"]
         for row in range(count, rows):
             ids[number, row] = ids[number, 0]
     return indices, offsets
