@@ -30,6 +30,17 @@ def pointer(context: Any, place: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def word_at(context: Any, place: Any) -> Any:
+    """In compiled code, the uint32 at this address, which need not be aligned."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = builder.load(builder.inttoptr(arguments[0], ir.IntType(32).as_pointer()), align=1)
+        return builder.zext(word, ir.IntType(64))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
 def prefetch(context: Any, place: Any) -> Any:
     """In compiled code, starts to fetch this address into the cache. Any address is harmless."""
 

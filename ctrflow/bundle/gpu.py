@@ -4,6 +4,7 @@ A batch is one copy to the device, one graph launch and one copy back.
 """
 
 import logging
+import math
 import threading
 from pathlib import Path
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 GRAPH_ROWS = tuple(1 << power for power in range(14))  # a larger batch goes in pieces
 # A graph has room for twice the usual ids of each bag feature, or these. A batch with more runs without one.
 MIN_BAG_LENGTH, MAX_BAG_LENGTH, MIN_GRAPH_IDS = 64, 1024, 4096
-TOLERANCE = 1e-4
+TRIAL_ROWS, TOLERANCE = 100, 1e-4
 
 
 def open_on_gpu(
@@ -59,12 +60,18 @@ def open_on_gpu(
             "The model does not fit in the GPU's free memory. Keep its tables in host memory, with a small "
             "enough --gpu-percent, or try serving.tables: int8."
         ) from error
-    for rows in (1, 100):
+    hold_to_cpu(gpu, cpu, folder, manifest, features)
+    return gpu
+
+
+def hold_to_cpu(
+    gpu: "GpuBackend", cpu: CpuBackend, folder: Path, manifest: Manifest, features: FittedFeatures
+) -> None:
+    for rows in sorted({1, TRIAL_ROWS, max(gpu.rows_for_sums, TRIAL_ROWS)}):
         batch = _trial_batch(features, Traffic(folder), rows)
         difference = np.abs(gpu.score(batch) - cpu.score(batch)).max()
         if not difference <= max(TOLERANCE, manifest.parity[1]):  # long summed bags round coarsely
             raise CtrflowError(f"Scores on this GPU differ from the CPU's by {difference:.1e}. Use the CPU.")
-    return gpu
 
 
 class GpuBackend:
@@ -87,10 +94,10 @@ class GpuBackend:
         self._architecture.to(device)
         loader = TableLoader(folder, manifest, features, plan, device)
         self._tables = tables = loader.load(cache, percent) if manifest.tables else None
-        self._savings, self.cached_bags = None, list[int]()
+        self._savings, self.cached_bags, self.rows_for_sums = None, list[int](), 0
         if isinstance(tables, TieredTables) and tables.cached_lookups:
             self.cached_bags = sorted({plan.bags[n - len(plan.one_hot)] for n in tables.cached_lookups})
-            self._savings = _Savings(tables, plan)
+            self._savings, self.rows_for_sums = _Savings(tables, plan), math.ceil(tables.min_samples)
         self._one_hot, self._columns, self._sources = (
             torch.tensor(numbers, dtype=torch.int64, device=device)
             for numbers in (plan.one_hot, plan.columns, plan.sources)
@@ -117,7 +124,7 @@ class GpuBackend:
                     staging = Staging(self._plan, len(out), ids)
                     staging.fill(piece)
                     out[:] = self.forward(staging, torch.from_numpy(staging.words).to(self._device)).cpu()
-                if self._savings and staging.rows >= self._savings.min_rows:
+                if self._savings and staging.rows >= self.rows_for_sums:
                     self._savings.collect(saved)
         return scores
 
@@ -137,7 +144,7 @@ class GpuBackend:
                     torch.cat([indices, bag_ids]),
                 )
             pooled = self._tables(indices, offsets)
-            if self._savings and rows >= self._savings.min_rows:
+            if self._savings and rows >= self.rows_for_sums:
                 self._savings.fetch()
             if plan.bags:  # back to the model's order, and each bag's vector to all the rows that share it
                 own = torch.arange(rows, device=words.device)[None]
@@ -151,7 +158,7 @@ class _Savings:
     """The tables' running count of saved reads comes back with the scores."""
 
     def __init__(self, tables: TieredTables, plan: StagingPlan) -> None:
-        counts, self.min_rows = tables.saved, tables.min_samples
+        counts = tables.saved
         self._counts, self._fetched = (
             counts,
             torch.zeros(len(counts), dtype=torch.int64, pin_memory=counts.is_cuda),

@@ -1,7 +1,7 @@
 """The inner loop of pooling float32 rows on a CPU, written in LLVM's own terms.
 
 Numba cannot keep a row's total in vector registers, nor vectorise a loop that prefetches. It matters since a
-processor looks only some hundred instructions ahead: the fewer a row takes, the more rows it waits for at once.
+processor looks only so many instructions ahead: the fewer a row takes, the more rows it waits for at once.
 """
 
 from typing import Any

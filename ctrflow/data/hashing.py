@@ -7,6 +7,10 @@ import numba
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.addresses import pointer, word_at
+
+_LOW = 0xFFFFFFFF  # Numba widens to 64 bits, so each product is cut back
+
 
 def hash_all(values: pa.Array) -> np.ndarray:
     """A uint32 for each text."""
@@ -28,24 +32,32 @@ def text_buffers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 @numba.njit(cache=True, nogil=True)
 def _hash_all(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    hashes = np.empty(len(offsets) - 1, np.uint32)
+    hashes, text = np.empty(len(offsets) - 1, np.uint32), np.int64(data.ctypes.data)
     for row in range(len(hashes)):
-        hashes[row] = hash_span(data, offsets[row], offsets[row + 1])
+        hashes[row] = hash_span(text + offsets[row], text + offsets[row + 1])
     return hashes
 
 
 @numba.njit(inline="always")
-def hash_span(data: np.ndarray, start: int, stop: int) -> int:
-    low, state = 0xFFFFFFFF, 0  # Numba widens to 64 bits, so each product is cut back
-    for at in range(start, stop, 4):
-        word = 0
-        for byte in range(min(4, stop - at)):
-            word |= int(data[at + byte]) << 8 * byte
-        word = word * 0xCC9E2D51 & low
-        state ^= (word << 15 | word >> 17) * 0x1B873593 & low
-        if stop - at >= 4:
-            state = (state << 13 | state >> 19) * 5 + 0xE6546B64 & low
+def _scrambled(word: int) -> int:
+    word = word * 0xCC9E2D51 & _LOW
+    return (word << 15 | word >> 17) * 0x1B873593 & _LOW
+
+
+@numba.njit(inline="always")
+def hash_span(start: int, stop: int) -> int:
+    """Of the bytes between two addresses."""
+    state, rest, tail = 0, (stop - start) & 3, 0
+    for at in range(start, stop - rest, 4):
+        state ^= _scrambled(word_at(at))
+        state = (state << 13 | state >> 19) * 5 + 0xE6546B64 & _LOW
+    if stop - start >= 4:
+        tail = word_at(stop - 4) >> 32 - 8 * rest
+    else:
+        for byte in range(rest):
+            tail |= int(np.int64(pointer(start, np.uint8)[byte])) << 8 * byte
+    state ^= _scrambled(tail)
     state ^= stop - start
-    state = (state ^ state >> 16) * 0x85EBCA6B & low
-    state = (state ^ state >> 13) * 0xC2B2AE35 & low
+    state = (state ^ state >> 16) * 0x85EBCA6B & _LOW
+    state = (state ^ state >> 13) * 0xC2B2AE35 & _LOW
     return state ^ state >> 16

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.addresses import address, pointer, prefetch
+from ctrflow.addresses import address, pointer, prefetch, word_at
 from ctrflow.data.dictionaries import whole
 from ctrflow.data.hashing import hash_all, hash_span, text_buffers
 from ctrflow.data.partitions import read_table, write_table
@@ -90,7 +90,7 @@ def _probe(slots: np.ndarray, size: int, slot: int, hashed: int) -> tuple[int, i
 @numba.njit(cache=True, nogil=True)
 def find_rows(
     index: tuple[int, int, int, int],
-    text_at: int,
+    text: int,
     spans_at: int,
     step: int,
     count: int,
@@ -104,17 +104,16 @@ def find_rows(
     A search is three reads, each waiting for the last. So each key's steps are taken some keys apart, and
     meanwhile the memory works. If `beside` is the address of four bytes for each row, those are fetched too.
     """
-    slots_at, offsets_at, data_at, size = index
-    slots, offsets, data = (
+    slots_at, offsets_at, data, size = index
+    slots, offsets, spans = (
         pointer(slots_at, np.uint32),
         pointer(offsets_at, np.int64),
-        pointer(data_at, np.uint8),
+        pointer(spans_at, np.int64),
     )
-    text, spans = pointer(text_at, np.uint8), pointer(spans_at, np.int64)
     rows, hashes, lag = pointer(rows_at, np.int32), pointer(hashes_at, np.uint32), min(_LAG, count)
     for turn in range(count + 3 * lag):
         if turn < count:
-            hashes[turn] = hash_span(text, spans[turn * step], spans[turn * step + 1])
+            hashes[turn] = hash_span(text + spans[turn * step], text + spans[turn * step + 1])
             prefetch(slots_at + 4 * _home(hashes[turn], size))
         key = turn - lag
         if 0 <= key < count:
@@ -125,21 +124,28 @@ def find_rows(
                 prefetch(beside + 4 * row)
         key -= lag
         if 0 <= key < count and rows[key] != ABSENT:
-            prefetch(data_at + offsets[rows[key]])
-            prefetch(data_at + offsets[rows[key] + 1] - 1)
+            prefetch(data + offsets[rows[key]])
+            prefetch(data + offsets[rows[key] + 1] - 1)
         key -= lag
         if key >= 0:
             row, slot = int(np.int64(rows[key])), _home(hashes[key], size)
-            start, stop = spans[key * step], spans[key * step + 1]
-            while row != ABSENT and not _is_same(data, offsets[row], offsets[row + 1], text, start, stop):
+            start, stop = text + spans[key * step], text + spans[key * step + 1]
+            while row != ABSENT and not _is_same(data + offsets[row], data + offsets[row + 1], start, stop):
                 row, slot = _probe(slots, size, slot, hashes[key])
             rows[key] = row
 
 
 @numba.njit(inline="always")
-def _is_same(data: np.ndarray, first: int, last: int, text: np.ndarray, start: int, stop: int) -> bool:
-    if last - first != stop - start:
+def _is_same(first: int, last: int, start: int, stop: int) -> bool:
+    """Whether two spans of addresses hold the same bytes."""
+    length, differences = stop - start, 0
+    if last - first != length:
         return False
-    while first < last and data[first] == text[start]:
-        first, start = first + 1, start + 1
-    return first == last
+    if length < 4:
+        for at in range(length):
+            differences |= pointer(first, np.uint8)[at] != pointer(start, np.uint8)[at]
+        return differences == 0
+    at, differences = 0, word_at(last - 4) ^ word_at(stop - 4)
+    while at + 4 < length and not differences:
+        at, differences = at + 4, word_at(first + at) ^ word_at(start + at)
+    return differences == 0

@@ -120,7 +120,9 @@ def _look_up(feature: np.void, text_at: int, spans_at: int, count: int, out: int
             start, stop = spans[2 * at], spans[2 * at + 1]
             is_code = feature["kind"] == _CODES
             ids[at] = FIRST + (
-                code_of(text, start, stop) if is_code else hash_span(text, start, stop) % buckets
+                code_of(text, start, stop)
+                if is_code
+                else hash_span(text_at + start, text_at + stop) % buckets
             )
             if places:
                 prefetch(places + 4 * ids[at])
@@ -132,7 +134,10 @@ def _look_up(feature: np.void, text_at: int, spans_at: int, count: int, out: int
 def _code_bags(
     feature: np.void, text: int, items: int, spans: np.ndarray, offsets: np.ndarray, out: int, room: int
 ) -> None:
-    """Writes the ids of the bags that span these `items` from `offsets[0]` on, and fills the other offsets."""
+    """Writes the ids of the bags that span these `items` from `offsets[0]` on, and fills the later offsets.
+
+    Neighbours are looked up as one run, unless ids between them are cut off.
+    """
     cache, first, run_start, run_stop = (feature["places"], feature["masks"], feature["rows"]), 0, 0, 0
     for row in range(len(spans) + 1):
         start, stop = (spans[row, 0], spans[row, 1]) if row < len(spans) else (-1, -1)

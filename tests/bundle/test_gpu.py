@@ -174,6 +174,17 @@ def test_scores_that_differ_from_the_cpus_are_refused(built, monkeypatch):
         on_device(built.bundle)
 
 
+def test_wrong_sums_are_refused_though_only_large_batches_read_them(many_tags, on_triton, monkeypatch):
+    monkeypatch.setattr(gpu_tables, "MIN_REWRITTEN_IDS", 100)
+    monkeypatch.setattr(gpu, "TRIAL_ROWS", 1)
+    model, cpu = on_device(folder := many_tags[0], "on"), ctrflow.load(folder, cache="off")._backend
+    assert model._backend.rows_for_sums > 1
+    gpu.hold_to_cpu(*(arguments := (model._backend, cpu, folder, model._manifest, model._features)))
+    model._backend._tables._tiers.sums.add_(1)
+    with pytest.raises(ctrflow.CtrflowError, match="differ from the CPU's"):
+        gpu.hold_to_cpu(*arguments)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
 def test_a_missing_gpu_is_named(built):
     with pytest.raises(ctrflow.InputError, match="no GPU"):

@@ -30,7 +30,7 @@ def case(folder, kind, dim, lengths):
     return clusters, table, Bags.from_lengths(np.concatenate(bags), np.array(list(map(len, bags)))), expected
 
 
-@pytest.mark.parametrize(("kind", "dim"), CASES)
+@pytest.mark.parametrize(("kind", "dim"), [*CASES, ("fp32", 383)])  # which has strips of every width
 def test_the_cpu_pools_rewritten_bags_exactly(tmp_path, kind, dim):
     clusters, table, bags, expected = case(tmp_path, kind, dim, [*range(12), 0, 0, 1023, 1024, 1025, 5000])
     reads = len(clusters.rewrite(*bags)[0])

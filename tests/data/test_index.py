@@ -1,5 +1,7 @@
 import mmh3
+import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,3 +27,29 @@ def test_keys_are_found_and_their_neighbours_are_not(tmp_path_factory, keys, oth
     index, asked = Index(stem), keys + others
     expected = [keys.index(key) if key in keys else -1 for key in asked]
     assert index.find(pa.array(asked, pa.string())).tolist() == expected
+
+
+@pytest.mark.parametrize("pattern", ["{}", "{}-and-a-long-end", "a-long-start-{}", "start-{}-end"])
+def test_keys_with_equal_hashes_are_told_apart(tmp_path, pattern):
+    texts = pa.array([pattern.format(n) for n in np.random.default_rng(0).choice(10**9, 300_000, False)])
+    order = np.argsort(hashes := hash_all(texts), kind="stable")
+    twins = np.flatnonzero(np.diff(hashes[order]) == 0)
+    assert len(twins) > 3
+    for kept in (order[twins], np.arange(len(texts))):  # one of each pair, and then both
+        write_index(stem := tmp_path / str(len(kept)), pa.table({"value": texts.take(kept)}))
+        expected = np.full(len(texts), -1)
+        expected[kept] = np.arange(len(kept))
+        np.testing.assert_array_equal(Index(stem).find(texts), expected)
+
+
+@pytest.mark.parametrize("count", [2**bits + step for bits in (1, 4, 8) for step in (-1, 0, 1)])
+def test_the_last_row_fits_beside_its_hash(tmp_path, count):
+    texts = pa.array([str(n) for n in range(2 * count)])
+    write_index(tmp_path / "keys", pa.table({"value": texts[:count]}))
+    assert Index(tmp_path / "keys").find(texts).tolist() == [*range(count), *[-1] * count]
+
+
+def test_slots_of_bare_row_numbers_are_not_misread(tmp_path):
+    write_index(tmp_path / "keys", pa.table({"value": ["a", "b"]}))
+    np.save(tmp_path / "keys.npy", np.array([0, -1, -1, 1, -1], np.int32))
+    assert Index(tmp_path / "keys").find(pa.array(["b", "c", "a"])).tolist() == [1, -1, 0]

@@ -41,11 +41,17 @@ def test_the_report_counts_what_the_encoder_saves_on_held_out_bags(built):
     assert min(found.timing.without, found.timing.with_cache) > 0
 
 
-def test_a_hashed_bag_is_rewritten_alike_in_requests_and_tables(tmp_path):
-    changes = {"features": {"multi_hot": {"tags": {"hash": 30}}}, "train": {"epochs": 1}}
+@pytest.mark.parametrize("options", [{"hash": 30}, {"first": 3}, {"last": 3}])
+def test_hashed_and_cut_bags_are_rewritten_alike_in_requests_and_tables(tmp_path, options):
+    changes = {"features": {"multi_hot": {"tags": options}}, "train": {"epochs": 1}}
     model = ctrflow.load(build(tmp_path, click_log(600), cache={"enabled": True}, **changes).bundle)
     assert reads_saved(model) > 50
-    np.testing.assert_array_equal(*(model._encode(rows).bags[0].indices for rows in (LOG, LOG.to_pydict())))
+    rng = np.random.default_rng(0)
+    lengths = [*rng.integers(4, size=500), *rng.integers(7, size=500), 2000, 0]
+    bags = [[f"t{n}" for n in rng.integers(14, size=length)] for length in lengths]
+    log = click_log(len(bags)).set_column(4, "tags", [bags])
+    for table, request in zip(*(model._encode(rows).bags[0] for rows in (log, log.to_pydict())), strict=True):
+        np.testing.assert_array_equal(table, request)
 
 
 def test_requests_and_tables_are_rewritten_alike_and_unknown_ids_stay(built):
