@@ -67,11 +67,13 @@ def open_on_gpu(
 def hold_to_cpu(
     gpu: "GpuBackend", cpu: CpuBackend, folder: Path, manifest: Manifest, features: FittedFeatures
 ) -> None:
+    """One trial batch is large enough to read sums."""
     for rows in sorted({1, TRIAL_ROWS, max(gpu.rows_for_sums, TRIAL_ROWS)}):
         batch = _trial_batch(features, Traffic(folder), rows)
         difference = np.abs(gpu.score(batch) - cpu.score(batch)).max()
         if not difference <= max(TOLERANCE, manifest.parity[1]):  # long summed bags round coarsely
-            raise CtrflowError(f"Scores on this GPU differ from the CPU's by {difference:.1e}. Use the CPU.")
+            advice = "Try --cache off, or use the CPU." if gpu.cached_bags else "Use the CPU."
+            raise CtrflowError(f"Scores on this GPU differ from the CPU's by {difference:.1e}. {advice}")
 
 
 class GpuBackend:

@@ -53,6 +53,7 @@ def bag_inputs(feature: int) -> tuple[str, str]:
 
 class Manifest(StoredRecord):
     FILE: ClassVar[str] = "manifest.json"
+    FORMAT: ClassVar[int] = 2  # 1 differs only in the slots of its indexes
 
     class Table(Record):
         features: tuple[int, ...]  # the sparse features that read it

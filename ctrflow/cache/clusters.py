@@ -14,8 +14,9 @@ MAX_CLUSTER = 8
 MAX_SUMS = 1 << 28  # a place is 31 bits: the cluster's first sum, and three for the member
 ALONE = -1  # the place of an id that is in no cluster
 _AHEAD, _NEAR_ROWS = 96, 1 << 16  # ids. A table of up to that many rows has its places in a core's own cache
-# By mask: the members that get a read if they come next, whether it has a sum, and which of its cluster's.
+# By a cluster's mask so far: the members that get a read if they come next.
 _GET_A_READ = np.array([mask or 255 for mask in range(256)], np.uint8)
+# By its whole mask: whether that has a sum, and how far the sum lies after the cluster's first.
 _IS_SUM = np.array([mask.bit_count() > 1 for mask in range(256)], np.uint8)
 _SUM = np.array([max(mask - 1 - mask.bit_length(), 0) for mask in range(256)], np.uint8) * _IS_SUM
 
@@ -78,8 +79,8 @@ def rewrite_bag(
     two words for each id. The `2 * ahead` ids after the bag's have their places and masks fetched.
 
     An id gets a read if it opens its cluster or is a repeat. The opener takes the mask, so a repeat finds
-    none and is read by itself, as are all ids that are `ALONE`. Tables stand in for branches, which no
-    processor could predict here, and which the compiler makes of any plain choice.
+    none and is read by itself. Ids that are `ALONE` pass for repeats of one member of a spare cluster. Tables
+    stand in for branches, which no processor could predict, and which the compiler makes of any plain choice.
     """
     place_at, mask_at, rows = cache
     ids, out, place_of = pointer(source, np.int32), pointer(target, np.int32), pointer(place_at, np.int32)
@@ -93,12 +94,12 @@ def rewrite_bag(
         first, member = place >> 3, place & 7
         mask = mask_of[first]
         mask_of[first], pairs[2 * reads], pairs[2 * reads + 1] = mask | 1 << member, own, first
-        reads += _GET_A_READ[mask] >> member & 1
+        reads += (_GET_A_READ[mask] >> member) & 1
     for at in range(reads):
         first = pairs[2 * at + 1]
         mask, mask_of[first] = mask_of[first], 0
         is_sum = _IS_SUM[mask]
-        out[at] = pairs[2 * at + is_sum] + is_sum * rows + _SUM[mask]
+        out[at] = pairs[2 * at + is_sum] + is_sum * rows + _SUM[mask]  # the id itself, or its cluster's sum
     return reads
 
 

@@ -50,12 +50,12 @@ def hash_span(start: int, stop: int) -> int:
     state, rest, tail = 0, (stop - start) & 3, 0
     for at in range(start, stop - rest, 4):
         state ^= _scrambled(word_at(at))
-        state = (state << 13 | state >> 19) * 5 + 0xE6546B64 & _LOW
+        state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _LOW
     if stop - start >= 4:
-        tail = word_at(stop - 4) >> 32 - 8 * rest
+        tail = word_at(stop - 4) >> (32 - 8 * rest)  # which reads nothing past the end
     else:
         for byte in range(rest):
-            tail |= int(np.int64(pointer(start, np.uint8)[byte])) << 8 * byte
+            tail |= int(np.int64(pointer(start, np.uint8)[byte])) << (8 * byte)
     state ^= _scrambled(tail)
     state ^= stop - start
     state = (state ^ state >> 16) * 0x85EBCA6B & _LOW

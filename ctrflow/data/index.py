@@ -43,7 +43,7 @@ class Index:
     def __init__(self, stem: Path) -> None:
         self.table, slots = read_table(stem.with_suffix(".arrow")), mapped(stem.with_suffix(".npy"))
         data, offsets = text_buffers(keys := whole(self.table[KEY]))
-        if slots.dtype != np.uint32:  # a table of bare row numbers
+        if slots.dtype != np.uint32:  # format 1 has bare row numbers, so each process makes its own
             slots = _fill(hash_all(keys))
         self.arrays = slots, offsets, data
 
@@ -57,6 +57,7 @@ class Index:
 
 @numba.njit(inline="always")
 def _row_bits(size: int) -> int:
+    """The bit length of the count of rows, which is `size // 2`. A float's exponent gives it."""
     return int(np.float64(size).view(np.int64) >> 52) - 1023
 
 
@@ -72,19 +73,19 @@ def _fill(hashes: np.ndarray) -> np.ndarray:
         slot = _home(hashes[row], len(slots))
         while slots[slot]:
             slot = (slot + 1) % len(slots)
-        slots[slot] = np.int64(hashes[row]) << _row_bits(len(slots)) | row + 1
+        slots[slot] = (np.int64(hashes[row]) << _row_bits(len(slots))) | (row + 1)
     return slots
 
 
 @numba.njit(inline="always")
 def _probe(slots: np.ndarray, size: int, slot: int, hashed: int) -> tuple[int, int]:
-    """From this slot on, the first row that may have this hash, or ABSENT. And then the slot after it."""
+    """Returns the first row from this slot on that may have this hash, or ABSENT, and the slot after it."""
     bits = _row_bits(size)
-    tag = np.int64(hashed) << bits & 0xFFFFFFFF
+    tag = (np.int64(hashed) << bits) & 0xFFFFFFFF
     while True:
         entry, slot = np.int64(slots[slot]), slot + 1 if slot + 1 < size else 0
         if (entry == 0) | ((entry ^ tag) >> bits == 0):
-            return int(entry & (1 << bits) - 1) - 1, slot
+            return int(entry & ((1 << bits) - 1)) - 1, slot
 
 
 @numba.njit(cache=True, nogil=True)
@@ -98,19 +99,16 @@ def find_rows(
     hashes_at: int,
     beside: int,
 ) -> None:
-    """Writes each key's int32 row or ABSENT, and its uint32 hash. Key n spans the text between the int64
-    numbers `n * step` and the next. `index` is the addresses of an `Index.arrays`, and its count of slots.
+    """Writes each key's int32 row or ABSENT, and its uint32 hash. All but `step` and `count` are addresses.
 
+    Key n is `text[spans[n * step] : spans[n * step + 1]]`. `index` is `Index.arrays`, and its count of slots.
     A search is three reads, each waiting for the last. So each key's steps are taken some keys apart, and
     meanwhile the memory works. If `beside` is the address of four bytes for each row, those are fetched too.
     """
     slots_at, offsets_at, data, size = index
-    slots, offsets, spans = (
-        pointer(slots_at, np.uint32),
-        pointer(offsets_at, np.int64),
-        pointer(spans_at, np.int64),
-    )
-    rows, hashes, lag = pointer(rows_at, np.int32), pointer(hashes_at, np.uint32), min(_LAG, count)
+    slots, offsets = pointer(slots_at, np.uint32), pointer(offsets_at, np.int64)
+    rows, hashes = pointer(rows_at, np.int32), pointer(hashes_at, np.uint32)
+    spans, lag = pointer(spans_at, np.int64), min(_LAG, count)
     for turn in range(count + 3 * lag):
         if turn < count:
             hashes[turn] = hash_span(text + spans[turn * step], text + spans[turn * step + 1])
@@ -127,7 +125,7 @@ def find_rows(
             prefetch(data + offsets[rows[key]])
             prefetch(data + offsets[rows[key] + 1] - 1)
         key -= lag
-        if key >= 0:
+        if key >= 0:  # the rare wrong guess is searched for again from the start
             row, slot = int(np.int64(rows[key])), _home(hashes[key], size)
             start, stop = text + spans[key * step], text + spans[key * step + 1]
             while row != ABSENT and not _is_same(data + offsets[row], data + offsets[row + 1], start, stop):

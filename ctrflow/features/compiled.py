@@ -27,6 +27,7 @@ _CODED = np.dtype(
     + [(name, np.int64) for name in ("places", "masks", "rows")]  # of its cache, or zeros
 )
 _RUN = 512  # ids of short bags that are looked up together, so that their waits for memory overlap
+_JOINED_BYTES = 4096  # of a cross, likewise
 _DENSE = np.dtype(
     [("column", np.int64), ("log", np.int64)]
     + [(name, np.float64) for name in ("fill", "low", "high", "shift", "spread", "null", "limit")]
@@ -77,7 +78,7 @@ class CompiledEncoder:
         for number, column, coding in self._others:
             ids[number] = coding.of_numbers(values.numbers[column, : values.counts[column]])
         counts, _, numbers, spans, items, text = values
-        scratch = np.empty(max(3 * ids.shape[1], len(items)), np.int64)
+        scratch = np.empty(max(3 * ids.shape[1], len(items)), np.int64)  # room for a cross, or for bags
         indices, offsets = _code(
             self._coded, self._columns, counts, numbers, spans, items, text, ids, scratch
         )
@@ -101,29 +102,26 @@ def _describe(
 
 
 @numba.njit(cache=True)
-def _look_up(feature: np.void, text_at: int, spans_at: int, count: int, out: int, room: int) -> None:
+def _look_up(feature: np.void, text: int, spans_at: int, count: int, out: int, room: int) -> None:
     """Writes the ids of `count` pairs of places in the text. It needs four bytes of `room` for each.
 
     A cached feature's places and masks are fetched meanwhile, so that rewriting waits for neither.
     """
-    ids, hashes, buckets = pointer(out, np.int32), pointer(room, np.uint32), feature["buckets"]
-    text, spans, places = pointer(text_at, np.uint8), pointer(spans_at, np.int64), feature["places"]
+    ids, hashes, spans = pointer(out, np.int32), pointer(room, np.uint32), pointer(spans_at, np.int64)
+    buckets, places = feature["buckets"], feature["places"]
     if feature["kind"] == _VOCABULARY:
         index = feature["arrays"][0], feature["arrays"][1], feature["arrays"][2], feature["size"]
-        find_rows(
-            index, text_at, spans_at, 2, count, out, room, places + 4 * (FIRST + buckets) if places else 0
-        )
+        known_places = places + 4 * (FIRST + buckets) if places else 0
+        find_rows(index, text, spans_at, 2, count, out, room, known_places)
         for at in range(count):
             ids[at] = FIRST + (hashes[at] % buckets if ids[at] == ABSENT else buckets + ids[at])
     else:
         for at in range(count):
             start, stop = spans[2 * at], spans[2 * at + 1]
-            is_code = feature["kind"] == _CODES
-            ids[at] = FIRST + (
-                code_of(text, start, stop)
-                if is_code
-                else hash_span(text_at + start, text_at + stop) % buckets
-            )
+            if feature["kind"] == _CODES:
+                ids[at] = FIRST + code_of(pointer(text, np.uint8), start, stop)
+            else:
+                ids[at] = FIRST + hash_span(text + start, text + stop) % buckets
             if places:
                 prefetch(places + 4 * ids[at])
     for at in range(count if places else 0):
@@ -136,24 +134,52 @@ def _code_bags(
 ) -> None:
     """Writes the ids of the bags that span these `items` from `offsets[0]` on, and fills the later offsets.
 
-    Neighbours are looked up as one run, unless ids between them are cut off.
+    Neighbours are looked up as one run, unless ids between them are cut off. A run needs eight bytes of
+    `room` for each id.
     """
-    cache, first, run_start, run_stop = (feature["places"], feature["masks"], feature["rows"]), 0, 0, 0
+    cache, done, run_start, run_stop = (feature["places"], feature["masks"], feature["rows"]), 0, 0, 0
     for row in range(len(spans) + 1):
-        start, stop = (spans[row, 0], spans[row, 1]) if row < len(spans) else (-1, -1)
+        start, stop = (spans[row, 0], spans[row, 1]) if row < len(spans) else (-1, -1)  # which ends any run
         start = max(start, stop - feature["last"]) if feature["last"] else start
         stop = min(stop, start + feature["first"]) if feature["first"] else stop
         if start != run_stop or run_stop - run_start >= _RUN:
-            _look_up(
-                feature, text, items + 16 * run_start, run_stop - run_start, out + 4 * offsets[first], room
-            )
-            for bag in range(first, row if feature["places"] else 0):
+            run = items + 16 * run_start
+            _look_up(feature, text, run, run_stop - run_start, out + 4 * offsets[done], room)
+            for bag in range(done, row if feature["places"] else 0):
                 own, count = out + 4 * offsets[bag], offsets[bag + 1] - offsets[bag]
                 for at in range(rewrite_bag(own, count, own, cache, room, 0), count):
                     pointer(own, np.int32)[at] = PADDING
-            first, run_start = row, start
+            done, run_start = row, start
         if row < len(spans):
             run_stop, offsets[row + 1] = stop, offsets[row] + stop - start
+
+
+@numba.njit(cache=True)
+def _code_cross(
+    feature: np.void, text: int, parts: np.ndarray, counts: np.ndarray, spans: np.ndarray, out: int, room: int
+) -> np.ndarray:
+    """Joins the columns `parts` for a few rows at a time, each of which needs 20 bytes of `room`.
+
+    The joined text is returned only so that Numba keeps it while it is read by its address.
+    """
+    joined, pairs, source = np.empty(256, np.uint8), pointer(room, np.int64), pointer(text, np.uint8)
+    rows, done, end = counts[parts].max(), 0, 0
+    for row in range(rows):
+        pairs[2 * (row - done)] = end
+        for column in parts:
+            own = min(row, counts[column] - 1)
+            start, stop = spans[column, own, 0], spans[column, own, 1]
+            if end + stop - start >= len(joined):
+                joined = np.concatenate((joined, np.empty(end + stop - start + 1, np.uint8)))
+            for at in range(start, stop):
+                joined[end + at - start] = source[at]
+            end += stop - start + 1
+            joined[end - 1] = _SEPARATOR
+        pairs[2 * (row - done) + 1], count = end - 1, row + 1 - done
+        if end >= _JOINED_BYTES or row == rows - 1:
+            _look_up(feature, np.int64(joined.ctypes.data), room, count, out + 4 * done, room + 16 * count)
+            done, end = row + 1, 0
+    return joined
 
 
 @numba.njit(cache=True)
@@ -174,7 +200,6 @@ def _code(
         np.empty(len(items), np.int32),
         np.empty((features["is_bag"].sum(), rows + 1), np.int64),
     )
-    joined = np.empty(256, np.uint8)
     room, text = np.int64(scratch.ctypes.data), np.int64(texts.ctypes.data)
     for number in range(len(features)):
         feature = features[number]
@@ -199,24 +224,10 @@ def _code(
                 low += left > 0 and edges[low] <= value
                 ids[number, row] = feature["null"] if value != value else FIRST + low
         elif last - first > 1:
-            end = 0
-            for row in range(count):
-                scratch[2 * row] = end
-                for part in range(first, last):
-                    own = min(row, counts[columns[part]] - 1)
-                    start, stop = spans[columns[part], own, 0], spans[columns[part], own, 1]
-                    if end + stop - start >= len(joined):
-                        joined = np.concatenate((joined, np.empty(end + stop - start + 1, np.uint8)))
-                    for at in range(start, stop):
-                        joined[end + at - start] = texts[at]
-                    end += stop - start + 1
-                    joined[end - 1] = _SEPARATOR
-                scratch[2 * row + 1] = end - 1
-            _look_up(feature, np.int64(joined.ctypes.data), room, count, own_ids, room + 16 * count)
+            _code_cross(feature, text, columns[first:last], counts, spans, own_ids, room)
         elif feature["kind"] != _OTHER:
-            _look_up(
-                feature, text, np.int64(spans.ctypes.data) + column * spans.strides[0], count, own_ids, room
-            )
+            own_spans = np.int64(spans.ctypes.data) + column * spans.strides[0]
+            _look_up(feature, text, own_spans, count, own_ids, room)
             for row in range(count):
                 if spans[column, row, 0] == spans[column, row, 1]:
                     ids[number, row] = feature["null"]

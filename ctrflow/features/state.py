@@ -76,6 +76,7 @@ class IdStatistic(Record):
 
 class FittedFeatures(StoredRecord):
     FILE: ClassVar[str] = "features.json"
+    FORMAT: ClassVar[int] = 2  # 1 differs only in the slots of its vocabularies
 
     dense: tuple[DenseFeature, ...]
     statistics: tuple[IdStatistic, ...]  # dense inputs too, after those

@@ -49,7 +49,7 @@ def test_the_last_row_fits_beside_its_hash(tmp_path, count):
     assert Index(tmp_path / "keys").find(texts).tolist() == [*range(count), *[-1] * count]
 
 
-def test_slots_of_bare_row_numbers_are_not_misread(tmp_path):
+def test_the_bare_row_numbers_of_format_1_are_not_misread(tmp_path):
     write_index(tmp_path / "keys", pa.table({"value": ["a", "b"]}))
     np.save(tmp_path / "keys.npy", np.array([0, -1, -1, 1, -1], np.int32))
     assert Index(tmp_path / "keys").find(pa.array(["b", "c", "a"])).tolist() == [1, -1, 0]
