@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ctrflow.bundle.cache_timing import Timing, time_on_cpu
@@ -13,6 +13,7 @@ from ctrflow.bundle.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheMode
 from ctrflow.features.state import FittedFeatures
+from ctrflow.mapping import host_bytes
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +49,40 @@ def open_for_cpu(
 ) -> tuple[list[Lookup], dict[int, Clusters]]:
     """The model's lookups, and by coder the caches that are in use."""
     tables, caches = dict(enumerate(read_tables(folder, manifest))), {}
+    is_forced = mode == "on" or (mode == "auto" and manifest.is_cache_forced)
+    in_use: dict[int, Clusters] = {}  # by table
     for coder in {"auto": manifest.cached_coders, "off": ()}.get(mode, manifest.clustered_coders):
         clusters = Clusters.load(folder / cache_file(coder))
         own = tables_of_bags(features, manifest.tables)[coder]
+        wanted = in_use | dict.fromkeys(own, clusters)
+        if not (is_forced or has_room((table, wanted.get(number)) for number, table in tables.items())):
+            continue
         extended = {number: tables[number].with_sums(clusters) for number in own}
         if mode == "measure":
             held_out = {feature: Traffic(folder).held_out(feature) for feature in features.bags_of(coder)}
             timing = time_on_cpu(clusters, lookups_of(features, manifest.lookups, extended), held_out)
             if not announce(timing, ", ".join(features.sparse[n].name for n in held_out), "CPU"):
                 continue
-        tables, caches[coder] = tables | extended, clusters
+        tables, caches[coder], in_use = tables | extended, clusters, wanted
     return lookups_of(features, manifest.lookups, tables), caches
+
+
+def has_room(tables: Iterable[tuple[StoredTable, Clusters | None]]) -> bool:
+    """Whether all of a model's tables and these sums fit in half the memory, as a swap needs them to.
+
+    A timing cannot tell, since its own sample stays in memory while other bags would wait for the disk.
+    """
+    size = sum(
+        t.rows.nbytes + t.scales.nbytes + (4 * t.rows.shape[1] * c.sums if c else 0) for t, c in tables
+    )
+    if size > host_bytes() / 2:
+        log.warning(
+            "Warning: a cache is off, since the tables and their sums take %.1f GB, which is over half of "
+            "the memory. Lower cache.budget, or force it with --cache on.",
+            size / 1e9,
+        )
+        return False
+    return True
 
 
 def announce(timing: Timing, names: str, device: str) -> bool:

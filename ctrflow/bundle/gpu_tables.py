@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ctrflow.bundle.cache_timing import ROUNDS, Timing, in_batches, seconds
-from ctrflow.bundle.caches import announce, bag_coder
+from ctrflow.bundle.caches import announce, bag_coder, has_room
 from ctrflow.bundle.manifest import Manifest, cache_file
 from ctrflow.bundle.staging import StagingPlan
 from ctrflow.bundle.tables import read_tables
@@ -57,6 +57,8 @@ class TableLoader:
             log.warning(
                 "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", share
             )
+            caches = none
+        if any(caches) and mode == "measure" and not has_room(zip(self._stored, caches, strict=True)):
             caches = none
         if not any(caches):
             return self._plain(budget, None)

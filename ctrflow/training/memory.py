@@ -1,12 +1,9 @@
 """Whether a model's tables fit, judged before any is allocated."""
 
 import math
-import os
 import resource
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 
@@ -14,6 +11,7 @@ from ctrflow.config.train import TrainConfig
 from ctrflow.errors import InputError, quote
 from ctrflow.kernels import Table
 from ctrflow.kernels.optimizers import RULES
+from ctrflow.mapping import host_bytes
 
 SPARE_SHARE = 0.25  # of a GPU's free memory, which the copy of the best weights leaves for the steps
 
@@ -54,15 +52,6 @@ def _free_bytes(device: torch.device) -> float:
         return math.inf
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
-
-
-def host_bytes() -> int:
-    """The machine's memory, or its container's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
 
 
 def peak_bytes(device: torch.device) -> int:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ctrflow
-from ctrflow.bundle import gpu, gpu_tables
+from ctrflow.bundle import caches, gpu, gpu_tables
 from ctrflow.bundle.batch import Batch
 from tests.processes import call, serving
 from tests.synthetic import EVERY_OPERATOR, build, click_log
@@ -126,6 +126,12 @@ def test_a_gpu_keeps_the_way_that_it_measures_to_be_faster(
 
     monkeypatch.setattr(gpu_tables.TableLoader, "_time", rigged)
     assert bool(on_device(many_tags[0], "measure", percent)._backend.cached_bags) == is_faster
+
+
+def test_sums_that_crowd_the_host_are_not_pinned(many_tags, monkeypatch, caplog):
+    monkeypatch.setattr(caches, "host_bytes", lambda: 1000)
+    assert not on_device(many_tags[0], "measure", 30)._backend.cached_bags
+    assert "over half of the memory" in caplog.text
 
 
 @pytest.mark.parametrize(

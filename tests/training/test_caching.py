@@ -89,6 +89,20 @@ def test_the_cache_is_on_where_it_wins_or_is_forced(built, monkeypatch, enabled,
         np.testing.assert_allclose(model.predict(LOG), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("spare", [0, -1])
+def test_sums_that_crowd_the_memory_are_read_only_if_forced(built, monkeypatch, caplog, spare):
+    for module in (caching, caches):
+        monkeypatch.setattr(module, "time_on_cpu", lambda *_: FASTER)
+    _, bundle = rebuilt(built, enabled="auto")
+    size = sum(np.load(path).nbytes for path in bundle.glob("table-*.npy"))
+    monkeypatch.setattr(caches, "host_bytes", lambda: 2 * size + spare)
+    for mode in ("auto", "measure"):
+        assert bool(reads_saved(ctrflow.load(bundle, cache=mode))) == (spare == 0)
+    assert ("over half of the memory" in caplog.text) == (spare < 0)
+    assert reads_saved(ctrflow.load(bundle, cache="on"))
+    assert reads_saved(ctrflow.load(built.bundle))  # by its config
+
+
 def test_a_server_measures_the_real_lookups(built, monkeypatch, caplog):
     """The clock here counts the rows that pooling is given."""
     reads, prepare = [0], cache_timing.Pooling.prepare
