@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def checked_load(
                 scores, version = ask(url, requests, number)
                 slowest = max(slowest, time.perf_counter() - began)
                 own["right" if np.abs(scores - expected[str(version)][number]).max() < 1e-5 else "mixed"] += 1
-            except OSError:
+            except (OSError, HTTPException):  # the second is an answer that was cut short
                 own["failed"] += 1
         return own, slowest
 
@@ -131,7 +132,7 @@ def measure(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _quietly(metric: Callable[[str], float], name: str) -> float:
     try:
         return metric(name)
-    except OSError:  # the killed worker had taken this connection
+    except (OSError, HTTPException):  # the second is an answer that was cut short  # the killed worker had taken this connection
         return 0
 
 
