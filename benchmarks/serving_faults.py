@@ -132,7 +132,7 @@ def measure(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 def _quietly(metric: Callable[[str], float], name: str) -> float:
     try:
         return metric(name)
-    except (OSError, HTTPException):  # the second is an answer that was cut short  # the killed worker had taken this connection
+    except (OSError, HTTPException):  # the killed worker had taken this connection
         return 0
 
 
