@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ctrflow.bundle.cache_timing import Timing, time_on_cpu
@@ -48,14 +48,15 @@ def open_for_cpu(
     folder: Path, manifest: Manifest, features: FittedFeatures, mode: CacheMode
 ) -> tuple[list[Lookup], dict[int, Clusters]]:
     """The model's lookups, and by coder the caches that are in use."""
-    tables, caches = dict(enumerate(read_tables(folder, manifest))), {}
+    stored = read_tables(folder, manifest)
+    tables, caches = dict(enumerate(stored)), dict[int, Clusters]()
     is_forced = mode == "on" or (mode == "auto" and manifest.is_cache_forced)
-    in_use: dict[int, Clusters] = {}  # by table
+    coders = [bag_coder(features, table) for table in manifest.tables]
     for coder in {"auto": manifest.cached_coders, "off": ()}.get(mode, manifest.clustered_coders):
         clusters = Clusters.load(folder / cache_file(coder))
         own = tables_of_bags(features, manifest.tables)[coder]
-        wanted = in_use | dict.fromkeys(own, clusters)
-        if not (is_forced or has_room((table, wanted.get(number)) for number, table in tables.items())):
+        wanted = caches | {coder: clusters}
+        if not (is_forced or has_room(stored, [None if c is None else wanted.get(c) for c in coders])):
             continue
         extended = {number: tables[number].with_sums(clusters) for number in own}
         if mode == "measure":
@@ -63,17 +64,17 @@ def open_for_cpu(
             timing = time_on_cpu(clusters, lookups_of(features, manifest.lookups, extended), held_out)
             if not announce(timing, ", ".join(features.sparse[n].name for n in held_out), "CPU"):
                 continue
-        tables, caches[coder], in_use = tables | extended, clusters, wanted
+        tables, caches = tables | extended, wanted
     return lookups_of(features, manifest.lookups, tables), caches
 
 
-def has_room(tables: Iterable[tuple[StoredTable, Clusters | None]]) -> bool:
+def has_room(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -> bool:
     """Whether all of a model's tables and these sums fit in half the memory, as a swap needs them to.
 
     A timing cannot tell, since its own sample stays in memory while other bags would wait for the disk.
     """
     size = sum(
-        t.rows.nbytes + t.scales.nbytes + (4 * t.rows.shape[1] * c.sums if c else 0) for t, c in tables
+        t.size + (4 * t.rows.shape[1] * c.sums if c else 0) for t, c in zip(tables, caches, strict=True)
     )
     if size > host_bytes() / 2:
         log.warning(

@@ -49,7 +49,7 @@ class TableLoader:
         """With a `percent`, the tables stay in host memory, and the device holds that much of their size."""
         if mode == "auto":  # the pipeline timed a CPU, and rows in a GPU's own memory are cheap
             mode = "on" if self._manifest.is_cache_forced else "off" if percent is None else "measure"
-        size = sum(table.rows.nbytes + table.scales.nbytes for table in self._stored)
+        size = sum(table.size for table in self._stored)
         budget, none = None if percent is None else percent / 100 * size, [None] * len(self._stored)
         caches: Sequence[Clusters | None] = none if mode == "off" else self._caches()
         if any(caches) and budget is not None and (needed := map_bytes(self._stored, caches)) > budget:
@@ -58,7 +58,7 @@ class TableLoader:
                 "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", share
             )
             caches = none
-        if any(caches) and mode == "measure" and not has_room(zip(self._stored, caches, strict=True)):
+        if any(caches) and mode == "measure" and not has_room(self._stored, caches):
             caches = none
         if not any(caches):
             return self._plain(budget, None)

@@ -24,6 +24,11 @@ class StoredTable(NamedTuple):
     scales: np.ndarray  # [rows, 2] float32, if uint8: a value is its byte * the first + the second
     sums: np.ndarray  # [sums, dim] float32. Their ids follow the rows'
 
+    @property
+    def size(self) -> int:
+        """In bytes, without the sums."""
+        return self.rows.nbytes + self.scales.nbytes
+
     def values(self, ids: np.ndarray) -> np.ndarray:
         """Of some rows, in float32."""
         rows = self.rows[ids].astype(np.float32, copy=False)

@@ -49,7 +49,8 @@ class Index:
 
     def find(self, keys: pa.Array) -> np.ndarray:
         """The row of each key, or ABSENT."""
-        (text, offsets), (rows, hashes) = text_buffers(keys), np.empty((2, len(keys)), np.int32)
+        text, offsets = text_buffers(keys)
+        rows, hashes = np.empty(len(keys), np.int32), np.empty(len(keys), np.uint32)
         index = (*map(address, self.arrays), len(self.arrays[0]))
         find_rows(index, address(text), address(offsets), 1, len(keys), address(rows), address(hashes), 0)
         return rows

@@ -156,14 +156,21 @@ def _code_bags(
 
 @numba.njit(cache=True)
 def _code_cross(
-    feature: np.void, text: int, parts: np.ndarray, counts: np.ndarray, spans: np.ndarray, out: int, room: int
+    feature: np.void,
+    text: int,
+    parts: np.ndarray,
+    counts: np.ndarray,
+    spans: np.ndarray,
+    rows: int,
+    out: int,
+    room: int,
 ) -> np.ndarray:
     """Joins the columns `parts` for a few rows at a time, each of which needs 20 bytes of `room`.
 
     The joined text is returned only so that Numba keeps it while it is read by its address.
     """
     joined, pairs, source = np.empty(256, np.uint8), pointer(room, np.int64), pointer(text, np.uint8)
-    rows, done, end = counts[parts].max(), 0, 0
+    done = end = 0
     for row in range(rows):
         pairs[2 * (row - done)] = end
         for column in parts:
@@ -224,7 +231,7 @@ def _code(
                 low += left > 0 and edges[low] <= value
                 ids[number, row] = feature["null"] if value != value else FIRST + low
         elif last - first > 1:
-            _code_cross(feature, text, columns[first:last], counts, spans, own_ids, room)
+            _code_cross(feature, text, columns[first:last], counts, spans, count, own_ids, room)
         elif feature["kind"] != _OTHER:
             own_spans = np.int64(spans.ctypes.data) + column * spans.strides[0]
             _look_up(feature, text, own_spans, count, own_ids, room)

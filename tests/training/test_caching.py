@@ -46,6 +46,7 @@ def test_hashed_and_cut_bags_are_rewritten_alike_in_requests_and_tables(tmp_path
     changes = {"features": {"multi_hot": {"tags": options}}, "train": {"epochs": 1}}
     model = ctrflow.load(build(tmp_path, click_log(600), cache={"enabled": True}, **changes).bundle)
     assert reads_saved(model) > 50
+    np.testing.assert_array_equal(*(model._encode(rows).bags[0].indices for rows in (LOG, LOG.to_pydict())))
     rng = np.random.default_rng(0)
     lengths = [*rng.integers(4, size=500), *rng.integers(7, size=500), 2000, 0]
     bags = [[f"t{n}" for n in rng.integers(14, size=length)] for length in lengths]
