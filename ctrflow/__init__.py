@@ -14,17 +14,24 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from ctrflow.bundle.scoring import Bundle
-    from ctrflow.flows.result import RunResult
+    from ctrflow.tasks.results import IdleResult, RunResult
 
-__all__ = ["CtrflowError", "InputError", "load", "run"]
+__all__ = ["CtrflowError", "InputError", "load", "retrain", "run"]
 __version__ = "0.1.0"
 
 
 def run(config: str | PathLike[str]) -> RunResult:
     """Run the pipeline that a config file describes, once."""
-    from ctrflow.flows.launch import run_pipeline
+    from ctrflow.flows.launch import launch
 
-    return run_pipeline(config)
+    return launch("train", config)
+
+
+def retrain(config: str | PathLike[str]) -> RunResult | IdleResult:
+    """Continue the champion on the rows that it has not learnt. With no new file, nothing is done."""
+    from ctrflow.flows.launch import launch
+
+    return launch("retrain", config)
 
 
 def load(

@@ -1,6 +1,7 @@
 """What ctrflow takes from, and sets in, the process environment. Private."""
 
 import os
+import urllib.request
 from pathlib import Path
 
 _NO_TELEMETRY = {
@@ -15,6 +16,13 @@ _NO_TELEMETRY = {
 def home() -> Path:
     """The folder that holds all state."""
     return Path(os.environ.get("CTRFLOW_HOME") or ".ctrflow").expanduser().resolve()
+
+
+def keep_loopback_off_proxies() -> None:
+    """Prefect's client would send even requests for 127.0.0.1 to a company's HTTP_PROXY."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies and proxies.get("no") != "*" and "127.0.0.1" not in proxies.get("no", "").split(","):
+        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
 
 
 def disable_telemetry() -> None:

@@ -12,6 +12,14 @@ class InputError(CtrflowError, ValueError):
     """Bad config, data or arguments, which no retry can cure. The command line exits with status 2."""
 
 
+class TooFewRows(InputError):
+    """The rows cannot be split, but more of the same could."""
+
+
+class TransientError(CtrflowError):
+    """A service is down, a disk is full or a file is changing. The same run may work a little later."""
+
+
 def quote(value: object, limit: int = 60) -> str:
     """A user's value, cut short and with control characters escaped, for use in a message."""
     text = str(value)

@@ -3,12 +3,15 @@
 Reuse, retries and crash safety all follow from this: a stage whose folder exists is finished.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -41,6 +44,8 @@ def run_stage(name: str, inputs: Sequence[object], build: Callable[[Path], None]
     if publish(folder, build):
         log.info("%-9s done in %.1f s", name, time.monotonic() - started)
     else:
+        with suppress(OSError):
+            os.utime(folder)  # cleaning goes by when it was last used
         log.info("%-9s reused", name)
     return folder
 
@@ -65,6 +70,38 @@ def publish(folder: Path, build: Callable[[Path], None]) -> bool:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return True
+
+
+@contextmanager
+def using_stages(alone: bool = False) -> Iterator[bool]:
+    """Any number of runs may use the stages at once. To delete some, be `alone`: that yields False if a run
+    is under way, and otherwise holds new ones back.
+    """
+    home().mkdir(parents=True, exist_ok=True)
+    with (home() / ".stages.lock").open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+        except BlockingIOError:
+            is_held = False
+        else:
+            is_held = True
+        yield is_held
+
+
+def discard(path: Path) -> None:
+    """A folder loses its name first, so that one which is half deleted never counts as finished."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.discarded")))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def link(source: str | Path, target: str | Path) -> None:
+    """A stage's files never change, so two stages can share one."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def start_flushing(path: Path) -> None:

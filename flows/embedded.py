@@ -1,4 +1,4 @@
-"""A Prefect server for the length of one run, unless the user has one.
+"""A Prefect server for the length of one run, unless the user or `ctrflow up` has one.
 
 Prefect's own temporary server prints to the terminal, starts only when first called, is stopped before its
 events are sent, and outlives a killed parent. This one logs to a file, and ends when its parent does.
@@ -18,7 +18,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ctrflow.environment import disable_telemetry, home
+from ctrflow.dashboards import Dashboards, is_up
+from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies
 from ctrflow.errors import CtrflowError
 
 START_SECONDS = 300
@@ -34,11 +35,11 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         return
     folder = home() / "prefect"
     folder.mkdir(parents=True, exist_ok=True)
-    _keep_loopback_off_proxies()
+    keep_loopback_off_proxies()
     with ExitStack() as stack:
         migrating = FileLock(folder / ".lock")  # two first runs would both create the tables
         stack.enter_context(migrating)
-        url = stack.enter_context(_server(folder))
+        url = server_at_hand() or stack.enter_context(_server(folder))
         from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
         stack.enter_context(temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]))
@@ -54,11 +55,9 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         yield wait_until_ready
 
 
-def _keep_loopback_off_proxies() -> None:
-    """Prefect's client would send even requests for 127.0.0.1 to a company's HTTP_PROXY."""
-    proxies = urllib.request.getproxies_environment()
-    if proxies and proxies.get("no") != "*" and "127.0.0.1" not in proxies.get("no", "").split(","):
-        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
+def server_at_hand() -> str | None:
+    """The user's API, or that of `ctrflow up`."""
+    return os.environ.get("PREFECT_API_URL") or (f"{Dashboards.find().prefect}/api" if is_up() else None)
 
 
 def _inside_a_flow() -> bool:

@@ -1,40 +1,84 @@
-"""Running the pipeline once, from a config file."""
-
-from __future__ import annotations
+"""Running a flow once, in this process."""
 
 import logging
+import pkgutil
+from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from ctrflow.config.loading import load_config
+from ctrflow.config.loading import load_configs
 from ctrflow.data.columns import run_columns
+from ctrflow.data.locations import without_secrets
 from ctrflow.data.source import Source, preview
+from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.features.engines import pick_engine
-from ctrflow.flows.embedded import prefect_api
-from ctrflow.training.resolving import resolve_config
+from ctrflow.flows.catalogue import FLOWS, tag
+from ctrflow.flows.embedded import prefect_api, server_at_hand
+from ctrflow.tasks.pipelines import Pipeline, opened
 
 if TYPE_CHECKING:
-    from ctrflow.flows.result import RunResult
+    from ctrflow.tasks.aliases import Move
 
 log = logging.getLogger(__name__)
 
 
-def run_pipeline(path: str | PathLike[str]) -> RunResult:
+def launch(flow: str, path: str | PathLike[str], **parameters: object) -> Any:
     # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
-    config, base = load_config(Path(path)), Path(path).absolute().parent
-    pick_engine(config.features)
-    config = resolve_config(config, base)
-    preview(Source.open(config.data, base), run_columns(config))
+    pipeline = Pipeline.open(path)
+    if flow in ("train", "retrain", "tune"):
+        _check(pipeline, flow)
+    log.info("%-9s %s", "starting", flow)
+    with prefect_api() as wait_until_ready:
+        from prefect import tags
+
+        function = pkgutil.resolve_name(FLOWS[flow].path)  # imported while the server starts
+        wait_until_ready()
+        token = opened.set(pipeline)
+        try:
+            with tags(tag(pipeline.name)):
+                return function(str(pipeline.path), **parameters)
+        finally:
+            opened.reset(token)
+
+
+def deploy_configs(paths: Sequence[Path], pool: str) -> None:
+    pipelines = [Pipeline(config, path) for path, config in load_configs(paths).items()]
+    if not (api := server_at_hand()):
+        raise InputError(
+            "No Prefect server is named. Set PREFECT_API_URL, or use `ctrflow up`, which deploys too."
+        )
+    with prefect_api():
+        import httpx
+
+        from ctrflow.flows.deploying import deploy
+
+        try:
+            deploy(pipelines, pool)
+        except httpx.HTTPError as error:
+            raise CtrflowError(without_secrets(f"Prefect at {api} failed: {error}")) from None
+
+
+def announce_move(name: str, move: "Move") -> None:
+    """Tells a Prefect server of a move that was made without it, if one is at hand."""
+    if move.notice and server_at_hand():
+        with prefect_api():
+            from ctrflow.tasks.reporting import announce
+
+            announce(move.notice, name, move.version, move.reason)
+
+
+def _check(pipeline: Pipeline, flow: str) -> None:
+    pick_engine(pipeline.written.features)
+    config = pipeline.config
+    if flow == "tune":
+        pipeline.search_space()
+    # A retrain reads only what is new and complete. An outage is for the flow to retry.
+    if flow != "retrain":
+        with suppress(TransientError):
+            preview(Source.open(config.data, pipeline.base), run_columns(config))
     if config.train.device == "cuda":
         from ctrflow.training.loop import pick_device
 
         pick_device(config.train)
-    if config.schedule:
-        log.warning("This release does not act on the schedule key; the pipeline runs once.")
-    log.info("%-9s Prefect, MLflow and torch", "starting")
-    with prefect_api() as wait_until_ready:
-        from ctrflow.flows.pipeline import train  # imported while the server starts
-
-        wait_until_ready()
-        return train(config, base)

@@ -1,60 +1,80 @@
-"""The pipeline: raw logs in, a judged model version out."""
+"""The flows that train: raw logs in, a judged model version out."""
 
 from pathlib import Path
 
 from prefect import flow
+from pydantic import PositiveInt
 
-from ctrflow.config.schema import Config
-from ctrflow.data.quarantine import QUARANTINE
-from ctrflow.data.split import SplitSummary
-from ctrflow.evaluation.report import Evaluation
-from ctrflow.evaluation.stage import PLOTS
-from ctrflow.flows.result import Rows, RunResult
-from ctrflow.registry.versions import CHALLENGER, open_model
+from ctrflow.config.tuning import Choices
+from ctrflow.data.source import Source
+from ctrflow.flows.attending import attend, options
 from ctrflow.tasks import stages
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.results import IdleResult, RunResult
+from ctrflow.tasks.retraining import find_news
 from ctrflow.tasks.run_log import StageFolders
-from ctrflow.training.cache_report import CacheReport
-from ctrflow.training.report import TrainingReport
+from ctrflow.tasks.tuning import find_best
+from ctrflow.training.handover import Parent
 
 
-@flow(name="ctrflow-train", flow_run_name="{config.name}", persist_result=False)
-def train(config: Config, base: Path) -> RunResult:
-    """`base` is the folder that the config's data path counts from."""
-    source = stages.find_data(config, base)
-    rows = stages.split(config, source)
+@flow(**options("train"))
+def train(config: str) -> RunResult:
+    """Train from scratch on all the data, and promote the model if the gate agrees.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+    """
+    return attend(config, lambda pipeline: _from_scratch(pipeline, trials=None))
+
+
+@flow(**options("tune"))
+def tune(config: str, trials: PositiveInt | None = None) -> RunResult:
+    """Search for better settings, and send the best trial through the gate.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+        trials: How many settings to try. The default is the config's tune.trials.
+    """
+    return attend(config, lambda pipeline: _from_scratch(pipeline, trials or pipeline.written.tune.trials))
+
+
+@flow(**options("retrain"))
+def retrain(config: str) -> RunResult | IdleResult:
+    """Continue the champion on the rows that it has not learnt, if any file is new.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+    """
+
+    def work(pipeline: Pipeline) -> RunResult | IdleResult:
+        if isinstance(news := find_news(pipeline.config, pipeline.base), IdleResult):
+            return news
+        return _build(pipeline, news.source, news.split, news.parent, trials=None)
+
+    return attend(config, work)
+
+
+def _from_scratch(pipeline: Pipeline, trials: int | None) -> RunResult:
+    source = stages.find_data(pipeline.config, pipeline.base)
+    return _build(pipeline, source, stages.split(pipeline.config, source), None, trials)
+
+
+def _build(
+    pipeline: Pipeline, source: Source, rows: Path, parent: Parent | None, trials: int | None
+) -> RunResult:
     profile = stages.profile(rows)
-    stages.check_schema(config, source, rows, profile)
-    shards = stages.preprocess(config, rows)
-    weights = stages.train(config, shards)
+    stages.check_schema(pipeline, source, rows, profile)
+    shards = stages.preprocess(pipeline.config, rows, parent)
+    tuned: Choices = (
+        find_best(pipeline, shards, trials) if trials else parent.handover.tuned if parent else {}
+    )
+    config = pipeline.tuned(tuned)
+    weights = stages.train(config, shards, parent)
     caches = stages.build_cache(config, shards, weights)
-    bundle = stages.export(config, rows, profile, shards, weights, caches)
+    bundle = stages.export(config, rows, profile, shards, weights, caches, parent)
     evaluation = stages.evaluate(config, bundle, rows, weights)
-    version = stages.register(config, StageFolders(rows, profile, weights, caches, bundle, evaluation))
+    handover = stages.hand_over(pipeline.config, tuned, source, rows, shards, weights, parent)
+    folders = StageFolders(rows, profile, weights, caches, bundle, evaluation, handover)
+    version = stages.register(pipeline, config, folders, parent)
     verdict = stages.gate(config, version, source, rows)
-
-    data, found = SplitSummary.read(rows), Evaluation.read(evaluation)
-    with open_model(config.name) as model:
-        return RunResult(
-            name=config.name,
-            version=version,
-            promoted=verdict.outcome == "promoted",
-            outcome=verdict.outcome,
-            reason=verdict.reason,
-            checks=verdict.checks,
-            champion=model.alias(),
-            challenger=model.alias(CHALLENGER),
-            bundle=bundle,
-            profile=profile,
-            plots=evaluation / PLOTS,
-            rows=Rows(**data.rows),
-            bad_rows=data.bad_rows,
-            quarantine=rows / QUARANTINE if data.bad_rows else None,
-            withheld_rows=data.withheld_rows,
-            weight=found.weight,
-            metrics=found.metrics,
-            users=found.users,
-            slices=found.slices,
-            importance=found.importance,
-            trained_on=TrainingReport.read(weights).path,
-            cache=CacheReport.read(caches).caches,
-        )
+    return stages.summarise(config, version, verdict, folders, parent)

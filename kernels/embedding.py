@@ -1,7 +1,7 @@
 """Embedding tables that train themselves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from ctrflow.kernels.lookup import FLOATS, Backend, Lookup
 from ctrflow.kernels.optimizers import RULES, Optimizer, Settings
 from ctrflow.kernels.plan import open_plan
 from ctrflow.kernels.quantized import QuantizedEmbedding
-from ctrflow.kernels.records import LR, WEIGHT_DECAY, Batch, RowGradients
+from ctrflow.kernels.records import LR, STEPS, WEIGHT_DECAY, Batch, RowGradients
 from ctrflow.kernels.torch_rows import flush_decay
 
 
@@ -169,6 +169,16 @@ class TableBatchedEmbedding(Lookup):
         if not (fits and keys.device == values.device == device):
             raise ValueError(f"Give [slots] int64 keys and [slots, {dim}] values, on {device}.")
         self._pending.add_from_outside(self._store(), keys, values.detach().float())
+
+    def _optimizer_state(self) -> Iterator[tuple[str, int | None, Tensor]]:
+        """Writable views, each with its name and, if it has an entry for each row, its table."""
+        store, layout = self._store(), self._layout
+        yield "steps", None, self._settings[STEPS]
+        for name, flat in (("moments", store.moments), ("squares", store.squares)):
+            if flat is not None:
+                by_row = name == "squares" and RULES[self._optimizer].squares == "row"
+                views = flat.split([table.rows for table in layout.tables]) if by_row else layout.views(flat)
+                yield from ((name, table, view) for table, view in enumerate(views))
 
     def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
         """Filled on the device, since a copy from the host would wait and could not be captured."""

@@ -1,6 +1,7 @@
 """Where the schema check and the gate meet the registry."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from ctrflow.config.schema import Config
@@ -12,8 +13,8 @@ from ctrflow.evaluation.schema import find_changes
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.evaluation.verdict_report import to_markdown
 from ctrflow.registry.amending import add_to_run
-from ctrflow.registry.tracking import Point, RunLog, log_stopped_run
-from ctrflow.registry.versions import CHALLENGER, CHAMPION, NoSuchModel, RegisteredModel, open_model
+from ctrflow.registry.tracking import Point, RunLog, log_run
+from ctrflow.registry.versions import CHALLENGER, CHAMPION, REASON, NoSuchModel, RegisteredModel, open_model
 from ctrflow.tasks.run_log import describe_data
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,10 @@ log = logging.getLogger(__name__)
 _ALIASES = {"promoted": CHAMPION, "waiting": CHALLENGER}
 
 
-def compare_with_champion(config: Config, source: Source, split: Path, profile: Path) -> None:
-    """Raise if the data is broken, or is no longer what the champion reads."""
+def compare_with_champion(
+    config: Config, source: Source, split: Path, profile: Path, tags: Mapping[str, str]
+) -> None:
+    """Raise if the data is broken, or is no longer what the champion reads. A run with `tags` says so."""
     slice_columns(SplitSummary.read(split), config.promotion, config.evaluation)  # a typo stops the run now
     try:
         with open_model(config.name) as model:
@@ -35,7 +38,8 @@ def compare_with_champion(config: Config, source: Source, split: Path, profile: 
         if change.text not in stops:
             log.warning("Warning: %s", change.text)
     if stops:
-        log_stopped_run(config.name, describe_data(config, split, profile), " ".join(stops))
+        run = describe_data(config, split, profile, {**tags, REASON: " ".join(stops)[:5000]})
+        log_run(config.name, "refused data", run, "FAILED")  # so that its profile can be looked at
         raise InputError(
             f"The data does not fit the champion, version {version}:"
             + "".join(f"\n  {text}" for text in stops)

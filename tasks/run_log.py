@@ -1,11 +1,9 @@
 """What MLflow is told about a run, gathered from the stages' reports."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from prefect.runtime import flow_run
-
-from ctrflow import __version__
 from ctrflow.config.schema import Config
 from ctrflow.data.locations import without_secrets
 from ctrflow.data.split import SplitSummary
@@ -15,7 +13,9 @@ from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.cache_log import describe_caches
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.training.defaults import LARGE_MODEL
-from ctrflow.training.report import TrainingReport
+from ctrflow.training.report import TrainingReport, Validation
+
+SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # that are parameters
 
 
 @dataclass(frozen=True)
@@ -26,34 +26,43 @@ class StageFolders:
     caches: Path
     bundle: Path
     evaluation: Path
+    handover: Path
 
 
-def describe_data(config: Config, split: Path, profile: Path) -> RunLog:
+def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str, str]) -> RunLog:
     """What is known before training."""
     data = SplitSummary.read(split)
     counts = [*data.rows.items(), ("bad", data.bad_rows), ("withheld", data.withheld_rows)]
-    joins = tuple(join.model_copy(update={"path": without_secrets(join.path)}) for join in config.data.join)
-    shown = config.data.model_copy(update={"path": without_secrets(config.data.path), "join": joins})
-    config = config.model_copy(update={"data": shown})
-    sections = config.model_dump(mode="json", exclude={"name", "evaluation"})
+    sections = config.model_dump(mode="json", include=SECTIONS)
+    if config.cache.enabled is None:
+        sections["cache"]["enabled"] = "auto"
     return RunLog(
-        params={
-            f"{name}.{key}": value for name, keys in sections.items() for key, value in (keys or {}).items()
-        },
-        tags={
-            "ctrflow.version": __version__,
-            "ctrflow.data_fingerprint": data.fingerprint,
-            "ctrflow.prefect_flow_run": str(flow_run.id),
-        },
+        params={f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()},
+        tags={**tags, "ctrflow.data_fingerprint": data.fingerprint},
         points=[Point(f"rows/{kind}", rows) for kind, rows in counts],
-        documents=_as_json({"config.json": config, "data.json": data}),
+        documents={
+            name: without_secrets(text)
+            for name, text in _as_json({"config.json": config, "data.json": data}).items()
+        },
         plots={"profile": profile},
     )
 
 
-def describe_run(config: Config, folders: StageFolders) -> RunLog:
+def describe_training_curves(history: Iterable[Validation]) -> list[Point]:
+    return [
+        Point(metric, value, check.step)
+        for check in history
+        for metric, value in (
+            ("train/logloss", check.train_logloss),
+            ("validation/logloss", check.metrics.logloss),
+            ("validation/auc", check.metrics.auc),
+        )
+    ]
+
+
+def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str]) -> RunLog:
     before, training = (
-        describe_data(config, folders.split, folders.profile),
+        describe_data(config, folders.split, folders.profile, tags),
         TrainingReport.read(folders.weights),
     )
     test, caches = (
@@ -70,11 +79,8 @@ def describe_run(config: Config, folders: StageFolders) -> RunLog:
         Point("train/best_step", training.best.step),
         Point("calibration/scale", training.calibration.scale),
         Point("calibration/shift", training.calibration.shift),
+        *describe_training_curves(training.history),
     ]
-    for check in training.history:
-        points.append(Point("train/logloss", check.train_logloss, check.step))
-        points.append(Point("validation/logloss", check.metrics.logloss, check.step))
-        points.append(Point("validation/auc", check.metrics.auc, check.step))
 
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
     chosen |= {f"model.{key}": training.model.model_dump(mode="json")[key] for key in LARGE_MODEL}

@@ -1,36 +1,41 @@
-"""The tasks of the pipeline, in order. Stages keep their own results, so Prefect caches and stores none."""
+"""The tasks of the pipeline, in order."""
 
 import logging
-import re
+from contextlib import suppress
 from pathlib import Path
 
-from prefect import task
-from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
-
 from ctrflow.config.schema import Config
+from ctrflow.config.tuning import Choices
 from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.profile import profile_data
+from ctrflow.data.quarantine import QUARANTINE
 from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
+from ctrflow.data.split import SplitSummary, split_data
+from ctrflow.errors import TransientError
 from ctrflow.evaluation.plots import LearningCurves
 from ctrflow.evaluation.report import Evaluation
-from ctrflow.evaluation.stage import evaluate_bundle
+from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.features.stage import encode_data
 from ctrflow.registry.amending import amend_run
 from ctrflow.registry.tracking import register as register_bundle
+from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks.evaluation_log import describe_evaluation
+from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.promotion import compare_with_champion, promote_if_better
+from ctrflow.tasks.provenance import provenance
+from ctrflow.tasks.reporting import announce, leave_artifact
+from ctrflow.tasks.results import Rows, RunResult
 from ctrflow.tasks.run_log import StageFolders, describe_run
+from ctrflow.tasks.task import stage
+from ctrflow.training.cache_report import CacheReport
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
+from ctrflow.training.handover import Handover, Parent, write_handover
 from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
 
 log = logging.getLogger(__name__)
-
-stage = task(cache_policy=NO_CACHE, persist_result=False)
 
 
 @stage
@@ -49,18 +54,26 @@ def profile(rows: Path) -> Path:
 
 
 @stage
-def check_schema(config: Config, source: Source, rows: Path, profile: Path) -> None:
-    compare_with_champion(config, source, rows, profile)
+def check_schema(pipeline: Pipeline, source: Source, rows: Path, profile: Path) -> None:
+    compare_with_champion(pipeline.config, source, rows, profile, provenance(pipeline))
 
 
 @stage
-def preprocess(config: Config, rows: Path) -> Path:
-    return encode_data(rows, config.features, feature_columns(config.features, config.data))
+def preprocess(config: Config, rows: Path, parent: Parent | None) -> Path:
+    return encode_data(
+        rows,
+        config.features,
+        feature_columns(config.features, config.data),
+        parent.features if parent else None,
+    )
 
 
 @stage
-def train(config: Config, shards: Path) -> Path:
-    return train_model(shards, config.model, config.train)
+def train(config: Config, shards: Path, parent: Parent | None) -> Path:
+    if not parent:
+        return train_model(shards, config.model, config.train)
+    settings = config.train.model_copy(update={"epochs": min(config.retrain.epochs, config.train.epochs)})
+    return train_model(shards, config.model, settings, parent.start)
 
 
 @stage
@@ -69,8 +82,16 @@ def build_cache(config: Config, shards: Path, weights: Path) -> Path:
 
 
 @stage
-def export(config: Config, rows: Path, profile: Path, shards: Path, weights: Path, caches: Path) -> Path:
-    return export_bundle(config, rows, profile, shards, weights, caches)
+def export(
+    config: Config,
+    rows: Path,
+    profile: Path,
+    shards: Path,
+    weights: Path,
+    caches: Path,
+    parent: Parent | None,
+) -> Path:
+    return export_bundle(config, rows, profile, shards, weights, caches, parent.bundle if parent else None)
 
 
 @stage
@@ -87,10 +108,29 @@ def evaluate(config: Config, bundle: Path, rows: Path, weights: Path) -> Path:
 
 
 @stage
-def register(config: Config, folders: StageFolders) -> int:
+def hand_over(
+    config: Config,
+    tuned: Choices,
+    source: Source,
+    rows: Path,
+    shards: Path,
+    weights: Path,
+    parent: Parent | None,
+) -> Path:
+    return write_handover(config, tuned, source, rows, shards, weights, parent)
+
+
+@stage
+def register(pipeline: Pipeline, config: Config, folders: StageFolders, parent: Parent | None) -> int:
+    tags = provenance(pipeline) | ({"ctrflow.continues": str(parent.version)} if parent else {})
     test = Evaluation.read(folders.evaluation).metrics
     version = register_bundle(
-        config.name, folders.bundle, describe_run(config, folders), test.auc, test.logloss
+        config.name,
+        folders.bundle,
+        describe_run(config, folders, tags),
+        test.auc,
+        test.logloss,
+        folders.handover,
     )
     # Other evaluation settings can give the same bundle, and so a version that was logged without them.
     amend_run(config.name, version, describe_evaluation(config.evaluation, folders.evaluation))
@@ -102,9 +142,44 @@ def register(config: Config, folders: StageFolders) -> int:
 def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
     verdict, report = promote_if_better(config, version, source, rows)
     log.info("%-9s %s", "gate", verdict.outcome)
-    key = "gate-" + re.sub("[^a-z0-9]", "-", config.name.lower())  # all that Prefect allows
-    try:
-        create_markdown_artifact(report, key, f"Version {version}: {verdict.outcome}")
-    except Exception as error:  # the alias may have moved, so the run must not look failed
-        log.warning("Warning: the gate's report did not reach Prefect: %s", error)
+    leave_artifact("gate", config.name, report, f"Version {version}: {verdict.outcome}")
+    if verdict.passed:
+        announce(
+            "promotion" if verdict.outcome == "promoted" else "approval", config.name, version, verdict.reason
+        )
     return verdict
+
+
+def summarise(
+    config: Config, version: int, verdict: Verdict, folders: StageFolders, parent: Parent | None
+) -> RunResult:
+    data, found = SplitSummary.read(folders.split), Evaluation.read(folders.evaluation)
+    champion, challenger = None, None
+    with suppress(TransientError), open_model(config.name) as model:  # a retry would lose the verdict
+        champion, challenger = model.alias(), model.alias(CHALLENGER)
+    return RunResult(
+        name=config.name,
+        version=version,
+        promoted=verdict.outcome == "promoted",
+        outcome=verdict.outcome,
+        reason=verdict.reason,
+        checks=verdict.checks,
+        champion=champion,
+        challenger=challenger,
+        continues=parent.version if parent else None,
+        tuned=Handover.read(folders.handover).tuned,
+        bundle=folders.bundle,
+        profile=folders.profile,
+        plots=folders.evaluation / PLOTS,
+        rows=Rows(**data.rows),
+        bad_rows=data.bad_rows,
+        quarantine=folders.split / QUARANTINE if data.bad_rows else None,
+        withheld_rows=data.withheld_rows,
+        weight=found.weight,
+        metrics=found.metrics,
+        users=found.users,
+        slices=found.slices,
+        importance=found.importance,
+        trained_on=TrainingReport.read(folders.weights).path,
+        cache=CacheReport.read(folders.caches).caches,
+    )

@@ -1,5 +1,6 @@
 """What a bundle folder holds, and proof that it is whole."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -53,7 +54,7 @@ def bag_inputs(feature: int) -> tuple[str, str]:
 
 class Manifest(StoredRecord):
     FILE: ClassVar[str] = "manifest.json"
-    FORMAT: ClassVar[int] = 2  # 1 differs only in the slots of its indexes
+    FORMAT: ClassVar[int] = 3  # 2 has no baseline and counts no rows by file; 1 also has other index slots
 
     class Table(Record):
         features: tuple[int, ...]  # the sparse features that read it
@@ -89,9 +90,15 @@ def verify(folder: Path) -> Manifest:
     if not (folder / Manifest.FILE).is_file():
         raise InputError(f"{folder} is not a bundle: it has no {Manifest.FILE}.")
     manifest = Manifest.read(folder)
-    for name, expected in manifest.sha256.items():
-        if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
-            raise InputError(f"The bundle {folder} is damaged: it has no {name}. Copy it again.")
-        if file_digest(folder / name) != expected:
-            raise InputError(f"The bundle {folder} is damaged: {name} fails its checksum. Copy it again.")
+    if fault := damaged_file(folder, manifest.sha256):
+        raise InputError(f"The bundle {folder} is damaged: {fault}. Copy it again.")
     return manifest
+
+
+def damaged_file(folder: Path, sha256: Mapping[str, str]) -> str | None:
+    for name, expected in sha256.items():
+        if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
+            return f"it has no {name}"
+        if file_digest(folder / name) != expected:
+            return f"{name} fails its checksum"
+    return None

@@ -15,6 +15,7 @@ from ctrflow.cli import summary
 if TYPE_CHECKING:
     from ctrflow.config.data import FileFormat
     from ctrflow.records import Record
+    from ctrflow.tasks.aliases import Move
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,69 @@ def demo(as_json: bool) -> None:
 
 
 def run(config: Path, as_json: bool) -> None:
-    """Run the pipeline once."""
-    result = ctrflow.run(config)
-    print(result.model_dump_json() if as_json else summary.of_run(result))
+    """Run the pipeline once: train from scratch on all the data."""
+    _flow("train", config, as_json)
+
+
+def retrain(config: Path, as_json: bool) -> None:
+    """Continue the champion on the data that is new since."""
+    _flow("retrain", config, as_json)
+
+
+def tune(config: Path, as_json: bool, trials: int | None) -> None:
+    """Search for better settings, and send the best trial through the gate."""
+    _flow("tune", config, as_json, trials=trials)
+
+
+def monitor(config: Path, as_json: bool) -> None:
+    """Look for drift in new data, or in the request log."""
+    _flow("monitor", config, as_json)
+
+
+def score(config: Path, as_json: bool, data: str | None, output: str | None, **options: object) -> None:
+    """Score files into one Parquet file, as a recorded run."""
+    from ctrflow.data.locations import is_url
+
+    # Ours count from this folder, and the flow's from the config's.
+    data, output = (
+        path if not path or is_url(path) else str(Path(path).expanduser().absolute())
+        for path in (data, output)
+    )
+    _flow("score", config, as_json, data=data, output=output, **options)
+
+
+def refresh_cache(config: Path, as_json: bool) -> None:
+    """Fit the champion's partial-sum caches to recent traffic, without training."""
+    _flow("refresh-cache", config, as_json)
+
+
+def clean(config: Path, as_json: bool, dry_run: bool) -> None:
+    """Delete old stages, and old versions that no alias and no rollback needs."""
+    _flow("clean", config, as_json, dry_run=dry_run)
+
+
+def up(configs: list[Path], prefect_port: int, mlflow_port: int, **flags: object) -> None:
+    """Start the Prefect dashboard, the MLflow UI, a worker with the schedules, and the model server."""
+    from ctrflow.serving.settings import ServerSettings
+    from ctrflow.stack import up as stack
+
+    stack.up(
+        configs, prefect_port, mlflow_port, _from_flags(ServerSettings, {"model": "", "workers": 1}, flags)
+    )
+
+
+def deploy(configs: list[Path], pool: str) -> None:
+    """Put the flows, their schedules and their automations on a Prefect server that is running."""
+    from ctrflow.flows.launch import deploy_configs
+
+    deploy_configs(configs, pool)
+
+
+def _flow(name: str, config: Path, as_json: bool, **parameters: object) -> None:
+    from ctrflow.flows.launch import launch
+
+    result = launch(name, config, **parameters)
+    print(result.model_dump_json() if as_json else summary.of_result(result))
 
 
 def init(data: str, label: str, positive: list[str] | None, output: Path | None, **form: object) -> None:
@@ -94,30 +155,25 @@ def status(name: str, as_json: bool) -> None:
         print(summary.of_versions(name, champion, challenger, versions))
 
 
-def promote(name: str, version: int, challenger: bool) -> None:
+def promote(name: str, version: int | None, challenger: bool) -> None:
     """Make a version the champion: approve the challenger, or go past the gate."""
-    from ctrflow.registry.versions import open_model
+    from ctrflow.tasks.aliases import promote_by_hand
 
-    with open_model(name) as model:
-        if challenger:
-            model.make_challenger(version)
-        else:
-            model.promote(version)
-    print(f"Version {version} is the {'challenger' if challenger else 'champion'} of {name}.")
+    _tell(name, promote_by_hand(name, version, challenger))
 
 
 def rollback(name: str, challenger: bool) -> None:
     """Return to the previous champion."""
-    from ctrflow.registry.versions import CHALLENGER, open_model
+    from ctrflow.tasks.aliases import roll_back_by_hand
 
-    with open_model(name) as model:
-        if not challenger:
-            print(f"Version {model.rollback()} is the champion of {name} again.")
-        elif version := model.alias(CHALLENGER):
-            model.withdraw_challenger(version, "withdrawn by hand as the challenger")
-            print(f"Version {version} is no longer the challenger of {name}.")
-        else:
-            raise ctrflow.InputError(f"{name} has no challenger to withdraw. See: ctrflow status {name}")
+    _tell(name, roll_back_by_hand(name, challenger))
+
+
+def _tell(name: str, move: "Move") -> None:
+    from ctrflow.flows.launch import announce_move
+
+    print(f"{move.reason[0].upper()}{move.reason[1:]}.", flush=True)
+    announce_move(name, move)
 
 
 def _file_format(defaults: dict[str, object], flags: dict[str, object]) -> "FileFormat":

@@ -13,6 +13,7 @@ from ctrflow import __version__
 from ctrflow.cli import commands
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.flows.catalogue import POOL
 
 _MODEL = "a registered name, name@alias, name/version or a bundle folder"
 _DATA = "CSV, TSV, JSON Lines or Parquet: a file, folder, quoted glob or URL"
@@ -63,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[..., None], json: bool = False) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        subparser = subparsers.add_parser(
+            command.__name__.replace("_", "-"), help=command.__doc__, description=command.__doc__
+        )
         subparser.set_defaults(command=command)
         if json:
             subparser.add_argument(
@@ -72,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     add(commands.demo, json=True)
-    add(commands.run, json=True).add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    _add_flows(add)
+    _add_stack(add)
     init = add(commands.init)
     init.add_argument("data", metavar="DATA", help=_DATA)
     init.add_argument("--label", metavar="COLUMN", required=True, help="the column to predict")
@@ -89,7 +93,17 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("file", metavar="FILE", help=_DATA)
     predict.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the CSV here, not to stdout")
     _add_file_format(predict)
-    _add_server(add(commands.serve))
+    serve = add(commands.serve)
+    serve.add_argument("model", metavar="MODEL", help=_MODEL)
+    _add_server(serve, "default one for each core, at most 8; on a GPU, 1")
+    serve.add_argument("--grpc-port", metavar="N", type=port, help="default the next port, or a free one")
+    serve.add_argument("--wait", action="store_true", help="wait for a first champion, rather than fail")
+    serve.add_argument(
+        "--request-log", metavar="DIR", type=Path, help="write requests and their scores here, as Parquet"
+    )
+    serve.add_argument(
+        "--log-percent", metavar="PERCENT", type=percent, help="of requests to write; default 100"
+    )
     export = add(commands.export)
     export.add_argument("model", metavar="MODEL", help=_MODEL)
     export.add_argument("--to", choices=["triton"], required=True)
@@ -104,7 +118,13 @@ def _parser() -> argparse.ArgumentParser:
     add(commands.status, json=True).add_argument("name", metavar="NAME")
     promote = add(commands.promote)
     promote.add_argument("name", metavar="NAME")
-    promote.add_argument("version", metavar="VERSION", type=int)
+    promote.add_argument(
+        "version",
+        metavar="VERSION",
+        type=int,
+        nargs="?",
+        help="default the challenger that waits for approval",
+    )
     promote.add_argument(
         "--challenger", action="store_true", help="make it the challenger instead, for a shadow or a canary"
     )
@@ -114,13 +134,41 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_server(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+def _add_flows(add: Callable[..., argparse.ArgumentParser]) -> None:
+    def add_flow(command: Callable[..., None]) -> Callable[..., object]:
+        (parser := add(command, json=True)).add_argument(
+            "config", metavar="CONFIG", type=Path, help="a YAML file"
+        )
+        return parser.add_argument
+
+    add_flow(commands.run)
+    add_flow(commands.retrain)
+    add_flow(commands.tune)("--trials", metavar="N", type=count, help="default tune.trials, or 20")
+    add_flow(commands.monitor)
+    score = add_flow(commands.score)
+    score("data", metavar="DATA", nargs="?", help=f"{_DATA}; default score.path")
+    score("-o", "--output", metavar="OUT", help="a Parquet file or URL; default score.output")
+    score("--keep", metavar="A,B", type=lambda names: names.split(","), help="columns of ids to copy")
+    score("--version", metavar="N", type=count, help="default the champion")
+    add_flow(commands.refresh_cache)
+    add_flow(commands.clean)("--dry-run", action="store_true", help="only say what would be deleted")
+
+
+def _add_stack(add: Callable[..., argparse.ArgumentParser]) -> None:
+    up, deploy = add(commands.up), add(commands.deploy)
+    for parser in (up, deploy):
+        parser.add_argument("configs", metavar="CONFIG", type=Path, nargs="+", help="YAML files")
+    up.add_argument("--prefect-port", metavar="N", type=port, default=4200, help="default 4200")
+    up.add_argument("--mlflow-port", metavar="N", type=port, default=5000, help="default 5000")
+    _add_server(up, "of each model server; default 1")
+    deploy.add_argument("--pool", metavar="NAME", default=POOL, help=f"the work pool; default {POOL}")
+
+
+def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
     add = parser.add_argument
     add("--host", metavar="ADDRESS", help="default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth")
     add("--no-auth", action="store_true", help="let other machines call it without a token")
     add("--port", metavar="N", type=port, help="default 8000; 0 picks a free one")
-    add("--grpc-port", metavar="N", type=port, help="default the next port, or a free one")
     add("--device", choices=["cpu", "cuda"], help="default cpu")
     add(
         "--gpu-percent",
@@ -133,10 +181,8 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "measure", "on", "off"],
         help="of partial sums; auto, the default, follows the pipeline, and measure times them here",
     )
-    add("--workers", metavar="N", type=int, help="default one for each core, at most 8; on a GPU, 1")
+    add("--workers", metavar="N", type=int, help=workers)
     add("--max-wait", metavar="MS", type=float, help="answer 503 when the queue is longer; default 1000")
-    add("--request-log", metavar="DIR", type=Path, help="write requests and their scores here, as Parquet")
-    add("--log-percent", metavar="PERCENT", type=percent, help="of requests to write; default 100")
     add = parser.add_argument_group("trying the version at the challenger alias").add_argument
     add(
         "--shadow",
@@ -163,6 +209,12 @@ def _add_file_format(parser: argparse.ArgumentParser) -> None:
 
 def port(text: str) -> int:
     if not 0 <= int(text) <= 65535:
+        raise ValueError(text)
+    return int(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
         raise ValueError(text)
     return int(text)
 

@@ -6,23 +6,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from ctrflow.bundle.files import score_files
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
-from ctrflow.data.files import RawFile
 from ctrflow.data.locations import DataFile, is_url
 from ctrflow.errors import InputError
-from ctrflow.threads import ahead
 
 
 def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, out: TextIO) -> None:
     header = "score\n"  # held back, so that a file refused at once prints nothing
-    data = bundle._manifest.data
-    optional = [column.name for column in (data.label, data.weight) if column]
-    for file in files:
-        raw = RawFile(file, form, [column.name for column in bundle._columns], *optional)
-        for table, _ in ahead(raw.read([*bundle._columns, *raw.present(bundle._optional)])):
-            out.write(header + "\n".join(bundle._score_table(table).astype(str)) + "\n")
-            header = ""
+    for rows in score_files(bundle, files, form):
+        out.write(header + "\n".join(rows.scores.astype(str)) + "\n")
+        header = ""
     out.write(header)
 
 
@@ -34,7 +29,9 @@ def replacing(output: Path, sources: Sequence[DataFile]) -> Iterator[TextIO]:
     if output.exists() and not output.is_file():
         raise InputError(f"{output} is a folder or a device. Give -o the name of a file.")
     if output.suffix in (".parquet", ".gz", ".zst", ".bz2"):
-        raise InputError(f"Scores are written as plain CSV, so {output} would be misnamed. Use .csv.")
+        raise InputError(
+            f"Scores are written as plain CSV, so {output} would be misnamed. Use .csv, or `ctrflow score`."
+        )
     draft = output.resolve().with_name(f".{output.name}.{os.getpid()}")
     try:
         out = draft.open("w")

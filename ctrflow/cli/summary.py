@@ -13,16 +13,33 @@ from ctrflow.errors import quote
 
 if TYPE_CHECKING:
     from ctrflow.evaluation.slices import ColumnSlices
-    from ctrflow.flows.result import RunResult
     from ctrflow.registry.versions import Version
+    from ctrflow.tasks.results import Result, RunResult
 
 MIN_CLASS_ROWS = 30  # with fewer of a class, the weakest slice is mostly the unluckiest
+
+
+def of_result(result: Result) -> str:
+    from ctrflow.tasks.results import RunResult
+
+    if isinstance(result, RunResult):
+        return of_run(result)
+    figures = "".join(
+        f"\n  {name:<22} {value:{',.0f' if value == round(value) else '.4f'}}"
+        for name, value in result.figures().items()
+    )
+    return f"\n{result.name}: {result.verdict}. {result.sentence}{figures}"
 
 
 def of_run(result: RunResult) -> str:
     rows = result.rows
     lines = [
         ("Model", f"{result.name}, version {result.version}, trained on {result.trained_on}"),
+        *[("Continues", f"version {result.continues}")] * bool(result.continues),
+        *(
+            ("" if number else "Tuned", f"{key}: {value}")
+            for number, (key, value) in enumerate(result.tuned.items())
+        ),
         ("Rows", f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"),
         *(
             [("Withheld", f"{result.withheld_rows:,} rows, whose clicks may still come")]
@@ -87,7 +104,6 @@ def _weakest(column: ColumnSlices) -> str:
 
 def next_steps(demo: Path) -> str:
     from ctrflow.cli.demo import CONFIG, REQUEST, SAMPLE
-    from ctrflow.registry.client import local_database
 
     ctrflow = _program("ctrflow")
     steps = [
@@ -96,12 +112,8 @@ def next_steps(demo: Path) -> str:
         f"curl 127.0.0.1:8000/invocations -H 'Content-Type: application/json' -d @{_short(demo / REQUEST)}",
         f"{ctrflow} run {_short(demo / CONFIG)}   # after editing it, to send a challenger",
         f"{ctrflow} status movielens",
+        f"{ctrflow} up {_short(demo / CONFIG)}   # the Prefect and MLflow dashboards, and the server",
     ]
-    if database := local_database():
-        lean = "DO_NOT_TRACK=true MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false"
-        steps.append(
-            f"{lean} {_program('mlflow')} ui --backend-store-uri sqlite:///{_short(database)} --workers 1"
-        )
     return "\nTry next:" + "".join(f"\n  {step}" for step in steps)
 
 

@@ -125,21 +125,21 @@ class MultiHotOptions(IdOptions):
         return self
 
 
+def known_zone(zone: str) -> str:
+    try:
+        zoneinfo.ZoneInfo(zone)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f"there is no time zone {quote(zone)}. Name one such as Europe/Paris") from None
+    return zone
+
+
 class TimeOptions(Settings):
     parts: tuple[CalendarPart, ...] = Field(default=("hour", "weekday"), min_length=1)
     zone: Text = "UTC"
     time_format: Text | None = None
 
     _time_format = field_validator("time_format")(check_time_format)
-
-    @field_validator("zone")
-    @classmethod
-    def _known(cls, zone: str) -> str:
-        try:
-            zoneinfo.ZoneInfo(zone)
-        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError(f"there is no time zone {quote(zone)}. Name one such as Europe/Paris") from None
-        return zone
+    _zone = field_validator("zone")(known_zone)
 
 
 class FeaturesConfig(Settings):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -36,8 +37,17 @@ def load_config(path: Path) -> Config:
         raise InputError(f"{path}: {explain(error)}") from error
 
 
+def load_configs(paths: Sequence[Path]) -> dict[Path, Config]:
+    """By absolute path."""
+    configs, owners = {path.absolute(): load_config(path) for path in paths}, dict[str, Path]()
+    for path, config in configs.items():
+        if (owner := owners.setdefault(config.name, path)) != path:
+            raise InputError(f"{owner} and {path} both have the name {quote(config.name)}. Rename one.")
+    return configs
+
+
 def _is_empty(key: str, section: object) -> bool:
-    return section is None and key not in ("name", "schedule")
+    return section is None and key not in ("name", "retries")
 
 
 def explain(error: ValidationError) -> str:
@@ -62,7 +72,8 @@ def explain(error: ValidationError) -> str:
 
 def _hint(location: Sequence[int | str]) -> str:
     key = str(location[-1])
-    for section in Config.model_fields if len(location) < 3 else []:
+    is_misspelt = len(location) == 2 and get_close_matches(key, _keys_at(location[:1]), cutoff=0.8)
+    for section in Config.model_fields if len(location) < 3 and not is_misspelt else []:
         if key in _keys_at([section]):
             return f"Did you mean {quote(f'{section}.{key}')}?"
     if location[0] == "features" and len(location) == 4 and key not in (keys := _keys_at(location[:-1])):

@@ -5,11 +5,21 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ctrflow.config.data import DataConfig, Text
+from ctrflow.config.data import DataConfig, Duration, Text
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.model import ModelConfig
+from ctrflow.config.operations import (
+    RETRIES,
+    CleanConfig,
+    MonitorConfig,
+    NotifyConfig,
+    RetrainConfig,
+    ScheduleConfig,
+    ScoreConfig,
+)
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.config.train import TrainConfig
+from ctrflow.config.tuning import TuneConfig
 from ctrflow.errors import quote
 from ctrflow.records import Settings
 
@@ -60,10 +70,6 @@ class ServingConfig(Settings):
     tables: TableType = "fp32"
 
 
-class ScheduleConfig(Settings):
-    cron: Text
-
-
 class Config(Settings):
     name: str
     data: DataConfig
@@ -74,7 +80,14 @@ class Config(Settings):
     evaluation: EvaluationConfig = EvaluationConfig()
     promotion: PromotionConfig = PromotionConfig()
     serving: ServingConfig = ServingConfig()
-    schedule: ScheduleConfig | None = None
+    schedule: ScheduleConfig = ScheduleConfig()
+    retrain: RetrainConfig = RetrainConfig()
+    monitor: MonitorConfig = MonitorConfig()
+    tune: TuneConfig = TuneConfig()
+    score: ScoreConfig = ScoreConfig()
+    clean: CleanConfig = CleanConfig()
+    notify: NotifyConfig = NotifyConfig()
+    retries: tuple[Duration, ...] = Field(default=RETRIES, max_length=100)  # the pause before each
 
     @field_validator("name")
     @classmethod
@@ -94,6 +107,12 @@ class Config(Settings):
             raise ValueError("features: list at least one column under dense, categorical or multi_hot")
         if self.model.type == "dlrm" and not features.dense and len(features.names) == 1:
             raise ValueError("dlrm works on pairs of features. List a second column, or pick another model")
+        return self
+
+    @model_validator(mode="after")
+    def _operations_fit(self) -> Self:
+        if self.schedule.score and not (self.score.path and self.score.output):
+            raise ValueError("schedule.score needs score.path and score.output")
         return self
 
     @model_validator(mode="after")

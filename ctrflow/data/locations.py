@@ -8,9 +8,11 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,12 +21,19 @@ from urllib.parse import unquote
 import fsspec
 import pyarrow as pa
 
-from ctrflow.errors import CtrflowError, InputError, suggest
+from ctrflow.environment import home
+from ctrflow.errors import CtrflowError, InputError, TransientError, suggest
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
 _CHECKSUMS = ("ETag", "etag", "md5Hash")
 _STAMPS = (*_CHECKSUMS, "size", "mtime", "LastModified", "last_modified", "updated")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".inprogress", "._copying_")
+_NOTED_BYTES, _NOTED_AGE = 1 << 20, 2.0  # a file's clock is coarse, so a write just now might not show
+
+
+class NoFiles(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,8 +65,37 @@ class DataFile:
             details = self._details()
             if checksum := next(filter(None, map(details.get, _CHECKSUMS)), None):
                 return hashlib.sha256(f"{details['size']} {checksum}".encode()).hexdigest()
+        note = self._digest_note()
+        if note:
+            with suppress(OSError):
+                if len(known := note.read_text()) == 64:
+                    note.touch()
+                    return known
         with self.naming_faults(), self._open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+        if note and note == self._digest_note():
+            with suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(found)
+        return found
+
+    def age(self) -> float:
+        """Seconds since it was last written to, or infinity if its store does not say."""
+        details = self._details()
+        if not is_url(self.url):
+            return float(time.time() - details["mtime"] / 1e9)
+        written = next(filter(None, map(details.get, ("mtime", "LastModified", "last_modified"))), None)
+        written = written.timestamp() if isinstance(written, datetime) else written
+        return time.time() - written if isinstance(written, int | float) else float("inf")
+
+    def ends(self) -> tuple[bytes, bytes]:
+        """Its first four bytes and its last four, once it is decompressed."""
+        with self.seekable() as file:
+            file.seek(0)
+            start = file.read(4)
+            file.seek(0, os.SEEK_END)
+            file.seek(max(file.tell() - 4, 0))
+            return start, file.read(4)
 
     @contextmanager
     def stream(self) -> Iterator[Any]:
@@ -86,20 +124,31 @@ class DataFile:
                 yield copy
 
     @contextmanager
-    def naming_faults(self) -> Iterator[None]:
+    def naming_faults(self, done: str = "read") -> Iterator[None]:
         try:
             yield
         except CtrflowError:
             raise
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise InputError(f"{self} cannot be read: {_reason(error)}.") from None
+            raise InputError(f"{self} cannot be {done}: {_reason(error)}.") from None
         except Exception as error:
             is_arrows = isinstance(error, pa.ArrowException) or (type(error) is OSError and not error.errno)
             if is_arrows or isinstance(error, EOFError):
                 raise InputError(f"{self} is damaged or cut short: {str(error).strip()}") from error
             if is_url(self.url):  # each store's client has exceptions of its own
-                raise CtrflowError(f"{self} cannot be read: {_reason(error)}.") from None
+                raise TransientError(f"{self} cannot be {done}: {_reason(error)}.") from None
             raise
+
+    def _digest_note(self) -> Path | None:
+        """Where the digest of this very content is kept, so that a long history is not read by every run."""
+        if is_url(self.url):
+            return None
+        with self.naming_faults():
+            status = Path(self.url).stat()
+        if status.st_size < _NOTED_BYTES or time.time() - status.st_ctime < _NOTED_AGE:
+            return None
+        identity = (self.url, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return home() / "digests" / hashlib.sha256(ascii(identity).encode()).hexdigest()
 
     def _is_empty(self) -> bool:
         with self.naming_faults():
@@ -146,6 +195,9 @@ def find_files(pattern: str, base: Path) -> list[DataFile]:
     """The files that a name, folder, glob or URL means, in natural order: day_2 comes before day_10."""
     found = _find_remote(pattern) if is_url(pattern) else _find_local(pattern, base)
     files = [DataFile(url) for url in sorted(set(found), key=lambda url: (natural(url), url))]
+    if 0 < len(drafts := [file for file in files if file.name.lower().endswith(_UNFINISHED)]) < len(files):
+        tell_once(f"passing over {len(drafts):,} file(s) named as unfinished, such as {drafts[0]}")
+        files = [file for file in files if file not in drafts]
     empty = {file for file in files if file._is_empty()} if len(files) > 1 else set()
     if 0 < len(empty) < len(files):  # as Spark leaves for a task without rows
         tell_once(f"passing over {len(empty):,} empty file(s), such as {min(map(str, empty))}")
@@ -172,7 +224,7 @@ def _find_local(pattern: str, base: Path) -> list[str]:
     if not (files := [str(file) for start in starts for file in _files_under(start, seen)]):
         beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, beside) if beside and not path.is_dir() else ""
-        raise InputError(f"No data file is at {path}. {hint}".strip())
+        raise NoFiles(f"No data file is at {path}. {hint}".strip())
     return files
 
 
@@ -187,7 +239,7 @@ def _find_remote(url: str) -> list[str]:
         matches = system.glob(path) if is_glob else [path]
         paths = [file for match in matches for file in system.find(match) or [match] if system.isfile(file)]
     if not (paths := [found for found in paths if not _is_bookkeeping(found, path)]):
-        raise InputError(f"No data file is at {named}.")
+        raise NoFiles(f"No data file is at {named}.")
     if named._is_on_the_web:
         return paths
     # The URL may hold a host before the path, and another URL after it, as in zip://*.csv::s3://logs.zip.

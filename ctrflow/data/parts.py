@@ -15,7 +15,7 @@ from ctrflow.config.data import DataConfig, Duration
 from ctrflow.data.columns import label_column, time_column, weight_column
 from ctrflow.data.histogram import Histogram
 from ctrflow.data.times import EARLIEST, LATEST, look_packed
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, TooFewRows
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 MIN_PART_ROWS = 10
+ONE_CLASS_ROWS = 1000  # fewer may lack a click by chance
 
 Tables = Callable[[], Iterable[pa.Table]]  # each call starts again from the first row
 
@@ -42,7 +43,7 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
     shares = [size for size in (config.split.validation, config.split.test) if isinstance(size, float)]
     least = round(MIN_PART_ROWS / min([*shares, 1 - sum(shares), 1 / 3]))
     if total < least:
-        raise InputError(
+        raise TooFewRows(
             f"{config.path} has too few rows: {total:,}. Each part of the split needs {MIN_PART_ROWS}, "
             f"so give at least {least:,}, or change data.split."
         )
@@ -67,7 +68,7 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
                 advice = "No row has a value in data.positive: check its spelling."
             elif not config.time:
                 advice += " If the rows are sorted by label, shuffle them or set data.time."
-            raise InputError(
+            raise (TooFewRows if part_rows < ONE_CLASS_ROWS else InputError)(
                 f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
                 f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
             )
@@ -151,7 +152,7 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
             short = f"no {name} rows" if earlier else "no rows to train on"
             keys = "data.split or data.label_delay" if config.label_delay else "data.split"
             span = f"{show_time(starts[0])} to {show_time(newest)}"
-            raise InputError(f"{where}: times run from {span}, which leaves {short}. Change {keys}.")
+            raise TooFewRows(f"{where}: times run from {span}, which leaves {short}. Change {keys}.")
         cuts, later = [float(cut), *cuts], earlier
     return cuts[0], cuts[1], cuts[2]
 
@@ -174,7 +175,7 @@ def _changes_near(
 
 def _check_times(times: np.ndarray, newest: float, is_packed: bool, config: DataConfig, where: str) -> None:
     if len(times) < 3:
-        raise InputError(
+        raise TooFewRows(
             f"{where}: {len(times)} different times cannot be split into three parts. "
             "Use a finer time column, or leave out data.time to split in file order."
         )

@@ -1,8 +1,8 @@
 """A config's raw files: finding them, and reading the logs' own columns from them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from ctrflow.config.data import DataConfig
@@ -10,11 +10,13 @@ from ctrflow.data.checking import CheckedRows
 from ctrflow.data.columns import OF_EVERY_ROW, Column, label_column, time_column, weight_column
 from ctrflow.data.files import RawFile
 from ctrflow.data.json_lines import JsonLinesFile
+from ctrflow.data.ledger import Past
 from ctrflow.data.locations import DataFile, find_files, without_secrets
 from ctrflow.data.parts import assign
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
-from ctrflow.errors import CtrflowError, InputError
+from ctrflow.errors import InputError, TransientError
+from ctrflow.stages import digest
 from ctrflow.threads import in_threads
 
 PREVIEW_CELLS = 10_000_000
@@ -28,6 +30,8 @@ class Source:
     logs: tuple[DataFile, ...]
     sides: tuple[SideFiles, ...]
     stamps: dict[DataFile, str]
+    past: Past | None = None  # of the model that these files continue
+    _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def open(cls, config: DataConfig, base: Path) -> "Source":
@@ -42,14 +46,25 @@ class Source:
             {file: file.stamp() for files in (logs, *side_files) for file in files},
         )
 
-    @cached_property
+    def only(self, logs: Sequence[DataFile], past: Past | None = None) -> "Source":
+        files = (*logs, *(file for side in self.sides for file in side.files))
+        return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
+
+    @property
     def digests(self) -> dict[DataFile, str]:
-        return dict(zip(self.stamps, in_threads(DataFile.digest, self.stamps), strict=True))
+        missing = [file for file in self.stamps if file not in self._digests]
+        self._digests.update(zip(missing, in_threads(DataFile.digest, missing), strict=True))
+        return {file: self._digests[file] for file in self.stamps}
+
+    def key(self, file: DataFile) -> str:
+        """What decides a file's rows. Most often that is its digest."""
+        content = self._digests.get(file) or self.digests[file]
+        return digest([content, file.partition]) if file.partition else content
 
     def refuse_changes(self) -> None:
         for file, stamp in self.stamps.items():
             if file.stamp() != stamp:
-                raise CtrflowError(f"{file} changed during the run. Run again once it is complete.")
+                raise TransientError(f"{file} changed during the run. Run again once it is complete.")
 
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
         optional = filter(None, [time_column(self.config), weight_column(self.config)])

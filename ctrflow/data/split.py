@@ -14,6 +14,7 @@ from ctrflow.data.columns import Column, label_column, time_column, weight_colum
 from ctrflow.data.copies import find_copy
 from ctrflow.data.dictionaries import compact
 from ctrflow.data.index import ABSENT
+from ctrflow.data.ledger import Sieve
 from ctrflow.data.locations import DataFile
 from ctrflow.data.partitions import PartitionWriter, list_partitions, read_table, regroup, write_table
 from ctrflow.data.parts import PARTS, Assignment, Part, assign, ordered
@@ -22,7 +23,7 @@ from ctrflow.data.side_tables import Join, SideTable, store
 from ctrflow.data.source import Source
 from ctrflow.data.spill import Spill
 from ctrflow.data.times import look_packed
-from ctrflow.errors import InputError, quote
+from ctrflow.errors import InputError, TooFewRows, quote
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage, start_flushing
 from ctrflow.threads import in_threads
@@ -35,10 +36,13 @@ _ROW = "row"  # each row's number in its file, kept for messages
 class SourceFile(Record):
     name: str
     digest: str
+    rows: int = 0  # of a log, without those that an earlier model was trained on
+    train_rows: int = 0
 
 
 class SplitSummary(StoredRecord):
     FILE: ClassVar[str] = "split.json"
+    FORMAT: ClassVar[int] = 2  # 1 counts no rows by file
 
     files: tuple[SourceFile, ...]
     file_format: FileFormat
@@ -53,6 +57,8 @@ class SplitSummary(StoredRecord):
     bad_rows: int
     withheld_rows: int
     tuned_until: float | None  # the latest time among train and validation rows
+    continues: str | None = None  # the bundle whose trained rows were left out
+    repeated_rows: int = 0  # how many those were
 
     @property
     def fingerprint(self) -> str:
@@ -68,31 +74,38 @@ class SplitSummary(StoredRecord):
 
 def split_data(source: Source, features: Sequence[Column]) -> Path:
     """A folder with `<part>/<n>.arrow`. Within a part, rows keep the order of the files."""
-    config, columns = source.config, source.all_columns(features)
+    config, columns, past = source.config, source.all_columns(features), source.past
 
     def build(folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
         (waiting := folder / "waiting").mkdir()
         tables, file_rows = source.plan_joins(columns), dict.fromkeys(source.logs, 0)
+        sieve = Sieve(past) if past else None
         with (folder / QUARANTINE).open("w", encoding="utf-8") as out:
             quarantine = Quarantine(config.max_bad_rows, out)
             for table in tables:
                 store(table, source.sides[table.number], folder, quarantine)
-            rows = _read(source, columns, tables, folder, quarantine, file_rows)
+            rows = _read(source, columns, tables, folder, quarantine, sieve, file_rows)
             numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
             for path in in_threads(_write_partition, numbered):
                 if not config.time:  # then all but two are kept as they are
                     start_flushing(path)
         source.refuse_changes()
+        if sieve and sum(file_rows.values()) <= sieve.carried(set(map(source.key, source.logs))):
+            raise TooFewRows("the files that changed hold no new rows.")
         paths = list_partitions(waiting)
         assigned = assign(lambda: map(read_table, paths), config)
         _refuse_packed_dates(paths, columns, config.path)
         if not config.time:
             _refuse_copies(paths, columns, assigned, file_rows, waiting)
+        train_rows = _train_rows(paths, source, assigned, file_rows)
         _distribute(paths, source, assigned, folder)
         shutil.rmtree(waiting)
         SplitSummary(
-            files=tuple(SourceFile(name=file.name, digest=sha) for file, sha in source.digests.items()),
+            files=tuple(
+                SourceFile(name=f.name, digest=sha, rows=file_rows.get(f, 0), train_rows=train_rows.get(f, 0))
+                for f, sha in source.digests.items()
+            ),
             file_format=config.file_format,
             label=label_column(config),
             time=time_column(config),
@@ -104,12 +117,23 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             click_rates=assigned.click_rates,
             bad_rows=quarantine.rows,
             withheld_rows=assigned.withheld,
-            tuned_until=assigned.tuned_until,
+            tuned_until=max(
+                (
+                    end
+                    for end in (assigned.tuned_until, past.tuned_until if past else None)
+                    if end is not None
+                ),
+                default=None,
+            ),
+            continues=past.model if past else None,
+            repeated_rows=sieve.rows if sieve else 0,
         ).write(folder)
 
     files = [(sha, file.partition) for file, sha in source.digests.items()]
     settings = config.model_dump(exclude={"path": True, "join": {"__all__": {"path"}}})
-    return run_stage("split", [files, [len(side.files) for side in source.sides], settings, columns], build)
+    sides = [len(side.files) for side in source.sides]
+    earlier = past and [past.model, [entry.key for entry in past.gone]]
+    return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
 
 
 def partitions(split: Path, part: Part) -> list[Path]:
@@ -126,10 +150,15 @@ def _read(
     tables: Sequence[SideTable],
     folder: Path,
     quarantine: Quarantine,
+    sieve: Sieve | None,
     file_rows: dict[DataFile, int],
 ) -> Iterator[pa.Table]:
     joins, matched = [Join(table, folder) for table in tables], [0] * len(tables)
     for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
+        if sieve and not (kept := sieve.untrained(source.key(file), str(file), rows)).all():
+            if not kept.any():
+                continue
+            rows, numbers = rows.filter(kept), numbers[kept]
         for number, join in enumerate(joins):
             matched[number] += int((join.find(rows) != ABSENT).sum())
             rows = join.complete(rows)
@@ -150,6 +179,16 @@ def _read(
 def _write_partition(item: tuple[pa.Table, Path]) -> Path:
     write_table(compact(item[0]), item[1])
     return item[1]
+
+
+def _train_rows(
+    paths: Sequence[Path], source: Source, assigned: Assignment, file_rows: dict[DataFile, int]
+) -> dict[DataFile, int]:
+    ends, counts, start = np.cumsum([*file_rows.values()]), np.zeros(len(file_rows), np.int64), 0
+    for _, order in ordered(map(read_table, paths), source.config):
+        before = np.searchsorted(start + np.flatnonzero(order < assigned.cuts[0]), ends)
+        counts, start = counts + np.diff(before, prepend=0), start + len(order)
+    return dict(zip(file_rows, counts.tolist(), strict=True))
 
 
 def _distribute(paths: Sequence[Path], source: Source, assigned: Assignment, folder: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrflow.bundle.manifest import SEEN_ROWS, Manifest
+from ctrflow.bundle.manifest import SEEN_ROWS, Manifest, bundle_digest
 from ctrflow.data.columns import Column
 from ctrflow.data.identity import row_hashes
 from ctrflow.data.parts import PARTS, Part, unit_changes
@@ -16,23 +16,31 @@ from ctrflow.data.spill import Spill
 from ctrflow.data.split import SplitSummary, read_part
 
 
-def record_seen_rows(split: Path, columns: Sequence[Column], bundle: Path) -> None:
+def record_seen_rows(
+    split: Path, columns: Sequence[Column], bundle: Path, parent: Path | None = None
+) -> None:
     """With a time column, the manifest's `tuned_until` says it all. Without one, keep a hash of each row.
 
-    It takes a side table's key for its values, which change whenever the table is refreshed.
+    It takes a side table's key for its values, which change whenever the table is refreshed. `parent` is
+    the bundle that this one continues, whose rows count too.
     """
     if (data := SplitSummary.read(split)).time is not None:
         return
     columns = own_columns(columns, data.side_tables)
+    inherited = np.load(parent / SEEN_ROWS, mmap_mode="r") if parent else np.empty(0, np.uint64)
     header = {
         "descr": "<u8",
         "fortran_order": False,
-        "shape": (data.rows["train"] + data.rows["validation"],),
+        "shape": (data.rows["train"] + data.rows["validation"] + len(inherited),),
     }
     with _hashed(split, columns, "train", "validation") as spill, (bundle / SEEN_ROWS).open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for hashes, _ in spill.buckets():
-            file.write(hashes.data)
+            before, inherited = np.split(inherited, [np.searchsorted(inherited, hashes[-1], "right")])
+            file.write(
+                (np.sort(np.concatenate([before, hashes]), kind="stable") if len(before) else hashes).data
+            )
+        file.write(inherited.data)
 
 
 def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> Callable[[], Iterator[np.ndarray]]:
@@ -46,6 +54,9 @@ def unseen_rows(bundle: Path, columns: Sequence[Column], split: Path) -> Callabl
                 yield (times > until) & ~unit_changes(until, times)
 
         return by_time
+
+    if SplitSummary.read(split).continues == bundle_digest(bundle):  # its rows are left out, or come first
+        return lambda: (np.ones(len(table), bool) for table in read_part(split, "test"))
 
     # Logs repeat rows, and equal rows cannot be told apart, so they are counted: if the model saw
     # n copies, the first n copies in the data are those, and later ones are new. The label is not

@@ -11,12 +11,16 @@ from ctrflow.data.columns import Column
 from ctrflow.data.histogram import Histogram
 from ctrflow.data.index import KEY, write_index
 from ctrflow.data.partitions import read_table
+from ctrflow.features.census import CENSUS, tally_path
 from ctrflow.features.encoder import code
 from ctrflow.features.engines import Engine
+from ctrflow.features.growth import Earlier, grow, origins
 from ctrflow.features.operators import Buckets
 from ctrflow.features.operators.tally import FOLDS, Tally, folds_of
-from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem, statistic_path
+from ctrflow.features.state import STATE, FittedFeatures, SparseFeature, coder_stem, statistic_path
 from ctrflow.features.workers import Workers
+
+SCRATCH = "scratch"  # a subfolder of the stage, until it is finished
 
 
 def fit(
@@ -25,10 +29,39 @@ def fit(
     partitions: Sequence[Path],
     engine: Engine,
     workers: Workers,
-    folder: Path,
-    scratch: Path,
+    stage: Path,
+    earlier: Earlier | None = None,
 ) -> None:
-    """Write the state into `folder`, and into `scratch` the statistics for each fold of training rows."""
+    """Writes the state and its census, and as scratch the statistics for each fold of training rows."""
+    folder, counted, scratch = stage / STATE, stage / CENSUS, stage / SCRATCH
+    if earlier:
+        features = grow(features, earlier, partitions, folder, counted)
+    else:
+        features = _fit_anew(features, label, partitions, engine, workers, stage)
+    tallies = _tally(features, label, partitions, workers, folder) if features.statistics else {}
+    for number, statistic in enumerate(features.statistics):
+        tally, coder = tallies[statistic.feature], statistic.feature.coder
+        if earlier:  # as one more fold, which no row of today is in
+            before, is_new = origins(counted, features, coder)
+            past = np.load(tally_path(earlier.census, number))[:, before] * ~is_new
+            tally = Tally(*map(np.vstack, zip(tally, past, strict=True)))
+        by_id, by_fold = statistic.operator.fit(tally, features.coders[coder].unknown)
+        np.save(statistic_path(folder, number), by_id)
+        np.save(tally_path(counted, number), np.sum(tally, axis=1))
+        if by_fold is not None:
+            np.save(statistic_path(scratch, number), by_fold)
+    features.write(folder)
+
+
+def _fit_anew(
+    features: FittedFeatures,
+    label: Column,
+    partitions: Sequence[Path],
+    engine: Engine,
+    workers: Workers,
+    stage: Path,
+) -> FittedFeatures:
+    folder, scratch = stage / STATE, stage / SCRATCH
     summary = engine.summarise(features, partitions, workers, scratch)
     coders = list(features.coders)
     for number, ranked in summary.vocabularies:
@@ -50,16 +83,7 @@ def fit(
     dense = tuple(
         feature.fitted(moments) for feature, moments in zip(features.dense, summary.moments, strict=True)
     )
-    features = features.model_copy(update={"dense": dense, "coders": tuple(coders)})
-    if features.statistics:
-        tallies = _tally(features, label, partitions, workers, folder)
-        for number, statistic in enumerate(features.statistics):
-            unknown = features.coders[statistic.feature.coder].unknown
-            by_id, by_fold = statistic.operator.fit(tallies[statistic.feature], unknown)
-            np.save(statistic_path(folder, number), by_id)
-            if by_fold is not None:
-                np.save(statistic_path(scratch, number), by_fold)
-    features.write(folder)
+    return features.model_copy(update={"dense": dense, "coders": tuple(coders)})
 
 
 def _histograms(features: Sequence[SparseFeature], label: Column, path: Path) -> tuple[int, list[Histogram]]:

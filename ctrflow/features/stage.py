@@ -19,9 +19,11 @@ from ctrflow.data.partitions import read_table
 from ctrflow.data.parts import PARTS, Part
 from ctrflow.data.split import SplitSummary, partitions, read_part
 from ctrflow.errors import quote
+from ctrflow.features.census import CENSUS
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import load_engine, pick_engine
-from ctrflow.features.fitting import fit
+from ctrflow.features.fitting import SCRATCH, fit
+from ctrflow.features.growth import Earlier
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.plan import unfitted
 from ctrflow.features.shards import FORMAT, Shard, shard_path, write_shard
@@ -31,12 +33,16 @@ from ctrflow.stages import run_stage, start_flushing
 
 log = logging.getLogger(__name__)
 
-_SCRATCH = "scratch"
 _loading = threading.Lock()
 
 
-def encode_data(split: Path, config: FeaturesConfig, columns: Sequence[Column]) -> Path:
-    """A folder with the fitted state, and the shards of each part. `columns` are the config's."""
+def encode_data(
+    split: Path, config: FeaturesConfig, columns: Sequence[Column], earlier: Earlier | None = None
+) -> Path:
+    """A folder with the fitted state, and the shards of each part. `columns` are the config's.
+
+    `earlier` are the features of the model that `split` continues.
+    """
     features = unfitted(config, columns)
 
     def build(folder: Path) -> None:
@@ -44,12 +50,12 @@ def encode_data(split: Path, config: FeaturesConfig, columns: Sequence[Column]) 
         job = _Job(pick_engine(config), data.label, data.weight, folder, uuid.uuid4().hex)
         log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
         _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
-        for name in (STATE, _SCRATCH, *PARTS):
+        for name in (STATE, CENSUS, SCRATCH, *PARTS):
             (folder / name).mkdir()
         engine, train = load_engine(job.engine), partitions(split, "train")
         with open_workers(config.cluster, folder) as workers:
             try:
-                fit(features, job.label, train, engine, workers, folder / STATE, folder / _SCRATCH)
+                fit(features, job.label, train, engine, workers, folder, earlier)
                 for part in PARTS:
                     paths = partitions(split, part)
                     starts = np.cumsum([0, *(len(read_table(path)) for path in paths[:-1])]).tolist()
@@ -62,7 +68,7 @@ def encode_data(split: Path, config: FeaturesConfig, columns: Sequence[Column]) 
                     workers.client.run(_forget_encoder, on_error="ignore")
             finally:
                 _forget_encoder()
-        shutil.rmtree(folder / _SCRATCH)
+        shutil.rmtree(folder / SCRATCH)
 
     # The engine does not change the result, but a user who names another one expects it to run.
     return run_stage("features", [split, features, config.engine, FORMAT], build)
@@ -85,10 +91,10 @@ class _Job:
             encoder = _encoder(self)
         table, out_of_fold = read_table(path), {}
         for statistic in range(len(encoder.features.statistics)) if part == "train" else []:
-            if (by_fold := statistic_path(self.folder / _SCRATCH, statistic)).exists():
+            if (by_fold := statistic_path(self.folder / SCRATCH, statistic)).exists():
                 out_of_fold[statistic] = partial(_by_fold, by_fold, start)
         # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
-        draft = self.folder / _SCRATCH / uuid.uuid4().hex
+        draft = self.folder / SCRATCH / uuid.uuid4().hex
         weights = table[self.weight.key].to_numpy() if self.weight else None
         write_shard(
             Shard(encoder.encode(table, out_of_fold), table[self.label.key].to_numpy(), weights), draft

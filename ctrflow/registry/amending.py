@@ -1,7 +1,7 @@
 """Adding to the run of a version that is already registered."""
 
 from ctrflow.registry.client import connect
-from ctrflow.registry.tracking import RunLog, _log
+from ctrflow.registry.tracking import OpenRun, RunLog, RunPlace
 
 
 def amend_run(name: str, version: int, run: RunLog) -> None:
@@ -13,8 +13,12 @@ def amend_run(name: str, version: int, run: RunLog) -> None:
 
 
 def add_to_run(name: str, version: int, run: RunLog) -> None:
+    if place := run_of(name, version):
+        with connect() as client:
+            OpenRun(client, place).add(run)
+
+
+def run_of(name: str, version: int) -> RunPlace | None:
     with connect() as client:
-        if run_id := client.get_model_version(name, str(version)).run_id:
-            _log(client, run_id, run)
-            for key, value in run.tags.items():  # last, so that a failure is made good by the next run
-                client.set_tag(run_id, key, value)
+        run_id = client.get_model_version(name, str(version)).run_id
+        return RunPlace(client.get_run(run_id).info.experiment_id, run_id) if run_id else None

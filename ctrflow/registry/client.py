@@ -2,20 +2,27 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
+from ctrflow.data.locations import without_secrets
 from ctrflow.environment import disable_telemetry, home
-from ctrflow.errors import CtrflowError
+from ctrflow.errors import CtrflowError, TransientError
 
 disable_telemetry()
 from mlflow import MlflowClient  # noqa: E402
 from mlflow.exceptions import MlflowException  # noqa: E402
 
 __all__ = ["MlflowClient", "MlflowException"]
+
+_STORES = ("boto", "requests", "s3transfer", "sqlalchemy", "urllib3")  # whose errors MLflow lets through
+_REFUSAL = re.compile(
+    r"AccessDenied|InvalidAccessKey|SignatureDoesNotMatch|NoSuchBucket|credentials|authentication"
+)
 
 
 def local_database() -> Path | None:
@@ -35,8 +42,24 @@ def connect() -> Iterator[MlflowClient]:
         with FileLock(home() / ".mlflow.lock"):  # the first client creates the tables
             client = MlflowClient(tracking_uri(), os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
         yield client
-    except MlflowException as error:
-        raise CtrflowError(f"MLflow failed: {error.message}") from error
+    except Exception as error:
+        if not (isinstance(error, MlflowException) or type(error).__module__.startswith(_STORES)):
+            raise
+        # Without its cause, whose traceback Prefect would log with any password in an address.
+        message = without_secrets(str(error)).strip().partition("\n")[0].rstrip(".")
+        raise (TransientError if _may_pass(error) else CtrflowError)(f"MLflow failed: {message}.") from None
+
+
+def create_tables() -> None:
+    if not tracking_uri().startswith(("http", "databricks")):
+        with connect() as client:
+            client.search_registered_models(max_results=1)
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, MlflowException):
+        return bool(error.get_http_status_code() >= 500 or error.error_code == "REQUEST_LIMIT_EXCEEDED")
+    return not _REFUSAL.search(str(error))
 
 
 def is_missing(error: MlflowException) -> bool:

@@ -2,17 +2,21 @@
 
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, bundle_digest, verify
+from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
+from ctrflow.registry.artifacts import HANDOVER, MODEL
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.versions import AUC, DIGEST, FORMAT, LOGLOSS, REASON, WEIGHTS, RegisteredModel
+from ctrflow.registry.versions import AUC, DIGEST, FORMAT, HANDED_OVER, LOGLOSS, WEIGHTS, RegisteredModel
+from ctrflow.stages import digest as digest_of
+from ctrflow.stages import file_digest
 
 
 class Point(NamedTuple):
@@ -30,7 +34,9 @@ class RunLog:
     plots: Mapping[str, Path]  # artifact folder -> local folder
 
 
-def register(name: str, bundle: Path, run: RunLog, auc: float, logloss: float) -> int:
+def register(
+    name: str, bundle: Path, run: RunLog, auc: float, logloss: float, handover: Path | None = None
+) -> int:
     """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version."""
     digest = bundle_digest(bundle)
     with connect() as client:
@@ -45,28 +51,66 @@ def register(name: str, bundle: Path, run: RunLog, auc: float, logloss: float) -
             _log(client, created.run_id, run)
             with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
                 saved = save_pyfunc(bundle, Path(scratch), created.run_id)
-                client.log_artifacts(created.run_id, str(saved), "model")
+                client.log_artifacts(created.run_id, str(saved), MODEL)
+            if handover:
+                client.log_artifacts(created.run_id, str(handover), HANDOVER)
+                tags[HANDED_OVER] = digest_of([digest, *sorted(map(file_digest, handover.glob("*.json")))])
             with model.lock():  # only now, so that a rollback never waits for an upload
                 if (known := model.find(digest)) is not None:
                     client.delete_run(created.run_id)
                     return known
-                source = f"{created.artifact_uri}/model"
+                source = f"{created.artifact_uri}/{MODEL}"
                 version = client.create_model_version(name, source, created.run_id, tags)
             status = "FINISHED"
         finally:
             with suppress(MlflowException):
                 client.set_terminated(created.run_id, status)
+        with suppress(MlflowException):
+            client.update_run(created.run_id, name=f"version {version.version}")
         return int(version.version)
 
 
-def log_stopped_run(name: str, run: RunLog, reason: str) -> None:
-    """So that the profile of data which was refused can be looked at."""
+class RunPlace(NamedTuple):
+    experiment: str
+    run: str
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    client: MlflowClient
+    place: RunPlace
+
+    def add(self, run: RunLog) -> None:
+        _log(self.client, self.place.run, run)
+        for key, value in run.tags.items():  # last, so that a failure is made good by the next run
+            self.client.set_tag(self.place.run, key, value)
+
+
+def operations(name: str) -> str:
+    """The experiment of a model's runs that train nothing. No model can have this name."""
+    return f"{name} operations"
+
+
+@contextmanager
+def open_run(
+    experiment: str, title: str, tags: Mapping[str, str], status: str = "FINISHED"
+) -> Iterator[OpenRun]:
+    """A run without a version. It ends with `status`, unless the block raises."""
     with connect() as client:
-        run_id = client.create_run(
-            _experiment(client, name), tags={**run.tags, REASON: reason[:5000]}
-        ).info.run_id
-        _log(client, run_id, run)
-        client.set_terminated(run_id, "FAILED")
+        info = client.create_run(_experiment(client, experiment), tags=dict(tags), run_name=title).info
+        end = "FAILED"
+        try:
+            yield OpenRun(client, RunPlace(info.experiment_id, info.run_id))
+            end = status
+        finally:
+            with suppress(MlflowException):
+                client.set_terminated(info.run_id, end)
+
+
+def log_run(experiment: str, title: str, run: RunLog, status: str = "FINISHED") -> RunPlace:
+    with open_run(experiment, title, run.tags, status) as opened:
+        _log(opened.client, opened.place.run, run)
+        return opened.place
 
 
 def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
@@ -77,7 +121,10 @@ def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
     client.log_batch(
         run_id,
         metrics=[Metric(point.metric, point.value, now, point.step) for point in run.points],
-        params=[Param(key, str(value)[:MAX_PARAM_VAL_LENGTH]) for key, value in run.params.items()],
+        params=[
+            Param(key, without_secrets(str(value))[:MAX_PARAM_VAL_LENGTH])
+            for key, value in run.params.items()
+        ],
     )
     for file, text in run.documents.items():
         client.log_text(run_id, text, file)
@@ -87,7 +134,9 @@ def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
 
 def _experiment(client: MlflowClient, name: str) -> str:
     location = (home() / "artifacts" / name).as_uri() if local_database() else None
-    unless_it_exists(lambda: client.create_experiment(name, location))
+    # Without its kind, MLflow's pages open on traces of language models.
+    tags = {"mlflow.experimentKind": "custom_model_development"}
+    unless_it_exists(lambda: client.create_experiment(name, location, tags))
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
     return str(experiment.experiment_id)

@@ -6,17 +6,15 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from ctrflow.bundle.manifest import bundle_digest, verify
 from ctrflow.config.schema import is_model_name
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
+from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, is_missing, local_database
 from ctrflow.registry.lock import Lease, hold
-from ctrflow.stages import publish
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
@@ -24,7 +22,7 @@ HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
 # Tags of a version.
 DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
 REASON, WEIGHTS = "ctrflow.reason", "ctrflow.weights"
-APPROVABLE, DECAY = "ctrflow.approvable", "ctrflow.decay"
+APPROVABLE, DECAY, HANDED_OVER = "ctrflow.approvable", "ctrflow.decay", "ctrflow.handover"
 # Tags of a registered model.
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
 WITHDRAWN = "ctrflow.withdrawn."  # and a version: its weights. Here, so that deleting the version keeps it
@@ -79,29 +77,36 @@ class RegisteredModel:
         return max((version for version, its in self._withdrawn().items() if its == weights), default=None)
 
     def bundle(self, number: int) -> Path:
-        """The registered copy: in place if the artifact store is local, otherwise downloaded once."""
+        """The registered copy."""
         entry = self._entry(number)
         if not (digest := entry.tags.get(DIGEST, "")).isalnum():
             raise InputError(f"Version {number} of {self.name} was not made by ctrflow.")
-        uri = f"{entry.source}/data/bundle"
-        if (parts := urlparse(uri)).scheme in ("", "file"):
-            folder = Path(url2pathname(parts.path) if parts.scheme else uri)
-        else:
-            download = home() / "downloads" / digest
-            folder = download / "bundle"
-
-            def fetch(draft: Path) -> None:
-                # Stores differ in how much of the path they repeat under the destination.
-                fetched = self._client.download_artifacts(entry.run_id, "model/data/bundle", str(draft))
-                verify(Path(fetched).rename(draft / folder.name))
-
-            publish(download, fetch)
+        folder = fetch(self._client, entry, BUNDLE, digest, verify)
         if not folder.is_dir() or bundle_digest(folder) != digest:
             raise InputError(
                 f"The bundle of version {number} of {self.name} is missing or changed: {folder}. "
                 f"Restore it, or make another version the champion. See: ctrflow status {self.name}"
             )
         return folder
+
+    def handover(self, number: int) -> Path | None:
+        entry = self._entry(number)
+        digest = entry.tags.get(HANDED_OVER, "")
+        return fetch(self._client, entry, HANDOVER, digest, Path.stat) if digest.isalnum() else None
+
+    def needed(self) -> set[int]:
+        """The versions that have any alias, also one of the user's, and all that rollbacks can reach."""
+        aliases = self._client.get_registered_model(self.name).aliases
+        return {*map(int, aliases.values()), *self._history_until_now()}
+
+    def delete(self, number: int) -> bool:
+        """Unless it is needed by now."""
+        with self.lock() as lease:
+            if number in self.needed():
+                return False
+            lease.renew()
+            self._client.delete_model_version(self.name, str(number))
+            return True
 
     def note(self, number: int, reason: str) -> None:
         reason = reason[:MAX_REASON_LENGTH]
@@ -131,6 +136,16 @@ class RegisteredModel:
                 self._seat_challenger(lease, number)
             elif self.version(number).approvable:  # an earlier verdict, which this one overrules
                 self._unseat_challenger(lease, number)
+            return True
+
+    def replace_champion(self, champion: int, number: int, reason: str) -> bool:
+        """With a version of the same scores. A rollback from it goes to the model before, not to its twin."""
+        with self.lock() as lease:
+            if self.alias() != champion or self.withdrawn_with_weights_of(number):
+                return False
+            self.note(number, reason)
+            self._tag(number, DECAY, repr(self.version(champion).decay))
+            self._move(lease, number, self._history(champion))
             return True
 
     def promote(self, number: int) -> None:

@@ -43,18 +43,22 @@ class Follower:
         self._workers, self._metrics, self._copies = workers, metrics, Copies(reference)
         self._failures: dict[str, tuple[float, float, Exception]] = {}  # when to retry, the pause, the cause
         self._withdrawals: dict[str, str] = {}  # that the registry has not heard of yet
-        self._last_warning, self._next_look, self._has_fallback = "", 0.0, False
+        self._last_warning, self._next_look, self._goes_on = "", 0.0, False
         self._looking: Future[_Wanted] | None = None
 
-    def start(self) -> None:
+    def start(self, is_patient: bool) -> None:
         last_good = self._copies.last_good()
-        self._has_fallback = (
-            last_good is not None
-        )  # without one, a failure ends the server and is its message
+        self._goes_on = is_patient or last_good is not None  # or a failure ends the server, as its message
         self._looking = looking = _in_thread(self._look)
         wait([looking], START_SECONDS if last_good else None)
         self.step()
         if self._workers.lineup:
+            return
+        if is_patient and not last_good:
+            log.info("Waiting for %s to have a %s.", self._reference.name, self._reference.alias)
+            while not self._workers.lineup:
+                time.sleep(POLL_SECONDS / 4)
+                self.step()
             return
         if not last_good:
             raise looking.exception() or self._failures[looking.result().champion][2]
@@ -164,7 +168,7 @@ class Follower:
         self._warn(f"version {version} cannot be served: {error}")
 
     def _warn(self, text: str) -> None:
-        if text != self._last_warning and (self._workers.lineup or self._has_fallback):
+        if text != self._last_warning and (self._workers.lineup or self._goes_on):
             log.warning("Warning: %s", text)
         self._last_warning = text
 

@@ -22,6 +22,7 @@ class ServerSettings(Record):
     port: int = 8000
     grpc_port: int | None = None
     no_auth: bool = False
+    wait: bool = False
     token: str | None = Field(default_factory=lambda: os.environ.get(TOKEN, "").strip() or None, repr=False)
     device: Literal["cpu", "cuda"] = "cpu"
     gpu_percent: Percent | None = None

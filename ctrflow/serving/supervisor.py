@@ -64,20 +64,26 @@ def serve(settings: ServerSettings) -> None:
         follower = None
         if isinstance(model, Reference):
             follower = Follower(model, settings.tries_challenger, workers, metrics)
-            follower.start()
+            follower.start(settings.wait)
         else:
             name, version = verify(model).name, bundle_digest(model)[:DIGEST_LENGTH]
             workers.swap(Lineup(champion=Release(name=name, version=version, folder=model)))
             metrics.set("registry_up", 1)
         workers.check()
         _announce(workers.lineup, address_of(http), start)
-        while True:
+        # From here a signal waits for the step, so that what serves is also noted as the last good.
+        signals: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, frame: signals.append(number))
+        while not signals:
             time.sleep(STEP_SECONDS)
             withdrawal = workers.check()
             if follower:
                 if withdrawal:
                     follower.withdraw(withdrawal)
                 follower.step()
+        if signals[0] == signal.SIGINT:
+            raise KeyboardInterrupt
 
 
 def _announce(lineup: Lineup | None, address: str, start: Start) -> None:

@@ -49,6 +49,14 @@ class CacheReport(StoredRecord):
     is_forced: bool
     caches: tuple[CacheSummary, ...]
 
+    @property
+    def clustered(self) -> tuple[int, ...]:
+        return tuple(cache.coder for cache in self.caches if cache.extra_rows)
+
+    @property
+    def cached(self) -> tuple[int, ...]:
+        return tuple(cache.coder for cache in self.caches if cache.is_on)
+
     def draw(self, folder: Path) -> None:
         """Named by coder, since column names stay out of file names. `cache.json` has both."""
         (folder / PLOTS).mkdir()

@@ -1,21 +1,22 @@
 """The cache stage: cluster the training bags, then count and time the lookups of held-out ones."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ctrflow.bundle.cache_timing import time_on_cpu
 from ctrflow.bundle.caches import lookups_of, tables_of_bags
-from ctrflow.bundle.manifest import cache_file, table_file
+from ctrflow.bundle.manifest import Manifest, cache_file, table_file
 from ctrflow.bundle.tables import StoredTable, write_sums, write_table
 from ctrflow.bundle.traffic import Traffic
 from ctrflow.cache.annealing import Annealer
 from ctrflow.cache.bags import ItemSets, tally
 from ctrflow.cache.clusters import MAX_SUMS, Clusters
 from ctrflow.cache.placement import reads_on_gpu
-from ctrflow.config.schema import Config
+from ctrflow.config.schema import CacheConfig, Config, TableType
 from ctrflow.data.parts import Part
 from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import FIRST
@@ -34,34 +35,55 @@ CURVE = (1, 0.125, 0.25, 0.5, 2)  # times the budget
 QUICK_EFFORT, SMALL_BYTES = 0.1, 4 << 20
 
 
+class Tables(NamedTuple):
+    """Of a model, as its manifest describes them."""
+
+    layout: Sequence[Manifest.Table]
+    lookups: Sequence[tuple[int, int]]
+    kind: TableType
+    as_served: Callable[[int, Path], StoredTable]  # a table in mapped files, for which it gets a folder
+
+
 def build_caches(config: Config, shards: Path, weights: Path) -> Path:
+    network = Network(FittedFeatures.read(shards / STATE), TrainingReport.read(weights).model)
+
+    def as_served(number: int, folder: Path) -> StoredTable:
+        rows = np.load(weights / table_file(number), mmap_mode="c")
+        return write_table(folder, number, rows, config.serving.tables)
+
+    lookups = list(zip(network.features, network.table_of, strict=True))
+    return fit_caches(config.cache, shards, Tables(network.layout, lookups, config.serving.tables, as_served))
+
+
+def fit_caches(config: CacheConfig, shards: Path, model: Tables) -> Path:
     """Only clusters are kept here. Their sums are made at export, so they always match the weights."""
     features = FittedFeatures.read(shards / STATE)
-    network = Network(features, TrainingReport.read(weights).model)
 
     def build(folder: Path) -> None:
         sampled = range(len(features.sparse) if features.bag_features else 0)
         held_out = _last_bags(shards, "validation", sampled, HELD_OUT_IDS)
         caches, summaries = {}, []
         for coder, tables in (
-            tables_of_bags(features, network.layout).items() if config.cache.enabled is not False else ()
+            tables_of_bags(features, model.layout).items() if config.enabled is not False else ()
         ):
             numbers, timing = features.bags_of(coder), None
             bags = Bags.join(list((own := {number: held_out[number] for number in numbers}).values()))
-            size = sum(4 * network.shapes[table].rows * network.shapes[table].dim for table in tables)
-            effort = 1 if config.cache.enabled or size > SMALL_BYTES else QUICK_EFFORT
-            clusters, curve = _fit(shards, features, coder, config.cache.budget, effort, bags)
+            size = sum(4 * features.coders[coder].rows * model.layout[table].dim for table in tables)
+            effort = 1 if config.enabled or size > SMALL_BYTES else QUICK_EFFORT
+            clusters, curve = _fit(shards, features, coder, config.budget, effort, bags)
             if clusters.sums:
                 caches[coder] = clusters
                 clusters.save(folder / cache_file(coder))
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                    stored = {n: _as_served(config, weights, n, clusters, Path(scratch)) for n in tables}
-                    pairs = list(zip(network.features, network.table_of, strict=True))
-                    timing = time_on_cpu(clusters, lookups_of(features, pairs, stored), own)
+                    stored = {
+                        n: write_sums(Path(scratch), n, model.as_served(n, Path(scratch)), clusters)
+                        for n in tables
+                    }
+                    timing = time_on_cpu(clusters, lookups_of(features, model.lookups, stored), own)
             summary = CacheSummary(
                 coder=coder,
                 features=tuple(features.sparse[number].name for number in numbers),
-                is_on=bool(timing and (config.cache.enabled or timing.is_faster)),
+                is_on=bool(timing and (config.enabled or timing.is_faster)),
                 extra_rows=clusters.sums,
                 cluster_sizes={size: n for size, n in enumerate(np.bincount(clusters.sizes).tolist()) if n},
                 reads_without=len(bags.indices),
@@ -71,12 +93,12 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
             )
             summaries.append(summary)
         Traffic(folder).write(*_count_reads(shards, features, caches), held_out)
-        report = CacheReport(is_forced=config.cache.enabled is True, caches=tuple(summaries))
+        report = CacheReport(is_forced=config.enabled is True, caches=tuple(summaries))
         report.write(folder)
         report.draw(folder)
 
     # Lookups take as long whatever the weights' values, so only their shapes count.
-    return run_stage("cache", [shards, config.cache, config.serving.tables, network.layout], build)
+    return run_stage("cache", [shards, config, model.kind, model.layout], build)
 
 
 def _fit(
@@ -97,12 +119,6 @@ def _fit(
 
     (clusters, *_), curve = zip(*in_threads(fit, CURVE), strict=True)
     return clusters, tuple(sorted(set(curve), key=lambda point: point.budget))
-
-
-def _as_served(config: Config, weights: Path, number: int, clusters: Clusters, folder: Path) -> StoredTable:
-    """In mapped files, as a bundle will hold it."""
-    rows = np.load(weights / table_file(number), mmap_mode="c")
-    return write_sums(folder, number, write_table(folder, number, rows, config.serving.tables), clusters)
 
 
 def _count_reads(

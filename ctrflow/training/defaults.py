@@ -36,13 +36,20 @@ def sized_model(model: ModelConfig, rows: int) -> ModelConfig:
     return model.model_copy(update={k: v for k, v in larger.items() if k not in model.model_fields_set})
 
 
-def choose_recipe(config: TrainConfig, network: Network, rows: int) -> Recipe:
-    batch_size = min(config.batch_size or 2 ** int(np.clip(round(math.log2(2 * rows**0.5)), 6, 13)), rows)
+def choose_recipe(
+    config: TrainConfig, network: Network, rows: int, earlier_batch: int | None = None
+) -> Recipe:
+    """`earlier_batch` is the batch size of the model that a warm start continues."""
+    usual = 2 ** int(np.clip(round(math.log2(2 * rows**0.5)), 6, 13))
+    batch_size = min(config.batch_size or max(usual, earlier_batch or 0), rows)
     epoch_steps = math.ceil(rows / batch_size)
     steps = min(config.epochs * epoch_steps, config.max_steps or config.epochs * epoch_steps)
     # Click models often peak within an epoch, the more so the longer it is.
     validations = int(np.clip(epoch_steps // 100, 2, 4))
     interval = max(math.ceil(epoch_steps / validations), MIN_STEPS_BETWEEN_VALIDATIONS)
+    interval = min(config.validate_every, epoch_steps) if config.validate_every else interval
+    if earlier_batch:  # weights kept from within the first epoch would have missed some rows for good
+        interval = epoch_steps
 
     rate = config.embedding_learning_rate or _embedding_rate(config, network.architecture)
     epsilon, decay = config.epsilon, 0.0
@@ -51,7 +58,8 @@ def choose_recipe(config: TrainConfig, network: Network, rows: int) -> Recipe:
         # epsilon, a row moves as under SGD, at a rate of 1 for each sample, until its gradients add up.
         epsilon = network.architecture.embedding_learning_rate / batch_size
         # A row that nothing holds up shrinks by a factor of e in an epoch, as under a prior.
-        decay = 1 / (rate * max(epoch_steps, MIN_DECAY_STEPS))
+        # In a warm start that would erase the ids which the new rows lack.
+        decay = 0 if earlier_batch else 1 / (rate * max(epoch_steps, MIN_DECAY_STEPS))
 
     is_small = sum(table.rows * table.dim for table in network.shapes) <= MAX_AVERAGED_VALUES
     warmup = min(min(epoch_steps, steps) // 4, MAX_WARMUP_STEPS)
@@ -59,7 +67,7 @@ def choose_recipe(config: TrainConfig, network: Network, rows: int) -> Recipe:
     return Recipe(
         batch_size=batch_size,
         steps=steps,
-        validate_every=min(config.validate_every, epoch_steps) if config.validate_every else interval,
+        validate_every=interval,
         warmup_steps=warmup if config.warmup_steps is None else config.warmup_steps,
         average_every=snapshots if config.average and is_small else None,
         embedding_learning_rate=rate,

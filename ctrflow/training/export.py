@@ -5,17 +5,19 @@ from pathlib import Path
 
 from ctrflow.bundle.caches import bag_coder
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.bundle.tables import write_sums, write_table
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config
 from ctrflow.data.index import copy_index
 from ctrflow.data.profile import Profile
 from ctrflow.data.split import SplitSummary, read_part
+from ctrflow.evaluation.baseline import Baseline, measure_baseline
 from ctrflow.evaluation.schema import unknown_shares
 from ctrflow.evaluation.unseen import record_seen_rows
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.stages import run_stage
+from ctrflow.stages import file_digest, run_stage
 from ctrflow.training.cache_report import CacheReport
 from ctrflow.training.graph import write_graph
 from ctrflow.training.network import Network
@@ -24,11 +26,17 @@ from ctrflow.training.report import TrainingReport
 
 
 def export_bundle(
-    config: Config, split: Path, profile: Path, shards: Path, weights: Path, caches: Path
+    config: Config,
+    split: Path,
+    profile: Path,
+    shards: Path,
+    weights: Path,
+    caches: Path,
+    parent: Path | None = None,
 ) -> Path:
+    """`parent` is the bundle that the weights go on from."""
     report, found = TrainingReport.read(weights), CacheReport.read(caches)
-    clustered = tuple(cache.coder for cache in found.caches if cache.extra_rows)
-    cached = tuple(cache.coder for cache in found.caches if cache.is_on)
+    clustered, cached = found.clustered, found.cached
 
     def build(folder: Path) -> None:
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
@@ -48,7 +56,7 @@ def export_bundle(
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
                 write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
         write_graph(network, features, folder)
-        record_seen_rows(split, features.columns, folder)
+        record_seen_rows(split, features.columns, folder, parent)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         manifest = Manifest(
             name=config.name,
@@ -67,7 +75,9 @@ def export_bundle(
         )
         manifest.write(folder)
         parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
-        manifest.model_copy(update={"parity": parity}).write(folder)
+        measure_baseline(Bundle(folder, is_verified=True), split).write(folder)
+        sha256 = manifest.sha256 | {Baseline.FILE: file_digest(folder / Baseline.FILE)}
+        manifest.model_copy(update={"parity": parity, "sha256": sha256}).write(folder)
 
     # The report tells two trainings of one config apart, as on a CPU and on a GPU; `cached`, two timings.
     return run_stage("export", [config.name, config.serving.tables, weights, report, caches, cached], build)

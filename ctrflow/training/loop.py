@@ -11,16 +11,30 @@ from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.shards import count_rows, shard_paths
 from ctrflow.stages import run_stage
 from ctrflow.training.defaults import sized_model
+from ctrflow.training.report import WarmStart
 from ctrflow.training.sampling import sample_negatives
-from ctrflow.training.trainer import DivergedError, Trainer
+from ctrflow.training.trainer import DivergedError, Trainer, Watch
 
 # With fewer rows each, threads mostly wait for one another, and on a busy machine many times longer.
 ROWS_PER_THREAD = 256
 
 
-def train_model(shards: Path, model: ModelConfig, config: TrainConfig) -> Path:
-    """A folder with the weights that did best on the validation rows, and a TrainingReport."""
-    model = sized_model(model, sum(map(count_rows, shard_paths(shards, "train"))))
+def train_model(
+    shards: Path,
+    model: ModelConfig,
+    config: TrainConfig,
+    start: WarmStart | None = None,
+    watch: Watch | None = None,
+) -> Path:
+    """A folder with the weights that did best on the validation rows, and a TrainingReport.
+
+    `start` is the model whose features the shards go on from.
+    """
+    model = (
+        start.report.model
+        if start
+        else sized_model(model, sum(map(count_rows, shard_paths(shards, "train"))))
+    )
 
     def build(folder: Path) -> None:
         device, threads = pick_device(config), torch.get_num_threads()
@@ -31,9 +45,9 @@ def train_model(shards: Path, model: ModelConfig, config: TrainConfig) -> Path:
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         try:
-            trainer = Trainer(shards, sampled, model, config, device)
+            trainer = Trainer(shards, sampled, model, config, device, start)
             torch.set_num_threads(max(1, min(threads, trainer.recipe.batch_size // ROWS_PER_THREAD)))
-            trainer.fit(folder, checkpoints)
+            trainer.fit(folder, checkpoints, watch)
         except torch.OutOfMemoryError as error:
             raise CtrflowError(
                 "The GPU ran out of memory beside the tables. Lower train.batch_size, or the model's "

@@ -1,12 +1,15 @@
 """What a training run leaves beside its weights."""
 
-from typing import ClassVar, Literal
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import Monitor, Precision
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.evaluation.metrics import Metrics
 from ctrflow.records import Record, StoredRecord
+
+OPTIMIZER = "optimizer"  # a subfolder, with a file for each tensor of the optimisers' state
 
 
 class ComputePath(Record):
@@ -51,3 +54,12 @@ class TrainingReport(StoredRecord):
     def best(self) -> Validation:
         """The point whose weights were kept."""
         return min(self.history, key=lambda validation: rank(validation.metrics, self.monitor))
+
+
+class WarmStart(NamedTuple):
+    """Where an earlier training left these things."""
+
+    bundle: Path  # that holds the dense weights
+    tables: Path  # the folder that holds them in float32
+    optimizer: Path
+    report: TrainingReport

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from itertools import islice
 from pathlib import Path
@@ -25,15 +25,18 @@ from ctrflow.training.defaults import choose_recipe
 from ctrflow.training.loader import Loader
 from ctrflow.training.memory import peak_bytes, place_tables
 from ctrflow.training.network import Network, write_weights
-from ctrflow.training.report import ComputePath, TrainingReport, Validation, rank
+from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, rank
 from ctrflow.training.schedule import rate_share
 from ctrflow.training.step import Step
 from ctrflow.training.validation import tally
+from ctrflow.training.warm_start import warm_start, write_optimizer
 
 log = logging.getLogger(__name__)
 
 LEG_STEPS = 512  # after at most this many, the loss is read and a checkpoint may be written
 FEW_STEPS = 20
+
+Watch = Callable[[list[Validation]], None]  # it may raise, to end the training
 
 
 class DivergedError(CtrflowError):
@@ -42,20 +45,30 @@ class DivergedError(CtrflowError):
 
 class Trainer:
     def __init__(
-        self, shards: Path, sampled: Path, model: ModelConfig, config: TrainConfig, device: torch.device
+        self,
+        shards: Path,
+        sampled: Path,
+        model: ModelConfig,
+        config: TrainConfig,
+        device: torch.device,
+        start: WarmStart | None = None,
     ) -> None:
         """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
-        self._started = time.perf_counter()
+        self._started, self._is_warm = time.perf_counter(), start is not None
         self.model, self.config, self.device = model, config, device
         features, paths = FittedFeatures.read(shards / STATE), shard_paths(sampled, "train")
         self.network = network = Network(features, model)
-        self.recipe = recipe = choose_recipe(config, network, sum(map(count_rows, paths)))
+        self.recipe = recipe = choose_recipe(
+            config, network, sum(map(count_rows, paths)), start.report.batch_size if start else None
+        )
         names = [features.sparse[table.features[0]].name for table in network.layout]
         spare = place_tables(network.shapes, names, config, recipe.embedding_weight_decay > 0, device)
         self.loader = Loader(paths, network.features, recipe.batch_size, device)
         scoring_rows = max(recipe.batch_size, network.scoring_rows(device))
         self._held_out = Loader(shard_paths(shards, "validation"), network.features, scoring_rows, device)
         self.step = Step(network, config, recipe, device, precision := _precision(config, device))
+        if start:
+            warm_start(start, self.step, shards, config, recipe.batch_size)
         self._captured = CapturedStep(
             self.step, is_ragged=bool(features.bag_features), enabled=config.cuda_graph
         )
@@ -70,7 +83,7 @@ class Trainer:
             precision=precision,
         )
 
-    def fit(self, folder: Path, checkpoints: Path) -> None:
+    def fit(self, folder: Path, checkpoints: Path, watch: Watch | None = None) -> None:
         """Leaves the best weights and a TrainingReport in `folder`. It goes on from a checkpoint, if any."""
         config, recipe, rows = self.config, self.recipe, f"{self.loader.rows:,}"
         log.info(
@@ -81,7 +94,7 @@ class Trainer:
             rows,
             recipe.batch_size,
         )
-        if recipe.steps < max(recipe.warmup_steps, FEW_STEPS):
+        if recipe.steps < max(recipe.warmup_steps, 0 if self._is_warm else FEW_STEPS):
             log.warning(
                 "Warning: training ends after %d steps, with a warm-up of %d, so the model may learn little. "
                 "Lower train.batch_size or train.warmup_steps, or raise train.epochs or train.max_steps.",
@@ -106,6 +119,8 @@ class Trainer:
                 if steps == to_validation or progress.step == recipe.steps:
                     with self._average.in_place() if self._average else nullcontext():
                         self.validate()
+                    if watch:
+                        watch(progress.history)
                 if progress.step == recipe.steps or progress.stale == config.patience:
                     break
                 if time.monotonic() - last_saved >= config.checkpoint_every.seconds:
@@ -113,6 +128,7 @@ class Trainer:
                     save_checkpoint(checkpoints, self._state(), progress, self.device)
                     last_saved = time.monotonic()
         write_weights(self._best, folder)
+        write_optimizer(self.step, config, folder)
         step_seconds = progress.seconds / progress.timed_steps if progress.timed_steps else startup
         TrainingReport(
             model=self.model,

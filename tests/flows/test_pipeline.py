@@ -18,8 +18,8 @@ import ctrflow
 from ctrflow.cli import summary
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.flows.embedded import _let_events_arrive
-from ctrflow.flows.result import RunResult
 from ctrflow.registry.client import connect, tracking_uri
+from ctrflow.tasks.results import RunResult
 from tests import processes
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
 from tests.synthetic import click_log, settings, write_log

@@ -1,0 +1,33 @@
+"""Scoring raw files, a table at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.data import FileFormat
+from ctrflow.data.columns import Column
+from ctrflow.data.files import RawFile
+from ctrflow.data.locations import DataFile
+from ctrflow.threads import ahead
+
+
+class ScoredRows(NamedTuple):
+    file: DataFile
+    table: pa.Table
+    numbers: np.ndarray  # of the rows in their file, from 1
+    scores: np.ndarray
+
+
+def score_files(
+    bundle: Bundle, files: Sequence[DataFile], form: FileFormat, also: Sequence[Column] = ()
+) -> Iterator[ScoredRows]:
+    """Every row in order, or an error. The tables `also` hold those columns."""
+    data, columns = bundle._manifest.data, [*bundle._columns, *also]
+    optional = [column.name for column in (data.label, data.weight) if column]
+    for file in files:
+        raw = RawFile(file, form, [column.name for column in columns], *optional)
+        for table, numbers in ahead(raw.read([*columns, *raw.present(bundle._optional)])):
+            yield ScoredRows(file, table, numbers, bundle._score_table(table))

@@ -1,0 +1,72 @@
+"""The files that a model has not seen, less those that are still being written."""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ctrflow.data.columns import Column
+from ctrflow.data.files import RawFile
+from ctrflow.data.ledger import Past
+from ctrflow.data.locations import DataFile
+from ctrflow.data.quarantine import Quarantine
+from ctrflow.data.source import Source
+from ctrflow.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A file that is cut short may have a writer that pauses. After this long, it is bad input.
+WRITING_SECONDS = 600
+
+
+class Arrivals(NamedTuple):
+    source: Source  # every file that is complete, as it is now
+    new: tuple[DataFile, ...]
+    unfinished: tuple[DataFile, ...]
+
+
+def find_arrivals(
+    source: Source, seen: Collection[str], settle: float, columns: Sequence[Column]
+) -> Arrivals:
+    """`seen` are keys of files. `columns` are those that the logs must have."""
+    ages = {file: file.age() for file in source.logs}
+    time.sleep(min(max([0, *(settle - age for age in ages.values())]), settle))
+    recent = [file for file, age in ages.items() if age < max(WRITING_SECONDS, settle)]
+    growing = {file for file in recent if file.stamp() != source.stamps[file]}
+    still = source.only([file for file in source.logs if file not in growing])
+    unseen = {still.key(file): file for file in reversed(still.logs) if still.key(file) not in seen}
+    cut = {file for file in unseen.values() if file in recent and _is_cut_short(file, source, columns)}
+    for file in (unfinished := tuple(file for file in source.logs if file in growing | cut)):
+        log.warning("Warning: %s seems to be still being written, so it is left for the next run.", file)
+    new = tuple(file for file in reversed(unseen.values()) if file not in cut)
+    return Arrivals(still.only([file for file in still.logs if file not in cut]), new, unfinished)
+
+
+def increment(arrivals: Arrivals, past: Past) -> Source:
+    """The files with rows that were held out, and then the new ones. Reading it leaves trained rows out."""
+    source, entries = arrivals.source, past.entries
+    past = replace(past, present={source.key(file): str(file) for file in source.logs})
+    known = {source.key(file): file for file in source.logs if source.key(file) in entries}
+    places = set(map(str, (*source.logs, *arrivals.unfinished)))
+    for entry in (e for e in past.gone if e.held_out and not e.is_gone and e.place not in places):
+        log.warning(
+            "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"
+        )
+    again = [known[key] for key, entry in entries.items() if key in known and entry.held_out]
+    return source.only([*again, *arrivals.new], past)
+
+
+def _is_cut_short(file: DataFile, source: Source, columns: Sequence[Column]) -> bool:
+    """A text file may lack its last line end for good, so that alone does not count."""
+    try:
+        start, end = file.ends()
+        if start == b"PAR1":
+            return end != start
+        if not end.endswith(b"\n"):
+            raw = RawFile(file, source.config, [column.name for column in columns])
+            for _ in raw.read(columns, Quarantine(source.config.max_bad_rows)):
+                pass
+    except InputError:
+        return True
+    return False

@@ -1,0 +1,95 @@
+"""The counts behind fitted features, which a retrain goes on from. They are no part of a bundle.
+
+| File | Holds |
+|---|---|
+| `tally-<statistic>.npy` | [2, ids]: the training rows of each id, and their clicks |
+| `waiting-<coder>.arrow` | Values that a vocabulary lacks, with their counts so far |
+| `seen-<coder>.npy` | For each value that it has, the last retrain in which it occurred |
+| `origins-<coder>.npy` | For each id, the id that its value had before this retrain |
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.data.dictionaries import counts
+from ctrflow.data.index import ABSENT, KEY, Index
+from ctrflow.data.partitions import read_table, write_table
+from ctrflow.features.operators import Vocabulary
+from ctrflow.features.state import FittedFeatures, coder_stem
+from ctrflow.threads import in_threads
+
+CENSUS = "census"  # the subfolder that holds these files
+# The counts of a vocabulary's leading column, and of the others that share it.
+LEAD, OTHERS, SEEN = "lead", "others", "seen"
+COUNTS = pa.schema({KEY: pa.large_string(), LEAD: pa.int64(), OTHERS: pa.int64()})
+MAX_WAITING = 1_000_000  # values of each vocabulary: the latest, and among those the most frequent
+FIRST_PARTITIONS = 32  # the last of a training from scratch, whose unknown values are counted
+_MIN_UNMERGED = 1 << 18
+
+
+def tally_path(folder: Path, statistic: int) -> Path:
+    return folder / f"tally-{statistic}.npy"
+
+
+def waiting_path(folder: Path, coder: int) -> Path:
+    return folder / f"waiting-{coder}.arrow"
+
+
+def seen_path(folder: Path, coder: int) -> Path:
+    return folder / f"seen-{coder}.npy"
+
+
+def origins_path(folder: Path, coder: int) -> Path:
+    return folder / f"origins-{coder}.npy"
+
+
+def vocabularies(features: FittedFeatures) -> Iterator[tuple[int, Vocabulary]]:
+    return ((n, coder) for n, coder in enumerate(features.coders) if isinstance(coder, Vocabulary))
+
+
+def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None:
+    """After a fit from scratch, which keeps only the values that it admits."""
+    features = FittedFeatures.read(state)
+    for coder, _ in vocabularies(features):
+        found = count_values(features, coder, partitions[-FIRST_PARTITIONS:], Index(coder_stem(state, coder)))
+        write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
+
+
+def count_values(
+    features: FittedFeatures, coder: int, partitions: Sequence[Path], unless_in: Index | None = None
+) -> pa.Table:
+    """COUNTS, by rising value."""
+    tables = [COUNTS.empty_table()]
+    for table in in_threads(partial(_count, features, coder, unless_in), partitions):
+        tables.append(table)
+        if sum(map(len, tables[1:])) > max(len(tables[0]), _MIN_UNMERGED):
+            tables = [_merged(tables)]
+    return _merged(tables).sort_by(KEY)
+
+
+def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
+    """`table` has COUNTS, and SEEN."""
+    if len(table) > MAX_WAITING:
+        table = table.sort_by([(name, "descending") for name in (SEEN, LEAD, OTHERS)])
+        table = table.take(np.arange(MAX_WAITING))
+    write_table(table, waiting_path(folder, coder))
+
+
+def _count(features: FittedFeatures, coder: int, unless_in: Index | None, path: Path) -> pa.Table:
+    rows, tables = read_table(path), []
+    for feature in (feature for feature in features.coded if feature.coder == coder):
+        cells = feature.values(rows).cells
+        values, found = cells.dictionary.cast(pa.large_string()), counts(cells)
+        kept = np.flatnonzero((found > 0) & (unless_in.find(values) == ABSENT if unless_in else True))
+        own = [found[kept], np.zeros(len(kept), np.int64)]
+        tables.append(pa.table([values.take(kept), *(own if feature.leads else own[::-1])], schema=COUNTS))
+    return pa.concat_tables(tables)
+
+
+def _merged(tables: Sequence[pa.Table]) -> pa.Table:
+    sums = pa.concat_tables(tables).group_by(KEY).aggregate([(LEAD, "sum"), (OTHERS, "sum")])
+    return pa.table([sums[KEY], sums[f"{LEAD}_sum"], sums[f"{OTHERS}_sum"]], schema=COUNTS)

@@ -1,0 +1,53 @@
+"""Deleting the versions that nothing needs, and the models' files of runs that have no version."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ctrflow.registry.artifacts import HANDOVER, MODEL
+from ctrflow.registry.client import MlflowClient, connect
+from ctrflow.registry.versions import open_model
+
+CLEANED = "ctrflow.cleaned"  # a tag of a run
+UPLOAD_SECONDS = 86_400  # after which a run that has not ended is taken to be dead
+
+
+def prune_versions(name: str, newest: int, seconds: float, is_trial: bool) -> list[int]:
+    """It spares the `newest` versions, and those of the last `seconds`. A trial deletes nothing."""
+    with open_model(name) as model:
+        versions, needed = model.versions(), model.needed()
+        unneeded = [
+            version.version
+            for version in versions[: max(len(versions) - newest, 0)]
+            if version.version not in needed and time.time() - version.created.timestamp() > seconds
+        ]
+        return [number for number in unneeded if is_trial or model.delete(number)]
+
+
+def prune_runs(name: str) -> None:
+    """Metrics, plots and reports stay. This also finds what a killed upload or a killed cleaning left."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    with connect() as client:
+        for run in _runs(client, name):
+            info, is_over = run.info, run.info.status != "RUNNING"
+            is_dead = time.time() - info.start_time / 1000 > UPLOAD_SECONDS
+            if CLEANED in run.data.tags or "ctrflow.data_fingerprint" not in run.data.tags:
+                continue
+            # Under any name, since a user may have registered the model again.
+            if not (is_over or is_dead) or client.search_model_versions(f"run_id = '{info.run_id}'"):
+                continue
+            store = get_artifact_repository(info.artifact_uri, client.tracking_uri)
+            for path in {file.path for file in store.list_artifacts()} & {MODEL, HANDOVER}:
+                store.delete_artifacts(path)
+            client.set_tag(info.run_id, CLEANED, "true")
+            if not is_over:
+                client.set_terminated(info.run_id, "KILLED")
+
+
+def _runs(client: MlflowClient, name: str) -> Iterator[Any]:
+    experiment, token = client.get_experiment_by_name(name), None
+    while experiment and token != "":
+        page = client.search_runs([experiment.experiment_id], page_token=token)
+        yield from page
+        token = page.token or ""

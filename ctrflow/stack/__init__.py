@@ -1,0 +1,1 @@
+"""`ctrflow up`: the dashboards, a worker and the model servers on one machine. Private."""

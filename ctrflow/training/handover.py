@@ -1,0 +1,134 @@
+"""What a version hands to the retrain that goes on from it. It lies beside the bundle, and is not served."""
+
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from ctrflow.bundle.manifest import Manifest, bundle_digest, checksums, damaged_file, verify
+from ctrflow.config.schema import Config
+from ctrflow.config.tuning import Choices
+from ctrflow.data.columns import feature_columns, label_column, time_column
+from ctrflow.data.ledger import Entry, Ledger, Past, write_ledger
+from ctrflow.data.side_tables import own_columns
+from ctrflow.data.source import Source
+from ctrflow.data.split import SplitSummary, partitions, read_part
+from ctrflow.errors import InputError
+from ctrflow.features.census import CENSUS, count_unknown
+from ctrflow.features.growth import Earlier
+from ctrflow.features.plan import unfitted
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.records import StoredRecord
+from ctrflow.stages import digest, link, run_stage
+from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
+
+
+class Handover(StoredRecord):
+    FILE: ClassVar[str] = "handover.json"
+
+    design: dict[str, str]  # of the config as it was written
+    tuned: Choices  # what a search put in place of its values
+    retrains: int  # since the last training from scratch
+    rows: int  # trained on since then
+    training: TrainingReport
+    sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The version that a retrain continues."""
+
+    version: int
+    bundle: Path
+    folder: Path  # of its handover
+
+    @cached_property
+    def handover(self) -> Handover:
+        return Handover.read(self.folder)
+
+    @property
+    def past(self) -> Past:
+        return Past(bundle_digest(self.bundle), self.folder, Manifest.read(self.bundle).data.tuned_until)
+
+    @property
+    def features(self) -> Earlier:
+        return Earlier(self.bundle / STATE, self.folder / CENSUS, self.handover.retrains)
+
+    @property
+    def start(self) -> WarmStart:
+        tables = self.bundle if Manifest.read(self.bundle).table_type == "fp32" else self.folder
+        return WarmStart(self.bundle, tables, self.folder / OPTIMIZER, self.handover.training)
+
+    def verify(self) -> None:
+        verify(self.bundle)
+        if fault := damaged_file(self.folder, self.handover.sha256):
+            raise InputError(
+                f"Version {self.version} cannot be continued, since {self.folder} is damaged: {fault}. "
+                "Restore it, or train from scratch with `ctrflow run`."
+            )
+
+    def changes(self, config: Config) -> list[str]:
+        """The parts of the config that have changed so that its weights no longer fit."""
+        return [part for part, now in design(config).items() if self.handover.design.get(part) != now]
+
+
+def design(config: Config) -> dict[str, str]:
+    data, plan = config.data, unfitted(config.features, feature_columns(config.features, config.data))
+    return {
+        "label or time": digest([label_column(data), time_column(data)]),
+        "side tables": digest([[join.key, join.take] for join in data.join]),
+        "features": digest(plan.model_dump(exclude={"coders": {"__all__": {"min_count", "max_size"}}})),
+        "model": digest(config.model),
+    }
+
+
+def write_handover(
+    config: Config,
+    tuned: Choices,
+    source: Source,
+    split: Path,
+    shards: Path,
+    weights: Path,
+    parent: Parent | None,
+) -> Path:
+    data = SplitSummary.read(split)
+    entries = tuple(
+        Entry(
+            key=source.key(file), place=str(file), trained=its.train_rows, held_out=its.rows - its.train_rows
+        )
+        for file, its in zip(source.logs, data.files, strict=False)  # side tables follow
+    )
+
+    def build(folder: Path) -> None:
+        shutil.copytree(weights / OPTIMIZER, folder / OPTIMIZER, copy_function=link)
+        shutil.copytree(
+            shards / CENSUS, folder / CENSUS, ignore=shutil.ignore_patterns("origins-*"), copy_function=link
+        )
+        if not parent:
+            count_unknown(shards / STATE, partitions(split, "train"), folder / CENSUS)
+        for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
+            link(table, folder / table.name)
+        columns = own_columns(FittedFeatures.read(shards / STATE).columns, data.side_tables)
+        read = Ledger(columns=tuple(columns), time=data.time, entries=entries)
+        write_ledger(folder, read, read_part(split, "train"), source.past)
+        Handover(
+            design=design(config),
+            tuned=tuned,
+            retrains=parent.handover.retrains + 1 if parent else 0,
+            rows=data.rows["train"] + (parent.handover.rows if parent else 0),
+            training=TrainingReport.read(weights),
+            sha256=checksums(folder),
+        ).write(folder)
+
+    places = source.past and sorted(source.past.present.items())
+    inputs = [
+        weights,
+        TrainingReport.read(weights),
+        entries,
+        places,
+        design(config),
+        tuned,
+        config.serving.tables,
+    ]
+    return run_stage("handover", inputs, build)

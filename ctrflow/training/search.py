@@ -1,0 +1,128 @@
+"""A search for better settings with Optuna, judged on the validation rows alone."""
+
+import gc
+import json
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import optuna
+from filelock import FileLock
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from ctrflow.config.schema import Config
+from ctrflow.config.tuning import Choices, Dimension
+from ctrflow.environment import home
+from ctrflow.records import Record, StoredRecord
+from ctrflow.stages import digest, discard
+from ctrflow.training.loop import train_model
+from ctrflow.training.report import TrainingReport, Validation, rank
+from ctrflow.training.trainer import DivergedError
+
+RANDOM_TRIALS, UNPRUNED_TRIALS, UNPRUNED_VALIDATIONS = 5, 3, 2
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "diverged": TrialState.FAIL}
+
+
+class Trial(Record):
+    number: int
+    choices: Choices  # none for the first, which is the config as it is
+    state: Literal["complete", "pruned", "diverged"]
+    history: tuple[Validation, ...]
+    weights: str | None  # the name of its stage, which is deleted once another trial is better
+
+
+class Search(StoredRecord):
+    FILE: ClassVar[str] = "search.json"
+
+    trials: tuple[Trial, ...] = ()
+
+
+def best_trial(trials: list[Trial], config: Config) -> Trial | None:
+    complete = (trial for trial in trials if trial.state == "complete")
+    return min(complete, key=lambda trial: min(_losses(trial.history, config)), default=None)
+
+
+def search(
+    config: Config, space: Mapping[str, Dimension], shards: Path, chosen: Callable[[Choices], Config]
+) -> Generator[Trial, None, None]:
+    """Without end. The trials of an earlier search of the same kind come first, so a killed one goes on."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    folder = home() / "stages" / f"search-{digest([shards.name, config.model, config.train, space])[:16]}"
+    folder.mkdir(exist_ok=True)
+    ranges = {key: _distribution(dimension) for key, dimension in space.items()}
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        trials = list(Search.read(folder).trials) if (folder / Search.FILE).exists() else []
+        yield from list(trials)
+        while True:
+            # A new study for each trial, so that a search which was interrupted takes the same course.
+            study = optuna.create_study(
+                sampler=optuna.samplers.TPESampler(
+                    n_startup_trials=RANDOM_TRIALS, seed=(config.train.seed + len(trials)) % 2**32
+                ),
+                pruner=optuna.pruners.MedianPruner(
+                    n_startup_trials=UNPRUNED_TRIALS, n_warmup_steps=UNPRUNED_VALIDATIONS
+                ),
+            )
+            study.add_trials([_for_optuna(trial, ranges, config) for trial in trials])
+            trials.append(_try(study.ask(ranges if trials else {}), shards, chosen))
+            (draft := folder / ".draft").mkdir(exist_ok=True)
+            Search(trials=tuple(trials)).write(draft)
+            (draft / Search.FILE).replace(folder / Search.FILE)
+            # The first trial's weights are those of a plain run, which may want them.
+            spared = {trial.weights for trial in (trials[0], best_trial(trials, config)) if trial}
+            for name in filter(None, {trial.weights for trial in trials} - spared):
+                discard(home() / "stages" / name)
+            yield trials[-1]
+
+
+def _try(asked: optuna.Trial, shards: Path, chosen: Callable[[Choices], Config]) -> Trial:
+    choices = {
+        key: json.loads(value) if isinstance(value, str) else value for key, value in asked.params.items()
+    }
+    config, history = chosen(choices), list[Validation]()
+
+    def watch(so_far: list[Validation]) -> None:
+        history[:] = so_far
+        asked.report(_losses(history, config)[-1], len(history) - 1)
+        if asked.should_prune():
+            raise optuna.TrialPruned
+
+    try:
+        weights = train_model(shards, config.model, config.train, watch=watch)
+    except (optuna.TrialPruned, DivergedError) as end:
+        state: Literal["pruned", "diverged"] = "diverged" if isinstance(end, DivergedError) else "pruned"
+        return Trial(number=asked.number, choices=choices, state=state, history=tuple(history), weights=None)
+    finally:
+        gc.collect()  # a trainer is in cycles, and holds its tables
+    whole = TrainingReport.read(weights).history
+    return Trial(number=asked.number, choices=choices, state="complete", history=whole, weights=weights.name)
+
+
+def _losses(history: Sequence[Validation], config: Config) -> list[float]:
+    return [rank(check.metrics, config.train.monitor)[config.train.monitor != "auc"] for check in history]
+
+
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    """Optuna takes no list as a value, so values go as JSON."""
+    if dimension.low is None or dimension.high is None:
+        return CategoricalDistribution(list(map(json.dumps, dimension.values)))
+    if isinstance(dimension.low, int) and isinstance(dimension.high, int):
+        return IntDistribution(dimension.low, dimension.high, log=dimension.log)
+    return FloatDistribution(dimension.low, dimension.high, log=dimension.log)
+
+
+def _for_optuna(
+    trial: Trial, ranges: Mapping[str, BaseDistribution], config: Config
+) -> optuna.trial.FrozenTrial:
+    losses = _losses(trial.history, config)
+    return optuna.trial.create_trial(
+        state=_STATES[trial.state],
+        value=min(losses) if trial.state == "complete" else None,
+        params={
+            key: json.dumps(value) if isinstance(ranges[key], CategoricalDistribution) else value
+            for key, value in trial.choices.items()
+        },
+        distributions={key: ranges[key] for key in trial.choices},
+        intermediate_values=dict(enumerate(losses)),
+    )

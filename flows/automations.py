@@ -1,0 +1,117 @@
+"""A pipeline's Prefect automations: a retrain on drift, notifications, and an end to runs that have died.
+
+They run in Prefect's server, so they also act when a run is killed and can do nothing itself.
+"""
+
+import logging
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import StateType
+from prefect.events.actions import ChangeFlowRunState, RunDeployment, SendNotification
+from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
+from prefect.exceptions import ObjectNotFound
+
+from ctrflow.config.operations import Notice
+from ctrflow.config.schema import Config
+from ctrflow.flows.catalogue import tag
+from ctrflow.tasks.reporting import resource
+
+log = logging.getLogger(__name__)
+
+SILENCE = timedelta(minutes=10)  # a run sends a heartbeat every three
+_RUN = "prefect.flow-run."
+_SUBJECTS: dict[Notice, str] = {
+    "failure": "{{ flow.name }} {{ flow_run.state.name|lower }}",
+    "promotion": "version {{ event.payload.version }} is the champion",
+    "approval": "version {{ event.payload.version }} waits for approval",
+    "rollback": "rolled back to version {{ event.payload.version }}",
+    "drift": "drift",
+}
+
+
+def set_automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> None:
+    """One that was switched off in the dashboard stays off."""
+    wanted = {automation.name: automation for automation in _automations(client, config, retrain)}
+    for title in ("retrain on drift", "end dead runs", *(f"notify of {notice}" for notice in _SUBJECTS)):
+        known, automation = (
+            client.read_automations_by_name(name := f"{config.name}: {title}"),
+            wanted.get(name),
+        )
+        if automation and known:
+            client.update_automation(known[0].id, automation.model_copy(update={"enabled": known[0].enabled}))
+        elif automation:
+            client.create_automation(automation)
+        elif known:
+            client.delete_automation(known[0].id)
+
+
+def _automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> Iterator[AutomationCore]:
+    def automation(title: str, trigger: EventTrigger, *actions: Any) -> AutomationCore:
+        note = "Set from the config. Deploying it again undoes edits, but for switching this off."
+        return AutomationCore(
+            name=f"{config.name}: {title}", description=note, trigger=trigger, actions=list(actions)
+        )
+
+    if config.monitor.retrain:
+        yield automation(
+            "retrain on drift",
+            _on("drift", config),
+            RunDeployment(source="selected", deployment_id=retrain, parameters=None, job_variables=None),
+        )
+    ends = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed")
+    silence = EventTrigger(
+        **_of_runs(config),
+        posture=Posture.Proactive,
+        after={f"{_RUN}heartbeat", f"{_RUN}Pending"},
+        expect={_RUN + end for end in ends},
+        for_each={"prefect.resource.id"},
+        within=SILENCE,
+    )
+    message = "It sent no heartbeat for ten minutes, so its process is taken to be dead."
+    yield automation(
+        "end dead runs",
+        silence,
+        ChangeFlowRunState(name=None, state=StateType.CRASHED, message=message, force=False),
+    )
+    for notice in config.notify.events if (blocks := list(_blocks(client, config))) else ():
+        body = "{{ event.payload.reason }}\n{{ event.payload.link }}"
+        if notice == "failure":
+            body = "{{ flow_run.state.message }}\n{{ flow_run|ui_url }}"
+        subject = f"{config.name}: {_SUBJECTS[notice]}"
+        # Some blocks, such as Slack's, send no subject.
+        actions = (
+            SendNotification(block_document_id=b, subject=subject, body=f"{subject}\n{body}") for b in blocks
+        )
+        yield automation(f"notify of {notice}", _on(notice, config), *actions)
+
+
+def _on(notice: Notice, config: Config) -> EventTrigger:
+    if notice == "failure":
+        return EventTrigger(**_of_runs(config), expect={f"{_RUN}Failed", f"{_RUN}Crashed"})
+    # Once it has fired, Prefect lets a trigger rest until the end of its window.
+    rest = timedelta(seconds=config.monitor.cool_down.seconds if notice == "drift" else 0)
+    return EventTrigger(
+        match={"prefect.resource.id": resource(config.name)}, expect={f"ctrflow.{notice}"}, within=rest
+    )
+
+
+def _of_runs(config: Config) -> dict[str, Any]:
+    related = {"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{tag(config.name)}"}
+    return {"match": {"prefect.resource.id": f"{_RUN}*"}, "match_related": related}
+
+
+def _blocks(client: SyncPrefectClient, config: Config) -> Iterator[UUID]:
+    for block in config.notify.blocks:
+        kind, _, name = block.partition("/")
+        try:
+            yield client.read_block_document_by_name(name, kind, include_secrets=False).id
+        except ObjectNotFound:  # no error, since it is made in the dashboard that is just starting
+            log.warning(
+                "Warning: Prefect has no block %s, so it is not notified. Create it under Blocks in the "
+                "dashboard, and then run `ctrflow deploy` with this config.",
+                block,
+            )

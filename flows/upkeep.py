@@ -1,0 +1,105 @@
+"""The flows that look after a model without training it."""
+
+from prefect import flow
+from pydantic import PositiveInt
+
+from ctrflow.errors import InputError
+from ctrflow.flows.attending import attend, attend_once, options
+from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
+from ctrflow.tasks.cleaning import clean_up
+from ctrflow.tasks.monitoring import look_for_drift
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.reporting import announce
+from ctrflow.tasks.results import CleanResult, MonitorResult, RefreshResult, Result, ScoreResult
+from ctrflow.tasks.scoring import score_to_parquet
+
+
+@flow(**options("monitor"))
+def monitor(config: str) -> MonitorResult:
+    """Compare recent traffic with the champion's baseline, and emit `ctrflow.drift` if it has moved.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+    """
+    return attend(config, look_for_drift)
+
+
+@flow(**options("score"))
+def score(
+    config: str,
+    data: str | None = None,
+    output: str | None = None,
+    keep: list[str] | None = None,
+    version: PositiveInt | None = None,
+) -> ScoreResult:
+    """Score files into one Parquet file.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+        data: A file, folder, glob or URL. The default is the config's score.path.
+        output: The Parquet file to write, in which {date} stands for today. The default is score.output.
+        keep: Columns of ids to copy beside the scores. The default is score.keep.
+        version: The default is the champion.
+    """
+
+    def work(pipeline: Pipeline) -> ScoreResult:
+        usual = pipeline.written.score
+        if not ((path := data or usual.path) and (target := output or usual.output)):
+            raise InputError(
+                "Name the data and the output, or set score.path and score.output in the config."
+            )
+        return score_to_parquet(pipeline.name, version, path, target, keep or usual.keep, pipeline.base)
+
+    return attend(config, work)
+
+
+@flow(**options("refresh-cache"))
+def refresh_cache(config: str) -> RefreshResult:
+    """Fit the champion's caches to recent traffic. Its weights and its scores stay as they are.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+    """
+    from ctrflow.tasks.refreshing import refresh  # it brings torch, which a rollback should not wait for
+
+    return attend(config, refresh)
+
+
+@flow(**options("clean"))
+def clean(config: str, dry_run: bool = False) -> CleanResult:
+    """Delete old stages, and old versions that no alias and no rollback needs.
+
+    Args:
+        config: The path of the pipeline's YAML file, on the worker.
+        dry_run: Only report what would be deleted.
+    """
+    return attend(config, lambda pipeline: clean_up(pipeline, dry_run), uses_stages=False)
+
+
+@flow(**options("promote"))
+def promote(name: str, version: PositiveInt | None = None, challenger: bool = False) -> Result:
+    """Approve the challenger that is waiting, or make any version the champion, past the gate.
+
+    Args:
+        name: The registered model.
+        version: Leave it empty to approve the challenger.
+        challenger: Make the version the challenger instead, for a shadow or a canary.
+    """
+    return attend_once(lambda: _announced(name, promote_by_hand(name, version, challenger)))
+
+
+@flow(**options("rollback"))
+def rollback(name: str, challenger: bool = False) -> Result:
+    """Return to the previous champion.
+
+    Args:
+        name: The registered model.
+        challenger: Withdraw the challenger instead.
+    """
+    return attend_once(lambda: _announced(name, roll_back_by_hand(name, challenger)))
+
+
+def _announced(name: str, move: Move) -> Result:
+    if move.notice:
+        announce(move.notice, name, move.version, move.reason)
+    return Result(name=name, version=move.version, reason=move.reason)

@@ -1,0 +1,60 @@
+"""The task that deletes what nothing needs any more."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ctrflow.data.locations import is_url
+from ctrflow.environment import home
+from ctrflow.registry.pruning import prune_runs, prune_versions
+from ctrflow.registry.versions import NoSuchModel
+from ctrflow.stages import discard, using_stages
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.results import CleanResult
+from ctrflow.tasks.task import stage
+
+# All of these can be made or fetched again. Names with a dot are drafts, checkpoints and scratch.
+_REPLACEABLE = ("stages/*", "downloads/*", "digests/*", ".upload-*", ".joins-*", ".scores-*")
+_LOGGED = re.compile(r"\d{4}-\d\d-\d\d/\d{6}-[0-9a-f]{12}\.parquet")
+
+
+@stage
+def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
+    config, versions, freed = pipeline.written.clean, list[int](), 0
+    # Files first, so that a full disk has room for the registry's writes.
+    with using_stages(alone=True) as is_alone:
+        found = (path for pattern in _REPLACEABLE for path in home().glob(pattern)) if is_alone else ()
+        paths = [*_older(found, config.after.seconds), *_old_requests(pipeline)]
+        for path in paths:
+            freed += sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+            if not is_trial:
+                discard(path)
+    with suppress(NoSuchModel):
+        versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
+        if not is_trial:
+            prune_runs(pipeline.name)
+    files = f"{freed / 1e6:,.1f} MB of stages, downloads and logged requests"
+    reason = f"{'would delete' if is_trial else 'deleted'} {len(versions)} version(s), and {files}"
+    reason += "" if is_alone else "; stages were left, since a run is using them"
+    return CleanResult(
+        name=pipeline.name, reason=reason, dry_run=is_trial, versions=tuple(versions), freed_bytes=freed
+    )
+
+
+def _old_requests(pipeline: Pipeline) -> Iterator[Path]:
+    folder, kept = pipeline.written.monitor.request_log, pipeline.written.clean.request_log
+    if folder and kept and not is_url(folder):
+        root = pipeline.base / Path(folder).expanduser()
+        ours = (file for file in root.glob("*/*") if _LOGGED.fullmatch(file.relative_to(root).as_posix()))
+        yield from _older(ours, kept.seconds)
+
+
+def _older(paths: Iterable[Path], seconds: float) -> Iterator[Path]:
+    """Lock files stay, since a server's download may hold one."""
+    for path in paths:
+        with suppress(FileNotFoundError):
+            is_held = path.suffix == ".lock" and path.parent.name == "downloads"
+            if not is_held and time.time() - path.stat().st_mtime > seconds:
+                yield path

@@ -1,0 +1,78 @@
+"""The tasks that read recent traffic: to look for drift, and to refresh the caches."""
+
+import time
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.arrivals import increment
+from ctrflow.data.columns import label_column
+from ctrflow.data.locations import DataFile
+from ctrflow.errors import InputError, quote, suggest
+from ctrflow.evaluation import window
+from ctrflow.evaluation.baseline import SCORE, Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift import MIN_ROWS, find_drift
+from ctrflow.evaluation.window import Window
+from ctrflow.registry.versions import open_model
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.reporting import announce
+from ctrflow.tasks.results import MonitorResult
+from ctrflow.tasks.retraining import Champion, champion_of
+from ctrflow.tasks.task import stage
+
+NAMED_FINDINGS = 5
+
+
+@stage
+def look_for_drift(pipeline: Pipeline) -> MonitorResult:
+    name, config = pipeline.name, pipeline.written.monitor
+    if not (champion := champion_of(name)):
+        return MonitorResult(name=name, reason="there is no champion to compare with")
+    if not (champion.bundle / Baseline.FILE).exists():
+        raise InputError(
+            f"Version {champion.version} of {name} has no baseline. Train one with `ctrflow run`."
+        )
+    bundle, baseline = Bundle(champion.bundle), Baseline.read(champion.bundle)
+    known = dict.fromkeys([SCORE, *(signal.column for signal in baseline.signals)])
+    for column in (column for column in config.ignore if column not in known):
+        raise InputError(f"monitor.ignore: the champion has no {quote(column)}. {suggest(column, known)}")
+    rows, labels = recent_traffic(pipeline, champion, bundle, config.rows, only_new=True)
+    where = "the request log" if config.request_log else "new data"
+    if rows is None or len(rows) < MIN_ROWS:
+        reason = f"{where} has {len(rows or ())} rows since the champion, and {MIN_ROWS} are needed"
+        return MonitorResult(name=name, version=champion.version, reason=reason)
+    scored = Scored.of(bundle, rows)
+    auc = None if labels is None else measure_auc(labels[labels >= 0], scored.scores[labels >= 0])
+    if config.labels:
+        files = _log_files(pipeline, champion), window.files_so_far(config.labels, pipeline.base)
+        auc = measure_auc(
+            *window.labelled_scores(
+                champion.version, *files, label_column(pipeline.written.data), config.rows
+            )
+        )
+    drift = find_drift(baseline, read_signals(bundle, scored), auc, config)
+    found = [str(finding) for finding in drift.drifted]
+    more = f"; and {len(found) - NAMED_FINDINGS} more" * (len(found) > NAMED_FINDINGS)
+    named = "; ".join(found[:NAMED_FINDINGS]) + more or "nothing has drifted"
+    reason = f"in {len(rows):,} rows of {where}, {named}"
+    if found:
+        announce("drift", name, champion.version, reason)
+    return MonitorResult(name=name, version=champion.version, reason=reason, drifted=bool(found), drift=drift)
+
+
+def recent_traffic(
+    pipeline: Pipeline, champion: Champion, bundle: Bundle, rows: int, only_new: bool
+) -> Window:
+    if pipeline.written.monitor.request_log:
+        return window.of_requests(bundle, champion.version, _log_files(pipeline, champion), rows)
+    arrivals = champion.arrivals(pipeline.config, pipeline.base)
+    source = arrivals.source
+    if only_new:
+        past = increment(arrivals, champion.parent.past).past if champion.parent else None
+        source = source.only(arrivals.new, past)
+    return window.of_data(bundle, source, rows)
+
+
+def _log_files(pipeline: Pipeline, champion: Champion) -> list[DataFile]:
+    with open_model(pipeline.name) as model:
+        age = time.time() - model.version(champion.version).created.timestamp()
+    files = window.files_so_far(str(pipeline.written.monitor.request_log), pipeline.base)
+    return [file for file in files if not age < file.age() < float("inf")]

@@ -1,0 +1,64 @@
+"""The task that gives the champion caches which follow recent traffic."""
+
+from dataclasses import replace
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.evaluation.drift import MIN_ROWS
+from ctrflow.registry.tracking import Point, register
+from ctrflow.registry.versions import open_model
+from ctrflow.tasks.cache_log import describe_caches
+from ctrflow.tasks.monitoring import recent_traffic
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.provenance import provenance
+from ctrflow.tasks.reporting import announce
+from ctrflow.tasks.results import RefreshResult
+from ctrflow.tasks.retraining import champion_of
+from ctrflow.tasks.task import stage
+from ctrflow.training.refreshing import refresh_caches
+
+ROWS = 250_000
+MIN_GAIN = 0.01  # of the reads. Less is not worth a swap
+
+
+@stage
+def refresh(pipeline: Pipeline) -> RefreshResult:
+    name = pipeline.name
+    if not (champion := champion_of(name)):
+        return RefreshResult(name=name, reason="there is no champion")
+    bundle, unchanged = Bundle(champion.bundle), RefreshResult(name=name, version=champion.version, reason="")
+    if not bundle._features.bag_features:
+        return unchanged.model_copy(
+            update={"reason": "the champion has no multi-hot feature, and so no cache"}
+        )
+    rows, _ = recent_traffic(pipeline, champion, bundle, ROWS, only_new=False)
+    if rows is None or len(rows) < MIN_ROWS:
+        reason = f"recent traffic has {len(rows or ())} rows, and {MIN_ROWS} are needed"
+        return unchanged.model_copy(update={"reason": reason})
+    new = refresh_caches(champion.bundle, rows, pipeline.written.cache)
+    reads = {"reads_before": new.reads_before, "reads_after": new.reads_after}
+    reason = (
+        f"with caches from {len(rows):,} recent rows, the newest bags take {new.reads_after:,} reads, "
+        f"and with the champion's {new.reads_before:,}"
+    )
+    if new.reads_after >= (1 - MIN_GAIN) * new.reads_before:
+        return unchanged.model_copy(update={**reads, "reason": reason})
+    run = describe_caches(new.caches)
+    run = replace(
+        run,
+        tags={
+            **provenance(pipeline),
+            **run.tags,
+            "ctrflow.continues": str(champion.version),
+            "ctrflow.data_fingerprint": bundle._manifest.data.fingerprint,
+        },
+        points=[*run.points, *(Point(f"cache/{key}", value) for key, value in reads.items())],
+    )
+    with open_model(name) as model:
+        before = model.version(champion.version)
+        version = register(name, new.bundle, run, before.auc or 0, before.logloss or 0, champion.handover)
+        promoted = model.replace_champion(champion.version, version, reason)
+    if promoted:
+        announce("promotion", name, version, reason)
+    else:
+        reason += "; but the champion changed meanwhile, or these weights were withdrawn"
+    return RefreshResult(name=name, version=version, promoted=promoted, reason=reason, **reads)

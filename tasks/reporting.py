@@ -1,0 +1,81 @@
+"""What a run leaves in Prefect and in MLflow, and the links between the two."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.orchestration import get_client
+from prefect.events import Event, Resource
+from prefect.runtime import flow_run
+
+from ctrflow.config.operations import Notice
+from ctrflow.dashboards import Dashboards
+from ctrflow.data.locations import without_secrets
+from ctrflow.evaluation.markdown import as_text, table
+from ctrflow.registry.tracking import RunPlace
+from ctrflow.tasks.results import Result
+
+log = logging.getLogger(__name__)
+
+FLOW_RUN = "ctrflow.prefect_flow_run"  # a tag of an MLflow run
+
+
+def resource(name: str) -> str:
+    """What a model's events are about."""
+    return f"ctrflow.model.{name}"
+
+
+def announce(notice: Notice, name: str, version: int | None, reason: str) -> None:
+    """Emits the event `ctrflow.<notice>`. It is posted, since Prefect's own queue may outlast a short run."""
+    event = Event(
+        event=f"ctrflow.{notice}",
+        resource=Resource({"prefect.resource.id": resource(name), "prefect.resource.name": name}),
+        payload={"version": version, "reason": reason, "link": flow_run_url() if flow_run.id else ""},
+    )
+    with _not_fatal(f"the {notice} event"), get_client(sync_client=True) as client:
+        client.request("POST", "/events", json=[event.model_dump(mode="json")])
+
+
+def flow_run_url() -> str:
+    return without_secrets(f"{Dashboards.find().prefect}/runs/flow-run/{flow_run.id}")
+
+
+def run_url(place: RunPlace) -> str:
+    return without_secrets(f"{Dashboards.find().mlflow}/#/experiments/{place.experiment}/runs/{place.run}")
+
+
+def link_back() -> dict[str, str]:
+    """Tags for an MLflow run. Its page shows the note as its description."""
+    note = f"Made by the Prefect run [{flow_run.flow_name}]({flow_run_url()})."
+    return {FLOW_RUN: str(flow_run.id), "mlflow.note.content": note}
+
+
+def leave_report(flow: str, result: Result, place: RunPlace | None) -> None:
+    version = f", version {result.version}" if result.version else ""
+    lines = [
+        f"# {flow}: {as_text(result.name)}{version}: {result.verdict}",
+        "",
+        f"{as_text(result.sentence)}",
+    ]
+    if place:
+        lines += ["", f"[Open its run in MLflow]({run_url(place)})"]
+    if figures := result.figures():
+        lines += table("Metrics", ["Metric", "Value"], figures.items())
+    leave_artifact(flow, result.name, "\n".join([*lines, *result.details()]) + "\n", result.verdict)
+
+
+def leave_artifact(kind: str, name: str, markdown: str, description: str) -> None:
+    key = re.sub("[^a-z0-9]", "-", f"{kind}-{name}".lower())  # all that Prefect allows
+    with _not_fatal("a report"):
+        create_markdown_artifact(markdown, key, description)
+
+
+@contextmanager
+def _not_fatal(what: str) -> Iterator[None]:
+    """An alias may have moved by now, so the run must not look failed."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("Warning: %s did not reach Prefect: %s", what, without_secrets(str(error)))

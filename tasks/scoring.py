@@ -1,0 +1,90 @@
+"""The task that scores files into one Parquet file."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+import fsspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctrflow.bundle.files import score_files
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.columns import Column
+from ctrflow.data.locations import DataFile, find_files, is_url, without_secrets
+from ctrflow.environment import home
+from ctrflow.errors import InputError, quote
+from ctrflow.registry.reference import Reference
+from ctrflow.registry.versions import CHAMPION, open_model
+from ctrflow.tasks.results import ScoreResult
+from ctrflow.tasks.task import stage
+
+SCHEMA = pa.schema({"score": pa.float32(), "file": pa.string(), "row": pa.int64()})
+
+
+@stage
+def score_to_parquet(
+    name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path
+) -> ScoreResult:
+    """`output` appears whole, or not at all."""
+    if not output.endswith(".parquet"):
+        raise InputError(
+            f"Scores are written as Parquet, so {without_secrets(output)} would be misnamed. Use .parquet."
+        )
+    for column in (column for column in keep if column in SCHEMA.names):
+        raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")
+    kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]
+    output = output.replace("{date}", f"{datetime.now(UTC):%Y-%m-%d}")
+    target = DataFile(output if is_url(output) else str(base / Path(output).expanduser()))
+    files = find_files(data, base)
+    if _real(target) in map(_real, files):
+        raise InputError(f"{target} is among the files to score, and would be lost. Name another output.")
+    with open_model(name) as model:
+        bundle = Bundle(model.bundle(version := Reference(name, CHAMPION, version).resolve(model)))
+    schema = pa.schema(
+        [*SCHEMA, *(pa.field(c.name, pa.string()) for c in kept)], {"ctrflow.model": f"{name}/{version}"}
+    )
+    rows, total = 0, 0.0
+    with _replacing(target) as draft, draft.open("wb") as out, pq.ParquetWriter(out, schema) as writer:
+        for file, table, numbers, scores in score_files(
+            bundle, files, bundle._manifest.data.file_format, kept
+        ):
+            own = [table[column.key].cast(pa.string()) for column in kept]
+            writer.write_table(
+                pa.table([scores, pa.repeat(str(file), len(scores)), numbers, *own], schema=schema)
+            )
+            rows, total = rows + len(scores), total + float(scores.sum(dtype=float))
+    reason = f"{rows:,} rows of {len(files):,} file(s) were scored into {target}"
+    return ScoreResult(
+        name=name,
+        version=version,
+        reason=reason,
+        rows=rows,
+        output=str(target),
+        mean_score=total / max(rows, 1),
+    )
+
+
+def _real(file: DataFile) -> str:
+    return file.url if is_url(file.url) else os.path.realpath(file.url)
+
+
+@contextmanager
+def _replacing(target: DataFile) -> Iterator[Path]:
+    folder = home() if is_url(target.url) else Path(target.url).parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".scores-", dir=folder)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"{target} cannot be written: {error.strerror}.") from None
+    with scratch:
+        yield (draft := Path(scratch.name) / "scores.parquet")
+        if is_url(target.url):
+            with target.naming_faults("written"):
+                system, path = fsspec.core.url_to_fs(target.url)
+                system.put_file(str(draft), path)
+        else:
+            draft.replace(target.url)

@@ -1,0 +1,52 @@
+"""The task that searches for better settings, and logs each trial as a nested MLflow run."""
+
+import logging
+import time
+from contextlib import closing
+from pathlib import Path
+
+from ctrflow.config.schema import Config
+from ctrflow.config.tuning import Choices
+from ctrflow.errors import CtrflowError
+from ctrflow.registry.tracking import Point, RunLog, log_run, open_run
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.provenance import provenance
+from ctrflow.tasks.run_log import describe_training_curves
+from ctrflow.tasks.task import stage
+from ctrflow.training.report import rank
+from ctrflow.training.search import Trial, best_trial, search
+
+log = logging.getLogger(__name__)
+
+
+@stage
+def find_best(pipeline: Pipeline, shards: Path, count: int) -> Choices:
+    config, trials, started = pipeline.config, list[Trial](), time.monotonic()
+    seconds = config.tune.timeout.seconds if config.tune.timeout else float("inf")
+    coming = search(config, pipeline.search_space(), shards, pipeline.tuned)
+    with open_run(config.name, "tune", provenance(pipeline)) as parent, closing(coming):
+        for trial in coming:
+            trials.append(trial)
+            log.info("%-9s trial %d %s: %s", "tune", trial.number, trial.state, trial.choices or "as written")
+            status = {"complete": "FINISHED", "pruned": "KILLED", "diverged": "FAILED"}[trial.state]
+            log_run(config.name, f"trial {trial.number}", _describe(trial, config, parent.place.run), status)
+            if len(trials) >= count or time.monotonic() - started > seconds:
+                break
+        if not (best := best_trial(trials, config)):
+            raise CtrflowError("Every trial diverged. Lower the learning rates, also in tune.space.")
+        summary = _describe(best, config, None)
+        points = [point for point in summary.points if point.metric.startswith("best/")]
+        points += [Point("trials", len(trials)), Point("pruned", sum(t.state == "pruned" for t in trials))]
+        parent.add(RunLog(summary.params, {"ctrflow.best_trial": str(best.number)}, points, {}, {}))
+    log.info("%-9s trial %d is the best of %d", "tune", best.number, len(trials))
+    return best.choices
+
+
+def _describe(trial: Trial, config: Config, parent: str | None) -> RunLog:
+    points = describe_training_curves(trial.history)
+    if trial.history:
+        best = min((check.metrics for check in trial.history), key=lambda m: rank(m, config.train.monitor))
+        points += [Point("best/validation_auc", best.auc), Point("best/validation_logloss", best.logloss)]
+    return RunLog(
+        trial.choices, {"ctrflow.trial": trial.state, "mlflow.parentRunId": parent or ""}, points, {}, {}
+    )
