@@ -12,6 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def replay(folder: Path, seed: int, changes: dict[str, Any]) -> dict[str, Any]:
     slices = [log.take(rows) for rows in np.array_split(np.arange(len(log)), SLICES)]
     (folder / "logs").mkdir(parents=True)
     scores, steps = {name: [] for name in ("frozen", "served", "retrained", "scratch")}, []
-    for number, (arrived, coming) in enumerate(zip(slices, slices[1:], strict=False)):
+    for number, (arrived, coming) in enumerate(pairwise(slices)):
         pq.write_table(arrived, path := folder / "logs" / f"{number}.parquet")
         os.utime(path, (0, number * 3600))  # so that no run waits for it to settle
         warm, warm_seconds = timed(retrain, folder, config | {"name": f"warm-{seed}"})

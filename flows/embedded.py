@@ -42,6 +42,8 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         url = server_at_hand() or stack.enter_context(_server(folder))
         from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
+        if "prefect.events.worker" in sys.modules:  # its one worker stays with the server that it first saw
+            _drain_queues()
         stack.enter_context(temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]))
 
         def wait_until_ready() -> None:
@@ -89,12 +91,7 @@ def _server(folder: Path) -> Iterator[str]:
 
 def _let_events_arrive(url: str) -> None:
     """Task states travel as events, through a queue on each side. Stopping the server would lose them."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    with ThreadPoolExecutor() as pool:  # under an event loop, as in a notebook, they would not wait
-        for worker in (EventsWorker, APILogWorker):
-            pool.submit(worker.drain_all, timeout=STOP_SECONDS)
+    _drain_queues()
     query, recorded = b'{"sort": "EXPECTED_START_TIME_DESC", "limit": 20}', b""
     with suppress(OSError):  # the run's result stands without them
         for _ in range(2 * STOP_SECONDS):
@@ -102,6 +99,15 @@ def _let_events_arrive(url: str) -> None:
             if recorded == before:
                 return
             time.sleep(0.5)
+
+
+def _drain_queues() -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    with ThreadPoolExecutor() as pool:  # under an event loop, as in a notebook, they would not wait
+        for worker in (EventsWorker, APILogWorker):
+            pool.submit(worker.drain_all, timeout=STOP_SECONDS)
 
 
 def _ask(url: str, body: bytes | None, timeout: float) -> bytes:

@@ -57,7 +57,7 @@ def champion_of(name: str) -> Champion | None:
 
 @stage
 def find_news(config: Config, base: Path) -> News | IdleResult:
-    """The rows that the champion has not been trained on, split; or the reason that there is nothing to do."""
+    """The rows that the champion has not been trained on, split; or why there is nothing to do."""
     champion, columns = champion_of(config.name), run_columns(config)
     arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, set())
     if not arrivals.new:

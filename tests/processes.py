@@ -1,7 +1,10 @@
 """Real processes on loopback, for tests."""
 
+import glob
 import json
+import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +15,7 @@ import urllib.request
 from contextlib import contextmanager
 
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 CTRFLOW = [sys.executable, "-m", "ctrflow"]
@@ -66,8 +70,8 @@ class Server:
 
 
 @contextmanager
-def serving(model, *flags, workers=1, **options):
-    command = [*CTRFLOW, "serve", model, "--port", 0, "--workers", workers, *flags]
+def serving(model, *flags, workers=1, prefix=(), **options):
+    command = [*prefix, *CTRFLOW, "serve", model, "--port", 0, "--workers", workers, *flags]
     with running(command, stderr=subprocess.PIPE, **options) as process:
         server = Server(process)
         try:
@@ -108,3 +112,13 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return result
+
+
+def missing(reason):
+    """CI installs every program, so there a test may not skip for want of one."""
+    (pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip)(reason)
+
+
+def program(name):
+    places = [os.environ["PATH"], *glob.glob("/usr/lib/postgresql/*/bin")]  # noqa: PTH207
+    return shutil.which(name, path=os.pathsep.join(places)) or missing(f"{name} is not installed")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctrflow.config.schema import Config
+from ctrflow.data.arrivals import find_arrivals, increment
 from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.profile import profile_data
 from ctrflow.data.source import Source
@@ -16,6 +17,7 @@ from ctrflow.data.split import split_data
 from ctrflow.features.stage import encode_data
 from ctrflow.training.caching import build_caches
 from ctrflow.training.export import export_bundle
+from ctrflow.training.handover import Parent, write_handover
 from ctrflow.training.loop import train_model
 
 SETTINGS = {
@@ -95,3 +97,23 @@ def build(folder, log, **changes):
         built.config, built.split, built.profile, built.shards, built.weights, built.caches
     )
     return built
+
+
+def hand_over(built, parent=None):
+    folder = write_handover(built.config, {}, built.source, built.split, built.shards, built.weights, parent)
+    return Parent(1, built.bundle, folder)
+
+
+def continued(parent, folder, **changes):
+    """A retrain's stages, on the files in `folder` that the config's data path names."""
+    config = Config.model_validate(settings(**changes))
+    arrivals = find_arrivals(Source.open(config.data, folder), parent.past.entries, 0, [])
+    source = increment(arrivals, parent.past)
+    split = split_data(source, run_columns(config))
+    shards = encode_data(
+        split, config.features, feature_columns(config.features, config.data), parent.features
+    )
+    weights = train_model(shards, config.model, config.train, parent.start)
+    profile, caches = profile_data(split), build_caches(config, shards, weights)
+    bundle = export_bundle(config, split, profile, shards, weights, caches, parent.bundle)
+    return Built(config, source, split, shards, profile, weights, caches, bundle)

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from ctrflow import __version__
 from ctrflow.cli import commands
@@ -54,6 +55,18 @@ def _interrupt(number: int, frame: object) -> None:
     raise KeyboardInterrupt
 
 
+class _Command(argparse.ArgumentParser):
+    """Takes an optional argument also after a flag, as in `promote ads --challenger 2`."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:  # the intermixed parser calls this
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        return self.parse_known_intermixed_args(args, namespace)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ctrflow",
@@ -61,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="State lives in $CTRFLOW_HOME (default ./.ctrflow).",
     )
     parser.add_argument("--version", action="version", version=f"ctrflow {__version__}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
 
     def add(command: Callable[..., None], json: bool = False) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(

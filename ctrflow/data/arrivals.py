@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from ctrflow.data.columns import Column
 from ctrflow.data.files import RawFile
-from ctrflow.data.ledger import Past
+from ctrflow.data.ledger import Entry, Ledger, Past
 from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
+from ctrflow.data.side_tables import own_columns
 from ctrflow.data.source import Source
+from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,17 @@ def increment(arrivals: Arrivals, past: Past) -> Source:
         )
     again = [known[key] for key, entry in entries.items() if key in known and entry.held_out]
     return source.only([*again, *arrivals.new], past)
+
+
+def ledger_of(source: Source, data: SplitSummary, features: Sequence[Column]) -> Ledger:
+    """Of this split's files alone. It takes a side table's key for its values, which may be refreshed."""
+    entries = tuple(
+        Entry(
+            key=source.key(file), place=str(file), trained=its.train_rows, held_out=its.rows - its.train_rows
+        )
+        for file, its in zip(source.logs, data.files, strict=False)  # side tables follow
+    )
+    return Ledger(columns=tuple(own_columns(features, data.side_tables)), time=data.time, entries=entries)
 
 
 def _is_cut_short(file: DataFile, source: Source, columns: Sequence[Column]) -> bool:

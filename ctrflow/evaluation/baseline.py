@@ -4,6 +4,7 @@ A signal puts each row in one of a few cells. The baseline counts those in stret
 since rows of one session or hour are alike, and how much stretches differ says what chance alone can do.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from ctrflow.data.partitions import read_table
 from ctrflow.data.parts import Part
 from ctrflow.data.split import SplitSummary, partitions
 from ctrflow.features.inputs import Inputs
+from ctrflow.features.operators.coder import FIRST
 from ctrflow.records import Record, StoredRecord
 
 STRETCHES, PART_ROWS, PART_PARTITIONS = 32, 25_000, 16
@@ -103,18 +105,22 @@ def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.nd
             before = np.append(0, np.cumsum((unknown.start <= ids) & (ids < unknown.stop)))
             with np.errstate(invalid="ignore"):
                 found[feature.name, "unknown ids"] = np.diff(before[offsets]) / np.diff(offsets)
-    return found | {(SCORE, "scores"): scored.scores.astype(float)}
+    return found | {(SCORE, "scores"): _timeless(bundle, scored).astype(float)}
+
+
+def _timeless(bundle: Bundle, scored: Scored) -> np.ndarray:
+    """The scores as if all rows were of one hour and weekday, or every night would look like drift."""
+    features, ids = bundle._features, scored.inputs.ids.copy()
+    clocks = [n for n, feature in enumerate(features.sparse) if feature.columns[0].role == "calendar"]
+    ids[:, clocks] = FIRST
+    return bundle._score(replace(scored.inputs, ids=ids)) if clocks else scored.scores
 
 
 def fit_signals(found: dict[tuple[str, Kind], np.ndarray]) -> tuple[Signal, ...]:
     signals = []
     for (column, kind), values in found.items():
         if values.dtype == np.uint64:
-            hashes, counts = np.unique(values, return_counts=True)
-            top = np.argsort(-counts, kind="stable")[:TOP_VALUES]
-            signal = Signal(
-                column=column, kind=kind, top=hashes[top[counts[top] >= MIN_SHARE * len(values)]].tolist()
-            )
+            signal = Signal(column=column, kind=kind, top=_recurring(values))
         else:
             signal = Signal(column=column, kind=kind, edges=_edges(values[values == values]))
         counted = signal.count(values, min(STRETCHES, len(values)))
@@ -137,6 +143,15 @@ def measure_auc(labels: np.ndarray, scores: np.ndarray) -> Auc | None:
     stretches = np.bincount(np.arange(len(parts)) * STRETCHES // len(parts), parts)
     variance = max(parts @ parts, stretches @ stretches * STRETCHES / (STRETCHES - 1))
     return Auc(value=auc, variance=float(variance), rows=len(labels), clicks=int(np.count_nonzero(clicks)))
+
+
+def _recurring(hashes: np.ndarray) -> tuple[int, ...]:
+    """The commonest ids that are all over the rows. A user with one long session will not be back."""
+    ids, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    pairs = np.unique(places * STRETCHES + np.arange(len(places)) * STRETCHES // len(places))
+    is_spread = np.bincount(pairs // STRETCHES, minlength=len(ids)) >= STRETCHES // 4
+    kept = np.flatnonzero(is_spread & (counts >= MIN_SHARE * len(hashes)))
+    return tuple(ids[kept[np.argsort(-counts[kept], kind="stable")[:TOP_VALUES]]].tolist())
 
 
 def _edges(values: np.ndarray) -> tuple[float, ...]:

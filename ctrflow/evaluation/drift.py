@@ -2,20 +2,26 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import stats
 
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.errors import quote
-from ctrflow.evaluation.baseline import Auc, Baseline, Kind, Signal
+from ctrflow.evaluation.baseline import STRETCHES, Auc, Baseline, Kind, Signal
 from ctrflow.records import Record
 
 # Shared among all of a window's tests. It is under the 1% that is promised, since their tails are estimates.
 FALSE_ALARMS = 0.002
 MIN_ROWS, MIN_CLICKS = 200, 30
+IN_SESSIONS = 1.5  # a spread that independent rows seldom reach
 MIN_EXPECTED = 5  # rows in a cell, for a chi-square to be trusted
+
+
+class _Spread(NamedTuple):
+    factor: float  # of a count's variance, over that of independent rows
+    freedom: float  # with which it is known
 
 
 class Finding(Record):
@@ -48,15 +54,20 @@ def find_drift(
 ) -> Drift:
     signals = [signal for signal in baseline.signals if signal.column not in config.ignore]
     level, findings = FALSE_ALARMS / (len(signals) + 1), []
+    widest = max(
+        filter(None, (_spread(np.array(s.counts)) for s in signals)), default=_Spread(1, STRETCHES - 1)
+    )
     for signal in signals:
-        size, p = _compare(signal, found[signal.column, signal.kind])
+        size, p = _compare(signal, found[signal.column, signal.kind], widest)
         is_drift = p < level and size >= config.distance
         findings.append(
             Finding(column=signal.column, kind=signal.kind, size=size, p_value=p, is_drift=is_drift)
         )
     if auc and (before := baseline.auc) and min(auc.clicks, auc.rows - auc.clicks) >= MIN_CLICKS:
-        size, error = before.value - auc.value, math.sqrt(before.variance + auc.variance)
-        p = float(stats.t.sf(size / max(error, 1e-9), min(before.clicks, MIN_CLICKS)))
+        # A window of a few sessions cannot show how much sessions differ, but the baseline can.
+        variance = before.variance + max(auc.variance, before.variance * before.rows / auc.rows)
+        size, error = before.value - auc.value, math.sqrt(variance)
+        p = float(stats.t.sf(size / max(error, 1e-9), min(before.clicks, widest.freedom)))
         is_drift = p < level and size >= config.auc_drop
         findings.append(Finding(column="", kind="AUC", size=size, p_value=p, is_drift=is_drift))
     findings.sort(key=lambda finding: (not finding.is_drift, -finding.size))
@@ -64,7 +75,7 @@ def find_drift(
     return Drift(rows=rows, findings=tuple(findings), auc=auc, baseline_auc=baseline.auc)
 
 
-def _compare(signal: Signal, values: np.ndarray) -> tuple[float, float]:
+def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float, float]:
     """The total variation distance, and the p-value of a chi-square that is scaled down, as Rao and Scott
     do, by how much more the baseline's own stretches differ than independent rows would.
     """
@@ -73,22 +84,35 @@ def _compare(signal: Signal, values: np.ndarray) -> tuple[float, float]:
     if not both.sum(axis=1).all():  # a column of nulls, which has a signal of its own
         return 0.0, 1.0
     size = float(np.abs(before / before.sum() - now / now.sum()).sum() / 2)
+    spread = _spread(stretches) or widest  # a constant may be so only for want of sessions
     is_rare = both.sum(axis=0) * both.sum(axis=1).min() / both.sum() < MIN_EXPECTED
-
-    def pooled(counts: np.ndarray) -> np.ndarray:
-        return np.column_stack([counts[:, ~is_rare], counts[:, is_rare].sum(axis=1)])
-
-    (between, cells), (within, freedom) = _chi_square(pooled(both)), _chi_square(pooled(stretches))
-    if not cells:
+    pooled = np.column_stack([both[:, ~is_rare], both[:, is_rare].sum(axis=1)])
+    if not (cells := np.count_nonzero(pooled.any(axis=0)) - 1):
         return size, 1.0
-    spread = max(within / freedom, 1) if freedom else 1
+    # Freeman and Tukey's form. In Pearson's, one long session of a rare value would outweigh all the rest.
+    roots = np.sqrt(pooled / pooled.sum(axis=1, keepdims=True))
+    chi_square = 4 * ((roots[0] - roots[1]) ** 2).sum() / (1 / both.sum(axis=1)).sum()
     # Stretches tend to differ along one or two directions, which leaves fewer degrees of freedom.
-    directions = max(cells / spread, 1)
-    return size, float(stats.f.sf(between / cells / spread, directions, directions * (len(stretches) - 1)))
+    directions = max(cells / spread.factor, 1)
+    return size, float(
+        stats.f.sf(chi_square / cells / spread.factor, directions, directions * spread.freedom)
+    )
 
 
-def _chi_square(counts: np.ndarray) -> tuple[float, int]:
-    """Of whether the lines are drawn alike, with its degrees of freedom."""
+def _spread(stretches: np.ndarray) -> _Spread | None:
+    residuals = _residuals(stretches)
+    if not (freedom := max(len(residuals) - 1, 0) * (residuals.shape[1] - 1)):
+        return None
+    factor = max(float((residuals**2).sum()) / freedom, 1)
+    # Where sessions outlast a stretch, neighbouring stretches are alike too, and so count as fewer.
+    along = np.linalg.svd(residuals, full_matrices=False)[0][:, 0]  # in the way that they differ most
+    alike = max(float(along[1:] @ along[:-1]), 0) if factor > IN_SESSIONS else 0
+    fewer = (1 + alike) / (1 - alike)
+    return _Spread(factor * fewer, max((len(residuals) - 1) / fewer, 1))
+
+
+def _residuals(counts: np.ndarray) -> np.ndarray:
+    """Pearson's, if all lines were drawn alike. Empty lines and cells are left out."""
     counts = counts[counts.any(axis=1)][:, counts.any(axis=0)]
-    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
-    return float(((counts - expected) ** 2 / expected).sum()), (len(counts) - 1) * (counts.shape[1] - 1)
+    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(counts.sum(), 1)
+    return np.asarray((counts - expected) / np.sqrt(expected))

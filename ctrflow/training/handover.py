@@ -9,9 +9,9 @@ from typing import ClassVar
 from ctrflow.bundle.manifest import Manifest, bundle_digest, checksums, damaged_file, verify
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
+from ctrflow.data.arrivals import ledger_of
 from ctrflow.data.columns import feature_columns, label_column, time_column
-from ctrflow.data.ledger import Entry, Ledger, Past, write_ledger
-from ctrflow.data.side_tables import own_columns
+from ctrflow.data.ledger import Past, write_ledger
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, partitions, read_part
 from ctrflow.errors import InputError
@@ -93,12 +93,7 @@ def write_handover(
     parent: Parent | None,
 ) -> Path:
     data = SplitSummary.read(split)
-    entries = tuple(
-        Entry(
-            key=source.key(file), place=str(file), trained=its.train_rows, held_out=its.rows - its.train_rows
-        )
-        for file, its in zip(source.logs, data.files, strict=False)  # side tables follow
-    )
+    read = ledger_of(source, data, FittedFeatures.read(shards / STATE).columns)
 
     def build(folder: Path) -> None:
         shutil.copytree(weights / OPTIMIZER, folder / OPTIMIZER, copy_function=link)
@@ -109,8 +104,6 @@ def write_handover(
             count_unknown(shards / STATE, partitions(split, "train"), folder / CENSUS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
-        columns = own_columns(FittedFeatures.read(shards / STATE).columns, data.side_tables)
-        read = Ledger(columns=tuple(columns), time=data.time, entries=entries)
         write_ledger(folder, read, read_part(split, "train"), source.past)
         Handover(
             design=design(config),
@@ -125,7 +118,7 @@ def write_handover(
     inputs = [
         weights,
         TrainingReport.read(weights),
-        entries,
+        read,
         places,
         design(config),
         tuned,

@@ -39,6 +39,7 @@ def test_the_demo_promotes_a_model_quietly_and_its_next_steps_work(tmp_path, mon
         "cache",
         "export",
         "evaluate",
+        "handover",
         "register",
         "gate",
     }

@@ -15,12 +15,13 @@ from ctrflow.data.columns import feature_columns, label_column
 from ctrflow.data.frames import read_rows
 from ctrflow.data.partitions import write_table
 from ctrflow.data.requests import RequestReader
+from ctrflow.features.census import CENSUS
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import load_engine
-from ctrflow.features.fitting import fit
+from ctrflow.features.fitting import SCRATCH, fit
 from ctrflow.features.inputs import Inputs
 from ctrflow.features.plan import unfitted
-from ctrflow.features.state import FittedFeatures
+from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.features.workers import Workers
 
 HAS_NVTABULAR = find_spec("nvtabular") is not None
@@ -75,13 +76,14 @@ def fit_and_encode(roles, partitions, rows):
     table, results = read_rows(rows, columns), []
     for name in ENGINES:
         with tempfile.TemporaryDirectory() as place:
-            scratch, state, engine = Path(place), Path(place, "state"), load_engine(name)
-            state.mkdir()
+            scratch, state, engine = Path(place), Path(place, STATE), load_engine(name)
+            for folder in (STATE, CENSUS, SCRATCH):
+                (scratch / folder).mkdir()
             paths = [scratch / f"{number}.arrow" for number in range(len(partitions))]
             for path, partition in zip(paths, partitions, strict=True):
                 labelled = [{"clicked": 0} | row for row in as_records(partition)]
                 write_table(read_rows(labelled, [label, *columns]), path)
-            fit(unfitted(config, columns), label, paths, engine, Workers(), state, scratch)
+            fit(unfitted(config, columns), label, paths, engine, Workers(), scratch)
             encoder = Encoder(state)
             results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
             assert_same(results[-1].inputs, engine.load_encoder(state).encode(table))

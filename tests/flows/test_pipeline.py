@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sqlite3
 import subprocess
 import sys
@@ -17,11 +16,10 @@ from sklearn.metrics import log_loss, roc_auc_score
 import ctrflow
 from ctrflow.cli import summary
 from ctrflow.evaluation.verdict import Verdict
-from ctrflow.flows.embedded import _let_events_arrive
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import processes
-from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
+from tests.processes import CTRFLOW, call, free_port, running, wait_for
 from tests.synthetic import click_log, settings, write_log
 
 LOG = click_log()
@@ -32,28 +30,6 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "my home [1]"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "my home [1]"
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    port, folder = free_port(), tmp_path_factory.mktemp("prefect")
-    app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
-    environment = os.environ | {"PREFECT_UI_ENABLED": "false", "PREFECT_HOME": str(folder)}
-    with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
-        wait_for(lambda: is_listening(port))
-        yield f"http://127.0.0.1:{port}/api"
-        _let_events_arrive(f"http://127.0.0.1:{port}/api")
-
-
-@pytest.fixture
-def shared(server, tmp_path, monkeypatch):
-    """Runs report to one Prefect server, which spares each the start of its own."""
-    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
-    monkeypatch.setenv("PREFECT_API_URL", server)
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
-    with temporary_settings({PREFECT_API_URL: server}):  # Prefect reads the environment only once
-        yield server
 
 
 def flow_runs(server, name):
@@ -102,7 +78,6 @@ def test_a_models_life(configure, home, monkeypatch, shared):
         return ctrflow.run(configure(**weaker, model={"type": "dcn"}))
 
     assert not (home / "prefect").exists()
-    _let_events_arrive(shared)  # Prefect's one worker for events stays with the server that it first saw
     with monkeypatch.context() as patch:
         patch.delenv("PREFECT_API_URL")  # so this run starts its own server
         third = asyncio.run(as_in_a_notebook())
@@ -116,7 +91,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert '"city": 4 in all; weakest of the larger' in printed
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
     assert (again["outcome"], again["challenger"]) == ("unchanged", None)
-    assert progress.count("reused") == 6  # all but the evaluation, which is added to the version's run
+    assert progress.count("reused") == 7  # all but the evaluation, which is added to the version's run
     with connect() as client:
         logged = client.get_run(client.get_model_version("ads", "2").run_id).data.metrics
     assert logged["test/user_auc"] == again["metrics"]["user_auc"]
@@ -131,7 +106,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
 
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
         assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)]
-        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 11
+        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 12
     runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(shared, "ads")]
     assert runs == [("Completed", None)] * 4
 

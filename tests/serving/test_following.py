@@ -1,5 +1,7 @@
 """A served name, while its registry changes and fails."""
 
+import json
+import os
 import shutil
 
 import numpy as np
@@ -147,3 +149,12 @@ def test_a_shadow_is_logged_but_never_answers_and_a_slow_one_is_withdrawn(regist
     for role, version in (("champion", "1"), ("shadow", "2")):
         rows = [row["ctrflow_score"] for row in logged.to_pylist() if row["ctrflow_role"] == role]
         assert rows == pytest.approx(scores[version])
+
+
+def test_a_stop_just_after_a_swap_still_notes_the_new_version(registry, home, tmp_path):
+    pause = "time.sleep('last-good' in os.readlink(f'/proc/self/fd/{file}'))"
+    (tmp_path / "sitecustomize.py").write_text(f"import os, time\nos.fsync = lambda file: {pause}\n")
+    with serving("ads", env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+        registry.promote(2)
+        wait_for(lambda: score(server)[0] == "2")
+    assert json.loads(next(home.glob("serving/*/last-good.json")).read_text())["version"] == "2"

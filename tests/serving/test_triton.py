@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import numpy as np
@@ -12,6 +11,7 @@ from tritonclient.utils import InferenceServerException
 import ctrflow
 from ctrflow.serving.triton_export import export_to_triton
 from tests import processes
+from tests.processes import missing
 from tests.serving.traffic import LOG, arrays, infer
 from tests.synthetic import build, click_log
 from tests.triton_server import INSTALL, find_triton, triton_serving
@@ -23,10 +23,10 @@ def config(folder):
     return text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
 
 
-@pytest.mark.skipif(
-    not (find_triton() or os.environ.get("REQUIRE_TRITON_SERVER")), reason=f"needs Triton's server: {INSTALL}"
-)
 def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
+    if not find_triton():
+        missing(f"needs Triton's server: {INSTALL}")
+
     def renamed(log):
         return log.rename_columns([ODD_NAME if name == "city" else name for name in log.column_names])
 

@@ -68,4 +68,4 @@ def validation_scores(shards, weights):
 
 
 def files_of(weights):
-    return {path.name: path.read_bytes() for path in weights.iterdir() if path.suffix != ".json"}
+    return {path.name: path.read_bytes() for path in weights.rglob("*.*") if path.suffix != ".json"}

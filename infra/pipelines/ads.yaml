@@ -1,0 +1,14 @@
+# The pipeline that compose.yaml runs by default. Put your own columns here.
+name: ads
+data:
+  path: s3://logs/ads/
+  label: clicked
+  time: time
+features:
+  dense: [price]
+  categorical: [user, city]
+  multi_hot: [tags]
+schedule:
+  cron: "0 3 * * *"        # retrain
+  monitor: "30 * * * *"
+  clean: "0 5 * * 0"

@@ -1,0 +1,168 @@
+"""Whatever happens to the files, every row is trained on once."""
+
+import itertools
+import os
+import random
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+from ctrflow.config.data import DataConfig
+from ctrflow.data import ledger, partitions
+from ctrflow.data.arrivals import find_arrivals, increment, ledger_of
+from ctrflow.data.columns import Column
+from ctrflow.data.ledger import Past, write_ledger
+from ctrflow.data.source import Source
+from ctrflow.data.split import SplitSummary, read_part, split_data
+from ctrflow.errors import TooFewRows
+
+ITEM = Column(name="item", role="categorical")
+
+
+class Logs:
+    """Files of (item, time) rows, and a line of champions that only notes what it is given."""
+
+    def __init__(self, folder, time="time"):
+        self.folder, self.config = folder, DataConfig(path="logs", label="clicked", time=time)
+        self.files, self.past, self.trained, self.held_out = {}, None, Counter(), Counter()
+        self._numbers = itertools.count()
+
+    def rows(self, count, start):
+        return [(f"i{next(self._numbers)}", start + n) for n in range(count)]
+
+    def write(self, name, rows):
+        self.files[name], (items, times) = rows, zip(*rows, strict=True)
+        table = pa.table({"item": items, "time": times, "clicked": [time % 2 for time in times]})
+        (path := self.folder / "logs" / name).parent.mkdir(parents=True, exist_ok=True)
+        (pq.write_table if name.endswith(".parquet") else pyarrow.csv.write_csv)(table, path)
+        os.utime(path, (0, next(self._numbers)))
+
+    def remove(self, name):
+        (self.folder / "logs" / name).unlink()
+        return self.files.pop(name)
+
+    def retrain(self, is_promoted=True):
+        """The rows that it was given to train on, or None if there was nothing to do."""
+        source = Source.open(self.config, self.folder)
+        arrivals = find_arrivals(source, self.past.entries if self.past else (), 0, [])
+        if not arrivals.new:
+            return None
+        source = increment(arrivals, self.past) if self.past else source
+        try:
+            split = split_data(source, [ITEM])
+        except TooFewRows:
+            return None
+        items = [item for table in read_part(split, "train") for item in table[ITEM.key].to_pylist()]
+        if is_promoted:
+            (folder := self.folder / f"ledger-{next(self._numbers)}").mkdir()
+            data = SplitSummary.read(split)
+            write_ledger(folder, ledger_of(source, data, [ITEM]), read_part(split, "train"), source.past)
+            self.past, self.trained = (
+                Past(folder.name, folder, data.tuned_until),
+                self.trained + Counter(items),
+            )
+            rest = read_part(split, "validation", "test")
+            self.held_out = Counter(item for table in rest for item in table[ITEM.key].to_pylist())
+        return items
+
+
+@pytest.mark.parametrize("time", ["time", None])
+@pytest.mark.parametrize("seed", range(6))
+def test_no_row_is_lost_or_learnt_twice(tmp_path, monkeypatch, time, seed):
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 97)
+    logs, rng, now = Logs(tmp_path, time), random.Random(seed), 1000
+    logs.write("first.csv", logs.rows(300, 700))
+    logs.retrain()
+    # Without a time, rows are followed only within a file that keeps its name.
+    changes = ["new", "late", "append", "rewrite", "insert", *["rename", "compact"] * bool(time)]
+    for step in range(12):
+        name, fresh = (
+            rng.choice(sorted(logs.files)),
+            f"{rng.choice('az')}{step}.{rng.choice(['csv', 'parquet'])}",
+        )
+        match rng.choice(changes):
+            case "new":
+                logs.write(fresh, logs.rows(200, now := now + 200))
+            case "late":
+                logs.write(fresh, logs.rows(150, rng.randrange(now)))
+            case "append":
+                logs.write(name, logs.files[name] + logs.rows(120, now := now + 200))
+            case "rewrite":
+                logs.write(name, rng.sample(logs.files[name], len(logs.files[name])))
+            case "insert":
+                logs.write(name, logs.rows(110, logs.files[name][0][1]) + logs.files[name])
+            case "rename":
+                logs.write(fresh, logs.remove(name))
+            case "compact":
+                logs.write(fresh, [row for old in sorted(logs.files)[:3] for row in logs.remove(old)])
+        if rng.random() < 0.8:
+            logs.retrain(is_promoted=rng.random() < 0.7)
+    logs.write("zz.csv", logs.rows(3000, now + 200))
+    logs.retrain()
+    assert logs.trained + logs.held_out == Counter(item for rows in logs.files.values() for item, _ in rows)
+    assert logs.retrain() is None
+
+
+@pytest.fixture
+def logs(tmp_path):
+    logs = Logs(tmp_path)
+    logs.write("1.csv", logs.rows(500, 0))
+    logs.write("2.csv", logs.rows(500, 500))
+    assert len(logs.retrain()) == 800
+    return logs
+
+
+def test_held_out_rows_come_next_and_finished_files_are_not_read(logs):
+    logs.write("3.csv", logs.rows(800, 1000))
+    arrivals = find_arrivals(Source.open(logs.config, logs.folder), logs.past.entries, 0, [])
+    assert [file.name for file in increment(arrivals, logs.past).logs] == ["2.csv", "3.csv"]
+    expected = [item for item, _ in logs.files["2.csv"][300:] + logs.files["3.csv"][:600]]
+    assert logs.retrain(is_promoted=False) == expected == logs.retrain()
+
+
+def test_a_copy_a_touch_or_the_same_rows_written_again_are_no_news(logs):
+    logs.write("copy.csv", logs.files["1.csv"])
+    logs.write("2.csv", logs.files["2.csv"])
+    assert logs.retrain() is None
+    logs.write("2.csv", logs.files["2.csv"][::-1])
+    assert logs.retrain() is None
+
+
+def test_equal_rows_are_counted(tmp_path):
+    logs, cycle = Logs(tmp_path, None), [("a", 0), ("b", 1), ("b", 1), ("c", 0)]
+    logs.write("log.csv", cycle * 50)
+    logs.retrain()
+    logs.write("log.csv", cycle * 140)
+    logs.write("other.csv", cycle * 25)  # equal to trained rows too, and yet new
+    logs.retrain()
+    assert logs.trained + logs.held_out == {"a": 165, "b": 330, "c": 165}
+
+
+def test_the_same_bytes_in_another_partition_are_other_rows(tmp_path):
+    logs = Logs(tmp_path)
+    logs.write("site=a/0.csv", rows := logs.rows(200, 0))
+    logs.retrain()
+    logs.write("site=b/0.csv", rows)
+    assert len(logs.retrain()) == 192
+
+
+def test_a_file_that_is_overwritten_or_rotated_loses_no_new_row(logs, caplog):
+    logs.write("1.csv", rows := logs.rows(400, 1000))
+    logs.remove("2.csv")
+    assert logs.retrain() == [item for item, _ in rows[:320]]
+    assert "2.csv is gone, with 200 rows not yet trained on" in caplog.text
+
+
+def test_a_file_too_old_for_hashes_is_judged_by_its_times(tmp_path, monkeypatch):
+    monkeypatch.setattr(ledger, "REMEMBERED_ROWS", 100)
+    logs = Logs(tmp_path)
+    logs.write("1.csv", logs.rows(500, 0))
+    logs.write("2.csv", logs.rows(500, 500))
+    logs.retrain()
+    assert (logs.past.folder / ledger.HASHES).stat().st_size == 128 + 8 * 300
+    logs.write("1.csv", logs.files["1.csv"] + logs.rows(300, 1000))
+    logs.retrain()
+    assert logs.trained + logs.held_out == Counter(item for rows in logs.files.values() for item, _ in rows)

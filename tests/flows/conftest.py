@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ctrflow.flows.embedded import _let_events_arrive
+from tests.processes import free_port, is_listening, running, wait_for
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    port, folder = free_port(), tmp_path_factory.mktemp("prefect")
+    app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
+    environment = os.environ | {"PREFECT_UI_ENABLED": "false", "PREFECT_HOME": str(folder)}
+    with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
+        wait_for(lambda: is_listening(port))
+        yield f"http://127.0.0.1:{port}/api"
+        _let_events_arrive(f"http://127.0.0.1:{port}/api")
+
+
+@pytest.fixture
+def shared(server, tmp_path, monkeypatch):
+    """Runs report to one Prefect server, which spares each the start of its own."""
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    monkeypatch.setenv("PREFECT_API_URL", server)
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: server}):  # Prefect reads the environment only once
+        yield server

@@ -1,0 +1,64 @@
+import pytest
+
+from ctrflow.registry import pruning
+from ctrflow.registry.pruning import prune_runs, prune_versions
+from ctrflow.registry.versions import RegisteredModel, open_model
+from tests.registry.versions import add_version
+
+
+@pytest.fixture
+def model(built, tmp_path):
+    for number in range(1, 8):
+        add_version(built, tmp_path, number)
+    with open_model("ads") as model:
+        yield model
+
+
+def test_only_what_no_alias_and_no_rollback_needs_is_deleted(model, built, tmp_path):
+    model.promote(1)
+    model.promote(3)
+    model.make_challenger(4)
+    model._client.set_registered_model_alias("ads", "audit", "5")
+    folders, run = {n: model.bundle(n) for n in range(1, 8)}, model.version(2).run_id
+    model._client.create_registered_model("copy")
+    model._client.create_model_version("copy", model._entry(6).source, model.version(6).run_id)
+    for number in range(1, 8):
+        model._client.set_tag(model.version(number).run_id, "ctrflow.data_fingerprint", "x")
+
+    assert prune_versions("ads", newest=0, seconds=3600, is_trial=False) == []
+    assert prune_versions("ads", newest=1, seconds=0, is_trial=True) == [2, 6]
+    assert prune_versions("ads", newest=1, seconds=0, is_trial=False) == [2, 6]
+    prune_runs("ads")
+    assert [version.version for version in model.versions()] == [1, 3, 4, 5, 7]
+    assert [number for number, folder in folders.items() if not folder.exists()] == [2]
+    assert model._client.get_run(run).data.params == {"n": "2"}
+    assert model.rollback() == 1
+    assert add_version(built, tmp_path, 2) == 8
+
+
+def test_a_version_that_is_promoted_during_the_cleaning_stays(model, monkeypatch):
+    delete = RegisteredModel.delete
+
+    def overtaken(self, number):
+        if number == 2:
+            model.promote(2)
+        return delete(self, number)
+
+    monkeypatch.setattr(RegisteredModel, "delete", overtaken)
+    assert prune_versions("ads", newest=4, seconds=0, is_trial=False) == [1, 3]
+
+
+def test_an_upload_is_left_alone_until_it_is_surely_dead(model, monkeypatch):
+    client = model._client
+    experiment = client.get_experiment_by_name("ads").experiment_id
+    ours, theirs = (
+        client.create_run(experiment, tags=t).info.run_id for t in ({"ctrflow.data_fingerprint": "x"}, {})
+    )
+    for run in (ours, theirs):
+        client.log_text(run, "weights", "model/table-0.npy")
+    prune_runs("ads")
+    assert client.list_artifacts(ours)
+    monkeypatch.setattr(pruning, "UPLOAD_SECONDS", 0)
+    prune_runs("ads")
+    assert (client.list_artifacts(ours), client.get_run(ours).info.status) == ([], "KILLED")
+    assert client.list_artifacts(theirs)

@@ -1,0 +1,180 @@
+"""`ctrflow up`, with every part real."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import psutil
+import pyarrow as pa
+import pytest
+
+from ctrflow.stack.parts import Part
+from tests import processes
+from tests.flows.project import Project, events
+from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
+from tests.synthetic import click_log
+
+BLOCK = """
+from prefect.blocks.notifications import CustomWebhookNotificationBlock as Hook
+Hook(name="team", url={!r}, json_data={{"text": "{{{{body}}}}"}}).save("team")
+"""
+
+
+@contextmanager
+def webhook():
+    """Yields its address, and the texts that have reached it."""
+    texts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            texts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", texts
+        server.shutdown()
+
+
+def flags(ports):
+    return [
+        word
+        for pair in zip(("--prefect-port", "--mlflow-port", "--port"), ports, strict=True)
+        for word in pair
+    ]
+
+
+def answers(url):
+    with suppress(OSError):
+        return call(url)[0] == 200
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.fixture
+def stack(tmp_path):
+    """After a first run without it."""
+    project = Project(
+        tmp_path / "project", schedule={"cron": "0 3 * * *"}, notify={"blocks": "custom-webhook/team"}
+    )
+    project.add_day(0)
+    assert processes.ctrflow("run", project.config).returncode == 0
+    ports, log = [free_port() for _ in range(3)], tmp_path / "up.log"
+    command = [*CTRFLOW, "up", project.config, *flags(ports)]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
+    with log.open("w") as out, running(command, stdout=out, stderr=out, preexec_fn=restore) as process:
+        wait_for(lambda: "Ready." in log.read_text() or process.poll() is not None, 300)
+        assert all(f"http://127.0.0.1:{port}" in log.read_text() for port in ports), log.read_text()
+        yield project, process, log, *(f"http://127.0.0.1:{port}" for port in ports)
+
+
+def test_a_retrain_from_the_dashboard_is_found_in_mlflow_and_served(stack):
+    from tests.stack import browser
+
+    project, _, _, prefect, _, server = stack
+    project.add_day(1)
+    with browser.open_page() as page:
+        browser.follow_the_report_to_mlflow(
+            page, browser.start_from_the_form(page, prefect, "ctrflow-retrain"), 2
+        )
+    wait_for(lambda: call(f"{server}/health")[1]["version"] == "2")
+
+
+def test_schedules_drift_notifications_restarts_and_the_end(stack):
+    project, process, log, prefect, mlflow, server = stack
+    api = f"{prefect}/api"
+
+    def runs(flow, *states):
+        chosen = {
+            "flows": {"name": {"any_": [f"ctrflow-{flow}"]}},
+            "flow_runs": {"state": {"type": {"any_": states}}},
+        }
+        return call(f"{api}/flow_runs/filter", chosen)[1]
+
+    assert [run["name"] for run in runs("train", "COMPLETED")] == ["ads"]
+    assert len(call(f"{api}/deployments/filter", {})[1]) == 9
+    assert "T03:00:00" in wait_for(lambda: runs("retrain", "SCHEDULED"))[0]["expected_start_time"]
+    assert "already runs" in processes.ctrflow("up", project.config).stderr
+    assert (
+        "access-control-allow-origin" not in call(f"{api}/health", headers={"Origin": "http://elsewhere"})[2]
+    )
+
+    with webhook() as (address, texts):
+        assert "Prefect has no block custom-webhook/team" in log.read_text()
+        subprocess.run(
+            [sys.executable, "-c", BLOCK.format(address)],
+            env=os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(project.folder)},
+            check=True,
+        )
+        assert processes.ctrflow("deploy", project.config).returncode == 0
+
+        # Drift starts one retrain, which fails for want of labels.
+        day = click_log(seed=1, start=4000)
+        path = project.add_day(1, day.set_column(1, "user", pa.array(range(4000))).drop_columns("clicked"))
+        for _ in range(2):
+            assert json.loads(processes.ctrflow("monitor", project.config, "--json").stdout)["drifted"]
+        (failure,) = wait_for(lambda: texts)
+        assert failure.startswith("ads: ctrflow-retrain failed")
+        assert f'{path} has no column "clicked"' in failure
+        assert f"{prefect}/runs/flow-run/{runs('retrain', 'FAILED')[0]['id']}" in failure
+
+        project.add_day(1)
+        assert json.loads(processes.ctrflow("retrain", project.config, "--json").stdout)["promoted"]
+        assert wait_for(lambda: texts[1:])[0].startswith("ads: version 2 is the champion\nlog loss")
+        rollback = call(f"{api}/deployments/name/ctrflow-rollback/ads")[1]["id"]
+        call(f"{api}/deployments/{rollback}/create_flow_run", {})
+        assert wait_for(lambda: texts[2:])[0].startswith("ads: rolled back to version 1")
+        assert processes.ctrflow("promote", "ads", 2).returncode == 0
+        assert wait_for(lambda: texts[3:])[0].startswith("ads: version 2 is the champion")
+    assert (len(events(api, "ctrflow.drift")), len(runs("retrain", "FAILED", "COMPLETED", "RUNNING"))) == (
+        2,
+        2,
+    )
+
+    parts = [part for part in psutil.Process(process.pid).children() if part.name() != "sh"]
+    for part in parts:
+        part.kill()
+    wait_for(lambda: log.read_text().count("ended with signal 9, and restarts") == len(parts) == 4)
+    wait_for(lambda: all(map(answers, (f"{api}/health", f"{mlflow}/health", f"{server}/v2/health/ready"))))
+
+    everything = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(90) == 0
+    assert all(map(is_gone, everything))
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize(("taken", "named"), list(enumerate(["Prefect", "MLflow", "the server of ads"])))
+def test_a_port_in_use_is_named_before_anything_starts(tmp_path, home, taken, named):
+    project, ports = Project(tmp_path / "project"), [free_port() for _ in range(3)]
+    with socket.create_server(("127.0.0.1", ports[taken])):
+        done = processes.ctrflow("up", project.config, *flags(ports))
+    assert (done.returncode, (home / "logs").exists()) == (2, False)
+    assert f"Port {ports[taken]}, for {named}, cannot be used: Address already in use" in done.stderr
+    assert flags(ports)[2 * taken] in done.stderr
+
+
+def test_parts_end_when_their_keeper_is_killed(home):
+    port = free_port()
+    home.mkdir()
+    server = [
+        "sh",
+        "-c",
+        f"'{sys.executable}' -m http.server {port} --bind 127.0.0.1 --directory '{home}' & wait",
+    ]
+    keeper = f"from {Part.__module__} import Part; import os; (p := Part('a', {server!r}, os.environ)).start(); input()"
+    with running([sys.executable, "-c", keeper], stdin=subprocess.PIPE) as process:
+        wait_for(lambda: is_listening(port))
+        process.kill()
+    wait_for(lambda: not is_listening(port))
