@@ -20,6 +20,7 @@ from mlflow.exceptions import MlflowException  # noqa: E402
 __all__ = ["MlflowClient", "MlflowException"]
 
 _STORES = ("boto", "requests", "s3transfer", "sqlalchemy", "urllib3")  # whose errors MLflow lets through
+_SQL = re.compile(r"\(raised as a result[^)]*\)|\[SQL:.*|\(Background on.*", re.DOTALL)  # SQLAlchemy's asides
 _REFUSAL = re.compile(
     r"AccessDenied|InvalidAccessKey|SignatureDoesNotMatch|NoSuchBucket|credentials|authentication"
 )
@@ -36,7 +37,9 @@ def tracking_uri() -> str:
 
 @contextmanager
 def connect() -> Iterator[MlflowClient]:
-    logging.getLogger("mlflow.store").setLevel(logging.WARNING)
+    logging.getLogger("mlflow.store").setLevel(logging.CRITICAL)  # it logs what it also raises
+    # It would print each run's address into our JSON, with any password.
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     home().mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(home() / ".mlflow.lock"):  # the first client creates the tables
@@ -46,7 +49,7 @@ def connect() -> Iterator[MlflowClient]:
         if not (isinstance(error, MlflowException) or type(error).__module__.startswith(_STORES)):
             raise
         # Without its cause, whose traceback Prefect would log with any password in an address.
-        message = without_secrets(str(error)).strip().partition("\n")[0].rstrip(".")
+        message = " ".join(without_secrets(_SQL.sub("", str(error))).split()).rstrip(".")
         raise (TransientError if _may_pass(error) else CtrflowError)(f"MLflow failed: {message}.") from None
 
 

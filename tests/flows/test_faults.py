@@ -40,7 +40,7 @@ def traffic(server):
         while not done.wait(0.05):
             try:
                 status, _, headers = call(f"{server.url}/invocations", ROW)
-                answer = headers["X-Ctrflow-Version"] if status == 200 else status
+                answer = headers["X-Model-Version"] if status == 200 else status
             except OSError as error:
                 answer = error
             answers.extend([answer] * (answers[-1:] != [answer]))
@@ -78,8 +78,10 @@ def test_a_kill_in_every_stage(tmp_path, home, shared, monkeypatch):
             if stage == "train":
                 assert project.start("retrain", killed_at="          epoch  2.00").wait() == -signal.SIGKILL
             command = project.start("retrain", killed_at=f"/stages/{stage}-")
-            assert (command.wait(), command.log.count("reused")) == (-signal.SIGKILL, finished), command.log
-            assert ("resumed at step 15" in command.log) == (stage == "train")
+            assert command.wait() == -signal.SIGKILL
+            built = re.findall(r"(\w+) +done in", command.log)  # only the one that was killed last time
+            assert built == ([] if stage in ("split", "train") else [stages[finished - 1]]), command.log
+            assert ("resumed at step" in command.log) == (stage in ("train", "cache"))
         for moment, registered in (("/artifacts/handover/", [1]), ("register  ads", [1, 2])):
             assert project.start("retrain", killed_at=moment).wait() == -signal.SIGKILL
             assert versions() == (registered, 1)

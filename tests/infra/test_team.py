@@ -170,16 +170,16 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
         {"Authorization": f"Bearer {SECRETS['CTRFLOW_TOKEN']}"},
     )
 
+    def wait_until_served(version):
+        wait_for(lambda: is_listening(team.ports["server"]))
+        wait_for(lambda: call(f"{server}/health")[1]["version"] == str(version))
+
     for day in range(2):
         pq.write_table(log := click_log(seed=day, start=4000 * day), file := io.BytesIO())
         store.pipe(f"logs/ads/day-{day}.parquet", file.getvalue())
         report = team.run("retrain")
         assert report.startswith(f"# retrain: ads, version {day + 1}: promoted")
-        wait_for(
-            lambda: (
-                is_listening(team.ports["server"]) and call(f"{server}/health")[1]["version"] == str(day + 1)
-            )
-        )  # noqa: B023
+        wait_until_served(day + 1)
         for stages in (
             team.folder / "worker/stages",
             team.folder / "worker/downloads",
@@ -196,7 +196,7 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     team.run("rollback")
     assert "Deleted 1 version(s)" in team.run("clean")
     assert len(store.glob("models/**/manifest.json")) == 1
-    wait_for(lambda: call(f"{server}/health")[1]["version"] == "1")
+    wait_until_served(1)
 
     # prefect.yaml describes the same deployments.
     (file := team.pipelines / "prefect.yaml").write_text(team.local((INFRA / "prefect.yaml").read_text()))

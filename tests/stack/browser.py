@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.processes import program
 
-WAIT = 180_000  # ms
+WAIT = 60_000  # ms
 
 
 @contextmanager
@@ -49,9 +49,10 @@ def start_from_the_form(page, prefect, flow):
     expect(page.get_by_role("textbox", name="config")).to_have_value(re.compile(r"ads\.yaml$"))
     with page.expect_response(re.compile("create_flow_run")) as created:
         page.get_by_role("button", name="Submit").click()
-    page.goto(f"{prefect}/v2/runs/flow-run/{created.value.json()['id']}")
+    run = created.value.json()["id"]
+    page.goto(f"{prefect}/v2/runs/flow-run/{run}")
     expect(page.get_by_text(re.compile("^(Completed|Failed|Crashed)$")).first).to_have_text("Completed")
-    return created.value.json()["id"]
+    return run
 
 
 def follow_the_report_to_mlflow(page, run, version):

@@ -14,10 +14,10 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from ctrflow.stack.parts import Part
 from tests import processes
 from tests.flows.project import Project, events
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
+from tests.stack import browser
 from tests.synthetic import click_log
 
 BLOCK = """
@@ -63,13 +63,21 @@ def is_gone(process):
 
 
 @pytest.fixture
-def stack(tmp_path):
-    """After a first run without it."""
+def project(tmp_path):
     project = Project(
         tmp_path / "project", schedule={"cron": "0 3 * * *"}, notify={"blocks": "custom-webhook/team"}
     )
     project.add_day(0)
+    return project
+
+
+@pytest.fixture
+def earlier_run(project):
     assert processes.ctrflow("run", project.config).returncode == 0
+
+
+@pytest.fixture
+def stack(project, tmp_path):
     ports, log = [free_port() for _ in range(3)], tmp_path / "up.log"
     command = [*CTRFLOW, "up", project.config, *flags(ports)]
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
@@ -79,19 +87,22 @@ def stack(tmp_path):
         yield project, process, log, *(f"http://127.0.0.1:{port}" for port in ports)
 
 
-def test_a_retrain_from_the_dashboard_is_found_in_mlflow_and_served(stack):
-    from tests.stack import browser
-
-    project, _, _, prefect, _, server = stack
-    project.add_day(1)
+@pytest.fixture
+def page():
     with browser.open_page() as page:
-        browser.follow_the_report_to_mlflow(
-            page, browser.start_from_the_form(page, prefect, "ctrflow-retrain"), 2
-        )
-    wait_for(lambda: call(f"{server}/health")[1]["version"] == "2")
+        yield page
 
 
-def test_schedules_drift_notifications_restarts_and_the_end(stack):
+def test_a_run_from_the_dashboard_is_found_in_mlflow_and_served(page, stack):
+    _, _, log, prefect, _, server = stack
+    assert "(once it has a champion)" in log.read_text()
+    browser.follow_the_report_to_mlflow(
+        page, browser.start_from_the_form(page, prefect, "ctrflow-retrain"), 1
+    )
+    wait_for(lambda: answers(f"{server}/v2/models/ads/versions/1/ready"))
+
+
+def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack):
     project, process, log, prefect, mlflow, server = stack
     api = f"{prefect}/api"
 
@@ -173,8 +184,10 @@ def test_parts_end_when_their_keeper_is_killed(home):
         "-c",
         f"'{sys.executable}' -m http.server {port} --bind 127.0.0.1 --directory '{home}' & wait",
     ]
-    keeper = f"from {Part.__module__} import Part; import os; (p := Part('a', {server!r}, os.environ)).start(); input()"
-    with running([sys.executable, "-c", keeper], stdin=subprocess.PIPE) as process:
+    keeper = f"import os\nfrom ctrflow.stack.parts import Part\npart = Part('a', {server!r}, os.environ)"
+    with running(
+        [sys.executable, "-c", f"{keeper}\npart.start()\ninput()"], stdin=subprocess.PIPE
+    ) as process:
         wait_for(lambda: is_listening(port))
         process.kill()
     wait_for(lambda: not is_listening(port))
