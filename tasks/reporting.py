@@ -43,7 +43,10 @@ def flow_run_url() -> str:
 
 
 def run_url(place: RunPlace) -> str:
-    return without_secrets(f"{Dashboards.find().mlflow}/#/experiments/{place.experiment}/runs/{place.run}")
+    page = (
+        f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"  # not its GenAI menu
+    )
+    return f"{without_secrets(Dashboards.find().mlflow)}/#/{page}"
 
 
 def link_back() -> dict[str, str]:

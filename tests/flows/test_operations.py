@@ -61,7 +61,7 @@ def test_retraining_day_by_day(project, shared):
 
     report, run = newest_artifact(shared, "retrain-ads"), runs("ads")[-1]
     assert report["data"].startswith("# retrain: ads, version 3: waiting")
-    assert f"/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id})" in report["data"]
+    assert f"/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}?" in report["data"]
     assert f"| test/auc | {waiting['metrics']['auc']:.4g} |" in report["data"]
     tags = run.data.tags
     assert (

@@ -1,6 +1,6 @@
 """A user's way through the two dashboards, in a real browser.
 
-With SCREENSHOTS set to a folder, it leaves the pictures of docs/operations.md there.
+With SCREENSHOTS set to a folder, it leaves the pictures for docs/operations.md there.
 """
 
 import os
@@ -32,6 +32,7 @@ def open_page():
 
 def picture(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
+        page.get_by_text("file://").evaluate_all("paths => paths.forEach(path => path.remove())")
         page.wait_for_timeout(1500)
         page.screenshot(path=f"{folder}/{name}.png")
 
@@ -57,7 +58,7 @@ def start_from_the_form(page, prefect, flow):
 
 def follow_the_report_to_mlflow(page, run, version):
     page.reload()
-    expect(page.get_by_text(re.compile(rf"register\s+ads, version {version}"))).to_be_attached()
+    expect(page.get_by_text(re.compile(r"split\s+done in"))).to_be_attached()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_role("link", name=re.compile("retrain-ads")).first.click()
     expect(page.get_by_role("heading", name=f"retrain: ads, version {version}: promoted")).to_be_visible()
@@ -66,7 +67,7 @@ def follow_the_report_to_mlflow(page, run, version):
     expect(page.get_by_role("link", name="ctrflow-retrain")).to_have_attribute("href", re.compile(run))
     its_run = page.url
 
-    page.goto(f"{its_run}/artifacts/plots/roc.png")
+    page.goto(its_run.replace("?", "/artifacts/plots/roc.png?"))
     page.wait_for_function(
         "[...document.images].some(i => i.naturalWidth > 300 && /^(blob|data:image.png)/.test(i.src))"
     )
