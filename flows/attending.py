@@ -20,6 +20,7 @@ from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.evaluation.markdown import as_text
+from ctrflow.flows.catalogue import PREFIX
 from ctrflow.registry.amending import run_of
 from ctrflow.registry.tracking import Point, RunLog, RunPlace, log_run, operations
 from ctrflow.stages import using_stages
@@ -31,7 +32,6 @@ from ctrflow.tasks.results import Result
 log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Result)
-PREFIX = "ctrflow-"  # of every flow's name
 # NumPy, safetensors and SQLite each have their own words for it, and no number.
 _FULL = re.compile(r"No space left|quota exceeded|disk is full|disk I/O error|\d+ requested and \d+ written")
 
@@ -119,9 +119,12 @@ def _watched() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        text = as_text(without_secrets(str(error)))
+        text = as_text(cause := without_secrets(str(error)))
         leave_artifact(
-            _flow(), name := _model_name(), f"# {_flow()}: {as_text(name)}: failed\n\n{text}\n", "failed"
+            _flow(),
+            name := _model_name(),
+            f"# {_flow()}: {as_text(name)}: failed\n\n{text}\n",
+            f"failed. {cause}",
         )
         raise
     finally:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-POOL = "ctrflow"
+POOL, PREFIX = "ctrflow", "ctrflow-"  # the prefix is of every flow's name
 # Each work queue and the runs that it allows at once, most urgent first. So a rollback waits for nothing.
 QUEUES = {"aliases": None, "upkeep": 2, "training": 1}
 

@@ -52,7 +52,7 @@ def _schedules(pipeline: Pipeline, flow: str) -> list[DeploymentScheduleCreate]:
         schedule = CronSchedule(cron=cron, timezone=section.timezone)
     except ValueError:
         raise InputError(
-            f'{pipeline.path}: schedule: {quote(cron)} is not a cron line, such as "0 3 * * *".'
+            f'{pipeline.path}: the schedule of {flow}, {quote(cron)}, is no cron line such as "0 3 * * *".'
         ) from None
     return [DeploymentScheduleCreate(schedule=schedule, slug="config")]
 

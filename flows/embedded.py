@@ -39,7 +39,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
     with ExitStack() as stack:
         migrating = FileLock(folder / ".lock")  # two first runs would both create the tables
         stack.enter_context(migrating)
-        url = server_at_hand() or stack.enter_context(_server(folder))
+        url = (standing := server_at_hand()) or stack.enter_context(_server(folder))
         from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
         if "prefect.events.worker" in sys.modules:  # its one worker stays with the server that it first saw
@@ -52,7 +52,8 @@ def prefect_api() -> Iterator[Callable[[], None]]:
             except OSError as error:
                 raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
             migrating.release()
-            stack.callback(_let_events_arrive, url)
+            if not standing:
+                stack.callback(_let_events_arrive, url)
 
         yield wait_until_ready
 

@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def launch(flow: str, path: str | PathLike[str], **parameters: object) -> Any:
+def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
     # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
     pipeline = Pipeline.open(path)
     if flow in ("train", "retrain", "tune"):
         _check(pipeline, flow)
+    elif flow == "score":
+        pipeline.score_paths(parameters.get("data"), parameters.get("output"))
     log.info("%-9s %s", "starting", flow)
     with prefect_api() as wait_until_ready:
         from prefect import tags
@@ -76,8 +78,8 @@ def _check(pipeline: Pipeline, flow: str) -> None:
         pipeline.search_space()
     # A retrain reads only what is new and complete. An outage is for the flow to retry.
     if flow != "retrain":
-        with suppress(TransientError):
-            preview(Source.open(config.data, pipeline.base), run_columns(config))
+        with suppress(TransientError), (source := Source.open(config.data, pipeline.base)).unchanged():
+            preview(source, run_columns(config))
     if config.train.device == "cuda":
         from ctrflow.training.loop import pick_device
 

@@ -47,7 +47,7 @@ def retrain(config: str) -> RunResult | IdleResult:
     """
 
     def work(pipeline: Pipeline) -> RunResult | IdleResult:
-        if isinstance(news := find_news(pipeline.config, pipeline.base), IdleResult):
+        if isinstance(news := find_news(pipeline), IdleResult):
             return news
         return _build(pipeline, news.source, news.split, news.parent, trials=None)
 
@@ -73,7 +73,7 @@ def _build(
     caches = stages.build_cache(config, shards, weights)
     bundle = stages.export(config, rows, profile, shards, weights, caches, parent)
     evaluation = stages.evaluate(config, bundle, rows, weights)
-    handover = stages.hand_over(pipeline.config, tuned, source, rows, shards, weights, parent)
+    handover = stages.hand_over(config, tuned, source, rows, shards, weights, parent)
     folders = StageFolders(rows, profile, weights, caches, bundle, evaluation, handover)
     version = stages.register(pipeline, config, folders, parent)
     verdict = stages.gate(config, version, source, rows)

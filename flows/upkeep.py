@@ -3,7 +3,6 @@
 from prefect import flow
 from pydantic import PositiveInt
 
-from ctrflow.errors import InputError
 from ctrflow.flows.attending import attend, attend_once, options
 from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
@@ -43,12 +42,10 @@ def score(
     """
 
     def work(pipeline: Pipeline) -> ScoreResult:
-        usual = pipeline.written.score
-        if not ((path := data or usual.path) and (target := output or usual.output)):
-            raise InputError(
-                "Name the data and the output, or set score.path and score.output in the config."
-            )
-        return score_to_parquet(pipeline.name, version, path, target, keep or usual.keep, pipeline.base)
+        paths = pipeline.score_paths(data, output)
+        return score_to_parquet(
+            pipeline.name, version, *paths, keep or pipeline.written.score.keep, pipeline.base
+        )
 
     return attend(config, work)
 

@@ -22,9 +22,19 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move
                     f"No version of {name} has passed the gate and waits for approval, so name one. "
                     f"See: ctrflow status {name}"
                 )
-        moves = not as_challenger and model.alias() != version
+            if withdrawn := model.withdrawn_with_weights_of(version):
+                raise InputError(
+                    f"Version {version} continues version {withdrawn}, which has been withdrawn since. "
+                    f"To promote it all the same: ctrflow promote {name} {version}"
+                )
+        moves = not as_challenger and (before := model.alias()) != version
+        is_forced = moves and not model.version(version).approvable
         (model.make_challenger if as_challenger else model.promote)(version)
     reason = f"version {version} is the {'challenger' if as_challenger else 'champion'} of {name}"
+    if is_forced:
+        reason += ", past the gate" + f"; version {before} is withdrawn, and a rollback restores it" * bool(
+            before
+        )
     return Move(version=version, reason=reason, notice="promotion" if moves else None)
 
 

@@ -35,8 +35,9 @@ def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
         versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
         if not is_trial:
             prune_runs(pipeline.name)
+    listed = f"version(s) {', '.join(map(str, versions))}" if versions else "no version"
     files = f"{freed / 1e6:,.1f} MB of stages, downloads and logged requests"
-    reason = f"{'would delete' if is_trial else 'deleted'} {len(versions)} version(s), and {files}"
+    reason = f"{'would delete' if is_trial else 'deleted'} {listed}, and {files}"
     reason += "" if is_alone else "; stages were left, since a run is using them"
     return CleanResult(
         name=pipeline.name, reason=reason, dry_run=is_trial, versions=tuple(versions), freed_bytes=freed

@@ -5,7 +5,7 @@ import time
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.arrivals import increment
 from ctrflow.data.columns import label_column
-from ctrflow.data.locations import DataFile
+from ctrflow.data.locations import DataFile, without_secrets
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.evaluation import window
 from ctrflow.evaluation.baseline import SCORE, Baseline, Scored, measure_auc, read_signals
@@ -38,21 +38,29 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
     where = "the request log" if config.request_log else "new data"
     if rows is None or len(rows) < MIN_ROWS:
         reason = f"{where} has {len(rows or ())} rows since the champion, and {MIN_ROWS} are needed"
+        if config.request_log and not window.files_so_far(config.request_log, pipeline.base):
+            folder = without_secrets(config.request_log)
+            reason = f"there is no file in {folder} yet. A server that logs there writes one each minute"
         return MonitorResult(name=name, version=champion.version, reason=reason)
     scored = Scored.of(bundle, rows)
     auc = None if labels is None else measure_auc(labels[labels >= 0], scored.scores[labels >= 0])
     if config.labels:
-        files = _log_files(pipeline, champion), window.files_so_far(config.labels, pipeline.base)
+        known_labels, label = (
+            window.files_so_far(config.labels, pipeline.base),
+            label_column(pipeline.written.data),
+        )
         auc = measure_auc(
-            *window.labelled_scores(
-                champion.version, *files, label_column(pipeline.written.data), config.rows
-            )
+            *window.labelled_scores(*_logged(pipeline, champion), known_labels, label, config.rows)
         )
     drift = find_drift(baseline, read_signals(bundle, scored), auc, config)
     found = [str(finding) for finding in drift.drifted]
     more = f"; and {len(found) - NAMED_FINDINGS} more" * (len(found) > NAMED_FINDINGS)
     named = "; ".join(found[:NAMED_FINDINGS]) + more or "nothing has drifted"
     reason = f"in {len(rows):,} rows of {where}, {named}"
+    if config.labels and not auc:
+        reason += (
+            f". AUC is not checked: {without_secrets(config.labels)} has too few labels of logged requests"
+        )
     if found:
         announce("drift", name, champion.version, reason)
     return MonitorResult(name=name, version=champion.version, reason=reason, drifted=bool(found), drift=drift)
@@ -62,7 +70,7 @@ def recent_traffic(
     pipeline: Pipeline, champion: Champion, bundle: Bundle, rows: int, only_new: bool
 ) -> Window:
     if pipeline.written.monitor.request_log:
-        return window.of_requests(bundle, champion.version, _log_files(pipeline, champion), rows)
+        return window.of_requests(bundle, *_logged(pipeline, champion), rows)
     arrivals = champion.arrivals(pipeline.config, pipeline.base)
     source = arrivals.source
     if only_new:
@@ -71,8 +79,10 @@ def recent_traffic(
     return window.of_data(bundle, source, rows)
 
 
-def _log_files(pipeline: Pipeline, champion: Champion) -> list[DataFile]:
+def _logged(pipeline: Pipeline, champion: Champion) -> tuple[list[int], list[DataFile]]:
+    """The versions that have the champion's weights, and the files of the log since the first of them."""
     with open_model(pipeline.name) as model:
-        age = time.time() - model.version(champion.version).created.timestamp()
+        twins = model.twins(champion.version)
+        age = time.time() - model.version(min(twins)).created.timestamp()
     files = window.files_so_far(str(pipeline.written.monitor.request_log), pipeline.base)
-    return [file for file in files if not age < file.age() < float("inf")]
+    return twins, [file for file in files if not age < file.age() < float("inf")]

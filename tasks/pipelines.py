@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from ctrflow.config.loading import explain, load_config
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import RATE, SHAPE, Choices, Dimension
+from ctrflow.data.locations import without_secrets
 from ctrflow.errors import InputError
 from ctrflow.training.resolving import resolve_config
 
@@ -36,6 +37,19 @@ class Pipeline:
     @cached_property
     def config(self) -> Config:
         return resolve_config(self.written, self.base)
+
+    def score_paths(self, data: str | None, output: str | None) -> tuple[str, str]:
+        """Those that are given, or else the config's."""
+        data, output = data or self.written.score.path, output or self.written.score.output
+        if not (data and output):
+            raise InputError(
+                "Name the data and the output, or set score.path and score.output in the config."
+            )
+        if not output.endswith(".parquet"):
+            raise InputError(
+                f"Scores are written as Parquet, so {without_secrets(output)} would be misnamed."
+            )
+        return data, output
 
     def search_space(self) -> dict[str, Dimension]:
         """Raises if the config would not take a value in it."""

@@ -73,8 +73,8 @@ def _refuse_withdrawn(
     model: RegisteredModel, version: int, withdrawn: int, champion: int | None
 ) -> tuple[Verdict, str]:
     reason = (
-        f"version {withdrawn}, which has these weights, was rolled back, replaced by hand or withdrawn; "
-        f"only `ctrflow promote {model.name} {version}` brings them back"
+        f"version {withdrawn}, whose weights it has or continues, was rolled back, replaced by hand or "
+        f"withdrawn; only `ctrflow promote {model.name} {version}` brings them back"
     )
     verdict = Verdict(outcome="rejected", reason=reason)
     if model.version(version).withdrawn:  # its own reason and report say more

@@ -66,13 +66,18 @@ def leave_report(flow: str, result: Result, place: RunPlace | None) -> None:
         lines += ["", f"[Open its run in MLflow]({run_url(place)})"]
     if figures := result.figures():
         lines += table("Metrics", ["Metric", "Value"], figures.items())
-    leave_artifact(flow, result.name, "\n".join([*lines, *result.details()]) + "\n", result.verdict)
+    leave_artifact(
+        flow,
+        result.name,
+        "\n".join([*lines, *result.details()]) + "\n",
+        f"{result.verdict}. {result.sentence}",
+    )
 
 
 def leave_artifact(kind: str, name: str, markdown: str, description: str) -> None:
     key = re.sub("[^a-z0-9]", "-", f"{kind}-{name}".lower())  # all that Prefect allows
     with _not_fatal("a report"):
-        create_markdown_artifact(markdown, key, description)
+        create_markdown_artifact(markdown, key, as_text(description[:1000]))
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from ctrflow.data.columns import run_columns
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, split_data
-from ctrflow.errors import TooFewRows
+from ctrflow.errors import InputError, TooFewRows
 from ctrflow.registry.versions import CHALLENGER, NoSuchModel, open_model
+from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import IdleResult
 from ctrflow.tasks.task import stage
 from ctrflow.training.handover import Parent
@@ -56,8 +57,9 @@ def champion_of(name: str) -> Champion | None:
 
 
 @stage
-def find_news(config: Config, base: Path) -> News | IdleResult:
+def find_news(pipeline: Pipeline) -> News | IdleResult:
     """The rows that the champion has not been trained on, split; or why there is nothing to do."""
+    config, base = pipeline.config, pipeline.base
     champion, columns = champion_of(config.name), run_columns(config)
     arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, set())
     if not arrivals.new:
@@ -65,7 +67,7 @@ def find_news(config: Config, base: Path) -> News | IdleResult:
         cause = "no new data since the champion" if champion else "no file is complete"
         return _idle(config.name, cause + waiting)
     parent = champion.parent if champion else None
-    if not parent or (changes := parent.changes(config)):
+    if not parent or (changes := _changes(parent, pipeline)):
         cause = (
             f"the config's {' and '.join(changes)} changed" if parent else "there is no champion to continue"
         )
@@ -81,6 +83,13 @@ def find_news(config: Config, base: Path) -> News | IdleResult:
     if repeated := SplitSummary.read(split).repeated_rows:
         log.info("%-9s %s rows of these files were trained on before, and are left out", "", f"{repeated:,}")
     return News(source, split, parent)
+
+
+def _changes(parent: Parent, pipeline: Pipeline) -> list[str]:
+    try:
+        return parent.changes(pipeline.tuned(parent.handover.tuned))
+    except InputError:  # its tuned values do not suit today's kind of model
+        return ["model"]
 
 
 def _arrivals(config: Config, base: Path, seen: set[str]) -> Arrivals:

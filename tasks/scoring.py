@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.columns import Column
-from ctrflow.data.locations import DataFile, find_files, is_url, without_secrets
+from ctrflow.data.locations import DataFile, find_files, is_url
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
 from ctrflow.registry.reference import Reference
@@ -30,10 +30,6 @@ def score_to_parquet(
     name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path
 ) -> ScoreResult:
     """`output` appears whole, or not at all."""
-    if not output.endswith(".parquet"):
-        raise InputError(
-            f"Scores are written as Parquet, so {without_secrets(output)} would be misnamed. Use .parquet."
-        )
     for column in (column for column in keep if column in SCHEMA.names):
         raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")
     kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]

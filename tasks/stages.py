@@ -131,6 +131,7 @@ def register(pipeline: Pipeline, config: Config, folders: StageFolders, parent: 
         test.auc,
         test.logloss,
         folders.handover,
+        parent.bundle if parent else None,
     )
     # Other evaluation settings can give the same bundle, and so a version that was logged without them.
     amend_run(config.name, version, describe_evaluation(config.evaluation, folders.evaluation))

@@ -27,7 +27,7 @@ def find_best(pipeline: Pipeline, shards: Path, count: int) -> Choices:
     with open_run(config.name, "tune", provenance(pipeline)) as parent, closing(coming):
         for trial in coming:
             trials.append(trial)
-            log.info("%-9s trial %d %s: %s", "tune", trial.number, trial.state, trial.choices or "as written")
+            log.info("%-9s trial %d %s", "tune", trial.number, _in_a_line(trial))
             status = {"complete": "FINISHED", "pruned": "KILLED", "diverged": "FAILED"}[trial.state]
             log_run(config.name, f"trial {trial.number}", _describe(trial, config, parent.place.run), status)
             if len(trials) >= count or time.monotonic() - started > seconds:
@@ -40,6 +40,14 @@ def find_best(pipeline: Pipeline, shards: Path, count: int) -> Choices:
         parent.add(RunLog(summary.params, {"ctrflow.best_trial": str(best.number)}, points, {}, {}))
     log.info("%-9s trial %d is the best of %d", "tune", best.number, len(trials))
     return best.choices
+
+
+def _in_a_line(trial: Trial) -> str:
+    auc = f" at AUC {max(check.metrics.auc for check in trial.history):.4f}" if trial.history else ""
+    values = (
+        f"{key} {value:{'.3g' if isinstance(value, float) else ''}}" for key, value in trial.choices.items()
+    )
+    return f"{trial.state}{auc}: {', '.join(values) or 'the config as it is'}"
 
 
 def _describe(trial: Trial, config: Config, parent: str | None) -> RunLog:

@@ -72,6 +72,8 @@ def explain(error: ValidationError) -> str:
 
 def _hint(location: Sequence[int | str]) -> str:
     key = str(location[-1])
+    if tuple(location) == ("schedule", "retrain"):
+        return 'Did you mean "cron", which is when to retrain?'
     is_misspelt = len(location) == 2 and get_close_matches(key, _keys_at(location[:1]), cutoff=0.8)
     for section in Config.model_fields if len(location) < 3 and not is_misspelt else []:
         if key in _keys_at([section]):

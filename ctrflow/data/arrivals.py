@@ -35,7 +35,7 @@ def find_arrivals(
     ages = {file: file.age() for file in source.logs}
     time.sleep(min(max([0, *(settle - age for age in ages.values())]), settle))
     recent = [file for file, age in ages.items() if age < max(WRITING_SECONDS, settle)]
-    growing = {file for file in recent if file.stamp() != source.stamps[file]}
+    growing = {file for file in recent if source.has_changed(file)}
     still = source.only([file for file in source.logs if file not in growing])
     unseen = {still.key(file): file for file in reversed(still.logs) if still.key(file) not in seen}
     cut = {file for file in unseen.values() if file in recent and _is_cut_short(file, source, columns)}
@@ -48,13 +48,12 @@ def find_arrivals(
 def increment(arrivals: Arrivals, past: Past) -> Source:
     """The files with rows that were held out, and then the new ones. Reading it leaves trained rows out."""
     source, entries = arrivals.source, past.entries
-    past = replace(past, present={source.key(file): str(file) for file in source.logs})
+    past = replace(
+        past,
+        present={source.key(file): str(file) for file in source.logs},
+        unfinished=frozenset(map(str, arrivals.unfinished)),
+    )
     known = {source.key(file): file for file in source.logs if source.key(file) in entries}
-    places = set(map(str, (*source.logs, *arrivals.unfinished)))
-    for entry in (e for e in past.gone if e.held_out and not e.is_gone and e.place not in places):
-        log.warning(
-            "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"
-        )
     again = [known[key] for key, entry in entries.items() if key in known and entry.held_out]
     return source.only([*again, *arrivals.new], past)
 

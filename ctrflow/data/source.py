@@ -1,6 +1,7 @@
 """A config's raw files: finding them, and reading the logs' own columns from them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -61,10 +62,25 @@ class Source:
         content = self._digests.get(file) or self.digests[file]
         return digest([content, file.partition]) if file.partition else content
 
-    def refuse_changes(self) -> None:
-        for file, stamp in self.stamps.items():
-            if file.stamp() != stamp:
-                raise TransientError(f"{file} changed during the run. Run again once it is complete.")
+    def has_changed(self, file: DataFile) -> bool:
+        try:
+            return file.stamp() != self.stamps[file]
+        except InputError:  # it is gone
+            return True
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For reading. A file that changes meanwhile is no bad input, even if it read as that."""
+        try:
+            yield
+        except InputError:
+            self._refuse_changes()
+            raise
+        self._refuse_changes()
+
+    def _refuse_changes(self) -> None:
+        for file in filter(self.has_changed, self.stamps):
+            raise TransientError(f"{file} changed during the run. Run again once it is complete.") from None
 
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
         optional = filter(None, [time_column(self.config), weight_column(self.config)])

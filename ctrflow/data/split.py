@@ -14,12 +14,12 @@ from ctrflow.data.columns import Column, label_column, time_column, weight_colum
 from ctrflow.data.copies import find_copy
 from ctrflow.data.dictionaries import compact
 from ctrflow.data.index import ABSENT
-from ctrflow.data.ledger import Sieve
 from ctrflow.data.locations import DataFile
 from ctrflow.data.partitions import PartitionWriter, list_partitions, read_table, regroup, write_table
 from ctrflow.data.parts import PARTS, Assignment, Part, assign, ordered
 from ctrflow.data.quarantine import QUARANTINE, Quarantine
 from ctrflow.data.side_tables import Join, SideTable, store
+from ctrflow.data.sieve import Sieve
 from ctrflow.data.source import Source
 from ctrflow.data.spill import Spill
 from ctrflow.data.times import look_packed
@@ -78,21 +78,28 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
 
     def build(folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
-        (waiting := folder / "waiting").mkdir()
-        tables, file_rows = source.plan_joins(columns), dict.fromkeys(source.logs, 0)
-        sieve = Sieve(past) if past else None
-        with (folder / QUARANTINE).open("w", encoding="utf-8") as out:
-            quarantine = Quarantine(config.max_bad_rows, out)
-            for table in tables:
-                store(table, source.sides[table.number], folder, quarantine)
-            rows = _read(source, columns, tables, folder, quarantine, sieve, file_rows)
-            numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
-            for path in in_threads(_write_partition, numbered):
-                if not config.time:  # then all but two are kept as they are
-                    start_flushing(path)
-        source.refuse_changes()
-        if sieve and sum(file_rows.values()) <= sieve.carried(set(map(source.key, source.logs))):
-            raise TooFewRows("the files that changed hold no new rows.")
+        waiting, tables, cleared = folder / "waiting", source.plan_joins(columns), set[str]()
+        while True:
+            waiting.mkdir()
+            file_rows, sieve = dict.fromkeys(source.logs, 0), Sieve(past, cleared) if past else None
+            with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
+                quarantine = Quarantine(config.max_bad_rows, out)
+                for table in tables:
+                    store(table, source.sides[table.number], folder, quarantine)
+                rows = _read(source, columns, tables, folder, quarantine, sieve, file_rows)
+                numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
+                for path in in_threads(_write_partition, numbered):
+                    if not config.time:  # then all but two are kept as they are
+                        start_flushing(path)
+            if not (sieve and sieve.mistaken()):
+                break
+            cleared |= sieve.mistaken()
+            shutil.rmtree(waiting)
+        if sieve:
+            sieve.warn_of_losses()
+            sieve.write(folder)
+            if sum(file_rows.values()) <= sieve.carried(set(map(source.key, source.logs))):
+                raise TooFewRows("the files that changed hold no new rows.")
         paths = list_partitions(waiting)
         assigned = assign(lambda: map(read_table, paths), config)
         _refuse_packed_dates(paths, columns, config.path)
@@ -132,7 +139,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
     files = [(sha, file.partition) for file, sha in source.digests.items()]
     settings = config.model_dump(exclude={"path": True, "join": {"__all__": {"path"}}})
     sides = [len(side.files) for side in source.sides]
-    earlier = past and [past.model, [entry.key for entry in past.gone]]
+    earlier = past and [past.model, [entry.key for entry in past.displaced], list(map(str, source.logs))]
     return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
 
 

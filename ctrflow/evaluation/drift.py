@@ -85,6 +85,8 @@ def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float
         return 0.0, 1.0
     size = float(np.abs(before / before.sum() - now / now.sum()).sum() / 2)
     spread = _spread(stretches) or widest  # a constant may be so only for want of sessions
+    if spread.factor > IN_SESSIONS:  # it has no more sessions than the signal that shows them best
+        spread = spread._replace(freedom=min(spread.freedom, widest.freedom))
     is_rare = both.sum(axis=0) * both.sum(axis=1).min() / both.sum() < MIN_EXPECTED
     pooled = np.column_stack([both[:, ~is_rare], both[:, is_rare].sum(axis=1)])
     if not (cells := np.count_nonzero(pooled.any(axis=0)) - 1):
@@ -92,8 +94,8 @@ def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float
     # Freeman and Tukey's form. In Pearson's, one long session of a rare value would outweigh all the rest.
     roots = np.sqrt(pooled / pooled.sum(axis=1, keepdims=True))
     chi_square = 4 * ((roots[0] - roots[1]) ** 2).sum() / (1 / both.sum(axis=1)).sum()
-    # Stretches tend to differ along one or two directions, which leaves fewer degrees of freedom.
-    directions = max(cells / spread.factor, 1)
+    # Satterthwaite's degrees of freedom, for the worst case: that sessions differ along one direction alone.
+    directions = (cells * spread.factor) ** 2 / ((cells * (spread.factor - 1) + 1) ** 2 + cells - 1)
     return size, float(
         stats.f.sf(chi_square / cells / spread.factor, directions, directions * spread.freedom)
     )

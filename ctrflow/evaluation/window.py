@@ -1,7 +1,7 @@
 """The newest rows of a pipeline's traffic: from the model server's request log, or from its data files."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from ctrflow.config.data import FileFormat
 from ctrflow.data.columns import Column, label_column, time_column
 from ctrflow.data.dictionaries import compact
 from ctrflow.data.files import RawFile
-from ctrflow.data.ledger import Sieve
 from ctrflow.data.locations import DataFile, NoFiles, find_files
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.data.side_tables import Join, own_columns, store
+from ctrflow.data.sieve import Sieve
 from ctrflow.data.source import Source
 from ctrflow.environment import home
 
@@ -37,9 +37,9 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
     """The files that were written last. Rows that the source's past model was trained on are left out."""
     config, past = source.config, source.past
     label, time, tables = label_column(config), time_column(config), source.plan_joins(bundle._columns)
-    own = list(dict.fromkeys([*own_columns(bundle._columns, tables), *(past.ledger.columns if past else ())]))
-    own += filter(None, [time])
-    sieve, quarantine = Sieve(past) if past else None, Quarantine(config.max_bad_rows)
+    identifying = (*past.ledger.columns, past.ledger.time) if past else ()
+    own = list(dict.fromkeys(filter(None, [*own_columns(bundle._columns, tables), *identifying, time])))
+    sieve, quarantine = Sieve(past, cleared=past.entries) if past else None, Quarantine(config.max_bad_rows)
 
     def read(file: DataFile) -> Iterator[pa.Table]:
         raw = RawFile(file, config, [column.name for column in own], label.name)
@@ -71,13 +71,17 @@ def files_so_far(pattern: str, base: Path) -> list[DataFile]:
         return []
 
 
-def of_requests(bundle: Bundle, version: int, files: Sequence[DataFile], limit: int) -> Window:
+def of_requests(bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int) -> Window:
     columns = [*bundle._columns, *bundle._optional]
-    return Window(_last((_answered(file, version, columns) for file in files), limit))
+    return Window(_last((_answered(file, versions, columns) for file in files), limit))
 
 
 def labelled_scores(
-    version: int, files: Sequence[DataFile], labels: Sequence[DataFile], label: Column, limit: int
+    versions: Collection[int],
+    files: Sequence[DataFile],
+    labels: Sequence[DataFile],
+    label: Column,
+    limit: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The newest labels that belong to a request in the log, and the scores that were sent for them."""
 
@@ -91,7 +95,7 @@ def labelled_scores(
     if (known := _last(map(read, labels), 20 * limit)) is None:
         return found[0], scores[0]
     keys, values = known["key"].combine_chunks()[::-1], known["label"].to_numpy()[::-1]  # a later label wins
-    for rows in (rows for file in files for rows in _answered(file, version, [ID, ROW, SCORE])):
+    for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, SCORE])):
         places = pc.index_in(_keys(rows), keys)
         found.append(values[places.drop_null().to_numpy()])
         scores.append(rows[SCORE.key].filter(places.is_valid()).to_numpy())
@@ -100,11 +104,11 @@ def labelled_scores(
     return np.concatenate(found), np.concatenate(scores)
 
 
-def _answered(file: DataFile, version: int, columns: Sequence[Column]) -> Iterator[pa.Table]:
-    """The rows whose scores this version sent. Each file is of one version, and has its columns."""
+def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Column]) -> Iterator[pa.Table]:
+    """The rows whose scores these versions sent. Each file is of one version, and has its columns."""
     raw = RawFile(file, FileFormat(), [])
     first = next(raw.read([VERSION]), None)
-    if first and first.table[VERSION.key][0].as_py() == str(version):
+    if first and first.table[VERSION.key][0].as_py() in map(str, versions):
         for rows, _ in raw.read([ROLE, *columns]):
             yield rows.filter(pc.not_equal(rows[ROLE.key].cast(pa.string()), "shadow")).drop_columns(ROLE.key)
 

@@ -8,13 +8,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, bundle_digest, verify
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, bundle_digest, verify
 from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.registry.artifacts import HANDOVER, MODEL
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.versions import AUC, DIGEST, FORMAT, HANDED_OVER, LOGLOSS, WEIGHTS, RegisteredModel
+from ctrflow.registry.versions import (
+    AUC,
+    DIGEST,
+    FORMAT,
+    HANDED_OVER,
+    LOGLOSS,
+    PARENT_WEIGHTS,
+    WEIGHTS,
+    RegisteredModel,
+)
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import file_digest
 
@@ -35,9 +44,18 @@ class RunLog:
 
 
 def register(
-    name: str, bundle: Path, run: RunLog, auc: float, logloss: float, handover: Path | None = None
+    name: str,
+    bundle: Path,
+    run: RunLog,
+    auc: float,
+    logloss: float,
+    handover: Path | None = None,
+    parent: Path | None = None,
 ) -> int:
-    """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version."""
+    """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version.
+
+    `parent` is the bundle that it was retrained from.
+    """
     digest = bundle_digest(bundle)
     with connect() as client:
         model = RegisteredModel(client, name)
@@ -45,6 +63,7 @@ def register(
         if (known := model.find(digest)) is not None:
             return known
         tags = {DIGEST: digest, WEIGHTS: verify(bundle).sha256[DENSE_WEIGHTS], AUC: auc, LOGLOSS: logloss}
+        tags |= {PARENT_WEIGHTS: Manifest.read(parent).sha256[DENSE_WEIGHTS]} if parent else {}
         created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
         status = "FAILED"
         try:

@@ -21,7 +21,7 @@ HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
 
 # Tags of a version.
 DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
-REASON, WEIGHTS = "ctrflow.reason", "ctrflow.weights"
+REASON, WEIGHTS, PARENT_WEIGHTS = "ctrflow.reason", "ctrflow.weights", "ctrflow.parent_weights"
 APPROVABLE, DECAY, HANDED_OVER = "ctrflow.approvable", "ctrflow.decay", "ctrflow.handover"
 # Tags of a registered model.
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
@@ -68,13 +68,19 @@ class RegisteredModel:
         return sorted((_describe(entry, withdrawn) for entry in entries), key=lambda version: version.version)
 
     def find(self, digest: str) -> int | None:
-        found = self._client.search_model_versions(f"name = '{self.name}' AND tags.`{DIGEST}` = '{digest}'")
-        return min((int(entry.version) for entry in found), default=None)
+        return min(self._tagged(DIGEST, digest), default=None)
 
     def withdrawn_with_weights_of(self, number: int) -> int | None:
-        """This version, or one that differs only in, say, its cache. It may have been deleted since."""
-        weights = self._entry(number).tags[WEIGHTS]
-        return max((version for version, its in self._withdrawn().items() if its == weights), default=None)
+        """This version, one that differs only in, say, its cache, or one that it was retrained from.
+        That may have been deleted since.
+        """
+        tags = self._entry(number).tags
+        weights = (tags[WEIGHTS], tags.get(PARENT_WEIGHTS))
+        return max((version for version, its in self._withdrawn().items() if its in weights), default=None)
+
+    def twins(self, number: int) -> list[int]:
+        """The versions that have its weights, itself among them."""
+        return self._tagged(WEIGHTS, self._entry(number).tags[WEIGHTS])
 
     def bundle(self, number: int) -> Path:
         """The registered copy."""
@@ -235,6 +241,10 @@ class RegisteredModel:
         if number:
             with suppress(MlflowException):
                 self.note(number, reason)
+
+    def _tagged(self, key: str, value: str) -> list[int]:
+        found = self._client.search_model_versions(f"name = '{self.name}' AND tags.`{key}` = '{value}'")
+        return [int(entry.version) for entry in found]
 
     def _withdraw(self, number: int) -> None:
         weights = self._entry(number).tags.get(WEIGHTS, "unknown")

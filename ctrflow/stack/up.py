@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,6 +25,7 @@ from ctrflow.flows.catalogue import POOL
 from ctrflow.serving.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack.parts import Part
+from ctrflow.stack.runs import Runs
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: signals.append(number))
+    runs = Runs(plan.environment["PREFECT_API_URL"].rstrip("/"))
     with being_up(dashboards):
         try:
             log.info(
@@ -72,21 +76,36 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
                 _wait_for([plan.prefect], signals)
             if not signals:
                 _call(["-m", "ctrflow", "deploy", *map(str, configs)], plan)
+                _end_runs(plan, runs, "CRASHED", "It was under way when `ctrflow up` last ended.")
                 plan.worker.start()
             _wait_for([*others, plan.worker], signals)
             if not signals:
                 print(_addresses(plan, configs), flush=True)
-            while not signals:
+            for turn in takewhile(lambda _: not signals, count()):
+                if plan.worker.status is not None:
+                    _end_runs(plan, runs, "CRASHED", "Its worker died.")
                 for part in filter(None, [plan.prefect, plan.worker, *others]):
                     part.tend()
+                if turn % 25 == 0:
+                    runs.tell_of_ended()
                 time.sleep(0.2)
         finally:
             log.info("Stopping.")
-            for group in ([plan.worker, *others], filter(None, [plan.prefect])):  # a run records its end
-                for part in (stopping := list(group)):
-                    part.ask_to_stop()
-                for part in stopping:
-                    part.wait_for_end()
+            _stop([plan.worker, *others])
+            _end_runs(plan, runs, "CANCELLED", "`ctrflow up` was stopped.")
+            _stop([plan.prefect] if plan.prefect else [])
+
+
+def _stop(parts: Sequence[Part]) -> None:
+    for part in parts:
+        part.ask_to_stop()
+    for part in parts:
+        part.wait_for_end()
+
+
+def _end_runs(plan: Plan, runs: Runs, state: str, message: str) -> None:
+    if plan.prefect:  # on the user's own server, the pool may have other workers
+        runs.end_all(state, message)
 
 
 def _plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: ServerSettings) -> Plan:
@@ -101,6 +120,10 @@ def _plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: Server
         **{name: value for name, value in os.environ.items() if value},
         "CTRFLOW_HOME": str(home()),
     }
+    if relative := re.fullmatch("sqlite:///([^/].*)", environment.get("MLFLOW_TRACKING_URI", "")):
+        environment["MLFLOW_TRACKING_URI"] = (
+            f"sqlite:///{Path(relative[1]).absolute()}"  # runs start elsewhere
+        )
     del environment["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"]  # the parts log to files
     if not os.environ.get("PREFECT_API_URL"):
         port = _claim(int(dashboards.prefect.rpartition(":")[2]), "Prefect", "--prefect-port", taken)
@@ -159,7 +182,12 @@ def _servers(
             "port": port,
             "wait": True,
         }
-        if (folder := config.monitor.request_log) and not is_url(folder):
+        if (folder := config.monitor.request_log) and is_url(folder):
+            log.warning(
+                "Warning: the server of %s logs no requests, since monitor.request_log is no local folder.",
+                config.name,
+            )
+        elif folder:
             fields |= {
                 "request_log": path.parent / Path(folder).expanduser(),
                 "log_percent": config.monitor.log_percent,

@@ -49,7 +49,7 @@ def choose_recipe(
     interval = max(math.ceil(epoch_steps / validations), MIN_STEPS_BETWEEN_VALIDATIONS)
     interval = min(config.validate_every, epoch_steps) if config.validate_every else interval
     if earlier_batch:  # weights kept from within the first epoch would have missed some rows for good
-        interval = epoch_steps
+        interval, steps = epoch_steps, max(steps, epoch_steps)
 
     rate = config.embedding_learning_rate or _embedding_rate(config, network.architecture)
     epsilon, decay = config.epsilon, 0.0

@@ -27,7 +27,7 @@ from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 class Handover(StoredRecord):
     FILE: ClassVar[str] = "handover.json"
 
-    design: dict[str, str]  # of the config as it was written
+    design: dict[str, str]  # of the config, with the tuned values in place
     tuned: Choices  # what a search put in place of its values
     retrains: int  # since the last training from scratch
     rows: int  # trained on since then
@@ -104,7 +104,7 @@ def write_handover(
             count_unknown(shards / STATE, partitions(split, "train"), folder / CENSUS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
-        write_ledger(folder, read, read_part(split, "train"), source.past)
+        write_ledger(folder, read, read_part(split, "train"), source.past, split)
         Handover(
             design=design(config),
             tuned=tuned,

@@ -17,7 +17,7 @@ from ctrflow.data.columns import Column
 from ctrflow.data.ledger import Past, write_ledger
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, read_part, split_data
-from ctrflow.errors import TooFewRows
+from ctrflow.errors import TooFewRows, TransientError
 
 ITEM = Column(name="item", role="categorical")
 
@@ -59,7 +59,9 @@ class Logs:
         if is_promoted:
             (folder := self.folder / f"ledger-{next(self._numbers)}").mkdir()
             data = SplitSummary.read(split)
-            write_ledger(folder, ledger_of(source, data, [ITEM]), read_part(split, "train"), source.past)
+            write_ledger(
+                folder, ledger_of(source, data, [ITEM]), read_part(split, "train"), source.past, split
+            )
             self.past, self.trained = (
                 Past(folder.name, folder, data.tuned_until),
                 self.trained + Counter(items),
@@ -70,14 +72,13 @@ class Logs:
 
 
 @pytest.mark.parametrize("time", ["time", None])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_row_is_lost_or_learnt_twice(tmp_path, monkeypatch, time, seed):
     monkeypatch.setattr(partitions, "PARTITION_ROWS", 97)
     logs, rng, now = Logs(tmp_path, time), random.Random(seed), 1000
     logs.write("first.csv", logs.rows(300, 700))
     logs.retrain()
-    # Without a time, rows are followed only within a file that keeps its name.
-    changes = ["new", "late", "append", "rewrite", "insert", *["rename", "compact"] * bool(time)]
+    changes = ["new", "late", "append", "rewrite", "insert", "rename", "compact", "halve"]
     for step in range(12):
         name, fresh = (
             rng.choice(sorted(logs.files)),
@@ -96,6 +97,10 @@ def test_no_row_is_lost_or_learnt_twice(tmp_path, monkeypatch, time, seed):
                 logs.write(name, logs.rows(110, logs.files[name][0][1]) + logs.files[name])
             case "rename":
                 logs.write(fresh, logs.remove(name))
+            case "halve" if len(logs.files[name]) > 50:
+                rows = logs.remove(name)
+                logs.write(fresh, rows[::2])
+                logs.write(f"other-{fresh}", rows[1::2])
             case "compact":
                 logs.write(fresh, [row for old in sorted(logs.files)[:3] for row in logs.remove(old)])
         if rng.random() < 0.8:
@@ -129,6 +134,38 @@ def test_a_copy_a_touch_or_the_same_rows_written_again_are_no_news(logs):
     assert logs.retrain() is None
     logs.write("2.csv", logs.files["2.csv"][::-1])
     assert logs.retrain() is None
+
+
+@pytest.mark.parametrize("time", ["time", None])
+def test_a_file_that_is_copied_and_then_appended_to_adds_only_its_new_rows(tmp_path, time):
+    logs = Logs(tmp_path, time)
+    logs.write("a.csv", old := logs.rows(300, 0))
+    logs.write("b.csv", logs.rows(700, 300))
+    logs.retrain()
+    logs.write("a-backup.csv", old)
+    logs.write("a.csv", old + logs.rows(800, 1000))
+    assert len(logs.retrain()) == 800
+    assert max(logs.trained.values()) == 1
+
+
+@pytest.mark.parametrize("time", ["time", None])
+def test_rows_that_equal_a_deleted_files_by_chance_are_new(tmp_path, time):
+    logs, rng = Logs(tmp_path, time), random.Random(0)
+    first, second = ([(f"i{rng.randrange(20)}", rng.randrange(40)) for _ in range(1000)] for _ in range(2))
+    logs.write("server-1.csv", first)
+    logs.retrain()
+    before, _ = logs.trained, logs.remove("server-1.csv")
+    logs.write("server-2.csv", second)
+    logs.retrain()
+    assert logs.trained - before + logs.held_out == Counter(item for item, _ in second)
+
+
+def test_a_file_that_changes_while_it_is_read_is_no_bad_input(logs):
+    source = Source.open(logs.config, logs.folder)
+    with (logs.folder / "logs/2.csv").open("a") as file:
+        file.write("half a li")
+    with pytest.raises(TransientError, match=r"2\.csv changed"):
+        split_data(source, [ITEM])
 
 
 def test_equal_rows_are_counted(tmp_path):

@@ -107,7 +107,7 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
     assert runs("ads operations")[-1].data.metrics["distance/unknown ids"] == pytest.approx(0.5, abs=0.02)
 
     project.configure(monitor={"request_log": "requests", "labels": "labels"})
-    assert "the request log has 0 rows" in project.run("monitor")["reason"]
+    assert "there is no file in requests yet" in project.run("monitor")["reason"]
     with serving("ads", "--request-log", project.folder / "requests") as server:
         for number in range(20):
             body = {"dataframe_records": log[100 * number : 100 * number + 100].to_pylist()}
@@ -118,6 +118,7 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
         2000,
         None,
     )
+    assert "AUC is not checked: labels has too few" in unlabelled["reason"]
     (project.folder / "labels").mkdir()
     keys = {"ctrflow_request_id": [f"r{n // 100}" for n in range(1500)], "ctrflow_row": np.arange(1500) % 100}
     for clicked, is_drift in ((log["clicked"][:1500], False), (log["clicked"][1500:3000], True)):
@@ -150,6 +151,7 @@ def test_tuning_goes_on_after_a_kill_and_retrains_keep_its_choices(project, home
     assert runs("ads")[-1].data.params["model.hidden"] == best.data.params["model.hidden"]
 
     project.add_day(1)
+    project.configure(model={"hidden": tuned["tuned"]["model.hidden"]})  # as the docs advise
     retrained = project.run("retrain")
     assert (retrained["continues"], retrained["tuned"]) == (1, tuned["tuned"])
 

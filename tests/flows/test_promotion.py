@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from ctrflow import InputError
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks import promotion
+from ctrflow.tasks.aliases import promote_by_hand
 from tests.registry.test_versions import crash
 from tests.registry.versions import add_version
 from tests.synthetic import build, click_log
@@ -74,3 +76,18 @@ def test_a_run_is_tagged_as_promoted_only_once_the_alias_has_moved(model, built,
             gate(built, 1)
     assert outcome() is None
     assert gate(built, 1).outcome == outcome() == "promoted"
+
+
+def test_a_rollback_is_not_undone_by_a_retrain_that_was_under_way(model, built, every_operator, tmp_path):
+    weaker, log = build(tmp_path, click_log(), features={"multi_hot": []}), RunLog({}, {}, [], {}, {})
+    model.promote(register("ads", weaker.bundle, log, 0.7, 0.6))
+    model.promote(1)
+    child = register("ads", every_operator.bundle, log, 0.7, 0.6, parent=built.bundle)
+    assert model.settle(child, 1, CHALLENGER, "passed")
+    assert model.rollback() == 4
+    with pytest.raises(InputError, match="continues version 1, which has been withdrawn"):
+        promote_by_hand("ads", None, False)
+    assert (
+        "version 1, whose weights it has or continues, was rolled back" in gate(every_operator, child).reason
+    )
+    assert model.alias() == 4

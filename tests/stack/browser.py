@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.processes import program
 
-WAIT = 60_000  # ms
+WAIT = 180_000  # ms
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -102,7 +103,7 @@ def test_a_run_from_the_dashboard_is_found_in_mlflow_and_served(page, stack):
     wait_for(lambda: answers(f"{server}/v2/models/ads/versions/1/ready"))
 
 
-def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack):
+def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, home):
     project, process, log, prefect, mlflow, server = stack
     api = f"{prefect}/api"
 
@@ -153,16 +154,24 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack):
         2,
     )
 
+    wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in log.read_text())
+    assert f'retrain of ads: failed. {path} has no column "clicked"' in log.read_text()
+
     parts = [part for part in psutil.Process(process.pid).children() if part.name() != "sh"]
     for part in parts:
         part.kill()
     wait_for(lambda: log.read_text().count("ended with signal 9, and restarts") == len(parts) == 4)
     wait_for(lambda: all(map(answers, (f"{api}/health", f"{mlflow}/health", f"{server}/v2/health/ready"))))
 
+    tune = call(f"{api}/deployments/name/ctrflow-tune/ads")[1]["id"]
+    call(f"{api}/deployments/{tune}/create_flow_run", {})
+    wait_for(lambda: runs("tune", "RUNNING"))
     everything = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
     assert process.wait(90) == 0
-    assert all(map(is_gone, everything))
+    wait_for(lambda: all(map(is_gone, everything)), 20)
+    with sqlite3.connect(home / "prefect/prefect.db") as records:  # so no dead run holds a queue's place
+        assert not records.execute("SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'").fetchall()
     assert "Traceback" not in log.read_text()
 
 

@@ -14,7 +14,7 @@ from ctrflow import InputError
 from ctrflow.bundle.manifest import SEEN_ROWS, table_file
 from ctrflow.config.schema import Config
 from ctrflow.evaluation.gate import judge
-from ctrflow.training.loop import pick_device
+from ctrflow.training.loop import pick_device, train_model
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 from ctrflow.training.trainer import Trainer
 from tests.synthetic import build, click_log, continued, hand_over, settings
@@ -87,6 +87,11 @@ def lineage(tmp_path_factory):
 
 def test_weights_are_kept_only_after_whole_epochs(lineage):
     assert [check.epoch for check in TrainingReport.read(lineage[2].weights).history] == [1, 2, 3, 4]
+    config = lineage[2].config
+    few = train_model(
+        lineage[2].shards, config.model, config.train.model_copy(update={"max_steps": 5}), lineage[1].start
+    )
+    assert [check.epoch for check in TrainingReport.read(few).history] == [1]
 
 
 def test_the_gate_counts_every_new_test_row_and_later_knows_the_whole_lineage(lineage):
