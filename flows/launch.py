@@ -2,8 +2,8 @@
 
 import logging
 import pkgutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
     elif flow == "score":
         pipeline.score_paths(parameters.get("data"), parameters.get("output"))
     log.info("%-9s %s", "starting", flow)
-    with prefect_api() as wait_until_ready:
+    with _naming_prefects_faults(), prefect_api() as wait_until_ready:
         from prefect import tags
 
         function = pkgutil.resolve_name(FLOWS[flow].path)  # imported while the server starts
@@ -47,19 +47,14 @@ def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
 
 def deploy_configs(paths: Sequence[Path], pool: str) -> None:
     pipelines = [Pipeline(config, path) for path, config in load_configs(paths).items()]
-    if not (api := server_at_hand()):
+    if not server_at_hand():
         raise InputError(
             "No Prefect server is named. Set PREFECT_API_URL, or use `ctrflow up`, which deploys too."
         )
-    with prefect_api():
-        import httpx
-
+    with _naming_prefects_faults(), prefect_api():
         from ctrflow.flows.deploying import deploy
 
-        try:
-            deploy(pipelines, pool)
-        except httpx.HTTPError as error:
-            raise CtrflowError(without_secrets(f"Prefect at {api} failed: {error}")) from None
+        deploy(pipelines, pool)
 
 
 def announce_move(name: str, move: "Move") -> None:
@@ -69,6 +64,19 @@ def announce_move(name: str, move: "Move") -> None:
             from ctrflow.tasks.reporting import announce
 
             announce(move.notice, name, move.version, move.reason)
+
+
+@contextmanager
+def _naming_prefects_faults() -> Iterator[None]:
+    """Nothing else of ours speaks through httpx."""
+    try:
+        yield
+    except Exception as error:
+        import httpx
+
+        if not any(isinstance(fault, httpx.HTTPError) for fault in (error, error.__cause__)):
+            raise
+        raise CtrflowError(without_secrets(f"Prefect's server failed: {error}")) from None
 
 
 def _check(pipeline: Pipeline, flow: str) -> None:

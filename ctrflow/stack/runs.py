@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 
 class Runs:
-    """If the API does not answer, nothing happens."""
+    """Whatever the API answers or fails to, the parts must keep running, so nothing here raises."""
 
     def __init__(self, api: str) -> None:
         self._api, self._told = api, datetime.now(UTC).isoformat()
 
     def end_all(self, state: str, message: str) -> None:
         """For when there is no worker. A dead run would hold its queue's place for ten minutes."""
-        with suppress(OSError):
+        with suppress(Exception):
             for run in self._find({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}):
                 self._call(
                     f"flow_runs/{run['id']}/set_state",
@@ -29,19 +29,20 @@ class Runs:
                 )
 
     def tell_of_ended(self) -> None:
-        with suppress(OSError):
+        with suppress(Exception):
             ended = self._find({"end_time": {"after_": self._told}})
             for run in sorted(
                 (run for run in ended if run["end_time"] != self._told), key=lambda run: run["end_time"]
             ):
                 flow = self._call(f"flows/{run['flow_id']}", None)["name"].removeprefix(PREFIX)
                 query = {
-                    "artifacts": {"flow_run_id": {"any_": [run["id"]]}},
+                    "artifacts": {"flow_run_id": {"any_": [run["id"]]}, "type": {"any_": ["markdown"]}},
                     "sort": "CREATED_DESC",
                     "limit": 1,
                 }
                 said = [
-                    html.unescape(report["description"]) for report in self._call("artifacts/filter", query)
+                    html.unescape(report["description"] or "")
+                    for report in self._call("artifacts/filter", query)
                 ]
                 outcome = said[0] if said else f"{run['state_name'].lower()}: {run['state']['message']}"
                 log.info("%s  %s of %s: %s", f"{datetime.now():%H:%M:%S}", flow, run["name"], outcome)

@@ -189,6 +189,13 @@ def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configu
     assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 5)
 
 
+def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_port()}/api")
+    done = processes.ctrflow("monitor", configure())
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 2)
+    assert "ctrflow: Prefect's server failed: Failed to reach API" in done.stderr
+
+
 def test_a_failing_stage_is_one_message_and_status_1(configure, shared):
     done = processes.ctrflow("run", configure(name="wild", train={"embedding_learning_rate": 1e30}), "--json")
     assert (done.returncode, done.stdout) == (1, "")
