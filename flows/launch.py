@@ -2,6 +2,7 @@
 
 import logging
 import pkgutil
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from os import PathLike
@@ -12,6 +13,7 @@ from ctrflow.config.loading import load_configs
 from ctrflow.data.columns import run_columns
 from ctrflow.data.locations import without_secrets
 from ctrflow.data.source import Source, preview
+from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.features.engines import pick_engine
 from ctrflow.flows.catalogue import FLOWS, tag
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+ROOM_BYTES = 16 << 20
+
 
 def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
     # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
@@ -31,6 +35,8 @@ def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
         _check(pipeline, flow)
     elif flow == "score":
         pipeline.score_paths(parameters.get("data"), parameters.get("output"))
+    elif flow == "clean" and not parameters["dry_run"]:
+        _make_room(pipeline)
     log.info("%-9s %s", "starting", flow)
     with _naming_prefects_faults(), prefect_api() as wait_until_ready:
         from prefect import tags
@@ -77,6 +83,16 @@ def _naming_prefects_faults() -> Iterator[None]:
         if not any(isinstance(fault, httpx.HTTPError) for fault in (error, error.__cause__)):
             raise
         raise CtrflowError(without_secrets(f"Prefect's server failed: {error}")) from None
+
+
+def _make_room(pipeline: Pipeline) -> None:
+    """On a full disk, Prefect could not record the run that is to clean it."""
+    if home().exists() and shutil.disk_usage(home()).free < ROOM_BYTES:
+        from ctrflow.tasks.cleaning import delete_files
+
+        log.info(
+            "%-9s %.1f MB first, since the disk is full", "deleted", delete_files(pipeline, False)[0] / 1e6
+        )
 
 
 def _check(pipeline: Pipeline, flow: str) -> None:

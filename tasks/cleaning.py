@@ -22,15 +22,8 @@ _LOGGED = re.compile(r"\d{4}-\d\d-\d\d/\d{6}-[0-9a-f]{12}\.parquet")
 
 @stage
 def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
-    config, versions, freed = pipeline.written.clean, list[int](), 0
-    # Files first, so that a full disk has room for the registry's writes.
-    with using_stages(alone=True) as is_alone:
-        found = (path for pattern in _REPLACEABLE for path in home().glob(pattern)) if is_alone else ()
-        paths = [*_older(found, config.after.seconds), *_old_requests(pipeline)]
-        for path in paths:
-            freed += sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-            if not is_trial:
-                discard(path)
+    config, versions = pipeline.written.clean, list[int]()
+    freed, is_alone = delete_files(pipeline, is_trial)
     with suppress(NoSuchModel):
         versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
         if not is_trial:
@@ -42,6 +35,18 @@ def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
     return CleanResult(
         name=pipeline.name, reason=reason, dry_run=is_trial, versions=tuple(versions), freed_bytes=freed
     )
+
+
+def delete_files(pipeline: Pipeline, is_trial: bool) -> tuple[int, bool]:
+    """Their bytes, and whether stages could be among them. This needs no room on the disk."""
+    with using_stages(alone=True) as is_alone:
+        found = (path for pattern in _REPLACEABLE for path in home().glob(pattern)) if is_alone else ()
+        freed = 0
+        for path in [*_older(found, pipeline.written.clean.after.seconds), *_old_requests(pipeline)]:
+            freed += sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+            if not is_trial:
+                discard(path)
+    return freed, is_alone
 
 
 def _old_requests(pipeline: Pipeline) -> Iterator[Path]:

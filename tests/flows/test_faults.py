@@ -183,6 +183,22 @@ def small_disk(folder):
         yield enter, Path(f"/proc/{holder.pid}/root{folder}")
 
 
+def fill(path):
+    with suppress(OSError), path.open("wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(1 << 20))
+
+
+def test_clean_starts_on_a_full_disk_that_prefect_keeps_its_records_on(tmp_path, monkeypatch):
+    project = Project(tmp_path / "project", clean={"after": "0.001s"})
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "disk"))
+    with small_disk(tmp_path / "disk") as (enter, disk):
+        (stage := disk / "stages/split-0").mkdir(parents=True)
+        fill(stage / "rows")
+        subprocess.run([*enter, *CTRFLOW, "clean", project.config], check=True)
+        assert not stage.exists()
+
+
 def test_a_full_disk(tmp_path, shared, monkeypatch):
     project, log = Project(tmp_path / "project", retries=["1s"] * 100), tmp_path / "log"
     template = (tmp_path / "home/mlflow.db").read_bytes()
@@ -202,9 +218,7 @@ def test_a_full_disk(tmp_path, shared, monkeypatch):
             for stage in ("features  with", "train     done", "evaluate  done"):  # so each writer meets it
                 wait_for(lambda: stage in log.read_text())  # noqa: B023
                 retries = log.read_text().count("A disk is full")
-                with suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
-                    while True:
-                        filler.write(bytes(1 << 20))
+                fill(disk / "filler")
                 wait_for(lambda: log.read_text().count("A disk is full") > retries or process.poll())  # noqa: B023
                 (disk / "filler").unlink()
             assert process.wait(600) == 0, log.read_text()

@@ -110,8 +110,8 @@ def test_resolving_a_file_imports_no_torch(tmp_path):
     (tmp_path / "ads.yaml").write_text(json.dumps(config))
     code = """
 import sys
-from ctrflow.flows.launch import Path, load_config, resolve_config
-assert resolve_config(load_config(Path("ads.yaml")), Path.cwd()).model.resolved
+from ctrflow.flows.launch import Pipeline
+assert Pipeline.open("ads.yaml").config.model.resolved
 assert "torch" not in sys.modules
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
