@@ -133,7 +133,7 @@ def _plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: Server
             # By default any web page could call it, and so start commands on this machine.
             "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{dashboards.prefect},http://localhost:{port}",
         }
-        app = ["uvicorn", "--factory", "prefect.server.api.server:create_app", "--no-access-log"]
+        app = ["uvicorn", "--factory", "ctrflow.stack.prefect_app:create_app", "--no-access-log"]
         command = [*_PYTHON, *app, "--host", LOOPBACK, "--port", port]
         prefect = Part("Prefect", command, settings | environment, f"{dashboards.prefect}/api/health")
     if not (store := os.environ.get("MLFLOW_TRACKING_URI", "")).startswith(("http", "databricks")):

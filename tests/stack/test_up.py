@@ -145,7 +145,10 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, 
         assert json.loads(processes.ctrflow("retrain", project.config, "--json").stdout)["promoted"]
         assert wait_for(lambda: texts[1:])[0].startswith("ads: version 2 is the champion\nlog loss")
         rollback = call(f"{api}/deployments/name/ctrflow-rollback/ads")[1]["id"]
-        call(f"{api}/deployments/{rollback}/create_flow_run", {})
+        writer = sqlite3.connect(home / "prefect/prefect.db", timeout=60, check_same_thread=False)
+        writer.execute("BEGIN IMMEDIATE")  # the dashboard sends its request once, whoever is writing
+        threading.Timer(1, writer.close).start()
+        assert call(f"{api}/deployments/{rollback}/create_flow_run", {"name": "once"})[1]["name"] == "once"
         assert wait_for(lambda: texts[2:])[0].startswith("ads: rolled back to version 1")
         assert processes.ctrflow("promote", "ads", 2).returncode == 0
         assert wait_for(lambda: texts[3:])[0].startswith("ads: version 2 is the champion")
