@@ -10,7 +10,7 @@ demo: install
 
 # One process for each core. Each may start servers of its own, so memory sets the cap.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Without NVTabular, whose pins hold pandas and NumPy back. The kernels' tests need Triton, and are left out.
 test-base:

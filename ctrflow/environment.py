@@ -1,5 +1,7 @@
 """What ctrflow takes from, and sets in, the process environment. Private."""
 
+import atexit
+import gc
 import os
 import urllib.request
 from pathlib import Path
@@ -23,6 +25,14 @@ def keep_loopback_off_proxies() -> None:
     proxies = urllib.request.getproxies_environment()
     if proxies and proxies.get("no") != "*" and "127.0.0.1" not in proxies.get("no", "").split(","):
         os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
+
+
+def skip_full_collections() -> None:
+    """For processes of our own, not a user's. Each full collection walks the millions of objects that torch,
+    Prefect and MLflow import, which is seconds at the start and again at the exit. Young cycles still go.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
 
 
 def disable_telemetry() -> None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from ctrflow.dashboards import Dashboards, is_up
-from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies
+from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies, skip_full_collections
 from ctrflow.errors import CtrflowError
 
 START_SECONDS = 300
@@ -134,4 +134,5 @@ def _serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
+    skip_full_collections()
     _serve(int(sys.argv[1]))

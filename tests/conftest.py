@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ctrflow.environment import disable_telemetry
+from ctrflow.environment import disable_telemetry, skip_full_collections
 
 # Triton reads this when a kernel is defined. With a GPU, the same tests run compiled.
 if not torch.cuda.is_available():
@@ -14,11 +14,18 @@ if not torch.cuda.is_available():
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
 disable_telemetry()
+skip_full_collections()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files whose tests take minutes go first, so that no core is left with one at the end."""
+    slow = ("stack/", "flows/", "test_team", "test_packaging", "test_demo", "serving/")
+    items.sort(key=lambda item: [*(part in item.location[0] for part in slow), True].index(True))
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,8 @@ def test_the_configs_in_the_docs_load(tmp_path):
     pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     configs = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
     assert len(configs) >= 2
-    for text in configs:
-        (tmp_path / "c.yaml").write_text(text)
+    for text in configs:  # one without a name is a few sections of the README's
+        (tmp_path / "c.yaml").write_text(
+            text if re.search("^name:", text, re.MULTILINE) else configs[0] + text
+        )
         assert load_config(tmp_path / "c.yaml").name == "ads"

@@ -12,7 +12,7 @@ from typing import Any
 
 from ctrflow import __version__
 from ctrflow.cli import commands
-from ctrflow.environment import home
+from ctrflow.environment import home, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.flows.catalogue import POOL
 
@@ -28,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(extra[:5])}{hint}")
     options = vars(known)
     command = options.pop("command")
+    skip_full_collections()
     _set_up_logging()
     signal.signal(signal.SIGINT, _interrupt)
     try:

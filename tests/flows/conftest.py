@@ -12,7 +12,11 @@ from tests.processes import free_port, is_listening, running, wait_for
 def server(tmp_path_factory):
     port, folder = free_port(), tmp_path_factory.mktemp("prefect")
     app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
-    environment = os.environ | {"PREFECT_UI_ENABLED": "false", "PREFECT_HOME": str(folder)}
+    environment = os.environ | {
+        "PREFECT_HOME": str(folder),
+        "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false",
+        "PREFECT__SERVER_EPHEMERAL": "1",  # no dashboard and no scheduler, which tests/stack has
+    }
     with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
         wait_for(lambda: is_listening(port))
         yield f"http://127.0.0.1:{port}/api"

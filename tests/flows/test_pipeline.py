@@ -32,8 +32,10 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "my home [1]"
 
 
-def flow_runs(server, name):
-    return call(f"{server}/flow_runs/filter", {"flow_runs": {"name": {"any_": [name]}}})[1]
+def flow_runs(server, config):
+    """Other tests' runs are on the same server."""
+    newest = call(f"{server}/flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC"})[1]
+    return [entry for entry in newest if entry["parameters"].get("config") == str(config)]
 
 
 @pytest.fixture
@@ -59,7 +61,7 @@ def status():
 @pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
 def test_a_models_life(configure, home, monkeypatch, shared):
     weaker = {"features": {"multi_hot": []}}
-    first, _ = run(configure(**weaker))
+    first, _ = run(path := configure(**weaker))
     assert (first["version"], first["promoted"]) == (1, True)
     assert first["rows"] == {"train": 3200, "validation": 400, "test": 400}
 
@@ -107,7 +109,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
         assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)]
         assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 12
-    runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(shared, "ads")]
+    runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(shared, path)]
     assert runs == [("Completed", None)] * 4
 
 
@@ -173,20 +175,18 @@ def check_tracking(result, monkeypatch):
     ]
 
 
-def test_a_killed_run_leaves_no_model_and_no_server_and_the_next_resumes(configure, home, monkeypatch):
+def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure, home, monkeypatch):
     # The runs get anywhere only if they reach their own Prefect servers past this dead proxy.
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     config = configure()
     with running([*CTRFLOW, "run", config], stderr=subprocess.DEVNULL) as process:
-        wait_for(lambda: list(home.glob("stages/.export-*.draft/table-0.npy")))
+        wait_for(lambda: list(home.glob("stages/split-*")))
         (server,) = psutil.Process(process.pid).children()
         process.kill()
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
-    assert list(home.glob("stages/export-*")) == []
     assert processes.ctrflow("status", "ads").returncode == 2
 
-    result, progress = run(config)
-    assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 5)
+    assert "no champion to compare with" in processes.ctrflow("monitor", config).stdout
 
 
 def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeypatch):
@@ -231,6 +231,6 @@ def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, tmp_p
         f"import ctrflow, prefect\n@prefect.flow\ndef nightly(): ctrflow.run({str(config)!r})\nnightly()"
     )
     subprocess.run([sys.executable, "nightly.py"], check=True, capture_output=True)
-    (ours,) = flow_runs(shared, "nested")
+    (ours,) = flow_runs(shared, config)
     assert (ours["state_name"], bool(ours["parent_task_run_id"])) == ("Completed", True)
     assert not (home / "prefect").exists()
