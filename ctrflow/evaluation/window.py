@@ -20,12 +20,12 @@ from ctrflow.data.side_tables import Join, own_columns, store
 from ctrflow.data.sieve import Sieve
 from ctrflow.data.source import Source
 from ctrflow.environment import home
+from ctrflow.errors import InputError
 
-ID, ROW, VERSION, ROLE = (
-    Column(name=f"ctrflow_{name}", role="group", nulls=())
-    for name in ("request_id", "row", "version", "role")
+ID, VERSION, ROLE = (
+    Column(name=f"ctrflow_{name}", role="group", nulls=()) for name in ("request_id", "version", "role")
 )
-SCORE = Column(name="ctrflow_score", role="dense")
+ROW, SCORE = (Column(name=f"ctrflow_{name}", role="dense") for name in ("row", "score"))
 
 
 class Window(NamedTuple):
@@ -87,7 +87,8 @@ def labelled_scores(
 
     def read(file: DataFile) -> Iterator[pa.Table]:
         raw = RawFile(file, FileFormat(), [ID.name, label.name])
-        for rows, _ in raw.read([ID, label, *raw.present([ROW])]):
+        for rows, numbers in raw.read([ID, label, *raw.present([ROW])]):
+            _check_keys(file, rows, numbers)
             yield pa.table({"key": _keys(rows), "label": rows[label.key]})
 
     found, scores, count = [np.empty(0, np.int8)], [np.empty(0)], 0
@@ -113,8 +114,22 @@ def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Colum
             yield rows.filter(pc.not_equal(rows[ROLE.key].cast(pa.string()), "shadow")).drop_columns(ROLE.key)
 
 
+def _check_keys(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> None:
+    """A label with no usable key would pass for one whose request was not logged."""
+    ids = rows[ID.key].cast(pa.string()).fill_null("")
+    places = rows[ROW.key].to_numpy() if ROW.key in rows.column_names else np.zeros(1)
+    for column, is_good, wanted in (
+        (ID, pc.not_equal(ids, "").to_numpy(), "the id of the label's request"),
+        (ROW, (places >= 0) & (places < 2**31) & (places == places.round()), "a whole number from 0"),
+    ):
+        if not is_good.all():
+            raise InputError(
+                f"{file}, row {numbers[is_good.argmin()]}, column {column.name}: this should be {wanted}."
+            )
+
+
 def _keys(rows: pa.Table) -> pa.ChunkedArray:
-    row = rows[ROW.key].cast(pa.string()) if ROW.key in rows.column_names else "0"
+    row = rows[ROW.key].cast(pa.int32()).cast(pa.string()) if ROW.key in rows.column_names else "0"
     return pc.binary_join_element_wise(rows[ID.key].cast(pa.string()), row, " ")
 
 
