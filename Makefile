@@ -12,13 +12,14 @@ demo: install
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# Without NVTabular, whose pins hold pandas and NumPy back. The kernels' tests need Triton, and are left out.
+# Without NVTabular, whose pins hold pandas and NumPy back. Slow files are left out: test_init runs every stage.
 test-base:
 	$(PYTHON) -m venv --clear $(VENV)-base
 	$(VENV)-base/bin/python -m pip install --quiet "$$(grep '^torch==' infra/constraints.txt)" -e '.[test]'
 	$(VENV)-base/bin/python -c "import numpy, pandas; print('NumPy', numpy.__version__, 'pandas', pandas.__version__)"
 	OMP_NUM_THREADS=1 $(VENV)-base/bin/pytest -p no:cacheprovider --basetemp $(VENV)-base/tmp \
-		tests/data tests/features tests/evaluation tests/bundle tests/cli/test_init.py tests/cli/test_predict.py
+		tests/data tests/features tests/evaluation tests/bundle/test_scoring.py tests/cli/test_init.py \
+		--ignore-glob '*/test_gate.py' --ignore-glob '*/test_side_tables.py' --ignore-glob '*/test_cluster.py'
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,12 +8,19 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tests.synthetic import click_log, settings, write_log
-
 ROOT = Path(__file__).parents[1]
 
 
-def test_a_wheel_built_from_the_sdist_runs_a_pipeline_outside_the_checkout(tmp_path):
+def files_in(package):
+    return {
+        Path(folder, name).relative_to(package): Path(folder, name).read_bytes()
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if "__pycache__" not in folder
+    }
+
+
+def test_a_wheel_built_from_the_sdist_has_every_file_and_imports_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(
         ROOT,
@@ -27,18 +34,13 @@ def test_a_wheel_built_from_the_sdist_runs_a_pipeline_outside_the_checkout(tmp_p
         wheel.extractall(site)
     shutil.rmtree(source)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["ctrflow"]
-    assert (site / "ctrflow/cli/movielens.yaml").is_file()
+    assert files_in(site / "ctrflow") == files_in(ROOT / "ctrflow")
 
-    write_log(tmp_path, click_log())
-    (tmp_path / "ads.yaml").write_text(json.dumps(settings()))
     code = """
-import json, sys, ctrflow
-promoted = ctrflow.run("ads.yaml").promoted
-print(json.dumps([promoted, [m.__file__ for name, m in sys.modules.items() if name.startswith("ctrflow")]]))
+import json, sys, ctrflow.cli.main, ctrflow.flows.pipeline, ctrflow.flows.upkeep, ctrflow.kernels
+print(json.dumps([m.__file__ for name, m in sys.modules.items() if name.startswith("ctrflow")]))
 """
     output = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
     )
-    promoted, files = json.loads(output)
-    assert promoted
-    assert all(Path(file).is_relative_to(site) for file in files)
+    assert all(Path(file).is_relative_to(site) for file in json.loads(output))

@@ -8,7 +8,7 @@ from ctrflow.flows.embedded import _let_events_arrive
 from tests.processes import free_port, is_listening, running, wait_for
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def server(tmp_path_factory):
     port, folder = free_port(), tmp_path_factory.mktemp("prefect")
     app = ["--factory", "prefect.server.api.server:create_app", "--port", port]

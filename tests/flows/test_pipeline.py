@@ -226,7 +226,7 @@ def test_bad_input_is_one_line_and_status_2_before_anything_starts(configure, ho
 
 
 def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, tmp_path, shared):
-    config = configure(name="nested")
+    config = configure(name="nested", features={"engine": "polars"})
     (tmp_path / "nightly.py").write_text(
         f"import ctrflow, prefect\n@prefect.flow\ndef nightly(): ctrflow.run({str(config)!r})\nnightly()"
     )
