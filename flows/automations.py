@@ -42,9 +42,8 @@ def set_automations(client: SyncPrefectClient, config: Config, retrain: UUID) ->
             wanted.get(name),
         )
         if automation and known:
-            fields = automation.model_dump(exclude={"owner_resource"}) | {
-                "enabled": known[0].enabled
-            }  # an update sends only those set
+            # An update sends only the fields that are set.
+            fields = automation.model_dump(exclude={"owner_resource"}) | {"enabled": known[0].enabled}
             client.update_automation(known[0].id, AutomationCore.model_validate(fields))
         elif automation:
             client.create_automation(automation)

@@ -32,9 +32,9 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move
         (model.make_challenger if as_challenger else model.promote)(version)
     reason = f"version {version} is the {'challenger' if as_challenger else 'champion'} of {name}"
     if is_forced:
-        reason += ", past the gate" + f"; version {before} is withdrawn, and a rollback restores it" * bool(
-            before
-        )
+        reason += ", past the gate"
+        if before:
+            reason += f"; version {before} is withdrawn, and a rollback restores it"
     return Move(version=version, reason=reason, notice="promotion" if moves else None)
 
 

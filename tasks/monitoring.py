@@ -45,10 +45,8 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
     scored = Scored.of(bundle, rows)
     auc = None if labels is None else measure_auc(labels[labels >= 0], scored.scores[labels >= 0])
     if config.labels:
-        known_labels, label = (
-            window.files_so_far(config.labels, pipeline.base),
-            label_column(pipeline.written.data),
-        )
+        known_labels = window.files_so_far(config.labels, pipeline.base)
+        label = label_column(pipeline.written.data)
         auc = measure_auc(
             *window.labelled_scores(*_logged(pipeline, champion), known_labels, label, config.rows)
         )

@@ -43,9 +43,8 @@ def flow_run_url() -> str:
 
 
 def run_url(place: RunPlace) -> str:
-    page = (
-        f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"  # not its GenAI menu
-    )
+    # Without the query, MLflow shows its GenAI menu.
+    page = f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"
     return f"{without_secrets(Dashboards.find().mlflow)}/#/{page}"
 
 

@@ -44,8 +44,10 @@ class Sieve:
         for entry, is_sure in candidates:
             if entry.start is not None:
                 left = np.flatnonzero(kept)
-                kept[claimed := left[self._claim(entry, hashes[left])]] = False
-                self._suspected.update([entry.key] * (len(claimed) and not is_sure))
+                claimed = left[self._claim(entry, hashes[left])]
+                kept[claimed] = False
+                if len(claimed) and not is_sure:
+                    self._suspected.add(entry.key)
             elif is_sure:
                 first, last = entry.times or (0, 0)
                 kept &= (times < first) | (times > last)
@@ -102,8 +104,9 @@ class Sieve:
 
     def _candidates(self, key: str, place: str, first: float, last: float) -> Iterator[tuple[Entry, bool]]:
         """Each with whether it is more than a suspicion, those first."""
-        if own := self._past.entries.get(key):
-            yield from [(own, True)] * bool(own.trained)
+        own = self._past.entries.get(key)
+        if own and own.trained:
+            yield own, True
         near = [
             e
             for e in self._past.displaced

@@ -91,9 +91,10 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
                 for path in in_threads(_write_partition, numbered):
                     if not config.time:  # then all but two are kept as they are
                         start_flushing(path)
-            if not (sieve and sieve.mistaken()):
+            mistaken = sieve.mistaken() if sieve else set()
+            if not mistaken:
                 break
-            cleared |= sieve.mistaken()
+            cleared |= mistaken
             shutil.rmtree(waiting)
         if sieve:
             sieve.warn_of_losses()
