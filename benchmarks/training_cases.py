@@ -16,6 +16,7 @@ from ctrflow.features.operators.coder import FIRST
 from ctrflow.features.operators.scaling import DenseFeature
 from ctrflow.features.shards import Shard, shard_path, write_shard
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature
+from ctrflow.training.batches import Batch
 
 DENSE = 13
 
@@ -68,6 +69,16 @@ def write_shards(case: Case, rows: int, folder: Path, device: str) -> None:
         for number, start in enumerate(range(0, count, size)):
             shard = _draw(workload._replace(samples=min(size, count - start)), is_bag.count(False), device)
             write_shard(shard, shard_path(folder, part, number))
+
+
+def draw_batch(case: Case, device: str) -> Batch:
+    """As the loader would give it, of new rows."""
+    rows, (indices, offsets, _) = case.workload.samples, case.workload.draw(device)
+    dense = torch.randn(rows, DENSE, device=device)
+    labels = torch.rand(rows, device=device) < (dense[:, 0] - 1).sigmoid()
+    return Batch(
+        torch.column_stack([dense, labels, torch.full_like(dense[:, 0], 1 / rows)]), indices + FIRST, offsets
+    )
 
 
 def _draw(workload: Workload, one_hot: int, device: str) -> Shard:

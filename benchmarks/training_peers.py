@@ -101,7 +101,7 @@ def expert(case: Case, batches: Sequence[Batch]) -> float:
         case.workload, DEVICE, torch.bfloat16 if on_gpu else torch.float32
     ):
         steps = [
-            partial(_step, tables, compiled, [optimizer], batch[1:], *_values(batch)) for batch in batches
+            partial(_step, tables, compiled, [optimizer], batch[1:3], *_values(batch)) for batch in batches
         ]
         times.append(microseconds(steps))
     return min(times)

@@ -32,8 +32,7 @@ from ctrflow.features.shards import shard_paths
 from ctrflow.threads import in_threads
 from ctrflow.training.batches import Batch
 from ctrflow.training.loader import Loader
-from ctrflow.training.loop import pick_device
-from ctrflow.training.memory import peak_bytes
+from ctrflow.training.planning.hardware import peak_bytes, pick_device
 from ctrflow.training.trainer import LEG_STEPS, Trainer
 
 BATCHES = 16 if DEVICE == "cuda" else 2  # in rotation, so that no step finds its rows in a cache
@@ -58,11 +57,15 @@ class Result:
     stock: float | None = None
 
 
-def open_trainer(case: Case, shards: Path) -> Trainer:
+def train_config(case: Case, **placing: object) -> TrainConfig:
     """With the peers' optimisers and rates. Like them, it keeps no average of the weights."""
     rates = {"embedding_learning_rate": 0.01, "embedding_weight_decay": 0, "weight_decay": 0}
-    rates |= {"embedding_epsilon": 1e-8, "warmup_steps": 0, "average": False}
-    config = TrainConfig(batch_size=case.workload.samples, embedding_optimizer="rowwise_adagrad", **rates)
+    rates |= {"embedding_epsilon": 1e-8, "warmup_steps": 0, "average": False} | placing
+    return TrainConfig(batch_size=case.workload.samples, embedding_optimizer="rowwise_adagrad", **rates)
+
+
+def open_trainer(case: Case, shards: Path, **placing: object) -> Trainer:
+    config = train_config(case, **placing)
     return Trainer(shards, shards, case.model, config, pick_device(config))
 
 

@@ -16,6 +16,10 @@ class TooFewRows(InputError):
     """The rows cannot be split, but more of the same could."""
 
 
+class NewerFormatError(InputError):
+    """A later ctrflow wrote the file."""
+
+
 class TransientError(CtrflowError):
     """A service is down, a disk is full or a file is changing. The same run may work a little later."""
 

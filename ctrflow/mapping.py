@@ -29,3 +29,12 @@ def mapped(path: Path) -> np.ndarray:
             with suppress(OSError):
                 rows.base.madvise(_MADV_COLLAPSE, start, _HUGE_STEP)
     return np.asarray(rows)
+
+
+def new_mapped(path: Path, shape: tuple[int, ...], dtype: type) -> np.memmap:
+    """A writable .npy file. Its disk is claimed now, since a write to a mapping fails by a signal."""
+    array = np.lib.format.open_memmap(path, "w+", dtype, shape)
+    if hasattr(os, "posix_fallocate"):
+        with path.open("r+b") as file:
+            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    return array

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, NewerFormatError
 
 _SWITCHES = (bool, bool | None)
 
@@ -47,7 +47,7 @@ class StoredRecord(Record):
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged: it is not JSON with a format version.") from error
         if version > cls.FORMAT:
-            raise InputError(
+            raise NewerFormatError(
                 f"{path} has format {version}, but this ctrflow reads up to {cls.FORMAT}. Upgrade ctrflow."
             )
         try:

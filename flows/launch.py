@@ -105,6 +105,6 @@ def _check(pipeline: Pipeline, flow: str) -> None:
         with suppress(TransientError), (source := Source.open(config.data, pipeline.base)).unchanged():
             preview(source, run_columns(config))
     if config.train.device == "cuda":
-        from ctrflow.training.loop import pick_device
+        from ctrflow.training.planning.hardware import pick_device
 
         pick_device(config.train)

@@ -1,7 +1,7 @@
 """Embedding tables that train themselves."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from ctrflow.kernels.lookup import FLOATS, Backend, Lookup
 from ctrflow.kernels.optimizers import RULES, Optimizer, Settings
 from ctrflow.kernels.plan import open_plan
 from ctrflow.kernels.quantized import QuantizedEmbedding
-from ctrflow.kernels.records import LR, STEPS, WEIGHT_DECAY, Batch, RowGradients
+from ctrflow.kernels.records import LR, WEIGHT_DECAY, Batch, RowGradients
 from ctrflow.kernels.torch_rows import flush_decay
 
 
@@ -56,7 +56,7 @@ class TableBatchedEmbedding(Lookup):
         settings = Settings(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
         layout, rule = Layout(tables, features, spare_columns), RULES[optimizer]
-        weight = torch.empty(layout.elements, dtype=dtype, device=device).normal_(std=0.01)
+        weight = self._first_weights(layout.elements, dtype, device)
 
         def zeros(size: int) -> Tensor | None:
             return weight.new_zeros(size, dtype=torch.float32) if size else None
@@ -73,6 +73,10 @@ class TableBatchedEmbedding(Lookup):
         )
         self._optimizer, self._weight_decay = optimizer, weight_decay
         self._deferred, self._pending = deferred, Pending(layout)
+
+    @staticmethod
+    def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+        return torch.empty(count, dtype=dtype, device=device).normal_(std=0.01)
 
     @classmethod
     def from_embedding_bags(cls, bags: Sequence[nn.EmbeddingBag], *arguments: Any, **options: Any) -> Self:
@@ -170,15 +174,25 @@ class TableBatchedEmbedding(Lookup):
             raise ValueError(f"Give [slots] int64 keys and [slots, {dim}] values, on {device}.")
         self._pending.add_from_outside(self._store(), keys, values.detach().float())
 
-    def _optimizer_state(self) -> Iterator[tuple[str, int | None, Tensor]]:
-        """Writable views, each with its name and, if it has an entry for each row, its table."""
+    def _take_dense_gradients(self) -> Tensor:
+        """The waiting gradients in a form that replicas can sum. It suits tables of few rows."""
+        return self._pending.take_dense(self._store())
+
+    def _add_dense_gradients(self, dense: Tensor) -> None:
+        self._pending.add_dense(self._store(), dense)
+
+    def _row_state(self) -> list[dict[str, Tensor]]:
+        """For each table, writable views of all that a step changes in its rows. Matrices come first."""
         store, layout = self._store(), self._layout
-        yield "steps", None, self._settings[STEPS]
-        for name, flat in (("moments", store.moments), ("squares", store.squares)):
-            if flat is not None:
-                by_row = name == "squares" and RULES[self._optimizer].squares == "row"
-                views = flat.split([table.rows for table in layout.tables]) if by_row else layout.views(flat)
-                yield from ((name, table, view) for table, view in enumerate(views))
+        by_row = ["squares", "stamps"] if RULES[self._optimizer].squares == "row" else ["stamps"]
+        views = {
+            kind: flat.split([table.rows for table in layout.tables])
+            if kind in by_row
+            else layout.views(flat)
+            for kind in ("weight", "moments", "squares", "stamps")
+            if (flat := getattr(store, kind)) is not None
+        }
+        return [dict(zip(views, own, strict=True)) for own in zip(*views.values(), strict=True)]
 
     def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
         """Filled on the device, since a copy from the host would wait and could not be captured."""

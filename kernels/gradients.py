@@ -15,6 +15,7 @@ class Pending:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._all_keys: Tensor | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -36,6 +37,37 @@ class Pending:
         fault = torch.cat([codes.masked_fill_(known | (keys == -1), 0), codes.new_zeros(1)]).max()
         store.fault.clamp_(min=fault)
         self.add(store, _merge(store, torch.where(fault == 0, keys, -1), values, len(keys)), len(keys), fault)
+
+    def take_dense(self, store: Store) -> Tensor:
+        """Flat: a gradient for every row, and then whether each had one, since only those rows may step."""
+        kept, rows, dim = self.merged(store), self._layout.rows, self._layout.max_dim
+        places = store.tables[(kept.keys >> 32).clamp(min=0), 3] + (kept.keys & 0xFFFFFFFF)
+        slots = kept.keys.new_full((rows + 1,), -1)  # the last takes the unused ones
+        slots[places.masked_fill_(kept.keys < 0, rows)] = torch.arange(len(places), device=places.device)
+        used, dense = slots[:-1] >= 0, kept.sums.new_zeros(rows * (dim + 1))
+        if len(places):
+            exists = used[:, None] & self._columns(store)
+            torch.where(exists, kept.sums[slots[:-1]], dense[-1], out=dense[:-rows].view(rows, dim))
+            dense[-rows:] = used
+        self._parts, self._lookups = [], 0
+        return dense
+
+    def add_dense(self, store: Store, dense: Tensor) -> None:
+        rows = self._layout.rows
+        sums, keys = dense[:-rows].view(rows, -1), self._keys(store).masked_fill(dense[-rows:] == 0, -1)
+        self.add(store, Kept(keys, sums, sums.square().sum(1)), rows, None)
+
+    def _keys(self, store: Store) -> Tensor:
+        """Of every row."""
+        if self._all_keys is None or self._all_keys.device != store.tables.device:
+            keys = [(n << 32) + torch.arange(table.rows) for n, table in enumerate(self._layout.tables)]
+            self._all_keys = torch.cat(keys).to(store.tables.device)
+        return self._all_keys
+
+    def _columns(self, store: Store) -> Tensor:
+        """[rows, widest dim]: which of them each row has."""
+        columns = torch.arange(self._layout.max_dim, device=store.tables.device)
+        return columns < store.tables[self._keys(store) >> 32, 1:2]
 
     def merged(self, store: Store, *, compact: bool = False) -> Kept:
         """One backward's gradients are summed already, and are used where they lie unless `compact`."""

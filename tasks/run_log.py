@@ -79,6 +79,7 @@ def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str])
         Point("train/best_step", training.best.step),
         Point("calibration/scale", training.calibration.scale),
         Point("calibration/shift", training.calibration.shift),
+        *([] if training.hit_rate is None else [Point("train/hit_rate", training.hit_rate)]),
         *describe_training_curves(training.history),
     ]
 
@@ -90,7 +91,7 @@ def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str])
             **before.tags,
             **test.tags,
             **caches.tags,
-            **{f"ctrflow.{key}": value for key, value in training.path},
+            **{f"ctrflow.{key}": str(value) for key, value in training.path},
         },
         points=points,
         documents={

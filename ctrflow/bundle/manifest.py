@@ -10,6 +10,7 @@ from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import file_digest
+from ctrflow.threads import in_threads
 
 GRAPH = "model.onnx"
 DENSE_WEIGHTS = "dense.safetensors"
@@ -78,7 +79,8 @@ class Manifest(StoredRecord):
 
 def checksums(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
+    names = (path.relative_to(folder).as_posix() for path in files)
+    return dict(zip(names, in_threads(file_digest, files), strict=True))
 
 
 def bundle_digest(folder: Path) -> str:
@@ -96,9 +98,10 @@ def verify(folder: Path) -> Manifest:
 
 
 def damaged_file(folder: Path, sha256: Mapping[str, str]) -> str | None:
-    for name, expected in sha256.items():
+    for name in sha256:
         if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
             return f"it has no {name}"
-        if file_digest(folder / name) != expected:
+    for name, found in zip(sha256, in_threads(file_digest, map(folder.joinpath, sha256)), strict=True):
+        if found != sha256[name]:
             return f"{name} fails its checksum"
     return None

@@ -1,6 +1,7 @@
 """A bundle's tables on disk: in 32, 16 or 8 bits, and their partial sums, which are never rounded."""
 
-import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.sums import fill_sums
 from ctrflow.config.schema import TableType
 from ctrflow.errors import CtrflowError
-from ctrflow.mapping import mapped
+from ctrflow.mapping import mapped, new_mapped
+from ctrflow.stages import link
 
 _PIECE = 1 << 22  # values that are rounded at once
 _NONE = np.empty(0, np.float32)
@@ -52,39 +54,47 @@ def read_tables(folder: Path, manifest: Manifest) -> list[StoredTable]:
     return [StoredTable(*(read(file(n)) for file in files)) for n in range(len(manifest.tables))]
 
 
-def _store(path: Path, rows: np.ndarray) -> np.ndarray:
-    with path.open("wb") as file:
-        np.save(file, rows)
-        file.flush()
-        os.fsync(file.fileno())  # pages that are still dirty cannot become huge ones
-    return mapped(path)
+def rounded(rows: np.ndarray, kind: TableType) -> StoredTable:
+    """Float32 rows as they are stored. Each is rounded by itself."""
+    if kind != "int8":
+        return StoredTable(rows.astype(np.float16) if kind == "fp16" else rows, _NONE, _NONE)
+    # 256 even levels from each row's least to its greatest value, as the kernels read them
+    lowest = rows.min(axis=1, keepdims=True)
+    scale = (rows.max(axis=1, keepdims=True) - lowest) / np.float32(255)
+    codes = ((rows - lowest) / np.where(scale > 0, scale, 1)).round().clip(0, 255)
+    return StoredTable(codes.astype(np.uint8), np.hstack([scale, lowest]), _NONE)
 
 
-def write_table(folder: Path, number: int, rows: np.ndarray, kind: TableType) -> StoredTable:
-    """Also rounds the float32 `rows` in place, to the values that will be served."""
+def write_table(folder: Path, number: int, trained: Path, kind: TableType) -> StoredTable:
+    """From a file of float32 rows, a piece at a time. Unless they are rounded, that file itself is linked."""
+    path, rows = folder / table_file(number), np.load(trained, mmap_mode="r")
     if kind == "fp32":
-        return StoredTable(_store(folder / table_file(number), rows), _NONE, _NONE)
-    stored = np.empty(rows.shape, np.float16 if kind == "fp16" else np.uint8)
-    scales, step = np.empty((len(rows), 2), np.float32), _PIECE // rows.shape[1]
-    for start in range(0, len(rows), step):
-        values, codes = rows[start : start + step], stored[start : start + step]
-        if kind == "fp16":
-            if np.abs(values).max() > np.finfo(np.float16).max:
+        link(trained, path)
+        return StoredTable(mapped(path), _NONE, _NONE)
+    step, scales = _PIECE // rows.shape[1], folder / scales_file(number)
+    with (
+        _filling(path, rows.shape, np.float16 if kind == "fp16" else np.uint8) as stored,
+        _filling(scales, (len(rows), 2), np.float32) if kind == "int8" else nullcontext() as pairs,
+    ):
+        for piece in (slice(start, start + step) for start in range(0, len(rows), step)):
+            if kind == "fp16" and np.abs(rows[piece]).max() > np.finfo(np.float16).max:
                 raise CtrflowError(f"Table {number} has values too large for serving.tables: fp16. Use int8.")
-            codes[:] = values
-            values[:] = codes
-        else:  # 256 even levels from each row's least to its greatest value, as the kernels read them
-            lowest = values.min(axis=1, keepdims=True)
-            scale = (values.max(axis=1, keepdims=True) - lowest) / np.float32(255)
-            codes[:] = ((values - lowest) / np.where(scale > 0, scale, 1)).round().clip(0, 255)
-            values[:], scales[start : start + step] = codes * scale + lowest, np.hstack([scale, lowest])
-    if kind == "int8":
-        np.save(folder / scales_file(number), scales)
-    return StoredTable(
-        _store(folder / table_file(number), stored), scales if kind == "int8" else _NONE, _NONE
-    )
+            stored[piece], own_pairs, _ = rounded(rows[piece], kind)
+            if pairs is not None:
+                pairs[piece] = own_pairs
+    return StoredTable(mapped(path), mapped(scales) if kind == "int8" else _NONE, _NONE)
 
 
 def write_sums(folder: Path, number: int, table: StoredTable, clusters: Clusters) -> StoredTable:
     """Of the rows as they were written, so that no other weights can get in between."""
-    return table._replace(sums=_store(folder / sums_file(number), table.with_sums(clusters).sums))
+    with _filling(
+        path := folder / sums_file(number), (clusters.sums, table.rows.shape[1]), np.float32
+    ) as sums:
+        fill_sums(clusters, table.values, sums)
+    return table._replace(sums=mapped(path))
+
+
+@contextmanager
+def _filling(path: Path, shape: tuple[int, ...], dtype: type) -> Iterator[np.ndarray]:
+    yield (array := new_mapped(path, shape, dtype))
+    array.flush()  # pages that are still dirty cannot become huge ones

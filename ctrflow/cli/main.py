@@ -32,7 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _set_up_logging()
     signal.signal(signal.SIGINT, _interrupt)
     try:
-        command(**options)
+        if "TORCHELASTIC_RUN_ID" in os.environ and command in (commands.run, commands.retrain, commands.tune):
+            from ctrflow.training.processes.torchrun import lead_or_follow
+
+            lead_or_follow(lambda: command(**options))
+        else:
+            command(**options)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -91,6 +96,14 @@ def _parser() -> argparse.ArgumentParser:
     add(commands.demo, json=True)
     _add_flows(add)
     _add_stack(add)
+    plan = add(commands.plan, json=True)
+    plan.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    other = plan.add_argument_group("hardware to plan for, in place of this machine's").add_argument
+    other("--gpus", metavar="N", type=count, help="on all machines together")
+    other("--gpu-memory", metavar="GB", type=gigabytes, help="of each GPU")
+    other("--host-memory", metavar="GB", type=gigabytes, help="of each machine")
+    other("--machines", metavar="N", type=count, help="default 1")
+    other("--processes", metavar="N", type=count, help="in place of train.processes")
     init = add(commands.init)
     init.add_argument("data", metavar="DATA", help=_DATA)
     init.add_argument("--label", metavar="COLUMN", required=True, help="the column to predict")
@@ -231,6 +244,12 @@ def count(text: str) -> int:
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
+
+
+def gigabytes(text: str) -> int:
+    if not 0 < (size := float(text.upper().removesuffix("GB"))) < 1e9:
+        raise ValueError(text)
+    return int(size * 1e9)
 
 
 def percent(text: str) -> float:

@@ -1,14 +1,18 @@
 """The config's `train` section. What is None here is chosen from the data's size, or is off."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ctrflow.config.data import Duration
+from ctrflow.config.data import Duration, Text
 from ctrflow.records import Settings
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Monitor = Literal["auc", "logloss"]
+Sharding = Literal["replicated", "whole", "split"]
+MAX_PROCESSES = 1024
+# These change a model only by rounding, so a run may be resumed with others.
+PLACING_KEYS = {"placement", "processes", "sharding", "gpu_percent"}
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -50,4 +54,22 @@ class TrainConfig(Settings):
     loss_scale: float = Field(default=1024.0, ge=1, le=2**24)  # under fp16, the first one
     cuda_graph: bool = True
     checkpoint_every: Duration = Duration(seconds=600)
-    processes: Literal[1] = 1
+
+    placement: Literal["auto", "device", "sharded", "host"] = "auto"
+    processes: int | None = Field(default=None, ge=1, le=MAX_PROCESSES)
+    sharding: dict[Text, Sharding] = Field(
+        default_factory=dict
+    )  # by column, in place of the planner's choice
+    wire: Literal["auto", "fp32", "bf16"] = "auto"
+    gpu_percent: float | None = Field(default=None, gt=0, le=100)
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether no weight may be stepped until all gradients are known."""
+        return self.clip_norm is not None or self.precision == "fp16"
+
+    @model_validator(mode="after")
+    def _placing_agrees(self) -> Self:
+        if self.placement in ("device", "host") and (self.processes or 1) > 1:
+            raise ValueError(f"placement {self.placement} is for one process. Remove it, or processes")
+        return self

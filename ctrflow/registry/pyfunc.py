@@ -14,6 +14,7 @@ from ctrflow.features.state import STATE, FittedFeatures
 
 
 def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
+    """All but the bundle, which MLflow would copy here only to copy it again."""
     from mlflow.models import Model, ModelSignature
     from mlflow.pyfunc import save_model
     from mlflow.types.schema import AnyType, ColSpec, Schema
@@ -24,7 +25,7 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
     needed = [column.name for column in own_columns(FittedFeatures.read(bundle / STATE).columns, carried)]
     names = dict.fromkeys([*needed, *(column.name for table in carried for column in table.columns)])
     columns = [ColSpec(AnyType(), name, required=name in needed) for name in names]
-    (scratch / "bundle").symlink_to(bundle)  # MLflow keeps the folder's name
+    (scratch / "bundle").mkdir()  # MLflow keeps the folder's name
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example")  # it would copy a user's row into the model
         save_model(
@@ -35,6 +36,9 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
             signature=ModelSignature(Schema(list(columns)), Schema([ColSpec("float", "score")])),
             pip_requirements=[f"{name}=={version(name)}" for name in ("mlflow", *SCORING_PACKAGES)],
         )
+    model = Model.load(described := str(scratch / "model" / "MLmodel"))
+    model.model_size_bytes = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
+    model.save(described)
     return scratch / "model"
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, bundle_digest, verify
 from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
-from ctrflow.registry.artifacts import HANDOVER, MODEL
+from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
 from ctrflow.registry.pyfunc import save_pyfunc
 from ctrflow.registry.versions import (
@@ -71,6 +71,7 @@ def register(
             with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
                 saved = save_pyfunc(bundle, Path(scratch), created.run_id)
                 client.log_artifacts(created.run_id, str(saved), MODEL)
+            client.log_artifacts(created.run_id, str(bundle), BUNDLE)
             if handover:
                 client.log_artifacts(created.run_id, str(handover), HANDOVER)
                 tags[HANDED_OVER] = digest_of([digest, *sorted(map(file_digest, handover.glob("*.json")))])

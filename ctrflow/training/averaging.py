@@ -40,4 +40,5 @@ class Average:
         self._step.state_changed()
 
     def _live(self) -> dict[str, Tensor]:
-        return {name: w for name, w in self._step.network.weights().items() if w.is_floating_point()}
+        weights = self._step.network.weights().items()
+        return {name: own.values for name, own in weights if own.values.is_floating_point()}

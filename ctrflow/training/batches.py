@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,6 +13,10 @@ class Batch(NamedTuple):
     numbers: Tensor  # [batch, dense + 2] float32: each row's dense values, label and weight
     indices: Tensor  # int32 and lookup-major, as TableBatchedEmbedding takes them
     offsets: Tensor
+    # Once a batch is routed, the two above are for the replicated tables, and these for the process's own.
+    received_indices: Tensor | None = None
+    received_offsets: Tensor | None = None
+    shares: Tensor | None = None  # [lookups, batch]: what makes the sum of a split table's parts a mean
 
     @property
     def dense(self) -> Tensor:
@@ -37,24 +42,33 @@ class Piece(NamedTuple):
         return self.arrays[name][self.start : self.stop]
 
 
-def cut(
-    pieces: Sequence[Piece], features: Sequence[int], order: Tensor, batch_size: int, weight_scale: float
-) -> list[Batch]:
-    """The pieces' rows in this `order`, with the ids of `features`, which may repeat.
+def deal(order: np.ndarray, batch_size: int, process: int = 0, processes: int = 1) -> np.ndarray:
+    """[batches, rows]: this process's rows of each batch, when rows come in this `order`.
 
-    All batches have one size, so one captured step serves them all. The last is filled up with copies of
-    other rows, at weight 0. Zeros would skew a batch norm.
+    All batches have one size, so one captured step serves them all. They are filled up with copies, given
+    as `~row`, which get weight 0. Zeros would skew a batch norm.
+
+    Each process takes the rows that lie near one another, and so needs only its part of the shards.
     """
-    rows, short = len(order), len(order) % batch_size
-    if short:
-        order = torch.cat([order, order.repeat(-(-batch_size // rows))[: batch_size - short]])
+    rows = np.concatenate([order, ~np.resize(order, -len(order) % batch_size)]).reshape(-1, batch_size)
+    if processes == 1:
+        return rows
+    keys = np.where(rows < 0, 2 * ~rows + 1, 2 * rows)
+    copies = keys[:, np.arange(-batch_size % processes) % batch_size] | 1
+    keys = np.split(np.sort(np.hstack([keys, copies])), processes, axis=1)[process]
+    return np.where(keys % 2, ~(keys // 2), keys // 2)
+
+
+def cut(pieces: Sequence[Piece], features: Sequence[int], rows: Tensor, weight_scale: float) -> list[Batch]:
+    """These `rows` of the pieces, as `deal` gives them, with the ids of `features`, which may repeat."""
+    batch_size, order = rows.shape[1], torch.maximum(rows, ~rows).flatten()
     labels = _joined(pieces, "labels").float()
     weights = _joined(pieces, "weights") if "weights" in pieces[0].arrays else torch.ones_like(labels)
     numbers = torch.column_stack(
         [_joined(pieces, "dense"), labels, (weights.double() * weight_scale).float()]
     )
     numbers = numbers.index_select(0, order)
-    numbers[rows:, -1] = 0
+    numbers[:, -1].masked_fill_(rows.flatten() < 0, 0)
     ids = torch.cat([piece.arrays["ids"][:, piece.start : piece.stop] for piece in pieces], dim=1)
     if all(feature < len(ids) for feature in features):
         chosen = ids.index_select(0, order.new_tensor(features))

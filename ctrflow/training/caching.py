@@ -48,8 +48,7 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
     network = Network(FittedFeatures.read(shards / STATE), TrainingReport.read(weights).model)
 
     def as_served(number: int, folder: Path) -> StoredTable:
-        rows = np.load(weights / table_file(number), mmap_mode="c")
-        return write_table(folder, number, rows, config.serving.tables)
+        return write_table(folder, number, weights / table_file(number), config.serving.tables)
 
     lookups = list(zip(network.features, network.table_of, strict=True))
     return fit_caches(config.cache, shards, Tables(network.layout, lookups, config.serving.tables, as_served))

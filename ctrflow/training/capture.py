@@ -16,7 +16,9 @@ class CapturedStep:
 
     def __init__(self, step: Callable[[Batch], None], *, is_ragged: bool, enabled: bool = True) -> None:
         self._step, self._is_ragged, self._enabled = step, is_ragged, enabled
-        self.capacity = 0  # of ids. It decides the order of some sums, so a checkpoint keeps it
+        self.capacity: dict[
+            str, int
+        ] = {}  # of ids. It decides the order of some sums, so a checkpoint keeps it
         self._fixed: Batch | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._offsets: torch.Tensor | None = None
@@ -24,19 +26,23 @@ class CapturedStep:
     def __call__(self, batch: Batch) -> None:
         if not (self._enabled and batch.numbers.is_cuda):
             return self._step(batch)
-        count = len(batch.indices)
-        if self._fixed is None or count > self.capacity:
-            if count > self.capacity:
-                self.capacity = int(count * HEADROOM) if self._is_ragged else count
+        given = {name: tensor for name, tensor in batch._asdict().items() if tensor is not None}
+        counts = {name: len(tensor) for name, tensor in given.items() if name.endswith("indices")}
+        outgrown = {name: count for name, count in counts.items() if count > self.capacity.get(name, -1)}
+        if self._fixed is None or outgrown:
+            self.capacity |= {
+                name: int(n * HEADROOM) if self._is_ragged else n for name, n in outgrown.items()
+            }
             self._graph, self._offsets = None, None
-            indices = batch.indices.new_zeros(self.capacity)
-            self._fixed = Batch(torch.empty_like(batch.numbers), indices, torch.empty_like(batch.offsets))
+            self._fixed = Batch(
+                **{name: some.new_zeros(self.capacity.get(name, some.shape)) for name, some in given.items()}
+            )
         fixed = self._fixed
-        fixed.numbers.copy_(batch.numbers)
-        (fixed.indices if count == self.capacity else fixed.indices[:count]).copy_(batch.indices)
-        if batch.offsets is not self._offsets:  # one-hot batches share theirs
-            fixed.offsets.copy_(batch.offsets)
-            self._offsets = batch.offsets
+        for name, tensor in given.items():
+            if tensor is not self._offsets:  # one-hot batches share theirs
+                home = getattr(fixed, name)
+                (home if len(home) == len(tensor) else home[: len(tensor)]).copy_(tensor)
+        self._offsets = batch.offsets
         if self._graph is None:
             self._graph = self._run_and_capture(fixed)
         else:

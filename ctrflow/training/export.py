@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from ctrflow.bundle.caches import bag_coder
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums
+from ctrflow.bundle.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums, table_file
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.bundle.tables import write_sums, write_table
 from ctrflow.cache.clusters import Clusters
@@ -20,9 +20,9 @@ from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import file_digest, run_stage
 from ctrflow.training.cache_report import CacheReport
 from ctrflow.training.graph import write_graph
-from ctrflow.training.network import Network
 from ctrflow.training.parity import check_parity
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.trained import TrainedNetwork
 
 
 def export_bundle(
@@ -40,7 +40,7 @@ def export_bundle(
 
     def build(folder: Path) -> None:
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
-        network = Network.load(features, weights)
+        network = TrainedNetwork(features, weights, config.serving.tables)
 
         shutil.copytree(shards / STATE, folder / STATE)
         shutil.copyfile(weights / DENSE_WEIGHTS, folder / DENSE_WEIGHTS)
@@ -50,9 +50,8 @@ def export_bundle(
             copy_index(table.stem(split), table.stem(folder))
         for name in (TRAFFIC, *map(cache_file, clustered)):
             shutil.copyfile(caches / name, folder / name)
-        for number, (entry, weight) in enumerate(zip(network.layout, network.tables(), strict=True)):
-            # This also gives torch the values that are served.
-            stored = write_table(folder, number, weight.numpy(), config.serving.tables)
+        for number, entry in enumerate(network.layout):
+            stored = write_table(folder, number, weights / table_file(number), config.serving.tables)
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
                 write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
         write_graph(network, features, folder)

@@ -20,12 +20,12 @@ from ctrflow.bundle.manifest import GRAPH, POOLED, bag_inputs, scales_file, tabl
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.features.state import FittedFeatures
 from ctrflow.models.base import Architecture
-from ctrflow.training.network import Network, probabilities
+from ctrflow.training.trained import TrainedNetwork, probabilities
 
 OPSET = 18
 
 
-def write_graph(network: Network, features: FittedFeatures, folder: Path) -> None:
+def write_graph(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> None:
     """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
     model = export_dense_part(network.architecture, network.calibration)
     if network.lookups:
@@ -75,7 +75,7 @@ def export_dense_part(architecture: Architecture, calibration: Calibration) -> o
     return model
 
 
-def _pooling(network: Network, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
+def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
     one_hot = len(features.sparse) - len(features.bag_features)
     inputs = [helper.make_tensor_value_info("ids", TensorProto.INT32, ["batch", one_hot])] if one_hot else []
     constants = {"pool/axis": np.array([1]), "pool/one": np.array(1, np.float32)}

@@ -4,9 +4,10 @@ Threads read whole shards into pinned memory and copy them to the device. Anothe
 there, shuffles it and cuts it into batches, on a lane of its own, while the trainer works through this one.
 """
 
+from bisect import bisect
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from itertools import count
+from itertools import chain, count, groupby, tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ from torch import Tensor
 from ctrflow.features.shards import shard_size
 from ctrflow.kernels import lanes
 from ctrflow.threads import ahead, in_threads
-from ctrflow.training.batches import Batch, Piece, cut
+from ctrflow.training.batches import Batch, Piece, cut, deal
+from ctrflow.training.processes.peers import ALONE, Peers
 from ctrflow.training.raw_shards import RawShard
 
 # Rows are mixed across this many shards, or fewer if they are very large, which bounds memory.
@@ -30,13 +32,30 @@ class _Window(NamedTuple):
     ready: torch.cuda.Event | None  # on a GPU
 
 
+class _Share(NamedTuple):
+    """A process's part of a window."""
+
+    span: range  # the rows that it reads, counted through the epoch
+    rows: list[
+        Tensor
+    ]  # as `deal` gives them, from the span's start. Taken out when used, as `tee` keeps this
+
+
 class Loader:
-    """Weights are scaled so that those of a batch add up to 1 on average."""
+    """Weights are scaled so that those of a batch add up to 1 on average.
+
+    `batch_size` is of all processes together. Each gets a share of the batches that one would make.
+    """
 
     def __init__(
-        self, paths: Sequence[Path], features: Sequence[int], batch_size: int, device: torch.device
+        self,
+        paths: Sequence[Path],
+        features: Sequence[int],
+        batch_size: int,
+        device: torch.device,
+        peers: Peers = ALONE,
     ) -> None:
-        self._paths, self._features, self._device = paths, features, device
+        self._paths, self._features, self._device, self._peers = paths, features, device, peers
         self._stream = lanes.stream(device, "loader") if device.type == "cuda" else None  # before any thread
         sizes = [shard_size(path) for path in paths]
         self._sizes = np.array([size.rows for size in sizes])
@@ -62,34 +81,45 @@ class Loader:
     def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[_Window]:
         """One epoch. `key` decides its order, and None keeps that of the files."""
         first, done = divmod(first_step, self._window_steps)
-        size = self._window_steps * self.batch_size
-        spans = [range(at, min(at + size, self.rows)) for at in range(first * size, self.rows, size)]
-        orders = (torch.from_numpy(_order(len(span), key, n)) for n, span in enumerate(spans, first + 1))
-        orders = (rows if self._stream is None else rows.pin_memory() for rows in orders)
-        windows = self._pieces(_order(len(self._paths), key, 0), spans)
-        for pieces, rows in zip(windows, ahead(orders), strict=True):
+        numbers = range(first, -(-self.steps // self._window_steps))
+        shares, coming = tee(ahead(self._share(key, number) for number in numbers))
+        windows = self._pieces(_order(len(self._paths), key, 0), (share.span for share in coming))
+        for pieces, share in zip(windows, shares, strict=True):
             with self._lane():
-                rows = rows.to(self._device, non_blocking=True)
-                batches = cut(pieces, self._features, rows, self.batch_size, self._weight_scale)
+                rows = share.rows.pop().to(self._device, non_blocking=True)
+                batches = cut(pieces, self._features, rows, self._weight_scale)
             pieces.clear()  # so that its shards go before the next window's come
             yield _Window(batches[done:], None if self._stream is None else self._stream.record_event())
             done = 0
 
-    def _pieces(self, shards: np.ndarray, spans: Sequence[range]) -> Iterator[list[Piece]]:
-        """For each span of rows, counted through the shards in this order. The spans follow each other."""
-        ends = self._sizes[shards].cumsum()
-        needed = ends > spans[0].start
-        read = in_threads(self._read, shards[needed].tolist())
-        stream = zip(ends[needed].tolist(), map(self._unpack, read), strict=True)
-        end, arrays = next(stream)
+    def _share(self, key: tuple[int, int] | None, window: int) -> _Share:
+        size = self._window_steps * self.batch_size
+        order = _order(min(size, self.rows - window * size), key, window + 1)
+        rows, span = deal(order, self.batch_size, self._peers.rank, self._peers.count), range(len(order))
+        if self._peers.count > 1:
+            read = np.maximum(rows, ~rows)
+            span = range(int(read.min()), int(read.max()) + 1)
+            rows = np.where(rows < 0, rows + span.start, rows - span.start)
+        tensor = torch.from_numpy(rows) if self._stream is None else torch.from_numpy(rows).pin_memory()
+        return _Share(range(window * size + span.start, window * size + span.stop), [tensor])
+
+    def _pieces(self, shards: np.ndarray, spans: Iterator[range]) -> Iterator[list[Piece]]:
+        """For each span of rows, counted through the shards in this order. Spans rise, and do not overlap."""
+        bounds = [0, *self._sizes[shards].cumsum().tolist()]
+
+        def places(span: range) -> range:
+            return range(bisect(bounds, span.start) - 1, bisect(bounds, span[-1]))
+
+        spans, coming = tee(spans)
+        needed = (int(shards[place]) for place, _ in groupby(chain.from_iterable(map(places, coming))))
+        stream, held = map(self._unpack, in_threads(self._read, needed)), None
         for span in spans:
-            at, pieces = span.start, []
-            while at < span.stop:
-                if at == end:
-                    end, arrays = next(stream)
-                begin, stop = end - len(arrays["labels"]), min(end, span.stop)
-                pieces.append(Piece(arrays, at - begin, stop - begin))
-                at = stop
+            pieces = []
+            for place in places(span):
+                if place != held:
+                    held, arrays = place, next(stream)
+                begin, end = bounds[place : place + 2]
+                pieces.append(Piece(arrays, max(span.start, begin) - begin, min(span.stop, end) - begin))
             yield pieces
 
     def _read(self, shard: int) -> RawShard:
@@ -118,7 +148,7 @@ class Loader:
                     yield from batches
                     continue
                 (stream := torch.cuda.current_stream()).wait_event(ready)
-                for tensor in batches[0]:
+                for tensor in batches[0][:3]:
                     tensor.record_stream(stream)
                 yield from batches
                 if before is not None:

@@ -1,19 +1,32 @@
 """The train stage: shards in, the best weights out."""
 
+import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.config.train import TrainConfig
+from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.shards import count_rows, shard_paths
 from ctrflow.stages import run_stage
 from ctrflow.training.defaults import sized_model
+from ctrflow.training.own_code import own_folder
+from ctrflow.training.planning.choosing import make_plan
+from ctrflow.training.planning.demand import measure_demand
+from ctrflow.training.planning.hardware import pick_device
+from ctrflow.training.planning.plan import Hardware, Plan
+from ctrflow.training.processes.job import Job
+from ctrflow.training.processes.launch import run_in_processes
+from ctrflow.training.processes.peers import ALONE, Peers
 from ctrflow.training.report import WarmStart
 from ctrflow.training.sampling import sample_negatives
 from ctrflow.training.trainer import DivergedError, Trainer, Watch
+
+log = logging.getLogger(__name__)
 
 # With fewer rows each, threads mostly wait for one another, and on a busy machine many times longer.
 ROWS_PER_THREAD = 256
@@ -30,51 +43,85 @@ def train_model(
 
     `start` is the model whose features the shards go on from.
     """
-    model = (
-        start.report.model
-        if start
-        else sized_model(model, sum(map(count_rows, shard_paths(shards, "train"))))
-    )
+    model = start.report.model if start else _sized(model, shards)
 
     def build(folder: Path) -> None:
-        device, threads = pick_device(config), torch.get_num_threads()
-        checkpoints = folder.with_suffix(".checkpoint")  # beside the draft, which a new attempt empties
-        is_sampled = config.negative_rate < 1
-        sampled = sample_negatives(shards, config.negative_rate, config.seed) if is_sampled else shards
-        torch.manual_seed(config.seed)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        try:
-            trainer = Trainer(shards, sampled, model, config, device, start)
-            torch.set_num_threads(max(1, min(threads, trainer.recipe.batch_size // ROWS_PER_THREAD)))
-            trainer.fit(folder, checkpoints, watch)
-        except torch.OutOfMemoryError as error:
-            raise CtrflowError(
-                "The GPU ran out of memory beside the tables. Lower train.batch_size, or the model's "
-                f"size. {str(error).partition(' Including')[0]}"
-            ) from error
-        except DivergedError:
-            shutil.rmtree(checkpoints, ignore_errors=True)  # it would only diverge again
-            raise
-        except RuntimeError as error:
-            if "can't allocate memory" not in str(error):  # on a CPU, torch has no class for it
+        sampled = _sampled(shards, config)
+        with explaining_memory():
+            plan = make_plan(measure_demand(shards, sampled, model, config, start), config)
+            if plan.placement != "device" or plan.hardware.gpus:
+                log.info("%-9s %s: %s", "placement", plan.placement, plan.reason)
+            job = Job(
+                shards=shards,
+                sampled=sampled,
+                model=model,
+                config=config,
+                start=start,
+                plan=plan,
+                folder=folder,
+                checkpoints=folder.with_suffix(
+                    ".checkpoint"
+                ),  # beside the draft, which a new attempt empties
+                own_code=own_folder() if model.is_own else None,
+            )
+            try:
+                if plan.placement == "sharded":
+                    run_in_processes(job, watch)
+                else:
+                    run_job(job, pick_device(config), watch)
+            except DivergedError:
+                shutil.rmtree(job.checkpoints, ignore_errors=True)  # it would only diverge again
                 raise
-            raise InputError(
-                "The model does not fit in the host's memory. Lower train.batch_size, or the widths of "
-                f"its layers, such as model.hidden. {str(error).rpartition('memory: ')[2].capitalize()}"
-            ) from error
-        finally:
-            torch.set_num_threads(threads)
 
-    # How often it checkpoints does not change the model, and may be changed before resuming.
-    weights = run_stage("train", [shards, model, config.model_dump(exclude={"checkpoint_every"})], build)
+    settings = config.model_dump(exclude={"checkpoint_every", *PLACING_KEYS})
+    weights = run_stage("train", [shards, model, settings], build)
     shutil.rmtree(weights.with_name(f".{weights.name}.checkpoint"), ignore_errors=True)
     return weights
 
 
-def pick_device(config: TrainConfig) -> torch.device:
-    if config.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("train.device is cuda, but torch sees no GPU. Set it to auto, or check the driver.")
-    if config.device == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
+def plan_training(shards: Path, model: ModelConfig, config: TrainConfig, hardware: Hardware) -> Plan:
+    """What `train_model` would do on this hardware."""
+    with explaining_memory():
+        demand = measure_demand(shards, _sampled(shards, config), _sized(model, shards), config)
+    return make_plan(demand, config, hardware)
+
+
+def run_job(job: Job, device: torch.device, watch: Watch | None, peers: Peers = ALONE) -> None:
+    """This process's part of it."""
+    threads, rows = torch.get_num_threads(), job.plan.batch_size // peers.count
+    torch.manual_seed(job.config.seed)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    trainer = Trainer(job.shards, job.sampled, job.model, job.config, device, job.start, job.plan, peers)
+    try:
+        if not job.plan.pools:  # with host tables, all threads are wanted for the passes over them
+            torch.set_num_threads(max(1, min(threads, rows // ROWS_PER_THREAD)))
+        trainer.fit(job.folder, job.checkpoints, watch)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise CtrflowError(
+            "The GPU ran out of memory beside the tables. Lower train.batch_size or the model's size, or set "
+            f"train.placement: host with a low train.gpu_percent. {str(error).partition(' Including')[0]}"
+        ) from error
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # on a CPU, torch has no class for it
+            raise
+        raise InputError(
+            "The model does not fit in the host's memory. Lower train.batch_size, or the widths of "
+            f"its layers, such as model.hidden. {str(error).rpartition('memory: ')[2].capitalize()}"
+        ) from error
+
+
+def _sized(model: ModelConfig, shards: Path) -> ModelConfig:
+    return sized_model(model, sum(map(count_rows, shard_paths(shards, "train"))))
+
+
+def _sampled(shards: Path, config: TrainConfig) -> Path:
+    return sample_negatives(shards, config.negative_rate, config.seed) if config.negative_rate < 1 else shards

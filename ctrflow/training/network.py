@@ -1,25 +1,22 @@
 """An architecture joined to its tables."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, table_file
+from ctrflow.bundle.manifest import Manifest, table_file
 from ctrflow.config.model import ModelConfig
-from ctrflow.evaluation.calibration import Calibration
-from ctrflow.features.inputs import Inputs
-from ctrflow.features.operators.coder import PADDING
-from ctrflow.features.shards import Shard, named_arrays
 from ctrflow.features.state import FittedFeatures
-from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.kernels import Table
 from ctrflow.models.base import Fields, Lookup, build_architecture
-from ctrflow.training.batches import Batch, Piece, cut
-from ctrflow.training.report import TrainingReport
+from ctrflow.training.batches import Batch
+from ctrflow.training.planning.plan import Plan
+from ctrflow.training.processes.peers import ALONE, Peers
+from ctrflow.training.tables.device import Tables, on_device
+from ctrflow.training.tables.sharded import ShardedTables
+from ctrflow.training.tables.slices import Slice, fill_at_random
 
 SCORING_ROWS = 16_384
 GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26
@@ -38,78 +35,43 @@ class Network(nn.Module):
         for table in self.layout:
             last = features.sparse[max(table.features)]  # a bag, if any is. One id pools alike either way
             self.shapes.append(Table(features.coders[last.coder].rows, table.dim, last.pooling))
-        self.embedding: TableBatchedEmbedding | None = None
-        self.calibration = Calibration()
+        self.embedding: Tables | None = None
 
-    @classmethod
-    def load(cls, features: FittedFeatures, folder: Path) -> Self:
-        """What the train stage left in `folder`, on the CPU."""
-        report = TrainingReport.read(folder)
-        network = cls(features, report.model)
-        network.allocate(torch.device("cpu"), optimizer="sgd")
-        network.calibration = report.calibration
-        network.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
-        for number, weight in enumerate(network.tables()):
-            weight.copy_(torch.from_numpy(np.load(folder / table_file(number), mmap_mode="c")))
-        return network
-
-    def allocate(self, device: torch.device, **options: Any) -> None:
+    def allocate(self, plan: Plan, device: torch.device, peers: Peers, **options: Any) -> None:
         """`options` are TableBatchedEmbedding's."""
         self.architecture.to(device)
-        if self.shapes:
-            self.embedding = TableBatchedEmbedding(
-                self.shapes, features=self.table_of, device=device, **options
-            )
-        for weight in self.tables():
-            weight[PADDING] = 0  # training never reads it; the exported graph pads bags with it
+        if not self.shapes:
+            return
+        options["device"] = device
+        if plan.placement == "sharded":
+            self.embedding = ShardedTables(plan, self.table_of, peers, options)
+        elif plan.pools:
+            from ctrflow.training.tables.host import HostTables  # which needs Triton
 
-    def tables(self) -> list[Tensor]:
-        return self.embedding.weights() if self.embedding else []
+            self.embedding = HostTables(self.shapes, self.table_of, plan.pools, options)
+        else:
+            self.embedding = on_device(self.shapes, self.table_of, options)
+        fill_at_random(self.shapes, self.embedding.weights(), device)
 
-    def weights(self) -> dict[str, Tensor]:
-        """All that `write_weights` stores. These are views."""
-        tables = {table_file(number): weight for number, weight in enumerate(self.tables())}
-        return {**self.architecture.state_dict(), **tables}
+    def weights(self, peers: Peers = ALONE) -> dict[str, Slice]:
+        """Views of what this process holds of the model. A table goes by the name of its file."""
+        dense = {name: Slice.common(value, peers) for name, value in self.architecture.state_dict().items()}
+        tables = self.embedding.weights() if self.embedding else {}
+        return dense | {table_file(number): own for number, own in tables.items()}
+
+    def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A loader's batches, as `forward` takes them."""
+        return self.embedding.feed(batches) if self.embedding else batches
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits [batch] before calibration, in float32 also under autocast."""
-        pooled = self.embedding(batch.indices, batch.offsets) if self.embedding else batch.dense[:, :0]
+        pooled = self.embedding(batch) if self.embedding else batch.dense[:, :0]
         return self.architecture(batch.dense, pooled).float()
 
     def scoring_rows(self, device: torch.device) -> int:
         """For one batch. Scoring is not captured, so on a GPU a small one would mostly be launches."""
         width = self.architecture.fields.dense + self.architecture.pooled_width
         return min(GPU_SCORING_VALUES // width, GPU_SCORING_ROWS) if device.type == "cuda" else SCORING_ROWS
-
-    def batches(self, inputs: Inputs) -> list[Batch]:
-        arrays = named_arrays(Shard(inputs, np.zeros(rows := len(inputs), np.int8)))
-        piece = Piece(
-            {name: torch.tensor(np.ascontiguousarray(array)) for name, array in arrays.items()}, 0, rows
-        )
-        return cut([piece], self.features, torch.arange(rows), min(rows, SCORING_ROWS), 1)
-
-    @torch.no_grad()
-    def score(self, inputs: Inputs) -> np.ndarray:
-        """Click probabilities on the CPU, as they will be served."""
-        self.eval()
-        logits = torch.cat([self(batch) for batch in self.batches(inputs)])[: len(inputs)]
-        if self.embedding:
-            self.embedding.check()
-        return probabilities(logits, self.calibration).numpy()
-
-
-def probabilities(logits: Tensor, calibration: Calibration) -> Tensor:
-    return (logits * calibration.scale + calibration.shift).sigmoid()
-
-
-def write_weights(weights: dict[str, Tensor], folder: Path) -> None:
-    """The host holds one table at a time."""
-    tables = {name for name in weights if name.endswith(".npy")}
-    save_file(
-        {name: weight for name, weight in weights.items() if name not in tables}, folder / DENSE_WEIGHTS
-    )
-    for name in tables:
-        np.save(folder / name, weights[name].cpu().numpy())
 
 
 def _share_tables(

@@ -14,6 +14,12 @@ from ctrflow.models.own import blamed_on
 from ctrflow.stages import digest, file_digest
 
 _appended: list[str] = []  # the last config's folder, which the next must not import from
+_base: list[Path] = []  # that folder, also if it was on the path before
+
+
+def own_folder() -> Path | None:
+    """The `base` of the last `import_own`, for another process to import from."""
+    return _base[0] if _base else None
 
 
 def import_own(path: str, base: Path) -> str:
@@ -27,6 +33,7 @@ def import_own(path: str, base: Path) -> str:
     while _appended:
         with suppress(ValueError):
             sys.path.remove(_appended.pop())
+    _base[:] = [base]
     importlib.invalidate_caches()
     roots = [base, *_homes(package)]
     if not _find(name, roots):

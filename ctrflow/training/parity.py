@@ -11,13 +11,15 @@ from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import CtrflowError
 from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.training.network import Network
+from ctrflow.training.trained import TrainedNetwork
 
 TOLERANCE, MAX_TOLERANCE = 1e-5, 1e-3
 MAX_ROWS, MAX_PADDED_IDS = 4096, 1 << 19
 
 
-def check_parity(network: Network, folder: Path, raw: pa.Table, encoded: Inputs) -> tuple[float, float]:
+def check_parity(
+    network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
+) -> tuple[float, float]:
     """The largest difference in scores, and the largest that was allowed.
 
     `raw` and `encoded` are the same rows, before and after the engine. Torch takes the engine's side and
@@ -28,7 +30,7 @@ def check_parity(network: Network, folder: Path, raw: pa.Table, encoded: Inputs)
 
 
 def _comparisons(
-    network: Network, folder: Path, raw: pa.Table, encoded: Inputs
+    network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
 ) -> Iterator[tuple[float, float]]:
     bundle, graph = Bundle(folder, is_verified=True), whole_graph(folder, threads=1)
     expected = network.score(encoded)
@@ -49,7 +51,7 @@ def _comparisons(
         yield _compare(expected[rows], actual, tolerance, f"the whole ONNX graph and torch, on {bags},")
 
 
-def _tolerance(network: Network, inputs: Inputs, scores: np.ndarray) -> float:
+def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> float:
     """Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the
     bags backwards. No other runtime can then be held closer to it than that.
     """

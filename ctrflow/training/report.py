@@ -8,6 +8,7 @@ from ctrflow.config.train import Monitor, Precision
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.evaluation.metrics import Metrics
 from ctrflow.records import Record, StoredRecord
+from ctrflow.training.planning.plan import Placement
 
 OPTIMIZER = "optimizer"  # a subfolder, with a file for each tensor of the optimisers' state
 
@@ -16,12 +17,16 @@ class ComputePath(Record):
     device: str
     embedding: Literal["triton", "torch", "none"]
     precision: Precision
+    placement: Placement = "device"
+    processes: int = 1
 
     def __str__(self) -> str:
         embedding = {"triton": "Triton kernels", "torch": "sparse PyTorch", "none": "no tables"}[
             self.embedding
         ]
-        return f"{self.device}, {embedding}, {self.precision}"
+        count = f"{self.processes} process{'es' * (self.processes > 1)}"
+        place = {"device": "", "sharded": f", sharded over {count}", "host": ", tables in host memory"}
+        return f"{self.device}, {embedding}, {self.precision}{place[self.placement]}"
 
 
 class Validation(Record):
@@ -48,7 +53,8 @@ class TrainingReport(StoredRecord):
     calibration: Calibration  # which also undoes down-sampling
     rows_per_second: float  # with loading, without start-up and validation
     startup_seconds: float  # to the end of the first step, which compiles and captures
-    peak_memory_bytes: int  # of the GPU, or without one, of the process
+    peak_memory_bytes: int  # of the GPU, or without one, of the process. Of several, the highest
+    hit_rate: float | None = None  # of the GPU's cache of tables in host memory
 
     @property
     def best(self) -> Validation:

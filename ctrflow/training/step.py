@@ -5,22 +5,19 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ctrflow.config.train import Precision, TrainConfig
+from ctrflow.config.train import TrainConfig
 from ctrflow.errors import InputError
 from ctrflow.kernels import lanes
 from ctrflow.kernels.flat import Constants, FlatOptimizer
 from ctrflow.training.batches import Batch
 from ctrflow.training.defaults import Recipe
 from ctrflow.training.network import Network
+from ctrflow.training.planning.plan import Plan
+from ctrflow.training.processes.peers import Peers
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_SLOTS = 128  # one for each program of the kernel
 SCALE_GROWTH_STEPS = 2000  # without an overflow, after which the loss scale doubles
-
-
-def is_deferred(config: TrainConfig) -> bool:
-    """Whether no weight may be stepped until all gradients are known."""
-    return config.clip_norm is not None or config.precision == "fp16"
 
 
 class Step:
@@ -31,11 +28,12 @@ class Step:
         network: Network,
         config: TrainConfig,
         recipe: Recipe,
+        plan: Plan,
         device: torch.device,
-        precision: Precision,
+        peers: Peers,
     ) -> None:
         self.network, self.device, self._config, self._recipe = network, device, config, recipe
-        self._dtype, self._share = DTYPES[precision], 0.0
+        self._dtype, self._share, self._peers = DTYPES[plan.precision], 0.0, peers
         for key, rate, decay in (
             ("", config.learning_rate, config.weight_decay),
             ("embedding_", recipe.embedding_learning_rate, recipe.embedding_weight_decay),
@@ -46,7 +44,9 @@ class Step:
                     f"but they are {decay:g} and {rate:g}."
                 )
         network.allocate(
+            plan,
             device,
+            peers,
             optimizer=config.embedding_optimizer,
             lr=recipe.embedding_learning_rate,
             eps=recipe.embedding_epsilon,
@@ -54,14 +54,15 @@ class Step:
             weight_decay=recipe.embedding_weight_decay,
             output_dtype=self._dtype,
             spare_columns=network.architecture.spare_columns,
-            deferred=is_deferred(config),
+            deferred=config.is_deferred,
         )
         constants = Constants(*config.betas, config.epsilon, config.weight_decay)
         self._optimizer = FlatOptimizer(
             network.parameters(), config.optimizer, constants, self._dtype, use_triton=device.type == "cuda"
         )
         self._totals = torch.zeros(LOSS_SLOTS, 2, dtype=torch.float64, device=device)  # losses and weights
-        self._scale = torch.full((), config.loss_scale if precision == "fp16" else 1.0, device=device)
+        self._summed = self._totals.new_zeros(2)  # what `mean_loss` has taken from those of all processes
+        self._scale = torch.full((), config.loss_scale if plan.precision == "fp16" else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self.set_rates(1.0)
 
@@ -70,7 +71,7 @@ class Step:
             self._share = share
             self._optimizer.flat.lr.fill_(share * self._config.learning_rate)
             if self.network.embedding:
-                self.network.embedding.lr = share * self._recipe.embedding_learning_rate
+                self.network.embedding.set_rate(share * self._recipe.embedding_learning_rate)
 
     def logits(self, batch: Batch) -> Tensor:
         enabled = self._dtype != torch.float32
@@ -83,8 +84,12 @@ class Step:
             logits.backward(self._errors(logits.detach(), batch))
             lanes.join("weights", self.device)
             if (penalty := self.network.architecture.penalty()) is not None:
-                (penalty * self._scale).backward()
-            if is_deferred(self._config):
+                (penalty * (self._scale / self._peers.count)).backward()
+            wait_for_sum = self._peers.start_sum(self._optimizer.gradient())
+            if self.network.embedding:
+                self.network.embedding.after_backward()
+            wait_for_sum()
+            if self._config.is_deferred:
                 lanes.join("tables", self.device)
                 self._step_together()
             else:
@@ -124,24 +129,31 @@ class Step:
         if self.network.embedding:
             self.network.embedding.check()
         # cuBLAS's ReLU turns NaN into 0, so the loss alone could stay finite.
-        loss, weight = (self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum()).tolist()
+        self._summed += self._peers.sum(self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum())
+        self._totals.zero_()
+        loss, weight = self._summed.tolist()
         if restart:
-            self._totals.zero_()
+            self._summed.zero_()
         return loss / weight if weight else 0.0
 
     def state(self) -> dict[str, Tensor]:
-        """Views of all that a step changes, but for the random generator."""
+        """Views of all that a step changes, but for the tables and the random generator.
+
+        It is the same in every process, once `mean_loss` has been called.
+        """
         kept = self.network.state_dict()
         state = {
             **self._optimizer.flat._replace(rounded=None)._asdict(),
             **{f"network.{name}": value for name, value in self.network.named_buffers() if name in kept},
-            "totals": self._totals,
+            "totals": self._summed,
             "scale": self._scale,
             "good_steps": self._good_steps,
         }
         return {name: value for name, value in state.items() if value is not None and name != "grad"}
 
     def state_changed(self) -> None:
-        """Call this after writing to `state()`."""
+        """Call this after writing to `state()`, or to the tables."""
         self._optimizer.round()
+        if self.network.embedding:
+            self.network.embedding.state_changed()
         self._share = -1.0

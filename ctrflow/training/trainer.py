@@ -9,25 +9,30 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.config.train import Precision, TrainConfig
+from ctrflow.config.train import TrainConfig
 from ctrflow.errors import CtrflowError
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.features.shards import count_rows, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.averaging import Average
 from ctrflow.training.batches import Batch
+from ctrflow.training.best import BestWeights
 from ctrflow.training.capture import CapturedStep
 from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoint
 from ctrflow.training.defaults import choose_recipe
 from ctrflow.training.loader import Loader
-from ctrflow.training.memory import peak_bytes, place_tables
-from ctrflow.training.network import Network, write_weights
+from ctrflow.training.network import Network
+from ctrflow.training.planning.choosing import make_plan
+from ctrflow.training.planning.demand import measure_demand
+from ctrflow.training.planning.hardware import peak_bytes
+from ctrflow.training.planning.plan import Plan
+from ctrflow.training.processes.peers import ALONE, Peers
 from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, rank
 from ctrflow.training.schedule import rate_share
 from ctrflow.training.step import Step
+from ctrflow.training.tables.slices import Slice
 from ctrflow.training.validation import tally
 from ctrflow.training.warm_start import warm_start, write_optimizer
 
@@ -52,35 +57,41 @@ class Trainer:
         config: TrainConfig,
         device: torch.device,
         start: WarmStart | None = None,
+        plan: Plan | None = None,
+        peers: Peers = ALONE,
     ) -> None:
         """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
         self._started, self._is_warm = time.perf_counter(), start is not None
-        self.model, self.config, self.device = model, config, device
+        self.model, self.config, self.device, self._peers = model, config, device, peers
         features, paths = FittedFeatures.read(shards / STATE), shard_paths(sampled, "train")
         self.network = network = Network(features, model)
         self.recipe = recipe = choose_recipe(
             config, network, sum(map(count_rows, paths)), start.report.batch_size if start else None
         )
-        names = [features.sparse[table.features[0]].name for table in network.layout]
-        spare = place_tables(network.shapes, names, config, recipe.embedding_weight_decay > 0, device)
-        self.loader = Loader(paths, network.features, recipe.batch_size, device)
-        scoring_rows = max(recipe.batch_size, network.scoring_rows(device))
-        self._held_out = Loader(shard_paths(shards, "validation"), network.features, scoring_rows, device)
-        self.step = Step(network, config, recipe, device, precision := _precision(config, device))
+        self.plan = plan = plan or make_plan(measure_demand(shards, sampled, model, config, start), config)
+        self.loader = Loader(paths, network.features, recipe.batch_size, device, peers)
+        # A cache has slots for two training batches, and a process's tables pool the rows of all processes.
+        rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
+        self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, peers)
+        self.step = Step(network, config, recipe, plan, device, peers)
         if start:
             warm_start(start, self.step, shards, config, recipe.batch_size)
+        if not peers.leads:  # so far all drew the same weights, but each needs a dropout of its own
+            torch.manual_seed((config.seed + peers.rank) % 2**63)
         self._captured = CapturedStep(
-            self.step, is_ragged=bool(features.bag_features), enabled=config.cuda_graph
+            self.step,
+            is_ragged=bool(features.bag_features) or peers.count > 1,
+            enabled=config.cuda_graph and peers.backend != "gloo",
         )
-        self._best = {
-            name: torch.empty(w.shape, dtype=w.dtype, device=spare) for name, w in network.weights().items()
-        }
+        self._best: BestWeights | None = None
         self._average = Average(self.step) if recipe.average_every else None
         self.progress = Progress()
         self.path = ComputePath(
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
-            embedding=network.embedding.backend if network.embedding else "none",
-            precision=precision,
+            embedding=("triton" if device.type == "cuda" else "torch") if network.embedding else "none",
+            precision=plan.precision,
+            placement=plan.placement,
+            processes=peers.count,
         )
 
     def fit(self, folder: Path, checkpoints: Path, watch: Watch | None = None) -> None:
@@ -101,7 +112,9 @@ class Trainer:
                 recipe.steps,
                 recipe.warmup_steps,
             )
-        if saved := load_checkpoint(checkpoints, self._state(), self.device):
+        peers = self._peers
+        self._best = BestWeights(self.network.weights(peers), self.plan, folder, self.device, peers)
+        if saved := load_checkpoint(checkpoints, self._state(), self.device, peers):
             self.progress, self._captured.capacity = saved, saved.id_capacity
             self.step.state_changed()
             log.info("%-9s resumed at step %s", "", f"{saved.step:,}")
@@ -123,14 +136,22 @@ class Trainer:
                         watch(progress.history)
                 if progress.step == recipe.steps or progress.stale == config.patience:
                     break
-                if time.monotonic() - last_saved >= config.checkpoint_every.seconds:
+                if peers.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
                     progress.id_capacity = self._captured.capacity
-                    save_checkpoint(checkpoints, self._state(), progress, self.device)
+                    save_checkpoint(checkpoints, self._state(), progress, self.device, peers)
                     last_saved = time.monotonic()
-        write_weights(self._best, folder)
-        write_optimizer(self.step, config, folder)
+        self._best.write()
+        write_optimizer(self.step, config, folder, peers)
+        peak = int(peers.of_each(torch.tensor(peak_bytes(self.device))).max())  # which waits for all files
+        if peers.leads:
+            self._report(startup, peak).write(folder)
+
+    def _report(self, startup: float, peak: int) -> TrainingReport:
+        config, recipe, progress, tables = self.config, self.recipe, self.progress, self.network.embedding
+        if (hit_rate := tables.hit_rate() if tables else None) is not None:
+            log.info("%-9s the GPU's cache served %.1f%% of the lookups in host tables", "", 100 * hit_rate)
         step_seconds = progress.seconds / progress.timed_steps if progress.timed_steps else startup
-        TrainingReport(
+        return TrainingReport(
             model=self.model,
             path=self.path,
             batch_size=recipe.batch_size,
@@ -140,14 +161,15 @@ class Trainer:
             calibration=progress.calibration,
             rows_per_second=self.loader.rows / self.loader.steps / step_seconds,
             startup_seconds=startup,
-            peak_memory_bytes=peak_bytes(self.device),
-        ).write(folder)
+            peak_memory_bytes=peak,
+            hit_rate=hit_rate,
+        )
 
     def train_on(self, batches: Iterator[Batch]) -> None:
         """One step for each. It returns once the device has finished them."""
         self.network.train()
         progress, recipe, first = self.progress, self.recipe, self.progress.step
-        for batch in batches:
+        for batch in self.network.feed(batches):
             share = rate_share(
                 self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
             )
@@ -161,9 +183,13 @@ class Trainer:
 
     def validate(self) -> None:
         self.network.eval()
+        for (
+            buffer
+        ) in self.network.buffers():  # as of a batch norm, which each process has kept for its own rows
+            self._peers.copy_leaders(buffer)
         # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
         progress, shift = self.progress, math.log(self.config.negative_rate)
-        scores = tally(self.step.logits, self._held_out, shift, self.device)
+        scores = tally(self.step, self._held_out, shift, self._peers)
         if not math.isfinite(scores.logloss):
             raise self._diverged(f"by step {progress.step:,}: the validation loss")
         epoch, loss, metrics = (
@@ -175,8 +201,8 @@ class Trainer:
         log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
         monitor = self.config.monitor
         if all(rank(metrics, monitor) < rank(earlier.metrics, monitor) for earlier in progress.history):
-            for name, weight in self.network.weights().items():
-                self._best[name].copy_(weight)
+            if self._best:
+                self._best.keep(self.network.weights())
             fitted = scores.calibration() if self.config.calibrate else Calibration()
             progress.calibration = Calibration(scale=fitted.scale, shift=fitted.shift + fitted.scale * shift)
             progress.stale = 0
@@ -187,10 +213,21 @@ class Trainer:
             Validation(step=progress.step, epoch=epoch, train_logloss=loss, metrics=metrics)
         )
 
-    def _state(self) -> dict[str, Tensor]:
-        copies = {"best": self._best, "average": self._average.weights if self._average else {}}
-        named = {f"{copy}.{name}": w for copy, weights in copies.items() for name, w in weights.items()}
-        return self.step.state() | named
+    def _state(self) -> dict[str, Slice]:
+        assert self._best
+        peers, tables, best = self._peers, self.network.embedding, self._best.slices
+        state = {name: Slice.common(values, peers) for name, values in self.step.state().items()}
+        state |= {f"best.{name}": own for name, own in best.items()}
+        for name, values in self._average.weights.items() if self._average else ():
+            state[f"average.{name}"] = best[name]._replace(values=values)
+        if tables and (settings := tables.settings()) is not None:
+            state["tables.settings"] = Slice.common(settings, peers)
+            state |= {
+                f"tables.{n}.{kind}": own
+                for n, kinds in tables.state().items()
+                for kind, own in kinds.items()
+            }
+        return state
 
     def _diverged(self, what: str) -> DivergedError:
         wider = ", or use precision: bf16" if self.path.precision == "fp16" else ""
@@ -198,13 +235,3 @@ class Trainer:
             f"Training diverged {what} is not finite. Lower train.learning_rate or "
             f"train.embedding_learning_rate, or set train.warmup_steps or train.clip_norm{wider}."
         )
-
-
-def _precision(config: TrainConfig, device: torch.device) -> Precision:
-    if config.precision != "auto":
-        return config.precision
-    return (
-        "bf16"
-        if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        else "fp32"
-    )

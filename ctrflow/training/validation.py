@@ -1,18 +1,17 @@
 """Scoring the validation rows. Their logits stay on the device, and only a histogram of them leaves it."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ctrflow.evaluation.calibration import Calibration, fit_calibration
 from ctrflow.evaluation.metrics import Metrics, Scoreboard
-from ctrflow.training.batches import Batch
 from ctrflow.training.loader import Loader
+from ctrflow.training.processes.peers import Peers
+from ctrflow.training.step import Step
 
 BINS, REACH = 1 << 16, 16.0  # logits from -REACH to REACH, so those within 0.0005 count as ties for the AUC
 _UNIT = 1 << 20  # of the mean weight. Whole numbers give one sum in whatever order atomics add them
@@ -35,13 +34,13 @@ class Tally(NamedTuple):
 
 
 @torch.no_grad()
-def tally(logits_of: Callable[[Batch], Tensor], loader: Loader, shift: float, device: torch.device) -> Tally:
+def tally(step: Step, loader: Loader, shift: float, peers: Peers) -> Tally:
     """`shift` is added to every logit. If one is not finite, neither is the log loss."""
-    counts = torch.zeros(2 * BINS, dtype=torch.int64, device=device)
-    totals = torch.zeros(3, dtype=torch.float64, device=device)
-    for batch in loader.in_order():
+    counts = torch.zeros(2 * BINS, dtype=torch.int64, device=step.device)
+    totals = torch.zeros(3, dtype=torch.float64, device=step.device)
+    for batch in step.network.feed(loader.in_order()):
         logits, labels, weights = (
-            logits_of(batch).double() + shift,
+            step.logits(batch).double() + shift,
             batch.labels.double(),
             batch.weights.double(),
         )
@@ -49,7 +48,7 @@ def tally(logits_of: Callable[[Batch], Tensor], loader: Loader, shift: float, de
         totals += torch.stack([losses, weights.sum(), weights.sign().sum()])
         bins = ((logits.nan_to_num() + REACH) * (BINS / 2 / REACH)).clamp(0, BINS - 1).floor() + BINS * labels
         counts.index_add_(0, bins.long(), (weights * (loader.batch_size * _UNIT)).ceil().long())
-    others, clicks = counts.view(2, BINS).cpu().numpy() / _UNIT
-    used, (loss, weight, rows) = np.flatnonzero(others + clicks), totals.tolist()
+    others, clicks = peers.sum(counts).view(2, BINS).cpu().numpy() / _UNIT
+    used, (loss, weight, rows) = np.flatnonzero(others + clicks), peers.sum(totals).tolist()
     centres = (used + 0.5) * (2 * REACH / BINS) - REACH
     return Tally(int(rows), loss / weight if weight else math.nan, centres, others[used], clicks[used])

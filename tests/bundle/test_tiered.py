@@ -20,8 +20,9 @@ def case(folder, kind, dim, lengths):
     rng = np.random.default_rng(dim)
     sizes = np.array([8, 2, 3, 5, 2, 4, 7, 6, 2])
     clusters = Clusters(ROWS, 1 + rng.permutation(ROWS - 1)[: sizes.sum()], sizes)
-    weight = rng.normal(size=(ROWS, dim)).astype(np.float32)
-    table = write_table(folder, 0, weight, kind).with_sums(clusters)  # which rounds the weight too
+    np.save(folder / "trained.npy", rng.normal(size=(ROWS, dim)).astype(np.float32))
+    table = write_table(folder, 0, folder / "trained.npy", kind).with_sums(clusters)
+    weight = table.values(np.arange(ROWS))
     bags = [rng.integers(1, ROWS, size=n) for n in lengths] + [
         clusters.members[:8][::-1],
         rng.permutation(ROWS - 1) + 1,

@@ -56,6 +56,21 @@ def use_everything(samples, length):
     tbe.quantize()(indices.long(), offsets.long())
     use_dense_layers(samples)
     use_tiers(indices.clone(), offsets)
+    use_placements(indices, offsets, samples)
+
+
+def use_placements(indices, offsets, samples):
+    from ctrflow.kernels.row_cache import RowCache
+    from ctrflow.kernels.splice import Splice
+    from ctrflow.kernels.triton_runs import copy_runs
+
+    cache = RowCache(torch.zeros(99, 18), [torch.zeros(40, 8)] * 2 + [torch.zeros(40)] * 2, [(0, 0, 99)])
+    cache.admit(indices, offsets, samples)
+    cache.write_back()
+    splice, pooled = Splice([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
+    splice.forward(pooled.flatten().bfloat16(), pooled, None)
+    splice.backward(pooled, pooled.flatten(), pooled.T)
+    copy_runs(indices, offsets.long(), offsets.long(), samples)
 
 
 def use_tiers(indices, offsets):

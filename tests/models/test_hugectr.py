@@ -12,8 +12,8 @@ from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.models.base import Fields, build_architecture
 from ctrflow.training.loop import train_model
-from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.trained import TrainedNetwork
 from tests.models.hugectr_files import embedding, every_layer, layer, model_file, plain, product, resolve
 from tests.synthetic import build, click_log
 
@@ -163,7 +163,7 @@ def test_a_file_trains_exports_and_scores_without_the_file(tmp_path):
     assert "approximated" in manifest
     bundle, encoded = Bundle(built.bundle), read_shard(shard_paths(built.shards, "test")[0]).inputs
     assert len(bundle._manifest.tables) == 9  # two embeddings of one input share no rows
-    network = Network.load(bundle._features, built.weights)
+    network = TrainedNetwork(bundle._features, built.weights)
     for rows in (1, 2, 3, 400):
         some = encoded.take(np.arange(rows))
         np.testing.assert_allclose(bundle._score(some), network.score(some), rtol=0, atol=1e-5)
@@ -171,7 +171,7 @@ def test_a_file_trains_exports_and_scores_without_the_file(tmp_path):
     def dense_norm(**loss):
         config = resolve(tmp_path, plain(max_iter=40, loss=loss))
         weights = train_model(built.shards, config.model, config.train)
-        network = Network.load(FittedFeatures.read(built.shards / STATE), weights)
+        network = TrainedNetwork(FittedFeatures.read(built.shards / STATE), weights)
         return named(network.architecture)["logit"].weight.norm()
 
     assert dense_norm(**{"regularizer": "L2", "lambda": 100}) < dense_norm() / 2

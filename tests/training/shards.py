@@ -11,7 +11,7 @@ from ctrflow.features.operators.scaling import DenseFeature
 from ctrflow.features.shards import Shard, read_shard, shard_path, shard_paths, write_shard
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature
 from ctrflow.training.loop import train_model
-from ctrflow.training.network import Network
+from ctrflow.training.trained import TrainedNetwork
 
 
 def write_shards(folder, rows=600, bias=0.0, weigh=None, table_rows=20):
@@ -61,7 +61,7 @@ def train(shards, model=None, **changes):
 
 def validation_scores(shards, weights):
     """Labels, sample weights, and the scores as they would be served."""
-    network = Network.load(FittedFeatures.read(shards / STATE), weights)
+    network = TrainedNetwork(FittedFeatures.read(shards / STATE), weights)
     inputs, labels, sample_weights = zip(*map(read_shard, shard_paths(shards, "validation")), strict=True)
     sample_weights = None if sample_weights[0] is None else np.concatenate(sample_weights)
     return np.concatenate(labels), sample_weights, network.score(Inputs.join(inputs))

@@ -59,8 +59,8 @@ def test_the_average_is_kept_and_training_does_not_feel_it(shards):
     batches, mean = plain.loader.shuffled(0), 0
     for step in range(1, 7):
         plain.train_on(islice(batches, 1))
-        mean += min(1, 3 / step) * (plain.network.tables()[0] - mean)
-    assert not torch.allclose(mean, plain.network.tables()[0], atol=1e-4)
+        mean += min(1, 3 / step) * (plain.network.weights()["table-0.npy"].values - mean)
+    assert not torch.allclose(mean, plain.network.weights()["table-0.npy"].values, atol=1e-4)
 
     weights = train(shards, max_steps=6, validate_every=3, monitor="logloss", device="cpu")
     assert [v.step for v in TrainingReport.read(weights).history] == [3, 6]

@@ -13,7 +13,7 @@ from ctrflow.features.operators import scaling
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training import export
-from ctrflow.training.network import Network
+from ctrflow.training.trained import TrainedNetwork
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
 ONLY = {"dense": [], "categorical": [], "multi_hot": []}
@@ -21,7 +21,7 @@ SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"
 
 
 def network_of(built, bundle):
-    return Network.load(bundle._features, built.weights)
+    return TrainedNetwork(bundle._features, built.weights)
 
 
 def score_whole_graph(folder, inputs):
@@ -111,15 +111,15 @@ def test_smaller_tables_are_what_every_path_scores_with(built, kind, dtype, step
     bundle, inputs = Bundle(folder), read_shard(shard_paths(built.shards, "test")[0]).inputs
     network = network_of(built, bundle)
     exact = network.score(inputs)
-    for number, weight in enumerate(network.tables()):
+    for number, weight in enumerate(network.tables):
         stored = np.load(folder / f"table-{number}.npy")
         assert stored.dtype == dtype
         if kind == "int8":
             scales = np.load(folder / f"table-{number}-scales.npy").astype(np.float64)
             stored = stored * scales[:, :1] + scales[:, 1:]
-        largest = weight.abs().amax(1, keepdim=True).numpy()
-        assert (np.abs(stored - weight.numpy()) <= step * largest + 1e-7).all()
-        weight.numpy()[:] = stored
+        largest = np.abs(weight).max(1, keepdims=True)
+        assert (np.abs(stored - weight) <= step * largest + 1e-7).all()
+        network.tables[number] = stored.astype(np.float32)
     assert np.load(folder / "table-2-sums.npy").dtype == np.float32
     rounded = network.score(inputs)
     assert 2e-6 < np.abs(rounded - exact).max() < 0.01

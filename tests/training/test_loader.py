@@ -31,7 +31,7 @@ def ids_of(row, feature):
 
 
 def listed(batches):
-    return [[tensor.tolist() for tensor in batch] for batch in batches]
+    return [[tensor.tolist() for tensor in batch[:3]] for batch in batches]
 
 
 @settings(max_examples=60)

@@ -7,8 +7,8 @@ from ctrflow.config.model import ARCHITECTURES
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.loop import train_model
-from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.trained import TrainedNetwork
 from tests.synthetic import click_log, prepare
 
 
@@ -47,7 +47,7 @@ def test_training_stops_early_and_keeps_the_best_weights(built):
     weights = train(built, epochs=500, patience=3, calibrate=False)
     report = TrainingReport.read(weights)
     assert report.history[-4] == report.best
-    network = Network.load(FittedFeatures.read(built.shards / STATE), weights)
+    network = TrainedNetwork(FittedFeatures.read(built.shards / STATE), weights)
     inputs, labels, _ = read_shard(shard_paths(built.shards, "validation")[0])
     assert log_loss(labels, network.score(inputs)) == pytest.approx(report.best.metrics.logloss, abs=1e-7)
 

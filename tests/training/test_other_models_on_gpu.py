@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ctrflow.config.schema import Config
-from ctrflow.training.loop import pick_device
+from ctrflow.training.planning.hardware import pick_device
 from ctrflow.training.resolving import resolve_config
 from ctrflow.training.trainer import Trainer
 from tests.models.hugectr_files import every_layer, resolve

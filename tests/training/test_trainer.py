@@ -15,7 +15,7 @@ from ctrflow import CtrflowError, InputError
 from ctrflow.config.train import TrainConfig
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.training import capture, checkpoint, loader, trainer
-from ctrflow.training.loop import pick_device
+from ctrflow.training.planning.hardware import pick_device
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.sampling import sample_negatives
 from ctrflow.training.schedule import rate_share
@@ -47,7 +47,7 @@ def open_trainer(shards, model=None, **changes):
 
 def weights_after(opened, steps):
     opened.train_on(islice(opened.loader.shuffled(0), steps))
-    return torch.cat([weight.flatten() for weight in opened.network.weights().values()])
+    return torch.cat([weight.values.flatten() for weight in opened.network.weights().values()])
 
 
 def test_validation_is_weighted_and_matches_scikit_learn(tmp_path):
@@ -230,9 +230,9 @@ def test_a_process_killed_while_it_writes_a_checkpoint_resumes_from_the_one_befo
 import os, pathlib, torch
 from ctrflow.training import checkpoint
 from tests.training.shards import train
-def save(tensors, path, metadata, real=checkpoint.save_file):
-    real(tensors, path, metadata)
-    if '"step":12,' in metadata["progress"]:
+def save(tensors, path, real=checkpoint.save_file):
+    real(tensors, path)
+    if "step-12-" in str(path):
         os.truncate(path, 1000)
         os.kill(os.getpid(), 9)
 checkpoint.save_file = save
@@ -248,9 +248,9 @@ train(pathlib.Path({str(shards)!r}), **{STATEFUL!r})
 
 def test_a_damaged_checkpoint_is_passed_over_and_a_newer_one_refused(shards, home, monkeypatch, caplog):
     interrupt(shards, monkeypatch, 1, **STATEFUL)
-    (path,) = home.rglob("checkpoint.safetensors")
-    path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"2"'))
-    with pytest.raises(InputError, match="has format 2"):
+    (path,) = home.rglob("index.json")
+    path.write_bytes(path.read_bytes().replace(b'"format": 2', b'"format": 3'))
+    with pytest.raises(InputError, match="has format 3"):
         train(shards, **STATEFUL)
     path.write_bytes(path.read_bytes()[:-9])
     assert TrainingReport.read(train(shards, **STATEFUL)).history[0].step == 4
@@ -273,7 +273,7 @@ def test_the_gpu_takes_the_cpus_steps(shards, kind):
         open_trainer(shards, {"type": kind}, precision="fp32", device=device) for device in ("cpu", "cuda")
     )
     for name, weight in gpu.network.weights().items():
-        weight.copy_(cpu.network.weights()[name])
+        weight.values.copy_(cpu.network.weights()[name].values)
     start, expected = weights_after(cpu, 0), weights_after(cpu, 20)
     assert (weights_after(gpu, 20).cpu() - expected).norm() < 2e-3 * (expected - start).norm()
 

@@ -14,7 +14,8 @@ from ctrflow import InputError
 from ctrflow.bundle.manifest import SEEN_ROWS, table_file
 from ctrflow.config.schema import Config
 from ctrflow.evaluation.gate import judge
-from ctrflow.training.loop import pick_device, train_model
+from ctrflow.training.loop import train_model
+from ctrflow.training.planning.hardware import pick_device
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 from ctrflow.training.trainer import Trainer
 from tests.synthetic import build, click_log, continued, hand_over, settings

@@ -1,0 +1,1 @@
+"""Choosing where each table goes, before any is allocated."""

@@ -1,0 +1,156 @@
+"""Tables across processes. Each pools its own for the whole batch, and is sent the rest for its own rows.
+
+| Under way | Beside |
+|---|---|
+| The next batches' ids | These batches' steps |
+| Pooled vectors | The replicated tables, and the layers that come before the model first uses a vector |
+| Their gradients | The backward pass of those layers and tables, and the weights' gradients |
+| The sums of dense gradients | The tables' step |
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ctrflow.kernels import Table, TableBatchedEmbedding, lanes
+from ctrflow.kernels.splice import Splice
+from ctrflow.training.batches import Batch
+from ctrflow.training.planning.plan import Plan
+from ctrflow.training.processes.peers import Peers, Wait
+from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
+from ctrflow.training.tables.routing import Router
+
+ROUTED_IDS, ROUTED_STEPS = 1 << 25, 16  # at most, in one exchange of a process
+
+
+class ShardedTables(Tables):
+    def __init__(self, plan: Plan, table_of: Sequence[int], peers: Peers, options: Mapping[str, Any]) -> None:
+        self._peers, self._device, self._dtype = peers, options["device"], options["output_dtype"]
+        self._wire = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[plan.wire]
+        self._deferred, self._ids_per_row = options["deferred"], sum(t.ids_per_row for t in plan.tables)
+        self._router = Router([plan.tables[table] for table in table_of], peers, self._device)
+        dims, (*readers, local) = [plan.tables[table].dim for table in table_of], self._router.readers
+        self._width, is_gpu = sum(dims) + options["spare_columns"], self._device.type == "cuda"
+        self._from_all, self._from_here = (Splice(dims, b, self._device, is_gpu) for b in (readers, [local]))
+        held: Held = {}
+
+        def module(lookups: list[int], is_copy: bool, **changes: Any) -> TableBatchedEmbedding | None:
+            if not (tables := {n: plan.tables[n] for n in sorted({table_of[lookup] for lookup in lookups})}):
+                return None
+            rows = {n: table.rows_of(peers.rank, peers.count) for n, table in tables.items()}
+            shapes = [
+                Table(max(len(rows[n]), 1), table.dim, "sum" if table.place == "split" else table.pooling)
+                for n, table in tables.items()
+            ]
+            features = [list(tables).index(table_of[lookup]) for lookup in lookups]
+            made = Unfilled(shapes, features=features, **{**options, "spare_columns": 0, **changes})
+            held.update(slices_of(made, rows, is_copy))
+            return made
+
+        self._own = module(readers[peers.rank], False, output_dtype=self._wire)
+        self._replicas = module(local, not peers.leads, deferred=True)
+        self._anchor = torch.zeros(1, device=self._device, requires_grad=True)
+        self._finish_backward: Callable[[], None] | None = None
+        super().__init__([module for module in (self._own, self._replicas) if module], held)
+
+    def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        ready: list[Batch] = []
+        for first in batches:
+            steps = min(int(ROUTED_IDS / (len(first.numbers) * (self._ids_per_row + 1))), ROUTED_STEPS)
+            finish = self._router.start(list(chain([first], islice(batches, max(steps - 1, 0)))))
+            yield from ready
+            ready = finish()
+        yield from ready
+
+    def __call__(self, batch: Batch) -> Tensor:
+        peers, samples = self._peers, len(batch.numbers)
+        none = torch.empty(0, dtype=self._wire, device=self._device)
+        own = self._own(batch.received_indices, batch.received_offsets) if self._own else none
+        sizes = [samples * width for width in self._from_all.widths]
+        own_sizes = [sizes[peers.rank]] * peers.count
+        received, wait = self._start_exchange(own.detach().flatten(), own_sizes, sizes)
+        local = self._replicas(batch.indices, batch.offsets) if self._replicas else none
+
+        def forward(pooled: Tensor) -> None:
+            self._from_here.forward(local.detach().flatten(), pooled, None)
+            wait()
+            self._from_all.forward(received, pooled, batch.shares)
+
+        def backward(grad: Tensor) -> None:
+            sent, local_grad = torch.empty_like(received), torch.empty_like(local)
+            self._from_all.backward(grad, sent, batch.shares)
+            own_grad, wait = self._start_exchange(sent, sizes, own_sizes)
+            self._from_here.backward(grad, local_grad.flatten(), None)
+            self._finish_backward = lambda: self._learn(local, local_grad, own, own_grad, wait)
+
+        pooled = torch.empty(samples, self._width, dtype=self._dtype, device=self._device)
+        return _Arriving.of(pooled, lambda: _Spliced.apply(pooled, self._anchor, forward, backward))
+
+    def _start_exchange(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> tuple[Tensor, Wait]:
+        if not any(self._from_all.widths):
+            return sent, lambda: None
+        return self._peers.start_exchange(sent, sent_sizes, sizes)
+
+    def after_backward(self) -> None:
+        finish, self._finish_backward = self._finish_backward, None
+        if finish:
+            finish()
+
+    def _learn(self, local: Tensor, local_grad: Tensor, own: Tensor, own_grad: Tensor, wait: Wait) -> None:
+        """Replicas sum their gradients, and each takes the same step."""
+        if self._replicas:
+            local.backward(local_grad)
+            lanes.join("tables", self._device)
+            wait_for_sum = self._peers.start_sum(dense := self._replicas._take_dense_gradients())
+        wait()
+        if self._own:
+            own.backward(own_grad.view(own.shape))
+        if self._replicas:
+            wait_for_sum()
+            self._replicas._add_dense_gradients(dense)
+            if not self._deferred:
+                self._replicas.step()
+
+    def grad_norm(self) -> Tensor:
+        zero = torch.zeros((), device=self._device)
+        squares = self._peers.sum(self._own.grad_norm().square() if self._own else zero)
+        return (squares + self._replicas.grad_norm().square() if self._replicas else squares).sqrt()
+
+
+class _Arriving(Tensor):
+    """A tensor that is filled when anything first touches it. So a model need not know of the exchange, and
+    its first layers still run beside it.
+    """
+
+    @classmethod
+    def of(cls, tensor: Tensor, fill: Callable[[], object]) -> Tensor:
+        vars(tensor)["fill"], tensor.__class__ = fill, cls
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if type(value) is cls:
+                value.__class__ = Tensor  # type: ignore[assignment]
+                vars(value).pop("fill")()
+        return func(*args, **(kwargs or {}))
+
+
+class _Spliced(torch.autograd.Function):
+    """Autograd takes the latest steps first, so this goes back before the layers that ran beside it."""
+
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, anchor: Tensor, forward: Any, backward: Any) -> Tensor:
+        ctx.mark_dirty(pooled)
+        ctx.send_back = backward
+        forward(pooled)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        ctx.send_back(grad)
+        return (None,) * 4

@@ -1,0 +1,87 @@
+"""Real processes that run many jobs in one meeting, since starting them takes longer than the jobs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from ctrflow.training import trainer
+from ctrflow.training.loop import run_job
+from ctrflow.training.planning.choosing import make_plan
+from ctrflow.training.planning.demand import measure_demand
+from ctrflow.training.planning.hardware import pick_device
+from ctrflow.training.processes.job import Job, Seat
+from ctrflow.training.processes.member import join
+from ctrflow.training.processes.peers import Peers
+
+
+def job_in(folder, shards, model, config, start=None, checkpoints=None, **plan_changes):
+    folder.mkdir(parents=True)
+    plan = make_plan(measure_demand(shards, shards, model, config, start), config)
+    return Job(
+        shards=shards,
+        sampled=shards,
+        model=model,
+        config=config,
+        start=start,
+        plan=plan.model_copy(update=plan_changes),
+        folder=folder,
+        checkpoints=checkpoints or folder / "checkpoint",
+        own_code=None,
+    )
+
+
+def run_alone(job):
+    run_job(job, pick_device(job.config), None)
+    return job.folder
+
+
+def run_together(jobs, folder):
+    """Each leaves `sent-<rank>.json` in each job's folder: the bytes that its steps sent to others."""
+    (folder / "jobs.json").write_text(json.dumps([job.model_dump(mode="json") for job in jobs]))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", __name__, str(folder)]
+    started = [
+        subprocess.Popen([*command, str(n)], env=environment) for n in range(len(jobs[0].plan.processes))
+    ]
+    try:
+        assert [process.wait(600) for process in started] == [0] * len(started)
+    finally:
+        for process in started:
+            process.kill()
+
+
+def _count_sent(sent):
+    exchange, start_sum, train_on = Peers.start_exchange, Peers.start_sum, trainer.Trainer.train_on
+    now = {}
+
+    def counted_exchange(self, values, sizes, *others):
+        kind = "vectors" if values.is_floating_point() else "ids"
+        now[kind] = now.get(kind, 0) + (sum(sizes) - sizes[self.rank]) * values.element_size()
+        return exchange(self, values, sizes, *others)
+
+    def counted_sum(self, values):
+        now["summed"] = now.get("summed", 0) + values.nbytes
+        return start_sum(self, values)
+
+    def counted_steps(self, batches):
+        now.clear()
+        train_on(self, batches)
+        sent.update({kind: sent.get(kind, 0) + size for kind, size in now.items()})
+
+    Peers.start_exchange, Peers.start_sum = counted_exchange, counted_sum
+    trainer.Trainer.train_on = counted_steps
+
+
+if __name__ == "__main__":
+    folder, rank, sent = Path(sys.argv[1]), int(sys.argv[2]), {}
+    jobs = list(map(Job.model_validate, json.loads((folder / "jobs.json").read_text())))
+    peers, device = join(Seat(job=jobs[0], rank=rank, local_rank=rank, threads=1, meeting=folder / "meeting"))
+    _count_sent(sent)
+    for job in jobs:
+        sent.clear()
+        run_job(job, device, None, peers)
+        (job.folder / f"sent-{rank}.json").write_text(json.dumps(sent))
+        peers.all(True)
+    os._exit(0)
