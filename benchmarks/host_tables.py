@@ -67,7 +67,7 @@ def leg(trainer: Trainer, case: Case) -> float:
 def traffic(trainer: Trainer) -> tuple[int, int]:
     """Lookups and fetched rows so far."""
     (cache,) = trainer.network.embedding._caches
-    return cache.traffic()[:2]
+    return cache.lookups, cache.fetched
 
 
 def warmed(case: Case, shards: Path, placement: str) -> tuple[Trainer, float]:

@@ -1,6 +1,12 @@
-"""Rows that live in host memory, and pass through a table of slots on the GPU to be trained."""
+"""Rows that live in host memory, and pass through a table of slots on the GPU to be trained.
+
+The GPU decides which rows move. The host's cores gather and scatter them, and they cross the bus in bulk.
+Kernels that read host memory themselves would wait for its page tables at every row, and stall the step.
+"""
 
 from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,73 +14,166 @@ import triton
 from torch import Tensor
 
 from ctrflow.kernels import triton_cache as kernels
+from ctrflow.kernels.lanes import Lane, Mark
 
+AHEAD = 2  # a batch may be planned before the steps of this many earlier ones
 ID_BLOCK, ID_PROGRAMS = 1024, 128
 SLOT_BLOCK, HANDS = 1024, 128  # a hand has a block or more, or chance could leave it without idle slots
-# The bus needs few reads in flight, and each multiprocessor that waits for it is lost to the step beside.
-SWAP_PROGRAMS, SWAP_VALUES, SWAP_WARPS = 16, 8192, 8
-_BATCH, _WRAP = 8, 1 << 30  # a batch's number in a mark
+TILE_VALUES, WRITTEN_VALUES = 4096, 1 << 24
 
 
-class Traffic(NamedTuple):
-    lookups: int
-    fetched: int  # rows
-    stranded: int  # rows that found no slot. Their ids became negative, so their batch trained nothing
+class CacheFullError(RuntimeError):
+    """The rows of AHEAD + 1 batches do not fit. The cache cannot be used after it."""
+
+
+class _Arrival(NamedTuple):
+    records: Tensor
+    arrived: Mark
+
+
+@dataclass
+class Swap:
+    """One batch's moves, as they go through `plan`, `start` and `finish`."""
+
+    moves: kernels.Moves
+    counts: Tensor  # on the host, once `planned`
+    planned: Mark
+    packed: Mark | None = None
+    arrival: Future[_Arrival] | None = None
 
 
 class RowCache:
-    """`records` is [rows, width] float32 in pinned memory. A record is a row of each of `slots`, side by
-    side: first of those that are [slots, dim], then of at most two that are [slots].
+    """`records` is [rows, width] float32 on the host, and `width` a multiple of 4. A record is a row of
+    each of `slots`, side by side: first of those that are [slots, dim], then of those that are [slots].
 
     `readers` has, for each feature, its place in a batch, and its table's first record and rows.
+    `mover` must run tasks one at a time and in order: a row may be fetched just after it was written back.
     """
 
     def __init__(
-        self, records: Tensor, slots: Sequence[Tensor], readers: Sequence[tuple[int, int, int]]
+        self,
+        records: Tensor,
+        slots: Sequence[Tensor],
+        readers: Sequence[tuple[int, int, int]],
+        mover: Executor,
     ) -> None:
-        self._records, self._now = records, _BATCH
+        self._records, self._mover, self.lookups, self.fetched = records, mover, 0, 0
         self._wide, self._narrow = (tuple(part for part in slots if part.dim() == n) for n in (2, 1))
-        (self._slots, self._dim), device = slots[0].shape, slots[0].device
-        hands = min(HANDS, max(self._slots // SLOT_BLOCK, 1))
-        sizes = len(records), self._slots, self._slots, hands, self._slots, self._slots
-        slot_of, row_of, marks, hand, missed, freed = (
-            torch.zeros(size, dtype=torch.int32, device=device) for size in sizes
-        )
-        lines, counts = torch.tensor(readers, device=device), torch.zeros(5, dtype=torch.int64, device=device)
-        self._directory = kernels.Directory(slot_of, row_of, marks, hand, missed, freed, lines, counts)
+        (self._slots, self._dim), self._device = slots[0].shape, slots[0].device
+        names = (None, "plans", "fetch", "write back")
+        self._main, self._news, self._up, self._down = (Lane(self._device, name) for name in names)
+        self._up.mark()  # makes its stream, before another thread could
+        self._now, self._writing = 0, list[Future[None]]()
+        sizes = len(records), self._slots, self._slots, min(HANDS, max(self._slots // SLOT_BLOCK, 1))
+        lines = torch.tensor(readers, dtype=torch.int32, device=self._device)
+        self._directory = kernels.Directory(*map(lines.new_zeros, sizes), lines)  # type: ignore[call-arg]
         self.forget()
 
-    def admit(self, indices: Tensor, offsets: Tensor, samples: int) -> None:
-        """Fetch a batch's missing rows, and replace its readers' int32 ids by their slots, in place.
-
-        The slots of the batch before stay as they are, so its step may run meanwhile. Earlier ones may not.
-        """
-        cache, before = self._directory, self._now
-        self._now = now = (before + _BATCH) % _WRAP
+    def plan(self, indices: Tensor, offsets: Tensor, samples: int) -> Swap:
+        """Queue the choice of a batch's moves, and the change of its readers' int32 ids to their slots."""
+        self._now = now = (self._now + kernels.BATCH.value) % kernels.WRAP.value
+        cache, lists = self._directory, (indices.new_empty(len(indices) + 1) for _ in range(3))
+        moves = kernels.Moves(indices.new_zeros(3), *lists)
         by_id = min(triton.cdiv(len(indices) + 1, ID_BLOCK), ID_PROGRAMS), len(cache.readers)
-        kernels.mark_kernel[by_id](cache, indices, offsets, samples, self._slots, now, ID_BLOCK)
-        kernels.evict_kernel[(len(cache.hands),)](cache, self._slots, now, before, SLOT_BLOCK)
-        self._swap(fetches=True)
+        kernels.mark_kernel[by_id](cache, moves, indices, offsets, samples, now, ID_BLOCK)
+        kernels.evict_kernel[(len(cache.hands),)](cache, moves, self._slots, now, AHEAD, SLOT_BLOCK)
         kernels.slot_kernel[by_id](cache, indices, offsets, samples, ID_BLOCK)
+        with self._news.after(
+            self._main.mark()
+        ):  # on the others it would hold rows back, or wait behind them
+            return Swap(moves, _to_host(moves.counts), self._news.mark())
+
+    def start(self, swap: Swap) -> None:
+        """Set the rows moving. This waits for the plan, so queue a step behind that first."""
+        swap.planned.synchronize()
+        lookups, count, found = swap.counts.tolist()
+        if found < count:
+            raise CacheFullError(f"{count - found:,} of a batch's rows found no slot")
+        self.lookups, self.fetched = self.lookups + lookups, self.fetched + count
+        if count:
+            with self._news.after():
+                coming, listed = _to_host(swap.moves.coming[:count]), self._news.mark()
+            swap.arrival = self._mover.submit(self._fetch, coming, listed)
+            swap.packed = self._write(swap.moves.slots[:count], swap.moves.leaving[:count])
+
+    def finish(self, swap: Swap) -> None:
+        """What is queued from now on finds the batch's rows in their slots."""
+        if swap.arrival and swap.packed:
+            records, arrived = swap.arrival.result()
+            with self._main.after(swap.packed, arrived):
+                self._copy(self._main.holding(records), swap.moves.slots, packs=False)
 
     def write_back(self) -> None:
-        """Once the device has done this, every record is current."""
-        self._swap(fetches=False)
+        """Make every record current. No batch may be between `plan` and `finish`."""
+        size, row_of = max(WRITTEN_VALUES // self._records.shape[1], 1), self._directory.row_of
+        for start in range(0, self._slots, size):
+            slots = torch.arange(
+                start, min(start + size, self._slots), dtype=torch.int32, device=self._device
+            )
+            self._main.mark().synchronize()
+            self._write(slots, row_of[start : start + size]).synchronize()
+        self._wait_for_writes(0)
 
     def forget(self) -> None:
         """Empty the slots without writing them back, as after a change to the records."""
         self._directory.slot_of.fill_(kernels.ABSENT.value)
         self._directory.row_of.fill_(kernels.ABSENT.value)
         self._directory.marks.zero_()
+        self._now = AHEAD * kernels.BATCH.value
 
-    def traffic(self) -> Traffic:
-        """So far. This waits for the GPU."""
-        return Traffic(*self._directory.counts[kernels.LOOKUPS.value :].tolist())
+    def _write(self, slots: Tensor, rows: Tensor) -> Mark:
+        """The slots may be overwritten after the result."""
+        self._wait_for_writes(AHEAD)
+        with self._down.after():
+            self._copy(
+                records := self._wide[0].new_empty(len(slots), self._records.shape[1]), slots, packs=True
+            )
+            packed, leaving = self._down.mark(), (_to_host(self._down.holding(rows)), _to_host(records))
+            self._writing.append(self._mover.submit(self._scatter, *leaving, self._down.mark()))
+        return packed
 
-    def _swap(self, *, fetches: bool) -> None:
+    def _wait_for_writes(self, left: int) -> None:
+        while len(self._writing) > left:
+            self._writing.pop(0).result()
+
+    def _fetch(self, rows: Tensor, listed: Mark) -> _Arrival:
+        staged = torch.empty(len(rows), self._records.shape[1], pin_memory=self._device.type == "cuda")
+        listed.synchronize()
+        gather(self._records, rows, staged)
+        with self._up.after():
+            return _Arrival(staged.to(self._device, non_blocking=True), self._up.mark())
+
+    def _scatter(self, rows: Tensor, records: Tensor, arrived: Mark) -> None:
+        arrived.synchronize()
+        scatter(self._records, rows, records)
+
+    def _copy(self, records: Tensor, slots: Tensor, *, packs: bool) -> None:
         width = triton.next_power_of_2(self._dim)
-        rows = min(max(SWAP_VALUES // width, 1), 512)
-        kernels.swap_kernel[(min(SWAP_PROGRAMS, triton.cdiv(self._slots, rows)),)](
-            self._directory, self._records, self._wide, self._narrow, self._slots, fetches,
-            self._records.shape[1], self._dim, width, rows, num_warps=SWAP_WARPS,
-        )  # fmt: skip
+        rows = min(max(TILE_VALUES // width, 1), 128)
+        kernels.record_kernel[(triton.cdiv(len(records), rows),)](
+            records,
+            slots,
+            self._wide,
+            self._narrow,
+            len(records),
+            packs,
+            records.shape[1],
+            self._dim,
+            width,
+            rows,
+        )
+
+
+def gather(records: Tensor, rows: Tensor, out: Tensor) -> None:
+    torch.index_select(records, 0, rows, out=out)
+
+
+def scatter(records: Tensor, rows: Tensor, values: Tensor) -> None:
+    if rows.min() < 0:  # only while the cache fills
+        rows, values = rows[rows >= 0], values[rows >= 0]
+    # Torch copies element by element, so these are as large as it has.
+    records.view(torch.complex128).index_copy_(0, rows.long(), values.view(torch.complex128))
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -1,5 +1,7 @@
 """Tables for the GPU that have partial sums, or that stay in host memory but for their hot rows."""
 
+import mmap
+import weakref
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctrflow.bundle.pinned import pinned
 from ctrflow.bundle.tables import StoredTable
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Demand, Placement, place
+from ctrflow.errors import CtrflowError
 from ctrflow.kernels.tiers import ALIGN, Group, Line, Tiers
 
+_HUGE_PAGE = 2 << 20
 _PIECE = 1 << 24  # values that are copied to the device at once
 
 
@@ -117,12 +120,25 @@ def _starts(sizes: Sequence[int]) -> list[int]:
 def _flat(arrays: Sequence[np.ndarray], device: torch.device, is_on_host: bool = False) -> Flat:
     starts, dtype = _starts([array.size for array in arrays]), arrays[0].dtype
     if is_on_host and device.type == "cuda":
-        values = pinned(starts[-1], dtype)
+        values = _pinned(starts[-1], dtype)
     else:
         values = torch.empty(starts[-1], dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
     for array, start in zip(arrays, starts, strict=False):
         upload(array, values[start:])
     return Flat(values, starts)
+
+
+def _pinned(count: int, dtype: np.dtype) -> Tensor:
+    """Torch's own pinned memory would be rounded up to a power of two, and kept after the model is gone."""
+    size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.empty(size + _HUGE_PAGE, np.uint8)
+    memory = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+    memory[:: mmap.PAGESIZE] = 0
+    runtime, values = torch.cuda.cudart(), torch.from_numpy(memory.view(dtype))
+    if int(status := runtime.cudaHostRegister(memory.ctypes.data, size, 0)):
+        raise CtrflowError(f"{size / 1e9:.1f} GB of host memory cannot be pinned for the GPU: {status}.")
+    weakref.finalize(values, lambda: runtime.cudaHostUnregister(memory.ctypes.data)).atexit = False
+    return values
 
 
 def _hot_index(is_hot: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -70,7 +70,7 @@ class Trainer:
         )
         self.plan = plan = plan or make_plan(measure_demand(shards, sampled, model, config, start), config)
         self.loader = Loader(paths, network.features, recipe.batch_size, device, peers)
-        # A cache has slots for two training batches, and a process's tables pool the rows of all processes.
+        # A cache has slots for a few training batches, so it scores no larger ones.
         rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
         self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, peers)
         self.step = Step(network, config, recipe, plan, device, peers)
@@ -169,15 +169,19 @@ class Trainer:
         """One step for each. It returns once the device has finished them."""
         self.network.train()
         progress, recipe, first = self.progress, self.recipe, self.progress.step
-        for batch in self.network.feed(batches):
-            share = rate_share(
-                self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
-            )
-            self.step.set_rates(share)
-            self._captured(batch)
-            progress.step += 1
-            if self._average and recipe.average_every and progress.step % recipe.average_every == 0:
-                self._average.add(progress.step // recipe.average_every)
+        every = recipe.average_every
+        for coming in batches:  # in runs that end at a snapshot, when no row may be on its way to the device
+            run = chain([coming], islice(batches, every - progress.step % every - 1 if every else None))
+            for batch in self.network.feed(run):
+                self.step.set_rates(
+                    rate_share(
+                        self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
+                    )
+                )
+                self._captured(batch)
+                progress.step += 1
+            if self._average and every and progress.step % every == 0:
+                self._average.add(progress.step // every)
         if not math.isfinite(self.step.mean_loss()):
             raise self._diverged(f"in steps {first + 1:,} to {progress.step:,}: the loss or its gradient")
 

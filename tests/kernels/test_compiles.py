@@ -64,9 +64,9 @@ def use_placements(indices, offsets, samples):
     from ctrflow.kernels.splice import Splice
     from ctrflow.kernels.triton_runs import copy_runs
 
-    cache = RowCache(torch.zeros(99, 18), [torch.zeros(40, 8)] * 2 + [torch.zeros(40)] * 2, [(0, 0, 99)])
-    cache.admit(indices, offsets, samples)
-    cache.write_back()
+    cache = RowCache(torch.zeros(99, 132), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)], None)
+    moves = cache.plan(indices, offsets, samples).moves
+    cache._copy(torch.zeros(samples, 132), moves.slots, packs=True)
     splice, pooled = Splice([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
     splice.forward(pooled.flatten().bfloat16(), pooled, None)
     splice.backward(pooled, pooled.flatten(), pooled.T)

@@ -44,7 +44,7 @@ def test_a_cache_that_evicts_constantly_gives_the_weights_of_the_device(shards, 
     assert_same_weights(run_alone(job), trained(tmp_path / "device", shards, case))
     cached = [table for table in job.plan.tables if table.place == "host"]
     fetched = (1 - TrainingReport.read(job.folder).hit_rate) * 20 * 23 * sum(t.ids_per_row for t in cached)
-    assert len(job.plan.pools) == 2 and fetched > 2 * sum(pool.slots for pool in job.plan.pools)
+    assert len(job.plan.pools) == 2 and fetched > 1.5 * sum(pool.slots for pool in job.plan.pools)
 
 
 def test_checkpoints_and_warm_starts_pass_between_host_and_device(shards, tmp_path, caplog):
@@ -66,7 +66,7 @@ def test_checkpoints_and_warm_starts_pass_between_host_and_device(shards, tmp_pa
 def test_a_batch_that_outgrows_the_cache_is_an_error(shards, tmp_path):
     job = job_in(tmp_path / "w", shards, *twenty_steps(**TINY))
     pools = tuple(pool.model_copy(update={"slots": 30}) for pool in job.plan.pools)
-    with pytest.raises(InputError, match=r"cache lacked \d+ slots.*train.gpu_percent"):
+    with pytest.raises(InputError, match=r"\d+ of a batch's rows found no slot.*train.gpu_percent"):
         run_alone(job.model_copy(update={"plan": job.plan.model_copy(update={"pools": pools})}))
     assert not list(job.folder.glob("*.json"))
 

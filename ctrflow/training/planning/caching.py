@@ -10,9 +10,9 @@ from ctrflow.kernels.layout import MAX_ROWS
 from ctrflow.training.planning.demand import Demand
 from ctrflow.training.planning.plan import Pool, TablePlan
 
-BATCHES = 2.25  # whose ids a pool must have slots for: one that trains, one that is fetched, and longer bags
-SECTOR_VALUES = 8  # a record is whole sectors of the bus
-ROW_BYTES, SLOT_BYTES = 4, 16  # of the directory on the GPU
+BATCHES = 3.4  # whose ids a pool must have slots for: one that trains, two ahead, and room for longer bags
+UNIT_VALUES = 4  # a record is copied in units of this many
+ROW_BYTES, SLOT_BYTES = 4, 8  # of the directory on the GPU
 
 
 class Cached(NamedTuple):
@@ -24,7 +24,7 @@ class Cached(NamedTuple):
 
 def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
     """The GPU holds `percent` of the rows, or without one, as many as fit in `room` bytes. It never holds
-    fewer than two batches need.
+    fewer than three batches need.
     """
     tables, groups = demand.tables, dict[tuple[int, str], list[int]]()
     for number, table in enumerate(tables):
@@ -52,7 +52,7 @@ def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
         share = (wanted - held) / max((rows - least).sum(), 1)
     slots, records = (
         least + (rows - least) * np.clip(share, 0, 1) // 1,
-        -(-values // SECTOR_VALUES) * SECTOR_VALUES,
+        -(-values // UNIT_VALUES) * UNIT_VALUES,
     )
     return Cached(
         tuple(t.model_copy(update={"place": "host"}) if n in on_host else t for n, t in enumerate(tables)),

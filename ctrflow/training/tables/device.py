@@ -29,7 +29,9 @@ class Tables:
         self._modules, self._held = modules, dict(sorted(held.items()))
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """The batches as a call takes them. It reads ahead. Use each before taking the next."""
+        """The batches as a call takes them. It reads ahead, so use each before taking the next,
+        and leave the weights alone until the last.
+        """
         return batches
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -1,27 +1,31 @@
-"""Tables in host memory, with a cache on the GPU that is filled a step ahead.
+"""Tables in host memory, with a cache on the GPU that is filled ahead of the steps.
 
 Tables of one dim and pooling share a pool of slots, so rows go to whichever table is read most. To the
 kernels, a pool is one more table, and ids are rewritten to its slots.
 """
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
+from threading import Thread
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctrflow.bundle.pinned import pinned
 from ctrflow.errors import InputError
-from ctrflow.kernels import Table, lanes
+from ctrflow.kernels import Table
 from ctrflow.kernels.records import LOG_DECAY
-from ctrflow.kernels.row_cache import RowCache
+from ctrflow.kernels.row_cache import AHEAD, CacheFullError, RowCache, Swap
+from ctrflow.threads import cores
 from ctrflow.training.batches import Batch
 from ctrflow.training.planning.plan import Pool
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
 from ctrflow.training.tables.slices import Slice
+
+SPARE_CORES = 3  # for the trainer and the loader, while the rest gather and scatter rows
 
 
 class HostTables(Tables):
@@ -32,8 +36,9 @@ class HostTables(Tables):
         pools: Sequence[Pool],
         options: Mapping[str, Any],
     ) -> None:
-        self._device, self._is_behind = options["device"], False  # the host is, once a batch has been fed
-        self._lane = lanes.stream(self._device, "cache") if self._device.type == "cuda" else None
+        self._is_behind = False  # the host is, once a batch has been fed
+        threads = max(min(torch.get_num_threads(), cores() - SPARE_CORES), 1)
+        self._mover = ThreadPoolExecutor(1, initializer=_use_threads, initargs=(threads,))
         resident = [n for n in range(len(shapes)) if not any(n in pool.tables for pool in pools)]
         place = {table: n for n, table in enumerate(resident)}
         place |= {table: n for n, pool in enumerate(pools, len(resident)) for table in pool.tables}
@@ -41,7 +46,6 @@ class HostTables(Tables):
         tables = [*(shapes[n] for n in resident), *slots]
         module = Unfilled(tables, features=[place[table] for table in table_of], **options)
         self._on_host: Held = {}
-        self._memory: list[Tensor] = []
         self._caches = [
             self._open(pool, kinds, shapes, table_of)
             for pool, kinds in zip(pools, module._row_state()[len(resident) :], strict=True)
@@ -53,9 +57,8 @@ class HostTables(Tables):
         self, pool: Pool, slots: dict[str, Tensor], shapes: Sequence[Table], table_of: Sequence[int]
     ) -> RowCache:
         *starts, rows = accumulate((shapes[table].rows for table in pool.tables), initial=0)
-        first_row, count = dict(zip(pool.tables, starts, strict=True)), rows * pool.record_values
-        self._memory.append(pinned(count, np.dtype("f4")) if self._lane else torch.zeros(count))
-        records, column = self._memory[-1][:count].view(rows, -1), 0
+        first_row, column = dict(zip(pool.tables, starts, strict=True)), 0
+        records = torch.from_numpy(np.empty((rows, pool.record_values), np.float32)).zero_()  # in huge pages
         for kind, part in slots.items():
             values = records[:, column] if part.dim() == 1 else records[:, column : column + part.shape[1]]
             column += part[0].numel()
@@ -63,53 +66,46 @@ class HostTables(Tables):
                 own = Slice(values[first : first + shapes[table].rows], range(shapes[table].rows))
                 self._on_host.setdefault(table, {})[kind] = own
         readers = [(n, first_row[t], shapes[t].rows) for n, t in enumerate(table_of) if t in first_row]
-        return RowCache(records, list(slots.values()), readers)
+        return RowCache(records, list(slots.values()), readers, self._mover)
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Each batch's rows are fetched, and others written back, while the step before it runs."""
-        waiting = None
+        """A batch's rows are fetched, and others written back, while the steps before it run."""
+        waiting = deque[tuple[Batch, list[Swap]]]()
         for batch in batches:
-            coming = self._admit(batch)
-            if waiting:
-                yield self._once_ready(*waiting)
-            waiting = coming
-        if waiting:
-            yield self._once_ready(*waiting)
+            batch = batch._replace(indices=batch.indices.clone())
+            swaps = [cache.plan(batch.indices, batch.offsets, len(batch.numbers)) for cache in self._caches]
+            if len(waiting) == AHEAD:
+                yield self._finish(*waiting.popleft())
+            self._start(swaps)
+            waiting.append((batch, swaps))
+        while waiting:
+            yield self._finish(*waiting.popleft())
 
-    def _admit(self, batch: Batch) -> tuple[Batch, torch.cuda.Event | None]:
-        slots = batch.indices.clone()
-        if self._lane:
-            self._lane.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._lane) if self._lane else nullcontext():
-            for cache in self._caches:
-                cache.admit(slots, batch.offsets, len(batch.numbers))
-        return batch._replace(indices=slots), self._lane.record_event() if self._lane else None
-
-    def _once_ready(self, batch: Batch, ready: torch.cuda.Event | None) -> Batch:
-        self._is_behind = True
-        if ready:
-            torch.cuda.current_stream().wait_event(ready)
-        return batch
-
-    def check(self) -> None:
-        if stranded := sum(cache.traffic().stranded for cache in self._caches):
+    def _start(self, swaps: Sequence[Swap]) -> None:
+        try:
+            for cache, swap in zip(self._caches, swaps, strict=True):
+                cache.start(swap)
+        except CacheFullError as error:
             raise InputError(
-                f"The GPU's cache lacked {stranded:,} slots for the rows of two batches, whose bags were far "
-                "longer than the usual. Raise train.gpu_percent, or limit the bags with `first` or `last`."
-            )
-        super().check()
+                f"The GPU's cache is too small: {error}, as its bags were far longer than the usual. Raise "
+                "train.gpu_percent, or limit the bags with `first` or `last`."
+            ) from None
+
+    def _finish(self, batch: Batch, swaps: Sequence[Swap]) -> Batch:
+        self._is_behind = True
+        for cache, swap in zip(self._caches, swaps, strict=True):
+            cache.finish(swap)
+        return batch
 
     def state(self) -> Held:
         if self._is_behind:
             for cache in self._caches:
                 cache.write_back()
-            if self._lane:
-                torch.cuda.synchronize(self._device)
             self._is_behind = False
         return super().state()
 
     def weights(self) -> dict[int, Slice]:
-        self.check()
+        self.state()  # no record may be on its way
         if owed := float(self._modules[0]._settings[LOG_DECAY].float()):
             for kinds in self._on_host.values():
                 for piece in kinds["weight"].pieces():
@@ -126,5 +122,13 @@ class HostTables(Tables):
 
     def hit_rate(self) -> float | None:
         """The share of the lookups in host tables that fetched no row."""
-        lookups, fetched = np.sum([cache.traffic()[:2] for cache in self._caches], axis=0)
-        return float(1 - fetched / lookups) if lookups else None
+        lookups = sum(cache.lookups for cache in self._caches)
+        return 1 - sum(cache.fetched for cache in self._caches) / lookups if lookups else None
+
+
+def _use_threads(count: int) -> None:
+    """Torch keeps a count for each thread, but would set this one's from the last that any thread gave."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    (resetting := Thread(target=torch.set_num_threads, args=(before,))).start()
+    resetting.join()
