@@ -118,27 +118,29 @@ def slot_kernel(
 
 
 @triton.jit
-def _copy(cached: tl.tensor, recorded: tl.tensor, mask: tl.tensor, PACKS: tl.constexpr) -> None:
+def _copy(cached: tl.tensor, packed: tl.tensor, mask: tl.tensor, PACKS: tl.constexpr) -> None:
     if PACKS:
-        tl.store(recorded, tl.load(cached, mask), mask)
+        tl.store(packed, tl.load(cached, mask), mask)
     else:
-        tl.store(cached, tl.load(recorded, mask), mask)
+        tl.store(cached, tl.load(packed, mask), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
-def record_kernel(
-    records: tl.tensor, slots: tl.tensor, wide: "tuple[tl.tensor, ...]", narrow: "tuple[tl.tensor, ...]",
-    count: int, PACKS: tl.constexpr, RECORD: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+def pack_kernel(
+    buffer: tl.tensor, slots: tl.tensor, wide: "tuple[tl.tensor, ...]", narrow: "tuple[tl.tensor, ...]",
+    count: int, PACKS: tl.constexpr, STRIDE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program packs ROWS slots into records, or unpacks them.
+    """One program packs ROWS slots into a buffer, or unpacks them.
 
-    `wide` are [slots, DIM] and `narrow` are [slots]. A record holds its row of each, in that order.
+    `wide` are [slots, DIM] and `narrow` are [slots]. The buffer has [count, STRIDE] for the rows of the first
+    side by side, and then [count, len(narrow)].
     """
     at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    slot, record = tl.load(slots + at, at < count, other=0).to(tl.int64), records + at.to(tl.int64) * RECORD
+    slot, vectors = tl.load(slots + at, at < count, other=0).to(tl.int64), buffer + at.to(tl.int64) * STRIDE
+    scalars = buffer + tl.cast(count, tl.int64) * STRIDE + at * len(narrow)
     for part in tl.static_range(len(wide)):
         exists = (at < count) & (column < DIM)
-        _copy(wide[part] + slot * DIM + column, record + part * DIM + column, exists, PACKS)
+        _copy(wide[part] + slot * DIM + column, vectors + part * DIM + column, exists, PACKS)
     for part in tl.static_range(len(narrow)):
-        _copy(narrow[part] + slot, record + len(wide) * DIM + part, at < count, PACKS)
+        _copy(narrow[part] + slot, scalars + part, at < count, PACKS)

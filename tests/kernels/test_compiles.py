@@ -60,13 +60,14 @@ def use_everything(samples, length):
 
 
 def use_placements(indices, offsets, samples):
-    from ctrflow.kernels.row_cache import RowCache
     from ctrflow.kernels.splice import Splice
     from ctrflow.kernels.triton_runs import copy_runs
+    from ctrflow.training.tables.host_rows import HostRows
+    from ctrflow.training.tables.row_cache import RowCache
 
-    cache = RowCache(torch.zeros(99, 132), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)], None)
+    cache = RowCache(HostRows(99, 128, 1), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)], None)
     moves = cache.plan(indices, offsets, samples).moves
-    cache._copy(torch.zeros(samples, 132), moves.slots, packs=True)
+    cache._copy(torch.zeros(samples * 129), moves.slots, packs=True)
     splice, pooled = Splice([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
     splice.forward(pooled.flatten().bfloat16(), pooled, None)
     splice.backward(pooled, pooled.flatten(), pooled.T)

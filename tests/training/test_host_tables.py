@@ -79,7 +79,7 @@ def test_host_tables_need_a_gpu(shards, tmp_path, monkeypatch):
 
 def test_weights_differ_without_the_write_back(shards, tmp_path, monkeypatch):
     """So the tests above do see the rows that are cached at the end."""
-    from ctrflow.kernels.row_cache import RowCache
+    from ctrflow.training.tables.row_cache import RowCache
 
     monkeypatch.setattr(RowCache, "write_back", lambda cache: None)
     host, device = (

@@ -9,9 +9,9 @@ from ctrflow.errors import InputError
 from ctrflow.kernels.layout import MAX_ROWS
 from ctrflow.training.planning.demand import Demand
 from ctrflow.training.planning.plan import Pool, TablePlan
+from ctrflow.training.tables.host_rows import padded
 
 BATCHES = 3.4  # whose ids a pool must have slots for: one that trains, two ahead, and room for longer bags
-UNIT_VALUES = 4  # a record is copied in units of this many
 ROW_BYTES, SLOT_BYTES = 4, 8  # of the directory on the GPU
 
 
@@ -50,18 +50,16 @@ def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
         wanted = percent / 100 * sum(table.rows for table in tables if table.dim > 1)
         held = least.sum() + sum(table.rows for table in resident if table.dim > 1)
         share = (wanted - held) / max((rows - least).sum(), 1)
-    slots, records = (
-        least + (rows - least) * np.clip(share, 0, 1) // 1,
-        -(-values // UNIT_VALUES) * UNIT_VALUES,
-    )
+    slots = least + (rows - least) * np.clip(share, 0, 1) // 1
+    host_values = [padded(demand.matrices * dim) + demand.scalars for dim, _ in groups]
     return Cached(
         tuple(t.model_copy(update={"place": "host"}) if n in on_host else t for n, t in enumerate(tables)),
         tuple(
-            Pool(tables=tuple(group), slots=int(count), record_values=int(record))
-            for group, count, record in zip(groups.values(), slots, records, strict=True)
+            Pool(tables=group, slots=int(n))
+            for group, n in zip(map(tuple, groups.values()), slots, strict=True)
         ),
         int(fixed + slots @ slot_bytes),
-        int(4 * rows @ records),
+        int(4 * rows @ host_values),
     )
 
 

@@ -40,7 +40,6 @@ class Pool(Record):
 
     tables: tuple[int, ...]
     slots: int
-    record_values: int  # of a row with its state in host memory
 
 
 class ProcessPlan(Record):

@@ -8,24 +8,19 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
-from threading import Thread
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ctrflow.errors import InputError
 from ctrflow.kernels import Table
 from ctrflow.kernels.records import LOG_DECAY
-from ctrflow.kernels.row_cache import AHEAD, CacheFullError, RowCache, Swap
-from ctrflow.threads import cores
 from ctrflow.training.batches import Batch
 from ctrflow.training.planning.plan import Pool
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
+from ctrflow.training.tables.host_rows import HostRows
+from ctrflow.training.tables.row_cache import AHEAD, CacheFullError, RowCache, Swap
 from ctrflow.training.tables.slices import Slice
-
-SPARE_CORES = 3  # for the trainer and the loader, while the rest gather and scatter rows
 
 
 class HostTables(Tables):
@@ -37,8 +32,7 @@ class HostTables(Tables):
         options: Mapping[str, Any],
     ) -> None:
         self._is_behind = False  # the host is, once a batch has been fed
-        threads = max(min(torch.get_num_threads(), cores() - SPARE_CORES), 1)
-        self._mover = ThreadPoolExecutor(1, initializer=_use_threads, initargs=(threads,))
+        self._mover = ThreadPoolExecutor(1)
         resident = [n for n in range(len(shapes)) if not any(n in pool.tables for pool in pools)]
         place = {table: n for n, table in enumerate(resident)}
         place |= {table: n for n, pool in enumerate(pools, len(resident)) for table in pool.tables}
@@ -57,16 +51,16 @@ class HostTables(Tables):
         self, pool: Pool, slots: dict[str, Tensor], shapes: Sequence[Table], table_of: Sequence[int]
     ) -> RowCache:
         *starts, rows = accumulate((shapes[table].rows for table in pool.tables), initial=0)
-        first_row, column = dict(zip(pool.tables, starts, strict=True)), 0
-        records = torch.from_numpy(np.empty((rows, pool.record_values), np.float32)).zero_()  # in huge pages
-        for kind, part in slots.items():
-            values = records[:, column] if part.dim() == 1 else records[:, column : column + part.shape[1]]
-            column += part[0].numel()
+        first_row, dim = dict(zip(pool.tables, starts, strict=True)), shapes[pool.tables[0]].dim
+        matrices = sum(part.dim() == 2 for part in slots.values())
+        host = HostRows(rows, matrices * dim, len(slots) - matrices)
+        views = [*host.vectors.split(dim, dim=1)[:matrices], *host.scalars.unbind(1)]
+        for kind, values in zip(slots, views, strict=True):
             for table, first in first_row.items():
                 own = Slice(values[first : first + shapes[table].rows], range(shapes[table].rows))
                 self._on_host.setdefault(table, {})[kind] = own
         readers = [(n, first_row[t], shapes[t].rows) for n, t in enumerate(table_of) if t in first_row]
-        return RowCache(records, list(slots.values()), readers, self._mover)
+        return RowCache(host, list(slots.values()), readers, self._mover)
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A batch's rows are fetched, and others written back, while the steps before it run."""
@@ -105,7 +99,7 @@ class HostTables(Tables):
         return super().state()
 
     def weights(self) -> dict[int, Slice]:
-        self.state()  # no record may be on its way
+        self.state()  # no row may be on its way
         if owed := float(self._modules[0]._settings[LOG_DECAY].float()):
             for kinds in self._on_host.values():
                 for piece in kinds["weight"].pieces():
@@ -124,11 +118,3 @@ class HostTables(Tables):
         """The share of the lookups in host tables that fetched no row."""
         lookups = sum(cache.lookups for cache in self._caches)
         return 1 - sum(cache.fetched for cache in self._caches) / lookups if lookups else None
-
-
-def _use_threads(count: int) -> None:
-    """Torch keeps a count for each thread, but would set this one's from the last that any thread gave."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    (resetting := Thread(target=torch.set_num_threads, args=(before,))).start()
-    resetting.join()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ctrflow.kernels import triton_cache as kernels
 from ctrflow.kernels.lanes import Lane, Mark
+from ctrflow.training.tables.host_rows import HostRows
 
 AHEAD = 2  # a batch may be planned before the steps of this many earlier ones
 ID_BLOCK, ID_PROGRAMS = 1024, 128
@@ -27,7 +28,7 @@ class CacheFullError(RuntimeError):
 
 
 class _Arrival(NamedTuple):
-    records: Tensor
+    buffer: Tensor
     arrived: Mark
 
 
@@ -43,8 +44,8 @@ class Swap:
 
 
 class RowCache:
-    """`records` is [rows, width] float32 on the host, and `width` a multiple of 4. A record is a row of
-    each of `slots`, side by side: first of those that are [slots, dim], then of those that are [slots].
+    """`slots` are [slots, dim] matrices, whose rows lie side by side in the host's vectors, and then a
+    [slots] tensor for each of its scalars.
 
     `readers` has, for each feature, its place in a batch, and its table's first record and rows.
     `mover` must run tasks one at a time and in order: a row may be fetched just after it was written back.
@@ -52,19 +53,19 @@ class RowCache:
 
     def __init__(
         self,
-        records: Tensor,
+        host: HostRows,
         slots: Sequence[Tensor],
         readers: Sequence[tuple[int, int, int]],
         mover: Executor,
     ) -> None:
-        self._records, self._mover, self.lookups, self.fetched = records, mover, 0, 0
+        self._host, self._mover, self.lookups, self.fetched = host, mover, 0, 0
         self._wide, self._narrow = (tuple(part for part in slots if part.dim() == n) for n in (2, 1))
         (self._slots, self._dim), self._device = slots[0].shape, slots[0].device
         names = (None, "plans", "fetch", "write back")
         self._main, self._news, self._up, self._down = (Lane(self._device, name) for name in names)
         self._up.mark()  # makes its stream, before another thread could
         self._now, self._writing = 0, list[Future[None]]()
-        sizes = len(records), self._slots, self._slots, min(HANDS, max(self._slots // SLOT_BLOCK, 1))
+        sizes = len(host.vectors), self._slots, self._slots, min(HANDS, max(self._slots // SLOT_BLOCK, 1))
         lines = torch.tensor(readers, dtype=torch.int32, device=self._device)
         self._directory = kernels.Directory(*map(lines.new_zeros, sizes), lines)  # type: ignore[call-arg]
         self.forget()
@@ -99,13 +100,13 @@ class RowCache:
     def finish(self, swap: Swap) -> None:
         """What is queued from now on finds the batch's rows in their slots."""
         if swap.arrival and swap.packed:
-            records, arrived = swap.arrival.result()
+            buffer, arrived = swap.arrival.result()
             with self._main.after(swap.packed, arrived):
-                self._copy(self._main.holding(records), swap.moves.slots, packs=False)
+                self._copy(self._main.holding(buffer), swap.moves.slots, packs=False)
 
     def write_back(self) -> None:
-        """Make every record current. No batch may be between `plan` and `finish`."""
-        size, row_of = max(WRITTEN_VALUES // self._records.shape[1], 1), self._directory.row_of
+        """Make the host's rows current. No batch may be between `plan` and `finish`."""
+        size, row_of = max(WRITTEN_VALUES // self._host.row_values, 1), self._directory.row_of
         for start in range(0, self._slots, size):
             slots = torch.arange(
                 start, min(start + size, self._slots), dtype=torch.int32, device=self._device
@@ -115,7 +116,7 @@ class RowCache:
         self._wait_for_writes(0)
 
     def forget(self) -> None:
-        """Empty the slots without writing them back, as after a change to the records."""
+        """Empty the slots without writing them back, as after a change to the host's rows."""
         self._directory.slot_of.fill_(kernels.ABSENT.value)
         self._directory.row_of.fill_(kernels.ABSENT.value)
         self._directory.marks.zero_()
@@ -126,9 +127,9 @@ class RowCache:
         self._wait_for_writes(AHEAD)
         with self._down.after():
             self._copy(
-                records := self._wide[0].new_empty(len(slots), self._records.shape[1]), slots, packs=True
+                buffer := self._wide[0].new_empty(len(slots) * self._host.row_values), slots, packs=True
             )
-            packed, leaving = self._down.mark(), (_to_host(self._down.holding(rows)), _to_host(records))
+            packed, leaving = self._down.mark(), (_to_host(self._down.holding(rows)), _to_host(buffer))
             self._writing.append(self._mover.submit(self._scatter, *leaving, self._down.mark()))
         return packed
 
@@ -137,42 +138,23 @@ class RowCache:
             self._writing.pop(0).result()
 
     def _fetch(self, rows: Tensor, listed: Mark) -> _Arrival:
-        staged = torch.empty(len(rows), self._records.shape[1], pin_memory=self._device.type == "cuda")
+        staged = torch.empty(len(rows) * self._host.row_values, pin_memory=self._device.type == "cuda")
         listed.synchronize()
-        gather(self._records, rows, staged)
+        self._host.gather(rows, staged)
         with self._up.after():
             return _Arrival(staged.to(self._device, non_blocking=True), self._up.mark())
 
-    def _scatter(self, rows: Tensor, records: Tensor, arrived: Mark) -> None:
+    def _scatter(self, rows: Tensor, buffer: Tensor, arrived: Mark) -> None:
         arrived.synchronize()
-        scatter(self._records, rows, records)
+        self._host.scatter(rows, buffer)
 
-    def _copy(self, records: Tensor, slots: Tensor, *, packs: bool) -> None:
-        width = triton.next_power_of_2(self._dim)
+    def _copy(self, buffer: Tensor, slots: Tensor, *, packs: bool) -> None:
+        width, count = triton.next_power_of_2(self._dim), len(buffer) // self._host.row_values
         rows = min(max(TILE_VALUES // width, 1), 128)
-        kernels.record_kernel[(triton.cdiv(len(records), rows),)](
-            records,
-            slots,
-            self._wide,
-            self._narrow,
-            len(records),
-            packs,
-            records.shape[1],
-            self._dim,
-            width,
-            rows,
-        )
-
-
-def gather(records: Tensor, rows: Tensor, out: Tensor) -> None:
-    torch.index_select(records, 0, rows, out=out)
-
-
-def scatter(records: Tensor, rows: Tensor, values: Tensor) -> None:
-    if rows.min() < 0:  # only while the cache fills
-        rows, values = rows[rows >= 0], values[rows >= 0]
-    # Torch copies element by element, so these are as large as it has.
-    records.view(torch.complex128).index_copy_(0, rows.long(), values.view(torch.complex128))
+        kernels.pack_kernel[(triton.cdiv(count, rows),)](
+            buffer, slots, self._wide, self._narrow, count, packs, self._host.vectors.shape[1], self._dim,
+            width, rows,
+        )  # fmt: skip
 
 
 def _to_host(tensor: Tensor) -> Tensor:

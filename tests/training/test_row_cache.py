@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 
+from ctrflow.training.tables.host_rows import HostRows
+
 
 @pytest.fixture
 def device(on_triton, monkeypatch):
-    from ctrflow.kernels import row_cache
+    from ctrflow.training.tables import row_cache
 
     if on_triton["device"] == "cpu":  # so that there are several hands, blocks and turns
         for name, value in {
@@ -24,13 +26,13 @@ def device(on_triton, monkeypatch):
 
 def open_cache(device, rows, slots, dim, wide=1, narrow=0):
     """Two features read it, from tables of `rows` each."""
-    from ctrflow.kernels.row_cache import RowCache
+    from ctrflow.training.tables.row_cache import RowCache
 
-    width = wide * dim + narrow
-    records = torch.randint(10_000, (2 * rows, width + -width % 4)).float()
+    host = HostRows(2 * rows, wide * dim, narrow)
+    views = [host.vectors[:, : wide * dim].random_(10_000), host.scalars.random_(10_000)]
     parts = [torch.zeros(shape, device=device) for shape in [(slots, dim)] * wide + [(slots,)] * narrow]
-    cache = RowCache(records, parts, [(0, 0, rows), (2, rows, rows)], ThreadPoolExecutor(1))
-    return cache, records[:, :width], parts
+    cache = RowCache(host, parts, [(0, 0, rows), (2, rows, rows)], ThreadPoolExecutor(1))
+    return cache, views, parts
 
 
 def planned(cache, device, first, second):
@@ -50,10 +52,10 @@ def admit(cache, device, first, second):
 
 
 @pytest.mark.parametrize(("dim", "wide", "narrow"), [(128, 1, 1), (5, 3, 2), (16, 1, 0)])
-def test_every_change_to_a_slot_ends_in_its_own_record(device, dim, wide, narrow):
+def test_every_change_to_a_slot_ends_in_its_own_row(device, dim, wide, narrow):
     ids, steps = (20_000, 40) if device == "cuda" else (12, 14)
-    cache, records, parts = open_cache(device, 10 * ids, 6 * ids, dim, wide, narrow)
-    rng, expected, waiting = np.random.default_rng(dim), records.clone(), deque()
+    cache, views, parts = open_cache(device, 10 * ids, 6 * ids, dim, wide, narrow)
+    rng, expected, waiting = np.random.default_rng(dim), torch.hstack(views), deque()
 
     def train(rows, slots, swap):
         cache.finish(swap)
@@ -71,7 +73,7 @@ def test_every_change_to_a_slot_ends_in_its_own_record(device, dim, wide, narrow
     for batch in waiting:
         train(*batch)
     cache.write_back()
-    assert torch.equal(records, expected)
+    assert torch.equal(torch.hstack(views), expected)
     assert 6 * ids < cache.fetched < cache.lookups
 
 
@@ -87,7 +89,7 @@ def test_rows_that_are_read_often_outlast_a_scan(device):
 
 
 def test_bad_ids_stay_bad_and_too_many_are_refused(device):
-    from ctrflow.kernels.row_cache import CacheFullError
+    from ctrflow.training.tables.row_cache import CacheFullError
 
     cache = open_cache(device, 50, 4, 4)[0]
     assert (admit(cache, device, [-1, 50, 3], [2**31 - 1]) < 0).tolist() == [True, True, False, True]
