@@ -38,7 +38,7 @@ def run_alone(job):
 
 
 def run_together(jobs, folder):
-    """Each leaves `sent-<rank>.json` in each job's folder: the bytes that its steps sent to others."""
+    """Each leaves `sent-<rank>.json` in each job's folder: its steps, and the bytes that they sent."""
     (folder / "jobs.json").write_text(json.dumps([job.model_dump(mode="json") for job in jobs]))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-m", __name__, str(folder)]
@@ -67,7 +67,9 @@ def _count_sent(sent):
 
     def counted_steps(self, batches):
         now.clear()
+        before = self.progress.step
         train_on(self, batches)
+        now["steps"] = self.progress.step - before
         sent.update({kind: sent.get(kind, 0) + size for kind, size in now.items()})
 
     Peers.start_exchange, Peers.start_sum = counted_exchange, counted_sum

@@ -14,7 +14,9 @@ def device(on_triton, monkeypatch):
 
     if on_triton["device"] == "cpu":  # so that there are several hands, blocks and turns
         for name, value in {
-            "SLOT_BLOCK": 32,
+            "HAND_SLOTS": 32,
+            "GROUPS": 2,
+            "GROUP": 8,
             "HANDS": 2,
             "WRITTEN_VALUES": 4000,
             "ID_BLOCK": 16,
@@ -86,6 +88,17 @@ def test_rows_that_are_read_often_outlast_a_scan(device):
         admit(cache, device, [], np.arange(size) + step * size)
     admit(cache, device, hot, [])
     assert cache.fetched == 13 * size
+
+
+def test_rows_that_are_no_longer_read_make_way(device):
+    size = 4096 if device == "cuda" else 8
+    cache = open_cache(device, 40 * size, 8 * size, 4)[0]
+    for first in range(0, 8 * size, size):
+        admit(cache, device, np.arange(size) + first, [])
+    for step in range(18):
+        before = cache.fetched
+        admit(cache, device, [], np.arange(size) + step % 5 * size)
+    assert cache.fetched == before
 
 
 def test_bad_ids_stay_bad_and_too_many_are_refused(device):

@@ -90,8 +90,8 @@ def together(request, shards, alone, tmp_path_factory):
 
 
 def steps_taken(job):
-    """Rather than resumed. Each sums the dense gradients."""
-    return json.loads((job.folder / "sent-0.json").read_text())["summed"]
+    """Rather than resumed."""
+    return json.loads((job.folder / "sent-0.json").read_text())["steps"]
 
 
 @pytest.mark.parametrize("name", [*CASES, "warm", "best weights on disk"])
@@ -125,7 +125,7 @@ def test_an_overflow_skips_the_step_of_every_table_and_process(together):
 
 @pytest.mark.parametrize("name", ["resumed from one", "resumed"])
 def test_a_checkpoint_resumes_under_another_placement(together, alone, name):
-    assert steps_taken(together[name]) < steps_taken(together["split"]) / 5
+    assert steps_taken(together[name]) == 2
     assert_same_weights(together[name].folder, alone["stateful"])
 
 
@@ -141,7 +141,7 @@ def test_a_checkpoint_of_several_processes_resumes_in_one(together, alone, shard
 
 
 def test_the_same_processes_resume_bit_for_bit(together):
-    assert steps_taken(together["dropout, resumed"]) < steps_taken(together["dropout"]) / 5
+    assert steps_taken(together["dropout, resumed"]) == 2
     assert_same_weights(together["dropout, resumed"].folder, together["dropout"].folder, tolerance=0)
 
 

@@ -12,7 +12,7 @@ from ctrflow.training.planning.plan import Pool, TablePlan
 from ctrflow.training.tables.host_rows import padded
 
 BATCHES = 3.4  # whose ids a pool must have slots for: one that trains, two ahead, and room for longer bags
-ROW_BYTES, SLOT_BYTES = 4, 8  # of the directory on the GPU
+ROW_BYTES, SLOT_BYTES = 4, 12  # of the directory on the GPU
 
 
 class Cached(NamedTuple):

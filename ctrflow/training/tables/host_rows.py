@@ -18,7 +18,7 @@ from ctrflow.addresses import prefetch
 from ctrflow.threads import cores
 
 LINE_BYTES, LINE_VALUES = 64, 16
-ROWS_AHEAD, THREAD_ROWS = 8, 1024
+ROWS_AHEAD, SCALARS_AHEAD, THREAD_ROWS = 8, 24, 1024
 SPARE_CORES = 3  # for the trainer and the loader
 
 
@@ -34,19 +34,19 @@ class HostRows:
         self.row_values = self.vectors.shape[1] + scalars
 
     def gather(self, rows: Tensor, buffer: Tensor) -> None:
-        self._run(_gather, rows, buffer)
+        self._run(rows, buffer, gathers=True)
 
     def scatter(self, rows: Tensor, buffer: Tensor) -> None:
         """Rows are distinct, and negative ones are passed over."""
-        self._run(_scatter, rows, buffer)
+        self._run(rows, buffer, gathers=False)
 
-    def _run(self, loop: Any, rows: Tensor, buffer: Tensor) -> None:
+    def _run(self, rows: Tensor, buffer: Tensor, *, gathers: bool) -> None:
         count, width = len(rows), self.vectors.shape[1]
         assert len(buffer) == count * self.row_values and buffer.data_ptr() % LINE_BYTES == 0
         most = min(cores() - SPARE_CORES, numba.config.NUMBA_NUM_THREADS, count // THREAD_ROWS)
         numba.set_num_threads(threads := max(most, 1))
         scalars = self.scalars.numpy(), buffer[count * width :].view(count, self.scalars.shape[1]).numpy()
-        loop(rows.numpy(), self.vectors.data_ptr(), buffer.data_ptr(), 4 * width, *scalars, threads)
+        _copy(rows.numpy(), self.vectors.data_ptr(), buffer.data_ptr(), 4 * width, *scalars, gathers, threads)
 
 
 def _zeros(rows: int, width: int) -> Tensor:
@@ -78,34 +78,28 @@ def _finish_streaming(context: Any) -> Any:
 
 
 @numba.njit(cache=True, nogil=True, parallel=True)
-def _gather(
-    rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, out: np.ndarray, threads: int
-) -> None:
-    count, first_scalar = len(rows), np.int64(scalars.ctypes.data)
+def _copy(
+    rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, buffered: np.ndarray,
+    gathers: bool, threads: int,
+) -> None:  # fmt: skip
+    """Vectors have `size` bytes. Scalars go in a pass of their own, or they would hold the lines up."""
+    count, width, first_scalar = len(rows), scalars.shape[1], np.int64(scalars.ctypes.data)
     for thread in numba.prange(threads):
-        for at in range(thread * count // threads, (thread + 1) * count // threads):
-            row, later = np.int64(rows[at]), np.int64(rows[min(at + ROWS_AHEAD, count - 1)])
-            prefetch(first_scalar + 4 * later * out.shape[1])
-            for line in range(0, size, LINE_BYTES):
-                prefetch(table + later * size + line)
-                _stream_line(buffer + at * size + line, table + row * size + line)
-            for column in range(out.shape[1]):
-                out[at, column] = scalars[row, column]
-        _finish_streaming()
-
-
-@numba.njit(cache=True, nogil=True, parallel=True)
-def _scatter(
-    rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, given: np.ndarray, threads: int
-) -> None:
-    count, first_scalar = len(rows), np.int64(scalars.ctypes.data)
-    for thread in numba.prange(threads):
-        for at in range(thread * count // threads, (thread + 1) * count // threads):
-            row, later = np.int64(rows[at]), np.int64(rows[min(at + ROWS_AHEAD, count - 1)])
-            prefetch(first_scalar + 4 * later * given.shape[1])
-            if row >= 0:
+        start, stop = np.int64(thread) * count // threads, (np.int64(thread) + 1) * count // threads
+        for at in range(start, stop):
+            row, later = table + rows[at] * size, table + rows[min(at + ROWS_AHEAD, count - 1)] * size
+            if gathers:
                 for line in range(0, size, LINE_BYTES):
-                    _stream_line(table + row * size + line, buffer + at * size + line)
-                for column in range(given.shape[1]):
-                    scalars[row, column] = given[at, column]
+                    prefetch(later + line)
+                    _stream_line(buffer + at * size + line, row + line)
+            elif rows[at] >= 0:
+                for line in range(0, size, LINE_BYTES):
+                    _stream_line(row + line, buffer + at * size + line)
+        for at in range(start, stop if width else start):
+            prefetch(first_scalar + 4 * width * rows[min(at + SCALARS_AHEAD, count - 1)])
+            for column in range(width):
+                if gathers:
+                    buffered[at, column] = scalars[rows[at], column]
+                elif rows[at] >= 0:
+                    scalars[rows[at], column] = buffered[at, column]
         _finish_streaming()

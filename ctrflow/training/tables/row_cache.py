@@ -19,7 +19,10 @@ from ctrflow.training.tables.host_rows import HostRows
 
 AHEAD = 2  # a batch may be planned before the steps of this many earlier ones
 ID_BLOCK, ID_PROGRAMS = 1024, 128
-SLOT_BLOCK, HANDS = 1024, 128  # a hand has a block or more, or chance could leave it without idle slots
+HAND_SLOTS, HANDS = 1024, 128  # with fewer slots, chance could leave a hand without idle ones
+GROUPS, GROUP = 128, 16
+# A read counts half once the cache has fetched this many times its slots. So drift speeds the fading up.
+HALF_LIFE, FIRST_AGE = 8, 16
 TILE_VALUES, WRITTEN_VALUES = 4096, 1 << 24
 
 
@@ -65,19 +68,26 @@ class RowCache:
         self._main, self._news, self._up, self._down = (Lane(self._device, name) for name in names)
         self._up.mark()  # makes its stream, before another thread could
         self._now, self._writing = 0, list[Future[None]]()
-        sizes = len(host.vectors), self._slots, self._slots, min(HANDS, max(self._slots // SLOT_BLOCK, 1))
         lines = torch.tensor(readers, dtype=torch.int32, device=self._device)
-        self._directory = kernels.Directory(*map(lines.new_zeros, sizes), lines)  # type: ignore[call-arg]
+        self._directory = kernels.Directory(
+            slot_of=lines.new_empty(len(host.vectors)),
+            row_of=lines.new_empty(self._slots),
+            heats=lines.new_empty(self._slots, dtype=torch.float32),
+            stamps=lines.new_empty(self._slots),
+            hands=lines.new_zeros(min(HANDS, max(self._slots // HAND_SLOTS, 1))),
+            readers=lines,
+        )
         self.forget()
 
     def plan(self, indices: Tensor, offsets: Tensor, samples: int) -> Swap:
         """Queue the choice of a batch's moves, and the change of its readers' int32 ids to their slots."""
-        self._now = now = (self._now + kernels.BATCH.value) % kernels.WRAP.value
-        cache, lists = self._directory, (indices.new_empty(len(indices) + 1) for _ in range(3))
+        self._now = now = (self._now + 1) % kernels.WRAP.value
+        age = FIRST_AGE + self.fetched / self._slots / HALF_LIFE
+        cache, lists = self._directory, (indices.new_empty(len(indices) + 1) for _ in range(4))
         moves = kernels.Moves(indices.new_zeros(3), *lists)
         by_id = min(triton.cdiv(len(indices) + 1, ID_BLOCK), ID_PROGRAMS), len(cache.readers)
-        kernels.mark_kernel[by_id](cache, moves, indices, offsets, samples, now, ID_BLOCK)
-        kernels.evict_kernel[(len(cache.hands),)](cache, moves, self._slots, now, AHEAD, SLOT_BLOCK)
+        kernels.mark_kernel[by_id](cache, moves, indices, offsets, samples, now, age, ID_BLOCK)
+        kernels.evict_kernel[(len(cache.hands),)](cache, moves, self._slots, now, age, AHEAD, GROUPS, GROUP)
         kernels.slot_kernel[by_id](cache, indices, offsets, samples, ID_BLOCK)
         with self._news.after(
             self._main.mark()
@@ -117,10 +127,11 @@ class RowCache:
 
     def forget(self) -> None:
         """Empty the slots without writing them back, as after a change to the host's rows."""
-        self._directory.slot_of.fill_(kernels.ABSENT.value)
-        self._directory.row_of.fill_(kernels.ABSENT.value)
-        self._directory.marks.zero_()
-        self._now = AHEAD * kernels.BATCH.value
+        self._directory.slot_of.fill_(kernels.UNSEEN.value)
+        self._directory.row_of.fill_(kernels.EMPTY.value)
+        self._directory.heats.fill_(kernels.EMPTY.value)
+        self._directory.stamps.zero_()
+        self._now = AHEAD
 
     def _write(self, slots: Tensor, rows: Tensor) -> Mark:
         """The slots may be overwritten after the result."""
