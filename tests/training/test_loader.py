@@ -11,6 +11,7 @@ from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.shards import Shard, shard_path, shard_paths, write_shard
 from ctrflow.training import loader
 from ctrflow.training.loader import Loader
+from ctrflow.training.processes.peers import Peers
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -61,6 +62,35 @@ def test_an_epoch_holds_every_row_once_and_can_start_anywhere(tmp_path_factory, 
         assert batch.indices.tolist() == [item for bag in bags for item in bag]
         assert batch.offsets.tolist() == np.cumsum([0, *map(len, bags)]).tolist()
     assert listed(islice(source.shuffled(5, start), 2 * source.steps)) == listed(batches[start:])
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=6),
+    st.integers(1, 12),
+    st.integers(2, 5),
+    st.integers(0, 9),
+)
+def test_processes_share_out_the_batches_of_one(tmp_path_factory, sizes, size, count, start):
+    paths = write(tmp_path_factory.mktemp("shards"), sizes)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "WINDOW_SHARDS", 2)
+        sources = [
+            Loader(paths, [2], size, DEVICE, Peers(*at))
+            for at in [(0, 1), *((n, count) for n in range(count))]
+        ]
+    for whole, *shares in islice(zip(*(source.shuffled(5, start) for source in sources), strict=True), 8):
+        assert {len(share.numbers) for share in shares} == {-(-len(whole.numbers) // count)}
+        joined = torch.cat([share.numbers for share in shares])
+        assert sorted(joined[joined[:, -1] > 0].tolist()) == sorted(whole.numbers[whole.weights > 0].tolist())
+        # A copy from another batch would step rows that one process leaves alone.
+        assert {n for share in shares for n in share.indices.tolist()} == set(whole.indices.tolist())
+
+
+def test_a_process_reads_little_more_than_its_share_of_the_shards(tmp_path, monkeypatch):
+    source, read = Loader(write(tmp_path, [1000] * 16), [0], 2000, DEVICE, Peers(0, 4)), []
+    monkeypatch.setattr(source, "_read", lambda shard, real=source._read: read.append(shard) or real(shard))
+    assert len(list(source._windows((0, 0), 0))) == 2 and 4 <= len(read) <= 6
 
 
 def test_rows_mix_across_shards_and_differ_by_epoch_and_seed(tmp_path):

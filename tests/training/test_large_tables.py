@@ -1,0 +1,88 @@
+"""A table past 2 GB, where protobuf and 32-bit offsets end, from training to a server."""
+
+import shutil
+import sys
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+
+import ctrflow
+from ctrflow.data.profile import profile_data
+from ctrflow.registry.tracking import RunLog, register
+from ctrflow.training.caching import build_caches
+from ctrflow.training.export import export_bundle
+from ctrflow.training.loop import train_model
+from ctrflow.training.report import TrainingReport
+from tests.processes import call, serving
+from tests.registry.versions import create_registry
+from tests.synthetic import click_log, prepare
+
+ROWS, DIM = 5_000_000, 128
+SIZE = 4 * ROWS * DIM
+
+
+def unmapped(process):
+    """The bytes that it holds apart from files."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+@contextmanager
+def growth():
+    """Yields a list that gets this process's growth, every few milliseconds."""
+    process, done, seen = psutil.Process(), threading.Event(), []
+    before = unmapped(process)
+
+    def watch():
+        while not done.wait(0.005):
+            seen.append(unmapped(process) - before)
+
+    (thread := threading.Thread(target=watch)).start()
+    try:
+        yield seen
+    finally:
+        done.set()
+        thread.join()
+
+
+def copies(home):
+    return len({path.stat().st_ino for path in home.rglob("*") if path.stat().st_size > SIZE})
+
+
+@pytest.fixture
+def room(home):
+    if psutil.virtual_memory().available < 3 * SIZE or shutil.disk_usage(home.parent).free < 4 * SIZE:
+        pytest.skip("needs 8 GB of memory and 11 GB of disk")
+    yield
+    shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
+def test_it_is_trained_in_parts_and_exported_registered_and_served_from_mapped_files(tmp_path, home, room):
+    features = {"engine": "polars", "categorical": {"user": {"hash": ROWS}, "city": {}}}
+    model = {"embedding_dim": DIM, "linear": False}
+    train = {"processes": 2, "epochs": 1, "embedding_weight_decay": 0, "device": "cpu"}
+    built = prepare(tmp_path, log := click_log(1500), features=features, model=model, train=train)
+    create_registry()
+    with growth() as seen:
+        weights = train_model(built.shards, built.config.model, built.config.train)
+        caches = build_caches(built.config, built.shards, weights)
+        bundle = export_bundle(
+            built.config, built.split, profile_data(built.split), built.shards, weights, caches
+        )
+        assert copies(home) == 1
+        register("ads", bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+        rows = log.slice(0, 200).select(["price", "user", "city", "tags"]).to_pylist()
+        scores = (loaded := ctrflow.load("ads/1")).predict(rows)
+    assert copies(home) == 2 and max(seen) < SIZE / 4
+    assert 4 * DIM * int(loaded._encode(rows).ids[:, 0].max()) > 2**31
+    # Each process has half of the table, and as much for the best weights. One alone would have twice this.
+    assert SIZE < TrainingReport.read(weights).peak_memory_bytes < 1.5 * SIZE
+
+    with serving(bundle) as server:
+        answer = call(f"{server.url}/invocations", {"dataframe_records": rows})[1]
+        assert all(unmapped(worker) < SIZE / 4 for worker in server.workers())
+    np.testing.assert_allclose(answer["predictions"], scores, rtol=0, atol=1e-6)

@@ -1,0 +1,121 @@
+"""Starting the processes: by ctrflow on one machine, and by torchrun as if on two."""
+
+import re
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from ctrflow import CtrflowError
+from ctrflow.config.model import ModelConfig, Resolved
+from ctrflow.training.loop import train_model
+from ctrflow.training.own_code import import_own
+from ctrflow.training.report import TrainingReport
+from tests.processes import free_port, running, wait_for
+from tests.training.placed import assert_same_weights, twenty_steps, write_placed_shards
+
+OWN = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self, dense, sparse, dim, fails=False):
+        super().__init__()
+        self.norm, self.head = torch.nn.BatchNorm1d(dense), torch.nn.Linear(dense + sparse * dim, 1)
+        self.fails = fails and torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+
+    def forward(self, dense, vectors):
+        if self.fails and self.training:
+            print("not a message")
+            raise ValueError("a bad layer")
+        return self.head(torch.cat([self.norm(dense), vectors.flatten(1)], 1))
+"""
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return write_placed_shards(tmp_path_factory.mktemp("shards"))
+
+
+def members():
+    return [
+        child for child in psutil.Process().children(recursive=True) if "member" in "".join(child.cmdline())
+    ]
+
+
+def own_model(folder, **options):
+    (folder / "own_net.py").write_text(OWN)
+    return ModelConfig(
+        type="own_net:Net", options=options, resolved=Resolved(code=import_own("own_net:Net", folder))
+    )
+
+
+def test_an_own_module_trains_on_loopback_and_a_watch_can_end_it(shards, tmp_path, home):
+    seen = []
+
+    def watch(history):
+        listening = {c.laddr.ip for one in members() for c in one.net_connections() if c.status == "LISTEN"}
+        seen.append((len(members()), listening, history[-1].step))
+        if len(history) == 2:
+            raise KeyError("pruned")
+
+    config = twenty_steps(processes=2, max_steps=10**6, epochs=10**6, patience=10**6, validate_every=4)[1]
+    with pytest.raises(KeyError, match="pruned"):
+        train_model(shards, own_model(tmp_path), config, watch=watch)
+    assert seen == [(2, {"127.0.0.1"}, 4), (2, {"127.0.0.1"}, 8)]
+    assert not members() and not list(home.rglob("*.npy"))
+
+
+def test_the_cause_is_reported_and_not_the_lost_connection(shards, tmp_path):
+    with pytest.raises(
+        CtrflowError, match=r"(?s)process 1 failed.*own_net.py.*ValueError: a bad layer"
+    ) as raised:
+        train_model(shards, own_model(tmp_path, fails=True), twenty_steps(processes=2)[1])
+    assert type(raised.value) is CtrflowError and not members()
+
+
+def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path, monkeypatch):
+    options = {"max_steps": 60, "validate_every": 2, "patience": 99, "checkpoint_every": {"seconds": 1e-9}}
+    options |= {"decay": "none", "epochs": 9, "monitor": "logloss", "learning_rate": 1e-3, "device": "cpu"}
+    (tmp_path / "script.py").write_text(
+        textwrap.dedent(f"""
+        import logging, pathlib
+        from ctrflow.errors import TransientError
+        from ctrflow.training.loop import train_model
+        from ctrflow.training.processes.torchrun import lead_or_follow
+        from tests.training.placed import twenty_steps
+
+        def command():
+            shards, configs = pathlib.Path({str(shards)!r}), twenty_steps(**{options!r})
+            for attempt in range(2):
+                try:
+                    return print("done:", train_model(shards, *configs))
+                except TransientError as error:
+                    print(error)
+
+        logging.basicConfig(level="INFO")
+        lead_or_follow(command)
+        """)
+    )
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    torchrun += [f"--master-port={free_port()}"]
+    with (
+        running(
+            [*torchrun, "--node-rank=0", tmp_path / "script.py"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as first,
+        running([*torchrun, "--node-rank=1", tmp_path / "script.py"]) as second,
+    ):
+        wait_for(lambda: list(tmp_path.glob("home/stages/.train-*.checkpoint/index.json")))
+        psutil.Process(second.pid).children(recursive=True)[-1].kill()
+        output = first.communicate(timeout=300)[0]
+        assert (first.returncode, second.wait(60)) == (0, 0), output
+    assert "Training process 1 was ended by SIGKILL" in output and "resumed at step" in output
+    weights = tmp_path / re.findall(r"done: (\S+)", output)[0]
+    assert TrainingReport.read(weights).path.processes == 2
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "other"))
+    assert_same_weights(weights, train_model(shards, *twenty_steps(**options)))
