@@ -1,10 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from ctrflow.environment import disable_telemetry, skip_full_collections
+from tests.exporter import keep_operator_table
 
 # Triton reads this when a kernel is defined. With a GPU, the same tests run compiled.
 if not torch.cuda.is_available():
@@ -15,6 +17,10 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
 disable_telemetry()
 skip_full_collections()
+keep_operator_table()
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "startup")])
+)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -2,9 +2,11 @@
 
 import gc
 import importlib
+import io
 import os
 
 from ctrflow.environment import disable_telemetry, skip_full_collections
+from tests.exporter import keep_operator_table
 
 skip_full_collections()
 disable_telemetry()
@@ -22,5 +24,15 @@ for name in (
 
 torch = importlib.import_module("torch")
 torch.set_num_threads(1)  # a pool of threads would not survive a fork
-torch.onnx.export(torch.nn.Linear(2, 1).eval(), (torch.zeros(3, 2),), dynamo=True, verbose=False)
+keep_operator_table()
+
+# Each of these libraries sets itself up at its first use, and starts no thread for it.
+layer, opset = torch.nn.Linear(2, 1).eval(), importlib.import_module("ctrflow.training.graph").OPSET
+torch.onnx.export(layer, (torch.zeros(3, 2),), opset_version=opset, dynamo=True, verbose=False)
+importlib.import_module("numba").njit(lambda: 0)()
+importlib.import_module("sqlalchemy.orm").configure_mappers()
+importlib.import_module("mlflow.utils.requirements_utils").warn_dependency_requirement_mismatches(["mlflow"])
+figure = importlib.import_module("matplotlib.figure").Figure()
+figure.subplots().plot([0, 1])
+figure.savefig(io.BytesIO(), format="png")
 gc.freeze()
