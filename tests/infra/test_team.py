@@ -107,7 +107,7 @@ class Team:
             state = call(f"{self.api}/flow_runs/{run}", None, LOGIN)[1]["state"]
             return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED") else None
 
-        assert (state := wait_for(ended, 400))["type"] == "COMPLETED", state["message"]
+        assert (state := wait_for(ended, 400, pause=0.5))["type"] == "COMPLETED", state["message"]
         return call(f"{self.api}/artifacts/{flow}-ads/latest", None, LOGIN)[1]["data"]
 
     def deployments(self):

@@ -116,7 +116,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, 
 
     assert [run["name"] for run in runs("train", "COMPLETED")] == ["ads"]
     assert len(call(f"{api}/deployments/filter", {})[1]) == 9
-    assert "T03:00:00" in wait_for(lambda: runs("retrain", "SCHEDULED"))[0]["expected_start_time"]
+    assert "T03:00:00" in wait_for(lambda: runs("retrain", "SCHEDULED"), pause=0.5)[0]["expected_start_time"]
     assert "already runs" in processes.ctrflow("up", project.config).stderr
     assert (
         "access-control-allow-origin" not in call(f"{api}/health", headers={"Origin": "http://elsewhere"})[2]
@@ -168,7 +168,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, 
 
     tune = call(f"{api}/deployments/name/ctrflow-tune/ads")[1]["id"]
     call(f"{api}/deployments/{tune}/create_flow_run", {})
-    wait_for(lambda: runs("tune", "RUNNING"))
+    wait_for(lambda: runs("tune", "RUNNING"), pause=0.5)
     everything = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
     assert process.wait(90) == 0
