@@ -62,7 +62,7 @@ def room(home):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
 def test_it_is_trained_in_parts_and_exported_registered_and_served_from_mapped_files(tmp_path, home, room):
-    features = {"engine": "polars", "categorical": {"user": {"hash": ROWS}, "city": {}}}
+    features = {"engine": "polars", "automatic": False, "categorical": {"user": {"hash": ROWS}, "city": {}}}
     model = {"embedding_dim": DIM, "linear": False}
     train = {"processes": 2, "epochs": 1, "embedding_weight_decay": 0, "device": "cpu"}
     built = prepare(tmp_path, log := click_log(1500), features=features, model=model, train=train)

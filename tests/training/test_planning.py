@@ -137,7 +137,7 @@ def test_the_command_prints_a_plan_for_other_hardware(tmp_path, capsys, monkeypa
     monkeypatch.setattr("ctrflow.cli.main._set_up_logging", lambda: None)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     write_log(tmp_path, click_log(1000))
-    features = {"engine": "polars", "categorical": {"user": {"hash": 10**8}, "city": {}}}
+    features = {"engine": "polars", "automatic": False, "categorical": {"user": {"hash": 10**8}, "city": {}}}
     (path := tmp_path / "ads.yaml").write_text(
         json.dumps(pipeline(features=features, model={"embedding_dim": 320}))
     )

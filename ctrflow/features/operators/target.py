@@ -19,7 +19,7 @@ class Target(Record):
         A value is the log odds of the id's smoothed rate, less those of the overall rate.
         """
         rows, clicks = tally.rows.sum(axis=0), tally.clicks.sum(axis=0)
-        others = zip(rows - tally.rows, clicks - tally.clicks, strict=True)
+        others = ((rows - own, clicks - clicked) for own, clicked in zip(*tally, strict=True))
         return self._lift(rows, clicks), np.stack([self._lift(*counts) for counts in others])
 
     def _lift(self, rows: np.ndarray, clicks: np.ndarray) -> np.ndarray:
