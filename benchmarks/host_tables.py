@@ -21,8 +21,8 @@ from training_step import epoch, open_trainer, release, train
 from ctrflow.training.planning.hardware import peak_bytes
 from ctrflow.training.trainer import Trainer
 
-GPU_PERCENT, LEG, LEGS, EPOCH_ROWS = 10, 128, 5, 3_000_000
-WARM_FILLS = 3  # the cache is timed once it has fetched this many times its slots
+GPU_PERCENT, LEG, LEGS, EPOCH_ROWS = 10, 128, 5, 2_500_000
+WARM_FILLS = 10  # the cache is timed once it has fetched this many times its slots
 
 
 def sized(most_rows: int, zipf: float = 1.05) -> Case:

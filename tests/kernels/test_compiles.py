@@ -65,7 +65,7 @@ def use_placements(indices, offsets, samples):
     from ctrflow.training.tables.host_rows import HostRows
     from ctrflow.training.tables.row_cache import RowCache
 
-    cache = RowCache(HostRows(99, 128, 1), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)], None)
+    cache = RowCache(HostRows(99, 128, 1), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)])
     moves = cache.plan(indices, offsets, samples).moves
     cache._copy(torch.zeros(samples * 129), moves.slots, packs=True)
     splice, pooled = Splice([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)

@@ -1,5 +1,4 @@
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -33,7 +32,7 @@ def open_cache(device, rows, slots, dim, wide=1, narrow=0):
     host = HostRows(2 * rows, wide * dim, narrow)
     views = [host.vectors[:, : wide * dim].random_(10_000), host.scalars.random_(10_000)]
     parts = [torch.zeros(shape, device=device) for shape in [(slots, dim)] * wide + [(slots,)] * narrow]
-    cache = RowCache(host, parts, [(0, 0, rows), (2, rows, rows)], ThreadPoolExecutor(1))
+    cache = RowCache(host, parts, [(0, 0, rows), (2, rows, rows)])
     return cache, views, parts
 
 

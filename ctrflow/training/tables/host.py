@@ -6,7 +6,6 @@ kernels, a pool is one more table, and ids are rewritten to its slots.
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any
 
@@ -32,7 +31,6 @@ class HostTables(Tables):
         options: Mapping[str, Any],
     ) -> None:
         self._is_behind = False  # the host is, once a batch has been fed
-        self._mover = ThreadPoolExecutor(1)
         resident = [n for n in range(len(shapes)) if not any(n in pool.tables for pool in pools)]
         place = {table: n for n, table in enumerate(resident)}
         place |= {table: n for n, pool in enumerate(pools, len(resident)) for table in pool.tables}
@@ -60,7 +58,7 @@ class HostTables(Tables):
                 own = Slice(values[first : first + shapes[table].rows], range(shapes[table].rows))
                 self._on_host.setdefault(table, {})[kind] = own
         readers = [(n, first_row[t], shapes[t].rows) for n, t in enumerate(table_of) if t in first_row]
-        return RowCache(host, list(slots.values()), readers, self._mover)
+        return RowCache(host, list(slots.values()), readers)
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A batch's rows are fetched, and others written back, while the steps before it run."""

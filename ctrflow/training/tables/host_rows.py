@@ -4,6 +4,8 @@ A core can have only so many reads under way, which sets the speed. So rows are 
 written past the caches: an ordinary write would read its line first.
 """
 
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numba
@@ -15,11 +17,12 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ctrflow.addresses import prefetch
+from ctrflow.kernels.lanes import Mark
 from ctrflow.threads import cores
 
 LINE_BYTES, LINE_VALUES = 64, 16
-ROWS_AHEAD, SCALARS_AHEAD, THREAD_ROWS = 8, 24, 1024
-SPARE_CORES = 3  # for the trainer and the loader
+ROWS_AHEAD, SCALARS_AHEAD = 8, 24
+SPARE_CORES = 2  # for the trainer and the loader
 
 
 def padded(values: int) -> int:
@@ -33,20 +36,35 @@ class HostRows:
         self.vectors, self.scalars = _zeros(rows, padded(vector_values)), _zeros(rows, scalars)
         self.row_values = self.vectors.shape[1] + scalars
 
-    def gather(self, rows: Tensor, buffer: Tensor) -> None:
-        self._run(rows, buffer, gathers=True)
+    def gather(self, rows: Tensor, buffer: Tensor, ready: Mark) -> Future[None]:
+        """Copies run in the order of these calls, each once its arguments are `ready`."""
+        return self._submit(rows, buffer, ready, gathers=True)
 
-    def scatter(self, rows: Tensor, buffer: Tensor) -> None:
+    def scatter(self, rows: Tensor, buffer: Tensor, ready: Mark) -> Future[None]:
         """Rows are distinct, and negative ones are passed over."""
-        self._run(rows, buffer, gathers=False)
+        return self._submit(rows, buffer, ready, gathers=False)
 
-    def _run(self, rows: Tensor, buffer: Tensor, *, gathers: bool) -> None:
+    def _submit(self, rows: Tensor, buffer: Tensor, ready: Mark, *, gathers: bool) -> Future[None]:
+        """The mover does nothing else in Python, since all its cores would wait meanwhile."""
         count, width = len(rows), self.vectors.shape[1]
         assert len(buffer) == count * self.row_values and buffer.data_ptr() % LINE_BYTES == 0
-        most = min(cores() - SPARE_CORES, numba.config.NUMBA_NUM_THREADS, count // THREAD_ROWS)
-        numba.set_num_threads(threads := max(most, 1))
         scalars = self.scalars.numpy(), buffer[count * width :].view(count, self.scalars.shape[1]).numpy()
-        _copy(rows.numpy(), self.vectors.data_ptr(), buffer.data_ptr(), 4 * width, *scalars, gathers, threads)
+        arguments = rows.numpy(), self.vectors.data_ptr(), buffer.data_ptr(), 4 * width, *scalars, gathers
+
+        mover, threads = _mover()
+
+        def move(held: object = (self.vectors, buffer)) -> None:  # both go by their addresses
+            ready.synchronize()
+            _copy(*arguments, threads)
+
+        return mover.submit(move)
+
+
+@cache
+def _mover() -> tuple[ThreadPoolExecutor, int]:
+    """The one thread that starts copies, as Numba may allow no two at once, and the threads of each copy."""
+    threads = max(min(cores() - SPARE_CORES, numba.config.NUMBA_NUM_THREADS), 1)
+    return ThreadPoolExecutor(1, initializer=numba.set_num_threads, initargs=(threads,)), threads
 
 
 def _zeros(rows: int, width: int) -> Tensor:

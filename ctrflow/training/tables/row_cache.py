@@ -5,7 +5,7 @@ Kernels that read host memory themselves would wait for its page tables at every
 """
 
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,18 +50,13 @@ class RowCache:
     """`slots` are [slots, dim] matrices, whose rows lie side by side in the host's vectors, and then a
     [slots] tensor for each of its scalars.
 
-    `readers` has, for each feature, its place in a batch, and its table's first record and rows.
-    `mover` must run tasks one at a time and in order: a row may be fetched just after it was written back.
+    `readers` has, for each feature, its place in a batch, and its table's first row and rows.
     """
 
     def __init__(
-        self,
-        host: HostRows,
-        slots: Sequence[Tensor],
-        readers: Sequence[tuple[int, int, int]],
-        mover: Executor,
+        self, host: HostRows, slots: Sequence[Tensor], readers: Sequence[tuple[int, int, int]]
     ) -> None:
-        self._host, self._mover, self.lookups, self.fetched = host, mover, 0, 0
+        self._host, self._sender, self.lookups, self.fetched = host, ThreadPoolExecutor(1), 0, 0
         self._wide, self._narrow = (tuple(part for part in slots if part.dim() == n) for n in (2, 1))
         (self._slots, self._dim), self._device = slots[0].shape, slots[0].device
         names = (None, "plans", "fetch", "write back")
@@ -89,9 +84,8 @@ class RowCache:
         kernels.mark_kernel[by_id](cache, moves, indices, offsets, samples, now, age, ID_BLOCK)
         kernels.evict_kernel[(len(cache.hands),)](cache, moves, self._slots, now, age, AHEAD, GROUPS, GROUP)
         kernels.slot_kernel[by_id](cache, indices, offsets, samples, ID_BLOCK)
-        with self._news.after(
-            self._main.mark()
-        ):  # on the others it would hold rows back, or wait behind them
+        # On another lane it would hold rows back, or wait behind them.
+        with self._news.after(self._main.mark()):
             return Swap(moves, _to_host(moves.counts), self._news.mark())
 
     def start(self, swap: Swap) -> None:
@@ -104,7 +98,8 @@ class RowCache:
         if count:
             with self._news.after():
                 coming, listed = _to_host(swap.moves.coming[:count]), self._news.mark()
-            swap.arrival = self._mover.submit(self._fetch, coming, listed)
+            buffer = torch.empty(count * self._host.row_values, pin_memory=self._device.type == "cuda")
+            swap.arrival = self._sender.submit(self._send, buffer, self._host.gather(coming, buffer, listed))
             swap.packed = self._write(swap.moves.slots[:count], swap.moves.leaving[:count])
 
     def finish(self, swap: Swap) -> None:
@@ -137,27 +132,20 @@ class RowCache:
         """The slots may be overwritten after the result."""
         self._wait_for_writes(AHEAD)
         with self._down.after():
-            self._copy(
-                buffer := self._wide[0].new_empty(len(slots) * self._host.row_values), slots, packs=True
-            )
+            buffer = self._wide[0].new_empty(len(slots) * self._host.row_values)
+            self._copy(buffer, slots, packs=True)
             packed, leaving = self._down.mark(), (_to_host(self._down.holding(rows)), _to_host(buffer))
-            self._writing.append(self._mover.submit(self._scatter, *leaving, self._down.mark()))
+            self._writing.append(self._host.scatter(*leaving, self._down.mark()))
         return packed
 
     def _wait_for_writes(self, left: int) -> None:
         while len(self._writing) > left:
             self._writing.pop(0).result()
 
-    def _fetch(self, rows: Tensor, listed: Mark) -> _Arrival:
-        staged = torch.empty(len(rows) * self._host.row_values, pin_memory=self._device.type == "cuda")
-        listed.synchronize()
-        self._host.gather(rows, staged)
+    def _send(self, buffer: Tensor, gathered: Future[None]) -> _Arrival:
+        gathered.result()
         with self._up.after():
-            return _Arrival(staged.to(self._device, non_blocking=True), self._up.mark())
-
-    def _scatter(self, rows: Tensor, buffer: Tensor, arrived: Mark) -> None:
-        arrived.synchronize()
-        self._host.scatter(rows, buffer)
+            return _Arrival(buffer.to(self._device, non_blocking=True), self._up.mark())
 
     def _copy(self, buffer: Tensor, slots: Tensor, *, packs: bool) -> None:
         width, count = triton.next_power_of_2(self._dim), len(buffer) // self._host.row_values
