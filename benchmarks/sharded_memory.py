@@ -44,7 +44,6 @@ def main() -> None:
                 "device": report.path.device,
                 "table_gb": round(max(own.table_bytes for own in plan.processes) / 1e9, 2),
                 "peak_gb": round(report.peak_memory_bytes / 1e9, 2),
-                "validation_logloss": round(report.best.metrics.logloss, 5),
             }
             print(count, results[count], flush=True)
     if options.json:

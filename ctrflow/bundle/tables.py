@@ -1,5 +1,6 @@
 """A bundle's tables on disk: in 32, 16 or 8 bits, and their partial sums, which are never rounded."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -16,6 +17,7 @@ from ctrflow.mapping import mapped, new_mapped
 from ctrflow.stages import link
 
 _PIECE = 1 << 22  # values that are rounded at once
+LINKED_BYTES = 2 * 10**9
 _NONE = np.empty(0, np.float32)
 
 
@@ -66,10 +68,14 @@ def rounded(rows: np.ndarray, kind: TableType) -> StoredTable:
 
 
 def write_table(folder: Path, number: int, trained: Path, kind: TableType) -> StoredTable:
-    """From a file of float32 rows, a piece at a time. Unless they are rounded, that file itself is linked."""
+    """From a file of float32 rows, a piece at a time. In fp32, a large model links the file itself.
+
+    A small one copies it, since `onnx.load` refuses a file with a second link.
+    """
     path, rows = folder / table_file(number), np.load(trained, mmap_mode="r")
     if kind == "fp32":
-        link(trained, path)
+        size = sum(table.stat().st_size for table in trained.parent.glob("*.npy"))
+        (link if size > LINKED_BYTES else shutil.copyfile)(trained, path)
         return StoredTable(mapped(path), _NONE, _NONE)
     step, scales = _PIECE // rows.shape[1], folder / scales_file(number)
     with (

@@ -100,7 +100,8 @@ class Loader:
             read = np.maximum(rows, ~rows)
             span = range(int(read.min()), int(read.max()) + 1)
             rows = np.where(rows < 0, rows + span.start, rows - span.start)
-        tensor = torch.from_numpy(rows) if self._stream is None else torch.from_numpy(rows).pin_memory()
+        with self._lane():
+            tensor = torch.from_numpy(rows) if self._stream is None else torch.from_numpy(rows).pin_memory()
         return _Share(range(window * size + span.start, window * size + span.stop), [tensor])
 
     def _pieces(self, shards: np.ndarray, spans: Iterator[range]) -> Iterator[list[Piece]]:
@@ -137,7 +138,12 @@ class Loader:
             return raw.arrays()
 
     def _lane(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        if self._stream is None:
+            return nullcontext()
+        torch.cuda.set_device(
+            self._stream.device
+        )  # a new thread starts on GPU 0, and would take memory there
+        return torch.cuda.stream(self._stream)
 
     def _hand_over(self, windows: Iterator[_Window]) -> Generator[Batch, None, None]:
         """Steps are queued far faster than a GPU runs them, so a window's end waits for the one before it."""

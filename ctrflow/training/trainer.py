@@ -73,10 +73,12 @@ class Trainer:
         # A cache has slots for a few training batches, so it scores no larger ones.
         rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
         self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, peers)
+        for values in network.state_dict().values():  # a user's module may draw from a generator of its own
+            peers.copy_leaders(values)
         self.step = Step(network, config, recipe, plan, device, peers)
         if start:
             warm_start(start, self.step, shards, config, recipe.batch_size)
-        if not peers.leads:  # so far all drew the same weights, but each needs a dropout of its own
+        if not peers.leads:  # so far all drew the same numbers, but each needs a dropout of its own
             torch.manual_seed((config.seed + peers.rank) % 2**63)
         self._captured = CapturedStep(
             self.step,
@@ -187,10 +189,7 @@ class Trainer:
 
     def validate(self) -> None:
         self.network.eval()
-        for (
-            buffer
-        ) in self.network.buffers():  # as of a batch norm, which each process has kept for its own rows
-            self._peers.copy_leaders(buffer)
+        self._share_buffers()
         # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
         progress, shift = self.progress, math.log(self.config.negative_rate)
         scores = tally(self.step, self._held_out, shift, self._peers)
@@ -216,6 +215,15 @@ class Trainer:
         progress.history.append(
             Validation(step=progress.step, epoch=epoch, train_logloss=loss, metrics=metrics)
         )
+
+    def _share_buffers(self) -> None:
+        """A batch norm has followed its own process's rows. Buffers that agree are left as they are."""
+        kept = self.network.state_dict() if self._peers.count > 1 else {}
+        for name, buffer in self.network.named_buffers():
+            if name in kept and buffer.is_floating_point() and buffer.numel():
+                of_each = self._peers.of_each(buffer.cpu())
+                if (of_each != of_each[0]).any():
+                    buffer.copy_(of_each.mean(0))
 
     def _state(self) -> dict[str, Slice]:
         assert self._best

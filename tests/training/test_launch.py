@@ -7,28 +7,36 @@ import textwrap
 
 import psutil
 import pytest
+import torch
 
 from ctrflow import CtrflowError
 from ctrflow.config.model import ModelConfig, Resolved
 from ctrflow.training.loop import train_model
 from ctrflow.training.own_code import import_own
+from ctrflow.training.processes import torchrun
 from ctrflow.training.report import TrainingReport
 from tests.processes import free_port, running, wait_for
 from tests.training.placed import assert_same_weights, twenty_steps, write_placed_shards
 
 OWN = """
-import torch
+import random, torch
 
 class Net(torch.nn.Module):
     def __init__(self, dense, sparse, dim, fails=False):
         super().__init__()
         self.norm, self.head = torch.nn.BatchNorm1d(dense), torch.nn.Linear(dense + sparse * dim, 1)
         self.fails = fails and torch.distributed.is_initialized() and torch.distributed.get_rank() == 1
+        self.head.bias.data.fill_(random.SystemRandom().random())
+        self.register_buffer("constant", torch.arange(3.0).expand(2, -1), persistent=False)
 
     def forward(self, dense, vectors):
         if self.fails and self.training:
             print("not a message")
             raise ValueError("a bad layer")
+        if torch.distributed.is_initialized() and hasattr(self.head.bias, "grad_home"):
+            most = self.head.bias.detach().cpu().clone()
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+            assert most == self.head.bias.cpu(), "the processes have different weights"
         return self.head(torch.cat([self.norm(dense), vectors.flatten(1)], 1))
 """
 
@@ -60,7 +68,9 @@ def test_an_own_module_trains_on_loopback_and_a_watch_can_end_it(shards, tmp_pat
         if len(history) == 2:
             raise KeyError("pruned")
 
-    config = twenty_steps(processes=2, max_steps=10**6, epochs=10**6, patience=10**6, validate_every=4)[1]
+    config = twenty_steps(
+        processes=2, device="cpu", max_steps=10**6, epochs=10**6, patience=10**6, validate_every=4
+    )[1]
     with pytest.raises(KeyError, match="pruned"):
         train_model(shards, own_model(tmp_path), config, watch=watch)
     assert seen == [(2, {"127.0.0.1"}, 4), (2, {"127.0.0.1"}, 8)]
@@ -71,8 +81,20 @@ def test_the_cause_is_reported_and_not_the_lost_connection(shards, tmp_path):
     with pytest.raises(
         CtrflowError, match=r"(?s)process 1 failed.*own_net.py.*ValueError: a bad layer"
     ) as raised:
-        train_model(shards, own_model(tmp_path, fails=True), twenty_steps(processes=2)[1])
+        train_model(shards, own_model(tmp_path, fails=True), twenty_steps(processes=2, device="cpu")[1])
     assert type(raised.value) is CtrflowError and not members()
+
+
+def test_a_rank_that_torchrun_has_lost_fails_the_job_for_good(monkeypatch):
+    monkeypatch.setattr(torchrun, "SILENT_SECONDS", 0)
+    store = torch.distributed.HashStore()
+    leader, first, second = (torchrun.World(store, rank, 3) for rank in range(3))
+    for _ in range(2):
+        first._beat(), second._beat()
+        assert leader.failures("job") == []
+    first._beat()
+    (failure,) = leader.failures("job")
+    assert failure.kind == "other" and failure.text.startswith("Rank 2 has been silent")
 
 
 def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path, monkeypatch):
@@ -100,15 +122,15 @@ def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path
     )
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    torchrun += [f"--master-port={free_port()}"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    launch += [f"--master-port={free_port()}"]
     with (
         running(
-            [*torchrun, "--node-rank=0", tmp_path / "script.py"],
+            [*launch, "--node-rank=0", tmp_path / "script.py"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         ) as first,
-        running([*torchrun, "--node-rank=1", tmp_path / "script.py"]) as second,
+        running([*launch, "--node-rank=1", tmp_path / "script.py"]) as second,
     ):
         wait_for(lambda: list(tmp_path.glob("home/stages/.train-*.checkpoint/index.json")))
         psutil.Process(second.pid).children(recursive=True)[-1].kill()

@@ -67,6 +67,7 @@ def of_size(gigabytes):
             1,
             r"^one GPU would need 8\d.\d GB, and has 80.0 GB; they fit in host memory$",
         ),
+        (1, {"gpu": 2}, "device", 1, "^the tables fit on one GPU, though a step may not$"),
         (79, {"placement": "device"}, "device", 1, "train.placement asks"),
         (200, {"gpus": 4}, "sharded", 4, "one GPU would need.*; they fit across 4 GPUs"),
         (200, {"gpus": 4, "processes": 1}, "host", 1, "they fit in host memory"),

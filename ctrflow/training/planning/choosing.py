@@ -21,12 +21,15 @@ CONTEXT_BYTES = 1 << 30  # that each further process takes of a GPU, for CUDA an
 
 def make_plan(demand: Demand, config: TrainConfig, hardware: Hardware | None = None) -> Plan:
     """For the hardware that is here, unless other is given. Raises if the tables cannot fit."""
-    planner, passed_over = _Planner(demand, config, hardware or find_hardware(config)), list[str]()
-    for plan, why in planner.candidates():
-        if not (shortage := planner.shortage(plan)):
-            reason = "; ".join([*passed_over, why])
-            return plan.model_copy(update={"reason": reason, "best_weights": planner.place_best(plan)})
-        passed_over.append(shortage)
+    planner = _Planner(demand, config, hardware or find_hardware(config))
+    # The size of a step is an estimate. So it guides the choice, but refuses nothing.
+    for with_steps in (True, False):
+        passed_over = list[str]()
+        for plan, why in planner.candidates():
+            if not (shortage := planner.shortage(plan, with_steps)):
+                reason = "; ".join([*passed_over, why]) + ("" if with_steps else ", though a step may not")
+                return plan.model_copy(update={"reason": reason, "best_weights": planner.place_best(plan)})
+            passed_over.append(shortage)
     raise _refusal(demand, config, passed_over)
 
 
@@ -107,13 +110,13 @@ class _Planner:
             return HOST_SHARE * hardware.host_bytes / math.ceil(count / hardware.machines)
         return hardware.gpu_bytes / math.ceil(count / hardware.gpus) - CONTEXT_BYTES * (count > 1)
 
-    def shortage(self, plan: Plan) -> str | None:
-        """Under auto the steps must fit too. Their size is an estimate, so it overrules no choice."""
+    def shortage(self, plan: Plan, with_steps: bool) -> str | None:
         count, hardware = len(plan.processes), self._hardware
-        has_choice = (
-            self._config.placement == "auto" and hardware.gpus and (count == 1 or not self._config.processes)
+        is_asked_for = (
+            self._config.placement != "auto" or (hardware.processes or self._config.processes or 1) > 1
         )
-        needed = max(p.table_bytes + (p.working_bytes if has_choice else 0) for p in plan.processes)
+        with_steps = with_steps and hardware.gpus > 0 and not is_asked_for
+        needed = max(own.table_bytes + own.working_bytes * with_steps for own in plan.processes)
         if plan.host_table_bytes > (room := HOST_SHARE * hardware.host_bytes):
             return f"the host would need {size_text(plan.host_table_bytes)}, and can give {size_text(room)}"
         if needed > (room := self._capacity(count)):

@@ -40,8 +40,12 @@ class Peers:
         return received, work.wait
 
     def copy_leaders(self, tensor: Tensor) -> None:
-        if self.backend:
-            tensor.copy_(self.of_each(tensor.cpu())[0])
+        if self.backend and tensor.numel():
+            dist.broadcast(
+                leaders := tensor.to("cpu", memory_format=torch.contiguous_format, copy=True), src=0
+            )
+            if not torch.equal(leaders, tensor.cpu()):  # a constant may be a view that cannot be written
+                tensor.copy_(leaders)
 
     def of_each(self, tensor: Tensor) -> Tensor:
         """[...] -> [processes, ...]"""

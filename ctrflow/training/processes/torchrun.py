@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 import torch.distributed as dist
@@ -18,16 +18,18 @@ from ctrflow.threads import cores
 from ctrflow.training.processes.child import Child
 from ctrflow.training.processes.job import Failure, Job, Seat
 
-POLL_SECONDS = 0.2
+POLL_SECONDS, SILENT_SECONDS = 0.2, 60
 # The store outlives a restart, so one key holds the latest news, and every name in it is new.
 _NEWS, _IDLE, _DONE, _FAILED = "ctrflow/news", "idle", "done", "failed"
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     store: dist.Store
     rank: int
     processes: int
+    _beats: dict[int, str] = field(default_factory=dict)  # of the others, at the last look
+    _next_look: float = 0.0
 
     @property
     def machines(self) -> int:
@@ -49,7 +51,17 @@ class World:
             self.store.set(_NEWS, _IDLE)
 
     def failures(self, name: str) -> list[Failure]:
-        """Of the other processes."""
+        """Of the other processes. One that torchrun has lost would not come back for a retry."""
+        now = time.monotonic()
+        if now >= self._next_look:
+            beats = {rank: self._read(f"ctrflow/beat/{rank}") for rank in range(1, self.processes)}
+            if lost := [rank for rank, beat in beats.items() if beat == self._beats.get(rank)]:
+                text = (
+                    f"Rank {lost[0]} has been silent for {SILENT_SECONDS} s. Start torchrun again to resume."
+                )
+                return [Failure(kind="other", text=text)]
+            self._beats.update(beats)
+            self._next_look = now + SILENT_SECONDS
         if not self._read(f"{name}/failed"):
             return []
         found = (self._read(f"{name}/failed/{rank}") for rank in range(self.processes))
@@ -62,7 +74,7 @@ class World:
                 raise CtrflowError("Rank 0 has failed, and its output says why.")
             if news.startswith("ctrflow/"):
                 self._take_part(news)
-            time.sleep(POLL_SECONDS)
+            self._beat()
             news = self._read(_NEWS)
 
     def _take_part(self, name: str) -> None:
@@ -75,9 +87,13 @@ class World:
                 if not failure and (failure := child.failure()):
                     self.store.set(f"{name}/failed/{self.rank}", failure.model_dump_json())
                     self.store.set(f"{name}/failed", "yes")
-                time.sleep(POLL_SECONDS)
+                self._beat()
         finally:
             child.end()
+
+    def _beat(self) -> None:
+        self.store.set(f"ctrflow/beat/{self.rank}", uuid.uuid4().hex)
+        time.sleep(POLL_SECONDS)
 
     def _read(self, key: str) -> str:
         return self.store.get(key).decode() if self.store.check([key]) else ""
