@@ -55,7 +55,9 @@ def test_a_request_needs_only_the_key_and_scores_as_if_joined_by_hand(with_table
     np.testing.assert_allclose(model.predict(LOG[:100].to_pylist()), expected[:100], atol=1e-6)
     printed = processes.ctrflow("predict", bundle, tmp_path / "rows.csv").stdout.split()[1:]
     np.testing.assert_array_equal(np.array(printed, np.float32), expected)
-    pyfunc = mlflow.pyfunc.load_model(str(save_pyfunc(bundle, tmp_path, "0")))
+    saved = save_pyfunc(bundle, tmp_path, "0")
+    shutil.copytree(bundle, saved / "data/bundle", dirs_exist_ok=True)  # as registering does
+    pyfunc = mlflow.pyfunc.load_model(str(saved))
     np.testing.assert_array_equal(pyfunc.predict(LOG[:300].to_pandas()), expected)
 
     # A request's own value comes first, as for a user who signed up after the training.

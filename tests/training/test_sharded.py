@@ -1,6 +1,7 @@
 """Several real processes against one. On a GPU, one process uses NCCL, and more share the card over Gloo."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -80,7 +81,8 @@ def together(request, shards, alone, tmp_path_factory):
     }
     jobs["warm"] = warm_job(folder / "warm", shards, alone["stateful"], **sharded)
     resumed = CASES["stateful"] | {"sharding": SPLIT}
-    jobs["resumed from one"] = job("from one", resumed, checkpoints=alone["stateful"] / "checkpoint")
+    of_one = shutil.copytree(alone["stateful"] / "checkpoint", folder / "of one")  # resuming changes it
+    jobs["resumed from one"] = job("from one", resumed, checkpoints=of_one)
     jobs["resumed"] = job("resumed", resumed | {"sharding": WHOLE}, checkpoints=jobs["stateful"].checkpoints)
     random = CASES["stateful"] | {"model": {"dropout": 0.3}}
     jobs["dropout"] = job("dropout", random)
