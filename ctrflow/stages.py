@@ -64,9 +64,9 @@ def publish(folder: Path, build: Callable[[Path], None]) -> bool:
         try:
             build(draft)
             for path in [*draft.rglob("*"), draft]:
-                _flush(path)
+                flush(path)
             draft.rename(folder)
-            _flush(folder.parent)
+            flush(folder.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return True
@@ -111,7 +111,7 @@ def start_flushing(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Without this, a power cut could keep the rename and lose the contents."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

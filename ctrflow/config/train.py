@@ -57,9 +57,8 @@ class TrainConfig(Settings):
 
     placement: Literal["auto", "device", "sharded", "host"] = "auto"
     processes: int | None = Field(default=None, ge=1, le=MAX_PROCESSES)
-    sharding: dict[Text, Sharding] = Field(
-        default_factory=dict
-    )  # by column, in place of the planner's choice
+    # By column, in place of the planner's choice.
+    sharding: dict[Text, Sharding] = Field(default_factory=dict)
     wire: Literal["auto", "fp32", "bf16"] = "auto"
     gpu_percent: float | None = Field(default=None, gt=0, le=100)
 

@@ -79,6 +79,11 @@ def cut(pieces: Sequence[Piece], features: Sequence[int], rows: Tensor, weight_s
     return list(map(Batch, numbers.split(batch_size), indices, offsets))
 
 
+def batch_offsets(ends: Tensor) -> Tensor:
+    """[batches, bags] ends, counted through all batches -> [batches, bags + 1] offsets, each from 0."""
+    return pad(ends - pad(ends[:-1, -1:], (0, 0, 1, 0)), (1, 0))
+
+
 def _joined(pieces: Sequence[Piece], name: str) -> Tensor:
     return torch.cat([piece.of(name) for piece in pieces])
 
@@ -106,7 +111,7 @@ def _cut_bags(
         _by_batch(some, order, batch_size) for some in both.index_select(1, order.new_tensor(features))
     )
     ends = lengths.flatten().cumsum(0, dtype=torch.int32).view(lengths.shape)
-    offsets = pad(ends - pad(ends[:-1, -1:], (0, 0, 1, 0)), (1, 0))
+    offsets = batch_offsets(ends)
     counts = offsets[:, -1].tolist()
     sources = (
         (starts - ends + lengths).flatten().repeat_interleave(lengths.flatten(), output_size=sum(counts))

@@ -16,9 +16,8 @@ class CapturedStep:
 
     def __init__(self, step: Callable[[Batch], None], *, is_ragged: bool, enabled: bool = True) -> None:
         self._step, self._is_ragged, self._enabled = step, is_ragged, enabled
-        self.capacity: dict[
-            str, int
-        ] = {}  # of ids. It decides the order of some sums, so a checkpoint keeps it
+        # Of each buffer of ids. It decides the order of some sums, so a checkpoint keeps it.
+        self.capacity: dict[str, int] = {}
         self._fixed: Batch | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._offsets: torch.Tensor | None = None

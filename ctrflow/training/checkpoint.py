@@ -4,7 +4,6 @@ The index says which rows of which tensor each file holds, so any number of proc
 """
 
 import logging
-import os
 import shutil
 import uuid
 import zlib
@@ -20,7 +19,7 @@ from safetensors.torch import save_file
 from ctrflow.errors import InputError, NewerFormatError
 from ctrflow.evaluation.calibration import Calibration
 from ctrflow.records import Record, StoredRecord
-from ctrflow.stages import digest
+from ctrflow.stages import digest, flush
 from ctrflow.training.processes.peers import ALONE, Peers
 from ctrflow.training.report import Validation
 from ctrflow.training.tables.slices import Slice, common_rows
@@ -139,7 +138,7 @@ def _write(path: Path, pieces: Mapping[str, Slice]) -> File:
     save_file(
         {name: own.values.to("cpu", memory_format=form, copy=True) for name, own in pieces.items()}, path
     )
-    _sync(path)
+    flush(path)
     entries = {
         name: File.Entry(rows=(rows.start, rows.stop, rows.step), row_shape=values.shape[1:])
         for name, (values, rows, _) in pieces.items()
@@ -151,7 +150,7 @@ def _publish(draft: Path, index: Index) -> str:
     """Returns what went wrong, if anything did."""
     try:
         index.write(draft)
-        _sync(draft / Index.FILE)
+        flush(draft / Index.FILE)
         (draft / Index.FILE).replace(draft.parent / Index.FILE)
     except OSError as error:
         return str(error)
@@ -174,11 +173,6 @@ def _covers(files: Sequence[File], state: Mapping[str, Slice]) -> bool:
 
 def _crc(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def _random(device: torch.device, peers: Peers) -> str:

@@ -36,9 +36,8 @@ class _Share(NamedTuple):
     """A process's part of a window."""
 
     span: range  # the rows that it reads, counted through the epoch
-    rows: list[
-        Tensor
-    ]  # as `deal` gives them, from the span's start. Taken out when used, as `tee` keeps this
+    # As `deal` gives them, from the span's start. They are taken out when used, since `tee` keeps the share.
+    rows: list[Tensor]
 
 
 class Loader:
@@ -140,9 +139,8 @@ class Loader:
     def _lane(self) -> AbstractContextManager[object]:
         if self._stream is None:
             return nullcontext()
-        torch.cuda.set_device(
-            self._stream.device
-        )  # a new thread starts on GPU 0, and would take memory there
+        # A new thread starts on GPU 0, and would take memory there.
+        torch.cuda.set_device(self._stream.device)
         return torch.cuda.stream(self._stream)
 
     def _hand_over(self, windows: Iterator[_Window]) -> Generator[Batch, None, None]:

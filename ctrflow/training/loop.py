@@ -59,9 +59,8 @@ def train_model(
                 start=start,
                 plan=plan,
                 folder=folder,
-                checkpoints=folder.with_suffix(
-                    ".checkpoint"
-                ),  # beside the draft, which a new attempt empties
+                # Beside the draft, which a new attempt empties.
+                checkpoints=folder.with_suffix(".checkpoint"),
                 own_code=own_folder() if model.is_own else None,
             )
             try:

@@ -12,10 +12,10 @@ from ctrflow.kernels.flat import Constants, FlatOptimizer
 from ctrflow.training.batches import Batch
 from ctrflow.training.defaults import Recipe
 from ctrflow.training.network import Network
+from ctrflow.training.planning.hardware import DTYPES
 from ctrflow.training.planning.plan import Plan
 from ctrflow.training.processes.peers import Peers
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LOSS_SLOTS = 128  # one for each program of the kernel
 SCALE_GROWTH_STEPS = 2000  # without an overflow, after which the loss scale doubles
 

@@ -14,6 +14,8 @@ from ctrflow.mapping import host_bytes
 from ctrflow.training.planning.plan import Hardware
 from ctrflow.training.processes import torchrun
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def pick_device(config: TrainConfig) -> torch.device:
     if config.device == "cuda" and not torch.cuda.is_available():

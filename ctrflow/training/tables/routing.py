@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ctrflow.training.batches import Batch
+from ctrflow.training.batches import Batch, batch_offsets
 from ctrflow.training.planning.plan import TablePlan
 from ctrflow.training.processes.peers import Peers
 
@@ -125,5 +125,5 @@ def _by_step(ids: Tensor, lengths: Tensor, counts: Tensor, longest: int) -> list
     """Each step's indices and offsets. The ids past its last offset are not read."""
     ends = lengths.flatten().cumsum(0, dtype=torch.int32).view(len(lengths), lengths[0].numel())
     starts, ids = _starts(counts), pad(ids, (0, longest))
-    offsets = pad(ends - pad(ends[:-1, -1:], (0, 0, 1, 0)), (1, 0))
+    offsets = batch_offsets(ends)
     return [(ids[start : start + longest], own) for start, own in zip(starts.tolist(), offsets, strict=True)]

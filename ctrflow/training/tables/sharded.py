@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ctrflow.kernels import Table, TableBatchedEmbedding, lanes
 from ctrflow.kernels.splice import Splice
 from ctrflow.training.batches import Batch
+from ctrflow.training.planning.hardware import DTYPES
 from ctrflow.training.planning.plan import Plan
 from ctrflow.training.processes.peers import Peers, Wait
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
@@ -30,7 +31,7 @@ ROUTED_IDS, ROUTED_STEPS = 1 << 25, 16  # at most, in one exchange of a process
 class ShardedTables(Tables):
     def __init__(self, plan: Plan, table_of: Sequence[int], peers: Peers, options: Mapping[str, Any]) -> None:
         self._peers, self._device, self._dtype = peers, options["device"], options["output_dtype"]
-        self._wire = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[plan.wire]
+        self._wire = DTYPES[plan.wire]
         self._deferred, self._ids_per_row = options["deferred"], sum(t.ids_per_row for t in plan.tables)
         self._router = Router([plan.tables[table] for table in table_of], peers, self._device)
         dims, (*readers, local) = [plan.tables[table].dim for table in table_of], self._router.readers

@@ -1,6 +1,5 @@
 """The rows of a table that one process holds, and moving them to and from whole tables a piece at a time."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from torch import Tensor
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.kernels import Table
 from ctrflow.kernels.layout import Layout
+from ctrflow.stages import flush
 from ctrflow.training.processes.peers import Peers
 
 PIECE_VALUES = 1 << 22
@@ -86,8 +86,7 @@ def write_whole(path: Path, own: Slice, peers: Peers) -> None:
         np.lib.format.write_array_header_1_0(file, header)
         for piece in pieces:
             file.write(piece.cpu().contiguous().numpy().data)
-        file.flush()
-        os.fsync(file.fileno())  # another machine may publish the folder
+    flush(path)  # another machine may publish the folder
 
 
 def _gathered(own: Slice, peers: Peers) -> Iterator[Tensor]:
