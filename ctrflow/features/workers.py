@@ -56,7 +56,7 @@ def open_workers(address: str | None, shared: Path) -> Iterator[Workers]:
     done, empty = threading.Event(), threading.Event()
     threading.Thread(target=_close_when_empty, args=(client, done, empty), daemon=True).start()
     try:
-        _check_workers(client, shared)
+        _check_cluster(client, shared)
         yield Workers(client)
     except KilledWorker as error:
         raise CtrflowError("Dask workers died again and again on one task. Give them more memory.") from error
@@ -72,7 +72,7 @@ def open_workers(address: str | None, shared: Path) -> Iterator[Workers]:
         client.close()
 
 
-def _check_workers(client: Any, shared: Path) -> None:
+def _check_cluster(client: Any, shared: Path) -> None:
     def look() -> tuple[str | None, bool]:  # local, so that it is sent whole, and runs where ctrflow is not
         try:
             import ctrflow
@@ -80,6 +80,10 @@ def _check_workers(client: Any, shared: Path) -> None:
             return None, False
         return ctrflow.__version__, shared.is_dir()
 
+    if client.run_on_scheduler(look)[0] != __version__:
+        raise InputError(
+            f"The Dask scheduler {client.scheduler.address} lacks ctrflow {__version__}. Install it there."
+        )
     client.submit(int, pure=False).result()  # waits for a first worker
     for worker, answer in client.run(look, on_error="ignore").items():
         if answer[0] != __version__:

@@ -10,7 +10,7 @@ import pytest
 from ctrflow import CtrflowError, InputError
 from ctrflow.data import partitions
 from ctrflow.features import workers
-from tests.features.fitting import ENGINES, contents
+from tests.features.fitting import ENGINES, contents, needs_nvtabular
 from tests.processes import free_port, is_listening, running, wait_for
 from tests.synthetic import EVERY_OPERATOR, click_log, prepare
 
@@ -18,6 +18,8 @@ distributed = pytest.importorskip("distributed", reason="Dask is not installed")
 
 DASK = [sys.executable, "-m", "dask"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+# Makes an import fail in another process. A lambda is sent whole, so that one need not import the tests.
+hide = lambda module: sys.modules.update({module: None})  # noqa: E731
 
 
 @pytest.fixture
@@ -80,4 +82,27 @@ def test_a_cluster_that_cannot_do_the_work_is_named(cluster, tmp_path, monkeypat
         pytest.raises(InputError, match="cannot see"),
         workers.open_workers(client.scheduler.address, tmp_path / "no"),
     ):
+        pass
+    client.run_on_scheduler(hide, "ctrflow")
+    with pytest.raises(InputError, match=r"scheduler .* lacks ctrflow"):
+        prepare(tmp_path, click_log(200), features={"cluster": client.scheduler.address})
+
+
+@needs_nvtabular
+def test_the_scheduler_has_the_cures_before_it_opens_a_graph(cluster):
+    """A graph names its modules in an order that the hash seed sets, and `dask.dataframe` needs a cure."""
+    from ctrflow.features.engines import nvtabular_cures
+
+    (client, start_worker), name = cluster, nvtabular_cures.__name__
+    client.run_on_scheduler(hide, "nvtabular")
+    with pytest.raises(InputError, match="cannot import NVTabular"), nvtabular_cures.running_on(client):
+        pass
+    client.run_on_scheduler(lambda: sys.modules.pop("nvtabular"))
+    assert not client.run_on_scheduler(lambda: name in sys.modules)
+    with nvtabular_cures.running_on(client):
+        assert client.run_on_scheduler(lambda: name in sys.modules)
+    start_worker("a")
+    client.wait_for_workers(1)
+    client.run(hide, "nvtabular")
+    with pytest.raises(InputError, match="cannot import NVTabular"), nvtabular_cures.running_on(client):
         pass

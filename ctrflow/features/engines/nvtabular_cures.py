@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import reduce
+from importlib import import_module
 from typing import Any
 
 import dask.utils
 import numpy as np
 
+from ctrflow.errors import InputError
 from ctrflow.features.operators.scaling import Moments
 
 __all__ = ["HAS_CUDF", "make_df", "nvt"]
@@ -43,16 +45,29 @@ executors.global_dask_client = lambda: _merlins_client() if _client.get("unset")
 
 
 class _Preload(WorkerPlugin):
-    """Loading this plugin imports the cures, also on a worker that joins later."""
+    """Loading this plugin imports the cures on a worker that joins later."""
 
     name = "ctrflow-nvtabular-cures"
+
+
+def _preload(client: Any) -> None:
+    """The scheduler needs the cures too: it opens every graph, though it passes plugins on unopened."""
+    try:
+        client.run_on_scheduler(import_module, __name__)
+        client.run(import_module, __name__)
+    except ImportError as error:
+        raise InputError(
+            f"The Dask cluster at {client.scheduler.address} cannot import NVTabular: {error}. "
+            "Install ctrflow[nvtabular] for its scheduler and workers, or set features.engine to polars."
+        ) from error
+    client.register_plugin(_Preload())
 
 
 @contextmanager
 def running_on(client: Any) -> Iterator[None]:
     """Workflows in here run on this Dask client, or with None in this thread."""
     if client is not None:
-        client.register_plugin(_Preload())  # the scheduler loads it too
+        _preload(client)
     token = _client.set(client)
     try:
         with warnings.catch_warnings():
