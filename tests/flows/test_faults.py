@@ -37,7 +37,7 @@ def traffic(server):
     answers, done = [], threading.Event()
 
     def ask():
-        while not done.wait(0.05):
+        while not done.wait(0.1):
             try:
                 status, _, headers = call(f"{server.url}/invocations", ROW)
                 answer = headers["X-Model-Version"] if status == 200 else status

@@ -4,7 +4,6 @@ import asyncio
 import json
 import sqlite3
 import subprocess
-import sys
 
 import mlflow
 import numpy as np
@@ -18,8 +17,9 @@ from ctrflow.cli import summary
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
-from tests import processes
+from tests import forks, processes
 from tests.processes import CTRFLOW, call, free_port, running, wait_for
+from tests.registry.versions import create_registry
 from tests.synthetic import click_log, settings, write_log
 
 LOG = click_log()
@@ -49,13 +49,13 @@ def configure(tmp_path):
 
 
 def run(config):
-    done = processes.ctrflow("run", config, "--json")
+    done = forks.ctrflow("run", config, "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
 
 def status():
-    return json.loads(processes.ctrflow("status", "ads", "--json").stdout)
+    return json.loads(forks.ctrflow("status", "ads", "--json").stdout)
 
 
 @pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
@@ -99,11 +99,11 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert logged["test/user_auc"] == again["metrics"]["user_auc"]
     assert logged["slices/city/.null/rows"] == LOG["city"][3600:].null_count
 
-    assert processes.ctrflow("rollback", "ads").returncode == 0
+    assert forks.ctrflow("rollback", "ads").returncode == 0
     after_rollback = ctrflow.run(configure(cache={"enabled": False}))  # the same weights, as version 4
     assert (after_rollback.promoted, after_rollback.champion) == (False, 1)
     assert "rolled back" in after_rollback.reason
-    assert processes.ctrflow("promote", "ads", 3).returncode == 0
+    assert forks.ctrflow("promote", "ads", 3).returncode == 0
     assert status()["champion"] == 3
 
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
@@ -184,7 +184,7 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
         (server,) = psutil.Process(process.pid).children()
         process.kill()
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
-    assert processes.ctrflow("status", "ads").returncode == 2
+    assert forks.ctrflow("status", "ads").returncode == 2
 
     assert "no champion to compare with" in processes.ctrflow("monitor", config).stdout
 
@@ -197,7 +197,7 @@ def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeyp
 
 
 def test_a_failing_stage_is_one_message_and_status_1(configure, shared):
-    done = processes.ctrflow("run", configure(name="wild", train={"embedding_learning_rate": 1e30}), "--json")
+    done = forks.ctrflow("run", configure(name="wild", train={"embedding_learning_rate": 1e30}), "--json")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.splitlines()[-1].startswith("ctrflow: Training diverged")
     assert "Traceback" not in done.stderr
@@ -225,12 +225,12 @@ def test_bad_input_is_one_line_and_status_2_before_anything_starts(configure, ho
     assert not home.exists()
 
 
-def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, tmp_path, shared):
+def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, shared):
+    import prefect
+
     config = configure(name="nested", features={"engine": "polars"})
-    (tmp_path / "nightly.py").write_text(
-        f"import ctrflow, prefect\n@prefect.flow\ndef nightly(): ctrflow.run({str(config)!r})\nnightly()"
-    )
-    subprocess.run([sys.executable, "nightly.py"], check=True, capture_output=True)
+    create_registry()
+    prefect.flow(lambda: ctrflow.run(config).version, name="nightly")()
     (ours,) = flow_runs(shared, config)
     assert (ours["state_name"], bool(ours["parent_task_run_id"])) == ("Completed", True)
     assert not (home / "prefect").exists()

@@ -15,7 +15,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from tests import processes
+from tests import forks, processes
 from tests.flows.project import Project, events
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
 from tests.stack import browser
@@ -63,29 +63,31 @@ def is_gone(process):
     return True
 
 
-@pytest.fixture
-def project(tmp_path):
-    project = Project(
-        tmp_path / "project", schedule={"cron": "0 3 * * *"}, notify={"blocks": "custom-webhook/team"}
-    )
-    project.add_day(0)
-    return project
-
-
-@pytest.fixture
-def earlier_run(project):
-    assert processes.ctrflow("run", project.config).returncode == 0
-
-
-@pytest.fixture
-def stack(project, tmp_path):
-    ports, log = [free_port() for _ in range(3)], tmp_path / "up.log"
-    command = [*CTRFLOW, "up", project.config, *flags(ports)]
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    """After a run with a Prefect server of its own. It takes a minute, so two tests share it."""
+    folder, ports = tmp_path_factory.mktemp("up"), [free_port() for _ in range(3)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CTRFLOW_HOME", str(folder / "home"))
+        changes = {"schedule": {"cron": "0 3 * * *"}, "notify": {"blocks": "custom-webhook/team"}}
+        (project := Project(folder / "project", **changes)).add_day(0)
+        project.run("monitor")
+        environment = dict(os.environ)
+    command, log = [*CTRFLOW, "up", project.config, *flags(ports)], folder / "up.log"
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
-    with log.open("w") as out, running(command, stdout=out, stderr=out, preexec_fn=restore) as process:
+    with (
+        log.open("w") as out,
+        running(command, env=environment, stdout=out, stderr=out, preexec_fn=restore) as process,
+    ):
         wait_for(lambda: "Ready." in log.read_text() or process.poll() is not None, 300)
         assert all(f"http://127.0.0.1:{port}" in log.read_text() for port in ports), log.read_text()
         yield project, process, log, *(f"http://127.0.0.1:{port}" for port in ports)
+
+
+@pytest.fixture
+def stack(started, monkeypatch):
+    monkeypatch.setenv("CTRFLOW_HOME", str(started[0].folder.with_name("home")))
+    return started
 
 
 @pytest.fixture
@@ -103,9 +105,9 @@ def test_a_run_from_the_dashboard_is_found_in_mlflow_and_served(page, stack):
     wait_for(lambda: answers(f"{server}/v2/models/ads/versions/1/ready"))
 
 
-def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, home):
+def test_schedules_drift_notifications_restarts_and_the_end(stack):
     project, process, log, prefect, mlflow, server = stack
-    api = f"{prefect}/api"
+    api, records = f"{prefect}/api", log.with_name("home") / "prefect/prefect.db"
 
     def runs(flow, *states):
         chosen = {
@@ -114,7 +116,9 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, 
         }
         return call(f"{api}/flow_runs/filter", chosen)[1]
 
-    assert [run["name"] for run in runs("train", "COMPLETED")] == ["ads"]
+    assert [run["name"] for run in runs("monitor", "COMPLETED")] == ["ads"]
+    assert project.run("retrain")["version"] == 1  # which it trains, unless the dashboard's run has
+    earlier = len(runs("retrain", "COMPLETED"))
     assert len(call(f"{api}/deployments/filter", {})[1]) == 9
     assert "T03:00:00" in wait_for(lambda: runs("retrain", "SCHEDULED"), pause=0.5)[0]["expected_start_time"]
     assert "already runs" in processes.ctrflow("up", project.config).stderr
@@ -129,33 +133,31 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, 
             env=os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(project.folder)},
             check=True,
         )
-        assert processes.ctrflow("deploy", project.config).returncode == 0
+        assert forks.ctrflow("deploy", project.config).returncode == 0
 
         # Drift starts one retrain, which fails for want of labels.
         day = click_log(seed=1, start=4000)
         path = project.add_day(1, day.set_column(1, "user", pa.array(range(4000))).drop_columns("clicked"))
         for _ in range(2):
-            assert json.loads(processes.ctrflow("monitor", project.config, "--json").stdout)["drifted"]
+            assert project.run("monitor")["drifted"]
         (failure,) = wait_for(lambda: texts)
         assert failure.startswith("ads: ctrflow-retrain failed")
         assert f'{path} has no column "clicked"' in failure
         assert f"{prefect}/runs/flow-run/{runs('retrain', 'FAILED')[0]['id']}" in failure
 
         project.add_day(1)
-        assert json.loads(processes.ctrflow("retrain", project.config, "--json").stdout)["promoted"]
+        assert project.run("retrain")["promoted"]
         assert wait_for(lambda: texts[1:])[0].startswith("ads: version 2 is the champion\nlog loss")
         rollback = call(f"{api}/deployments/name/ctrflow-rollback/ads")[1]["id"]
-        writer = sqlite3.connect(home / "prefect/prefect.db", timeout=60, check_same_thread=False)
+        writer = sqlite3.connect(records, timeout=60, check_same_thread=False)
         writer.execute("BEGIN IMMEDIATE")  # the dashboard sends its request once, whoever is writing
         threading.Timer(1, writer.close).start()
         assert call(f"{api}/deployments/{rollback}/create_flow_run", {"name": "once"})[1]["name"] == "once"
         assert wait_for(lambda: texts[2:])[0].startswith("ads: rolled back to version 1")
-        assert processes.ctrflow("promote", "ads", 2).returncode == 0
+        assert forks.ctrflow("promote", "ads", 2).returncode == 0
         assert wait_for(lambda: texts[3:])[0].startswith("ads: version 2 is the champion")
-    assert (len(events(api, "ctrflow.drift")), len(runs("retrain", "FAILED", "COMPLETED", "RUNNING"))) == (
-        2,
-        2,
-    )
+    assert len(events(api, "ctrflow.drift")) == 2
+    assert len(runs("retrain", "FAILED", "COMPLETED", "RUNNING")) == earlier + 2
 
     wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in log.read_text())
     assert f'retrain of ads: failed. {path} has no column "clicked"' in log.read_text()
@@ -173,8 +175,8 @@ def test_schedules_drift_notifications_restarts_and_the_end(earlier_run, stack, 
     process.send_signal(signal.SIGINT)
     assert process.wait(90) == 0
     wait_for(lambda: all(map(is_gone, everything)), 20)
-    with sqlite3.connect(home / "prefect/prefect.db") as records:  # so no dead run holds a queue's place
-        assert not records.execute("SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'").fetchall()
+    with sqlite3.connect(records) as prefects:  # so no dead run holds a queue's place
+        assert not prefects.execute("SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'").fetchall()
     assert "Traceback" not in log.read_text()
 
 

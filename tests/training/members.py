@@ -1,10 +1,8 @@
 """Real processes that run many jobs in one meeting, since starting them takes longer than the jobs."""
 
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 from ctrflow.training import trainer
 from ctrflow.training.loop import run_job
@@ -14,6 +12,7 @@ from ctrflow.training.planning.hardware import pick_device
 from ctrflow.training.processes.job import Job, Seat
 from ctrflow.training.processes.member import join
 from ctrflow.training.processes.peers import Peers
+from tests import forks
 
 
 def job_in(folder, shards, model, config, start=None, checkpoints=None, **plan_changes):
@@ -39,17 +38,20 @@ def run_alone(job):
 
 def run_together(jobs, folder):
     """Each leaves `sent-<rank>.json` in each job's folder: its steps, and the bytes that they sent."""
-    (folder / "jobs.json").write_text(json.dumps([job.model_dump(mode="json") for job in jobs]))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", __name__, str(folder)]
-    started = [
-        subprocess.Popen([*command, str(n)], env=environment) for n in range(len(jobs[0].plan.processes))
-    ]
+    start = _spawn if jobs[0].plan.hardware.gpus else forks.fork  # CUDA does not survive a fork
+    started = [start(_member, jobs, rank, folder) for rank in range(len(jobs[0].plan.processes))]
     try:
-        assert [process.wait(600) for process in started] == [0] * len(started)
+        for process in started:
+            process.join(600)
+        assert [process.exitcode for process in started] == [0] * len(started)
     finally:
         for process in started:
             process.kill()
+
+
+def _spawn(function, *arguments):
+    (process := multiprocessing.get_context("spawn").Process(target=function, args=arguments)).start()
+    return process
 
 
 def _count_sent(sent):
@@ -76,11 +78,10 @@ def _count_sent(sent):
     trainer.Trainer.train_on = counted_steps
 
 
-if __name__ == "__main__":
-    folder, rank, sent = Path(sys.argv[1]), int(sys.argv[2]), {}
-    jobs = list(map(Job.model_validate, json.loads((folder / "jobs.json").read_text())))
+def _member(jobs, rank, folder):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     peers, device = join(Seat(job=jobs[0], rank=rank, local_rank=rank, threads=1, meeting=folder / "meeting"))
-    _count_sent(sent)
+    _count_sent(sent := {})
     for job in jobs:
         sent.clear()
         run_job(job, device, None, peers)

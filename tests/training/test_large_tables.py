@@ -32,12 +32,12 @@ def unmapped(process):
 
 @contextmanager
 def growth():
-    """Yields a list that gets this process's growth, every few milliseconds."""
+    """Yields a list that gets this process's growth, fifty times a second."""
     process, done, seen = psutil.Process(), threading.Event(), []
     before = unmapped(process)
 
     def watch():
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             seen.append(unmapped(process) - before)
 
     (thread := threading.Thread(target=watch)).start()

@@ -1,9 +1,10 @@
-"""What the forks of `project` have imported and set up already."""
+"""What the processes of `forks` have imported and set up already."""
 
 import gc
 import importlib
 import io
 import os
+import tempfile
 
 from ctrflow.environment import disable_telemetry, skip_full_collections
 from tests.exporter import keep_operator_table
@@ -11,6 +12,8 @@ from tests.exporter import keep_operator_table
 skip_full_collections()
 disable_telemetry()
 os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"  # as the command line sets it
+os.environ.pop("PREFECT_API_URL", None)  # of the test that happened to come first
+os.environ["PREFECT_HOME"] = (_prefect_home := tempfile.TemporaryDirectory()).name
 for name in (
     "ctrflow.flows.pipeline",
     "ctrflow.flows.upkeep",
@@ -18,7 +21,8 @@ for name in (
     "matplotlib.pyplot",
     "mlflow.pyfunc",
     "mlflow.store.tracking.sqlalchemy_store",
-    "tests.flows.project",
+    "tests.forks",
+    "tests.training.members",
 ):
     importlib.import_module(name)
 

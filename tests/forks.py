@@ -1,0 +1,94 @@
+"""Real processes that start at once: each is forked from one that has spent the ten seconds of imports."""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import chdir
+from dataclasses import dataclass
+from multiprocessing import forkserver
+from pathlib import Path
+
+
+def fork(function, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preloaded"])
+    with chdir(Path(__file__).parents[1]):  # the server finds `tests` in its first folder
+        forkserver.ensure_running()
+    (process := context.Process(target=function, args=arguments)).start()
+    return process
+
+
+@dataclass
+class Command:
+    process: multiprocessing.Process
+    out: Path
+    err: Path
+
+    @property
+    def log(self):
+        return self.err.read_text()
+
+    def wait(self):
+        self.process.join(600)
+        return self.process.exitcode
+
+    def result(self):
+        assert self.wait() == 0, self.log
+        assert "Traceback" not in self.log
+        return json.loads(self.out.read_text())
+
+
+def start(arguments, logs, killed_at=None):
+    """Its output goes to `logs`.out and .err.
+
+    `killed_at` is part of a path: the process gets SIGKILL as it renames or copies a file to it. Or it is
+    the start of a line of progress.
+    """
+    out, err = logs.with_suffix(".out"), logs.with_suffix(".err")
+    err.touch()
+    words = list(map(str, arguments))
+    return Command(fork(_main, words, dict(os.environ), out, err, killed_at), out, err)
+
+
+def ctrflow(*arguments):
+    """As `processes.ctrflow`, which is the one for tests of what a command imports or prints as it starts."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = start(arguments, Path(folder, "command"))
+        return subprocess.CompletedProcess(arguments, command.wait(), command.out.read_text(), command.log)
+
+
+def _main(words, environment, out, err, killed_at):
+    import logging
+
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from ctrflow.cli.main import main
+    from ctrflow.flows.embedded import _drain_queues
+
+    def die_if(is_time):
+        if is_time:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return True
+
+    os.environ.clear()
+    os.environ.update(environment)
+    for path, descriptor in ((out, 1), (err, 2)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    if killed_at:
+        moves = ("os.rename", "shutil.copyfile")
+        sys.addaudithook(lambda event, paths: event in moves and die_if(killed_at in str(paths[1])))
+        make = logging.getLogRecordFactory()
+
+        def record(*arguments, **options):
+            die_if(str((made := make(*arguments, **options)).getMessage()).startswith(killed_at))
+            return made
+
+        logging.setLogRecordFactory(record)
+    with temporary_settings({PREFECT_API_URL: environment.get("PREFECT_API_URL")}):
+        status = main(words)
+        _drain_queues()
+    sys.exit(status)
