@@ -1,5 +1,7 @@
 """Tables in host memory against tables on the device. Without a GPU, Triton's interpreter runs the cache."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,22 @@ def test_checkpoints_and_warm_starts_pass_between_host_and_device(shards, tmp_pa
     )
     assert_same_weights(
         *(trained(tmp_path / n, shards, c, start=start) for n, c in (("c", case), ("d", case | TINY)))
+    )
+
+
+def test_decay_waits_for_evicted_rows_that_are_still_on_their_way(shards, tmp_path, monkeypatch):
+    """The average reads the weights straight after a step."""
+    from ctrflow.training.tables import host_rows
+
+    def late(*arguments, copy=host_rows._copy):
+        *_, gathers, _ = arguments
+        time.sleep(0 if gathers else 0.15)
+        copy(*arguments)
+
+    monkeypatch.setattr(host_rows, "_copy", late)
+    case = {"embedding_weight_decay": 0.1, "average": True, "max_steps": 9}
+    assert_same_weights(
+        trained(tmp_path / "host", shards, case | TINY), trained(tmp_path / "device", shards, case)
     )
 
 

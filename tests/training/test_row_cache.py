@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ctrflow import InputError
 from ctrflow.training.tables.host_rows import HostRows
 
 
@@ -101,9 +102,7 @@ def test_rows_that_are_no_longer_read_make_way(device):
 
 
 def test_bad_ids_stay_bad_and_too_many_are_refused(device):
-    from ctrflow.training.tables.row_cache import CacheFullError
-
     cache = open_cache(device, 50, 4, 4)[0]
     assert (admit(cache, device, [-1, 50, 3], [2**31 - 1]) < 0).tolist() == [True, True, False, True]
-    with pytest.raises(CacheFullError, match="2 of a batch's rows"):
+    with pytest.raises(InputError, match="2 of a batch's rows"):
         admit(cache, device, [4, 5, 6], [4, 5])

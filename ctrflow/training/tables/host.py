@@ -11,14 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ctrflow.errors import InputError
 from ctrflow.kernels import Table
 from ctrflow.kernels.records import LOG_DECAY
 from ctrflow.training.batches import Batch
 from ctrflow.training.planning.plan import Pool
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
 from ctrflow.training.tables.host_rows import HostRows
-from ctrflow.training.tables.row_cache import AHEAD, CacheFullError, RowCache, Swap
+from ctrflow.training.tables.row_cache import AHEAD, RowCache, Swap
 from ctrflow.training.tables.slices import Slice
 
 
@@ -68,20 +67,11 @@ class HostTables(Tables):
             swaps = [cache.plan(batch.indices, batch.offsets, len(batch.numbers)) for cache in self._caches]
             if len(waiting) == AHEAD:
                 yield self._finish(*waiting.popleft())
-            self._start(swaps)
+            for cache, swap in zip(self._caches, swaps, strict=True):
+                cache.start(swap)
             waiting.append((batch, swaps))
         while waiting:
             yield self._finish(*waiting.popleft())
-
-    def _start(self, swaps: Sequence[Swap]) -> None:
-        try:
-            for cache, swap in zip(self._caches, swaps, strict=True):
-                cache.start(swap)
-        except CacheFullError as error:
-            raise InputError(
-                f"The GPU's cache is too small: {error}, as its bags were far longer than the usual. Raise "
-                "train.gpu_percent, or limit the bags with `first` or `last`."
-            ) from None
 
     def _finish(self, batch: Batch, swaps: Sequence[Swap]) -> Batch:
         self._is_behind = True
@@ -97,14 +87,15 @@ class HostTables(Tables):
         return super().state()
 
     def weights(self) -> dict[int, Slice]:
-        self.state()  # no row may be on its way
         if owed := float(self._modules[0]._settings[LOG_DECAY].float()):
+            for cache in self._caches:
+                cache.wait_for_writes()
             for kinds in self._on_host.values():
                 for piece in kinds["weight"].pieces():
                     stamps = kinds["stamps"].values[piece.rows.start : piece.rows.stop]
                     piece.values.mul_((owed - stamps).exp()[:, None])
                     stamps.zero_()
-            self._is_behind = True  # so that cached rows end with the GPU's rounding
+            self._is_behind = True  # the cached rows, which the GPU decays, replace the host's stale ones
         return super().weights()
 
     def state_changed(self) -> None:

@@ -13,6 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ctrflow.errors import InputError
 from ctrflow.kernels import triton_cache as kernels
 from ctrflow.kernels.lanes import Lane, Mark
 from ctrflow.training.tables.host_rows import HostRows
@@ -24,10 +25,6 @@ GROUPS, GROUP = 128, 16
 # A read counts half once the cache has fetched this many times its slots. So drift speeds the fading up.
 HALF_LIFE, FIRST_AGE = 8, 16
 TILE_VALUES, WRITTEN_VALUES = 4096, 1 << 24
-
-
-class CacheFullError(RuntimeError):
-    """The rows of AHEAD + 1 batches do not fit. The cache cannot be used after it."""
 
 
 class _Arrival(NamedTuple):
@@ -89,11 +86,18 @@ class RowCache:
             return Swap(moves, _to_host(moves.counts), self._news.mark())
 
     def start(self, swap: Swap) -> None:
-        """Set the rows moving. This waits for the plan, so queue a step behind that first."""
+        """Set the rows moving. This waits for the plan, so queue a step behind that first.
+
+        It raises if the rows of AHEAD + 1 batches do not fit, and the cache cannot be used after that.
+        """
         swap.planned.synchronize()
         lookups, count, found = swap.counts.tolist()
         if found < count:
-            raise CacheFullError(f"{count - found:,} of a batch's rows found no slot")
+            raise InputError(
+                f"The GPU's cache is too small: {count - found:,} of a batch's rows found no slot, as its "
+                "bags were far longer than usual. Raise train.gpu_percent, or limit the bags with `first` or "
+                "`last`."
+            )
         self.lookups, self.fetched = self.lookups + lookups, self.fetched + count
         if count:
             with self._news.after():
@@ -118,7 +122,12 @@ class RowCache:
             )
             self._main.mark().synchronize()
             self._write(slots, row_of[start : start + size]).synchronize()
-        self._wait_for_writes(0)
+        self.wait_for_writes()
+
+    def wait_for_writes(self, left: int = 0) -> None:
+        """Until evicted rows have reached the host, but for those of the last `left` batches."""
+        while len(self._writing) > left:
+            self._writing.pop(0).result()
 
     def forget(self) -> None:
         """Empty the slots without writing them back, as after a change to the host's rows."""
@@ -130,17 +139,13 @@ class RowCache:
 
     def _write(self, slots: Tensor, rows: Tensor) -> Mark:
         """The slots may be overwritten after the result."""
-        self._wait_for_writes(AHEAD)
+        self.wait_for_writes(AHEAD)
         with self._down.after():
             buffer = self._wide[0].new_empty(len(slots) * self._host.row_values)
             self._copy(buffer, slots, packs=True)
             packed, leaving = self._down.mark(), (_to_host(self._down.holding(rows)), _to_host(buffer))
             self._writing.append(self._host.scatter(*leaving, self._down.mark()))
         return packed
-
-    def _wait_for_writes(self, left: int) -> None:
-        while len(self._writing) > left:
-            self._writing.pop(0).result()
 
     def _send(self, buffer: Tensor, gathered: Future[None]) -> _Arrival:
         gathered.result()
