@@ -36,8 +36,8 @@ def draw_profile(
 
 
 def _click_rate(data: SplitSummary, samples: Mapping[Part, pa.Table]) -> Figure:
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes, start = figure.subplots(), 0
+    figure = Figure(figsize=(9, 4))
+    axes, start = figure.add_axes((0.08, 0.12, 0.9, 0.8)), 0
     for part, table in samples.items():
         order = table[data.time.key].to_numpy() if data.time else np.arange(len(table))
         share = data.rows[part] / sum(data.rows.values())

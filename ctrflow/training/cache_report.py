@@ -61,9 +61,11 @@ class CacheReport(StoredRecord):
         """Named by coder, since column names stay out of file names. `cache.json` has both."""
         (folder / PLOTS).mkdir()
         for cache in self.caches:
-            figure = Figure(figsize=(9, 3.6), layout="constrained")
+            figure = Figure(figsize=(9, 3.6))
             figure.suptitle(f"{cache.name[:40]!a} is {cache.verdict}", parse_math=False)
-            curve, sizes = figure.subplots(1, 2)
+            curve, sizes = figure.subplots(
+                1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.14, "wspace": 0.25}
+            )
             points = [(0.0, 0.0), *((point.budget, 100 * point.rows_saved) for point in cache.curve)]
             curve.plot(*zip(*points, strict=True), marker="o")
             curve.set(xlabel="Budget: sums for each table row", ylabel="Held-out rows saved, %")
