@@ -4,6 +4,7 @@ Prefect's own temporary server prints to the terminal, starts only when first ca
 events are sent, and outlives a killed parent. This one logs to a file, and ends when its parent does.
 """
 
+import json
 import os
 import socket
 import subprocess
@@ -93,10 +94,12 @@ def _server(folder: Path) -> Iterator[str]:
 def _let_events_arrive(url: str) -> None:
     """Task states travel as events, through a queue on each side. Stopping the server would lose them."""
     _drain_queues()
-    query, recorded = b'{"sort": "EXPECTED_START_TIME_DESC", "limit": 20}', b""
+    query, recorded = b'{"sort": "EXPECTED_START_TIME_DESC", "limit": 20}', None
     with suppress(OSError):  # the run's result stands without them
         for _ in range(2 * STOP_SECONDS):
-            before, recorded = recorded, _ask(f"{url}/task_runs/filter", query, STOP_SECONDS)
+            tasks = json.loads(_ask(f"{url}/task_runs/filter", query, STOP_SECONDS))
+            # States alone, since the run time of a task that a kill left running grows for ever.
+            before, recorded = recorded, [task["state_id"] for task in tasks]
             if recorded == before:
                 return
             time.sleep(0.5)

@@ -15,6 +15,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import ctrflow
 from ctrflow.cli import summary
 from ctrflow.evaluation.verdict import Verdict
+from ctrflow.flows import embedded
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import forks, processes
@@ -187,6 +188,16 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
     assert forks.ctrflow("status", "ads").returncode == 2
 
     assert "no champion to compare with" in processes.ctrflow("monitor", config).stdout
+
+
+def test_a_task_that_a_kill_left_running_holds_up_no_later_run(shared, monkeypatch):
+    """Prefect gives its run time anew in each answer."""
+    task = {"task_key": "killed", "dynamic_key": "0", "state": {"type": "RUNNING"}}
+    assert call(f"{shared}/task_runs/", task)[1]["estimated_run_time"] > 0
+    ask, asked = embedded._ask, []
+    monkeypatch.setattr(embedded, "_ask", lambda *arguments: asked.append(arguments) or ask(*arguments))
+    embedded._let_events_arrive(shared)
+    assert 2 <= len(asked) < 2 * embedded.STOP_SECONDS
 
 
 def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeypatch):
