@@ -13,9 +13,11 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Without NVTabular, whose pins hold pandas and NumPy back. Slow files are left out: test_init runs every stage.
+# uv installs in a tenth of pip's time, and keeps the torch that is there.
 test-base:
 	$(PYTHON) -m venv --clear $(VENV)-base
-	$(VENV)-base/bin/python -m pip install --quiet "$$(grep '^torch==' infra/constraints.txt)" -e '.[test]'
+	$(VENV)-base/bin/python -m pip install --quiet --no-deps "$$(grep '^torch==' infra/constraints.txt)" uv
+	$(VENV)-base/bin/uv pip install --quiet --python $(VENV)-base -e '.[test]'
 	$(VENV)-base/bin/python -c "import numpy, pandas; print('NumPy', numpy.__version__, 'pandas', pandas.__version__)"
 	OMP_NUM_THREADS=1 $(VENV)-base/bin/pytest -p no:cacheprovider --basetemp $(VENV)-base/tmp \
 		tests/data tests/features tests/evaluation tests/bundle/test_scoring.py tests/cli/test_init.py \

@@ -8,15 +8,19 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests import forks
 
 CTRFLOW = [sys.executable, "-m", "ctrflow"]
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -40,26 +44,31 @@ def running(command, **options):
 class Server:
     """`ctrflow serve`, once it has said where it listens."""
 
-    def __init__(self, process):
-        self.process, self.lines = process, [""]
-        while not (found := re.search(r"(http://\S+)/invocations.* gRPC at (\S+)\.$", self.lines[-1])):
-            self.lines.append(process.stderr.readline())
-            assert self.lines[-1], self.log
-        self.url, self.grpc = found.groups()
-        self.reader = threading.Thread(target=self.lines.extend, args=[process.stderr], daemon=True)
-        self.reader.start()
+    def __init__(self, process, wait, log):
+        self.process, self._wait, self._log, self._last_words = process, wait, log, ""
+        listening, status = (
+            r"(?m)(http://\S+)/invocations.* gRPC at (\S+)\.$",
+            psutil.Process(process.pid).status,
+        )
+
+        def has_started():
+            found = re.search(listening, self.log)
+            assert found or (psutil.pid_exists(process.pid) and status() != psutil.STATUS_ZOMBIE), self.log
+            return found
+
+        self.url, self.grpc = wait_for(has_started).groups()
 
     @property
     def log(self):
-        return "".join(self.lines)
+        return self._last_words or self._log.read_text()
 
     def workers(self):
         return psutil.Process(self.process.pid).children()
 
     def stop(self):
         self.process.terminate()
-        self.reader.join(60)
-        return self.process.wait(60)
+        status, self._last_words = self._wait(), self.log
+        return status
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels."""
@@ -71,9 +80,18 @@ class Server:
 
 @contextmanager
 def serving(model, *flags, workers=1, prefix=(), **options):
-    command = [*prefix, *CTRFLOW, "serve", model, "--port", 0, "--workers", workers, *flags]
-    with running(command, stderr=subprocess.PIPE, **options) as process:
-        server = Server(process)
+    """The server of "ads" is forked where it can be, since importing MLflow is most of its start."""
+    words = ["serve", model, "--port", 0, "--workers", workers, *flags]
+    with ExitStack() as stack:
+        log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "server.err")
+        if model == "ads" and not (prefix or options):
+            process, wait = (command := forks.start(words, log)).process, command.wait
+            stack.callback(process.terminate)
+        else:
+            options["stderr"] = stack.enter_context(log.open("a"))
+            process = stack.enter_context(running([*prefix, *CTRFLOW, *words], **options))
+            wait = partial(process.wait, 60)
+        server = Server(process, wait, log)
         try:
             yield server
         finally:

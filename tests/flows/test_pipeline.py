@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sqlite3
-import subprocess
 
 import mlflow
 import numpy as np
@@ -19,7 +18,7 @@ from ctrflow.flows import embedded
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import forks, processes
-from tests.processes import CTRFLOW, call, free_port, running, wait_for
+from tests.processes import call, free_port, wait_for
 from tests.registry.versions import create_registry
 from tests.synthetic import click_log, settings, write_log
 
@@ -180,10 +179,10 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
     # The runs get anywhere only if they reach their own Prefect servers past this dead proxy.
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     config = configure()
-    with running([*CTRFLOW, "run", config], stderr=subprocess.DEVNULL) as process:
-        wait_for(lambda: list(home.glob("stages/split-*")))
-        (server,) = psutil.Process(process.pid).children()
-        process.kill()
+    process = forks.start(["run", config], config.with_name("killed")).process
+    wait_for(lambda: list(home.glob("stages/split-*")))
+    (server,) = psutil.Process(process.pid).children()
+    process.kill()
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
     assert forks.ctrflow("status", "ads").returncode == 2
 

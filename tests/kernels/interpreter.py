@@ -1,5 +1,8 @@
 """Speed for Triton's interpreter, which otherwise takes minutes over one sort. Results are the same."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
@@ -29,6 +32,14 @@ def _reduce(operation, inputs):
     return [operation.to_tensor(part, x.dtype) for part, x in zip(parts, inputs, strict=True)]
 
 
+_numpy_type, _scalar_type = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+
+
+def _cached_type(kind):
+    """Triton builds its table of types anew for each value."""
+    return _numpy_type(kind) if kind.scalar.is_ptr() else _scalar_type(kind.scalar)
+
+
 def hasten(patch):
     function, prepared = interpreter.InterpretedFunction, set()
     launch, call = function.run, function.__call__
@@ -44,6 +55,10 @@ def hasten(patch):
         prepared.add(self.fn.__module__)
         return call(self, *arguments, **options)
 
+    # It would redo each integer operation in 64 bits, and throw the check away unless it is debugging.
+    builder = interpreter.interpreter_builder
+    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    patch.setattr(interpreter, "_get_np_dtype", _cached_type)
     patch.setattr(function, "run", launch_afresh)
     patch.setattr(function, "__call__", call_prepared)
     patch.setattr(interpreter.ScanOps, "generic_scan", _scan)
