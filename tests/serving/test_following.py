@@ -137,7 +137,7 @@ def test_a_shadow_is_logged_but_never_answers_and_a_slow_one_is_withdrawn(regist
             wait_for(lambda: server.metric("ctrflow_score_count", version="2") == 20 * number)  # noqa: B023
         registry.make_challenger(3)
         wait_for(lambda: state(server) == ("1", "3"))
-        with under_load(server, clients=1, rows=ROWS * 25) as seen:
+        with under_load(server, clients=1, rows=ROWS * 25, pause=0.1) as seen:
             wait_for(lambda: registry.alias(CHALLENGER) is None)
         assert {answer[:2] for answer in seen} == {(200, "1")}
     assert "over 3 times as long as the champion" in registry.version(3).reason

@@ -42,13 +42,13 @@ def score(server, rows=ROWS, **headers):
 
 
 @contextmanager
-def under_load(server, clients=3, rows=ROWS):
+def under_load(server, clients=3, rows=ROWS, pause=0.002):
     """Yields a list that grows by (status, version, body) for each response, or by the connection's error."""
     seen, stop, body = [], threading.Event(), json.dumps({"dataframe_records": rows})
 
     def send():
         connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
-        while not stop.wait(0.002):
+        while not stop.wait(pause):
             try:
                 connection.request("POST", "/invocations", body)
                 response = connection.getresponse()
