@@ -32,8 +32,11 @@ class Command:
     def log(self):
         return self.err.read_text()
 
-    def wait(self):
-        self.process.join(600)
+    def wait(self, seconds=600):
+        self.process.join(seconds)
+        if self.process.is_alive():
+            self.process.kill()
+            raise TimeoutError(self.log)
         return self.process.exitcode
 
     def result(self):
@@ -55,7 +58,7 @@ def start(arguments, logs, killed_at=None):
 
 
 def ctrflow(*arguments):
-    """As `processes.ctrflow`, which is the one for tests of what a command imports or prints as it starts."""
+    """As `processes.ctrflow`, for a command that imports Prefect or MLflow. It needs both installed."""
     with tempfile.TemporaryDirectory() as folder:
         command = start(arguments, Path(folder, "command"))
         return subprocess.CompletedProcess(arguments, command.wait(), command.out.read_text(), command.log)

@@ -13,7 +13,6 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -67,7 +66,7 @@ class Server:
 
     def stop(self):
         self.process.terminate()
-        status, self._last_words = self._wait(), self.log
+        status, self._last_words = self._wait(60), self.log
         return status
 
     def metric(self, name, **labels):
@@ -85,12 +84,13 @@ def serving(model, *flags, workers=1, prefix=(), **options):
     with ExitStack() as stack:
         log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "server.err")
         if model == "ads" and not (prefix or options):
-            process, wait = (command := forks.start(words, log)).process, command.wait
+            command = forks.start(words, log)
+            process, wait = command.process, command.wait
             stack.callback(process.terminate)
         else:
             options["stderr"] = stack.enter_context(log.open("a"))
             process = stack.enter_context(running([*prefix, *CTRFLOW, *words], **options))
-            wait = partial(process.wait, 60)
+            wait = process.wait
         server = Server(process, wait, log)
         try:
             yield server

@@ -180,9 +180,11 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     config = configure()
     process = forks.start(["run", config], config.with_name("killed")).process
-    wait_for(lambda: list(home.glob("stages/split-*")))
-    (server,) = psutil.Process(process.pid).children()
-    process.kill()
+    try:
+        wait_for(lambda: list(home.glob("stages/split-*")))
+        (server,) = psutil.Process(process.pid).children()
+    finally:
+        process.kill()
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
     assert forks.ctrflow("status", "ads").returncode == 2
 

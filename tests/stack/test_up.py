@@ -86,6 +86,7 @@ def started(tmp_path_factory):
 
 @pytest.fixture
 def stack(started, monkeypatch):
+    assert started[1].poll() is None, "the test that ends the stack must come last"
     monkeypatch.setenv("CTRFLOW_HOME", str(started[0].folder.with_name("home")))
     return started
 
