@@ -22,6 +22,7 @@ from ctrflow.threads import cores
 
 LINE_BYTES, LINE_VALUES = 64, 16
 ROWS_AHEAD, SCALARS_AHEAD = 8, 24
+CLAIMED_ROWS = 512
 SPARE_CORES = 2  # for the trainer and the loader
 
 
@@ -51,11 +52,11 @@ class HostRows:
         scalars = self.scalars.numpy(), buffer[count * width :].view(count, self.scalars.shape[1]).numpy()
         arguments = rows.numpy(), self.vectors.data_ptr(), buffer.data_ptr(), 4 * width, *scalars, gathers
 
-        mover, threads = _mover()
+        (mover, threads), claimed = _mover(), np.zeros(1, np.int64)
 
         def move(held: object = (self.vectors, buffer)) -> None:  # both go by their addresses
             ready.synchronize()
-            _copy(*arguments, threads)
+            _copy(*arguments, claimed, threads)
 
         return mover.submit(move)
 
@@ -95,17 +96,40 @@ def _finish_streaming(context: Any) -> Any:
     return types.void(), generate
 
 
+@intrinsic
+def _claim(context: Any, counter: Any, count: Any) -> Any:
+    """Add to the int64 at an address, atomically. Returns its value before."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+        return builder.atomic_rmw("add", address, arguments[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), generate
+
+
 @numba.njit(cache=True, nogil=True, parallel=True)
 def _copy(
     rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, buffered: np.ndarray,
-    gathers: bool, threads: int,
+    gathers: bool, claimed: np.ndarray, threads: int,
+) -> None:  # fmt: skip
+    """Threads claim rows as they go. With equal shares, all would wait for one whose core is shared."""
+    counter = np.int64(claimed.ctypes.data)
+    for _ in numba.prange(threads):
+        _copy_claimed(rows, table, buffer, size, scalars, buffered, gathers, counter)
+
+
+@numba.njit(cache=True, nogil=True)
+def _copy_claimed(
+    rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, buffered: np.ndarray,
+    gathers: bool, counter: int,
 ) -> None:  # fmt: skip
     """Vectors have `size` bytes. Scalars go in a pass of their own, or they would hold the lines up."""
-    count, width, first_scalar = len(rows), scalars.shape[1], np.int64(scalars.ctypes.data)
-    for thread in numba.prange(threads):
-        start, stop = np.int64(thread) * count // threads, (np.int64(thread) + 1) * count // threads
+    width, first_scalar = scalars.shape[1], np.int64(scalars.ctypes.data)
+    start = _claim(counter, CLAIMED_ROWS)
+    while start < len(rows):
+        stop = min(start + CLAIMED_ROWS, len(rows))
         for at in range(start, stop):
-            row, later = table + rows[at] * size, table + rows[min(at + ROWS_AHEAD, count - 1)] * size
+            row, later = table + rows[at] * size, table + rows[min(at + ROWS_AHEAD, stop - 1)] * size
             if gathers:
                 for line in range(0, size, LINE_BYTES):
                     prefetch(later + line)
@@ -114,10 +138,11 @@ def _copy(
                 for line in range(0, size, LINE_BYTES):
                     _stream_line(row + line, buffer + at * size + line)
         for at in range(start, stop if width else start):
-            prefetch(first_scalar + 4 * width * rows[min(at + SCALARS_AHEAD, count - 1)])
+            prefetch(first_scalar + 4 * width * rows[min(at + SCALARS_AHEAD, stop - 1)])
             for column in range(width):
                 if gathers:
                     buffered[at, column] = scalars[rows[at], column]
                 elif rows[at] >= 0:
                     scalars[rows[at], column] = buffered[at, column]
-        _finish_streaming()
+        start = _claim(counter, CLAIMED_ROWS)
+    _finish_streaming()
