@@ -1,13 +1,12 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
-from typing import get_args
 
 import pytest
-from pydantic import BaseModel
 
 from ctrflow import InputError
 from ctrflow.config.loading import load_config
-from ctrflow.config.schema import Config
 
 MINIMAL = "name: ads\ndata: {path: a.csv, label: y}\nfeatures: {categorical: [user]}\n"
 
@@ -92,12 +91,5 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
         load(tmp_path, MINIMAL.replace(old, new))
 
 
-def keys(kind):
-    if isinstance(kind, type) and issubclass(kind, BaseModel):
-        return {key for name, field in kind.model_fields.items() for key in (name, *keys(field.annotation))}
-    return {key for inner in get_args(kind) for key in keys(inner)}
-
-
-def test_every_key_is_documented():
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    assert {key for key in keys(Config) - {"seconds"} if f"`{key}`" not in page} == set()
+def test_the_reference_is_what_the_schema_gives():
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "docs/reference.py", "--check"], check=True)

@@ -44,7 +44,9 @@ class HeldOut(Settings):
     """The size of the two later parts: a share of the rows, or a stretch of time. The rest trains."""
 
     validation: float | Duration = 0.1
+    """The rows that pick the best weights: a share, or a duration."""
     test: float | Duration = 0.1
+    """The newest rows, which the gate judges on: a share, or a duration."""
 
     @field_validator("validation", "test", mode="before")
     @classmethod
@@ -75,14 +77,22 @@ def check_time_format(pattern: str | None) -> str | None:
 
 
 class FileFormat(Settings):
-    """How files are written. What is not set here is found from each file."""
+    """How files are written; what is unset is found from each file. `init` and `predict` have flags too."""
 
     format: Literal["auto", "csv", "tsv", "jsonl", "parquet", "criteo", "nvtabular"] = "auto"
+    """`criteo` is Criteo's layout, and `nvtabular` is data that NVTabular has encoded. Among the others, a
+    file's content decides.
+    """
     columns: tuple[Text, ...] | None = Field(default=None, min_length=1)
+    """The names, for a file without a header."""
     separator: Text | None = None
+    """It is tried before the usual ones."""
     encoding: Text | None = None
+    """For text that is not Unicode or Latin-1, such as `cp1251`. `utf-8` refuses anything else."""
     decimal: Literal[".", ","] | None = None
+    """Decides what values such as `1.234` mean."""
     skip_rows: NonNegativeInt = 0
+    """Lines above the table."""
 
     @field_validator("separator")
     @classmethod
@@ -107,25 +117,47 @@ class FileFormat(Settings):
 
 
 class JoinConfig(FileFormat):
+    """A [side table](data.md#side-tables)."""
+
     path: Text
+    """As `data.path`."""
     key: Text
+    """The column of the logs to join by."""
     table_key: Text | None = None
+    """Its name in the table, if that differs."""
     take: tuple[Text, ...] | None = None
+    """The columns that it gives; if unset, every feature that it has. Needed if the logs have one of them
+    too.
+    """
     bundle: bool = True
+    """Whether the bundle carries it."""
 
 
 class DataConfig(FileFormat):
+    """Explained in [Your own data](data.md)."""
+
     path: Text
+    """A file, folder, glob or fsspec URL. A local path counts from the config file."""
     label: Text
+    """The column to predict."""
     positive: tuple[Text, ...] | None = Field(default=None, min_length=1)
+    """The label's values that are clicks, or a test such as `">=4"`."""
     weight: Text | None = None
+    """A column of [sample weights](data.md#sample-weights)."""
     time: Text | None = None
+    """The column to split by. It may also be a feature. If unset, rows are split in file order."""
     time_format: Text | None = None
+    """Its unit (`s`, `ms`, `us`, `ns`) or its `strptime` pattern, where that is not recognised."""
     nulls: tuple[Text, ...] = NULLS
+    """The texts that mean null, in every column."""
     split: HeldOut = HeldOut()
+    """Or three shares, for the train, validation and test rows: `[0.8, 0.1, 0.1]`."""
     label_delay: Duration | None = None
+    """Rows this near the newest are withheld."""
     max_bad_rows: NonNegativeInt = 0
+    """How many bad rows may go to the quarantine file."""
     join: tuple[JoinConfig, ...] = ()
+    """Side tables."""
 
     _time_format = field_validator("time_format")(check_time_format)
 

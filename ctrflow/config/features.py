@@ -23,10 +23,17 @@ _FITTING = {"min_count", "max_size", "unknown_buckets"}
 
 class DenseOptions(Settings):
     fill: float | None = Field(default=None, ge=-1e38, le=1e38)
+    """The raw value that stands for a null; if unset, the mean."""
     clip: tuple[float | None, float | None] = (None, None)
+    """The lowest and the highest raw value. Either may be `null`."""
     log: bool = True
+    """Take the signed logarithm."""
     scale: Scale = "standard"
+    """It follows the logarithm."""
     buckets: Literal["auto"] | int | tuple[float, ...] | None = None
+    """Also give the column ids: by edges fitted to the click rate (`auto`), by a number of quantiles up to
+    1,024, or by a list of edges. `automatic` sets it to `auto`.
+    """
 
     @field_validator("clip")
     @classmethod
@@ -51,14 +58,20 @@ class DenseOptions(Settings):
 
 
 class IdOptions(Settings):
-    """How values become ids: by a vocabulary, unless one of the last three is set."""
+    """How values become ids: by a vocabulary of their own, unless one of the last three is set."""
 
     min_count: PositiveInt = 2
+    """Rarer values are unknown."""
     max_size: int = Field(default=10_000_000, gt=0, le=2**30)
+    """The most values to keep, most frequent first."""
     unknown_buckets: int = Field(default=1, gt=0, le=100_000_000)
+    """Vectors for unknown values."""
     hash: int | None = Field(default=None, gt=0, le=100_000_000)
+    """This many hash buckets, and no vocabulary."""
     codes: int | None = Field(default=None, gt=0, le=2**30)
+    """Values are already whole numbers under this."""
     vocabulary: Text | None = None
+    """The column whose ids and table this one shares."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -72,9 +85,13 @@ class IdOptions(Settings):
 
 class CategoricalOptions(IdOptions):
     embed: bool = True
+    """Give the column a table."""
     count: bool = False
+    """Add count encoding. `automatic` turns it on."""
     target: bool = False
+    """Add target encoding. `automatic` turns it on."""
     smoothing: PositiveFloat = 20.0
+    """Of target encoding, in rows."""
 
     @model_validator(mode="before")
     @classmethod
@@ -94,7 +111,10 @@ class CategoricalOptions(IdOptions):
 
 
 class Cross(CategoricalOptions):
+    """A cross may also be written as a bare list of columns."""
+
     columns: tuple[Text, ...]
+    """Two or more categorical columns."""
 
     @model_validator(mode="before")
     @classmethod
@@ -114,9 +134,13 @@ class Cross(CategoricalOptions):
 
 class MultiHotOptions(IdOptions):
     separator: Text = "|"
+    """What separates ids in text."""
     pooling: Pooling = "mean"
+    """How a bag's vectors become one."""
     first: PositiveInt | None = None
+    """Keep this many ids from the start."""
     last: PositiveInt | None = None
+    """Keep this many ids from the end."""
 
     @model_validator(mode="after")
     def _one_end(self) -> Self:
@@ -135,22 +159,39 @@ def known_zone(zone: str) -> str:
 
 class TimeOptions(Settings):
     parts: tuple[CalendarPart, ...] = Field(default=("hour", "weekday"), min_length=1)
+    """Each is a categorical feature."""
     zone: Text = "UTC"
+    """The zone in which they are taken."""
     time_format: Text | None = None
+    """As `data.time_format`, whose value holds for the time column."""
 
     _time_format = field_validator("time_format")(check_time_format)
     _zone = field_validator("zone")(known_zone)
 
 
 class FeaturesConfig(Settings):
+    """Explained in [Features](features.md). A column has one role, and a role is a list of columns or a
+    mapping from column to options.
+    """
+
     dense: dict[Text, DenseOptions] = Field(default_factory=dict)
+    """Numbers."""
     categorical: dict[Text, CategoricalOptions] = Field(default_factory=dict)
+    """Ids."""
     multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)
+    """Bags of ids."""
     times: dict[Text, TimeOptions] = Field(default_factory=dict)
+    """Times, for their hour and weekday."""
     crosses: tuple[Cross, ...] = ()
+    """Combinations of categorical columns."""
     automatic: bool = True
+    """For the built-in models, set `buckets: auto`, `count: true` and `target: true` wherever that option is
+    not written.
+    """
     engine: EngineName | None = None
+    """If unset, `nvtabular` where it is installed."""
     cluster: Text | None = None
+    """The address of a Dask scheduler."""
 
     @property
     def names(self) -> list[str]:

@@ -34,22 +34,44 @@ class Resolved:
 
 
 class ModelConfig(Settings):
+    """Among the built-in types, keys for another type have no effect, so `type` can be changed by itself.
+    [Quality](quality.md) gives the reasons for the defaults here and under `train`.
+    """
+
     type: str = "dcn_v2"
+    """A [built-in model](models.md) (`dcn_v2`, `dcn`, `deepfm`, `dlrm`, `wide_deep`),
+    [`hugectr`](migrating.md#hugectr-model-files), or your own [`module:Class`](models.md#your-own-model).
+    """
     embedding_dim: int = Field(default=32, gt=0, le=1024)
-    # Unless they are set, `sized_model` raises hidden and cross_layers for large data.
+    """The length of each vector."""
     hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
+    """The MLP's layers; in DLRM, the top MLP's. From 500,000 training rows the default is `[256, 128]`."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
+    """After each of those layers."""
     cross_layers: PositiveInt = 1
+    """DCN and DCNv2. From 500,000 training rows the default is 2."""
     cross_rank: PositiveInt | None = 32
+    """DCNv2: the rank of each cross matrix, or `null` for full."""
     structure: Literal["parallel", "stacked"] = "stacked"
+    """DCNv2: whether the MLP follows the cross layers, or lies beside them."""
     bottom: tuple[PositiveInt, ...] | None = None
+    """The bottom MLP's layers, before a last one of `embedding_dim`. If unset, DLRM has `[64]` and DCNv2 no
+    bottom.
+    """
     linear: bool | None = None
+    """DCNv2 and DeepFM: a linear term over dense values and ids. If unset, they have one."""
     pairs: bool | None = None
+    """DCNv2: the MLP also takes the dot product of every pair of vectors. If unset, as `linear`, up to 100
+    sparse features.
+    """
 
     file: Text | None = None
+    """`hugectr`: the JSON model file, relative to the config."""
     inputs: SparseInputs = Field(default_factory=dict)
+    """`hugectr`: the [columns](migrating.md#columns) of each sparse input, where the slots do not decide."""
     options: dict[Text, JsonValue] = Field(default_factory=dict)
-    resolved: Resolved | None = None
+    """Your own module: keywords for its constructor."""
+    resolved: Resolved | None = None  # not for users to write
 
     @property
     def is_own(self) -> bool:

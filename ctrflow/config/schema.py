@@ -1,4 +1,4 @@
-"""The config file's sections and their defaults. docs/configuration.md explains every key."""
+"""The config file's sections and their defaults. Their docstrings become docs/configuration.md."""
 
 from collections.abc import Callable
 from typing import Any, Literal, Self
@@ -31,8 +31,12 @@ CacheMode = Literal["auto", "measure", "on", "off"]  # of a model that is being 
 
 
 class CacheConfig(Settings):
-    enabled: bool | None = None  # None is `auto`: on where it is measured to be faster
+    """Explained in [Cache](cache.md)."""
+
+    enabled: bool | None = None
+    """Unset or `auto`, a feature's partial sums are read where that is measured to be faster."""
     budget: float = Field(default=1.0, ge=0, le=100)
+    """The most sums, as a share of the table's rows."""
 
     @field_validator("enabled", mode="wrap")
     @classmethod
@@ -44,10 +48,16 @@ class CacheConfig(Settings):
 
 
 class EvaluationConfig(Settings):
+    """Explained in [Evaluation](evaluation.md)."""
+
     user: Text | None = None
+    """The id column for AUC per user, by which the gate also resamples."""
     slices: tuple[Text, ...] = ()
+    """Up to 20 columns to break the metrics down by."""
     importance: bool = True
+    """Whether to measure permutation importance."""
     importance_rows: int | None = Field(default=None, ge=MIN_IMPORTANCE_ROWS, le=1_000_000)
+    """The validation rows that it samples. If unset, up to 10,000, by the rows' width."""
 
     @field_validator("slices", mode="before")
     @classmethod
@@ -68,10 +78,12 @@ class EvaluationConfig(Settings):
 
 class ServingConfig(Settings):
     tables: TableType = "fp32"
+    """The type of the bundle's [tables](serving.md#smaller-tables)."""
 
 
 class Config(Settings):
     name: str
+    """Of the registered model and the MLflow experiment: up to 100 letters, digits, `_`, `-` and `.`."""
     data: DataConfig
     features: FeaturesConfig = FeaturesConfig()
     model: ModelConfig = ModelConfig()
@@ -87,7 +99,8 @@ class Config(Settings):
     score: ScoreConfig = ScoreConfig()
     clean: CleanConfig = CleanConfig()
     notify: NotifyConfig = NotifyConfig()
-    retries: tuple[Duration, ...] = Field(default=RETRIES, max_length=100)  # the pause before each
+    retries: tuple[Duration, ...] = Field(default=RETRIES, max_length=100)
+    """The pause before each new try after an [outage](operations.md#faults)."""
 
     @field_validator("name")
     @classmethod

@@ -32,12 +32,16 @@ KEYS = [
 
 
 class Dimension(Settings):
-    """Written as a list of values, or as a range."""
+    """A dimension may also be written as a bare list of values."""
 
     values: tuple[JsonValue, ...] = ()
+    """The values to choose from."""
     low: int | float | None = None
+    """Or the start of a range."""
     high: int | float | None = None
+    """Its end."""
     log: bool = False
+    """Draw from it on a log scale."""
 
     @model_validator(mode="before")
     @classmethod
@@ -56,9 +60,14 @@ class Dimension(Settings):
 
 
 class TuneConfig(Settings):
+    """For [the tune flow](operations.md#tune)."""
+
     trials: PositiveInt = 20
+    """How many settings to try."""
     timeout: Duration | None = None
+    """No trial starts after this."""
     space: dict[str, Dimension] = Field(default_factory=dict)
+    """By key, such as `train.learning_rate`."""
 
     @field_validator("space")
     @classmethod

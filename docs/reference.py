@@ -1,0 +1,136 @@
+"""Write the tables of configuration.md from the config's schema. With --check, fail if they are stale."""
+
+import argparse
+import inspect
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from ctrflow.records import Settings
+
+# It reads the source of each class that is defined from here on, which is too slow for the product itself.
+Settings.model_config["use_attribute_docstrings"] = True
+
+from ctrflow.config.data import Duration, FileFormat  # noqa: E402
+from ctrflow.config.features import IdOptions  # noqa: E402
+from ctrflow.config.schema import Config  # noqa: E402
+
+PAGE = Path(__file__).with_name("configuration.md")
+GENERATED = re.compile(r"(?<=-->\n).*(?=<!-- End)", re.DOTALL)
+SHARED = {FileFormat: "File keys", IdOptions: "Id options"}  # several sections take these
+PRIVATE = {"resolved"}
+NAMES = {bool: "switch", int: "integer", float: "number", str: "text", Duration: "duration"}
+BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
+BAR = r"\|"  # a bare one would end the cell
+
+
+def sections(kind: type[Settings], path: str, told: dict[type, str]) -> Iterator[str]:
+    """One for this class, and then those below it. `told` has the heading of each class so far."""
+    told[kind] = heading = SHARED.get(kind) or (f"`{path}`" if path else "Top level")
+    base, below, lines = kind.__base__, [], []
+    for key, field in kind.model_fields.items():
+        if key in PRIVATE or key in base.model_fields:
+            continue
+        if inner := _section_of(field.annotation, f"{path}.{key}".strip(".")):
+            below.append(inner)
+        if path or not inner:
+            if not field.description:
+                sys.exit(f"{kind.__name__}.{key} needs a docstring.")
+            cells = [
+                f"`{key}`",
+                _values(field.annotation, *field.metadata),
+                _default(field),
+                field.description,
+            ]
+            lines.append(f"| {' | '.join(' '.join(cell.split()).replace('|', BAR) for cell in cells)} |")
+    about = [inspect.cleandoc(kind.__doc__)] if kind.__doc__ else []
+    if base is not Settings:
+        name = SHARED.get(base) or told[base]
+        about.append(
+            f"It also takes all under [{name}](#{re.sub(r'[^a-z_ ]', '', name.lower()).replace(' ', '-')})."
+        )
+    yield f"{'###' if '.' in path or kind in SHARED else '##'} {heading}"
+    yield from ["\n".join(about)] if about else []
+    yield "\n".join(["| Key | Values | Default | Meaning |", "|---|---|---|---|", *lines])
+    if base in SHARED and base not in told:
+        yield from sections(base, path, told)
+    for inner in below:
+        yield from sections(*inner, told)
+
+
+def _section_of(kind: Any, path: str) -> tuple[type[Settings], str] | None:
+    if get_origin(kind) in (dict, tuple):
+        is_mapping = get_origin(kind) is dict
+        return _section_of(get_args(kind)[is_mapping], f"{path}{'.*' if is_mapping else '[]'}")
+    return (
+        (kind, path)
+        if inspect.isclass(kind) and issubclass(kind, Settings) and kind is not Duration
+        else None
+    )
+
+
+def _values(kind: Any, *rules: object) -> str:
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        fields = [rule for field in inner[1:] for rule in getattr(field, "metadata", [field])]
+        return _values(inner[0], *fields, *rules)
+    if origin in (Union, UnionType):
+        return " or ".join(_values(one, *rules) for one in inner if one is not NoneType)
+    if origin is Literal:
+        return ", ".join(f"`{value}`" for value in inner)
+    if origin is tuple:
+        each = _values(inner[0])
+        return f"{'list' if inner[-1] is ... else 'pair'}" + ("" if each == "any" else f", each {each}")
+    if origin is dict:
+        return "mapping" + (f" to {_values(inner[1])}" if get_origin(inner[1]) is Literal else "")
+    limits = [
+        f"{sign} {_number(getattr(rule, name))}"
+        for rule in rules
+        for name, sign in BOUNDS.items()
+        if abs(getattr(rule, name, 1e18)) < 1e18  # larger ones only guard a type's range
+    ]
+    name = NAMES.get(kind) or ("mapping" if _section_of(kind, "") else "any")
+    return f"{name} {', '.join(limits)}".strip()
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = field.get_default(call_default_factory=True)
+    return (
+        "" if value in (None, (), {}, (None, None)) or _section_of(type(value), "") else f"`{_yaml(value)}`"
+    )
+
+
+def _yaml(value: Any) -> str:
+    if isinstance(value, Duration):
+        return next(f"{value.seconds / n:g}{unit}" for unit, n in UNITS.items() if value.seconds % n == 0)
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_yaml, value))}]"
+    return value if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+
+
+def _number(value: float) -> str:
+    return f"{value:,}".removesuffix(".0")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    is_check, before = parser.parse_args().check, PAGE.read_text(encoding="utf-8")
+    after = GENERATED.sub(lambda _: "\n" + "\n\n".join(sections(Config, "", {})) + "\n\n", before)
+    if not is_check:
+        PAGE.write_text(after, encoding="utf-8")
+    elif after != before:
+        sys.exit(f"{PAGE.name} does not match the schema. Run `make docs`.")
+
+
+if __name__ == "__main__":
+    main()
