@@ -23,7 +23,7 @@ from ctrflow.threads import cores
 LINE_BYTES, LINE_VALUES = 64, 16
 ROWS_AHEAD, SCALARS_AHEAD = 8, 24
 CLAIMED_ROWS = 512
-SPARE_CORES = 2  # for the trainer and the loader
+SPARE_CORES = 3  # for the trainer, the loader and the thread that sends rows to the GPU
 
 
 def padded(values: int) -> int:
