@@ -1,32 +1,22 @@
-"""Arguments, logging and exit status."""
+"""Running a command: logging, signals and the exit status."""
 
-import argparse
 import logging
 import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
-from ctrflow import __version__
 from ctrflow.cli import commands
+from ctrflow.cli.arguments import parse
 from ctrflow.environment import home, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.flows.catalogue import POOL
 
-_MODEL = "a registered name, name@alias, name/version or a bundle folder"
-_DATA = "CSV, TSV, JSON Lines or Parquet: a file, folder, quoted glob or URL"
 _FORMAT_KEYS = r"(?<= )data\.(format|columns|separator|encoding|decimal|skip_rows)\b"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    known, extra = (parser := _parser()).parse_known_args(arguments)
-    if extra:
-        hint = ". Put quotes around a glob" if all(Path(word).exists() for word in extra) else ""
-        parser.error(f"unrecognized arguments: {' '.join(extra[:5])}{hint}")
-    options = vars(known)
+    options = parse(arguments)
     command = options.pop("command")
     skip_full_collections()
     _set_up_logging()
@@ -59,201 +49,6 @@ def _as_flag(key: re.Match[str]) -> str:
 def _interrupt(number: int, frame: object) -> None:
     os.write(2, b"\nStopping.\n")  # recording a run's end takes some seconds
     raise KeyboardInterrupt
-
-
-class _Command(argparse.ArgumentParser):
-    """Takes an optional argument also after a flag, as in `promote ads --challenger 2`."""
-
-    _is_parsing = False
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if self._is_parsing:  # the intermixed parser calls this
-            return super().parse_known_args(args, namespace)
-        self._is_parsing = True
-        return self.parse_known_intermixed_args(args, namespace)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="ctrflow",
-        description="From click logs to a served click-through-rate model.",
-        epilog="State lives in $CTRFLOW_HOME (default ./.ctrflow).",
-    )
-    parser.add_argument("--version", action="version", version=f"ctrflow {__version__}")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
-
-    def add(command: Callable[..., None], json: bool = False) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(
-            command.__name__.replace("_", "-"), help=command.__doc__, description=command.__doc__
-        )
-        subparser.set_defaults(command=command)
-        if json:
-            subparser.add_argument(
-                "--json", dest="as_json", action="store_true", help="print one JSON object"
-            )
-        return subparser
-
-    add(commands.demo, json=True)
-    _add_flows(add)
-    _add_stack(add)
-    plan = add(commands.plan, json=True)
-    plan.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
-    other = plan.add_argument_group("hardware to plan for, in place of this machine's").add_argument
-    other("--gpus", metavar="N", type=count, help="on all machines together")
-    other("--gpu-memory", metavar="GB", type=gigabytes, help="of each GPU")
-    other("--host-memory", metavar="GB", type=gigabytes, help="of each machine")
-    other("--machines", metavar="N", type=count, help="default 1")
-    other("--processes", metavar="N", type=count, help="in place of train.processes")
-    init = add(commands.init)
-    init.add_argument("data", metavar="DATA", help=_DATA)
-    init.add_argument("--label", metavar="COLUMN", required=True, help="the column to predict")
-    init.add_argument(
-        "--positive",
-        metavar="VALUE",
-        action="append",
-        help="a label that is a click, or a test such as '>=4'; may be repeated",
-    )
-    init.add_argument("-o", "--output", metavar="FILE", type=Path, help="write it here, not to stdout")
-    _add_file_format(init)
-    predict = add(commands.predict)
-    predict.add_argument("model", metavar="MODEL", help=_MODEL)
-    predict.add_argument("file", metavar="FILE", help=_DATA)
-    predict.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the CSV here, not to stdout")
-    _add_file_format(predict)
-    serve = add(commands.serve)
-    serve.add_argument("model", metavar="MODEL", help=_MODEL)
-    _add_server(serve, "default one for each core, at most 8; on a GPU, 1")
-    serve.add_argument("--grpc-port", metavar="N", type=port, help="default the next port, or a free one")
-    serve.add_argument("--wait", action="store_true", help="wait for a first champion, rather than fail")
-    serve.add_argument(
-        "--request-log", metavar="DIR", type=Path, help="write requests and their scores here, as Parquet"
-    )
-    serve.add_argument(
-        "--log-percent", metavar="PERCENT", type=percent, help="of requests to write; default 100"
-    )
-    export = add(commands.export)
-    export.add_argument("model", metavar="MODEL", help=_MODEL)
-    export.add_argument("--to", choices=["triton"], required=True)
-    export.add_argument(
-        "-o",
-        "--output",
-        metavar="DIR",
-        type=Path,
-        default=Path("model_repository"),
-        help="default model_repository",
-    )
-    add(commands.status, json=True).add_argument("name", metavar="NAME")
-    promote = add(commands.promote)
-    promote.add_argument("name", metavar="NAME")
-    promote.add_argument(
-        "version",
-        metavar="VERSION",
-        type=int,
-        nargs="?",
-        help="default the challenger that waits for approval",
-    )
-    promote.add_argument(
-        "--challenger", action="store_true", help="make it the challenger instead, for a shadow or a canary"
-    )
-    rollback = add(commands.rollback)
-    rollback.add_argument("name", metavar="NAME")
-    rollback.add_argument("--challenger", action="store_true", help="withdraw the challenger instead")
-    return parser
-
-
-def _add_flows(add: Callable[..., argparse.ArgumentParser]) -> None:
-    def add_flow(command: Callable[..., None]) -> Callable[..., object]:
-        (parser := add(command, json=True)).add_argument(
-            "config", metavar="CONFIG", type=Path, help="a YAML file"
-        )
-        return parser.add_argument
-
-    add_flow(commands.run)
-    add_flow(commands.retrain)
-    add_flow(commands.tune)("--trials", metavar="N", type=count, help="default tune.trials, or 20")
-    add_flow(commands.monitor)
-    score = add_flow(commands.score)
-    score("data", metavar="DATA", nargs="?", help=f"{_DATA}; default score.path")
-    score("-o", "--output", metavar="OUT", help="a Parquet file or URL; default score.output")
-    score("--keep", metavar="A,B", type=lambda names: names.split(","), help="columns of ids to copy")
-    score("--version", metavar="N", type=count, help="default the champion")
-    add_flow(commands.refresh_cache)
-    add_flow(commands.clean)("--dry-run", action="store_true", help="only say what would be deleted")
-
-
-def _add_stack(add: Callable[..., argparse.ArgumentParser]) -> None:
-    up, deploy = add(commands.up), add(commands.deploy)
-    for parser in (up, deploy):
-        parser.add_argument("configs", metavar="CONFIG", type=Path, nargs="+", help="YAML files")
-    up.add_argument("--prefect-port", metavar="N", type=port, default=4200, help="default 4200")
-    up.add_argument("--mlflow-port", metavar="N", type=port, default=5000, help="default 5000")
-    _add_server(up, "of each model server; default 1")
-    deploy.add_argument("--pool", metavar="NAME", default=POOL, help=f"the work pool; default {POOL}")
-
-
-def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
-    add = parser.add_argument
-    add("--host", metavar="ADDRESS", help="default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth")
-    add("--no-auth", action="store_true", help="let other machines call it without a token")
-    add("--port", metavar="N", type=port, help="default 8000; 0 picks a free one")
-    add("--device", choices=["cpu", "cuda"], help="default cpu")
-    add(
-        "--gpu-percent",
-        metavar="PERCENT",
-        type=percent,
-        help="keep the tables in host memory, and this much of their size on the GPU",
-    )
-    add(
-        "--cache",
-        choices=["auto", "measure", "on", "off"],
-        help="of partial sums; auto, the default, follows the pipeline, and measure times them here",
-    )
-    add("--workers", metavar="N", type=int, help=workers)
-    add("--max-wait", metavar="MS", type=float, help="answer 503 when the queue is longer; default 1000")
-    add = parser.add_argument_group("trying the version at the challenger alias").add_argument
-    add(
-        "--shadow",
-        metavar="PERCENT",
-        type=percent,
-        help="it also scores this share of requests, for the metrics and the log alone",
-    )
-    add("--canary", metavar="PERCENT", type=percent, help="it answers this share of keys")
-    add("--canary-key", metavar="COLUMN", help="the key of requests without an X-Routing-Key header")
-    add("--max-slowdown", metavar="TIMES", type=float, help="withdraw it if it is slower; default 3")
-
-
-def _add_file_format(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("how the files are written, as in a config's data section")
-    group.add_argument("--format", help="criteo for Criteo's layout, or nvtabular; others are recognised")
-    group.add_argument(
-        "--columns", metavar="A,B", type=lambda names: names.split(","), help="if there is no header"
-    )
-    group.add_argument("--separator", metavar="TEXT")
-    group.add_argument("--encoding", metavar="NAME", help="if it is not Unicode or Latin-1")
-    group.add_argument("--decimal", metavar="MARK", help="a point or a comma, where 1.234 could mean either")
-    group.add_argument("--skip-rows", metavar="N", type=int, help="lines above the table")
-
-
-def port(text: str) -> int:
-    if not 0 <= int(text) <= 65535:
-        raise ValueError(text)
-    return int(text)
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def gigabytes(text: str) -> int:
-    if not 0 < (size := float(text.upper().removesuffix("GB"))) < 1e9:
-        raise ValueError(text)
-    return int(size * 1e9)
-
-
-def percent(text: str) -> float:
-    return float(text.removesuffix("%"))
 
 
 def _set_up_logging() -> None:
