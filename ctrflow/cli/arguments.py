@@ -55,17 +55,16 @@ def build_parser() -> argparse.ArgumentParser:
         return subparser
 
     add(commands.demo, json=True)
+    _add_init(add(commands.init))
     _add_flows(add)
+    _add_plan(add(commands.plan, json=True))
+    _add_scoring(add)
+    _add_registry(add)
     _add_stack(add)
-    plan = add(commands.plan, json=True)
-    plan.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
-    other = plan.add_argument_group("hardware to plan for, in place of this machine's").add_argument
-    other("--gpus", metavar="N", type=count, help="on all machines together")
-    other("--gpu-memory", metavar="GB", type=gigabytes, help="of each GPU")
-    other("--host-memory", metavar="GB", type=gigabytes, help="of each machine")
-    other("--machines", metavar="N", type=count, help="default 1")
-    other("--processes", metavar="N", type=count, help="in place of train.processes")
-    init = add(commands.init)
+    return parser
+
+
+def _add_init(init: argparse.ArgumentParser) -> None:
     init.add_argument("data", metavar="DATA", help=_DATA)
     init.add_argument("--label", metavar="COLUMN", required=True, help="the column to predict")
     init.add_argument(
@@ -74,8 +73,23 @@ def build_parser() -> argparse.ArgumentParser:
         action="append",
         help="a label that is a click, or a test such as '>=4'; may be repeated",
     )
-    init.add_argument("-o", "--output", metavar="FILE", type=Path, help="write it here, not to stdout")
+    init.add_argument(
+        "-o", "--output", metavar="FILE", type=Path, help="write it here, and name the model alike"
+    )
     _add_file_format(init)
+
+
+def _add_plan(plan: argparse.ArgumentParser) -> None:
+    plan.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    other = plan.add_argument_group("hardware to plan for, in place of this machine's").add_argument
+    other("--gpus", metavar="N", type=count, help="on all machines together")
+    other("--gpu-memory", metavar="GB", type=gigabytes, help="of each GPU")
+    other("--host-memory", metavar="GB", type=gigabytes, help="of each machine")
+    other("--machines", metavar="N", type=count, help="default 1")
+    other("--processes", metavar="N", type=count, help="in place of train.processes")
+
+
+def _add_scoring(add: Callable[..., argparse.ArgumentParser]) -> None:
     predict = add(commands.predict)
     predict.add_argument("model", metavar="MODEL", help=_MODEL)
     predict.add_argument("file", metavar="FILE", help=_DATA)
@@ -103,6 +117,9 @@ def build_parser() -> argparse.ArgumentParser:
         default=Path("model_repository"),
         help="default model_repository",
     )
+
+
+def _add_registry(add: Callable[..., argparse.ArgumentParser]) -> None:
     add(commands.status, json=True).add_argument("name", metavar="NAME")
     promote = add(commands.promote)
     promote.add_argument("name", metavar="NAME")
@@ -119,7 +136,6 @@ def build_parser() -> argparse.ArgumentParser:
     rollback = add(commands.rollback)
     rollback.add_argument("name", metavar="NAME")
     rollback.add_argument("--challenger", action="store_true", help="withdraw the challenger instead")
-    return parser
 
 
 def _add_flows(add: Callable[..., argparse.ArgumentParser]) -> None:

@@ -114,7 +114,7 @@ def init(data: str, label: str, positive: list[str] | None, output: Path | None,
     if output and (output.exists() or not output.parent.is_dir()):
         cause = "exists, and may hold your edits" if output.exists() else "is in a folder that does not exist"
         raise ctrflow.InputError(f"{output} {cause}. Give -o another name.")
-    text = draft_config(data, label, positive, _file_format({}, form), output.parent if output else Path())
+    text = draft_config(data, label, positive, _file_format({}, form), output)
     if output:
         output.write_text(text, encoding="utf-8")
         log.info("Wrote %s. Read it, then: ctrflow run %s", output, shlex.quote(str(output)))

@@ -28,6 +28,8 @@ from ctrflow.roles.sample import MAX_BAD_SHARE, Sample, draw_sample
 
 log = logging.getLogger(__name__)
 
+GENERIC_NAMES = ("config", "ctrflow", "pipeline")
+
 
 @dataclass
 class _Draft:
@@ -39,7 +41,7 @@ class _Draft:
     hints: list[tuple[str, str]] = field(default_factory=list)  # keys of `data` to write as comments
 
     def text(self) -> str:
-        lines = [f"# {self.heading}", f"name: {_yaml(self.name)}", "data:"]
+        lines = [f"# {self.heading}", _line(f"name: {_yaml(self.name)}", "of the model"), "data:"]
         lines += [_line(f"  {key}: {_yaml(value)}", why) for key, (value, why) in self.data.items()]
         lines += [_line(f"  # {setting}", why) for setting, why in self.hints]
         lines.append("features:")
@@ -63,19 +65,19 @@ class _Draft:
         preview(Source.open(config.data, folder), feature_columns(config.features, config.data))
 
 
-def draft_config(path: str, label: str, positive: list[str] | None, form: FileFormat, folder: Path) -> str:
-    """The text of a config that is to lie in `folder`. It is put to the checks that a run starts with."""
-    files = find_files(path, Path())
+def draft_config(
+    path: str, label: str, positive: list[str] | None, form: FileFormat, output: Path | None
+) -> str:
+    """The text of a config that is to be `output`. It is put to the checks that a run starts with."""
+    files, folder = find_files(path, Path()), output.parent if output else Path()
     form = _with_layout(form, files[0])
     sample = draw_sample(files, form, label)
     if not (is_url(path) or os.path.isabs(path) or path.startswith("~")):  # noqa: PTH117
         path = os.path.relpath(Path.cwd() / path, folder.resolve())
-    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", Path(str(DataFile(path))).name.split(".")[0]).strip("-_")[:60]
     extent = f"{'all' if sample.is_all else 'the first'} {sample.rows_read:,} rows"
     drawn = f"{sample.rows:,} of {extent}" if sample.rows < sample.rows_read else extent
-    draft = _Draft(
-        stem or "model", f"Drafted from {drawn}. The roles are guesses, so read them.", {"path": (path, "")}
-    )
+    heading = f"Drafted from {drawn}. The roles are guesses, so read them."
+    draft = _Draft(_name(output, path), heading, {"path": (path, "")})
     draft.data |= {key: (value, "") for key, value in form.model_dump(exclude_defaults=True).items()}
 
     _describe_label(guess := guess_label(sample, positive), sample, draft)
@@ -105,6 +107,13 @@ def draft_config(path: str, label: str, positive: list[str] | None, form: FileFo
     except InputError as error:
         log.warning("Warning: this config will not run until this is fixed: %s", error)
     return draft.text()
+
+
+def _name(output: Path | None, data: str) -> str:
+    """The config's own, unless that says nothing, and otherwise the data's."""
+    is_named = output and output.stem.lower() not in GENERIC_NAMES
+    stem = Path(str(output if is_named else DataFile(data))).name.split(".")[0]
+    return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:60] or "model"
 
 
 def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:

@@ -45,7 +45,7 @@ def wide_log():
 
 
 def draft(path, label="clicked", positive=None, **form):
-    text = draft_config(str(path), label, positive, FileFormat(**form), path.parent)
+    text = draft_config(str(path), label, positive, FileFormat(**form), path.parent / "pipeline.yaml")
     (path.parent / "draft.yaml").write_text(text)
     return load_config(path.parent / "draft.yaml"), text
 
@@ -133,6 +133,7 @@ def test_slips_in_real_logs_are_named_and_do_not_change_roles(tmp_path):
 def test_a_config_that_cannot_run_is_still_written_with_a_warning(tmp_path, caplog):
     pyarrow.csv.write_csv(click_log(40), tmp_path / "log.csv")
     assert list(draft(tmp_path / "log.csv")[0].features.dense) == ["price"]
+    assert draft((tmp_path / "log.csv").rename(tmp_path / "my log.csv"))[0].name == "my-log"
     assert "will not run until this is fixed" in caplog.text
 
 
@@ -146,5 +147,5 @@ def test_the_config_runs_unedited_and_is_never_overwritten(tmp_path):
     assert "may hold your edits" in processes.ctrflow(*command, cwd=tmp_path).stderr
 
     result = json.loads(processes.ctrflow("run", tmp_path / "configs/ads.yaml", "--json").stdout)
-    assert (result["name"], result["promoted"]) == ("my-log", True)
+    assert (result["name"], result["promoted"]) == ("ads", True)
     assert 0.75 < result["metrics"]["auc"] < 0.97
