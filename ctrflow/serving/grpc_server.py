@@ -96,6 +96,7 @@ class _Methods:
     async def _stream(self, requests: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
         """Requests are scored side by side, and answered in order. A bad one does not end the stream."""
         headers = _headers(context)
+        headers.pop("x-request-id", None)  # it names the stream, and proxies add one unasked
         try:
             self._service.check_access(headers.get("authorization"))
         except Exception as error:
@@ -107,7 +108,7 @@ class _Methods:
                 response = MESSAGES["StreamResponse"](infer_response=await self._answer(data, headers))
             except Exception as error:
                 self._service.report(error)
-                response = MESSAGES["StreamResponse"](error_message=message_of(error))
+                response = _stream_error(data, error)
             return bytes(response.SerializeToString())
 
         async def read() -> None:
@@ -147,6 +148,16 @@ class _Methods:
     async def _abort(self, context: Any, error: Exception) -> None:
         self._service.report(error)
         await context.abort(_CODES.get(status_of(error), grpc.StatusCode.INTERNAL), message_of(error))
+
+
+def _stream_error(data: bytes, error: Exception) -> Any:
+    """The id is in the text too, since that is all that tritonclient's Python callback is given."""
+    try:
+        request_id = check_id(_parse("InferAddress", data).id, "id")
+    except InputError:
+        request_id = None
+    text = f"[request id: {request_id}] {message_of(error)}" if request_id else message_of(error)
+    return MESSAGES["StreamResponse"](error_message=text, infer_response={"id": request_id})
 
 
 def _headers(context: Any) -> dict[str, str]:

@@ -11,7 +11,8 @@ import tritonclient.grpc
 import tritonclient.http
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
 from tests.processes import call, wait_for
@@ -170,16 +171,25 @@ def test_no_field_is_the_servers_fault(server, field, value):
         assert call(f"{server.url}/v2/models/ads/infer", body)[0] in (200, 400)
 
 
-def test_grpc_takes_typed_contents_and_refuses_other_messages(server, model):
-    request = service_pb2.ModelInferRequest(model_name="ads")
+def typed_request(**fields):
+    request = service_pb2.ModelInferRequest(model_name="ads", **fields)
     request.inputs.add(name="price", datatype="FP32", shape=[2], contents={"fp32_contents": [1.5, 8]})
     request.inputs.add(name="user", datatype="INT16", shape=[2], contents={"int_contents": [3, 4]})
     for name in ("city", "tags"):
         request.inputs.add(name=name, datatype="BYTES", shape=[1], contents={"bytes_contents": [b"t1"]})
-    with grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
-        (raw,) = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request).raw_output_contents
-        with pytest.raises(grpc.RpcError) as caught:
-            channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff")
+    return request
+
+
+@pytest.fixture
+def channel(server):
+    with grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as opened:
+        yield opened
+
+
+def test_grpc_takes_typed_contents_and_refuses_other_messages(channel, model):
+    (raw,) = GRPCInferenceServiceStub(channel).ModelInfer(typed_request()).raw_output_contents
+    with pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(b"\xff\xff")
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     columns = {"price": [1.5, 8], "user": [3, 4], "city": ["t1"], "tags": ["t1"]}
     np.testing.assert_array_equal(np.frombuffer(raw, np.float32), model.predict(columns))
@@ -198,3 +208,12 @@ def test_a_stream_answers_in_order_and_outlasts_a_bad_request(client, expected):
     client.stop_stream()
     assert 'no column "city"' in str(got.pop(5))
     np.testing.assert_allclose(np.concatenate(got), np.delete(expected, 5), atol=1e-6)
+
+
+def test_each_request_of_a_stream_has_its_own_id_also_when_it_fails(channel):
+    requests = [typed_request(), typed_request(), typed_request(id="r-3", outputs=[{"name": "logit"}])]
+    stream = GRPCInferenceServiceStub(channel).ModelStreamInfer
+    *good, bad = stream(iter(requests), metadata=[("x-request-id", "of the stream")], timeout=60)
+    assert len({response.infer_response.id for response in good}) == 2
+    assert bad.infer_response.id == "r-3"
+    assert bad.error_message.startswith('[request id: r-3] There is no output "logit"')
