@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from ctrflow.serving.limits import MAX_BODY_BYTES, check_id, check_values, messa
 from ctrflow.serving.metrics import CANCELLED
 from ctrflow.serving.protocol_messages import DATA_TYPES, MESSAGES, SERVICE
 from ctrflow.serving.service import Service
-from ctrflow.serving.tensors import NULL_INTEGER, OUTPUT, Tensor, check_outputs, decode_texts, to_columns
+from ctrflow.serving.tensors import NULL_INTEGER, OUTPUT, Tensor, check_output, decode_texts, to_columns
 
 MAX_CALLS, STREAM_WINDOW = 8192, 64
 _CODES = {
@@ -183,19 +183,24 @@ def _decode(data: bytes) -> Asked:
         raise InputError(
             f"raw_input_contents has {len(raw):,} entries, but there are {len(inputs):,} inputs."
         )
-    check_outputs(output.name for output in request.outputs)
-    if any(
-        entry.key in ("classification", "shared_memory_region")
-        for o in request.outputs
-        for entry in o.parameters
-    ):
-        raise InputError(f'Output "{OUTPUT}": this server has no classification and no shared memory.')
+    for output in request.outputs:
+        check_output(output.name, {entry.key: _parameter(entry) for entry in output.parameters})
     null = None
     for entry in request.parameters:
         if entry.key == NULL_INTEGER:
-            null = getattr(entry.value, entry.value.WhichOneof("choice") or "string_param")
-    pairs = zip(inputs, raw or map(_contents, inputs), strict=True)
-    return Asked(to_columns((Tensor(t.name, t.datatype, t.shape[:], values) for t, values in pairs), null))
+            null = _parameter(entry)
+    return Asked(to_columns(_tensors(inputs, raw), null))
+
+
+def _parameter(entry: Any) -> object:
+    return getattr(entry.value, entry.value.WhichOneof("choice") or "string_param")
+
+
+def _tensors(inputs: Any, raw: Any) -> Iterator[Tensor]:
+    for given, values in zip(inputs, raw or map(_contents, inputs), strict=True):
+        if raw and given.HasField("contents"):
+            raise InputError(f"Input {quote(given.name)}: give contents or raw_input_contents, not both.")
+        yield Tensor(given.name, given.datatype, given.shape[:], values)
 
 
 def _contents(tensor: Any) -> list[Any] | bytes:

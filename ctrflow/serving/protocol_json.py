@@ -8,7 +8,7 @@ from ctrflow.errors import InputError, quote
 from ctrflow.serving.bodies import read_json
 from ctrflow.serving.calls import Answer, Asked
 from ctrflow.serving.limits import check_id
-from ctrflow.serving.tensors import NULL_INTEGER, OUTPUT, Tensor, check_outputs, to_columns
+from ctrflow.serving.tensors import NULL_INTEGER, OUTPUT, Tensor, check_output, to_columns
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -38,11 +38,9 @@ def decode_inference(body: bytes, json_length: str | None) -> Asked:
     if at < len(body):
         raise InputError(f"The body ends in {len(body) - at:,} bytes that no binary_data_size claims.")
     parameters, outputs = _parameters(request), _objects(request.get("outputs") or [], "outputs")
-    check_outputs(output.get("name") for output in outputs)
     wants_binary = parameters.get("binary_data_output")
     for output in outputs:
-        if (own := _parameters(output)).get("classification") or "shared_memory_region" in own:
-            raise InputError(f'Output "{OUTPUT}": this server has no classification and no shared memory.')
+        check_output(output.get("name"), own := _parameters(output))
         wants_binary = own.get("binary_data", wants_binary)
     columns = to_columns(tensors, parameters.get(NULL_INTEGER))
     return Asked(columns, check_id(request.get("id"), "id"), wants_binary is True)

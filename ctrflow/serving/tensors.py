@@ -1,7 +1,7 @@
 """The Open Inference Protocol's input tensors, as raw columns. docs/serving.md says how bags travel."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -62,10 +62,11 @@ def to_columns(tensors: Iterable[Tensor], null_integer: object = None) -> dict[s
     return columns
 
 
-def check_outputs(names: Iterable[object]) -> None:
-    for name in names:
-        if name != OUTPUT:
-            raise InputError(f'There is no output {quote(name)}. The only one is "{OUTPUT}".')
+def check_output(name: object, parameters: Mapping[str, object]) -> None:
+    if name != OUTPUT:
+        raise InputError(f'There is no output {quote(name)}. The only one is "{OUTPUT}".')
+    if parameters.get("classification") or "shared_memory_region" in parameters:
+        raise InputError(f'Output "{OUTPUT}": this server has no classification and no shared memory.')
 
 
 def _flat(tensor: Tensor) -> Any:

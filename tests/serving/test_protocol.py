@@ -110,6 +110,8 @@ def test_compression_and_named_outputs(client, expected):
     )
     with pytest.raises(InferenceServerException, match='no output "logit"'):
         client.ask(arrays(), outputs=[client.library.InferRequestedOutput("logit")])
+    with pytest.raises(InferenceServerException, match="no classification"):
+        client.ask(arrays(), outputs=[client.library.InferRequestedOutput("score", class_count=2)])
 
 
 @pytest.mark.parametrize(
@@ -193,6 +195,12 @@ def test_grpc_takes_typed_contents_and_refuses_other_messages(channel, model):
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     columns = {"price": [1.5, 8], "user": [3, 4], "city": ["t1"], "tags": ["t1"]}
     np.testing.assert_array_equal(np.frombuffer(raw, np.float32), model.predict(columns))
+
+
+def test_grpc_refuses_typed_contents_beside_raw_ones(channel):
+    request = typed_request(raw_input_contents=[bytes(8), bytes(4), b"\1\0\0\0a", b"\1\0\0\0a"])
+    with pytest.raises(grpc.RpcError, match="contents or raw_input_contents, not both"):
+        GRPCInferenceServiceStub(channel).ModelInfer(request)
 
 
 @pytest.mark.parametrize("client", ["grpc"], indirect=True)
