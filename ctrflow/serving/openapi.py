@@ -42,6 +42,7 @@ _OPEN = {
     "{model}/ready": "Whether the model takes requests",
 }
 _GUARDED = {
+    "/version": "The version of ctrflow, as text",
     "/v2": "The server's name and extensions",
     "{model}": "The model's versions, inputs and outputs",
     "{model}/config": "The same, as Triton's model configuration",

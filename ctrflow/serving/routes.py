@@ -6,12 +6,12 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import GaugeMetricFamily
 
+from ctrflow import __version__
 from ctrflow.errors import InputError, quote
 from ctrflow.serving import metadata, openapi
 from ctrflow.serving.bodies import decompress
@@ -26,6 +26,12 @@ BODY_SECONDS, MAX_ARRIVING_BYTES = 30, 256 << 20
 _INLINE_BYTES = 1 << 12  # of a compressed body. A larger one is opened in a thread
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config)?")
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_MLFLOW_CODES = {
+    401: "UNAUTHENTICATED",
+    404: "ENDPOINT_NOT_FOUND",
+    500: "INTERNAL_ERROR",
+    503: "TEMPORARILY_UNAVAILABLE",
+}
 
 Receive = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -138,7 +144,9 @@ class Routes:
             "model/ready": lambda: {"name": cast.find(name, version).name, "ready": True},
             "/ping": self._health,
             "/health": self._health,
+            "/version": lambda: Response(__version__.encode(), b"text/plain; charset=utf-8"),
             "/v2": metadata.of_server,
+            "/v2/": metadata.of_server,  # as the protocol's OpenAPI file spells it
             "model": lambda: metadata.of_model(cast, name, version),
             "model/config": lambda: metadata.config(cast.find(name, version)),
             "/v2/repository/index": lambda: metadata.index(cast),
@@ -194,6 +202,6 @@ def _naming(answer: Answer) -> tuple[tuple[bytes, bytes], ...]:
 def _error(error: Exception, is_protocol: bool) -> Response:
     """In the protocol's shape, or in that of MLflow's own server."""
     status, message = status_of(error), message_of(error)
-    code = "INTERNAL_ERROR" if status == 500 else "BAD_REQUEST" if status == 413 else HTTPStatus(status).name
+    code = _MLFLOW_CODES.get(status, "BAD_REQUEST")
     body = {"error": message} if is_protocol else {"error_code": code, "message": message}
     return Response(json.dumps(body).encode(), headers=tuple(_ERROR_HEADERS.get(status, ())), status=status)

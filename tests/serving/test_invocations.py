@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ctrflow
 from ctrflow.serving import routes
 from ctrflow.serving.limits import Refusal
 from tests.processes import call
-from tests.serving.traffic import LOG, ROWS
+from tests.serving.traffic import LOG, ROWS, arrays
 
 COLUMNS = LOG.to_pydict()
 
@@ -30,6 +31,27 @@ def test_every_form_gives_the_bundles_scores(url, expected):
         np.testing.assert_array_equal(call(url, {name: rows})[1]["predictions"], expected)
     for nothing in ({"dataframe_records": []}, {"dataframe_split": split | {"data": []}}):
         assert call(url, nothing)[1] == {"predictions": []}
+
+
+def test_mlflows_own_client_is_served(server, expected):
+    from mlflow.pyfunc.scoring_server.client import ScoringServerClient
+
+    client = ScoringServerClient(*server.url.removeprefix("http://").split(":"))
+    client.ping()
+    assert client.get_version() == ctrflow.__version__
+    for rows in (LOG.to_pandas(), ROWS, arrays()):
+        np.testing.assert_array_equal(client.invoke(rows, params={})["predictions"], expected)
+
+
+def test_errors_have_codes_that_mlflow_knows(url, server):
+    from mlflow.exceptions import RestException
+
+    for (status, body, _), code in (
+        (call(url), (405, "BAD_REQUEST")),
+        (call(url, b"{}", {"Content-Encoding": "br"}), (415, "BAD_REQUEST")),
+        (call(f"{server.url}/predict"), (404, "ENDPOINT_NOT_FOUND")),
+    ):
+        assert (status, RestException(body).error_code) == code
 
 
 def test_a_context_is_shared_by_its_candidates(url, model):

@@ -56,6 +56,10 @@ def test_health_metadata_and_versions(client):
         assert caught.value.status() in ("404", "StatusCode.NOT_FOUND")
 
 
+def test_the_servers_metadata_is_also_where_the_openapi_file_puts_it(server):
+    assert call(f"{server.url}/v2/")[:2] == call(f"{server.url}/v2")[:2]
+
+
 def test_every_way_of_sending_rows_gives_the_same_scores(client, expected):
     padded = np.array([bag + [""] * (12 - len(bag)) for bag in BAGS], object)
     ragged = {
