@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import GaugeMetricFamily
 
 from ctrflow import __version__
@@ -26,6 +25,8 @@ BODY_SECONDS, MAX_ARRIVING_BYTES = 30, 256 << 20
 _INLINE_BYTES = 1 << 12  # of a compressed body. A larger one is opened in a thread
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config)?")
 _ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+# Every scraper takes this version. The library's "latest" is only for those that ask for it.
+_METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _MLFLOW_CODES = {
     401: "UNAUTHENTICATED",
     404: "ENDPOINT_NOT_FOUND",
@@ -182,7 +183,7 @@ class Routes:
         for model, role in zip(models, ("champion", "challenger"), strict=False):
             info.add_metric([model.name, model.version, role, model.bundle._backend.device], 1)
         families = [info, *model_families([model.metrics for model in models])]
-        return Response(self._service.metrics.exposition(families), CONTENT_TYPE_LATEST.encode())
+        return Response(self._service.metrics.exposition(families), _METRICS_TYPE)
 
 
 def _text(headers: dict[bytes, bytes], name: bytes) -> str | None:

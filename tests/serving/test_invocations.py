@@ -183,3 +183,7 @@ def test_the_docs_examples_are_scored_and_their_routes_exist(server):
     assert b"POST /v2/models/ads/infer" in call(f"{server.url}/docs")[1]
     assert call(f"{server.url}/predict", {})[0] == 404
     assert call(f"{server.url}/invocations")[2]["Allow"] == "POST"
+
+
+def test_metrics_are_in_the_text_format_that_needs_no_asking(server):
+    assert call(f"{server.url}/metrics")[2]["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
