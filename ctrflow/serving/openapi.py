@@ -33,6 +33,7 @@ _ERRORS = {
     "401": "The bearer token is missing or wrong",
     "404": "No such model or version is being served",
     "413": "The body is too large",
+    "415": "The body is Parquet, or is compressed with neither gzip nor deflate",
     "503": "The queue is full. Try again",
 }
 _OPEN = {
@@ -82,6 +83,7 @@ def describe(model: Served, settings: ServerSettings) -> dict[str, Any]:
         f"{base}/infer": infer,
         f"{base}/versions/{{version}}/infer": {**infer, "parameters": version},
     }
+    paths["/invocations"]["post"]["requestBody"]["content"]["text/csv"] = {"schema": _TEXT}
     for path, summary in (_OPEN | _GUARDED).items():
         operation = {"summary": summary, "responses": {"200": {"description": summary}}}
         paths[path.replace("{model}", base)] = {

@@ -14,7 +14,7 @@ from ctrflow import __version__
 from ctrflow.errors import InputError, quote
 from ctrflow.serving import metadata, openapi
 from ctrflow.serving.bodies import decompress
-from ctrflow.serving.calls import Answer, Asked, Call
+from ctrflow.serving.calls import Answer, Call
 from ctrflow.serving.invocations import decode_invocation, encode_predictions
 from ctrflow.serving.limits import MAX_BODY_BYTES, Refusal, check_id, message_of, status_of, too_large
 from ctrflow.serving.model_metrics import model_families
@@ -86,9 +86,10 @@ class Routes:
     ) -> Response:
         self._service.check_access(_text(headers, b"authorization"))
         body = await self._read(headers, receive)
-        decode: Callable[[], Asked] = partial(decode_invocation, body)
         if model:
             decode = partial(decode_inference, body, _text(headers, b"inference-header-content-length"))
+        else:
+            decode = partial(decode_invocation, body, _text(headers, b"content-type"))
         request_id = check_id(_text(headers, b"x-request-id"), "X-Request-Id")
         call = Call(decode, len(body), request_id, _text(headers, b"x-routing-key"))
         if model:

@@ -33,6 +33,31 @@ def test_every_form_gives_the_bundles_scores(url, expected):
         assert call(url, nothing)[1] == {"predictions": []}
 
 
+def test_csv_is_scored_as_json_is(url, expected):
+    frame = LOG.to_pandas().assign(unused='a,"b"\n' * 30_000)[:2]
+    for rows, end in ((LOG.to_pandas(), "\n"), (frame, "\r\n")):
+        body = rows.to_csv(lineterminator=end).encode()
+        answer = call(url, body, {"Content-Type": "text/csv; charset=utf-8"})[1]
+        np.testing.assert_allclose(answer["predictions"], expected[: len(rows)], atol=1e-6)
+    assert call(url, b"PAR1", {"Content-Type": "application/vnd.apache.parquet"})[0] == 415
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (b"1,2,a,b\n\n1,2,a,b", "row 2: give a list of 4 values"),
+        (b'1,2,"a,b', "not CSV, in line 2"),
+        (b"1,2,\xe9,b", "row 1, column city"),
+        (b"," * 5_000_000, "over 5,000,000 values"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_csv_gets_a_400_with_the_cause(url, rows, message):
+    status, answer, _ = call(url, b"price,user,city,tags\n" + rows, {"Content-Type": "text/csv"})
+    assert status == 400
+    assert message in answer["message"]
+
+
 def test_mlflows_own_client_is_served(server, expected):
     from mlflow.pyfunc.scoring_server.client import ScoringServerClient
 
