@@ -1,6 +1,7 @@
 """What a request may hold, and the error that refuses one with a status of its own."""
 
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.serving.advice import for_client
 
 MAX_BODY_BYTES = 32 << 20
 MAX_ROWS = 100_000
@@ -21,7 +22,9 @@ def status_of(error: Exception) -> int:
 
 def message_of(error: Exception) -> str:
     """Only our own errors are written for clients."""
-    return str(error) if isinstance(error, CtrflowError) else "The server failed. Its log has the cause."
+    if isinstance(error, CtrflowError):
+        return for_client(str(error)) if isinstance(error, InputError) else str(error)
+    return "The server failed. Its log has the cause."
 
 
 def too_large() -> Refusal:

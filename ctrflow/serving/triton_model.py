@@ -10,6 +10,7 @@ from ctrflow.bundle.batch import Batch
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.inputs import Inputs
+from ctrflow.serving.limits import message_of
 from ctrflow.serving.tensors import OUTPUT, decode_texts
 from ctrflow.threads import cores
 
@@ -48,4 +49,4 @@ def _cells(tensor: Any) -> list[Any]:
 
 
 def _failure(error: Exception, code: object) -> Any:
-    return backend.InferenceResponse(error=backend.TritonError(str(error), code))
+    return backend.InferenceResponse(error=backend.TritonError(message_of(error), code))

@@ -131,7 +131,7 @@ def one(**changes):
         ({"inputs": {"price": [1], "user": [1], "city": [1], "tags": []}}, "column tags: it has no rows"),
         ({"inputs": COLUMNS | {"user": 7}}, "column user: give a list"),
         ({"dataframe_records": [ROWS[0], {"user": 1}]}, 'row 2, has no column "price"'),
-        (one(price="12 EUR"), 'row 1, column price: "12 EUR"'),
+        (one(price="12 EUR"), 'row 1, column price: "12 EUR" is not a number. Send a number or null.'),
         (one(price=10**400), "too large"),
         (one(city={"a": 1}), "column city"),
         (one(city="\ud800"), "row 1, column city"),
