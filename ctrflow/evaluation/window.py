@@ -21,6 +21,7 @@ from ctrflow.data.sieve import Sieve
 from ctrflow.data.source import Source
 from ctrflow.environment import home
 from ctrflow.errors import InputError
+from ctrflow.evaluation.log_format import check_format
 
 ID, VERSION, ROLE = (
     Column(name=f"ctrflow_{name}", role="group", nulls=()) for name in ("request_id", "version", "role")
@@ -107,6 +108,7 @@ def labelled_scores(
 
 def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Column]) -> Iterator[pa.Table]:
     """The rows whose scores these versions sent. Each file is of one version, and has its columns."""
+    check_format(file)
     raw = RawFile(file, FileFormat(), [])
     first = next(raw.read([VERSION]), None)
     if first and first.table[VERSION.key][0].as_py() in map(str, versions):

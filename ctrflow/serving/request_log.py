@@ -17,6 +17,7 @@ from ctrflow.data.columns import Column
 from ctrflow.data.frames import read_rows
 from ctrflow.data.plain import plain_rows
 from ctrflow.data.requests import Request, as_list
+from ctrflow.evaluation.log_format import with_format
 from ctrflow.serving.calls import is_within
 from ctrflow.serving.metrics import Metrics
 from ctrflow.serving.orders import Release
@@ -25,7 +26,6 @@ from ctrflow.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 FILE_SECONDS = 60.0
 # Weights are about the bytes that rows hold in memory. A file is begun early at the first.
 FILE_WEIGHT, MAX_WEIGHT, VALUE_WEIGHT = 32 << 20, 512 << 20, 64
@@ -135,7 +135,7 @@ def _table(version: str, group: _Group) -> pa.Table:
         lengths = np.fromiter(map(len, pieces), np.int64)
         values = plain_rows(read_rows({name: list(chain.from_iterable(pieces))}, columns), columns)[name]
         table[name] = values.take((lengths.cumsum() - lengths)[entry] + np.minimum(row, lengths[entry] - 1))
-    return pa.table(table, metadata={"ctrflow.request_log": str(FORMAT)})
+    return with_format(pa.table(table))
 
 
 def _values(cells: Any) -> Any:

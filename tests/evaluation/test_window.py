@@ -4,6 +4,7 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.data.columns import Column
+from ctrflow.evaluation.log_format import with_format
 from ctrflow.evaluation.window import files_so_far, labelled_scores
 
 
@@ -39,3 +40,13 @@ def test_a_label_without_a_usable_key_is_refused(join, line):
     column = "ctrflow_row" if line[0] == "7" else "ctrflow_request_id"
     with pytest.raises(InputError, match=rf"labels\.csv, row 2, column {column}: "):
         join("007,0,1", line)
+
+
+def test_a_log_of_a_newer_format_is_refused(join, tmp_path):
+    log = pq.read_table(path := tmp_path / "log.parquet")
+    pq.write_table(with_format(log), path)
+    assert pq.read_schema(path).metadata == {b"ctrflow.request_log": b"1"}
+    assert join("7,1,1") == [[1], [0.75]]
+    pq.write_table(log.replace_schema_metadata({"ctrflow.request_log": "2"}), path)
+    with pytest.raises(InputError, match=r"log\.parquet has format 2, .* Upgrade ctrflow"):
+        join("7,1,1")
