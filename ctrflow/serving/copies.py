@@ -4,6 +4,7 @@ Workers map these files, so nothing that happens to the registry or its store ca
 """
 
 import fcntl
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import IO, ClassVar
 
 from ctrflow.bundle.manifest import bundle_digest, verify
 from ctrflow.environment import home
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, NewerFormatError
 from ctrflow.records import StoredRecord
 from ctrflow.registry.reference import Reference
 from ctrflow.serving.orders import Lineup, Release
 from ctrflow.stages import digest, publish
+
+log = logging.getLogger(__name__)
 
 
 class LastGood(StoredRecord):
@@ -51,10 +54,12 @@ class Copies:
     def last_good(self) -> Release | None:
         try:
             note = LastGood.read(self._folder)
-        except InputError:
-            return None
-        folder = self._hold(note.bundle)
-        return Release(name=note.name, version=note.version, folder=folder) if _is_whole(folder) else None
+            if _is_whole(folder := self._hold(note.bundle)):
+                return Release(name=note.name, version=note.version, folder=folder)
+        except InputError as error:
+            if isinstance(error, NewerFormatError):  # the registry may still have a version that we can serve
+                log.warning("Warning: the version that served last cannot be used: %s", error)
+        return None
 
     def keep_only(self, lineup: Lineup) -> None:
         """Notes its champion as the last good one, and deletes the copies that no server uses."""
@@ -90,6 +95,8 @@ def _lock_file(copy: Path) -> IO[bytes]:
 def _is_whole(folder: Path) -> bool:
     try:
         verify(folder)
+    except NewerFormatError:  # it is not damaged, and a newer server may be using it
+        raise
     except InputError:
         return False
     return bundle_digest(folder) == folder.name

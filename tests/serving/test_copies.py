@@ -1,0 +1,32 @@
+import json
+import shutil
+
+import pytest
+
+from ctrflow import InputError
+from ctrflow.bundle.manifest import bundle_digest
+from ctrflow.registry.reference import parse_model
+from ctrflow.serving.copies import Copies
+from ctrflow.serving.orders import Lineup, Release
+
+
+def make_newer(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+
+
+def test_what_a_newer_server_left_is_refused_by_name_and_not_deleted(built, tmp_path, caplog):
+    copies = Copies(parse_model("ads"))
+    release = Release(name="ads", version="1", folder=copies.take(built.bundle))
+    copies.keep_only(Lineup(champion=release))
+    assert copies.last_good() == release
+    make_newer(release.folder.parent / "last-good.json")
+    assert copies.last_good() is None
+    assert "last-good.json has format 99" in caplog.text
+
+    source = shutil.copytree(built.bundle, tmp_path / "newer")
+    make_newer(source / "manifest.json")
+    theirs = shutil.copytree(source, release.folder.parent / bundle_digest(source))
+    with pytest.raises(InputError, match="has format 99"):
+        copies.take(source)
+    assert (theirs / "model.onnx").exists()
+    copies.keep_only(Lineup(champion=release))
