@@ -55,6 +55,9 @@ class _Probabilities(nn.Module):
 
 
 def export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
+    # It takes half a second to import, which a run that reuses its bundle need not spend.
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
     widths = {"dense": architecture.fields.dense, POOLED: architecture.pooled_width}
     names = [name for name, width in widths.items() if width]
     with _quiet():
@@ -69,9 +72,8 @@ def export_dense_part(architecture: Architecture, calibration: Calibration) -> o
             verbose=False,
         )
     assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
     model: onnx.ModelProto = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
     return model
 
 

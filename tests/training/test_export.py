@@ -1,18 +1,23 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 
 from ctrflow import CtrflowError
 from ctrflow.bundle import tables
 from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import ServingConfig
 from ctrflow.data.frames import read_rows
 from ctrflow.data.split import read_part
+from ctrflow.evaluation.calibration import Calibration
 from ctrflow.features.operators import scaling
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.models.base import Architecture, Fields
 from ctrflow.training import export
+from ctrflow.training.graph import export_dense_part
 from ctrflow.training.trained import TrainedNetwork
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
@@ -142,3 +147,13 @@ def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch,
             built.config, built.split, built.profile, built.shards, built.weights, built.caches
         )
     assert list(home.rglob("*.onnx")) == []
+
+
+def test_the_branches_of_a_graph_hold_no_path_of_this_machine():
+    class Branching(Architecture):
+        def forward(self, dense, pooled):
+            return torch.cond(dense.sum() > 0, lambda x: x.sum(1).sin(), lambda x: x.sum(1).cos(), (dense,))
+
+    model = export_dense_part(Branching(Fields(2, 0), ModelConfig()), Calibration())
+    assert "If" in [node.op_type for node in model.graph.node]
+    assert __file__.encode() not in model.SerializeToString()
