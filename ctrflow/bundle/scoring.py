@@ -92,10 +92,13 @@ class Bundle:
         """Only what a request must hold, so that the rest comes from this bundle's own side tables."""
         return table.select([column.key for column in self._columns])
 
-    def _encode_table(self, table: pa.Table) -> Inputs:
+    def _with_side_columns(self, table: pa.Table) -> pa.Table:
         for join in self._joins:
             table = join.complete(table)
-        return self._encoder.encode(table)
+        return table
+
+    def _encode_table(self, table: pa.Table) -> Inputs:
+        return self._encoder.encode(self._with_side_columns(table))
 
     def _score(self, inputs: Inputs) -> np.ndarray:
         return self._score_batch(Batch.of([inputs]))

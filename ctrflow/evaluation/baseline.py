@@ -37,8 +37,7 @@ class Scored(NamedTuple):
 
     @classmethod
     def of(cls, bundle: Bundle, table: pa.Table) -> "Scored":
-        for join in bundle._joins:
-            table = join.complete(table)
+        table = bundle._with_side_columns(table)
         inputs = bundle._encoder.encode(table)
         return cls(table, inputs, bundle._score(inputs))
 

@@ -76,10 +76,7 @@ def _affordable_rows(bundle: Bundle, split: Path) -> int:
 
 def _with_side_columns(bundle: Bundle, table: pa.Table) -> pa.Table:
     """Joined before the shuffle, so that a key and each column that it brings are measured apart."""
-    table = bundle._as_requests(table)
-    for join in bundle._joins:
-        table = join.complete(table)
-    return table
+    return bundle._with_side_columns(bundle._as_requests(table))
 
 
 def _sample(
