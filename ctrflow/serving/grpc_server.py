@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -179,6 +179,9 @@ def _model(data: bytes) -> tuple[str, str | None]:
 def _decode(data: bytes) -> Asked:
     request = _parse("InferRequest", data)
     inputs, raw = request.inputs, request.raw_input_contents
+    if raw and _parse("MergedInputs", data).inputs.HasField("contents"):
+        name = next(tensor.name for tensor in inputs if tensor.HasField("contents"))
+        raise InputError(f"Input {quote(name)}: give all inputs as contents, or all as raw_input_contents.")
     if raw and len(raw) != len(inputs):
         raise InputError(
             f"raw_input_contents has {len(raw):,} entries, but there are {len(inputs):,} inputs."
@@ -189,18 +192,12 @@ def _decode(data: bytes) -> Asked:
     for entry in request.parameters:
         if entry.key == NULL_INTEGER:
             null = _parameter(entry)
-    return Asked(to_columns(_tensors(inputs, raw), null))
+    pairs = zip(inputs, raw or map(_contents, inputs), strict=True)
+    return Asked(to_columns((Tensor(t.name, t.datatype, t.shape[:], values) for t, values in pairs), null))
 
 
 def _parameter(entry: Any) -> object:
     return getattr(entry.value, entry.value.WhichOneof("choice") or "string_param")
-
-
-def _tensors(inputs: Any, raw: Any) -> Iterator[Tensor]:
-    for given, values in zip(inputs, raw or map(_contents, inputs), strict=True):
-        if raw and given.HasField("contents"):
-            raise InputError(f"Input {quote(given.name)}: give contents or raw_input_contents, not both.")
-        yield Tensor(given.name, given.datatype, given.shape[:], values)
 
 
 def _contents(tensor: Any) -> list[Any] | bytes:

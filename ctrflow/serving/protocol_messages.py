@@ -30,6 +30,9 @@ _MESSAGES = {
     "InferRequest": "model_name string 1, model_version string 2, id string 3, parameters Entry* 4, "
     "inputs Tensor* 5, outputs RequestedOutput* 6, raw_input_contents bytes* 7",
     "InferAddress": "model_name string 1, model_version string 2, id string 3",  # read before the queue
+    # Not repeated, so the parser merges all inputs into one. That is far quicker than asking each of them.
+    "MergedInputs": "inputs HasContents 5",
+    "HasContents": "contents Empty 5",
     "InferResponse": "model_name string 1, model_version string 2, id string 3, outputs Tensor* 5, "
     "raw_output_contents bytes* 6",
     "StreamResponse": "error_message string 1, infer_response InferResponse 2",

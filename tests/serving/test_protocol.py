@@ -203,7 +203,9 @@ def test_grpc_takes_typed_contents_and_refuses_other_messages(channel, model):
 
 def test_grpc_refuses_typed_contents_beside_raw_ones(channel):
     request = typed_request(raw_input_contents=[bytes(8), bytes(4), b"\1\0\0\0a", b"\1\0\0\0a"])
-    with pytest.raises(grpc.RpcError, match="contents or raw_input_contents, not both"):
+    for number in (0, 2, 3):
+        request.inputs[number].ClearField("contents")
+    with pytest.raises(grpc.RpcError, match='Input "user": give all inputs as contents, or all as raw'):
         GRPCInferenceServiceStub(channel).ModelInfer(request)
 
 
