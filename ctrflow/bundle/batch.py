@@ -23,7 +23,7 @@ class Batch(NamedTuple):
             rows = np.ones(len(bags.offsets) - 1, np.int64)
             if len(rows) < len(joined):
                 counts = [len(piece.bags[feature].offsets) - 1 for piece in pieces]
-                rows = np.repeat([len(p) // count for p, count in zip(pieces, counts, strict=True)], counts)
+                rows = np.repeat([len(p) // max(n, 1) for p, n in zip(pieces, counts, strict=True)], counts)
             numbers[:] = np.arange(len(rows)).repeat(rows)
         dense, ids = np.ascontiguousarray(joined.dense), np.ascontiguousarray(joined.ids)
         return cls(dense, ids, joined.bags, bag_of_row)

@@ -78,6 +78,12 @@ def test_requests_with_and_without_shared_bags_join_into_one_batch(model):
     np.testing.assert_allclose(joined, np.concatenate(list(map(model.predict, requests))), atol=1e-6)
 
 
+def test_a_request_of_no_rows_joins_one_with_a_shared_bag(model):
+    ranking = LOG.to_pydict() | {"tags": ["t1|t2"]}
+    batch = Batch.of([model._encode([]), model._encode(ranking)])
+    np.testing.assert_array_equal(model._score_batch(batch), model.predict(ranking))
+
+
 def test_only_a_column_of_one_value_is_shared(model):
     with pytest.raises(ctrflow.InputError, match=r"differ in length.*city has 2"):
         model.predict(LOG.to_pydict() | {"city": ["Oslo", "Lima"]})
