@@ -1,8 +1,6 @@
 """Finding raw files, here or at any fsspec URL, and opening them."""
 
-import glob
 import hashlib
-import io
 import logging
 import os
 import re
@@ -21,15 +19,20 @@ from urllib.parse import unquote
 import fsspec
 import pyarrow as pa
 
+from ctrflow.data.compression import START_BYTES, codec_of, decompressed
+from ctrflow.data.listing import list_local, list_remote
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError, suggest
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\x04\x22\x4d\x18": "lz4"}
-_CHECKSUMS = ("ETag", "etag", "md5Hash")
+_CHECKSUMS = ("md5Hash", "ETag", "etag")  # an ETag may also depend on how the bytes were uploaded
 _STAMPS = (*_CHECKSUMS, "size", "mtime", "LastModified", "last_modified", "updated")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".inprogress", "._copying_")
 _NOTED_BYTES, _NOTED_AGE = 1 << 20, 2.0  # a file's clock is coarse, so a write just now might not show
+# What a store is asked for beyond each read. s3fs would fetch 50 MB for a header, and after each seek.
+_AHEAD_IN_ORDER, _AHEAD_OF_SEEKS = 8 << 20, 1 << 20
+_REFUSALS = (301, 400, 401, 403, 404, 405, 410)  # the HTTP statuses that another try would get again
+_BAD_SETTINGS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 
 
 class NoFiles(InputError):
@@ -101,17 +104,14 @@ class DataFile:
     def stream(self) -> Iterator[Any]:
         """Its bytes in order, decompressed if they start as compressed data does."""
         with self.naming_faults(), self._open() as file:
-            raw = io.BufferedReader(_Forwards(file))
-            if codec := _codec(raw.peek(8)):
-                raw = io.BufferedReader(_Forwards(pa.CompressedInputStream(raw, codec)))
-            yield raw
+            yield decompressed(file)
 
     @contextmanager
     def seekable(self) -> Iterator[Any]:
         """Copied to a temporary file if it is compressed, or on a web server, which may not serve ranges."""
         with self.naming_faults():
-            with self._open() as file:
-                is_plain = not self._is_on_the_web and not _codec(file.read(8))
+            with self._open(_AHEAD_OF_SEEKS) as file:
+                is_plain = not self._is_on_the_web and not codec_of(file.read(START_BYTES))
                 if is_plain and is_url(self.url):
                     yield file
                     return
@@ -129,9 +129,10 @@ class DataFile:
             yield
         except CtrflowError:
             raise
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise InputError(f"{self} cannot be {done}: {_reason(error)}.") from None
         except Exception as error:
+            if _is_refusal(error):
+                advice = " Check the URL and the credentials." * is_url(self.url)
+                raise InputError(f"{self} cannot be {done}: {_reason(error)}.{advice}") from None
             is_arrows = isinstance(error, pa.ArrowException) or (type(error) is OSError and not error.errno)
             if is_arrows or isinstance(error, EOFError):
                 raise InputError(f"{self} is damaged or cut short: {str(error).strip()}") from error
@@ -150,11 +151,6 @@ class DataFile:
         identity = (self.url, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         return home() / "digests" / hashlib.sha256(ascii(identity).encode()).hexdigest()
 
-    def _is_empty(self) -> bool:
-        with self.naming_faults():
-            system, path = _resolve(self.url) if is_url(self.url) else (None, "")
-            return bool((system.size(path) if system else Path(self.url).stat().st_size) == 0)
-
     def _details(self) -> dict[str, Any]:
         with self.naming_faults():
             if not is_url(self.url):
@@ -169,10 +165,10 @@ class DataFile:
         return self.url.startswith(("http://", "https://"))
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, ahead: int = _AHEAD_IN_ORDER) -> Iterator[Any]:
         if is_url(self.url):
             system, name = _resolve(self.url)  # an archive closes when this is dropped
-            file = system.open(name, "rb", **({"block_size": 0} if self._is_on_the_web else {}))
+            file = system.open(name, "rb", block_size=0 if self._is_on_the_web else ahead)
         elif (path := Path(self.url)).exists() and not (path.is_file() or path.is_dir()):
             raise InputError(f"{self} is a pipe or a device, which cannot be read twice. Save it to a file.")
         else:
@@ -193,12 +189,13 @@ def without_secrets(text: str) -> str:
 
 def find_files(pattern: str, base: Path) -> list[DataFile]:
     """The files that a name, folder, glob or URL means, in natural order: day_2 comes before day_10."""
-    found = _find_remote(pattern) if is_url(pattern) else _find_local(pattern, base)
-    files = [DataFile(url) for url in sorted(set(found), key=lambda url: (natural(url), url))]
+    sizes = _find_remote(pattern) if is_url(pattern) else dict.fromkeys(_find_local(pattern, base))
+    files = [DataFile(url) for url in sorted(sizes, key=lambda url: (natural(url), url))]
     if 0 < len(drafts := [file for file in files if file.name.lower().endswith(_UNFINISHED)]) < len(files):
         tell_once(f"passing over {len(drafts):,} file(s) named as unfinished, such as {drafts[0]}")
         files = [file for file in files if file not in drafts]
-    empty = {file for file in files if file._is_empty()} if len(files) > 1 else set()
+    unsure = [file for file in files if not sizes[file.url]] if len(files) > 1 else []
+    empty = {file for file in unsure if file._details()["size"] == 0}
     if 0 < len(empty) < len(files):  # as Spark leaves for a task without rows
         tell_once(f"passing over {len(empty):,} empty file(s), such as {min(map(str, empty))}")
         return [file for file in files if file not in empty]
@@ -211,42 +208,53 @@ def tell_once(message: str) -> None:
     logging.getLogger(__name__).info("%-9s %s", "read", message)
 
 
+def natural(text: str) -> list[int | str]:
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", text))]
+
+
 def _find_local(pattern: str, base: Path) -> list[str]:
     relative = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path's raises on an unknown user)
-    path = base / relative
-    if path.exists() and not path.is_dir():
-        return [str(path)]
-    # Path.glob takes no absolute pattern.
-    matches = [relative] if path.is_dir() else glob.glob(str(relative), root_dir=base, recursive=True)  # noqa: PTH207
-    wanted = [match for match in matches if not _is_bookkeeping(str(match), str(relative))]
-    seen: set[Path] = set()
-    starts = sorted((base / match for match in wanted), key=lambda start: (start != start.resolve(), start))
-    if not (files := [str(file) for start in starts for file in _files_under(start, seen)]):
+    if not (files := list_local(relative, base)):
+        path = base / relative
         beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, beside) if beside and not path.is_dir() else ""
         raise NoFiles(f"No data file is at {path}. {hint}".strip())
     return files
 
 
-def _find_remote(url: str) -> list[str]:
-    named = DataFile(url)
+def _find_remote(url: str) -> dict[str, int | None]:
+    """As on a disk, a file of this very name comes before a glob."""
+    named, own = DataFile(url), {}
+    if named._is_on_the_web and not (url.endswith("/") or re.match(r"[^?]*//[^/]*/[^?]*[*[]", url)):
+        return {url: None}
     with named.naming_faults():
         system, path = _resolve(url)
         system.invalidate_cache()
-        is_glob = glob.has_magic(path.split("?")[0] if named._is_on_the_web else path)
-        if not is_glob and (system.isfile(path) if not named._is_on_the_web else not path.endswith("/")):
-            return [url]
-        matches = system.glob(path) if is_glob else [path]
-        paths = [file for match in matches for file in system.find(match) or [match] if system.isfile(file)]
-    if not (paths := [found for found in paths if not _is_bookkeeping(found, path)]):
-        raise NoFiles(f"No data file is at {named}.")
+        # Keys may be allowed to list a folder, and not to ask for a file of its name.
+        with suppress(FileNotFoundError, PermissionError):
+            if not named._is_on_the_web and (details := system.info(path))["type"] == "file":
+                own = {url: details["size"]}
+        if any(own.values()):  # an empty one may be the marker of a folder
+            return own
+        try:
+            sizes = list_remote(system, path)
+        except (PermissionError, NotADirectoryError):
+            if not own:
+                raise
+            sizes = {}
+        finally:
+            system.invalidate_cache()  # or a file would later be opened with the size that it has now
+    if not sizes:
+        if not own:
+            raise NoFiles(f"No data file is at {named}.")
+        return own
     if named._is_on_the_web:
-        return paths
+        return sizes
     # The URL may hold a host before the path, and another URL after it, as in zip://*.csv::s3://logs.zip.
     first, chain, rest = url.partition("::")
     stem = path.strip("/")
     start = first[: first.rindex(stem)] if stem and stem in first else first.split("://")[0] + "://"
-    return [f"{start}{found.lstrip('/')}{chain}{rest}" for found in paths]
+    return {f"{start}{found.lstrip('/')}{chain}{rest}": size for found, size in sizes.items()}
 
 
 def _resolve(url: str) -> tuple[Any, str]:
@@ -257,52 +265,21 @@ def _resolve(url: str) -> tuple[Any, str]:
     return system, path
 
 
+def _is_refusal(error: BaseException) -> bool:
+    """Whether the name or the keys are at fault, and not the store or the way to it."""
+    if isinstance(error, FileNotFoundError) and error.__cause__:  # on the web, fsspec's word for any failure
+        return _is_refusal(error.__cause__)
+    if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
+        return True
+    if isinstance(error, TimeoutError):  # for which S3 has status 400
+        return False
+    # botocore's, which is optional, and so known by its names. aiohttp's errors have a status.
+    answer = getattr(error.__cause__ or error, "response", None)
+    status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(answer, dict) else None
+    return getattr(error, "status", status) in _REFUSALS or type(error).__name__ in _BAD_SETTINGS
+
+
 def _reason(error: BaseException) -> str:
-    if isinstance(error, FileNotFoundError) and not error.strerror:  # also fsspec's word for "no answer"
+    if isinstance(error, FileNotFoundError) and not error.strerror:
         return _reason(error.__cause__) if error.__cause__ else "No such file"
     return without_secrets(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
-
-
-def _files_under(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Each once, also if a link such as `latest` leads to it again."""
-    if (real := Path(os.path.realpath(path))) in seen:
-        return
-    seen.add(real)
-    if path.is_dir():
-        for child in sorted(path.iterdir(), key=lambda child: (child.is_symlink(), child)):
-            if not _is_bookkeeping(child.name, ""):
-                yield from _files_under(child, seen)
-    else:
-        yield path
-
-
-def _is_bookkeeping(path: str, pattern: str) -> bool:
-    """Such as Spark's _SUCCESS and _temporary, and Merlin's schema, unless the pattern names them."""
-    parts = set(PurePosixPath(path).parts) - set(PurePosixPath(pattern).parts)
-    return any(part == "schema.pbtxt" or (part.startswith((".", "_")) and "=" not in part) for part in parts)
-
-
-def natural(text: str) -> list[int | str]:
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", text))]
-
-
-def _codec(start: bytes) -> str | None:
-    start = re.sub(rb"^BZh\d", b"BZh9", start)
-    if re.match(rb"[\x50-\x5f]\x2a\x4d\x18", start):  # a skippable frame, with which pzstd starts
-        return "zstd"
-    return next((codec for magic, codec in _CODECS.items() if start.startswith(magic)), None)
-
-
-class _Forwards(io.RawIOBase):
-    """Lets BufferedReader peek into any file that can only be read."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

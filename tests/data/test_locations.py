@@ -1,21 +1,24 @@
 import gzip
+import os
 import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ctrflow import CtrflowError, InputError
+from ctrflow import InputError
 from ctrflow.config.data import DataConfig
 from ctrflow.data.columns import Column
-from ctrflow.data.locations import find_files
+from ctrflow.data.locations import NoFiles, find_files
 from ctrflow.data.parts import PARTS
 from ctrflow.data.source import Source
 from ctrflow.data.split import read_part, split_data
+from ctrflow.errors import TransientError
 from tests.processes import free_port
 
 COLUMNS = [Column(name="day", role="categorical"), Column(name="row", role="dense")]
@@ -51,13 +54,26 @@ def logs(tmp_path):
 
 
 @pytest.fixture
-def web(logs, monkeypatch):
+def faults():
+    """The status with which the web server answers paths that hold each of these texts."""
+    return {}
+
+
+@pytest.fixture
+def web(logs, faults, monkeypatch):
     """A web server that, like many, ignores requests for a range."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            if not (status := next((faults[part] for part in faults if part in unquote(self.path)), None)):
+                return super().send_head()
+            self.send_response(status)
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
+
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=logs.parent)
-    ) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=logs.parent)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"127.0.0.1:{server.server_port}"
         server.shutdown()
 
@@ -75,7 +91,10 @@ def rows_at(path, base):
         "file://{logs}",
         "memory://bucket/logs",
         "memory://bucket/logs/*/a.*",
+        "memory://bucket/**/a.*",
         "zip://logs/**::{logs}.zip",
+        "zip://*::{logs}.zip",
+        "http://{web}/logs/*/a.*",
         "http://{web}/logs/",
     ],
 )
@@ -90,7 +109,7 @@ def test_a_partitioned_folder_of_mixed_files_is_one_log_wherever_it_lies(logs, w
 
 def test_a_signed_url_works_and_is_never_shown(logs, web):
     assert len(rows_at(f"http://{web}/logs/day=1/a.parquet?signature=secret", logs)) == 100
-    for host, fault in ((web, InputError), (f"127.0.0.1:{free_port()}", CtrflowError)):
+    for host, fault in ((web, InputError), (f"127.0.0.1:{free_port()}", TransientError)):
         with pytest.raises(fault, match=r"absent\.csv cannot be read") as caught:
             rows_at(f"http://me:secret@{host}/absent.csv?signature=secret", logs)
         assert "secret" not in str(caught.value)
@@ -99,3 +118,53 @@ def test_a_signed_url_works_and_is_never_shown(logs, web):
 def test_an_unknown_store_is_named(tmp_path):
     with pytest.raises(InputError, match=r"nowhere://logs cannot be opened: Protocol not known"):
         find_files("nowhere://logs", tmp_path)
+
+
+def test_the_other_links_of_an_index_page_are_no_files(logs, web):
+    links = ("?C=N;O=D", "/", "../", "mailto:me@example.com", "day=1/", "day=2/a.csv.gz")
+    (logs / "index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
+    assert len(rows_at(f"http://{web}/logs/", logs)) == 150
+
+
+@pytest.mark.parametrize("place", ["a.csv.gz", "day=2/"])
+@pytest.mark.parametrize(
+    ("status", "fault"), [(503, TransientError), (429, TransientError), (403, InputError)]
+)
+def test_what_a_server_withholds_is_not_left_out(logs, web, faults, place, status, fault):
+    faults[place] = status
+    with pytest.raises(fault, match=str(status)):
+        rows_at(f"http://{web}/logs/", logs)
+
+
+def test_an_outage_of_s3_is_tried_again_and_bad_settings_are_not(tmp_path, web, faults, monkeypatch):
+    s3fs = pytest.importorskip("s3fs")
+    monkeypatch.setattr(s3fs.S3FileSystem, "_cache", {})
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{web}")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with pytest.raises(InputError, match="Unable to locate credentials"):
+        find_files("s3://bucket/logs", tmp_path)
+
+    s3fs.S3FileSystem.clear_instance_cache()
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "test")
+    for status, fault in ((503, TransientError), (403, InputError), (400, InputError)):
+        faults["/bucket"] = status
+        for name in ("a.csv", "logs", "logs/*.csv"):
+            with pytest.raises(fault, match="cannot be read"):
+                find_files(f"s3://bucket/{name}", tmp_path)
+    with pytest.raises(InputError, match="Invalid bucket name"):
+        find_files("s3://my bucket/logs", tmp_path)
+
+
+def test_a_name_with_brackets_is_itself_before_it_is_a_glob(tmp_path):
+    store = fsspec.filesystem("memory")
+    store.pipe({f"/odd/{name}": b"x" for name in ("a[1].csv", "a1.csv", "b[2]/c.csv")})
+    for pattern, name in {"a[1].csv": "a[1].csv", "a[0-9].csv": "a1.csv", "b[2]": "b[2]/c.csv"}.items():
+        assert list(map(str, find_files(f"memory://odd/{pattern}", tmp_path))) == [f"memory://odd/{name}"]
+    with pytest.raises(NoFiles):
+        find_files("memory://odd/c*", tmp_path)
