@@ -36,6 +36,12 @@ def sized_model(model: ModelConfig, rows: int) -> ModelConfig:
     return model.model_copy(update={k: v for k, v in larger.items() if k not in model.model_fields_set})
 
 
+def sized_like(model: ModelConfig, earlier: ModelConfig) -> ModelConfig:
+    """A warm start keeps the size that was chosen for the first training."""
+    sizes = {key: getattr(earlier, key) for key in LARGE_MODEL if key not in model.model_fields_set}
+    return model.model_copy(update=sizes)
+
+
 def choose_recipe(
     config: TrainConfig, network: Network, rows: int, earlier_batch: int | None = None
 ) -> Recipe:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ctrflow.bundle.manifest import Manifest, bundle_digest, checksums, damaged_file, verify
+from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
 from ctrflow.data.arrivals import ledger_of
@@ -21,6 +22,7 @@ from ctrflow.features.plan import unfitted
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.records import StoredRecord
 from ctrflow.stages import digest, link, run_stage
+from ctrflow.training.defaults import sized_like
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 
 
@@ -49,6 +51,7 @@ class Parent:
 
     @property
     def past(self) -> Past:
+        _ = self.handover  # whose format covers the whole folder, so that a newer one is refused first
         return Past(bundle_digest(self.bundle), self.folder, Manifest.read(self.bundle).data.tuned_until)
 
     @property
@@ -70,7 +73,11 @@ class Parent:
 
     def changes(self, config: Config) -> list[str]:
         """The parts of the config that have changed so that its weights no longer fit."""
-        return [part for part, now in design(config).items() if self.handover.design.get(part) != now]
+        parts = [part for part, now in design(config).items() if self.handover.design.get(part) != now]
+        # A size that is now written may be the default's, where large data had raised it.
+        trained = self.handover.training.model
+        is_resized = _layers(sized_like(config.model, trained)) != _layers(trained)
+        return [*parts, "model"] if is_resized and "model" not in parts else parts
 
 
 def design(config: Config) -> dict[str, str]:
@@ -79,8 +86,15 @@ def design(config: Config) -> dict[str, str]:
         "label or time": digest([label_column(data), time_column(data)]),
         "side tables": digest([[join.key, join.take] for join in data.join]),
         "features": digest(plan.model_dump(exclude={"coders": {"__all__": {"min_count", "max_size"}}})),
-        "model": digest(config.model),
+        "model": _layers(config.model),
     }
+
+
+def _layers(model: ModelConfig) -> str:
+    """A HugeCTR file's notes and its regulariser follow `train` and the machine, and change no layer."""
+    return digest(
+        model.model_dump(exclude={"file": True, "resolved": {"notes": True, "graph": {"l1", "l2"}}})
+    )
 
 
 def write_handover(

@@ -13,7 +13,7 @@ from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.shards import count_rows, shard_paths
 from ctrflow.stages import run_stage
-from ctrflow.training.defaults import sized_model
+from ctrflow.training.defaults import sized_like, sized_model
 from ctrflow.training.own_code import own_folder
 from ctrflow.training.planning.choosing import make_plan
 from ctrflow.training.planning.demand import measure_demand
@@ -43,7 +43,7 @@ def train_model(
 
     `start` is the model whose features the shards go on from.
     """
-    model = start.report.model if start else _sized(model, shards)
+    model = sized_like(model, start.report.model) if start else _sized(model, shards)
 
     def build(folder: Path) -> None:
         sampled = _sampled(shards, config)

@@ -1,5 +1,6 @@
 """On a GPU these run with the Triton kernels."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -13,7 +14,9 @@ import ctrflow
 from ctrflow import InputError
 from ctrflow.bundle.manifest import SEEN_ROWS, table_file
 from ctrflow.config.schema import Config
+from ctrflow.errors import NewerFormatError
 from ctrflow.evaluation.gate import judge
+from ctrflow.training import defaults
 from ctrflow.training.loop import train_model
 from ctrflow.training.planning.hardware import pick_device
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
@@ -126,6 +129,22 @@ def test_the_gate_counts_every_new_test_row_and_later_knows_the_whole_lineage(li
 )
 def test_what_in_a_config_rules_a_warm_start_out(lineage, changes, parts):
     assert lineage[1].changes(Config.model_validate(settings(**changes))) == parts
+
+
+def test_the_size_chosen_for_large_data_is_kept_unless_another_is_written(lineage, monkeypatch):
+    monkeypatch.setattr(defaults, "LARGE_DATA_ROWS", 1)
+    config = lineage[0].config
+    weights = train_model(lineage[0].shards, config.model, config.train.model_copy(update={"max_steps": 1}))
+    parent = hand_over(replace(lineage[0], weights=weights))
+    assert (parent.start.report.model.cross_layers, parent.changes(config)) == (2, [])
+    assert parent.changes(Config.model_validate(settings(model={"cross_layers": 1}))) == ["model"]
+
+
+def test_a_newer_handover_is_refused_before_any_file_is_compared(lineage, tmp_path):
+    copy = replace(lineage[1], folder=shutil.copytree(lineage[1].folder, tmp_path / "copy"))
+    (copy.folder / "handover.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(NewerFormatError, match=r"handover\.json has format 2.*Upgrade"):
+        _ = copy.past
 
 
 def test_a_damaged_handover_is_refused(lineage, tmp_path):
