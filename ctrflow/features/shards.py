@@ -86,8 +86,10 @@ def read_shard(path: Path) -> Shard:
     return Shard(inputs, arrays["labels"], arrays.get("weights"))
 
 
-def count_rows(path: Path) -> int:
-    return int(safe_open(path, "numpy").get_slice("labels").get_shape()[0])
+def count_rows(folder: Path, part: Part) -> int:
+    """From the files' headers alone."""
+    labels = (safe_open(path, "numpy").get_slice("labels") for path in shard_paths(folder, part))
+    return sum(int(some.get_shape()[0]) for some in labels)
 
 
 def shard_size(path: Path) -> ShardSize:

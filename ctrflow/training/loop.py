@@ -11,9 +11,10 @@ import torch
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.features.shards import count_rows, shard_paths
+from ctrflow.features.shards import count_rows
 from ctrflow.stages import run_stage
 from ctrflow.training.defaults import sized_like, sized_model
+from ctrflow.training.outline import Outline
 from ctrflow.training.own_code import own_folder
 from ctrflow.training.planning.choosing import make_plan
 from ctrflow.training.planning.demand import measure_demand
@@ -43,12 +44,14 @@ def train_model(
 
     `start` is the model whose features the shards go on from.
     """
-    model = sized_like(model, start.report.model) if start else _sized(model, shards)
+    model = _sized(model, shards, start)
 
     def build(folder: Path) -> None:
         sampled = _sampled(shards, config)
         with explaining_memory():
-            plan = make_plan(measure_demand(shards, sampled, model, config, start), config)
+            plan = make_plan(
+                measure_demand(Outline.of(shards, sampled, model, config, start), config), config
+            )
             if plan.placement != "device" or plan.hardware.gpus:
                 log.info("%-9s %s: %s", "placement", plan.placement, plan.reason)
             job = Job(
@@ -78,11 +81,13 @@ def train_model(
     return weights
 
 
-def plan_training(shards: Path, model: ModelConfig, config: TrainConfig, hardware: Hardware) -> Plan:
+def plan_training(
+    shards: Path, model: ModelConfig, config: TrainConfig, hardware: Hardware, start: WarmStart | None = None
+) -> Plan:
     """What `train_model` would do on this hardware."""
     with explaining_memory():
-        demand = measure_demand(shards, _sampled(shards, config), _sized(model, shards), config)
-    return make_plan(demand, config, hardware)
+        outline = Outline.of(shards, _sampled(shards, config), _sized(model, shards, start), config, start)
+    return make_plan(measure_demand(outline, config), config, hardware)
 
 
 def run_job(job: Job, device: torch.device, watch: Watch | None, peers: Peers = ALONE) -> None:
@@ -118,8 +123,8 @@ def explaining_memory() -> Iterator[None]:
         ) from error
 
 
-def _sized(model: ModelConfig, shards: Path) -> ModelConfig:
-    return sized_model(model, sum(map(count_rows, shard_paths(shards, "train"))))
+def _sized(model: ModelConfig, shards: Path, start: WarmStart | None) -> ModelConfig:
+    return sized_like(model, start.report.model) if start else sized_model(model, count_rows(shards, "train"))
 
 
 def _sampled(shards: Path, config: TrainConfig) -> Path:

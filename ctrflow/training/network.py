@@ -59,6 +59,15 @@ class Network(nn.Module):
         tables = self.embedding.weights() if self.embedding else {}
         return dense | {table_file(number): own for number, own in tables.items()}
 
+    def share_buffers(self, peers: Peers) -> None:
+        """A batch norm has followed its own process's rows. Buffers that agree are left as they are."""
+        kept = self.state_dict() if peers.count > 1 else {}
+        for name, buffer in self.named_buffers():
+            if name in kept and buffer.is_floating_point() and buffer.numel():
+                of_each = peers.of_each(buffer.cpu())
+                if (of_each != of_each[0]).any():
+                    buffer.copy_(of_each.mean(0))
+
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A loader's batches, as `forward` takes them."""
         return self.embedding.feed(batches) if self.embedding else batches

@@ -14,16 +14,14 @@ from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.errors import CtrflowError
 from ctrflow.evaluation.calibration import Calibration
-from ctrflow.features.shards import count_rows, shard_paths
-from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.features.shards import shard_paths
 from ctrflow.training.averaging import Average
 from ctrflow.training.batches import Batch
 from ctrflow.training.best import BestWeights
 from ctrflow.training.capture import CapturedStep
 from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoint
-from ctrflow.training.defaults import choose_recipe
 from ctrflow.training.loader import Loader
-from ctrflow.training.network import Network
+from ctrflow.training.outline import Outline
 from ctrflow.training.planning.choosing import make_plan
 from ctrflow.training.planning.demand import measure_demand
 from ctrflow.training.planning.hardware import peak_bytes
@@ -60,15 +58,11 @@ class Trainer:
         plan: Plan | None = None,
         peers: Peers = ALONE,
     ) -> None:
-        """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
         self._started, self._is_warm = time.perf_counter(), start is not None
         self.model, self.config, self.device, self._peers = model, config, device, peers
-        features, paths = FittedFeatures.read(shards / STATE), shard_paths(sampled, "train")
-        self.network = network = Network(features, model)
-        self.recipe = recipe = choose_recipe(
-            config, network, sum(map(count_rows, paths)), start.report.batch_size if start else None
-        )
-        self.plan = plan = plan or make_plan(measure_demand(shards, sampled, model, config, start), config)
+        features, paths, network, recipe = outline = Outline.of(shards, sampled, model, config, start)
+        self.network, self.recipe = network, recipe
+        self.plan = plan = plan or make_plan(measure_demand(outline, config), config)
         self.loader = Loader(paths, network.features, recipe.batch_size, device, peers)
         # A cache has slots for a few training batches, so it scores no larger ones.
         rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
@@ -189,7 +183,7 @@ class Trainer:
 
     def validate(self) -> None:
         self.network.eval()
-        self._share_buffers()
+        self.network.share_buffers(self._peers)
         # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
         progress, shift = self.progress, math.log(self.config.negative_rate)
         scores = tally(self.step, self._held_out, shift, self._peers)
@@ -215,15 +209,6 @@ class Trainer:
         progress.history.append(
             Validation(step=progress.step, epoch=epoch, train_logloss=loss, metrics=metrics)
         )
-
-    def _share_buffers(self) -> None:
-        """A batch norm has followed its own process's rows. Buffers that agree are left as they are."""
-        kept = self.network.state_dict() if self._peers.count > 1 else {}
-        for name, buffer in self.network.named_buffers():
-            if name in kept and buffer.is_floating_point() and buffer.numel():
-                of_each = self._peers.of_each(buffer.cpu())
-                if (of_each != of_each[0]).any():
-                    buffer.copy_(of_each.mean(0))
 
     def _state(self) -> dict[str, Slice]:
         assert self._best

@@ -6,6 +6,7 @@ import os
 
 from ctrflow.training import trainer
 from ctrflow.training.loop import run_job
+from ctrflow.training.outline import Outline
 from ctrflow.training.planning.choosing import make_plan
 from ctrflow.training.planning.demand import measure_demand
 from ctrflow.training.planning.hardware import pick_device
@@ -17,7 +18,7 @@ from tests import forks
 
 def job_in(folder, shards, model, config, start=None, checkpoints=None, **plan_changes):
     folder.mkdir(parents=True)
-    plan = make_plan(measure_demand(shards, shards, model, config, start), config)
+    plan = make_plan(measure_demand(Outline.of(shards, shards, model, config, start), config), config)
     return Job(
         shards=shards,
         sampled=shards,

@@ -4,19 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.features.inputs import Inputs
-from ctrflow.features.shards import count_rows, read_shard, shard_paths
-from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.features.shards import read_shard
 from ctrflow.kernels.optimizers import RULES
-from ctrflow.training.defaults import choose_recipe
 from ctrflow.training.loader import WINDOW_BYTES
-from ctrflow.training.network import Network
+from ctrflow.training.outline import Outline
 from ctrflow.training.planning.plan import TablePlan
-from ctrflow.training.report import WarmStart
 
 SAMPLE_SHARDS, SAMPLE_ROWS = 2, 4096  # of each
 # Estimates, in bytes. The activations are for each input value of a row, and the sort's for each id.
@@ -49,14 +44,8 @@ class Demand:
         return int(loader + DENSE_BYTES * self.dense_weights + activations + (SORT_BYTES + kept) * ids)
 
 
-def measure_demand(
-    shards: Path, sampled: Path, model: ModelConfig, config: TrainConfig, start: WarmStart | None = None
-) -> Demand:
-    features, paths = FittedFeatures.read(shards / STATE), shard_paths(sampled, "train")
-    with torch.random.fork_rng([]):
-        network = Network(features, model)
-    rows = sum(map(count_rows, paths))
-    recipe = choose_recipe(config, network, rows, start.report.batch_size if start else None)
+def measure_demand(outline: Outline, config: TrainConfig) -> Demand:
+    features, paths, network, recipe = outline
     rule, sample = RULES[config.embedding_optimizer], _sample(paths)
     matrices = 1 + rule.moments + (rule.squares == "element")
     scalars = (rule.squares == "row") + (recipe.embedding_weight_decay > 0)

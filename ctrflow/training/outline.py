@@ -1,0 +1,29 @@
+"""A training as far as it is known before any table is allocated. The planner and the trainer share it."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import TrainConfig
+from ctrflow.features.shards import count_rows, shard_paths
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.training.defaults import Recipe, choose_recipe
+from ctrflow.training.network import Network
+from ctrflow.training.report import WarmStart
+
+
+class Outline(NamedTuple):
+    features: FittedFeatures
+    paths: list[Path]  # of the training shards
+    network: Network
+    recipe: Recipe
+
+    @classmethod
+    def of(
+        cls, shards: Path, sampled: Path, model: ModelConfig, config: TrainConfig, start: WarmStart | None
+    ) -> "Outline":
+        """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
+        features = FittedFeatures.read(shards / STATE)
+        network, earlier_batch = Network(features, model), start.report.batch_size if start else None
+        recipe = choose_recipe(config, network, count_rows(sampled, "train"), earlier_batch)
+        return cls(features, shard_paths(sampled, "train"), network, recipe)
