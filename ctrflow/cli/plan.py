@@ -12,6 +12,7 @@ from ctrflow.features.stage import encode_data
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.training.loop import plan_training
+from ctrflow.training.planning.choosing import with_processes
 from ctrflow.training.planning.hardware import find_hardware
 from ctrflow.training.planning.plan import Hardware, Plan, TablePlan, size_text
 
@@ -41,9 +42,7 @@ def plan_config(
     )
     if hardware.gpus % hardware.machines:
         raise InputError(f"--gpus counts those of all machines, so {hardware.gpus} cannot be on {machines}.")
-    if processes and processes > 1 and config.train.placement in ("device", "host"):
-        raise InputError(f"train.placement: {config.train.placement} is for one process, not {processes}.")
-    train = config.train.model_copy(update={"processes": processes or config.train.processes})
+    train = with_processes(config.train, processes, "--processes") if processes else config.train
     with using_stages():
         rows = split_data(Source.open(config.data, pipeline.base), run_columns(config))
         shards = encode_data(rows, config.features, feature_columns(config.features, config.data))

@@ -47,8 +47,8 @@ def demand(*tables, sample=range(24)):
     )
 
 
-def plan(tables, gpus=1, gpu=80, host=500, **config):
-    hardware = Hardware(gpus=gpus, gpu_bytes=gpu * GB, host_bytes=host * GB)
+def plan(tables, gpus=1, gpu=80, host=500, torchrun=None, **config):
+    hardware = Hardware(gpus=gpus, gpu_bytes=gpu * GB, host_bytes=host * GB, processes=torchrun)
     return make_plan(tables, TrainConfig(**config), hardware)
 
 
@@ -74,6 +74,7 @@ def of_size(gigabytes):
         (200, {"gpus": 2}, "host", 1, "one GPU would.*; one of 2 processes would need 10.*host memory"),
         (1, {"gpus": 0, "processes": 3}, "sharded", 3, "train.processes asks"),
         (1, {"gpus": 2, "placement": "sharded"}, "sharded", 2, "train.placement asks"),
+        (1, {"gpus": 2, "torchrun": 2}, "sharded", 2, "torchrun asks"),
         (200, {"gpus": 0}, "device", 1, "the tables fit in memory"),
     ],
 )
@@ -90,6 +91,8 @@ def test_the_placement_is_chosen_with_its_reason(size, options, placement, proce
         (200, {"placement": "device"}, "set train.placement: auto"),
         (200, {"gpus": 1, "processes": 4}, "one of 4 processes would need 50.0 GB, and has 18.9 GB"),
         (200, {"gpu_percent": 50}, "the GPU's cache would need.*lower train.gpu_percent"),
+        (1, {"placement": "host", "torchrun": 2}, "torchrun asks for 2.*host is for one process"),
+        (1, {"processes": 3, "torchrun": 2}, "processes is 3, but torchrun started 2"),
         (1, {"sharding": {"c7": "split"}}, 'no table reads "c7"'),
     ],
 )

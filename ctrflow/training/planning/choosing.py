@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import ValidationError
+
+from ctrflow.config.loading import explain
 from ctrflow.config.train import Precision, Sharding, TrainConfig
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.training.planning.balancing import Balancer
@@ -21,7 +24,14 @@ CONTEXT_BYTES = 1 << 30  # that each further process takes of a GPU, for CUDA an
 
 def make_plan(demand: Demand, config: TrainConfig, hardware: Hardware | None = None) -> Plan:
     """For the hardware that is here, unless other is given. Raises if the tables cannot fit."""
-    planner = _Planner(demand, config, hardware or find_hardware(config))
+    hardware = hardware or find_hardware(config)
+    if count := hardware.processes:
+        if config.processes not in (None, count):
+            raise InputError(
+                f"train.processes is {config.processes}, but torchrun started {count}. Remove the key."
+            )
+        config = with_processes(config, count, "torchrun")
+    planner = _Planner(demand, config, hardware)
     # The size of a step is an estimate. So it guides the choice, but refuses nothing.
     for with_steps in (True, False):
         passed_over = list[str]()
@@ -31,6 +41,14 @@ def make_plan(demand: Demand, config: TrainConfig, hardware: Hardware | None = N
                 return plan.model_copy(update={"reason": reason, "best_weights": planner.place_best(plan)})
             passed_over.append(shortage)
     raise _refusal(demand, config, passed_over)
+
+
+def with_processes(config: TrainConfig, count: int, asker: str) -> TrainConfig:
+    """As if the config had said so, and so under its own rules."""
+    try:
+        return TrainConfig.model_validate(config.model_dump(exclude_unset=True) | {"processes": count})
+    except ValidationError as error:
+        raise InputError(f"{asker} asks for {count:,} processes, but in train: {explain(error)}") from None
 
 
 class _Planner:
@@ -46,16 +64,8 @@ class _Planner:
     def candidates(self) -> Iterator[tuple[Plan, str]]:
         """In the order in which they are preferred, each with what speaks for it."""
         config, hardware, placement = self._config, self._hardware, self._config.placement
-        count = hardware.processes or config.processes
-        if hardware.processes and config.processes not in (None, count):
-            raise InputError(
-                f"train.processes is {config.processes}, but torchrun started {count}. Remove the key."
-            )
+        count = config.processes
         if placement == "sharded" or (count or 1) > 1:
-            if placement in ("device", "host"):
-                raise InputError(
-                    f"train.placement: {placement} is for one process, but torchrun started {count}."
-                )
             why = "train.processes asks for it" if placement == "auto" else "train.placement asks for it"
             yield (
                 self._sharded(count or max(hardware.gpus, 1)),
@@ -112,9 +122,7 @@ class _Planner:
 
     def shortage(self, plan: Plan, with_steps: bool) -> str | None:
         count, hardware = len(plan.processes), self._hardware
-        is_asked_for = (
-            self._config.placement != "auto" or (hardware.processes or self._config.processes or 1) > 1
-        )
+        is_asked_for = self._config.placement != "auto" or (self._config.processes or 1) > 1
         with_steps = with_steps and hardware.gpus > 0 and not is_asked_for
         needed = max(own.table_bytes + own.working_bytes * with_steps for own in plan.processes)
         if plan.host_table_bytes > (room := HOST_SHARE * hardware.host_bytes):
