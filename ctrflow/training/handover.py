@@ -22,7 +22,7 @@ from ctrflow.features.plan import unfitted
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.records import StoredRecord
 from ctrflow.stages import digest, link, run_stage
-from ctrflow.training.defaults import sized_like
+from ctrflow.training.defaults import LARGE_MODEL
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 
 
@@ -75,8 +75,8 @@ class Parent:
         """The parts of the config that have changed so that its weights no longer fit."""
         parts = [part for part, now in design(config).items() if self.handover.design.get(part) != now]
         # A size that is now written may be the default's, where large data had raised it.
-        trained = self.handover.training.model
-        is_resized = _layers(sized_like(config.model, trained)) != _layers(trained)
+        trained, written = self.handover.training.model, LARGE_MODEL.keys() & config.model.model_fields_set
+        is_resized = any(getattr(config.model, key) != getattr(trained, key) for key in written)
         return [*parts, "model"] if is_resized and "model" not in parts else parts
 
 
