@@ -67,6 +67,13 @@ def each_distinct(cells: Cells, read: Callable[[Any], Any], kind: pa.DataType) -
         raise spread(bad, encoded.indices) from None
 
 
+def refuse_nulls(values: pa.Array, why: str) -> None:
+    """`why` is as a BadValue's text."""
+    if values.null_count:
+        rows = values.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
+        raise BadCells(dict.fromkeys(rows.tolist(), f"{show(None)} {why}"))
+
+
 def spread(bad: BadCells, indices: pa.Array) -> BadCells:
     """From faults in a dictionary to the cells that use those entries."""
     entries = indices.fill_null(-1).to_numpy()

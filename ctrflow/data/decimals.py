@@ -8,16 +8,15 @@ import pyarrow.compute as pc
 
 from ctrflow.data.cells import is_text, single_values
 from ctrflow.data.locations import DataFile
+from ctrflow.data.numbers import GAPS
 from ctrflow.errors import InputError, quote
 
 # One value that shows its mark decides for at most this many that do not, so that a slip decides nothing.
 DOUBTS_PER_PROOF = 10
 
-_GAP = r"[ '\x{a0}\x{202f}\x{2019}]"
-
 
 def _number(mark: str, group: str) -> str:
-    return rf"^[+-]?(\d*|[1-9]\d{{0,2}}((\{group}|{_GAP})\d{{3}})+)(\{mark}\d+)?([eE][+-]?\d+)?$"
+    return rf"^[+-]?(\d*|[1-9]\d{{0,2}}((\{group}|{GAPS})\d{{3}})+)(\{mark}\d+)?([eE][+-]?\d+)?$"
 
 
 _READS_WITH = {".": _number(".", ","), ",": _number(",", ".")}

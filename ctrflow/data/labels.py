@@ -6,9 +6,16 @@ from functools import partial
 
 import pyarrow as pa
 
-from ctrflow.data.cells import MAX_CAUSES, BadCells, BadValue, Cells, each_distinct, single_values, text_of
+from ctrflow.data.cells import (
+    BadValue,
+    Cells,
+    each_distinct,
+    refuse_nulls,
+    single_values,
+    text_of,
+)
 from ctrflow.data.columns import Column, fold
-from ctrflow.data.numbers import numeric_nulls, parse_number
+from ctrflow.data.numbers import is_null, parse_number
 
 MINUS_ONE = -1  # a non-click, kept apart until it is known that the file has no 0 as well
 
@@ -22,8 +29,7 @@ _MISSING = "is not a binary label. Give the row one, or set such rows aside with
 def read_label(column: Column, value: object) -> int:
     text = text_of(value)
     number = parse_number(text)
-    is_null = not text or text in column.nulls or number in numeric_nulls(column.nulls)
-    if is_null and text not in (column.positive or ()):
+    if is_null(column, text, number) and text not in (column.positive or ()):
         raise BadValue(_MISSING)
     if column.positive is not None:
         return int(any(_is_match(text, number, positive) for positive in column.positive))
@@ -36,9 +42,7 @@ def read_label(column: Column, value: object) -> int:
 
 def to_labels(column: Column, cells: Cells) -> pa.Array:
     labels = each_distinct(single_values(cells), partial(read_label, column), pa.int8())
-    if labels.null_count:
-        rows = labels.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
-        raise BadCells(dict.fromkeys(rows.tolist(), f"an empty value {_MISSING}"))
+    refuse_nulls(labels, _MISSING)
     return labels
 
 

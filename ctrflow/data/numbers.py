@@ -21,8 +21,8 @@ from ctrflow.data.columns import Column
 MAX_MAGNITUDE = 1e38  # models work in float32
 
 _WORDS = {"true": 1.0, "false": 0.0}
-_GAPS = "[ '\xa0\u202f\u2019]"
-_GROUPED = re.compile(rf"[+-]?\d{{1,3}}({_GAPS}\d{{3}})+(\.\d*)?")
+GAPS = "[ '\xa0\u202f\u2019]"  # that may separate thousands
+_GROUPED = re.compile(rf"[+-]?\d{{1,3}}({GAPS}\d{{3}})+(\.\d*)?")
 
 
 def read_number(column: Column, value: object) -> float | None:
@@ -49,8 +49,13 @@ def parse_number(text: str) -> float | None:
     except ValueError:
         text = text.replace("\u2212", "-")
         if _GROUPED.fullmatch(text) or re.fullmatch(r"-\d+(\.\d*)?", text):
-            return float(re.sub(_GAPS, "", text))
+            return float(re.sub(GAPS, "", text))
         return _WORDS.get(text.lower())
+
+
+def is_null(column: Column, text: str, number: float | None) -> bool:
+    """`number` is what `parse_number` made of the text."""
+    return not text or text in column.nulls or number in numeric_nulls(column.nulls)
 
 
 def to_numbers(column: Column, cells: Cells) -> pa.Array:
@@ -73,10 +78,10 @@ def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
         numbers = text.cast(pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
-    is_null = pc.is_nan(numbers)
+    is_none = pc.is_nan(numbers)
     if listed := numeric_nulls(nulls):
-        is_null = pc.or_(is_null, pc.is_in(numbers, pa.array(list(listed))))
-    return pc.if_else(is_null, None, numbers) if is_null.true_count else numbers
+        is_none = pc.or_(is_none, pc.is_in(numbers, pa.array(list(listed))))
+    return pc.if_else(is_none, None, numbers) if is_none.true_count else numbers
 
 
 @lru_cache

@@ -11,19 +11,18 @@ import pyarrow.compute as pc
 
 from ctrflow.config.data import TIME_UNITS
 from ctrflow.data.cells import (
-    MAX_CAUSES,
     Ambiguous,
-    BadCells,
     BadValue,
     Cells,
     each_distinct,
     is_text,
+    refuse_nulls,
     single_values,
     text_of,
     without_nulls,
 )
 from ctrflow.data.columns import Column
-from ctrflow.data.numbers import cast_numbers, numeric_nulls, parse_number
+from ctrflow.data.numbers import cast_numbers, is_null, parse_number
 
 # From 1973 to 2096. The four units' ranges do not meet, so a number's size tells its unit.
 EARLIEST, LATEST = 1e8, 4e9
@@ -64,12 +63,11 @@ _NO_TIME = "is not a time. Write it as 2024-01-31 18:00:00, or give its pattern 
 def read_time(column: Column, value: object, day_first: bool | None = None) -> float | None:
     """The time to split by may also be a number of no known unit, of which only the order counts."""
     number = parse_number(text := text_of(value))
-    if not text or text in column.nulls or number in numeric_nulls(column.nulls):
+    if is_null(column, text, number):
         if column.role == "time":
             raise BadValue(_MISSING)
         return None
-    has_pattern = column.time_format is not None and column.time_format not in TIME_UNITS
-    if column.time_format and has_pattern:
+    if column.time_format and column.time_format not in TIME_UNITS:
         try:
             return _seconds(datetime.strptime(re.sub(r"^(\d+)\.0+$", r"\1", text), column.time_format))
         except ValueError:
@@ -96,9 +94,8 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
         # A feature must not depend on the other rows of its batch, so only the split's time may.
         day_first = _find_order(cells) if column.role == "time" else None
         times = each_distinct(cells, partial(read_time, column, day_first=day_first), pa.float64())
-    if column.role == "time" and times.null_count:
-        rows = times.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
-        raise BadCells(dict.fromkeys(rows.tolist(), f"an empty value {_MISSING}"))
+    if column.role == "time":
+        refuse_nulls(times, _MISSING)
     return times
 
 

@@ -5,18 +5,9 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.cells import (
-    MAX_CAUSES,
-    BadCells,
-    BadColumn,
-    BadValue,
-    Cells,
-    each_distinct,
-    single_values,
-    text_of,
-)
+from ctrflow.data.cells import BadColumn, BadValue, Cells, each_distinct, refuse_nulls, single_values, text_of
 from ctrflow.data.columns import Column
-from ctrflow.data.numbers import cast_numbers, numeric_nulls, parse_number
+from ctrflow.data.numbers import cast_numbers, is_null, parse_number
 
 MAX_WEIGHT = 1e15  # sums and squares of these stay finite in float32
 
@@ -26,7 +17,7 @@ _MISSING = "is no weight. Give the row one, such as 1, or set such rows aside wi
 def read_weight(column: Column, value: object) -> float:
     text = text_of(value)
     number = parse_number(text)
-    if not text or text in column.nulls or number != number or number in numeric_nulls(column.nulls):
+    if is_null(column, text, number) or number != number:
         raise BadValue(_MISSING)
     if number is None:
         raise BadValue("is not a number. Fix the value, or name another column in data.weight.")
@@ -45,9 +36,7 @@ def to_weights(column: Column, cells: Cells) -> pa.Array:
         weights = cast_numbers(cells, column.nulls)
     if weights is None or not _are_in_range(weights):
         weights = each_distinct(cells, partial(read_weight, column), pa.float64())
-    if weights.null_count:
-        rows = weights.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
-        raise BadCells(dict.fromkeys(rows.tolist(), f"an empty value {_MISSING}"))
+    refuse_nulls(weights, _MISSING)
     return weights.cast(pa.float32())
 
 
