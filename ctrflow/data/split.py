@@ -1,6 +1,5 @@
 """The split stage: raw files in; checked and joined train, validation and test rows out."""
 
-import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,24 +12,18 @@ from ctrflow.config.data import FileFormat
 from ctrflow.data.columns import Column, label_column, time_column, weight_column
 from ctrflow.data.copies import find_copy
 from ctrflow.data.dictionaries import compact
-from ctrflow.data.index import ABSENT
+from ctrflow.data.intake import ROW, take_in
 from ctrflow.data.locations import DataFile
-from ctrflow.data.partitions import PartitionWriter, list_partitions, read_table, regroup, write_table
+from ctrflow.data.partitions import PartitionWriter, list_partitions, read_table
 from ctrflow.data.parts import PARTS, Assignment, Part, assign, ordered
-from ctrflow.data.quarantine import QUARANTINE, Quarantine
-from ctrflow.data.side_tables import Join, SideTable, store
-from ctrflow.data.sieve import Sieve
+from ctrflow.data.side_tables import SideTable
 from ctrflow.data.source import Source
 from ctrflow.data.spill import Spill
 from ctrflow.data.times import look_packed
-from ctrflow.errors import InputError, TooFewRows, quote
+from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
-from ctrflow.stages import digest, run_stage, start_flushing
+from ctrflow.stages import digest, run_stage
 from ctrflow.threads import in_threads
-
-log = logging.getLogger(__name__)
-
-_ROW = "row"  # each row's number in its file, kept for messages
 
 
 class SourceFile(Record):
@@ -78,29 +71,8 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
 
     def build(folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
-        waiting, tables, cleared = folder / "waiting", source.plan_joins(columns), set[str]()
-        while True:
-            waiting.mkdir()
-            file_rows, sieve = dict.fromkeys(source.logs, 0), Sieve(past, cleared) if past else None
-            with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
-                quarantine = Quarantine(config.max_bad_rows, out)
-                for table in tables:
-                    store(table, source.sides[table.number], folder, quarantine)
-                rows = _read(source, columns, tables, folder, quarantine, sieve, file_rows)
-                numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
-                for path in in_threads(_write_partition, numbered):
-                    if not config.time:  # then all but two are kept as they are
-                        start_flushing(path)
-            mistaken = sieve.mistaken() if sieve else set()
-            if not mistaken:
-                break
-            cleared |= mistaken
-            shutil.rmtree(waiting)
-        if sieve:
-            sieve.warn_of_losses()
-            sieve.write(folder)
-            if sum(file_rows.values()) <= sieve.carried(set(map(source.key, source.logs))):
-                raise TooFewRows("the files that changed hold no new rows.")
+        waiting, tables = folder / "waiting", source.plan_joins(columns)
+        file_rows, bad_rows, repeated_rows = take_in(source, columns, tables, folder, waiting)
         paths = list_partitions(waiting)
         assigned = assign(lambda: map(read_table, paths), config)
         _refuse_packed_dates(paths, columns, config.path)
@@ -109,6 +81,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         train_rows = _train_rows(paths, source, assigned, file_rows)
         _distribute(paths, source, assigned, folder)
         shutil.rmtree(waiting)
+        ends = assigned.tuned_until, past.tuned_until if past else None
         SplitSummary(
             files=tuple(
                 SourceFile(name=f.name, digest=sha, rows=file_rows.get(f, 0), train_rows=train_rows.get(f, 0))
@@ -123,18 +96,11 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             rows=assigned.rows,
             clicks=assigned.clicks,
             click_rates=assigned.click_rates,
-            bad_rows=quarantine.rows,
+            bad_rows=bad_rows,
             withheld_rows=assigned.withheld,
-            tuned_until=max(
-                (
-                    end
-                    for end in (assigned.tuned_until, past.tuned_until if past else None)
-                    if end is not None
-                ),
-                default=None,
-            ),
+            tuned_until=max((end for end in ends if end is not None), default=None),
             continues=past.model if past else None,
-            repeated_rows=sieve.rows if sieve else 0,
+            repeated_rows=repeated_rows,
         ).write(folder)
 
     files = [(sha, file.partition) for file, sha in source.digests.items()]
@@ -150,43 +116,6 @@ def partitions(split: Path, part: Part) -> list[Path]:
 
 def read_part(split: Path, *parts: Part) -> Iterator[pa.Table]:
     return (read_table(path) for part in parts for path in partitions(split, part))
-
-
-def _read(
-    source: Source,
-    columns: Sequence[Column],
-    tables: Sequence[SideTable],
-    folder: Path,
-    quarantine: Quarantine,
-    sieve: Sieve | None,
-    file_rows: dict[DataFile, int],
-) -> Iterator[pa.Table]:
-    joins, matched = [Join(table, folder) for table in tables], [0] * len(tables)
-    for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
-        if sieve and not (kept := sieve.untrained(source.key(file), str(file), rows)).all():
-            if not kept.any():
-                continue
-            rows, numbers = rows.filter(kept), numbers[kept]
-        for number, join in enumerate(joins):
-            matched[number] += int((join.find(rows) != ABSENT).sum())
-            rows = join.complete(rows)
-        file_rows[file] += len(rows)
-        yield rows if source.config.time else rows.append_column(_ROW, pa.array(numbers))
-    total = sum(file_rows.values())
-    for number, (table, count) in {t.number: (t, n) for t, n in zip(tables, matched, strict=True)}.items():
-        path = source.sides[number].config.path
-        if total and not count:
-            raise InputError(
-                f"No {quote(table.key.name)} of the logs is a key of {path}. Check its table_key."
-            )
-        if count < total:
-            message = "%-9s %s of %s rows have no %s in %s, and get nulls"
-            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, path)
-
-
-def _write_partition(item: tuple[pa.Table, Path]) -> Path:
-    write_table(compact(item[0]), item[1])
-    return item[1]
 
 
 def _train_rows(
@@ -245,12 +174,10 @@ def _refuse_copies(
             if position < len(table):
                 break
             position -= len(table)
-        return f"{file}, row {table[_ROW][position]}"
+        return f"{file}, row {table[ROW][position]}"
 
     spill = Spill(scratch, sum(assigned.clicks.values()))
-    compared = [
-        column for column in columns if column.role not in ("weight", "group")
-    ]  # the model sees neither
+    compared = [c for c in columns if c.role not in ("weight", "group")]  # the model sees neither
     if pair := find_copy(map(read_table, paths), compared, columns[0], assigned.cuts, spill):
         raise InputError(
             f"{place(pair[1])}: the rows from here repeat those from {place(pair[0])}, so the model would be "
