@@ -13,7 +13,7 @@ from ctrflow.data.index import KEY, write_index
 from ctrflow.data.partitions import read_table
 from ctrflow.features.census import CENSUS, tally_path
 from ctrflow.features.encoder import code
-from ctrflow.features.engines import Engine
+from ctrflow.features.engines import Engine, Summary
 from ctrflow.features.growth import Earlier, grow, origins
 from ctrflow.features.operators import Buckets
 from ctrflow.features.operators.tally import FOLDS, Tally, folds_of
@@ -37,7 +37,8 @@ def fit(
     if earlier:
         features = grow(features, earlier, partitions, folder, counted)
     else:
-        features = _fit_anew(features, label, partitions, engine, workers, stage)
+        features = _with_summary(features, engine.summarise(features, partitions, workers, scratch), folder)
+        features = _with_edges(features, label, partitions, workers)
     tallies = _tally(features, label, partitions, workers, folder) if features.statistics else {}
     for number, statistic in enumerate(features.statistics):
         tally, coder = tallies[statistic.feature], statistic.feature.coder
@@ -53,21 +54,22 @@ def fit(
     features.write(folder)
 
 
-def _fit_anew(
-    features: FittedFeatures,
-    label: Column,
-    partitions: Sequence[Path],
-    engine: Engine,
-    workers: Workers,
-    stage: Path,
-) -> FittedFeatures:
-    folder, scratch = stage / STATE, stage / SCRATCH
-    summary = engine.summarise(features, partitions, workers, scratch)
+def _with_summary(features: FittedFeatures, summary: Summary, folder: Path) -> FittedFeatures:
+    """Writes the vocabularies."""
     coders = list(features.coders)
     for number, ranked in summary.vocabularies:
         write_index(coder_stem(folder, number), pa.table({KEY: ranked[KEY], "count": ranked["count"]}))
         coders[number] = coders[number].model_copy(update={"size": len(ranked)})
+    dense = tuple(
+        feature.fitted(moments) for feature, moments in zip(features.dense, summary.moments, strict=True)
+    )
+    return features.model_copy(update={"dense": dense, "coders": tuple(coders)})
 
+
+def _with_edges(
+    features: FittedFeatures, label: Column, partitions: Sequence[Path], workers: Workers
+) -> FittedFeatures:
+    coders = list(features.coders)
     quantiled = {
         feature: coder
         for feature in features.sparse
@@ -79,11 +81,7 @@ def _fit_anew(
         rows, histograms = rows + size, list(map(Histogram.merge, histograms, more))
     for (feature, buckets), histogram in zip(quantiled.items(), histograms, strict=True):
         coders[feature.coder] = buckets.fitted(histogram, rows)
-
-    dense = tuple(
-        feature.fitted(moments) for feature, moments in zip(features.dense, summary.moments, strict=True)
-    )
-    return features.model_copy(update={"dense": dense, "coders": tuple(coders)})
+    return features.model_copy(update={"coders": tuple(coders)})
 
 
 def _histograms(features: Sequence[SparseFeature], label: Column, path: Path) -> tuple[int, list[Histogram]]:
