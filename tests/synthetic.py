@@ -81,22 +81,12 @@ class Built:
 
 def prepare(folder, log, **changes):
     write_log(folder, log)
-    config = Config.model_validate(settings(**changes))
-    source = Source.open(config.data, folder)
-    columns = feature_columns(config.features, config.data)
-    split = split_data(source, run_columns(config))
-    return Built(config, source, split, encode_data(split, config.features, columns))
+    return encode(Config.model_validate(settings(**changes)), folder, None)
 
 
 def build(folder, log, **changes):
-    built = prepare(folder, log, **changes)
-    built.weights = train_model(built.shards, built.config.model, built.config.train)
-    built.caches = build_caches(built.config, built.shards, built.weights)
-    built.profile = profile_data(built.split)
-    built.bundle = export_bundle(
-        built.config, built.split, built.profile, built.shards, built.weights, built.caches
-    )
-    return built
+    write_log(folder, log)
+    return run_stages(Config.model_validate(settings(**changes)), folder)
 
 
 def hand_over(built, parent=None):
@@ -105,15 +95,32 @@ def hand_over(built, parent=None):
 
 
 def continued(parent, folder, **changes):
-    """A retrain's stages, on the files in `folder` that the config's data path names."""
-    config = Config.model_validate(settings(**changes))
-    arrivals = find_arrivals(Source.open(config.data, folder), parent.past.entries, 0, [])
-    source = increment(arrivals, parent.past)
-    split = split_data(source, run_columns(config))
-    shards = encode_data(
-        split, config.features, feature_columns(config.features, config.data), parent.features
+    return run_stages(Config.model_validate(settings(**changes)), folder, parent)
+
+
+def run_stages(config, folder, parent=None):
+    """A run's stages, or with a parent a retrain's, on the files in `folder` that the config names."""
+    built = encode(config, folder, parent)
+    built.weights = train_model(built.shards, config.model, config.train, parent and parent.start)
+    built.caches = build_caches(config, built.shards, built.weights)
+    built.profile = profile_data(built.split)
+    built.bundle = export_bundle(
+        config,
+        built.split,
+        built.profile,
+        built.shards,
+        built.weights,
+        built.caches,
+        parent and parent.bundle,
     )
-    weights = train_model(shards, config.model, config.train, parent.start)
-    profile, caches = profile_data(split), build_caches(config, shards, weights)
-    bundle = export_bundle(config, split, profile, shards, weights, caches, parent.bundle)
-    return Built(config, source, split, shards, profile, weights, caches, bundle)
+    return built
+
+
+def encode(config, folder, parent):
+    source = Source.open(config.data, folder)
+    if parent:
+        source = increment(find_arrivals(source, parent.past.entries, 0, []), parent.past)
+    split, columns = split_data(source, run_columns(config)), feature_columns(config.features, config.data)
+    return Built(
+        config, source, split, encode_data(split, config.features, columns, parent and parent.features)
+    )

@@ -1,0 +1,138 @@
+"""Features that have tests of their own, together. Each case holds many, since a training takes seconds."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from ctrflow.bundle.manifest import table_file
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.schema import Config
+from ctrflow.evaluation import window
+from ctrflow.evaluation.metrics import Scoreboard
+from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.training.loop import train_model
+from ctrflow.training.refreshing import refresh_caches
+from ctrflow.training.report import TrainingReport
+from ctrflow.training.resolving import resolve_config
+from tests.features.fitting import needs_nvtabular
+from tests.models.hugectr_files import embedding, layer, model_file, product, resolve
+from tests.synthetic import click_log, encode, hand_over, run_stages
+from tests.training.placed import assert_same_weights
+
+ROWS = 3000
+FIRST_KNOWN = 5  # of the items' ids
+DATA = {"path": "day*.csv", "label": "clicked", "weight": "weight"}
+FEATURES = {
+    "dense": ["price", "size"],
+    "categorical": {
+        "item": {"unknown_buckets": 3},
+        "user": {"embed": False},
+        "city": {"hash": 7},
+        "brand": {},
+    },
+    "multi_hot": {"history": {"vocabulary": "item", "last": 5}, "tags": {}, "topics": {"vocabulary": "tags"}},
+    "crosses": [["brand", "city"], {"columns": ["user", "item"], "hash": 5000, "target": True}],
+}
+
+
+def write_day(folder, day):
+    """Labels are chance, and a click enters the history. Half of the items are rare, and of one day."""
+    rng, log = np.random.default_rng([7, day]), click_log(ROWS, seed=day, start=day * ROWS)
+    clicks = rng.integers(2, size=ROWS)
+    items = np.where(
+        rng.random(ROWS) < 0.5, rng.integers(30, size=ROWS), 1000 * day + rng.integers(30, 999, ROWS)
+    )
+    items[:20] = 1000 * day + 999  # known for sure, and never held out
+    history = ["|".join(map(str, items[:row][clicks[:row] == 1][-8:])) for row in range(ROWS)]
+    more = {"clicked": clicks, "item": items, "history": history, "weight": rng.integers(4, size=ROWS)}
+    pyarrow.csv.write_csv(log := pa.table(log.to_pydict() | more), folder / f"day{day}.csv")
+    known = np.arange(1000 * (day + 1))
+    topics = [f"t{item % 12}|n{item // 100}" for item in known]
+    side = {"item": known, "brand": known // 20, "size": known % 7, "topics": topics}
+    pyarrow.csv.write_csv(pa.table(side), folder / "items.csv")
+    return log
+
+
+def vector_of(built, item):
+    """None for an item that it does not know."""
+    row = {"item": item, "user": 0, "city": "Oslo", "price": 1, "history": "", "tags": ""}
+    number = Bundle(built.bundle)._encode([row]).ids[0, 0]
+    return np.load(built.weights / table_file(0))[number] if number >= FIRST_KNOWN else None
+
+
+@needs_nvtabular
+def test_a_line_of_retrains_through_engines_table_types_and_refreshed_caches(tmp_path):
+    parent, line = None, []
+    for day, (engine, tables, rate) in enumerate(
+        [("polars", "int8", 0.5), ("nvtabular", "fp16", 1), ("polars", "fp32", 0.5)]
+    ):
+        log = write_day(tmp_path, day)
+        written = Config.model_validate(
+            {
+                "name": "ads",
+                "data": DATA | {"join": [{"path": "items.csv", "key": "item"}]},
+                "features": FEATURES | {"engine": engine},
+                "model": {"type": "wide_deep", "hidden": [8], "embedding_dim": 4},
+                "train": {"epochs": 1, "negative_rate": rate},
+                "cache": {"enabled": True},
+                "serving": {"tables": tables},
+            }
+        )
+        config = resolve_config(written, tmp_path)
+        assert not (parent and parent.changes(config))
+        line.append(built := run_stages(config, tmp_path, parent))
+
+        inputs, labels, _ = read_shard(shard_paths(built.shards, "train")[0])
+        is_unknown = inputs.ids[:, 0] < FIRST_KNOWN
+        for values in (*inputs.dense.T, is_unknown):
+            assert abs(Scoreboard().add(labels, values.astype(float)).metrics().auc - 0.5) < 0.06
+
+        plain = Bundle(built.bundle, cache="off")
+        refreshed = refresh_caches(built.bundle, window.of_data(plain, built.source, 1000).rows, config.cache)
+        for folder in (built.bundle, refreshed.bundle):
+            cached = Bundle(folder, cache="on")
+            assert cached._manifest.cached_coders
+            np.testing.assert_allclose(cached.predict(log.to_pylist()), plain.predict(log), rtol=0, atol=1e-6)
+        parent = replace(hand_over(built, parent), bundle=refreshed.bundle)
+
+    assert vector_of(line[0], 999).any()
+    np.testing.assert_array_equal(vector_of(line[2], 999), vector_of(line[0], 999))
+    assert [vector_of(built, 2999) is None for built in line] == [True, True, False]
+
+
+def test_a_hugectr_file_goes_on_in_two_processes_with_other_train_settings(tmp_path, monkeypatch):
+    layers = [
+        embedding("deep", "e", 4, combiner=1),
+        embedding("wide", "w", 1),
+        layer("Reshape", "e", "flat"),
+        layer("Reshape", "w", "linear"),
+        layer("Concat", ["dense", "flat", "linear"], "all"),
+        product("all", "logit", 1),
+    ]
+    file = model_file(layers, {"wide": 1, "deep": 3}, loss={"regularizer": "L2", "lambda": 1})
+    features = {
+        "categorical": ["item", "city"],
+        "multi_hot": {"history": {"vocabulary": "item"}},
+        "engine": "polars",
+    }
+
+    def config(**train):
+        usual = {"epochs": 1, "negative_rate": 0.5, "epsilon": 1e-4, "embedding_epsilon": 1e-4}
+        return resolve(tmp_path, file, data=DATA, features=features, train=usual | train)
+
+    write_day(tmp_path, 0)
+    parent = hand_over(run_stages(config(), tmp_path))
+    write_day(tmp_path, 1)
+    alone, together = config(batch_size=200), config(batch_size=200, processes=2, sharding={"item": "split"})
+    assert parent.changes(together) == []
+    shards = encode(alone, tmp_path, parent).shards
+    expected = train_model(shards, alone.model, alone.train, parent.start)
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "other"))
+    weights = train_model(shards, together.model, together.train, parent.start)
+    assert_same_weights(weights, expected)
+    report = TrainingReport.read(weights)
+    assert (report.path.processes, report.model.resolved.graph.l2) == (2, 1 / 200)
+    file["layers"][1] = embedding("deep", "e", 4, combiner=0)
+    assert "model" in parent.changes(config())
