@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctrflow.config.train import MAX_PROCESSES
+from ctrflow.config.schema import Config
+from ctrflow.config.train import MAX_PROCESSES, TrainConfig
 from ctrflow.data.columns import feature_columns, run_columns
 from ctrflow.data.source import Source
 from ctrflow.data.split import split_data
@@ -11,6 +12,7 @@ from ctrflow.errors import InputError, quote
 from ctrflow.features.stage import encode_data
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.training.handover import Parent
 from ctrflow.training.loop import plan_training
 from ctrflow.training.planning.choosing import with_processes
 from ctrflow.training.planning.hardware import find_hardware
@@ -24,6 +26,7 @@ def plan_config(
     host_memory: int | None,
     machines: int | None,
     processes: int | None,
+    retrain: bool = False,
 ) -> Plan:
     """A later run reuses those stages. What is not given is as on this machine."""
     config = (pipeline := Pipeline.open(path)).config
@@ -42,11 +45,31 @@ def plan_config(
     )
     if hardware.gpus % hardware.machines:
         raise InputError(f"--gpus counts those of all machines, so {hardware.gpus} cannot be on {machines}.")
-    train = with_processes(config.train, processes, "--processes") if processes else config.train
+
+    def train_of(config: Config) -> TrainConfig:
+        return with_processes(config.train, processes, "--processes") if processes else config.train
+
+    train_of(config)  # so that it is refused before any data is read
     with using_stages():
-        rows = split_data(Source.open(config.data, pipeline.base), run_columns(config))
-        shards = encode_data(rows, config.features, feature_columns(config.features, config.data))
-        return plan_training(shards, config.model, train, hardware)
+        rows, parent = _news(pipeline) if retrain else (_all_rows(pipeline), None)
+        columns = feature_columns(config.features, config.data)
+        shards = encode_data(rows, config.features, columns, parent.features if parent else None)
+        config = pipeline.tuned(parent.handover.tuned if parent else {})
+        return plan_training(
+            shards, config.model, train_of(config), hardware, parent.start if parent else None
+        )
+
+
+def _all_rows(pipeline: Pipeline) -> Path:
+    return split_data(Source.open(pipeline.config.data, pipeline.base), run_columns(pipeline.config))
+
+
+def _news(pipeline: Pipeline) -> tuple[Path, Parent | None]:
+    from ctrflow.tasks.retraining import News, find_news  # only this needs MLflow
+
+    if not isinstance(news := find_news.fn(pipeline), News):
+        raise InputError(f"A retrain would not train: {news.reason}. Without --retrain, a run is planned.")
+    return news.split, news.parent
 
 
 def describe(plan: Plan) -> str:
