@@ -26,7 +26,7 @@ def plan_config(
     host_memory: int | None,
     machines: int | None,
     processes: int | None,
-    retrain: bool = False,
+    retrain: int | None = None,  # a switch, which comes among the flags above
 ) -> Plan:
     """A later run reuses those stages. What is not given is as on this machine."""
     config = (pipeline := Pipeline.open(path)).config

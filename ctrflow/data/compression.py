@@ -21,7 +21,7 @@ def codec_of(start: bytes) -> str | None:
     return next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None)
 
 
-def decompressed(file: Any) -> io.BufferedReader:
+def decompressed(file: Any) -> io.BufferedIOBase:
     """A file that is not compressed is read as it is."""
     raw = io.BufferedReader(_Forwards(file))
     if codec := codec_of(raw.peek(START_BYTES)):
