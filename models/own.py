@@ -1,4 +1,4 @@
-"""A user's own module, as an architecture. docs/own-model.md has the contract."""
+"""A user's own module, as an architecture. docs/models.md#your-own-model has the contract."""
 
 import copy
 import inspect

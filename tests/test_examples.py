@@ -2,7 +2,6 @@ import re
 import runpy
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +10,8 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.loading import load_config
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.resolving import resolve_config
+from tests.manual import PAGES, ROOT, code
 from tests.synthetic import build, click_log
-
-ROOT = Path(__file__).parents[1]
 
 
 def test_the_embeddings_example(capsys):
@@ -38,26 +36,29 @@ def test_the_own_model_example_learns_and_is_served_without_its_code(tmp_path, m
         assert b"attention.py" not in (built.bundle / name).read_bytes()
 
 
+def test_the_model_on_the_models_page_passes_the_checks_before_training(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_models.py").write_text(*code("models", "python"))
+    (tmp_path / "ads.yaml").write_text(*code("models", "yaml"))
+    config = resolve_config(load_config(tmp_path / "ads.yaml"), tmp_path)
+    assert sys.modules.pop("my_models").Net(1, 2, 16, **config.model.options).layers[0].out_features == 128
+
+
 def test_the_code_on_the_kernels_page_runs():
     names = {}
-    exec(
-        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)), names
-    )
+    exec("".join(code("kernels", "python")), names)
     assert names["out"].shape == (2, 24)
     assert not names["skipped"]
 
 
 def test_the_caches_example_gives_the_same_sums_from_fewer_rows():
-    exec(
-        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/cache.md").read_text(), re.DOTALL)), n := {}
-    )
+    exec("".join(code("cache", "python")), n := {})
     assert len(n["fewer"]) < len(n["indices"])
     assert n["table"][n["fewer"]].sum() == pytest.approx(n["weight"][n["indices"]].sum())
 
 
 def test_the_configs_in_the_docs_load(tmp_path):
-    pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    configs = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
+    configs = [text for page in PAGES for text in code(page, "yaml")]
     assert len(configs) >= 2
     for text in configs:  # one without a name is a few sections of the README's
         (tmp_path / "c.yaml").write_text(

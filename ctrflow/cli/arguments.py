@@ -81,6 +81,7 @@ def _add_init(init: argparse.ArgumentParser) -> None:
 
 def _add_plan(plan: argparse.ArgumentParser) -> None:
     plan.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    plan.add_argument("--retrain", action="store_true", help="plan the next retrain, not a run from scratch")
     other = plan.add_argument_group("hardware to plan for, in place of this machine's").add_argument
     other("--gpus", metavar="N", type=count, help="on all machines together")
     other("--gpu-memory", metavar="GB", type=gigabytes, help="of each GPU")

@@ -75,11 +75,11 @@ def clean(config: Path, as_json: bool, dry_run: bool) -> None:
     _flow("clean", config, as_json, dry_run=dry_run)
 
 
-def plan(config: Path, as_json: bool, **hardware: int | None) -> None:
+def plan(config: Path, as_json: bool, retrain: bool, **hardware: int | None) -> None:
     """Show where the tables would go, each device's memory, and the bytes exchanged in a step."""
     from ctrflow.cli.plan import describe, plan_config
 
-    found = plan_config(config, **hardware)
+    found = plan_config(config, retrain, **hardware)
     print(found.model_dump_json() if as_json else describe(found))
 
 

@@ -21,12 +21,12 @@ from ctrflow.training.planning.plan import Hardware, Plan, TablePlan, size_text
 
 def plan_config(
     path: Path,
+    retrain: bool,
     gpus: int | None,
     gpu_memory: int | None,
     host_memory: int | None,
     machines: int | None,
     processes: int | None,
-    retrain: int | None = None,  # a switch, which comes among the flags above
 ) -> Plan:
     """A later run reuses those stages. What is not given is as on this machine."""
     config = (pipeline := Pipeline.open(path)).config

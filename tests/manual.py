@@ -1,0 +1,21 @@
+"""Reading the README and the docs."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, *languages):
+    """Each with its language, in order."""
+    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
+    return [(language, text) for language, text in found if language in languages]
+
+
+def code(page, language):
+    return [text for _, text in blocks(page, language)]
+
+
+def shell_lines(text):
+    return [re.sub(r"\s+#.*", "", line) for line in text.replace("\\\n", "").splitlines()]
