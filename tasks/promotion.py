@@ -13,8 +13,9 @@ from ctrflow.evaluation.schema import find_changes
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.evaluation.verdict_report import to_markdown
 from ctrflow.registry.amending import add_to_run
+from ctrflow.registry.entries import REASON
 from ctrflow.registry.tracking import Point, RunLog, log_run
-from ctrflow.registry.versions import CHALLENGER, CHAMPION, REASON, NoSuchModel, RegisteredModel, open_model
+from ctrflow.registry.versions import CHALLENGER, CHAMPION, NoSuchModel, RegisteredModel, open_model
 from ctrflow.tasks.run_log import describe_data
 
 log = logging.getLogger(__name__)

@@ -13,17 +13,9 @@ from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
+from ctrflow.registry.entries import AUC, DIGEST, FORMAT, HANDED_OVER, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.versions import (
-    AUC,
-    DIGEST,
-    FORMAT,
-    HANDED_OVER,
-    LOGLOSS,
-    PARENT_WEIGHTS,
-    WEIGHTS,
-    RegisteredModel,
-)
+from ctrflow.registry.versions import RegisteredModel
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import file_digest
 

@@ -1,105 +1,38 @@
-"""A registered model's versions, and moving its champion and challenger aliases."""
+"""Moving a registered model's champion and challenger aliases among its versions."""
 
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
-from ctrflow.bundle.manifest import bundle_digest, verify
+from ctrflow.bundle.manifest import verify
 from ctrflow.config.schema import is_model_name
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote, suggest
-from ctrflow.records import Record
-from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
-from ctrflow.registry.client import MlflowClient, MlflowException, connect, is_missing, local_database
+from ctrflow.registry.client import MlflowException, connect, is_missing, local_database
+from ctrflow.registry.entries import (
+    APPROVABLE,
+    CHALLENGER,
+    CHAMPION,
+    DECAY,
+    HISTORY,
+    REASON,
+    WEIGHTS,
+    WITHDRAWN,
+    Entries,
+    Version,
+)
 from ctrflow.registry.lock import Lease, hold
 
-CHAMPION, CHALLENGER = "champion", "challenger"
-HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
+__all__ = ["CHALLENGER", "CHAMPION", "NoSuchModel", "RegisteredModel", "Version", "open_model"]
 
-# Tags of a version.
-DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
-REASON, WEIGHTS, PARENT_WEIGHTS = "ctrflow.reason", "ctrflow.weights", "ctrflow.parent_weights"
-APPROVABLE, DECAY, HANDED_OVER = "ctrflow.approvable", "ctrflow.decay", "ctrflow.handover"
-# Tags of a registered model.
-HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
-WITHDRAWN = "ctrflow.withdrawn."  # and a version: its weights. Here, so that deleting the version keeps it
+HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
 
 
 class NoSuchModel(InputError):
     pass
 
 
-class Version(Record):
-    version: int
-    created: datetime
-    run_id: str | None
-    auc: float | None
-    logloss: float | None
-    reason: str | None  # why it was last promoted, or not
-    withdrawn: bool  # a person or a canary took it out of service, so the gate will not bring it back
-    approvable: bool  # it passed the gate, and has not been approved yet
-    decay: float  # the log loss that the promotions up to this one gave away, since the best champion
-
-
-class RegisteredModel:
-    def __init__(self, client: MlflowClient, name: str) -> None:
-        self._client, self.name = client, name
-
-    def alias(self, alias: str = CHAMPION) -> int | None:
-        version = self._client.get_registered_model(self.name).aliases.get(alias)
-        return None if version is None else int(version)  # an int from SQLite, a string over HTTP
-
-    def version(self, number: int) -> Version:
-        return _describe(self._entry(number), self._withdrawn())
-
-    def versions(self) -> list[Version]:
-        entries: list[Any] = []
-        token = None
-        while token != "":
-            page = self._client.search_model_versions(
-                f"name = '{self.name}'", max_results=1000, page_token=token
-            )
-            entries += page
-            token = page.token or ""
-        withdrawn = self._withdrawn()
-        return sorted((_describe(entry, withdrawn) for entry in entries), key=lambda version: version.version)
-
-    def find(self, digest: str) -> int | None:
-        return min(self._tagged(DIGEST, digest), default=None)
-
-    def withdrawn_with_weights_of(self, number: int) -> int | None:
-        """This version, one that differs only in, say, its cache, or one that it was retrained from.
-        That may have been deleted since.
-        """
-        tags = self._entry(number).tags
-        weights = (tags[WEIGHTS], tags.get(PARENT_WEIGHTS))
-        return max((version for version, its in self._withdrawn().items() if its in weights), default=None)
-
-    def twins(self, number: int) -> list[int]:
-        """The versions that have its weights, itself among them."""
-        return self._tagged(WEIGHTS, self._entry(number).tags[WEIGHTS])
-
-    def bundle(self, number: int) -> Path:
-        """The registered copy."""
-        entry = self._entry(number)
-        if not (digest := entry.tags.get(DIGEST, "")).isalnum():
-            raise InputError(f"Version {number} of {self.name} was not made by ctrflow.")
-        folder = fetch(self._client, entry, BUNDLE, digest, verify)
-        if not folder.is_dir() or bundle_digest(folder) != digest:
-            raise InputError(
-                f"The bundle of version {number} of {self.name} is missing or changed: {folder}. "
-                f"Restore it, or make another version the champion. See: ctrflow status {self.name}"
-            )
-        return folder
-
-    def handover(self, number: int) -> Path | None:
-        entry = self._entry(number)
-        digest = entry.tags.get(HANDED_OVER, "")
-        return fetch(self._client, entry, HANDOVER, digest, Path.stat) if digest.isalnum() else None
-
+class RegisteredModel(Entries):
     def needed(self) -> set[int]:
         """The versions that have any alias, also one of the user's, and all that rollbacks can reach."""
         aliases = self._client.get_registered_model(self.name).aliases
@@ -242,17 +175,9 @@ class RegisteredModel:
             with suppress(MlflowException):
                 self.note(number, reason)
 
-    def _tagged(self, key: str, value: str) -> list[int]:
-        found = self._client.search_model_versions(f"name = '{self.name}' AND tags.`{key}` = '{value}'")
-        return [int(entry.version) for entry in found]
-
     def _withdraw(self, number: int) -> None:
         weights = self._entry(number).tags.get(WEIGHTS, "unknown")
         self._client.set_registered_model_tag(self.name, f"{WITHDRAWN}{number}", weights)
-
-    def _withdrawn(self) -> dict[int, str]:
-        tags = self._client.get_registered_model(self.name).tags
-        return {int(key.removeprefix(WITHDRAWN)): tags[key] for key in tags if key.startswith(WITHDRAWN)}
 
     def _tag(self, number: int, key: str, value: str) -> None:
         self._client.set_model_version_tag(self.name, str(number), key, value)
@@ -270,16 +195,6 @@ class RegisteredModel:
         while history and history[-1] == champion:
             history.pop()
         return history
-
-    def _entry(self, number: int) -> Any:
-        try:
-            return self._client.get_model_version(self.name, str(number))
-        except MlflowException as error:
-            if not is_missing(error):
-                raise
-            raise InputError(
-                f"{self.name} has no version {number}. See: ctrflow status {self.name}"
-            ) from None
 
 
 @contextmanager
@@ -299,17 +214,3 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
             names = filter(is_model_name, (m.name for m in client.search_registered_models(max_results=1000)))
             raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
         yield RegisteredModel(client, name)
-
-
-def _describe(entry: Any, withdrawn: Container[int]) -> Version:
-    return Version(
-        version=entry.version,
-        created=datetime.fromtimestamp(entry.creation_timestamp // 1000, UTC),
-        run_id=entry.run_id or None,
-        auc=entry.tags.get(AUC),
-        logloss=entry.tags.get(LOGLOSS),
-        reason=entry.tags.get(REASON),
-        withdrawn=int(entry.version) in withdrawn,
-        approvable=entry.tags.get(APPROVABLE) == "true",
-        decay=entry.tags.get(DECAY, 0),
-    )
