@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ctrflow.bundle.manifest import bundle_digest, verify
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, NewerFormatError, quote
 from ctrflow.records import Record
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
-from ctrflow.registry.client import MlflowClient, MlflowException, is_missing
+from ctrflow.registry.client import MlflowClient, MlflowException, is_missing, unless_it_exists
 
+# Of a model's tags, aliases and lock, and of all its versions' tags and artifacts.
+CURRENT_FORMAT = 1
 CHAMPION, CHALLENGER = "champion", "challenger"
 
 # Tags of a version.
@@ -38,8 +40,30 @@ class Entries:
     def __init__(self, client: MlflowClient, name: str) -> None:
         self._client, self.name = client, name
 
+    def create(self) -> None:
+        """Unless it is there. An administrator may have created it, to grant rights on it."""
+        unless_it_exists(lambda: self._client.create_registered_model(self.name))
+        if FORMAT not in self.read().tags:
+            self._client.set_registered_model_tag(self.name, FORMAT, str(CURRENT_FORMAT))
+
+    def read(self) -> Any:
+        """MLflow's record of the model. Each read checks the format, which may rise under a running server."""
+        model = self._client.get_registered_model(self.name)
+        found = model.tags.get(FORMAT, "1")
+        if not found.isdecimal():
+            raise InputError(
+                f"The tag {FORMAT} of the registered model {self.name} is {quote(found)}, which is no number. "
+                "Restore it in MLflow."
+            )
+        if int(found) > CURRENT_FORMAT:
+            raise NewerFormatError(
+                f"The registered model {self.name} has format {found}, but this ctrflow reads up to "
+                f"{CURRENT_FORMAT}. Upgrade ctrflow."
+            )
+        return model
+
     def alias(self, alias: str = CHAMPION) -> int | None:
-        version = self._client.get_registered_model(self.name).aliases.get(alias)
+        version = self.read().aliases.get(alias)
         return None if version is None else int(version)  # an int from SQLite, a string over HTTP
 
     def version(self, number: int) -> Version:
@@ -95,7 +119,7 @@ class Entries:
         return [int(entry.version) for entry in found]
 
     def _withdrawn(self) -> dict[int, str]:
-        tags = self._client.get_registered_model(self.name).tags
+        tags = self.read().tags
         return {int(key.removeprefix(WITHDRAWN)): tags[key] for key in tags if key.startswith(WITHDRAWN)}
 
     def _entry(self, number: int) -> Any:

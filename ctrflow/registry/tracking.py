@@ -13,7 +13,7 @@ from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
-from ctrflow.registry.entries import AUC, DIGEST, FORMAT, HANDED_OVER, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
+from ctrflow.registry.entries import AUC, DIGEST, HANDED_OVER, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
 from ctrflow.registry.pyfunc import save_pyfunc
 from ctrflow.registry.versions import RegisteredModel
 from ctrflow.stages import digest as digest_of
@@ -50,8 +50,7 @@ def register(
     """
     digest = bundle_digest(bundle)
     with connect() as client:
-        model = RegisteredModel(client, name)
-        unless_it_exists(lambda: client.create_registered_model(name, tags={FORMAT: "1"}))
+        (model := RegisteredModel(client, name)).create()
         if (known := model.find(digest)) is not None:
             return known
         tags = {DIGEST: digest, WEIGHTS: verify(bundle).sha256[DENSE_WEIGHTS], AUC: auc, LOGLOSS: logloss}

@@ -35,7 +35,7 @@ class NoSuchModel(InputError):
 class RegisteredModel(Entries):
     def needed(self) -> set[int]:
         """The versions that have any alias, also one of the user's, and all that rollbacks can reach."""
-        aliases = self._client.get_registered_model(self.name).aliases
+        aliases = self.read().aliases
         return {*map(int, aliases.values()), *self._history_until_now()}
 
     def delete(self, number: int) -> bool:
@@ -190,7 +190,7 @@ class RegisteredModel(Entries):
         """Earlier champions, oldest first. The current one is skipped if it is last, so the stored list is
         right both before and after the alias moves, and a crash between the two writes does no harm.
         """
-        stored = json.loads(self._client.get_registered_model(self.name).tags.get(HISTORY, "[]"))
+        stored = json.loads(self.read().tags.get(HISTORY, "[]"))
         history = [number for number in stored if existing is None or number in existing]
         while history and history[-1] == champion:
             history.pop()
@@ -207,10 +207,10 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
         )
     with connect() as client:
         try:
-            client.get_registered_model(name)
+            (model := RegisteredModel(client, name)).read()
         except MlflowException as error:
             if not is_missing(error):
                 raise
             names = filter(is_model_name, (m.name for m in client.search_registered_models(max_results=1000)))
             raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
-        yield RegisteredModel(client, name)
+        yield model

@@ -140,6 +140,21 @@ def test_a_damaged_or_unknown_version_is_not_promoted(model):
     assert model.alias() == 1
 
 
+def test_a_newer_format_is_neither_read_nor_written(model, built, tmp_path):
+    model.promote(1)
+    assert model.read().tags["ctrflow.format"] == "1"
+    model._client.set_registered_model_tag("ads", "ctrflow.format", "2")
+    for use in (lambda: locate("ads/1"), lambda: model.promote(2), lambda: add_version(built, tmp_path, 4)):
+        with pytest.raises(ctrflow.InputError, match=r"ads has format 2, .* up to 1\. Upgrade ctrflow"):
+            use()
+    model._client.set_registered_model_tag("ads", "ctrflow.format", "new")
+    with pytest.raises(ctrflow.InputError, match='is "new", which is no number'):
+        locate("ads")
+    model._client.delete_registered_model_tag("ads", "ctrflow.format")  # as if an administrator had made it
+    assert (model.alias(), add_version(built, tmp_path, 4)) == (1, 4)
+    assert model.read().tags["ctrflow.format"] == "1"
+
+
 def test_references(model, tmp_path, monkeypatch):
     with pytest.raises(ctrflow.InputError, match='no version with the alias "champion"'):
         locate("ads")
