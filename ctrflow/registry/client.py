@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -19,6 +20,7 @@ from mlflow.exceptions import MlflowException  # noqa: E402
 
 __all__ = ["MlflowClient", "MlflowException"]
 
+PAGE = 1000  # the most that every search allows
 _STORES = ("boto", "requests", "s3transfer", "sqlalchemy", "urllib3")  # whose errors MLflow lets through
 _SQL = re.compile(r"\(raised as a result[^)]*\)|\[SQL:.*|\(Background on.*", re.DOTALL)  # SQLAlchemy's asides
 _REFUSAL = re.compile(
@@ -57,6 +59,15 @@ def create_tables() -> None:
     if not tracking_uri().startswith(("http", "databricks")):
         with connect() as client:
             client.search_registered_models(max_results=1)
+
+
+def every(search: Callable[..., Any], *arguments: object, **options: object) -> Iterator[Any]:
+    """All pages of one of the client's searches. They are offsets, so order by what does not change."""
+    token = None
+    while token != "":
+        page = search(*arguments, max_results=PAGE, page_token=token, **options)
+        yield from page
+        token = page.token or ""
 
 
 def _may_pass(error: Exception) -> bool:

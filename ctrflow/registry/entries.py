@@ -1,6 +1,6 @@
 """What the registry stores of a model and of its versions, and reading it."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from ctrflow.bundle.manifest import bundle_digest, verify
 from ctrflow.errors import InputError, NewerFormatError, quote
 from ctrflow.records import Record
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
-from ctrflow.registry.client import MlflowClient, MlflowException, is_missing, unless_it_exists
+from ctrflow.registry.client import MlflowClient, MlflowException, every, is_missing, unless_it_exists
 
 # Of a model's tags, aliases and lock, and of all its versions' tags and artifacts.
 CURRENT_FORMAT = 1
@@ -70,16 +70,8 @@ class Entries:
         return _describe(self._entry(number), self._withdrawn())
 
     def versions(self) -> list[Version]:
-        entries: list[Any] = []
-        token = None
-        while token != "":
-            page = self._client.search_model_versions(
-                f"name = '{self.name}'", max_results=1000, page_token=token
-            )
-            entries += page
-            token = page.token or ""
         withdrawn = self._withdrawn()
-        return sorted((_describe(entry, withdrawn) for entry in entries), key=lambda version: version.version)
+        return [_describe(entry, withdrawn) for entry in self._search()]
 
     def find(self, digest: str) -> int | None:
         return min(self._tagged(DIGEST, digest), default=None)
@@ -115,8 +107,12 @@ class Entries:
         return fetch(self._client, entry, HANDOVER, digest, Path.stat) if digest.isalnum() else None
 
     def _tagged(self, key: str, value: str) -> list[int]:
-        found = self._client.search_model_versions(f"name = '{self.name}' AND tags.`{key}` = '{value}'")
-        return [int(entry.version) for entry in found]
+        return [int(entry.version) for entry in self._search(f"tags.`{key}` = '{value}'")]
+
+    def _search(self, *conditions: str) -> Iterator[Any]:
+        """Oldest first. In MLflow's own order, a version that is registered meanwhile shifts every page."""
+        chosen = " AND ".join([f"name = '{self.name}'", *conditions])
+        return every(self._client.search_model_versions, chosen, order_by=["version_number ASC"])
 
     def _withdrawn(self) -> dict[int, str]:
         tags = self.read().tags

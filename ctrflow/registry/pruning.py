@@ -1,11 +1,9 @@
 """Deleting the versions that nothing needs, and the models' files of runs that have no version."""
 
 import time
-from collections.abc import Iterator
-from typing import Any
 
 from ctrflow.registry.artifacts import HANDOVER, MODEL
-from ctrflow.registry.client import MlflowClient, connect
+from ctrflow.registry.client import connect, every
 from ctrflow.registry.versions import open_model
 
 CLEANED = "ctrflow.cleaned"  # a tag of a run
@@ -29,7 +27,9 @@ def prune_runs(name: str) -> None:
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
     with connect() as client:
-        for run in _runs(client, name):
+        if not (experiment := client.get_experiment_by_name(name)):
+            return
+        for run in every(client.search_runs, [experiment.experiment_id]):
             info, is_over = run.info, run.info.status != "RUNNING"
             is_dead = time.time() - info.start_time / 1000 > UPLOAD_SECONDS
             if CLEANED in run.data.tags or "ctrflow.data_fingerprint" not in run.data.tags:
@@ -43,11 +43,3 @@ def prune_runs(name: str) -> None:
             client.set_tag(info.run_id, CLEANED, "true")
             if not is_over:
                 client.set_terminated(info.run_id, "KILLED")
-
-
-def _runs(client: MlflowClient, name: str) -> Iterator[Any]:
-    experiment, token = client.get_experiment_by_name(name), None
-    while experiment and token != "":
-        page = client.search_runs([experiment.experiment_id], page_token=token)
-        yield from page
-        token = page.token or ""

@@ -8,7 +8,7 @@ from ctrflow.bundle.manifest import verify
 from ctrflow.config.schema import is_model_name
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote, suggest
-from ctrflow.registry.client import MlflowException, connect, is_missing, local_database
+from ctrflow.registry.client import MlflowException, connect, every, is_missing, local_database
 from ctrflow.registry.entries import (
     APPROVABLE,
     CHALLENGER,
@@ -211,6 +211,6 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
         except MlflowException as error:
             if not is_missing(error):
                 raise
-            names = filter(is_model_name, (m.name for m in client.search_registered_models(max_results=1000)))
+            names = filter(is_model_name, (m.name for m in every(client.search_registered_models)))
             raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
         yield model

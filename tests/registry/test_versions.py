@@ -9,6 +9,7 @@ import pytest
 
 import ctrflow
 from ctrflow.cli import commands
+from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
 from ctrflow.registry.reference import locate
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
@@ -155,6 +156,15 @@ def test_a_newer_format_is_neither_read_nor_written(model, built, tmp_path):
     assert model.read().tags["ctrflow.format"] == "1"
 
 
+def test_every_page_is_read_once_while_versions_are_added(model, built, tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "PAGE", 2)
+    assert [version.version for version in model.versions()] == model.twins(1) == [1, 2, 3]
+    found = model._search()
+    first = next(found)
+    add_version(built, tmp_path, 4)
+    assert [entry.version for entry in (first, *found)] == [1, 2, 3, 4]
+
+
 def test_references(model, tmp_path, monkeypatch):
     with pytest.raises(ctrflow.InputError, match='no version with the alias "champion"'):
         locate("ads")
@@ -195,6 +205,8 @@ def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
             model.promote(1)
             model.promote(2)
             assert model.rollback() == model.alias() == 1
+            monkeypatch.setattr(client, "PAGE", 1)
+            assert [version.version for version in model.versions()] == model.twins(1) == [1, 2]
         rows = click_log(5)
         expected = ctrflow.load(built.bundle).predict(rows)
         np.testing.assert_array_equal(ctrflow.load("ads").predict(rows), expected)
