@@ -24,12 +24,14 @@ def prune_versions(name: str, newest: int, seconds: float, is_trial: bool) -> li
 
 def prune_runs(name: str) -> None:
     """Metrics, plots and reports stay. This also finds what a killed upload or a killed cleaning left."""
+    from mlflow.entities import ViewType
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
     with connect() as client:
         if not (experiment := client.get_experiment_by_name(name)):
             return
-        for run in every(client.search_runs, [experiment.experiment_id]):
+        # Deleted runs keep their files. Of two uploads of one bundle at once, the later is such a run.
+        for run in every(client.search_runs, [experiment.experiment_id], run_view_type=ViewType.ALL):
             info, is_over = run.info, run.info.status != "RUNNING"
             is_dead = time.time() - info.start_time / 1000 > UPLOAD_SECONDS
             if CLEANED in run.data.tags or "ctrflow.data_fingerprint" not in run.data.tags:
@@ -40,6 +42,8 @@ def prune_runs(name: str) -> None:
             store = get_artifact_repository(info.artifact_uri, client.tracking_uri)
             for path in {file.path for file in store.list_artifacts()} & {MODEL, HANDOVER}:
                 store.delete_artifacts(path)
+            if info.lifecycle_stage != "active":  # it takes no writes
+                continue
             client.set_tag(info.run_id, CLEANED, "true")
             if not is_over:
                 client.set_terminated(info.run_id, "KILLED")

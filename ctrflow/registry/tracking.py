@@ -6,13 +6,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, bundle_digest, verify
 from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
+from ctrflow.errors import InputError, quote
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL
-from ctrflow.registry.client import MlflowClient, MlflowException, connect, local_database, unless_it_exists
+from ctrflow.registry.client import (
+    MlflowClient,
+    MlflowException,
+    connect,
+    local_database,
+    tracking_uri,
+    unless_it_exists,
+)
 from ctrflow.registry.entries import AUC, DIGEST, HANDED_OVER, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
 from ctrflow.registry.pyfunc import save_pyfunc
 from ctrflow.registry.versions import RegisteredModel
@@ -68,6 +76,7 @@ def register(
                 tags[HANDED_OVER] = digest_of([digest, *sorted(map(file_digest, handover.glob("*.json")))])
             with model.lock():  # only now, so that a rollback never waits for an upload
                 if (known := model.find(digest)) is not None:
+                    client.set_terminated(created.run_id, "KILLED")  # so that cleaning takes its files
                     client.delete_run(created.run_id)
                     return known
                 source = f"{created.artifact_uri}/{MODEL}"
@@ -84,6 +93,10 @@ def register(
 class RunPlace(NamedTuple):
     experiment: str
     run: str
+
+    @classmethod
+    def of(cls, run: Any) -> "RunPlace":
+        return cls(run.info.experiment_id, run.info.run_id)
 
 
 @dataclass(frozen=True)
@@ -150,4 +163,10 @@ def _experiment(client: MlflowClient, name: str) -> str:
     unless_it_exists(lambda: client.create_experiment(name, location, tags))
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
+    if experiment.lifecycle_stage != "active":
+        raise InputError(
+            f"The MLflow experiment {quote(name, 200)} was deleted, and MLflow keeps its name taken. With "
+            f"MLFLOW_TRACKING_URI={without_secrets(tracking_uri())}, restore it: "
+            f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
+        )
     return str(experiment.experiment_id)

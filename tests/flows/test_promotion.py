@@ -48,6 +48,13 @@ def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built
     assert (model.alias(), logged(model, 3, tmp_path)) == (1, ("rejected", "1"))
 
 
+def test_a_version_whose_run_was_deleted_is_still_judged(model, built, tmp_path):
+    model._client.delete_experiment(experiment := model._client.get_experiment_by_name("ads").experiment_id)
+    assert (gate(built, 1).outcome, model.alias()) == ("promoted", 1)
+    with pytest.raises(InputError, match=f"mlflow experiments restore --experiment-id {experiment}$"):
+        add_version(built, tmp_path, 4)
+
+
 def test_a_champion_that_arrives_during_the_judging_is_judged_against(model, built, tmp_path, monkeypatch):
     weaker = build(tmp_path, click_log(), features={"multi_hot": []})
     version = register("ads", weaker.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.6)

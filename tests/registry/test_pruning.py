@@ -62,3 +62,14 @@ def test_an_upload_is_left_alone_until_it_is_surely_dead(model, monkeypatch):
     prune_runs("ads")
     assert (client.list_artifacts(ours), client.get_run(ours).info.status) == ([], "KILLED")
     assert client.list_artifacts(theirs)
+
+
+def test_a_deleted_run_loses_its_files_unless_a_version_needs_them(model, monkeypatch):
+    monkeypatch.setattr("ctrflow.registry.client.PAGE", 2)
+    folders = [model.bundle(number) for number in (1, 2)]
+    for number in (1, 2):
+        model._client.set_tag(run := model.version(number).run_id, "ctrflow.data_fingerprint", "x")
+        model._client.delete_run(run)
+    model.delete(1)
+    prune_runs("ads")
+    assert [folder.exists() for folder in folders] == [False, True]
