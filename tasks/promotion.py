@@ -110,7 +110,7 @@ def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> 
         },
         plots={},
     )
-    add_to_run(name, version, run)
+    add_to_run(name, version, run, replaces=("gate/",))
     return report
 
 

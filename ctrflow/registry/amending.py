@@ -1,9 +1,11 @@
 """Adding to the run of a version that is already registered."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, is_missing
-from ctrflow.registry.tracking import OpenRun, RunLog, RunPlace
+from ctrflow.registry.tracking import OpenRun, Point, RunLog, RunPlace
 
 
 def amend_run(name: str, version: int, run: RunLog) -> None:
@@ -13,10 +15,13 @@ def amend_run(name: str, version: int, run: RunLog) -> None:
             OpenRun(client, RunPlace.of(its)).add(run)
 
 
-def add_to_run(name: str, version: int, run: RunLog) -> None:
+def add_to_run(name: str, version: int, run: RunLog, replaces: tuple[str, ...] = ()) -> None:
+    """MLflow deletes no metric, so those under a prefix in `replaces` become NaN if `run` lacks them."""
     with connect() as client:
         if its := _run(client, name, version):
-            OpenRun(client, RunPlace.of(its)).add(run)
+            gone = its.data.metrics.keys() - {point.metric for point in run.points}
+            blanks = [Point(metric, math.nan) for metric in gone if metric.startswith(replaces)]
+            OpenRun(client, RunPlace.of(its)).add(replace(run, points=[*run.points, *blanks]))
 
 
 def run_of(name: str, version: int) -> RunPlace | None:

@@ -1,6 +1,7 @@
 """The gate and the registry together, without Prefect."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -43,9 +44,14 @@ def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built
     model.promote(2)
     assert (gate(built, 2).outcome, model.alias(CHALLENGER)) == ("unchanged", None)
 
+    assert gate(built, 3, min_auc=0.99).outcome == "rejected"
+    figures = model._client.get_run(run := model.version(3).run_id).data.metrics
+    assert figures["gate/champion_logloss"] > 0
+
     assert model.rollback() == 1
     assert "rolled back" in gate(built, 3).reason  # it has the weights of version 2
     assert (model.alias(), logged(model, 3, tmp_path)) == (1, ("rejected", "1"))
+    assert all(map(math.isnan, model._client.get_run(run).data.metrics.values()))  # this verdict has none
 
 
 def test_a_version_whose_run_was_deleted_is_still_judged(model, built, tmp_path):
