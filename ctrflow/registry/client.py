@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,6 +53,13 @@ def connect() -> Iterator[MlflowClient]:
             raise
         # Without its cause, whose traceback Prefect would log with any password in an address.
         message = " ".join(without_secrets(_SQL.sub("", str(error))).split()).rstrip(".")
+        if (
+            "out-of-date database schema" in message
+        ):  # MLflow calls it an internal error, but it will not pass
+            raise CtrflowError(
+                "Another release of MLflow made the registry's tables. If it was an earlier one, back them up "
+                f"and run: mlflow db upgrade {shlex.quote(without_secrets(tracking_uri()))}"
+            ) from None
         raise (TransientError if _may_pass(error) else CtrflowError)(f"MLflow failed: {message}.") from None
 
 

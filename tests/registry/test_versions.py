@@ -1,7 +1,10 @@
 import json
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import mlflow
 import numpy as np
@@ -9,12 +12,13 @@ import pytest
 
 import ctrflow
 from ctrflow.cli import commands
+from ctrflow.errors import TransientError
 from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
 from ctrflow.registry.reference import locate
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from tests.processes import free_port, is_listening, running, wait_for
-from tests.registry.versions import add_version
+from tests.registry.versions import add_version, create_registry
 from tests.synthetic import click_log
 
 
@@ -188,6 +192,16 @@ def test_looking_for_a_model_creates_no_registry(home):
     with pytest.raises(ctrflow.InputError, match="has no registry"):
         ctrflow.load("ads")
     assert not home.exists()
+
+
+def test_tables_of_an_earlier_mlflow_are_no_outage_to_wait_for(home, tmp_path, monkeypatch):
+    create_registry()
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path))  # MLflow checks each address only once
+    with closing(sqlite3.connect(shutil.copy(home / "mlflow.db", tmp_path))) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = 'earlier'")
+    with pytest.raises(ctrflow.CtrflowError, match=f"db upgrade sqlite:///{tmp_path}/mlflow.db") as caught:
+        ctrflow.load("ads")
+    assert not isinstance(caught.value, TransientError)
 
 
 def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
