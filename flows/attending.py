@@ -92,7 +92,7 @@ def _reported(result: R, pipeline: Pipeline | None) -> R:
         if result.has_own_run and result.version:
             place = run_of(result.name, result.version)
         else:
-            tags = {"ctrflow.outcome": result.verdict, "ctrflow.reason": result.reason[:5000]}
+            tags = {"ctrflow.outcome": result.verdict, "ctrflow.reason": result.reason}
             points = [Point(name, value) for name, value in result.figures().items()]
             run = RunLog(
                 {"version": result.version},

@@ -19,7 +19,7 @@ def describe_evaluation(config: EvaluationConfig, folder: Path) -> RunLog:
     found = Evaluation.read(folder)
     return RunLog(
         params={},
-        tags={"ctrflow.evaluation": config.model_dump_json()[:5000]},
+        tags={"ctrflow.evaluation": config.model_dump_json()},
         points=[Point(key, value) for key, value in _figures(found) if value is not None],
         documents={Evaluation.FILE: found.model_dump_json(indent=1)},
         plots={"plots": folder / PLOTS},

@@ -39,7 +39,7 @@ def compare_with_champion(
         if change.text not in stops:
             log.warning("Warning: %s", change.text)
     if stops:
-        run = describe_data(config, split, profile, {**tags, REASON: " ".join(stops)[:5000]})
+        run = describe_data(config, split, profile, {**tags, REASON: " ".join(stops)})
         log_run(config.name, "refused data", run, "FAILED")  # so that its profile can be looked at
         raise InputError(
             f"The data does not fit the champion, version {version}:"

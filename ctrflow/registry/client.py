@@ -21,6 +21,7 @@ from mlflow.exceptions import MlflowException  # noqa: E402
 
 __all__ = ["MlflowClient", "MlflowException"]
 
+MAX_TAG = 5000  # characters, in the narrowest of MLflow's columns for a tag
 PAGE = 1000  # the most that every search allows
 _STORES = ("boto", "requests", "s3transfer", "sqlalchemy", "urllib3")  # whose errors MLflow lets through
 _SQL = re.compile(r"\(raised as a result[^)]*\)|\[SQL:.*|\(Background on.*", re.DOTALL)  # SQLAlchemy's asides
@@ -53,12 +54,10 @@ def connect() -> Iterator[MlflowClient]:
             raise
         # Without its cause, whose traceback Prefect would log with any password in an address.
         message = " ".join(without_secrets(_SQL.sub("", str(error))).split()).rstrip(".")
-        if (
-            "out-of-date database schema" in message
-        ):  # MLflow calls it an internal error, but it will not pass
+        if "out-of-date database schema" in message:  # an internal error to MLflow, but it will not pass
             raise CtrflowError(
-                "Another release of MLflow made the registry's tables. If it was an earlier one, back them up "
-                f"and run: mlflow db upgrade {shlex.quote(without_secrets(tracking_uri()))}"
+                "Another release of MLflow made the registry's tables. If it was an earlier one, "
+                f"back them up and run: mlflow db upgrade {shlex.quote(without_secrets(tracking_uri()))}"
             ) from None
         raise (TransientError if _may_pass(error) else CtrflowError)(f"MLflow failed: {message}.") from None
 

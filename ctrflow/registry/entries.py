@@ -47,12 +47,12 @@ class Entries:
             self._client.set_registered_model_tag(self.name, FORMAT, str(CURRENT_FORMAT))
 
     def read(self) -> Any:
-        """MLflow's record of the model. Each read checks the format, which may rise under a running server."""
+        """MLflow's record. Each read checks the format, which may rise under a running server."""
         model = self._client.get_registered_model(self.name)
         found = model.tags.get(FORMAT, "1")
         if not found.isdecimal():
             raise InputError(
-                f"The tag {FORMAT} of the registered model {self.name} is {quote(found)}, which is no number. "
+                f"The tag {FORMAT} of the model {self.name} is {quote(found)}, which is no number. "
                 "Restore it in MLflow."
             )
         if int(found) > CURRENT_FORMAT:

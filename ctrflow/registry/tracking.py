@@ -14,6 +14,7 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL
 from ctrflow.registry.client import (
+    MAX_TAG,
     MlflowClient,
     MlflowException,
     connect,
@@ -41,6 +42,9 @@ class RunLog:
     points: Sequence[Point]
     documents: Mapping[str, str]  # file name -> text
     plots: Mapping[str, Path]  # artifact folder -> local folder
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tags", {key: value[:MAX_TAG] for key, value in self.tags.items()})
 
 
 def register(

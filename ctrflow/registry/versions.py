@@ -8,7 +8,7 @@ from ctrflow.bundle.manifest import verify
 from ctrflow.config.schema import is_model_name
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote, suggest
-from ctrflow.registry.client import MlflowException, connect, every, is_missing, local_database
+from ctrflow.registry.client import MAX_TAG, MlflowException, connect, every, is_missing, local_database
 from ctrflow.registry.entries import (
     APPROVABLE,
     CHALLENGER,
@@ -25,7 +25,7 @@ from ctrflow.registry.lock import Lease, hold
 
 __all__ = ["CHALLENGER", "CHAMPION", "NoSuchModel", "RegisteredModel", "Version", "open_model"]
 
-HISTORY_LENGTH, MAX_REASON_LENGTH = 200, 5000  # MLflow limits a tag's length
+HISTORY_LENGTH = 200  # so that it fits in a tag
 
 
 class NoSuchModel(InputError):
@@ -48,7 +48,7 @@ class RegisteredModel(Entries):
             return True
 
     def note(self, number: int, reason: str) -> None:
-        reason = reason[:MAX_REASON_LENGTH]
+        reason = reason[:MAX_TAG]
         self._tag(number, REASON, reason)
         if run_id := self._entry(number).run_id:
             with suppress(MlflowException):  # its run may have been deleted

@@ -44,9 +44,9 @@ def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built
     model.promote(2)
     assert (gate(built, 2).outcome, model.alias(CHALLENGER)) == ("unchanged", None)
 
-    assert gate(built, 3, min_auc=0.99).outcome == "rejected"
+    assert gate(built, 3, min_rows=10**6).outcome == "inconclusive"
     figures = model._client.get_run(run := model.version(3).run_id).data.metrics
-    assert figures["gate/champion_logloss"] > 0
+    assert figures["gate/rows"] == 400
 
     assert model.rollback() == 1
     assert "rolled back" in gate(built, 3).reason  # it has the weights of version 2

@@ -16,7 +16,9 @@ from ctrflow.errors import TransientError
 from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
 from ctrflow.registry.reference import locate
+from ctrflow.registry.tracking import Point, RunLog, log_run
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
+from ctrflow.tasks.evaluation_log import key_part
 from tests.processes import free_port, is_listening, running, wait_for
 from tests.registry.versions import add_version, create_registry
 from tests.synthetic import click_log
@@ -167,6 +169,16 @@ def test_every_page_is_read_once_while_versions_are_added(model, built, tmp_path
     first = next(found)
     add_version(built, tmp_path, 4)
     assert [entry.version for entry in (first, *found)] == [1, 2, 3, 4]
+
+
+def test_a_run_past_mlflows_limits_is_logged():
+    create_registry()
+    names = ["$5", "€5", "..", "a/../b", "a\n", "价格", "é" * 300, *map(str, range(1000))]  # over one batch
+    points = [Point(f"slices/{key_part(name)}/{key_part(name)}/rows", 1) for name in names]
+    long = RunLog({f"p{n}": "x" * 7000 for n in range(101)}, {"long": "x" * 9000}, points, {}, {})
+    with client.connect() as mlflows:
+        data = mlflows.get_run(log_run("ads", "long", long).run).data
+    assert (len(data.metrics), len(data.params), len(data.tags["long"])) == (len(names), 101, 5000)
 
 
 def test_references(model, tmp_path, monkeypatch):
