@@ -4,24 +4,25 @@ Prefect's own temporary server prints to the terminal, starts only when first ca
 events are sent, and outlives a killed parent. This one logs to a file, and ends when its parent does.
 """
 
-import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import threading
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from ctrflow.dashboards import Dashboards, is_up
 from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies, skip_full_collections
 from ctrflow.errors import CtrflowError
+from ctrflow.flows.api import ask, end_runs, unfinished_runs
 
 START_SECONDS = 300
 STOP_SECONDS = 20
@@ -49,7 +50,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
 
         def wait_until_ready() -> None:
             try:
-                _ask(f"{url}/health", None, START_SECONDS)  # the socket already listens, so this waits
+                ask(f"{url}/health", None, START_SECONDS)  # the socket already listens, so this waits
             except OSError as error:
                 raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
             migrating.release()
@@ -94,15 +95,19 @@ def _server(folder: Path) -> Iterator[str]:
 def _let_events_arrive(url: str) -> None:
     """Task states travel as events, through a queue on each side. Stopping the server would lose them."""
     _drain_queues()
-    query, recorded = b'{"sort": "EXPECTED_START_TIME_DESC", "limit": 20}', None
     with suppress(OSError):  # the run's result stands without them
-        for _ in range(2 * STOP_SECONDS):
-            tasks = json.loads(_ask(f"{url}/task_runs/filter", query, STOP_SECONDS))
-            # States alone, since the run time of a task that a kill left running grows for ever.
-            before, recorded = recorded, [task["state_id"] for task in tasks]
-            if recorded == before:
-                return
-            time.sleep(0.5)
+        _wait_for_tasks(url)
+
+
+def _wait_for_tasks(url: str) -> None:
+    query, recorded = {"sort": "EXPECTED_START_TIME_DESC", "limit": 20}, None
+    for _ in range(2 * STOP_SECONDS):
+        tasks = ask(f"{url}/task_runs/filter", query, STOP_SECONDS)
+        # States alone, since the run time of a task that a kill left running grows for ever.
+        before, recorded = recorded, [task["state_id"] for task in tasks]
+        if recorded == before:
+            return
+        time.sleep(0.5)
 
 
 def _drain_queues() -> None:
@@ -114,28 +119,33 @@ def _drain_queues() -> None:
             pool.submit(worker.drain_all, timeout=STOP_SECONDS)
 
 
-def _ask(url: str, body: bytes | None, timeout: float) -> bytes:
-    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=timeout) as response:
-        return bytes(response.read())
-
-
-def _serve(descriptor: int) -> None:
+def _serve(listener: socket.socket) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True), log_level="warning", lifespan="on"))
+    prefect, url = create_app(ephemeral=True), f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+    runs: set[str] = set()  # the parent's. Other servers may be recording theirs in the same database
+
+    async def app(scope: Any, receive: Any, send: Any) -> None:
+        runs.update(re.findall("/flow_runs/([^/]+)/set_state", scope.get("path", "")))
+        await prefect(scope, receive, send)
+
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on"))
 
     def stop_with_parent() -> None:
         os.read(0, 1)  # returns when the parent closes the pipe, or dies
+        with suppress(OSError):
+            if runs and (dead := unfinished_runs(url, {"flow_runs": {"id": {"any_": list(runs)}}})):
+                _wait_for_tasks(url)
+                end_runs(url, dead, "CRASHED", "Its process was killed.")
         server.should_exit = True
         time.sleep(STOP_SECONDS)
         os._exit(1)
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    server.run([socket.socket(fileno=descriptor)])
+    server.run([listener])
 
 
 if __name__ == "__main__":
     skip_full_collections()
-    _serve(int(sys.argv[1]))
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,16 +1,16 @@
-"""The worker's runs, as Prefect's API has them. Prefect's own client would double this process's memory."""
+"""The worker's runs, as Prefect's API has them."""
 
 import html
-import json
 import logging
-import urllib.request
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
+from ctrflow.flows.api import ask, end_runs, find_all, unfinished_runs
 from ctrflow.flows.catalogue import POOL, PREFIX
 
 log = logging.getLogger(__name__)
+
+_OF_THE_POOL = {"work_pools": {"name": {"any_": [POOL]}}}
 
 
 class Runs:
@@ -22,37 +22,20 @@ class Runs:
     def end_all(self, state: str, message: str) -> None:
         """For when there is no worker. A dead run would hold its queue's place for ten minutes."""
         with suppress(Exception):
-            for run in self._find({"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}):
-                self._call(
-                    f"flow_runs/{run['id']}/set_state",
-                    {"state": {"type": state, "message": message}, "force": True},
-                )
+            end_runs(self._api, unfinished_runs(self._api, _OF_THE_POOL), state, message)
 
     def tell_of_ended(self) -> None:
         with suppress(Exception):
-            ended = self._find({"end_time": {"after_": self._told}})
-            for run in sorted(
-                (run for run in ended if run["end_time"] != self._told), key=lambda run: run["end_time"]
-            ):
-                flow = self._call(f"flows/{run['flow_id']}", None)["name"].removeprefix(PREFIX)
-                query = {
-                    "artifacts": {"flow_run_id": {"any_": [run["id"]]}, "type": {"any_": ["markdown"]}},
-                    "sort": "CREATED_DESC",
-                    "limit": 1,
-                }
-                said = [
-                    html.unescape(report["description"] or "")
-                    for report in self._call("artifacts/filter", query)
-                ]
-                outcome = said[0] if said else f"{run['state_name'].lower()}: {run['state']['message']}"
+            query = {**_OF_THE_POOL, "flow_runs": {"end_time": {"after_": self._told}}}  # or at that time
+            ended = [run for run in find_all(self._api, "flow_runs", query) if run["end_time"] != self._told]
+            for run in sorted(ended, key=lambda run: run["end_time"]):
+                flow = ask(f"{self._api}/flows/{run['flow_id']}")["name"].removeprefix(PREFIX)
+                outcome = self._report(run["id"]) or f"{run['state_name'].lower()}: {run['state']['message']}"
                 log.info("%s  %s of %s: %s", f"{datetime.now():%H:%M:%S}", flow, run["name"], outcome)
                 self._told = run["end_time"]
 
-    def _find(self, runs: dict[str, Any]) -> Any:
-        return self._call("flow_runs/filter", {"flow_runs": runs, "work_pools": {"name": {"any_": [POOL]}}})
-
-    def _call(self, path: str, body: object) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"{self._api}/{path}", data, {"Content-Type": "application/json"})
-        with urllib.request.urlopen(request, timeout=5) as response:
-            return json.load(response)
+    def _report(self, run: str) -> str:
+        """The description of its last artifact, if it left one."""
+        its = {"flow_run_id": {"any_": [run]}, "type": {"any_": ["markdown"]}}
+        found = ask(f"{self._api}/artifacts/filter", {"artifacts": its, "sort": "CREATED_DESC", "limit": 1})
+        return html.unescape(found[0]["description"] or "") if found else ""

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+from contextlib import closing
 
 import mlflow
 import numpy as np
@@ -15,6 +16,7 @@ import ctrflow
 from ctrflow.cli import summary
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.flows import embedded
+from ctrflow.flows.api import find_all
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import forks, processes
@@ -179,13 +181,21 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
     # The runs get anywhere only if they reach their own Prefect servers past this dead proxy.
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
     config = configure()
+
+    def states(table):
+        with closing(sqlite3.connect(home / "prefect/prefect.db")) as prefect:
+            return {state for (state,) in prefect.execute(f"SELECT state_type FROM {table}")}
+
     process = forks.start(["run", config], config.with_name("killed")).process
     try:
         wait_for(lambda: list(home.glob("stages/split-*")))
+        wait_for(lambda: "RUNNING" in states("task_run"))
         (server,) = psutil.Process(process.pid).children()
     finally:
         process.kill()
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    assert states("flow_run") == {"CRASHED"}
+    assert states("task_run") - {"COMPLETED"} == {"CRASHED"}
     assert forks.ctrflow("status", "ads").returncode == 2
 
     assert "no champion to compare with" in processes.ctrflow("monitor", config).stdout
@@ -195,10 +205,18 @@ def test_a_task_that_a_kill_left_running_holds_up_no_later_run(shared, monkeypat
     """Prefect gives its run time anew in each answer."""
     task = {"task_key": "killed", "dynamic_key": "0", "state": {"type": "RUNNING"}}
     assert call(f"{shared}/task_runs/", task)[1]["estimated_run_time"] > 0
-    ask, asked = embedded._ask, []
-    monkeypatch.setattr(embedded, "_ask", lambda *arguments: asked.append(arguments) or ask(*arguments))
+    ask, asked = embedded.ask, []
+    monkeypatch.setattr(embedded, "ask", lambda *arguments: asked.append(arguments) or ask(*arguments))
     embedded._let_events_arrive(shared)
     assert 2 <= len(asked) < 2 * embedded.STOP_SECONDS
+
+
+def test_every_page_of_an_answer_is_read(shared):
+    names = [f"paged-{number}" for number in range(5)]
+    for name in names:
+        call(f"{shared}/flows/", {"name": name})
+    query = {"flows": {"name": {"any_": names}}, "sort": "NAME_ASC", "limit": 2}
+    assert [flow["name"] for flow in find_all(shared, "flows", query)] == names
 
 
 def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeypatch):

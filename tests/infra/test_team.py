@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrflow
+from ctrflow.flows.api import find_all
 from tests.infra.files import INFRA, SECRETS, compose
 from tests.processes import call, free_port, is_listening, program, wait_for
 from tests.synthetic import click_log
@@ -160,6 +161,9 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
         config.write("promotion: {margin: 8%}\nclean: {after: 1s, versions: 0}\nmodel: {embedding_dim: 8}\n")
     assert team.start("deploy").wait() == 0
     deployed = team.deployments()
+    with monkeypatch.context() as patch:
+        patch.setenv("PREFECT_API_AUTH_STRING", f"admin:{SECRETS['PREFECT_PASSWORD']}")
+        assert len(find_all(team.api, "deployments", {})) == 9  # as `ctrflow up` asks a team's server
     for deployment in call(f"{team.api}/deployments/filter", {}, LOGIN)[1]:
         call(f"{team.api}/deployments/{deployment['id']}/pause_deployment", {}, LOGIN)  # or one might fire
     monkeypatch.setenv("PREFECT_WORKER_QUERY_SECONDS", "1")
