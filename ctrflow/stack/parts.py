@@ -68,8 +68,13 @@ class Part:
     def last_words(self) -> str:
         return _tail(self.log, 4096).decode(errors="replace").strip().rpartition("\n")[2]
 
+    @property
+    def is_due(self) -> bool:
+        """Whether it has died, and its pause is over."""
+        return not self._process and time.monotonic() >= self._due
+
     def tend(self) -> None:
-        """Restarts it if it has died, and keeps its log short."""
+        """Notes its death, and keeps its log short."""
         with suppress(OSError):  # as on a full disk, which must not end the other parts
             if (status := self.status) is not None:
                 self._kill()  # its children may hold its port
@@ -84,8 +89,6 @@ class Part:
                     self._pause,
                     self.log,
                 )
-            elif not self._process and time.monotonic() >= self._due:
-                self.start()
             elif self.log.stat().st_size > MAX_LOG_BYTES:
                 self.log.write_bytes(_tail(self.log, MAX_LOG_BYTES // 4))
 

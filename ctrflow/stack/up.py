@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -77,13 +78,22 @@ def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list
 
 def _keep_running(plan: Plan, runs: Runs, signals: list[int]) -> None:
     for turn in takewhile(lambda _: not signals, count()):
-        if plan.worker.status is not None:
-            _end_runs(plan, runs, "CRASHED", "Its worker died.")
         for part in filter(None, [plan.prefect, plan.worker, *plan.others]):
             part.tend()
+            if part.is_due:
+                _restart(part, plan, runs)
         if turn % 25 == 0:
             runs.tell_of_ended()
         time.sleep(0.2)
+
+
+def _restart(part: Part, plan: Plan, runs: Runs) -> None:
+    if part is plan.worker:
+        if plan.prefect and not plan.prefect.is_ready():
+            return  # once there is a new worker, its runs could not be told from the dead ones
+        _end_runs(plan, runs, "CRASHED", "Its worker died.")
+    with suppress(OSError):  # as on a full disk. It stays due
+        part.start()
 
 
 def _stop(parts: Sequence[Part]) -> None:

@@ -163,11 +163,16 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
     wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in log.read_text())
     assert f'retrain of ads: failed. {path} has no column "clicked"' in log.read_text()
 
+    dead = call(f"{api}/deployments/{rollback}/create_flow_run", {"state": {"type": "RUNNING"}})[1]["id"]
+    task = {"flow_run_id": dead, "task_key": "dead", "dynamic_key": "0", "state": {"type": "RUNNING"}}
+    task = call(f"{api}/task_runs/", task)[1]["id"]
     parts = [part for part in psutil.Process(process.pid).children() if part.name() != "sh"]
     for part in parts:
         part.kill()
     wait_for(lambda: log.read_text().count("ended with signal 9, and restarts") == len(parts) == 4)
     wait_for(lambda: all(map(answers, (f"{api}/health", f"{mlflow}/health", f"{server}/v2/health/ready"))))
+    wait_for(lambda: call(f"{api}/flow_runs/{dead}")[1]["state"]["message"] == "Its worker died.")
+    assert call(f"{api}/task_runs/{task}")[1]["state_type"] == "CRASHED"
 
     tune = call(f"{api}/deployments/name/ctrflow-tune/ads")[1]["id"]
     call(f"{api}/deployments/{tune}/create_flow_run", {})
