@@ -9,10 +9,13 @@ import asyncio
 from prefect.server.api import server
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ctrflow.environment import skip_full_collections
+
 PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)  # seconds
 
 
 def create_app() -> ASGIApp:
+    skip_full_collections()
     prefect = server.create_app()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -57,6 +57,11 @@ def answers(url):
         return call(url)[0] == 200
 
 
+def entrypoint(process):
+    with suppress(psutil.Error):
+        return process.environ().get("PREFECT__FLOW_ENTRYPOINT")
+
+
 def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
@@ -178,6 +183,8 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
     call(f"{api}/deployments/{tune}/create_flow_run", {})
     wait_for(lambda: runs("tune", "RUNNING"), pause=0.5)
     everything = psutil.Process(process.pid).children(recursive=True)
+    # Prefect does not promise this variable, by which a run knows that its process is ours.
+    assert "ctrflow.flows.pipeline.tune" in map(entrypoint, everything)
     process.send_signal(signal.SIGINT)
     assert process.wait(90) == 0
     wait_for(lambda: all(map(is_gone, everything)), 20)
