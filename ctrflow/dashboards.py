@@ -18,6 +18,7 @@ class Dashboards(StoredRecord):
 
     prefect: str = f"http://127.0.0.1:{PREFECT_PORT}"
     mlflow: str = f"http://127.0.0.1:{MLFLOW_PORT}"
+    api: str | None = None  # of the Prefect server that `ctrflow up` started, if it did
 
     @classmethod
     def find(cls) -> "Dashboards":

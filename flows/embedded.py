@@ -61,8 +61,8 @@ def prefect_api() -> Iterator[Callable[[], None]]:
 
 
 def server_at_hand() -> str | None:
-    """The user's API, or that of `ctrflow up`."""
-    return os.environ.get("PREFECT_API_URL") or (f"{Dashboards.find().prefect}/api" if is_up() else None)
+    """The user's API, or that of `ctrflow up`. PREFECT_UI_URL is for links, and may be behind a login."""
+    return os.environ.get("PREFECT_API_URL") or (Dashboards.read(home()).api if is_up() else None)
 
 
 def _inside_a_flow() -> bool:

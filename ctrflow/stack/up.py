@@ -42,8 +42,8 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: signals.append(number))
-    runs = Runs(plan.environment["PREFECT_API_URL"].rstrip("/"))
-    with being_up(dashboards):
+    runs = Runs(api := plan.environment["PREFECT_API_URL"].rstrip("/"))
+    with being_up(dashboards.model_copy(update={"api": api if plan.prefect else None})):
         try:
             _start(plan, configs, runs, signals)
             _keep_running(plan, runs, signals)

@@ -15,6 +15,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
+from ctrflow.flows.embedded import server_at_hand
 from tests import forks, processes
 from tests.flows.project import Project, events
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
@@ -70,7 +71,7 @@ def is_gone(process):
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory):
-    """After a run with a Prefect server of its own. It takes a minute, so two tests share it."""
+    """After a run with a Prefect server of its own. It takes a minute, so tests share it."""
     folder, ports = tmp_path_factory.mktemp("up"), [free_port() for _ in range(3)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))
@@ -109,6 +110,11 @@ def test_a_run_from_the_dashboard_is_found_in_mlflow_and_served(page, stack):
         page, browser.start_from_the_form(page, prefect, "ctrflow-retrain"), 1
     )
     wait_for(lambda: answers(f"{server}/v2/models/ads/versions/1/ready"))
+
+
+def test_commands_beside_it_find_its_api_wherever_links_point(stack, monkeypatch):
+    monkeypatch.setenv("PREFECT_UI_URL", f"http://127.0.0.1:{free_port()}")
+    assert server_at_hand() == f"{stack[3]}/api"
 
 
 def test_schedules_drift_notifications_restarts_and_the_end(stack):
