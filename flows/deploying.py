@@ -5,7 +5,6 @@ import os
 import pkgutil
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
@@ -22,6 +21,8 @@ from ctrflow.flows.catalogue import FLOWS, QUEUES, tag
 from ctrflow.tasks.pipelines import Pipeline
 
 log = logging.getLogger(__name__)
+
+SLUG = "config"  # of the schedule that comes from the config
 
 
 def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
@@ -54,7 +55,7 @@ def _schedules(pipeline: Pipeline, flow: str) -> list[DeploymentScheduleCreate]:
         raise InputError(
             f'{pipeline.path}: the schedule of {flow}, {quote(cron)}, is no cron line such as "0 3 * * *".'
         ) from None
-    return [DeploymentScheduleCreate(schedule=schedule, slug="config")]
+    return [DeploymentScheduleCreate(schedule=schedule, slug=SLUG)]
 
 
 def _create_pool(client: SyncPrefectClient, pool: str) -> None:
@@ -62,14 +63,9 @@ def _create_pool(client: SyncPrefectClient, pool: str) -> None:
     with suppress(ObjectAlreadyExists):
         template = ProcessWorker.get_default_base_job_template()
         client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
-    place: dict[str, Any] = {
-        "path_params": {"work_pool_name": pool}
-    }  # the blocking client has no call for these
-    queues = client.request("POST", "/work_pools/{work_pool_name}/queues/filter", **place).json()
     for priority, (name, limit) in enumerate(QUEUES.items(), 1):
-        if name not in (queue["name"] for queue in queues):
-            queue = {"name": name, "priority": priority, "concurrency_limit": limit}
-            client.request("POST", "/work_pools/{work_pool_name}/queues", json=queue, **place)
+        with suppress(ObjectAlreadyExists):
+            client.create_work_queue(name, concurrency_limit=limit, priority=priority, work_pool_name=pool)
 
 
 def _deploy(
@@ -82,7 +78,7 @@ def _deploy(
     flow, is_paused = pkgutil.resolve_name(FLOWS[name].path), False
     with suppress(ObjectNotFound):
         before = client.read_deployment_by_name(f"{flow.name}/{pipeline.name}")
-        is_paused, is_active = before.paused, all(schedule.active for schedule in before.schedules)
+        is_paused, is_active = before.paused, all(its.active for its in before.schedules if its.slug == SLUG)
         schedules = [schedule.model_copy(update={"active": is_active}) for schedule in schedules]
     takes_config = "config" in flow.parameters.properties
     return client.create_deployment(

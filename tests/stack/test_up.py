@@ -145,7 +145,14 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
             env=os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(project.folder)},
             check=True,
         )
+        retrain = call(f"{api}/deployments/name/ctrflow-retrain/ads")[1]["id"]
+        paused = [{"schedule": {"cron": "0 4 * * *"}, "active": False}]  # it must not pause the config's
+        assert call(f"{api}/deployments/{retrain}/schedules", paused)[0] == 201
         assert forks.ctrflow("deploy", project.config).returncode == 0
+        assert [its["active"] for its in call(f"{api}/deployments/{retrain}/schedules")[1]] == [True]
+        queues = call(f"{api}/work_pools/ctrflow/queues/filter", {})[1]
+        limits = [(queue["name"], queue["concurrency_limit"]) for queue in queues]  # by priority
+        assert limits[:3] == [("aliases", None), ("upkeep", 2), ("training", 1)]
 
         # Drift starts one retrain, which fails for want of labels.
         day = click_log(seed=1, start=4000)
