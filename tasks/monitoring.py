@@ -1,6 +1,7 @@
-"""The tasks that read recent traffic: to look for drift, and to refresh the caches."""
+"""The task that looks for drift, and the recent traffic that it and a refresh of the caches read."""
 
 import time
+from typing import NamedTuple
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.arrivals import increment
@@ -21,6 +22,12 @@ from ctrflow.tasks.task import stage
 NAMED_FINDINGS = 5
 
 
+class Logged(NamedTuple):
+    versions: list[int]  # that have the champion's weights
+    files: list[DataFile]  # since the first of them
+    is_empty: bool  # also of earlier files
+
+
 @stage
 def look_for_drift(pipeline: Pipeline) -> MonitorResult:
     name, config = pipeline.name, pipeline.written.monitor
@@ -34,22 +41,22 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
     known = dict.fromkeys([SCORE, *(signal.column for signal in baseline.signals)])
     for column in (column for column in config.ignore if column not in known):
         raise InputError(f"monitor.ignore: the champion has no {quote(column)}. {suggest(column, known)}")
-    rows, labels = recent_traffic(pipeline, champion, bundle, config.rows, only_new=True)
+    logged = request_log(pipeline, champion)
+    rows, labels = recent_traffic(pipeline, champion, bundle, logged, config.rows, only_new=True)
     where = "the request log" if config.request_log else "new data"
     if rows is None or len(rows) < MIN_ROWS:
         reason = f"{where} has {len(rows or ())} rows since the champion, and {MIN_ROWS} are needed"
-        if config.request_log and not window.files_so_far(config.request_log, pipeline.base):
-            folder = without_secrets(config.request_log)
+        if logged and logged.is_empty:
+            folder = without_secrets(str(config.request_log))
             reason = f"there is no file in {folder} yet. A server that logs there writes one each minute"
         return MonitorResult(name=name, version=champion.version, reason=reason)
     scored = Scored.of(bundle, rows)
     auc = None if labels is None else measure_auc(labels[labels >= 0], scored.scores[labels >= 0])
-    if config.labels:
+    if logged and config.labels:
         known_labels = window.files_so_far(config.labels, pipeline.base)
         label = label_column(pipeline.written.data)
-        auc = measure_auc(
-            *window.labelled_scores(*_logged(pipeline, champion), known_labels, label, config.rows)
-        )
+        sent = window.labelled_scores(logged.versions, logged.files, known_labels, label, config.rows)
+        auc = measure_auc(*sent)
     drift = find_drift(baseline, read_signals(bundle, scored), auc, config)
     found = [str(finding) for finding in drift.drifted]
     more = f"; and {len(found) - NAMED_FINDINGS} more" * (len(found) > NAMED_FINDINGS)
@@ -65,10 +72,10 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
 
 
 def recent_traffic(
-    pipeline: Pipeline, champion: Champion, bundle: Bundle, rows: int, only_new: bool
+    pipeline: Pipeline, champion: Champion, bundle: Bundle, logged: Logged | None, rows: int, only_new: bool
 ) -> Window:
-    if pipeline.written.monitor.request_log:
-        return window.of_requests(bundle, *_logged(pipeline, champion), rows)
+    if logged:
+        return window.of_requests(bundle, logged.versions, logged.files, rows)
     arrivals = champion.arrivals(pipeline.config, pipeline.base)
     source = arrivals.source
     if only_new:
@@ -77,10 +84,12 @@ def recent_traffic(
     return window.of_data(bundle, source, rows)
 
 
-def _logged(pipeline: Pipeline, champion: Champion) -> tuple[list[int], list[DataFile]]:
-    """The versions that have the champion's weights, and the files of the log since the first of them."""
+def request_log(pipeline: Pipeline, champion: Champion) -> Logged | None:
+    """None if the config names none."""
+    if not (folder := pipeline.written.monitor.request_log):
+        return None
     with open_model(pipeline.name) as model:
         twins = model.twins(champion.version)
         age = time.time() - model.version(min(twins)).created.timestamp()
-    files = window.files_so_far(str(pipeline.written.monitor.request_log), pipeline.base)
-    return twins, [file for file in files if not age < file.age() < float("inf")]
+    files = window.files_so_far(folder, pipeline.base)
+    return Logged(twins, [file for file in files if not age < file.age() < float("inf")], not files)

@@ -7,7 +7,7 @@ from ctrflow.evaluation.drift import MIN_ROWS
 from ctrflow.registry.tracking import Point, register
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks.cache_log import describe_caches
-from ctrflow.tasks.monitoring import recent_traffic
+from ctrflow.tasks.monitoring import recent_traffic, request_log
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.provenance import provenance
 from ctrflow.tasks.reporting import announce
@@ -30,7 +30,9 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
         return unchanged.model_copy(
             update={"reason": "the champion has no multi-hot feature, and so no cache"}
         )
-    rows, _ = recent_traffic(pipeline, champion, bundle, ROWS, only_new=False)
+    rows, _ = recent_traffic(
+        pipeline, champion, bundle, request_log(pipeline, champion), ROWS, only_new=False
+    )
     if rows is None or len(rows) < MIN_ROWS:
         reason = f"recent traffic has {len(rows or ())} rows, and {MIN_ROWS} are needed"
         return unchanged.model_copy(update={"reason": reason})
