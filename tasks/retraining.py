@@ -8,6 +8,7 @@ from ctrflow.bundle.manifest import Manifest
 from ctrflow.config.schema import Config
 from ctrflow.data.arrivals import Arrivals, find_arrivals, increment
 from ctrflow.data.columns import run_columns
+from ctrflow.data.locations import DataFile
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, split_data
@@ -65,7 +66,7 @@ def find_news(pipeline: Pipeline) -> News | IdleResult:
     if not arrivals.new:
         waiting = f"; {len(arrivals.unfinished)} file(s) still being written" * bool(arrivals.unfinished)
         cause = "no new data since the champion" if champion else "no file is complete"
-        return _idle(config.name, cause + waiting)
+        return _idle(config.name, cause + waiting + _copies(arrivals.source))
     parent = champion.parent if champion else None
     if not parent or (changes := _changes(parent, pipeline)):
         cause = (
@@ -83,6 +84,16 @@ def find_news(pipeline: Pipeline) -> News | IdleResult:
     if repeated := SplitSummary.read(split).repeated_rows:
         log.info("%-9s %s rows of these files were trained on before, and are left out", "", f"{repeated:,}")
     return News(source, split, parent)
+
+
+def _copies(source: Source) -> str:
+    """Whoever has just added a file would not see why it is not new."""
+    first: dict[str, DataFile] = {}
+    copies = [file for file in source.logs if first.setdefault(source.key(file), file) != file]
+    if not copies:
+        return ""
+    more = f", and {len(copies) - 1:,} more file(s) are copies" * (len(copies) > 1)
+    return f"; {copies[-1]} has the same bytes as {first[source.key(copies[-1])]}{more}"
 
 
 def _changes(parent: Parent, pipeline: Pipeline) -> list[str]:

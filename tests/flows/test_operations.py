@@ -13,6 +13,8 @@ from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.retraining import find_news
 from tests.flows.project import DAY, Project, events, newest_artifact, versions
 from tests.processes import call, serving, wait_for
 from tests.synthetic import click_log
@@ -37,6 +39,11 @@ def test_retraining_day_by_day(project, shared):
     idle = project.run("retrain")
     assert (idle["version"], idle["promoted"], idle["reason"]) == (1, False, "no new data since the champion")
     assert (idle["rows"]["train"], idle["metrics"]["auc"]) == (0, first["metrics"]["auc"])
+
+    copy = project.add_day(1, click_log(DAY))
+    assert find_news.fn(Pipeline.open(project.config)).reason == (
+        f"no new data since the champion; {copy} has the same bytes as {copy.with_name('day-0.csv')}"
+    )
 
     project.add_day(1)
     project.configure(promotion={"min_auc": 0.99})
