@@ -5,7 +5,6 @@ from pathlib import Path
 from prefect import flow
 from pydantic import PositiveInt
 
-from ctrflow.config.tuning import Choices
 from ctrflow.data.source import Source
 from ctrflow.flows.attending import attend, options
 from ctrflow.tasks import stages
@@ -15,6 +14,35 @@ from ctrflow.tasks.retraining import find_news
 from ctrflow.tasks.run_log import StageFolders
 from ctrflow.tasks.tuning import find_best
 from ctrflow.training.handover import Parent
+
+
+def _from_scratch(pipeline: Pipeline, trials: int | None) -> RunResult:
+    source = stages.find_data(pipeline.config, pipeline.base)
+    return _build(pipeline, source, stages.split(pipeline.config, source), None, trials)
+
+
+def _build(
+    pipeline: Pipeline, source: Source, rows: Path, parent: Parent | None, trials: int | None
+) -> RunResult:
+    """From the split `rows` to a verdict. A retrain has a `parent`, and a search has `trials`."""
+    profile = stages.profile(rows)
+    stages.check_schema(pipeline, source, rows, profile)
+    shards = stages.preprocess(pipeline.config, rows, parent)
+
+    inherited = parent.handover.tuned if parent else {}
+    tuned = find_best(pipeline, shards, trials) if trials else inherited
+    config = pipeline.tuned(tuned)
+    weights = stages.train(config, shards, parent)
+
+    caches = stages.build_cache(config, shards, weights)
+    bundle = stages.export(config, rows, profile, shards, weights, caches, parent)
+    evaluation = stages.evaluate(config, bundle, rows, weights)
+    handover = stages.hand_over(config, tuned, source, rows, shards, weights, parent)
+
+    folders = StageFolders(rows, profile, weights, caches, bundle, evaluation, handover)
+    version = stages.register(pipeline, config, folders, parent)
+    verdict = stages.gate(config, version, source, rows)
+    return stages.summarise(config, version, verdict, folders, parent)
 
 
 @flow(**options("train"))
@@ -52,29 +80,3 @@ def retrain(config: str) -> RunResult | IdleResult:
         return _build(pipeline, news.source, news.split, news.parent, trials=None)
 
     return attend(config, work)
-
-
-def _from_scratch(pipeline: Pipeline, trials: int | None) -> RunResult:
-    source = stages.find_data(pipeline.config, pipeline.base)
-    return _build(pipeline, source, stages.split(pipeline.config, source), None, trials)
-
-
-def _build(
-    pipeline: Pipeline, source: Source, rows: Path, parent: Parent | None, trials: int | None
-) -> RunResult:
-    profile = stages.profile(rows)
-    stages.check_schema(pipeline, source, rows, profile)
-    shards = stages.preprocess(pipeline.config, rows, parent)
-    tuned: Choices = (
-        find_best(pipeline, shards, trials) if trials else parent.handover.tuned if parent else {}
-    )
-    config = pipeline.tuned(tuned)
-    weights = stages.train(config, shards, parent)
-    caches = stages.build_cache(config, shards, weights)
-    bundle = stages.export(config, rows, profile, shards, weights, caches, parent)
-    evaluation = stages.evaluate(config, bundle, rows, weights)
-    handover = stages.hand_over(config, tuned, source, rows, shards, weights, parent)
-    folders = StageFolders(rows, profile, weights, caches, bundle, evaluation, handover)
-    version = stages.register(pipeline, config, folders, parent)
-    verdict = stages.gate(config, version, source, rows)
-    return stages.summarise(config, version, verdict, folders, parent)
