@@ -195,7 +195,7 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
         process.kill()
     wait_for(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
     assert states("flow_run") == {"CRASHED"}
-    assert states("task_run") - {"COMPLETED"} == {"CRASHED"}
+    assert states("task_run") <= {"COMPLETED", "CRASHED"}  # the kill may fall between two tasks
     assert forks.ctrflow("status", "ads").returncode == 2
 
     assert "no champion to compare with" in processes.ctrflow("monitor", config).stdout
