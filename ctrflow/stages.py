@@ -17,10 +17,13 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic_core import to_json
 
-from ctrflow import __version__
 from ctrflow.environment import home
 
 log = logging.getLogger(__name__)
+
+# In every key. Raise it when a release corrects what a stage makes of the same inputs. Other releases go on
+# with the fitted features and the checkpoints of the one before.
+GENERATION = 1
 
 
 def digest(value: object) -> str:
@@ -38,7 +41,7 @@ def run_stage(name: str, inputs: Sequence[object], build: Callable[[Path], None]
 
     An earlier stage's folder counts by its name alone, so keys hold on any machine.
     """
-    key = digest([__version__, *(item.name if isinstance(item, Path) else item for item in inputs)])
+    key = digest([GENERATION, *(item.name if isinstance(item, Path) else item for item in inputs)])
     folder = home() / "stages" / f"{name}-{key[:16]}"
     started = time.monotonic()
     if publish(folder, build):

@@ -1,0 +1,37 @@
+"""Where the stored examples lie, and the project of synthetic clicks that they were all made from."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+
+from ctrflow.config.loading import load_config
+from ctrflow.kernels import Table, TableBatchedEmbedding
+
+STORED = Path(__file__).parent
+PROJECT = STORED / "project"
+CONFIG = load_config(PROJECT / "ads.yaml")
+ROWS = json.loads((PROJECT / "rows.json").read_text())
+TABLES = [Table(10, 4), Table(5, 2, "mean")]
+BAGS = torch.tensor([3, 9, 9, 0, 4]), torch.tensor([0, 1, 3, 3, 5])
+
+
+def expected(example):
+    """What the release that wrote an example computed with it."""
+    return json.loads((STORED / f"{example}.json").read_text())
+
+
+def with_a_new_day(folder):
+    shutil.copytree(PROJECT, folder)
+    shutil.copy(folder / "later/day-1.csv", folder / "logs")
+    return folder
+
+
+def new_tables():
+    return TableBatchedEmbedding(TABLES, "adam", lr=0.1, weight_decay=0.1)
+
+
+def step(tables):
+    (out := tables(*BAGS)).square().sum().backward()
+    return out.tolist()

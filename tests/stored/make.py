@@ -1,0 +1,114 @@
+"""Add an example of each format that has none at today's version: python -m tests.stored.make
+
+An example is never written again. It stands for what users have stored.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+from safetensors.torch import save_file
+
+from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.data import Duration
+from ctrflow.environment import home
+from ctrflow.evaluation import log_format
+from ctrflow.kernels import saved
+from ctrflow.registry import entries
+from ctrflow.registry.client import connect
+from ctrflow.registry.tracking import RunLog, register
+from ctrflow.registry.versions import open_model
+from ctrflow.training import checkpoint, trainer
+from ctrflow.training.handover import Handover, Parent
+from ctrflow.training.loop import train_model
+from tests.processes import call, serving
+from tests.stored.examples import BAGS, CONFIG, PROJECT, ROWS, STORED, new_tables, step, with_a_new_day
+from tests.synthetic import encode, hand_over, run_stages
+
+BUNDLE, HANDOVER = STORED / f"bundle-{Manifest.FORMAT}", STORED / f"handover-{Handover.FORMAT}"
+
+
+def bundle(target):
+    shutil.copytree(run_stages(CONFIG, PROJECT).bundle, target)
+    return scores(target)
+
+
+def handover(target):
+    """With the bundle that it belongs to."""
+    made = hand_over(run_stages(CONFIG, PROJECT))
+    shutil.copytree(made.folder, target / "handover")
+    shutil.copytree(made.bundle, target / "bundle")
+    parent = Parent(1, target / "bundle", target / "handover")
+    return scores(run_stages(CONFIG, with_a_new_day(home() / "project"), parent).bundle)
+
+
+def interrupted(target):
+    def save_and_stop(*arguments):
+        checkpoint.save_checkpoint(*arguments)
+        raise KeyboardInterrupt
+
+    made = encode(CONFIG, PROJECT, None)
+    often = made.config.train.model_copy(update={"checkpoint_every": Duration(seconds=1e-9)})
+    with patch.object(trainer, "save_checkpoint", save_and_stop), suppress(KeyboardInterrupt):
+        train_model(made.shards, made.config.model, often)
+    (folder,) = home().glob("stages/*.checkpoint")
+    shutil.copytree(folder, target / folder.name)
+    return scores(run_stages(CONFIG, PROJECT).bundle)
+
+
+def registry(target):
+    """MLflow migrates its own tables. Ours are the tags, the aliases and the model's description."""
+    folders = [("bundle-1",), ("bundle-2",), (f"{HANDOVER.name}/bundle", f"{HANDOVER.name}/handover")]
+    for names in folders:
+        first, *rest = (STORED / name for name in names)
+        number = register("ads", first, RunLog({}, {}, [], {}, {}), 0.7, 0.5, *rest)
+        with open_model("ads") as model:
+            model.settle(number, model.alias(), "champion", "it passed", decay=0.001)
+    with open_model("ads") as model, connect() as client:
+        model.rollback()
+        model.make_challenger(3)
+        target.mkdir()
+        shutil.copy(model.bundle(3).parents[1] / "MLmodel", target)
+        found = client.get_registered_model("ads")
+        tags = [client.get_model_version("ads", str(n + 1)).tags for n in range(len(folders))]
+    versions = [{"folders": names, "tags": its} for names, its in zip(folders, tags, strict=True)]
+    return {"tags": found.tags, "aliases": found.aliases, "versions": versions}
+
+
+def requests(target):
+    with serving(BUNDLE, "--request-log", target) as server:
+        _, answer, headers = call(f"{server.url}/invocations", {"dataframe_records": ROWS})
+    return {"bundle": BUNDLE.name, "version": headers["X-Model-Version"], "scores": answer["predictions"]}
+
+
+def tables(target):
+    step(trained := new_tables())
+    target.mkdir()
+    save_file(trained.state_dict(), target / "trained.safetensors")
+    save_file((quantized := trained.quantize()).state_dict(), target / "int8.safetensors")
+    return {"int8": quantized(*BAGS).tolist(), "steps": [step(trained), step(trained)]}
+
+
+def scores(folder):
+    return Bundle(folder).predict(ROWS).tolist()
+
+
+MAKERS = {
+    BUNDLE.name: bundle,
+    HANDOVER.name: handover,
+    f"checkpoint-{checkpoint.Index.FORMAT}": interrupted,
+    f"registry-{entries.CURRENT_FORMAT}": registry,
+    f"request-log-{log_format.FORMAT}": requests,
+    f"tables-{saved.FORMAT}": tables,
+}
+
+if __name__ == "__main__":
+    for name, make in MAKERS.items():
+        if not (STORED / name).exists():
+            with tempfile.TemporaryDirectory() as os.environ["CTRFLOW_HOME"]:
+                Path(STORED, f"{name}.json").write_text(json.dumps(make(STORED / name), indent=1) + "\n")

@@ -1,0 +1,167 @@
+"""What a release has stored opens in every later one. Fix a failure here in the code, not in an example."""
+
+import json
+import logging
+import shutil
+
+import numpy as np
+import onnx
+import pyarrow.parquet as pq
+import pytest
+from safetensors.torch import load_file
+
+import ctrflow
+from ctrflow.bundle.manifest import Manifest, checksums
+from ctrflow.evaluation import window
+from ctrflow.kernels import QuantizedEmbedding
+from ctrflow.registry.client import connect
+from ctrflow.registry.versions import open_model
+from ctrflow.training.handover import Parent
+from tests.registry.versions import create_registry
+from tests.stored.examples import (
+    BAGS,
+    CONFIG,
+    PROJECT,
+    ROWS,
+    STORED,
+    TABLES,
+    expected,
+    new_tables,
+    step,
+    with_a_new_day,
+)
+from tests.stored.make import MAKERS
+from tests.synthetic import run_stages
+
+AFTER_TRAINING = 1e-3  # processors round differently, and steps magnify it
+
+
+def examples(kind):
+    return pytest.mark.parametrize("example", sorted(path.stem for path in STORED.glob(f"{kind}-*.json")))
+
+
+def assert_scores(model, scores, tolerance=1e-6, **options):
+    np.testing.assert_allclose(ctrflow.load(model, **options).predict(ROWS), scores, rtol=0, atol=tolerance)
+
+
+def make_newer(path):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+
+
+def refused():
+    return pytest.raises(ctrflow.InputError, match=r"format 99.*Upgrade ctrflow")
+
+
+def test_todays_formats_have_examples():
+    assert [name for name in MAKERS if not (STORED / name).is_dir()] == []
+
+
+@examples("bundle")
+@pytest.mark.parametrize("cache", ["on", "off"])
+def test_a_bundle_gives_the_same_scores(example, cache):
+    assert_scores(STORED / example, expected(example), cache=cache)
+    onnx.checker.check_model(STORED / example / "model.onnx")
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "features/features.json"])
+def test_a_newer_bundle_is_refused(tmp_path, file):
+    bundle = shutil.copytree(STORED / "bundle-3", tmp_path / "bundle")
+    manifest = Manifest.read(bundle)
+    make_newer(bundle / file)
+    if file in manifest.sha256:
+        manifest.model_copy(update={"sha256": manifest.sha256 | {file: checksums(bundle)[file]}}).write(
+            bundle
+        )
+    with refused():
+        ctrflow.load(bundle)
+
+
+@examples("handover")
+def test_a_retrain_goes_on_from_a_handover(example, tmp_path):
+    folder = shutil.copytree(STORED / example, tmp_path / "version")
+    (parent := Parent(1, folder / "bundle", folder / "handover")).verify()
+    assert parent.changes(CONFIG) == []
+    retrained = run_stages(CONFIG, with_a_new_day(tmp_path / "project"), parent)
+    assert_scores(retrained.bundle, expected(example), AFTER_TRAINING)
+    make_newer(folder / "handover/handover.json")
+    with refused():
+        Parent(1, folder / "bundle", folder / "handover").verify()
+
+
+@examples("checkpoint")
+def test_an_interrupted_run_goes_on_from_its_checkpoint(example, home, caplog):
+    shutil.copytree(STORED / example, home / "stages")
+    make_newer(next(home.rglob("index.json")))
+    with refused():
+        run_stages(CONFIG, PROJECT)
+    shutil.copytree(STORED / example, home / "stages", dirs_exist_ok=True)
+    with caplog.at_level(logging.INFO, "ctrflow"):
+        assert_scores(run_stages(CONFIG, PROJECT).bundle, expected(example), AFTER_TRAINING)
+    assert "resumed at step" in caplog.text
+
+
+def enter(example, home):
+    """With MLflow's own calls, so that nothing of today's ctrflow shapes the entry."""
+    create_registry()
+    entry = expected(example)
+    with connect() as client:
+        client.create_registered_model("ads", entry["tags"])
+        experiment = client.create_experiment("ads", (home / "artifacts").as_uri())
+        for version in entry["versions"]:
+            run = client.create_run(experiment).info
+            client.log_artifacts(run.run_id, STORED / example, "model")
+            for folder, place in zip(version["folders"], ["model/data/bundle", "handover"], strict=False):
+                client.log_artifacts(run.run_id, STORED / folder, place)
+            client.create_model_version("ads", f"{run.artifact_uri}/model", run.run_id, version["tags"])
+        for alias, number in entry["aliases"].items():
+            client.set_registered_model_alias("ads", alias, str(number))
+
+
+@examples("registry")
+def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
+    import mlflow.pyfunc
+
+    enter(example, home)
+    assert_scores("ads", expected("bundle-2"))
+    with open_model("ads") as model, connect() as client:
+        described = [(v.auc, v.logloss, v.decay, v.withdrawn) for v in model.versions()]
+        assert described == [(0.7, 0.5, 0.001, withdrawn) for withdrawn in (False, False, True)]
+        assert model.alias("challenger") == 3
+        Parent(3, model.bundle(3), model.handover(3)).verify()
+        assert model.rollback() == 1
+        loaded = mlflow.pyfunc.load_model(str(model.bundle(1).parents[1]), suppress_warnings=True)
+        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-1"), rtol=0, atol=1e-6)
+        client.set_registered_model_tag("ads", "ctrflow.format", "99")
+    with refused():
+        ctrflow.load("ads")
+
+
+@examples("request-log")
+def test_the_monitor_reads_a_request_log(example, tmp_path):
+    logged = expected(example)
+    bundle, folder = (
+        ctrflow.load(STORED / logged["bundle"]),
+        shutil.copytree(STORED / example, tmp_path / "log"),
+    )
+
+    def read():
+        return window.of_requests(bundle, [logged["version"]], window.files_so_far("log", tmp_path), 100).rows
+
+    np.testing.assert_allclose(bundle._score_table(read()), logged["scores"], rtol=0, atol=1e-6)
+    (path,) = folder.rglob("*.parquet")
+    pq.write_table(pq.read_table(path).replace_schema_metadata({"ctrflow.request_log": "99"}), path)
+    with refused():
+        read()
+
+
+@examples("tables")
+def test_saved_tables_take_the_same_steps(example):
+    (tables := new_tables()).load_state_dict(state := load_file(STORED / example / "trained.safetensors"))
+    np.testing.assert_allclose([step(tables), step(tables)], expected(example)["steps"], atol=1e-6)
+    (quantized := QuantizedEmbedding(TABLES)).load_state_dict(
+        load_file(STORED / example / "int8.safetensors")
+    )
+    np.testing.assert_allclose(quantized(*BAGS), expected(example)["int8"], atol=1e-6)
+    state["_format"][0] = 99
+    with pytest.raises((RuntimeError, ValueError), match=r"format 99.*Upgrade ctrflow"):
+        tables.load_state_dict(state)
