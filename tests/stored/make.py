@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -40,7 +40,8 @@ def bundle(target):
 
 def handover(target):
     """With the bundle that it belongs to."""
-    made = hand_over(run_stages(CONFIG, PROJECT))
+    with chdir(PROJECT):  # so that its ledger holds no path of this machine
+        made = hand_over(run_stages(CONFIG, Path()))
     shutil.copytree(made.folder, target / "handover")
     shutil.copytree(made.bundle, target / "bundle")
     parent = Parent(1, target / "bundle", target / "handover")
