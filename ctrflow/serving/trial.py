@@ -96,17 +96,24 @@ class Trial:
                     self.record(None)
                     self._log.add(shadowed_id, "shadow", model, encoded, scores)
             if is_probe:
-                self._record_probe(seconds[self._champion], seconds[self.challenger])
+                self._record_probe(seconds[self._champion], seconds[self.challenger], rows)
         finally:
             if is_probe:
                 self._next_probe = began + max(PROBE_PAUSE, (time.monotonic() - began) / PROBE_SHARE)
 
-    def _record_probe(self, champion: float, challenger: float) -> None:
-        self._probes.append((champion, challenger))
+    def _record_probe(self, champion: float, challenger: float, rows: Any) -> None:
         most = self._settings.max_slowdown
-        slow = sorted(
-            (ours, theirs) for theirs, ours in self._probes if ours > max(most * theirs, theirs + MIN_DELAY)
-        )
+
+        def is_slow(theirs: float, ours: float) -> bool:
+            return ours > max(most * theirs, theirs + MIN_DELAY)
+
+        # With less traffic, its threads are more often asleep, and a busy machine is slow to wake them.
+        if is_slow(champion, challenger):
+            started = time.perf_counter()
+            self.challenger.score([self.challenger.encode(rows)], is_counted=False)
+            challenger = min(challenger, time.perf_counter() - started)
+        self._probes.append((champion, challenger))
+        slow = sorted((ours, theirs) for theirs, ours in self._probes if is_slow(theirs, ours))
         if len(slow) >= SLOW_PROBES:
             ours, theirs = slow[len(slow) // 2]
             self.withdrawal = (
