@@ -38,7 +38,9 @@ def find_arrivals(
     growing = {file for file in recent if source.has_changed(file)}
     still = source.only([file for file in source.logs if file not in growing])
     unseen = {still.key(file): file for file in reversed(still.logs) if still.key(file) not in seen}
-    cut = {file for file in unseen.values() if file in recent and _is_cut_short(file, source, columns)}
+    last_seen = next((file for file in reversed(still.logs) if still.key(file) in seen), None)
+    fresh = (file for file in unseen.values() if file in recent)
+    cut = {file for file in fresh if _is_cut_short(file, last_seen, source, columns)}
     for file in (unfinished := tuple(file for file in source.logs if file in growing | cut)):
         log.warning("Warning: %s seems to be still being written, so it is left for the next run.", file)
     new = tuple(file for file in reversed(unseen.values()) if file not in cut)
@@ -69,13 +71,17 @@ def ledger_of(source: Source, data: SplitSummary, features: Sequence[Column]) ->
     return Ledger(columns=tuple(own_columns(features, data.side_tables)), time=data.time, entries=entries)
 
 
-def _is_cut_short(file: DataFile, source: Source, columns: Sequence[Column]) -> bool:
-    """A text file may lack its last line end for good, so that alone does not count."""
+def _is_cut_short(
+    file: DataFile, earlier: DataFile | None, source: Source, columns: Sequence[Column]
+) -> bool:
+    """Some exporters write no last line end, so that alone counts only if an `earlier` file has one."""
     try:
         start, end = file.ends()
         if start == b"PAR1":
             return end != start
         if not end.endswith(b"\n"):
+            if earlier and earlier.ends()[1].endswith(b"\n"):
+                return True
             raw = RawFile(file, source.config, [column.name for column in columns])
             for _ in raw.read(columns, Quarantine(source.config.max_bad_rows)):
                 pass

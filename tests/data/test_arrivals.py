@@ -60,6 +60,19 @@ def test_a_file_that_is_cut_short_waits_and_in_the_end_is_bad_input(folder, name
     assert names(arrive(folder).new) == [name, "whole.csv"]
 
 
+@pytest.mark.parametrize(("earlier_end", "waits"), [(b"\n", True), (b"", False)])
+def test_a_cut_within_the_last_cell_is_told_by_how_earlier_files_end(folder, earlier_end, waits):
+    (folder / "earlier.csv").write_bytes(as_bytes("earlier.csv").rstrip() + earlier_end)
+
+    def new():
+        source = Source.open(CONFIG, folder)
+        return names(find_arrivals(source, [source.key(source.logs[0])], 0, source.all_columns([])).new)
+
+    assert new() == ([] if waits else ["whole.csv"])
+    os.utime(folder / "whole.csv", (0, 0))
+    assert new() == ["whole.csv"]
+
+
 def test_a_file_that_grows_or_is_named_as_unfinished_waits(folder):
     for name in ("b.csv", "c.csv.part", "d.TMP", ".e.csv"):
         (folder / name).write_bytes(as_bytes(name))
