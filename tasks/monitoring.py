@@ -19,8 +19,6 @@ from ctrflow.tasks.results import MonitorResult
 from ctrflow.tasks.retraining import Champion, champion_of
 from ctrflow.tasks.task import stage
 
-NAMED_FINDINGS = 5
-
 
 class Logged(NamedTuple):
     versions: list[int]  # that have the champion's weights
@@ -58,10 +56,7 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
         sent = window.labelled_scores(logged.versions, logged.files, known_labels, label, config.rows)
         auc = measure_auc(*sent)
     drift = find_drift(baseline, read_signals(bundle, scored), auc, config)
-    found = [str(finding) for finding in drift.drifted]
-    more = f"; and {len(found) - NAMED_FINDINGS} more" * (len(found) > NAMED_FINDINGS)
-    named = "; ".join(found[:NAMED_FINDINGS]) + more or "nothing has drifted"
-    reason = f"in {len(rows):,} rows of {where}, {named}"
+    found, reason = drift.drifted, f"in {len(rows):,} rows of {where}, {drift.summary(config)}"
     if config.labels and not auc:
         reason += (
             f". AUC is not checked: {without_secrets(config.labels)} has too few labels of logged requests"

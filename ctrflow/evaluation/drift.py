@@ -1,7 +1,7 @@
 """Whether newer rows differ from a model's baseline: by more than chance, and by enough to matter."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ctrflow.records import Record
 FALSE_ALARMS = 0.002
 MIN_ROWS, MIN_CLICKS = 200, 30
 IN_SESSIONS = 1.5  # a spread that independent rows seldom reach
+NAMED_FINDINGS = 5
 MIN_EXPECTED = 5  # rows in a cell, for a chi-square to be trusted
 
 
@@ -34,6 +35,8 @@ class Finding(Record):
     def __str__(self) -> str:
         if self.kind == "AUC":
             return f"AUC fell by {self.size:.3f}"
+        if self.kind == "nulls":
+            return f"the share of nulls in {quote(self.column)} moved by {self.size:.0%}"
         what = "scores" if self.kind == "scores" else f"{self.kind} of {quote(self.column)}"
         return f"the {what} moved by {self.size:.0%}"
 
@@ -47,6 +50,23 @@ class Drift(Record):
     @property
     def drifted(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.is_drift]
+
+    def summary(self, config: MonitorConfig) -> str:
+        if found := self.drifted:
+            # A null is one of a categorical column's values, so both signals show the same change.
+            shown = {f.column: f.size + config.distance for f in found if f.kind == "nulls"}
+            return _listed([f for f in found if f.kind != "values" or f.size > shown.get(f.column, 0)])
+        large = [
+            f for f in self.findings if f.size >= (config.auc_drop if f.kind == "AUC" else config.distance)
+        ]
+        if large:
+            return f"no drift is certain: {_listed(large)}, but the baseline leaves room for chance"
+        return "nothing has drifted"
+
+
+def _listed(findings: Sequence[Finding]) -> str:
+    more = len(findings) - NAMED_FINDINGS
+    return "; ".join(map(str, findings[:NAMED_FINDINGS])) + f"; and {more} more" * (more > 0)
 
 
 def find_drift(

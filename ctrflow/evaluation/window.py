@@ -15,6 +15,7 @@ from ctrflow.data.columns import Column, label_column, time_column
 from ctrflow.data.dictionaries import compact
 from ctrflow.data.files import RawFile
 from ctrflow.data.locations import DataFile, NoFiles, find_files
+from ctrflow.data.numbers import parse_number
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.data.side_tables import Join, own_columns, store
 from ctrflow.data.sieve import Sieve
@@ -23,8 +24,9 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError
 from ctrflow.evaluation.log_format import check_format
 
-ID, VERSION, ROLE = (
-    Column(name=f"ctrflow_{name}", role="group", nulls=()) for name in ("request_id", "version", "role")
+ID, VERSION, ROLE, WRITTEN_ROW = (
+    Column(name=f"ctrflow_{name}", role="group", nulls=())
+    for name in ("request_id", "version", "role", "row")
 )
 ROW, SCORE = (Column(name=f"ctrflow_{name}", role="dense") for name in ("row", "score"))
 
@@ -88,9 +90,10 @@ def labelled_scores(
 
     def read(file: DataFile) -> Iterator[pa.Table]:
         raw = RawFile(file, FileFormat(), [ID.name, label.name])
-        for rows, numbers in raw.read([ID, label, *raw.present([ROW])]):
-            _check_keys(file, rows, numbers)
-            yield pa.table({"key": _keys(rows), "label": rows[label.key]})
+        for rows, numbers in raw.read([ID, label, *raw.present([WRITTEN_ROW])]):
+            yield pa.table(
+                {"key": _keys(rows[ID.key], _places(file, rows, numbers)), "label": rows[label.key]}
+            )
 
     found, scores, count = [np.empty(0, np.int8)], [np.empty(0)], 0
     # More than are needed, since the log may hold only a sample of the requests.
@@ -98,7 +101,7 @@ def labelled_scores(
         return found[0], scores[0]
     keys, values = known["key"].combine_chunks()[::-1], known["label"].to_numpy()[::-1]  # a later label wins
     for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, SCORE])):
-        places = pc.index_in(_keys(rows), keys)
+        places = pc.index_in(_keys(rows[ID.key], rows[ROW.key].to_numpy()), keys)
         found.append(values[places.drop_null().to_numpy()])
         scores.append(rows[SCORE.key].filter(places.is_valid()).to_numpy())
         if (count := count + len(found[-1])) >= limit:
@@ -116,10 +119,13 @@ def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Colum
             yield rows.filter(pc.not_equal(rows[ROLE.key].cast(pa.string()), "shadow")).drop_columns(ROLE.key)
 
 
-def _check_keys(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> None:
-    """A label with no usable key would pass for one whose request was not logged."""
+def _places(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> np.ndarray:
+    """Each label's row in its request. One with no usable key would pass for one that was not logged."""
     ids = rows[ID.key].cast(pa.string()).fill_null("")
-    places = rows[ROW.key].to_numpy() if ROW.key in rows.column_names else np.zeros(1)
+    places = np.zeros(len(rows))
+    if WRITTEN_ROW.key in rows.column_names:
+        texts = rows[WRITTEN_ROW.key].cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+        places = np.array(list(map(parse_number, texts.dictionary.to_pylist())), float)[texts.indices]
     for column, is_good, wanted in (
         (ID, pc.not_equal(ids, "").to_numpy(), "the id of the label's request"),
         (ROW, (places >= 0) & (places < 2**31) & (places == places.round()), "a whole number from 0"),
@@ -128,11 +134,12 @@ def _check_keys(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> None:
             raise InputError(
                 f"{file}, row {numbers[is_good.argmin()]}, column {column.name}: this should be {wanted}."
             )
+    return places
 
 
-def _keys(rows: pa.Table) -> pa.ChunkedArray:
-    row = rows[ROW.key].cast(pa.int32()).cast(pa.string()) if ROW.key in rows.column_names else "0"
-    return pc.binary_join_element_wise(rows[ID.key].cast(pa.string()), row, " ")
+def _keys(ids: pa.ChunkedArray, places: np.ndarray) -> pa.ChunkedArray:
+    rows = pa.array(places.astype(np.int32)).cast(pa.string())
+    return pc.binary_join_element_wise(ids.cast(pa.string()), rows, " ")
 
 
 def _newest_first(files: Sequence[DataFile]) -> list[DataFile]:

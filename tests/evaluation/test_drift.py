@@ -10,7 +10,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.data.frames import read_rows
 from ctrflow.evaluation.baseline import Baseline, Scored, measure_auc, read_signals
-from ctrflow.evaluation.drift import find_drift
+from ctrflow.evaluation.drift import Drift, Finding, find_drift
 from tests.synthetic import click_log
 
 
@@ -54,6 +54,21 @@ def test_each_kind_of_drift_is_named_and_no_other_column_is(built, name, change,
     drifts = drifted(built, changed(name, change))
     assert found in drifts
     assert {column for column, _ in drifts} <= {name, "score", ""}
+
+
+@pytest.mark.parametrize(
+    ("findings", "said"),
+    [
+        ([("values", 0.05, False)], "nothing has drifted"),
+        ([("values", 0.8, False)], 'no drift is certain: the values of "c" moved by 80%, but'),
+        ([("values", 1, True), ("nulls", 0.95, True)], 'the share of nulls in "c" moved by 95%'),
+        ([("values", 1, True), ("nulls", 0.2, True)], 'the values of "c" moved by 100%; the share of nulls'),
+    ],
+)
+def test_the_summary_hides_no_large_change_and_tells_none_twice(findings, said):
+    findings = [Finding(column="c", kind=k, size=size, p_value=0.1, is_drift=d) for k, size, d in findings]
+    drift = Drift(rows=200, findings=findings, auc=None, baseline_auc=None)
+    assert drift.summary(MonitorConfig()).startswith(said)
 
 
 def test_a_column_can_be_ignored(built):

@@ -38,7 +38,7 @@ def test_labels_find_their_rows_and_a_later_one_wins(join):
 @pytest.mark.parametrize("line", ["7,,1", "7,n/a,1", "7,-1,1", "7,0.5,1", "7,1e12,1", "7,first,1", ",0,1"])
 def test_a_label_without_a_usable_key_is_refused(join, line):
     column = "ctrflow_row" if line[0] == "7" else "ctrflow_request_id"
-    with pytest.raises(InputError, match=rf"labels\.csv, row 2, column {column}: "):
+    with pytest.raises(InputError, match=rf"labels\.csv, row 2, column {column}: this should be"):
         join("007,0,1", line)
 
 
