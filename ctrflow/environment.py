@@ -6,6 +6,7 @@ import os
 import urllib.request
 from pathlib import Path
 
+DEFAULT_HOME = ".ctrflow"
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -17,7 +18,7 @@ _NO_TELEMETRY = {
 
 def home() -> Path:
     """The folder that holds all state."""
-    return Path(os.environ.get("CTRFLOW_HOME") or ".ctrflow").expanduser().resolve()
+    return Path(os.environ.get("CTRFLOW_HOME") or DEFAULT_HOME).expanduser().resolve()
 
 
 def keep_loopback_off_proxies() -> None:

@@ -31,10 +31,10 @@ def quote(value: object, limit: int = 60) -> str:
     return f'"{shown}..."' if len(text) > limit else f'"{shown}"'
 
 
-def suggest(wrong: str, choices: Iterable[str]) -> str:
+def suggest(wrong: str, choices: Iterable[str], lead: str = "There are") -> str:
     """A sentence that names the nearest choice, or lists the choices when none is near."""
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(wrong.lower(), by_lower, n=1):
         return f"Did you mean {quote(by_lower[near[0]])}?"
     listed = ", ".join(quote(choice) for choice in list(by_lower.values())[:20])
-    return f"There are: {listed}{', ...' if len(by_lower) > 20 else ''}." if listed else "There are none."
+    return f"{lead}: {listed}{', ...' if len(by_lower) > 20 else ''}." if listed else "There are none."

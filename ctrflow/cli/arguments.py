@@ -18,6 +18,8 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     known, extra = (top := build_parser()).parse_known_args(arguments)
     if extra:
         hint = ". Put quotes around a glob" if all(Path(word).exists() for word in extra) else ""
+        if known.command is commands.rollback and extra[0].isdigit():
+            hint = f". To go to a certain version: ctrflow promote {known.name} {extra[0]}"
         top.error(f"unrecognized arguments: {' '.join(extra[:5])}{hint}")
     return vars(known)
 

@@ -6,11 +6,14 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from ctrflow.cli import commands
 from ctrflow.cli.arguments import parse
-from ctrflow.environment import home, skip_full_collections
+from ctrflow.environment import DEFAULT_HOME, home, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
+
+log = logging.getLogger(__name__)
 
 _FORMAT_KEYS = r"(?<= )data\.(format|columns|separator|encoding|decimal|skip_rows)\b"
 
@@ -22,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _set_up_logging()
     signal.signal(signal.SIGINT, _interrupt)
     try:
+        for config in options.get("configs") or filter(None, [options.get("config")]):
+            _warn_of_another_home(config)
         if "TORCHELASTIC_RUN_ID" in os.environ and command in (commands.run, commands.retrain, commands.tune):
             from ctrflow.training.processes.torchrun import lead_or_follow
 
@@ -39,6 +44,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
+
+
+def _warn_of_another_home(config: Path) -> None:
+    """From the wrong folder, a monitor would find no champion, and so never any drift."""
+    beside = (config.parent / DEFAULT_HOME).resolve()
+    if not os.environ.get("CTRFLOW_HOME") and beside.is_dir() and beside != home():
+        log.warning("Warning: this uses %s, and not %s. Change folder, or set CTRFLOW_HOME.", home(), beside)
 
 
 def _as_flag(key: re.Match[str]) -> str:

@@ -94,6 +94,8 @@ def describe(plan: Plan) -> str:
         for t in plan.tables
     ]
     lines += _columns(("table", "rows", "dim", "ids a row", "with state", "place"), tables)
+    if len({table.name for table in plan.tables}) < len(plan.tables):
+        lines.append("A column has a table for each of its uses. One of dim 1 holds a linear term's weights.")
     sent = ("sends: ids", "vectors", "sums") if count > 1 else ()
     processes = [
         (
@@ -104,7 +106,7 @@ def describe(plan: Plan) -> str:
         )
         for number, own in enumerate(plan.processes)
     ]
-    lines += [*_columns(("process", "tables", "the rest, about", "ids a step", *sent), processes), ""]
+    lines += [*_columns(("process", "tables", "working memory", "ids a step", *sent), processes), ""]
     if sent:
         total = sum(own.sent_ids + own.sent_vectors + own.sent_sums for own in plan.processes)
         lines.append(f"A step exchanges {size_text(total)} in all, with vectors in {plan.wire}.")

@@ -20,7 +20,9 @@ def load_config(path: Path) -> Config:
     try:
         fields = YAML(typ="safe", pure=True).load(read_small(path, "config"))
     except OSError as error:
-        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
+        beside = sorted(map(str, path.parent.glob("*.y*ml"))) if isinstance(error, FileNotFoundError) else []
+        hint = f" {suggest(str(path), beside)}" if beside else ""
+        raise InputError(f"The config {path} cannot be read: {error.strerror}.{hint}") from error
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         is_unquoted = re.search("alias|block scalar|'%'", str(error))

@@ -12,6 +12,7 @@ from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
 from ctrflow.stages import digest
 
+NAMED_COLUMNS = 5  # in a message
 MAX_COLUMNS = 20_000
 
 Role = Literal["label", "time", "weight", "dense", "categorical", "multi_hot", "calendar", "group"]
@@ -118,7 +119,10 @@ def find_columns(wanted: Iterable[str], present: Sequence[str], source: str) -> 
 
 def require_columns(wanted: Sequence[str], present: Sequence[str], source: str) -> dict[str, int]:
     found = find_columns(wanted, present, source)
-    for name in wanted:
-        if name not in found:
-            raise InputError(f"{source} has no column {quote(name)}. {suggest(name, present)}")
+    if missing := [name for name in dict.fromkeys(wanted) if name not in found]:
+        taken, more = set(found.values()), len(missing) - NAMED_COLUMNS
+        spare = [name for position, name in enumerate(present) if position not in taken]
+        named = ", nor ".join(map(quote, missing[:NAMED_COLUMNS])) + f", nor {more:,} more" * (more > 0)
+        hint = suggest(missing[0], spare, "Its unused columns are") if spare else ""
+        raise InputError(f"{source} has no column {named}. {hint}".rstrip())
     return found

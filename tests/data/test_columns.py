@@ -245,7 +245,8 @@ def test_a_bad_cell_is_named(role, cells, message):
     ("rows", "message"),
     [
         ([{"a": 1, "price": 1}, {"a": 1, "pirce": 1}], 'row 2, has no column "price". Did you mean "pirce"?'),
-        ({"a": [1]}, 'has no column "price"'),
+        ({"a": [1], "z": [1]}, 'has no column "price". Its unused columns are: "z".'),
+        ({"b": [1]}, 'has no column "a", nor "price"'),
         ({"a": [1], "price": [1, 2]}, "differ in length"),
         ({"a": "xy", "price": 1}, "pass [record]"),
         ([[1, 2]], "row 1"),
