@@ -10,7 +10,7 @@ from ctrflow import InputError
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
-from tests import processes
+from tests import forks, processes
 from tests.synthetic import click_log
 
 ROWS = 4000
@@ -146,6 +146,6 @@ def test_the_config_runs_unedited_and_is_never_overwritten(tmp_path):
     assert '"dwell": it gives the label away' in done.stderr
     assert "may hold your edits" in processes.ctrflow(*command, cwd=tmp_path).stderr
 
-    result = json.loads(processes.ctrflow("run", tmp_path / "configs/ads.yaml", "--json").stdout)
+    result = json.loads(forks.ctrflow("run", tmp_path / "configs/ads.yaml", "--json").stdout)
     assert (result["name"], result["promoted"]) == ("ads", True)
     assert 0.75 < result["metrics"]["auc"] < 0.97
