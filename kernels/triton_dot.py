@@ -5,6 +5,8 @@ the pairs (1, 0), (2, 0), (2, 1) and so on, and zeros up to a multiple of 8. Eac
 a value once: neither the joined vectors nor their square of products reach memory.
 """
 
+import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -78,9 +80,28 @@ def dot_grad_kernel(
         tl.store(pooled_grad + at, result, live)
 
 
+@cache
+def shared_bytes(device: torch.device) -> float:
+    """The most that one program may have. Triton's interpreter has no limit."""
+    if device.type != "cuda":
+        return math.inf
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
+
+
+def fits(count: int, dim: int, element_bytes: int, limit: float) -> bool:
+    """On a GPU with this much shared memory. It holds the square, and the vectors: three tiles in a loop."""
+    side, columns = _tile(count, dim)
+    tiles = 3 if dim > columns else 1
+    return count <= MAX_VECTORS and element_bytes * side * (side + tiles * columns) <= limit
+
+
+def _tile(count: int, dim: int) -> tuple[int, ...]:
+    return tuple(max(triton.next_power_of_2(size), 16) for size in (count, min(dim, MAX_COLUMNS)))
+
+
 def _shape(bottom: Tensor | None, pooled: Tensor, dim: int) -> dict[str, int]:
     count, first = pooled.shape[1] // dim + (bottom is not None), 0 if bottom is None else dim
-    side, columns = (max(triton.next_power_of_2(size), 16) for size in (count, min(dim, MAX_COLUMNS)))
+    side, columns = _tile(count, dim)
     width = triton.cdiv(first + count * (count - 1) // 2, 8) * 8
     warps = max(side * max(side, columns) // TILE_PER_WARP, side // 16 if side > 32 else 1)
     return {"COUNT": count, "DIM": dim, "WIDTH": width, "SIDE": side, "COLUMNS": columns, "num_warps": warps}

@@ -142,11 +142,12 @@ class DotInteraction(nn.Module):
 
     def forward(self, bottom: Tensor, pooled: Tensor) -> Tensor:
         if uses_kernels(pooled) and pooled.shape[1]:
-            from ctrflow.kernels.triton_dot import MAX_VECTORS, Dots
+            from ctrflow.kernels.triton_dot import Dots, fits, shared_bytes
 
-            if self.count <= MAX_VECTORS:
+            pooled = lowered(pooled)
+            if fits(self.count, self.dim, pooled.element_size(), shared_bytes(pooled.device)):
                 first = lowered(bottom).contiguous() if bottom.shape[1] else None
-                return Dots.apply(first, lowered(pooled).contiguous(), self.dim)
+                return Dots.apply(first, pooled.contiguous(), self.dim)
         vectors = join(bottom, pooled).unflatten(1, (-1, self.dim))
         dots = (vectors @ vectors.transpose(1, 2)).flatten(1)
         # ONNX Runtime gathers columns one value at a time. Rows are far quicker, transposing included.

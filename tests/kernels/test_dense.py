@@ -144,3 +144,14 @@ def test_spare_columns_take_a_tail_and_change_no_step(place, spare):
     assert all(map(torch.equal, *results))
     with pytest.raises(ValueError, match="spare_columns"):
         TableBatchedEmbedding([Table(9, 8, "none")], spare_columns=spare)
+
+
+@pytest.mark.parametrize(
+    ("dim", "element_bytes", "compiled"),  # the shared memory that Triton 3.7 gives 70 vectors on sm_86
+    [(32, 4, 81_920), (128, 4, 131_072), (256, 2, 131_072), (256, 4, 212_992)],
+)
+def test_dots_that_a_smaller_gpu_cannot_hold_are_left_to_torch(on_triton, dim, element_bytes, compiled):
+    from ctrflow.kernels.triton_dot import fits
+
+    assert not fits(70, dim, element_bytes, compiled - 1)
+    assert fits(70, dim, element_bytes, 1.25 * compiled)
