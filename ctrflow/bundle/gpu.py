@@ -119,7 +119,7 @@ class GpuBackend:
             out = scores[start : start + GRAPH_ROWS[-1]]
             piece = batch if len(out) == len(scores) else batch.part(start, start + len(out))
             graph, ids = self._graphs.get(1 << (len(out) - 1).bit_length()), self._plan.count_ids(piece)
-            with self._lock:
+            with self._lock, torch.cuda.device_of(self._one_hot):  # each thread has a current device
                 if graph and ids <= graph.staging.capacity:
                     staging, out[:] = graph.staging, graph.run(piece)[: len(out)]
                 else:
@@ -179,7 +179,7 @@ class _Savings:
 
 
 class _Graph:
-    def __init__(self, backend: GpuBackend, rows: int, ids: int, pool: torch.cuda._POOL_HANDLE) -> None:
+    def __init__(self, backend: GpuBackend, rows: int, ids: int, pool: "torch.cuda._POOL_HANDLE") -> None:
         self._pinned = torch.zeros(backend._plan.parts(rows, ids)[-1].stop, dtype=torch.int32).pin_memory()
         self.staging = Staging(backend._plan, rows, ids, self._pinned.numpy())
         self._words, self._out = self._pinned.to(backend._device), torch.empty(rows).pin_memory()
