@@ -77,7 +77,8 @@ def clean(config: Path, as_json: bool, dry_run: bool) -> None:
 
 def plan(config: Path, as_json: bool, retrain: bool, **hardware: int | None) -> None:
     """Show where the tables would go, each device's memory, and the bytes exchanged in a step."""
-    from ctrflow.cli.plan import describe, plan_config
+    from ctrflow.cli.plan import describe
+    from ctrflow.tasks.planning import plan_config
 
     found = plan_config(config, retrain, **hardware)
     print(found.model_dump_json() if as_json else describe(found))

@@ -1,75 +1,9 @@
-"""The plan command: the stages up to the fitted features, and then the planner alone."""
+"""A plan, as text for a terminal."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from ctrflow.config.schema import Config
-from ctrflow.config.train import MAX_PROCESSES, TrainConfig
-from ctrflow.data.columns import feature_columns, run_columns
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
-from ctrflow.errors import InputError, quote
-from ctrflow.features.stage import encode_data
-from ctrflow.stages import using_stages
-from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.training.handover import Parent
-from ctrflow.training.loop import plan_training
-from ctrflow.training.planning.choosing import with_processes
-from ctrflow.training.planning.hardware import find_hardware
-from ctrflow.training.planning.plan import Hardware, Plan, TablePlan, size_text
-
-
-def plan_config(
-    path: Path,
-    retrain: bool,
-    gpus: int | None,
-    gpu_memory: int | None,
-    host_memory: int | None,
-    machines: int | None,
-    processes: int | None,
-) -> Plan:
-    """A later run reuses those stages. What is not given is as on this machine."""
-    config = (pipeline := Pipeline.open(path)).config
-    is_elsewhere = gpus or gpu_memory
-    here = find_hardware(config.train.model_copy(update={"device": "auto"} if is_elsewhere else {}))
-    if is_elsewhere and not (gpu_memory or here.gpus):
-        raise InputError("This machine has no GPU to take the size from. Give --gpu-memory, such as 80.")
-    if max(gpus or 1, processes or 1) > MAX_PROCESSES:
-        raise InputError(f"A model trains in at most {MAX_PROCESSES:,} processes.")
-    hardware = Hardware(
-        gpus=gpus or here.gpus or bool(gpu_memory),
-        gpu_bytes=gpu_memory or here.gpu_bytes,
-        host_bytes=host_memory or here.host_bytes,
-        machines=machines or 1,
-        has_bf16=here.has_bf16,
-    )
-    if hardware.gpus % hardware.machines:
-        raise InputError(f"--gpus counts those of all machines, so {hardware.gpus} cannot be on {machines}.")
-
-    def train_of(config: Config) -> TrainConfig:
-        return with_processes(config.train, processes, "--processes") if processes else config.train
-
-    train_of(config)  # so that it is refused before any data is read
-    with using_stages():
-        rows, parent = _news(pipeline) if retrain else (_all_rows(pipeline), None)
-        columns = feature_columns(config.features, config.data)
-        shards = encode_data(rows, config.features, columns, parent.features if parent else None)
-        config = pipeline.tuned(parent.handover.tuned if parent else {})
-        return plan_training(
-            shards, config.model, train_of(config), hardware, parent.start if parent else None
-        )
-
-
-def _all_rows(pipeline: Pipeline) -> Path:
-    return split_data(Source.open(pipeline.config.data, pipeline.base), run_columns(pipeline.config))
-
-
-def _news(pipeline: Pipeline) -> tuple[Path, Parent | None]:
-    from ctrflow.tasks.retraining import News, find_news  # only this needs MLflow
-
-    if not isinstance(news := find_news.fn(pipeline), News):
-        raise InputError(f"A retrain would not train: {news.reason}. Without --retrain, a run is planned.")
-    return news.split, news.parent
+from ctrflow.errors import quote
+from ctrflow.training.planning.plan import Plan, TablePlan, size_text
 
 
 def describe(plan: Plan) -> str:
