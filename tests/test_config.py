@@ -21,6 +21,11 @@ def test_data_label_and_roles_are_enough(tmp_path):
     assert (config.model.type, dict(config.data.split)) == ("dcn_v2", {"validation": 0.1, "test": 0.1})
 
 
+@pytest.mark.parametrize(("written", "read"), [("user", ("user",)), ("[]", ()), ("null", None)])
+def test_one_name_is_a_list_and_unset_slices_are_not_empty_ones(tmp_path, written, read):
+    assert load(tmp_path, MINIMAL + f"promotion: {{slices: {written}}}").promotion.slices == read
+
+
 def test_a_role_is_a_list_or_a_mapping(tmp_path):
     roles = "{multi_hot: , dense: [7, no], categorical: {a: , b: {min_count: 5}}}"
     config = load(tmp_path, MINIMAL.replace("{categorical: [user]}", roles) + "train: {learning_rate: 1e-3}")
@@ -49,6 +54,7 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
             'train.epochs: this should be greater than 0, not "0"',
         ),
         ("name: ads", "name: ads\npromotion: {margin: .nan}", "promotion.margin"),
+        ("name: ads", "name: ads\ntune: {space: {train.gpu_percent: [5, 9]}}", "cannot be tuned"),
         ("name: ads", "name: ads\nname: again", "line 2"),
         ("name: ads", "name: ads\n3: x", "3"),
         ("name: ads", "name: a'b", "name: use up to 100 letters"),

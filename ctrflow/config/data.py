@@ -5,7 +5,7 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from ctrflow.errors import quote
 from ctrflow.records import Settings
@@ -22,6 +22,14 @@ _UNITS = {
     "d": "d|days?",
     "w": "w|weeks?",
 }
+
+
+def listed(values: Any) -> Any:
+    """One name will do for a list of one."""
+    return () if values is None else [values] if isinstance(values, str) else values
+
+
+Names = Annotated[tuple[Text, ...], BeforeValidator(listed)]
 
 
 class Duration(Settings):

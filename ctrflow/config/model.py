@@ -34,8 +34,9 @@ class Resolved:
 
 
 class ModelConfig(Settings):
-    """Among the built-in types, keys for another type have no effect, so `type` can be changed by itself.
-    [Quality](quality.md) gives the reasons for the defaults here and under `train`.
+    """Among the built-in types, keys for another type are ignored, so `type` can be changed by itself.
+    After any change here, a retrain starts from scratch. [Quality](quality.md) gives the reasons for the
+    defaults here and under `train`.
     """
 
     type: str = "dcn_v2"

@@ -1,19 +1,15 @@
 """The config's sections for running unattended. None of them changes what `ctrflow run` trains."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from ctrflow.config.data import Duration, Text
+from ctrflow.config.data import Duration, Names, Text, listed
 from ctrflow.config.features import known_zone
 from ctrflow.records import Settings
 
 Notice = Literal["failure", "promotion", "approval", "rollback", "drift"]
-
-
-def _listed(values: Any) -> Any:
-    return () if values is None else [values] if isinstance(values, str) else values
 
 
 def _block(name: str) -> str:
@@ -23,7 +19,6 @@ def _block(name: str) -> str:
 
 
 Cron = Text  # Prefect checks it when it is deployed
-Names = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 
 
 class ScheduleConfig(Settings):
@@ -113,9 +108,9 @@ class CleanConfig(Settings):
 class NotifyConfig(Settings):
     """Explained under [Notifications](operations.md#notifications)."""
 
-    blocks: Annotated[tuple[Annotated[str, AfterValidator(_block)], ...], BeforeValidator(_listed)] = ()
+    blocks: Annotated[tuple[Annotated[str, AfterValidator(_block)], ...], BeforeValidator(listed)] = ()
     """Prefect's notification blocks, each as `type/name`."""
-    events: Annotated[tuple[Notice, ...], BeforeValidator(_listed)] = (
+    events: Annotated[tuple[Notice, ...], BeforeValidator(listed)] = (
         "failure",
         "promotion",
         "approval",

@@ -3,9 +3,9 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from ctrflow.config.data import Text
+from ctrflow.config.data import Names
 from ctrflow.records import Settings
 
 
@@ -54,7 +54,7 @@ class PromotionConfig(Settings):
     """The factor by which the clicks may differ from what the champion expects. Past it, the labels are not
     trusted.
     """
-    slices: tuple[Text, ...] | None = None
+    slices: Names | None = None
     """The columns whose slices are checked: features, or columns under `evaluation`. If unset,
     `evaluation.slices`.
     """
@@ -70,8 +70,3 @@ class PromotionConfig(Settings):
     """A limit for a request of one record."""
     on_schema_change: Literal["stop", "warn"] = "stop"
     """What [broken or changed data](data.md#the-profile-and-the-schema-check) does to a run."""
-
-    @field_validator("slices", mode="before")
-    @classmethod
-    def _one_or_several(cls, names: Any) -> Any:
-        return [names] if isinstance(names, str) else names

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ctrflow.config.data import DataConfig, Duration, Text
+from ctrflow.config.data import DataConfig, Duration, Names, Text
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.operations import (
@@ -52,17 +52,12 @@ class EvaluationConfig(Settings):
 
     user: Text | None = None
     """The id column for AUC per user, by which the gate also resamples."""
-    slices: tuple[Text, ...] = ()
+    slices: Names = ()
     """Up to 20 columns to break the metrics down by."""
     importance: bool = True
     """Whether to measure permutation importance."""
     importance_rows: int | None = Field(default=None, ge=MIN_IMPORTANCE_ROWS, le=1_000_000)
     """The validation rows that it samples. If unset, up to 10,000, by the rows' width."""
-
-    @field_validator("slices", mode="before")
-    @classmethod
-    def _one_or_several(cls, names: Any) -> Any:
-        return () if names is None else [names] if isinstance(names, str) else names
 
     @field_validator("slices")
     @classmethod

@@ -95,7 +95,7 @@ class TrainConfig(Settings):
     processes: int | None = Field(default=None, ge=1, le=MAX_PROCESSES)
     """More than 1 shards the tables. If unset, 1, or one for each GPU if sharded."""
     sharding: dict[Text, Sharding] = Field(default_factory=dict)
-    """By column, in place of the planner's choice."""
+    """If sharded: by column, in place of the planner's choice."""
     wire: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of the vectors that processes exchange. `auto` follows `precision`."""
     gpu_percent: float | None = Field(default=None, gt=0, le=100)

@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, PositiveInt, field_validator, model_valid
 
 from ctrflow.config.data import Duration
 from ctrflow.config.model import ModelConfig
-from ctrflow.config.train import TrainConfig
+from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
@@ -20,7 +20,7 @@ _FIXED = {
     "type",
     "monitor",
     "device",
-    "processes",
+    *PLACING_KEYS,
     "checkpoint_every",
 }
 KEYS = [
