@@ -54,4 +54,7 @@ class StoredRecord(Record):
             return cls.model_validate(fields)
         except ValidationError as error:
             fault = error.errors()[0]
-            raise InputError(f"{path} is damaged at {fault['loc']}: {fault['msg']}.") from error
+            raise InputError(
+                f"{path} is damaged at {fault['loc']}: {fault['msg']}. "
+                "If a later ctrflow wrote it, with an option that this one lacks, upgrade ctrflow."
+            ) from error

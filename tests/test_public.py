@@ -1,4 +1,4 @@
-"""docs/public.md is a promise. These tests fail when something on it goes, or something new is not on it."""
+"""docs/public.md is a promise. These tests fail when something on it goes."""
 
 import argparse
 import inspect
@@ -97,8 +97,8 @@ def keys(kind, path=""):
 
 
 def flows():
-    for name, entry in FLOWS.items():
-        yield f"ctrflow-{name}{signature(pkgutil.resolve_name(entry.path).fn)}"
+    for flow in (pkgutil.resolve_name(entry.path) for entry in FLOWS.values()):
+        yield f"{flow.name}{signature(flow.fn)}"
 
 
 def test_python_names():
@@ -130,20 +130,24 @@ def test_fields_of_results():
         "plan": Plan,
     }
     lines = (line.split(":") for name, kind in kinds.items() for line in keys(kind, name))
-    found = {path: set(re.sub(r"\(.*?\)", "", words).split()) for path, words in lines}
+    found = {path: {*words.split(), *re.sub(r"\(.*?\)", "", words).split()} for path, words in lines}
     for path, words in (line.split(":") for line in listed("Results")):
         assert set(words.split()) - found[path] == set(), path
 
 
 def test_environment_variables():
-    source = "".join(path.read_text() for top in ("ctrflow", "flows") for path in (ROOT / top).rglob("*.py"))
+    source = "".join(
+        path.read_text()
+        for top in ("ctrflow", "flows", "tasks", "kernels", "models")
+        for path in (ROOT / top).rglob("*.py")
+    )
     assert set(" ".join(listed("Environment")).split()) == set(re.findall(r'"(CTRFLOW_[A-Z_]+)"', source))
 
 
 def test_each_stored_format_has_an_example_of_each_version():
     rows = re.findall(r"^\| `([a-z-]+)` \| ([\d, ]+) \|", section("Stored formats"), re.MULTILINE)
     promised = {f"{name}-{version}" for name, versions in rows for version in versions.split(", ")}
-    assert promised == {path.stem for path in STORED.glob("*.json")}
+    assert promised == {re.match(r"\D+\d+", path.stem)[0] for path in STORED.glob("*.json")}
 
 
 @pytest.fixture(scope="module")

@@ -92,9 +92,9 @@ class Reader:
         Path("shown.yaml").write_text(code("README", "yaml")[0])
         drafted, shown = load_config(Path("ads.yaml")), load_config(Path("shown.yaml"))
         assert (drafted.name, drafted.data.time) == (shown.name, shown.data.time)
-        assert drafted.features.id_columns.keys() == shown.features.id_columns.keys()
+        assert set(drafted.features.names) == set(shown.features.names)
         quick = "promotion: {margin: 20%}\nretrain: {settle: 0.01s}\ntrain: {epochs: 4}\n"
-        Path("ads.yaml").write_text(code("README", "yaml")[0] + quick)
+        Path("ads.yaml").write_text(Path("ads.yaml").read_text() + quick)
 
     def send_a_labelled_request(self):
         body = {"dataframe_records": self.names["rows"]}

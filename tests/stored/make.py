@@ -8,6 +8,7 @@ import os
 import shutil
 import tempfile
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,8 @@ from safetensors.torch import save_file
 from ctrflow.bundle.manifest import Manifest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import Duration
+from ctrflow.config.model import ARCHITECTURES, HUGECTR
+from ctrflow.config.schema import Config
 from ctrflow.environment import home
 from ctrflow.evaluation import log_format
 from ctrflow.kernels import saved
@@ -26,15 +29,30 @@ from ctrflow.registry.versions import open_model
 from ctrflow.training import checkpoint, trainer
 from ctrflow.training.handover import Handover, Parent
 from ctrflow.training.loop import train_model
+from tests.models.hugectr_files import plain, resolve
 from tests.processes import call, serving
 from tests.stored.examples import BAGS, CONFIG, PROJECT, ROWS, STORED, new_tables, step, with_a_new_day
-from tests.synthetic import encode, hand_over, run_stages
+from tests.synthetic import encode, hand_over, run_stages, settings
 
 BUNDLE, HANDOVER = STORED / f"bundle-{Manifest.FORMAT}", STORED / f"handover-{Handover.FORMAT}"
 
 
 def bundle(target):
     shutil.copytree(run_stages(CONFIG, PROJECT).bundle, target)
+    return scores(target)
+
+
+def architecture(kind, target):
+    """A GPU and a retrain build the model anew, so its weights' names are a part of the format."""
+    features = {"dense": ["price"], "categorical": ["user"], "multi_hot": ["tags"], "automatic": False}
+    sections = {"data": {"path": str(PROJECT / "logs")}, "features": features | {"engine": "polars"}}
+    if kind == HUGECTR:
+        config = resolve(home(), plain({"ids": 2}), **sections)
+    else:
+        config = Config(
+            **settings(**sections, model={"type": kind, "hidden": [4], "embedding_dim": 2, "bottom": [2]})
+        )
+    shutil.copytree(run_stages(config, PROJECT).bundle, target)
     return scores(target)
 
 
@@ -101,6 +119,11 @@ def scores(folder):
 
 MAKERS = {
     BUNDLE.name: bundle,
+    **{
+        f"{BUNDLE.name}-{kind}": partial(architecture, kind)
+        for kind in [*ARCHITECTURES, HUGECTR]
+        if kind != CONFIG.model.type
+    },
     HANDOVER.name: handover,
     f"checkpoint-{checkpoint.Index.FORMAT}": interrupted,
     f"registry-{entries.CURRENT_FORMAT}": registry,

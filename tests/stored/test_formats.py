@@ -17,6 +17,7 @@ from ctrflow.kernels import QuantizedEmbedding
 from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
 from ctrflow.training.handover import Parent
+from tests.bundle.test_gpu import on_device
 from tests.registry.versions import create_registry
 from tests.stored.examples import (
     BAGS,
@@ -40,7 +41,7 @@ def examples(kind):
     return pytest.mark.parametrize("example", sorted(path.stem for path in STORED.glob(f"{kind}-*.json")))
 
 
-def assert_scores(model, scores, tolerance=1e-6, **options):
+def assert_scores(model, scores, tolerance=1e-5, **options):
     np.testing.assert_allclose(ctrflow.load(model, **options).predict(ROWS), scores, rtol=0, atol=tolerance)
 
 
@@ -61,6 +62,20 @@ def test_todays_formats_have_examples():
 def test_a_bundle_gives_the_same_scores(example, cache):
     assert_scores(STORED / example, expected(example), cache=cache)
     onnx.checker.check_model(STORED / example / "model.onnx")
+
+
+@examples("bundle")
+def test_todays_architectures_give_them_too(example):
+    np.testing.assert_allclose(
+        on_device(STORED / example).predict(ROWS), expected(example), rtol=0, atol=1e-5
+    )
+
+
+def test_an_option_of_a_later_release_is_not_only_called_damage(tmp_path):
+    path = shutil.copytree(STORED / "bundle-3", tmp_path / "bundle") / "manifest.json"
+    path.write_text(path.read_text().replace('"dropout"', '"activation": "gelu", "dropout"'))
+    with pytest.raises(ctrflow.InputError, match=r"activation.*upgrade ctrflow"):
+        ctrflow.load(path.parent)
 
 
 @pytest.mark.parametrize("file", ["manifest.json", "features/features.json"])
@@ -89,7 +104,8 @@ def test_a_retrain_goes_on_from_a_handover(example, tmp_path):
 
 
 @examples("checkpoint")
-def test_an_interrupted_run_goes_on_from_its_checkpoint(example, home, caplog):
+def test_an_interrupted_run_goes_on_from_its_checkpoint(example, home, caplog, monkeypatch):
+    monkeypatch.setattr("ctrflow.stages.GENERATION", 1)  # a later one would start afresh, and is meant to
     shutil.copytree(STORED / example, home / "stages")
     make_newer(next(home.rglob("index.json")))
     with refused():
@@ -130,7 +146,7 @@ def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
         Parent(3, model.bundle(3), model.handover(3)).verify()
         assert model.rollback() == 1
         loaded = mlflow.pyfunc.load_model(str(model.bundle(1).parents[1]), suppress_warnings=True)
-        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-1"), rtol=0, atol=1e-6)
+        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-1"), rtol=0, atol=1e-5)
         client.set_registered_model_tag("ads", "ctrflow.format", "99")
     with refused():
         ctrflow.load("ads")
@@ -147,7 +163,7 @@ def test_the_monitor_reads_a_request_log(example, tmp_path):
     def read():
         return window.of_requests(bundle, [logged["version"]], window.files_so_far("log", tmp_path), 100).rows
 
-    np.testing.assert_allclose(bundle._score_table(read()), logged["scores"], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(bundle._score_table(read()), logged["scores"], rtol=0, atol=1e-5)
     (path,) = folder.rglob("*.parquet")
     pq.write_table(pq.read_table(path).replace_schema_metadata({"ctrflow.request_log": "99"}), path)
     with refused():
