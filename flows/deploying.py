@@ -5,11 +5,16 @@ import os
 import pkgutil
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
@@ -75,13 +80,13 @@ def _deploy(
     schedules: list[DeploymentScheduleCreate],
     pool: str,
 ) -> UUID:
-    flow, is_paused = pkgutil.resolve_name(FLOWS[name].path), False
+    flow, before, is_paused = pkgutil.resolve_name(FLOWS[name].path), None, False
     with suppress(ObjectNotFound):
         before = client.read_deployment_by_name(f"{flow.name}/{pipeline.name}")
         is_paused, is_active = before.paused, all(its.active for its in before.schedules if its.slug == SLUG)
         schedules = [schedule.model_copy(update={"active": is_active}) for schedule in schedules]
     takes_config = "config" in flow.parameters.properties
-    return client.create_deployment(
+    deployment = client.create_deployment(
         client.create_flow(flow),
         pipeline.name,
         version=__version__,
@@ -100,3 +105,44 @@ def _deploy(
         # With a registry of the team's, each worker has its own home. Otherwise the registry is in this one.
         job_variables={} if os.environ.get("MLFLOW_TRACKING_URI") else {"env": {"CTRFLOW_HOME": str(home())}},
     )
+    if before and (dropped := _drop_missed_ticks(client, before)):
+        log.info("%-9s %d overdue scheduled run(s) of %s of %s", "dropped", dropped, name, pipeline.name)
+    return deployment
+
+
+def _drop_missed_ticks(client: SyncPrefectClient, before: DeploymentResponse) -> int:
+    """All but the last of a schedule that goes on unchanged. It returns how many.
+
+    Deploying replaces every schedule with one of a new id, and Prefect then deletes only those runs of the
+    old ones that are not yet due.
+    """
+    if not (ticks := _waiting_ticks(client, before.id)):
+        return 0
+    current = client.read_deployment_schedules(before.id)
+    missed = [run for run in ticks if not (run.created_by and run.created_by.id in {s.id for s in current})]
+    earlier = [its.schedule for its in before.schedules if its.slug == SLUG]
+    if not before.paused and any(its.active and its.schedule in earlier for its in current):
+        last = [run for run in missed if run.created_by and run.created_by.display_value == SLUG][-1:]
+        missed = [run for run in missed if run not in last]
+    for run in missed:
+        with suppress(ObjectNotFound):
+            client.delete_flow_run(run.id)
+    return len(missed)
+
+
+def _waiting_ticks(client: SyncPrefectClient, deployment: UUID) -> list[FlowRun]:
+    """The scheduler's runs, oldest first. One that a person has retried is in a state of another name."""
+    waiting = FlowRunFilter.model_validate(
+        {"deployment_id": {"any_": [deployment]}, "state": {"name": {"any_": ["Scheduled", "Late"]}}}
+    )
+    runs: list[FlowRun] = []
+    while page := client.read_flow_runs(
+        flow_run_filter=waiting, sort=FlowRunSort.EXPECTED_START_TIME_ASC, offset=len(runs)
+    ):
+        runs += page
+    return [run for run in runs if run.auto_scheduled and not _is_backfill(run)]
+
+
+def _is_backfill(run: FlowRun) -> bool:
+    """Prefect marks a person's backfill as the scheduler's too, but that makes no run in the past."""
+    return bool(run.created and (due := run.expected_start_time) and run.created - due > timedelta(minutes=1))

@@ -9,11 +9,16 @@ from tests.processes import free_port, is_listening, running, wait_for
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    port, folder = free_port(), tmp_path_factory.mktemp("prefect")
+def server_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("prefect")
+
+
+@pytest.fixture(scope="package")
+def server(server_home):
+    port = free_port()
     app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
     environment = os.environ | {
-        "PREFECT_HOME": str(folder),
+        "PREFECT_HOME": str(server_home),
         "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false",
         "PREFECT__SERVER_EPHEMERAL": "1",  # no dashboard and no scheduler, which tests/stack has
     }

@@ -132,7 +132,10 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
     assert project.run("retrain")["version"] == 1  # which it trains, unless the dashboard's run has
     earlier = len(runs("retrain", "COMPLETED"))
     assert len(call(f"{api}/deployments/filter", {})[1]) == 9
-    assert "T03:00:00" in wait_for(lambda: runs("retrain", "SCHEDULED"), pause=0.5)[0]["expected_start_time"]
+    tick = wait_for(lambda: runs("retrain", "SCHEDULED"), pause=0.5)[0]
+    assert "T03:00:00" in tick["expected_start_time"]
+    # By these, deploying knows a tick that was missed.
+    assert (tick["auto_scheduled"], tick["created_by"]["display_value"]) == (True, "config")
     assert "already runs" in processes.ctrflow("up", project.config).stderr
     assert (
         "access-control-allow-origin" not in call(f"{api}/health", headers={"Origin": "http://elsewhere"})[2]
