@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import time
@@ -17,6 +18,12 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 20
 MAX_PAUSE, STEADY_SECONDS = 60, 60  # the pause before a restart doubles, until the part has run steadily
 MAX_LOG_BYTES = 16 << 20
+REPEAT_SECONDS = 60  # a warning that each request causes must not flood the console
+# Ours as Prefect formats them in a flow run, and as a command prints them.
+_WARNING = re.compile(
+    r"^(?:\S+ \| (?:WARNING|ERROR) *\| ctrflow\S* - (?:Warning: )?|Warning: |(?=A request failed\.))(.+)",
+    re.MULTILINE,
+)
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Reading ends when `ctrflow up` does, however it ends.
 _GUARD = f'read _; kill -TERM -"$1" 2>/dev/null && sleep {STOP_SECONDS} && kill -KILL -"$1"'
@@ -31,6 +38,8 @@ class Part:
         self.log = home() / "logs" / f"{name.removeprefix('the ').lower().replace(' ', '-')}.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._started, self._pause, self._due = 0.0, 1.0, 0.0
+        self._unread = self.log.stat().st_size if self.log.exists() else 0  # where its log is new to us
+        self._told: dict[str, float] = {}  # recent warnings, and when
 
     def start(self) -> None:
         self.log.parent.mkdir(exist_ok=True)
@@ -65,6 +74,25 @@ class Part:
     def has_said(self, words: str) -> bool:
         return words.encode() in _tail(self.log, self.log.stat().st_size - self._log_start)
 
+    def tell_of_warnings(self) -> None:
+        """Those of ctrflow's that its log has gained."""
+        now = time.monotonic()
+        self._told = {text: then for text, then in self._told.items() if now - then < REPEAT_SECONDS}
+        for text in _WARNING.findall(self._new_lines()):
+            if text not in self._told:
+                self._told[text] = now
+                log.warning("%s  Warning from %s: %s", time.strftime("%H:%M:%S"), self.name, text)
+
+    def _new_lines(self) -> str:
+        with suppress(OSError), self.log.open("rb") as file:
+            if file.seek(0, os.SEEK_END) < self._unread:  # someone has emptied it
+                self._unread = 0
+            file.seek(self._unread)
+            lines, end, _ = file.read().rpartition(b"\n")  # the last may be half written
+            self._unread += len(lines + end)
+            return lines.decode(errors="replace")
+        return ""
+
     def last_words(self) -> str:
         return _tail(self.log, 4096).decode(errors="replace").strip().rpartition("\n")[2]
 
@@ -89,8 +117,9 @@ class Part:
                     self._pause,
                     self.log,
                 )
-            elif self.log.stat().st_size > MAX_LOG_BYTES:
-                self.log.write_bytes(_tail(self.log, MAX_LOG_BYTES // 4))
+            elif (size := self.log.stat().st_size) > MAX_LOG_BYTES:
+                kept = self.log.write_bytes(_tail(self.log, MAX_LOG_BYTES // 4))
+                self._unread = max(self._unread - (size - kept), 0)
 
     def ask_to_stop(self) -> None:
         self._signal(signal.SIGTERM)

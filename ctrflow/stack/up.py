@@ -50,6 +50,7 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
         finally:
             log.info("Stopping.")
             _stop([plan.worker, *plan.others])
+            _tell_of_warnings(plan)
             _end_runs(plan, runs, "CANCELLED", "`ctrflow up` was stopped.")
             _stop([plan.prefect] if plan.prefect else [])
 
@@ -78,6 +79,7 @@ def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list
 
 def _keep_running(plan: Plan, runs: Runs, signals: list[int]) -> None:
     for turn in takewhile(lambda _: not signals, count()):
+        _tell_of_warnings(plan)
         for part in filter(None, [plan.prefect, plan.worker, *plan.others]):
             part.tend()
             if part.is_due:
@@ -85,6 +87,11 @@ def _keep_running(plan: Plan, runs: Runs, signals: list[int]) -> None:
         if turn % 25 == 0:
             runs.tell_of_ended()
         time.sleep(0.2)
+
+
+def _tell_of_warnings(plan: Plan) -> None:
+    for part in (plan.worker, *plan.servers.values()):
+        part.tell_of_warnings()
 
 
 def _restart(part: Part, plan: Plan, runs: Runs) -> None:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pytest
 
 from ctrflow.flows.embedded import server_at_hand
+from ctrflow.stack import parts
 from tests import forks, processes
 from tests.flows.project import Project, events
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
@@ -79,7 +80,8 @@ def started(tmp_path_factory):
         (project := Project(folder / "project", **changes)).add_day(0)
         project.run("monitor")
         environment = dict(os.environ)
-    command, log = [*CTRFLOW, "up", project.config, *flags(ports)], folder / "up.log"
+    mistyped = ["--canary", 10, "--canary-key", "usr"]
+    command, log = [*CTRFLOW, "up", project.config, *flags(ports), *mistyped], folder / "up.log"
     restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
     with (
         log.open("w") as out,
@@ -159,6 +161,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
 
         # Drift starts one retrain, which fails for want of labels.
         day = click_log(seed=1, start=4000)
+        (unfinished := project.folder / "logs" / "day-9.csv").touch()
         path = project.add_day(1, day.set_column(1, "user", pa.array(range(4000))).drop_columns("clicked"))
         for _ in range(2):
             assert project.run("monitor")["drifted"]
@@ -167,6 +170,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
         assert f'{path} has no column "clicked"' in failure
         assert f"{prefect}/runs/flow-run/{runs('retrain', 'FAILED')[0]['id']}" in failure
 
+        unfinished.unlink()
         project.add_day(1)
         assert project.run("retrain")["promoted"]
         assert wait_for(lambda: texts[1:])[0].startswith("ads: version 2 is the champion\nlog loss")
@@ -182,15 +186,17 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
     assert len(runs("retrain", "FAILED", "COMPLETED", "RUNNING")) == earlier + 2
 
     wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in log.read_text())
+    assert log.read_text().count('Warning from the server of ads: the model has no column "usr".') == 1
+    assert f"Warning from the worker: {unfinished} seems to be still being written" in log.read_text()
     assert f'retrain of ads: failed. {path} has no column "clicked"' in log.read_text()
 
     dead = call(f"{api}/deployments/{rollback}/create_flow_run", {"state": {"type": "RUNNING"}})[1]["id"]
     task = {"flow_run_id": dead, "task_key": "dead", "dynamic_key": "0", "state": {"type": "RUNNING"}}
     task = call(f"{api}/task_runs/", task)[1]["id"]
-    parts = [part for part in psutil.Process(process.pid).children() if part.name() != "sh"]
-    for part in parts:
+    kept = [part for part in psutil.Process(process.pid).children() if part.name() != "sh"]
+    for part in kept:
         part.kill()
-    wait_for(lambda: log.read_text().count("ended with signal 9, and restarts") == len(parts) == 4)
+    wait_for(lambda: log.read_text().count("ended with signal 9, and restarts") == len(kept) == 4)
     wait_for(lambda: all(map(answers, (f"{api}/health", f"{mlflow}/health", f"{server}/v2/health/ready"))))
     wait_for(lambda: call(f"{api}/flow_runs/{dead}")[1]["state"]["message"] == "Its worker died.")
     assert call(f"{api}/task_runs/{task}")[1]["state_type"] == "CRASHED"
@@ -217,6 +223,26 @@ def test_a_port_in_use_is_named_before_anything_starts(tmp_path, home, taken, na
     assert (done.returncode, (home / "logs").exists()) == (2, False)
     assert f"Port {ports[taken]}, for {named}, cannot be used: Address already in use" in done.stderr
     assert flags(ports)[2 * taken] in done.stderr
+
+
+def test_only_our_new_warnings_are_told_and_none_is_lost_as_the_log_is_cut(home, monkeypatch):
+    told = []
+    monkeypatch.setattr(parts.log, "warning", lambda _, when, name, text: told.append(text))
+    monkeypatch.setattr(parts, "MAX_LOG_BYTES", 400)
+    (home / "logs").mkdir(parents=True)
+    (home / "logs/worker.log").write_text("Warning: of an earlier start\n")
+    part = parts.Part("the worker", [], {})
+    for text in (
+        "02:48:33.360 | WARNING | prefect.runner - not ours\nlib.py:24: UserWarning: nor this\n",
+        "02:48:33.360 | INFO    | ctrflow.stages - split\n02:48:33.360 | WARNING | ctrflow.data - a note\n",
+        "A request failed.\nTraceback\n" * 20 + "Warning: in two",
+        " halves\nA request failed.\n",
+    ):
+        with part.log.open("a") as log:
+            log.write(text)
+        part.tell_of_warnings()
+        part.tend()
+    assert (told, part.log.stat().st_size < 400) == (["a note", "A request failed.", "in two halves"], True)
 
 
 def test_parts_end_when_their_keeper_is_killed(home):
