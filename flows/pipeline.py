@@ -41,8 +41,9 @@ def _build(
 
     folders = StageFolders(rows, profile, weights, caches, bundle, evaluation, handover)
     version = stages.register(pipeline, config, folders, parent)
+    judged_before = stages.was_judged(config.name, version)
     verdict = stages.gate(config, version, source, rows)
-    return stages.summarise(config, version, verdict, folders, parent)
+    return stages.summarise(config, version, verdict, judged_before, folders, parent)
 
 
 @flow(**options("train"))

@@ -69,7 +69,7 @@ def leave_report(flow: str, result: Result, place: RunPlace | None) -> None:
         flow,
         result.name,
         "\n".join([*lines, *result.details()]) + "\n",
-        f"{result.verdict}. {result.sentence}",
+        f"{result.headline}. {result.sentence}",
     )
 
 

@@ -29,6 +29,12 @@ class Result(Record):
         return "done"
 
     @property
+    def headline(self) -> str:
+        """The verdict, and the version unless the sentence starts with it."""
+        is_named = not self.version or self.reason.startswith(f"version {self.version} ")
+        return self.verdict if is_named else f"{self.verdict} (version {self.version})"
+
+    @property
     def sentence(self) -> str:
         return f"{self.reason[:1].upper()}{self.reason[1:]}."
 
@@ -56,6 +62,7 @@ class RunResult(Result):
     promoted: bool  # whether this run moved the champion alias
     outcome: Outcome
     checks: tuple[Check, ...]  # of the gate
+    judged_before: bool  # the version is an earlier run's, and had a verdict already
     champion: int | None
     challenger: int | None
     continues: int | None  # the version that a retrain went on from
@@ -78,6 +85,12 @@ class RunResult(Result):
     @property
     def verdict(self) -> str:
         return self.outcome
+
+    @property
+    def headline(self) -> str:
+        if self.judged_before and self.outcome != "unchanged":
+            return f"{self.outcome} (version {self.version}, which is not new and was judged before)"
+        return super().headline
 
     @property
     def has_own_run(self) -> bool:
@@ -112,6 +125,10 @@ class IdleResult(Result):
     @property
     def verdict(self) -> str:
         return "nothing to do"
+
+    @property
+    def headline(self) -> str:
+        return self.verdict + f" (the champion is version {self.version})" * bool(self.version)
 
 
 class MonitorResult(Result):

@@ -139,6 +139,12 @@ def register(pipeline: Pipeline, config: Config, folders: StageFolders, parent: 
     return version
 
 
+def was_judged(name: str, version: int) -> bool:
+    """Unchanged data and settings give a version that is registered already."""
+    with open_model(name) as model:
+        return model.version(version).reason is not None
+
+
 @stage
 def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
     verdict, report = promote_if_better(config, version, source, rows)
@@ -152,7 +158,12 @@ def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
 
 
 def summarise(
-    config: Config, version: int, verdict: Verdict, folders: StageFolders, parent: Parent | None
+    config: Config,
+    version: int,
+    verdict: Verdict,
+    judged_before: bool,
+    folders: StageFolders,
+    parent: Parent | None,
 ) -> RunResult:
     data, found = SplitSummary.read(folders.split), Evaluation.read(folders.evaluation)
     champion, challenger = None, None
@@ -165,6 +176,7 @@ def summarise(
         outcome=verdict.outcome,
         reason=verdict.reason,
         checks=verdict.checks,
+        judged_before=judged_before,
         champion=champion,
         challenger=challenger,
         continues=parent.version if parent else None,

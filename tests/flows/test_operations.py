@@ -39,6 +39,9 @@ def test_retraining_day_by_day(project, shared):
     idle = project.run("retrain")
     assert (idle["version"], idle["promoted"], idle["reason"]) == (1, False, "no new data since the champion")
     assert (idle["rows"]["train"], idle["metrics"]["auc"]) == (0, first["metrics"]["auc"])
+    assert newest_artifact(shared, "retrain-ads")["description"].startswith(
+        "nothing to do (the champion is version 1). No new data"
+    )
 
     copy = project.add_day(1, click_log(DAY))
     assert find_news.fn(Pipeline.open(project.config)).reason == (
@@ -53,6 +56,7 @@ def test_retraining_day_by_day(project, shared):
         1,
         800 + DAY,
     )
+    assert newest_artifact(shared, "retrain-ads")["description"].startswith("rejected (version 2). Log loss")
 
     project.add_day(2)
     project.configure(promotion={"approval": "manual"})

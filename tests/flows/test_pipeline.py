@@ -95,6 +95,10 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert '"city": 4 in all; weakest of the larger' in printed
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
     assert (again["outcome"], again["challenger"]) == ("unchanged", None)
+    assert (again["judged_before"], third.judged_before) == (True, False)
+    repeated = third.model_copy(update={"judged_before": True})
+    assert repeated.headline == "rejected (version 3, which is not new and was judged before)"
+    assert "version 3 is not new, and was judged before" in summary.of_run(repeated)
     assert progress.count("reused") == 7  # all but the evaluation, which is added to the version's run
     with connect() as client:
         logged = client.get_run(client.get_model_version("ads", "2").run_id).data.metrics
