@@ -63,6 +63,8 @@ def serve(settings: ServerSettings) -> None:
 
         follower = None
         if isinstance(model, Reference):
+            if settings.wait:  # "Serving" may be long in coming, and gRPC may have had to take another port
+                log.info("Holding HTTP at %s and gRPC at %s.", address_of(http), start.grpc_address)
             follower = Follower(model, settings.tries_challenger, workers, metrics)
             follower.start(settings.wait)
         else:

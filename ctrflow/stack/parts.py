@@ -72,7 +72,11 @@ class Part:
         return any(_answers(sign) if sign.startswith("http") else self.has_said(sign) for sign in self._signs)
 
     def has_said(self, words: str) -> bool:
-        return words.encode() in _tail(self.log, self.log.stat().st_size - self._log_start)
+        return words in self.said()
+
+    def said(self) -> str:
+        """Since it was last started."""
+        return _tail(self.log, self.log.stat().st_size - self._log_start).decode(errors="replace")
 
     def tell_of_warnings(self) -> None:
         """Those of ctrflow's that its log has gained."""

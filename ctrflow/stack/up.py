@@ -1,6 +1,7 @@
 """Starting the parts in order, keeping them running, and stopping them."""
 
 import logging
+import re
 import signal
 import subprocess
 import sys
@@ -141,11 +142,8 @@ def _addresses(plan: Plan, configs: Mapping[Path, Config]) -> str:
     dashboards = Dashboards.find()
     lines = [("Prefect", dashboards.prefect), ("MLflow", dashboards.mlflow)]
     for config, (address, part) in zip(configs.values(), plan.servers.items(), strict=True):
-        lines.append(
-            (
-                config.name,
-                f"{address}/invocations" + " (once it has a champion)" * (not part.has_said("Serving ")),
-            )
-        )
+        grpc = found[0] if (found := re.search(r" and gRPC at \S+\d", part.said())) else ""
+        waits = " (once it has a champion)" * (not part.has_said("Serving "))
+        lines.append((config.name, f"{address}/invocations{grpc}{waits}"))
     table = "".join(f"\n  {title:<9} {without_secrets(address)}" for title, address in lines)
     return f"\nReady. Ctrl-C stops everything.{table}"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sqlite3
@@ -132,6 +133,8 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
 
     assert [run["name"] for run in runs("monitor", "COMPLETED")] == ["ads"]
     assert project.run("retrain")["version"] == 1  # which it trains, unless the dashboard's run has
+    grpc = re.search(r"/invocations and gRPC at 127.0.0.1:(\d+) \(once it has a champion", log.read_text())[1]
+    assert not server.endswith(f":{grpc}") and wait_for(lambda: is_listening(int(grpc)))
     earlier = len(runs("retrain", "COMPLETED"))
     assert len(call(f"{api}/deployments/filter", {})[1]) == 9
     tick = wait_for(lambda: runs("retrain", "SCHEDULED"), pause=0.5)[0]
