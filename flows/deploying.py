@@ -20,9 +20,10 @@ from prefect.workers.process import ProcessWorker
 
 from ctrflow import __version__
 from ctrflow.environment import home
-from ctrflow.errors import InputError, quote
+from ctrflow.errors import quote
 from ctrflow.flows.automations import set_automations
 from ctrflow.flows.catalogue import FLOWS, QUEUES, tag
+from ctrflow.flows.schedules import schedules_of
 from ctrflow.tasks.pipelines import Pipeline
 
 log = logging.getLogger(__name__)
@@ -32,15 +33,13 @@ SLUG = "config"  # of the schedule that comes from the config
 
 def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
     """It can be done again at any time. What was paused in the dashboard stays paused."""
-    schedules = [{flow: _schedules(pipeline, flow) for flow in FLOWS} for pipeline in pipelines]
+    schedules = [schedules_of(pipeline.written.schedule, pipeline.path) for pipeline in pipelines]
     with get_client(sync_client=True) as client:
         _create_pool(client, pool)
         for pipeline, its in zip(pipelines, schedules, strict=True):
-            made = {flow: _deploy(client, pipeline, flow, its[flow], pool) for flow in FLOWS}
+            made = {flow: _deploy(client, pipeline, flow, its.get(flow), pool) for flow in FLOWS}
             set_automations(client, pipeline.written, made["retrain"])
-            timed = [
-                f"{flow} at {quote(cron)}" for flow in FLOWS if (cron := pipeline.written.schedule.of(flow))
-            ]
+            timed = [f"{flow} at {quote(schedule.cron)}" for flow, schedule in its.items()]
             log.info(
                 "%-9s %d flows of %s; %s",
                 "deployed",
@@ -48,19 +47,6 @@ def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
                 pipeline.name,
                 ", ".join(timed) or "none is scheduled",
             )
-
-
-def _schedules(pipeline: Pipeline, flow: str) -> list[DeploymentScheduleCreate]:
-    section = pipeline.written.schedule
-    if not (cron := section.of(flow)):
-        return []
-    try:
-        schedule = CronSchedule(cron=cron, timezone=section.timezone)
-    except ValueError:
-        raise InputError(
-            f'{pipeline.path}: the schedule of {flow}, {quote(cron)}, is no cron line such as "0 3 * * *".'
-        ) from None
-    return [DeploymentScheduleCreate(schedule=schedule, slug=SLUG)]
 
 
 def _create_pool(client: SyncPrefectClient, pool: str) -> None:
@@ -74,13 +60,10 @@ def _create_pool(client: SyncPrefectClient, pool: str) -> None:
 
 
 def _deploy(
-    client: SyncPrefectClient,
-    pipeline: Pipeline,
-    name: str,
-    schedules: list[DeploymentScheduleCreate],
-    pool: str,
+    client: SyncPrefectClient, pipeline: Pipeline, name: str, cron: CronSchedule | None, pool: str
 ) -> UUID:
     flow, before, is_paused = pkgutil.resolve_name(FLOWS[name].path), None, False
+    schedules = [DeploymentScheduleCreate(schedule=cron, slug=SLUG)] if cron else []
     with suppress(ObjectNotFound):
         before = client.read_deployment_by_name(f"{flow.name}/{pipeline.name}")
         is_paused, is_active = before.paused, all(its.active for its in before.schedules if its.slug == SLUG)

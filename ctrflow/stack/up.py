@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from ctrflow.dashboards import Dashboards, being_up, refuse_a_second
 from ctrflow.data.locations import without_secrets
 from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.flows.catalogue import FLOWS
 from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack.parts import Part
 from ctrflow.stack.plan import LOOPBACK, Plan, make_plan
@@ -39,6 +41,7 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
         prefect=f"http://{LOOPBACK}:{prefect_port}", mlflow=f"http://{LOOPBACK}:{mlflow_port}"
     )
     plan = make_plan(configs, dashboards, server)
+    _check_schedules(configs, plan)
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -56,6 +59,13 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
             _stop([plan.prefect] if plan.prefect else [])
 
 
+def _check_schedules(configs: Mapping[Path, Config], plan: Plan) -> None:
+    """Deploying would too, but only once Prefect's server has started."""
+    if paths := [str(path) for path, config in configs.items() if any(map(config.schedule.of, FLOWS))]:
+        with tempfile.TemporaryDirectory() as scratch:  # importing Prefect creates its home
+            _call(["-m", "ctrflow.flows.schedules", *paths], {**plan.environment, "PREFECT_HOME": scratch})
+
+
 def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list[int]) -> None:
     log.info(
         "%-9s Prefect, MLflow, a worker and the model server; logs are in %s", "starting", home() / "logs"
@@ -65,12 +75,12 @@ def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list
     with FileLock(home() / "prefect" / ".lock"):
         if plan.prefect:
             plan.prefect.start()
-        _call(["-c", "from ctrflow.registry.client import create_tables; create_tables()"], plan)
+        _call(["-c", "from ctrflow.registry.client import create_tables; create_tables()"], plan.environment)
         for part in plan.others:
             part.start()
         _wait_for([plan.prefect], signals)
     if not signals:
-        _call(["-m", "ctrflow", "deploy", *map(str, configs)], plan)
+        _call(["-m", "ctrflow", "deploy", *map(str, configs)], plan.environment)
         _end_runs(plan, runs, "CRASHED", "It was under way when `ctrflow up` last ended.")
         plan.worker.start()
     _wait_for([*plan.others, plan.worker], signals)
@@ -116,12 +126,10 @@ def _end_runs(plan: Plan, runs: Runs, state: str, message: str) -> None:
         runs.end_all(state, message)
 
 
-def _call(arguments: Sequence[str], plan: Plan) -> None:
+def _call(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
     """In a process of its own, so that this one does not hold Prefect, MLflow and torch for good."""
     command = [sys.executable, "-P", *arguments]
-    done = subprocess.run(
-        command, env=plan.environment, stderr=subprocess.PIPE, text=True, start_new_session=True
-    )
+    done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
     *lines, last = done.stderr.strip().split("\n")
     if done.returncode:
         raise (InputError if done.returncode == 2 else CtrflowError)(last.removeprefix("ctrflow: "))

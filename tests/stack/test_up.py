@@ -228,6 +228,13 @@ def test_a_port_in_use_is_named_before_anything_starts(tmp_path, home, taken, na
     assert flags(ports)[2 * taken] in done.stderr
 
 
+def test_a_bad_cron_line_is_refused_before_anything_starts(tmp_path, home):
+    project = Project(tmp_path / "project", schedule={"cron": "0 3 * * *", "clean": "* * * *"})
+    done = processes.ctrflow("up", project.config, *flags([free_port() for _ in range(3)]))
+    assert (done.returncode, (home / "logs").exists()) == (2, False)
+    assert done.stderr.startswith(f'ctrflow: {project.config}: the schedule of clean, "* * * *", is no cron')
+
+
 def test_only_our_new_warnings_are_told_and_none_is_lost_as_the_log_is_cut(home, monkeypatch):
     told = []
     monkeypatch.setattr(parts.log, "warning", lambda _, when, name, text: told.append(text))

@@ -1,0 +1,34 @@
+"""A config's cron lines, as Prefect reads them. Run as a module, it checks those of the configs named."""
+
+import sys
+from pathlib import Path
+
+from prefect.client.schemas.schedules import CronSchedule
+
+from ctrflow.config.loading import load_config
+from ctrflow.config.operations import ScheduleConfig
+from ctrflow.errors import InputError, quote
+from ctrflow.flows.catalogue import FLOWS
+
+
+def schedules_of(section: ScheduleConfig, path: Path) -> dict[str, CronSchedule]:
+    """By flow. `path` is the config's."""
+    schedules = {}
+    for flow, cron in ((flow, cron) for flow in FLOWS if (cron := section.of(flow))):
+        try:
+            schedules[flow] = CronSchedule(cron=cron, timezone=section.timezone)
+        except ValueError:
+            raise InputError(
+                f"{path}: the schedule of {flow}, {quote(cron)}, is no cron line. "
+                'Give the minute, hour, day, month and weekday, such as "0 3 * * *".'
+            ) from None
+    return schedules
+
+
+if __name__ == "__main__":
+    try:
+        for config in map(Path, sys.argv[1:]):
+            schedules_of(load_config(config).schedule, config)
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
