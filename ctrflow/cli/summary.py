@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ctrflow.tasks.results import Result, RunResult
 
 MIN_CLASS_ROWS = 30  # with fewer of a class, the weakest slice is mostly the unluckiest
+WIDTH, MIN_WRAP = 120, 24  # characters: of a line that goes to no terminal, and of a wrapped column
 
 
 def of_result(result: Result) -> str:
@@ -129,10 +131,22 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
         auc, logloss = ("-" if value is None else f"{value:.4f}" for value in (version.auc, version.logloss))
         mark = {challenger: "+", champion: "*"}.get(version.version, " ")
         reason = "[withdrawn] " * version.withdrawn + (version.reason or "not judged")
-        lines.append(
-            f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} {reason}"
+        start = f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} "
+        lines.append(_wrapped(start, reason))
+    if len(versions) > 1:
+        note = (
+            "Each AUC and log loss is on that version's own test rows, so they do not rank the versions. "
+            "The gate compares two versions on the same rows."
         )
+        lines += ["", _wrapped("", note)]
     return "\n".join(lines)
+
+
+def _wrapped(start: str, text: str) -> str:
+    """Under its own column. Paths and names stay whole, so that they can be copied."""
+    room = max(shutil.get_terminal_size((WIDTH, 0)).columns - len(start), MIN_WRAP)
+    lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+    return start + f"\n{'':{len(start)}}".join(lines)
 
 
 def _program(name: str) -> str:
