@@ -75,7 +75,7 @@ def clean(config: str, dry_run: bool = False) -> CleanResult:
 
 @flow(**options("promote"))
 def promote(name: str, version: PositiveInt | None = None, challenger: bool = False) -> Result:
-    """Approve the challenger that is waiting, or make any version the champion, past the gate.
+    """Approve the challenger that is waiting, or make any version the champion, bypassing the gate.
 
     Args:
         name: The registered model.

@@ -3,7 +3,7 @@
 from ctrflow.config.operations import Notice
 from ctrflow.errors import InputError
 from ctrflow.records import Record
-from ctrflow.registry.versions import CHALLENGER, open_model
+from ctrflow.registry.versions import CHALLENGER, RegisteredModel, open_model
 
 
 class Move(Record):
@@ -16,26 +16,34 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move
     """Without a version, it approves the one that is waiting."""
     with open_model(name) as model:
         if version is None:
-            version = model.alias(CHALLENGER)
-            if as_challenger or not (version and model.version(version).approvable):
-                raise InputError(
-                    f"No version of {name} has passed the gate and waits for approval, so name one. "
-                    f"See: ctrflow status {name}"
-                )
-            if withdrawn := model.withdrawn_with_weights_of(version):
-                raise InputError(
-                    f"Version {version} continues version {withdrawn}, which has been withdrawn since. "
-                    f"To promote it all the same: ctrflow promote {name} {version}"
-                )
+            if as_challenger:
+                raise InputError(f"Name the version that is to be the challenger. See: ctrflow status {name}")
+            version = _waiting(model)
         moves = not as_challenger and (before := model.alias()) != version
         is_forced = moves and not model.version(version).approvable
         (model.make_challenger if as_challenger else model.promote)(version)
     reason = f"version {version} is the {'challenger' if as_challenger else 'champion'} of {name}"
     if is_forced:
-        reason += ", past the gate"
+        reason += ", bypassing the gate"
         if before:
             reason += f"; version {before} is withdrawn, and a rollback restores it"
     return Move(version=version, reason=reason, notice="promotion" if moves else None)
+
+
+def _waiting(model: RegisteredModel) -> int:
+    name = model.name
+    if not (version := model.alias(CHALLENGER)):
+        raise InputError(f"No version of {name} waits for approval, so name one. See: ctrflow status {name}")
+    if not model.version(version).approvable:
+        raise InputError(
+            f"Version {version} is the challenger of {name}, but not by the gate's verdict, so there is "
+            f"nothing to approve. To promote it, bypassing the gate: ctrflow promote {name} {version}"
+        )
+    if cause := model.why_barred(version):
+        raise InputError(
+            f"{cause.capitalize()}. To promote it all the same: ctrflow promote {name} {version}"
+        )
+    return version
 
 
 def roll_back_by_hand(name: str, challenger: bool) -> Move:

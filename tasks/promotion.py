@@ -59,8 +59,8 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
             if champion == version:  # its run keeps the report of its promotion
                 verdict = Verdict(outcome="unchanged", reason=f"version {version} is already the champion")
                 return verdict, to_markdown(verdict, config.name, version, champion)
-            if withdrawn := model.withdrawn_with_weights_of(version):
-                return _refuse_withdrawn(model, version, withdrawn, champion)
+            if cause := model.why_barred(version):
+                return _refuse_withdrawn(model, version, cause, champion)
             verdict = _judge(model, version, champion, config, source, split)
             report = _record(verdict, config.name, version, champion)
             # Last, so that a run which fails has moved nothing.
@@ -71,11 +71,11 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
 
 
 def _refuse_withdrawn(
-    model: RegisteredModel, version: int, withdrawn: int, champion: int | None
+    model: RegisteredModel, version: int, cause: str, champion: int | None
 ) -> tuple[Verdict, str]:
     reason = (
-        f"version {withdrawn}, whose weights it has or continues, was rolled back, replaced by hand or "
-        f"withdrawn; only `ctrflow promote {model.name} {version}` brings them back"
+        f"{cause}, and the gate never brings withdrawn weights back; "
+        f"to promote it all the same, run `ctrflow promote {model.name} {version}`"
     )
     verdict = Verdict(outcome="rejected", reason=reason)
     if model.version(version).withdrawn:  # its own reason and report say more

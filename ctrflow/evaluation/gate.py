@@ -119,7 +119,10 @@ def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary) -> Iter
     seen, rows = rival._manifest.data, int(verdict.figures["rows"])
     if verdict.outcome == "inconclusive" and rows < data.rows["test"]:
         since = f" (later than {show_time(seen.tuned_until or 0)} in {seen.time.name})" if seen.time else ""
-        yield f"only {rows:,} of {data.rows['test']:,} test rows count, as new to the champion{since}"
+        yield (
+            f"only {rows:,} of the {data.rows['test']:,} test rows are new to the champion{since}, "
+            "and the others do not count"
+        )
     if change := weight_change(seen, data):
         yield change
 

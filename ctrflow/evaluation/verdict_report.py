@@ -7,10 +7,11 @@ MAX_SLICES = 50  # the JSON has them all
 
 
 def to_markdown(verdict: Verdict, name: str, version: int, champion: int | None) -> str:
+    against = f"Judged against version {champion}" if champion else "Judged alone, as there is no champion"
     lines = [
         f"# Gate: {as_text(name)}, version {version}: {verdict.outcome}",
         "",
-        f"Judged against {f'version {champion}' if champion else 'no champion'}: {as_text(verdict.reason)}.",
+        f"{'Not judged' if champion == version else against}: {as_text(verdict.reason)}.",
     ]
     if checks := verdict.checks:
         lines += table(

@@ -84,6 +84,16 @@ class Entries:
         weights = (tags[WEIGHTS], tags.get(PARENT_WEIGHTS))
         return max((version for version, its in self._withdrawn().items() if its in weights), default=None)
 
+    def why_barred(self, number: int) -> str | None:
+        """In words, why the gate will not promote this version, if its weights were withdrawn."""
+        if not (other := self.withdrawn_with_weights_of(number)):
+            return None
+        if number in (withdrawn := self._withdrawn()):
+            return f"version {number} was withdrawn"
+        is_twin = withdrawn.get(other) == self._entry(number).tags[WEIGHTS]
+        link = "has the weights of" if is_twin else "continues"
+        return f"version {number} {link} version {other}, which was withdrawn"
+
     def twins(self, number: int) -> list[int]:
         """The versions that have its weights, itself among them."""
         return self._tagged(WEIGHTS, self._entry(number).tags[WEIGHTS])

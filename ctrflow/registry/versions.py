@@ -88,7 +88,7 @@ class RegisteredModel(Entries):
             return True
 
     def promote(self, number: int) -> None:
-        """By a person's decision: to approve a version that passed the gate, or to go past the gate."""
+        """By a person's decision: to approve a version that passed the gate, or to bypass the gate."""
         verify(self.bundle(number))
         with self.lock() as lease:
             if (champion := self.alias()) == number:
@@ -156,7 +156,7 @@ class RegisteredModel(Entries):
 
     def _seat_challenger(self, lease: Lease, number: int) -> None:
         earlier = None if (seated := self.alias(CHALLENGER)) == number else seated
-        if earlier:  # it never faced this one, so promoting it later is going past the gate
+        if earlier:  # it never faced this one, so promoting it later bypasses the gate
             self._tag(earlier, APPROVABLE, "false")
         lease.renew()
         self._client.set_registered_model_alias(self.name, CHALLENGER, str(number))

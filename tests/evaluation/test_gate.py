@@ -149,7 +149,7 @@ def test_with_a_time_column_only_later_rows_count(tmp_path):
     # Its test rows are the earliest, so there is nothing to cut into slices either.
     untimed = verdict(build(tmp_path / "c", overlapping), champion, slices=["price", "tags"])
     assert untimed.outcome == "inconclusive"
-    assert "0 of 400 test rows count, as new to the champion (later than 3599 in time)" in untimed.reason
+    assert "0 of the 400 test rows are new to the champion (later than 3599 in time)" in untimed.reason
 
 
 def test_rows_that_only_the_champion_cannot_read_move_no_seen_row_into_the_test(tmp_path):

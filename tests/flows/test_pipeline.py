@@ -108,7 +108,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert forks.ctrflow("rollback", "ads").returncode == 0
     after_rollback = ctrflow.run(configure(cache={"enabled": False}))  # the same weights, as version 4
     assert (after_rollback.promoted, after_rollback.champion) == (False, 1)
-    assert "rolled back" in after_rollback.reason
+    assert after_rollback.reason.startswith("version 4 has the weights of version 2, which was withdrawn")
     assert forks.ctrflow("promote", "ads", 3).returncode == 0
     assert status()["champion"] == 3
 

@@ -37,7 +37,10 @@ def model(built, tmp_path):
 
 
 def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built, tmp_path):
-    assert gate(built, 1).outcome == "promoted"
+    first, report = promotion.promote_if_better(built.config, 1, built.source, built.split)
+    assert (first.outcome, "Judged alone, as there is no champion: " in report) == ("promoted", True)
+    report = promotion.promote_if_better(built.config, 1, built.source, built.split)[1]
+    assert "Not judged: version 1 is already the champion." in report
     waiting = gate(built, 2, approval="manual")
     assert waiting.reason.endswith("until you approve it with `ctrflow promote ads 2`")
     assert (model.alias(), model.alias(CHALLENGER), logged(model, 2, tmp_path)) == (1, 2, ("waiting", "1"))
@@ -49,9 +52,19 @@ def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built
     assert figures["gate/rows"] == 400
 
     assert model.rollback() == 1
-    assert "rolled back" in gate(built, 3).reason  # it has the weights of version 2
+    assert gate(built, 3).reason.startswith(
+        "version 3 has the weights of version 2, which was withdrawn, and"
+    )
     assert (model.alias(), logged(model, 3, tmp_path)) == (1, ("rejected", "1"))
     assert all(map(math.isnan, model._client.get_run(run).data.metrics.values()))  # this verdict has none
+    assert gate(built, 2).reason.startswith("version 2 was withdrawn, and the gate never")
+
+    promote_by_hand("ads", 3, True)
+    with pytest.raises(InputError, match=r"^Version 3 is the challenger of ads, .*: ctrflow promote ads 3$"):
+        promote_by_hand("ads", None, False)
+    with pytest.raises(InputError, match="Name the version that is to be the challenger"):
+        promote_by_hand("ads", None, True)
+    assert "is the champion of ads, bypassing the gate;" in promote_by_hand("ads", 3, False).reason
 
 
 def test_a_version_whose_run_was_deleted_is_still_judged(model, built, tmp_path):
@@ -98,9 +111,7 @@ def test_a_rollback_is_not_undone_by_a_retrain_that_was_under_way(model, built, 
     child = register("ads", every_operator.bundle, log, 0.7, 0.6, parent=built.bundle)
     assert model.settle(child, 1, CHALLENGER, "passed")
     assert model.rollback() == 4
-    with pytest.raises(InputError, match="continues version 1, which has been withdrawn"):
+    with pytest.raises(InputError, match="Version 5 continues version 1, which was withdrawn"):
         promote_by_hand("ads", None, False)
-    assert (
-        "version 1, whose weights it has or continues, was rolled back" in gate(every_operator, child).reason
-    )
+    assert gate(every_operator, child).reason.startswith("version 5 continues version 1, which was withdrawn")
     assert model.alias() == 4
