@@ -28,13 +28,23 @@ def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
         versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
         if not is_trial:
             prune_runs(pipeline.name)
-    listed = f"version(s) {', '.join(map(str, versions))}" if versions else "no version"
-    files = f"{freed / 1e6:,.1f} MB of stages, downloads and logged requests"
-    reason = f"{'would delete' if is_trial else 'deleted'} {listed}, and {files}"
+    reason = _deleted(versions, freed, is_trial)
     reason += "" if is_alone else "; stages were left, since a run is using them"
     return CleanResult(
         name=pipeline.name, reason=reason, dry_run=is_trial, versions=tuple(versions), freed_bytes=freed
     )
+
+
+def _deleted(versions: list[int], freed: int, is_trial: bool) -> str:
+    things = []
+    if versions:
+        things.append(f"version{'s' * (len(versions) > 1)} {', '.join(map(str, versions))}")
+    if freed:
+        size = f"{freed / 1e6:,.1f} MB" if freed >= 1e5 else "under 0.1 MB"
+        things.append(f"{size} of stages, downloads and logged requests")
+    if not things:
+        return "there is nothing to delete"
+    return f"{'would delete' if is_trial else 'deleted'} {', and '.join(things)}"
 
 
 def delete_files(pipeline: Pipeline, is_trial: bool) -> tuple[int, bool]:

@@ -22,15 +22,18 @@ WIDTH, MIN_WRAP = 120, 24  # characters: of a line that goes to no terminal, and
 
 
 def of_result(result: Result) -> str:
-    from ctrflow.tasks.results import RunResult
+    """Only figures that the sentence lacks. `--json` and the run's report have the rest."""
+    from ctrflow.tasks.results import MonitorResult, RunResult, ScoreResult
 
     if isinstance(result, RunResult):
         return of_run(result)
-    figures = "".join(
-        f"\n  {name:<22} {value:{',.0f' if value == round(value) else '.4f'}}"
-        for name, value in result.figures().items()
-    )
-    return f"\n{result.name}: {result.verdict}. {result.sentence}{figures}"
+    text = f"\n{result.name}: {result.headline}. {result.sentence}"
+    if isinstance(result, ScoreResult) and result.rows:
+        text += f"\nThe mean score is {result.mean_score:.4g}."
+    if isinstance(result, MonitorResult) and (drift := result.drift) and drift.auc:
+        before = f", and was {drift.baseline_auc.value:.4f} on its test rows" if drift.baseline_auc else ""
+        text += f"\nThe champion's AUC is {drift.auc.value:.4f} on {drift.auc.rows:,} labelled rows{before}."
+    return text
 
 
 def of_run(result: RunResult) -> str:

@@ -9,11 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrflow
+from ctrflow.cli import summary
 from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.results import CleanResult, MonitorResult, ScoreResult
 from ctrflow.tasks.retraining import find_news
 from tests.flows.project import DAY, Project, events, newest_artifact, versions
 from tests.processes import call, serving, wait_for
@@ -103,6 +105,9 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
     project.add_day(1)
     calm = project.run("monitor")
     assert (calm["drifted"], calm["drift"]["rows"], calm["drift"]["auc"]["rows"]) == (False, DAY, DAY)
+    _, verdict, auc = summary.of_result(MonitorResult.model_validate(calm)).splitlines()
+    assert verdict.startswith("ads: no drift (version 1). In 4,000 rows")
+    assert auc.startswith(f"The champion's AUC is {calm['drift']['auc']['value']:.4f} on 4,000 labelled rows")
 
     before, log = len(events(shared, "ctrflow.drift")), click_log(seed=2)
     project.add_day(
@@ -195,6 +200,10 @@ def test_scoring_refreshing_the_cache_and_cleaning(project, home, tmp_path):
         ["score", "file", "row", "user", "time"],
     )
     np.testing.assert_array_equal(table["score"], scores)
+    assert summary.of_result(ScoreResult.model_validate(scored)).splitlines()[1:] == [
+        f"ads: done (version 2). 4,000 rows of 1 file(s) were scored into {out}.",
+        f"The mean score is {scores.mean(dtype=float):.4g}.",
+    ]
     assert table.slice(DAY - 1).to_pylist()[0] | {"score": 0} == {
         "score": 0, "file": str(day), "row": DAY, "user": str(log["user"][-1]), "time": str(2 * DAY - 1)
     }  # fmt: skip
@@ -217,14 +226,17 @@ def test_scoring_refreshing_the_cache_and_cleaning(project, home, tmp_path):
         ).read_bytes()
 
     stages = set(home.glob("stages/[!.]*"))
-    assert project.run("clean")["freed_bytes"] == 0
+    idle = CleanResult.model_validate(project.run("clean"))
+    assert (idle.freed_bytes, summary.of_result(idle)) == (0, "\nads: done. There is nothing to delete.")
     (logged := project.folder / "requests/2020-01-01").mkdir(parents=True)
     for name in ("120000-0123456789ab.parquet", "mine.parquet"):
         (logged / name).touch()
     project.configure(
         clean={"after": "0.001s", "versions": 0, "request_log": "0.001s"}, monitor={"request_log": "requests"}
     )
-    assert project.run("clean", "--dry-run")["versions"] == [2]
+    trial = project.run("clean", "--dry-run")
+    assert trial["versions"] == [2]
+    assert trial["reason"].startswith(f"would delete version 2, and {trial['freed_bytes'] / 1e6:.1f} MB of")
     with using_stages():
         assert "a run is using them" in project.run("clean")["reason"]
     assert (set(home.glob("stages/[!.]*")), versions()) == (stages, ([1, 3], 3))
