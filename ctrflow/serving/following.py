@@ -62,8 +62,18 @@ class Follower:
             return
         if not last_good:
             raise looking.exception() or self._failures[looking.result().champion][2]
+        if self._looking:
+            cause = f"reading the registry takes over {START_SECONDS} s"
+        elif looking.exception():
+            cause = "the registry cannot be read"
+        else:
+            cause = f"version {looking.result().champion} cannot be served"
         self._workers.swap(Lineup(champion=last_good))
-        log.warning("Warning: starting with version %s, which served last.", last_good.version)
+        log.warning(
+            "Warning: starting with version %s, which served last, since %s. The server keeps trying.",
+            last_good.version,
+            cause,
+        )
 
     def step(self) -> None:
         if self._looking is None:

@@ -84,6 +84,7 @@ def test_the_last_good_version_outlasts_damage_a_lost_registry_and_restarts(
         assert score(server) == ("1", pytest.approx(scores["1"]))
         graph.write_bytes(whole)
         wait_for(lambda: score(server)[0] == "3")
+    assert "version 1, which served last, since version 3 cannot be served." in server.log
 
     (home / "mlflow.db").rename(home / "away.db")
     with serving("ads") as server:
@@ -91,6 +92,7 @@ def test_the_last_good_version_outlasts_damage_a_lost_registry_and_restarts(
         (home / "away.db").rename(home / "mlflow.db")
         registry.promote(2)
         wait_for(lambda: score(server)[0] == "2")
+    assert "version 3, which served last, since the registry cannot be read." in server.log
 
 
 def test_a_lost_copy_is_taken_again_for_a_new_worker(registry, scores, home):
