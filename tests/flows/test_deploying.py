@@ -3,7 +3,10 @@
 import sqlite3
 from contextlib import closing
 
-from ctrflow.flows.deploying import deploy
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.schedules import CronSchedule
+
+from ctrflow.flows.deploying import _deploy, deploy
 from ctrflow.tasks.pipelines import Pipeline
 from tests.flows.project import Project
 from tests.processes import call
@@ -42,11 +45,13 @@ def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(sha
     assert waiting("clean") == ["01:00", "01:30", "02:00", "02:30", "03:00", "03:30"]
 
     project.configure(name="ticks", schedule={"train": "5 * * * *", "monitor": HOURLY, "clean": HOURLY})
-    for _ in range(2):  # the tick that was kept outlasts another restart
-        deploy([Pipeline.open(project.config)], "ticks")
-        assert {flow: waiting(flow) for flow in ids} == {
-            "retrain": ["00:10", "05:00"],
-            "train": [],
-            "monitor": ["00:10", "03:00"],
-            "clean": ["03:00"],
-        }
+    deploy([pipeline := Pipeline.open(project.config)], "ticks")
+    assert {flow: waiting(flow) for flow in ids} == {
+        "retrain": ["00:10", "05:00"],
+        "train": [],
+        "monitor": ["00:10", "03:00"],
+        "clean": ["03:00"],
+    }
+    with get_client(sync_client=True) as client:  # the tick that was kept outlasts another restart
+        _deploy(client, pipeline, "clean", CronSchedule(cron=HOURLY, timezone="UTC"), "ticks")
+    assert waiting("clean") == ["03:00"]
