@@ -15,6 +15,10 @@ if TYPE_CHECKING:
 _REGISTERED = re.compile(r"(?P<name>[^@/]+)(@(?P<alias>[\w-]+)|/(?P<version>[0-9]{1,9}))?")
 
 
+class NotRegistered(InputError):
+    """A model or an alias that is not there, which the next run may change."""
+
+
 class Reference(NamedTuple):
     name: str
     alias: str
@@ -22,7 +26,7 @@ class Reference(NamedTuple):
 
     def resolve(self, model: "RegisteredModel") -> int:
         if (version := model.alias(self.alias) if self.version is None else self.version) is None:
-            raise InputError(
+            raise NotRegistered(
                 f"{self.name} has no version with the alias {quote(self.alias)}. "
                 f"See: ctrflow status {self.name}"
             )

@@ -22,13 +22,14 @@ from ctrflow.registry.entries import (
     Version,
 )
 from ctrflow.registry.lock import Lease, hold
+from ctrflow.registry.reference import NotRegistered
 
 __all__ = ["CHALLENGER", "CHAMPION", "NoSuchModel", "RegisteredModel", "Version", "open_model"]
 
 HISTORY_LENGTH = 200  # so that it fits in a tag
 
 
-class NoSuchModel(InputError):
+class NoSuchModel(NotRegistered):
     pass
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ctrflow.bundle.manifest import bundle_digest
 from ctrflow.errors import CtrflowError
-from ctrflow.registry.reference import Reference
+from ctrflow.registry.reference import NotRegistered, Reference
 from ctrflow.serving.copies import Copies
 from ctrflow.serving.metrics import Metrics
 from ctrflow.serving.orders import Lineup, Release
@@ -85,7 +85,9 @@ class Follower:
             return self._metrics.set("registry_up", 0) if is_late else None
         looked, self._looking, self._next_look = self._looking, None, time.monotonic() + POLL_SECONDS
         self._metrics.set("registry_up", looked.exception() is None)
-        if error := looked.exception():
+        if isinstance(error := looked.exception(), NotRegistered) and not self._workers.lineup:
+            return self._tell(logging.INFO, str(error))  # as before any first run, so no cause for alarm
+        if error:
             return self._warn(f"the registry cannot be followed: {error}")
         self._last_warning = ""
         self._serve(looked.result())
@@ -178,8 +180,11 @@ class Follower:
         self._warn(f"version {version} cannot be served: {error}")
 
     def _warn(self, text: str) -> None:
+        self._tell(logging.WARNING, f"Warning: {text}")
+
+    def _tell(self, level: int, text: str) -> None:
         if text != self._last_warning and (self._workers.lineup or self._goes_on):
-            log.warning("Warning: %s", text)
+            log.log(level, "%s", text)
         self._last_warning = text
 
 

@@ -164,7 +164,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
 
         # Drift starts one retrain, which fails for want of labels.
         day = click_log(seed=1, start=4000)
-        (unfinished := project.folder / "logs" / "day-9.csv").touch()
+        (unfinished := project.folder / "logs" / "day-9.csv").write_text(",".join(day.column_names) + "\n1,2")
         path = project.add_day(1, day.set_column(1, "user", pa.array(range(4000))).drop_columns("clicked"))
         for _ in range(2):
             assert project.run("monitor")["drifted"]
@@ -190,6 +190,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
 
     wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in log.read_text())
     assert log.read_text().count('Warning from the server of ads: the model has no column "usr".') == 1
+    assert "cannot be followed" not in log.read_text()  # waiting for a first champion is no fault
     assert f"Warning from the worker: {unfinished} seems to be still being written" in log.read_text()
     assert f'retrain of ads: failed. {path} has no column "clicked"' in log.read_text()
 
