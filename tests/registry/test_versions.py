@@ -100,7 +100,7 @@ def test_the_commands_seat_show_and_withdraw_a_challenger(model, capsys):
     commands.status("ads", as_json=True)
     *text, listed = capsys.readouterr().out.splitlines()
     assert "ads: the champion is version 1; the challenger is version 2" in text
-    assert [line[:3] for line in text[-3:]] == ["* 1", "+ 2", "  3"]
+    assert [line[:3] for line in text[: text.index("")][-3:]] == ["* 1", "+ 2", "  3"]
     assert json.loads(listed)["challenger"] == 2
 
     model.withdraw_challenger(3, "a late word on an earlier challenger")
