@@ -165,7 +165,7 @@ def status(name: str, as_json: bool) -> None:
 
 
 def promote(name: str, version: int | None, challenger: bool) -> None:
-    """Make a version the champion: approve the challenger, or go past the gate."""
+    """Make a version the champion: approve the challenger, or bypass the gate."""
     from ctrflow.tasks.aliases import promote_by_hand
 
     _tell(name, promote_by_hand(name, version, challenger))

@@ -59,8 +59,8 @@ def _log_loss(evidence: Evidence, config: PromotionConfig) -> Check:
     }
     reason = (
         f"log loss {evidence.challenger.log_loss():#.4g} against the champion's {theirs:#.4g} "
-        f"on {rows:,} rows that neither has seen: the 95% bound on the difference, {found.high:+.2g}, "
-        f"is {'within' if found.high <= margin else 'over'} the margin of {margin:.2g}"
+        f"on {rows:,} rows that neither has seen: at worst the difference is {found.high:+.2g} (95% bound), "
+        f"{'within' if found.high <= margin else 'over'} the margin of {margin:.2g}"
     )
     return _within("log loss", evidence, margin, reason, figures)
 
@@ -85,7 +85,10 @@ def _within(name: str, evidence: Evidence, margin: float, reason: str, figures: 
         return Check(name=name, status="passed", reason=reason, figures=figures)
     if found.low > 0:
         return Check(
-            name=name, status="failed", reason=f"{reason}, and it is shown to be worse", figures=figures
+            name=name,
+            status="failed",
+            reason=f"{reason}, and the gap is too large to be chance",
+            figures=figures,
         )
     # One that looks worse is taken to be equal: its estimate is mostly noise, and would promise a quick end.
     # Without a margin an equal one never passes, so only showing it worse can end the doubt.
@@ -109,7 +112,7 @@ def _signal(evidence: Evidence, config: PromotionConfig) -> Check:
         f"{constant:#.4g} on {board.rows:,} test rows, with AUC {auc:.4f}"
     )
     if auc < config.min_auc:
-        reason += f", under promotion.min_auc of {config.min_auc:g}"
+        reason = f"AUC {auc:.4f}, under promotion.min_auc of {config.min_auc:g}, on {board.rows:,} test rows"
     # A change in the click rate can put both models behind that constant. The better one should still serve.
     if auc < config.min_auc or not (loss < constant or evidence.has_champion):
         return Check(name="signal", status="failed", reason=reason, figures=figures)
