@@ -113,6 +113,7 @@ def _signal(evidence: Evidence, config: PromotionConfig) -> Check:
     )
     if auc < config.min_auc:
         reason = f"AUC {auc:.4f}, under promotion.min_auc of {config.min_auc:g}, on {board.rows:,} test rows"
+        reason += "; its log loss does not beat the constant predictor's either" * (loss >= constant)
     # A change in the click rate can put both models behind that constant. The better one should still serve.
     if auc < config.min_auc or not (loss < constant or evidence.has_champion):
         return Check(name="signal", status="failed", reason=reason, figures=figures)

@@ -58,7 +58,7 @@ def test_retraining_day_by_day(project, shared):
         1,
         800 + DAY,
     )
-    assert newest_artifact(shared, "retrain-ads")["description"].startswith("rejected (version 2). Log loss")
+    assert newest_artifact(shared, "retrain-ads")["description"].startswith("rejected (version 2). AUC")
 
     project.add_day(2)
     project.configure(promotion={"approval": "manual"})

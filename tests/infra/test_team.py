@@ -198,7 +198,7 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     np.testing.assert_allclose(answer["predictions"], scores[:50], atol=1e-6)
 
     team.run("rollback")
-    assert "Deleted version(s) 2," in team.run("clean")
+    assert "Deleted version 2," in team.run("clean")
     assert len(store.glob("models/**/manifest.json")) == 1
     wait_until_served(1)
 
