@@ -20,7 +20,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from criteo_rows import CATEGORICAL, DENSE, hex_ids, write_rows
-from preprocessing import config_for, stock_workflow
+from preprocessing import config_for, stock_nvtabular, stock_workflow
 
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.columns import feature_columns
@@ -48,9 +48,7 @@ def microseconds(call: Callable[[Any], object], items: Sequence[Any]) -> float:
 
 
 def one_row(files: Sequence[Path], scratch: Path) -> None:
-    import nvtabular as nvt
-
-    config = config_for(files[0].parent, "polars")
+    nvt, config = stock_nvtabular(), config_for(files[0].parent, "polars")
     columns = feature_columns(config.features, config.data)
     split = split_data(Source.open(config.data, scratch), columns)
     rows = pq.read_table(files[-1], columns=["label", *DENSE, *CATEGORICAL])[:5000]

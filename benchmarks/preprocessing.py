@@ -31,6 +31,7 @@ from ctrflow.data.split import split_data
 from ctrflow.features.stage import encode_data
 
 CORES = len(os.sched_getaffinity(0))
+CURES = "ctrflow.features.engines.nvtabular_cures"
 Seconds = dict[str, float]
 
 
@@ -50,24 +51,28 @@ def ours(engine: str, files: Path, scratch: Path) -> Seconds:
     return {"total": time.perf_counter() - started, "engine": time.perf_counter() - checked}
 
 
-def stock_workflow(scratch: Path) -> Any:
-    import nvtabular as nvt
+def stock_nvtabular() -> Any:
+    """Alone, it cannot be imported on later releases of Python 3.11. The cures leave its operators alone."""
+    return importlib.import_module(CURES).nvt
 
+
+def stock_workflow(scratch: Path) -> Any:
+    nvt = stock_nvtabular()
     dense = DENSE >> nvt.ops.FillMissing(0) >> nvt.ops.LogOp() >> nvt.ops.Normalize()
     ids = CATEGORICAL >> nvt.ops.Categorify(freq_threshold=2, out_path=str(scratch), dtype="int32")
     return nvt.Workflow(dense + ids + ["label"])
 
 
 def stock(processes: int, files: Path, scratch: Path) -> Seconds:
-    import nvtabular as nvt
     from distributed import Client, LocalCluster
 
+    nvt = stock_nvtabular()
     if processes > 1 and not _clients:  # started once, outside the clock
         cluster = LocalCluster(
             n_workers=processes, threads_per_worker=1, dashboard_address=None, memory_limit=0
         )
         _clients.append(Client(cluster))
-        _clients[0].run(lambda: bool(importlib.import_module("nvtabular")))
+        _clients[0].run(lambda: bool(importlib.import_module(CURES)))
     paths, started = sorted(map(str, files.glob("*.parquet"))), time.perf_counter()
     workflow, count = stock_workflow(scratch), round(0.8 * len(paths))
     workflow.fit(nvt.Dataset(paths[:count], cpu=True))
