@@ -24,6 +24,13 @@ class TransientError(CtrflowError):
     """A service is down, a disk is full or a file is changing. The same run may work a little later."""
 
 
+def refuse_newer_format(what: object, found: int, newest: int) -> None:
+    if found > newest:
+        raise NewerFormatError(
+            f"{what} has format {found}, but this ctrflow reads up to {newest}. Upgrade ctrflow."
+        )
+
+
 def quote(value: object, limit: int = 60) -> str:
     """A user's value, cut short and with control characters escaped, for use in a message."""
     text = str(value)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from ctrflow.errors import InputError, NewerFormatError
+from ctrflow.errors import InputError, refuse_newer_format
 
 _SWITCHES = (bool, bool | None)
 
@@ -46,10 +46,7 @@ class StoredRecord(Record):
             raise InputError(f"{path} cannot be read: {error.strerror}.") from error
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged: it is not JSON with a format version.") from error
-        if version > cls.FORMAT:
-            raise NewerFormatError(
-                f"{path} has format {version}, but this ctrflow reads up to {cls.FORMAT}. Upgrade ctrflow."
-            )
+        refuse_newer_format(path, version, cls.FORMAT)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrflow.data.locations import DataFile
-from ctrflow.errors import InputError, NewerFormatError
+from ctrflow.errors import InputError, refuse_newer_format
 
 KEY, FORMAT = b"ctrflow.request_log", 1
 
@@ -22,7 +22,4 @@ def check_format(file: DataFile) -> None:
             return
     if not found.isdigit():
         raise InputError(f"{file} is damaged: its format is not a number. Delete it.")
-    if int(found) > FORMAT:
-        raise NewerFormatError(
-            f"{file} has format {int(found)}, but this ctrflow reads up to {FORMAT}. Upgrade ctrflow."
-        )
+    refuse_newer_format(file, int(found), FORMAT)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrflow.bundle.manifest import bundle_digest, verify
-from ctrflow.errors import InputError, NewerFormatError, quote
+from ctrflow.errors import InputError, quote, refuse_newer_format
 from ctrflow.records import Record
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
 from ctrflow.registry.client import MlflowClient, MlflowException, every, is_missing, unless_it_exists
@@ -55,11 +55,7 @@ class Entries:
                 f"The tag {FORMAT} of the model {self.name} is {quote(found)}, which is no number. "
                 "Restore it in MLflow."
             )
-        if int(found) > CURRENT_FORMAT:
-            raise NewerFormatError(
-                f"The registered model {self.name} has format {found}, but this ctrflow reads up to "
-                f"{CURRENT_FORMAT}. Upgrade ctrflow."
-            )
+        refuse_newer_format(f"The registered model {self.name}", int(found), CURRENT_FORMAT)
         return model
 
     def alias(self, alias: str = CHAMPION) -> int | None:
