@@ -105,6 +105,7 @@ def measure_ours(case: Case, shards: Path, result: Result) -> list[Batch]:
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     started, trainer, paths = time.perf_counter(), open_trainer(case, shards), shard_paths(shards, "train")
+    trainer.keep_best_weights(shards)  # as `fit` does, so that their memory and their copying count
     batches = list(islice(trainer.loader.shuffled(0), BATCHES))
     trainer.train_on(iter(batches[:1]))
     result.startup_seconds = time.perf_counter() - started

@@ -109,7 +109,7 @@ class Trainer:
                 recipe.warmup_steps,
             )
         peers = self._peers
-        self._best = BestWeights(self.network.weights(peers), self.plan, folder, self.device, peers)
+        best = self.keep_best_weights(folder)
         if saved := load_checkpoint(checkpoints, self._state(), self.device, peers):
             self.progress, self._captured.capacity = saved, saved.id_capacity
             self.step.state_changed()
@@ -136,11 +136,17 @@ class Trainer:
                     progress.id_capacity = self._captured.capacity
                     save_checkpoint(checkpoints, self._state(), progress, self.device, peers)
                     last_saved = time.monotonic()
-        self._best.write()
+        best.write()
         write_optimizer(self.step, config, folder, peers)
         peak = int(peers.of_each(torch.tensor(peak_bytes(self.device))).max())  # which waits for all files
         if peers.leads:
             self._report(startup, peak).write(folder)
+
+    def keep_best_weights(self, folder: Path) -> BestWeights:
+        """From now on, a validation that is the best so far copies the weights."""
+        peers = self._peers
+        self._best = BestWeights(self.network.weights(peers), self.plan, folder, self.device, peers)
+        return self._best
 
     def _report(self, startup: float, peak: int) -> TrainingReport:
         config, recipe, progress, tables = self.config, self.recipe, self.progress, self.network.embedding
