@@ -2,7 +2,7 @@
 
     python benchmarks/cache_cpu.py BAGS [--dim 128] [--gigabytes 4] [--budget 1] [--json FILE]
 
-BAGS has one bag of whole numbers a line. Every timed call gets fresh bags, and the ways take turns.
+BAGS has one bag of whole numbers a line. Every timed call gets fresh bags, and the ways take turns in random order.
 """
 
 import argparse
@@ -114,9 +114,9 @@ def main() -> None:
         timed, rng = ways(model, ROWS), np.random.default_rng(0)
         rounds = {name: [] for name in timed}
         for _ in range(ROUNDS):
-            for name, way in timed.items():
+            for name in rng.permutation([*timed]):  # of two like ways, the second finds the code warm
                 raw, ids = model.draw(ROWS, rng)
-                rounds[name].append(seconds(way(raw, ids)) * 1e9 / len(ids.indices))
+                rounds[name].append(seconds(timed[name](raw, ids)) * 1e9 / len(ids.indices))
         verdict = bool(Bundle(model.folder, cache="measure", threads=1, is_verified=True)._backend.caches)
     found = {name: round(float(np.median(some)), 2) for name, some in rounds.items()}
     fastest = min(found[name] for name in ("pooling", "pooling, torch", "pooling, ONNX Runtime"))
