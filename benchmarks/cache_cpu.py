@@ -2,7 +2,7 @@
 
     python benchmarks/cache_cpu.py BAGS [--dim 128] [--gigabytes 4] [--budget 1] [--json FILE]
 
-BAGS has one bag of whole numbers a line. Every timed call gets fresh bags, and the ways take turns in random order.
+BAGS has one bag of whole numbers a line. Every timed call gets fresh bags. The ways come in random order.
 """
 
 import argparse
