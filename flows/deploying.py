@@ -62,12 +62,10 @@ def _create_pool(client: SyncPrefectClient, pool: str) -> None:
 def _deploy(
     client: SyncPrefectClient, pipeline: Pipeline, name: str, cron: CronSchedule | None, pool: str
 ) -> UUID:
-    flow, before, is_paused = pkgutil.resolve_name(FLOWS[name].path), None, False
-    schedules = [DeploymentScheduleCreate(schedule=cron, slug=SLUG)] if cron else []
+    flow, before = pkgutil.resolve_name(FLOWS[name].path), None
     with suppress(ObjectNotFound):
         before = client.read_deployment_by_name(f"{flow.name}/{pipeline.name}")
-        is_paused, is_active = before.paused, all(its.active for its in before.schedules if its.slug == SLUG)
-        schedules = [schedule.model_copy(update={"active": is_active}) for schedule in schedules]
+    is_active = not before or all(its.active for its in before.schedules if its.slug == SLUG)
     takes_config = "config" in flow.parameters.properties
     deployment = client.create_deployment(
         client.create_flow(flow),
@@ -80,8 +78,8 @@ def _deploy(
         parameters={"config": str(pipeline.path)} if takes_config else {"name": pipeline.name},
         parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
-        schedules=schedules,
-        paused=is_paused,
+        schedules=[DeploymentScheduleCreate(schedule=cron, slug=SLUG, active=is_active)] if cron else [],
+        paused=bool(before and before.paused),
         tags=[tag(pipeline.name)],
         work_pool_name=pool,
         work_queue_name=FLOWS[name].queue,

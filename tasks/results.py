@@ -87,8 +87,13 @@ class RunResult(Result):
         return self.outcome
 
     @property
+    def _is_judged_again(self) -> bool:
+        """The gate does not judge the champion."""
+        return self.judged_before and self.outcome != "unchanged"
+
+    @property
     def headline(self) -> str:
-        if self.judged_before and self.outcome != "unchanged":
+        if self._is_judged_again:
             return f"{self.outcome} (version {self.version}, which is not new and was judged before)"
         return super().headline
 

@@ -82,7 +82,7 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
 
 def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Gate", f"{'promoted' if result.promoted else f'not promoted ({result.outcome})'}: {result.reason}"
-    if result.judged_before and result.outcome != "unchanged":
+    if result._is_judged_again:
         yield "", f"version {result.version} is not new, and was judged before"
     groups = [
         f"{status}: {', '.join(names)}"
