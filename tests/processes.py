@@ -114,6 +114,18 @@ def call(url, body=None, headers={}):  # noqa: B006
         return response.status, json.load(response) if is_json else response.read(), response.headers
 
 
+def call_prefect(url, body=None, headers={}):  # noqa: B006
+    """The body of a successful answer. While its database is busy, Prefect rolls back and answers 503."""
+
+    def answered():
+        answer = call(url, body, headers)
+        return answer if answer[0] != 503 else None
+
+    status, answer, _ = wait_for(answered, 60)
+    assert status < 300, (url, status, answer)
+    return answer
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

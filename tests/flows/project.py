@@ -6,7 +6,7 @@ import pyarrow.csv
 
 from ctrflow.registry.versions import open_model
 from tests import forks
-from tests.processes import call
+from tests.processes import call_prefect
 from tests.registry.versions import create_registry
 from tests.synthetic import click_log, settings
 
@@ -51,11 +51,11 @@ def versions():
 
 
 def newest_artifact(server, key):
-    return call(
+    return call_prefect(
         f"{server}/artifacts/filter", {"artifacts": {"key": {"any_": [key]}}, "sort": "CREATED_DESC"}
-    )[1][0]
+    )[0]
 
 
 def events(server, name):
     query = {"filter": {"event": {"name": [name]}, "order": "ASC"}}
-    return call(f"{server}/events/filter", query)[1]["events"]
+    return call_prefect(f"{server}/events/filter", query)["events"]

@@ -18,6 +18,7 @@ from tests.flows.project import DAY, Project, newest_artifact, versions
 from tests.processes import (
     CTRFLOW,
     call,
+    call_prefect,
     free_port,
     is_listening,
     missing,
@@ -166,7 +167,7 @@ def test_mlflow_is_down_for_a_while(tmp_path, home, shared, monkeypatch):
                 assert (versions(), trained_and_held_out()) == (([1, 2], 2), ONCE)
     assert command.log.count("rows in batches of") == 1
     query = {"logs": {"flow_run_id": {"any_": [newest_artifact(shared, "retrain-ads")["flow_run_id"]]}}}
-    logs = str(call(f"{shared}/logs/filter", query)[1])
+    logs = str(call_prefect(f"{shared}/logs/filter", query))
     assert "MLflow failed" in logs
     assert "s3cret" not in logs + command.log + server.log
 

@@ -18,7 +18,7 @@ from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import CleanResult, MonitorResult, ScoreResult
 from ctrflow.tasks.retraining import find_news
 from tests.flows.project import DAY, Project, events, newest_artifact, versions
-from tests.processes import call, serving, wait_for
+from tests.processes import call, call_prefect, serving, wait_for
 from tests.synthetic import click_log
 
 
@@ -88,7 +88,7 @@ def test_retraining_day_by_day(project, shared):
     )
     assert {len(tags[f"ctrflow.{key}"]) for key in ("data_fingerprint", "config", "code")} == {64}
     query = {"logs": {"flow_run_id": {"any_": [report["flow_run_id"]]}}}
-    assert "from version 1, with 2 new file(s)" in str(call(f"{shared}/logs/filter", query)[1])
+    assert "from version 1, with 2 new file(s)" in str(call_prefect(f"{shared}/logs/filter", query))
     assert wait_for(lambda: events(shared, "ctrflow.approval"))[-1]["payload"]["version"] == 3
 
     project.add_day(3, click_log(50, start=3 * DAY))

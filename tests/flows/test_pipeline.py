@@ -20,7 +20,7 @@ from ctrflow.flows.api import find_all
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import forks, processes
-from tests.processes import call, free_port, wait_for
+from tests.processes import call_prefect, free_port, wait_for
 from tests.registry.versions import create_registry
 from tests.synthetic import click_log, settings, write_log
 
@@ -36,7 +36,7 @@ def home(tmp_path, monkeypatch):
 
 def flow_runs(server, config):
     """Other tests' runs are on the same server."""
-    newest = call(f"{server}/flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC"})[1]
+    newest = call_prefect(f"{server}/flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC"})
     return [entry for entry in newest if entry["parameters"].get("config") == str(config)]
 
 
@@ -121,7 +121,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
 
 def check_report(result, server):
     newest = {"artifacts": {"key": {"any_": ["gate-ads"]}}, "sort": "CREATED_DESC"}
-    artifact = call(f"{server}/artifacts/filter", newest)[1][0]
+    artifact = call_prefect(f"{server}/artifacts/filter", newest)[0]
     with connect() as client:
         folder = client.get_run(client.get_model_version("ads", "2").run_id).info.artifact_uri
     assert artifact["data"] == mlflow.artifacts.load_text(f"{folder}/gate/verdict.md")
@@ -208,7 +208,7 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
 def test_a_task_that_a_kill_left_running_holds_up_no_later_run(shared, monkeypatch):
     """Prefect gives its run time anew in each answer."""
     task = {"task_key": "killed", "dynamic_key": "0", "state": {"type": "RUNNING"}}
-    assert call(f"{shared}/task_runs/", task)[1]["estimated_run_time"] > 0
+    assert call_prefect(f"{shared}/task_runs/", task)["estimated_run_time"] > 0
     ask, asked = embedded.ask, []
     monkeypatch.setattr(embedded, "ask", lambda *arguments: asked.append(arguments) or ask(*arguments))
     embedded._let_events_arrive(shared)
@@ -218,7 +218,7 @@ def test_a_task_that_a_kill_left_running_holds_up_no_later_run(shared, monkeypat
 def test_every_page_of_an_answer_is_read(shared):
     names = [f"paged-{number}" for number in range(5)]
     for name in names:
-        call(f"{shared}/flows/", {"name": name})
+        call_prefect(f"{shared}/flows/", {"name": name})
     query = {"flows": {"name": {"any_": names}}, "sort": "NAME_ASC", "limit": 2}
     assert [flow["name"] for flow in find_all(shared, "flows", query)] == names
 

@@ -21,7 +21,7 @@ import pytest
 import ctrflow
 from ctrflow.flows.api import find_all
 from tests.infra.files import INFRA, SECRETS, compose
-from tests.processes import call, free_port, is_listening, program, wait_for
+from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
 from tests.synthetic import click_log
 
 PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000}
@@ -99,20 +99,20 @@ class Team:
         )
 
     def run(self, flow, **parameters):
-        deployment = call(f"{self.api}/deployments/name/ctrflow-{flow}/ads", None, LOGIN)[1]["id"]
-        run = call(f"{self.api}/deployments/{deployment}/create_flow_run", {"parameters": parameters}, LOGIN)[
-            1
-        ]["id"]
+        deployment = call_prefect(f"{self.api}/deployments/name/ctrflow-{flow}/ads", None, LOGIN)["id"]
+        run = call_prefect(
+            f"{self.api}/deployments/{deployment}/create_flow_run", {"parameters": parameters}, LOGIN
+        )["id"]
 
         def ended():
-            state = call(f"{self.api}/flow_runs/{run}", None, LOGIN)[1]["state"]
+            state = call_prefect(f"{self.api}/flow_runs/{run}", None, LOGIN)["state"]
             return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED") else None
 
         assert (state := wait_for(ended, 400, pause=0.5))["type"] == "COMPLETED", state["message"]
-        return call(f"{self.api}/artifacts/{flow}-ads/latest", None, LOGIN)[1]["data"]
+        return call_prefect(f"{self.api}/artifacts/{flow}-ads/latest", None, LOGIN)["data"]
 
     def deployments(self):
-        found = call(f"{self.api}/deployments/filter", {}, LOGIN)[1]
+        found = call_prefect(f"{self.api}/deployments/filter", {}, LOGIN)
         keys = ("name", "parameters", "tags", "work_pool_name", "work_queue_name", "pull_steps", "flow_id")
         return {d["entrypoint"]: [*map(d.get, keys), [s["schedule"] for s in d["schedules"]]] for d in found}
 
@@ -164,8 +164,8 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     with monkeypatch.context() as patch:
         patch.setenv("PREFECT_API_AUTH_STRING", f"admin:{SECRETS['PREFECT_PASSWORD']}")
         assert len(find_all(team.api, "deployments", {})) == 9  # as `ctrflow up` asks a team's server
-    for deployment in call(f"{team.api}/deployments/filter", {}, LOGIN)[1]:
-        call(f"{team.api}/deployments/{deployment['id']}/pause_deployment", {}, LOGIN)  # or one might fire
+    for deployment in call_prefect(f"{team.api}/deployments/filter", {}, LOGIN):  # unpaused, one might fire
+        call_prefect(f"{team.api}/deployments/{deployment['id']}/pause_deployment", {}, LOGIN)
     monkeypatch.setenv("PREFECT_WORKER_QUERY_SECONDS", "1")
     team.start("worker")
     team.start("server", after=["--workers=1"])
@@ -208,7 +208,7 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     subprocess.run(command, env=team.environment("deploy") | {"MODEL": "ads"}, cwd=team.pipelines, check=True)
     for ours, theirs in zip(sorted(deployed.items()), sorted(team.deployments().items()), strict=True):
         assert ours == theirs
-    assert {d["version"] for d in call(f"{team.api}/deployments/filter", {}, LOGIN)[1]}.isdisjoint(
+    assert {d["version"] for d in call_prefect(f"{team.api}/deployments/filter", {}, LOGIN)}.isdisjoint(
         [ctrflow.__version__]
     )
 
