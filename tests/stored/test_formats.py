@@ -41,7 +41,7 @@ def examples(kind):
     return pytest.mark.parametrize("example", sorted(path.stem for path in STORED.glob(f"{kind}-*.json")))
 
 
-def assert_scores(model, scores, tolerance=1e-5, **options):
+def assert_scores(model, scores, tolerance=1e-6, **options):
     np.testing.assert_allclose(ctrflow.load(model, **options).predict(ROWS), scores, rtol=0, atol=tolerance)
 
 
@@ -146,7 +146,7 @@ def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
         Parent(3, model.bundle(3), model.handover(3)).verify()
         assert model.rollback() == 1
         loaded = mlflow.pyfunc.load_model(str(model.bundle(1).parents[1]), suppress_warnings=True)
-        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-1"), rtol=0, atol=1e-5)
+        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-1"), rtol=0, atol=1e-6)
         client.set_registered_model_tag("ads", "ctrflow.format", "99")
     with refused():
         ctrflow.load("ads")
@@ -163,7 +163,7 @@ def test_the_monitor_reads_a_request_log(example, tmp_path):
     def read():
         return window.of_requests(bundle, [logged["version"]], window.files_so_far("log", tmp_path), 100).rows
 
-    np.testing.assert_allclose(bundle._score_table(read()), logged["scores"], rtol=0, atol=1e-5)
+    np.testing.assert_allclose(bundle._score_table(read()), logged["scores"], rtol=0, atol=1e-6)
     (path,) = folder.rglob("*.parquet")
     pq.write_table(pq.read_table(path).replace_schema_metadata({"ctrflow.request_log": "99"}), path)
     with refused():
