@@ -152,7 +152,7 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
     is_odd = False
     for at in range(start, stop):
         byte = data[at]
-        if byte <= ord(".") or byte > ord("~"):
+        if not _is_plain(byte):
             is_odd |= (
                 not ord(" ") <= byte <= ord("~")
                 or byte == ord("+")
@@ -160,6 +160,20 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
                 or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
             )
     return is_odd
+
+
+@numba.njit(inline="always")
+def has_only_plain_ids(data: np.ndarray, start: int, stop: int, separator: int) -> bool:
+    """If so, no id of this bag may be respelt. With no branch, it takes many bytes at once."""
+    is_plain = True
+    for at in range(start, stop):
+        is_plain &= _is_plain(data[at]) | (data[at] == np.uint8(separator))
+    return is_plain
+
+
+@numba.njit(inline="always")
+def _is_plain(byte: int) -> bool:
+    return bool((byte > np.uint8(ord("."))) & (byte <= np.uint8(ord("~"))))
 
 
 def _items(column: Column, value: object) -> list[object]:

@@ -12,9 +12,10 @@ import numba
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.addresses import pointer
 from ctrflow.data.columns import Column
 from ctrflow.data.hashing import text_buffers
-from ctrflow.data.ids import MAX_BAG_LENGTH, may_be_respelt, special_words
+from ctrflow.data.ids import MAX_BAG_LENGTH, has_only_plain_ids, may_be_respelt, special_words
 from ctrflow.data.numbers import MAX_MAGNITUDE, numeric_nulls
 
 _NUMBER, _ID, _BAG = range(3)  # kinds of columns
@@ -110,7 +111,7 @@ def _value(packed: np.ndarray, at: int) -> tuple[int, np.uint64, int]:
 
 @numba.njit(cache=True)
 def _unpack(
-    packed: np.ndarray,
+    joined: np.ndarray,
     sizes: np.ndarray,
     rows: int,
     columns: np.ndarray,
@@ -120,11 +121,16 @@ def _unpack(
     openings: np.ndarray,
     null_numbers: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """One function, since Numba counts references to every array that it passes to another."""
+    """One function, since Numba counts references to every array that it passes to another.
+
+    Bytes go through pointers, since an array's test for a negative index costs more than the work on a byte.
+    """
     counts, nulls = np.zeros(len(columns), np.int64), np.zeros(len(columns), np.int64)
     numbers, spans = np.empty((len(columns), rows)), np.empty((len(columns), rows, 2), np.int64)
     items = np.empty((sizes[columns[:, 0] == _BAG].sum() + 1, 2), np.int64)
-    text = np.empty(3 * len(packed), np.uint8)  # a number has at most three characters for each byte
+    texts = np.empty(3 * len(joined), np.uint8)  # a number has at most three characters for each byte
+    packed = pointer(np.int64(joined.ctypes.data), np.uint8)
+    text = pointer(np.int64(texts.ctypes.data), np.uint8)
     next_column = item = end = 0
     for column in range(len(columns)):
         role, codes, separator = columns[column, 0], columns[column, 1], columns[column, 2]
@@ -182,6 +188,7 @@ def _unpack(
                     break
                 if is_split and end > start and end - start <= openings[text[start]]:
                     is_odd |= _is_word(text, start, end, words, word_offsets)
+                is_plain = kind != _TEXT or (is_split and has_only_plain_ids(text, start, end, separator))
                 while start <= end:
                     stop = start if is_split else end
                     while stop < end and text[stop] != separator:
@@ -190,7 +197,7 @@ def _unpack(
                         items[item, 0], items[item, 1] = start, stop
                         item += role == _BAG
                         if checks:
-                            is_odd |= may_be_respelt(text, start, stop)
+                            is_odd |= not is_plain and may_be_respelt(text, start, stop)
                             if stop - start <= openings[text[start]]:
                                 is_odd |= _is_word(text, start, stop, words, word_offsets)
                             if codes:
@@ -205,7 +212,7 @@ def _unpack(
                 break
         if is_odd:
             nulls[column] = -1
-    return counts, nulls, numbers, spans, items, text
+    return counts, nulls, numbers, spans, items, texts
 
 
 @numba.njit(inline="always")

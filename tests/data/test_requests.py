@@ -64,6 +64,17 @@ def test_the_compiled_check_reads_every_value_as_its_role_does(column, cells):
     assert outcome(lambda: read_as_request(column, cells)) == expected
 
 
+@pytest.mark.parametrize("separator", ["|", ",", " ", "+"])
+@pytest.mark.parametrize("odd", [" 7", "7 ", "+7", "7.0", "7\t", "7\xa0", "NA"])
+def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):
+    """A bag's bytes are checked many at a time, and the last few by themselves."""
+    column = Column(name="x", role="multi_hot", separator=separator)
+    for place in range(100):
+        bag = separator.join(["12"] * place + [odd] + ["12"] * (99 - place))
+        expected = outcome(lambda bag=bag: [READINGS["multi_hot"].one(column, bag)])
+        assert outcome(lambda bag=bag: read_as_request(column, [bag])) == expected
+
+
 @pytest.mark.parametrize(
     ("role", "cells"),
     [
