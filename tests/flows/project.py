@@ -1,6 +1,8 @@
 """A user's folder of daily logs, and commands on it in processes that start at once."""
 
 import json
+import sqlite3
+import threading
 
 import pyarrow.csv
 
@@ -54,6 +56,13 @@ def newest_artifact(server, key):
     return call_prefect(
         f"{server}/artifacts/filter", {"artifacts": {"key": {"any_": [key]}}, "sort": "CREATED_DESC"}
     )[0]
+
+
+def keep_busy(database, seconds):
+    """Holds SQLite's write lock from now on, as a Prefect server's own services do now and then."""
+    writer = sqlite3.connect(database, timeout=60, check_same_thread=False)
+    writer.execute("BEGIN IMMEDIATE")
+    threading.Timer(seconds, writer.close).start()
 
 
 def events(server, name):

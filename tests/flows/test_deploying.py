@@ -1,7 +1,6 @@
 """Deploying again, on a real Prefect server without a worker."""
 
 import sqlite3
-import threading
 from contextlib import closing
 
 from prefect.client.orchestration import get_client
@@ -9,7 +8,7 @@ from prefect.client.schemas.schedules import CronSchedule
 
 from ctrflow.flows.deploying import _deploy, deploy
 from ctrflow.tasks.pipelines import Pipeline
-from tests.flows.project import Project
+from tests.flows.project import Project, keep_busy
 from tests.processes import call_prefect
 
 HOURLY = "0 * * * *"
@@ -42,9 +41,7 @@ def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(sha
         records.execute("UPDATE flow_run SET created = expected_start_time WHERE auto_scheduled")
     backfill("retrain", "05:00", "05:45")
     asked = {"state": {"type": "SCHEDULED", "state_details": {"scheduled_time": "2020-01-01T00:10:00Z"}}}
-    writer = sqlite3.connect(server_home / "prefect.db", timeout=60, check_same_thread=False)
-    writer.execute("BEGIN IMMEDIATE")  # as the server's own services do now and then
-    threading.Timer(0.5, writer.close).start()
+    keep_busy(server_home / "prefect.db", 0.5)
     for flow in ("retrain", "monitor"):
         call_prefect(f"{shared}/deployments/{ids[flow]}/create_flow_run", asked)
     assert waiting("retrain") == ["00:10", "01:00", "02:00", "03:00", "05:00"]

@@ -20,6 +20,7 @@ from ctrflow.flows.api import find_all
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import forks, processes
+from tests.flows.project import newest_artifact
 from tests.processes import call_prefect, free_port, wait_for
 from tests.registry.versions import create_registry
 from tests.synthetic import click_log, settings, write_log
@@ -120,8 +121,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
 
 
 def check_report(result, server):
-    newest = {"artifacts": {"key": {"any_": ["gate-ads"]}}, "sort": "CREATED_DESC"}
-    artifact = call_prefect(f"{server}/artifacts/filter", newest)[0]
+    artifact = newest_artifact(server, "gate-ads")
     with connect() as client:
         folder = client.get_run(client.get_model_version("ads", "2").run_id).info.artifact_uri
     assert artifact["data"] == mlflow.artifacts.load_text(f"{folder}/gate/verdict.md")

@@ -19,7 +19,7 @@ import pytest
 from ctrflow.flows.embedded import server_at_hand
 from ctrflow.stack import parts
 from tests import forks, processes
-from tests.flows.project import Project, events
+from tests.flows.project import Project, events, keep_busy
 from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
 from tests.stack import browser
 from tests.synthetic import click_log
@@ -178,9 +178,7 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
         assert project.run("retrain")["promoted"]
         assert wait_for(lambda: texts[1:])[0].startswith("ads: version 2 is the champion\nlog loss")
         rollback = call(f"{api}/deployments/name/ctrflow-rollback/ads")[1]["id"]
-        writer = sqlite3.connect(records, timeout=60, check_same_thread=False)
-        writer.execute("BEGIN IMMEDIATE")  # the dashboard sends its request once, whoever is writing
-        threading.Timer(1, writer.close).start()
+        keep_busy(records, 1)  # the dashboard sends its request once, whoever is writing
         assert call(f"{api}/deployments/{rollback}/create_flow_run", {"name": "once"})[1]["name"] == "once"
         assert wait_for(lambda: texts[2:])[0].startswith("ads: rolled back to version 1")
         assert forks.ctrflow("promote", "ads", 2).returncode == 0
