@@ -9,7 +9,7 @@ from ctrflow.config.data import Duration, Names, Text, listed
 from ctrflow.config.features import known_zone
 from ctrflow.records import Settings
 
-Notice = Literal["failure", "promotion", "approval", "rollback", "drift"]
+Notice = Literal["failure", "promotion", "approval", "rollback", "drift", "held", "stuck"]
 
 
 def _block(name: str) -> str:
@@ -115,6 +115,8 @@ class NotifyConfig(Settings):
         "promotion",
         "approval",
         "rollback",
+        "held",
+        "stuck",
     )
     """What they are told of."""
 
