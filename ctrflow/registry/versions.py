@@ -39,6 +39,22 @@ class RegisteredModel(Entries):
         aliases = self.read().aliases
         return {*map(int, aliases.values()), *self._history_until_now()}
 
+    def earlier_champions(self) -> list[int]:
+        """The champions before the current one, oldest first, without those that were rolled back."""
+        return self._history(self.alias())
+
+    def read_note(self, key: str) -> str | None:
+        """The text that `write_note` stored under `key`, or None."""
+        note: str | None = self.read().tags.get(f"ctrflow.{key}")
+        return note
+
+    def write_note(self, key: str, value: str | None) -> None:
+        """Store up to `MAX_TAG` characters as the model's tag `ctrflow.KEY`. None deletes the tag."""
+        if value is None:
+            self._client.delete_registered_model_tag(self.name, f"ctrflow.{key}")
+        else:
+            self._client.set_registered_model_tag(self.name, f"ctrflow.{key}", value[:MAX_TAG])
+
     def delete(self, number: int) -> bool:
         """Unless it is needed by now."""
         with self.lock() as lease:

@@ -38,11 +38,21 @@ def crash(*arguments, **options):
 def test_rollback_walks_back_through_the_champions(model):
     for version in (1, 3, 3, 2, 1):
         model.promote(version)
+    assert model.earlier_champions() == [1, 3, 2]
     assert [model.rollback() for _ in range(3)] == [2, 3, 1]
     with pytest.raises(ctrflow.InputError, match="no earlier champion"):
         model.rollback()
     assert model.alias() == 1
     assert [version.withdrawn for version in model.versions()] == [False, True, True]
+
+
+def test_a_note_is_kept_until_it_is_deleted(model):
+    model.write_note("stuck", None)
+    assert model.read_note("stuck") is None
+    model.write_note("stuck", "3")
+    assert model.read_note("stuck") == model.read().tags["ctrflow.stuck"] == "3"
+    model.write_note("stuck", None)
+    assert model.read_note("stuck") is None
 
 
 def test_rollback_skips_a_deleted_version(model):
