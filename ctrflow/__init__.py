@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal
 
+from ctrflow.cache_folders import redirect_library_caches
 from ctrflow.errors import CtrflowError, InputError
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["CtrflowError", "InputError", "load", "retrain", "run"]
 __version__ = "0.1.0"
+
+redirect_library_caches()
 
 
 def run(config: str | PathLike[str]) -> RunResult:

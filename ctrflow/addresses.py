@@ -2,9 +2,6 @@
 
 Numba's own list of arrays is compiled anew in every process, which takes seconds. Whoever stores an address
 must keep its array alive.
-
-Numba's cache notices only a change to the file that defines a function. After editing compiled code or a
-constant that another file compiles in, delete the `__pycache__` folders.
 """
 
 from typing import Any

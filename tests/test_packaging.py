@@ -20,7 +20,7 @@ def files_in(package):
     }
 
 
-def test_a_wheel_built_from_the_sdist_has_every_file_and_imports_outside_the_checkout(tmp_path):
+def test_a_wheel_built_from_the_sdist_has_every_file_and_works_read_only_without_a_home(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(
         ROOT,
@@ -36,11 +36,18 @@ def test_a_wheel_built_from_the_sdist_has_every_file_and_imports_outside_the_che
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["ctrflow"]
     assert files_in(site / "ctrflow") == files_in(ROOT / "ctrflow")
 
+    # Neither the install nor the home can hold a cache. Files stand in the way, since root ignores modes.
+    for folder in {path.parent for path in site.rglob("*.py")}:
+        (folder / "__pycache__").touch()
+    (tmp_path / "user").touch()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("XDG_", "NUMBA_"))}
+    environment |= {"PYTHONPATH": str(site), "HOME": str(tmp_path / "user"), "TMPDIR": str(tmp_path)}
     code = """
 import json, sys, ctrflow.cli.main, ctrflow.flows.pipeline, ctrflow.flows.upkeep, ctrflow.kernels
+from ctrflow.serving.bodies import read_json
+assert read_json(b"\\xef\\xbb\\xbf{}") == {}  # a byte order mark sends it through compiled code
 print(json.dumps([m.__file__ for name, m in sys.modules.items() if name.startswith("ctrflow")]))
 """
-    output = subprocess.check_output(
-        [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
-    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+    assert list(tmp_path.glob("ctrflow-cache-*/ctrflow.serving.bodies.*.nbc"))
     assert all(Path(file).is_relative_to(site) for file in json.loads(output))

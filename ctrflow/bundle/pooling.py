@@ -6,7 +6,6 @@ The graph's own pooling pads every bag, copies each vector twice, and cannot sha
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from ctrflow.addresses import address, pointer, prefetch
@@ -14,6 +13,7 @@ from ctrflow.bundle.batch import Batch
 from ctrflow.bundle.strips import AHEAD, add_rows
 from ctrflow.bundle.tables import StoredTable
 from ctrflow.features.operators.coder import PADDING
+from ctrflow.jit import jit
 
 _FIELDS = ("feature", "column", "is_mean", "rows", "dim", "bytes", "table", "scales", "sums", "sum_rows")
 _LOOKUP = np.dtype([(name, np.int64) for name in _FIELDS])
@@ -61,13 +61,13 @@ class Pooled:
         return out[:rows]
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _copy(source: int, target: int, count: int) -> None:
     for at in range(count):
         pointer(target, np.float32)[at] = pointer(source, np.float32)[at]
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _add_row(lookup: np.void, place: int, halves: np.ndarray, target: np.ndarray) -> None:
     dim = lookup["dim"]
     if lookup["bytes"] == 4 or 0 <= place - lookup["sums"] < 4 * dim * lookup["sum_rows"]:
@@ -86,7 +86,7 @@ def _add_row(lookup: np.void, place: int, halves: np.ndarray, target: np.ndarray
             target[at] += np.float32(codes[at]) * scale + lowest
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _add_rows(lookup: np.void, places: int, count: int, halves: int, out: int) -> None:
     """All but `count` are addresses. The list at `places` goes on with the rows that are wanted next."""
     place_at, dim = pointer(places, np.int64), lookup["dim"]
@@ -99,7 +99,7 @@ def _add_rows(lookup: np.void, places: int, count: int, halves: int, out: int) -
         _add_row(lookup, place_at[at], pointer(halves, np.float32), pointer(out, np.float32))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _list_places(lookup: np.void, ids: int, count: int, out: int) -> int:
     """Writes the address of each id's row or sum, and returns how many ids are not PADDING."""
     indices, places, reads, highest = pointer(ids, np.int32), pointer(out, np.int64), 0, np.uint32(0)
@@ -115,7 +115,7 @@ def _list_places(lookup: np.void, ids: int, count: int, out: int) -> int:
     return reads
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _pool_bags(
     lookup: np.void,
     ids: int,
@@ -148,7 +148,7 @@ def _pool_bags(
                 listed, waiting = listed + count, waiting + 1
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _pool(
     lookups: np.ndarray,
     ids: np.ndarray,

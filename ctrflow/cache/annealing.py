@@ -7,7 +7,6 @@ adds. The price rises and falls so that the budget is just spent.
 
 import math
 
-import numba
 import numpy as np
 
 from ctrflow.addresses import pointer, prefetch
@@ -15,6 +14,7 @@ from ctrflow.cache.bags import ItemSets
 from ctrflow.cache.bits import count_bits
 from ctrflow.cache.clusters import MAX_CLUSTER, Clusters
 from ctrflow.cache.graph import neighbours
+from ctrflow.jit import jit
 
 # Effort is counted in words of bit sets, not in seconds, so the same bags give the same clusters anywhere.
 MIN_WORK, WORK_PER_ID, MAX_WORK, MAX_SWEEPS = 2e9, 1000, 1.6e10, 500
@@ -54,7 +54,7 @@ class Annealer:
         return Clusters(rows, ids[order][ids[order] < rows], sizes[sizes > 1][order])
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _as_words(bags: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each item's bags as a bit set, without its empty words: where items start, places, and words."""
     firsts = np.zeros(len(starts), np.int64)
@@ -69,12 +69,12 @@ def _as_words(bags: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndar
     return firsts, places, words
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _sums(size: int) -> int:
     return (1 << size) - 1 - size
 
 
-@numba.njit(cache=True)
+@jit
 def _move(item: int, to: int, cluster: np.ndarray, members: np.ndarray, sizes: np.ndarray) -> None:
     old = cluster[item]
     sizes[old] -= 1
@@ -85,7 +85,7 @@ def _move(item: int, to: int, cluster: np.ndarray, members: np.ndarray, sizes: n
     sizes[to] += 1
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _anneal(
     firsts: np.ndarray,
     word_places: np.ndarray,

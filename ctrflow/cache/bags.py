@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
+
+from ctrflow.jit import jit
 
 MAX_ROWS = MAX_IDS = 1 << 30  # rows and sums together are numbered in 32 bits
 
@@ -82,7 +83,7 @@ def checked(indices: np.ndarray, offsets: np.ndarray, rows: int) -> tuple[np.nda
     return np.require(indices, np.int32, ["C", "W"]), offsets
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def tally(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Adds to `counts`. `np.bincount` would first copy the ids to 64 bits."""
     for number in ids:
@@ -90,7 +91,7 @@ def tally(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return counts
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _transpose(
     values: np.ndarray, starts: np.ndarray, stops: np.ndarray, ends: np.ndarray, out: np.ndarray
 ) -> np.ndarray:

@@ -4,10 +4,10 @@ Two similar bags keep what they share, and deal out the rest afresh: a curveball
 common as it was, and each bag as long.
 """
 
-import numba
 import numpy as np
 
 from ctrflow.cache.bags import ItemSets
+from ctrflow.jit import jit
 
 TRADES = 2  # that each copy is away from the real bags
 RIVALS = 4  # a bag trades with the most similar of this many, each of which shares an item with it
@@ -28,7 +28,7 @@ def blend(sets: ItemSets, copies: int) -> ItemSets:
     return ItemSets(np.concatenate(parts), np.append(0, np.cumsum(np.tile(sets.lengths, copies))), sets.ids)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _trade(
     items: np.ndarray,
     offsets: np.ndarray,

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
-import numba
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from ctrflow.addresses import address, pointer, prefetch
+from ctrflow.jit import jit
 
 MAX_CLUSTER = 8
 MAX_SUMS = 1 << 28  # a place is 31 bits: the cluster's first sum, and three for the member
@@ -69,7 +69,7 @@ class Clusters:
         return cls(int(arrays["rows"][0]), arrays["members"], arrays["sizes"])
 
 
-@numba.njit(cache=True)
+@jit
 def rewrite_bag(
     source: int, count: int, target: int, cache: tuple[int, int, int], scratch: int, ahead: int
 ) -> int:
@@ -103,7 +103,7 @@ def rewrite_bag(
     return reads
 
 
-@numba.njit(cache=True)
+@jit
 def _rewrite(
     indices: np.ndarray, offsets: np.ndarray, cache: tuple[int, int, int], scratch: np.ndarray, padding: int
 ) -> np.ndarray:

@@ -1,9 +1,9 @@
 """The co-occurrence graph: for each item, the items that most typically share its bags."""
 
-import numba
 import numpy as np
 
 from ctrflow.cache.bags import ItemSets, Postings
+from ctrflow.jit import jit
 from ctrflow.threads import in_threads
 
 NEIGHBOURS = 32
@@ -27,7 +27,7 @@ def neighbours(sets: ItemSets, postings: Postings) -> np.ndarray:
     return found
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _find(
     items: np.ndarray,
     offsets: np.ndarray,

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-import numba
 import numpy as np
 
 from ctrflow.cache.bags import ItemSets
 from ctrflow.cache.pairing import pair_up
+from ctrflow.jit import jit
 from ctrflow.threads import cores, in_threads
 
 SURPLUS = 2  # times the budget is grown, and then pruned
@@ -72,7 +72,7 @@ class Overlap:
         return np.asarray(losses + USE_WEIGHT * uses)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _pack(
     items: np.ndarray,
     offsets: np.ndarray,

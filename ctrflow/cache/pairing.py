@@ -6,10 +6,10 @@ or a pair of tokens. Each pair is found from its rarer side, so the commonest it
 
 import heapq
 
-import numba
 import numpy as np
 
 from ctrflow.cache.bags import ItemSets
+from ctrflow.jit import jit
 
 MAX_TERMS = 12  # in one sum
 NEARLY = 0.8  # a pair this close to the best that is possible is taken without looking further
@@ -33,7 +33,7 @@ def pair_up(sets: ItemSets, most: int, min_bags: int) -> np.ndarray:
     return terms[count:tokens]
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _pair_up(
     items: np.ndarray,
     offsets: np.ndarray,

@@ -7,10 +7,10 @@ A busy cluster spreads its reads over many sums, so it may be cheaper to hold it
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from ctrflow.cache.clusters import ALONE, Clusters
+from ctrflow.jit import jit
 
 LEAST_READ_BYTES = 64  # a narrower row costs as much to fetch
 _STEPS = 24
@@ -35,7 +35,7 @@ def reads_on_gpu(clusters: Clusters, indices: np.ndarray, offsets: np.ndarray) -
     return np.append(clusters.rewrite(indices[~is_repeated], ends)[0], indices[is_repeated])
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _repeats(indices: np.ndarray, offsets: np.ndarray, latest: np.ndarray) -> np.ndarray:
     is_repeated = np.zeros(len(indices), np.bool_)
     for bag in range(len(offsets) - 1):

@@ -1,8 +1,9 @@
 """Dictionary-encoded arrays. Logs repeat their ids, so work is done once for each distinct value."""
 
-import numba
 import numpy as np
 import pyarrow as pa
+
+from ctrflow.jit import jit
 
 
 def encode(cells: pa.Array) -> pa.DictionaryArray:
@@ -30,7 +31,7 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
     return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), safe=False)
 
 
-@numba.njit(cache=True, nogil=True, boundscheck=True)
+@jit(nogil=True, boundscheck=True)
 def _tally(places: np.ndarray, size: int) -> np.ndarray:
     """`np.bincount` would widen the places first, read them twice, and hold the GIL."""
     found = np.zeros(size + 1, np.int64)

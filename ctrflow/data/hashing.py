@@ -3,11 +3,11 @@
 Bundles depend on it. It is written here since mmh3 takes no arrays, and compiled code cannot call it.
 """
 
-import numba
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.addresses import pointer, word_at
+from ctrflow.jit import jit
 
 _LOW = 0xFFFFFFFF  # Numba widens to 64 bits, so each product is cut back
 
@@ -30,7 +30,7 @@ def text_buffers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return arrays
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _hash_all(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     hashes, text = np.empty(len(offsets) - 1, np.uint32), np.int64(data.ctypes.data)
     for row in range(len(hashes)):
@@ -38,13 +38,13 @@ def _hash_all(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return hashes
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _scrambled(word: int) -> int:
     word = word * 0xCC9E2D51 & _LOW
     return (word << 15 | word >> 17) * 0x1B873593 & _LOW
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def hash_span(start: int, stop: int) -> int:
     """Of the bytes between two addresses."""
     state, rest, tail = 0, (stop - start) & 3, 0

@@ -9,7 +9,6 @@ import re
 import unicodedata
 from functools import partial
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,6 +28,7 @@ from ctrflow.data.cells import (
 from ctrflow.data.columns import Column
 from ctrflow.data.dictionaries import encode
 from ctrflow.data.hashing import text_buffers
+from ctrflow.jit import jit
 
 MAX_BAG_LENGTH = 100_000
 
@@ -137,7 +137,7 @@ def special_words(column: Column) -> list[str]:
     return ["", *column.nulls, *_BOOLEANS]
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray, np.ndarray]:
     """Which texts `read_id` might respell, and which are short enough to be a word that it knows."""
     is_odd, lengths = np.zeros(len(offsets) - 1, np.bool_), offsets[1:] - offsets[:-1]
@@ -146,7 +146,7 @@ def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray
     return is_odd, lengths <= short
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
     """`read_id` leaves printable ASCII as it is, unless that is padded, or holds "+" or ".0"."""
     is_odd = False
@@ -162,7 +162,7 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
     return is_odd
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def has_only_plain_ids(data: np.ndarray, start: int, stop: int, separator: int) -> bool:
     """If so, no id of this bag may be respelt. With no branch, it takes many bytes at once."""
     is_plain = True
@@ -171,7 +171,7 @@ def has_only_plain_ids(data: np.ndarray, start: int, stop: int, separator: int) 
     return is_plain
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _is_plain(byte: int) -> bool:
     return bool((byte > np.uint8(ord("."))) & (byte <= np.uint8(ord("~"))))
 

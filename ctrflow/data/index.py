@@ -9,7 +9,6 @@ A search starts at the hash times the size over 2^32, and steps by one.
 import shutil
 from pathlib import Path
 
-import numba
 import numpy as np
 import pyarrow as pa
 
@@ -17,6 +16,7 @@ from ctrflow.addresses import address, pointer, prefetch, word_at
 from ctrflow.data.dictionaries import whole
 from ctrflow.data.hashing import hash_all, hash_span, text_buffers
 from ctrflow.data.partitions import read_table, write_table
+from ctrflow.jit import jit
 from ctrflow.mapping import mapped
 
 KEY = "value"
@@ -56,18 +56,18 @@ class Index:
         return rows
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _row_bits(size: int) -> int:
     """The bit length of the count of rows, which is `size // 2`. A float's exponent gives it."""
     return int(np.float64(size).view(np.int64) >> 52) - 1023
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _home(hashed: int, size: int) -> int:
     return int(np.int64(np.uint64(hashed) * np.uint64(size) >> np.uint64(32)))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _fill(hashes: np.ndarray) -> np.ndarray:
     slots = np.zeros(2 * len(hashes) + 1, np.uint32)
     for row in range(len(hashes)):
@@ -78,7 +78,7 @@ def _fill(hashes: np.ndarray) -> np.ndarray:
     return slots
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _probe(slots: np.ndarray, size: int, slot: int, hashed: int) -> tuple[int, int]:
     """Returns the first row from this slot on that may have this hash, or ABSENT, and the slot after it."""
     bits = _row_bits(size)
@@ -89,7 +89,7 @@ def _probe(slots: np.ndarray, size: int, slot: int, hashed: int) -> tuple[int, i
             return int(entry & ((1 << bits) - 1)) - 1, slot
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def find_rows(
     index: tuple[int, int, int, int],
     text: int,
@@ -134,7 +134,7 @@ def find_rows(
             rows[key] = row
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _is_same(first: int, last: int, start: int, stop: int) -> bool:
     """Whether two spans of addresses hold the same bytes."""
     length, differences = stop - start, 0

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgpack
-import numba
 import numpy as np
 import pyarrow as pa
 
@@ -17,6 +16,7 @@ from ctrflow.data.columns import Column
 from ctrflow.data.hashing import text_buffers
 from ctrflow.data.ids import MAX_BAG_LENGTH, has_only_plain_ids, may_be_respelt, special_words
 from ctrflow.data.numbers import MAX_MAGNITUDE, numeric_nulls
+from ctrflow.jit import jit
 
 _NUMBER, _ID, _BAG = range(3)  # kinds of columns
 _ODD, _NULL, _WHOLE, _SIGNED, _NEGATIVE, _FLOAT, _TEXT, _LIST = range(8)  # kinds of values
@@ -95,7 +95,7 @@ def _tags() -> np.ndarray:
 _TAGS = _tags()
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _value(packed: np.ndarray, at: int) -> tuple[int, np.uint64, int]:
     """Its kind; its magnitude, bits or length; and the place after those."""
     tag = packed[at]
@@ -109,7 +109,7 @@ def _value(packed: np.ndarray, at: int) -> tuple[int, np.uint64, int]:
     return kind, number, at + 1 + size
 
 
-@numba.njit(cache=True)
+@jit
 def _unpack(
     joined: np.ndarray,
     sizes: np.ndarray,
@@ -215,7 +215,7 @@ def _unpack(
     return counts, nulls, numbers, spans, items, texts
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def _is_word(text: np.ndarray, start: int, stop: int, words: np.ndarray, offsets: np.ndarray) -> bool:
     found = False
     for word in range(len(offsets) - 1):
@@ -227,7 +227,7 @@ def _is_word(text: np.ndarray, start: int, stop: int, words: np.ndarray, offsets
     return found
 
 
-@numba.njit(inline="always")
+@jit(inline="always")
 def code_of(text: np.ndarray, start: int, stop: int) -> int:
     """The number that this text spells in the one way that a code may be spelt, or else below 0."""
     code = -1 if stop - start > 10 or (stop - start > 1 and text[start] == ord("0")) else 0

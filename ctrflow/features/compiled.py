@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 
-import numba
 import numpy as np
 
 from ctrflow.addresses import address, pointer, prefetch
@@ -15,6 +14,7 @@ from ctrflow.features.inputs import Bags, Inputs
 from ctrflow.features.operators import Buckets, Codes, Hashing, Vocabulary
 from ctrflow.features.operators.coder import FIRST, PADDING, Coding
 from ctrflow.features.state import CROSS_SEPARATOR, FittedFeatures, SparseFeature
+from ctrflow.jit import jit
 
 # Any other coder must read one column of numbers. Its own `many` gives the ids.
 _VOCABULARY, _HASHING, _CODES, _BUCKETS, _OTHER = range(5)
@@ -101,7 +101,7 @@ def _describe(
     return _KINDS.get(type(coder), _OTHER), feature.is_bag, *kept, coding.null, buckets, size, columns, arrays
 
 
-@numba.njit(cache=True)
+@jit
 def _look_up(feature: np.void, text: int, spans_at: int, count: int, out: int, room: int) -> None:
     """Writes the ids of `count` pairs of places in the text. It needs four bytes of `room` for each.
 
@@ -128,7 +128,7 @@ def _look_up(feature: np.void, text: int, spans_at: int, count: int, out: int, r
         prefetch(feature["masks"] + (pointer(places, np.int32)[ids[at]] >> 3))
 
 
-@numba.njit(cache=True)
+@jit
 def _code_bags(
     feature: np.void, text: int, items: int, spans: np.ndarray, offsets: np.ndarray, out: int, room: int
 ) -> None:
@@ -154,7 +154,7 @@ def _code_bags(
             run_stop, offsets[row + 1] = stop, offsets[row] + stop - start
 
 
-@numba.njit(cache=True)
+@jit
 def _code_cross(
     feature: np.void,
     text: int,
@@ -189,7 +189,7 @@ def _code_cross(
     return joined
 
 
-@numba.njit(cache=True)
+@jit
 def _code(
     features: np.ndarray,
     columns: np.ndarray,
@@ -243,7 +243,7 @@ def _code(
     return indices, offsets
 
 
-@numba.njit(cache=True)
+@jit
 def _stack(
     features: np.ndarray,
     statistics: np.ndarray,

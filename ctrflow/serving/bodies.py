@@ -4,11 +4,11 @@ import json
 import zlib
 from typing import Any
 
-import numba
 import numpy as np
 from pydantic_core import from_json
 
 from ctrflow.errors import InputError, quote
+from ctrflow.jit import jit
 from ctrflow.serving.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_VALUES, Refusal, check_values, too_large
 
 
@@ -52,7 +52,7 @@ def _check_limits(text: bytes) -> None:
     check_values(values, "The body")
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _measure(text: np.ndarray) -> tuple[int, int]:
     """The deepest nesting, and the values. As Python objects these take up to 20 times their bytes."""
     at = depth = deepest = commas = 0

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numba
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ctrflow.bundle.batch import Batch
 from ctrflow.data.packed import Unpacked
 from ctrflow.features.state import FittedFeatures
+from ctrflow.jit import jit
 from ctrflow.serving.counters import Counters, Histogram
 
 SCORES = Histogram([0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10))])
@@ -89,7 +89,7 @@ def model_families(models: Sequence[ModelMetrics]) -> Iterator[Metric]:
     yield scores
 
 
-@numba.njit(cache=True)
+@jit
 def _count_values(
     counts: np.ndarray, nulls: np.ndarray, all_counts: np.ndarray, all_nulls: np.ndarray
 ) -> None:
@@ -98,7 +98,7 @@ def _count_values(
         all_nulls[column] += nulls[column]
 
 
-@numba.njit(cache=True)
+@jit
 def _count_ids(
     ids: np.ndarray, first: int, unknown: np.ndarray, seen: np.ndarray, missed: np.ndarray
 ) -> None:
@@ -110,7 +110,7 @@ def _count_ids(
         missed[first + column] += count
 
 
-@numba.njit(cache=True)
+@jit
 def _count_scores(scores: np.ndarray, bounds: np.ndarray, numbers: np.ndarray) -> None:
     for score in scores:
         numbers[np.searchsorted(bounds, score)] += 1

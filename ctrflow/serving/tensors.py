@@ -6,12 +6,12 @@ from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import msgpack
-import numba
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.packed import PackedList
 from ctrflow.errors import InputError, quote
+from ctrflow.jit import jit
 from ctrflow.serving.limits import check_rows, check_values
 
 OUTPUT, NULL_INTEGER = "score", "null_integer"
@@ -110,7 +110,7 @@ def _texts(name: str, data: bytes, count: int) -> PackedList | list[str]:
     return decode_texts(name, msgpack.unpackb(packed.tobytes(), raw=True))
 
 
-@numba.njit(cache=True)
+@jit
 def _as_msgpack(data: np.ndarray, count: int) -> tuple[np.ndarray, bool]:
     """The encoder reads this without a Python object for each value. Empty, if the lengths are wrong."""
     packed, at, end, bits = np.empty(len(data) + count + 5, np.uint8), 0, 5, 0

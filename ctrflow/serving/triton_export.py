@@ -19,11 +19,8 @@ _MODEL = '''"""Scores the bundle beside it, with the copy of ctrflow beside it."
 
 import os
 import sys
-import tempfile
 
 # Triton may reload a model whose folder changes, so nothing is cached there.
-_cache = tempfile.TemporaryDirectory()
-os.environ.setdefault("NUMBA_CACHE_DIR", _cache.name)
 sys.dont_write_bytecode = True
 sys.path.insert(0, os.path.dirname(__file__))
 

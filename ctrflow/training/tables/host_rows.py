@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ctrflow.addresses import prefetch
+from ctrflow.jit import jit
 from ctrflow.kernels.lanes import Mark
 from ctrflow.threads import cores
 
@@ -107,7 +108,7 @@ def _claim(context: Any, counter: Any, count: Any) -> Any:
     return types.int64(types.int64, types.int64), generate
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+@jit(nogil=True, parallel=True)
 def _copy(
     rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, buffered: np.ndarray,
     gathers: bool, claimed: np.ndarray, threads: int,
@@ -118,7 +119,7 @@ def _copy(
         _copy_claimed(rows, table, buffer, size, scalars, buffered, gathers, counter)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _copy_claimed(
     rows: np.ndarray, table: int, buffer: int, size: int, scalars: np.ndarray, buffered: np.ndarray,
     gathers: bool, counter: int,
