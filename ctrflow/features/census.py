@@ -6,6 +6,7 @@
 | `waiting-<coder>.arrow` | Values that a vocabulary lacks, with their counts so far |
 | `seen-<coder>.npy` | For each value that it has, the last retrain in which it occurred |
 | `origins-<coder>.npy` | For each id, the id that its value had before this retrain |
+| `nulls.npy` | For each raw column, the training rows so far that had no value in it |
 """
 
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,10 @@ def seen_path(folder: Path, coder: int) -> Path:
 
 def origins_path(folder: Path, coder: int) -> Path:
     return folder / f"origins-{coder}.npy"
+
+
+def nulls_path(folder: Path) -> Path:
+    return folder / "nulls.npy"
 
 
 def vocabularies(features: FittedFeatures) -> Iterator[tuple[int, Vocabulary]]:

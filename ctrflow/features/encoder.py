@@ -37,11 +37,18 @@ class Encoder:
         self._compiled = CompiledEncoder(features, self._codings, self._statistics, caches)
 
     def encode(
-        self, table: pa.Table, replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {}
+        self,
+        table: pa.Table,
+        replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {},
+        mask: Callable[[Sequence[np.ndarray]], None] | None = None,
     ) -> Inputs:
-        """`replace` gives other values to some statistics, from the ids. Training rows need that."""
+        """The last two are for training rows. `mask` changes the ids of the coded features in place, before
+        their statistics are looked up. `replace` gives other values to some statistics, from the ids.
+        """
         values = [feature.values(table) for feature in self._coded]
         ids = self._code(values)
+        if mask:
+            mask(ids)
         statistics = [
             replace.get(number, by_id.take)(ids[feature])
             for number, (feature, by_id) in enumerate(self._statistics)

@@ -5,7 +5,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -24,10 +24,12 @@ from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import load_engine, pick_engine
 from ctrflow.features.fitting import SCRATCH, fit
 from ctrflow.features.growth import Earlier
+from ctrflow.features.inputs import Inputs
+from ctrflow.features.masking import Masker, columns_without_nulls
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.plan import unfitted
 from ctrflow.features.shards import FORMAT, Shard, shard_path, write_shard
-from ctrflow.features.state import STATE, statistic_path
+from ctrflow.features.state import STATE, FittedFeatures, statistic_path
 from ctrflow.features.workers import open_workers
 from ctrflow.stages import run_stage, start_flushing
 
@@ -56,6 +58,13 @@ def encode_data(
         with open_workers(config.cluster, folder) as workers:
             try:
                 fit(features, job.label, train, engine, workers, folder, earlier)
+                fitted, earlier_census = (
+                    FittedFeatures.read(folder / STATE),
+                    earlier.census if earlier else None,
+                )
+                job = replace(
+                    job, without_nulls=columns_without_nulls(fitted, train, folder / CENSUS, earlier_census)
+                )
                 for part in PARTS:
                     paths = partitions(split, part)
                     starts = np.cumsum([0, *(len(read_table(path)) for path in paths[:-1])]).tolist()
@@ -83,24 +92,30 @@ class _Job:
     weight: Column | None
     folder: Path
     attempt: str  # a later attempt has the same folder
+    without_nulls: tuple[Column, ...] = ()  # the columns that get some nulls in the training rows
 
     def encode(self, part: Part, item: tuple[int, Path, int]) -> None:
         """`item` is a partition's number, its file, and the position of its first row in its part."""
         number, path, start = item
         with _loading:
             encoder = _encoder(self)
-        table, out_of_fold = read_table(path), {}
-        for statistic in range(len(encoder.features.statistics)) if part == "train" else []:
-            if (by_fold := statistic_path(self.folder / SCRATCH, statistic)).exists():
-                out_of_fold[statistic] = partial(_by_fold, by_fold, start)
+        table = read_table(path)
+        inputs = self._for_training(encoder, table, start) if part == "train" else encoder.encode(table)
         # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
         draft = self.folder / SCRATCH / uuid.uuid4().hex
         weights = table[self.weight.key].to_numpy() if self.weight else None
-        write_shard(
-            Shard(encoder.encode(table, out_of_fold), table[self.label.key].to_numpy(), weights), draft
-        )
+        write_shard(Shard(inputs, table[self.label.key].to_numpy(), weights), draft)
         start_flushing(draft)
         draft.replace(shard_path(self.folder, part, number))
+
+    def _for_training(self, encoder: Encoder, table: pa.Table, start: int) -> Inputs:
+        """Training rows get their click rates from the other folds, and a few of their cells are masked."""
+        out_of_fold = {}
+        for statistic in range(len(encoder.features.statistics)):
+            if (by_fold := statistic_path(self.folder / SCRATCH, statistic)).exists():
+                out_of_fold[statistic] = partial(_by_fold, by_fold, start)
+        masker = Masker(encoder.features, self.folder / STATE, start)
+        return encoder.encode(masker.with_nulls(table, self.without_nulls), out_of_fold, masker.make_unknown)
 
 
 @lru_cache(maxsize=1)

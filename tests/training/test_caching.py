@@ -8,7 +8,9 @@ import pytest
 import ctrflow
 from ctrflow.bundle import cache_timing, caches
 from ctrflow.bundle.cache_timing import Timing
+from ctrflow.bundle.manifest import cache_file
 from ctrflow.bundle.traffic import Traffic
+from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheConfig
 from ctrflow.features.shards import read_shard, shard_paths
 from ctrflow.training import caching
@@ -155,9 +157,8 @@ def test_traffic_counts_the_last_training_rows(built, monkeypatch):
     last = inputs.take(np.arange(len(inputs))[-rows:])
     assert 0 <= 2 * rows + np.maximum(last.bags[0].lengths, 1).sum() - 1000 < 15
     np.testing.assert_array_equal(traffic.reads(2, False), np.bincount(last.bags[0].indices, minlength=15))
-    assert traffic.reads(2, True).sum() == len(last.bags[0].indices) - reads_saved(
-        ctrflow.load(built.bundle), click_log()[3200 - rows : 3200]
-    )
+    rewritten, _ = Clusters.load(built.bundle / cache_file(2)).rewrite(*last.bags[0])
+    assert traffic.reads(2, True).sum() == len(rewritten) < len(last.bags[0].indices)
 
 
 @pytest.mark.parametrize(
