@@ -99,3 +99,37 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
 
 def test_the_reference_is_what_the_schema_gives():
     subprocess.run([sys.executable, Path(__file__).parents[1] / "docs/reference.py", "--check"], check=True)
+
+
+def nested_aliases(form):
+    lines = ["  a0: &a0 {key: value}"]
+    lines += [f"  a{n}: &a{n} {form % ', '.join([f'*a{n - 1}'] * 9)}" for n in range(1, 12)]
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        nested_aliases("[%s]"),
+        nested_aliases("{<<: [%s]}"),
+        "  a: &a [*a]",
+        f"  a: &a {'x' * 10_000}\n  b: [{', '.join(['*a'] * 200)}]",
+    ],
+    ids=["lists", "merges", "a cycle", "long text"],
+)
+def test_aliases_cannot_expand_a_config_past_its_limit(tmp_path, options):
+    with pytest.raises(InputError, match=r"c\.yaml, line \d+: with its aliases written out.* limit of 1 MB"):
+        load(tmp_path, f"{MINIMAL}tune:\n{options}")
+
+
+def test_aliases_and_merges_share_options(tmp_path):
+    roles = "{categorical: {a: &rare {min_count: 5}, b: *rare, c: {<<: *rare, max_size: 9}}}"
+    config = load(tmp_path, MINIMAL.replace("{categorical: [user]}", roles))
+    assert [options.min_count for options in config.features.categorical.values()] == [5, 5, 5]
+
+
+def test_a_name_must_fit_a_folder(tmp_path):
+    longest = load(tmp_path, MINIMAL.replace("ads", "広" * 80)).name
+    (tmp_path / f"{longest}@challenger").mkdir()
+    with pytest.raises(InputError, match="name: it takes 300 bytes in UTF-8, and the limit is 240"):
+        load(tmp_path, MINIMAL.replace("ads", "広" * 100))

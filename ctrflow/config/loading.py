@@ -1,24 +1,32 @@
 """Reading a config file, and saying what is wrong with it."""
 
+import math
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from ctrflow.config.features import RoleName
-from ctrflow.config.files import read_small
+from ctrflow.config.files import MAX_BYTES, read_small
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
 
 
+class _TooLarge(Exception):
+    def __init__(self, node: Node) -> None:
+        self.line = node.start_mark.line + 1
+
+
 def load_config(path: Path) -> Config:
     try:
-        fields = YAML(typ="safe", pure=True).load(read_small(path, "config"))
+        fields = _parse(read_small(path, "config"))
     except OSError as error:
         beside = sorted(map(str, path.parent.glob("*.y*ml"))) if isinstance(error, FileNotFoundError) else []
         hint = f" {suggest(str(path), beside)}" if beside else ""
@@ -28,6 +36,11 @@ def load_config(path: Path) -> Config:
         is_unquoted = re.search("alias|block scalar|'%'", str(error))
         hint = " Put quotes around a value that starts with *, > or %." if is_unquoted else ""
         raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.{hint}") from error
+    except _TooLarge as error:
+        raise InputError(
+            f"{path}, line {error.line}: with its aliases written out, the config is over the limit of 1 MB. "
+            "Use fewer aliases within one another, and none within the value that it names."
+        ) from None
     except (YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
     if not isinstance(fields, dict):
@@ -46,6 +59,29 @@ def load_configs(paths: Sequence[Path]) -> dict[Path, Config]:
         if (owner := owners.setdefault(config.name, path)) != path:
             raise InputError(f"{owner} and {path} both have the name {quote(config.name)}. Rename one.")
     return configs
+
+
+def _parse(text: bytes) -> Any:
+    """A few nested aliases can stand for billions of values, so their size is checked before any is made."""
+    yaml = YAML(typ="safe", pure=True)
+    if (root := yaml.compose(text)) is None:
+        return None
+    _expanded_size(root, {})
+    return yaml.constructor.construct_document(root)
+
+
+def _expanded_size(node: Node, sizes: dict[int, float]) -> float:
+    """About the characters of the node with its aliases written out. `sizes` are by the `id` of a node."""
+    if id(node) not in sizes:
+        sizes[id(node)] = math.inf  # which it is, if the node turns out to contain itself
+        if isinstance(node, ScalarNode):
+            sizes[id(node)] = 1 + len(node.value)
+        else:
+            children = chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
+            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    if sizes[id(node)] > MAX_BYTES:
+        raise _TooLarge(node)
+    return sizes[id(node)]
 
 
 def _is_empty(key: str, section: object) -> bool:

@@ -25,6 +25,7 @@ from ctrflow.records import Settings
 
 MAX_SLICED_COLUMNS = 20
 MIN_IMPORTANCE_ROWS = 200
+MAX_NAME_BYTES = 240  # file systems allow 255, and `name@challenger` is tried as a path too
 
 TableType = Literal["fp32", "fp16", "int8"]
 CacheMode = Literal["auto", "measure", "on", "off"]  # of a model that is being loaded
@@ -100,6 +101,11 @@ class Config(Settings):
     @field_validator("name")
     @classmethod
     def _plain(cls, name: str) -> str:
+        if len(name) <= 100 and (size := len(name.encode(errors="replace"))) > MAX_NAME_BYTES:
+            raise ValueError(
+                f"it takes {size} bytes in UTF-8, and the limit is {MAX_NAME_BYTES}, since it names a "
+                "folder. Use a shorter one"
+            )
         if not is_model_name(name):
             raise ValueError(
                 "use up to 100 letters, digits, '_', '-' and '.', starting with a letter or digit"
