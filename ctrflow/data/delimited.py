@@ -21,7 +21,7 @@ from ctrflow.data.decimals import Decimals
 from ctrflow.data.header import STAND_IN, find_header, parse, split_line
 from ctrflow.data.locations import DataFile, tell_once
 from ctrflow.data.quarantine import Quarantine
-from ctrflow.data.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks
+from ctrflow.data.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks, refuse_emptiness
 from ctrflow.errors import InputError, quote
 
 MAX_ROW_LINES = 1000
@@ -37,7 +37,7 @@ class DelimitedFile:
         self._header = find_header(file, form, wanted, optional)
         self.names, self.separator = self._header.names, self._header.separator
         self._folded = [*filter(None, map(fold, self.names))]
-        self._rows = 0
+        self._rows = self._empty_lines = self._empty_bytes = 0  # empty lines are numbered as rows too
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
@@ -49,13 +49,17 @@ class DelimitedFile:
         decimals = Decimals(self._file, self.separator, self._form.decimal)
         ids = {column.name for column in columns if column.role in SINGLE_IDS}
         textual = ids | {column.name for column in columns if column.role == "multi_hot"}
-        self._rows, rest = 0, b""
+        self._rows = self._empty_lines = self._empty_bytes = 0
+        rest = b""
         try:
             for block in chain(self._body(), [b""]):
                 block, is_last = rest + block, not block
                 parsed, rest = self._parse_quickly(block, places, keeps_empty), b""
                 if parsed is None:
                     parsed, rest = self._parse_slowly(block, places, keeps_empty, is_last, quarantine)
+                refuse_emptiness(
+                    self._file, self._rows - self._empty_lines, self._empty_lines, self._empty_bytes
+                )
                 arrays, numbers = parsed
                 cells = {column.name: arrays[places.index(place)] for column, place in columns.items()}
                 numeric = {name: array for name, array in cells.items() if name not in textual}
@@ -112,11 +116,16 @@ class DelimitedFile:
         if not len(doubtful := self._doubtful_rows(arrays)):
             return arrays, numbers
         texts = block.decode(errors="replace").split("\n")
-        dropped = [
-            n
-            for n in doubtful
-            if self._is_no_row(split_line(texts[n], separator.decode()), keeps_empty, numbers[n])
-        ]
+        is_no_row: dict[str, bool] = {}  # equal lines are judged once, since there may be millions
+        dropped = []
+        for n in doubtful.tolist():
+            if (text := texts[n]) not in is_no_row:
+                is_no_row[text] = self._is_no_row(
+                    split_line(text, separator.decode()), keeps_empty, numbers[n]
+                )
+            if is_no_row[text]:
+                dropped.append(n)
+                self._count_empty(text)
         kept = np.delete(np.arange(lines), dropped)
         return [array.take(kept) for array in arrays], numbers[kept]
 
@@ -150,7 +159,13 @@ class DelimitedFile:
         """Also returns the lines of a last row that goes on in the next block."""
         lines = block.decode(errors="surrogateescape").split("\n")[:-1]
         rows, numbers, start = [], [], 0
+        no_rows: set[str] = set()  # equal lines are judged once, since there may be millions
         while start < len(lines):
+            if lines[start] in no_rows:
+                self._rows += 1
+                self._count_empty(lines[start])
+                start += 1
+                continue
             cells, stop = self._next_row(lines, start)
             text = "\n".join(lines[start:stop])
             if stop > len(lines) and not is_last and len(text) <= MAX_ROW_BYTES:
@@ -162,7 +177,8 @@ class DelimitedFile:
                 quarantine.add(str(self._file), self._rows, None, _OPEN_QUOTE, lines[start])
                 stop = start + 1
             elif self._is_no_row(cells, keeps_empty, self._rows):
-                pass
+                no_rows.add(text)
+                self._count_empty(text)
             elif len(cells) != len(self.names):
                 quarantine.add(str(self._file), self._rows, None, self._wrong_width(text, cells), text)
             else:
@@ -172,6 +188,10 @@ class DelimitedFile:
         arrays = [pa.array([row[n] for row in rows], pa.binary()) for n in range(len(places))]
         rest = "".join(line + "\n" for line in lines[start:]).encode(errors="surrogateescape")
         return (arrays, np.array(numbers, np.int64)), rest
+
+    def _count_empty(self, line: str) -> None:
+        self._empty_lines += 1
+        self._empty_bytes += len(line) + 1
 
     def _next_row(self, lines: list[str], start: int) -> tuple[list[str], int]:
         """Its cells and the line after it, which is past the end if a quote is still open there."""

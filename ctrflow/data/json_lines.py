@@ -13,10 +13,12 @@ from ctrflow.data.checking import RawRows
 from ctrflow.data.columns import MAX_COLUMNS, Column, fold
 from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
-from ctrflow.data.text import TOO_LONG, LineTooLong, blocks
+from ctrflow.data.text import TOO_LONG, LineTooLong, blocks, refuse_emptiness
 from ctrflow.errors import InputError
 
 MAX_BLOCKS_FOR_NAMES = 16
+MAX_BAD_ROWS_FOR_NAMES = 100_000
+MAX_BATCH_CELLS = 8 << 20  # a key that a row lacks takes no bytes of the file, and yet is a cell
 
 
 class JsonLinesFile:
@@ -25,19 +27,30 @@ class JsonLinesFile:
     def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str]) -> None:
         self._file, self._encoding = file, form.encoding
         names: dict[str, None] = {}
-        lenient = Quarantine(limit=1 << 62)
-        for count, (records, _) in enumerate(self._records(lenient), 1):
-            names |= dict.fromkeys(key for record in records for key in record)
-            has_all = set(map(fold, wanted)) <= set(map(fold, names))
-            if has_all or count == MAX_BLOCKS_FOR_NAMES or len(names) > MAX_COLUMNS or not records:
-                break
+        lenient = Quarantine(MAX_BAD_ROWS_FOR_NAMES)
+        try:
+            for count, (records, _) in enumerate(self._records(lenient), 1):
+                names |= dict.fromkeys(key for record in records for key in record)
+                has_all = set(map(fold, wanted)) <= set(map(fold, names))
+                if has_all or count == MAX_BLOCKS_FOR_NAMES or len(names) > MAX_COLUMNS or not records:
+                    break
+        except InputError:
+            if lenient.rows <= lenient.limit:
+                raise
+            raise InputError(lenient.first) from None
         if not names:
             next(self._records(Quarantine()), None)  # raises for the first row that is not JSON
         self.names = list(names or wanted)
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         exact = {self.names[place] for place in columns.values()}
-        for records, numbers in self._records(quarantine):
+        size = max(MAX_BATCH_CELLS // len(columns), 1)
+        pieces = (
+            (records[start : start + size], numbers[start : start + size])
+            for records, numbers in self._records(quarantine)
+            for start in range(0, len(records), size)
+        )
+        for records, numbers in pieces:
             spellings: dict[str, list[str]] = {}
             for key in sorted(set[str]().union(*records) - exact):
                 spellings.setdefault(fold(key), []).append(key)
@@ -50,17 +63,17 @@ class JsonLinesFile:
                         v if name in r else r.get(other, v) for r, v in zip(records, values, strict=True)
                     ]
                 cells[column.name] = _as_array(values)
-            if records:
-                yield RawRows(cells, np.array(numbers))
+            yield RawRows(cells, np.array(numbers))
 
     def _records(self, quarantine: Quarantine) -> Iterator[tuple[list[dict[str, Any]], list[int]]]:
-        row = 0
+        row = empty_lines = empty_bytes = 0
         try:
             for block in blocks(self._file, self._encoding):
                 records, numbers = [], []
                 for line in block.split(b"\n")[:-1]:
                     row += 1
                     if not line.strip():
+                        empty_lines, empty_bytes = empty_lines + 1, empty_bytes + len(line) + 1
                         continue
                     try:
                         record = from_json(line)
@@ -72,6 +85,7 @@ class JsonLinesFile:
                         continue
                     records.append(flatten(record) if line.count(b"{") > 1 else record)
                     numbers.append(row)
+                refuse_emptiness(self._file, row - empty_lines, empty_lines, empty_bytes)
                 yield records, numbers
         except LineTooLong:
             raise InputError(f"{self._file}, row {row + 1}: {TOO_LONG}") from None

@@ -10,6 +10,7 @@ from ctrflow.data.locations import DataFile, find_files
 from ctrflow.errors import InputError, quote
 
 SCHEMA = ".merlin/schema.json"
+MAX_SCHEMA_BYTES = 32 << 20  # enough for as many columns as a file may have
 
 
 def with_schema_features(config: Config, base: Path) -> Config:
@@ -31,11 +32,13 @@ def read_roles(schema: DataFile, leave_out: set[str | None]) -> dict[RoleName, d
     """Values are taken as they are. Columns that were encoded jointly share a table."""
     try:
         with schema.stream() as stream:
-            text = stream.read()
+            text = stream.read(MAX_SCHEMA_BYTES + 1)
     except InputError as error:
         raise InputError(
             f"{error} NVTabular's to_parquet writes it; or list the features yourself."
         ) from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise InputError(f"{schema} is over 32 MB, too large for a schema. List the features yourself.")
     roles: dict[RoleName, dict[str, Any]] = {"dense": {}, "categorical": {}, "multi_hot": {}}
     owners: dict[tuple[str, int], str] = {}
     try:
@@ -61,7 +64,7 @@ def read_roles(schema: DataFile, leave_out: set[str | None]) -> dict[RoleName, d
                 roles["dense"][name] = {"log": False, "scale": "none"}
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{schema} is not a Merlin schema: {quote(error)}.") from None
     if not any(roles.values()):
         raise InputError(f"{schema} tags no column as categorical or continuous. List the features yourself.")

@@ -12,6 +12,9 @@ from ctrflow.errors import InputError
 MAX_ROW_BYTES = 4 << 20
 BLOCK_BYTES = MAX_ROW_BYTES  # no more, so that only a block's first line can be over the limit
 TOO_LONG = "the row is over the limit of 4 MB, or has a quote that is never closed."
+# A spreadsheet may end in a million empty rows. A small compressed file may hold billions.
+MAX_EMPTY_LINES, MAX_EMPTY_BYTES = 2_000_000, 256 << 20
+EMPTY_LINES_PER_ROW, EMPTY_BYTES_PER_ROW = 10, 1000  # allowed beyond those
 
 # UTF-32's come first, since one of them starts with one of UTF-16's.
 _MARKS = {
@@ -24,6 +27,18 @@ _MARKS = {
 
 class LineTooLong(Exception):
     """The line after the last block is over the limit. Its reader knows which row that is."""
+
+
+def refuse_emptiness(file: DataFile, rows: int, empty_lines: int, empty_bytes: int) -> None:
+    """Readers call this after each block, with their counts so far."""
+    if (
+        empty_lines > MAX_EMPTY_LINES + EMPTY_LINES_PER_ROW * rows
+        or empty_bytes > MAX_EMPTY_BYTES + EMPTY_BYTES_PER_ROW * rows
+    ):
+        raise InputError(
+            f"{file} is almost empty: it starts with {rows:,} row(s) among {empty_lines:,} lines "
+            f"({empty_bytes >> 20:,} MB) that are blank or repeat the header. Remove those lines."
+        )
 
 
 def blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -> Iterator[bytes]:

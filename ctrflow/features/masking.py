@@ -25,6 +25,7 @@ FEW_SHARE, FEW_CELLS = 0.01, 200
 MAX_UNKNOWN_SHARE = 0.1  # of a column's cells, up to which masks are added
 MAX_CHANCE = 0.25  # that one cell is masked, so that a rare id keeps most of its rows
 ENOUGH_NULLS = 30  # real nulls may mean something, and masks would dilute that
+BLOCK_CELLS = 1 << 20  # the ids of long bags are masked this many at a time, which bounds memory
 
 
 def columns_without_nulls(
@@ -82,7 +83,10 @@ class Masker:
                 for places in (masked[column] for column in feature.columns if column in masked):
                     own[places] = self._random.integers(FIRST, stop, len(places))
             if isinstance(coder, Vocabulary):
-                places = self._choose(feature, coder, own)
+                starts = range(0, max(len(own), 1), BLOCK_CELLS)
+                places = np.concatenate(
+                    [at + self._choose(feature, coder, own[at : at + BLOCK_CELLS]) for at in starts]
+                )
                 own[places] = self._random.integers(FIRST, stop, len(places))
                 if not feature.is_cross:
                     masked[feature.columns[0]] = places

@@ -1,6 +1,7 @@
 """A seeded sample of raw rows, from across the files."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +10,20 @@ import pyarrow as pa
 
 from ctrflow.config.data import FileFormat
 from ctrflow.data.cells import Cells
+from ctrflow.data.checking import RawRows
 from ctrflow.data.columns import Column, fold
 from ctrflow.data.delimited import DelimitedFile
 from ctrflow.data.files import RawFile
 from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
+from ctrflow.data.sizes import cell_bytes
 from ctrflow.errors import InputError
 
 MAX_BAD_SHARE = 0.01  # of rows, past which they are no slips, but the way the data is
 MAX_FILES = 32
 MAX_READ_CELLS = 100_000_000
-MAX_ROWS, MAX_CELLS = 50_000, 3_000_000
+MAX_ROWS, MAX_CELLS, MAX_BYTES = 50_000, 3_000_000, 32 << 20
+MAX_MALFORMED = 100_000  # rows beyond MAX_BAD_SHARE, at which reading stops
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,22 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
     room = max(min(MAX_ROWS, MAX_CELLS // len(names)), 1000)
 
     # The rows with the least random tickets are a fair sample of all that were read.
-    rng, malformed = np.random.default_rng(0), Quarantine(limit=1 << 62)
+    rng, malformed = np.random.default_rng(0), Quarantine(MAX_MALFORMED)
     pieces: list[tuple[np.ndarray, dict[str, Cells]]] = []
+    chosen_tickets, chosen_bytes = np.empty(0), np.empty(0, np.int64)
     bar, total, is_all = 1.0, 0, len(opened) == len(files)
     for raw in opened:
         rows = 0
-        for cells, numbers in raw.raw_rows(columns, malformed):
+        for cells, numbers in _raw_rows(raw, columns, malformed):
             tickets = rng.random(len(numbers))
-            earlier = (some[some <= bar] for some, _ in pieces)
-            if len(competing := np.concatenate([tickets[tickets <= bar], *earlier])) > room:
-                bar = np.partition(competing, room - 1)[room - 1]
+            sizes = sum((_cell_bytes(cells[name]) for name in names), np.zeros(len(numbers), np.int64))
+            chosen_tickets = np.concatenate([chosen_tickets, tickets[tickets <= bar]])
+            chosen_bytes = np.concatenate([chosen_bytes, sizes[tickets <= bar]])
+            order = np.argsort(chosen_tickets)
+            fitting = np.clip(np.searchsorted(chosen_bytes[order].cumsum(), MAX_BYTES, "right"), 1, room)
+            if fitting < len(order):
+                chosen_tickets, chosen_bytes = chosen_tickets[order[:fitting]], chosen_bytes[order[:fitting]]
+                bar = chosen_tickets[-1]
             kept = np.flatnonzero(tickets <= bar)
             pieces.append((tickets[kept], {name: _take(cells[name], kept) for name in names}))
             if (rows := rows + len(numbers)) * len(names) > MAX_READ_CELLS / len(opened):
@@ -77,6 +87,26 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
     reader = opened[0].reader
     separator = reader.separator if isinstance(reader, DelimitedFile) else None
     return Sample(values, label, left_out, total, is_all, malformed, opened[0].file, separator)
+
+
+def _raw_rows(file: RawFile, columns: Sequence[Column], malformed: Quarantine) -> Iterator[RawRows]:
+    """A file that holds hardly anything but malformed rows is not read to its end."""
+    try:
+        for rows in file.raw_rows(columns, malformed):
+            malformed.limit += math.ceil(MAX_BAD_SHARE * len(rows.numbers))
+            yield rows
+    except InputError:
+        if malformed.rows <= malformed.limit:
+            raise
+        raise InputError(
+            f"More than {malformed.limit:,} rows are malformed. The first is {malformed.first}"
+        ) from None
+
+
+def _cell_bytes(cells: Cells) -> np.ndarray | int:
+    if isinstance(cells, list):
+        return np.array([len(str(value)) for value in cells], np.int64)
+    return cell_bytes(cells)
 
 
 def _readable_names(files: Sequence[RawFile]) -> tuple[list[str], dict[str, str]]:
