@@ -1,9 +1,11 @@
 """Starting the processes: by ctrflow on one machine, and by torchrun as if on two."""
 
+import os
 import re
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -15,7 +17,7 @@ from ctrflow.training.loop import train_model
 from ctrflow.training.own_code import import_own
 from ctrflow.training.processes import torchrun
 from ctrflow.training.report import TrainingReport
-from tests.processes import free_port, running, wait_for
+from tests.processes import free_port, program, running, wait_for
 from tests.training.placed import assert_same_weights, twenty_steps, write_placed_shards
 
 OWN = """
@@ -120,7 +122,6 @@ def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path
         lead_or_follow(command)
         """)
     )
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
     launch += [f"--master-port={free_port()}"]
@@ -141,3 +142,65 @@ def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path
     assert TrainingReport.read(weights).path.processes == 2
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "other"))
     assert_same_weights(weights, train_model(shards, *twenty_steps(**options)))
+
+
+@pytest.fixture
+def two_machines():
+    """The command prefixes for two network namespaces, which a cable joins as 192.0.2.1 and 192.0.2.2.
+
+    Each has another interface, listed earlier, that leads nowhere.
+    """
+    ip, names = program("ip"), [f"ctrflow-test-{os.getpid()}-{number}" for number in (1, 2)]
+
+    def configure(words):
+        done = subprocess.run([ip, *words.split()], capture_output=True, text=True)
+        if done.returncode:  # not `missing`, since CI can install a program but cannot grant this right
+            pytest.skip(f"network namespaces cannot be set up here: {done.stderr.strip()}")
+
+    with ExitStack() as stack:
+        for number, name in enumerate(names, 1):
+            configure(f"netns add {name}")
+            stack.callback(subprocess.run, [ip, "netns", "delete", name], check=True)
+            configure(f"-n {name} link add name decoy type veth peer name nowhere")
+            configure(f"-n {name} address add 198.51.100.{number}/32 dev decoy")
+        configure(f"-n {names[0]} link add name cable type veth peer name cable netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            configure(f"-n {name} address add 192.0.2.{number}/24 dev cable")
+            for interface in ("lo", "decoy", "nowhere", "cable"):
+                configure(f"-n {name} link set dev {interface} up")
+        yield [[ip, "netns", "exec", name] for name in names]
+
+
+def test_machines_meet_although_the_first_knows_its_own_name_as_loopback(
+    two_machines, shards, tmp_path, monkeypatch
+):
+    (tmp_path / "script.py").write_text(
+        textwrap.dedent(f"""
+        import pathlib
+        from ctrflow.training.loop import train_model
+        from ctrflow.training.processes.torchrun import lead_or_follow
+        from tests.training.placed import twenty_steps
+
+        shards = pathlib.Path({str(shards)!r})
+        lead_or_follow(lambda: print("done:", train_model(shards, *twenty_steps(device="cpu"))))
+        """)
+    )
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
+    with (
+        running(
+            [*two_machines[0], *launch, "--node-rank=0", "--master-addr=127.0.1.1", tmp_path / "script.py"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as first,
+        running(
+            [*two_machines[1], *launch, "--node-rank=1", "--master-addr=192.0.2.1", tmp_path / "script.py"]
+        ) as second,
+    ):
+        output = first.communicate(timeout=300)[0]
+        assert (first.returncode, second.wait(60)) == (0, 0), output
+    weights = tmp_path / re.findall(r"done: (\S+)", output)[0]
+    assert TrainingReport.read(weights).path.processes == 2
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "other"))
+    assert_same_weights(weights, train_model(shards, *twenty_steps(device="cpu")))

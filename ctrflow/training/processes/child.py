@@ -17,17 +17,11 @@ class Child:
     def __init__(self, seat: Seat, messages: SimpleQueue[Message]) -> None:
         self._seat, self._messages = seat, messages
         self._failure: Failure | None = None
-        environment = {"PYTHONPATH": os.pathsep.join(sys.path)}
-        if seat.meeting:  # all are on this machine, so none listens to the network
-            loopback = "lo0" if sys.platform == "darwin" else "lo"
-            environment |= {
-                n: os.environ.get(n, loopback) for n in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-            }
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "ctrflow.training.processes.member"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | environment,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C is for this process
         )
         self._listener = threading.Thread(target=self._converse, daemon=True)

@@ -16,6 +16,7 @@ from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.training.loop import explaining_memory, run_job
 from ctrflow.training.own_code import import_own
 from ctrflow.training.processes.job import Failure, Message, Seat
+from ctrflow.training.processes.network import use_loopback, use_shared_network
 from ctrflow.training.processes.peers import Peers
 from ctrflow.training.trainer import DivergedError
 
@@ -38,6 +39,10 @@ def join(seat: Seat) -> tuple[Peers, torch.device]:
     else:
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = dist.PrefixStore(f"{seat.name}/peers", dist.TCPStore(*address))
+    if seat.meeting or os.environ["GROUP_WORLD_SIZE"] == "1":
+        use_loopback()
+    else:
+        use_shared_network(store, os.environ["MASTER_ADDR"], seat.rank, peers.count)
     backend = "cpu:gloo,cuda:nccl" if peers.backend == "nccl" else "gloo"
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=peers.count, timeout=TIMEOUT)
     torch.set_num_threads(seat.threads)
