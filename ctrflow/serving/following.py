@@ -6,7 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from ctrflow.bundle.manifest import bundle_digest
 from ctrflow.errors import CtrflowError
@@ -22,6 +24,8 @@ POLL_SECONDS = 1.0
 START_SECONDS = 20  # for the registry to answer, before the last good model starts without it
 RETRY_SECONDS, MAX_RETRY_SECONDS = 4, 300  # for a version that failed; the pause doubles
 
+T = TypeVar("T")
+
 
 class _Wanted(NamedTuple):
     """Each role's version, and the verified copies of those that could be had."""
@@ -31,8 +35,21 @@ class _Wanted(NamedTuple):
     releases: dict[str, Release]
 
 
+@dataclass
+class _Withdrawal:
+    """One that the registry has not recorded yet."""
+
+    reason: str
+    writing: Future[None] | None = None
+    retry_at: float = 0
+    pause: float = RETRY_SECONDS
+
+
 class Follower:
-    """The registry is read in a thread, one look at a time, so one that hangs holds nothing else up."""
+    """The registry is read in a thread, one look at a time, so one that hangs holds nothing else up.
+
+    Writes have threads of their own, so one that fails or waits for a lock never holds up a read.
+    """
 
     def __init__(
         self, reference: Reference, tries_challenger: bool, workers: Workers, metrics: Metrics
@@ -42,7 +59,7 @@ class Follower:
         self._reference, self._tries_challenger = reference, tries_challenger
         self._workers, self._metrics, self._copies = workers, metrics, Copies(reference)
         self._failures: dict[str, tuple[float, float, Exception]] = {}  # when to retry, the pause, the cause
-        self._withdrawals: dict[str, str] = {}  # that the registry has not heard of yet
+        self._withdrawals: dict[str, _Withdrawal] = {}
         self._last_warning, self._next_look, self._goes_on = "", 0.0, False
         self._looking: Future[_Wanted] | None = None
 
@@ -78,6 +95,7 @@ class Follower:
     def step(self) -> None:
         if self._looking is None:
             if time.monotonic() >= self._next_look:
+                self._record_withdrawals()
                 self._looking = _in_thread(self._look)
             return
         is_late = time.monotonic() > self._next_look + START_SECONDS and self._workers.lineup
@@ -99,17 +117,38 @@ class Follower:
         log.warning(
             "Warning: the challenger, version %s, is withdrawn: %s", lineup.challenger.version, reason
         )
-        self._withdrawals[lineup.challenger.version] = f"withdrawn by a server: {reason}"
+        self._withdrawals[lineup.challenger.version] = _Withdrawal(f"withdrawn by a server: {reason}")
         self._metrics.add("challenger_withdrawals")
         self._swap(Lineup(champion=lineup.champion), lineup.challenger)
+
+    def _record_withdrawals(self) -> None:
+        """Between two looks, so that no look from before a write can bring its challenger back."""
+        for version, withdrawal in list(self._withdrawals.items()):
+            if not withdrawal.writing:
+                if time.monotonic() >= withdrawal.retry_at:
+                    withdrawal.writing = _in_thread(partial(self._write, version, withdrawal.reason))
+            elif withdrawal.writing.done():
+                if not (error := withdrawal.writing.exception()):
+                    del self._withdrawals[version]
+                    continue
+                log.warning(
+                    "Warning: version %s stays withdrawn on this server only, since the registry did not "
+                    "record it: %s To withdraw it everywhere, run: ctrflow rollback %s --challenger",
+                    *(version, error, self._reference.name),
+                )
+                withdrawal.writing, withdrawal.retry_at = None, time.monotonic() + withdrawal.pause
+                withdrawal.pause = min(2 * withdrawal.pause, MAX_RETRY_SECONDS)
+
+    def _write(self, version: str, reason: str) -> None:
+        from ctrflow.registry.versions import open_model
+
+        with open_model(self._reference.name) as model:
+            model.withdraw_challenger(int(version), reason)
 
     def _look(self) -> _Wanted:
         from ctrflow.registry.versions import CHALLENGER, open_model
 
         with open_model(self._reference.name) as model:
-            for version, reason in list(self._withdrawals.items()):
-                model.withdraw_challenger(int(version), reason)
-                del self._withdrawals[version]
             champion = self._reference.resolve(model)
             challenger = model.alias(CHALLENGER) if self._tries_challenger else None
             wanted = _Wanted(
@@ -119,6 +158,8 @@ class Follower:
             serving = {r.version: r for r in (lineup.champion, lineup.challenger) if r} if lineup else {}
             for version in filter(None, wanted[:2]):
                 if version in self._failures and time.monotonic() < self._failures[version][0]:
+                    continue
+                if version == wanted.challenger and version in self._withdrawals:
                     continue
                 try:
                     known, source = serving.get(version), model.bundle(int(version))
@@ -136,6 +177,8 @@ class Follower:
     def _serve(self, wanted: _Wanted) -> None:
         """The champion first and alone, so that a challenger which cannot load does not keep it out."""
         before = self._workers.lineup
+        # Once the alias has left a version, there is nothing to record, and a person may seat it again.
+        self._withdrawals = {v: kept for v, kept in self._withdrawals.items() if v == wanted.challenger}
         challenger = (
             None if wanted.challenger in self._withdrawals else wanted.releases.get(wanted.challenger or "")
         )
@@ -188,13 +231,13 @@ class Follower:
         self._last_warning = text
 
 
-def _in_thread(look: Callable[[], _Wanted]) -> Future[_Wanted]:
+def _in_thread(work: Callable[[], T]) -> Future[T]:
     """Not an executor's thread, which would keep the process from ending."""
-    future: Future[_Wanted] = Future()
+    future: Future[T] = Future()
 
     def run() -> None:
         try:
-            future.set_result(look())
+            future.set_result(work())
         except Exception as error:
             future.set_exception(error)
 

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from ctrflow.serving.counters import Counters, Histogram
 
 CANCELLED = 499  # by the client, or by its deadline
-PROTOCOLS, STATUSES = ("http", "grpc"), (200, 400, 401, 404, 408, 413, 415, CANCELLED, 500, 503)
+PROTOCOLS, STATUSES = ("http", "grpc"), (200, 400, 401, 403, 404, 408, 413, 415, CANCELLED, 500, 503)
 SECONDS = Histogram([step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)])
 SIZES = Histogram([2**power for power in range(18)])
 _HISTOGRAMS = {
@@ -28,6 +28,7 @@ _COUNTS = {
     "load_failures": "Versions that failed their checksums or did not load",
     "worker_restarts": "Workers that died or hung",
     "challenger_errors": "Requests that the champion could score and the challenger could not",
+    "challenger_skipped": "Requests that the challenger was spared, since they lacked its new columns",
     "challenger_withdrawals": "Challengers that this server withdrew",
     "shadow_skipped": "Requests that were not shadowed, since the worker was busy",
     "logged_rows": "Rows written to the request log",

@@ -43,9 +43,10 @@ class Served:
             self.bundle._features, counters, release.version, bundle_digest(release.folder), slot
         )
         self.metrics.set_caches(self.bundle._backend.cached_bags)
+        self.columns = list(dict.fromkeys(column.name for column in self.bundle._columns))  # that it needs
         self._width = len(self.bundle._features.columns)
         for rows in WARM_ROWS:
-            encoded = self.encode({column.name: [None] * rows for column in self.bundle._columns})
+            encoded = self.encode({name: [None] * rows for name in self.columns})
             self.score([encoded], is_counted=False)
 
     def encode(self, rows: Any) -> Encoded:

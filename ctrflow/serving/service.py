@@ -106,7 +106,7 @@ class Service:
                     trial.follow(job.asked.rows, job.id, job.is_canary, self._small.is_backed_up)
         for job, error in failures:
             if trial and isinstance(job.result, np.ndarray):  # otherwise the request was at fault
-                trial.record(error)
+                trial.record_failure(error, job.asked.rows)
         return [_answer(job) if isinstance(job, _Job) else job for job in opened]
 
     def _open(self, call: Call, cast: Cast, trial: Trial | None) -> _Job | Exception:

@@ -1,22 +1,27 @@
 """A challenger on live traffic: which requests it gets, and whether it must be withdrawn."""
 
+import logging
 import re
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from threading import BoundedSemaphore
 from typing import Any
 
 from ctrflow.data.cells import BadValue
-from ctrflow.data.columns import Column, fold
+from ctrflow.data.columns import Column, find_columns, fold
 from ctrflow.data.ids import read_id
+from ctrflow.data.json_lines import flatten
 from ctrflow.data.requests import as_list
-from ctrflow.errors import CtrflowError
+from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.serving.calls import is_within
 from ctrflow.serving.metrics import Metrics
 from ctrflow.serving.request_log import RequestLog
 from ctrflow.serving.served import Served
 from ctrflow.serving.settings import ServerSettings
+
+log = logging.getLogger(__name__)
 
 ERROR_WINDOW, MIN_ERRORS, MAX_ERROR_SHARE = 1000, 5, 0.01
 PROBE_WINDOW, SLOW_PROBES, MIN_DELAY = 20, 15, 0.001
@@ -33,10 +38,11 @@ class Trial:
         challenger: Served,
         settings: ServerSettings,
         metrics: Metrics,
-        log: RequestLog,
+        request_log: RequestLog,
     ) -> None:
         self._champion, self.challenger = champion, challenger
-        self._settings, self._metrics, self._log = settings, metrics, log
+        self._settings, self._metrics, self._log = settings, metrics, request_log
+        self._has_told_of_columns = False
         self._key = Column(name=settings.canary_key, role="categorical") if settings.canary_key else None
         self._errors: deque[bool] = deque(maxlen=ERROR_WINDOW)
         self._probes: deque[tuple[float, float]] = deque(maxlen=PROBE_WINDOW)
@@ -53,7 +59,7 @@ class Trial:
     def follow(self, rows: Any, request_id: str, is_canary: bool, is_busy: bool) -> None:
         """After a request was answered. Probes go on when busy, since a slow challenger may be the cause."""
         if is_canary:
-            self.record(None)
+            self._errors.append(False)
         if self.withdrawal:
             return
         is_wanted = not is_canary and is_within(self._settings.shadow, request_id, "shadow")
@@ -66,10 +72,22 @@ class Trial:
         elif is_wanted:
             self._metrics.add("shadow_skipped")
 
-    def record(self, error: Exception | None) -> None:
-        self._errors.append(error is not None)
-        if error is None:
+    def record_failure(self, error: Exception, rows: Any) -> None:
+        """The challenger failed a request that the champion could score.
+
+        Lacking a new column is no fault of the challenger's, which waits for the callers to send it.
+        """
+        if isinstance(error, InputError) and (missing := _missing_column(self.challenger.columns, rows)):
+            self._metrics.add("challenger_skipped")
+            if not self._has_told_of_columns:
+                self._has_told_of_columns = True
+                log.warning(
+                    "Warning: the challenger, version %s, needs the column %s. "
+                    "It skips the requests that lack it.",
+                    *(self.challenger.version, quote(missing)),
+                )
             return
+        self._errors.append(True)
         self._metrics.add("challenger_errors")
         recent = list(self._errors)
         if (errors := sum(recent)) >= MIN_ERRORS and errors > MAX_ERROR_SHARE * len(recent):
@@ -90,10 +108,10 @@ class Trial:
                 try:
                     scores = model.score([encoded := model.encode(rows)], is_counted=is_shadow)
                 except Exception as error:
-                    return self.record(error) if is_shadow else None
+                    return self.record_failure(error, rows) if is_shadow else None
                 seconds[model] = time.perf_counter() - started
                 if is_shadow and shadowed_id:
-                    self.record(None)
+                    self._errors.append(False)
                     self._log.add(shadowed_id, "shadow", model, encoded, scores)
             if is_probe:
                 self._record_probe(seconds[self._champion], seconds[self.challenger], rows)
@@ -120,6 +138,17 @@ class Trial:
                 f"it took over {most:g} times as long as the champion on {len(slow)} of {len(self._probes)} "
                 f"requests, typically {1000 * ours:.1f} ms against {1000 * theirs:.1f}"
             )
+
+
+def _missing_column(needed: list[str], rows: Any) -> str | None:
+    """One that these records or columns lack. Names are matched as the encoder matches them."""
+    for record in rows if isinstance(rows, list) else [rows]:
+        if not record.keys() >= set(needed):
+            with suppress(InputError):  # a name that is given twice is not missing
+                found = find_columns(needed, list(flatten(record)), "The input")
+                if missing := next((name for name in needed if name not in found), None):
+                    return missing
+    return None
 
 
 def _first_id(column: Column, rows: Any) -> str | None:

@@ -1,6 +1,8 @@
 """A bundle as a model of Triton Inference Server's Python back end, with the code that reads it."""
 
 import shutil
+from collections.abc import Iterable
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import ctrflow
 from ctrflow.bundle.manifest import SCORING_PACKAGES, bundle_digest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import InputError
-from ctrflow.registry.reference import locate
+from ctrflow.registry.reference import NotRegistered, locate
 from ctrflow.serving.limits import MAX_ROWS
 from ctrflow.serving.metadata import CONFIG_TYPES, datatypes
 from ctrflow.serving.tensors import OUTPUT
@@ -45,6 +47,8 @@ def export_to_triton(model: str, repository: Path) -> Path:
             f"{folder / str(number)} holds another bundle. Delete it, or give -o another folder."
         )
 
+    other_inputs = _other_inputs(folder, earlier, is_registered=location.version is not None)
+
     def fill(draft: Path) -> None:
         shutil.copytree(location.folder, draft / "bundle")
         ignored = shutil.ignore_patterns(*_NOT_NEEDED)
@@ -55,7 +59,7 @@ def export_to_triton(model: str, repository: Path) -> Path:
     (folder / "requirements.txt").write_text(
         "".join(f"{name}=={version(name)}\n" for name in SCORING_PACKAGES)
     )
-    (draft := folder / ".config.draft").write_text(_config(bundle, number))
+    (draft := folder / ".config.draft").write_text(_config(bundle, number, other_inputs))
     draft.replace(folder / "config.pbtxt")
     return folder
 
@@ -64,12 +68,31 @@ def _digest(version_folder: Path) -> str | None:
     return bundle_digest(bundle) if (bundle := version_folder / "bundle").is_dir() else None
 
 
-def _config(bundle: Bundle, number: int) -> str:
+def _other_inputs(folder: Path, earlier: Iterable[int], is_registered: bool) -> dict[str, str]:
+    """Those of the versions that were exported earlier, and of the challenger.
+
+    Triton refuses an input that the config does not list. With these listed as optional, callers can start to
+    send a column before the version that needs it, and go on sending one that is no longer read.
+    """
+    folders = [folder / str(number) / "bundle" for number in sorted(earlier)]
+    if is_registered:
+        with suppress(NotRegistered):
+            folders.append(locate(f"{folder.name}@challenger").folder)
+    inputs: dict[str, str] = {}
+    for other in folders:
+        with suppress(InputError):  # a damaged version must not keep a good one from replacing it
+            bundle = Bundle(other)
+            inputs |= datatypes(bundle, optional=True) | datatypes(bundle)
+    return inputs
+
+
+def _config(bundle: Bundle, number: int, other_inputs: dict[str, str]) -> str:
     needed = datatypes(bundle)
+    own = datatypes(bundle, optional=True) | needed
     inputs = [
         f'input {{ name: "{_escaped(name)}" data_type: {CONFIG_TYPES[kind]} dims: 1'
         + (" }" if name in needed else " optional: true }")
-        for name, kind in (datatypes(bundle, optional=True) | needed).items()
+        for name, kind in (own | {n: kind for n, kind in other_inputs.items() if n not in own}).items()
     ]
     lines = [
         'backend: "python"',

@@ -1,12 +1,19 @@
 """A served name, while its registry changes and fails."""
 
+import csv
+import io
 import json
 import os
+import queue
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tritonclient.grpc
+import tritonclient.http
 
 import ctrflow
 from ctrflow.registry.tracking import RunLog, register
@@ -14,7 +21,7 @@ from ctrflow.registry.versions import CHALLENGER, open_model
 from tests import processes
 from tests.processes import call, serving, wait_for
 from tests.registry.versions import add_version
-from tests.serving.traffic import ROWS, score, under_load
+from tests.serving.traffic import ROWS, arrays, infer, score, under_load
 from tests.synthetic import build, click_log
 
 
@@ -160,3 +167,94 @@ def test_a_stop_just_after_a_swap_still_notes_the_new_version(registry, home, tm
         registry.promote(2)
         wait_for(lambda: score(server)[0] == "2")
     assert json.loads(next(home.glob("serving/*/last-good.json")).read_text())["version"] == "2"
+
+
+def fail_the_canary(server):
+    for _ in range(10):
+        assert score(server, [ROWS[0] | {"time": "unreadable"}])[0] == "1"
+    wait_for(lambda: state(server) == ("1", None))
+
+
+def test_a_withdrawal_that_the_registry_refuses_holds_here_and_hides_no_move(registry, built, home, tmp_path):
+    add_version(built, tmp_path, 3)
+    registry.make_challenger(2)
+    refusal = "BEFORE INSERT ON registered_model_tags WHEN NEW.key LIKE '%withdrawn%2'"
+    with closing(sqlite3.connect(home / "mlflow.db", isolation_level=None, timeout=60)) as database:
+        database.execute(f"CREATE TRIGGER refusal {refusal} BEGIN SELECT RAISE(ABORT, 'not allowed'); END")
+        with serving("ads", "--canary", 100, "--max-slowdown", 1000) as server:
+            fail_the_canary(server)
+            wait_for(lambda: "version 2 stays withdrawn on this server only" in server.log, 30)
+            registry.promote(3)
+            wait_for(lambda: state(server) == ("3", None), 30)
+            registry.rollback()
+            wait_for(lambda: state(server) == ("1", None), 30)
+            assert (registry.alias(CHALLENGER), server.metric("ctrflow_registry_up")) == (2, 1)
+            database.execute("DROP TRIGGER refusal")
+            wait_for(lambda: registry.alias(CHALLENGER) is None)
+    assert registry.version(2).withdrawn and "Now trying" not in server.log
+
+
+def test_a_withdrawal_that_waits_for_the_lock_hides_no_move(registry, built, tmp_path):
+    add_version(built, tmp_path, 3)
+    registry.make_challenger(2)
+    with serving("ads", "--canary", 100, "--max-slowdown", 1000) as server:
+        with registry.lock():
+            fail_the_canary(server)
+            for version in "313":  # the first may be seen by a look that began before the withdrawal
+                registry._client.set_registered_model_alias("ads", "champion", version)
+                wait_for(lambda: state(server) == (version, None), 15)  # noqa: B023
+        wait_for(lambda: registry.alias(CHALLENGER) is None)
+
+
+def over_every_protocol(server, has_time):
+    """The version that answered each, and its scores."""
+    tensors = arrays() | ({"time": np.array([row["time"] for row in ROWS])} if has_time else {})
+    rows = [{name: row[name] for name in tensors} for row in ROWS]
+    table = io.StringIO()
+    csv.writer(table).writerows([tensors, *(row.values() for row in rows)])
+    for body, kind in [
+        ({"dataframe_records": rows}, "application/json"),
+        ({"instances": [{name.upper(): value for name, value in row.items()} for row in rows]}, ""),
+        ({"dataframe_split": {"columns": [*tensors], "data": [[*row.values()] for row in rows]}}, ""),
+        ({"inputs": {name: [row[name] for row in rows] for name in tensors}}, ""),
+        (table.getvalue().encode(), "text/csv"),
+    ]:
+        status, answer, headers = call(f"{server.url}/invocations", body, {"Content-Type": kind})
+        assert status == 200, answer
+        yield headers["X-Model-Version"], answer["predictions"]
+    with tritonclient.http.InferenceServerClient(server.url.removeprefix("http://")) as client:
+        for binary in (True, False):
+            result = infer(tritonclient.http, client, tensors, binary=binary)
+            yield result.get_response()["model_version"], result.as_numpy("score")
+    with tritonclient.grpc.InferenceServerClient(server.grpc) as client:
+        result, streamed = infer(tritonclient.grpc, client, tensors), queue.SimpleQueue()
+        yield result.get_response().model_version, result.as_numpy("score")
+        client.start_stream(lambda result, error: streamed.put(error or result))
+        client.infer = client.async_stream_infer
+        infer(tritonclient.grpc, client, tensors)
+        result = streamed.get(timeout=60)
+        yield result.get_response().model_version, result.as_numpy("score")
+
+
+@pytest.mark.parametrize("trial", ["--canary", "--shadow"])
+def test_a_challenger_with_a_new_column_waits_for_the_callers(registry, scores, trial):
+    def versions(has_time):
+        answers = list(over_every_protocol(server, has_time))
+        for version, got in answers:
+            assert got == pytest.approx(scores[version], abs=1e-6)
+        return {version for version, _ in answers}
+
+    with serving("ads", trial, 100, "--max-slowdown", 1000) as server:
+        assert versions(has_time=True) == {"1"}  # the column is sent before anything reads it
+        registry.make_challenger(2)
+        wait_for(lambda: state(server) == ("1", "2"))
+        assert versions(has_time=False) == versions(has_time=False) == {"1"}
+        assert versions(has_time=True) == {"2" if trial == "--canary" else "1"}
+        assert (state(server), registry.alias(CHALLENGER)) == (("1", "2"), 2)
+        wait_for(lambda: server.metric("ctrflow_score_count", version="2"))
+        assert server.metric("ctrflow_challenger_errors_total") == 0
+        assert server.metric("ctrflow_challenger_skipped_total") >= 5
+        registry.promote(2)
+        wait_for(lambda: state(server) == ("2", None))
+        assert versions(has_time=True) == {"2"}
+    assert server.log.count("needs the column") == 1

@@ -9,6 +9,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
 import ctrflow
+from ctrflow.registry.tracking import RunLog, register
+from ctrflow.registry.versions import open_model
 from ctrflow.serving.triton_export import export_to_triton
 from tests import processes
 from tests.processes import missing
@@ -64,9 +66,33 @@ def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
 
 
 def test_the_last_export_is_served_and_nothing_is_overwritten(built, every_operator, tmp_path):
-    for source, version, inputs in ((built, 1, 4), (every_operator, 2, 5), (built, 1, 4)):
+    for source, version, inputs in ((built, 1, 4), (every_operator, 2, 5), (built, 1, 5)):
         written = config(folder := export_to_triton(str(source.bundle), tmp_path))
         assert (list(written.version_policy.specific.versions), len(written.input)) == ([version], inputs)
+    assert [tensor.name for tensor in written.input if tensor.optional] == [
+        "time"
+    ]  # callers may still send it
     (folder / "7").mkdir()
     with pytest.raises(ctrflow.InputError, match="ctrflow did not write"):
         export_to_triton(str(built.bundle), tmp_path)
+
+
+def test_the_champions_export_takes_the_challengers_new_column(built, every_operator, expected, tmp_path):
+    for version in (built, every_operator):
+        register("ads", version.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+    with open_model("ads") as model:
+        model.promote(1)
+        assert len(config(export_to_triton("ads", tmp_path / "models")).input) == 4
+        model.make_challenger(2)
+    written = config(export_to_triton("ads", tmp_path / "models"))
+    assert [tensor.name for tensor in written.input if tensor.optional] == ["time"]
+    if not find_triton():
+        missing(f"needs Triton's server: {INSTALL}")
+    tensors = {name: values[:, None] for name, values in arrays().items()}
+    with (
+        triton_serving(tmp_path / "models", tmp_path) as addresses,
+        tritonclient.grpc.InferenceServerClient(addresses[1]) as client,
+    ):
+        for more in ({}, {"time": np.full((20, 1), "2030-01-31", object)}):
+            scores = infer(tritonclient.grpc, client, tensors | more).as_numpy("score")
+            np.testing.assert_allclose(scores[:, 0], expected, atol=1e-6)
