@@ -13,7 +13,18 @@ from google.protobuf.message import DecodeError
 from ctrflow.errors import InputError, quote
 from ctrflow.serving import metadata
 from ctrflow.serving.calls import Asked, Call
-from ctrflow.serving.limits import MAX_BODY_BYTES, check_id, check_values, message_of, status_of
+from ctrflow.serving.limits import (
+    BODY_SECONDS,
+    HEADER_SECONDS,
+    IDLE_SECONDS,
+    MAX_BODY_BYTES,
+    MAX_HEADER_BYTES,
+    check_id,
+    check_values,
+    message_of,
+    status_of,
+    too_slow,
+)
 from ctrflow.serving.metrics import CANCELLED
 from ctrflow.serving.protocol_messages import DATA_TYPES, MESSAGES, SERVICE
 from ctrflow.serving.service import Service
@@ -24,6 +35,7 @@ _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 _CONTENTS = {
@@ -33,9 +45,18 @@ _CONTENTS = {
 }
 
 
-async def start_grpc(service: Service, address: str) -> grpc.aio.Server:
+async def start_grpc(service: Service, address: str, max_connections: int) -> grpc.aio.Server:
     """Every worker listens on the same port, and the system shares the connections out."""
-    options = [("grpc.so_reuseport", 1), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
+    options = [
+        ("grpc.so_reuseport", 1),
+        ("grpc.max_allowed_incoming_connections", max_connections),
+        ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+        ("grpc.max_metadata_size", MAX_HEADER_BYTES),
+        ("grpc.absolute_max_metadata_size", MAX_HEADER_BYTES),
+        ("grpc.server_handshake_timeout_ms", 1000 * HEADER_SECONDS),
+        ("grpc.max_connection_idle_ms", 1000 * IDLE_SECONDS),
+        ("grpc.keepalive_time_ms", 1000 * IDLE_SECONDS),  # pings find the open streams of vanished clients
+    ]
     server = grpc.aio.server(
         handlers=[_Methods(service).handler()], options=options, maximum_concurrent_rpcs=MAX_CALLS
     )
@@ -65,7 +86,8 @@ class _Methods:
             "ModelConfig": self._config,
             "RepositoryIndex": lambda _: MESSAGES["Index"](models=metadata.index(service.cast)),
         }
-        unary = grpc.unary_unary_rpc_method_handler
+        # The same on the wire as a unary method, but gRPC would wait for that one's message for ever.
+        unary = grpc.stream_unary_rpc_method_handler
         methods = {
             name: unary(partial(self._tell, tell, name in health)) for name, tell in (health | facts).items()
         }
@@ -73,11 +95,11 @@ class _Methods:
         methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    async def _tell(self, tell: Callable[[bytes], Any], is_open: bool, data: bytes, context: Any) -> Any:
+    async def _tell(self, tell: Callable[[bytes], Any], is_open: bool, _: object, context: Any) -> Any:
         try:
             if not is_open:
                 self._service.check_access(_headers(context).get("authorization"))
-            return tell(data).SerializeToString()
+            return tell(await _receive(context)).SerializeToString()
         except Exception as error:
             await self._abort(context, error)
 
@@ -87,9 +109,9 @@ class _Methods:
             tensor["data_type"] = DATA_TYPES[tensor["data_type"]]
         return MESSAGES["ConfigResponse"](config=config)
 
-    async def _infer(self, data: bytes, context: Any) -> Any:
+    async def _infer(self, _: object, context: Any) -> Any:
         try:
-            return (await self._answer(data, _headers(context))).SerializeToString()
+            return (await self._answer(partial(_receive, context), _headers(context))).SerializeToString()
         except Exception as error:
             await self._abort(context, error)
 
@@ -123,10 +145,12 @@ class _Methods:
         finally:
             reading.cancel()
 
-    async def _answer(self, data: bytes, headers: dict[str, str]) -> Any:
+    async def _answer(self, message: bytes | Callable[[], Awaitable[bytes]], headers: dict[str, str]) -> Any:
+        """A message that is yet to be received is not read for a caller without the token."""
         started, status = time.perf_counter(), 200
         try:
             self._service.check_access(headers.get("authorization"))
+            data = message if isinstance(message, bytes) else await message()
             address = _parse("InferAddress", data)
             call = Call(partial(_decode, data), len(data), key=headers.get("x-routing-key"))
             call.id = check_id(address.id or headers.get("x-request-id"), "id")
@@ -148,6 +172,18 @@ class _Methods:
     async def _abort(self, context: Any, error: Exception) -> None:
         self._service.report(error)
         await context.abort(_CODES.get(status_of(error), grpc.StatusCode.INTERNAL), message_of(error))
+
+
+async def _receive(context: Any) -> bytes:
+    """The one message of a unary call."""
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            data = await context.read()
+    except TimeoutError:
+        raise too_slow() from None
+    if not isinstance(data, bytes):
+        raise InputError("The call ended without a message.")
+    return data
 
 
 def _stream_error(data: bytes, error: Exception) -> Any:

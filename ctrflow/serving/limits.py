@@ -8,6 +8,9 @@ MAX_ROWS = 100_000
 MAX_VALUES = 5_000_000  # as sent, and also as rows times columns
 MAX_DEPTH = 200
 MAX_ID_LENGTH = 128
+MAX_HEADER_BYTES, MAX_HEADERS = 32 << 10, 200
+HEADER_SECONDS, BODY_SECONDS = 10, 30
+IDLE_SECONDS = 75  # longer than load balancers keep a connection, so they never reuse one that is closing
 
 
 class Refusal(CtrflowError):
@@ -29,6 +32,10 @@ def message_of(error: Exception) -> str:
 
 def too_large() -> Refusal:
     return Refusal(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send several requests.")
+
+
+def too_slow() -> Refusal:
+    return Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.")
 
 
 def check_rows(rows: int, where: str) -> None:

@@ -31,6 +31,7 @@ _LIMITS = (
 _ERRORS = {
     "400": "A bad request. The message names the field",
     "401": "The bearer token is missing or wrong",
+    "403": "A server on loopback, without a token, was called with a foreign Host or Origin",
     "404": "No such model or version is being served",
     "413": "The body is too large",
     "415": "The body is Parquet, or is compressed with neither gzip nor deflate",

@@ -27,6 +27,7 @@ class Start(Record):
     slot: int  # a replacement takes over the slot, and its counters
     counters: Path
     listener: int
+    is_loopback: bool
     grpc_address: str
 
 

@@ -16,19 +16,35 @@ from ctrflow.serving import metadata, openapi
 from ctrflow.serving.bodies import decompress
 from ctrflow.serving.calls import Answer, Call
 from ctrflow.serving.invocations import decode_invocation, encode_predictions
-from ctrflow.serving.limits import MAX_BODY_BYTES, Refusal, check_id, message_of, status_of, too_large
+from ctrflow.serving.limits import (
+    BODY_SECONDS,
+    MAX_BODY_BYTES,
+    Refusal,
+    check_id,
+    message_of,
+    status_of,
+    too_large,
+    too_slow,
+)
 from ctrflow.serving.model_metrics import model_families
+from ctrflow.serving.origins import check_origin
 from ctrflow.serving.protocol_json import JSON_LENGTH, decode_inference, encode_inference
 from ctrflow.serving.service import Service
 
-BODY_SECONDS, MAX_ARRIVING_BYTES = 30, 256 << 20
+MAX_ARRIVING_BYTES = 256 << 20
 _INLINE_BYTES = 1 << 12  # of a compressed body. A larger one is opened in a thread
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/infer|/ready|/config)?")
-_ERROR_HEADERS = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
+_PROBES = ("/ping", "/health", "/v2/health/ready")
+_ERROR_HEADERS = {
+    401: [(b"www-authenticate", b"Bearer")],
+    408: [(b"connection", b"close")],
+    503: [(b"retry-after", b"1")],
+}
 # Every scraper takes this version. The library's "latest" is only for those that ask for it.
 _METRICS_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _MLFLOW_CODES = {
     401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
     404: "ENDPOINT_NOT_FOUND",
     500: "INTERNAL_ERROR",
     503: "TEMPORARILY_UNAVAILABLE",
@@ -45,8 +61,10 @@ class Response(NamedTuple):
 
 
 class Routes:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, is_loopback: bool) -> None:
         self._service, self._arriving, self._scoring = service, 0, 0
+        # A page has no token, and --no-auth says that something else decides who may call.
+        self._checks_origin = is_loopback and not (service.settings.token or service.settings.no_auth)
         # Connections go to whichever worker wakes first, and clients keep them. So a busy worker closes
         # those that it has too many of, and their clients' next ones land elsewhere.
         self.surplus = 0
@@ -84,6 +102,8 @@ class Routes:
     async def _score(
         self, model: re.Match[str] | None, headers: dict[bytes, bytes], receive: Receive
     ) -> Response:
+        if self._checks_origin:
+            check_origin(headers, self._service.settings.host, may_be_proxied=True)
         self._service.check_access(_text(headers, b"authorization"))
         body = await self._read(headers, receive)
         if model:
@@ -126,7 +146,7 @@ class Routes:
                     if self._arriving > MAX_ARRIVING_BYTES:
                         raise Refusal(503, "Too many large bodies are arriving at once. Try again shortly.")
         except TimeoutError:
-            raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+            raise too_slow() from None
         finally:
             self._arriving -= size
         return b"".join(chunks)
@@ -135,8 +155,11 @@ class Routes:
         self, method: str, path: str, model: re.Match[str] | None, headers: dict[bytes, bytes]
     ) -> Response:
         service, cast = self._service, self._service.cast
-        is_probe = path in ("/ping", "/health", "/v2/health/ready") or bool(model and model[3] == "/ready")
-        if not is_probe and path != "/v2/health/live":
+        is_probe = path in _PROBES or bool(model and model[3] == "/ready")
+        is_open = is_probe or path == "/v2/health/live"
+        if self._checks_origin:
+            check_origin(headers, service.settings.host, may_be_proxied=is_open or method == "POST")
+        if not is_open:
             service.check_access(_text(headers, b"authorization"))
         route = "model" + (model[3] or "") if model else path
         name, version = (model[1], model[2]) if model else (cast.champion.name, None)

@@ -4,6 +4,7 @@ It answers no request, so MLflow and checksums never compete with scoring for an
 """
 
 import fcntl
+import ipaddress
 import logging
 import os
 import signal
@@ -53,6 +54,7 @@ def serve(settings: ServerSettings) -> None:
             slot=0,
             counters=counters,
             listener=http.fileno(),
+            is_loopback=ipaddress.ip_address(http.getsockname()[0]).is_loopback,
             grpc_address=address_of(grpc),
         )
         workers = Workers(

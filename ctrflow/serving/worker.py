@@ -10,13 +10,16 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import uvicorn
 import uvloop
 
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.serving.connections import Connections, HttpConnection
 from ctrflow.serving.grpc_server import start_grpc
+from ctrflow.serving.limits import IDLE_SECONDS
 from ctrflow.serving.orders import DRAIN_SECONDS, Order, Reply, Start
 from ctrflow.serving.protocol_json import decode_inference
 from ctrflow.serving.routes import Routes
@@ -24,7 +27,6 @@ from ctrflow.serving.served import Cast
 from ctrflow.serving.service import Service
 
 LAME_DUCK_SECONDS = 1  # still answering, but not ready, and closing each connection after its next response
-KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs, so they never reuse one that is closing
 _SAMPLE = {"name": "a", "datatype": "BYTES", "shape": [0], "parameters": {"binary_data_size": 0}}
 
 
@@ -38,10 +40,10 @@ class Worker:
         self._start, self._service, self._loader = start, Service(start), ThreadPoolExecutor(1)
         self._prepared: Cast | None = None
         self._grpc: Any = None
-        self._routes = Routes(self._service)
+        self._routes, self._connections = Routes(self._service, start.is_loopback), Connections()
         config = uvicorn.Config(
             self._routes,
-            http="httptools",
+            http=partial(HttpConnection, self._connections),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -49,7 +51,7 @@ class Worker:
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_lame_duck=LAME_DUCK_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
@@ -82,7 +84,9 @@ class Worker:
                     f"The port cannot be used: {self._serving.exception()}. Pick another with --port."
                 )
             await asyncio.sleep(0.001)
-        self._grpc = await start_grpc(self._service, self._start.grpc_address)
+        self._grpc = await start_grpc(self._service, self._start.grpc_address, self._connections.max_grpc)
+        grpc_port = int(self._start.grpc_address.rpartition(":")[2])
+        self._watching = asyncio.create_task(self._connections.watch(grpc_port))
 
     async def drain(self) -> None:
         self._service.is_ready, self._http.should_exit = False, True

@@ -21,7 +21,12 @@ from tests.serving.traffic import ROWS
 @pytest.fixture
 def service(built, tmp_path):
     start = Start(
-        settings=ServerSettings(model="ads"), slot=0, counters=tmp_path, listener=0, grpc_address=""
+        settings=ServerSettings(model="ads"),
+        slot=0,
+        counters=tmp_path,
+        is_loopback=True,
+        listener=0,
+        grpc_address="",
     )
     made = Service(start)
     made.swap(made.load(Lineup(champion=Release(name="ads", version="1", folder=built.bundle))))

@@ -157,7 +157,9 @@ def test_brackets_and_commas_in_text_are_no_nesting(url):
 def test_a_body_that_never_begins_times_out(monkeypatch):
     monkeypatch.setattr(routes, "BODY_SECONDS", 0.01)
     with pytest.raises(Refusal, match="did not arrive"):
-        asyncio.run(asyncio.wait_for(routes.Routes(None)._read({}, asyncio.Event().wait), 30))
+        asyncio.run(
+            asyncio.wait_for(routes.Routes(None, is_loopback=False)._read({}, asyncio.Event().wait), 30)
+        )
 
 
 def test_a_huge_body_is_refused(url, server):
