@@ -32,12 +32,15 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move
 
 def _waiting(model: RegisteredModel) -> int:
     name = model.name
-    if not (version := model.alias(CHALLENGER)):
+    newest = max(model.approvable(), default=None)  # it has no alias if it passed during a trial
+    if not (version := model.alias(CHALLENGER) or newest):
         raise InputError(f"No version of {name} waits for approval, so name one. See: ctrflow status {name}")
     if not model.version(version).approvable:
+        other = f"Version {newest} waits for approval: ctrflow promote {name} {newest}. " if newest else ""
         raise InputError(
-            f"Version {version} is the challenger of {name}, but not by the gate's verdict, so there is "
-            f"nothing to approve. To promote it, bypassing the gate: ctrflow promote {name} {version}"
+            f"Version {version} is the challenger of {name}, but not by the gate's verdict, so it cannot be "
+            f"approved. {other}To promote version {version}, bypassing the gate: "
+            f"ctrflow promote {name} {version}"
         )
     if cause := model.why_barred(version):
         raise InputError(

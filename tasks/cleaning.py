@@ -24,12 +24,14 @@ _LOGGED = re.compile(r"\d{4}-\d\d-\d\d/\d{6}-[0-9a-f]{12}\.parquet")
 def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
     config, versions = pipeline.written.clean, list[int]()
     freed, is_alone = delete_files(pipeline, is_trial)
-    with suppress(NoSuchModel):
-        versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
-        if not is_trial:
-            prune_runs(pipeline.name)
+    # A run may need a version that has no alias: the one that it is judging, or the one that it continues.
+    with using_stages(alone=True) as is_still_alone, suppress(NoSuchModel):
+        if is_alone := is_alone and is_still_alone:
+            versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
+            if not is_trial:
+                prune_runs(pipeline.name, pipeline.base)
     reason = _deleted(versions, freed, is_trial)
-    reason += "" if is_alone else "; stages were left, since a run is using them"
+    reason += "" if is_alone else "; stages and versions were left, since a run is using them"
     return CleanResult(
         name=pipeline.name, reason=reason, dry_run=is_trial, versions=tuple(versions), freed_bytes=freed
     )

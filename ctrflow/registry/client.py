@@ -6,14 +6,22 @@ import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from ctrflow.data.locations import without_secrets
 from ctrflow.environment import disable_telemetry, home
-from ctrflow.errors import CtrflowError, TransientError
+from ctrflow.errors import CtrflowError, InputError, TransientError
+from ctrflow.registry.address import (
+    TRACKING,
+    check_addresses,
+    hide_secrets,
+    local_database,
+    registry_uri,
+    sqlite_file,
+    tracking_uri,
+)
+from ctrflow.registry.relocation import relocate
 
 disable_telemetry()
 from mlflow import MlflowClient  # noqa: E402
@@ -23,47 +31,60 @@ __all__ = ["MlflowClient", "MlflowException"]
 
 MAX_TAG = 5000  # characters, in the narrowest of MLflow's columns for a tag
 PAGE = 1000  # the most that every search allows
-_STORES = ("boto", "requests", "s3transfer", "sqlalchemy", "urllib3")  # whose errors MLflow lets through
+# The libraries whose errors MLflow lets through.
+_STORES = ("boto", "requests", "s3transfer", "sqlalchemy", "sqlite3", "urllib3")
 _SQL = re.compile(r"\(raised as a result[^)]*\)|\[SQL:.*|\(Background on.*", re.DOTALL)  # SQLAlchemy's asides
 _REFUSAL = re.compile(
     r"AccessDenied|InvalidAccessKey|SignatureDoesNotMatch|NoSuchBucket|credentials|authentication"
 )
 
 
-def local_database() -> Path | None:
-    """None when the user has named a store of their own."""
-    return None if os.environ.get("MLFLOW_TRACKING_URI") else home() / "mlflow.db"
-
-
-def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{local_database()}"
-
-
 @contextmanager
 def connect() -> Iterator[MlflowClient]:
+    """A client of the store that the environment names. Errors in the block are explained."""
+    check_addresses()
     logging.getLogger("mlflow.store").setLevel(logging.CRITICAL)  # it logs what it also raises
     # It would print each run's address into our JSON, with any password.
     os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     home().mkdir(parents=True, exist_ok=True)
-    try:
+    with explaining_errors():
         with FileLock(home() / ".mlflow.lock"):  # the first client creates the tables
-            client = MlflowClient(tracking_uri(), os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
+            try:
+                client = MlflowClient(tracking_uri(), registry_uri())
+            except ImportError as error:
+                raise InputError(f"The database in {TRACKING} needs a driver: {error}. Install it.") from None
+            except ValueError:  # SQLAlchemy quotes the port, which is the password if the host is missing
+                raise InputError(
+                    f"{TRACKING} is no valid address. Its form is KIND://USER:PASSWORD@HOST:PORT/NAME."
+                ) from None
+            if database := local_database():
+                relocate(database)
         yield client
+
+
+@contextmanager
+def explaining_errors() -> Iterator[None]:
+    """Turn the errors of MLflow and of its stores into ours, which show no secret."""
+    try:
+        yield
     except Exception as error:
         if not (isinstance(error, MlflowException) or type(error).__module__.startswith(_STORES)):
             raise
         # Without its cause, whose traceback Prefect would log with any password in an address.
-        message = " ".join(without_secrets(_SQL.sub("", str(error))).split()).rstrip(".")
+        message = " ".join(hide_secrets(_SQL.sub("", str(error))).split()).rstrip(".")
         if "out-of-date database schema" in message:  # an internal error to MLflow, but it will not pass
+            address = shlex.quote(tracking_uri()) if sqlite_file() else f'"${TRACKING}"'
             raise CtrflowError(
                 "Another release of MLflow made the registry's tables. If it was an earlier one, "
-                f"back them up and run: mlflow db upgrade {shlex.quote(without_secrets(tracking_uri()))}"
+                f"back them up and run: mlflow db upgrade {address}"
             ) from None
         raise (TransientError if _may_pass(error) else CtrflowError)(f"MLflow failed: {message}.") from None
 
 
 def create_tables() -> None:
-    if not tracking_uri().startswith(("http", "databricks")):
+    """Prepare the store for MLflow's own server: create its tables, or follow a home that has moved."""
+    check_addresses()
+    if not tracking_uri().startswith("http"):
         with connect() as client:
             client.search_registered_models(max_results=1)
 

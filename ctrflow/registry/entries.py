@@ -11,7 +11,7 @@ from ctrflow.records import Record
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
 from ctrflow.registry.client import MlflowClient, MlflowException, every, is_missing, unless_it_exists
 
-# Of a model's tags, aliases and lock, and of all its versions' tags and artifacts.
+# Of a model's tags and aliases, and of all its versions' tags and artifacts.
 CURRENT_FORMAT = 1
 CHAMPION, CHALLENGER = "champion", "challenger"
 
@@ -19,8 +19,12 @@ CHAMPION, CHALLENGER = "champion", "challenger"
 DIGEST, AUC, LOGLOSS = "ctrflow.bundle", "ctrflow.auc", "ctrflow.logloss"
 REASON, WEIGHTS, PARENT_WEIGHTS = "ctrflow.reason", "ctrflow.weights", "ctrflow.parent_weights"
 APPROVABLE, DECAY, HANDED_OVER = "ctrflow.approvable", "ctrflow.decay", "ctrflow.handover"
+AWAITS_VERDICT = "ctrflow.awaits_verdict"  # when a run last registered it, or 0 once the gate has judged it
 # Tags of a registered model.
 HISTORY, FORMAT = "ctrflow.history", "ctrflow.format"
+LAST_CHAMPION = "ctrflow.last_champion"  # as ctrflow last saw the alias, which MLflow's UI can move too
+TRIAL = "ctrflow.trial"  # the version that a server last tried as the challenger, a space, and when
+CHOSEN_CHALLENGER = "ctrflow.chosen_challenger"  # the version that a person made the challenger
 WITHDRAWN = "ctrflow.withdrawn."  # and a version: its weights. Here, so that deleting the version keeps it
 
 
@@ -71,6 +75,10 @@ class Entries:
 
     def find(self, digest: str) -> int | None:
         return min(self._tagged(DIGEST, digest), default=None)
+
+    def approvable(self) -> list[int]:
+        """The versions that passed the gate and wait for approval, oldest first."""
+        return self._tagged(APPROVABLE, "true")
 
     def withdrawn_with_weights_of(self, number: int) -> int | None:
         """This version, one that differs only in, say, its cache, or one that it was retrained from.

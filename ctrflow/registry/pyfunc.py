@@ -1,20 +1,27 @@
-"""A bundle as an MLflow model. Registered models name this module as their loader, so it cannot move."""
+"""A bundle as an MLflow model. Registered models import this module by its name, so it cannot move."""
 
+import io
+import shutil
 import warnings
+import zipfile
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import ctrflow
 from ctrflow.bundle.manifest import SCORING_PACKAGES, Manifest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.side_tables import own_columns
 from ctrflow.features.state import STATE, FittedFeatures
 
+LOADER = "ctrflow_loader"  # the name of loader.py inside a model
+
 
 def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
-    """All but the bundle, which MLflow would copy here only to copy it again."""
+    """Write the model, all but its bundle, which MLflow would copy here only to copy it again."""
     from mlflow.models import Model, ModelSignature
     from mlflow.pyfunc import save_model
     from mlflow.types.schema import AnyType, ColSpec, Schema
@@ -30,7 +37,8 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
         warnings.filterwarnings("ignore", ".*An input example")  # it would copy a user's row into the model
         save_model(
             str(scratch / "model"),
-            loader_module=__name__,
+            loader_module=LOADER,
+            code_paths=_write_code(scratch),
             data_path=str(scratch / "bundle"),
             mlflow_model=Model(artifact_path="model", run_id=run_id),
             signature=ModelSignature(Schema(list(columns)), Schema([ColSpec("float", "score")])),
@@ -40,6 +48,25 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
     model.model_size_bytes = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
     model.save(described)
     return scratch / "model"
+
+
+def _write_code(scratch: Path) -> list[str]:
+    """Write the loader and an archive of ctrflow's source, which is on no package index."""
+    (archive := scratch / "ctrflow.zip").write_bytes(_zipped_source())
+    loader = shutil.copyfile(Path(__file__).with_name("loader.py"), scratch / f"{LOADER}.py")
+    return [str(archive), str(loader)]
+
+
+@cache
+def _zipped_source() -> bytes:
+    root, zipped = Path(ctrflow.__file__).parent, io.BytesIO()
+    # In a checkout some of the folders are links, which one recursive glob would not follow.
+    folders = [folder for folder in root.iterdir() if folder.is_dir()]
+    files = [*root.glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]
+    with zipfile.ZipFile(zipped, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for file in sorted(files):
+            archive.write(file, Path("ctrflow") / file.relative_to(root))
+    return zipped.getvalue()
 
 
 class _PyFunc:

@@ -1,5 +1,6 @@
 """Logging a run, and registering its bundle as a version."""
 
+import shlex
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,18 +13,18 @@ from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, bundle_digest, veri
 from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
-from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL
+from ctrflow.registry.address import TRACKING, local_database, sqlite_file, tracking_uri
+from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL, artifact_store
 from ctrflow.registry.client import (
     MAX_TAG,
     MlflowClient,
     MlflowException,
     connect,
-    local_database,
-    tracking_uri,
     unless_it_exists,
 )
 from ctrflow.registry.entries import AUC, DIGEST, HANDED_OVER, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
 from ctrflow.registry.pyfunc import save_pyfunc
+from ctrflow.registry.relocation import ARTIFACTS
 from ctrflow.registry.versions import RegisteredModel
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import file_digest
@@ -58,13 +59,16 @@ def register(
 ) -> int:
     """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version.
 
-    `parent` is the bundle that it was retrained from.
+    `parent` is the bundle that it was retrained from. Cleaning spares the version until it has its verdict.
     """
     digest = bundle_digest(bundle)
     with connect() as client:
         (model := RegisteredModel(client, name)).create()
         if (known := model.find(digest)) is not None:
-            return known
+            with model.lock():
+                if model.find(digest) == known:  # unless cleaning has just deleted it
+                    model.await_verdict(known)
+                    return known
         tags = {DIGEST: digest, WEIGHTS: verify(bundle).sha256[DENSE_WEIGHTS], AUC: auc, LOGLOSS: logloss}
         tags |= {PARENT_WEIGHTS: Manifest.read(parent).sha256[DENSE_WEIGHTS]} if parent else {}
         created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
@@ -82,9 +86,11 @@ def register(
                 if (known := model.find(digest)) is not None:
                     client.set_terminated(created.run_id, "KILLED")  # so that cleaning takes its files
                     client.delete_run(created.run_id)
+                    model.await_verdict(known)
                     return known
                 source = f"{created.artifact_uri}/{MODEL}"
                 version = client.create_model_version(name, source, created.run_id, tags)
+                model.await_verdict(int(version.version))
             status = "FINISHED"
         finally:
             with suppress(MlflowException):
@@ -154,23 +160,28 @@ def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
             for key, value in run.params.items()
         ],
     )
-    for file, text in run.documents.items():
-        client.log_text(run_id, text, file)
+    store = artifact_store(client, client.get_run(run_id).info.artifact_uri)
+    with tempfile.TemporaryDirectory() as scratch:
+        for file, text in run.documents.items():
+            (path := Path(scratch, file)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        store.log_artifacts(scratch)
     for name, folder in run.plots.items():
-        client.log_artifacts(run_id, str(folder), name)
+        store.log_artifacts(str(folder), name)
 
 
 def _experiment(client: MlflowClient, name: str) -> str:
-    location = (home() / "artifacts" / name).as_uri() if local_database() else None
+    location = (home() / ARTIFACTS / name).as_uri() if local_database() else None
     # Without its kind, MLflow's pages open on traces of language models.
     tags = {"mlflow.experimentKind": "custom_model_development"}
     unless_it_exists(lambda: client.create_experiment(name, location, tags))
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
     if experiment.lifecycle_stage != "active":
+        # Any other address is in the user's environment already, and may hold a password.
+        variable = f"{TRACKING}={shlex.quote(tracking_uri())} " if sqlite_file() else ""
         raise InputError(
-            f"The MLflow experiment {quote(name, 200)} was deleted, and MLflow keeps its name taken. With "
-            f"MLFLOW_TRACKING_URI={without_secrets(tracking_uri())}, restore it: "
-            f"mlflow experiments restore --experiment-id {experiment.experiment_id}"
+            f"The MLflow experiment {quote(name, 200)} was deleted, and MLflow keeps its name taken. "
+            f"Restore it: {variable}mlflow experiments restore --experiment-id {experiment.experiment_id}"
         )
     return str(experiment.experiment_id)

@@ -8,6 +8,7 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.promotion import PromotionConfig
+from ctrflow.registry.pruning import prune_versions
 from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks import promotion
@@ -67,6 +68,42 @@ def test_manual_approval_leaves_the_version_at_the_challenger_alias(model, built
     assert "is the champion of ads, bypassing the gate;" in promote_by_hand("ads", 3, False).reason
 
 
+@pytest.mark.parametrize("start", ["by a server", "by hand", "in MLflow's UI"])
+def test_a_version_that_passes_does_not_end_a_trial(model, built, start):
+    model.promote(1)
+    if start == "in MLflow's UI":
+        model._client.set_registered_model_alias("ads", CHALLENGER, "2")
+    else:
+        assert model.settle(2, 1, CHALLENGER, "it passed")
+        (model.report_trial if start == "by a server" else model.make_challenger)(2)
+    assert gate(built, 3, approval="manual").outcome == "waiting"
+    assert (model.alias(), model.alias(CHALLENGER)) == (1, 2)
+    assert "version 2 is on trial and stays the challenger, so approve" in model.version(3).reason
+    assert "with `ctrflow promote ads 3`, or try it instead" in model.version(3).reason
+    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == []
+    assert promote_by_hand("ads", 3, False).reason == "version 3 is the champion of ads"
+    assert not model.version(1).withdrawn
+
+
+def test_a_trial_that_no_server_reports_any_more_blocks_nothing(model, built, tmp_path, monkeypatch):
+    assert model.settle(1, None, CHALLENGER, "it passed")
+    model.report_trial(1)
+    assert all(model.settle(number, None, CHALLENGER, "it passed") for number in (2, 3, 1))
+    assert (model.alias(CHALLENGER), model.approvable()) == (1, [1, 3])  # only the newest waits beside it
+    monkeypatch.setattr("ctrflow.registry.versions.TRIAL_SECONDS", 0)
+    assert model.settle(add_version(built, tmp_path, 4), None, CHALLENGER, "it passed")
+    assert (model.alias(CHALLENGER), model.approvable()) == (4, [4])
+
+
+def test_the_version_that_passed_during_a_trial_is_approved_once_that_has_ended(model):
+    model.make_challenger(2)
+    assert model.settle(3, None, CHALLENGER, "it passed")
+    with pytest.raises(InputError, match=r"Version 3 waits for approval: ctrflow promote ads 3\."):
+        promote_by_hand("ads", None, False)
+    model._client.delete_registered_model_alias("ads", CHALLENGER)
+    assert promote_by_hand("ads", None, False).version == model.alias() == 3
+
+
 def test_a_version_whose_run_was_deleted_is_still_judged(model, built, tmp_path):
     model._client.delete_experiment(experiment := model._client.get_experiment_by_name("ads").experiment_id)
     assert (gate(built, 1).outcome, model.alias()) == ("promoted", 1)
@@ -80,7 +117,7 @@ def test_a_champion_that_arrives_during_the_judging_is_judged_against(model, bui
     judge, outcomes = promotion.judge, []
 
     def overtaken(*arguments):
-        assert [entry.name for entry in model._client.search_registered_models()] == ["ads"]  # and no lock
+        assert not any(key.startswith("ctrflow.lock.") for key in model.read().tags)
         if not outcomes:
             model.promote(1)
         outcomes.append((verdict := judge(*arguments)).outcome)

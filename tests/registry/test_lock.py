@@ -5,15 +5,16 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from importlib.util import find_spec
 
 import pytest
 
 from ctrflow.errors import CtrflowError
 from ctrflow.registry import lock
-from ctrflow.registry.client import tracking_uri
+from ctrflow.registry.address import tracking_uri
 from ctrflow.registry.versions import open_model
-from tests.processes import running
-from tests.registry.versions import add_version
+from tests.processes import missing, running
+from tests.registry.versions import add_version, mlflow_server
 
 START = """
 import sys
@@ -31,6 +32,15 @@ HOLD = """
         print("ready", flush=True)
         input()
 """
+PASSWORD = "a long test password"
+AUTH = f"""[mlflow]
+default_permission = READ
+database_uri = sqlite:///{{folder}}/auth.db
+admin_username = admin
+admin_password = {PASSWORD}
+authorization_function = mlflow.server.auth:authenticate_request_basic_auth
+auth_cache_ttl_seconds = 600
+"""
 
 
 @pytest.fixture
@@ -46,8 +56,8 @@ def start(code, home):
     return running([sys.executable, "-c", START + code], env=environment, **pipes)
 
 
-def names(model):
-    return [entry.name for entry in model._client.search_registered_models()]
+def claims(model):
+    return [key for key in model.read().tags if key.startswith(lock.CLAIM)]
 
 
 def test_promotions_at_once_make_one_unbroken_history(model, built, tmp_path):
@@ -63,26 +73,76 @@ def test_promotions_at_once_make_one_unbroken_history(model, built, tmp_path):
     order = [model.alias(), *(model.rollback() for _ in range(3))]
     assert sorted(order) == [1, 2, 3, 4]
     assert [reasons[number] for number in order] == [f"after {rival}" for rival in [*order[1:], None]]
-    assert names(model) == ["ads"]
+    assert claims(model) == []
 
 
 def test_the_claim_of_a_process_killed_on_this_machine_is_taken_at_once(model, home, monkeypatch):
     with start(HOLD, home) as holder:
         assert holder.stdout.readline() == "ready\n"
         holder.send_signal(signal.SIGKILL)
-    assert names(model) == ["ads", "ads (ctrflow lock)"]
+    assert len(claims(model)) == 1
     monkeypatch.setattr(lock.time, "sleep", lambda _: pytest.fail("it waited"))
     model.promote(1)
-    assert (model.alias(), names(model)) == (1, ["ads"])
+    assert (model.alias(), claims(model)) == (1, [])
 
 
 def test_a_silent_holder_loses_the_lock_and_then_cannot_write(model, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
     stalled = lock.Lease(model._client, "ads")
-    stalled.acquire(dead=[])
+    stalled.acquire()
     with model.lock() as lease:
         with pytest.raises(CtrflowError, match="another took its lock"):
             model._move(stalled, 1, [])
         stalled.release()
         lease.renew()
-    assert (model.alias(), names(model)) == (None, ["ads"])
+    assert (model.alias(), claims(model)) == (None, [])
+
+
+def test_of_two_claims_at_once_neither_gets_the_lock(model, monkeypatch):
+    first, second = (lock.Lease(model._client, "ads") for _ in range(2))
+    write = first._write
+    monkeypatch.setattr(first, "_write", lambda: (second._write(), write()))  # both saw the lock free
+    with pytest.raises(TimeoutError):
+        first.acquire(wait=False)
+    assert claims(model) == [second._key]
+
+
+def test_under_mlflows_auth_another_user_clears_a_dead_holders_lock(built, tmp_path, monkeypatch):
+    if not find_spec("flask_wtf"):
+        missing("MLflow's auth needs the package Flask-WTF")
+    from mlflow.server.auth.client import AuthServiceClient
+
+    def sign_in(user):
+        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", user)
+        monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
+        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / user))
+
+    (settings := tmp_path / "auth.ini").write_text(AUTH.format(folder=tmp_path))
+    variables = {"MLFLOW_AUTH_CONFIG_PATH": str(settings), "MLFLOW_FLASK_SERVER_SECRET_KEY": "k" * 32}
+    with mlflow_server(tmp_path, "--app-name", "basic-auth", **variables) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        sign_in("admin")
+        assert [add_version(built, tmp_path, number) for number in (1, 2)] == [1, 2]
+        accounts = AuthServiceClient(address)
+        for user, permission in (("ann", "MANAGE"), ("bob", "EDIT"), ("reader", "READ")):
+            accounts.create_user(user, PASSWORD)
+            accounts.grant_user_permission(user, "registered_model", "ads", permission)
+
+        sign_in("ann")
+        with start(HOLD, tmp_path / "ann") as holder:
+            assert holder.stdout.readline() == "ready\n"
+            holder.kill()
+        sign_in("bob")
+        monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
+        with open_model("ads") as model:
+            model.promote(1)
+            assert [entry.name for entry in model._client.search_registered_models()] == ["ads"]
+            assert (model.alias(), claims(model)) == (1, [])
+            model._client.set_registered_model_alias("ads", "champion", "2")
+
+        sign_in("reader")  # it cannot record that move, but it reads on and leaves no claim
+        with open_model("ads") as model:
+            assert (model.alias(), model.earlier_champions()) == (2, [1])
+            assert claims(model) == []
+        with pytest.raises(CtrflowError, match="Permission denied"), open_model("ads") as model:
+            model.withdraw_challenger(1, "it failed")

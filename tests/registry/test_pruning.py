@@ -1,8 +1,15 @@
+from pathlib import Path
+
 import pytest
 
+from ctrflow.config.data import Duration
+from ctrflow.config.operations import CleanConfig
 from ctrflow.registry import pruning
 from ctrflow.registry.pruning import prune_runs, prune_versions
 from ctrflow.registry.versions import RegisteredModel, open_model
+from ctrflow.stages import using_stages
+from ctrflow.tasks.cleaning import clean_up
+from ctrflow.tasks.pipelines import Pipeline
 from tests.registry.versions import add_version
 
 
@@ -11,6 +18,8 @@ def model(built, tmp_path):
     for number in range(1, 8):
         add_version(built, tmp_path, number)
     with open_model("ads") as model:
+        for number in range(1, 8):
+            model.settle(number, None, None, "it did not pass")
         yield model
 
 
@@ -28,7 +37,7 @@ def test_only_what_no_alias_and_no_rollback_needs_is_deleted(model, built, tmp_p
     assert prune_versions("ads", newest=0, seconds=3600, is_trial=False) == []
     assert prune_versions("ads", newest=1, seconds=0, is_trial=True) == [2, 6]
     assert prune_versions("ads", newest=1, seconds=0, is_trial=False) == [2, 6]
-    prune_runs("ads")
+    prune_runs("ads", Path.cwd())
     assert [version.version for version in model.versions()] == [1, 3, 4, 5, 7]
     assert [number for number, folder in folders.items() if not folder.exists()] == [2]
     assert model._client.get_run(run).data.params == {"n": "2"}
@@ -48,6 +57,24 @@ def test_a_version_that_is_promoted_during_the_cleaning_stays(model, monkeypatch
     assert prune_versions("ads", newest=4, seconds=0, is_trial=False) == [1, 3]
 
 
+def test_a_version_stays_until_its_verdict_wherever_its_run_is(model, built, tmp_path, monkeypatch):
+    assert [add_version(built, tmp_path, number) for number in (2, 8, 9)] == [2, 8, 9]  # 2 is judged again
+    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [1, 3, 4, 5, 6, 7]
+    assert model.settle(2, None, None, "it did not pass") and model.settle(8, None, "champion", "it passed")
+    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [2]
+    monkeypatch.setattr("ctrflow.registry.versions.VERDICT_SECONDS", 0)  # the run of 9 has died
+    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [9]
+
+
+def test_cleaning_leaves_all_versions_while_a_run_is_under_way(model, built, tmp_path):
+    settings = CleanConfig(after=Duration(seconds=1e-3), versions=0)
+    pipeline = Pipeline(built.config.model_copy(update={"clean": settings}), tmp_path / "ads.yaml")
+    with using_stages():
+        result = clean_up.fn(pipeline, False)
+    assert (result.versions, "versions were left, since a run is using" in result.reason) == ((), True)
+    assert clean_up.fn(pipeline, False).versions == tuple(range(1, 8))
+
+
 def test_an_upload_is_left_alone_until_it_is_surely_dead(model, monkeypatch):
     client = model._client
     experiment = client.get_experiment_by_name("ads").experiment_id
@@ -56,10 +83,10 @@ def test_an_upload_is_left_alone_until_it_is_surely_dead(model, monkeypatch):
     )
     for run in (ours, theirs):
         client.log_text(run, "weights", "model/table-0.npy")
-    prune_runs("ads")
+    prune_runs("ads", Path.cwd())
     assert client.list_artifacts(ours)
     monkeypatch.setattr(pruning, "UPLOAD_SECONDS", 0)
-    prune_runs("ads")
+    prune_runs("ads", Path.cwd())
     assert (client.list_artifacts(ours), client.get_run(ours).info.status) == ([], "KILLED")
     assert client.list_artifacts(theirs)
 
@@ -71,5 +98,5 @@ def test_a_deleted_run_loses_its_files_unless_a_version_needs_them(model, monkey
         model._client.set_tag(run := model.version(number).run_id, "ctrflow.data_fingerprint", "x")
         model._client.delete_run(run)
     model.delete(1)
-    prune_runs("ads")
+    prune_runs("ads", Path.cwd())
     assert [folder.exists() for folder in folders] == [False, True]

@@ -1,9 +1,8 @@
+import fcntl
 import json
-import os
 import shutil
 import sqlite3
-import subprocess
-import sys
+import traceback
 from contextlib import closing
 
 import mlflow
@@ -15,12 +14,14 @@ from ctrflow.cli import commands
 from ctrflow.errors import TransientError
 from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
+from ctrflow.registry.lock import Lease
+from ctrflow.registry.pruning import prune_versions
 from ctrflow.registry.reference import locate
 from ctrflow.registry.tracking import Point, RunLog, log_run
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
+from ctrflow.stages import using_stages
 from ctrflow.tasks.evaluation_log import key_part
-from tests.processes import free_port, is_listening, running, wait_for
-from tests.registry.versions import add_version, create_registry
+from tests.registry.versions import add_version, create_registry, mlflow_server
 from tests.synthetic import click_log
 
 
@@ -44,6 +45,48 @@ def test_rollback_walks_back_through_the_champions(model):
         model.rollback()
     assert model.alias() == 1
     assert [version.withdrawn for version in model.versions()] == [False, True, True]
+
+
+def move_in_the_ui(model, number):
+    model._client.set_registered_model_alias("ads", CHAMPION, str(number))
+
+
+def test_a_move_in_mlflows_ui_is_in_the_history(model):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "better")
+    move_in_the_ui(model, 3)
+    assert model.earlier_champions() == [1, 2]
+    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == []
+    assert [model.rollback(), model.rollback()] == [2, 1]
+
+
+def test_any_reader_records_a_move_so_that_the_next_one_does_not_hide_it(model):
+    for number in (1, 2, 3):
+        move_in_the_ui(model, number)
+        assert locate("ads").version == number
+    assert [version.withdrawn for version in model.versions()] == [False] * 3
+    assert [model.rollback(), model.rollback()] == [2, 1]
+
+
+def test_a_reader_does_not_wait_for_the_lock_to_record_a_move(model, monkeypatch):
+    model.promote(1)
+    Lease(model._client, "ads").acquire()
+    move_in_the_ui(model, 2)
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited"))
+    assert (locate("ads").version, model.earlier_champions()) == (2, [1])
+
+
+def test_the_gate_does_not_undo_a_rollback_that_was_made_in_mlflows_ui(model):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "better")
+    move_in_the_ui(model, 1)
+    assert not model.settle(2, 1, CHAMPION, "the next retrain made it again")
+    assert (model.alias(), model.version(2).reason) == (1, "replaced with version 1 outside ctrflow")
+
+
+def test_a_challenger_that_is_made_the_champion_in_mlflows_ui_is_approved(model):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHALLENGER, "better")
+    move_in_the_ui(model, 2)
+    locate("ads")
+    assert (model.alias(CHALLENGER), model.approvable(), model.version(1).withdrawn) == (None, [], False)
 
 
 def test_a_note_is_kept_until_it_is_deleted(model):
@@ -124,14 +167,18 @@ def test_the_commands_seat_show_and_withdraw_a_challenger(model, capsys):
         commands.promote("ads", 1, challenger=True)
 
 
-@pytest.mark.parametrize(
-    "write", ["set_registered_model_tag", "set_model_version_tag", "set_registered_model_alias"]
-)
+@pytest.mark.parametrize("write", ["ctrflow.history", "ctrflow.withdrawn.2", "the alias"])
 def test_a_crash_while_moving_the_alias_changes_neither_champion_nor_history(model, monkeypatch, write):
     model.promote(1)
     model.promote(2)
+    set_tag = MlflowClient.set_registered_model_tag
     with monkeypatch.context() as patch:
-        patch.setattr(MlflowClient, write, crash)
+        patch.setattr(MlflowClient, "set_registered_model_alias", crash)
+        patch.setattr(
+            MlflowClient,
+            "set_registered_model_tag",
+            lambda client, name, key, value: crash() if key == write else set_tag(client, name, key, value),
+        )
         for move in (lambda: model.promote(3), model.rollback):
             with pytest.raises(OSError, match="power cut"):
                 move()
@@ -227,15 +274,9 @@ def test_tables_of_an_earlier_mlflow_are_no_outage_to_wait_for(home, tmp_path, m
 
 
 def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
-    port = free_port()
-    store = ["--backend-store-uri", f"sqlite:///{tmp_path}/db", "--artifacts-destination", tmp_path / "store"]
-    command = [sys.executable, "-m", "mlflow", "server", "--workers", 1, "--port", port, *store]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with running(
-        command, env=environment, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ):
-        wait_for(lambda: is_listening(port))
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with mlflow_server(tmp_path) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address.replace("//", "//me:s3cret@"))
         assert [add_version(built, tmp_path, n) for n in (1, 2, 1)] == [1, 2, 1]
         with open_model("ads") as model:
             model.promote(1)
@@ -249,5 +290,35 @@ def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
         np.testing.assert_array_equal(
             mlflow.pyfunc.load_model("models:/ads@champion").predict(rows.to_pandas()), expected
         )
+        check_that_downloads_are_bounded(built, tmp_path, home)
+        check_that_a_failed_download_shows_no_password(built, tmp_path)
     assert not (home / "mlflow.db").exists()
-    wait_for(lambda: not is_listening(port))
+    stored = [tmp_path / "server.db", *tmp_path.glob("store/**/*"), *home.rglob("*")]
+    assert [path for path in stored if path.is_file() and b"s3cret" in path.read_bytes()] == []
+
+
+def check_that_downloads_are_bounded(built, tmp_path, home):
+    def count():
+        return len(list(home.glob("downloads/[!.]*")))
+
+    (home / "downloads" / ("0" * 64) / "bundle").mkdir(parents=True)  # as 0.1.0 named them
+    with open_model("ads") as model, (model.bundle(1).parent / ".in-use").open("ab") as other_server:
+        fcntl.flock(other_server, fcntl.LOCK_SH)
+        with using_stages():  # a run may still need any of them
+            folders = [model.bundle(add_version(built, tmp_path, number)) for number in range(2, 7)]
+            assert count() == 7
+        model.bundle(6)  # as a server does every second
+        assert (count(), [folder.exists() for folder in folders]) == (4, [False, False, True, True, True])
+        other_server.close()
+        assert model.bundle(2).exists()
+        assert count() == 3
+        assert len(list(home.glob("downloads/.*"))) <= 3
+
+
+def check_that_a_failed_download_shows_no_password(built, tmp_path):
+    with open_model("ads") as model:
+        run = model.version(number := add_version(built, tmp_path, 7)).run_id
+        shutil.rmtree(next(tmp_path.glob(f"store/*/{run}")))
+        with pytest.raises(ctrflow.CtrflowError, match="MLflow failed") as caught:
+            model.bundle(number)
+        assert "s3cret" not in "".join(traceback.format_exception(caught.value))

@@ -1,10 +1,16 @@
 """Registering distinct versions without training each one."""
 
+import os
 import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
 
 from ctrflow.bundle.manifest import Manifest
-from ctrflow.registry.client import connect, local_database
+from ctrflow.registry.address import local_database
+from ctrflow.registry.client import connect
 from ctrflow.registry.tracking import RunLog, register
+from tests.processes import free_port, is_listening, running, wait_for
 
 _empty = []
 
@@ -20,6 +26,25 @@ def create_registry():
         with connect() as client:
             client.search_registered_models()
         _empty.append(database.read_bytes())
+
+
+@contextmanager
+def mlflow_server(folder, *flags, **variables):
+    """The address of a real tracking server that also serves the artifacts."""
+    port, database = free_port(), folder / "server.db"
+    if _empty:
+        database.write_bytes(_empty[0])
+    store = ["--backend-store-uri", f"sqlite:///{database}", "--artifacts-destination", folder / "store"]
+    command = [sys.executable, "-m", "mlflow", "server", "--workers", 1, "--port", port, *store, *flags]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"} | variables
+    with (
+        (log := folder / "server.log").open("w") as file,
+        running(command, env=environment, cwd=folder, stdout=file, stderr=subprocess.STDOUT) as server,
+    ):
+        wait_for(lambda: is_listening(port) or server.poll() is not None)
+        assert server.poll() is None, log.read_text()
+        yield f"http://127.0.0.1:{port}"
+    wait_for(lambda: not is_listening(port))
 
 
 def add_version(built, folder, number):
