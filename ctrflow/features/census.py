@@ -9,6 +9,7 @@
 | `nulls.npy` | For each raw column, the training rows so far that had no value in it |
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import pyarrow as pa
 from ctrflow.data.dictionaries import counts
 from ctrflow.data.index import ABSENT, KEY, Index
 from ctrflow.data.partitions import read_table, write_table
+from ctrflow.data.sizes import row_bytes
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.state import FittedFeatures, coder_stem
 from ctrflow.threads import in_threads
@@ -28,8 +30,9 @@ CENSUS = "census"  # the subfolder that holds these files
 LEAD, OTHERS, SEEN = "lead", "others", "seen"
 COUNTS = pa.schema({KEY: pa.large_string(), LEAD: pa.int64(), OTHERS: pa.int64()})
 MAX_WAITING = 1_000_000  # values of each vocabulary: the latest, and among those the most frequent
+MAX_WAITING_BYTES = 128 << 20  # of their text, so that fewer long values wait
 FIRST_PARTITIONS = 32  # the last of a training from scratch, whose unknown values are counted
-_MIN_UNMERGED = 1 << 18
+_MIN_UNMERGED_BYTES = 8 << 20
 
 
 def tally_path(folder: Path, statistic: int) -> Path:
@@ -60,27 +63,36 @@ def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None
     """After a fit from scratch, which keeps only the values that it admits."""
     features = FittedFeatures.read(state)
     for coder, _ in vocabularies(features):
-        found = count_values(features, coder, partitions[-FIRST_PARTITIONS:], Index(coder_stem(state, coder)))
+        latest, known = partitions[::-1][:FIRST_PARTITIONS], Index(coder_stem(state, coder))
+        found = count_values(features, coder, latest, known, MAX_WAITING_BYTES)
         write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
 
 
 def count_values(
-    features: FittedFeatures, coder: int, partitions: Sequence[Path], unless_in: Index | None = None
+    features: FittedFeatures,
+    coder: int,
+    partitions: Sequence[Path],
+    unless_in: Index | None = None,
+    most_bytes: float = math.inf,
 ) -> pa.Table:
-    """COUNTS, by rising value."""
+    """COUNTS, by rising value. No further partition is counted once the values take `most_bytes`."""
     tables = [COUNTS.empty_table()]
     for table in in_threads(partial(_count, features, coder, unless_in), partitions):
         tables.append(table)
-        if sum(map(len, tables[1:])) > max(len(tables[0]), _MIN_UNMERGED):
+        merged, *unmerged = (some[KEY].nbytes for some in tables)
+        if sum(unmerged) > max(min(merged, most_bytes - merged), _MIN_UNMERGED_BYTES):
             tables = [_merged(tables)]
+            if tables[0][KEY].nbytes >= most_bytes:
+                break
     return _merged(tables).sort_by(KEY)
 
 
 def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
     """`table` has COUNTS, and SEEN."""
-    if len(table) > MAX_WAITING:
+    if len(table) > MAX_WAITING or table[KEY].nbytes > MAX_WAITING_BYTES:
         table = table.sort_by([(name, "descending") for name in (SEEN, LEAD, OTHERS)])
-        table = table.take(np.arange(MAX_WAITING))
+        fitting = np.searchsorted(row_bytes(table).cumsum(), MAX_WAITING_BYTES, "right")
+        table = table.take(np.arange(min(fitting, MAX_WAITING)))
     write_table(table, waiting_path(folder, coder))
 
 

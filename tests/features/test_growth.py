@@ -9,7 +9,8 @@ from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.columns import feature_columns, label_column
 from ctrflow.data.frames import read_rows
 from ctrflow.data.index import KEY, Index
-from ctrflow.data.partitions import write_table
+from ctrflow.data.partitions import read_table, write_table
+from ctrflow.features import census
 from ctrflow.features.census import CENSUS, count_unknown
 from ctrflow.features.encoder import Encoder
 from ctrflow.features.engines import load_engine
@@ -69,6 +70,17 @@ def test_known_values_keep_their_rows_and_new_ones_add_up_over_retrains(tmp_path
     assert line.fit({"x": list("bbe")}, categorical=["x"]) == ["a", "b", "c"]
     assert line.fit({"x": list("db")}, categorical=["x"]) == ["a", "b", "c", "d"]
     assert line.encode(x=["d", "e", None]).ids.ravel().tolist() == [6, 2, 1]
+
+
+def test_only_the_latest_long_values_wait_to_be_admitted(tmp_path, monkeypatch):
+    monkeypatch.setattr(census, "MAX_WAITING_BYTES", 10_000)
+    monkeypatch.setattr(census, "_MIN_UNMERGED_BYTES", 0)
+    line, values = Lineage(tmp_path), [f"{n:01000}" for n in range(60)]
+    for day in (values[:40], values[40:]):
+        line.fit({"x": day}, categorical=["x"])
+        waiting = read_table(census.waiting_path(line.earlier.census, 0))[KEY].to_pylist()
+        assert len(waiting) == 10
+        assert set(waiting) <= set(day[-20:])
 
 
 def test_under_the_cap_the_stalest_go_first_and_among_them_the_rarest(tmp_path):

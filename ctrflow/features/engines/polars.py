@@ -19,7 +19,7 @@ from ctrflow.features.operators.scaling import DenseFeature, Moments
 from ctrflow.features.state import FittedFeatures, SparseFeature
 from ctrflow.features.workers import Workers
 
-MIN_WAITING_COUNTS = 1 << 18
+MIN_WAITING_BYTES = 8 << 20
 
 
 def summarise(
@@ -58,17 +58,15 @@ class _PolarsEncoder(Encoder):
 
 
 class _Counts:
-    """Counts wait until they outnumber the total, so merging is linear in the rows, and memory in the ids."""
+    """Counts wait until they outweigh the total, so merging is linear in the rows, and memory in the ids."""
 
     def __init__(self) -> None:
         self._frames = [pl.DataFrame(schema={KEY: pl.String, "count": pl.Int64})]
 
     def add(self, frame: pl.DataFrame) -> None:
         self._frames.append(frame)
-        if (
-            sum(map(len, self._frames[1:])) > max(len(self._frames[0]), MIN_WAITING_COUNTS)
-            or len(self._frames) > 64
-        ):
+        total, *waiting = (some.estimated_size() for some in self._frames)
+        if sum(waiting) > max(total, MIN_WAITING_BYTES) or len(self._frames) > 64:
             self._frames = [self.total()]
 
     def total(self) -> pl.DataFrame:
