@@ -17,10 +17,12 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     """The function to call, under `command`, and its arguments."""
     known, extra = (top := build_parser()).parse_known_args(arguments)
     if extra:
+        from ctrflow.data.locations import without_secrets
+
         hint = ". Put quotes around a glob" if all(Path(word).exists() for word in extra) else ""
         if known.command is commands.rollback and extra[0].isdigit():
             hint = f". To go to a certain version: ctrflow promote {known.name} {extra[0]}"
-        top.error(f"unrecognized arguments: {' '.join(extra[:5])}{hint}")
+        top.error(f"unrecognized arguments: {' '.join(map(without_secrets, extra[:5]))}{hint}")
     return vars(known)
 
 
@@ -173,7 +175,11 @@ def _add_stack(add: Callable[..., argparse.ArgumentParser]) -> None:
 
 def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
     add = parser.add_argument
-    add("--host", metavar="ADDRESS", help="default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth")
+    add(
+        "--host",
+        metavar="ADDRESS",
+        help="of the model server; default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth",
+    )
     add("--no-auth", action="store_true", help="let other machines call it without a token")
     add("--port", metavar="N", type=port, help="default 8000; 0 picks a free one")
     add("--device", choices=["cpu", "cuda"], help="default cpu")

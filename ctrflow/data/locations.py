@@ -33,6 +33,24 @@ _NOTED_BYTES, _NOTED_AGE = 1 << 20, 2.0  # a file's clock is coarse, so a write 
 _AHEAD_IN_ORDER, _AHEAD_OF_SEEKS = 8 << 20, 1 << 20
 _REFUSALS = (301, 400, 401, 403, 404, 405, 410)  # the HTTP statuses that another try would get again
 _BAD_SETTINGS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
+_DATABASE = r"\b(?:postgres(?:ql)?|mysql|mariadb|mssql)(?:\+\w+)?://"
+_USER = r"[^/\s:@?\[]*:(?!:|\d+(?:[/?#\s'\"]|$))"  # a name and a colon, but not a host and its port
+_QUERY = r"\?[\w.%-]+="  # any other "?" may belong to a glob
+_REST = r"(?:[^\s'\"]|['\"](?=\w))*"  # of a URL, which may stand in quotes
+# Each pattern's group is kept, and the rest of its match is secret. People do not escape their passwords.
+_SECRETS = tuple(
+    map(
+        re.compile,
+        [
+            rf"({_DATABASE}){_USER}[^@\n]*@(?:(?:(?!{_QUERY})\S)*@)?",  # a password of any characters
+            rf"({_DATABASE})(?:(?!{_QUERY})\S)*@",  # one that starts like a port
+            rf"(://){_USER}(?:(?!://)[^\s@])*@(?:[^/\s?]*@)?",  # a password with a "/"
+            rf"(://)(?:(?!{_QUERY})[^/\s])*@",  # any other login. A later "@" belongs to a file's name
+            rf"(https?://[^\s?]*)\?{_REST}",
+            rf"(\S){_QUERY}{_REST}",  # HTTP libraries quote a path and its query without the host
+        ],
+    )
+)
 
 
 class NoFiles(InputError):
@@ -44,7 +62,7 @@ class DataFile:
     url: str  # or a local path
 
     def __str__(self) -> str:
-        return without_secrets(self.url)
+        return without_secrets(self.url) if is_url(self.url) else self.url
 
     @property
     def name(self) -> str:
@@ -182,9 +200,10 @@ def is_url(path: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """URLs in `text` lose their passwords and queries, which is where signed URLs keep theirs."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+    """URLs in `text` lose their logins and their queries, where signed URLs and databases keep secrets."""
+    for pattern in _SECRETS:
+        text = pattern.sub(r"\1", text)
+    return text
 
 
 def find_files(pattern: str, base: Path) -> list[DataFile]:

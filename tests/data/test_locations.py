@@ -14,7 +14,7 @@ import pytest
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
 from ctrflow.data.columns import Column
-from ctrflow.data.locations import NoFiles, find_files
+from ctrflow.data.locations import NoFiles, find_files, without_secrets
 from ctrflow.data.parts import PARTS
 from ctrflow.data.source import Source
 from ctrflow.data.split import read_part, split_data
@@ -113,6 +113,35 @@ def test_a_signed_url_works_and_is_never_shown(logs, web):
         with pytest.raises(fault, match=r"absent\.csv cannot be read") as caught:
             rows_at(f"http://me:secret@{host}/absent.csv?signature=secret", logs)
         assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("postgresql://db/mlflow?password=secret", "postgresql://db/mlflow"),
+        ("postgresql://db:5432/mlflow?user=me&password=se@cr'et", "postgresql://db:5432/mlflow"),
+        ("postgresql+psycopg://me:se/cret@db/mlflow", "postgresql+psycopg://db/mlflow"),
+        ("postgresql://me:12/se@cr/et@db:5432/mlflow?sslpassword=secret", "postgresql://db:5432/mlflow"),
+        ("at 'mysql://me:s e?c=r#et@db/mlflow'.", "at 'mysql://db/mlflow'."),
+        ("mssql+pyodbc:///?odbc_connect=PWD%3Dsecret", "mssql+pyodbc:///"),
+        ("zip://*.csv::s3://key:se/cr+et@logs/a.zip", "zip://*.csv::s3://logs/a.zip"),
+        ("az://logs/a.csv?sv=2024&sig=secret is absent", "az://logs/a.csv is absent"),
+        ("sftp://me:se@cret@host/me@home.csv", "sftp://host/me@home.csv"),
+        ("https://token@host/a.csv?secret", "https://host/a.csv"),
+        ("https://host?user=me@home&sig=secret", "https://host"),
+        ("https://host/my logs.csv?sig=secret", "https://host/my logs.csv"),
+        ("Max retries exceeded with url: /a.csv?sig=secret (x)", "Max retries exceeded with url: /a.csv (x)"),
+        ('{"path": "https://host/a?sig=secret", "b": 1}', '{"path": "https://host/a", "b": 1}'),
+        ("s3://logs/day=1/hour-?.csv", None),
+        ("s3://logs/10:00/me@home.csv", None),
+        ("https://host:8443/me@home/a.csv", None),
+        ("http://[::1]:80/me@home.csv", None),
+        ("zip://a.csv::s3://logs/me@home.zip", None),
+        ("postgresql://db:5432/mlflow is down. Ask me@home?", None),
+    ],
+)
+def test_urls_lose_their_secrets_and_nothing_else(text, shown):
+    assert without_secrets(text) == (shown or text)
 
 
 def test_an_unknown_store_is_named(tmp_path):
