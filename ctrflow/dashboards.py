@@ -1,4 +1,7 @@
-"""Where the dashboards of this home are. `ctrflow up` notes that for the commands beside it. Private."""
+"""The addresses of this home's dashboards, and the secret that they ask for. Private.
+
+`ctrflow up` writes both into the home, where the commands that run beside it find them.
+"""
 
 import fcntl
 import os
@@ -11,6 +14,7 @@ from ctrflow.errors import InputError
 from ctrflow.records import StoredRecord
 
 PREFECT_PORT, MLFLOW_PORT = 4200, 5000
+SECRET_FILE = "secret"
 
 
 class Dashboards(StoredRecord):
@@ -19,17 +23,41 @@ class Dashboards(StoredRecord):
     prefect: str = f"http://127.0.0.1:{PREFECT_PORT}"
     mlflow: str = f"http://127.0.0.1:{MLFLOW_PORT}"
     api: str | None = None  # of the Prefect server that `ctrflow up` started, if it did
+    folder: str | None = None  # the home that this was written in
 
     @classmethod
     def find(cls) -> "Dashboards":
-        """By the environment; else where `ctrflow up` had them last, or will have them by default."""
+        """Where `ctrflow up` had them last, or will have them by default. A copied home starts afresh."""
         noted = cls.read(home()) if (home() / cls.FILE).exists() else cls()
-        api, store = os.environ.get("PREFECT_API_URL", ""), os.environ.get("MLFLOW_TRACKING_URI", "")
-        prefect = os.environ.get("PREFECT_UI_URL") or api.rstrip("/").removesuffix("/api") or noted.prefect
-        mlflow = os.environ.get("CTRFLOW_MLFLOW_UI_URL") or (
-            store if store.startswith("http") else noted.mlflow
-        )
-        return cls(prefect=prefect.rstrip("/"), mlflow=mlflow.rstrip("/"))
+        return noted if noted.folder in (None, str(home())) else cls()
+
+
+def mlflow_ui_url(dashboards: Dashboards) -> str:
+    """Where a browser finds MLflow: at the address that the environment names, or else at `ctrflow up`'s."""
+    store = os.environ.get("MLFLOW_TRACKING_URI", "")
+    url = os.environ.get("CTRFLOW_MLFLOW_UI_URL") or (store if store.startswith("http") else None)
+    return (url or dashboards.mlflow).rstrip("/")
+
+
+def api_of_up() -> str | None:
+    """The API of the Prefect server that `ctrflow up` is running in this home, if it is running one."""
+    return Dashboards.find().api if is_up() else None
+
+
+def is_same_api(configured: str, own: str | None) -> bool:
+    """Whether the API in a user's Prefect settings is the one that `ctrflow up` has at `own`."""
+    return configured.replace("//localhost:", "//127.0.0.1:").rstrip("/") == own
+
+
+def read_secret() -> str:
+    """The secret of the `ctrflow up` that is running in this home."""
+    try:
+        return (home() / SECRET_FILE).read_text()
+    except OSError as error:
+        raise InputError(
+            f"`ctrflow up` runs in {home()}, but its secret cannot be read: {error.strerror}. "
+            "Use the account that started it, or restart it."
+        ) from None
 
 
 def is_up() -> bool:
@@ -45,12 +73,20 @@ def is_up() -> bool:
 
 
 @contextmanager
-def being_up(dashboards: Dashboards) -> Iterator[None]:
+def being_up(dashboards: Dashboards, secret: str) -> Iterator[None]:
+    """Marks this home as having a running `ctrflow up`. Only this account can read the secret's file."""
     home().mkdir(parents=True, exist_ok=True)
-    dashboards.write(home())
+    path = home() / SECRET_FILE
     with (home() / ".up.lock").open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+        path.unlink(missing_ok=True)  # a file that was copied here may have other permissions
+        path.touch(mode=0o600, exist_ok=False)
+        path.write_text(secret)
+        dashboards.model_copy(update={"folder": str(home())}).write(home())
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def refuse_a_second() -> None:

@@ -21,6 +21,13 @@ def home() -> Path:
     return Path(os.environ.get("CTRFLOW_HOME") or DEFAULT_HOME).expanduser().resolve()
 
 
+def make_private_folder(folder: Path) -> None:
+    """Creates the folder if it is missing, and closes it to other accounts."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if folder.stat().st_uid == os.getuid():
+        folder.chmod(0o700)
+
+
 def keep_loopback_off_proxies() -> None:
     """Prefect's client would send even requests for 127.0.0.1 to a company's HTTP_PROXY."""
     proxies = urllib.request.getproxies_environment()

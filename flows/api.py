@@ -1,28 +1,36 @@
-"""Prefect's API over plain HTTP, for the keepers of a server. Its client would double their memory."""
+"""Finding and ending runs through Prefect's API, for the code that keeps a server or a worker running."""
 
-import base64
-import json
-import os
-import urllib.request
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 _UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
 
 
-def ask(url: str, body: object = None, timeout: float = 5) -> Any:
-    headers = {"Content-Type": "application/json"}
-    if login := os.environ.get("PREFECT_API_AUTH_STRING"):
-        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=timeout) as response:
-        return json.load(response)
+def ask(api: str, path: str, body: object = None, timeout: float = 5) -> Any:
+    """POSTs `body`, or GETs without one, with the credentials in Prefect's settings.
+
+    Raises:
+        httpx.HTTPError: The server did not answer, or answered with an error.
+    """
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY  # Prefect reads its settings now
+
+    client = _client(api, PREFECT_API_AUTH_STRING.value(), PREFECT_API_KEY.value())
+    return client.request("GET" if body is None else "POST", path, json=body, timeout=timeout).json()
+
+
+@lru_cache(maxsize=1)
+def _client(api: str, auth_string: str | None, api_key: str | None) -> Any:
+    """It is kept, since making one loads the certificates."""
+    from prefect.client.orchestration import SyncPrefectClient
+
+    return SyncPrefectClient(api, auth_string=auth_string, api_key=api_key)
 
 
 def find_all(api: str, kind: str, query: Mapping[str, object]) -> list[Any]:
     """An answer has at most 200 entries by default, and no sign that there are more."""
     found: list[Any] = []
-    while page := ask(f"{api}/{kind}/filter", {**query, "offset": len(found)}):
+    while page := ask(api, f"/{kind}/filter", {**query, "offset": len(found)}):
         found += page
     return found
 
@@ -39,5 +47,5 @@ def end_runs(api: str, runs: Iterable[str], state: str, message: str) -> None:
         for task in find_all(
             api, "task_runs", {"task_runs": {**_UNFINISHED, "flow_run_id": {"any_": [run]}}}
         ):
-            ask(f"{api}/task_runs/{task['id']}/set_state", end)
-        ask(f"{api}/flow_runs/{run}/set_state", end)
+            ask(api, f"/task_runs/{task['id']}/set_state", end)
+        ask(api, f"/flow_runs/{run}/set_state", end)

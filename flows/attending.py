@@ -11,6 +11,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
+from prefect.events import emit_event
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
@@ -20,7 +21,8 @@ from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.evaluation.markdown import as_text
-from ctrflow.flows.catalogue import PREFIX
+from ctrflow.flows.catalogue import PREFIX, WORK_ENDED
+from ctrflow.flows.redacting import redact, redact_run_logs
 from ctrflow.registry.amending import run_of
 from ctrflow.registry.tracking import Point, RunLog, RunPlace, log_run, operations
 from ctrflow.stages import using_stages
@@ -112,6 +114,7 @@ def _reported(result: R, pipeline: Pipeline | None) -> R:
 def _watched() -> Iterator[None]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # or it would be silent for four minutes
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    redact_run_logs()
     logger, handler = logging.getLogger("ctrflow"), _ToPrefect(str(flow_run.id))
     level = logger.level
     logger.addHandler(handler)
@@ -126,10 +129,13 @@ def _watched() -> Iterator[None]:
             f"# {_flow()}: {as_text(name)}: failed\n\n{text}\n",
             f"failed. {cause}",
         )
+        if cause != str(error):  # Prefect stores the error's text as the message of the run's state
+            raise (InputError if isinstance(error, InputError) else CtrflowError)(cause) from None
         raise
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        emit_event(WORK_ENDED, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"})
 
 
 class _ToPrefect(APILogHandler):
@@ -140,7 +146,7 @@ class _ToPrefect(APILogHandler):
         self._run = run
 
     def emit(self, record: logging.LogRecord) -> None:
-        record = copy(record)
+        redact(record := copy(record))
         record.flow_run_id = self._run
         super().emit(record)
 

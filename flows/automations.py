@@ -17,19 +17,30 @@ from prefect.exceptions import ObjectNotFound
 
 from ctrflow.config.operations import Notice
 from ctrflow.config.schema import Config
-from ctrflow.flows.catalogue import tag
+from ctrflow.flows.catalogue import WORK_ENDED, tag
 from ctrflow.tasks.reporting import resource
 
 log = logging.getLogger(__name__)
 
 SILENCE = timedelta(minutes=10)  # a run sends a heartbeat every three
 _RUN = "prefect.flow-run."
+_WITHOUT_HEARTBEATS = (
+    "Completed",
+    "Failed",
+    "Cancelled",
+    "Crashed",
+    "Suspended",
+    "Scheduled",
+    "AwaitingRetry",
+)
 _SUBJECTS: dict[Notice, str] = {
     "failure": "{{ flow.name }} {{ flow_run.state.name|lower }}",
     "promotion": "version {{ event.payload.version }} is the champion",
     "approval": "version {{ event.payload.version }} waits for approval",
     "rollback": "rolled back to version {{ event.payload.version }}",
     "drift": "drift",
+    "held": "version {{ event.payload.version }} is held: the data looks wrong",
+    "stuck": "retraining is stuck",
 }
 
 
@@ -64,12 +75,12 @@ def _automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> It
             _on("drift", config),
             RunDeployment(source="selected", deployment_id=retrain, parameters=None, job_variables=None),
         )
-    ends = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed")
+    # Only a run that has sent a heartbeat is watched: a pending one may be waiting for a machine.
     silence = EventTrigger(
         **_of_runs(config),
         posture=Posture.Proactive,
-        after={f"{_RUN}heartbeat", f"{_RUN}Pending"},
-        expect={_RUN + end for end in ends},
+        after={f"{_RUN}heartbeat"},
+        expect={f"{_RUN}heartbeat", WORK_ENDED, *(_RUN + state for state in _WITHOUT_HEARTBEATS)},
         for_each={"prefect.resource.id"},
         within=SILENCE,
     )

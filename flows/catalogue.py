@@ -3,6 +3,9 @@
 from typing import NamedTuple
 
 POOL, PREFIX = "ctrflow", "ctrflow-"  # the prefix is of every flow's name
+# The event with which a run says that no more heartbeats will come. Its final state does not do for that,
+# since the server stamps it by another clock, and so may order it before the last heartbeat.
+WORK_ENDED = "ctrflow.work-ended"
 # Each work queue and the runs that it allows at once, most urgent first. So a rollback waits for nothing.
 QUEUES = {"aliases": None, "upkeep": 2, "training": 1}
 

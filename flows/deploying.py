@@ -3,26 +3,34 @@
 import logging
 import os
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.actions import (
+    DeploymentCreate,
+    DeploymentScheduleCreate,
+    DeploymentUpdate,
+    WorkPoolCreate,
+)
 from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
-from prefect.client.schemas.sorting import FlowRunSort
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
 from ctrflow import __version__
+from ctrflow.dashboards import api_of_up, is_same_api
+from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import quote
 from ctrflow.flows.automations import set_automations
 from ctrflow.flows.catalogue import FLOWS, QUEUES, tag
+from ctrflow.flows.relocating import pull_steps, relocate, waiting_runs, with_home
 from ctrflow.flows.schedules import schedules_of
 from ctrflow.tasks.pipelines import Pipeline
 
@@ -32,12 +40,16 @@ SLUG = "config"  # of the schedule that comes from the config
 
 
 def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
-    """It can be done again at any time. What was paused in the dashboard stays paused."""
+    """It can be done again at any time. What was paused or added in the dashboard stays so."""
     schedules = [schedules_of(pipeline.written.schedule, pipeline.path) for pipeline in pipelines]
     with get_client(sync_client=True) as client:
+        is_own_server = is_same_api(str(client.api_url), api_of_up())
+        # With a team's server and registry, each worker has its own home. Otherwise the runs need this one.
+        folder = home() if is_own_server or not os.environ.get("MLFLOW_TRACKING_URI") else None
         _create_pool(client, pool)
+        relocate(client, {pipeline.name: pipeline.path for pipeline in pipelines}, is_own_server)
         for pipeline, its in zip(pipelines, schedules, strict=True):
-            made = {flow: _deploy(client, pipeline, flow, its.get(flow), pool) for flow in FLOWS}
+            made = {flow: _deploy(client, pipeline, flow, its.get(flow), pool, folder) for flow in FLOWS}
             set_automations(client, pipeline.written, made["retrain"])
             timed = [f"{flow} at {quote(schedule.cron)}" for flow, schedule in its.items()]
             log.info(
@@ -60,68 +72,96 @@ def _create_pool(client: SyncPrefectClient, pool: str) -> None:
 
 
 def _deploy(
-    client: SyncPrefectClient, pipeline: Pipeline, name: str, cron: CronSchedule | None, pool: str
+    client: SyncPrefectClient,
+    pipeline: Pipeline,
+    name: str,
+    cron: CronSchedule | None,
+    pool: str,
+    folder: Path | None,
 ) -> UUID:
-    flow, before = pkgutil.resolve_name(FLOWS[name].path), None
-    with suppress(ObjectNotFound):
+    """Creates the flow's deployment, or updates it in place so that the dashboard's edits stay."""
+    flow = pkgutil.resolve_name(FLOWS[name].path)
+    try:
         before = client.read_deployment_by_name(f"{flow.name}/{pipeline.name}")
-    is_active = not before or all(its.active for its in before.schedules if its.slug == SLUG)
+    except ObjectNotFound:
+        before = client.read_deployment(client.create_deployment(client.create_flow(flow), pipeline.name))
     takes_config = "config" in flow.parameters.properties
-    deployment = client.create_deployment(
-        client.create_flow(flow),
-        pipeline.name,
+    own = {"config": str(pipeline.path)} if takes_config else {"name": pipeline.name}
+    update = DeploymentUpdate(
         version=__version__,
         description=flow.description.partition("\n")[0],
         entrypoint=FLOWS[name].path,
-        # Without a step, a worker would copy its own folder for every run.
-        pull_steps=[{"prefect.deployments.steps.set_working_directory": {"directory": str(pipeline.base)}}],
-        parameters={"config": str(pipeline.path)} if takes_config else {"name": pipeline.name},
+        pull_steps=pull_steps(pipeline.base),
+        parameters=_kept_defaults(before, flow.parameters.properties) | own,
         parameter_openapi_schema=flow.parameters.model_dump_for_openapi(),
         enforce_parameter_schema=True,
-        schedules=[DeploymentScheduleCreate(schedule=cron, slug=SLUG, active=is_active)] if cron else [],
-        paused=bool(before and before.paused),
-        tags=[tag(pipeline.name)],
+        tags=sorted({*before.tags, tag(pipeline.name)}),
         work_pool_name=pool,
         work_queue_name=FLOWS[name].queue,
-        # With a registry of the team's, each worker has its own home. Otherwise the registry is in this one.
-        job_variables={} if os.environ.get("MLFLOW_TRACKING_URI") else {"env": {"CTRFLOW_HOME": str(home())}},
+        job_variables=with_home(before.job_variables, folder),
     )
-    if before and (dropped := _drop_missed_ticks(client, before)):
+    _set_schedule(client, before, cron)
+    client.update_deployment(before.id, update)
+    if dropped := _drop_missed_ticks(client, before, cron):
         log.info("%-9s %d overdue scheduled run(s) of %s of %s", "dropped", dropped, name, pipeline.name)
-    return deployment
+    return before.id
 
 
-def _drop_missed_ticks(client: SyncPrefectClient, before: DeploymentResponse) -> int:
-    """All but the last of a schedule that goes on unchanged. It returns how many.
+def _kept_defaults(deployment: DeploymentResponse, names: Collection[str]) -> dict[str, Any]:
+    """The default parameters that were set in the dashboard, if the flow's schema still takes them."""
+    return {
+        name: value
+        for name, value in deployment.parameters.items()
+        if name in names and without_secrets(str(value)) == str(value)
+    }
 
-    Deploying replaces every schedule with one of a new id, and Prefect then deletes only those runs of the
-    old ones that are not yet due.
+
+def _set_schedule(
+    client: SyncPrefectClient, deployment: DeploymentResponse, cron: CronSchedule | None
+) -> None:
+    """Makes `cron` the config's schedule, and keeps the others."""
+    known = next((schedule for schedule in deployment.schedules if schedule.slug == SLUG), None)
+    if (known.schedule if known else None) == cron:
+        return
+    schedules = [
+        DeploymentScheduleCreate(
+            schedule=its.schedule, active=its.active, slug=its.slug, parameters=its.parameters
+        )
+        for its in deployment.schedules
+        if its is not known
+    ]
+    if cron:
+        schedules.append(DeploymentScheduleCreate(schedule=cron, slug=SLUG, active=not known or known.active))
+    # This replaces the schedules and nothing else. Deleting one would also delete a person's backfill.
+    replacement = DeploymentCreate(name=deployment.name, flow_id=deployment.flow_id, schedules=schedules)
+    client.request("POST", "/deployments/", json=replacement.model_dump(mode="json", exclude_unset=True))
+
+
+def _drop_missed_ticks(
+    client: SyncPrefectClient, before: DeploymentResponse, cron: CronSchedule | None
+) -> int:
+    """Deletes the scheduler's overdue runs, but for the last of each schedule that goes on unchanged.
+
+    Returns:
+        How many were deleted.
     """
-    if not (ticks := _waiting_ticks(client, before.id)):
-        return 0
-    current = client.read_deployment_schedules(before.id)
-    missed = [run for run in ticks if not (run.created_by and run.created_by.id in {s.id for s in current})]
-    earlier = [its.schedule for its in before.schedules if its.slug == SLUG]
-    if not before.paused and any(its.active and its.schedule in earlier for its in current):
-        last = [run for run in missed if run.created_by and run.created_by.display_value == SLUG][-1:]
-        missed = [run for run in missed if run not in last]
+    missed = [run for run in waiting_runs(client, before.id) if _is_missed_tick(run)]
+    if not before.paused:
+        active = {
+            its.id for its in before.schedules if its.active and (its.slug != SLUG or its.schedule == cron)
+        }
+        last = {run.created_by.id: run.id for run in missed if run.created_by and run.created_by.id in active}
+        missed = [run for run in missed if run.id not in last.values()]
     for run in missed:
         with suppress(ObjectNotFound):
             client.delete_flow_run(run.id)
     return len(missed)
 
 
-def _waiting_ticks(client: SyncPrefectClient, deployment: UUID) -> list[FlowRun]:
-    """The scheduler's runs, oldest first. One that a person has retried is in a state of another name."""
-    waiting = FlowRunFilter.model_validate(
-        {"deployment_id": {"any_": [deployment]}, "state": {"name": {"any_": ["Scheduled", "Late"]}}}
-    )
-    runs: list[FlowRun] = []
-    while page := client.read_flow_runs(
-        flow_run_filter=waiting, sort=FlowRunSort.EXPECTED_START_TIME_ASC, offset=len(runs)
-    ):
-        runs += page
-    return [run for run in runs if run.auto_scheduled and not _is_backfill(run)]
+def _is_missed_tick(run: FlowRun) -> bool:
+    """A run that a person has retried is in a state of another name."""
+    is_due = bool(run.expected_start_time and run.expected_start_time <= datetime.now(UTC))
+    return is_due and run.auto_scheduled and run.state_name in ("Scheduled", "Late") and not _is_backfill(run)
 
 
 def _is_backfill(run: FlowRun) -> bool:

@@ -1,11 +1,13 @@
 """A Prefect server for the length of one run, unless the user or `ctrflow up` has one.
 
 Prefect's own temporary server prints to the terminal, starts only when first called, is stopped before its
-events are sent, and outlives a killed parent. This one logs to a file, and ends when its parent does.
+events are sent, and outlives a killed parent. It also lets any caller in. This one logs to a file, ends when
+its parent does, and asks for a secret that only its parent knows.
 """
 
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -17,41 +19,57 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx
 from filelock import FileLock
 
-from ctrflow.dashboards import Dashboards, is_up
-from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies, skip_full_collections
+from ctrflow.dashboards import Dashboards, api_of_up, is_same_api, read_secret
+from ctrflow.environment import (
+    disable_telemetry,
+    home,
+    keep_loopback_off_proxies,
+    make_private_folder,
+    skip_full_collections,
+)
 from ctrflow.errors import CtrflowError
 from ctrflow.flows.api import ask, end_runs, unfinished_runs
+from ctrflow.flows.guard import SECRET_VARIABLE, Guard, client_settings
 
 START_SECONDS = 300
 STOP_SECONDS = 20
+# The user's variables that a server of ctrflow's must not inherit.
+FOR_ANOTHER_SERVER = ("PREFECT_PROFILE", "PREFECT_API_KEY", "PREFECT_SERVER_API_AUTH_STRING")
 
 
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], None]]:
     """Flows that are called in here, after the yielded function returns, have an API to report to."""
-    disable_telemetry()
-    if os.environ.get("PREFECT_API_URL") or _inside_a_flow():
+    configured, standing = configured_api(), api_of_up()
+    if (configured and not is_same_api(configured, standing)) or _inside_a_flow():
         yield lambda: None
         return
-    folder = home() / "prefect"
-    folder.mkdir(parents=True, exist_ok=True)
+    from prefect.settings import temporary_settings
+
+    make_private_folder(folder := home() / "prefect")  # its database holds the secrets of blocks
     keep_loopback_off_proxies()
     with ExitStack() as stack:
         migrating = FileLock(folder / ".lock")  # two first runs would both create the tables
         stack.enter_context(migrating)
-        url = (standing := server_at_hand()) or stack.enter_context(_server(folder))
-        from prefect.settings import PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
-
+        secret = read_secret() if standing else secrets.token_urlsafe(32)
+        url = standing or stack.enter_context(_server(folder, secret))
         if "prefect.events.worker" in sys.modules:  # its one worker stays with the server that it first saw
             _drain_queues()
-        stack.enter_context(temporary_settings({PREFECT_API_URL: url}, restore_defaults=[PREFECT_API_KEY]))
+        stack.enter_context(
+            temporary_settings(
+                {"api.url": url, **client_settings(secret)},
+                set_defaults={"ui_url": Dashboards.find().prefect},  # links must outlast a temporary server
+                restore_defaults=["api.key"],
+            )
+        )
 
         def wait_until_ready() -> None:
             try:
-                ask(f"{url}/health", None, START_SECONDS)  # the socket already listens, so this waits
-            except OSError as error:
+                ask(url, "/health", None, START_SECONDS)  # the socket already listens, so this waits
+            except httpx.HTTPError as error:
                 raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
             migrating.release()
             if not standing:
@@ -60,9 +78,19 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         yield wait_until_ready
 
 
+def configured_api() -> str | None:
+    """The API that Prefect's settings name: its variables, its profile, `.env` or `prefect.toml`."""
+    disable_telemetry()
+    if os.environ.get("PREFECT_HOME") == str(home() / "prefect"):
+        home().mkdir(parents=True, exist_ok=True)  # importing Prefect creates its home, but not the parent
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url or None
+
+
 def server_at_hand() -> str | None:
     """The user's API, or that of `ctrflow up`. PREFECT_UI_URL is for links, and may be behind a login."""
-    return os.environ.get("PREFECT_API_URL") or (Dashboards.read(home()).api if is_up() else None)
+    return configured_api() or api_of_up()
 
 
 def _inside_a_flow() -> bool:
@@ -72,14 +100,20 @@ def _inside_a_flow() -> bool:
 
 
 @contextmanager
-def _server(folder: Path) -> Iterator[str]:
-    settings = {"PREFECT_HOME": str(folder), "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false"}
+def _server(folder: Path, secret: str) -> Iterator[str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in FOR_ANOTHER_SERVER}
+    settings = {
+        "PREFECT_HOME": str(folder),
+        "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false",
+        SECRET_VARIABLE: secret,
+        **client_settings(secret),
+    }
     with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "server.log").open("w") as log:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port = listener.getsockname()[1]
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
-            env=os.environ | settings,
+            env=inherited | settings,
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
             stdout=log,
@@ -95,14 +129,14 @@ def _server(folder: Path) -> Iterator[str]:
 def _let_events_arrive(url: str) -> None:
     """Task states travel as events, through a queue on each side. Stopping the server would lose them."""
     _drain_queues()
-    with suppress(OSError):  # the run's result stands without them
+    with suppress(httpx.HTTPError):  # the run's result stands without them
         _wait_for_tasks(url)
 
 
 def _wait_for_tasks(url: str) -> None:
     query, recorded = {"sort": "EXPECTED_START_TIME_DESC", "limit": 20}, None
     for _ in range(2 * STOP_SECONDS):
-        tasks = ask(f"{url}/task_runs/filter", query, STOP_SECONDS)
+        tasks = ask(url, "/task_runs/filter", query, STOP_SECONDS)
         # States alone, since the run time of a task that a kill left running grows for ever.
         before, recorded = recorded, [task["state_id"] for task in tasks]
         if recorded == before:
@@ -130,11 +164,12 @@ def _serve(listener: socket.socket) -> None:
         runs.update(re.findall("/flow_runs/([^/]+)/set_state", scope.get("path", "")))
         await prefect(scope, receive, send)
 
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="on"))
+    guarded = Guard(app, os.environ.pop(SECRET_VARIABLE))
+    server = uvicorn.Server(uvicorn.Config(guarded, log_level="warning", lifespan="on"))
 
     def stop_with_parent() -> None:
         os.read(0, 1)  # returns when the parent closes the pipe, or dies
-        with suppress(OSError):
+        with suppress(httpx.HTTPError):
             if runs and (dead := unfinished_runs(url, {"flow_runs": {"id": {"any_": list(runs)}}})):
                 _wait_for_tasks(url)
                 end_runs(url, dead, "CRASHED", "Its process was killed.")

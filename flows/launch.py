@@ -17,7 +17,7 @@ from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.features.engines import pick_engine
 from ctrflow.flows.catalogue import FLOWS, tag
-from ctrflow.flows.embedded import prefect_api, server_at_hand
+from ctrflow.flows.embedded import configured_api, prefect_api, server_at_hand
 from ctrflow.tasks.pipelines import Pipeline, opened
 
 if TYPE_CHECKING:
@@ -82,7 +82,13 @@ def _naming_prefects_faults() -> Iterator[None]:
 
         if not any(isinstance(fault, httpx.HTTPError) for fault in (error, error.__cause__)):
             raise
-        raise CtrflowError(without_secrets(f"Prefect's server failed: {error}")) from None
+        advice = (
+            " Prefect's settings name it. To use ctrflow's own server, set PREFECT_API_URL to nothing."
+            if configured_api()
+            else ""
+        )
+        cause = without_secrets(str(error)).rstrip(".")
+        raise CtrflowError(f"Prefect's server failed: {cause}.{advice}") from None
 
 
 def _make_room(pipeline: Pipeline) -> None:

@@ -1,11 +1,9 @@
-"""A config's cron lines, as Prefect reads them. Run as a module, it checks those of the configs named."""
+"""A config's cron lines, as Prefect reads them."""
 
-import sys
 from pathlib import Path
 
 from prefect.client.schemas.schedules import CronSchedule
 
-from ctrflow.config.loading import load_config
 from ctrflow.config.operations import ScheduleConfig
 from ctrflow.errors import InputError, quote
 from ctrflow.flows.catalogue import FLOWS
@@ -23,12 +21,3 @@ def schedules_of(section: ScheduleConfig, path: Path) -> dict[str, CronSchedule]
                 'Give the minute, hour, day, month and weekday, such as "0 3 * * *".'
             ) from None
     return schedules
-
-
-if __name__ == "__main__":
-    try:
-        for config in map(Path, sys.argv[1:]):
-            schedules_of(load_config(config).schedule, config)
-    except InputError as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)

@@ -1,9 +1,12 @@
 """The flows that look after a model without training it."""
 
+from functools import partial
+
 from prefect import flow
 from pydantic import PositiveInt
 
 from ctrflow.flows.attending import attend, attend_once, options
+from ctrflow.flows.redacting import Location, RedactingFlow
 from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
 from ctrflow.tasks.monitoring import look_for_drift
@@ -23,11 +26,11 @@ def monitor(config: str) -> MonitorResult:
     return attend(config, look_for_drift)
 
 
-@flow(**options("score"))
+@partial(RedactingFlow, **options("score"))
 def score(
     config: str,
-    data: str | None = None,
-    output: str | None = None,
+    data: Location = None,
+    output: Location = None,
     keep: list[str] | None = None,
     version: PositiveInt | None = None,
 ) -> ScoreResult:
@@ -35,7 +38,8 @@ def score(
 
     Args:
         config: The path of the pipeline's YAML file, on the worker.
-        data: A file, folder, glob or URL. The default is the config's score.path.
+        data: A file, folder, glob or URL. The default is the config's score.path, which is the place for a
+            URL with a password or a signature.
         output: The Parquet file to write, in which {date} stands for today. The default is score.output.
         keep: Columns of ids to copy beside the scores. The default is score.keep.
         version: The default is the champion.

@@ -9,9 +9,10 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
 from prefect.events import Event, Resource
 from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 
 from ctrflow.config.operations import Notice
-from ctrflow.dashboards import Dashboards
+from ctrflow.dashboards import Dashboards, mlflow_ui_url
 from ctrflow.data.locations import without_secrets
 from ctrflow.evaluation.markdown import as_text, table
 from ctrflow.registry.tracking import RunPlace
@@ -39,13 +40,14 @@ def announce(notice: Notice, name: str, version: int | None, reason: str) -> Non
 
 
 def flow_run_url() -> str:
-    return without_secrets(f"{Dashboards.find().prefect}/runs/flow-run/{flow_run.id}")
+    dashboard = get_current_settings().ui_url or Dashboards.find().prefect
+    return without_secrets(f"{dashboard.rstrip('/')}/runs/flow-run/{flow_run.id}")
 
 
 def run_url(place: RunPlace) -> str:
     # Without the query, MLflow shows its GenAI menu.
     page = f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"
-    return f"{without_secrets(Dashboards.find().mlflow)}/#/{page}"
+    return f"{without_secrets(mlflow_ui_url(Dashboards.find()))}/#/{page}"
 
 
 def link_back() -> dict[str, str]:

@@ -38,8 +38,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (CtrflowError, OSError) as error:
-        message = re.sub(_FORMAT_KEYS, _as_flag, str(error)) if "columns" in options else error
-        print(f"ctrflow: {message}", file=sys.stderr)
+        from ctrflow.data.locations import without_secrets
+
+        message = re.sub(_FORMAT_KEYS, _as_flag, str(error)) if "columns" in options else str(error)
+        print(f"ctrflow: {without_secrets(message)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -70,5 +72,7 @@ def _set_up_logging() -> None:
     logger.setLevel(logging.INFO)
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    if not os.environ.get("PREFECT_API_URL"):
+    # A user of Prefect has profiles in its usual home. For anyone else, Prefect must not create that folder.
+    is_in_use = os.path.isdir(os.path.expanduser("~/.prefect"))  # noqa: PTH111, PTH112 (Path's may raise)
+    if not (is_in_use or os.environ.get("PREFECT_API_URL")):
         os.environ.setdefault("PREFECT_HOME", str(home() / "prefect"))

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 import urllib.request
@@ -11,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ctrflow.environment import home
+from ctrflow.environment import home, make_private_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,20 @@ _GUARD = f'read _; kill -TERM -"$1" 2>/dev/null && sleep {STOP_SECONDS} && kill 
 
 class Part:
     def __init__(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], *signs: str
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        *signs: str,
+        listener: socket.socket | None = None,
     ) -> None:
-        """It is ready once one of the `signs` holds: an address answers, or its log has said those words."""
+        """It is ready once one of the `signs` holds: an address answers, or its log has said those words.
+
+        A `listener` is passed to it as its last argument. That socket stays open while the part restarts,
+        so that no other account can take the port and receive the secret from its clients.
+        """
         self.name, self._command, self._environment, self._signs = name, command, environment, signs
+        self._listeners = [listener] if listener else []
         self.log = home() / "logs" / f"{name.removeprefix('the ').lower().replace(' ', '-')}.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._started, self._pause, self._due = 0.0, 1.0, 0.0
@@ -42,11 +53,13 @@ class Part:
         self._told: dict[str, float] = {}  # recent warnings, and when
 
     def start(self) -> None:
-        self.log.parent.mkdir(exist_ok=True)
+        make_private_folder(self.log.parent)  # libraries log their database's URL with its password
+        descriptors = [listener.fileno() for listener in self._listeners]
         with self.log.open("ab") as out:
             self._log_start = out.tell()
             self._process = subprocess.Popen(
-                self._command,
+                [*self._command, *map(str, descriptors)],
+                pass_fds=descriptors,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -69,6 +82,8 @@ class Part:
         return self._process.poll() if self._process else None
 
     def is_ready(self) -> bool:
+        if not self._process:
+            return False
         return any(_answers(sign) if sign.startswith("http") else self.has_said(sign) for sign in self._signs)
 
     def has_said(self, words: str) -> bool:

@@ -3,18 +3,21 @@
 import logging
 import os
 import re
+import secrets
 import socket
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ctrflow.config.schema import Config
-from ctrflow.dashboards import Dashboards
-from ctrflow.data.locations import is_url
+from ctrflow.dashboards import Dashboards, is_same_api, mlflow_ui_url
+from ctrflow.data.locations import is_url, without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError
 from ctrflow.flows.catalogue import POOL
+from ctrflow.flows.embedded import FOR_ANOTHER_SERVER, configured_api
+from ctrflow.flows.guard import SECRET_VARIABLE, client_settings, sign_in_url
 from ctrflow.serving.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack.parts import Part
@@ -27,11 +30,14 @@ _PYTHON = (sys.executable, "-P", "-m")
 
 @dataclass(frozen=True)
 class Plan:
-    prefect: Part | None  # None if the environment names a server
+    prefect: Part | None  # None if Prefect's settings name a server
     mlflow: Part | None
     worker: Part
     servers: dict[str, Part]  # by address
-    environment: Mapping[str, str]
+    environment: Mapping[str, str] = field(repr=False)  # of the worker, and of the steps before it starts
+    api: str  # Prefect's
+    secret: str = field(repr=False)
+    links: dict[str, str] = field(repr=False)  # by dashboard, the address that takes a user in
 
     @property
     def others(self) -> list[Part]:
@@ -41,21 +47,31 @@ class Plan:
 
 def make_plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: ServerSettings) -> Plan:
     """Raises if a port is in use."""
-    environment, taken = _environment(dashboards), dict[int, str]()
-    worker = f"prefect worker start --pool {POOL} --type process --install-policy never".split()
-    return Plan(
-        _prefect(dashboards.prefect, environment, taken),
-        _mlflow(dashboards.mlflow, environment, taken),
-        Part("the worker", [*_PYTHON, *worker], environment, "started!"),
-        dict(_servers(configs, server, environment, taken)),
-        environment,
-    )
+    configured, taken = configured_api(), dict[int, str]()
+    common, secret = _environment(), secrets.token_urlsafe(32)
+    from prefect.settings import PREFECT_UI_URL
+
+    prefect_url = without_secrets(PREFECT_UI_URL.value() or dashboards.prefect).rstrip("/")
+    links = {"Prefect": prefect_url, "MLflow": without_secrets(mlflow_ui_url(dashboards))}
+    prefect, mlflow, environment, api = None, None, common, f"{dashboards.prefect}/api"
+    # A profile may name this very server, for the sake of Prefect's own commands.
+    if configured and not (is_same_api(configured, api) and _is_free(_port_of(dashboards.prefect))):
+        api = configured.rstrip("/")
+    else:
+        environment = _for_own_prefect(common, api, prefect_url) | client_settings(secret)
+        prefect = _prefect(dashboards.prefect, environment | {SECRET_VARIABLE: secret}, taken)
+        links["Prefect"] = sign_in_url(links["Prefect"], secret)
+    if not common.get("MLFLOW_TRACKING_URI", "").startswith("http"):
+        mlflow = _mlflow(dashboards.mlflow, common | {SECRET_VARIABLE: secret}, taken)
+        links["MLflow"] = sign_in_url(links["MLflow"], secret)
+    command = f"prefect worker start --pool {POOL} --type process --install-policy never".split()
+    worker = Part("the worker", [*_PYTHON, *command], environment, "started!")
+    servers = dict(_servers(configs, server, common, taken))  # they may face the network, and get no secret
+    return Plan(prefect, mlflow, worker, servers, environment, api, secret, links)
 
 
-def _environment(dashboards: Dashboards) -> dict[str, str]:
+def _environment() -> dict[str, str]:
     environment = {
-        "PREFECT_HOME": str(home() / "prefect"),
-        "PREFECT_API_URL": f"{dashboards.prefect}/api",
         "PREFECT_WORKER_QUERY_SECONDS": "2",
         "PREFECT_WORKER_PREFETCH_SECONDS": "2",
         "PYTHONUNBUFFERED": "1",
@@ -69,32 +85,27 @@ def _environment(dashboards: Dashboards) -> dict[str, str]:
     return environment
 
 
-def _prefect(address: str, environment: dict[str, str], taken: dict[int, str]) -> Part | None:
-    if os.environ.get("PREFECT_API_URL"):
-        return None
-    port = _claim(int(address.rpartition(":")[2]), "Prefect", "--prefect-port", taken)
+def _for_own_prefect(environment: Mapping[str, str], api: str, ui: str) -> dict[str, str]:
+    """Without the user's settings that are meant for another server."""
+    kept = {name: value for name, value in environment.items() if name not in FOR_ANOTHER_SERVER}
+    return {"PREFECT_HOME": str(home() / "prefect"), **kept, "PREFECT_API_URL": api, "PREFECT_UI_URL": ui}
+
+
+def _prefect(address: str, environment: dict[str, str], taken: dict[int, str]) -> Part:
     settings = {
         "PREFECT_UI_STATIC_DIRECTORY": str(home() / "prefect" / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-        # By default any web page could call it, and so start commands on this machine.
-        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": f"{address},http://localhost:{port}",
+        "PREFECT_SERVER_UI_API_URL": "/api",  # so the dashboard calls the address that it was loaded from
     }
-    app = ["uvicorn", "--factory", "ctrflow.stack.prefect_app:create_app", "--no-access-log"]
-    command = [*_PYTHON, *app, "--host", LOOPBACK, "--port", port]
-    return Part("Prefect", command, settings | environment, f"{address}/api/health")
+    listener = _claim(_port_of(address), "Prefect", "--prefect-port", taken)
+    command = [*_PYTHON, "ctrflow.stack.prefect_app"]
+    return Part("Prefect", command, settings | environment, f"{address}/api/health", listener=listener)
 
 
-def _mlflow(address: str, environment: dict[str, str], taken: dict[int, str]) -> Part | None:
-    if (store := os.environ.get("MLFLOW_TRACKING_URI", "")).startswith(("http", "databricks")):
-        return None
-    port = _claim(int(address.rpartition(":")[2]), "MLflow", "--mlflow-port", taken)
-    settings = {
-        "MLFLOW_BACKEND_STORE_URI": store or f"sqlite:///{home() / 'mlflow.db'}",  # it may hold a password
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # those would take 2 GB
-    }
-    flags = [f"--artifacts-destination={home() / 'artifacts'}", "--uvicorn-opts=--no-access-log"]
-    command = [*_PYTHON, "mlflow", "server", "--host", LOOPBACK, "--port", port, "--workers=1", *flags]
-    return Part("MLflow", command, settings | environment, f"{address}/health")
+def _mlflow(address: str, environment: dict[str, str], taken: dict[int, str]) -> Part:
+    listener = _claim(_port_of(address), "MLflow", "--mlflow-port", taken)
+    command = [*_PYTHON, "ctrflow.stack.mlflow_app"]
+    return Part("MLflow", command, environment, f"{address}/health", listener=listener)
 
 
 def _servers(
@@ -105,7 +116,8 @@ def _servers(
 ) -> Iterator[tuple[str, Part]]:
     """Each takes two ports: for HTTP, and for gRPC."""
     for number, (path, config) in enumerate(configs.items()):
-        port = int(_claim(first.port + 2 * number, f"the server of {config.name}", "--port", taken))
+        port = first.port + 2 * number
+        _claim(port, f"the server of {config.name}", "--port", taken).close()
         bind_http(first.model_copy(update={"port": port})).close()  # it checks the host and the token
         fields = first.model_dump(exclude={"model", "token"}, exclude_defaults=True) | {
             "port": port,
@@ -135,16 +147,27 @@ def _servers(
         yield f"http://{host}:{port}", part
 
 
-def _claim(port: int, part: str, flag: str, taken: dict[int, str]) -> str:
+def _port_of(address: str) -> int:
+    return int(address.rpartition(":")[2])
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) != 0
+
+
+def _claim(port: int, part: str, flag: str, taken: dict[int, str]) -> socket.socket:
+    """A socket that listens on loopback, whatever `--host` says of the model servers."""
     if not 0 < port < 65536 or port in taken:
         cause = f"also for {taken[port]}" if port in taken else "not from 1 to 65535"
         raise InputError(f"Port {port}, for {part}, is {cause}. Pick another with {flag}.")
     try:
-        socket.create_server((LOOPBACK, port)).close()
+        listener = socket.create_server((LOOPBACK, port))
     except OSError as error:
         cause = os.strerror(error.errno or 0)
         raise InputError(
             f"Port {port}, for {part}, cannot be used: {cause}. Pick another with {flag}."
         ) from None
     taken[port] = part
-    return str(port)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit this
+    return listener

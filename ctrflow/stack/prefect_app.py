@@ -7,9 +7,11 @@ worker's polls do. Prefect's Python client then asks again, but its dashboard do
 import asyncio
 
 from prefect.server.api import server
+from prefect.settings import PREFECT_UI_URL
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ctrflow.environment import skip_full_collections
+from ctrflow.stack.listening import serve
 
 PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)  # seconds
 
@@ -52,3 +54,7 @@ def create_app() -> ASGIApp:
         await is_answered(is_last=True)
 
     return app
+
+
+if __name__ == "__main__":
+    serve(create_app(), PREFECT_UI_URL.value())

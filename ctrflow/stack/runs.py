@@ -29,7 +29,7 @@ class Runs:
             query = {**_OF_THE_POOL, "flow_runs": {"end_time": {"after_": self._told}}}  # or at that time
             ended = [run for run in find_all(self._api, "flow_runs", query) if run["end_time"] != self._told]
             for run in sorted(ended, key=lambda run: run["end_time"]):
-                flow = ask(f"{self._api}/flows/{run['flow_id']}")["name"].removeprefix(PREFIX)
+                flow = ask(self._api, f"/flows/{run['flow_id']}")["name"].removeprefix(PREFIX)
                 outcome = self._report(run["id"]) or f"{run['state_name'].lower()}: {run['state']['message']}"
                 log.info("%s  %s of %s: %s", f"{datetime.now():%H:%M:%S}", flow, run["name"], outcome)
                 self._told = run["end_time"]
@@ -37,5 +37,5 @@ class Runs:
     def _report(self, run: str) -> str:
         """The description of its last artifact, if it left one."""
         its = {"flow_run_id": {"any_": [run]}, "type": {"any_": ["markdown"]}}
-        found = ask(f"{self._api}/artifacts/filter", {"artifacts": its, "sort": "CREATED_DESC", "limit": 1})
+        found = ask(self._api, "/artifacts/filter", {"artifacts": its, "sort": "CREATED_DESC", "limit": 1})
         return html.unescape(found[0]["description"] or "") if found else ""

@@ -1,14 +1,15 @@
 """Starting the parts in order, keeping them running, and stopping them."""
 
 import logging
+import os
 import re
 import signal
+import stat
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -17,10 +18,9 @@ from filelock import FileLock
 from ctrflow.config.loading import load_configs
 from ctrflow.config.schema import Config
 from ctrflow.dashboards import Dashboards, being_up, refuse_a_second
-from ctrflow.data.locations import without_secrets
-from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies
+from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies, make_private_folder
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.flows.catalogue import FLOWS
+from ctrflow.flows.guard import client_settings
 from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack.parts import Part
 from ctrflow.stack.plan import LOOPBACK, Plan, make_plan
@@ -41,13 +41,14 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
         prefect=f"http://{LOOPBACK}:{prefect_port}", mlflow=f"http://{LOOPBACK}:{mlflow_port}"
     )
     plan = make_plan(configs, dashboards, server)
-    _check_schedules(configs, plan)
+    _check_schedules(configs)
+    _close_output_to_others()
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: signals.append(number))
-    runs = Runs(api := plan.environment["PREFECT_API_URL"].rstrip("/"))
-    with being_up(dashboards.model_copy(update={"api": api if plan.prefect else None})):
+    runs, noted = Runs(plan.api), dashboards.model_copy(update={"api": plan.api if plan.prefect else None})
+    with being_up(noted, plan.secret), _as_prefects_client(plan):
         try:
             _start(plan, configs, runs, signals)
             _keep_running(plan, runs, signals)
@@ -59,11 +60,20 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
             _stop([plan.prefect] if plan.prefect else [])
 
 
-def _check_schedules(configs: Mapping[Path, Config], plan: Plan) -> None:
+def _check_schedules(configs: Mapping[Path, Config]) -> None:
     """Deploying would too, but only once Prefect's server has started."""
-    if paths := [str(path) for path, config in configs.items() if any(map(config.schedule.of, FLOWS))]:
-        with tempfile.TemporaryDirectory() as scratch:  # importing Prefect creates its home
-            _call(["-m", "ctrflow.flows.schedules", *paths], {**plan.environment, "PREFECT_HOME": scratch})
+    from ctrflow.flows.schedules import schedules_of
+
+    for path, config in configs.items():
+        schedules_of(config.schedule, path)
+
+
+def _as_prefects_client(plan: Plan) -> AbstractContextManager[object]:
+    """Sets up this process's own calls. They are not retried, since a dead part must be restarted at once."""
+    from prefect.settings import temporary_settings
+
+    credentials = client_settings(plan.secret) if plan.prefect else {}
+    return temporary_settings({"client.max_retries": 0, **credentials})
 
 
 def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list[int]) -> None:
@@ -71,7 +81,7 @@ def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list
         "%-9s Prefect, MLflow, a worker and the model server; logs are in %s", "starting", home() / "logs"
     )
     # The first client and the first server each create their tables, which no other may do meanwhile.
-    (home() / "prefect").mkdir(exist_ok=True)
+    make_private_folder(home() / "prefect")
     with FileLock(home() / "prefect" / ".lock"):
         if plan.prefect:
             plan.prefect.start()
@@ -127,7 +137,7 @@ def _end_runs(plan: Plan, runs: Runs, state: str, message: str) -> None:
 
 
 def _call(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """In a process of its own, so that this one does not hold Prefect, MLflow and torch for good."""
+    """In a process of its own, so that this one does not hold MLflow and torch for good."""
     command = [sys.executable, "-P", *arguments]
     done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
     *lines, last = done.stderr.strip().split("\n")
@@ -146,12 +156,24 @@ def _wait_for(parts: Sequence[Part | None], signals: list[int]) -> None:
             time.sleep(0.2)
 
 
+def _close_output_to_others() -> None:
+    """The addresses hold the secret, and `ctrflow up > FILE` makes a file that every account can read."""
+    if stat.S_ISREG(mode := os.fstat(sys.stdout.fileno()).st_mode) and mode & 0o077:
+        try:
+            os.fchmod(sys.stdout.fileno(), stat.S_IMODE(mode) & 0o700)
+        except PermissionError:
+            if mode & stat.S_IROTH:
+                raise InputError(
+                    "Every account can read the file that the output goes to, and it would hold the "
+                    "dashboards' secret. Ask its owner to run `chmod o-r` on it, or use another file."
+                ) from None
+
+
 def _addresses(plan: Plan, configs: Mapping[Path, Config]) -> str:
-    dashboards = Dashboards.find()
-    lines = [("Prefect", dashboards.prefect), ("MLflow", dashboards.mlflow)]
+    lines = list(plan.links.items())
     for config, (address, part) in zip(configs.values(), plan.servers.items(), strict=True):
         grpc = found[0] if (found := re.search(r" and gRPC at \S+\d", part.said())) else ""
         waits = " (once it has a champion)" * (not part.has_said("Serving "))
         lines.append((config.name, f"{address}/invocations{grpc}{waits}"))
-    table = "".join(f"\n  {title:<9} {without_secrets(address)}" for title, address in lines)
+    table = "".join(f"\n  {title:<9} {address}" for title, address in lines)
     return f"\nReady. Ctrl-C stops everything.{table}"

@@ -1,15 +1,28 @@
 """Deploying again, on a real Prefect server without a worker."""
 
+import shutil
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
+from operator import itemgetter
+from uuid import uuid4
 
+import prefect
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.events import emit_event
+from prefect.runtime import flow_run
 
+from ctrflow.dashboards import Dashboards, being_up
+from ctrflow.flows import automations
+from ctrflow.flows.attending import attend_once
 from ctrflow.flows.deploying import _deploy, deploy
+from ctrflow.flows.embedded import _drain_queues
 from ctrflow.tasks.pipelines import Pipeline
-from tests.flows.project import Project, keep_busy
-from tests.processes import call_prefect
+from ctrflow.tasks.results import Result
+from tests.flows.project import Project, events, keep_busy
+from tests.processes import call_prefect, wait_for
 
 HOURLY = "0 * * * *"
 
@@ -55,8 +68,118 @@ def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(sha
         "retrain": ["00:10", "05:00"],
         "train": [],
         "monitor": ["00:10", "03:00"],
-        "clean": ["03:00"],
+        "clean": ["03:00", "03:30"],
     }
-    with get_client(sync_client=True) as client:  # the tick that was kept outlasts another restart
-        _deploy(client, pipeline, "clean", CronSchedule(cron=HOURLY, timezone="UTC"), "ticks")
-    assert waiting("clean") == ["03:00"]
+    with get_client(sync_client=True) as client:  # the ticks that were kept outlast another restart
+        _deploy(client, pipeline, "clean", CronSchedule(cron=HOURLY, timezone="UTC"), "ticks", None)
+    assert waiting("clean") == ["03:00", "03:30"]
+
+
+def test_what_was_added_in_the_dashboard_stays(shared, tmp_path):
+    project = Project(tmp_path / "project", name="edited", schedule={"tune": HOURLY})
+    deploy([Pipeline.open(project.config)], "edited")
+
+    def read():
+        return call_prefect(f"{shared}/deployments/name/ctrflow-tune/edited")
+
+    added = [
+        {"schedule": {"cron": "0 4 * * *"}, "active": False},
+        {"schedule": {"interval": 7200}, "slug": "mine", "parameters": {"trials": 5}},
+    ]
+    settings = itemgetter("schedule", "active", "slug", "parameters")
+    added = list(map(settings, call_prefect(f"{shared}/deployments/{read()['id']}/schedules", added)))
+    with get_client(sync_client=True) as client:
+        edits = {"parameters": read()["parameters"] | {"trials": 3}, "job_variables": {"env": {"A": "1"}}}
+        client.update_deployment(read()["id"], DeploymentUpdate(**edits, tags=["mine"], paused=True))
+    for schedule in ({"tune": HOURLY}, {"tune": "5 * * * *"}, {}):
+        project.configure(name="edited", schedule=schedule)
+        deploy([Pipeline.open(project.config)], "edited")
+        found = read()
+        assert all(its in map(settings, found["schedules"]) for its in added)
+        ours = [its["schedule"]["cron"] for its in found["schedules"] if settings(its) not in added]
+        assert ours == list(schedule.values())
+    assert (found["parameters"]["trials"], found["job_variables"]["env"]["A"]) == (3, "1")
+    assert (found["tags"], found["paused"]) == (["ctrflow:edited", "mine"], True)
+
+
+def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(automations, "SILENCE", timedelta(seconds=10))  # the least that Prefect allows
+    config = Pipeline.open(Project(tmp_path / "project", name="watched", monitor={"retrain": False}).config)
+    with get_client(sync_client=True) as client:
+        automations.set_automations(client, config.written, uuid4())
+    flow_id, tag = call_prefect(f"{shared}/flows/", {"name": "watched"})["id"], "ctrflow:watched"
+
+    def start(state):
+        return call_prefect(
+            f"{shared}/flow_runs/", {"flow_id": flow_id, "tags": [tag], "state": {"type": state}}
+        )["id"]
+
+    def state(run):
+        return call_prefect(f"{shared}/flow_runs/{run}")["state_type"]
+
+    def beat(run):
+        related = [{"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{tag}"}]
+        emit_event(
+            "prefect.flow-run.heartbeat", {"prefect.resource.id": f"prefect.flow-run.{run}"}, related=related
+        )
+
+    def complete_before_the_last_heartbeat():
+        """That is the order in which a server sees them when the worker's clock is ahead."""
+        call_prefect(f"{shared}/flow_runs/{flow_run.id}/set_state", {"state": {"type": "COMPLETED"}})
+        beat(flow_run.id)
+        return Result(name="watched", version=None, reason="done")
+
+    pending = start("PENDING")
+    with prefect.tags(tag):
+        prefect.flow(lambda: attend_once(complete_before_the_last_heartbeat), name="watched")()
+    beat(dead := start("RUNNING"))
+    _drain_queues()
+
+    def firings():
+        found = events(shared, "prefect.automation.triggered")
+        return [its for its in found if its["resource"]["prefect.resource.name"] == "watched: end dead runs"]
+
+    fired = wait_for(firings, pause=1)
+    assert [event["payload"]["triggering_labels"] for event in fired] == [
+        {"prefect.resource.id": f"prefect.flow-run.{dead}"}
+    ]
+    wait_for(lambda: state(dead) == "CRASHED", pause=0.5)
+    assert state(pending) == "PENDING"
+
+
+def test_the_deployments_in_a_copied_home_touch_only_the_copy(shared, tmp_path, monkeypatch):
+    """The copy's Prefect database starts as the original's, so one server stands for both."""
+    api, original, copy = shared, tmp_path / "original", tmp_path / "copy"
+
+    def start_up(folder, *configs):
+        monkeypatch.setenv("CTRFLOW_HOME", str(folder / ".ctrflow"))
+        with being_up(Dashboards(api=api), "secret"):
+            deploy([Pipeline.open(config) for config in configs], "copied")
+
+    def records(name):
+        query = {"deployments": {"name": {"any_": [name]}}}
+        return [call_prefect(f"{api}/{kind}/filter", query) for kind in ("deployments", "flow_runs")]
+
+    folders = {
+        "given": original / "given",
+        "left-out": original / "left-out",
+        "outside": tmp_path / "outside",
+    }
+    start_up(original, *(Project(folder, name=name).config for name, folder in folders.items()))
+    for name, folder in folders.items():
+        score = call_prefect(f"{api}/deployments/name/ctrflow-score/{name}")["id"]
+        parameters = {"parameters": {"output": str(folder / "scores.parquet")}}
+        call_prefect(f"{api}/deployments/{score}/create_flow_run", parameters)
+        call_prefect(f"{api}/deployments/{score}/schedules", [{"schedule": {"cron": HOURLY}, **parameters}])
+
+    shutil.copytree(original, copy)
+    start_up(copy, copy / "given/ads.yaml")
+    for name in folders:
+        deployments, runs = records(name)
+        assert str(original) not in str([deployments, runs])
+        assert {its["job_variables"]["env"]["CTRFLOW_HOME"] for its in deployments} == {
+            str(copy / ".ctrflow")
+        }
+        assert {its["paused"] for its in deployments} == {name == "outside"}
+        expected = {"config": str(copy / name / "ads.yaml"), "output": str(copy / name / "scores.parquet")}
+        assert [run["parameters"] for run in runs] == ([] if name == "outside" else [expected])

@@ -37,9 +37,15 @@ def picture(page, name):
         page.screenshot(path=f"{folder}/{name}.png")
 
 
+def sign_in(page, link):
+    """One click on a printed address. The secret does not stay in the address bar."""
+    assert page.goto(link.partition("?")[0]).status == 401
+    assert "the address that `ctrflow up` printed" in page.content()
+    assert page.goto(link).ok and "secret" not in page.url
+
+
 def start_from_the_form(page, prefect, flow):
     """Returns once the run has completed."""
-    page.goto(prefect)
     page.get_by_role("link", name="Deployments").first.click()
     expect(page.get_by_role("row").filter(has_text="ctrflow-retrain")).to_contain_text("At 03:00 AM")
     picture(page, "deployments")
@@ -66,6 +72,8 @@ def follow_the_report_to_mlflow(page, run, version):
     page.goto(page.get_by_role("link", name="Open its run in MLflow").get_attribute("href"))
     expect(page.get_by_role("link", name="ctrflow-retrain")).to_have_attribute("href", re.compile(run))
     its_run = page.url
+    page.goto(page.get_by_role("link", name="ctrflow-retrain").get_attribute("href"))
+    expect(page.get_by_text("Completed").first).to_be_visible()
 
     page.goto(its_run.replace("?", "/artifacts/plots/roc.png?"))
     page.wait_for_function(

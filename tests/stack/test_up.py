@@ -6,21 +6,29 @@ import re
 import signal
 import socket
 import sqlite3
+import stat
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pyarrow as pa
 import pytest
+from prefect.settings import temporary_settings
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
+from ctrflow.config.loading import load_configs
+from ctrflow.dashboards import Dashboards, read_secret
 from ctrflow.flows.embedded import server_at_hand
+from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack import parts
+from ctrflow.stack.plan import make_plan
 from tests import forks, processes
-from tests.flows.project import Project, events, keep_busy
-from tests.processes import CTRFLOW, call, free_port, is_listening, running, wait_for
+from tests.flows.project import Project, keep_busy
+from tests.processes import CTRFLOW, free_port, is_listening, running, wait_for
 from tests.stack import browser
 from tests.synthetic import click_log
 
@@ -36,12 +44,17 @@ def webhook():
     texts = []
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+
         def do_POST(self):
             texts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
             self.send_response(200)
             self.end_headers()
 
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}", texts
         server.shutdown()
@@ -55,9 +68,18 @@ def flags(ports):
     ]
 
 
+def call(url, body=None, headers={}):  # noqa: B006
+    """As the user who started `ctrflow up`."""
+    return processes.call(url, body, {"Authorization": f"Bearer {read_secret()}", **headers})
+
+
+def printed_link(log, title):
+    return re.search(rf"(?m)^  {title} +(\S+)$", log.read_text())[1]
+
+
 def answers(url):
     with suppress(OSError):
-        return call(url)[0] == 200
+        return processes.call(url)[0] == 200
 
 
 def entrypoint(process):
@@ -109,20 +131,56 @@ def page():
 def test_a_run_from_the_dashboard_is_found_in_mlflow_and_served(page, stack):
     _, _, log, prefect, _, server = stack
     assert "(once it has a champion)" in log.read_text()
+    browser.sign_in(page, printed_link(log, "Prefect"))
     browser.follow_the_report_to_mlflow(
         page, browser.start_from_the_form(page, prefect, "ctrflow-retrain"), 1
     )
     wait_for(lambda: answers(f"{server}/v2/models/ads/versions/1/ready"))
 
 
-def test_commands_beside_it_find_its_api_wherever_links_point(stack, monkeypatch):
-    monkeypatch.setenv("PREFECT_UI_URL", f"http://127.0.0.1:{free_port()}")
-    assert server_at_hand() == f"{stack[3]}/api"
+def test_mlflows_address_signs_in_too_and_other_pages_can_only_link(page, stack):
+    _, _, log, prefect, mlflow, _ = stack
+    browser.sign_in(page, printed_link(log, "MLflow"))
+    posts = {f"{prefect}/api/flows/": 403, f"{mlflow}/ajax-api/2.0/mlflow/experiments/create": 403}
+    with webhook() as (elsewhere, _):  # another port, to which the browser counts the cookie as its own
+        page.goto(elsewhere)
+        post = """url => fetch(url, {method: "POST", mode: "no-cors", credentials: "include",
+                                     body: new Blob(['{"name": "planted"}'])}).catch(() => {})"""
+        for url, status in posts.items():
+            with page.expect_response(url) as answer:
+                page.evaluate(post, url)
+            assert answer.value.status == status
+        opens = """url => new Promise(tell => Object.assign(
+            new WebSocket(url), {onopen: () => tell(true), onerror: () => tell(false)}))"""
+        assert not page.evaluate(opens, events := f"ws{prefect[4:]}/api/events/out")
+        page.set_content(f'<a href="{prefect}/deployments">from a notification</a>')
+        page.get_by_role("link").click()
+    page.get_by_role("row").filter(has_text="ctrflow-retrain").wait_for()
+    assert page.evaluate(opens, events)
+
+
+def test_strangers_are_refused(stack):
+    _, process, _, prefect, mlflow, _ = stack
+    for url in (f"{prefect}/api/flows/", f"{mlflow}/api/2.0/mlflow/experiments/create"):
+        assert processes.call(url, {"name": "a stranger's"})[0] == 401
+        for foreign in ({"Origin": "http://elsewhere.example"}, {"Host": "elsewhere.example"}):
+            assert call(url, {"name": "a stranger's"}, foreign)[0] == 403
+        assert call(url, {"name": "the user's"})[0] in (200, 201)
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(f"ws{prefect[4:]}/api/events/in", proxy=None)
+    held = {its.laddr for its in psutil.Process(process.pid).net_connections() if its.status == "LISTEN"}
+    assert {f"http://{host}:{port}" for host, port in held} == {prefect, mlflow}
+
+
+def test_commands_beside_it_find_its_api_wherever_links_point(stack):
+    with temporary_settings({"ui_url": f"http://127.0.0.1:{free_port()}"}):
+        assert server_at_hand() == f"{stack[3]}/api"
 
 
 def test_schedules_drift_notifications_restarts_and_the_end(stack):
     project, process, log, prefect, mlflow, server = stack
     api, records = f"{prefect}/api", log.with_name("home") / "prefect/prefect.db"
+    secret = read_secret()
 
     def runs(flow, *states):
         chosen = {
@@ -142,22 +200,25 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
     # By these, deploying knows a tick that was missed.
     assert (tick["auto_scheduled"], tick["created_by"]["display_value"]) == (True, "config")
     assert "already runs" in processes.ctrflow("up", project.config).stderr
-    assert (
-        "access-control-allow-origin" not in call(f"{api}/health", headers={"Origin": "http://elsewhere"})[2]
-    )
 
     with webhook() as (address, texts):
         assert "Prefect has no block custom-webhook/team" in log.read_text()
         subprocess.run(
             [sys.executable, "-c", BLOCK.format(address)],
-            env=os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(project.folder)},
+            env=os.environ
+            | {
+                "PREFECT_API_URL": api,
+                "PREFECT_API_AUTH_STRING": secret,
+                "PREFECT_HOME": str(project.folder),
+            },
             check=True,
         )
         retrain = call(f"{api}/deployments/name/ctrflow-retrain/ads")[1]["id"]
         paused = [{"schedule": {"cron": "0 4 * * *"}, "active": False}]  # it must not pause the config's
         assert call(f"{api}/deployments/{retrain}/schedules", paused)[0] == 201
         assert forks.ctrflow("deploy", project.config).returncode == 0
-        assert [its["active"] for its in call(f"{api}/deployments/{retrain}/schedules")[1]] == [True]
+        schedules = call(f"{api}/deployments/{retrain}/schedules")[1]
+        assert {its["slug"]: its["active"] for its in schedules} == {"config": True, None: False}
         queues = call(f"{api}/work_pools/ctrflow/queues/filter", {})[1]
         limits = [(queue["name"], queue["concurrency_limit"]) for queue in queues]  # by priority
         assert limits[:3] == [("aliases", None), ("upkeep", 2), ("training", 1)]
@@ -181,9 +242,11 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
         keep_busy(records, 1)  # the dashboard sends its request once, whoever is writing
         assert call(f"{api}/deployments/{rollback}/create_flow_run", {"name": "once"})[1]["name"] == "once"
         assert wait_for(lambda: texts[2:])[0].startswith("ads: rolled back to version 1")
-        assert forks.ctrflow("promote", "ads", 2).returncode == 0
+        with pytest.MonkeyPatch.context() as patch:  # as a profile might name it
+            patch.setenv("PREFECT_API_URL", api.replace("127.0.0.1", "localhost"))
+            assert forks.ctrflow("promote", "ads", 2).returncode == 0
         assert wait_for(lambda: texts[3:])[0].startswith("ads: version 2 is the champion")
-    assert len(events(api, "ctrflow.drift")) == 2
+    assert call(f"{api}/events/filter", {"filter": {"event": {"name": ["ctrflow.drift"]}}})[1]["total"] == 2
     assert len(runs("retrain", "FAILED", "COMPLETED", "RUNNING")) == earlier + 2
 
     wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in log.read_text())
@@ -209,6 +272,14 @@ def test_schedules_drift_notifications_restarts_and_the_end(stack):
     everything = psutil.Process(process.pid).children(recursive=True)
     # Prefect does not promise this variable, by which a run knows that its process is ours.
     assert "ctrflow.flows.pipeline.tune" in map(entrypoint, everything)
+    with_the_secret = [
+        file for file in log.parent.rglob("*") if file.is_file() and secret.encode() in file.read_bytes()
+    ]
+    assert {file.name: stat.S_IMODE(file.stat().st_mode) for file in with_the_secret} == {
+        "up.log": 0o600,
+        "secret": 0o600,
+    }
+    assert secret not in str([texts, [its.as_dict(["cmdline"]) for its in everything]])
     process.send_signal(signal.SIGINT)
     assert process.wait(90) == 0
     wait_for(lambda: all(map(is_gone, everything)), 20)
@@ -225,6 +296,18 @@ def test_a_port_in_use_is_named_before_anything_starts(tmp_path, home, taken, na
     assert (done.returncode, (home / "logs").exists()) == (2, False)
     assert f"Port {ports[taken]}, for {named}, cannot be used: Address already in use" in done.stderr
     assert flags(ports)[2 * taken] in done.stderr
+
+
+def test_host_opens_only_the_model_server_which_does_not_get_the_secret(tmp_path):
+    config, (prefect, mlflow, port) = Project(tmp_path / "project").config, [free_port() for _ in range(3)]
+    dashboards = Dashboards(prefect=f"http://127.0.0.1:{prefect}", mlflow=f"http://127.0.0.1:{mlflow}")
+    settings = ServerSettings(model="", host="0.0.0.0", no_auth=True, port=port)
+    with temporary_settings({"api.url": f"http://localhost:{prefect}/api"}):  # which names the server to come
+        plan = make_plan(load_configs([config]), dashboards, settings)
+    listening = {its.laddr for its in psutil.Process().net_connections() if its.status == "LISTEN"}
+    assert {("127.0.0.1", prefect), ("127.0.0.1", mlflow)} <= listening
+    assert plan.secret in str(vars(plan.worker))
+    assert plan.secret not in str(vars(plan.servers[f"http://0.0.0.0:{port}"]))
 
 
 def test_a_bad_cron_line_is_refused_before_anything_starts(tmp_path, home):

@@ -1,0 +1,54 @@
+"""Keeping the secrets in URLs out of Prefect's records of a run: its parameters and its logs."""
+
+import logging
+import traceback
+from typing import Annotated, Any
+
+from prefect import Flow
+from pydantic import Field
+
+from ctrflow.data.locations import without_secrets
+from ctrflow.flows.catalogue import PREFIX
+
+# A parameter that is a path or a URL. Prefect's server checks the schema before it stores a run, so the
+# dashboard's form and the API refuse a URL with a secret. A call from the command line is not checked by it.
+Location = Annotated[
+    str | None,
+    Field(
+        json_schema_extra={
+            "not": {
+                "description": "Prefect would store this URL's secret. Put the URL in the config instead.",
+                "type": "string",
+                "pattern": r"://[^/:]*:[^/]*@|://[^/:]*:(?!\d*/|:).*@|https?://.*\?|://.*\?[\w.%-]+=",
+            }
+        }
+    ),
+]
+
+
+class RedactingFlow(Flow[..., Any]):
+    """A flow that gets its arguments as they are, while Prefect records them without their secrets."""
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        serialized = super().serialize_parameters(parameters)
+        return {key: without_secrets(v) if isinstance(v, str) else v for key, v in serialized.items()}
+
+
+def redact_run_logs() -> None:
+    """Prefect logs a failure's traceback, in which a library's error may quote a URL or a config's line."""
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_redact_if_ours)  # a filter is added only once
+
+
+def redact(record: logging.LogRecord) -> None:
+    """Rewrites the record's message and traceback."""
+    text = record.getMessage()
+    if record.exc_info and record.exc_info[1]:
+        text += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
+    record.msg, record.args, record.exc_info, record.exc_text = without_secrets(text), None, None, None
+
+
+def _redact_if_ours(record: logging.LogRecord) -> bool:
+    if str(getattr(record, "flow_name", "")).startswith(PREFIX):
+        redact(record)
+    return True
