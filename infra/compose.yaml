@@ -4,7 +4,7 @@ name: ctrflow
 
 x-image: &image
   image: ctrflow
-  build: {context: .., dockerfile: infra/Dockerfile}
+  pull_policy: never # the service `buckets` builds it
   init: true
   restart: unless-stopped
 
@@ -14,9 +14,14 @@ x-s3: &s3
   AWS_ENDPOINT_URL: http://s3:8333
   AWS_DEFAULT_REGION: us-east-1
 
-x-clients: &clients
+x-registry: &registry
   <<: *s3
   MLFLOW_TRACKING_URI: http://mlflow:5000
+  MLFLOW_TRACKING_USERNAME: admin
+  MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?}
+
+x-clients: &clients
+  <<: *registry
   PREFECT_API_URL: http://prefect:4200/api
   PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
   # Where a browser finds the two dashboards, for the links between them.
@@ -51,6 +56,7 @@ services:
 
   buckets:
     <<: *image
+    build: {context: .., dockerfile: infra/Dockerfile}
     restart: on-failure
     command: [python, -c, "import s3fs; [s3fs.S3FileSystem().makedirs(name, exist_ok=True) for name in ('logs', 'models')]"]
     environment: *s3
@@ -74,14 +80,18 @@ services:
 
   mlflow:
     <<: *image
-    command: [mlflow, server, --host=0.0.0.0, --port=5000, --workers=2, --no-serve-artifacts,
+    command: [mlflow, server, --host=0.0.0.0, --port=5000, --workers=2, --no-serve-artifacts, --app-name=basic-auth,
               "--default-artifact-root=s3://models", "--allowed-hosts=mlflow:5000,127.0.0.1:*,localhost:*"]
     environment:
       <<: *s3
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg://ctrflow@postgres:5432/mlflow
       PGPASSWORD: ${POSTGRES_PASSWORD:?}
       MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
+      MLFLOW_AUTH_CONFIG_PATH: /etc/mlflow-auth.ini
+      MLFLOW_AUTH_ADMIN_PASSWORD: ${MLFLOW_PASSWORD:?}
+      MLFLOW_FLASK_SERVER_SECRET_KEY: ${MLFLOW_SECRET_KEY:?}
     ports: ["127.0.0.1:5000:5000"]
+    volumes: ["./mlflow-auth.ini:/etc/mlflow-auth.ini:ro", mlflow:/state]
     depends_on:
       postgres: {condition: service_healthy}
       buckets: {condition: service_completed_successfully}
@@ -112,8 +122,7 @@ services:
     <<: *image
     command: [ctrflow, serve, "${MODEL:-ads}", --host=0.0.0.0, --port=8000, --wait]
     environment:
-      <<: *s3
-      MLFLOW_TRACKING_URI: http://mlflow:5000
+      <<: *registry
       CTRFLOW_TOKEN: ${CTRFLOW_TOKEN:?}
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     volumes: [server:/state]
@@ -131,4 +140,4 @@ services:
 secrets:
   token: {environment: CTRFLOW_TOKEN}
 
-volumes: {postgres: {}, s3: {}, worker: {}, server: {}, prometheus: {}}
+volumes: {postgres: {}, s3: {}, mlflow: {}, worker: {}, server: {}, prometheus: {}}

@@ -10,6 +10,8 @@ SECRETS = {
     "AWS_ACCESS_KEY_ID": "key-of-the-test",
     "AWS_SECRET_ACCESS_KEY": "s3-secret-of-the-test",
     "CTRFLOW_TOKEN": "token-of-the-test-0123",
+    "MLFLOW_PASSWORD": "mlflow-secret-of-the-test",
+    "MLFLOW_SECRET_KEY": "mlflow-key-of-the-test",
     "POSTGRES_PASSWORD": "postgres p@ss/of the test",
     "PREFECT_PASSWORD": "prefect-secret-of-the-test",
 }

@@ -29,6 +29,12 @@ def test_compose_needs_every_secret_and_publishes_only_on_loopback():
         assert name in refusal.value.stderr
 
 
+def test_one_service_builds_the_image_and_no_other_pulls_it():
+    ours = [service for service in compose().values() if service["image"] == "ctrflow"]
+    policies = sorted(("build" in service, service["pull_policy"]) for service in ours)
+    assert policies == [(False, "never")] * 5 + [(True, "never")]
+
+
 def test_the_dockerfile():
     done = subprocess.run(
         [program("dockerfile-utils"), "lint", INFRA / "Dockerfile"], capture_output=True, text=True

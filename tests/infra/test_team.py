@@ -12,16 +12,18 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from prefect.settings import temporary_settings
 
 import ctrflow
 from ctrflow.flows.api import find_all
 from tests.infra.files import INFRA, SECRETS, compose
-from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
+from tests.processes import call, call_prefect, free_port, is_listening, missing, program, wait_for
 from tests.synthetic import click_log
 
 PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000}
@@ -41,6 +43,7 @@ class Team:
         ports = {str(port): self.ports[name] for name, port in PORTS.items()}
         text = re.sub(rf"\b({'|'.join(PORTS)})(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(ports)})\b", lambda port: str(ports[port[0]]), text)
+        text = text.replace("/etc/", f"{INFRA}/")
         return text.replace("/pipelines", str(self.pipelines)).replace("=/data", "=.")
 
     def environment(self, service):
@@ -132,6 +135,8 @@ def _end(process, number):
 @pytest.fixture
 def team(tmp_path):
     weed = program("weed")
+    if not find_spec("flask_wtf"):
+        missing("MLflow's logins need the package Flask-WTF")
     with ExitStack() as stack:
         team = Team(tmp_path, stack)
         team.start_postgres()
@@ -159,10 +164,11 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     )
     with (team.pipelines / "ads.yaml").open("a") as config:
         config.write("promotion: {margin: 8%}\nclean: {after: 1s, versions: 0}\nmodel: {embedding_dim: 8}\n")
+    create = f"http://127.0.0.1:{team.ports['mlflow']}/api/2.0/mlflow/registered-models/create"
+    assert call(create, {"name": "a stranger's"})[0] == 401
     assert team.start("deploy").wait() == 0
     deployed = team.deployments()
-    with monkeypatch.context() as patch:
-        patch.setenv("PREFECT_API_AUTH_STRING", f"admin:{SECRETS['PREFECT_PASSWORD']}")
+    with temporary_settings({"api.auth_string": f"admin:{SECRETS['PREFECT_PASSWORD']}"}):
         assert len(find_all(team.api, "deployments", {})) == 9  # as `ctrflow up` asks a team's server
     for deployment in call_prefect(f"{team.api}/deployments/filter", {}, LOGIN):  # unpaused, one might fire
         call_prefect(f"{team.api}/deployments/{deployment['id']}/pause_deployment", {}, LOGIN)
