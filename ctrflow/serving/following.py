@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 START_SECONDS = 20  # for the registry to answer, before the last good model starts without it
 RETRY_SECONDS, MAX_RETRY_SECONDS = 4, 300  # for a version that failed; the pause doubles
+REPORT_SECONDS = 60  # between two reports of a trial to the registry
 
 T = TypeVar("T")
 
@@ -62,6 +63,9 @@ class Follower:
         self._withdrawals: dict[str, _Withdrawal] = {}
         self._last_warning, self._next_look, self._goes_on = "", 0.0, False
         self._looking: Future[_Wanted] | None = None
+        self._reporting: Future[None] | None = None
+        self._reported: tuple[str, float] = ("", 0.0)  # the challenger, and when
+        self._has_told_of_reports = False
 
     def start(self, is_patient: bool) -> None:
         last_good = self._copies.last_good()
@@ -96,6 +100,7 @@ class Follower:
         if self._looking is None:
             if time.monotonic() >= self._next_look:
                 self._record_withdrawals()
+                self._report_trial()
                 self._looking = _in_thread(self._look)
             return
         is_late = time.monotonic() > self._next_look + START_SECONDS and self._workers.lineup
@@ -144,6 +149,30 @@ class Follower:
 
         with open_model(self._reference.name) as model:
             model.withdraw_challenger(int(version), reason)
+
+    def _report_trial(self) -> None:
+        """Tell the registry that the challenger is in use, so that the gate does not replace it."""
+        from ctrflow.registry.versions import open_model
+
+        def report(version: str) -> None:
+            with open_model(self._reference.name) as model:
+                model.report_trial(int(version))
+
+        if self._reporting and not self._reporting.done():
+            return
+        if self._reporting and (error := self._reporting.exception()) and not self._has_told_of_reports:
+            self._has_told_of_reports = True
+            log.warning(
+                "Warning: the registry did not record the trial of version %s: %s So that no newer version "
+                "takes its place, run: ctrflow promote %s %s --challenger",
+                *(self._reported[0], error, self._reference.name, self._reported[0]),
+            )
+        lineup, (version, when) = self._workers.lineup, self._reported
+        if not (lineup and lineup.challenger):
+            return
+        if lineup.challenger.version != version or time.monotonic() > when + REPORT_SECONDS:
+            self._reported = lineup.challenger.version, time.monotonic()
+            self._reporting = _in_thread(partial(report, lineup.challenger.version))
 
     def _look(self) -> _Wanted:
         from ctrflow.registry.versions import CHALLENGER, open_model

@@ -169,6 +169,14 @@ def test_a_stop_just_after_a_swap_still_notes_the_new_version(registry, home, tm
     assert json.loads(next(home.glob("serving/*/last-good.json")).read_text())["version"] == "2"
 
 
+def test_a_version_that_passes_the_gate_leaves_a_canary_as_it_is(registry, built, tmp_path):
+    assert registry.settle(2, 1, CHALLENGER, "it passed") and registry.on_trial() is None
+    with serving("ads", "--canary", 50, "--max-slowdown", 1000) as server:
+        wait_for(lambda: registry.on_trial() == 2)
+        assert registry.settle(add_version(built, tmp_path, 3), 1, CHALLENGER, "it passed")
+        assert (registry.alias(CHALLENGER), state(server)) == (2, ("1", "2"))
+
+
 def fail_the_canary(server):
     for _ in range(10):
         assert score(server, [ROWS[0] | {"time": "unreadable"}])[0] == "1"
