@@ -215,7 +215,7 @@ def _add_file_format(parser: argparse.ArgumentParser) -> None:
         "--columns", metavar="A,B", type=lambda names: names.split(","), help="if there is no header"
     )
     group.add_argument("--separator", metavar="TEXT")
-    group.add_argument("--encoding", metavar="NAME", help="if it is not Unicode or Latin-1")
+    group.add_argument("--encoding", metavar="NAME", help="if it is not Unicode, such as cp1252")
     group.add_argument("--decimal", metavar="MARK", help="a point or a comma, where 1.234 could mean either")
     group.add_argument("--skip-rows", metavar="N", type=int, help="lines above the table")
 

@@ -101,15 +101,14 @@ def _as_utf8(block: bytes, file: DataFile, encoding: str | None) -> bytes:
         accents = len(valid) - len(valid.encode("ascii", "ignore"))
         if stray <= accents or (accents and any(map(_is_utf8_with_accents, block.split(b"\n")))):
             return block
-        # Western languages have few accents in a row. Other scripts would be misread without complaint.
-        encoding = "ascii" if re.search(rb"[\x80-\xff]{4}", block) else "cp1252"
+        encoding = "UTF-8"  # no other is guessed, since the same bytes are valid in many
     try:
         return block.decode(encoding).encode()
     except UnicodeDecodeError as error:
-        known = "neither UTF-8 nor Latin-1" if encoding in ("ascii", "cp1252") else f"not {encoding}"
         near = block[max(error.start - 20, 0) : error.start + 20]
         raise InputError(
-            f"{file} is {known}, near {near!r}. Name its encoding in data.encoding, such as cp1251."
+            f"{file} is not {encoding}, near {near!r}. Name its encoding in data.encoding, such as cp1252 "
+            "for Western Europe and Latin-1, or cp1250 for Central Europe."
         ) from None
 
 

@@ -43,10 +43,7 @@ FORMS = {
     "mark and CRLF": b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
     "CR": CLEAN.replace(b"\n", b"\r"),
     **{f"separator {s}": CLEAN.replace(b",", s) for s in (b";", b"\t", b"|", b"::", b"\x01", b" , ")},
-    **{
-        name: CLEAN.decode().encode(name)
-        for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1")
-    },
+    **{name: CLEAN.decode().encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "empty rows": CLEAN.replace(b"\n", b"\n\n  \n,,\n"),
     "title": b"Clicks, by id\nExported on,2024-01-31\n,,\n\n" + CLEAN,
     "Excel's separator line": b"sep=;\n" + CLEAN.replace(b",", b";"),
@@ -147,18 +144,16 @@ def test_stray_bytes_in_one_row_do_not_change_another(tmp_path):
     assert read(tmp_path / "a.csv", content) == [(1, "café"), (2, "b")]
 
 
-def test_an_encoding_that_cannot_be_told_is_named(tmp_path):
-    content = "price,id\n1,Москва\n".encode("cp1251")
-    with pytest.raises(InputError, match=r"neither UTF-8 nor Latin-1.*data\.encoding"):
+@pytest.mark.parametrize(
+    ("city", "encoding"), [("Москва", "cp1251"), ("Łomża", "cp1250"), ("Nîmes", "latin-1")]
+)
+@pytest.mark.parametrize("rows_before", [0, 200_000])
+def test_an_encoding_that_is_not_unicode_must_be_named(tmp_path, city, encoding, rows_before):
+    content = ("price,id\n" + "1,abcdefghijklmnopqrstuvwxyz\n" * rows_before + f"2,{city}\n").encode(encoding)
+    with pytest.raises(InputError, match=r"is not UTF-8, near .*data\.encoding"):
         read(tmp_path / "a.csv", content)
-    assert read(tmp_path / "a.csv", content, encoding="cp1251") == [(1, "Москва")]
-
-
-def test_latin_1_that_shows_only_late_in_a_file(tmp_path):
-    rows = read(
-        tmp_path / "a.csv", b"price,id\n" + b"1,abcdefghijklmnopqrstuvwxyz\n" * 200_000 + b"2,caf\xe9\n"
-    )
-    assert (len(rows), rows[-1]) == (200_001, (2, "café"))
+    rows = read(tmp_path / "a.csv", content, encoding=encoding)
+    assert (len(rows), rows[-1]) == (rows_before + 1, (2, city))
 
 
 def test_json_keeps_large_ids_and_both_formats_name_nested_columns(tmp_path):
