@@ -241,7 +241,6 @@ def alarms(trials: int) -> Table:
         ),
         ("Equal, 400 rows", World(400), "calibration", "failed"),
         ("Equal, 1% clicks", replace(rare, worse=0), "calibration", "failed"),
-        ("Equal, 1% clicks, 1,000 rows", replace(rare, worse=0, rows=1000), "click rate", "inconclusive"),
         ("Logits 0.3 too high", World(10_000, shift=0.3), "calibration", "failed"),
         ("Equal, 300 slices", World(10_000, slices=300), "slices", "failed"),
         ("Equal, 300 slices, 1% clicks", replace(rare, worse=0, slices=300), "slices", "failed"),

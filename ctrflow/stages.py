@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # In every key. Raise it when a release corrects what a stage makes of the same inputs. Other releases go on
 # with the fitted features and the checkpoints of the one before.
-GENERATION = 1
+GENERATION = 2
 
 
 def digest(value: object) -> str:

@@ -5,15 +5,18 @@ from pathlib import Path
 from prefect import flow
 from pydantic import PositiveInt
 
+from ctrflow.config.schema import Config
 from ctrflow.data.source import Source
 from ctrflow.flows.attending import attend, options
 from ctrflow.tasks import stages
 from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.progress import files_digest, note_progress
 from ctrflow.tasks.results import IdleResult, RunResult
-from ctrflow.tasks.retraining import find_news
+from ctrflow.tasks.retraining import News, find_news
 from ctrflow.tasks.run_log import StageFolders
 from ctrflow.tasks.tuning import find_best
 from ctrflow.training.handover import Parent
+from ctrflow.training.report import TrainingReport
 
 
 def _from_scratch(pipeline: Pipeline, trials: int | None) -> RunResult:
@@ -36,14 +39,41 @@ def _build(
 
     caches = stages.build_cache(config, shards, weights)
     bundle = stages.export(config, rows, profile, shards, weights, caches, parent)
-    evaluation = stages.evaluate(config, bundle, rows, weights)
+    evaluation = stages.evaluate(config, bundle, rows, TrainingReport.read(weights))
     handover = stages.hand_over(config, tuned, source, rows, shards, weights, parent)
 
-    folders = StageFolders(rows, profile, weights, caches, bundle, evaluation, handover)
+    return _submit(
+        pipeline, config, source, StageFolders(rows, profile, caches, bundle, evaluation, handover), parent
+    )
+
+
+def _with_new_side_tables(pipeline: Pipeline, news: News, bundle: Path, parent: Parent) -> RunResult:
+    """The champion's weights with today's side tables, in `bundle`. Nothing is trained."""
+    config, rows = pipeline.tuned(parent.handover.tuned), news.split
+    profile = stages.profile(rows)
+    stages.check_schema(pipeline, news.source, rows, profile)
+    evaluation = stages.evaluate(config, bundle, rows, parent.handover.training)
+    folders = StageFolders(rows, profile, None, bundle, evaluation, parent.folder)
+    return _submit(pipeline, config, news.source, folders, parent)
+
+
+def _submit(
+    pipeline: Pipeline, config: Config, source: Source, folders: StageFolders, parent: Parent | None
+) -> RunResult:
     version = stages.register(pipeline, config, folders, parent)
     judged_before = stages.was_judged(config.name, version)
-    verdict = stages.gate(config, version, source, rows)
+    verdict = stages.gate(config, version, source, folders.split, not judged_before)
     return stages.summarise(config, version, verdict, judged_before, folders, parent)
+
+
+def _retrain(pipeline: Pipeline) -> RunResult | IdleResult:
+    if isinstance(news := find_news(pipeline), IdleResult):
+        return news
+    if not (news.bundle and news.parent):
+        return _build(pipeline, news.source, news.split, news.parent, trials=None)
+    result = _with_new_side_tables(pipeline, news, news.bundle, news.parent)
+    # If the tables have changed too much for the old weights, new weights may do.
+    return result if result.outcome in ("promoted", "waiting") else _from_scratch(pipeline, trials=None)
 
 
 @flow(**options("train"))
@@ -69,15 +99,14 @@ def tune(config: str, trials: PositiveInt | None = None) -> RunResult:
 
 @flow(**options("retrain"))
 def retrain(config: str) -> RunResult | IdleResult:
-    """Continue the champion on the rows that it has not learnt, if any file is new.
+    """Continue the champion on the rows that it has not learnt, if any file has changed.
 
     Args:
         config: The path of the pipeline's YAML file, on the worker.
     """
 
     def work(pipeline: Pipeline) -> RunResult | IdleResult:
-        if isinstance(news := find_news(pipeline), IdleResult):
-            return news
-        return _build(pipeline, news.source, news.split, news.parent, trials=None)
+        files = files_digest(pipeline)
+        return note_progress(_retrain(pipeline), files)
 
     return attend(config, work)

@@ -68,4 +68,8 @@ def _news(pipeline: Pipeline) -> tuple[Path, Parent | None]:
 
     if not isinstance(news := find_news.fn(pipeline), News):
         raise InputError(f"A retrain would not train: {news.reason}. Without --retrain, a run is planned.")
+    if news.bundle:
+        raise InputError(
+            "A retrain would not train: only side tables are new. Without --retrain, a run is planned."
+        )
     return news.split, news.parent

@@ -1,14 +1,17 @@
 """Where the schema check and the gate meet the registry."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from ctrflow.bundle.manifest import Manifest
 from ctrflow.config.schema import Config
+from ctrflow.data.ledger import Past
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.evaluation.gate import judge, slice_columns
+from ctrflow.evaluation.gate import History, judge, slice_columns
 from ctrflow.evaluation.schema import find_changes
 from ctrflow.evaluation.verdict import Verdict
 from ctrflow.evaluation.verdict_report import to_markdown
@@ -17,10 +20,12 @@ from ctrflow.registry.entries import REASON
 from ctrflow.registry.tracking import Point, RunLog, log_run
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, NoSuchModel, RegisteredModel, open_model
 from ctrflow.tasks.run_log import describe_data
+from ctrflow.training.handover import Parent
 
 log = logging.getLogger(__name__)
 
 _ALIASES = {"promoted": CHAMPION, "waiting": CHALLENGER}
+EARLIER_CHAMPIONS = 10  # whose data the gate may compare a changed click rate with
 
 
 def compare_with_champion(
@@ -88,12 +93,24 @@ def _refuse_withdrawn(
 def _judge(
     model: RegisteredModel, version: int, champion: int | None, config: Config, source: Source, split: Path
 ) -> Verdict:
-    rival, decay = (model.bundle(champion), model.version(champion).decay) if champion else (None, 0.0)
-    verdict = judge(model.bundle(version), rival, source, split, config.promotion, config.evaluation, decay)
+    rival, history = (model.bundle(champion), _history(model, champion)) if champion else (None, History())
+    verdict = judge(model.bundle(version), rival, source, split, config.promotion, config.evaluation, history)
     if verdict.outcome != "waiting":
         return verdict
-    how = f"it is the challenger until you approve it with `ctrflow promote {config.name} {version}`"
-    return verdict.model_copy(update={"reason": f"{verdict.reason}; {how}"})
+    return verdict.model_copy(update={"reason": f"{verdict.reason}; {model.how_to_approve(version)}"})
+
+
+def _history(model: RegisteredModel, champion: int) -> History:
+    def past() -> Past | None:
+        handover = model.handover(champion)
+        return Parent(champion, model.bundle(champion), handover).past if handover else None
+
+    def earlier_data() -> Iterator[SplitSummary]:
+        for version in reversed(model.earlier_champions()[-EARLIER_CHAMPIONS:]):
+            with suppress(InputError):  # it may have been deleted
+                yield Manifest.read(model.bundle(version)).data
+
+    return History(model.version(champion).decay, past, earlier_data)
 
 
 def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> str:

@@ -124,6 +124,7 @@ class IdleResult(Result):
     champion: int | None = None
     challenger: int | None = None
     bundle: Path | None = None
+    new_files: int = 0  # that the champion does not know, and that held too little to train on
     rows: Rows = Rows(train=0, validation=0, test=0)
     metrics: dict[str, float | None] = {"auc": None, "logloss": None}  # noqa: RUF012 (pydantic copies defaults)
 

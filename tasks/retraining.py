@@ -1,17 +1,20 @@
 """The tasks that find what is new since the champion."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.side_tables import with_side_tables
+from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
 from ctrflow.data.arrivals import Arrivals, find_arrivals, increment
 from ctrflow.data.columns import run_columns
+from ctrflow.data.intake import NoNewRows
 from ctrflow.data.locations import DataFile
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary, split_data
+from ctrflow.data.split import split_data
 from ctrflow.errors import InputError, TooFewRows
 from ctrflow.registry.versions import CHALLENGER, NoSuchModel, open_model
 from ctrflow.tasks.pipelines import Pipeline
@@ -21,12 +24,16 @@ from ctrflow.training.handover import Parent
 
 log = logging.getLogger(__name__)
 
+# Of the rows that the champion held out, when they serve only to judge its new side tables.
+JUDGING_SPLIT = HeldOut(validation=0.25, test=0.5)
+
 
 @dataclass(frozen=True)
 class News:
     source: Source
     split: Path
     parent: Parent | None  # None if training starts from scratch
+    bundle: Path | None = None  # if only side tables are new: the parent's bundle with those in it
 
 
 @dataclass(frozen=True)
@@ -63,27 +70,50 @@ def find_news(pipeline: Pipeline) -> News | IdleResult:
     config, base = pipeline.config, pipeline.base
     champion, columns = champion_of(config.name), run_columns(config)
     arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, set())
+    parent = champion.parent if champion else None
+    changes = _changes(parent, pipeline) if parent else []
+
+    def from_scratch(cause: str) -> News:
+        log.info("%-9s from scratch, on all files, since %s", "retrain", cause)
+        return News(arrivals.source, split_data(arrivals.source, columns), None)
+
+    def idle(cause: str) -> News | IdleResult:
+        """Unless the side tables are news."""
+        try:
+            news = _new_side_tables(config, arrivals, parent) if parent and not changes else None
+        except TooFewRows:
+            news, cause = None, f"{cause}; a side table has changed, but too few rows are left to judge it on"
+        return news or _idle(config.name, cause, len(arrivals.new))
+
     if not arrivals.new:
         waiting = f"; {len(arrivals.unfinished)} file(s) still being written" * bool(arrivals.unfinished)
         cause = "no new data since the champion" if champion else "no file is complete"
-        return _idle(config.name, cause + waiting + _copies(arrivals.source))
-    parent = champion.parent if champion else None
-    if not parent or (changes := _changes(parent, pipeline)):
-        cause = (
-            f"the config's {' and '.join(changes)} changed" if parent else "there is no champion to continue"
-        )
-        log.info("%-9s from scratch, on all files, since %s", "retrain", cause)
-        return News(arrivals.source, split_data(arrivals.source, columns), None)
+        return idle(cause + waiting + _copies(arrivals.source))
+    if not parent:
+        return from_scratch("there is no champion to continue")
+    if changes:
+        return from_scratch(f"the config's {' and '.join(changes)} changed")
     parent.verify()
     source = increment(arrivals, parent.past)
     log.info("%-9s from version %d, with %s new file(s)", "retrain", parent.version, f"{len(arrivals.new):,}")
     try:
-        split = split_data(source, columns)
+        return News(source, split_data(source, columns), parent)
     except TooFewRows as error:
-        return _idle(config.name, f"waiting for more data: {str(error).rstrip('.')}")
-    if repeated := SplitSummary.read(split).repeated_rows:
-        log.info("%-9s %s rows of these files were trained on before, and are left out", "", f"{repeated:,}")
-    return News(source, split, parent)
+        # Corrected rows alone, nearly all of them clicks, would teach the champion a false click rate.
+        if isinstance(error, NoNewRows) and error.has_corrections:
+            return from_scratch("rows that were trained on have been written again, and no row is new")
+        return idle(f"waiting for more data: {str(error).rstrip('.')}")
+
+
+def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> News | None:
+    if not (bundle := with_side_tables(parent.bundle, arrivals.source)):
+        return None
+    log.info("%-9s version %d gets the side tables as they are now", "retrain", parent.version)
+    source = increment(arrivals, parent.past)
+    source = replace(
+        source, config=source.config.model_copy(update={"split": JUDGING_SPLIT}), needs_news=False
+    )
+    return News(source, split_data(source, run_columns(config)), parent, bundle)
 
 
 def _copies(source: Source) -> str:
@@ -111,7 +141,7 @@ def _arrivals(config: Config, base: Path, seen: set[str]) -> Arrivals:
     )
 
 
-def _idle(name: str, reason: str) -> IdleResult:
+def _idle(name: str, reason: str, new_files: int) -> IdleResult:
     try:
         with open_model(name) as model:
             if not (number := model.alias()):
@@ -121,6 +151,7 @@ def _idle(name: str, reason: str) -> IdleResult:
                 name=name,
                 version=number,
                 reason=reason,
+                new_files=new_files,
                 champion=number,
                 challenger=model.alias(CHALLENGER),
                 bundle=model.bundle(number),

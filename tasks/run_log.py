@@ -13,7 +13,8 @@ from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.cache_log import describe_caches
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.training.defaults import LARGE_MODEL
-from ctrflow.training.report import TrainingReport, Validation
+from ctrflow.training.handover import Handover
+from ctrflow.training.report import Validation
 
 SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # that are parameters
 
@@ -22,8 +23,7 @@ SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving
 class StageFolders:
     split: Path
     profile: Path
-    weights: Path
-    caches: Path
+    caches: Path | None  # None if nothing was trained, and only the side tables are new
     bundle: Path
     evaluation: Path
     handover: Path
@@ -33,6 +33,7 @@ def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str,
     """What is known before training."""
     data = SplitSummary.read(split)
     counts = [*data.rows.items(), ("bad", data.bad_rows), ("withheld", data.withheld_rows)]
+    counts += [("copied", data.copied_rows), ("corrected", data.corrected_rows)]
     sections = config.model_dump(mode="json", include=SECTIONS)
     if config.cache.enabled is None:
         sections["cache"]["enabled"] = "auto"
@@ -61,10 +62,10 @@ def describe_training_curves(history: Iterable[Validation]) -> list[Point]:
 
 
 def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str]) -> RunLog:
-    before, training = (
-        describe_data(config, folders.split, folders.profile, tags),
-        TrainingReport.read(folders.weights),
-    )
+    before = describe_data(config, folders.split, folders.profile, tags)
+    if not folders.caches:
+        return before
+    training = Handover.read(folders.handover).training
     test, caches = (
         describe_evaluation(config.evaluation, folders.evaluation),
         describe_caches(folders.caches),

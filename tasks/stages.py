@@ -95,8 +95,7 @@ def export(
 
 
 @stage
-def evaluate(config: Config, bundle: Path, rows: Path, weights: Path) -> Path:
-    training = TrainingReport.read(weights)
+def evaluate(config: Config, bundle: Path, rows: Path, training: TrainingReport) -> Path:
     curves = LearningCurves(
         epochs=tuple(check.epoch for check in training.history),
         train_logloss=tuple(check.train_logloss for check in training.history),
@@ -146,7 +145,7 @@ def was_judged(name: str, version: int) -> bool:
 
 
 @stage
-def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
+def gate(config: Config, version: int, source: Source, rows: Path, is_first_verdict: bool) -> Verdict:
     verdict, report = promote_if_better(config, version, source, rows)
     log.info("%-9s %s", "gate", verdict.outcome)
     leave_artifact("gate", config.name, report, f"Version {version}: {verdict.outcome}")
@@ -154,6 +153,8 @@ def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
         announce(
             "promotion" if verdict.outcome == "promoted" else "approval", config.name, version, verdict.reason
         )
+    elif verdict.is_held and is_first_verdict:
+        announce("held", config.name, version, verdict.reason)
     return verdict
 
 
@@ -166,7 +167,7 @@ def summarise(
     parent: Parent | None,
 ) -> RunResult:
     data, found = SplitSummary.read(folders.split), Evaluation.read(folders.evaluation)
-    champion, challenger = None, None
+    handover, champion, challenger = Handover.read(folders.handover), None, None
     with suppress(TransientError), open_model(config.name) as model:  # a retry would lose the verdict
         champion, challenger = model.alias(), model.alias(CHALLENGER)
     return RunResult(
@@ -180,7 +181,7 @@ def summarise(
         champion=champion,
         challenger=challenger,
         continues=parent.version if parent else None,
-        tuned=Handover.read(folders.handover).tuned,
+        tuned=handover.tuned,
         bundle=folders.bundle,
         profile=folders.profile,
         plots=folders.evaluation / PLOTS,
@@ -193,6 +194,6 @@ def summarise(
         users=found.users,
         slices=found.slices,
         importance=found.importance,
-        trained_on=TrainingReport.read(folders.weights).path,
-        cache=CacheReport.read(folders.caches).caches,
+        trained_on=handover.training.path,
+        cache=CacheReport.read(folders.caches).caches if folders.caches else (),
     )

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import TableType
+from ctrflow.data.side_tables import SIDE_TABLES
 from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
-from ctrflow.stages import file_digest
+from ctrflow.stages import digest, file_digest
 from ctrflow.threads import in_threads
 
 GRAPH = "model.onnx"
@@ -55,7 +56,8 @@ def bag_inputs(feature: int) -> tuple[str, str]:
 
 class Manifest(StoredRecord):
     FILE: ClassVar[str] = "manifest.json"
-    FORMAT: ClassVar[int] = 3  # 2 has no baseline and counts no rows by file; 1 also has other index slots
+    # 3 knows no data.id and no columns' AUCs; 2 also has no baseline; 1 also has other index slots.
+    FORMAT: ClassVar[int] = 4
 
     class Table(Record):
         features: tuple[int, ...]  # the sparse features that read it
@@ -75,6 +77,14 @@ class Manifest(StoredRecord):
     # The largest difference between torch's scores and the bundle's, and what export allowed it to be.
     parity: tuple[float, float]
     sha256: dict[str, str]
+    has_later_side_tables: bool = False  # than those that it was trained with
+
+    @property
+    def scores_digest(self) -> str:
+        """The same for bundles that differ only in how they are stored, as in their caches."""
+        tables = sorted(item for item in self.sha256.items() if item[0].startswith(SIDE_TABLES))
+        weights = self.sha256[DENSE_WEIGHTS]
+        return digest([weights, tables]) if self.has_later_side_tables else weights
 
 
 def checksums(folder: Path) -> dict[str, str]:

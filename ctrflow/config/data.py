@@ -96,7 +96,7 @@ class FileFormat(Settings):
     separator: Text | None = None
     """It is tried before the usual ones."""
     encoding: Text | None = None
-    """For text that is not Unicode or Latin-1, such as `cp1251`. `utf-8` refuses anything else."""
+    """The encoding of text files that are not Unicode, such as `cp1252`."""
     decimal: Literal[".", ","] | None = None
     """Decides what values such as `1.234` mean."""
     skip_rows: NonNegativeInt = 0
@@ -156,12 +156,18 @@ class DataConfig(FileFormat):
     """The column to split by. It may also be a feature. If unset, rows are split in file order."""
     time_format: Text | None = None
     """Its unit (`s`, `ms`, `us`, `ns`) or its `strptime` pattern, where that is not recognised."""
+    max_gap: Duration | None = None
+    """A pause in the log of up to this long is never taken for a [wrong clock](data.md#wrong-clocks)."""
+    id: Names = ()
+    """The column or columns that make a row unique, by which [copies](data.md#copies-and-corrections) are
+    found. If unset, a row is known by its features and its time.
+    """
     nulls: tuple[Text, ...] = NULLS
     """The texts that mean null, in every column."""
     split: HeldOut = HeldOut()
     """Or three shares, for the train, validation and test rows: `[0.8, 0.1, 0.1]`."""
     label_delay: Duration | None = None
-    """Rows this near the newest are withheld."""
+    """Rows this near the end of the log are withheld."""
     max_bad_rows: NonNegativeInt = 0
     """How many bad rows may go to the quarantine file."""
     join: tuple[JoinConfig, ...] = ()
@@ -197,6 +203,12 @@ class DataConfig(FileFormat):
     def _durations_need_a_time(self) -> Self:
         if self.needs_clock and not self.time:
             raise ValueError("a duration in split or label_delay needs data.time")
+        return self
+
+    @model_validator(mode="after")
+    def _label_is_no_id(self) -> Self:
+        if self.label in self.id:
+            raise ValueError("the label cannot be a part of id, since a row keeps its id when a click comes")
         return self
 
     @property

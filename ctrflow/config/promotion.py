@@ -50,9 +50,9 @@ class PromotionConfig(Settings):
     """The least AUC of any champion."""
     calibration_margin: float = Field(default=0.1, ge=0)
     """How much further off than the champion the predicted clicks may be."""
-    max_click_rate_change: float = Field(default=2.0, gt=1)
-    """The factor by which the clicks may differ from what the champion expects. Past it, the labels are not
-    trusted.
+    max_click_rate_change: float = Field(default=1.5, gt=1)
+    """The factor by which the click rate may differ from that of the champion's data. Past it, the labels are
+    not trusted until the change has lasted.
     """
     slices: Names | None = None
     """The columns whose slices are checked: features, or columns under `evaluation`. If unset,

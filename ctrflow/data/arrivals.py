@@ -6,14 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ctrflow.data.columns import Column
+from ctrflow.data.columns import OF_EVERY_ROW, Column
 from ctrflow.data.files import RawFile
-from ctrflow.data.ledger import Entry, Ledger, Past
+from ctrflow.data.ledger import Past
 from ctrflow.data.locations import DataFile
 from ctrflow.data.quarantine import Quarantine
-from ctrflow.data.side_tables import own_columns
 from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary
 from ctrflow.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -56,19 +54,8 @@ def increment(arrivals: Arrivals, past: Past) -> Source:
         unfinished=frozenset(map(str, arrivals.unfinished)),
     )
     known = {source.key(file): file for file in source.logs if source.key(file) in entries}
-    again = [known[key] for key, entry in entries.items() if key in known and entry.held_out]
+    again = [known[key] for key, entry in entries.items() if key in known and entry.is_unfinished]
     return source.only([*again, *arrivals.new], past)
-
-
-def ledger_of(source: Source, data: SplitSummary, features: Sequence[Column]) -> Ledger:
-    """Of this split's files alone. It takes a side table's key for its values, which may be refreshed."""
-    entries = tuple(
-        Entry(
-            key=source.key(file), place=str(file), trained=its.train_rows, held_out=its.rows - its.train_rows
-        )
-        for file, its in zip(source.logs, data.files, strict=False)  # side tables follow
-    )
-    return Ledger(columns=tuple(own_columns(features, data.side_tables)), time=data.time, entries=entries)
 
 
 def _is_cut_short(
@@ -83,7 +70,8 @@ def _is_cut_short(
             if earlier and earlier.ends()[1].endswith(b"\n"):
                 return True
             raw = RawFile(file, source.config, [column.name for column in columns])
-            for _ in raw.read(columns, Quarantine(source.config.max_bad_rows)):
+            raw.require([column for column in columns if column.role in OF_EVERY_ROW])
+            for _ in raw.read(raw.present(columns), Quarantine(source.config.max_bad_rows)):
                 pass
     except InputError:
         return True

@@ -26,7 +26,8 @@ class Column(Record):
 
     Checked, a label is int8; a weight is float32; dense, time and calendar columns are float64; a categorical
     column is dictionary-encoded text; and a multi-hot column is a list of that. Labels, times, weights and
-    bags hold no nulls. A group is read as a categorical column is, but only to break metrics down by.
+    bags hold no nulls. A group is read as a categorical column is, but is no feature: it breaks metrics
+    down, or identifies a row.
     """
 
     name: str
@@ -55,6 +56,15 @@ def time_column(data: DataConfig) -> Column | None:
 
 def weight_column(data: DataConfig) -> Column | None:
     return Column(name=data.weight, role="weight", nulls=data.nulls) if data.weight else None
+
+
+def id_columns(data: DataConfig) -> list[Column]:
+    """The columns of `data.id`. The time among them is read as a time, whatever its spelling."""
+    time = time_column(data)
+    return [
+        time if time and name == time.name else Column(name=name, role="group", nulls=data.nulls)
+        for name in dict.fromkeys(data.id)
+    ]
 
 
 def run_columns(config: Config) -> list[Column]:

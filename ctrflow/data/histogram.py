@@ -21,8 +21,15 @@ class Histogram:
     @property
     def starts(self) -> np.ndarray:
         """The least value that each cell could hold."""
-        keys = self._keys << np.uint64(self._dropped)
-        return np.fmax(np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64), -np.inf)  # not NaN
+        return np.fmax(_values(self._keys << np.uint64(self._dropped)), -np.inf)  # not NaN
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """Two numbers that all the values lie between, or None if there is no value."""
+        if not len(self._keys):
+            return None
+        last = self._keys[-1:] << np.uint64(self._dropped) | np.uint64((1 << self._dropped) - 1)
+        return float(self.starts[0]), float(np.fmin(_values(last), np.inf)[0])
 
     @property
     def before(self) -> np.ndarray:
@@ -63,3 +70,7 @@ class Histogram:
         self.counts = np.add.reduceat(np.concatenate([self.counts, counts])[order], firsts)
         self._keys, self._dropped = keys[firsts], most + more
         return self
+
+
+def _values(keys: np.ndarray) -> np.ndarray:
+    return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float64)

@@ -1,14 +1,35 @@
-"""Telling rows apart by their values, for data that has no time column."""
+"""A row's identity: the 64-bit hash by which copies, corrections and rows that a model has seen are found."""
 
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.columns import Column
 from ctrflow.data.dictionaries import positions, whole
 from ctrflow.data.hashing import text_buffers
+from ctrflow.jit import jit
+from ctrflow.records import Record
+
+
+class Identity(Record):
+    """What makes two rows the same row: the columns of `data.id`, or else the features and the time.
+
+    The label is never a part of it, since a click may be added later. A side table's key stands for the
+    table's values, which may be refreshed.
+    """
+
+    columns: tuple[Column, ...]
+    time: Column | None
+    is_declared: bool = False  # by data.id. Otherwise two different rows can have one identity by chance
+
+    @property
+    def needed(self) -> tuple[Column, ...]:
+        return (*self.columns, self.time) if self.time else self.columns
+
+    def of(self, rows: pa.Table) -> np.ndarray:
+        hashes = row_hashes(rows, self.columns)
+        return mix(hashes, rows[self.time.key].to_numpy().view(np.uint64)) if self.time else hashes
 
 
 def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
@@ -24,7 +45,7 @@ def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
     return hashes
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def mix(state: np.ndarray, value: np.ndarray) -> np.ndarray:
     product = ((state ^ value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     return product ^ product >> np.uint64(32)
@@ -40,7 +61,7 @@ def _cell_hashes(cells: pa.Array) -> np.ndarray:
     return np.asarray(cells.cast(pa.float32()).fill_null(np.nan)).view(np.uint32).astype(np.uint64)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _mix_bags(ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     hashes = np.zeros(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):
@@ -49,7 +70,7 @@ def _mix_bags(ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return hashes
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _fnv1a(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):

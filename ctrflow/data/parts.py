@@ -1,29 +1,27 @@
 """Which rows train, which validate and which test. It reads the rows a few times, and keeps none."""
 
-import logging
 import math
-import time as clock
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.data import DataConfig, Duration
+from ctrflow.data.clocks import end_of_log, show_time, unit_changes
 from ctrflow.data.columns import label_column, time_column, weight_column
 from ctrflow.data.histogram import Histogram
 from ctrflow.data.times import EARLIEST, LATEST, look_packed
 from ctrflow.errors import InputError, TooFewRows
-
-log = logging.getLogger(__name__)
 
 Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 MIN_PART_ROWS = 10
 ONE_CLASS_ROWS = 1000  # fewer may lack a click by chance
+# A run of one label shows sorting if it is longer than this share of a part, and this unlikely by chance.
+SORTED_SHARE, SORTED_CHANCE = 0.1, 1e-20
 
 Tables = Callable[[], Iterable[pa.Table]]  # each call starts again from the first row
 
@@ -36,6 +34,7 @@ class Assignment:
     click_rates: dict[Part, float]  # weighted
     withheld: int
     tuned_until: float | None
+    tested_until: float | None
 
 
 def assign(tables: Tables, config: DataConfig) -> Assignment:
@@ -52,7 +51,8 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
     else:
         cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
 
-    counts, tuned_until, label = np.zeros((4, 2), np.int64), -math.inf, label_column(config)
+    counts, label = np.zeros((4, 2), np.int64), label_column(config)
+    tuned_until = tested_until = -math.inf
     weight, weights = weight_column(config), np.zeros((4, 2))
     for table, order in ordered(tables(), config):
         part = np.searchsorted(cuts, order, "right")
@@ -60,6 +60,7 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
         counts += np.bincount(cells, minlength=8).reshape(4, 2)
         weights += np.bincount(cells, table[weight.key].to_numpy() if weight else None, 8).reshape(4, 2)
         tuned_until = max(tuned_until, float(order[part < 2].max(initial=-math.inf)))
+        tested_until = max(tested_until, float(order[part < 3].max(initial=-math.inf)))
     rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
     for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
         if part_clicks in (0, part_rows):
@@ -73,6 +74,8 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
                 f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
             )
     _refuse_weightless(counts, weights, config)
+    if not config.time:
+        _refuse_sorted_labels(tables, cuts, counts, config)
     return Assignment(
         cuts,
         dict(zip(PARTS, rows, strict=False)),
@@ -80,6 +83,7 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
         {name: float(weights[n, 1] / weights[n].sum()) for n, name in enumerate(PARTS)},
         withheld=rows[3],
         tuned_until=tuned_until if config.time else None,
+        tested_until=tested_until if config.time else None,
     )
 
 
@@ -91,15 +95,32 @@ def ordered(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa
         start += len(table)
 
 
-def unit_changes(before: np.ndarray | float, after: np.ndarray) -> np.ndarray:
-    """Whether a time grew as only a change of unit explains, as from a spreadsheet's days to seconds."""
-    return (np.asarray(before) > 1000) & (after >= EARLIEST) & (after > 500 * before)
-
-
-def show_time(seconds: float) -> str:
-    if EARLIEST <= seconds < 1e11:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
-    return f"{seconds:.15g}"
+def _refuse_sorted_labels(
+    tables: Tables, cuts: tuple[float, ...], counts: np.ndarray, config: DataConfig
+) -> None:
+    """A cut through rows that are sorted by label gives the parts different click rates, and the model is
+    calibrated to the wrong one. `counts` are by part and class.
+    """
+    label, edges = label_column(config), np.array(cuts[:2], np.int64)
+    # The nearest change of label before each cut and after it, and the label between them.
+    starts, ends, values = np.zeros(2, np.int64), np.full(2, counts.sum()), np.zeros(2, np.int64)
+    position, last = 0, -1
+    for labels in (table[label.key].to_numpy() for table in tables()):
+        changes = position + np.flatnonzero(np.diff(labels, prepend=last))
+        for number, edge in enumerate(edges):
+            starts[number] = changes[changes <= edge].max(initial=starts[number])
+            ends[number] = changes[changes > edge].min(initial=ends[number])
+            if position <= edge < position + len(labels):
+                values[number] = labels[edge - position]
+        position, last = position + len(labels), labels[-1]
+    shares = counts.sum(axis=0) / counts.sum()
+    for part, start, end, value in zip((1, 2), starts, ends, values, strict=True):
+        if end - start > SORTED_SHARE * counts[part].sum() and shares[value] ** (end - start) < SORTED_CHANCE:
+            raise InputError(
+                f"{config.path}, column {label.name}: {end - start:,} successive rows have the label "
+                f"{value}, and the {PARTS[part]} rows begin among them, so they have the wrong click "
+                "rate. If the files are sorted by label, shuffle the rows of each or set data.time."
+            )
 
 
 def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConfig) -> None:
@@ -128,8 +149,9 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
     def rows_before(cut: float) -> int:
         return sum(int((some < cut).sum()) for some in times())
 
-    end = newest - (config.label_delay.seconds if config.label_delay else 0)
-    cuts = [math.nextafter(end, math.inf)]
+    # Stragglers after the end of the log are withheld if any rows are, and are otherwise tested on.
+    end = end_of_log(times) - (config.label_delay.seconds if config.label_delay else 0)
+    cuts = [math.nextafter(end, math.inf) if config.label_delay else math.inf]
     total = later = rows_before(cuts[0])
     for name, size, parts_before in (
         ("test", config.split.test, 2),
@@ -191,14 +213,8 @@ def _check_times(times: np.ndarray, newest: float, is_packed: bool, config: Data
         raise InputError(f"{where}: the times' unit cannot be told. Set data.time_format to s, ms, us or ns.")
     if not config.needs_clock:
         return
-    if EARLIEST <= times[len(times) // 2] < LATEST <= newest:
-        raise InputError(f"{where}: durations would count back from {show_time(newest)}. Fix that time.")
     if not EARLIEST <= newest < LATEST or is_packed:
         raise InputError(
             f"{where}: a duration needs real times, and {newest:.15g} is not clearly one. "
             'Set data.time_format to its unit (s, ms, us, ns), or to its pattern, such as "%Y%m%d%H".'
-        )
-    if newest > clock.time() + 86_400:
-        log.warning(
-            "Warning: %s: durations count back from %s, which is yet to come.", where, show_time(newest)
         )

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.data.columns import Column
-from ctrflow.data.dictionaries import compact, counts, whole
+from ctrflow.data.dictionaries import compact, counts, positions, whole
 from ctrflow.data.locations import natural
 from ctrflow.data.partitions import read_table
 from ctrflow.data.parts import PARTS, Part
@@ -18,6 +18,7 @@ from ctrflow.stages import run_stage
 
 SAMPLE_ROWS = 50_000
 SAMPLE_PARTITIONS = 16
+CELLS = 32  # that a column's values are put into, to measure its AUC
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 
 
@@ -26,17 +27,20 @@ class ColumnProfile(Record):
     null_share: float  # for a bag, the share that is empty
     distinct: int  # in the sample
     quantiles: tuple[float, ...]  # of numbers, or of bags' lengths; none for ids, or if all are null
+    auc: float | None = None  # of predicting the label from this column alone
 
 
 class PartProfile(Record):
     rows: int
     sampled_rows: int
+    sampled_clicks: int = 0
     click_rate: float  # weighted
     columns: tuple[ColumnProfile, ...]
 
 
 class Profile(StoredRecord):
     FILE: ClassVar[str] = "profile.json"
+    FORMAT: ClassVar[int] = 2  # 1 has no AUCs
 
     train: PartProfile
     test: PartProfile
@@ -53,11 +57,13 @@ def profile_data(split: Path) -> Path:
         columns.sort(key=lambda column: (column.role, natural(column.name)))
 
         def of_part(part: Part) -> PartProfile:
+            rows, labels = samples[part], data.labels(samples[part])
             return PartProfile(
                 rows=data.rows[part],
-                sampled_rows=len(samples[part]),
+                sampled_rows=len(rows),
+                sampled_clicks=int(labels.sum()),
                 click_rate=data.click_rates[part],
-                columns=tuple(_describe(column, whole(samples[part][column.key])) for column in columns),
+                columns=tuple(_describe(column, whole(rows[column.key]), labels) for column in columns),
             )
 
         Profile(train=of_part("train"), test=of_part("test")).write(folder)
@@ -77,7 +83,7 @@ def sample(split: Path, part: Part) -> pa.Table:
     return compact(pa.concat_tables(pieces))
 
 
-def _describe(column: Column, cells: pa.Array) -> ColumnProfile:
+def _describe(column: Column, cells: pa.Array, labels: np.ndarray) -> ColumnProfile:
     null_share, numbers = cells.null_count / len(cells), np.empty(0)
     if column.role == "multi_hot":
         numbers = pc.list_value_length(cells).to_numpy()
@@ -88,4 +94,37 @@ def _describe(column: Column, cells: pa.Array) -> ColumnProfile:
         numbers = cells.drop_null().to_numpy()
         distinct = len(np.unique(numbers))
     quantiles = np.quantile(numbers, QUANTILES).tolist() if len(numbers) else []
-    return ColumnProfile(column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles))
+    auc = None if column.role == "weight" else _auc(_grouped(column, cells, numbers), labels)
+    return ColumnProfile(
+        column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles), auc=auc
+    )
+
+
+def _grouped(column: Column, cells: pa.Array, numbers: np.ndarray) -> np.ndarray:
+    """Each row's group, up to CELLS: one of the commonest ids, or a range of `numbers`. Nulls are last."""
+    if column.role == "categorical":
+        groups = np.minimum(np.argsort(np.argsort(-counts(cells), kind="stable")), CELLS - 1)
+        return np.append(groups, CELLS)[positions(cells)]
+    groups = np.full(len(cells), CELLS)
+    if len(numbers):
+        edges = np.quantile(numbers, np.arange(1, CELLS) / CELLS, method="lower")
+        groups[cells.is_valid().to_numpy(zero_copy_only=False)] = np.searchsorted(edges, numbers)
+    return groups
+
+
+def _auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
+    """Each half of the rows is ranked by its groups' click rates in the other half, not by its own."""
+    halves = np.random.default_rng(0).integers(2, size=len(labels))
+    tally = np.bincount((halves * (CELLS + 1) + groups) * 2 + labels, minlength=4 * (CELLS + 1)).reshape(
+        2, -1, 2
+    )
+    if not tally.sum(axis=1).all():
+        return None
+    found = []
+    for ranked, other in (tally, tally[::-1]):
+        rates = (other[:, 1] + labels.mean()) / (other.sum(axis=1) + 1)
+        wins = (
+            np.sign(rates[:, None] - rates) + 1
+        ) / 2  # of a click in one group over a non-click in another
+        found.append(ranked[:, 1] @ wins @ ranked[:, 0] / ranked.sum(axis=0).prod())
+    return float(np.mean(found))

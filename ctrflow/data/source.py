@@ -6,21 +6,26 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
 from ctrflow.config.data import DataConfig
-from ctrflow.data.checking import CheckedRows
-from ctrflow.data.columns import OF_EVERY_ROW, Column, label_column, time_column, weight_column
+from ctrflow.data.checking import READINGS, CheckedRows
+from ctrflow.data.clocks import find_spans
+from ctrflow.data.columns import OF_EVERY_ROW, Column, id_columns, label_column, time_column, weight_column
 from ctrflow.data.files import RawFile
-from ctrflow.data.json_lines import JsonLinesFile
+from ctrflow.data.histogram import Histogram
 from ctrflow.data.ledger import Past
-from ctrflow.data.locations import DataFile, find_files, without_secrets
+from ctrflow.data.locations import DataFile, find_files, tell_once, without_secrets
 from ctrflow.data.parts import assign
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
-from ctrflow.errors import InputError, TransientError
+from ctrflow.errors import InputError, TransientError, quote
 from ctrflow.stages import digest
 from ctrflow.threads import in_threads
 
 PREVIEW_CELLS = 10_000_000
+FILE_CELLS = 4096  # of the histogram of one file's times
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,9 @@ class Source:
     logs: tuple[DataFile, ...]
     sides: tuple[SideFiles, ...]
     stamps: dict[DataFile, str]
+    listed: tuple[DataFile, ...]  # all the logs that the config names, in order
     past: Past | None = None  # of the model that these files continue
+    needs_news: bool = True  # whether a split with a `past` must have a row that is new to it
     _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
 
     @classmethod
@@ -45,6 +52,7 @@ class Source:
             logs,
             tuple(map(SideFiles, joins, side_files)),
             {file: file.stamp() for files in (logs, *side_files) for file in files},
+            logs,
         )
 
     def only(self, logs: Sequence[DataFile], past: Past | None = None) -> "Source":
@@ -84,35 +92,57 @@ class Source:
 
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
         optional = filter(None, [time_column(self.config), weight_column(self.config)])
-        columns = {label_column(self.config), *optional, *features}
+        columns = {label_column(self.config), *optional, *id_columns(self.config), *features}
         return sorted(columns, key=lambda column: (column.role != "label", column.key))
 
     def plan_joins(self, columns: Sequence[Column]) -> list[SideTable]:
         return plan_joins(self.sides, columns, self.config.nulls)
 
-    def open_logs(self, columns: Sequence[Column], tables: Sequence[SideTable]) -> Iterator[RawFile]:
+    def open_logs(
+        self, columns: Sequence[Column], tables: Sequence[SideTable]
+    ) -> Iterator[tuple[RawFile, list[Column]]]:
+        """Each file, with the columns that were added to the log after it. Those are null in it."""
         own = own_columns(columns, tables)
-        wanted = [column.name for column in own]
+        wanted, required = [column.name for column in own], id_columns(self.config)
+        places = {file: place for place, file in enumerate(self.listed)}
 
         @cache
-        def is_in_any(column: Column) -> bool:
-            return any(RawFile(file, self.config, wanted).present([column]) for file in self.logs)
+        def first_with(column: Column) -> int | None:
+            return next(
+                (places[f] for f in self.listed if RawFile(f, self.config, wanted).present([column])), None
+            )
 
         for file in self.logs:
             log = RawFile(file, self.config, wanted)
-            if isinstance(log.reader, JsonLinesFile):
-                lacking = set(own) - set(log.present(own))
-                log.expect(c.name for c in lacking if c.role not in OF_EVERY_ROW and is_in_any(c))
-            log.require(own)
+            present = log.present(own)
+            lacking = [
+                c for c in own if c not in present and c.role not in OF_EVERY_ROW and c not in required
+            ]
+            firsts = {column: first for column in lacking if (first := first_with(column)) is not None}
+            log.expect(column.name for column in firsts)
+            later = [
+                column for column in firsts if firsts[column] > places[file] and not log.present([column])
+            ]
+            log.require([column for column in own if column not in later])
+            for column in later:
+                begins = self.listed[firsts[column]]
+                tell_once(
+                    f"column {quote(column.name)} begins with {begins}, and is null in the files before it"
+                )
             for table in tables:
                 refuse_overlap(log, table, self.sides[table.number])
-            yield log
+            yield log, later
 
     def read_logs(
         self, columns: Sequence[Column], tables: Sequence[SideTable], quarantine: Quarantine
     ) -> Iterator[tuple[DataFile, CheckedRows]]:
-        for log in self.open_logs(columns, tables):
-            yield from ((log.file, rows) for rows in log.read(own_columns(columns, tables), quarantine))
+        own = own_columns(columns, tables)
+        for log, later in self.open_logs(columns, tables):
+            for rows, numbers in log.read([column for column in own if column not in later], quarantine):
+                for column in later:
+                    null = READINGS[column.role].many(column, [None])
+                    rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
+                yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
 
 
 def preview(source: Source, features: Sequence[Column]) -> None:
@@ -129,9 +159,19 @@ def preview(source: Source, features: Sequence[Column]) -> None:
             next(side.open(side.files[0], needed).read(needed, quarantine), None)
     for _ in source.open_logs(columns, tables):
         pass
-    kept, cells = [], 0
-    for _, (rows, _) in source.read_logs(columns, tables, quarantine):
-        kept.append(rows.select([column.key for column in source.all_columns([])]))
+    kept, cells = dict[DataFile, list[pa.Table]](), 0
+    for file, (rows, _) in source.read_logs(columns, tables, quarantine):
+        kept.setdefault(file, []).append(rows.select([column.key for column in source.all_columns([])]))
         if (cells := cells + len(rows) * len(columns)) > PREVIEW_CELLS:
             return
-    assign(lambda: kept, source.config)
+    files = [pa.concat_tables(pieces) for pieces in kept.values()]
+    if time := time_column(source.config):
+        times = [rows[time.key].to_numpy() for rows in files]
+        spans = find_spans(
+            [Histogram(FILE_CELLS).add(some) for some in times], lambda: times, None, source.config
+        )
+        if any(
+            some.min() < s.earliest or some.max() > s.latest for some, s in zip(times, spans, strict=True)
+        ):
+            return  # the split will name those rows, or set them aside
+    assign(lambda: files, source.config)

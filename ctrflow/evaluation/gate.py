@@ -1,32 +1,45 @@
 """Whether a challenger should replace the champion."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.schema import EvaluationConfig, PromotionConfig
+from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig, PromotionConfig
+from ctrflow.data.clocks import show_time
 from ctrflow.data.columns import Column, fold
 from ctrflow.data.identity import row_hashes
-from ctrflow.data.parts import show_time
-from ctrflow.data.side_tables import own_columns
+from ctrflow.data.ledger import Past
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, split_data
 from ctrflow.errors import InputError, quote
+from ctrflow.evaluation.click_rate import check_click_rate, recent_click_rates
 from ctrflow.evaluation.evidence import Evidence, ScoredRows, SliceSums
+from ctrflow.evaluation.importance import measure_importance
+from ctrflow.evaluation.leaks import check_for_leaks
 from ctrflow.evaluation.quality_checks import check_quality
 from ctrflow.evaluation.resampling import BLOCKS
 from ctrflow.evaluation.serving_checks import SAMPLE_ROWS, check_latency, check_parity
 from ctrflow.evaluation.slices import Slicer
 from ctrflow.evaluation.stage import columns_by_name, counted_rows
 from ctrflow.evaluation.unseen import unseen_rows
-from ctrflow.evaluation.verdict import Verdict, conclude
+from ctrflow.evaluation.verdict import CLICK_RATE, LEAK, Check, Verdict, conclude
 
 WIDE_MARGIN = 0.1  # as a log loss. Few models gain as much over a constant
 
 Rows = Callable[[], Iterator[pa.Table]]
+
+
+@dataclass(frozen=True)
+class History:
+    """What the registry knows of the champion beyond its bundle. The functions may have to download."""
+
+    decay: float = 0.0  # of the verdict that promoted it
+    past: Callable[[], Past | None] = lambda: None  # its ledger
+    earlier_data: Callable[[], Iterable[SplitSummary]] = tuple  # of the champions before it, newest first
 
 
 def judge(
@@ -36,22 +49,23 @@ def judge(
     split: Path,
     config: PromotionConfig,
     evaluation: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
-    decay: float = 0.0,
+    history: History = History(),
 ) -> Verdict:
     """Judge on the challenger's test rows that are new to both. Whatever cannot be judged keeps the champion.
 
-    Both models get the challenger's weights. `decay` is that of the verdict which promoted the champion.
+    Both models get the challenger's weights.
     """
     model, rival = Bundle(challenger), Bundle(champion) if champion else None
-    data, common, judged = SplitSummary.read(split), split, []
+    data, common, unseen = SplitSummary.read(split), split, []
     if champion and rival:
         try:
             common = rows_for_both(rival, source, split)
         except InputError as error:
             return Verdict(outcome="inconclusive", reason=str(error).rstrip("."))
-        # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
-        judged = [(champion, rival), *([(challenger, model)] if common != split else [])]
-    unseen = [unseen_rows(folder, bundle._features.columns, common) for folder, bundle in judged]
+        unseen.append(unseen_rows(champion, rival._features.columns, common, history.past))
+    # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
+    if common != split or not data.time:
+        unseen.append(unseen_rows(challenger, model._features.columns, common))
 
     def rows() -> Iterator[pa.Table]:
         masks = (np.logical_and.reduce(some) for some in zip(*(each() for each in unseen), strict=True))
@@ -60,15 +74,54 @@ def judge(
     user = columns_by_name(data)[evaluation.user] if evaluation.user else None
     sliced = slice_columns(data, config, evaluation) if rival else []
     evidence = _gather(model, rival, rows, data, user, sliced)
-    checks = check_quality(evidence, config, decay)
+    checks = check_quality(evidence, config, history.decay)
     if checks[0].status == "passed":
+        checks += _check_data(evidence, challenger, model, champion, rival, split, config, history)
         sample = _sample(next(rows()))
         checks.append(check_parity(model, sample, config))
         if "request_difference" in checks[-1].figures:  # otherwise it cannot answer requests at all
             checks.append(check_latency([model, *filter(None, [rival])], sample, config))
-    verdict = conclude(checks, config.approval)
-    reason = "; ".join([verdict.reason, *_remarks(verdict, rival, data), *_wide_margins(config)])
+    added = _added_inputs(model, rival) if rival else []
+    verdict = conclude(checks, "manual" if added else config.approval)
+    reason = "; ".join([verdict.reason, *_remarks(verdict, rival, data, added), *_wide_margins(config)])
     return verdict.model_copy(update={"reason": reason})
+
+
+def _check_data(
+    evidence: Evidence,
+    challenger: Path,
+    model: Bundle,
+    champion: Path | None,
+    rival: Bundle | None,
+    split: Path,
+    config: PromotionConfig,
+    history: History,
+) -> Iterator[Check]:
+    """The checks that compare the newest rows with earlier ones."""
+    if evidence.is_identical:  # whatever is wrong with these scores is being served already
+        reason = "the scores are the champion's"
+        yield from (Check(name=name, status="skipped", reason=reason) for name in (CLICK_RATE, LEAK))
+        return
+    if rival:
+        its = rival._manifest.data
+        yield check_click_rate(
+            evidence, config, its, lambda: recent_click_rates(split, its), history.earlier_data()
+        )
+    else:
+        yield Check(name=CLICK_RATE, status="skipped", reason="there is no champion")
+
+    def most_important() -> str:
+        importance = measure_importance(model, split, EvaluationConfig(importance_rows=MIN_IMPORTANCE_ROWS))
+        assert importance
+        return importance.columns[0].column
+
+    yield check_for_leaks(evidence, challenger, champion, most_important)
+
+
+def _added_inputs(model: Bundle, rival: Bundle) -> list[str]:
+    """The columns that the champion's callers need not send. Their requests would fail without them."""
+    sent = {fold(column.name) for column in rival._columns}
+    return list(dict.fromkeys(column.name for column in model._columns if fold(column.name) not in sent))
 
 
 def slice_columns(data: SplitSummary, config: PromotionConfig, evaluation: EvaluationConfig) -> list[Column]:
@@ -111,17 +164,23 @@ def _sample(table: pa.Table) -> pa.Table:
     return table.take(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
 
 
-def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary) -> Iterator[str]:
+def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary, added: list[str]) -> Iterator[str]:
     if data.weight:
         yield f"figures are weighted by {quote(data.weight.name)}"
-    if rival is None:
+    seen, rows = rival._manifest.data if rival else None, int(verdict.figures["rows"])
+    if verdict.outcome == "inconclusive" and not verdict.is_held and rows < data.rows["test"]:
+        new = f"only {rows:,} of the {data.rows['test']:,} test rows are new"
+        if seen and seen.time:
+            since = f"later than {show_time(seen.tuned_until or 0)} in {seen.time.name}"
+            yield f"{new} to the champion ({since}), and the others do not count"
+        elif not data.time and rows < 0.9 * data.rows["test"]:
+            yield f"{new}, since the others equal trained rows. If those are no copies, set data.id"
+    if seen is None:
         return
-    seen, rows = rival._manifest.data, int(verdict.figures["rows"])
-    if verdict.outcome == "inconclusive" and rows < data.rows["test"]:
-        since = f" (later than {show_time(seen.tuned_until or 0)} in {seen.time.name})" if seen.time else ""
+    if added and verdict.passed:
         yield (
-            f"only {rows:,} of the {data.rows['test']:,} test rows are new to the champion{since}, "
-            "and the others do not count"
+            f"it needs the column{'s' * (len(added) > 1)} {', '.join(map(quote, added))}, which callers "
+            "of the champion need not send, so update them first"
         )
     if change := weight_change(seen, data):
         yield change
@@ -151,10 +210,12 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
             f"the champion predicts {_target(theirs.label)}, not {_target(ours.label)}, "
             "so the two cannot be compared."
         )
-    identifying = own_columns(champion._features.columns, theirs.side_tables)
-    if (needed := {*champion._columns, *([theirs.time] if theirs.time else identifying)}) <= set(
-        ours.columns
-    ):
+    needed = {
+        *champion._columns,
+        *theirs.identity(champion._features.columns).needed,
+        *filter(None, [theirs.time]),
+    }
+    if needed <= set(ours.columns):
         return split
     try:
         return split_data(source, [*ours.columns, *needed])

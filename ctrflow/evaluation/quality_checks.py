@@ -23,7 +23,7 @@ def check_quality(evidence: Evidence, config: PromotionConfig, decay: float = 0.
         compared = [loss, _decay(evidence, config, decay, loss), _slices(evidence, config)]
     else:
         compared = [_skip(name, "there is no champion") for name in ("log loss", "decay", "slices")]
-    alone = [_signal(evidence, config), _calibration(evidence, config), _click_rate(evidence, config)]
+    alone = [_signal(evidence, config), _calibration(evidence, config)]
     if evidence.is_identical:  # whatever is wrong with these scores is being served already
         alone = [_skip(check.name, "the scores are the champion's", **check.figures) for check in alone]
     return [rows, *compared, *alone]
@@ -142,27 +142,6 @@ def _calibration(evidence: Evidence, config: PromotionConfig) -> Check:
     if least > limit:
         reason += f": it is off by a factor of at least {least:.3f}, where {limit:.3f} is allowed"
     return Check(name="calibration", status=_status(least <= limit), reason=reason, figures=figures)
-
-
-def _click_rate(evidence: Evidence, config: PromotionConfig) -> Check:
-    """When click tracking breaks, a model that learnt the broken labels wins every other check on them."""
-    if not evidence.has_champion:
-        return _skip("click rate", "there is no champion")
-    found, limit = evidence.observed_over_predicted, config.max_click_rate_change
-    change = evidence.challenger.click_rate() / max(evidence.rival_mean_score, 1e-7)
-    least = max(change * found.low / found.estimate, found.estimate / (change * found.high), 1)
-    reason = f"the rows have {change:.3g} times the clicks that the champion expects"
-    if least > limit:
-        reason += (
-            f", past promotion.max_click_rate_change of {limit:g}, so their labels may be missing, late "
-            "or doubled; if the change is real, raise that limit for one run"
-        )
-    return Check(
-        name="click rate",
-        status="inconclusive" if least > limit else "passed",
-        reason=reason,
-        figures={"click_rate_change": change, "click_rate_factor_shown": least},
-    )
 
 
 def _slices(evidence: Evidence, config: PromotionConfig) -> Check:

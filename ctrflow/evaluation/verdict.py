@@ -8,6 +8,8 @@ from ctrflow.records import Record
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
 # Waiting: it passed, and a person must approve it. Unchanged: it was the champion already.
 Outcome = Literal["promoted", "waiting", "rejected", "inconclusive", "unchanged"]
+# The checks that doubt the data, and not the model. If one is inconclusive, the version is held.
+CLICK_RATE, LEAK = "click rate", "leak"
 
 
 class SliceCheck(Record):
@@ -39,6 +41,10 @@ class Verdict(Record):
         return self.outcome in ("promoted", "waiting")
 
     @property
+    def is_held(self) -> bool:
+        return bool(_doubts_of_data(self.checks))
+
+    @property
     def figures(self) -> dict[str, float]:
         """Of all checks. No two use one name."""
         return {name: value for check in self.checks for name, value in check.figures.items()}
@@ -54,10 +60,19 @@ def conclude(checks: Sequence[Check], approval: str) -> Verdict:
     outcomes: dict[Status, Outcome] = {"failed": "rejected", "inconclusive": "inconclusive"}
     for status, outcome in outcomes.items():
         if reasons := [check.reason for check in checks if check.status == status]:
-            return Verdict(outcome=outcome, reason="; ".join(reasons), checks=tuple(checks))
+            reason = "; ".join(dict.fromkeys([*_doubts_of_data(checks), *reasons]))
+            return Verdict(outcome=outcome, reason=reason, checks=tuple(checks))
     passed = {check.name: check.reason for check in checks if check.status == "passed"}
     return Verdict(
         outcome="waiting" if approval == "manual" else "promoted",
         reason=passed.get("log loss") or passed["signal"],
         checks=tuple(checks),
     )
+
+
+def _doubts_of_data(checks: Sequence[Check]) -> list[str]:
+    return [
+        check.reason
+        for check in checks
+        if check.name in (CLICK_RATE, LEAK) and check.status == "inconclusive"
+    ]

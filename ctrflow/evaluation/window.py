@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
+from ctrflow.data.clocks import end_of_log
 from ctrflow.data.columns import Column, label_column, time_column
 from ctrflow.data.dictionaries import compact
 from ctrflow.data.files import RawFile
@@ -18,7 +19,6 @@ from ctrflow.data.locations import DataFile, NoFiles, find_files
 from ctrflow.data.numbers import parse_number
 from ctrflow.data.quarantine import Quarantine
 from ctrflow.data.side_tables import Join, own_columns, store
-from ctrflow.data.sieve import Sieve
 from ctrflow.data.source import Source
 from ctrflow.environment import home
 from ctrflow.errors import InputError
@@ -40,15 +40,21 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
     """The files that were written last. Rows that the source's past model was trained on are left out."""
     config, past = source.config, source.past
     label, time, tables = label_column(config), time_column(config), source.plan_joins(bundle._columns)
-    identifying = (*past.ledger.columns, past.ledger.time) if past else ()
+    identifying = past.ledger.identity.needed if past else ()
     own = list(dict.fromkeys(filter(None, [*own_columns(bundle._columns, tables), *identifying, time])))
-    sieve, quarantine = Sieve(past, cleared=past.entries) if past else None, Quarantine(config.max_bad_rows)
+    quarantine = Quarantine(config.max_bad_rows)
 
     def read(file: DataFile) -> Iterator[pa.Table]:
         raw = RawFile(file, config, [column.name for column in own], label.name)
         raw.expect(column.name for column in bundle._columns)
-        for rows, _ in raw.read([*own, *raw.present([label])], quarantine):
-            rows = rows.filter(sieve.untrained(source.key(file), str(file), rows)) if sieve else rows
+        earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
+        for rows, numbers in raw.read([*own, *raw.present([label])], quarantine):
+            if past and (past.ledger.time or past.ledger.declared):
+                rows = rows.filter(~past.has_trained(rows))
+            elif (
+                earlier
+            ):  # leaving out every equal row would leave out the common ones, which looks like drift
+                rows = rows.filter(numbers > earlier[0].trained)
             if label.key not in rows.column_names:
                 rows = rows.append_column(label.key, pa.array(np.full(len(rows), -1, np.int8)))
             yield rows
@@ -62,7 +68,7 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
     labels = rows[label.key].to_numpy()
     if time and config.label_delay:
         times = rows[time.key].to_numpy()
-        labels = np.where(times > times.max() - config.label_delay.seconds, -1, labels)
+        labels = np.where(times > end_of_log(lambda: [times]) - config.label_delay.seconds, -1, labels)
     return Window(bundle._as_requests(rows), labels)
 
 

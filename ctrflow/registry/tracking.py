@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ctrflow.bundle.manifest import DENSE_WEIGHTS, Manifest, bundle_digest, verify
+from ctrflow.bundle.manifest import Manifest, bundle_digest, verify
 from ctrflow.data.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
@@ -69,8 +69,8 @@ def register(
                 if model.find(digest) == known:  # unless cleaning has just deleted it
                     model.await_verdict(known)
                     return known
-        tags = {DIGEST: digest, WEIGHTS: verify(bundle).sha256[DENSE_WEIGHTS], AUC: auc, LOGLOSS: logloss}
-        tags |= {PARENT_WEIGHTS: Manifest.read(parent).sha256[DENSE_WEIGHTS]} if parent else {}
+        tags = {DIGEST: digest, WEIGHTS: verify(bundle).scores_digest, AUC: auc, LOGLOSS: logloss}
+        tags |= {PARENT_WEIGHTS: Manifest.read(parent).scores_digest} if parent else {}
         created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
         status = "FAILED"
         try:

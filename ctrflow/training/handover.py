@@ -10,8 +10,7 @@ from ctrflow.bundle.manifest import Manifest, bundle_digest, checksums, damaged_
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
-from ctrflow.data.arrivals import ledger_of
-from ctrflow.data.columns import feature_columns, label_column, time_column
+from ctrflow.data.columns import feature_columns, id_columns, label_column, time_column
 from ctrflow.data.ledger import Past, write_ledger
 from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, partitions, read_part
@@ -19,7 +18,7 @@ from ctrflow.errors import InputError
 from ctrflow.features.census import CENSUS, count_unknown
 from ctrflow.features.growth import Earlier
 from ctrflow.features.plan import unfitted
-from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.features.state import STATE
 from ctrflow.records import StoredRecord
 from ctrflow.stages import digest, link, run_stage
 from ctrflow.training.defaults import LARGE_MODEL
@@ -28,6 +27,7 @@ from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 
 class Handover(StoredRecord):
     FILE: ClassVar[str] = "handover.json"
+    FORMAT: ClassVar[int] = 2  # 1 has a ledger without labels
 
     design: dict[str, str]  # of the config, with the tuned values in place
     tuned: Choices  # what a search put in place of its values
@@ -73,7 +73,8 @@ class Parent:
 
     def changes(self, config: Config) -> list[str]:
         """The parts of the config that have changed so that its weights no longer fit."""
-        parts = [part for part, now in design(config).items() if self.handover.design.get(part) != now]
+        before, now = self.handover.design, design(config)
+        parts = [part for part in before | now if before.get(part) != now.get(part)]
         # A size that is now written may be the default's, where large data had raised it.
         trained, written = self.handover.training.model, LARGE_MODEL.keys() & config.model.model_fields_set
         is_resized = any(getattr(config.model, key) != getattr(trained, key) for key in written)
@@ -87,6 +88,7 @@ def design(config: Config) -> dict[str, str]:
         "side tables": digest([[join.key, join.take] for join in data.join]),
         "features": digest(plan.model_dump(exclude={"coders": {"__all__": {"min_count", "max_size"}}})),
         "model": _layers(config.model),
+        **({"id": digest(id_columns(data))} if data.id else {}),
     }
 
 
@@ -107,7 +109,7 @@ def write_handover(
     parent: Parent | None,
 ) -> Path:
     data = SplitSummary.read(split)
-    read = ledger_of(source, data, FittedFeatures.read(shards / STATE).columns)
+    logs = list(map(str, source.logs))
 
     def build(folder: Path) -> None:
         shutil.copytree(weights / OPTIMIZER, folder / OPTIMIZER, copy_function=link)
@@ -118,7 +120,7 @@ def write_handover(
             count_unknown(shards / STATE, partitions(split, "train"), folder / CENSUS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
-        write_ledger(folder, read, read_part(split, "train"), source.past, split)
+        write_ledger(folder, split, read_part(split, "train"), data.label, logs, source.past)
         Handover(
             design=design(config),
             tuned=tuned,
@@ -132,7 +134,7 @@ def write_handover(
     inputs = [
         weights,
         TrainingReport.read(weights),
-        read,
+        logs,
         places,
         design(config),
         tuned,

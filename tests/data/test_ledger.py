@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import zlib
 from collections import Counter
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pytest
 
 from ctrflow.config.data import DataConfig
 from ctrflow.data import ledger, partitions
-from ctrflow.data.arrivals import find_arrivals, increment, ledger_of
+from ctrflow.data.arrivals import find_arrivals, increment
 from ctrflow.data.columns import Column
 from ctrflow.data.ledger import Past, write_ledger
 from ctrflow.data.source import Source
@@ -22,11 +23,16 @@ from ctrflow.errors import TooFewRows, TransientError
 ITEM = Column(name="item", role="categorical")
 
 
+def is_click(item, time):
+    return zlib.crc32(f"{item} {time}".encode()) % 5 < 2
+
+
 class Logs:
     """Files of (item, time) rows, and a line of champions that only notes what it is given."""
 
-    def __init__(self, folder, time="time"):
-        self.folder, self.config = folder, DataConfig(path="logs", label="clicked", time=time)
+    def __init__(self, folder, time="time", **config):
+        self.folder, self.config = folder, DataConfig(path="logs", label="clicked", time=time, **config)
+        self.columns, self.late_clicks = [ITEM], set()
         self.files, self.past, self.trained, self.held_out = {}, None, Counter(), Counter()
         self._numbers = itertools.count()
 
@@ -35,7 +41,8 @@ class Logs:
 
     def write(self, name, rows):
         self.files[name], (items, times) = rows, zip(*rows, strict=True)
-        table = pa.table({"item": items, "time": times, "clicked": [time % 2 for time in times]})
+        clicked = [int(item in self.late_clicks or is_click(item, time)) for item, time in rows]
+        table = pa.table({"item": items, "time": times, "clicked": clicked})
         (path := self.folder / "logs" / name).parent.mkdir(parents=True, exist_ok=True)
         (pq.write_table if name.endswith(".parquet") else pyarrow.csv.write_csv)(table, path)
         os.utime(path, (0, next(self._numbers)))
@@ -52,16 +59,16 @@ class Logs:
             return None
         source = increment(arrivals, self.past) if self.past else source
         try:
-            split = split_data(source, [ITEM])
-        except TooFewRows:
+            split = split_data(source, self.columns)
+        except TooFewRows as error:
+            self.refusal = error
             return None
         items = [item for table in read_part(split, "train") for item in table[ITEM.key].to_pylist()]
         if is_promoted:
             (folder := self.folder / f"ledger-{next(self._numbers)}").mkdir()
             data = SplitSummary.read(split)
-            write_ledger(
-                folder, ledger_of(source, data, [ITEM]), read_part(split, "train"), source.past, split
-            )
+            places = list(map(str, source.logs))
+            write_ledger(folder, split, read_part(split, "train"), data.label, places, source.past)
             self.past, self.trained = (
                 Past(folder.name, folder, data.tuned_until),
                 self.trained + Counter(items),
@@ -75,10 +82,10 @@ class Logs:
 @pytest.mark.parametrize("seed", range(12))
 def test_no_row_is_lost_or_learnt_twice(tmp_path, monkeypatch, time, seed):
     monkeypatch.setattr(partitions, "PARTITION_ROWS", 97)
-    logs, rng, now = Logs(tmp_path, time), random.Random(seed), 1000
+    logs, rng, now = Logs(tmp_path, time, id="item" if seed % 3 == 2 else ()), random.Random(seed), 1000
     logs.write("first.csv", logs.rows(300, 700))
     logs.retrain()
-    changes = ["new", "late", "append", "rewrite", "insert", "rename", "compact", "halve"]
+    changes = ["new", "late", "append", "rewrite", "insert", "rename", "compact", "halve", "copy", "overlap"]
     for step in range(12):
         name, fresh = (
             rng.choice(sorted(logs.files)),
@@ -97,17 +104,22 @@ def test_no_row_is_lost_or_learnt_twice(tmp_path, monkeypatch, time, seed):
                 logs.write(name, logs.rows(110, logs.files[name][0][1]) + logs.files[name])
             case "rename":
                 logs.write(fresh, logs.remove(name))
+            case "copy":
+                logs.write(fresh, rng.sample(logs.files[name], len(logs.files[name])))
+            case "overlap":
+                logs.write(fresh, logs.files[name][-80:] + logs.rows(150, now := now + 200))
             case "halve" if len(logs.files[name]) > 50:
                 rows = logs.remove(name)
                 logs.write(fresh, rows[::2])
                 logs.write(f"other-{fresh}", rows[1::2])
             case "compact":
-                logs.write(fresh, [row for old in sorted(logs.files)[:3] for row in logs.remove(old)])
+                merged = dict.fromkeys(row for old in sorted(logs.files)[:3] for row in logs.remove(old))
+                logs.write(fresh, list(merged))
         if rng.random() < 0.8:
             logs.retrain(is_promoted=rng.random() < 0.7)
     logs.write("zz.csv", logs.rows(3000, now + 200))
     logs.retrain()
-    assert logs.trained + logs.held_out == Counter(item for rows in logs.files.values() for item, _ in rows)
+    assert logs.trained + logs.held_out == Counter({item for rows in logs.files.values() for item, _ in rows})
     assert logs.retrain() is None
 
 
@@ -170,6 +182,7 @@ def test_a_file_that_changes_while_it_is_read_is_no_bad_input(logs):
 
 def test_equal_rows_are_counted(tmp_path):
     logs, cycle = Logs(tmp_path, None), [("a", 0), ("b", 1), ("b", 1), ("c", 0)]
+    assert len({is_click(*row) for row in cycle}) == 2
     logs.write("log.csv", cycle * 50)
     logs.retrain()
     logs.write("log.csv", cycle * 140)
@@ -178,8 +191,35 @@ def test_equal_rows_are_counted(tmp_path):
     assert logs.trained + logs.held_out == {"a": 165, "b": 330, "c": 165}
 
 
+def test_a_file_of_common_rows_that_is_overwritten_with_others_loses_none(tmp_path):
+    logs, rng = Logs(tmp_path, None), random.Random(0)
+    days = [[(f"i{rng.randrange(5)}", rng.randrange(10**6)) for _ in range(1000)] for _ in range(2)]
+    for rows in days:
+        logs.write("latest.csv", rows)
+        assert len(logs.retrain()) == 800
+
+
+@pytest.mark.parametrize("name", ["1.csv", "1-again.csv"])
+@pytest.mark.parametrize("config", [{}, {"time": None}, {"id": "item"}])
+def test_late_clicks_are_learnt_once(tmp_path, name, config):
+    logs = Logs(tmp_path, **config)
+    logs.write("1.csv", first := logs.rows(500, 0))
+    logs.write("2.csv", logs.rows(500, 500))
+    logs.retrain()
+    logs.late_clicks = {item for item, time in first[:100] if not is_click(item, time)}
+    logs.write(name, first)
+    assert (logs.retrain(), logs.refusal.has_corrections) == (None, True)
+
+    logs.write("3.csv", logs.rows(800, 1000))
+    assert set(logs.retrain()[800:]) == logs.late_clicks
+    assert {item for item, count in logs.trained.items() if count > 1} == logs.late_clicks
+    logs.write(name, first[::-1])
+    assert (logs.retrain(), logs.refusal.has_corrections) == (None, False)
+
+
 def test_the_same_bytes_in_another_partition_are_other_rows(tmp_path):
     logs = Logs(tmp_path)
+    logs.columns.append(Column(name="site", role="categorical"))
     logs.write("site=a/0.csv", rows := logs.rows(200, 0))
     logs.retrain()
     logs.write("site=b/0.csv", rows)

@@ -73,7 +73,7 @@ def test_by_time_no_row_is_lost_and_no_time_is_shared(tmp_path, seed):
         (20, {}, {}, "too few rows: 20.*at least 100"),
         (100, {"y": [0, 1] * 40 + [0] * 10 + [0, 1] * 5}, {}, "all 10 validation rows are of one class"),
         (100, {"t": [1, 2] * 50}, {"time": "t"}, "2 different times"),
-        (100, {"t": [*range(45_000, 45_099), 17 * 10**8]}, {"time": "t"}, "mix units"),
+        (100, {"t": [*range(45_000, 45_050), *HOURS[:50]]}, {"time": "t"}, "mix units"),
         (100, {"t": range(100)}, {"time": "t", "label_delay": "1h"}, "needs real times.*data.time_format"),
         (
             100,
@@ -83,7 +83,6 @@ def test_by_time_no_row_is_lost_and_no_time_is_shared(tmp_path, seed):
         ),
         (100, {"t": HOURS[:100]}, {"time": "t", "split": {"test": "1w"}}, "leaves no rows to train on"),
         (100, {"t": np.arange(100) * 2 * 10**9}, {"time": "t"}, "unit cannot be told"),
-        (100, {"t": [*HOURS[:99], 4_100_000_000]}, {"time": "t", "label_delay": "1h"}, "back from 2099"),
         (100, {}, {"positive": "yes"}, "No row has a value in data.positive"),
         (100, {"y": [1, 0, -1, 1] * 25}, {}, "row 3, column y: the labels are both -1 and 0"),
         (100, {}, {"time": "when"}, 'no column "when"'),
@@ -100,12 +99,34 @@ def test_unusable_data_is_refused_by_the_preview_and_the_stage(
     assert list(home.rglob("*.arrow")) == []
 
 
-def test_a_copied_stretch_that_would_be_tested_on_is_refused(tmp_path):
-    write(tmp_path / "a.csv", range(1000), t=range(1000))
-    write(tmp_path / "b.csv", range(700, 1100), t=range(700, 1100))
-    with pytest.raises(InputError, match=r"b\.csv, row 122: .* repeat those from .*a\.csv, row 822"):
+@pytest.mark.parametrize("descending", [False, True])
+def test_files_that_are_sorted_by_label_are_refused(tmp_path, descending):
+    rng = np.random.default_rng(0)
+    for day in range(7):
+        labels = np.sort(rng.random(1000) < 0.2).astype(int)[:: -1 if descending else 1]
+        write(tmp_path / f"{day}.csv", range(1000 * day, 1000 * day + 1000), y=labels, t=[day] * 1000)
+    with pytest.raises(InputError, match="sorted by label, shuffle"):
         parts(tmp_path)
-    assert sum(map(len, parts(tmp_path, time="t"))) == 1400
+    assert sum(map(len, parts(tmp_path, time="t"))) == 7000
+
+
+def test_rare_clicks_are_not_taken_for_sorted_labels(tmp_path):
+    labels = np.arange(3000) % 140 == 0
+    write(tmp_path / "a.csv", range(3000), y=labels.astype(int))
+    assert sum(map(len, parts(tmp_path))) == 3000
+
+
+def test_a_column_that_was_added_is_null_in_the_files_before_it(tmp_path):
+    columns = [*ROW, Column(name="city", role="categorical"), Column(name="tags", role="multi_hot")]
+    write(tmp_path / "1.csv", range(100))
+    write(tmp_path / "2.csv", range(100, 200), city=["Oslo"] * 100, tags=["a|b"] * 100)
+    rows = pa.concat_tables(read_part(split(tmp_path, columns), *PARTS))
+    assert rows["categorical:city"].to_pylist() == [None] * 100 + ["Oslo"] * 100
+    assert rows["multi_hot:tags"].to_pylist() == [[]] * 100 + [["a", "b"]] * 100
+
+    write(tmp_path / "3.csv", range(200, 300), tags=["a"] * 100)
+    with pytest.raises(InputError, match=r'3\.csv has no column "city"'):
+        split(tmp_path, columns)
 
 
 @pytest.mark.parametrize("kinds", [4, 100, 1000])

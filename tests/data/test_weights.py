@@ -118,8 +118,8 @@ def test_a_file_without_a_header_may_lack_label_and_weight_but_not_just_one(tmp_
 
 def test_other_weights_do_not_hide_a_copy(tmp_path):
     log = pa.concat_tables([click_log(300)] * 2).append_column("w", [np.arange(1, 601)])
-    with pytest.raises(InputError, match="repeat those from"):
-        prepare(tmp_path, log, data={"weight": "w"})
+    data = SplitSummary.read(prepare(tmp_path, log, data={"weight": "w"}).split)
+    assert (data.copied_rows, sum(data.rows.values())) == (300, 300)
 
 
 @pytest.mark.parametrize(

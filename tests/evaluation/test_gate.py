@@ -40,7 +40,7 @@ def test_a_first_model_must_beat_the_constant_predictor(built, tmp_path):
     assert good.outcome == "promoted"
     assert good.figures["constant_logloss"] == pytest.approx(log_loss(labels, [np.mean(labels)] * 400))
     passed = [check.name for check in good.checks if check.status == "passed"]
-    assert passed == ["rows", "signal", "calibration", "parity", "latency"]
+    assert passed == ["rows", "signal", "calibration", "leak", "parity", "latency"]
 
     flipped = np.array(LOG["clicked"]) ^ (np.arange(4000) < 3600)
     bad = verdict(build(tmp_path, LOG.set_column(5, "clicked", pa.array(flipped))), None)
@@ -59,15 +59,17 @@ def test_the_bound_decides_even_between_models_of_different_columns(built, tmp_p
     weaker = build(tmp_path, LOG, features={"multi_hot": []})
     kept = verdict(weaker, built)
     assert kept.outcome == "rejected"
+    new = LOG[3600:].filter(unseen(weaker, built) & unseen(built, built))  # a few equal its trained rows
     assert compared(kept) == {
-        "rows": 400,
-        "challenger_logloss": loss(weaker, LOG[3600:]),
-        "champion_logloss": loss(built, LOG[3600:]),
+        "rows": len(new),
+        "challenger_logloss": loss(weaker, new),
+        "champion_logloss": loss(built, new),
     }
     bound = kept.figures["upper_bound"]
     assert not verdict(weaker, built, margin=bound * 0.99).passed
     assert verdict(weaker, built, margin=bound * 1.01).passed
-    assert verdict(built, weaker, margin=0).passed
+    wider = verdict(built, weaker, margin=0)
+    assert (wider.outcome, 'it needs the column "tags", which callers' in wider.reason) == ("waiting", True)
 
 
 def test_a_model_of_more_rows_replaces_one_of_fewer(built, tmp_path):
@@ -124,6 +126,15 @@ def test_seen_rows_are_recognised_in_single_precision(built, tmp_path):
     log = LOG[:3000].drop_null()
     rounded = log["price"].cast(pa.float32()).cast(pa.float64())
     assert not unseen(built, prepare(tmp_path, log.set_column(3, "price", rounded))).any()
+
+
+def test_test_rows_that_were_trained_on_never_count(tmp_path):
+    """Rows that come three times are not taken for copies, so the test rows were also trained on."""
+    log = LOG.drop_null()[:1200]
+    tripled = pa.concat_tables([log] * 3).take(np.random.default_rng(0).permutation(3600))
+    found = verdict(build(tmp_path, tripled), None)
+    assert (found.outcome, found.figures["rows"] < 10) == ("inconclusive", True)
+    assert "the others equal trained rows. If those are no copies, set data.id" in found.reason
 
 
 def test_further_copies_of_common_rows_count_as_new(tmp_path):

@@ -142,16 +142,6 @@ def test_on_broken_labels_a_model_that_learnt_nothing_does_not_win():
     assert ("log loss" in having("passed", found), having("failed", found)) == (True, ["signal"])
 
 
-@pytest.mark.parametrize("shift", [-2.5, 1.5])
-def test_a_model_that_learnt_broken_labels_is_not_promoted_on_them(shift):
-    broken, labels, *_ = world(5000, centre=-2 + shift)
-    found = decide(labels, broken, broken - shift)
-    assert (found.outcome, having("inconclusive", found)) == ("inconclusive", ["click rate"])
-    assert found.figures["click_rate_change"] == pytest.approx(labels.mean() / expit(broken - shift).mean())
-    assert decide(labels, broken, broken - shift, max_click_rate_change=20).outcome == "promoted"
-    assert decide(labels, broken, broken - shift / 4).outcome == "promoted"
-
-
 def test_a_better_ranker_with_inflated_scores_is_rejected():
     logits, labels, *_ = world(10_000)
     found = decide(labels, logits + 0.4, logits / 4 - 0.6)

@@ -31,14 +31,22 @@ from tests.stored.examples import (
     step,
     with_a_new_day,
 )
-from tests.stored.make import MAKERS
+from tests.stored.make import MAKERS, interrupted
 from tests.synthetic import run_stages
 
 AFTER_TRAINING = 1e-3  # processors round differently, and steps magnify it
+WITHOUT_MASKS = ("handover-1", "checkpoint-2")
 
 
 def examples(kind):
     return pytest.mark.parametrize("example", sorted(path.stem for path in STORED.glob(f"{kind}-*.json")))
+
+
+def train_as_then(example, monkeypatch):
+    """An example's scores after more training hold only for the training rows that its release made."""
+    if example in WITHOUT_MASKS:
+        monkeypatch.setattr("ctrflow.features.masking.FEW_SHARE", 0)
+        monkeypatch.setattr("ctrflow.features.masking.MAX_UNKNOWN_SHARE", 0)
 
 
 def assert_scores(model, scores, tolerance=1e-6, **options):
@@ -92,7 +100,8 @@ def test_a_newer_bundle_is_refused(tmp_path, file):
 
 
 @examples("handover")
-def test_a_retrain_goes_on_from_a_handover(example, tmp_path):
+def test_a_retrain_goes_on_from_a_handover(example, tmp_path, monkeypatch):
+    train_as_then(example, monkeypatch)
     folder = shutil.copytree(STORED / example, tmp_path / "version")
     (parent := Parent(1, folder / "bundle", folder / "handover")).verify()
     assert parent.changes(CONFIG) == []
@@ -104,13 +113,15 @@ def test_a_retrain_goes_on_from_a_handover(example, tmp_path):
 
 
 @examples("checkpoint")
-def test_an_interrupted_run_goes_on_from_its_checkpoint(example, home, caplog, monkeypatch):
-    monkeypatch.setattr("ctrflow.stages.GENERATION", 1)  # a later one would start afresh, and is meant to
-    shutil.copytree(STORED / example, home / "stages")
-    make_newer(next(home.rglob("index.json")))
+def test_an_interrupted_run_goes_on_from_its_checkpoint(example, home, tmp_path, caplog, monkeypatch):
+    train_as_then(example, monkeypatch)
+    interrupted(tmp_path / "today")  # for the name of today's stage, which a corrected stage changes
+    shutil.rmtree(home / "stages")
+    (stored,), (today,) = (STORED / example).iterdir(), (tmp_path / "today").iterdir()
+    make_newer(shutil.copytree(stored, home / "stages" / today.name) / "index.json")
     with refused():
         run_stages(CONFIG, PROJECT)
-    shutil.copytree(STORED / example, home / "stages", dirs_exist_ok=True)
+    shutil.copytree(stored, home / "stages" / today.name, dirs_exist_ok=True)
     with caplog.at_level(logging.INFO, "ctrflow"):
         assert_scores(run_stages(CONFIG, PROJECT).bundle, expected(example), AFTER_TRAINING)
     assert "resumed at step" in caplog.text

@@ -1,0 +1,76 @@
+"""Noticing that retraining is stuck: the files keep changing, and the champion does not."""
+
+import logging
+from contextlib import suppress
+
+from ctrflow.data.source import Source
+from ctrflow.errors import CtrflowError
+from ctrflow.records import Record
+from ctrflow.registry.versions import NoSuchModel, open_model
+from ctrflow.stages import digest
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.reporting import announce
+from ctrflow.tasks.results import IdleResult, RunResult
+
+log = logging.getLogger(__name__)
+
+STUCK_AFTER = 3  # retrains. The notice comes again whenever their number has doubled
+_NOTE = "fruitless_retrains"
+
+
+class Streak(Record):
+    """The retrains in a row that found changed files and gave no version that passed the gate."""
+
+    champion: int | None
+    retrains: int
+    files: str  # a digest of the files as the last retrain found them
+
+
+def files_digest(pipeline: Pipeline) -> str:
+    source = Source.open(pipeline.config.data, pipeline.base)
+    return digest([[str(file), stamp] for file, stamp in source.stamps.items()])
+
+
+def note_progress(result: RunResult | IdleResult, files: str) -> RunResult | IdleResult:
+    """Counts this retrain, and returns its result with the way out added if retraining is stuck."""
+    try:
+        with suppress(NoSuchModel), open_model(result.name) as model:
+            before = Streak.model_validate_json(note) if (note := model.read_note(_NOTE)) else None
+            if (streak := _next_streak(before, result, files)) != before:
+                model.write_note(_NOTE, streak.model_dump_json())
+            if streak.retrains >= STUCK_AFTER:
+                return _stuck(result, streak.retrains, is_news=streak != before)
+    except CtrflowError as error:  # an alias may have moved by now, so the run must not look failed
+        log.warning("Warning: the registry could not count this retrain: %s", error)
+    return result
+
+
+def _next_streak(before: Streak | None, result: RunResult | IdleResult, files: str) -> Streak:
+    if result.outcome in ("promoted", "waiting"):
+        return Streak(champion=result.champion, retrains=0, files=files)
+    if before and before.champion == result.champion:
+        return Streak(
+            champion=result.champion, retrains=before.retrains + (files != before.files), files=files
+        )
+    has_news = isinstance(result, RunResult) or result.new_files > 0
+    return Streak(champion=result.champion, retrains=int(has_news), files=files)
+
+
+def _stuck(result: RunResult | IdleResult, retrains: int, is_news: bool) -> RunResult | IdleResult:
+    way_out = "check what the new files hold, or train on all files with `ctrflow run`"
+    if isinstance(result, RunResult):
+        way_out = (
+            "repair or remove any bad files, train on all files with `ctrflow run`, or, if this version is "
+            f"good, run `ctrflow promote {result.name} {result.version}`"
+        )
+    reason = (
+        f"{result.reason}. Retraining is stuck: the last {retrains} retrains had changed files, and none "
+        f"passed the gate. To get out, {way_out}"
+    )
+    multiple, rest = divmod(retrains, STUCK_AFTER)
+    if is_news and not rest and multiple.bit_count() == 1:
+        announce("stuck", result.name, result.version, reason)
+    log.warning(
+        "Warning: retraining of %s is stuck, after %d retrains without a promotion.", result.name, retrains
+    )
+    return result.model_copy(update={"reason": reason})
