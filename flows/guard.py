@@ -12,6 +12,7 @@ import hmac
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
@@ -34,7 +35,7 @@ def sign_in_url(address: str, secret: str) -> str:
     return f"{address}/?secret={secret}"
 
 
-def client_settings(secret: str) -> dict[str, str]:
+def client_settings(secret: str) -> dict[Any, str]:
     """The Prefect settings with which its clients and its worker get past the guard."""
     return {
         "PREFECT_API_AUTH_STRING": secret,

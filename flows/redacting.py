@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from prefect import Flow
@@ -32,6 +33,11 @@ class RedactingFlow(Flow[..., Any]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         serialized = super().serialize_parameters(parameters)
         return {key: without_secrets(v) if isinstance(v, str) else v for key, v in serialized.items()}
+
+
+def redacting_flow(**options: Any) -> Callable[[Callable[..., Any]], RedactingFlow]:
+    """A decorator like Prefect's `flow`, for a flow whose parameters may be URLs."""
+    return lambda function: RedactingFlow(fn=function, **options)
 
 
 def redact_run_logs() -> None:

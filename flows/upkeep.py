@@ -1,12 +1,10 @@
 """The flows that look after a model without training it."""
 
-from functools import partial
-
 from prefect import flow
 from pydantic import PositiveInt
 
 from ctrflow.flows.attending import attend, attend_once, options
-from ctrflow.flows.redacting import Location, RedactingFlow
+from ctrflow.flows.redacting import Location, redacting_flow
 from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
 from ctrflow.tasks.monitoring import look_for_drift
@@ -26,7 +24,7 @@ def monitor(config: str) -> MonitorResult:
     return attend(config, look_for_drift)
 
 
-@partial(RedactingFlow, **options("score"))
+@redacting_flow(**options("score"))
 def score(
     config: str,
     data: Location = None,

@@ -59,10 +59,11 @@ def _tables(source: Any, names: Sequence[str]) -> Iterator[pa.Table]:
     with_dictionaries = pq.ParquetFile(source, read_dictionary=texts, **options)
     most_rows = int(np.clip(MAX_BATCH_VALUES // max(len(leaves), 1), 1, MAX_BATCH_ROWS))
     for group in range(footer.num_row_groups):
-        if _is_small(footer.row_group(group), leaves):
-            tables = map(pa.table, with_dictionaries.iter_batches(most_rows, [group], names))
-        else:
-            tables = _read_in_steps(plain, group, names, most_rows)
+        tables = (
+            map(pa.table, with_dictionaries.iter_batches(most_rows, [group], names))
+            if _is_small(footer.row_group(group), leaves)
+            else _read_in_steps(plain, group, names, most_rows)
+        )
         for table in tables:
             yield from slices(_flat(table), MAX_BATCH_BYTES)
 
@@ -79,9 +80,8 @@ def _is_small(group: pq.RowGroupMetaData, leaves: dict[int, pq.ColumnSchema]) ->
     for number, leaf in leaves.items():
         chunk = group.column(number)
         if leaf.physical_type == "BYTE_ARRAY":
-            if any(
-                name.startswith("DELTA") for name in chunk.encodings
-            ):  # Arrow makes no dictionary of these
+            # Arrow makes no dictionary of the delta encodings.
+            if any(name.startswith("DELTA") for name in chunk.encodings):
                 return False
             text_bytes += chunk.total_uncompressed_size
         elif leaf.length > _MAX_FIXED_BYTES:

@@ -115,16 +115,14 @@ def _grouped(column: Column, cells: pa.Array, numbers: np.ndarray) -> np.ndarray
 def _auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
     """Each half of the rows is ranked by its groups' click rates in the other half, not by its own."""
     halves = np.random.default_rng(0).integers(2, size=len(labels))
-    tally = np.bincount((halves * (CELLS + 1) + groups) * 2 + labels, minlength=4 * (CELLS + 1)).reshape(
-        2, -1, 2
-    )
+    places = (halves * (CELLS + 1) + groups) * 2 + labels
+    tally = np.bincount(places, minlength=4 * (CELLS + 1)).reshape(2, -1, 2)  # [half, group, label]
     if not tally.sum(axis=1).all():
         return None
     found = []
     for ranked, other in (tally, tally[::-1]):
         rates = (other[:, 1] + labels.mean()) / (other.sum(axis=1) + 1)
-        wins = (
-            np.sign(rates[:, None] - rates) + 1
-        ) / 2  # of a click in one group over a non-click in another
+        # Whether a click in one group ranks above a non-click in another. A tie counts as half.
+        wins = (np.sign(rates[:, None] - rates) + 1) / 2
         found.append(ranked[:, 1] @ wins @ ranked[:, 0] / ranked.sum(axis=0).prod())
     return float(np.mean(found))

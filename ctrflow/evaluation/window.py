@@ -51,9 +51,8 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
         for rows, numbers in raw.read([*own, *raw.present([label])], quarantine):
             if past and (past.ledger.time or past.ledger.declared):
                 rows = rows.filter(~past.has_trained(rows))
-            elif (
-                earlier
-            ):  # leaving out every equal row would leave out the common ones, which looks like drift
+            elif earlier:
+                # Leaving out every equal row would leave out the common ones, which looks like drift.
                 rows = rows.filter(numbers > earlier[0].trained)
             if label.key not in rows.column_names:
                 rows = rows.append_column(label.key, pa.array(np.full(len(rows), -1, np.int8)))

@@ -91,7 +91,7 @@ def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
     """`table` has COUNTS, and SEEN."""
     if len(table) > MAX_WAITING or table[KEY].nbytes > MAX_WAITING_BYTES:
         table = table.sort_by([(name, "descending") for name in (SEEN, LEAD, OTHERS)])
-        fitting = np.searchsorted(row_bytes(table).cumsum(), MAX_WAITING_BYTES, "right")
+        fitting = int(np.searchsorted(row_bytes(table).cumsum(), MAX_WAITING_BYTES, "right"))
         table = table.take(np.arange(min(fitting, MAX_WAITING)))
     write_table(table, waiting_path(folder, coder))
 

@@ -63,7 +63,7 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
         rows = 0
         for cells, numbers in _raw_rows(raw, columns, malformed):
             tickets = rng.random(len(numbers))
-            sizes = sum((_cell_bytes(cells[name]) for name in names), np.zeros(len(numbers), np.int64))
+            sizes = np.zeros(len(numbers), np.int64) + sum(_cell_bytes(cells[name]) for name in names)
             chosen_tickets = np.concatenate([chosen_tickets, tickets[tickets <= bar]])
             chosen_bytes = np.concatenate([chosen_bytes, sizes[tickets <= bar]])
             order = np.argsort(chosen_tickets)
