@@ -23,6 +23,7 @@ class Dashboards(StoredRecord):
     prefect: str = f"http://127.0.0.1:{PREFECT_PORT}"
     mlflow: str = f"http://127.0.0.1:{MLFLOW_PORT}"
     api: str | None = None  # of the Prefect server that `ctrflow up` started, if it did
+    shares_database: bool = False  # whether that server's database lies outside this home
     folder: str | None = None  # the home that this was written in
 
     @classmethod

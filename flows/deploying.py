@@ -3,6 +3,7 @@
 import logging
 import os
 import pkgutil
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -24,12 +25,12 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
 from ctrflow import __version__
-from ctrflow.dashboards import api_of_up, is_same_api
-from ctrflow.data.locations import without_secrets
+from ctrflow.dashboards import Dashboards, api_of_up, is_same_api
 from ctrflow.environment import home
 from ctrflow.errors import quote
 from ctrflow.flows.automations import set_automations
 from ctrflow.flows.catalogue import FLOWS, QUEUES, tag
+from ctrflow.flows.redacting import URL_WITH_SECRET
 from ctrflow.flows.relocating import pull_steps, relocate, waiting_runs, with_home
 from ctrflow.flows.schedules import schedules_of
 from ctrflow.tasks.pipelines import Pipeline
@@ -47,7 +48,8 @@ def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
         # With a team's server and registry, each worker has its own home. Otherwise the runs need this one.
         folder = home() if is_own_server or not os.environ.get("MLFLOW_TRACKING_URI") else None
         _create_pool(client, pool)
-        relocate(client, {pipeline.name: pipeline.path for pipeline in pipelines}, is_own_server)
+        has_own_database = is_own_server and not Dashboards.find().shares_database
+        relocate(client, {pipeline.name: pipeline.path for pipeline in pipelines}, has_own_database)
         for pipeline, its in zip(pipelines, schedules, strict=True):
             made = {flow: _deploy(client, pipeline, flow, its.get(flow), pool, folder) for flow in FLOWS}
             set_automations(client, pipeline.written, made["retrain"])
@@ -109,11 +111,15 @@ def _deploy(
 
 def _kept_defaults(deployment: DeploymentResponse, names: Collection[str]) -> dict[str, Any]:
     """The default parameters that were set in the dashboard, if the flow's schema still takes them."""
-    return {
-        name: value
-        for name, value in deployment.parameters.items()
-        if name in names and without_secrets(str(value)) == str(value)
-    }
+    kept = {name: value for name, value in deployment.parameters.items() if name in names}
+    for name in [name for name, value in kept.items() if re.search(URL_WITH_SECRET, str(value))]:
+        del kept[name]
+        log.warning(
+            "Warning: the default %s of a flow of %s is removed, since it is a URL with a secret. "
+            "Put the URL in the config.",
+            *(name, deployment.name),
+        )
+    return kept
 
 
 def _set_schedule(

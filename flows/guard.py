@@ -26,8 +26,9 @@ _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
 _HEALTH_CHECKS = ("/health", "/api/health")
 _COOKIE_SECONDS = 365 * 86_400
 _SIGN_IN = (
-    "Sign in by opening the address that `ctrflow up` printed, and then reload this page. That address ends "
-    "in /?secret= and the contents of the file CTRFLOW_HOME/secret, which is new at each start.\n"
+    "Sign in by opening the address that `ctrflow up` printed, and then reload this page. A program sends "
+    "the contents of the file CTRFLOW_HOME/secret as a bearer token, such as in MLFLOW_TRACKING_TOKEN. The "
+    "secret is new at each start.\n"
 )
 
 

@@ -18,6 +18,7 @@ from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.features.engines import pick_engine
 from ctrflow.flows.catalogue import FLOWS, tag
 from ctrflow.flows.embedded import configured_api, prefect_api, server_at_hand
+from ctrflow.registry.address import check_addresses
 from ctrflow.tasks.pipelines import Pipeline, opened
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ ROOM_BYTES = 16 << 20
 def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
     # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
     pipeline = Pipeline.open(path)
+    check_addresses()
     if flow in ("train", "retrain", "tune"):
         _check(pipeline, flow)
     elif flow == "score":

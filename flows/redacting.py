@@ -11,6 +11,8 @@ from pydantic import Field
 from ctrflow.data.locations import without_secrets
 from ctrflow.flows.catalogue import PREFIX
 
+URL_WITH_SECRET = r"://[^/:]*:[^/]*@|://[^/:]*:(?!\d*/|:).*@|https?://.*\?|://.*\?[\w.%-]+="
+
 # A parameter that is a path or a URL. Prefect's server checks the schema before it stores a run, so the
 # dashboard's form and the API refuse a URL with a secret. A call from the command line is not checked by it.
 Location = Annotated[
@@ -20,7 +22,7 @@ Location = Annotated[
             "not": {
                 "description": "Prefect would store this URL's secret. Put the URL in the config instead.",
                 "type": "string",
-                "pattern": r"://[^/:]*:[^/]*@|://[^/:]*:(?!\d*/|:).*@|https?://.*\?|://.*\?[\w.%-]+=",
+                "pattern": URL_WITH_SECRET,
             }
         }
     ),

@@ -55,19 +55,19 @@ def waiting_runs(client: SyncPrefectClient, deployment: UUID) -> list[FlowRun]:
     return runs
 
 
-def relocate(client: SyncPrefectClient, configs: Mapping[str, Path], is_own_server: bool) -> None:
+def relocate(client: SyncPrefectClient, configs: Mapping[str, Path], has_own_database: bool) -> None:
     """Updates the paths in ctrflow's deployments.
 
     Args:
         client: A client of the Prefect server.
         configs: The path of each config that is being deployed, by its model's name.
-        is_own_server: Whether the server's database is in this home, so that all its deployments are this
+        has_own_database: Whether the server's database is in this home, so that all its deployments are this
             home's. On a user's server, only those of `configs` are touched.
     """
     for name, deployments in _deployments_by_model(client):
         old = Path(deployments[-1].parameters["config"])
         old_home = _home_of(deployments[-1]) or home()
-        if configs.get(name, old) == old and (old_home == home() or not is_own_server):
+        if configs.get(name, old) == old and (old_home == home() or not has_own_database):
             continue
         new = configs.get(name) or _config_of_this_home(old, old_home)
         for deployment in deployments:

@@ -40,6 +40,14 @@ class Plan:
     links: dict[str, str] = field(repr=False)  # by dashboard, the address that takes a user in
 
     @property
+    def shares_database(self) -> bool:
+        """Whether the user has moved Prefect's database out of the home, so that other homes may use it."""
+        is_named = any(
+            re.fullmatch(r"PREFECT_\w*DATABASE_(CONNECTION_URL|NAME)", key) for key in self.environment
+        )
+        return is_named or self.environment["PREFECT_HOME"] != str(home() / "prefect")
+
+    @property
     def others(self) -> list[Part]:
         """The parts that do not need Prefect."""
         return [part for part in (self.mlflow, *self.servers.values()) if part]
@@ -51,16 +59,20 @@ def make_plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: Se
     common, secret = _environment(), secrets.token_urlsafe(32)
     from prefect.settings import PREFECT_UI_URL
 
-    prefect_url = without_secrets(PREFECT_UI_URL.value() or dashboards.prefect).rstrip("/")
-    links = {"Prefect": prefect_url, "MLflow": without_secrets(mlflow_ui_url(dashboards))}
+    links = {
+        "Prefect": without_secrets(PREFECT_UI_URL.value() or dashboards.prefect).rstrip("/"),
+        "MLflow": without_secrets(mlflow_ui_url(dashboards)),
+    }
     prefect, mlflow, environment, api = None, None, common, f"{dashboards.prefect}/api"
     # A profile may name this very server, for the sake of Prefect's own commands.
     if configured and not (is_same_api(configured, api) and _is_free(_port_of(dashboards.prefect))):
         api = configured.rstrip("/")
     else:
-        environment = _for_own_prefect(common, api, prefect_url) | client_settings(secret)
+        # A dashboard in Prefect's profile is another server's, which must not be sent the secret.
+        ui = without_secrets(common.get("PREFECT_UI_URL", dashboards.prefect)).rstrip("/")
+        environment = _for_own_prefect(common, api, ui) | client_settings(secret)
         prefect = _prefect(dashboards.prefect, environment | {SECRET_VARIABLE: secret}, taken)
-        links["Prefect"] = sign_in_url(links["Prefect"], secret)
+        links["Prefect"] = sign_in_url(ui, secret)
     if not common.get("MLFLOW_TRACKING_URI", "").startswith("http"):
         mlflow = _mlflow(dashboards.mlflow, common | {SECRET_VARIABLE: secret}, taken)
         links["MLflow"] = sign_in_url(links["MLflow"], secret)

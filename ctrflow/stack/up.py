@@ -47,7 +47,8 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, frame: signals.append(number))
-    runs, noted = Runs(plan.api), dashboards.model_copy(update={"api": plan.api if plan.prefect else None})
+    own_server = {"api": plan.api, "shares_database": plan.shares_database} if plan.prefect else {}
+    runs, noted = Runs(plan.api), dashboards.model_copy(update=own_server)
     with being_up(noted, plan.secret), _as_prefects_client(plan):
         try:
             _start(plan, configs, runs, signals)

@@ -124,6 +124,6 @@ def test_damage_to_any_file_is_found(copy):
 
 
 def test_a_newer_format_is_refused(copy):
-    (copy / "manifest.json").write_text(json.dumps({"format": 4}))
-    with pytest.raises(ctrflow.InputError, match=r"format 4.*Upgrade"):
+    (copy / "manifest.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(ctrflow.InputError, match=r"format 99.*Upgrade"):
         ctrflow.load(copy)

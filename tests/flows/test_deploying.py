@@ -102,6 +102,26 @@ def test_what_was_added_in_the_dashboard_stays(shared, tmp_path):
     assert (found["tags"], found["paused"]) == (["ctrflow:edited", "mine"], True)
 
 
+def test_a_default_location_stays_although_it_names_an_account(shared, tmp_path):
+    pipeline = Pipeline.open(Project(tmp_path / "project", name="located").config)
+    deploy([pipeline], "located")
+    before = call_prefect(address := f"{shared}/deployments/name/ctrflow-score/located")
+    parameters = before["parameters"] | {"data": "abfss://logs@account/day.parquet"}
+    with get_client(sync_client=True) as client:
+        client.update_deployment(before["id"], DeploymentUpdate(parameters=parameters))
+    deploy([pipeline], "located")
+    assert call_prefect(address)["parameters"] == parameters
+
+
+def test_homes_that_share_a_prefect_database_leave_each_other_alone(shared, tmp_path, monkeypatch):
+    for name in ("first-home", "second-home"):
+        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / name / ".ctrflow"))
+        with being_up(Dashboards(api=shared, shares_database=True), "secret"):
+            deploy([Pipeline.open(Project(tmp_path / name, name=name).config)], "sharing")
+    first = call_prefect(f"{shared}/deployments/name/ctrflow-retrain/first-home")
+    assert (first["paused"], "second-home" in str(first)) == (False, False)
+
+
 def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, monkeypatch):
     monkeypatch.setattr(automations, "SILENCE", timedelta(seconds=10))  # the least that Prefect allows
     config = Pipeline.open(Project(tmp_path / "project", name="watched", monitor={"retrain": False}).config)

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,7 @@ from prefect.settings import temporary_settings
 import ctrflow
 from ctrflow.flows.api import find_all
 from tests.infra.files import INFRA, SECRETS, compose
-from tests.processes import call, call_prefect, free_port, is_listening, missing, program, wait_for
+from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
 from tests.synthetic import click_log
 
 PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000}
@@ -135,8 +134,6 @@ def _end(process, number):
 @pytest.fixture
 def team(tmp_path):
     weed = program("weed")
-    if not find_spec("flask_wtf"):
-        missing("MLflow's logins need the package Flask-WTF")
     with ExitStack() as stack:
         team = Team(tmp_path, stack)
         team.start_postgres()

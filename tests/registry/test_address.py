@@ -7,6 +7,7 @@ import pytest
 import ctrflow
 from ctrflow.registry.address import check_addresses, hide_secrets
 from ctrflow.registry.client import create_tables
+from tests.flows.project import Project
 from tests.processes import free_port
 
 
@@ -19,6 +20,13 @@ def test_databricks_is_refused_before_any_call(variable, uri, monkeypatch):
     monkeypatch.setenv(variable, uri)
     with pytest.raises(ctrflow.InputError, match=f"^{variable} names Databricks"):
         create_tables()
+
+
+def test_databricks_is_refused_before_a_run_does_any_work(tmp_path, home, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "databricks")
+    with pytest.raises(ctrflow.InputError, match="names Databricks"):
+        ctrflow.run(Project(tmp_path / "project").config)
+    assert not (home / "stages").exists()
 
 
 @pytest.mark.parametrize(

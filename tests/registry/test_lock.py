@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
-from importlib.util import find_spec
 
 import pytest
 
@@ -13,7 +12,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.registry import lock
 from ctrflow.registry.address import tracking_uri
 from ctrflow.registry.versions import open_model
-from tests.processes import missing, running
+from tests.processes import running
 from tests.registry.versions import add_version, mlflow_server
 
 START = """
@@ -108,8 +107,6 @@ def test_of_two_claims_at_once_neither_gets_the_lock(model, monkeypatch):
 
 
 def test_under_mlflows_auth_another_user_clears_a_dead_holders_lock(built, tmp_path, monkeypatch):
-    if not find_spec("flask_wtf"):
-        missing("MLflow's auth needs the package Flask-WTF")
     from mlflow.server.auth.client import AuthServiceClient
 
     def sign_in(user):

@@ -310,6 +310,19 @@ def test_host_opens_only_the_model_server_which_does_not_get_the_secret(tmp_path
     assert plan.secret not in str(vars(plan.servers[f"http://0.0.0.0:{port}"]))
 
 
+@pytest.mark.parametrize("variable", [None, "PREFECT_HOME", "PREFECT_SERVER_DATABASE_CONNECTION_URL"])
+def test_a_teams_profile_gets_no_secret_and_a_database_elsewhere_is_noticed(tmp_path, monkeypatch, variable):
+    monkeypatch.delenv("PREFECT_HOME", raising=False)
+    if variable:
+        monkeypatch.setenv(variable, str(tmp_path / "elsewhere"))
+    config, (prefect, mlflow, port) = Project(tmp_path / "project").config, [free_port() for _ in range(3)]
+    dashboards = Dashboards(prefect=f"http://127.0.0.1:{prefect}", mlflow=f"http://127.0.0.1:{mlflow}")
+    with temporary_settings({"ui_url": "http://127.0.0.1:1"}):
+        plan = make_plan(load_configs([config]), dashboards, ServerSettings(model="", port=port))
+    assert plan.links["Prefect"] == f"{dashboards.prefect}/?secret={plan.secret}"
+    assert plan.shares_database == bool(variable)
+
+
 def test_a_bad_cron_line_is_refused_before_anything_starts(tmp_path, home):
     project = Project(tmp_path / "project", schedule={"cron": "0 3 * * *", "clean": "* * * *"})
     done = processes.ctrflow("up", project.config, *flags([free_port() for _ in range(3)]))

@@ -101,7 +101,7 @@ def test_weights_are_kept_only_after_whole_epochs(lineage):
 def test_the_gate_counts_every_new_test_row_and_later_knows_the_whole_lineage(lineage):
     first, _, second = lineage
     verdict = judge(second.bundle, first.bundle, second.source, second.split, second.config.promotion)
-    assert verdict.figures["rows"] == 480
+    assert verdict.figures["rows"] == 480 - 1  # one equals a trained row by chance
     before, after = (np.load(built.bundle / SEEN_ROWS) for built in (first, second))
     assert (len(after), np.isin(before, after).all(), (after[1:] >= after[:-1]).all()) == (
         3600 + 4320,
@@ -142,8 +142,8 @@ def test_the_size_chosen_for_large_data_is_kept_unless_another_is_written(lineag
 
 def test_a_newer_handover_is_refused_before_any_file_is_compared(lineage, tmp_path):
     copy = replace(lineage[1], folder=shutil.copytree(lineage[1].folder, tmp_path / "copy"))
-    (copy.folder / "handover.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(NewerFormatError, match=r"handover\.json has format 2.*Upgrade"):
+    (copy.folder / "handover.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(NewerFormatError, match=r"handover\.json has format 99.*Upgrade"):
         _ = copy.past
 
 
