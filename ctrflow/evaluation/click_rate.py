@@ -32,19 +32,22 @@ def check_click_rate(
     gives the click rates of the last periods. Both are read only if the rate has changed.
     """
     rate, limit = evidence.challenger.click_rate(), config.max_click_rate_change
-    usual, shown = _nearest_rate(evidence, champions)
-    # More rows of a kind that is often clicked are no change in the labels. The champion foresees that.
-    shown = min(shown, _least_factor(evidence, evidence.rival_mean_score))
+    usual, usual_error = _nearest_rate(champions, rate)
     reason = f"the click rate is {rate:.3g}, which is {rate / usual:.3g} times that of the champion's data"
 
     def result(status: Status, finding: str = "") -> Check:
-        figures = {"click_rate_change": rate / usual, "click_rate_factor_shown": shown}
+        figures = {"click_rate_change": rate / usual}
         return Check(name=CLICK_RATE, status=status, reason=reason + finding, figures=figures)
 
-    if shown <= limit:
+    def differs_from(other: float, error: float) -> bool:
+        return _factor(rate, other) > max(limit, _chance_factor(evidence, other, error))
+
+    # More rows of a kind that is often clicked are no change in the labels. The champion foresees that.
+    if not (differs_from(usual, usual_error) and differs_from(max(evidence.rival_mean_score, 1e-7), 0)):
         return result("passed")
     # Faults mostly lose clicks, so only a rise is taken for a repair.
-    if rate > usual and any(_nearest_rate(evidence, data)[1] <= math.sqrt(limit) for data in earlier_data):
+    earlier = (_nearest_rate(data, rate)[0] for data in earlier_data)
+    if rate > usual and any(_factor(rate, other) <= math.sqrt(limit) for other in earlier):
         return result("passed", ", but an earlier champion's data had this rate")
     rates, halfway = recent_rates(), math.sqrt(rate * usual)
     if len(rates) == LASTING_PERIODS and all((recent > halfway) == (rate > usual) for recent in rates):
@@ -76,20 +79,29 @@ def recent_click_rates(split: Path, champions: SplitSummary) -> list[float]:
         totals = np.stack([np.bincount(places, weights * data.labels(table)), np.bincount(places, weights)])
         for period, total in zip(found.tolist(), totals.T, strict=True):
             sums[period] = sums.get(period, 0) + total
-    return [float(clicks / weight) for _, (clicks, weight) in sorted(sums.items()) if weight][
-        :LASTING_PERIODS
-    ]
+    rates = [float(clicks / weight) for _, (clicks, weight) in sorted(sums.items()) if weight]
+    return rates[:LASTING_PERIODS]
 
 
-def _nearest_rate(evidence: Evidence, data: SplitSummary) -> tuple[float, float]:
-    """The click rate of one of this data's parts that is nearest to today's, and the least factor between."""
-    z, rate = NormalDist().inv_cdf(STRICT_CONFIDENCE), evidence.challenger.click_rate()
-    part = min(PARTS, key=lambda part: abs(math.log(data.click_rates[part] / rate)))
-    noise = math.exp(z * math.sqrt(1 / data.clicks[part] - 1 / data.rows[part]))
-    return data.click_rates[part], max(_least_factor(evidence, data.click_rates[part]) / noise, 1)
+def _nearest_rate(data: SplitSummary, rate: float) -> tuple[float, float]:
+    """The click rate of this data's train rows or of its held-out rows, whichever is nearer to `rate`, and
+    the standard error of its logarithm.
+    """
+    found = []
+    for parts in (PARTS[:1], PARTS[1:]):
+        rows, clicks = sum(data.rows[part] for part in parts), sum(data.clicks[part] for part in parts)
+        own = sum(data.click_rates[part] * data.rows[part] for part in parts) / rows
+        found.append((own, math.sqrt(1 / clicks - 1 / rows)))
+    return min(found, key=lambda pair: _factor(rate, pair[0]))
 
 
-def _least_factor(evidence: Evidence, other_rate: float) -> float:
-    """By how much the judged rows' click rate is shown to differ from this one, in either direction."""
-    found, change = evidence.observed_over_predicted, evidence.challenger.click_rate() / max(other_rate, 1e-7)
-    return max(change * found.low / found.estimate, found.estimate / (change * found.high), 1)
+def _chance_factor(evidence: Evidence, other_rate: float, other_error: float) -> float:
+    """The factor by which chance can set the judged rows' click rate apart from another, measured rate."""
+    found = evidence.observed_over_predicted
+    bound = found.low if evidence.challenger.click_rate() > other_rate else found.high
+    own = math.log(_factor(found.estimate, max(bound, 1e-7)))
+    return math.exp(math.hypot(own, NormalDist().inv_cdf(STRICT_CONFIDENCE) * other_error))
+
+
+def _factor(first: float, second: float) -> float:
+    return max(first / second, second / first)

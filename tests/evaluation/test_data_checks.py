@@ -80,6 +80,13 @@ def test_a_fall_of_the_click_rate_is_believed_once_it_has_lasted(tmp_path, time,
     assert (check.status, check.figures["click_rate_change"]) == (status, pytest.approx(0.4, abs=0.1))
 
 
+def test_lost_clicks_are_noticed_where_the_test_rows_have_only_some_fifty(tmp_path):
+    for number in range(10):
+        (folder := tmp_path / str(number)).mkdir()
+        before, after = [day(number, 0.8), day(number + 1, 0.8)], [day(number + 2, 0.32)]
+        assert click_rate(folder, before, after, expected=0.8).status == "inconclusive"
+
+
 def test_labels_that_are_lost_from_all_of_history_have_not_lasted(tmp_path):
     its = SplitSummary.read(split(tmp_path / "a", [day(n) for n in range(5)]))
     assert len(recent_click_rates(split(tmp_path / "b", [day(n, 0.4) for n in range(6)]), its)) == 2
