@@ -18,6 +18,7 @@ TAIL = 0.1  # the share of the rows, at either end, that may lie outside the log
 THIN = 0.05  # a tail with less than this share of the usual rate of rows is no part of the log
 # A row is far outside the log if it is this many times its file's span away, and at least:
 SPANS, FAR_AHEAD, FAR_BEHIND = 10, 3 * DAY, 365 * DAY
+GAP_SPANS = 2  # or if it follows a gap of this many spans, and of FAR_AHEAD
 # After a gap this long, whole files are far outside the log, until they span LASTING.
 LONG_GAP, LASTING = 180 * DAY, 7 * DAY
 CLOCK_SLACK = 2 * DAY  # times this near the machine's clock are believed, and later ones are yet to come
@@ -93,8 +94,12 @@ def find_spans(files: Sequence[Histogram], times: Times, past: Past | None, conf
     log = min((bulk[0] for bulk in inside), default=start), max((bulk[1] for bulk in inside), default=end)
 
     def span(file: Histogram, bulk: tuple[float, float] | None) -> Span:
-        reach = max(SPANS * (bulk[1] - bulk[0]) if bulk else 0, allowed)
-        own_latest = log[1] + max(reach, FAR_AHEAD)
+        length = bulk[1] - bulk[0] if bulk else 0
+        reach = max(SPANS * length, allowed)
+        # A log may thin out for long, but not with a gap that is far longer than all of its file.
+        tail = np.append(log[1], file.starts[file.starts > log[1]])
+        gaps = np.flatnonzero(np.diff(tail) > max(GAP_SPANS * length, allowed, FAR_AHEAD))
+        own_latest = min([log[1] + max(reach, FAR_AHEAD), *(tail[gaps[:1]] + tail[gaps[:1] + 1]) / 2])
         if bulk and abs(file.starts[-1] - now) < CLOCK_SLACK:
             own_latest = math.inf  # a file that is appended to again after a pause
         return Span(max(earliest, log[0] - max(reach, FAR_BEHIND)), min(latest, own_latest), log)
@@ -163,7 +168,8 @@ def _middle_of_long_gap(stretches: np.ndarray, allowed: float, now: float) -> fl
     usual = np.append(0, np.maximum.accumulate(gaps))[:-1]  # the longest before each, as in a monthly sample
     first = starts[np.searchsorted(counted, TAIL * counted[-1])]
     for n in np.flatnonzero((gaps > max(CLOCK_SLACK, allowed)) & (gaps > 5 * usual)):
-        before, after, length = counted[n], counted[-1] - counted[n], ends[-1] - starts[n + 1]
+        before, after, later_gaps = counted[n], counted[-1] - counted[n], gaps[n + 1 :]
+        length = ends[-1] - starts[n + 1] - later_gaps[later_gaps > LONG_GAP].sum()  # as between seasons
         is_thin = after * (ends[n] - first) < 2 * THIN * before * length
         is_current = abs(ends[-1] - now) < CLOCK_SLACK
         is_stray = (

@@ -87,7 +87,7 @@ def find_duplicates(
     pairs = {pair for pair in pairs if pair[1] >= len(entries)}
 
     fates = np.memmap(scratch / "fates", np.uint8, "w+", shape=int(ends[-1]) + 1)[:-1]  # none can be empty
-    for bucket, hashed_values in _buckets(spill, sources) if pairs or overlaps.doubled.any() else ():
+    for bucket, hashed_values in _buckets(spill, sources) if pairs or overlaps.multiples.max() > 1 else ():
         for positions, fate in bucket.fates(overlaps):
             # A row that is left out stays out, even if its label is corrected.
             is_kept = (fates[positions] == Fate.KEPT) | (fate != Fate.RELABELLED)
@@ -115,8 +115,8 @@ def find_duplicates(
         overlaps=[(places[a], places[b]) for a, b in sorted(pairs) if a >= len(entries)]
         + [
             (file.place, file.place)
-            for file, is_doubled in zip(files, overlaps.doubled[len(entries) :], strict=True)
-            if is_doubled
+            for file, multiple in zip(files, overlaps.multiples[len(entries) :], strict=True)
+            if multiple > 1
         ],
     )
 
@@ -213,7 +213,8 @@ def _find_overlaps(spill: Spill, sources: Sources, identity: Identity, places: S
     for bucket, _ in _buckets(spill, sources):
         counter.add(bucket.runs)
     if not identity.is_declared:
-        return counter.by_evidence()
+        _refuse_unclear(overlaps := counter.by_evidence(), sources, places)
+        return overlaps
     for earlier, later in (divmod(pair, len(places)) for pair in counter.unrelated_pairs().tolist()):
         if later >= sources.trained and not sources.is_gone[earlier]:
             raise InputError(
@@ -221,6 +222,29 @@ def _find_overlaps(spill: Spill, sources: Sources, identity: Identity, places: S
                 "data.id does not make a row unique. Add a column to it, such as the time, or leave it out."
             )
     return counter.every_repeat()
+
+
+def _refuse_unclear(overlaps: Overlaps, sources: Sources, places: Sequence[str]) -> None:
+    """Raises for an overlap in which leaving out the equal rows would change the click rate."""
+
+    def todays(pairs: np.ndarray) -> list[tuple[int, int]]:
+        found = (divmod(pair, len(places)) for pair in pairs.tolist())
+        return [(a, b) for a, b in found if b >= sources.trained and sources.follows[b] != a]
+
+    for earlier, later in todays(overlaps.doubtful_pairs):
+        copied = "some of its own rows" if earlier == later else f"some rows of {places[earlier]}"
+        raise InputError(
+            f"{places[later]} holds copies of {copied}, but so many rows also repeat by chance that the "
+            "copies cannot be told from them. Set data.id or a fine data.time, or export the log without "
+            "the overlap."
+        )
+    # If the earlier file is gone, the later one is its repair, and all of its rows are learnt again.
+    for earlier, later in todays(overlaps.lopsided_pairs):
+        if not sources.is_gone[earlier]:
+            raise InputError(
+                f"{places[later]} repeats the rows of {places[earlier]} that have one label, but not the "
+                "others, as if a column had changed with the label. Remove one of the files, or set data.id."
+            )
 
 
 def _leave_out_forgotten(

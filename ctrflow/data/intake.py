@@ -19,6 +19,7 @@ from ctrflow.data.index import ABSENT
 from ctrflow.data.ledger import RELABELLED, Entry, Past
 from ctrflow.data.locations import DataFile
 from ctrflow.data.matching import Fate
+from ctrflow.data.near_copies import refuse_near_copies
 from ctrflow.data.partitions import list_partitions, read_table, regroup, write_table
 from ctrflow.data.quarantine import QUARANTINE, Quarantine
 from ctrflow.data.side_tables import Join, SideTable, store
@@ -44,7 +45,7 @@ class NoNewRows(TooFewRows):
 
     def __init__(self, has_corrections: bool) -> None:
         super().__init__("the files that changed hold no new rows.")
-        self.has_corrections = has_corrections  # or may have, if the ledger lacks the labels
+        self.has_corrections = has_corrections  # or may have, if the ledger cannot tell
 
 
 class Intake(NamedTuple):
@@ -95,6 +96,8 @@ def take_in(
             ReadFile(source.key(file), str(file), counts[file], times[file].bounds) for file in source.logs
         ]
         found = find_duplicates(paths, files, *identities, label_column(config), past, scratch)
+        if not identities[0].is_declared:
+            refuse_near_copies(paths, files, found.fates, identities[0], label_column(config))
         fates = _apply_fates(source, paths, files, found.fates, spans, identities[0], columns, quarantine)
     np.save(folder / RELABELLED, found.relabelled)
     shutil.rmtree(scratch)
@@ -103,7 +106,10 @@ def take_in(
     if past:
         _warn_of_losses(past, found)
         if source.needs_news and intake.kept.sum() <= _held_out_before(past, files, found):
-            raise NoNewRows(bool(fates[:, Fate.CORRECTION].any()) or found.has_unknown_labels)
+            # The ledger cannot show other values under data.id, or other labels in format 1.
+            is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
+            may_differ = found.has_unknown_labels or (is_rewritten and identities[0].is_declared)
+            raise NoNewRows(bool(fates[:, Fate.CORRECTION].any()) or may_differ)
     return intake
 
 
@@ -192,15 +198,10 @@ def _apply_fates(
 
 def _tell_of_copies(intake: Intake, found: Duplicates) -> None:
     totals = intake.fates.sum(axis=0)
-    if totals[Fate.COPY]:
+    if copies := totals[Fate.COPY] + totals[Fate.REPEAT]:
         named = [f"within {a}" if a == b else f"of {a} in {b}" for a, b in found.overlaps[:NAMED_OVERLAPS]]
         named += ["and more"] * (len(found.overlaps) > NAMED_OVERLAPS)
-        log.info(
-            "%-9s %s rows are copies, and count once: %s",
-            "copies",
-            f"{totals[Fate.COPY]:,}",
-            "; ".join(named),
-        )
+        log.info("%-9s %s rows are copies, and count once: %s", "copies", f"{copies:,}", "; ".join(named))
     if totals[Fate.TRAINED]:
         log.info("%-9s %s rows were trained on before, and are left out", "", f"{totals[Fate.TRAINED]:,}")
     if corrected := totals[Fate.CORRECTION]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.data.overlaps import Overlaps, Runs
+from ctrflow.data.overlaps import Overlaps, find_runs
 
 
 class Fate(IntEnum):
@@ -15,11 +15,12 @@ class Fate(IntEnum):
     KEPT = 0
     RELABELLED = 1  # a later copy has corrected its label
     TRAINED = 2  # left out, since the model that is being continued has learnt it
-    COPY = 3  # left out, since it is among today's rows already
-    CORRECTION = 4  # the model has learnt it with the other label
-    REUSED_ID = 5  # its file has another row with its data.id
-    NO_ID = 6
-    WRONG_CLOCK = 7
+    COPY = 3  # left out, since another of today's files has it
+    REPEAT = 4  # left out, since its own file has it already
+    CORRECTION = 5  # the model has learnt it with the other label
+    REUSED_ID = 6  # its file has another row with its data.id
+    NO_ID = 7
+    WRONG_CLOCK = 8
 
 
 class Sources(NamedTuple):
@@ -40,11 +41,8 @@ class Bucket:
     ) -> None:
         self.positions, self._labels, self._sources = positions, labels, sources
         source = np.searchsorted(sources.ends, positions, "right")
-        starts_identity = np.append(True, hashes[1:] != hashes[:-1])
-        starts_run = starts_identity | np.append(True, source[1:] != source[:-1])
-        self._run, self._starts = np.cumsum(starts_run) - 1, np.flatnonzero(starts_run)  # by row; by run
-        counts = np.bincount(self._run * 3 + labels, minlength=3 * len(self._starts)).reshape(-1, 3)
-        self.runs = Runs(np.cumsum(starts_identity)[self._starts], source[self._starts], counts)
+        self.runs, self._run = find_runs(hashes, source, labels)  # the runs, and each row's
+        self._starts = np.cumsum(self.runs.sizes) - self.runs.sizes  # each run's first row
 
     def differ_from_first(self, values: np.ndarray) -> np.ndarray:
         """The positions of the rows whose value is not that of the first row of their run."""
@@ -58,13 +56,17 @@ class Bucket:
         """
         runs, sources, run, labels = self.runs, self._sources, self._run, self._labels
         earlier, later = self._links(overlaps)
-        supply = np.zeros_like(runs.labels)
-        np.add.at(supply, later, runs.labels[earlier])
+        multiples = overlaps.multiples[runs.source] ** (runs.source >= sources.trained)
+        distinct = -(-runs.labels // multiples[:, None])  # without the copies within each of today's files
+        supply = _supply(distinct, earlier, later)
         original = np.full(len(supply), len(supply) - 1)  # the first of the runs that each one repeats
         np.minimum.at(original, later, earlier)
 
         is_todays = runs.source[run] >= sources.trained
-        is_repeat = overlaps.doubled[runs.source[run]] & (np.arange(len(run)) > self._starts[run])
+        if overlaps.is_exact:
+            is_repeat = np.arange(len(run)) > self._starts[run]
+        else:
+            is_repeat = self._ranks(labels == 1) + self._ranks(labels == 0) >= distinct[run, labels]
         is_open = is_todays & ~is_repeat
         rank = self._ranks(is_open & (labels == 1)) + self._ranks(is_open & (labels == 0))
         agrees = is_open & (rank < supply[run, labels])
@@ -77,7 +79,7 @@ class Bucket:
         # Where a file repeats its own row with a click, the row that is kept takes that click.
         clicked = self._starts[np.unique(run[is_todays & is_repeat & (labels == 1) & overlaps.is_exact])]
         yield self.positions[clicked[labels[clicked] == 0]], Fate.RELABELLED
-        yield self.positions[is_todays & is_repeat], Fate.COPY
+        yield self.positions[is_todays & is_repeat], Fate.REPEAT
         yield self.positions[is_matched & ~was_trained], Fate.COPY
         yield self.positions[is_matched & was_trained], Fate.TRAINED
 
@@ -112,3 +114,18 @@ class Bucket:
         """For each chosen row, how many chosen rows of its run come before it. For the others, 0."""
         before = np.cumsum(chosen) - chosen
         return np.asarray((before - before[self._starts][self._run]) * chosen)
+
+
+def _supply(counts: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """[runs, 3]: by label, how many different rows there are in the earlier runs that each run is linked to.
+
+    Those runs may be copies of each other, so only the rows that each has added are summed.
+    """
+    largest = np.zeros_like(counts)
+    np.maximum.at(largest, later, counts[earlier])
+    supply = largest
+    while True:  # links lead backwards, so each round settles at least one more run of each identity
+        summed = np.zeros_like(counts)
+        np.add.at(summed, later, np.maximum(counts - supply, 0)[earlier])
+        if np.array_equal(supply, supply := np.maximum(summed, largest)):
+            return np.asarray(supply)

@@ -115,7 +115,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             tuned_until=max((end for end in ends if end is not None), default=None),
             continues=past.model if past else None,
             repeated_rows=fates[Fate.TRAINED],
-            copied_rows=fates[Fate.COPY],
+            copied_rows=fates[Fate.COPY] + fates[Fate.REPEAT],
             corrected_rows=fates[Fate.CORRECTION],
             tested_until=assigned.tested_until,
             id=ids,

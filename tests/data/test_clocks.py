@@ -60,11 +60,11 @@ def test_a_row_far_outside_the_log_is_a_bad_row(tmp_path, wrong, config):
 
 
 @pytest.mark.parametrize("files", [1, 10])
-@pytest.mark.parametrize("is_scattered", [False, True])
-def test_some_rows_from_wrong_clocks_are_all_bad(tmp_path, files, is_scattered):
+@pytest.mark.parametrize("ahead", [(40, 41), (365, 366), (120, 730)])
+def test_some_rows_from_wrong_clocks_are_all_bad(tmp_path, files, ahead):
     rng, times = np.random.default_rng(0), np.concatenate([day(n) for n in range(10)])
     wrong = rng.choice(len(times), 300, replace=False)
-    times[wrong] += rng.integers(120 * DAY, 2 * YEAR, 300) if is_scattered else YEAR
+    times[wrong] += rng.integers(*ahead, 300) * DAY
     size = len(times) // files
     folder = split(tmp_path, np.split(times, files), max_bad_rows=300)
     assert bad_rows(folder) == {(row // size, row % size + 1) for row in wrong}
@@ -107,9 +107,19 @@ THINNING = START + np.sort(np.random.default_rng(0).pareto(2, 5000).clip(0, 6)) 
         [day(n) for n in range(0, 1500, 300)],
         [*(day(n, time.time() - 400 * DAY) for n in range(20)), day(-1, time.time())],
         [THINNING],
+        [day(365 * year + n) for year in range(3) for n in range(14)],
         [np.append(2024123100 + np.arange(970) % 24, [2025010100] * 30)],
     ],
-    ids=["pause", "long pause", "old file", "samples", "resumed today", "thinning", "dates as digits"],
+    ids=[
+        "pause",
+        "long pause",
+        "old file",
+        "samples",
+        "resumed today",
+        "thinning",
+        "seasons",
+        "dates as digits",
+    ],
 )
 def test_a_log_with_real_gaps_keeps_all_its_rows(tmp_path, files):
     data = SplitSummary.read(split(tmp_path, files))

@@ -16,6 +16,7 @@ from ctrflow.data.source import Source
 from ctrflow.data.split import SplitSummary, read_part, split_data
 
 KIND, NUMBER = Column(name="kind", role="categorical"), Column(name="number", role="group")
+PRICE = Column(name="price", role="dense")
 TIMES = pytest.mark.parametrize("time", ["time", None])
 
 
@@ -36,11 +37,11 @@ def shuffled(rows):
     return rows.take(np.random.default_rng(0).permutation(len(rows)))
 
 
-def split(folder, *files, **config):
+def split(folder, *files, features=(KIND,), **config):
     for number, rows in enumerate(files):
         pq.write_table(rows, folder / f"{number}.parquet")
     source = Source.open(DataConfig(path="*.parquet", label="clicked", **config), folder)
-    return split_data(source, [KIND, NUMBER])
+    return split_data(source, [*features, NUMBER])
 
 
 def kept(folder, *files, **config):
@@ -91,6 +92,47 @@ def test_copies_within_one_file_count_once(tmp_path, time):
     assert kept(tmp_path, shuffled(pa.concat_tables([rows, rows[1000:]])), time=time) == labels(rows)
 
 
+@pytest.mark.parametrize("kinds", [1000, 10**9])
+@pytest.mark.parametrize("times", [2, 3, 5])
+def test_a_file_that_holds_itself_several_times_keeps_its_own_repeats(tmp_path, kinds, times):
+    rows = log(3000, kinds)
+    data = SplitSummary.read(split(tmp_path, shuffled(pa.concat_tables([rows] * times))))
+    assert (sum(data.rows.values()), sum(data.clicks.values())) == (3000, np.sum(rows["clicked"]))
+
+
+def test_copies_of_copies_take_no_repeat_from_a_file_that_grew(tmp_path):
+    rows = log(6000, 10_000)
+    data = SplitSummary.read(split(tmp_path, rows[:3000], shuffled(rows[:3000]), shuffled(rows)))
+    assert (sum(data.rows.values()), sum(data.clicks.values())) == (6000, np.sum(rows["clicked"]))
+
+
+@pytest.mark.parametrize("is_one_file", [False, True])
+def test_an_overlap_among_many_repeats_names_the_files_and_an_id_resolves_it(tmp_path, is_one_file):
+    rows = log(12_000, 20_000)
+    files = [pa.concat_tables([rows[:10_000], rows[2000:]])] if is_one_file else [rows[:9000], rows[3000:]]
+    with pytest.raises(
+        InputError, match=r"parquet holds copies of some (of its own rows|rows of .*0\.parquet)"
+    ):
+        split(tmp_path, *files)
+    assert kept(tmp_path, *files, id="number") == labels(rows)
+
+
+@TIMES
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda price, clicked: price.round(4), "as a rounded copy does"),
+        (lambda price, clicked: price + clicked, "as if a column had changed with the label"),
+    ],
+)
+def test_a_copy_with_other_numbers_names_both_files(tmp_path, time, change, message):
+    rows, price = log(3000, 10**9), np.random.default_rng(1).random(3000)
+    files = [rows.append_column("price", [p]) for p in (price, change(price, rows["clicked"].to_numpy()))]
+    with pytest.raises(InputError, match=rf"1\.parquet repeats .*0\.parquet.*{message}"):
+        split(tmp_path, files[0], shuffled(files[1]), features=[KIND, PRICE], time=time)
+    assert kept(tmp_path, *files, features=[KIND, PRICE], time=time, id="number") == labels(rows)
+
+
 @TIMES
 @pytest.mark.parametrize("kinds", [3, 50, 1000, 10**4, 10**6])
 @pytest.mark.parametrize("sizes", [[6000], [3000, 3000], [5700, 300], [300, 5700], [150] * 40])
@@ -99,6 +141,8 @@ def test_rows_that_repeat_by_nature_all_count(tmp_path, time, kinds, sizes):
     rows, ends = shuffled(log(6000, kinds, seed=kinds + len(sizes))), np.cumsum(sizes)
     files = [rows[end - size : end] for size, end in zip(sizes, ends, strict=True)]
     assert len(kept(tmp_path, *files, time=time)) == 6000
+    priced = [file.append_column("price", file["number"]) for file in files]
+    assert len(kept(tmp_path, *priced, features=[KIND, PRICE], time=time)) == 6000
 
 
 def test_a_population_that_is_shown_the_same_thing_each_day_is_no_copy(tmp_path):

@@ -214,7 +214,28 @@ def test_late_clicks_are_learnt_once(tmp_path, name, config):
     assert set(logs.retrain()[800:]) == logs.late_clicks
     assert {item for item, count in logs.trained.items() if count > 1} == logs.late_clicks
     logs.write(name, first[::-1])
-    assert (logs.retrain(), logs.refusal.has_corrections) == (None, False)
+    # With an id, the ledger cannot show that the other values are the same.
+    assert (logs.retrain(), logs.refusal.has_corrections) == (None, "id" in config)
+
+
+@pytest.mark.parametrize("time", ["time", None])
+def test_a_file_whose_clicked_rows_are_repaired_is_learnt_again_whole(tmp_path, time):
+    logs = Logs(tmp_path, time)
+    first = logs.rows(500, 0)
+    leaky = [(f"{item} clicked" if is_click(item, time) else item, time) for item, time in first]
+    logs.late_clicks = {item for item, _ in leaky if item.endswith("clicked")}
+    logs.write("1.csv", leaky)
+    logs.retrain()
+    logs.write("1.csv", first)
+    assert logs.retrain() == [item for item, _ in first[:400]]
+
+
+def test_a_file_that_repeats_its_own_rows_is_finished_like_any_other(tmp_path):
+    logs = Logs(tmp_path, id="item")
+    for day in range(3):
+        logs.write(f"{day}.csv", (rows := logs.rows(500, 500 * day)) + rows[:3])
+        logs.retrain()
+    assert [entry.is_unfinished for entry in logs.past.ledger.entries] == [False, False, True]
 
 
 def test_the_same_bytes_in_another_partition_are_other_rows(tmp_path):

@@ -129,11 +129,11 @@ def test_seen_rows_are_recognised_in_single_precision(built, tmp_path):
 
 
 def test_test_rows_that_were_trained_on_never_count(tmp_path):
-    """Rows that come three times are not taken for copies, so the test rows were also trained on."""
-    log = LOG.drop_null()[:1200]
-    tripled = pa.concat_tables([log] * 3).take(np.random.default_rng(0).permutation(3600))
-    found = verdict(build(tmp_path, tripled), None)
-    assert (found.outcome, found.figures["rows"] < 10) == ("inconclusive", True)
+    """Repeats as uneven as these could be chance, so they stay, and the test rows were also trained on."""
+    log = LOG.drop_null()
+    repeated = pa.concat_tables([log[:1000], log[:1100], log[:1110]])
+    found = verdict(build(tmp_path, repeated.take(np.random.default_rng(0).permutation(3210))), None)
+    assert (found.outcome, found.figures["rows"] < 15) == ("inconclusive", True)
     assert "the others equal trained rows. If those are no copies, set data.id" in found.reason
 
 
