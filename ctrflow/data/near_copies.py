@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.data.columns import Column
 from ctrflow.data.dedup import ReadFile
+from ctrflow.data.dictionaries import whole
 from ctrflow.data.identity import Identity, mix, row_hashes
 from ctrflow.data.matching import Fate
 from ctrflow.data.overlaps import OverlapCounter, find_runs
@@ -18,7 +20,8 @@ from ctrflow.data.partitions import read_table
 from ctrflow.errors import InputError
 from ctrflow.threads import in_threads
 
-SAMPLE_ROWS = 1 << 20
+SAMPLE_ROWS = 1 << 18
+MAX_COLUMNS = 6  # those with the most values tell rows apart nearly as well as all
 MINUTE = 60
 
 
@@ -27,8 +30,10 @@ def refuse_near_copies(
 ) -> None:
     """`paths` hold the rows of `files`, and `fates` has a Fate for each of those rows."""
     ids = [column for column in identity.columns if column.role in ("categorical", "multi_hot")]
-    if len(files) < 2 or not ids or len(ids) == len(identity.needed):
+    if len(files) < 2 or not paths or not ids or len(ids) == len(identity.needed):
         return
+    first = read_table(paths[0])
+    ids = sorted(ids, key=lambda column: -_distinct_ids(whole(first[column.key])))[:MAX_COLUMNS]
     highest = np.uint64((2**64 - 1) // (len(fates) // SAMPLE_ROWS + 1))  # of the hashes in the sample
 
     def hashed(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -54,3 +59,7 @@ def refuse_near_copies(
             f"{files[later].place} repeats the ids and labels of many rows of {files[earlier].place}, but "
             "with other numbers or times, as a rounded copy does. Remove one of the files, or set data.id."
         )
+
+
+def _distinct_ids(cells: pa.Array) -> int:
+    return len((cells.values if pa.types.is_list(cells.type) else cells).dictionary)

@@ -20,7 +20,7 @@ from ctrflow.data.sizes import row_bytes, slices
 
 MAX_BATCH_ROWS = 1 << 18
 MAX_BATCH_VALUES = 8 << 20  # wide rows make batches shorter
-MAX_BATCH_BYTES = 32 << 20  # and so do long texts and bags
+MAX_BATCH_BYTES = 64 << 20  # and so do long texts and bags
 MAX_DICTIONARY_BYTES = 128 << 20  # of a row group's stored text, all of which may end up in its dictionaries
 # For reading a few rows at a time. Steps stay short, since the next rows may be far longer than the last.
 FIRST_STEP_ROWS, MAX_STEP_ROWS, STEP_BYTES = 8, 4096, 4 << 20

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ctrflow.threads import ahead
+
 BUCKET_ROWS = 1 << 19
 
 
@@ -33,6 +35,10 @@ class Spill:
 
     def buckets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Hashes and positions, by rising hash. Equal hashes are in one bucket, in the order they came."""
-        for pairs in map(np.array, self.mapped_buckets()):
-            order = np.argsort(pairs[:, 0], kind="stable")
-            yield pairs[order, 0], pairs[order, 1].astype(np.int64)
+        return ahead(map(_sorted, self.mapped_buckets()))
+
+
+def _sorted(mapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    pairs = np.array(mapped)
+    order = np.argsort(pairs[:, 0], kind="stable")
+    return pairs[order, 0], pairs[order, 1].astype(np.int64)
