@@ -21,7 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ctrflow.environment import home
 
-SECRET_VARIABLE = "CTRFLOW_DASHBOARD_SECRET"  # how a server's process is given the secret
+SECRET_VARIABLE = "_CTRFLOW_DASHBOARD_SECRET"  # private: how a server's process is given the secret
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "[::1]")
 _HEALTH_CHECKS = ("/health", "/api/health")
 _COOKIE_SECONDS = 365 * 86_400

@@ -98,7 +98,8 @@ def _read_in_steps(
     rows = size = 0
     for step in map(pa.table, file.iter_batches(FIRST_STEP_ROWS, [group], names)):
         step_bytes = int(row_bytes(step).sum())
-        if steps and (rows + len(step) > most_rows or size + step_bytes > MAX_BATCH_BYTES):
+        # Joining the steps copies them, so they may take only half of a batch's bytes.
+        if steps and (rows + len(step) > most_rows or 2 * (size + step_bytes) > MAX_BATCH_BYTES):
             yield pa.concat_tables(steps).combine_chunks()
             steps, rows, size = [], 0, 0
         steps.append(step)

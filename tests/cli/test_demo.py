@@ -45,7 +45,7 @@ def test_the_demo_promotes_a_model_quietly_and_its_next_steps_work(tmp_path, mon
     }
     assert {line.split()[0] for line in done.stderr.splitlines()} == stages
     assert "Gate      promoted" in done.stdout
-    assert "Checks    passed: rows, signal, calibration, parity, latency;" in done.stdout
+    assert "Checks    passed: rows, signal, calibration, leak, parity, latency;" in done.stdout
     assert float(done.stdout.partition("AUC ")[2][:6]) > 0.8
     assert [path.name for path in tmp_path.iterdir()] == [".ctrflow"]
 

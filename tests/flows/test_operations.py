@@ -149,7 +149,8 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
 
 def test_tuning_goes_on_after_a_kill_and_retrains_keep_its_choices(project, home):
     space = {"train.learning_rate": {"low": 1e-5, "high": 0.05, "log": True}, "model.hidden": [[8], [16, 8]]}
-    project.configure(train={"learning_rate": 1e-5, "epochs": 5}, tune={"trials": 8, "space": space})
+    too_slow = {"learning_rate": 1e-5, "embedding_learning_rate": 1e-5, "epochs": 5}
+    project.configure(train=too_slow, tune={"trials": 8, "space": space})
     assert project.start("tune", killed_at="tune      trial 2").wait() == -9
     command = project.start("tune")
     tuned = command.result()
@@ -239,8 +240,8 @@ def test_scoring_refreshing_the_cache_and_cleaning(project, home, tmp_path):
     assert trial["reason"].startswith(f"would delete version 2, and {trial['freed_bytes'] / 1e6:.1f} MB of")
     with using_stages():
         assert "a run is using them" in project.run("clean")["reason"]
-    assert (set(home.glob("stages/[!.]*")), versions()) == (stages, ([1, 3], 3))
-    assert project.run("clean")["freed_bytes"] > 0
+    assert (set(home.glob("stages/[!.]*")), versions()) == (stages, ([1, 2, 3], 3))
+    assert (project.run("clean")["freed_bytes"] > 0, versions()) == (True, ([1, 3], 3))
     assert (list(home.glob("stages/*")), [file.name for file in logged.iterdir()]) == ([], ["mine.parquet"])
     assert len(list(home.glob("artifacts/ads/*/artifacts/model"))) == 2
     assert roll_back_by_hand("ads", False).version == 1  # past the twin of the champion

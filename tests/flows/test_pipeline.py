@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
+from prefect.settings import temporary_settings
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
@@ -63,7 +64,7 @@ def status():
 
 @pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
 def test_a_models_life(configure, home, monkeypatch, shared):
-    weaker = {"features": {"multi_hot": []}}
+    weaker = {"features": {"multi_hot": {"tags": {"hash": 1}}}}  # it cannot tell the tags apart
     first, _ = run(path := configure(**weaker))
     assert (first["version"], first["promoted"]) == (1, True)
     assert first["rows"] == {"train": 3200, "validation": 400, "test": 400}
@@ -83,8 +84,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
         return ctrflow.run(configure(**weaker, model={"type": "dcn"}))
 
     assert not (home / "prefect").exists()
-    with monkeypatch.context() as patch:
-        patch.delenv("PREFECT_API_URL")  # so this run starts its own server
+    with temporary_settings({"api.url": None}):  # so this run starts its own server
         third = asyncio.run(as_in_a_notebook())
     assert (third.version, third.promoted, third.champion) == (3, False, 2)
     assert "Checks    failed: log loss; passed: rows, signal" in summary.of_run(third)

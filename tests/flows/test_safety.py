@@ -91,13 +91,13 @@ def test_a_champion_that_learnt_a_day_stamped_next_year_is_replaced(project, com
 def test_a_copy_sways_no_verdict_and_being_stuck_is_announced(project, shared):
     project.configure(features=FEATURES, data={"time": None})
     first, before = project.run("run"), len(events(shared, "ctrflow.stuck"))
-    for number in (1, 2, 3):
+    for number in (1, 2, 3, 4):
         project.add_day(number, day(0).take(np.random.default_rng(number).permutation(DAY)))
-        if number == 1:
+        if number == 1:  # this run's champion knows the first copy, so three more make it stuck
             again = project.run("run")
             assert (again["rows"], again["metrics"]) == (first["rows"], first["metrics"])
         idle = project.run("retrain")
-        assert (idle["outcome"], "stuck" in idle["reason"]) == ("unchanged", number == 3)
+        assert (idle["outcome"], "stuck" in idle["reason"]) == ("unchanged", number == 4)
     assert "train on all files with `ctrflow run`" in told(shared, "stuck", before)["reason"]
 
 

@@ -81,7 +81,6 @@ def follow_the_report_to_mlflow(page, run, version):
     )
     picture(page, "plots")
     page.goto(re.sub("#.*", "#/models/ads", its_run))
-    expect(page.get_by_role("row").filter(has_text="champion").first).to_contain_text(f"Version {version}")
     expect(page.get_by_role("row").filter(has_text=f"Version {version}")).to_contain_text(
         re.compile(r"@\s*champion")
     )
