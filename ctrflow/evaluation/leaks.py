@@ -16,7 +16,8 @@ from ctrflow.evaluation.baseline import Baseline
 from ctrflow.evaluation.evidence import Evidence
 from ctrflow.evaluation.verdict import LEAK, Check
 
-COLUMN_GAIN, MODEL_GAIN = 0.05, 0.01  # the least rises in AUC that count
+# The least rises in AUC that count. In a real log, a column's AUC swings by a tenth as the users change.
+COLUMN_GAIN, MODEL_GAIN = 0.15, 0.01
 COLUMN_DEVIATIONS, MODEL_DEVIATIONS = 4, 2  # many columns are looked at, and one model
 # With no earlier model, a column is compared with its own train rows, and must also reach this AUC.
 FIRST_MODEL_AUC = 0.85
@@ -60,7 +61,8 @@ def check_for_leaks(
         (auc.value, name, usual.value)
         for (role, name), auc in _column_aucs(now.test)
         if (usual := earlier.get((role, name), model_before))
-        and auc.exceeds(usual, COLUMN_GAIN, COLUMN_DEVIATIONS)
+        # A column that was strong already has less room to rise, so half of the way to 1 is enough.
+        and auc.exceeds(usual, min(COLUMN_GAIN, (1 - usual.value) / 2), COLUMN_DEVIATIONS)
         and (model_before or auc.value >= FIRST_MODEL_AUC)
     ]
     if risen:

@@ -145,6 +145,13 @@ def test_a_leak_is_found_without_earlier_aucs_of_the_columns(tmp_path, champion)
     assert leak(tmp_path, days, bundle, 5).reason.startswith('column "counter" alone has an AUC of 1.000')
 
 
+def test_a_column_whose_auc_swings_by_a_tenth_is_no_leak(tmp_path):
+    champion, _ = as_bundle(tmp_path / "a", [day(0), day(1)])
+    noise = np.random.default_rng(0).normal(size=ROWS)
+    days = [rows | {"counter": noise + 0.36 * rows["clicked"]} for rows in map(day, range(2, 10))]
+    assert leak(tmp_path, days, champion, 0.5).reason.startswith("no column")
+
+
 def test_a_gain_that_no_column_explains_is_distrusted_too(tmp_path):
     check = leak(tmp_path, [day(2), day(3)], as_bundle(tmp_path / "a", [day(0), day(1)])[0], 5)
     assert (check.status, 'relies most on column "bag"' in check.reason) == ("inconclusive", True)
