@@ -148,10 +148,10 @@ class OverlapCounter:
         # Equal rows are matched by their counts. That is right if one source holds all of the other, and
         # otherwise only as far as the two have no further repeats in common.
         rows = self._labels.sum(axis=1)
-        is_held = np.isin(later, later[is_found & (found.matches >= NEARLY_ALL * rows[later])])
-        is_held |= found.matches >= NEARLY_ALL * rows[earlier]
+        is_contained = np.isin(later, later[is_found & (found.matches >= NEARLY_ALL * rows[later])])
+        is_contained |= found.matches >= NEARLY_ALL * rows[earlier]
         is_uneven = found.uneven_matches > MAX_DOUBTFUL * np.minimum(rows[earlier], rows[later])
-        is_doubtful = is_found & is_uneven & ~is_held
+        is_doubtful = is_found & is_uneven & ~is_contained
 
         tied = np.array([found.later_others, found.later_clicks])
         usual = self._labels[later, :2].T / rows[later] * tied.sum(axis=0)

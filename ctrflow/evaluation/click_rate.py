@@ -61,7 +61,7 @@ def check_click_rate(
 
 
 def recent_click_rates(split: Path, champions: SplitSummary) -> list[float]:
-    """Of the last periods that have rows which are new to the champion, up to LASTING_PERIODS of them."""
+    """The click rates of the last LASTING_PERIODS periods with rows new to the champion, newest first."""
     data, sums = SplitSummary.read(split), dict[int, np.ndarray]()
     by_day = data.time and are_real(data.tested_until or 0, data.time.time_format)
     # One file that is appended to would otherwise be one period for ever.
