@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.manifest import Manifest, cache_file, sums_file, table_file
-from ctrflow.bundle.traffic import Traffic
+from ctrflow.bundle.format.manifest import Manifest, cache_file, sums_file, table_file
+from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config
-from ctrflow.data.index import Index, write_index
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.data.storage.keyed_table import Index, write_index
+from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.state import STATE, FittedFeatures, coder_stem
 
 FIRST_KNOWN = 3  # after padding, null and the unknown id
@@ -89,14 +89,14 @@ def replicate(path: Path, scratch: Path, dim: int, gigabytes: float, budget: flo
 
 def _build(train: Bags, held_out: Bags, scratch: Path, dim: int, budget: float) -> Path:
     """The default model, without its linear part, on the one bag. Its labels are random."""
-    from ctrflow.data.columns import feature_columns, run_columns
-    from ctrflow.data.profile import profile_data
-    from ctrflow.data.source import Source
-    from ctrflow.data.split import split_data
+    from ctrflow.data.profiling.stage import profile_data
+    from ctrflow.data.sources.source import Source
+    from ctrflow.data.splitting.stage import split_data
+    from ctrflow.data.values.columns import feature_columns, run_columns
+    from ctrflow.export.cache_stage import build_caches
+    from ctrflow.export.stage import export_bundle
     from ctrflow.features.stage import encode_data
-    from ctrflow.training.caching import build_caches
-    from ctrflow.training.export import export_bundle
-    from ctrflow.training.loop import train_model
+    from ctrflow.training.stage import train_model
 
     os.environ["CTRFLOW_HOME"] = str(scratch / "home")
     indices, offsets = Bags.join([train, held_out])

@@ -21,9 +21,9 @@ import torch
 from cache_bags import Replicated, as_batch, replicate
 from onnx import TensorProto, helper
 
-from ctrflow.bundle.cache_timing import seconds
+from ctrflow.bundle.cpu.cache_timing import seconds
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.features.inputs import Bags
+from ctrflow.features.encoder.inputs import Bags
 
 ROUNDS, ROWS = 100, 512
 Way = Callable[[Bags, Bags], Callable[[], object]]  # from raw values and ids to the work that is timed

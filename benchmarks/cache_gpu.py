@@ -19,7 +19,7 @@ import torch
 from cache_bags import Replicated, as_batch, replicate
 from timing import microseconds
 
-from ctrflow.bundle.cache_timing import seconds
+from ctrflow.bundle.cpu.cache_timing import seconds
 from ctrflow.bundle.scoring import Bundle
 
 ROWS, IDS = (1, 512, 4096), 4_000_000  # enough ids in rotation that none is found in a cache
@@ -46,7 +46,7 @@ def measure(model: Replicated, cache: str, percent: float | None) -> dict[str, o
 
 def host_reads(model: Replicated, tables: object, bags: tuple[np.ndarray, np.ndarray]) -> float:
     """For each id, counted on the CPU from the device's own maps."""
-    from ctrflow.bundle.manifest import cache_file
+    from ctrflow.bundle.format.manifest import cache_file
     from ctrflow.cache.clusters import Clusters
 
     tiers, reads = tables._tiers, bags[0]

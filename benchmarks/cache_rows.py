@@ -18,7 +18,7 @@ import numpy as np
 from cache_bags import read_bags
 
 from ctrflow.cache import PartialSumCache
-from ctrflow.features.inputs import Bags
+from ctrflow.features.encoder.inputs import Bags
 
 # Recorded from its authors' program, on the same split, at the best of 20 settings for each cell.
 GRACE = {

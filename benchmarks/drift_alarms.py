@@ -13,8 +13,8 @@ from itertools import product
 import numpy as np
 
 from ctrflow.config.operations import MonitorConfig
-from ctrflow.evaluation.baseline import SCORE, Baseline, fit_signals, measure_auc
-from ctrflow.evaluation.drift import Drift, find_drift
+from ctrflow.evaluation.drift.baseline import SCORE, Baseline, fit_signals, measure_auc
+from ctrflow.evaluation.drift.detection import Drift, find_drift
 
 SIZES = ((1000, 200), (1000, 50_000), (20_000, 1000), (50_000, 50_000))  # of a baseline, and of a window
 SESSIONS = (1, 10, 100)  # mean rows in each

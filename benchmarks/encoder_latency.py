@@ -23,13 +23,13 @@ from criteo_rows import CATEGORICAL, DENSE, hex_ids, write_rows
 from preprocessing import config_for, stock_nvtabular, stock_workflow
 
 from ctrflow.config.features import FeaturesConfig
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.index import KEY, Index, write_index
-from ctrflow.data.requests import RequestReader
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
-from ctrflow.features.automatic import with_automatic_options
-from ctrflow.features.encoder import Encoder
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.storage.keyed_table import KEY, Index, write_index
+from ctrflow.data.values.columns import feature_columns
+from ctrflow.features.encoder.encoder import Encoder
+from ctrflow.features.encoder.requests import RequestReader
+from ctrflow.features.fitting.automatic import with_automatic_options
 from ctrflow.features.stage import encode_data
 from ctrflow.features.state import STATE
 

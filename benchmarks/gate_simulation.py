@@ -27,20 +27,20 @@ from ctrflow.cli.demo import CONFIG, write_demo
 from ctrflow.config.loading import load_config
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.profile import profile_data
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
-from ctrflow.evaluation.evidence import Evidence, ScoredRows, SliceSums
-from ctrflow.evaluation.metrics import row_losses
-from ctrflow.evaluation.quality_checks import check_quality
-from ctrflow.evaluation.resampling import BLOCKS
-from ctrflow.evaluation.verdict import Verdict, conclude
+from ctrflow.data.profiling.stage import profile_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import feature_columns
+from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
+from ctrflow.evaluation.gate.quality_checks import check_quality
+from ctrflow.evaluation.gate.verdict import Verdict, conclude
+from ctrflow.evaluation.metrics.resampling import BLOCKS
+from ctrflow.evaluation.metrics.scoreboard import row_losses
+from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.stage import export_bundle
 from ctrflow.features.stage import encode_data
-from ctrflow.training.caching import build_caches
-from ctrflow.training.export import export_bundle
-from ctrflow.training.loop import train_model
 from ctrflow.training.resolving import resolve_config
+from ctrflow.training.stage import train_model
 
 MARGINS = ("0%", "0.2%", "0.5%", "1%", "2%")
 SIZES = (400, 10_000, 100_000)

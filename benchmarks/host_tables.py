@@ -18,8 +18,8 @@ import torch
 from training_cases import CASES, Case, draw_batch, write_shards
 from training_step import epoch, open_trainer, release, train
 
-from ctrflow.training.planning.hardware import peak_bytes
-from ctrflow.training.trainer import Trainer
+from ctrflow.training.loop.trainer import Trainer
+from ctrflow.training.planner.hardware import peak_bytes
 
 GPU_PERCENT, LEG, LEGS, EPOCH_ROWS = 10, 128, 5, 2_500_000
 WARM_FILLS = 10  # the cache is timed once it has fetched this many times its slots

@@ -25,13 +25,13 @@ import pyarrow.parquet as pq
 from criteo_rows import CATEGORICAL, DENSE, FILE_ROWS, write_rows
 
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import feature_columns
 from ctrflow.features.stage import encode_data
 
 CORES = len(os.sched_getaffinity(0))
-CURES = "ctrflow.features.engines.nvtabular_cures"
+CURES = "ctrflow.features.engines.nvtabular_patches"
 Seconds = dict[str, float]
 
 

@@ -26,18 +26,18 @@ from ctrflow.config.loading import load_config
 from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.schema import Config
 from ctrflow.config.train import Precision
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.parts import Part
-from ctrflow.data.profile import profile_data
-from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary, read_part, split_data
+from ctrflow.data.profiling.stage import profile_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.assignment import Part
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.values.columns import feature_columns
 from ctrflow.errors import InputError
-from ctrflow.evaluation.metrics import Scoreboard
+from ctrflow.evaluation.metrics.scoreboard import Scoreboard
+from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.stage import export_bundle
 from ctrflow.features.stage import encode_data
-from ctrflow.training.caching import build_caches
-from ctrflow.training.export import export_bundle
-from ctrflow.training.loop import train_model
 from ctrflow.training.resolving import resolve_config
+from ctrflow.training.stage import train_model
 
 KNOWN_SETS = Path(__file__).with_name("quality_sets")
 

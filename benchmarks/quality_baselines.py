@@ -18,9 +18,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns, label_column
-from ctrflow.data.parts import PARTS, Part
-from ctrflow.data.split import SplitSummary, read_part
+from ctrflow.data.splitting.assignment import PARTS, Part
+from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.values.columns import feature_columns, label_column
 from ctrflow.features.operators import Calendar
 from ctrflow.features.operators.coder import NULL
 

@@ -20,12 +20,12 @@ import pyarrow as pa
 import torch
 
 import ctrflow
-from ctrflow.bundle.manifest import POOLED
-from ctrflow.data import profile_plots  # noqa: F401 (it must be loaded, to be replaced)
-from ctrflow.evaluation.verdict import Check
+from ctrflow.bundle.format.manifest import POOLED
+from ctrflow.data.profiling import plots as profile_plots  # noqa: F401 (it must be loaded, to be replaced)
+from ctrflow.evaluation.gate.verdict import Check
+from ctrflow.export import onnx_graph as graph
 from ctrflow.tasks import task
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.training import graph
 
 task.stage = lambda function: function  # before the tasks are imported
 
@@ -136,5 +136,5 @@ def retrain_flow(registry: Registry) -> Iterator[Callable[[str], Any]]:
         for module in [module for name, module in sys.modules.items() if name.startswith("ctrflow.")]:
             for name in stand_ins.keys() & vars(module).keys():
                 patches.enter_context(patch.object(module, name, stand_ins[name]))
-        patches.enter_context(patch("ctrflow.evaluation.gate.check_parity", return_value=skipped))
+        patches.enter_context(patch("ctrflow.evaluation.gate.judge.check_parity", return_value=skipped))
         yield retrain.fn

@@ -20,9 +20,9 @@ from typing import Any
 from criteo_rows import CATEGORICAL, DENSE, write_rows
 
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.source import Source
-from ctrflow.features.automatic import with_automatic_options
+from ctrflow.data.sources.source import Source
+from ctrflow.data.values.columns import feature_columns
+from ctrflow.features.fitting.automatic import with_automatic_options
 
 STAGES = ("split", "profile", "features", "train", "export", "evaluate", "gate", "predict")
 
@@ -32,11 +32,11 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
     columns, source = feature_columns(config.features, config.data), Source.open(config.data, Path())
     match stage:
         case "split":
-            from ctrflow.data.split import split_data
+            from ctrflow.data.splitting.stage import split_data
 
             return lambda: split_data(source, columns)
         case "profile":
-            from ctrflow.data.profile import profile_data
+            from ctrflow.data.profiling.stage import profile_data
 
             return lambda: profile_data(done["split"])
         case "features":
@@ -44,12 +44,12 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
 
             return lambda: encode_data(done["split"], config.features, columns)
         case "train":
-            from ctrflow.training.loop import train_model
+            from ctrflow.training.stage import train_model
 
             return lambda: train_model(done["features"], config.model, config.train)
         case "export":
-            from ctrflow.training.caching import build_caches
-            from ctrflow.training.export import export_bundle
+            from ctrflow.export.cache_stage import build_caches
+            from ctrflow.export.stage import export_bundle
 
             caches = build_caches(config, done["features"], done["train"])
             return lambda: export_bundle(
@@ -60,7 +60,7 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
 
             return lambda: evaluate_bundle(done["export"], done["split"])
         case "gate":
-            from ctrflow.evaluation.gate import judge
+            from ctrflow.evaluation.gate.judge import judge
 
             return lambda: judge(done["export"], done["export"], source, done["split"], config.promotion)
     from ctrflow.cli.commands import predict

@@ -27,9 +27,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.manifest import DENSE_WEIGHTS
+from ctrflow.bundle.format.manifest import DENSE_WEIGHTS
+from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.bundle.tables import read_tables
 from ctrflow.models.base import Fields, build_architecture
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

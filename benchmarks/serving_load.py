@@ -23,9 +23,9 @@ import numpy as np
 from load_tools import Load, arrive, ask, pinned, saturate, started
 from serving_model import NAME, as_requests, build_bundle, raw_rows, register_bundle
 
-from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
+from ctrflow.bundle.cpu.onnx_session import whole_graph, whole_graph_inputs
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.serving.triton_export import export_to_triton
+from ctrflow.serving.triton.export import export_to_triton
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.processes import free_port

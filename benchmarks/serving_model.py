@@ -24,15 +24,15 @@ class Requests(NamedTuple):
 
 def build_bundle(folder: Path, seed: int = 0) -> Path:
     """Its stages are kept in `folder`, which later runs reuse."""
-    from ctrflow.data.columns import feature_columns, run_columns
-    from ctrflow.data.profile import profile_data
-    from ctrflow.data.source import Source
-    from ctrflow.data.split import split_data
-    from ctrflow.features.automatic import with_automatic_options
+    from ctrflow.data.profiling.stage import profile_data
+    from ctrflow.data.sources.source import Source
+    from ctrflow.data.splitting.stage import split_data
+    from ctrflow.data.values.columns import feature_columns, run_columns
+    from ctrflow.export.cache_stage import build_caches
+    from ctrflow.export.stage import export_bundle
+    from ctrflow.features.fitting.automatic import with_automatic_options
     from ctrflow.features.stage import encode_data
-    from ctrflow.training.caching import build_caches
-    from ctrflow.training.export import export_bundle
-    from ctrflow.training.loop import train_model
+    from ctrflow.training.stage import train_model
 
     os.environ["CTRFLOW_HOME"] = str(folder / "home")
     write_rows(folder / "1000000", 1_000_000)

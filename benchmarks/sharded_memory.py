@@ -15,9 +15,9 @@ from timing import DEVICE
 from training_cases import CASES, write_shards
 
 from ctrflow.config.train import TrainConfig
-from ctrflow.training.loop import plan_training, train_model
-from ctrflow.training.planning.hardware import find_hardware
+from ctrflow.training.planner.hardware import find_hardware
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.stage import plan_training, train_model
 
 MOST_ROWS, BATCH, STEPS = 1_000_000, 1024, 20
 

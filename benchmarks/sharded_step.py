@@ -21,13 +21,13 @@ from torch import Tensor
 from training_cases import CASES, Case, draw_batch, write_shards
 from training_step import open_trainer, release, train, train_config
 
-from ctrflow.training.batches import Batch
-from ctrflow.training.loop import plan_training
-from ctrflow.training.planning.hardware import find_hardware
-from ctrflow.training.planning.plan import Plan
-from ctrflow.training.processes.peers import Peers, Wait
+from ctrflow.training.distributed.process_group import Peers, Wait
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.loop.trainer import Trainer
+from ctrflow.training.planner.hardware import find_hardware
+from ctrflow.training.planner.plan import Plan
+from ctrflow.training.stage import plan_training
 from ctrflow.training.tables.routing import Router
-from ctrflow.training.trainer import Trainer
 
 GPUS, BATCHES, STEPS = 8, 16, 256  # the batches of one exchange of ids
 LINK_BYTES_PER_MICROSECOND = 360e3  # assumed: 80% of NVLink's 450 GB/s out of an H100

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from ctrflow.config.loading import load_config
 from ctrflow.config.model import ARCHITECTURES
-from ctrflow.data.columns import feature_columns, run_columns
-from ctrflow.data.profile import profile_data
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
-from ctrflow.evaluation.report import Evaluation
+from ctrflow.data.profiling.stage import profile_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import feature_columns, run_columns
+from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.evaluation.stage import evaluate_bundle
+from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.stage import export_bundle
 from ctrflow.features.stage import encode_data
-from ctrflow.training.caching import build_caches
-from ctrflow.training.export import export_bundle
-from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.resolving import resolve_config
+from ctrflow.training.stage import train_model
 
 
 def main() -> None:

@@ -8,15 +8,15 @@ import torch
 from embedding_workloads import STANDARD, Workload
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.data import partitions
-from ctrflow.data.columns import Column
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.data.storage import partitions
+from ctrflow.data.values.columns import Column
+from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators import Codes
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.features.operators.scaling import DenseFeature
-from ctrflow.features.shards import Shard, shard_path, write_shard
+from ctrflow.features.shards.files import Shard, shard_path, write_shard
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature
-from ctrflow.training.batches import Batch
+from ctrflow.training.loading.batches import Batch
 
 DENSE = 13
 

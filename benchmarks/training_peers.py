@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 from training_cases import DENSE, Case
 
-from ctrflow.training.batches import Batch
+from ctrflow.training.loading.batches import Batch
 
 
 def _mlp(*widths: int) -> nn.Sequential:

@@ -15,8 +15,8 @@ from training_cases import CASES, write_shards
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
-from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.stage import train_model
 
 
 def train(shards: Path) -> None:

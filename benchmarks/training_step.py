@@ -28,12 +28,12 @@ from training_cases import CASES, Case, write_shards
 
 from ctrflow.config.train import TrainConfig
 from ctrflow.features.operators.coder import FIRST
-from ctrflow.features.shards import shard_paths
+from ctrflow.features.shards.files import shard_paths
 from ctrflow.threads import in_threads
-from ctrflow.training.batches import Batch
-from ctrflow.training.loader import Loader
-from ctrflow.training.planning.hardware import peak_bytes, pick_device
-from ctrflow.training.trainer import LEG_STEPS, Trainer
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.loading.loader import Loader
+from ctrflow.training.loop.trainer import LEG_STEPS, Trainer
+from ctrflow.training.planner.hardware import peak_bytes, pick_device
 
 BATCHES = 16 if DEVICE == "cuda" else 2  # in rotation, so that no step finds its rows in a cache
 

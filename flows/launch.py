@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctrflow.config.loading import load_configs
-from ctrflow.data.columns import run_columns
-from ctrflow.data.locations import without_secrets
-from ctrflow.data.source import Source, preview
+from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.values.columns import run_columns
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.features.engines import pick_engine
@@ -113,6 +113,6 @@ def _check(pipeline: Pipeline, flow: str) -> None:
         with suppress(TransientError), (source := Source.open(config.data, pipeline.base)).unchanged():
             preview(source, run_columns(config))
     if config.train.device == "cuda":
-        from ctrflow.training.planning.hardware import pick_device
+        from ctrflow.training.planner.hardware import pick_device
 
         pick_device(config.train)

@@ -6,8 +6,8 @@ from prefect import flow
 from pydantic import PositiveInt
 
 from ctrflow.config.schema import Config
-from ctrflow.data.source import Source
-from ctrflow.flows.attending import attend, options
+from ctrflow.data.sources.source import Source
+from ctrflow.flows.running import attend, options
 from ctrflow.tasks import stages
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.progress import files_digest, note_progress
@@ -15,7 +15,7 @@ from ctrflow.tasks.results import IdleResult, RunResult
 from ctrflow.tasks.retraining import News, find_news
 from ctrflow.tasks.run_log import StageFolders
 from ctrflow.tasks.tuning import find_best
-from ctrflow.training.handover import Parent
+from ctrflow.training.checkpoints.handover import Parent
 from ctrflow.training.report import TrainingReport
 
 

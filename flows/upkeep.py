@@ -3,8 +3,8 @@
 from prefect import flow
 from pydantic import PositiveInt
 
-from ctrflow.flows.attending import attend, attend_once, options
 from ctrflow.flows.redacting import Location, redacting_flow
+from ctrflow.flows.running import attend, attend_once, options
 from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
 from ctrflow.tasks.monitoring import look_for_drift

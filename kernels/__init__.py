@@ -3,8 +3,8 @@
 This package needs only torch and Triton. Its modules are private.
 """
 
-from ctrflow.kernels.embedding import TableBatchedEmbedding
-from ctrflow.kernels.layout import Table
-from ctrflow.kernels.quantized import QuantizedEmbedding
+from ctrflow.kernels.embedding.layout import Table
+from ctrflow.kernels.embedding.quantized import QuantizedEmbedding
+from ctrflow.kernels.embedding.trainable import TableBatchedEmbedding
 
 __all__ = ["QuantizedEmbedding", "Table", "TableBatchedEmbedding"]

@@ -66,7 +66,7 @@ class Architecture(nn.Module):
 
 
 def build_architecture(fields: Fields, config: ModelConfig) -> Architecture:
-    paths = ARCHITECTURES | {HUGECTR: "ctrflow.models.hugectr:HugeCTR"}
-    path = "ctrflow.models.own:OwnModel" if config.is_own else paths[config.type]
+    paths = ARCHITECTURES | {HUGECTR: "ctrflow.hugectr.network:HugeCTR"}
+    path = "ctrflow.models.custom:OwnModel" if config.is_own else paths[config.type]
     architecture: Architecture = pkgutil.resolve_name(path)(fields, config)
     return architecture

@@ -80,7 +80,7 @@ class Dense(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if uses_kernels(x):
-            from ctrflow.kernels.triton_linear import Linear, Logit
+            from ctrflow.kernels.dense.linear import Linear, Logit
 
             x = join(x, width=self.weight.shape[1])
             if self.is_logit:
@@ -117,7 +117,7 @@ class CrossLayers(nn.Module):
         ]
         # In float32 the kernel's products miss the tensor cores, and cuBLAS is ten times as fast.
         if uses_kernels(x0) and self._is_aligned and x0.numel() < 2**31 and _is_narrow(x0):
-            from ctrflow.kernels.triton_cross import Cross
+            from ctrflow.kernels.dense.cross import Cross
 
             return Cross.apply(lowered(x0), *(parameter for layer in layers for parameter in layer))
         x = x0
@@ -142,7 +142,7 @@ class DotInteraction(nn.Module):
 
     def forward(self, bottom: Tensor, pooled: Tensor) -> Tensor:
         if uses_kernels(pooled) and pooled.shape[1]:
-            from ctrflow.kernels.triton_dot import Dots, fits, shared_bytes
+            from ctrflow.kernels.dense.dot_interaction import Dots, fits, shared_bytes
 
             pooled = lowered(pooled)
             if fits(self.count, self.dim, pooled.element_size(), shared_bytes(pooled.device)):
@@ -159,7 +159,7 @@ class DotInteraction(nn.Module):
 def second_order(flat: Tensor, dim: int) -> Tensor:
     """[batch, n * dim] -> [batch]: the sum of the dot products of all pairs of vectors, in linear time."""
     if uses_kernels(flat):
-        from ctrflow.kernels.triton_factors import SecondOrder
+        from ctrflow.kernels.dense.fm import SecondOrder
 
         return SecondOrder.apply(flat, dim)
     vectors = flat.to(torch.promote_types(flat.dtype, torch.float32)).unflatten(1, (-1, dim))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from ctrflow.export.cache_report import PLOTS, CacheReport, CacheSummary
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.evaluation_log import key_part
-from ctrflow.training.cache_report import PLOTS, CacheReport, CacheSummary
 
 
 def describe_caches(folder: Path) -> RunLog:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ctrflow.data.locations import is_url
+from ctrflow.data.sources.locations import is_url
 from ctrflow.environment import home
 from ctrflow.registry.pruning import prune_runs, prune_versions
 from ctrflow.registry.versions import NoSuchModel

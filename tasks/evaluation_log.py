@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ctrflow.config.schema import EvaluationConfig
-from ctrflow.evaluation.report import Evaluation
+from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.evaluation.stage import PLOTS
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.stages import digest

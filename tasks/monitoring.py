@@ -4,14 +4,14 @@ import time
 from typing import NamedTuple
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.arrivals import increment
-from ctrflow.data.columns import label_column
-from ctrflow.data.locations import DataFile, without_secrets
+from ctrflow.data.incremental.arrivals import increment
+from ctrflow.data.sources.locations import DataFile, without_secrets
+from ctrflow.data.values.columns import label_column
 from ctrflow.errors import InputError, quote, suggest
-from ctrflow.evaluation import window
-from ctrflow.evaluation.baseline import SCORE, Baseline, Scored, measure_auc, read_signals
-from ctrflow.evaluation.drift import MIN_ROWS, find_drift
-from ctrflow.evaluation.window import Window
+from ctrflow.evaluation.drift import window
+from ctrflow.evaluation.drift.baseline import SCORE, Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift.detection import MIN_ROWS, find_drift
+from ctrflow.evaluation.drift.window import Window
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import announce

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ctrflow.config.loading import explain, load_config
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import RATE, SHAPE, Choices, Dimension
-from ctrflow.data.locations import without_secrets
+from ctrflow.data.sources.locations import without_secrets
 from ctrflow.errors import InputError
 from ctrflow.training.resolving import resolve_config
 

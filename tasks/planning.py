@@ -4,18 +4,18 @@ from pathlib import Path
 
 from ctrflow.config.schema import Config
 from ctrflow.config.train import MAX_PROCESSES, TrainConfig
-from ctrflow.data.columns import feature_columns, run_columns
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import feature_columns, run_columns
 from ctrflow.errors import InputError
 from ctrflow.features.stage import encode_data
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.training.handover import Parent
-from ctrflow.training.loop import plan_training
-from ctrflow.training.planning.choosing import with_processes
-from ctrflow.training.planning.hardware import find_hardware
-from ctrflow.training.planning.plan import Hardware, Plan
+from ctrflow.training.checkpoints.handover import Parent
+from ctrflow.training.planner.choosing import with_processes
+from ctrflow.training.planner.hardware import find_hardware
+from ctrflow.training.planner.plan import Hardware, Plan
+from ctrflow.training.stage import plan_training
 
 
 def plan_config(

@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from ctrflow.data.source import Source
+from ctrflow.data.sources.source import Source
 from ctrflow.errors import CtrflowError
 from ctrflow.records import Record
 from ctrflow.registry.versions import NoSuchModel, open_model

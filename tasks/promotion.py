@@ -5,22 +5,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.config.schema import Config
-from ctrflow.data.ledger import Past
-from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary
+from ctrflow.data.incremental.ingest_log import Past
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.evaluation.gate import History, judge, slice_columns
-from ctrflow.evaluation.schema import find_changes
-from ctrflow.evaluation.verdict import Verdict
-from ctrflow.evaluation.verdict_report import to_markdown
+from ctrflow.evaluation.gate.judge import History, judge, slice_columns
+from ctrflow.evaluation.gate.schema import find_changes
+from ctrflow.evaluation.gate.verdict import Verdict
+from ctrflow.evaluation.reports.verdict import to_markdown
 from ctrflow.registry.amending import add_to_run
 from ctrflow.registry.entries import REASON
 from ctrflow.registry.tracking import Point, RunLog, log_run
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, NoSuchModel, RegisteredModel, open_model
 from ctrflow.tasks.run_log import describe_data
-from ctrflow.training.handover import Parent
+from ctrflow.training.checkpoints.handover import Parent
 
 log = logging.getLogger(__name__)
 

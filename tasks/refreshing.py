@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.evaluation.drift import MIN_ROWS
+from ctrflow.evaluation.drift.detection import MIN_ROWS
+from ctrflow.export.cache_refresh import refresh_caches
 from ctrflow.registry.tracking import Point, register
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks.cache_log import describe_caches
@@ -14,7 +15,6 @@ from ctrflow.tasks.reporting import announce
 from ctrflow.tasks.results import RefreshResult
 from ctrflow.tasks.retraining import champion_of
 from ctrflow.tasks.task import stage
-from ctrflow.training.refreshing import refresh_caches
 
 ROWS = 250_000
 MIN_GAIN = 0.01  # of the reads. Less is not worth a swap

@@ -13,8 +13,8 @@ from prefect.settings import get_current_settings
 
 from ctrflow.config.operations import Notice
 from ctrflow.dashboards import Dashboards, mlflow_ui_url
-from ctrflow.data.locations import without_secrets
-from ctrflow.evaluation.markdown import as_text, table
+from ctrflow.data.sources.locations import without_secrets
+from ctrflow.evaluation.reports.markdown import as_text, table
 from ctrflow.registry.tracking import RunPlace
 from ctrflow.tasks.results import Result
 

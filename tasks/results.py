@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Literal
 
 from ctrflow.config.tuning import Choices
-from ctrflow.evaluation.drift import Drift
-from ctrflow.evaluation.importance import Importance
-from ctrflow.evaluation.markdown import table
-from ctrflow.evaluation.report import FullMetrics
-from ctrflow.evaluation.slices import ColumnSlices
-from ctrflow.evaluation.users import UserAuc
-from ctrflow.evaluation.verdict import Check, Outcome
+from ctrflow.evaluation.drift.detection import Drift
+from ctrflow.evaluation.gate.verdict import Check, Outcome
+from ctrflow.evaluation.metrics.importance import Importance
+from ctrflow.evaluation.metrics.slices import ColumnSlices
+from ctrflow.evaluation.metrics.users import UserAuc
+from ctrflow.evaluation.reports.evaluation import FullMetrics
+from ctrflow.evaluation.reports.markdown import table
+from ctrflow.export.cache_report import CacheSummary
 from ctrflow.records import Record
-from ctrflow.training.cache_report import CacheSummary
 from ctrflow.training.report import ComputePath
 
 MAX_FINDINGS = 30  # in a report

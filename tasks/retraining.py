@@ -4,23 +4,23 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ctrflow.bundle.manifest import Manifest
-from ctrflow.bundle.side_tables import with_side_tables
+from ctrflow.bundle.format.manifest import Manifest
+from ctrflow.bundle.format.side_tables import with_side_tables
 from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
-from ctrflow.data.arrivals import Arrivals, find_arrivals, increment
-from ctrflow.data.columns import run_columns
-from ctrflow.data.intake import NoNewRows
-from ctrflow.data.locations import DataFile
+from ctrflow.data.incremental.arrivals import Arrivals, find_arrivals, increment
 from ctrflow.data.side_tables import own_columns
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.intake import NoNewRows
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import run_columns
 from ctrflow.errors import InputError, TooFewRows
 from ctrflow.registry.versions import CHALLENGER, NoSuchModel, open_model
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import IdleResult
 from ctrflow.tasks.task import stage
-from ctrflow.training.handover import Parent
+from ctrflow.training.checkpoints.handover import Parent
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ctrflow.config.schema import Config
-from ctrflow.data.locations import without_secrets
-from ctrflow.data.split import SplitSummary
+from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.features.engines import pick_engine
 from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.cache_log import describe_caches
 from ctrflow.tasks.evaluation_log import describe_evaluation
+from ctrflow.training.checkpoints.handover import Handover
 from ctrflow.training.defaults import LARGE_MODEL
-from ctrflow.training.handover import Handover
 from ctrflow.training.report import Validation
 
 SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # that are parameters

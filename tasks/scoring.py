@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.columns import Column
-from ctrflow.data.locations import DataFile, find_files, is_url
+from ctrflow.data.sources.locations import DataFile, find_files, is_url
+from ctrflow.data.values.columns import Column
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
 from ctrflow.registry.reference import Reference

@@ -6,16 +6,19 @@ from pathlib import Path
 
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
-from ctrflow.data.columns import feature_columns, run_columns
-from ctrflow.data.profile import profile_data
-from ctrflow.data.quarantine import QUARANTINE
-from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary, split_data
+from ctrflow.data.profiling.stage import profile_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import SplitSummary, split_data
+from ctrflow.data.values.columns import feature_columns, run_columns
+from ctrflow.data.values.quarantine import QUARANTINE
 from ctrflow.errors import TransientError
-from ctrflow.evaluation.plots import LearningCurves
-from ctrflow.evaluation.report import Evaluation
+from ctrflow.evaluation.gate.verdict import Verdict
+from ctrflow.evaluation.reports.evaluation import Evaluation
+from ctrflow.evaluation.reports.plots import LearningCurves
 from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
-from ctrflow.evaluation.verdict import Verdict
+from ctrflow.export.cache_report import CacheReport
+from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.stage import export_bundle
 from ctrflow.features.stage import encode_data
 from ctrflow.registry.amending import amend_run
 from ctrflow.registry.tracking import register as register_bundle
@@ -28,12 +31,9 @@ from ctrflow.tasks.reporting import announce, leave_artifact
 from ctrflow.tasks.results import Rows, RunResult
 from ctrflow.tasks.run_log import StageFolders, describe_run
 from ctrflow.tasks.task import stage
-from ctrflow.training.cache_report import CacheReport
-from ctrflow.training.caching import build_caches
-from ctrflow.training.export import export_bundle
-from ctrflow.training.handover import Handover, Parent, write_handover
-from ctrflow.training.loop import train_model
+from ctrflow.training.checkpoints.handover import Handover, Parent, write_handover
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.stage import train_model
 
 log = logging.getLogger(__name__)
 

@@ -69,7 +69,8 @@ def on_triton(monkeypatch):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
     if torch.cuda.is_available():
         return {"backend": "triton", "device": "cuda"}
-    from ctrflow.kernels import plan, triton_tiles
+    from ctrflow.kernels.embedding import lookup_order as plan
+    from ctrflow.kernels.embedding.triton import tiles as triton_tiles
     from tests.kernels.interpreter import hasten
 
     hasten(monkeypatch)

@@ -31,7 +31,7 @@ torch.set_num_threads(1)  # a pool of threads would not survive a fork
 keep_operator_table()
 
 # Each of these libraries sets itself up at its first use, and starts no thread for it.
-layer, opset = torch.nn.Linear(2, 1).eval(), importlib.import_module("ctrflow.training.graph").OPSET
+layer, opset = torch.nn.Linear(2, 1).eval(), importlib.import_module("ctrflow.export.onnx_graph").OPSET
 torch.onnx.export(layer, (torch.zeros(3, 2),), opset_version=opset, dynamo=True, verbose=False)
 importlib.import_module("numba").njit(lambda: 0)()
 importlib.import_module("sqlalchemy.orm").configure_mappers()

@@ -9,16 +9,16 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ctrflow.config.schema import Config
-from ctrflow.data.arrivals import find_arrivals, increment
-from ctrflow.data.columns import feature_columns, run_columns
-from ctrflow.data.profile import profile_data
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
+from ctrflow.data.incremental.arrivals import find_arrivals, increment
+from ctrflow.data.profiling.stage import profile_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import feature_columns, run_columns
+from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.stage import export_bundle
 from ctrflow.features.stage import encode_data
-from ctrflow.training.caching import build_caches
-from ctrflow.training.export import export_bundle
-from ctrflow.training.handover import Parent, write_handover
-from ctrflow.training.loop import train_model
+from ctrflow.training.checkpoints.handover import Parent, write_handover
+from ctrflow.training.stage import train_model
 
 SETTINGS = {
     "name": "ads",

@@ -6,16 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from ctrflow.bundle.manifest import table_file
+from ctrflow.bundle.format.manifest import table_file
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import Config
-from ctrflow.evaluation import window
-from ctrflow.evaluation.metrics import Scoreboard
-from ctrflow.features.shards import read_shard, shard_paths
-from ctrflow.training.loop import train_model
-from ctrflow.training.refreshing import refresh_caches
+from ctrflow.evaluation.drift import window
+from ctrflow.evaluation.metrics.scoreboard import Scoreboard
+from ctrflow.export.cache_refresh import refresh_caches
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.resolving import resolve_config
+from ctrflow.training.stage import train_model
 from tests.features.fitting import needs_nvtabular
 from tests.models.hugectr_files import embedding, layer, model_file, product, resolve
 from tests.synthetic import click_log, encode, hand_over, run_stages

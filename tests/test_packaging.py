@@ -44,10 +44,10 @@ def test_a_wheel_built_from_the_sdist_has_every_file_and_works_read_only_without
     environment |= {"PYTHONPATH": str(site), "HOME": str(tmp_path / "user"), "TMPDIR": str(tmp_path)}
     code = """
 import json, sys, ctrflow.cli.main, ctrflow.flows.pipeline, ctrflow.flows.upkeep, ctrflow.kernels
-from ctrflow.serving.bodies import read_json
+from ctrflow.serving.http.bodies import read_json
 assert read_json(b"\\xef\\xbb\\xbf{}") == {}  # a byte order mark sends it through compiled code
 print(json.dumps([m.__file__ for name, m in sys.modules.items() if name.startswith("ctrflow")]))
 """
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
-    assert list(tmp_path.glob("ctrflow-cache-*/ctrflow.serving.bodies.*.nbc"))
+    assert list(tmp_path.glob("ctrflow-cache-*/ctrflow.serving.http.bodies.*.nbc"))
     assert all(Path(file).is_relative_to(site) for file in json.loads(output))

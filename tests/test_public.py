@@ -19,7 +19,7 @@ from ctrflow.config.schema import Config
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version
 from ctrflow.tasks import results
-from ctrflow.training.planning.plan import Plan
+from ctrflow.training.planner.plan import Plan
 from tests.processes import call, serving
 from tests.stored.examples import ROWS, STORED
 

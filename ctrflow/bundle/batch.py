@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.encoder.inputs import Bags, Inputs
 
 
 class Batch(NamedTuple):

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
-from ctrflow.data.columns import Column
-from ctrflow.data.files import RawFile
-from ctrflow.data.locations import DataFile
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.values.columns import Column
 from ctrflow.threads import ahead
 
 

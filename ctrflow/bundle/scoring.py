@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.cpu import CpuBackend
-from ctrflow.bundle.manifest import Manifest, verify
+from ctrflow.bundle.cpu.backend import CpuBackend
+from ctrflow.bundle.format.manifest import Manifest, verify
 from ctrflow.config.schema import CacheMode
-from ctrflow.data.frames import is_arrow, read_rows
-from ctrflow.data.requests import RequestReader
+from ctrflow.data.readers.frames import is_arrow, read_rows
 from ctrflow.data.side_tables import Join, own_columns
 from ctrflow.errors import CtrflowError, InputError, quote
-from ctrflow.features.encoder import Encoder
-from ctrflow.features.inputs import Inputs
+from ctrflow.features.encoder.encoder import Encoder
+from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.features.encoder.requests import RequestReader
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.threads import cores
 
@@ -68,7 +68,7 @@ class Bundle:
         self._optional = [column for table in carried for column in table.columns]
         self._requests = RequestReader(self._features.columns, self._columns, self._joins)
         if device == "cuda":
-            from ctrflow.bundle.gpu import open_on_gpu
+            from ctrflow.bundle.gpu.backend import open_on_gpu
 
             self._backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent)
 

@@ -9,12 +9,12 @@ import math
 
 import numpy as np
 
-from ctrflow.addresses import pointer, prefetch
 from ctrflow.cache.bags import ItemSets
 from ctrflow.cache.bits import count_bits
 from ctrflow.cache.clusters import MAX_CLUSTER, Clusters
-from ctrflow.cache.graph import neighbours
+from ctrflow.cache.cooccurrence import neighbours
 from ctrflow.jit import jit
+from ctrflow.pointers import pointer, prefetch
 
 # Effort is counted in words of bit sets, not in seconds, so the same bags give the same clusters anywhere.
 MIN_WORK, WORK_PER_ID, MAX_WORK, MAX_SWEEPS = 2e9, 1000, 1.6e10, 500

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from ctrflow.addresses import address, pointer, prefetch
 from ctrflow.jit import jit
+from ctrflow.pointers import address, pointer, prefetch
 
 MAX_CLUSTER = 8
 MAX_SUMS = 1 << 28  # a place is 31 bits: the cluster's first sum, and three for the member

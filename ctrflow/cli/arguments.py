@@ -17,7 +17,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     """The function to call, under `command`, and its arguments."""
     known, extra = (top := build_parser()).parse_known_args(arguments)
     if extra:
-        from ctrflow.data.locations import without_secrets
+        from ctrflow.data.sources.locations import without_secrets
 
         hint = ". Put quotes around a glob" if all(Path(word).exists() for word in extra) else ""
         if known.command is commands.rollback and extra[0].isdigit():

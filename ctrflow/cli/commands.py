@@ -55,7 +55,7 @@ def monitor(config: Path, as_json: bool) -> None:
 
 def score(config: Path, as_json: bool, data: str | None, output: str | None, **options: object) -> None:
     """Score files into one Parquet file, as a recorded run."""
-    from ctrflow.data.locations import is_url
+    from ctrflow.data.sources.locations import is_url
 
     # Ours count from this folder, and the flow's from the config's.
     data, output = (
@@ -77,7 +77,7 @@ def clean(config: Path, as_json: bool, dry_run: bool) -> None:
 
 def plan(config: Path, as_json: bool, retrain: bool, **hardware: int | None) -> None:
     """Show where the tables would go, each device's memory, and the bytes exchanged in a step."""
-    from ctrflow.cli.plan import describe
+    from ctrflow.cli.plan_text import describe
     from ctrflow.tasks.planning import plan_config
 
     found = plan_config(config, retrain, **hardware)
@@ -126,7 +126,7 @@ def init(data: str, label: str, positive: list[str] | None, output: Path | None,
 def predict(model: str, file: str, output: Path | None, **form: object) -> None:
     """Score a file: CSV with a score column, one line for each row."""
     from ctrflow.cli.scores import replacing, write_scores
-    from ctrflow.data.locations import find_files
+    from ctrflow.data.sources.locations import find_files
 
     files, bundle = find_files(file, Path()), ctrflow.load(model)
     as_in_training = bundle._manifest.data.file_format.model_dump()
@@ -136,7 +136,7 @@ def predict(model: str, file: str, output: Path | None, **form: object) -> None:
 
 def serve(**flags: object) -> None:
     """Serve a model over HTTP and gRPC. A name follows its champion."""
-    from ctrflow.serving import supervisor
+    from ctrflow.serving.runtime import supervisor
     from ctrflow.serving.settings import ServerSettings
 
     supervisor.serve(_from_flags(ServerSettings, {}, flags))
@@ -144,7 +144,7 @@ def serve(**flags: object) -> None:
 
 def export(model: str, to: str, output: Path) -> None:
     """Write a model repository for Triton Inference Server, which takes raw values."""
-    from ctrflow.serving.triton_export import export_to_triton
+    from ctrflow.serving.triton.export import export_to_triton
 
     folder = export_to_triton(model, output)
     print(f"Wrote {folder}. Install its requirements.txt in Triton's Python, then:")

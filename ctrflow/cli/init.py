@@ -16,15 +16,15 @@ from ruamel.yaml import YAML
 from ctrflow.config.data import NULLS, FileFormat
 from ctrflow.config.features import RoleName
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.locations import DataFile, find_files, is_url
-from ctrflow.data.merlin import SCHEMA, read_roles, schema_beside
-from ctrflow.data.source import Source, preview
+from ctrflow.data.inference.dates import fitness, follows_time, why_unfit
+from ctrflow.data.inference.label import LabelGuess, guess_label
+from ctrflow.data.inference.roles import Guess, guess_role, words_of
+from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample, draw_sample
+from ctrflow.data.sources.locations import DataFile, find_files, is_url
+from ctrflow.data.sources.merlin import SCHEMA, read_roles, schema_beside
+from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.values.columns import feature_columns
 from ctrflow.errors import InputError, quote
-from ctrflow.roles.dates import fitness, follows_time, why_unfit
-from ctrflow.roles.guess import Guess, guess_role, words_of
-from ctrflow.roles.label import LabelGuess, guess_label
-from ctrflow.roles.sample import MAX_BAD_SHARE, Sample, draw_sample
 
 log = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for config in options.get("configs") or filter(None, [options.get("config")]):
             _warn_of_another_home(config)
         if "TORCHELASTIC_RUN_ID" in os.environ and command in (commands.run, commands.retrain, commands.tune):
-            from ctrflow.training.processes.torchrun import lead_or_follow
+            from ctrflow.training.distributed.torchrun import lead_or_follow
 
             lead_or_follow(lambda: command(**options))
         else:
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (CtrflowError, OSError) as error:
-        from ctrflow.data.locations import without_secrets
+        from ctrflow.data.sources.locations import without_secrets
 
         message = re.sub(_FORMAT_KEYS, _as_flag, str(error)) if "columns" in options else str(error)
         print(f"ctrflow: {without_secrets(message)}", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import TextIO
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
-from ctrflow.data.locations import DataFile, is_url
+from ctrflow.data.sources.locations import DataFile, is_url
 from ctrflow.errors import InputError
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ctrflow.errors import quote
 
 if TYPE_CHECKING:
-    from ctrflow.evaluation.slices import ColumnSlices
+    from ctrflow.evaluation.metrics.slices import ColumnSlices
     from ctrflow.registry.versions import Version
     from ctrflow.tasks.results import Result, RunResult
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from ctrflow.config.data import Text
-from ctrflow.config.hugectr.graph import Graph
 from ctrflow.errors import quote, suggest
+from ctrflow.hugectr.model_file.graph import Graph
 from ctrflow.records import Settings
 
 # By import path, so that a config is checked without waiting for torch.

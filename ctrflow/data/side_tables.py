@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.data import JoinConfig
-from ctrflow.data.checking import READINGS
-from ctrflow.data.columns import OF_EVERY_ROW, Column, Role, fold
-from ctrflow.data.dictionaries import compact, positions, whole
-from ctrflow.data.files import RawFile
-from ctrflow.data.identity import row_hashes
-from ctrflow.data.index import ABSENT, KEY, Index, write_index
-from ctrflow.data.locations import DataFile
-from ctrflow.data.quarantine import Quarantine
+from ctrflow.data.dedup.identity import row_hashes
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.storage.dictionaries import compact, positions, whole
+from ctrflow.data.storage.keyed_table import ABSENT, KEY, Index, write_index
+from ctrflow.data.values.checking import READINGS
+from ctrflow.data.values.columns import OF_EVERY_ROW, Column, Role, fold
+from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, quote
 from ctrflow.records import Record
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.bundle.manifest import bundle_digest
+from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import EvaluationConfig
-from ctrflow.data.columns import Column
-from ctrflow.data.split import SplitSummary, read_part
-from ctrflow.evaluation.importance import measure_importance
-from ctrflow.evaluation.metrics import Scoreboard
-from ctrflow.evaluation.plots import LearningCurves, draw_plots
-from ctrflow.evaluation.report import Evaluation, FullMetrics
-from ctrflow.evaluation.slices import SliceBoards
-from ctrflow.evaluation.users import UserBoard
+from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.values.columns import Column
+from ctrflow.evaluation.metrics.importance import measure_importance
+from ctrflow.evaluation.metrics.scoreboard import Scoreboard
+from ctrflow.evaluation.metrics.slices import SliceBoards
+from ctrflow.evaluation.metrics.users import UserBoard
+from ctrflow.evaluation.reports.evaluation import Evaluation, FullMetrics
+from ctrflow.evaluation.reports.plots import LearningCurves, draw_plots
 from ctrflow.stages import run_stage
 
 __all__ = ["PLOTS", "Evaluation", "columns_by_name", "counted_rows", "evaluate_bundle"]

@@ -14,23 +14,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.features import EngineName, FeaturesConfig
-from ctrflow.data.columns import Column
-from ctrflow.data.partitions import read_table
-from ctrflow.data.parts import PARTS, Part
-from ctrflow.data.split import SplitSummary, partitions, read_part
+from ctrflow.data.splitting.assignment import PARTS, Part
+from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
+from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
-from ctrflow.features.census import CENSUS
-from ctrflow.features.encoder import Encoder
+from ctrflow.features.encoder.encoder import Encoder
+from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.engines import load_engine, pick_engine
-from ctrflow.features.fitting import SCRATCH, fit
-from ctrflow.features.growth import Earlier
-from ctrflow.features.inputs import Inputs
-from ctrflow.features.masking import Masker, columns_without_nulls
+from ctrflow.features.engines.executors import open_workers
+from ctrflow.features.fitting.fit import SCRATCH, fit
+from ctrflow.features.fitting.growth import Earlier
+from ctrflow.features.fitting.unfitted import unfitted
+from ctrflow.features.fitting.vocabulary_stats import CENSUS
 from ctrflow.features.operators.tally import folds_of
-from ctrflow.features.plan import unfitted
-from ctrflow.features.shards import FORMAT, Shard, shard_path, write_shard
+from ctrflow.features.shards.files import FORMAT, Shard, shard_path, write_shard
+from ctrflow.features.shards.masking import Masker, columns_without_nulls
 from ctrflow.features.state import STATE, FittedFeatures, statistic_path
-from ctrflow.features.workers import open_workers
 from ctrflow.stages import run_stage, start_flushing
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.features import Pooling
-from ctrflow.data.columns import Column
-from ctrflow.data.dictionaries import whole
-from ctrflow.features.inputs import Bags
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.values.columns import Column
+from ctrflow.features.encoder.inputs import Bags
 from ctrflow.features.operators import AnyCoder, AnyStatistic
 from ctrflow.features.operators.scaling import DenseFeature
 from ctrflow.records import Record, StoredRecord

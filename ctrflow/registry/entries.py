@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ctrflow.bundle.manifest import bundle_digest, verify
+from ctrflow.bundle.format.manifest import bundle_digest, verify
 from ctrflow.errors import InputError, quote, refuse_newer_format
 from ctrflow.records import Record
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import ctrflow
-from ctrflow.bundle.manifest import SCORING_PACKAGES, Manifest
+from ctrflow.bundle.format.manifest import SCORING_PACKAGES, Manifest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.side_tables import own_columns
 from ctrflow.features.state import STATE, FittedFeatures

@@ -5,7 +5,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.config.schema import is_model_name
 from ctrflow.errors import InputError, quote
 

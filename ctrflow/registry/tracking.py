@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ctrflow.bundle.manifest import Manifest, bundle_digest, verify
-from ctrflow.data.locations import without_secrets
+from ctrflow.bundle.format.manifest import Manifest, bundle_digest, verify
+from ctrflow.data.sources.locations import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
 from ctrflow.registry.address import TRACKING, local_database, sqlite_file, tracking_uri

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ctrflow.bundle.manifest import verify
+from ctrflow.bundle.format.manifest import verify
 from ctrflow.config.schema import is_model_name
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, quote, suggest

@@ -22,9 +22,9 @@ from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxi
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.flows.guard import client_settings
 from ctrflow.serving.settings import ServerSettings
-from ctrflow.stack.parts import Part
-from ctrflow.stack.plan import LOOPBACK, Plan, make_plan
+from ctrflow.stack.processes import Part
 from ctrflow.stack.runs import Runs
+from ctrflow.stack.services import LOOPBACK, Plan, make_plan
 
 log = logging.getLogger(__name__)
 

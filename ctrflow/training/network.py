@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ctrflow.bundle.manifest import Manifest, table_file
+from ctrflow.bundle.format.manifest import Manifest, table_file
 from ctrflow.config.model import ModelConfig
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table
 from ctrflow.models.base import Fields, Lookup, build_architecture
-from ctrflow.training.batches import Batch
-from ctrflow.training.planning.plan import Plan
-from ctrflow.training.processes.peers import ALONE, Peers
+from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.planner.plan import Plan
 from ctrflow.training.tables.device import Tables, on_device
 from ctrflow.training.tables.sharded import ShardedTables
 from ctrflow.training.tables.slices import Slice, fill_at_random

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
-from ctrflow.features.shards import count_rows, shard_paths
+from ctrflow.features.shards.files import count_rows, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.defaults import Recipe, choose_recipe
 from ctrflow.training.network import Network

@@ -5,10 +5,10 @@ from typing import ClassVar, Literal, NamedTuple
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import Monitor, Precision
-from ctrflow.evaluation.calibration import Calibration
-from ctrflow.evaluation.metrics import Metrics
+from ctrflow.evaluation.metrics.calibration import Calibration
+from ctrflow.evaluation.metrics.scoreboard import Metrics
 from ctrflow.records import Record, StoredRecord
-from ctrflow.training.planning.plan import Placement
+from ctrflow.training.planner.plan import Placement
 
 OPTIMIZER = "optimizer"  # a subfolder, with a file for each tensor of the optimisers' state
 

@@ -6,15 +6,15 @@ Stages are keyed by the result, and never open the files that it came from. torc
 import logging
 from pathlib import Path
 
-from ctrflow.config.hugectr.porting import with_model_file
 from ctrflow.config.model import HUGECTR, Resolved
 from ctrflow.config.schema import Config
-from ctrflow.data.columns import feature_columns
-from ctrflow.data.merlin import with_schema_features
+from ctrflow.data.sources.merlin import with_schema_features
+from ctrflow.data.values.columns import feature_columns
 from ctrflow.errors import InputError
-from ctrflow.features.automatic import with_automatic_options
-from ctrflow.features.plan import unfitted
+from ctrflow.features.fitting.automatic import with_automatic_options
+from ctrflow.features.fitting.unfitted import unfitted
 from ctrflow.features.state import FittedFeatures
+from ctrflow.hugectr.model_file.porting import with_model_file
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,8 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
 
 def _with_own_module(config: Config, base: Path) -> Config:
     from ctrflow.models.base import Fields
-    from ctrflow.training.own_code import import_own
-    from ctrflow.training.rehearsal import rehearse
+    from ctrflow.training.custom.importing import import_own
+    from ctrflow.training.custom.model_checks import rehearse
 
     model = config.model.model_copy(update={"resolved": Resolved(code=import_own(config.model.type, base))})
     rehearse(Fields.of(_plan(config)), model)

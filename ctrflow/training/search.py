@@ -16,9 +16,9 @@ from ctrflow.config.tuning import Choices, Dimension
 from ctrflow.environment import home
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, discard
-from ctrflow.training.loop import train_model
+from ctrflow.training.loop.trainer import DivergedError
 from ctrflow.training.report import TrainingReport, Validation, rank
-from ctrflow.training.trainer import DivergedError
+from ctrflow.training.stage import train_model
 
 RANDOM_TRIALS, UNPRUNED_TRIALS, UNPRUNED_VALIDATIONS = 5, 3, 2
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "diverged": TrialState.FAIL}

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import ctrflow
-from ctrflow.bundle import caches, gpu, gpu_tables
 from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.cpu import caches
+from ctrflow.bundle.gpu import backend as gpu
+from ctrflow.bundle.gpu import tables as gpu_tables
 from tests.processes import call, serving
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 

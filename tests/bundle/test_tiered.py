@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.pooling import Lookup, Pooling
-from ctrflow.bundle.tables import write_table
+from ctrflow.bundle.cpu.pooling import Lookup, Pooling
+from ctrflow.bundle.format.tables import write_table
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Placement, reads_on_gpu
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import PADDING
 
 ROWS = 90
@@ -60,7 +60,7 @@ def test_the_cpu_reads_nothing_outside_a_table(tmp_path, bad):
 @pytest.mark.parametrize("has_hot_rows", [False, True])
 @pytest.mark.parametrize(("kind", "dim"), CASES)
 def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, has_hot_rows):
-    from ctrflow.bundle.tiered import ColdTier, Reader, TieredTables
+    from ctrflow.bundle.gpu.tiered import ColdTier, Reader, TieredTables
 
     device = torch.device(on_triton["device"])
     lengths = [0, 1, 2, 0, 0, 5, 31, 33, 128, 129, 256, 700, 0] + [20_000, 1, 1000] * (device.type == "cuda")

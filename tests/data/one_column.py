@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctrflow.data.requests import RequestReader
+from ctrflow.features.encoder.requests import RequestReader
 
 
 def read_as_request(column, cells):

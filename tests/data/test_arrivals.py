@@ -10,12 +10,12 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
-from ctrflow.data import locations
-from ctrflow.data.arrivals import find_arrivals
-from ctrflow.data.columns import Column
-from ctrflow.data.locations import DataFile
-from ctrflow.data.source import Source
-from ctrflow.data.split import split_data
+from ctrflow.data.incremental.arrivals import find_arrivals
+from ctrflow.data.sources import locations
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.values.columns import Column
 from tests.synthetic import click_log
 
 CONFIG = DataConfig(path=".", label="clicked")

@@ -10,10 +10,10 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
-from ctrflow.data.clocks import DAY
-from ctrflow.data.columns import Column
-from ctrflow.data.source import Source, preview
-from ctrflow.data.split import SplitSummary, split_data
+from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.splitting.clocks import DAY
+from ctrflow.data.splitting.stage import SplitSummary, split_data
+from ctrflow.data.values.columns import Column
 from tests.data.test_ledger import Logs
 
 START, YEAR, ROWS = 1_700_006_400, 365 * DAY, 1000

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import InputError
-from ctrflow.data.cells import BadValue
-from ctrflow.data.checking import READINGS
-from ctrflow.data.columns import Column
-from ctrflow.data.frames import read_rows
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.values.cells import BadValue
+from ctrflow.data.values.checking import READINGS
+from ctrflow.data.values.columns import Column
 from tests.data.one_column import read_as_request
 
 

@@ -9,11 +9,11 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
-from ctrflow.data import spill
-from ctrflow.data.columns import Column
-from ctrflow.data.parts import PARTS
-from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary, read_part, split_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.assignment import PARTS
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.storage import spill
+from ctrflow.data.values.columns import Column
 
 KIND, NUMBER = Column(name="kind", role="categorical"), Column(name="number", role="group")
 PRICE = Column(name="price", role="dense")

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from ctrflow import InputError
 from ctrflow.config.data import FileFormat
-from ctrflow.data import delimited, text
-from ctrflow.data.columns import Column
-from ctrflow.data.files import RawFile
-from ctrflow.data.locations import DataFile
-from ctrflow.data.quarantine import Quarantine
+from ctrflow.data.readers import delimited, text
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.values.columns import Column
+from ctrflow.data.values.quarantine import Quarantine
 
 COLUMNS = [Column(name="price", role="dense"), Column(name="id", role="categorical")]
 LABEL = Column(name="y", role="label")

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrflow.data.histogram import Histogram
+from ctrflow.data.storage.histogram import Histogram
 
 batches = st.lists(st.lists(st.floats(-1e38, 1e38) | st.sampled_from([0.0, -0.0, 1.0, np.nan])), max_size=4)
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrflow.data.hashing import hash_all
-from ctrflow.data.index import Index, write_index
+from ctrflow.data.storage.hashing import hash_all
+from ctrflow.data.storage.keyed_table import Index, write_index
 
 
 def test_the_hash_is_the_published_murmurhash3():

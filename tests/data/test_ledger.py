@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrflow.config.data import DataConfig
-from ctrflow.data import ledger, partitions
-from ctrflow.data.arrivals import find_arrivals, increment
-from ctrflow.data.columns import Column
-from ctrflow.data.ledger import Past, write_ledger
-from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary, read_part, split_data
+from ctrflow.data.incremental import ingest_log as ledger
+from ctrflow.data.incremental.arrivals import find_arrivals, increment
+from ctrflow.data.incremental.ingest_log import Past, write_ledger
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.storage import partitions
+from ctrflow.data.values.columns import Column
 from ctrflow.errors import TooFewRows, TransientError
 
 ITEM = Column(name="item", role="categorical")

@@ -13,11 +13,11 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
-from ctrflow.data.columns import Column
-from ctrflow.data.locations import NoFiles, find_files, without_secrets
-from ctrflow.data.parts import PARTS
-from ctrflow.data.source import Source
-from ctrflow.data.split import read_part, split_data
+from ctrflow.data.sources.locations import NoFiles, find_files, without_secrets
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.assignment import PARTS
+from ctrflow.data.splitting.stage import read_part, split_data
+from ctrflow.data.values.columns import Column
 from ctrflow.errors import TransientError
 from tests.processes import free_port
 

@@ -9,7 +9,7 @@ import ctrflow
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.schema import Config
-from ctrflow.data.merlin import with_schema_features
+from ctrflow.data.sources.merlin import with_schema_features
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
 from tests.features.fitting import needs_nvtabular
 from tests.synthetic import build, click_log, settings
@@ -25,7 +25,7 @@ def features_of(folder):
 @needs_nvtabular
 @pytest.mark.filterwarnings("ignore")
 def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
-    from ctrflow.features.engines.nvtabular_cures import nvt
+    from ctrflow.features.engines.nvtabular_patches import nvt
 
     frame = click_log().to_pandas()
     frame["tags"] = [(text or "t0").split("|") for text in frame["tags"]]

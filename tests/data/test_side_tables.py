@@ -8,8 +8,8 @@ import pytest
 
 import ctrflow
 from ctrflow.config.schema import PromotionConfig
-from ctrflow.data.split import SplitSummary
-from ctrflow.evaluation.gate import judge
+from ctrflow.data.splitting.stage import SplitSummary
+from ctrflow.evaluation.gate.judge import judge
 from ctrflow.registry.pyfunc import save_pyfunc
 from tests import processes
 from tests.synthetic import build, click_log, prepare

@@ -10,14 +10,15 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.data import FileFormat
-from ctrflow.data import json_lines, parquet, partitions, text
-from ctrflow.data.columns import Column
-from ctrflow.data.files import RawFile
-from ctrflow.data.frames import read_rows
-from ctrflow.data.locations import DataFile, find_files
-from ctrflow.data.quarantine import Quarantine
-from ctrflow.data.sizes import row_bytes
-from ctrflow.roles import sample
+from ctrflow.data.inference import sample
+from ctrflow.data.readers import json_lines, parquet, text
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.locations import DataFile, find_files
+from ctrflow.data.storage import partitions
+from ctrflow.data.storage.sizes import row_bytes
+from ctrflow.data.values.columns import Column
+from ctrflow.data.values.quarantine import Quarantine
 
 ID, BAG = Column(name="x", role="categorical"), Column(name="x", role="multi_hot")
 LONG = "a" * 8000

@@ -7,15 +7,15 @@ import pytest
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.config.data import DataConfig
-from ctrflow.data import partitions, spill
-from ctrflow.data import parts as cutting
-from ctrflow.data.columns import Column
-from ctrflow.data.frames import read_rows
-from ctrflow.data.histogram import Histogram
-from ctrflow.data.identity import row_hashes
-from ctrflow.data.parts import PARTS
-from ctrflow.data.source import Source, preview
-from ctrflow.data.split import SplitSummary, read_part, split_data
+from ctrflow.data.dedup.identity import row_hashes
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.splitting import assignment as cutting
+from ctrflow.data.splitting.assignment import PARTS
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.storage import partitions, spill
+from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.values.columns import Column
 
 ROW = [Column(name="row", role="dense")]
 HOURS = 1_700_000_000 + 3600 * np.arange(240)

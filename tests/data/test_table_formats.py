@@ -13,8 +13,8 @@ import pytest
 from ctrflow import InputError
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import DataConfig, FileFormat
-from ctrflow.data.locations import find_files
-from ctrflow.data.source import Source
+from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.source import Source
 from ctrflow.errors import TransientError
 
 LOGS = {

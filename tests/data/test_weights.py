@@ -10,14 +10,14 @@ from pydantic import ValidationError
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.schema import Config
-from ctrflow.data import partitions
-from ctrflow.data.columns import Column
-from ctrflow.data.files import RawFile
-from ctrflow.data.locations import DataFile
-from ctrflow.data.parts import PARTS
-from ctrflow.data.source import Source, preview
-from ctrflow.data.split import SplitSummary, read_part, split_data
-from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.splitting.assignment import PARTS
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.storage import partitions
+from ctrflow.data.values.columns import Column
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from tests.synthetic import click_log, prepare, settings
 

@@ -3,7 +3,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from ctrflow.evaluation.calibration import MAX_SCALE, MIN_SCALE, Calibration, fit_calibration
+from ctrflow.evaluation.metrics.calibration import MAX_SCALE, MIN_SCALE, Calibration, fit_calibration
 
 
 def sigmoid(logits):

@@ -11,17 +11,17 @@ from scipy.special import expit
 
 from ctrflow.config.data import DataConfig
 from ctrflow.config.promotion import PromotionConfig
-from ctrflow.data import profile_plots
-from ctrflow.data.clocks import DAY
-from ctrflow.data.columns import Column
-from ctrflow.data.profile import Profile, profile_data
-from ctrflow.data.source import Source
-from ctrflow.data.split import SplitSummary, read_part, split_data
-from ctrflow.evaluation.baseline import Baseline, measure_auc
-from ctrflow.evaluation.click_rate import check_click_rate, recent_click_rates
-from ctrflow.evaluation.evidence import Evidence, ScoredRows
-from ctrflow.evaluation.leaks import check_for_leaks
-from ctrflow.evaluation.resampling import BLOCKS
+from ctrflow.data.profiling import plots as profile_plots
+from ctrflow.data.profiling.stage import Profile, profile_data
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.clocks import DAY
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.values.columns import Column
+from ctrflow.evaluation.drift.baseline import Baseline, measure_auc
+from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
+from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows
+from ctrflow.evaluation.gate.leaks import check_for_leaks
+from ctrflow.evaluation.metrics.resampling import BLOCKS
 
 ROWS, START = 4000, 1_700_006_400
 LOGIT = Column(name="logit", role="dense")

@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.operations import MonitorConfig
-from ctrflow.data.frames import read_rows
-from ctrflow.evaluation.baseline import Baseline, Scored, measure_auc, read_signals
-from ctrflow.evaluation.drift import Drift, Finding, find_drift
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.evaluation.drift.baseline import Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift.detection import Drift, Finding, find_drift
 from tests.synthetic import click_log
 
 

@@ -7,10 +7,10 @@ from sklearn.metrics import log_loss
 
 import ctrflow
 from ctrflow.config.schema import PromotionConfig, ServingConfig
-from ctrflow.data import partitions, spill
-from ctrflow.evaluation.gate import judge
-from ctrflow.evaluation.unseen import unseen_rows
-from ctrflow.training.export import export_bundle
+from ctrflow.data.storage import partitions, spill
+from ctrflow.evaluation.gate.judge import judge
+from ctrflow.evaluation.gate.unseen import unseen_rows
+from ctrflow.export.stage import export_bundle
 from tests.synthetic import build, click_log, prepare
 
 LOG = click_log()  # what the `built` fixture saw: it trained and tuned on the first 3,600 rows

@@ -4,10 +4,10 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
 from ctrflow.config.schema import EvaluationConfig
-from ctrflow.data import partitions
-from ctrflow.data.split import SplitSummary
-from ctrflow.evaluation import importance
-from ctrflow.evaluation.importance import measure_importance
+from ctrflow.data.splitting.stage import SplitSummary
+from ctrflow.data.storage import partitions
+from ctrflow.evaluation.metrics import importance
+from ctrflow.evaluation.metrics.importance import measure_importance
 from tests.synthetic import click_log, prepare
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn import calibration, metrics
 
-from ctrflow.evaluation.metrics import Scoreboard
+from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 
 
 @pytest.mark.parametrize("weighted", [False, True])

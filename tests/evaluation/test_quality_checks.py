@@ -12,10 +12,10 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 from ctrflow.config.promotion import PromotionConfig
-from ctrflow.evaluation.evidence import Evidence, ScoredRows, SliceSums
-from ctrflow.evaluation.quality_checks import check_quality
-from ctrflow.evaluation.resampling import BLOCKS
-from ctrflow.evaluation.verdict import conclude
+from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
+from ctrflow.evaluation.gate.quality_checks import check_quality
+from ctrflow.evaluation.gate.verdict import conclude
+from ctrflow.evaluation.metrics.resampling import BLOCKS
 
 ROOT = Path(__file__).parents[2]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ctrflow.evaluation.resampling import BLOCKS, resample_ratio
+from ctrflow.evaluation.metrics.resampling import BLOCKS, resample_ratio
 
 
 def test_bounds_on_a_normal_mean_are_students_and_repeat():

@@ -2,8 +2,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from ctrflow.data.profile import Profile, profile_data
-from ctrflow.evaluation.schema import find_changes
+from ctrflow.data.profiling.stage import Profile, profile_data
+from ctrflow.evaluation.gate.schema import find_changes
 from tests.synthetic import build, click_log, prepare
 
 LOG = click_log(seed=5)

@@ -2,10 +2,10 @@ import pytest
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.promotion import PromotionConfig
-from ctrflow.data.split import read_part
+from ctrflow.data.splitting.stage import read_part
 from ctrflow.errors import InputError
-from ctrflow.evaluation import serving_checks
-from ctrflow.evaluation.serving_checks import Latency, check_latency, check_parity, compare_latency
+from ctrflow.evaluation.gate import serving_checks
+from ctrflow.evaluation.gate.serving_checks import Latency, check_latency, check_parity, compare_latency
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from ctrflow.data.checking import READINGS
-from ctrflow.data.columns import Column
-from ctrflow.evaluation.slices import MAX_VALUES, SliceBoards
+from ctrflow.data.values.checking import READINGS
+from ctrflow.data.values.columns import Column
+from ctrflow.evaluation.metrics.slices import MAX_VALUES, SliceBoards
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.uniform(0.05, 0.95, 900).round(2)

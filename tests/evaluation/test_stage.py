@@ -9,12 +9,12 @@ from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 import ctrflow
 from ctrflow.config.schema import Config, PromotionConfig
-from ctrflow.data.columns import run_columns
-from ctrflow.data.source import Source, preview
-from ctrflow.data.split import SplitSummary
-from ctrflow.evaluation.gate import judge
-from ctrflow.evaluation.report import Evaluation
-from ctrflow.evaluation.schema import find_changes
+from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.splitting.stage import SplitSummary
+from ctrflow.data.values.columns import run_columns
+from ctrflow.evaluation.gate.judge import judge
+from ctrflow.evaluation.gate.schema import find_changes
+from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from tests import synthetic

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from ctrflow.data import spill
-from ctrflow.data.columns import Column
-from ctrflow.evaluation import users as module
-from ctrflow.evaluation.users import UserBoard
+from ctrflow.data.storage import spill
+from ctrflow.data.values.columns import Column
+from ctrflow.evaluation.metrics import users as module
+from ctrflow.evaluation.metrics.users import UserBoard
 
 USER = Column(name="user", role="group")
 

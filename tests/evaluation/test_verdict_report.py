@@ -1,8 +1,8 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from ctrflow.evaluation.verdict import Check, SliceCheck, conclude
-from ctrflow.evaluation.verdict_report import MAX_SLICES, to_markdown
+from ctrflow.evaluation.gate.verdict import Check, SliceCheck, conclude
+from ctrflow.evaluation.reports.verdict import MAX_SLICES, to_markdown
 
 
 def piece(label, lower_bound=0.0):

@@ -3,9 +3,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrflow import InputError
-from ctrflow.data.columns import Column
-from ctrflow.evaluation.log_format import with_format
-from ctrflow.evaluation.window import files_so_far, labelled_scores
+from ctrflow.data.values.columns import Column
+from ctrflow.evaluation.drift.request_log_format import with_format
+from ctrflow.evaluation.drift.window import files_so_far, labelled_scores
 
 
 @pytest.fixture

@@ -11,18 +11,18 @@ import pytest
 
 from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
-from ctrflow.data.columns import feature_columns, label_column
-from ctrflow.data.frames import read_rows
-from ctrflow.data.partitions import write_table
-from ctrflow.data.requests import RequestReader
-from ctrflow.features.census import CENSUS
-from ctrflow.features.encoder import Encoder
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.storage.partitions import write_table
+from ctrflow.data.values.columns import feature_columns, label_column
+from ctrflow.features.encoder.encoder import Encoder
+from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.features.encoder.requests import RequestReader
 from ctrflow.features.engines import load_engine
-from ctrflow.features.fitting import SCRATCH, fit
-from ctrflow.features.inputs import Inputs
-from ctrflow.features.plan import unfitted
+from ctrflow.features.engines.executors import Workers
+from ctrflow.features.fitting.fit import SCRATCH, fit
+from ctrflow.features.fitting.unfitted import unfitted
+from ctrflow.features.fitting.vocabulary_stats import CENSUS
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.features.workers import Workers
 
 HAS_NVTABULAR = find_spec("nvtabular") is not None
 ENGINES = ["polars", "nvtabular"][: 1 + HAS_NVTABULAR]

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import pytest
 
 from ctrflow import CtrflowError, InputError
-from ctrflow.data import partitions
-from ctrflow.features import workers
+from ctrflow.data.storage import partitions
+from ctrflow.features.engines import executors as workers
 from tests.features.fitting import ENGINES, contents, needs_nvtabular
 from tests.processes import free_port, is_listening, running, wait_for
 from tests.synthetic import EVERY_OPERATOR, click_log, prepare
@@ -91,7 +91,7 @@ def test_a_cluster_that_cannot_do_the_work_is_named(cluster, tmp_path, monkeypat
 @needs_nvtabular
 def test_the_scheduler_has_the_cures_before_it_opens_a_graph(cluster):
     """A graph names its modules in an order that the hash seed sets, and `dask.dataframe` needs a cure."""
-    from ctrflow.features.engines import nvtabular_cures
+    from ctrflow.features.engines import nvtabular_patches as nvtabular_cures
 
     (client, start_worker), name = cluster, nvtabular_cures.__name__
     client.run_on_scheduler(hide, "nvtabular")

@@ -11,12 +11,12 @@ from sklearn.metrics import roc_auc_score
 
 from ctrflow import InputError
 from ctrflow.config.features import FeaturesConfig
-from ctrflow.data import partitions
-from ctrflow.data.index import Index
-from ctrflow.data.parts import PARTS
+from ctrflow.data.splitting.assignment import PARTS
+from ctrflow.data.storage import partitions
+from ctrflow.data.storage.keyed_table import Index
 from ctrflow.features import engines
-from ctrflow.features.inputs import Inputs
-from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, coder_stem
 from tests.features.fitting import (
     ENGINES,
@@ -101,7 +101,7 @@ def test_both_engines_write_the_same_state_and_shards(tmp_path, monkeypatch):
 @needs_nvtabular
 @pytest.mark.filterwarnings("ignore")
 def test_ids_and_numbers_are_stock_nvtabulars_where_it_has_no_fault(tmp_path):
-    from ctrflow.features.engines.nvtabular_cures import nvt
+    from ctrflow.features.engines.nvtabular_patches import nvt
 
     values = [f"v{n}" for n in range(9) for _ in range(n)]
     rows = {"c": [*values, None], "x": [*range(len(values)), None]}

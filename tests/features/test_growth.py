@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 
 from ctrflow.config.features import FeaturesConfig
-from ctrflow.data.columns import feature_columns, label_column
-from ctrflow.data.frames import read_rows
-from ctrflow.data.index import KEY, Index
-from ctrflow.data.partitions import read_table, write_table
-from ctrflow.features import census
-from ctrflow.features.census import CENSUS, count_unknown
-from ctrflow.features.encoder import Encoder
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.storage.keyed_table import KEY, Index
+from ctrflow.data.storage.partitions import read_table, write_table
+from ctrflow.data.values.columns import feature_columns, label_column
+from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import load_engine
-from ctrflow.features.fitting import SCRATCH, fit
-from ctrflow.features.growth import Earlier, origins
+from ctrflow.features.engines.executors import Workers
+from ctrflow.features.fitting import vocabulary_stats as census
+from ctrflow.features.fitting.fit import SCRATCH, fit
+from ctrflow.features.fitting.growth import Earlier, origins
+from ctrflow.features.fitting.unfitted import unfitted
+from ctrflow.features.fitting.vocabulary_stats import CENSUS, count_unknown
 from ctrflow.features.operators.tally import folds_of
-from ctrflow.features.plan import unfitted
 from ctrflow.features.state import STATE, FittedFeatures, coder_stem, statistic_path
-from ctrflow.features.workers import Workers
 from tests.features.fitting import DATA, ENGINES
 
 

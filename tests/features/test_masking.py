@@ -6,12 +6,12 @@ import pyarrow.csv
 import pytest
 
 import ctrflow
-from ctrflow.data.frames import read_rows
-from ctrflow.data.split import read_part
-from ctrflow.features.encoder import Encoder
-from ctrflow.features.inputs import Inputs
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.splitting.stage import read_part
+from ctrflow.features.encoder.encoder import Encoder
+from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.operators.coder import NULL
-from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE
 from tests.features.fitting import ENGINES
 from tests.synthetic import build, continued, hand_over, prepare

@@ -10,8 +10,8 @@ import pytest
 from sklearn.metrics import log_loss
 
 from ctrflow import InputError
-from ctrflow.data.columns import Column
-from ctrflow.data.frames import read_rows
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.values.columns import Column
 from ctrflow.features.operators.buckets import EDGE_PRICE
 from ctrflow.features.operators.coder import NULL
 from tests.features.fitting import fit_and_encode

@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.packing import BLOCK, Packed, pack, unpack
-from ctrflow.features.shards import Shard, read_shard, shard_size, write_shard
+from ctrflow.features.encoder.inputs import Bags, Inputs
+from ctrflow.features.shards.files import Shard, read_shard, shard_size, write_shard
+from ctrflow.features.shards.packing import BLOCK, Packed, pack, unpack
 
 LIMITS = st.sampled_from([0, 1, 255, 256, 2**16 - 1, 2**16, 2**24, 2**31 - 1])
 SIZES = st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK])

@@ -15,10 +15,10 @@ from ctrflow import InputError
 from ctrflow.dashboards import Dashboards, api_of_up, being_up
 from ctrflow.flows import upkeep
 from ctrflow.flows.api import ask
-from ctrflow.flows.attending import attend_once
 from ctrflow.flows.deploying import deploy
 from ctrflow.flows.embedded import _drain_queues, prefect_api
 from ctrflow.flows.redacting import RedactingFlow
+from ctrflow.flows.running import attend_once
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import flow_run_url
 from tests import processes

@@ -16,9 +16,9 @@ from prefect.runtime import flow_run
 
 from ctrflow.dashboards import Dashboards, being_up
 from ctrflow.flows import automations
-from ctrflow.flows.attending import attend_once
 from ctrflow.flows.deploying import _deploy, deploy
 from ctrflow.flows.embedded import _drain_queues
+from ctrflow.flows.running import attend_once
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import Result
 from tests.flows.project import Project, events, keep_busy

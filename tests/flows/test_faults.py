@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from ctrflow.data.ledger import Ledger
+from ctrflow.data.incremental.ingest_log import Ledger
 from ctrflow.registry.versions import open_model
 from tests.flows.project import DAY, Project, newest_artifact, versions
 from tests.processes import (

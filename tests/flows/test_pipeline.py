@@ -15,7 +15,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
 from ctrflow.cli import summary
-from ctrflow.evaluation.verdict import Verdict
+from ctrflow.evaluation.gate.verdict import Verdict
 from ctrflow.flows import embedded
 from ctrflow.flows.api import find_all
 from ctrflow.registry.client import connect, tracking_uri

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import ctrflow
-from ctrflow.data.clocks import DAY as SECONDS
+from ctrflow.data.splitting.clocks import DAY as SECONDS
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
 from tests.flows.project import DAY, Project, events
 from tests.processes import wait_for

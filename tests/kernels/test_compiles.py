@@ -60,8 +60,8 @@ def use_everything(samples, length):
 
 
 def use_placements(indices, offsets, samples):
-    from ctrflow.kernels.splice import Splice
-    from ctrflow.kernels.triton_runs import copy_runs
+    from ctrflow.kernels.distributed.concat import Splice
+    from ctrflow.kernels.distributed.permute_ids import copy_runs
     from ctrflow.training.tables.host_rows import HostRows
     from ctrflow.training.tables.row_cache import RowCache
 
@@ -75,7 +75,7 @@ def use_placements(indices, offsets, samples):
 
 
 def use_tiers(indices, offsets):
-    from ctrflow.kernels.triton_tiered import Group, Tiers, pool
+    from ctrflow.kernels.tiered.pooling import Group, Tiers, pool
 
     values, words, lines = torch.zeros(8), torch.zeros(8, dtype=torch.int32), torch.zeros(1, 11, dtype=int)
     out = torch.zeros(len(offsets) - 1, 128)
@@ -87,7 +87,12 @@ def use_tiers(indices, offsets):
 
 
 def use_dense_layers(samples):
-    from ctrflow.kernels import flat, triton_cross, triton_dot, triton_factors, triton_linear, triton_loss
+    from ctrflow.kernels.dense import cross as triton_cross
+    from ctrflow.kernels.dense import dot_interaction as triton_dot
+    from ctrflow.kernels.dense import fm as triton_factors
+    from ctrflow.kernels.dense import linear as triton_linear
+    from ctrflow.kernels.dense import log_loss as triton_loss
+    from ctrflow.kernels.optim import flat
 
     x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))

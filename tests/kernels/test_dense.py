@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.kernels.flat import Constants, FlatOptimizer, rounded
+from ctrflow.kernels.optim.flat import Constants, FlatOptimizer, rounded
 from ctrflow.models import layers
 
 ON_GPU = torch.cuda.is_available()
@@ -115,7 +115,7 @@ def test_the_flat_optimizer_matches_torchs_in_float64(place, rule):
 
 
 def test_the_loss_matches_float64(on_triton):
-    from ctrflow.kernels.triton_loss import log_loss
+    from ctrflow.kernels.dense.log_loss import log_loss
 
     torch.manual_seed(0)
     exact = torch.cat([torch.randn(900) * 3, torch.tensor([-200.0, 200.0] * 2)]).double().requires_grad_()
@@ -151,7 +151,7 @@ def test_spare_columns_take_a_tail_and_change_no_step(place, spare):
     [(32, 4, 81_920), (128, 4, 131_072), (256, 2, 131_072), (256, 4, 212_992)],
 )
 def test_dots_that_a_smaller_gpu_cannot_hold_are_left_to_torch(on_triton, dim, element_bytes, compiled):
-    from ctrflow.kernels.triton_dot import fits
+    from ctrflow.kernels.dense.dot_interaction import fits
 
     assert not fits(70, dim, element_bytes, compiled - 1)
     assert fits(70, dim, element_bytes, 1.25 * compiled)

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load, save
 from torch import nn
 
-from ctrflow.kernels import Table, TableBatchedEmbedding, embedding
+from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.kernels.embedding import trainable as embedding
 from tests.kernels.cases import OPTIMIZERS, assert_close, assert_same, draw, flatten, snapshot
 
 TABLES = [Table(7, 8), Table(2, 8, "mean")]

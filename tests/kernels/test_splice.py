@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ctrflow.kernels.splice import Splice
+from ctrflow.kernels.distributed.concat import Splice
 
 BLOCKS = [[0, 2], [], [2, 3], [2]]  # lookup 1 is in none
 
@@ -35,7 +35,7 @@ def test_both_directions_match_float64(on_triton, use_triton, dims, spare, has_s
 
 
 def test_runs_are_copied_in_any_order(on_triton):
-    from ctrflow.kernels.triton_runs import copy_runs
+    from ctrflow.kernels.distributed.permute_ids import copy_runs
 
     values, runs = torch.arange(5000, dtype=torch.int32), [(4000, 1000), (7, 0), (1, 2500), (3, 1)]
     starts, sizes = torch.tensor(runs, device=on_triton["device"]).T

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.export.trained_network import TrainedNetwork
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.models.base import Fields, build_architecture
-from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
-from ctrflow.training.trained import TrainedNetwork
+from ctrflow.training.stage import train_model
 from tests.models.hugectr_files import embedding, every_layer, layer, model_file, plain, product, resolve
 from tests.synthetic import build, click_log
 

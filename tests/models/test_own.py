@@ -7,7 +7,7 @@ import torch
 from ctrflow import InputError
 from ctrflow.config.schema import Config
 from ctrflow.models.base import Fields, build_architecture
-from ctrflow.training import rehearsal
+from ctrflow.training.custom import model_checks as rehearsal
 from ctrflow.training.resolving import resolve_config
 from tests.synthetic import settings
 

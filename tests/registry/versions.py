@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.registry.address import local_database
 from ctrflow.registry.client import connect
 from ctrflow.registry.tracking import RunLog, register

@@ -1,9 +1,9 @@
 import pytest
 
 from ctrflow import InputError
-from ctrflow.data.columns import Column
-from ctrflow.data.requests import RequestReader
-from ctrflow.serving.limits import message_of
+from ctrflow.data.values.columns import Column
+from ctrflow.features.encoder.requests import RequestReader
+from ctrflow.serving.protocol.limits import message_of
 
 TIME = "2024-01-31T18:00:00Z"
 

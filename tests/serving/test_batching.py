@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from ctrflow import CtrflowError, InputError
-from ctrflow.serving import batching
-from ctrflow.serving.calls import Asked, Call, is_within
-from ctrflow.serving.limits import Refusal
-from ctrflow.serving.model_metrics import model_families
-from ctrflow.serving.orders import Lineup, Release, Start
-from ctrflow.serving.service import BULK_BYTES, Service
+from ctrflow.serving.observability.model_metrics import model_families
+from ctrflow.serving.protocol.calls import Asked, Call, is_within
+from ctrflow.serving.protocol.limits import Refusal
+from ctrflow.serving.runtime import batching
+from ctrflow.serving.runtime.commands import Lineup, Release, Start
+from ctrflow.serving.runtime.service import BULK_BYTES, Service
 from ctrflow.serving.settings import ServerSettings
 from tests.serving.traffic import ROWS
 

@@ -16,7 +16,7 @@ from tests.processes import call, serving, wait_for
 from tests.serving.traffic import ROWS, arrays, infer, score, under_load
 
 SHORT_LIMITS = """
-from ctrflow.serving import limits
+from ctrflow.serving.protocol import limits
 limits.HEADER_SECONDS, limits.BODY_SECONDS, limits.IDLE_SECONDS = 3, 2, 5
 """
 POST = b"POST /invocations HTTP/1.1\r\n"

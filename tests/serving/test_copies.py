@@ -4,10 +4,10 @@ import shutil
 import pytest
 
 from ctrflow import InputError
-from ctrflow.bundle.manifest import bundle_digest
+from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.registry.reference import parse_model
-from ctrflow.serving.copies import Copies
-from ctrflow.serving.orders import Lineup, Release
+from ctrflow.serving.rollout.bundle_copies import Copies
+from ctrflow.serving.runtime.commands import Lineup, Release
 
 
 def make_newer(path):

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ctrflow
-from ctrflow.serving import routes
-from ctrflow.serving.limits import Refusal
+from ctrflow.serving.http import routes
+from ctrflow.serving.protocol.limits import Refusal
 from tests.processes import call
 from tests.serving.traffic import LOG, ROWS, arrays
 

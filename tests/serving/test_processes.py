@@ -14,8 +14,8 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import ctrflow
-from ctrflow.serving.calls import is_within
-from ctrflow.serving.ports import bind_http
+from ctrflow.serving.protocol.calls import is_within
+from ctrflow.serving.runtime.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
 from tests import processes
 from tests.processes import call, is_listening, serving, wait_for

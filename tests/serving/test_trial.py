@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ctrflow.serving import trial
+from ctrflow.serving.rollout import rollout as trial
 from ctrflow.serving.settings import ServerSettings
 
 

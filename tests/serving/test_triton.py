@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 import ctrflow
 from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import open_model
-from ctrflow.serving.triton_export import export_to_triton
+from ctrflow.serving.triton.export import export_to_triton
 from tests import processes
 from tests.processes import missing
 from tests.serving.traffic import LOG, arrays, infer

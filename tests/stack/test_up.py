@@ -24,8 +24,8 @@ from ctrflow.config.loading import load_configs
 from ctrflow.dashboards import Dashboards, read_secret
 from ctrflow.flows.embedded import server_at_hand
 from ctrflow.serving.settings import ServerSettings
-from ctrflow.stack import parts
-from ctrflow.stack.plan import make_plan
+from ctrflow.stack import processes as parts
+from ctrflow.stack.services import make_plan
 from tests import forks, processes
 from tests.flows.project import Project, keep_busy
 from tests.processes import CTRFLOW, free_port, is_listening, running, wait_for
@@ -358,7 +358,7 @@ def test_parts_end_when_their_keeper_is_killed(home):
         "-c",
         f"'{sys.executable}' -m http.server {port} --bind 127.0.0.1 --directory '{home}' & wait",
     ]
-    keeper = f"import os\nfrom ctrflow.stack.parts import Part\npart = Part('a', {server!r}, os.environ)"
+    keeper = f"import os\nfrom ctrflow.stack.processes import Part\npart = Part('a', {server!r}, os.environ)"
     with running(
         [sys.executable, "-c", f"{keeper}\npart.start()\ninput()"], stdin=subprocess.PIPE
     ) as process:

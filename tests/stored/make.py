@@ -14,21 +14,22 @@ from unittest.mock import patch
 
 from safetensors.torch import save_file
 
-from ctrflow.bundle.manifest import Manifest
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR
 from ctrflow.config.schema import Config
 from ctrflow.environment import home
-from ctrflow.evaluation import log_format
-from ctrflow.kernels import saved
+from ctrflow.evaluation.drift import request_log_format as log_format
+from ctrflow.kernels.embedding import state_dict as saved
 from ctrflow.registry import entries
 from ctrflow.registry.client import connect
 from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import open_model
-from ctrflow.training import checkpoint, trainer
-from ctrflow.training.handover import Handover, Parent
-from ctrflow.training.loop import train_model
+from ctrflow.training.checkpoints import checkpoint
+from ctrflow.training.checkpoints.handover import Handover, Parent
+from ctrflow.training.loop import trainer
+from ctrflow.training.stage import train_model
 from tests.models.hugectr_files import plain, resolve
 from tests.processes import call, serving
 from tests.stored.examples import BAGS, CONFIG, PROJECT, ROWS, STORED, new_tables, step, with_a_new_day

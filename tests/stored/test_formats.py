@@ -11,12 +11,12 @@ import pytest
 from safetensors.torch import load_file
 
 import ctrflow
-from ctrflow.bundle.manifest import Manifest, checksums
-from ctrflow.evaluation import window
+from ctrflow.bundle.format.manifest import Manifest, checksums
+from ctrflow.evaluation.drift import window
 from ctrflow.kernels import QuantizedEmbedding
 from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
-from ctrflow.training.handover import Parent
+from ctrflow.training.checkpoints.handover import Parent
 from tests.bundle.test_gpu import on_device
 from tests.registry.versions import create_registry
 from tests.stored.examples import (
@@ -45,8 +45,8 @@ def examples(kind):
 def train_as_then(example, monkeypatch):
     """An example's scores after more training hold only for the training rows that its release made."""
     if example in WITHOUT_MASKS:
-        monkeypatch.setattr("ctrflow.features.masking.FEW_SHARE", 0)
-        monkeypatch.setattr("ctrflow.features.masking.MAX_UNKNOWN_SHARE", 0)
+        monkeypatch.setattr("ctrflow.features.shards.masking.FEW_SHARE", 0)
+        monkeypatch.setattr("ctrflow.features.shards.masking.MAX_UNKNOWN_SHARE", 0)
 
 
 def assert_scores(model, scores, tolerance=1e-6, **options):

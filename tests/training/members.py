@@ -4,15 +4,15 @@ import json
 import multiprocessing
 import os
 
-from ctrflow.training import trainer
-from ctrflow.training.loop import run_job
+from ctrflow.training.distributed.job import Job, Seat
+from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.worker import join
+from ctrflow.training.loop import trainer
 from ctrflow.training.outline import Outline
-from ctrflow.training.planning.choosing import make_plan
-from ctrflow.training.planning.demand import measure_demand
-from ctrflow.training.planning.hardware import pick_device
-from ctrflow.training.processes.job import Job, Seat
-from ctrflow.training.processes.member import join
-from ctrflow.training.processes.peers import Peers
+from ctrflow.training.planner.choosing import make_plan
+from ctrflow.training.planner.demand import measure_demand
+from ctrflow.training.planner.hardware import pick_device
+from ctrflow.training.stage import run_job
 from tests import forks
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ctrflow.data.columns import Column
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.data.values.columns import Column
+from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators import Codes
 from ctrflow.features.operators.scaling import DenseFeature
-from ctrflow.features.shards import Shard, shard_path, write_shard
+from ctrflow.features.shards.files import Shard, shard_path, write_shard
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature
 from tests.training.shards import configs
 

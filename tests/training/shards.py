@@ -4,14 +4,14 @@ import numpy as np
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
-from ctrflow.data.columns import Column
-from ctrflow.features.inputs import Bags, Inputs
+from ctrflow.data.values.columns import Column
+from ctrflow.export.trained_network import TrainedNetwork
+from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators import Codes
 from ctrflow.features.operators.scaling import DenseFeature
-from ctrflow.features.shards import Shard, read_shard, shard_path, shard_paths, write_shard
+from ctrflow.features.shards.files import Shard, read_shard, shard_path, shard_paths, write_shard
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature
-from ctrflow.training.loop import train_model
-from ctrflow.training.trained import TrainedNetwork
+from ctrflow.training.stage import train_model
 
 
 def write_shards(folder, rows=600, bias=0.0, weigh=None, table_rows=20):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from unittest.mock import patch
 
-from ctrflow.training.best import BestWeights
+from ctrflow.training.checkpoints.best_weights import BestWeights
 
 
 def test_the_timed_validation_copies_the_weights(tmp_path, monkeypatch):

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 import ctrflow
-from ctrflow.bundle import cache_timing, caches
-from ctrflow.bundle.cache_timing import Timing
-from ctrflow.bundle.manifest import cache_file
-from ctrflow.bundle.traffic import Traffic
+from ctrflow.bundle.cpu import cache_timing, caches
+from ctrflow.bundle.cpu.cache_timing import Timing
+from ctrflow.bundle.format.manifest import cache_file
+from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheConfig
-from ctrflow.features.shards import read_shard, shard_paths
-from ctrflow.training import caching
-from ctrflow.training.cache_report import CacheReport
-from ctrflow.training.export import export_bundle
+from ctrflow.export import cache_stage as caching
+from ctrflow.export.cache_report import CacheReport
+from ctrflow.export.stage import export_bundle
+from ctrflow.features.shards.files import read_shard, shard_paths
 from tests.synthetic import build, click_log
 
 LOG = click_log(200, seed=3)

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrflow.training import checkpoint
-from ctrflow.training.checkpoint import Progress, load_checkpoint, save_checkpoint
-from ctrflow.training.processes.peers import ALONE
+from ctrflow.training.checkpoints import checkpoint
+from ctrflow.training.checkpoints.checkpoint import Progress, load_checkpoint, save_checkpoint
+from ctrflow.training.distributed.process_group import ALONE
 from ctrflow.training.tables.slices import Slice
 
 CPU = torch.device("cpu")

@@ -10,9 +10,9 @@ from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.defaults import choose_recipe, sized_model
+from ctrflow.training.loop.trainer import Trainer
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
-from ctrflow.training.trainer import Trainer
 from tests.training.shards import configs, train, write_shards
 
 

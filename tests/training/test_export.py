@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from ctrflow import CtrflowError
-from ctrflow.bundle import tables
-from ctrflow.bundle.graph import whole_graph, whole_graph_inputs
+from ctrflow.bundle.cpu.onnx_session import whole_graph, whole_graph_inputs
+from ctrflow.bundle.format import tables
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import ServingConfig
-from ctrflow.data.frames import read_rows
-from ctrflow.data.split import read_part
-from ctrflow.evaluation.calibration import Calibration
+from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.splitting.stage import read_part
+from ctrflow.evaluation.metrics.calibration import Calibration
+from ctrflow.export import stage as export
+from ctrflow.export.onnx_graph import export_dense_part
+from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.operators import scaling
-from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.models.base import Architecture, Fields
-from ctrflow.training import export
-from ctrflow.training.graph import export_dense_part
-from ctrflow.training.trained import TrainedNetwork
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
 ONLY = {"dense": [], "categorical": [], "multi_hot": []}

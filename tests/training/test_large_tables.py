@@ -10,12 +10,12 @@ import psutil
 import pytest
 
 import ctrflow
-from ctrflow.data.profile import profile_data
+from ctrflow.data.profiling.stage import profile_data
+from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.stage import export_bundle
 from ctrflow.registry.tracking import RunLog, register
-from ctrflow.training.caching import build_caches
-from ctrflow.training.export import export_bundle
-from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.stage import train_model
 from tests.processes import call, serving
 from tests.registry.versions import create_registry
 from tests.synthetic import click_log, prepare

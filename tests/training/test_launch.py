@@ -13,10 +13,10 @@ import torch
 
 from ctrflow import CtrflowError
 from ctrflow.config.model import ModelConfig, Resolved
-from ctrflow.training.loop import train_model
-from ctrflow.training.own_code import import_own
-from ctrflow.training.processes import torchrun
+from ctrflow.training.custom.importing import import_own
+from ctrflow.training.distributed import torchrun
 from ctrflow.training.report import TrainingReport
+from ctrflow.training.stage import train_model
 from tests.processes import free_port, program, running, wait_for
 from tests.training.placed import assert_same_weights, twenty_steps, write_placed_shards
 
@@ -106,8 +106,8 @@ def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path
         textwrap.dedent(f"""
         import logging, pathlib
         from ctrflow.errors import TransientError
-        from ctrflow.training.loop import train_model
-        from ctrflow.training.processes.torchrun import lead_or_follow
+        from ctrflow.training.stage import train_model
+        from ctrflow.training.distributed.torchrun import lead_or_follow
         from tests.training.placed import twenty_steps
 
         def command():
@@ -177,8 +177,8 @@ def test_machines_meet_although_the_first_knows_its_own_name_as_loopback(
     (tmp_path / "script.py").write_text(
         textwrap.dedent(f"""
         import pathlib
-        from ctrflow.training.loop import train_model
-        from ctrflow.training.processes.torchrun import lead_or_follow
+        from ctrflow.training.stage import train_model
+        from ctrflow.training.distributed.torchrun import lead_or_follow
         from tests.training.placed import twenty_steps
 
         shards = pathlib.Path({str(shards)!r})

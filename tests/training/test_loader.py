@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import CtrflowError
-from ctrflow.features.inputs import Bags, Inputs
-from ctrflow.features.shards import Shard, shard_path, shard_paths, write_shard
-from ctrflow.training import loader
-from ctrflow.training.loader import Loader
-from ctrflow.training.processes.peers import Peers
+from ctrflow.features.encoder.inputs import Bags, Inputs
+from ctrflow.features.shards.files import Shard, shard_path, shard_paths, write_shard
+from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.loading import loader
+from ctrflow.training.loading.loader import Loader
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 

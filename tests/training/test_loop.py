@@ -4,11 +4,11 @@ from sklearn.metrics import log_loss
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.config.model import ARCHITECTURES
-from ctrflow.features.shards import read_shard, shard_paths
+from ctrflow.export.trained_network import TrainedNetwork
+from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.training.loop import train_model
 from ctrflow.training.report import TrainingReport
-from ctrflow.training.trained import TrainedNetwork
+from ctrflow.training.stage import train_model
 from tests.synthetic import click_log, prepare
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from ctrflow.config.schema import Config
-from ctrflow.training.planning.hardware import pick_device
+from ctrflow.training.loop.trainer import Trainer
+from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.resolving import resolve_config
-from ctrflow.training.trainer import Trainer
 from tests.models.hugectr_files import every_layer, resolve
 from tests.synthetic import settings
 from tests.training.shards import write_shards

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from ctrflow import InputError
 from ctrflow.cli.main import main
 from ctrflow.config.train import TrainConfig
-from ctrflow.training.planning.choosing import make_plan
-from ctrflow.training.planning.demand import Demand
-from ctrflow.training.planning.plan import Hardware, TablePlan
+from ctrflow.training.planner.choosing import make_plan
+from ctrflow.training.planner.demand import Demand
+from ctrflow.training.planner.plan import Hardware, TablePlan
 from tests.synthetic import click_log, write_log
 from tests.synthetic import settings as pipeline
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ctrflow.training.checkpoint import Index
+from ctrflow.training.checkpoints.checkpoint import Index
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 from tests.training.members import job_in, run_alone, run_together
 from tests.training.placed import COLUMNS, arrays_of, assert_same_weights, twenty_steps, write_placed_shards

@@ -13,12 +13,15 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.config.train import TrainConfig
-from ctrflow.features.shards import read_shard, shard_paths
-from ctrflow.training import capture, checkpoint, loader, trainer
-from ctrflow.training.planning.hardware import pick_device
+from ctrflow.features.shards.files import read_shard, shard_paths
+from ctrflow.training.checkpoints import checkpoint
+from ctrflow.training.loading import loader
+from ctrflow.training.loading.sampling import sample_negatives
+from ctrflow.training.loop import cuda_graph as capture
+from ctrflow.training.loop import trainer
+from ctrflow.training.loop.schedule import rate_share
+from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.report import TrainingReport
-from ctrflow.training.sampling import sample_negatives
-from ctrflow.training.schedule import rate_share
 from tests.training.shards import configs, files_of, train, validation_scores, write_shards
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -228,7 +231,7 @@ def test_a_process_killed_while_it_writes_a_checkpoint_resumes_from_the_one_befo
 ):
     code = f"""
 import os, pathlib, torch
-from ctrflow.training import checkpoint
+from ctrflow.training.checkpoints import checkpoint
 from tests.training.shards import train
 def save(tensors, path, real=checkpoint.save_file):
     real(tensors, path)

@@ -12,15 +12,15 @@ import torch
 
 import ctrflow
 from ctrflow import InputError
-from ctrflow.bundle.manifest import SEEN_ROWS, table_file
+from ctrflow.bundle.format.manifest import SEEN_ROWS, table_file
 from ctrflow.config.schema import Config
 from ctrflow.errors import NewerFormatError
-from ctrflow.evaluation.gate import judge
+from ctrflow.evaluation.gate.judge import judge
 from ctrflow.training import defaults
-from ctrflow.training.loop import train_model
-from ctrflow.training.planning.hardware import pick_device
+from ctrflow.training.loop.trainer import Trainer
+from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
-from ctrflow.training.trainer import Trainer
+from ctrflow.training.stage import train_model
 from tests.synthetic import build, click_log, continued, hand_over, settings
 from tests.training.shards import configs, write_shards
 from tests.training.test_trainer import weights_after

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from ctrflow.config.features import EngineName, FeaturesConfig
 from ctrflow.errors import InputError
-from ctrflow.features.encoder import Encoder
+from ctrflow.features.encoder.encoder import Encoder
+from ctrflow.features.engines.executors import Workers
 from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.state import FittedFeatures
-from ctrflow.features.workers import Workers
 
 # By import path, since each is slow to import and one is optional.
 ENGINES = {"nvtabular": "ctrflow.features.engines.nvtabular", "polars": "ctrflow.features.engines.polars"}

@@ -19,12 +19,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ctrflow.data.dictionaries import positions
-from ctrflow.data.index import KEY, Index
-from ctrflow.data.partitions import read_table
-from ctrflow.features.encoder import Encoder, code
+from ctrflow.data.storage.dictionaries import positions
+from ctrflow.data.storage.keyed_table import KEY, Index
+from ctrflow.data.storage.partitions import read_table
+from ctrflow.features.encoder.encoder import Encoder, code
 from ctrflow.features.engines import Summary
-from ctrflow.features.engines.nvtabular_cures import (
+from ctrflow.features.engines.executors import Workers
+from ctrflow.features.engines.nvtabular_patches import (
     HAS_CUDF,
     Categorify,
     Lookup,
@@ -37,7 +38,6 @@ from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.coder import NULL
 from ctrflow.features.operators.scaling import DenseFeature, signed_log
 from ctrflow.features.state import FittedFeatures, SparseFeature, Values, coder_stem
-from ctrflow.features.workers import Workers
 
 
 @dataclass(frozen=True)

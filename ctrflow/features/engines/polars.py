@@ -9,15 +9,15 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ctrflow.data.dictionaries import counts
-from ctrflow.data.index import KEY
-from ctrflow.data.partitions import read_table
-from ctrflow.features.encoder import Encoder
+from ctrflow.data.storage.dictionaries import counts
+from ctrflow.data.storage.keyed_table import KEY
+from ctrflow.data.storage.partitions import read_table
+from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import Summary
+from ctrflow.features.engines.executors import Workers
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.scaling import DenseFeature, Moments
 from ctrflow.features.state import FittedFeatures, SparseFeature
-from ctrflow.features.workers import Workers
 
 MIN_WAITING_BYTES = 8 << 20
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ctrflow.data.histogram import Histogram
+from ctrflow.data.storage.histogram import Histogram
 from ctrflow.features.operators.coder import FIRST, NULL, Coder, Coding
 
 # Under `auto`. The quartiles always stay, since a column may matter only together with another.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from ctrflow.data.hashing import hash_all
+from ctrflow.data.storage.hashing import hash_all
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 

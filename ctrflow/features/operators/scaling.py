@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrflow.config.features import Scale
-from ctrflow.data.columns import Column
+from ctrflow.data.values.columns import Column
 from ctrflow.records import Record
 
 SCALED_LIMIT = 10.0  # keeps one wild value from overflowing a model

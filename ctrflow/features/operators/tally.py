@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.data.identity import mix
+from ctrflow.data.dedup.identity import mix
 
 FOLDS = 5
 

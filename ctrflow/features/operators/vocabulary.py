@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.hashing import hash_all
-from ctrflow.data.index import ABSENT, Index
+from ctrflow.data.storage.hashing import hash_all
+from ctrflow.data.storage.keyed_table import ABSENT, Index
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.training.batches import Batch
+from ctrflow.training.loading.batches import Batch
 from ctrflow.training.tables.slices import Slice
 
 # By table, and then by kind: "weight", and what the optimiser and lazy decay keep for each row.

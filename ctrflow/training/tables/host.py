@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from ctrflow.kernels import Table
-from ctrflow.kernels.records import LOG_DECAY
-from ctrflow.training.batches import Batch
-from ctrflow.training.planning.plan import Pool
+from ctrflow.kernels.embedding.arguments import LOG_DECAY
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.planner.plan import Pool
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
 from ctrflow.training.tables.host_rows import HostRows
 from ctrflow.training.tables.row_cache import AHEAD, RowCache, Swap

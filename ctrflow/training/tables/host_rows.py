@@ -16,9 +16,9 @@ from numba.core import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from ctrflow.addresses import prefetch
 from ctrflow.jit import jit
-from ctrflow.kernels.lanes import Mark
+from ctrflow.kernels.streams import Mark
+from ctrflow.pointers import prefetch
 from ctrflow.threads import cores
 
 LINE_BYTES, LINE_VALUES = 64, 16

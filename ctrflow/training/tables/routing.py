@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ctrflow.training.batches import Batch, batch_offsets
-from ctrflow.training.planning.plan import TablePlan
-from ctrflow.training.processes.peers import Peers
+from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.loading.batches import Batch, batch_offsets
+from ctrflow.training.planner.plan import TablePlan
 
 
 class Router:
@@ -114,7 +114,7 @@ def _starts(sizes: Tensor) -> Tensor:
 def _runs(values: Tensor, starts: Tensor, sizes: Tensor, total: int) -> Tensor:
     """These runs of `values`, one after another."""
     if values.is_cuda:
-        from ctrflow.kernels.triton_runs import copy_runs
+        from ctrflow.kernels.distributed.permute_ids import copy_runs
 
         return copy_runs(values, starts, sizes, total)
     runs = zip(starts.tolist(), sizes.tolist(), strict=True)

@@ -14,8 +14,8 @@ import triton
 from torch import Tensor
 
 from ctrflow.errors import InputError
-from ctrflow.kernels import triton_cache as kernels
-from ctrflow.kernels.lanes import Lane, Mark
+from ctrflow.kernels.streams import Lane, Mark
+from ctrflow.kernels.tiered import row_cache as kernels
 from ctrflow.training.tables.host_rows import HostRows
 
 AHEAD = 2  # a batch may be planned before the steps of this many earlier ones

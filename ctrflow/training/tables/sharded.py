@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ctrflow.kernels import Table, TableBatchedEmbedding, lanes
-from ctrflow.kernels.splice import Splice
-from ctrflow.training.batches import Batch
-from ctrflow.training.planning.hardware import DTYPES
-from ctrflow.training.planning.plan import Plan
-from ctrflow.training.processes.peers import Peers, Wait
+from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.kernels import streams as lanes
+from ctrflow.kernels.distributed.concat import Splice
+from ctrflow.training.distributed.process_group import Peers, Wait
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.planner.hardware import DTYPES
+from ctrflow.training.planner.plan import Plan
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
 from ctrflow.training.tables.routing import Router
 

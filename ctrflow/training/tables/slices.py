@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.kernels import Table
-from ctrflow.kernels.layout import Layout
+from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.stages import flush
-from ctrflow.training.processes.peers import Peers
+from ctrflow.training.distributed.process_group import Peers
 
 PIECE_VALUES = 1 << 22
 

@@ -1,0 +1,1 @@
+"""The back end that scores on a CPU."""

@@ -1,0 +1,57 @@
+"""Running the bundle's ONNX graph: whole, as other programs do, or cut after its pooling, as we do."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs
+from ctrflow.environment import disable_telemetry
+from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.features.operators.coder import PADDING
+from ctrflow.features.state import FittedFeatures
+
+disable_telemetry()
+import onnxruntime  # noqa: E402
+
+
+def whole_graph(folder: Path, threads: int) -> onnxruntime.InferenceSession:
+    return _session(folder / GRAPH, threads)
+
+
+def dense_part(folder: Path, threads: int) -> onnxruntime.InferenceSession:
+    """It takes `dense` and `pooled`, of which it has those with a width."""
+    model = onnx.load(folder / GRAPH, load_external_data=False)
+    graph = model.graph
+    if pooled := [value for value in graph.value_info if value.name == POOLED]:
+        # The pooling comes first, and its tables are the only external data.
+        del graph.node[: 1 + [list(node.output) for node in graph.node].index([POOLED])]
+        used = {name for node in graph.node for name in node.input} | {"dense"}
+        for values in (graph.input, graph.initializer):
+            for place in reversed(range(len(values))):
+                is_pooling = values is graph.input or values[place].name.startswith(("pool/", "table-"))
+                if is_pooling and values[place].name not in used:
+                    del values[place]
+        graph.input.extend(pooled)
+        graph.value_info.remove(pooled[0])
+    return _session(model.SerializeToString(), threads)
+
+
+def whole_graph_inputs(features: FittedFeatures, inputs: Inputs) -> dict[str, np.ndarray]:
+    feed = {name: values for name, values in (("dense", inputs.dense), ("ids", inputs.ids)) if values.size}
+    for feature, bags in zip(features.bag_features, inputs.bags, strict=True):
+        ids, length = bag_inputs(feature)
+        if features.sparse[feature].pooling == "mean":
+            feed[length] = bags.lengths.astype(np.float32)[:, None]
+        used = np.arange(max(bags.lengths.max(), 1)) < bags.lengths[:, None]
+        feed[ids] = np.full(used.shape, PADDING, np.int64)
+        feed[ids][used] = bags.indices
+    return feed
+
+
+def _session(model: Path | bytes, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, threads
+    # Its threads would otherwise spin after each call, on the cores that encode the next rows.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

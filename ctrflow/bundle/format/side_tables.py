@@ -1,0 +1,40 @@
+"""Giving a bundle today's side tables. Its weights stay as they are."""
+
+from pathlib import Path
+
+from ctrflow.bundle.format.manifest import Manifest, bundle_digest, checksums, verify
+from ctrflow.data.side_tables import store
+from ctrflow.data.sources.source import Source
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.stages import link, run_stage
+
+
+def with_side_tables(bundle: Path, source: Source) -> Path | None:
+    """A bundle like this one that carries the side tables of `source`, or None if it has them already."""
+    manifest = Manifest.read(bundle)
+    if not (carried := [table for table in manifest.data.side_tables if table.bundle]):
+        return None
+
+    def read_tables(folder: Path) -> None:
+        with source.unchanged():
+            quarantine = Quarantine(source.config.max_bad_rows)
+            for table in carried:
+                store(table, source.sides[table.number], folder, quarantine)
+
+    files = [
+        [(source.key(file), side.config.model_dump(exclude={"path"})) for file in side.files]
+        for side in source.sides
+    ]
+    tables = run_stage("tables", [carried, files], read_tables)
+    if (changed := checksums(tables)).items() <= manifest.sha256.items():
+        return None
+
+    def build(folder: Path) -> None:
+        verify(bundle)
+        for name in manifest.sha256:
+            (folder / name).parent.mkdir(exist_ok=True)
+            link((tables if name in changed else bundle) / name, folder / name)
+        update = {"sha256": manifest.sha256 | changed, "has_later_side_tables": True}
+        manifest.model_copy(update=update).write(folder)
+
+    return run_stage("export", [bundle_digest(bundle), tables], build)

@@ -1,0 +1,64 @@
+"""A batch as one array of 32-bit words with fixed places, so that it reaches a GPU in one copy."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.format.manifest import Manifest
+from ctrflow.features.state import FittedFeatures
+
+
+class StagingPlan:
+    """The kernels get the one-hot lookups first, since their ids have fixed places, and then the bags."""
+
+    def __init__(self, manifest: Manifest, features: FittedFeatures) -> None:
+        self.dense_width, self.bag_features = features.dense_width, len(features.bag_features)
+        self.ids_width = width = len(features.sparse) - self.bag_features
+        lookups = manifest.lookups
+        order = sorted(range(len(lookups)), key=lambda number: lookups[number][0] >= width)
+        self.tables = [lookups[number][1] for number in order]
+        self.one_hot = [feature for feature, _ in lookups if feature < width]
+        self.bags = [feature - width for feature, _ in lookups if feature >= width]
+        dims = [manifest.tables[table].dim for _, table in lookups]
+        first = dict(zip(order, accumulate((dims[number] for number in order), initial=0), strict=False))
+        # For each column that the model takes: the kernels' column, and its bag from 1, or 0 for none.
+        self.columns = [first[number] + at for number, dim in enumerate(dims) for at in range(dim)]
+        self.sources = [
+            max(feature - width + 1, 0)
+            for (feature, _), dim in zip(lookups, dims, strict=True)
+            for _ in range(dim)
+        ]
+
+    def count_ids(self, batch: Batch) -> int:
+        return sum(len(batch.bags[bag].indices) for bag in self.bags)
+
+    def parts(self, rows: int, ids: int) -> list[slice]:
+        """Dense values, one-hot ids, each row's bags, the bags' offsets, and their ids."""
+        widths = (self.dense_width, self.ids_width, self.bag_features)
+        sizes = [*(rows * width for width in widths), rows * len(self.bags) + 1, ids]
+        return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+class Staging:
+    def __init__(self, plan: StagingPlan, rows: int, capacity: int, words: np.ndarray | None = None) -> None:
+        self._plan, self.rows, self.capacity, self.parts = plan, rows, capacity, plan.parts(rows, capacity)
+        self.words = np.zeros(self.parts[-1].stop, np.int32) if words is None else words
+        dense, ids, bag_of_row, self._offsets, self._bag_ids = (self.words[part] for part in self.parts)
+        self._dense = dense.view(np.float32).reshape(rows, plan.dense_width)
+        self._ids = ids.reshape(rows, plan.ids_width)
+        self._bag_of_row = bag_of_row.reshape(plan.bag_features, rows)
+
+    def fill(self, batch: Batch) -> int:
+        """Returns how many words are in use. Rows past the batch keep earlier values, which are valid."""
+        rows, used = len(batch.dense), 0
+        self._dense[:rows], self._ids[:rows] = batch.dense, batch.ids
+        if self._plan.bags:
+            self._bag_of_row[:, :rows] = batch.bag_of_row
+        for number, bag in enumerate(self._plan.bags):
+            indices, offsets = batch.bags[bag]
+            target = self._offsets[number * self.rows : (number + 1) * self.rows + 1]
+            target[: len(offsets)], target[len(offsets) :] = offsets + used, used + len(indices)
+            self._bag_ids[used : used + len(indices)] = indices
+            used += len(indices)
+        return int(self.parts[-1].start + used)

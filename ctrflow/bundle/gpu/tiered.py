@@ -1,0 +1,162 @@
+"""Tables for the GPU that have partial sums, or that stay in host memory but for their hot rows."""
+
+import mmap
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctrflow.bundle.format.tables import StoredTable
+from ctrflow.cache.clusters import Clusters
+from ctrflow.cache.placement import Demand, Placement, place
+from ctrflow.errors import CtrflowError
+from ctrflow.kernels.tiered.arguments import ALIGN, Group, Line, Tiers
+
+_HUGE_PAGE = 2 << 20
+_PIECE = 1 << 24  # values that are copied to the device at once
+
+
+class Reader(NamedTuple):
+    table: int
+    is_bag: bool
+    is_mean: bool
+
+
+class Flat(NamedTuple):
+    values: Tensor
+    starts: list[int]  # of each table
+
+
+class ColdTier:
+    """All rows and sums. They are on the device, or pinned where its kernels can read them."""
+
+    def __init__(self, tables: Sequence[StoredTable], device: torch.device, is_on_host: bool) -> None:
+        self.tables, self.device = tables, device
+        self.rows, self.scales, self.sums = (
+            _flat(some, device, is_on_host) for some in zip(*tables, strict=True)
+        )
+
+
+class TieredTables:
+    """Called as `TableBatchedEmbedding` is. `saved` counts each lookup's reads that sums have saved."""
+
+    def __init__(
+        self,
+        cold: ColdTier,
+        readers: Sequence[Reader],
+        placements: Sequence[Placement],
+        min_samples: float = 0,
+    ) -> None:
+        """A batch of fewer than `min_samples` reads no sums."""
+        self.min_samples = min_samples
+        self._cold, device, tables = cold, cold.device, cold.tables
+        places = _flat([np.empty(0, np.int32) if p.places is None else p.places for p in placements], device)
+        has_hot_rows = any(placement.is_hot.any() for placement in placements)
+        index = _flat([_hot_index(p.is_hot if has_hot_rows else p.is_hot[:0]) for p in placements], device)
+        hot = _hot_rows(tables, placements, device)
+        scales = cold.scales.values if len(tables[0].scales) else None
+        fast = (hot.values, index.values) if has_hot_rows else (None, None)
+        self._tiers = Tiers(cold.rows.values, scales, cold.sums.values, places.values, *fast)
+        self.device_bytes = sum(flat.values.nbytes for flat in (places, index, hot))
+
+        groups: dict[tuple[int, bool, bool], list[Line]] = {}
+        self._width = 0
+        for number, (table, is_bag, is_mean) in enumerate(readers):
+            (rows, dim), is_cached = tables[table].rows.shape, placements[table].places is not None
+            starts = (flat.starts[table] for flat in (cold.rows, cold.scales, cold.sums, places, hot, index))
+            line = Line(number, self._width, is_mean, rows, len(tables[table].sums) * is_cached, *starts)
+            groups.setdefault((dim, is_bag, is_bag and is_cached), []).append(line)
+            self._width += dim
+        self._groups = [Group(torch.tensor(lines, device=device), *key) for key, lines in groups.items()]
+        self._plain_groups = [group._replace(is_cached=False) for group in self._groups]
+        self.saved = torch.zeros(len(readers), dtype=torch.int64, device=device)
+        self.cached_lookups = [line.number for key, lines in groups.items() for line in lines if key[-1]]
+
+    def __call__(self, indices: Tensor, offsets: Tensor) -> Tensor:
+        from ctrflow.kernels.tiered import (
+            pooling as triton_tiered,  # a machine without a GPU need not have Triton
+        )
+
+        out = torch.empty((len(offsets) - 1) // len(self.saved), self._width, device=indices.device)
+        groups = self._groups if len(out) >= self.min_samples else self._plain_groups
+        triton_tiered.pool(self._tiers, groups, indices, offsets, out, self.saved)
+        return out
+
+
+def placements_within(
+    budget: float,
+    tables: Sequence[StoredTable],
+    caches: Sequence[Clusters | None],
+    reads: Sequence[np.ndarray],
+) -> list[Placement]:
+    """For `budget` bytes of the device, which hold the maps too."""
+    demands = [
+        Demand(counts, clusters, 4 * table.rows.shape[1], table.rows[0].nbytes)
+        for table, clusters, counts in zip(tables, caches, reads, strict=True)
+    ]
+    return place(demands, budget - map_bytes(tables, caches))
+
+
+def map_bytes(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -> int:
+    """Of the device, before any row is there: places, the index of hot rows, and alignment."""
+    plain = sum(len(table.rows) // 4 + 16 * ALIGN for table in tables)
+    return plain + sum(4 * clusters.rows + clusters.sums // 4 for clusters in caches if clusters)
+
+
+def upload(values: np.ndarray, target: Tensor) -> None:
+    values, target = values.reshape(-1), target.view(-1)
+    for start in range(0, len(values), _PIECE):
+        piece = values[start : start + _PIECE]
+        target[start : start + len(piece)] = torch.tensor(piece)
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    """And then the whole size, which is never 0."""
+    return list(accumulate((size // ALIGN * ALIGN + ALIGN for size in sizes), initial=0))
+
+
+def _flat(arrays: Sequence[np.ndarray], device: torch.device, is_on_host: bool = False) -> Flat:
+    starts, dtype = _starts([array.size for array in arrays]), arrays[0].dtype
+    if is_on_host and device.type == "cuda":
+        values = _pinned(starts[-1], dtype)
+    else:
+        values = torch.empty(starts[-1], dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
+    for array, start in zip(arrays, starts, strict=False):
+        upload(array, values[start:])
+    return Flat(values, starts)
+
+
+def _pinned(count: int, dtype: np.dtype) -> Tensor:
+    """Torch's own pinned memory would be rounded up to a power of two, and kept after the model is gone."""
+    size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.empty(size + _HUGE_PAGE, np.uint8)
+    memory = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+    memory[:: mmap.PAGESIZE] = 0
+    runtime, values = torch.cuda.cudart(), torch.from_numpy(memory.view(dtype))
+    if int(status := runtime.cudaHostRegister(memory.ctypes.data, size, 0)):
+        raise CtrflowError(f"{size / 1e9:.1f} GB of host memory cannot be pinned for the GPU: {status}.")
+    weakref.finalize(values, lambda: runtime.cudaHostUnregister(memory.ctypes.data)).atexit = False
+    return values
+
+
+def _hot_index(is_hot: np.ndarray) -> np.ndarray:
+    bits = np.append(is_hot, np.zeros(-len(is_hot) % 32, bool)).reshape(-1, 32)
+    words, counts = np.packbits(bits, axis=1, bitorder="little").view("<i4")[:, 0], bits.sum(axis=1)
+    return np.stack([words, (np.cumsum(counts) - counts).astype(np.int32)], axis=1)
+
+
+def _hot_rows(tables: Sequence[StoredTable], placements: Sequence[Placement], device: torch.device) -> Flat:
+    chosen = [np.flatnonzero(placement.is_hot) for placement in placements]
+    starts = _starts([len(ids) * table.rows.shape[1] for ids, table in zip(chosen, tables, strict=True)])
+    values = torch.empty(starts[-1], device=device)
+    for table, ids, start in zip(tables, chosen, starts, strict=False):
+        rows, dim = table.rows.shape
+        for first in range(0, len(ids), _PIECE // dim):
+            some = ids[first : first + _PIECE // dim]
+            both = np.append(table.values(some[some < rows]), table.sums[some[some >= rows] - rows])
+            upload(both, values[start + first * dim :])
+    return Flat(values, starts)

@@ -1,0 +1,66 @@
+"""A plan, as text for a terminal."""
+
+from collections.abc import Sequence
+
+from ctrflow.errors import quote
+from ctrflow.training.planner.plan import Plan, TablePlan, size_text
+
+
+def describe(plan: Plan) -> str:
+    hardware, count = plan.hardware, len(plan.processes)
+    devices = f"{hardware.gpus} x {size_text(hardware.gpu_bytes)} of GPU" if hardware.gpus else "no GPU"
+    lines = [
+        f"Placement: {plan.placement}, since {plan.reason}.",
+        f"Hardware: {devices}, and {hardware.machines} x {size_text(hardware.host_bytes)} of host memory.",
+        f"Batches: {plan.batch_size:,} rows, in {plan.precision}.",
+    ]
+    if 0 < hardware.gpus < count:
+        lines.append("Processes share a GPU, so they exchange through the host, which is slow.")
+    tables = [
+        (
+            quote(t.name)[1:-1],
+            f"{t.rows:,}",
+            str(t.dim),
+            f"{t.ids_per_row:,.1f}",
+            size_text(t.size),
+            _place(t),
+        )
+        for t in plan.tables
+    ]
+    lines += _columns(("table", "rows", "dim", "ids a row", "with state", "place"), tables)
+    if len({table.name for table in plan.tables}) < len(plan.tables):
+        lines.append("A column has a table for each of its uses. One of dim 1 holds a linear term's weights.")
+    sent = ("sends: ids", "vectors", "sums") if count > 1 else ()
+    processes = [
+        (
+            str(number),
+            *map(size_text, (own.table_bytes, own.working_bytes)),
+            f"{own.ids:,}",
+            *map(size_text, (own.sent_ids, own.sent_vectors, own.sent_sums)[: len(sent)]),
+        )
+        for number, own in enumerate(plan.processes)
+    ]
+    lines += [*_columns(("process", "tables", "working memory", "ids a step", *sent), processes), ""]
+    if sent:
+        total = sum(own.sent_ids + own.sent_vectors + own.sent_sums for own in plan.processes)
+        lines.append(f"A step exchanges {size_text(total)} in all, with vectors in {plan.wire}.")
+    if plan.pools:
+        slots, rows = sum(p.slots for p in plan.pools), sum(t.rows for t in plan.tables if t.place == "host")
+        lines.append(
+            f"The host holds {size_text(plan.host_table_bytes)}, and the GPU caches {slots:,} of its "
+            f"{rows:,} rows ({slots / rows:.1%}). A step moves each row that it misses, and one back."
+        )
+    where = {"device": "beside the tables", "host": "in host memory", "disk": "on disk"}[plan.best_weights]
+    return "\n".join([*lines, f"The copy of the best weights is kept {where}."])
+
+
+def _place(table: TablePlan) -> str:
+    return table.place if table.process is None else f"whole, on {table.process}"
+
+
+def _columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = (
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in (header, *rows)
+    )
+    return ["", *lines] if rows else []

@@ -1,1 +1,0 @@
-"""HugeCTR's JSON model files, read and checked without torch. `ctrflow.models.hugectr` builds the result."""

@@ -1,0 +1,1 @@
+"""Finding the rows that a model has not yet been trained on."""

@@ -1,0 +1,78 @@
+"""The files that a model has not seen, less those that are still being written."""
+
+import logging
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ctrflow.data.incremental.ingest_log import Past
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.source import Source
+from ctrflow.data.values.columns import OF_EVERY_ROW, Column
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A file that is cut short may have a writer that pauses. After this long, it is bad input.
+WRITING_SECONDS = 600
+
+
+class Arrivals(NamedTuple):
+    source: Source  # every file that is complete, as it is now
+    new: tuple[DataFile, ...]
+    unfinished: tuple[DataFile, ...]
+
+
+def find_arrivals(
+    source: Source, seen: Collection[str], settle: float, columns: Sequence[Column]
+) -> Arrivals:
+    """`seen` are keys of files. `columns` are those that the logs must have."""
+    ages = {file: file.age() for file in source.logs}
+    time.sleep(min(max([0, *(settle - age for age in ages.values())]), settle))
+    recent = [file for file, age in ages.items() if age < max(WRITING_SECONDS, settle)]
+    growing = {file for file in recent if source.has_changed(file)}
+    still = source.only([file for file in source.logs if file not in growing])
+    unseen = {still.key(file): file for file in reversed(still.logs) if still.key(file) not in seen}
+    last_seen = next((file for file in reversed(still.logs) if still.key(file) in seen), None)
+    fresh = (file for file in unseen.values() if file in recent)
+    cut = {file for file in fresh if _is_cut_short(file, last_seen, source, columns)}
+    for file in (unfinished := tuple(file for file in source.logs if file in growing | cut)):
+        log.warning("Warning: %s seems to be still being written, so it is left for the next run.", file)
+    new = tuple(file for file in reversed(unseen.values()) if file not in cut)
+    return Arrivals(still.only([file for file in still.logs if file not in cut]), new, unfinished)
+
+
+def increment(arrivals: Arrivals, past: Past) -> Source:
+    """The files with rows that were held out, and then the new ones. Reading it leaves trained rows out."""
+    source, entries = arrivals.source, past.entries
+    past = replace(
+        past,
+        present={source.key(file): str(file) for file in source.logs},
+        unfinished=frozenset(map(str, arrivals.unfinished)),
+    )
+    known = {source.key(file): file for file in source.logs if source.key(file) in entries}
+    again = [known[key] for key, entry in entries.items() if key in known and entry.is_unfinished]
+    return source.only([*again, *arrivals.new], past)
+
+
+def _is_cut_short(
+    file: DataFile, earlier: DataFile | None, source: Source, columns: Sequence[Column]
+) -> bool:
+    """Some exporters write no last line end, so that alone counts only if an `earlier` file has one."""
+    try:
+        start, end = file.ends()
+        if start == b"PAR1":
+            return end != start
+        if not end.endswith(b"\n"):
+            if earlier and earlier.ends()[1].endswith(b"\n"):
+                return True
+            raw = RawFile(file, source.config, [column.name for column in columns])
+            raw.require([column for column in columns if column.role in OF_EVERY_ROW])
+            for _ in raw.read(raw.present(columns), Quarantine(source.config.max_bad_rows)):
+                pass
+    except InputError:
+        return True
+    return False

@@ -1,0 +1,70 @@
+"""Reading a sample's labels, and finding which values are clicks where that is plain."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrflow.config.data import NULLS
+from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample
+from ctrflow.data.values.cells import BadValue, text_of
+from ctrflow.data.values.columns import Column
+from ctrflow.data.values.labels import read_label
+from ctrflow.data.values.numbers import parse_number
+from ctrflow.errors import InputError, quote
+
+
+class LabelGuess(NamedTuple):
+    clicks: np.ndarray  # 1, 0, or NaN for a row without a label
+    positive: tuple[str, ...] | None
+    doubt: str
+    unread: str  # the values of those rows
+
+
+def guess_label(sample: Sample, named: list[str] | None) -> LabelGuess:
+    where = f"{sample.first}, column {sample.label}"
+    try:
+        texts = ["" if (text := text_of(value)) in NULLS else text for value in sample.columns[sample.label]]
+    except BadValue as bad:
+        raise InputError(f"{where}: a label {bad}") from None
+    if (empty := texts.count("") / len(texts)) > MAX_BAD_SHARE:
+        raise InputError(
+            f"{where}: {empty:.0%} of the labels are empty. Write 0 for no click, or remove those rows."
+        )
+    counts = Counter(filter(None, texts))
+    positive, doubt = tuple(named) if named else None, ""
+    if not named and any(np.isnan(_read(text, None)) for text in counts):
+        numbers = [parse_number(text) for text in counts]
+        commonest = parse_number(counts.most_common(1)[0][0])
+        if (
+            commonest in (0, 1)
+            and {0, 1} <= set(numbers)
+            and all(n is not None and n >= 0 and n % 1 == 0 for n in numbers)
+        ):
+            positive, doubt = (">=1",), "check this: the label seems to count clicks"
+        elif len(counts) == 2:
+            positive, doubt = (counts.most_common()[1][0],), "check this: it is the rarer of the two values"
+
+    read = {text: _read(text, positive) for text in ["", *counts]}
+    clicks, holds = (
+        np.array([read[text] for text in texts]),
+        _listed([text for text, _ in counts.most_common()]),
+    )
+    if np.isnan(clicks).mean() > MAX_BAD_SHARE or len(np.unique(clicks[~np.isnan(clicks)])) < 2:
+        fault = "--positive does not tell clicks from other rows" if named else "this is no binary label"
+        advice = "Name each value that is a click with its own --positive, or give a test such as '>=4'."
+        raise InputError(f"{where}: {fault}. It holds {holds}. {advice if len(counts) > 1 else ''}".strip())
+    return LabelGuess(
+        clicks, positive, doubt, _listed([text for text in dict.fromkeys(texts) if np.isnan(read[text])])
+    )
+
+
+def _read(text: str, positive: tuple[str, ...] | None) -> float:
+    try:
+        return float(read_label(Column(name="", role="label", positive=positive), text) == 1)
+    except BadValue:
+        return np.nan
+
+
+def _listed(texts: list[str]) -> str:
+    return ", ".join(quote(text, 20) for text in texts[:6]) + ", ..." * (len(texts) > 6)

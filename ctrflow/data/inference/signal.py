@@ -1,0 +1,60 @@
+"""What one column says about the label."""
+
+import numpy as np
+
+from ctrflow.evaluation.metrics.scoreboard import Scoreboard
+
+FOLDS = 5
+SMOOTHING = 5
+LEAK_AUC = 0.98
+
+
+def in_bins(numbers: np.ndarray, bins: int = 32) -> np.ndarray:
+    """Quantile bins, from 1. NaN is in bin 0."""
+    known = numbers[~np.isnan(numbers)]
+    edges = np.unique(
+        np.quantile(known, np.linspace(0, 1, min(bins, len(known) // 20 + 2) + 1), method="lower")
+    )
+    return np.where(np.isnan(numbers), 0, 1 + np.searchsorted(edges, numbers))
+
+
+def held_out_rates(groups: np.ndarray, labels: np.ndarray, prior: np.ndarray | None = None) -> np.ndarray:
+    """For each row, the click rate of its group in the other folds, drawn towards `prior`."""
+    folds, size = np.random.default_rng(0).integers(FOLDS, size=len(labels)), groups.max() + 1
+    rows, clicks = (
+        np.bincount(folds * size + groups, weights, FOLDS * size).reshape(FOLDS, size)
+        for weights in (None, labels)
+    )
+    rows, clicks = (counts.sum(axis=0)[groups] - counts[folds, groups] for counts in (rows, clicks))
+    return np.asarray((clicks + SMOOTHING * (labels.mean() if prior is None else prior)) / (rows + SMOOTHING))
+
+
+def why_it_leaks(
+    groups: np.ndarray, numbers: np.ndarray | None, is_set: np.ndarray, labels: np.ndarray
+) -> str | None:
+    """`groups` are its values, numbered; `is_set` is where it is neither null nor its commonest value."""
+    readings = [held_out_rates(groups, labels)]
+    if numbers is not None:
+        order = np.nan_to_num(numbers, nan=-1e300)
+        readings += [held_out_rates(in_bins(numbers), labels), order, -order]
+    if (auc := max(Scoreboard().add(labels, scores).metrics().auc for scores in readings)) >= LEAK_AUC:
+        return f"it gives the label away: by itself it has an AUC of {auc:.3f}"
+    count = int(is_set.sum())
+    if labels[is_set].all() and labels.mean() ** count < 1e-9 and count >= 0.02 * labels.sum():
+        return f"it gives the label away: all {count:,} rows in which it is set are clicks"
+    return None
+
+
+def values_beat_order(groups: np.ndarray, numbers: np.ndarray, labels: np.ndarray) -> bool | None:
+    """True if equal numbers have like labels beyond what their size explains, as ids do. False if only their
+    size tells, and None if neither does.
+    """
+    by_size = held_out_rates(in_bins(numbers, 16), labels)
+    residuals = labels - by_size
+    # Within a value, residuals of different rows are unrelated unless the value itself matters.
+    sums, squares = np.bincount(groups, residuals), np.bincount(groups, residuals**2)
+    spread = np.sqrt(2 * max((squares**2 - np.bincount(groups, residuals**4)).sum(), 1e-12))
+    if (sums**2 - squares).sum() > 4 * spread:
+        return True
+    gain = (labels - labels.mean()) ** 2 - residuals**2
+    return False if gain.mean() > 2 * gain.std() / np.sqrt(len(gain)) else None

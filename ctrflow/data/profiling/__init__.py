@@ -1,0 +1,1 @@
+"""The profile stage, which describes each column."""

@@ -1,0 +1,128 @@
+"""The profile stage: what each column looks like in the train rows, and in the newer test rows."""
+
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.sources.locations import natural
+from ctrflow.data.splitting.assignment import PARTS, Part
+from ctrflow.data.splitting.stage import SplitSummary, partitions
+from ctrflow.data.storage.dictionaries import compact, counts, positions, whole
+from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.values.columns import Column
+from ctrflow.records import Record, StoredRecord
+from ctrflow.stages import run_stage
+
+SAMPLE_ROWS = 50_000
+SAMPLE_PARTITIONS = 16
+CELLS = 32  # that a column's values are put into, to measure its AUC
+QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+
+
+class ColumnProfile(Record):
+    column: Column
+    null_share: float  # for a bag, the share that is empty
+    distinct: int  # in the sample
+    quantiles: tuple[float, ...]  # of numbers, or of bags' lengths; none for ids, or if all are null
+    auc: float | None = None  # of predicting the label from this column alone
+
+
+class PartProfile(Record):
+    rows: int
+    sampled_rows: int
+    sampled_clicks: int = 0
+    click_rate: float  # weighted
+    columns: tuple[ColumnProfile, ...]
+
+
+class Profile(StoredRecord):
+    FILE: ClassVar[str] = "profile.json"
+    FORMAT: ClassVar[int] = 2  # 1 has no AUCs
+
+    train: PartProfile
+    test: PartProfile
+
+
+def profile_data(split: Path) -> Path:
+    """A folder with a Profile and its plots."""
+
+    def build(folder: Path) -> None:
+        from ctrflow.data.profiling.plots import draw_profile  # Matplotlib is slow to import
+
+        data, samples = SplitSummary.read(split), {part: sample(split, part) for part in PARTS}
+        columns = [column for column in data.columns if column.role not in ("label", "time", "group")]
+        columns.sort(key=lambda column: (column.role, natural(column.name)))
+
+        def of_part(part: Part) -> PartProfile:
+            rows, labels = samples[part], data.labels(samples[part])
+            return PartProfile(
+                rows=data.rows[part],
+                sampled_rows=len(rows),
+                sampled_clicks=int(labels.sum()),
+                click_rate=data.click_rates[part],
+                columns=tuple(_describe(column, whole(rows[column.key]), labels) for column in columns),
+            )
+
+        Profile(train=of_part("train"), test=of_part("test")).write(folder)
+        draw_profile(data, columns, samples, folder)
+
+    return run_stage("profile", [split], build)
+
+
+def sample(split: Path, part: Part) -> pa.Table:
+    """Seeded, from partitions that are spread over the part."""
+    paths, rng = partitions(split, part), np.random.default_rng(0)
+    chosen = np.unique(np.linspace(0, len(paths) - 1, SAMPLE_PARTITIONS).round().astype(int))
+    pieces = []
+    for table in (read_table(paths[number]) for number in chosen):
+        rows = rng.choice(len(table), min(len(table), SAMPLE_ROWS // len(chosen)), replace=False)
+        pieces.append(compact(table.take(np.sort(rows))))
+    return compact(pa.concat_tables(pieces))
+
+
+def _describe(column: Column, cells: pa.Array, labels: np.ndarray) -> ColumnProfile:
+    null_share, numbers = cells.null_count / len(cells), np.empty(0)
+    if column.role == "multi_hot":
+        numbers = pc.list_value_length(cells).to_numpy()
+        null_share, distinct = float((numbers == 0).mean()), len(counts(cells.flatten()))
+    elif column.role == "categorical":
+        distinct = len(cells.dictionary)
+    else:
+        numbers = cells.drop_null().to_numpy()
+        distinct = len(np.unique(numbers))
+    quantiles = np.quantile(numbers, QUANTILES).tolist() if len(numbers) else []
+    auc = None if column.role == "weight" else _auc(_grouped(column, cells, numbers), labels)
+    return ColumnProfile(
+        column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles), auc=auc
+    )
+
+
+def _grouped(column: Column, cells: pa.Array, numbers: np.ndarray) -> np.ndarray:
+    """Each row's group, up to CELLS: one of the commonest ids, or a range of `numbers`. Nulls are last."""
+    if column.role == "categorical":
+        groups = np.minimum(np.argsort(np.argsort(-counts(cells), kind="stable")), CELLS - 1)
+        return np.append(groups, CELLS)[positions(cells)]
+    groups = np.full(len(cells), CELLS)
+    if len(numbers):
+        edges = np.quantile(numbers, np.arange(1, CELLS) / CELLS, method="lower")
+        groups[cells.is_valid().to_numpy(zero_copy_only=False)] = np.searchsorted(edges, numbers)
+    return groups
+
+
+def _auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
+    """Each half of the rows is ranked by its groups' click rates in the other half, not by its own."""
+    halves = np.random.default_rng(0).integers(2, size=len(labels))
+    places = (halves * (CELLS + 1) + groups) * 2 + labels
+    tally = np.bincount(places, minlength=4 * (CELLS + 1)).reshape(2, -1, 2)  # [half, group, label]
+    if not tally.sum(axis=1).all():
+        return None
+    found = []
+    for ranked, other in (tally, tally[::-1]):
+        rates = (other[:, 1] + labels.mean()) / (other.sum(axis=1) + 1)
+        # Whether a click in one group ranks above a non-click in another. A tie counts as half.
+        wins = (np.sign(rates[:, None] - rates) + 1) / 2
+        found.append(ranked[:, 1] @ wins @ ranked[:, 0] / ranked.sum(axis=0).prod())
+    return float(np.mean(found))

@@ -1,0 +1,1 @@
+"""Reading files and in-memory frames of each format as raw cells."""

@@ -1,0 +1,104 @@
+"""Decimal commas and thousands separators in a delimited file, rewritten as plain numbers."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.values.cells import is_text, single_values
+from ctrflow.data.values.numbers import GAPS
+from ctrflow.errors import InputError, quote
+
+# One value that shows its mark decides for at most this many that do not, so that a slip decides nothing.
+DOUBTS_PER_PROOF = 10
+
+
+def _number(mark: str, group: str) -> str:
+    return rf"^[+-]?(\d*|[1-9]\d{{0,2}}((\{group}|{GAPS})\d{{3}})+)(\{mark}\d+)?([eE][+-]?\d+)?$"
+
+
+_READS_WITH = {".": _number(".", ","), ",": _number(",", ".")}
+
+
+class Decimals:
+    """Only 1,234 and 1.234 can be read in two ways. For those, `data.decimal` decides; or else the column's
+    other values, or the file's. Without any sign of commas, a point marks decimals, except in a file that
+    separates its cells by semicolons.
+    """
+
+    def __init__(self, file: DataFile, separator: str, setting: str | None) -> None:
+        self._file, self._separator, self._setting = file, separator, setting
+        self._proofs: defaultdict[str, Counter[str]] = defaultdict(Counter)  # of each mark, by column
+        self._used: dict[str, str] = {}
+
+    def rewrite_block(
+        self, block: bytes, cells: dict[str, pa.Array], ids: dict[str, pa.Array], numbers: np.ndarray
+    ) -> dict[str, pa.Array]:
+        """The columns that change. `cells` are the numeric ones of this block, and `numbers` their rows."""
+        is_plain = b'"' not in block if self._separator == "," else b"," not in block
+        if is_plain and (self._separator == "," or (self._separator != ";" and self._setting != ",")):
+            for name in cells.keys() - self._used.keys() if b"." in block else ():
+                if pc.match_substring(cells[name], ".").true_count:
+                    self._used[name] = "."
+            return {}
+        changed = self.rewrite(cells, numbers)
+        if self._setting == "," or any(proofs[","] > proofs["."] for proofs in self._proofs.values()):
+            # A null turns a column of whole ids into floats, which such a program writes as 7,0.
+            for name, raw in ids.items():
+                is_whole = pc.match_substring_regex(raw, r"^\s*(-?\d+,0)?\s*$")
+                if is_whole.true_count == len(raw):
+                    changed[name] = pc.replace_substring(raw, ",0", "")
+        return changed
+
+    def rewrite(self, cells: dict[str, pa.Array], numbers: np.ndarray) -> dict[str, pa.Array]:
+        """A row number of 0 is one that is not known."""
+        readings = {}
+        for name, raw in cells.items():
+            if is_text(text := single_values(raw)) and pc.match_substring_regex(text, "[.,]").true_count:
+                text = pc.utf8_trim_whitespace(text)
+                point, comma = (pc.match_substring_regex(text, _READS_WITH[mark]) for mark in ".,")
+                sure = {".": pc.and_not(point, comma), ",": pc.and_not(comma, point)}
+                either = pc.and_(pc.and_(point, comma), pc.match_substring_regex(text, "[.,]"))
+                self._proofs[name].update({mark: sure[mark].true_count for mark in sure})
+                readings[name] = text, sure, either
+        for name, (text, sure, either) in readings.items():
+            if either.true_count:
+                if not (mark := self._decide(name, text.filter(either))):
+                    raise self._unclear(name, text, either, numbers)
+                sure[mark] = pc.or_(sure[mark], either)
+            elif not self._setting and self._used.get(name) == "." and sure[","].true_count:
+                raise self._unclear(name, text, sure[","], numbers)
+            plain = pc.if_else(sure["."], pc.replace_substring(text, ",", ""), text)
+            if self._setting != ".":  # under which 1,5 is no number
+                with_comma = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+                plain = pc.if_else(sure[","], with_comma, plain)
+            cells = cells | {name: plain}
+        return cells
+
+    def _decide(self, name: str, doubts: pa.Array) -> str | None:
+        only_points, proofs = not pc.match_substring(doubts, ",").true_count, self._proofs[name]
+        is_csv_with_points = self._separator == "," and only_points
+        if self._setting == "." or (self._setting and not is_csv_with_points):
+            return None if self._setting == "," and proofs["."] else self._setting
+        if not proofs.total() and not is_csv_with_points:
+            proofs = sum(self._proofs.values(), Counter())
+        if only_points and not proofs[","] and (proofs["."] or self._separator != ";"):
+            mark = "."
+        elif len(shown := list(+proofs)) == 1 and proofs.total() * DOUBTS_PER_PROOF >= len(doubts):
+            mark = shown[0]
+        else:
+            return None
+        return mark if self._used.setdefault(name, mark) == mark else None
+
+    def _unclear(self, name: str, text: pa.Array, where: pa.Array, numbers: np.ndarray) -> InputError:
+        position = pc.index(where, True).as_py()
+        place = f"{self._file}, row {numbers[position]}" if numbers[position] else self._file
+        advice = 'Set data.decimal to "." or ",".'
+        if self._setting:
+            advice = 'Other values here have a decimal point, but data.decimal is ",".'
+        return InputError(
+            f"{place}, column {name}: with {quote(text[position].as_py())}, it is not clear whether "
+            f"a point or a comma marks decimals. {advice}"
+        )

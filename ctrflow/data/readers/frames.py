@@ -1,0 +1,108 @@
+"""Rows held in memory, as a checked table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.data.readers.json_lines import flatten
+from ctrflow.data.values.cells import Cells
+from ctrflow.data.values.checking import RawRows, check
+from ctrflow.data.values.columns import Column, find_columns, require_columns
+from ctrflow.data.values.packed_list import PackedList
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError
+
+SOURCE = "The input"
+
+
+def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] = ()) -> pa.Table:
+    """Takes a list of records, a dict of columns, or a pandas, Polars or Arrow frame.
+
+    An `optional` column is in the table if the rows have it.
+    """
+    names = [column.name for column in columns], [column.name for column in optional]
+    raw = (from_records if isinstance(rows, list | tuple) else from_columns)(rows, *names)
+    if len(lengths := set(map(len, raw.values()))) > 1:
+        raise InputError(differing_lengths(raw))
+    columns = [*columns, *(column for column in optional if column.name in raw)]
+    return check(RawRows(raw, 1 + np.arange(*lengths)), columns, SOURCE, Quarantine()).table
+
+
+def is_arrow(rows: Any) -> bool:
+    return hasattr(rows, "__arrow_c_stream__") and not _is_pandas(rows)
+
+
+def _is_pandas(rows: Any) -> bool:
+    return type(rows).__module__.startswith("pandas") and hasattr(rows, "columns")
+
+
+def differing_lengths(raw: Mapping[str, Cells]) -> str:
+    lengths = {len(cells): name for name, cells in raw.items()}
+    listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
+    return f"{SOURCE}'s columns differ in length: {listed}."
+
+
+def from_records(rows: Sequence[Any], wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    names = _Names(wanted, optional)
+    records = [names.match(record, row) for row, record in enumerate(rows, 1)]
+    present = [name for name in optional if any(name in record for record in records)]
+    return {name: [record.get(name) for record in records] for name in (*wanted, *present)}
+
+
+class _Names:
+    def __init__(self, wanted: Sequence[str], optional: Sequence[str]) -> None:
+        self._wanted, self._optional = wanted, optional
+        self._needed, self._known = frozenset(wanted), frozenset([*wanted, *optional])
+
+    def match(self, record: Any, row: int) -> Mapping[str, Any]:
+        """The record, with its values also under our names, if it nests them or uses another letter case."""
+        if not isinstance(record, dict | Mapping):
+            raise InputError(f"{SOURCE}, row {row}: a record maps columns to values; this does not.")
+        if record.keys() >= self._needed and (not self._optional or record.keys() <= self._known):
+            return record
+        flat, source = flatten({str(key): value for key, value in record.items()}), f"{SOURCE}, row {row},"
+        keys, values = list(flat), list(flat.values())
+        # A missing key is more often a misspelling than a null, and would be scored without complaint.
+        places = require_columns(self._wanted, keys, source) | find_columns(self._optional, keys, source)
+        return {name: values[place] for name, place in places.items()}
+
+
+def from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    if _is_pandas(rows):
+        names = list(rows.columns)
+    elif isinstance(rows, Mapping):
+        names = list(rows)
+    elif is_arrow(rows):
+        rows = pa.table(rows)
+        while any(map(pa.types.is_struct, rows.schema.types)):
+            rows = rows.flatten()
+        names = rows.column_names
+    else:
+        kinds = "a list of records, a dict of columns, or a pandas, Polars or Arrow frame"
+        raise InputError(f"Rows must be {kinds}, not a {type(rows).__name__}.")
+    texts = [str(name) for name in names]
+    places = require_columns(wanted, texts, SOURCE) | find_columns(optional, texts, SOURCE)
+    return {name: _cells(rows[names[place]], name) for name, place in places.items()}
+
+
+def _cells(values: Any, name: str) -> Cells:
+    if (
+        isinstance(values, str | bytes | Mapping)
+        or not hasattr(values, "__len__")
+        or getattr(values, "ndim", 1) == 0
+    ):
+        raise InputError(
+            f"{SOURCE}, column {name}: give a list of values, or [value] for all rows. "
+            "For one record, pass [record]."
+        )
+    if isinstance(values, pa.Array | PackedList):
+        return values
+    if isinstance(values, pa.ChunkedArray):
+        return values.combine_chunks()
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and values.ndim == 1:
+        return pa.array(values)
+    # Arrow would force mixed values into one type, and could round large integers on the way.
+    return values.to_list() if hasattr(values, "to_list") else list(values)

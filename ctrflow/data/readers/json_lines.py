@@ -1,0 +1,110 @@
+"""JSON Lines, as batches of raw cells. Arrow's reader would round large ids, and refuse mixed types."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic_core import from_json
+
+from ctrflow.config.data import FileFormat
+from ctrflow.data.readers.text import TOO_LONG, LineTooLong, blocks, refuse_emptiness
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.values.cells import Cells
+from ctrflow.data.values.checking import RawRows
+from ctrflow.data.values.columns import MAX_COLUMNS, Column, fold
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError
+
+MAX_BLOCKS_FOR_NAMES = 16
+MAX_BAD_ROWS_FOR_NAMES = 100_000
+MAX_BATCH_CELLS = 8 << 20  # a key that a row lacks takes no bytes of the file, and yet is a cell
+
+
+class JsonLinesFile:
+    """A key that a row lacks is null. Nested objects give columns such as `user.city`."""
+
+    def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str]) -> None:
+        self._file, self._encoding = file, form.encoding
+        names: dict[str, None] = {}
+        lenient = Quarantine(MAX_BAD_ROWS_FOR_NAMES)
+        try:
+            for count, (records, _) in enumerate(self._records(lenient), 1):
+                names |= dict.fromkeys(key for record in records for key in record)
+                has_all = set(map(fold, wanted)) <= set(map(fold, names))
+                if has_all or count == MAX_BLOCKS_FOR_NAMES or len(names) > MAX_COLUMNS or not records:
+                    break
+        except InputError:
+            if lenient.rows <= lenient.limit:
+                raise
+            raise InputError(lenient.first) from None
+        if not names:
+            next(self._records(Quarantine()), None)  # raises for the first row that is not JSON
+        self.names = list(names or wanted)
+
+    def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
+        exact = {self.names[place] for place in columns.values()}
+        size = max(MAX_BATCH_CELLS // len(columns), 1)
+        pieces = (
+            (records[start : start + size], numbers[start : start + size])
+            for records, numbers in self._records(quarantine)
+            for start in range(0, len(records), size)
+        )
+        for records, numbers in pieces:
+            spellings: dict[str, list[str]] = {}
+            for key in sorted(set[str]().union(*records) - exact):
+                spellings.setdefault(fold(key), []).append(key)
+            cells = {}
+            for column, place in columns.items():
+                name = self.names[place]
+                values = [record.get(name) for record in records]
+                for other in spellings.get(fold(name), []):
+                    values = [
+                        v if name in r else r.get(other, v) for r, v in zip(records, values, strict=True)
+                    ]
+                cells[column.name] = _as_array(values)
+            yield RawRows(cells, np.array(numbers))
+
+    def _records(self, quarantine: Quarantine) -> Iterator[tuple[list[dict[str, Any]], list[int]]]:
+        row = empty_lines = empty_bytes = 0
+        try:
+            for block in blocks(self._file, self._encoding):
+                records, numbers = [], []
+                for line in block.split(b"\n")[:-1]:
+                    row += 1
+                    if not line.strip():
+                        empty_lines, empty_bytes = empty_lines + 1, empty_bytes + len(line) + 1
+                        continue
+                    try:
+                        record = from_json(line)
+                        if not isinstance(record, dict):
+                            raise ValueError(f"it is a {type(record).__name__}")
+                    except ValueError as error:
+                        cause = f"this is not a JSON object: {error}. Write one object on each line."
+                        quarantine.add(str(self._file), row, None, cause, line.decode(errors="replace"))
+                        continue
+                    records.append(flatten(record) if line.count(b"{") > 1 else record)
+                    numbers.append(row)
+                refuse_emptiness(self._file, row - empty_lines, empty_lines, empty_bytes)
+                yield records, numbers
+        except LineTooLong:
+            raise InputError(f"{self._file}, row {row + 1}: {TOO_LONG}") from None
+
+
+def flatten(record: dict[str, Any]) -> dict[str, Any]:
+    """The object stays too, so that a column which holds one is refused, and not taken for null."""
+    flat = dict(record)
+    for key, value in record.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": cell for inner, cell in flatten(value).items()}
+    return flat
+
+
+def _as_array(values: list[Any]) -> Cells:
+    """Where they are of one type, which Arrow holds without loss and checks faster."""
+    if set(map(type, values)) - {type(None)} in ({str}, {int}, {float}):
+        try:
+            return pa.array(values)
+        except (OverflowError, pa.ArrowInvalid):
+            pass
+    return values

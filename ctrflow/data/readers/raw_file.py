@@ -1,0 +1,115 @@
+"""Reading a raw file of any format as checked tables."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.config.data import FileFormat
+from ctrflow.data.readers.delimited import DelimitedFile
+from ctrflow.data.readers.json_lines import JsonLinesFile
+from ctrflow.data.readers.parquet import ParquetFile
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.values.checking import CheckedRows, RawRows, check
+from ctrflow.data.values.columns import Column, find_columns, fold, require_columns
+from ctrflow.data.values.labels import MINUS_ONE
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError
+
+_UNREAD = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Save it as CSV, or name a member: zip://a.csv::logs.zip",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\xfd7zXZ": "compressed with xz. Use gzip or zstd",
+    b"ARROW1": "an Arrow file. Save it as Parquet",
+    b"ORC\n": "an ORC file. Save it as Parquet",
+    b"Obj\x01": "an Avro file. Save it as Parquet",
+}
+
+
+class RawFile:
+    """A file whose format and column names are known.
+
+    `wanted` are names to look for in a header. A headerless file may lack the `optional` columns.
+    """
+
+    def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str], *optional: str) -> None:
+        self.file = file
+        self.reader = _open(file, form, [name for name in wanted if name not in file.partition], optional)
+        inside = set(map(fold, self.reader.names))
+        self._constants = {key: value for key, value in file.partition.items() if fold(key) not in inside}
+        self.names = [*self.reader.names, *self._constants]
+
+    def expect(self, names: Iterable[str]) -> None:
+        """JSON writers leave nulls out, so a file may lack a key that its neighbours have."""
+        if isinstance(self.reader, JsonLinesFile):
+            known = set(map(fold, self.names))
+            self.reader.names += [name for name in dict.fromkeys(names) if fold(name) not in known]
+            self.names = [*self.reader.names, *self._constants]
+
+    def present(self, columns: Sequence[Column]) -> list[Column]:
+        found = find_columns([column.name for column in columns], self.names, str(self.file))
+        return [column for column in columns if column.name in found]
+
+    def require(self, columns: Sequence[Column]) -> dict[str, int]:
+        return require_columns([column.name for column in columns], self.names, str(self.file))
+
+    def raw_rows(self, columns: Sequence[Column], quarantine: Quarantine) -> Iterator[RawRows]:
+        places, width = self.require(columns), len(self.reader.names)
+        inside = {column: places[column.name] for column in columns if places[column.name] < width}
+        constants = {
+            name: self._constants[self.names[place]] for name, place in places.items() if place >= width
+        }
+        # Rows can be counted only through a column of the file itself.
+        for raw in self.reader.batches(inside or {Column(name="", role="categorical"): 0}, quarantine):
+            repeated = {name: pa.repeat(value, len(raw.numbers)) for name, value in constants.items()}
+            yield RawRows({**raw.cells, **repeated}, raw.numbers)
+
+    def read(self, columns: Sequence[Column], quarantine: Quarantine | None = None) -> Iterator[CheckedRows]:
+        """Every row in order, a table at a time. Without a quarantine, the first bad row raises."""
+        quarantine = quarantine or Quarantine()
+        non_clicks: dict[int, int] = {}
+        for raw in self.raw_rows(columns, quarantine):
+            table, numbers = check(raw, columns, str(self.file), quarantine)
+            for label in (column for column in columns if column.role == "label"):
+                table = self._with_binary_labels(table, numbers, label, non_clicks)
+            if len(numbers):
+                yield CheckedRows(table, numbers)
+
+    def _with_binary_labels(
+        self, table: pa.Table, numbers: np.ndarray, label: Column, first_rows: dict[int, int]
+    ) -> pa.Table:
+        """-1 is a non-click, unless the file has 0 for that, in which case it may mean "not known"."""
+        for value in {0, MINUS_ONE} - first_rows.keys():
+            if (position := pc.index(table[label.key], value).as_py()) >= 0:
+                first_rows[value] = int(numbers[position])
+        if len(first_rows) > 1:
+            raise InputError(
+                f"{self.file}, row {first_rows[MINUS_ONE]}, column {label.name}: the labels are both "
+                "-1 and 0. If both mean no click, set data.positive to 1. "
+                "If -1 means unknown, add it to data.nulls."
+            )
+        clicks = pc.equal(table[label.key], 1).cast(pa.int8())
+        return table.set_column(table.column_names.index(label.key), label.key, clicks)
+
+
+def _open(
+    file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]
+) -> ParquetFile | JsonLinesFile | DelimitedFile:
+    with file.stream() as stream:
+        start = stream.read(1024)
+    if start.startswith(b"PAR1"):
+        return ParquetFile(file)
+    for magic, advice in _UNREAD.items():
+        if start.startswith(magic):
+            raise InputError(f"{file} is {advice}.")
+    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    if re.match(rb"\[\s*\{", text):
+        raise InputError(f"{file} is one JSON array. Write JSON Lines, with one object on each line.")
+    is_named_json = form.format == "jsonl" or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", file.name.lower())
+    if re.match(rb'\{\s*["}]', text) or (is_named_json and (not text or b'{"' in text)):
+        return JsonLinesFile(file, form, wanted)
+    if len(re.findall(rb"[\x02-\x08\x0e-\x1a]", text)) > len(text) / 50 + 2:
+        raise InputError(f"{file} is neither text nor Parquet. Save it as CSV, JSON Lines or Parquet.")
+    return DelimitedFile(file, form, wanted, optional)

@@ -1,0 +1,1 @@
+"""Finding a config's raw files, on this machine or at a URL."""

@@ -1,0 +1,184 @@
+"""A config's raw files: finding them, and reading the logs' own columns from them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.config.data import DataConfig
+from ctrflow.data.incremental.ingest_log import Past
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
+from ctrflow.data.sources.locations import DataFile, find_files, tell_once, without_secrets
+from ctrflow.data.splitting.assignment import assign
+from ctrflow.data.splitting.clocks import find_spans
+from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.values.checking import READINGS, CheckedRows
+from ctrflow.data.values.columns import (
+    OF_EVERY_ROW,
+    Column,
+    id_columns,
+    label_column,
+    time_column,
+    weight_column,
+)
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError, TransientError, quote
+from ctrflow.stages import digest
+from ctrflow.threads import in_threads
+
+PREVIEW_CELLS = 10_000_000
+FILE_CELLS = 4096  # of the histogram of one file's times
+
+
+@dataclass(frozen=True)
+class Source:
+    """The raw files as they were at one moment."""
+
+    config: DataConfig  # without the secrets of its URLs, so that messages can quote it
+    logs: tuple[DataFile, ...]
+    sides: tuple[SideFiles, ...]
+    stamps: dict[DataFile, str]
+    listed: tuple[DataFile, ...]  # all the logs that the config names, in order
+    past: Past | None = None  # of the model that these files continue
+    needs_news: bool = True  # whether a split with a `past` must have a row that is new to it
+    _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def open(cls, config: DataConfig, base: Path) -> "Source":
+        joins = tuple(join.model_copy(update={"path": without_secrets(join.path)}) for join in config.join)
+        side_files = [tuple(find_files(join.path, base)) for join in config.join]
+        others = {file for files in side_files for file in files}  # they may lie among the logs
+        logs = tuple(file for file in find_files(config.path, base) if file not in others)
+        return cls(
+            config.model_copy(update={"path": without_secrets(config.path), "join": joins}),
+            logs,
+            tuple(map(SideFiles, joins, side_files)),
+            {file: file.stamp() for files in (logs, *side_files) for file in files},
+            logs,
+        )
+
+    def only(self, logs: Sequence[DataFile], past: Past | None = None) -> "Source":
+        files = (*logs, *(file for side in self.sides for file in side.files))
+        return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
+
+    @property
+    def digests(self) -> dict[DataFile, str]:
+        missing = [file for file in self.stamps if file not in self._digests]
+        self._digests.update(zip(missing, in_threads(DataFile.digest, missing), strict=True))
+        return {file: self._digests[file] for file in self.stamps}
+
+    def key(self, file: DataFile) -> str:
+        """What decides a file's rows. Most often that is its digest."""
+        content = self._digests.get(file) or self.digests[file]
+        return digest([content, file.partition]) if file.partition else content
+
+    def has_changed(self, file: DataFile) -> bool:
+        try:
+            return file.stamp() != self.stamps[file]
+        except InputError:  # it is gone
+            return True
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """For reading. A file that changes meanwhile is no bad input, even if it read as that."""
+        try:
+            yield
+        except InputError:
+            self._refuse_changes()
+            raise
+        self._refuse_changes()
+
+    def _refuse_changes(self) -> None:
+        for file in filter(self.has_changed, self.stamps):
+            raise TransientError(f"{file} changed during the run. Run again once it is complete.") from None
+
+    def all_columns(self, features: Sequence[Column]) -> list[Column]:
+        optional = filter(None, [time_column(self.config), weight_column(self.config)])
+        columns = {label_column(self.config), *optional, *id_columns(self.config), *features}
+        return sorted(columns, key=lambda column: (column.role != "label", column.key))
+
+    def plan_joins(self, columns: Sequence[Column]) -> list[SideTable]:
+        return plan_joins(self.sides, columns, self.config.nulls)
+
+    def open_logs(
+        self, columns: Sequence[Column], tables: Sequence[SideTable]
+    ) -> Iterator[tuple[RawFile, list[Column]]]:
+        """Each file, with the columns that were added to the log after it. Those are null in it."""
+        own = own_columns(columns, tables)
+        wanted, required = [column.name for column in own], id_columns(self.config)
+        places = {file: place for place, file in enumerate(self.listed)}
+
+        @cache
+        def first_with(column: Column) -> int | None:
+            return next(
+                (places[f] for f in self.listed if RawFile(f, self.config, wanted).present([column])), None
+            )
+
+        for file in self.logs:
+            log = RawFile(file, self.config, wanted)
+            present = log.present(own)
+            lacking = [
+                c for c in own if c not in present and c.role not in OF_EVERY_ROW and c not in required
+            ]
+            firsts = {column: first for column in lacking if (first := first_with(column)) is not None}
+            log.expect(column.name for column in firsts)
+            later = [
+                column for column in firsts if firsts[column] > places[file] and not log.present([column])
+            ]
+            log.require([column for column in own if column not in later])
+            for column in later:
+                begins = self.listed[firsts[column]]
+                tell_once(
+                    f"column {quote(column.name)} begins with {begins}, and is null in the files before it"
+                )
+            for table in tables:
+                refuse_overlap(log, table, self.sides[table.number])
+            yield log, later
+
+    def read_logs(
+        self, columns: Sequence[Column], tables: Sequence[SideTable], quarantine: Quarantine
+    ) -> Iterator[tuple[DataFile, CheckedRows]]:
+        own = own_columns(columns, tables)
+        for log, later in self.open_logs(columns, tables):
+            for rows, numbers in log.read([column for column in own if column not in later], quarantine):
+                for column in later:
+                    null = READINGS[column.role].many(column, [None])
+                    rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
+                yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
+
+
+def preview(source: Source, features: Sequence[Column]) -> None:
+    """Find bad input within seconds: check every header and the first rows, and split small data on trial."""
+    columns, quarantine = source.all_columns(features), Quarantine(source.config.max_bad_rows)
+    tables = source.plan_joins(columns)
+    for number, side in enumerate(source.sides):
+        if not (given := [table for table in tables if table.number == number]):
+            raise InputError(
+                f"The side table {side.config.path} has none of the features. List some, or remove it."
+            )
+        for table in given:
+            needed = [table.key.model_copy(update={"name": side.key_name}), *table.columns]
+            next(side.open(side.files[0], needed).read(needed, quarantine), None)
+    for _ in source.open_logs(columns, tables):
+        pass
+    kept, cells = dict[DataFile, list[pa.Table]](), 0
+    for file, (rows, _) in source.read_logs(columns, tables, quarantine):
+        kept.setdefault(file, []).append(rows.select([column.key for column in source.all_columns([])]))
+        if (cells := cells + len(rows) * len(columns)) > PREVIEW_CELLS:
+            return
+    files = [pa.concat_tables(pieces) for pieces in kept.values()]
+    if time := time_column(source.config):
+        times = [rows[time.key].to_numpy() for rows in files]
+        spans = find_spans(
+            [Histogram(FILE_CELLS).add(some) for some in times], lambda: times, None, source.config
+        )
+        if any(
+            some.min() < s.earliest or some.max() > s.latest for some, s in zip(times, spans, strict=True)
+        ):
+            return  # the split will name those rows, or set them aside
+    assign(lambda: files, source.config)

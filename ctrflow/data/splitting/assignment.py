@@ -1,0 +1,220 @@
+"""Which rows train, which validate and which test. It reads the rows a few times, and keeps none."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.config.data import DataConfig, Duration
+from ctrflow.data.splitting.clocks import end_of_log, show_time, unit_changes
+from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.values.columns import label_column, time_column, weight_column
+from ctrflow.data.values.times import EARLIEST, LATEST, look_packed
+from ctrflow.errors import InputError, TooFewRows
+
+Part = Literal["train", "validation", "test"]
+PARTS: tuple[Part, ...] = ("train", "validation", "test")
+
+MIN_PART_ROWS = 10
+ONE_CLASS_ROWS = 1000  # fewer may lack a click by chance
+# A run of one label shows sorting if it is longer than this share of a part, and this unlikely by chance.
+SORTED_SHARE, SORTED_CHANCE = 0.1, 1e-20
+
+Tables = Callable[[], Iterable[pa.Table]]  # each call starts again from the first row
+
+
+@dataclass(frozen=True)
+class Assignment:
+    cuts: tuple[float, float, float]  # the first time, or position, of validation, test and withheld rows
+    rows: dict[Part, int]
+    clicks: dict[Part, int]
+    click_rates: dict[Part, float]  # weighted
+    withheld: int
+    tuned_until: float | None
+    tested_until: float | None
+
+
+def assign(tables: Tables, config: DataConfig) -> Assignment:
+    total = sum(map(len, tables()))
+    shares = [size for size in (config.split.validation, config.split.test) if isinstance(size, float)]
+    least = round(MIN_PART_ROWS / min([*shares, 1 - sum(shares), 1 / 3]))
+    if total < least:
+        raise TooFewRows(
+            f"{config.path} has too few rows: {total:,}. Each part of the split needs {MIN_PART_ROWS}, "
+            f"so give at least {least:,}, or change data.split."
+        )
+    if config.time:
+        cuts = _time_cuts(lambda: (times for _, times in ordered(tables(), config)), config)
+    else:
+        cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
+
+    counts, label = np.zeros((4, 2), np.int64), label_column(config)
+    tuned_until = tested_until = -math.inf
+    weight, weights = weight_column(config), np.zeros((4, 2))
+    for table, order in ordered(tables(), config):
+        part = np.searchsorted(cuts, order, "right")
+        cells = 2 * part + table[label.key].to_numpy()
+        counts += np.bincount(cells, minlength=8).reshape(4, 2)
+        weights += np.bincount(cells, table[weight.key].to_numpy() if weight else None, 8).reshape(4, 2)
+        tuned_until = max(tuned_until, float(order[part < 2].max(initial=-math.inf)))
+        tested_until = max(tested_until, float(order[part < 3].max(initial=-math.inf)))
+    rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
+    for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
+        if part_clicks in (0, part_rows):
+            advice = "Add data or change data.split."
+            if config.positive and not any(clicks):
+                advice = "No row has a value in data.positive: check its spelling."
+            elif not config.time:
+                advice += " If the rows are sorted by label, shuffle them or set data.time."
+            raise (TooFewRows if part_rows < ONE_CLASS_ROWS else InputError)(
+                f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
+                f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
+            )
+    _refuse_weightless(counts, weights, config)
+    if not config.time:
+        _refuse_sorted_labels(tables, cuts, counts, config)
+    return Assignment(
+        cuts,
+        dict(zip(PARTS, rows, strict=False)),
+        dict(zip(PARTS, clicks, strict=False)),
+        {name: float(weights[n, 1] / weights[n].sum()) for n, name in enumerate(PARTS)},
+        withheld=rows[3],
+        tuned_until=tuned_until if config.time else None,
+        tested_until=tested_until if config.time else None,
+    )
+
+
+def ordered(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Each table, with what its rows are split by: their times, or else their positions."""
+    time, start = time_column(config), 0
+    for table in tables:
+        yield table, table[time.key].to_numpy() if time else np.arange(start, start + len(table), dtype=float)
+        start += len(table)
+
+
+def _refuse_sorted_labels(
+    tables: Tables, cuts: tuple[float, ...], counts: np.ndarray, config: DataConfig
+) -> None:
+    """A cut through rows that are sorted by label gives the parts different click rates, and the model is
+    calibrated to the wrong one. `counts` are by part and class.
+    """
+    label, edges = label_column(config), np.array(cuts[:2], np.int64)
+    # The nearest change of label before each cut and after it, and the label between them.
+    starts, ends, values = np.zeros(2, np.int64), np.full(2, counts.sum()), np.zeros(2, np.int64)
+    position, last = 0, -1
+    for labels in (table[label.key].to_numpy() for table in tables()):
+        changes = position + np.flatnonzero(np.diff(labels, prepend=last))
+        for number, edge in enumerate(edges):
+            starts[number] = changes[changes <= edge].max(initial=starts[number])
+            ends[number] = changes[changes > edge].min(initial=ends[number])
+            if position <= edge < position + len(labels):
+                values[number] = labels[edge - position]
+        position, last = position + len(labels), labels[-1]
+    shares = counts.sum(axis=0) / counts.sum()
+    for part, start, end, value in zip((1, 2), starts, ends, values, strict=True):
+        if end - start > SORTED_SHARE * counts[part].sum() and shares[value] ** (end - start) < SORTED_CHANCE:
+            raise InputError(
+                f"{config.path}, column {label.name}: {end - start:,} successive rows have the label "
+                f"{value}, and the {PARTS[part]} rows begin among them, so they have the wrong click "
+                "rate. If the files are sorted by label, shuffle the rows of each or set data.time."
+            )
+
+
+def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConfig) -> None:
+    """Both are by part and class."""
+    for name, rows, is_zero in zip(PARTS, counts, weights == 0, strict=False):
+        if is_zero.any():
+            kind = "rows" if is_zero.all() else "clicks" if is_zero[1] else "non-clicks"
+            result = "nothing can be learnt" if name == "train" else "AUC is undefined"
+            raise InputError(
+                f"{config.path}, column {config.weight}: all {rows[is_zero].sum():,} {name} {kind} have "
+                f"weight 0, so {result}. Fix the weights, or change data.split."
+            )
+
+
+def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) -> tuple[float, float, float]:
+    """From the newest rows backwards. Rows of one time stay together, so a share's cut moves to the nearest
+    change of time that leaves no part empty.
+    """
+    where, histogram, newest = f"{config.path}, column {config.time}", Histogram(), -math.inf
+    for some in times():
+        histogram.add(some)
+        newest = max(newest, float(some.max()))
+    starts = histogram.starts
+    _check_times(starts, newest, look_packed(times()), config, where)
+
+    def rows_before(cut: float) -> int:
+        return sum(int((some < cut).sum()) for some in times())
+
+    # Stragglers after the end of the log are withheld if any rows are, and are otherwise tested on.
+    end = end_of_log(times) - (config.label_delay.seconds if config.label_delay else 0)
+    cuts = [math.nextafter(end, math.inf) if config.label_delay else math.inf]
+    total = later = rows_before(cuts[0])
+    for name, size, parts_before in (
+        ("test", config.split.test, 2),
+        ("validation", config.split.validation, 1),
+    ):
+        if isinstance(size, Duration):
+            end -= size.seconds
+            cut = math.nextafter(end, math.inf)
+        else:
+            edges, before = _changes_near(later - size * total, histogram, times)
+            usable = np.flatnonzero((before < later) & (np.arange(len(edges)) >= parts_before))
+            cut = (
+                edges[usable[np.abs(before[usable] - (later - size * total)).argmin()]]
+                if len(usable)
+                else -math.inf
+            )
+            end = max(float(some[some < cut].max(initial=-math.inf)) for some in times())
+        earlier = rows_before(cut)
+        if not earlier or earlier == later:
+            short = f"no {name} rows" if earlier else "no rows to train on"
+            keys = "data.split or data.label_delay" if config.label_delay else "data.split"
+            span = f"{show_time(starts[0])} to {show_time(newest)}"
+            raise TooFewRows(f"{where}: times run from {span}, which leaves {short}. Change {keys}.")
+        cuts, later = [float(cut), *cuts], earlier
+    return cuts[0], cuts[1], cuts[2]
+
+
+def _changes_near(
+    rank: float, histogram: Histogram, times: Callable[[], Iterable[np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Times at which a part could start, and the rows before each. Those around `rank` are all there."""
+    edges, before = histogram.starts, histogram.before
+    while not histogram.is_exact:
+        cell = max(int(np.searchsorted(before, rank, "right")) - 1, 0)
+        low, high = edges[cell], edges[cell + 1] if cell + 1 < len(edges) else math.inf
+        histogram = Histogram()
+        for some in times():
+            histogram.add(some[(low <= some) & (some < high)])
+        edges = np.concatenate([edges[: cell + 1], histogram.starts[1:], edges[cell + 1 :]])
+        before = np.concatenate([before[:cell], before[cell] + histogram.before, before[cell + 1 :]])
+    return edges, before
+
+
+def _check_times(times: np.ndarray, newest: float, is_packed: bool, config: DataConfig, where: str) -> None:
+    if len(times) < 3:
+        raise TooFewRows(
+            f"{where}: {len(times)} different times cannot be split into three parts. "
+            "Use a finer time column, or leave out data.time to split in file order."
+        )
+    if len(jumps := np.flatnonzero(unit_changes(times[:-1], times[1:]))):
+        raise InputError(
+            f"{where}: times jump from {show_time(times[jumps[0]])} to {show_time(times[jumps[0] + 1])}, "
+            "so they mix units. Write them all in one way."
+        )
+    if config.time_format:
+        return
+    # Numbers of some sizes were scaled to seconds. If a counter runs through those sizes, its order is lost.
+    if newest > 5e10 and ((times >= EARLIEST) & (times < LATEST)).any():
+        raise InputError(f"{where}: the times' unit cannot be told. Set data.time_format to s, ms, us or ns.")
+    if not config.needs_clock:
+        return
+    if not EARLIEST <= newest < LATEST or is_packed:
+        raise InputError(
+            f"{where}: a duration needs real times, and {newest:.15g} is not clearly one. "
+            'Set data.time_format to its unit (s, ms, us, ns), or to its pattern, such as "%Y%m%d%H".'
+        )

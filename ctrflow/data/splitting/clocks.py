@@ -1,0 +1,180 @@
+"""Where a log ends, and which of its rows come from wrong clocks. No single row decides either."""
+
+import math
+import time as clock
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrflow.config.data import DataConfig
+from ctrflow.data.incremental.ingest_log import Past
+from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.values.times import EARLIEST, LATEST, look_packed
+
+DAY = 86_400
+TAIL = 0.1  # the share of the rows, at either end, that may lie outside the log
+THIN = 0.05  # a tail with less than this share of the usual rate of rows is no part of the log
+# A row is far outside the log if it is this many times its file's span away, and at least:
+SPANS, FAR_AHEAD, FAR_BEHIND = 10, 3 * DAY, 365 * DAY
+GAP_SPANS = 2  # or if it follows a gap of this many spans, and of FAR_AHEAD
+# After a gap this long, whole files are far outside the log, until they span LASTING.
+LONG_GAP, LASTING = 180 * DAY, 7 * DAY
+CLOCK_SLACK = 2 * DAY  # times this near the machine's clock are believed, and later ones are yet to come
+
+Times = Callable[[], Iterable[np.ndarray]]  # each call starts again from the first row
+
+
+class Span(NamedTuple):
+    """The times that a file's rows may have."""
+
+    earliest: float = -math.inf
+    latest: float = math.inf
+    log: tuple[float, float] = (-math.inf, math.inf)  # where most of the log lies
+
+    def explain(self, time: float) -> str:
+        return (
+            f"{show_time(time)} is far outside the log, which runs from about {show_time(self.log[0])} to "
+            f"{show_time(self.log[1])}. Fix the time, or set such rows aside with data.max_bad_rows. "
+            "If the log really has such a gap, allow it with data.max_gap."
+        )
+
+
+def show_time(seconds: float) -> str:
+    if EARLIEST <= seconds < 1e11:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+    return f"{seconds:.15g}"
+
+
+def unit_changes(before: np.ndarray | float, after: np.ndarray) -> np.ndarray:
+    """Whether a time grew as only a change of unit explains, as from a spreadsheet's days to seconds."""
+    return (np.asarray(before) > 1000) & (after >= EARLIEST) & (after > 500 * before)
+
+
+def are_real(time: float, time_format: str | None) -> bool:
+    """Whether times around this one are seconds, and not a counter of which only the order matters."""
+    return bool(time_format) or EARLIEST <= time < LATEST
+
+
+def end_of_log(times: Times) -> float:
+    """The time of the newest row, once a thin tail of stragglers is set aside."""
+    histogram = Histogram()
+    for some in times():
+        histogram.add(some)
+    limit = np.append(histogram.starts, math.inf)[_last_dense_cell(histogram) + 1]
+    return max(float(some[some < limit].max(initial=-math.inf)) for some in times())
+
+
+def find_spans(files: Sequence[Histogram], times: Times, past: Past | None, config: DataConfig) -> list[Span]:
+    """A Span for each file, from the histograms of their times. The files that `past` was trained on count as
+    a part of the log.
+    """
+    whole = Histogram()
+    for some in times():
+        whole.add(some)
+    if not len(whole.counts):
+        return [Span()] * len(files)
+    start, end = _quantiles(whole, [TAIL, 1 - TAIL])
+    earliest, latest = _limits_of_unit(whole)
+    is_clock = all(are_real(time, config.time_format) for time in _quantiles(whole, [0.5, 1 - TAIL]))
+    if not is_clock or (not config.time_format and look_packed(times())):
+        return [Span(earliest, latest, (start, end))] * len(files)
+
+    allowed, now = config.max_gap.seconds if config.max_gap else 0, clock.time()
+    trained = [
+        (*entry.times, entry.trained) for entry in (past.ledger.entries if past else ()) if entry.times
+    ]
+    cells = np.stack([whole.starts, whole.starts, whole.counts[:, 0]], axis=1)
+    latest = min(
+        latest, _middle_of_long_gap(np.concatenate([cells, np.reshape(trained, (-1, 3))]), allowed, now)
+    )
+    bulks = [_bulk(file) if len(file.counts) else None for file in files]
+    inside = [bulk for bulk in (*filter(None, bulks), *trained) if earliest <= bulk[0] and bulk[1] <= latest]
+    log = min((bulk[0] for bulk in inside), default=start), max((bulk[1] for bulk in inside), default=end)
+
+    def span(file: Histogram, bulk: tuple[float, float] | None) -> Span:
+        length = bulk[1] - bulk[0] if bulk else 0
+        reach = max(SPANS * length, allowed)
+        # A log may thin out for long, but not with a gap that is far longer than all of its file.
+        tail = np.append(log[1], file.starts[file.starts > log[1]])
+        gaps = np.flatnonzero(np.diff(tail) > max(GAP_SPANS * length, allowed, FAR_AHEAD))
+        own_latest = min([log[1] + max(reach, FAR_AHEAD), *(tail[gaps[:1]] + tail[gaps[:1] + 1]) / 2])
+        if bulk and abs(file.starts[-1] - now) < CLOCK_SLACK:
+            own_latest = math.inf  # a file that is appended to again after a pause
+        return Span(max(earliest, log[0] - max(reach, FAR_BEHIND)), min(latest, own_latest), log)
+
+    return list(map(span, files, bulks))
+
+
+def learnt_until(past: Past, newest: float) -> float | None:
+    """The time after which a model has seen no row, in a log that now ends at `newest`.
+
+    That is its `tuned_until`, unless a wrong clock put that far beyond the log. Then it is the start of the
+    newest file that it learnt within the log, and only its ledger can say which later rows it has seen.
+    """
+    if not may_be_wrong(past.tuned_until, newest):
+        return past.tuned_until
+    starts = [entry.times[0] for entry in past.ledger.entries if entry.times]
+    within = [start for start in starts if start <= newest]
+    # Files that follow on from today's show that today's are merely old.
+    is_old = not within or any(newest + FAR_AHEAD < start < newest + LONG_GAP for start in starts)
+    if is_old and (past.tuned_until or 0) < clock.time() + CLOCK_SLACK:
+        return past.tuned_until
+    return max(within, default=None)
+
+
+def may_be_wrong(tuned_until: float | None, newest: float) -> bool:
+    return tuned_until is not None and newest >= EARLIEST and tuned_until > newest + FAR_AHEAD
+
+
+def _quantiles(histogram: Histogram, shares: Sequence[float]) -> list[float]:
+    cells = np.searchsorted(histogram.before, np.multiply(shares, histogram.counts.sum() - 1), "right") - 1
+    return list(histogram.starts[cells].tolist())
+
+
+def _last_dense_cell(histogram: Histogram) -> int:
+    """After this cell, every stretch has rows at less than THIN times the usual rate."""
+    start, end = _quantiles(histogram, [TAIL, 1 - TAIL])
+    if start == end:
+        return len(histogram.counts) - 1
+    counted, times = np.cumsum(histogram.counts[:, 0]), histogram.starts
+    surplus = counted - THIN * (1 - 2 * TAIL) * counted[-1] * (times - end) / (end - start)
+    return int(np.argmax(np.where(times >= end, surplus, -math.inf)))
+
+
+def _bulk(file: Histogram) -> tuple[float, float]:
+    return _quantiles(file, [TAIL])[0], float(file.starts[_last_dense_cell(file)])
+
+
+def _limits_of_unit(whole: Histogram) -> tuple[float, float]:
+    """A few rows in another unit are bad rows. Many are for the split to refuse."""
+    times, shares = whole.starts, whole.before / whole.counts.sum()
+    jumps = 1 + np.flatnonzero(unit_changes(times[:-1], times[1:]))
+    return (
+        float(times[jumps[shares[jumps] <= TAIL]].max(initial=-math.inf)),
+        float(times[jumps[shares[jumps] >= 1 - TAIL]].min(initial=math.inf)) / 2,
+    )
+
+
+def _middle_of_long_gap(stretches: np.ndarray, allowed: float, now: float) -> float:
+    """A time within the first gap after which the rows cannot be the log's, or infinity.
+
+    `stretches` is [stretches, 3]: a start, an end and a count of rows.
+    """
+    starts, ends, rows = stretches[np.argsort(stretches[:, 0], kind="stable")].T
+    ends, counted = np.maximum.accumulate(ends), np.cumsum(rows)
+    gaps = np.where(counted[:-1] > TAIL * counted[-1], starts[1:] - ends[:-1], 0)
+    usual = np.append(0, np.maximum.accumulate(gaps))[:-1]  # the longest before each, as in a monthly sample
+    first = starts[np.searchsorted(counted, TAIL * counted[-1])]
+    for n in np.flatnonzero((gaps > max(CLOCK_SLACK, allowed)) & (gaps > 5 * usual)):
+        before, after, later_gaps = counted[n], counted[-1] - counted[n], gaps[n + 1 :]
+        length = ends[-1] - starts[n + 1] - later_gaps[later_gaps > LONG_GAP].sum()  # as between seasons
+        is_thin = after * (ends[n] - first) < 2 * THIN * before * length
+        is_current = abs(ends[-1] - now) < CLOCK_SLACK
+        is_stray = (
+            gaps[n] > LONG_GAP and (length < LASTING or is_thin) and after <= 2 * before and not is_current
+        )
+        if is_stray or ends[n] < now + CLOCK_SLACK < starts[n + 1]:
+            return float(ends[n] + gaps[n] / 2)
+    return math.inf

@@ -1,0 +1,229 @@
+"""The first half of the split stage: raw files in; checked and joined rows that are yet to be learnt out."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.data.dedup.duplicates import Duplicates, ReadFile, find_duplicates
+from ctrflow.data.dedup.identity import Identity
+from ctrflow.data.dedup.matching import Fate
+from ctrflow.data.dedup.near_copies import refuse_near_copies
+from ctrflow.data.incremental.ingest_log import RELABELLED, Entry, Past
+from ctrflow.data.side_tables import Join, SideTable, store
+from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.source import FILE_CELLS, Source
+from ctrflow.data.splitting.clocks import Span, find_spans, show_time
+from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.storage.keyed_table import ABSENT
+from ctrflow.data.storage.partitions import list_partitions, read_table, regroup, write_table
+from ctrflow.data.values.columns import Column, label_column, time_column
+from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
+from ctrflow.errors import InputError, TooFewRows, quote
+from ctrflow.stages import start_flushing
+from ctrflow.threads import in_threads
+
+log = logging.getLogger(__name__)
+
+ROW = "row"  # each row's number in its file, kept for messages
+CORRECTIONS = "corrections"  # the subfolder of the waiting rows that holds those with a corrected label
+NAMED_OVERLAPS = 3  # in the log
+_ID_FAULTS = {
+    Fate.NO_ID: "data.id is empty. Fill it, or set such rows aside with data.max_bad_rows.",
+    Fate.REUSED_ID: "an earlier row of this file has the same data.id and other values. Add a column to "
+    "data.id, so that it makes a row unique.",
+}
+
+
+class NoNewRows(TooFewRows):
+    """Every row of a retrain's files is known to the model that it would continue."""
+
+    def __init__(self, has_corrections: bool) -> None:
+        super().__init__("the files that changed hold no new rows.")
+        self.has_corrections = has_corrections  # or may have, if the ledger cannot tell
+
+
+class Intake(NamedTuple):
+    fates: np.ndarray  # [files, fates]: how many of each file's rows had each Fate
+    checksums: list[tuple[int, int]]  # of each file
+    continued: list[Entry | None]  # for each file, the entry of the ledger that it takes over
+    bad_rows: int
+
+    @property
+    def kept(self) -> np.ndarray:
+        """For each file, its rows that are to be split."""
+        return np.asarray(self.fates[:, Fate.KEPT] + self.fates[:, Fate.RELABELLED])
+
+
+def take_in(
+    source: Source,
+    columns: Sequence[Column],
+    tables: Sequence[SideTable],
+    identities: tuple[Identity, Identity],
+    folder: Path,
+    waiting: Path,
+) -> Intake:
+    """The rows go to partitions in `waiting`, and the side tables and the bad rows to `folder`.
+
+    `identities` are the rows' own, and the one that they would have without data.id.
+    """
+    config, past, scratch = source.config, source.past, waiting / "scratch"
+    scratch.mkdir(parents=True)
+    with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
+        quarantine = Quarantine(config.max_bad_rows, out)
+        for table in tables:
+            store(table, source.sides[table.number], folder, quarantine)
+        counts, times = dict.fromkeys(source.logs, 0), {file: Histogram(FILE_CELLS) for file in source.logs}
+        rows = _read(source, columns, tables, folder, quarantine, counts, times)
+        numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
+        for path in in_threads(_write_partition, numbered):
+            if not config.time:  # then all but two are kept as they are
+                start_flushing(path)
+
+        paths, time = list_partitions(waiting), time_column(config)
+        spans = find_spans(
+            list(times.values()),
+            lambda: (read_table(path)[time.key].to_numpy() for path in paths) if time else (),
+            past,
+            config,
+        )
+        files = [
+            ReadFile(source.key(file), str(file), counts[file], times[file].bounds) for file in source.logs
+        ]
+        found = find_duplicates(paths, files, *identities, label_column(config), past, scratch)
+        if not identities[0].is_declared:
+            refuse_near_copies(paths, files, found.fates, identities[0], label_column(config))
+        fates = _apply_fates(source, paths, files, found.fates, spans, identities[0], columns, quarantine)
+    np.save(folder / RELABELLED, found.relabelled)
+    shutil.rmtree(scratch)
+    intake = Intake(fates, found.checksums, found.continued, quarantine.rows)
+    _tell_of_copies(intake, found)
+    if past:
+        _warn_of_losses(past, found)
+        if source.needs_news and intake.kept.sum() <= _held_out_before(past, files, found):
+            # The ledger cannot show other values under data.id, or other labels in format 1.
+            is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
+            may_differ = found.has_unknown_labels or (is_rewritten and identities[0].is_declared)
+            raise NoNewRows(bool(fates[:, Fate.CORRECTION].any()) or may_differ)
+    return intake
+
+
+def _read(
+    source: Source,
+    columns: Sequence[Column],
+    tables: Sequence[SideTable],
+    folder: Path,
+    quarantine: Quarantine,
+    counts: dict[DataFile, int],
+    times: dict[DataFile, Histogram],
+) -> Iterator[pa.Table]:
+    """It adds each file's rows to `counts`, and their times to `times`."""
+    joins, matched, time = (
+        [Join(table, folder) for table in tables],
+        [0] * len(tables),
+        time_column(source.config),
+    )
+    for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
+        for number, join in enumerate(joins):
+            matched[number] += int((join.find(rows) != ABSENT).sum())
+            rows = join.complete(rows)
+        counts[file] += len(rows)
+        if time:
+            times[file].add(rows[time.key].to_numpy())
+        yield rows.append_column(ROW, pa.array(numbers))
+    total = sum(counts.values())
+    for number, (table, count) in {t.number: (t, n) for t, n in zip(tables, matched, strict=True)}.items():
+        path = source.sides[number].config.path
+        if total and not count:
+            raise InputError(
+                f"No {quote(table.key.name)} of the logs is a key of {path}. Check its table_key."
+            )
+        if count < total:
+            message = "%-9s %s of %s rows have no %s in %s, and get nulls"
+            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, path)
+
+
+def _apply_fates(
+    source: Source,
+    paths: Sequence[Path],
+    files: Sequence[ReadFile],
+    all_fates: np.ndarray,
+    spans: Sequence[Span],
+    identity: Identity,
+    columns: Sequence[Column],
+    quarantine: Quarantine,
+) -> np.ndarray:
+    """Writes each partition again without its copies and bad rows. Returns the count of each file's fates."""
+    label, time, start = label_column(source.config), time_column(source.config), 0
+    ends, limits = np.cumsum([file.rows for file in files]), np.array([span[:2] for span in spans])
+    counts = np.zeros((len(files), len(Fate)), np.int64)
+    for path in paths:
+        table = read_table(path)
+        file = np.searchsorted(ends, np.arange(start, start + len(table)), "right")
+        fates, start = np.array(all_fates[start : start + len(table)]), start + len(table)
+        if identity.is_declared and identity.columns:
+            fates[np.all([table[c.key].is_null().to_numpy() for c in identity.columns], axis=0)] = Fate.NO_ID
+        if time:
+            times = table[time.key].to_numpy()
+            fates[(times < limits[file, 0]) | (times > limits[file, 1])] = Fate.WRONG_CLOCK
+        counts += np.bincount(file * len(Fate) + fates, minlength=counts.size).reshape(counts.shape)
+        for row in np.flatnonzero(fates > Fate.CORRECTION):
+            cells = {c.name: table[c.key][row].as_py() for c in columns if c.key in table.column_names}
+            if time and fates[row] == Fate.WRONG_CLOCK:
+                name, cause = time.name, spans[file[row]].explain(times[row])
+                cells[name] = show_time(times[row])
+            else:
+                name, cause = identity.needed[0].name, _ID_FAULTS[fates[row]]
+            quarantine.add(files[file[row]].place, table[ROW][row].as_py(), name, cause, cells)
+        if fates.any():
+            labels = np.where(fates == Fate.RELABELLED, 1 - table[label.key].to_numpy(), table[label.key])
+            table = table.set_column(
+                table.column_names.index(label.key), label.key, pa.array(labels, pa.int8())
+            )
+            path.unlink()  # `table` maps it, so it must not be overwritten
+            (path.parent / CORRECTIONS).mkdir(exist_ok=True)
+            for chosen, target in (
+                (fates <= Fate.RELABELLED, path),
+                (fates == Fate.CORRECTION, path.parent / CORRECTIONS / path.name),
+            ):
+                if chosen.any():
+                    _write_partition((table.filter(chosen), target))
+    return counts
+
+
+def _tell_of_copies(intake: Intake, found: Duplicates) -> None:
+    totals = intake.fates.sum(axis=0)
+    if copies := totals[Fate.COPY] + totals[Fate.REPEAT]:
+        named = [f"within {a}" if a == b else f"of {a} in {b}" for a, b in found.overlaps[:NAMED_OVERLAPS]]
+        named += ["and more"] * (len(found.overlaps) > NAMED_OVERLAPS)
+        log.info("%-9s %s rows are copies, and count once: %s", "copies", f"{copies:,}", "; ".join(named))
+    if totals[Fate.TRAINED]:
+        log.info("%-9s %s rows were trained on before, and are left out", "", f"{totals[Fate.TRAINED]:,}")
+    if corrected := totals[Fate.CORRECTION]:
+        log.info("%-9s %s trained rows have another label now, and are learnt again", "", f"{corrected:,}")
+
+
+def _held_out_before(past: Past, files: Sequence[ReadFile], found: Duplicates) -> int:
+    """About how many of today's rows were held out last time, and so are no news."""
+    replaced = {key for key in found.found_again - past.present.keys() if not past.entries[key].is_gone}
+    again = {file.key for file in files} & past.entries.keys()
+    return sum(past.entries[key].held_out for key in replaced | again)
+
+
+def _warn_of_losses(past: Past, found: Duplicates) -> None:
+    places, keys = {*past.present.values(), *past.unfinished}, {*past.present, *found.found_again}
+    for entry in past.ledger.entries:
+        if entry.held_out and not (entry.is_gone or entry.place in places or entry.key in keys):
+            log.warning(
+                "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"
+            )
+
+
+def _write_partition(item: tuple[pa.Table, Path]) -> Path:
+    write_table(compact(item[0]), item[1])
+    return item[1]

@@ -1,0 +1,227 @@
+"""The split stage: raw files in; checked and joined train, validation and test rows out."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.config.data import FileFormat
+from ctrflow.data.dedup.identity import Identity
+from ctrflow.data.dedup.matching import Fate
+from ctrflow.data.incremental.ingest_log import Entry, Ledger, Reading
+from ctrflow.data.side_tables import SideTable, own_columns
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.assignment import PARTS, Assignment, Part, assign, ordered
+from ctrflow.data.splitting.clocks import learnt_until
+from ctrflow.data.splitting.intake import CORRECTIONS, Intake, take_in
+from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.storage.partitions import PartitionWriter, list_partitions, read_table
+from ctrflow.data.values.columns import (
+    OF_EVERY_ROW,
+    Column,
+    id_columns,
+    label_column,
+    time_column,
+    weight_column,
+)
+from ctrflow.data.values.times import look_packed
+from ctrflow.errors import InputError
+from ctrflow.records import Record, StoredRecord
+from ctrflow.stages import digest, run_stage
+from ctrflow.threads import in_threads
+
+
+class SourceFile(Record):
+    name: str
+    digest: str
+    rows: int = 0  # of a log, without those that an earlier model was trained on
+    train_rows: int = 0
+
+
+class SplitSummary(StoredRecord):
+    FILE: ClassVar[str] = "split.json"
+    FORMAT: ClassVar[int] = 3  # 2 knows no data.id, copies or corrections; 1 also counts no rows by file
+
+    files: tuple[SourceFile, ...]
+    file_format: FileFormat
+    label: Column
+    time: Column | None
+    weight: Column | None
+    columns: tuple[Column, ...]  # all that the partitions hold
+    side_tables: tuple[SideTable, ...]
+    rows: dict[Part, int]
+    clicks: dict[Part, int]
+    click_rates: dict[Part, float]  # weighted
+    bad_rows: int
+    withheld_rows: int
+    tuned_until: float | None  # the latest time among train and validation rows
+    continues: str | None = None  # the bundle whose trained rows were left out
+    repeated_rows: int = 0  # how many those were
+    copied_rows: int = 0  # left out, since they were among the rows twice
+    corrected_rows: int = 0  # train rows that the continued bundle had learnt with the other label
+    tested_until: float | None = None  # the latest time among the test rows
+    id: tuple[Column, ...] = ()  # the columns of data.id
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([file.digest for file in self.files])
+
+    def identity(self, features: Sequence[Column]) -> Identity:
+        """Of the rows of a model with these features."""
+        return _identity(self.id, features, self.side_tables, self.time)
+
+    def labels(self, table: pa.Table) -> np.ndarray:
+        return np.asarray(table[self.label.key].to_numpy())
+
+    def weights(self, table: pa.Table) -> np.ndarray:
+        """All 1 for data that has none."""
+        return table[self.weight.key].to_numpy() if self.weight else np.ones(len(table), np.float32)
+
+
+def split_data(source: Source, features: Sequence[Column]) -> Path:
+    """A folder with `<part>/<n>.arrow`. Within a part, rows keep the order of the files."""
+    config, columns, past = source.config, source.all_columns(features), source.past
+
+    label, time, ids = label_column(config), time_column(config), tuple(id_columns(config))
+    inputs = [column for column in features if column.role not in (*OF_EVERY_ROW, "group")]
+
+    def build(folder: Path) -> None:
+        # Where the cuts fall is known only after the last row, so checked rows wait on disk.
+        waiting, tables = folder / "waiting", source.plan_joins(columns)
+        by_values = _identity((), inputs, tables, time)
+        identity = past.ledger.identity if past else _identity(ids, inputs, tables, time)
+        intake = take_in(source, columns, tables, (identity, by_values), folder, waiting)
+        paths, corrections = list_partitions(waiting), list_partitions(waiting / CORRECTIONS)
+        assigned = assign(lambda: map(read_table, paths), config)
+        _refuse_packed_dates(paths, columns, config.path)
+        train_rows, fates = _train_rows(paths, source, assigned, intake.kept), intake.fates.sum(axis=0)
+        late_clicks = sum(int(read_table(path)[label.key].to_numpy().sum()) for path in corrections)
+        _distribute(paths, corrections, source, assigned, folder)
+        shutil.rmtree(waiting)
+        _reading(source, identity, intake, train_rows).write(folder)
+        ends = [assigned.tuned_until, learnt_until(past, assigned.tested_until or 0) if past else None]
+        counts = dict(zip(source.logs, zip(intake.kept, train_rows, strict=True), strict=True))
+        SplitSummary(
+            files=tuple(
+                _describe(file.name, sha, *counts.get(file, (0, 0))) for file, sha in source.digests.items()
+            ),
+            file_format=config.file_format,
+            label=label,
+            time=time,
+            weight=weight_column(config),
+            columns=tuple(dict.fromkeys([*columns, *(table.key for table in tables)])),
+            side_tables=tuple(tables),
+            rows=assigned.rows | {"train": assigned.rows["train"] + int(fates[Fate.CORRECTION])},
+            clicks=assigned.clicks | {"train": assigned.clicks["train"] + late_clicks},
+            click_rates=assigned.click_rates,
+            bad_rows=intake.bad_rows,
+            withheld_rows=assigned.withheld,
+            tuned_until=max((end for end in ends if end is not None), default=None),
+            continues=past.model if past else None,
+            repeated_rows=fates[Fate.TRAINED],
+            copied_rows=fates[Fate.COPY] + fates[Fate.REPEAT],
+            corrected_rows=fates[Fate.CORRECTION],
+            tested_until=assigned.tested_until,
+            id=ids,
+        ).write(folder)
+
+    files = [(sha, file.partition) for file, sha in source.digests.items()]
+    settings = config.model_dump(exclude={"path": True, "join": {"__all__": {"path"}}})
+    sides = [len(side.files) for side in source.sides]
+    earlier = past and [past.model, sorted(past.entries.keys() - past.present), list(map(str, source.logs))]
+    return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
+
+
+def partitions(split: Path, part: Part) -> list[Path]:
+    return list_partitions(split / part)
+
+
+def read_part(split: Path, *parts: Part) -> Iterator[pa.Table]:
+    return (read_table(path) for part in parts for path in partitions(split, part))
+
+
+def _identity(
+    ids: Sequence[Column], features: Sequence[Column], tables: Sequence[SideTable], time: Column | None
+) -> Identity:
+    if not ids:
+        return Identity(columns=tuple(own_columns(features, tables)), time=time)
+    others = tuple(column for column in ids if column != time)
+    return Identity(columns=others, time=time if time in ids else None, is_declared=True)
+
+
+def _describe(name: str, sha: str, rows: int, train_rows: int) -> SourceFile:
+    return SourceFile(name=name, digest=sha, rows=rows, train_rows=train_rows)
+
+
+def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.ndarray) -> Reading:
+    """Without the files' places, since a split is reused when they are renamed."""
+    entries = tuple(
+        Entry(
+            key=source.key(file),
+            place="",
+            trained=trained,
+            held_out=kept - trained,
+            copies=copies,
+            checksum=sum_,
+        )
+        for file, trained, kept, copies, sum_ in zip(
+            source.logs, train_rows, intake.kept, intake.fates[:, Fate.COPY], intake.checksums, strict=True
+        )
+    )
+    ledger = Ledger(
+        columns=identity.columns,
+        time=time_column(source.config),
+        declared=identity if identity.is_declared else None,
+        entries=entries,
+    )
+    return Reading(ledger=ledger, continued=tuple(entry.key if entry else None for entry in intake.continued))
+
+
+def _train_rows(paths: Sequence[Path], source: Source, assigned: Assignment, kept: np.ndarray) -> np.ndarray:
+    """Of each file, which has `kept` rows in the partitions."""
+    ends, counts, start = np.cumsum(kept), np.zeros(len(kept), np.int64), 0
+    for _, order in ordered(map(read_table, paths), source.config):
+        before = np.searchsorted(start + np.flatnonzero(order < assigned.cuts[0]), ends)
+        counts, start = counts + np.diff(before, prepend=0), start + len(order)
+    return counts
+
+
+def _distribute(
+    paths: Sequence[Path], corrections: Sequence[Path], source: Source, assigned: Assignment, folder: Path
+) -> None:
+    """Corrections come last among the train rows. The ledger has them already, and stops before them."""
+    writers = [PartitionWriter(folder / part) for part in PARTS]
+
+    def cut(item: tuple[pa.Table, np.ndarray]) -> dict[int, pa.Table | None]:
+        """The rows of each part. None stands for the whole partition."""
+        table, part = item[0], np.searchsorted(assigned.cuts, item[1], "right")
+        chosen = {number: part == number for number in range(len(PARTS))}
+        return {
+            n: None if rows.all() else compact(table.filter(rows)) for n, rows in chosen.items() if rows.any()
+        }
+
+    for path, pieces in zip(
+        paths, in_threads(cut, ordered(map(read_table, paths), source.config)), strict=True
+    ):
+        for number, piece in pieces.items():
+            if piece is None:
+                writers[number].move_in(path)
+            else:
+                writers[number].add(piece)
+        path.unlink(missing_ok=True)
+    for path in corrections:
+        writers[0].add(read_table(path))
+    for writer in writers:
+        writer.flush()
+
+
+def _refuse_packed_dates(paths: Sequence[Path], columns: Sequence[Column], source: str) -> None:
+    for column in (column for column in columns if column.role == "calendar" and not column.time_format):
+        if look_packed(read_table(path)[column.key].drop_null().to_numpy() for path in paths):
+            raise InputError(
+                f"{source}, column {column.name}: these numbers could count from 1970, or be dates "
+                'written as digits. Set its time_format to a unit such as s, or a pattern like "%Y%m%d%H".'
+            )

@@ -1,0 +1,63 @@
+"""The one hash of an id: MurmurHash3 (x86, 32 bits, seed 0) of its UTF-8 text, unsigned.
+
+Bundles depend on it. It is written here since mmh3 takes no arrays, and compiled code cannot call it.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.jit import jit
+from ctrflow.pointers import pointer, word_at
+
+_LOW = 0xFFFFFFFF  # Numba widens to 64 bits, so each product is cut back
+
+
+def hash_all(values: pa.Array) -> np.ndarray:
+    """A uint32 for each text."""
+    return _hash_all(*text_buffers(values))
+
+
+def text_buffers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Bytes and int64 offsets, both read-only, so that Numba compiles each loop once."""
+    wide = values.cast(pa.large_string())
+    _, offsets, data = wide.buffers()
+    arrays = (
+        np.frombuffer(data or b"", np.uint8),
+        np.frombuffer(offsets or bytes(8), np.int64, len(wide) + 1, 8 * wide.offset),
+    )
+    for array in arrays:
+        array.flags.writeable = False
+    return arrays
+
+
+@jit(nogil=True)
+def _hash_all(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    hashes, text = np.empty(len(offsets) - 1, np.uint32), np.int64(data.ctypes.data)
+    for row in range(len(hashes)):
+        hashes[row] = hash_span(text + offsets[row], text + offsets[row + 1])
+    return hashes
+
+
+@jit(inline="always")
+def _scrambled(word: int) -> int:
+    word = word * 0xCC9E2D51 & _LOW
+    return (word << 15 | word >> 17) * 0x1B873593 & _LOW
+
+
+@jit(inline="always")
+def hash_span(start: int, stop: int) -> int:
+    """Of the bytes between two addresses."""
+    state, rest, tail = 0, (stop - start) & 3, 0
+    for at in range(start, stop - rest, 4):
+        state ^= _scrambled(word_at(at))
+        state = ((state << 13 | state >> 19) * 5 + 0xE6546B64) & _LOW
+    if stop - start >= 4:
+        tail = word_at(stop - 4) >> (32 - 8 * rest)  # which reads nothing past the end
+    else:
+        for byte in range(rest):
+            tail |= int(np.int64(pointer(start, np.uint8)[byte])) << (8 * byte)
+    state ^= _scrambled(tail)
+    state ^= stop - start
+    state = (state ^ state >> 16) * 0x85EBCA6B & _LOW
+    state = (state ^ state >> 13) * 0xC2B2AE35 & _LOW
+    return state ^ state >> 16

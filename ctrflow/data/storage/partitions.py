@@ -1,0 +1,88 @@
+"""Checked rows on disk: numbered Arrow files, which are read by mapping them."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.storage.sizes import row_bytes
+
+PARTITION_ROWS = 131_072
+PARTITION_BAG_IDS = 8 << 20  # long bags make partitions shorter
+PARTITION_BYTES = 64 << 20  # and so do long ids
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    batch = pa.record_batch([whole(column) for column in table.columns], table.column_names)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def read_table(path: Path) -> pa.Table:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).read_all()
+
+
+def list_partitions(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.arrow"))
+
+
+def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Partitions whose size depends on their rows alone, and not on how those were cut into files."""
+    waiting, sizes = None, np.empty((3, 0), np.int64)
+    for table in tables:
+        waiting = table if waiting is None else pa.concat_tables([waiting, table])
+        sizes = np.hstack([sizes, _sizes(table)])
+        while (sizes.sum(axis=1) > _limits()).any():
+            count = max(min(map(bisect_right, sizes.cumsum(axis=1), _limits())), 1)
+            yield waiting[:count]
+            waiting, sizes = waiting[count:], sizes[:, count:]
+    if waiting:
+        yield waiting
+
+
+class PartitionWriter:
+    """Takes whole partitions and pieces of them, in order. Small pieces are joined."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder, self._count = folder, 0
+        self._pieces: list[pa.Table] = []
+        self._size = np.zeros(3, np.int64)
+
+    def add(self, table: pa.Table) -> None:
+        """`table` should be `compact`, or its unused ids are stored too."""
+        self._pieces.append(table)
+        self._size += _sizes(table).sum(axis=1)
+        if (2 * self._size >= _limits()).any():
+            self.flush()
+
+    def move_in(self, partition: Path) -> None:
+        self.flush()
+        partition.rename(self._next_path())
+
+    def flush(self) -> None:
+        if self._pieces:
+            write_table(pa.concat_tables(self._pieces), self._next_path())
+        self._pieces, self._size = [], np.zeros(3, np.int64)
+
+    def _next_path(self) -> Path:
+        self._count += 1
+        return self._folder / f"{self._count - 1:06}.arrow"
+
+
+def _sizes(table: pa.Table) -> np.ndarray:
+    """[3, rows]: what each row counts towards each of the `_limits`."""
+    ones = np.ones(len(table), np.int64)
+    lengths = (
+        pc.list_value_length(column).to_numpy() for column in table.columns if pa.types.is_list(column.type)
+    )
+    return np.stack([ones, sum(lengths, 0 * ones), row_bytes(table)])
+
+
+def _limits() -> np.ndarray:
+    return np.array([PARTITION_ROWS, PARTITION_BAG_IDS, PARTITION_BYTES])

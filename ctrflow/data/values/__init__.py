@@ -1,0 +1,1 @@
+"""Checking raw cells, and turning them into numbers, ids, times, labels and weights."""

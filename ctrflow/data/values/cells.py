@@ -1,0 +1,153 @@
+"""Raw cells, their text, and finding the ones that are wrong.
+
+Each role has one function that reads a single value, and that defines it. Arrow arrays take short cuts
+for plain values, and give the rest to that function, once for each distinct value.
+"""
+
+import datetime
+import decimal
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.storage.dictionaries import encode
+from ctrflow.errors import quote
+
+Cells: TypeAlias = pa.Array | list[Any]  # a list holds Python values, of any mix of types
+T = TypeVar("T")
+
+MAX_CAUSES = 2000  # found at a time, so that a column that is wrong throughout is refused quickly
+
+
+class BadValue(Exception):
+    """Its text completes a sentence that starts with the value."""
+
+
+class Ambiguous(BadValue):
+    """A setting must decide. Setting such rows aside would leave a biased sample."""
+
+
+class BadCells(Exception):
+    def __init__(self, causes: dict[int, str], stops: bool = False) -> None:
+        self.causes, self.stops = causes, stops  # the causes are by position
+
+
+class BadColumn(Exception):
+    """The column's type is wrong, so no row of it can be read."""
+
+
+def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
+    results, causes = [], {}
+    for position, value in enumerate(values):
+        try:
+            results.append(read(value))
+        except Ambiguous as bad:
+            raise BadCells({position: f"{show(value)} {bad}"}, stops=True) from None
+        except BadValue as bad:
+            causes[position] = f"{show(value)} {bad}"
+            if len(causes) == MAX_CAUSES:
+                break
+    if causes:
+        raise BadCells(causes)
+    return results
+
+
+def each_distinct(cells: Cells, read: Callable[[Any], Any], kind: pa.DataType) -> pa.Array:
+    """`read` of every cell. Nulls stay null."""
+    if isinstance(cells, list):
+        return pa.array(each(cells, read), kind)
+    encoded = encode(cells)
+    try:
+        return pa.array(each(values_of(encoded.dictionary), read), kind).take(encoded.indices)
+    except BadCells as bad:
+        raise spread(bad, encoded.indices) from None
+
+
+def refuse_nulls(values: pa.Array, why: str) -> None:
+    """`why` is as a BadValue's text."""
+    if values.null_count:
+        rows = values.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
+        raise BadCells(dict.fromkeys(rows.tolist(), f"{show(None)} {why}"))
+
+
+def spread(bad: BadCells, indices: pa.Array) -> BadCells:
+    """From faults in a dictionary to the cells that use those entries."""
+    entries = indices.fill_null(-1).to_numpy()
+    rows = np.flatnonzero(np.isin(entries, [*bad.causes]))
+    return BadCells({int(row): bad.causes[entries[row]] for row in rows}, bad.stops)
+
+
+def values_of(cells: pa.Array) -> list[Any]:
+    """As Python values. Narrow floats keep their type, which says how many of their digits count."""
+    if pa.types.is_floating(cells.type):
+        return list(cells.to_numpy(zero_copy_only=False))
+    try:
+        return list(cells.to_pylist())
+    except (OverflowError, ValueError) as error:
+        raise BadColumn(f"one of its values cannot be read: {error}.") from None
+
+
+def single_values(cells: Cells) -> Cells:
+    """With text as `pa.string()` if it is UTF-8, and as `pa.binary()` if some of it is not."""
+    if isinstance(cells, list):
+        return cells
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    if cells.type == pa.uuid():
+        return pa.array([value and str(value) for value in cells.to_pylist()], pa.string())
+    if pa.types.is_float16(cells.type):
+        return cells.cast(pa.float32())
+    if pa.types.is_nested(cells.type):
+        raise BadColumn(f"this holds {cells.type}, not single values. A list belongs under multi_hot.")
+    if pa.types.is_null(cells.type) or "string" in str(cells.type) or "binary" in str(cells.type):
+        try:
+            return cells.cast(pa.string())
+        except pa.ArrowInvalid:
+            return cells.cast(pa.binary())
+    return cells.storage if isinstance(cells, pa.ExtensionArray) else cells
+
+
+def is_text(cells: Cells) -> bool:
+    return not isinstance(cells, list) and bool(pa.types.is_string(cells.type))
+
+
+def without_nulls(text: pa.Array, nulls: Sequence[str]) -> pa.Array:
+    return pc.if_else(pc.is_in(text, pa.array(["", *nulls])), None, text)
+
+
+def text_of(value: object) -> str:
+    """What a CSV file would hold for this value, trimmed."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):  # without pandas
+        return ""
+    if isinstance(value, bytes):
+        try:
+            return value.decode().strip()
+        except UnicodeDecodeError:
+            raise BadValue("is not UTF-8. Fix the value, or set data.encoding.") from None
+    if isinstance(value, float | np.floating):
+        # NumPy would write a float32 million as 1e+06.
+        return "" if value != value else str(float(value) if value.is_integer() else value)
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00")  # pandas holds dates as midnights
+    if isinstance(value, int | np.number | np.bool_ | np.datetime64 | uuid.UUID):
+        try:
+            return str(value)
+        except ValueError:
+            raise BadValue("has too many digits.") from None
+    raise BadValue(f"is a {type(value).__name__}, but this takes a number or text.")
+
+
+def show(value: object) -> str:
+    if value is None or (isinstance(value, str | bytes) and not value.strip()):
+        return "an empty value"
+    if isinstance(value, int) and value.bit_length() > 1000:
+        return "this number"
+    return quote(value.decode(errors="replace") if isinstance(value, bytes) else value)

@@ -1,0 +1,88 @@
+"""From raw cells to the one checked form, whatever file, frame or record they came from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.data.values import ids, labels, numbers, times, weights
+from ctrflow.data.values.cells import BadCells, BadColumn, Cells
+from ctrflow.data.values.columns import Column, Role
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError
+
+
+class Reading(NamedTuple):
+    one: Callable[[Column, Any], Any]
+    many: Callable[[Column, Cells], pa.Array]
+
+
+READINGS: dict[Role, Reading] = {
+    "label": Reading(labels.read_label, labels.to_labels),
+    "time": Reading(times.read_time, times.to_times),
+    "weight": Reading(weights.read_weight, weights.to_weights),
+    "calendar": Reading(times.read_time, times.to_times),
+    "dense": Reading(numbers.read_number, numbers.to_numbers),
+    "categorical": Reading(ids.read_id, ids.to_ids),
+    "group": Reading(ids.read_id, ids.to_ids),
+    "multi_hot": Reading(ids.read_bag, ids.to_bags),
+}
+
+
+class RawRows(NamedTuple):
+    cells: Mapping[str, Cells]  # by column name
+    numbers: np.ndarray  # of each row, as errors name it: from 1, after the header
+
+
+class CheckedRows(NamedTuple):
+    table: pa.Table  # by column key
+    numbers: np.ndarray
+
+
+def check(raw: RawRows, columns: Sequence[Column], source: str, quarantine: Quarantine) -> CheckedRows:
+    """The rows that can be read. The others go to `quarantine`, which may raise."""
+    good = np.arange(len(raw.numbers))
+    checked: dict[str, tuple[pa.Array, np.ndarray]] = {}
+    for column in columns:
+        while column.key not in checked:
+            try:
+                checked[column.key] = (
+                    READINGS[column.role].many(column, _take(raw.cells[column.name], good)),
+                    good,
+                )
+            except BadColumn as bad:
+                raise InputError(f"{source}, column {column.name}: {bad}") from None
+            except BadCells as bad:
+                for position, cause in sorted(bad.causes.items()):
+                    row = good[position : position + 1]
+                    cells = {name: _first(_take(cells, row)) for name, cells in raw.cells.items()}
+                    (Quarantine() if bad.stops else quarantine).add(
+                        source, int(raw.numbers[row[0]]), column.name, cause, cells
+                    )
+                good = np.delete(good, [*bad.causes])
+    table = {
+        key: array if len(rows) == len(good) else array.take(np.searchsorted(rows, good))
+        for key, (array, rows) in checked.items()
+    }
+    return CheckedRows(pa.table(table), raw.numbers[good])
+
+
+def _take(cells: Cells, rows: np.ndarray) -> Cells:
+    if len(rows) == len(cells):
+        return cells
+    if isinstance(cells, list):
+        return [cells[row] for row in rows]
+    if len(rows) == 1:
+        return cells.slice(rows[0], 1)
+    return (cells.cast(pa.binary()) if str(cells.type) in ("string_view", "binary_view") else cells).take(
+        rows
+    )
+
+
+def _first(cells: Cells) -> object:
+    try:
+        value = cells[0] if isinstance(cells, list) else cells[0].as_py()
+    except (ValueError, OverflowError):  # a date past the year 9999, or text that is not UTF-8
+        return None
+    return str(value) if isinstance(value, float) and not np.isfinite(value) else value

@@ -1,0 +1,91 @@
+"""Dense values from raw cells."""
+
+import re
+from functools import lru_cache, partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.values.cells import (
+    BadColumn,
+    BadValue,
+    Cells,
+    each_distinct,
+    is_text,
+    single_values,
+    text_of,
+    without_nulls,
+)
+from ctrflow.data.values.columns import Column
+
+MAX_MAGNITUDE = 1e38  # models work in float32
+
+_WORDS = {"true": 1.0, "false": 0.0}
+GAPS = "[ '\xa0\u202f\u2019]"  # that may separate thousands
+_GROUPED = re.compile(rf"[+-]?\d{{1,3}}({GAPS}\d{{3}})+(\.\d*)?")
+
+
+def read_number(column: Column, value: object) -> float | None:
+    if value is None:
+        return None
+    if (type(value) is float or type(value) is int) and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
+        return None if value in numeric_nulls(column.nulls) else float(value)
+    if not (text := text_of(value)) or text in column.nulls:
+        return None
+    if (number := parse_number(text)) is None:
+        if text.lower() in map(str.lower, column.nulls):
+            return None
+        raise BadValue(
+            f"is not a number. Fix the value, add it to data.nulls, or list {column.name} under categorical."
+        )
+    if abs(number) > MAX_MAGNITUDE:
+        raise BadValue("is too large: the limit is 1e38. Fix or empty it.")
+    return None if number != number or number in numeric_nulls(column.nulls) else number
+
+
+def parse_number(text: str) -> float | None:
+    try:
+        return None if "_" in text else float(text)
+    except ValueError:
+        text = text.replace("\u2212", "-")
+        if _GROUPED.fullmatch(text) or re.fullmatch(r"-\d+(\.\d*)?", text):
+            return float(re.sub(GAPS, "", text))
+        return _WORDS.get(text.lower())
+
+
+def is_null(column: Column, text: str, number: float | None) -> bool:
+    """`number` is what `parse_number` made of the text."""
+    return not text or text in column.nulls or number in numeric_nulls(column.nulls)
+
+
+def to_numbers(column: Column, cells: Cells) -> pa.Array:
+    cells = single_values(cells)
+    if not isinstance(cells, list):
+        if pa.types.is_temporal(cells.type):
+            raise BadColumn(f"this holds {cells.type}, not numbers. List it under times.")
+        numbers = cast_numbers(cells, column.nulls)
+        if numbers is not None and not pc.greater(pc.abs(numbers), MAX_MAGNITUDE).true_count:
+            return numbers
+    return each_distinct(cells, partial(read_number, column), pa.float64())
+
+
+def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
+    """None unless every cell is null or a plain number."""
+    try:
+        if pa.types.is_decimal(cells.type):  # Arrow's own cast to float is off by a last digit
+            cells = cells.cast(pa.string())
+        text = without_nulls(pc.ascii_trim_whitespace(cells), nulls) if is_text(cells) else cells
+        numbers = text.cast(pa.float64(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    is_none = pc.is_nan(numbers)
+    if listed := numeric_nulls(nulls):
+        is_none = pc.or_(is_none, pc.is_in(numbers, pa.array(list(listed))))
+    return pc.if_else(is_none, None, numbers) if is_none.true_count else numbers
+
+
+@lru_cache
+def numeric_nulls(nulls: tuple[str, ...]) -> frozenset[float]:
+    """Such as -999, which is a null as a number too."""
+    numbers = (parse_number(text) for text in nulls if text.lower() not in _WORDS)
+    return frozenset(number for number in numbers if number is not None and number == number)

@@ -1,0 +1,1 @@
+"""Comparing recent traffic with the rows that a model was evaluated on."""

@@ -1,0 +1,140 @@
+"""Whether newer rows differ from a model's baseline: by more than chance, and by enough to matter."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ctrflow.config.operations import MonitorConfig
+from ctrflow.errors import quote
+from ctrflow.evaluation.drift.baseline import STRETCHES, Auc, Baseline, Kind, Signal
+from ctrflow.records import Record
+
+# Shared among all of a window's tests. It is under the 1% that is promised, since their tails are estimates.
+FALSE_ALARMS = 0.002
+MIN_ROWS, MIN_CLICKS = 200, 30
+IN_SESSIONS = 1.5  # a spread that independent rows seldom reach
+NAMED_FINDINGS = 5
+MIN_EXPECTED = 5  # rows in a cell, for a chi-square to be trusted
+
+
+class _Spread(NamedTuple):
+    factor: float  # of a count's variance, over that of independent rows
+    freedom: float  # with which it is known
+
+
+class Finding(Record):
+    column: str
+    kind: Kind | Literal["AUC"]
+    size: float  # the share of rows that would have to change cells, or how far the AUC fell
+    p_value: float
+    is_drift: bool
+
+    def __str__(self) -> str:
+        if self.kind == "AUC":
+            return f"AUC fell by {self.size:.3f}"
+        if self.kind == "nulls":
+            return f"the share of nulls in {quote(self.column)} moved by {self.size:.0%}"
+        what = "scores" if self.kind == "scores" else f"{self.kind} of {quote(self.column)}"
+        return f"the {what} moved by {self.size:.0%}"
+
+
+class Drift(Record):
+    rows: int
+    findings: tuple[Finding, ...]  # drift first, and then by falling size
+    auc: Auc | None
+    baseline_auc: Auc | None
+
+    @property
+    def drifted(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_drift]
+
+    def summary(self, config: MonitorConfig) -> str:
+        if found := self.drifted:
+            # A null is one of a categorical column's values, so both signals show the same change.
+            shown = {f.column: f.size + config.distance for f in found if f.kind == "nulls"}
+            return _listed([f for f in found if f.kind != "values" or f.size > shown.get(f.column, 0)])
+        large = [
+            f for f in self.findings if f.size >= (config.auc_drop if f.kind == "AUC" else config.distance)
+        ]
+        if large:
+            return f"no drift is certain: {_listed(large)}, but the baseline leaves room for chance"
+        return "nothing has drifted"
+
+
+def _listed(findings: Sequence[Finding]) -> str:
+    more = len(findings) - NAMED_FINDINGS
+    return "; ".join(map(str, findings[:NAMED_FINDINGS])) + f"; and {more} more" * (more > 0)
+
+
+def find_drift(
+    baseline: Baseline, found: Mapping[tuple[str, Kind], np.ndarray], auc: Auc | None, config: MonitorConfig
+) -> Drift:
+    signals = [signal for signal in baseline.signals if signal.column not in config.ignore]
+    level, findings = FALSE_ALARMS / (len(signals) + 1), []
+    widest = max(
+        filter(None, (_spread(np.array(s.counts)) for s in signals)), default=_Spread(1, STRETCHES - 1)
+    )
+    for signal in signals:
+        size, p = _compare(signal, found[signal.column, signal.kind], widest)
+        is_drift = p < level and size >= config.distance
+        findings.append(
+            Finding(column=signal.column, kind=signal.kind, size=size, p_value=p, is_drift=is_drift)
+        )
+    if auc and (before := baseline.auc) and min(auc.clicks, auc.rows - auc.clicks) >= MIN_CLICKS:
+        # A window of a few sessions cannot show how much sessions differ, but the baseline can.
+        variance = before.variance + max(auc.variance, before.variance * before.rows / auc.rows)
+        size, error = before.value - auc.value, math.sqrt(variance)
+        p = float(stats.t.sf(size / max(error, 1e-9), min(before.clicks, widest.freedom)))
+        is_drift = p < level and size >= config.auc_drop
+        findings.append(Finding(column="", kind="AUC", size=size, p_value=p, is_drift=is_drift))
+    findings.sort(key=lambda finding: (not finding.is_drift, -finding.size))
+    rows = len(next(iter(found.values())))
+    return Drift(rows=rows, findings=tuple(findings), auc=auc, baseline_auc=baseline.auc)
+
+
+def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float, float]:
+    """The total variation distance, and the p-value of a chi-square that is scaled down, as Rao and Scott
+    do, by how much more the baseline's own stretches differ than independent rows would.
+    """
+    stretches, now = np.array(signal.counts), signal.count(values)[0]
+    both = np.stack([before := stretches.sum(axis=0), now])
+    if not both.sum(axis=1).all():  # a column of nulls, which has a signal of its own
+        return 0.0, 1.0
+    size = float(np.abs(before / before.sum() - now / now.sum()).sum() / 2)
+    spread = _spread(stretches) or widest  # a constant may be so only for want of sessions
+    if spread.factor > IN_SESSIONS:  # it has no more sessions than the signal that shows them best
+        spread = spread._replace(freedom=min(spread.freedom, widest.freedom))
+    is_rare = both.sum(axis=0) * both.sum(axis=1).min() / both.sum() < MIN_EXPECTED
+    pooled = np.column_stack([both[:, ~is_rare], both[:, is_rare].sum(axis=1)])
+    if not (cells := np.count_nonzero(pooled.any(axis=0)) - 1):
+        return size, 1.0
+    # Freeman and Tukey's form. In Pearson's, one long session of a rare value would outweigh all the rest.
+    roots = np.sqrt(pooled / pooled.sum(axis=1, keepdims=True))
+    chi_square = 4 * ((roots[0] - roots[1]) ** 2).sum() / (1 / both.sum(axis=1)).sum()
+    # Satterthwaite's degrees of freedom, for the worst case: that sessions differ along one direction alone.
+    directions = (cells * spread.factor) ** 2 / ((cells * (spread.factor - 1) + 1) ** 2 + cells - 1)
+    return size, float(
+        stats.f.sf(chi_square / cells / spread.factor, directions, directions * spread.freedom)
+    )
+
+
+def _spread(stretches: np.ndarray) -> _Spread | None:
+    residuals = _residuals(stretches)
+    if not (freedom := max(len(residuals) - 1, 0) * (residuals.shape[1] - 1)):
+        return None
+    factor = max(float((residuals**2).sum()) / freedom, 1)
+    # Where sessions outlast a stretch, neighbouring stretches are alike too, and so count as fewer.
+    along = np.linalg.svd(residuals, full_matrices=False)[0][:, 0]  # in the way that they differ most
+    alike = max(float(along[1:] @ along[:-1]), 0) if factor > IN_SESSIONS else 0
+    fewer = (1 + alike) / (1 - alike)
+    return _Spread(factor * fewer, max((len(residuals) - 1) / fewer, 1))
+
+
+def _residuals(counts: np.ndarray) -> np.ndarray:
+    """Pearson's, if all lines were drawn alike. Empty lines and cells are left out."""
+    counts = counts[counts.any(axis=1)][:, counts.any(axis=0)]
+    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(counts.sum(), 1)
+    return np.asarray((counts - expected) / np.sqrt(expected))

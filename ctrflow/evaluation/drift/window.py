@@ -1,0 +1,165 @@
+"""The newest rows of a pipeline's traffic: from the model server's request log, or from its data files."""
+
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.data import FileFormat
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.side_tables import Join, own_columns, store
+from ctrflow.data.sources.locations import DataFile, NoFiles, find_files
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.clocks import end_of_log
+from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.values.columns import Column, label_column, time_column
+from ctrflow.data.values.numbers import parse_number
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.environment import home
+from ctrflow.errors import InputError
+from ctrflow.evaluation.drift.request_log_format import check_format
+
+ID, VERSION, ROLE, WRITTEN_ROW = (
+    Column(name=f"ctrflow_{name}", role="group", nulls=())
+    for name in ("request_id", "version", "role", "row")
+)
+ROW, SCORE = (Column(name=f"ctrflow_{name}", role="dense") for name in ("row", "score"))
+
+
+class Window(NamedTuple):
+    rows: pa.Table | None  # what a request must hold
+    labels: np.ndarray | None = None  # of each row, and -1 where it is not known yet
+
+
+def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
+    """The files that were written last. Rows that the source's past model was trained on are left out."""
+    config, past = source.config, source.past
+    label, time, tables = label_column(config), time_column(config), source.plan_joins(bundle._columns)
+    identifying = past.ledger.identity.needed if past else ()
+    own = list(dict.fromkeys(filter(None, [*own_columns(bundle._columns, tables), *identifying, time])))
+    quarantine = Quarantine(config.max_bad_rows)
+
+    def read(file: DataFile) -> Iterator[pa.Table]:
+        raw = RawFile(file, config, [column.name for column in own], label.name)
+        raw.expect(column.name for column in bundle._columns)
+        earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
+        for rows, numbers in raw.read([*own, *raw.present([label])], quarantine):
+            if past and (past.ledger.time or past.ledger.declared):
+                rows = rows.filter(~past.has_trained(rows))
+            elif earlier:
+                # Leaving out every equal row would leave out the common ones, which looks like drift.
+                rows = rows.filter(numbers > earlier[0].trained)
+            if label.key not in rows.column_names:
+                rows = rows.append_column(label.key, pa.array(np.full(len(rows), -1, np.int8)))
+            yield rows
+
+    if (rows := _last(map(read, _newest_first(source.logs)), limit)) is None:
+        return Window(None)
+    with tempfile.TemporaryDirectory(dir=home(), prefix=".joins-") as scratch:
+        for table in tables:
+            store(table, source.sides[table.number], Path(scratch), quarantine)
+            rows = Join(table, Path(scratch)).complete(rows)
+    labels = rows[label.key].to_numpy()
+    if time and config.label_delay:
+        times = rows[time.key].to_numpy()
+        labels = np.where(times > end_of_log(lambda: [times]) - config.label_delay.seconds, -1, labels)
+    return Window(bundle._as_requests(rows), labels)
+
+
+def files_so_far(pattern: str, base: Path) -> list[DataFile]:
+    """Newest first. There may be none yet, as before a server has written its first."""
+    try:
+        return _newest_first(find_files(pattern, base))
+    except NoFiles:
+        return []
+
+
+def of_requests(bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int) -> Window:
+    columns = [*bundle._columns, *bundle._optional]
+    return Window(_last((_answered(file, versions, columns) for file in files), limit))
+
+
+def labelled_scores(
+    versions: Collection[int],
+    files: Sequence[DataFile],
+    labels: Sequence[DataFile],
+    label: Column,
+    limit: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The newest labels that belong to a request in the log, and the scores that were sent for them."""
+
+    def read(file: DataFile) -> Iterator[pa.Table]:
+        raw = RawFile(file, FileFormat(), [ID.name, label.name])
+        for rows, numbers in raw.read([ID, label, *raw.present([WRITTEN_ROW])]):
+            yield pa.table(
+                {"key": _keys(rows[ID.key], _places(file, rows, numbers)), "label": rows[label.key]}
+            )
+
+    found, scores, count = [np.empty(0, np.int8)], [np.empty(0)], 0
+    # More than are needed, since the log may hold only a sample of the requests.
+    if (known := _last(map(read, labels), 20 * limit)) is None:
+        return found[0], scores[0]
+    keys, values = known["key"].combine_chunks()[::-1], known["label"].to_numpy()[::-1]  # a later label wins
+    for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, SCORE])):
+        places = pc.index_in(_keys(rows[ID.key], rows[ROW.key].to_numpy()), keys)
+        found.append(values[places.drop_null().to_numpy()])
+        scores.append(rows[SCORE.key].filter(places.is_valid()).to_numpy())
+        if (count := count + len(found[-1])) >= limit:
+            break
+    return np.concatenate(found), np.concatenate(scores)
+
+
+def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Column]) -> Iterator[pa.Table]:
+    """The rows whose scores these versions sent. Each file is of one version, and has its columns."""
+    check_format(file)
+    raw = RawFile(file, FileFormat(), [])
+    first = next(raw.read([VERSION]), None)
+    if first and first.table[VERSION.key][0].as_py() in map(str, versions):
+        for rows, _ in raw.read([ROLE, *columns]):
+            yield rows.filter(pc.not_equal(rows[ROLE.key].cast(pa.string()), "shadow")).drop_columns(ROLE.key)
+
+
+def _places(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> np.ndarray:
+    """Each label's row in its request. One with no usable key would pass for one that was not logged."""
+    ids = rows[ID.key].cast(pa.string()).fill_null("")
+    places = np.zeros(len(rows))
+    if WRITTEN_ROW.key in rows.column_names:
+        texts = rows[WRITTEN_ROW.key].cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
+        places = np.array(list(map(parse_number, texts.dictionary.to_pylist())), float)[texts.indices]
+    for column, is_good, wanted in (
+        (ID, pc.not_equal(ids, "").to_numpy(), "the id of the label's request"),
+        (ROW, (places >= 0) & (places < 2**31) & (places == places.round()), "a whole number from 0"),
+    ):
+        if not is_good.all():
+            raise InputError(
+                f"{file}, row {numbers[is_good.argmin()]}, column {column.name}: this should be {wanted}."
+            )
+    return places
+
+
+def _keys(ids: pa.ChunkedArray, places: np.ndarray) -> pa.ChunkedArray:
+    rows = pa.array(places.astype(np.int32)).cast(pa.string())
+    return pc.binary_join_element_wise(ids.cast(pa.string()), rows, " ")
+
+
+def _newest_first(files: Sequence[DataFile]) -> list[DataFile]:
+    """Files of about one age, as after a copy, are in the order of their names."""
+    return sorted(files, key=lambda file: -(min(file.age(), 1e12) // 60))[::-1]
+
+
+def _last(files: Iterable[Iterator[pa.Table]], limit: int) -> pa.Table | None:
+    """The last rows of each file, until there are enough. The result runs from older to newer."""
+    kept: list[pa.Table] = []
+    for tables in files:
+        room, tail = limit - sum(map(len, kept)), None
+        for table in filter(len, tables):
+            tail = (table if tail is None else pa.concat_tables([tail, table]))[-room:]
+        kept += [] if tail is None else [tail]
+        if tail is not None and len(tail) == room:
+            break
+    return compact(pa.concat_tables(kept[::-1])) if kept else None

@@ -1,0 +1,1 @@
+"""The gate, which decides whether a challenger replaces the champion."""

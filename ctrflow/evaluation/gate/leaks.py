@@ -1,0 +1,102 @@
+"""The gate's check that a gain is not too good to be true.
+
+A column that gives the label away, such as a counter that includes the row's own click, makes a model that
+wins every other check and is useless when it is served. Such a column suddenly predicts the label far better
+than it did in earlier data.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ctrflow.data.profiling.stage import PartProfile, Profile
+from ctrflow.errors import quote
+from ctrflow.evaluation.drift.baseline import Baseline
+from ctrflow.evaluation.gate.evidence import Evidence
+from ctrflow.evaluation.gate.verdict import LEAK, Check
+
+# The least rises in AUC that count. In a real log, a column's AUC swings by a tenth as the users change.
+COLUMN_GAIN, MODEL_GAIN = 0.15, 0.01
+COLUMN_DEVIATIONS, MODEL_DEVIATIONS = 4, 2  # many columns are looked at, and one model
+# With no earlier model, a column is compared with its own train rows, and must also reach this AUC.
+FIRST_MODEL_AUC = 0.85
+# A leak through several columns, or through a bag's ids, shows only in the model. It must reach this AUC, and
+# cut the share of wrongly ordered pairs by this factor.
+NEAR_PERFECT_AUC, ERROR_CUT = 0.95, 3
+
+_ADVICE = (
+    "so it may give the label away. Repair the column in these files, or remove them. If the gain is real, "
+    "promote this version by hand"
+)
+
+
+class _Auc(NamedTuple):
+    value: float
+    variance: float
+
+    def exceeds(self, other: "_Auc", gain: float, deviations: float) -> bool:
+        return self.value - other.value > max(gain, deviations * math.sqrt(self.variance + other.variance))
+
+
+def check_for_leaks(
+    evidence: Evidence, challenger: Path, champion: Path | None, most_important: Callable[[], str]
+) -> Check:
+    """`challenger` and `champion` are bundles. `most_important` names the column that the first relies on."""
+    board, now = evidence.challenger, Profile.read(challenger)
+    model, model_before = _Auc(evidence.auc, _variance(board.rows, board.clicks)), _recorded_auc(champion)
+    before = Profile.read(champion) if champion and model_before else now
+    figures = {"earlier_auc": model_before.value} if model_before else {}
+    if model_before and not model.exceeds(model_before, MODEL_GAIN, MODEL_DEVIATIONS):
+        reason = f"AUC {model.value:.4f} is not clearly above the champion's earlier {model_before.value:.4f}"
+        return Check(name=LEAK, status="passed", reason=reason, figures=figures)
+
+    earlier = dict(_column_aucs(before.train))
+    # A few ids stand out in any short stretch of a log, so ids are compared with the earlier test rows too.
+    for key, auc in _column_aucs(before.test) if model_before else ():
+        if key[0] == "categorical" and key in earlier:
+            earlier[key] = max(earlier[key], auc)
+    # No column of the champion's data said more by itself than the champion did.
+    risen = [
+        (auc.value, name, usual.value)
+        for (role, name), auc in _column_aucs(now.test)
+        if (usual := earlier.get((role, name), model_before))
+        # A column that was strong already has less room to rise, so half of the way to 1 is enough.
+        and auc.exceeds(usual, min(COLUMN_GAIN, (1 - usual.value) / 2), COLUMN_DEVIATIONS)
+        and (model_before or auc.value >= FIRST_MODEL_AUC)
+    ]
+    if risen:
+        value, name, usual_value = max(risen)
+        reason = (
+            f"column {quote(name)} alone has an AUC of {value:.3f} in the newest rows, up from at most "
+            f"{usual_value:.3f} in earlier ones, {_ADVICE}"
+        )
+        return Check(name=LEAK, status="inconclusive", reason=reason, figures=figures)
+    if model_before:
+        best_before = max([model_before, *earlier.values()]).value
+        if model.value >= NEAR_PERFECT_AUC and ERROR_CUT * (1 - model.value) < 1 - best_before:
+            reason = (
+                f"AUC has jumped from {model_before.value:.3f} to {model.value:.3f}, and the model relies "
+                f"most on column {quote(most_important())}, {_ADVICE}"
+            )
+            return Check(name=LEAK, status="inconclusive", reason=reason, figures=figures)
+    reason = "no column predicts the label far better than it did in earlier rows"
+    return Check(name=LEAK, status="passed", reason=reason, figures=figures)
+
+
+def _recorded_auc(bundle: Path | None) -> _Auc | None:
+    """On its own test rows. A bundle of format 1 or 2 has none."""
+    auc = Baseline.read(bundle).auc if bundle and (bundle / Baseline.FILE).exists() else None
+    return _Auc(auc.value, auc.variance) if auc else None
+
+
+def _column_aucs(part: PartProfile) -> Iterator[tuple[tuple[str, str], _Auc]]:
+    variance = _variance(part.sampled_rows, part.sampled_clicks)
+    for entry in part.columns:
+        if entry.auc is not None:
+            yield (entry.column.role, entry.column.name), _Auc(entry.auc, variance)
+
+
+def _variance(rows: int, clicks: int) -> float:
+    """Of an AUC near 0.5. That of a higher one is less."""
+    return (1 / max(clicks, 1) + 1 / max(rows - clicks, 1)) / 12

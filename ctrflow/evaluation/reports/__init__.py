@@ -1,0 +1,1 @@
+"""What evaluation and the gate report: records, plots and Markdown."""

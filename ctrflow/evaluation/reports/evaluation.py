@@ -1,0 +1,39 @@
+"""What the evaluate stage finds."""
+
+from typing import ClassVar
+
+from ctrflow.evaluation.metrics.importance import Importance
+from ctrflow.evaluation.metrics.scoreboard import Metrics, Scoreboard
+from ctrflow.evaluation.metrics.slices import ColumnSlices
+from ctrflow.evaluation.metrics.users import UserAuc
+from ctrflow.records import StoredRecord
+
+
+class FullMetrics(Metrics):
+    pr_auc: float
+    normalized_entropy: float
+    calibration_error: float
+    predicted_over_observed: float
+    user_auc: float | None
+
+    @classmethod
+    def of(cls, board: Scoreboard, user_auc: float | None) -> "FullMetrics":
+        return cls(
+            auc=board.auc(),
+            logloss=board.log_loss(),
+            pr_auc=board.pr_auc(),
+            normalized_entropy=board.normalized_entropy(),
+            calibration_error=board.calibration_error(),
+            predicted_over_observed=board.mean_score() / board.click_rate(),
+            user_auc=user_auc,
+        )
+
+
+class Evaluation(StoredRecord):
+    FILE: ClassVar[str] = "evaluation.json"
+
+    weight: str | None  # the column that every figure is weighted by
+    metrics: FullMetrics
+    users: UserAuc | None
+    slices: tuple[ColumnSlices, ...]
+    importance: Importance | None

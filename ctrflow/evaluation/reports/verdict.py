@@ -1,0 +1,39 @@
+"""A verdict as Markdown, for MLflow and Prefect."""
+
+from ctrflow.evaluation.gate.verdict import SliceCheck, Verdict
+from ctrflow.evaluation.reports.markdown import as_text, table
+
+MAX_SLICES = 50  # the JSON has them all
+
+
+def to_markdown(verdict: Verdict, name: str, version: int, champion: int | None) -> str:
+    against = f"Judged against version {champion}" if champion else "Judged alone, as there is no champion"
+    lines = [
+        f"# Gate: {as_text(name)}, version {version}: {verdict.outcome}",
+        "",
+        f"{'Not judged' if champion == version else against}: {as_text(verdict.reason)}.",
+    ]
+    if checks := verdict.checks:
+        lines += table(
+            "Checks", ["Check", "Result", "Finding"], [(c.name, c.status, c.reason) for c in checks]
+        )
+    if figures := [(c.name, *figure) for c in checks for figure in c.figures.items()]:
+        lines += table("Figures", ["Check", "Figure", "Value"], figures)
+    if slices := sorted((piece for check in checks for piece in check.slices), key=_room):
+        title = "Slices, worst first" + f" ({MAX_SLICES} of {len(slices)})" * (len(slices) > MAX_SLICES)
+        heads = [
+            "Column",
+            "Slice",
+            "Result",
+            "Rows",
+            "Champion's log loss",
+            "Difference",
+            "Lower bound",
+            "Margin",
+        ]
+        lines += table(title, heads, [[value for _, value in piece] for piece in slices[:MAX_SLICES]])
+    return "\n".join(lines) + "\n"
+
+
+def _room(piece: SliceCheck) -> float:
+    return float("inf") if piece.lower_bound is None else piece.margin - piece.lower_bound

@@ -1,0 +1,74 @@
+"""What the cache stage found, and its plots."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from matplotlib.figure import Figure
+
+from ctrflow.bundle.cpu.cache_timing import Timing
+from ctrflow.records import Record, StoredRecord
+
+PLOTS = "plots"
+
+
+class BudgetPoint(Record):
+    budget: float
+    rows_saved: float  # as a share of the held-out bags' ids
+
+
+class CacheSummary(Record):
+    coder: int
+    features: tuple[str, ...]  # bags that share a table share its cache
+    is_on: bool
+    extra_rows: int
+    cluster_sizes: dict[int, int]  # how many clusters have each size
+    reads_without: int  # table rows read to pool the held-out bags
+    reads_with: int
+    curve: tuple[BudgetPoint, ...]
+    timing: Timing | None  # None if there is no sum
+
+    @property
+    def name(self) -> str:
+        return ", ".join(self.features)
+
+    @property
+    def rows_saved(self) -> float:
+        return 1 - self.reads_with / self.reads_without if self.reads_without else 0.0
+
+    @property
+    def verdict(self) -> str:
+        if not self.timing:
+            return "off: no sum was stored"
+        state = "off" if not self.is_on else "on" if self.timing.is_faster else "forced on"
+        return f"{state}: {self.rows_saved:.1%} fewer rows, and lookups {self.timing.speed:.2f} times as fast"
+
+
+class CacheReport(StoredRecord):
+    FILE: ClassVar[str] = "cache.json"
+
+    is_forced: bool
+    caches: tuple[CacheSummary, ...]
+
+    @property
+    def clustered(self) -> tuple[int, ...]:
+        return tuple(cache.coder for cache in self.caches if cache.extra_rows)
+
+    @property
+    def cached(self) -> tuple[int, ...]:
+        return tuple(cache.coder for cache in self.caches if cache.is_on)
+
+    def draw(self, folder: Path) -> None:
+        """Named by coder, since column names stay out of file names. `cache.json` has both."""
+        (folder / PLOTS).mkdir()
+        for cache in self.caches:
+            figure = Figure(figsize=(9, 3.6))
+            figure.suptitle(f"{cache.name[:40]!a} is {cache.verdict}", parse_math=False)
+            curve, sizes = figure.subplots(
+                1, 2, gridspec_kw={"left": 0.08, "right": 0.98, "bottom": 0.14, "wspace": 0.25}
+            )
+            points = [(0.0, 0.0), *((point.budget, 100 * point.rows_saved) for point in cache.curve)]
+            curve.plot(*zip(*points, strict=True), marker="o")
+            curve.set(xlabel="Budget: sums for each table row", ylabel="Held-out rows saved, %")
+            sizes.bar(list(map(str, cache.cluster_sizes)), list(cache.cluster_sizes.values()))
+            sizes.set(xlabel="Items in a cluster", ylabel="Clusters")
+            figure.savefig(folder / PLOTS / f"cache-{cache.coder}.png", dpi=90)

@@ -1,0 +1,153 @@
+"""The bundle's ONNX graph: pooling written by hand, in front of the exported architecture.
+
+`nn.EmbeddingBag` would export as a Loop, which is many times slower than a padded Gather and ReduceSum.
+The two parts meet in the tensor `pooled`, where the graph can be cut to pool elsewhere.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs, scales_file, table_file
+from ctrflow.evaluation.metrics.calibration import Calibration
+from ctrflow.export.trained_network import TrainedNetwork, probabilities
+from ctrflow.features.state import FittedFeatures
+from ctrflow.models.base import Architecture
+
+OPSET = 18
+
+
+def write_graph(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> None:
+    """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
+    model = export_dense_part(network.architecture, network.calibration)
+    if network.lookups:
+        graph, pooling = model.graph, _pooling(network, features, folder)
+        pooled = next(value for value in graph.input if value.name == POOLED)
+        graph.value_info.append(pooled)
+        graph.input.remove(pooled)
+        graph.input.extend(pooling.input)
+        graph.initializer.extend(pooling.initializer)
+        nodes = [*pooling.node, *graph.node]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    (folder / GRAPH).write_bytes(model.SerializeToString())
+
+
+class _Probabilities(nn.Module):
+    """Takes only the inputs that have a width."""
+
+    def __init__(self, architecture: Architecture, calibration: Calibration, names: list[str]) -> None:
+        super().__init__()
+        self.architecture, self.calibration, self.names = architecture, calibration, names
+
+    def forward(self, inputs: list[Tensor]) -> Tensor:
+        given, empty = dict(zip(self.names, inputs, strict=True)), inputs[0][:, :0]
+        logits = self.architecture(given.get("dense", empty), given.get(POOLED, empty))
+        return probabilities(logits, self.calibration)
+
+
+def export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
+    # It takes half a second to import, which a run that reuses its bundle need not spend.
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    widths = {"dense": architecture.fields.dense, POOLED: architecture.pooled_width}
+    names = [name for name, width in widths.items() if width]
+    with _quiet():
+        program = torch.onnx.export(
+            _Probabilities(architecture, calibration, names).eval(),
+            ([torch.zeros(3, widths[name]) for name in names],),
+            input_names=names,
+            output_names=["score"],
+            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(names),),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    model: onnx.ModelProto = program.model_proto
+    return model
+
+
+def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
+    one_hot = len(features.sparse) - len(features.bag_features)
+    inputs = [helper.make_tensor_value_info("ids", TensorProto.INT32, ["batch", one_hot])] if one_hot else []
+    constants = {"pool/axis": np.array([1]), "pool/one": np.array(1, np.float32)}
+    nodes: list[onnx.NodeProto] = []
+
+    def add(operator: str, *arguments: str, **attributes: int) -> str:
+        nodes.append(
+            helper.make_node(
+                operator, arguments, [f"pool/{len(nodes)}"], None, None, None, None, **attributes
+            )
+        )
+        return str(nodes[-1].output[0])
+
+    for feature in features.bag_features:
+        ids, length = bag_inputs(feature)
+        inputs.append(helper.make_tensor_value_info(ids, TensorProto.INT64, ["batch", f"longest_{feature}"]))
+        if features.sparse[feature].pooling == "mean":
+            inputs.append(helper.make_tensor_value_info(length, TensorProto.FLOAT, ["batch", 1]))
+
+    files = (folder / file(n) for n in range(len(network.layout)) for file in (table_file, scales_file))
+    tables, vectors = {path.name: _external_table(path) for path in files if path.exists()}, []
+    constants |= {"pool/scale": np.array([0]), "pool/lowest": np.array([1])}
+
+    def rows_of(number: int, ids: str) -> str:
+        table = tables[table_file(number)]
+        rows = add("Gather", table.name, ids)
+        if table.data_type != TensorProto.FLOAT:
+            rows = add("Cast", rows, to=TensorProto.FLOAT)
+        if scales := tables.get(scales_file(number)):
+            pairs = add("Gather", scales.name, ids)
+            scale, lowest = (add("Gather", pairs, name, axis=-1) for name in ("pool/scale", "pool/lowest"))
+            rows = add("Add", add("Mul", rows, scale), lowest)
+        return rows
+
+    for number, (feature, *_) in zip(network.table_of, network.lookups, strict=True):
+        if feature < one_hot:
+            constants[f"pool/column_{feature}"] = np.array(feature)
+            vector = rows_of(number, add("Gather", "ids", f"pool/column_{feature}", axis=1))
+        else:
+            ids, length = bag_inputs(feature)
+            vector = add("ReduceSum", rows_of(number, ids), "pool/axis", keepdims=0)
+            if features.sparse[feature].pooling == "mean":
+                vector = add("Div", vector, add("Max", length, "pool/one"))
+        vectors.append(vector)
+    nodes.append(helper.make_node("Concat", vectors, [POOLED], axis=1))
+    used = {name for node in nodes for name in node.input}
+    values = [numpy_helper.from_array(value, name) for name, value in constants.items() if name in used]
+    return helper.make_graph(nodes, "pooling", inputs, [], [*tables.values(), *values])
+
+
+def _external_table(path: Path) -> TensorProto:
+    """A tensor whose bytes are the body of a .npy file, so that NumPy and ONNX Runtime map the same file."""
+    table = np.load(path, mmap_mode="r")
+    kind = helper.np_dtype_to_tensor_dtype(table.dtype)
+    tensor = TensorProto(name=path.stem, data_type=kind, dims=table.shape)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", path.name), ("offset", table.offset), ("length", table.nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own deprecations, and of torchvision being absent."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

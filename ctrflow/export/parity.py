@@ -1,0 +1,78 @@
+"""The check that a bundle scores as the trained model does."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.bundle.cpu.onnx_session import whole_graph, whole_graph_inputs
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.errors import CtrflowError
+from ctrflow.export.trained_network import TrainedNetwork
+from ctrflow.features.encoder.inputs import Bags, Inputs
+
+TOLERANCE, MAX_TOLERANCE = 1e-5, 1e-3
+MAX_ROWS, MAX_PADDED_IDS = 4096, 1 << 19
+
+
+def check_parity(
+    network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
+) -> tuple[float, float]:
+    """The largest difference in scores, and the largest that was allowed.
+
+    `raw` and `encoded` are the same rows, before and after the engine. Torch takes the engine's side and
+    the bundle takes the raw side, so this also holds the encoder to the engine.
+    """
+    found = list(_comparisons(network, folder, raw, encoded.take(np.arange(min(MAX_ROWS, len(raw))))))
+    return max(difference for difference, _ in found), max(tolerance for _, tolerance in found)
+
+
+def _comparisons(
+    network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
+) -> Iterator[tuple[float, float]]:
+    bundle, graph = Bundle(folder, is_verified=True), whole_graph(folder, threads=1)
+    expected = network.score(encoded)
+    tolerance = _tolerance(network, encoded, expected)
+    for count in (1, 7, len(encoded)):
+        actual = bundle._score_table(bundle._as_requests(raw[: min(count, len(encoded))]))
+        what = f"the bundle and torch, on {len(actual)} raw rows,"
+        yield _compare(expected[:count], actual, tolerance, what)
+    for bags, inputs in _with_other_bags(encoded):
+        expected = network.score(inputs)
+        tolerance = _tolerance(network, inputs, expected)
+        copies = [Bags(some.indices.copy(), some.offsets) for some in inputs.bags]
+        actual = bundle._score(replace(inputs, bags=bundle._encoder.rewritten(copies)))
+        yield _compare(expected, actual, tolerance, f"the bundle and torch, on {bags},")
+        longest = sum(some.lengths.max() for some in inputs.bags) + 1
+        rows = np.arange(np.clip(MAX_PADDED_IDS // longest, 1, len(inputs)))
+        actual = graph.run(["score"], whole_graph_inputs(bundle._features, inputs.take(rows)))[0]
+        yield _compare(expected[rows], actual, tolerance, f"the whole ONNX graph and torch, on {bags},")
+
+
+def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> float:
+    """Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the
+    bags backwards. No other runtime can then be held closer to it than that.
+    """
+    rows = np.arange(len(inputs))[::-1]
+    backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
+    noise = np.abs(scores - network.score(replace(inputs, bags=backwards))).max()
+    return float(np.clip(10 * noise, TOLERANCE, MAX_TOLERANCE))
+
+
+def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
+    yield "encoded rows", inputs
+    if inputs.bags:
+        for name, times in (("empty", 0), ("doubled", 2)):
+            bags = tuple(Bags(np.repeat(b.indices, times), b.offsets * times) for b in inputs.bags)
+            yield f"{name} bags", replace(inputs, bags=bags)
+
+
+def _compare(expected: np.ndarray, actual: np.ndarray, tolerance: float, what: str) -> tuple[float, float]:
+    if not (difference := np.abs(expected - actual).max()) <= tolerance:
+        advice = " If long bags have pooling: sum, try mean." if tolerance > TOLERANCE else ""
+        raise CtrflowError(
+            f"The bundle was discarded: {what} differ by {difference:.1e}, over {tolerance:.1e}.{advice}"
+        )
+    return float(difference), tolerance

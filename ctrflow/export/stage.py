@@ -1,0 +1,82 @@
+"""The export stage: features, weights and caches in, a checked bundle out."""
+
+import shutil
+from pathlib import Path
+
+from ctrflow.bundle.cpu.caches import bag_coder
+from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums, table_file
+from ctrflow.bundle.format.tables import write_sums, write_table
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.cache.clusters import Clusters
+from ctrflow.config.schema import Config
+from ctrflow.data.profiling.stage import Profile
+from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.storage.keyed_table import copy_index
+from ctrflow.evaluation.drift.baseline import Baseline, measure_baseline
+from ctrflow.evaluation.gate.schema import unknown_shares
+from ctrflow.evaluation.gate.unseen import record_seen_rows
+from ctrflow.export.cache_report import CacheReport
+from ctrflow.export.onnx_graph import write_graph
+from ctrflow.export.parity import check_parity
+from ctrflow.export.trained_network import TrainedNetwork
+from ctrflow.features.shards.files import read_shard, shard_paths
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.stages import file_digest, run_stage
+from ctrflow.training.report import TrainingReport
+
+
+def export_bundle(
+    config: Config,
+    split: Path,
+    profile: Path,
+    shards: Path,
+    weights: Path,
+    caches: Path,
+    parent: Path | None = None,
+) -> Path:
+    """`parent` is the bundle that the weights go on from."""
+    report, found = TrainingReport.read(weights), CacheReport.read(caches)
+    clustered, cached = found.clustered, found.cached
+
+    def build(folder: Path) -> None:
+        features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
+        network = TrainedNetwork(features, weights, config.serving.tables)
+
+        shutil.copytree(shards / STATE, folder / STATE)
+        shutil.copyfile(weights / DENSE_WEIGHTS, folder / DENSE_WEIGHTS)
+        shutil.copyfile(profile / Profile.FILE, folder / Profile.FILE)
+        carried = [table for table in data.side_tables if table.bundle]
+        for table in carried:
+            copy_index(table.stem(split), table.stem(folder))
+        for name in (TRAFFIC, *map(cache_file, clustered)):
+            shutil.copyfile(caches / name, folder / name)
+        for number, entry in enumerate(network.layout):
+            stored = write_table(folder, number, weights / table_file(number), config.serving.tables)
+            if (coder := bag_coder(features, entry)) is not None and coder in cached:
+                write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
+        write_graph(network, features, folder)
+        record_seen_rows(split, features.columns, folder, parent)
+        encoded = read_shard(shard_paths(shards, "test")[0]).inputs
+        manifest = Manifest(
+            name=config.name,
+            model=report.model,
+            calibration=(report.calibration.scale, report.calibration.shift),
+            tables=tuple(network.layout),
+            lookups=tuple(zip(network.features, network.table_of, strict=True)),
+            table_type=config.serving.tables,
+            clustered_coders=clustered,
+            cached_coders=cached,
+            is_cache_forced=found.is_forced,
+            data=data,
+            unknown_shares=unknown_shares(features, encoded),
+            parity=(0, 0),
+            sha256=checksums(folder),
+        )
+        manifest.write(folder)
+        parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
+        measure_baseline(Bundle(folder, is_verified=True), split).write(folder)
+        sha256 = manifest.sha256 | {Baseline.FILE: file_digest(folder / Baseline.FILE)}
+        manifest.model_copy(update={"parity": parity, "sha256": sha256}).write(folder)
+
+    # The report tells two trainings of one config apart, as on a CPU and on a GPU; `cached`, two timings.
+    return run_stage("export", [config.name, config.serving.tables, weights, report, caches, cached], build)

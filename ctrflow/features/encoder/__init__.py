@@ -1,0 +1,1 @@
+"""Turning checked rows into model inputs, for tables and for requests."""

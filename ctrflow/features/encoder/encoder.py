@@ -1,0 +1,87 @@
+"""The one encoder, from checked rows to model inputs. Evaluation, batch scoring and serving all use it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.cache.clusters import Clusters
+from ctrflow.data.storage.dictionaries import positions
+from ctrflow.features.encoder.compiled import CompiledEncoder
+from ctrflow.features.encoder.inputs import Bags, Inputs
+from ctrflow.features.encoder.unpacking import Unpacked
+from ctrflow.features.operators.coder import PADDING, Coding
+from ctrflow.features.state import FittedFeatures, Values, coder_stem, statistic_path
+
+
+class Encoder:
+    """An engine's encoder replaces `_scale` and `_code` with its own library's operators."""
+
+    def __init__(self, folder: Path, caches: Mapping[int, Clusters] = {}) -> None:
+        """Bags whose coder has one of the `caches` are rewritten as they are looked up. Each keeps its
+        length, and ends in one PADDING for each read that is saved.
+        """
+        self._caches = caches
+        self.features = features = FittedFeatures.read(folder)
+        self._coded = features.coded
+        self._one_hot = len(features.sparse) - len(features.bag_features)
+        self._codings = [coder.load(coder_stem(folder, n)) for n, coder in enumerate(features.coders)]
+        self._statistics = [
+            (
+                self._coded.index(statistic.feature),
+                np.asarray(np.load(statistic_path(folder, n), mmap_mode="r")),
+            )
+            for n, statistic in enumerate(features.statistics)
+        ]
+        self._compiled = CompiledEncoder(features, self._codings, self._statistics, caches)
+
+    def encode(
+        self,
+        table: pa.Table,
+        replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {},
+        mask: Callable[[Sequence[np.ndarray]], None] | None = None,
+    ) -> Inputs:
+        """The last two are for training rows. `mask` changes the ids of the coded features in place, before
+        their statistics are looked up. `replace` gives other values to some statistics, from the ids.
+        """
+        values = [feature.values(table) for feature in self._coded]
+        ids = self._code(values)
+        if mask:
+            mask(ids)
+        statistics = [
+            replace.get(number, by_id.take)(ids[feature])
+            for number, (feature, by_id) in enumerate(self._statistics)
+        ]
+        bags = [
+            Bags(some, offsets) for some, (_, offsets) in zip(ids, values, strict=True) if offsets is not None
+        ]
+        dense = [*self._scale(table), *statistics]
+        return Inputs.stack(len(table), dense, ids[: self._one_hot], self.rewritten(bags))
+
+    def rewritten(self, bags: Sequence[Bags]) -> tuple[Bags, ...]:
+        """One for each bag feature, whose ids are changed in place."""
+        for feature, some in zip(self.features.bag_features, bags, strict=True):
+            if cache := self._caches.get(self.features.sparse[feature].coder):
+                cache.rewrite_in_place(*some, PADDING)
+        return tuple(bags)
+
+    def encode_request(self, values: Unpacked) -> Inputs:
+        """The same inputs, without the cost of an array for each column and step."""
+        return self._compiled.encode(values)
+
+    def _scale(self, table: pa.Table) -> list[np.ndarray]:
+        return [feature.many(table[feature.column.key].to_numpy()) for feature in self.features.dense]
+
+    def _code(self, values: Sequence[Values]) -> list[np.ndarray]:
+        """The int32 ids of each coded feature."""
+        return [
+            code(some.cells, self._codings[feature.coder])
+            for feature, some in zip(self._coded, values, strict=True)
+        ]
+
+
+def code(cells: pa.Array, coding: Coding) -> np.ndarray:
+    """`coding.many` sees each distinct value once, and no null."""
+    distinct = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
+    return np.append(coding.many(distinct.dictionary), coding.null).astype(np.int32).take(positions(distinct))

@@ -1,0 +1,1 @@
+"""Learning vocabularies, scalers, buckets and statistics from the training rows."""

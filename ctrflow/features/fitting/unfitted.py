@@ -1,0 +1,79 @@
+"""From a config to the features that are to be fitted."""
+
+from collections.abc import Sequence
+
+from ctrflow.config.features import CategoricalOptions, FeaturesConfig, IdOptions
+from ctrflow.data.values.columns import Column
+from ctrflow.features.operators import AnyCoder, Buckets, Calendar, Codes, Count, Hashing, Target, Vocabulary
+from ctrflow.features.operators.scaling import DenseFeature
+from ctrflow.features.state import FittedFeatures, IdStatistic, SparseFeature
+
+
+def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeatures:
+    column = {column.name: column for column in columns}
+    coders: list[AnyCoder] = []
+    sparse: list[SparseFeature] = []
+    statistics: list[IdStatistic] = []
+
+    def add(coder: AnyCoder) -> int:
+        coders.append(coder)
+        return len(coders) - 1
+
+    def add_ids(names: Sequence[str], coder: int, options: CategoricalOptions, leads: bool = True) -> None:
+        feature = SparseFeature(columns=tuple(column[name] for name in names), coder=coder, leads=leads)
+        if options.embed:
+            sparse.append(feature)
+        if options.count:
+            statistics.append(IdStatistic(feature=feature, operator=Count()))
+        if options.target:
+            statistics.append(IdStatistic(feature=feature, operator=Target(smoothing=options.smoothing)))
+
+    owned = {
+        name: add(_coder(options)) for name, options in config.id_columns.items() if not options.vocabulary
+    }
+    leaders = {_leader(config, owner) for owner in owned}
+    for name, options in config.categorical.items():
+        add_ids([name], owned[options.vocabulary or name], options, name in leaders)
+    for cross in config.crosses:
+        add_ids(cross.columns, add(_coder(cross)), cross)
+    for name, dense in config.dense.items():
+        if dense.buckets:
+            edges = (
+                Buckets(edges=dense.buckets)
+                if isinstance(dense.buckets, tuple)
+                else Buckets(quantiles=dense.buckets)
+            )
+            sparse.append(SparseFeature(columns=(column[name],), coder=add(edges)))
+    for name, time in config.times.items():
+        for part in dict.fromkeys(time.parts):
+            sparse.append(
+                SparseFeature(columns=(column[name],), coder=add(Calendar(part=part, zone=time.zone)))
+            )
+    for name, bag in config.multi_hot.items():
+        shape = bag.model_dump(include={"pooling", "first", "last"})
+        coder = owned[bag.vocabulary or name]
+        sparse.append(SparseFeature(columns=(column[name],), coder=coder, leads=name in leaders, **shape))
+    return FittedFeatures(
+        dense=tuple(
+            DenseFeature(column=column[name], **options.model_dump(exclude={"buckets"}))
+            for name, options in config.dense.items()
+        ),
+        statistics=tuple(statistics),
+        sparse=tuple(sparse),
+        coders=tuple(coders),
+    )
+
+
+def _leader(config: FeaturesConfig, owner: str) -> str:
+    """A bag gives way to a categorical column, since it is likely to be that column's history."""
+    if owner in config.categorical:
+        return owner
+    return next((name for name, options in config.categorical.items() if options.vocabulary == owner), owner)
+
+
+def _coder(options: IdOptions) -> AnyCoder:
+    if options.hash:
+        return Hashing(buckets=options.hash)
+    if options.codes:
+        return Codes(size=options.codes)
+    return Vocabulary(**options.model_dump(include={"min_count", "max_size", "unknown_buckets"}))

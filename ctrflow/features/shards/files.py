@@ -1,0 +1,100 @@
+"""Encoded rows with their labels, on disk: `<part>/<n>.safetensors`.
+
+Ids are stored feature by feature and packed, and the file's metadata has the shapes of the packed arrays.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from ctrflow.data.splitting.assignment import Part
+from ctrflow.features.encoder.inputs import Bags, Inputs
+from ctrflow.features.shards.packing import Packed, pack, unpack
+
+FORMAT = 1  # a part of the stage's key, so shards of another format are made anew
+_PACKED = ("ids", "lengths", "indices")
+
+
+class Shard(NamedTuple):
+    inputs: Inputs
+    labels: np.ndarray  # int8
+    weights: np.ndarray | None = None  # float32, if the data has sample weights
+
+
+class ShardSize(NamedTuple):
+    rows: int
+    weight: float  # of all rows
+    unpacked_bytes: int
+
+
+def shard_paths(folder: Path, part: Part) -> list[Path]:
+    return sorted((folder / part).glob("*.safetensors"))
+
+
+def shard_path(folder: Path, part: Part, number: int) -> Path:
+    return folder / part / f"{number:06}.safetensors"
+
+
+def named_arrays(shard: Shard) -> dict[str, np.ndarray]:
+    inputs, bags = shard.inputs, shard.inputs.bags
+    return {
+        "labels": shard.labels,
+        "dense": inputs.dense,
+        "ids": inputs.ids.T,  # [one-hot features, rows]
+        "lengths": np.array([one.lengths for one in bags], np.int32).reshape(len(bags), len(inputs)),
+        "indices": np.concatenate([np.empty(0, np.int32), *(one.indices for one in bags)]),
+    } | ({} if shard.weights is None else {"weights": shard.weights})
+
+
+def write_shard(shard: Shard, path: Path) -> None:
+    arrays = named_arrays(shard)
+    shapes = {name: arrays[name].shape for name in _PACKED}
+    for name in _PACKED:
+        arrays[f"{name}.planes"], arrays[f"{name}.places"] = pack(arrays.pop(name))
+    stored = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    save_file(stored, path, {"shapes": json.dumps(shapes)})
+
+
+def unpacked(
+    stored: Mapping[str, Any], metadata: Mapping[str, str], zeros: Callable[[int], Any]
+) -> dict[str, Any]:
+    """The named arrays, from the arrays or tensors of a file. `zeros` is as `unpack` takes it."""
+    arrays = dict(stored)
+    for name, shape in json.loads(metadata["shapes"]).items():
+        arrays[name] = unpack(
+            Packed(arrays.pop(f"{name}.planes"), arrays.pop(f"{name}.places")), shape, zeros
+        )
+    return arrays
+
+
+def read_shard(path: Path) -> Shard:
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+        stored = {name: file.get_tensor(name) for name in names}
+        arrays = unpacked(stored, file.metadata(), partial(np.zeros, dtype=np.int32))
+    indices = np.split(arrays["indices"], arrays["lengths"].sum(axis=1).cumsum())[:-1]
+    inputs = Inputs(
+        arrays["dense"], arrays["ids"].T.copy(), tuple(map(Bags.from_lengths, indices, arrays["lengths"]))
+    )
+    return Shard(inputs, arrays["labels"], arrays.get("weights"))
+
+
+def count_rows(folder: Path, part: Part) -> int:
+    """From the files' headers alone."""
+    labels = (safe_open(path, "numpy").get_slice("labels") for path in shard_paths(folder, part))
+    return sum(int(some.get_shape()[0]) for some in labels)
+
+
+def shard_size(path: Path) -> ShardSize:
+    with safe_open(path, "numpy") as file:
+        names, (rows, dense) = file.keys(), file.get_slice("dense").get_shape()
+        weight = file.get_tensor("weights").sum(dtype=np.float64) if "weights" in names else rows
+        ids = sum(map(prod, json.loads(file.metadata()["shapes"]).values()))
+    return ShardSize(rows, float(weight), rows + 4 * (rows * dense + ids))

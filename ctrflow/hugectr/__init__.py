@@ -1,0 +1,1 @@
+"""Training the models that HugeCTR's JSON model files describe. Private."""

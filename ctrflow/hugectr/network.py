@@ -1,0 +1,80 @@
+"""The network that a HugeCTR model file describes."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.hugectr.model_file.graph import Embedding, add_tops, numbered
+from ctrflow.hugectr.model_file.layers import Shape
+from ctrflow.hugectr.network_layers import build_layer
+from ctrflow.models.base import Architecture, Fields, Lookup
+from ctrflow.models.layers import Dense
+
+
+class HugeCTR(Architecture):
+    """Runs the file's layers in order, over tensors that go by the file's names."""
+
+    def __init__(self, fields: Fields, config: ModelConfig) -> None:
+        super().__init__(fields, config)
+        assert config.resolved and config.resolved.graph, "the config has not been through resolve_config"
+        self.graph = graph = config.resolved.graph
+        number = {feature: place for place, feature in enumerate(numbered(fields.names))}
+        lookups: list[Lookup] = []
+        for embedding in graph.embeddings:
+            # Each embedding has rows of its own, and shared lookups of one dim would meet in one table.
+            shared = all(lookup.dim != embedding.dim for lookup in lookups)
+            lookups += [Lookup(number[f], embedding.dim, shared) for slot in embedding.slots for f in slot]
+        self.lookups = lookups
+        self.widths = [sum(map(len, embedding.slots)) * embedding.dim for embedding in graph.embeddings]
+
+        shapes = {graph.dense: Shape(1, (fields.dense,))}
+        shapes |= {each.top: Shape(1, (len(each.slots), each.dim)) for each in graph.embeddings}
+        self.layers, rectified = nn.ModuleList(), set()
+        for layer in graph.layers:
+            add_tops(layer, shapes)
+            readers = [other for other in graph.layers if layer.top[0] in other.bottom]
+            bottoms, then = [shapes[name] for name in layer.bottom], readers[0] if len(readers) == 1 else None
+            module = build_layer(layer, bottoms, shapes[layer.top[0]], then)
+            is_done = layer.type == "ReLU" and layer.bottom[0] in rectified
+            self.layers.append(nn.Identity() if is_done else module)
+            if isinstance(module, Dense) and module.relu:
+                rectified.add(layer.top[0])
+        if not list(self.parameters()):  # a purely linear model; the dense optimiser still needs a weight
+            self.idle = nn.Parameter(torch.zeros(1))
+
+    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+        tensors = {self.graph.dense: dense}
+        parts = pooled.split(self.widths, dim=1) if len(self.widths) > 1 else [pooled]
+        for embedding, part in zip(self.graph.embeddings, parts, strict=False):
+            tensors[embedding.top] = _combine(embedding, part.unflatten(1, (-1, embedding.dim)))
+        for layer, module in zip(self.graph.layers, self.layers, strict=True):
+            tops = module(*(tensors[name] for name in layer.bottom))
+            tensors.update(zip(layer.top, tops if isinstance(tops, Sequence) else [tops], strict=True))
+        return tensors[self.graph.logit][:, 0]
+
+    def penalty(self) -> Tensor | None:
+        if not (self.graph.l1 or self.graph.l2):
+            return None
+        weights = torch.cat([weight.flatten() for weight in self.parameters()])
+        return (
+            self.graph.l1 * weights.abs().sum()
+            if self.graph.l1
+            else self.graph.l2 / 2 * weights.square().sum()
+        )
+
+
+def _combine(embedding: Embedding, vectors: Tensor) -> Tensor:
+    """[batch, features, dim] -> [batch, slots, dim]. Neighbouring slots of one size are pooled together."""
+    parts, start = [], 0
+    for size, run in groupby(map(len, embedding.slots)):
+        end = start + size * len(list(run))
+        part = vectors[:, start:end]
+        if size > 1:
+            part = part.unflatten(1, (-1, size))
+            part = part.mean(2) if embedding.mean else part.sum(2)
+        parts.append(part)
+        start = end
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

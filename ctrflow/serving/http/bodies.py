@@ -1,0 +1,80 @@
+"""Opening a request's body within the limits: its compression, and its JSON."""
+
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+from ctrflow.errors import InputError, quote
+from ctrflow.jit import jit
+from ctrflow.serving.protocol.limits import (
+    MAX_BODY_BYTES,
+    MAX_DEPTH,
+    MAX_VALUES,
+    Refusal,
+    check_values,
+    too_large,
+)
+
+
+def decompress(body: bytes, encoding: str) -> bytes:
+    if (encoding := encoding.strip().lower()) == "identity":
+        return body
+    if encoding not in ("gzip", "deflate"):
+        raise Refusal(415, f"Content-Encoding {quote(encoding)} is not read here. Use gzip, deflate or none.")
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # it tells the two apart
+    try:
+        plain = stream.decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error:
+        plain = b""
+    if len(plain) > MAX_BODY_BYTES:
+        raise too_large()
+    if not stream.eof or stream.unused_data:
+        raise InputError(f"The body is not one whole {encoding} stream, as its Content-Encoding says.")
+    return plain
+
+
+def read_json(text: bytes) -> dict[str, Any]:
+    if len(text) > 2 * MAX_VALUES:  # a shorter one cannot hold too many
+        _check_limits(text)
+    try:
+        found = from_json(text, cache_strings="keys")  # it stops at MAX_DEPTH itself
+    except ValueError:
+        _check_limits(text)
+        try:  # slower, but it takes a byte order mark, and leaves bad text for the column's own error
+            found = json.loads(text.decode("utf-8-sig", "surrogateescape"))
+        except ValueError as error:
+            raise InputError(f"The body is not JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise InputError("The body must be a JSON object. See /docs.")
+    return found
+
+
+def _check_limits(text: bytes) -> None:
+    depth, values = _measure(np.frombuffer(text, np.uint8))
+    if depth > MAX_DEPTH:
+        raise InputError(f"The body nests {depth:,} levels deep, and the limit is {MAX_DEPTH}.")
+    check_values(values, "The body")
+
+
+@jit(nogil=True)
+def _measure(text: np.ndarray) -> tuple[int, int]:
+    """The deepest nesting, and the values. As Python objects these take up to 20 times their bytes."""
+    at = depth = deepest = commas = 0
+    while at < len(text):
+        byte = text[at]
+        if byte == ord('"'):
+            at += 1
+            while at < len(text) and text[at] != ord('"'):
+                at += 2 if text[at] == ord("\\") else 1
+        elif byte == ord(","):
+            commas += 1
+        elif byte | 32 == ord("{"):  # or [
+            depth += 1
+            deepest, commas = max(deepest, depth), commas + (depth > 5)  # deeper than any row
+        elif byte | 32 == ord("}"):
+            depth -= 1
+        at += 1
+    return deepest, commas + 1

@@ -1,0 +1,70 @@
+"""The bodies of MLflow's POST /invocations."""
+
+import csv
+import io
+from typing import Any
+
+from pydantic_core import to_json
+
+from ctrflow.errors import InputError
+from ctrflow.serving.http.bodies import read_json
+from ctrflow.serving.protocol.calls import Answer, Asked
+from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
+
+FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
+
+
+def decode_invocation(body: bytes, content_type: str | None = None) -> Asked:
+    """Any other type is read as JSON, since curl calls whatever it sends a form."""
+    kind = (content_type or "").lower()
+    if kind.startswith("text/csv"):
+        return Asked(_csv(body))
+    if kind.startswith("application/vnd.apache.parquet"):
+        raise Refusal(415, "Parquet is not read here. Send application/json or text/csv.")
+    request = read_json(body)
+    if len(forms := request.keys() & FORMS) != 1:
+        raise InputError(f"The body needs exactly one of {', '.join(FORMS)}.")
+    given = request[form := forms.pop()]
+    if form == "dataframe_split":
+        return Asked(_split(given))
+    return Asked(given if form == "inputs" and isinstance(given, dict) else _rows(given, form))
+
+
+def encode_predictions(answer: Answer) -> bytes:
+    return to_json({"predictions": answer.scores.tolist()})
+
+
+def _split(split: object) -> dict[str, list[Any]]:
+    if not isinstance(split, dict) or not isinstance(names := split.get("columns"), list):
+        raise InputError('dataframe_split needs "columns", a list of names, and "data", a list of rows.')
+    if not set(map(type, names)) <= {str}:
+        raise InputError("dataframe_split.columns must hold only names, as text.")
+    return _columns(names, split.get("data"), "dataframe_split.columns", "dataframe_split.data")
+
+
+def _csv(body: bytes) -> dict[str, list[Any]]:
+    """Values stay text, so "007" stays itself."""
+    check_values(body.count(b",") + max(body.count(b"\n"), body.count(b"\r")), "The body")
+    text = body.decode("utf-8-sig", "surrogateescape")  # bad text is left for the column's own error
+    reader = csv.reader(io.StringIO(text.rstrip("\r\n"), newline=""), strict=True)
+    try:
+        return _columns(next(reader, []), list(reader), "The header", "The body")
+    except csv.Error as error:
+        raise InputError(f"The body is not CSV, in line {reader.line_num}: {error}.") from None
+
+
+def _columns(names: list[str], data: object, header: str, where: str) -> dict[str, list[Any]]:
+    if len(set(names)) < len(names):
+        raise InputError(f"{header} names a column more than once.")
+    rows = _rows(data, where)
+    for number, row in enumerate(rows, 1):
+        if type(row) is not list or len(row) != len(names):
+            raise InputError(f"{where}, row {number}: give a list of {len(names)} values.")
+    return dict(zip(names, map(list, zip(*rows, strict=True) if rows else [()] * len(names)), strict=True))
+
+
+def _rows(rows: object, where: str) -> list[Any]:
+    if not isinstance(rows, list):
+        raise InputError(f"{where} must be a list of rows.")
+    check_rows(len(rows), where)
+    return rows

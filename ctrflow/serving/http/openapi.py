@@ -1,0 +1,162 @@
+"""The HTTP routes as an OpenAPI document with the model's columns, and as a page that needs no network."""
+
+import json
+from html import escape
+from typing import Any
+
+from ctrflow import __version__
+from ctrflow.data.values.ids import MAX_BAG_LENGTH
+from ctrflow.serving.protocol.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS, MAX_VALUES
+from ctrflow.serving.protocol.metadata import datatypes
+from ctrflow.serving.protocol.tensors import DATATYPES, OUTPUT
+from ctrflow.serving.runtime.loaded_models import Served
+from ctrflow.serving.settings import ServerSettings
+
+_TEXT, _SCALAR = {"type": "string"}, ["string", "number", "boolean", "null"]
+_ROLES: dict[str, dict[str, Any]] = {
+    "dense": {"description": "A number", "type": ["number", "string", "null"], "examples": [1.5]},
+    "categorical": {"description": "An id", "type": _SCALAR, "examples": ["7"]},
+    "multi_hot": {"description": "A bag of ids", "type": ["array", *_SCALAR], "examples": [["3", "7"]]},
+    "calendar": {
+        "description": "A time",
+        "type": ["string", "number", "null"],
+        "examples": ["2030-01-31T12:00:00Z"],
+    },
+}
+_LIMITS = (
+    f"A request holds at most {MAX_BODY_BYTES >> 20} MiB, {MAX_ROWS:,} rows, {MAX_VALUES:,} values, "
+    f"{MAX_BAG_LENGTH:,} ids in a bag and {MAX_DEPTH} levels of nesting. Any value may be null. "
+    "A column of one value is shared by all rows."
+)
+_ERRORS = {
+    "400": "A bad request. The message names the field",
+    "401": "The bearer token is missing or wrong",
+    "403": "A server on loopback, without a token, was called with a foreign Host or Origin",
+    "404": "No such model or version is being served",
+    "413": "The body is too large",
+    "415": "The body is Parquet, or is compressed with neither gzip nor deflate",
+    "503": "The queue is full. Try again",
+}
+_OPEN = {
+    "/health": "Whether the server is ready, and its versions",
+    "/v2/health/live": "Whether the server runs",
+    "/v2/health/ready": "Whether the server takes requests",
+    "{model}/ready": "Whether the model takes requests",
+}
+_GUARDED = {
+    "/version": "The version of ctrflow, as text",
+    "/v2": "The server's name and extensions",
+    "{model}": "The model's versions, inputs and outputs",
+    "{model}/config": "The same, as Triton's model configuration",
+    "/metrics": "Prometheus metrics",
+}
+
+
+def describe(model: Served, settings: ServerSettings) -> dict[str, Any]:
+    bundle, base = model.bundle, f"/v2/models/{model.name}"
+    cells = {column.name: _ROLES[column.role] for column in (*bundle._optional, *bundle._columns)}
+    types = datatypes(bundle)
+    example = {name: cells[name]["examples"][0] for name in types}
+    record = _object(cells, *types)
+    split = _object({"columns": _list(_TEXT), "data": _list(_list({}))}, "columns", "data")
+    forms = {
+        "dataframe_records": _list(record),
+        "dataframe_split": split,
+        "inputs": _object({name: _list(cell) for name, cell in cells.items()}, *types),
+        "instances": _list(record),
+    }
+    fields = {"name": _TEXT, "datatype": {"enum": list(DATATYPES)}, "shape": _list({"type": "integer"})}
+    tensors = _list(_object({**fields, "data": _list({}), "parameters": _object({})}, *fields))
+    infer = _scoring(
+        "Score one tensor for each column, by the Open Inference Protocol",
+        _object({"id": _TEXT, "parameters": _object({}), "inputs": tensors}, "inputs"),
+        {"inputs": [{"name": n, "datatype": types[n], "shape": [1], "data": [example[n]]} for n in types]},
+        _object({"model_name": _TEXT, "model_version": _TEXT, "id": _TEXT, "outputs": tensors}, "outputs"),
+    )
+    version = [{"name": "version", "in": "path", "required": True, "schema": _TEXT}]
+    paths: dict[str, Any] = {
+        "/invocations": _scoring(
+            "Score rows, in MLflow's format",
+            {"oneOf": [_object({name: form}, name) for name, form in forms.items()]},
+            {"dataframe_records": [example]},
+            _object({"predictions": _list({"type": "number"})}, "predictions"),
+        ),
+        f"{base}/infer": infer,
+        f"{base}/versions/{{version}}/infer": {**infer, "parameters": version},
+    }
+    paths["/invocations"]["post"]["requestBody"]["content"]["text/csv"] = {"schema": _TEXT}
+    for path, summary in (_OPEN | _GUARDED).items():
+        operation = {"summary": summary, "responses": {"200": {"description": summary}}}
+        paths[path.replace("{model}", base)] = {
+            "get": operation | ({"security": []} if path in _OPEN else {})
+        }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"{model.name}, served by ctrflow", "version": __version__, "description": _LIMITS},
+        "paths": paths,
+        "components": {
+            "schemas": {"Row": record},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"token": []}] if settings.token else [],
+    }
+
+
+def page(model: Served, settings: ServerSettings) -> bytes:
+    document = describe(model, settings)
+    title, row = escape(document["info"]["title"]), document["components"]["schemas"]["Row"]
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
+        "<style>body{font:16px/1.5 system-ui;max-width:52rem;margin:2rem auto;padding:0 1rem}"
+        "pre{white-space:pre-wrap;background:#f3f3f3;padding:.7rem}td{padding-right:2rem}</style>",
+        f"<h1>{title}</h1><p>Version {escape(model.version)}. The output is <code>{OUTPUT}</code>, the "
+        f'probability of a click. {_LIMITS} This page shows <a href="openapi.json">openapi.json</a>.</p>',
+        "<h2>Columns</h2><table>",
+    ]
+    for name, cell in row["properties"].items():
+        need = "" if name in row["required"] else ", optional"
+        parts.append(f"<tr><td><code>{escape(name)}</code></td><td>{cell['description']}{need}</td></tr>")
+    parts.append("</table><h2>Routes</h2>")
+    for path, item in document["paths"].items():
+        operation = item[method := "post" if "post" in item else "get"]
+        parts.append(
+            f"<h3><code>{method.upper()} {escape(path)}</code></h3><p>{escape(operation['summary'])}.</p>"
+        )
+        if method == "post" and "parameters" not in item:
+            example = operation["requestBody"]["content"]["application/json"]["example"]
+            parts.append(f"<pre>{escape(json.dumps(example, ensure_ascii=False))}</pre>")
+    parts.append("<h2>Errors</h2><table>")
+    parts += [f"<tr><td>{status}</td><td>{text}.</td></tr>" for status, text in _ERRORS.items()]
+    return "\n".join([*parts, "</table></html>"]).encode()
+
+
+def _scoring(summary: str, request: dict[str, Any], example: object, response: object) -> dict[str, Any]:
+    headers = {
+        "X-Request-Id": "Names the request in the log",
+        "X-Routing-Key": "Decides who meets the canary",
+    }
+    answer = {
+        "description": "One score for each row, in order",
+        "headers": {name: {"schema": _TEXT} for name in ("X-Model-Version", "X-Request-Id")},
+        "content": {"application/json": {"schema": response}},
+    }
+    operation = {
+        "summary": summary,
+        "parameters": [
+            {"name": n, "in": "header", "description": d, "schema": _TEXT} for n, d in headers.items()
+        ],
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": request, "example": example}},
+        },
+        "responses": {"200": answer, **{status: {"description": text} for status, text in _ERRORS.items()}},
+    }
+    return {"post": operation}
+
+
+def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def _list(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items}

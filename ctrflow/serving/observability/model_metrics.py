@@ -1,0 +1,117 @@
+"""What each version is given and what it answers: nulls, unknown ids, saved reads and scores."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from ctrflow.bundle.batch import Batch
+from ctrflow.features.encoder.unpacking import Unpacked
+from ctrflow.features.state import FittedFeatures
+from ctrflow.jit import jit
+from ctrflow.serving.observability.counters import Counters, Histogram
+
+SCORES = Histogram([0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10))])
+_SCORE_BOUNDS = np.array(SCORES.bounds)
+_COUNTS = {
+    "values": ("column", "Values received. One that all rows share counts once"),
+    "nulls": ("column", "Values that were null, and bags that were empty"),
+    "ids": ("feature", "Ids looked up in a vocabulary"),
+    "unknown_ids": ("feature", "Ids that the vocabulary lacks"),
+    "bag_ids": ("bag", "Ids in bags, each a table row to read. A bag that all rows share counts once"),
+    "cache_rows_saved": ("bag", "Reads of table rows that partial sums have saved"),
+    "cache_workers": ("bag", "Workers that have this feature's cache on"),
+}
+
+
+class ModelMetrics:
+    def __init__(self, features: FittedFeatures, folder: Path, version: str, bundle: str, slot: int) -> None:
+        """`bundle` is its digest, since a model that is deleted and made again reuses version numbers."""
+        self._version, unknown = version, [features.coders[f.coder].unknown for f in features.sparse]
+        self._unknown = np.array([(some.start or 0, some.stop) for some in unknown], np.int64).reshape(-1, 2)
+        # By name. Where a column is read in two ways, it is reported once.
+        self._places = {
+            "column": {column.name: n for n, column in enumerate(features.columns)},
+            "feature": {feature.name: n for n, feature in enumerate(features.sparse) if unknown[n].stop},
+            "bag": {features.sparse[feature].name: n for n, feature in enumerate(features.bag_features)},
+        }
+        widths = {
+            "column": len(features.columns),
+            "feature": len(features.sparse),
+            "bag": len(features.bag_features),
+        }
+        sizes = {name: widths[label] for name, (label, _) in _COUNTS.items()}
+        self._counters = Counters(
+            folder, f"version-{version}-{bundle}", slot, {**sizes, "scores": SCORES.size}
+        )
+        self._scratch = {name: np.zeros_like(numbers) for name, numbers in self._counters.own.items()}
+
+    def set_caches(self, bags: Sequence[int]) -> None:
+        workers = self._counters.own["cache_workers"]
+        workers[:] = np.isin(np.arange(len(workers)), bags)
+
+    def observe(
+        self,
+        values: Sequence[Unpacked],
+        batch: Batch,
+        scores: np.ndarray,
+        saved: np.ndarray,
+        is_counted: bool,
+    ) -> None:
+        """Uncounted rows take the same steps, so that warming compiles them and a probe times them.
+
+        The compiled loops keep the GIL, so threads lose no counts.
+        """
+        own, first = self._counters.own if is_counted else self._scratch, batch.ids.shape[1]
+        for some in values:
+            _count_values(some.counts, some.nulls, own["values"], own["nulls"])
+        _count_ids(batch.ids, 0, self._unknown, own["ids"], own["unknown_ids"])
+        for feature, bags in enumerate(batch.bags, first):
+            _count_ids(bags.indices.reshape(-1, 1), feature, self._unknown, own["ids"], own["unknown_ids"])
+            own["bag_ids"][feature - first] += len(bags.indices)
+            own["cache_rows_saved"][feature - first] += saved[feature - first]
+        _count_scores(scores, _SCORE_BOUNDS, own["scores"])
+
+
+def model_families(models: Sequence[ModelMetrics]) -> Iterator[Metric]:
+    totals = [(model, model._counters.totals()) for model in models]
+    for name, (label, text) in _COUNTS.items():
+        kind = GaugeMetricFamily if name == "cache_workers" else CounterMetricFamily
+        counts = kind(f"ctrflow_{name}", text, labels=["version", label])
+        for model, numbers in totals:
+            for what, place in model._places[label].items():
+                counts.add_metric([model._version, what], numbers[name][place])
+        yield counts
+    scores = HistogramMetricFamily("ctrflow_score", "Scores, one for each row", labels=["version"])
+    for model, numbers in totals:
+        scores.add_metric([model._version], *SCORES.read(numbers["scores"]))
+    yield scores
+
+
+@jit
+def _count_values(
+    counts: np.ndarray, nulls: np.ndarray, all_counts: np.ndarray, all_nulls: np.ndarray
+) -> None:
+    for column in range(len(counts)):
+        all_counts[column] += counts[column]
+        all_nulls[column] += nulls[column]
+
+
+@jit
+def _count_ids(
+    ids: np.ndarray, first: int, unknown: np.ndarray, seen: np.ndarray, missed: np.ndarray
+) -> None:
+    for column in range(ids.shape[1]):
+        low, high, count = unknown[first + column, 0], unknown[first + column, 1], 0
+        for row in range(len(ids)):
+            count += (low <= ids[row, column]) & (ids[row, column] < high)
+        seen[first + column] += len(ids)
+        missed[first + column] += count
+
+
+@jit
+def _count_scores(scores: np.ndarray, bounds: np.ndarray, numbers: np.ndarray) -> None:
+    for score in scores:
+        numbers[np.searchsorted(bounds, score)] += 1
+        numbers[-1] += score

@@ -1,0 +1,1 @@
+"""What HTTP and gRPC share: tensors, metadata, limits and error messages."""

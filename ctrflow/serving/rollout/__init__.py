@@ -1,0 +1,1 @@
+"""Following the registry, and trying a challenger on live traffic."""

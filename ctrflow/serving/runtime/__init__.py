@@ -1,0 +1,1 @@
+"""The server's processes: a supervisor, and workers that batch and score requests."""

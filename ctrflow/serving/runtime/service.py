@@ -1,0 +1,155 @@
+"""What a worker does with requests, whichever protocol brought them: queue, route, score and log."""
+
+import asyncio
+import hmac
+import logging
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from ctrflow.serving.observability.metrics import Metrics
+from ctrflow.serving.observability.request_log import RequestLog
+from ctrflow.serving.protocol.calls import Answer, Asked, Call
+from ctrflow.serving.protocol.limits import Refusal, status_of
+from ctrflow.serving.rollout.rollout import Trial
+from ctrflow.serving.runtime.batching import Lane
+from ctrflow.serving.runtime.commands import Lineup, Start
+from ctrflow.serving.runtime.loaded_models import Cast, Encoded, Served
+from ctrflow.serving.settings import TOKEN
+
+log = logging.getLogger(__name__)
+
+BULK_BYTES = 1 << 20  # larger requests have their own lane, so that small ones do not wait behind them
+
+
+@dataclass(slots=True)
+class _Job:
+    asked: Asked
+    id: str
+    model: Served
+    is_canary: bool = False
+    encoded: Encoded | None = None
+    result: np.ndarray | Exception | None = None
+
+
+class Service:
+    def __init__(self, start: Start) -> None:
+        self._start, self.settings, self.is_ready = start, start.settings, True
+        self.metrics = Metrics(start.counters, start.slot)
+        self.metrics.set("queue_requests", 0)  # of a worker that died in this slot
+        self.log = RequestLog(self.settings, self.metrics)
+        self._serving: tuple[Cast, Trial | None] | None = None
+        self._small, self._bulk = (
+            Lane(self._work, self.settings.max_wait / 1000, self.metrics) for _ in "ab"
+        )
+        self._prefix, self._numbers = secrets.token_hex(8), count()
+
+    @property
+    def cast(self) -> Cast:
+        assert self._serving
+        return self._serving[0]
+
+    @property
+    def withdrawal(self) -> str | None:
+        return self._serving[1].withdrawal if self._serving and self._serving[1] else None
+
+    def load(self, lineup: Lineup) -> Cast:
+        """Beside the cast that is serving, whose models it reuses."""
+        start, loaded = self._start, {m.release: m for m in (self.cast.models if self._serving else ())}
+        releases = filter(None, [lineup.champion, lineup.challenger])
+        champion, *others = (
+            loaded.get(r) or Served(r, self.settings, start.counters, start.slot) for r in releases
+        )
+        return Cast(champion, *others)
+
+    def swap(self, cast: Cast) -> None:
+        trial = (
+            Trial(cast.champion, cast.challenger, self.settings, self.metrics, self.log)
+            if cast.challenger
+            else None
+        )
+        self._serving = cast, trial
+
+    def check_access(self, authorization: str | None) -> None:
+        if token := self.settings.token:
+            scheme, _, given = (authorization or "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
+                raise Refusal(401, f'Send the header "Authorization: Bearer" with the server\'s {TOKEN}.')
+
+    def answer(self, call: Call) -> asyncio.Future[Answer]:
+        return (self._bulk if call.size > BULK_BYTES else self._small).submit(call)
+
+    def report(self, error: Exception) -> None:
+        if status_of(error) == 500:
+            log.error("A request failed.", exc_info=error)
+
+    def _work(self, calls: Sequence[Call]) -> list[Answer | Exception]:
+        assert self._serving
+        cast, trial = self._serving
+        opened = [self._open(call, cast, trial) for call in calls]
+        jobs = [job for job in opened if isinstance(job, _Job)]
+        failures = []
+        if trial:
+            self._score(trial.challenger, jobs)
+            failures = [(j, j.result) for j in jobs if j.is_canary and isinstance(j.result, Exception)]
+            for job, _ in failures:  # the client never sees a canary fail
+                job.model = cast.champion
+        self._score(cast.champion, jobs)
+        for job in jobs:
+            if isinstance(job.result, np.ndarray) and job.encoded:
+                role = "champion" if job.model is cast.champion else "challenger"
+                self.log.add(job.id, role, job.model, job.encoded, job.result)
+                if trial and (job.model is cast.champion) != job.is_canary:
+                    trial.follow(job.asked.rows, job.id, job.is_canary, self._small.is_backed_up)
+        for job, error in failures:
+            if trial and isinstance(job.result, np.ndarray):  # otherwise the request was at fault
+                trial.record_failure(error, job.asked.rows)
+        return [_answer(job) if isinstance(job, _Job) else job for job in opened]
+
+    def _open(self, call: Call, cast: Cast, trial: Trial | None) -> _Job | Exception:
+        try:
+            model, asked = cast.find(call.name, call.version), call.decode()
+            job = _Job(asked, asked.id or call.id or f"{self._prefix}-{next(self._numbers)}", model)
+            if trial and call.version is None and trial.takes(call.key, asked.rows, job.id):
+                job.model, job.is_canary = trial.challenger, True
+            return job
+        except Exception as error:
+            return error
+
+    def _score(self, model: Served, jobs: Sequence[_Job]) -> None:
+        """Those of the jobs that are this model's. Each is encoded alone, so a bad one fails alone."""
+        good = []
+        for job in jobs:
+            if job.model is model:
+                try:
+                    job.encoded = model.encode(job.asked.rows)
+                    good.append((job, job.encoded))
+                except Exception as error:
+                    job.result = error
+        if good:
+            self._run(model, good)
+
+    def _run(self, model: Served, batch: Sequence[tuple[_Job, Encoded]]) -> None:
+        try:
+            scores, start = model.score([encoded for _, encoded in batch]), 0
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0][0].result = error
+            else:
+                for pair in batch:
+                    self._run(model, [pair])
+            return
+        self.metrics.observe("batch_requests", len(batch))
+        self.metrics.observe("batch_rows", len(scores))
+        for job, encoded in batch:
+            job.result = scores[start : (start := start + encoded.request.rows)]
+
+
+def _answer(job: _Job) -> Answer | Exception:
+    assert job.result is not None
+    if isinstance(job.result, Exception):
+        return job.result
+    return Answer(job.result, job.model.name, job.model.version, job.id, job.asked.wants_binary)

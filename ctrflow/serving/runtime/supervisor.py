@@ -1,0 +1,124 @@
+"""`ctrflow serve`: the process that holds the ports, follows the registry and keeps the workers running.
+
+It answers no request, so MLflow and checksums never compete with scoring for an interpreter.
+"""
+
+import fcntl
+import ipaddress
+import logging
+import os
+import signal
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ctrflow.bundle.format.manifest import Manifest, bundle_digest, verify
+from ctrflow.data.values.columns import fold
+from ctrflow.errors import InputError, quote
+from ctrflow.registry.reference import Reference, parse_model
+from ctrflow.serving.observability.metrics import Metrics
+from ctrflow.serving.rollout.registry_watcher import Follower
+from ctrflow.serving.runtime.commands import Lineup, Release, Start
+from ctrflow.serving.runtime.ports import address_of, bind_http, reserve_grpc
+from ctrflow.serving.runtime.worker_pool import Workers
+from ctrflow.serving.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+STEP_SECONDS = 0.1
+DIGEST_LENGTH = 12  # a folder's version is the start of its digest
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def serve(settings: ServerSettings) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    model = parse_model(settings.model)
+    if settings.tries_challenger and not isinstance(model, Reference):
+        raise InputError("--shadow and --canary need a registered name, since the challenger is an alias.")
+    if settings.request_log:
+        _check_writable(settings.request_log)
+    signal.signal(signal.SIGTERM, _terminate)
+    with suppress(_Terminated), ExitStack() as stack:
+        counters = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrflow-counters-")))
+        stack.callback(os.close, held := os.open(counters, os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_SH)  # systemd clears old temporary folders, unless they are locked
+        http = stack.enter_context(bind_http(settings))
+        grpc = stack.enter_context(reserve_grpc(settings, http))
+        metrics = Metrics(counters, settings.worker_count)
+        start = Start(
+            settings=settings,
+            slot=0,
+            counters=counters,
+            listener=http.fileno(),
+            is_loopback=ipaddress.ip_address(http.getsockname()[0]).is_loopback,
+            grpc_address=address_of(grpc),
+        )
+        workers = Workers(
+            [start.model_copy(update={"slot": n}) for n in range(settings.worker_count)], metrics
+        )
+        stack.callback(workers.stop)
+        stack.callback(http.close)  # first, so that new connections are refused once the workers close theirs
+
+        follower = None
+        if isinstance(model, Reference):
+            if settings.wait:  # "Serving" may be long in coming, and gRPC may have had to take another port
+                log.info("Holding HTTP at %s and gRPC at %s.", address_of(http), start.grpc_address)
+            follower = Follower(model, settings.tries_challenger, workers, metrics)
+            follower.start(settings.wait)
+        else:
+            name, version = verify(model).name, bundle_digest(model)[:DIGEST_LENGTH]
+            workers.swap(Lineup(champion=Release(name=name, version=version, folder=model)))
+            metrics.set("registry_up", 1)
+        workers.check()
+        _announce(workers.lineup, address_of(http), start)
+        # From here a signal waits for the step, so that what serves is also noted as the last good.
+        signals: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, frame: signals.append(number))
+        while not signals:
+            time.sleep(STEP_SECONDS)
+            withdrawal = workers.check()
+            if follower:
+                if withdrawal:
+                    follower.withdraw(withdrawal)
+                follower.step()
+        if signals[0] == signal.SIGINT:
+            raise KeyboardInterrupt
+
+
+def _announce(lineup: Lineup | None, address: str, start: Start) -> None:
+    assert lineup
+    champion, challenger, settings = lineup.champion, lineup.challenger, start.settings
+    log.info(
+        "Serving %s (version %s) at http://%s/invocations, with docs at /docs and gRPC at %s.",
+        *(champion.name, champion.version, address, start.grpc_address),
+    )
+    if challenger:
+        log.info("Trying version %s as the challenger.", challenger.version)
+    elif settings.tries_challenger:
+        log.info(
+            "There is no challenger yet. Name one: ctrflow promote %s VERSION --challenger", champion.name
+        )
+    columns = {fold(column.name) for column in Manifest.read(champion.folder).data.columns}
+    if settings.canary_key and fold(settings.canary_key) not in columns:
+        log.warning(
+            "Warning: the model has no column %s. Requests without it meet the canary by chance.",
+            quote(settings.canary_key),
+        )
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"--request-log {folder} cannot be written: {error.strerror}.") from None
+
+
+def _terminate(number: int, frame: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Terminated

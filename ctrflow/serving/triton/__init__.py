@@ -1,0 +1,1 @@
+"""Running a bundle in Triton Inference Server."""

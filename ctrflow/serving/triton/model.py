@@ -1,0 +1,52 @@
+"""What runs inside Triton Inference Server, which provides the module that this one imports."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as backend
+
+from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.errors import CtrflowError, InputError
+from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.serving.protocol.limits import message_of
+from ctrflow.serving.protocol.tensors import OUTPUT, decode_texts
+from ctrflow.threads import cores
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        instances = sum(group["count"] for group in json.loads(arguments["model_config"])["instance_group"])
+        folder = Path(arguments["model_repository"], arguments["model_version"], "bundle")
+        self._bundle = Bundle(folder, threads=max(cores() // instances, 1))
+        self._bundle.predict({column.name: [None] for column in self._bundle._columns})  # compiles
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        responses, good = {}, {}
+        for number, request in enumerate(requests):
+            try:
+                good[number] = self._bundle._encode({t.name(): _cells(t) for t in request.inputs()})
+            except InputError as error:
+                responses[number] = _failure(error, backend.TritonError.INVALID_ARG)
+        responses.update(zip(good, self._score(list(good.values())) if good else (), strict=True))
+        return [responses[number] for number in range(len(requests))]
+
+    def _score(self, pieces: list[Inputs]) -> list[Any]:
+        try:
+            scores, start = self._bundle._score_batch(Batch.of(pieces))[:, None], 0
+        except CtrflowError as error:
+            if len(pieces) == 1:
+                return [_failure(error, backend.TritonError.INTERNAL)]
+            return [self._score([piece])[0] for piece in pieces]
+        parts = [scores[start : (start := start + len(piece))] for piece in pieces]
+        return [backend.InferenceResponse([backend.Tensor(OUTPUT, part)]) for part in parts]
+
+
+def _cells(tensor: Any) -> list[Any]:
+    values = tensor.as_numpy().ravel()
+    return decode_texts(tensor.name(), values.tolist()) if values.dtype == object else list(values.tolist())
+
+
+def _failure(error: Exception, code: object) -> Any:
+    return backend.InferenceResponse(error=backend.TritonError(message_of(error), code))

@@ -1,0 +1,80 @@
+"""The optimisers' state on disk, and starting a training from an earlier model's weights and state."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, table_file
+from ctrflow.config.train import TrainConfig
+from ctrflow.features.fitting.growth import origins
+from ctrflow.features.fitting.vocabulary_stats import CENSUS
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.kernels.embedding.arguments import STEPS
+from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.loop.step import Step
+from ctrflow.training.report import OPTIMIZER, WarmStart
+from ctrflow.training.tables.slices import Slice, write_whole
+
+log = logging.getLogger(__name__)
+
+
+def warm_start(start: WarmStart, step: Step, shards: Path, config: TrainConfig, batch_size: int) -> None:
+    """A new id starts from the vector that it had as an unknown one, and with no optimiser state."""
+    network, features = step.network, FittedFeatures.read(shards / STATE)
+    network.architecture.load_state_dict(load_file(start.bundle / DENSE_WEIGHTS))
+    common = _common_state(step, config)
+    paths = [start.optimizer / name for name in common]
+    for path, tensor in zip(paths, common.values(), strict=True):
+        if path.exists():  # or the config names another optimiser now
+            tensor.copy_(torch.from_numpy(np.load(path)))
+    for table, kinds in network.embedding.state().items() if network.embedding else ():
+        coder = features.sparse[network.layout[table].features[0]].coder
+        before, is_new = origins(shards / CENSUS, features, coder)
+        _copy_rows(start.tables / table_file(table), kinds["weight"], before)
+        for name, own in _row_state(table, kinds, config).items():
+            paths.append(path := start.optimizer / name)
+            if path.exists():
+                _copy_rows(path, own, before)
+                is_own_new = is_new[own.rows.start :: own.rows.step].copy()
+                own.values[torch.from_numpy(is_own_new).to(own.values.device)] = 0
+                if config.embedding_optimizer.endswith(
+                    "adagrad"
+                ):  # a row's gradient is a share of the batch's
+                    own.values.mul_((start.report.batch_size / batch_size) ** 2)
+    if not all(path.exists() for path in paths):
+        log.info("%-9s an optimiser has changed, so its state starts anew", "")
+    step.state_changed()
+
+
+def write_optimizer(step: Step, config: TrainConfig, folder: Path, peers: Peers) -> None:
+    (folder / OPTIMIZER).mkdir(exist_ok=True)
+    for name, tensor in _common_state(step, config).items() if peers.leads else ():
+        np.save(folder / OPTIMIZER / name, tensor.cpu().numpy())
+    for table, kinds in step.network.embedding.state().items() if step.network.embedding else ():
+        for name, own in _row_state(table, kinds, config).items():
+            write_whole(folder / OPTIMIZER / name, own, peers)
+
+
+def _common_state(step: Step, config: TrainConfig) -> dict[str, Tensor]:
+    """Views of what has no row for each id, by their files' names."""
+    state, tables = step.state(), step.network.embedding
+    named = {f"{config.optimizer}-{n}.npy": state[n] for n in ("steps", "moments", "squares") if n in state}
+    if tables and (settings := tables.settings()) is not None:
+        named[f"{config.embedding_optimizer}-tables-steps.npy"] = settings[STEPS]
+    return named
+
+
+def _row_state(table: int, kinds: Mapping[str, Slice], config: TrainConfig) -> dict[str, Slice]:
+    wanted = (kind for kind in ("moments", "squares") if kind in kinds)
+    return {f"{config.embedding_optimizer}-tables-{kind}-{table}.npy": kinds[kind] for kind in wanted}
+
+
+def _copy_rows(path: Path, target: Slice, before: np.ndarray) -> None:
+    source = np.load(path, mmap_mode="r")
+    for values, rows, _ in target.pieces():
+        values.copy_(torch.from_numpy(np.asarray(source[before[rows.start : rows.stop : rows.step]])))

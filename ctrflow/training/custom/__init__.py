@@ -1,0 +1,1 @@
+"""Importing and checking a user's own model."""

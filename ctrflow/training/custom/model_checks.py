@@ -1,0 +1,80 @@
+"""Trying on a user's module, before any training, all that a run will ask of it."""
+
+import io
+from contextlib import redirect_stderr
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.errors import InputError
+from ctrflow.evaluation.metrics.calibration import Calibration
+from ctrflow.export.onnx_graph import export_dense_part
+from ctrflow.models.base import Architecture, Fields, build_architecture
+from ctrflow.models.custom import blamed_on
+from ctrflow.stages import run_stage
+
+ROWS = 7
+TOLERANCE = 1e-4
+
+
+def rehearse(fields: Fields, config: ModelConfig) -> None:
+    """Raises an InputError. A pass is kept as an empty stage, since an export takes seconds."""
+
+    def build(_: Path) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            model = build_architecture(fields, config)
+            dense, pooled = torch.randn(ROWS, fields.dense), torch.randn(ROWS, model.pooled_width) / 10
+            with blamed_on(config.type, "a training step"):
+                model(dense, pooled.clone().requires_grad_().clone()).sum().backward()
+            _check_rebuilding(
+                model.eval(), build_architecture(fields, config).eval(), config.type, dense, pooled
+            )
+            _check_serving(model, config.type, dense, pooled)
+
+    run_stage("module", [fields.dense, fields.names, config], build)
+
+
+@torch.no_grad()
+def _check_rebuilding(
+    model: Architecture, other: Architecture, path: str, dense: torch.Tensor, pooled: torch.Tensor
+) -> None:
+    """Export builds the module again, and gives it the trained state."""
+    with blamed_on(path, "loading its state_dict into a new instance"):
+        other.load_state_dict(model.state_dict())
+        first, again, rebuilt = (one(dense.clone(), pooled.clone()) for one in (model, model, other))
+    if (first - again).abs().max() <= TOLERANCE < (first - rebuilt).abs().max():
+        raise InputError(
+            f"{path}: a new instance with the same state_dict gives other scores, and that is what would be "
+            "served. Keep random or learned tensors in parameters or persistent buffers (register_buffer)."
+        )
+
+
+@torch.no_grad()
+def _check_serving(model: Architecture, path: str, dense: torch.Tensor, pooled: torch.Tensor) -> None:
+    with blamed_on(path, "forward, on one row and on several,"):
+        scores, alone = (model(dense[:n].clone(), pooled[:n].clone()).sigmoid().numpy() for n in (ROWS, 1))
+    if not np.isfinite(scores).all():
+        raise InputError(f"{path}: forward returns NaN. Dense values and vectors can be negative or zero.")
+    if abs(scores[0] - alone[0]) > TOLERANCE:
+        raise InputError(
+            f"{path}: in eval mode, a row's score changes with the other rows or from call to call. "
+            "Look for a sum or softmax over dimension 0, or dropout that ignores self.training."
+        )
+    # When the exporter fails, it prints the whole graph so far.
+    with blamed_on(path, "the export to ONNX, which serving needs,"), redirect_stderr(io.StringIO()):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4  # it would print the error that it raises
+        session = onnxruntime.InferenceSession(
+            export_dense_part(model, Calibration()).SerializeToString(),
+            options,
+            providers=["CPUExecutionProvider"],
+        )
+        for rows in (1, ROWS):
+            given = {"dense": dense[:rows].numpy(), "pooled": pooled[:rows].numpy()}
+            (served,) = session.run(None, {name: values for name, values in given.items() if values.size})
+            if served.shape != (rows,) or not np.abs(served - scores[:rows]).max() <= TOLERANCE:
+                raise ValueError(f"ONNX Runtime and torch give different scores for a batch of {rows}")

@@ -1,0 +1,121 @@
+"""One training process. It reads its Seat from stdin, and writes Messages to stdout."""
+
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ctrflow.environment import skip_full_collections
+from ctrflow.errors import CtrflowError, InputError, TransientError
+from ctrflow.training.custom.importing import import_own
+from ctrflow.training.distributed.interfaces import use_loopback, use_shared_network
+from ctrflow.training.distributed.job import Failure, Message, Seat
+from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.loop.trainer import DivergedError
+from ctrflow.training.stage import explaining_memory, run_job
+
+# Others wait this long for a process that writes a large table. One that dies is noticed at once.
+TIMEOUT = timedelta(hours=1)
+
+
+def join(seat: Seat) -> tuple[Peers, torch.device]:
+    """NCCL refuses two processes on one GPU, so those that share one use Gloo."""
+    plan, device = seat.job.plan, torch.device("cpu")
+    peers = Peers(
+        seat.rank, len(plan.processes), "nccl" if len(plan.processes) <= plan.hardware.gpus else "gloo"
+    )
+    if plan.hardware.gpus:
+        if not torch.cuda.is_available():
+            raise InputError(f"Training process {seat.rank} sees no GPU. All machines must be alike.")
+        torch.cuda.set_device(device := torch.device("cuda", seat.local_rank % torch.cuda.device_count()))
+    if seat.meeting:
+        store: dist.Store = dist.FileStore(str(seat.meeting), peers.count)
+    else:
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = dist.PrefixStore(f"{seat.name}/peers", dist.TCPStore(*address))
+    if seat.meeting or os.environ["GROUP_WORLD_SIZE"] == "1":
+        use_loopback()
+    else:
+        use_shared_network(store, os.environ["MASTER_ADDR"], seat.rank, peers.count)
+    backend = "cpu:gloo,cuda:nccl" if peers.backend == "nccl" else "gloo"
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=peers.count, timeout=TIMEOUT)
+    torch.set_num_threads(seat.threads)
+    return peers, device
+
+
+def _train(seat: Seat, send: Callable[[Message], None]) -> None:
+    job = seat.job
+    if not job.folder.is_dir():
+        raise InputError(
+            f"Training process {seat.rank} cannot see {job.folder}. CTRFLOW_HOME must be on a file system "
+            "that all machines share, under the same path."
+        )
+    if (
+        job.own_code
+        and job.model.resolved
+        and import_own(job.model.type, job.own_code) != job.model.resolved.code
+    ):
+        raise CtrflowError(f"The code of {job.model.type} has changed since the run began. Run it again.")
+    peers, device = join(seat)
+    logger = logging.getLogger("ctrflow")
+    logger.setLevel(logging.INFO if peers.leads else logging.ERROR)
+    logger.handlers, logger.propagate = [_Forwarder(send)], False
+    with explaining_memory():
+        run_job(job, device, (lambda history: send(Message(history=history))) if peers.leads else None, peers)
+    peers.all(True)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Message(log=(record.levelno, record.getMessage())))
+
+
+def _explain(error: Exception, rank: int) -> Failure:
+    if isinstance(error, CtrflowError):
+        kinds = {InputError: "input", DivergedError: "diverged", TransientError: "cut off"}
+        kind = next((name for known, name in kinds.items() if isinstance(error, known)), "other")
+        return Failure.model_validate({"kind": kind, "text": str(error)})
+    # Gloo has no class for its errors.
+    if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+        cause = str(error).partition("\n")[0]
+        return Failure(kind="cut off", text=f"Training process {rank} lost touch with another ({cause}).")
+    lines = "".join(traceback.format_exception(error, limit=-4))
+    return Failure(kind="other", text=f"Training process {rank} failed. {lines}")
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)  # libraries and users' modules print
+    skip_full_collections()
+
+    def send(message: Message) -> None:
+        print(message.model_dump_json(), file=channel, flush=True)
+
+    seat, status = Seat.model_validate_json(sys.stdin.buffer.readline()), 0
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        _train(seat, send)
+    except Exception as error:
+        send(Message(failure=_explain(error, seat.rank)))
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # closing the process group could wait for a peer that is gone, or for a captured graph
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reading shards, and cutting them into batches."""

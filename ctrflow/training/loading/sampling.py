@@ -1,0 +1,44 @@
+"""The sample stage: training shards with every click, and a share of the other rows."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ctrflow.errors import InputError
+from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.features.shards.files import Shard, read_shard, shard_path, shard_paths, write_shard
+from ctrflow.stages import run_stage
+from ctrflow.threads import in_threads
+
+
+def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
+    """It is done once, so that no epoch reads rows only to drop them. Small results are joined up."""
+
+    def thin(item: tuple[int, Path]) -> tuple[Shard, int]:
+        inputs, labels, weights = read_shard(item[1])
+        draws = np.random.default_rng([seed, item[0]]).random(len(labels))
+        kept = np.flatnonzero((labels == 1) | (draws < rate))
+        return Shard(inputs.take(kept), labels[kept], None if weights is None else weights[kept]), len(labels)
+
+    def build(folder: Path) -> None:
+        (folder / "train").mkdir()
+        paths, others = shard_paths(shards, "train"), 0
+        waiting: list[Shard] = []
+        for number, (shard, size) in enumerate(in_threads(thin, enumerate(paths))):
+            waiting.append(shard)
+            others += int((shard.labels == 0).sum())
+            rows = sum(len(some.labels) for some in waiting)
+            if rows and (2 * rows >= size or number == len(paths) - 1):
+                write_shard(_joined(waiting), shard_path(folder, "train", number))
+                waiting = []
+        if not others:
+            raise InputError(f"train.negative_rate is {rate:g}, which leaves nothing but clicks. Raise it.")
+
+    return run_stage("sample", [shards, rate, seed], build)
+
+
+def _joined(shards: list[Shard]) -> Shard:
+    inputs, labels, weights = zip(*shards, strict=True)
+    return Shard(
+        Inputs.join(inputs), np.concatenate(labels), None if weights[0] is None else np.concatenate(weights)
+    )

@@ -1,0 +1,67 @@
+"""Running a step as one CUDA graph. Launching its kernels from Python takes longer than running them."""
+
+from collections.abc import Callable
+
+import torch
+
+from ctrflow.errors import CtrflowError
+from ctrflow.kernels import streams as lanes
+from ctrflow.training.loading.batches import Batch
+
+HEADROOM = 1.125  # for bags that are longer than any so far
+
+
+class CapturedStep:
+    """Each batch is copied into fixed buffers. One with more ids than they hold is captured afresh."""
+
+    def __init__(self, step: Callable[[Batch], None], *, is_ragged: bool, enabled: bool = True) -> None:
+        self._step, self._is_ragged, self._enabled = step, is_ragged, enabled
+        # Of each buffer of ids. It decides the order of some sums, so a checkpoint keeps it.
+        self.capacity: dict[str, int] = {}
+        self._fixed: Batch | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._offsets: torch.Tensor | None = None
+
+    def __call__(self, batch: Batch) -> None:
+        if not (self._enabled and batch.numbers.is_cuda):
+            return self._step(batch)
+        given = {name: tensor for name, tensor in batch._asdict().items() if tensor is not None}
+        counts = {name: len(tensor) for name, tensor in given.items() if name.endswith("indices")}
+        outgrown = {name: count for name, count in counts.items() if count > self.capacity.get(name, -1)}
+        if self._fixed is None or outgrown:
+            self.capacity |= {
+                name: int(n * HEADROOM) if self._is_ragged else n for name, n in outgrown.items()
+            }
+            self._graph, self._offsets = None, None
+            self._fixed = Batch(
+                **{name: some.new_zeros(self.capacity.get(name, some.shape)) for name, some in given.items()}
+            )
+        fixed = self._fixed
+        for name, tensor in given.items():
+            if tensor is not self._offsets:  # one-hot batches share theirs
+                home = getattr(fixed, name)
+                (home if len(home) == len(tensor) else home[: len(tensor)]).copy_(tensor)
+        self._offsets = batch.offsets
+        if self._graph is None:
+            self._graph = self._run_and_capture(fixed)
+        else:
+            self._graph.replay()
+
+    def _run_and_capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
+        """The eager run is this batch's step, and compiles the kernels. Capturing runs nothing."""
+        stream, graph = lanes.stream(batch.numbers.device, "step"), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._step(batch)
+        try:  # the loader's threads go on using the GPU meanwhile
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                self._step(batch)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CtrflowError(
+                "The model cannot be captured in a CUDA graph. Its forward may not move data between the "
+                "CPU and the GPU, as .item() and torch.tensor() do. Change that, or set "
+                f"train.cuda_graph: false. CUDA said: {str(error).splitlines()[0]}"
+            ) from error
+        return graph

@@ -1,0 +1,159 @@
+"""One training step: forward, backward and both optimisers. Nothing in it waits for the GPU."""
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ctrflow.config.train import TrainConfig
+from ctrflow.errors import InputError
+from ctrflow.kernels import streams as lanes
+from ctrflow.kernels.optim.flat import Constants, FlatOptimizer
+from ctrflow.training.defaults import Recipe
+from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.network import Network
+from ctrflow.training.planner.hardware import DTYPES
+from ctrflow.training.planner.plan import Plan
+
+LOSS_SLOTS = 128  # one for each program of the kernel
+SCALE_GROWTH_STEPS = 2000  # without an overflow, after which the loss scale doubles
+
+
+class Step:
+    """It allocates the network's tables, and the state of both optimisers."""
+
+    def __init__(
+        self,
+        network: Network,
+        config: TrainConfig,
+        recipe: Recipe,
+        plan: Plan,
+        device: torch.device,
+        peers: Peers,
+    ) -> None:
+        self.network, self.device, self._config, self._recipe = network, device, config, recipe
+        self._dtype, self._share, self._peers = DTYPES[plan.precision], 0.0, peers
+        for key, rate, decay in (
+            ("", config.learning_rate, config.weight_decay),
+            ("embedding_", recipe.embedding_learning_rate, recipe.embedding_weight_decay),
+        ):
+            if rate * decay >= 1:
+                raise InputError(
+                    f"train.{key}weight_decay times train.{key}learning_rate must be under 1, "
+                    f"but they are {decay:g} and {rate:g}."
+                )
+        network.allocate(
+            plan,
+            device,
+            peers,
+            optimizer=config.embedding_optimizer,
+            lr=recipe.embedding_learning_rate,
+            eps=recipe.embedding_epsilon,
+            betas=config.betas,
+            weight_decay=recipe.embedding_weight_decay,
+            output_dtype=self._dtype,
+            spare_columns=network.architecture.spare_columns,
+            deferred=config.is_deferred,
+        )
+        constants = Constants(*config.betas, config.epsilon, config.weight_decay)
+        self._optimizer = FlatOptimizer(
+            network.parameters(), config.optimizer, constants, self._dtype, use_triton=device.type == "cuda"
+        )
+        self._totals = torch.zeros(LOSS_SLOTS, 2, dtype=torch.float64, device=device)  # losses and weights
+        self._summed = self._totals.new_zeros(2)  # what `mean_loss` has taken from those of all processes
+        self._scale = torch.full((), config.loss_scale if plan.precision == "fp16" else 1.0, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
+        self.set_rates(1.0)
+
+    def set_rates(self, share: float) -> None:
+        if share != self._share:
+            self._share = share
+            self._optimizer.flat.lr.fill_(share * self._config.learning_rate)
+            if self.network.embedding:
+                self.network.embedding.set_rate(share * self._recipe.embedding_learning_rate)
+
+    def logits(self, batch: Batch) -> Tensor:
+        enabled = self._dtype != torch.float32
+        with torch.autocast(self.device.type, self._dtype, enabled=enabled, cache_enabled=False):
+            return self.network(batch)
+
+    def __call__(self, batch: Batch) -> None:
+        with lanes.overlapping():
+            logits = self.logits(batch)
+            logits.backward(self._errors(logits.detach(), batch))
+            lanes.join("weights", self.device)
+            if (penalty := self.network.architecture.penalty()) is not None:
+                (penalty * (self._scale / self._peers.count)).backward()
+            wait_for_sum = self._peers.start_sum(self._optimizer.gradient())
+            if self.network.embedding:
+                self.network.embedding.after_backward()
+            wait_for_sum()
+            if self._config.is_deferred:
+                lanes.join("tables", self.device)
+                self._step_together()
+            else:
+                self._optimizer.step()  # while the tables step themselves, on their lane
+
+    def _errors(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The scaled gradient of the batch's loss, which is added to the totals."""
+        if logits.is_cuda:
+            from ctrflow.kernels.dense.log_loss import log_loss
+
+            return log_loss(logits, batch.labels, batch.weights, self._scale, self._totals)
+        loss = binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
+        self._totals[0] += torch.stack([loss, batch.weights.sum()])
+        return (logits.sigmoid() - batch.labels) * batch.weights * self._scale
+
+    def _step_together(self) -> None:
+        """Unscale and clip all gradients by one factor. If any overflowed, step nothing."""
+        embedding, norm = self.network.embedding, vector_norm(self._optimizer.gradient())
+        if embedding:
+            norm = torch.hypot(norm, embedding.grad_norm())
+        factor, skip = 1 / self._scale, ~norm.isfinite()
+        if self._config.clip_norm is not None:
+            factor = torch.minimum(factor, self._config.clip_norm / norm)
+        if embedding:
+            embedding.step(factor, skip)
+        self._optimizer.step(factor, skip)
+        is_fatal = skip
+        if self._dtype == torch.float16:
+            is_fatal = skip & (self._scale < 1)
+            torch._amp_update_scale_(
+                self._scale, self._good_steps, skip.float(), 2.0, 0.5, SCALE_GROWTH_STEPS
+            )
+        self._totals.masked_fill_(is_fatal, torch.nan)
+
+    def mean_loss(self, *, restart: bool = False) -> float:
+        """Since the last restart, or NaN if training has diverged. This waits for the GPU."""
+        if self.network.embedding:
+            self.network.embedding.check()
+        # cuBLAS's ReLU turns NaN into 0, so the loss alone could stay finite.
+        self._summed += self._peers.sum(self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum())
+        self._totals.zero_()
+        loss, weight = self._summed.tolist()
+        if restart:
+            self._summed.zero_()
+        return loss / weight if weight else 0.0
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of all that a step changes, but for the tables and the random generator.
+
+        It is the same in every process, once `mean_loss` has been called.
+        """
+        kept = self.network.state_dict()
+        state = {
+            **self._optimizer.flat._replace(rounded=None)._asdict(),
+            **{f"network.{name}": value for name, value in self.network.named_buffers() if name in kept},
+            "totals": self._summed,
+            "scale": self._scale,
+            "good_steps": self._good_steps,
+        }
+        return {name: value for name, value in state.items() if value is not None and name != "grad"}
+
+    def state_changed(self) -> None:
+        """Call this after writing to `state()`, or to the tables."""
+        self._optimizer.round()
+        if self.network.embedding:
+            self.network.embedding.state_changed()
+        self._share = -1.0

@@ -1,0 +1,240 @@
+"""The training loop: steps, validation, early stopping and checkpoints."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
+from itertools import chain, islice
+from pathlib import Path
+
+import torch
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import TrainConfig
+from ctrflow.errors import CtrflowError
+from ctrflow.evaluation.metrics.calibration import Calibration
+from ctrflow.features.shards.files import shard_paths
+from ctrflow.training.checkpoints.best_weights import BestWeights
+from ctrflow.training.checkpoints.checkpoint import Progress, load_checkpoint, save_checkpoint
+from ctrflow.training.checkpoints.warm_start import warm_start, write_optimizer
+from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.loading.batches import Batch
+from ctrflow.training.loading.loader import Loader
+from ctrflow.training.loop.averaging import Average
+from ctrflow.training.loop.cuda_graph import CapturedStep
+from ctrflow.training.loop.schedule import rate_share
+from ctrflow.training.loop.step import Step
+from ctrflow.training.loop.validation import tally
+from ctrflow.training.outline import Outline
+from ctrflow.training.planner.choosing import make_plan
+from ctrflow.training.planner.demand import measure_demand
+from ctrflow.training.planner.hardware import peak_bytes
+from ctrflow.training.planner.plan import Plan
+from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, rank
+from ctrflow.training.tables.slices import Slice
+
+log = logging.getLogger(__name__)
+
+LEG_STEPS = 512  # after at most this many, the loss is read and a checkpoint may be written
+FEW_STEPS = 20
+
+Watch = Callable[[list[Validation]], None]  # it may raise, to end the training
+
+
+class DivergedError(CtrflowError):
+    pass
+
+
+class Trainer:
+    def __init__(
+        self,
+        shards: Path,
+        sampled: Path,
+        model: ModelConfig,
+        config: TrainConfig,
+        device: torch.device,
+        start: WarmStart | None = None,
+        plan: Plan | None = None,
+        peers: Peers = ALONE,
+    ) -> None:
+        self._started, self._is_warm = time.perf_counter(), start is not None
+        self.model, self.config, self.device, self._peers = model, config, device, peers
+        features, paths, network, recipe = outline = Outline.of(shards, sampled, model, config, start)
+        self.network, self.recipe = network, recipe
+        self.plan = plan = plan or make_plan(measure_demand(outline, config), config)
+        self.loader = Loader(paths, network.features, recipe.batch_size, device, peers)
+        # A cache has slots for a few training batches, so it scores no larger ones.
+        rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
+        self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, peers)
+        for values in network.state_dict().values():  # a user's module may draw from a generator of its own
+            peers.copy_leaders(values)
+        self.step = Step(network, config, recipe, plan, device, peers)
+        if start:
+            warm_start(start, self.step, shards, config, recipe.batch_size)
+        if not peers.leads:  # so far all drew the same numbers, but each needs a dropout of its own
+            torch.manual_seed((config.seed + peers.rank) % 2**63)
+        self._captured = CapturedStep(
+            self.step,
+            is_ragged=bool(features.bag_features) or peers.count > 1,
+            enabled=config.cuda_graph and peers.backend != "gloo",
+        )
+        self._best: BestWeights | None = None
+        self._average = Average(self.step) if recipe.average_every else None
+        self.progress = Progress()
+        self.path = ComputePath(
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+            embedding=("triton" if device.type == "cuda" else "torch") if network.embedding else "none",
+            precision=plan.precision,
+            placement=plan.placement,
+            processes=peers.count,
+        )
+
+    def fit(self, folder: Path, checkpoints: Path, watch: Watch | None = None) -> None:
+        """Leaves the best weights and a TrainingReport in `folder`. It goes on from a checkpoint, if any."""
+        config, recipe, rows = self.config, self.recipe, f"{self.loader.rows:,}"
+        log.info(
+            "%-9s %s on %s; %s rows in batches of %d",
+            "train",
+            self.model.type,
+            self.path,
+            rows,
+            recipe.batch_size,
+        )
+        if recipe.steps < max(recipe.warmup_steps, 0 if self._is_warm else FEW_STEPS):
+            log.warning(
+                "Warning: training ends after %d steps, with a warm-up of %d, so the model may learn little. "
+                "Lower train.batch_size or train.warmup_steps, or raise train.epochs or train.max_steps.",
+                recipe.steps,
+                recipe.warmup_steps,
+            )
+        peers = self._peers
+        best = self.keep_best_weights(folder)
+        if saved := load_checkpoint(checkpoints, self._state(), self.device, peers):
+            self.progress, self._captured.capacity = saved, saved.id_capacity
+            self.step.state_changed()
+            log.info("%-9s resumed at step %s", "", f"{saved.step:,}")
+        progress, startup, last_saved = self.progress, 0.0, time.monotonic()
+        with closing(self.loader.shuffled(config.seed, progress.step)) as batches:
+            while True:
+                to_validation = recipe.validate_every - progress.step % recipe.validate_every
+                steps = min(to_validation, recipe.steps - progress.step, LEG_STEPS if startup else 1)
+                started = time.perf_counter()
+                self.train_on(islice(batches, steps))
+                if startup:
+                    progress.timed_steps += steps
+                    progress.seconds += time.perf_counter() - started
+                startup = startup or time.perf_counter() - self._started
+                if steps == to_validation or progress.step == recipe.steps:
+                    with self._average.in_place() if self._average else nullcontext():
+                        self.validate()
+                    if watch:
+                        watch(progress.history)
+                if progress.step == recipe.steps or progress.stale == config.patience:
+                    break
+                if peers.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
+                    progress.id_capacity = self._captured.capacity
+                    save_checkpoint(checkpoints, self._state(), progress, self.device, peers)
+                    last_saved = time.monotonic()
+        best.write()
+        write_optimizer(self.step, config, folder, peers)
+        peak = int(peers.of_each(torch.tensor(peak_bytes(self.device))).max())  # which waits for all files
+        if peers.leads:
+            self._report(startup, peak).write(folder)
+
+    def keep_best_weights(self, folder: Path) -> BestWeights:
+        """From now on, a validation that is the best so far copies the weights."""
+        peers = self._peers
+        self._best = BestWeights(self.network.weights(peers), self.plan, folder, self.device, peers)
+        return self._best
+
+    def _report(self, startup: float, peak: int) -> TrainingReport:
+        config, recipe, progress, tables = self.config, self.recipe, self.progress, self.network.embedding
+        if (hit_rate := tables.hit_rate() if tables else None) is not None:
+            log.info("%-9s the GPU's cache served %.1f%% of the lookups in host tables", "", 100 * hit_rate)
+        step_seconds = progress.seconds / progress.timed_steps if progress.timed_steps else startup
+        return TrainingReport(
+            model=self.model,
+            path=self.path,
+            batch_size=recipe.batch_size,
+            embedding_learning_rate=recipe.embedding_learning_rate,
+            monitor=config.monitor,
+            history=tuple(progress.history),
+            calibration=progress.calibration,
+            rows_per_second=self.loader.rows / self.loader.steps / step_seconds,
+            startup_seconds=startup,
+            peak_memory_bytes=peak,
+            hit_rate=hit_rate,
+        )
+
+    def train_on(self, batches: Iterator[Batch]) -> None:
+        """One step for each. It returns once the device has finished them."""
+        self.network.train()
+        progress, recipe, first = self.progress, self.recipe, self.progress.step
+        every = recipe.average_every
+        for coming in batches:  # in runs that end at a snapshot, when no row may be on its way to the device
+            run = chain([coming], islice(batches, every - progress.step % every - 1 if every else None))
+            for batch in self.network.feed(run):
+                self.step.set_rates(
+                    rate_share(
+                        self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
+                    )
+                )
+                self._captured(batch)
+                progress.step += 1
+            if self._average and every and progress.step % every == 0:
+                self._average.add(progress.step // every)
+        if not math.isfinite(self.step.mean_loss()):
+            raise self._diverged(f"in steps {first + 1:,} to {progress.step:,}: the loss or its gradient")
+
+    def validate(self) -> None:
+        self.network.eval()
+        self.network.share_buffers(self._peers)
+        # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
+        progress, shift = self.progress, math.log(self.config.negative_rate)
+        scores = tally(self.step, self._held_out, shift, self._peers)
+        if not math.isfinite(scores.logloss):
+            raise self._diverged(f"by step {progress.step:,}: the validation loss")
+        epoch, loss, metrics = (
+            progress.step / self.loader.steps,
+            self.step.mean_loss(restart=True),
+            scores.metrics(),
+        )
+        line = "%-9s epoch %5.2f  train loss %.4f  validation loss %.4f  AUC %.4f"
+        log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
+        monitor = self.config.monitor
+        if all(rank(metrics, monitor) < rank(earlier.metrics, monitor) for earlier in progress.history):
+            if self._best:
+                self._best.keep(self.network.weights())
+            fitted = scores.calibration() if self.config.calibrate else Calibration()
+            progress.calibration = Calibration(scale=fitted.scale, shift=fitted.shift + fitted.scale * shift)
+            progress.stale = 0
+        elif progress.step > self.recipe.warmup_steps:
+            progress.stale += 1
+            progress.plateaus += progress.stale % 2 == 0
+        progress.history.append(
+            Validation(step=progress.step, epoch=epoch, train_logloss=loss, metrics=metrics)
+        )
+
+    def _state(self) -> dict[str, Slice]:
+        assert self._best
+        peers, tables, best = self._peers, self.network.embedding, self._best.slices
+        state = {name: Slice.common(values, peers) for name, values in self.step.state().items()}
+        state |= {f"best.{name}": own for name, own in best.items()}
+        for name, values in self._average.weights.items() if self._average else ():
+            state[f"average.{name}"] = best[name]._replace(values=values)
+        if tables and (settings := tables.settings()) is not None:
+            state["tables.settings"] = Slice.common(settings, peers)
+            state |= {
+                f"tables.{n}.{kind}": own
+                for n, kinds in tables.state().items()
+                for kind, own in kinds.items()
+            }
+        return state
+
+    def _diverged(self, what: str) -> DivergedError:
+        wider = ", or use precision: bf16" if self.path.precision == "fp16" else ""
+        return DivergedError(
+            f"Training diverged {what} is not finite. Lower train.learning_rate or "
+            f"train.embedding_learning_rate, or set train.warmup_steps or train.clip_norm{wider}."
+        )

@@ -1,0 +1,131 @@
+"""The train stage: shards in, the best weights out."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from ctrflow.config.model import ModelConfig
+from ctrflow.config.train import PLACING_KEYS, TrainConfig
+from ctrflow.errors import CtrflowError, InputError
+from ctrflow.features.shards.files import count_rows
+from ctrflow.stages import run_stage
+from ctrflow.training.custom.importing import own_folder
+from ctrflow.training.defaults import sized_like, sized_model
+from ctrflow.training.distributed.job import Job
+from ctrflow.training.distributed.launch import run_in_processes
+from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.loading.sampling import sample_negatives
+from ctrflow.training.loop.trainer import DivergedError, Trainer, Watch
+from ctrflow.training.outline import Outline
+from ctrflow.training.planner.choosing import make_plan
+from ctrflow.training.planner.demand import measure_demand
+from ctrflow.training.planner.hardware import pick_device
+from ctrflow.training.planner.plan import Hardware, Plan
+from ctrflow.training.report import WarmStart
+
+log = logging.getLogger(__name__)
+
+# With fewer rows each, threads mostly wait for one another, and on a busy machine many times longer.
+ROWS_PER_THREAD = 256
+
+
+def train_model(
+    shards: Path,
+    model: ModelConfig,
+    config: TrainConfig,
+    start: WarmStart | None = None,
+    watch: Watch | None = None,
+) -> Path:
+    """A folder with the weights that did best on the validation rows, and a TrainingReport.
+
+    `start` is the model whose features the shards go on from.
+    """
+    model = _sized(model, shards, start)
+
+    def build(folder: Path) -> None:
+        sampled = _sampled(shards, config)
+        with explaining_memory():
+            plan = make_plan(
+                measure_demand(Outline.of(shards, sampled, model, config, start), config), config
+            )
+            if plan.placement != "device" or plan.hardware.gpus:
+                log.info("%-9s %s: %s", "placement", plan.placement, plan.reason)
+            job = Job(
+                shards=shards,
+                sampled=sampled,
+                model=model,
+                config=config,
+                start=start,
+                plan=plan,
+                folder=folder,
+                # Beside the draft, which a new attempt empties.
+                checkpoints=folder.with_suffix(".checkpoint"),
+                own_code=own_folder() if model.is_own else None,
+            )
+            try:
+                if plan.placement == "sharded":
+                    run_in_processes(job, watch)
+                else:
+                    run_job(job, pick_device(config), watch)
+            except DivergedError:
+                shutil.rmtree(job.checkpoints, ignore_errors=True)  # it would only diverge again
+                raise
+
+    settings = config.model_dump(exclude={"checkpoint_every", *PLACING_KEYS})
+    weights = run_stage("train", [shards, model, settings], build)
+    shutil.rmtree(weights.with_name(f".{weights.name}.checkpoint"), ignore_errors=True)
+    return weights
+
+
+def plan_training(
+    shards: Path, model: ModelConfig, config: TrainConfig, hardware: Hardware, start: WarmStart | None = None
+) -> Plan:
+    """What `train_model` would do on this hardware."""
+    with explaining_memory():
+        outline = Outline.of(shards, _sampled(shards, config), _sized(model, shards, start), config, start)
+    return make_plan(measure_demand(outline, config), config, hardware)
+
+
+def run_job(job: Job, device: torch.device, watch: Watch | None, peers: Peers = ALONE) -> None:
+    """This process's part of it."""
+    threads, rows = torch.get_num_threads(), job.plan.batch_size // peers.count
+    torch.manual_seed(job.config.seed)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    trainer = Trainer(job.shards, job.sampled, job.model, job.config, device, job.start, job.plan, peers)
+    try:
+        if not job.plan.pools:  # with host tables, all threads are wanted for the passes over them
+            torch.set_num_threads(max(1, min(threads, rows // ROWS_PER_THREAD)))
+        trainer.fit(job.folder, job.checkpoints, watch)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise CtrflowError(
+            "The GPU ran out of memory beside the tables. Lower train.batch_size or the model's size, or set "
+            f"train.placement: host with a low train.gpu_percent. {str(error).partition(' Including')[0]}"
+        ) from error
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # on a CPU, torch has no class for it
+            raise
+        raise InputError(
+            "The model does not fit in the host's memory. Lower train.batch_size, or the widths of "
+            f"its layers, such as model.hidden. {str(error).rpartition('memory: ')[2].capitalize()}"
+        ) from error
+
+
+def _sized(model: ModelConfig, shards: Path, start: WarmStart | None) -> ModelConfig:
+    return sized_like(model, start.report.model) if start else sized_model(model, count_rows(shards, "train"))
+
+
+def _sampled(shards: Path, config: TrainConfig) -> Path:
+    return sample_negatives(shards, config.negative_rate, config.seed) if config.negative_rate < 1 else shards

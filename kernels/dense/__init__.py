@@ -1,0 +1,1 @@
+"""Triton kernels for the dense layers and the loss."""

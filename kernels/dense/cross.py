@@ -1,0 +1,160 @@
+"""DCNv2's cross layers, x0 * (W x + b) + x, as one autograd function. W x + b is a layer's gate.
+
+Their elementwise work moves matrices too large for any cache, and takes longer than the product before it.
+So each product as wide as x0 is a kernel here, in which a program owns a tile of the [batch, width] result.
+It asks for its tiles of the elementwise operands first, and multiplies while they arrive.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ctrflow.kernels.dense.accumulate import add_product, add_sums
+from ctrflow.kernels.optim.flat import rounded
+
+# Small, so that three programs share a multiprocessor, and some multiply while others wait for memory.
+ROWS, COLUMNS, DEPTH_BYTES = 64, 128, 128
+X0_COLUMNS = 64  # its kernel holds more operands
+
+
+class Shape(NamedTuple):
+    WIDTH: tl.constexpr
+    INNER: tl.constexpr  # the length of each product's sums
+    ROWS: tl.constexpr
+    COLUMNS: tl.constexpr
+    DEPTH: tl.constexpr
+    EVEN: tl.constexpr  # whether tiles fit exactly. Masks would take the registers of the third program
+
+
+@triton.jit
+def _open_tile(samples: int, shape: Shape) -> tuple[tl.tensor, ...]:
+    """The first row and column, the elements, and which of those exist."""
+    across = tl.cdiv(shape.WIDTH, shape.COLUMNS)
+    row, column = tl.program_id(0) // across * shape.ROWS, tl.program_id(0) % across * shape.COLUMNS
+    rows, columns = row + tl.arange(0, shape.ROWS)[:, None], column + tl.arange(0, shape.COLUMNS)[None, :]
+    live = (rows < samples) & (columns < shape.WIDTH)
+    if shape.EVEN:
+        live = tl.full(live.shape, True, tl.int1)
+    return row, column, rows * shape.WIDTH + columns, live
+
+
+@triton.jit
+def _product(
+    left: tl.tensor_descriptor,
+    right: tl.tensor_descriptor,
+    row: tl.tensor,
+    column: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    shape: Shape,
+) -> tl.tensor:
+    """A tile of [samples, INNER] times [INNER, WIDTH], or times the transpose of [WIDTH, INNER]."""
+    total = tl.zeros([shape.ROWS, shape.COLUMNS], tl.float32)
+    for done in range(0, shape.INNER, shape.DEPTH):
+        block = right.load([column, done]).T if TRANSPOSED else right.load([done, column])
+        total = tl.dot(left.load([row, done]), block, total, input_precision="ieee")
+    return total
+
+
+@triton.jit(do_not_specialize=["samples"])
+def cross_kernel(
+    inner: tl.tensor_descriptor, up: tl.tensor_descriptor, bias: tl.tensor, x0: tl.tensor, x: tl.tensor,
+    gate: tl.tensor, out: tl.tensor, samples: int, shape: Shape,
+) -> None:  # fmt: skip
+    """One layer forward. The first has no `x` but x0."""
+    row, column, at, live = _open_tile(samples, shape)
+    first = tl.load(x0 + at, live)
+    skipped = first if x is None else tl.load(x + at, live)
+    found = _product(inner, up, row, column, True, shape)
+    columns = column + tl.arange(0, shape.COLUMNS)[None, :]
+    found = (found + tl.load(bias + columns, columns < shape.WIDTH)).to(first.dtype)
+    tl.store(gate + at, found, live)
+    tl.store(out + at, tl.fma(first, found, skipped), live)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def gate_grad_kernel(
+    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor,
+    grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, samples: int, shape: Shape,
+) -> None:  # fmt: skip
+    """The gradients of a layer's output, gate and bias, from the layer above. The last is given the first."""
+    row, column, at, live = _open_tile(samples, shape)
+    first, found = tl.load(x0 + at, live), tl.load(above + at, live)
+    if inner_grad is not None:
+        found += _product(inner_grad, down, row, column, False, shape).to(first.dtype)
+        tl.store(grad + at, found, live)
+    to_gate, columns = found * first, column + tl.arange(0, shape.COLUMNS)
+    tl.store(gate_grad + at, to_gate, live)
+    total = tl.sum(tl.where(live, to_gate.to(tl.float32), 0.0), 0)
+    tl.store(sums + row // shape.ROWS * shape.WIDTH + columns, total, columns < shape.WIDTH)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def x0_grad_kernel(
+    inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, grads: "tuple[tl.tensor, ...]",
+    gates: "tuple[tl.tensor, ...]", out: tl.tensor, samples: int, shape: Shape,
+) -> None:  # fmt: skip
+    """x0 multiplies every layer's gate, and is the first layer's input. Its gradient is written once."""
+    row, column, at, live = _open_tile(samples, shape)
+    total = tl.load(grads[0] + at, live)
+    for n in tl.static_range(len(grads)):
+        total = tl.fma(tl.load(grads[n] + at, live), tl.load(gates[n] + at, live), total)
+    tl.store(out + at, total + _product(inner_grad, down, row, column, False, shape).to(total.dtype), live)
+
+
+def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, *others: object) -> None:
+    """`left` and `right` are multiplied. Hopper's copy engine fetches their tiles."""
+    (samples, width), depth = x0.shape, DEPTH_BYTES // x0.element_size()
+    columns, factors = X0_COLUMNS if kernel is x0_grad_kernel else COLUMNS, [None, None]
+    if left is not None:
+        block = [columns, depth] if kernel is cross_kernel else [depth, columns]
+        factors = [
+            TensorDescriptor.from_tensor(left, [ROWS, depth]),
+            TensorDescriptor.from_tensor(right, block),
+        ]
+    is_even = samples % ROWS == 0 and width % columns == 0
+    inner = 0 if left is None else left.shape[1]
+    shape = Shape(*map(tl.constexpr, (width, inner, ROWS, columns, depth, is_even)))
+    kernel[(triton.cdiv(samples, ROWS) * triton.cdiv(width, columns),)](*factors, *others, samples, shape)
+
+
+class Cross(torch.autograd.Function):
+    """[batch, width] -> the same. A layer is three parameters: W is `up @ down`, or `up` with no `down`."""
+
+    @staticmethod
+    def forward(ctx: Any, x0: Tensor, *parameters: Any) -> Tensor:
+        ctx.layers = [parameters[at : at + 3] for at in range(0, len(parameters), 3)]
+        x = x0 = x0.contiguous()
+        kept = []
+        for down, up, bias in ctx.layers:
+            inner = x if down is None else x @ rounded(down, x.dtype).T
+            gate, out, skipped = torch.empty_like(x), torch.empty_like(x), None if x is x0 else x
+            _launch(cross_kernel, x0, inner, rounded(up, x.dtype), bias, x0, skipped, gate, out)
+            kept += [x, inner, gate]
+            x = out
+        ctx.save_for_backward(*kept)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kept, above = ctx.saved_tensors, grad.contiguous()
+        x0 = kept[0]
+        grads: list[Tensor] = []  # of each layer's output
+        product: tuple[Tensor | None, ...] = (None, None)  # what the layer above sends back through its gate
+        for number, (down, up, bias) in reversed(list(enumerate(ctx.layers))):
+            x, inner = kept[3 * number : 3 * number + 2]
+            grad, to_inner = torch.empty_like(x0) if grads else above, torch.empty_like(x0)
+            sums = x0.new_empty(triton.cdiv(len(x0), ROWS), x0.shape[1], dtype=torch.float32)
+            _launch(gate_grad_kernel, x0, *product, above, x0, grad, to_inner, sums)
+            grads.insert(0, above := grad)
+            add_product(up, to_inner, inner)
+            add_sums(bias, sums)
+            if down is not None:
+                to_inner = to_inner @ rounded(up, x.dtype)
+                add_product(down, to_inner, x)
+            product = to_inner, rounded(up if down is None else down, x.dtype)
+        _launch(x0_grad_kernel, x0, *product, tuple(grads), kept[2::3], out := torch.empty_like(x0))
+        return out, *(None,) * len(kept)

@@ -1,0 +1,1 @@
+"""Kernels that rearrange the ids and vectors which training processes exchange."""

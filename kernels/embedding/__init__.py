@@ -1,0 +1,1 @@
+"""Embedding tables: the torch modules, and their back ends in `pytorch/` and `triton/`."""

@@ -1,0 +1,164 @@
+"""What trainable and quantised tables share: buffers, argument checks and the forward call."""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Literal, Self, get_args
+
+import torch
+from torch import Tensor, nn
+
+from ctrflow.kernels.embedding import custom_ops as operators
+from ctrflow.kernels.embedding import id_errors as faults
+from ctrflow.kernels.embedding import state_dict as saved
+from ctrflow.kernels.embedding.arguments import Batch, Store
+from ctrflow.kernels.embedding.layout import Layout
+from ctrflow.kernels.embedding.lookup_order import open_plan, plan_size
+
+Backend = Literal["triton", "torch"]
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_BUFFERS = Store._fields[3:]
+MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
+
+
+class Lookup(nn.Module):
+    """The fields of `Store` from `weight` on are buffers, with an underscore before their names."""
+
+    _weight: Tensor
+    _LEARNS = False
+
+    def __init__(
+        self, layout: Layout, output_dtype: torch.dtype, backend: Backend | None, **buffers: Tensor | None
+    ) -> None:
+        super().__init__()
+        if backend not in (None, *get_args(Backend)):
+            raise ValueError(f"The backend is one of {get_args(Backend)}, not {backend!r}.")
+        if output_dtype not in FLOATS:
+            raise ValueError(f"The output_dtype is one of {FLOATS}, not {output_dtype!r}.")
+        self._layout, self._output_dtype, self._backend = layout, output_dtype, backend
+        for name in _BUFFERS:
+            self.register_buffer(f"_{name}", buffers.get(name))
+        self.register_buffer("_format", torch.tensor(saved.describe(layout), device=self._weight.device))
+        self._deferred, self._fault = False, torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._settle()
+
+    def _settle(self) -> None:
+        """Make all that is not state. As buffers, `to_empty` and DDP would overwrite it."""
+        device = self._weight.device
+        self._lines = self._layout.table_lines().to(device), self._layout.feature_lines().to(device)
+        self._fault = torch.tensor([0 if self._fault.is_meta else int(self._fault)], device=device)
+        self._anchor = torch.zeros(1, dtype=torch.float32, device=device, requires_grad=self._LEARNS)
+        if self._LEARNS:  # its gradient means nothing, and adding to it would cost a launch
+            self._anchor.register_post_accumulate_grad_hook(lambda anchor: setattr(anchor, "grad", None))
+        self._number = operators.enrol(self)  # a graph that the compiler captured has the old addresses
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend or ("triton" if self._weight.is_cuda else "torch")
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        """[ids], [features * batch + 1], [ids] -> [batch, sum of dims], or unpooled [ids, widest dim].
+
+        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and feature `f` of sample `b` is bag
+        `f * batch + b`. Ids past the last offset are not read, so one buffer can hold any batch that fits.
+        """
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            raise NotImplementedError("An exported graph would not hold these tables. Export their weights.")
+        layout = self._layout
+        rows = self._check_arguments(indices, offsets, per_sample_weights)
+        learns = self._LEARNS and torch.is_grad_enabled()
+        weights = None if per_sample_weights is None else per_sample_weights.float()
+        if weights is not None and not learns:
+            weights = weights.detach()
+        size = plan_size(layout, Batch(indices, offsets, weights)) if learns else 0
+        shape = (rows, layout.width, self._output_dtype, size)
+        return operators.look_up(
+            self._anchor, indices, offsets, weights, self._number, *shape, self._deferred
+        )[0]
+
+    def check(self) -> None:
+        """Raise if any batch since the last check had a bad id or offset. This waits for the GPU.
+
+        Such a batch reads nothing outside its tables, and updates no row.
+        """
+        if fault := int(self._fault):
+            self._fault.zero_()
+            raise faults.explain(fault, self._layout)
+
+    def _check_arguments(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
+        """All that can be known without reading a value. Returns the rows of the output."""
+        for name, given in (("indices", indices), ("offsets", offsets), ("per_sample_weights", weights)):
+            if given is None and name == "per_sample_weights":
+                continue
+            if not isinstance(given, Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(given).__name__}.")
+            if given.device != self._weight.device:
+                raise ValueError(f"{name} are on {given.device}, but the tables on {self._weight.device}.")
+        for name, tensor in (("indices", indices), ("offsets", offsets)):
+            if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"{name} must be 1-D int32 or int64, not {tensor.dim()}-D {tensor.dtype}.")
+        if weights is not None and (weights.shape != indices.shape or not weights.is_floating_point()):
+            raise TypeError(
+                f"per_sample_weights must be floats of the shape of indices, {tuple(indices.shape)}, "
+                f"not {weights.dtype} of {tuple(weights.shape)}."
+            )
+        layout, count, bags = self._layout, indices.shape[0], offsets.shape[0] - 1
+        features = len(layout.features)
+        if bags < 0 or bags % features:
+            raise ValueError(f"{features} features need {features} * batch + 1 offsets, not {bags + 1}.")
+        if bags == 0 and count > 0:
+            raise ValueError(f"One offset makes a batch of no samples, but there are {count} indices.")
+        rows = bags // features if layout.pooled else count
+        if count > MAX_COUNT or rows * (layout.width // layout.unit) > MAX_COUNT or bags > MAX_COUNT:
+            raise ValueError(
+                f"A batch of {count:,} ids, with an output of {rows:,} rows, is too large. Split it."
+            )
+        return rows
+
+    def _store(self) -> Store:
+        return Store(*self._lines, self._fault, *(getattr(self, f"_{name}") for name in _BUFFERS))
+
+    def _implementation(self) -> ModuleType:
+        """Imported on first use, since a CPU machine need not have Triton."""
+        if self.backend == "triton" and not (self._weight.is_cuda or "TRITON_INTERPRET" in os.environ):
+            raise ValueError(f"The Triton back end needs a GPU, but the tables are on {self._weight.device}.")
+        folder = "triton" if self.backend == "triton" else "pytorch"
+        return import_module(f"ctrflow.kernels.embedding.{folder}.backend")
+
+    def _fill(self, batch: Batch, out: Tensor, buffer: Tensor) -> None:
+        if len(batch.offsets) > 1:
+            plan = open_plan(self._layout, batch, buffer) if len(buffer) else None
+            with torch.cuda.device_of(out):
+                self._implementation().forward(self._layout, self._store(), batch, out, plan)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a model to another device, but not to another dtype: each buffer has the one it needs."""
+
+        def move(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        before = self._weight
+        super()._apply(move, recurse)
+        if self._weight is not before:
+            self._settle()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has tables of its own."""
+        super().__setstate__(state)
+        self._settle()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        before = self._weight
+        if theirs := {
+            key.removeprefix(prefix): state_dict[key] for key in state_dict if key.startswith(prefix)
+        }:
+            saved.check_fits(self._layout, dict(self.named_buffers()), theirs)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if self._weight is not before:
+            self._settle()
+
+    def extra_repr(self) -> str:
+        return f"{len(self._layout.tables)} tables, {self._layout.rows:,} rows, {self._weight.dtype}"

@@ -1,0 +1,1 @@
+"""The embedding back end in plain PyTorch, which runs on any device."""

@@ -1,0 +1,45 @@
+"""Tables of one byte for each value, for serving."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ctrflow.kernels.embedding.arguments import Store
+from ctrflow.kernels.embedding.base import Backend, Lookup
+from ctrflow.kernels.embedding.layout import Layout, Table
+from ctrflow.kernels.embedding.pytorch.rows import every_row
+
+
+class QuantizedEmbedding(Lookup):
+    """`TableBatchedEmbedding`'s forward, over rows rounded to 256 even levels from least to greatest value.
+
+    `TableBatchedEmbedding.quantize` makes one. One built here holds zeros, for `load_state_dict` to fill.
+    """
+
+    _scales: Tensor
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        features: Sequence[int] | None = None,
+        output_dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        layout = Layout(tables, features)
+        weight = torch.zeros(layout.elements, dtype=torch.uint8, device=device)
+        scales = weight.new_zeros(layout.rows, 2, dtype=torch.float32)
+        super().__init__(layout, output_dtype, backend, weight=weight, scales=scales)
+
+    def _copy_from(self, source: Store) -> None:
+        for block, piece, rows, values in every_row(self._layout, source):
+            lowest, highest = values.aminmax(dim=1, keepdim=True)
+            scale = (highest - lowest) / 255
+            if (bad := ~scale.isfinite()[:, 0]).any():
+                table, row = self._layout.table_and_row(int(rows[bad][0]))
+                raise ValueError(f"Table {table}, row {row} holds a value that is not finite.")
+            codes = torch.where(scale > 0, (values - lowest) / scale, 0).round_().clamp_(0, 255)
+            block.matrix(self._weight)[piece] = codes.to(torch.uint8)
+            self._scales[rows] = torch.cat([scale, lowest], 1)

@@ -1,0 +1,47 @@
+"""The format of a module's state_dict, and the checks that come before any of it is copied."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ctrflow.kernels.embedding.layout import Layout
+
+FORMAT = 1
+
+
+def describe(layout: Layout) -> list[int]:
+    """The `_format` entry. Flat buffers of one size may hold different tables, so it has their shapes."""
+    return [FORMAT, *(size for table in layout.tables for size in (table.rows, table.dim))]
+
+
+def check_fits(layout: Layout, ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
+    if "_format" not in theirs:
+        raise ValueError(f"The state was not saved by these tables: it has {sorted(theirs)}, and no _format.")
+    version, *shapes = theirs["_format"].tolist()
+    if version != FORMAT:
+        raise ValueError(f"These tables were saved in format {version}, not {FORMAT}. Upgrade ctrflow.")
+    if shapes != describe(layout)[1:]:
+        saved, wanted = (list(zip(s[::2], s[1::2], strict=True)) for s in (shapes, describe(layout)[1:]))
+        raise ValueError(f"The state has tables of {saved}, but this module has {wanted}.")
+    if _kind(layout, theirs) != _kind(layout, ours):
+        raise ValueError(
+            f"The state is of tables {_kind(layout, theirs)}, but this module's are {_kind(layout, ours)}. "
+            "Load it into a module like the one that saved it, and copy weights() from there."
+        )
+    for name, tensor in ours.items():
+        if name not in theirs or theirs[name].shape != tensor.shape:
+            raise ValueError(f"The state's {name} is missing or cut short.")
+        if name != "_weight" and theirs[name].dtype != tensor.dtype:
+            raise ValueError(f"The state's {name} was cast from {tensor.dtype} to {theirs[name].dtype}.")
+
+
+def _kind(layout: Layout, state: Mapping[str, Tensor]) -> str:
+    if "_scales" in state:
+        return "in int8"
+    if "_moments" in state:
+        optimizer = "adam" if "_squares" in state else "momentum or nesterov"
+    else:
+        optimizer = "adagrad" if "_squares" in state else "sgd"
+    if optimizer == "adagrad" and len(state["_squares"]) != layout.elements:
+        optimizer = "rowwise_adagrad"
+    return f"trained by {optimizer} {'with' if '_stamps' in state else 'without'} weight decay"

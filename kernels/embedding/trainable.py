@@ -1,0 +1,247 @@
+"""Embedding tables that train themselves."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ctrflow.kernels.embedding.arguments import LR, WEIGHT_DECAY, Batch, RowGradients
+from ctrflow.kernels.embedding.base import FLOATS, Backend, Lookup
+from ctrflow.kernels.embedding.gradients import Pending
+from ctrflow.kernels.embedding.layout import Layout, Table
+from ctrflow.kernels.embedding.lookup_order import open_plan
+from ctrflow.kernels.embedding.pytorch.rows import flush_decay
+from ctrflow.kernels.embedding.quantized import QuantizedEmbedding
+from ctrflow.kernels.optim.rules import RULES, Optimizer, Settings
+
+
+class TableBatchedEmbedding(Lookup):
+    """Pools bags from many tables at once, and trains the tables during `backward`.
+
+    The tables are buffers, not parameters: no dense gradient is ever made, and your optimiser does not
+    see them. Each backward sums the gradients of a row and then updates it once, in place.
+
+    >>> tbe = TableBatchedEmbedding([Table(10, 4), Table(5, 2, "mean")], optimizer="sgd", lr=0.1)
+    >>> indices = torch.tensor([3, 9, 9, 0, 4])   # table 0: [3], [9, 9]; table 1: [], [0, 4]
+    >>> out = tbe(indices, torch.tensor([0, 1, 3, 3, 5]))
+    >>> out.shape
+    torch.Size([2, 6])
+    >>> out.sum().backward()
+    """
+
+    _settings: Tensor
+    _LEARNS = True
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        optimizer: Optimizer = "rowwise_adagrad",
+        lr: float = 0.01,
+        *,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        features: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.float32,
+        output_dtype: torch.dtype = torch.float32,
+        spare_columns: int = 0,
+        deferred: bool = False,
+        device: torch.device | str | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        """`features` names each feature's table. With `deferred`, backward leaves the step to `step()`."""
+        settings = Settings(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
+        _check_settings(optimizer, settings, dtype)
+        layout, rule = Layout(tables, features, spare_columns), RULES[optimizer]
+        weight = self._first_weights(layout.elements, dtype, device)
+
+        def zeros(size: int) -> Tensor | None:
+            return weight.new_zeros(size, dtype=torch.float32) if size else None
+
+        super().__init__(
+            layout,
+            output_dtype,
+            backend,
+            weight=weight,
+            settings=weight.new_tensor(settings, dtype=torch.float64),
+            stamps=zeros(layout.rows if weight_decay else 0),
+            moments=zeros(layout.elements if rule.moments else 0),
+            squares=zeros({"row": layout.rows, "element": layout.elements, None: 0}[rule.squares]),
+        )
+        self._optimizer, self._weight_decay = optimizer, weight_decay
+        self._deferred, self._pending = deferred, Pending(layout)
+
+    @staticmethod
+    def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+        return torch.empty(count, dtype=dtype, device=device).normal_(std=0.01)
+
+    @classmethod
+    def from_embedding_bags(cls, bags: Sequence[nn.EmbeddingBag], *arguments: Any, **options: Any) -> Self:
+        """One feature for each bag, with a copy of its weights. Bags that share weights share a table.
+
+        Other arguments are the constructor's. The device and dtype are those of the first bag, unless given.
+        """
+        for number, bag in enumerate(bags):
+            if not isinstance(bag, nn.EmbeddingBag):
+                raise TypeError(f"Give a sequence of nn.EmbeddingBag, but item {number} is {bag!r}.")
+            if bag.mode == "max" or bag.scale_grad_by_freq or (bag.max_norm, bag.padding_idx) != (None, None):
+                raise ValueError(
+                    f"Bag {number}, {bag}, uses max pooling, max_norm, padding_idx or scale_grad_by_freq, "
+                    "which these tables do not have."
+                )
+        owners = {id(bag.weight): bag for bag in bags}
+        if any(bag.mode != owners[id(bag.weight)].mode for bag in bags):
+            raise ValueError("Bags that share weights must have the same mode.")
+        tables = [Table(*bag.weight.shape, bag.mode) for bag in owners.values()]  # type: ignore[call-arg]
+        if len(bags):
+            options = {"device": bags[0].weight.device, "dtype": bags[0].weight.dtype} | options
+        features = [list(owners).index(id(bag.weight)) for bag in bags]
+        module = cls(tables, *arguments, features=features, **options)
+        if module.lr > 0 and not all(bag.weight.requires_grad for bag in bags):
+            raise ValueError("A bag is frozen. Give lr=0 to keep it so, or call its requires_grad_().")
+        for weight, bag in zip(module.weights(), owners.values(), strict=True):
+            weight.copy_(bag.weight.detach())
+        return module
+
+    @property
+    def lr(self) -> float:
+        """It lives on the device, so a captured graph follows it. Only reading it waits for the GPU."""
+        return float(self._settings[LR])
+
+    @lr.setter
+    def lr(self, value: float | Tensor) -> None:
+        if isinstance(value, Tensor):
+            self._settings[LR].copy_(value.detach().reshape(()))
+        else:
+            _check_lr(value, self._weight_decay)
+            self._settings[LR].fill_(value)
+
+    def weights(self) -> list[Tensor]:
+        """One writable [rows, dim] view for each table. With weight decay, call this again after a step."""
+        self.check()
+        flush_decay(self._layout, self._store())
+        return self._layout.views(self._weight)
+
+    def quantize(self) -> QuantizedEmbedding:
+        """A row-wise int8 copy, for forward only."""
+        self.check()
+        copy = QuantizedEmbedding(
+            self._layout.tables,
+            features=self._layout.features,
+            output_dtype=self._output_dtype,
+            device=self._weight.device,
+            backend=self._backend,
+        )
+        copy._copy_from(self._store())
+        return copy
+
+    def grad_norm(self) -> Tensor:
+        """The 2-norm of the waiting gradients, as if they were dense. A scalar on the device."""
+        return self._pending.merged(self._store()).squares.sum().sqrt()
+
+    def step(self, scale: float | Tensor = 1.0, skip: bool | Tensor = False) -> Tensor:
+        """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
+
+        It is skipped, and changes nothing, if `skip` is true, if a batch was bad, or if a gradient, `scale`
+        or `lr` is not finite.
+        """
+        scale, store = self._scalar(scale, torch.float32), self._store()
+        broken = ~(self.grad_norm() * scale * self._settings[LR]).isfinite() | self._pending.spoiled
+        skip, kept = self._scalar(skip, torch.bool) | broken, self._pending.merged(store)
+        self._pending.clear()
+        with torch.cuda.device_of(self._weight):
+            self._implementation().apply(self._layout, store, self._optimizer, kept, scale, skip)
+        return skip
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the waiting gradients. A parent module's `zero_grad` does not call this."""
+        self._pending.clear()
+
+    def take_gradients(self) -> RowGradients:
+        """Hand over the waiting gradients, in a slot for each index, or for each row if those are fewer."""
+        kept = self._pending.merged(self._store(), compact=True)
+        self._pending.clear()
+        return RowGradients(kept.keys, kept.sums)
+
+    def add_gradients(self, keys: Tensor, values: Tensor) -> None:
+        """Add to the waiting gradients what `take_gradients` gave, on any replica. Keys may repeat."""
+        dim, device = self._layout.max_dim, self._weight.device
+        fits = keys.dim() == 1 and keys.dtype == torch.int64 and values.shape == (len(keys), dim)
+        if not (fits and keys.device == values.device == device):
+            raise ValueError(f"Give [slots] int64 keys and [slots, {dim}] values, on {device}.")
+        self._pending.add_from_outside(self._store(), keys, values.detach().float())
+
+    def _take_dense_gradients(self) -> Tensor:
+        """The waiting gradients in a form that replicas can sum. It suits tables of few rows."""
+        return self._pending.take_dense(self._store())
+
+    def _add_dense_gradients(self, dense: Tensor) -> None:
+        self._pending.add_dense(self._store(), dense)
+
+    def _row_state(self) -> list[dict[str, Tensor]]:
+        """For each table, writable views of all that a step changes in its rows. Matrices come first."""
+        store, layout = self._store(), self._layout
+        by_row = ["squares", "stamps"] if RULES[self._optimizer].squares == "row" else ["stamps"]
+        views = {
+            kind: flat.split([table.rows for table in layout.tables])
+            if kind in by_row
+            else layout.views(flat)
+            for kind in ("weight", "moments", "squares", "stamps")
+            if (flat := getattr(store, kind)) is not None
+        }
+        return [dict(zip(views, own, strict=True)) for own in zip(*views.values(), strict=True)]
+
+    def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
+        """Filled on the device, since a copy from the host would wait and could not be captured."""
+        if isinstance(value, Tensor):
+            return value.detach().to(self._weight.device, dtype).reshape(())
+        return self._weight.new_full((), value, dtype=dtype)
+
+    def _learn(self, batch: Batch, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+        store, kept, fault = self._store(), None, None
+        if len(batch.offsets) > 1:
+            backend, plan = self._implementation(), open_plan(self._layout, batch, buffer)
+            shared, fault = (self._layout, store, batch, plan, grad), plan.fault
+            with torch.cuda.device_of(grad):
+                if len(weight_grad):
+                    backend.weight_gradients(*shared, weight_grad)
+                kept = backend.backward(*shared, None if self._deferred else self._optimizer)
+        if self._deferred:
+            self._pending.add(store, kept, len(batch.indices), fault)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._pending.clear()
+        if not self._settings.is_meta:
+            self._weight_decay = float(self._settings[WEIGHT_DECAY])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("optimizer", "eps", "betas", "weight_decay", "deferred", "output_dtype"):
+            raise AttributeError(f"{name} is fixed when the module is built. Only lr can be set.")
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._optimizer}{', deferred' * self._deferred}"
+
+
+def _check_lr(lr: float, weight_decay: float) -> None:
+    if not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
+        raise ValueError(f"lr must be a finite number and not negative, but it is {lr!r}.")
+    if not (weight_decay >= 0 and lr * weight_decay < 1):
+        raise ValueError(f"weight_decay must be from 0 to below 1 / lr, not {weight_decay} at lr {lr}.")
+
+
+def _check_settings(optimizer: str, settings: Settings, dtype: torch.dtype) -> None:
+    lr, eps, beta1, beta2, weight_decay, *_ = settings
+    _check_lr(lr, weight_decay)
+    if optimizer not in RULES:
+        raise ValueError(f"The optimizer is one of {tuple(RULES)}, not {optimizer!r}.")
+    if dtype not in FLOATS:
+        raise ValueError(f"The tables' dtype is one of {FLOATS}, not {dtype!r}. For int8, see quantize().")
+    if not eps > 0:
+        raise ValueError(f"eps must be positive, but it is {eps}.")
+    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
+        raise ValueError(f"betas must be at least 0 and below 1, but they are {beta1} and {beta2}.")

@@ -1,0 +1,1 @@
+"""The embedding back end in Triton, for GPUs."""

@@ -1,0 +1,170 @@
+"""The optimisers in Triton: what happens to a row once its gradient is summed."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctrflow.kernels.embedding import arguments as records
+from ctrflow.kernels.embedding.arguments import Kept, Store
+from ctrflow.kernels.embedding.layout import Layout
+from ctrflow.kernels.embedding.pytorch import rounding
+from ctrflow.kernels.embedding.triton import tiles
+from ctrflow.kernels.embedding.triton.rows import LOG_DECAY, TableLine, aligned, locate, read_rows, table_line
+
+LR, EPS, STEPS = tl.constexpr(records.LR), tl.constexpr(records.EPS), tl.constexpr(records.STEPS)
+BETA1, BETA2 = tl.constexpr(records.BETA1), tl.constexpr(records.BETA2)
+WEIGHT_DECAY, LEAST_LEFT = tl.constexpr(records.WEIGHT_DECAY), tl.constexpr(records.LEAST_LEFT)
+MIX1, MIX2 = tl.constexpr(rounding.MIX1), tl.constexpr(rounding.MIX2)
+
+
+class Rates(NamedTuple):
+    lr: tl.tensor
+    eps: tl.tensor
+    momentum: tl.tensor
+    new1: tl.tensor  # Adam: the weights of a new gradient and of its square, 1 - beta
+    new2: tl.tensor
+    seen1: tl.tensor  # and the total weights so far, 1 - beta ** steps
+    seen2: tl.tensor
+    steps: tl.tensor
+    log_decay: tl.tensor
+
+
+@triton.jit
+def read_rates(store: Store) -> Rates:
+    """What an optimiser does not use is compiled out."""
+    at = store.settings
+    beta1, beta2, steps = tl.load(at + BETA1), tl.load(at + BETA2), tl.load(at + STEPS)
+    return Rates(
+        tl.load(at + LR).to(tl.float32),
+        tl.load(at + EPS).to(tl.float32),
+        beta1.to(tl.float32),
+        (1 - beta1).to(tl.float32),
+        (1 - beta2).to(tl.float32),
+        (1 - tl.exp(steps * tl.log(beta1))).to(tl.float32),
+        (1 - tl.exp(steps * tl.log(beta2))).to(tl.float32),
+        steps.to(tl.int64).to(tl.int32),
+        tl.load(at + LOG_DECAY).to(tl.float32),
+    )
+
+
+@triton.jit
+def fetch(
+    store: Store, table: TableLine, row: tl.tensor, live: tl.tensor, RULE: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """All that `update` reads. It stands apart so that these loads overlap those of the gradients."""
+    element, mask = locate(table, row, live, WIDTH)
+    moments, squares = 0.0, 0.0
+    if RULE == "rowwise_adagrad":
+        squares = tl.load(store.squares + table.first_row + row, live, other=0.0)
+    elif store.squares is not None:
+        squares = tl.load(store.squares + element, mask, other=0.0)
+    if store.moments is not None:
+        moments = tl.load(store.moments + element, mask, other=0.0)
+    return read_rows(store, table, row, live, WIDTH), moments, squares
+
+
+@triton.jit
+def update(
+    store: Store, rates: Rates, table: TableLine, row: tl.tensor, live: tl.tensor,
+    fetched: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Step [n, 1] distinct rows by their [n, width] gradients. optimizers.py has the same rules in torch."""
+    values, moments, squares = fetched
+    element, mask = locate(table, row, live, grad.shape[1])
+    if RULE == "sgd":
+        step = grad * rates.lr
+    elif RULE == "momentum":
+        moments = moments * rates.momentum + grad
+        step = moments * rates.lr
+    elif RULE == "nesterov":
+        moments = moments * rates.momentum + grad
+        step = (grad + moments * rates.momentum) * rates.lr
+    elif RULE == "rowwise_adagrad":
+        squares += tl.sum(grad * grad, 1, keep_dims=True) * (1.0 / table.dim)
+        step = grad * (rates.lr / (tl.sqrt(squares) + rates.eps))
+    elif RULE == "adagrad":
+        squares += grad * grad
+        step = grad * rates.lr / (tl.sqrt(squares) + rates.eps)
+    elif RULE == "adam":
+        moments += (grad - moments) * rates.new1
+        squares += (grad * grad - squares) * rates.new2
+        step = moments * (rates.lr / rates.seen1) / (tl.sqrt(squares * (1 / rates.seen2)) + rates.eps)
+    values -= step
+    targets = store.weight + element
+    if targets.dtype.element_ty != tl.float32:
+        values = _round_at_random(values, table.first_row + row, rates.steps, targets.dtype.element_ty)
+
+    if grad.shape[1] > 512:
+        tl.debug_barrier()  # several warps share the row, and each has read its state before one writes it
+    tl.store(targets, values, mask)
+    if RULE == "rowwise_adagrad":
+        tl.store(store.squares + table.first_row + row, squares, live)
+    elif store.squares is not None:
+        tl.store(store.squares + element, squares, mask)
+    if store.moments is not None:
+        tl.store(store.moments + element, moments, mask)
+    if store.stamps is not None:
+        tl.store(store.stamps + table.first_row + row, rates.log_decay, live)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * MIX1
+    return (x ^ (x >> 15)) * MIX2
+
+
+@triton.jit
+def _round_at_random(values: tl.tensor, row: tl.tensor, steps: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The twin of `rounding.round_at_random`, which explains it."""
+    DROPPED: tl.constexpr = 13 if DTYPE.is_fp16() else 16
+    seed = _mix(_mix(steps) + row.to(tl.int32))
+    noise = (_mix(seed + tl.arange(0, values.shape[1])[None, :]) >> 16) & ((1 << DROPPED) - 1)
+    lift = 0.0
+    if DTYPE.is_fp16():
+        lift = tl.where(tl.abs(values) < 2.0**-14, tl.where(values < 0, -(2.0**-14), 2.0**-14), 0.0)
+    bits = ((values + lift).to(tl.int32, bitcast=True) + noise) >> DROPPED << DROPPED
+    return tl.where(values == values, bits.to(tl.float32, bitcast=True) - lift, values)
+
+
+@triton.jit
+def tick_kernel(store: Store, skip: tl.tensor) -> None:
+    """One program counts a step, and adds its decay to what every row owes."""
+    at = store.settings
+    if tl.load(skip) == 0:
+        steps, left = tl.load(at + STEPS) + 1, 1 - tl.load(at + LR) * tl.load(at + WEIGHT_DECAY)
+        log_decay = tl.load(at + LOG_DECAY) + tl.log(tl.maximum(left, LEAST_LEFT))
+        tl.store(at + STEPS, steps)
+        tl.store(at + LOG_DECAY, log_decay)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def apply_kernel(
+    store: Store, kept: Kept, scale: tl.tensor, skip: tl.tensor, slots: int, width: int, RULE: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program steps the rows of ROWS slots of kept gradients. Unused slots cost only their key."""
+    slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    key = tl.load(kept.keys + slot, slot < slots, other=-1)
+    if (tl.max(key) >= 0) & (tl.load(skip) == 0):
+        table, row, live = table_line(store, tl.maximum(key >> 32, 0), ALIGN, DIM), key.to(tl.int32), key >= 0
+        column = tl.arange(0, WIDTH)[None, :]
+        grad = tl.load(
+            kept.sums + slot * aligned(width, ALIGN) + column, live & (column < table.dim), other=0.0
+        )
+        fetched = fetch(store, table, row, live, RULE, WIDTH)
+        update(store, read_rates(store), table, row, live, fetched, grad * tl.load(scale), RULE)
+
+
+def tick(store: Store, skip: Tensor) -> None:
+    if records.counts_steps(store):
+        tick_kernel[(1,)](store, skip, num_warps=1)
+
+
+def apply(layout: Layout, store: Store, rule: str, kept: Kept, scale: Tensor, skip: Tensor) -> None:
+    tile, slots = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS), len(kept.keys)
+    tick(store, skip)
+    apply_kernel[(triton.cdiv(slots, tile.rows),)](
+        store, kept, scale, skip, slots, layout.max_dim, RULE=rule, **tile.arguments()
+    )

@@ -1,0 +1,39 @@
+"""The gradients of per-sample weights in Triton."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctrflow.kernels import streams as lanes
+from ctrflow.kernels.embedding.arguments import Batch, Store
+from ctrflow.kernels.embedding.layout import Layout
+from ctrflow.kernels.embedding.lookup_order import Plan, tile_size
+from ctrflow.kernels.embedding.triton import tiles
+from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients
+from ctrflow.kernels.embedding.triton.rows import read_rows, table_line
+
+
+@triton.jit
+def weight_kernel(
+    store: Store, plan: Plan, grad: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program multiplies ROWS lookups' rows by their gradients. Sorted, equal rows hit the cache."""
+    start = tl.program_id(0).to(tl.int64) * ROWS
+    number, _, _ = open_chunk(plan, start, TILE)
+    if number >= 0:
+        table = table_line(store, number, ALIGN, DIM)
+        entry = tl.load(plan.entries + start + tl.arange(0, ROWS)[:, None])
+        row = (entry >> 32).to(tl.int32)
+        products = read_gradients(plan, grad, None, entry, table.dim, UNIT, WIDTH, ALIGN)
+        products *= read_rows(store, table, row, row != NO_ROW, WIDTH)
+        tl.store(out + entry.to(tl.int32), tl.sum(products, 1, keep_dims=True), row != NO_ROW)
+
+
+def weight_gradients(
+    layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, out: Tensor
+) -> None:
+    lanes.join("tables", grad.device)
+    tile = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS)
+    grid = (len(plan.entries) // tile.rows,)
+    weight_kernel[grid](store, plan, grad, out, layout.unit, tile_size(plan), **tile.arguments())

@@ -1,0 +1,1 @@
+"""The optimisers of embedding tables and of dense parameters."""

@@ -1,0 +1,127 @@
+"""The optimiser of a model's dense parameters, which it moves into one buffer and steps in one launch."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Rule = Literal["adam", "sgd", "momentum", "nesterov"]
+_LINE = 64  # elements. Each parameter starts on a cache line, which cuBLAS's fastest kernels need
+
+
+class Flat(NamedTuple):
+    """The last five have a value for each element, and are float32 but for `rounded`."""
+
+    lr: Tensor  # these two live on the device, so that a captured graph sees them change
+    steps: Tensor
+    weight: Tensor
+    grad: Tensor
+    rounded: Tensor | None  # the weights in 16 bits, so that no step has to cast them
+    moments: Tensor | None
+    squares: Tensor | None
+
+
+class Constants(NamedTuple):
+    beta1: float  # also the momentum
+    beta2: float
+    eps: float
+    weight_decay: float
+
+
+class FlatOptimizer:
+    """The rules of `torch.optim.AdamW` and `SGD`. Weight decay is decoupled under all of them.
+
+    Each parameter becomes a view. A step uses up the gradients. Nothing waits for the GPU.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        rule: Rule,
+        constants: Constants,
+        dtype: torch.dtype = torch.float32,
+        *,
+        use_triton: bool = False,
+    ) -> None:
+        self._rule, self._constants, self._use_triton = rule, constants, use_triton
+        self._trained = trained = [parameter for parameter in parameters if parameter.requires_grad]
+        *starts, size = accumulate((-(-p.numel() // _LINE) * _LINE for p in trained), initial=0)
+        weight = torch.zeros(size, device=trained[0].device)
+        self.flat = flat = Flat(
+            lr=weight.new_zeros(()),
+            steps=weight.new_zeros((), dtype=torch.int64),
+            weight=weight,
+            grad=torch.zeros_like(weight),
+            rounded=weight.to(dtype) if use_triton and dtype != torch.float32 else None,
+            moments=None if rule == "sgd" else torch.zeros_like(weight),
+            squares=torch.zeros_like(weight) if rule == "adam" else None,
+        )
+        for parameter, start in zip(trained, starts, strict=True):
+            place = slice(start, start + parameter.numel())
+            parameter.data = weight[place].view(parameter.shape).copy_(parameter.detach())
+            vars(parameter)["grad_home"] = flat.grad[place].view(parameter.shape)
+            if flat.rounded is not None:
+                vars(parameter)["rounded"] = flat.rounded[place].view(parameter.shape)
+        self.round()
+
+    def round(self) -> None:
+        """Needed only if something other than `step` has written to the parameters."""
+        if self.flat.rounded is not None:
+            self.flat.rounded.copy_(self.flat.weight)
+
+    def gradient(self) -> Tensor:
+        """All gradients, side by side. ctrflow's layers write theirs in place, and the rest are copied."""
+        moves = []
+        for parameter in self._trained:
+            if parameter.grad is not (home := grad_home(parameter)):
+                moves.append((home, torch.zeros_like(home) if parameter.grad is None else parameter.grad))
+                parameter.grad = home
+        if moves:
+            homes, grads = zip(*moves, strict=True)
+            torch._foreach_copy_(homes, grads)
+        return self.flat.grad
+
+    def step(self, scale: Tensor | None = None, skip: Tensor | None = None) -> None:
+        """By the gradients times `scale`. With `skip` true, they are only dropped."""
+        grad = self.gradient()
+        for parameter in self._trained:
+            parameter.grad = None
+        self.flat.steps.add_(1 if skip is None else ~skip)
+        if self._use_triton:
+            from ctrflow.kernels.optim.flat_kernel import step
+
+            step(self.flat, self._rule, self._constants, scale, skip)
+        elif not skip:
+            self._step_in_torch(grad if scale is None else grad.mul_(scale))
+
+    def _step_in_torch(self, grad: Tensor) -> None:
+        (beta1, beta2, eps, weight_decay), flat = self._constants, self.flat
+        lr, steps = float(flat.lr), int(flat.steps)
+        if weight_decay:
+            flat.weight.mul_(1 - lr * weight_decay)
+        if flat.moments is None:
+            flat.weight.add_(grad, alpha=-lr)
+        elif flat.squares is None:
+            flat.moments.mul_(beta1).add_(grad)
+            change = grad.add_(flat.moments, alpha=beta1) if self._rule == "nesterov" else flat.moments
+            flat.weight.add_(change, alpha=-lr)
+        else:
+            flat.moments.lerp_(grad, 1 - beta1)
+            flat.squares.lerp_(grad.square_(), 1 - beta2)
+            seen = (1 - beta2**steps) ** 0.5
+            spread = flat.squares.sqrt().add_(eps * seen)
+            flat.weight.addcdiv_(flat.moments, spread, value=-lr * seen / (1 - beta1**steps))
+
+
+def grad_home(parameter: Tensor) -> Tensor:
+    """Where the optimiser wants this parameter's gradient, or without one, a new tensor."""
+    home: Tensor | None = vars(parameter).get("grad_home")
+    return torch.empty_like(parameter) if home is None else home
+
+
+def rounded(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """The optimiser's copy, if it keeps one of this type."""
+    kept: Tensor | None = vars(parameter).get("rounded")
+    return kept if kept is not None and kept.dtype == dtype else parameter.detach().to(dtype)

@@ -1,0 +1,232 @@
+"""Pooling for serving, with partial sums and with tables that may lie in pinned host memory."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ctrflow.kernels.embedding.triton.rows import aligned
+from ctrflow.kernels.tiered.arguments import ALIGN as TABLE_ALIGN
+from ctrflow.kernels.tiered.arguments import Group, Line, Tiers
+
+ALIGN = tl.constexpr(TABLE_ALIGN)
+PIECE = tl.constexpr(128)  # ids of a bag that one program pools
+DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # its elements and warps, by where the tables are
+IDS, PROGRAMS = 32, 8192  # that a warp rewrites at a time, and the most warps
+MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
+_FIELDS = tl.constexpr(len(Line._fields))
+
+
+@triton.jit
+def _line(lines: tl.tensor) -> Line:
+    at = lines + tl.program_id(1) * _FIELDS
+    return Line(
+        tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
+        aligned(tl.load(at + 5), ALIGN), tl.load(at + 6), aligned(tl.load(at + 7), ALIGN), tl.load(at + 8),
+        aligned(tl.load(at + 9), ALIGN), tl.load(at + 10),
+    )  # fmt: skip
+
+
+@triton.jit
+def _count_bits(word: tl.tensor) -> tl.tensor:
+    """Of int32 that are not negative."""
+    word = word - (word >> 1 & 0x55555555)
+    word = (word & 0x33333333) + (word >> 2 & 0x33333333)
+    word = (word + (word >> 4)) & 0x0F0F0F0F
+    word += word >> 8
+    return (word + (word >> 16)) & 63
+
+
+@triton.jit
+def _place(tiers: Tiers, line: Line, ids: tl.tensor) -> tl.tensor:
+    return tl.load(tiers.places + line.first_place + ids, (ids >= 0) & (ids < line.rows), other=-1)
+
+
+@triton.jit
+def _bag_at(offsets: tl.tensor, samples: int, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The start and the stop of the bags that hold these places."""
+    bag, left = at * 0, samples
+    while left > 1:
+        bag = tl.where(tl.load(offsets + bag + left // 2) <= at, bag + left // 2, bag)
+        left -= left // 2
+    return tl.load(offsets + bag), tl.load(offsets + bag + 1)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def mask_kernel(
+    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
+    slots: tl.tensor, samples: int, IDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Gathers each bag's masks. A warp takes IDS neighbouring ids at a time, whatever their bags.
+
+    A bag has a hash table in `entries`, of two slots for each id. A slot is a cluster and its mask, whose
+    second byte has the members that occur twice. Each id leaves the number of its slot in `slots`.
+    """
+    line = _line(lines)
+    offsets += line.number * samples
+    end = tl.load(offsets + samples)
+    for first in range(tl.load(offsets) + tl.program_id(0) * IDS, end, tl.num_programs(0) * IDS):
+        is_live = first + tl.arange(0, IDS) < end
+        at = tl.minimum(first + tl.arange(0, IDS), end - 1)
+        place = _place(tiers, line, tl.load(indices + at))
+        start, stop = _bag_at(offsets, samples, at)
+        key, is_member = (place >> 3) + 1, is_live & (place >= 0)
+        slot = 2 * start + ((key.to(tl.int64) * 0x9E3779B1 & 0xFFFFFFFF) * 2 * (stop - start) >> 32).to(
+            tl.int32
+        )
+        is_waiting = is_member
+        while tl.max(is_waiting.to(tl.int32)) > 0:  # a swap has no mask, but none expects -1 and succeeds
+            owner = tl.atomic_cas(entries + 2 * slot, tl.where(is_waiting, 0, -1), key, sem="relaxed")
+            is_waiting &= (owner != 0) & (owner != key)
+            slot = tl.where(is_waiting, tl.where(slot + 1 < 2 * stop, slot + 1, 2 * start), slot)
+        bit = 1 << (place & 7)
+        before = tl.atomic_or(entries + 2 * slot + 1, bit, is_member, sem="relaxed")
+        tl.atomic_or(entries + 2 * slot + 1, bit << 8, is_member & (before & bit != 0), sem="relaxed")
+        tl.store(slots + at, slot, is_live)
+
+
+@triton.jit(do_not_specialize=["samples"])
+def rewrite_kernel(
+    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
+    reads: tl.tensor, saved: tl.tensor, samples: int, IDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turns slots into reads. A mask's lowest member reads its sum, and the others get -1.
+
+    An id that occurs twice is left out of the mask, so no race decides anything, and results repeat exactly.
+    """
+    line = _line(lines)
+    offsets += line.number * samples
+    end, skipped = tl.load(offsets + samples), tl.zeros([IDS], tl.int64)
+    for first in range(tl.load(offsets) + tl.program_id(0) * IDS, end, tl.num_programs(0) * IDS):
+        at = first + tl.arange(0, IDS)
+        own = tl.load(indices + at, at < end, other=-1)
+        place = _place(tiers, line, own)
+        found = tl.load(entries + 2 * tl.load(reads + at, at < end, other=0) + 1, place >= 0, other=0)
+        mask, bit = found & 255 & ~(found >> 8), 1 << (place & 7)
+        spread = mask | mask >> 1 | mask >> 2 | mask >> 3
+        total = line.rows.to(tl.int32) + (place >> 3) + mask - 1 - _count_bits(spread | spread >> 4)
+        is_alone, is_lowest = (mask & bit == 0) | (mask == bit), mask & (bit - 1) == 0
+        tl.store(reads + at, tl.where(is_alone, own, tl.where(is_lowest, total, -1)), at < end)
+        skipped += ~is_alone & ~is_lowest
+    if tl.max(skipped) > 0:
+        tl.atomic_add(saved + line.number, tl.sum(skipped), sem="relaxed")
+
+
+@triton.jit
+def _first_piece(offsets: tl.tensor, bag: tl.tensor) -> tl.tensor:
+    """Pieces are numbered in the order of their ids, with gaps, so that no scan is needed."""
+    return bag + tl.cdiv(tl.load(offsets + bag) - tl.load(offsets), PIECE)
+
+
+@triton.jit(do_not_specialize=["samples", "width"])
+def tiered_kernel(
+    tiers: Tiers, lines: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor,
+    samples: int, width: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+    IS_BAG: tl.constexpr, HAS_SUMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program sums one piece of a bag, with ROWS reads in flight, so long bags unbalance nothing.
+
+    A bag's first piece goes to `out` [samples, width], and later ones to `pieces`. Its pieces run side by
+    side, and so share the translation of host addresses, which is dearer than the bytes. A read goes to one
+    of three buffers, and the other loads are masked. Ids outside the table read nothing.
+    """
+    line, piece = _line(lines), tl.program_id(0)
+    offsets += line.number * samples
+    bag, number = piece, 0
+    if IS_BAG:
+        bag, left = 0, samples
+        while left > 1:
+            bag = tl.where(_first_piece(offsets, bag + left // 2) <= piece, bag + left // 2, bag)
+            left -= left // 2
+        number = piece - _first_piece(offsets, bag)
+    start, stop = tl.load(offsets + bag) + number * PIECE, tl.load(offsets + bag + 1)
+    if number == 0 or start < stop:
+        total = _sum(tiers, line, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
+        first = out + tl.cast(bag, tl.int64) * width + line.column
+        later = pieces + (tl.load(offsets) // PIECE + line.number + piece - bag - 1).to(tl.int64) * DIM
+        tl.store(tl.where(number == 0, first, later) + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
+
+
+@triton.jit
+def _sum(
+    tiers: Tiers, line: Line, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
+    WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    totals = tl.zeros([ROWS, WIDTH], tl.float32)
+    for at in range(start, stop, ROWS):
+        read = tl.load(reads + at + lane, at + lane < stop, other=-1)
+        row = read.to(tl.int64)
+        is_cold = (row >= 0) & (row < line.rows + line.sums)
+        if tiers.hot is not None and tiers.hot_index is not None:
+            entry = tiers.hot_index + line.first_index + (row >> 5) * 2
+            word = tl.load(entry, is_cold, other=0)
+            slot = tl.load(entry + 1, is_cold, other=0) + _count_bits(word & ~(-1 << (read & 31)))
+            is_hot = word >> (read & 31) & 1 != 0
+            is_cold &= ~is_hot
+            hot = tiers.hot + line.first_hot + slot.to(tl.int64) * DIM + column
+            totals += tl.load(hot, is_hot & (column < DIM), other=0.0)
+        is_row = is_cold & (row < line.rows)
+        rows, sums = (
+            tiers.rows + line.first_row + row * DIM,
+            tiers.sums + line.first_sum + (row - line.rows) * DIM,
+        )
+        if HAS_SUMS and tiers.rows.dtype == tiers.sums.dtype:
+            totals += tl.load(tl.where(is_row, rows, sums) + column, is_cold & (column < DIM), other=0.0)
+        else:
+            values = tl.load(rows + column, is_row & (column < DIM), other=0).to(tl.float32)
+            if tiers.scales is not None:
+                pair = tiers.scales + line.first_scale + row * 2
+                values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
+            if HAS_SUMS:
+                values += tl.load(sums + column, is_cold & ~is_row & (column < DIM), other=0.0)
+            totals += values
+    return tl.sum(totals, 0)
+
+
+@triton.jit(do_not_specialize=["samples", "width"])
+def join_kernel(
+    lines: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor, samples: int, width: int,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program adds a bag's later pieces to its first, in a fixed order, and takes the mean."""
+    line, sample = _line(lines), tl.program_id(0)
+    offsets += line.number * samples
+    length = tl.load(offsets + sample + 1) - tl.load(offsets + sample)
+    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    target = out + sample.to(tl.int64) * width + line.column + column
+    total, count = tl.load(target, column < DIM), tl.cdiv(length, PIECE) - 1
+    first = tl.load(offsets) // PIECE + line.number + _first_piece(offsets, sample) - sample
+    for piece in range(0, count, ROWS):
+        rows = pieces + (first + piece + lane).to(tl.int64) * DIM + column
+        total += tl.sum(tl.load(rows, (piece + lane < count) & (column < DIM), other=0.0), 0, keep_dims=True)
+    if line.is_mean != 0:
+        total *= 1.0 / tl.maximum(length, 1)
+    tl.store(target, total, column < DIM)
+
+
+def pool(
+    tiers: Tiers, groups: Sequence[Group], indices: Tensor, offsets: Tensor, out: Tensor, saved: Tensor
+) -> None:
+    """Feature-major int32 bags, whose offsets must be sound. Adds each lookup's saved reads to `saved`."""
+    (samples, width), count = out.shape, len(indices)
+    if count >= MAX_IDS:
+        raise ValueError(f"A batch of {count:,} ids is too large. Split it.")
+    if any(group.is_cached for group in groups):
+        entries, rewritten = indices.new_zeros(4 * count + 2), indices.new_empty(count + 1)
+    for lines, dim, is_bag, is_cached in groups:
+        if is_cached:
+            grid, scratch = (min(count // IDS + 1, PROGRAMS), len(lines)), (entries, rewritten)
+            mask_kernel[grid](tiers, lines, indices, offsets, *scratch, samples, IDS, num_warps=1)
+            rewrite_kernel[grid](tiers, lines, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
+        columns, marks = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
+        elements, warps = DEVICE_TILE if tiers.rows.is_cuda else HOST_TILE
+        rows, warps = (min(max(elements // columns, 1), PIECE.value), warps) if is_bag else (1, 1)
+        reads, pieces = rewritten if is_cached else indices, out.new_empty(marks + len(saved), dim)
+        shared, shape = (offsets, out, pieces, samples, width), (rows, columns, dim, is_bag, is_cached)
+        tiered_kernel[samples + marks, len(lines)](tiers, lines, reads, *shared, *shape, num_warps=warps)
+        if is_bag:
+            join_kernel[samples, len(lines)](
+                lines, *shared, max(512 // columns, 1), columns, dim, num_warps=1
+            )
