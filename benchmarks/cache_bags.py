@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import Manifest, cache_file, sums_file, table_file
 from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config
-from ctrflow.data.storage.keyed_table import Index, write_index
+from ctrflow.data.storage.keyed_table import KeyedTable, write_keyed_table
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.state import STATE, FittedFeatures, coder_stem
 
@@ -48,15 +48,15 @@ class Replicated(NamedTuple):
         return Bags(copy * len(self.id_of) + items, offsets), Bags(ids, offsets)
 
 
-def as_batch(bags: Bags) -> Batch:
-    return Batch.of([Inputs.stack(len(bags.lengths), [], [], [bags])])
+def as_batch(bags: Bags) -> RequestBatch:
+    return RequestBatch.of([Inputs.stack(len(bags.lengths), [], [], [bags])])
 
 
 def replicate(path: Path, scratch: Path, dim: int, gigabytes: float, budget: float) -> Replicated:
     """The pipeline's stages fit one copy. Its vocabulary, rows, clusters, sums and counts are then tiled."""
     train, held_out, items = read_bags(path)
     folder = shutil.copytree(_build(train, held_out, scratch, dim, budget), scratch / "replicated")
-    features, index = FittedFeatures.read(folder / STATE), Index(stem := coder_stem(folder / STATE, 0))
+    features, index = FittedFeatures.read(folder / STATE), KeyedTable(stem := coder_stem(folder / STATE, 0))
     values = index.table["value"].cast(pa.int64()).to_numpy().copy()
     known, id_of = len(values), np.full(items, FIRST_KNOWN - 1)
     id_of[values] = FIRST_KNOWN + np.arange(known)
@@ -67,7 +67,9 @@ def replicate(path: Path, scratch: Path, dim: int, gigabytes: float, budget: flo
     def tiled(array: np.ndarray, head: int = FIRST_KNOWN) -> np.ndarray:
         return np.concatenate([array[:head], *[array[head:]] * copies])
 
-    write_index(stem, pa.table({"value": pa.array((values + items * shifts).ravel()).cast(pa.string())}))
+    write_keyed_table(
+        stem, pa.table({"value": pa.array((values + items * shifts).ravel()).cast(pa.string())})
+    )
     coder = features.coders[0].model_copy(update={"size": known * copies})
     features.model_copy(update={"coders": (coder,)}).write(folder / STATE)
     one = Clusters.load(folder / cache_file(0))

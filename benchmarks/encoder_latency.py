@@ -25,7 +25,7 @@ from preprocessing import config_for, stock_nvtabular, stock_workflow
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import split_data
-from ctrflow.data.storage.keyed_table import KEY, Index, write_index
+from ctrflow.data.storage.keyed_table import KEY, KeyedTable, write_keyed_table
 from ctrflow.data.values.columns import feature_columns
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.requests import RequestReader
@@ -69,14 +69,14 @@ def one_row(files: Sequence[Path], scratch: Path) -> None:
 
 
 def large_vocabulary(scratch: Path) -> None:
-    write_index(
+    write_keyed_table(
         scratch / "large", pa.table({KEY: hex_ids(np.arange(KEYS)), "count": np.ones(KEYS, np.int64)})
     )
     asked = [hex_ids(some) for some in np.random.default_rng(0).integers(KEYS, size=(50, 1000))]
-    Index(scratch / "large").find(asked[0])  # loads the compiled code
+    KeyedTable(scratch / "large").find(asked[0])  # loads the compiled code
     process, started = psutil.Process(), time.perf_counter()
     before = process.memory_info()
-    index = Index(scratch / "large")
+    index = KeyedTable(scratch / "large")
     seconds, lookup, after = (
         time.perf_counter() - started,
         microseconds(index.find, asked) / 1000,

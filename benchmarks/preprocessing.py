@@ -31,7 +31,7 @@ from ctrflow.data.values.columns import feature_columns
 from ctrflow.features.stage import encode_data
 
 CORES = len(os.sched_getaffinity(0))
-CURES = "ctrflow.features.engines.nvtabular_patches"
+PATCHES = "ctrflow.features.engines.nvtabular_patches"
 Seconds = dict[str, float]
 
 
@@ -53,7 +53,7 @@ def ours(engine: str, files: Path, scratch: Path) -> Seconds:
 
 def stock_nvtabular() -> Any:
     """Alone, it cannot be imported on later releases of Python 3.11. The cures leave its operators alone."""
-    return importlib.import_module(CURES).nvt
+    return importlib.import_module(PATCHES).nvt
 
 
 def stock_workflow(scratch: Path) -> Any:
@@ -72,7 +72,7 @@ def stock(processes: int, files: Path, scratch: Path) -> Seconds:
             n_workers=processes, threads_per_worker=1, dashboard_address=None, memory_limit=0
         )
         _clients.append(Client(cluster))
-        _clients[0].run(lambda: bool(importlib.import_module(CURES)))
+        _clients[0].run(lambda: bool(importlib.import_module(PATCHES)))
     paths, started = sorted(map(str, files.glob("*.parquet"))), time.perf_counter()
     workflow, count = stock_workflow(scratch), round(0.8 * len(paths))
     workflow.fit(nvt.Dataset(paths[:count], cpu=True))

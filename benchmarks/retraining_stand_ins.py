@@ -23,7 +23,7 @@ import ctrflow
 from ctrflow.bundle.format.manifest import POOLED
 from ctrflow.data.profiling import plots as profile_plots  # noqa: F401 (it must be loaded, to be replaced)
 from ctrflow.evaluation.gate.verdict import Check
-from ctrflow.export import onnx_graph as graph
+from ctrflow.export import onnx_graph
 from ctrflow.tasks import task
 from ctrflow.tasks.pipelines import Pipeline
 
@@ -101,13 +101,13 @@ def _trace_dense_part(architecture: Any, calibration: Any) -> onnx.ModelProto:
     widths, file = {"dense": architecture.fields.dense, POOLED: architecture.pooled_width}, io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            graph._Probabilities(architecture, calibration, list(widths)).eval(),
+            onnx_graph._Probabilities(architecture, calibration, list(widths)).eval(),
             ([torch.zeros(3, width) for width in widths.values()],),
             file,
             input_names=list(widths),
             output_names=["score"],
             dynamic_axes={name: {0: "batch"} for name in (*widths, "score")},
-            opset_version=graph.OPSET,
+            opset_version=onnx_graph.OPSET,
             dynamo=False,
         )
     return onnx.load_from_string(file.getvalue())

@@ -26,7 +26,7 @@ from timing import microseconds
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS
 from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.scoring import Bundle
@@ -69,10 +69,10 @@ class Stock(nn.Module):
         scale, shift = self.calibration
         return (self.layers(dense, torch.cat(vectors, 1)) * scale + shift).sigmoid()
 
-    def score(self, batch: Batch) -> np.ndarray:
+    def score(self, batch: RequestBatch) -> np.ndarray:
         return self(torch.from_numpy(batch.dense).cuda(), torch.from_numpy(batch.ids).cuda()).cpu().numpy()
 
-    def captured(self, batch: Batch) -> Callable[[Batch], np.ndarray]:
+    def captured(self, batch: RequestBatch) -> Callable[[RequestBatch], np.ndarray]:
         """The same in a CUDA graph, with pinned buffers."""
         pinned = [torch.tensor(values).pin_memory() for values in batch[:2]]
         (dense, ids), out = (some.numpy() for some in pinned), torch.empty(len(batch.ids)).pin_memory()
@@ -80,7 +80,7 @@ class Stock(nn.Module):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out.copy_(self(*(some.cuda(non_blocking=True) for some in pinned)), non_blocking=True)
 
-        def score(batch: Batch) -> np.ndarray:
+        def score(batch: RequestBatch) -> np.ndarray:
             dense[:], ids[:] = batch.dense, batch.ids
             graph.replay()
             torch.cuda.current_stream().synchronize()
@@ -108,7 +108,7 @@ def in_process(bundle: Path, model: Bundle) -> Iterator[dict[str, Any]]:
     flops_per_ms = 2 * 8192**3 / microseconds([lambda: square @ square], captured=False) * 1000
     for rows, count in REQUESTS.items():
         raw = [table.to_pydict() for table in raw_rows(rows, count)]
-        batches, expected = [Batch.of([model._encode(some)]) for some in raw], cpu.predict(raw[0])
+        batches, expected = [RequestBatch.of([model._encode(some)]) for some in raw], cpu.predict(raw[0])
         found = {"ctrflow": latency(model._score_batch, batches, expected)}
         found["ctrflow, from raw values"] = latency(model.predict, raw, expected)
         with patch("ctrflow.models.layers.uses_kernels", lambda _: False):  # leaves plain torch

@@ -21,7 +21,7 @@ from torch import Tensor
 from training_cases import CASES, Case, draw_batch, write_shards
 from training_step import open_trainer, release, train, train_config
 
-from ctrflow.training.distributed.process_group import Peers, Wait
+from ctrflow.training.distributed.process_group import ProcessGroup, Wait
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.loop.trainer import Trainer
 from ctrflow.training.planner.hardware import find_hardware
@@ -34,7 +34,7 @@ LINK_BYTES_PER_MICROSECOND = 360e3  # assumed: 80% of NVLink's 450 GB/s out of a
 
 
 @dataclass(frozen=True)
-class Unlinked(Peers):
+class Unlinked(ProcessGroup):
     """A process whose peers are not there. It is sent the ids that they recorded, and stale vectors."""
 
     recorded: dict[int, list[Sequence[Tensor]]] = field(default_factory=dict)  # counts, lengths and ids
@@ -70,10 +70,10 @@ def median_step(trainer: Trainer, batches: Sequence[Batch]) -> float:
     return statistics.median(train(trainer, cycle(batches), STEPS) for _ in range(3))
 
 
-def opened(case: Case, shards: Path, plan: Plan, peers: Peers) -> Trainer:
+def opened(case: Case, shards: Path, plan: Plan, group: ProcessGroup) -> Trainer:
     release()
     config = train_config(case).model_copy(update={"batch_size": plan.batch_size})
-    return Trainer(shards, shards, case.model, config, torch.device("cuda", 0), plan=plan, peers=peers)
+    return Trainer(shards, shards, case.model, config, torch.device("cuda", 0), plan=plan, group=group)
 
 
 def planned(case: Case, shards: Path, gpus: int) -> Plan:
@@ -118,7 +118,7 @@ def main() -> None:
         write_shards(case, 2 * GPUS * case.workload.samples, shards := Path(scratch), "cuda")
         batches = [draw_batch(case, "cuda") for _ in range(BATCHES)]
         results["one device"] = round(median_step(open_trainer(case, shards), batches))
-        trainer = opened(case, shards, planned(case, shards, 1), Peers(0, 1, "nccl"))
+        trainer = opened(case, shards, planned(case, shards, 1), ProcessGroup(0, 1, "nccl"))
         results["one process over NCCL"] = round(median_step(trainer, batches))
         del trainer
         results[f"model of {GPUS} GPUs"] = modelled(case, shards)

@@ -7,12 +7,12 @@ from pydantic import PositiveInt
 
 from ctrflow.config.schema import Config
 from ctrflow.data.sources.source import Source
-from ctrflow.flows.running import attend, options
+from ctrflow.flows.running import options, run_flow
 from ctrflow.tasks import stages
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.progress import files_digest, note_progress
 from ctrflow.tasks.results import IdleResult, RunResult
-from ctrflow.tasks.retraining import News, find_news
+from ctrflow.tasks.retraining import NewData, find_new_data
 from ctrflow.tasks.run_log import StageFolders
 from ctrflow.tasks.tuning import find_best
 from ctrflow.training.checkpoints.handover import Parent
@@ -47,14 +47,14 @@ def _build(
     )
 
 
-def _with_new_side_tables(pipeline: Pipeline, news: News, bundle: Path, parent: Parent) -> RunResult:
+def _with_new_side_tables(pipeline: Pipeline, new_data: NewData, bundle: Path, parent: Parent) -> RunResult:
     """The champion's weights with today's side tables, in `bundle`. Nothing is trained."""
-    config, rows = pipeline.tuned(parent.handover.tuned), news.split
+    config, rows = pipeline.tuned(parent.handover.tuned), new_data.split
     profile = stages.profile(rows)
-    stages.check_schema(pipeline, news.source, rows, profile)
+    stages.check_schema(pipeline, new_data.source, rows, profile)
     evaluation = stages.evaluate(config, bundle, rows, parent.handover.training)
     folders = StageFolders(rows, profile, None, bundle, evaluation, parent.folder)
-    return _submit(pipeline, config, news.source, folders, parent)
+    return _submit(pipeline, config, new_data.source, folders, parent)
 
 
 def _submit(
@@ -67,11 +67,11 @@ def _submit(
 
 
 def _retrain(pipeline: Pipeline) -> RunResult | IdleResult:
-    if isinstance(news := find_news(pipeline), IdleResult):
-        return news
-    if not (news.bundle and news.parent):
-        return _build(pipeline, news.source, news.split, news.parent, trials=None)
-    result = _with_new_side_tables(pipeline, news, news.bundle, news.parent)
+    if isinstance(new_data := find_new_data(pipeline), IdleResult):
+        return new_data
+    if not (new_data.bundle and new_data.parent):
+        return _build(pipeline, new_data.source, new_data.split, new_data.parent, trials=None)
+    result = _with_new_side_tables(pipeline, new_data, new_data.bundle, new_data.parent)
     # If the tables have changed too much for the old weights, new weights may do.
     return result if result.outcome in ("promoted", "waiting") else _from_scratch(pipeline, trials=None)
 
@@ -83,7 +83,7 @@ def train(config: str) -> RunResult:
     Args:
         config: The path of the pipeline's YAML file, on the worker.
     """
-    return attend(config, lambda pipeline: _from_scratch(pipeline, trials=None))
+    return run_flow(config, lambda pipeline: _from_scratch(pipeline, trials=None))
 
 
 @flow(**options("tune"))
@@ -94,7 +94,7 @@ def tune(config: str, trials: PositiveInt | None = None) -> RunResult:
         config: The path of the pipeline's YAML file, on the worker.
         trials: How many settings to try. The default is the config's tune.trials.
     """
-    return attend(config, lambda pipeline: _from_scratch(pipeline, trials or pipeline.written.tune.trials))
+    return run_flow(config, lambda pipeline: _from_scratch(pipeline, trials or pipeline.written.tune.trials))
 
 
 @flow(**options("retrain"))
@@ -109,4 +109,4 @@ def retrain(config: str) -> RunResult | IdleResult:
         files = files_digest(pipeline)
         return note_progress(_retrain(pipeline), files)
 
-    return attend(config, work)
+    return run_flow(config, work)

@@ -42,7 +42,7 @@ def options(name: str) -> dict[str, Any]:
     return {"name": PREFIX + name, "flow_run_name": _model_name, "persist_result": False}
 
 
-def attend(config: str, work: Callable[[Pipeline], R], uses_stages: bool = True) -> R:
+def run_flow(config: str, work: Callable[[Pipeline], R], uses_stages: bool = True) -> R:
     """Prefect's record of the run has only the config's path, since a URL in it may hold a secret."""
     with _watched():
         known = opened.get()
@@ -55,7 +55,7 @@ def attend(config: str, work: Callable[[Pipeline], R], uses_stages: bool = True)
         return _reported(_with_retries(attempt, pipeline.written.retries), pipeline)
 
 
-def attend_once(work: Callable[[], R]) -> R:
+def run_flow_once(work: Callable[[], R]) -> R:
     """For a person's decision. A rollback that was tried again could go back twice."""
     with _watched():
         return _reported(work(), None)

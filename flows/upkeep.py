@@ -4,7 +4,7 @@ from prefect import flow
 from pydantic import PositiveInt
 
 from ctrflow.flows.redacting import Location, redacting_flow
-from ctrflow.flows.running import attend, attend_once, options
+from ctrflow.flows.running import options, run_flow, run_flow_once
 from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
 from ctrflow.tasks.monitoring import look_for_drift
@@ -21,7 +21,7 @@ def monitor(config: str) -> MonitorResult:
     Args:
         config: The path of the pipeline's YAML file, on the worker.
     """
-    return attend(config, look_for_drift)
+    return run_flow(config, look_for_drift)
 
 
 @redacting_flow(**options("score"))
@@ -49,7 +49,7 @@ def score(
             pipeline.name, version, *paths, keep or pipeline.written.score.keep, pipeline.base
         )
 
-    return attend(config, work)
+    return run_flow(config, work)
 
 
 @flow(**options("refresh-cache"))
@@ -61,7 +61,7 @@ def refresh_cache(config: str) -> RefreshResult:
     """
     from ctrflow.tasks.refreshing import refresh  # it brings torch, which a rollback should not wait for
 
-    return attend(config, refresh)
+    return run_flow(config, refresh)
 
 
 @flow(**options("clean"))
@@ -72,7 +72,7 @@ def clean(config: str, dry_run: bool = False) -> CleanResult:
         config: The path of the pipeline's YAML file, on the worker.
         dry_run: Only report what would be deleted.
     """
-    return attend(config, lambda pipeline: clean_up(pipeline, dry_run), uses_stages=False)
+    return run_flow(config, lambda pipeline: clean_up(pipeline, dry_run), uses_stages=False)
 
 
 @flow(**options("promote"))
@@ -84,7 +84,7 @@ def promote(name: str, version: PositiveInt | None = None, challenger: bool = Fa
         version: Leave it empty to approve the challenger.
         challenger: Make the version the challenger instead, for a shadow or a canary.
     """
-    return attend_once(lambda: _announced(name, promote_by_hand(name, version, challenger)))
+    return run_flow_once(lambda: _announced(name, promote_by_hand(name, version, challenger)))
 
 
 @flow(**options("rollback"))
@@ -95,7 +95,7 @@ def rollback(name: str, challenger: bool = False) -> Result:
         name: The registered model.
         challenger: Withdraw the challenger instead.
     """
-    return attend_once(lambda: _announced(name, roll_back_by_hand(name, challenger)))
+    return run_flow_once(lambda: _announced(name, roll_back_by_hand(name, challenger)))
 
 
 def _announced(name: str, move: Move) -> Result:

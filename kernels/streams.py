@@ -21,7 +21,7 @@ def stream(device: torch.device, lane: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1 if lane in _URGENT else 0)
 
 
-class Mark(NamedTuple):
+class Event(NamedTuple):
     """A point in a lane's work."""
 
     event: torch.cuda.Event | None
@@ -31,22 +31,22 @@ class Mark(NamedTuple):
             self.event.synchronize()
 
 
-class Lane(NamedTuple):
+class SideStream(NamedTuple):
     """For work that goes on across steps. Without a name it is the current stream. A CPU has none."""
 
     device: torch.device
     name: str | None
 
     @contextmanager
-    def after(self, *marks: Mark) -> Iterator[None]:
+    def after(self, *marks: Event) -> Iterator[None]:
         with torch.cuda.stream(own) if (own := self._stream()) else nullcontext():
             for (event,) in marks:
                 if event:
                     event.wait()
             yield
 
-    def mark(self) -> Mark:
-        return Mark(own.record_event() if (own := self._stream()) else None)
+    def mark(self) -> Event:
+        return Event(own.record_event() if (own := self._stream()) else None)
 
     def holding(self, tensor: Tensor) -> Tensor:
         """Its memory is not reused until this lane has done what is queued by the time it is dropped."""

@@ -29,7 +29,7 @@ class Fields:
         return cls(features.dense_width, len(names), crosses, names)
 
 
-class Lookup(NamedTuple):
+class TableRequest(NamedTuple):
     """A request for a table of this dim, over this sparse feature."""
 
     feature: int
@@ -50,7 +50,9 @@ class Architecture(nn.Module):
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__()
         self.fields, self.dim = fields, config.embedding_dim
-        self.lookups: Sequence[Lookup] = [Lookup(feature, self.dim) for feature in range(fields.sparse)]
+        self.lookups: Sequence[TableRequest] = [
+            TableRequest(feature, self.dim) for feature in range(fields.sparse)
+        ]
 
     @property
     def pooled_width(self) -> int:
@@ -67,6 +69,6 @@ class Architecture(nn.Module):
 
 def build_architecture(fields: Fields, config: ModelConfig) -> Architecture:
     paths = ARCHITECTURES | {HUGECTR: "ctrflow.hugectr.network:HugeCTR"}
-    path = "ctrflow.models.custom:OwnModel" if config.is_own else paths[config.type]
+    path = "ctrflow.models.custom:CustomModel" if config.is_custom else paths[config.type]
     architecture: Architecture = pkgutil.resolve_name(path)(fields, config)
     return architecture

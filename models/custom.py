@@ -19,7 +19,7 @@ from ctrflow.models.base import Architecture, Fields
 TRIAL_ROWS = 5
 
 
-class OwnModel(Architecture):
+class CustomModel(Architecture):
     """Builds `Class(dense, sparse, dim, **options)`, and gives it a vector for each sparse feature."""
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:

@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields, Lookup
+from ctrflow.models.base import Architecture, Fields, TableRequest
 from ctrflow.models.layers import CrossLayers, Dense, DotInteraction, LinearTerm, aligned, extend, join, mlp
 
 MAX_PAIRED_FEATURES = 100
@@ -28,7 +28,7 @@ class DCNv2(Architecture):
         self.pair_gain = PAIR_GAIN * FULL_GAIN_PAIRS / max(math.comb(fields.sparse, 2), FULL_GAIN_PAIRS)
         self.is_plain = not (self.linear or self.pairs)
         if self.linear:
-            self.lookups = [*self.lookups, *(Lookup(n, 1, shared=False) for n in range(fields.sparse))]
+            self.lookups = [*self.lookups, *(TableRequest(n, 1, shared=False) for n in range(fields.sparse))]
         if not self.is_plain:
             self.embedding_learning_rate = 2.0
 

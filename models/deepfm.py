@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields, Lookup
+from ctrflow.models.base import Architecture, Fields, TableRequest
 from ctrflow.models.layers import Dense, LinearTerm, extend, mlp, second_order
 
 
@@ -20,7 +20,7 @@ class DeepFM(Architecture):
         super().__init__(fields, config)
         self.first_order = None if config.linear is False else LinearTerm(fields.dense)
         if self.first_order:
-            self.lookups = [*self.lookups, *(Lookup(n, 1, shared=False) for n in range(fields.sparse))]
+            self.lookups = [*self.lookups, *(TableRequest(n, 1, shared=False) for n in range(fields.sparse))]
         self.dense_vectors = nn.Parameter(torch.randn(fields.dense, self.dim) * 0.01)
         self.width = (fields.sparse + fields.dense) * self.dim
         self.spare_columns = 0 if self.first_order else fields.dense * self.dim

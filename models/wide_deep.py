@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields, Lookup
+from ctrflow.models.base import Architecture, Fields, TableRequest
 from ctrflow.models.layers import Dense, LinearTerm, join, mlp
 
 
@@ -15,7 +15,10 @@ class WideDeep(Architecture):
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
         super().__init__(fields, config)
         embedded = [lookup for lookup in self.lookups if lookup.feature not in fields.crosses]
-        self.lookups = [*embedded, *(Lookup(feature, 1, shared=False) for feature in range(fields.sparse))]
+        self.lookups = [
+            *embedded,
+            *(TableRequest(feature, 1, shared=False) for feature in range(fields.sparse)),
+        ]
         self.width = len(embedded) * self.dim
         self.wide = LinearTerm(fields.dense)
         self.deep = mlp(fields.dense + self.width, config.hidden, config.dropout)

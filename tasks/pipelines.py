@@ -54,7 +54,7 @@ class Pipeline:
     def search_space(self) -> dict[str, Dimension]:
         """Raises if the config would not take a value in it."""
         model = self.written.model
-        space = self.written.tune.space or RATE | ({} if model.is_own or model.file else SHAPE)
+        space = self.written.tune.space or RATE | ({} if model.is_custom or model.file else SHAPE)
         for key, dimension in space.items():
             for value in dimension.values or (dimension.low, dimension.high):
                 self.tuned({key: value})

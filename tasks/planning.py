@@ -64,12 +64,14 @@ def _all_rows(pipeline: Pipeline) -> Path:
 
 
 def _news(pipeline: Pipeline) -> tuple[Path, Parent | None]:
-    from ctrflow.tasks.retraining import News, find_news  # only this needs MLflow
+    from ctrflow.tasks.retraining import NewData, find_new_data  # only this needs MLflow
 
-    if not isinstance(news := find_news.fn(pipeline), News):
-        raise InputError(f"A retrain would not train: {news.reason}. Without --retrain, a run is planned.")
-    if news.bundle:
+    if not isinstance(new_data := find_new_data.fn(pipeline), NewData):
+        raise InputError(
+            f"A retrain would not train: {new_data.reason}. Without --retrain, a run is planned."
+        )
+    if new_data.bundle:
         raise InputError(
             "A retrain would not train: only side tables are new. Without --retrain, a run is planned."
         )
-    return news.split, news.parent
+    return new_data.split, new_data.parent

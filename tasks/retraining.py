@@ -29,7 +29,7 @@ JUDGING_SPLIT = HeldOut(validation=0.25, test=0.5)
 
 
 @dataclass(frozen=True)
-class News:
+class NewData:
     source: Source
     split: Path
     parent: Parent | None  # None if training starts from scratch
@@ -65,7 +65,7 @@ def champion_of(name: str) -> Champion | None:
 
 
 @stage
-def find_news(pipeline: Pipeline) -> News | IdleResult:
+def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
     """The rows that the champion has not been trained on, split; or why there is nothing to do."""
     config, base = pipeline.config, pipeline.base
     champion, columns = champion_of(config.name), run_columns(config)
@@ -73,17 +73,20 @@ def find_news(pipeline: Pipeline) -> News | IdleResult:
     parent = champion.parent if champion else None
     changes = _changes(parent, pipeline) if parent else []
 
-    def from_scratch(cause: str) -> News:
+    def from_scratch(cause: str) -> NewData:
         log.info("%-9s from scratch, on all files, since %s", "retrain", cause)
-        return News(arrivals.source, split_data(arrivals.source, columns), None)
+        return NewData(arrivals.source, split_data(arrivals.source, columns), None)
 
-    def idle(cause: str) -> News | IdleResult:
+    def idle(cause: str) -> NewData | IdleResult:
         """Unless the side tables are news."""
         try:
-            news = _new_side_tables(config, arrivals, parent) if parent and not changes else None
+            new_data = _new_side_tables(config, arrivals, parent) if parent and not changes else None
         except TooFewRows:
-            news, cause = None, f"{cause}; a side table has changed, but too few rows are left to judge it on"
-        return news or _idle(config.name, cause, len(arrivals.new))
+            new_data, cause = (
+                None,
+                f"{cause}; a side table has changed, but too few rows are left to judge it on",
+            )
+        return new_data or _idle(config.name, cause, len(arrivals.new))
 
     if not arrivals.new:
         waiting = f"; {len(arrivals.unfinished)} file(s) still being written" * bool(arrivals.unfinished)
@@ -97,7 +100,7 @@ def find_news(pipeline: Pipeline) -> News | IdleResult:
     source = increment(arrivals, parent.past)
     log.info("%-9s from version %d, with %s new file(s)", "retrain", parent.version, f"{len(arrivals.new):,}")
     try:
-        return News(source, split_data(source, columns), parent)
+        return NewData(source, split_data(source, columns), parent)
     except TooFewRows as error:
         # Corrected rows alone, nearly all of them clicks, would teach the champion a false click rate.
         if isinstance(error, NoNewRows) and error.has_corrections:
@@ -105,7 +108,7 @@ def find_news(pipeline: Pipeline) -> News | IdleResult:
         return idle(f"waiting for more data: {str(error).rstrip('.')}")
 
 
-def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> News | None:
+def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> NewData | None:
     if not (bundle := with_side_tables(parent.bundle, arrivals.source)):
         return None
     log.info("%-9s version %d gets the side tables as they are now", "retrain", parent.version)
@@ -113,7 +116,7 @@ def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> News
     source = replace(
         source, config=source.config.model_copy(update={"split": JUDGING_SPLIT}), needs_news=False
     )
-    return News(source, split_data(source, run_columns(config)), parent, bundle)
+    return NewData(source, split_data(source, run_columns(config)), parent, bundle)
 
 
 def _copies(source: Source) -> str:

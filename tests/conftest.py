@@ -69,15 +69,15 @@ def on_triton(monkeypatch):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
     if torch.cuda.is_available():
         return {"backend": "triton", "device": "cuda"}
-    from ctrflow.kernels.embedding import lookup_order as plan
-    from ctrflow.kernels.embedding.triton import tiles as triton_tiles
+    from ctrflow.kernels.embedding import lookup_order
+    from ctrflow.kernels.embedding.triton import tiles
     from tests.kernels.interpreter import hasten
 
     hasten(monkeypatch)
     # With these, a batch that the interpreter can afford spans several tiles, passes and turns.
-    monkeypatch.setattr(plan, "TILE", 128)
-    monkeypatch.setattr(triton_tiles, "MAX_DIGIT_BITS", 6)
-    monkeypatch.setattr(triton_tiles, "PROGRAMS", 8)
-    monkeypatch.setattr(triton_tiles, "MAX_CHUNK", 64)
-    monkeypatch.setattr(triton_tiles, "FOLD", 4)
+    monkeypatch.setattr(lookup_order, "TILE", 128)
+    monkeypatch.setattr(tiles, "MAX_DIGIT_BITS", 6)
+    monkeypatch.setattr(tiles, "PROGRAMS", 8)
+    monkeypatch.setattr(tiles, "MAX_CHUNK", 64)
+    monkeypatch.setattr(tiles, "FOLD", 4)
     return {"backend": "triton", "device": "cpu"}

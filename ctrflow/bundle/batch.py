@@ -8,14 +8,14 @@ import numpy as np
 from ctrflow.features.encoder.inputs import Bags, Inputs
 
 
-class Batch(NamedTuple):
+class RequestBatch(NamedTuple):
     dense: np.ndarray  # [rows, dense features] float32
     ids: np.ndarray  # [rows, one-hot features] int32
     bags: tuple[Bags, ...]
     bag_of_row: np.ndarray  # [bag features, rows]. Neighbouring rows may share a bag, which is pooled once
 
     @classmethod
-    def of(cls, pieces: Sequence[Inputs]) -> "Batch":
+    def of(cls, pieces: Sequence[Inputs]) -> "RequestBatch":
         """A piece has a bag for each row, or one for all its rows."""
         joined = pieces[0] if len(pieces) == 1 else Inputs.join(pieces)
         bag_of_row = np.empty((len(joined.bags), len(joined)), np.int64)
@@ -28,9 +28,11 @@ class Batch(NamedTuple):
         dense, ids = np.ascontiguousarray(joined.dense), np.ascontiguousarray(joined.ids)
         return cls(dense, ids, joined.bags, bag_of_row)
 
-    def part(self, start: int, stop: int) -> "Batch":
+    def part(self, start: int, stop: int) -> "RequestBatch":
         numbers, bags = self.bag_of_row[:, start:stop], []
         for (indices, offsets), (first, last) in zip(self.bags, numbers[:, [0, -1]], strict=True):
             kept = offsets[first : last + 2]
             bags.append(Bags(indices[kept[0] : kept[-1]], kept - kept[0]))
-        return Batch(self.dense[start:stop], self.ids[start:stop], tuple(bags), numbers - numbers[:, :1])
+        return RequestBatch(
+            self.dense[start:stop], self.ids[start:stop], tuple(bags), numbers - numbers[:, :1]
+        )

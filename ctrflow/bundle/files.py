@@ -14,7 +14,7 @@ from ctrflow.data.values.columns import Column
 from ctrflow.threads import ahead
 
 
-class ScoredRows(NamedTuple):
+class ScoredTable(NamedTuple):
     file: DataFile
     table: pa.Table
     numbers: np.ndarray  # of the rows in their file, from 1
@@ -23,11 +23,11 @@ class ScoredRows(NamedTuple):
 
 def score_files(
     bundle: Bundle, files: Sequence[DataFile], form: FileFormat, also: Sequence[Column] = ()
-) -> Iterator[ScoredRows]:
+) -> Iterator[ScoredTable]:
     """Every row in order, or an error. The tables `also` hold those columns."""
     data, columns = bundle._manifest.data, [*bundle._columns, *also]
     optional = [column.name for column in (data.label, data.weight) if column]
     for file in files:
         raw = RawFile(file, form, [column.name for column in columns], *optional)
         for table, numbers in ahead(raw.read([*columns, *raw.present(bundle._optional)])):
-            yield ScoredRows(file, table, numbers, bundle._score_table(table))
+            yield ScoredTable(file, table, numbers, bundle._score_table(table))

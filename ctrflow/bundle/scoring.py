@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, get_args
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu.backend import CpuBackend
 from ctrflow.bundle.format.manifest import Manifest, verify
 from ctrflow.config.schema import CacheMode
@@ -29,7 +29,7 @@ class Backend(Protocol):
     device: str
     cached_bags: list[int]  # by their number among the bag features
 
-    def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
+    def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
         """Adds to `saved` the reads that the cache saves, for each bag feature."""
 
 
@@ -58,7 +58,7 @@ class Bundle:
             log.warning(
                 "Warning: this bundle has no cache: its config switched it off, or no sum would have helped."
             )
-        is_on_cpu = device == "cpu" or manifest.model.is_own
+        is_on_cpu = device == "cpu" or manifest.model.is_custom
         cpu = CpuBackend(folder, manifest, features, threads or cores(), cache if is_on_cpu else "off")
         self._backend: Backend = cpu
         self._encoder = Encoder(folder / STATE, cpu.caches)
@@ -101,9 +101,9 @@ class Bundle:
         return self._encoder.encode(self._with_side_columns(table))
 
     def _score(self, inputs: Inputs) -> np.ndarray:
-        return self._score_batch(Batch.of([inputs]))
+        return self._score_batch(RequestBatch.of([inputs]))
 
-    def _score_batch(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
+    def _score_batch(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
         scores = self._backend.score(batch, saved)
         if not np.isfinite(scores).all():
             raise CtrflowError("The model overflowed, and gave a score that is not a number.")

@@ -16,7 +16,7 @@ LEAST_READ_BYTES = 64  # a narrower row costs as much to fetch
 _STEPS = 24
 
 
-class Demand(NamedTuple):
+class RowDemand(NamedTuple):
     reads: np.ndarray  # how often each row is read, and then each sum
     clusters: Clusters | None
     hot_bytes: int  # of a row in the fast memory
@@ -46,7 +46,7 @@ def _repeats(indices: np.ndarray, offsets: np.ndarray, latest: np.ndarray) -> np
     return is_repeated
 
 
-def place(demands: Sequence[Demand], room: float) -> list[Placement]:
+def place(demands: Sequence[RowDemand], room: float) -> list[Placement]:
     """The hot rows and sums take at most `room` bytes."""
     tables = [_Table(demand) for demand in demands]
     low, high = 1e-3, 2.0 * max(table.highest for table in tables)
@@ -58,7 +58,7 @@ def place(demands: Sequence[Demand], room: float) -> list[Placement]:
 
 
 class _Table:
-    def __init__(self, demand: Demand) -> None:
+    def __init__(self, demand: RowDemand) -> None:
         self.demand, clusters = demand, demand.clusters
         # Among equals the lower id wins, which in a vocabulary is the commoner. Unread sums come last.
         self._worth = demand.reads + np.linspace(0.5, 0.1, len(demand.reads), dtype=np.float32)

@@ -75,7 +75,7 @@ class ModelConfig(Settings):
     resolved: Resolved | None = None  # not for users to write
 
     @property
-    def is_own(self) -> bool:
+    def is_custom(self) -> bool:
         """Whether `type` is the import path of a user's module."""
         return ":" in self.type
 
@@ -110,6 +110,6 @@ class ModelConfig(Settings):
             raise ValueError("type hugectr needs file, the path of a JSON model file")
         if self.type != HUGECTR and (self.file or self.inputs):
             raise ValueError("file and inputs go with type: hugectr")
-        if self.options and not self.is_own:
+        if self.options and not self.is_custom:
             raise ValueError('options go with a model of your own, as in type: "my_models:Net"')
         return self

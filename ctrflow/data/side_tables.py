@@ -13,7 +13,7 @@ from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.locations import DataFile
 from ctrflow.data.storage.dictionaries import compact, positions, whole
-from ctrflow.data.storage.keyed_table import ABSENT, KEY, Index, write_index
+from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
 from ctrflow.data.values.checking import READINGS
 from ctrflow.data.values.columns import OF_EVERY_ROW, Column, Role, fold
 from ctrflow.data.values.quarantine import Quarantine
@@ -128,14 +128,14 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
     kept = compact(pa.concat_tables([kept, blank]))
     table.stem(folder).parent.mkdir(exist_ok=True)
     texts = kept[key.key].cast(pa.string()).fill_null("")
-    write_index(table.stem(folder), kept.drop_columns(key.key).append_column(KEY, texts))
+    write_keyed_table(table.stem(folder), kept.drop_columns(key.key).append_column(KEY, texts))
 
 
 class Join:
     """A stored side table. A value that a row brings itself comes before the table's, unless it is null."""
 
     def __init__(self, table: SideTable, folder: Path) -> None:
-        self.key, self.columns, self._index = table.key, table.columns, Index(table.stem(folder))
+        self.key, self.columns, self._index = table.key, table.columns, KeyedTable(table.stem(folder))
         self._columns = {column.key: whole(self._index.table[column.key]) for column in table.columns}
         self._blank = len(self._index.table) - 1
 

@@ -18,7 +18,7 @@ from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.errors import CtrflowError
 from ctrflow.export.cache_report import CacheReport
-from ctrflow.export.cache_stage import Tables, fit_caches
+from ctrflow.export.cache_stage import TrainedTables, fit_caches
 from ctrflow.export.parity import MAX_ROWS
 from ctrflow.features.shards.files import Shard, read_shard, shard_path, write_shard
 from ctrflow.features.state import STATE, FittedFeatures
@@ -50,7 +50,9 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
     shards = run_stage(
         "traffic", [bundle_digest(bundle), digest(row_hashes(rows, model._columns).tolist())], encode
     )
-    tables = Tables(manifest.tables, manifest.lookups, manifest.table_type, lambda number, _: stored[number])
+    tables = TrainedTables(
+        manifest.tables, manifest.lookups, manifest.table_type, lambda number, _: stored[number]
+    )
     report = CacheReport.read(caches := fit_caches(config, shards, tables))
 
     def export(folder: Path) -> None:

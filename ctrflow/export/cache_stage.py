@@ -35,7 +35,7 @@ CURVE = (1, 0.125, 0.25, 0.5, 2)  # times the budget
 QUICK_EFFORT, SMALL_BYTES = 0.1, 4 << 20
 
 
-class Tables(NamedTuple):
+class TrainedTables(NamedTuple):
     """Of a model, as its manifest describes them."""
 
     layout: Sequence[Manifest.Table]
@@ -51,10 +51,12 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
         return write_table(folder, number, weights / table_file(number), config.serving.tables)
 
     lookups = list(zip(network.features, network.table_of, strict=True))
-    return fit_caches(config.cache, shards, Tables(network.layout, lookups, config.serving.tables, as_served))
+    return fit_caches(
+        config.cache, shards, TrainedTables(network.layout, lookups, config.serving.tables, as_served)
+    )
 
 
-def fit_caches(config: CacheConfig, shards: Path, model: Tables) -> Path:
+def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
     """Only clusters are kept here. Their sums are made at export, so they always match the weights."""
     features = FittedFeatures.read(shards / STATE)
 

@@ -11,7 +11,7 @@ from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config
 from ctrflow.data.profiling.stage import Profile
 from ctrflow.data.splitting.stage import SplitSummary, read_part
-from ctrflow.data.storage.keyed_table import copy_index
+from ctrflow.data.storage.keyed_table import copy_keyed_table
 from ctrflow.evaluation.drift.baseline import Baseline, measure_baseline
 from ctrflow.evaluation.gate.schema import unknown_shares
 from ctrflow.evaluation.gate.unseen import record_seen_rows
@@ -47,7 +47,7 @@ def export_bundle(
         shutil.copyfile(profile / Profile.FILE, folder / Profile.FILE)
         carried = [table for table in data.side_tables if table.bundle]
         for table in carried:
-            copy_index(table.stem(split), table.stem(folder))
+            copy_keyed_table(table.stem(split), table.stem(folder))
         for name in (TRAFFIC, *map(cache_file, clustered)):
             shutil.copyfile(caches / name, folder / name)
         for number, entry in enumerate(network.layout):

@@ -22,7 +22,7 @@ from ctrflow.errors import quote
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.engines import load_engine, pick_engine
-from ctrflow.features.engines.executors import open_workers
+from ctrflow.features.engines.executors import open_executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import Earlier
 from ctrflow.features.fitting.unfitted import unfitted
@@ -55,12 +55,12 @@ def encode_data(
         for name in (STATE, CENSUS, SCRATCH, *PARTS):
             (folder / name).mkdir()
         engine, train = load_engine(job.engine), partitions(split, "train")
-        with open_workers(config.cluster, folder) as workers:
+        with open_executor(config.cluster, folder) as workers:
             try:
                 fit(features, job.label, train, engine, workers, folder, earlier)
                 fitted, earlier_census = (
                     FittedFeatures.read(folder / STATE),
-                    earlier.census if earlier else None,
+                    earlier.vocabulary_stats if earlier else None,
                 )
                 job = replace(
                     job, without_nulls=columns_without_nulls(fitted, train, folder / CENSUS, earlier_census)

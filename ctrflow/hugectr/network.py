@@ -10,7 +10,7 @@ from ctrflow.config.model import ModelConfig
 from ctrflow.hugectr.model_file.graph import Embedding, add_tops, numbered
 from ctrflow.hugectr.model_file.layers import Shape
 from ctrflow.hugectr.network_layers import build_layer
-from ctrflow.models.base import Architecture, Fields, Lookup
+from ctrflow.models.base import Architecture, Fields, TableRequest
 from ctrflow.models.layers import Dense
 
 
@@ -22,11 +22,13 @@ class HugeCTR(Architecture):
         assert config.resolved and config.resolved.graph, "the config has not been through resolve_config"
         self.graph = graph = config.resolved.graph
         number = {feature: place for place, feature in enumerate(numbered(fields.names))}
-        lookups: list[Lookup] = []
+        lookups: list[TableRequest] = []
         for embedding in graph.embeddings:
             # Each embedding has rows of its own, and shared lookups of one dim would meet in one table.
             shared = all(lookup.dim != embedding.dim for lookup in lookups)
-            lookups += [Lookup(number[f], embedding.dim, shared) for slot in embedding.slots for f in slot]
+            lookups += [
+                TableRequest(number[f], embedding.dim, shared) for slot in embedding.slots for f in slot
+            ]
         self.lookups = lookups
         self.widths = [sum(map(len, embedding.slots)) * embedding.dim for embedding in graph.embeddings]
 

@@ -30,7 +30,7 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _GUARD = f'read _; kill -TERM -"$1" 2>/dev/null && sleep {STOP_SECONDS} && kill -KILL -"$1"'
 
 
-class Part:
+class SupervisedProcess:
     def __init__(
         self,
         name: str,

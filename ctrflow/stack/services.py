@@ -20,7 +20,7 @@ from ctrflow.flows.embedded import FOR_ANOTHER_SERVER, configured_api
 from ctrflow.flows.guard import SECRET_VARIABLE, client_settings, sign_in_url
 from ctrflow.serving.runtime.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
-from ctrflow.stack.processes import Part
+from ctrflow.stack.processes import SupervisedProcess
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ _PYTHON = (sys.executable, "-P", "-m")
 
 
 @dataclass(frozen=True)
-class Plan:
-    prefect: Part | None  # None if Prefect's settings name a server
-    mlflow: Part | None
-    worker: Part
-    servers: dict[str, Part]  # by address
+class Services:
+    prefect: SupervisedProcess | None  # None if Prefect's settings name a server
+    mlflow: SupervisedProcess | None
+    worker: SupervisedProcess
+    servers: dict[str, SupervisedProcess]  # by address
     environment: Mapping[str, str] = field(repr=False)  # of the worker, and of the steps before it starts
     api: str  # Prefect's
     secret: str = field(repr=False)
@@ -48,12 +48,12 @@ class Plan:
         return is_named or self.environment["PREFECT_HOME"] != str(home() / "prefect")
 
     @property
-    def others(self) -> list[Part]:
+    def others(self) -> list[SupervisedProcess]:
         """The parts that do not need Prefect."""
         return [part for part in (self.mlflow, *self.servers.values()) if part]
 
 
-def make_plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: ServerSettings) -> Plan:
+def plan_services(configs: Mapping[Path, Config], dashboards: Dashboards, server: ServerSettings) -> Services:
     """Raises if a port is in use."""
     configured, taken = configured_api(), dict[int, str]()
     common, secret = _environment(), secrets.token_urlsafe(32)
@@ -77,9 +77,9 @@ def make_plan(configs: Mapping[Path, Config], dashboards: Dashboards, server: Se
         mlflow = _mlflow(dashboards.mlflow, common | {SECRET_VARIABLE: secret}, taken)
         links["MLflow"] = sign_in_url(links["MLflow"], secret)
     command = f"prefect worker start --pool {POOL} --type process --install-policy never".split()
-    worker = Part("the worker", [*_PYTHON, *command], environment, "started!")
+    worker = SupervisedProcess("the worker", [*_PYTHON, *command], environment, "started!")
     servers = dict(_servers(configs, server, common, taken))  # they may face the network, and get no secret
-    return Plan(prefect, mlflow, worker, servers, environment, api, secret, links)
+    return Services(prefect, mlflow, worker, servers, environment, api, secret, links)
 
 
 def _environment() -> dict[str, str]:
@@ -103,7 +103,7 @@ def _for_own_prefect(environment: Mapping[str, str], api: str, ui: str) -> dict[
     return {"PREFECT_HOME": str(home() / "prefect"), **kept, "PREFECT_API_URL": api, "PREFECT_UI_URL": ui}
 
 
-def _prefect(address: str, environment: dict[str, str], taken: dict[int, str]) -> Part:
+def _prefect(address: str, environment: dict[str, str], taken: dict[int, str]) -> SupervisedProcess:
     settings = {
         "PREFECT_UI_STATIC_DIRECTORY": str(home() / "prefect" / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -111,13 +111,15 @@ def _prefect(address: str, environment: dict[str, str], taken: dict[int, str]) -
     }
     listener = _claim(_port_of(address), "Prefect", "--prefect-port", taken)
     command = [*_PYTHON, "ctrflow.stack.prefect_app"]
-    return Part("Prefect", command, settings | environment, f"{address}/api/health", listener=listener)
+    return SupervisedProcess(
+        "Prefect", command, settings | environment, f"{address}/api/health", listener=listener
+    )
 
 
-def _mlflow(address: str, environment: dict[str, str], taken: dict[int, str]) -> Part:
+def _mlflow(address: str, environment: dict[str, str], taken: dict[int, str]) -> SupervisedProcess:
     listener = _claim(_port_of(address), "MLflow", "--mlflow-port", taken)
     command = [*_PYTHON, "ctrflow.stack.mlflow_app"]
-    return Part("MLflow", command, environment, f"{address}/health", listener=listener)
+    return SupervisedProcess("MLflow", command, environment, f"{address}/health", listener=listener)
 
 
 def _servers(
@@ -125,7 +127,7 @@ def _servers(
     first: ServerSettings,
     environment: Mapping[str, str],
     taken: dict[int, str],
-) -> Iterator[tuple[str, Part]]:
+) -> Iterator[tuple[str, SupervisedProcess]]:
     """Each takes two ports: for HTTP, and for gRPC."""
     for number, (path, config) in enumerate(configs.items()):
         port = first.port + 2 * number
@@ -149,7 +151,7 @@ def _servers(
             f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in fields.items()
         ]
         host = f"[{first.host}]" if ":" in first.host else first.host
-        part = Part(
+        part = SupervisedProcess(
             f"the server of {config.name}",
             [*_PYTHON, "ctrflow", "serve", config.name, *flags],
             environment,

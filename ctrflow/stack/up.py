@@ -22,9 +22,9 @@ from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxi
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.flows.guard import client_settings
 from ctrflow.serving.settings import ServerSettings
-from ctrflow.stack.processes import Part
+from ctrflow.stack.processes import SupervisedProcess
 from ctrflow.stack.runs import Runs
-from ctrflow.stack.services import LOOPBACK, Plan, make_plan
+from ctrflow.stack.services import LOOPBACK, Services, plan_services
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: Serve
     dashboards = Dashboards(
         prefect=f"http://{LOOPBACK}:{prefect_port}", mlflow=f"http://{LOOPBACK}:{mlflow_port}"
     )
-    plan = make_plan(configs, dashboards, server)
+    plan = plan_services(configs, dashboards, server)
     _check_schedules(configs)
     _close_output_to_others()
     signals: list[int] = []
@@ -69,7 +69,7 @@ def _check_schedules(configs: Mapping[Path, Config]) -> None:
         schedules_of(config.schedule, path)
 
 
-def _as_prefects_client(plan: Plan) -> AbstractContextManager[object]:
+def _as_prefects_client(plan: Services) -> AbstractContextManager[object]:
     """Sets up this process's own calls. They are not retried, since a dead part must be restarted at once."""
     from prefect.settings import temporary_settings
 
@@ -77,7 +77,7 @@ def _as_prefects_client(plan: Plan) -> AbstractContextManager[object]:
     return temporary_settings({"client.max_retries": 0, **credentials})
 
 
-def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list[int]) -> None:
+def _start(plan: Services, configs: Mapping[Path, Config], runs: Runs, signals: list[int]) -> None:
     log.info(
         "%-9s Prefect, MLflow, a worker and the model server; logs are in %s", "starting", home() / "logs"
     )
@@ -99,7 +99,7 @@ def _start(plan: Plan, configs: Mapping[Path, Config], runs: Runs, signals: list
         print(_addresses(plan, configs), flush=True)
 
 
-def _keep_running(plan: Plan, runs: Runs, signals: list[int]) -> None:
+def _keep_running(plan: Services, runs: Runs, signals: list[int]) -> None:
     for turn in takewhile(lambda _: not signals, count()):
         _tell_of_warnings(plan)
         for part in filter(None, [plan.prefect, plan.worker, *plan.others]):
@@ -111,12 +111,12 @@ def _keep_running(plan: Plan, runs: Runs, signals: list[int]) -> None:
         time.sleep(0.2)
 
 
-def _tell_of_warnings(plan: Plan) -> None:
+def _tell_of_warnings(plan: Services) -> None:
     for part in (plan.worker, *plan.servers.values()):
         part.tell_of_warnings()
 
 
-def _restart(part: Part, plan: Plan, runs: Runs) -> None:
+def _restart(part: SupervisedProcess, plan: Services, runs: Runs) -> None:
     if part is plan.worker:
         if plan.prefect and not plan.prefect.is_ready():
             return  # once there is a new worker, its runs could not be told from the dead ones
@@ -125,14 +125,14 @@ def _restart(part: Part, plan: Plan, runs: Runs) -> None:
         part.start()
 
 
-def _stop(parts: Sequence[Part]) -> None:
+def _stop(parts: Sequence[SupervisedProcess]) -> None:
     for part in parts:
         part.ask_to_stop()
     for part in parts:
         part.wait_for_end()
 
 
-def _end_runs(plan: Plan, runs: Runs, state: str, message: str) -> None:
+def _end_runs(plan: Services, runs: Runs, state: str, message: str) -> None:
     if plan.prefect:  # on the user's own server, the pool may have other workers
         runs.end_all(state, message)
 
@@ -148,7 +148,7 @@ def _call(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         log.info("%s", line)
 
 
-def _wait_for(parts: Sequence[Part | None], signals: list[int]) -> None:
+def _wait_for(parts: Sequence[SupervisedProcess | None], signals: list[int]) -> None:
     deadline = time.monotonic() + START_SECONDS
     for part in filter(None, parts):
         while not signals and (part.status is not None or not part.is_ready()):
@@ -170,7 +170,7 @@ def _close_output_to_others() -> None:
                 ) from None
 
 
-def _addresses(plan: Plan, configs: Mapping[Path, Config]) -> str:
+def _addresses(plan: Services, configs: Mapping[Path, Config]) -> str:
     lines = list(plan.links.items())
     for config, (address, part) in zip(configs.values(), plan.servers.items(), strict=True):
         grpc = found[0] if (found := re.search(r" and gRPC at \S+\d", part.said())) else ""

@@ -10,13 +10,13 @@ from ctrflow.bundle.format.manifest import Manifest, table_file
 from ctrflow.config.model import ModelConfig
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table
-from ctrflow.models.base import Fields, Lookup, build_architecture
-from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.models.base import Fields, TableRequest, build_architecture
+from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.plan import Plan
 from ctrflow.training.tables.device import Tables, on_device
 from ctrflow.training.tables.sharded import ShardedTables
-from ctrflow.training.tables.slices import Slice, fill_at_random
+from ctrflow.training.tables.slices import RowRange, fill_at_random
 
 SCORING_ROWS = 16_384
 GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26
@@ -37,14 +37,14 @@ class Network(nn.Module):
             self.shapes.append(Table(features.coders[last.coder].rows, table.dim, last.pooling))
         self.embedding: Tables | None = None
 
-    def allocate(self, plan: Plan, device: torch.device, peers: Peers, **options: Any) -> None:
+    def allocate(self, plan: Plan, device: torch.device, group: ProcessGroup, **options: Any) -> None:
         """`options` are TableBatchedEmbedding's."""
         self.architecture.to(device)
         if not self.shapes:
             return
         options["device"] = device
         if plan.placement == "sharded":
-            self.embedding = ShardedTables(plan, self.table_of, peers, options)
+            self.embedding = ShardedTables(plan, self.table_of, group, options)
         elif plan.pools:
             from ctrflow.training.tables.host import HostTables  # which needs Triton
 
@@ -53,18 +53,20 @@ class Network(nn.Module):
             self.embedding = on_device(self.shapes, self.table_of, options)
         fill_at_random(self.shapes, self.embedding.weights(), device)
 
-    def weights(self, peers: Peers = ALONE) -> dict[str, Slice]:
+    def weights(self, group: ProcessGroup = ALONE) -> dict[str, RowRange]:
         """Views of what this process holds of the model. A table goes by the name of its file."""
-        dense = {name: Slice.common(value, peers) for name, value in self.architecture.state_dict().items()}
+        dense = {
+            name: RowRange.common(value, group) for name, value in self.architecture.state_dict().items()
+        }
         tables = self.embedding.weights() if self.embedding else {}
         return dense | {table_file(number): own for number, own in tables.items()}
 
-    def share_buffers(self, peers: Peers) -> None:
+    def share_buffers(self, group: ProcessGroup) -> None:
         """A batch norm has followed its own process's rows. Buffers that agree are left as they are."""
-        kept = self.state_dict() if peers.count > 1 else {}
+        kept = self.state_dict() if group.count > 1 else {}
         for name, buffer in self.named_buffers():
             if name in kept and buffer.is_floating_point() and buffer.numel():
-                of_each = peers.of_each(buffer.cpu())
+                of_each = group.of_each(buffer.cpu())
                 if (of_each != of_each[0]).any():
                     buffer.copy_(of_each.mean(0))
 
@@ -84,7 +86,7 @@ class Network(nn.Module):
 
 
 def _share_tables(
-    features: FittedFeatures, lookups: Sequence[Lookup]
+    features: FittedFeatures, lookups: Sequence[TableRequest]
 ) -> tuple[list[int], list[Manifest.Table]]:
     """Each lookup's table, and the tables."""
     owners = [

@@ -27,7 +27,7 @@ def resolve_config(config: Config, base: Path) -> Config:
     if config.model.type == HUGECTR:
         _refuse_other_keys(config, {"file", "inputs"}, "The file describes the whole model")
         return _with_hugectr_file(config, base)
-    if config.model.is_own:
+    if config.model.is_custom:
         _refuse_other_keys(
             config, {"embedding_dim", "options"}, "Your module's settings go under model.options"
         )
@@ -63,9 +63,11 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
 
 def _with_own_module(config: Config, base: Path) -> Config:
     from ctrflow.models.base import Fields
-    from ctrflow.training.custom.importing import import_own
-    from ctrflow.training.custom.model_checks import rehearse
+    from ctrflow.training.custom.importing import import_custom
+    from ctrflow.training.custom.model_checks import check_custom_model
 
-    model = config.model.model_copy(update={"resolved": Resolved(code=import_own(config.model.type, base))})
-    rehearse(Fields.of(_plan(config)), model)
+    model = config.model.model_copy(
+        update={"resolved": Resolved(code=import_custom(config.model.type, base))}
+    )
+    check_custom_model(Fields.of(_plan(config)), model)
     return config.model_copy(update={"model": model})

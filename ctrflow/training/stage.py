@@ -13,11 +13,11 @@ from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.shards.files import count_rows
 from ctrflow.stages import run_stage
-from ctrflow.training.custom.importing import own_folder
+from ctrflow.training.custom.importing import custom_folder
 from ctrflow.training.defaults import sized_like, sized_model
 from ctrflow.training.distributed.job import Job
 from ctrflow.training.distributed.launch import run_in_processes
-from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.sampling import sample_negatives
 from ctrflow.training.loop.trainer import DivergedError, Trainer, Watch
 from ctrflow.training.outline import Outline
@@ -64,7 +64,7 @@ def train_model(
                 folder=folder,
                 # Beside the draft, which a new attempt empties.
                 checkpoints=folder.with_suffix(".checkpoint"),
-                own_code=own_folder() if model.is_own else None,
+                own_code=custom_folder() if model.is_custom else None,
             )
             try:
                 if plan.placement == "sharded":
@@ -90,13 +90,13 @@ def plan_training(
     return make_plan(measure_demand(outline, config), config, hardware)
 
 
-def run_job(job: Job, device: torch.device, watch: Watch | None, peers: Peers = ALONE) -> None:
+def run_job(job: Job, device: torch.device, watch: Watch | None, group: ProcessGroup = ALONE) -> None:
     """This process's part of it."""
-    threads, rows = torch.get_num_threads(), job.plan.batch_size // peers.count
+    threads, rows = torch.get_num_threads(), job.plan.batch_size // group.count
     torch.manual_seed(job.config.seed)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    trainer = Trainer(job.shards, job.sampled, job.model, job.config, device, job.start, job.plan, peers)
+    trainer = Trainer(job.shards, job.sampled, job.model, job.config, device, job.start, job.plan, group)
     try:
         if not job.plan.pools:  # with host tables, all threads are wanted for the passes over them
             torch.set_num_threads(max(1, min(threads, rows // ROWS_PER_THREAD)))

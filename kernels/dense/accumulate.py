@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels import streams as lanes
+from ctrflow.kernels import streams
 from ctrflow.kernels.optim.flat import grad_home
 
 PARTS, COLUMNS = 256, 16  # a tile of partial sums
@@ -21,7 +21,7 @@ PARTS, COLUMNS = 256, 16  # a tile of partial sums
 @contextmanager
 def _adding(parameter: Tensor, *inputs: Tensor) -> Iterator[Tensor]:
     """A tensor to fill, on the weights' lane. It is the gradient itself, unless there is one already."""
-    with lanes.beside("weights", *inputs):
+    with streams.beside("weights", *inputs):
         yield (new := grad_home(parameter) if parameter.grad is None else torch.empty_like(parameter))
         parameter.grad = new if parameter.grad is None else parameter.grad.add_(new)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Splice:
+class Concat:
     """The source is flat: a [samples, width] block for each process, one after another.
 
     `dims` are those of all lookups, and `blocks` the lookups that each block holds. A lookup that is in

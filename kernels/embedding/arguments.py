@@ -25,7 +25,7 @@ class Store(NamedTuple):
     squares: Tensor | None = None  # [elements] or [rows] float32: the sum or running mean of their squares
 
 
-class Batch(NamedTuple):
+class Lookups(NamedTuple):
     indices: Tensor
     offsets: Tensor
     weights: Tensor | None  # float32, one for each id

@@ -9,12 +9,11 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor, nn
 
-from ctrflow.kernels.embedding import custom_ops as operators
-from ctrflow.kernels.embedding import id_errors as faults
+from ctrflow.kernels.embedding import custom_ops, id_errors
 from ctrflow.kernels.embedding import state_dict as saved
-from ctrflow.kernels.embedding.arguments import Batch, Store
+from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import open_plan, plan_size
+from ctrflow.kernels.embedding.lookup_order import open_order, order_size
 
 Backend = Literal["triton", "torch"]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -22,7 +21,7 @@ _BUFFERS = Store._fields[3:]
 MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
 
 
-class Lookup(nn.Module):
+class EmbeddingBase(nn.Module):
     """The fields of `Store` from `weight` on are buffers, with an underscore before their names."""
 
     _weight: Tensor
@@ -51,7 +50,7 @@ class Lookup(nn.Module):
         self._anchor = torch.zeros(1, dtype=torch.float32, device=device, requires_grad=self._LEARNS)
         if self._LEARNS:  # its gradient means nothing, and adding to it would cost a launch
             self._anchor.register_post_accumulate_grad_hook(lambda anchor: setattr(anchor, "grad", None))
-        self._number = operators.enrol(self)  # a graph that the compiler captured has the old addresses
+        self._number = custom_ops.enrol(self)  # a graph that the compiler captured has the old addresses
 
     @property
     def backend(self) -> Backend:
@@ -71,9 +70,9 @@ class Lookup(nn.Module):
         weights = None if per_sample_weights is None else per_sample_weights.float()
         if weights is not None and not learns:
             weights = weights.detach()
-        size = plan_size(layout, Batch(indices, offsets, weights)) if learns else 0
+        size = order_size(layout, Lookups(indices, offsets, weights)) if learns else 0
         shape = (rows, layout.width, self._output_dtype, size)
-        return operators.look_up(
+        return custom_ops.look_up(
             self._anchor, indices, offsets, weights, self._number, *shape, self._deferred
         )[0]
 
@@ -84,7 +83,7 @@ class Lookup(nn.Module):
         """
         if fault := int(self._fault):
             self._fault.zero_()
-            raise faults.explain(fault, self._layout)
+            raise id_errors.explain(fault, self._layout)
 
     def _check_arguments(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
         """All that can be known without reading a value. Returns the rows of the output."""
@@ -126,9 +125,9 @@ class Lookup(nn.Module):
         folder = "triton" if self.backend == "triton" else "pytorch"
         return import_module(f"ctrflow.kernels.embedding.{folder}.backend")
 
-    def _fill(self, batch: Batch, out: Tensor, buffer: Tensor) -> None:
+    def _fill(self, batch: Lookups, out: Tensor, buffer: Tensor) -> None:
         if len(batch.offsets) > 1:
-            plan = open_plan(self._layout, batch, buffer) if len(buffer) else None
+            plan = open_order(self._layout, batch, buffer) if len(buffer) else None
             with torch.cuda.device_of(out):
                 self._implementation().forward(self._layout, self._store(), batch, out, plan)
 

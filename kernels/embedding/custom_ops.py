@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ctrflow.kernels.embedding.arguments import Batch
+from ctrflow.kernels.embedding.arguments import Lookups
 
 _modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _numbers = count()
@@ -52,8 +52,8 @@ def _allocate(anchor: Tensor, indices: Tensor, *arguments: Any) -> tuple[Tensor,
     return indices.new_empty(rows, width, dtype=dtype), indices.new_empty(plan_size, dtype=torch.int64)
 
 
-def _batch(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Batch:
-    return Batch(
+def _batch(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Lookups:
+    return Lookups(
         indices.contiguous(), offsets.contiguous(), None if weights is None else weights.contiguous()
     )
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ctrflow.kernels.embedding.arguments import Batch
+from ctrflow.kernels.embedding.arguments import Lookups
 from ctrflow.kernels.embedding.layout import Layout
 
 TILE = 2048  # lookups that one Triton program sorts
 
 
-class Plan(NamedTuple):
+class LookupOrder(NamedTuple):
     """All of it is int64 and lies in one buffer, whose size does not depend on the ids' values.
 
     The PyTorch back end uses only `fault` and `entries`, in which it keeps each lookup's row.
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     details: Tensor | None
 
 
-def _sizes(layout: Layout, batch: Batch) -> list[int]:
+def _sizes(layout: Layout, batch: Lookups) -> list[int]:
     count = batch.indices.shape[0]
     tiles = count // TILE + len(layout.features)
     details = count + 1 if batch.weights is not None or layout.has_mean else 0
@@ -37,16 +37,16 @@ def _padded(size: int) -> int:
     return (size + 15) // 16 * 16
 
 
-def tile_size(plan: Plan) -> int:
+def tile_size(plan: LookupOrder) -> int:
     return len(plan.entries) // len(plan.tile_table)
 
 
-def plan_size(layout: Layout, batch: Batch) -> int:
+def order_size(layout: Layout, batch: Lookups) -> int:
     return sum([_padded(size) for size in _sizes(layout, batch)])
 
 
-def open_plan(layout: Layout, batch: Batch, buffer: Tensor) -> Plan:
+def open_order(layout: Layout, batch: Lookups, buffer: Tensor) -> LookupOrder:
     sizes = _sizes(layout, batch)
     starts = accumulate(map(_padded, sizes), initial=0)
     fault, tables, spans, entries, details = (buffer[a : a + n] for a, n in zip(starts, sizes, strict=False))
-    return Plan(fault, tables, spans, entries, details if len(details) else None)
+    return LookupOrder(fault, tables, spans, entries, details if len(details) else None)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ctrflow.kernels.embedding.arguments import Store
-from ctrflow.kernels.embedding.base import Backend, Lookup
+from ctrflow.kernels.embedding.base import Backend, EmbeddingBase
 from ctrflow.kernels.embedding.layout import Layout, Table
 from ctrflow.kernels.embedding.pytorch.rows import every_row
 
 
-class QuantizedEmbedding(Lookup):
+class QuantizedEmbedding(EmbeddingBase):
     """`TableBatchedEmbedding`'s forward, over rows rounded to 256 even levels from least to greatest value.
 
     `TableBatchedEmbedding.quantize` makes one. One built here holds zeros, for `load_state_dict` to fill.

@@ -8,17 +8,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ctrflow.kernels.embedding.arguments import LR, WEIGHT_DECAY, Batch, RowGradients
-from ctrflow.kernels.embedding.base import FLOATS, Backend, Lookup
+from ctrflow.kernels.embedding.arguments import LR, WEIGHT_DECAY, Lookups, RowGradients
+from ctrflow.kernels.embedding.base import FLOATS, Backend, EmbeddingBase
 from ctrflow.kernels.embedding.gradients import Pending
 from ctrflow.kernels.embedding.layout import Layout, Table
-from ctrflow.kernels.embedding.lookup_order import open_plan
+from ctrflow.kernels.embedding.lookup_order import open_order
 from ctrflow.kernels.embedding.pytorch.rows import flush_decay
 from ctrflow.kernels.embedding.quantized import QuantizedEmbedding
-from ctrflow.kernels.optim.rules import RULES, Optimizer, Settings
+from ctrflow.kernels.optim.rules import RULES, Hyperparameters, Optimizer
 
 
-class TableBatchedEmbedding(Lookup):
+class TableBatchedEmbedding(EmbeddingBase):
     """Pools bags from many tables at once, and trains the tables during `backward`.
 
     The tables are buffers, not parameters: no dense gradient is ever made, and your optimiser does not
@@ -53,7 +53,7 @@ class TableBatchedEmbedding(Lookup):
         backend: Backend | None = None,
     ) -> None:
         """`features` names each feature's table. With `deferred`, backward leaves the step to `step()`."""
-        settings = Settings(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
+        settings = Hyperparameters(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
         layout, rule = Layout(tables, features, spare_columns), RULES[optimizer]
         weight = self._first_weights(layout.elements, dtype, device)
@@ -200,10 +200,10 @@ class TableBatchedEmbedding(Lookup):
             return value.detach().to(self._weight.device, dtype).reshape(())
         return self._weight.new_full((), value, dtype=dtype)
 
-    def _learn(self, batch: Batch, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+    def _learn(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
         store, kept, fault = self._store(), None, None
         if len(batch.offsets) > 1:
-            backend, plan = self._implementation(), open_plan(self._layout, batch, buffer)
+            backend, plan = self._implementation(), open_order(self._layout, batch, buffer)
             shared, fault = (self._layout, store, batch, plan, grad), plan.fault
             with torch.cuda.device_of(grad):
                 if len(weight_grad):
@@ -234,7 +234,7 @@ def _check_lr(lr: float, weight_decay: float) -> None:
         raise ValueError(f"weight_decay must be from 0 to below 1 / lr, not {weight_decay} at lr {lr}.")
 
 
-def _check_settings(optimizer: str, settings: Settings, dtype: torch.dtype) -> None:
+def _check_settings(optimizer: str, settings: Hyperparameters, dtype: torch.dtype) -> None:
     lr, eps, beta1, beta2, weight_decay, *_ = settings
     _check_lr(lr, weight_decay)
     if optimizer not in RULES:

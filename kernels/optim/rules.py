@@ -9,7 +9,7 @@ from torch.linalg import vector_norm
 Optimizer = Literal["sgd", "momentum", "nesterov", "adagrad", "rowwise_adagrad", "adam"]
 
 
-class Settings(NamedTuple):
+class Hyperparameters(NamedTuple):
     """`Store.settings`, read to the host."""
 
     lr: float
@@ -28,30 +28,30 @@ class Rule(NamedTuple):
     squares: Literal["row", "element"] | None = None
 
 
-def _sgd(settings: Settings, grad: Tensor) -> Tensor:
+def _sgd(settings: Hyperparameters, grad: Tensor) -> Tensor:
     return grad.mul_(-settings.lr)
 
 
-def _momentum(settings: Settings, grad: Tensor, moments: Tensor) -> Tensor:
+def _momentum(settings: Hyperparameters, grad: Tensor, moments: Tensor) -> Tensor:
     return moments.mul_(settings.beta1).add_(grad) * -settings.lr
 
 
-def _nesterov(settings: Settings, grad: Tensor, moments: Tensor) -> Tensor:
+def _nesterov(settings: Hyperparameters, grad: Tensor, moments: Tensor) -> Tensor:
     moments.mul_(settings.beta1).add_(grad)
     return grad.add_(moments, alpha=settings.beta1).mul_(-settings.lr)
 
 
-def _adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
+def _adagrad(settings: Hyperparameters, grad: Tensor, squares: Tensor) -> Tensor:
     squares.addcmul_(grad, grad)
     return grad.mul_(-settings.lr).div_(squares.sqrt().add_(settings.eps))
 
 
-def _rowwise_adagrad(settings: Settings, grad: Tensor, squares: Tensor) -> Tensor:
+def _rowwise_adagrad(settings: Hyperparameters, grad: Tensor, squares: Tensor) -> Tensor:
     squares += vector_norm(grad, dim=1).square_().div_(grad.shape[1])
     return grad.mul_((-settings.lr / squares.sqrt().add_(settings.eps))[:, None])
 
 
-def _adam(settings: Settings, grad: Tensor, moments: Tensor, squares: Tensor) -> Tensor:
+def _adam(settings: Hyperparameters, grad: Tensor, moments: Tensor, squares: Tensor) -> Tensor:
     moments.lerp_(grad, 1 - settings.beta1)
     squares.lerp_(grad.square_(), 1 - settings.beta2)
     spread = (squares / (1 - settings.beta2**settings.steps)).sqrt_().add_(settings.eps)

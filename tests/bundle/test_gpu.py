@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ctrflow
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu import caches
 from ctrflow.bundle.gpu import backend as gpu
 from ctrflow.bundle.gpu import tables as gpu_tables
@@ -45,7 +45,7 @@ def assert_agrees(folder, *how):
         [first(9, tags=[[]])],
         [first(7), shared, first(1), first(40, tags=["t4"])],
     ):
-        batch = Batch.of([reference._encode(request) for request in requests])
+        batch = RequestBatch.of([reference._encode(request) for request in requests])
         np.testing.assert_allclose(ours._score_batch(batch), reference._score_batch(batch), rtol=0, atol=1e-5)
 
 
@@ -89,12 +89,12 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
     (folder, rows), saved, on_cpu = many_tags, np.zeros(1), np.zeros(1)
     model, cached = on_device(folder, cache, percent), ctrflow.load(folder)
     for _ in range(2):
-        scores = model._score_batch(Batch.of([model._encode(rows)]), saved)
-        expected = cached._score_batch(Batch.of([cached._encode(rows)]), on_cpu)
+        scores = model._score_batch(RequestBatch.of([model._encode(rows)]), saved)
+        expected = cached._score_batch(RequestBatch.of([cached._encode(rows)]), on_cpu)
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-6)
     alone, none = {name: values[:1] for name, values in rows.items()}, np.zeros(1)
     np.testing.assert_allclose(
-        model._score_batch(Batch.of([model._encode(alone)]), none), expected[:1], atol=1e-6
+        model._score_batch(RequestBatch.of([model._encode(alone)]), none), expected[:1], atol=1e-6
     )
     assert not none  # too few ids to rewrite
     tables = model._backend._tables

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import ctrflow
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from tests.synthetic import build, click_log
 
 LOG = click_log(50, seed=1)
@@ -74,13 +74,13 @@ def test_a_shared_column_scores_as_if_repeated_and_its_bag_is_kept_once(every_op
 def test_requests_with_and_without_shared_bags_join_into_one_batch(model):
     columns = LOG.to_pydict()
     requests = [columns | {"tags": ["t1|t2"]}, columns, LOG[:1].to_pydict(), columns | {"tags": [[]]}] * 9
-    joined = model._score_batch(Batch.of([model._encode(request) for request in requests]))
+    joined = model._score_batch(RequestBatch.of([model._encode(request) for request in requests]))
     np.testing.assert_allclose(joined, np.concatenate(list(map(model.predict, requests))), atol=1e-6)
 
 
 def test_a_request_of_no_rows_joins_one_with_a_shared_bag(model):
     ranking = LOG.to_pydict() | {"tags": ["t1|t2"]}
-    batch = Batch.of([model._encode([]), model._encode(ranking)])
+    batch = RequestBatch.of([model._encode([]), model._encode(ranking)])
     np.testing.assert_array_equal(model._score_batch(batch), model.predict(ranking))
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.cpu.pooling import Lookup, Pooling
+from ctrflow.bundle.batch import RequestBatch
+from ctrflow.bundle.cpu.pooling import PooledFeature, Pooling
 from ctrflow.bundle.format.tables import write_table
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Placement, reads_on_gpu
@@ -38,8 +38,8 @@ def test_the_cpu_pools_rewritten_bags_exactly(tmp_path, kind, dim):
     clusters.rewrite_in_place(*bags, PADDING)
     assert np.count_nonzero(bags.indices) == reads < len(bags.indices)
     pooling, batch = (
-        Pooling([Lookup(0, table, False), Lookup(0, table, True)]),
-        Batch.of([Inputs.stack(len(expected), [], [], [bags])]),
+        Pooling([PooledFeature(0, table, False), PooledFeature(0, table, True)]),
+        RequestBatch.of([Inputs.stack(len(expected), [], [], [bags])]),
     )
     sums, means = np.hsplit(
         pooling.prepare(batch).fill(np.full((len(expected), 2 * dim), np.nan, "f4"), 0), 2
@@ -53,7 +53,9 @@ def test_the_cpu_reads_nothing_outside_a_table(tmp_path, bad):
     _, table, bags, expected = case(tmp_path, "fp32", 16, [9])
     bags.indices[5] = bad
     with pytest.raises(IndexError, match="outside its table"):
-        pooled = Pooling([Lookup(0, table, False)]).prepare(Batch.of([Inputs.stack(3, [], [], [bags])]))
+        pooled = Pooling([PooledFeature(0, table, False)]).prepare(
+            RequestBatch.of([Inputs.stack(3, [], [], [bags])])
+        )
         pooled.fill(np.empty_like(expected, "f4"), 0)
 
 

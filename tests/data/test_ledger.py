@@ -14,7 +14,7 @@ import pytest
 from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental import ingest_log as ledger
 from ctrflow.data.incremental.arrivals import find_arrivals, increment
-from ctrflow.data.incremental.ingest_log import Past, write_ledger
+from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.storage import partitions
@@ -69,7 +69,7 @@ class Logs:
             (folder := self.folder / f"ledger-{next(self._numbers)}").mkdir()
             data = SplitSummary.read(split)
             places = list(map(str, source.logs))
-            write_ledger(folder, split, read_part(split, "train"), data.label, places, source.past)
+            write_ingest_log(folder, split, read_part(split, "train"), data.label, places, source.past)
             self.past, self.trained = (
                 Past(folder.name, folder, data.tuned_until),
                 self.trained + Counter(items),

@@ -10,7 +10,7 @@ from ctrflow.config.data import DataConfig
 from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.sources.source import Source, preview
-from ctrflow.data.splitting import assignment as cutting
+from ctrflow.data.splitting import assignment
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.storage import partitions, spill
@@ -26,7 +26,7 @@ def small_pieces(monkeypatch):
     """So that small data goes through everything that large data does."""
     monkeypatch.setattr(partitions, "PARTITION_ROWS", 64)
     monkeypatch.setattr(spill, "BUCKET_ROWS", 64)
-    monkeypatch.setattr(cutting, "Histogram", lambda: Histogram(limit=16))
+    monkeypatch.setattr(assignment, "Histogram", lambda: Histogram(limit=16))
 
 
 def write(path, rows, **columns):

@@ -18,7 +18,7 @@ from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.encoder.requests import RequestReader
 from ctrflow.features.engines import load_engine
-from ctrflow.features.engines.executors import Workers
+from ctrflow.features.engines.executors import Executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.unfitted import unfitted
 from ctrflow.features.fitting.vocabulary_stats import CENSUS
@@ -83,7 +83,7 @@ def fit_and_encode(roles, partitions, rows):
             for path, partition in zip(paths, partitions, strict=True):
                 labelled = [{"clicked": 0} | row for row in as_records(partition)]
                 write_table(read_rows(labelled, [label, *columns]), path)
-            fit(unfitted(config, columns), label, paths, engine, Workers(), scratch)
+            fit(unfitted(config, columns), label, paths, engine, Executor(), scratch)
             encoder = Encoder(state)
             results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
             assert_same(results[-1].inputs, engine.load_encoder(state).encode(table))

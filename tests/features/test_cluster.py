@@ -91,18 +91,18 @@ def test_a_cluster_that_cannot_do_the_work_is_named(cluster, tmp_path, monkeypat
 @needs_nvtabular
 def test_the_scheduler_has_the_cures_before_it_opens_a_graph(cluster):
     """A graph names its modules in an order that the hash seed sets, and `dask.dataframe` needs a cure."""
-    from ctrflow.features.engines import nvtabular_patches as nvtabular_cures
+    from ctrflow.features.engines import nvtabular_patches
 
-    (client, start_worker), name = cluster, nvtabular_cures.__name__
+    (client, start_worker), name = cluster, nvtabular_patches.__name__
     client.run_on_scheduler(hide, "nvtabular")
-    with pytest.raises(InputError, match="cannot import NVTabular"), nvtabular_cures.running_on(client):
+    with pytest.raises(InputError, match="cannot import NVTabular"), nvtabular_patches.running_on(client):
         pass
     client.run_on_scheduler(lambda: sys.modules.pop("nvtabular"))
     assert not client.run_on_scheduler(lambda: name in sys.modules)
-    with nvtabular_cures.running_on(client):
+    with nvtabular_patches.running_on(client):
         assert client.run_on_scheduler(lambda: name in sys.modules)
     start_worker("a")
     client.wait_for_workers(1)
     client.run(hide, "nvtabular")
-    with pytest.raises(InputError, match="cannot import NVTabular"), nvtabular_cures.running_on(client):
+    with pytest.raises(InputError, match="cannot import NVTabular"), nvtabular_patches.running_on(client):
         pass

@@ -13,7 +13,7 @@ from ctrflow import InputError
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.storage import partitions
-from ctrflow.data.storage.keyed_table import Index
+from ctrflow.data.storage.keyed_table import KeyedTable
 from ctrflow.features import engines
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.shards.files import read_shard, shard_paths
@@ -125,7 +125,7 @@ def test_nothing_is_fitted_on_held_out_rows(tmp_path, engine):
     )
     assert first != second
     assert contents(first / STATE) == contents(second / STATE)
-    assert Index(coder_stem(second / STATE, 1)).find(pa.array(["Held-out"])) == [-1]
+    assert KeyedTable(coder_stem(second / STATE, 1)).find(pa.array(["Held-out"])) == [-1]
     assert {path.suffix for path in (second / STATE).iterdir()} == {".json", ".arrow", ".npy"}
 
 

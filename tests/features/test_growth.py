@@ -7,13 +7,13 @@ import pytest
 
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.readers.frames import read_rows
-from ctrflow.data.storage.keyed_table import KEY, Index
+from ctrflow.data.storage.keyed_table import KEY, KeyedTable
 from ctrflow.data.storage.partitions import read_table, write_table
 from ctrflow.data.values.columns import feature_columns, label_column
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import load_engine
-from ctrflow.features.engines.executors import Workers
-from ctrflow.features.fitting import vocabulary_stats as census
+from ctrflow.features.engines.executors import Executor
+from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import Earlier, origins
 from ctrflow.features.fitting.unfitted import unfitted
@@ -41,7 +41,7 @@ class Lineage:
         )
         for path, half in zip(paths, (table[: size // 2], table[size // 2 :]), strict=True):
             write_table(half, path)
-        fit(unfitted(config, self._columns), label, paths, self._engine, Workers(), folder, self.earlier)
+        fit(unfitted(config, self._columns), label, paths, self._engine, Executor(), folder, self.earlier)
         if not self.earlier:
             count_unknown(folder / STATE, paths, folder / CENSUS)
         self.earlier, self.features = (
@@ -49,7 +49,7 @@ class Lineage:
             FittedFeatures.read(folder / STATE),
         )
         return (
-            Index(coder_stem(folder / STATE, 0)).table[KEY].to_pylist()
+            KeyedTable(coder_stem(folder / STATE, 0)).table[KEY].to_pylist()
             if features.get("categorical")
             else None
         )
@@ -73,12 +73,12 @@ def test_known_values_keep_their_rows_and_new_ones_add_up_over_retrains(tmp_path
 
 
 def test_only_the_latest_long_values_wait_to_be_admitted(tmp_path, monkeypatch):
-    monkeypatch.setattr(census, "MAX_WAITING_BYTES", 10_000)
-    monkeypatch.setattr(census, "_MIN_UNMERGED_BYTES", 0)
+    monkeypatch.setattr(vocabulary_stats, "MAX_WAITING_BYTES", 10_000)
+    monkeypatch.setattr(vocabulary_stats, "_MIN_UNMERGED_BYTES", 0)
     line, values = Lineage(tmp_path), [f"{n:01000}" for n in range(60)]
     for day in (values[:40], values[40:]):
         line.fit({"x": day}, categorical=["x"])
-        waiting = read_table(census.waiting_path(line.earlier.census, 0))[KEY].to_pylist()
+        waiting = read_table(vocabulary_stats.waiting_path(line.earlier.census, 0))[KEY].to_pylist()
         assert len(waiting) == 10
         assert set(waiting) <= set(day[-20:])
 
@@ -129,7 +129,7 @@ def test_counts_and_click_rates_are_those_of_one_fit_on_all_rows(tmp_path, seed)
     np.testing.assert_allclose(
         line.encode(x=list(range(60))).dense, once.encode(x=list(range(60))).dense, atol=1e-6
     )
-    stored = Index(coder_stem(line.earlier.state, 0)).table.to_pylist()
+    stored = KeyedTable(coder_stem(line.earlier.state, 0)).table.to_pylist()
     assert {int(row[KEY]): row["count"] for row in stored} == Counter(everything["x"])
 
 

@@ -18,7 +18,7 @@ from ctrflow.flows.api import ask
 from ctrflow.flows.deploying import deploy
 from ctrflow.flows.embedded import _drain_queues, prefect_api
 from ctrflow.flows.redacting import RedactingFlow
-from ctrflow.flows.running import attend_once
+from ctrflow.flows.running import run_flow_once
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import flow_run_url
 from tests import processes
@@ -132,7 +132,7 @@ def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(shared):
         url = f"postgresql://db/mlflow?password={SIGNATURE}"
         raise InputError(f"{url} is down.") from ValueError(url)
 
-    flow = RedactingFlow(lambda name: attend_once(work), name="ctrflow-failing")
+    flow = RedactingFlow(lambda name: run_flow_once(work), name="ctrflow-failing")
     state = flow("quoting", return_state=True)
     _drain_queues()
     its = {"logs": {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}}

@@ -18,7 +18,7 @@ from ctrflow.dashboards import Dashboards, being_up
 from ctrflow.flows import automations
 from ctrflow.flows.deploying import _deploy, deploy
 from ctrflow.flows.embedded import _drain_queues
-from ctrflow.flows.running import attend_once
+from ctrflow.flows.running import run_flow_once
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import Result
 from tests.flows.project import Project, events, keep_busy
@@ -151,7 +151,7 @@ def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, mo
 
     pending = start("PENDING")
     with prefect.tags(tag):
-        prefect.flow(lambda: attend_once(complete_before_the_last_heartbeat), name="watched")()
+        prefect.flow(lambda: run_flow_once(complete_before_the_last_heartbeat), name="watched")()
     beat(dead := start("RUNNING"))
     _drain_queues()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from ctrflow.data.incremental.ingest_log import Ledger
+from ctrflow.data.incremental.ingest_log import IngestLog
 from ctrflow.registry.versions import open_model
 from tests.flows.project import DAY, Project, newest_artifact, versions
 from tests.processes import (
@@ -57,7 +57,7 @@ def traffic(server):
 
 def trained_and_held_out():
     with open_model("ads") as model:
-        entries = Ledger.read(model.handover(model.alias())).entries
+        entries = IngestLog.read(model.handover(model.alias())).entries
     return [(entry.trained, entry.held_out) for entry in entries]
 
 

@@ -16,7 +16,7 @@ from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import CleanResult, MonitorResult, ScoreResult
-from ctrflow.tasks.retraining import find_news
+from ctrflow.tasks.retraining import find_new_data
 from tests.flows.project import DAY, Project, events, newest_artifact, versions
 from tests.processes import call, call_prefect, serving, wait_for
 from tests.synthetic import click_log
@@ -46,7 +46,7 @@ def test_retraining_day_by_day(project, shared):
     )
 
     copy = project.add_day(1, click_log(DAY))
-    assert find_news.fn(Pipeline.open(project.config)).reason == (
+    assert find_new_data.fn(Pipeline.open(project.config)).reason == (
         f"no new data since the champion; {copy} has the same bytes as {copy.with_name('day-0.csv')}"
     )
 

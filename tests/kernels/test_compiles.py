@@ -60,7 +60,7 @@ def use_everything(samples, length):
 
 
 def use_placements(indices, offsets, samples):
-    from ctrflow.kernels.distributed.concat import Splice
+    from ctrflow.kernels.distributed.concat import Concat
     from ctrflow.kernels.distributed.permute_ids import copy_runs
     from ctrflow.training.tables.host_rows import HostRows
     from ctrflow.training.tables.row_cache import RowCache
@@ -68,7 +68,7 @@ def use_placements(indices, offsets, samples):
     cache = RowCache(HostRows(99, 128, 1), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)])
     moves = cache.plan(indices, offsets, samples).moves
     cache._copy(torch.zeros(samples * 129), moves.slots, packs=True)
-    splice, pooled = Splice([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
+    splice, pooled = Concat([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
     splice.forward(pooled.flatten().bfloat16(), pooled, None)
     splice.backward(pooled, pooled.flatten(), pooled.T)
     copy_runs(indices, offsets.long(), offsets.long(), samples)
@@ -87,24 +87,21 @@ def use_tiers(indices, offsets):
 
 
 def use_dense_layers(samples):
-    from ctrflow.kernels.dense import cross as triton_cross
-    from ctrflow.kernels.dense import dot_interaction as triton_dot
-    from ctrflow.kernels.dense import fm as triton_factors
+    from ctrflow.kernels.dense import cross, dot_interaction, fm, log_loss
     from ctrflow.kernels.dense import linear as triton_linear
-    from ctrflow.kernels.dense import log_loss as triton_loss
     from ctrflow.kernels.optim import flat
 
     x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))
     for out in (
         triton_linear.Logit.apply(triton_linear.Linear.apply(x, weight, bias, True), row, one),
-        triton_cross.Cross.apply(x, weight, weight, bias),
-        triton_dot.Dots.apply(x, x, 32),
-        triton_factors.SecondOrder.apply(x, 8),
+        cross.Cross.apply(x, weight, weight, bias),
+        dot_interaction.Dots.apply(x, x, 32),
+        fm.SecondOrder.apply(x, 8),
     ):
         out.backward(torch.ones_like(out))
     logits = torch.zeros(samples)
-    triton_loss.log_loss(logits, logits, logits, one, torch.zeros(4, 2, dtype=torch.float64))
+    log_loss.log_loss(logits, logits, logits, one, torch.zeros(4, 2, dtype=torch.float64))
     constants = flat.Constants(0.9, 0.999, 1e-8, 0.1)
     flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one[0], one[0] > 0)
 

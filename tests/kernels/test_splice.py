@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ctrflow.kernels.distributed.concat import Splice
+from ctrflow.kernels.distributed.concat import Concat
 
 BLOCKS = [[0, 2], [], [2, 3], [2]]  # lookup 1 is in none
 
@@ -26,7 +26,7 @@ def test_both_directions_match_float64(on_triton, use_triton, dims, spare, has_s
     def flat(of):
         return torch.cat([torch.cat(list(map(of, parts)), dim=1).flatten() for parts in blocks if parts])
 
-    splice, given = Splice(dims, BLOCKS, device, use_triton), shares.to(device) if has_shares else None
+    splice, given = Concat(dims, BLOCKS, device, use_triton), shares.to(device) if has_shares else None
     source, pooled = flat(torch.detach).float().to(device), torch.full(expected.shape, 7.0, device=device)
     splice.forward(source, pooled, given)
     torch.testing.assert_close(pooled.cpu().double(), expected, rtol=0, atol=2e-6)

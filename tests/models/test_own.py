@@ -7,7 +7,7 @@ import torch
 from ctrflow import InputError
 from ctrflow.config.schema import Config
 from ctrflow.models.base import Fields, build_architecture
-from ctrflow.training.custom import model_checks as rehearsal
+from ctrflow.training.custom import model_checks
 from ctrflow.training.resolving import resolve_config
 from tests.synthetic import settings
 
@@ -36,7 +36,7 @@ def own_path(monkeypatch):
 
 @pytest.fixture
 def unrehearsed(monkeypatch):
-    monkeypatch.setattr(rehearsal, "rehearse", lambda *_: None)
+    monkeypatch.setattr(model_checks, "rehearse", lambda *_: None)
 
 
 def resolve(folder, files, **model):

@@ -12,7 +12,7 @@ from ctrflow.serving.observability.model_metrics import model_families
 from ctrflow.serving.protocol.calls import Asked, Call, is_within
 from ctrflow.serving.protocol.limits import Refusal
 from ctrflow.serving.runtime import batching
-from ctrflow.serving.runtime.commands import Lineup, Release, Start
+from ctrflow.serving.runtime.commands import ModelSet, Release, Start
 from ctrflow.serving.runtime.service import BULK_BYTES, Service
 from ctrflow.serving.settings import ServerSettings
 from tests.serving.traffic import ROWS
@@ -29,7 +29,7 @@ def service(built, tmp_path):
         grpc_address="",
     )
     made = Service(start)
-    made.swap(made.load(Lineup(champion=Release(name="ads", version="1", folder=built.bundle))))
+    made.swap(made.load(ModelSet(champion=Release(name="ads", version="1", folder=built.bundle))))
     return made
 
 
@@ -69,7 +69,7 @@ def test_what_arrives_together_is_one_batch_and_a_bad_request_fails_alone(servic
 
 
 def test_a_row_that_overflows_the_model_fails_alone(service, expected):
-    bundle = service.cast.champion.bundle
+    bundle = service.loaded.champion.bundle
     poisoned, score = bundle._encode([ROWS[3]]).dense[0, 0], bundle._backend.score
     bundle._backend.score = lambda batch, _: np.where(batch.dense[:, 0] == poisoned, np.nan, score(batch))
     answers = together(service, [[row] for row in ROWS])
@@ -103,7 +103,7 @@ def test_requests_that_are_slower_than_their_bytes_say_are_refused_in_time(servi
         return ["scored"] * len(calls)
 
     async def send():
-        lane = batching.Lane(work, 1.0, service.metrics)
+        lane = batching.BatchQueue(work, 1.0, service.metrics)
         await lane.submit(Call(lambda: 0.001, 50_000_000))
         slow = [lane.submit(Call(lambda: 0.9, 400_000)) for _ in range(10)]
         return await asyncio.gather(*slow, return_exceptions=True)
@@ -113,10 +113,10 @@ def test_requests_that_are_slower_than_their_bytes_say_are_refused_in_time(servi
 
 def test_a_version_number_that_is_used_again_gets_its_own_counters(service, every_operator):
     service.swap(
-        service.load(Lineup(champion=Release(name="ads", version="1", folder=every_operator.bundle)))
+        service.load(ModelSet(champion=Release(name="ads", version="1", folder=every_operator.bundle)))
     )
     together(service, [ROWS])
-    values = next(model_families([service.cast.champion.metrics])).samples
+    values = next(model_families([service.loaded.champion.metrics])).samples
     assert {sample.labels["column"]: sample.value for sample in values} == dict.fromkeys(
         ["price", "user", "city", "tags", "time"], 20
     )

@@ -6,8 +6,8 @@ import pytest
 from ctrflow import InputError
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.registry.reference import parse_model
-from ctrflow.serving.rollout.bundle_copies import Copies
-from ctrflow.serving.runtime.commands import Lineup, Release
+from ctrflow.serving.rollout.bundle_copies import BundleCopies
+from ctrflow.serving.runtime.commands import ModelSet, Release
 
 
 def make_newer(path):
@@ -15,9 +15,9 @@ def make_newer(path):
 
 
 def test_what_a_newer_server_left_is_refused_by_name_and_not_deleted(built, tmp_path, caplog):
-    copies = Copies(parse_model("ads"))
+    copies = BundleCopies(parse_model("ads"))
     release = Release(name="ads", version="1", folder=copies.take(built.bundle))
-    copies.keep_only(Lineup(champion=release))
+    copies.keep_only(ModelSet(champion=release))
     assert copies.last_good() == release
     make_newer(release.folder.parent / "last-good.json")
     assert copies.last_good() is None
@@ -29,4 +29,4 @@ def test_what_a_newer_server_left_is_refused_by_name_and_not_deleted(built, tmp_
     with pytest.raises(InputError, match="has format 99"):
         copies.take(source)
     assert (theirs / "model.onnx").exists()
-    copies.keep_only(Lineup(champion=release))
+    copies.keep_only(ModelSet(champion=release))

@@ -25,7 +25,7 @@ from ctrflow.dashboards import Dashboards, read_secret
 from ctrflow.flows.embedded import server_at_hand
 from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack import processes as parts
-from ctrflow.stack.services import make_plan
+from ctrflow.stack.services import plan_services
 from tests import forks, processes
 from tests.flows.project import Project, keep_busy
 from tests.processes import CTRFLOW, free_port, is_listening, running, wait_for
@@ -303,7 +303,7 @@ def test_host_opens_only_the_model_server_which_does_not_get_the_secret(tmp_path
     dashboards = Dashboards(prefect=f"http://127.0.0.1:{prefect}", mlflow=f"http://127.0.0.1:{mlflow}")
     settings = ServerSettings(model="", host="0.0.0.0", no_auth=True, port=port)
     with temporary_settings({"api.url": f"http://localhost:{prefect}/api"}):  # which names the server to come
-        plan = make_plan(load_configs([config]), dashboards, settings)
+        plan = plan_services(load_configs([config]), dashboards, settings)
     listening = {its.laddr for its in psutil.Process().net_connections() if its.status == "LISTEN"}
     assert {("127.0.0.1", prefect), ("127.0.0.1", mlflow)} <= listening
     assert plan.secret in str(vars(plan.worker))
@@ -318,7 +318,7 @@ def test_a_teams_profile_gets_no_secret_and_a_database_elsewhere_is_noticed(tmp_
     config, (prefect, mlflow, port) = Project(tmp_path / "project").config, [free_port() for _ in range(3)]
     dashboards = Dashboards(prefect=f"http://127.0.0.1:{prefect}", mlflow=f"http://127.0.0.1:{mlflow}")
     with temporary_settings({"ui_url": "http://127.0.0.1:1"}):
-        plan = make_plan(load_configs([config]), dashboards, ServerSettings(model="", port=port))
+        plan = plan_services(load_configs([config]), dashboards, ServerSettings(model="", port=port))
     assert plan.links["Prefect"] == f"{dashboards.prefect}/?secret={plan.secret}"
     assert plan.shares_database == bool(variable)
 

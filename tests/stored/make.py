@@ -20,7 +20,6 @@ from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR
 from ctrflow.config.schema import Config
 from ctrflow.environment import home
-from ctrflow.evaluation.drift import request_log_format as log_format
 from ctrflow.kernels.embedding import state_dict as saved
 from ctrflow.registry import entries
 from ctrflow.registry.client import connect
@@ -126,9 +125,9 @@ MAKERS = {
         if kind != CONFIG.model.type
     },
     HANDOVER.name: handover,
-    f"checkpoint-{checkpoint.Index.FORMAT}": interrupted,
+    f"checkpoint-{checkpoint.CheckpointIndex.FORMAT}": interrupted,
     f"registry-{entries.CURRENT_FORMAT}": registry,
-    f"request-log-{log_format.FORMAT}": requests,
+    f"request-log-{request_log_format.FORMAT}": requests,
     f"tables-{saved.FORMAT}": tables,
 }
 

@@ -4,8 +4,8 @@ import json
 import multiprocessing
 import os
 
-from ctrflow.training.distributed.job import Job, Seat
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.job import Job, Rank
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.distributed.worker import join
 from ctrflow.training.loop import trainer
 from ctrflow.training.outline import Outline
@@ -56,7 +56,11 @@ def _spawn(function, *arguments):
 
 
 def _count_sent(sent):
-    exchange, start_sum, train_on = Peers.start_exchange, Peers.start_sum, trainer.Trainer.train_on
+    exchange, start_sum, train_on = (
+        ProcessGroup.start_exchange,
+        ProcessGroup.start_sum,
+        trainer.Trainer.train_on,
+    )
     now = {}
 
     def counted_exchange(self, values, sizes, *others):
@@ -75,17 +79,17 @@ def _count_sent(sent):
         now["steps"] = self.progress.step - before
         sent.update({kind: sent.get(kind, 0) + size for kind, size in now.items()})
 
-    Peers.start_exchange, Peers.start_sum = counted_exchange, counted_sum
+    ProcessGroup.start_exchange, ProcessGroup.start_sum = counted_exchange, counted_sum
     trainer.Trainer.train_on = counted_steps
 
 
 def _member(jobs, rank, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    peers, device = join(Seat(job=jobs[0], rank=rank, local_rank=rank, threads=1, meeting=folder / "meeting"))
+    group, device = join(Rank(job=jobs[0], rank=rank, local_rank=rank, threads=1, meeting=folder / "meeting"))
     _count_sent(sent := {})
     for job in jobs:
         sent.clear()
-        run_job(job, device, None, peers)
+        run_job(job, device, None, group)
         (job.folder / f"sent-{rank}.json").write_text(json.dumps(sent))
-        peers.all(True)
+        group.all(True)
     os._exit(0)

@@ -12,7 +12,7 @@ from ctrflow.bundle.format.manifest import cache_file
 from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheConfig
-from ctrflow.export import cache_stage as caching
+from ctrflow.export import cache_stage
 from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.stage import export_bundle
 from ctrflow.features.shards.files import read_shard, shard_paths
@@ -24,7 +24,7 @@ FASTER, SLOWER = Timing.of([2] * 7, [1] * 7, 9), Timing.of([1] * 7, [2] * 7, 9)
 
 def rebuilt(built, **cache):
     config = built.config.model_copy(update={"cache": CacheConfig(**cache)})
-    folder = caching.build_caches(config, built.shards, built.weights)
+    folder = cache_stage.build_caches(config, built.shards, built.weights)
     bundle = export_bundle(config, built.split, built.profile, built.shards, built.weights, folder)
     return CacheReport.read(folder), bundle
 
@@ -73,7 +73,7 @@ def test_requests_and_tables_are_rewritten_alike_and_unknown_ids_stay(built):
     [("auto", FASTER, "on: "), ("auto", SLOWER, "off: "), (True, SLOWER, "forced on: ")],
 )
 def test_the_cache_is_on_where_it_wins_or_is_forced(built, monkeypatch, enabled, timing, verdict):
-    monkeypatch.setattr(caching, "time_on_cpu", lambda *_: timing)
+    monkeypatch.setattr(cache_stage, "time_on_cpu", lambda *_: timing)
     report, bundle = rebuilt(built, enabled=enabled)
     assert report.caches[0].verdict.startswith(verdict)
     is_on = verdict != "off: "
@@ -94,7 +94,7 @@ def test_the_cache_is_on_where_it_wins_or_is_forced(built, monkeypatch, enabled,
 
 @pytest.mark.parametrize("spare", [0, -1])
 def test_sums_that_crowd_the_memory_are_read_only_if_forced(built, monkeypatch, caplog, spare):
-    for module in (caching, caches):
+    for module in (cache_stage, caches):
         monkeypatch.setattr(module, "time_on_cpu", lambda *_: FASTER)
     _, bundle = rebuilt(built, enabled="auto")
     size = sum(np.load(path).nbytes for path in bundle.glob("table-*.npy"))
@@ -150,7 +150,7 @@ def test_other_weights_get_their_own_sums_and_no_others(built, tmp_path):
 
 
 def test_traffic_counts_the_last_training_rows(built, monkeypatch):
-    monkeypatch.setattr(caching, "COUNTED_IDS", 1000)
+    monkeypatch.setattr(cache_stage, "COUNTED_IDS", 1000)
     inputs = read_shard(shard_paths(built.shards, "train")[-1]).inputs
     traffic = Traffic(rebuilt(built, enabled=True)[1])
     rows = int(traffic.reads(0, is_cached=False).sum())

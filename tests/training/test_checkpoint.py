@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from ctrflow.training.checkpoints import checkpoint
 from ctrflow.training.checkpoints.checkpoint import Progress, load_checkpoint, save_checkpoint
 from ctrflow.training.distributed.process_group import ALONE
-from ctrflow.training.tables.slices import Slice
+from ctrflow.training.tables.slices import RowRange
 
 CPU = torch.device("cpu")
 
 
 def slices(**tensors):
-    return {name: Slice.common(values, ALONE) for name, values in tensors.items()}
+    return {name: RowRange.common(values, ALONE) for name, values in tensors.items()}
 
 
 def state(start):
@@ -37,9 +37,9 @@ def test_any_buffer_comes_back_from_many_files(tmp_path, monkeypatch):
 def test_rows_pass_between_any_numbers_of_processes(rows, before, after, piece):
     whole = torch.arange(rows)
     for rank in range(after):
-        own = Slice(torch.full_like(whole[rank::after], -1), range(rank, rows, after))
+        own = RowRange(torch.full_like(whole[rank::after], -1), range(rank, rows, after))
         for other in range(before):
-            for stored in Slice(whole[other::before], range(other, rows, before)).pieces(piece):
+            for stored in RowRange(whole[other::before], range(other, rows, before)).pieces(piece):
                 own.take_from(stored)
         assert torch.equal(own.values, whole[rank::after])
 

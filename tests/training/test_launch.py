@@ -13,7 +13,7 @@ import torch
 
 from ctrflow import CtrflowError
 from ctrflow.config.model import ModelConfig, Resolved
-from ctrflow.training.custom.importing import import_own
+from ctrflow.training.custom.importing import import_custom
 from ctrflow.training.distributed import torchrun
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.stage import train_model
@@ -57,7 +57,7 @@ def members():
 def own_model(folder, **options):
     (folder / "own_net.py").write_text(OWN)
     return ModelConfig(
-        type="own_net:Net", options=options, resolved=Resolved(code=import_own("own_net:Net", folder))
+        type="own_net:Net", options=options, resolved=Resolved(code=import_custom("own_net:Net", folder))
     )
 
 

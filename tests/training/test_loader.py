@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ctrflow import CtrflowError
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.shards.files import Shard, shard_path, shard_paths, write_shard
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loading import loader
 from ctrflow.training.loading.loader import Loader
 
@@ -76,7 +76,7 @@ def test_processes_share_out_the_batches_of_one(tmp_path_factory, sizes, size, c
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loader, "WINDOW_SHARDS", 2)
         sources = [
-            Loader(paths, [2], size, DEVICE, Peers(*at))
+            Loader(paths, [2], size, DEVICE, ProcessGroup(*at))
             for at in [(0, 1), *((n, count) for n in range(count))]
         ]
     for whole, *shares in islice(zip(*(source.shuffled(5, start) for source in sources), strict=True), 8):
@@ -88,7 +88,7 @@ def test_processes_share_out_the_batches_of_one(tmp_path_factory, sizes, size, c
 
 
 def test_a_process_reads_little_more_than_its_share_of_the_shards(tmp_path, monkeypatch):
-    source, read = Loader(write(tmp_path, [1000] * 16), [0], 2000, DEVICE, Peers(0, 4)), []
+    source, read = Loader(write(tmp_path, [1000] * 16), [0], 2000, DEVICE, ProcessGroup(0, 4)), []
     monkeypatch.setattr(source, "_read", lambda shard, real=source._read: read.append(shard) or real(shard))
     assert len(list(source._windows((0, 0), 0))) == 2 and 4 <= len(read) <= 6
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ctrflow.training.checkpoints.checkpoint import Index
+from ctrflow.training.checkpoints.checkpoint import CheckpointIndex
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 from tests.training.members import job_in, run_alone, run_together
 from tests.training.placed import COLUMNS, arrays_of, assert_same_weights, twenty_steps, write_placed_shards
@@ -133,7 +133,7 @@ def test_a_checkpoint_resumes_under_another_placement(together, alone, name):
 
 def test_a_checkpoint_of_several_processes_resumes_in_one(together, alone, shards, tmp_path, caplog):
     checkpoints = together["stateful"].checkpoints
-    assert len(Index.read(checkpoints).files) == len(together["stateful"].plan.processes)
+    assert len(CheckpointIndex.read(checkpoints).files) == len(together["stateful"].plan.processes)
     with caplog.at_level("INFO", "ctrflow"):
         resumed = run_alone(
             job_in(tmp_path / "w", shards, *twenty_steps(**STATEFUL), checkpoints=checkpoints)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu.caches import open_for_cpu
 from ctrflow.bundle.cpu.onnx_session import dense_part
 from ctrflow.bundle.cpu.pooling import Pooling
@@ -31,7 +31,7 @@ class CpuBackend:
         fitting = CALL_VALUES // (self._pooling.width + features.dense_width)
         self._call_rows = threads * max(fitting // MIN_CALL_ROWS, 1) * MIN_CALL_ROWS
 
-    def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
+    def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
         if saved is not None:
             for bag in self.cached_bags:
                 saved[bag] += np.count_nonzero(batch.bags[bag].indices == PADDING)

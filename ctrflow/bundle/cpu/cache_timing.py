@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from ctrflow.bundle.batch import Batch
-from ctrflow.bundle.cpu.pooling import Lookup, Pooling
+from ctrflow.bundle.batch import RequestBatch
+from ctrflow.bundle.cpu.pooling import PooledFeature, Pooling
 from ctrflow.cache.clusters import Clusters
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import PADDING
@@ -44,13 +44,13 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def in_batches(bags: Sequence[Bags]) -> list[Batch]:
+def in_batches(bags: Sequence[Bags]) -> list[RequestBatch]:
     rows = len(bags[0].lengths)
-    whole = Batch.of([Inputs.stack(rows, [], [], bags)])
+    whole = RequestBatch.of([Inputs.stack(rows, [], [], bags)])
     return [whole.part(start, start + BATCH_ROWS) for start in range(0, rows, BATCH_ROWS)]
 
 
-def time_on_cpu(clusters: Clusters, lookups: Sequence[Lookup], held_out: Mapping[int, Bags]) -> Timing:
+def time_on_cpu(clusters: Clusters, lookups: Sequence[PooledFeature], held_out: Mapping[int, Bags]) -> Timing:
     """`lookups` are those of one coder's tables, with their sums. `held_out` is by feature."""
     lookups = [lookup for lookup in lookups if lookup.feature in held_out]
     features = sorted({lookup.feature for lookup in lookups})

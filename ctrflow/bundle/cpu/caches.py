@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ctrflow.bundle.cpu.cache_timing import Timing, time_on_cpu
-from ctrflow.bundle.cpu.pooling import Lookup
+from ctrflow.bundle.cpu.pooling import PooledFeature
 from ctrflow.bundle.format.manifest import Manifest, cache_file
 from ctrflow.bundle.format.tables import StoredTable, read_tables
 from ctrflow.bundle.format.traffic import Traffic
@@ -35,10 +35,10 @@ def tables_of_bags(features: FittedFeatures, layout: Sequence[Manifest.Table]) -
 
 def lookups_of(
     features: FittedFeatures, pairs: Sequence[tuple[int, int]], tables: Mapping[int, StoredTable]
-) -> list[Lookup]:
+) -> list[PooledFeature]:
     """`pairs` are a manifest's `lookups`. Those of other tables are left out."""
     return [
-        Lookup(feature, tables[table], features.sparse[feature].pooling == "mean")
+        PooledFeature(feature, tables[table], features.sparse[feature].pooling == "mean")
         for feature, table in pairs
         if table in tables
     ]
@@ -46,7 +46,7 @@ def lookups_of(
 
 def open_for_cpu(
     folder: Path, manifest: Manifest, features: FittedFeatures, mode: CacheMode
-) -> tuple[list[Lookup], dict[int, Clusters]]:
+) -> tuple[list[PooledFeature], dict[int, Clusters]]:
     """The model's lookups, and by coder the caches that are in use."""
     stored = read_tables(folder, manifest)
     tables, caches = dict(enumerate(stored)), dict[int, Clusters]()

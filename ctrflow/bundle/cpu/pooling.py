@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu.simd import AHEAD, add_rows
 from ctrflow.bundle.format.tables import StoredTable
 from ctrflow.features.operators.coder import PADDING
@@ -22,7 +22,7 @@ _PIECE = 1024  # ids whose places are listed at once, give or take a bag
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # Numba has no float16
 
 
-class Lookup(NamedTuple):
+class PooledFeature(NamedTuple):
     feature: int  # a batch's one-hot columns count first, and then its bags
     table: StoredTable
     is_mean: bool
@@ -31,7 +31,7 @@ class Lookup(NamedTuple):
 class Pooling:
     """A bag's ids may be those of partial sums. PADDING may only end a bag, and is not read."""
 
-    def __init__(self, lookups: Sequence[Lookup]) -> None:
+    def __init__(self, lookups: Sequence[PooledFeature]) -> None:
         self._kept, self.width, lines = lookups, 0, []
         for feature, (rows, scales, sums), is_mean in lookups:
             arrays = (rows.itemsize, *map(address, (rows, scales, sums)), len(sums))
@@ -39,14 +39,14 @@ class Pooling:
             self.width += rows.shape[1]
         self._lookups = np.array(lines, _LOOKUP)
 
-    def prepare(self, batch: Batch) -> "Pooled":
+    def prepare(self, batch: RequestBatch) -> "Pooled":
         return Pooled(self, batch)
 
 
 class Pooled:
     """One batch's bags, ready to be pooled a few rows at a time, so that the vectors stay in the cache."""
 
-    def __init__(self, pooling: Pooling, batch: Batch) -> None:
+    def __init__(self, pooling: Pooling, batch: RequestBatch) -> None:
         self._pooling, self._batch, self._arrays = pooling, batch, list[np.ndarray]()
         for indices, offsets in batch.bags:
             self._arrays += [np.ascontiguousarray(indices, np.int32), np.ascontiguousarray(offsets, np.int64)]

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu.backend import CpuBackend
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, Manifest
 from ctrflow.bundle.format.traffic import Traffic
@@ -24,7 +24,7 @@ from ctrflow.config.schema import CacheMode
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
-from ctrflow.kernels import streams as lanes
+from ctrflow.kernels import streams
 from ctrflow.models.base import Fields, build_architecture
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def open_on_gpu(
         raise InputError(
             "There is no GPU that torch can use. Choose the device cpu, or install a CUDA build."
         )
-    if manifest.model.is_own:
+    if manifest.model.is_custom:
         log.warning("Warning: a bundle holds your own module only as ONNX, so it is scored on the CPU.")
         return cpu
     torch.cuda.empty_cache()  # of a version that is no longer served
@@ -113,7 +113,7 @@ class GpuBackend:
                 ids = sum(max(rows * length, MIN_GRAPH_IDS) for length in lengths)
                 self._graphs[rows] = _Graph(self, rows, ids, pool)
 
-    def score(self, batch: Batch, saved: np.ndarray | None = None) -> np.ndarray:
+    def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
         scores = np.empty(len(batch.dense), np.float32)
         for start in range(0, len(scores), GRAPH_ROWS[-1]):
             out = scores[start : start + GRAPH_ROWS[-1]]
@@ -188,7 +188,7 @@ class _Graph:
         # It compiles the kernels. On the stream below, it would share cuBLAS's scratch memory with the graphs
         # of a version that is serving meanwhile.
         backend.forward(self.staging, self._words)
-        with torch.cuda.stream(lanes.stream(backend._device, "step")):
+        with torch.cuda.stream(streams.stream(backend._device, "step")):
             # Not `torch.cuda.graph`, which would stop the device while another version serves.
             self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
@@ -199,7 +199,7 @@ class _Graph:
                 self._graph.capture_end()
         self._done = torch.cuda.Event()
 
-    def run(self, batch: Batch) -> np.ndarray:
+    def run(self, batch: RequestBatch) -> np.ndarray:
         used = self.staging.fill(batch)
         if self._is_ragged:
             self._words[:used].copy_(self._pinned[:used], non_blocking=True)
@@ -209,7 +209,7 @@ class _Graph:
         return self._scores
 
 
-def _trial_batch(features: FittedFeatures, traffic: Traffic, rows: int) -> Batch:
+def _trial_batch(features: FittedFeatures, traffic: Traffic, rows: int) -> RequestBatch:
     """Random values, but real bags, which reach sums and hot rows."""
     rng, ids, bags = np.random.default_rng(0), [], []
     for number, feature in enumerate(features.sparse):
@@ -218,4 +218,4 @@ def _trial_batch(features: FittedFeatures, traffic: Traffic, rows: int) -> Batch
             bags.append(held_out.take(rng.integers(len(held_out.lengths), size=rows)))
         else:
             ids.append(rng.integers(1, features.coders[feature.coder].rows, size=rows))
-    return Batch.of([Inputs.stack(rows, list(rng.random((features.dense_width, rows))), ids, bags)])
+    return RequestBatch.of([Inputs.stack(rows, list(rng.random((features.dense_width, rows))), ids, bags)])

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.features.state import FittedFeatures
 
@@ -30,7 +30,7 @@ class StagingPlan:
             for _ in range(dim)
         ]
 
-    def count_ids(self, batch: Batch) -> int:
+    def count_ids(self, batch: RequestBatch) -> int:
         return sum(len(batch.bags[bag].indices) for bag in self.bags)
 
     def parts(self, rows: int, ids: int) -> list[slice]:
@@ -49,7 +49,7 @@ class Staging:
         self._ids = ids.reshape(rows, plan.ids_width)
         self._bag_of_row = bag_of_row.reshape(plan.bag_features, rows)
 
-    def fill(self, batch: Batch) -> int:
+    def fill(self, batch: RequestBatch) -> int:
         """Returns how many words are in use. Rows past the batch keep earlier values, which are valid."""
         rows, used = len(batch.dense), 0
         self._dense[:rows], self._ids[:rows] = batch.dense, batch.ids

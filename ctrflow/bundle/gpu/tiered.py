@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ctrflow.bundle.format.tables import StoredTable
 from ctrflow.cache.clusters import Clusters
-from ctrflow.cache.placement import Demand, Placement, place
+from ctrflow.cache.placement import Placement, RowDemand, place
 from ctrflow.errors import CtrflowError
 from ctrflow.kernels.tiered.arguments import ALIGN, Group, Line, Tiers
 
@@ -95,7 +95,7 @@ def placements_within(
 ) -> list[Placement]:
     """For `budget` bytes of the device, which hold the maps too."""
     demands = [
-        Demand(counts, clusters, 4 * table.rows.shape[1], table.rows[0].nbytes)
+        RowDemand(counts, clusters, 4 * table.rows.shape[1], table.rows[0].nbytes)
         for table, clusters, counts in zip(tables, caches, reads, strict=True)
     ]
     return place(demands, budget - map_bytes(tables, caches))

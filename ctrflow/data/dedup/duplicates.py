@@ -15,7 +15,7 @@ import pyarrow as pa
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import Bucket, Fate, Sources
 from ctrflow.data.dedup.overlaps import UNKNOWN_LABEL, OverlapCounter, Overlaps
-from ctrflow.data.incremental.ingest_log import Entry, Past
+from ctrflow.data.incremental.ingest_log import IngestedFile, Past
 from ctrflow.data.storage.partitions import PARTITION_ROWS, read_table
 from ctrflow.data.storage.spill import Spill
 from ctrflow.data.values.columns import Column
@@ -36,7 +36,7 @@ class ReadFile(NamedTuple):
 class Duplicates(NamedTuple):
     fates: np.ndarray  # a Fate for each of today's rows, on disk
     checksums: list[tuple[int, int]]  # of each file, for its entry in the ledger
-    continued: list[Entry | None]  # for each file, the entry that it takes over
+    continued: list[IngestedFile | None]  # for each file, the entry that it takes over
     found_again: set[str]  # the keys of the entries whose rows are among today's
     relabelled: np.ndarray  # the places in the ledger's labels that are corrected
     has_unknown_labels: bool  # a new file repeats rows whose labels the ledger lacks
@@ -73,7 +73,7 @@ def find_duplicates(
     def checksum(number: int, rows: int) -> tuple[int, int]:
         return rows, (sums[starts[number] + rows] - sums[starts[number]]) % 2**64
 
-    def begins_with(number: int, entry: Entry) -> bool:
+    def begins_with(number: int, entry: IngestedFile) -> bool:
         """A ledger of format 1 has no checksums, so there the name must do."""
         rows = entry.checksum[0] if entry.checksum else 0
         return not entry.checksum or (rows <= files[number].rows and checksum(number, rows) == entry.checksum)
@@ -121,12 +121,12 @@ def find_duplicates(
     )
 
 
-def _comparable(past: Past, files: Sequence[ReadFile], identity: Identity) -> list[Entry]:
+def _comparable(past: Past, files: Sequence[ReadFile], identity: Identity) -> list[IngestedFile]:
     """The entries whose rows could be among today's."""
     names = {name for file in files for name in (file.key, file.place)}
     spans = np.array([file.times for file in files if file.times]).reshape(-1, 2)
 
-    def is_near(entry: Entry) -> bool:
+    def is_near(entry: IngestedFile) -> bool:
         if not (identity.time and entry.times):
             return bool(entry.trained)
         return bool(((spans[:, 0] <= entry.times[1]) & (entry.times[0] <= spans[:, 1])).any())
@@ -135,7 +135,7 @@ def _comparable(past: Past, files: Sequence[ReadFile], identity: Identity) -> li
     return [entry for entry in remembered if entry.key in names or entry.place in names or is_near(entry)]
 
 
-def _spill_trained(past: Past, entry: Entry, position: int, spill: Spill) -> None:
+def _spill_trained(past: Past, entry: IngestedFile, position: int, spill: Spill) -> None:
     for start in range(0, entry.trained, PARTITION_ROWS):
         hashes, labels = (
             stored[start : start + PARTITION_ROWS] for stored in (past.hashes(entry), past.labels(entry))
@@ -185,10 +185,10 @@ def _buckets(spill: Spill, sources: Sources) -> Iterator[tuple[Bucket, np.ndarra
 
 
 def _sources(
-    entries: Sequence[Entry],
+    entries: Sequence[IngestedFile],
     files: Sequence[ReadFile],
     ends: np.ndarray,
-    grown_from: Sequence[Sequence[Entry]],
+    grown_from: Sequence[Sequence[IngestedFile]],
     past: Past | None,
 ) -> Sources:
     """A file follows an earlier source of the same bytes, or else the file of its name that it grew from."""
@@ -248,7 +248,7 @@ def _refuse_unclear(overlaps: Overlaps, sources: Sources, places: Sequence[str])
 
 
 def _leave_out_forgotten(
-    entry: Entry, has_grown: bool, fates: np.ndarray, paths: Sequence[Path], start: int, past: Past
+    entry: IngestedFile, has_grown: bool, fates: np.ndarray, paths: Sequence[Path], start: int, past: Past
 ) -> None:
     """For a file with the name of one whose hashes are no longer kept. `fates` are its own rows'."""
     if not (entry.times and (time := past.ledger.time)):
@@ -265,8 +265,8 @@ def _leave_out_forgotten(
 
 
 def _continued(
-    files: Sequence[ReadFile], repeated: Sequence[tuple[Entry, int]], past: Past | None
-) -> list[Entry | None]:
+    files: Sequence[ReadFile], repeated: Sequence[tuple[IngestedFile, int]], past: Past | None
+) -> list[IngestedFile | None]:
     """A file's own entry, or that of a file which it has overwritten and whose rows it holds."""
     found = [past.entries.get(file.key) if past else None for file in files]
     for entry, number in reversed(repeated):
@@ -280,7 +280,7 @@ def _continued(
     return found
 
 
-def _relabelled(entries: Sequence[Entry], fates: np.ndarray) -> np.ndarray:
+def _relabelled(entries: Sequence[IngestedFile], fates: np.ndarray) -> np.ndarray:
     places, position = [np.empty(0, np.int64)], 0
     for entry in entries:
         own, position = fates[position : position + entry.trained], position + entry.trained

@@ -24,7 +24,7 @@ RELABELLED = "relabelled.npy"  # in a split: the places in the earlier ledger's 
 REMEMBERED_ROWS = 1 << 25
 
 
-class Entry(Record):
+class IngestedFile(Record):
     key: str  # of its bytes
     place: str
     trained: int  # its rows that were learnt from it, or from an earlier file that it continues
@@ -41,33 +41,33 @@ class Entry(Record):
         """Whether the next retrain must read its file again."""
         return bool(self.held_out or self.copies)
 
-    def spanning(self, rows: pa.Table, time: Column | None) -> "Entry":
+    def spanning(self, rows: pa.Table, time: Column | None) -> "IngestedFile":
         if time is None:
             return self
         times = np.append(rows[time.key].to_numpy(), self.times or [])
         return self.model_copy(update={"times": (float(times.min()), float(times.max()))})
 
 
-class Ledger(StoredRecord):
+class IngestLog(StoredRecord):
     FILE: ClassVar[str] = "ledger.json"
     FORMAT: ClassVar[int] = 2  # 1 has no labels, checksums or data.id
 
     columns: tuple[Column, ...]  # that tell rows apart, with the time
     time: Column | None
     declared: Identity | None = None  # by data.id, which then tells them apart instead
-    entries: tuple[Entry, ...]  # oldest first
+    entries: tuple[IngestedFile, ...]  # oldest first
 
     @property
     def identity(self) -> Identity:
         return self.declared or Identity(columns=self.columns, time=self.time)
 
 
-class Reading(StoredRecord):
+class IngestedRows(StoredRecord):
     """What a split adds to the ledger. It lies in the split's folder."""
 
     FILE: ClassVar[str] = "reading.json"
 
-    ledger: Ledger  # with an entry for each file, in order, that counts only this split's rows
+    ledger: IngestLog  # with an entry for each file, in order, that counts only this split's rows
     continued: tuple[str | None, ...]  # for each file, the key of the earlier entry that it takes over
 
 
@@ -82,25 +82,25 @@ class Past:
     unfinished: frozenset[str] = frozenset()  # the places of those that are still being written
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger.read(self.folder)
+    def ledger(self) -> IngestLog:
+        return IngestLog.read(self.folder)
 
     @cached_property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, IngestedFile]:
         return {entry.key: entry for entry in self.ledger.entries}
 
     @cached_property
-    def by_place(self) -> dict[str, list[Entry]]:
+    def by_place(self) -> dict[str, list[IngestedFile]]:
         """The entries of the files that have had each name, newest first."""
-        found: dict[str, list[Entry]] = {}
+        found: dict[str, list[IngestedFile]] = {}
         for entry in reversed(self.ledger.entries):
             found.setdefault(entry.place, []).append(entry)
         return found
 
-    def hashes(self, entry: Entry) -> np.ndarray:
+    def hashes(self, entry: IngestedFile) -> np.ndarray:
         return self._stored(HASHES, entry, np.uint64)
 
-    def labels(self, entry: Entry) -> np.ndarray:
+    def labels(self, entry: IngestedFile) -> np.ndarray:
         if not (self.folder / LABELS).exists():
             return np.broadcast_to(np.uint8(UNKNOWN_LABEL), len(self.hashes(entry)))
         return self._stored(LABELS, entry, np.uint8)
@@ -112,13 +112,13 @@ class Past:
             found |= known[np.minimum(np.searchsorted(known, hashes), len(known) - 1)] == hashes
         return found
 
-    def _stored(self, name: str, entry: Entry, kind: type) -> np.ndarray:
+    def _stored(self, name: str, entry: IngestedFile, kind: type) -> np.ndarray:
         if entry.start is None or not entry.trained:
             return np.empty(0, kind)
         return np.load(self.folder / name, mmap_mode="r")[entry.start : entry.start + entry.trained]
 
 
-def write_ledger(
+def write_ingest_log(
     folder: Path,
     split: Path,
     train: Iterator[pa.Table],
@@ -127,7 +127,7 @@ def write_ledger(
     past: Past | None,
 ) -> None:
     """The ledger of `past`, with the `train` rows of `split` added. `places` name the split's files."""
-    reading, (earlier, present) = Reading.read(split), (past.entries, past.present) if past else ({}, {})
+    reading, (earlier, present) = IngestedRows.read(split), (past.entries, past.present) if past else ({}, {})
     read, firsts = reading.ledger, dict[str, int]()  # of files with the same bytes, the first has the rows
     for number, entry in enumerate(read.entries):
         firsts.setdefault(entry.key, number)
@@ -146,7 +146,7 @@ def write_ledger(
     for name, kind in ((HASHES, np.uint64), (LABELS, np.uint8)):
         np.lib.format.open_memmap(folder / name, "w+", kind, (size,))
 
-    def remembered(entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+    def remembered(entry: IngestedFile) -> tuple[np.ndarray, np.ndarray]:
         assert past
         labels, start = np.array(past.labels(entry)), entry.start or 0
         labels[relabelled[(start <= relabelled) & (relabelled < start + len(labels))] - start] ^= 1
@@ -171,7 +171,7 @@ def write_ledger(
     read.model_copy(update={"entries": tuple(placed)}).write(folder)
 
 
-def _starts(entries: Sequence[Entry]) -> dict[str, int]:
+def _starts(entries: Sequence[IngestedFile]) -> dict[str, int]:
     """Where the hashes of each entry that keeps them go."""
     starts, size = {}, 0
     for entry in reversed(entries):

@@ -13,7 +13,7 @@ from ctrflow.data.dedup.duplicates import Duplicates, ReadFile, find_duplicates
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import Fate
 from ctrflow.data.dedup.near_copies import refuse_near_copies
-from ctrflow.data.incremental.ingest_log import RELABELLED, Entry, Past
+from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
 from ctrflow.data.side_tables import Join, SideTable, store
 from ctrflow.data.sources.locations import DataFile
 from ctrflow.data.sources.source import FILE_CELLS, Source
@@ -51,7 +51,7 @@ class NoNewRows(TooFewRows):
 class Intake(NamedTuple):
     fates: np.ndarray  # [files, fates]: how many of each file's rows had each Fate
     checksums: list[tuple[int, int]]  # of each file
-    continued: list[Entry | None]  # for each file, the entry of the ledger that it takes over
+    continued: list[IngestedFile | None]  # for each file, the entry of the ledger that it takes over
     bad_rows: int
 
     @property

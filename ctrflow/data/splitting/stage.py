@@ -11,7 +11,7 @@ import pyarrow as pa
 from ctrflow.config.data import FileFormat
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import Fate
-from ctrflow.data.incremental.ingest_log import Entry, Ledger, Reading
+from ctrflow.data.incremental.ingest_log import IngestedFile, IngestedRows, IngestLog
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.assignment import PARTS, Assignment, Part, assign, ordered
@@ -156,10 +156,10 @@ def _describe(name: str, sha: str, rows: int, train_rows: int) -> SourceFile:
     return SourceFile(name=name, digest=sha, rows=rows, train_rows=train_rows)
 
 
-def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.ndarray) -> Reading:
+def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.ndarray) -> IngestedRows:
     """Without the files' places, since a split is reused when they are renamed."""
     entries = tuple(
-        Entry(
+        IngestedFile(
             key=source.key(file),
             place="",
             trained=trained,
@@ -171,13 +171,15 @@ def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.
             source.logs, train_rows, intake.kept, intake.fates[:, Fate.COPY], intake.checksums, strict=True
         )
     )
-    ledger = Ledger(
+    ledger = IngestLog(
         columns=identity.columns,
         time=time_column(source.config),
         declared=identity if identity.is_declared else None,
         entries=entries,
     )
-    return Reading(ledger=ledger, continued=tuple(entry.key if entry else None for entry in intake.continued))
+    return IngestedRows(
+        ledger=ledger, continued=tuple(entry.key if entry else None for entry in intake.continued)
+    )
 
 
 def _train_rows(paths: Sequence[Path], source: Source, assigned: Assignment, kept: np.ndarray) -> np.ndarray:

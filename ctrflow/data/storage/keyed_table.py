@@ -24,7 +24,7 @@ ABSENT = -1
 _LAG = 12  # keys between two steps of a search
 
 
-def write_index(stem: Path, table: pa.Table) -> None:
+def write_keyed_table(stem: Path, table: pa.Table) -> None:
     """The keys must be distinct."""
     # Copied, since Arrow would write a slice with some of the bytes that were cut off.
     table = table.take(np.arange(len(table)))
@@ -33,13 +33,13 @@ def write_index(stem: Path, table: pa.Table) -> None:
     np.save(stem.with_suffix(".npy"), _fill(hash_all(keys)))
 
 
-def copy_index(stem: Path, target: Path) -> None:
+def copy_keyed_table(stem: Path, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
     for suffix in (".arrow", ".npy"):
         shutil.copyfile(stem.with_suffix(suffix), target.with_suffix(suffix))
 
 
-class Index:
+class KeyedTable:
     def __init__(self, stem: Path) -> None:
         self.table, slots = read_table(stem.with_suffix(".arrow")), mapped(stem.with_suffix(".npy"))
         data, offsets = text_buffers(keys := whole(self.table[KEY]))
@@ -102,7 +102,8 @@ def find_rows(
 ) -> None:
     """Writes each key's int32 row or ABSENT, and its uint32 hash. All but `step` and `count` are addresses.
 
-    Key n is `text[spans[n * step] : spans[n * step + 1]]`. `index` is `Index.arrays`, and its count of slots.
+    Key n is `text[spans[n * step] : spans[n * step + 1]]`. `index` is `KeyedTable.arrays`, and its count
+    of slots.
     A search is three reads, each waiting for the last. So each key's steps are taken some keys apart, and
     meanwhile the memory works. If `beside` is the address of four bytes for each row, those are fetched too.
     """

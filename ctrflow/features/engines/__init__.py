@@ -12,7 +12,7 @@ import pyarrow as pa
 from ctrflow.config.features import EngineName, FeaturesConfig
 from ctrflow.errors import InputError
 from ctrflow.features.encoder.encoder import Encoder
-from ctrflow.features.engines.executors import Workers
+from ctrflow.features.engines.executors import Executor
 from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.state import FittedFeatures
 
@@ -29,7 +29,7 @@ class Engine(Protocol):
     """A module."""
 
     def summarise(
-        self, features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
+        self, features: FittedFeatures, partitions: Sequence[Path], workers: Executor, scratch: Path
     ) -> Summary: ...
 
     def load_encoder(self, folder: Path) -> Encoder: ...

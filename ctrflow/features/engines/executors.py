@@ -22,7 +22,7 @@ EMPTY_SECONDS = 300.0  # how long a cluster may be without workers, as while it 
 
 
 @dataclass(frozen=True)
-class Workers:
+class Executor:
     client: Any = None  # Dask's, or None for this process's threads
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -40,10 +40,10 @@ class Workers:
 
 
 @contextmanager
-def open_workers(address: str | None, shared: Path) -> Iterator[Workers]:
+def open_executor(address: str | None, shared: Path) -> Iterator[Executor]:
     """`shared` is a folder that the workers must see too."""
     if address is None:
-        yield Workers()
+        yield Executor()
         return
     from distributed import Client, KilledWorker
 
@@ -57,7 +57,7 @@ def open_workers(address: str | None, shared: Path) -> Iterator[Workers]:
     threading.Thread(target=_close_when_empty, args=(client, done, empty), daemon=True).start()
     try:
         _check_cluster(client, shared)
-        yield Workers(client)
+        yield Executor(client)
     except KilledWorker as error:
         raise CtrflowError("Dask workers died again and again on one task. Give them more memory.") from error
     except (Exception, CancelledError) as error:

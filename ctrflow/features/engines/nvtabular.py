@@ -20,15 +20,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctrflow.data.storage.dictionaries import positions
-from ctrflow.data.storage.keyed_table import KEY, Index
+from ctrflow.data.storage.keyed_table import KEY, KeyedTable
 from ctrflow.data.storage.partitions import read_table
 from ctrflow.features.encoder.encoder import Encoder, code
 from ctrflow.features.engines import Summary
-from ctrflow.features.engines.executors import Workers
+from ctrflow.features.engines.executors import Executor
 from ctrflow.features.engines.nvtabular_patches import (
     HAS_CUDF,
     Categorify,
-    Lookup,
+    LookUpIds,
     Normalize,
     make_df,
     nvt,
@@ -61,7 +61,7 @@ class _Group:
 
 
 def summarise(
-    features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
+    features: FittedFeatures, partitions: Sequence[Path], workers: Executor, scratch: Path
 ) -> Summary:
     import dask.dataframe  # only after the cures
 
@@ -97,7 +97,7 @@ class _NVTabularEncoder(Encoder):
         self._lock = threading.Lock()  # pandas builds an index's hash table on first use, unguarded
         self._lookups = []
         indexes = {
-            number: _frame({KEY: Index(coder_stem(folder, number)).table[KEY].to_numpy()})
+            number: _frame({KEY: KeyedTable(coder_stem(folder, number)).table[KEY].to_numpy()})
             .set_index(KEY)
             .index
             for number, coder in enumerate(self.features.coders)
@@ -107,7 +107,7 @@ class _NVTabularEncoder(Encoder):
             if group.dense:
                 self._scaling = _workflow(_scaled(group.dense), _Group(group.dense, {}))
             if group.sparse:
-                lookup = Lookup({name: indexes[feature.coder] for name, feature in group.sparse.items()})
+                lookup = LookUpIds({name: indexes[feature.coder] for name, feature in group.sparse.items()})
                 self._lookups.append(
                     (group, _workflow(list(group.sparse) >> lookup, _Group({}, group.sparse)))
                 )

@@ -110,7 +110,7 @@ def _moments(frame: Any) -> dict[str, Moments]:
 
 class Categorify(nvt.ops.Categorify):
     """Only counts. Stock, it refuses a threshold together with a cap, and breaks ties by an unstable sort,
-    so the engine ranks its counts. `Lookup` takes the place of its transform.
+    so the engine ranks its counts. `LookUpIds` takes the place of its transform.
     """
 
     def transform(self, selector: Any, frame: Any) -> Any:
@@ -121,7 +121,7 @@ class Categorify(nvt.ops.Categorify):
         return dict.fromkeys(columns, (1, 1))
 
 
-class Lookup(nvt.ops.Operator):
+class LookUpIds(nvt.ops.Operator):
     """Each value's row in its vocabulary, or -1.
 
     Categorify's own transform hashes the whole vocabulary again for each partition. It misplaces nulls

@@ -14,7 +14,7 @@ from ctrflow.data.storage.keyed_table import KEY
 from ctrflow.data.storage.partitions import read_table
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import Summary
-from ctrflow.features.engines.executors import Workers
+from ctrflow.features.engines.executors import Executor
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.scaling import DenseFeature, Moments
 from ctrflow.features.state import FittedFeatures, SparseFeature
@@ -23,7 +23,7 @@ MIN_WAITING_BYTES = 8 << 20
 
 
 def summarise(
-    features: FittedFeatures, partitions: Sequence[Path], workers: Workers, scratch: Path
+    features: FittedFeatures, partitions: Sequence[Path], workers: Executor, scratch: Path
 ) -> Summary:
     moments = [Moments()] * len(features.dense)
     totals: dict[tuple[int, bool], _Counts] = defaultdict(_Counts)

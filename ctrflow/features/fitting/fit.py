@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.storage.keyed_table import KEY, write_index
+from ctrflow.data.storage.keyed_table import KEY, write_keyed_table
 from ctrflow.data.storage.partitions import read_table
 from ctrflow.data.values.columns import Column
 from ctrflow.features.encoder.encoder import code
 from ctrflow.features.engines import Engine, Summary
-from ctrflow.features.engines.executors import Workers
+from ctrflow.features.engines.executors import Executor
 from ctrflow.features.fitting.growth import Earlier, grow, origins
 from ctrflow.features.fitting.vocabulary_stats import CENSUS, tally_path
 from ctrflow.features.operators import Buckets
@@ -28,7 +28,7 @@ def fit(
     label: Column,
     partitions: Sequence[Path],
     engine: Engine,
-    workers: Workers,
+    workers: Executor,
     stage: Path,
     earlier: Earlier | None = None,
 ) -> None:
@@ -44,7 +44,7 @@ def fit(
         tally, coder = tallies[statistic.feature], statistic.feature.coder
         if earlier:  # as one more fold, which no row of today is in
             before, is_new = origins(counted, features, coder)
-            past = np.load(tally_path(earlier.census, number))[:, before] * ~is_new
+            past = np.load(tally_path(earlier.vocabulary_stats, number))[:, before] * ~is_new
             tally = Tally(*map(np.vstack, zip(tally, past, strict=True)))
         by_id, by_fold = statistic.operator.fit(tally, features.coders[coder].unknown)
         np.save(statistic_path(folder, number), by_id)
@@ -58,7 +58,7 @@ def _with_summary(features: FittedFeatures, summary: Summary, folder: Path) -> F
     """Writes the vocabularies."""
     coders = list(features.coders)
     for number, ranked in summary.vocabularies:
-        write_index(coder_stem(folder, number), pa.table({KEY: ranked[KEY], "count": ranked["count"]}))
+        write_keyed_table(coder_stem(folder, number), pa.table({KEY: ranked[KEY], "count": ranked["count"]}))
         coders[number] = coders[number].model_copy(update={"size": len(ranked)})
     dense = tuple(
         feature.fitted(moments) for feature, moments in zip(features.dense, summary.moments, strict=True)
@@ -67,7 +67,7 @@ def _with_summary(features: FittedFeatures, summary: Summary, folder: Path) -> F
 
 
 def _with_edges(
-    features: FittedFeatures, label: Column, partitions: Sequence[Path], workers: Workers
+    features: FittedFeatures, label: Column, partitions: Sequence[Path], workers: Executor
 ) -> FittedFeatures:
     coders = list(features.coders)
     quantiled = {
@@ -93,7 +93,7 @@ def _histograms(features: Sequence[SparseFeature], label: Column, path: Path) ->
 
 
 def _tally(
-    features: FittedFeatures, label: Column, partitions: Sequence[Path], workers: Workers, folder: Path
+    features: FittedFeatures, label: Column, partitions: Sequence[Path], workers: Executor, folder: Path
 ) -> dict[SparseFeature, Tally]:
     tallies = {
         statistic.feature: Tally(

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.data.storage.dictionaries import whole
-from ctrflow.data.storage.keyed_table import ABSENT, KEY, Index, write_index
+from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
 from ctrflow.data.storage.partitions import read_table
-from ctrflow.features.fitting import vocabulary_stats as census
+from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.features.fitting.vocabulary_stats import LEAD, OTHERS, SEEN
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.state import FittedFeatures, coder_stem
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Earlier:
     state: Path
-    census: Path
+    vocabulary_stats: Path
     retrains: int  # that led to it
 
 
@@ -33,9 +33,9 @@ def grow(
     """Writes the vocabularies into `state`, and their census into `counted`. `plan` gives their limits."""
     features = FittedFeatures.read(earlier.state)
     coders, admitted, evicted = list(features.coders), 0, 0
-    for number, before in census.vocabularies(features):
+    for number, before in vocabulary_stats.vocabularies(features):
         limits = plan.coders[number].model_dump(include={"min_count", "max_size"})
-        recent = census.count_values(features, number, partitions)
+        recent = vocabulary_stats.count_values(features, number, partitions)
         size, new = _grow(number, before.model_copy(update=limits), earlier, recent, state, counted)
         coders[number] = before.model_copy(update={**limits, "size": size})
         admitted, evicted = admitted + new, evicted + before.size + new - size
@@ -46,7 +46,7 @@ def grow(
 def origins(counted: Path, features: FittedFeatures, coder: int) -> tuple[np.ndarray, np.ndarray]:
     """For each id, the one that its value had before, and whether that was an unknown bucket's."""
     ids = np.arange(features.coders[coder].rows)
-    if not (path := census.origins_path(counted, coder)).exists():
+    if not (path := vocabulary_stats.origins_path(counted, coder)).exists():
         return ids, np.zeros(len(ids), bool)
     before, unknown = np.load(path), features.coders[coder].unknown
     return before, (ids >= unknown.stop) & (before < unknown.stop)
@@ -56,9 +56,12 @@ def _grow(
     coder: int, vocabulary: Vocabulary, earlier: Earlier, recent: pa.Table, state: Path, counted: Path
 ) -> tuple[int, int]:
     """The vocabulary's new size, and how many of its values are new. Known values keep their order."""
-    index, now, size = Index(coder_stem(earlier.state, coder)), earlier.retrains + 1, vocabulary.size
+    index, now, size = KeyedTable(coder_stem(earlier.state, coder)), earlier.retrains + 1, vocabulary.size
     rows = index.find(whole(recent[KEY]))
-    is_known, waited = rows != ABSENT, read_table(census.waiting_path(earlier.census, coder))
+    is_known, waited = (
+        rows != ABSENT,
+        read_table(vocabulary_stats.waiting_path(earlier.vocabulary_stats, coder)),
+    )
     totals, waited = _with_waiting(newcomers := recent.filter(pa.array(~is_known)), waited, now)
     # As in a fit from scratch, other columns count only for a value that the leading one never had.
     lead, others = totals[LEAD].to_numpy(), totals[OTHERS].to_numpy()
@@ -75,20 +78,25 @@ def _grow(
     total = np.concatenate([index.table["count"].to_numpy() + lately[:, :size].sum(axis=0), count[eligible]])
     seen = np.zeros(len(total), np.int32)
     if earlier.retrains:
-        seen[:size] = np.load(census.seen_path(earlier.census, coder))
+        seen[:size] = np.load(vocabulary_stats.seen_path(earlier.vocabulary_stats, coder))
     seen[lately.any(axis=0)] = now
     kept = np.arange(len(total))
     if len(kept) > vocabulary.max_size:  # those unseen for longest go, and among them the rarest
         kept = np.sort(np.lexsort([-total, -lately[1], -lately[0], -seen])[: vocabulary.max_size])
 
     values = pa.concat_arrays([whole(index.table[KEY]), whole(totals[KEY]).take(eligible)]).take(kept)
-    write_index(coder_stem(state, coder), pa.table({KEY: values, "count": total[kept]}))
-    np.save(census.seen_path(counted, coder), seen[kept])
+    write_keyed_table(coder_stem(state, coder), pa.table({KEY: values, "count": total[kept]}))
+    np.save(vocabulary_stats.seen_path(counted, coder), seen[kept])
     before = vocabulary.ids(np.where(kept < size, kept, ABSENT), values)
-    np.save(census.origins_path(counted, coder), np.concatenate([np.arange(vocabulary.first_known), before]))
+    np.save(
+        vocabulary_stats.origins_path(counted, coder),
+        np.concatenate([np.arange(vocabulary.first_known), before]),
+    )
     still_waits = np.ones(len(totals), bool)
     still_waits[admitted := eligible[kept[kept >= size] - size]] = False
-    census.write_waiting(pa.concat_tables([totals.filter(pa.array(still_waits)), waited]), counted, coder)
+    vocabulary_stats.write_waiting(
+        pa.concat_tables([totals.filter(pa.array(still_waits)), waited]), counted, coder
+    )
     return len(kept), len(admitted)
 
 

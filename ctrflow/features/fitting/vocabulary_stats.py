@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.dictionaries import counts
-from ctrflow.data.storage.keyed_table import ABSENT, KEY, Index
+from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable
 from ctrflow.data.storage.partitions import read_table, write_table
 from ctrflow.data.storage.sizes import row_bytes
 from ctrflow.features.operators import Vocabulary
@@ -63,7 +63,7 @@ def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None
     """After a fit from scratch, which keeps only the values that it admits."""
     features = FittedFeatures.read(state)
     for coder, _ in vocabularies(features):
-        latest, known = partitions[::-1][:FIRST_PARTITIONS], Index(coder_stem(state, coder))
+        latest, known = partitions[::-1][:FIRST_PARTITIONS], KeyedTable(coder_stem(state, coder))
         found = count_values(features, coder, latest, known, MAX_WAITING_BYTES)
         write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
 
@@ -72,7 +72,7 @@ def count_values(
     features: FittedFeatures,
     coder: int,
     partitions: Sequence[Path],
-    unless_in: Index | None = None,
+    unless_in: KeyedTable | None = None,
     most_bytes: float = math.inf,
 ) -> pa.Table:
     """COUNTS, by rising value. No further partition is counted once the values take `most_bytes`."""
@@ -96,7 +96,7 @@ def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
     write_table(table, waiting_path(folder, coder))
 
 
-def _count(features: FittedFeatures, coder: int, unless_in: Index | None, path: Path) -> pa.Table:
+def _count(features: FittedFeatures, coder: int, unless_in: KeyedTable | None, path: Path) -> pa.Table:
     rows, tables = read_table(path), []
     for feature in (feature for feature in features.coded if feature.coder == coder):
         cells = feature.values(rows).cells

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.hashing import hash_all
-from ctrflow.data.storage.keyed_table import ABSENT, Index
+from ctrflow.data.storage.keyed_table import ABSENT, KeyedTable
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
 class Vocabulary(Coder):
-    """Stored as an `Index` of `value` and `count`, whose row n has the id `first_known + n`.
+    """Stored as an `KeyedTable` of `value` and `count`, whose row n has the id `first_known + n`.
 
     Where columns share it, the leading one's values come first, by that column's counts alone. Values
     that it lacks follow, by the others' counts. With one sum, a click would put a rare item into later
@@ -38,7 +38,7 @@ class Vocabulary(Coder):
         return slice(FIRST, self.first_known)
 
     def load(self, stem: Path) -> Coding:
-        index = Index(stem)
+        index = KeyedTable(stem)
         return Coding(lambda values: self.ids(index.find(values), values), arrays=index.arrays)
 
     def ids(self, rows: np.ndarray, values: pa.Array) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.storage.keyed_table import Index
+from ctrflow.data.storage.keyed_table import KeyedTable
 from ctrflow.data.storage.partitions import read_table
 from ctrflow.data.values.columns import Column
 from ctrflow.features.fitting.vocabulary_stats import nulls_path
@@ -101,7 +101,7 @@ class Masker:
         known = np.flatnonzero(ids >= vocabulary.first_known)
         if not len(known):
             return known
-        counts = Index(coder_stem(self._state, feature.coder)).table["count"].to_numpy()
+        counts = KeyedTable(coder_stem(self._state, feature.coder)).table["count"].to_numpy()
         weights = 1 / counts[ids[known] - vocabulary.first_known]
         # The counts of a shared vocabulary are its leading column's, which trains the shared table.
         one_for_each_id = min(weights.sum(), MAX_UNKNOWN_SHARE * len(ids)) if feature.leads else 0

@@ -83,15 +83,15 @@ class _Methods:
         health: dict[str, Callable[[bytes], Any]] = {
             "ServerLive": lambda _: flag(flag=True),
             "ServerReady": lambda _: flag(flag=service.is_ready),
-            "ModelReady": lambda data: flag(flag=service.is_ready and service.cast.has(*_model(data))),
+            "ModelReady": lambda data: flag(flag=service.is_ready and service.loaded.has(*_model(data))),
         }
         facts: dict[str, Callable[[bytes], Any]] = {
             "ServerMetadata": lambda _: MESSAGES["ServerMetadata"](**metadata.of_server()),
             "ModelMetadata": lambda data: MESSAGES["ModelMetadata"](
-                **metadata.of_model(service.cast, *_model(data))
+                **metadata.of_model(service.loaded, *_model(data))
             ),
             "ModelConfig": self._config,
-            "RepositoryIndex": lambda _: MESSAGES["Index"](models=metadata.index(service.cast)),
+            "RepositoryIndex": lambda _: MESSAGES["Index"](models=metadata.index(service.loaded)),
         }
         # The same on the wire as a unary method, but gRPC would wait for that one's message for ever.
         unary = grpc.stream_unary_rpc_method_handler
@@ -111,7 +111,7 @@ class _Methods:
             await self._abort(context, error)
 
     def _config(self, data: bytes) -> Any:
-        config = metadata.config(self._service.cast.find(*_model(data)))
+        config = metadata.config(self._service.loaded.find(*_model(data)))
         for tensor in (*config["input"], *config["output"]):
             tensor["data_type"] = DATA_TYPES[tensor["data_type"]]
         return MESSAGES["ConfigResponse"](config=config)

@@ -9,7 +9,7 @@ from ctrflow.data.values.ids import MAX_BAG_LENGTH
 from ctrflow.serving.protocol.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS, MAX_VALUES
 from ctrflow.serving.protocol.metadata import datatypes
 from ctrflow.serving.protocol.tensors import DATATYPES, OUTPUT
-from ctrflow.serving.runtime.loaded_models import Served
+from ctrflow.serving.runtime.loaded_models import ServedModel
 from ctrflow.serving.settings import ServerSettings
 
 _TEXT, _SCALAR = {"type": "string"}, ["string", "number", "boolean", "null"]
@@ -52,7 +52,7 @@ _GUARDED = {
 }
 
 
-def describe(model: Served, settings: ServerSettings) -> dict[str, Any]:
+def describe(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
     bundle, base = model.bundle, f"/v2/models/{model.name}"
     cells = {column.name: _ROLES[column.role] for column in (*bundle._optional, *bundle._columns)}
     types = datatypes(bundle)
@@ -102,7 +102,7 @@ def describe(model: Served, settings: ServerSettings) -> dict[str, Any]:
     }
 
 
-def page(model: Served, settings: ServerSettings) -> bytes:
+def page(model: ServedModel, settings: ServerSettings) -> bytes:
     document = describe(model, settings)
     title, row = escape(document["info"]["title"]), document["components"]["schemas"]["Row"]
     parts = [

@@ -155,7 +155,7 @@ class Routes:
     def _tell(
         self, method: str, path: str, model: re.Match[str] | None, headers: dict[bytes, bytes]
     ) -> Response:
-        service, cast = self._service, self._service.cast
+        service, loaded = self._service, self._service.loaded
         is_probe = path in _PROBES or bool(model and model[3] == "/ready")
         is_open = is_probe or path == "/v2/health/live"
         if self._checks_origin:
@@ -163,23 +163,23 @@ class Routes:
         if not is_open:
             service.check_access(_text(headers, b"authorization"))
         route = "model" + (model[3] or "") if model else path
-        name, version = (model[1], model[2]) if model else (cast.champion.name, None)
+        name, version = (model[1], model[2]) if model else (loaded.champion.name, None)
         pages: dict[str, Callable[[], Any]] = {
             "/v2/health/live": lambda: {"live": True},
             "/v2/health/ready": lambda: {"ready": True},
-            "model/ready": lambda: {"name": cast.find(name, version).name, "ready": True},
+            "model/ready": lambda: {"name": loaded.find(name, version).name, "ready": True},
             "/ping": self._health,
             "/health": self._health,
             "/version": lambda: Response(__version__.encode(), b"text/plain; charset=utf-8"),
             "/v2": metadata.of_server,
             "/v2/": metadata.of_server,  # as the protocol's OpenAPI file spells it
-            "model": lambda: metadata.of_model(cast, name, version),
-            "model/config": lambda: metadata.config(cast.find(name, version)),
-            "/v2/repository/index": lambda: metadata.index(cast),
+            "model": lambda: metadata.of_model(loaded, name, version),
+            "model/config": lambda: metadata.config(loaded.find(name, version)),
+            "/v2/repository/index": lambda: metadata.index(loaded),
             "/metrics": self._metrics,
-            "/openapi.json": lambda: openapi.describe(cast.champion, service.settings),
+            "/openapi.json": lambda: openapi.describe(loaded.champion, service.settings),
             "/docs": lambda: Response(
-                openapi.page(cast.champion, service.settings), b"text/html; charset=utf-8"
+                openapi.page(loaded.champion, service.settings), b"text/html; charset=utf-8"
             ),
         }
         takes_post = route in ("/invocations", "model/infer", "/v2/repository/index")
@@ -195,7 +195,7 @@ class Routes:
         return page if isinstance(page := pages[route](), Response) else Response(json.dumps(page).encode())
 
     def _health(self) -> dict[str, str | None]:
-        champion, challenger = self._service.cast
+        champion, challenger = self._service.loaded
         return {
             "name": champion.name,
             "version": champion.version,
@@ -203,7 +203,7 @@ class Routes:
         }
 
     def _metrics(self) -> Response:
-        models, labels = self._service.cast.models, ["name", "version", "role", "device"]
+        models, labels = self._service.loaded.models, ["name", "version", "role", "device"]
         info = GaugeMetricFamily("ctrflow_model_info", "The versions that are being served", labels=labels)
         for model, role in zip(models, ("champion", "challenger"), strict=False):
             info.add_metric([model.name, model.version, role, model.bundle._backend.device], 1)

@@ -29,7 +29,7 @@ class Counters:
         return {name: values[place] for name, place in self._places.items()}
 
 
-class Histogram:
+class SharedHistogram:
     """Its numbers are a count for each bound, one for what lies above them, and the sum."""
 
     def __init__(self, bounds: Sequence[float]) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from ctrflow.serving.observability.counters import Counters, Histogram
+from ctrflow.serving.observability.counters import Counters, SharedHistogram
 
 CANCELLED = 499  # by the client, or by its deadline
 PROTOCOLS, STATUSES = ("http", "grpc"), (200, 400, 401, 403, 404, 408, 413, 415, CANCELLED, 500, 503)
-SECONDS = Histogram([step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)])
-SIZES = Histogram([2**power for power in range(18)])
+SECONDS = SharedHistogram([step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)])
+SIZES = SharedHistogram([2**power for power in range(18)])
 _HISTOGRAMS = {
     "queue_seconds": (SECONDS, "Time from a request's arrival to the start of its batch"),
     "batch_requests": (SIZES, "Requests in one run of a model"),
@@ -45,7 +45,7 @@ class Metrics:
             **dict.fromkeys([*_GAUGES, *_COUNTS], 1),
         }
         self._counters = Counters(folder, "server", slot, sizes)
-        self._own = {name: numbers.data.cast("B").cast("d") for name, numbers in self._counters.own.items()}
+        self._own = {name: numbers.data.cast("B").loaded("d") for name, numbers in self._counters.own.items()}
 
     def count_request(self, protocol: str, status: int, seconds: float) -> None:
         self._own[f"{protocol} statuses"][STATUSES.index(status)] += 1

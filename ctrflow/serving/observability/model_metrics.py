@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.features.encoder.unpacking import Unpacked
 from ctrflow.features.state import FittedFeatures
 from ctrflow.jit import jit
-from ctrflow.serving.observability.counters import Counters, Histogram
+from ctrflow.serving.observability.counters import Counters, SharedHistogram
 
-SCORES = Histogram([0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10))])
+SCORES = SharedHistogram([0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10))])
 _SCORE_BOUNDS = np.array(SCORES.bounds)
 _COUNTS = {
     "values": ("column", "Values received. One that all rows share counts once"),
@@ -54,7 +54,7 @@ class ModelMetrics:
     def observe(
         self,
         values: Sequence[Unpacked],
-        batch: Batch,
+        batch: RequestBatch,
         scores: np.ndarray,
         saved: np.ndarray,
         is_counted: bool,

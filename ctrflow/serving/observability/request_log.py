@@ -21,7 +21,7 @@ from ctrflow.features.encoder.requests import Request, as_list
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.protocol.calls import is_within
 from ctrflow.serving.runtime.commands import Release
-from ctrflow.serving.runtime.loaded_models import Encoded, Served
+from ctrflow.serving.runtime.loaded_models import Encoded, ServedModel
 from ctrflow.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,9 @@ class RequestLog:
         if self._folder:
             self._thread.start()
 
-    def add(self, request_id: str, role: str, model: Served, encoded: Encoded, scores: np.ndarray) -> None:
+    def add(
+        self, request_id: str, role: str, model: ServedModel, encoded: Encoded, scores: np.ndarray
+    ) -> None:
         request = encoded.request
         if not (self._folder and request.rows and is_within(self._percent, request_id, "log")):
             return

@@ -5,7 +5,7 @@ from typing import Any
 from ctrflow import __version__
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.serving.protocol.tensors import OUTPUT
-from ctrflow.serving.runtime.loaded_models import Cast, Served
+from ctrflow.serving.runtime.loaded_models import LoadedModels, ServedModel
 
 CONFIG_TYPES = {"FP64": "TYPE_FP64", "BYTES": "TYPE_STRING"}
 
@@ -24,18 +24,18 @@ def of_server() -> dict[str, Any]:
     return {"name": "ctrflow", "version": __version__, "extensions": extensions}
 
 
-def of_model(cast: Cast, name: str, version: str | None) -> dict[str, Any]:
-    types = datatypes(cast.find(name, version).bundle)
+def of_model(loaded: LoadedModels, name: str, version: str | None) -> dict[str, Any]:
+    types = datatypes(loaded.find(name, version).bundle)
     return {
         "name": name,
-        "versions": [model.version for model in cast.models],
+        "versions": [model.version for model in loaded.models],
         "platform": "ctrflow",
         "inputs": [{"name": column, "datatype": kind, "shape": [-1]} for column, kind in types.items()],
         "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1]}],
     }
 
 
-def config(model: Served) -> dict[str, Any]:
+def config(model: ServedModel) -> dict[str, Any]:
     """Triton's extension, which its performance tools read."""
     types = datatypes(model.bundle).items()
     return {
@@ -47,5 +47,5 @@ def config(model: Served) -> dict[str, Any]:
     }
 
 
-def index(cast: Cast) -> list[dict[str, str]]:
-    return [{"name": model.name, "version": model.version, "state": "READY"} for model in cast.models]
+def index(loaded: LoadedModels) -> list[dict[str, str]]:
+    return [{"name": model.name, "version": model.version, "state": "READY"} for model in loaded.models]

@@ -15,7 +15,7 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError, NewerFormatError
 from ctrflow.records import StoredRecord
 from ctrflow.registry.reference import Reference
-from ctrflow.serving.runtime.commands import Lineup, Release
+from ctrflow.serving.runtime.commands import ModelSet, Release
 from ctrflow.stages import digest, publish
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class LastGood(StoredRecord):
     bundle: str
 
 
-class Copies:
+class BundleCopies:
     """Servers of one model share the folder. Each holds a shared lock on the copies that it uses."""
 
     def __init__(self, model: Reference) -> None:
@@ -61,16 +61,16 @@ class Copies:
                 log.warning("Warning: the version that served last cannot be used: %s", error)
         return None
 
-    def keep_only(self, lineup: Lineup) -> None:
+    def keep_only(self, model_set: ModelSet) -> None:
         """Notes its champion as the last good one, and deletes the copies that no server uses."""
-        name, version, folder = lineup.champion.name, lineup.champion.version, lineup.champion.folder
+        name, version, folder = model_set.champion.name, model_set.champion.version, model_set.champion.folder
         (draft := self._folder / f".note-{os.getpid()}").mkdir(exist_ok=True)
         LastGood(name=name, version=version, bundle=folder.name).write(draft)
         with (draft / LastGood.FILE).open() as note:
             os.fsync(note.fileno())
         (draft / LastGood.FILE).replace(self._folder / LastGood.FILE)
         draft.rmdir()
-        for unused in self._held.keys() - {folder, lineup.challenger and lineup.challenger.folder}:
+        for unused in self._held.keys() - {folder, model_set.challenger and model_set.challenger.folder}:
             self._held.pop(unused).close()
         for copy in [path for path in self._folder.glob("[!.]*") if path.is_dir()]:
             with _lock_file(copy) as lock:

@@ -14,9 +14,9 @@ from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.errors import CtrflowError
 from ctrflow.registry.reference import NotRegistered, Reference
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.rollout.bundle_copies import Copies
-from ctrflow.serving.runtime.commands import Lineup, Release
-from ctrflow.serving.runtime.worker_pool import Workers
+from ctrflow.serving.rollout.bundle_copies import BundleCopies
+from ctrflow.serving.runtime.commands import ModelSet, Release
+from ctrflow.serving.runtime.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +46,19 @@ class _Withdrawal:
     pause: float = RETRY_SECONDS
 
 
-class Follower:
+class RegistryWatcher:
     """The registry is read in a thread, one look at a time, so one that hangs holds nothing else up.
 
     Writes have threads of their own, so one that fails or waits for a lock never holds up a read.
     """
 
     def __init__(
-        self, reference: Reference, tries_challenger: bool, workers: Workers, metrics: Metrics
+        self, reference: Reference, tries_challenger: bool, workers: WorkerPool, metrics: Metrics
     ) -> None:
         for name, value in (("MAX_RETRIES", "1"), ("TIMEOUT", "20")):  # or one look would take minutes
             os.environ.setdefault(f"MLFLOW_HTTP_REQUEST_{name}", value)
         self._reference, self._tries_challenger = reference, tries_challenger
-        self._workers, self._metrics, self._copies = workers, metrics, Copies(reference)
+        self._workers, self._metrics, self._copies = workers, metrics, BundleCopies(reference)
         self._failures: dict[str, tuple[float, float, Exception]] = {}  # when to retry, the pause, the cause
         self._withdrawals: dict[str, _Withdrawal] = {}
         self._last_warning, self._next_look, self._goes_on = "", 0.0, False
@@ -73,11 +73,11 @@ class Follower:
         self._looking = looking = _in_thread(self._look)
         wait([looking], START_SECONDS if last_good else None)
         self.step()
-        if self._workers.lineup:
+        if self._workers.model_set:
             return
         if is_patient and not last_good:
             log.info("Waiting for %s to have a %s.", self._reference.name, self._reference.alias)
-            while not self._workers.lineup:
+            while not self._workers.model_set:
                 time.sleep(POLL_SECONDS / 4)
                 self.step()
             return
@@ -89,7 +89,7 @@ class Follower:
             cause = "the registry cannot be read"
         else:
             cause = f"version {looking.result().champion} cannot be served"
-        self._workers.swap(Lineup(champion=last_good))
+        self._workers.swap(ModelSet(champion=last_good))
         log.warning(
             "Warning: starting with version %s, which served last, since %s. The server keeps trying.",
             last_good.version,
@@ -103,12 +103,12 @@ class Follower:
                 self._report_trial()
                 self._looking = _in_thread(self._look)
             return
-        is_late = time.monotonic() > self._next_look + START_SECONDS and self._workers.lineup
+        is_late = time.monotonic() > self._next_look + START_SECONDS and self._workers.model_set
         if not self._looking.done():
             return self._metrics.set("registry_up", 0) if is_late else None
         looked, self._looking, self._next_look = self._looking, None, time.monotonic() + POLL_SECONDS
         self._metrics.set("registry_up", looked.exception() is None)
-        if isinstance(error := looked.exception(), NotRegistered) and not self._workers.lineup:
+        if isinstance(error := looked.exception(), NotRegistered) and not self._workers.model_set:
             return self._tell(logging.INFO, str(error))  # as before any first run, so no cause for alarm
         if error:
             return self._warn(f"the registry cannot be followed: {error}")
@@ -117,14 +117,14 @@ class Follower:
 
     def withdraw(self, reason: str) -> None:
         """At once here, and in the registry when that answers."""
-        lineup = self._workers.lineup
-        assert lineup and lineup.challenger
+        model_set = self._workers.model_set
+        assert model_set and model_set.challenger
         log.warning(
-            "Warning: the challenger, version %s, is withdrawn: %s", lineup.challenger.version, reason
+            "Warning: the challenger, version %s, is withdrawn: %s", model_set.challenger.version, reason
         )
-        self._withdrawals[lineup.challenger.version] = _Withdrawal(f"withdrawn by a server: {reason}")
+        self._withdrawals[model_set.challenger.version] = _Withdrawal(f"withdrawn by a server: {reason}")
         self._metrics.add("challenger_withdrawals")
-        self._swap(Lineup(champion=lineup.champion), lineup.challenger)
+        self._swap(ModelSet(champion=model_set.champion), model_set.challenger)
 
     def _record_withdrawals(self) -> None:
         """Between two looks, so that no look from before a write can bring its challenger back."""
@@ -167,12 +167,12 @@ class Follower:
                 "takes its place, run: ctrflow promote %s %s --challenger",
                 *(self._reported[0], error, self._reference.name, self._reported[0]),
             )
-        lineup, (version, when) = self._workers.lineup, self._reported
-        if not (lineup and lineup.challenger):
+        model_set, (version, when) = self._workers.model_set, self._reported
+        if not (model_set and model_set.challenger):
             return
-        if lineup.challenger.version != version or time.monotonic() > when + REPORT_SECONDS:
-            self._reported = lineup.challenger.version, time.monotonic()
-            self._reporting = _in_thread(partial(report, lineup.challenger.version))
+        if model_set.challenger.version != version or time.monotonic() > when + REPORT_SECONDS:
+            self._reported = model_set.challenger.version, time.monotonic()
+            self._reporting = _in_thread(partial(report, model_set.challenger.version))
 
     def _look(self) -> _Wanted:
         from ctrflow.registry.versions import CHALLENGER, open_model
@@ -183,8 +183,10 @@ class Follower:
             wanted = _Wanted(
                 str(champion), str(challenger) if challenger not in (None, champion) else None, {}
             )
-            lineup = self._workers.lineup
-            serving = {r.version: r for r in (lineup.champion, lineup.challenger) if r} if lineup else {}
+            model_set = self._workers.model_set
+            serving = (
+                {r.version: r for r in (model_set.champion, model_set.challenger) if r} if model_set else {}
+            )
             for version in filter(None, wanted[:2]):
                 if version in self._failures and time.monotonic() < self._failures[version][0]:
                     continue
@@ -205,7 +207,7 @@ class Follower:
 
     def _serve(self, wanted: _Wanted) -> None:
         """The champion first and alone, so that a challenger which cannot load does not keep it out."""
-        before = self._workers.lineup
+        before = self._workers.model_set
         # Once the alias has left a version, there is nothing to record, and a person may seat it again.
         self._withdrawals = {v: kept for v, kept in self._withdrawals.items() if v == wanted.challenger}
         challenger = (
@@ -213,33 +215,35 @@ class Follower:
         )
         if champion := wanted.releases.get(wanted.champion):
             kept = challenger if before and before.challenger == challenger else None
-            self._swap(Lineup(champion=champion, challenger=kept), champion)
-        if not (lineup := self._workers.lineup):
+            self._swap(ModelSet(champion=champion, challenger=kept), champion)
+        if not (model_set := self._workers.model_set):
             return
-        challenger = None if challenger == lineup.champion else challenger
-        self._swap(Lineup(champion=lineup.champion, challenger=challenger), challenger or lineup.champion)
-        self._metrics.set("stale", lineup.champion.version != wanted.champion)
-        if (lineup := self._workers.lineup) and lineup != before:
-            self._announce(before, lineup)
+        challenger = None if challenger == model_set.champion else challenger
+        self._swap(
+            ModelSet(champion=model_set.champion, challenger=challenger), challenger or model_set.champion
+        )
+        self._metrics.set("stale", model_set.champion.version != wanted.champion)
+        if (model_set := self._workers.model_set) and model_set != before:
+            self._announce(before, model_set)
             try:
-                self._copies.keep_only(lineup)
+                self._copies.keep_only(model_set)
             except OSError as error:
                 self._warn(f"the last good version could not be noted: {error}")
 
-    def _swap(self, lineup: Lineup, new: Release) -> None:
-        if lineup != self._workers.lineup:
+    def _swap(self, model_set: ModelSet, new: Release) -> None:
+        if model_set != self._workers.model_set:
             try:
-                self._workers.swap(lineup)
+                self._workers.swap(model_set)
                 self._failures.pop(new.version, None)
             except CtrflowError as error:
                 self._fail(new.version, error)
 
-    def _announce(self, before: Lineup | None, lineup: Lineup) -> None:
-        if before and before.champion != lineup.champion:
+    def _announce(self, before: ModelSet | None, model_set: ModelSet) -> None:
+        if before and before.champion != model_set.champion:
             self._metrics.add("swaps")
-            log.info("Now serving version %s.", lineup.champion.version)
-        if before and lineup.challenger and lineup.challenger != before.challenger:
-            log.info("Now trying version %s as the challenger.", lineup.challenger.version)
+            log.info("Now serving version %s.", model_set.champion.version)
+        if before and model_set.challenger and model_set.challenger != before.challenger:
+            log.info("Now trying version %s as the challenger.", model_set.challenger.version)
 
     def _fail(self, version: str, error: Exception) -> None:
         pause = (
@@ -255,7 +259,7 @@ class Follower:
         self._tell(logging.WARNING, f"Warning: {text}")
 
     def _tell(self, level: int, text: str) -> None:
-        if text != self._last_warning and (self._workers.lineup or self._goes_on):
+        if text != self._last_warning and (self._workers.model_set or self._goes_on):
             log.log(level, "%s", text)
         self._last_warning = text
 

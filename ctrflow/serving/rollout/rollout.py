@@ -18,7 +18,7 @@ from ctrflow.features.encoder.requests import as_list
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
 from ctrflow.serving.protocol.calls import is_within
-from ctrflow.serving.runtime.loaded_models import Served
+from ctrflow.serving.runtime.loaded_models import ServedModel
 from ctrflow.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -31,11 +31,11 @@ BACKLOG = 8
 _beside = ThreadPoolExecutor(1)  # shadows and probes run here, so no client waits for them
 
 
-class Trial:
+class Rollout:
     def __init__(
         self,
-        champion: Served,
-        challenger: Served,
+        champion: ServedModel,
+        challenger: ServedModel,
         settings: ServerSettings,
         metrics: Metrics,
         request_log: RequestLog,

@@ -30,7 +30,7 @@ class _Waiting(NamedTuple):
     future: asyncio.Future[Answer]
 
 
-class Lane:
+class BatchQueue:
     """It judges how long requests will take by their bytes, at the pace of its recent batches."""
 
     def __init__(self, work: Work, max_wait: float, metrics: Metrics) -> None:

@@ -17,7 +17,7 @@ class Release(Record):
     folder: Path
 
 
-class Lineup(Record):
+class ModelSet(Record):
     champion: Release
     challenger: Release | None = None
 
@@ -31,11 +31,11 @@ class Start(Record):
     grpc_address: str
 
 
-class Order(Record):
+class Command(Record):
     """`prepare` loads a lineup beside the one that serves. `commit` swaps it in, and `discard` drops it."""
 
     kind: Literal["prepare", "commit", "discard", "check"]
-    lineup: Lineup | None = None
+    model_set: ModelSet | None = None
     fair_connections: int = 0  # with a check: an even share of all workers' HTTP connections
 
 

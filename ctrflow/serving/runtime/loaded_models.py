@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import quote
@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
     inputs: Inputs
 
 
-class Served:
+class ServedModel:
     def __init__(self, release: Release, settings: ServerSettings, counters: Path, slot: int) -> None:
         """Loads and warms it, so that its first request compiles nothing."""
         self.release, self.name, self.version = release, release.name, release.version
@@ -58,24 +58,24 @@ class Served:
 
     def score(self, requests: Sequence[Encoded], is_counted: bool = True) -> np.ndarray:
         """The scores of all their rows, in one run of the model."""
-        batch = Batch.of([request.inputs for request in requests])
+        batch = RequestBatch.of([request.inputs for request in requests])
         saved = np.zeros(len(batch.bags))
         scores = self.bundle._score_batch(batch, saved)
         self.metrics.observe([request.values for request in requests], batch, scores, saved, is_counted)
         return scores
 
 
-class Cast(NamedTuple):
+class LoadedModels(NamedTuple):
     """It is replaced whole, so whoever reads it once sees one champion throughout."""
 
-    champion: Served
-    challenger: Served | None = None
+    champion: ServedModel
+    challenger: ServedModel | None = None
 
     @property
-    def models(self) -> list[Served]:
+    def models(self) -> list[ServedModel]:
         return [model for model in self if model]
 
-    def find(self, name: str | None, version: str | None) -> Served:
+    def find(self, name: str | None, version: str | None) -> ServedModel:
         if name is not None and name != self.champion.name:
             raise Refusal(404, f"There is no model {quote(name)} here. This is {quote(self.champion.name)}.")
         for model in self:

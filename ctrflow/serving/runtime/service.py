@@ -14,10 +14,10 @@ from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
 from ctrflow.serving.protocol.calls import Answer, Asked, Call
 from ctrflow.serving.protocol.limits import Refusal, status_of
-from ctrflow.serving.rollout.rollout import Trial
-from ctrflow.serving.runtime.batching import Lane
-from ctrflow.serving.runtime.commands import Lineup, Start
-from ctrflow.serving.runtime.loaded_models import Cast, Encoded, Served
+from ctrflow.serving.rollout.rollout import Rollout
+from ctrflow.serving.runtime.batching import BatchQueue
+from ctrflow.serving.runtime.commands import ModelSet, Start
+from ctrflow.serving.runtime.loaded_models import Encoded, LoadedModels, ServedModel
 from ctrflow.serving.settings import TOKEN
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ BULK_BYTES = 1 << 20  # larger requests have their own lane, so that small ones 
 class _Job:
     asked: Asked
     id: str
-    model: Served
+    model: ServedModel
     is_canary: bool = False
     encoded: Encoded | None = None
     result: np.ndarray | Exception | None = None
@@ -41,14 +41,14 @@ class Service:
         self.metrics = Metrics(start.counters, start.slot)
         self.metrics.set("queue_requests", 0)  # of a worker that died in this slot
         self.log = RequestLog(self.settings, self.metrics)
-        self._serving: tuple[Cast, Trial | None] | None = None
+        self._serving: tuple[LoadedModels, Rollout | None] | None = None
         self._small, self._bulk = (
-            Lane(self._work, self.settings.max_wait / 1000, self.metrics) for _ in "ab"
+            BatchQueue(self._work, self.settings.max_wait / 1000, self.metrics) for _ in "ab"
         )
         self._prefix, self._numbers = secrets.token_hex(8), count()
 
     @property
-    def cast(self) -> Cast:
+    def loaded(self) -> LoadedModels:
         assert self._serving
         return self._serving[0]
 
@@ -56,22 +56,22 @@ class Service:
     def withdrawal(self) -> str | None:
         return self._serving[1].withdrawal if self._serving and self._serving[1] else None
 
-    def load(self, lineup: Lineup) -> Cast:
-        """Beside the cast that is serving, whose models it reuses."""
-        start, loaded = self._start, {m.release: m for m in (self.cast.models if self._serving else ())}
-        releases = filter(None, [lineup.champion, lineup.challenger])
+    def load(self, model_set: ModelSet) -> LoadedModels:
+        """Load the models of `model_set`, reusing those that are being served."""
+        start, opened = self._start, {m.release: m for m in (self.loaded.models if self._serving else ())}
+        releases = filter(None, [model_set.champion, model_set.challenger])
         champion, *others = (
-            loaded.get(r) or Served(r, self.settings, start.counters, start.slot) for r in releases
+            opened.get(r) or ServedModel(r, self.settings, start.counters, start.slot) for r in releases
         )
-        return Cast(champion, *others)
+        return LoadedModels(champion, *others)
 
-    def swap(self, cast: Cast) -> None:
+    def swap(self, loaded: LoadedModels) -> None:
         trial = (
-            Trial(cast.champion, cast.challenger, self.settings, self.metrics, self.log)
-            if cast.challenger
+            Rollout(loaded.champion, loaded.challenger, self.settings, self.metrics, self.log)
+            if loaded.challenger
             else None
         )
-        self._serving = cast, trial
+        self._serving = loaded, trial
 
     def check_access(self, authorization: str | None) -> None:
         if token := self.settings.token:
@@ -88,30 +88,30 @@ class Service:
 
     def _work(self, calls: Sequence[Call]) -> list[Answer | Exception]:
         assert self._serving
-        cast, trial = self._serving
-        opened = [self._open(call, cast, trial) for call in calls]
+        loaded, trial = self._serving
+        opened = [self._open(call, loaded, trial) for call in calls]
         jobs = [job for job in opened if isinstance(job, _Job)]
         failures = []
         if trial:
             self._score(trial.challenger, jobs)
             failures = [(j, j.result) for j in jobs if j.is_canary and isinstance(j.result, Exception)]
             for job, _ in failures:  # the client never sees a canary fail
-                job.model = cast.champion
-        self._score(cast.champion, jobs)
+                job.model = loaded.champion
+        self._score(loaded.champion, jobs)
         for job in jobs:
             if isinstance(job.result, np.ndarray) and job.encoded:
-                role = "champion" if job.model is cast.champion else "challenger"
+                role = "champion" if job.model is loaded.champion else "challenger"
                 self.log.add(job.id, role, job.model, job.encoded, job.result)
-                if trial and (job.model is cast.champion) != job.is_canary:
+                if trial and (job.model is loaded.champion) != job.is_canary:
                     trial.follow(job.asked.rows, job.id, job.is_canary, self._small.is_backed_up)
         for job, error in failures:
             if trial and isinstance(job.result, np.ndarray):  # otherwise the request was at fault
                 trial.record_failure(error, job.asked.rows)
         return [_answer(job) if isinstance(job, _Job) else job for job in opened]
 
-    def _open(self, call: Call, cast: Cast, trial: Trial | None) -> _Job | Exception:
+    def _open(self, call: Call, loaded: LoadedModels, trial: Rollout | None) -> _Job | Exception:
         try:
-            model, asked = cast.find(call.name, call.version), call.decode()
+            model, asked = loaded.find(call.name, call.version), call.decode()
             job = _Job(asked, asked.id or call.id or f"{self._prefix}-{next(self._numbers)}", model)
             if trial and call.version is None and trial.takes(call.key, asked.rows, job.id):
                 job.model, job.is_canary = trial.challenger, True
@@ -119,7 +119,7 @@ class Service:
         except Exception as error:
             return error
 
-    def _score(self, model: Served, jobs: Sequence[_Job]) -> None:
+    def _score(self, model: ServedModel, jobs: Sequence[_Job]) -> None:
         """Those of the jobs that are this model's. Each is encoded alone, so a bad one fails alone."""
         good = []
         for job in jobs:
@@ -132,7 +132,7 @@ class Service:
         if good:
             self._run(model, good)
 
-    def _run(self, model: Served, batch: Sequence[tuple[_Job, Encoded]]) -> None:
+    def _run(self, model: ServedModel, batch: Sequence[tuple[_Job, Encoded]]) -> None:
         try:
             scores, start = model.score([encoded for _, encoded in batch]), 0
         except Exception as error:

@@ -18,10 +18,10 @@ from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, quote
 from ctrflow.registry.reference import Reference, parse_model
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.rollout.registry_watcher import Follower
-from ctrflow.serving.runtime.commands import Lineup, Release, Start
+from ctrflow.serving.rollout.registry_watcher import RegistryWatcher
+from ctrflow.serving.runtime.commands import ModelSet, Release, Start
 from ctrflow.serving.runtime.ports import address_of, bind_http, reserve_grpc
-from ctrflow.serving.runtime.worker_pool import Workers
+from ctrflow.serving.runtime.worker_pool import WorkerPool
 from ctrflow.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def serve(settings: ServerSettings) -> None:
             is_loopback=ipaddress.ip_address(http.getsockname()[0]).is_loopback,
             grpc_address=address_of(grpc),
         )
-        workers = Workers(
+        workers = WorkerPool(
             [start.model_copy(update={"slot": n}) for n in range(settings.worker_count)], metrics
         )
         stack.callback(workers.stop)
@@ -67,14 +67,14 @@ def serve(settings: ServerSettings) -> None:
         if isinstance(model, Reference):
             if settings.wait:  # "Serving" may be long in coming, and gRPC may have had to take another port
                 log.info("Holding HTTP at %s and gRPC at %s.", address_of(http), start.grpc_address)
-            follower = Follower(model, settings.tries_challenger, workers, metrics)
+            follower = RegistryWatcher(model, settings.tries_challenger, workers, metrics)
             follower.start(settings.wait)
         else:
             name, version = verify(model).name, bundle_digest(model)[:DIGEST_LENGTH]
-            workers.swap(Lineup(champion=Release(name=name, version=version, folder=model)))
+            workers.swap(ModelSet(champion=Release(name=name, version=version, folder=model)))
             metrics.set("registry_up", 1)
         workers.check()
-        _announce(workers.lineup, address_of(http), start)
+        _announce(workers.model_set, address_of(http), start)
         # From here a signal waits for the step, so that what serves is also noted as the last good.
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -90,9 +90,9 @@ def serve(settings: ServerSettings) -> None:
             raise KeyboardInterrupt
 
 
-def _announce(lineup: Lineup | None, address: str, start: Start) -> None:
-    assert lineup
-    champion, challenger, settings = lineup.champion, lineup.challenger, start.settings
+def _announce(model_set: ModelSet | None, address: str, start: Start) -> None:
+    assert model_set
+    champion, challenger, settings = model_set.champion, model_set.challenger, start.settings
     log.info(
         "Serving %s (version %s) at http://%s/invocations, with docs at /docs and gRPC at %s.",
         *(champion.name, champion.version, address, start.grpc_address),

@@ -22,8 +22,8 @@ from ctrflow.serving.http.connections import Connections, HttpConnection
 from ctrflow.serving.http.inference import decode_inference
 from ctrflow.serving.http.routes import Routes
 from ctrflow.serving.protocol.limits import IDLE_SECONDS
-from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Order, Reply, Start
-from ctrflow.serving.runtime.loaded_models import Cast
+from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, Reply, Start
+from ctrflow.serving.runtime.loaded_models import LoadedModels
 from ctrflow.serving.runtime.service import Service
 
 LAME_DUCK_SECONDS = 1  # still answering, but not ready, and closing each connection after its next response
@@ -38,7 +38,7 @@ class _HttpServer(uvicorn.Server):
 class Worker:
     def __init__(self, start: Start) -> None:
         self._start, self._service, self._loader = start, Service(start), ThreadPoolExecutor(1)
-        self._prepared: Cast | None = None
+        self._prepared: LoadedModels | None = None
         self._grpc: Any = None
         self._routes, self._connections = Routes(self._service, start.is_loopback), Connections()
         config = uvicorn.Config(
@@ -57,14 +57,14 @@ class Worker:
         )
         self._http = _HttpServer(config)
 
-    async def obey(self, order: Order) -> Reply:
+    async def obey(self, order: Command) -> Reply:
         loop = asyncio.get_running_loop()
         if order.kind == "check":
             connections = len(self._http.server_state.connections)
             self._routes.surplus = connections - order.fair_connections
             return Reply(connections=connections, withdrawal=self._service.withdrawal)
-        if order.lineup:
-            self._prepared = await loop.run_in_executor(self._loader, self._service.load, order.lineup)
+        if order.model_set:
+            self._prepared = await loop.run_in_executor(self._loader, self._service.load, order.model_set)
             return Reply()
         if order.kind == "commit" and self._prepared:
             self._service.swap(self._prepared)
@@ -106,7 +106,7 @@ async def _run(channel: socket.socket) -> None:
     try:
         while line := await reader.readline():
             try:
-                reply = await worker.obey(Order.model_validate_json(line))
+                reply = await worker.obey(Command.model_validate_json(line))
             except Exception as error:
                 message = (
                     str(error) if isinstance(error, CtrflowError) else f"{type(error).__name__}: {error}"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Lineup, Order, Reply, Start
+from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, ModelSet, Reply, Start
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Process:
         self._replies = self._channel.makefile("rb")
         self.tell(start)
 
-    def tell(self, message: Start | Order) -> None:
+    def tell(self, message: Start | Command) -> None:
         try:
             self._channel.sendall(message.model_dump_json().encode() + b"\n")
         except OSError:
@@ -70,36 +70,36 @@ class _Process:
             return self.process.wait()
 
 
-class Workers:
+class WorkerPool:
     def __init__(self, starts: Sequence[Start], metrics: Metrics) -> None:
         self._starts, self._metrics, self._retry_at = starts, metrics, 0.0
         self._processes = [_Process(start) for start in starts]
-        self.lineup: Lineup | None = None
+        self.model_set: ModelSet | None = None
         self.cannot_restart = False  # the last replacement failed to load the lineup
         self._fair_connections = 0
 
-    def swap(self, lineup: Lineup) -> None:
+    def swap(self, model_set: ModelSet) -> None:
         """All load it before any serves it. If one cannot, this raises, and all keep what they had."""
-        if self.lineup is None:
+        if self.model_set is None:
             self._processes = [self._replace(p) if p.is_gone else p for p in self._processes]
-        self._load([process for process in self._processes if not process.is_gone], lineup)
-        self.lineup = lineup
+        self._load([process for process in self._processes if not process.is_gone], model_set)
+        self.model_set = model_set
 
     def check(self) -> str | None:
         """Replaces the dead. Returns why the challenger must go, if a worker says so."""
-        order = Order(kind="check", fair_connections=self._fair_connections)
+        order = Command(kind="check", fair_connections=self._fair_connections)
         replies = list(
             filter(None, _ask([p for p in self._processes if not p.is_gone], order, CHECK_SECONDS))
         )
         self._fair_connections = math.ceil(sum(reply.connections for reply in replies) / max(len(replies), 1))
         gone = [process for process in self._processes if process.is_gone]
         self._metrics.set("workers", len(self._processes) - len(gone))
-        if gone and self.lineup and time.monotonic() >= self._retry_at:
+        if gone and self.model_set and time.monotonic() >= self._retry_at:
             self._metrics.add("worker_restarts", len(gone))
             new = [self._replace(process) for process in gone]
             self._processes = [*(process for process in self._processes if process not in gone), *new]
             try:
-                self._load(new, self.lineup)
+                self._load(new, self.model_set)
                 self.cannot_restart = False
             except CtrflowError as error:
                 log.warning("Warning: a new worker could not start: %s", error)
@@ -115,7 +115,7 @@ class Workers:
             for process in self._processes:
                 process.let_go()
             for process in self._processes:
-                process.wait(deadline if self.lineup else 0)
+                process.wait(deadline if self.model_set else 0)
         finally:
             for process in self._processes:
                 process.process.kill()
@@ -125,17 +125,17 @@ class Workers:
         log.warning("Warning: worker %d ended with status %d. Starting another.", old.process.pid, status)
         return _Process(self._starts[old.slot])
 
-    def _load(self, processes: Sequence[_Process], lineup: Lineup) -> None:
-        for order in (Order(kind="prepare", lineup=lineup), Order(kind="commit")):
+    def _load(self, processes: Sequence[_Process], model_set: ModelSet) -> None:
+        for order in (Command(kind="prepare", model_set=model_set), Command(kind="commit")):
             replies = _ask(processes, order, LOAD_SECONDS)
             failed = next((reply for reply in replies if reply and reply.error), None)
-            if failed or (order.lineup and None in replies):
-                _ask([p for p in processes if not p.is_gone], Order(kind="discard"), CHECK_SECONDS)
+            if failed or (order.model_set and None in replies):
+                _ask([p for p in processes if not p.is_gone], Command(kind="discard"), CHECK_SECONDS)
                 kind = InputError if failed and failed.is_input_error else CtrflowError
                 raise kind(failed.error if failed else "A worker died while it loaded the model.")
 
 
-def _ask(processes: Sequence[_Process], order: Order, seconds: float) -> list[Reply | None]:
+def _ask(processes: Sequence[_Process], order: Command, seconds: float) -> list[Reply | None]:
     for process in processes:
         process.tell(order)
     return [None if process.is_gone else process.hear(seconds) for process in processes]

@@ -6,7 +6,7 @@ from typing import Any
 
 import triton_python_backend_utils as backend
 
-from ctrflow.bundle.batch import Batch
+from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.encoder.inputs import Inputs
@@ -34,7 +34,7 @@ class TritonPythonModel:
 
     def _score(self, pieces: list[Inputs]) -> list[Any]:
         try:
-            scores, start = self._bundle._score_batch(Batch.of(pieces))[:, None], 0
+            scores, start = self._bundle._score_batch(RequestBatch.of(pieces))[:, None], 0
         except CtrflowError as error:
             if len(pieces) == 1:
                 return [_failure(error, backend.TritonError.INTERNAL)]

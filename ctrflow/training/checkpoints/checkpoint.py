@@ -20,9 +20,9 @@ from ctrflow.errors import InputError, NewerFormatError
 from ctrflow.evaluation.metrics.calibration import Calibration
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, flush
-from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.report import Validation
-from ctrflow.training.tables.slices import Slice, common_rows
+from ctrflow.training.tables.slices import RowRange, common_rows
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class File(Record):
     tensors: dict[str, Entry]
 
 
-class Index(StoredRecord):
+class CheckpointIndex(StoredRecord):
     FILE: ClassVar[str] = "index.json"
     FORMAT: ClassVar[int] = 2
 
@@ -65,22 +65,26 @@ _FILES = TypeAdapter(list[File])
 
 
 def save_checkpoint(
-    folder: Path, state: Mapping[str, Slice], progress: Progress, device: torch.device, peers: Peers = ALONE
+    folder: Path,
+    state: Mapping[str, RowRange],
+    progress: Progress,
+    device: torch.device,
+    group: ProcessGroup = ALONE,
 ) -> None:
     """A full disk does not end the run, which may well finish without a checkpoint."""
-    random = Slice.common(_generator(device).get_state(), ALONE)
-    own = {name: some for name, some in state.items() if not some.is_copy} | {_random(device, peers): random}
-    draft, files, fault = folder / peers.texts(f"step-{progress.step}-{uuid.uuid4().hex[:8]}")[0], [], ""
+    random = RowRange.common(_generator(device).get_state(), ALONE)
+    own = {name: some for name, some in state.items() if not some.is_copy} | {_random(device, group): random}
+    draft, files, fault = folder / group.texts(f"step-{progress.step}-{uuid.uuid4().hex[:8]}")[0], [], ""
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        files = [_write(draft / f"{peers.rank}-{n}.safetensors", some) for n, some in enumerate(_packed(own))]
+        files = [_write(draft / f"{group.rank}-{n}.safetensors", some) for n, some in enumerate(_packed(own))]
     except (OSError, SafetensorError) as error:
         fault = str(error)
-    fault, listed = max(peers.texts(fault)), peers.texts(_FILES.dump_json(files).decode())
-    if peers.leads:
+    fault, listed = max(group.texts(fault)), group.texts(_FILES.dump_json(files).decode())
+    if group.leads:
         files = [file for text in listed for file in _FILES.validate_json(text)]
         if fault := fault or _publish(
-            draft, Index(progress=progress, files=tuple(files), sha256=digest([progress, files]))
+            draft, CheckpointIndex(progress=progress, files=tuple(files), sha256=digest([progress, files]))
         ):
             log.warning(
                 "Warning: no checkpoint could be written to %s (%s). Training goes on.", folder, fault
@@ -89,39 +93,39 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    folder: Path, state: Mapping[str, Slice], device: torch.device, peers: Peers = ALONE
+    folder: Path, state: Mapping[str, RowRange], device: torch.device, group: ProcessGroup = ALONE
 ) -> Progress | None:
     """Fills `state`, a file at a time. If there is no usable checkpoint, it leaves it as it is."""
-    if not peers.all((folder / Index.FILE).exists()):
+    if not group.all((folder / CheckpointIndex.FILE).exists()):
         return None
     try:
-        index = Index.read(folder)
+        index = CheckpointIndex.read(folder)
         is_whole = index.sha256 == digest([index.progress, index.files]) and _covers(index.files, state)
         is_whole = is_whole and all(
-            _crc(folder / f.path) == f.crc32 for f in index.files[peers.rank :: peers.count]
+            _crc(folder / f.path) == f.crc32 for f in index.files[group.rank :: group.count]
         )
     except NewerFormatError:
         raise
     except (InputError, OSError):
         is_whole = False
-    if not peers.all(is_whole):
+    if not group.all(is_whole):
         log.warning("Warning: %s is damaged, so training starts again.", folder)
         return None
     for file in index.files:
         with safe_open(folder / file.path, "pt") as opened:
             for name, entry in file.tensors.items():
-                if name == _random(device, peers):
+                if name == _random(device, group):
                     _generator(device).set_state(opened.get_tensor(name))
                 elif name in state and common_rows(state[name].rows, rows := range(*entry.rows)):
-                    state[name].take_from(Slice(opened.get_tensor(name), rows))
-    if peers.leads:
+                    state[name].take_from(RowRange(opened.get_tensor(name), rows))
+    if group.leads:
         _remove_others(folder, Path(index.files[0].path).parent.name)
     return index.progress
 
 
-def _packed(state: Mapping[str, Slice]) -> Iterator[dict[str, Slice]]:
+def _packed(state: Mapping[str, RowRange]) -> Iterator[dict[str, RowRange]]:
     """What each file is to hold."""
-    waiting: dict[str, Slice] = {}
+    waiting: dict[str, RowRange] = {}
     size = 0
     for name, own in state.items():
         for piece in own.pieces(FILE_BYTES // own.values.element_size()):
@@ -132,7 +136,7 @@ def _packed(state: Mapping[str, Slice]) -> Iterator[dict[str, Slice]]:
     yield waiting
 
 
-def _write(path: Path, pieces: Mapping[str, Slice]) -> File:
+def _write(path: Path, pieces: Mapping[str, RowRange]) -> File:
     # Copies, since a user's buffers may be views of one another, which safetensors refuses.
     form = torch.contiguous_format
     save_file(
@@ -146,12 +150,12 @@ def _write(path: Path, pieces: Mapping[str, Slice]) -> File:
     return File(path=f"{path.parent.name}/{path.name}", crc32=_crc(path), tensors=entries)
 
 
-def _publish(draft: Path, index: Index) -> str:
+def _publish(draft: Path, index: CheckpointIndex) -> str:
     """Returns what went wrong, if anything did."""
     try:
         index.write(draft)
-        flush(draft / Index.FILE)
-        (draft / Index.FILE).replace(draft.parent / Index.FILE)
+        flush(draft / CheckpointIndex.FILE)
+        (draft / CheckpointIndex.FILE).replace(draft.parent / CheckpointIndex.FILE)
     except OSError as error:
         return str(error)
     _remove_others(draft.parent, draft.name)
@@ -163,7 +167,7 @@ def _remove_others(folder: Path, kept: str) -> None:
         shutil.rmtree(other, ignore_errors=True)
 
 
-def _covers(files: Sequence[File], state: Mapping[str, Slice]) -> bool:
+def _covers(files: Sequence[File], state: Mapping[str, RowRange]) -> bool:
     found = dict.fromkeys(state, 0)
     for name, entry in (item for file in files for item in file.tensors.items()):
         if name in state and entry.row_shape == state[name].values.shape[1:]:
@@ -175,8 +179,8 @@ def _crc(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
 
 
-def _random(device: torch.device, peers: Peers) -> str:
-    return f"random.{device.type}.{peers.rank}"
+def _random(device: torch.device, group: ProcessGroup) -> str:
+    return f"random.{device.type}.{group.rank}"
 
 
 def _generator(device: torch.device) -> torch.Generator:

@@ -10,7 +10,7 @@ from ctrflow.bundle.format.manifest import Manifest, bundle_digest, checksums, d
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
-from ctrflow.data.incremental.ingest_log import Past, write_ledger
+from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.data.values.columns import feature_columns, id_columns, label_column, time_column
@@ -120,7 +120,7 @@ def write_handover(
             count_unknown(shards / STATE, partitions(split, "train"), folder / CENSUS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
-        write_ledger(folder, split, read_part(split, "train"), data.label, logs, source.past)
+        write_ingest_log(folder, split, read_part(split, "train"), data.label, logs, source.past)
         Handover(
             design=design(config),
             tuned=tuned,

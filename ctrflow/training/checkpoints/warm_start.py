@@ -15,10 +15,10 @@ from ctrflow.features.fitting.growth import origins
 from ctrflow.features.fitting.vocabulary_stats import CENSUS
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.kernels.embedding.arguments import STEPS
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loop.step import Step
 from ctrflow.training.report import OPTIMIZER, WarmStart
-from ctrflow.training.tables.slices import Slice, write_whole
+from ctrflow.training.tables.slices import RowRange, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +51,13 @@ def warm_start(start: WarmStart, step: Step, shards: Path, config: TrainConfig, 
     step.state_changed()
 
 
-def write_optimizer(step: Step, config: TrainConfig, folder: Path, peers: Peers) -> None:
+def write_optimizer(step: Step, config: TrainConfig, folder: Path, group: ProcessGroup) -> None:
     (folder / OPTIMIZER).mkdir(exist_ok=True)
-    for name, tensor in _common_state(step, config).items() if peers.leads else ():
+    for name, tensor in _common_state(step, config).items() if group.leads else ():
         np.save(folder / OPTIMIZER / name, tensor.cpu().numpy())
     for table, kinds in step.network.embedding.state().items() if step.network.embedding else ():
         for name, own in _row_state(table, kinds, config).items():
-            write_whole(folder / OPTIMIZER / name, own, peers)
+            write_whole(folder / OPTIMIZER / name, own, group)
 
 
 def _common_state(step: Step, config: TrainConfig) -> dict[str, Tensor]:
@@ -69,12 +69,12 @@ def _common_state(step: Step, config: TrainConfig) -> dict[str, Tensor]:
     return named
 
 
-def _row_state(table: int, kinds: Mapping[str, Slice], config: TrainConfig) -> dict[str, Slice]:
+def _row_state(table: int, kinds: Mapping[str, RowRange], config: TrainConfig) -> dict[str, RowRange]:
     wanted = (kind for kind in ("moments", "squares") if kind in kinds)
     return {f"{config.embedding_optimizer}-tables-{kind}-{table}.npy": kinds[kind] for kind in wanted}
 
 
-def _copy_rows(path: Path, target: Slice, before: np.ndarray) -> None:
+def _copy_rows(path: Path, target: RowRange, before: np.ndarray) -> None:
     source = np.load(path, mmap_mode="r")
     for values, rows, _ in target.pieces():
         values.copy_(torch.from_numpy(np.asarray(source[before[rows.start : rows.stop : rows.step]])))

@@ -17,12 +17,12 @@ _appended: list[str] = []  # the last config's folder, which the next must not i
 _base: list[Path] = []  # that folder, also if it was on the path before
 
 
-def own_folder() -> Path | None:
-    """The `base` of the last `import_own`, for another process to import from."""
+def custom_folder() -> Path | None:
+    """The `base` of the last `import_custom`, for another process to import from."""
     return _base[0] if _base else None
 
 
-def import_own(path: str, base: Path) -> str:
+def import_custom(path: str, base: Path) -> str:
     """Import `module:Class`, from `base` before anywhere else. Returns the digest of its source."""
     name, _, attribute = path.partition(":")
     package = name.partition(".")[0]

@@ -20,7 +20,7 @@ ROWS = 7
 TOLERANCE = 1e-4
 
 
-def rehearse(fields: Fields, config: ModelConfig) -> None:
+def check_custom_model(fields: Fields, config: ModelConfig) -> None:
     """Raises an InputError. A pass is kept as an empty stage, since an export takes seconds."""
 
     def build(_: Path) -> None:

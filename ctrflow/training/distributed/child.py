@@ -8,13 +8,13 @@ import threading
 from contextlib import suppress
 from queue import SimpleQueue
 
-from ctrflow.training.distributed.job import Failure, Message, Seat
+from ctrflow.training.distributed.job import Failure, Message, Rank
 
 
 class Child:
     """It ends when its stdin closes, and so never outlives this process."""
 
-    def __init__(self, seat: Seat, messages: SimpleQueue[Message]) -> None:
+    def __init__(self, seat: Rank, messages: SimpleQueue[Message]) -> None:
         self._seat, self._messages = seat, messages
         self._failure: Failure | None = None
         self._process = subprocess.Popen(

@@ -24,7 +24,7 @@ class Job(Record):
     own_code: Path | None  # the folder that a user's module is imported from
 
 
-class Seat(Record):
+class Rank(Record):
     """One process's place in a job."""
 
     job: Job

@@ -14,7 +14,7 @@ import torch
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.training.distributed import torchrun
 from ctrflow.training.distributed.child import Child
-from ctrflow.training.distributed.job import Failure, Job, Message, Seat
+from ctrflow.training.distributed.job import Failure, Job, Message, Rank
 from ctrflow.training.loop.trainer import DivergedError, Watch
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def run_in_processes(job: Job, watch: Watch | None) -> None:
             meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrflow-"))) / "meeting"
             threads = max(torch.get_num_threads() // (count := len(job.plan.processes)), 1)
             seats = [
-                Seat(job=job, rank=n, local_rank=n, threads=threads, meeting=meeting) for n in range(count)
+                Rank(job=job, rank=n, local_rank=n, threads=threads, meeting=meeting) for n in range(count)
             ]
         for seat in seats:
             children.append(Child(seat, messages))

@@ -12,7 +12,7 @@ Wait = Callable[[], object]  # under NCCL it makes the stream wait, and not the 
 
 
 @dataclass(frozen=True)
-class Peers:
+class ProcessGroup:
     """Tensors in host memory always go through Gloo."""
 
     rank: int = 0
@@ -73,4 +73,4 @@ class Peers:
         return [row[:size].numpy().tobytes().decode() for row, size in zip(padded, sizes, strict=True)]
 
 
-ALONE = Peers()
+ALONE = ProcessGroup()

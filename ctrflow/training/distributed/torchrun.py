@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ctrflow.errors import CtrflowError
 from ctrflow.threads import cores
 from ctrflow.training.distributed.child import Child
-from ctrflow.training.distributed.job import Failure, Job, Seat
+from ctrflow.training.distributed.job import Failure, Job, Rank
 
 POLL_SECONDS, SILENT_SECONDS = 0.2, 60
 # The store outlives a restart, so one key holds the latest news, and every name in it is new.
@@ -35,9 +35,9 @@ class World:
     def machines(self) -> int:
         return int(os.environ["GROUP_WORLD_SIZE"])
 
-    def seat(self, job: Job, name: str) -> Seat:
+    def seat(self, job: Job, name: str) -> Rank:
         local_rank, neighbours = (int(os.environ[key]) for key in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
-        return Seat(
+        return Rank(
             job=job, rank=self.rank, local_rank=local_rank, threads=max(cores() // neighbours, 1), name=name
         )
 
@@ -68,14 +68,14 @@ class World:
         return [Failure.model_validate_json(text) for text in found if text]
 
     def follow(self) -> None:
-        stale = news = self._read(_NEWS)
-        while news != _DONE:
-            if news.startswith(_FAILED) and news != stale:
+        stale = new_data = self._read(_NEWS)
+        while new_data != _DONE:
+            if new_data.startswith(_FAILED) and new_data != stale:
                 raise CtrflowError("Rank 0 has failed, and its output says why.")
-            if news.startswith("ctrflow/"):
-                self._take_part(news)
+            if new_data.startswith("ctrflow/"):
+                self._take_part(new_data)
             self._beat()
-            news = self._read(_NEWS)
+            new_data = self._read(_NEWS)
 
     def _take_part(self, name: str) -> None:
         child, failure = (
@@ -112,10 +112,10 @@ def lead_or_follow(command: Callable[[], None]) -> None:
     if own.rank:
         return own.follow()
     _leading.append(own)
-    news = f"{_FAILED} {uuid.uuid4().hex}"
+    new_data = f"{_FAILED} {uuid.uuid4().hex}"
     try:
         command()
-        news = _DONE
+        new_data = _DONE
     finally:
         _leading.clear()
-        own.store.set(_NEWS, news)
+        own.store.set(_NEWS, new_data)

@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 from ctrflow.environment import skip_full_collections
 from ctrflow.errors import CtrflowError, InputError, TransientError
-from ctrflow.training.custom.importing import import_own
+from ctrflow.training.custom.importing import import_custom
 from ctrflow.training.distributed.interfaces import use_loopback, use_shared_network
-from ctrflow.training.distributed.job import Failure, Message, Seat
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.job import Failure, Message, Rank
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loop.trainer import DivergedError
 from ctrflow.training.stage import explaining_memory, run_job
 
@@ -24,10 +24,10 @@ from ctrflow.training.stage import explaining_memory, run_job
 TIMEOUT = timedelta(hours=1)
 
 
-def join(seat: Seat) -> tuple[Peers, torch.device]:
+def join(seat: Rank) -> tuple[ProcessGroup, torch.device]:
     """NCCL refuses two processes on one GPU, so those that share one use Gloo."""
     plan, device = seat.job.plan, torch.device("cpu")
-    peers = Peers(
+    group = ProcessGroup(
         seat.rank, len(plan.processes), "nccl" if len(plan.processes) <= plan.hardware.gpus else "gloo"
     )
     if plan.hardware.gpus:
@@ -35,21 +35,21 @@ def join(seat: Seat) -> tuple[Peers, torch.device]:
             raise InputError(f"Training process {seat.rank} sees no GPU. All machines must be alike.")
         torch.cuda.set_device(device := torch.device("cuda", seat.local_rank % torch.cuda.device_count()))
     if seat.meeting:
-        store: dist.Store = dist.FileStore(str(seat.meeting), peers.count)
+        store: dist.Store = dist.FileStore(str(seat.meeting), group.count)
     else:
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = dist.PrefixStore(f"{seat.name}/peers", dist.TCPStore(*address))
     if seat.meeting or os.environ["GROUP_WORLD_SIZE"] == "1":
         use_loopback()
     else:
-        use_shared_network(store, os.environ["MASTER_ADDR"], seat.rank, peers.count)
-    backend = "cpu:gloo,cuda:nccl" if peers.backend == "nccl" else "gloo"
-    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=peers.count, timeout=TIMEOUT)
+        use_shared_network(store, os.environ["MASTER_ADDR"], seat.rank, group.count)
+    backend = "cpu:gloo,cuda:nccl" if group.backend == "nccl" else "gloo"
+    dist.init_process_group(backend, store=store, rank=seat.rank, world_size=group.count, timeout=TIMEOUT)
     torch.set_num_threads(seat.threads)
-    return peers, device
+    return group, device
 
 
-def _train(seat: Seat, send: Callable[[Message], None]) -> None:
+def _train(seat: Rank, send: Callable[[Message], None]) -> None:
     job = seat.job
     if not job.folder.is_dir():
         raise InputError(
@@ -59,16 +59,16 @@ def _train(seat: Seat, send: Callable[[Message], None]) -> None:
     if (
         job.own_code
         and job.model.resolved
-        and import_own(job.model.type, job.own_code) != job.model.resolved.code
+        and import_custom(job.model.type, job.own_code) != job.model.resolved.code
     ):
         raise CtrflowError(f"The code of {job.model.type} has changed since the run began. Run it again.")
-    peers, device = join(seat)
+    group, device = join(seat)
     logger = logging.getLogger("ctrflow")
-    logger.setLevel(logging.INFO if peers.leads else logging.ERROR)
+    logger.setLevel(logging.INFO if group.leads else logging.ERROR)
     logger.handlers, logger.propagate = [_Forwarder(send)], False
     with explaining_memory():
-        run_job(job, device, (lambda history: send(Message(history=history))) if peers.leads else None, peers)
-    peers.all(True)
+        run_job(job, device, (lambda history: send(Message(history=history))) if group.leads else None, group)
+    group.all(True)
 
 
 class _Forwarder(logging.Handler):
@@ -106,7 +106,7 @@ def main() -> None:
     def send(message: Message) -> None:
         print(message.model_dump_json(), file=channel, flush=True)
 
-    seat, status = Seat.model_validate_json(sys.stdin.buffer.readline()), 0
+    seat, status = Rank.model_validate_json(sys.stdin.buffer.readline()), 0
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         _train(seat, send)

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ctrflow.features.shards.files import shard_size
-from ctrflow.kernels import streams as lanes
+from ctrflow.kernels import streams
 from ctrflow.threads import ahead, in_threads
-from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch, Piece, cut, deal
 from ctrflow.training.loading.raw_shards import RawShard
 
@@ -52,10 +52,12 @@ class Loader:
         features: Sequence[int],
         batch_size: int,
         device: torch.device,
-        peers: Peers = ALONE,
+        group: ProcessGroup = ALONE,
     ) -> None:
-        self._paths, self._features, self._device, self._peers = paths, features, device, peers
-        self._stream = lanes.stream(device, "loader") if device.type == "cuda" else None  # before any thread
+        self._paths, self._features, self._device, self._group = paths, features, device, group
+        self._stream = (
+            streams.stream(device, "loader") if device.type == "cuda" else None
+        )  # before any thread
         sizes = [shard_size(path) for path in paths]
         self._sizes = np.array([size.rows for size in sizes])
         self.rows = int(self._sizes.sum())
@@ -94,8 +96,8 @@ class Loader:
     def _share(self, key: tuple[int, int] | None, window: int) -> _Share:
         size = self._window_steps * self.batch_size
         order = _order(min(size, self.rows - window * size), key, window + 1)
-        rows, span = deal(order, self.batch_size, self._peers.rank, self._peers.count), range(len(order))
-        if self._peers.count > 1:
+        rows, span = deal(order, self.batch_size, self._group.rank, self._group.count), range(len(order))
+        if self._group.count > 1:
             read = np.maximum(rows, ~rows)
             span = range(int(read.min()), int(read.max()) + 1)
             rows = np.where(rows < 0, rows + span.start, rows - span.start)

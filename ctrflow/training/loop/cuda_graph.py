@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ctrflow.errors import CtrflowError
-from ctrflow.kernels import streams as lanes
+from ctrflow.kernels import streams
 from ctrflow.training.loading.batches import Batch
 
 HEADROOM = 1.125  # for bags that are longer than any so far
@@ -49,7 +49,7 @@ class CapturedStep:
 
     def _run_and_capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
         """The eager run is this batch's step, and compiles the kernels. Capturing runs nothing."""
-        stream, graph = lanes.stream(batch.numbers.device, "step"), torch.cuda.CUDAGraph()
+        stream, graph = streams.stream(batch.numbers.device, "step"), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._step(batch)

@@ -7,10 +7,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ctrflow.config.train import TrainConfig
 from ctrflow.errors import InputError
-from ctrflow.kernels import streams as lanes
+from ctrflow.kernels import streams
 from ctrflow.kernels.optim.flat import Constants, FlatOptimizer
 from ctrflow.training.defaults import Recipe
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.network import Network
 from ctrflow.training.planner.hardware import DTYPES
@@ -30,10 +30,10 @@ class Step:
         recipe: Recipe,
         plan: Plan,
         device: torch.device,
-        peers: Peers,
+        group: ProcessGroup,
     ) -> None:
         self.network, self.device, self._config, self._recipe = network, device, config, recipe
-        self._dtype, self._share, self._peers = DTYPES[plan.precision], 0.0, peers
+        self._dtype, self._share, self._group = DTYPES[plan.precision], 0.0, group
         for key, rate, decay in (
             ("", config.learning_rate, config.weight_decay),
             ("embedding_", recipe.embedding_learning_rate, recipe.embedding_weight_decay),
@@ -46,7 +46,7 @@ class Step:
         network.allocate(
             plan,
             device,
-            peers,
+            group,
             optimizer=config.embedding_optimizer,
             lr=recipe.embedding_learning_rate,
             eps=recipe.embedding_epsilon,
@@ -79,18 +79,18 @@ class Step:
             return self.network(batch)
 
     def __call__(self, batch: Batch) -> None:
-        with lanes.overlapping():
+        with streams.overlapping():
             logits = self.logits(batch)
             logits.backward(self._errors(logits.detach(), batch))
-            lanes.join("weights", self.device)
+            streams.join("weights", self.device)
             if (penalty := self.network.architecture.penalty()) is not None:
-                (penalty * (self._scale / self._peers.count)).backward()
-            wait_for_sum = self._peers.start_sum(self._optimizer.gradient())
+                (penalty * (self._scale / self._group.count)).backward()
+            wait_for_sum = self._group.start_sum(self._optimizer.gradient())
             if self.network.embedding:
                 self.network.embedding.after_backward()
             wait_for_sum()
             if self._config.is_deferred:
-                lanes.join("tables", self.device)
+                streams.join("tables", self.device)
                 self._step_together()
             else:
                 self._optimizer.step()  # while the tables step themselves, on their lane
@@ -129,7 +129,7 @@ class Step:
         if self.network.embedding:
             self.network.embedding.check()
         # cuBLAS's ReLU turns NaN into 0, so the loss alone could stay finite.
-        self._summed += self._peers.sum(self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum())
+        self._summed += self._group.sum(self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum())
         self._totals.zero_()
         loss, weight = self._summed.tolist()
         if restart:

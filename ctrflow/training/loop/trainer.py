@@ -18,7 +18,7 @@ from ctrflow.features.shards.files import shard_paths
 from ctrflow.training.checkpoints.best_weights import BestWeights
 from ctrflow.training.checkpoints.checkpoint import Progress, load_checkpoint, save_checkpoint
 from ctrflow.training.checkpoints.warm_start import warm_start, write_optimizer
-from ctrflow.training.distributed.process_group import ALONE, Peers
+from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.loading.loader import Loader
 from ctrflow.training.loop.averaging import Average
@@ -32,7 +32,7 @@ from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import peak_bytes
 from ctrflow.training.planner.plan import Plan
 from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, rank
-from ctrflow.training.tables.slices import Slice
+from ctrflow.training.tables.slices import RowRange
 
 log = logging.getLogger(__name__)
 
@@ -56,28 +56,28 @@ class Trainer:
         device: torch.device,
         start: WarmStart | None = None,
         plan: Plan | None = None,
-        peers: Peers = ALONE,
+        group: ProcessGroup = ALONE,
     ) -> None:
         self._started, self._is_warm = time.perf_counter(), start is not None
-        self.model, self.config, self.device, self._peers = model, config, device, peers
+        self.model, self.config, self.device, self._group = model, config, device, group
         features, paths, network, recipe = outline = Outline.of(shards, sampled, model, config, start)
         self.network, self.recipe = network, recipe
         self.plan = plan = plan or make_plan(measure_demand(outline, config), config)
-        self.loader = Loader(paths, network.features, recipe.batch_size, device, peers)
+        self.loader = Loader(paths, network.features, recipe.batch_size, device, group)
         # A cache has slots for a few training batches, so it scores no larger ones.
         rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
-        self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, peers)
+        self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, group)
         for values in network.state_dict().values():  # a user's module may draw from a generator of its own
-            peers.copy_leaders(values)
-        self.step = Step(network, config, recipe, plan, device, peers)
+            group.copy_leaders(values)
+        self.step = Step(network, config, recipe, plan, device, group)
         if start:
             warm_start(start, self.step, shards, config, recipe.batch_size)
-        if not peers.leads:  # so far all drew the same numbers, but each needs a dropout of its own
-            torch.manual_seed((config.seed + peers.rank) % 2**63)
+        if not group.leads:  # so far all drew the same numbers, but each needs a dropout of its own
+            torch.manual_seed((config.seed + group.rank) % 2**63)
         self._captured = CapturedStep(
             self.step,
-            is_ragged=bool(features.bag_features) or peers.count > 1,
-            enabled=config.cuda_graph and peers.backend != "gloo",
+            is_ragged=bool(features.bag_features) or group.count > 1,
+            enabled=config.cuda_graph and group.backend != "gloo",
         )
         self._best: BestWeights | None = None
         self._average = Average(self.step) if recipe.average_every else None
@@ -87,7 +87,7 @@ class Trainer:
             embedding=("triton" if device.type == "cuda" else "torch") if network.embedding else "none",
             precision=plan.precision,
             placement=plan.placement,
-            processes=peers.count,
+            processes=group.count,
         )
 
     def fit(self, folder: Path, checkpoints: Path, watch: Watch | None = None) -> None:
@@ -108,9 +108,9 @@ class Trainer:
                 recipe.steps,
                 recipe.warmup_steps,
             )
-        peers = self._peers
+        group = self._group
         best = self.keep_best_weights(folder)
-        if saved := load_checkpoint(checkpoints, self._state(), self.device, peers):
+        if saved := load_checkpoint(checkpoints, self._state(), self.device, group):
             self.progress, self._captured.capacity = saved, saved.id_capacity
             self.step.state_changed()
             log.info("%-9s resumed at step %s", "", f"{saved.step:,}")
@@ -132,20 +132,20 @@ class Trainer:
                         watch(progress.history)
                 if progress.step == recipe.steps or progress.stale == config.patience:
                     break
-                if peers.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
+                if group.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
                     progress.id_capacity = self._captured.capacity
-                    save_checkpoint(checkpoints, self._state(), progress, self.device, peers)
+                    save_checkpoint(checkpoints, self._state(), progress, self.device, group)
                     last_saved = time.monotonic()
         best.write()
-        write_optimizer(self.step, config, folder, peers)
-        peak = int(peers.of_each(torch.tensor(peak_bytes(self.device))).max())  # which waits for all files
-        if peers.leads:
+        write_optimizer(self.step, config, folder, group)
+        peak = int(group.of_each(torch.tensor(peak_bytes(self.device))).max())  # which waits for all files
+        if group.leads:
             self._report(startup, peak).write(folder)
 
     def keep_best_weights(self, folder: Path) -> BestWeights:
         """From now on, a validation that is the best so far copies the weights."""
-        peers = self._peers
-        self._best = BestWeights(self.network.weights(peers), self.plan, folder, self.device, peers)
+        group = self._group
+        self._best = BestWeights(self.network.weights(group), self.plan, folder, self.device, group)
         return self._best
 
     def _report(self, startup: float, peak: int) -> TrainingReport:
@@ -189,10 +189,10 @@ class Trainer:
 
     def validate(self) -> None:
         self.network.eval()
-        self.network.share_buffers(self._peers)
+        self.network.share_buffers(self._group)
         # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
         progress, shift = self.progress, math.log(self.config.negative_rate)
-        scores = tally(self.step, self._held_out, shift, self._peers)
+        scores = tally(self.step, self._held_out, shift, self._group)
         if not math.isfinite(scores.logloss):
             raise self._diverged(f"by step {progress.step:,}: the validation loss")
         epoch, loss, metrics = (
@@ -216,15 +216,15 @@ class Trainer:
             Validation(step=progress.step, epoch=epoch, train_logloss=loss, metrics=metrics)
         )
 
-    def _state(self) -> dict[str, Slice]:
+    def _state(self) -> dict[str, RowRange]:
         assert self._best
-        peers, tables, best = self._peers, self.network.embedding, self._best.slices
-        state = {name: Slice.common(values, peers) for name, values in self.step.state().items()}
+        group, tables, best = self._group, self.network.embedding, self._best.slices
+        state = {name: RowRange.common(values, group) for name, values in self.step.state().items()}
         state |= {f"best.{name}": own for name, own in best.items()}
         for name, values in self._average.weights.items() if self._average else ():
             state[f"average.{name}"] = best[name]._replace(values=values)
         if tables and (settings := tables.settings()) is not None:
-            state["tables.settings"] = Slice.common(settings, peers)
+            state["tables.settings"] = RowRange.common(settings, group)
             state |= {
                 f"tables.{n}.{kind}": own
                 for n, kinds in tables.state().items()

@@ -9,7 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ctrflow.evaluation.metrics.calibration import Calibration, fit_calibration
 from ctrflow.evaluation.metrics.scoreboard import Metrics, Scoreboard
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loading.loader import Loader
 from ctrflow.training.loop.step import Step
 
@@ -17,7 +17,7 @@ BINS, REACH = 1 << 16, 16.0  # logits from -REACH to REACH, so those within 0.00
 _UNIT = 1 << 20  # of the mean weight. Whole numbers give one sum in whatever order atomics add them
 
 
-class Tally(NamedTuple):
+class ValidationCounts(NamedTuple):
     rows: int  # of a weight over 0
     logloss: float  # not from the bins
     logits: np.ndarray  # the centres of the bins in use
@@ -34,7 +34,7 @@ class Tally(NamedTuple):
 
 
 @torch.no_grad()
-def tally(step: Step, loader: Loader, shift: float, peers: Peers) -> Tally:
+def tally(step: Step, loader: Loader, shift: float, group: ProcessGroup) -> ValidationCounts:
     """`shift` is added to every logit. If one is not finite, neither is the log loss."""
     counts = torch.zeros(2 * BINS, dtype=torch.int64, device=step.device)
     totals = torch.zeros(3, dtype=torch.float64, device=step.device)
@@ -48,7 +48,9 @@ def tally(step: Step, loader: Loader, shift: float, peers: Peers) -> Tally:
         totals += torch.stack([losses, weights.sum(), weights.sign().sum()])
         bins = ((logits.nan_to_num() + REACH) * (BINS / 2 / REACH)).clamp(0, BINS - 1).floor() + BINS * labels
         counts.index_add_(0, bins.long(), (weights * (loader.batch_size * _UNIT)).ceil().long())
-    others, clicks = peers.sum(counts).view(2, BINS).cpu().numpy() / _UNIT
-    used, (loss, weight, rows) = np.flatnonzero(others + clicks), peers.sum(totals).tolist()
+    others, clicks = group.sum(counts).view(2, BINS).cpu().numpy() / _UNIT
+    used, (loss, weight, rows) = np.flatnonzero(others + clicks), group.sum(totals).tolist()
     centres = (used + 0.5) * (2 * REACH / BINS) - REACH
-    return Tally(int(rows), loss / weight if weight else math.nan, centres, others[used], clicks[used])
+    return ValidationCounts(
+        int(rows), loss / weight if weight else math.nan, centres, others[used], clicks[used]
+    )

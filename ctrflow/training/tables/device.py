@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
 from ctrflow.training.loading.batches import Batch
-from ctrflow.training.tables.slices import Slice
+from ctrflow.training.tables.slices import RowRange
 
 # By table, and then by kind: "weight", and what the optimiser and lazy decay keep for each row.
-Held = dict[int, dict[str, Slice]]
+Held = dict[int, dict[str, RowRange]]
 
 
 class Unfilled(TableBatchedEmbedding):
@@ -59,7 +59,7 @@ class Tables:
         """Views. A weight may still be owed some decay, which its stamp records."""
         return self._held
 
-    def weights(self) -> dict[int, Slice]:
+    def weights(self) -> dict[int, RowRange]:
         """Views of the true values."""
         for module in self._modules:
             module.weights()
@@ -87,6 +87,6 @@ def on_device(shapes: Sequence[Table], table_of: Sequence[int], options: Mapping
 def slices_of(module: TableBatchedEmbedding, rows: Mapping[int, range], is_copy: bool = False) -> Held:
     """`rows` are those that the module's first tables hold, by the numbers that the model gives them."""
     return {
-        table: {kind: Slice(values[: len(own)], own, is_copy) for kind, values in kinds.items()}
+        table: {kind: RowRange(values[: len(own)], own, is_copy) for kind, values in kinds.items()}
         for (table, own), kinds in zip(rows.items(), module._row_state(), strict=False)
     }

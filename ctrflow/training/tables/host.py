@@ -18,7 +18,7 @@ from ctrflow.training.planner.plan import Pool
 from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
 from ctrflow.training.tables.host_rows import HostRows
 from ctrflow.training.tables.row_cache import AHEAD, RowCache, Swap
-from ctrflow.training.tables.slices import Slice
+from ctrflow.training.tables.slices import RowRange
 
 
 class HostTables(Tables):
@@ -54,7 +54,7 @@ class HostTables(Tables):
         views = [*host.vectors.split(dim, dim=1)[:matrices], *host.scalars.unbind(1)]
         for kind, values in zip(slots, views, strict=True):
             for table, first in first_row.items():
-                own = Slice(values[first : first + shapes[table].rows], range(shapes[table].rows))
+                own = RowRange(values[first : first + shapes[table].rows], range(shapes[table].rows))
                 self._on_host.setdefault(table, {})[kind] = own
         readers = [(n, first_row[t], shapes[t].rows) for n, t in enumerate(table_of) if t in first_row]
         return RowCache(host, list(slots.values()), readers)
@@ -86,7 +86,7 @@ class HostTables(Tables):
             self._is_behind = False
         return super().state()
 
-    def weights(self) -> dict[int, Slice]:
+    def weights(self) -> dict[int, RowRange]:
         if owed := float(self._modules[0]._settings[LOG_DECAY].float()):
             for cache in self._caches:
                 cache.wait_for_writes()

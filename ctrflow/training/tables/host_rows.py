@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ctrflow.jit import jit
-from ctrflow.kernels.streams import Mark
+from ctrflow.kernels.streams import Event
 from ctrflow.pointers import prefetch
 from ctrflow.threads import cores
 
@@ -38,15 +38,15 @@ class HostRows:
         self.vectors, self.scalars = _zeros(rows, padded(vector_values)), _zeros(rows, scalars)
         self.row_values = self.vectors.shape[1] + scalars
 
-    def gather(self, rows: Tensor, buffer: Tensor, ready: Mark) -> Future[None]:
+    def gather(self, rows: Tensor, buffer: Tensor, ready: Event) -> Future[None]:
         """Copies run in the order of these calls, each once its arguments are `ready`."""
         return self._submit(rows, buffer, ready, gathers=True)
 
-    def scatter(self, rows: Tensor, buffer: Tensor, ready: Mark) -> Future[None]:
+    def scatter(self, rows: Tensor, buffer: Tensor, ready: Event) -> Future[None]:
         """Rows are distinct, and negative ones are passed over."""
         return self._submit(rows, buffer, ready, gathers=False)
 
-    def _submit(self, rows: Tensor, buffer: Tensor, ready: Mark, *, gathers: bool) -> Future[None]:
+    def _submit(self, rows: Tensor, buffer: Tensor, ready: Event, *, gathers: bool) -> Future[None]:
         """The mover does nothing else in Python, since all its cores would wait meanwhile."""
         count, width = len(rows), self.vectors.shape[1]
         assert len(buffer) == count * self.row_values and buffer.data_ptr() % LINE_BYTES == 0

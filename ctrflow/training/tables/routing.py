@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ctrflow.training.distributed.process_group import Peers
+from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loading.batches import Batch, batch_offsets
 from ctrflow.training.planner.plan import TablePlan
 
@@ -16,17 +16,17 @@ class Router:
     entry, one past the processes, those of the replicated tables.
     """
 
-    def __init__(self, lookups: Sequence[TablePlan], peers: Peers, device: torch.device) -> None:
-        self._peers, self._lookups = peers, len(lookups)
-        homes = [peers.count if table.place == "replicated" else table.process or 0 for table in lookups]
+    def __init__(self, lookups: Sequence[TablePlan], group: ProcessGroup, device: torch.device) -> None:
+        self._group, self._lookups = group, len(lookups)
+        homes = [group.count if table.place == "replicated" else table.process or 0 for table in lookups]
         self._split = [n for n, table in enumerate(lookups) if table.place == "split"]
         self.readers = [
             [
                 n
                 for n, home in enumerate(homes)
-                if (process < peers.count if n in self._split else home == process)
+                if (process < group.count if n in self._split else home == process)
             ]
-            for process in range(peers.count + 1)
+            for process in range(group.count + 1)
         ]
         # Bags are kept in rows: one for each lookup, and then each process's part of each split one.
         rows = [
@@ -46,7 +46,7 @@ class Router:
         """The exchange runs until the result is called. It gives ids in buffers of the same lengths in every
         process, so that all capture their steps at the same time.
         """
-        peers, steps, samples = self._peers, len(batches), len(batches[0].numbers)
+        group, steps, samples = self._group, len(batches), len(batches[0].numbers)
         lengths = torch.stack([batch.offsets for batch in batches]).diff().view(steps, self._lookups, samples)
         shares = None if self._means is None else torch.where(self._means, 1 / lengths.clamp(min=1), 1.0)
         ids, sizes = torch.cat([batch.indices for batch in batches]), lengths.sum(2)
@@ -64,26 +64,26 @@ class Router:
             [some.index_select(1, rows) for rows in self._rows] for some in (starts, sizes, lengths)
         )
         # [from, to, steps]
-        counts = peers.of_each(torch.stack([some.sum(1) for some in sizes_to]).cpu())
-        sent_sizes, received_sizes = counts[peers.rank].sum(1).tolist(), counts[:, peers.rank].sum(1).tolist()
+        counts = group.of_each(torch.stack([some.sum(1) for some in sizes_to]).cpu())
+        sent_sizes, received_sizes = counts[group.rank].sum(1).tolist(), counts[:, group.rank].sum(1).tolist()
         sent = _runs(ids, _flat(starts_to), _flat(sizes_to), sum(sent_sizes))
         stays = len(sent) - sent_sizes[-1]
         bags = [some.numel() for some in lengths_to[:-1]]
-        got_lengths, wait_for_lengths = peers.start_exchange(
-            _flat(lengths_to[:-1]), bags, [bags[peers.rank]] * peers.count
+        got_lengths, wait_for_lengths = group.start_exchange(
+            _flat(lengths_to[:-1]), bags, [bags[group.rank]] * group.count
         )
-        got, wait_for_ids = peers.start_exchange(sent[:stays], sent_sizes[:-1], received_sizes)
+        got, wait_for_ids = group.start_exchange(sent[:stays], sent_sizes[:-1], received_sizes)
 
         def finish() -> list[Batch]:
             wait_for_lengths()
             wait_for_ids()
-            by_sender = got_lengths.view(peers.count, steps, len(self.readers[peers.rank]), samples)
+            by_sender = got_lengths.view(group.count, steps, len(self.readers[group.rank]), samples)
             sizes = by_sender.sum(3)
             starts, sizes = (some.permute(1, 2, 0).flatten() for some in (_starts(sizes), sizes))
             own = _runs(got, starts, sizes, len(got))
             totals = counts[:, :-1].sum(0)
-            received = _by_step(own, by_sender.permute(1, 2, 0, 3), totals[peers.rank], int(totals.max()))
-            kept = _by_step(sent[stays:], lengths_to[-1], counts[peers.rank, -1], int(counts[:, -1].max()))
+            received = _by_step(own, by_sender.permute(1, 2, 0, 3), totals[group.rank], int(totals.max()))
+            kept = _by_step(sent[stays:], lengths_to[-1], counts[group.rank, -1], int(counts[:, -1].max()))
             return [
                 Batch(batch.numbers, *kept[n], *received[n], None if shares is None else shares[n])
                 for n, batch in enumerate(batches)
@@ -93,7 +93,7 @@ class Router:
 
     def _deal(self, ids: Tensor, starts: Tensor, sizes: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """The ids as their processes number them, and [processes, steps, lookups, samples] lengths."""
-        count = self._peers.count
+        count = self._group.count
         starts, sizes, lengths = (some.index_select(1, self._split_rows) for some in (starts, sizes, lengths))
         ids = _runs(ids, starts.flatten(), sizes.flatten(), int(sizes.sum()))
         homes, bags = ids % count, torch.repeat_interleave(lengths.flatten(), output_size=len(ids))

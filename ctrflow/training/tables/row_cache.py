@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from ctrflow.errors import InputError
-from ctrflow.kernels.streams import Lane, Mark
+from ctrflow.kernels.streams import Event, SideStream
 from ctrflow.kernels.tiered import row_cache as kernels
 from ctrflow.training.tables.host_rows import HostRows
 
@@ -29,7 +29,7 @@ TILE_VALUES, WRITTEN_VALUES = 4096, 1 << 24
 
 class _Arrival(NamedTuple):
     buffer: Tensor
-    arrived: Mark
+    arrived: Event
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Swap:
 
     moves: kernels.Moves
     counts: Tensor  # on the host, once `planned`
-    planned: Mark
-    packed: Mark | None = None
+    planned: Event
+    packed: Event | None = None
     arrival: Future[_Arrival] | None = None
 
 
@@ -57,7 +57,7 @@ class RowCache:
         self._wide, self._narrow = (tuple(part for part in slots if part.dim() == n) for n in (2, 1))
         (self._slots, self._dim), self._device = slots[0].shape, slots[0].device
         names = (None, "plans", "fetch", "write back")
-        self._main, self._news, self._up, self._down = (Lane(self._device, name) for name in names)
+        self._main, self._news, self._up, self._down = (SideStream(self._device, name) for name in names)
         self._up.mark()  # makes its stream, before another thread could
         self._now, self._writing = 0, list[Future[None]]()
         lines = torch.tensor(readers, dtype=torch.int32, device=self._device)
@@ -137,7 +137,7 @@ class RowCache:
         self._directory.stamps.zero_()
         self._now = AHEAD
 
-    def _write(self, slots: Tensor, rows: Tensor) -> Mark:
+    def _write(self, slots: Tensor, rows: Tensor) -> Event:
         """The slots may be overwritten after the result."""
         self.wait_for_writes(AHEAD)
         with self._down.after():

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.kernels import streams as lanes
-from ctrflow.kernels.distributed.concat import Splice
-from ctrflow.training.distributed.process_group import Peers, Wait
+from ctrflow.kernels import Table, TableBatchedEmbedding, streams
+from ctrflow.kernels.distributed.concat import Concat
+from ctrflow.training.distributed.process_group import ProcessGroup, Wait
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.hardware import DTYPES
 from ctrflow.training.planner.plan import Plan
@@ -30,20 +29,22 @@ ROUTED_IDS, ROUTED_STEPS = 1 << 25, 16  # at most, in one exchange of a process
 
 
 class ShardedTables(Tables):
-    def __init__(self, plan: Plan, table_of: Sequence[int], peers: Peers, options: Mapping[str, Any]) -> None:
-        self._peers, self._device, self._dtype = peers, options["device"], options["output_dtype"]
+    def __init__(
+        self, plan: Plan, table_of: Sequence[int], group: ProcessGroup, options: Mapping[str, Any]
+    ) -> None:
+        self._group, self._device, self._dtype = group, options["device"], options["output_dtype"]
         self._wire = DTYPES[plan.wire]
         self._deferred, self._ids_per_row = options["deferred"], sum(t.ids_per_row for t in plan.tables)
-        self._router = Router([plan.tables[table] for table in table_of], peers, self._device)
+        self._router = Router([plan.tables[table] for table in table_of], group, self._device)
         dims, (*readers, local) = [plan.tables[table].dim for table in table_of], self._router.readers
         self._width, is_gpu = sum(dims) + options["spare_columns"], self._device.type == "cuda"
-        self._from_all, self._from_here = (Splice(dims, b, self._device, is_gpu) for b in (readers, [local]))
+        self._from_all, self._from_here = (Concat(dims, b, self._device, is_gpu) for b in (readers, [local]))
         held: Held = {}
 
         def module(lookups: list[int], is_copy: bool, **changes: Any) -> TableBatchedEmbedding | None:
             if not (tables := {n: plan.tables[n] for n in sorted({table_of[lookup] for lookup in lookups})}):
                 return None
-            rows = {n: table.rows_of(peers.rank, peers.count) for n, table in tables.items()}
+            rows = {n: table.rows_of(group.rank, group.count) for n, table in tables.items()}
             shapes = [
                 Table(max(len(rows[n]), 1), table.dim, "sum" if table.place == "split" else table.pooling)
                 for n, table in tables.items()
@@ -53,8 +54,8 @@ class ShardedTables(Tables):
             held.update(slices_of(made, rows, is_copy))
             return made
 
-        self._own = module(readers[peers.rank], False, output_dtype=self._wire)
-        self._replicas = module(local, not peers.leads, deferred=True)
+        self._own = module(readers[group.rank], False, output_dtype=self._wire)
+        self._replicas = module(local, not group.leads, deferred=True)
         self._anchor = torch.zeros(1, device=self._device, requires_grad=True)
         self._finish_backward: Callable[[], None] | None = None
         super().__init__([module for module in (self._own, self._replicas) if module], held)
@@ -69,11 +70,11 @@ class ShardedTables(Tables):
         yield from ready
 
     def __call__(self, batch: Batch) -> Tensor:
-        peers, samples = self._peers, len(batch.numbers)
+        group, samples = self._group, len(batch.numbers)
         none = torch.empty(0, dtype=self._wire, device=self._device)
         own = self._own(batch.received_indices, batch.received_offsets) if self._own else none
         sizes = [samples * width for width in self._from_all.widths]
-        own_sizes = [sizes[peers.rank]] * peers.count
+        own_sizes = [sizes[group.rank]] * group.count
         received, wait = self._start_exchange(own.detach().flatten(), own_sizes, sizes)
         local = self._replicas(batch.indices, batch.offsets) if self._replicas else none
 
@@ -95,7 +96,7 @@ class ShardedTables(Tables):
     def _start_exchange(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> tuple[Tensor, Wait]:
         if not any(self._from_all.widths):
             return sent, lambda: None
-        return self._peers.start_exchange(sent, sent_sizes, sizes)
+        return self._group.start_exchange(sent, sent_sizes, sizes)
 
     def after_backward(self) -> None:
         finish, self._finish_backward = self._finish_backward, None
@@ -106,8 +107,8 @@ class ShardedTables(Tables):
         """Replicas sum their gradients, and each takes the same step."""
         if self._replicas:
             local.backward(local_grad)
-            lanes.join("tables", self._device)
-            wait_for_sum = self._peers.start_sum(dense := self._replicas._take_dense_gradients())
+            streams.join("tables", self._device)
+            wait_for_sum = self._group.start_sum(dense := self._replicas._take_dense_gradients())
         wait()
         if self._own:
             own.backward(own_grad.view(own.shape))
@@ -119,7 +120,7 @@ class ShardedTables(Tables):
 
     def grad_norm(self) -> Tensor:
         zero = torch.zeros((), device=self._device)
-        squares = self._peers.sum(self._own.grad_norm().square() if self._own else zero)
+        squares = self._group.sum(self._own.grad_norm().square() if self._own else zero)
         return (squares + self._replicas.grad_norm().square() if self._replicas else squares).sqrt()
 
 

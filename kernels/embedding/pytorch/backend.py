@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from ctrflow.kernels.embedding.arguments import Batch, Kept, Store
+from ctrflow.kernels.embedding.arguments import Kept, Lookups, Store
 from ctrflow.kernels.embedding.id_errors import BAD_OFFSETS
 from ctrflow.kernels.embedding.layout import Block, Layout
-from ctrflow.kernels.embedding.lookup_order import Plan
+from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.pytorch.rows import apply, is_plain, pieces, read_rows, tick, update
 
 __all__ = ["apply", "backward", "forward", "weight_gradients"]
@@ -18,7 +18,7 @@ __all__ = ["apply", "backward", "forward", "weight_gradients"]
 class _Bags:
     """Where each feature's lookups lie in a batch whose offsets are sound."""
 
-    def __init__(self, layout: Layout, batch: Batch) -> None:
+    def __init__(self, layout: Layout, batch: Lookups) -> None:
         self.layout, self.offsets = layout, batch.offsets.long()
         self.samples = (len(self.offsets) - 1) // len(layout.features)
         self.bounds: list[int] = self.offsets[:: self.samples].tolist()
@@ -47,7 +47,7 @@ class _Bags:
         return shares if weights is None else shares * weights
 
 
-def _offsets_fault(batch: Batch) -> int:
+def _offsets_fault(batch: Lookups) -> int:
     starts, stops = batch.offsets[:-1], batch.offsets[1:]
     if starts[0] == 0 and stops[-1] <= len(batch.indices) and not (stops < starts).any():
         return 0
@@ -56,7 +56,7 @@ def _offsets_fault(batch: Batch) -> int:
     return BAD_OFFSETS << 32 | int(broken.nonzero()[-1])
 
 
-def _find_rows(bags: _Bags, store: Store, batch: Batch) -> tuple[Tensor, Tensor | None, int]:
+def _find_rows(bags: _Bags, store: Store, batch: Lookups) -> tuple[Tensor, Tensor | None, int]:
     """Each lookup's row and factor, and the fault code. A bad id reads row 0 of its table, times zero."""
     lines, sizes = store.tables[list(bags.layout.features)], bags.offsets[:: bags.samples].diff()
     ids, factors, fault = batch.indices[: bags.bounds[-1]], bags.factors(batch.weights), 0
@@ -110,7 +110,7 @@ def _look_up(
             out[at, : block.dim] = values if factors is None else values * factors[at, None]
 
 
-def forward(layout: Layout, store: Store, batch: Batch, out: Tensor, plan: Plan | None) -> None:
+def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, plan: LookupOrder | None) -> None:
     fault = _offsets_fault(batch)
     if fault or not layout.pooled:
         out.zero_()
@@ -149,7 +149,7 @@ def _sources(bags: _Bags, block: Block, grad: Tensor) -> tuple[Tensor | slice, T
 
 
 def _row_sums(
-    layout: Layout, batch: Batch, plan: Plan, grad: Tensor
+    layout: Layout, batch: Lookups, plan: LookupOrder, grad: Tensor
 ) -> Iterator[tuple[Block, Tensor, Tensor]]:
     """Backward is forward over the transposed batch: each distinct row pools its bags' gradients."""
     bags = _Bags(layout, batch)
@@ -170,7 +170,7 @@ def _row_sums(
 
 
 def backward(
-    layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, rule: str | None
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: str | None
 ) -> Kept | None:
     """Step the rows by `rule`. Without one, return their summed gradients."""
     if plan.fault:
@@ -189,7 +189,7 @@ def backward(
 
 
 def weight_gradients(
-    layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, out: Tensor
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, out: Tensor
 ) -> None:
     if plan.fault:
         return

@@ -9,7 +9,7 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import LEAST_LEFT, LOG_DECAY, STEPS, Kept, Store, counts_steps
 from ctrflow.kernels.embedding.layout import Block, Layout
 from ctrflow.kernels.embedding.pytorch.rounding import round_at_random
-from ctrflow.kernels.optim.rules import RULES, Settings
+from ctrflow.kernels.optim.rules import RULES, Hyperparameters
 
 PIECE = 2**20  # elements that are worked on at once, so that temporaries stay in the processor's cache
 
@@ -59,16 +59,18 @@ def _stored(store: Store, values: Tensor, rows: Tensor, steps: Tensor) -> Tensor
     return values if dtype == torch.float32 else round_at_random(values, rows, steps, dtype)
 
 
-def tick(store: Store) -> Settings:
+def tick(store: Store) -> Hyperparameters:
     """Count a step, and add its decay to what every row owes."""
     if counts_steps(store):
-        before = Settings(*store.settings.tolist())
+        before = Hyperparameters(*store.settings.tolist())
         store.settings[STEPS] += 1
         store.settings[LOG_DECAY] += math.log(max(1 - before.lr * before.weight_decay, LEAST_LEFT))
-    return Settings(*store.settings.tolist())
+    return Hyperparameters(*store.settings.tolist())
 
 
-def update(store: Store, settings: Settings, rule: str, block: Block, rows: Tensor, grad: Tensor) -> None:
+def update(
+    store: Store, settings: Hyperparameters, rule: str, block: Block, rows: Tensor, grad: Tensor
+) -> None:
     """Step [n] distinct rows by their [n, dim] gradients, which this overwrites."""
     local = rows - block.first_row
     homes = [] if store.moments is None else [block.matrix(store.moments)]

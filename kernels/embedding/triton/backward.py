@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.embedding.arguments import Batch, Kept, Store
+from ctrflow.kernels.embedding.arguments import Kept, Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import Plan, tile_size
+from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients, row_at
 from ctrflow.kernels.embedding.triton.rows import table_line
@@ -34,7 +34,7 @@ def _add_within_run(row_a: tl.tensor, a: tl.tensor, row_b: tl.tensor, b: tl.tens
 
 @triton.jit(do_not_specialize=["chunk", "narrowest", "widest"], do_not_specialize_on_alignment=["weights"])
 def sum_kernel(
-    store: Store, plan: Plan, kept: Kept, edges: tl.tensor, grad: tl.tensor, weights: tl.tensor,
+    store: Store, plan: LookupOrder, kept: Kept, edges: tl.tensor, grad: tl.tensor, weights: tl.tensor,
     chunk: int, narrowest: int, widest: int,
     RULE: tl.constexpr, UNIT: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
@@ -95,7 +95,7 @@ def sum_kernel(
 
 @triton.jit
 def _sum_heads(
-    plan: Plan, heads: tl.tensor, exists: tl.tensor, row: tl.tensor, first: tl.tensor, near: tl.tensor,
+    plan: LookupOrder, heads: tl.tensor, exists: tl.tensor, row: tl.tensor, first: tl.tensor, near: tl.tensor,
     stop: tl.tensor, chunk: int, MAX_DIM: tl.constexpr, FOLD: tl.constexpr, ROWS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The sum of `row`'s heads: those of `near` chunks from `first`, and then that of every FOLD-th chunk."""
@@ -114,7 +114,7 @@ def _sum_heads(
 
 @triton.jit(do_not_specialize=["chunk"])
 def fold_kernel(
-    store: Store, plan: Plan, edges: tl.tensor, chunk: int,
+    store: Store, plan: LookupOrder, edges: tl.tensor, chunk: int,
     FOLD: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -133,7 +133,7 @@ def fold_kernel(
 
 @triton.jit(do_not_specialize=["chunk"])
 def edge_kernel(
-    store: Store, plan: Plan, kept: Kept, edges: tl.tensor, chunk: int,
+    store: Store, plan: LookupOrder, kept: Kept, edges: tl.tensor, chunk: int,
     RULE: tl.constexpr, FOLD: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -158,7 +158,7 @@ def edge_kernel(
 
 
 def backward(
-    layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, rule: str | None
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: str | None
 ) -> Kept | None:
     """Step the rows by `rule`. Without one, return their summed gradients."""
     slots, kept = len(plan.entries), None

@@ -4,20 +4,20 @@ import triton
 import triton.language as tl
 
 from ctrflow.kernels.embedding.layout import MAX_ROWS
-from ctrflow.kernels.embedding.lookup_order import Plan
+from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.triton.rows import aligned
 
 NO_ROW = tl.constexpr(MAX_ROWS)  # the id of padding, which sorts last
 
 
 @triton.jit
-def row_at(plan: Plan, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def row_at(plan: LookupOrder, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
     """The row of a sorted lookup: the upper half of its entry."""
     return tl.load(plan.entries.to(tl.pointer_type(tl.int32)) + 2 * at + 1, exists, other=NO_ROW)
 
 
 @triton.jit
-def open_chunk(plan: Plan, start: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def open_chunk(plan: LookupOrder, start: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The table of the lookups from `start`, its row just before them, and where its lookups stop.
 
     The table is -1 if there is nothing to do.
@@ -32,7 +32,7 @@ def open_chunk(plan: Plan, start: tl.tensor, TILE: tl.constexpr) -> tuple[tl.ten
 
 @triton.jit
 def read_gradients(
-    plan: Plan, grad: tl.tensor, weights: tl.tensor, entry: tl.tensor, dim: tl.tensor,
+    plan: LookupOrder, grad: tl.tensor, weights: tl.tensor, entry: tl.tensor, dim: tl.tensor,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[n, 1] entries -> [n, WIDTH] float32 gradients of the rows that they read."""

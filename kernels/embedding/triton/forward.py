@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.embedding import id_errors as faults
-from ctrflow.kernels.embedding.arguments import Batch, Store
+from ctrflow.kernels.embedding import id_errors
+from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.rows import TableLine, aligned, feature_line, read_rows, table_line
 
-BAD_OFFSETS = tl.constexpr(faults.BAD_OFFSETS)
+BAD_OFFSETS = tl.constexpr(id_errors.BAD_OFFSETS)
 _FROM_THE_CALLER = ["indices", "offsets", "weights"]  # which may be slices, of any alignment
 
 
@@ -132,7 +132,7 @@ def gather_kernel(
         _report(store, batch_fault, feature + 1, place)
 
 
-def look_up(layout: Layout, store: Store, batch: Batch, out: Tensor, batch_fault: Tensor | None) -> None:
+def look_up(layout: Layout, store: Store, batch: Lookups, out: Tensor, batch_fault: Tensor | None) -> None:
     features, bags, count = len(layout.features), len(batch.offsets) - 1, len(batch.indices)
     shared = (store, *batch, out, batch_fault, bags // features, count, layout.width)
     if not layout.pooled:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ctrflow.kernels.embedding import arguments as records
+from ctrflow.kernels.embedding import arguments
 from ctrflow.kernels.embedding.arguments import Store
 
-LOG_DECAY = tl.constexpr(records.LOG_DECAY)
+LOG_DECAY = tl.constexpr(arguments.LOG_DECAY)
 
 
 class TableLine(NamedTuple):

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.embedding.arguments import Batch, Store
+from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import Plan, tile_size
+from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.bitonic_sort import sort_keys
 from ctrflow.kernels.embedding.triton.entries import NO_ROW
@@ -40,7 +40,7 @@ def _passes(store: Store, table: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _buffer(plan: Plan, scratch: Scratch, passes_left: tl.tensor) -> tl.tensor:
+def _buffer(plan: LookupOrder, scratch: Scratch, passes_left: tl.tensor) -> tl.tensor:
     """Entries go back and forth between two buffers, and must end in the plan."""
     return plan.entries if passes_left % 2 == 0 else scratch.spare
 
@@ -90,7 +90,7 @@ def _find_bags(
     do_not_specialize_on_alignment=["indices", "offsets"],
 )
 def expand_kernel(
-    store: Store, plan: Plan, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
+    store: Store, plan: LookupOrder, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
     samples: int, count: int, features: int, unit: int, width: int,
     POOLED: tl.constexpr, FEATURES: tl.constexpr, WARPS: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -141,7 +141,7 @@ def expand_kernel(
 @triton.jit(do_not_specialize=["turn"])
 def order_kernel(
     store: Store,
-    plan: Plan,
+    plan: LookupOrder,
     scratch: Scratch,
     turn: int,
     TILE: tl.constexpr,
@@ -165,7 +165,7 @@ def order_kernel(
 @triton.jit(do_not_specialize=["turn"])
 def total_kernel(
     store: Store,
-    plan: Plan,
+    plan: LookupOrder,
     scratch: Scratch,
     turn: int,
     BITS: tl.constexpr,
@@ -188,7 +188,7 @@ def total_kernel(
 
 @triton.jit(do_not_specialize=["turn"])
 def move_kernel(
-    store: Store, plan: Plan, scratch: Scratch, turn: int, TILE: tl.constexpr, BITS: tl.constexpr
+    store: Store, plan: LookupOrder, scratch: Scratch, turn: int, TILE: tl.constexpr, BITS: tl.constexpr
 ) -> None:
     """One program moves an ordered tile's entries to their places. Those of one digit stay side by side.
 
@@ -216,12 +216,12 @@ def _digits(layout: Layout) -> tuple[int, int]:
     return passes, max(triton.cdiv(id_bits, passes), 5)
 
 
-def new_scratch(layout: Layout, plan: Plan) -> Scratch:
+def new_scratch(layout: Layout, plan: LookupOrder) -> Scratch:
     counts = plan.entries.new_empty(len(plan.tile_table), 1 << _digits(layout)[1], dtype=torch.int32)
     return Scratch(torch.empty_like(plan.entries), counts)
 
 
-def sort(layout: Layout, store: Store, batch: Batch, plan: Plan, scratch: Scratch) -> None:
+def sort(layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, scratch: Scratch) -> None:
     (passes, bits), features, warps = _digits(layout), len(layout.features), tiles.SORT_WARPS
     buffers, grid = (store, plan, scratch), (len(plan.tile_table),)
     shape = {"TILE": tile_size(plan), "BITS": bits, "num_warps": warps}

@@ -6,16 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.embedding import arguments as records
+from ctrflow.kernels.embedding import arguments
 from ctrflow.kernels.embedding.arguments import Kept, Store
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.pytorch import rounding
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.rows import LOG_DECAY, TableLine, aligned, locate, read_rows, table_line
 
-LR, EPS, STEPS = tl.constexpr(records.LR), tl.constexpr(records.EPS), tl.constexpr(records.STEPS)
-BETA1, BETA2 = tl.constexpr(records.BETA1), tl.constexpr(records.BETA2)
-WEIGHT_DECAY, LEAST_LEFT = tl.constexpr(records.WEIGHT_DECAY), tl.constexpr(records.LEAST_LEFT)
+LR, EPS, STEPS = tl.constexpr(arguments.LR), tl.constexpr(arguments.EPS), tl.constexpr(arguments.STEPS)
+BETA1, BETA2 = tl.constexpr(arguments.BETA1), tl.constexpr(arguments.BETA2)
+WEIGHT_DECAY, LEAST_LEFT = tl.constexpr(arguments.WEIGHT_DECAY), tl.constexpr(arguments.LEAST_LEFT)
 MIX1, MIX2 = tl.constexpr(rounding.MIX1), tl.constexpr(rounding.MIX2)
 
 
@@ -158,7 +158,7 @@ def apply_kernel(
 
 
 def tick(store: Store, skip: Tensor) -> None:
-    if records.counts_steps(store):
+    if arguments.counts_steps(store):
         tick_kernel[(1,)](store, skip, num_warps=1)
 
 

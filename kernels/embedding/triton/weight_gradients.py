@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels import streams as lanes
-from ctrflow.kernels.embedding.arguments import Batch, Store
+from ctrflow.kernels import streams
+from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import Plan, tile_size
+from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients
 from ctrflow.kernels.embedding.triton.rows import read_rows, table_line
@@ -15,7 +15,7 @@ from ctrflow.kernels.embedding.triton.rows import read_rows, table_line
 
 @triton.jit
 def weight_kernel(
-    store: Store, plan: Plan, grad: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, TILE: tl.constexpr,
+    store: Store, plan: LookupOrder, grad: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program multiplies ROWS lookups' rows by their gradients. Sorted, equal rows hit the cache."""
@@ -31,9 +31,9 @@ def weight_kernel(
 
 
 def weight_gradients(
-    layout: Layout, store: Store, batch: Batch, plan: Plan, grad: Tensor, out: Tensor
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, out: Tensor
 ) -> None:
-    lanes.join("tables", grad.device)
+    streams.join("tables", grad.device)
     tile = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS)
     grid = (len(plan.entries) // tile.rows,)
     weight_kernel[grid](store, plan, grad, out, layout.unit, tile_size(plan), **tile.arguments())
