@@ -45,7 +45,7 @@ class Metrics:
             **dict.fromkeys([*_GAUGES, *_COUNTS], 1),
         }
         self._counters = Counters(folder, "server", slot, sizes)
-        self._own = {name: numbers.data.cast("B").loaded("d") for name, numbers in self._counters.own.items()}
+        self._own = {name: numbers.data.cast("B").cast("d") for name, numbers in self._counters.own.items()}
 
     def count_request(self, protocol: str, status: int, seconds: float) -> None:
         self._own[f"{protocol} statuses"][STATUSES.index(status)] += 1
