@@ -20,6 +20,7 @@ from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR
 from ctrflow.config.schema import Config
 from ctrflow.environment import home
+from ctrflow.evaluation.drift import request_log_format
 from ctrflow.kernels.embedding import state_dict as saved
 from ctrflow.registry import entries
 from ctrflow.registry.client import connect
