@@ -101,9 +101,8 @@ def _judge(
 
 
 def _history(model: RegisteredModel, champion: int) -> History:
-    def past() -> Past | None:
-        handover = model.handover(champion)
-        return Parent(champion, model.bundle(champion), handover).past if handover else None
+    def past() -> Past:
+        return Parent(champion, model.bundle(champion), model.handover(champion)).past
 
     def earlier_data() -> Iterator[SplitSummary]:
         for version in reversed(model.earlier_champions()[-EARLIER_CHAMPIONS:]):

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.bundle.format.side_tables import with_side_tables
 from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
@@ -38,21 +37,20 @@ class NewData:
 
 @dataclass(frozen=True)
 class Champion:
+    """The version that has the champion alias, with the local folders of its bundle and its handover."""
+
     version: int
     bundle: Path
-    handover: Path | None  # an earlier ctrflow left none
+    handover: Path
 
     @property
-    def parent(self) -> Parent | None:
-        return Parent(self.version, self.bundle, self.handover) if self.handover else None
+    def parent(self) -> Parent:
+        """The champion as the starting point of a retrain."""
+        return Parent(self.version, self.bundle, self.handover)
 
     def arrivals(self, config: Config, base: Path) -> Arrivals:
-        seen = (
-            self.parent.past.entries
-            if self.parent
-            else {f.digest for f in Manifest.read(self.bundle).data.files}
-        )
-        return _arrivals(config, base, set(seen))
+        """Find the config's files that the champion has not seen. `base` is the config's folder."""
+        return _arrivals(config, base, set(self.parent.past.entries))
 
 
 def champion_of(name: str) -> Champion | None:

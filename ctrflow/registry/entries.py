@@ -115,10 +115,12 @@ class Entries:
             )
         return folder
 
-    def handover(self, number: int) -> Path | None:
+    def handover(self, number: int) -> Path:
+        """The local folder of the version's handover, from which a retrain goes on."""
         entry = self._entry(number)
-        digest = entry.tags.get(HANDED_OVER, "")
-        return fetch(self._client, entry, HANDOVER, digest, Path.stat) if digest.isalnum() else None
+        if not (digest := entry.tags.get(HANDED_OVER, "")).isalnum():
+            raise InputError(f"Version {number} of {self.name} was not made by ctrflow.")
+        return fetch(self._client, entry, HANDOVER, digest, Path.stat)
 
     def _tagged(self, key: str, value: str) -> list[int]:
         return [int(entry.version) for entry in self._search(f"tags.`{key}` = '{value}'")]

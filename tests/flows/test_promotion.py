@@ -9,12 +9,11 @@ import pytest
 from ctrflow import InputError
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.registry.pruning import prune_versions
-from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks import promotion
 from ctrflow.tasks.aliases import promote_by_hand
 from tests.registry.test_versions import crash
-from tests.registry.versions import add_version
+from tests.registry.versions import add_bundle, add_version
 from tests.synthetic import build, click_log
 
 
@@ -113,7 +112,7 @@ def test_a_version_whose_run_was_deleted_is_still_judged(model, built, tmp_path)
 
 def test_a_champion_that_arrives_during_the_judging_is_judged_against(model, built, tmp_path, monkeypatch):
     weaker = build(tmp_path, click_log(), features={"multi_hot": []})
-    version = register("ads", weaker.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.6)
+    version = add_bundle(weaker.bundle)
     judge, outcomes = promotion.judge, []
 
     def overtaken(*arguments):
@@ -142,10 +141,10 @@ def test_a_run_is_tagged_as_promoted_only_once_the_alias_has_moved(model, built,
 
 
 def test_a_rollback_is_not_undone_by_a_retrain_that_was_under_way(model, built, every_operator, tmp_path):
-    weaker, log = build(tmp_path, click_log(), features={"multi_hot": []}), RunLog({}, {}, [], {}, {})
-    model.promote(register("ads", weaker.bundle, log, 0.7, 0.6))
+    weaker = build(tmp_path, click_log(), features={"multi_hot": []})
+    model.promote(add_bundle(weaker.bundle))
     model.promote(1)
-    child = register("ads", every_operator.bundle, log, 0.7, 0.6, parent=built.bundle)
+    child = add_bundle(every_operator.bundle, parent=built.bundle)
     assert model.settle(child, 1, CHALLENGER, "passed")
     assert model.rollback() == 4
     with pytest.raises(InputError, match="Version 5 continues version 1, which was withdrawn"):

@@ -21,7 +21,7 @@ from ctrflow.registry.tracking import Point, RunLog, log_run
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.evaluation_log import key_part
-from tests.registry.versions import add_version, create_registry, mlflow_server
+from tests.registry.versions import HANDOVER, add_version, create_registry, mlflow_server
 from tests.synthetic import click_log
 
 
@@ -202,6 +202,14 @@ def test_a_damaged_or_unknown_version_is_not_promoted(model):
         with pytest.raises(ctrflow.InputError, match=message):
             model.promote(version)
     assert model.alias() == 1
+
+
+def test_every_version_has_a_handover(model):
+    assert (model.handover(1) / "handover.json").read_bytes() == HANDOVER.read_bytes()
+    model._client.create_model_version("ads", "elsewhere")
+    for fetch in (model.bundle, model.handover):
+        with pytest.raises(ctrflow.InputError, match="Version 4 of ads was not made by ctrflow"):
+            fetch(4)
 
 
 def test_a_newer_format_is_neither_read_nor_written(model, built, tmp_path):

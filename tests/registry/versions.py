@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.registry.address import local_database
@@ -12,6 +14,8 @@ from ctrflow.registry.client import connect
 from ctrflow.registry.tracking import RunLog, register
 from tests.processes import free_port, is_listening, running, wait_for
 
+# The registry stores a handover without reading it, so one file of an example serves every bundle.
+HANDOVER = Path(__file__).parents[1] / "stored/handover-2/handover/handover.json"
 _empty = []
 
 
@@ -47,6 +51,13 @@ def mlflow_server(folder, *flags, **variables):
     wait_for(lambda: not is_listening(port))
 
 
+def add_bundle(bundle, parent=None, **params):
+    """Register a bundle folder as a version of the model `ads`, and return the version's number."""
+    with tempfile.TemporaryDirectory() as handover:
+        shutil.copy(HANDOVER, handover)
+        return register("ads", bundle, RunLog(params, {}, [], {}, {}), 0.7, 0.5, Path(handover), parent)
+
+
 def add_version(built, folder, number):
     create_registry()
     bundle = shutil.copytree(built.bundle, folder / f"bundle-{number}", dirs_exist_ok=True)
@@ -54,4 +65,4 @@ def add_version(built, folder, number):
     manifest.model_copy(update={"model": manifest.model.model_copy(update={"cross_rank": number})}).write(
         bundle
     )
-    return register("ads", bundle, RunLog({"n": number}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+    return add_bundle(bundle, n=number)
