@@ -1,4 +1,4 @@
-"""The config's `train` section. What is None here is chosen from the data's size, or is off."""
+"""The config's `train` section. An unset key is chosen from the data's size, or is off."""
 
 from typing import Annotated, Literal, Self
 
@@ -10,100 +10,137 @@ from ctrflow.records import Settings
 Precision = Literal["fp32", "bf16", "fp16"]
 Monitor = Literal["auc", "logloss"]
 Sharding = Literal["replicated", "whole", "split"]
+# The keys of `ctrflow.kernels.optim.rules.RULES`, repeated so that loading a config does not import torch.
+EmbeddingOptimizer = Literal["rowwise_adagrad", "adagrad", "adam", "sgd", "momentum", "nesterov"]
 MAX_PROCESSES = 1024
-# These change a model only by rounding, so a run may be resumed with others.
+# These keys change a model only by rounding, so a training may be resumed with other values of them.
 PLACING_KEYS = {"placement", "processes", "sharding", "gpu_percent"}
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainConfig(Settings):
-    """Explained in [Training](training.md), and from `placement` on in [Scaling](scaling.md)."""
+    """How the model is trained. [Training](training.md) explains these keys, and [Scaling](scaling.md) those
+    from `placement` on.
+    """
 
     epochs: PositiveInt = 20
-    """The most passes over the data."""
+    """The most passes over the training rows. Validation usually stops the training sooner."""
     max_steps: PositiveInt | None = None
-    """The most steps."""
+    """The most training steps, of one batch each. If unset, only `epochs` limits them."""
     patience: PositiveInt = 6
-    """Stop after this many validations without a new best."""
+    """Training stops after this many validations in a row without a new best."""
     monitor: Monitor = "auc"
-    """What picks the best weights."""
+    """The validation metric that picks the best weights and decides when to stop."""
     validate_every: PositiveInt | None = None
-    """In steps, and capped at one epoch. If unset, 2 to 4 times an epoch, at least 25 steps apart."""
+    """Steps between validations, capped at one epoch. If unset, the model is validated 2 to 4 times an epoch,
+    at least 25 steps apart.
+    """
     batch_size: PositiveInt | None = None
-    """If unset, the power of two nearest twice the root of the rows, from 64 to 8,192."""
+    """Rows in one step, over all processes. If unset, the power of two nearest to twice the square root of
+    the number of training rows, from 64 to 8,192.
+    """
 
     optimizer: Literal["adam", "sgd", "momentum", "nesterov"] = "adam"
-    """For the dense weights."""
+    """Optimiser of the dense layers."""
     learning_rate: PositiveFloat = 0.001
-    """Theirs."""
+    """Learning rate of the dense layers."""
     weight_decay: NonNegativeFloat = 0.0
-    """Each step multiplies them by 1 less this times the rate."""
-    embedding_optimizer: Literal["rowwise_adagrad", "adagrad", "adam", "sgd", "momentum", "nesterov"] = (
-        "rowwise_adagrad"
-    )
-    """For the tables."""
+    """Decoupled weight decay of the dense layers: each step multiplies their weights by 1 minus this value
+    times the learning rate.
+    """
+    embedding_optimizer: EmbeddingOptimizer = "rowwise_adagrad"
+    """Optimiser of the embedding tables."""
     embedding_learning_rate: PositiveFloat | None = None
-    """If unset, under Adagrad: 2 for DCNv2 (0.2 without `linear` and `pairs`), 0.2 for DCN and DLRM, and 0.04
-    for DeepFM and Wide & Deep. Adam: a 40th of that. SGD: ten times, up to 2. Momentum: up to 0.2.
+    """Learning rate of the embedding tables. If unset, both Adagrads take the model's base rate: 2 for DCNv2
+    (0.2 without `linear` and `pairs`), 0.2 for DCN and DLRM, and 0.04 for DeepFM and Wide & Deep. `adam`
+    takes a 40th of the base rate, `sgd` ten times the base rate up to 2, and `momentum` and `nesterov` the
+    base rate up to 0.2.
     """
     embedding_weight_decay: NonNegativeFloat | None = None
-    """If unset, under Adagrad: 1 over the rate times the steps of an epoch (at least 64). Otherwise 0."""
+    """Decoupled weight decay of the embedding tables. If unset, both Adagrads take 1 / (learning rate * steps
+    in an epoch), where an epoch counts as at least 64 steps. Other optimisers, and all warm starts, take 0.
+    """
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """Adam's. The first is also the momentum."""
+    """Adam's decay rates for its running means of the gradient and of its square, in the dense layers and the
+    tables alike. The first is also the momentum of `momentum` and `nesterov`.
+    """
     epsilon: PositiveFloat = 1e-8
-    """Adam's."""
+    """The term that Adam adds to its denominator in the dense layers."""
     embedding_epsilon: PositiveFloat | None = None
-    """If unset, under Adagrad: the model's default rate over `batch_size`. Otherwise `epsilon`."""
+    """The term that Adagrad or Adam adds to its denominator in the embedding tables. If unset, both Adagrads
+    take the model's base rate (see `embedding_learning_rate`) divided by the batch size, and Adam takes
+    `epsilon`.
+    """
     clip_norm: PositiveFloat | None = None
-    """The largest norm of all gradients together."""
+    """Gradients are scaled down so that their joint norm, the tables' included, is at most this value. If
+    unset, they are not clipped.
+    """
 
     warmup_steps: NonNegativeInt | None = None
-    """Both rates rise over these. If unset, a quarter of an epoch, up to 500."""
+    """Steps over which the dense and embedding learning rates rise linearly to their full values. If unset, a
+    quarter of an epoch, up to 500.
+    """
     decay: Literal["plateau", "none", "polynomial", "cosine"] = "plateau"
-    """How the rates fall."""
+    """The schedule by which the dense and embedding learning rates fall. `plateau` halves them at every
+    second validation without a new best.
+    """
     decay_start: NonNegativeInt | None = None
-    """The step at which a polynomial or cosine decay starts; if unset, after the warm-up."""
+    """The step at which a polynomial or cosine decay starts. If unset, it starts after the warm-up."""
     decay_steps: PositiveInt | None = None
-    """Its length; if unset, to the last step."""
+    """The length of a polynomial or cosine decay, in steps. If unset, it lasts until the last step."""
     decay_power: PositiveFloat = 1.0
-    """Of the polynomial."""
+    """The exponent of a polynomial decay. With 1, the learning rates fall linearly."""
     decay_floor: float = Field(default=0.0, ge=0, le=1)
-    """The share of the rates at which any decay ends."""
+    """The share of the full learning rates at which any decay ends."""
 
     average: bool = True
-    """Validate and keep a moving average of the weights. It has no effect if the tables pass 256 MB."""
+    """Whether to validate and keep a moving average of the weights, in place of the latest weights. It has no
+    effect if the embedding tables take over 256 MB.
+    """
     negative_rate: float = Field(default=1.0, gt=0, le=1)
-    """The share of non-clicks to train on."""
+    """The share of non-clicks to train on. Scores are corrected for the sampling."""
     calibrate: bool = True
-    """Fit the scores to the validation rows."""
+    """Whether to calibrate the scores on the validation rows, by Platt scaling."""
 
     seed: int = Field(default=0, ge=0, lt=2**63)
-    """For the first weights, the order of rows, sampling and dropout."""
+    """The random seed for the initial weights, the order of rows, sampling and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` is `cuda` if torch sees a GPU."""
+    """The device to train on. `auto` is `cuda` if torch sees a GPU, and otherwise `cpu`."""
     precision: Literal["auto", Precision] = "auto"
-    """`auto` is `bf16` on a GPU that has it, and otherwise `fp32`."""
+    """The number type of the forward and backward passes; weights stay in fp32. `auto` is `bf16` on a GPU
+    that supports it, and otherwise `fp32`.
+    """
     loss_scale: float = Field(default=1024.0, ge=1, le=2**24)
-    """The first scale under `fp16`."""
+    """The initial factor by which `fp16` training multiplies the loss. It then adapts to overflows."""
     cuda_graph: bool = True
-    """Whether a GPU replays the step as a graph."""
+    """Whether a GPU captures the training step once as a CUDA graph, and replays it."""
     checkpoint_every: Duration = Duration(seconds=600)
-    """An interrupted run goes on from its last checkpoint."""
+    """Time between checkpoints. An interrupted training resumes from its last checkpoint."""
 
     placement: Literal["auto", "device", "sharded", "host"] = "auto"
-    """Where the tables live."""
+    """Where the embedding tables live: on one `device`, `sharded` across processes, or in `host` memory
+    behind a cache on the GPU. `auto` takes the first of these that fits.
+    """
     processes: int | None = Field(default=None, ge=1, le=MAX_PROCESSES)
-    """More than 1 shards the tables. If unset, 1, or one for each GPU if sharded."""
+    """The number of training processes. More than 1 shards the embedding tables. If unset, there is one, or
+    one for each GPU if the tables are sharded.
+    """
     sharding: dict[Text, Sharding] = Field(default_factory=dict)
-    """If sharded: by column, in place of the planner's choice."""
+    """For sharded training: maps a column to the way that its tables are spread over the processes, in place
+    of the planner's choice.
+    """
     wire: Literal["auto", "fp32", "bf16"] = "auto"
-    """The type of the vectors that processes exchange. `auto` follows `precision`."""
+    """The number type of the pooled vectors and gradients that sharded processes exchange. `auto` follows
+    `precision`.
+    """
     gpu_percent: float | None = Field(default=None, gt=0, le=100)
-    """With tables in host memory, the share of all rows that the GPU holds; if unset, as many as fit."""
+    """With tables in host memory, the percentage of their rows that the GPU caches. If unset, the GPU caches
+    as many as fit.
+    """
 
     @property
     def is_deferred(self) -> bool:
-        """Whether no weight may be stepped until all gradients are known."""
+        """Whether updates must wait until all gradients are known, for clipping or for fp16 loss scaling."""
         return self.clip_norm is not None or self.precision == "fp16"
 
     @model_validator(mode="after")

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ctrflow.kernels.optim.base import Rule
+
 # The places in `Store.settings`. They live on the device so that a captured graph sees them change.
 LR, EPS, BETA1, BETA2, WEIGHT_DECAY, STEPS, LOG_DECAY = range(7)
 LEAST_LEFT = 1e-12  # of a row after one step's decay, should lr be raised past 1 / weight_decay
@@ -46,6 +48,11 @@ class Kept(NamedTuple):
     squares: Tensor  # [slots] float32: each row's squared norm, and 0 in unused slots
 
 
-def counts_steps(store: Store) -> bool:
-    """Only Adam, weight decay and stochastic rounding read STEPS or LOG_DECAY. Others save the launch."""
-    return store.moments is not None or store.stamps is not None or store.weight.element_size() == 2
+def counts_steps(store: Store, rule: Rule) -> bool:
+    """Whether a step must advance STEPS and LOG_DECAY, which costs a launch.
+
+    Weight decay, stochastic rounding and some rules read them, and a state with moments records the count.
+    """
+    return (
+        "steps" in rule.reads or rule.moments or store.stamps is not None or store.weight.element_size() == 2
+    )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ctrflow.kernels.embedding.layout import Layout
+from ctrflow.kernels.optim.rules import RULES
 
 FORMAT = 1
 
@@ -38,10 +39,7 @@ def check_fits(layout: Layout, ours: Mapping[str, Tensor], theirs: Mapping[str, 
 def _kind(layout: Layout, state: Mapping[str, Tensor]) -> str:
     if "_scales" in state:
         return "in int8"
-    if "_moments" in state:
-        optimizer = "adam" if "_squares" in state else "momentum or nesterov"
-    else:
-        optimizer = "adagrad" if "_squares" in state else "sgd"
-    if optimizer == "adagrad" and len(state["_squares"]) != layout.elements:
-        optimizer = "rowwise_adagrad"
+    sizes = tuple(state[name].numel() if name in state else 0 for name in ("_moments", "_squares"))
+    names = [name for name, rule in RULES.items() if rule.state_sizes(layout.rows, layout.elements) == sizes]
+    optimizer = " or ".join(names) or "an unknown optimizer"
     return f"trained by {optimizer} {'with' if '_stamps' in state else 'without'} weight decay"

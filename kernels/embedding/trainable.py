@@ -15,7 +15,8 @@ from ctrflow.kernels.embedding.layout import Layout, Table
 from ctrflow.kernels.embedding.lookup_order import open_order
 from ctrflow.kernels.embedding.pytorch.rows import flush_decay
 from ctrflow.kernels.embedding.quantized import QuantizedEmbedding
-from ctrflow.kernels.optim.rules import RULES, Hyperparameters, Optimizer
+from ctrflow.kernels.optim.base import Hyperparameters
+from ctrflow.kernels.optim.rules import RULES
 
 
 class TableBatchedEmbedding(EmbeddingBase):
@@ -38,7 +39,7 @@ class TableBatchedEmbedding(EmbeddingBase):
     def __init__(
         self,
         tables: Sequence[Table],
-        optimizer: Optimizer = "rowwise_adagrad",
+        optimizer: str = "rowwise_adagrad",
         lr: float = 0.01,
         *,
         eps: float = 1e-8,
@@ -55,7 +56,8 @@ class TableBatchedEmbedding(EmbeddingBase):
         """`features` names each feature's table. With `deferred`, backward leaves the step to `step()`."""
         settings = Hyperparameters(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
-        layout, rule = Layout(tables, features, spare_columns), RULES[optimizer]
+        layout = Layout(tables, features, spare_columns)
+        moments, squares = RULES[optimizer].state_sizes(layout.rows, layout.elements)
         weight = self._first_weights(layout.elements, dtype, device)
 
         def zeros(size: int) -> Tensor | None:
@@ -68,8 +70,8 @@ class TableBatchedEmbedding(EmbeddingBase):
             weight=weight,
             settings=weight.new_tensor(settings, dtype=torch.float64),
             stamps=zeros(layout.rows if weight_decay else 0),
-            moments=zeros(layout.elements if rule.moments else 0),
-            squares=zeros({"row": layout.rows, "element": layout.elements, None: 0}[rule.squares]),
+            moments=zeros(moments),
+            squares=zeros(squares),
         )
         self._optimizer, self._weight_decay = optimizer, weight_decay
         self._deferred, self._pending = deferred, Pending(layout)
@@ -153,7 +155,7 @@ class TableBatchedEmbedding(EmbeddingBase):
         skip, kept = self._scalar(skip, torch.bool) | broken, self._pending.merged(store)
         self._pending.clear()
         with torch.cuda.device_of(self._weight):
-            self._implementation().apply(self._layout, store, self._optimizer, kept, scale, skip)
+            self._implementation().apply(self._layout, store, RULES[self._optimizer], kept, scale, skip)
         return skip
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -208,7 +210,7 @@ class TableBatchedEmbedding(EmbeddingBase):
             with torch.cuda.device_of(grad):
                 if len(weight_grad):
                     backend.weight_gradients(*shared, weight_grad)
-                kept = backend.backward(*shared, None if self._deferred else self._optimizer)
+                kept = backend.backward(*shared, None if self._deferred else RULES[self._optimizer])
         if self._deferred:
             self._pending.add(store, kept, len(batch.indices), fault)
 

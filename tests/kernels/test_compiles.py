@@ -123,6 +123,6 @@ def test_every_kernel_compiles_and_no_batch_size_compiles_it_again(target, tmp_p
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     first, *later = json.loads(done.stdout)
-    source = "".join(path.read_text() for path in Path(ctrflow.kernels.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(ctrflow.kernels.__file__).parent.rglob("*.py"))
     assert len(first) == source.count("_kernel(")
     assert later == [first] * 3

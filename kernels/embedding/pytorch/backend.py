@@ -11,6 +11,7 @@ from ctrflow.kernels.embedding.id_errors import BAD_OFFSETS
 from ctrflow.kernels.embedding.layout import Block, Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.pytorch.rows import apply, is_plain, pieces, read_rows, tick, update
+from ctrflow.kernels.optim.base import Rule
 
 __all__ = ["apply", "backward", "forward", "weight_gradients"]
 
@@ -170,13 +171,13 @@ def _row_sums(
 
 
 def backward(
-    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: str | None
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: Rule | None
 ) -> Kept | None:
     """Step the rows by `rule`. Without one, return their summed gradients."""
     if plan.fault:
         return None
     if rule:
-        settings = tick(store)
+        settings = tick(store, rule)
         for block, rows, sums in _row_sums(layout, batch, plan, grad):
             update(store, settings, rule, block, rows, sums)
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import LEAST_LEFT, LOG_DECAY, STEPS, Kept, Store, counts_steps
 from ctrflow.kernels.embedding.layout import Block, Layout
 from ctrflow.kernels.embedding.pytorch.rounding import round_at_random
-from ctrflow.kernels.optim.rules import RULES, Hyperparameters
+from ctrflow.kernels.optim.base import Hyperparameters, Rule
 
 PIECE = 2**20  # elements that are worked on at once, so that temporaries stay in the processor's cache
 
@@ -59,9 +59,9 @@ def _stored(store: Store, values: Tensor, rows: Tensor, steps: Tensor) -> Tensor
     return values if dtype == torch.float32 else round_at_random(values, rows, steps, dtype)
 
 
-def tick(store: Store) -> Hyperparameters:
+def tick(store: Store, rule: Rule) -> Hyperparameters:
     """Count a step, and add its decay to what every row owes."""
-    if counts_steps(store):
+    if counts_steps(store, rule):
         before = Hyperparameters(*store.settings.tolist())
         store.settings[STEPS] += 1
         store.settings[LOG_DECAY] += math.log(max(1 - before.lr * before.weight_decay, LEAST_LEFT))
@@ -69,16 +69,16 @@ def tick(store: Store) -> Hyperparameters:
 
 
 def update(
-    store: Store, settings: Hyperparameters, rule: str, block: Block, rows: Tensor, grad: Tensor
+    store: Store, settings: Hyperparameters, rule: Rule, block: Block, rows: Tensor, grad: Tensor
 ) -> None:
     """Step [n] distinct rows by their [n, dim] gradients, which this overwrites."""
     local = rows - block.first_row
     homes = [] if store.moments is None else [block.matrix(store.moments)]
     if store.squares is not None:
-        by_row = RULES[rule].squares == "row"
+        by_row = rule.squares == "row"
         homes.append(store.squares[block.first_row :] if by_row else block.matrix(store.squares))
     state = [home.index_select(0, local) for home in homes]
-    change, matrix = RULES[rule].step(settings, grad, *state), block.matrix(store.weight)
+    change, matrix = rule.in_torch(settings, grad, *state), block.matrix(store.weight)
     if is_plain(store):
         matrix.index_add_(0, local, change)
     else:
@@ -90,10 +90,10 @@ def update(
         store.stamps[rows] = settings.log_decay
 
 
-def apply(layout: Layout, store: Store, rule: str, kept: Kept, scale: Tensor, skip: Tensor) -> None:
+def apply(layout: Layout, store: Store, rule: Rule, kept: Kept, scale: Tensor, skip: Tensor) -> None:
     if skip:
         return
-    settings = tick(store)
+    settings = tick(store, rule)
     slots = (kept.keys >= 0).nonzero()[:, 0]
     rows = store.tables[kept.keys[slots] >> 32, 3] + (kept.keys[slots] & 0xFFFFFFFF)
     for block in layout.blocks:

@@ -13,6 +13,7 @@ from ctrflow.kernels.embedding.triton import sort as triton_sort
 from ctrflow.kernels.embedding.triton.forward import look_up
 from ctrflow.kernels.embedding.triton.update import apply
 from ctrflow.kernels.embedding.triton.weight_gradients import weight_gradients
+from ctrflow.kernels.optim.base import Rule
 
 __all__ = ["apply", "backward", "forward", "weight_gradients"]
 
@@ -29,7 +30,7 @@ def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, plan: Loo
 
 
 def backward(
-    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: str | None
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: Rule | None
 ) -> Kept | None:
     streams.join("weights", grad.device)  # a matrix product needs whole multiprocessors, and would starve
     with streams.beside("tables", grad, batch, plan):

@@ -16,7 +16,8 @@ from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients, row_at
 from ctrflow.kernels.embedding.triton.rows import table_line
-from ctrflow.kernels.embedding.triton.update import fetch, read_rates, tick, update
+from ctrflow.kernels.embedding.triton.update import fetch, read_settings, rule_arguments, tick, update
+from ctrflow.kernels.optim.base import Rule
 
 
 @triton.jit
@@ -35,8 +36,8 @@ def _add_within_run(row_a: tl.tensor, a: tl.tensor, row_b: tl.tensor, b: tl.tens
 @triton.jit(do_not_specialize=["chunk", "narrowest", "widest"], do_not_specialize_on_alignment=["weights"])
 def sum_kernel(
     store: Store, plan: LookupOrder, kept: Kept, edges: tl.tensor, grad: tl.tensor, weights: tl.tensor,
-    chunk: int, narrowest: int, widest: int,
-    RULE: tl.constexpr, UNIT: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
+    chunk: int, narrowest: int, widest: int, RULE: tl.constexpr, ROWWISE: tl.constexpr,
+    UNIT: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, a single warp, owns a chunk, and steps each row whose run lies within it.
@@ -50,7 +51,7 @@ def sum_kernel(
     dim = table_line(store, tl.maximum(number, 0), 1, 0).dim
     if (number < 0) | (dim < narrowest) | (dim > widest):
         return
-    table, rates = table_line(store, number, ALIGN, DIM), read_rates(store)
+    table, settings = table_line(store, number, ALIGN, DIM), read_settings(store)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     entries, left = plan.entries + start, tl.minimum(stop - start, 2 * chunk).to(tl.int32)
     head = edges + 2 * program * MAX_DIM + column
@@ -75,7 +76,7 @@ def sum_kernel(
         ends = row != following
         owned = ends & (row != before)
         if kept is None:
-            fetched = fetch(store, table, row, owned, RULE, WIDTH)
+            fetched = fetch(store, table, row, owned, ROWWISE, WIDTH)
         entry = tl.load(entries + done + ROWS + lane, done + ROWS < chunk, other=0)
         following = row_at(plan, start + done + ROWS + lane + 1, done + ROWS + lane + 1 < left)
 
@@ -85,7 +86,7 @@ def sum_kernel(
         if tl.max(ends.to(tl.int32)) > 0:
             tl.store(head + 0 * lane, sums, ends & ~owned & (column < table.dim))
             if kept is None:
-                update(store, rates, table, row, owned, fetched, sums, RULE)
+                update(store, settings, table, row, owned, fetched, sums, RULE, ROWWISE)
             else:
                 _keep(kept, MAX_DIM, start + done + lane, number << 32 | row, owned, sums)
     last = row_at(plan, start + chunk - 1, True)
@@ -134,7 +135,7 @@ def fold_kernel(
 @triton.jit(do_not_specialize=["chunk"])
 def edge_kernel(
     store: Store, plan: LookupOrder, kept: Kept, edges: tl.tensor, chunk: int,
-    RULE: tl.constexpr, FOLD: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
+    RULE: tl.constexpr, ROWWISE: tl.constexpr, FOLD: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program adds the heads that follow its chunk's tail, if it has one, and steps that row."""
@@ -148,22 +149,22 @@ def edge_kernel(
     exists, near = column < table.dim, (-after & (FOLD - 1)).to(tl.int32)
     rows, live = tl.full([1, 1], row, tl.int32), tl.full([1, 1], True, tl.int1)
     if kept is None:
-        fetched = fetch(store, table, rows, live, RULE, WIDTH)
+        fetched = fetch(store, table, rows, live, ROWWISE, WIDTH)
     total = tl.load(edges + (2 * after - 1) * MAX_DIM + column, exists, other=0.0)
     total += _sum_heads(plan, edges + column, exists, row, after, near, stop, chunk, MAX_DIM, FOLD, ROWS)
     if kept is None:
-        update(store, read_rates(store), table, rows, live, fetched, total, RULE)
+        update(store, read_settings(store), table, rows, live, fetched, total, RULE, ROWWISE)
     else:
         _keep(kept, MAX_DIM, tl.full([1, 1], end - 1, tl.int64), number << 32 | rows, live, total)
 
 
 def backward(
-    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: str | None
+    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: Rule | None
 ) -> Kept | None:
     """Step the rows by `rule`. Without one, return their summed gradients."""
     slots, kept = len(plan.entries), None
     if rule:
-        tick(store, plan.fault)
+        tick(store, rule, plan.fault)
     else:
         sums = grad.new_empty(slots, layout.max_dim, dtype=torch.float32)
         kept = Kept(torch.full_like(plan.entries, -1), sums, sums.new_zeros(slots))
@@ -171,15 +172,16 @@ def backward(
     chunk = max(min(chunk, tiles.MAX_CHUNK), tiles.MAX_TILE_ROWS)
     edges = grad.new_empty(slots // chunk, 2, layout.max_dim, dtype=torch.float32)
     sizes = {"MAX_DIM": layout.max_dim, "TILE": tile_size(plan)}
-    # Adam needs more registers than this, and AMD's compiler has no such option.
+    # A rule with moments needs more registers than this, and AMD's compiler has no such option.
     limit = {} if store.moments is not None or torch.version.hip else {"maxnreg": tiles.SUM_REGISTERS}
     for group in tiles.groups(layout):
         tile = group.tile(tiles.ELEMENTS)
         sum_kernel[(len(edges),)](
-            store, plan, kept, edges, grad, batch.weights, chunk, group.narrowest, group.widest, rule,
-            layout.unit, min(4 * tile.rows, tiles.MAX_TILE_ROWS), **sizes, **tile.arguments(), **limit,
+            store, plan, kept, edges, grad, batch.weights, chunk, group.narrowest, group.widest,
+            UNIT=layout.unit, STRIDE=min(4 * tile.rows, tiles.MAX_TILE_ROWS),
+            **rule_arguments(rule), **sizes, **tile.arguments(), **limit,
         )  # fmt: skip
     sizes |= {"FOLD": tiles.FOLD, **tiles.whole(layout).tile(tiles.EDGE_ELEMENTS).arguments()}
     fold_kernel[(triton.cdiv(len(edges), tiles.FOLD),)](store, plan, edges, chunk, **sizes)
-    edge_kernel[(len(edges),)](store, plan, kept, edges, chunk, rule, **sizes)
+    edge_kernel[(len(edges),)](store, plan, kept, edges, chunk, **rule_arguments(rule), **sizes)
     return kept

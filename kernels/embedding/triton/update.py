@@ -1,6 +1,7 @@
 """The optimisers in Triton: what happens to a row once its gradient is summed."""
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -12,6 +13,7 @@ from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.pytorch import rounding
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.rows import LOG_DECAY, TableLine, aligned, locate, read_rows, table_line
+from ctrflow.kernels.optim.base import Rule, TritonHyperparameters
 
 LR, EPS, STEPS = tl.constexpr(arguments.LR), tl.constexpr(arguments.EPS), tl.constexpr(arguments.STEPS)
 BETA1, BETA2 = tl.constexpr(arguments.BETA1), tl.constexpr(arguments.BETA2)
@@ -19,27 +21,16 @@ WEIGHT_DECAY, LEAST_LEFT = tl.constexpr(arguments.WEIGHT_DECAY), tl.constexpr(ar
 MIX1, MIX2 = tl.constexpr(rounding.MIX1), tl.constexpr(rounding.MIX2)
 
 
-class Rates(NamedTuple):
-    lr: tl.tensor
-    eps: tl.tensor
-    momentum: tl.tensor
-    new1: tl.tensor  # Adam: the weights of a new gradient and of its square, 1 - beta
-    new2: tl.tensor
-    seen1: tl.tensor  # and the total weights so far, 1 - beta ** steps
-    seen2: tl.tensor
-    steps: tl.tensor
-    log_decay: tl.tensor
-
-
 @triton.jit
-def read_rates(store: Store) -> Rates:
+def read_settings(store: Store) -> TritonHyperparameters:
     """What an optimiser does not use is compiled out."""
     at = store.settings
     beta1, beta2, steps = tl.load(at + BETA1), tl.load(at + BETA2), tl.load(at + STEPS)
-    return Rates(
+    return TritonHyperparameters(
         tl.load(at + LR).to(tl.float32),
         tl.load(at + EPS).to(tl.float32),
         beta1.to(tl.float32),
+        beta2.to(tl.float32),
         (1 - beta1).to(tl.float32),
         (1 - beta2).to(tl.float32),
         (1 - tl.exp(steps * tl.log(beta1))).to(tl.float32),
@@ -51,12 +42,13 @@ def read_rates(store: Store) -> Rates:
 
 @triton.jit
 def fetch(
-    store: Store, table: TableLine, row: tl.tensor, live: tl.tensor, RULE: tl.constexpr, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+    store: Store, table: TableLine, row: tl.tensor, live: tl.tensor,
+    ROWWISE: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """All that `update` reads. It stands apart so that these loads overlap those of the gradients."""
     element, mask = locate(table, row, live, WIDTH)
     moments, squares = 0.0, 0.0
-    if RULE == "rowwise_adagrad":
+    if ROWWISE:
         squares = tl.load(store.squares + table.first_row + row, live, other=0.0)
     elif store.squares is not None:
         squares = tl.load(store.squares + element, mask, other=0.0)
@@ -67,46 +59,29 @@ def fetch(
 
 @triton.jit
 def update(
-    store: Store, rates: Rates, table: TableLine, row: tl.tensor, live: tl.tensor,
-    fetched: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr,
+    store: Store, settings: TritonHyperparameters, table: TableLine, row: tl.tensor, live: tl.tensor,
+    fetched: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr, ROWWISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Step [n, 1] distinct rows by their [n, width] gradients. optimizers.py has the same rules in torch."""
+    """Step [n, 1] distinct rows by their [n, width] gradients."""
     values, moments, squares = fetched
     element, mask = locate(table, row, live, grad.shape[1])
-    if RULE == "sgd":
-        step = grad * rates.lr
-    elif RULE == "momentum":
-        moments = moments * rates.momentum + grad
-        step = moments * rates.lr
-    elif RULE == "nesterov":
-        moments = moments * rates.momentum + grad
-        step = (grad + moments * rates.momentum) * rates.lr
-    elif RULE == "rowwise_adagrad":
-        squares += tl.sum(grad * grad, 1, keep_dims=True) * (1.0 / table.dim)
-        step = grad * (rates.lr / (tl.sqrt(squares) + rates.eps))
-    elif RULE == "adagrad":
-        squares += grad * grad
-        step = grad * rates.lr / (tl.sqrt(squares) + rates.eps)
-    elif RULE == "adam":
-        moments += (grad - moments) * rates.new1
-        squares += (grad * grad - squares) * rates.new2
-        step = moments * (rates.lr / rates.seen1) / (tl.sqrt(squares * (1 / rates.seen2)) + rates.eps)
+    step, moments, squares = RULE(settings, grad, moments, squares, table.dim)
     values -= step
     targets = store.weight + element
     if targets.dtype.element_ty != tl.float32:
-        values = _round_at_random(values, table.first_row + row, rates.steps, targets.dtype.element_ty)
+        values = _round_at_random(values, table.first_row + row, settings.steps, targets.dtype.element_ty)
 
     if grad.shape[1] > 512:
         tl.debug_barrier()  # several warps share the row, and each has read its state before one writes it
     tl.store(targets, values, mask)
-    if RULE == "rowwise_adagrad":
+    if ROWWISE:
         tl.store(store.squares + table.first_row + row, squares, live)
     elif store.squares is not None:
         tl.store(store.squares + element, squares, mask)
     if store.moments is not None:
         tl.store(store.moments + element, moments, mask)
     if store.stamps is not None:
-        tl.store(store.stamps + table.first_row + row, rates.log_decay, live)
+        tl.store(store.stamps + table.first_row + row, settings.log_decay, live)
 
 
 @triton.jit
@@ -141,7 +116,8 @@ def tick_kernel(store: Store, skip: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["slots"])
 def apply_kernel(
-    store: Store, kept: Kept, scale: tl.tensor, skip: tl.tensor, slots: int, width: int, RULE: tl.constexpr,
+    store: Store, kept: Kept, scale: tl.tensor, skip: tl.tensor, slots: int, width: int,
+    RULE: tl.constexpr, ROWWISE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program steps the rows of ROWS slots of kept gradients. Unused slots cost only their key."""
@@ -153,18 +129,29 @@ def apply_kernel(
         grad = tl.load(
             kept.sums + slot * aligned(width, ALIGN) + column, live & (column < table.dim), other=0.0
         )
-        fetched = fetch(store, table, row, live, RULE, WIDTH)
-        update(store, read_rates(store), table, row, live, fetched, grad * tl.load(scale), RULE)
+        fetched = fetch(store, table, row, live, ROWWISE, WIDTH)
+        update(store, read_settings(store), table, row, live, fetched, grad * tl.load(scale), RULE, ROWWISE)
 
 
-def tick(store: Store, skip: Tensor) -> None:
-    if arguments.counts_steps(store):
+@cache
+def rule_arguments(rule: Rule | None) -> dict[str, Any]:
+    """The compile-time arguments that stand for an optimiser in a kernel. None is for a deferred backward.
+
+    RULE is its `in_triton`, which Triton inlines, and ROWWISE says whether it keeps one square for each row.
+    """
+    if rule is None:
+        return {"RULE": None, "ROWWISE": False}
+    return {"RULE": triton.jit(rule.in_triton), "ROWWISE": rule.squares == "row"}
+
+
+def tick(store: Store, rule: Rule, skip: Tensor) -> None:
+    if arguments.counts_steps(store, rule):
         tick_kernel[(1,)](store, skip, num_warps=1)
 
 
-def apply(layout: Layout, store: Store, rule: str, kept: Kept, scale: Tensor, skip: Tensor) -> None:
+def apply(layout: Layout, store: Store, rule: Rule, kept: Kept, scale: Tensor, skip: Tensor) -> None:
     tile, slots = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS), len(kept.keys)
-    tick(store, skip)
+    tick(store, rule, skip)
     apply_kernel[(triton.cdiv(slots, tile.rows),)](
-        store, kept, scale, skip, slots, layout.max_dim, RULE=rule, **tile.arguments()
+        store, kept, scale, skip, slots, layout.max_dim, **rule_arguments(rule), **tile.arguments()
     )
