@@ -24,7 +24,7 @@ from ctrflow.evaluation.reports.markdown import as_text
 from ctrflow.flows.catalogue import PREFIX, WORK_ENDED
 from ctrflow.flows.redacting import redact, redact_run_logs
 from ctrflow.registry.amending import run_of
-from ctrflow.registry.tracking import Point, RunLog, RunPlace, log_run, operations
+from ctrflow.registry.tracking import Point, RunLog, RunPlace, log_run, operations_experiment
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline, opened
 from ctrflow.tasks.provenance import provenance
@@ -103,7 +103,7 @@ def _reported(result: R, pipeline: Pipeline | None) -> R:
                 {"result.json": result.model_dump_json(indent=1)},
                 {},
             )
-            place = log_run(operations(result.name), _flow(), run)
+            place = log_run(operations_experiment(result.name), _flow(), run)
     except (CtrflowError, OSError) as error:  # the work is done
         log.warning("Warning: the report did not reach MLflow: %s", error)
     leave_report(_flow(), result, place)

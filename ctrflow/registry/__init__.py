@@ -1,1 +1,5 @@
-"""MLflow runs, model versions and the champion alias. Private."""
+"""The model registry, which is stored in MLflow. This package is private.
+
+`tracking` logs runs and registers versions, `versions` decides which version is the champion, and `reference`
+turns a name such as `ads@champion` into a bundle's folder. Start with those three.
+"""

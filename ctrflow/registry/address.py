@@ -18,16 +18,18 @@ _DATABRICKS = re.compile(
 _UNESCAPED_PASSWORD = re.compile(
     r"https?://[^/:@]*:[^@]*[/?#][^@]*@"  # requests ends the password at a slash, question mark or hash
     r"|(?!http)[\w+]+://[^:/]*:[^@]*@[^/?]*@"  # SQLAlchemy ends it at the first at sign
-    r"|[\w+]+://[^:/@]*:\d+/[^@]*\?[^@]*@"  # even if that is in the query
+    r"|[\w+]+://[^:/@]*:\d+/[^@]*\?[^@]*@"  # even if that sign is in the query
 )
 _SEPARATORS = re.compile(r"[?&][\w-]+=|[:/@?#&]")
 
 
 def tracking_uri() -> str:
+    """The address of the store of runs: the user's, or else the SQLite file in the home."""
     return os.environ.get(TRACKING) or f"sqlite:///{home() / 'mlflow.db'}"
 
 
 def registry_uri() -> str:
+    """The address of the store of registered models, which by default is the store of runs."""
     return os.environ.get(REGISTRY) or tracking_uri()
 
 

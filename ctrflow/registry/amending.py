@@ -9,28 +9,33 @@ from ctrflow.registry.tracking import OpenRun, Point, RunLog, RunPlace
 
 
 def amend_run(name: str, version: int, run: RunLog) -> None:
-    """Log `run` there too, unless its tags show that this has been done."""
+    """Add `run` to the version's MLflow run, unless that run has all the tags of `run` already."""
     with connect() as client:
-        if (its := _run(client, name, version)) and not run.tags.items() <= its.data.tags.items():
-            OpenRun(client, RunPlace.of(its)).add(run)
+        if (stored := _run(client, name, version)) and not run.tags.items() <= stored.data.tags.items():
+            OpenRun(client, RunPlace.of(stored)).add(run)
 
 
 def add_to_run(name: str, version: int, run: RunLog, replaces: tuple[str, ...] = ()) -> None:
-    """MLflow deletes no metric, so those under a prefix in `replaces` become NaN if `run` lacks them."""
+    """Add `run` to the version's MLflow run.
+
+    `replaces` lists prefixes of metric names. MLflow cannot delete a metric, so an earlier metric with such a
+    prefix is set to NaN if `run` lacks it.
+    """
     with connect() as client:
-        if its := _run(client, name, version):
-            gone = its.data.metrics.keys() - {point.metric for point in run.points}
+        if stored := _run(client, name, version):
+            gone = stored.data.metrics.keys() - {point.metric for point in run.points}
             blanks = [Point(metric, math.nan) for metric in gone if metric.startswith(replaces)]
-            OpenRun(client, RunPlace.of(its)).add(replace(run, points=[*run.points, *blanks]))
+            OpenRun(client, RunPlace.of(stored)).add(replace(run, points=[*run.points, *blanks]))
 
 
 def run_of(name: str, version: int) -> RunPlace | None:
+    """The ids of the version's MLflow run, or None if a user has deleted that run."""
     with connect() as client:
-        return RunPlace.of(its) if (its := _run(client, name, version)) else None
+        return RunPlace.of(stored) if (stored := _run(client, name, version)) else None
 
 
 def _run(client: MlflowClient, name: str, version: int) -> Any:
-    """None if a user has deleted it. MLflow then refuses every write to it, but the version is still good."""
+    """Fetch the version's run, or None if it was deleted. A deleted run takes no writes."""
     if not (run_id := client.get_model_version(name, str(version)).run_id):
         return None
     try:

@@ -1,4 +1,4 @@
-"""The files of a registered version: in place if the artifact store is local, otherwise downloaded once."""
+"""Finding a registered version's files. They are read in place if local, and otherwise downloaded once."""
 
 import fcntl
 import os
@@ -15,8 +15,8 @@ from ctrflow.registry.relocation import local_path
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import discard, publish, using_stages
 
-MODEL, BUNDLE, HANDOVER = "model", "model/data/bundle", "handover"  # among a run's artifacts
-KEPT_DOWNLOADS = 3  # of each model: enough for a champion, a challenger and the target of a rollback
+MODEL, BUNDLE, HANDOVER = "model", "model/data/bundle", "handover"  # folders among a run's artifacts
+KEPT_DOWNLOADS = 3  # for each model: enough for a champion, a challenger and the target of a rollback
 _IN_USE = ".in-use"  # a file in each download, on which its users hold a shared lock
 
 # For each model, the open lock files of the downloads that this process asked for last, oldest first.
@@ -25,10 +25,11 @@ _holding = threading.Lock()
 
 
 def artifact_store(client: MlflowClient, uri: str) -> Any:
-    """The store of a run's artifacts at `uri`.
+    """Open MLflow's repository of the artifacts at `uri`.
 
-    MLflow's client caches one for each run id. A copy of a home has the same ids, so in a process that has
-    used both homes, the client would write to the wrong one.
+    This is the one use of `mlflow.store`, which MLflow does not document. Its client cannot do the job. The
+    client deletes no artifacts, and it caches a repository for each run id. A copy of a home has the same
+    ids, so in a process that has used both homes, the client would write to the wrong home.
     """
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
@@ -38,7 +39,7 @@ def artifact_store(client: MlflowClient, uri: str) -> Any:
 def fetch(
     client: MlflowClient, version: Any, path: str, digest: str, check: Callable[[Path], object]
 ) -> Path:
-    """The folder `path` among the artifacts of `version`.
+    """Return a local folder that holds `path` among the artifacts of `version`, which is MLflow's record.
 
     A download is kept under its `digest`, once `check` has not raised. Each call also deletes the
     model's downloads that are no longer used, so a server needs no cleaning.
@@ -54,15 +55,15 @@ def fetch(
         check(files.rename(draft / name))  # stores differ in how much of the path they repeat
 
     if not publish(download, build):
-        os.utime(download)  # cleaning goes by when it was last used
+        os.utime(download)  # cleaning goes by the time of last use
     _hold(model, download)
-    with suppress(FileNotFoundError):  # another process is deleting them too
+    with suppress(FileNotFoundError):  # another process is deleting downloads too
         _delete_unused(model)
     return download / name
 
 
 def _hold(model: str, download: Path) -> None:
-    """Keep other processes from deleting the download, until this one has asked for enough others."""
+    """Keep other processes from deleting the download, until this one has fetched three newer ones."""
     lock = (download / _IN_USE).open("ab")
     fcntl.flock(lock, fcntl.LOCK_SH)
     with _holding:

@@ -6,6 +6,11 @@ at once, at least one sees the other, and steps back.
 
 Claims are tags because MLflow's permissions then let every account that may change the model remove the claim
 of a dead holder.
+
+No library's lock fits. A file lock needs a shared disk, and workers have a home each, so filelock only covers
+the processes of one home. Prefect's concurrency limits need its server, but a rollback must work while that
+is down, and model servers do not import Prefect. A database lock needs a connection to the database, which
+the clients of an MLflow server do not have.
 """
 
 import logging
@@ -26,13 +31,14 @@ from ctrflow.stages import digest
 
 log = logging.getLogger(__name__)
 
-LEASE_SECONDS = 30.0  # of silence, by the waiter's own clock, so machines need not agree on the time
+# A claim that is not renewed for this long is dead. The waiter times that, so clocks need not agree.
+LEASE_SECONDS = 30.0
 POLL_SECONDS = 0.1
 CLAIM = "ctrflow.lock."  # followed by the holder's token, a dot and the number of renewals
 
 
-class Lease:
-    """One attempt to hold the lock, from `acquire` to `release`."""
+class ModelLock:
+    """A lock on one model, used once from `acquire` to `release`. `token` names this holder's claims."""
 
     def __init__(self, client: MlflowClient, model: str) -> None:
         self._client, self._model = client, model
@@ -40,7 +46,7 @@ class Lease:
 
     def acquire(self, wait: bool = True) -> None:
         """Take the lock. Without `wait`, raise `TimeoutError` if another process has claimed it."""
-        first_seen, has_told = dict[str, float](), False
+        first_seen, has_warned = dict[str, float](), False
         while (claims := self._claims()) or not self._claim():
             if not wait:
                 raise TimeoutError(f"Another process holds the lock on {self._model}.")
@@ -48,14 +54,14 @@ class Lease:
                 silence = time.monotonic() - first_seen.setdefault(key, time.monotonic())
                 if silence > LEASE_SECONDS:
                     self._delete(key)
-                elif silence > 2 and not has_told:
+                elif silence > 2 and not has_warned:
                     text = "Waiting up to %.0f s for the lock on %s. %s"
                     log.warning(text, LEASE_SECONDS, self._model, holder)
-                    has_told = True
+                    has_warned = True
             time.sleep(POLL_SECONDS * 2 * _jitter.random())  # so that two who stepped back do not meet again
 
     def renew(self) -> None:
-        """Call before a write that needs the lock. That write then has a whole lease to arrive in.
+        """Extend the lock by `LEASE_SECONDS`, or raise if it was lost. Call this before each guarded write.
 
         The new claim is written before the old one is looked for. So a waiter that deletes the old claim
         either does so in time for us to notice, or sees the new one.
@@ -81,6 +87,7 @@ class Lease:
         return f"{CLAIM}{self.token}.{self._renewals}"
 
     def _claim(self) -> bool:
+        """Write a claim, and take it back unless it turns out to be the only one."""
         self._renewals += 1  # a waiter that saw our last attempt must not count its silence against this one
         self._write()
         if list(self._claims()) == [self._key]:
@@ -104,19 +111,19 @@ _jitter = random.SystemRandom()  # the global generator is the user's, and may h
 
 
 @contextmanager
-def hold(client: MlflowClient, model: str, wait: bool = True) -> Iterator[Lease]:
-    """Hold the lock for a few calls to MLflow. Whatever takes longer belongs outside."""
-    lease, last_token = Lease(client, model), home() / f".model-{digest(model)[:16]}.token"
-    # The system frees a file lock when its holder dies. So whoever has it knows that the claims which
-    # this home made earlier are dead, and need not wait for their lease.
+def hold_lock(client: MlflowClient, model: str, wait: bool = True) -> Iterator[ModelLock]:
+    """Hold a model's lock for a few calls to MLflow. Work that takes longer belongs outside the block."""
+    lock, last_token = ModelLock(client, model), home() / f".model-{digest(model)[:16]}.token"
+    # The system frees a file lock when its holder dies. So the process that has the file lock knows that the
+    # claims which this home made earlier are dead, and need not wait for them to expire.
     with FileLock(last_token.with_suffix(".lock"), timeout=-1 if wait else 0):
         if last_token.exists():
-            lease.release(last_token.read_text())
-        last_token.write_text(lease.token)
+            lock.release(last_token.read_text())
+        last_token.write_text(lock.token)
         try:
-            lease.acquire(wait)
-            yield lease
+            lock.acquire(wait)
+            yield lock
         finally:
             with suppress(MlflowException):  # the work is done, and a claim that stays will expire
-                lease.release()
+                lock.release()
                 last_token.unlink()

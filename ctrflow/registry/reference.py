@@ -1,4 +1,4 @@
-"""From what a user calls a model to its bundle. A folder needs no MLflow."""
+"""Turning a user's name for a model into the folder of its bundle. A path does not import MLflow."""
 
 import re
 from os import PathLike
@@ -16,15 +16,18 @@ _REGISTERED = re.compile(r"(?P<name>[^@/]+)(@(?P<alias>[\w-]+)|/(?P<version>[0-9
 
 
 class NotRegistered(InputError):
-    """A model or an alias that is not there, which the next run may change."""
+    """The registry lacks a model or an alias. The next run may create it."""
 
 
 class Reference(NamedTuple):
+    """A version of a registered model, named by an alias or by its number."""
+
     name: str
     alias: str
-    version: int | None  # if it is fixed
+    version: int | None  # a fixed number, which takes the place of the alias
 
     def resolve(self, model: "RegisteredModel") -> int:
+        """The number that this reference means now. Raises `NotRegistered` if no version has the alias."""
         if (version := model.alias(self.alias) if self.version is None else self.version) is None:
             raise NotRegistered(
                 f"{self.name} has no version with the alias {quote(self.alias)}. "
@@ -34,12 +37,14 @@ class Reference(NamedTuple):
 
 
 class Location(NamedTuple):
+    """A bundle's local folder, and its version if the bundle came from the registry."""
+
     folder: Path
     version: int | None = None
 
 
 def parse_model(model: str | PathLike[str]) -> Reference | Path:
-    """`model` is a bundle folder, a registered name (its champion), `name@alias` or `name/version`."""
+    """Parse a bundle's folder, a registered name (meaning its champion), `name@alias` or `name/version`."""
     match = _REGISTERED.fullmatch(model) if isinstance(model, str) else None
     if match and is_model_name(match["name"]) and not (Path(model) / Manifest.FILE).is_file():
         return Reference(
@@ -51,6 +56,7 @@ def parse_model(model: str | PathLike[str]) -> Reference | Path:
 
 
 def locate(model: str | PathLike[str]) -> Location:
+    """Find the bundle that `model` names, as `parse_model` reads it, and download the bundle if needed."""
     if isinstance(reference := parse_model(model), Path):
         return Location(reference)
 

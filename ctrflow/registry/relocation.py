@@ -1,7 +1,8 @@
 """Pointing the registry of a home that was copied or moved at the home's own files.
 
 MLflow stores the absolute address of every experiment, run and model version, and has no call that changes
-one. So this module rewrites them in SQLite, which also puts MLflow's own UI and loaders right.
+one. So this module rewrites the addresses in SQLite, which also puts MLflow's own UI and loaders right.
+It is the only module that knows the names of MLflow's tables.
 """
 
 import logging
@@ -65,7 +66,7 @@ def _moved_experiments(connection: sqlite3.Connection, root: Path) -> list[tuple
 
 
 def _copy_missing_runs(connection: sqlite3.Connection, old_uri: str, old: Path, new: Path) -> None:
-    """Copy the files that only the other home has. A copy of a home that 0.1.0 ran in stored them there."""
+    """Copy the runs that only the old home has. Under 0.1.0, a copied home stored its new runs there."""
     query = "SELECT run_uuid FROM runs WHERE instr(artifact_uri, ? || '/') = 1"
     for (run,) in connection.execute(query, [old_uri]).fetchall():
         if not (new / run).exists() and (old / run).is_dir():

@@ -22,15 +22,19 @@ from ctrflow.registry.client import (
     connect,
     unless_it_exists,
 )
-from ctrflow.registry.entries import AUC, DIGEST, HANDED_OVER, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
+from ctrflow.registry.entries import AUC, DIGEST, HANDOVER_DIGEST, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
 from ctrflow.registry.pyfunc import save_pyfunc
 from ctrflow.registry.relocation import ARTIFACTS
 from ctrflow.registry.versions import RegisteredModel
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import file_digest
 
+MAX_PARAM = 6000  # the characters that MLflow stores of a parameter's value
+
 
 class Point(NamedTuple):
+    """One value of a metric. The steps of a metric make a curve in MLflow."""
+
     metric: str
     value: float
     step: int = 0
@@ -38,6 +42,8 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class RunLog:
+    """What is to be written to an MLflow run. Tags are cut to the length that MLflow stores."""
+
     params: Mapping[str, object]
     tags: Mapping[str, str]
     points: Sequence[Point]
@@ -57,16 +63,26 @@ def register(
     handover: Path | None = None,
     parent: Path | None = None,
 ) -> int:
-    """The version that holds this bundle. It is created last, so a crash leaves no half-uploaded version.
+    """Register a bundle as a version of the model `name`, and return the version's number.
 
-    `parent` is the bundle that it was retrained from. Cleaning spares the version until it has its verdict.
+    A bundle that is registered already keeps its version. A new version is created only after its files are
+    uploaded, so a crash leaves no incomplete one. Cleaning spares the version until the gate has judged it.
+
+    Args:
+        name: The registered model, which is created if it is missing.
+        bundle: The bundle's folder.
+        run: The parameters, metrics and reports of the version's MLflow run.
+        auc: The bundle's AUC on its test rows.
+        logloss: The bundle's log loss on its test rows.
+        handover: The folder from which a retrain continues this version.
+        parent: The folder of the bundle that this one was retrained from, if any.
     """
     digest = bundle_digest(bundle)
     with connect() as client:
         (model := RegisteredModel(client, name)).create()
         if (known := model.find(digest)) is not None:
             with model.lock():
-                if model.find(digest) == known:  # unless cleaning has just deleted it
+                if model.find(digest) == known:  # cleaning may have just deleted the version
                     model.await_verdict(known)
                     return known
         tags = {DIGEST: digest, WEIGHTS: verify(bundle).scores_digest, AUC: auc, LOGLOSS: logloss}
@@ -81,10 +97,12 @@ def register(
             client.log_artifacts(created.run_id, str(bundle), BUNDLE)
             if handover:
                 client.log_artifacts(created.run_id, str(handover), HANDOVER)
-                tags[HANDED_OVER] = digest_of([digest, *sorted(map(file_digest, handover.glob("*.json")))])
-            with model.lock():  # only now, so that a rollback never waits for an upload
+                tags[HANDOVER_DIGEST] = digest_of(
+                    [digest, *sorted(map(file_digest, handover.glob("*.json")))]
+                )
+            with model.lock():  # taken only now, so that a rollback never waits for an upload
                 if (known := model.find(digest)) is not None:
-                    client.set_terminated(created.run_id, "KILLED")  # so that cleaning takes its files
+                    client.set_terminated(created.run_id, "KILLED")  # so that cleaning deletes the files
                     client.delete_run(created.run_id)
                     model.await_verdict(known)
                     return known
@@ -101,27 +119,33 @@ def register(
 
 
 class RunPlace(NamedTuple):
+    """The ids of an MLflow run and of its experiment, from which a link to the run is made."""
+
     experiment: str
     run: str
 
     @classmethod
     def of(cls, run: Any) -> "RunPlace":
+        """Take the ids from MLflow's record of a run."""
         return cls(run.info.experiment_id, run.info.run_id)
 
 
 @dataclass(frozen=True)
 class OpenRun:
+    """An MLflow run to which more can be logged."""
+
     client: MlflowClient
     place: RunPlace
 
     def add(self, run: RunLog) -> None:
+        """Log `run`. The tags go last, so that `amend_run` repeats a write that failed halfway."""
         _log(self.client, self.place.run, run)
-        for key, value in run.tags.items():  # last, so that a failure is made good by the next run
+        for key, value in run.tags.items():
             self.client.set_tag(self.place.run, key, value)
 
 
-def operations(name: str) -> str:
-    """The experiment of a model's runs that train nothing. No model can have this name."""
+def operations_experiment(name: str) -> str:
+    """The name of the experiment for a model's runs that make no version. No model can have this name."""
     return f"{name} operations"
 
 
@@ -129,7 +153,7 @@ def operations(name: str) -> str:
 def open_run(
     experiment: str, title: str, tags: Mapping[str, str], status: str = "FINISHED"
 ) -> Iterator[OpenRun]:
-    """A run without a version. It ends with `status`, unless the block raises."""
+    """Start an MLflow run that has no version. The run ends with `status`, or fails if the block raises."""
     with connect() as client:
         info = client.create_run(_experiment(client, experiment), tags=dict(tags), run_name=title).info
         end = "FAILED"
@@ -142,6 +166,7 @@ def open_run(
 
 
 def log_run(experiment: str, title: str, run: RunLog, status: str = "FINISHED") -> RunPlace:
+    """Log a whole MLflow run that has no version, and end it with `status`."""
     with open_run(experiment, title, run.tags, status) as opened:
         _log(opened.client, opened.place.run, run)
         return opened.place
@@ -149,16 +174,12 @@ def log_run(experiment: str, title: str, run: RunLog, status: str = "FINISHED") 
 
 def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
     from mlflow.entities import Metric, Param
-    from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH
 
     now = int(time.time() * 1000)
     client.log_batch(
         run_id,
         metrics=[Metric(point.metric, point.value, now, point.step) for point in run.points],
-        params=[
-            Param(key, without_secrets(str(value))[:MAX_PARAM_VAL_LENGTH])
-            for key, value in run.params.items()
-        ],
+        params=[Param(key, without_secrets(str(value))[:MAX_PARAM]) for key, value in run.params.items()],
     )
     store = artifact_store(client, client.get_run(run_id).info.artifact_uri)
     with tempfile.TemporaryDirectory() as scratch:
@@ -171,8 +192,9 @@ def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
 
 
 def _experiment(client: MlflowClient, name: str) -> str:
+    """Return the id of the experiment, which is created if it is missing."""
     location = (home() / ARTIFACTS / name).as_uri() if local_database() else None
-    # Without its kind, MLflow's pages open on traces of language models.
+    # Without this tag, MLflow opens the experiment on its page for traces of language models.
     tags = {"mlflow.experimentKind": "custom_model_development"}
     unless_it_exists(lambda: client.create_experiment(name, location, tags))
     experiment = client.get_experiment_by_name(name)

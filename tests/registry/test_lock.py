@@ -12,6 +12,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.registry import lock
 from ctrflow.registry.address import tracking_uri
 from ctrflow.registry.versions import open_model
+from ctrflow.registry.writer import LockedWriter
 from tests.processes import running
 from tests.registry.versions import add_version, mlflow_server
 
@@ -59,6 +60,7 @@ def claims(model):
     return [key for key in model.read().tags if key.startswith(lock.CLAIM)]
 
 
+@pytest.mark.slow
 def test_promotions_at_once_make_one_unbroken_history(model, built, tmp_path):
     for number in range(2, 5):
         add_version(built, tmp_path, number)
@@ -87,18 +89,19 @@ def test_the_claim_of_a_process_killed_on_this_machine_is_taken_at_once(model, h
 
 def test_a_silent_holder_loses_the_lock_and_then_cannot_write(model, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 0.2)
-    stalled = lock.Lease(model._client, "ads")
+    stalled = lock.ModelLock(model._client, "ads")
     stalled.acquire()
-    with model.lock() as lease:
+    with model.lock() as writer:
         with pytest.raises(CtrflowError, match="another took its lock"):
-            model._move(stalled, 1, [])
+            LockedWriter(model._client, model, stalled).set_champion(1, [])
         stalled.release()
-        lease.renew()
-    assert (model.alias(), claims(model)) == (None, [])
+        assert model.alias() is None
+        writer.set_champion(1, [])
+    assert (model.alias(), claims(model)) == (1, [])
 
 
 def test_of_two_claims_at_once_neither_gets_the_lock(model, monkeypatch):
-    first, second = (lock.Lease(model._client, "ads") for _ in range(2))
+    first, second = (lock.ModelLock(model._client, "ads") for _ in range(2))
     write = first._write
     monkeypatch.setattr(first, "_write", lambda: (second._write(), write()))  # both saw the lock free
     with pytest.raises(TimeoutError):
@@ -106,6 +109,7 @@ def test_of_two_claims_at_once_neither_gets_the_lock(model, monkeypatch):
     assert claims(model) == [second._key]
 
 
+@pytest.mark.slow
 def test_under_mlflows_auth_another_user_clears_a_dead_holders_lock(built, tmp_path, monkeypatch):
     from mlflow.server.auth.client import AuthServiceClient
 

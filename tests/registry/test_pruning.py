@@ -6,7 +6,7 @@ from ctrflow.config.data import Duration
 from ctrflow.config.operations import CleanConfig
 from ctrflow.registry import pruning
 from ctrflow.registry.pruning import prune_runs, prune_versions
-from ctrflow.registry.versions import RegisteredModel, open_model
+from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.cleaning import clean_up
 from ctrflow.tasks.pipelines import Pipeline
@@ -46,14 +46,14 @@ def test_only_what_no_alias_and_no_rollback_needs_is_deleted(model, built, tmp_p
 
 
 def test_a_version_that_is_promoted_during_the_cleaning_stays(model, monkeypatch):
-    delete = RegisteredModel.delete
+    delete = pruning._delete_unless_needed
 
-    def overtaken(self, number):
+    def overtaken(model, number):
         if number == 2:
             model.promote(2)
-        return delete(self, number)
+        return delete(model, number)
 
-    monkeypatch.setattr(RegisteredModel, "delete", overtaken)
+    monkeypatch.setattr(pruning, "_delete_unless_needed", overtaken)
     assert prune_versions("ads", newest=4, seconds=0, is_trial=False) == [1, 3]
 
 
@@ -62,7 +62,7 @@ def test_a_version_stays_until_its_verdict_wherever_its_run_is(model, built, tmp
     assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [1, 3, 4, 5, 6, 7]
     assert model.settle(2, None, None, "it did not pass") and model.settle(8, None, "champion", "it passed")
     assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [2]
-    monkeypatch.setattr("ctrflow.registry.versions.VERDICT_SECONDS", 0)  # the run of 9 has died
+    monkeypatch.setattr(pruning, "VERDICT_SECONDS", 0)  # the run of 9 has died
     assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [9]
 
 
@@ -97,6 +97,6 @@ def test_a_deleted_run_loses_its_files_unless_a_version_needs_them(model, monkey
     for number in (1, 2):
         model._client.set_tag(run := model.version(number).run_id, "ctrflow.data_fingerprint", "x")
         model._client.delete_run(run)
-    model.delete(1)
+    model._client.delete_model_version("ads", "1")
     prune_runs("ads", Path.cwd())
     assert [folder.exists() for folder in folders] == [False, True]

@@ -10,7 +10,7 @@ import ctrflow
 from ctrflow.registry.amending import add_to_run
 from ctrflow.registry.client import MlflowClient, create_tables
 from ctrflow.registry.pruning import prune_runs, prune_versions
-from ctrflow.registry.tracking import RunLog, log_run, operations
+from ctrflow.registry.tracking import RunLog, log_run, operations_experiment
 from ctrflow.registry.versions import open_model
 from tests.processes import call
 from tests.registry.versions import add_version, create_registry, mlflow_server
@@ -30,7 +30,7 @@ def add_two_versions(built, tmp_path):
         for number, alias in ((2, None), (1, "champion")):
             model._client.set_tag(model.version(number).run_id, "ctrflow.data_fingerprint", "x")
             assert model.settle(number, None, alias, "judged")
-    log_run(operations("ads"), "monitor", REPORT)
+    log_run(operations_experiment("ads"), "monitor", REPORT)
 
 
 @pytest.mark.parametrize("names_its_database", [False, True])
@@ -47,7 +47,7 @@ def test_a_copy_touches_only_itself(built, tmp_path, home, monkeypatch, names_it
         deleted = model.bundle(2)
         assert model.rollback() == 1
         add_to_run("ads", 1, REPORT)
-        log_run(operations("ads"), "monitor", REPORT)
+        log_run(operations_experiment("ads"), "monitor", REPORT)
         assert model.bundle(add_version(built, tmp_path, 3)).is_relative_to(copy)
     assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [2]
     prune_runs("ads", tmp_path)
@@ -56,6 +56,7 @@ def test_a_copy_touches_only_itself(built, tmp_path, home, monkeypatch, names_it
     assert len(list(copy.rglob("verdict.md"))) == 3
 
 
+@pytest.mark.slow
 def test_a_moved_home_works_in_ctrflow_and_in_mlflow(built, tmp_path, home, monkeypatch):
     add_two_versions(built, tmp_path)
     add_to_run("ads", 1, REPORT)
@@ -94,7 +95,7 @@ def test_a_copy_of_the_users_own_sqlite_store_deletes_no_file_of_the_original(
     (project := tmp_path / "project").mkdir()
     store = f"sqlite:///{shutil.copy(home / 'mlflow.db', project)}"
     MlflowClient(store).create_experiment("ads", str(project / "mlruns" / "1"))
-    MlflowClient(store).create_experiment(operations("ads"), str(project / "mlruns" / "2"))
+    MlflowClient(store).create_experiment(operations_experiment("ads"), str(project / "mlruns" / "2"))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     add_two_versions(built, tmp_path)
     copy = shutil.copytree(project, tmp_path / "copy")

@@ -14,7 +14,7 @@ from ctrflow.cli import commands
 from ctrflow.errors import TransientError
 from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
-from ctrflow.registry.lock import Lease
+from ctrflow.registry.lock import ModelLock
 from ctrflow.registry.pruning import prune_versions
 from ctrflow.registry.reference import locate
 from ctrflow.registry.tracking import Point, RunLog, log_run
@@ -69,7 +69,7 @@ def test_any_reader_records_a_move_so_that_the_next_one_does_not_hide_it(model):
 
 def test_a_reader_does_not_wait_for_the_lock_to_record_a_move(model, monkeypatch):
     model.promote(1)
-    Lease(model._client, "ads").acquire()
+    ModelLock(model._client, "ads").acquire()
     move_in_the_ui(model, 2)
     monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waited"))
     assert (locate("ads").version, model.earlier_champions()) == (2, [1])
@@ -146,7 +146,7 @@ def test_a_verdict_that_is_out_of_date_changes_nothing(model):
     assert (model.alias(CHALLENGER), model.version(2).approvable) == (None, False)
 
 
-def test_the_commands_seat_show_and_withdraw_a_challenger(model, capsys):
+def test_the_commands_set_show_and_withdraw_a_challenger(model, capsys):
     commands.promote("ads", 1, challenger=False)
     commands.promote("ads", 2, challenger=True)
     commands.status("ads", as_json=False)
@@ -281,6 +281,7 @@ def test_tables_of_an_earlier_mlflow_are_no_outage_to_wait_for(home, tmp_path, m
     assert not isinstance(caught.value, TransientError)
 
 
+@pytest.mark.slow
 def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with mlflow_server(tmp_path) as address:
