@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -15,10 +14,11 @@ from ctrflow.errors import CtrflowError, InputError
 
 log = logging.getLogger(__name__)
 
-_FORMAT_KEYS = r"(?<= )data\.(format|columns|separator|encoding|decimal|skip_rows)\b"
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command that the arguments name, prints any error that ctrflow can explain, and returns the
+    exit status.
+    """
     options = parse(arguments)
     command = options.pop("command")
     skip_full_collections()
@@ -40,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (CtrflowError, OSError) as error:
         from ctrflow.data.sources.locations import without_secrets
 
-        message = re.sub(_FORMAT_KEYS, _as_flag, str(error)) if "columns" in options else str(error)
+        has_format_flags = "columns" in options  # `init` and `predict` take these in place of a config
+        message = error.message("flags") if isinstance(error, InputError) and has_format_flags else str(error)
         print(f"ctrflow: {without_secrets(message)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
@@ -49,15 +50,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _warn_of_another_home(config: Path) -> None:
-    """From the wrong folder, a monitor would find no champion, and so never any drift."""
+    """Warns if the config has another home folder beside it than the one in use.
+
+    Run from the wrong folder, a monitor would find no champion, and so would never report drift.
+    """
     beside = (config.parent / DEFAULT_HOME).resolve()
     if not os.environ.get("CTRFLOW_HOME") and beside.is_dir() and beside != home():
         log.warning("Warning: this uses %s, and not %s. Change folder, or set CTRFLOW_HOME.", home(), beside)
-
-
-def _as_flag(key: re.Match[str]) -> str:
-    """For the commands that take no config."""
-    return "--" + key[1].replace("_", "-")
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -66,7 +65,7 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def _set_up_logging() -> None:
-    """Our progress goes to stderr. Prefect's messages go to its API, and not to the terminal."""
+    """Sends ctrflow's progress to stderr. Prefect's messages go to its API, and not to the terminal."""
     logger = logging.getLogger("ctrflow")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)

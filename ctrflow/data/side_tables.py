@@ -114,13 +114,12 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
 
     for position in np.flatnonzero(~has_key | (hashes != hashes[firsts[kinds]])):
         file, row = place(firsts[kinds[position]])
-        cause = "the key is empty. Fill it, or remove the row."
+        error = InputError("the key is empty.", "Fill it, or remove the row.")
         if has_key[position]:
-            cause = (
-                f"{quote(keys[position])} is also the key of {file}, row {row}, with other values. Keep one."
-            )
+            cause = f"{quote(keys[position])} is also the key of {file}, row {row}, with other values."
+            error = InputError(cause, "Keep one.")
         raw = {column.name: rows[column.key][position].as_py() for column in columns}
-        quarantine.add(*place(position), key.name, cause, raw)
+        quarantine.add(error.at(*place(position), key.name), raw)
 
     kept = rows.take(np.sort(firsts[has_key[firsts]]))
     # One more row, of nulls and empty bags, stands for a key that is not there.

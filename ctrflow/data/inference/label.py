@@ -22,14 +22,17 @@ class LabelGuess(NamedTuple):
 
 
 def guess_label(sample: Sample, named: list[str] | None) -> LabelGuess:
-    where = f"{sample.first}, column {sample.label}"
+    file, column = str(sample.first), sample.label
     try:
         texts = ["" if (text := text_of(value)) in NULLS else text for value in sample.columns[sample.label]]
     except BadValue as bad:
-        raise InputError(f"{where}: a label {bad}") from None
+        raise bad.about("a label").at(file, column=column) from None
     if (empty := texts.count("") / len(texts)) > MAX_BAD_SHARE:
         raise InputError(
-            f"{where}: {empty:.0%} of the labels are empty. Write 0 for no click, or remove those rows."
+            f"{empty:.0%} of the labels are empty.",
+            "Write 0 for no click, or remove those rows.",
+            file=file,
+            column=column,
         )
     counts = Counter(filter(None, texts))
     positive, doubt = tuple(named) if named else None, ""
@@ -53,7 +56,9 @@ def guess_label(sample: Sample, named: list[str] | None) -> LabelGuess:
     if np.isnan(clicks).mean() > MAX_BAD_SHARE or len(np.unique(clicks[~np.isnan(clicks)])) < 2:
         fault = "--positive does not tell clicks from other rows" if named else "this is no binary label"
         advice = "Name each value that is a click with its own --positive, or give a test such as '>=4'."
-        raise InputError(f"{where}: {fault}. It holds {holds}. {advice if len(counts) > 1 else ''}".strip())
+        raise InputError(
+            f"{fault}. It holds {holds}.", advice if len(counts) > 1 else "", file=file, column=column
+        )
     return LabelGuess(
         clicks, positive, doubt, _listed([text for text in dict.fromkeys(texts) if np.isnan(read[text])])
     )

@@ -87,7 +87,7 @@ def guess_role(
             )
         return guess
     except BadValue as bad:
-        return Guess(None, f"one of its values {str(bad).split('. ')[0].rstrip('.')}")
+        return Guess(None, f"one of its values {bad.fault}")
 
 
 def _from_texts(

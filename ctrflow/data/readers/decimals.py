@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from ctrflow.data.sources.locations import DataFile
 from ctrflow.data.values.cells import is_text, single_values
 from ctrflow.data.values.numbers import GAPS
-from ctrflow.errors import InputError, quote
+from ctrflow.errors import InputError, Remedy, quote
 
 # One value that shows its mark decides for at most this many that do not, so that a slip decides nothing.
 DOUBTS_PER_PROOF = 10
@@ -94,11 +94,14 @@ class Decimals:
 
     def _unclear(self, name: str, text: pa.Array, where: pa.Array, numbers: np.ndarray) -> InputError:
         position = pc.index(where, True).as_py()
-        place = f"{self._file}, row {numbers[position]}" if numbers[position] else self._file
-        advice = 'Set data.decimal to "." or ",".'
+        remedy = Remedy('Set data.decimal to "." or ",".', flags='Set --decimal to "." or ",".')
         if self._setting:
-            advice = 'Other values here have a decimal point, but data.decimal is ",".'
+            remedy = Remedy(
+                'Other values here have a decimal point, but data.decimal is ",".',
+                flags='Other values here have a decimal point, but --decimal is ",".',
+            )
+        value = quote(text[position].as_py())
+        cause = f"with {value}, it is not clear whether a point or a comma marks decimals."
         return InputError(
-            f"{place}, column {name}: with {quote(text[position].as_py())}, it is not clear whether "
-            f"a point or a comma marks decimals. {advice}"
+            cause, remedy, file=str(self._file), row=int(numbers[position]) or None, column=name
         )

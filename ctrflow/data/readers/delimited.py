@@ -26,7 +26,7 @@ from ctrflow.errors import InputError, quote
 
 MAX_ROW_LINES = 1000
 
-_OPEN_QUOTE = 'a quote is not closed on its line. Quote the whole cell, and write each quote in it as "".'
+_OPEN_QUOTE = "a quote is not closed on its line.", 'Quote the whole cell, and write each quote in it as "".'
 
 
 class DelimitedFile:
@@ -67,7 +67,7 @@ class DelimitedFile:
                 if len(numbers):
                     yield RawRows(cells, numbers)
         except LineTooLong:
-            raise InputError(f"{self._file}, row {self._rows + 1}: {TOO_LONG}") from None
+            raise InputError(TOO_LONG, file=str(self._file), row=self._rows + 1) from None
 
     def _body(self) -> Iterator[bytes]:
         skip = self._header.lines
@@ -148,8 +148,10 @@ class DelimitedFile:
         names = [*filter(None, map(fold, cells))]
         if names != self._folded and sorted(names) == sorted(self._folded):
             raise InputError(
-                f"{self._file}, row {row}: this is the header again, in another order. "
-                "Cut the file in two here."
+                "this is the header again, in another order.",
+                "Cut the file in two here.",
+                file=str(self._file),
+                row=int(row),
             )
         return names == self._folded
 
@@ -174,13 +176,13 @@ class DelimitedFile:
             if stop > start + 1 and (
                 stop > min(len(lines), start + MAX_ROW_LINES) or not self._is_one_row(text, cells)
             ):
-                quarantine.add(str(self._file), self._rows, None, _OPEN_QUOTE, lines[start])
+                quarantine.add(InputError(*_OPEN_QUOTE).at(str(self._file), self._rows), lines[start])
                 stop = start + 1
             elif self._is_no_row(cells, keeps_empty, self._rows):
                 no_rows.add(text)
                 self._count_empty(text)
             elif len(cells) != len(self.names):
-                quarantine.add(str(self._file), self._rows, None, self._wrong_width(text, cells), text)
+                quarantine.add(self._wrong_width(text, cells).at(str(self._file), self._rows), text)
             else:
                 rows.append([cells[place].encode(errors="surrogateescape") for place in places])
                 numbers.append(self._rows)
@@ -215,8 +217,8 @@ class DelimitedFile:
         # TSV is often written without quoting, so there even two well-placed quotes may be strays.
         return self.separator != "\t" or any(line.count("\t") != width - 1 for line in text.split("\n"))
 
-    def _wrong_width(self, text: str, cells: list[str]) -> str:
-        return (
-            f"{quote(text)} has {len(cells)} cells, but there are {len(self.names)} columns. "
-            f"Complete the row, or quote cells that hold {quote(self.separator)}."
+    def _wrong_width(self, text: str, cells: list[str]) -> InputError:
+        return InputError(
+            f"{quote(text)} has {len(cells)} cells, but there are {len(self.names)} columns.",
+            f"Complete the row, or quote cells that hold {quote(self.separator)}.",
         )

@@ -59,7 +59,7 @@ class _Names:
     def match(self, record: Any, row: int) -> Mapping[str, Any]:
         """The record, with its values also under our names, if it nests them or uses another letter case."""
         if not isinstance(record, dict | Mapping):
-            raise InputError(f"{SOURCE}, row {row}: a record maps columns to values; this does not.")
+            raise InputError("a record maps columns to values; this does not.", file=SOURCE, row=row)
         if record.keys() >= self._needed and (not self._optional or record.keys() <= self._known):
             return record
         flat, source = flatten({str(key): value for key, value in record.items()}), f"{SOURCE}, row {row},"
@@ -94,8 +94,10 @@ def _cells(values: Any, name: str) -> Cells:
         or getattr(values, "ndim", 1) == 0
     ):
         raise InputError(
-            f"{SOURCE}, column {name}: give a list of values, or [value] for all rows. "
-            "For one record, pass [record]."
+            "give a list of values, or [value] for all rows.",
+            "For one record, pass [record].",
+            file=SOURCE,
+            column=name,
         )
     if isinstance(values, pa.Array | PackedList):
         return values

@@ -9,7 +9,7 @@ from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks
 from ctrflow.data.sources.locations import DataFile
 from ctrflow.data.values.columns import MAX_COLUMNS, fold
-from ctrflow.errors import InputError, quote
+from ctrflow.errors import InputError, Remedy, quote
 
 CRITEO_COLUMNS = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
 SEPARATORS = (",", "\t", ";", "|", "::", "\x01", "^", " ")
@@ -53,7 +53,11 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
     if wanted and any(map(_is_number, widest.names)):
         raise InputError(
             f"{file} has no header with the column {quote(wanted[0])}: it starts "
-            f"{quote(lines[widest.lines - 1])}. If it has no header, name its columns in data.columns."
+            f"{quote(lines[widest.lines - 1])}.",
+            Remedy(
+                "If it has no header, name its columns in data.columns.",
+                flags="If it has no header, name its columns in --columns.",
+            ),
         )
     return widest
 
@@ -102,8 +106,12 @@ def _checked(header: Header, lines: list[str], file: DataFile, form: FileFormat)
             and any(map(_is_number, cells))
         ):
             raise InputError(
-                f"{file}: line {number} looks like a row, but the header is on line {header.lines}. "
-                f"Move the header up, or set data.skip_rows to {header.lines - 1}."
+                f"line {number} looks like a row, but the header is on line {header.lines}.",
+                Remedy(
+                    f"Move the header up, or set data.skip_rows to {header.lines - 1}.",
+                    flags=f"Move the header up, or set --skip-rows to {header.lines - 1}.",
+                ),
+                file=str(file),
             )
     rows = [split_line(line, separator) for line in lines[header.lines :] if line.strip()]
     if len(rows) > 1 and all(len(cells) == len(names) + 1 and not cells[-1] for cells in rows):
@@ -134,8 +142,8 @@ def _headerless(
         cells = max(len(split_line(rows[-1], separator)) for separator in separators[:-1])
         raise InputError(
             f"{file} has no header with the columns that are needed, and has rows of {cells} cells, not the "
-            f"{len(given)} from {quote(given[0])} to {quote(given[-1])}. "
-            "Check data.columns and data.separator."
+            f"{len(given)} from {quote(given[0])} to {quote(given[-1])}.",
+            Remedy("Check data.columns and data.separator.", flags="Check --columns and --separator."),
         )
     titles = 0
     while len(best.names) > 2 and rows and best.separator not in lines[form.skip_rows + titles]:

@@ -35,9 +35,9 @@ class JsonLinesFile:
                 if has_all or count == MAX_BLOCKS_FOR_NAMES or len(names) > MAX_COLUMNS or not records:
                     break
         except InputError:
-            if lenient.rows <= lenient.limit:
+            if lenient.first is None or lenient.rows <= lenient.limit:
                 raise
-            raise InputError(lenient.first) from None
+            raise lenient.first from None
         if not names:
             next(self._records(Quarantine()), None)  # raises for the first row that is not JSON
         self.names = list(names or wanted)
@@ -80,15 +80,17 @@ class JsonLinesFile:
                         if not isinstance(record, dict):
                             raise ValueError(f"it is a {type(record).__name__}")
                     except ValueError as error:
-                        cause = f"this is not a JSON object: {error}. Write one object on each line."
-                        quarantine.add(str(self._file), row, None, cause, line.decode(errors="replace"))
+                        bad = InputError(
+                            f"this is not a JSON object: {error}.", "Write one object on each line."
+                        )
+                        quarantine.add(bad.at(str(self._file), row), line.decode(errors="replace"))
                         continue
                     records.append(flatten(record) if line.count(b"{") > 1 else record)
                     numbers.append(row)
                 refuse_emptiness(self._file, row - empty_lines, empty_lines, empty_bytes)
                 yield records, numbers
         except LineTooLong:
-            raise InputError(f"{self._file}, row {row + 1}: {TOO_LONG}") from None
+            raise InputError(TOO_LONG, file=str(self._file), row=row + 1) from None
 
 
 def flatten(record: dict[str, Any]) -> dict[str, Any]:

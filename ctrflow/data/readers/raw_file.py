@@ -86,9 +86,11 @@ class RawFile:
                 first_rows[value] = int(numbers[position])
         if len(first_rows) > 1:
             raise InputError(
-                f"{self.file}, row {first_rows[MINUS_ONE]}, column {label.name}: the labels are both "
-                "-1 and 0. If both mean no click, set data.positive to 1. "
-                "If -1 means unknown, add it to data.nulls."
+                "the labels are both -1 and 0.",
+                "If both mean no click, set data.positive to 1. If -1 means unknown, add it to data.nulls.",
+                file=str(self.file),
+                row=first_rows[MINUS_ONE],
+                column=label.name,
             )
         clicks = pc.equal(table[label.key], 1).cast(pa.int8())
         return table.set_column(table.column_names.index(label.key), label.key, clicks)

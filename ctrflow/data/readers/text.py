@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 
 from ctrflow.data.sources.locations import DataFile
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, Remedy
 
 MAX_ROW_BYTES = 4 << 20
 BLOCK_BYTES = MAX_ROW_BYTES  # no more, so that only a block's first line can be over the limit
@@ -67,7 +67,8 @@ def _pieces(file: DataFile, encoding: str | None, size: int) -> Iterator[bytes]:
                 while piece := text.read(size // 4):
                     yield piece.encode()
             except UnicodeError as error:
-                raise InputError(f"{file} is not {wide} throughout: {error}. Check data.encoding.") from None
+                remedy = Remedy("Check data.encoding.", flags="Check --encoding.")
+                raise InputError(f"{file} is not {wide} throughout: {error}.", remedy) from None
         else:
             while data := stream.read(size):
                 yield data
@@ -106,10 +107,12 @@ def _as_utf8(block: bytes, file: DataFile, encoding: str | None) -> bytes:
         return block.decode(encoding).encode()
     except UnicodeDecodeError as error:
         near = block[max(error.start - 20, 0) : error.start + 20]
-        raise InputError(
-            f"{file} is not {encoding}, near {near!r}. Name its encoding in data.encoding, such as cp1252 "
-            "for Western Europe and Latin-1, or cp1250 for Central Europe."
-        ) from None
+        examples = "such as cp1252 for Western Europe and Latin-1, or cp1250 for Central Europe"
+        remedy = Remedy(
+            f"Name its encoding in data.encoding, {examples}.",
+            flags=f"Name its encoding in --encoding, {examples}.",
+        )
+        raise InputError(f"{file} is not {encoding}, near {near!r}.", remedy) from None
 
 
 def _is_utf8_with_accents(line: bytes) -> bool:

@@ -35,7 +35,7 @@ def read_roles(schema: DataFile, leave_out: set[str | None]) -> dict[RoleName, d
             text = stream.read(MAX_SCHEMA_BYTES + 1)
     except InputError as error:
         raise InputError(
-            f"{error} NVTabular's to_parquet writes it; or list the features yourself."
+            error.message(), "NVTabular's to_parquet writes it; or list the features yourself."
         ) from None
     if len(text) > MAX_SCHEMA_BYTES:
         raise InputError(f"{schema} is over 32 MB, too large for a schema. List the features yourself.")

@@ -12,6 +12,7 @@ from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.values.times import EARLIEST, LATEST, look_packed
+from ctrflow.errors import InputError
 
 DAY = 86_400
 TAIL = 0.1  # the share of the rows, at either end, that may lie outside the log
@@ -33,11 +34,12 @@ class Span(NamedTuple):
     latest: float = math.inf
     log: tuple[float, float] = (-math.inf, math.inf)  # where most of the log lies
 
-    def explain(self, time: float) -> str:
-        return (
+    def explain(self, time: float) -> InputError:
+        return InputError(
             f"{show_time(time)} is far outside the log, which runs from about {show_time(self.log[0])} to "
-            f"{show_time(self.log[1])}. Fix the time, or set such rows aside with data.max_bad_rows. "
-            "If the log really has such a gap, allow it with data.max_gap."
+            f"{show_time(self.log[1])}.",
+            "Fix the time, or set such rows aside with data.max_bad_rows. "
+            "If the log really has such a gap, allow it with data.max_gap.",
         )
 
 

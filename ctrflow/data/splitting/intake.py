@@ -34,9 +34,11 @@ ROW = "row"  # each row's number in its file, kept for messages
 CORRECTIONS = "corrections"  # the subfolder of the waiting rows that holds those with a corrected label
 NAMED_OVERLAPS = 3  # in the log
 _ID_FAULTS = {
-    Fate.NO_ID: "data.id is empty. Fill it, or set such rows aside with data.max_bad_rows.",
-    Fate.REUSED_ID: "an earlier row of this file has the same data.id and other values. Add a column to "
-    "data.id, so that it makes a row unique.",
+    Fate.NO_ID: ("data.id is empty.", "Fill it, or set such rows aside with data.max_bad_rows."),
+    Fate.REUSED_ID: (
+        "an earlier row of this file has the same data.id and other values.",
+        "Add a column to data.id, so that it makes a row unique.",
+    ),
 }
 
 
@@ -175,11 +177,11 @@ def _apply_fates(
         for row in np.flatnonzero(fates > Fate.CORRECTION):
             cells = {c.name: table[c.key][row].as_py() for c in columns if c.key in table.column_names}
             if time and fates[row] == Fate.WRONG_CLOCK:
-                name, cause = time.name, spans[file[row]].explain(times[row])
+                name, error = time.name, spans[file[row]].explain(times[row])
                 cells[name] = show_time(times[row])
             else:
-                name, cause = identity.needed[0].name, _ID_FAULTS[fates[row]]
-            quarantine.add(files[file[row]].place, table[ROW][row].as_py(), name, cause, cells)
+                name, error = identity.needed[0].name, InputError(*_ID_FAULTS[fates[row]])
+            quarantine.add(error.at(files[file[row]].place, table[ROW][row].as_py(), name), cells)
         if fates.any():
             labels = np.where(fates == Fate.RELABELLED, 1 - table[label.key].to_numpy(), table[label.key])
             table = table.set_column(

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.data.storage.dictionaries import encode
-from ctrflow.errors import quote
+from ctrflow.errors import InputError, Remedy, quote
 
 Cells: TypeAlias = pa.Array | list[Any]  # a list holds Python values, of any mix of types
 T = TypeVar("T")
@@ -24,7 +24,15 @@ MAX_CAUSES = 2000  # found at a time, so that a column that is wrong throughout 
 
 
 class BadValue(Exception):
-    """Its text completes a sentence that starts with the value."""
+    """One value cannot be read. `fault` completes a sentence about the value, as "is not a number" does."""
+
+    def __init__(self, fault: str, remedy: Remedy | str = "") -> None:
+        super().__init__(fault)
+        self.fault, self.remedy = fault, remedy
+
+    def about(self, subject: str) -> InputError:
+        """Returns the error for the user, whose sentence starts with `subject`. It has no location yet."""
+        return InputError(f"{subject} {self.fault}.", self.remedy)
 
 
 class Ambiguous(BadValue):
@@ -32,12 +40,25 @@ class Ambiguous(BadValue):
 
 
 class BadCells(Exception):
-    def __init__(self, causes: dict[int, str], stops: bool = False) -> None:
-        self.causes, self.stops = causes, stops  # the causes are by position
+    """Some cells of a column cannot be read. The caller knows their file and rows, and reports them."""
+
+    def __init__(self, causes: dict[int, InputError], stops: bool = False) -> None:
+        self.causes = causes  # by the cell's position
+        self.stops = stops  # whether the run must stop, even if data.max_bad_rows has room
 
 
-class BadColumn(Exception):
+class BadColumn(InputError):
     """The column's type is wrong, so no row of it can be read."""
+
+
+def not_utf8() -> BadValue:
+    """Returns the error for a value that is not valid UTF-8."""
+    remedy = Remedy(
+        "Fix the value, or set data.encoding.",
+        flags="Fix the value, or set --encoding.",
+        client="Send it as UTF-8.",
+    )
+    return BadValue("is not UTF-8", remedy)
 
 
 def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
@@ -46,9 +67,9 @@ def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
         try:
             results.append(read(value))
         except Ambiguous as bad:
-            raise BadCells({position: f"{show(value)} {bad}"}, stops=True) from None
+            raise BadCells({position: bad.about(show(value))}, stops=True) from None
         except BadValue as bad:
-            causes[position] = f"{show(value)} {bad}"
+            causes[position] = bad.about(show(value))
             if len(causes) == MAX_CAUSES:
                 break
     if causes:
@@ -67,11 +88,11 @@ def each_distinct(cells: Cells, read: Callable[[Any], Any], kind: pa.DataType) -
         raise spread(bad, encoded.indices) from None
 
 
-def refuse_nulls(values: pa.Array, why: str) -> None:
-    """`why` is as a BadValue's text."""
+def refuse_nulls(values: pa.Array, fault: str, remedy: Remedy | str) -> None:
+    """Raises BadCells for the nulls among `values`. `fault` and `remedy` are as in BadValue."""
     if values.null_count:
         rows = values.is_null().to_numpy(zero_copy_only=False).nonzero()[0][:MAX_CAUSES]
-        raise BadCells(dict.fromkeys(rows.tolist(), f"{show(None)} {why}"))
+        raise BadCells(dict.fromkeys(rows.tolist(), BadValue(fault, remedy).about(show(None))))
 
 
 def spread(bad: BadCells, indices: pa.Array) -> BadCells:
@@ -102,7 +123,7 @@ def single_values(cells: Cells) -> Cells:
     if pa.types.is_float16(cells.type):
         return cells.cast(pa.float32())
     if pa.types.is_nested(cells.type):
-        raise BadColumn(f"this holds {cells.type}, not single values. A list belongs under multi_hot.")
+        raise BadColumn(f"this holds {cells.type}, not single values.", "A list belongs under multi_hot.")
     if pa.types.is_null(cells.type) or "string" in str(cells.type) or "binary" in str(cells.type):
         try:
             return cells.cast(pa.string())
@@ -129,7 +150,7 @@ def text_of(value: object) -> str:
         try:
             return value.decode().strip()
         except UnicodeDecodeError:
-            raise BadValue("is not UTF-8. Fix the value, or set data.encoding.") from None
+            raise not_utf8() from None
     if isinstance(value, float | np.floating):
         # NumPy would write a float32 million as 1e+06.
         return "" if value != value else str(float(value) if value.is_integer() else value)
@@ -141,8 +162,8 @@ def text_of(value: object) -> str:
         try:
             return str(value)
         except ValueError:
-            raise BadValue("has too many digits.") from None
-    raise BadValue(f"is a {type(value).__name__}, but this takes a number or text.")
+            raise BadValue("has too many digits") from None
+    raise BadValue(f"is a {type(value).__name__}, but this takes a number or text")
 
 
 def show(value: object) -> str:

@@ -10,7 +10,6 @@ from ctrflow.data.values import ids, labels, numbers, times, weights
 from ctrflow.data.values.cells import BadCells, BadColumn, Cells
 from ctrflow.data.values.columns import Column, Role
 from ctrflow.data.values.quarantine import Quarantine
-from ctrflow.errors import InputError
 
 
 class Reading(NamedTuple):
@@ -52,13 +51,13 @@ def check(raw: RawRows, columns: Sequence[Column], source: str, quarantine: Quar
                     good,
                 )
             except BadColumn as bad:
-                raise InputError(f"{source}, column {column.name}: {bad}") from None
+                raise bad.at(source, column=column.name) from None
             except BadCells as bad:
                 for position, cause in sorted(bad.causes.items()):
                     row = good[position : position + 1]
                     cells = {name: _first(_take(cells, row)) for name, cells in raw.cells.items()}
                     (Quarantine() if bad.stops else quarantine).add(
-                        source, int(raw.numbers[row[0]]), column.name, cause, cells
+                        cause.at(source, int(raw.numbers[row[0]]), column.name), cells
                     )
                 good = np.delete(good, [*bad.causes])
     table = {

@@ -22,6 +22,7 @@ from ctrflow.data.values.cells import (
     Cells,
     each,
     is_text,
+    not_utf8,
     single_values,
     spread,
     text_of,
@@ -35,7 +36,8 @@ MAX_BAG_LENGTH = 100_000
 _WHOLE_FLOAT = re.compile(r"(?:-?(0)|(-?[1-9]\d*))\.0+", re.ASCII)
 _LARGE_FLOAT = re.compile(r"-?(\d(\.\d+)?[eE]\+(1[5-9]|[2-9]\d|\d{3})|\d{16,}\.0+)", re.ASCII)
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
-_LOST_DIGITS = "is a float so large that it has lost digits. Store these ids as integers or text."
+_LOST_DIGITS = "is a float so large that it has lost digits", "Store these ids as integers or text."
+_LONG_BAG = f"is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit", "Keep the latest."
 _PRINTED_LIST = (
     r"""^(\[\s*(['"\d-]|null|None|nan)(?s:.)*\]|\[\s*\]|\[[^\],]*,[^\]]*\]"""
     r"|\{([^},]*,[^}]*)?\}|\([^),]*,[^)]*\))$"
@@ -50,14 +52,16 @@ def read_id(column: Column, value: object) -> str | None:
         text = value.strip()
     else:
         if isinstance(value, np.float32 | np.float16) and abs(value) >= 2 << np.finfo(value.dtype).nmant:
-            raise BadValue(_LOST_DIGITS)  # its text would not show its precision
+            raise BadValue(*_LOST_DIGITS)  # its text would not show its precision
         text = text_of(value)
     if not text or text in column.nulls:
         return None
     if not (text.isascii() and text.isalnum()) and (text := _respell(text)) in column.nulls:
         return None
     if column.codes and not (re.fullmatch("0|[1-9][0-9]{0,9}", text) and int(text) < column.codes):
-        raise BadValue(f"is not a code from 0 to {column.codes - 1:,}. Encode it as the training rows were.")
+        raise BadValue(
+            f"is not a code from 0 to {column.codes - 1:,}", "Encode it as the training rows were."
+        )
     return _BOOLEANS.get(text, text)
 
 
@@ -96,19 +100,21 @@ def to_bags(column: Column, cells: Cells) -> pa.ListArray:
 
 def _respell(text: str) -> str:
     if "\0" in text:  # pandas, and so NVTabular, would take it for the end of the id
-        raise BadValue("holds a NUL character. Remove it.")
+        raise BadValue("holds a NUL character", "Remove it.")
     if not text.isascii():
         if re.search("[\ud800-\udfff]", text):
-            raise BadValue("is not UTF-8. Fix the value, or set data.encoding.")
+            raise not_utf8()
         return unicodedata.normalize("NFC", text)
     if _LARGE_FLOAT.fullmatch(text) and abs(float(text)) >= 2**53:
-        raise BadValue(_LOST_DIGITS)
+        raise BadValue(*_LOST_DIGITS)
     return (whole[1] or whole[2]) if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
 
 
 def _encodable(cells: pa.Array) -> pa.Array:
     if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type) or pa.types.is_duration(cells.type):
-        raise BadColumn(f"this holds {cells.type}, which has no one spelling as an id. List it under times.")
+        raise BadColumn(
+            f"this holds {cells.type}, which has no one spelling as an id.", "List it under times."
+        )
     return single_values(cells)
 
 
@@ -185,13 +191,13 @@ def _items(column: Column, value: object) -> list[object]:
         if _WRITTEN_LIST.fullmatch(text):
             items = [_unquoted(item) for item in re.findall(_ITEM, text)]
         elif re.match(_PRINTED_LIST, text):
-            raise BadValue(f"is a printed list. Write it as a{separator}b{separator}c, or as a JSON array.")
+            raise BadValue("is a printed list", f"Write it as a{separator}b{separator}c, or as a JSON array.")
         else:
             items = [] if text in column.nulls else list(text.split(separator, MAX_BAG_LENGTH))
     else:
         items = [value]
     if len(items) > MAX_BAG_LENGTH:
-        raise BadValue(f"is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit. Keep the latest.")
+        raise BadValue(*_LONG_BAG)
     return items
 
 
@@ -200,7 +206,7 @@ def _unquoted(item: str) -> str | None:
         try:
             return str(json.loads(item))
         except ValueError:
-            raise BadValue("is a list with an escape that JSON does not have.") from None
+            raise BadValue("is a list with an escape that JSON does not have") from None
     return item[1:-1] if item.startswith("'") else None if item.isalpha() else item.removesuffix(".")
 
 
@@ -218,7 +224,7 @@ def _flatten(column: Column, cells: Cells) -> tuple[np.ndarray, Cells]:
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         if lengths.max(initial=0) <= MAX_BAG_LENGTH:
             return lengths, pc.list_flatten(lists)
-        cause = f"this is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit. Keep the latest."
+        cause = BadValue(*_LONG_BAG).about("this")
         raise BadCells(dict.fromkeys(np.flatnonzero(lengths > MAX_BAG_LENGTH).tolist(), cause))
     bags = each(cells if isinstance(cells, list) else values_of(cells), partial(_items, column))
     return np.array([len(bag) for bag in bags], np.int64), [item for bag in bags for item in bag]

@@ -22,27 +22,30 @@ MINUS_ONE = -1  # a non-click, kept apart until it is known that the file has no
 _WORDS = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
 _COMPARISON = re.compile(r"(>=|<=|>|<)\s*(-?\d+(?:\.\d+)?)")
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
-_NO_LABEL = "is not a binary label. Write 1 for a click and 0 for none, or name the clicks in data.positive."
-_MISSING = "is not a binary label. Give the row one, or set such rows aside with data.max_bad_rows."
+_NO_LABEL = (
+    "is not a binary label",
+    "Write 1 for a click and 0 for none, or name the clicks in data.positive.",
+)
+_MISSING = "is not a binary label", "Give the row one, or set such rows aside with data.max_bad_rows."
 
 
 def read_label(column: Column, value: object) -> int:
     text = text_of(value)
     number = parse_number(text)
     if is_null(column, text, number) and text not in (column.positive or ()):
-        raise BadValue(_MISSING)
+        raise BadValue(*_MISSING)
     if column.positive is not None:
         return int(any(_is_match(text, number, positive) for positive in column.positive))
     if number is not None and number in (0, 1, MINUS_ONE):
         return int(number)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    raise BadValue(_NO_LABEL)
+    raise BadValue(*_NO_LABEL)
 
 
 def to_labels(column: Column, cells: Cells) -> pa.Array:
     labels = each_distinct(single_values(cells), partial(read_label, column), pa.int8())
-    refuse_nulls(labels, _MISSING)
+    refuse_nulls(labels, *_MISSING)
     return labels
 
 
@@ -52,6 +55,6 @@ def _is_match(text: str, number: float | None, positive: str) -> bool:
         return True
     if comparison := _COMPARISON.fullmatch(positive):
         if number is None or number != number:
-            raise BadValue(f"is not a number, which data.positive needs to test for {positive}.")
+            raise BadValue(f"is not a number, which data.positive needs to test for {positive}")
         return bool(_OPERATORS[comparison[1]](number, float(comparison[2])))
     return number is not None and number == parse_number(positive)

@@ -17,6 +17,7 @@ from ctrflow.data.values.cells import (
     without_nulls,
 )
 from ctrflow.data.values.columns import Column
+from ctrflow.errors import Remedy
 
 MAX_MAGNITUDE = 1e38  # models work in float32
 
@@ -35,11 +36,10 @@ def read_number(column: Column, value: object) -> float | None:
     if (number := parse_number(text)) is None:
         if text.lower() in map(str.lower, column.nulls):
             return None
-        raise BadValue(
-            f"is not a number. Fix the value, add it to data.nulls, or list {column.name} under categorical."
-        )
+        remedy = f"Fix the value, add it to data.nulls, or list {column.name} under categorical."
+        raise BadValue("is not a number", Remedy(remedy, client="Send a number or null."))
     if abs(number) > MAX_MAGNITUDE:
-        raise BadValue("is too large: the limit is 1e38. Fix or empty it.")
+        raise BadValue("is too large: the limit is 1e38", "Fix or empty it.")
     return None if number != number or number in numeric_nulls(column.nulls) else number
 
 
@@ -62,7 +62,7 @@ def to_numbers(column: Column, cells: Cells) -> pa.Array:
     cells = single_values(cells)
     if not isinstance(cells, list):
         if pa.types.is_temporal(cells.type):
-            raise BadColumn(f"this holds {cells.type}, not numbers. List it under times.")
+            raise BadColumn(f"this holds {cells.type}, not numbers.", "List it under times.")
         numbers = cast_numbers(cells, column.nulls)
         if numbers is not None and not pc.greater(pc.abs(numbers), MAX_MAGNITUDE).true_count:
             return numbers

@@ -10,29 +10,33 @@ QUARANTINE = "quarantine.jsonl"
 
 
 class Quarantine:
-    def __init__(self, limit: int = 0, out: TextIO | None = None) -> None:
-        self.limit, self.rows, self._out = limit, 0, out
-        self.first = ""
-        self._known: set[tuple[str, int]] = set()  # a side table may be read twice
+    """Sets up to `limit` bad rows aside, and writes each to `out` as a line of JSON."""
 
-    def add(
-        self, source: str, row: int, column: str | None, cause: str, raw: Mapping[str, object] | str
-    ) -> None:
-        """`raw` is the row's cells, or its text if it could not be cut into cells."""
-        if (source, row) in self._known:
+    def __init__(self, limit: int = 0, out: TextIO | None = None) -> None:
+        self.limit, self._out = limit, out
+        self.rows = 0  # how many bad rows were added
+        self.first: InputError | None = None  # the first bad row's error
+        self._known: set[tuple[str | None, int | None]] = set()  # a side table may be read twice
+
+    def add(self, error: InputError, raw: Mapping[str, object] | str) -> None:
+        """Records the bad row that `error` locates, and raises InputError if that is one too many.
+
+        `raw` is the row's cells, or its text if it could not be cut into cells.
+        """
+        if (error.file, error.row) in self._known:
             return
-        self._known.add((source, row))
-        fault = f"{source}, row {row}{f', column {column}' if column else ''}: {cause}"
-        self.rows, self.first = self.rows + 1, self.first or fault
+        self._known.add((error.file, error.row))
+        self.rows, self.first = self.rows + 1, self.first or error
         if not self.limit:
-            raise InputError(fault)
+            raise error
         if self.rows > self.limit:
             raise InputError(
                 f"More rows are bad than the {self.limit:,} that data.max_bad_rows allows. "
-                f"The first is {self.first} The last is {fault}"
+                f"The first is {self.first} The last is {error}"
             )
         if self._out:
-            entry = {"file": source, "row": row, "column": column, "cause": cause, "raw": raw}
+            location = {"file": error.file, "row": error.row, "column": error.column}
+            entry = location | {"cause": error.explanation(), "raw": raw}
             self._out.write(json.dumps(entry, default=_as_text) + "\n")
 
 

@@ -23,6 +23,7 @@ from ctrflow.data.values.cells import (
 )
 from ctrflow.data.values.columns import Column
 from ctrflow.data.values.numbers import cast_numbers, is_null, parse_number
+from ctrflow.errors import Remedy
 
 # From 1973 to 2096. The four units' ranges do not meet, so a number's size tells its unit.
 EARLIEST, LATEST = 1e8, 4e9
@@ -56,8 +57,12 @@ _SPELLINGS = [
     )
 ]
 _EITHER_ORDER = re.compile(r"\s*(\d\d?)[-/](\d\d?)[-/]\d{4}")
-_MISSING = "is not a time. Give the row one, or set such rows aside with data.max_bad_rows."
-_NO_TIME = "is not a time. Write it as 2024-01-31 18:00:00, or give its pattern in time_format."
+_SEND_A_TIME = "Send a time such as 2024-01-31T18:00:00Z."
+_MISSING = "is not a time", "Give the row one, or set such rows aside with data.max_bad_rows."
+_NO_TIME = (
+    "is not a time",
+    Remedy("Write it as 2024-01-31 18:00:00, or give its pattern in time_format.", client=_SEND_A_TIME),
+)
 
 
 def read_time(column: Column, value: object, day_first: bool | None = None) -> float | None:
@@ -65,26 +70,29 @@ def read_time(column: Column, value: object, day_first: bool | None = None) -> f
     number = parse_number(text := text_of(value))
     if is_null(column, text, number):
         if column.role == "time":
-            raise BadValue(_MISSING)
+            raise BadValue(*_MISSING)
         return None
     if column.time_format and column.time_format not in TIME_UNITS:
         try:
             return _seconds(datetime.strptime(re.sub(r"^(\d+)\.0+$", r"\1", text), column.time_format))
         except ValueError:
             if not re.match(r"\d{4}-\d\d-\d\d", text):
-                raise BadValue(f"does not fit the time_format {column.time_format}.") from None
+                remedy = Remedy("", client=_SEND_A_TIME)
+                raise BadValue(f"does not fit the time_format {column.time_format}", remedy) from None
     if text.lower() in ("true", "false") or number is None:
         return _parse_date(text, day_first)
     if unit := TIME_UNITS.get(column.time_format or ""):
         if not abs(number / unit) < 1e11:
-            raise BadValue(f"is no time since 1970 in {column.time_format}. Check time_format.")
+            remedy = Remedy("Check time_format.", client=_SEND_A_TIME)
+            raise BadValue(f"is no time since 1970 in {column.time_format}", remedy)
         return number / unit
     for unit in TIME_UNITS.values():
         if EARLIEST <= number / unit < LATEST:
             return number / unit
     if column.role == "time" and np.isfinite(number):
         return number
-    raise BadValue("is no time since 1970. Give its unit (s, ms, us, ns) or its pattern in time_format.")
+    remedy = Remedy("Give its unit (s, ms, us, ns) or its pattern in time_format.", client=_SEND_A_TIME)
+    raise BadValue("is no time since 1970", remedy)
 
 
 def to_times(column: Column, cells: Cells) -> pa.Array:
@@ -95,7 +103,7 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
         day_first = _find_order(cells) if column.role == "time" else None
         times = each_distinct(cells, partial(read_time, column, day_first=day_first), pa.float64())
     if column.role == "time":
-        refuse_nulls(times, _MISSING)
+        refuse_nulls(times, *_MISSING)
     return times
 
 
@@ -158,15 +166,13 @@ def _find_order(cells: Cells) -> bool | None:
 
 def _parse_date(text: str, day_first: bool | None) -> float:
     if not (match := next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)):
-        raise BadValue(_NO_TIME)
+        raise BadValue(*_NO_TIME)
     field = match.groupdict(default="")
     if "either" in field:
         either, other = int(field["either"]), int(field["other"])
         if day_first is None and either != other and max(either, other) <= 12:
-            raise Ambiguous(
-                'could have its day or its month first. Set time_format, such as "%d/%m/%Y", '
-                "or write it as 2024-01-31."
-            )
+            remedy = 'Set time_format, such as "%d/%m/%Y", or write it as 2024-01-31.'
+            raise Ambiguous("could have its day or its month first", Remedy(remedy, client=_SEND_A_TIME))
         day, month = (either, other) if day_first or either > 12 else (other, either)
     elif field["month"].isdigit():
         day, month = int(field["day"]), int(field["month"])
@@ -183,7 +189,7 @@ def _parse_date(text: str, day_first: bool | None) -> float:
         zone = timezone(timedelta(hours=hours, minutes=minutes) * (-1 if field["sign"] == "-" else 1))
         return _seconds(datetime(int(field["year"]), month, day, hour, minute, second, micro, zone))
     except ValueError:
-        raise BadValue(_NO_TIME) from None
+        raise BadValue(*_NO_TIME) from None
 
 
 def _seconds(moment: datetime) -> float:

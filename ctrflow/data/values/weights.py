@@ -19,20 +19,20 @@ from ctrflow.data.values.numbers import cast_numbers, is_null, parse_number
 
 MAX_WEIGHT = 1e15  # sums and squares of these stay finite in float32
 
-_MISSING = "is no weight. Give the row one, such as 1, or set such rows aside with data.max_bad_rows."
+_MISSING = "is no weight", "Give the row one, such as 1, or set such rows aside with data.max_bad_rows."
 
 
 def read_weight(column: Column, value: object) -> float:
     text = text_of(value)
     number = parse_number(text)
     if is_null(column, text, number) or number != number:
-        raise BadValue(_MISSING)
+        raise BadValue(*_MISSING)
     if number is None:
-        raise BadValue("is not a number. Fix the value, or name another column in data.weight.")
+        raise BadValue("is not a number", "Fix the value, or name another column in data.weight.")
     if number < 0:
-        raise BadValue("is a negative weight. Write 0 for a row that should not count.")
+        raise BadValue("is a negative weight", "Write 0 for a row that should not count.")
     if number > MAX_WEIGHT:
-        raise BadValue("is too large for a weight: the limit is 1e15. Fix it, or scale all weights down.")
+        raise BadValue("is too large for a weight: the limit is 1e15", "Fix it, or scale all weights down.")
     return number
 
 
@@ -40,11 +40,11 @@ def to_weights(column: Column, cells: Cells) -> pa.Array:
     cells, weights = single_values(cells), None
     if not isinstance(cells, list):
         if pa.types.is_temporal(cells.type):
-            raise BadColumn(f"this holds {cells.type}, not numbers. Name another column in data.weight.")
+            raise BadColumn(f"this holds {cells.type}, not numbers.", "Name another column in data.weight.")
         weights = cast_numbers(cells, column.nulls)
     if weights is None or not _are_in_range(weights):
         weights = each_distinct(cells, partial(read_weight, column), pa.float64())
-    refuse_nulls(weights, _MISSING)
+    refuse_nulls(weights, *_MISSING)
     return weights.cast(pa.float32())
 
 
