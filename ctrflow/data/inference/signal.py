@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctrflow.evaluation.metrics.scoreboard import Scoreboard
+from ctrflow.data.auc import auc
 
 FOLDS = 5
 SMOOTHING = 5
@@ -37,8 +37,8 @@ def why_it_leaks(
     if numbers is not None:
         order = np.nan_to_num(numbers, nan=-1e300)
         readings += [held_out_rates(in_bins(numbers), labels), order, -order]
-    if (auc := max(Scoreboard().add(labels, scores).metrics().auc for scores in readings)) >= LEAK_AUC:
-        return f"it gives the label away: by itself it has an AUC of {auc:.3f}"
+    if (best := max(auc(scores, labels, 1 - labels) for scores in readings)) >= LEAK_AUC:
+        return f"it gives the label away: by itself it has an AUC of {best:.3f}"
     count = int(is_set.sum())
     if labels[is_set].all() and labels.mean() ** count < 1e-9 and count >= 0.02 * labels.sum():
         return f"it gives the label away: all {count:,} rows in which it is set are clicks"

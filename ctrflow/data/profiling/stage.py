@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.auc import auc
 from ctrflow.data.sources.locations import natural
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
@@ -94,9 +95,9 @@ def _describe(column: Column, cells: pa.Array, labels: np.ndarray) -> ColumnProf
         numbers = cells.drop_null().to_numpy()
         distinct = len(np.unique(numbers))
     quantiles = np.quantile(numbers, QUANTILES).tolist() if len(numbers) else []
-    auc = None if column.role == "weight" else _auc(_grouped(column, cells, numbers), labels)
+    own_auc = None if column.role == "weight" else _held_out_auc(_grouped(column, cells, numbers), labels)
     return ColumnProfile(
-        column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles), auc=auc
+        column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles), auc=own_auc
     )
 
 
@@ -112,7 +113,7 @@ def _grouped(column: Column, cells: pa.Array, numbers: np.ndarray) -> np.ndarray
     return groups
 
 
-def _auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
+def _held_out_auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
     """Each half of the rows is ranked by its groups' click rates in the other half, not by its own."""
     halves = np.random.default_rng(0).integers(2, size=len(labels))
     places = (halves * (CELLS + 1) + groups) * 2 + labels
@@ -122,7 +123,5 @@ def _auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
     found = []
     for ranked, other in (tally, tally[::-1]):
         rates = (other[:, 1] + labels.mean()) / (other.sum(axis=1) + 1)
-        # Whether a click in one group ranks above a non-click in another. A tie counts as half.
-        wins = (np.sign(rates[:, None] - rates) + 1) / 2
-        found.append(ranked[:, 1] @ wins @ ranked[:, 0] / ranked.sum(axis=0).prod())
+        found.append(auc(rates, clicks=ranked[:, 1], non_clicks=ranked[:, 0]))
     return float(np.mean(found))
