@@ -14,7 +14,7 @@ from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.splitting.clocks import DAY
 from ctrflow.data.splitting.stage import SplitSummary, split_data
 from ctrflow.data.values.columns import Column
-from tests.data.test_ledger import Logs
+from tests.data.test_ingest_log import Logs
 
 START, YEAR, ROWS = 1_700_006_400, 365 * DAY, 1000
 COLUMNS = [Column(name="row", role="dense")]

@@ -12,7 +12,7 @@ from ctrflow.data.values.columns import Column
 from ctrflow.data.values.ids import MAX_BAG_LENGTH
 from ctrflow.features.encoder import requests
 from tests.data.one_column import read_as_request
-from tests.data.test_columns import outcome
+from tests.data.test_values import outcome
 
 WORDS = [
     "7",
