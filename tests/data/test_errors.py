@@ -1,8 +1,6 @@
 """An error about bad input carries fields, from which each audience's message is built."""
 
 import copy
-import logging
-import os
 
 import pytest
 
@@ -62,9 +60,7 @@ def test_an_error_is_rebuilt_with_its_fields(error):
     ],
 )
 def test_init_names_flags_and_leaves_the_users_values_alone(tmp_path, monkeypatch, capsys, content, expected):
-    for name in ("handlers", "propagate", "level"):  # `main` sets these, and later tests need the old ones
-        monkeypatch.setattr(logger := logging.getLogger("ctrflow"), name, getattr(logger, name))
-    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr("ctrflow.cli.main._set_up_logging", lambda: None)  # it would outlast the test
     (path := tmp_path / "log.csv").write_bytes(content)
     assert main(["init", str(path), "--label", "clicked"]) == 2
     assert expected in capsys.readouterr().err

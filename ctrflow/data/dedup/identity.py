@@ -25,18 +25,20 @@ class Identity(Record):
 
     @property
     def needed(self) -> tuple[Column, ...]:
+        """The columns that a table must have for `of`."""
         return (*self.columns, self.time) if self.time else self.columns
 
     def of(self, rows: pa.Table) -> np.ndarray:
+        """Returns the uint64 identity of each checked row."""
         hashes = row_hashes(rows, self.columns)
         return mix(hashes, rows[self.time.key].to_numpy().view(np.uint64)) if self.time else hashes
 
 
 def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
-    """A uint64 for each checked row. Bundles store these, so the definition is part of their format.
+    """Returns a uint64 for each checked row. Bundles store these, so the definition is part of their format.
 
-    It is `mix` over the row's cells, from 0, in order of role and then name. An id is the 64-bit FNV-1a of
-    its text, and a null id is 0. A number is its float32 bits, and a null is NaN. A bag is `mix` over its
+    The hash is `mix` over the row's cells, from 0, in order of role and then name. An id is the 64-bit FNV-1a
+    of its text, and a null id is 0. A number is its float32 bits, and a null is NaN. A bag is `mix` over its
     ids, from 0.
     """
     hashes = np.zeros(len(table), np.uint64)
@@ -47,6 +49,7 @@ def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
 
 @jit(nogil=True)
 def mix(state: np.ndarray, value: np.ndarray) -> np.ndarray:
+    """Folds a uint64 value into a uint64 hash. It takes single numbers or arrays."""
     product = ((state ^ value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     return product ^ product >> np.uint64(32)
 
@@ -57,7 +60,7 @@ def _cell_hashes(cells: pa.Array) -> np.ndarray:
         return _mix_bags(_cell_hashes(cells.flatten()), offsets - offsets[0])
     if pa.types.is_dictionary(cells.type):
         return np.append(_fnv1a(*text_buffers(cells.dictionary)), np.uint64(0))[positions(cells)]
-    # The same after an export in single precision.
+    # Numbers are hashed as float32, so that a row is the same after an export in single precision.
     return np.asarray(cells.cast(pa.float32()).fill_null(np.nan)).view(np.uint32).astype(np.uint64)
 
 

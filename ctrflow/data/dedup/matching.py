@@ -1,4 +1,8 @@
-"""Matching each copied row with the earlier row that it repeats, for one range of hashes at a time."""
+"""Matching each copied row with the earlier row that it repeats, for one bucket of hashes at a time.
+
+Equal rows cannot be told apart, so they are counted: if the files that a file overlaps have n rows of an
+identity, then n of the file's own rows of that identity are copies. Rows of the same label are matched first.
+"""
 
 from collections.abc import Iterator
 from enum import IntEnum
@@ -6,126 +10,145 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.data.dedup.overlaps import Overlaps, find_runs
+from ctrflow.data.dedup.compared_files import ComparedFiles
+from ctrflow.data.dedup.overlaps import Overlaps
+from ctrflow.data.dedup.runs import CLICK, NON_CLICK, count_cells
+from ctrflow.data.dedup.spilled_rows import Bucket
 
 
-class Fate(IntEnum):
-    """What becomes of a row."""
+class RowStatus(IntEnum):
+    """What becomes of a row. The order matters: kept rows come first, and bad rows last."""
 
     KEPT = 0
-    RELABELLED = 1  # a later copy has corrected its label
+    RELABELLED = 1  # kept with the other label, which a later copy has
     TRAINED = 2  # left out, since the model that is being continued has learnt it
-    COPY = 3  # left out, since another of today's files has it
+    COPY = 3  # left out, since another current file has it
     REPEAT = 4  # left out, since its own file has it already
-    CORRECTION = 5  # the model has learnt it with the other label
-    REUSED_ID = 6  # its file has another row with its data.id
-    NO_ID = 7
-    WRONG_CLOCK = 8
+    CORRECTION = 5  # trained on again, since the model has learnt it with the other label
+    REUSED_ID = 6  # a bad row: an earlier row of its file has the same data.id and other values
+    NO_ID = 7  # a bad row: its data.id is empty
+    WRONG_CLOCK = 8  # a bad row: its time is far outside the log
 
 
-class Sources(NamedTuple):
-    """Those of the ledger come first, and then today's files. Rows are numbered through all of them."""
+class _Matches(NamedTuple):
+    """Which rows of a bucket are copies of rows in earlier files. Each array is [rows]."""
 
-    ends: np.ndarray  # the position after each one's last row
-    trained: int  # how many are the ledger's
-    is_new: np.ndarray  # whether it is a file that the ledger does not know
-    is_gone: np.ndarray  # whether it is the ledger's, and its file is no longer there
-    follows: np.ndarray  # an earlier source whose rows it is known to hold, or -1
+    is_copy: np.ndarray
+    has_other_label: np.ndarray  # whether it is a copy, but no earlier row of its own label was left for it
+    rank: np.ndarray  # for those rows, how many such rows come before it in its run
+    first_run: np.ndarray  # for a copy, the index of the earliest run that its own run repeats
 
 
-class Bucket:
-    """The rows of one range of hashes, sorted by hash and then by position."""
+class Matcher:
+    """Finds the status of each row in one bucket. `originals` come from `known_originals`."""
 
     def __init__(
-        self, hashes: np.ndarray, positions: np.ndarray, labels: np.ndarray, sources: Sources
+        self, bucket: Bucket, files: ComparedFiles, overlaps: Overlaps, originals: np.ndarray
     ) -> None:
-        self.positions, self._labels, self._sources = positions, labels, sources
-        source = np.searchsorted(sources.ends, positions, "right")
-        self.runs, self._run = find_runs(hashes, source, labels)  # the runs, and each row's
-        self._starts = np.cumsum(self.runs.sizes) - self.runs.sizes  # each run's first row
+        self._bucket, self._files, self._overlaps, self._originals = bucket, files, overlaps, originals
+        sizes = bucket.runs.sizes
+        self._run_starts = np.cumsum(sizes) - sizes  # the index of each run's first row
+        self._file = bucket.runs.file[bucket.run]  # the number of each row's file
 
-    def differ_from_first(self, values: np.ndarray) -> np.ndarray:
-        """The positions of the rows whose value is not that of the first row of their run."""
-        return np.asarray(self.positions[values != values[self._starts[self._run]]])
+    def statuses(self) -> Iterator[tuple[np.ndarray, RowStatus]]:
+        """Yields positions of rows, with their status. A row may come twice, and a row that is kept never."""
+        positions, labels, value_bits, run, runs = self._bucket
+        is_current = self._file >= self._files.first_current
+        factors = np.where(runs.file >= self._files.first_current, self._overlaps.copy_factors[runs.file], 1)
+        distinct = -(-runs.labels // factors[:, None])  # [runs, 3]: without a file's copies of itself
 
-    def fates(self, overlaps: Overlaps) -> Iterator[tuple[np.ndarray, Fate]]:
-        """Positions, each with their fate. A later fate overrules an earlier one.
-
-        Equal rows cannot be told apart, so they are counted: if the sources that a file overlaps have n rows
-        of an identity, n of the file's are copies. Rows of the same label are matched first.
-        """
-        runs, sources, run, labels = self.runs, self._sources, self._run, self._labels
-        earlier, later = self._links(overlaps)
-        multiples = overlaps.multiples[runs.source] ** (runs.source >= sources.trained)
-        distinct = -(-runs.labels // multiples[:, None])  # without the copies within each of today's files
-        supply = _supply(distinct, earlier, later)
-        original = np.full(len(supply), len(supply) - 1)  # the first of the runs that each one repeats
-        np.minimum.at(original, later, earlier)
-
-        is_todays = runs.source[run] >= sources.trained
-        if overlaps.is_exact:
-            is_repeat = np.arange(len(run)) > self._starts[run]
+        if self._overlaps.is_by_id:
+            is_repeat = is_current & (np.arange(len(run)) > self._run_starts[run])
+            # Where a file repeats its own row with a click, the row that is kept takes that click.
+            kept = self._run_starts[np.unique(run[is_repeat & (labels == CLICK)])]
+            yield positions[kept[labels[kept] == NON_CLICK]], RowStatus.RELABELLED
         else:
-            is_repeat = self._ranks(labels == 1) + self._ranks(labels == 0) >= distinct[run, labels]
-        is_open = is_todays & ~is_repeat
-        rank = self._ranks(is_open & (labels == 1)) + self._ranks(is_open & (labels == 0))
-        agrees = is_open & (rank < supply[run, labels])
-        spare = supply - np.bincount(run[agrees] * 3 + labels[agrees], minlength=supply.size).reshape(-1, 3)
-        rank = self._ranks(is_open & ~agrees)
-        is_matched = agrees | (is_open & (rank < spare.sum(axis=1)[run]))
-        origin = runs.source[original][run]
-        was_trained = origin < sources.trained
+            is_repeat = is_current & (self._ranks_by_label(is_current) >= distinct[run, labels])
+        yield positions[is_repeat], RowStatus.REPEAT
 
-        # Where a file repeats its own row with a click, the row that is kept takes that click.
-        clicked = self._starts[np.unique(run[is_todays & is_repeat & (labels == 1) & overlaps.is_exact])]
-        yield self.positions[clicked[labels[clicked] == 0]], Fate.RELABELLED
-        yield self.positions[is_todays & is_repeat], Fate.REPEAT
-        yield self.positions[is_matched & ~was_trained], Fate.COPY
-        yield self.positions[is_matched & was_trained], Fate.TRAINED
+        matches = self._match(is_current & ~is_repeat, distinct)
+        was_trained = runs.file[matches.first_run] < self._files.first_current
+        yield positions[matches.is_copy & ~was_trained], RowStatus.COPY
+        yield positions[matches.is_copy & was_trained], RowStatus.TRAINED
+        yield from self._corrections(matches, was_trained)
+        yield positions[value_bits != value_bits[self._run_starts[run]]], RowStatus.REUSED_ID
 
+    def _match(self, is_candidate: np.ndarray, distinct: np.ndarray) -> _Matches:
+        """Pairs the candidate rows off with the distinct rows of the earlier runs that their runs repeat."""
+        labels, run = self._bucket.labels, self._bucket.run
+        earlier, later = self._linked_runs()
+        available = _rows_in_earlier_runs(distinct, earlier, later)
+        has_same_label = is_candidate & (self._ranks_by_label(is_candidate) < available[run, labels])
+        left_over = available - count_cells(run[has_same_label], labels[has_same_label], available.shape)
+        is_unmatched = is_candidate & ~has_same_label
+        rank = self._ranks(is_unmatched)
+        has_other_label = is_unmatched & (rank < left_over.sum(axis=1)[run])
+
+        first_runs = np.full(len(distinct), len(distinct) - 1)
+        np.minimum.at(first_runs, later, earlier)
+        return _Matches(has_same_label | has_other_label, has_other_label, rank, first_runs[run])
+
+    def _corrections(
+        self, matches: _Matches, was_trained: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, RowStatus]]:
+        """Yields the copies whose label replaces their original's label, and those originals."""
+        positions, labels, _, run, runs = self._bucket
+        file, first_file = self._file, runs.file[matches.first_run]
+        # Among rows that may be equal by chance, another label is no sign of a correction.
+        is_true_copy = self._overlaps.chance_free_pairs.contains(first_file, file)
+        is_true_copy |= self._originals[file] == first_file
         # A click wins over a non-click, unless the file that had the click is gone.
-        pair = origin * len(sources.ends) + runs.source[run]
-        is_exact = np.isin(pair, overlaps.exact_pairs) | (sources.follows[runs.source[run]] == origin)
-        may_correct = ((labels == 1) | sources.is_gone[origin]) & (
-            sources.is_new[runs.source[run]] | ~was_trained
-        )
-        for label in (0, 1):
-            rows = np.flatnonzero(is_matched & ~agrees & is_exact & may_correct & (labels == label))
-            rows = rows[rank[rows] < runs.labels[original[run[rows]], 1 - label]]
-            outdated = np.flatnonzero(labels == 1 - label)
-            outdated = outdated[np.searchsorted(run[outdated], original[run[rows]]) + rank[rows]]
-            yield self.positions[rows[was_trained[rows]]], Fate.CORRECTION
-            yield self.positions[outdated], Fate.RELABELLED
+        wins = (labels == CLICK) | self._files.is_gone[first_file]
+        # A file that the ingest log knows has made its corrections already.
+        is_unapplied = self._files.is_new[file] | ~was_trained
+        corrects = matches.has_other_label & is_true_copy & wins & is_unapplied
 
-    def _links(self, overlaps: Overlaps) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of an earlier and a later run of one identity, whose sources overlap."""
-        runs, count = self.runs, len(self._sources.ends)
+        for label, old_label in ((NON_CLICK, CLICK), (CLICK, NON_CLICK)):
+            rows = np.flatnonzero(corrects & (labels == label))
+            rows = rows[matches.rank[rows] < runs.labels[matches.first_run[rows], old_label]]
+            # The nth correcting row of a run replaces the nth row with the old label in the first run.
+            old_rows = np.flatnonzero(labels == old_label)
+            outdated = old_rows[np.searchsorted(run[old_rows], matches.first_run[rows]) + matches.rank[rows]]
+            yield positions[rows[was_trained[rows]]], RowStatus.CORRECTION
+            yield positions[outdated], RowStatus.RELABELLED
+
+    def _linked_runs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the indices of an earlier and a later run, for runs of one identity in overlapping files."""
+        runs = self._bucket.runs
+        original = self._originals[runs.file]
         earlier, later = runs.neighbours()
-        follows = self._sources.follows[runs.source]
-        is_found = np.isin(runs.source[earlier] * count + runs.source[later], overlaps.pairs)
-        is_found &= follows[later] != runs.source[earlier]
-        # A source that is known to be followed may lie further back than the neighbours.
-        keys, wanted = runs.identity * count + runs.source, runs.identity * count + follows
-        places = np.searchsorted(keys, wanted)
-        known = np.flatnonzero((follows >= 0) & (keys[places] == wanted))
-        return np.append(earlier[is_found], places[known]), np.append(later[is_found], known)
+        is_linked = self._overlaps.pairs.contains(runs.file[earlier], runs.file[later])
+        is_linked &= original[later] != runs.file[earlier]  # those links are added below
 
-    def _ranks(self, chosen: np.ndarray) -> np.ndarray:
-        """For each chosen row, how many chosen rows of its run come before it. For the others, 0."""
-        before = np.cumsum(chosen) - chosen
-        return np.asarray((before - before[self._starts][self._run]) * chosen)
+        # The run in a file's known original may lie further back than the neighbours, so it is searched for.
+        identity_start = runs.identity * len(self._files)
+        sort_keys, wanted = identity_start + runs.file, identity_start + original
+        found = np.searchsorted(sort_keys, wanted)
+        with_original = np.flatnonzero((original >= 0) & (sort_keys[found] == wanted))
+        return np.append(earlier[is_linked], found[with_original]), np.append(later[is_linked], with_original)
+
+    def _ranks(self, is_chosen: np.ndarray) -> np.ndarray:
+        """Returns, for each chosen row, how many chosen rows of its run come before it. Other rows get 0."""
+        before = np.cumsum(is_chosen) - is_chosen
+        return np.asarray((before - before[self._run_starts][self._bucket.run]) * is_chosen)
+
+    def _ranks_by_label(self, is_chosen: np.ndarray) -> np.ndarray:
+        """Like `_ranks`, but counts only the rows that have the same label."""
+        labels = self._bucket.labels
+        return self._ranks(is_chosen & (labels == CLICK)) + self._ranks(is_chosen & (labels == NON_CLICK))
 
 
-def _supply(counts: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """[runs, 3]: by label, how many different rows there are in the earlier runs that each run is linked to.
+def _rows_in_earlier_runs(counts: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """Returns [runs, 3]: by label, how many different rows the earlier runs that are linked to each run hold.
 
-    Those runs may be copies of each other, so only the rows that each has added are summed.
+    Those earlier runs may be copies of each other, so only the rows that each one has added are summed.
     """
     largest = np.zeros_like(counts)
     np.maximum.at(largest, later, counts[earlier])
-    supply = largest
+    available = largest
     while True:  # links lead backwards, so each round settles at least one more run of each identity
-        summed = np.zeros_like(counts)
-        np.add.at(summed, later, np.maximum(counts - supply, 0)[earlier])
-        if np.array_equal(supply, supply := np.maximum(summed, largest)):
-            return np.asarray(supply)
+        added = np.zeros_like(counts)
+        np.add.at(added, later, np.maximum(counts - available, 0)[earlier])
+        previous, available = available, np.maximum(added, largest)
+        if np.array_equal(previous, available):
+            return np.asarray(available)

@@ -1,7 +1,7 @@
 """Refusing a file that repeats another with rounded numbers or times, as a CSV export of Parquet may.
 
-Such rows have other identities, so dedup.py keeps them. Here the kept rows are compared by their ids and
-their minute alone. A sample of those identities is enough, and bounds the memory.
+Such rows have new identities, so `find_duplicates` keeps them. Here the kept rows are compared by their ids
+and their minute alone. A sample of those identities is enough, and bounds the memory.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.dedup.duplicates import ReadFile
+from ctrflow.data.dedup.compared_files import CurrentFile
 from ctrflow.data.dedup.identity import Identity, mix, row_hashes
-from ctrflow.data.dedup.matching import Fate
-from ctrflow.data.dedup.overlaps import OverlapCounter, find_runs
+from ctrflow.data.dedup.matching import RowStatus
+from ctrflow.data.dedup.overlaps import certain_overlaps
+from ctrflow.data.dedup.runs import find_runs
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.partitions import read_table
 from ctrflow.data.values.columns import Column
@@ -21,20 +22,27 @@ from ctrflow.errors import InputError
 from ctrflow.threads import in_threads
 
 SAMPLE_ROWS = 1 << 18
-MAX_COLUMNS = 6  # those with the most values tell rows apart nearly as well as all
+MAX_COLUMNS = 6  # the id columns with the most values tell rows apart nearly as well as all of them
 MINUTE = 60
 
 
 def refuse_near_copies(
-    paths: Sequence[Path], files: Sequence[ReadFile], fates: np.ndarray, identity: Identity, label: Column
+    paths: Sequence[Path],
+    files: Sequence[CurrentFile],
+    statuses: np.ndarray,
+    identity: Identity,
+    label: Column,
 ) -> None:
-    """`paths` hold the rows of `files`, and `fates` has a Fate for each of those rows."""
+    """Raises InputError if one file repeats many of another's ids and labels, but not its exact rows.
+
+    The partitions in `paths` hold the rows of `files`, and `statuses` has a RowStatus for each of those rows.
+    """
     ids = [column for column in identity.columns if column.role in ("categorical", "multi_hot")]
     if len(files) < 2 or not paths or not ids or len(ids) == len(identity.needed):
         return
     first = read_table(paths[0])
     ids = sorted(ids, key=lambda column: -_distinct_ids(whole(first[column.key])))[:MAX_COLUMNS]
-    highest = np.uint64((2**64 - 1) // (len(fates) // SAMPLE_ROWS + 1))  # of the hashes in the sample
+    highest = np.uint64((2**64 - 1) // (len(statuses) // SAMPLE_ROWS + 1))  # of the hashes in the sample
 
     def hashed(path: Path) -> tuple[np.ndarray, np.ndarray]:
         hashes = row_hashes(table := read_table(path), ids)
@@ -44,20 +52,21 @@ def refuse_near_copies(
 
     ends, start, pieces = np.cumsum([file.rows for file in files]), 0, []
     for hashes, labels in in_threads(hashed, paths):
-        rows = np.flatnonzero((hashes <= highest) & (fates[start : start + len(hashes)] == Fate.KEPT))
+        rows = np.flatnonzero((hashes <= highest) & (statuses[start : start + len(hashes)] == RowStatus.KEPT))
         pieces.append((hashes[rows], np.searchsorted(ends, start + rows, "right"), labels[rows]))
         start += len(hashes)
         if sum(len(piece[0]) for piece in pieces) > 2 * SAMPLE_ROWS:
             return  # a few identities have most of the rows, so the ids tell no rows apart
     if not any(len(piece[0]) for piece in pieces):
         return
-    hashes, sources, labels = map(np.concatenate, zip(*pieces, strict=True))
-    order, counter = np.argsort(hashes, kind="stable"), OverlapCounter(len(files))
-    counter.add(find_runs(hashes[order], sources[order], labels[order])[0])
-    for earlier, later in (divmod(pair, len(files)) for pair in counter.plain_pairs().tolist()):
+    hashes, file_numbers, labels = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.argsort(hashes, kind="stable")
+    runs, _ = find_runs(hashes[order], file_numbers[order], labels[order])
+    for earlier, later in certain_overlaps(runs, len(files)):
         raise InputError(
             f"{files[later].place} repeats the ids and labels of many rows of {files[earlier].place}, but "
-            "with other numbers or times, as a rounded copy does. Remove one of the files, or set data.id."
+            "with other numbers or times, as a rounded copy does.",
+            "Remove one of the files, or set data.id.",
         )
 
 

@@ -1,225 +1,203 @@
-"""Telling copied rows from rows that are equal by chance.
+"""Deciding which files hold copied rows, and which hold rows that are merely equal by chance.
 
 Many logs repeat rows by nature: the same user sees the same item again. Chance repeats rows within a file as
 readily as between two files, and gives each repeat a label of its own. Copies do neither. So two files
-overlap if they share many more rows than their own repeats explain, and if the labels of those rows agree.
+*overlap* if they share many more rows than their own repeats explain, and if the labels of those rows agree.
 
-A *source* is one of today's files, or the rows of an earlier file that a model was trained on.
+With `data.id`, no rows are equal by chance, and every repeat is a copy.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-UNKNOWN_LABEL = 2  # of a row in a ledger of format 1
-NEIGHBOURS = 8  # the rows of an identity are compared with those of this many earlier sources that have it
-DEVIATIONS = 4  # by which the shared rows must exceed what chance would give
-AGREEMENT = 0.8  # of the clicks that copies would share, the least share that must be found
-# If no source repeats a row, and they have this many rows on average, chance explains only FEW_TIES.
-MIN_UNIQUE_ROWS, FEW_TIES = 100, 2
-MIN_CLICKS = 10  # fewer cannot show that labels are unrelated
-MAX_DOUBTFUL = 0.02  # the share of a source's rows for which it may stay unknown whether they are copies
+from ctrflow.data.dedup.compared_files import ComparedFiles
+from ctrflow.data.dedup.pair_counts import FilePairs, PairCounter, PairCounts
+from ctrflow.data.dedup.repeat_counts import COPY_FACTORS, RepeatCounts
+from ctrflow.data.dedup.runs import CLICK, NON_CLICK, Runs
+from ctrflow.errors import InputError
+
+DEVIATIONS = 4  # standard deviations by which a count must exceed what chance would give
+MIN_AGREEMENT = 0.8  # the least share of labels that must agree between rows that are taken for copies
+CLEAR_SHARE = 0.9  # a share of copies, or of agreeing labels, that leaves little to chance
 NEARLY_ALL = 0.98
-LOPSIDED = 0.2  # copies lack a class if they have less than this much of its usual share
-MULTIPLES = np.arange(2, 9)  # how many times a source may hold all of its rows
-
-
-class Runs(NamedTuple):
-    """The rows of one identity in one source, sorted by identity and then by source."""
-
-    identity: np.ndarray  # a number for each distinct hash
-    source: np.ndarray
-    labels: np.ndarray  # [runs, 3]: the count of non-clicks, of clicks, and of unknown labels
-
-    @property
-    def sizes(self) -> np.ndarray:
-        return np.asarray(self.labels.sum(axis=1))
-
-    def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of an earlier and a later run of one identity."""
-        later = [
-            gap + np.flatnonzero(self.identity[gap:] == self.identity[:-gap])
-            for gap in range(1, NEIGHBOURS + 1)
-        ]
-        return np.concatenate([runs - gap for gap, runs in enumerate(later, 1)]), np.concatenate(later)
-
-
-def find_runs(hashes: np.ndarray, sources: np.ndarray, labels: np.ndarray) -> tuple[Runs, np.ndarray]:
-    """The runs of rows that are sorted by hash and then by source, and the number of each row's run."""
-    starts_identity = np.append(True, hashes[1:] != hashes[:-1])
-    starts_run = starts_identity | np.append(True, sources[1:] != sources[:-1])
-    run, starts = np.cumsum(starts_run) - 1, np.flatnonzero(starts_run)
-    counts = np.bincount(run * 3 + labels, minlength=3 * len(starts)).reshape(-1, 3)
-    return Runs(np.cumsum(starts_identity)[starts], sources[starts], counts), run
-
-
-class _PairCounts(NamedTuple):
-    """For each pair of sources, counts of the identities that both have."""
-
-    ties: np.ndarray  # with as many rows in the one as in the other
-    # With two more rows in the earlier source, or in the later one, less those that have just two rows there.
-    # Adding a source's doubles gives the same count over all identities, shared or not.
-    earlier_leads: np.ndarray
-    later_leads: np.ndarray
-    matches: np.ndarray  # the rows that can be paired off
-    uneven_matches: np.ndarray  # of those, the ones that are in no tie
-    # Of the rows in the ties:
-    earlier_clicks: np.ndarray
-    later_clicks: np.ndarray
-    shared_clicks: np.ndarray
-    earlier_others: np.ndarray
-    later_others: np.ndarray
-    shared_others: np.ndarray
-
-    @property
-    def comparable(self) -> np.ndarray:
-        """The lesser count of clicks and of non-clicks, so that a late click is no disagreement."""
-        return np.minimum([self.earlier_clicks, self.earlier_others], [self.later_clicks, self.later_others])
-
-    @property
-    def agreement(self) -> np.ndarray:
-        """The share of those that both sources have, in the class where it is least. For copies it is 1."""
-        shared, most = np.array([self.shared_clicks, self.shared_others]), self.comparable
-        return np.asarray(np.divide(shared, most, out=np.ones(most.shape), where=most > 0).min(axis=0))
+# If no file repeats a row, and the files have MIN_UNIQUE_ROWS on average, then chance explains no more than
+# MAX_CHANCE_MATCHES shared rows.
+MIN_UNIQUE_ROWS, MAX_CHANCE_MATCHES = 100, 2
+MIN_CLASS_ROWS = 10  # fewer clicks, or fewer non-clicks, cannot show whether labels are related
+MAX_AMBIGUOUS_SHARE = 0.02  # of a file's rows, for which it may stay unknown whether they are copies
+MISSING_CLASS_SHARE = 0.2  # copied rows lack a class if they have less than this much of its usual share
 
 
 class Overlaps(NamedTuple):
-    """A pair of sources is the number `earlier * sources + later`."""
+    """Where the copies are."""
 
-    pairs: np.ndarray  # that overlap
-    exact_pairs: np.ndarray  # of those, the pairs in which hardly any row is equal by chance
-    multiples: np.ndarray  # for each source, how many times it holds those of its rows that it repeats
-    is_exact: bool = False  # whether no row at all is equal by chance
-    # Pairs that overlap, but whose copies cannot be told from their other repeats. A source may pair itself.
-    doubtful_pairs: np.ndarray = np.empty(0, np.int64)
-    # Pairs that share the rows of one class only, as when a column was rewritten in the clicked rows.
-    lopsided_pairs: np.ndarray = np.empty(0, np.int64)
+    pairs: FilePairs  # the later file of each holds copies of some of the earlier file's rows
+    chance_free_pairs: FilePairs  # those of `pairs` in which hardly any row is equal by chance
+    copy_factors: np.ndarray  # [files]: how many times over a file holds the rows that it copies from itself
+    is_by_id: bool  # whether data.id tells the rows apart
 
 
-class OverlapCounter:
-    """Takes the runs of one range of hashes at a time. Its memory grows with the pairs, not with the rows."""
+class _Evidence(NamedTuple):
+    pairs: FilePairs  # every pair of files that share an identity
+    between: PairCounts  # for each of those pairs
+    within: RepeatCounts  # for each file
 
-    def __init__(self, sources: int) -> None:
-        self._sources = sources
-        self._labels = np.zeros((sources, 3))  # rows, as in Runs
-        self._by_size = np.zeros((sources, MULTIPLES[-1] + 2), np.int64)  # identities of 1, 2, … more rows
-        self._doubles = np.zeros((sources, 3), np.int64)  # identities of two rows, by their clicks
-        self._odd_repeats = np.zeros(sources)  # rows of the identities that have 3, 5, 7 and so on
-        self._divisible = np.zeros((sources, len(MULTIPLES)))  # rows whose labels come so many times each
-        self._pairs, self._counts = np.empty(0, np.int64), np.empty((len(_PairCounts._fields), 0))
 
-    def add(self, runs: Runs) -> None:
-        sizes = runs.sizes
-        for label in range(3):
-            self._labels[:, label] += np.bincount(runs.source, runs.labels[:, label], self._sources)
-        self._by_size += _tally(runs.source, np.minimum(sizes, MULTIPLES[-1] + 1), self._by_size.shape)
-        self._doubles += _tally(runs.source[sizes == 2], runs.labels[sizes == 2, 1], self._doubles.shape)
-        source, labels, size = runs.source[sizes > 1], runs.labels[sizes > 1], sizes[sizes > 1]
-        self._odd_repeats += np.bincount(source, size * (size % 2), self._sources)
-        for number, multiple in enumerate(MULTIPLES):
-            is_divisible = ~(labels % multiple).any(axis=1)
-            self._divisible[:, number] += np.bincount(source, size * is_divisible, self._sources)
+class _ChanceTest(NamedTuple):
+    """How each pair's count of balanced identities compares with chance. Each array is [pairs]."""
 
-        earlier, later = runs.neighbours()
-        matches = np.minimum(sizes[earlier], sizes[later])
-        lead = sizes[earlier] - sizes[later]
-        first, second = (runs.labels[some] * (lead == 0)[:, None] for some in (earlier, later))
-        shared = np.minimum(first, second)
-        counts = _PairCounts(
-            lead == 0,
-            (lead == 2).astype(int) - (sizes[earlier] == 2),
-            (lead == -2).astype(int) - (sizes[later] == 2),
-            matches,
-            matches * (lead != 0),
-            *(labels[:, label] for label in (1, 0) for labels in (first, second, shared)),
-        )
-        pairs = runs.source[earlier] * self._sources + runs.source[later]
-        self._pairs, places = np.unique(np.concatenate([self._pairs, pairs]), return_inverse=True)
-        self._counts = np.stack(
-            [np.bincount(places, np.concatenate(both)) for both in zip(self._counts, counts, strict=True)]
-        )
+    copied_share: np.ndarray  # the share of the count that chance does not explain
+    is_significant: np.ndarray  # whether the count is too high for chance
+    is_certain: np.ndarray  # whether it is too high by twice as many deviations
 
-    def by_evidence(self) -> Overlaps:
-        """For identities that may be equal by chance."""
-        found, (earlier, later) = _PairCounts(*self._counts), np.divmod(self._pairs, self._sources)
-        copied_share, is_found, is_certain = self._test_ties()
-        is_found &= found.agreement >= AGREEMENT * copied_share
 
-        # Equal rows are matched by their counts. That is right if one source holds all of the other, and
-        # otherwise only as far as the two have no further repeats in common.
-        rows = self._labels.sum(axis=1)
-        is_contained = np.isin(later, later[is_found & (found.matches >= NEARLY_ALL * rows[later])])
-        is_contained |= found.matches >= NEARLY_ALL * rows[earlier]
-        is_uneven = found.uneven_matches > MAX_DOUBTFUL * np.minimum(rows[earlier], rows[later])
-        is_doubtful = is_found & is_uneven & ~is_contained
+def overlaps_by_id(buckets: Iterable[Runs], files: ComparedFiles) -> Overlaps:
+    """Finds the overlaps of rows that have a `data.id`. Raises InputError if the ids are not unique."""
+    pairs, between, within = _count(buckets, len(files))
+    is_unrelated = (between.label_agreement < MIN_AGREEMENT) & _has_both_classes(between)
+    for earlier, later in pairs.where(is_unrelated):
+        if later >= files.first_current and not files.is_gone[earlier]:
+            raise InputError(
+                f"{files.places[later]} has many of the ids in {files.places[earlier]}, but with unrelated "
+                "labels, so data.id does not make a row unique.",
+                "Add a column to it, such as the time, or leave it out.",
+            )
+    return Overlaps(pairs, pairs, copy_factors=1 + within.has_repeats, is_by_id=True)
 
-        tied = np.array([found.later_others, found.later_clicks])
-        usual = self._labels[later, :2].T / rows[later] * tied.sum(axis=0)
-        is_lopsided = is_found & ((tied < LOPSIDED * usual) & (usual >= 3 * MIN_CLICKS)).any(axis=0)
 
-        is_found &= ~is_doubtful & ~is_lopsided
-        multiples, doubtful = self._multiples()
-        return Overlaps(
-            pairs=self._pairs[is_found],
-            exact_pairs=self._pairs[is_found & (copied_share >= 0.9)],
-            multiples=multiples,
-            doubtful_pairs=np.append(self._pairs[is_doubtful & is_certain], doubtful * (self._sources + 1)),
-            lopsided_pairs=self._pairs[is_lopsided],
+def overlaps_by_evidence(buckets: Iterable[Runs], files: ComparedFiles, originals: np.ndarray) -> Overlaps:
+    """Finds the overlaps of rows that may be equal by chance. `originals` come from `known_originals`.
+
+    Raises InputError for an overlap in which leaving out the equal rows would change the click rate.
+    """
+    evidence = _count(buckets, len(files))
+    pairs, chance = evidence.pairs, _test_against_chance(evidence)
+    labels_agree = evidence.between.label_agreement >= MIN_AGREEMENT * chance.copied_share
+    is_overlap = chance.is_significant & labels_agree
+    is_ambiguous = is_overlap & _has_ambiguous_rows(evidence, is_overlap)
+    lacks_a_class = is_overlap & _lacks_a_class(evidence)
+    copy_factors, is_ambiguous_file = _copy_factors(evidence.within)
+
+    is_refusable = (pairs.later >= files.first_current) & (originals[pairs.later] != pairs.earlier)
+    for earlier, later in pairs.where(is_refusable & is_ambiguous & chance.is_certain):
+        raise _ambiguity_error(files.places[later], f"some rows of {files.places[earlier]}")
+    for number in range(files.first_current, len(files)):
+        if is_ambiguous_file[number]:
+            raise _ambiguity_error(files.places[number], "some of its own rows")
+    # If the earlier file is gone, the later one is its repair, and all of its rows are learnt again.
+    for earlier, later in pairs.where(is_refusable & lacks_a_class & ~files.is_gone[pairs.earlier]):
+        raise InputError(
+            f"{files.places[later]} repeats the rows of {files.places[earlier]} that have one label, but not "
+            "the others, as if a column had changed with the label.",
+            "Remove one of the files, or set data.id.",
         )
 
-    def every_repeat(self) -> Overlaps:
-        """For identities that are never equal by chance."""
-        return Overlaps(self._pairs, self._pairs, 1 + self._by_size[:, 2:].any(axis=1), is_exact=True)
-
-    def plain_pairs(self) -> np.ndarray:
-        """The pairs that overlap beyond doubt, in both classes."""
-        found, (_, _, is_certain) = _PairCounts(*self._counts), self._test_ties()
-        has_both = np.min(found.comparable, axis=0) >= MIN_CLICKS
-        return np.asarray(self._pairs[is_certain & has_both & (found.agreement >= 0.9)])
-
-    def unrelated_pairs(self) -> np.ndarray:
-        """The pairs that share identities, but whose labels are plainly no copies."""
-        found = _PairCounts(*self._counts)
-        return np.asarray(
-            self._pairs[(found.agreement < AGREEMENT) & (np.min(found.comparable, axis=0) >= MIN_CLICKS)]
-        )
-
-    def _test_ties(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each pair: the share of its ties that chance does not explain, whether they are too many for
-        chance, and whether they are so by twice as much.
-
-        If two sources are independent samples, the rows of an identity fall to them as coins do. A tie is
-        then at most twice as likely as the geometric mean of the two leads by two. That holds for sources of
-        any size, and drift between them only makes ties rarer.
-        """
-        found, (earlier, later) = _PairCounts(*self._counts), np.divmod(self._pairs, self._sources)
-        doubles = self._by_size[:, 2]
-        first, second = found.earlier_leads + doubles[earlier], found.later_leads + doubles[later]
-        copied_share = 1 - 2 * np.sqrt(first * second) / np.maximum(found.ties, 1)
-        expected = 2 * np.sqrt((first + 1) * (second + 1))
-        excess = (found.ties - expected) / np.sqrt(expected + first + second + 2)
-        is_unique = not self._by_size[:, 2:].any() and self._labels.sum() >= MIN_UNIQUE_ROWS * self._sources
-        is_found = found.ties > FEW_TIES if is_unique else excess > DEVIATIONS
-        return copied_share, is_found, excess > 2 * DEVIATIONS
-
-    def _multiples(self) -> tuple[np.ndarray, np.ndarray]:
-        """How many times each source holds its copied rows, and the sources for which that is in doubt."""
-        rows = self._labels.sum(axis=1, keepdims=True)
-        # Many rows must be unique but for their copies. A short cycle of rows is divisible too.
-        is_whole = (self._divisible >= NEARLY_ALL * rows) & (self._by_size[:, MULTIPLES] >= MIN_UNIQUE_ROWS)
-        whole = np.where(is_whole, MULTIPLES, 1).max(axis=1)
-
-        # A part of a source may be doubled. In any mixture of Poisson counts, which is what chance gives,
-        # `doubles ** 2 <= 1.5 * singles * triples`.
-        singles, doubles, triples = self._by_size[:, 1] + 1, self._by_size[:, 2], self._by_size[:, 3] + 1
-        by_chance = np.sqrt(1.5 * singles * triples)
-        most = by_chance + DEVIATIONS * np.sqrt(by_chance + 1.5 * (singles + triples) / 4)
-        others, mixed, clicks = self._doubles.T
-        agreeing = np.minimum(others, clicks)
-        is_partly = (whole == 1) & (doubles > most) & (agreeing > AGREEMENT * (agreeing + mixed / 2))
-        is_doubtful = is_partly & (self._odd_repeats > MAX_DOUBTFUL * rows[:, 0])
-        return np.where(is_partly & ~is_doubtful, 2, whole), np.flatnonzero(is_doubtful)
+    is_overlap &= ~is_ambiguous & ~lacks_a_class
+    is_chance_free = is_overlap & (chance.copied_share >= CLEAR_SHARE)
+    return Overlaps(pairs.where(is_overlap), pairs.where(is_chance_free), copy_factors, is_by_id=False)
 
 
-def _tally(sources: np.ndarray, cells: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return np.bincount(sources * shape[1] + cells, minlength=shape[0] * shape[1]).reshape(shape)
+def certain_overlaps(runs: Runs, files: int) -> FilePairs:
+    """Returns the pairs of files that overlap beyond doubt, in both their clicks and their non-clicks."""
+    evidence = _count([runs], files)
+    labels_agree = _has_both_classes(evidence.between) & (evidence.between.label_agreement >= CLEAR_SHARE)
+    return evidence.pairs.where(_test_against_chance(evidence).is_certain & labels_agree)
+
+
+def _count(buckets: Iterable[Runs], files: int) -> _Evidence:
+    between, within = PairCounter(files), RepeatCounts(files)
+    for runs in buckets:
+        between.add(runs)
+        within.add(runs)
+    return _Evidence(between.pairs, between.counts, within)
+
+
+def _has_both_classes(between: PairCounts) -> np.ndarray:
+    return np.asarray(between.comparable_labels.min(axis=0) >= MIN_CLASS_ROWS)
+
+
+def _test_against_chance(evidence: _Evidence) -> _ChanceTest:
+    """Tests whether two files have more balanced identities than two independent samples would.
+
+    Between independent samples, the rows of an identity fall to either file as tossed coins do. An even
+    outcome, such as 1:1, is then at most twice as likely as the geometric mean of the two outcomes beside it,
+    2:0 and 0:2. That holds for files of any size, and drift between the files only makes even outcomes rarer.
+    """
+    pairs, between, within = evidence
+    # PairCounts lacks the outcomes of 2:0, which are the runs of two rows in only one of the files.
+    doubles = within.runs_by_size[:, 2]
+    two_more_in_earlier = between.two_more_in_earlier + doubles[pairs.earlier] - between.doubles_in_earlier
+    two_more_in_later = between.two_more_in_later + doubles[pairs.later] - between.doubles_in_later
+    by_chance = 2 * np.sqrt(two_more_in_earlier * two_more_in_later)
+    copied_share = 1 - by_chance / np.maximum(between.balanced, 1)
+
+    # One is added to each count, so that a count of 0 does not rule chance out.
+    expected = 2 * np.sqrt((two_more_in_earlier + 1) * (two_more_in_later + 1))
+    deviations = (between.balanced - expected) / np.sqrt(
+        expected + two_more_in_earlier + two_more_in_later + 2
+    )
+    rows_are_unique = not within.has_repeats.any() and within.rows.sum() >= MIN_UNIQUE_ROWS * pairs.files
+    is_significant = between.balanced > MAX_CHANCE_MATCHES if rows_are_unique else deviations > DEVIATIONS
+    return _ChanceTest(copied_share, is_significant, is_certain=deviations > 2 * DEVIATIONS)
+
+
+def _has_ambiguous_rows(evidence: _Evidence, is_overlap: np.ndarray) -> np.ndarray:
+    """Returns [pairs]: whether too many of the shared rows could be either copies or chance repeats.
+
+    Equal rows are matched by their counts. That is right if one file holds all of the other, and otherwise
+    only as far as the two files have no further repeats in common.
+    """
+    pairs, between, within = evidence
+    earlier_rows, later_rows = within.rows[pairs.earlier], within.rows[pairs.later]
+    wholly_copied_files = pairs.later[is_overlap & (between.paired_rows >= NEARLY_ALL * later_rows)]
+    is_contained = np.isin(pairs.later, wholly_copied_files) | (
+        between.paired_rows >= NEARLY_ALL * earlier_rows
+    )
+    allowed = MAX_AMBIGUOUS_SHARE * np.minimum(earlier_rows, later_rows)
+    return np.asarray((between.unbalanced_paired_rows > allowed) & ~is_contained)
+
+
+def _lacks_a_class(evidence: _Evidence) -> np.ndarray:
+    """Returns [pairs]: whether the shared rows are nearly all clicks, or nearly all non-clicks.
+
+    That happens when a column was rewritten in the clicked rows only, so that those have new identities.
+    """
+    pairs, between, within = evidence
+    shared = np.array([between.later_non_clicks, between.later_clicks])  # [2, pairs]
+    class_shares = within.rows_by_label[pairs.later][:, [NON_CLICK, CLICK]].T / within.rows[pairs.later]
+    expected = class_shares * shared.sum(axis=0)
+    is_missing = (shared < MISSING_CLASS_SHARE * expected) & (expected >= 3 * MIN_CLASS_ROWS)
+    return np.asarray(is_missing.any(axis=0))
+
+
+def _copy_factors(within: RepeatCounts) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each file's copy factor, and whether its copies cannot be told from its chance repeats."""
+    # A file may hold all of its rows several times over. Many rows must then be unique but for their copies,
+    # because a short cycle of rows divides evenly too.
+    divides_evenly = within.divisible_rows >= NEARLY_ALL * within.rows[:, None]
+    has_unique_rows = within.runs_by_size[:, COPY_FACTORS] >= MIN_UNIQUE_ROWS
+    factors = np.where(divides_evenly & has_unique_rows, COPY_FACTORS, 1).max(axis=1)
+
+    # Or a part of a file may be doubled. Chance gives a mixture of Poisson counts, and in any such mixture
+    # `doubles ** 2 <= 1.5 * singles * triples`.
+    sizes = within.runs_by_size
+    singles, doubles, triples = sizes[:, 1] + 1, sizes[:, 2], sizes[:, 3] + 1
+    by_chance = np.sqrt(1.5 * singles * triples)
+    most_by_chance = by_chance + DEVIATIONS * np.sqrt(by_chance + 1.5 * (singles + triples) / 4)
+    no_click, one_click, two_clicks = within.doubles_by_clicks.T
+    agreeing = np.minimum(no_click, two_clicks)
+    labels_agree = agreeing > MIN_AGREEMENT * (agreeing + one_click / 2)
+    is_partly_doubled = (factors == 1) & (doubles > most_by_chance) & labels_agree
+
+    is_ambiguous = is_partly_doubled & (within.rows_in_odd_runs > MAX_AMBIGUOUS_SHARE * within.rows)
+    return np.where(is_partly_doubled & ~is_ambiguous, 2, factors), is_ambiguous
+
+
+def _ambiguity_error(place: str, copied: str) -> InputError:
+    return InputError(
+        f"{place} holds copies of {copied}, but so many rows also repeat by chance that the copies cannot be "
+        "told from them.",
+        "Set data.id or a fine data.time, or export the log without the overlap.",
+    )

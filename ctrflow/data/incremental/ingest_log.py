@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.dedup.identity import Identity
-from ctrflow.data.dedup.overlaps import UNKNOWN_LABEL
+from ctrflow.data.dedup.runs import UNKNOWN_LABEL
 from ctrflow.data.values.columns import Column
 from ctrflow.records import Record, StoredRecord
 

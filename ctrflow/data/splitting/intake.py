@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.dedup.duplicates import Duplicates, ReadFile, find_duplicates
+from ctrflow.data.dedup.compared_files import CurrentFile
+from ctrflow.data.dedup.duplicates import Duplicates, find_duplicates
 from ctrflow.data.dedup.identity import Identity
-from ctrflow.data.dedup.matching import Fate
+from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.dedup.near_copies import refuse_near_copies
 from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
 from ctrflow.data.side_tables import Join, SideTable, store
@@ -34,8 +35,8 @@ ROW = "row"  # each row's number in its file, kept for messages
 CORRECTIONS = "corrections"  # the subfolder of the waiting rows that holds those with a corrected label
 NAMED_OVERLAPS = 3  # in the log
 _ID_FAULTS = {
-    Fate.NO_ID: ("data.id is empty.", "Fill it, or set such rows aside with data.max_bad_rows."),
-    Fate.REUSED_ID: (
+    RowStatus.NO_ID: ("data.id is empty.", "Fill it, or set such rows aside with data.max_bad_rows."),
+    RowStatus.REUSED_ID: (
         "an earlier row of this file has the same data.id and other values.",
         "Add a column to data.id, so that it makes a row unique.",
     ),
@@ -51,7 +52,7 @@ class NoNewRows(TooFewRows):
 
 
 class Intake(NamedTuple):
-    fates: np.ndarray  # [files, fates]: how many of each file's rows had each Fate
+    status_counts: np.ndarray  # [files, statuses]: how many of each file's rows have each RowStatus
     checksums: list[tuple[int, int]]  # of each file
     continued: list[IngestedFile | None]  # for each file, the entry of the ledger that it takes over
     bad_rows: int
@@ -59,7 +60,7 @@ class Intake(NamedTuple):
     @property
     def kept(self) -> np.ndarray:
         """For each file, its rows that are to be split."""
-        return np.asarray(self.fates[:, Fate.KEPT] + self.fates[:, Fate.RELABELLED])
+        return np.asarray(self.status_counts[:, RowStatus.KEPT] + self.status_counts[:, RowStatus.RELABELLED])
 
 
 def take_in(
@@ -95,15 +96,17 @@ def take_in(
             config,
         )
         files = [
-            ReadFile(source.key(file), str(file), counts[file], times[file].bounds) for file in source.logs
+            CurrentFile(source.key(file), str(file), counts[file], times[file].bounds) for file in source.logs
         ]
         found = find_duplicates(paths, files, *identities, label_column(config), past, scratch)
         if not identities[0].is_declared:
-            refuse_near_copies(paths, files, found.fates, identities[0], label_column(config))
-        fates = _apply_fates(source, paths, files, found.fates, spans, identities[0], columns, quarantine)
+            refuse_near_copies(paths, files, found.statuses, identities[0], label_column(config))
+        status_counts = _apply_statuses(
+            source, paths, files, found.statuses, spans, identities[0], columns, quarantine
+        )
     np.save(folder / RELABELLED, found.relabelled)
     shutil.rmtree(scratch)
-    intake = Intake(fates, found.checksums, found.continued, quarantine.rows)
+    intake = Intake(status_counts, found.checksums, found.continued, quarantine.rows)
     _tell_of_copies(intake, found)
     if past:
         _warn_of_losses(past, found)
@@ -111,7 +114,7 @@ def take_in(
             # The ledger cannot show other values under data.id, or other labels in format 1.
             is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
             may_differ = found.has_unknown_labels or (is_rewritten and identities[0].is_declared)
-            raise NoNewRows(bool(fates[:, Fate.CORRECTION].any()) or may_differ)
+            raise NoNewRows(bool(status_counts[:, RowStatus.CORRECTION].any()) or may_differ)
     return intake
 
 
@@ -150,11 +153,11 @@ def _read(
             log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, path)
 
 
-def _apply_fates(
+def _apply_statuses(
     source: Source,
     paths: Sequence[Path],
-    files: Sequence[ReadFile],
-    all_fates: np.ndarray,
+    files: Sequence[CurrentFile],
+    all_statuses: np.ndarray,
     spans: Sequence[Span],
     identity: Identity,
     columns: Sequence[Column],
@@ -163,35 +166,39 @@ def _apply_fates(
     """Writes each partition again without its copies and bad rows. Returns the count of each file's fates."""
     label, time, start = label_column(source.config), time_column(source.config), 0
     ends, limits = np.cumsum([file.rows for file in files]), np.array([span[:2] for span in spans])
-    counts = np.zeros((len(files), len(Fate)), np.int64)
+    counts = np.zeros((len(files), len(RowStatus)), np.int64)
     for path in paths:
         table = read_table(path)
         file = np.searchsorted(ends, np.arange(start, start + len(table)), "right")
-        fates, start = np.array(all_fates[start : start + len(table)]), start + len(table)
+        statuses, start = np.array(all_statuses[start : start + len(table)]), start + len(table)
         if identity.is_declared and identity.columns:
-            fates[np.all([table[c.key].is_null().to_numpy() for c in identity.columns], axis=0)] = Fate.NO_ID
+            statuses[np.all([table[c.key].is_null().to_numpy() for c in identity.columns], axis=0)] = (
+                RowStatus.NO_ID
+            )
         if time:
             times = table[time.key].to_numpy()
-            fates[(times < limits[file, 0]) | (times > limits[file, 1])] = Fate.WRONG_CLOCK
-        counts += np.bincount(file * len(Fate) + fates, minlength=counts.size).reshape(counts.shape)
-        for row in np.flatnonzero(fates > Fate.CORRECTION):
+            statuses[(times < limits[file, 0]) | (times > limits[file, 1])] = RowStatus.WRONG_CLOCK
+        counts += np.bincount(file * len(RowStatus) + statuses, minlength=counts.size).reshape(counts.shape)
+        for row in np.flatnonzero(statuses > RowStatus.CORRECTION):
             cells = {c.name: table[c.key][row].as_py() for c in columns if c.key in table.column_names}
-            if time and fates[row] == Fate.WRONG_CLOCK:
+            if time and statuses[row] == RowStatus.WRONG_CLOCK:
                 name, error = time.name, spans[file[row]].explain(times[row])
                 cells[name] = show_time(times[row])
             else:
-                name, error = identity.needed[0].name, InputError(*_ID_FAULTS[fates[row]])
+                name, error = identity.needed[0].name, InputError(*_ID_FAULTS[statuses[row]])
             quarantine.add(error.at(files[file[row]].place, table[ROW][row].as_py(), name), cells)
-        if fates.any():
-            labels = np.where(fates == Fate.RELABELLED, 1 - table[label.key].to_numpy(), table[label.key])
+        if statuses.any():
+            labels = np.where(
+                statuses == RowStatus.RELABELLED, 1 - table[label.key].to_numpy(), table[label.key]
+            )
             table = table.set_column(
                 table.column_names.index(label.key), label.key, pa.array(labels, pa.int8())
             )
             path.unlink()  # `table` maps it, so it must not be overwritten
             (path.parent / CORRECTIONS).mkdir(exist_ok=True)
             for chosen, target in (
-                (fates <= Fate.RELABELLED, path),
-                (fates == Fate.CORRECTION, path.parent / CORRECTIONS / path.name),
+                (statuses <= RowStatus.RELABELLED, path),
+                (statuses == RowStatus.CORRECTION, path.parent / CORRECTIONS / path.name),
             ):
                 if chosen.any():
                     _write_partition((table.filter(chosen), target))
@@ -199,18 +206,20 @@ def _apply_fates(
 
 
 def _tell_of_copies(intake: Intake, found: Duplicates) -> None:
-    totals = intake.fates.sum(axis=0)
-    if copies := totals[Fate.COPY] + totals[Fate.REPEAT]:
+    totals = intake.status_counts.sum(axis=0)
+    if copies := totals[RowStatus.COPY] + totals[RowStatus.REPEAT]:
         named = [f"within {a}" if a == b else f"of {a} in {b}" for a, b in found.overlaps[:NAMED_OVERLAPS]]
         named += ["and more"] * (len(found.overlaps) > NAMED_OVERLAPS)
         log.info("%-9s %s rows are copies, and count once: %s", "copies", f"{copies:,}", "; ".join(named))
-    if totals[Fate.TRAINED]:
-        log.info("%-9s %s rows were trained on before, and are left out", "", f"{totals[Fate.TRAINED]:,}")
-    if corrected := totals[Fate.CORRECTION]:
+    if totals[RowStatus.TRAINED]:
+        log.info(
+            "%-9s %s rows were trained on before, and are left out", "", f"{totals[RowStatus.TRAINED]:,}"
+        )
+    if corrected := totals[RowStatus.CORRECTION]:
         log.info("%-9s %s trained rows have another label now, and are learnt again", "", f"{corrected:,}")
 
 
-def _held_out_before(past: Past, files: Sequence[ReadFile], found: Duplicates) -> int:
+def _held_out_before(past: Past, files: Sequence[CurrentFile], found: Duplicates) -> int:
     """About how many of today's rows were held out last time, and so are no news."""
     replaced = {key for key in found.found_again - past.present.keys() if not past.entries[key].is_gone}
     again = {file.key for file in files} & past.entries.keys()

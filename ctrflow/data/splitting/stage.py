@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ctrflow.config.data import FileFormat
 from ctrflow.data.dedup.identity import Identity
-from ctrflow.data.dedup.matching import Fate
+from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.incremental.ingest_log import IngestedFile, IngestedRows, IngestLog
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.sources.source import Source
@@ -97,7 +97,10 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         paths, corrections = list_partitions(waiting), list_partitions(waiting / CORRECTIONS)
         assigned = assign(lambda: map(read_table, paths), config)
         _refuse_packed_dates(paths, columns, config.path)
-        train_rows, fates = _train_rows(paths, source, assigned, intake.kept), intake.fates.sum(axis=0)
+        train_rows, totals = (
+            _train_rows(paths, source, assigned, intake.kept),
+            intake.status_counts.sum(axis=0),
+        )
         late_clicks = sum(int(read_table(path)[label.key].to_numpy().sum()) for path in corrections)
         _distribute(paths, corrections, source, assigned, folder)
         shutil.rmtree(waiting)
@@ -114,16 +117,16 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             weight=weight_column(config),
             columns=tuple(dict.fromkeys([*columns, *(table.key for table in tables)])),
             side_tables=tuple(tables),
-            rows=assigned.rows | {"train": assigned.rows["train"] + int(fates[Fate.CORRECTION])},
+            rows=assigned.rows | {"train": assigned.rows["train"] + int(totals[RowStatus.CORRECTION])},
             clicks=assigned.clicks | {"train": assigned.clicks["train"] + late_clicks},
             click_rates=assigned.click_rates,
             bad_rows=intake.bad_rows,
             withheld_rows=assigned.withheld,
             tuned_until=max((end for end in ends if end is not None), default=None),
             continues=past.model if past else None,
-            repeated_rows=fates[Fate.TRAINED],
-            copied_rows=fates[Fate.COPY] + fates[Fate.REPEAT],
-            corrected_rows=fates[Fate.CORRECTION],
+            repeated_rows=totals[RowStatus.TRAINED],
+            copied_rows=totals[RowStatus.COPY] + totals[RowStatus.REPEAT],
+            corrected_rows=totals[RowStatus.CORRECTION],
             tested_until=assigned.tested_until,
             id=ids,
         ).write(folder)
@@ -168,7 +171,12 @@ def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.
             checksum=sum_,
         )
         for file, trained, kept, copies, sum_ in zip(
-            source.logs, train_rows, intake.kept, intake.fates[:, Fate.COPY], intake.checksums, strict=True
+            source.logs,
+            train_rows,
+            intake.kept,
+            intake.status_counts[:, RowStatus.COPY],
+            intake.checksums,
+            strict=True,
         )
     )
     ledger = IngestLog(
