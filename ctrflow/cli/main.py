@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (CtrflowError, OSError) as error:
-        from ctrflow.data.sources.locations import without_secrets
+        from ctrflow.data.sources.urls import without_secrets
 
         has_format_flags = "columns" in options  # `init` and `predict` take these in place of a config
         message = error.message("flags") if isinstance(error, InputError) and has_format_flags else str(error)

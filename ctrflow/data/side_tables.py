@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from ctrflow.config.data import JoinConfig
 from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.dictionaries import compact, positions, whole
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
 from ctrflow.data.values.checking import READINGS

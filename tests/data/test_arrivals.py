@@ -11,8 +11,8 @@ import pytest
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental.arrivals import find_arrivals
-from ctrflow.data.sources import locations
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources import data_file
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import split_data
 from ctrflow.data.values.columns import Column
@@ -85,7 +85,7 @@ def test_a_file_that_grows_or_is_named_as_unfinished_waits(folder):
 
 
 def test_a_large_file_is_read_once_for_its_digest_until_it_is_written_to(tmp_path, monkeypatch):
-    monkeypatch.setattr(locations, "_NOTED_AGE", 0)
+    monkeypatch.setattr(data_file, "_MIN_CACHED_AGE", 0)
     (path := tmp_path / "log").write_bytes(b"a" * 2**20)
     file, before = DataFile(str(path)), path.stat()
     first = file.digest()

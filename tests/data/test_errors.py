@@ -8,7 +8,7 @@ from ctrflow import InputError
 from ctrflow.cli.main import main
 from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.splitting.intake import NoNewRows
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import Remedy, TooFewRows

@@ -13,8 +13,9 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.config.data import DataConfig
-from ctrflow.data.sources.locations import NoFiles, find_files, without_secrets
+from ctrflow.data.sources.locations import NoFiles, find_files
 from ctrflow.data.sources.source import Source
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.splitting.stage import read_part, split_data
 from ctrflow.data.values.columns import Column

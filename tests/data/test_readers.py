@@ -14,7 +14,7 @@ from ctrflow import InputError
 from ctrflow.config.data import FileFormat
 from ctrflow.data.readers import delimited, text
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.columns import Column
 from ctrflow.data.values.quarantine import Quarantine
 

@@ -14,7 +14,8 @@ from ctrflow.data.inference import sample
 from ctrflow.data.readers import json_lines, parquet, text
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile, find_files
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.locations import find_files
 from ctrflow.data.storage import partitions
 from ctrflow.data.storage.sizes import row_bytes
 from ctrflow.data.values.columns import Column

@@ -11,7 +11,7 @@ from ctrflow import InputError
 from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.schema import Config
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.values.columns import OF_EVERY_ROW, Column
 from ctrflow.data.values.quarantine import Quarantine

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.delimited import DelimitedFile
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.sizes import cell_bytes
 from ctrflow.data.values.cells import Cells
 from ctrflow.data.values.checking import RawRows

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.data.auc import auc
-from ctrflow.data.sources.locations import natural
+from ctrflow.data.sources.locations import natural_sort_key
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.dictionaries import compact, counts, positions, whole
@@ -55,7 +55,7 @@ def profile_data(split: Path) -> Path:
 
         data, samples = SplitSummary.read(split), {part: sample(split, part) for part in PARTS}
         columns = [column for column in data.columns if column.role not in ("label", "time", "group")]
-        columns.sort(key=lambda column: (column.role, natural(column.name)))
+        columns.sort(key=lambda column: (column.role, natural_sort_key(column.name)))
 
         def of_part(part: Part) -> PartProfile:
             rows, labels = samples[part], data.labels(samples[part])

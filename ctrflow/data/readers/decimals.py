@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.cells import is_text, single_values
 from ctrflow.data.values.numbers import GAPS
 from ctrflow.errors import InputError, Remedy, quote

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from ctrflow.config.data import FileFormat
+from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.decimals import Decimals
 from ctrflow.data.readers.header import STAND_IN, find_header, parse, split_line
 from ctrflow.data.readers.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks, refuse_emptiness
-from ctrflow.data.sources.locations import DataFile, tell_once
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.checking import RawRows
 from ctrflow.data.values.columns import OF_EVERY_ROW, SINGLE_IDS, Column, fold
 from ctrflow.data.values.quarantine import Quarantine

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.columns import MAX_COLUMNS, fold
 from ctrflow.errors import InputError, Remedy, quote
 

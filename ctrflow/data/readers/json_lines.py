@@ -9,7 +9,7 @@ from pydantic_core import from_json
 
 from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.text import TOO_LONG, LineTooLong, blocks, refuse_emptiness
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.cells import Cells
 from ctrflow.data.values.checking import RawRows
 from ctrflow.data.values.columns import MAX_COLUMNS, Column, fold

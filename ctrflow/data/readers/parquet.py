@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.sizes import row_bytes, slices
 from ctrflow.data.values.checking import RawRows
 from ctrflow.data.values.columns import Column

@@ -6,7 +6,8 @@ from typing import Any
 
 from ctrflow.config.features import FeaturesConfig, RoleName
 from ctrflow.config.schema import Config
-from ctrflow.data.sources.locations import DataFile, find_files
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.locations import find_files
 from ctrflow.errors import InputError, quote
 
 SCHEMA = ".merlin/schema.json"

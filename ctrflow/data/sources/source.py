@@ -11,9 +11,12 @@ import pyarrow as pa
 
 from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental.ingest_log import Past
+from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
-from ctrflow.data.sources.locations import DataFile, find_files, tell_once, without_secrets
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.assignment import assign
 from ctrflow.data.splitting.clocks import find_spans
 from ctrflow.data.storage.histogram import Histogram

@@ -16,7 +16,7 @@ from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.dedup.near_copies import refuse_near_copies
 from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
 from ctrflow.data.side_tables import Join, SideTable, store
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import FILE_CELLS, Source
 from ctrflow.data.splitting.clocks import Span, find_spans, show_time
 from ctrflow.data.storage.dictionaries import compact
