@@ -30,14 +30,14 @@ class InputError(CtrflowError, ValueError):
 
     def __init__(
         self,
-        cause: str,
+        cause: object,
         remedy: Remedy | str = "",
         *,
         file: str | None = None,
         row: int | None = None,
         column: str | None = None,
     ) -> None:
-        self.cause = cause
+        self.cause = str(cause)
         self.remedy = Remedy(remedy) if isinstance(remedy, str) else remedy
         self.file = file  # or other words for where the rows came from
         self.row = row  # from 1, after the header

@@ -16,9 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the command that the arguments name, prints any error that ctrflow can explain, and returns the
-    exit status.
-    """
+    """Runs a command, prints any error that ctrflow can explain, and returns the exit status."""
     options = parse(arguments)
     command = options.pop("command")
     skip_full_collections()

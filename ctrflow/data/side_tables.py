@@ -1,4 +1,4 @@
-"""Side tables, such as users or items, whose columns join the logs' rows by key."""
+"""Side tables, such as users or items, whose columns are joined to the logs' rows by key."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,31 +24,38 @@ SIDE_TABLES = "side-tables"  # the subfolder that holds them, in the split stage
 
 
 class SideTable(Record):
-    number: int  # its place in data.join
+    """One planned join: a side table's key, and the columns that are taken from it."""
+
+    number: int  # its index in data.join
     key: Column  # in the logs, or in an earlier side table
-    columns: tuple[Column, ...]
-    bundle: bool
+    columns: tuple[Column, ...]  # the columns that the table gives
+    bundle: bool  # whether the bundle carries the table
 
     def stem(self, folder: Path) -> Path:
+        """Returns the path of the stored table under `folder`, without a suffix."""
         return folder / SIDE_TABLES / f"{self.number}{'-groups' if self.key.role == 'group' else ''}"
 
 
 class SideFiles(NamedTuple):
+    """One entry of data.join, with the raw files that it names."""
+
     config: JoinConfig
     files: tuple[DataFile, ...]
 
     def open(self, file: DataFile, columns: Sequence[Column]) -> RawFile:
+        """Opens one of the files, to read its key and these columns."""
         return RawFile(file, self.config, [self.key_name, *(column.name for column in columns)])
 
     @property
     def key_name(self) -> str:
+        """The name of the key column in the side table's own files."""
         return self.config.table_key or self.config.key
 
 
 def plan_joins(
     sides: Sequence[SideFiles], columns: Sequence[Column], nulls: tuple[str, ...]
 ) -> list[SideTable]:
-    """Which of `columns` each table gives. One that gives none is left out.
+    """Returns which of `columns` each side table gives. A table that gives none is left out.
 
     Groups are joined apart from features, so that no bundle carries them or asks for their keys.
     """
@@ -78,7 +85,7 @@ def _plan(
 
 
 def own_columns(columns: Sequence[Column], tables: Sequence[SideTable]) -> list[Column]:
-    """What rows must hold themselves, for `tables` to complete them to `columns`."""
+    """Returns the columns that rows must hold themselves, for `tables` to complete them to `columns`."""
     for table in reversed(tables):
         if any(column in table.columns for column in columns):
             columns = [*(column for column in columns if column not in table.columns), table.key]
@@ -86,6 +93,7 @@ def own_columns(columns: Sequence[Column], tables: Sequence[SideTable]) -> list[
 
 
 def refuse_overlap(log: RawFile, table: SideTable, side: SideFiles) -> None:
+    """Raises InputError if a log and a side table both have a column, and `take` does not settle it."""
     if side.config.take is None and (both := log.present(table.columns)):
         raise InputError(
             f"{quote(both[0].name)} is a column of both {log.file} and {side.files[0]}. "
@@ -94,7 +102,10 @@ def refuse_overlap(log: RawFile, table: SideTable, side: SideFiles) -> None:
 
 
 def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantine) -> None:
-    """A key may repeat only with the same values."""
+    """Checks a side table's raw files, and writes them under `folder` as a keyed table.
+
+    A row whose key is empty, or repeats with other values, goes to `quarantine`.
+    """
     key = table.key.model_copy(update={"name": side.key_name})
     columns = [key, *table.columns]
     batches = [
@@ -131,19 +142,20 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
 
 
 class Join:
-    """A stored side table. A value that a row brings itself comes before the table's, unless it is null."""
+    """A stored side table, opened for look-ups."""
 
     def __init__(self, table: SideTable, folder: Path) -> None:
-        self.key, self.columns, self._index = table.key, table.columns, KeyedTable(table.stem(folder))
-        self._columns = {column.key: whole(self._index.table[column.key]) for column in table.columns}
-        self._blank = len(self._index.table) - 1
+        self.key, self.columns, self._keyed_table = table.key, table.columns, KeyedTable(table.stem(folder))
+        self._columns = {column.key: whole(self._keyed_table.table[column.key]) for column in table.columns}
+        self._blank = len(self._keyed_table.table) - 1
 
     def find(self, rows: pa.Table) -> np.ndarray:
-        """The table's row for each of `rows`, or ABSENT."""
+        """Returns the side table's row for each of `rows`, or ABSENT."""
         keys = whole(rows[self.key.key])
-        return np.append(self._index.find(keys.dictionary), ABSENT)[positions(keys)]
+        return np.append(self._keyed_table.find(keys.dictionary), ABSENT)[positions(keys)]
 
     def complete(self, rows: pa.Table) -> pa.Table:
+        """Returns `rows` with the side table's columns. A row's own value wins, unless it is null."""
         found = self.find(rows)
         found[found == ABSENT] = self._blank
         joined = compact(pa.table({key: cells.take(found) for key, cells in self._columns.items()}))
@@ -160,14 +172,14 @@ class Join:
         return rows
 
     def look_up(self, keys: list[str | None]) -> list[list[Any]]:
-        """The stored values of each column, for these checked keys."""
-        found = self._index.find(pa.array([key or "" for key in keys], pa.large_string()))
+        """Returns a list of Python values for each column, with one value for each of these checked keys."""
+        found = self._keyed_table.find(pa.array([key or "" for key in keys], pa.large_string()))
         rows = pa.array(np.where(found == ABSENT, self._blank, found))
         return [_plain(cells.take(rows)).to_pylist() for cells in self._columns.values()]
 
 
 def _plain(cells: pa.Array) -> pa.Array:
-    """Arrow is slow to make Python values of a dictionary's."""
+    """Decodes a dictionary array, from which Arrow is slow to make Python values."""
     if pa.types.is_list(cells.type):
         return pa.ListArray.from_arrays(cells.offsets, cells.values.dictionary_decode())
     return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrflow.config.data import DataConfig
-from ctrflow.data.incremental import ingest_log as ledger
+from ctrflow.data.incremental import ingest_log
 from ctrflow.data.incremental.arrivals import find_arrivals, increment
 from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
 from ctrflow.data.sources.source import Source
@@ -66,7 +66,7 @@ class Logs:
             return None
         items = [item for table in read_part(split, "train") for item in table[ITEM.key].to_pylist()]
         if is_promoted:
-            (folder := self.folder / f"ledger-{next(self._numbers)}").mkdir()
+            (folder := self.folder / f"ingest-log-{next(self._numbers)}").mkdir()
             data = SplitSummary.read(split)
             places = list(map(str, source.logs))
             write_ingest_log(folder, split, read_part(split, "train"), data.label, places, source.past)
@@ -215,7 +215,7 @@ def test_late_clicks_are_learnt_once(tmp_path, name, config):
     assert set(logs.retrain()[800:]) == logs.late_clicks
     assert {item for item, count in logs.trained.items() if count > 1} == logs.late_clicks
     logs.write(name, first[::-1])
-    # With an id, the ledger cannot show that the other values are the same.
+    # With an id, the ingest log cannot show that the other values are the same.
     assert (logs.retrain(), logs.refusal.has_corrections) == (None, "id" in config)
 
 
@@ -256,12 +256,12 @@ def test_a_file_that_is_overwritten_or_rotated_loses_no_new_row(logs, caplog):
 
 
 def test_a_file_too_old_for_hashes_is_judged_by_its_times(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "REMEMBERED_ROWS", 100)
+    monkeypatch.setattr(ingest_log, "REMEMBERED_ROWS", 100)
     logs = Logs(tmp_path)
     logs.write("1.csv", logs.rows(500, 0))
     logs.write("2.csv", logs.rows(500, 500))
     logs.retrain()
-    assert (logs.past.folder / ledger.HASHES).stat().st_size == 128 + 8 * 300
+    assert (logs.past.folder / ingest_log.HASHES).stat().st_size == 128 + 8 * 300
     logs.write("1.csv", logs.files["1.csv"] + logs.rows(300, 1000))
     logs.retrain()
     assert logs.trained + logs.held_out == Counter(item for rows in logs.files.values() for item, _ in rows)

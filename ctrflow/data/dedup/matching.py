@@ -113,7 +113,7 @@ class Matcher:
             yield positions[outdated], RowStatus.RELABELLED
 
     def _linked_runs(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the indices of an earlier and a later run, for runs of one identity in overlapping files."""
+        """Returns pairs of an earlier and a later run that have one identity, and whose files overlap."""
         runs = self._bucket.runs
         original = self._originals[runs.file]
         earlier, later = runs.neighbours()

@@ -1,4 +1,4 @@
-"""The files that a model has not seen, less those that are still being written."""
+"""Finding the log files that a model has not seen, apart from those that are still being written."""
 
 import logging
 import time
@@ -16,52 +16,64 @@ from ctrflow.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# A file that is cut short may have a writer that pauses. After this long, it is bad input.
+# A file that is cut short may have a writer that pauses. After this long, the file is bad input.
 WRITING_SECONDS = 600
 
 
 class Arrivals(NamedTuple):
-    source: Source  # every file that is complete, as it is now
-    new: tuple[DataFile, ...]
-    unfinished: tuple[DataFile, ...]
+    """The state of the log files at the start of a retrain."""
+
+    source: Source  # all the log files that are complete
+    new: tuple[DataFile, ...]  # the complete files that the model has not seen
+    unfinished: tuple[DataFile, ...]  # the files that are still being written
 
 
 def find_arrivals(
     source: Source, seen: Collection[str], settle: float, columns: Sequence[Column]
 ) -> Arrivals:
-    """`seen` are keys of files. `columns` are those that the logs must have."""
+    """Finds the complete files whose keys are not among those `seen`.
+
+    It first waits until every file is `settle` seconds old, to notice files that still grow. `columns` are
+    the columns that the logs must have.
+    """
     ages = {file: file.age() for file in source.logs}
     time.sleep(min(max([0, *(settle - age for age in ages.values())]), settle))
     recent = [file for file, age in ages.items() if age < max(WRITING_SECONDS, settle)]
     growing = {file for file in recent if source.has_changed(file)}
-    still = source.only([file for file in source.logs if file not in growing])
-    unseen = {still.key(file): file for file in reversed(still.logs) if still.key(file) not in seen}
-    last_seen = next((file for file in reversed(still.logs) if still.key(file) in seen), None)
+    stable = source.only([file for file in source.logs if file not in growing])
+    unseen = {stable.key(file): file for file in reversed(stable.logs) if stable.key(file) not in seen}
+    last_seen = next((file for file in reversed(stable.logs) if stable.key(file) in seen), None)
     fresh = (file for file in unseen.values() if file in recent)
-    cut = {file for file in fresh if _is_cut_short(file, last_seen, source, columns)}
-    for file in (unfinished := tuple(file for file in source.logs if file in growing | cut)):
+    cut_short = {file for file in fresh if _is_cut_short(file, last_seen, source, columns)}
+    for file in (unfinished := tuple(file for file in source.logs if file in growing | cut_short)):
         log.warning("Warning: %s seems to be still being written, so it is left for the next run.", file)
-    new = tuple(file for file in reversed(unseen.values()) if file not in cut)
-    return Arrivals(still.only([file for file in still.logs if file not in cut]), new, unfinished)
+    new = tuple(file for file in reversed(unseen.values()) if file not in cut_short)
+    return Arrivals(stable.only([file for file in stable.logs if file not in cut_short]), new, unfinished)
 
 
-def increment(arrivals: Arrivals, past: Past) -> Source:
-    """The files with rows that were held out, and then the new ones. Reading it leaves trained rows out."""
-    source, entries = arrivals.source, past.entries
-    past = replace(
-        past,
+def increment(arrivals: Arrivals, history: Past) -> Source:
+    """Returns the source for a retrain: the files with rows that were held out, and then the new files.
+
+    The source carries `history`, so that splitting it leaves the trained rows out.
+    """
+    source, entries = arrivals.source, history.entries
+    history = replace(
+        history,
         present={source.key(file): str(file) for file in source.logs},
         unfinished=frozenset(map(str, arrivals.unfinished)),
     )
     known = {source.key(file): file for file in source.logs if source.key(file) in entries}
-    again = [known[key] for key, entry in entries.items() if key in known and entry.is_unfinished]
-    return source.only([*again, *arrivals.new], past)
+    unfinished = [known[key] for key, entry in entries.items() if key in known and entry.is_unfinished]
+    return source.only([*unfinished, *arrivals.new], history)
 
 
 def _is_cut_short(
     file: DataFile, earlier: DataFile | None, source: Source, columns: Sequence[Column]
 ) -> bool:
-    """Some exporters write no last line end, so that alone counts only if an `earlier` file has one."""
+    """Returns whether a file seems to end in the middle of being written.
+
+    Some exporters write no last line end, so a missing one is enough only if the `earlier` file has one.
+    """
     try:
         start, end = file.ends()
         if start == b"PAR1":

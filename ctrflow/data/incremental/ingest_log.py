@@ -1,7 +1,7 @@
-"""Which rows of which files a model has been trained on, so that none is lost and none is learnt twice.
+"""The ingest log, which records the rows that a model was trained on, so that none is lost or learnt twice.
 
-A file is known by its bytes, so renaming it changes nothing. Its trained rows are known by their identities,
-so dedup.py also finds them in any other file.
+A file is known by its bytes, so renaming it changes nothing. Trained rows are known by their identities, so
+`ctrflow.data.dedup` also finds them in any other file.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,30 +18,34 @@ from ctrflow.data.dedup.runs import UNKNOWN_LABEL
 from ctrflow.data.values.columns import Column
 from ctrflow.records import Record, StoredRecord
 
-HASHES, LABELS = "trained-rows.npy", "trained-labels.npy"
-RELABELLED = "relabelled.npy"  # in a split: the places in the earlier ledger's LABELS that it corrected
-# Of the newest files, at 9 bytes each. Files with rows still to train on always keep theirs.
+HASHES, LABELS = "trained-rows.npy", "trained-labels.npy"  # a uint64 and a uint8 for each trained row
+RELABELLED = "relabelled.npy"  # in a split's folder: the indices in the earlier LABELS that it corrected
+# About this many rows of the newest files keep their hashes, at 9 bytes each. So do all the files that still
+# have rows to train on.
 REMEMBERED_ROWS = 1 << 25
 
 
 class IngestedFile(Record):
-    key: str  # of its bytes
-    place: str
-    trained: int  # its rows that were learnt from it, or from an earlier file that it continues
-    held_out: int  # read, and not trained on yet
-    copies: int = 0  # left out, since another file had them too. They may not have been trained on yet
-    start: int | None = None  # of its sorted hashes, unless they are forgotten
-    times: tuple[float, float] | None = None  # the first and last of the trained rows
-    is_gone: bool = False
+    """The ingest log's entry for one log file."""
+
+    key: str  # see `Source.key`
+    place: str  # its path or URL
+    trained: int  # rows that were learnt from this file, or from an earlier file that it continues
+    held_out: int  # rows that were read, but not trained on yet
+    copies: int = 0  # rows left out since another file had them too, which may not be trained on yet
+    start: int | None = None  # where its sorted hashes begin in HASHES, or None if they were dropped
+    times: tuple[float, float] | None = None  # the earliest and the latest time of the trained rows
+    is_gone: bool = False  # whether the file has been deleted or overwritten
     # The count of its rows and the sum of their hashes, by which a file that begins with them is known.
     checksum: tuple[int, int] | None = None
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether the next retrain must read its file again."""
+        """Whether the next retrain must read the file again."""
         return bool(self.held_out or self.copies)
 
-    def spanning(self, rows: pa.Table, time: Column | None) -> "IngestedFile":
+    def with_times_of(self, rows: pa.Table, time: Column | None) -> "IngestedFile":
+        """Returns this entry, with its `times` widened to cover those of `rows`."""
         if time is None:
             return self
         times = np.append(rows[time.key].to_numpy(), self.times or [])
@@ -49,64 +53,71 @@ class IngestedFile(Record):
 
 
 class IngestLog(StoredRecord):
+    """An entry for each file that a model or its ancestors have read. HASHES and LABELS lie beside it."""
+
     FILE: ClassVar[str] = "ledger.json"
     FORMAT: ClassVar[int] = 2  # 1 has no labels, checksums or data.id
 
-    columns: tuple[Column, ...]  # that tell rows apart, with the time
+    columns: tuple[Column, ...]  # the columns that, with the time, tell rows apart
     time: Column | None
-    declared: Identity | None = None  # by data.id, which then tells them apart instead
+    declared: Identity | None = None  # the identity from data.id, which is used instead if it is set
     entries: tuple[IngestedFile, ...]  # oldest first
 
     @property
     def identity(self) -> Identity:
+        """What makes two rows the same row. The stored hashes were made with this identity."""
         return self.declared or Identity(columns=self.columns, time=self.time)
 
 
 class IngestedRows(StoredRecord):
-    """What a split adds to the ledger. It lies in the split's folder."""
+    """What one split adds to the ingest log. The record lies in the split's folder."""
 
     FILE: ClassVar[str] = "reading.json"
 
-    ledger: IngestLog  # with an entry for each file, in order, that counts only this split's rows
+    ledger: IngestLog  # an entry for each file, in order, which counts only this split's rows
     continued: tuple[str | None, ...]  # for each file, the key of the earlier entry that it takes over
 
 
 @dataclass(frozen=True)
 class Past:
-    """What a model has learnt from."""
+    """The training history of the model that a retrain continues, and which of its files exist now."""
 
     model: str  # its bundle's digest
-    folder: Path  # that holds its ledger
-    tuned_until: float | None
-    present: Mapping[str, str] = field(default_factory=dict)  # the places of today's files, by key
-    unfinished: frozenset[str] = frozenset()  # the places of those that are still being written
+    folder: Path  # the folder that holds its ingest log
+    tuned_until: float | None  # the latest time among its train and validation rows
+    present: Mapping[str, str] = field(default_factory=dict)  # the path or URL of each current file, by key
+    unfinished: frozenset[str] = frozenset()  # the paths or URLs of files that are still being written
 
     @cached_property
     def ledger(self) -> IngestLog:
+        """The model's ingest log."""
         return IngestLog.read(self.folder)
 
     @cached_property
     def entries(self) -> dict[str, IngestedFile]:
+        """The ingest log's entries by their keys, oldest first."""
         return {entry.key: entry for entry in self.ledger.entries}
 
     @cached_property
     def by_place(self) -> dict[str, list[IngestedFile]]:
-        """The entries of the files that have had each name, newest first."""
+        """The entries of the files that have had each path or URL, newest first."""
         found: dict[str, list[IngestedFile]] = {}
         for entry in reversed(self.ledger.entries):
             found.setdefault(entry.place, []).append(entry)
         return found
 
     def hashes(self, entry: IngestedFile) -> np.ndarray:
+        """Returns the sorted uint64 identities of an entry's trained rows, or none if they were dropped."""
         return self._stored(HASHES, entry, np.uint64)
 
     def labels(self, entry: IngestedFile) -> np.ndarray:
+        """Returns the uint8 label for each of `hashes(entry)`. In format 1, all are UNKNOWN_LABEL."""
         if not (self.folder / LABELS).exists():
             return np.broadcast_to(np.uint8(UNKNOWN_LABEL), len(self.hashes(entry)))
         return self._stored(LABELS, entry, np.uint8)
 
     def has_trained(self, rows: pa.Table) -> np.ndarray:
-        """Whether the model was trained on a row of the same identity, as far as the ledger remembers."""
+        """Returns, for each checked row, whether the ingest log has a trained row of the same identity."""
         hashes, found = self.ledger.identity.of(rows), np.zeros(len(rows), bool)
         for known in filter(len, map(self.hashes, self.ledger.entries)):
             found |= known[np.minimum(np.searchsorted(known, hashes), len(known) - 1)] == hashes
@@ -124,55 +135,72 @@ def write_ingest_log(
     train: Iterator[pa.Table],
     label: Column,
     places: Sequence[str],
-    past: Past | None,
+    history: Past | None,
 ) -> None:
-    """The ledger of `past`, with the `train` rows of `split` added. `places` name the split's files."""
-    reading, (earlier, present) = IngestedRows.read(split), (past.entries, past.present) if past else ({}, {})
-    read, firsts = reading.ledger, dict[str, int]()  # of files with the same bytes, the first has the rows
-    for number, entry in enumerate(read.entries):
+    """Writes to `folder` the ingest log of `history`, with the train rows of `split` added.
+
+    `train` yields those rows in order. `places` are the paths or URLs of the split's log files.
+    """
+    added = IngestedRows.read(split)
+    current, earlier = added.ledger, history.entries if history else {}
+    firsts: dict[str, int] = {}  # of files with the same bytes, the first has the rows
+    for number, entry in enumerate(current.entries):
         firsts.setdefault(entry.key, number)
-    inherited = {key: earlier.get(reading.continued[number] or "") for key, number in firsts.items()}
-    entries = {
-        key: entry.model_copy(update={"is_gone": key not in present, "place": present.get(key, entry.place)})
-        for key, entry in earlier.items()
-        if key not in firsts and key not in reading.continued
-    }
+    inherited = {key: earlier.get(added.continued[number] or "") for key, number in firsts.items()}
+
+    entries = _untouched_entries(history, {*firsts, *added.continued}) if history else {}
     for key, number in firsts.items():
-        entry, before = read.entries[number], inherited[key]
+        entry, before = current.entries[number], inherited[key]
         totals = {"trained": entry.trained + before.trained, "times": before.times} if before else {}
         entries[key] = entry.model_copy(update={"place": places[number], **totals})
+
     starts = _starts([entry for key, entry in entries.items() if key in firsts or entry.start is not None])
     size, relabelled = sum(entries[key].trained for key in starts), np.load(split / RELABELLED)
     for name, kind in ((HASHES, np.uint64), (LABELS, np.uint8)):
         np.lib.format.open_memmap(folder / name, "w+", kind, (size,))
 
-    def remembered(entry: IngestedFile) -> tuple[np.ndarray, np.ndarray]:
-        assert past
-        labels, start = np.array(past.labels(entry)), entry.start or 0
+    def earlier_rows(entry: IngestedFile) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the hashes of an earlier entry, and its labels with this split's corrections."""
+        assert history
+        labels, start = np.array(history.labels(entry)), entry.start or 0
         labels[relabelled[(start <= relabelled) & (relabelled < start + len(labels))] - start] ^= 1
-        return past.hashes(entry), labels
-
-    def store(key: str, hashes: np.ndarray, labels: np.ndarray) -> None:
-        order = np.argsort(hashes, kind="stable")
-        for name, values in ((HASHES, hashes), (LABELS, labels)) if len(order) else ():
-            np.load(folder / name, mmap_mode="r+")[starts[key] : starts[key] + len(order)] = values[order]
+        return history.hashes(entry), labels
 
     for key in starts.keys() - firsts.keys():
-        store(key, *remembered(earlier[key]))
-    for entry, tables in zip(read.entries, _by_file(train, [e.trained for e in read.entries]), strict=True):
+        _store_rows(folder, starts[key], *earlier_rows(earlier[key]))
+    tables_by_file = _by_file(train, [entry.trained for entry in current.entries])
+    for number, (entry, tables) in enumerate(zip(current.entries, tables_by_file, strict=True)):
         key, before = entry.key, inherited[entry.key]
-        pieces = [remembered(before)] if before else []
+        pieces = [earlier_rows(before)] if before else []
         for table in tables:
-            entries[key] = entries[key].spanning(table, read.time)
-            pieces += [(read.identity.of(table), table[label.key].to_numpy())] if key in starts else []
-        if key in starts and pieces and entry is read.entries[firsts[key]]:
-            store(key, *map(np.concatenate, zip(*pieces, strict=True)))
+            entries[key] = entries[key].with_times_of(table, current.time)
+            if key in starts:
+                pieces.append((current.identity.of(table), table[label.key].to_numpy()))
+        if key in starts and pieces and number == firsts[key]:
+            _store_rows(folder, starts[key], *map(np.concatenate, zip(*pieces, strict=True)))
     placed = (entry.model_copy(update={"start": starts.get(key)}) for key, entry in entries.items())
-    read.model_copy(update={"entries": tuple(placed)}).write(folder)
+    current.model_copy(update={"entries": tuple(placed)}).write(folder)
+
+
+def _untouched_entries(history: Past, replaced: set[str | None]) -> dict[str, IngestedFile]:
+    """Returns the earlier entries whose keys are not `replaced`, updated with where their files are now."""
+    present = history.present
+    return {
+        key: entry.model_copy(update={"is_gone": key not in present, "place": present.get(key, entry.place)})
+        for key, entry in history.entries.items()
+        if key not in replaced
+    }
+
+
+def _store_rows(folder: Path, start: int, hashes: np.ndarray, labels: np.ndarray) -> None:
+    """Writes one entry's rows into HASHES and LABELS, sorted by hash."""
+    if len(order := np.argsort(hashes, kind="stable")):
+        for name, values in ((HASHES, hashes), (LABELS, labels)):
+            np.load(folder / name, mmap_mode="r+")[start : start + len(order)] = values[order]
 
 
 def _starts(entries: Sequence[IngestedFile]) -> dict[str, int]:
-    """Where the hashes of each entry that keeps them go."""
+    """Returns where each entry's hashes begin in HASHES. Entries that drop their hashes are left out."""
     starts, size = {}, 0
     for entry in reversed(entries):
         if (entry.is_unfinished and not entry.is_gone) or size < REMEMBERED_ROWS:
@@ -181,7 +209,7 @@ def _starts(entries: Sequence[IngestedFile]) -> dict[str, int]:
 
 
 def _by_file(tables: Iterator[pa.Table], sizes: Sequence[int]) -> Iterator[Iterator[pa.Table]]:
-    """Each must be used up before the next."""
+    """Cuts a stream of tables into one stream for each of `sizes`. Each must be used up before the next."""
     rest = pa.table({})
 
     def take(size: int) -> Iterator[pa.Table]:

@@ -1,4 +1,4 @@
-"""Telling whether a column holds times, and how fit it is to split by."""
+"""Telling whether a column holds times, and how well it would serve to split by."""
 
 import re
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from ctrflow.data.values.times import LATEST, to_times
 _WORDS = {"time", "timestamp", "stamp", "ts", "date", "datetime", "dt", "at", "hour", "day", "epoch", "when"}
 _OF_THE_EVENT = {"time", "timestamp", "ts", "datetime", "event", "impression", "request", "log"}
 _OF_SOMETHING_ELSE = r"birth|dob|born|sign|regist|join|releas|launch|first|last|expir|start|end|publish|since"
+# Patterns of dates that are written as one number, by their count of digits.
 _PACKED = {
     8: ("%Y%m%d", "%y%m%d%H"),
     10: ("%Y%m%d%H",),
@@ -26,15 +27,21 @@ _SINCE_1990 = 6.3e8
 
 
 class Dates(NamedTuple):
+    """A sampled column, read as times."""
+
     seconds: np.ndarray  # NaN for a null
     time_format: str | None
-    is_real: bool = True  # and not only in order
-    doubt: str = ""
+    is_real: bool = True  # whether these are seconds since 1970, and not a counter that is merely in order
+    doubt: str = ""  # what the user should check, if anything
 
 
 def read_dates(
     name: str, words: set[str], texts: Sequence[str | None], numbers: np.ndarray | None
 ) -> Dates | None:
+    """Returns the column as times, or None if it holds none.
+
+    `words` are the words of the column's name. `numbers` are its values if it is numeric, and otherwise None.
+    """
     if numbers is None:
         return _from_text(name, texts)
     known, is_named = numbers[~np.isnan(numbers)], bool(words & _WORDS)
@@ -58,7 +65,7 @@ def read_dates(
 
 
 def why_unfit(name: str, dates: Dates) -> str | None:
-    """For splitting by."""
+    """Returns why the rows cannot be split by this column, or None if they can."""
     is_null = np.isnan(dates.seconds)
     if is_null.mean() > MAX_BAD_SHARE:
         return f"is null in {is_null.mean():.0%} of the rows"
@@ -68,6 +75,7 @@ def why_unfit(name: str, dates: Dates) -> str | None:
 
 
 def fitness(name: str, words: set[str], dates: Dates) -> float:
+    """Returns a score that is higher the more the column looks like the time of the logged event."""
     seconds = dates.seconds[~np.isnan(dates.seconds)]
     is_in_order = (np.diff(seconds) >= 0).mean() > 0.95
     is_of_other = re.search(_OF_SOMETHING_ELSE, name.lower()) is not None
@@ -81,7 +89,7 @@ def fitness(name: str, words: set[str], dates: Dates) -> float:
 
 
 def follows_time(values: Sequence[Any], dates: Dates) -> bool:
-    """Whether each value has one stretch of time to itself, as the day of a partition has."""
+    """Returns whether each value has one stretch of time to itself, as the day of a partition has."""
     ordered = [
         values[row] for row in np.argsort(dates.seconds, kind="stable") if not np.isnan(dates.seconds[row])
     ]
@@ -90,7 +98,7 @@ def follows_time(values: Sequence[Any], dates: Dates) -> bool:
 
 
 def calendar_parts(dates: Dates) -> list[str]:
-    """Those whose every value training would see."""
+    """Returns which of "hour" and "weekday" the times span enough to be learnt from."""
     seconds = dates.seconds[~np.isnan(dates.seconds)]
     if not dates.is_real:
         return []

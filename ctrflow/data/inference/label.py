@@ -1,4 +1,4 @@
-"""Reading a sample's labels, and finding which values are clicks where that is plain."""
+"""Reading a sample's labels, and guessing which values are clicks."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -15,13 +15,16 @@ from ctrflow.errors import InputError, quote
 
 
 class LabelGuess(NamedTuple):
+    """A sample's label column, read as clicks."""
+
     clicks: np.ndarray  # 1, 0, or NaN for a row without a label
-    positive: tuple[str, ...] | None
-    doubt: str
-    unread: str  # the values of those rows
+    positive: tuple[str, ...] | None  # the value for data.positive, if one is needed
+    doubt: str  # what the user should check, if anything
+    unread: str  # the values of the rows without a label, listed for a message
 
 
-def guess_label(sample: Sample, named: list[str] | None) -> LabelGuess:
+def guess_label(sample: Sample, given_positive: list[str] | None) -> LabelGuess:
+    """Reads the labels, guessing which values are clicks unless those are given. May raise InputError."""
     file, column = str(sample.first), sample.label
     try:
         texts = ["" if (text := text_of(value)) in NULLS else text for value in sample.columns[sample.label]]
@@ -35,8 +38,8 @@ def guess_label(sample: Sample, named: list[str] | None) -> LabelGuess:
             column=column,
         )
     counts = Counter(filter(None, texts))
-    positive, doubt = tuple(named) if named else None, ""
-    if not named and any(np.isnan(_read(text, None)) for text in counts):
+    positive, doubt = tuple(given_positive) if given_positive else None, ""
+    if not given_positive and any(np.isnan(_read(text, None)) for text in counts):
         numbers = [parse_number(text) for text in counts]
         commonest = parse_number(counts.most_common(1)[0][0])
         if (
@@ -54,7 +57,9 @@ def guess_label(sample: Sample, named: list[str] | None) -> LabelGuess:
         _listed([text for text, _ in counts.most_common()]),
     )
     if np.isnan(clicks).mean() > MAX_BAD_SHARE or len(np.unique(clicks[~np.isnan(clicks)])) < 2:
-        fault = "--positive does not tell clicks from other rows" if named else "this is no binary label"
+        fault = (
+            "--positive does not tell clicks from other rows" if given_positive else "this is no binary label"
+        )
         advice = "Name each value that is a click with its own --positive, or give a test such as '>=4'."
         raise InputError(
             f"{fault}. It holds {holds}.", advice if len(counts) > 1 else "", file=file, column=column

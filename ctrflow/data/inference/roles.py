@@ -1,4 +1,4 @@
-"""Each column's role, with the reason for it."""
+"""Guessing each column's role from a sample, with a reason that the user can check."""
 
 import re
 from collections import Counter
@@ -21,7 +21,7 @@ from ctrflow.data.values.ids import read_bag, read_id
 from ctrflow.data.values.numbers import MAX_MAGNITUDE, parse_number
 from ctrflow.errors import quote
 
-FEW_VALUES = 24
+FEW_VALUES = 24  # whole numbers with at most this many values are categories
 _ID_WORDS = (
     "id ids uid uuid key code type kind category cat cate class group segment zip postcode user item ad "
     "adgroup campaign creative advertiser publisher site app device movie product sku brand shop store "
@@ -33,7 +33,7 @@ _AMOUNT_WORDS = (
     "visits weight width year years"
 )
 _NO_CALENDAR = "it holds times, but of too few days or hours to learn hours or weekdays from"
-_SIGNS_FOR_NOTHING = {
+_NULL_SPELLINGS = {
     "?",
     "-",
     "--",
@@ -51,27 +51,34 @@ _SIGNS_FOR_NOTHING = {
 
 @dataclass(frozen=True)
 class Guess:
+    """What one column seems to be."""
+
     role: RoleName | None  # None leaves the column out
-    why: str
-    options: dict[str, Any] = field(default_factory=dict)
-    dates: Dates | None = None
-    nulls: frozenset[str] = frozenset()  # further spellings
-    ids: frozenset[str] = frozenset()
+    why: str  # the comment in the drafted config
+    options: dict[str, Any] = field(default_factory=dict)  # the feature's options in the config
+    dates: Dates | None = None  # set if the column holds times
+    nulls: frozenset[str] = frozenset()  # spellings of null to add to data.nulls
+    ids: frozenset[str] = frozenset()  # the distinct ids in the sample
 
 
 def words_of(name: str) -> set[str]:
-    words = set(_in_words(name))
+    """Returns the lower-case words of a column's name. A name such as userid also gives "id"."""
+    words = set(_split_words(name))
     stems = {word[:-2] for word in words if word.endswith("id")} & set(_ID_WORDS.split())  # as in userid
     return words | {"id"} if stems else words
 
 
-def _in_words(name: str) -> list[str]:
+def _split_words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def guess_role(
     name: str, values: list[Any], labels: np.ndarray, sample: Sample, decimal: str | None
 ) -> Guess:
+    """Guesses the role of the column with these sampled `values`. `labels` has a 0 or 1 for each value.
+
+    `decimal` is the decimal mark, if the user has named one.
+    """
     try:
         if any(isinstance(value, list) for value in values):
             return _bag(name, values, "|", labels)
@@ -114,7 +121,7 @@ def _from_texts(
         return _bag(name, texts, separator, labels)
     # A small sample of many users has few repeats too, so only a sample of everything may have any.
     is_unique = known >= 50 and len(counts) >= known * (0.98 if sample.rows == sample.rows_read else 0.9999)
-    if numbers is None and len(counts) > FEW_VALUES and (example := _dressed_number(counts)):
+    if numbers is None and len(counts) > FEW_VALUES and (example := _example_among_numbers(counts)):
         return Guess(
             None, f"it holds numbers among other text, such as {quote(example, 24)}. Clean it to use it"
         )
@@ -135,7 +142,7 @@ def _from_texts(
 def _as_numbers(
     name: str, texts: list[str | None], counts: Counter[Any], sample: Sample, decimal: str | None
 ) -> tuple[np.ndarray | None, frozenset[str]]:
-    """If it is numeric: its values, and the odd texts in it that seem to stand for nothing."""
+    """Returns the column's numbers, or None if it is not numeric, and its texts that seem to mean null."""
     distinct = plain = list(counts)
     if (
         sample.separator
@@ -146,7 +153,7 @@ def _as_numbers(
         plain = Decimals(sample.first, sample.separator, decimal).rewrite(cells, rows)[name].to_pylist()
     parsed = dict(zip(distinct, map(parse_number, plain), strict=True))
     odd = [text for text, number in parsed.items() if number is None or not abs(number) <= MAX_MAGNITUDE]
-    unexplained = sum(counts[text] for text in odd if text.lower() not in _SIGNS_FOR_NOTHING)
+    unexplained = sum(counts[text] for text in odd if text.lower() not in _NULL_SPELLINGS)
     are_words = all(text.lower() in ("true", "false") for text in distinct)
     if are_words or len(odd) > 5 or len(odd) >= len(distinct) - len(odd) or unexplained > 0.01 * len(texts):
         return None, frozenset()
@@ -162,6 +169,7 @@ def _is_id(
     groups: np.ndarray,
     labels: np.ndarray,
 ) -> tuple[bool, str]:
+    """Returns whether a numeric column holds ids and not amounts, and the reason."""
     known = numbers[~np.isnan(numbers)]
     amount = False, f"from {known.min():,.10g} to {known.max():,.10g}"
     if known.min() in (-99, -999, -9999) and known[known > known.min()].min(initial=0) >= 0:
@@ -176,7 +184,7 @@ def _is_id(
         return True, "ids by the column's name"
     if words & set(_AMOUNT_WORDS.split()) or re.fullmatch(r"I\d+", name):
         return amount
-    if set(_in_words(name)[-1:]) & set(_ID_WORDS.split()):  # user, but not user_followers
+    if set(_split_words(name)[-1:]) & set(_ID_WORDS.split()):  # user, but not user_followers
         return True, "ids by the column's name"
     distinct = np.unique(known)
     if len(distinct) <= FEW_VALUES:
@@ -195,8 +203,8 @@ def _is_id(
     return (True, "spread as evenly as ids") if is_even else amount
 
 
-def _dressed_number(counts: Counter[Any]) -> str | None:
-    """An example, if most values are fractions or have a unit, and yet the column is not all numbers."""
+def _example_among_numbers(counts: Counter[Any]) -> str | None:
+    """Returns a value that is no number, if most of the column's values are fractions or have a unit."""
     amount = r"[$\u20ac\xa3\xa5] ?-?[\d,.]+|-?[\d,.]+ ?[$\u20ac\xa3%]|-?[\d,.]+ [A-Za-z]{1,3}|-?\d+\.\d+"
     if 2 * sum(re.fullmatch(amount, text) is not None for text in counts) < len(counts):
         return None
@@ -204,6 +212,7 @@ def _dressed_number(counts: Counter[Any]) -> str | None:
 
 
 def _bag_separator(counts: Counter[Any]) -> str | None:
+    """Returns the separator between a bag's ids, or None if the texts are not bags."""
     total = sum(counts.values())
     if all(text.startswith("[") and text.endswith("]") for text in counts) and any("," in t for t in counts):
         return "|"

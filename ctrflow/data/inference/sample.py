@@ -1,4 +1,4 @@
-"""A seeded sample of raw rows, from across the files."""
+"""Drawing a seeded sample of raw rows from across the files."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from ctrflow.data.values.columns import Column, fold
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
 
-MAX_BAD_SHARE = 0.01  # of rows, past which they are no slips, but the way the data is
+MAX_BAD_SHARE = 0.01  # beyond this share, bad rows are no slips, but the way that the data is
 MAX_FILES = 32
 MAX_READ_CELLS = 100_000_000
 MAX_ROWS, MAX_CELLS, MAX_BYTES = 50_000, 3_000_000, 32 << 20
@@ -28,21 +28,25 @@ MAX_MALFORMED = 100_000  # rows beyond MAX_BAD_SHARE, at which reading stops
 
 @dataclass(frozen=True)
 class Sample:
+    """Raw rows from which to guess a config."""
+
     columns: dict[str, list[Any]]  # Python values, with rows in the order of the files
     label: str  # as the files spell it
     left_out: dict[str, str]  # columns that cannot be read at all, and why
-    rows_read: int
+    rows_read: int  # how many rows the sample was drawn from
     is_all: bool  # whether every row was read
-    malformed: Quarantine
-    first: DataFile
+    malformed: Quarantine  # the rows that could not be cut into cells
+    first: DataFile  # the first file
     separator: str | None  # of the first file, if it is delimited
 
     @property
     def rows(self) -> int:
+        """The number of rows in the sample."""
         return len(self.columns[self.label])
 
 
 def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Sample:
+    """Samples the first rows of up to MAX_FILES files, within the limits on rows, cells and bytes."""
     chosen = np.unique(np.linspace(0, len(files) - 1, MAX_FILES).round().astype(int))
     opened = [RawFile(files[number], form, [label]) for number in chosen]
     for raw in reversed(opened):
@@ -52,26 +56,26 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
         raw.expect(every_name)
     names, left_out = _readable_names(opened)
     columns = [Column(name=name, role="categorical") for name in names]
-    room = max(min(MAX_ROWS, MAX_CELLS // len(names)), 1000)
+    most_rows = max(min(MAX_ROWS, MAX_CELLS // len(names)), 1000)
 
-    # The rows with the least random tickets are a fair sample of all that were read.
+    # Each row draws a random ticket. The rows with the lowest are a fair sample of all that were read.
     rng, malformed = np.random.default_rng(0), Quarantine(MAX_MALFORMED)
     pieces: list[tuple[np.ndarray, dict[str, Cells]]] = []
     chosen_tickets, chosen_bytes = np.empty(0), np.empty(0, np.int64)
-    bar, total, is_all = 1.0, 0, len(opened) == len(files)
+    threshold, total, is_all = 1.0, 0, len(opened) == len(files)
     for raw in opened:
         rows = 0
         for cells, numbers in _raw_rows(raw, columns, malformed):
             tickets = rng.random(len(numbers))
             sizes = np.zeros(len(numbers), np.int64) + sum(_cell_bytes(cells[name]) for name in names)
-            chosen_tickets = np.concatenate([chosen_tickets, tickets[tickets <= bar]])
-            chosen_bytes = np.concatenate([chosen_bytes, sizes[tickets <= bar]])
+            chosen_tickets = np.concatenate([chosen_tickets, tickets[tickets <= threshold]])
+            chosen_bytes = np.concatenate([chosen_bytes, sizes[tickets <= threshold]])
             order = np.argsort(chosen_tickets)
-            fitting = np.clip(np.searchsorted(chosen_bytes[order].cumsum(), MAX_BYTES, "right"), 1, room)
+            fitting = np.clip(np.searchsorted(chosen_bytes[order].cumsum(), MAX_BYTES, "right"), 1, most_rows)
             if fitting < len(order):
                 chosen_tickets, chosen_bytes = chosen_tickets[order[:fitting]], chosen_bytes[order[:fitting]]
-                bar = chosen_tickets[-1]
-            kept = np.flatnonzero(tickets <= bar)
+                threshold = chosen_tickets[-1]
+            kept = np.flatnonzero(tickets <= threshold)
             pieces.append((tickets[kept], {name: _take(cells[name], kept) for name in names}))
             if (rows := rows + len(numbers)) * len(names) > MAX_READ_CELLS / len(opened):
                 is_all = False
@@ -82,7 +86,7 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
     values: dict[str, list[Any]] = {name: [] for name in names}
     for tickets, piece in pieces:
         for name, some in piece.items():
-            some = _take(some, np.flatnonzero(tickets <= bar))
+            some = _take(some, np.flatnonzero(tickets <= threshold))
             values[name] += some if isinstance(some, list) else some.to_pylist()
     reader = opened[0].reader
     separator = reader.separator if isinstance(reader, DelimitedFile) else None
@@ -90,7 +94,7 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
 
 
 def _raw_rows(file: RawFile, columns: Sequence[Column], malformed: Quarantine) -> Iterator[RawRows]:
-    """A file that holds hardly anything but malformed rows is not read to its end."""
+    """Yields a file's raw rows, but gives up on a file that holds hardly anything but malformed rows."""
     try:
         for rows in file.raw_rows(columns, malformed):
             malformed.limit += math.ceil(MAX_BAD_SHARE * len(rows.numbers))
@@ -110,6 +114,7 @@ def _cell_bytes(cells: Cells) -> np.ndarray | int:
 
 
 def _readable_names(files: Sequence[RawFile]) -> tuple[list[str], dict[str, str]]:
+    """Returns the names of the columns that every file has once, and why each other one is left out."""
     folded = [[fold(name) for name in raw.names] for raw in files]
     names: dict[str, str] = {}
     left_out = {}

@@ -1,16 +1,19 @@
-"""What one column says about the label."""
+"""Measuring what one column says about the label.
+
+Throughout, `groups` numbers each row's value from 0, and `labels` has a 0 or 1 for each row.
+"""
 
 import numpy as np
 
 from ctrflow.data.auc import auc
 
 FOLDS = 5
-SMOOTHING = 5
-LEAK_AUC = 0.98
+SMOOTHING = 5  # how many rows the prior counts for in a group's click rate
+LEAK_AUC = 0.98  # a column that reaches this by itself is taken for a leak
 
 
 def in_bins(numbers: np.ndarray, bins: int = 32) -> np.ndarray:
-    """Quantile bins, from 1. NaN is in bin 0."""
+    """Returns each number's quantile bin, counted from 1. NaN is in bin 0."""
     known = numbers[~np.isnan(numbers)]
     edges = np.unique(
         np.quantile(known, np.linspace(0, 1, min(bins, len(known) // 20 + 2) + 1), method="lower")
@@ -19,7 +22,7 @@ def in_bins(numbers: np.ndarray, bins: int = 32) -> np.ndarray:
 
 
 def held_out_rates(groups: np.ndarray, labels: np.ndarray, prior: np.ndarray | None = None) -> np.ndarray:
-    """For each row, the click rate of its group in the other folds, drawn towards `prior`."""
+    """Returns each row's click rate among its group's rows in the other folds, smoothed towards `prior`."""
     folds, size = np.random.default_rng(0).integers(FOLDS, size=len(labels)), groups.max() + 1
     rows, clicks = (
         np.bincount(folds * size + groups, weights, FOLDS * size).reshape(FOLDS, size)
@@ -32,12 +35,16 @@ def held_out_rates(groups: np.ndarray, labels: np.ndarray, prior: np.ndarray | N
 def why_it_leaks(
     groups: np.ndarray, numbers: np.ndarray | None, is_set: np.ndarray, labels: np.ndarray
 ) -> str | None:
-    """`groups` are its values, numbered; `is_set` is where it is neither null nor its commonest value."""
-    readings = [held_out_rates(groups, labels)]
+    """Returns how the column gives the label away, or None if it does not.
+
+    `numbers` are the column's values if it is numeric. `is_set` marks the rows that are not null or, in a
+    column without nulls, the rows that lack its commonest value.
+    """
+    rankings = [held_out_rates(groups, labels)]
     if numbers is not None:
         order = np.nan_to_num(numbers, nan=-1e300)
-        readings += [held_out_rates(in_bins(numbers), labels), order, -order]
-    if (best := max(auc(scores, labels, 1 - labels) for scores in readings)) >= LEAK_AUC:
+        rankings += [held_out_rates(in_bins(numbers), labels), order, -order]
+    if (best := max(auc(scores, labels, 1 - labels) for scores in rankings)) >= LEAK_AUC:
         return f"it gives the label away: by itself it has an AUC of {best:.3f}"
     count = int(is_set.sum())
     if labels[is_set].all() and labels.mean() ** count < 1e-9 and count >= 0.02 * labels.sum():
@@ -46,8 +53,9 @@ def why_it_leaks(
 
 
 def values_beat_order(groups: np.ndarray, numbers: np.ndarray, labels: np.ndarray) -> bool | None:
-    """True if equal numbers have like labels beyond what their size explains, as ids do. False if only their
-    size tells, and None if neither does.
+    """Returns whether equal numbers have more alike labels than their size explains, as ids do.
+
+    The result is False if only the numbers' size tells of the label, and None if nothing does.
     """
     by_size = held_out_rates(in_bins(numbers, 16), labels)
     residuals = labels - by_size

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ctrflow.data.splitting.assignment import Part, show_time
+from ctrflow.data.splitting.assignment import Part
+from ctrflow.data.splitting.clocks import show_time
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.storage.dictionaries import counts, whole
 from ctrflow.data.values.columns import Column
@@ -18,7 +19,7 @@ from ctrflow.errors import quote
 
 PAGE_COLUMNS = 20
 MAX_COLUMNS = 60  # profile.json has them all
-COMMONEST = 6
+COMMONEST = 6  # how many of a categorical column's values are drawn
 _COMPARED: tuple[Part, ...] = ("train", "test")
 _COLOURS: dict[Part, str] = {"train": "C0", "validation": "C2", "test": "C1"}
 
@@ -26,8 +27,10 @@ _COLOURS: dict[Part, str] = {"train": "C0", "validation": "C2", "test": "C1"}
 def draw_profile(
     data: SplitSummary, columns: Sequence[Column], samples: Mapping[Part, pa.Table], folder: Path
 ) -> None:
+    """Writes click-rate.png and columns-<n>.png to `folder`, from a sample of each part."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # of users' scripts
+        # Users' names and values may be in scripts that the font lacks.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         _click_rate(data, samples).savefig(folder / "click-rate.png", dpi=90)
         for page, start in enumerate(range(0, min(len(columns), MAX_COLUMNS), PAGE_COLUMNS), 1):
             _page(columns[start : start + PAGE_COLUMNS], samples).savefig(
@@ -83,6 +86,7 @@ def _page(columns: Sequence[Column], samples: Mapping[Part, pa.Table]) -> Figure
 
 
 def _commonest(axes: Axes, cells: Mapping[Part, pa.Array]) -> None:
+    """Draws each part's share of rows for the commonest train values."""
     values = cells["train"].dictionary.take(np.argsort(-counts(cells["train"]), kind="stable")[:COMMONEST])
     for shift, (part, some) in zip((-0.2, 0.2), cells.items(), strict=True):
         places = pc.index_in(values, some.dictionary).fill_null(len(some.dictionary)).to_numpy()
@@ -94,7 +98,7 @@ def _commonest(axes: Axes, cells: Mapping[Part, pa.Array]) -> None:
 
 
 def _spread(axes: Axes, numbers: Mapping[Part, np.ndarray]) -> None:
-    """Shares of rows in 20 bins. A long tail gets a logarithmic axis."""
+    """Draws each part's share of rows in 20 bins. A long tail gets a logarithmic axis."""
     both = np.concatenate(list(numbers.values())).astype(float)
     low, middle, high = np.quantile(both, [0.001, 0.5, 0.999]) if len(both) else (0.0, 0.0, 1.0)
     edges = np.linspace(

@@ -19,19 +19,23 @@ from ctrflow.stages import run_stage
 
 SAMPLE_ROWS = 50_000
 SAMPLE_PARTITIONS = 16
-CELLS = 32  # that a column's values are put into, to measure its AUC
+AUC_GROUPS = 32  # how many groups a column's values are put into, to measure its AUC
 QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
 
 
 class ColumnProfile(Record):
+    """What one column looks like in a sample of one part."""
+
     column: Column
     null_share: float  # for a bag, the share that is empty
-    distinct: int  # in the sample
+    distinct: int  # the number of distinct values in the sample
     quantiles: tuple[float, ...]  # of numbers, or of bags' lengths; none for ids, or if all are null
     auc: float | None = None  # of predicting the label from this column alone
 
 
 class PartProfile(Record):
+    """What one part of a split looks like."""
+
     rows: int
     sampled_rows: int
     sampled_clicks: int = 0
@@ -40,6 +44,8 @@ class PartProfile(Record):
 
 
 class Profile(StoredRecord):
+    """The profiles of a split's train and test rows. A bundle keeps a copy, for the gate's data checks."""
+
     FILE: ClassVar[str] = "profile.json"
     FORMAT: ClassVar[int] = 2  # 1 has no AUCs
 
@@ -48,7 +54,7 @@ class Profile(StoredRecord):
 
 
 def profile_data(split: Path) -> Path:
-    """A folder with a Profile and its plots."""
+    """Runs the profile stage on a split, or reuses it. Returns a folder with a Profile and its plots."""
 
     def build(folder: Path) -> None:
         from ctrflow.data.profiling.plots import draw_profile  # Matplotlib is slow to import
@@ -74,7 +80,7 @@ def profile_data(split: Path) -> Path:
 
 
 def sample(split: Path, part: Part) -> pa.Table:
-    """Seeded, from partitions that are spread over the part."""
+    """Returns up to SAMPLE_ROWS seeded random rows, from partitions that are spread over the part."""
     paths, rng = partitions(split, part), np.random.default_rng(0)
     chosen = np.unique(np.linspace(0, len(paths) - 1, SAMPLE_PARTITIONS).round().astype(int))
     pieces = []
@@ -102,22 +108,22 @@ def _describe(column: Column, cells: pa.Array, labels: np.ndarray) -> ColumnProf
 
 
 def _grouped(column: Column, cells: pa.Array, numbers: np.ndarray) -> np.ndarray:
-    """Each row's group, up to CELLS: one of the commonest ids, or a range of `numbers`. Nulls are last."""
+    """Returns each row's group: one of the commonest ids, or a range of `numbers`. Nulls are in the last."""
     if column.role == "categorical":
-        groups = np.minimum(np.argsort(np.argsort(-counts(cells), kind="stable")), CELLS - 1)
-        return np.append(groups, CELLS)[positions(cells)]
-    groups = np.full(len(cells), CELLS)
+        groups = np.minimum(np.argsort(np.argsort(-counts(cells), kind="stable")), AUC_GROUPS - 1)
+        return np.append(groups, AUC_GROUPS)[positions(cells)]
+    groups = np.full(len(cells), AUC_GROUPS)
     if len(numbers):
-        edges = np.quantile(numbers, np.arange(1, CELLS) / CELLS, method="lower")
+        edges = np.quantile(numbers, np.arange(1, AUC_GROUPS) / AUC_GROUPS, method="lower")
         groups[cells.is_valid().to_numpy(zero_copy_only=False)] = np.searchsorted(edges, numbers)
     return groups
 
 
 def _held_out_auc(groups: np.ndarray, labels: np.ndarray) -> float | None:
-    """Each half of the rows is ranked by its groups' click rates in the other half, not by its own."""
+    """Returns the AUC of ranking each half of the rows by its groups' click rates in the other half."""
     halves = np.random.default_rng(0).integers(2, size=len(labels))
-    places = (halves * (CELLS + 1) + groups) * 2 + labels
-    tally = np.bincount(places, minlength=4 * (CELLS + 1)).reshape(2, -1, 2)  # [half, group, label]
+    places = (halves * (AUC_GROUPS + 1) + groups) * 2 + labels
+    tally = np.bincount(places, minlength=4 * (AUC_GROUPS + 1)).reshape(2, -1, 2)  # [half, group, label]
     if not tally.sum(axis=1).all():
         return None
     found = []

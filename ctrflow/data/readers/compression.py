@@ -1,4 +1,4 @@
-"""Compressed bytes, which are recognised by how they start and not by a file's name."""
+"""Decompressing files. The codec is recognised by the first bytes, and not by the file's name."""
 
 import io
 import re
@@ -18,11 +18,12 @@ _CODECS = {
 
 
 def codec_of(start: bytes) -> str | None:
+    """Returns Arrow's name for the codec that a file's first START_BYTES show, or None."""
     return next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None)
 
 
 def decompressed(file: Any) -> io.BufferedIOBase:
-    """A file that is not compressed is read as it is."""
+    """Returns a stream of a file's decompressed bytes. A file that is not compressed is read as it is."""
     raw = io.BufferedReader(_Forwards(file))
     if codec := codec_of(raw.peek(START_BYTES)):
         return io.BufferedReader(_Forwards(pa.CompressedInputStream(raw, codec)))

@@ -1,4 +1,4 @@
-"""Decimal commas and thousands separators in a delimited file, rewritten as plain numbers."""
+"""Rewriting a delimited file's decimal commas and thousands separators as plain numbers."""
 
 from collections import Counter, defaultdict
 
@@ -23,9 +23,11 @@ _READS_WITH = {".": _number(".", ","), ",": _number(",", ".")}
 
 
 class Decimals:
-    """Only 1,234 and 1.234 can be read in two ways. For those, `data.decimal` decides; or else the column's
-    other values, or the file's. Without any sign of commas, a point marks decimals, except in a file that
-    separates its cells by semicolons.
+    """Finds one file's decimal mark as its blocks are read. `setting` is `data.decimal`.
+
+    Only numbers like 1,234 and 1.234 can be read in two ways. For those, the setting decides, or else the
+    column's other values, or else the file's. Without any sign of commas, a point marks decimals, except in a
+    file that separates its cells by semicolons.
     """
 
     def __init__(self, file: DataFile, separator: str, setting: str | None) -> None:
@@ -36,7 +38,11 @@ class Decimals:
     def rewrite_block(
         self, block: bytes, cells: dict[str, pa.Array], ids: dict[str, pa.Array], numbers: np.ndarray
     ) -> dict[str, pa.Array]:
-        """The columns that change. `cells` are the numeric ones of this block, and `numbers` their rows."""
+        """Returns the columns of one block that need rewriting, rewritten.
+
+        `cells` are the block's numeric columns, `ids` its columns of single ids, and `numbers` its row
+        numbers.
+        """
         is_plain = b'"' not in block if self._separator == "," else b"," not in block
         if is_plain and (self._separator == "," or (self._separator != ";" and self._setting != ",")):
             for name in cells.keys() - self._used.keys() if b"." in block else ():
@@ -53,7 +59,7 @@ class Decimals:
         return changed
 
     def rewrite(self, cells: dict[str, pa.Array], numbers: np.ndarray) -> dict[str, pa.Array]:
-        """A row number of 0 is one that is not known."""
+        """Returns `cells` with plain numbers. `numbers` are the row numbers for messages, or 0 if unknown."""
         readings = {}
         for name, raw in cells.items():
             if is_text(text := single_values(raw)) and pc.match_substring_regex(text, "[.,]").true_count:
@@ -78,6 +84,7 @@ class Decimals:
         return cells
 
     def _decide(self, name: str, doubts: pa.Array) -> str | None:
+        """Returns the decimal mark for a column's values that read both ways, or None if it is unclear."""
         only_points, proofs = not pc.match_substring(doubts, ",").true_count, self._proofs[name]
         is_csv_with_points = self._separator == "," and only_points
         if self._setting == "." or (self._setting and not is_csv_with_points):

@@ -1,6 +1,6 @@
-"""Delimited text, as batches of raw cells.
+"""Reading delimited text, such as CSV, as batches of raw cells.
 
-Arrow parses a block whose every line is one row. It can neither number a malformed row nor tell a line
+Arrow parses a block whose every line is one row. Arrow can neither number a malformed row nor tell a line
 break in quotes from a quote left open, so any other block goes through Python's csv, row by row.
 """
 
@@ -31,6 +31,8 @@ _OPEN_QUOTE = "a quote is not closed on its line.", 'Quote the whole cell, and w
 
 
 class DelimitedFile:
+    """A delimited file whose header has been found. `wanted` and `optional` are as in `find_header`."""
+
     def __init__(
         self, file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]
     ) -> None:
@@ -41,7 +43,10 @@ class DelimitedFile:
         self._rows = self._empty_lines = self._empty_bytes = 0  # empty lines are numbered as rows too
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
-        """Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros."""
+        """Yields the raw cells of `columns`, each of which is given with its index in `names`.
+
+        Cells come as bytes, so that Arrow guesses no types and "007" keeps its zeros.
+        """
         if self._header.titles:
             tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
         places = sorted(set(columns.values()))
@@ -81,6 +86,7 @@ class DelimitedFile:
     def _parse_quickly(
         self, block: bytes, places: list[int], keeps_empty: bool
     ) -> tuple[list[pa.Array], np.ndarray] | None:
+        """Returns a block's columns and row numbers by Arrow, or None if some line is not exactly one row."""
         separator, width = self.separator.encode(), len(self.names)
         if b'"' in block and (
             len(separator) > 1 or re.search(rb"(^|\n|%b) +\"" % re.escape(separator), block)
@@ -131,7 +137,7 @@ class DelimitedFile:
         return [array.take(kept) for array in arrays], numbers[kept]
 
     def _doubtful_rows(self, arrays: list[pa.Array]) -> np.ndarray:
-        """Those whose first two cells are each empty, a column's name, or not ASCII, and so maybe one."""
+        """Returns the rows that may be empty or a repeated header, judging by their first two cells."""
         names, has_accents = pa.array(["", *self._folded]), not "".join(self.names).isascii()
 
         def is_doubtful(cells: pa.Array) -> np.ndarray:
@@ -141,7 +147,7 @@ class DelimitedFile:
         return np.flatnonzero(reduce(np.logical_and, map(is_doubtful, arrays[:2])))
 
     def _is_no_row(self, cells: list[str], keeps_empty: bool, row: int) -> bool:
-        """An empty line, or the header again, as when files were joined end to end."""
+        """Returns whether a line is empty, or the header again, as when files were joined end to end."""
         if not any(cell.strip() for cell in cells):
             return not (keeps_empty and max(len(cells), 1) == len(self.names))
         if len(self._folded) < 2 or ((last := fold(cells[-1])) and last not in self._folded):
@@ -159,7 +165,7 @@ class DelimitedFile:
     def _parse_slowly(
         self, block: bytes, places: list[int], keeps_empty: bool, is_last: bool, quarantine: Quarantine
     ) -> tuple[tuple[list[pa.Array], np.ndarray], bytes]:
-        """Also returns the lines of a last row that goes on in the next block."""
+        """Returns a block's columns and row numbers, and the lines of a row that the next block finishes."""
         lines = block.decode(errors="surrogateescape").split("\n")[:-1]
         rows, numbers, start = [], [], 0
         no_rows: set[str] = set()  # equal lines are judged once, since there may be millions
@@ -197,7 +203,7 @@ class DelimitedFile:
         self._empty_bytes += len(line) + 1
 
     def _next_row(self, lines: list[str], start: int) -> tuple[list[str], int]:
-        """Its cells and the line after it, which is past the end if a quote is still open there."""
+        """Returns a row's cells and the line after it, which is past the end if a quote is still open."""
         if '"' not in lines[start]:
             return lines[start].split(self.separator), start + 1
         stop = start
@@ -210,7 +216,7 @@ class DelimitedFile:
         return next(parse(following(), self.separator)), stop
 
     def _is_one_row(self, text: str, cells: list[str]) -> bool:
-        """Whether several lines are one well-formed row, and not rows that lie between two stray quotes."""
+        """Returns whether several lines are one well-formed row, and not rows between two stray quotes."""
         separator, width = re.escape(self.separator), len(self.names)
         cell = rf'(?: *"(?:[^"]|"")*+" *|(?:(?!{separator})[^"\n])*+)'
         if len(cells) != width or not re.fullmatch(rf"{cell}(?:{separator}{cell})*+", text):

@@ -1,4 +1,4 @@
-"""Rows held in memory, as a checked table."""
+"""Reading rows that are held in memory, such as records or a data frame."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,13 +14,13 @@ from ctrflow.data.values.packed_list import PackedList
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
 
-SOURCE = "The input"
+SOURCE = "The input"  # stands in messages where a file's name would
 
 
 def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] = ()) -> pa.Table:
-    """Takes a list of records, a dict of columns, or a pandas, Polars or Arrow frame.
+    """Returns a checked table from a list of records, a dict of columns, or a pandas, Polars or Arrow frame.
 
-    An `optional` column is in the table if the rows have it.
+    An `optional` column is in the table if the rows have it. The first bad value raises InputError.
     """
     names = [column.name for column in columns], [column.name for column in optional]
     raw = (from_records if isinstance(rows, list | tuple) else from_columns)(rows, *names)
@@ -31,6 +31,7 @@ def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] =
 
 
 def is_arrow(rows: Any) -> bool:
+    """Returns whether `rows` is a frame that gives Arrow data, and is not from pandas."""
     return hasattr(rows, "__arrow_c_stream__") and not _is_pandas(rows)
 
 
@@ -39,12 +40,14 @@ def _is_pandas(rows: Any) -> bool:
 
 
 def differing_lengths(raw: Mapping[str, Cells]) -> str:
+    """Returns the message for columns that differ in length."""
     lengths = {len(cells): name for name, cells in raw.items()}
     listed = ", ".join(f"{name} has {length}" for length, name in lengths.items())
     return f"{SOURCE}'s columns differ in length: {listed}."
 
 
 def from_records(rows: Sequence[Any], wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    """Returns the raw cells of a list of records: every wanted column, and the optional ones that occur."""
     names = _Names(wanted, optional)
     records = [names.match(record, row) for row, record in enumerate(rows, 1)]
     present = [name for name in optional if any(name in record for record in records)]
@@ -57,7 +60,7 @@ class _Names:
         self._needed, self._known = frozenset(wanted), frozenset([*wanted, *optional])
 
     def match(self, record: Any, row: int) -> Mapping[str, Any]:
-        """The record, with its values also under our names, if it nests them or uses another letter case."""
+        """Returns the record keyed by our names, even if it nests its values or uses another letter case."""
         if not isinstance(record, dict | Mapping):
             raise InputError("a record maps columns to values; this does not.", file=SOURCE, row=row)
         if record.keys() >= self._needed and (not self._optional or record.keys() <= self._known):
@@ -70,6 +73,7 @@ class _Names:
 
 
 def from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
+    """Returns the raw cells of a frame or a dict: every wanted column, and the optional ones that it has."""
     if _is_pandas(rows):
         names = list(rows.columns)
     elif isinstance(rows, Mapping):

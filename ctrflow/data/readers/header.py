@@ -16,19 +16,25 @@ SEPARATORS = (",", "\t", ";", "|", "::", "\x01", "^", " ")
 MAX_TITLE_LINES = 30
 STAND_IN = "\x1f"  # for a separator of several bytes, which neither Arrow nor csv takes
 
-# Process-wide, but only ever raised.
+# This limit is process-wide, so it is only ever raised.
 csv.field_size_limit(max(csv.field_size_limit(), 3 * MAX_ROW_BYTES))
 
 
 class Header(NamedTuple):
+    """How a delimited file is laid out."""
+
     names: list[str]
     separator: str
-    lines: int  # before the first row
-    titles: int = 0  # how many of those the user should be told of
+    lines: int  # how many lines come before the first row
+    titles: int = 0  # how many of those lines are a title, which the user is told of
 
 
 def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]) -> Header:
-    """The line with most of the wanted names. Otherwise `form.columns`, with all of `optional` or none."""
+    """Returns the layout in which a line near the top has most of the `wanted` names.
+
+    If no line has enough of them, the names are `form.columns`, with either all of the `optional` ones or
+    none.
+    """
     lines = _first_lines(file, form)
     given = form.columns or (CRITEO_COLUMNS if form.format == "criteo" else None)
     separators = list(dict.fromkeys([*filter(None, [form.separator]), *SEPARATORS]))
@@ -63,13 +69,14 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
 
 
 def split_line(line: str, separator: str) -> list[str]:
+    """Returns the trimmed cells of one line."""
     if line.count(separator) > 10 * MAX_COLUMNS:
         return [""] * (line.count(separator) + 1)
     return [cell.strip() for cell in next(parse(iter([line]), separator), [])]
 
 
 def parse(lines: Iterator[str], separator: str) -> Iterator[list[str]]:
-    """Rows as RFC 4180 has them, with spaces allowed before an opening quote."""
+    """Yields the rows of `lines` as RFC 4180 defines them, but allows spaces before an opening quote."""
     if len(separator.encode()) == 1:
         return csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
     rows = parse((line.replace(separator, STAND_IN) for line in lines), STAND_IN)

@@ -1,4 +1,7 @@
-"""JSON Lines, as batches of raw cells. Arrow's reader would round large ids, and refuse mixed types."""
+"""Reading JSON Lines as batches of raw cells.
+
+Arrow's own reader would round large ids, and refuse columns of mixed types.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +25,10 @@ MAX_BATCH_CELLS = 8 << 20  # a key that a row lacks takes no bytes of the file, 
 
 
 class JsonLinesFile:
-    """A key that a row lacks is null. Nested objects give columns such as `user.city`."""
+    """A JSON Lines file. A key that a row lacks is null, and nested objects give columns such as `user.city`.
+
+    `names` are the keys in the first blocks, which are read until all the `wanted` names have been seen.
+    """
 
     def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str]) -> None:
         self._file, self._encoding = file, form.encoding
@@ -43,6 +49,7 @@ class JsonLinesFile:
         self.names = list(names or wanted)
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
+        """Yields the raw cells of `columns`, each of which is given with its index in `names`."""
         exact = {self.names[place] for place in columns.values()}
         size = max(MAX_BATCH_CELLS // len(columns), 1)
         pieces = (
@@ -94,7 +101,10 @@ class JsonLinesFile:
 
 
 def flatten(record: dict[str, Any]) -> dict[str, Any]:
-    """The object stays too, so that a column which holds one is refused, and not taken for null."""
+    """Returns a record with a further key, such as `user.city`, for each field of a nested object.
+
+    The object stays too, so that a column which holds one is refused, and not taken for null.
+    """
     flat = dict(record)
     for key, value in record.items():
         if isinstance(value, dict):
@@ -103,7 +113,7 @@ def flatten(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_array(values: list[Any]) -> Cells:
-    """Where they are of one type, which Arrow holds without loss and checks faster."""
+    """Returns an Arrow array, which is checked faster, if the values have one type that it holds exactly."""
     if set(map(type, values)) - {type(None)} in ({str}, {int}, {float}):
         try:
             return pa.array(values)

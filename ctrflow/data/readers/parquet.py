@@ -28,7 +28,7 @@ _MAX_FIXED_BYTES = 64  # of a value of fixed length, which Arrow never keeps in 
 
 
 class ParquetFile:
-    """Structs give columns such as `user.city`."""
+    """A Parquet file. Structs give columns such as `user.city`."""
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
@@ -36,6 +36,7 @@ class ParquetFile:
             self.names = _flat(pq.read_schema(source).empty_table()).column_names
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
+        """Yields the raw cells of `columns`, each of which is given with its index in `names`."""
         names = {column.name: self.names[place] for column, place in columns.items()}
         rows = 0
         with self._file.seekable() as source:
@@ -46,7 +47,7 @@ class ParquetFile:
 
 
 def _tables(source: Any, names: Sequence[str]) -> Iterator[pa.Table]:
-    """These columns of the file, in flat tables of one chunk."""
+    """Yields these columns of the file, in flat tables of one chunk."""
     footer, wanted = pq.read_metadata(source), set(names)
     leaves = {
         number: leaf
@@ -93,7 +94,7 @@ def _is_small(group: pq.RowGroupMetaData, leaves: dict[int, pq.ColumnSchema]) ->
 def _read_in_steps(
     file: pq.ParquetFile, group: int, names: Sequence[str], most_rows: int
 ) -> Iterator[pa.Table]:
-    """The size of each step's rows decides how many the next one reads. Steps are joined up into batches."""
+    """Yields a row group in batches. The size of each step's rows decides how many the next step reads."""
     steps: list[pa.Table] = []
     rows = size = 0
     for step in map(pa.table, file.iter_batches(FIRST_STEP_ROWS, [group], names)):

@@ -42,20 +42,23 @@ class RawFile:
         self.names = [*self.reader.names, *self._constants]
 
     def expect(self, names: Iterable[str]) -> None:
-        """JSON writers leave nulls out, so a file may lack a key that its neighbours have."""
+        """Lets a JSON Lines file have these columns as nulls, since JSON writers leave null keys out."""
         if isinstance(self.reader, JsonLinesFile):
             known = set(map(fold, self.names))
             self.reader.names += [name for name in dict.fromkeys(names) if fold(name) not in known]
             self.names = [*self.reader.names, *self._constants]
 
     def present(self, columns: Sequence[Column]) -> list[Column]:
+        """Returns those of `columns` that the file has."""
         found = find_columns([column.name for column in columns], self.names, str(self.file))
         return [column for column in columns if column.name in found]
 
     def require(self, columns: Sequence[Column]) -> dict[str, int]:
+        """Returns each column's index in `names`, and raises InputError if one is missing."""
         return require_columns([column.name for column in columns], self.names, str(self.file))
 
     def raw_rows(self, columns: Sequence[Column], quarantine: Quarantine) -> Iterator[RawRows]:
+        """Yields batches of unchecked cells, including the columns that `key=value` folders give."""
         places, width = self.require(columns), len(self.reader.names)
         inside = {column: places[column.name] for column in columns if places[column.name] < width}
         constants = {
@@ -67,7 +70,7 @@ class RawFile:
             yield RawRows({**raw.cells, **repeated}, raw.numbers)
 
     def read(self, columns: Sequence[Column], quarantine: Quarantine | None = None) -> Iterator[CheckedRows]:
-        """Every row in order, a table at a time. Without a quarantine, the first bad row raises."""
+        """Yields every row in order, in checked batches. Without a quarantine, the first bad row raises."""
         quarantine = quarantine or Quarantine()
         non_clicks: dict[int, int] = {}
         for raw in self.raw_rows(columns, quarantine):
@@ -80,7 +83,7 @@ class RawFile:
     def _with_binary_labels(
         self, table: pa.Table, numbers: np.ndarray, label: Column, first_rows: dict[int, int]
     ) -> pa.Table:
-        """-1 is a non-click, unless the file has 0 for that, in which case it may mean "not known"."""
+        """Turns labels of -1 into 0. A file with both is refused, since -1 may then mean "not known"."""
         for value in {0, MINUS_ONE} - first_rows.keys():
             if (position := pc.index(table[label.key], value).as_py()) >= 0:
                 first_rows[value] = int(numbers[position])
@@ -99,6 +102,7 @@ class RawFile:
 def _open(
     file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]
 ) -> ParquetFile | JsonLinesFile | DelimitedFile:
+    """Returns the reader for the format that the file's first bytes show."""
     with file.stream() as stream:
         start = stream.read(1024)
     if start.startswith(b"PAR1"):

@@ -1,4 +1,4 @@
-"""A text file of any encoding and line end, as blocks of whole UTF-8 lines."""
+"""Reading a text file of any encoding and line end as blocks of whole UTF-8 lines."""
 
 import codecs
 import io
@@ -26,11 +26,11 @@ _MARKS = {
 
 
 class LineTooLong(Exception):
-    """The line after the last block is over the limit. Its reader knows which row that is."""
+    """The line after the last block is over the limit. The caller knows which row that is, and reports it."""
 
 
 def refuse_emptiness(file: DataFile, rows: int, empty_lines: int, empty_bytes: int) -> None:
-    """Readers call this after each block, with their counts so far."""
+    """Raises InputError if a file's counts so far are nearly all empty lines. Call it after each block."""
     if (
         empty_lines > MAX_EMPTY_LINES + EMPTY_LINES_PER_ROW * rows
         or empty_bytes > MAX_EMPTY_BYTES + EMPTY_BYTES_PER_ROW * rows
@@ -42,7 +42,7 @@ def refuse_emptiness(file: DataFile, rows: int, empty_lines: int, empty_bytes: i
 
 
 def blocks(file: DataFile, encoding: str | None, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-    """Each block ends with a line feed, which is the only line end in it."""
+    """Yields the file as UTF-8, in blocks of about `size` bytes. Every line ends with a single line feed."""
     rest = b""
     for piece, following in pairwise(chain(_pieces(file, encoding, size), [b""])):
         data = rest + piece
@@ -90,7 +90,7 @@ def _is_wide(encoding: str) -> bool:
 
 
 def _as_utf8(block: bytes, file: DataFile, encoding: str | None) -> bytes:
-    """Text that is mostly UTF-8 is UTF-8, and its few stray bytes are found later, with their rows."""
+    """Converts a block to UTF-8. If it is mostly UTF-8, its stray bytes are left to be reported by row."""
     if block.isascii():
         return block
     block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")

@@ -67,7 +67,7 @@ class DataFile:
         return str(list(map(self._details().get, _STAMPS)))
 
     def digest(self) -> str:
-        """Returns the SHA-256 of the file's bytes, or of an object store's checksum, which saves a download."""
+        """Returns the SHA-256 of the file's bytes, or, to save a download, of its store's checksum."""
         if is_url(self.url) and not self.is_on_the_web:
             details = self._details()
             if checksum := next(filter(None, map(details.get, _CHECKSUMS)), None):
@@ -154,7 +154,7 @@ class DataFile:
             raise
 
     def _digest_cache(self) -> Path | None:
-        """Returns the file that caches this content's digest, so that not every run reads all the old logs."""
+        """Returns where this content's digest is cached, so that a run need not read all the old logs."""
         if is_url(self.url):
             return None
         with self.naming_faults():

@@ -1,4 +1,4 @@
-"""The data files under a folder or a glob, here or in an fsspec file system."""
+"""Listing the data files under a folder or a glob, on this machine or in an fsspec file system."""
 
 import errno
 import glob
@@ -22,6 +22,7 @@ _WEB_SERVER = re.compile(r"https?://[^/]*")
 
 
 def list_local(pattern: Path, base: Path) -> list[str]:
+    """Returns the files that a path, folder or glob stands for. A relative pattern starts from `base`."""
     try:
         files = _match_local(pattern, base)
     except OSError as error:
@@ -50,10 +51,10 @@ def _match_local(pattern: Path, base: Path) -> list[str]:
 
 
 def list_remote(system: Any, pattern: str) -> dict[str, int | None]:
-    """Each file's size, if the listing gives it.
+    """Returns the files that a folder or glob stands for, each with its size if the listing gives it.
 
     fsspec's own glob and find pass over a folder that they fail to list, and its isfile takes an outage for a
-    missing file. A model would be trained on the rest without a word.
+    missing file. A model would then be trained on the other files without a warning.
     """
     parts = pattern.rstrip("/").split("/")
     fixed = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
@@ -73,7 +74,7 @@ def list_remote(system: Any, pattern: str) -> dict[str, int | None]:
                 yield name, entry
 
     def walk(folder: str, rest: Sequence[str]) -> Iterator[tuple[str, int | None]]:
-        """Once the `rest` of the pattern is used up, all below is wanted."""
+        """Yields the files that match the `rest` of the pattern. Once that is used up, every file matches."""
         is_deep = bool(rest) and rest[0] == "**"
         wanted = rest[is_deep:]
         for name, entry in entries(folder):
@@ -93,7 +94,10 @@ def list_remote(system: Any, pattern: str) -> dict[str, int | None]:
 
 
 def refuse_remote_tables(system: Any, files: Iterable[str], children: Mapping[str, set[str]] = {}) -> None:
-    """Looks in every folder above the files. `children` saves requests for those that were listed already."""
+    """Raises InputError if any folder above the files is a Delta Lake, Iceberg or Hudi table.
+
+    `children` has the names in the folders that were listed already, which saves requests.
+    """
 
     def names_in(folder: str, subfolder: str) -> list[str]:
         # A web server's index may leave out the names that start with a dot.
@@ -127,7 +131,7 @@ def _local_names(folder: Path, subfolder: str) -> list[str]:
 
 
 def _files_under(path: Path, seen: set[Path]) -> Iterator[Path]:
-    """Each once, also if a link such as `latest` leads to it again."""
+    """Yields each file once, even if a link such as `latest` leads to it again."""
     if (real := Path(os.path.realpath(path))) in seen:
         return
     seen.add(real)
@@ -140,6 +144,6 @@ def _files_under(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _is_bookkeeping(path: str, pattern: str) -> bool:
-    """Such as Spark's _SUCCESS and _temporary, and Merlin's schema, unless the pattern names them."""
+    """Returns whether a path is no data, as Spark's _SUCCESS is. A name in the pattern is always data."""
     parts = set(PurePosixPath(path).parts) - set(PurePosixPath(pattern).parts)
     return any(part == "schema.pbtxt" or (part.startswith((".", "_")) and "=" not in part) for part in parts)

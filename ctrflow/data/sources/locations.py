@@ -17,8 +17,6 @@ _UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload",
 class NoFiles(InputError):
     """No data file matches the path."""
 
-    pass
-
 
 def find_files(pattern: str, base: Path) -> list[DataFile]:
     """Returns the files that a name, folder, glob or URL stands for, in natural order.

@@ -1,4 +1,4 @@
-"""The features of Parquet that a team's own NVTabular workflow has encoded, from the schema saved with it."""
+"""Reading the features of NVTabular-encoded Parquet from the Merlin schema that was saved with it."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ MAX_SCHEMA_BYTES = 32 << 20  # enough for as many columns as a file may have
 
 
 def with_schema_features(config: Config, base: Path) -> Config:
-    """With `format: nvtabular` and no columns listed, the features that the schema tags."""
+    """Returns the config with the schema's features, if it has `format: nvtabular` and lists none itself."""
     if config.data.format != "nvtabular" or config.features.names:
         return config
     schema = schema_beside(find_files(config.data.path, base)[0])
@@ -25,12 +25,17 @@ def with_schema_features(config: Config, base: Path) -> Config:
 
 
 def schema_beside(file: DataFile) -> DataFile:
+    """Returns the schema file in the folder of a Parquet file. The schema may not exist."""
     start, _, rest = file.url.rpartition(file.name)
     return DataFile(start + SCHEMA + rest)
 
 
 def read_roles(schema: DataFile, leave_out: set[str | None]) -> dict[RoleName, dict[str, Any]]:
-    """Values are taken as they are. Columns that were encoded jointly share a table."""
+    """Returns the `features` section that a schema's tags call for, without the columns in `leave_out`.
+
+    Values are used as they are, since they are encoded already. Columns that were encoded jointly share a
+    table.
+    """
     try:
         with schema.stream() as stream:
             text = stream.read(MAX_SCHEMA_BYTES + 1)

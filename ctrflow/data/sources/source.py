@@ -1,4 +1,4 @@
-"""A config's raw files: finding them, and reading the logs' own columns from them."""
+"""All the raw files of a config: the logs and the side tables."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +17,8 @@ from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joi
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.locations import find_files
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.data.splitting.assignment import assign
-from ctrflow.data.splitting.clocks import find_spans
+from ctrflow.data.splitting.assignment import assign_parts
+from ctrflow.data.splitting.clocks import find_time_limits
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.values.checking import READINGS, CheckedRows
 from ctrflow.data.values.columns import (
@@ -34,25 +34,26 @@ from ctrflow.errors import InputError, TransientError, quote
 from ctrflow.stages import digest
 from ctrflow.threads import in_threads
 
-PREVIEW_CELLS = 10_000_000
-FILE_CELLS = 4096  # of the histogram of one file's times
+PREVIEW_CELLS = 10_000_000  # how many cells `preview` checks
+FILE_CELLS = 4096  # the most cells in the histogram of one file's times
 
 
 @dataclass(frozen=True)
 class Source:
-    """The raw files as they were at one moment."""
+    """A config's raw files, as they were at one moment."""
 
     config: DataConfig  # without the secrets of its URLs, so that messages can quote it
     logs: tuple[DataFile, ...]
     sides: tuple[SideFiles, ...]
-    stamps: dict[DataFile, str]
+    stamps: dict[DataFile, str]  # each log and side file's `stamp` at that moment
     listed: tuple[DataFile, ...]  # all the logs that the config names, in order
-    past: Past | None = None  # of the model that these files continue
-    needs_news: bool = True  # whether a split with a `past` must have a row that is new to it
+    past: Past | None = None  # the history of the model that a retrain continues
+    needs_news: bool = True  # whether a retrain's split must have a row that is new to the model
     _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def open(cls, config: DataConfig, base: Path) -> "Source":
+        """Lists the files that `config` names. Relative paths start from `base`."""
         joins = tuple(join.model_copy(update={"path": without_secrets(join.path)}) for join in config.join)
         side_files = [tuple(find_files(join.path, base)) for join in config.join]
         others = {file for files in side_files for file in files}  # they may lie among the logs
@@ -66,21 +67,24 @@ class Source:
         )
 
     def only(self, logs: Sequence[DataFile], past: Past | None = None) -> "Source":
+        """Returns a source with only these log files, and all the side tables."""
         files = (*logs, *(file for side in self.sides for file in side.files))
         return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
 
     @property
     def digests(self) -> dict[DataFile, str]:
+        """The digest of each log file and side table's file. Each is computed once."""
         missing = [file for file in self.stamps if file not in self._digests]
         self._digests.update(zip(missing, in_threads(DataFile.digest, missing), strict=True))
         return {file: self._digests[file] for file in self.stamps}
 
     def key(self, file: DataFile) -> str:
-        """What decides a file's rows. Most often that is its digest."""
+        """Returns a digest of all that decides a file's rows: its bytes, and any `key=value` folders."""
         content = self._digests.get(file) or self.digests[file]
         return digest([content, file.partition]) if file.partition else content
 
     def has_changed(self, file: DataFile) -> bool:
+        """Returns whether the file has been written to or deleted since the source was opened."""
         try:
             return file.stamp() != self.stamps[file]
         except InputError:  # it is gone
@@ -88,7 +92,10 @@ class Source:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """For reading. A file that changes meanwhile is no bad input, even if it read as that."""
+        """Raises TransientError if a file has changed by the end of the block.
+
+        That error replaces an InputError too, since a file that is being written may well read as bad input.
+        """
         try:
             yield
         except InputError:
@@ -101,17 +108,19 @@ class Source:
             raise TransientError(f"{file} changed during the run. Run again once it is complete.") from None
 
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
+        """Returns `features` with the label, time, weight and id columns. The label comes first."""
         optional = filter(None, [time_column(self.config), weight_column(self.config)])
         columns = {label_column(self.config), *optional, *id_columns(self.config), *features}
         return sorted(columns, key=lambda column: (column.role != "label", column.key))
 
     def plan_joins(self, columns: Sequence[Column]) -> list[SideTable]:
+        """Returns the side tables that give any of `columns`."""
         return plan_joins(self.sides, columns, self.config.nulls)
 
     def open_logs(
         self, columns: Sequence[Column], tables: Sequence[SideTable]
     ) -> Iterator[tuple[RawFile, list[Column]]]:
-        """Each file, with the columns that were added to the log after it. Those are null in it."""
+        """Checks each log file's header. Yields the file, and the columns that only later files have."""
         own = own_columns(columns, tables)
         wanted, required = [column.name for column in own], id_columns(self.config)
         places = {file: place for place, file in enumerate(self.listed)}
@@ -146,6 +155,7 @@ class Source:
     def read_logs(
         self, columns: Sequence[Column], tables: Sequence[SideTable], quarantine: Quarantine
     ) -> Iterator[tuple[DataFile, CheckedRows]]:
+        """Yields the logs' checked rows in order, unjoined. A column is null until a file has it."""
         own = own_columns(columns, tables)
         for log, later in self.open_logs(columns, tables):
             for rows, numbers in log.read([column for column in own if column not in later], quarantine):
@@ -156,7 +166,11 @@ class Source:
 
 
 def preview(source: Source, features: Sequence[Column]) -> None:
-    """Find bad input within seconds: check every header and the first rows, and split small data on trial."""
+    """Raises InputError for the bad input that can be found within seconds.
+
+    It checks every header and the first PREVIEW_CELLS cells. If those are all the data, it also tries the
+    split.
+    """
     columns, quarantine = source.all_columns(features), Quarantine(source.config.max_bad_rows)
     tables = source.plan_joins(columns)
     for number, side in enumerate(source.sides):
@@ -177,11 +191,11 @@ def preview(source: Source, features: Sequence[Column]) -> None:
     files = [pa.concat_tables(pieces) for pieces in kept.values()]
     if time := time_column(source.config):
         times = [rows[time.key].to_numpy() for rows in files]
-        spans = find_spans(
+        limits = find_time_limits(
             [Histogram(FILE_CELLS).add(some) for some in times], lambda: times, None, source.config
         )
         if any(
-            some.min() < s.earliest or some.max() > s.latest for some, s in zip(times, spans, strict=True)
+            some.min() < s.earliest or some.max() > s.latest for some, s in zip(times, limits, strict=True)
         ):
             return  # the split will name those rows, or set them aside
-    assign(lambda: files, source.config)
+    assign_parts(lambda: files, source.config)

@@ -12,6 +12,8 @@ from ctrflow.errors import InputError
 
 
 class TableFormat(NamedTuple):
+    """How to recognise one kind of table, and how to name it in a message."""
+
     title: str
     spark_name: str
     log_folder: str  # in the table's own folder
@@ -26,7 +28,7 @@ TABLE_FORMATS = (
 
 
 def refuse_table(folder: str, names_in: Callable[[str], Iterable[str]]) -> None:
-    """Raises if `folder` is a table's. `names_in` lists one of its subfolders, which may not exist."""
+    """Raises InputError if `folder` is a table. `names_in` lists a subfolder, which may not exist."""
     for form in TABLE_FORMATS:
         if any(re.fullmatch(form.log_file, name) for name in names_in(form.log_folder)):
             raise InputError(

@@ -1,6 +1,4 @@
-"""URLs of data: recognising them, hiding their secrets, opening their file systems and judging their
-failures.
-"""
+"""Recognising URLs, hiding their secrets, opening their file systems and explaining their failures."""
 
 import re
 from typing import Any
@@ -37,7 +35,7 @@ def is_url(path: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """Returns `text` without the logins and the queries of its URLs, which may hold passwords or signatures."""
+    """Returns `text` without its URLs' logins and queries, which may hold passwords or signatures."""
     for pattern in _SECRETS:
         text = pattern.sub(r"\1", text)
     return text

@@ -1,4 +1,7 @@
-"""Which rows train, which validate and which test. It reads the rows a few times, and keeps none."""
+"""Assigning rows to the three *parts* of a split: train, validation and test.
+
+The rows are read a few times over, and are never all in memory.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +22,7 @@ Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 MIN_PART_ROWS = 10
-ONE_CLASS_ROWS = 1000  # fewer may lack a click by chance
+ONE_CLASS_ROWS = 1000  # a part with fewer rows may lack a click by chance
 # A run of one label shows sorting if it is longer than this share of a part, and this unlikely by chance.
 SORTED_SHARE, SORTED_CHANCE = 0.1, 1e-20
 
@@ -28,16 +31,22 @@ Tables = Callable[[], Iterable[pa.Table]]  # each call starts again from the fir
 
 @dataclass(frozen=True)
 class Assignment:
+    """Where the parts of a split begin, and what each part holds."""
+
     cuts: tuple[float, float, float]  # the first time, or position, of validation, test and withheld rows
     rows: dict[Part, int]
     clicks: dict[Part, int]
     click_rates: dict[Part, float]  # weighted
-    withheld: int
-    tuned_until: float | None
-    tested_until: float | None
+    withheld: int  # rows that data.label_delay leaves out
+    tuned_until: float | None  # the latest time among the train and validation rows
+    tested_until: float | None  # the latest time among the test rows
 
 
-def assign(tables: Tables, config: DataConfig) -> Assignment:
+def assign_parts(tables: Tables, config: DataConfig) -> Assignment:
+    """Finds the cuts that `data.split` and `data.label_delay` ask for.
+
+    Raises TooFewRows if more rows could make the split usable, and InputError for any other unusable split.
+    """
     total = sum(map(len, tables()))
     shares = [size for size in (config.split.validation, config.split.test) if isinstance(size, float)]
     least = round(MIN_PART_ROWS / min([*shares, 1 - sum(shares), 1 / 3]))
@@ -47,14 +56,14 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
             f"so give at least {least:,}, or change data.split."
         )
     if config.time:
-        cuts = _time_cuts(lambda: (times for _, times in ordered(tables(), config)), config)
+        cuts = _time_cuts(lambda: (times for _, times in with_split_order(tables(), config)), config)
     else:
         cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
 
     counts, label = np.zeros((4, 2), np.int64), label_column(config)
     tuned_until = tested_until = -math.inf
     weight, weights = weight_column(config), np.zeros((4, 2))
-    for table, order in ordered(tables(), config):
+    for table, order in with_split_order(tables(), config):
         part = np.searchsorted(cuts, order, "right")
         cells = 2 * part + table[label.key].to_numpy()
         counts += np.bincount(cells, minlength=8).reshape(4, 2)
@@ -87,8 +96,8 @@ def assign(tables: Tables, config: DataConfig) -> Assignment:
     )
 
 
-def ordered(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa.Table, np.ndarray]]:
-    """Each table, with what its rows are split by: their times, or else their positions."""
+def with_split_order(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Yields each table with the numbers that its rows are split by: their times, or else their positions."""
     time, start = time_column(config), 0
     for table in tables:
         yield table, table[time.key].to_numpy() if time else np.arange(start, start + len(table), dtype=float)
@@ -98,8 +107,10 @@ def ordered(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa
 def _refuse_sorted_labels(
     tables: Tables, cuts: tuple[float, ...], counts: np.ndarray, config: DataConfig
 ) -> None:
-    """A cut through rows that are sorted by label gives the parts different click rates, and the model is
-    calibrated to the wrong one. `counts` are by part and class.
+    """Raises InputError if a cut falls in a long run of one label. `counts` is [parts, classes].
+
+    A cut through rows that are sorted by label gives the parts different click rates, and the model would be
+    calibrated to the wrong one.
     """
     label, edges = label_column(config), np.array(cuts[:2], np.int64)
     # The nearest change of label before each cut and after it, and the label between them.
@@ -124,7 +135,7 @@ def _refuse_sorted_labels(
 
 
 def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConfig) -> None:
-    """Both are by part and class."""
+    """Raises InputError if a part has no weight in some class. Both arrays are [parts, classes]."""
     for name, rows, is_zero in zip(PARTS, counts, weights == 0, strict=False):
         if is_zero.any():
             kind = "rows" if is_zero.all() else "clicks" if is_zero[1] else "non-clicks"
@@ -136,8 +147,10 @@ def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConf
 
 
 def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) -> tuple[float, float, float]:
-    """From the newest rows backwards. Rows of one time stay together, so a share's cut moves to the nearest
-    change of time that leaves no part empty.
+    """Returns the first time of the validation, test and withheld rows, counting back from the log's end.
+
+    Rows of one time stay together, so a share's cut moves to the nearest change of time that leaves no part
+    empty.
     """
     where, histogram, newest = f"{config.path}, column {config.time}", Histogram(), -math.inf
     for some in times():
@@ -182,7 +195,10 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
 def _changes_near(
     rank: float, histogram: Histogram, times: Callable[[], Iterable[np.ndarray]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Times at which a part could start, and the rows before each. Those around `rank` are all there."""
+    """Returns times at which a part could start, and the count of rows before each.
+
+    The times are coarse, except around the row of this `rank`, where every distinct time is included.
+    """
     edges, before = histogram.starts, histogram.before
     while not histogram.is_exact:
         cell = max(int(np.searchsorted(before, rank, "right")) - 1, 0)
@@ -196,6 +212,7 @@ def _changes_near(
 
 
 def _check_times(times: np.ndarray, newest: float, is_packed: bool, config: DataConfig, where: str) -> None:
+    """Raises InputError if the times are too few to split by, or if their unit is mixed or unknown."""
     if len(times) < 3:
         raise TooFewRows(
             f"{where}: {len(times)} different times cannot be split into three parts. "

@@ -1,4 +1,7 @@
-"""Where a log ends, and which of its rows come from wrong clocks. No single row decides either."""
+"""Finding where a log ends, and which of its rows come from wrong clocks. No single row decides either.
+
+Times and durations are in seconds.
+"""
 
 import math
 import time as clock
@@ -17,9 +20,10 @@ from ctrflow.errors import InputError
 DAY = 86_400
 TAIL = 0.1  # the share of the rows, at either end, that may lie outside the log
 THIN = 0.05  # a tail with less than this share of the usual rate of rows is no part of the log
-# A row is far outside the log if it is this many times its file's span away, and at least:
+# A row is far outside the log if it is SPANS times its file's span away, and at least FAR_AHEAD or
+# FAR_BEHIND.
 SPANS, FAR_AHEAD, FAR_BEHIND = 10, 3 * DAY, 365 * DAY
-GAP_SPANS = 2  # or if it follows a gap of this many spans, and of FAR_AHEAD
+GAP_SPANS = 2  # so is a row that follows a gap of this many spans, and of at least FAR_AHEAD
 # After a gap this long, whole files are far outside the log, until they span LASTING.
 LONG_GAP, LASTING = 180 * DAY, 7 * DAY
 CLOCK_SLACK = 2 * DAY  # times this near the machine's clock are believed, and later ones are yet to come
@@ -27,14 +31,15 @@ CLOCK_SLACK = 2 * DAY  # times this near the machine's clock are believed, and l
 Times = Callable[[], Iterable[np.ndarray]]  # each call starts again from the first row
 
 
-class Span(NamedTuple):
-    """The times that a file's rows may have."""
+class TimeLimits(NamedTuple):
+    """The earliest and the latest time that one file's rows may have."""
 
     earliest: float = -math.inf
     latest: float = math.inf
     log: tuple[float, float] = (-math.inf, math.inf)  # where most of the log lies
 
     def explain(self, time: float) -> InputError:
+        """Returns the error for a row whose time is outside the limits. The error has no location yet."""
         return InputError(
             f"{show_time(time)} is far outside the log, which runs from about {show_time(self.log[0])} to "
             f"{show_time(self.log[1])}.",
@@ -44,23 +49,24 @@ class Span(NamedTuple):
 
 
 def show_time(seconds: float) -> str:
+    """Returns a time as a UTC date for a message, or as a number if it is only a counter."""
     if EARLIEST <= seconds < 1e11:
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
     return f"{seconds:.15g}"
 
 
 def unit_changes(before: np.ndarray | float, after: np.ndarray) -> np.ndarray:
-    """Whether a time grew as only a change of unit explains, as from a spreadsheet's days to seconds."""
+    """Returns whether each time grew as only a change of unit explains, as from days to seconds."""
     return (np.asarray(before) > 1000) & (after >= EARLIEST) & (after > 500 * before)
 
 
 def are_real(time: float, time_format: str | None) -> bool:
-    """Whether times around this one are seconds, and not a counter of which only the order matters."""
+    """Returns whether times around this one are seconds, and not a counter that only gives an order."""
     return bool(time_format) or EARLIEST <= time < LATEST
 
 
 def end_of_log(times: Times) -> float:
-    """The time of the newest row, once a thin tail of stragglers is set aside."""
+    """Returns the time of the newest row, once a thin tail of stragglers is set aside."""
     histogram = Histogram()
     for some in times():
         histogram.add(some)
@@ -68,26 +74,29 @@ def end_of_log(times: Times) -> float:
     return max(float(some[some < limit].max(initial=-math.inf)) for some in times())
 
 
-def find_spans(files: Sequence[Histogram], times: Times, past: Past | None, config: DataConfig) -> list[Span]:
-    """A Span for each file, from the histograms of their times. The files that `past` was trained on count as
-    a part of the log.
+def find_time_limits(
+    files: Sequence[Histogram], times: Times, history: Past | None, config: DataConfig
+) -> list[TimeLimits]:
+    """Returns the limits for each file, given a histogram of each file's times.
+
+    The files that the model of `history` was trained on count as a part of the log.
     """
-    whole = Histogram()
+    all_times = Histogram()
     for some in times():
-        whole.add(some)
-    if not len(whole.counts):
-        return [Span()] * len(files)
-    start, end = _quantiles(whole, [TAIL, 1 - TAIL])
-    earliest, latest = _limits_of_unit(whole)
-    is_clock = all(are_real(time, config.time_format) for time in _quantiles(whole, [0.5, 1 - TAIL]))
+        all_times.add(some)
+    if not len(all_times.counts):
+        return [TimeLimits()] * len(files)
+    start, end = _quantiles(all_times, [TAIL, 1 - TAIL])
+    earliest, latest = _limits_of_unit(all_times)
+    is_clock = all(are_real(time, config.time_format) for time in _quantiles(all_times, [0.5, 1 - TAIL]))
     if not is_clock or (not config.time_format and look_packed(times())):
-        return [Span(earliest, latest, (start, end))] * len(files)
+        return [TimeLimits(earliest, latest, (start, end))] * len(files)
 
     allowed, now = config.max_gap.seconds if config.max_gap else 0, clock.time()
     trained = [
-        (*entry.times, entry.trained) for entry in (past.ledger.entries if past else ()) if entry.times
+        (*entry.times, entry.trained) for entry in (history.ledger.entries if history else ()) if entry.times
     ]
-    cells = np.stack([whole.starts, whole.starts, whole.counts[:, 0]], axis=1)
+    cells = np.stack([all_times.starts, all_times.starts, all_times.counts[:, 0]], axis=1)
     latest = min(
         latest, _middle_of_long_gap(np.concatenate([cells, np.reshape(trained, (-1, 3))]), allowed, now)
     )
@@ -95,7 +104,7 @@ def find_spans(files: Sequence[Histogram], times: Times, past: Past | None, conf
     inside = [bulk for bulk in (*filter(None, bulks), *trained) if earliest <= bulk[0] and bulk[1] <= latest]
     log = min((bulk[0] for bulk in inside), default=start), max((bulk[1] for bulk in inside), default=end)
 
-    def span(file: Histogram, bulk: tuple[float, float] | None) -> Span:
+    def limits_of(file: Histogram, bulk: tuple[float, float] | None) -> TimeLimits:
         length = bulk[1] - bulk[0] if bulk else 0
         reach = max(SPANS * length, allowed)
         # A log may thin out for long, but not with a gap that is far longer than all of its file.
@@ -104,29 +113,31 @@ def find_spans(files: Sequence[Histogram], times: Times, past: Past | None, conf
         own_latest = min([log[1] + max(reach, FAR_AHEAD), *(tail[gaps[:1]] + tail[gaps[:1] + 1]) / 2])
         if bulk and abs(file.starts[-1] - now) < CLOCK_SLACK:
             own_latest = math.inf  # a file that is appended to again after a pause
-        return Span(max(earliest, log[0] - max(reach, FAR_BEHIND)), min(latest, own_latest), log)
+        return TimeLimits(max(earliest, log[0] - max(reach, FAR_BEHIND)), min(latest, own_latest), log)
 
-    return list(map(span, files, bulks))
+    return list(map(limits_of, files, bulks))
 
 
-def learnt_until(past: Past, newest: float) -> float | None:
-    """The time after which a model has seen no row, in a log that now ends at `newest`.
+def learnt_until(history: Past, newest: float) -> float | None:
+    """Returns the time after which a model has seen no row, in a log that now ends at `newest`.
 
-    That is its `tuned_until`, unless a wrong clock put that far beyond the log. Then it is the start of the
-    newest file that it learnt within the log, and only its ledger can say which later rows it has seen.
+    That is the model's `tuned_until`, unless a wrong clock put that far beyond the log. Then it is the start
+    of the newest file that the model learnt within the log, and only the ingest log can say which later rows
+    were seen.
     """
-    if not may_be_wrong(past.tuned_until, newest):
-        return past.tuned_until
-    starts = [entry.times[0] for entry in past.ledger.entries if entry.times]
+    if not may_be_wrong(history.tuned_until, newest):
+        return history.tuned_until
+    starts = [entry.times[0] for entry in history.ledger.entries if entry.times]
     within = [start for start in starts if start <= newest]
-    # Files that follow on from today's show that today's are merely old.
+    # If trained files follow on from the current ones, then the current ones are merely old.
     is_old = not within or any(newest + FAR_AHEAD < start < newest + LONG_GAP for start in starts)
-    if is_old and (past.tuned_until or 0) < clock.time() + CLOCK_SLACK:
-        return past.tuned_until
+    if is_old and (history.tuned_until or 0) < clock.time() + CLOCK_SLACK:
+        return history.tuned_until
     return max(within, default=None)
 
 
 def may_be_wrong(tuned_until: float | None, newest: float) -> bool:
+    """Returns whether `tuned_until` is so far after the log's `newest` time that a clock is suspect."""
     return tuned_until is not None and newest >= EARLIEST and tuned_until > newest + FAR_AHEAD
 
 
@@ -136,7 +147,7 @@ def _quantiles(histogram: Histogram, shares: Sequence[float]) -> list[float]:
 
 
 def _last_dense_cell(histogram: Histogram) -> int:
-    """After this cell, every stretch has rows at less than THIN times the usual rate."""
+    """Returns the cell after which every stretch has rows at less than THIN times the usual rate."""
     start, end = _quantiles(histogram, [TAIL, 1 - TAIL])
     if start == end:
         return len(histogram.counts) - 1
@@ -146,12 +157,13 @@ def _last_dense_cell(histogram: Histogram) -> int:
 
 
 def _bulk(file: Histogram) -> tuple[float, float]:
+    """Returns the first and the last time of the bulk of a file's rows, without the tails."""
     return _quantiles(file, [TAIL])[0], float(file.starts[_last_dense_cell(file)])
 
 
-def _limits_of_unit(whole: Histogram) -> tuple[float, float]:
-    """A few rows in another unit are bad rows. Many are for the split to refuse."""
-    times, shares = whole.starts, whole.before / whole.counts.sum()
+def _limits_of_unit(all_times: Histogram) -> tuple[float, float]:
+    """Returns limits that shut out a few rows in another unit. Many such rows make the split fail instead."""
+    times, shares = all_times.starts, all_times.before / all_times.counts.sum()
     jumps = 1 + np.flatnonzero(unit_changes(times[:-1], times[1:]))
     return (
         float(times[jumps[shares[jumps] <= TAIL]].max(initial=-math.inf)),
@@ -160,9 +172,9 @@ def _limits_of_unit(whole: Histogram) -> tuple[float, float]:
 
 
 def _middle_of_long_gap(stretches: np.ndarray, allowed: float, now: float) -> float:
-    """A time within the first gap after which the rows cannot be the log's, or infinity.
+    """Returns a time within the first gap after which the rows cannot belong to the log, or infinity.
 
-    `stretches` is [stretches, 3]: a start, an end and a count of rows.
+    `stretches` is [stretches, 3]: a start, an end and a count of rows. Gaps up to `allowed` are accepted.
     """
     starts, ends, rows = stretches[np.argsort(stretches[:, 0], kind="stable")].T
     ends, counted = np.maximum.accumulate(ends), np.cumsum(rows)

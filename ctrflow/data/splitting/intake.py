@@ -1,4 +1,4 @@
-"""The first half of the split stage: raw files in; checked and joined rows that are yet to be learnt out."""
+"""The first half of the split stage: reading, checking and joining the raw files, and leaving out copies."""
 
 import logging
 import shutil
@@ -18,7 +18,7 @@ from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
 from ctrflow.data.side_tables import Join, SideTable, store
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import FILE_CELLS, Source
-from ctrflow.data.splitting.clocks import Span, find_spans, show_time
+from ctrflow.data.splitting.clocks import TimeLimits, find_time_limits, show_time
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.storage.keyed_table import ABSENT
@@ -32,8 +32,8 @@ from ctrflow.threads import in_threads
 log = logging.getLogger(__name__)
 
 ROW = "row"  # each row's number in its file, kept for messages
-CORRECTIONS = "corrections"  # the subfolder of the waiting rows that holds those with a corrected label
-NAMED_OVERLAPS = 3  # in the log
+CORRECTIONS = "corrections"  # the subfolder of the unsplit rows that holds those with a corrected label
+NAMED_OVERLAPS = 3  # how many pairs of overlapping files the log message names
 _ID_FAULTS = {
     RowStatus.NO_ID: ("data.id is empty.", "Fill it, or set such rows aside with data.max_bad_rows."),
     RowStatus.REUSED_ID: (
@@ -48,77 +48,83 @@ class NoNewRows(TooFewRows):
 
     def __init__(self, has_corrections: bool) -> None:
         super().__init__("the files that changed hold no new rows.")
-        self.has_corrections = has_corrections  # or may have, if the ledger cannot tell
+        self.has_corrections = has_corrections  # or may have, if the ingest log cannot tell
 
 
-class Intake(NamedTuple):
+class IntakeSummary(NamedTuple):
+    """What became of each log file's rows."""
+
     status_counts: np.ndarray  # [files, statuses]: how many of each file's rows have each RowStatus
     checksums: list[tuple[int, int]]  # of each file
-    continued: list[IngestedFile | None]  # for each file, the entry of the ledger that it takes over
-    bad_rows: int
+    continued: list[IngestedFile | None]  # for each file, the entry of the ingest log that it takes over
+    bad_rows: int  # how many were set aside
 
     @property
     def kept(self) -> np.ndarray:
-        """For each file, its rows that are to be split."""
+        """[files]: how many of each file's rows are left to be split."""
         return np.asarray(self.status_counts[:, RowStatus.KEPT] + self.status_counts[:, RowStatus.RELABELLED])
 
 
-def take_in(
+def read_and_deduplicate(
     source: Source,
     columns: Sequence[Column],
     tables: Sequence[SideTable],
-    identities: tuple[Identity, Identity],
+    identity: Identity,
+    value_identity: Identity,
     folder: Path,
-    waiting: Path,
-) -> Intake:
-    """The rows go to partitions in `waiting`, and the side tables and the bad rows to `folder`.
+    unsplit: Path,
+) -> IntakeSummary:
+    """Writes the rows that are to be split to partitions in `unsplit`, in the order of the files.
 
-    `identities` are the rows' own, and the one that they would have without data.id.
+    The side tables, the bad rows and the corrected labels' indices go to `folder`. `value_identity` is the
+    identity that the rows would have without `data.id`. Raises NoNewRows if a retrain has nothing to learn.
     """
-    config, past, scratch = source.config, source.past, waiting / "scratch"
+    config, history, scratch = source.config, source.past, unsplit / "scratch"
     scratch.mkdir(parents=True)
     with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
         quarantine = Quarantine(config.max_bad_rows, out)
         for table in tables:
             store(table, source.sides[table.number], folder, quarantine)
         counts, times = dict.fromkeys(source.logs, 0), {file: Histogram(FILE_CELLS) for file in source.logs}
-        rows = _read(source, columns, tables, folder, quarantine, counts, times)
-        numbered = ((table, waiting / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
+        rows = _read_and_join(source, columns, tables, folder, quarantine, counts, times)
+        numbered = ((table, unsplit / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
         for path in in_threads(_write_partition, numbered):
-            if not config.time:  # then all but two are kept as they are
+            if not config.time:  # then the split keeps all but two partitions as they are
                 start_flushing(path)
 
-        paths, time = list_partitions(waiting), time_column(config)
-        spans = find_spans(
+        paths, time = list_partitions(unsplit), time_column(config)
+        time_limits = find_time_limits(
             list(times.values()),
             lambda: (read_table(path)[time.key].to_numpy() for path in paths) if time else (),
-            past,
+            history,
             config,
         )
         files = [
             CurrentFile(source.key(file), str(file), counts[file], times[file].bounds) for file in source.logs
         ]
-        found = find_duplicates(paths, files, *identities, label_column(config), past, scratch)
-        if not identities[0].is_declared:
-            refuse_near_copies(paths, files, found.statuses, identities[0], label_column(config))
+        found = find_duplicates(
+            paths, files, identity, value_identity, label_column(config), history, scratch
+        )
+        if not identity.is_declared:
+            refuse_near_copies(paths, files, found.statuses, identity, label_column(config))
         status_counts = _apply_statuses(
-            source, paths, files, found.statuses, spans, identities[0], columns, quarantine
+            source, paths, files, found.statuses, time_limits, identity, columns, quarantine
         )
     np.save(folder / RELABELLED, found.relabelled)
     shutil.rmtree(scratch)
-    intake = Intake(status_counts, found.checksums, found.continued, quarantine.rows)
-    _tell_of_copies(intake, found)
-    if past:
-        _warn_of_losses(past, found)
-        if source.needs_news and intake.kept.sum() <= _held_out_before(past, files, found):
-            # The ledger cannot show other values under data.id, or other labels in format 1.
+    intake = IntakeSummary(status_counts, found.checksums, found.continued, quarantine.rows)
+    _log_copies(intake, found)
+    if history:
+        _warn_of_losses(history, found)
+        if source.needs_news and intake.kept.sum() <= _held_out_before(history, files, found):
+            # The ingest log cannot show changed values under data.id, or changed labels in format 1.
             is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
-            may_differ = found.has_unknown_labels or (is_rewritten and identities[0].is_declared)
+            may_differ = found.has_unknown_labels or (is_rewritten and identity.is_declared)
             raise NoNewRows(bool(status_counts[:, RowStatus.CORRECTION].any()) or may_differ)
     return intake
 
 
-def _read(
+def _read_and_join(
     source: Source,
     columns: Sequence[Column],
     tables: Sequence[SideTable],
@@ -127,12 +133,9 @@ def _read(
     counts: dict[DataFile, int],
     times: dict[DataFile, Histogram],
 ) -> Iterator[pa.Table]:
-    """It adds each file's rows to `counts`, and their times to `times`."""
-    joins, matched, time = (
-        [Join(table, folder) for table in tables],
-        [0] * len(tables),
-        time_column(source.config),
-    )
+    """Yields the checked and joined rows, and adds each file's rows to `counts` and its times to `times`."""
+    joins, time = [Join(table, folder) for table in tables], time_column(source.config)
+    matched = [0] * len(tables)  # how many rows found their key in each table
     for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
         for number, join in enumerate(joins):
             matched[number] += int((join.find(rows) != ABSENT).sum())
@@ -158,14 +161,17 @@ def _apply_statuses(
     paths: Sequence[Path],
     files: Sequence[CurrentFile],
     all_statuses: np.ndarray,
-    spans: Sequence[Span],
+    time_limits: Sequence[TimeLimits],
     identity: Identity,
     columns: Sequence[Column],
     quarantine: Quarantine,
 ) -> np.ndarray:
-    """Writes each partition again without its copies and bad rows. Returns the count of each file's fates."""
+    """Rewrites the partitions without their copies and bad rows. Returns [files, statuses] row counts."""
     label, time, start = label_column(source.config), time_column(source.config), 0
-    ends, limits = np.cumsum([file.rows for file in files]), np.array([span[:2] for span in spans])
+    ends, limits = (
+        np.cumsum([file.rows for file in files]),
+        np.array([(own.earliest, own.latest) for own in time_limits]),
+    )
     counts = np.zeros((len(files), len(RowStatus)), np.int64)
     for path in paths:
         table = read_table(path)
@@ -182,7 +188,7 @@ def _apply_statuses(
         for row in np.flatnonzero(statuses > RowStatus.CORRECTION):
             cells = {c.name: table[c.key][row].as_py() for c in columns if c.key in table.column_names}
             if time and statuses[row] == RowStatus.WRONG_CLOCK:
-                name, error = time.name, spans[file[row]].explain(times[row])
+                name, error = time.name, time_limits[file[row]].explain(times[row])
                 cells[name] = show_time(times[row])
             else:
                 name, error = identity.needed[0].name, InputError(*_ID_FAULTS[statuses[row]])
@@ -205,7 +211,7 @@ def _apply_statuses(
     return counts
 
 
-def _tell_of_copies(intake: Intake, found: Duplicates) -> None:
+def _log_copies(intake: IntakeSummary, found: Duplicates) -> None:
     totals = intake.status_counts.sum(axis=0)
     if copies := totals[RowStatus.COPY] + totals[RowStatus.REPEAT]:
         named = [f"within {a}" if a == b else f"of {a} in {b}" for a, b in found.overlaps[:NAMED_OVERLAPS]]
@@ -219,16 +225,17 @@ def _tell_of_copies(intake: Intake, found: Duplicates) -> None:
         log.info("%-9s %s trained rows have another label now, and are learnt again", "", f"{corrected:,}")
 
 
-def _held_out_before(past: Past, files: Sequence[CurrentFile], found: Duplicates) -> int:
-    """About how many of today's rows were held out last time, and so are no news."""
-    replaced = {key for key in found.found_again - past.present.keys() if not past.entries[key].is_gone}
-    again = {file.key for file in files} & past.entries.keys()
-    return sum(past.entries[key].held_out for key in replaced | again)
+def _held_out_before(history: Past, files: Sequence[CurrentFile], found: Duplicates) -> int:
+    """Returns about how many of the current rows were held out last time, and so are not new."""
+    replaced = {key for key in found.found_again - history.present.keys() if not history.entries[key].is_gone}
+    again = {file.key for file in files} & history.entries.keys()
+    return sum(history.entries[key].held_out for key in replaced | again)
 
 
-def _warn_of_losses(past: Past, found: Duplicates) -> None:
-    places, keys = {*past.present.values(), *past.unfinished}, {*past.present, *found.found_again}
-    for entry in past.ledger.entries:
+def _warn_of_losses(history: Past, found: Duplicates) -> None:
+    """Warns of each file that was deleted while it still had held-out rows."""
+    places, keys = {*history.present.values(), *history.unfinished}, {*history.present, *found.found_again}
+    for entry in history.ledger.entries:
         if entry.held_out and not (entry.is_gone or entry.place in places or entry.key in keys):
             log.warning(
                 "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"

@@ -1,4 +1,4 @@
-"""The split stage: raw files in; checked and joined train, validation and test rows out."""
+"""The split stage, which turns raw files into checked and joined train, validation and test rows."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,9 +14,9 @@ from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.incremental.ingest_log import IngestedFile, IngestedRows, IngestLog
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.sources.source import Source
-from ctrflow.data.splitting.assignment import PARTS, Assignment, Part, assign, ordered
+from ctrflow.data.splitting.assignment import PARTS, Assignment, Part, assign_parts, with_split_order
 from ctrflow.data.splitting.clocks import learnt_until
-from ctrflow.data.splitting.intake import CORRECTIONS, Intake, take_in
+from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.partitions import PartitionWriter, list_partitions, read_table
 from ctrflow.data.values.columns import (
@@ -35,13 +35,17 @@ from ctrflow.threads import in_threads
 
 
 class SourceFile(Record):
+    """One log file or side table's file that a split was made from."""
+
     name: str
     digest: str
-    rows: int = 0  # of a log, without those that an earlier model was trained on
+    rows: int = 0  # for a log file: its rows without bad rows, copies and rows that were trained on
     train_rows: int = 0
 
 
 class SplitSummary(StoredRecord):
+    """What a split holds, and how it was made. The record lies in the split's folder."""
+
     FILE: ClassVar[str] = "split.json"
     FORMAT: ClassVar[int] = 3  # 2 knows no data.id, copies or corrections; 1 also counts no rows by file
 
@@ -50,62 +54,71 @@ class SplitSummary(StoredRecord):
     label: Column
     time: Column | None
     weight: Column | None
-    columns: tuple[Column, ...]  # all that the partitions hold
+    columns: tuple[Column, ...]  # every column that the partitions hold
     side_tables: tuple[SideTable, ...]
     rows: dict[Part, int]
     clicks: dict[Part, int]
     click_rates: dict[Part, float]  # weighted
     bad_rows: int
-    withheld_rows: int
+    withheld_rows: int  # left out by data.label_delay
     tuned_until: float | None  # the latest time among train and validation rows
-    continues: str | None = None  # the bundle whose trained rows were left out
-    repeated_rows: int = 0  # how many those were
-    copied_rows: int = 0  # left out, since they were among the rows twice
+    continues: str | None = None  # the digest of the bundle whose trained rows were left out
+    repeated_rows: int = 0  # how many trained rows were left out
+    copied_rows: int = 0  # left out, since they were copies of other rows
     corrected_rows: int = 0  # train rows that the continued bundle had learnt with the other label
     tested_until: float | None = None  # the latest time among the test rows
     id: tuple[Column, ...] = ()  # the columns of data.id
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the contents of all the raw files."""
         return digest([file.digest for file in self.files])
 
     def identity(self, features: Sequence[Column]) -> Identity:
-        """Of the rows of a model with these features."""
+        """Returns what makes two of these rows the same row, for a model with these features."""
         return _identity(self.id, features, self.side_tables, self.time)
 
     def labels(self, table: pa.Table) -> np.ndarray:
+        """Returns the int8 label of each row in one of the split's tables."""
         return np.asarray(table[self.label.key].to_numpy())
 
     def weights(self, table: pa.Table) -> np.ndarray:
-        """All 1 for data that has none."""
+        """Returns the float32 weight of each row in one of the split's tables. The default is 1."""
         return table[self.weight.key].to_numpy() if self.weight else np.ones(len(table), np.float32)
 
 
 def split_data(source: Source, features: Sequence[Column]) -> Path:
-    """A folder with `<part>/<n>.arrow`. Within a part, rows keep the order of the files."""
-    config, columns, past = source.config, source.all_columns(features), source.past
+    """Runs the split stage, or reuses it, and returns its folder.
+
+    The folder holds a SplitSummary, and the rows as `<part>/<n>.arrow`. Within a part, rows keep the order of
+    the files.
+    """
+    config, columns, history = source.config, source.all_columns(features), source.past
 
     label, time, ids = label_column(config), time_column(config), tuple(id_columns(config))
     inputs = [column for column in features if column.role not in (*OF_EVERY_ROW, "group")]
 
     def build(folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
-        waiting, tables = folder / "waiting", source.plan_joins(columns)
-        by_values = _identity((), inputs, tables, time)
-        identity = past.ledger.identity if past else _identity(ids, inputs, tables, time)
-        intake = take_in(source, columns, tables, (identity, by_values), folder, waiting)
-        paths, corrections = list_partitions(waiting), list_partitions(waiting / CORRECTIONS)
-        assigned = assign(lambda: map(read_table, paths), config)
+        unsplit, tables = folder / "unsplit", source.plan_joins(columns)
+        value_identity = _identity((), inputs, tables, time)
+        identity = history.ledger.identity if history else _identity(ids, inputs, tables, time)
+        intake = read_and_deduplicate(source, columns, tables, identity, value_identity, folder, unsplit)
+        paths, corrections = list_partitions(unsplit), list_partitions(unsplit / CORRECTIONS)
+        assignment = assign_parts(lambda: map(read_table, paths), config)
         _refuse_packed_dates(paths, columns, config.path)
         train_rows, totals = (
-            _train_rows(paths, source, assigned, intake.kept),
+            _train_rows(paths, source, assignment, intake.kept),
             intake.status_counts.sum(axis=0),
         )
         late_clicks = sum(int(read_table(path)[label.key].to_numpy().sum()) for path in corrections)
-        _distribute(paths, corrections, source, assigned, folder)
-        shutil.rmtree(waiting)
-        _reading(source, identity, intake, train_rows).write(folder)
-        ends = [assigned.tuned_until, learnt_until(past, assigned.tested_until or 0) if past else None]
+        _distribute(paths, corrections, source, assignment, folder)
+        shutil.rmtree(unsplit)
+        _ingested_rows(source, identity, intake, train_rows).write(folder)
+        ends = [
+            assignment.tuned_until,
+            learnt_until(history, assignment.tested_until or 0) if history else None,
+        ]
         counts = dict(zip(source.logs, zip(intake.kept, train_rows, strict=True), strict=True))
         SplitSummary(
             files=tuple(
@@ -117,32 +130,38 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             weight=weight_column(config),
             columns=tuple(dict.fromkeys([*columns, *(table.key for table in tables)])),
             side_tables=tuple(tables),
-            rows=assigned.rows | {"train": assigned.rows["train"] + int(totals[RowStatus.CORRECTION])},
-            clicks=assigned.clicks | {"train": assigned.clicks["train"] + late_clicks},
-            click_rates=assigned.click_rates,
+            rows=assignment.rows | {"train": assignment.rows["train"] + int(totals[RowStatus.CORRECTION])},
+            clicks=assignment.clicks | {"train": assignment.clicks["train"] + late_clicks},
+            click_rates=assignment.click_rates,
             bad_rows=intake.bad_rows,
-            withheld_rows=assigned.withheld,
+            withheld_rows=assignment.withheld,
             tuned_until=max((end for end in ends if end is not None), default=None),
-            continues=past.model if past else None,
+            continues=history.model if history else None,
             repeated_rows=totals[RowStatus.TRAINED],
             copied_rows=totals[RowStatus.COPY] + totals[RowStatus.REPEAT],
             corrected_rows=totals[RowStatus.CORRECTION],
-            tested_until=assigned.tested_until,
+            tested_until=assignment.tested_until,
             id=ids,
         ).write(folder)
 
     files = [(sha, file.partition) for file, sha in source.digests.items()]
     settings = config.model_dump(exclude={"path": True, "join": {"__all__": {"path"}}})
     sides = [len(side.files) for side in source.sides]
-    earlier = past and [past.model, sorted(past.entries.keys() - past.present), list(map(str, source.logs))]
+    earlier = history and [
+        history.model,
+        sorted(history.entries.keys() - history.present),
+        list(map(str, source.logs)),
+    ]
     return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
 
 
 def partitions(split: Path, part: Part) -> list[Path]:
+    """Returns the Arrow files of one part of a split, in order."""
     return list_partitions(split / part)
 
 
 def read_part(split: Path, *parts: Part) -> Iterator[pa.Table]:
+    """Yields the checked rows of these parts of a split, one partition at a time."""
     return (read_table(path) for part in parts for path in partitions(split, part))
 
 
@@ -159,8 +178,10 @@ def _describe(name: str, sha: str, rows: int, train_rows: int) -> SourceFile:
     return SourceFile(name=name, digest=sha, rows=rows, train_rows=train_rows)
 
 
-def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.ndarray) -> IngestedRows:
-    """Without the files' places, since a split is reused when they are renamed."""
+def _ingested_rows(
+    source: Source, identity: Identity, intake: IntakeSummary, train_rows: np.ndarray
+) -> IngestedRows:
+    """Returns the split's entries for the ingest log. They have no paths, since a split outlives a rename."""
     entries = tuple(
         IngestedFile(
             key=source.key(file),
@@ -168,9 +189,9 @@ def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.
             trained=trained,
             held_out=kept - trained,
             copies=copies,
-            checksum=sum_,
+            checksum=checksum,
         )
-        for file, trained, kept, copies, sum_ in zip(
+        for file, trained, kept, copies, checksum in zip(
             source.logs,
             train_rows,
             intake.kept,
@@ -179,42 +200,48 @@ def _reading(source: Source, identity: Identity, intake: Intake, train_rows: np.
             strict=True,
         )
     )
-    ledger = IngestLog(
+    ingest_log = IngestLog(
         columns=identity.columns,
         time=time_column(source.config),
         declared=identity if identity.is_declared else None,
         entries=entries,
     )
     return IngestedRows(
-        ledger=ledger, continued=tuple(entry.key if entry else None for entry in intake.continued)
+        ledger=ingest_log, continued=tuple(entry.key if entry else None for entry in intake.continued)
     )
 
 
-def _train_rows(paths: Sequence[Path], source: Source, assigned: Assignment, kept: np.ndarray) -> np.ndarray:
-    """Of each file, which has `kept` rows in the partitions."""
+def _train_rows(
+    paths: Sequence[Path], source: Source, assignment: Assignment, kept: np.ndarray
+) -> np.ndarray:
+    """Returns each file's count of train rows. `kept` is each file's count of rows in the partitions."""
     ends, counts, start = np.cumsum(kept), np.zeros(len(kept), np.int64), 0
-    for _, order in ordered(map(read_table, paths), source.config):
-        before = np.searchsorted(start + np.flatnonzero(order < assigned.cuts[0]), ends)
+    for _, order in with_split_order(map(read_table, paths), source.config):
+        before = np.searchsorted(start + np.flatnonzero(order < assignment.cuts[0]), ends)
         counts, start = counts + np.diff(before, prepend=0), start + len(order)
     return counts
 
 
 def _distribute(
-    paths: Sequence[Path], corrections: Sequence[Path], source: Source, assigned: Assignment, folder: Path
+    paths: Sequence[Path], corrections: Sequence[Path], source: Source, assignment: Assignment, folder: Path
 ) -> None:
-    """Corrections come last among the train rows. The ledger has them already, and stops before them."""
+    """Moves the rows of the unsplit partitions into the folders of their parts.
+
+    Corrections come last among the train rows. The ingest log has those rows already, and stops reading
+    before them.
+    """
     writers = [PartitionWriter(folder / part) for part in PARTS]
 
     def cut(item: tuple[pa.Table, np.ndarray]) -> dict[int, pa.Table | None]:
-        """The rows of each part. None stands for the whole partition."""
-        table, part = item[0], np.searchsorted(assigned.cuts, item[1], "right")
+        """Returns a partition's rows for each part that has any. None stands for the whole partition."""
+        table, part = item[0], np.searchsorted(assignment.cuts, item[1], "right")
         chosen = {number: part == number for number in range(len(PARTS))}
         return {
             n: None if rows.all() else compact(table.filter(rows)) for n, rows in chosen.items() if rows.any()
         }
 
     for path, pieces in zip(
-        paths, in_threads(cut, ordered(map(read_table, paths), source.config)), strict=True
+        paths, in_threads(cut, with_split_order(map(read_table, paths), source.config)), strict=True
     ):
         for number, piece in pieces.items():
             if piece is None:

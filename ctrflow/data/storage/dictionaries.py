@@ -1,4 +1,4 @@
-"""Dictionary-encoded arrays. Logs repeat their ids, so work is done once for each distinct value."""
+"""Dictionary-encoded Arrow arrays. Logs repeat their ids, so work is done once for each distinct value."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,7 @@ from ctrflow.jit import jit
 
 
 def encode(cells: pa.Array) -> pa.DictionaryArray:
-    """With int32 indices, and a dictionary of only the values that occur."""
+    """Returns the cells with int32 indices, and with a dictionary of only the values that occur."""
     if not pa.types.is_dictionary(cells.type):
         return cells.dictionary_encode()
     if cells.dictionary.null_count:
@@ -33,7 +33,7 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
 
 @jit(nogil=True, boundscheck=True)
 def _tally(places: np.ndarray, size: int) -> np.ndarray:
-    """`np.bincount` would widen the places first, read them twice, and hold the GIL."""
+    """Counts each place below `size`. `np.bincount` would widen them, read them twice and hold the GIL."""
     found = np.zeros(size + 1, np.int64)
     for row in range(len(places)):
         found[places[row]] += 1
@@ -41,22 +41,23 @@ def _tally(places: np.ndarray, size: int) -> np.ndarray:
 
 
 def positions(cells: pa.DictionaryArray) -> np.ndarray:
-    """Each cell's place in the dictionary. Nulls come after its end."""
+    """Returns each cell's index in the dictionary. A null gets the index after the dictionary's end."""
     indices = cells.indices
     return np.asarray(indices.fill_null(len(cells.dictionary)) if indices.null_count else indices)
 
 
 def counts(cells: pa.DictionaryArray) -> np.ndarray:
-    """How often each entry of the dictionary occurs."""
+    """Returns how often each entry of the dictionary occurs."""
     return _tally(positions(cells).view(np.uint32), len(cells.dictionary))
 
 
 def whole(column: pa.ChunkedArray) -> pa.Array:
+    """Returns a chunked column as a single array."""
     return column.chunk(0) if column.num_chunks == 1 else column.unify_dictionaries().combine_chunks()
 
 
 def compact(table: pa.Table) -> pa.Table:
-    """One chunk, whose dictionaries have lost the values of rows that were sliced or filtered away."""
+    """Returns the table as one chunk, whose dictionaries hold only the values that its rows use."""
 
     def compacted(cells: pa.Array) -> pa.Array:
         if pa.types.is_list(cells.type):

@@ -1,6 +1,7 @@
-"""The one hash of an id: MurmurHash3 (x86, 32 bits, seed 0) of its UTF-8 text, unsigned.
+"""The hash of an id: MurmurHash3 (x86, 32 bits, seed 0) of its UTF-8 text, unsigned.
 
-Bundles depend on it. It is written here since mmh3 takes no arrays, and compiled code cannot call it.
+Bundles depend on this hash. It is written out here because mmh3 takes no arrays, and compiled code cannot
+call mmh3.
 """
 
 import numpy as np
@@ -13,12 +14,12 @@ _LOW = 0xFFFFFFFF  # Numba widens to 64 bits, so each product is cut back
 
 
 def hash_all(values: pa.Array) -> np.ndarray:
-    """A uint32 for each text."""
+    """Returns the uint32 hash of each text."""
     return _hash_all(*text_buffers(values))
 
 
 def text_buffers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Bytes and int64 offsets, both read-only, so that Numba compiles each loop once."""
+    """Returns the texts' bytes and int64 offsets. Both are read-only, so Numba compiles each loop once."""
     wide = values.cast(pa.large_string())
     _, offsets, data = wide.buffers()
     arrays = (
@@ -46,7 +47,7 @@ def _scrambled(word: int) -> int:
 
 @jit(inline="always")
 def hash_span(start: int, stop: int) -> int:
-    """Of the bytes between two addresses."""
+    """Returns the hash of the bytes between two memory addresses."""
     state, rest, tail = 0, (stop - start) & 3, 0
     for at in range(start, stop - rest, 4):
         state ^= _scrambled(word_at(at))

@@ -1,4 +1,4 @@
-"""Counts of sorted values in bounded memory, for quantiles, time cuts and AUC."""
+"""Counts of values in sorted cells, in bounded memory, for quantiles, time cuts and AUC."""
 
 import numpy as np
 
@@ -6,8 +6,10 @@ _SIGN = np.uint64(1 << 63)
 
 
 class Histogram:
-    """Each distinct value has a cell, until there are more than `limit`. Then values lose their last bits, as
-    few as will do. So the result depends on the values alone, not on their order or their batches.
+    """Counts values by class. `counts` is [cells, classes], with the cells in rising order.
+
+    Each distinct value has a cell, until there are more than `limit`. Then all values lose their last bits,
+    as few as will do. So the result depends on the values alone, and not on their order or their batches.
     """
 
     def __init__(self, limit: int = 1 << 16, classes: int = 1) -> None:
@@ -16,11 +18,12 @@ class Histogram:
 
     @property
     def is_exact(self) -> bool:
+        """Whether each cell still holds a single distinct value."""
         return not self._dropped
 
     @property
     def starts(self) -> np.ndarray:
-        """The least value that each cell could hold."""
+        """[cells]: the least value that each cell could hold."""
         return np.fmax(_values(self._keys << np.uint64(self._dropped)), -np.inf)  # not NaN
 
     @property
@@ -33,14 +36,14 @@ class Histogram:
 
     @property
     def before(self) -> np.ndarray:
-        """How many values lie before each cell."""
+        """[cells]: how many values lie before each cell."""
         sizes = self.counts.sum(axis=1)
         return np.asarray(np.cumsum(sizes) - sizes)
 
     def add(
         self, values: np.ndarray, classes: np.ndarray | None = None, weights: np.ndarray | None = None
     ) -> "Histogram":
-        """NaN is left out. With `weights`, the counts become their sums."""
+        """Counts the values, except NaN, and returns this histogram. With `weights`, it sums those."""
         known = ~np.isnan(values)
         bits = (values[known].astype(np.float64) + 0.0).view(np.uint64)  # + 0.0 turns -0.0 into 0.0
         keys = np.where(bits & _SIGN, ~bits, bits | _SIGN)  # these sort as the values do
@@ -50,6 +53,7 @@ class Histogram:
         return self._absorb(keys, 0, counts)
 
     def merge(self, other: "Histogram") -> "Histogram":
+        """Adds another histogram's counts to this one, and returns this one."""
         return self._absorb(other._keys, other._dropped, other.counts)
 
     def _absorb(self, keys: np.ndarray, dropped: int, counts: np.ndarray) -> "Histogram":

@@ -19,13 +19,13 @@ from ctrflow.jit import jit
 from ctrflow.memory_maps import mapped
 from ctrflow.pointers import address, pointer, prefetch, word_at
 
-KEY = "value"
-ABSENT = -1
+KEY = "value"  # the name of the column of keys
+ABSENT = -1  # the row of a key that is not in the table
 _LAG = 12  # keys between two steps of a search
 
 
 def write_keyed_table(stem: Path, table: pa.Table) -> None:
-    """The keys must be distinct."""
+    """Writes a table and its hash table to `<stem>.arrow` and `<stem>.npy`. The keys must be distinct."""
     # Copied, since Arrow would write a slice with some of the bytes that were cut off.
     table = table.take(np.arange(len(table)))
     keys = whole(table[KEY].cast(pa.large_string()))
@@ -34,12 +34,15 @@ def write_keyed_table(stem: Path, table: pa.Table) -> None:
 
 
 def copy_keyed_table(stem: Path, target: Path) -> None:
+    """Copies both files of a keyed table to the stem `target`."""
     target.parent.mkdir(exist_ok=True)
     for suffix in (".arrow", ".npy"):
         shutil.copyfile(stem.with_suffix(suffix), target.with_suffix(suffix))
 
 
 class KeyedTable:
+    """An opened keyed table. `table` has its rows, and `arrays` its slots, key offsets and key bytes."""
+
     def __init__(self, stem: Path) -> None:
         self.table, slots = read_table(stem.with_suffix(".arrow")), mapped(stem.with_suffix(".npy"))
         data, offsets = text_buffers(keys := whole(self.table[KEY]))
@@ -48,22 +51,23 @@ class KeyedTable:
         self.arrays = slots, offsets, data
 
     def find(self, keys: pa.Array) -> np.ndarray:
-        """The row of each key, or ABSENT."""
+        """Returns the int32 row of each key, or ABSENT."""
         text, offsets = text_buffers(keys)
         rows, hashes = np.empty(len(keys), np.int32), np.empty(len(keys), np.uint32)
-        index = (*map(address, self.arrays), len(self.arrays[0]))
-        find_rows(index, address(text), address(offsets), 1, len(keys), address(rows), address(hashes), 0)
+        table_at = (*map(address, self.arrays), len(self.arrays[0]))
+        find_rows(table_at, address(text), address(offsets), 1, len(keys), address(rows), address(hashes), 0)
         return rows
 
 
 @jit(inline="always")
 def _row_bits(size: int) -> int:
-    """The bit length of the count of rows, which is `size // 2`. A float's exponent gives it."""
+    """Returns the bit length of the count of rows, which is `size // 2`. A float's exponent gives it."""
     return int(np.float64(size).view(np.int64) >> 52) - 1023
 
 
 @jit(inline="always")
 def _home(hashed: int, size: int) -> int:
+    """Returns the slot at which the search for a hash starts."""
     return int(np.int64(np.uint64(hashed) * np.uint64(size) >> np.uint64(32)))
 
 
@@ -91,7 +95,7 @@ def _probe(slots: np.ndarray, size: int, slot: int, hashed: int) -> tuple[int, i
 
 @jit(nogil=True)
 def find_rows(
-    index: tuple[int, int, int, int],
+    table_at: tuple[int, int, int, int],
     text: int,
     spans_at: int,
     step: int,
@@ -100,14 +104,16 @@ def find_rows(
     hashes_at: int,
     beside: int,
 ) -> None:
-    """Writes each key's int32 row or ABSENT, and its uint32 hash. All but `step` and `count` are addresses.
+    """Writes each key's int32 row, or ABSENT, to `rows_at`, and its uint32 hash to `hashes_at`.
 
-    Key n is `text[spans[n * step] : spans[n * step + 1]]`. `index` is `KeyedTable.arrays`, and its count
-    of slots.
-    A search is three reads, each waiting for the last. So each key's steps are taken some keys apart, and
-    meanwhile the memory works. If `beside` is the address of four bytes for each row, those are fetched too.
+    All arguments but `step` and `count` are memory addresses. `table_at` has the addresses of
+    `KeyedTable.arrays`, and then the count of slots. Key n is `text[spans[n * step] : spans[n * step + 1]]`.
+
+    A search is three reads, each of which waits for the last. So each key's steps are taken some keys apart,
+    and are prefetched meanwhile. If `beside` is the address of four bytes for each row, those are prefetched
+    too.
     """
-    slots_at, offsets_at, data, size = index
+    slots_at, offsets_at, data, size = table_at
     slots, offsets = pointer(slots_at, np.uint32), pointer(offsets_at, np.int64)
     rows, hashes = pointer(rows_at, np.int32), pointer(hashes_at, np.uint32)
     spans, lag = pointer(spans_at, np.int64), min(_LAG, count)
@@ -137,7 +143,7 @@ def find_rows(
 
 @jit(inline="always")
 def _is_same(first: int, last: int, start: int, stop: int) -> bool:
-    """Whether two spans of addresses hold the same bytes."""
+    """Returns whether two spans of addresses hold the same bytes."""
     length, differences = stop - start, 0
     if last - first != length:
         return False

@@ -1,4 +1,4 @@
-"""Checked rows on disk: numbered Arrow files, which are read by mapping them."""
+"""Checked rows on disk, as numbered Arrow files (*partitions*) that are read by memory-mapping them."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -17,36 +17,39 @@ PARTITION_BYTES = 64 << 20  # and so do long ids
 
 
 def write_table(table: pa.Table, path: Path) -> None:
+    """Writes a table as an uncompressed Arrow file of one batch."""
     batch = pa.record_batch([whole(column) for column in table.columns], table.column_names)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
         writer.write_batch(batch)
 
 
 def read_table(path: Path) -> pa.Table:
+    """Memory-maps an Arrow file. The file must not be overwritten while the table is in use."""
     with pa.memory_map(str(path)) as file:
         return pa.ipc.open_file(file).read_all()
 
 
 def list_partitions(folder: Path) -> list[Path]:
+    """Returns the partitions in a folder, in order."""
     return sorted(folder.glob("*.arrow"))
 
 
 def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Partitions whose size depends on their rows alone, and not on how those were cut into files."""
-    waiting, sizes = None, np.empty((3, 0), np.int64)
+    """Cuts a stream of tables into partitions, whose sizes do not depend on how the stream was cut."""
+    pending, sizes = None, np.empty((3, 0), np.int64)
     for table in tables:
-        waiting = table if waiting is None else pa.concat_tables([waiting, table])
+        pending = table if pending is None else pa.concat_tables([pending, table])
         sizes = np.hstack([sizes, _sizes(table)])
         while (sizes.sum(axis=1) > _limits()).any():
             count = max(min(map(bisect_right, sizes.cumsum(axis=1), _limits())), 1)
-            yield waiting[:count]
-            waiting, sizes = waiting[count:], sizes[:, count:]
-    if waiting:
-        yield waiting
+            yield pending[:count]
+            pending, sizes = pending[count:], sizes[:, count:]
+    if pending:
+        yield pending
 
 
 class PartitionWriter:
-    """Takes whole partitions and pieces of them, in order. Small pieces are joined."""
+    """Fills a new folder with whole partitions and pieces of them, in order. Small pieces are joined."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
@@ -55,17 +58,19 @@ class PartitionWriter:
         self._size = np.zeros(3, np.int64)
 
     def add(self, table: pa.Table) -> None:
-        """`table` should be `compact`, or its unused ids are stored too."""
+        """Appends a piece. It should be `compact`, or its unused ids are stored too."""
         self._pieces.append(table)
         self._size += _sizes(table).sum(axis=1)
         if (2 * self._size >= _limits()).any():
             self.flush()
 
     def move_in(self, partition: Path) -> None:
+        """Appends a whole partition, by moving its file."""
         self.flush()
         partition.rename(self._next_path())
 
     def flush(self) -> None:
+        """Writes the pieces that are still in memory. Call this after the last piece."""
         if self._pieces:
             write_table(pa.concat_tables(self._pieces), self._next_path())
         self._pieces, self._size = [], np.zeros(3, np.int64)
@@ -76,7 +81,7 @@ class PartitionWriter:
 
 
 def _sizes(table: pa.Table) -> np.ndarray:
-    """[3, rows]: what each row counts towards each of the `_limits`."""
+    """Returns [3, rows]: what each row counts towards each of the `_limits`."""
     ones = np.ones(len(table), np.int64)
     lengths = (
         pc.list_value_length(column).to_numpy() for column in table.columns if pa.types.is_list(column.type)

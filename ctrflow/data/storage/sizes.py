@@ -1,4 +1,4 @@
-"""The memory that rows take once they are decoded, by which batches and partitions are cut."""
+"""Measuring the memory that rows take once they are decoded, by which batches and partitions are cut."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ _ITEM_BYTES = 4  # for each item of a list, beside its text
 
 
 def row_bytes(table: pa.Table) -> np.ndarray:
-    """The bytes of each row's texts and lists. Single numbers, of a fixed size, are left out."""
+    """Returns the bytes of each row's texts and lists. Single numbers, of a fixed size, are left out."""
     sizes = np.zeros(len(table), np.int64)
     for column in table.columns:
         start = 0
@@ -22,7 +22,7 @@ def row_bytes(table: pa.Table) -> np.ndarray:
 
 
 def cell_bytes(cells: pa.Array) -> np.ndarray | int:
-    """As `row_bytes`, for one column. A dictionary's entry counts for each cell that refers to it."""
+    """Returns each cell's bytes, or 0 for numbers. A dictionary's entry counts for each cell using it."""
     kind = cells.type
     if isinstance(cells, pa.ExtensionArray):
         return cell_bytes(cells.storage)
@@ -47,7 +47,7 @@ def cell_bytes(cells: pa.Array) -> np.ndarray | int:
 
 
 def slices(table: pa.Table, most_bytes: int) -> Iterator[pa.Table]:
-    """The table in pieces of at most that many bytes, or of one row."""
+    """Yields the table in pieces of at most `most_bytes`. A row that is larger is a piece by itself."""
     ends, start = row_bytes(table).cumsum(), 0
     while start < len(table):
         before = ends[start - 1] if start else 0

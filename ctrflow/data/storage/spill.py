@@ -11,7 +11,7 @@ BUCKET_ROWS = 1 << 19
 
 
 class Spill:
-    """Pairs of a 64-bit hash and a position (or any 63 bits), in one file for each range of hashes."""
+    """Pairs of a 64-bit hash and a position (or any 63 bits), in a file, or *bucket*, per range of hashes."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         """`rows` is about how many pairs there will be. `folder` is empty, and the caller removes it."""
@@ -20,6 +20,7 @@ class Spill:
         self._paths = [folder / str(number) for number in range(1 << bits)]
 
     def add(self, hashes: np.ndarray, positions: np.ndarray) -> None:
+        """Appends pairs to their buckets."""
         order = np.argsort(hashes, kind="stable")
         pairs = np.stack([hashes[order], positions[order].astype(np.uint64)], axis=1)
         pieces = np.split(pairs, np.searchsorted(pairs[:, 0], self._starts[1:]))
@@ -29,12 +30,15 @@ class Spill:
                     file.write(piece.data)
 
     def mapped_buckets(self) -> Iterator[np.ndarray]:
-        """[pairs, 2], as they came and still on disk: for when one hash may have more than fit in memory."""
+        """Yields each bucket as a memory-mapped [pairs, 2] array, with equal hashes in the order they came.
+
+        Use this when one hash may have more pairs than fit in memory.
+        """
         for path in filter(Path.exists, self._paths):
             yield np.memmap(path, np.uint64, "r").reshape(-1, 2)
 
     def buckets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Hashes and positions, by rising hash. Equal hashes are in one bucket, in the order they came."""
+        """Yields each bucket's hashes and positions, sorted by hash. Equal hashes keep their order."""
         return ahead(map(_sorted, self.mapped_buckets()))
 
 

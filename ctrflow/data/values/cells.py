@@ -1,7 +1,7 @@
-"""Raw cells, their text, and finding the ones that are wrong.
+"""Raw cells, their text, and the errors for cells that cannot be read.
 
-Each role has one function that reads a single value, and that defines it. Arrow arrays take short cuts
-for plain values, and give the rest to that function, once for each distinct value.
+Each role has one function that reads a single value, and that function defines the role. Arrow arrays take
+short cuts for plain values, and give the rest to that function, once for each distinct value.
 """
 
 import datetime
@@ -20,7 +20,8 @@ from ctrflow.errors import InputError, Remedy, quote
 Cells: TypeAlias = pa.Array | list[Any]  # a list holds Python values, of any mix of types
 T = TypeVar("T")
 
-MAX_CAUSES = 2000  # found at a time, so that a column that is wrong throughout is refused quickly
+# At most this many bad cells are found at a time, so that a column that is all wrong is refused quickly.
+MAX_CAUSES = 2000
 
 
 class BadValue(Exception):
@@ -36,7 +37,7 @@ class BadValue(Exception):
 
 
 class Ambiguous(BadValue):
-    """A setting must decide. Setting such rows aside would leave a biased sample."""
+    """A value can be read in two ways. The run stops, since setting such rows aside would bias the data."""
 
 
 class BadCells(Exception):
@@ -48,7 +49,7 @@ class BadCells(Exception):
 
 
 class BadColumn(InputError):
-    """The column's type is wrong, so no row of it can be read."""
+    """The column's type is wrong, so none of its rows can be read. The caller adds the location."""
 
 
 def not_utf8() -> BadValue:
@@ -62,6 +63,7 @@ def not_utf8() -> BadValue:
 
 
 def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
+    """Returns `read` of every value. Raises BadCells for the values for which `read` raises BadValue."""
     results, causes = [], {}
     for position, value in enumerate(values):
         try:
@@ -78,14 +80,17 @@ def each(values: Sequence[Any], read: Callable[[Any], T]) -> list[T]:
 
 
 def each_distinct(cells: Cells, read: Callable[[Any], Any], kind: pa.DataType) -> pa.Array:
-    """`read` of every cell. Nulls stay null."""
+    """Returns `read` of every cell, as an array of type `kind`. An Arrow array's nulls stay null.
+
+    For an Arrow array, `read` is called once for each distinct value.
+    """
     if isinstance(cells, list):
         return pa.array(each(cells, read), kind)
     encoded = encode(cells)
     try:
         return pa.array(each(values_of(encoded.dictionary), read), kind).take(encoded.indices)
     except BadCells as bad:
-        raise spread(bad, encoded.indices) from None
+        raise from_dictionary_errors(bad, encoded.indices) from None
 
 
 def refuse_nulls(values: pa.Array, fault: str, remedy: Remedy | str) -> None:
@@ -95,15 +100,15 @@ def refuse_nulls(values: pa.Array, fault: str, remedy: Remedy | str) -> None:
         raise BadCells(dict.fromkeys(rows.tolist(), BadValue(fault, remedy).about(show(None))))
 
 
-def spread(bad: BadCells, indices: pa.Array) -> BadCells:
-    """From faults in a dictionary to the cells that use those entries."""
+def from_dictionary_errors(bad: BadCells, indices: pa.Array) -> BadCells:
+    """Turns errors about a dictionary's entries into errors about the cells that use those entries."""
     entries = indices.fill_null(-1).to_numpy()
     rows = np.flatnonzero(np.isin(entries, [*bad.causes]))
     return BadCells({int(row): bad.causes[entries[row]] for row in rows}, bad.stops)
 
 
 def values_of(cells: pa.Array) -> list[Any]:
-    """As Python values. Narrow floats keep their type, which says how many of their digits count."""
+    """Returns Python values. Narrow floats keep their NumPy type, which says how many digits count."""
     if pa.types.is_floating(cells.type):
         return list(cells.to_numpy(zero_copy_only=False))
     try:
@@ -113,7 +118,10 @@ def values_of(cells: pa.Array) -> list[Any]:
 
 
 def single_values(cells: Cells) -> Cells:
-    """With text as `pa.string()` if it is UTF-8, and as `pa.binary()` if some of it is not."""
+    """Returns a column of single values in a plain Arrow type. Raises BadColumn for lists and structs.
+
+    Text becomes `pa.string()` if it is UTF-8, and `pa.binary()` if some of it is not.
+    """
     if isinstance(cells, list):
         return cells
     if pa.types.is_dictionary(cells.type):
@@ -133,15 +141,17 @@ def single_values(cells: Cells) -> Cells:
 
 
 def is_text(cells: Cells) -> bool:
+    """Returns whether the cells are an array of `pa.string()`."""
     return not isinstance(cells, list) and bool(pa.types.is_string(cells.type))
 
 
 def without_nulls(text: pa.Array, nulls: Sequence[str]) -> pa.Array:
+    """Returns the texts with a real null in place of each empty text and each of `nulls`."""
     return pc.if_else(pc.is_in(text, pa.array(["", *nulls])), None, text)
 
 
 def text_of(value: object) -> str:
-    """What a CSV file would hold for this value, trimmed."""
+    """Returns the trimmed text that a CSV file would hold for this value. A null gives ""."""
     if isinstance(value, str):
         return value.strip()
     if value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):  # without pandas
@@ -167,6 +177,7 @@ def text_of(value: object) -> str:
 
 
 def show(value: object) -> str:
+    """Returns a raw value as the subject of an error's sentence."""
     if value is None or (isinstance(value, str | bytes) and not value.strip()):
         return "an empty value"
     if isinstance(value, int) and value.bit_length() > 1000:

@@ -1,4 +1,4 @@
-"""From raw cells to the one checked form, whatever file, frame or record they came from."""
+"""Turning raw cells into the one checked form, whichever file, frame or record they came from."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +13,10 @@ from ctrflow.data.values.quarantine import Quarantine
 
 
 class Reading(NamedTuple):
-    one: Callable[[Column, Any], Any]
-    many: Callable[[Column, Cells], pa.Array]
+    """The two functions that read one role's raw values. Both give the same results."""
+
+    one: Callable[[Column, Any], Any]  # reads one Python value, or raises BadValue
+    many: Callable[[Column, Cells], pa.Array]  # reads a column, or raises BadCells or BadColumn
 
 
 READINGS: dict[Role, Reading] = {
@@ -30,17 +32,24 @@ READINGS: dict[Role, Reading] = {
 
 
 class RawRows(NamedTuple):
+    """A batch of rows as a reader gives them, before any value is checked."""
+
     cells: Mapping[str, Cells]  # by column name
-    numbers: np.ndarray  # of each row, as errors name it: from 1, after the header
+    numbers: np.ndarray  # each row's number, as errors name it: from 1, after the header
 
 
 class CheckedRows(NamedTuple):
+    """A batch of rows in the checked form that `Column` describes."""
+
     table: pa.Table  # by column key
-    numbers: np.ndarray
+    numbers: np.ndarray  # as in RawRows
 
 
 def check(raw: RawRows, columns: Sequence[Column], source: str, quarantine: Quarantine) -> CheckedRows:
-    """The rows that can be read. The others go to `quarantine`, which may raise."""
+    """Returns the rows that can be read. The others go to `quarantine`, which may raise.
+
+    `source` names the rows' file in messages.
+    """
     good = np.arange(len(raw.numbers))
     checked: dict[str, tuple[pa.Array, np.ndarray]] = {}
     for column in columns:

@@ -1,4 +1,4 @@
-"""Raw columns: what each is for, and finding it among a file's names."""
+"""Describing raw columns, and finding them among a file's names."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -12,13 +12,14 @@ from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
 from ctrflow.stages import digest
 
-NAMED_COLUMNS = 5  # in a message
+NAMED_COLUMNS = 5  # how many missing columns a message names
 MAX_COLUMNS = 20_000
 
 Role = Literal["label", "time", "weight", "dense", "categorical", "multi_hot", "calendar", "group"]
 
-OF_EVERY_ROW: tuple[Role, ...] = ("label", "time", "weight")  # never null, and never from a side table
-SINGLE_IDS: tuple[Role, ...] = ("categorical", "group")
+# The roles that are never null, and never come from a side table.
+OF_EVERY_ROW: tuple[Role, ...] = ("label", "time", "weight")
+SINGLE_IDS: tuple[Role, ...] = ("categorical", "group")  # the roles that hold one id in each row
 
 
 class Column(Record):
@@ -32,34 +33,41 @@ class Column(Record):
 
     name: str
     role: Role
-    nulls: tuple[str, ...] = NULLS
-    separator: str = "|"
-    positive: tuple[str, ...] | None = None
-    time_format: str | None = None
+    nulls: tuple[str, ...] = NULLS  # the texts that mean null
+    separator: str = "|"  # between the ids of a bag that is written as text
+    positive: tuple[str, ...] | None = None  # for a label: the values or tests that mean a click
+    time_format: str | None = None  # a unit such as ms, or a strptime pattern
     codes: int | None = None  # ids must be whole numbers under this
 
     @property
     @lru_cache(1 << 16)  # noqa: B019 (columns are small, and requests ask for this often)
     def key(self) -> str:
-        """Its name in a checked table. Two models, or two roles, can read one raw column in two ways."""
+        """The column's name in a checked table.
+
+        The key includes the role and the options, since two models, or two roles, can read one raw column in
+        two ways.
+        """
         options = self.model_dump(exclude={"name", "role"}, exclude_defaults=True)
         return f"{self.role}:{self.name}" + (f":{digest(options)[:8]}" if options else "")
 
 
 def label_column(data: DataConfig) -> Column:
+    """Returns the column of `data.label`."""
     return Column(name=data.label, role="label", nulls=data.nulls, positive=data.positive)
 
 
 def time_column(data: DataConfig) -> Column | None:
+    """Returns the column of `data.time`, if that is set."""
     return Column(name=data.time, role="time", time_format=data.time_format) if data.time else None
 
 
 def weight_column(data: DataConfig) -> Column | None:
+    """Returns the column of `data.weight`, if that is set."""
     return Column(name=data.weight, role="weight", nulls=data.nulls) if data.weight else None
 
 
 def id_columns(data: DataConfig) -> list[Column]:
-    """The columns of `data.id`. The time among them is read as a time, whatever its spelling."""
+    """Returns the columns of `data.id`. The time among them is read as a time, whatever its spelling."""
     time = time_column(data)
     return [
         time if time and name == time.name else Column(name=name, role="group", nulls=data.nulls)
@@ -68,7 +76,7 @@ def id_columns(data: DataConfig) -> list[Column]:
 
 
 def run_columns(config: Config) -> list[Column]:
-    """The features, and the groups that evaluation needs besides."""
+    """Returns the columns of the features, and the groups that evaluation needs besides."""
     data = config.data
     read = {data.time, data.weight, *config.features.names}
     groups = [
@@ -78,6 +86,8 @@ def run_columns(config: Config) -> list[Column]:
 
 
 def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
+    """Returns the raw columns that the features read."""
+
     def codes(name: str) -> int | None:
         return features.id_columns[features.id_columns[name].vocabulary or name].codes
 
@@ -104,12 +114,15 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
 
 
 def fold(name: str) -> str:
-    """Names that differ only in letter case, padding or the form of their accents are one name."""
+    """Returns a name as names are compared: trimmed, case-folded and with composed accents."""
     return unicodedata.normalize("NFC", name.strip()).casefold()
 
 
 def find_columns(wanted: Iterable[str], present: Sequence[str], source: str) -> dict[str, int]:
-    """The position of each wanted name that is there. An exact match comes before one in another case."""
+    """Returns the index in `present` of each wanted name that is there.
+
+    Names are compared by `fold`, but an exact match wins. `source` names the file in messages.
+    """
     if len(present) > MAX_COLUMNS:
         raise InputError(f"{source} has {len(present):,} columns, and the limit is {MAX_COLUMNS:,}.")
     alike: dict[str, list[int]] = {}
@@ -128,6 +141,7 @@ def find_columns(wanted: Iterable[str], present: Sequence[str], source: str) -> 
 
 
 def require_columns(wanted: Sequence[str], present: Sequence[str], source: str) -> dict[str, int]:
+    """Like `find_columns`, but raises InputError if a wanted name is missing."""
     found = find_columns(wanted, present, source)
     if missing := [name for name in dict.fromkeys(wanted) if name not in found]:
         taken, more = set(found.values()), len(missing) - NAMED_COLUMNS

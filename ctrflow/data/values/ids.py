@@ -1,7 +1,7 @@
-"""Ids and bags of ids from raw cells.
+"""Reading ids and bags of ids from raw cells.
 
-An id is text, so that it is the same id from every source: 7, 7.0, "7" and "7.0" all give "7", while
-"007" stays itself, and integers of any size stay distinct.
+An id is text, so that it is the same id from every source: 7, 7.0, "7" and "7.0" all give "7", while "007"
+stays itself, and integers of any size stay distinct.
 """
 
 import json
@@ -21,10 +21,10 @@ from ctrflow.data.values.cells import (
     BadValue,
     Cells,
     each,
+    from_dictionary_errors,
     is_text,
     not_utf8,
     single_values,
-    spread,
     text_of,
     values_of,
 )
@@ -48,6 +48,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, 
 
 
 def read_id(column: Column, value: object) -> str | None:
+    """Returns one value as an id, or None for a null."""
     if isinstance(value, str):
         text = value.strip()
     else:
@@ -56,7 +57,7 @@ def read_id(column: Column, value: object) -> str | None:
         text = text_of(value)
     if not text or text in column.nulls:
         return None
-    if not (text.isascii() and text.isalnum()) and (text := _respell(text)) in column.nulls:
+    if not (text.isascii() and text.isalnum()) and (text := _normalise(text)) in column.nulls:
         return None
     if column.codes and not (re.fullmatch("0|[1-9][0-9]{0,9}", text) and int(text) < column.codes):
         raise BadValue(
@@ -66,19 +67,20 @@ def read_id(column: Column, value: object) -> str | None:
 
 
 def read_bag(column: Column, value: object) -> list[str]:
-    """A list, or text such as a|b|c or ["a", "b"]. A null bag is empty, and nulls in a bag are no ids."""
+    """Returns the ids in a list, or in text such as a|b|c or ["a", "b"]. Nulls give no ids."""
     ids = [read_id(column, item) for item in _items(column, value)]
     return [item for item in ids if item is not None]
 
 
 def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
+    """Reads a column as `read_id` would, into dictionary-encoded text."""
     if isinstance(cells, list):
         return pa.array(each(cells, partial(read_id, column)), pa.string()).dictionary_encode()
     encoded = encode(cells if pa.types.is_dictionary(cells.type) else _encodable(cells))
     try:
-        spelt = _spell(column, encoded.dictionary)
+        spelt = _distinct_ids(column, encoded.dictionary)
     except BadCells as bad:
-        raise spread(bad, encoded.indices) from None
+        raise from_dictionary_errors(bad, encoded.indices) from None
     if spelt.null_count or (is_text(encoded.dictionary) and not spelt.equals(encoded.dictionary)):
         merged = spelt.dictionary_encode()  # "7" and "7.0" were two entries
         return pa.DictionaryArray.from_arrays(merged.indices.take(encoded.indices), merged.dictionary)
@@ -86,6 +88,7 @@ def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
 
 
 def to_bags(column: Column, cells: Cells) -> pa.ListArray:
+    """Reads a column as `read_bag` would, into lists of dictionary-encoded text."""
     lengths, items = _flatten(column, cells)
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
     try:
@@ -98,7 +101,7 @@ def to_bags(column: Column, cells: Cells) -> pa.ListArray:
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), ids.drop_null())
 
 
-def _respell(text: str) -> str:
+def _normalise(text: str) -> str:
     if "\0" in text:  # pandas, and so NVTabular, would take it for the end of the id
         raise BadValue("holds a NUL character", "Remove it.")
     if not text.isascii():
@@ -118,7 +121,8 @@ def _encodable(cells: pa.Array) -> pa.Array:
     return single_values(cells)
 
 
-def _spell(column: Column, distinct: pa.Array) -> pa.Array:
+def _distinct_ids(column: Column, distinct: pa.Array) -> pa.Array:
+    """Returns `read_id` of each distinct value. Plain texts are returned without calling it."""
     values = _encodable(distinct)
     if pa.types.is_integer(values.type):
         values = values.cast(pa.string())
@@ -139,13 +143,13 @@ def _spell(column: Column, distinct: pa.Array) -> pa.Array:
 
 
 def special_words(column: Column) -> list[str]:
-    """The plain texts that are not the id which they spell."""
+    """Returns the plain texts that `read_id` changes: the spellings of null, and of true and false."""
     return ["", *column.nulls, *_BOOLEANS]
 
 
 @jit(nogil=True)
 def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which texts `read_id` might respell, and which are short enough to be a word that it knows."""
+    """Returns which texts `read_id` might respell, and which are short enough to be a special word."""
     is_odd, lengths = np.zeros(len(offsets) - 1, np.bool_), offsets[1:] - offsets[:-1]
     for row in range(len(is_odd)):
         is_odd[row] = may_be_respelt(data, offsets[row], offsets[row + 1])
@@ -154,7 +158,10 @@ def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray
 
 @jit(inline="always")
 def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
-    """`read_id` leaves printable ASCII as it is, unless that is padded, or holds "+" or ".0"."""
+    """Returns whether `read_id` might change the text in `data[start:stop]`, if it is no special word.
+
+    `read_id` leaves printable ASCII as it is, unless the text is padded, or holds "+" or ".0".
+    """
     is_odd = False
     for at in range(start, stop):
         byte = data[at]
@@ -170,7 +177,10 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
 
 @jit(inline="always")
 def has_only_plain_ids(data: np.ndarray, start: int, stop: int, separator: int) -> bool:
-    """If so, no id of this bag may be respelt. With no branch, it takes many bytes at once."""
+    """Returns True only if `may_be_respelt` is false for every id of the bag in `data[start:stop]`.
+
+    The loop has no branch, so the compiler can take many bytes at once.
+    """
     is_plain = True
     for at in range(start, stop):
         is_plain &= _is_plain(data[at]) | (data[at] == np.uint8(separator))
@@ -211,7 +221,7 @@ def _unquoted(item: str) -> str | None:
 
 
 def _flatten(column: Column, cells: Cells) -> tuple[np.ndarray, Cells]:
-    """Each bag's length, and all items in order."""
+    """Returns each bag's length, and the raw items of all bags in order."""
     lists = cells if isinstance(getattr(cells, "type", None), _LISTS) else None
     if lists is None:
         cells = cells if isinstance(cells, list) else _encodable(cells)

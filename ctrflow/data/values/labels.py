@@ -1,4 +1,4 @@
-"""Binary labels from raw cells."""
+"""Reading binary labels from raw cells."""
 
 import operator
 import re
@@ -30,6 +30,7 @@ _MISSING = "is not a binary label", "Give the row one, or set such rows aside wi
 
 
 def read_label(column: Column, value: object) -> int:
+    """Returns 1 for a click, and 0 or MINUS_ONE for a non-click. A null raises BadValue."""
     text = text_of(value)
     number = parse_number(text)
     if is_null(column, text, number) and text not in (column.positive or ()):
@@ -44,6 +45,7 @@ def read_label(column: Column, value: object) -> int:
 
 
 def to_labels(column: Column, cells: Cells) -> pa.Array:
+    """Reads a column as `read_label` would, into int8."""
     labels = each_distinct(single_values(cells), partial(read_label, column), pa.int8())
     refuse_nulls(labels, *_MISSING)
     return labels

@@ -1,4 +1,4 @@
-"""Dense values from raw cells."""
+"""Reading dense values from raw cells."""
 
 import re
 from functools import lru_cache, partial
@@ -22,11 +22,12 @@ from ctrflow.errors import Remedy
 MAX_MAGNITUDE = 1e38  # models work in float32
 
 _WORDS = {"true": 1.0, "false": 0.0}
-GAPS = "[ '\xa0\u202f\u2019]"  # that may separate thousands
+GAPS = "[ '\xa0\u202f\u2019]"  # a pattern for the characters that may separate thousands
 _GROUPED = re.compile(rf"[+-]?\d{{1,3}}({GAPS}\d{{3}})+(\.\d*)?")
 
 
 def read_number(column: Column, value: object) -> float | None:
+    """Returns one value as a float, or None for a null."""
     if value is None:
         return None
     if (type(value) is float or type(value) is int) and -MAX_MAGNITUDE <= value <= MAX_MAGNITUDE:
@@ -44,6 +45,7 @@ def read_number(column: Column, value: object) -> float | None:
 
 
 def parse_number(text: str) -> float | None:
+    """Returns the number that a text spells, or None. True, false and spaced thousands are numbers too."""
     try:
         return None if "_" in text else float(text)
     except ValueError:
@@ -54,11 +56,12 @@ def parse_number(text: str) -> float | None:
 
 
 def is_null(column: Column, text: str, number: float | None) -> bool:
-    """`number` is what `parse_number` made of the text."""
+    """Returns whether a text means null in this column. `number` is what `parse_number` made of the text."""
     return not text or text in column.nulls or number in numeric_nulls(column.nulls)
 
 
 def to_numbers(column: Column, cells: Cells) -> pa.Array:
+    """Reads a column as `read_number` would, into float64."""
     cells = single_values(cells)
     if not isinstance(cells, list):
         if pa.types.is_temporal(cells.type):
@@ -70,7 +73,7 @@ def to_numbers(column: Column, cells: Cells) -> pa.Array:
 
 
 def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
-    """None unless every cell is null or a plain number."""
+    """Returns the cells as float64 if every one is null or a plain number, and otherwise None."""
     try:
         if pa.types.is_decimal(cells.type):  # Arrow's own cast to float is off by a last digit
             cells = cells.cast(pa.string())
@@ -86,6 +89,6 @@ def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
 
 @lru_cache
 def numeric_nulls(nulls: tuple[str, ...]) -> frozenset[float]:
-    """Such as -999, which is a null as a number too."""
+    """Returns the numbers among the spellings of null, such as -999, which are null as numbers too."""
     numbers = (parse_number(text) for text in nulls if text.lower() not in _WORDS)
     return frozenset(number for number in numbers if number is not None and number == number)

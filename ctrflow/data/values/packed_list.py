@@ -15,4 +15,5 @@ class PackedList:
         return self._length
 
     def tolist(self) -> list[Any]:
+        """Returns the values, unpacked."""
         return list(msgpack.unpackb(self.data))

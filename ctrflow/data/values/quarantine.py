@@ -1,4 +1,4 @@
-"""What happens to a bad row: it stops the run, or is written down with its reason and counted."""
+"""What happens to a bad row: it stops the run, or it is counted and written down with its reason."""
 
 import json
 from collections.abc import Mapping

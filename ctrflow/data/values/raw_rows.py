@@ -1,4 +1,4 @@
-"""Checked rows as raw values again, such as a client would send."""
+"""Turning checked rows back into raw values, such as a client would send."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from ctrflow.data.values.columns import Column
 
 
 def plain_rows(table: pa.Table, columns: Sequence[Column]) -> pa.Table:
-    """By column name: numbers, text, lists of text and UTC times. Checking them gives `table` back."""
+    """Returns numbers, text, lists of text and UTC times by column name, which check back to `table`."""
     # Where one column is read in two ways, its text keeps the most.
     chosen = {column.name: column for column in sorted(columns, key=lambda c: c.role == "categorical")}
     names = dict.fromkeys(column.name for column in columns)

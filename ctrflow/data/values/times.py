@@ -1,4 +1,4 @@
-"""Times from raw cells, as seconds since 1970. A time without a zone is in UTC."""
+"""Reading times from raw cells, as seconds since 1970. A time without a zone is in UTC."""
 
 import re
 from collections.abc import Iterable
@@ -66,7 +66,10 @@ _NO_TIME = (
 
 
 def read_time(column: Column, value: object, day_first: bool | None = None) -> float | None:
-    """The time to split by may also be a number of no known unit, of which only the order counts."""
+    """Returns one value as seconds, or None for a null feature. `day_first` settles dates such as 01/02/2024.
+
+    The time to split by may also be a number of no known unit, of which only the order counts.
+    """
     number = parse_number(text := text_of(value))
     if is_null(column, text, number):
         if column.role == "time":
@@ -96,8 +99,9 @@ def read_time(column: Column, value: object, day_first: bool | None = None) -> f
 
 
 def to_times(column: Column, cells: Cells) -> pa.Array:
+    """Reads a column as `read_time` would, into float64."""
     cells = single_values(cells)
-    times = None if isinstance(cells, list) else _short_cut(column, cells)
+    times = None if isinstance(cells, list) else _read_in_bulk(column, cells)
     if times is None:
         # A feature must not depend on the other rows of its batch, so only the split's time may.
         day_first = _find_order(cells) if column.role == "time" else None
@@ -108,11 +112,11 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
 
 
 def look_packed(batches: Iterable[np.ndarray]) -> bool:
-    """Whether these seconds were all dates written as digits, such as 202401311805, and so were misread."""
+    """Returns whether these seconds could all be misread dates written as digits, such as 202401311805."""
     layouts, is_empty = [(1, "mdH"), (1, "mdHM"), (1000, "mdHM"), (1000, "mdHMS")], True
     for seconds in filter(len, batches):
         layouts, is_empty = (
-            [(unit, fields) for unit, fields in layouts if _fit(seconds * unit, fields)],
+            [(unit, fields) for unit, fields in layouts if _fit_layout(seconds * unit, fields)],
             False,
         )
         if not layouts:
@@ -120,8 +124,8 @@ def look_packed(batches: Iterable[np.ndarray]) -> bool:
     return not is_empty
 
 
-def _fit(numbers: np.ndarray, fields: str) -> bool:
-    """Whether each is a year, followed by these fields of two digits."""
+def _fit_layout(numbers: np.ndarray, fields: str) -> bool:
+    """Returns whether each number is a year, followed by these fields of two digits."""
     limits, digits = {"m": (1, 12), "d": (1, 31), "H": (0, 23), "M": (0, 59), "S": (0, 59)}, np.rint(numbers)
     for low, high in map(limits.__getitem__, reversed(fields)):
         digits, value = np.divmod(digits, 100)
@@ -130,8 +134,8 @@ def _fit(numbers: np.ndarray, fields: str) -> bool:
     return bool(((digits >= 10) & (digits < 100) | (digits >= 1980) & (digits < 2100)).all())
 
 
-def _short_cut(column: Column, cells: pa.Array) -> pa.Array | None:
-    """Timestamps, ISO 8601 throughout, or numbers of one unit."""
+def _read_in_bulk(column: Column, cells: pa.Array) -> pa.Array | None:
+    """Reads timestamps, ISO 8601 or numbers of one unit with Arrow. Returns None for any other column."""
     if pa.types.is_date(cells.type) or pa.types.is_timestamp(cells.type):
         return _timestamp_seconds(cells)
     if column.time_format not in (None, *TIME_UNITS) or pa.types.is_boolean(cells.type):
@@ -157,7 +161,7 @@ def _short_cut(column: Column, cells: pa.Array) -> pa.Array | None:
 
 
 def _find_order(cells: Cells) -> bool | None:
-    """Whether the day comes first in 01/02/2024, if other dates here show it."""
+    """Returns whether the day comes first in 01/02/2024, or None if the other dates here do not show it."""
     values = cells if isinstance(cells, list) else cells.unique().to_pylist()
     matches = [match for value in values if isinstance(value, str) and (match := _EITHER_ORDER.match(value))]
     orders = {int(m[1]) > 12 for m in matches if (int(m[1]) > 12) != (int(m[2]) > 12)}

@@ -1,4 +1,4 @@
-"""Sample weights from raw cells."""
+"""Reading sample weights from raw cells."""
 
 from functools import partial
 
@@ -23,6 +23,7 @@ _MISSING = "is no weight", "Give the row one, such as 1, or set such rows aside 
 
 
 def read_weight(column: Column, value: object) -> float:
+    """Returns one value as a weight from 0 to MAX_WEIGHT. A null raises BadValue."""
     text = text_of(value)
     number = parse_number(text)
     if is_null(column, text, number) or number != number:
@@ -37,6 +38,7 @@ def read_weight(column: Column, value: object) -> float:
 
 
 def to_weights(column: Column, cells: Cells) -> pa.Array:
+    """Reads a column as `read_weight` would, into float32."""
     cells, weights = single_values(cells), None
     if not isinstance(cells, list):
         if pa.types.is_temporal(cells.type):
