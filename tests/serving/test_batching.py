@@ -9,10 +9,10 @@ import pytest
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.serving.observability.model_metrics import model_families
-from ctrflow.serving.protocol.calls import Asked, Call, is_within
 from ctrflow.serving.protocol.limits import Refusal
+from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, is_within
 from ctrflow.serving.runtime import batching
-from ctrflow.serving.runtime.commands import ModelSet, Release, Start
+from ctrflow.serving.runtime.commands import ModelSet, ModelVersion, WorkerConfig
 from ctrflow.serving.runtime.service import BULK_BYTES, Service
 from ctrflow.serving.settings import ServerSettings
 from tests.serving.traffic import ROWS
@@ -20,7 +20,7 @@ from tests.serving.traffic import ROWS
 
 @pytest.fixture
 def service(built, tmp_path):
-    start = Start(
+    start = WorkerConfig(
         settings=ServerSettings(model="ads"),
         slot=0,
         counters=tmp_path,
@@ -29,12 +29,12 @@ def service(built, tmp_path):
         grpc_address="",
     )
     made = Service(start)
-    made.swap(made.load(ModelSet(champion=Release(name="ads", version="1", folder=built.bundle))))
+    made.swap(made.load(ModelSet(champion=ModelVersion(name="ads", version="1", folder=built.bundle))))
     return made
 
 
 def asking(rows, size=10):
-    return Call(lambda: Asked(rows), size)
+    return PendingRequest(lambda: DecodedRequest(rows), size)
 
 
 def together(service, requests):
@@ -104,8 +104,8 @@ def test_requests_that_are_slower_than_their_bytes_say_are_refused_in_time(servi
 
     async def send():
         lane = batching.BatchQueue(work, 1.0, service.metrics)
-        await lane.submit(Call(lambda: 0.001, 50_000_000))
-        slow = [lane.submit(Call(lambda: 0.9, 400_000)) for _ in range(10)]
+        await lane.submit(PendingRequest(lambda: 0.001, 50_000_000))
+        slow = [lane.submit(PendingRequest(lambda: 0.9, 400_000)) for _ in range(10)]
         return await asyncio.gather(*slow, return_exceptions=True)
 
     assert [getattr(answer, "status", answer) for answer in asyncio.run(send())] == ["scored"] * 3 + [503] * 7
@@ -113,7 +113,7 @@ def test_requests_that_are_slower_than_their_bytes_say_are_refused_in_time(servi
 
 def test_a_version_number_that_is_used_again_gets_its_own_counters(service, every_operator):
     service.swap(
-        service.load(ModelSet(champion=Release(name="ads", version="1", folder=every_operator.bundle)))
+        service.load(ModelSet(champion=ModelVersion(name="ads", version="1", folder=every_operator.bundle)))
     )
     together(service, [ROWS])
     values = next(model_families([service.loaded.champion.metrics])).samples
@@ -126,7 +126,9 @@ def test_small_requests_pass_a_large_one_and_a_cancelled_one_is_not_scored(servi
     release = threading.Event()
 
     async def send():
-        large = service.answer(Call(lambda: release.wait(60) and Asked(ROWS), BULK_BYTES + 1))
+        large = service.answer(
+            PendingRequest(lambda: release.wait(60) and DecodedRequest(ROWS), BULK_BYTES + 1)
+        )
         service.answer(asking(ROWS)).cancel()
         await service.answer(asking(ROWS[:1]))
         assert not large.done()

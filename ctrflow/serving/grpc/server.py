@@ -14,7 +14,6 @@ from ctrflow.errors import InputError, quote
 from ctrflow.serving.grpc.messages import DATA_TYPES, MESSAGES, SERVICE
 from ctrflow.serving.observability.metrics import CANCELLED
 from ctrflow.serving.protocol import metadata
-from ctrflow.serving.protocol.calls import Asked, Call
 from ctrflow.serving.protocol.limits import (
     BODY_SECONDS,
     HEADER_SECONDS,
@@ -27,6 +26,7 @@ from ctrflow.serving.protocol.limits import (
     status_of,
     too_slow,
 )
+from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest
 from ctrflow.serving.protocol.tensors import (
     NULL_INTEGER,
     OUTPUT,
@@ -159,7 +159,7 @@ class _Methods:
             self._service.check_access(headers.get("authorization"))
             data = message if isinstance(message, bytes) else await message()
             address = _parse("InferAddress", data)
-            call = Call(partial(_decode, data), len(data), key=headers.get("x-routing-key"))
+            call = PendingRequest(partial(_decode, data), len(data), key=headers.get("x-routing-key"))
             call.id = check_id(address.id or headers.get("x-request-id"), "id")
             call.name, call.version = address.model_name, address.model_version or None
             answer = await self._service.answer(call)
@@ -219,7 +219,7 @@ def _model(data: bytes) -> tuple[str, str | None]:
     return model.name, model.version or None
 
 
-def _decode(data: bytes) -> Asked:
+def _decode(data: bytes) -> DecodedRequest:
     request = _parse("InferRequest", data)
     inputs, raw = request.inputs, request.raw_input_contents
     if raw and _parse("MergedInputs", data).inputs.HasField("contents"):
@@ -236,7 +236,9 @@ def _decode(data: bytes) -> Asked:
         if entry.key == NULL_INTEGER:
             null = _parameter(entry)
     pairs = zip(inputs, raw or map(_contents, inputs), strict=True)
-    return Asked(to_columns((Tensor(t.name, t.datatype, t.shape[:], values) for t, values in pairs), null))
+    return DecodedRequest(
+        to_columns((Tensor(t.name, t.datatype, t.shape[:], values) for t, values in pairs), null)
+    )
 
 
 def _parameter(entry: Any) -> object:

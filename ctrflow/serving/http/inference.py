@@ -6,14 +6,14 @@ from pydantic_core import to_json
 
 from ctrflow.errors import InputError, quote
 from ctrflow.serving.http.bodies import read_json
-from ctrflow.serving.protocol.calls import Answer, Asked
 from ctrflow.serving.protocol.limits import check_id
+from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
 from ctrflow.serving.protocol.tensors import NULL_INTEGER, OUTPUT, Tensor, check_output, to_columns
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 
-def decode_inference(body: bytes, json_length: str | None) -> Asked:
+def decode_inference(body: bytes, json_length: str | None) -> DecodedRequest:
     at = len(body)
     if json_length is not None:
         if not (json_length.isdecimal() and len(json_length) < 12 and int(json_length) <= len(body)):
@@ -43,10 +43,10 @@ def decode_inference(body: bytes, json_length: str | None) -> Asked:
         check_output(output.get("name"), own := _parameters(output))
         wants_binary = own.get("binary_data", wants_binary)
     columns = to_columns(tensors, parameters.get(NULL_INTEGER))
-    return Asked(columns, check_id(request.get("id"), "id"), wants_binary is True)
+    return DecodedRequest(columns, check_id(request.get("id"), "id"), wants_binary is True)
 
 
-def encode_inference(answer: Answer) -> tuple[bytes, bytes]:
+def encode_inference(answer: ScoredRequest) -> tuple[bytes, bytes]:
     """The JSON, and the binary tensor if one was asked for."""
     output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(answer.scores)]}
     binary = answer.scores.tobytes() if answer.wants_binary else b""

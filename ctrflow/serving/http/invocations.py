@@ -8,17 +8,17 @@ from pydantic_core import to_json
 
 from ctrflow.errors import InputError
 from ctrflow.serving.http.bodies import read_json
-from ctrflow.serving.protocol.calls import Answer, Asked
 from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
+from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
 
 FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 
 
-def decode_invocation(body: bytes, content_type: str | None = None) -> Asked:
+def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRequest:
     """Any other type is read as JSON, since curl calls whatever it sends a form."""
     kind = (content_type or "").lower()
     if kind.startswith("text/csv"):
-        return Asked(_csv(body))
+        return DecodedRequest(_csv(body))
     if kind.startswith("application/vnd.apache.parquet"):
         raise Refusal(415, "Parquet is not read here. Send application/json or text/csv.")
     request = read_json(body)
@@ -26,11 +26,11 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> Asked:
         raise InputError(f"The body needs exactly one of {', '.join(FORMS)}.")
     given = request[form := forms.pop()]
     if form == "dataframe_split":
-        return Asked(_split(given))
-    return Asked(given if form == "inputs" and isinstance(given, dict) else _rows(given, form))
+        return DecodedRequest(_split(given))
+    return DecodedRequest(given if form == "inputs" and isinstance(given, dict) else _rows(given, form))
 
 
-def encode_predictions(answer: Answer) -> bytes:
+def encode_predictions(answer: ScoredRequest) -> bytes:
     return to_json({"predictions": answer.scores.tolist()})
 
 

@@ -19,7 +19,6 @@ from ctrflow.serving.http.invocations import decode_invocation, encode_predictio
 from ctrflow.serving.http.origins import check_origin
 from ctrflow.serving.observability.model_metrics import model_families
 from ctrflow.serving.protocol import metadata
-from ctrflow.serving.protocol.calls import Answer, Call
 from ctrflow.serving.protocol.limits import (
     BODY_SECONDS,
     MAX_BODY_BYTES,
@@ -30,6 +29,7 @@ from ctrflow.serving.protocol.limits import (
     too_large,
     too_slow,
 )
+from ctrflow.serving.protocol.requests import PendingRequest, ScoredRequest
 from ctrflow.serving.runtime.service import Service
 
 MAX_ARRIVING_BYTES = 256 << 20
@@ -112,7 +112,7 @@ class Routes:
         else:
             decode = partial(decode_invocation, body, _text(headers, b"content-type"))
         request_id = check_id(_text(headers, b"x-request-id"), "X-Request-Id")
-        call = Call(decode, len(body), request_id, _text(headers, b"x-routing-key"))
+        call = PendingRequest(decode, len(body), request_id, _text(headers, b"x-routing-key"))
         if model:
             call.name, call.version = model[1], model[2]
         answer = await self._service.answer(call)
@@ -221,7 +221,7 @@ def _chunk(message: dict[str, Any]) -> bytes:
     return bytes(message["body"])
 
 
-def _naming(answer: Answer) -> tuple[tuple[bytes, bytes], ...]:
+def _naming(answer: ScoredRequest) -> tuple[tuple[bytes, bytes], ...]:
     return (b"x-model-version", answer.version.encode()), (b"x-request-id", answer.id.encode())
 
 

@@ -19,8 +19,8 @@ from ctrflow.data.values.raw_rows import plain_rows
 from ctrflow.evaluation.drift.request_log_format import with_format
 from ctrflow.features.encoder.requests import Request, as_list
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.protocol.calls import is_within
-from ctrflow.serving.runtime.commands import Release
+from ctrflow.serving.protocol.requests import is_within
+from ctrflow.serving.runtime.commands import ModelVersion
 from ctrflow.serving.runtime.loaded_models import Encoded, ServedModel
 from ctrflow.serving.settings import ServerSettings
 
@@ -49,7 +49,7 @@ class RequestLog:
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._folder, self._percent, self._metrics = settings.request_log, settings.log_percent, metrics
-        self._groups: dict[Release, _Group] = {}
+        self._groups: dict[ModelVersion, _Group] = {}
         self._weight, self._lock, self._is_closing = 0, threading.Lock(), False
         self._is_due, self._thread = (
             threading.Event(),
@@ -91,7 +91,7 @@ class RequestLog:
             while groups:
                 self._write(*groups.popitem())
 
-    def _write(self, release: Release, group: _Group) -> None:
+    def _write(self, release: ModelVersion, group: _Group) -> None:
         assert self._folder
         rows = sum(entry.request.rows for entry in group.entries)
         began = datetime.fromtimestamp(group.entries[0].time, UTC)

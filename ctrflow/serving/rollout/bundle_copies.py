@@ -15,7 +15,7 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError, NewerFormatError
 from ctrflow.records import StoredRecord
 from ctrflow.registry.reference import Reference
-from ctrflow.serving.runtime.commands import ModelSet, Release
+from ctrflow.serving.runtime.commands import ModelSet, ModelVersion
 from ctrflow.stages import digest, publish
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,11 @@ class BundleCopies:
         publish(folder, copy)
         return folder
 
-    def last_good(self) -> Release | None:
+    def last_good(self) -> ModelVersion | None:
         try:
             note = LastGood.read(self._folder)
             if _is_whole(folder := self._hold(note.bundle)):
-                return Release(name=note.name, version=note.version, folder=folder)
+                return ModelVersion(name=note.name, version=note.version, folder=folder)
         except InputError as error:
             if isinstance(error, NewerFormatError):  # the registry may still have a version that we can serve
                 log.warning("Warning: the version that served last cannot be used: %s", error)

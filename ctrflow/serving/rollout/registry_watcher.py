@@ -15,7 +15,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.registry.reference import NotRegistered, Reference
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.rollout.bundle_copies import BundleCopies
-from ctrflow.serving.runtime.commands import ModelSet, Release
+from ctrflow.serving.runtime.commands import ModelSet, ModelVersion
 from ctrflow.serving.runtime.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class _Wanted(NamedTuple):
 
     champion: str
     challenger: str | None
-    releases: dict[str, Release]
+    releases: dict[str, ModelVersion]
 
 
 @dataclass
@@ -197,7 +197,7 @@ class RegistryWatcher:
                     is_trusted = not self._workers.cannot_restart  # our copy may have been lost
                     is_known = known and is_trusted and known.folder.name == bundle_digest(source)
                     folder = known.folder if known and is_known else self._copies.take(source)
-                    wanted.releases[version] = Release(name=model.name, version=version, folder=folder)
+                    wanted.releases[version] = ModelVersion(name=model.name, version=version, folder=folder)
                 except Exception as error:
                     if known:  # our copy is whole, whatever has become of the registry's
                         wanted.releases[version] = known
@@ -230,7 +230,7 @@ class RegistryWatcher:
             except OSError as error:
                 self._warn(f"the last good version could not be noted: {error}")
 
-    def _swap(self, model_set: ModelSet, new: Release) -> None:
+    def _swap(self, model_set: ModelSet, new: ModelVersion) -> None:
         if model_set != self._workers.model_set:
             try:
                 self._workers.swap(model_set)

@@ -17,7 +17,7 @@ from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder.requests import as_list
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
-from ctrflow.serving.protocol.calls import is_within
+from ctrflow.serving.protocol.requests import is_within
 from ctrflow.serving.runtime.loaded_models import ServedModel
 from ctrflow.serving.settings import ServerSettings
 

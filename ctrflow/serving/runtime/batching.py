@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.protocol.calls import Answer, Call
 from ctrflow.serving.protocol.limits import Refusal
+from ctrflow.serving.protocol.requests import PendingRequest, ScoredRequest
 
 MAX_REQUESTS, MAX_BYTES = 4096, 256 << 20
 BATCH_SECONDS = 0.02  # a batch stops growing here, since its first request waits for its last
@@ -20,14 +20,14 @@ BATCH_BYTES, PATIENCE = 512 << 10, 2  # the second is in times the longest wait
 INLINE_SECONDS = 0.005
 MEMORY = 0.9  # how much of the pace a batch leaves to those before it
 
-Work = Callable[[Sequence[Call]], Sequence[Answer | Exception]]
+Work = Callable[[Sequence[PendingRequest]], Sequence[ScoredRequest | Exception]]
 
 
 class _Waiting(NamedTuple):
-    call: Call
+    call: PendingRequest
     since: float
     until: float  # when it is refused after all
-    future: asyncio.Future[Answer]
+    future: asyncio.Future[ScoredRequest]
 
 
 class BatchQueue:
@@ -43,7 +43,7 @@ class BatchQueue:
     def is_backed_up(self) -> bool:
         return self._seconds(self._bytes) > INLINE_SECONDS
 
-    def submit(self, call: Call) -> asyncio.Future[Answer]:
+    def submit(self, call: PendingRequest) -> asyncio.Future[ScoredRequest]:
         is_full = len(self._waiting) >= MAX_REQUESTS or self._bytes + call.size > MAX_BYTES
         if is_full or self._seconds(self._bytes) > self._max_wait:
             raise _overloaded()
@@ -85,7 +85,7 @@ class BatchQueue:
             running = asyncio.get_running_loop().run_in_executor(self._thread, self._timed, batch, size)
             running.add_done_callback(lambda _: self._finish(batch, running.result()))
 
-    def _timed(self, batch: list[_Waiting], size: int) -> Sequence[Answer | Exception]:
+    def _timed(self, batch: list[_Waiting], size: int) -> Sequence[ScoredRequest | Exception]:
         started = time.perf_counter()
         try:
             results = self._work([waiting.call for waiting in batch])
@@ -96,7 +96,7 @@ class BatchQueue:
             self._recent_bytes = MEMORY * self._recent_bytes + size
         return results
 
-    def _finish(self, batch: list[_Waiting], results: Sequence[Answer | Exception]) -> None:
+    def _finish(self, batch: list[_Waiting], results: Sequence[ScoredRequest | Exception]) -> None:
         for (*_, future), result in zip(batch, results, strict=True):
             if future.cancelled():
                 continue

@@ -9,7 +9,7 @@ from ctrflow.serving.settings import ServerSettings
 DRAIN_SECONDS = 20  # that a worker has for its last requests
 
 
-class Release(Record):
+class ModelVersion(Record):
     """A bundle whose checksums have been verified."""
 
     name: str
@@ -18,11 +18,11 @@ class Release(Record):
 
 
 class ModelSet(Record):
-    champion: Release
-    challenger: Release | None = None
+    champion: ModelVersion
+    challenger: ModelVersion | None = None
 
 
-class Start(Record):
+class WorkerConfig(Record):
     settings: ServerSettings
     slot: int  # a replacement takes over the slot, and its counters
     counters: Path

@@ -15,7 +15,7 @@ from ctrflow.features.encoder.requests import Request
 from ctrflow.features.encoder.unpacking import Unpacked
 from ctrflow.serving.observability.model_metrics import ModelMetrics
 from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
-from ctrflow.serving.runtime.commands import Release
+from ctrflow.serving.runtime.commands import ModelVersion
 from ctrflow.serving.settings import ServerSettings
 
 WARM_ROWS = (1, 2, 512)
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
 
 
 class ServedModel:
-    def __init__(self, release: Release, settings: ServerSettings, counters: Path, slot: int) -> None:
+    def __init__(self, release: ModelVersion, settings: ServerSettings, counters: Path, slot: int) -> None:
         """Loads and warms it, so that its first request compiles nothing."""
         self.release, self.name, self.version = release, release.name, release.version
         self.bundle = Bundle(

@@ -12,11 +12,11 @@ import numpy as np
 
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
-from ctrflow.serving.protocol.calls import Answer, Asked, Call
 from ctrflow.serving.protocol.limits import Refusal, status_of
+from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, ScoredRequest
 from ctrflow.serving.rollout.rollout import Rollout
 from ctrflow.serving.runtime.batching import BatchQueue
-from ctrflow.serving.runtime.commands import ModelSet, Start
+from ctrflow.serving.runtime.commands import ModelSet, WorkerConfig
 from ctrflow.serving.runtime.loaded_models import Encoded, LoadedModels, ServedModel
 from ctrflow.serving.settings import TOKEN
 
@@ -27,7 +27,7 @@ BULK_BYTES = 1 << 20  # larger requests have their own lane, so that small ones 
 
 @dataclass(slots=True)
 class _Job:
-    asked: Asked
+    asked: DecodedRequest
     id: str
     model: ServedModel
     is_canary: bool = False
@@ -36,7 +36,7 @@ class _Job:
 
 
 class Service:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: WorkerConfig) -> None:
         self._start, self.settings, self.is_ready = start, start.settings, True
         self.metrics = Metrics(start.counters, start.slot)
         self.metrics.set("queue_requests", 0)  # of a worker that died in this slot
@@ -79,14 +79,14 @@ class Service:
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
                 raise Refusal(401, f'Send the header "Authorization: Bearer" with the server\'s {TOKEN}.')
 
-    def answer(self, call: Call) -> asyncio.Future[Answer]:
+    def answer(self, call: PendingRequest) -> asyncio.Future[ScoredRequest]:
         return (self._bulk if call.size > BULK_BYTES else self._small).submit(call)
 
     def report(self, error: Exception) -> None:
         if status_of(error) == 500:
             log.error("A request failed.", exc_info=error)
 
-    def _work(self, calls: Sequence[Call]) -> list[Answer | Exception]:
+    def _work(self, calls: Sequence[PendingRequest]) -> list[ScoredRequest | Exception]:
         assert self._serving
         loaded, trial = self._serving
         opened = [self._open(call, loaded, trial) for call in calls]
@@ -109,7 +109,7 @@ class Service:
                 trial.record_failure(error, job.asked.rows)
         return [_answer(job) if isinstance(job, _Job) else job for job in opened]
 
-    def _open(self, call: Call, loaded: LoadedModels, trial: Rollout | None) -> _Job | Exception:
+    def _open(self, call: PendingRequest, loaded: LoadedModels, trial: Rollout | None) -> _Job | Exception:
         try:
             model, asked = loaded.find(call.name, call.version), call.decode()
             job = _Job(asked, asked.id or call.id or f"{self._prefix}-{next(self._numbers)}", model)
@@ -148,8 +148,8 @@ class Service:
             job.result = scores[start : (start := start + encoded.request.rows)]
 
 
-def _answer(job: _Job) -> Answer | Exception:
+def _answer(job: _Job) -> ScoredRequest | Exception:
     assert job.result is not None
     if isinstance(job.result, Exception):
         return job.result
-    return Answer(job.result, job.model.name, job.model.version, job.id, job.asked.wants_binary)
+    return ScoredRequest(job.result, job.model.name, job.model.version, job.id, job.asked.wants_binary)

@@ -19,7 +19,7 @@ from ctrflow.errors import InputError, quote
 from ctrflow.registry.reference import Reference, parse_model
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.rollout.registry_watcher import RegistryWatcher
-from ctrflow.serving.runtime.commands import ModelSet, Release, Start
+from ctrflow.serving.runtime.commands import ModelSet, ModelVersion, WorkerConfig
 from ctrflow.serving.runtime.ports import address_of, bind_http, reserve_grpc
 from ctrflow.serving.runtime.worker_pool import WorkerPool
 from ctrflow.serving.settings import ServerSettings
@@ -49,7 +49,7 @@ def serve(settings: ServerSettings) -> None:
         http = stack.enter_context(bind_http(settings))
         grpc = stack.enter_context(reserve_grpc(settings, http))
         metrics = Metrics(counters, settings.worker_count)
-        start = Start(
+        start = WorkerConfig(
             settings=settings,
             slot=0,
             counters=counters,
@@ -71,7 +71,7 @@ def serve(settings: ServerSettings) -> None:
             follower.start(settings.wait)
         else:
             name, version = verify(model).name, bundle_digest(model)[:DIGEST_LENGTH]
-            workers.swap(ModelSet(champion=Release(name=name, version=version, folder=model)))
+            workers.swap(ModelSet(champion=ModelVersion(name=name, version=version, folder=model)))
             metrics.set("registry_up", 1)
         workers.check()
         _announce(workers.model_set, address_of(http), start)
@@ -90,7 +90,7 @@ def serve(settings: ServerSettings) -> None:
             raise KeyboardInterrupt
 
 
-def _announce(model_set: ModelSet | None, address: str, start: Start) -> None:
+def _announce(model_set: ModelSet | None, address: str, start: WorkerConfig) -> None:
     assert model_set
     champion, challenger, settings = model_set.champion, model_set.challenger, start.settings
     log.info(

@@ -22,7 +22,7 @@ from ctrflow.serving.http.connections import Connections, HttpConnection
 from ctrflow.serving.http.inference import decode_inference
 from ctrflow.serving.http.routes import Routes
 from ctrflow.serving.protocol.limits import IDLE_SECONDS
-from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, Reply, Start
+from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, Reply, WorkerConfig
 from ctrflow.serving.runtime.loaded_models import LoadedModels
 from ctrflow.serving.runtime.service import Service
 
@@ -36,7 +36,7 @@ class _HttpServer(uvicorn.Server):
 
 
 class Worker:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: WorkerConfig) -> None:
         self._start, self._service, self._loader = start, Service(start), ThreadPoolExecutor(1)
         self._prepared: LoadedModels | None = None
         self._grpc: Any = None
@@ -100,7 +100,7 @@ async def _run(channel: socket.socket) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, writer.close)
     if not (line := await reader.readline()):
         return
-    worker = Worker(Start.model_validate_json(line))
+    worker = Worker(WorkerConfig.model_validate_json(line))
     # This compiles the readers. The byte order mark sends it the long way through them.
     decode_inference(json.dumps({"inputs": [_SAMPLE]}).encode("utf-8-sig"), None)
     try:

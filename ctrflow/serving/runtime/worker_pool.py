@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, ModelSet, Reply, Start
+from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, ModelSet, Reply, WorkerConfig
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ RETRY_SECONDS = 5  # after a replacement that failed to start
 
 
 class _Process:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: WorkerConfig) -> None:
         self.slot, (self._channel, theirs) = start.slot, socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -37,7 +37,7 @@ class _Process:
         self._replies = self._channel.makefile("rb")
         self.tell(start)
 
-    def tell(self, message: Start | Command) -> None:
+    def tell(self, message: WorkerConfig | Command) -> None:
         try:
             self._channel.sendall(message.model_dump_json().encode() + b"\n")
         except OSError:
@@ -71,7 +71,7 @@ class _Process:
 
 
 class WorkerPool:
-    def __init__(self, starts: Sequence[Start], metrics: Metrics) -> None:
+    def __init__(self, starts: Sequence[WorkerConfig], metrics: Metrics) -> None:
         self._starts, self._metrics, self._retry_at = starts, metrics, 0.0
         self._processes = [_Process(start) for start in starts]
         self.model_set: ModelSet | None = None

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Asked(NamedTuple):
+class DecodedRequest(NamedTuple):
     rows: Any  # records, or a dict of columns
     id: str | None = None
     wants_binary: bool = False
 
 
 @dataclass(slots=True)
-class Call:
+class PendingRequest:
     """It is decoded only when its turn comes, so a request that the queue refuses costs little."""
 
-    decode: Callable[[], Asked]
+    decode: Callable[[], DecodedRequest]
     size: int  # bytes
     id: str | None = None
     key: str | None = None  # for the canary
@@ -26,7 +26,7 @@ class Call:
     version: str | None = None
 
 
-class Answer(NamedTuple):
+class ScoredRequest(NamedTuple):
     scores: np.ndarray
     name: str
     version: str

@@ -25,7 +25,7 @@ def test_a_challenger_that_is_only_slow_to_wake_stays(monkeypatch, awake, is_wit
     clock = SimpleNamespace(now=0.0, last=None, perf_counter=lambda: clock.now, monotonic=lambda: clock.now)
     monkeypatch.setattr(trial, "time", clock)
     champion, challenger = Model(clock, 0.002, 0.002), Model(clock, 0.007, awake)
-    tried = trial.Trial(champion, challenger, ServerSettings(model="ads", canary=5), None, None)
+    tried = trial.Rollout(champion, challenger, ServerSettings(model="ads", canary=5), None, None)
     for _ in range(trial.PROBE_WINDOW):
         clock.last = None
         tried._is_challenger_first = True  # the champion goes first, so only the second try finds it awake

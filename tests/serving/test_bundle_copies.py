@@ -7,7 +7,7 @@ from ctrflow import InputError
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.registry.reference import parse_model
 from ctrflow.serving.rollout.bundle_copies import BundleCopies
-from ctrflow.serving.runtime.commands import ModelSet, Release
+from ctrflow.serving.runtime.commands import ModelSet, ModelVersion
 
 
 def make_newer(path):
@@ -16,7 +16,7 @@ def make_newer(path):
 
 def test_what_a_newer_server_left_is_refused_by_name_and_not_deleted(built, tmp_path, caplog):
     copies = BundleCopies(parse_model("ads"))
-    release = Release(name="ads", version="1", folder=copies.take(built.bundle))
+    release = ModelVersion(name="ads", version="1", folder=copies.take(built.bundle))
     copies.keep_only(ModelSet(champion=release))
     assert copies.last_good() == release
     make_newer(release.folder.parent / "last-good.json")

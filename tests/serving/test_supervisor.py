@@ -14,7 +14,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import ctrflow
-from ctrflow.serving.protocol.calls import is_within
+from ctrflow.serving.protocol.requests import is_within
 from ctrflow.serving.runtime.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
 from tests import processes
