@@ -17,6 +17,7 @@ INSTALL = "pip install --no-deps nvidia-pytriton==0.7.0"
 
 
 def find_triton():
+    """Return the folder of Triton's build, or None if nvidia-pytriton is not installed."""
     try:
         return Path(distribution("nvidia-pytriton").locate_file("pytriton/tritonserver"))
     except PackageNotFoundError:
@@ -24,7 +25,7 @@ def find_triton():
 
 
 def _environment(folder):
-    """A virtual environment with our packages, less ctrflow and the training stack. Returns its bin."""
+    """Make a virtual environment without ctrflow and the training stack, and return its bin folder."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     for path in Path(sysconfig.get_path("purelib")).iterdir():
@@ -35,7 +36,7 @@ def _environment(folder):
 
 @contextmanager
 def triton_serving(repository, scratch):
-    """Yields its HTTP and gRPC addresses."""
+    """Run Triton on a model repository, and yield its HTTP and gRPC addresses. Its files go to `scratch`."""
     root, backend = find_triton(), scratch / "backends/python"
     shutil.copytree(root / "backends/python", backend)
     stub = root / "python_backend_stubs/{}.{}/triton_python_backend_stub".format(*sys.version_info)

@@ -11,7 +11,7 @@ NOT_FOR_SERVING = ["torch", "prefect", "mlflow", "nvtabular", "polars", "triton"
 
 @pytest.fixture(scope="session")
 def server(built, tmp_path_factory):
-    """It serves a folder, and none of its processes can import the training stack."""
+    """A server of a bundle's folder, none of whose processes can import the training stack."""
     hidden = tmp_path_factory.mktemp("hidden")
     for name in NOT_FOR_SERVING:
         (hidden / f"{name}.py").write_text("raise ImportError")

@@ -10,17 +10,18 @@ import pytest
 from ctrflow import CtrflowError, InputError
 from ctrflow.serving.observability.model_metrics import model_families
 from ctrflow.serving.protocol.limits import Refusal
-from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, is_within
+from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest
+from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime import batching
 from ctrflow.serving.runtime.commands import ModelSet, ModelVersion, WorkerConfig
-from ctrflow.serving.runtime.service import BULK_BYTES, Service
+from ctrflow.serving.runtime.service import LARGE_BYTES, Service
 from ctrflow.serving.settings import ServerSettings
 from tests.serving.traffic import ROWS
 
 
 @pytest.fixture
 def service(built, tmp_path):
-    start = WorkerConfig(
+    config = WorkerConfig(
         settings=ServerSettings(model="ads"),
         slot=0,
         counters=tmp_path,
@@ -28,19 +29,19 @@ def service(built, tmp_path):
         listener=0,
         grpc_address="",
     )
-    made = Service(start)
+    made = Service(config)
     made.swap(made.load(ModelSet(champion=ModelVersion(name="ads", version="1", folder=built.bundle))))
     return made
 
 
-def asking(rows, size=10):
+def pending(rows, size=10):
     return PendingRequest(lambda: DecodedRequest(rows), size)
 
 
 def together(service, requests):
     async def send():
         return await asyncio.gather(
-            *(service.answer(asking(rows)) for rows in requests), return_exceptions=True
+            *(service.submit(pending(rows)) for rows in requests), return_exceptions=True
         )
 
     return asyncio.run(send())
@@ -54,7 +55,7 @@ def runs(service):
 
 def test_a_lone_request_is_answered_in_the_loops_next_turn(service):
     async def send():
-        answer = service.answer(asking(ROWS[:1]))
+        answer = service.submit(pending(ROWS[:1]))
         await asyncio.sleep(0)
         return answer.done()
 
@@ -79,15 +80,15 @@ def test_a_row_that_overflows_the_model_fails_alone(service, expected):
 
 @pytest.mark.parametrize(("size", "fits"), [(1, batching.MAX_REQUESTS), (300_000, 4)])
 def test_a_full_queue_refuses_at_once_and_recovers(service, size, fits):
-    """A new lane reckons with a megabyte a second."""
+    """A new queue estimates a megabyte a second."""
 
     async def send():
-        answers = [service.answer(asking([], size)) for _ in range(fits)]
+        answers = [service.submit(pending([], size)) for _ in range(fits)]
         with pytest.raises(Refusal) as caught:
-            service.answer(asking([], size))
+            service.submit(pending([], size))
         assert service.metrics._counters.totals()["queue_requests"] == fits
         await asyncio.gather(*answers)
-        await service.answer(asking(ROWS, size))
+        await service.submit(pending(ROWS, size))
         return caught.value.status
 
     assert asyncio.run(send()) == 503
@@ -98,14 +99,14 @@ def test_requests_that_are_slower_than_their_bytes_say_are_refused_in_time(servi
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(batching, "time", clock)
 
-    def work(calls):
-        clock.now += sum(call.decode() for call in calls)
-        return ["scored"] * len(calls)
+    def work(requests):
+        clock.now += sum(request.decode() for request in requests)
+        return ["scored"] * len(requests)
 
     async def send():
-        lane = batching.BatchQueue(work, 1.0, service.metrics)
-        await lane.submit(PendingRequest(lambda: 0.001, 50_000_000))
-        slow = [lane.submit(PendingRequest(lambda: 0.9, 400_000)) for _ in range(10)]
+        queue = batching.BatchQueue(work, 1.0, service.metrics)
+        await queue.submit(PendingRequest(lambda: 0.001, 50_000_000))
+        slow = [queue.submit(PendingRequest(lambda: 0.9, 400_000)) for _ in range(10)]
         return await asyncio.gather(*slow, return_exceptions=True)
 
     assert [getattr(answer, "status", answer) for answer in asyncio.run(send())] == ["scored"] * 3 + [503] * 7
@@ -126,11 +127,11 @@ def test_small_requests_pass_a_large_one_and_a_cancelled_one_is_not_scored(servi
     release = threading.Event()
 
     async def send():
-        large = service.answer(
-            PendingRequest(lambda: release.wait(60) and DecodedRequest(ROWS), BULK_BYTES + 1)
+        large = service.submit(
+            PendingRequest(lambda: release.wait(60) and DecodedRequest(ROWS), LARGE_BYTES + 1)
         )
-        service.answer(asking(ROWS)).cancel()
-        await service.answer(asking(ROWS[:1]))
+        service.submit(pending(ROWS)).cancel()
+        await service.submit(pending(ROWS[:1]))
         assert not large.done()
         release.set()
         await large
@@ -141,7 +142,7 @@ def test_small_requests_pass_a_large_one_and_a_cancelled_one_is_not_scored(servi
 
 def test_a_share_of_keys_is_that_share_and_only_grows():
     few, more, others = (
-        {key for key in range(20_000) if is_within(percent, str(key), purpose)}
+        {key for key in range(20_000) if is_sampled(percent, str(key), purpose)}
         for percent, purpose in ((5, "canary 2"), (20, "canary 2"), (20, "canary 3"))
     )
     assert few < more

@@ -33,6 +33,7 @@ def limited(built, tmp_path_factory):
     prefix = ["sh", "-c", 'ulimit -Sn 256 && ulimit -Hn 1024 && exec "$@"', "sh"]
     with serving(built.bundle, prefix=prefix, env=environment) as server:
         yield server
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @pytest.fixture
@@ -62,15 +63,20 @@ def channel(server):
 
 
 def test_more_silent_connections_than_open_files_keep_no_request_out(limited, connect):
+    earlier = len(limited.log)  # other tests share the server
+
+    def warnings(cause):
+        return limited.log[earlier:].count(cause)
+
     with under_load(limited, clients=1) as seen:
         wait_for(lambda: seen)
         silent = [connect() for _ in range(1100)]
         score(limited)
         assert {until_closed(connection) for connection in silent} == {b""}
     assert [answer for answer in seen if isinstance(answer, Exception) or answer[0] != 200] == []
-    wait_for(lambda: "it has its limit of 512 HTTP connections" in limited.log, 30)
-    wait_for(lambda: "their headers did not arrive within 3 s" in limited.log, 30)
-    assert len(limited.log.splitlines()) < 10
+    causes = ("it has its limit of 512 HTTP connections", "their headers did not arrive within 3 s")
+    wait_for(lambda: all(map(warnings, causes)), 30)
+    assert sum(map(warnings, causes)) < 10
 
 
 def test_connections_that_have_begun_a_request_are_limited_too(limited, connect):

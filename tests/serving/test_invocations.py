@@ -1,3 +1,5 @@
+"""POST /invocations, in each of MLflow's forms."""
+
 import asyncio
 import gzip
 import http.client
@@ -11,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ctrflow
-from ctrflow.serving.http import routes
+from ctrflow.serving.http import scoring
 from ctrflow.serving.protocol.limits import Refusal
 from tests.processes import call
-from tests.serving.traffic import LOG, ROWS, arrays
+from tests.serving.traffic import JSON, LOG, ROWS, arrays
 
 COLUMNS = LOG.to_pydict()
 
@@ -86,7 +88,7 @@ def test_a_context_is_shared_by_its_candidates(url, model):
 
 
 def test_bodies_may_be_compressed_chunked_or_marked(url, server, expected):
-    body = json.dumps({"dataframe_records": ROWS * 700}).encode()  # for the lane of large requests
+    body = json.dumps({"dataframe_records": ROWS * 700}).encode()  # for the queue of large requests
     sent = [
         (gzip.compress(body), "gzip"),
         (zlib.compress(body), "deflate"),
@@ -155,11 +157,9 @@ def test_brackets_and_commas_in_text_are_no_nesting(url):
 
 
 def test_a_body_that_never_begins_times_out(monkeypatch):
-    monkeypatch.setattr(routes, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(scoring, "BODY_SECONDS", 0.01)
     with pytest.raises(Refusal, match="did not arrive"):
-        asyncio.run(
-            asyncio.wait_for(routes.Routes(None, is_loopback=False)._read({}, asyncio.Event().wait), 30)
-        )
+        asyncio.run(asyncio.wait_for(scoring.BodyReader().read({}, asyncio.Event().wait), 30))
 
 
 def test_a_huge_body_is_refused(url, server):
@@ -184,33 +184,8 @@ def test_concurrent_requests_get_their_own_scores_and_their_own_errors(url, expe
                 np.testing.assert_allclose(answer["predictions"], expected[n % 19 :][:2], atol=1e-6)
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(list(COLUMNS)), inner),
-    max_leaves=6,
-)
-
-
 @settings(max_examples=150)
 @given(st.sampled_from(list(COLUMNS)), JSON)
 def test_no_value_is_the_servers_fault(server, name, value):
     for body in (one(**{name: value}), {"inputs": COLUMNS | {name: value}}, {"dataframe_split": value}):
         assert call(f"{server.url}/invocations", body)[0] in (200, 400)
-
-
-def test_the_docs_examples_are_scored_and_their_routes_exist(server):
-    document = call(f"{server.url}/openapi.json")[1]
-    assert document["components"]["schemas"]["Row"]["required"] == ["price", "user", "city", "tags"]
-    version = call(f"{server.url}/health")[1]["version"]
-    for path, item in document["paths"].items():
-        body = (
-            item["post"]["requestBody"]["content"]["application/json"]["example"] if "post" in item else None
-        )
-        assert call(server.url + path.format(version=version), body)[0] == 200, path
-    assert b"POST /v2/models/ads/infer" in call(f"{server.url}/docs")[1]
-    assert call(f"{server.url}/predict", {})[0] == 404
-    assert call(f"{server.url}/invocations")[2]["Allow"] == "POST"
-
-
-def test_metrics_are_in_the_text_format_that_needs_no_asking(server):
-    assert call(f"{server.url}/metrics")[2]["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"

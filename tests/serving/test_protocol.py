@@ -16,8 +16,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
 from tests.processes import call, wait_for
-from tests.serving.test_invocations import JSON
-from tests.serving.traffic import LOG, ROWS, arrays, infer
+from tests.serving.traffic import JSON, LOG, ROWS, arrays, infer
 
 BAGS = [row["tags"].split("|") if row["tags"] else [] for row in ROWS]
 

@@ -208,7 +208,7 @@ def test_a_withdrawal_that_waits_for_the_lock_hides_no_move(registry, built, tmp
     with serving("ads", "--canary", 100, "--max-slowdown", 1000) as server:
         with registry.lock():
             fail_the_canary(server)
-            for version in "313":  # the first may be seen by a look that began before the withdrawal
+            for version in "313":  # the first may be seen by a poll that began before the withdrawal
                 registry._client.set_registered_model_alias("ads", "champion", version)
                 wait_for(lambda: state(server) == (version, None), 15)  # noqa: B023
         wait_for(lambda: registry.alias(CHALLENGER) is None)
@@ -244,20 +244,20 @@ def over_every_protocol(server, has_time):
         yield result.get_response().model_version, result.as_numpy("score")
 
 
-@pytest.mark.parametrize("trial", ["--canary", "--shadow"])
-def test_a_challenger_with_a_new_column_waits_for_the_callers(registry, scores, trial):
+@pytest.mark.parametrize("flag", ["--canary", "--shadow"])
+def test_a_challenger_with_a_new_column_waits_for_the_callers(registry, scores, flag):
     def versions(has_time):
         answers = list(over_every_protocol(server, has_time))
         for version, got in answers:
             assert got == pytest.approx(scores[version], abs=1e-6)
         return {version for version, _ in answers}
 
-    with serving("ads", trial, 100, "--max-slowdown", 1000) as server:
+    with serving("ads", flag, 100, "--max-slowdown", 1000) as server:
         assert versions(has_time=True) == {"1"}  # the column is sent before anything reads it
         registry.make_challenger(2)
         wait_for(lambda: state(server) == ("1", "2"))
         assert versions(has_time=False) == versions(has_time=False) == {"1"}
-        assert versions(has_time=True) == {"2" if trial == "--canary" else "1"}
+        assert versions(has_time=True) == {"2" if flag == "--canary" else "1"}
         assert (state(server), registry.alias(CHALLENGER)) == (("1", "2"), 2)
         wait_for(lambda: server.metric("ctrflow_score_count", version="2"))
         assert server.metric("ctrflow_challenger_errors_total") == 0

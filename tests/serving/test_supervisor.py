@@ -14,7 +14,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import ctrflow
-from ctrflow.serving.protocol.requests import is_within
+from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
 from tests import processes
@@ -159,7 +159,7 @@ def test_shutdown_answers_what_has_begun_and_writes_the_log(every_operator, tmp_
             ]
         port = int(server.url.rpartition(":")[2])
         body = json.dumps({"instances": ROWS}).encode()
-        late = next(name for name in map(str, range(99)) if is_within(50, name, "log"))
+        late = next(name for name in map(str, range(99)) if is_sampled(50, name, "log"))
         with socket.create_connection(("127.0.0.1", port)) as begun:
             head = (
                 f"POST /invocations HTTP/1.1\r\nX-Request-Id: {late}\r\nContent-Length: {len(body)}\r\n\r\n"
@@ -179,7 +179,7 @@ def test_shutdown_answers_what_has_begun_and_writes_the_log(every_operator, tmp_
         (name, row, value)
         for name, scores in sent.items()
         for row, value in enumerate(scores)
-        if is_within(50, name, "log")
+        if is_sampled(50, name, "log")
     ]
     assert 10 < len(set(logged["ctrflow_request_id"])) < 31
     np.testing.assert_allclose(model.predict(logged), logged["ctrflow_score"], atol=1e-6)

@@ -1,3 +1,5 @@
+"""The export for Triton Inference Server, and the real server running it."""
+
 import shutil
 
 import numpy as np

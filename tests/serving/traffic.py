@@ -6,16 +6,23 @@ import threading
 from contextlib import contextmanager
 
 import numpy as np
+from hypothesis import strategies as st
 
 from tests.processes import call
 from tests.synthetic import click_log
 
 LOG = click_log(20, seed=3)
 ROWS = LOG.to_pylist()
+# Any small JSON value. The keys of its objects are the log's columns.
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(LOG.column_names), inner),
+    max_leaves=6,
+)
 
 
 def arrays(log=LOG):
-    """As the server's metadata asks for them, with NaN and empty text for nulls."""
+    """The log's columns as the server's metadata asks for them, with NaN and empty text for nulls."""
     texts = {
         name: np.array(["" if value is None else str(value) for value in log[name].to_pylist()], object)
         for name in ("user", "city", "tags")
@@ -24,7 +31,7 @@ def arrays(log=LOG):
 
 
 def infer(library, client, tensors, model="ads", binary=None, **options):
-    """`library` is tritonclient's http or grpc module."""
+    """Send arrays by name as one request. `library` is tritonclient's http or grpc module."""
     from tritonclient.utils import np_to_triton_dtype
 
     inputs = []
@@ -35,7 +42,7 @@ def infer(library, client, tensors, model="ads", binary=None, **options):
 
 
 def score(server, rows=ROWS, **headers):
-    """The version that answered, and its scores."""
+    """Post rows to /invocations, and return the version that answered and its scores."""
     status, answer, got = call(f"{server.url}/invocations", {"dataframe_records": rows}, headers)
     assert status == 200, answer
     return got["X-Model-Version"], answer["predictions"]

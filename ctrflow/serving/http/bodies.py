@@ -1,4 +1,4 @@
-"""Opening a request's body within the limits: its compression, and its JSON."""
+"""Decompressing a request's body and parsing its JSON, within the server's limits."""
 
 import json
 import zlib
@@ -20,11 +20,12 @@ from ctrflow.serving.protocol.limits import (
 
 
 def decompress(body: bytes, encoding: str) -> bytes:
+    """Undo the `Content-Encoding` of `body`. Decompression stops at the limit on a body's size."""
     if (encoding := encoding.strip().lower()) == "identity":
         return body
     if encoding not in ("gzip", "deflate"):
         raise Refusal(415, f"Content-Encoding {quote(encoding)} is not read here. Use gzip, deflate or none.")
-    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # it tells the two apart
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # this setting detects gzip or deflate by the header
     try:
         plain = stream.decompress(body, MAX_BODY_BYTES + 1)
     except zlib.error:
@@ -37,13 +38,14 @@ def decompress(body: bytes, encoding: str) -> bytes:
 
 
 def read_json(text: bytes) -> dict[str, Any]:
-    if len(text) > 2 * MAX_VALUES:  # a shorter one cannot hold too many
+    """Parse a JSON object, and raise `InputError` if it nests too deeply or holds too many values."""
+    if len(text) > 2 * MAX_VALUES:  # a shorter text cannot hold too many values
         _check_limits(text)
     try:
-        found = from_json(text, cache_strings="keys")  # it stops at MAX_DEPTH itself
+        found = from_json(text, cache_strings="keys")  # this parser stops at MAX_DEPTH by itself
     except ValueError:
         _check_limits(text)
-        try:  # slower, but it takes a byte order mark, and leaves bad text for the column's own error
+        try:  # json is slower, but takes a byte order mark, and leaves bad text for its column's error
             found = json.loads(text.decode("utf-8-sig", "surrogateescape"))
         except ValueError as error:
             raise InputError(f"The body is not JSON: {error}.") from None
@@ -61,7 +63,10 @@ def _check_limits(text: bytes) -> None:
 
 @jit(nogil=True)
 def _measure(text: np.ndarray) -> tuple[int, int]:
-    """The deepest nesting, and the values. As Python objects these take up to 20 times their bytes."""
+    """Return the deepest nesting and the number of values, without parsing the text.
+
+    The limits are checked first because, as Python objects, values take up to 20 times their bytes.
+    """
     at = depth = deepest = commas = 0
     while at < len(text):
         byte = text[at]
@@ -73,7 +78,7 @@ def _measure(text: np.ndarray) -> tuple[int, int]:
             commas += 1
         elif byte | 32 == ord("{"):  # or [
             depth += 1
-            deepest, commas = max(deepest, depth), commas + (depth > 5)  # deeper than any row
+            deepest, commas = max(deepest, depth), commas + (depth > 5)  # no row nests this deeply
         elif byte | 32 == ord("}"):
             depth -= 1
         at += 1

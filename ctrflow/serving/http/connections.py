@@ -23,14 +23,14 @@ from ctrflow.serving.protocol.limits import HEADER_SECONDS, IDLE_SECONDS, MAX_HE
 log = logging.getLogger(__name__)
 
 MAX_FILES = 16_384  # half are for HTTP, a quarter for gRPC, and the rest for models and logs
-MAX_PIPELINED = 64
+MAX_PIPELINED = 64  # requests that a client may send ahead of their answers
 WARNING_SECONDS = 10  # between two log lines with one cause
 _TOO_LARGE = f"Headers are limited to {MAX_HEADER_BYTES >> 10} KiB and {MAX_HEADERS} fields."
 _MORE_ROOM = "For more, raise the hard limit on open files (ulimit -Hn), or add workers."
 
 
 class Connections:
-    """All connections of one worker."""
+    """All connections of one worker. Making this raises the process's limit on open files."""
 
     def __init__(self) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -42,7 +42,10 @@ class Connections:
         self._closed, self._next_warnings = Counter[str](), dict[str, float]()
 
     def admit(self, connection: "HttpConnection") -> bool:
-        """At the limit, those that have kept the worker waiting longest make room, several at a time."""
+        """Count a new connection in, or return False if there is no room for it.
+
+        At the limit, the connections that have stalled longest are closed to make room, several at a time.
+        """
         if len(self._http) >= self.max_http:
             full = f"it has its limit of {self.max_http:,} HTTP connections. {_MORE_ROOM}"
             waiting = [other for other in self._http if other.is_dispensable]
@@ -56,13 +59,15 @@ class Connections:
         return True
 
     def forget(self, connection: "HttpConnection") -> None:
+        """Stop counting a connection that has closed."""
         self._http.discard(connection)
 
     def count_closed(self, cause: str) -> None:
+        """Count a closed connection for the next warning. `cause` completes a sentence after "since"."""
         self._closed[cause] += 1
 
     async def watch(self, grpc_port: int) -> None:
-        """Until it is cancelled."""
+        """Each second, enforce the time limits and log what was closed. This runs until it is cancelled."""
         while True:
             await asyncio.sleep(1)
             for connection in list(self._http):
@@ -71,7 +76,7 @@ class Connections:
                 if self._is_time_to_warn(cause):
                     log.warning("Warning: a worker closed %d of its connections, since %s", number, cause)
                     del self._closed[cause]
-            # gRPC refuses connections without a word, and does not tell their number.
+            # gRPC refuses connections silently, and has no count of them, so its sockets are counted.
             is_full = await asyncio.to_thread(self._is_grpc_full, grpc_port)
             if is_full and self._is_time_to_warn("gRPC"):
                 log.warning(
@@ -93,7 +98,7 @@ class Connections:
 
 
 def _local_port(file: int) -> int | None:
-    with suppress(OSError):  # it may have been closed meanwhile
+    with suppress(OSError):  # the file may have been closed meanwhile
         if stat.S_ISSOCK(os.fstat(file).st_mode):
             with socket.fromfd(file, socket.AF_INET6, socket.SOCK_STREAM) as copy:
                 return name[1] if isinstance(name := copy.getsockname(), tuple) else None
@@ -104,7 +109,10 @@ _numbers = count()
 
 
 class HttpConnection(HttpToolsProtocol):
-    """uvicorn's, which by itself limits only the pause after a response."""
+    """uvicorn's HTTP connection with our limits added, since uvicorn limits only the pause after a response.
+
+    The methods without a docstring extend the callbacks of asyncio, httptools and uvicorn.
+    """
 
     def __init__(self, group: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -117,13 +125,13 @@ class HttpConnection(HttpToolsProtocol):
 
     @property
     def is_dispensable(self) -> bool:
-        """It has yet to make a request, or has kept the worker waiting since the last tick or longer."""
+        """Whether the client has yet to make a request, or has been stalling since the last tick."""
         return self.cycle is None or (self.stalled_seconds > 0 and self._is_stalled())
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if not self._group.admit(self):
-            self._answer(503, "The server has too many connections. Try again shortly.")
+            self._refuse(503, "The server has too many connections. Try again shortly.")
             transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -166,7 +174,10 @@ class HttpConnection(HttpToolsProtocol):
             super().send_400_response(msg)
 
     def tick(self) -> None:
-        """A second has passed. The time for a body is limited where it is read, so as to answer 408."""
+        """Count one second, and drop the connection if it has stalled for too long.
+
+        The time for a body is limited where the body is read, so that the client gets a 408.
+        """
         if not self._is_stalled():
             self._progress, self.stalled_seconds = self._current_progress(), 0
             return
@@ -179,6 +190,7 @@ class HttpConnection(HttpToolsProtocol):
             self.drop(f"they neither finished a request nor read its answer for {IDLE_SECONDS} s.")
 
     def drop(self, cause: str) -> None:
+        """Close the connection at once, without an answer, and count it under `cause`."""
         if not self._is_refused:
             self._group.count_closed(cause)
         self._is_refused = True
@@ -186,7 +198,10 @@ class HttpConnection(HttpToolsProtocol):
         self.transport.abort()  # `close` would wait for a client that does not read
 
     def _disconnect(self) -> None:
-        """uvicorn tells only the newest request, so an earlier one would write to the closed socket."""
+        """Mark every request as disconnected.
+
+        uvicorn marks only the newest, so an earlier pipelined request would write to the closed socket.
+        """
         self._group.forget(self)
         for cycle in filter(None, [*self._earlier, self.cycle]):
             cycle.disconnected = True
@@ -195,7 +210,7 @@ class HttpConnection(HttpToolsProtocol):
         return self.cycle, bool(self.cycle and self.cycle.response_complete)
 
     def _is_stalled(self) -> bool:
-        """No request has begun or been answered since the last tick, and it is the client's turn."""
+        """Whether it is the client's turn, and no request has begun or been answered since the last tick."""
         is_our_turn = self.cycle and not (self.cycle.response_complete or self.cycle.more_body)
         is_unread = self.transport.get_write_buffer_size() > 0
         return self._current_progress() == self._progress and (is_unread or not is_our_turn)
@@ -208,11 +223,11 @@ class HttpConnection(HttpToolsProtocol):
             return self.drop(cause)
         self._group.count_closed(cause)
         self.headers, self.url = [], b""
-        self._answer(431, _TOO_LARGE)
+        self._refuse(431, _TOO_LARGE)
         # The rest is read and dropped until the time limit, or the client would get a reset and no answer.
         self.transport.write_eof()
 
-    def _answer(self, status: int, text: str) -> None:
+    def _refuse(self, status: int, text: str) -> None:
         self._is_refused = True
         head = f"content-type: text/plain\r\ncontent-length: {len(text)}\r\nconnection: close\r\n\r\n"
         self.transport.write(STATUS_LINE[status] + (head + text).encode())

@@ -14,6 +14,10 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 
 
 def decode_inference(body: bytes, json_length: str | None) -> DecodedRequest:
+    """Read a request's tensors into columns.
+
+    `json_length` is the `JSON_LENGTH` header: the bytes of JSON that come before the binary tensors.
+    """
     at = len(body)
     if json_length is not None:
         if not (json_length.isdecimal() and len(json_length) < 12 and int(json_length) <= len(body)):
@@ -46,15 +50,15 @@ def decode_inference(body: bytes, json_length: str | None) -> DecodedRequest:
     return DecodedRequest(columns, check_id(request.get("id"), "id"), wants_binary is True)
 
 
-def encode_inference(answer: ScoredRequest) -> tuple[bytes, bytes]:
-    """The JSON, and the binary tensor if one was asked for."""
-    output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(answer.scores)]}
-    binary = answer.scores.tobytes() if answer.wants_binary else b""
-    if answer.wants_binary:
+def encode_inference(scored: ScoredRequest) -> tuple[bytes, bytes]:
+    """Return the response's JSON, and its binary tensor, which is empty unless the request asked for one."""
+    output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scored.scores)]}
+    binary = scored.scores.tobytes() if scored.wants_binary else b""
+    if scored.wants_binary:
         output["parameters"] = {"binary_data_size": len(binary)}
     else:
-        output["data"] = answer.scores.tolist()
-    response = {"model_name": answer.name, "model_version": answer.version, "id": answer.id}
+        output["data"] = scored.scores.tolist()
+    response = {"model_name": scored.model_name, "model_version": scored.model_version, "id": scored.id}
     return to_json({**response, "outputs": [output]}), binary
 
 

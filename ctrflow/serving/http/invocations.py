@@ -15,7 +15,10 @@ FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
 
 
 def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRequest:
-    """Any other type is read as JSON, since curl calls whatever it sends a form."""
+    """Read the rows of a body in CSV, or in one of MLflow's JSON `FORMS`.
+
+    An unknown content type is read as JSON, since curl labels whatever it sends as a form.
+    """
     kind = (content_type or "").lower()
     if kind.startswith("text/csv"):
         return DecodedRequest(_csv(body))
@@ -30,8 +33,9 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
     return DecodedRequest(given if form == "inputs" and isinstance(given, dict) else _rows(given, form))
 
 
-def encode_predictions(answer: ScoredRequest) -> bytes:
-    return to_json({"predictions": answer.scores.tolist()})
+def encode_predictions(scored: ScoredRequest) -> bytes:
+    """Return the response's JSON, as MLflow's own server writes it."""
+    return to_json({"predictions": scored.scores.tolist()})
 
 
 def _split(split: object) -> dict[str, list[Any]]:
@@ -43,7 +47,7 @@ def _split(split: object) -> dict[str, list[Any]]:
 
 
 def _csv(body: bytes) -> dict[str, list[Any]]:
-    """Values stay text, so "007" stays itself."""
+    """Read CSV into columns of text. No value becomes a number here, so the id "007" keeps its zeros."""
     check_values(body.count(b",") + max(body.count(b"\n"), body.count(b"\r")), "The body")
     text = body.decode("utf-8-sig", "surrogateescape")  # bad text is left for the column's own error
     reader = csv.reader(io.StringIO(text.rstrip("\r\n"), newline=""), strict=True)

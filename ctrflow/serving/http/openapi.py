@@ -1,19 +1,23 @@
-"""The HTTP routes as an OpenAPI document with the model's columns, and as a page that needs no network."""
+"""The HTTP routes as an OpenAPI document, with the served model's columns.
 
-import json
-from html import escape
+The document is written out, since no framework parses the bodies for scores and their schemas change with
+the champion. Having FastAPI generate it takes about as much code, for stand-in endpoints and models that
+nothing else uses. A test validates the document against the OpenAPI specification.
+"""
+
 from typing import Any
 
 from ctrflow import __version__
 from ctrflow.data.values.ids import MAX_BAG_LENGTH
 from ctrflow.serving.protocol.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS, MAX_VALUES
 from ctrflow.serving.protocol.metadata import datatypes
-from ctrflow.serving.protocol.tensors import DATATYPES, OUTPUT
+from ctrflow.serving.protocol.tensors import DATATYPES
 from ctrflow.serving.runtime.loaded_models import ServedModel
 from ctrflow.serving.settings import ServerSettings
 
 _TEXT, _SCALAR = {"type": "string"}, ["string", "number", "boolean", "null"]
-_ROLES: dict[str, dict[str, Any]] = {
+# The JSON Schema of one value, by its column's role.
+_VALUE_SCHEMAS: dict[str, dict[str, Any]] = {
     "dense": {"description": "A number", "type": ["number", "string", "null"], "examples": [1.5]},
     "categorical": {"description": "An id", "type": _SCALAR, "examples": ["7"]},
     "multi_hot": {"description": "A bag of ids", "type": ["array", *_SCALAR], "examples": [["3", "7"]]},
@@ -23,12 +27,12 @@ _ROLES: dict[str, dict[str, Any]] = {
         "examples": ["2030-01-31T12:00:00Z"],
     },
 }
-_LIMITS = (
+LIMITS = (
     f"A request holds at most {MAX_BODY_BYTES >> 20} MiB, {MAX_ROWS:,} rows, {MAX_VALUES:,} values, "
     f"{MAX_BAG_LENGTH:,} ids in a bag and {MAX_DEPTH} levels of nesting. Any value may be null. "
     "A column of one value is shared by all rows."
 )
-_ERRORS = {
+ERRORS = {
     "400": "A bad request. The message names the field",
     "401": "The bearer token is missing or wrong",
     "403": "A server on loopback, without a token, was called with a foreign Host or Origin",
@@ -37,7 +41,8 @@ _ERRORS = {
     "415": "The body is Parquet, or is compressed with neither gzip nor deflate",
     "503": "The queue is full. Try again",
 }
-_OPEN = {
+# The summaries of the GET routes that need no token, and then of those that do.
+_PROBES = {
     "/health": "Whether the server is ready, and its versions",
     "/v2/health/live": "Whether the server runs",
     "/v2/health/ready": "Whether the server takes requests",
@@ -52,9 +57,10 @@ _GUARDED = {
 }
 
 
-def describe(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
+def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
+    """Describe the routes in OpenAPI 3.1, with the columns of `model` and an example that can be scored."""
     bundle, base = model.bundle, f"/v2/models/{model.name}"
-    cells = {column.name: _ROLES[column.role] for column in (*bundle._optional, *bundle._columns)}
+    cells = {column.name: _VALUE_SCHEMAS[column.role] for column in (*bundle._optional, *bundle._columns)}
     types = datatypes(bundle)
     example = {name: cells[name]["examples"][0] for name in types}
     record = _object(cells, *types)
@@ -85,14 +91,14 @@ def describe(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
         f"{base}/versions/{{version}}/infer": {**infer, "parameters": version},
     }
     paths["/invocations"]["post"]["requestBody"]["content"]["text/csv"] = {"schema": _TEXT}
-    for path, summary in (_OPEN | _GUARDED).items():
+    for path, summary in (_PROBES | _GUARDED).items():
         operation = {"summary": summary, "responses": {"200": {"description": summary}}}
         paths[path.replace("{model}", base)] = {
-            "get": operation | ({"security": []} if path in _OPEN else {})
+            "get": operation | ({"security": []} if path in _PROBES else {})
         }
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"{model.name}, served by ctrflow", "version": __version__, "description": _LIMITS},
+        "info": {"title": f"{model.name}, served by ctrflow", "version": __version__, "description": LIMITS},
         "paths": paths,
         "components": {
             "schemas": {"Row": record},
@@ -102,40 +108,13 @@ def describe(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
     }
 
 
-def page(model: ServedModel, settings: ServerSettings) -> bytes:
-    document = describe(model, settings)
-    title, row = escape(document["info"]["title"]), document["components"]["schemas"]["Row"]
-    parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
-        "<style>body{font:16px/1.5 system-ui;max-width:52rem;margin:2rem auto;padding:0 1rem}"
-        "pre{white-space:pre-wrap;background:#f3f3f3;padding:.7rem}td{padding-right:2rem}</style>",
-        f"<h1>{title}</h1><p>Version {escape(model.version)}. The output is <code>{OUTPUT}</code>, the "
-        f'probability of a click. {_LIMITS} This page shows <a href="openapi.json">openapi.json</a>.</p>',
-        "<h2>Columns</h2><table>",
-    ]
-    for name, cell in row["properties"].items():
-        need = "" if name in row["required"] else ", optional"
-        parts.append(f"<tr><td><code>{escape(name)}</code></td><td>{cell['description']}{need}</td></tr>")
-    parts.append("</table><h2>Routes</h2>")
-    for path, item in document["paths"].items():
-        operation = item[method := "post" if "post" in item else "get"]
-        parts.append(
-            f"<h3><code>{method.upper()} {escape(path)}</code></h3><p>{escape(operation['summary'])}.</p>"
-        )
-        if method == "post" and "parameters" not in item:
-            example = operation["requestBody"]["content"]["application/json"]["example"]
-            parts.append(f"<pre>{escape(json.dumps(example, ensure_ascii=False))}</pre>")
-    parts.append("<h2>Errors</h2><table>")
-    parts += [f"<tr><td>{status}</td><td>{text}.</td></tr>" for status, text in _ERRORS.items()]
-    return "\n".join([*parts, "</table></html>"]).encode()
-
-
 def _scoring(summary: str, request: dict[str, Any], example: object, response: object) -> dict[str, Any]:
+    """The path item of a route for scores, from the JSON Schemas of its request and its response."""
     headers = {
         "X-Request-Id": "Names the request in the log",
-        "X-Routing-Key": "Decides who meets the canary",
+        "X-Routing-Key": "Decides whether the canary gets the request",
     }
-    answer = {
+    success = {
         "description": "One score for each row, in order",
         "headers": {name: {"schema": _TEXT} for name in ("X-Model-Version", "X-Request-Id")},
         "content": {"application/json": {"schema": response}},
@@ -149,7 +128,7 @@ def _scoring(summary: str, request: dict[str, Any], example: object, response: o
             "required": True,
             "content": {"application/json": {"schema": request, "example": example}},
         },
-        "responses": {"200": answer, **{status: {"description": text} for status, text in _ERRORS.items()}},
+        "responses": {"200": success, **{status: {"description": text} for status, text in ERRORS.items()}},
     }
     return {"post": operation}
 

@@ -36,7 +36,7 @@ def check_origin(headers: dict[bytes, bytes], own_name: str, may_be_proxied: boo
 
 @lru_cache(64)
 def _is_this_machine(host: bytes, own_name: str) -> bool:
-    """With any port, since a tunnel may forward another."""
+    """Whether a `Host` header names this machine. Any port will do, since a tunnel may forward another."""
     try:
         name = (urlsplit(f"//{host.decode('ascii')}").hostname or "").removesuffix(".")
         if name in ("localhost", own_name.lower()) or name.endswith(".localhost"):

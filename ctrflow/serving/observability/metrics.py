@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ctrflow.serving.observability.counters import Counters, SharedHistogram
 
-CANCELLED = 499  # by the client, or by its deadline
+CANCELLED = 499  # the status of a gRPC call that its client cancelled, or that passed its deadline
 PROTOCOLS, STATUSES = ("http", "grpc"), (200, 400, 401, 403, 404, 408, 413, 415, CANCELLED, 500, 503)
 SECONDS = SharedHistogram([step * 10.0**power for power in range(-4, 1) for step in (1, 2, 5)])
 SIZES = SharedHistogram([2**power for power in range(18)])
@@ -20,7 +20,7 @@ _HISTOGRAMS = {
 _GAUGES = {
     "queue_requests": "Requests that wait for their batch",
     "workers": "Workers that are serving",
-    "registry_up": "1 if the last look at the registry worked, or none is needed",
+    "registry_up": "1 if the last poll of the registry worked, or none is needed",
     "stale": "1 if the alias names a version that could not be loaded",
 }
 _COUNTS = {
@@ -37,6 +37,11 @@ _COUNTS = {
 
 
 class Metrics:
+    """One process's share of the metrics that belong to no version. Names lack the prefix `ctrflow_`.
+
+    Each worker has a `slot` of its own in `folder`, and the supervisor has the slot after theirs.
+    """
+
     def __init__(self, folder: Path, slot: int) -> None:
         sizes = {
             **{f"{protocol} statuses": len(STATUSES) for protocol in PROTOCOLS},
@@ -48,20 +53,25 @@ class Metrics:
         self._own = {name: numbers.data.cast("B").cast("d") for name, numbers in self._counters.own.items()}
 
     def count_request(self, protocol: str, status: int, seconds: float) -> None:
+        """Count a request for scores, which came over "http" or "grpc", under its HTTP status."""
         self._own[f"{protocol} statuses"][STATUSES.index(status)] += 1
         if status == 200:  # quick refusals would make an overloaded server look fast
             SECONDS.add(self._own[f"{protocol} seconds"], seconds)
 
     def observe(self, name: str, value: float) -> None:
+        """Add a value to a histogram."""
         _HISTOGRAMS[name][0].add(self._own[name], value)
 
     def add(self, name: str, count: int = 1) -> None:
+        """Add to a counter or a gauge."""
         self._own[name][0] += count
 
     def set(self, name: str, value: float) -> None:
+        """Set this process's share of a gauge."""
         self._own[name][0] = value
 
     def exposition(self, others: Iterable[Metric]) -> bytes:
+        """Return the sums over all processes, and then `others`, in Prometheus's text format."""
         return generate_latest(_Collected([*self._families(), *others]))
 
     def _families(self) -> Iterator[Metric]:
@@ -88,6 +98,8 @@ class Metrics:
 
 
 class _Collected:
+    """A fixed list of metrics, in the form that `generate_latest` takes."""
+
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 

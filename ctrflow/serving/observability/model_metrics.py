@@ -1,4 +1,4 @@
-"""What each version is given and what it answers: nulls, unknown ids, saved reads and scores."""
+"""The metrics of each served version: nulls, unknown ids, table reads that the cache saves, and scores."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from ctrflow.serving.observability.counters import Counters, SharedHistogram
 
 SCORES = SharedHistogram([0.0001, 0.0003, 0.001, 0.003, 0.01, 0.02, 0.05, *(n / 10 for n in range(1, 10))])
 _SCORE_BOUNDS = np.array(SCORES.bounds)
+# The label and the help text of each metric.
 _COUNTS = {
     "values": ("column", "Values received. One that all rows share counts once"),
     "nulls": ("column", "Values that were null, and bags that were empty"),
@@ -26,11 +27,16 @@ _COUNTS = {
 
 
 class ModelMetrics:
-    def __init__(self, features: FittedFeatures, folder: Path, version: str, bundle: str, slot: int) -> None:
-        """`bundle` is its digest, since a model that is deleted and made again reuses version numbers."""
+    """One worker's share of the metrics of one version.
+
+    The counter files are also named by the bundle's `digest`, since a model that is deleted and made again
+    reuses version numbers.
+    """
+
+    def __init__(self, features: FittedFeatures, folder: Path, version: str, digest: str, slot: int) -> None:
         self._version, unknown = version, [features.coders[f.coder].unknown for f in features.sparse]
         self._unknown = np.array([(some.start or 0, some.stop) for some in unknown], np.int64).reshape(-1, 2)
-        # By name. Where a column is read in two ways, it is reported once.
+        # Each label's values, and their places in the arrays. A column that is read twice is reported once.
         self._places = {
             "column": {column.name: n for n, column in enumerate(features.columns)},
             "feature": {feature.name: n for n, feature in enumerate(features.sparse) if unknown[n].stop},
@@ -43,11 +49,12 @@ class ModelMetrics:
         }
         sizes = {name: widths[label] for name, (label, _) in _COUNTS.items()}
         self._counters = Counters(
-            folder, f"version-{version}-{bundle}", slot, {**sizes, "scores": SCORES.size}
+            folder, f"version-{version}-{digest}", slot, {**sizes, "scores": SCORES.size}
         )
         self._scratch = {name: np.zeros_like(numbers) for name, numbers in self._counters.own.items()}
 
     def set_caches(self, bags: Sequence[int]) -> None:
+        """Record which bags have their cache on in this worker, by their positions among the bags."""
         workers = self._counters.own["cache_workers"]
         workers[:] = np.isin(np.arange(len(workers)), bags)
 
@@ -59,9 +66,10 @@ class ModelMetrics:
         saved: np.ndarray,
         is_counted: bool,
     ) -> None:
-        """Uncounted rows take the same steps, so that warming compiles them and a probe times them.
+        """Count one batch. `scores` is [rows], and `saved` is [bags]: the table reads that caches saved.
 
-        The compiled loops keep the GIL, so threads lose no counts.
+        Without `is_counted` the counts go to scratch arrays, so that a warm-up compiles the same code and a
+        latency probe times it. The compiled loops keep the GIL, so threads lose no counts.
         """
         own, first = self._counters.own if is_counted else self._scratch, batch.ids.shape[1]
         for some in values:
@@ -75,6 +83,7 @@ class ModelMetrics:
 
 
 def model_families(models: Sequence[ModelMetrics]) -> Iterator[Metric]:
+    """Yield the metrics of these versions, summed over all workers."""
     totals = [(model, model._counters.totals()) for model in models]
     for name, (label, text) in _COUNTS.items():
         kind = GaugeMetricFamily if name == "cache_workers" else CounterMetricFamily
@@ -102,6 +111,10 @@ def _count_values(
 def _count_ids(
     ids: np.ndarray, first: int, unknown: np.ndarray, seen: np.ndarray, missed: np.ndarray
 ) -> None:
+    """Count `ids` [rows, features], whose first column is the sparse feature `first`.
+
+    `unknown` [sparse features, 2] holds the range of ids that each feature gives to unknown values.
+    """
     for column in range(ids.shape[1]):
         low, high, count = unknown[first + column, 0], unknown[first + column, 1], 0
         for row in range(len(ids)):

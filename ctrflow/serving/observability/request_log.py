@@ -19,16 +19,18 @@ from ctrflow.data.values.raw_rows import plain_rows
 from ctrflow.evaluation.drift.request_log_format import with_format
 from ctrflow.features.encoder.requests import Request, as_list
 from ctrflow.serving.observability.metrics import Metrics
-from ctrflow.serving.protocol.requests import is_within
+from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime.commands import ModelVersion
-from ctrflow.serving.runtime.loaded_models import Encoded, ServedModel
+from ctrflow.serving.runtime.loaded_models import EncodedRequest, ServedModel
 from ctrflow.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
-FILE_SECONDS = 60.0
-# Weights are about the bytes that rows hold in memory. A file is begun early at the first.
-FILE_WEIGHT, MAX_WEIGHT, VALUE_WEIGHT = 32 << 20, 512 << 20, 64
+FILE_SECONDS = 60.0  # between two files of one version
+# Sizes are estimates of the memory that waiting rows take.
+FILE_BYTES = 32 << 20  # at this size the rows are written before their time
+MAX_BYTES = 512 << 20  # beyond this size new rows are dropped
+VALUE_BYTES = 64
 
 
 class _Entry(NamedTuple):
@@ -40,17 +42,22 @@ class _Entry(NamedTuple):
 
 
 class _Group(NamedTuple):
+    """The waiting requests of one version, which become one file."""
+
     columns: Sequence[Column]
     entries: list[_Entry]
 
 
 class RequestLog:
-    """A request only adds to a list. A thread checks the values again, in bulk, and writes them."""
+    """One worker's writer of the request log. It does nothing unless `settings.request_log` names a folder.
+
+    A request only appends to a list. A thread then checks the values again, in bulk, and writes them.
+    """
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._folder, self._percent, self._metrics = settings.request_log, settings.log_percent, metrics
         self._groups: dict[ModelVersion, _Group] = {}
-        self._weight, self._lock, self._is_closing = 0, threading.Lock(), False
+        self._waiting_bytes, self._lock, self._is_closing = 0, threading.Lock(), False
         self._is_due, self._thread = (
             threading.Event(),
             threading.Thread(target=self._keep_writing, daemon=True),
@@ -59,23 +66,25 @@ class RequestLog:
             self._thread.start()
 
     def add(
-        self, request_id: str, role: str, model: ServedModel, encoded: Encoded, scores: np.ndarray
+        self, request_id: str, role: str, model: ServedModel, encoded: EncodedRequest, scores: np.ndarray
     ) -> None:
+        """Queue a request and its scores [rows], if it is sampled. `role` becomes `ctrflow_role`."""
         request = encoded.request
-        if not (self._folder and request.rows and is_within(self._percent, request_id, "log")):
+        if not (self._folder and request.rows and is_sampled(self._percent, request_id, "log")):
             return
-        weight = _weigh(request) + encoded.values.items.nbytes + encoded.values.text.nbytes // 3
+        size = _estimated_bytes(request) + encoded.values.items.nbytes + encoded.values.text.nbytes // 3
         with self._lock:
-            if self._weight + weight > MAX_WEIGHT:
+            if self._waiting_bytes + size > MAX_BYTES:
                 return self._metrics.add("unlogged_rows", request.rows)
-            if model.release not in self._groups:
-                self._groups[model.release] = _Group([*model.bundle._columns, *model.bundle._optional], [])
-            self._groups[model.release].entries.append(_Entry(request_id, time.time(), role, request, scores))
-            self._weight += weight
-            if self._weight > FILE_WEIGHT:
+            if model.source not in self._groups:
+                self._groups[model.source] = _Group([*model.bundle._columns, *model.bundle._optional], [])
+            self._groups[model.source].entries.append(_Entry(request_id, time.time(), role, request, scores))
+            self._waiting_bytes += size
+            if self._waiting_bytes > FILE_BYTES:
                 self._is_due.set()
 
     def close(self) -> None:
+        """Write the rows that are waiting, and stop the thread."""
         if self._folder:
             self._is_closing = True
             self._is_due.set()
@@ -87,11 +96,11 @@ class RequestLog:
             self._is_due.wait(FILE_SECONDS)
             with self._lock:
                 self._is_due.clear()
-                groups, self._groups, self._weight, is_last = self._groups, {}, 0, self._is_closing
+                groups, self._groups, self._waiting_bytes, is_last = self._groups, {}, 0, self._is_closing
             while groups:
                 self._write(*groups.popitem())
 
-    def _write(self, release: ModelVersion, group: _Group) -> None:
+    def _write(self, source: ModelVersion, group: _Group) -> None:
         assert self._folder
         rows = sum(entry.request.rows for entry in group.entries)
         began = datetime.fromtimestamp(group.entries[0].time, UTC)
@@ -100,7 +109,7 @@ class RequestLog:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                pq.write_table(_table(release.version, group), draft)
+                pq.write_table(_table(source.version, group), draft)
                 draft.rename(path)
             finally:
                 draft.unlink(missing_ok=True)
@@ -110,12 +119,12 @@ class RequestLog:
             log.warning("Warning: %s rows did not reach the request log %s: %s", rows, self._folder, error)
 
 
-def _weigh(request: Request) -> int:
-    """A shared value is written once for each row, so a small request can make a large file."""
-    weight = request.rows * len(request.cells) * VALUE_WEIGHT
+def _estimated_bytes(request: Request) -> int:
+    """Count a shared value once for each row, as it is written: a small request can make a large file."""
+    size = request.rows * len(request.cells) * VALUE_BYTES
     if request.rows > 1:
-        weight += request.rows * sum(len(str(as_list(c))) for c in request.cells.values() if len(c) == 1)
-    return weight
+        size += request.rows * sum(len(str(as_list(c))) for c in request.cells.values() if len(c) == 1)
+    return size
 
 
 def _table(version: str, group: _Group) -> pa.Table:
@@ -141,5 +150,5 @@ def _table(version: str, group: _Group) -> pa.Table:
 
 
 def _values(cells: Any) -> Any:
-    """Narrow floats stay narrow, since their digits say which id they are."""
+    """Return cells as a sequence. Narrow floats keep their type, which says how many digits count."""
     return cells.to_numpy(zero_copy_only=False) if isinstance(cells, pa.Array) else as_list(cells)

@@ -1,1 +1,1 @@
-"""What HTTP and gRPC share: tensors, metadata, limits and error messages."""
+"""What HTTP and gRPC share: requests, tensors, metadata, limits and error messages."""

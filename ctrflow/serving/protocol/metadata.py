@@ -1,4 +1,4 @@
-"""What the Open Inference Protocol says of the server and its model, in the shape of its JSON."""
+"""The Open Inference Protocol's metadata, as dicts in the shape of its JSON and of its gRPC messages."""
 
 from typing import Any
 
@@ -7,11 +7,14 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.serving.protocol.tensors import OUTPUT
 from ctrflow.serving.runtime.loaded_models import LoadedModels, ServedModel
 
-CONFIG_TYPES = {"FP64": "TYPE_FP64", "BYTES": "TYPE_STRING"}
+CONFIG_TYPES = {"FP64": "TYPE_FP64", "BYTES": "TYPE_STRING"}  # Triton's name for each datatype
 
 
 def datatypes(bundle: Bundle, optional: bool = False) -> dict[str, str]:
-    """For each column that a request must hold, or may hold, one that loses nothing."""
+    """Give each required column, or else each optional one, a datatype that loses none of its values.
+
+    That is FP64 for a column that is read only as a number, and BYTES for any other.
+    """
     found: dict[str, str] = {}
     for column in bundle._optional if optional else bundle._columns:
         is_number = column.role == "dense" and found.get(column.name) != "BYTES"
@@ -19,12 +22,14 @@ def datatypes(bundle: Bundle, optional: bool = False) -> dict[str, str]:
     return found
 
 
-def of_server() -> dict[str, Any]:
+def server_metadata() -> dict[str, Any]:
+    """The server's name and version, and the extensions of the protocol that it has."""
     extensions = ["binary_tensor_data", "model_configuration", "parameters"]
     return {"name": "ctrflow", "version": __version__, "extensions": extensions}
 
 
-def of_model(loaded: LoadedModels, name: str, version: str | None) -> dict[str, Any]:
+def model_metadata(loaded: LoadedModels, name: str, version: str | None) -> dict[str, Any]:
+    """The loaded versions, and the tensors of `version`, which is the champion's by default."""
     types = datatypes(loaded.find(name, version).bundle)
     return {
         "name": name,
@@ -35,8 +40,8 @@ def of_model(loaded: LoadedModels, name: str, version: str | None) -> dict[str, 
     }
 
 
-def config(model: ServedModel) -> dict[str, Any]:
-    """Triton's extension, which its performance tools read."""
+def model_config(model: ServedModel) -> dict[str, Any]:
+    """The model's tensors as a Triton model configuration, which Triton's performance tools read."""
     types = datatypes(model.bundle).items()
     return {
         "name": model.name,
@@ -47,5 +52,6 @@ def config(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def index(loaded: LoadedModels) -> list[dict[str, str]]:
+def repository_index(loaded: LoadedModels) -> list[dict[str, str]]:
+    """An entry for each loaded version, as Triton's model repository extension lists them."""
     return [{"name": model.name, "version": model.version, "state": "READY"} for model in loaded.models]

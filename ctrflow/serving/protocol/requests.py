@@ -1,42 +1,37 @@
-"""One request on its way through a worker, whichever protocol brought it."""
+"""The three states of a request in a worker, whichever protocol brought it: pending, decoded and scored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
 
 
 class DecodedRequest(NamedTuple):
-    rows: Any  # records, or a dict of columns
-    id: str | None = None
-    wants_binary: bool = False
+    """What a request's body holds."""
+
+    rows: Any  # raw values, as a list of records or a dict of columns
+    id: str | None = None  # the request id, if the body gives one
+    wants_binary: bool = False  # whether an HTTP response should hold the scores as a binary tensor
 
 
 @dataclass(slots=True)
 class PendingRequest:
-    """It is decoded only when its turn comes, so a request that the queue refuses costs little."""
+    """A request in the queue. Its body is decoded only when its turn comes, so refusing it costs little."""
 
     decode: Callable[[], DecodedRequest]
-    size: int  # bytes
-    id: str | None = None
-    key: str | None = None  # for the canary
-    name: str | None = None  # of the model, if the request names it
-    version: str | None = None
+    size: int  # of the body, in bytes
+    id: str | None = None  # the request id, if a header gives one
+    routing_key: str | None = None  # decides whether the canary gets the request
+    model_name: str | None = None  # None where the request names no model
+    model_version: str | None = None
 
 
 class ScoredRequest(NamedTuple):
-    scores: np.ndarray
-    name: str
-    version: str
-    id: str
+    """All that a response needs."""
+
+    scores: np.ndarray  # [rows] float32
+    model_name: str
+    model_version: str  # of the model that gave these scores
+    id: str  # the client's request id, or one that the server made
     wants_binary: bool
-
-
-def is_within(percent: float, key: str, purpose: str) -> bool:
-    """The same answer in every process. A larger percentage keeps all the keys of a smaller one."""
-    if not 0 < percent < 100:
-        return percent > 0
-    hashed = blake2b(f"{purpose}\0{key}".encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(hashed) < percent / 100 * 2**64

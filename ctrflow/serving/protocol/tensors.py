@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's input tensors, as raw columns. docs/serving.md says how bags travel."""
+"""Turning the Open Inference Protocol's input tensors into raw columns. See docs/serving.md for bags."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,8 +14,9 @@ from ctrflow.errors import InputError, quote
 from ctrflow.jit import jit
 from ctrflow.serving.protocol.limits import check_rows, check_values
 
-OUTPUT, NULL_INTEGER = "score", "null_integer"
-VALUES, OFFSETS = "__values", "__offsets"
+OUTPUT = "score"  # the name of the output tensor
+NULL_INTEGER = "null_integer"  # the request parameter that says which integer stands for a null
+VALUES, OFFSETS = "__values", "__offsets"  # the suffixes of the two tensors of a ragged column
 DATATYPES = {
     **{
         f"{kind}{bits}": np.dtype(f"<{kind[0].lower()}{bits // 8}")
@@ -29,6 +30,8 @@ DATATYPES = {
 
 
 class Tensor(NamedTuple):
+    """One input tensor as the client sent it, not yet checked."""
+
     name: str
     datatype: str
     shape: Sequence[int]
@@ -36,6 +39,11 @@ class Tensor(NamedTuple):
 
 
 def to_columns(tensors: Iterable[Tensor], null_integer: object = None) -> dict[str, Any]:
+    """Check the tensors, and return their values by column name, in a form that the encoder reads.
+
+    A tensor of shape [rows] or [rows, 1] gives one value for each row. One of shape [rows, length], or a
+    pair NAME__values and NAME__offsets, gives a list for each row. An integer `null_integer` is a null.
+    """
     if null_integer is not None and type(null_integer) is not int:
         raise InputError(f"The parameter {NULL_INTEGER} must be an integer.")
     columns: dict[str, Any] = {}
@@ -63,6 +71,7 @@ def to_columns(tensors: Iterable[Tensor], null_integer: object = None) -> dict[s
 
 
 def check_output(name: object, parameters: Mapping[str, object]) -> None:
+    """Raise `InputError` if a request asks for an output, or a form of output, that the server lacks."""
     if name != OUTPUT:
         raise InputError(f'There is no output {quote(name)}. The only one is "{OUTPUT}".')
     if parameters.get("classification") or "shared_memory_region" in parameters:
@@ -70,6 +79,7 @@ def check_output(name: object, parameters: Mapping[str, object]) -> None:
 
 
 def _flat(tensor: Tensor) -> Any:
+    """Return the tensor's values in one dimension, having checked their number against its shape."""
     name, datatype, shape, data = tensor
     count = math.prod(shape)
     if isinstance(data, list):
@@ -92,6 +102,7 @@ def _flat(tensor: Tensor) -> Any:
 
 
 def decode_texts(name: str, values: Iterable[bytes]) -> list[str]:
+    """Decode the values of the BYTES tensor `name`. A value that is not UTF-8 raises `InputError`."""
     texts = []
     try:
         for value in values:
@@ -112,15 +123,19 @@ def _texts(name: str, data: bytes, count: int) -> PackedList | list[str]:
 
 @jit
 def _as_msgpack(data: np.ndarray, count: int) -> tuple[np.ndarray, bool]:
-    """The encoder reads this without a Python object for each value. Empty, if the lengths are wrong."""
+    """Repack `count` length-prefixed texts as a MessagePack array, and say whether all of them are ASCII.
+
+    The encoder reads that array without a Python object for each value. The array is empty if the lengths
+    do not add up to the size of `data`.
+    """
     packed, at, end, bits = np.empty(len(data) + count + 5, np.uint8), 0, 5, 0
-    packed[0] = 0xDD
+    packed[0] = 0xDD  # "array 32", and then its length in big-endian order
     for byte in range(4):
         packed[4 - byte] = count >> 8 * byte & 255
     for _ in range(count):
         if at + 4 > len(data):
             return packed[:0], False
-        packed[end], length = 0xDB, 0
+        packed[end], length = 0xDB, 0  # "str 32"
         for byte in range(4):
             packed[end + 4 - byte] = data[at + byte]
             length |= int(np.int64(data[at + byte]) << 8 * byte)
@@ -135,6 +150,7 @@ def _as_msgpack(data: np.ndarray, count: int) -> tuple[np.ndarray, bool]:
 
 
 def _join_ragged(columns: dict[str, Any], name: str) -> None:
+    """Replace the columns NAME__values and NAME__offsets with one column of bags."""
     if name + VALUES not in columns:
         return
     if name in columns:

@@ -1,1 +1,1 @@
-"""Following the registry, and trying a challenger on live traffic."""
+"""Watching the registry for new versions, and trying a challenger on live traffic."""

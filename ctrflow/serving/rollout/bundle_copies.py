@@ -22,15 +22,20 @@ log = logging.getLogger(__name__)
 
 
 class LastGood(StoredRecord):
+    """The champion that served last, with which a server starts when the registry cannot give it one."""
+
     FILE: ClassVar[str] = "last-good.json"
 
     name: str
     version: str
-    bundle: str
+    bundle: str  # its digest, which is the name of its copy's folder
 
 
 class BundleCopies:
-    """Servers of one model share the folder. Each holds a shared lock on the copies that it uses."""
+    """The copies of one registered model's bundles, in a folder under CTRFLOW_HOME/serving.
+
+    All servers of that model share the folder. Each holds a shared lock on the copies that it uses.
+    """
 
     def __init__(self, model: Reference) -> None:
         registry = [os.environ.get(f"MLFLOW_{part}_URI") for part in ("TRACKING", "REGISTRY")]
@@ -38,12 +43,15 @@ class BundleCopies:
         self._held: dict[Path, IO[bytes]] = {}
 
     def take(self, source: Path) -> Path:
+        """Return the folder of a verified copy of the bundle `source`. A damaged one raises `InputError`."""
+
         def copy(draft: Path) -> None:
             shutil.copytree(source, draft, dirs_exist_ok=True)
             try:
                 verify(draft)
-            except InputError as error:
-                raise InputError(str(error).replace(str(draft), str(source))) from None
+            except InputError:
+                verify(source)  # if the source is at fault, its error names a folder that the user can mend
+                raise
 
         folder = self._hold(bundle_digest(source))
         if folder.exists() and not _is_whole(folder):
@@ -52,6 +60,7 @@ class BundleCopies:
         return folder
 
     def last_good(self) -> ModelVersion | None:
+        """Return the champion that served last, if its copy is still whole."""
         try:
             note = LastGood.read(self._folder)
             if _is_whole(folder := self._hold(note.bundle)):
@@ -62,7 +71,7 @@ class BundleCopies:
         return None
 
     def keep_only(self, model_set: ModelSet) -> None:
-        """Notes its champion as the last good one, and deletes the copies that no server uses."""
+        """Note the champion of `model_set` as the last good one, and delete copies that no server uses."""
         name, version, folder = model_set.champion.name, model_set.champion.version, model_set.champion.folder
         (draft := self._folder / f".note-{os.getpid()}").mkdir(exist_ok=True)
         LastGood(name=name, version=version, bundle=folder.name).write(draft)
@@ -81,6 +90,7 @@ class BundleCopies:
                 shutil.rmtree(copy, ignore_errors=True)
 
     def _hold(self, bundle: str) -> Path:
+        """Lock the copy with this digest against deletion, and return its folder, which may not exist yet."""
         if (folder := self._folder / bundle) not in self._held:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._held[folder] = _lock_file(folder)
@@ -95,7 +105,7 @@ def _lock_file(copy: Path) -> IO[bytes]:
 def _is_whole(folder: Path) -> bool:
     try:
         verify(folder)
-    except NewerFormatError:  # it is not damaged, and a newer server may be using it
+    except NewerFormatError:  # the copy is not damaged, and a newer server may be using it
         raise
     except InputError:
         return False

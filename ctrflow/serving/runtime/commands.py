@@ -1,4 +1,4 @@
-"""What the supervisor and a worker say to each other, as lines of JSON on a socket pair."""
+"""The messages between the supervisor and a worker, which travel as lines of JSON on a socket pair."""
 
 from pathlib import Path
 from typing import Literal
@@ -6,11 +6,11 @@ from typing import Literal
 from ctrflow.records import Record
 from ctrflow.serving.settings import ServerSettings
 
-DRAIN_SECONDS = 20  # that a worker has for its last requests
+DRAIN_SECONDS = 20  # that a stopping worker has for its last requests
 
 
 class ModelVersion(Record):
-    """A bundle whose checksums have been verified."""
+    """One version of a model, in a bundle folder whose checksums have been verified."""
 
     name: str
     version: str
@@ -18,29 +18,39 @@ class ModelVersion(Record):
 
 
 class ModelSet(Record):
+    """The versions that all workers should have loaded."""
+
     champion: ModelVersion
     challenger: ModelVersion | None = None
 
 
 class WorkerConfig(Record):
+    """The first message that a worker gets."""
+
     settings: ServerSettings
-    slot: int  # a replacement takes over the slot, and its counters
-    counters: Path
-    listener: int
-    is_loopback: bool
+    slot: int  # the worker's number. A replacement takes over the slot, and with it the counters
+    counters: Path  # the folder of all processes' counter files
+    listener: int  # the file descriptor of the HTTP socket, which the worker inherits
+    is_loopback: bool  # whether that socket is bound to loopback
     grpc_address: str
 
 
 class Command(Record):
-    """`prepare` loads a lineup beside the one that serves. `commit` swaps it in, and `discard` drops it."""
+    """An instruction to a worker, which answers with one `Reply`.
+
+    `prepare` loads `model_set` beside the models that are serving. `commit` swaps the prepared models in,
+    and `discard` drops them. `check` is the health check.
+    """
 
     kind: Literal["prepare", "commit", "discard", "check"]
     model_set: ModelSet | None = None
-    fair_connections: int = 0  # with a check: an even share of all workers' HTTP connections
+    fair_connections: int = 0  # with `check`: an even share of all workers' HTTP connections
 
 
 class Reply(Record):
-    error: str | None = None
-    is_input_error: bool = False
-    connections: int = 0
-    withdrawal: str | None = None  # why the challenger must go
+    """A worker's answer to a `Command`."""
+
+    error: str | None = None  # why the command failed
+    is_input_error: bool = False  # whether that error was an `InputError`
+    connections: int = 0  # with `check`: the worker's HTTP connections
+    withdrawal_reason: str | None = None  # with `check`: why the challenger must be withdrawn, if it must

@@ -18,21 +18,24 @@ from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
 from ctrflow.serving.runtime.commands import ModelVersion
 from ctrflow.serving.settings import ServerSettings
 
-WARM_ROWS = (1, 2, 512)
+WARM_UP_ROWS = (1, 2, 512)
 
 
-class Encoded(NamedTuple):
-    request: Request
-    values: Unpacked
-    inputs: Inputs
+class EncodedRequest(NamedTuple):
+    """One request after each step of one model's encoder."""
+
+    request: Request  # the raw columns that the model reads, for the request log
+    values: Unpacked  # those columns once checked, for the metrics
+    inputs: Inputs  # what the model takes
 
 
 class ServedModel:
-    def __init__(self, release: ModelVersion, settings: ServerSettings, counters: Path, slot: int) -> None:
-        """Loads and warms it, so that its first request compiles nothing."""
-        self.release, self.name, self.version = release, release.name, release.version
+    """One version's bundle and metrics. It is warmed up when made, so its first request compiles nothing."""
+
+    def __init__(self, source: ModelVersion, settings: ServerSettings, counters: Path, slot: int) -> None:
+        self.source, self.name, self.version = source, source.name, source.version
         self.bundle = Bundle(
-            release.folder,
+            source.folder,
             settings.device,
             cache=settings.cache,
             gpu_percent=settings.gpu_percent,
@@ -40,24 +43,28 @@ class ServedModel:
             is_verified=True,
         )
         self.metrics = ModelMetrics(
-            self.bundle._features, counters, release.version, bundle_digest(release.folder), slot
+            self.bundle._features, counters, source.version, bundle_digest(source.folder), slot
         )
         self.metrics.set_caches(self.bundle._backend.cached_bags)
-        self.columns = list(dict.fromkeys(column.name for column in self.bundle._columns))  # that it needs
+        self.required_columns = list(dict.fromkeys(column.name for column in self.bundle._columns))
         self._width = len(self.bundle._features.columns)
-        for rows in WARM_ROWS:
-            encoded = self.encode({name: [None] * rows for name in self.columns})
+        for rows in WARM_UP_ROWS:
+            encoded = self.encode({name: [None] * rows for name in self.required_columns})
             self.score([encoded], is_counted=False)
 
-    def encode(self, rows: Any) -> Encoded:
+    def encode(self, rows: Any) -> EncodedRequest:
+        """Check and encode a list of records or a dict of columns. Bad rows raise `InputError`."""
         request = self.bundle._requests.select(rows)
         check_rows(request.rows, "The request")
         check_values(request.rows * self._width, "With its shared columns repeated, the request")
         values = self.bundle._requests.read(request)
-        return Encoded(request, values, self.bundle._encoder.encode_request(values))
+        return EncodedRequest(request, values, self.bundle._encoder.encode_request(values))
 
-    def score(self, requests: Sequence[Encoded], is_counted: bool = True) -> np.ndarray:
-        """The scores of all their rows, in one run of the model."""
+    def score(self, requests: Sequence[EncodedRequest], is_counted: bool = True) -> np.ndarray:
+        """Score the rows of all `requests` in one run of the model, and return [rows] float32, in order.
+
+        Without `is_counted`, the rows are left out of the metrics.
+        """
         batch = RequestBatch.of([request.inputs for request in requests])
         saved = np.zeros(len(batch.bags))
         scores = self.bundle._score_batch(batch, saved)
@@ -66,16 +73,18 @@ class ServedModel:
 
 
 class LoadedModels(NamedTuple):
-    """It is replaced whole, so whoever reads it once sees one champion throughout."""
+    """A worker's models. A swap replaces the whole tuple, so a reader sees one champion throughout."""
 
     champion: ServedModel
     challenger: ServedModel | None = None
 
     @property
     def models(self) -> list[ServedModel]:
+        """The champion, and then the challenger if there is one."""
         return [model for model in self if model]
 
     def find(self, name: str | None, version: str | None) -> ServedModel:
+        """Return the model that a request names, or raise a 404 `Refusal`. No version means the champion."""
         if name is not None and name != self.champion.name:
             raise Refusal(404, f"There is no model {quote(name)} here. This is {quote(self.champion.name)}.")
         for model in self:
@@ -85,4 +94,5 @@ class LoadedModels(NamedTuple):
         raise Refusal(404, f"Version {quote(version)} is not being served. Ask for {loaded}, or name none.")
 
     def has(self, name: str, version: str | None) -> bool:
+        """Whether the model `name` is loaded, in `version` if that is given."""
         return any(name == model.name and version in (None, model.version) for model in self.models)

@@ -11,7 +11,10 @@ from ctrflow.serving.settings import TOKEN, ServerSettings
 
 
 def bind_http(settings: ServerSettings) -> socket.socket:
-    """The first worker that is ready starts to listen on it."""
+    """Bind the HTTP port, but do not listen: the first worker that is ready does that.
+
+    An address beyond loopback is refused unless the server has a token or `--no-auth`.
+    """
     try:
         found = socket.getaddrinfo(settings.host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -29,7 +32,7 @@ def bind_http(settings: ServerSettings) -> socket.socket:
 
 
 def reserve_grpc(settings: ServerSettings, http: socket.socket) -> socket.socket:
-    """By default the port after HTTP's, or else a free one. Each worker binds it too."""
+    """Hold the gRPC port, which each worker binds too. By default it follows HTTP's, or is any free one."""
     host, port = http.getsockname()[:2]
     if settings.grpc_port == port:
         raise InputError(f"--port and --grpc-port are both {port}. Pick two.")
@@ -40,12 +43,13 @@ def reserve_grpc(settings: ServerSettings, http: socket.socket) -> socket.socket
 
 
 def address_of(bound: socket.socket) -> str:
+    """Return HOST:PORT of a socket, with an IPv6 host in brackets."""
     host, port = bound.getsockname()[:2]
     return f"[{host}]:{port}" if bound.family == socket.AF_INET6 else f"{host}:{port}"
 
 
 def _reserve(family: socket.AddressFamily, host: str, port: int) -> socket.socket:
-    """Bound alone first, or it would share the port with another server's workers."""
+    """Bind before allowing reuse, or the port could be shared with another server's workers."""
     reserved = _bind(family, host, port, "--grpc-port")
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return reserved

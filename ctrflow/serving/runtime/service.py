@@ -16,123 +16,145 @@ from ctrflow.serving.protocol.limits import Refusal, status_of
 from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, ScoredRequest
 from ctrflow.serving.rollout.rollout import Rollout
 from ctrflow.serving.runtime.batching import BatchQueue
-from ctrflow.serving.runtime.commands import ModelSet, WorkerConfig
-from ctrflow.serving.runtime.loaded_models import Encoded, LoadedModels, ServedModel
+from ctrflow.serving.runtime.commands import ModelSet, ModelVersion, WorkerConfig
+from ctrflow.serving.runtime.loaded_models import EncodedRequest, LoadedModels, ServedModel
 from ctrflow.serving.settings import TOKEN
 
 log = logging.getLogger(__name__)
 
-BULK_BYTES = 1 << 20  # larger requests have their own lane, so that small ones do not wait behind them
+LARGE_BYTES = 1 << 20  # larger requests have their own queue, so that small ones do not wait behind them
 
 
 @dataclass(slots=True)
 class _Job:
-    asked: DecodedRequest
+    """One request of a batch, while the batch is being scored."""
+
+    request: DecodedRequest
     id: str
-    model: ServedModel
-    is_canary: bool = False
-    encoded: Encoded | None = None
+    model: ServedModel  # the model that is to answer
+    is_canary: bool = False  # stays true if the challenger fails and the champion answers in its place
+    encoded: EncodedRequest | None = None
     result: np.ndarray | Exception | None = None
 
 
 class Service:
-    def __init__(self, start: WorkerConfig) -> None:
-        self._start, self.settings, self.is_ready = start, start.settings, True
-        self.metrics = Metrics(start.counters, start.slot)
-        self.metrics.set("queue_requests", 0)  # of a worker that died in this slot
-        self.log = RequestLog(self.settings, self.metrics)
+    """A worker's models, batch queues, metrics and request log. HTTP and gRPC share one instance."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config, self.settings = config, config.settings
+        self.is_ready = True  # until the worker begins to shut down
+        self.metrics = Metrics(config.counters, config.slot)
+        self.metrics.set("queue_requests", 0)  # a worker that died in this slot may have left a count
+        self.request_log = RequestLog(self.settings, self.metrics)
+        # One attribute, so that a batch in another thread never sees half of a swap.
         self._serving: tuple[LoadedModels, Rollout | None] | None = None
-        self._small, self._bulk = (
-            BatchQueue(self._work, self.settings.max_wait / 1000, self.metrics) for _ in "ab"
-        )
-        self._prefix, self._numbers = secrets.token_hex(8), count()
+        max_wait = self.settings.max_wait / 1000
+        self._small_queue = BatchQueue(self._score_batch, max_wait, self.metrics)
+        self._large_queue = BatchQueue(self._score_batch, max_wait, self.metrics)
+        self._id_prefix, self._id_numbers = secrets.token_hex(8), count()
 
     @property
     def loaded(self) -> LoadedModels:
+        """The models that are serving now. A worker listens only after its first `swap`."""
         assert self._serving
         return self._serving[0]
 
     @property
-    def withdrawal(self) -> str | None:
-        return self._serving[1].withdrawal if self._serving and self._serving[1] else None
+    def withdrawal_reason(self) -> str | None:
+        """Why the challenger must be withdrawn, if this worker has found that it must."""
+        rollout = self._serving[1] if self._serving else None
+        return rollout.withdrawal_reason if rollout else None
 
     def load(self, model_set: ModelSet) -> LoadedModels:
-        """Load the models of `model_set`, reusing those that are being served."""
-        start, opened = self._start, {m.release: m for m in (self.loaded.models if self._serving else ())}
-        releases = filter(None, [model_set.champion, model_set.challenger])
-        champion, *others = (
-            opened.get(r) or ServedModel(r, self.settings, start.counters, start.slot) for r in releases
-        )
-        return LoadedModels(champion, *others)
+        """Load the models of `model_set`, reusing those that are serving. They serve only after `swap`."""
+        serving = {model.source: model for model in (self.loaded.models if self._serving else ())}
+
+        def load(source: ModelVersion) -> ServedModel:
+            config = self._config
+            return serving.get(source) or ServedModel(source, self.settings, config.counters, config.slot)
+
+        challenger = model_set.challenger
+        return LoadedModels(load(model_set.champion), load(challenger) if challenger else None)
 
     def swap(self, loaded: LoadedModels) -> None:
-        trial = (
-            Rollout(loaded.champion, loaded.challenger, self.settings, self.metrics, self.log)
-            if loaded.challenger
-            else None
-        )
-        self._serving = loaded, trial
+        """Score all later batches with `loaded`. A batch that has begun keeps the models that it had."""
+        rollout = None
+        if challenger := loaded.challenger:
+            rollout = Rollout(loaded.champion, challenger, self.settings, self.metrics, self.request_log)
+        self._serving = loaded, rollout
 
-    def check_access(self, authorization: str | None) -> None:
+    def check_token(self, authorization: str | None) -> None:
+        """Raise a 401 `Refusal` if the server has a token and this `Authorization` header lacks it."""
         if token := self.settings.token:
             scheme, _, given = (authorization or "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
                 raise Refusal(401, f'Send the header "Authorization: Bearer" with the server\'s {TOKEN}.')
 
-    def answer(self, call: PendingRequest) -> asyncio.Future[ScoredRequest]:
-        return (self._bulk if call.size > BULK_BYTES else self._small).submit(call)
+    def submit(self, request: PendingRequest) -> asyncio.Future[ScoredRequest]:
+        """Queue `request` for scoring, or raise a 503 `Refusal` if its queue is full."""
+        return (self._large_queue if request.size > LARGE_BYTES else self._small_queue).submit(request)
 
-    def report(self, error: Exception) -> None:
+    def log_server_error(self, error: Exception) -> None:
+        """Log `error` with its traceback if it is the server's fault. A client's error is not logged."""
         if status_of(error) == 500:
             log.error("A request failed.", exc_info=error)
 
-    def _work(self, calls: Sequence[PendingRequest]) -> list[ScoredRequest | Exception]:
+    def _score_batch(self, requests: Sequence[PendingRequest]) -> list[ScoredRequest | Exception]:
         assert self._serving
-        loaded, trial = self._serving
-        opened = [self._open(call, loaded, trial) for call in calls]
-        jobs = [job for job in opened if isinstance(job, _Job)]
-        failures = []
-        if trial:
-            self._score(trial.challenger, jobs)
-            failures = [(j, j.result) for j in jobs if j.is_canary and isinstance(j.result, Exception)]
-            for job, _ in failures:  # the client never sees a canary fail
+        loaded, rollout = self._serving
+        routed = [self._decode_and_route(request, loaded, rollout) for request in requests]
+        jobs = [job for job in routed if isinstance(job, _Job)]
+        canary_failures = []
+        if rollout:
+            self._score_with(rollout.challenger, jobs)
+            canary_failures = [(j, j.result) for j in jobs if j.is_canary and isinstance(j.result, Exception)]
+            for job, _ in canary_failures:  # the client never sees a canary fail
                 job.model = loaded.champion
-        self._score(loaded.champion, jobs)
+        self._score_with(loaded.champion, jobs)
         for job in jobs:
             if isinstance(job.result, np.ndarray) and job.encoded:
                 role = "champion" if job.model is loaded.champion else "challenger"
-                self.log.add(job.id, role, job.model, job.encoded, job.result)
-                if trial and (job.model is loaded.champion) != job.is_canary:
-                    trial.follow(job.asked.rows, job.id, job.is_canary, self._small.is_backed_up)
-        for job, error in failures:
-            if trial and isinstance(job.result, np.ndarray):  # otherwise the request was at fault
-                trial.record_failure(error, job.asked.rows)
-        return [_answer(job) if isinstance(job, _Job) else job for job in opened]
+                self.request_log.add(job.id, role, job.model, job.encoded, job.result)
+                # Left out are a canary request that fell back, and one that named the challenger's version.
+                if rollout and (job.model is rollout.challenger) == job.is_canary:
+                    is_busy = self._small_queue.is_backed_up
+                    rollout.after_scoring(job.request.rows, job.id, job.is_canary, is_busy)
+        for job, error in canary_failures:
+            if rollout and isinstance(job.result, np.ndarray):  # otherwise the request was at fault
+                rollout.record_failure(error, job.request.rows)
+        return [_outcome(job) if isinstance(job, _Job) else job for job in routed]
 
-    def _open(self, call: PendingRequest, loaded: LoadedModels, trial: Rollout | None) -> _Job | Exception:
+    def _decode_and_route(
+        self, pending: PendingRequest, loaded: LoadedModels, rollout: Rollout | None
+    ) -> _Job | Exception:
         try:
-            model, asked = loaded.find(call.name, call.version), call.decode()
-            job = _Job(asked, asked.id or call.id or f"{self._prefix}-{next(self._numbers)}", model)
-            if trial and call.version is None and trial.takes(call.key, asked.rows, job.id):
-                job.model, job.is_canary = trial.challenger, True
-            return job
+            model, request = loaded.find(pending.model_name, pending.model_version), pending.decode()
+            request_id = request.id or pending.id or f"{self._id_prefix}-{next(self._id_numbers)}"
+            if (
+                rollout
+                and pending.model_version is None
+                and rollout.is_canary(pending.routing_key, request.rows, request_id)
+            ):
+                return _Job(request, request_id, rollout.challenger, is_canary=True)
+            return _Job(request, request_id, model)
         except Exception as error:
             return error
 
-    def _score(self, model: ServedModel, jobs: Sequence[_Job]) -> None:
-        """Those of the jobs that are this model's. Each is encoded alone, so a bad one fails alone."""
-        good = []
+    def _score_with(self, model: ServedModel, jobs: Sequence[_Job]) -> None:
+        """Score the jobs that are routed to `model`. Each is encoded alone, so a bad one fails alone."""
+        batch = []
         for job in jobs:
             if job.model is model:
                 try:
-                    job.encoded = model.encode(job.asked.rows)
-                    good.append((job, job.encoded))
+                    job.encoded = model.encode(job.request.rows)
+                    batch.append((job, job.encoded))
                 except Exception as error:
                     job.result = error
-        if good:
-            self._run(model, good)
+        if batch:
+            self._run_model(model, batch)
 
-    def _run(self, model: ServedModel, batch: Sequence[tuple[_Job, Encoded]]) -> None:
+    def _run_model(self, model: ServedModel, batch: Sequence[tuple[_Job, EncodedRequest]]) -> None:
+        """Run the model once. If that fails, run it on each request alone, to find the one at fault."""
         try:
             scores, start = model.score([encoded for _, encoded in batch]), 0
         except Exception as error:
@@ -140,7 +162,7 @@ class Service:
                 batch[0][0].result = error
             else:
                 for pair in batch:
-                    self._run(model, [pair])
+                    self._run_model(model, [pair])
             return
         self.metrics.observe("batch_requests", len(batch))
         self.metrics.observe("batch_rows", len(scores))
@@ -148,8 +170,8 @@ class Service:
             job.result = scores[start : (start := start + encoded.request.rows)]
 
 
-def _answer(job: _Job) -> ScoredRequest | Exception:
+def _outcome(job: _Job) -> ScoredRequest | Exception:
     assert job.result is not None
     if isinstance(job.result, Exception):
         return job.result
-    return ScoredRequest(job.result, job.model.name, job.model.version, job.id, job.asked.wants_binary)
+    return ScoredRequest(job.result, job.model.name, job.model.version, job.id, job.request.wants_binary)

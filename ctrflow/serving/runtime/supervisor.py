@@ -1,6 +1,7 @@
-"""`ctrflow serve`: the process that holds the ports, follows the registry and keeps the workers running.
+"""`ctrflow serve`: the process that holds the ports, watches the registry and keeps the workers running.
 
-It answers no request, so MLflow and checksums never compete with scoring for an interpreter.
+The supervisor answers no request, so MLflow and checksums never compete with scoring for an interpreter.
+`worker_pool.py` says why this is not uvicorn's or gunicorn's supervisor.
 """
 
 import fcntl
@@ -26,16 +27,16 @@ from ctrflow.serving.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
-STEP_SECONDS = 0.1
+STEP_SECONDS = 0.1  # between two health checks of the workers
 DIGEST_LENGTH = 12  # a folder's version is the start of its digest
 
 
 class _Terminated(BaseException):
-    pass
+    """SIGTERM arrived while the server was starting."""
 
 
 def serve(settings: ServerSettings) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Run the server until SIGTERM, after which this returns, or Ctrl-C, which raises KeyboardInterrupt."""
     model = parse_model(settings.model)
     if settings.tries_challenger and not isinstance(model, Reference):
         raise InputError("--shadow and --canary need a registered name, since the challenger is an alias.")
@@ -49,7 +50,7 @@ def serve(settings: ServerSettings) -> None:
         http = stack.enter_context(bind_http(settings))
         grpc = stack.enter_context(reserve_grpc(settings, http))
         metrics = Metrics(counters, settings.worker_count)
-        start = WorkerConfig(
+        config = WorkerConfig(
             settings=settings,
             slot=0,
             counters=counters,
@@ -58,44 +59,44 @@ def serve(settings: ServerSettings) -> None:
             grpc_address=address_of(grpc),
         )
         workers = WorkerPool(
-            [start.model_copy(update={"slot": n}) for n in range(settings.worker_count)], metrics
+            [config.model_copy(update={"slot": n}) for n in range(settings.worker_count)], metrics
         )
         stack.callback(workers.stop)
-        stack.callback(http.close)  # first, so that new connections are refused once the workers close theirs
+        stack.callback(http.close)  # this runs first, so that the port closes when the workers close it
 
-        follower = None
+        watcher = None
         if isinstance(model, Reference):
             if settings.wait:  # "Serving" may be long in coming, and gRPC may have had to take another port
-                log.info("Holding HTTP at %s and gRPC at %s.", address_of(http), start.grpc_address)
-            follower = RegistryWatcher(model, settings.tries_challenger, workers, metrics)
-            follower.start(settings.wait)
+                log.info("Holding HTTP at %s and gRPC at %s.", address_of(http), config.grpc_address)
+            watcher = RegistryWatcher(model, settings.tries_challenger, workers, metrics)
+            watcher.start(settings.wait)
         else:
             name, version = verify(model).name, bundle_digest(model)[:DIGEST_LENGTH]
             workers.swap(ModelSet(champion=ModelVersion(name=name, version=version, folder=model)))
             metrics.set("registry_up", 1)
         workers.check()
-        _announce(workers.model_set, address_of(http), start)
-        # From here a signal waits for the step, so that what serves is also noted as the last good.
+        _announce(workers.model_set, address_of(http), config)
+        # From here a signal lets the step finish, so that a new champion is also noted as the last good one.
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, frame: signals.append(number))
         while not signals:
             time.sleep(STEP_SECONDS)
-            withdrawal = workers.check()
-            if follower:
-                if withdrawal:
-                    follower.withdraw(withdrawal)
-                follower.step()
+            withdrawal_reason = workers.check()
+            if watcher:
+                if withdrawal_reason:
+                    watcher.withdraw_challenger(withdrawal_reason)
+                watcher.step()
         if signals[0] == signal.SIGINT:
             raise KeyboardInterrupt
 
 
-def _announce(model_set: ModelSet | None, address: str, start: WorkerConfig) -> None:
+def _announce(model_set: ModelSet | None, address: str, config: WorkerConfig) -> None:
     assert model_set
-    champion, challenger, settings = model_set.champion, model_set.challenger, start.settings
+    champion, challenger, settings = model_set.champion, model_set.challenger, config.settings
     log.info(
         "Serving %s (version %s) at http://%s/invocations, with docs at /docs and gRPC at %s.",
-        *(champion.name, champion.version, address, start.grpc_address),
+        *(champion.name, champion.version, address, config.grpc_address),
     )
     if challenger:
         log.info("Trying version %s as the challenger.", challenger.version)
@@ -106,7 +107,7 @@ def _announce(model_set: ModelSet | None, address: str, start: WorkerConfig) -> 
     columns = {fold(column.name) for column in Manifest.read(champion.folder).data.columns}
     if settings.canary_key and fold(settings.canary_key) not in columns:
         log.warning(
-            "Warning: the model has no column %s. Requests without it meet the canary by chance.",
+            "Warning: the model has no column %s. Requests without it go to the canary at random.",
             quote(settings.canary_key),
         )
 

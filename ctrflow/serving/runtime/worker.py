@@ -1,4 +1,7 @@
-"""A worker process: it serves HTTP and gRPC, does what its supervisor says, and drains when that is gone."""
+"""A worker process, which serves HTTP and gRPC and executes the supervisor's commands.
+
+The worker drains and exits on SIGTERM, or when the supervisor closes its end of their socket pair.
+"""
 
 import asyncio
 import ctypes
@@ -18,31 +21,36 @@ import uvloop
 
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.serving.grpc.server import start_grpc
+from ctrflow.serving.http.app import HttpApp
 from ctrflow.serving.http.connections import Connections, HttpConnection
 from ctrflow.serving.http.inference import decode_inference
-from ctrflow.serving.http.routes import Routes
 from ctrflow.serving.protocol.limits import IDLE_SECONDS
 from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, Reply, WorkerConfig
 from ctrflow.serving.runtime.loaded_models import LoadedModels
 from ctrflow.serving.runtime.service import Service
 
-LAME_DUCK_SECONDS = 1  # still answering, but not ready, and closing each connection after its next response
-_SAMPLE = {"name": "a", "datatype": "BYTES", "shape": [0], "parameters": {"binary_data_size": 0}}
+# For this long a stopping worker still answers, but fails readiness and closes each connection it answers.
+LAME_DUCK_SECONDS = 1
+_WARM_UP_TENSOR = {"name": "a", "datatype": "BYTES", "shape": [0], "parameters": {"binary_data_size": 0}}
 
 
 class _HttpServer(uvicorn.Server):
+    """uvicorn's server without its signal handlers, since the worker must drain gRPC too."""
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
 
 
 class Worker:
-    def __init__(self, start: WorkerConfig) -> None:
-        self._start, self._service, self._loader = start, Service(start), ThreadPoolExecutor(1)
+    """The two servers of one process, and the `Service` behind them. They listen after the first commit."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config, self._service, self._loader = config, Service(config), ThreadPoolExecutor(1)
         self._prepared: LoadedModels | None = None
         self._grpc: Any = None
-        self._routes, self._connections = Routes(self._service, start.is_loopback), Connections()
-        config = uvicorn.Config(
-            self._routes,
+        self._app, self._connections = HttpApp(self._service, config.is_loopback), Connections()
+        http_config = uvicorn.Config(
+            self._app,
             http=partial(HttpConnection, self._connections),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
@@ -55,44 +63,46 @@ class Worker:
             timeout_lame_duck=LAME_DUCK_SECONDS,
             timeout_graceful_shutdown=DRAIN_SECONDS,
         )
-        self._http = _HttpServer(config)
+        self._http = _HttpServer(http_config)
 
-    async def obey(self, order: Command) -> Reply:
+    async def execute(self, command: Command) -> Reply:
+        """Carry out one command. Models load in a thread, so requests are answered meanwhile."""
         loop = asyncio.get_running_loop()
-        if order.kind == "check":
+        if command.kind == "check":
             connections = len(self._http.server_state.connections)
-            self._routes.surplus = connections - order.fair_connections
-            return Reply(connections=connections, withdrawal=self._service.withdrawal)
-        if order.model_set:
-            self._prepared = await loop.run_in_executor(self._loader, self._service.load, order.model_set)
+            self._app.scoring.surplus_connections = connections - command.fair_connections
+            return Reply(connections=connections, withdrawal_reason=self._service.withdrawal_reason)
+        if command.model_set:
+            self._prepared = await loop.run_in_executor(self._loader, self._service.load, command.model_set)
             return Reply()
-        if order.kind == "commit" and self._prepared:
+        if command.kind == "commit" and self._prepared:
             self._service.swap(self._prepared)
             if not self._grpc:
                 await self._listen()
         self._prepared = None
-        loop.call_later(1, self._loader.submit, _give_memory_back)  # once the last batches have let go
+        loop.call_later(1, self._loader.submit, _give_memory_back)  # by then no batch holds the old models
         return Reply()
 
     async def _listen(self) -> None:
         gc.collect()
         gc.freeze()  # or each later collection would stop the worker to walk Numba's and torch's objects
-        self._serving = asyncio.create_task(self._http.serve([socket.socket(fileno=self._start.listener)]))
+        self._serving = asyncio.create_task(self._http.serve([socket.socket(fileno=self._config.listener)]))
         while not self._http.started:
             if self._serving.done():  # another server took the port while this one was loading
                 raise InputError(
                     f"The port cannot be used: {self._serving.exception()}. Pick another with --port."
                 )
             await asyncio.sleep(0.001)
-        self._grpc = await start_grpc(self._service, self._start.grpc_address, self._connections.max_grpc)
-        grpc_port = int(self._start.grpc_address.rpartition(":")[2])
+        self._grpc = await start_grpc(self._service, self._config.grpc_address, self._connections.max_grpc)
+        grpc_port = int(self._config.grpc_address.rpartition(":")[2])
         self._watching = asyncio.create_task(self._connections.watch(grpc_port))
 
     async def drain(self) -> None:
+        """Stop listening, finish the requests that have begun, and write the rest of the request log."""
         self._service.is_ready, self._http.should_exit = False, True
         if self._grpc:
             await asyncio.gather(self._serving, self._grpc.stop(DRAIN_SECONDS))
-        self._service.log.close()
+        self._service.request_log.close()
 
 
 async def _run(channel: socket.socket) -> None:
@@ -101,12 +111,12 @@ async def _run(channel: socket.socket) -> None:
     if not (line := await reader.readline()):
         return
     worker = Worker(WorkerConfig.model_validate_json(line))
-    # This compiles the readers. The byte order mark sends it the long way through them.
-    decode_inference(json.dumps({"inputs": [_SAMPLE]}).encode("utf-8-sig"), None)
+    # This compiles the decoders. The byte command mark makes the JSON reader run its compiled check too.
+    decode_inference(json.dumps({"inputs": [_WARM_UP_TENSOR]}).encode("utf-8-sig"), None)
     try:
         while line := await reader.readline():
             try:
-                reply = await worker.obey(Command.model_validate_json(line))
+                reply = await worker.execute(Command.model_validate_json(line))
             except Exception as error:
                 message = (
                     str(error) if isinstance(error, CtrflowError) else f"{type(error).__name__}: {error}"

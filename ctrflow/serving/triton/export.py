@@ -1,4 +1,4 @@
-"""A bundle as a model of Triton Inference Server's Python back end, with the code that reads it."""
+"""Exporting a bundle as a model for Triton Inference Server's Python back end, with the code it needs."""
 
 import shutil
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ from ctrflow.serving.protocol.metadata import CONFIG_TYPES, datatypes
 from ctrflow.serving.protocol.tensors import OUTPUT
 from ctrflow.stages import publish
 
+# The folders of ctrflow that scoring does not import.
 _NOT_NEEDED = ("__pycache__", "cli", "engines", "flows", "kernels", "models", "roles", "tasks", "training")
 _MODEL = '''"""Scores the bundle beside it, with the copy of ctrflow beside it."""
 
@@ -31,7 +32,11 @@ from ctrflow.serving.triton.model import TritonPythonModel
 
 
 def export_to_triton(model: str, repository: Path) -> Path:
-    """The model's folder. Earlier versions stay in it, and its config names this one."""
+    """Add `model`, a registered name or a bundle's folder, to a Triton model repository.
+
+    This returns the model's folder there. Earlier versions stay in that folder, and its config serves the
+    version that was exported last.
+    """
     location = locate(model)
     bundle = Bundle(location.folder)
     folder, digest = repository / bundle._manifest.name, bundle_digest(location.folder)
@@ -69,7 +74,7 @@ def _digest(version_folder: Path) -> str | None:
 
 
 def _other_inputs(folder: Path, earlier: Iterable[int], is_registered: bool) -> dict[str, str]:
-    """Those of the versions that were exported earlier, and of the challenger.
+    """Return the datatypes of the inputs of the versions that were exported earlier, and of the challenger.
 
     Triton refuses an input that the config does not list. With these listed as optional, callers can start to
     send a column before the version that needs it, and go on sending one that is no longer read.
@@ -87,6 +92,7 @@ def _other_inputs(folder: Path, earlier: Iterable[int], is_registered: bool) -> 
 
 
 def _config(bundle: Bundle, number: int, other_inputs: dict[str, str]) -> str:
+    """Write the `config.pbtxt` that serves version `number`."""
     needed = datatypes(bundle)
     own = datatypes(bundle, optional=True) | needed
     inputs = [
@@ -108,6 +114,7 @@ def _config(bundle: Bundle, number: int, other_inputs: dict[str, str]) -> str:
 
 
 def _escaped(name: str) -> str:
+    """Escape a name for a string in protobuf's text format."""
     is_plain = (32 <= byte < 127 and byte not in b'"\\' for byte in name.encode())
     return "".join(
         chr(b) if plain else f"\\{b:03o}" for b, plain in zip(name.encode(), is_plain, strict=True)

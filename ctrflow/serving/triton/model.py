@@ -1,4 +1,4 @@
-"""What runs inside Triton Inference Server, which provides the module that this one imports."""
+"""The code that runs inside Triton Inference Server, which provides `triton_python_backend_utils`."""
 
 import json
 from pathlib import Path
@@ -16,13 +16,17 @@ from ctrflow.threads import cores
 
 
 class TritonPythonModel:
+    """Scores the exported bundle. Triton's Python back end fixes the names of this class and its methods."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
+        """Load the bundle with this instance's share of the cores, and warm it up."""
         instances = sum(group["count"] for group in json.loads(arguments["model_config"])["instance_group"])
         folder = Path(arguments["model_repository"], arguments["model_version"], "bundle")
         self._bundle = Bundle(folder, threads=max(cores() // instances, 1))
-        self._bundle.predict({column.name: [None] for column in self._bundle._columns})  # compiles
+        self._bundle.predict({column.name: [None] for column in self._bundle._columns})
 
     def execute(self, requests: list[Any]) -> list[Any]:
+        """Score a dynamic batch in one run, and return a response for each request. A bad one fails alone."""
         responses, good = {}, {}
         for number, request in enumerate(requests):
             try:

@@ -1,0 +1,25 @@
+"""Who may call an HTTP route: the origin check, and then the token."""
+
+from ctrflow.serving.http.origins import check_origin
+from ctrflow.serving.runtime.service import Service
+
+
+class AccessCheck:
+    """The one check that every HTTP request passes before its route sees it."""
+
+    def __init__(self, service: Service, is_loopback: bool) -> None:
+        self._service = service
+        # A web page has no token, and --no-auth says that something else decides who may call.
+        self._checks_origin = is_loopback and not (service.settings.token or service.settings.no_auth)
+
+    def check(self, method: str, headers: dict[bytes, bytes], is_probe: bool = False) -> None:
+        """Raise a 403 or 401 `Refusal` unless the request may go on. A probe needs no token."""
+        if self._checks_origin:
+            check_origin(headers, self._service.settings.host, may_be_proxied=is_probe or method == "POST")
+        if not is_probe:
+            self._service.check_token(header_text(headers, b"authorization"))
+
+
+def header_text(headers: dict[bytes, bytes], name: bytes) -> str | None:
+    """The value of the header `name`, which is in lower case, or None if the request lacks that header."""
+    return None if (value := headers.get(name)) is None else value.decode(errors="replace")
