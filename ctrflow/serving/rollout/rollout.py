@@ -1,7 +1,6 @@
 """A challenger on live traffic: which requests it gets, and whether it must be withdrawn."""
 
 import logging
-import re
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -115,10 +114,7 @@ class Rollout:
         self._metrics.add("challenger_errors")
         recent = list(self._errors)
         if (errors := sum(recent)) >= MIN_ERRORS and errors > MAX_ERROR_SHARE * len(recent):
-            cause = str(error) if isinstance(error, CtrflowError) else type(error).__name__
-            # The reason is stored in the registry, where a client's value does not belong.
-            cause = re.sub(r"(, column .*?): .*", r"\1: a value that it cannot read", cause, flags=re.S)
-            share = f"{errors} of {len(recent)}"
+            share, cause = f"{errors} of {len(recent)}", _public_cause(error)
             self.withdrawal_reason = f"it failed {share} requests that the champion could score: {cause}"
 
     def _compare(self, rows: Any, shadowed_id: str | None, is_probe: bool) -> None:
@@ -168,6 +164,13 @@ class Rollout:
                 f"it took over {most:g} times as long as the champion on {len(slow)} of {len(self._probes)} "
                 f"requests, typically {1000 * challenger:.1f} ms against {1000 * champion:.1f}"
             )
+
+
+def _public_cause(error: Exception) -> str:
+    """Describe a failure for the registry, where a client's values do not belong."""
+    if isinstance(error, InputError):
+        return f"column {error.column}: a value that it cannot read" if error.column else "unreadable input"
+    return str(error) if isinstance(error, CtrflowError) else type(error).__name__
 
 
 def _missing_column(needed: list[str], rows: Any) -> str | None:
