@@ -34,8 +34,8 @@ def _compare(x: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr, WARPS: tl.co
     if PLACE >= 6 and 1 << PLACE < 64 * WARPS:  # across warps, a reduction is far slower than this
         other = tl.gather(tl.reshape(x, [1 << BITS]), tl.arange(0, 1 << BITS) ^ (1 << PLACE), 0)
         other = tl.reshape(other, x.shape)
-    else:
-        other = x ^ tl.xor_sum(x, BITS - 1 - PLACE, keep_dims=True)
+    else:  # this compiles to the same code as `tl.xor_sum`, which the interpreter runs far more slowly
+        other = tl.sum(x, BITS - 1 - PLACE, keep_dims=True) - x
     return tl.where(_bit(PLACE, BITS) == 0, tl.minimum(x, other), tl.maximum(x, other))
 
 
