@@ -1,4 +1,8 @@
-"""Named CUDA streams, on which work that nothing yet waits for runs beside the rest of a training step."""
+"""Named CUDA streams, for work that can overlap with the rest of a training step.
+
+Within a step, `fork` and `join` move work to a side stream and back, inside `overlapping`. `SideStream` is
+for work that goes on across steps. On a CPU, all of these simply run the work at once.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,47 +13,54 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_URGENT = ("step", "loader", "fetch", "write back")  # others fill their gaps. These would be late if they did
-# Each lane with work under way, and the tensors that this work reads. They are held until the lane is joined,
-# since the allocator would give their memory to the main stream's next kernel.
-_open: ContextVar[dict[torch.cuda.Stream, list[object]] | None] = ContextVar("open lanes", default=None)
+# These streams get a high priority, since a step waits for their work. The other streams fill the gaps.
+_HIGH_PRIORITY = ("step", "loader", "fetch", "write back")
+# Each forked stream, and the tensors that its work reads. The tensors are held until the stream is joined,
+# since the allocator would otherwise give their memory to the main stream's next kernel.
+_forked: ContextVar[dict[torch.cuda.Stream, list[object]] | None] = ContextVar("forked", default=None)
 
 
 @cache
-def stream(device: torch.device, lane: str) -> torch.cuda.Stream:
-    """Made once, since torch hands out 32 streams in turn, and two lanes must never be the same one."""
-    return torch.cuda.Stream(device, priority=-1 if lane in _URGENT else 0)
+def stream(device: torch.device, name: str) -> torch.cuda.Stream:
+    """The stream of this name on a device.
+
+    Each is made once, since torch hands out 32 streams in turn, and two names must never share one.
+    """
+    return torch.cuda.Stream(device, priority=-1 if name in _HIGH_PRIORITY else 0)
 
 
 class Event(NamedTuple):
-    """A point in a lane's work."""
+    """A point in a stream's work. On a CPU it holds None, and has always been reached."""
 
     event: torch.cuda.Event | None
 
     def synchronize(self) -> None:
+        """Block the calling thread until the stream has reached this point."""
         if self.event:
             self.event.synchronize()
 
 
 class SideStream(NamedTuple):
-    """For work that goes on across steps. Without a name it is the current stream. A CPU has none."""
+    """A stream for work that goes on across steps. Without a name it is the current stream."""
 
     device: torch.device
     name: str | None
 
     @contextmanager
-    def after(self, *marks: Event) -> Iterator[None]:
+    def after(self, *events: Event) -> Iterator[None]:
+        """Queue the block's work on this stream, to start once all `events` have been reached."""
         with torch.cuda.stream(own) if (own := self._stream()) else nullcontext():
-            for (event,) in marks:
+            for (event,) in events:
                 if event:
                     event.wait()
             yield
 
     def mark(self) -> Event:
+        """Record an event after all the work that is queued on this stream."""
         return Event(own.record_event() if (own := self._stream()) else None)
 
     def holding(self, tensor: Tensor) -> Tensor:
-        """Its memory is not reused until this lane has done what is queued by the time it is dropped."""
+        """Return `tensor`, whose memory is now not reused until this stream has finished with it."""
         if own := self._stream():
             tensor.record_stream(own)
         return tensor
@@ -62,40 +73,45 @@ class SideStream(NamedTuple):
 
 @contextmanager
 def overlapping() -> Iterator[None]:
-    """Until this ends, lanes are joined only on request. Backward runs in this thread, and so sees that."""
-    lanes: dict[torch.cuda.Stream, list[object]] = {}
-    token = _open.set(lanes)
+    """Let `fork` use side streams within the block, and join them all at its end.
+
+    Backward is made to run in the calling thread, so that it sees this context too.
+    """
+    forked: dict[torch.cuda.Stream, list[object]] = {}
+    token = _forked.set(forked)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        _open.reset(token)
-        for side in lanes:
+        _forked.reset(token)
+        for side in forked:
             torch.cuda.current_stream(side.device).wait_stream(side)
 
 
 def is_overlapping() -> bool:
-    return _open.get() is not None
+    """Whether the caller is inside `overlapping`."""
+    return _forked.get() is not None
 
 
 @contextmanager
-def beside(lane: str, first: Tensor, *others: object) -> Iterator[None]:
-    """Run the block on a lane, after all that is queued here. Name every tensor that it takes from outside.
+def fork(name: str, first: Tensor, *others: object) -> Iterator[None]:
+    """Queue the block's work on the named stream, to start after all that the current stream has queued.
 
-    On a CPU, or outside `overlapping`, it simply runs.
+    Pass every tensor that the block takes from outside, so that it is kept alive until the join. On a CPU, or
+    outside `overlapping`, the block simply runs.
     """
-    if (lanes := _open.get()) is None or not first.is_cuda:
+    if (forked := _forked.get()) is None or not first.is_cuda:
         yield
         return
-    side = stream(first.device, lane)
+    side = stream(first.device, name)
     side.wait_stream(torch.cuda.current_stream(first.device))
-    lanes.setdefault(side, []).append((first, others))
+    forked.setdefault(side, []).append((first, others))
     with torch.cuda.stream(side):
         yield
 
 
-def join(lane: str, device: torch.device) -> None:
-    """What is queued here from now on comes after the lane's work."""
-    if (lanes := _open.get()) and (side := stream(device, lane)) in lanes:
+def join(name: str, device: torch.device) -> None:
+    """Make the current stream wait for the work that was forked to the named stream."""
+    if (forked := _forked.get()) and (side := stream(device, name)) in forked:
         torch.cuda.current_stream(device).wait_stream(side)
-        del lanes[side]
+        del forked[side]

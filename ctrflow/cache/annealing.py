@@ -1,4 +1,4 @@
-"""Disjoint clusters under a budget, by simulated annealing over the co-occurrence graph.
+"""Fitting disjoint clusters under a budget, by simulated annealing over the co-occurrence graph.
 
 A bag reads one row for each cluster that it touches, so a cluster's reads are the union of its members' bags.
 Each move is judged by the reads that it saves, counted exactly in bit sets, less a price for each sum that it
@@ -20,14 +20,14 @@ from ctrflow.pointers import pointer, prefetch
 MIN_WORK, WORK_PER_ID, MAX_WORK, MAX_SWEEPS = 2e9, 1000, 1.6e10, 500
 PROPOSALS = 4  # neighbouring clusters that an item looks at in one visit
 MIN_PRICE = 0.3  # reads that a sum must save, however large the budget
-SLACK = 0.02  # of the budget is kept free, to leave room for moves
-COOLED = 0.93  # from here on no move loses, and the slack is filled
-_STEERING = 32  # visits between two changes of the price
+SLACK = 0.02  # the share of the budget that is kept free, to leave room for moves
+COOLED = 0.93  # the progress from which no losing move is made, and the slack is filled
+_PRICE_INTERVAL = 32  # visits between two changes of the price
 _STAY, _LEAVE, _JOIN, _SWAP, _REPLACE, _MERGE = range(6)
 
 
 class Annealer:
-    """The graph and the bit sets of some bags, ready for any budget."""
+    """Fits clusters to some bags. It builds their graph and bit sets once, for any number of budgets."""
 
     def __init__(self, sets: ItemSets) -> None:
         postings = sets.postings()
@@ -37,6 +37,10 @@ class Annealer:
         self._work = min(max(MIN_WORK, WORK_PER_ID * len(sets.items)), MAX_WORK)
 
     def clusters(self, rows: int, sums: int, effort: float = 1.0) -> Clusters:
+        """Clusters that store at most `sums` sums, for a table of `rows` rows.
+
+        `effort` scales the length of the search. Several threads may call this at once.
+        """
         count = len(self._ids)
         members, sizes = np.zeros((count, MAX_CLUSTER), np.int32), np.ones(count, np.int64)
         members[:, 0] = np.arange(count)
@@ -56,7 +60,11 @@ class Annealer:
 
 @jit(nogil=True)
 def _as_words(bags: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each item's bags as a bit set, without its empty words: where items start, places, and words."""
+    """Each item's bags as a sparse bit set of 64-bit words.
+
+    Item `i` has the words `words[firsts[i] : firsts[i + 1]]`, and `places` gives each word's index in the
+    full bit set. Returns `firsts`, `places` and `words`.
+    """
     firsts = np.zeros(len(starts), np.int64)
     places, words, used = np.zeros(len(bags), np.int32), np.zeros(len(bags), np.int64), 0
     for item in range(len(starts) - 1):
@@ -71,11 +79,13 @@ def _as_words(bags: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 @jit(inline="always")
 def _sums(size: int) -> int:
+    """The number of sums that a cluster of `size` items stores."""
     return (1 << size) - 1 - size
 
 
 @jit
 def _move(item: int, to: int, cluster: np.ndarray, members: np.ndarray, sizes: np.ndarray) -> None:
+    """Move `item` from its cluster into the cluster `to`."""
     old = cluster[item]
     sizes[old] -= 1
     for at in range(sizes[old]):
@@ -103,9 +113,16 @@ def _anneal(
     members: np.ndarray,
     sizes: np.ndarray,
 ) -> None:
-    """An item weighs leaving its cluster against four moves into each of a few others, and takes the best."""
+    """Anneal `members` [clusters, MAX_CLUSTER] and `sizes` in place, from one cluster for each item.
+
+    Items are visited in `order`. An item may leave its cluster, or make one of four moves into each of
+    PROPOSALS neighbours' clusters: join it, swap with a member, replace a member, who is then alone, or merge
+    the two clusters. The best move is made if its gain beats a random threshold, which is negative and rises
+    to 0 as the search cools.
+    """
     places, words = pointer(word_places.ctypes.data, np.int32), pointer(word_values.ctypes.data, np.int64)
-    # Four whole bit sets, interleaved: the item's bags, its mates', and the other cluster's, once and twice.
+    # Four full bit sets, interleaved: the bags of the item, of the rest of its cluster, and of at least one
+    # and at least two members of the other cluster.
     mine, mates = pointer(scratch.ctypes.data, np.int64), pointer(scratch.ctypes.data + 8, np.int64)
     once, twice = pointer(scratch.ctypes.data + 16, np.int64), pointer(scratch.ctypes.data + 24, np.int64)
     cluster, empty = np.zeros(len(sizes), np.int64), np.zeros(len(sizes), np.int64)
@@ -117,7 +134,7 @@ def _anneal(
     while progress < 1:
         item = order[visits % len(order)]
         visits, work = visits + 1, work + 10
-        if visits % _STEERING == 0:
+        if visits % _PRICE_INTERVAL == 0:
             before, progress = progress, max(work / max_work, visits / max_visits)
             slack = SLACK * budget if progress < COOLED else 0.0
             excess = min(max((used - budget + slack) / (SLACK * budget), -1.0), 1.0)
@@ -138,7 +155,7 @@ def _anneal(
             for word in range(firsts[member], firsts[member + 1]):
                 target[4 * places[word]] |= words[word]
             work += 2 * (firsts[member + 1] - firsts[member])
-        saved = 0  # by the item, where it is
+        saved = 0  # reads that the item saves in its present cluster
         for word in range(firsts[item], firsts[item + 1]):
             saved += count_bits(words[word] & mates[4 * places[word]])
         freed = _sums(size) - _sums(size - 1)

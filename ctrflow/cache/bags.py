@@ -1,4 +1,7 @@
-"""Bags as fitting sees them: sets of items, which are numbered from the commonest down."""
+"""Bags as fitting sees them: sets of items.
+
+An item is an id that occurs in the bags. Items are numbered from the commonest down.
+"""
 
 from typing import NamedTuple
 
@@ -10,20 +13,22 @@ MAX_ROWS = MAX_IDS = 1 << 30  # rows and sums together are numbered in 32 bits
 
 
 class Postings(NamedTuple):
-    """Item `i` is in the bags `bags[starts[i] : starts[i + 1]]`, which rise."""
+    """An inverted index: item `i` is in the bags `bags[starts[i] : starts[i + 1]]`, in ascending order."""
 
     bags: np.ndarray  # int32
     starts: np.ndarray  # int64
 
 
 class ItemSets(NamedTuple):
-    items: np.ndarray  # int32. They rise within a bag, unless it was blended
+    """Bags without repeats: bag `b` is `items[offsets[b] : offsets[b + 1]]`."""
+
+    items: np.ndarray  # int32, ascending within a bag unless the bag was made by `blend`
     offsets: np.ndarray  # int64
     ids: np.ndarray  # each item's row in the table
 
     @classmethod
     def of(cls, indices: np.ndarray, offsets: np.ndarray, rows: int, first: int = 0) -> "ItemSets":
-        """From checked bags. Repeats are left out, and so are ids below `first`."""
+        """Build the sets from valid bags of a table's ids. Repeats are left out, as are ids below `first`."""
         counts = tally(indices, np.zeros(rows, np.int32))
         ids = (first + np.flatnonzero(counts[first:])).astype(np.int32)
         ids = ids[np.argsort(-counts[ids], kind="stable")]
@@ -40,29 +45,35 @@ class ItemSets(NamedTuple):
 
     @property
     def lengths(self) -> np.ndarray:
+        """[bags]: the number of items in each bag."""
         return np.diff(self.offsets)
 
     def postings(self) -> Postings:
+        """The bags that each item is in."""
         starts = np.append(0, np.cumsum(tally(self.items, np.zeros(len(self.ids), np.int32)), dtype=np.int64))
         bags = np.empty(len(self.items), np.int32)
         _transpose(self.items, self.offsets[:-1], self.offsets[1:], starts[:-1].copy(), bags)
         return Postings(bags, starts)
 
     def where(self, is_kept: np.ndarray) -> "ItemSets":
+        """The bags for which `is_kept` [bags] is true. Items keep their numbers."""
         lengths = self.lengths
         offsets = np.append(0, np.cumsum(lengths[is_kept]))
         return ItemSets(self.items[np.repeat(is_kept, lengths)], offsets, self.ids)
 
     def cut(self, longest: int) -> "ItemSets":
-        """Longer bags become several, each of items that are about equally common."""
+        """Split bags of over `longest` items into several, each of items that are about equally common."""
         pieces = -(-self.lengths // longest)
         piece = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
         starts = np.repeat(self.offsets[:-1], pieces) + piece * longest
         return ItemSets(self.items, np.append(starts, len(self.items)), self.ids)
 
 
-def checked(indices: np.ndarray, offsets: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """As int32 and int64. Compiled code checks no bounds, so nothing reaches it unchecked."""
+def check_bags(indices: np.ndarray, offsets: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Raise unless these are valid bags of a table of `rows` rows. Returns int32 ids and int64 offsets.
+
+    Compiled code checks no bounds, so a user's bags must pass through here first.
+    """
     indices, offsets = np.asarray(indices), np.asarray(offsets)
     if any(array.ndim != 1 or (array.size and array.dtype.kind not in "iu") for array in (indices, offsets)):
         raise TypeError("Indices and offsets must be 1-D arrays of integers.")
@@ -85,7 +96,7 @@ def checked(indices: np.ndarray, offsets: np.ndarray, rows: int) -> tuple[np.nda
 
 @jit(nogil=True)
 def tally(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Adds to `counts`. `np.bincount` would first copy the ids to 64 bits."""
+    """Add 1 to `counts` for each id, and return `counts`. `np.bincount` would copy the ids to 64 bits."""
     for number in ids:
         counts[number] += 1
     return counts
@@ -95,7 +106,11 @@ def tally(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def _transpose(
     values: np.ndarray, starts: np.ndarray, stops: np.ndarray, ends: np.ndarray, out: np.ndarray
 ) -> np.ndarray:
-    """Appends each list's number to the lists of its values, once. Returns how many each list appended."""
+    """Invert the lists `values[starts[n] : stops[n]]`: append `n` to the output list of each value in them.
+
+    Output list `v` is written at `out[ends[v]]`, and `ends` advances. Negative and repeated values are
+    skipped. Returns how many values each input list appended.
+    """
     last, appended = np.zeros(len(ends), np.int32), np.zeros(len(starts), np.int64)
     for number in range(len(starts)):
         for at in range(starts[number], stops[number]):

@@ -11,19 +11,19 @@ MAX_BAGS = 4096  # of one item. A commoner item's edges are counted in an even s
 # In a long bag an item meets only those nearest to it in frequency, which are its likely partners. This
 # keeps the work linear. The window narrows as the data grows.
 MIN_WINDOW, MAX_WINDOW, MEETINGS = 64, 1024, 3_000_000_000
-_SHARES = 8
+_PARTS = 8  # the items are divided into this many tasks for threads
 
 
 def neighbours(sets: ItemSets, postings: Postings) -> np.ndarray:
-    """[items, NEIGHBOURS], by falling cosine similarity, and then -1."""
+    """[items, NEIGHBOURS] int32: each item's neighbours by falling cosine similarity, padded with -1."""
     window = min(max(MEETINGS // max(len(sets.items), 1), MIN_WINDOW), MAX_WINDOW)
     weights = np.maximum(np.diff(postings.starts), 1).astype(np.float32) ** -0.5
     found = np.full((len(sets.ids), NEIGHBOURS), -1, np.int32)
 
-    def fill(share: int) -> None:
-        _find(sets.items, sets.offsets, *postings, weights, window, share, found)
+    def fill(part: int) -> None:
+        _find(sets.items, sets.offsets, *postings, weights, window, part, found)
 
-    list(in_threads(fill, range(_SHARES)))
+    list(in_threads(fill, range(_PARTS)))
     return found
 
 
@@ -35,12 +35,13 @@ def _find(
     starts: np.ndarray,
     weights: np.ndarray,
     window: int,
-    share: int,
+    part: int,
     found: np.ndarray,
 ) -> None:
+    """Fill the rows of `found` for every _PARTS-th item from `part`. `weights` is 1 / sqrt(item count)."""
     shared, met = np.zeros(len(found), np.int32), np.zeros(len(found) + 1, np.int32)
     scores = np.zeros(NEIGHBOURS, np.float32)
-    for item in range(share, len(found), _SHARES):
+    for item in range(part, len(found), _PARTS):
         count = 0
         for at in range(starts[item], starts[item + 1], (starts[item + 1] - starts[item]) // MAX_BAGS + 1):
             start, stop = offsets[bags[at]], offsets[bags[at] + 1]
@@ -60,7 +61,7 @@ def _find(
             scores[rank] = 0
         for place in range(count):
             other = met[place]
-            score = (shared[other] - 0.5) * weights[other]  # one meeting is half chance
+            score = (shared[other] - 0.5) * weights[other]  # discounted, as one meeting may be chance
             shared[other], rank = 0, NEIGHBOURS - 1
             if other != item and score > scores[rank]:
                 while rank and score > scores[rank - 1]:

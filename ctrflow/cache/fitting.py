@@ -14,13 +14,14 @@ from ctrflow.threads import in_threads
 HELD_OUT, MIN_TRIAL_BAGS = 0.125, 64
 TRIAL_EFFORT = 0.25
 ADVANTAGE = 1.03  # overlapping sums are slower to rewrite with, so they must save this much more
-# Their fit costs the squares of the bags' lengths. It takes pieces of long bags, and a sample of many.
-LONGEST, MAX_SQUARES = 256, 6e8
-# Few bags are blended, up to these sizes.
-MAX_COPIES, BLENDED_IDS, BLENDED_SQUARES = 32, 2e6, 1e8
+# Their fit is quadratic in a bag's length, so long bags are cut to LONGEST, and many are sampled to MAX_COST.
+LONGEST, MAX_COST = 256, 6e8
+# A small set of bags is augmented by `blend`, up to these limits.
+MAX_COPIES, BLENDED_IDS, BLENDED_COST = 32, 2e6, 1e8
 
 
-def fit_either(sets: ItemSets, rows: int, sums: int) -> Clusters | Overlap:
+def fit_best_scheme(sets: ItemSets, rows: int, sums: int) -> Clusters | Overlap:
+    """Fit at most `sums` sums to all the bags, by the scheme that saves more reads on held-out bags."""
     is_held_out = np.random.default_rng(0).random(len(sets.lengths)) < HELD_OUT
     if len(is_held_out) < MIN_TRIAL_BAGS or not sums or not sets.lengths[~is_held_out].any():
         return Annealer(sets).clusters(rows, sums)
@@ -31,8 +32,8 @@ def fit_either(sets: ItemSets, rows: int, sums: int) -> Clusters | Overlap:
 
 
 def _best_copies(train: ItemSets, held_out: ItemSets, rows: int, sums: int) -> int | None:
-    """With which overlapping sums do best, or None if clusters do."""
-    room = min(BLENDED_IDS / max(len(train.items), 1), BLENDED_SQUARES / _squares(train), MAX_COPIES)
+    """The number of blended copies with which overlapping sums do best, or None if clusters do better."""
+    room = min(BLENDED_IDS / max(len(train.items), 1), BLENDED_COST / _overlap_cost(train), MAX_COPIES)
     trials: dict[int | None, Callable[[], Clusters | Overlap]] = {
         None: lambda: Annealer(train).clusters(rows, sums, TRIAL_EFFORT),
         1: lambda: Overlap.grown(_for_overlap(train, 1), rows, sums),
@@ -50,12 +51,13 @@ def _best_copies(train: ItemSets, held_out: ItemSets, rows: int, sums: int) -> i
 
 
 def _for_overlap(sets: ItemSets, copies: int) -> ItemSets:
+    """The bags to fit overlapping sums on: cut short, and then sampled if many or blended if few."""
     sets = sets.cut(LONGEST)
-    if (share := MAX_SQUARES / _squares(sets)) < 1:
+    if (share := MAX_COST / _overlap_cost(sets)) < 1:
         return sets.where(np.random.default_rng(1).random(len(sets.lengths)) < share)
     return blend(sets, copies) if copies > 1 else sets
 
 
-def _squares(sets: ItemSets) -> float:
-    """With a cache miss for each id, in the same unit."""
+def _overlap_cost(sets: ItemSets) -> float:
+    """The work of fitting overlapping sums: the bags' squared lengths, plus 30 for each id's cache miss."""
     return float(sets.lengths @ (np.minimum(sets.lengths, LONGEST) + 30)) + 1

@@ -13,11 +13,14 @@ from ctrflow.jit import jit
 
 MAX_TERMS = 12  # in one sum
 NEARLY = 0.8  # a pair this close to the best that is possible is taken without looking further
-MAX_WORK = 4e9  # tokens scanned
+MAX_WORK = 4e9  # the search stops after scanning this many tokens
 
 
-def pair_up(sets: ItemSets, most: int, min_bags: int) -> np.ndarray:
-    """[at most `most`, MAX_TERMS]: the items of each new token, and then -1."""
+def merge_pairs(sets: ItemSets, most: int, min_bags: int) -> np.ndarray:
+    """Make up to `most` new tokens, each from a pair that shares at least `min_bags` bags.
+
+    Returns [new tokens, MAX_TERMS] int32: the items of each, padded with -1.
+    """
     bags, starts = sets.postings()
     count, most = len(sets.ids), min(most, len(sets.items))
     terms = np.full((count + most, MAX_TERMS), -1, np.int32)
@@ -27,14 +30,14 @@ def pair_up(sets: ItemSets, most: int, min_bags: int) -> np.ndarray:
     room = np.zeros(2 * len(bags), np.int32)  # a new token's bag takes two tokens' place, so this is enough
     room[: len(bags)] = bags
     del bags
-    tokens = _pair_up(
+    tokens = _merge_pairs(
         sets.items.copy(), sets.offsets, sets.offsets[1:].copy(), room, spans, count, min_bags, terms
     )
     return terms[count:tokens]
 
 
 @jit(nogil=True)
-def _pair_up(
+def _merge_pairs(
     items: np.ndarray,
     offsets: np.ndarray,
     ends: np.ndarray,
@@ -44,10 +47,14 @@ def _pair_up(
     min_bags: int,
     terms: np.ndarray,
 ) -> int:
-    """`bags[slice(*spans[token])]` hold a token, or did: that is put right when they are next scanned."""
+    """Append new tokens to `terms`, from row `tokens` on. Returns the number of tokens in all.
+
+    `bags[slice(*spans[token])]` are the bags that hold a token. The list may be stale after a merge, and is
+    corrected when the token is next scanned.
+    """
     shared, met = np.zeros(len(spans), np.int32), np.zeros(len(spans) + 1, np.int32)
     sizes, ranks = np.zeros(len(spans), np.int32), np.zeros(len(spans), np.int64)
-    # Entries are a bound on the token's best pair, and the token. Pairing never raises another's best.
+    # An entry is -(upper bound on the token's best pair << 32 | token). A merge never raises such a bound.
     heap = [0]
     for token in range(tokens):
         sizes[token], ranks[token] = 1, (spans[token, 1] - spans[token, 0]) << 32 | token

@@ -1,4 +1,4 @@
-"""The public face of the cache."""
+"""`PartialSumCache`, the package's public class."""
 
 import math
 import operator
@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from ctrflow.cache.annealing import Annealer
-from ctrflow.cache.bags import MAX_ROWS, ItemSets, checked
+from ctrflow.cache.bags import MAX_ROWS, ItemSets, check_bags
 from ctrflow.cache.clusters import MAX_SUMS, Clusters
-from ctrflow.cache.fitting import fit_either
+from ctrflow.cache.fitting import fit_best_scheme
 from ctrflow.cache.overlap import Overlap
 from ctrflow.cache.sums import fill_sums
 
@@ -24,7 +24,7 @@ class PartialSumCache:
     >>> [array.tolist() for array in cache.rewrite(indices, offsets)]
     [[3, 3, 2], [0, 1, 3]]
 
-    Sums are the same. For a mean, divide by the bag's length before rewriting.
+    Each bag's sum is unchanged. For a mean, divide by the length that the bag had before it was rewritten.
     """
 
     def __init__(self, scheme: Clusters | Overlap) -> None:
@@ -35,25 +35,28 @@ class PartialSumCache:
     def fit(
         cls, indices: np.ndarray, offsets: np.ndarray, rows: int, budget: float = 1.0, *, overlap: bool = True
     ) -> Self:
-        """Choose at most `budget * rows` sums for these bags.
+        """Choose at most `budget * rows` sums for a table of `rows` rows, from example bags.
 
-        With `overlap`, sums may share items where that reads fewer rows. They are slower to rewrite with.
+        Bag `b` is `indices[offsets[b] : offsets[b + 1]]`. With `overlap`, sums may share items where that
+        reads fewer rows. Such sums are slower to rewrite with.
         """
         if not 0 <= budget < math.inf:
             raise ValueError(f"The budget is a share of the table's rows, from 0 up, not {budget}.")
         if not 0 <= (rows := operator.index(rows)) <= MAX_ROWS:
             raise ValueError(f"A cache is for a table of up to {MAX_ROWS:,} rows, not {rows:,}.")
-        sets, sums = ItemSets.of(*checked(indices, offsets, rows), rows), int(min(budget * rows, MAX_SUMS))
-        return cls(fit_either(sets, rows, sums) if overlap else Annealer(sets).clusters(rows, sums))
+        sets, sums = ItemSets.of(*check_bags(indices, offsets, rows), rows), int(min(budget * rows, MAX_SUMS))
+        return cls(fit_best_scheme(sets, rows, sums) if overlap else Annealer(sets).clusters(rows, sums))
 
     @property
     def extra_rows(self) -> int:
+        """The number of sums, which `extend` appends to the table."""
         return self._scheme.sums
 
     def extend(self, weight: Any) -> np.ndarray:
-        """[rows, dim] -> [rows + extra_rows, dim]: the rows, then the sums. Redo it when weights change.
+        """Append the sums to a [rows, dim] array or tensor, giving [rows + extra_rows, dim].
 
-        Narrower types become float32, so that no sum is quantised.
+        Call this again whenever the weights change. Types narrower than float32 become float32, so that no
+        sum is quantised.
         """
         if hasattr(weight, "detach"):  # NumPy has no bfloat16
             weight = weight.detach().cpu().float() if weight.element_size() < 4 else weight.detach().cpu()
@@ -68,11 +71,12 @@ class PartialSumCache:
     def rewrite(
         self, indices: np.ndarray, offsets: np.ndarray, per_sample_weights: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Bags of no more ids, into the extended table, with the same sums. Both arrays are int64.
+        """Rewrite bags to read the extended table. Returns their new int64 indices and offsets.
 
-        Weighted bags come back as they are, since no stored sum has their weights.
+        Each bag has the same sum as before, and no more ids. Weighted bags come back as they are, since no
+        stored sum has their weights.
         """
-        indices, offsets = checked(indices, offsets, self._scheme.rows)
+        indices, offsets = check_bags(indices, offsets, self._scheme.rows)
         if per_sample_weights is None:
             indices, offsets = self._scheme.rewrite(indices, offsets)
         elif len(per_sample_weights) != len(indices):

@@ -1,4 +1,4 @@
-"""Adding up rows. Sums are made in float64 and stored in at least float32, whatever the rows' type."""
+"""Computing a cache's sums. They are added in float64, whatever the rows' type."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ _PIECE = 1 << 18  # values that are added at once
 def fill_sums(
     scheme: Clusters | Overlap, rows_of: Callable[[np.ndarray], np.ndarray], out: np.ndarray
 ) -> None:
-    """`rows_of` gives the values of some ids. `out` is [sums, dim]."""
+    """Write the scheme's sums to `out` [sums, dim]. `rows_of` maps [n] ids to their [n, dim] rows."""
     step = max(_PIECE // max(out.shape[1], 1), 1)
     for numbers, terms in scheme.terms():
         for start in range(0, len(numbers), step):

@@ -1,7 +1,7 @@
 """How the dense layers' backward passes add to their parameters' `grad`.
 
-They do not hand these gradients to autograd. So the products land in float32, straight in the optimiser's
-buffer, and run on a lane while backward goes on to the layer before.
+The layers do not hand these gradients to autograd. So the gradients are written in float32, straight into the
+optimiser's buffer, on a side stream while backward goes on to the layer before.
 """
 
 from collections.abc import Iterator
@@ -20,14 +20,14 @@ PARTS, COLUMNS = 256, 16  # a tile of partial sums
 
 @contextmanager
 def _adding(parameter: Tensor, *inputs: Tensor) -> Iterator[Tensor]:
-    """A tensor to fill, on the weights' lane. It is the gradient itself, unless there is one already."""
-    with streams.beside("weights", *inputs):
+    """Yield a tensor to fill on the `weights` stream, which is then added to, or becomes, the gradient."""
+    with streams.fork("weights", *inputs):
         yield (new := grad_home(parameter) if parameter.grad is None else torch.empty_like(parameter))
         parameter.grad = new if parameter.grad is None else parameter.grad.add_(new)
 
 
 def add_product(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-    """[outputs, inputs] += [batch, outputs]^T [batch, inputs]"""
+    """Add `output_grad.T @ inputs` to an [outputs, inputs] weight's gradient. Both have a row per sample."""
     with _adding(parameter, output_grad, inputs) as grad:
         if inputs.is_cuda and inputs.dtype != grad.dtype:
             torch.mm(output_grad.T, inputs, out_dtype=grad.dtype, out=grad)
@@ -39,7 +39,10 @@ def add_product(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
 def sums_kernel(
     grad: tl.tensor, sums: tl.tensor, parts: int, width: int, PARTS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """One program owns COLUMNS columns. They are few, so that many programs have loads in flight."""
+    """One program owns COLUMNS columns of `sums` [parts, width], and writes their totals to `grad` [width].
+
+    COLUMNS is small, so that many programs have loads in flight.
+    """
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([PARTS, COLUMNS], tl.float32)
     for start in range(0, parts, PARTS):
@@ -49,7 +52,10 @@ def sums_kernel(
 
 
 def add_sums(parameter: Tensor, partial_sums: Tensor) -> None:
-    """[n] += the sum of [parts, n]. Kernels leave partial sums, as atomics would add them in any order."""
+    """Add the column totals of `partial_sums` [parts, n] to the gradient of a parameter of n elements.
+
+    Kernels leave partial sums because atomics would add them in no fixed order.
+    """
     with _adding(parameter, partial_sums) as grad:
         grid = (triton.cdiv(grad.numel(), COLUMNS),)
         sums_kernel[grid](grad, partial_sums, *partial_sums.shape, PARTS, COLUMNS, num_warps=8)

@@ -1,8 +1,9 @@
-"""DCNv2's cross layers, x0 * (W x + b) + x, as one autograd function. W x + b is a layer's gate.
+"""DCNv2's cross layers, `x0 * (W x + b) + x`, as one autograd function. `W x + b` is called the gate.
 
-Their elementwise work moves matrices too large for any cache, and takes longer than the product before it.
-So each product as wide as x0 is a kernel here, in which a program owns a tile of the [batch, width] result.
-It asks for its tiles of the elementwise operands first, and multiplies while they arrive.
+The elementwise work moves matrices too large for any cache, and takes longer than the product before it. So
+each product as wide as x0 is fused with that work in a kernel, where one program owns a [ROWS, COLUMNS] tile
+of the row-major [samples, WIDTH] result. The program first asks for its tiles of the elementwise operands,
+and multiplies while they arrive.
 """
 
 from typing import Any, NamedTuple
@@ -18,21 +19,23 @@ from ctrflow.kernels.optim.flat import rounded
 
 # Small, so that three programs share a multiprocessor, and some multiply while others wait for memory.
 ROWS, COLUMNS, DEPTH_BYTES = 64, 128, 128
-X0_COLUMNS = 64  # its kernel holds more operands
+X0_COLUMNS = 64  # fewer for `x0_grad_kernel`, which holds more operands
 
 
 class Shape(NamedTuple):
-    WIDTH: tl.constexpr
+    """The sizes that a cross kernel is compiled for."""
+
+    WIDTH: tl.constexpr  # of x0
     INNER: tl.constexpr  # the length of each product's sums
     ROWS: tl.constexpr
     COLUMNS: tl.constexpr
-    DEPTH: tl.constexpr
-    EVEN: tl.constexpr  # whether tiles fit exactly. Masks would take the registers of the third program
+    DEPTH: tl.constexpr  # how much of INNER one iteration takes
+    EVEN: tl.constexpr  # whether tiles fit exactly. Masks take registers, so fewer programs would fit
 
 
 @triton.jit
 def _open_tile(samples: int, shape: Shape) -> tuple[tl.tensor, ...]:
-    """The first row and column, the elements, and which of those exist."""
+    """This program's first row and column, its elements' offsets, and the mask of those that exist."""
     across = tl.cdiv(shape.WIDTH, shape.COLUMNS)
     row, column = tl.program_id(0) // across * shape.ROWS, tl.program_id(0) % across * shape.COLUMNS
     rows, columns = row + tl.arange(0, shape.ROWS)[:, None], column + tl.arange(0, shape.COLUMNS)[None, :]
@@ -64,7 +67,10 @@ def cross_kernel(
     inner: tl.tensor_descriptor, up: tl.tensor_descriptor, bias: tl.tensor, x0: tl.tensor, x: tl.tensor,
     gate: tl.tensor, out: tl.tensor, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
-    """One layer forward. The first has no `x` but x0."""
+    """One program owns a tile of a layer's `gate = inner @ up.T + bias` and `out = x0 * gate + x`.
+
+    The gate is stored for backward. In the first layer `x` is None, since it is x0.
+    """
     row, column, at, live = _open_tile(samples, shape)
     first = tl.load(x0 + at, live)
     skipped = first if x is None else tl.load(x + at, live)
@@ -80,7 +86,12 @@ def gate_grad_kernel(
     inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor,
     grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
-    """The gradients of a layer's output, gate and bias, from the layer above. The last is given the first."""
+    """One program owns a tile of the gradients of a layer's output and of its gate.
+
+    The output's gradient is `grad = above + inner_grad @ down`, from the layer above. The last layer has no
+    `inner_grad`, and uses `above` as it is. The tile's column sums go to `sums` [samples / ROWS, WIDTH], for
+    the bias, which saves reading `gate_grad` again.
+    """
     row, column, at, live = _open_tile(samples, shape)
     first, found = tl.load(x0 + at, live), tl.load(above + at, live)
     if inner_grad is not None:
@@ -97,7 +108,11 @@ def x0_grad_kernel(
     inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, grads: "tuple[tl.tensor, ...]",
     gates: "tuple[tl.tensor, ...]", out: tl.tensor, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
-    """x0 multiplies every layer's gate, and is the first layer's input. Its gradient is written once."""
+    """One program owns a tile of x0's gradient, and writes it once for all layers.
+
+    x0 multiplies every layer's gate, and is also the first layer's input. `grads` and `gates` hold each
+    layer's output gradient and gate.
+    """
     row, column, at, live = _open_tile(samples, shape)
     total = tl.load(grads[0] + at, live)
     for n in tl.static_range(len(grads)):
@@ -106,7 +121,7 @@ def x0_grad_kernel(
 
 
 def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, *others: object) -> None:
-    """`left` and `right` are multiplied. Hopper's copy engine fetches their tiles."""
+    """Launch a kernel that multiplies `left` by `right`. On Hopper, the TMA unit fetches their tiles."""
     (samples, width), depth = x0.shape, DEPTH_BYTES // x0.element_size()
     columns, factors = X0_COLUMNS if kernel is x0_grad_kernel else COLUMNS, [None, None]
     if left is not None:
@@ -122,30 +137,35 @@ def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, 
 
 
 class Cross(torch.autograd.Function):
-    """[batch, width] -> the same. A layer is three parameters: W is `up @ down`, or `up` with no `down`."""
+    """A stack of cross layers, from [batch, width] to the same shape.
+
+    Each layer is three parameters: `down`, `up` and `bias`. W is `up @ down`, or `up` if `down` is None.
+    """
 
     @staticmethod
     def forward(ctx: Any, x0: Tensor, *parameters: Any) -> Tensor:
+        """Run all layers, and save each one's input, low-rank projection and gate."""
         ctx.layers = [parameters[at : at + 3] for at in range(0, len(parameters), 3)]
         x = x0 = x0.contiguous()
-        kept = []
+        saved = []
         for down, up, bias in ctx.layers:
             inner = x if down is None else x @ rounded(down, x.dtype).T
             gate, out, skipped = torch.empty_like(x), torch.empty_like(x), None if x is x0 else x
             _launch(cross_kernel, x0, inner, rounded(up, x.dtype), bias, x0, skipped, gate, out)
-            kept += [x, inner, gate]
+            saved += [x, inner, gate]
             x = out
-        ctx.save_for_backward(*kept)
+        ctx.save_for_backward(*saved)
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kept, above = ctx.saved_tensors, grad.contiguous()
-        x0 = kept[0]
+        """Return x0's gradient. The parameters' gradients are added to them directly, by `accumulate`."""
+        saved, above = ctx.saved_tensors, grad.contiguous()
+        x0 = saved[0]
         grads: list[Tensor] = []  # of each layer's output
         product: tuple[Tensor | None, ...] = (None, None)  # what the layer above sends back through its gate
         for number, (down, up, bias) in reversed(list(enumerate(ctx.layers))):
-            x, inner = kept[3 * number : 3 * number + 2]
+            x, inner = saved[3 * number : 3 * number + 2]
             grad, to_inner = torch.empty_like(x0) if grads else above, torch.empty_like(x0)
             sums = x0.new_empty(triton.cdiv(len(x0), ROWS), x0.shape[1], dtype=torch.float32)
             _launch(gate_grad_kernel, x0, *product, above, x0, grad, to_inner, sums)
@@ -156,5 +176,5 @@ class Cross(torch.autograd.Function):
                 to_inner = to_inner @ rounded(up, x.dtype)
                 add_product(down, to_inner, x)
             product = to_inner, rounded(up if down is None else down, x.dtype)
-        _launch(x0_grad_kernel, x0, *product, tuple(grads), kept[2::3], out := torch.empty_like(x0))
-        return out, *(None,) * len(kept)
+        _launch(x0_grad_kernel, x0, *product, tuple(grads), saved[2::3], out := torch.empty_like(x0))
+        return out, *(None,) * len(saved)

@@ -1,8 +1,9 @@
 """DLRM's interaction: the dot product of every pair of a sample's vectors.
 
-A sample's vectors are its `bottom`, if there is one, and then those in `pooled`. The output is the bottom,
-the pairs (1, 0), (2, 0), (2, 1) and so on, and zeros up to a multiple of 8. Each kernel reads and writes
-a value once: neither the joined vectors nor their square of products reach memory.
+A sample's COUNT vectors are its `bottom` (the bottom MLP's output), if there is one, and then those in
+`pooled`. Its row of the output is the bottom, the pairs (1, 0), (2, 0), (2, 1) and so on, and zeros up to a
+multiple of 8. Each kernel reads and writes a value once: neither the joined vectors nor the square matrix of
+their products reach memory.
 """
 
 import math
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_VECTORS = 128  # their square must fit in one program's registers
+MAX_VECTORS = 128  # the square matrix of their products must fit in one program's registers
 MAX_COLUMNS = 128
 TILE_PER_WARP = 4096
 
@@ -24,7 +25,7 @@ def _read_vectors(
     bottom: tl.tensor, pooled: tl.tensor, vector: tl.tensor, column: tl.tensor,
     COUNT: tl.constexpr, DIM: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """This program's [vectors, columns], their places in `pooled`, and which of them lie there."""
+    """A [vectors, columns] tile of this program's sample, its places in `pooled`, and which lie there."""
     OWN: tl.constexpr = 0 if bottom is None else 1
     sample = tl.program_id(0).to(tl.int64)
     at = sample * (COUNT - OWN) * DIM + ((vector - OWN) * DIM + column)
@@ -42,7 +43,11 @@ def dot_kernel(
     bottom: tl.tensor, pooled: tl.tensor, out: tl.tensor,
     COUNT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns a sample, and multiplies its vectors by themselves on the tensor cores."""
+    """One program owns a sample, and writes its row of `out` [samples, WIDTH].
+
+    It multiplies the sample's vectors by their transpose on the tensor cores, in a [SIDE, SIDE] tile, and
+    stores the lower triangle.
+    """
     out += tl.program_id(0).to(tl.int64) * WIDTH
     vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
     dots = tl.zeros([SIDE, SIDE], tl.float32)
@@ -63,7 +68,11 @@ def dot_grad_kernel(
     grad: tl.tensor, bottom: tl.tensor, pooled: tl.tensor, bottom_grad: tl.tensor, pooled_grad: tl.tensor,
     COUNT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns a sample. It reads the pairs' gradients as a symmetric square, times the vectors."""
+    """One program owns a sample, and writes its rows of `bottom_grad` and `pooled_grad`.
+
+    It reads the pairs' gradients as a symmetric [SIDE, SIDE] matrix, so one product with the vectors gives
+    all their gradients.
+    """
     grad += tl.program_id(0).to(tl.int64) * WIDTH
     vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
     high, low = tl.maximum(vector, other), tl.minimum(vector, other)
@@ -82,14 +91,17 @@ def dot_grad_kernel(
 
 @cache
 def shared_bytes(device: torch.device) -> float:
-    """The most that one program may have. Triton's interpreter has no limit."""
+    """The most shared memory that one program may use on a device. Triton's interpreter has no limit."""
     if device.type != "cuda":
         return math.inf
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
 
 
 def fits(count: int, dim: int, element_bytes: int, limit: float) -> bool:
-    """On a GPU with this much shared memory. It holds the square, and the vectors: three tiles in a loop."""
+    """Whether the kernels can serve `count` vectors of `dim` within `limit` bytes of shared memory.
+
+    That memory holds the square matrix and one tile of vectors, or three tiles if the kernel loops over them.
+    """
     side, columns = _tile(count, dim)
     tiles = 3 if dim > columns else 1
     return count <= MAX_VECTORS and element_bytes * side * (side + tiles * columns) <= limit
@@ -108,10 +120,14 @@ def _shape(bottom: Tensor | None, pooled: Tensor, dim: int) -> dict[str, int]:
 
 
 class Dots(torch.autograd.Function):
-    """[batch, dim] or None, and [batch, n * dim] of the same type, both contiguous -> [batch, width]"""
+    """The pairwise dot products as an autograd function."""
 
     @staticmethod
     def forward(ctx: Any, bottom: Tensor | None, pooled: Tensor, dim: int) -> Tensor:
+        """`bottom` [batch, dim] or None, and `pooled` [batch, n * dim], give [batch, width].
+
+        Both inputs must be contiguous, and of one type.
+        """
         ctx.shape = _shape(bottom, pooled, dim)
         out = pooled.new_empty(len(pooled), ctx.shape["WIDTH"])
         dot_kernel[(len(out),)](bottom, pooled, out, **ctx.shape)
@@ -120,6 +136,7 @@ class Dots(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of `bottom` and `pooled`."""
         grads = [None if given is None else torch.empty_like(given) for given in ctx.saved_tensors]
         dot_grad_kernel[(len(grad),)](grad.contiguous(), *ctx.saved_tensors, *grads, **ctx.shape)
         return *grads, None

@@ -1,7 +1,7 @@
 """A factorisation machine's second-order term: the sum of the dot products of all pairs of vectors.
 
-That is half of (the vectors' sum)² less the sum of their squares. The two nearly cancel, so both are taken
-in float32. One launch each way stands for a dozen.
+That is half of (the square of the vectors' sum, less the sum of their squares). The two nearly cancel, so
+both are taken in float32. One launch in each direction replaces a dozen torch operations.
 """
 
 from typing import Any
@@ -17,12 +17,16 @@ ELEMENTS = 4096  # in a program's tile
 
 
 @triton.jit(do_not_specialize=["samples"])
-def factors_kernel(
+def fm_kernel(
     x: tl.tensor, out: tl.tensor, grad: tl.tensor, samples: int,
     STRIDE: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr,
     ROWS: tl.constexpr, VECTORS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns ROWS samples. `out` gets their terms, or given `grad`, the gradient of `x`."""
+    """One program owns ROWS samples of `x`, whose rows are STRIDE apart and hold COUNT vectors of DIM.
+
+    Without `grad`, `out` [samples] gets their terms. With it, `out` [samples, COUNT * DIM] gets the gradient
+    of `x`. The sums stay in registers, and backward computes them again so that forward need not store them.
+    """
     sample = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row, column = sample[:, None, None], tl.arange(0, COLUMNS)[None, None, :]
     sums, squares = tl.zeros([ROWS, 1, COLUMNS], tl.float32), tl.zeros([ROWS, 1, COLUMNS], tl.float32)
@@ -48,20 +52,22 @@ def _launch(x: Tensor, dim: int, out: Tensor, grad: Tensor | None) -> Tensor:
     vectors = min(triton.next_power_of_2(count), max(ELEMENTS // columns, 1))
     rows = max(ELEMENTS // (vectors * columns), 1)
     shape = (x.stride(0), count, dim, rows, vectors, columns)
-    factors_kernel[(triton.cdiv(len(x), rows),)](x, out, grad, len(x), *shape)
+    fm_kernel[(triton.cdiv(len(x), rows),)](x, out, grad, len(x), *shape)
     return out
 
 
 class SecondOrder(torch.autograd.Function):
-    """[batch, n * dim] -> [batch], in float32."""
+    """The second-order term as an autograd function."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        """`x` [batch, n * dim] gives [batch], in float32."""
         x, ctx.dim = by_rows(x), dim
         ctx.save_for_backward(x)
         return _launch(x, dim, x.new_empty(len(x), dtype=torch.float32), None)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradient of `x`."""
         (x,) = ctx.saved_tensors
         return _launch(x, ctx.dim, x.new_empty(x.shape), grad.contiguous()), None

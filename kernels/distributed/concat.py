@@ -1,4 +1,4 @@
-"""Putting the vectors that several processes pooled side by side, and handing their gradients back."""
+"""Concatenating the vectors that several processes pooled, and handing their gradients back."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -10,10 +10,14 @@ from torch import Tensor
 
 
 class Concat:
-    """The source is flat: a [samples, width] block for each process, one after another.
+    """Moves vectors between the flat buffer of an all-to-all exchange and the model's `pooled` matrix.
 
-    `dims` are those of all lookups, and `blocks` the lookups that each block holds. A lookup that is in
-    several blocks is their sum, and one that is in none is left alone.
+    The flat buffer has a [samples, width] block for each process, one after another, and `widths` gives their
+    widths. `pooled` is [samples, at least the sum of dims], with the lookups side by side. A lookup here is
+    one feature's read of one table.
+
+    `dims` gives every lookup's dim, and `blocks` the lookups that each block holds. A lookup that is in
+    several blocks, because its table is split, is their sum. One that is in no block is left alone.
     """
 
     def __init__(
@@ -27,47 +31,49 @@ class Concat:
                 found.setdefault(lookup, []).append(_Part(start, width, column))
         self._parts = [part for parts in found.values() for part in parts]
         firsts = accumulate(map(len, found.values()), initial=0)
-        self._lines = [
-            _Line(lookup, columns[lookup], dims[lookup], first, first + len(parts))
+        self._lookups = [
+            _Lookup(lookup, columns[lookup], dims[lookup], first, first + len(parts))
             for (lookup, parts), first in zip(found.items(), firsts, strict=False)
         ]
-        self._on_device = torch.tensor(self._lines, device=device), torch.tensor(self._parts, device=device)
+        self._on_device = torch.tensor(self._lookups, device=device), torch.tensor(self._parts, device=device)
         self._max_dim, self._unit = max(dims), gcd(*dims, 8)
 
     def forward(self, source: Tensor, pooled: Tensor, shares: Tensor | None) -> None:
-        """Fills its lookups' columns of `pooled`. `shares` [lookups, samples] multiply them."""
+        """Fill the lookups' columns of `pooled` from `source`, times any `shares` [lookups, samples]."""
         if self._use_triton:
             return self._launch(source, pooled, shares, is_forward=True)
-        for line, columns, parts in self._views(source, pooled):
+        for info, columns, parts in self._views(source, pooled):
             total = torch.stack(parts).sum(0, dtype=torch.float32)
-            columns.copy_(total if shares is None else total * shares[line.lookup, :, None])
+            columns.copy_(total if shares is None else total * shares[info.lookup, :, None])
 
     def backward(self, grad: Tensor, target: Tensor, shares: Tensor | None) -> None:
-        """Fills `target`, which is laid out as the source is."""
+        """Fill the flat `target` from `grad`, the gradient of `pooled`, times any `shares`."""
         if self._use_triton:
             return self._launch(target, grad.contiguous(), shares, is_forward=False)
-        for line, columns, parts in self._views(target, grad):
+        for info, columns, parts in self._views(target, grad):
             for part in parts:
-                part.copy_(columns if shares is None else columns * shares[line.lookup, :, None])
+                part.copy_(columns if shares is None else columns * shares[info.lookup, :, None])
 
-    def _views(self, flat: Tensor, pooled: Tensor) -> Iterator[tuple["_Line", Tensor, list[Tensor]]]:
+    def _views(self, flat: Tensor, pooled: Tensor) -> Iterator[tuple["_Lookup", Tensor, list[Tensor]]]:
         samples = len(pooled)
-        for line in self._lines:
+        for info in self._lookups:
             parts = [
-                flat[start * samples : (start + width) * samples].view(samples, -1).narrow(1, at, line.dim)
-                for start, width, at in self._parts[line.first_part : line.stop_part]
+                flat[start * samples : (start + width) * samples].view(samples, -1).narrow(1, at, info.dim)
+                for start, width, at in self._parts[info.first_part : info.stop_part]
             ]
-            yield line, pooled.narrow(1, line.column, line.dim), parts
+            yield info, pooled.narrow(1, info.column, info.dim), parts
 
     def _launch(self, flat: Tensor, pooled: Tensor, shares: Tensor | None, *, is_forward: bool) -> None:
-        from ctrflow.kernels.distributed.concat_kernel import splice
+        from ctrflow.kernels.distributed.concat_kernel import concat
 
-        if self._lines:
+        if self._lookups:
             align = gcd(self._unit, pooled.shape[1])
-            splice(*self._on_device, flat, pooled, shares, self._max_dim, align, is_forward)
+            concat(*self._on_device, flat, pooled, shares, self._max_dim, align, is_forward)
 
 
-class _Line(NamedTuple):
+class _Lookup(NamedTuple):
+    """A lookup's place in `pooled`, and the range of its parts."""
+
     lookup: int
     column: int  # in `pooled`
     dim: int
@@ -76,6 +82,8 @@ class _Line(NamedTuple):
 
 
 class _Part(NamedTuple):
-    start: int  # of its block, for one sample
+    """One process's contribution to a lookup: its place in the flat buffer."""
+
+    start: int  # of its block, to be multiplied by the number of samples
     width: int  # of its block
     column: int  # in its block

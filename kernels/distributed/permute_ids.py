@@ -8,7 +8,7 @@ BLOCK, PROGRAMS = 1024, 32
 
 
 @triton.jit(do_not_specialize_on_alignment=["values", "starts", "sizes"])
-def runs_kernel(
+def copy_runs_kernel(
     values: tl.tensor,
     starts: tl.tensor,
     sizes: tl.tensor,
@@ -16,7 +16,11 @@ def runs_kernel(
     out: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The programs of one run take turns at its blocks. No index is made for each id, as torch would need."""
+    """One program owns every n-th block of BLOCK values of one run, in a grid of [runs, n].
+
+    A run ends at `ends[run]` in `out`. Reads and writes are contiguous, and no index is made for each value,
+    as a gather in torch would need.
+    """
     run = tl.program_id(0)
     size = tl.load(sizes + run)
     source, target = values + tl.load(starts + run), out + tl.load(ends + run) - size
@@ -26,9 +30,9 @@ def runs_kernel(
 
 
 def copy_runs(values: Tensor, starts: Tensor, sizes: Tensor, total: int) -> Tensor:
-    """`values[start : start + size]` of each, one after another. `total` is the sum of `sizes`."""
+    """Concatenate `values[start : start + size]` for each start and size. `total` is the sum of `sizes`."""
     out = values.new_empty(total)
     if total:
         grid = len(sizes), min(triton.cdiv(total, BLOCK), PROGRAMS)
-        runs_kernel[grid](values, starts.contiguous(), sizes.contiguous(), sizes.cumsum(0), out, BLOCK)
+        copy_runs_kernel[grid](values, starts.contiguous(), sizes.contiguous(), sizes.cumsum(0), out, BLOCK)
     return out

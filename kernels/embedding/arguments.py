@@ -1,4 +1,7 @@
-"""What the modules hand to a back end. Kernels take these tuples whole, and compile out what is None."""
+"""The tuples of tensors that the embedding modules hand to a back end.
+
+Triton kernels take these tuples whole, and the compiler removes the code for any field that is None.
+"""
 
 from typing import NamedTuple
 
@@ -6,45 +9,50 @@ from torch import Tensor
 
 from ctrflow.kernels.optim.base import Rule
 
-# The places in `Store.settings`. They live on the device so that a captured graph sees them change.
+# Indices into `Store.settings`, which lives on the device so that a captured CUDA graph sees it change.
 LR, EPS, BETA1, BETA2, WEIGHT_DECAY, STEPS, LOG_DECAY = range(7)
-LEAST_LEFT = 1e-12  # of a row after one step's decay, should lr be raised past 1 / weight_decay
+MIN_DECAY_FACTOR = 1e-12  # for one step, in case lr is raised past 1 / weight_decay
 
 
 class Store(NamedTuple):
-    """A module's tensors."""
+    """All of one module's tensors: the tables, their layout, and the optimiser's settings and state."""
 
-    tables: Tensor  # Layout.table_lines()
-    features: Tensor  # Layout.feature_lines()
-    fault: Tensor  # [1] int64: the highest fault code since the last check
-    weight: Tensor  # [elements]
+    tables: Tensor  # [tables, 4] int64, from `Layout.table_info`
+    features: Tensor  # [features, 4] int64, from `Layout.feature_info`
+    fault: Tensor  # [1] int64: the highest code of a bad id or offset since the last check (see id_errors)
+    weight: Tensor  # [elements]: all tables in one flat buffer
     settings: Tensor  # [7] float64; int8 tables have None, and never read it
     scales: Tensor | None = None  # [rows, 2] float32, for int8 rows: a value is `code * scale + lowest`
-    # [rows] float32, with weight decay. LOG_DECAY is the log of all decay so far, and this is what it was
-    # when the row was last written. The row's true value is `weight * exp(LOG_DECAY - stamp)`.
+    # [rows] float32, for lazy weight decay. LOG_DECAY is the log of all decay so far, and a row's stamp is
+    # its value when the row was last written. The true row is `weight * exp(LOG_DECAY - stamp)`.
     stamps: Tensor | None = None
     moments: Tensor | None = None  # [elements] float32: the running mean of gradients
     squares: Tensor | None = None  # [elements] or [rows] float32: the sum or running mean of their squares
 
 
 class Lookups(NamedTuple):
-    indices: Tensor
-    offsets: Tensor
-    weights: Tensor | None  # float32, one for each id
+    """A batch of bags, ordered by feature and then by sample."""
+
+    indices: Tensor  # [ids] int32 or int64
+    offsets: Tensor  # [features * samples + 1]: where each bag starts in `indices`
+    weights: Tensor | None  # [ids] float32: the per-sample weights
 
 
 class RowGradients(NamedTuple):
-    """Gradients summed by row, in slots. How many slots there are does not depend on the ids' values."""
+    """Gradients summed by table row. The number of slots depends on the batch's size, not on its ids."""
 
     keys: Tensor  # [slots] int64: table * 2**32 + row, or -1 for a slot that is not used
     values: Tensor  # [slots, widest dim] float32
 
 
-class Kept(NamedTuple):
-    """What a deferred backward leaves. Its sums are not written in unused slots, or past a row's dim."""
+class SummedGradients(NamedTuple):
+    """What a deferred backward leaves for `step()`: one slot for each row that has a gradient.
 
-    keys: Tensor
-    sums: Tensor
+    `sums` is uninitialised in unused slots, and may be so past a row's dim.
+    """
+
+    keys: Tensor  # [slots] int64, as in `RowGradients`
+    sums: Tensor  # [slots, widest dim] float32
     squares: Tensor  # [slots] float32: each row's squared norm, and 0 in unused slots
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ctrflow.kernels.embedding import custom_ops, id_errors
-from ctrflow.kernels.embedding import state_dict as saved
 from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import open_order, order_size
+from ctrflow.kernels.embedding.lookup_order import order_size, view_order
+from ctrflow.kernels.embedding.state_dict import check_fits, describe
 
 Backend = Literal["triton", "torch"]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -22,10 +22,14 @@ MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
 
 
 class EmbeddingBase(nn.Module):
-    """The fields of `Store` from `weight` on are buffers, with an underscore before their names."""
+    """A module that looks up bags of ids in tables which it holds as buffers.
+
+    The buffers are the fields of `Store` from `weight` on, each with an underscore before its name. Any
+    method without an underscore is public API, so those that only ctrflow calls have one too.
+    """
 
     _weight: Tensor
-    _LEARNS = False
+    _IS_TRAINABLE = False
 
     def __init__(
         self, layout: Layout, output_dtype: torch.dtype, backend: Backend | None, **buffers: Tensor | None
@@ -38,42 +42,51 @@ class EmbeddingBase(nn.Module):
         self._layout, self._output_dtype, self._backend = layout, output_dtype, backend
         for name in _BUFFERS:
             self.register_buffer(f"_{name}", buffers.get(name))
-        self.register_buffer("_format", torch.tensor(saved.describe(layout), device=self._weight.device))
+        self.register_buffer("_format", torch.tensor(describe(layout), device=self._weight.device))
         self._deferred, self._fault = False, torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._settle()
+        self._set_up_device()
 
-    def _settle(self) -> None:
-        """Make all that is not state. As buffers, `to_empty` and DDP would overwrite it."""
+    def _set_up_device(self) -> None:
+        """Make the helper tensors on the weights' device, and register with the operators.
+
+        The helpers are not buffers, because `to_empty` and DistributedDataParallel would overwrite them.
+        """
         device = self._weight.device
-        self._lines = self._layout.table_lines().to(device), self._layout.feature_lines().to(device)
+        self._device_layout = self._layout.table_info().to(device), self._layout.feature_info().to(device)
         self._fault = torch.tensor([0 if self._fault.is_meta else int(self._fault)], device=device)
-        self._anchor = torch.zeros(1, dtype=torch.float32, device=device, requires_grad=self._LEARNS)
-        if self._LEARNS:  # its gradient means nothing, and adding to it would cost a launch
+        # The tables are no inputs of the operator, so this dummy input makes autograd call backward.
+        self._anchor = torch.zeros(1, dtype=torch.float32, device=device, requires_grad=self._IS_TRAINABLE)
+        if self._IS_TRAINABLE:  # drop its gradient, since accumulating that would cost a launch
             self._anchor.register_post_accumulate_grad_hook(lambda anchor: setattr(anchor, "grad", None))
-        self._number = custom_ops.enrol(self)  # a graph that the compiler captured has the old addresses
+        # A new key each time, since a graph that torch.compile captured holds the old tensors' addresses.
+        self._operator_key = custom_ops.register(self)
 
     @property
     def backend(self) -> Backend:
+        """The back end in use. Unless one was chosen, it is `triton` on a GPU and otherwise `torch`."""
         return self._backend or ("triton" if self._weight.is_cuda else "torch")
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
-        """[ids], [features * batch + 1], [ids] -> [batch, sum of dims], or unpooled [ids, widest dim].
+        """Look up and pool a batch of bags.
 
-        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and feature `f` of sample `b` is bag
-        `f * batch + b`. Ids past the last offset are not read, so one buffer can hold any batch that fits.
+        `indices` and `per_sample_weights` are [ids], and `offsets` is [features * batch + 1]. The result is
+        [batch, sum of dims], or for unpooled tables [ids, widest dim].
+
+        Bag `i` is `indices[offsets[i] : offsets[i + 1]]`, and feature `f` of sample `b` is bag `f * batch +
+        b`. Ids past the last offset are not read, so one buffer can hold any batch that fits.
         """
         if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             raise NotImplementedError("An exported graph would not hold these tables. Export their weights.")
         layout = self._layout
         rows = self._check_arguments(indices, offsets, per_sample_weights)
-        learns = self._LEARNS and torch.is_grad_enabled()
+        trains = self._IS_TRAINABLE and torch.is_grad_enabled()
         weights = None if per_sample_weights is None else per_sample_weights.float()
-        if weights is not None and not learns:
+        if weights is not None and not trains:
             weights = weights.detach()
-        size = order_size(layout, Lookups(indices, offsets, weights)) if learns else 0
+        size = order_size(layout, Lookups(indices, offsets, weights)) if trains else 0
         shape = (rows, layout.width, self._output_dtype, size)
         return custom_ops.look_up(
-            self._anchor, indices, offsets, weights, self._number, *shape, self._deferred
+            self._anchor, indices, offsets, weights, self._operator_key, *shape, self._deferred
         )[0]
 
     def check(self) -> None:
@@ -86,7 +99,7 @@ class EmbeddingBase(nn.Module):
             raise id_errors.explain(fault, self._layout)
 
     def _check_arguments(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
-        """All that can be known without reading a value. Returns the rows of the output."""
+        """Check types, shapes and devices, which needs no GPU wait. Returns the output's number of rows."""
         for name, given in (("indices", indices), ("offsets", offsets), ("per_sample_weights", weights)):
             if given is None and name == "per_sample_weights":
                 continue
@@ -116,20 +129,21 @@ class EmbeddingBase(nn.Module):
         return rows
 
     def _store(self) -> Store:
-        return Store(*self._lines, self._fault, *(getattr(self, f"_{name}") for name in _BUFFERS))
+        return Store(*self._device_layout, self._fault, *(getattr(self, f"_{name}") for name in _BUFFERS))
 
     def _implementation(self) -> ModuleType:
-        """Imported on first use, since a CPU machine need not have Triton."""
+        """The back end's module. It is imported on first use, since a CPU machine need not have Triton."""
         if self.backend == "triton" and not (self._weight.is_cuda or "TRITON_INTERPRET" in os.environ):
             raise ValueError(f"The Triton back end needs a GPU, but the tables are on {self._weight.device}.")
         folder = "triton" if self.backend == "triton" else "pytorch"
         return import_module(f"ctrflow.kernels.embedding.{folder}.backend")
 
-    def _fill(self, batch: Lookups, out: Tensor, buffer: Tensor) -> None:
+    def _run_forward(self, batch: Lookups, out: Tensor, buffer: Tensor) -> None:
+        """The forward operator's body: fill `out`, and the lookup order in `buffer` unless that is empty."""
         if len(batch.offsets) > 1:
-            plan = open_order(self._layout, batch, buffer) if len(buffer) else None
+            order = view_order(self._layout, batch, buffer) if len(buffer) else None
             with torch.cuda.device_of(out):
-                self._implementation().forward(self._layout, self._store(), batch, out, plan)
+                self._implementation().forward(self._layout, self._store(), batch, out, order)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a model to another device, but not to another dtype: each buffer has the one it needs."""
@@ -141,23 +155,24 @@ class EmbeddingBase(nn.Module):
         before = self._weight
         super()._apply(move, recurse)
         if self._weight is not before:
-            self._settle()
+            self._set_up_device()
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has tables of its own."""
+        """Register a copied module apart from the original, since it has tables of its own."""
         super().__setstate__(state)
-        self._settle()
+        self._set_up_device()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         before = self._weight
-        if theirs := {
+        if saved := {
             key.removeprefix(prefix): state_dict[key] for key in state_dict if key.startswith(prefix)
         }:
-            saved.check_fits(self._layout, dict(self.named_buffers()), theirs)
+            check_fits(self._layout, dict(self.named_buffers()), saved)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         if self._weight is not before:
-            self._settle()
+            self._set_up_device()
 
     def extra_repr(self) -> str:
+        """The tables' count, rows and type, for `print(module)`."""
         return f"{len(self._layout.tables)} tables, {self._layout.rows:,} rows, {self._weight.dtype}"

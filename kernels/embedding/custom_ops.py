@@ -1,7 +1,7 @@
 """Forward and backward as torch operators, which `torch.compile` calls without looking inside.
 
-An operator finds its module by number. Were the tables arguments, the compiler would have to treat
-backward as changing its inputs, and could copy them whole.
+An operator finds its embedding module by an integer key. If the tables were arguments, the compiler would
+have to treat backward as changing its inputs, and could copy the tables whole.
 """
 
 from itertools import count
@@ -17,7 +17,8 @@ _modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _numbers = count()
 
 
-def enrol(module: torch.nn.Module) -> int:
+def register(module: torch.nn.Module) -> int:
+    """Return a new key by which the operators find `module`. The key does not keep the module alive."""
     _modules[number := next(_numbers)] = module
     return number
 
@@ -32,48 +33,53 @@ def look_up(
     rows: int,
     width: int,
     dtype: torch.dtype,
-    plan_size: int,
+    order_size: int,
     deferred: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the plan.
+    """Run a module's forward. Returns the [rows, width] output, and the `LookupOrder` buffer for backward.
 
-    Autograd calls backward only if some input wants a gradient, and `anchor` does. It has one element, as
-    the compiler drops whatever leads only to an empty tensor. Compiled graphs are cached on disk by their
-    arguments, so all that decides a shape or a branch is one.
+    Autograd calls backward only if some input wants a gradient, and `anchor` is that input. It has one
+    element, because the compiler drops whatever leads only to an empty tensor. Compiled graphs are cached on
+    disk by their arguments, so everything that decides a shape or a branch is an argument.
     """
-    out, plan = _allocate(anchor, indices, offsets, weights, module, rows, width, dtype, plan_size, deferred)
-    _modules[module]._fill(_batch(indices, offsets, weights), out, plan)
-    return out, plan
+    out, order = _allocate(
+        anchor, indices, offsets, weights, module, rows, width, dtype, order_size, deferred
+    )
+    _modules[module]._run_forward(_contiguous(indices, offsets, weights), out, order)
+    return out, order
 
 
 @look_up.register_fake
 def _allocate(anchor: Tensor, indices: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    rows, width, dtype, plan_size = arguments[3:7]
-    return indices.new_empty(rows, width, dtype=dtype), indices.new_empty(plan_size, dtype=torch.int64)
+    rows, width, dtype, order_size = arguments[3:7]
+    return indices.new_empty(rows, width, dtype=dtype), indices.new_empty(order_size, dtype=torch.int64)
 
 
-def _batch(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Lookups:
+def _contiguous(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Lookups:
     return Lookups(
         indices.contiguous(), offsets.contiguous(), None if weights is None else weights.contiguous()
     )
 
 
-def _learn(
+def _run_backward(
     grad: Tensor,
     indices: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
-    plan: Tensor,
+    order: Tensor,
     module: int,
     call: int,
     wanted: int,
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of the anchor and of `wanted` per-sample weights: all of them, or none.
+    """Run a module's backward. Returns the gradients of the anchor and of the per-sample weights.
 
-    No two have the same `call`, or the compiler would merge equal steps into one.
+    `wanted` is the number of per-sample weights, or 0 if they need no gradient. `call` differs in every call,
+    or else the compiler would merge two equal steps into one.
     """
     zero, weight_grad = _zeros(grad, wanted)
-    _modules[module]._learn(_batch(indices, offsets, weights), plan, grad.contiguous(), weight_grad)
+    _modules[module]._run_backward(
+        _contiguous(indices, offsets, weights), order, grad.contiguous(), weight_grad
+    )
     return zero, weight_grad
 
 
@@ -81,16 +87,18 @@ def _zeros(grad: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return grad.new_zeros(1, dtype=torch.float32), grad.new_zeros(arguments[-1], dtype=torch.float32)
 
 
-_step = torch.library.custom_op("ctrflow::step", _learn, mutates_args=())
-# This one hands its gradients to the module in Python, which the compiler's own CUDA graphs would not replay.
-_keep = torch.library.custom_op("ctrflow::keep", _learn, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+_step = torch.library.custom_op("ctrflow::step", _run_backward, mutates_args=())
+# A deferred backward hands over its gradients in Python, which the compiler's CUDA graphs would not replay.
+_defer = torch.library.custom_op(
+    "ctrflow::defer", _run_backward, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 _step.register_fake(_zeros)
-_keep.register_fake(_zeros)
+_defer.register_fake(_zeros)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, indices, offsets, weights, ctx.number, *_, ctx.deferred = inputs
-    ctx.module = _modules[ctx.number]  # alive until backward
+    ctx.module = _modules[ctx.number]  # keeps the tables alive until backward
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(indices, offsets, weights, output[1])
 
@@ -98,13 +106,13 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 10
-    indices, offsets, weights, plan = ctx.saved_tensors
+    indices, offsets, weights, order = ctx.saved_tensors
     wanted = weights is not None and ctx.needs_input_grad[3]
-    learn = _keep if ctx.deferred else _step
-    zero, weight_grad = learn(
-        grad, indices, offsets, weights, plan, ctx.number, next(_numbers), indices.shape[0] if wanted else 0
+    operator = _defer if ctx.deferred else _step
+    zero, weight_grad = operator(
+        grad, indices, offsets, weights, order, ctx.number, next(_numbers), indices.shape[0] if wanted else 0
     )
     return zero, None, None, weight_grad if wanted else None, *(None,) * 6
 
 
-look_up.register_autograd(_backward, setup_context=_remember)
+look_up.register_autograd(_backward, setup_context=_setup_context)

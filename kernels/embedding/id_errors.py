@@ -1,6 +1,8 @@
-"""A bad id or offset as one int64, so that a kernel can report it with one atomic and carry on.
+"""Fault codes: a bad id or offset as one int64, which a kernel reports with one atomic before it carries on.
 
-A code is `kind << 32 | place`. The kind is `feature + 1` for an id, and BAD_OFFSETS, the highest, for a bag.
+A code is `kind << 32 | place`, and 0 means no fault. The kind is `feature + 1` for a bad id, BAD_OFFSETS for
+a bad bag, and BAD_KEY for a bad key given to `add_gradients`. The highest code is kept, so bad offsets are
+reported before the bad ids that they may cause.
 """
 
 from ctrflow.kernels.embedding.layout import MAX_FEATURES, Layout
@@ -10,6 +12,7 @@ BAD_KEY = MAX_FEATURES + 2
 
 
 def explain(code: int, layout: Layout) -> Exception:
+    """The exception for a fault code."""
     kind, place = divmod(code, 2**32)
     if kind == BAD_KEY:
         return IndexError(f"add_gradients was given a key, in slot {place}, that is no row of these tables.")

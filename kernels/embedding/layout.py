@@ -13,7 +13,7 @@ import torch
 MAX_DIM = 4096  # a kernel holds a whole row in registers
 MAX_ROWS = 2**31 - 1  # the sort packs an id into 31 bits
 MAX_FEATURES = 8192  # the sort holds a count for each in registers
-_LINE = 128  # elements; rows of a new dim start on a cache line, whatever came before
+_ALIGN = 128  # elements; rows of a new dim start on a cache line, whatever came before
 
 Pooling = Literal["sum", "mean", "none"]
 
@@ -42,14 +42,21 @@ class Block(NamedTuple):
     rows: int
     first_row: int
     first_element: int
-    runs: list[range]  # the features that read them, in runs of neighbours
+    runs: list[range]  # the features that read these tables, in runs of consecutive numbers
 
     def matrix(self, flat: torch.Tensor) -> torch.Tensor:
+        """The block's [rows, dim] view of a flat buffer that has a value for every element."""
         return flat[self.first_element : self.first_element + self.rows * self.dim].view(self.rows, self.dim)
 
 
 class Layout:
-    """Tables lie one after another, row-major, in one flat buffer. Rows are also numbered across tables."""
+    """The places of a module's tables in its buffers, and of its features in the output.
+
+    Tables lie one after another, row-major, in one flat buffer of `elements` values. Their rows are also
+    numbered across tables, up to `rows`. `first_element` and `first_row` say where each table starts.
+    `features` gives each feature's table, and `first_column` its place in an output of `width` columns, of
+    which the last `spare` are left unwritten.
+    """
 
     def __init__(self, tables: Sequence[Table], features: Sequence[int] | None, spare: int = 0) -> None:
         self.tables = tuple(tables)
@@ -74,7 +81,7 @@ class Layout:
         self.first_element, self.elements = [], 0
         for before, table in zip((None, *tables), tables, strict=False):
             if before and before.dim != table.dim:
-                self.elements += -self.elements % _LINE
+                self.elements += -self.elements % _ALIGN
             self.first_element.append(self.elements)
             self.elements += table.rows * table.dim
         *self.first_row, self.rows = accumulate((table.rows for table in tables), initial=0)
@@ -88,7 +95,9 @@ class Layout:
             self.first_column, self.width = [0] * len(dims), self.max_dim
         self.has_mean = any(table.pooling == "mean" for table in tables)
         # The order in which the kernels take features: by falling dim, with those of one table together.
-        self.order = sorted(range(len(dims)), key=lambda feature: (-dims[feature], self.features[feature]))
+        self.feature_order = sorted(
+            range(len(dims)), key=lambda feature: (-dims[feature], self.features[feature])
+        )
         by_dim = groupby(range(len(tables)), key=lambda table: self.tables[table].dim)
         self.blocks = [self._block(set(members)) for _, members in by_dim]
 
@@ -100,19 +109,20 @@ class Layout:
         return Block(self.tables[first].dim, rows, *places, [range(run[0], run[-1] + 1) for run in runs])
 
     def table_and_row(self, row: int) -> tuple[int, int]:
+        """Turn a row that is numbered across tables into its table and its row there."""
         table = bisect(self.first_row, row) - 1
         return table, row - self.first_row[table]
 
-    def table_lines(self) -> torch.Tensor:
-        """[tables, 4] int64: rows, dim, first element, first row."""
-        lines = zip(self.tables, self.first_element, self.first_row, strict=True)
-        return torch.tensor([[t.rows, t.dim, element, row] for t, element, row in lines], device="cpu")
+    def table_info(self) -> torch.Tensor:
+        """[tables, 4] int64, for kernels: each table's rows, dim, first element and first row."""
+        places = zip(self.tables, self.first_element, self.first_row, strict=True)
+        return torch.tensor([[t.rows, t.dim, element, row] for t, element, row in places], device="cpu")
 
-    def feature_lines(self) -> torch.Tensor:
-        """[features, 4] int64, in `order`: feature, table, first column, is mean."""
+    def feature_info(self) -> torch.Tensor:
+        """[features, 4] int64, in `feature_order`: the feature, its table, its first column, and is mean."""
         means = [self.tables[table].pooling == "mean" for table in self.features]
         return torch.tensor(
-            [[f, self.features[f], self.first_column[f], means[f]] for f in self.order], device="cpu"
+            [[f, self.features[f], self.first_column[f], means[f]] for f in self.feature_order], device="cpu"
         )
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""What forward leaves for backward: a batch's lookups, in the order in which a back end wants them."""
+"""The lookup order, which forward leaves for backward: a batch's lookups, sorted by table and row."""
 
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,17 +12,19 @@ TILE = 2048  # lookups that one Triton program sorts
 
 
 class LookupOrder(NamedTuple):
-    """All of it is int64 and lies in one buffer, whose size does not depend on the ids' values.
+    """Views of one int64 buffer, whose size depends on the batch's size and not on its ids.
 
-    The PyTorch back end uses only `fault` and `entries`, in which it keeps each lookup's row.
+    A tile is TILE consecutive entries, all of one table. The PyTorch back end uses only `fault` and
+    `entries`, in which it keeps each lookup's row, unsorted.
     """
 
     fault: Tensor  # [1]: this batch's fault code
     tile_table: Tensor  # [tiles]: each tile's table, or -1 for a spare tile at the end
     spans: Tensor  # [tables, 2]: each table's first tile, and the one after its last
     entries: Tensor  # [tiles * TILE]: `id << 32 | payload`, sorted by table and id
-    # The payload is the lookup's source: where its gradient starts, in units of Layout.unit. With weights
-    # or mean pooling it is the lookup's place in `indices`, and this holds `source << 32 | 1 / length`.
+    # A lookup's source is where its gradient starts in the output's, in units of `Layout.unit`. The payload
+    # is usually the source. With weights or mean pooling the payload is the lookup's place in `indices`, and
+    # `details` holds `source << 32 | factor` there. The factor is a float32: 1 / length for a mean, else 1.
     details: Tensor | None
 
 
@@ -37,15 +39,18 @@ def _padded(size: int) -> int:
     return (size + 15) // 16 * 16
 
 
-def tile_size(plan: LookupOrder) -> int:
-    return len(plan.entries) // len(plan.tile_table)
+def tile_size(order: LookupOrder) -> int:
+    """The number of entries in each of the order's tiles."""
+    return len(order.entries) // len(order.tile_table)
 
 
 def order_size(layout: Layout, batch: Lookups) -> int:
+    """The number of int64 values that this batch's lookup order needs."""
     return sum([_padded(size) for size in _sizes(layout, batch)])
 
 
-def open_order(layout: Layout, batch: Lookups, buffer: Tensor) -> LookupOrder:
+def view_order(layout: Layout, batch: Lookups, buffer: Tensor) -> LookupOrder:
+    """See a `buffer` of `order_size` values as the batch's `LookupOrder`. Nothing is copied."""
     sizes = _sizes(layout, batch)
     starts = accumulate(map(_padded, sizes), initial=0)
     fault, tables, spans, entries, details = (buffer[a : a + n] for a, n in zip(starts, sizes, strict=False))

@@ -12,9 +12,11 @@ from ctrflow.kernels.embedding.pytorch.rows import every_row
 
 
 class QuantizedEmbedding(EmbeddingBase):
-    """`TableBatchedEmbedding`'s forward, over rows rounded to 256 even levels from least to greatest value.
+    """`TableBatchedEmbedding`'s forward over int8 rows, with no training.
 
-    `TableBatchedEmbedding.quantize` makes one. One built here holds zeros, for `load_state_dict` to fill.
+    Each row is rounded to 256 even levels between its least and its greatest value.
+    `TableBatchedEmbedding.quantize` makes such a module. One that is built directly holds zeros, for
+    `load_state_dict` to fill.
     """
 
     _scales: Tensor
@@ -33,7 +35,8 @@ class QuantizedEmbedding(EmbeddingBase):
         scales = weight.new_zeros(layout.rows, 2, dtype=torch.float32)
         super().__init__(layout, output_dtype, backend, weight=weight, scales=scales)
 
-    def _copy_from(self, source: Store) -> None:
+    def _quantize_from(self, source: Store) -> None:
+        """Fill the tables from those of a trainable module with the same layout."""
         for block, piece, rows, values in every_row(self._layout, source):
             lowest, highest = values.aminmax(dim=1, keepdim=True)
             scale = (highest - lowest) / 255

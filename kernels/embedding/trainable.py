@@ -1,4 +1,4 @@
-"""Embedding tables that train themselves."""
+"""Embedding tables that apply their own optimiser during backward."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ctrflow.kernels.embedding.arguments import LR, WEIGHT_DECAY, Lookups, RowGradients
 from ctrflow.kernels.embedding.base import FLOATS, Backend, EmbeddingBase
-from ctrflow.kernels.embedding.gradients import Pending
+from ctrflow.kernels.embedding.gradients import PendingGradients
 from ctrflow.kernels.embedding.layout import Layout, Table
-from ctrflow.kernels.embedding.lookup_order import open_order
+from ctrflow.kernels.embedding.lookup_order import view_order
 from ctrflow.kernels.embedding.pytorch.rows import flush_decay
 from ctrflow.kernels.embedding.quantized import QuantizedEmbedding
 from ctrflow.kernels.optim.base import Hyperparameters
@@ -34,7 +34,7 @@ class TableBatchedEmbedding(EmbeddingBase):
     """
 
     _settings: Tensor
-    _LEARNS = True
+    _IS_TRAINABLE = True
 
     def __init__(
         self,
@@ -53,7 +53,11 @@ class TableBatchedEmbedding(EmbeddingBase):
         device: torch.device | str | None = None,
         backend: Backend | None = None,
     ) -> None:
-        """`features` names each feature's table. With `deferred`, backward leaves the step to `step()`."""
+        """docs/kernels.md explains each option.
+
+        `optimizer` is a key of `optim.rules.RULES`. `features` gives each feature's table. With `deferred`,
+        backward only sums the gradients, and leaves the update to `step()`.
+        """
         settings = Hyperparameters(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
         layout = Layout(tables, features, spare_columns)
@@ -74,17 +78,19 @@ class TableBatchedEmbedding(EmbeddingBase):
             squares=zeros(squares),
         )
         self._optimizer, self._weight_decay = optimizer, weight_decay
-        self._deferred, self._pending = deferred, Pending(layout)
+        self._deferred, self._pending = deferred, PendingGradients(layout)
 
     @staticmethod
     def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+        """The flat buffer of initial weights. A subclass overrides this to skip the random fill."""
         return torch.empty(count, dtype=dtype, device=device).normal_(std=0.01)
 
     @classmethod
     def from_embedding_bags(cls, bags: Sequence[nn.EmbeddingBag], *arguments: Any, **options: Any) -> Self:
-        """One feature for each bag, with a copy of its weights. Bags that share weights share a table.
+        """Build a module with one feature for each of `bags`, and a copy of their weights.
 
-        Other arguments are the constructor's. The device and dtype are those of the first bag, unless given.
+        Bags that share weights share a table. Other arguments are the constructor's. The device and dtype are
+        those of the first bag, unless given.
         """
         for number, bag in enumerate(bags):
             if not isinstance(bag, nn.EmbeddingBag):
@@ -110,7 +116,11 @@ class TableBatchedEmbedding(EmbeddingBase):
 
     @property
     def lr(self) -> float:
-        """It lives on the device, so a captured graph follows it. Only reading it waits for the GPU."""
+        """The learning rate, which may be set between steps.
+
+        It lives on the device, so a captured CUDA graph follows it. Reading it waits for the GPU, and setting
+        it does not.
+        """
         return float(self._settings[LR])
 
     @lr.setter
@@ -137,25 +147,27 @@ class TableBatchedEmbedding(EmbeddingBase):
             device=self._weight.device,
             backend=self._backend,
         )
-        copy._copy_from(self._store())
+        copy._quantize_from(self._store())
         return copy
 
     def grad_norm(self) -> Tensor:
-        """The 2-norm of the waiting gradients, as if they were dense. A scalar on the device."""
+        """The 2-norm of the gradients that wait for `step()`, as a scalar on the device."""
         return self._pending.merged(self._store()).squares.sum().sqrt()
 
     def step(self, scale: float | Tensor = 1.0, skip: bool | Tensor = False) -> Tensor:
         """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
 
-        It is skipped, and changes nothing, if `skip` is true, if a batch was bad, or if a gradient, `scale`
-        or `lr` is not finite.
+        The step is skipped, and changes nothing, if `skip` is true, if a batch had a bad id or offset, or if
+        a gradient, `scale` or `lr` is not finite.
         """
         scale, store = self._scalar(scale, torch.float32), self._store()
-        broken = ~(self.grad_norm() * scale * self._settings[LR]).isfinite() | self._pending.spoiled
-        skip, kept = self._scalar(skip, torch.bool) | broken, self._pending.merged(store)
+        broken = ~(self.grad_norm() * scale * self._settings[LR]).isfinite() | self._pending.is_invalid
+        skip, summed = self._scalar(skip, torch.bool) | broken, self._pending.merged(store)
         self._pending.clear()
         with torch.cuda.device_of(self._weight):
-            self._implementation().apply(self._layout, store, RULES[self._optimizer], kept, scale, skip)
+            self._implementation().apply_gradients(
+                self._layout, store, RULES[self._optimizer], summed, scale, skip
+            )
         return skip
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -163,10 +175,10 @@ class TableBatchedEmbedding(EmbeddingBase):
         self._pending.clear()
 
     def take_gradients(self) -> RowGradients:
-        """Hand over the waiting gradients, in a slot for each index, or for each row if those are fewer."""
-        kept = self._pending.merged(self._store(), compact=True)
+        """Remove and return the waiting gradients, with a slot for each id, or for each row if fewer."""
+        summed = self._pending.merged(self._store(), compact=True)
         self._pending.clear()
-        return RowGradients(kept.keys, kept.sums)
+        return RowGradients(summed.keys, summed.sums)
 
     def add_gradients(self, keys: Tensor, values: Tensor) -> None:
         """Add to the waiting gradients what `take_gradients` gave, on any replica. Keys may repeat."""
@@ -177,14 +189,19 @@ class TableBatchedEmbedding(EmbeddingBase):
         self._pending.add_from_outside(self._store(), keys, values.detach().float())
 
     def _take_dense_gradients(self) -> Tensor:
-        """The waiting gradients in a form that replicas can sum. It suits tables of few rows."""
+        """Remove the waiting gradients, in a flat tensor that replicas can sum. This suits small tables."""
         return self._pending.take_dense(self._store())
 
     def _add_dense_gradients(self, dense: Tensor) -> None:
+        """Add to the waiting gradients what `_take_dense_gradients` gave, or a sum of such tensors."""
         self._pending.add_dense(self._store(), dense)
 
     def _row_state(self) -> list[dict[str, Tensor]]:
-        """For each table, writable views of all that a step changes in its rows. Matrices come first."""
+        """For each table, writable views of all that a step changes in its rows.
+
+        The keys are those of "weight", "moments", "squares" and "stamps" that the module has. The [rows, dim]
+        views come before the [rows] views.
+        """
         store, layout = self._store(), self._layout
         by_row = ["squares", "stamps"] if RULES[self._optimizer].squares == "row" else ["stamps"]
         views = {
@@ -197,22 +214,23 @@ class TableBatchedEmbedding(EmbeddingBase):
         return [dict(zip(views, own, strict=True)) for own in zip(*views.values(), strict=True)]
 
     def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
-        """Filled on the device, since a copy from the host would wait and could not be captured."""
+        """A scalar filled on the device, since a copy from the host would wait and could not be captured."""
         if isinstance(value, Tensor):
             return value.detach().to(self._weight.device, dtype).reshape(())
         return self._weight.new_full((), value, dtype=dtype)
 
-    def _learn(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
-        store, kept, fault = self._store(), None, None
+    def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+        """The backward operator's body: fill `weight_grad` unless it is empty, then step or keep the sums."""
+        store, summed, fault = self._store(), None, None
         if len(batch.offsets) > 1:
-            backend, plan = self._implementation(), open_order(self._layout, batch, buffer)
-            shared, fault = (self._layout, store, batch, plan, grad), plan.fault
+            backend, order = self._implementation(), view_order(self._layout, batch, buffer)
+            shared, fault = (self._layout, store, batch, order, grad), order.fault
             with torch.cuda.device_of(grad):
                 if len(weight_grad):
                     backend.weight_gradients(*shared, weight_grad)
-                kept = backend.backward(*shared, None if self._deferred else RULES[self._optimizer])
+                summed = backend.backward(*shared, None if self._deferred else RULES[self._optimizer])
         if self._deferred:
-            self._pending.add(store, kept, len(batch.indices), fault)
+            self._pending.add(store, summed, len(batch.indices), fault)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
@@ -226,6 +244,7 @@ class TableBatchedEmbedding(EmbeddingBase):
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
+        """The tables and their optimiser, for `print(module)`."""
         return f"{super().extra_repr()}, {self._optimizer}{', deferred' * self._deferred}"
 
 

@@ -7,23 +7,29 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-Rule = Literal["adam", "sgd", "momentum", "nesterov"]
-_LINE = 64  # elements. Each parameter starts on a cache line, which cuBLAS's fastest kernels need
+DenseRule = Literal["adam", "sgd", "momentum", "nesterov"]
+_ALIGN = 64  # elements. Each parameter starts on a cache line, which cuBLAS's fastest kernels need
 
 
-class Flat(NamedTuple):
-    """The last five have a value for each element, and are float32 but for `rounded`."""
+class FlatBuffers(NamedTuple):
+    """The dense optimiser's tensors. The field names are also stored in checkpoints.
 
-    lr: Tensor  # these two live on the device, so that a captured graph sees them change
+    `lr` and `steps` are scalars. The others have a value for each element of all parameters, and are float32
+    but for `rounded`.
+    """
+
+    lr: Tensor  # `lr` and `steps` live on the device, so that a captured CUDA graph sees them change
     steps: Tensor
     weight: Tensor
     grad: Tensor
     rounded: Tensor | None  # the weights in 16 bits, so that no step has to cast them
-    moments: Tensor | None
-    squares: Tensor | None
+    moments: Tensor | None  # the momentum, or Adam's running mean of gradients
+    squares: Tensor | None  # Adam's running mean of squared gradients
 
 
 class Constants(NamedTuple):
+    """The dense optimiser's hyperparameters that stay fixed during a training."""
+
     beta1: float  # also the momentum
     beta2: float
     eps: float
@@ -31,15 +37,16 @@ class Constants(NamedTuple):
 
 
 class FlatOptimizer:
-    """The rules of `torch.optim.AdamW` and `SGD`. Weight decay is decoupled under all of them.
+    """The rules of `torch.optim.AdamW` and `SGD`, over one flat buffer. Weight decay is always decoupled.
 
-    Each parameter becomes a view. A step uses up the gradients. Nothing waits for the GPU.
+    Each parameter becomes a view of `flat.weight`. Set the learning rate by filling `flat.lr`. With
+    `use_triton`, nothing waits for the GPU, and a 16-bit `dtype` keeps a copy of the weights in that type.
     """
 
     def __init__(
         self,
         parameters: Iterable[nn.Parameter],
-        rule: Rule,
+        rule: DenseRule,
         constants: Constants,
         dtype: torch.dtype = torch.float32,
         *,
@@ -47,9 +54,9 @@ class FlatOptimizer:
     ) -> None:
         self._rule, self._constants, self._use_triton = rule, constants, use_triton
         self._trained = trained = [parameter for parameter in parameters if parameter.requires_grad]
-        *starts, size = accumulate((-(-p.numel() // _LINE) * _LINE for p in trained), initial=0)
+        *starts, size = accumulate((-(-p.numel() // _ALIGN) * _ALIGN for p in trained), initial=0)
         weight = torch.zeros(size, device=trained[0].device)
-        self.flat = flat = Flat(
+        self.flat = flat = FlatBuffers(
             lr=weight.new_zeros(()),
             steps=weight.new_zeros((), dtype=torch.int64),
             weight=weight,
@@ -67,12 +74,15 @@ class FlatOptimizer:
         self.round()
 
     def round(self) -> None:
-        """Needed only if something other than `step` has written to the parameters."""
+        """Refresh the 16-bit copy. Call this after anything but `step` has written to the parameters."""
         if self.flat.rounded is not None:
             self.flat.rounded.copy_(self.flat.weight)
 
     def gradient(self) -> Tensor:
-        """All gradients, side by side. ctrflow's layers write theirs in place, and the rest are copied."""
+        """All parameters' gradients, as one flat tensor.
+
+        ctrflow's Triton layers write theirs there directly, and the others are copied in now.
+        """
         moves = []
         for parameter in self._trained:
             if parameter.grad is not (home := grad_home(parameter)):
@@ -84,7 +94,7 @@ class FlatOptimizer:
         return self.flat.grad
 
     def step(self, scale: Tensor | None = None, skip: Tensor | None = None) -> None:
-        """By the gradients times `scale`. With `skip` true, they are only dropped."""
+        """Step by the gradients times `scale`, and clear them. If `skip` is true, only clear them."""
         grad = self.gradient()
         for parameter in self._trained:
             parameter.grad = None
@@ -110,18 +120,18 @@ class FlatOptimizer:
         else:
             flat.moments.lerp_(grad, 1 - beta1)
             flat.squares.lerp_(grad.square_(), 1 - beta2)
-            seen = (1 - beta2**steps) ** 0.5
-            spread = flat.squares.sqrt().add_(eps * seen)
-            flat.weight.addcdiv_(flat.moments, spread, value=-lr * seen / (1 - beta1**steps))
+            correction = (1 - beta2**steps) ** 0.5
+            denominator = flat.squares.sqrt().add_(eps * correction)
+            flat.weight.addcdiv_(flat.moments, denominator, value=-lr * correction / (1 - beta1**steps))
 
 
 def grad_home(parameter: Tensor) -> Tensor:
-    """Where the optimiser wants this parameter's gradient, or without one, a new tensor."""
+    """The parameter's part of its optimiser's gradient buffer, or a new tensor if it has no optimiser."""
     home: Tensor | None = vars(parameter).get("grad_home")
     return torch.empty_like(parameter) if home is None else home
 
 
 def rounded(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """The optimiser's copy, if it keeps one of this type."""
-    kept: Tensor | None = vars(parameter).get("rounded")
-    return kept if kept is not None and kept.dtype == dtype else parameter.detach().to(dtype)
+    """The parameter in `dtype`, detached: the optimiser's copy if it keeps one, and otherwise a cast."""
+    copy: Tensor | None = vars(parameter).get("rounded")
+    return copy if copy is not None and copy.dtype == dtype else parameter.detach().to(dtype)

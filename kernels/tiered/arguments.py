@@ -1,4 +1,4 @@
-"""What the tiered kernels are given. A machine without Triton can import this."""
+"""What the kernels in `pooling` are given. A machine without Triton can import this module."""
 
 from typing import NamedTuple
 
@@ -8,24 +8,30 @@ ALIGN = 128  # elements, at which each table starts in its buffers
 
 
 class Tiers(NamedTuple):
-    """Flat buffers that all tables share. The first three may be pinned; the rest are on the GPU."""
+    """Flat buffers that all tables share.
+
+    `rows`, `scales` and `sums` may be in pinned host memory, and the rest are on the GPU. `hot` is a cache
+    there of the most read rows and sums.
+    """
 
     rows: Tensor  # float32, float16 or uint8
     scales: Tensor | None  # float32 pairs, for uint8
     sums: Tensor  # float32. A table's sums are numbered after its rows
-    places: Tensor  # int32 for each row: its cluster's first sum * 8 + its bit, or -1
+    places: Tensor  # int32 for each row: its cluster's first sum * 8 + its number in the cluster, or -1
     hot: Tensor | None  # float32 copies of some rows and sums
-    hot_index: Tensor | None  # int32 pairs, for each 32 of them: which are hot, and how many were before
+    # An int32 pair for each 32 rows or sums: the bit mask of the hot ones, and how many hot ones come before.
+    hot_index: Tensor | None
 
 
 class Line(NamedTuple):
-    """One lookup: its number, its first column in the output, and where its table starts in each buffer."""
+    """One lookup, which is one feature's read of one table: its output columns and its table's places."""
 
-    number: int
-    column: int
+    number: int  # its place among the batch's features
+    column: int  # its first in the output
     is_mean: int
-    rows: int
-    sums: int
+    rows: int  # how many rows its table has
+    sums: int  # and how many partial sums
+    # The element at which its table starts in each buffer of `Tiers`, in their order:
     first_row: int
     first_scale: int
     first_sum: int
@@ -35,9 +41,9 @@ class Line(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Lookups that one launch serves."""
+    """Lookups of one kind and dim, which one launch serves."""
 
-    lines: Tensor  # [lookups, fields of Line] int64
+    lookups: Tensor  # [lookups, fields of Line] int64
     dim: int
-    is_bag: bool
-    is_cached: bool
+    is_bag: bool  # False if each sample has exactly one id
+    is_cached: bool  # whether bags are rewritten to read partial sums

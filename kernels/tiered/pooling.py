@@ -1,4 +1,9 @@
-"""Pooling for serving, with partial sums and with tables that may lie in pinned host memory."""
+"""Pooling for serving, with partial sums and with tables that may lie in pinned host memory.
+
+`mask_kernel` and `rewrite_kernel` replace the ids of one cluster in a bag by the id of their sum, as
+`ctrflow.cache.clusters` does on a CPU. `tiered_kernel` sums each bag in pieces of PIECE ids, and
+`join_kernel` adds the pieces up. The second axis of every grid is the lookup: a row of `lookups`.
+"""
 
 from collections.abc import Sequence
 
@@ -12,15 +17,16 @@ from ctrflow.kernels.tiered.arguments import Group, Line, Tiers
 
 ALIGN = tl.constexpr(TABLE_ALIGN)
 PIECE = tl.constexpr(128)  # ids of a bag that one program pools
-DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # its elements and warps, by where the tables are
-IDS, PROGRAMS = 32, 8192  # that a warp rewrites at a time, and the most warps
+DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # a program's elements and warps, by where the tables are
+IDS, PROGRAMS = 32, 8192  # ids that a warp rewrites at a time, and the most warps for a lookup
 MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
 _FIELDS = tl.constexpr(len(Line._fields))
 
 
 @triton.jit
-def _line(lines: tl.tensor) -> Line:
-    at = lines + tl.program_id(1) * _FIELDS
+def _load_lookup(lookups: tl.tensor) -> Line:
+    """This program's row of `lookups`."""
+    at = lookups + tl.program_id(1) * _FIELDS
     return Line(
         tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
         aligned(tl.load(at + 5), ALIGN), tl.load(at + 6), aligned(tl.load(at + 7), ALIGN), tl.load(at + 8),
@@ -30,7 +36,7 @@ def _line(lines: tl.tensor) -> Line:
 
 @triton.jit
 def _count_bits(word: tl.tensor) -> tl.tensor:
-    """Of int32 that are not negative."""
+    """The number of set bits in each int32, which must not be negative."""
     word = word - (word >> 1 & 0x55555555)
     word = (word & 0x33333333) + (word >> 2 & 0x33333333)
     word = (word + (word >> 4)) & 0x0F0F0F0F
@@ -39,13 +45,14 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place(tiers: Tiers, line: Line, ids: tl.tensor) -> tl.tensor:
-    return tl.load(tiers.places + line.first_place + ids, (ids >= 0) & (ids < line.rows), other=-1)
+def _place(tiers: Tiers, lookup: Line, ids: tl.tensor) -> tl.tensor:
+    """Each id's entry of `Tiers.places`, or -1 for an id outside the table."""
+    return tl.load(tiers.places + lookup.first_place + ids, (ids >= 0) & (ids < lookup.rows), other=-1)
 
 
 @triton.jit
 def _bag_at(offsets: tl.tensor, samples: int, at: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The start and the stop of the bags that hold these places."""
+    """The start and the stop of the bags that hold the places `at`, found by bisection."""
     bag, left = at * 0, samples
     while left > 1:
         bag = tl.where(tl.load(offsets + bag + left // 2) <= at, bag + left // 2, bag)
@@ -55,28 +62,31 @@ def _bag_at(offsets: tl.tensor, samples: int, at: tl.tensor) -> tuple[tl.tensor,
 
 @triton.jit(do_not_specialize=["samples"])
 def mask_kernel(
-    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
+    tiers: Tiers, lookups: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
     slots: tl.tensor, samples: int, IDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Gathers each bag's masks. A warp takes IDS neighbouring ids at a time, whatever their bags.
+    """Find which members of each cluster each bag holds. One program owns every n-th block of IDS ids.
 
-    A bag has a hash table in `entries`, of two slots for each id. A slot is a cluster and its mask, whose
-    second byte has the members that occur twice. Each id leaves the number of its slot in `slots`.
+    A program is one warp, and its blocks ignore the bags' bounds, so long bags unbalance nothing. Each bag
+    has a hash table in `entries`, of two slots for each id. A slot is two int32: a cluster's key, and a mask.
+    The mask's low byte has the members that occur, and its second byte those that occur twice. Each id leaves
+    the number of its slot in `slots`.
     """
-    line = _line(lines)
-    offsets += line.number * samples
+    lookup = _load_lookup(lookups)
+    offsets += lookup.number * samples
     end = tl.load(offsets + samples)
     for first in range(tl.load(offsets) + tl.program_id(0) * IDS, end, tl.num_programs(0) * IDS):
         is_live = first + tl.arange(0, IDS) < end
         at = tl.minimum(first + tl.arange(0, IDS), end - 1)
-        place = _place(tiers, line, tl.load(indices + at))
+        place = _place(tiers, lookup, tl.load(indices + at))
         start, stop = _bag_at(offsets, samples, at)
         key, is_member = (place >> 3) + 1, is_live & (place >= 0)
         slot = 2 * start + ((key.to(tl.int64) * 0x9E3779B1 & 0xFFFFFFFF) * 2 * (stop - start) >> 32).to(
             tl.int32
         )
         is_waiting = is_member
-        while tl.max(is_waiting.to(tl.int32)) > 0:  # a swap has no mask, but none expects -1 and succeeds
+        while tl.max(is_waiting.to(tl.int32)) > 0:
+            # atomic_cas takes no mask, so the ids that are done compare with -1, which no slot holds.
             owner = tl.atomic_cas(entries + 2 * slot, tl.where(is_waiting, 0, -1), key, sem="relaxed")
             is_waiting &= (owner != 0) & (owner != key)
             slot = tl.where(is_waiting, tl.where(slot + 1 < 2 * stop, slot + 1, 2 * start), slot)
@@ -88,51 +98,53 @@ def mask_kernel(
 
 @triton.jit(do_not_specialize=["samples"])
 def rewrite_kernel(
-    tiers: Tiers, lines: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
+    tiers: Tiers, lookups: tl.tensor, indices: tl.tensor, offsets: tl.tensor, entries: tl.tensor,
     reads: tl.tensor, saved: tl.tensor, samples: int, IDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turns slots into reads. A mask's lowest member reads its sum, and the others get -1.
+    """Turn each id's slot in `reads` into what to read. One program owns every n-th block of IDS ids.
 
-    An id that occurs twice is left out of the mask, so no race decides anything, and results repeat exactly.
+    A mask's lowest member reads the mask's sum, and the other members get -1. `saved` counts those for each
+    lookup. An id that occurs twice is left out of the mask and read by itself, so no race decides anything,
+    and results repeat exactly.
     """
-    line = _line(lines)
-    offsets += line.number * samples
+    lookup = _load_lookup(lookups)
+    offsets += lookup.number * samples
     end, skipped = tl.load(offsets + samples), tl.zeros([IDS], tl.int64)
     for first in range(tl.load(offsets) + tl.program_id(0) * IDS, end, tl.num_programs(0) * IDS):
         at = first + tl.arange(0, IDS)
         own = tl.load(indices + at, at < end, other=-1)
-        place = _place(tiers, line, own)
+        place = _place(tiers, lookup, own)
         found = tl.load(entries + 2 * tl.load(reads + at, at < end, other=0) + 1, place >= 0, other=0)
         mask, bit = found & 255 & ~(found >> 8), 1 << (place & 7)
         spread = mask | mask >> 1 | mask >> 2 | mask >> 3
-        total = line.rows.to(tl.int32) + (place >> 3) + mask - 1 - _count_bits(spread | spread >> 4)
+        total = lookup.rows.to(tl.int32) + (place >> 3) + mask - 1 - _count_bits(spread | spread >> 4)
         is_alone, is_lowest = (mask & bit == 0) | (mask == bit), mask & (bit - 1) == 0
         tl.store(reads + at, tl.where(is_alone, own, tl.where(is_lowest, total, -1)), at < end)
         skipped += ~is_alone & ~is_lowest
     if tl.max(skipped) > 0:
-        tl.atomic_add(saved + line.number, tl.sum(skipped), sem="relaxed")
+        tl.atomic_add(saved + lookup.number, tl.sum(skipped), sem="relaxed")
 
 
 @triton.jit
 def _first_piece(offsets: tl.tensor, bag: tl.tensor) -> tl.tensor:
-    """Pieces are numbered in the order of their ids, with gaps, so that no scan is needed."""
+    """The number of a bag's first piece. The numbers have gaps, so that no prefix sum is needed."""
     return bag + tl.cdiv(tl.load(offsets + bag) - tl.load(offsets), PIECE)
 
 
 @triton.jit(do_not_specialize=["samples", "width"])
 def tiered_kernel(
-    tiers: Tiers, lines: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor,
+    tiers: Tiers, lookups: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor,
     samples: int, width: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
     IS_BAG: tl.constexpr, HAS_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums one piece of a bag, with ROWS reads in flight, so long bags unbalance nothing.
 
-    A bag's first piece goes to `out` [samples, width], and later ones to `pieces`. Its pieces run side by
-    side, and so share the translation of host addresses, which is dearer than the bytes. A read goes to one
-    of three buffers, and the other loads are masked. Ids outside the table read nothing.
+    A bag's first piece goes to `out` [samples, width], and its later ones to `pieces` [n, DIM]. The pieces of
+    a bag run side by side, and so share the translation of host addresses, which costs more than the bytes.
+    Ids outside the table read nothing.
     """
-    line, piece = _line(lines), tl.program_id(0)
-    offsets += line.number * samples
+    lookup, piece = _load_lookup(lookups), tl.program_id(0)
+    offsets += lookup.number * samples
     bag, number = piece, 0
     if IS_BAG:
         bag, left = 0, samples
@@ -142,42 +154,46 @@ def tiered_kernel(
         number = piece - _first_piece(offsets, bag)
     start, stop = tl.load(offsets + bag) + number * PIECE, tl.load(offsets + bag + 1)
     if number == 0 or start < stop:
-        total = _sum(tiers, line, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
-        first = out + tl.cast(bag, tl.int64) * width + line.column
-        later = pieces + (tl.load(offsets) // PIECE + line.number + piece - bag - 1).to(tl.int64) * DIM
+        total = _sum(tiers, lookup, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
+        first = out + tl.cast(bag, tl.int64) * width + lookup.column
+        later = pieces + (tl.load(offsets) // PIECE + lookup.number + piece - bag - 1).to(tl.int64) * DIM
         tl.store(tl.where(number == 0, first, later) + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
 
 
 @triton.jit
 def _sum(
-    tiers: Tiers, line: Line, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
+    tiers: Tiers, lookup: Line, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
     WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """The [WIDTH] float32 sum of the rows and partial sums that `reads[start:stop]` name.
+
+    Each read goes to one of `hot`, `rows` and `sums`, and its loads from the other two are masked.
+    """
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     totals = tl.zeros([ROWS, WIDTH], tl.float32)
     for at in range(start, stop, ROWS):
         read = tl.load(reads + at + lane, at + lane < stop, other=-1)
         row = read.to(tl.int64)
-        is_cold = (row >= 0) & (row < line.rows + line.sums)
+        is_cold = (row >= 0) & (row < lookup.rows + lookup.sums)
         if tiers.hot is not None and tiers.hot_index is not None:
-            entry = tiers.hot_index + line.first_index + (row >> 5) * 2
+            entry = tiers.hot_index + lookup.first_index + (row >> 5) * 2
             word = tl.load(entry, is_cold, other=0)
             slot = tl.load(entry + 1, is_cold, other=0) + _count_bits(word & ~(-1 << (read & 31)))
             is_hot = word >> (read & 31) & 1 != 0
             is_cold &= ~is_hot
-            hot = tiers.hot + line.first_hot + slot.to(tl.int64) * DIM + column
+            hot = tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM + column
             totals += tl.load(hot, is_hot & (column < DIM), other=0.0)
-        is_row = is_cold & (row < line.rows)
+        is_row = is_cold & (row < lookup.rows)
         rows, sums = (
-            tiers.rows + line.first_row + row * DIM,
-            tiers.sums + line.first_sum + (row - line.rows) * DIM,
+            tiers.rows + lookup.first_row + row * DIM,
+            tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM,
         )
         if HAS_SUMS and tiers.rows.dtype == tiers.sums.dtype:
             totals += tl.load(tl.where(is_row, rows, sums) + column, is_cold & (column < DIM), other=0.0)
         else:
             values = tl.load(rows + column, is_row & (column < DIM), other=0).to(tl.float32)
             if tiers.scales is not None:
-                pair = tiers.scales + line.first_scale + row * 2
+                pair = tiers.scales + lookup.first_scale + row * 2
                 values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
             if HAS_SUMS:
                 values += tl.load(sums + column, is_cold & ~is_row & (column < DIM), other=0.0)
@@ -187,21 +203,24 @@ def _sum(
 
 @triton.jit(do_not_specialize=["samples", "width"])
 def join_kernel(
-    lines: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor, samples: int, width: int,
+    lookups: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor, samples: int, width: int,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program adds a bag's later pieces to its first, in a fixed order, and takes the mean."""
-    line, sample = _line(lines), tl.program_id(0)
-    offsets += line.number * samples
+    """One program owns a bag's vector in `out`. It adds the bag's later `pieces`, and takes any mean.
+
+    The order of the sum is fixed, so results repeat without atomics.
+    """
+    lookup, sample = _load_lookup(lookups), tl.program_id(0)
+    offsets += lookup.number * samples
     length = tl.load(offsets + sample + 1) - tl.load(offsets + sample)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    target = out + sample.to(tl.int64) * width + line.column + column
+    target = out + sample.to(tl.int64) * width + lookup.column + column
     total, count = tl.load(target, column < DIM), tl.cdiv(length, PIECE) - 1
-    first = tl.load(offsets) // PIECE + line.number + _first_piece(offsets, sample) - sample
+    first = tl.load(offsets) // PIECE + lookup.number + _first_piece(offsets, sample) - sample
     for piece in range(0, count, ROWS):
         rows = pieces + (first + piece + lane).to(tl.int64) * DIM + column
         total += tl.sum(tl.load(rows, (piece + lane < count) & (column < DIM), other=0.0), 0, keep_dims=True)
-    if line.is_mean != 0:
+    if lookup.is_mean != 0:
         total *= 1.0 / tl.maximum(length, 1)
     tl.store(target, total, column < DIM)
 
@@ -209,24 +228,29 @@ def join_kernel(
 def pool(
     tiers: Tiers, groups: Sequence[Group], indices: Tensor, offsets: Tensor, out: Tensor, saved: Tensor
 ) -> None:
-    """Feature-major int32 bags, whose offsets must be sound. Adds each lookup's saved reads to `saved`."""
+    """Pool a batch into `out` [samples, width], and add each lookup's saved reads to `saved` [lookups].
+
+    The int32 bags are ordered by lookup and then by sample. Their offsets are not checked, and must be valid.
+    """
     (samples, width), count = out.shape, len(indices)
     if count >= MAX_IDS:
         raise ValueError(f"A batch of {count:,} ids is too large. Split it.")
     if any(group.is_cached for group in groups):
         entries, rewritten = indices.new_zeros(4 * count + 2), indices.new_empty(count + 1)
-    for lines, dim, is_bag, is_cached in groups:
+    for lookups, dim, is_bag, is_cached in groups:
         if is_cached:
-            grid, scratch = (min(count // IDS + 1, PROGRAMS), len(lines)), (entries, rewritten)
-            mask_kernel[grid](tiers, lines, indices, offsets, *scratch, samples, IDS, num_warps=1)
-            rewrite_kernel[grid](tiers, lines, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
-        columns, marks = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
+            grid, scratch = (min(count // IDS + 1, PROGRAMS), len(lookups)), (entries, rewritten)
+            mask_kernel[grid](tiers, lookups, indices, offsets, *scratch, samples, IDS, num_warps=1)
+            rewrite_kernel[grid](tiers, lookups, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
+        columns, extra_pieces = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
         elements, warps = DEVICE_TILE if tiers.rows.is_cuda else HOST_TILE
         rows, warps = (min(max(elements // columns, 1), PIECE.value), warps) if is_bag else (1, 1)
-        reads, pieces = rewritten if is_cached else indices, out.new_empty(marks + len(saved), dim)
+        reads, pieces = rewritten if is_cached else indices, out.new_empty(extra_pieces + len(saved), dim)
         shared, shape = (offsets, out, pieces, samples, width), (rows, columns, dim, is_bag, is_cached)
-        tiered_kernel[samples + marks, len(lines)](tiers, lines, reads, *shared, *shape, num_warps=warps)
+        tiered_kernel[samples + extra_pieces, len(lookups)](
+            tiers, lookups, reads, *shared, *shape, num_warps=warps
+        )
         if is_bag:
-            join_kernel[samples, len(lines)](
-                lines, *shared, max(512 // columns, 1), columns, dim, num_warps=1
+            join_kernel[samples, len(lookups)](
+                lookups, *shared, max(512 // columns, 1), columns, dim, num_warps=1
             )

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow.cache import PartialSumCache, partial_sums
-from ctrflow.cache.bags import ItemSets, checked
+from ctrflow.cache.bags import ItemSets, check_bags
 from ctrflow.cache.blending import blend
 from ctrflow.cache.overlap import Overlap
 
@@ -27,7 +27,7 @@ def split(indices, offsets):
 
 def schemes(train, budget):
     """Both kinds, whichever `fit` would have chosen."""
-    sets, sums = ItemSets.of(*checked(*csr(train), ROWS), ROWS), int(budget * ROWS)
+    sets, sums = ItemSets.of(*check_bags(*csr(train), ROWS), ROWS), int(budget * ROWS)
     yield PartialSumCache.fit(*csr(train), rows=ROWS, budget=budget)
     yield PartialSumCache(Overlap.pruned(blend(sets, 3), ROWS, sums))
 
@@ -137,7 +137,7 @@ def test_very_long_bags():
 
 
 def test_a_blend_keeps_each_items_count_and_each_bags_length():
-    sets = ItemSets.of(*checked(*csr(np.random.default_rng(0).zipf(1.3, (300, 9)) % 200), 200), 200)
+    sets = ItemSets.of(*check_bags(*csr(np.random.default_rng(0).zipf(1.3, (300, 9)) % 200), 200), 200)
     real, copy = np.split((both := blend(sets, 2)).items, 2)
     assert (real != copy).mean() > 0.2
     np.testing.assert_array_equal(np.sort(real), np.sort(copy))

@@ -1,6 +1,6 @@
 import numpy as np
 
-from ctrflow.cache.clusters import ALONE, Clusters
+from ctrflow.cache.clusters import UNCLUSTERED, Clusters
 from ctrflow.cache.placement import RowDemand, place, reads_on_gpu
 
 
@@ -36,7 +36,7 @@ def test_a_cluster_holds_its_useful_sum_or_else_its_members():
     reads = np.array([1, 1, 1, 100, 100, 100, 150, *together, *scattered])
     (found,) = place([RowDemand(reads, clusters, 64, 64)], 4 * 64)
     assert hot(found) == [3, 4, 5, 7 + 3]
-    assert (found.places != ALONE).tolist() == [True] * 3 + [False] * 4
+    assert (found.places != UNCLUSTERED).tolist() == [True] * 3 + [False] * 4
 
 
 def test_reads_are_counted_as_a_gpu_makes_them():

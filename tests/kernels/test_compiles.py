@@ -68,9 +68,9 @@ def use_placements(indices, offsets, samples):
     cache = RowCache(HostRows(99, 128, 1), [torch.zeros(40, 128), torch.zeros(40)], [(0, 0, 99)])
     moves = cache.plan(indices, offsets, samples).moves
     cache._copy(torch.zeros(samples * 129), moves.slots, packs=True)
-    splice, pooled = Concat([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
-    splice.forward(pooled.flatten().bfloat16(), pooled, None)
-    splice.backward(pooled, pooled.flatten(), pooled.T)
+    concat, pooled = Concat([8], [[0]], "cpu", use_triton=True), torch.zeros(samples, 8)
+    concat.forward(pooled.flatten().bfloat16(), pooled, None)
+    concat.backward(pooled, pooled.flatten(), pooled.T)
     copy_runs(indices, offsets.long(), offsets.long(), samples)
 
 
@@ -87,14 +87,13 @@ def use_tiers(indices, offsets):
 
 
 def use_dense_layers(samples):
-    from ctrflow.kernels.dense import cross, dot_interaction, fm, log_loss
-    from ctrflow.kernels.dense import linear as triton_linear
+    from ctrflow.kernels.dense import cross, dot_interaction, fm, linear, log_loss
     from ctrflow.kernels.optim import flat
 
     x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))
     for out in (
-        triton_linear.Logit.apply(triton_linear.Linear.apply(x, weight, bias, True), row, one),
+        linear.Logit.apply(linear.Linear.apply(x, weight, bias, True), row, one),
         cross.Cross.apply(x, weight, weight, bias),
         dot_interaction.Dots.apply(x, x, 32),
         fm.SecondOrder.apply(x, 8),

@@ -45,8 +45,8 @@ CASES = {
     "dots, no bottom": (lambda: layers.DotInteraction(3, 5, False), [0, 15]),
     "dots, long vectors": (lambda: layers.DotInteraction(2, 200, True), [200, 400]),
     "dots, many vectors": (lambda: layers.DotInteraction(69, 4, True), [4, 69 * 4]),
-    "factors": (lambda: SecondOrder(10, 390), [400]),
-    "factors, several tiles": (lambda: SecondOrder(600, 3000), [3000]),
+    "fm": (lambda: SecondOrder(10, 390), [400]),
+    "fm, several tiles": (lambda: SecondOrder(600, 3000), [3000]),
 }
 
 

@@ -26,11 +26,11 @@ def test_both_directions_match_float64(on_triton, use_triton, dims, spare, has_s
     def flat(of):
         return torch.cat([torch.cat(list(map(of, parts)), dim=1).flatten() for parts in blocks if parts])
 
-    splice, given = Concat(dims, BLOCKS, device, use_triton), shares.to(device) if has_shares else None
+    concat, given = Concat(dims, BLOCKS, device, use_triton), shares.to(device) if has_shares else None
     source, pooled = flat(torch.detach).float().to(device), torch.full(expected.shape, 7.0, device=device)
-    splice.forward(source, pooled, given)
+    concat.forward(source, pooled, given)
     torch.testing.assert_close(pooled.cpu().double(), expected, rtol=0, atol=2e-6)
-    splice.backward(grad.float().to(device), source.fill_(torch.nan), given)
+    concat.backward(grad.float().to(device), source.fill_(torch.nan), given)
     torch.testing.assert_close(source.cpu().double(), flat(lambda part: part.grad), rtol=0, atol=2e-6)
 
 

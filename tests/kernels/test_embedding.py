@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 from torch import nn
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.kernels.embedding import trainable as embedding
+from ctrflow.kernels.embedding import trainable
 from tests.kernels.cases import OPTIMIZERS, assert_close, assert_same, draw, flatten, snapshot
 
 TABLES = [Table(7, 8), Table(2, 8, "mean")]
@@ -191,4 +191,4 @@ def test_the_backend_follows_the_device():
 
 
 def test_the_docstring_example():
-    assert doctest.testmod(embedding) == (0, 5)
+    assert doctest.testmod(trainable) == (0, 5)

@@ -6,18 +6,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from ctrflow.kernels.embedding.arguments import Kept, Lookups, Store
+from ctrflow.kernels.embedding.arguments import Lookups, Store, SummedGradients
 from ctrflow.kernels.embedding.id_errors import BAD_OFFSETS
 from ctrflow.kernels.embedding.layout import Block, Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder
-from ctrflow.kernels.embedding.pytorch.rows import apply, is_plain, pieces, read_rows, tick, update
+from ctrflow.kernels.embedding.pytorch.rows import (
+    apply_gradients,
+    count_step,
+    is_plain,
+    pieces,
+    read_rows,
+    update,
+)
 from ctrflow.kernels.optim.base import Rule
 
-__all__ = ["apply", "backward", "forward", "weight_gradients"]
+__all__ = ["apply_gradients", "backward", "forward", "weight_gradients"]
 
 
 class _Bags:
-    """Where each feature's lookups lie in a batch whose offsets are sound."""
+    """Where each feature's lookups lie in a batch whose offsets are valid."""
 
     def __init__(self, layout: Layout, batch: Lookups) -> None:
         self.layout, self.offsets = layout, batch.offsets.long()
@@ -27,18 +34,21 @@ class _Bags:
         self.one_hot = self.bounds[-1] == self.lengths.numel() and bool(self.lengths.max() == 1)
 
     def lookups(self, features: range) -> slice:
+        """The part of `indices` that these features hold."""
         return slice(self.bounds[features.start], self.bounds[features.stop])
 
     def offsets_of(self, features: range) -> Tensor:
+        """These features' offsets, counted from their own first lookup."""
         offsets = self.offsets[features.start * self.samples : features.stop * self.samples + 1]
         return offsets - self.bounds[features.start]
 
     def columns(self, features: range, dim: int) -> slice:
+        """These features' columns in the output."""
         first = self.layout.first_column[features.start]
         return slice(first, first + len(features) * dim)
 
     def factors(self, weights: Tensor | None) -> Tensor | None:
-        """What each lookup's row is multiplied by, or None for 1."""
+        """[lookups]: what each lookup's row is multiplied by, or None if that is always 1."""
         weights = None if weights is None else weights[: self.bounds[-1]]
         if not self.layout.has_mean:
             return weights
@@ -49,6 +59,7 @@ class _Bags:
 
 
 def _offsets_fault(batch: Lookups) -> int:
+    """The fault code of the last bad bag, or 0 if all offsets are valid."""
     starts, stops = batch.offsets[:-1], batch.offsets[1:]
     if starts[0] == 0 and stops[-1] <= len(batch.indices) and not (stops < starts).any():
         return 0
@@ -59,10 +70,10 @@ def _offsets_fault(batch: Lookups) -> int:
 
 def _find_rows(bags: _Bags, store: Store, batch: Lookups) -> tuple[Tensor, Tensor | None, int]:
     """Each lookup's row and factor, and the fault code. A bad id reads row 0 of its table, times zero."""
-    lines, sizes = store.tables[list(bags.layout.features)], bags.offsets[:: bags.samples].diff()
+    info, sizes = store.tables[list(bags.layout.features)], bags.offsets[:: bags.samples].diff()
     ids, factors, fault = batch.indices[: bags.bounds[-1]], bags.factors(batch.weights), 0
     features = torch.repeat_interleave(sizes)
-    limits, first_rows = (lines[:, column].contiguous().index_select(0, features) for column in (0, 3))
+    limits, first_rows = (info[:, column].contiguous().index_select(0, features) for column in (0, 3))
     if len(ids) and (ids.min() < 0 or (limits - ids).min() <= 0):
         bad = (ids < 0) | (ids >= limits)
         place = int(bad.nonzero()[-1])
@@ -72,6 +83,7 @@ def _find_rows(bags: _Bags, store: Store, batch: Lookups) -> tuple[Tensor, Tenso
 
 
 def _pool(store: Store, block: Block, rows: Tensor, offsets: Tensor, factors: Tensor | None) -> Tensor:
+    """[bags, dim] float32 sums. Rows that need converting or decaying are read once each, first."""
     if is_plain(store):
         matrix, rows = block.matrix(store.weight), rows - block.first_row
     else:
@@ -111,7 +123,8 @@ def _look_up(
             out[at, : block.dim] = values if factors is None else values * factors[at, None]
 
 
-def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, plan: LookupOrder | None) -> None:
+def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: LookupOrder | None) -> None:
+    """Pool the batch into `out`, and fill `order` if backward will follow."""
     fault = _offsets_fault(batch)
     if fault or not layout.pooled:
         out.zero_()
@@ -121,16 +134,16 @@ def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, plan: Loo
         for block in layout.blocks:
             for run in block.runs:
                 _look_up(bags, store, block, run, rows, factors, out)
-        if plan:
-            plan.entries[: len(rows)] = rows
+        if order:
+            order.entries[: len(rows)] = rows
     if fault:
         store.fault.clamp_(min=fault)
-    if plan:
-        plan.fault.fill_(fault)
+    if order:
+        order.fault.fill_(fault)
 
 
 def _sources(bags: _Bags, block: Block, grad: Tensor) -> tuple[Tensor | slice, Tensor, Tensor]:
-    """The block's lookups, a matrix of [dim] gradients, and the row of it that belongs to each lookup."""
+    """The places of the block's lookups, an [n, dim] matrix of gradients, and each lookup's row in it."""
     spans, device = [bags.lookups(run) for run in block.runs], grad.device
     at = (
         spans[0]
@@ -150,18 +163,21 @@ def _sources(bags: _Bags, block: Block, grad: Tensor) -> tuple[Tensor | slice, T
 
 
 def _row_sums(
-    layout: Layout, batch: Lookups, plan: LookupOrder, grad: Tensor
+    layout: Layout, batch: Lookups, order: LookupOrder, grad: Tensor
 ) -> Iterator[tuple[Block, Tensor, Tensor]]:
-    """Backward is forward over the transposed batch: each distinct row pools its bags' gradients."""
+    """Yield a block, some of its distinct rows [n], and their summed gradients [n, dim].
+
+    Backward is forward over the transposed batch: each distinct row pools the gradients of its bags.
+    """
     bags = _Bags(layout, batch)
     all_factors = bags.factors(batch.weights)
     key_type = torch.int32 if layout.rows < 2**31 else torch.int64  # halves a radix sort's passes
     for block in layout.blocks:
         at, matrix, sources = _sources(bags, block, grad)
-        rows, order = plan.entries[at].to(key_type).sort(stable=True)
+        rows, by_row = order.entries[at].to(key_type).sort(stable=True)
         rows, repeats = rows.unique_consecutive(return_counts=True)
-        rows, sources = rows.long(), sources.index_select(0, order)
-        factors = _part(_part(all_factors, at), order)
+        rows, sources = rows.long(), sources.index_select(0, by_row)
+        factors = _part(_part(all_factors, at), by_row)
         bounds = pad(repeats.cumsum(0), (1, 0))
         for piece in pieces(len(rows), block.dim):
             offsets = bounds[piece.start : piece.stop + 1]
@@ -171,33 +187,37 @@ def _row_sums(
 
 
 def backward(
-    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, rule: Rule | None
-) -> Kept | None:
-    """Step the rows by `rule`. Without one, return their summed gradients."""
-    if plan.fault:
+    layout: Layout, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor, rule: Rule | None
+) -> SummedGradients | None:
+    """Sum the output's `grad` by table row, and step those rows by `rule`.
+
+    Without a rule, no row changes and the sums are returned. A batch with a bad id or offset changes nothing.
+    """
+    if order.fault:
         return None
     if rule:
-        settings = tick(store, rule)
-        for block, rows, sums in _row_sums(layout, batch, plan, grad):
+        settings = count_step(store, rule)
+        for block, rows, sums in _row_sums(layout, batch, order, grad):
             update(store, settings, rule, block, rows, sums)
         return None
-    if not (found := list(_row_sums(layout, batch, plan, grad))):
+    if not (found := list(_row_sums(layout, batch, order, grad))):
         return None
     rows, first_rows = torch.cat([rows for _, rows, _ in found]), store.tables[:, 3].contiguous()
     tables = torch.searchsorted(first_rows, rows, right=True) - 1
     values = torch.cat([pad(sums, (0, layout.max_dim - block.dim)) for block, _, sums in found])
-    return Kept(tables << 32 | rows - first_rows[tables], values, values.square().sum(1))
+    return SummedGradients(tables << 32 | rows - first_rows[tables], values, values.square().sum(1))
 
 
 def weight_gradients(
-    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, out: Tensor
+    layout: Layout, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor, out: Tensor
 ) -> None:
-    if plan.fault:
+    """Write each per-sample weight's gradient to `out` [ids]. Call this before the rows are stepped."""
+    if order.fault:
         return
     bags = _Bags(layout, batch)
     for block in layout.blocks:
         at, matrix, sources = _sources(bags, block, grad)
-        rows, dots = plan.entries[at], out.new_empty(len(sources))
+        rows, dots = order.entries[at], out.new_empty(len(sources))
         for piece in pieces(len(rows), block.dim):
             dots[piece] = read_rows(store, block, rows[piece]).mul_(matrix[sources[piece]]).sum(1)
         out[at] = dots

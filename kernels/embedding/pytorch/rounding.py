@@ -11,18 +11,18 @@ def _mix(x: Tensor) -> Tensor:
     return (x ^ (x >> 15)) * MIX2
 
 
-def round_at_random(values: Tensor, rows: Tensor, steps: Tensor, dtype: torch.dtype) -> Tensor:
-    """[n, dim] float32 -> one of each value's two neighbours in `dtype`, with the value as the mean.
+def round_stochastically(values: Tensor, rows: Tensor, steps: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round [n, dim] float32 `values` to one of their two neighbours in `dtype`, without bias.
 
-    Noise is added to the bits that are then dropped. It is a hash of the step, the row and the column, so
-    runs repeat, replicas agree, and so do the back ends.
+    Noise is added to the bits that are then dropped. The noise is a hash of the step, the row and the column,
+    so runs repeat, replicas agree, and so do the two back ends.
     """
     dropped = 13 if dtype == torch.float16 else 16
     seed = _mix(_mix(steps.long().int()) + rows.int())[:, None]
     columns = torch.arange(values.shape[1], dtype=torch.int32, device=values.device)
     noise = (_mix(seed + columns) >> 16) & ((1 << dropped) - 1)
     lift: Tensor | float = 0.0
-    if dtype == torch.float16:  # its subnormals are spaced like its smallest normal numbers
+    if dtype == torch.float16:  # lift subnormals into the lowest normal range, which has their spacing
         lift = torch.where(values.abs() < 2.0**-14, torch.where(values < 0, -(2.0**-14), 2.0**-14), 0.0)
     bits = ((values + lift).view(torch.int32) + noise) >> dropped << dropped
     return torch.where(values.isnan(), values, bits.view(torch.float32) - lift).to(dtype)

@@ -6,26 +6,34 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ctrflow.kernels.embedding.arguments import LEAST_LEFT, LOG_DECAY, STEPS, Kept, Store, counts_steps
+from ctrflow.kernels.embedding.arguments import (
+    LOG_DECAY,
+    MIN_DECAY_FACTOR,
+    STEPS,
+    Store,
+    SummedGradients,
+    counts_steps,
+)
 from ctrflow.kernels.embedding.layout import Block, Layout
-from ctrflow.kernels.embedding.pytorch.rounding import round_at_random
+from ctrflow.kernels.embedding.pytorch.rounding import round_stochastically
 from ctrflow.kernels.optim.base import Hyperparameters, Rule
 
 PIECE = 2**20  # elements that are worked on at once, so that temporaries stay in the processor's cache
 
 
 def pieces(rows: int, dim: int, elements: int = PIECE) -> Iterator[slice]:
+    """Cut `rows` rows of `dim` values into slices of at most `elements` values, or of one row."""
     size = max(elements // dim, 1)
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 
 def is_plain(store: Store) -> bool:
-    """Whether the stored values are the true ones, in float32."""
+    """Whether the stored rows can be used as they are: they are float32, and have no lazy decay."""
     return store.weight.dtype == torch.float32 and store.stamps is None
 
 
 def read_rows(store: Store, block: Block, rows: Tensor) -> Tensor:
-    """[n] rows -> their true [n, dim] float32 values."""
+    """The [n, dim] float32 values of [n] rows, dequantised and with any pending decay applied."""
     values = block.matrix(store.weight).index_select(0, rows - block.first_row).float()
     if store.scales is not None:
         scale, lowest = store.scales[rows].split(1, dim=1)
@@ -36,7 +44,7 @@ def read_rows(store: Store, block: Block, rows: Tensor) -> Tensor:
 
 
 def every_row(layout: Layout, store: Store) -> Iterator[tuple[Block, slice, Tensor, Tensor]]:
-    """All rows in pieces: the block, the piece's place in it, its rows and their true values."""
+    """Yield all rows in pieces: the block, the piece's slice of it, its row numbers and their values."""
     for block in layout.blocks:
         for piece in pieces(block.rows, block.dim, 2**24):
             rows = block.first_row + torch.arange(piece.start, piece.stop, device=store.weight.device)
@@ -44,11 +52,11 @@ def every_row(layout: Layout, store: Store) -> Iterator[tuple[Block, slice, Tens
 
 
 def flush_decay(layout: Layout, store: Store) -> None:
-    """Give every row the decay that it is owed."""
+    """Apply the pending weight decay to every row, so that the stored values are the true ones."""
     if store.stamps is None or store.settings[LOG_DECAY] == 0:
         return
     for block, piece, rows, values in every_row(layout, store):
-        # The step's own noise went into the rows that it wrote, so this takes other noise.
+        # The last step rounded with the noise of STEPS, so a negative count gives independent noise.
         block.matrix(store.weight)[piece] = _stored(store, values, rows, -store.settings[STEPS])
     store.stamps.zero_()
     store.settings[LOG_DECAY] = 0
@@ -56,48 +64,51 @@ def flush_decay(layout: Layout, store: Store) -> None:
 
 def _stored(store: Store, values: Tensor, rows: Tensor, steps: Tensor) -> Tensor:
     dtype = store.weight.dtype
-    return values if dtype == torch.float32 else round_at_random(values, rows, steps, dtype)
+    return values if dtype == torch.float32 else round_stochastically(values, rows, steps, dtype)
 
 
-def tick(store: Store, rule: Rule) -> Hyperparameters:
-    """Count a step, and add its decay to what every row owes."""
+def count_step(store: Store, rule: Rule) -> Hyperparameters:
+    """Advance the step count and the total decay, if anything needs them. Returns the new settings."""
     if counts_steps(store, rule):
         before = Hyperparameters(*store.settings.tolist())
         store.settings[STEPS] += 1
-        store.settings[LOG_DECAY] += math.log(max(1 - before.lr * before.weight_decay, LEAST_LEFT))
+        store.settings[LOG_DECAY] += math.log(max(1 - before.lr * before.weight_decay, MIN_DECAY_FACTOR))
     return Hyperparameters(*store.settings.tolist())
 
 
 def update(
     store: Store, settings: Hyperparameters, rule: Rule, block: Block, rows: Tensor, grad: Tensor
 ) -> None:
-    """Step [n] distinct rows by their [n, dim] gradients, which this overwrites."""
+    """Step [n] distinct rows of a block by their [n, dim] gradients. This may overwrite `grad`."""
     local = rows - block.first_row
-    homes = [] if store.moments is None else [block.matrix(store.moments)]
+    buffers = [] if store.moments is None else [block.matrix(store.moments)]
     if store.squares is not None:
         by_row = rule.squares == "row"
-        homes.append(store.squares[block.first_row :] if by_row else block.matrix(store.squares))
-    state = [home.index_select(0, local) for home in homes]
+        buffers.append(store.squares[block.first_row :] if by_row else block.matrix(store.squares))
+    state = [buffer.index_select(0, local) for buffer in buffers]
     change, matrix = rule.in_torch(settings, grad, *state), block.matrix(store.weight)
     if is_plain(store):
         matrix.index_add_(0, local, change)
     else:
         values = read_rows(store, block, rows).add_(change)
         matrix.index_copy_(0, local, _stored(store, values, rows, store.settings[STEPS]))
-    for home, new in zip(homes, state, strict=True):
-        home.index_copy_(0, local, new)
+    for buffer, new in zip(buffers, state, strict=True):
+        buffer.index_copy_(0, local, new)
     if store.stamps is not None:
         store.stamps[rows] = settings.log_decay
 
 
-def apply(layout: Layout, store: Store, rule: Rule, kept: Kept, scale: Tensor, skip: Tensor) -> None:
+def apply_gradients(
+    layout: Layout, store: Store, rule: Rule, summed: SummedGradients, scale: Tensor, skip: Tensor
+) -> None:
+    """Step the rows by their `summed` gradients times `scale`, unless `skip` is true. Both are scalars."""
     if skip:
         return
-    settings = tick(store, rule)
-    slots = (kept.keys >= 0).nonzero()[:, 0]
-    rows = store.tables[kept.keys[slots] >> 32, 3] + (kept.keys[slots] & 0xFFFFFFFF)
+    settings = count_step(store, rule)
+    slots = (summed.keys >= 0).nonzero()[:, 0]
+    rows = store.tables[summed.keys[slots] >> 32, 3] + (summed.keys[slots] & 0xFFFFFFFF)
     for block in layout.blocks:
         inside = ((rows >= block.first_row) & (rows < block.first_row + block.rows)).nonzero()[:, 0]
         for piece in pieces(len(inside), block.dim):
-            grad = kept.sums[slots[inside[piece]], : block.dim].mul_(scale)
+            grad = summed.sums[slots[inside[piece]], : block.dim].mul_(scale)
             update(store, settings, rule, block, rows[inside[piece]], grad)

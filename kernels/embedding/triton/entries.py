@@ -1,4 +1,4 @@
-"""How the backward kernels read a plan's sorted entries."""
+"""How the backward kernels read the sorted entries of a `LookupOrder`."""
 
 import triton
 import triton.language as tl
@@ -11,34 +11,35 @@ NO_ROW = tl.constexpr(MAX_ROWS)  # the id of padding, which sorts last
 
 
 @triton.jit
-def row_at(plan: LookupOrder, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """The row of a sorted lookup: the upper half of its entry."""
-    return tl.load(plan.entries.to(tl.pointer_type(tl.int32)) + 2 * at + 1, exists, other=NO_ROW)
+def row_at(order: LookupOrder, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """The table row of the sorted lookup `at`: the upper half of its entry. NO_ROW unless it `exists`."""
+    return tl.load(order.entries.to(tl.pointer_type(tl.int32)) + 2 * at + 1, exists, other=NO_ROW)
 
 
 @triton.jit
-def open_chunk(plan: LookupOrder, start: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The table of the lookups from `start`, its row just before them, and where its lookups stop.
+def open_chunk(order: LookupOrder, start: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the table of the lookups from `start`, the row of the lookup before, and the table's end.
 
-    The table is -1 if there is nothing to do.
+    The table is -1 if there is nothing to do: the batch had a fault, or only padding is left. The row is
+    NO_ROW at the start of a table. The end is a position in `order.entries`.
     """
-    table, fault = tl.load(plan.tile_table + start // TILE), tl.load(plan.fault)
-    row, before = row_at(plan, start, True), row_at(plan, start - 1, start > 0)
+    table, fault = tl.load(order.tile_table + start // TILE), tl.load(order.fault)
+    row, before = row_at(order, start, True), row_at(order, start - 1, start > 0)
     table = tl.where((fault == 0) & (row != NO_ROW), table, -1)
-    first = tl.load(plan.spans + 2 * table, table >= 0, other=0) * TILE
-    stop = tl.load(plan.spans + 2 * table + 1, table >= 0, other=0) * TILE
+    first = tl.load(order.spans + 2 * table, table >= 0, other=0) * TILE
+    stop = tl.load(order.spans + 2 * table + 1, table >= 0, other=0) * TILE
     return table, tl.where(start > first, before, NO_ROW), stop
 
 
 @triton.jit
 def read_gradients(
-    plan: LookupOrder, grad: tl.tensor, weights: tl.tensor, entry: tl.tensor, dim: tl.tensor,
+    order: LookupOrder, grad: tl.tensor, weights: tl.tensor, entry: tl.tensor, dim: tl.tensor,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[n, 1] entries -> [n, WIDTH] float32 gradients of the rows that they read."""
+    """The [n, WIDTH] float32 gradients of [n, 1] entries, times their weights and their means' factors."""
     live, source, column = (entry >> 32) != NO_ROW, entry.to(tl.int32), tl.arange(0, WIDTH)[None, :]
-    if plan.details is not None:
-        detail = tl.load(plan.details + source, live, other=0)
+    if order.details is not None:
+        detail = tl.load(order.details + source, live, other=0)
         factor = detail.to(tl.int32).to(tl.float32, bitcast=True)
         if weights is not None:
             factor *= tl.load(weights + source, live, other=0.0)
@@ -46,10 +47,11 @@ def read_gradients(
     start = source.to(tl.int64) * UNIT
     if UNIT % ALIGN:
         start = aligned(start, ALIGN)
-    # A thread takes as many columns as it does of a row. With 8 of 16 bits, sums would go through shuffles.
+    # Give a thread as many columns of a gradient as it has of a table row. Otherwise it would load eight
+    # 16-bit values at once, and the sums would have to be shuffled between threads.
     values = tl.load(
         grad + tl.max_contiguous(start + column, [1, ALIGN]), live & (column < dim), other=0.0
     ).to(tl.float32)
-    if plan.details is not None:
+    if order.details is not None:
         values *= factor
     return values

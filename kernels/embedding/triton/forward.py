@@ -10,15 +10,21 @@ from ctrflow.kernels.embedding import id_errors
 from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.triton import tiles
-from ctrflow.kernels.embedding.triton.rows import TableLine, aligned, feature_line, read_rows, table_line
+from ctrflow.kernels.embedding.triton.rows import (
+    TableInfo,
+    aligned,
+    load_feature_info,
+    load_table_info,
+    read_rows,
+)
 
 BAD_OFFSETS = tl.constexpr(id_errors.BAD_OFFSETS)
-_FROM_THE_CALLER = ["indices", "offsets", "weights"]  # which may be slices, of any alignment
+_CALLERS_TENSORS = ["indices", "offsets", "weights"]  # these may be slices, of any alignment
 
 
 @triton.jit
-def _report(store: Store, batch_fault: tl.tensor, kind: tl.tensor, place: tl.tensor) -> None:
-    """A place of -1 is no fault."""
+def _report_fault(store: Store, batch_fault: tl.tensor, kind: tl.tensor, place: tl.tensor) -> None:
+    """Record a fault for the module and for this batch. A `place` of -1 means no fault."""
     if place >= 0:
         code = (tl.cast(kind, tl.int64) << 32) + place
         tl.atomic_max(store.fault, code)
@@ -27,8 +33,8 @@ def _report(store: Store, batch_fault: tl.tensor, kind: tl.tensor, place: tl.ten
 
 
 @triton.jit
-def _bags(offsets: tl.tensor, bag: tl.tensor, wanted: tl.tensor, count: int) -> tuple[tl.tensor, ...]:
-    """Each bag's start and length, and its number if it is broken. A broken bag counts as empty."""
+def _load_bags(offsets: tl.tensor, bag: tl.tensor, wanted: tl.tensor, count: int) -> tuple[tl.tensor, ...]:
+    """Each bag's start and length, and its number if its offsets are bad, else -1. A bad bag is empty."""
     start, stop = tl.load(offsets + bag, wanted, other=0), tl.load(offsets + bag + 1, wanted, other=0)
     broken = (start < 0) | (stop < start) | (stop > count) | ((bag == 0) & (start != 0))
     return start.to(tl.int32), tl.where(broken, 0, stop - start).to(tl.int32), tl.where(broken, bag, -1)
@@ -36,16 +42,15 @@ def _bags(offsets: tl.tensor, bag: tl.tensor, wanted: tl.tensor, count: int) -> 
 
 @triton.jit
 def _look_up(
-    store: Store, table: TableLine, index: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor,
+    store: Store, table: TableInfo, index: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The weighted rows of the ids found `at` [n, 1] places, and the last place of a bad id.
+    """The weighted [n, WIDTH] rows of the ids `index` [n, 1], and the last place of a bad id, or -1.
 
-    A bad id reads zeros. `index` must be 0 where it is not live.
+    `at` gives the ids' places in the batch. A bad id reads zeros. `index` must be 0 where it is not live.
     """
-    valid = (
-        index.to(tl.uint32 if index.dtype == tl.int32 else tl.uint64) < table.rows
-    )  # negative ids are huge
+    # As unsigned numbers, negative ids are too large, so one comparison checks both ends.
+    valid = index.to(tl.uint32 if index.dtype == tl.int32 else tl.uint64) < table.rows
     rows = read_rows(store, table, index.to(tl.int32), live & valid, WIDTH)
     if weights is not None:
         rows *= tl.load(weights + at, live, other=0.0)
@@ -53,42 +58,45 @@ def _look_up(
 
 
 @triton.jit(
-    do_not_specialize=["samples", "count", "span", "first"], do_not_specialize_on_alignment=_FROM_THE_CALLER
+    do_not_specialize=["samples", "count", "span", "first"], do_not_specialize_on_alignment=_CALLERS_TENSORS
 )
 def pool_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
     batch_fault: tl.tensor, samples: int, count: int, width: int, span: int, first: int,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program, a single warp, pools `span` neighbouring bags of one feature into `out` [samples, width].
+    """One program, usually a single warp, pools `span` neighbouring bags of one feature.
 
-    Speed comes from keeping ROWS row loads in flight whatever the bags' lengths. The tile takes one id
-    from each bag, or ROWS ids from one bag, whichever needs fewer turns. The next turn's ids are loaded
-    while this turn's rows arrive.
+    The grid is [samples / span, features from `first`]. Each bag's sum goes to its sample's row and its
+    feature's columns of `out` [samples, width].
+
+    Speed comes from keeping ROWS row loads in flight whatever the bags' lengths. The tile takes one id from
+    each bag, or ROWS ids from one bag, whichever needs fewer iterations. The next iteration's ids are loaded
+    while this iteration's rows arrive.
     """
-    feature, table_number, first_column, is_mean = feature_line(store, first + tl.program_id(1))
-    table = table_line(store, table_number, ALIGN, DIM)
+    feature, table_number, first_column, is_mean = load_feature_info(store, first + tl.program_id(1))
+    table = load_table_info(store, table_number, ALIGN, DIM)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     first_sample, stride = tl.program_id(0) * span, aligned(width, ALIGN).to(tl.int64)
     bags, first_bag = tl.minimum(span, samples - first_sample), feature * samples + first_sample
     target = out + first_sample * stride + aligned(first_column, ALIGN) + column
 
-    starts, lengths, broken = _bags(offsets, first_bag + lane, lane < bags, count)
-    _report(store, batch_fault, BAD_OFFSETS, tl.max(broken))
+    starts, lengths, broken = _load_bags(offsets, first_bag + lane, lane < bags, count)
+    _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
     longest, bad = tl.max(lengths), -1
     if longest <= tl.sum(tl.cdiv(lengths, ROWS)):
         totals = tl.zeros([ROWS, WIDTH], tl.float32)
         index = tl.load(indices + starts, lengths > 0, other=0)
-        for turn in range(longest):
-            following = tl.load(indices + starts + turn + 1, turn + 1 < lengths, other=0)
-            rows, place = _look_up(store, table, index, weights, starts + turn, turn < lengths, WIDTH)
+        for nth in range(longest):
+            following = tl.load(indices + starts + nth + 1, nth + 1 < lengths, other=0)
+            rows, place = _look_up(store, table, index, weights, starts + nth, nth < lengths, WIDTH)
             totals, bad, index = totals + rows, tl.maximum(bad, place), following
         if is_mean:
             totals *= 1.0 / tl.maximum(lengths, 1)
         tl.store(target + lane * stride, totals, (lane < bags) & (column < table.dim))
     else:
         for bag in range(bags):
-            start, length, _ = _bags(offsets, first_bag + bag, True, count)
+            start, length, _ = _load_bags(offsets, first_bag + bag, True, count)
             total = tl.zeros([1, WIDTH], tl.float32)
             index = tl.load(indices + start + lane, lane < length, other=0)
             for at in range(start, start + length, ROWS):
@@ -99,26 +107,27 @@ def pool_kernel(
             if is_mean:
                 total *= 1.0 / tl.maximum(length, 1)
             tl.store(target + bag * stride, total, column < table.dim)
-    _report(store, batch_fault, feature + 1, bad)
+    _report_fault(store, batch_fault, feature + 1, bad)
 
 
-@triton.jit(do_not_specialize=["samples", "count"], do_not_specialize_on_alignment=_FROM_THE_CALLER)
+@triton.jit(do_not_specialize=["samples", "count"], do_not_specialize_on_alignment=_CALLERS_TENSORS)
 def gather_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
     batch_fault: tl.tensor, samples: int, count: int, width: int,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The programs of one feature take turns at copying ROWS of its rows to `out` [count, width].
+    """For unpooled tables: one program owns every n-th block of ROWS ids of one feature.
 
-    Bags play no part, so their lengths cannot unbalance the work. Their offsets are still checked.
+    The grid is [n, features]. Each id's row is copied to its own row of `out` [count, width]. Bags play no
+    part, so their lengths cannot unbalance the work. Their offsets are still checked.
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
-    feature, table_number, _, _ = feature_line(store, tl.program_id(1))
-    table = table_line(store, table_number, ALIGN, DIM)
+    feature, table_number, _, _ = load_feature_info(store, tl.program_id(1))
+    table = load_table_info(store, table_number, ALIGN, DIM)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     for sample in range(program * ROWS, samples, programs * ROWS):
-        broken = _bags(offsets, feature * samples + sample + lane, sample + lane < samples, count)[2]
-        _report(store, batch_fault, BAD_OFFSETS, tl.max(broken))
+        broken = _load_bags(offsets, feature * samples + sample + lane, sample + lane < samples, count)[2]
+        _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
 
     start = tl.minimum(tl.maximum(tl.load(offsets + feature * samples), 0), count).to(tl.int32)
     stop = tl.minimum(tl.maximum(tl.load(offsets + (feature + 1) * samples), 0), count).to(tl.int32)
@@ -129,14 +138,15 @@ def gather_kernel(
         index = tl.load(indices + at, at < stop, other=0)
         rows, place = _look_up(store, table, index, weights, at, at < stop, WIDTH)
         tl.store(out + at * stride + column, rows, (at < end) & (column < stride))
-        _report(store, batch_fault, feature + 1, place)
+        _report_fault(store, batch_fault, feature + 1, place)
 
 
 def look_up(layout: Layout, store: Store, batch: Lookups, out: Tensor, batch_fault: Tensor | None) -> None:
+    """Launch the kernels that fill `out`. A fault is recorded in the store, and in any `batch_fault`."""
     features, bags, count = len(layout.features), len(batch.offsets) - 1, len(batch.indices)
     shared = (store, *batch, out, batch_fault, bags // features, count, layout.width)
     if not layout.pooled:
-        tile = tiles.whole(layout).tile(tiles.ELEMENTS)
+        tile = tiles.all_features(layout).tile(tiles.ELEMENTS)
         programs = min(count // tile.rows + 1, max(4 * tiles.PROGRAMS // features, 128))
         gather_kernel[programs, features](*shared, **tile.arguments())
         return

@@ -1,8 +1,8 @@
 """Sorts a batch's lookups by table and row, so that each row's gradients can be summed in one place.
 
 This is a stable radix sort, least significant digit first. It beats a general sort because lookups already
-arrive by feature: each table is sorted apart, on only as many digits as its ids have. A pass has three
-steps, and no atomics: order each tile by the digit, total the tiles' counts, and move every entry.
+arrive by feature: each table is sorted apart, on only as many digits as its ids have. A pass has three steps,
+and no atomics: sort each tile by the digit, total the tiles' counts, and move every entry.
 
 An entry is one int64, `id << 32 | payload`. Each feature's entries are padded to whole tiles with the id
 NO_ROW, which sorts last, so a tile belongs to one table and the sort needs no masks.
@@ -22,44 +22,46 @@ from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.bitonic_sort import sort_keys
 from ctrflow.kernels.embedding.triton.entries import NO_ROW
-from ctrflow.kernels.embedding.triton.rows import feature_line, table_line
+from ctrflow.kernels.embedding.triton.rows import load_feature_info, load_table_info
 
 
 class Scratch(NamedTuple):
-    spare: Tensor  # like Plan.entries
-    counts: Tensor  # [tiles, bins] int32
+    """The sort's temporary buffers."""
+
+    spare: Tensor  # the other buffer of entries, like `LookupOrder.entries`
+    counts: Tensor  # [tiles, bins] int32, with a bin for each value of a digit
 
 
 @triton.jit
 def _passes(store: Store, table: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """The digits needed to tell all of a table's ids, and NO_ROW, apart. A spare tile's table needs none."""
-    rows, passes = table_line(store, tl.maximum(table, 0), 1, 0).rows, 1
+    """The number of digits that tell a table's ids and NO_ROW apart. A spare tile, of table -1, needs 0."""
+    rows, passes = load_table_info(store, tl.maximum(table, 0), 1, 0).rows, 1
     for shift in tl.static_range(BITS, 31, BITS):
         passes += (rows >> shift > 0).to(tl.int32)
     return tl.where(table >= 0, passes, 0)
 
 
 @triton.jit
-def _buffer(plan: LookupOrder, scratch: Scratch, passes_left: tl.tensor) -> tl.tensor:
-    """Entries go back and forth between two buffers, and must end in the plan."""
-    return plan.entries if passes_left % 2 == 0 else scratch.spare
+def _buffer(order: LookupOrder, scratch: Scratch, passes_left: tl.tensor) -> tl.tensor:
+    """The buffer that holds the entries now. They alternate between two, and must end in `order.entries`."""
+    return order.entries if passes_left % 2 == 0 else scratch.spare
 
 
 @triton.jit
-def _order(
+def _sort_tile(
     entries: tl.tensor,
     bins: tl.tensor,
-    turn: int,
+    nth_pass: int,
     TILE: tl.constexpr,
     BITS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """Order a tile by one digit, in place. A digit's bin gets where it starts and stops, as two int16."""
+    """Sort a tile by one digit, in place. Each digit's bin gets its start and stop, as two int16."""
     nth = tl.arange(0, TILE)
-    tl.store(bins + tl.arange(0, 1 << BITS)[None, :], 0)  # in the shape of `nth`, it would change its layout
+    tl.store(bins + tl.arange(0, 1 << BITS)[None, :], 0)  # 2-D, or it would change the layout of `nth`
     rows = tl.load(entries.to(tl.pointer_type(tl.int32)) + 2 * nth + 1)
     keys, next_keys = sort_keys(
-        ((rows >> (turn * BITS)) & ((1 << BITS) - 1)).to(tl.uint32) * TILE + nth, WARPS
+        ((rows >> (nth_pass * BITS)) & ((1 << BITS) - 1)).to(tl.uint32) * TILE + nth, WARPS
     )
     ordered, digit, following = tl.load(entries + keys % TILE), keys // TILE, next_keys // TILE
     tl.debug_barrier()  # every entry is read, and every bin is zero
@@ -73,7 +75,11 @@ def _order(
 def _find_bags(
     offsets: tl.tensor, samples: int, at: tl.tensor, share: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """The sample of each lookup. Where a feature's bags are of one length, its `share` of the way tells."""
+    """The sample that each lookup belongs to.
+
+    `share` is how far the lookup is through its feature's ids, from 0 to 1. That gives the answer if all bags
+    have one length. Otherwise the offsets are searched by bisection.
+    """
     sample = tl.where(live, tl.minimum((share * samples).to(tl.int32), samples - 1), 0)
     start, stop = tl.load(offsets + sample, live, other=0), tl.load(offsets + sample + 1, live, other=0)
     if tl.max((live & ((at < start) | (at >= stop))).to(tl.int32)) > 0:
@@ -90,16 +96,17 @@ def _find_bags(
     do_not_specialize_on_alignment=["indices", "offsets"],
 )
 def expand_kernel(
-    store: Store, plan: LookupOrder, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
+    store: Store, order: LookupOrder, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
     samples: int, count: int, features: int, unit: int, width: int,
     POOLED: tl.constexpr, FEATURES: tl.constexpr, WARPS: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program makes one tile of entries from the batch, and orders it by the first digit.
+    """One program owns one tile of the order: it makes the entries, and sorts them by the first digit.
 
-    How many lookups a feature has is known on the device alone, so each program works out whose tile it is.
+    It also fills the tile's `tile_table` and its table's `spans`. Only the device knows how many lookups a
+    feature has, so each program works out whose tile it is, and the host never waits.
     """
     tile, places = tl.program_id(0), tl.arange(0, FEATURES)
-    numbers, owners, _, _ = feature_line(store, tl.minimum(places, features - 1))
+    numbers, owners, _, _ = load_feature_info(store, tl.minimum(places, features - 1))
     starts, stops = tl.load(offsets + numbers * samples), tl.load(offsets + (numbers + 1) * samples)
     broken = tl.max(((starts < 0) | (stops < starts) | (stops > count)).to(tl.int32))
     sizes = tl.where(broken > 0, 0, stops - starts).to(tl.int32)
@@ -107,75 +114,81 @@ def expand_kernel(
     ends = tl.cumsum(needs, 0)
     place = tl.sum((ends <= tile).to(tl.int32))
     if place >= features:
-        tl.store(plan.tile_table + tile, -1)
+        tl.store(order.tile_table + tile, -1)
         return
-    feature, table, first_column, is_mean = feature_line(store, place)
-    tl.store(plan.tile_table + tile, table)
-    tl.store(plan.spans + 2 * table, tl.min(tl.where(owners == table, ends - needs, tile)))
-    tl.store(plan.spans + 2 * table + 1, tl.max(tl.where(owners == table, ends, 0)))
+    feature, table, first_column, is_mean = load_feature_info(store, place)
+    tl.store(order.tile_table + tile, table)
+    tl.store(order.spans + 2 * table, tl.min(tl.where(owners == table, ends - needs, tile)))
+    tl.store(order.spans + 2 * table + 1, tl.max(tl.where(owners == table, ends, 0)))
 
     size = tl.sum(tl.where(places == place, sizes, 0))
     nth = (tile - tl.sum(tl.where(places < place, needs, 0))) * TILE + tl.arange(0, TILE)
     live, bounds = nth < size, offsets + feature * samples
     at = tl.load(bounds).to(tl.int32) + nth
     index = tl.load(indices + at, live, other=-1)
-    row = tl.where((index >= 0) & (index < table_line(store, table, 1, 0).rows), index, NO_ROW)
+    row = tl.where((index >= 0) & (index < load_table_info(store, table, 1, 0).rows), index, NO_ROW)
     factor = tl.full([TILE], 1.0, tl.float32)
     if POOLED:
         sample = _find_bags(bounds, samples, at, (nth + 0.5) / tl.maximum(size, 1), live)
         payload = sample * (width // unit) + first_column.to(tl.int32) // unit
-        if plan.details is not None and is_mean:
+        if order.details is not None and is_mean:
             length = tl.load(bounds + sample + 1, live, other=1) - tl.load(bounds + sample, live, other=0)
             factor /= tl.maximum(length, 1).to(tl.float32)
     else:
         payload = at * (width // unit)
-    if plan.details is not None:
-        tl.store(plan.details + at, payload.to(tl.int64) << 32 | factor.to(tl.int32, bitcast=True), live)
+    if order.details is not None:
+        tl.store(order.details + at, payload.to(tl.int64) << 32 | factor.to(tl.int32, bitcast=True), live)
         payload = at
-    entries = _buffer(plan, scratch, _passes(store, table, BITS)) + tile.to(tl.int64) * TILE
+    entries = _buffer(order, scratch, _passes(store, table, BITS)) + tile.to(tl.int64) * TILE
     tl.store(entries + tl.arange(0, TILE), row.to(tl.int64) << 32 | tl.where(live, payload, 0))
     tl.debug_barrier()
-    _order(entries, scratch.counts + (tile.to(tl.int64) << BITS), 0, TILE, BITS, WARPS)
+    _sort_tile(entries, scratch.counts + (tile.to(tl.int64) << BITS), 0, TILE, BITS, WARPS)
 
 
-@triton.jit(do_not_specialize=["turn"])
-def order_kernel(
+@triton.jit(do_not_specialize=["nth_pass"])
+def sort_tile_kernel(
     store: Store,
-    plan: LookupOrder,
+    order: LookupOrder,
     scratch: Scratch,
-    turn: int,
+    nth_pass: int,
     TILE: tl.constexpr,
     BITS: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> None:
-    """One program orders one tile by a later digit, in registers, if its table's ids have that digit."""
+    """One program owns one tile, and sorts it in registers by a later digit, if its table's ids have one.
+
+    The tile's row of `scratch.counts` gets each digit's start and stop.
+    """
     tile = tl.program_id(0).to(tl.int64)
-    left = _passes(store, tl.load(plan.tile_table + tile), BITS) - turn
+    left = _passes(store, tl.load(order.tile_table + tile), BITS) - nth_pass
     if left > 0:
-        _order(
-            _buffer(plan, scratch, left) + tile * TILE,
+        _sort_tile(
+            _buffer(order, scratch, left) + tile * TILE,
             scratch.counts + (tile << BITS),
-            turn,
+            nth_pass,
             TILE,
             BITS,
             WARPS,
         )
 
 
-@triton.jit(do_not_specialize=["turn"])
+@triton.jit(do_not_specialize=["nth_pass"])
 def total_kernel(
     store: Store,
-    plan: LookupOrder,
+    order: LookupOrder,
     scratch: Scratch,
-    turn: int,
+    nth_pass: int,
     BITS: tl.constexpr,
     TILES: tl.constexpr,
     BINS: tl.constexpr,
 ) -> None:
-    """One program turns BINS columns of one table's `counts` [tiles, bins] into running totals over tiles."""
+    """One program owns BINS columns of one table's rows in `scratch.counts` [tiles, bins].
+
+    It turns each tile's start and stop of a digit into a running count over the tiles, TILES tiles at a time.
+    """
     table = tl.program_id(1)
-    first, stop = tl.load(plan.spans + 2 * table), tl.load(plan.spans + 2 * table + 1)
-    if turn < _passes(store, table, BITS):
+    first, stop = tl.load(order.spans + 2 * table), tl.load(order.spans + 2 * table + 1)
+    if nth_pass < _passes(store, table, BITS):
         columns = scratch.counts + tl.program_id(0) * BINS + tl.arange(0, BINS)[None, :]
         before = tl.zeros([1, BINS], tl.int32)
         for start in range(first, stop, TILES):
@@ -186,51 +199,55 @@ def total_kernel(
             before += tl.sum(found, 0, keep_dims=True)
 
 
-@triton.jit(do_not_specialize=["turn"])
+@triton.jit(do_not_specialize=["nth_pass"])
 def move_kernel(
-    store: Store, plan: LookupOrder, scratch: Scratch, turn: int, TILE: tl.constexpr, BITS: tl.constexpr
+    store: Store, order: LookupOrder, scratch: Scratch, nth_pass: int, TILE: tl.constexpr, BITS: tl.constexpr
 ) -> None:
-    """One program moves an ordered tile's entries to their places. Those of one digit stay side by side.
+    """One program owns a sorted tile, and moves its entries to their places in the other buffer.
 
     An entry moves past those of other tiles that have a lower digit, or the same digit and an earlier tile.
+    Entries of one digit stay side by side, so their writes coalesce.
     """
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # the last tiles are still in the cache
-    table = tl.load(plan.tile_table + tile)
-    left = _passes(store, table, BITS) - turn
+    table = tl.load(order.tile_table + tile)
+    left = _passes(store, table, BITS) - nth_pass
     if left > 0:
-        first, stop = tl.load(plan.spans + 2 * table), tl.load(plan.spans + 2 * table + 1)
+        first, stop = tl.load(order.spans + 2 * table), tl.load(order.spans + 2 * table + 1)
         nth, bins = tl.arange(0, TILE), scratch.counts + tl.arange(0, 1 << BITS)
-        entry = tl.load(_buffer(plan, scratch, left) + tile * TILE + nth)
+        entry = tl.load(_buffer(order, scratch, left) + tile * TILE + nth)
         earlier = tl.load(bins + (tile - 1) * (1 << BITS), tile > first, other=0)
         elsewhere = tl.load(bins + (stop - 1) * (1 << BITS)) - tl.load(bins + tile * (1 << BITS)) + earlier
-        digit = ((entry >> 32).to(tl.int32) >> (turn * BITS)) & ((1 << BITS) - 1)
+        digit = ((entry >> 32).to(tl.int32) >> (nth_pass * BITS)) & ((1 << BITS) - 1)
         passed = tl.gather(tl.cumsum(elsewhere, 0) - elsewhere + earlier, digit, 0)
-        tl.store(_buffer(plan, scratch, left - 1) + first * TILE + (nth + passed), entry)
+        tl.store(_buffer(order, scratch, left - 1) + first * TILE + (nth + passed), entry)
 
 
 @lru_cache
-def _digits(layout: Layout) -> tuple[int, int]:
-    """The passes that the largest table needs, and the fewest bits for a digit that still allow it."""
+def _radix(layout: Layout) -> tuple[int, int]:
+    """The passes that the largest table needs, and the fewest bits for a digit that allow so few passes."""
     id_bits = max(table.rows for table in layout.tables).bit_length()
     passes = triton.cdiv(id_bits, tiles.MAX_DIGIT_BITS)
     return passes, max(triton.cdiv(id_bits, passes), 5)
 
 
-def new_scratch(layout: Layout, plan: LookupOrder) -> Scratch:
-    counts = plan.entries.new_empty(len(plan.tile_table), 1 << _digits(layout)[1], dtype=torch.int32)
-    return Scratch(torch.empty_like(plan.entries), counts)
+def _new_scratch(layout: Layout, order: LookupOrder) -> Scratch:
+    counts = order.entries.new_empty(len(order.tile_table), 1 << _radix(layout)[1], dtype=torch.int32)
+    return Scratch(torch.empty_like(order.entries), counts)
 
 
-def sort(layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, scratch: Scratch) -> None:
-    (passes, bits), features, warps = _digits(layout), len(layout.features), tiles.SORT_WARPS
-    buffers, grid = (store, plan, scratch), (len(plan.tile_table),)
-    shape = {"TILE": tile_size(plan), "BITS": bits, "num_warps": warps}
+def sort_lookups(layout: Layout, store: Store, batch: Lookups, order: LookupOrder) -> None:
+    """Launch the sort, which fills all of `order` but its `fault`."""
+    (passes, bits), features, warps = _radix(layout), len(layout.features), tiles.SORT_WARPS
+    buffers, grid = (store, order, _new_scratch(layout, order)), (len(order.tile_table),)
+    shape = {"TILE": tile_size(order), "BITS": bits, "num_warps": warps}
     sizes = ((len(batch.offsets) - 1) // features, len(batch.indices), features, layout.unit, layout.width)
-    room = max(triton.next_power_of_2(features), 32)
-    expand_kernel[grid](*buffers, batch.indices, batch.offsets, *sizes, layout.pooled, room, warps, **shape)
-    for turn in range(passes):
-        if turn:
-            order_kernel[grid](*buffers, turn, WARPS=warps, **shape)
+    feature_block = max(triton.next_power_of_2(features), 32)
+    expand_kernel[grid](
+        *buffers, batch.indices, batch.offsets, *sizes, layout.pooled, feature_block, warps, **shape
+    )
+    for nth_pass in range(passes):
+        if nth_pass:
+            sort_tile_kernel[grid](*buffers, nth_pass, WARPS=warps, **shape)
         columns = ((1 << bits) // tiles.TOTAL_BINS, len(layout.tables))
-        total_kernel[columns](*buffers, turn, bits, tiles.TOTAL_TILES, tiles.TOTAL_BINS, num_warps=1)
-        move_kernel[grid](*buffers, turn, **shape)
+        total_kernel[columns](*buffers, nth_pass, bits, tiles.TOTAL_TILES, tiles.TOTAL_BINS, num_warps=1)
+        move_kernel[grid](*buffers, nth_pass, **shape)

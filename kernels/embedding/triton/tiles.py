@@ -9,64 +9,72 @@ from triton import next_power_of_2
 from ctrflow.kernels.embedding.layout import Layout
 
 PROGRAMS = 8192  # enough to fill a large GPU twice over; small batches are cut finely to come near it
-ELEMENTS = 512  # of rows, in flight in one warp. More take registers, and so warps, and gain nothing
-EDGE_ELEMENTS = 1024  # for the kernels that hold little else
+ELEMENTS = 512  # row values in flight in one warp. More would take registers, and gain nothing
+EDGE_ELEMENTS = 1024  # the same, for the kernels that hold little else in registers
 MAX_TILE_ROWS = 32
 GROUP_RATIO = 8  # a tile that is too wide costs less than a further launch and compilation, up to this
-SPAN_LOOKUPS = 64  # that one program pools, on average
+SPAN_LOOKUPS = 64  # lookups that one program pools, on average
 MAX_CHUNK = 128  # sorted lookups that one program sums
-FOLD = 32  # chunks
+FOLD = 32  # chunks that one program of `fold_kernel` sums
 SUM_REGISTERS = 96  # for each thread; a few more would cost a fifth of the warps
-MAX_DIGIT_BITS = 11
+MAX_DIGIT_BITS = 11  # of an id, that one pass of the radix sort orders by
 SORT_WARPS = 8
-TOTAL_TILES, TOTAL_BINS = 64, 16
+TOTAL_TILES, TOTAL_BINS = 64, 16  # the tile of `total_kernel`
 
 
 class Tile(NamedTuple):
-    """[rows, width] values in a program's registers."""
+    """The shape of the [rows, width] values that a program holds in its registers."""
 
     rows: int
     width: int
     align: int  # each row starts on a multiple of this many elements
-    dim: int  # of every table, which makes addresses cheaper, or 0 if they differ
+    dim: int  # the dim that all tables share, which makes addresses cheaper, or 0 if dims differ
     warps: int
 
     def arguments(self) -> dict[str, int]:
+        """The tile as keyword arguments of a kernel's launch."""
         return dict(zip(("ROWS", "WIDTH", "ALIGN", "DIM", "num_warps"), self, strict=True))
 
 
-class Group(NamedTuple):
-    """Features of similar dim, which share a launch. They are `Layout.order[first : first + size]`."""
+class FeatureGroup(NamedTuple):
+    """Features of similar dim, which share a launch: `Layout.feature_order[first : first + size]`."""
 
     first: int
     size: int
-    narrowest: int
+    narrowest: int  # the least and the greatest dim
     widest: int
     align: int
 
     def tile(self, elements: int) -> Tile:
-        """One warp, so that nothing waits at a barrier, unless a row is too wide for one."""
+        """A tile of about `elements` values for these features.
+
+        It has one warp, so that nothing waits at a barrier, unless a row is too wide for one.
+        """
         width = next_power_of_2(self.widest)
         rows = min(max(elements // width, 2), MAX_TILE_ROWS)
         dim = self.widest if self.narrowest == self.widest else 0
         return Tile(rows, width, self.align, dim, max(width // 512, 1))
 
 
-def _group(layout: Layout, first: int, size: int) -> Group:
-    features = layout.order[first : first + size]
+def _group(layout: Layout, first: int, size: int) -> FeatureGroup:
+    features = layout.feature_order[first : first + size]
     dims = [layout.tables[layout.features[feature]].dim for feature in features]
     align = gcd(4, layout.width, *dims, *(layout.first_column[feature] for feature in features))
-    return Group(first, size, dims[-1], dims[0], align)
+    return FeatureGroup(first, size, dims[-1], dims[0], align)
 
 
 @lru_cache
-def whole(layout: Layout) -> Group:
-    return _group(layout, 0, len(layout.order))
+def all_features(layout: Layout) -> FeatureGroup:
+    """One group of all features, for the kernels that are launched once whatever the dims."""
+    return _group(layout, 0, len(layout.feature_order))
 
 
 @lru_cache
-def groups(layout: Layout) -> list[Group]:
-    widths = [next_power_of_2(layout.tables[layout.features[feature]].dim) for feature in layout.order]
+def groups(layout: Layout) -> list[FeatureGroup]:
+    """Split the features into groups, so that none is served by a tile GROUP_RATIO times too wide."""
+    widths = [
+        next_power_of_2(layout.tables[layout.features[feature]].dim) for feature in layout.feature_order
+    ]
     starts = [0]
     for place, width in enumerate(widths):
         if width * GROUP_RATIO <= widths[starts[-1]]:

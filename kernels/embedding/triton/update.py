@@ -1,4 +1,7 @@
-"""The optimisers in Triton: what happens to a row once its gradient is summed."""
+"""Stepping rows in Triton: loading a row and its state, applying the optimiser's rule, and storing both.
+
+The rules themselves are in kernels/optim/. `rule_arguments` explains RULE and ROWWISE.
+"""
 
 from functools import cache
 from typing import Any
@@ -8,22 +11,30 @@ import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels.embedding import arguments
-from ctrflow.kernels.embedding.arguments import Kept, Store
+from ctrflow.kernels.embedding.arguments import Store, SummedGradients
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.pytorch import rounding
 from ctrflow.kernels.embedding.triton import tiles
-from ctrflow.kernels.embedding.triton.rows import LOG_DECAY, TableLine, aligned, locate, read_rows, table_line
+from ctrflow.kernels.embedding.triton.rows import (
+    LOG_DECAY,
+    TableInfo,
+    aligned,
+    load_table_info,
+    locate,
+    read_rows,
+)
 from ctrflow.kernels.optim.base import Rule, TritonHyperparameters
 
 LR, EPS, STEPS = tl.constexpr(arguments.LR), tl.constexpr(arguments.EPS), tl.constexpr(arguments.STEPS)
 BETA1, BETA2 = tl.constexpr(arguments.BETA1), tl.constexpr(arguments.BETA2)
-WEIGHT_DECAY, LEAST_LEFT = tl.constexpr(arguments.WEIGHT_DECAY), tl.constexpr(arguments.LEAST_LEFT)
+WEIGHT_DECAY = tl.constexpr(arguments.WEIGHT_DECAY)
+MIN_DECAY_FACTOR = tl.constexpr(arguments.MIN_DECAY_FACTOR)
 MIX1, MIX2 = tl.constexpr(rounding.MIX1), tl.constexpr(rounding.MIX2)
 
 
 @triton.jit
 def read_settings(store: Store) -> TritonHyperparameters:
-    """What an optimiser does not use is compiled out."""
+    """Load the optimiser's settings. The compiler removes those that the rule does not use."""
     at = store.settings
     beta1, beta2, steps = tl.load(at + BETA1), tl.load(at + BETA2), tl.load(at + STEPS)
     return TritonHyperparameters(
@@ -41,11 +52,14 @@ def read_settings(store: Store) -> TritonHyperparameters:
 
 
 @triton.jit
-def fetch(
-    store: Store, table: TableLine, row: tl.tensor, live: tl.tensor,
+def load_for_update(
+    store: Store, table: TableInfo, row: tl.tensor, live: tl.tensor,
     ROWWISE: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """All that `update` reads. It stands apart so that these loads overlap those of the gradients."""
+    """Load the values, moments and squares of [n, 1] rows, for `update`. State that is not kept is 0.
+
+    This is apart from `update` so that a kernel can overlap these loads with those of the gradients.
+    """
     element, mask = locate(table, row, live, WIDTH)
     moments, squares = 0.0, 0.0
     if ROWWISE:
@@ -59,17 +73,19 @@ def fetch(
 
 @triton.jit
 def update(
-    store: Store, settings: TritonHyperparameters, table: TableLine, row: tl.tensor, live: tl.tensor,
-    fetched: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr, ROWWISE: tl.constexpr,
+    store: Store, settings: TritonHyperparameters, table: TableInfo, row: tl.tensor, live: tl.tensor,
+    loaded: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr, ROWWISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Step [n, 1] distinct rows by their [n, width] gradients."""
-    values, moments, squares = fetched
+    """Step [n, 1] distinct rows by their [n, width] gradients, and store them with their state."""
+    values, moments, squares = loaded
     element, mask = locate(table, row, live, grad.shape[1])
     step, moments, squares = RULE(settings, grad, moments, squares, table.dim)
     values -= step
     targets = store.weight + element
     if targets.dtype.element_ty != tl.float32:
-        values = _round_at_random(values, table.first_row + row, settings.steps, targets.dtype.element_ty)
+        values = _round_stochastically(
+            values, table.first_row + row, settings.steps, targets.dtype.element_ty
+        )
 
     if grad.shape[1] > 512:
         tl.debug_barrier()  # several warps share the row, and each has read its state before one writes it
@@ -91,8 +107,10 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_at_random(values: tl.tensor, row: tl.tensor, steps: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The twin of `rounding.round_at_random`, which explains it."""
+def _round_stochastically(
+    values: tl.tensor, row: tl.tensor, steps: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The Triton version of `rounding.round_stochastically`, which explains it."""
     DROPPED: tl.constexpr = 13 if DTYPE.is_fp16() else 16
     seed = _mix(_mix(steps) + row.to(tl.int32))
     noise = (_mix(seed + tl.arange(0, values.shape[1])[None, :]) >> 16) & ((1 << DROPPED) - 1)
@@ -104,33 +122,38 @@ def _round_at_random(values: tl.tensor, row: tl.tensor, steps: tl.tensor, DTYPE:
 
 
 @triton.jit
-def tick_kernel(store: Store, skip: tl.tensor) -> None:
-    """One program counts a step, and adds its decay to what every row owes."""
+def count_step_kernel(store: Store, skip: tl.tensor) -> None:
+    """A single program advances STEPS and LOG_DECAY in `store.settings`, unless `skip` is set."""
     at = store.settings
     if tl.load(skip) == 0:
         steps, left = tl.load(at + STEPS) + 1, 1 - tl.load(at + LR) * tl.load(at + WEIGHT_DECAY)
-        log_decay = tl.load(at + LOG_DECAY) + tl.log(tl.maximum(left, LEAST_LEFT))
+        log_decay = tl.load(at + LOG_DECAY) + tl.log(tl.maximum(left, MIN_DECAY_FACTOR))
         tl.store(at + STEPS, steps)
         tl.store(at + LOG_DECAY, log_decay)
 
 
 @triton.jit(do_not_specialize=["slots"])
 def apply_kernel(
-    store: Store, kept: Kept, scale: tl.tensor, skip: tl.tensor, slots: int, width: int,
+    store: Store, summed: SummedGradients, scale: tl.tensor, skip: tl.tensor, slots: int, width: int,
     RULE: tl.constexpr, ROWWISE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program steps the rows of ROWS slots of kept gradients. Unused slots cost only their key."""
+    """One program owns ROWS slots of `summed`, and steps their table rows by the sums times `scale`.
+
+    `summed.sums` is [slots, width]. No two slots have the same row, so no atomics are needed. A program whose
+    slots are all unused reads only their keys.
+    """
     slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    key = tl.load(kept.keys + slot, slot < slots, other=-1)
+    key = tl.load(summed.keys + slot, slot < slots, other=-1)
     if (tl.max(key) >= 0) & (tl.load(skip) == 0):
-        table, row, live = table_line(store, tl.maximum(key >> 32, 0), ALIGN, DIM), key.to(tl.int32), key >= 0
+        table = load_table_info(store, tl.maximum(key >> 32, 0), ALIGN, DIM)
+        row, live = key.to(tl.int32), key >= 0
         column = tl.arange(0, WIDTH)[None, :]
         grad = tl.load(
-            kept.sums + slot * aligned(width, ALIGN) + column, live & (column < table.dim), other=0.0
+            summed.sums + slot * aligned(width, ALIGN) + column, live & (column < table.dim), other=0.0
         )
-        fetched = fetch(store, table, row, live, ROWWISE, WIDTH)
-        update(store, read_settings(store), table, row, live, fetched, grad * tl.load(scale), RULE, ROWWISE)
+        loaded = load_for_update(store, table, row, live, ROWWISE, WIDTH)
+        update(store, read_settings(store), table, row, live, loaded, grad * tl.load(scale), RULE, ROWWISE)
 
 
 @cache
@@ -144,14 +167,18 @@ def rule_arguments(rule: Rule | None) -> dict[str, Any]:
     return {"RULE": triton.jit(rule.in_triton), "ROWWISE": rule.squares == "row"}
 
 
-def tick(store: Store, rule: Rule, skip: Tensor) -> None:
+def count_step(store: Store, rule: Rule, skip: Tensor) -> None:
+    """Advance the step count and the total decay, if anything needs them and `skip` is 0."""
     if arguments.counts_steps(store, rule):
-        tick_kernel[(1,)](store, skip, num_warps=1)
+        count_step_kernel[(1,)](store, skip, num_warps=1)
 
 
-def apply(layout: Layout, store: Store, rule: Rule, kept: Kept, scale: Tensor, skip: Tensor) -> None:
-    tile, slots = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS), len(kept.keys)
-    tick(store, rule, skip)
+def apply_gradients(
+    layout: Layout, store: Store, rule: Rule, summed: SummedGradients, scale: Tensor, skip: Tensor
+) -> None:
+    """Step the rows by their `summed` gradients times `scale`, unless `skip` is true. Both are scalars."""
+    tile, slots = tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS), len(summed.keys)
+    count_step(store, rule, skip)
     apply_kernel[(triton.cdiv(slots, tile.rows),)](
-        store, kept, scale, skip, slots, layout.max_dim, **rule_arguments(rule), **tile.arguments()
+        store, summed, scale, skip, slots, layout.max_dim, **rule_arguments(rule), **tile.arguments()
     )

@@ -10,30 +10,35 @@ from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients
-from ctrflow.kernels.embedding.triton.rows import read_rows, table_line
+from ctrflow.kernels.embedding.triton.rows import load_table_info, read_rows
 
 
 @triton.jit
 def weight_kernel(
-    store: Store, plan: LookupOrder, grad: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, TILE: tl.constexpr,
+    store: Store, order: LookupOrder, grad: tl.tensor, out: tl.tensor, UNIT: tl.constexpr, TILE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program multiplies ROWS lookups' rows by their gradients. Sorted, equal rows hit the cache."""
+    """One program owns ROWS sorted lookups, and takes the dot product of each one's row and gradient.
+
+    Each result goes to the lookup's original place in `out` [ids]. Sorted lookups of one row are neighbours,
+    so the row is read from the cache.
+    """
     start = tl.program_id(0).to(tl.int64) * ROWS
-    number, _, _ = open_chunk(plan, start, TILE)
+    number, _, _ = open_chunk(order, start, TILE)
     if number >= 0:
-        table = table_line(store, number, ALIGN, DIM)
-        entry = tl.load(plan.entries + start + tl.arange(0, ROWS)[:, None])
+        table = load_table_info(store, number, ALIGN, DIM)
+        entry = tl.load(order.entries + start + tl.arange(0, ROWS)[:, None])
         row = (entry >> 32).to(tl.int32)
-        products = read_gradients(plan, grad, None, entry, table.dim, UNIT, WIDTH, ALIGN)
+        products = read_gradients(order, grad, None, entry, table.dim, UNIT, WIDTH, ALIGN)
         products *= read_rows(store, table, row, row != NO_ROW, WIDTH)
         tl.store(out + entry.to(tl.int32), tl.sum(products, 1, keep_dims=True), row != NO_ROW)
 
 
 def weight_gradients(
-    layout: Layout, store: Store, batch: Lookups, plan: LookupOrder, grad: Tensor, out: Tensor
+    layout: Layout, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor, out: Tensor
 ) -> None:
+    """Write each per-sample weight's gradient to `out` [ids]. Call this before the rows are stepped."""
     streams.join("tables", grad.device)
-    tile = tiles.whole(layout).tile(tiles.EDGE_ELEMENTS)
-    grid = (len(plan.entries) // tile.rows,)
-    weight_kernel[grid](store, plan, grad, out, layout.unit, tile_size(plan), **tile.arguments())
+    tile = tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS)
+    grid = (len(order.entries) // tile.rows,)
+    weight_kernel[grid](store, order, grad, out, layout.unit, tile_size(order), **tile.arguments())
