@@ -6,7 +6,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ctrflow.environment import disable_telemetry, skip_full_collections
-from tests.exporter import keep_operator_table
 
 # Triton reads this when a kernel is defined. With a GPU, the same tests run compiled.
 if not torch.cuda.is_available():
@@ -17,7 +16,6 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
 disable_telemetry()
 skip_full_collections()
-keep_operator_table()
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "startup")])
 )
@@ -71,9 +69,7 @@ def on_triton(monkeypatch):
         return {"backend": "triton", "device": "cuda"}
     from ctrflow.kernels.embedding import lookup_order
     from ctrflow.kernels.embedding.triton import tiles
-    from tests.kernels.interpreter import hasten
 
-    hasten(monkeypatch)
     # With these, a batch that the interpreter can afford spans several tiles, passes and turns.
     monkeypatch.setattr(lookup_order, "TILE", 128)
     monkeypatch.setattr(tiles, "MAX_DIGIT_BITS", 6)

@@ -7,7 +7,6 @@ import os
 import tempfile
 
 from ctrflow.environment import disable_telemetry, skip_full_collections
-from tests.exporter import keep_operator_table
 
 skip_full_collections()
 disable_telemetry()
@@ -28,7 +27,6 @@ for name in (
 
 torch = importlib.import_module("torch")
 torch.set_num_threads(1)  # a pool of threads would not survive a fork
-keep_operator_table()
 
 # Each of these libraries sets itself up at its first use, and starts no thread for it.
 layer, opset = torch.nn.Linear(2, 1).eval(), importlib.import_module("ctrflow.export.onnx_graph").OPSET

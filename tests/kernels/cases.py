@@ -12,6 +12,12 @@ MOMENTA = ["momentum", "nesterov"]  # their state is a part of Adam's, so fewer 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+def quick_then_slow(quick, slow):
+    """Parameters for a test. Where Triton is interpreted, `make test` takes only the `quick` ones."""
+    cases = (case if isinstance(case, tuple) else (case,) for case in slow)
+    return [*quick, *(pytest.param(*case, marks=pytest.mark.slow_if_interpreted) for case in cases)]
+
+
 def flatten(bags, device, dtype=torch.int64):
     """`bags[feature][sample]` is a list of ids."""
     flat = [bag for feature_bags in bags for bag in feature_bags]

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from tests.kernels.cases import assert_same, draw, flatten, snapshot
+from tests.kernels.cases import assert_same, draw, flatten, quick_then_slow, snapshot
 
 
 @pytest.mark.parametrize("pooling", ["mean", "none"])
@@ -35,7 +35,7 @@ def test_a_bad_batch_is_reported_and_changes_nothing(indices, offsets, error, me
     assert_same(snapshot(tbe), before)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", quick_then_slow(range(4), range(4, 12)))
 def test_damaged_batches_get_the_same_report_from_both_back_ends(seed, on_triton):
     rng = np.random.default_rng(seed)
     tables = [Table(rows, 8, "none" if seed % 3 == 0 else "mean") for rows in (5, 700, 30)]

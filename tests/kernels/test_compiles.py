@@ -114,7 +114,9 @@ def main(target):
     print(json.dumps(rounds))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", ["sm_90", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80", "gfx942"))]
+)
 def test_every_kernel_compiles_and_no_batch_size_compiles_it_again(target, tmp_path):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -12,12 +12,20 @@ from torch import nn
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
 from ctrflow.kernels.embedding import trainable
-from tests.kernels.cases import OPTIMIZERS, assert_close, assert_same, draw, flatten, snapshot
+from tests.kernels.cases import (
+    OPTIMIZERS,
+    assert_close,
+    assert_same,
+    draw,
+    flatten,
+    quick_then_slow,
+    snapshot,
+)
 
 TABLES = [Table(7, 8), Table(2, 8, "mean")]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", quick_then_slow(OPTIMIZERS[-1:], OPTIMIZERS[:-1]))
 def test_state_dict_resumes_bit_for_bit(optimizer, place):
     batches = [draw(np.random.default_rng(seed), TABLES, 3, 2, place["device"]) for seed in range(2)]
     options = {"weight_decay": 0.1, "dtype": torch.bfloat16, **place}
@@ -102,6 +110,7 @@ def compiler(place):
     return "inductor" if place["device"] == "cuda" or shutil.which("g++") else "aot_eager"
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize("second", [0, 1])
 def test_the_compiler_neither_drops_nor_merges_the_steps_of_two_calls(second, deferred, place):
@@ -121,6 +130,7 @@ def test_export_is_refused():
         torch.export.export(TableBatchedEmbedding(TABLES).quantize(), flatten([[[1]], [[0]]], "cpu"))
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize("deferred", [False, True])
 def test_it_compiles_into_one_graph_for_every_batch_size(deferred, place):
     eager = TableBatchedEmbedding(TABLES, deferred=deferred, **place)
@@ -146,6 +156,7 @@ def test_it_compiles_into_one_graph_for_every_batch_size(deferred, place):
         assert_close(*results)
 
 
+@pytest.mark.slow_if_interpreted
 def test_trains_under_autocast(place):
     device = place["device"]
     tbe = TableBatchedEmbedding([Table(8, 4)], lr=0.3, **place)

@@ -25,6 +25,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize(("optimizer", "pooling", "weighted"), CASES)
 def test_outputs_and_weights_agree(optimizer, pooling, weighted, place):
     tables, features = (

@@ -5,14 +5,23 @@ import pytest
 import torch
 
 from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding
-from tests.kernels.cases import OPTIMIZERS, assert_close, assert_same, backward_both, draw, flatten, pair
+from tests.kernels.cases import (
+    OPTIMIZERS,
+    assert_close,
+    assert_same,
+    backward_both,
+    draw,
+    flatten,
+    pair,
+    quick_then_slow,
+)
 from tests.kernels.reference import Reference
 
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 
 
 @halves
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", quick_then_slow(OPTIMIZERS[-1:], OPTIMIZERS[:-1]))
 def test_a_16_bit_row_lands_beside_its_exact_value(optimizer, dtype, place):
     tables = [Table(30, 16), Table(7, 12, "mean")]
     tbe, reference = pair(tables, optimizer, place, dtype=dtype, weight_decay=0.1 * (optimizer == "adam"))
@@ -25,6 +34,7 @@ def test_a_16_bit_row_lands_beside_its_exact_value(optimizer, dtype, place):
         )
 
 
+@pytest.mark.slow_if_interpreted
 @halves
 @pytest.mark.parametrize(("start", "last_bit"), [(1.5, None), (-1.5, None), (2e-6, 2.0**-24)])
 def test_steps_below_the_last_bit_add_up(start, last_bit, dtype, place):

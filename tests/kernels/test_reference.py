@@ -14,10 +14,11 @@ from tests.kernels.cases import (
     draw,
     flatten,
     pair,
+    quick_then_slow,
 )
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", quick_then_slow(range(6), range(6, 32)))
 def test_random_modules_and_batches(seed, place):
     rng = np.random.default_rng(seed)
     poolings = ["none"] if seed % 5 == 0 else ["sum", "sum", "mean"]
@@ -49,10 +50,13 @@ def test_random_modules_and_batches(seed, place):
     assert_close(tbe.weights(), reference.weights)
 
 
-@pytest.mark.parametrize("dim", [8, 200])
+@pytest.mark.parametrize("dim", quick_then_slow([8], [200]))
 @pytest.mark.parametrize(
     ("before", "run", "after"),
-    [(0, 63, 3), (0, 64, 3), (0, 128, 0), (1, 64, 3), (63, 65, 3), (31, 2, 0), (5, 700, 3), (0, 2048, 0)],
+    quick_then_slow(
+        [(0, 63, 3), (0, 64, 3), (0, 128, 0), (1, 64, 3), (63, 65, 3), (31, 2, 0), (5, 700, 3)],
+        [(0, 2048, 0)],
+    ),
 )
 def test_runs_of_one_row_around_the_ends_of_chunks_and_tiles(before, run, after, dim, place):
     """The second table starts with the row on which the first ends, and the two must not be summed."""
@@ -62,7 +66,7 @@ def test_runs_of_one_row_around_the_ends_of_chunks_and_tiles(before, run, after,
     assert_follows(tbe, reference, [flatten(bags, place["device"])], tolerance=2e-4)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", quick_then_slow(OPTIMIZERS[-1:], OPTIMIZERS[:-1]))
 def test_empty_repeated_and_long_bags(optimizer, place):
     tables = [Table(5, 4, "mean"), Table(5, 4, "sum"), Table(5, 2, "mean")]
     mixed = [[1], [], [2, 2], [0, 1, 2, 3, 4] * 30]
@@ -79,6 +83,7 @@ def test_one_id_in_every_bag_and_one_on_average(features, place):
     assert_follows(tbe, reference, [flatten(bags, place["device"]) for bags in (one_hot, uneven)])
 
 
+@pytest.mark.slow_if_interpreted
 @pytest.mark.parametrize("dim", [600, 4096])
 def test_rows_wider_than_a_warp(dim, place):
     tbe, reference = pair([Table(3, dim)], "rowwise_adagrad", place, weight_decay=0.1)
