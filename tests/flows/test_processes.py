@@ -1,11 +1,13 @@
 """A pipeline that trains in several processes, one of which is killed."""
 
 import psutil
+import pytest
 
 from tests.flows.project import Project
 from tests.processes import wait_for
 
 
+@pytest.mark.slow
 def test_a_killed_process_ends_the_job_and_the_retry_resumes_it(tmp_path, home, shared):
     train = {
         "processes": 2,
@@ -18,11 +20,11 @@ def test_a_killed_process_ends_the_job_and_the_retry_resumes_it(tmp_path, home, 
     command = project.start("run")
     wait_for(lambda: list(home.glob("stages/.train-*.checkpoint/index.json")))
     started = psutil.Process(command.process.pid).children()
-    members = [process for process in started if "member" in process.cmdline()[-1]]
-    members[0].suspend()  # so it cannot end by itself, as if it waited in NCCL
-    members[1].kill()
+    workers = [process for process in started if process.cmdline()[-1].endswith("distributed.worker")]
+    workers[0].suspend()  # so it cannot end by itself, as if it waited in NCCL
+    workers[1].kill()
     wait_for(lambda: "Retry 1 of 1" in command.log, seconds=30)
-    assert len(members) == 2 and not any(process.is_running() for process in members)
+    assert len(workers) == 2 and not any(process.is_running() for process in workers)
 
     result = command.result()
     assert "was ended by SIGKILL" in command.log and "resumed at step" in command.log

@@ -1,4 +1,4 @@
-"""Real processes that run many jobs in one meeting, since starting them takes longer than the jobs."""
+"""Real workers that run many jobs in one process group, since starting them takes longer than the jobs."""
 
 import json
 import multiprocessing
@@ -38,9 +38,9 @@ def run_alone(job):
 
 
 def run_together(jobs, folder):
-    """Each leaves `sent-<rank>.json` in each job's folder: its steps, and the bytes that they sent."""
+    """Each worker leaves `sent-<rank>.json` in each job's folder, with its steps and the bytes it sent."""
     start = _spawn if jobs[0].plan.hardware.gpus else forks.fork  # CUDA does not survive a fork
-    started = [start(_member, jobs, rank, folder) for rank in range(len(jobs[0].plan.processes))]
+    started = [start(_worker, jobs, rank, folder) for rank in range(len(jobs[0].plan.processes))]
     try:
         for process in started:
             process.join(600)
@@ -83,9 +83,11 @@ def _count_sent(sent):
     trainer.Trainer.train_on = counted_steps
 
 
-def _member(jobs, rank, folder):
+def _worker(jobs, rank, folder):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    group, device = join(Rank(job=jobs[0], rank=rank, local_rank=rank, threads=1, meeting=folder / "meeting"))
+    group, device = join(
+        Rank(job=jobs[0], global_rank=rank, local_rank=rank, threads=1, store_file=folder / "store")
+    )
     _count_sent(sent := {})
     for job in jobs:
         sent.clear()

@@ -48,10 +48,9 @@ def shards(tmp_path_factory):
     return write_placed_shards(tmp_path_factory.mktemp("shards"))
 
 
-def members():
-    return [
-        child for child in psutil.Process().children(recursive=True) if "member" in "".join(child.cmdline())
-    ]
+def workers():
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if "ctrflow.training.distributed.worker" in child.cmdline()]
 
 
 def own_model(folder, **options):
@@ -65,8 +64,8 @@ def test_an_own_module_trains_on_loopback_and_a_watch_can_end_it(shards, tmp_pat
     seen = []
 
     def watch(history):
-        listening = {c.laddr.ip for one in members() for c in one.net_connections() if c.status == "LISTEN"}
-        seen.append((len(members()), listening, history[-1].step))
+        listening = {c.laddr.ip for one in workers() for c in one.net_connections() if c.status == "LISTEN"}
+        seen.append((len(workers()), listening, history[-1].step))
         if len(history) == 2:
             raise KeyError("pruned")
 
@@ -76,7 +75,7 @@ def test_an_own_module_trains_on_loopback_and_a_watch_can_end_it(shards, tmp_pat
     with pytest.raises(KeyError, match="pruned"):
         train_model(shards, own_model(tmp_path), config, watch=watch)
     assert seen == [(2, {"127.0.0.1"}, 4), (2, {"127.0.0.1"}, 8)]
-    assert not members() and not list(home.rglob("*.npy"))
+    assert not workers() and not list(home.rglob("*.npy"))
 
 
 def test_the_cause_is_reported_and_not_the_lost_connection(shards, tmp_path):
@@ -84,7 +83,7 @@ def test_the_cause_is_reported_and_not_the_lost_connection(shards, tmp_path):
         CtrflowError, match=r"(?s)process 1 failed.*own_net.py.*ValueError: a bad layer"
     ) as raised:
         train_model(shards, own_model(tmp_path, fails=True), twenty_steps(processes=2, device="cpu")[1])
-    assert type(raised.value) is CtrflowError and not members()
+    assert type(raised.value) is CtrflowError and not workers()
 
 
 def test_a_rank_that_torchrun_has_lost_fails_the_job_for_good(monkeypatch):
@@ -92,13 +91,14 @@ def test_a_rank_that_torchrun_has_lost_fails_the_job_for_good(monkeypatch):
     store = torch.distributed.HashStore()
     leader, first, second = (torchrun.World(store, rank, 3) for rank in range(3))
     for _ in range(2):
-        first._beat(), second._beat()
+        first.heartbeat(), second.heartbeat()
         assert leader.failures("job") == []
-    first._beat()
+    first.heartbeat()
     (failure,) = leader.failures("job")
     assert failure.kind == "other" and failure.text.startswith("Rank 2 has been silent")
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_machines_outlasts_a_kill_on_the_second(shards, tmp_path, monkeypatch):
     options = {"max_steps": 60, "validate_every": 2, "patience": 99, "checkpoint_every": {"seconds": 1e-9}}
     options |= {"decay": "none", "epochs": 9, "monitor": "logloss", "learning_rate": 1e-3, "device": "cpu"}
@@ -171,6 +171,7 @@ def two_machines():
         yield [[ip, "netns", "exec", name] for name in names]
 
 
+@pytest.mark.slow
 def test_machines_meet_although_the_first_knows_its_own_name_as_loopback(
     two_machines, shards, tmp_path, monkeypatch
 ):

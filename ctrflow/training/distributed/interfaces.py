@@ -1,4 +1,4 @@
-"""Choosing the network interface on which the training processes meet.
+"""Choosing the network interface through which the training workers talk.
 
 By itself Gloo listens on the address of the machine's host name. On many systems that is 127.0.1.1, which
 no other machine can reach. On others it is public, although all the processes are on this machine.
@@ -8,17 +8,17 @@ import ipaddress
 import os
 import socket
 
-import psutil
 import torch.distributed as dist
 
 _LOOPBACK = "127.0.0.1"
+_LOOPBACK_INDEX = 1  # the number of the loopback interface, on Linux and on macOS
 _ANY_PORT = 9
 
 
 def use_loopback() -> None:
-    """For processes that are all on this machine. The user's own choice stands."""
+    """Keep Gloo and NCCL on loopback, for workers that are all on this machine. A user's choice stands."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, _interface(_LOOPBACK))
+        os.environ.setdefault(name, socket.if_indextoname(_LOOPBACK_INDEX))
 
 
 def use_shared_network(store: dist.Store, first_machine: str, rank: int, processes: int) -> None:
@@ -50,5 +50,8 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface(address: str) -> str:
+    """The name of the interface that has this address."""
+    import psutil  # training on one machine must not need this package
+
     listed = psutil.net_if_addrs().items()
     return {entry.address.partition("%")[0]: name for name, entries in listed for entry in entries}[address]

@@ -1,4 +1,10 @@
-"""Running a job in processes of its own. When one fails the rest are ended, so none waits for it."""
+"""Running a job in worker processes. When one worker fails the rest are killed, so that none waits for it.
+
+torch's two launchers were tried, and do not fit a library that is called from a user's program.
+`torch.distributed.elastic` replaces the caller's handler of Ctrl-C, leaves its workers running after
+`kill -9` of the caller, and takes 30 s to end a worker that is stuck. `torch.multiprocessing.spawn` pickles
+its arguments and runs the caller's script again, so `ctrflow.run` would fail in a script with no main guard.
+"""
 
 import logging
 import tempfile
@@ -13,46 +19,51 @@ import torch
 
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.training.distributed import torchrun
-from ctrflow.training.distributed.child import Child
-from ctrflow.training.distributed.job import Failure, Job, Message, Rank
+from ctrflow.training.distributed.child import WorkerProcess
+from ctrflow.training.distributed.job import Failure, FailureKind, Job, Message, Rank
 from ctrflow.training.loop.trainer import DivergedError, Watch
 
 log = logging.getLogger(__name__)
 
-CAUSE_SECONDS = 2.0  # that a process which was cut off waits for the news of why
+CAUSE_SECONDS = 2.0  # how long to wait for the true cause, once a worker has only reported a lost connection
 _ERRORS = {"input": InputError, "diverged": DivergedError, "other": CtrflowError}
 
 
 def run_in_processes(job: Job, watch: Watch | None) -> None:
-    """A process that was killed or cut off raises TransientError, so that a flow resumes the job."""
-    messages, children = SimpleQueue[Message](), []
+    """Train `job` in the workers that its plan asks for, and return when all have finished.
+
+    `watch` is called in this process after each validation, and can end the job by raising. A worker that was
+    killed or disconnected raises `TransientError`, so that a flow resumes the job from its checkpoint.
+    """
+    messages, workers = SimpleQueue[Message](), []
     with ExitStack() as stack:
-        if world := torchrun.world():
-            seats = [world.seat(job, stack.enter_context(world.posting(job)))]
+        if world := torchrun.world():  # each other rank of torchrun starts its own worker
+            ranks = [world.rank_in(job, stack.enter_context(world.publishing(job)))]
         else:
-            meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrflow-"))) / "meeting"
+            store = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrflow-"))) / "store"
             threads = max(torch.get_num_threads() // (count := len(job.plan.processes)), 1)
-            seats = [
-                Rank(job=job, rank=n, local_rank=n, threads=threads, meeting=meeting) for n in range(count)
+            ranks = [
+                Rank(job=job, global_rank=n, local_rank=n, threads=threads, store_file=store)
+                for n in range(count)
             ]
-        for seat in seats:
-            children.append(Child(seat, messages))
-            stack.callback(children[-1].end)
+        for rank in ranks:
+            workers.append(WorkerProcess(rank, messages))
+            stack.callback(workers[-1].kill)
 
         def failures() -> list[Failure]:
-            own = [failure for child in children if (failure := child.failure())]
-            return own + (world.failures(seats[0].name) if world else [])
+            local = [failure for worker in workers if (failure := worker.failure())]
+            return local + (world.failures(ranks[0].job_key) if world else [])
 
-        while not (failures() or all(child.has_ended() for child in children)):
-            _pass_on(messages, watch)
-        _pass_on(messages, watch)
+        while not (failures() or all(worker.has_ended() for worker in workers)):
+            _relay(messages, watch)
+        _relay(messages, watch)
         if failures():
-            cause = _cause(failures)
+            cause = _root_cause(failures)
             raise _ERRORS.get(cause.kind, TransientError)(cause.text)
 
 
-def _pass_on(messages: SimpleQueue[Message], watch: Watch | None) -> None:
-    """Until there has been none for a moment."""
+def _relay(messages: SimpleQueue[Message], watch: Watch | None) -> None:
+    """Pass the workers' messages to the log and to `watch`, until none has come for a moment."""
     with suppress(Empty):
         while message := messages.get(timeout=0.05):
             if message.log:
@@ -61,9 +72,10 @@ def _pass_on(messages: SimpleQueue[Message], watch: Watch | None) -> None:
                 watch(message.history)
 
 
-def _cause(failures: Callable[[], Sequence[Failure]]) -> Failure:
-    order, deadline = get_args(Failure.model_fields["kind"].annotation), time.monotonic() + CAUSE_SECONDS
-    while (first := min(failures(), key=lambda failure: order.index(failure.kind))).kind == "cut off":
+def _root_cause(failures: Callable[[], Sequence[Failure]]) -> Failure:
+    """Pick the failure that explains the others. It may be reported a little after its effects."""
+    order, deadline = get_args(FailureKind), time.monotonic() + CAUSE_SECONDS
+    while (first := min(failures(), key=lambda failure: order.index(failure.kind))).kind == "disconnected":
         if time.monotonic() > deadline:
             break
         time.sleep(0.05)
