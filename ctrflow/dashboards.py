@@ -1,4 +1,4 @@
-"""The addresses of this home's dashboards, and the secret that they ask for. Private.
+"""The addresses of this home's dashboards, and the secret that they ask for. This module is private.
 
 `ctrflow up` writes both into the home, where the commands that run beside it find them.
 """
@@ -18,17 +18,19 @@ SECRET_FILE = "secret"
 
 
 class Dashboards(StoredRecord):
+    """Where `ctrflow up` serves Prefect and MLflow. The file outlasts the command, so links stay right."""
+
     FILE: ClassVar[str] = "dashboards.json"
 
     prefect: str = f"http://127.0.0.1:{PREFECT_PORT}"
     mlflow: str = f"http://127.0.0.1:{MLFLOW_PORT}"
-    api: str | None = None  # of the Prefect server that `ctrflow up` started, if it did
+    api: str | None = None  # the API of the Prefect server that `ctrflow up` started, if it started one
     shares_database: bool = False  # whether that server's database lies outside this home
-    folder: str | None = None  # the home that this was written in
+    folder: str | None = None  # the home that this record was written in
 
     @classmethod
     def find(cls) -> "Dashboards":
-        """Where `ctrflow up` had them last, or will have them by default. A copied home starts afresh."""
+        """Read the addresses of this home's last `ctrflow up`. A new or copied home has the defaults."""
         noted = cls.read(home()) if (home() / cls.FILE).exists() else cls()
         return noted if noted.folder in (None, str(home())) else cls()
 
@@ -74,8 +76,8 @@ def is_up() -> bool:
 
 
 @contextmanager
-def being_up(dashboards: Dashboards, secret: str) -> Iterator[None]:
-    """Marks this home as having a running `ctrflow up`. Only this account can read the secret's file."""
+def marked_as_up(dashboards: Dashboards, secret: str) -> Iterator[None]:
+    """Make `is_up` true during the block, and store the addresses, and the secret for this account only."""
     home().mkdir(parents=True, exist_ok=True)
     path = home() / SECRET_FILE
     with (home() / ".up.lock").open("ab") as lock:
@@ -90,7 +92,8 @@ def being_up(dashboards: Dashboards, secret: str) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def refuse_a_second() -> None:
+def refuse_second_up() -> None:
+    """Raise `InputError` if `ctrflow up` is already running in this home."""
     if is_up():
         raise InputError(
             f"`ctrflow up` already runs in {home()}, with its dashboard at {Dashboards.find().prefect}. "

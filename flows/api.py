@@ -1,4 +1,7 @@
-"""Finding and ending runs through Prefect's API, for the code that keeps a server or a worker running."""
+"""Plain calls to Prefect's REST API, for the code that keeps a server or a worker running.
+
+In each function, `api` is the API's address, such as http://127.0.0.1:4200/api.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -8,12 +11,12 @@ _UNFINISHED = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}
 
 
 def ask(api: str, path: str, body: object = None, timeout: float = 5) -> Any:
-    """POSTs `body`, or GETs without one, with the credentials in Prefect's settings.
+    """POST `body`, or GET without one, and return the decoded answer. Prefect's settings give the login.
 
     Raises:
         httpx.HTTPError: The server did not answer, or answered with an error.
     """
-    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY  # Prefect reads its settings now
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY  # this import reads the settings
 
     client = _client(api, PREFECT_API_AUTH_STRING.value(), PREFECT_API_KEY.value())
     return client.request("GET" if body is None else "POST", path, json=body, timeout=timeout).json()
@@ -21,14 +24,17 @@ def ask(api: str, path: str, body: object = None, timeout: float = 5) -> Any:
 
 @lru_cache(maxsize=1)
 def _client(api: str, auth_string: str | None, api_key: str | None) -> Any:
-    """It is kept, since making one loads the certificates."""
+    """The client is cached, since making one loads the system's certificates."""
     from prefect.client.orchestration import SyncPrefectClient
 
     return SyncPrefectClient(api, auth_string=auth_string, api_key=api_key)
 
 
 def find_all(api: str, kind: str, query: Mapping[str, object]) -> list[Any]:
-    """An answer has at most 200 entries by default, and no sign that there are more."""
+    """Return all records of a `kind`, such as "flow_runs", that match the filters in `query`.
+
+    One answer has at most 200 records by default, and no sign that there are more.
+    """
     found: list[Any] = []
     while page := ask(api, f"/{kind}/filter", {**query, "offset": len(found)}):
         found += page
@@ -36,12 +42,16 @@ def find_all(api: str, kind: str, query: Mapping[str, object]) -> list[Any]:
 
 
 def unfinished_runs(api: str, query: Mapping[str, Mapping[str, object]]) -> list[str]:
+    """The ids of the flow runs that match `query` and are pending, running or being cancelled."""
     runs = {**query.get("flow_runs", {}), **_UNFINISHED}
     return [run["id"] for run in find_all(api, "flow_runs", {**query, "flow_runs": runs})]
 
 
 def end_runs(api: str, runs: Iterable[str], state: str, message: str) -> None:
-    """For runs whose process is gone. Prefect would leave the tasks of a crashed one running for good."""
+    """Force flow runs whose process is gone into a final `state`, such as "CRASHED".
+
+    Their tasks get that state too, since Prefect would show them as running for good.
+    """
     end = {"state": {"type": state, "message": message}, "force": True}
     for run in runs:
         for task in find_all(

@@ -1,6 +1,6 @@
 """A pipeline's Prefect automations: a retrain on drift, notifications, and an end to runs that have died.
 
-They run in Prefect's server, so they also act when a run is killed and can do nothing itself.
+Automations run in Prefect's server, so they also act when a run is killed and can do nothing itself.
 """
 
 import logging
@@ -22,8 +22,9 @@ from ctrflow.tasks.reporting import resource
 
 log = logging.getLogger(__name__)
 
-SILENCE = timedelta(minutes=10)  # a run sends a heartbeat every three
+SILENCE = timedelta(minutes=10)  # a run sends a heartbeat every three minutes
 _RUN = "prefect.flow-run."
+# The states in which a run sends no heartbeats.
 _WITHOUT_HEARTBEATS = (
     "Completed",
     "Failed",
@@ -45,13 +46,15 @@ _SUBJECTS: dict[Notice, str] = {
 
 
 def set_automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> None:
-    """One that was switched off in the dashboard stays off."""
+    """Create, update and delete the pipeline's automations so that they match its config.
+
+    `retrain` is the id of the deployment that drift starts. An automation that was switched off in the
+    dashboard stays off.
+    """
     wanted = {automation.name: automation for automation in _automations(client, config, retrain)}
     for title in ("retrain on drift", "end dead runs", *(f"notify of {notice}" for notice in _SUBJECTS)):
-        known, automation = (
-            client.read_automations_by_name(name := f"{config.name}: {title}"),
-            wanted.get(name),
-        )
+        name = f"{config.name}: {title}"
+        known, automation = client.read_automations_by_name(name), wanted.get(name)
         if automation and known:
             # An update sends only the fields that are set.
             fields = automation.model_dump(exclude={"owner_resource"}) | {"enabled": known[0].enabled}
@@ -103,9 +106,10 @@ def _automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> It
 
 
 def _on(notice: Notice, config: Config) -> EventTrigger:
+    """The trigger that fires when this pipeline has the event behind `notice`."""
     if notice == "failure":
         return EventTrigger(**_of_runs(config), expect={f"{_RUN}Failed", f"{_RUN}Crashed"})
-    # Once it has fired, Prefect lets a trigger rest until the end of its window.
+    # After a trigger has fired, Prefect ignores its events until the end of the window `within`.
     rest = timedelta(seconds=config.monitor.cool_down.seconds if notice == "drift" else 0)
     return EventTrigger(
         match={"prefect.resource.id": resource(config.name)}, expect={f"ctrflow.{notice}"}, within=rest
@@ -113,16 +117,18 @@ def _on(notice: Notice, config: Config) -> EventTrigger:
 
 
 def _of_runs(config: Config) -> dict[str, Any]:
+    """The fields that limit a trigger to the events of this pipeline's flow runs."""
     related = {"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{tag(config.name)}"}
     return {"match": {"prefect.resource.id": f"{_RUN}*"}, "match_related": related}
 
 
 def _blocks(client: SyncPrefectClient, config: Config) -> Iterator[UUID]:
+    """Yield the ids of the notification blocks that the config names, and warn of those that are missing."""
     for block in config.notify.blocks:
         kind, _, name = block.partition("/")
         try:
             yield client.read_block_document_by_name(name, kind, include_secrets=False).id
-        except ObjectNotFound:  # no error, since it is made in the dashboard that is just starting
+        except ObjectNotFound:  # not an error: the dashboard that creates blocks may only be starting
             log.warning(
                 "Warning: Prefect has no block %s, so it is not notified. Create it under Blocks in the "
                 "dashboard, and then run `ctrflow deploy` with this config.",

@@ -1,33 +1,36 @@
-"""Every flow, by import path, since some are slow to import."""
+"""The table of flows, and the names that they have in Prefect. It imports neither flows nor Prefect."""
 
 from typing import NamedTuple
 
-POOL, PREFIX = "ctrflow", "ctrflow-"  # the prefix is of every flow's name
-# The event with which a run says that no more heartbeats will come. Its final state does not do for that,
-# since the server stamps it by another clock, and so may order it before the last heartbeat.
+POOL = "ctrflow"  # the default work pool
+PREFIX = "ctrflow-"  # starts the name of every flow
+# The event with which a run says that no more heartbeats will come. The run's final state cannot say that:
+# the server stamps the state by its own clock, and so may order it before the last heartbeat.
 WORK_ENDED = "ctrflow.work-ended"
-# Each work queue and the runs that it allows at once, most urgent first. So a rollback waits for nothing.
+# Each work queue and how many runs it allows at once, most urgent first. A rollback thus waits for nothing.
 QUEUES = {"aliases": None, "upkeep": 2, "training": 1}
 
 
-class Entry(NamedTuple):
-    path: str
-    queue: str
+class FlowEntry(NamedTuple):
+    """Where a flow is defined, and where its runs wait."""
+
+    path: str  # the import path, which deployments store as their entry point
+    queue: str  # a key of QUEUES
 
 
 FLOWS = {
-    "train": Entry("ctrflow.flows.pipeline.train", "training"),
-    "retrain": Entry("ctrflow.flows.pipeline.retrain", "training"),
-    "tune": Entry("ctrflow.flows.pipeline.tune", "training"),
-    "refresh-cache": Entry("ctrflow.flows.upkeep.refresh_cache", "training"),
-    "monitor": Entry("ctrflow.flows.upkeep.monitor", "upkeep"),
-    "score": Entry("ctrflow.flows.upkeep.score", "upkeep"),
-    "clean": Entry("ctrflow.flows.upkeep.clean", "upkeep"),
-    "promote": Entry("ctrflow.flows.upkeep.promote", "aliases"),
-    "rollback": Entry("ctrflow.flows.upkeep.rollback", "aliases"),
+    "train": FlowEntry("ctrflow.flows.pipeline.train", "training"),
+    "retrain": FlowEntry("ctrflow.flows.pipeline.retrain", "training"),
+    "tune": FlowEntry("ctrflow.flows.pipeline.tune", "training"),
+    "refresh-cache": FlowEntry("ctrflow.flows.upkeep.refresh_cache", "training"),
+    "monitor": FlowEntry("ctrflow.flows.upkeep.monitor", "upkeep"),
+    "score": FlowEntry("ctrflow.flows.upkeep.score", "upkeep"),
+    "clean": FlowEntry("ctrflow.flows.upkeep.clean", "upkeep"),
+    "promote": FlowEntry("ctrflow.flows.upkeep.promote", "aliases"),
+    "rollback": FlowEntry("ctrflow.flows.upkeep.rollback", "aliases"),
 }
 
 
 def tag(name: str) -> str:
-    """Of a model's deployments and flow runs, by which its automations know them."""
+    """The Prefect tag on the deployments and flow runs of the model `name`. Its automations match on it."""
     return f"ctrflow:{name}"

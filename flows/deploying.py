@@ -1,4 +1,4 @@
-"""A pipeline's deployments and their schedules, in a Prefect work pool."""
+"""Creating and updating a pipeline's deployments and schedules on a Prefect server."""
 
 import logging
 import os
@@ -37,11 +37,14 @@ from ctrflow.tasks.pipelines import Pipeline
 
 log = logging.getLogger(__name__)
 
-SLUG = "config"  # of the schedule that comes from the config
+SLUG = "config"  # the name in Prefect of the schedule that comes from the config
 
 
 def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
-    """It can be done again at any time. What was paused or added in the dashboard stays so."""
+    """Deploy every flow of each pipeline to the work pool `pool`, with its schedules and automations.
+
+    Deploying can be repeated at any time. What was paused or added in the dashboard stays as it is.
+    """
     schedules = [schedules_of(pipeline.written.schedule, pipeline.path) for pipeline in pipelines]
     with get_client(sync_client=True) as client:
         is_own_server = is_same_api(str(client.api_url), api_of_up())
@@ -50,10 +53,10 @@ def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
         _create_pool(client, pool)
         has_own_database = is_own_server and not Dashboards.find().shares_database
         relocate(client, {pipeline.name: pipeline.path for pipeline in pipelines}, has_own_database)
-        for pipeline, its in zip(pipelines, schedules, strict=True):
-            made = {flow: _deploy(client, pipeline, flow, its.get(flow), pool, folder) for flow in FLOWS}
+        for pipeline, crons in zip(pipelines, schedules, strict=True):
+            made = {flow: _deploy(client, pipeline, flow, crons.get(flow), pool, folder) for flow in FLOWS}
             set_automations(client, pipeline.written, made["retrain"])
-            timed = [f"{flow} at {quote(schedule.cron)}" for flow, schedule in its.items()]
+            timed = [f"{flow} at {quote(schedule.cron)}" for flow, schedule in crons.items()]
             log.info(
                 "%-9s %d flows of %s; %s",
                 "deployed",
@@ -64,7 +67,7 @@ def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
 
 
 def _create_pool(client: SyncPrefectClient, pool: str) -> None:
-    """A pool or a queue that is there already keeps its settings."""
+    """Create the work pool and its queues. A pool or a queue that exists keeps its settings."""
     with suppress(ObjectAlreadyExists):
         template = ProcessWorker.get_default_base_job_template()
         client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
@@ -81,7 +84,10 @@ def _deploy(
     pool: str,
     folder: Path | None,
 ) -> UUID:
-    """Creates the flow's deployment, or updates it in place so that the dashboard's edits stay."""
+    """Create the deployment of the flow `name`, or update it in place so that the dashboard's edits stay.
+
+    `folder` is the CTRFLOW_HOME of its runs, or None for the worker's own. Returns the deployment's id.
+    """
     flow = pkgutil.resolve_name(FLOWS[name].path)
     try:
         before = client.read_deployment_by_name(f"{flow.name}/{pipeline.name}")
@@ -125,20 +131,20 @@ def _kept_defaults(deployment: DeploymentResponse, names: Collection[str]) -> di
 def _set_schedule(
     client: SyncPrefectClient, deployment: DeploymentResponse, cron: CronSchedule | None
 ) -> None:
-    """Makes `cron` the config's schedule, and keeps the others."""
+    """Make `cron` the schedule that comes from the config, and keep the deployment's other schedules."""
     known = next((schedule for schedule in deployment.schedules if schedule.slug == SLUG), None)
     if (known.schedule if known else None) == cron:
         return
     schedules = [
         DeploymentScheduleCreate(
-            schedule=its.schedule, active=its.active, slug=its.slug, parameters=its.parameters
+            schedule=other.schedule, active=other.active, slug=other.slug, parameters=other.parameters
         )
-        for its in deployment.schedules
-        if its is not known
+        for other in deployment.schedules
+        if other is not known
     ]
     if cron:
         schedules.append(DeploymentScheduleCreate(schedule=cron, slug=SLUG, active=not known or known.active))
-    # This replaces the schedules and nothing else. Deleting one would also delete a person's backfill.
+    # This replaces the schedules and nothing else. Deleting a schedule would also delete a person's backfill.
     replacement = DeploymentCreate(name=deployment.name, flow_id=deployment.flow_id, schedules=schedules)
     client.request("POST", "/deployments/", json=replacement.model_dump(mode="json", exclude_unset=True))
 
@@ -146,16 +152,13 @@ def _set_schedule(
 def _drop_missed_ticks(
     client: SyncPrefectClient, before: DeploymentResponse, cron: CronSchedule | None
 ) -> int:
-    """Deletes the scheduler's overdue runs, but for the last of each schedule that goes on unchanged.
+    """Delete the scheduler's overdue runs, and return how many were deleted.
 
-    Returns:
-        How many were deleted.
+    The last overdue run of each schedule stays, if that schedule is active and has not changed.
     """
     missed = [run for run in waiting_runs(client, before.id) if _is_missed_tick(run)]
     if not before.paused:
-        active = {
-            its.id for its in before.schedules if its.active and (its.slug != SLUG or its.schedule == cron)
-        }
+        active = {s.id for s in before.schedules if s.active and (s.slug != SLUG or s.schedule == cron)}
         last = {run.created_by.id: run.id for run in missed if run.created_by and run.created_by.id in active}
         missed = [run for run in missed if run.id not in last.values()]
     for run in missed:
@@ -165,11 +168,11 @@ def _drop_missed_ticks(
 
 
 def _is_missed_tick(run: FlowRun) -> bool:
-    """A run that a person has retried is in a state of another name."""
+    """Whether the scheduler made this run and it is overdue. A retried run has another state name."""
     is_due = bool(run.expected_start_time and run.expected_start_time <= datetime.now(UTC))
     return is_due and run.auto_scheduled and run.state_name in ("Scheduled", "Late") and not _is_backfill(run)
 
 
 def _is_backfill(run: FlowRun) -> bool:
-    """Prefect marks a person's backfill as the scheduler's too, but that makes no run in the past."""
+    """Prefect marks a person's backfill as auto-scheduled too, but the scheduler makes no run in the past."""
     return bool(run.created and (due := run.expected_start_time) and run.created - due > timedelta(minutes=1))

@@ -1,8 +1,11 @@
-"""A Prefect server for the length of one run, unless the user or `ctrflow up` has one.
+"""Giving a flow a Prefect API: the user's, that of `ctrflow up`, or a server that lasts for this one run.
 
-Prefect's own temporary server prints to the terminal, starts only when first called, is stopped before its
-events are sent, and outlives a killed parent. It also lets any caller in. This one logs to a file, ends when
-its parent does, and asks for a secret that only its parent knows.
+Run as a program, this module is that server. It logs to a file, ends when its parent does, starts while the
+parent imports the flow, and asks for a secret that only the parent knows.
+
+Prefect's own `SubprocessASGIServer` does none of these. It keeps running after `kill -9` of its parent,
+blocks its caller while it starts, shares the terminal, and takes no middleware such as `Guard`. It also
+picks its port from 8000 to 8999, where the model servers listen.
 """
 
 import os
@@ -42,21 +45,24 @@ FOR_ANOTHER_SERVER = ("PREFECT_PROFILE", "PREFECT_API_KEY", "PREFECT_SERVER_API_
 
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], None]]:
-    """Flows that are called in here, after the yielded function returns, have an API to report to."""
-    configured, standing = configured_api(), api_of_up()
-    if (configured and not is_same_api(configured, standing)) or _inside_a_flow():
+    """Point Prefect's settings at an API for the length of the block, and start a server if none is known.
+
+    Yields a function that waits until the API answers its health route. Call that before calling a flow.
+    """
+    configured, up_api = configured_api(), api_of_up()
+    if (configured and not is_same_api(configured, up_api)) or _inside_a_flow():
         yield lambda: None
         return
     from prefect.settings import temporary_settings
 
-    make_private_folder(folder := home() / "prefect")  # its database holds the secrets of blocks
+    make_private_folder(folder := home() / "prefect")  # Prefect's database holds the secrets of blocks
     keep_loopback_off_proxies()
     with ExitStack() as stack:
         migrating = FileLock(folder / ".lock")  # two first runs would both create the tables
         stack.enter_context(migrating)
-        secret = read_secret() if standing else secrets.token_urlsafe(32)
-        url = standing or stack.enter_context(_server(folder, secret))
-        if "prefect.events.worker" in sys.modules:  # its one worker stays with the server that it first saw
+        secret = read_secret() if up_api else secrets.token_urlsafe(32)
+        url = up_api or stack.enter_context(_server(folder, secret))
+        if "prefect.events.worker" in sys.modules:  # a running queue would keep to its earlier server
             _drain_queues()
         stack.enter_context(
             temporary_settings(
@@ -72,7 +78,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
             except httpx.HTTPError as error:
                 raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
             migrating.release()
-            if not standing:
+            if not up_api:
                 stack.callback(_let_events_arrive, url)
 
         yield wait_until_ready
@@ -88,8 +94,11 @@ def configured_api() -> str | None:
     return get_current_settings().api.url or None
 
 
-def server_at_hand() -> str | None:
-    """The user's API, or that of `ctrflow up`. PREFECT_UI_URL is for links, and may be behind a login."""
+def known_api() -> str | None:
+    """The address of the user's API, or else that of `ctrflow up`, or None.
+
+    PREFECT_UI_URL does not count. It is for links, and may be behind a login.
+    """
     return configured_api() or api_of_up()
 
 
@@ -101,6 +110,7 @@ def _inside_a_flow() -> bool:
 
 @contextmanager
 def _server(folder: Path, secret: str) -> Iterator[str]:
+    """Start this module as a server with its database in `folder`, and yield the address of its API."""
     inherited = {name: value for name, value in os.environ.items() if name not in FOR_ANOTHER_SERVER}
     settings = {
         "PREFECT_HOME": str(folder),
@@ -118,26 +128,30 @@ def _server(folder: Path, secret: str) -> Iterator[str]:
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            start_new_session=True,  # it survives Ctrl-C long enough to record the run's end
+            start_new_session=True,  # the server must survive Ctrl-C to record the run's end
         )
     try:
         yield f"http://127.0.0.1:{port}/api"
     finally:
-        process.communicate()
+        process.communicate()  # closes the server's stdin, which tells it to stop
 
 
 def _let_events_arrive(url: str) -> None:
-    """Task states travel as events, through a queue on each side. Stopping the server would lose them."""
+    """Wait until the server has stored all task states.
+
+    They travel as events, through a queue on each side, and stopping the server would lose those in transit.
+    """
     _drain_queues()
     with suppress(httpx.HTTPError):  # the run's result stands without them
         _wait_for_tasks(url)
 
 
 def _wait_for_tasks(url: str) -> None:
+    """Wait until the stored states of the newest tasks have stopped changing, or for `STOP_SECONDS`."""
     query, recorded = {"sort": "EXPECTED_START_TIME_DESC", "limit": 20}, None
     for _ in range(2 * STOP_SECONDS):
         tasks = ask(url, "/task_runs/filter", query, STOP_SECONDS)
-        # States alone, since the run time of a task that a kill left running grows for ever.
+        # Only states are compared, since the run time of a task that a kill left running grows for ever.
         before, recorded = recorded, [task["state_id"] for task in tasks]
         if recorded == before:
             return
@@ -145,20 +159,25 @@ def _wait_for_tasks(url: str) -> None:
 
 
 def _drain_queues() -> None:
+    """Send the events and logs that Prefect has queued in this process.
+
+    Prefect documents no call that flushes its events. This is the one use of its queues' `drain_all`.
+    """
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    with ThreadPoolExecutor() as pool:  # under an event loop, as in a notebook, they would not wait
+    with ThreadPoolExecutor() as pool:  # under an event loop, as in a notebook, `drain_all` would not wait
         for worker in (EventsWorker, APILogWorker):
             pool.submit(worker.drain_all, timeout=STOP_SECONDS)
 
 
 def _serve(listener: socket.socket) -> None:
+    """Serve Prefect's API until stdin closes. If the parent died, first mark its runs as crashed."""
     import uvicorn
     from prefect.server.api.server import create_app
 
     prefect, url = create_app(ephemeral=True), f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-    runs: set[str] = set()  # the parent's. Other servers may be recording theirs in the same database
+    runs: set[str] = set()  # the parent's flow runs. Other servers may have runs in the same database
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         runs.update(re.findall("/flow_runs/([^/]+)/set_state", scope.get("path", "")))

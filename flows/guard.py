@@ -33,6 +33,7 @@ _SIGN_IN = (
 
 
 def sign_in_url(address: str, secret: str) -> str:
+    """The link that signs a browser in to the dashboard at `address`."""
     return f"{address}/?secret={secret}"
 
 

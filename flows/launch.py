@@ -1,4 +1,4 @@
-"""Running a flow once, in this process."""
+"""What commands and the Python API ask of Prefect: running a flow in this process, deploying, and events."""
 
 import logging
 import pkgutil
@@ -17,7 +17,7 @@ from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.features.engines import pick_engine
 from ctrflow.flows.catalogue import FLOWS, tag
-from ctrflow.flows.embedded import configured_api, prefect_api, server_at_hand
+from ctrflow.flows.embedded import configured_api, known_api, prefect_api
 from ctrflow.registry.address import check_addresses
 from ctrflow.tasks.pipelines import Pipeline, opened
 
@@ -26,21 +26,24 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ROOM_BYTES = 16 << 20
+ROOM_BYTES = 16 << 20  # the free disk space that Prefect needs to record a run
 
 
 def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
-    # Bad input is found first, since Prefect, MLflow and torch take many seconds to start.
+    """Run one of `FLOWS` on the config at `path`, and return the flow's result.
+
+    Bad input is looked for first, since Prefect, MLflow and torch take many seconds to start.
+    """
     pipeline = Pipeline.open(path)
     check_addresses()
     if flow in ("train", "retrain", "tune"):
-        _check(pipeline, flow)
+        _check_inputs(pipeline, flow)
     elif flow == "score":
         pipeline.score_paths(parameters.get("data"), parameters.get("output"))
     elif flow == "clean" and not parameters["dry_run"]:
         _make_room(pipeline)
     log.info("%-9s %s", "starting", flow)
-    with _naming_prefects_faults(), prefect_api() as wait_until_ready:
+    with _explaining_prefect_errors(), prefect_api() as wait_until_ready:
         from prefect import tags
 
         function = pkgutil.resolve_name(FLOWS[flow].path)  # imported while the server starts
@@ -54,20 +57,21 @@ def launch(flow: str, path: str | PathLike[str], **parameters: Any) -> Any:
 
 
 def deploy_configs(paths: Sequence[Path], pool: str) -> None:
+    """Deploy these configs to the work pool `pool` of the user's Prefect server, or that of `ctrflow up`."""
     pipelines = [Pipeline(config, path) for path, config in load_configs(paths).items()]
-    if not server_at_hand():
+    if not known_api():
         raise InputError(
             "No Prefect server is named. Set PREFECT_API_URL, or use `ctrflow up`, which deploys too."
         )
-    with _naming_prefects_faults(), prefect_api():
+    with _explaining_prefect_errors(), prefect_api():
         from ctrflow.flows.deploying import deploy
 
         deploy(pipelines, pool)
 
 
 def announce_move(name: str, move: "Move") -> None:
-    """Tells a Prefect server of a move that was made without it, if one is at hand."""
-    if move.notice and server_at_hand():
+    """Send the event of a promotion or rollback that ran without Prefect, if a Prefect server is known."""
+    if move.notice and known_api():
         with prefect_api():
             from ctrflow.tasks.reporting import announce
 
@@ -75,8 +79,8 @@ def announce_move(name: str, move: "Move") -> None:
 
 
 @contextmanager
-def _naming_prefects_faults() -> Iterator[None]:
-    """Nothing else of ours speaks through httpx."""
+def _explaining_prefect_errors() -> Iterator[None]:
+    """Turn httpx's errors into a `CtrflowError` about Prefect, since only Prefect's client uses httpx."""
     try:
         yield
     except Exception as error:
@@ -94,7 +98,7 @@ def _naming_prefects_faults() -> Iterator[None]:
 
 
 def _make_room(pipeline: Pipeline) -> None:
-    """On a full disk, Prefect could not record the run that is to clean it."""
+    """Delete old files ahead of the flow if the disk is full, since Prefect could not record the run."""
     if home().exists() and shutil.disk_usage(home()).free < ROOM_BYTES:
         from ctrflow.tasks.cleaning import delete_files
 
@@ -103,7 +107,8 @@ def _make_room(pipeline: Pipeline) -> None:
         )
 
 
-def _check(pipeline: Pipeline, flow: str) -> None:
+def _check_inputs(pipeline: Pipeline, flow: str) -> None:
+    """Raise if the engine, the search space, the data's first rows or the device would fail the flow."""
     pick_engine(pipeline.written.features)
     config = pipeline.config
     if flow == "tune":

@@ -11,10 +11,11 @@ from pydantic import Field
 from ctrflow.data.sources.locations import without_secrets
 from ctrflow.flows.catalogue import PREFIX
 
+# Matches a URL that has a password or a query.
 URL_WITH_SECRET = r"://[^/:]*:[^/]*@|://[^/:]*:(?!\d*/|:).*@|https?://.*\?|://.*\?[\w.%-]+="
 
 # A parameter that is a path or a URL. Prefect's server checks the schema before it stores a run, so the
-# dashboard's form and the API refuse a URL with a secret. A call from the command line is not checked by it.
+# dashboard's form and the API refuse a URL with a secret. A call from the command line skips the schema.
 Location = Annotated[
     str | None,
     Field(
@@ -33,6 +34,7 @@ class RedactingFlow(Flow[..., Any]):
     """A flow that gets its arguments as they are, while Prefect records them without their secrets."""
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Give Prefect the parameters to store, with the secrets taken out of URLs."""
         serialized = super().serialize_parameters(parameters)
         return {key: without_secrets(v) if isinstance(v, str) else v for key, v in serialized.items()}
 
@@ -43,13 +45,16 @@ def redacting_flow(**options: Any) -> Callable[[Callable[..., Any]], RedactingFl
 
 
 def redact_run_logs() -> None:
-    """Prefect logs a failure's traceback, in which a library's error may quote a URL or a config's line."""
+    """Redact what Prefect itself logs of ctrflow's runs.
+
+    Prefect logs a failure's traceback, in which a library's error may quote a URL or a config's line.
+    """
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_redact_if_ours)  # a filter is added only once
 
 
 def redact(record: logging.LogRecord) -> None:
-    """Rewrites the record's message and traceback."""
+    """Take the secrets out of the URLs in the record's message and traceback, in place."""
     text = record.getMessage()
     if record.exc_info and record.exc_info[1]:
         text += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()

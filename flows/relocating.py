@@ -1,7 +1,7 @@
 """Pointing a Prefect server's deployments at the right files, after a config or a home was moved or copied.
 
-Deployments, their schedules and their waiting runs hold absolute paths. In a copied home those still name the
-original, whose versions a scheduled `clean` would then delete.
+Deployments, their schedules and their waiting runs hold absolute paths. In a copied home the paths still name
+the original, whose versions a scheduled `clean` would then delete.
 """
 
 import logging
@@ -29,7 +29,7 @@ _HOME = "CTRFLOW_HOME"
 
 
 def pull_steps(folder: Path) -> list[dict[str, Any]]:
-    """A run starts in its config's folder. Without a step, a worker would copy its own folder for each."""
+    """The pull steps that start a run in `folder`. With no step, a worker copies its folder for each run."""
     return [{"prefect.deployments.steps.set_working_directory": {"directory": str(folder)}}]
 
 
@@ -56,7 +56,7 @@ def waiting_runs(client: SyncPrefectClient, deployment: UUID) -> list[FlowRun]:
 
 
 def relocate(client: SyncPrefectClient, configs: Mapping[str, Path], has_own_database: bool) -> None:
-    """Updates the paths in ctrflow's deployments.
+    """Update the paths in ctrflow's deployments.
 
     Args:
         client: A client of the Prefect server.
@@ -83,7 +83,11 @@ def relocate(client: SyncPrefectClient, configs: Mapping[str, Path], has_own_dat
 
 
 def _deployments_by_model(client: SyncPrefectClient) -> Iterator[tuple[str, list[DeploymentResponse]]]:
-    """Each list ends in a deployment that names the config, so an interrupted update is noticed later."""
+    """Yield each model's name and deployments.
+
+    Each list ends in a deployment that names the config. That one is updated last, so the next call of
+    `relocate` notices an update that was interrupted.
+    """
     found: list[DeploymentResponse] = []
     while page := client.read_deployments(offset=len(found)):
         found += page
@@ -99,7 +103,10 @@ def _home_of(deployment: DeploymentResponse) -> Path | None:
 
 
 def _config_of_this_home(old: Path, old_home: Path) -> Path | None:
-    """The config that came along with the home, or that a moved home left behind. Never the original's."""
+    """Find the config that came along with this home, or that stayed behind when the home was moved.
+
+    Returns None if the only config is that of an original home which still exists.
+    """
     beside = Path(os.path.normpath(home() / os.path.relpath(old, old_home)))
     if beside != old and beside.is_file():
         return beside
@@ -107,8 +114,7 @@ def _config_of_this_home(old: Path, old_home: Path) -> Path | None:
 
 
 def _update(client: SyncPrefectClient, deployment: DeploymentResponse, old: Path, new: Path | None) -> None:
-    """Replaces the config `old` by `new`. Without a new one, the deployment is paused and its runs go."""
-
+    """Replace the config path `old` by `new`. Without `new`, pause the deployment and delete its runs."""
     # Data and outputs follow the config only if the whole project has moved, and its home with it.
     has_project_moved = _home_of(deployment) not in (None, home())
 

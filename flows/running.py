@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
@@ -14,6 +13,14 @@ from typing import Any, TypeVar
 from prefect.events import emit_event
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_chain,
+    wait_fixed,
+)
 
 from ctrflow.config.data import Duration
 from ctrflow.config.loading import load_config
@@ -34,50 +41,66 @@ from ctrflow.tasks.results import Result
 log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Result)
-# NumPy, safetensors and SQLite each have their own words for it, and no number.
+# NumPy, safetensors and SQLite report a full disk without an errno, each in its own words.
 _FULL = re.compile(r"No space left|quota exceeded|disk is full|disk I/O error|\d+ requested and \d+ written")
 
 
 def options(name: str) -> dict[str, Any]:
+    """The arguments of Prefect's `@flow` for the flow `name`. Each run is named after its model."""
     return {"name": PREFIX + name, "flow_run_name": _model_name, "persist_result": False}
 
 
 def run_flow(config: str, work: Callable[[Pipeline], R], uses_stages: bool = True) -> R:
-    """Prefect's record of the run has only the config's path, since a URL in it may hold a secret."""
-    with _watched():
+    """Do a flow's `work` on the pipeline whose config is at the path `config`, with retries and a report.
+
+    Flows take the path because Prefect stores their parameters, and a URL in a config may hold a secret.
+    While work that `uses_stages` runs, cleaning deletes no stage.
+    """
+    with _logging_to_prefect():
         known = opened.get()
         pipeline = known if known and str(known.path) == config else Pipeline.open(config)
 
         def attempt() -> R:
-            with using_stages() if uses_stages else nullcontext():
+            with _explaining_full_disk(), using_stages() if uses_stages else nullcontext():
                 return work(pipeline)
 
-        return _reported(_with_retries(attempt, pipeline.written.retries), pipeline)
+        return _report(_with_retries(attempt, pipeline.written.retries), pipeline)
 
 
 def run_flow_once(work: Callable[[], R]) -> R:
-    """For a person's decision. A rollback that was tried again could go back twice."""
-    with _watched():
-        return _reported(work(), None)
+    """Do a flow's `work` with a report but no retry. A rollback that was tried again could go back twice."""
+    with _logging_to_prefect():
+        return _report(work(), None)
 
 
 def _with_retries(attempt: Callable[[], R], pauses: Sequence[Duration]) -> R:
-    """All of the work, since its finished stages are reused and a changed file must be listed anew.
-    Prefect's own retries of a flow could not tell bad input from an outage.
+    """Call `attempt`, and call it again after each of the `pauses` while it raises `TransientError`.
+
+    The whole flow is repeated, since finished stages are reused and a changed file must be listed anew.
+    Prefect's retries do not fit: a flow's cannot tell bad input from an outage, and are fixed before the
+    config is read, while a task's would repeat only that task.
     """
-    for number, pause in enumerate(pauses, 1):
-        try:
-            with _naming_a_full_disk():
-                return attempt()
-        except TransientError as error:
-            log.warning("Warning: %s Retry %d of %d is in %g s.", error, number, len(pauses), pause.seconds)
-        time.sleep(pause.seconds)
-    with _naming_a_full_disk():
-        return attempt()
+
+    def warn(state: RetryCallState) -> None:
+        assert state.outcome
+        error, number = state.outcome.exception(), state.attempt_number
+        log.warning(
+            "Warning: %s Retry %d of %d is in %g s.", error, number, len(pauses), state.upcoming_sleep
+        )
+
+    retrying = Retrying(
+        retry=retry_if_exception_type(TransientError),
+        wait=wait_chain(*(wait_fixed(pause.seconds) for pause in pauses), wait_fixed(0)),
+        stop=stop_after_attempt(len(pauses) + 1),
+        before_sleep=warn,
+        reraise=True,
+    )
+    return retrying(attempt)
 
 
 @contextmanager
-def _naming_a_full_disk() -> Iterator[None]:
+def _explaining_full_disk() -> Iterator[None]:
+    """Turn any library's error about a full disk into a `TransientError`."""
     try:
         yield
     except Exception as error:
@@ -88,7 +111,8 @@ def _naming_a_full_disk() -> Iterator[None]:
         raise
 
 
-def _reported(result: R, pipeline: Pipeline | None) -> R:
+def _report(result: R, pipeline: Pipeline | None) -> R:
+    """Leave the result in MLflow, unless its version's run has it, and as a Prefect artifact. Return it."""
     place: RunPlace | None = None
     try:
         if result.has_own_run and result.version:
@@ -103,32 +127,29 @@ def _reported(result: R, pipeline: Pipeline | None) -> R:
                 {"result.json": result.model_dump_json(indent=1)},
                 {},
             )
-            place = log_run(operations_experiment(result.name), _flow(), run)
-    except (CtrflowError, OSError) as error:  # the work is done
+            place = log_run(operations_experiment(result.name), _flow_name(), run)
+    except (CtrflowError, OSError) as error:  # the work is done, so the run must not fail
         log.warning("Warning: the report did not reach MLflow: %s", error)
-    leave_report(_flow(), result, place)
+    leave_report(_flow_name(), result, place)
     return result
 
 
 @contextmanager
-def _watched() -> Iterator[None]:
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # or it would be silent for four minutes
+def _logging_to_prefect() -> Iterator[None]:
+    """Send ctrflow's log to the flow run, leave an artifact if the block fails, and emit `WORK_ENDED`."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # MLflow's default takes four minutes
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     redact_run_logs()
-    logger, handler = logging.getLogger("ctrflow"), _ToPrefect(str(flow_run.id))
+    logger, handler = logging.getLogger("ctrflow"), _RunLogHandler(str(flow_run.id))
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     try:
         yield
     except Exception as error:
-        text = as_text(cause := without_secrets(str(error)))
-        leave_artifact(
-            _flow(),
-            name := _model_name(),
-            f"# {_flow()}: {as_text(name)}: failed\n\n{text}\n",
-            f"failed. {cause}",
-        )
+        flow, name, cause = _flow_name(), _model_name(), without_secrets(str(error))
+        report = f"# {flow}: {as_text(name)}: failed\n\n{as_text(cause)}\n"
+        leave_artifact(flow, name, report, f"failed. {cause}")
         if cause != str(error):  # Prefect stores the error's text as the message of the run's state
             raise (InputError if isinstance(error, InputError) else CtrflowError)(cause) from None
         raise
@@ -138,8 +159,8 @@ def _watched() -> Iterator[None]:
         emit_event(WORK_ENDED, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"})
 
 
-class _ToPrefect(APILogHandler):
-    """Our threads have no run context, so the handler knows its run."""
+class _RunLogHandler(APILogHandler):
+    """Sends redacted records to one flow run. It holds the run's id, which other threads cannot look up."""
 
     def __init__(self, run: str) -> None:
         super().__init__()
@@ -151,11 +172,12 @@ class _ToPrefect(APILogHandler):
         super().emit(record)
 
 
-def _flow() -> str:
+def _flow_name() -> str:
     return str(flow_run.flow_name).removeprefix(PREFIX)
 
 
 def _model_name() -> str:
+    """The model that this flow run is about, or the config's file name if the config cannot be read."""
     if "name" in (parameters := flow_run.parameters):
         return str(parameters["name"])
     try:

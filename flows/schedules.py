@@ -10,7 +10,7 @@ from ctrflow.flows.catalogue import FLOWS
 
 
 def schedules_of(section: ScheduleConfig, path: Path) -> dict[str, CronSchedule]:
-    """By flow. `path` is the config's."""
+    """Map each scheduled flow's name to its schedule. `path` names the config in the error for a bad line."""
     schedules = {}
     for flow, cron in ((flow, cron) for flow in FLOWS if (cron := section.of(flow))):
         try:

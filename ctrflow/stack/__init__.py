@@ -1,1 +1,4 @@
-"""`ctrflow up`: the dashboards, a worker and the model servers on one machine. Private."""
+"""`ctrflow up`: Prefect, MLflow, a worker and the model servers on one machine. This package is private.
+
+`services` says how each of these services is started, `processes` keeps one running, and `up` is the loop.
+"""

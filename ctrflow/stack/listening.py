@@ -11,7 +11,11 @@ from ctrflow.flows.guard import SECRET_VARIABLE, Guard
 
 
 def serve(app: ASGIApp, public_url: str | None) -> None:
-    """Runs `app` behind the guard. The process's only argument is the socket's file descriptor."""
+    """Serve `app` behind a `Guard` until the process is told to stop.
+
+    The process's only argument is the socket's file descriptor. `public_url` is the address of the user's
+    proxy, if there is one.
+    """
     guarded = Guard(app, os.environ.pop(SECRET_VARIABLE), public_url)
     # An access log would hold the sign-in address. The guard needs the true peer, not a forwarded one.
     config = uvicorn.Config(guarded, access_log=False, proxy_headers=False)

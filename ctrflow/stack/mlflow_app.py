@@ -1,4 +1,9 @@
-"""MLflow's server and UI. The command `mlflow server` takes no middleware, so this sets up its app."""
+"""The process of MLflow's server and UI.
+
+The public way to start these, `mlflow server`, takes no middleware and no open socket, and `ctrflow up` needs
+both. So this module sets up MLflow's app as that command does. It is the only one that uses `mlflow.server`
+and the variables `_MLFLOW_SERVER_*`, which MLflow does not document.
+"""
 
 import os
 
@@ -7,10 +12,11 @@ from ctrflow.stack.listening import serve
 
 
 def main() -> None:
+    """Serve this home's registry and artifacts."""
     skip_full_collections()
     from mlflow.server import constants
 
-    from ctrflow.registry.client import tracking_uri
+    from ctrflow.registry.address import tracking_uri
 
     os.environ |= {
         constants.BACKEND_STORE_URI_ENV_VAR: tracking_uri(),

@@ -1,31 +1,34 @@
-"""Prefect's server, made to try again when its SQLite file is busy.
+"""The process of Prefect's server and dashboard, made to try a request again when its SQLite file is busy.
 
 A request that reads and then writes is rolled back and answered 503 if another has written meanwhile, as the
 worker's polls do. Prefect's Python client then asks again, but its dashboard does not, and starts no run.
 """
 
-import asyncio
-
 from prefect.server.api import server
 from prefect.settings import PREFECT_UI_URL
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from tenacity import AsyncRetrying, retry_if_not_result, wait_exponential
 
 from ctrflow.environment import skip_full_collections
 from ctrflow.stack.listening import serve
 
-PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)  # seconds
+ATTEMPTS = 8
+FIRST_PAUSE = 0.03  # seconds. The pause doubles, so all of them add up to almost four seconds
 
 
-def create_app() -> ASGIApp:
-    skip_full_collections()
-    prefect = server.create_app()
+def retrying_when_busy(app: ASGIApp) -> ASGIApp:
+    """Wrap an ASGI app so that a request which it answers with 503 is replayed, up to `ATTEMPTS` in all."""
 
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await prefect(scope, receive, send)
-        received: list[Message] = []
+            return await app(scope, receive, send)
+        received: list[Message] = []  # the request's body so far
+        attempts = 0
 
-        async def is_answered(is_last: bool) -> bool:
+        async def attempt() -> bool:
+            """Pass the request on, and return whether its answer was sent. The last answer always is."""
+            nonlocal attempts
+            attempts += 1
             replay, is_busy = list(received), False
 
             async def read() -> Message:
@@ -36,25 +39,22 @@ def create_app() -> ASGIApp:
 
             async def write(message: Message) -> None:
                 nonlocal is_busy
-                is_busy |= message.get("status") == 503 and not is_last
+                is_busy |= message.get("status") == 503 and attempts < ATTEMPTS
                 if not is_busy:
                     await send(message)
 
             try:
-                await prefect(dict(scope), read, write)
-            except Exception:  # Starlette raises the cause again after its answer
+                await app(dict(scope), read, write)
+            except Exception:  # Starlette raises the cause again after it has answered
                 if not is_busy:
                     raise
             return not is_busy
 
-        for pause in PAUSES:
-            if await is_answered(is_last=False):
-                return
-            await asyncio.sleep(pause)
-        await is_answered(is_last=True)
+        await AsyncRetrying(retry=retry_if_not_result(bool), wait=wait_exponential(FIRST_PAUSE))(attempt)
 
-    return app
+    return wrapped
 
 
 if __name__ == "__main__":
-    serve(create_app(), PREFECT_UI_URL.value())
+    skip_full_collections()
+    serve(retrying_when_busy(server.create_app()), PREFECT_UI_URL.value())

@@ -1,150 +1,112 @@
-"""A process that is kept running, with all that it starts."""
+"""Keeping one service's process running, and ending it together with all the processes that it started.
+
+`ctrflow up` promises that `kill -9` of it stops everything, and a dead service's children must go before the
+restart, since they hold its port. supervisor 4.3, circus 0.19 and honcho 2.0 were tried, and do neither: each
+leaves its services running when it is killed, and leaves the children of a killed service running. honcho
+also restarts nothing.
+"""
 
 import logging
 import os
-import re
 import signal
 import socket
 import subprocess
 import time
-import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from ctrflow.environment import home, make_private_folder
+from ctrflow.stack.logs import ServiceLog
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 20
-MAX_PAUSE, STEADY_SECONDS = 60, 60  # the pause before a restart doubles, until the part has run steadily
-MAX_LOG_BYTES = 16 << 20
-REPEAT_SECONDS = 60  # a warning that each request causes must not flood the console
-# Ours as Prefect formats them in a flow run, and as a command prints them.
-_WARNING = re.compile(
-    r"^(?:\S+ \| (?:WARNING|ERROR) *\| ctrflow\S* - (?:Warning: )?|Warning: |(?=A request failed\.))(.+)",
-    re.MULTILINE,
-)
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Reading ends when `ctrflow up` does, however it ends.
-_GUARD = f'read _; kill -TERM -"$1" 2>/dev/null && sleep {STOP_SECONDS} && kill -KILL -"$1"'
+STOP_SECONDS = 20  # from SIGTERM to SIGKILL
+# The pause before a restart doubles up to MAX_PAUSE seconds. A run of STEADY_SECONDS resets it.
+MAX_PAUSE, STEADY_SECONDS = 60, 60
+# A shell script that ends a process group once its stdin closes, which happens however `ctrflow up` ends.
+_WATCHDOG = f'read _; kill -TERM -"$1" 2>/dev/null && sleep {STOP_SECONDS} && kill -KILL -"$1"'
 
 
 class SupervisedProcess:
+    """One service, in a process group of its own. The owner calls `check` often, and `start` when it is due.
+
+    Args:
+        name: The service as messages name it, such as "the worker". The log file is named after it.
+        command: The program and its arguments.
+        environment: All the variables of the process.
+        is_healthy: Asks the service, through a health route or an API, whether it can do its work.
+        listener: A listening socket, whose descriptor becomes the command's last argument. The socket stays
+            open during a restart, so no other account can take the port and receive the secret from clients.
+    """
+
     def __init__(
         self,
         name: str,
         command: Sequence[str],
         environment: Mapping[str, str],
-        *signs: str,
+        is_healthy: Callable[[], bool],
         listener: socket.socket | None = None,
     ) -> None:
-        """It is ready once one of the `signs` holds: an address answers, or its log has said those words.
-
-        A `listener` is passed to it as its last argument. That socket stays open while the part restarts,
-        so that no other account can take the port and receive the secret from its clients.
-        """
-        self.name, self._command, self._environment, self._signs = name, command, environment, signs
-        self._listeners = [listener] if listener else []
-        self.log = home() / "logs" / f"{name.removeprefix('the ').lower().replace(' ', '-')}.log"
+        self.name, self.command, self.environment, self.log = name, command, environment, ServiceLog(name)
+        self._is_healthy, self._listener = is_healthy, listener
         self._process: subprocess.Popen[bytes] | None = None
-        self._started, self._pause, self._due = 0.0, 1.0, 0.0
-        self._unread = self.log.stat().st_size if self.log.exists() else 0  # where its log is new to us
-        self._told: dict[str, float] = {}  # recent warnings, and when
+        self._started_at, self._pause, self._restart_at = 0.0, 1.0, 0.0
 
     def start(self) -> None:
-        make_private_folder(self.log.parent)  # libraries log their database's URL with its password
-        descriptors = [listener.fileno() for listener in self._listeners]
-        with self.log.open("ab") as out:
-            self._log_start = out.tell()
+        """Start the process, and a watchdog that ends the process if this one dies. Neither is waited for."""
+        descriptors = [self._listener.fileno()] if self._listener else []
+        with self.log.open() as out:
             self._process = subprocess.Popen(
-                [*self._command, *map(str, descriptors)],
+                [*self.command, *map(str, descriptors)],
                 pass_fds=descriptors,
-                env=self._environment,
+                env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,
-                start_new_session=True,  # so that Ctrl-C reaches only us, and parts stop in order
+                start_new_session=True,  # Ctrl-C must reach only `ctrflow up`, which stops services in order
             )
-        guard = ["sh", "-c", _GUARD, "guard", str(self._process.pid)]
-        self._guard = subprocess.Popen(
-            guard,
+        self._watchdog = subprocess.Popen(
+            ["sh", "-c", _WATCHDOG, "watchdog", str(self._process.pid)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._started = time.monotonic()
+        self._started_at = time.monotonic()
 
     @property
     def status(self) -> int | None:
-        """Its exit status, or None while it runs."""
+        """The exit status of a process that has ended, until `check` has dealt with it. Otherwise None."""
         return self._process.poll() if self._process else None
 
     def is_ready(self) -> bool:
-        if not self._process:
-            return False
-        return any(_answers(sign) if sign.startswith("http") else self.has_said(sign) for sign in self._signs)
-
-    def has_said(self, words: str) -> bool:
-        return words in self.said()
-
-    def said(self) -> str:
-        """Since it was last started."""
-        return _tail(self.log, self.log.stat().st_size - self._log_start).decode(errors="replace")
-
-    def tell_of_warnings(self) -> None:
-        """Those of ctrflow's that its log has gained."""
-        now = time.monotonic()
-        self._told = {text: then for text, then in self._told.items() if now - then < REPEAT_SECONDS}
-        for text in _WARNING.findall(self._new_lines()):
-            if text not in self._told:
-                self._told[text] = now
-                log.warning("%s  Warning from %s: %s", time.strftime("%H:%M:%S"), self.name, text)
-
-    def _new_lines(self) -> str:
-        with suppress(OSError), self.log.open("rb") as file:
-            if file.seek(0, os.SEEK_END) < self._unread:  # someone has emptied it
-                self._unread = 0
-            file.seek(self._unread)
-            lines, end, _ = file.read().rpartition(b"\n")  # the last may be half written
-            self._unread += len(lines + end)
-            return lines.decode(errors="replace")
-        return ""
-
-    def last_words(self) -> str:
-        return _tail(self.log, 4096).decode(errors="replace").strip().rpartition("\n")[2]
+        """Whether the process is running and says that it is healthy."""
+        return self._process is not None and self.status is None and self._is_healthy()
 
     @property
-    def is_due(self) -> bool:
-        """Whether it has died, and its pause is over."""
-        return not self._process and time.monotonic() >= self._due
+    def is_restart_due(self) -> bool:
+        """Whether the process has died, and the pause before its restart is over."""
+        return not self._process and time.monotonic() >= self._restart_at
 
-    def tend(self) -> None:
-        """Notes its death, and keeps its log short."""
-        with suppress(OSError):  # as on a full disk, which must not end the other parts
-            if (status := self.status) is not None:
-                self._kill()  # its children may hold its port
-                is_steady = time.monotonic() - self._started > STEADY_SECONDS
-                self._pause = 1 if is_steady else min(2 * self._pause, MAX_PAUSE)
-                self._due = time.monotonic() + self._pause
-                how = f"signal {-status}" if status < 0 else f"status {status}"
-                log.warning(
-                    "Warning: %s ended with %s, and restarts in %d s. See %s.",
-                    self.name,
-                    how,
-                    self._pause,
-                    self.log,
-                )
-            elif (size := self.log.stat().st_size) > MAX_LOG_BYTES:
-                kept = self.log.write_bytes(_tail(self.log, MAX_LOG_BYTES // 4))
-                self._unread = max(self._unread - (size - kept), 0)
+    def check(self) -> None:
+        """If the process has died, end its children and set the time of its restart. Else trim its log."""
+        with suppress(OSError):  # as on a full disk, which must not end the other services
+            if (status := self.status) is None:
+                self.log.trim()
+                return
+            self._kill()
+            is_steady = time.monotonic() - self._started_at > STEADY_SECONDS
+            self._pause = 1 if is_steady else min(2 * self._pause, MAX_PAUSE)
+            self._restart_at = time.monotonic() + self._pause
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            text = "Warning: %s ended with %s, and restarts in %d s. See %s."
+            log.warning(text, self.name, how, self._pause, self.log.path)
 
-    def ask_to_stop(self) -> None:
+    def terminate(self) -> None:
+        """Send SIGTERM to the process and its children, without waiting."""
         self._signal(signal.SIGTERM)
 
-    def wait_for_end(self) -> None:
-        """Also for its children, such as a flow run that is recording its end."""
+    def wait(self) -> None:
+        """Give the whole group `STOP_SECONDS` to end, as a flow run must record its end. Then kill it."""
         deadline = time.monotonic() + STOP_SECONDS
         while (self.status is None or self._signal(0)) and self._process and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -154,28 +116,14 @@ class SupervisedProcess:
         if self._process:
             self._signal(signal.SIGKILL)
             self._process.wait()
-            self._guard.kill()
-            self._guard.communicate()
+            self._watchdog.kill()
+            self._watchdog.communicate()
             self._process = None
 
     def _signal(self, number: int) -> bool:
-        """Whether any process of its group was there."""
+        """Signal the process group, and return whether any process was left in it."""
         if self._process:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
                 return True
         return False
-
-
-def _answers(address: str) -> bool:
-    try:
-        _opener.open(address, timeout=5).close()
-    except OSError:
-        return False
-    return True
-
-
-def _tail(path: Path, size: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - size, 0))
-        return file.read()

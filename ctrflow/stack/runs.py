@@ -1,4 +1,4 @@
-"""The worker's runs, as Prefect's API has them."""
+"""Reporting and ending the flow runs of the worker that `ctrflow up` keeps, through Prefect's API."""
 
 import html
 import logging
@@ -13,29 +13,37 @@ log = logging.getLogger(__name__)
 _OF_THE_POOL = {"work_pools": {"name": {"any_": [POOL]}}}
 
 
-class Runs:
-    """Whatever the API answers or fails to, the parts must keep running, so nothing here raises."""
+class PoolRuns:
+    """The flow runs in ctrflow's work pool. No method raises, since services must outlast a failing API."""
 
     def __init__(self, api: str) -> None:
-        self._api, self._told = api, datetime.now(UTC).isoformat()
+        self._api = api
+        self._last_end = datetime.now(UTC).isoformat()  # the end time of the run that was reported last
 
     def end_all(self, state: str, message: str) -> None:
-        """For when there is no worker. A dead run would hold its queue's place for ten minutes."""
+        """Put every unfinished run into a final `state`. Call this only while there is no worker.
+
+        A dead run would otherwise hold its queue's place until an automation ends it, after ten minutes.
+        """
         with suppress(Exception):
             end_runs(self._api, unfinished_runs(self._api, _OF_THE_POOL), state, message)
 
-    def tell_of_ended(self) -> None:
+    def report_ended(self) -> None:
+        """Log a line for each run that has ended since the last call."""
         with suppress(Exception):
-            query = {**_OF_THE_POOL, "flow_runs": {"end_time": {"after_": self._told}}}  # or at that time
-            ended = [run for run in find_all(self._api, "flow_runs", query) if run["end_time"] != self._told]
+            query = {**_OF_THE_POOL, "flow_runs": {"end_time": {"after_": self._last_end}}}  # inclusive
+            ended = [r for r in find_all(self._api, "flow_runs", query) if r["end_time"] != self._last_end]
             for run in sorted(ended, key=lambda run: run["end_time"]):
                 flow = ask(self._api, f"/flows/{run['flow_id']}")["name"].removeprefix(PREFIX)
-                outcome = self._report(run["id"]) or f"{run['state_name'].lower()}: {run['state']['message']}"
+                outcome = (
+                    self._outcome(run["id"]) or f"{run['state_name'].lower()}: {run['state']['message']}"
+                )
                 log.info("%s  %s of %s: %s", f"{datetime.now():%H:%M:%S}", flow, run["name"], outcome)
-                self._told = run["end_time"]
+                self._last_end = run["end_time"]
 
-    def _report(self, run: str) -> str:
-        """The description of its last artifact, if it left one."""
-        its = {"flow_run_id": {"any_": [run]}, "type": {"any_": ["markdown"]}}
-        found = ask(self._api, "/artifacts/filter", {"artifacts": its, "sort": "CREATED_DESC", "limit": 1})
+    def _outcome(self, run: str) -> str:
+        """The description of the run's last report, or an empty string if the run left none."""
+        reports = {"flow_run_id": {"any_": [run]}, "type": {"any_": ["markdown"]}}
+        query = {"artifacts": reports, "sort": "CREATED_DESC", "limit": 1}
+        found = ask(self._api, "/artifacts/filter", query)
         return html.unescape(found[0]["description"] or "") if found else ""

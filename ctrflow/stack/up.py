@@ -1,15 +1,14 @@
-"""Starting the parts in order, keeping them running, and stopping them."""
+"""`ctrflow up`: starting the services in order, keeping them running, and stopping them."""
 
 import logging
 import os
-import re
 import signal
 import stat
-import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -17,148 +16,175 @@ from filelock import FileLock
 
 from ctrflow.config.loading import load_configs
 from ctrflow.config.schema import Config
-from ctrflow.dashboards import Dashboards, being_up, refuse_a_second
+from ctrflow.dashboards import Dashboards, marked_as_up, refuse_second_up
 from ctrflow.environment import disable_telemetry, home, keep_loopback_off_proxies, make_private_folder
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.flows.guard import client_settings
 from ctrflow.serving.settings import ServerSettings
+from ctrflow.stack import steps
 from ctrflow.stack.processes import SupervisedProcess
-from ctrflow.stack.runs import Runs
-from ctrflow.stack.services import LOOPBACK, Services, plan_services
+from ctrflow.stack.runs import PoolRuns
+from ctrflow.stack.services import LOOPBACK, ModelServer, Services, plan_services
 
 log = logging.getLogger(__name__)
 
 START_SECONDS = 300
+TURN_SECONDS = 0.2  # between two looks at the services
+TURNS_PER_REPORT = 25  # between two questions to Prefect about the runs that have ended
 
 
 def up(paths: Sequence[Path], prefect_port: int, mlflow_port: int, server: ServerSettings) -> None:
-    """Until Ctrl-C or SIGTERM. `server` holds the settings of the first model server."""
+    """Run all services for these configs until Ctrl-C, SIGTERM or SIGHUP.
+
+    `server` holds the settings of the first config's model server. The others differ only in their ports.
+    """
     configs = load_configs(paths)
-    refuse_a_second()
+    refuse_second_up()
     disable_telemetry()
     keep_loopback_off_proxies()
     dashboards = Dashboards(
         prefect=f"http://{LOOPBACK}:{prefect_port}", mlflow=f"http://{LOOPBACK}:{mlflow_port}"
     )
-    plan = plan_services(configs, dashboards, server)
+    services = plan_services(configs, dashboards, server)
     _check_schedules(configs)
     _close_output_to_others()
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda number, frame: signals.append(number))
-    own_server = {"api": plan.api, "shares_database": plan.shares_database} if plan.prefect else {}
-    runs, noted = Runs(plan.api), dashboards.model_copy(update=own_server)
-    with being_up(noted, plan.secret), _as_prefects_client(plan):
+    is_stopping, runs = _catch_stop_signals(), PoolRuns(services.api)
+    if services.prefect:
+        dashboards = dashboards.model_copy(
+            update={"api": services.api, "shares_database": services.shares_database}
+        )
+    with marked_as_up(dashboards, services.secret), _prefect_settings(services):
         try:
-            _start(plan, configs, runs, signals)
-            _keep_running(plan, runs, signals)
+            _start(services, list(configs), runs, is_stopping)
+            _keep_running(services, runs, is_stopping)
         finally:
             log.info("Stopping.")
-            _stop([plan.worker, *plan.others])
-            _tell_of_warnings(plan)
-            _end_runs(plan, runs, "CANCELLED", "`ctrflow up` was stopped.")
-            _stop([plan.prefect] if plan.prefect else [])
+            _stop([services.worker, *services.independent])
+            _relay_warnings(services)
+            _end_runs(services, runs, "CANCELLED", "`ctrflow up` was stopped.")
+            _stop([services.prefect] if services.prefect else [])
 
 
 def _check_schedules(configs: Mapping[Path, Config]) -> None:
-    """Deploying would too, but only once Prefect's server has started."""
+    """Raise on a bad cron line. Deploying would too, but only once Prefect's server has started."""
     from ctrflow.flows.schedules import schedules_of
 
     for path, config in configs.items():
         schedules_of(config.schedule, path)
 
 
-def _as_prefects_client(plan: Services) -> AbstractContextManager[object]:
-    """Sets up this process's own calls. They are not retried, since a dead part must be restarted at once."""
+def _catch_stop_signals() -> Callable[[], bool]:
+    """Handle the signals that stop `ctrflow up`, and return a function that says whether one has come."""
+    caught: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, frame: caught.append(number))
+    return lambda: bool(caught)
+
+
+def _prefect_settings(services: Services) -> AbstractContextManager[object]:
+    """Set up this process's calls to Prefect. None is retried, since that would delay restarting services."""
     from prefect.settings import temporary_settings
 
-    credentials = client_settings(plan.secret) if plan.prefect else {}
+    credentials = client_settings(services.secret) if services.prefect else {}
     return temporary_settings({"client.max_retries": 0, **credentials})
 
 
-def _start(plan: Services, configs: Mapping[Path, Config], runs: Runs, signals: list[int]) -> None:
+def _start(services: Services, configs: list[Path], runs: PoolRuns, is_stopping: Callable[[], bool]) -> None:
     log.info(
         "%-9s Prefect, MLflow, a worker and the model server; logs are in %s", "starting", home() / "logs"
     )
     # The first client and the first server each create their tables, which no other may do meanwhile.
     make_private_folder(home() / "prefect")
     with FileLock(home() / "prefect" / ".lock"):
-        if plan.prefect:
-            plan.prefect.start()
-        _call(["-c", "from ctrflow.registry.client import create_tables; create_tables()"], plan.environment)
-        for part in plan.others:
-            part.start()
-        _wait_for([plan.prefect], signals)
-    if not signals:
-        _call(["-m", "ctrflow", "deploy", *map(str, configs)], plan.environment)
-        _end_runs(plan, runs, "CRASHED", "It was under way when `ctrflow up` last ended.")
-        plan.worker.start()
-    _wait_for([*plan.others, plan.worker], signals)
-    if not signals:
-        print(_addresses(plan, configs), flush=True)
+        if services.prefect:
+            services.prefect.start()
+        with_champion = steps.prepare_registry((s.model for s in services.servers), services.environment)
+        for process in services.independent:
+            process.start()
+        if services.prefect:
+            _wait_for({services.prefect: services.prefect.is_ready}, is_stopping)
+    if is_stopping():
+        return
+    steps.deploy(configs, services.environment)
+    _end_runs(services, runs, "CRASHED", "It was under way when `ctrflow up` last ended.")
+    services.worker.start()
+    conditions: dict[SupervisedProcess, Callable[[], bool]] = {
+        **{process: process.is_ready for process in (services.mlflow, services.worker) if process},
+        **{s.process: partial(_has_server_started, s, s.model in with_champion) for s in services.servers},
+    }
+    _wait_for(conditions, is_stopping)
+    if not is_stopping():
+        print(_addresses(services), flush=True)
 
 
-def _keep_running(plan: Services, runs: Runs, signals: list[int]) -> None:
-    for turn in takewhile(lambda _: not signals, count()):
-        _tell_of_warnings(plan)
-        for part in filter(None, [plan.prefect, plan.worker, *plan.others]):
-            part.tend()
-            if part.is_due:
-                _restart(part, plan, runs)
-        if turn % 25 == 0:
-            runs.tell_of_ended()
-        time.sleep(0.2)
+def _has_server_started(server: ModelServer, has_champion: bool) -> bool:
+    """Whether `ctrflow up` has no more reason to wait for a model server.
+
+    A server answers its health route only once it has loaded a model. So that answer is not awaited if there
+    is no champion, or if the server has warned, as of a champion that it cannot load. It keeps trying.
+    """
+    server.process.log.relay_warnings()
+    return not has_champion or server.process.log.has_warned or server.process.is_ready()
 
 
-def _tell_of_warnings(plan: Services) -> None:
-    for part in (plan.worker, *plan.servers.values()):
-        part.tell_of_warnings()
+def _wait_for(
+    conditions: Mapping[SupervisedProcess, Callable[[], bool]], is_stopping: Callable[[], bool]
+) -> None:
+    """Wait until each process's condition has held. Raise if a process ends, or after `START_SECONDS`."""
+    deadline, pending = time.monotonic() + START_SECONDS, list(conditions)
+    while pending and not is_stopping():
+        time.sleep(TURN_SECONDS)
+        pending = [process for process in pending if not conditions[process]()]
+        ended = [process for process in conditions if process.status is not None]
+        if ended or (pending and time.monotonic() > deadline):
+            failed = (ended or pending)[0]
+            raise CtrflowError(
+                f"{failed.name} did not start: {failed.log.last_line()} See {failed.log.path}."
+            )
 
 
-def _restart(part: SupervisedProcess, plan: Services, runs: Runs) -> None:
-    if part is plan.worker:
-        if plan.prefect and not plan.prefect.is_ready():
-            return  # once there is a new worker, its runs could not be told from the dead ones
-        _end_runs(plan, runs, "CRASHED", "Its worker died.")
-    with suppress(OSError):  # as on a full disk. It stays due
-        part.start()
+def _keep_running(services: Services, runs: PoolRuns, is_stopping: Callable[[], bool]) -> None:
+    for turn in takewhile(lambda _: not is_stopping(), count()):
+        _relay_warnings(services)
+        for process in filter(None, [services.prefect, services.worker, *services.independent]):
+            process.check()
+            if process.is_restart_due:
+                _restart(process, services, runs)
+        if turn % TURNS_PER_REPORT == 0:
+            runs.report_ended()
+        time.sleep(TURN_SECONDS)
 
 
-def _stop(parts: Sequence[SupervisedProcess]) -> None:
-    for part in parts:
-        part.ask_to_stop()
-    for part in parts:
-        part.wait_for_end()
+def _relay_warnings(services: Services) -> None:
+    for process in (services.worker, *(server.process for server in services.servers)):
+        process.log.relay_warnings()
 
 
-def _end_runs(plan: Services, runs: Runs, state: str, message: str) -> None:
-    if plan.prefect:  # on the user's own server, the pool may have other workers
+def _restart(process: SupervisedProcess, services: Services, runs: PoolRuns) -> None:
+    if process is services.worker:
+        # The dead worker's runs must be ended first. Later they could not be told from the new worker's.
+        if services.prefect and not services.prefect.is_ready():
+            return
+        _end_runs(services, runs, "CRASHED", "Its worker died.")
+    with suppress(OSError):  # as on a full disk. The restart then stays due
+        process.start()
+
+
+def _stop(processes: Sequence[SupervisedProcess]) -> None:
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.wait()
+
+
+def _end_runs(services: Services, runs: PoolRuns, state: str, message: str) -> None:
+    if services.prefect:  # on the user's own server, the pool may have other workers
         runs.end_all(state, message)
 
 
-def _call(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """In a process of its own, so that this one does not hold MLflow and torch for good."""
-    command = [sys.executable, "-P", *arguments]
-    done = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
-    *lines, last = done.stderr.strip().split("\n")
-    if done.returncode:
-        raise (InputError if done.returncode == 2 else CtrflowError)(last.removeprefix("ctrflow: "))
-    for line in filter(None, [*lines, last]):
-        log.info("%s", line)
-
-
-def _wait_for(parts: Sequence[SupervisedProcess | None], signals: list[int]) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    for part in filter(None, parts):
-        while not signals and (part.status is not None or not part.is_ready()):
-            if part.status is not None or time.monotonic() > deadline:
-                raise CtrflowError(f"{part.name} did not start: {part.last_words()} See {part.log}.")
-            time.sleep(0.2)
-
-
 def _close_output_to_others() -> None:
-    """The addresses hold the secret, and `ctrflow up > FILE` makes a file that every account can read."""
+    """If stdout is a file, close it to other accounts, since the printed addresses hold the secret."""
     if stat.S_ISREG(mode := os.fstat(sys.stdout.fileno()).st_mode) and mode & 0o077:
         try:
             os.fchmod(sys.stdout.fileno(), stat.S_IMODE(mode) & 0o700)
@@ -170,11 +196,11 @@ def _close_output_to_others() -> None:
                 ) from None
 
 
-def _addresses(plan: Services, configs: Mapping[Path, Config]) -> str:
-    lines = list(plan.links.items())
-    for config, (address, part) in zip(configs.values(), plan.servers.items(), strict=True):
-        grpc = found[0] if (found := re.search(r" and gRPC at \S+\d", part.said())) else ""
-        waits = " (once it has a champion)" * (not part.has_said("Serving "))
-        lines.append((config.name, f"{address}/invocations{grpc}{waits}"))
+def _addresses(services: Services) -> str:
+    """The table that tells the user where each dashboard and each model server is."""
+    lines = list(services.links.items())
+    for server in services.servers:
+        waits = "" if server.process.is_ready() else " (once it has a champion)"
+        lines.append((server.model, f"{server.url}/invocations and gRPC at {server.grpc_address}{waits}"))
     table = "".join(f"\n  {title:<9} {address}" for title, address in lines)
     return f"\nReady. Ctrl-C stops everything.{table}"

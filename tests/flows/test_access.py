@@ -12,7 +12,7 @@ import pytest
 from prefect.settings import get_current_settings, temporary_settings
 
 from ctrflow import InputError
-from ctrflow.dashboards import Dashboards, api_of_up, being_up
+from ctrflow.dashboards import Dashboards, api_of_up, marked_as_up
 from ctrflow.flows import upkeep
 from ctrflow.flows.api import ask
 from ctrflow.flows.deploying import deploy
@@ -49,6 +49,7 @@ def holders(secret, *folders):
     return [file for file in files if secret.encode() in file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_the_server_of_one_run_lets_only_that_run_in(home):
     with prefect_api() as wait_until_ready:
         wait_until_ready()
@@ -67,13 +68,14 @@ def test_the_server_of_one_run_lets_only_that_run_in(home):
 
 
 def test_a_copied_home_has_neither_the_server_nor_the_links_of_the_original(home, tmp_path, monkeypatch):
-    with being_up(Dashboards(prefect="http://127.0.0.1:1", api="http://127.0.0.1:1/api"), "secret"):
+    with marked_as_up(Dashboards(prefect="http://127.0.0.1:1", api="http://127.0.0.1:1/api"), "secret"):
         assert api_of_up() == "http://127.0.0.1:1/api"
         monkeypatch.setenv("CTRFLOW_HOME", str(shutil.copytree(home, tmp_path / "copy")))
         assert (api_of_up(), Dashboards.find()) == (None, Dashboards())
     assert not (home / "secret").exists()
 
 
+@pytest.mark.slow
 def test_prefects_profile_names_the_server(server, home, tmp_path, monkeypatch):
     (profiles := tmp_path / ".prefect").mkdir()
     (profiles / "profiles.toml").write_text(
@@ -97,6 +99,7 @@ def test_the_api_key_is_sent_and_links_lead_to_clouds_dashboard(tmp_path):
         assert flow_run_url().startswith("https://app.prefect.cloud/account/a/workspace/w/runs/flow-run/")
 
 
+@pytest.mark.slow
 def test_signed_urls_work_and_are_stored_nowhere(shared, server_home, home, tmp_path):
     (project := Project(tmp_path / "project", name="signed")).add_day(0)
     with web(project.folder / "logs") as (address, _):
@@ -114,6 +117,7 @@ def test_signed_urls_work_and_are_stored_nowhere(shared, server_home, home, tmp_
     assert not any(SIGNATURE in command.log + command.out.read_text() for command in commands)
 
 
+@pytest.mark.slow
 def test_a_run_with_a_secret_in_its_parameters_cannot_be_created(shared, server_home, tmp_path):
     deploy([Pipeline.open(Project(tmp_path / "project", name="form").config)], "form")
     score = call_prefect(f"{shared}/deployments/name/{upkeep.score.name}/form")["id"]
@@ -127,6 +131,7 @@ def test_a_run_with_a_secret_in_its_parameters_cannot_be_created(shared, server_
     assert holders(SIGNATURE, server_home) == []
 
 
+@pytest.mark.slow
 def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(shared):
     def work():
         url = f"postgresql://db/mlflow?password={SIGNATURE}"

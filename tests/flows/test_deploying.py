@@ -8,13 +8,14 @@ from operator import itemgetter
 from uuid import uuid4
 
 import prefect
+import pytest
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events import emit_event
 from prefect.runtime import flow_run
 
-from ctrflow.dashboards import Dashboards, being_up
+from ctrflow.dashboards import Dashboards, marked_as_up
 from ctrflow.flows import automations
 from ctrflow.flows.deploying import _deploy, deploy
 from ctrflow.flows.embedded import _drain_queues
@@ -23,6 +24,8 @@ from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import Result
 from tests.flows.project import Project, events, keep_busy
 from tests.processes import call_prefect, wait_for
+
+pytestmark = pytest.mark.slow
 
 HOURLY = "0 * * * *"
 
@@ -116,7 +119,7 @@ def test_a_default_location_stays_although_it_names_an_account(shared, tmp_path)
 def test_homes_that_share_a_prefect_database_leave_each_other_alone(shared, tmp_path, monkeypatch):
     for name in ("first-home", "second-home"):
         monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / name / ".ctrflow"))
-        with being_up(Dashboards(api=shared, shares_database=True), "secret"):
+        with marked_as_up(Dashboards(api=shared, shares_database=True), "secret"):
             deploy([Pipeline.open(Project(tmp_path / name, name=name).config)], "sharing")
     first = call_prefect(f"{shared}/deployments/name/ctrflow-retrain/first-home")
     assert (first["paused"], "second-home" in str(first)) == (False, False)
@@ -173,7 +176,7 @@ def test_the_deployments_in_a_copied_home_touch_only_the_copy(shared, tmp_path, 
 
     def start_up(folder, *configs):
         monkeypatch.setenv("CTRFLOW_HOME", str(folder / ".ctrflow"))
-        with being_up(Dashboards(api=api), "secret"):
+        with marked_as_up(Dashboards(api=api), "secret"):
             deploy([Pipeline.open(config) for config in configs], "copied")
 
     def records(name):
