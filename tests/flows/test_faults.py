@@ -5,12 +5,12 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 
 from ctrflow.data.incremental.ingest_log import IngestLog
 from ctrflow.registry.versions import open_model
@@ -20,14 +20,16 @@ from tests.processes import (
     call,
     call_prefect,
     free_port,
-    is_listening,
     missing,
     program,
     running,
     serving,
     wait_for,
 )
+from tests.registry.versions import mlflow_server
 from tests.synthetic import click_log
+
+pytestmark = pytest.mark.slow
 
 ROW = {"dataframe_records": [{"price": 3, "user": 1, "city": "Oslo", "tags": "t1"}]}
 
@@ -127,41 +129,21 @@ def test_a_truncated_file_waits_and_is_then_bad_input_that_is_not_retried(tmp_pa
     assert (versions(), trained_and_held_out()) == (([1, 2], 2), ONCE)
 
 
-def test_mlflow_is_down_for_a_while(tmp_path, home, shared, monkeypatch):
+def test_mlflow_is_down_for_a_while(tmp_path, shared, monkeypatch):
     project, port = Project(tmp_path / "project", retries=["1s"] * 100), free_port()
-    store = {
-        "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{home / 'mlflow.db'}",
-        "_MLFLOW_SERVER_ARTIFACT_ROOT": str(tmp_path / "store"),
-    }
-    app = [
-        sys.executable,
-        "-m",
-        "uvicorn",
-        "mlflow.server.fastapi_app:app",
-        "--port",
-        port,
-        "--no-access-log",
-    ]
-    environment = os.environ | store
-
-    @contextmanager
-    def mlflow():
-        with running(app, env=environment) as process:
-            wait_for(lambda: is_listening(port))
-            yield process
-
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:s3cret@127.0.0.1:{port}")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    with mlflow() as first:
+    with ExitStack() as first:
+        first.enter_context(mlflow_server(tmp_path, port=port))
         project.add_day(0)
         project.run("run")
         project.add_day(1)
         with serving("ads") as server, traffic(server) as answers:
             command = project.start("retrain")
             wait_for(lambda: "features  with" in command.log)
-            first.kill()
+            first.close()
             wait_for(lambda: re.search("MLflow failed: .* Retry 2 of 100 is in 1 s", command.log))
-            with mlflow():
+            with mlflow_server(tmp_path, port=port):
                 assert command.result()["promoted"]
                 wait_for(lambda: answers[-1] == "2")
                 assert (versions(), trained_and_held_out()) == (([1, 2], 2), ONCE)

@@ -5,8 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.registry.address import local_database
@@ -33,10 +35,13 @@ def create_registry():
 
 
 @contextmanager
-def mlflow_server(folder, *flags, **variables):
-    """The address of a real tracking server that also serves the artifacts."""
-    port, database = free_port(), folder / "server.db"
-    if _empty:
+def mlflow_server(folder, *flags, port=None, **variables):
+    """Yield the address of a real tracking server that also serves the artifacts, and kill it afterwards.
+
+    Its database and its files are in `folder`, where a later server finds them.
+    """
+    port, database = port or free_port(), folder / "server.db"
+    if _empty and not database.exists():
         database.write_bytes(_empty[0])
     store = ["--backend-store-uri", f"sqlite:///{database}", "--artifacts-destination", folder / "store"]
     command = [sys.executable, "-m", "mlflow", "server", "--workers", 1, "--port", port, *store, *flags]
@@ -48,6 +53,9 @@ def mlflow_server(folder, *flags, **variables):
         wait_for(lambda: is_listening(port) or server.poll() is not None)
         assert server.poll() is None, log.read_text()
         yield f"http://127.0.0.1:{port}"
+        for child in psutil.Process(server.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
     wait_for(lambda: not is_listening(port))
 
 
@@ -59,6 +67,7 @@ def add_bundle(bundle, parent=None, **params):
 
 
 def add_version(built, folder, number):
+    """Register a copy of the built bundle that differs by `number`, so that each number is a version."""
     create_registry()
     bundle = shutil.copytree(built.bundle, folder / f"bundle-{number}", dirs_exist_ok=True)
     manifest = Manifest.read(bundle)
