@@ -28,7 +28,7 @@ x-clients: &clients
   PREFECT_UI_URL: http://127.0.0.1:4200
   CTRFLOW_MLFLOW_UI_URL: http://127.0.0.1:5000
 
-x-patient: &patient {interval: 5s, timeout: 5s, retries: 60}
+x-health-check: &health-check {interval: 5s, timeout: 5s, retries: 60}
 
 services:
   postgres:
@@ -41,7 +41,7 @@ services:
       - postgres:/var/lib/postgresql/data
       - ./databases.sql:/docker-entrypoint-initdb.d/databases.sql:ro
     healthcheck:
-      <<: *patient
+      <<: *health-check
       test: [CMD, pg_isready, --host=127.0.0.1, --username=ctrflow]
 
   s3:
@@ -75,7 +75,7 @@ services:
     ports: ["127.0.0.1:4200:4200"]
     depends_on: {postgres: {condition: service_healthy}}
     healthcheck:
-      <<: *patient
+      <<: *health-check
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:4200/api/health')"]
 
   mlflow:
@@ -96,7 +96,7 @@ services:
       postgres: {condition: service_healthy}
       buckets: {condition: service_completed_successfully}
     healthcheck:
-      <<: *patient
+      <<: *health-check
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:5000/health')"]
 
   deploy:
