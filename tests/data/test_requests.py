@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import InputError
+from ctrflow.data.types.id import MAX_BAG_LENGTH
 from ctrflow.data.values.checking import READINGS
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.ids import MAX_BAG_LENGTH
 from ctrflow.features.encoder import requests
 from tests.data.one_column import read_as_request
 from tests.data.test_values import outcome

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.inference.sample import MAX_BAD_SHARE
+from ctrflow.data.types.time import LATEST, to_times
 from ctrflow.data.values.cells import BadCells, BadColumn
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.times import LATEST, to_times
 
 _WORDS = {"time", "timestamp", "stamp", "ts", "date", "datetime", "dt", "at", "hour", "day", "epoch", "when"}
 _OF_THE_EVENT = {"time", "timestamp", "ts", "datetime", "event", "impression", "request", "log"}

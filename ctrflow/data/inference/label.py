@@ -7,10 +7,10 @@ import numpy as np
 
 from ctrflow.config.data import NULLS
 from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample
+from ctrflow.data.types.label import read_label
+from ctrflow.data.types.number import parse_number
 from ctrflow.data.values.cells import BadValue, text_of
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.labels import read_label
-from ctrflow.data.values.numbers import parse_number
 from ctrflow.errors import InputError, quote
 
 

@@ -15,10 +15,10 @@ from ctrflow.data.inference.sample import Sample
 from ctrflow.data.inference.signal import values_beat_order, why_it_leaks
 from ctrflow.data.readers.decimals import Decimals
 from ctrflow.data.storage.dictionaries import positions
+from ctrflow.data.types.id import read_bag, read_id
+from ctrflow.data.types.number import MAX_MAGNITUDE, parse_number
 from ctrflow.data.values.cells import BadValue, text_of
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.ids import read_bag, read_id
-from ctrflow.data.values.numbers import MAX_MAGNITUDE, parse_number
 from ctrflow.errors import quote
 
 FEW_VALUES = 24  # whole numbers with at most this many values are categories

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.types.number import GAPS
 from ctrflow.data.values.cells import is_text, single_values
-from ctrflow.data.values.numbers import GAPS
 from ctrflow.errors import InputError, Remedy, quote
 
 # One value that shows its mark decides for at most this many that do not, so that a slip decides nothing.

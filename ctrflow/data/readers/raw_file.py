@@ -12,9 +12,9 @@ from ctrflow.data.readers.delimited import DelimitedFile
 from ctrflow.data.readers.json_lines import JsonLinesFile
 from ctrflow.data.readers.parquet import ParquetFile
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.types.label import MINUS_ONE
 from ctrflow.data.values.checking import CheckedRows, RawRows, check
 from ctrflow.data.values.columns import Column, find_columns, fold, require_columns
-from ctrflow.data.values.labels import MINUS_ONE
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 from ctrflow.config.data import DataConfig, Duration
 from ctrflow.data.splitting.clocks import end_of_log, show_time, unit_changes
 from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.types.time import EARLIEST, LATEST, look_packed
 from ctrflow.data.values.columns import label_column, time_column, weight_column
-from ctrflow.data.values.times import EARLIEST, LATEST, look_packed
 from ctrflow.errors import InputError, TooFewRows
 
 Part = Literal["train", "validation", "test"]

@@ -14,7 +14,7 @@ import numpy as np
 from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.values.times import EARLIEST, LATEST, look_packed
+from ctrflow.data.types.time import EARLIEST, LATEST, look_packed
 from ctrflow.errors import InputError
 
 DAY = 86_400

@@ -19,6 +19,7 @@ from ctrflow.data.splitting.clocks import learnt_until
 from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.partitions import PartitionWriter, list_partitions, read_table
+from ctrflow.data.types.time import look_packed
 from ctrflow.data.values.columns import (
     OF_EVERY_ROW,
     Column,
@@ -27,7 +28,6 @@ from ctrflow.data.values.columns import (
     time_column,
     weight_column,
 )
-from ctrflow.data.values.times import look_packed
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage

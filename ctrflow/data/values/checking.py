@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.values import ids, labels, numbers, times, weights
+from ctrflow.data.types import id as ids
+from ctrflow.data.types import label as labels
+from ctrflow.data.types import number as numbers
+from ctrflow.data.types import time as times
+from ctrflow.data.types import weight as weights
 from ctrflow.data.values.cells import BadCells, BadColumn, Cells
 from ctrflow.data.values.columns import Column, Role
 from ctrflow.data.values.quarantine import Quarantine

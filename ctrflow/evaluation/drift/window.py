@@ -17,8 +17,8 @@ from ctrflow.data.sources.locations import DataFile, NoFiles, find_files
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import end_of_log
 from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.types.number import parse_number
 from ctrflow.data.values.columns import Column, label_column, time_column
-from ctrflow.data.values.numbers import parse_number
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.environment import home
 from ctrflow.errors import InputError

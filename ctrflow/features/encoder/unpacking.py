@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.hashing import text_buffers
+from ctrflow.data.types.id import MAX_BAG_LENGTH, has_only_plain_ids, may_be_respelt, special_words
+from ctrflow.data.types.number import MAX_MAGNITUDE, numeric_nulls
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.ids import MAX_BAG_LENGTH, has_only_plain_ids, may_be_respelt, special_words
-from ctrflow.data.values.numbers import MAX_MAGNITUDE, numeric_nulls
 from ctrflow.jit import jit
 from ctrflow.pointers import pointer
 

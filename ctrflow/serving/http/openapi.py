@@ -8,7 +8,7 @@ nothing else uses. A test validates the document against the OpenAPI specificati
 from typing import Any
 
 from ctrflow import __version__
-from ctrflow.data.values.ids import MAX_BAG_LENGTH
+from ctrflow.data.types.id import MAX_BAG_LENGTH
 from ctrflow.serving.protocol.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS, MAX_VALUES
 from ctrflow.serving.protocol.metadata import datatypes
 from ctrflow.serving.protocol.tensors import DATATYPES

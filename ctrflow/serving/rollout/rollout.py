@@ -10,9 +10,9 @@ from threading import BoundedSemaphore
 from typing import Any
 
 from ctrflow.data.readers.json_lines import flatten
+from ctrflow.data.types.id import read_id
 from ctrflow.data.values.cells import BadValue
 from ctrflow.data.values.columns import Column, find_columns, fold
-from ctrflow.data.values.ids import read_id
 from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder.requests import as_list
 from ctrflow.serving.observability.metrics import Metrics

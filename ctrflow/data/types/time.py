@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.data import TIME_UNITS
+from ctrflow.data.types.number import cast_numbers, is_null, parse_number
 from ctrflow.data.values.cells import (
     Ambiguous,
     BadValue,
@@ -22,7 +23,6 @@ from ctrflow.data.values.cells import (
     without_nulls,
 )
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.numbers import cast_numbers, is_null, parse_number
 from ctrflow.errors import Remedy
 
 # From 1973 to 2096. The four units' ranges do not meet, so a number's size tells its unit.

@@ -5,6 +5,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.types.number import cast_numbers, is_null, parse_number
 from ctrflow.data.values.cells import (
     BadColumn,
     BadValue,
@@ -15,7 +16,6 @@ from ctrflow.data.values.cells import (
     text_of,
 )
 from ctrflow.data.values.columns import Column
-from ctrflow.data.values.numbers import cast_numbers, is_null, parse_number
 
 MAX_WEIGHT = 1e15  # sums and squares of these stay finite in float32
 

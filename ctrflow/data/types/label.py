@@ -6,6 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from ctrflow.data.types.number import is_null, parse_number
 from ctrflow.data.values.cells import (
     BadValue,
     Cells,
@@ -15,7 +16,6 @@ from ctrflow.data.values.cells import (
     text_of,
 )
 from ctrflow.data.values.columns import Column, fold
-from ctrflow.data.values.numbers import is_null, parse_number
 
 MINUS_ONE = -1  # a non-click, kept apart until it is known that the file has no 0 as well
 
