@@ -48,7 +48,7 @@ def gather_and_sum(table: np.ndarray) -> Callable[[Bags], object]:
 
 def ways(model: Replicated, rows: int) -> dict[str, Way]:
     plain, cached = (Bundle(model.folder, cache=mode, threads=1, is_verified=True) for mode in ("off", "on"))
-    pooling, rewritten = cached._backend._pooling, cached._encoder.rewritten
+    pooling, rewritten = cached.backend._pooling, cached.encoder.rewritten
     table, out = pooling._kept[0].table.rows, np.empty((rows, pooling.width), np.float32)
     with warnings.catch_warnings(action="ignore"):  # that it is read-only
         weight, by_graph = torch.from_numpy(table), gather_and_sum(table)
@@ -71,14 +71,14 @@ def ways(model: Replicated, rows: int) -> dict[str, Way]:
 
     def score(bundle: Bundle, _: Bags, ids: Bags) -> Callable[[], object]:
         batch = as_batch(ids)
-        return lambda: (bundle._encoder.rewritten([ids]), bundle._score_batch(batch))
+        return lambda: (bundle.encoder.rewritten([ids]), bundle.score_batch(batch))
 
     def encode(bundle: Bundle, is_scored: bool, raw: Bags, _: Bags) -> Callable[[], object]:
         texts = ["|".join(map(str, bag.tolist())) for bag in np.split(raw.indices, raw.offsets[1:-1])]
         if is_scored:
-            return partial(bundle.predict, {"bag": texts})
-        values = bundle._requests.read(bundle._requests.select({"bag": texts}))
-        return partial(bundle._encoder.encode_request, values)
+            return partial(bundle.score_rows, {"bag": texts})
+        values = bundle.requests.read(bundle.requests.select({"bag": texts}))
+        return partial(bundle.encoder.encode_request, values)
 
     raw = model.draw(rows, np.random.default_rng(1))
     np.testing.assert_allclose(encode(cached, True, *raw)(), score(plain, *raw)()[1], atol=1e-5)
@@ -117,7 +117,7 @@ def main() -> None:
             for name in rng.permutation([*timed]):  # of two like ways, the second finds the code warm
                 raw, ids = model.draw(ROWS, rng)
                 rounds[name].append(seconds(timed[name](raw, ids)) * 1e9 / len(ids.indices))
-        verdict = bool(Bundle(model.folder, cache="measure", threads=1, is_verified=True)._backend.caches)
+        verdict = bool(Bundle(model.folder, cache="measure", threads=1, is_verified=True).backend.caches)
     found = {name: round(float(np.median(some)), 2) for name, some in rounds.items()}
     fastest = min(found[name] for name in ("pooling", "pooling, torch", "pooling, ONNX Runtime"))
     for name, value in found.items():

@@ -28,7 +28,7 @@ ROWS, IDS = (1, 512, 4096), 4_000_000  # enough ids in rotation that none is fou
 def measure(model: Replicated, cache: str, percent: float | None) -> dict[str, object]:
     """Every call draws the same bags."""
     bundle = Bundle(model.folder, "cuda", cache=cache, gpu_percent=percent, is_verified=True)
-    tables, rng, found = bundle._backend._tables, np.random.default_rng(0), {}
+    tables, rng, found = bundle.backend._tables, np.random.default_rng(0), {}
     for rows in ROWS:
         count = min(int(IDS / model.held_out.lengths.mean() / rows) + 1, 500)
         drawn = [model.draw(rows, rng)[1] for _ in range(count)]
@@ -36,7 +36,7 @@ def measure(model: Replicated, cache: str, percent: float | None) -> dict[str, o
         with torch.no_grad():
             lookup = microseconds([partial(tables, *bags) for bags in on_device])
         batches = list(map(as_batch, drawn))
-        rounds = [seconds(lambda some=batches: [bundle._score_batch(b) for b in some]) for _ in range(8)]
+        rounds = [seconds(lambda some=batches: [bundle.score_batch(b) for b in some]) for _ in range(8)]
         found[rows] = {"lookup_us": lookup, "scoring_us": statistics.median(rounds[1:]) / count * 1e6}
     found["ids"] = statistics.mean(len(bags.indices) for bags in drawn)
     if percent is not None:

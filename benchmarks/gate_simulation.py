@@ -280,7 +280,10 @@ def real_scores(rng: np.random.Generator) -> tuple[np.ndarray, list[dict[tuple[i
         ratings = ratings.take(rng.permutation(len(ratings)))
         held_out, rest = ratings[:HELD_OUT], ratings[HELD_OUT:]
         return held_out[config.data.label].to_numpy().astype(np.int8), [
-            {(n, seed): train(log[:n], config, demo, seed).predict(held_out) for n, seed in sorted(models)}
+            {
+                (n, seed): train(log[:n], config, demo, seed).score_rows(held_out)[:, 0]
+                for n, seed in sorted(models)
+            }
             for log in (rest.take(rng.permutation(len(rest))) for _ in range(LOGS))
         ]
 

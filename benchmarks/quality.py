@@ -106,7 +106,7 @@ def run_ours(config: Config, split: Path, part: Part) -> Run:
     bundle = Bundle(export_bundle(config, split, profile_data(split), shards, weights, caches))
     board, label = Scoreboard(), SplitSummary.read(split).label
     for table in read_part(split, part):
-        board.add(table[label.key].to_numpy(), bundle._score_table(bundle._as_requests(table)))
+        board.add(table[label.key].to_numpy(), bundle.score_table(bundle.as_requests(table))[:, 0])
     metrics = board.metrics()
     train = config.train
     print(f"{config.name}, {train.precision}, seed {train.seed}: {metrics.auc:.4f}", file=sys.stderr)

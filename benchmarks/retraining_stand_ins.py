@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,9 @@ import pyarrow as pa
 import torch
 
 import ctrflow
-from ctrflow.bundle.format.manifest import POOLED
 from ctrflow.data.profiling import plots as profile_plots  # noqa: F401 (it must be loaded, to be replaced)
 from ctrflow.evaluation.gate.verdict import Check
-from ctrflow.export import onnx_graph
+from ctrflow.models.onnx_export import OPSET, NamedScorer
 from ctrflow.tasks import task
 from ctrflow.tasks.pipelines import Pipeline
 
@@ -33,10 +32,11 @@ task.stage = lambda function: function  # before the tasks are imported
 @dataclass
 class Version:
     bundle: Path
-    handover: Path | None
+    handover: Path
     auc: float
     logloss: float
     decay: float = 0.0
+    other_decays: dict[str, float] = field(default_factory=dict)
     reason: str | None = None
 
 
@@ -58,10 +58,18 @@ class Registry:
             self._versions.append(Version(bundle, handover, auc, logloss))
         return 1 + [version.bundle for version in self._versions].index(bundle)
 
-    def settle(self, number: int, rival: int | None, alias: str | None, reason: str, decay: float) -> bool:
+    def settle(
+        self,
+        number: int,
+        rival: int | None,
+        alias: str | None,
+        reason: str,
+        decay: float,
+        other_decays: dict[str, float],
+    ) -> bool:
         self.version(number).reason = reason
         if alias == "champion":
-            self.version(number).decay = decay
+            self.version(number).decay, self.version(number).other_decays = decay, other_decays
             self._champions.append(number)
         return True
 
@@ -77,7 +85,7 @@ class Registry:
     def bundle(self, number: int) -> Path:
         return self.version(number).bundle
 
-    def handover(self, number: int) -> Path | None:
+    def handover(self, number: int) -> Path:
         return self.version(number).handover
 
     def why_barred(self, number: int) -> None:
@@ -96,18 +104,18 @@ class Registry:
 _load = lru_cache(2)(ctrflow.load)
 
 
-def _trace_dense_part(architecture: Any, calibration: Any) -> onnx.ModelProto:
+def _trace_dense_part(model: NamedScorer) -> onnx.ModelProto:
     """The same graph by torch's older, much quicker exporter. Export checks its scores as usual."""
-    widths, file = {"dense": architecture.fields.dense, POOLED: architecture.pooled_width}, io.BytesIO()
+    file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            onnx_graph._Probabilities(architecture, calibration, list(widths)).eval(),
-            ([torch.zeros(3, width) for width in widths.values()],),
+            model,
+            ([torch.zeros(3, width) for width in model.inputs.values()],),
             file,
-            input_names=list(widths),
-            output_names=["score"],
-            dynamic_axes={name: {0: "batch"} for name in (*widths, "score")},
-            opset_version=onnx_graph.OPSET,
+            input_names=list(model.inputs),
+            output_names=list(model.outputs),
+            dynamic_axes={name: {0: "batch"} for name in (*model.inputs, *model.outputs)},
+            opset_version=OPSET,
             dynamo=False,
         )
     return onnx.load_from_string(file.getvalue())
@@ -122,7 +130,7 @@ def retrain_flow(registry: Registry) -> Iterator[Callable[[str], Any]]:
 
     skipped = Check(name="parity", status="skipped", reason="it takes too long")  # and latency with it
     stand_ins = {
-        "attend": lambda config, work: work(Pipeline.open(config)),
+        "run_flow": lambda config, work: work(Pipeline.open(config)),
         "open_model": lambda name: nullcontext(registry),
         "register_bundle": registry.register,
         "announce": lambda notice, *details: registry.notices.append(notice),

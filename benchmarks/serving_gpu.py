@@ -30,7 +30,9 @@ from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS
 from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.models.base import Fields, build_architecture
+from ctrflow.models.base import build_architecture
+from ctrflow.models.batch import Fields
+from ctrflow.models.scorer import Scorer
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.processes import free_port
@@ -44,12 +46,10 @@ class Stock(nn.Module):
 
     def __init__(self, folder: Path, model: Bundle, fused: bool) -> None:
         super().__init__()
-        manifest, self.fused = model._manifest, fused
-        self.calibration, self.layers = (
-            manifest.calibration,
-            build_architecture(Fields.of(model._features), manifest.model),
-        )
-        self.layers.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        manifest, self.fused = model.manifest, fused
+        layers = build_architecture(Fields.of(model.features, tasks=1), manifest.model)
+        layers.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        self.scorer = Scorer(layers, manifest.signature.calibrations)
         stored = read_tables(folder, manifest)
         self.columns = [feature for feature, _ in manifest.lookups]
         weights = [torch.tensor(stored[table].rows) for _, table in manifest.lookups]
@@ -66,8 +66,7 @@ class Stock(nn.Module):
             vectors = [table(rows).flatten(1) for table in self.tables]
         else:
             vectors = [table(ids[:, column]) for table, column in zip(self.tables, self.columns, strict=True)]
-        scale, shift = self.calibration
-        return (self.layers(dense, torch.cat(vectors, 1)) * scale + shift).sigmoid()
+        return self.scorer(dense, torch.cat(vectors, 1))
 
     def score(self, batch: RequestBatch) -> np.ndarray:
         return self(torch.from_numpy(batch.dense).cuda(), torch.from_numpy(batch.ids).cuda()).cpu().numpy()
@@ -75,7 +74,7 @@ class Stock(nn.Module):
     def captured(self, batch: RequestBatch) -> Callable[[RequestBatch], np.ndarray]:
         """The same in a CUDA graph, with pinned buffers."""
         pinned = [torch.tensor(values).pin_memory() for values in batch[:2]]
-        (dense, ids), out = (some.numpy() for some in pinned), torch.empty(len(batch.ids)).pin_memory()
+        (dense, ids), out = (some.numpy() for some in pinned), torch.empty(len(batch.ids), 1).pin_memory()
         self.score(batch)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             out.copy_(self(*(some.cuda(non_blocking=True) for some in pinned)), non_blocking=True)
@@ -108,9 +107,12 @@ def in_process(bundle: Path, model: Bundle) -> Iterator[dict[str, Any]]:
     flops_per_ms = 2 * 8192**3 / microseconds([lambda: square @ square], captured=False) * 1000
     for rows, count in REQUESTS.items():
         raw = [table.to_pydict() for table in raw_rows(rows, count)]
-        batches, expected = [RequestBatch.of([model._encode(some)]) for some in raw], cpu.predict(raw[0])
-        found = {"ctrflow": latency(model._score_batch, batches, expected)}
-        found["ctrflow, from raw values"] = latency(model.predict, raw, expected)
+        batches, expected = (
+            [RequestBatch.of([model.encode_rows(some)]) for some in raw],
+            cpu.score_rows(raw[0]),
+        )
+        found = {"ctrflow": latency(model.score_batch, batches, expected)}
+        found["ctrflow, from raw values"] = latency(model.score_rows, raw, expected)
         with patch("ctrflow.models.layers.uses_kernels", lambda _: False):  # leaves plain torch
             found["stock, eager"] = latency(stock.score, batches, expected)
             found["fused tables, eager"] = latency(fused.score, batches, expected)
@@ -129,7 +131,9 @@ def served(bundle: Path, model: Bundle) -> Iterator[dict[str, Any]]:
             for rows, count in REQUESTS.items():
                 tables = raw_rows(rows, count)
                 requests = as_requests(tables, "tensors" if rows > 1 else "split")
-                np.testing.assert_allclose(ask(url, requests)[0], model.predict(tables[0]), atol=1e-5)
+                np.testing.assert_allclose(
+                    ask(url, requests)[0], model.score_rows(tables[0])[:, 0], atol=1e-5
+                )
                 alone = saturate(url, requests, 1, 2, cores)
                 most = saturate(url, requests, workers * (32 if rows == 1 else 4), 3, cores)
                 figures = {

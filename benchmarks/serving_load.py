@@ -80,8 +80,10 @@ def measure(folder: Path, workers: int, seconds: int) -> Iterator[dict[str, Any]
             tables = raw_rows(rows, count)
             cases = {(name, form): as_requests(tables, form) for name in FORMS for form in FORMS[name]}
             for (name, _), requests in cases.items():
-                np.testing.assert_allclose(ask(urls[name], requests)[0], model.predict(tables[0]), atol=1e-6)
-            feeds = [whole_graph_inputs(model._features, model._encode(table)) for table in tables]
+                np.testing.assert_allclose(
+                    ask(urls[name], requests)[0], model.score_rows(tables[0])[:, 0], atol=1e-6
+                )
+            feeds = [whole_graph_inputs(model.features, model.encode_rows(table)) for table in tables]
             timed = cases | ({("ctrflow", "ranking"): as_requests(tables, "ranking")} if rows > 1 else {})
             rounds: dict[tuple[str, str], list[Load]] = {case: [] for case in timed}
             bare = []

@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ def build_bundle(folder: Path, seed: int = 0) -> Path:
 def register_bundle(bundle: Path) -> int:
     from ctrflow.registry.tracking import RunLog, register
 
-    return register(NAME, bundle, RunLog({}, {}, [], {}, {}), auc=0.5, logloss=1)
+    with tempfile.TemporaryDirectory() as handover:  # empty, since nothing retrains this model
+        return register(NAME, bundle, RunLog({}, {}, [], {}, {}), 0.5, 1, Path(handover))
 
 
 def raw_rows(rows: int, count: int) -> list[pa.Table]:

@@ -90,4 +90,4 @@ def _draw(workload: Workload, one_hot: int, device: str) -> Shard:
         bounds = offsets[feature * rows : (feature + 1) * rows + 1].long().cpu().numpy()
         bags.append(Bags(indices[bounds[0] : bounds[-1]].cpu().numpy(), bounds - bounds[0]))
     labels = torch.rand(rows, device=device) < (dense[:, 0] - 1).sigmoid()
-    return Shard(Inputs(dense.cpu().numpy(), ids, tuple(bags)), labels.cpu().numpy().astype(np.int8))
+    return Shard(Inputs(dense.cpu().numpy(), ids, tuple(bags)), labels.cpu().numpy().astype(np.int8)[:, None])

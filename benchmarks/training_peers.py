@@ -85,7 +85,7 @@ def _step(tables: nn.Module, part: Callable, optimizers: Sequence, ids: Sequence
 
 
 def _values(batch: Batch) -> tuple[Tensor, Tensor]:
-    return batch.dense.contiguous(), batch.labels.contiguous()
+    return batch.dense.contiguous(), batch.labels[:, 0].contiguous()
 
 
 def expert(case: Case, batches: Sequence[Batch]) -> float:

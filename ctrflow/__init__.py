@@ -14,7 +14,7 @@ from ctrflow.errors import CtrflowError, InputError
 if TYPE_CHECKING:
     from os import PathLike
 
-    from ctrflow.bundle.scoring import Bundle
+    from ctrflow.bundle.model import Model
     from ctrflow.tasks.results import IdleResult, RunResult
 
 __all__ = ["CtrflowError", "InputError", "load", "retrain", "run"]
@@ -43,13 +43,14 @@ def load(
     *,
     cache: Literal["auto", "measure", "on", "off"] = "auto",
     gpu_percent: float | None = None,
-) -> Bundle:
+) -> Model:
     """Open a registered name, `name@alias`, `name/version` or a bundle folder, ready to `predict`.
 
     `cache` decides whether partial sums are read; `measure` times both ways on this machine. With a
     `gpu_percent`, the tables stay in host memory, and the GPU holds that much of their size.
     """
+    from ctrflow.bundle.model import Model
     from ctrflow.bundle.scoring import Bundle
     from ctrflow.registry.reference import locate
 
-    return Bundle(locate(model).folder, device, cache=cache, gpu_percent=gpu_percent)
+    return Model(Bundle(locate(model).folder, device, cache=cache, gpu_percent=gpu_percent))

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -12,7 +12,32 @@ _SWITCHES = (bool, bool | None)
 
 
 class Record(BaseModel):
+    """An immutable set of typed fields, which refuses a field that it does not know."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def changed_fields(record: BaseModel) -> list[str]:
+    """The fields whose values are not their defaults.
+
+    A field `kind` tells classes apart, so it counts too.
+    """
+    return [
+        name
+        for name, field in type(record).model_fields.items()
+        if name == "kind" or getattr(record, name) != field.get_default(call_default_factory=True)
+    ]
+
+
+R = TypeVar("R", bound=BaseModel)
+
+
+def with_defaults(record: R, *names: str) -> R:
+    """A copy in which these fields have their defaults again, so that they count in no comparison or key."""
+    fields = type(record).model_fields
+    return record.model_copy(
+        update={name: fields[name].get_default(call_default_factory=True) for name in names}
+    )
 
 
 class Settings(Record):
@@ -31,13 +56,21 @@ class StoredRecord(Record):
 
     FILE: ClassVar[str]
     FORMAT: ClassVar[int] = 1
+    OLDEST_FORMAT: ClassVar[int] = 1  # that a release has written
+
+    @classmethod
+    def migrate(cls, fields: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:
+        """Today's fields, from those of an older format. Fields that were only added need no migration."""
+        return fields
 
     def write(self, folder: Path) -> None:
+        """Write the record as FILE in `folder`."""
         fields = {"format": self.FORMAT, **self.model_dump(mode="json")}
         (folder / self.FILE).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """The record in `folder`. It raises an InputError if the file is damaged, or of an unknown format."""
         path = folder / cls.FILE
         try:
             fields = json.loads(path.read_bytes())
@@ -47,8 +80,14 @@ class StoredRecord(Record):
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged: it is not JSON with a format version.") from error
         refuse_newer_format(path, version, cls.FORMAT)
+        if version < cls.OLDEST_FORMAT:
+            raise InputError(f"{path} has format {version}, which no release wrote. Train the model again.")
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(
+                fields if version == cls.FORMAT else cls.migrate(fields, version, folder)
+            )
+        except KeyError as error:
+            raise InputError(f"{path} is damaged: it lacks the field {error}.") from error
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(

@@ -13,22 +13,44 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from ctrflow.environment import home
+from ctrflow.records import changed_fields
 
 log = logging.getLogger(__name__)
 
-# In every key. Raise it when a release corrects what a stage makes of the same inputs. Other releases go on
-# with the fitted features and the checkpoints of the one before.
+# This number is a part of every key. Raise it when a release corrects what a stage makes of the same inputs,
+# or changes a setting's default. Other releases go on with the stages and the checkpoints of the one before.
 GENERATION = 2
 
 
 def digest(value: object) -> str:
     """The SHA-256 of records or plain data."""
     return hashlib.sha256(to_json(value)).hexdigest()
+
+
+def settings_digest(value: object) -> str:
+    """The SHA-256 of settings, in which a field that has its default counts as absent.
+
+    So a release can add a config key, or reorder keys, without changing any user's digest.
+    """
+    return digest(_without_defaults(value))
+
+
+def _without_defaults(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        kept = {name: getattr(value, name) for name in sorted(changed_fields(value))}
+        return _without_defaults(kept | (value.model_extra or {}))
+    if isinstance(value, dict):
+        return {key: _without_defaults(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_defaults(item) for item in value]
+    return value
 
 
 def file_digest(path: Path) -> str:
@@ -39,9 +61,10 @@ def file_digest(path: Path) -> str:
 def run_stage(name: str, inputs: Sequence[object], build: Callable[[Path], None]) -> Path:
     """The folder of stage `name` for these inputs, filled by `build` unless it is already there.
 
-    An earlier stage's folder counts by its name alone, so keys hold on any machine.
+    An earlier stage's folder counts by its name alone, so keys hold on any machine. Give settings as records
+    and not as their dumps, so that `settings_digest` can leave out their defaults.
     """
-    key = digest([GENERATION, *(item.name if isinstance(item, Path) else item for item in inputs)])
+    key = settings_digest([GENERATION, *(item.name if isinstance(item, Path) else item for item in inputs)])
     folder = home() / "stages" / f"{name}-{key[:16]}"
     started = time.monotonic()
     if publish(folder, build):

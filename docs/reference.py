@@ -19,11 +19,16 @@ Settings.model_config["use_attribute_docstrings"] = True
 
 from ctrflow.config.data import Duration, FileFormat  # noqa: E402
 from ctrflow.config.features import IdOptions  # noqa: E402
+from ctrflow.config.model import CommonOptions, ModelConfig, ModelOptions, all_options  # noqa: E402
 from ctrflow.config.schema import Config  # noqa: E402
 
 PAGE = Path(__file__).with_name("configuration.md")
 GENERATED = re.compile(r"(?<=-->\n).*(?=<!-- End)", re.DOTALL)
-SHARED = {FileFormat: "File keys", IdOptions: "Id options"}  # several sections take these
+SHARED = {
+    FileFormat: "File keys",
+    IdOptions: "Id options",
+    CommonOptions: "Built-in models",
+}  # several sections take these
 PRIVATE = {"resolved"}
 NAMES = {bool: "switch", int: "integer", float: "number", str: "text", Duration: "duration"}
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
@@ -51,10 +56,10 @@ def sections(kind: type[Settings], path: str, told: dict[type, str]) -> Iterator
             ]
             lines.append(f"| {' | '.join(' '.join(cell.split()).replace('|', BAR) for cell in cells)} |")
     about = [inspect.cleandoc(kind.__doc__)] if kind.__doc__ else []
-    if base is not Settings:
+    if base not in (Settings, ModelOptions):
         name = SHARED.get(base) or told[base]
         about.append(
-            f"It also takes all under [{name}](#{re.sub(r'[^a-z_ ]', '', name.lower()).replace(' ', '-')})."
+            f"It also takes all under [{name}](#{re.sub(r'[^a-z_ -]', '', name.lower()).replace(' ', '-')})."
         )
     yield f"{'###' if '.' in path or kind in SHARED else '##'} {heading}"
     yield from ["\n".join(about)] if about else []
@@ -63,6 +68,11 @@ def sections(kind: type[Settings], path: str, told: dict[type, str]) -> Iterator
         yield from sections(base, path, told)
     for inner in below:
         yield from sections(*inner, told)
+    if kind is ModelConfig:
+        yield from sections(CommonOptions, path, told)
+        for name, options in all_options().items():
+            if options is not CommonOptions:
+                yield from sections(options, f"model.type: {name}", told)
 
 
 def _section_of(kind: Any, path: str) -> tuple[type[Settings], str] | None:

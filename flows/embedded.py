@@ -63,7 +63,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         secret = read_secret() if up_api else secrets.token_urlsafe(32)
         url = up_api or stack.enter_context(_server(folder, secret))
         if "prefect.events.worker" in sys.modules:  # a running queue would keep to its earlier server
-            _drain_queues()
+            flush_prefect_queues()
         stack.enter_context(
             temporary_settings(
                 {"api.url": url, **client_settings(secret)},
@@ -79,7 +79,7 @@ def prefect_api() -> Iterator[Callable[[], None]]:
                 raise CtrflowError(f"Prefect's server did not start. See {folder / 'server.log'}.") from error
             migrating.release()
             if not up_api:
-                stack.callback(_let_events_arrive, url)
+                stack.callback(wait_for_events, url)
 
         yield wait_until_ready
 
@@ -136,12 +136,12 @@ def _server(folder: Path, secret: str) -> Iterator[str]:
         process.communicate()  # closes the server's stdin, which tells it to stop
 
 
-def _let_events_arrive(url: str) -> None:
+def wait_for_events(url: str) -> None:
     """Wait until the server has stored all task states.
 
     They travel as events, through a queue on each side, and stopping the server would lose those in transit.
     """
-    _drain_queues()
+    flush_prefect_queues()
     with suppress(httpx.HTTPError):  # the run's result stands without them
         _wait_for_tasks(url)
 
@@ -158,7 +158,7 @@ def _wait_for_tasks(url: str) -> None:
         time.sleep(0.5)
 
 
-def _drain_queues() -> None:
+def flush_prefect_queues() -> None:
     """Send the events and logs that Prefect has queued in this process.
 
     Prefect documents no call that flushes its events. This is the one use of its queues' `drain_all`.

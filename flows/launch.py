@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctrflow.config.loading import load_configs
-from ctrflow.data.sources.locations import without_secrets
 from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.values.columns import run_columns
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
-from ctrflow.features.engines import pick_engine
+from ctrflow.features.engines import require_engine
 from ctrflow.flows.catalogue import FLOWS, tag
 from ctrflow.flows.embedded import configured_api, known_api, prefect_api
 from ctrflow.registry.address import check_addresses
@@ -109,7 +109,7 @@ def _make_room(pipeline: Pipeline) -> None:
 
 def _check_inputs(pipeline: Pipeline, flow: str) -> None:
     """Raise if the engine, the search space, the data's first rows or the device would fail the flow."""
-    pick_engine(pipeline.written.features)
+    require_engine(pipeline.written.features)
     config = pipeline.config
     if flow == "tune":
         pipeline.search_space()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from prefect import Flow
 from pydantic import Field
 
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.flows.catalogue import PREFIX
 
 # Matches a URL that has a password or a query.

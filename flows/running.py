@@ -24,19 +24,20 @@ from tenacity import (
 
 from ctrflow.config.data import Duration
 from ctrflow.config.loading import load_config
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError
 from ctrflow.evaluation.reports.markdown import as_text
 from ctrflow.flows.catalogue import PREFIX, WORK_ENDED
 from ctrflow.flows.redacting import redact, redact_run_logs
 from ctrflow.registry.amending import run_of
-from ctrflow.registry.tracking import Point, RunLog, RunPlace, log_run, operations_experiment
+from ctrflow.registry.tracking import Point, RunIds, RunLog, log_run, operations_experiment
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline, opened
 from ctrflow.tasks.provenance import provenance
 from ctrflow.tasks.reporting import leave_artifact, leave_report
 from ctrflow.tasks.results import Result
+from ctrflow.warning_feed import feed_warnings_to_up
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def _explaining_full_disk() -> Iterator[None]:
 
 def _report(result: R, pipeline: Pipeline | None) -> R:
     """Leave the result in MLflow, unless its version's run has it, and as a Prefect artifact. Return it."""
-    place: RunPlace | None = None
+    place: RunIds | None = None
     try:
         if result.has_own_run and result.version:
             place = run_of(result.name, result.version)
@@ -140,6 +141,7 @@ def _logging_to_prefect() -> Iterator[None]:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # MLflow's default takes four minutes
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     redact_run_logs()
+    feed_warnings_to_up()
     logger, handler = logging.getLogger("ctrflow"), _RunLogHandler(str(flow_run.id))
     level = logger.level
     logger.addHandler(handler)

@@ -55,11 +55,11 @@ class SideStream(NamedTuple):
                     event.wait()
             yield
 
-    def mark(self) -> Event:
+    def record(self) -> Event:
         """Record an event after all the work that is queued on this stream."""
         return Event(own.record_event() if (own := self._stream()) else None)
 
-    def holding(self, tensor: Tensor) -> Tensor:
+    def keep_alive(self, tensor: Tensor) -> Tensor:
         """Return `tensor`, whose memory is now not reused until this stream has finished with it."""
         if own := self._stream():
             tensor.record_stream(own)

@@ -1,5 +1,4 @@
 """One file for each architecture, over shared layers. Private.
 
-To add one, subclass `base.Architecture` and list it in `ctrflow.config.model.ARCHITECTURES`.
-`hugectr` builds one from a HugeCTR model file, and `own` from a user's module.
+To add one, subclass `base.Architecture`, and list it in `ctrflow.config.model.ARCHITECTURES`.
 """

@@ -10,48 +10,69 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field, JsonValue
 from torch import Tensor, nn
 
-from ctrflow.config.model import ModelConfig
+from ctrflow.config.data import Text
+from ctrflow.config.model import ModelConfig, ModelOptions
 from ctrflow.errors import InputError
-from ctrflow.models.base import Architecture, Fields
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import FeatureBatch, Fields
 
 TRIAL_ROWS = 5
 
 
+class CustomOptions(ModelOptions):
+    embedding_dim: int = Field(default=32, gt=0, le=1024)
+    """The length of each feature's embedding."""
+    options: dict[Text, JsonValue] = Field(default_factory=dict)
+    """Keywords for your module's constructor."""
+
+
 class CustomModel(Architecture):
-    """Builds `Class(dense, sparse, dim, **options)`, and gives it a vector for each sparse feature."""
+    """Builds `Class(dense, sparse, dim, **options)`, and gives it the numbers and the embeddings."""
+
+    Options = CustomOptions
 
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
-        super().__init__(fields, config)
-        self.path = config.type
-        self.module = _construct(fields, config)
+        super().__init__(fields)
+        options: CustomOptions = config.read_options()
+        self.path, self.dim = config.type, options.embedding_dim
+        self.count = self.embed_features(self.dim)
+        self.module = _construct(self.path, fields, self.count, options)
         self._try_forward()
-        if not any(weight.requires_grad for weight in self.parameters()):
+        if not any(weight.requires_grad for weight in self.module.parameters()):
             raise InputError(f"{self.path} has no parameter to train. Give it one, if only a bias.")
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
+    def forward(self, batch: FeatureBatch) -> Tensor:
         # Contiguous, and float32 also under autocast: what a module written beside nn.Embedding expects.
-        vectors = pooled.to(dense.dtype).reshape(pooled.shape[0], self.fields.sparse, self.dim)
-        return self.module(dense.contiguous(), vectors).reshape(-1)
+        numbers = batch.numbers.contiguous()
+        vectors = self.embeddings(batch).to(numbers.dtype).reshape(numbers.shape[0], self.count, self.dim)
+        return self.module(numbers, vectors).reshape(-1, self.fields.tasks)
 
     @torch.no_grad()
     def _try_forward(self) -> None:
-        """This also gives lazy layers their weights."""
-        dense = torch.zeros(TRIAL_ROWS, self.fields.dense)
-        vectors = torch.zeros(TRIAL_ROWS, self.fields.sparse, self.dim)
+        """Check the shape of the module's result. The call also gives lazy layers their weights."""
+        dense, tasks = torch.zeros(TRIAL_ROWS, len(self.fields.numbers)), self.fields.tasks
+        vectors = torch.zeros(TRIAL_ROWS, self.count, self.dim)
         with blamed_on(self.path, f"forward(dense {list(dense.shape)}, vectors {list(vectors.shape)})"):
             logits = self.module.eval()(dense, vectors)
         self.train()
+        shapes = [(TRIAL_ROWS, tasks), *[(TRIAL_ROWS,)] * (tasks == 1)]
         if not isinstance(logits, Tensor):
             found = f"a {type(logits).__name__}"
-        elif logits.shape not in ((TRIAL_ROWS,), (TRIAL_ROWS, 1)) or not logits.is_floating_point():
+        elif logits.shape not in shapes or not logits.is_floating_point():
             found = f"{list(logits.shape)} of {logits.dtype}"
         else:
             return
+        wanted = "one float logit for each row, as [batch] or [batch, 1]"
+        if tasks > 1:
+            wanted = (
+                f"one float logit for each row and label, as [batch, {tasks}]. A constructor with a "
+                "parameter `tasks` is told the number of labels"
+            )
         raise InputError(
-            f"{self.path}: forward must return one float logit for each row, as [batch] or [batch, 1]. "
-            f"For {TRIAL_ROWS} rows it returned {found}."
+            f"{self.path}: forward must return {wanted}. For {TRIAL_ROWS} rows it returned {found}."
         )
 
 
@@ -76,25 +97,28 @@ def blamed_on(path: str, doing: str) -> Iterator[None]:
         ) from error
 
 
-def _construct(fields: Fields, config: ModelConfig) -> nn.Module:
-    kind = pkgutil.resolve_name(config.type)
+def _construct(path: str, fields: Fields, embeddings: int, options: CustomOptions) -> nn.Module:
+    kind = pkgutil.resolve_name(path)
     if isinstance(kind, nn.Module) or not callable(kind):
-        raise InputError(f"{config.type} is a {type(kind).__name__} object. Name an nn.Module class.")
-    counts, signature = (fields.dense, fields.sparse, config.embedding_dim), inspect.signature(kind)
-    options: dict[str, Any] = copy.deepcopy(config.options)
+        raise InputError(f"{path} is a {type(kind).__name__} object. Name an nn.Module class.")
+    counts, signature = (len(fields.numbers), embeddings, options.embedding_dim), inspect.signature(kind)
+    keywords: dict[str, Any] = copy.deepcopy(options.options)
     if "names" in signature.parameters:
-        options.setdefault("names", fields.names)
-    arguments = ", ".join(["dense", "sparse", "dim", *(f"{key}=..." for key in options)])
-    call = f"{config.type.partition(':')[2]}({arguments})"
+        keywords.setdefault("names", (*fields.sparse, *(name for name, _ in fields.vectors)))
+    if "tasks" in signature.parameters and (
+        fields.tasks > 1 or signature.parameters["tasks"].default is signature.empty
+    ):
+        keywords.setdefault("tasks", fields.tasks)
+    arguments = ", ".join(["dense", "sparse", "dim", *(f"{key}=..." for key in keywords)])
+    call = f"{path.partition(':')[2]}({arguments})"
     try:
-        signature.bind(*counts, **options)
+        signature.bind(*counts, **keywords)
     except TypeError as error:
         raise InputError(
-            f"{config.type} is built as {call}, with model.options as keywords, but it takes {signature}: "
-            f"{error}."
+            f"{path} is built as {call}, with model.options as keywords, but it takes {signature}: {error}."
         ) from None
-    with blamed_on(config.type, call):
-        module = kind(*counts, **options)
+    with blamed_on(path, call):
+        module = kind(*counts, **keywords)
     if not isinstance(module, nn.Module):
-        raise InputError(f"{config.type} must be an nn.Module, but it gave a {type(module).__name__}.")
+        raise InputError(f"{path} must be an nn.Module, but it gave a {type(module).__name__}.")
     return module

@@ -1,58 +1,92 @@
-"""DCN V2 (Wang et al., 2021), by default with a linear term and the dot products of pairs of vectors."""
+"""DCN V2 (Wang et al., 2021), by default with a linear term and the dot products of pairs of embeddings."""
 
 import math
+from typing import ClassVar, Literal
 
+from pydantic import JsonValue, PositiveInt
 from torch import Tensor
 
-from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields, TableRequest
-from ctrflow.models.layers import CrossLayers, Dense, DotInteraction, LinearTerm, aligned, extend, join, mlp
+from ctrflow.config.model import CommonOptions
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import EMBEDDINGS, FeatureBatch, Fields
+from ctrflow.models.layers import CrossLayers, DotInteraction, Heads, aligned, extend, join, mlp
+from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
 
 MAX_PAIRED_FEATURES = 100
 # A path's gain sets how fast the tables learn through it, and so how much it can overfit.
-VECTOR_GAIN, LINEAR_GAIN, PAIR_GAIN = 0.05, 0.25, 4.0
+EMBEDDING_GAIN, LINEAR_GAIN, PAIR_GAIN = 0.05, 0.25, 4.0
 FULL_GAIN_PAIRS = 50  # more pairs share the gain of this many
 
 
-class DCNv2(Architecture):
-    """Cross layers with an MLP after or beside them. With `bottom`, as in MLPerf, the dense values first
-    become one more vector. With `pairs`, the MLP also takes the dot products.
+class DCNv2Options(CommonOptions):
+    LARGE: ClassVar[dict[str, JsonValue]] = CommonOptions.LARGE | {"cross_layers": 2}
+
+    cross_layers: PositiveInt = 1
+    """The number of cross layers. From 500,000 training rows the default is 2."""
+    cross_rank: PositiveInt | None = 32
+    """The rank of each cross layer's matrix, or `null` for full rank."""
+    structure: Literal["parallel", "stacked"] = "stacked"
+    """Whether the MLP lies beside the cross layers (`parallel`), or follows them (`stacked`)."""
+    bottom: tuple[PositiveInt, ...] | None = None
+    """The widths of a bottom MLP over the numbers, before a last layer of `embedding_dim`. If unset, the
+    model has no bottom MLP.
+    """
+    linear: bool = True
+    """Whether to add a linear term over the numbers and the ids."""
+    pairs: bool | None = None
+    """Whether the MLP also takes the dot product of every pair of embeddings. If unset, it does so where
+    `linear` is on and there are up to 100 embeddings.
     """
 
-    def __init__(self, fields: Fields, config: ModelConfig) -> None:
-        super().__init__(fields, config)
-        self.linear = None if config.linear is False else LinearTerm(fields.dense)
-        by_default = bool(self.linear) and fields.sparse <= MAX_PAIRED_FEATURES
-        has_pairs = fields.sparse > 1 and (by_default if config.pairs is None else config.pairs)
-        self.pairs = DotInteraction(fields.sparse, self.dim, has_bottom=False) if has_pairs else None
-        self.pair_gain = PAIR_GAIN * FULL_GAIN_PAIRS / max(math.comb(fields.sparse, 2), FULL_GAIN_PAIRS)
-        self.is_plain = not (self.linear or self.pairs)
+
+class DCNv2(Architecture):
+    """Cross layers with an MLP after or beside them.
+
+    With `bottom`, as in MLPerf, the numbers first become one more embedding. With `pairs`, the MLP also takes
+    the dot products.
+    """
+
+    Options = DCNv2Options
+
+    def __init__(self, fields: Fields, options: DCNv2Options) -> None:
+        super().__init__(fields)
+        dim, numbers = options.embedding_dim, len(fields.numbers)
+        count = self.embed_features(dim)
+        self.linear = LinearTerm(fields) if options.linear else None
         if self.linear:
-            self.lookups = [*self.lookups, *(TableRequest(n, 1, shared=False) for n in range(fields.sparse))]
+            self.request_tables(LINEAR, linear_tables(fields))
+        wants_pairs = (
+            options.linear and count <= MAX_PAIRED_FEATURES if options.pairs is None else options.pairs
+        )
+        self.pairs = DotInteraction(count, dim, has_bottom=False) if wants_pairs and count > 1 else None
+        self.pair_gain = PAIR_GAIN * FULL_GAIN_PAIRS / max(math.comb(count, 2), FULL_GAIN_PAIRS)
+        self.is_plain = not (self.linear or self.pairs)  # as in the paper
         if not self.is_plain:
             self.embedding_learning_rate = 2.0
 
-        has_bottom = config.bottom is not None and fields.dense
-        self.bottom = mlp(fields.dense, [*(config.bottom or ()), self.dim], dropout=0) if has_bottom else None
-        self.width = aligned((self.dim if has_bottom else fields.dense) + fields.sparse * self.dim)
+        has_bottom = options.bottom is not None and numbers > 0
+        self.bottom = mlp(numbers, [*(options.bottom or ()), dim], dropout=0) if has_bottom else None
+        self.width = aligned((dim if has_bottom else numbers) + count * dim)
         pooled = self.pooled_width
         self.spare_columns = (self.width if self.is_plain else aligned(pooled)) - pooled
-        self.stacked = config.structure == "stacked"
-        self.cross = CrossLayers(self.width, config.cross_layers, config.cross_rank)
-        self.deep = mlp(self.width + (self.pairs.width if self.pairs else 0), config.hidden, config.dropout)
-        self.head = Dense(config.hidden[-1] + (0 if self.stacked else self.width), 1)
+        self.stacked = options.structure == "stacked"
+        self.cross = CrossLayers(self.width, options.cross_layers, options.cross_rank)
+        self.deep = mlp(self.width + (self.pairs.width if self.pairs else 0), options.hidden, options.dropout)
+        self.head = Heads(options.hidden[-1] + (0 if self.stacked else self.width), fields.tasks)
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        tail = self.bottom(dense) if self.bottom else dense
+    def forward(self, batch: FeatureBatch) -> Tensor:
+        numbers, projected = batch.numbers, self.projected(batch)
+        tail = [*projected, self.bottom(numbers) if self.bottom else numbers]
         if self.is_plain:
-            return self._logits(extend(pooled, tail, self.spare_columns, self.width))
-        width = self.fields.sparse * self.dim
-        vectors, id_weights = pooled[:, :width], pooled[:, width : width + self.fields.sparse]
-        dots = [self.pairs(dense[:, :0], vectors) * self.pair_gain] if self.pairs else []
-        logits = self._logits(join(vectors * VECTOR_GAIN, tail, width=self.width), *dots)
-        return logits + self.linear(dense, id_weights * LINEAR_GAIN) if self.linear else logits
+            return self._heads(extend(batch.pooled, tail, self.spare_columns, self.width))
+        looked_up, dots = batch.group(EMBEDDINGS), []
+        if self.pairs:
+            paired = join(looked_up, *projected) if projected else looked_up
+            dots.append(self.pairs(numbers[:, :0], paired) * self.pair_gain)
+        logits = self._heads(join(looked_up * EMBEDDING_GAIN, *tail, width=self.width), *dots)
+        return logits + self.linear(numbers, batch.group(LINEAR) * LINEAR_GAIN) if self.linear else logits
 
-    def _logits(self, x0: Tensor, *dots: Tensor) -> Tensor:
+    def _heads(self, x0: Tensor, *dots: Tensor) -> Tensor:
         x = self.cross(x0)
         deep = self.deep(join(x if self.stacked else x0, *dots))
-        return self.head(deep if self.stacked else join(x, deep)).squeeze(1)
+        return self.head(deep if self.stacked else join(x, deep))

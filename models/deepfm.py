@@ -2,36 +2,48 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields, TableRequest
-from ctrflow.models.layers import Dense, LinearTerm, extend, mlp, second_order
+from ctrflow.config.model import CommonOptions
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import EMBEDDINGS, FeatureBatch, Fields
+from ctrflow.models.layers import Heads, extend, mlp, second_order
+from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
+
+
+class DeepFMOptions(CommonOptions):
+    linear: bool = True
+    """Whether to add a linear term over the numbers and the ids."""
 
 
 class DeepFM(Architecture):
-    """A factorisation machine and an MLP that share one vector for each field.
+    """A factorisation machine and an MLP that share one embedding for each feature.
 
-    A dense field's vector is its value times a learned vector.
+    A number's embedding is its value times a learned vector. The main task takes the factorisation machine's
+    term as it is, and each other task learns how much of it to take.
     """
 
+    Options = DeepFMOptions
     embedding_learning_rate = 0.04
 
-    def __init__(self, fields: Fields, config: ModelConfig) -> None:
-        super().__init__(fields, config)
-        self.first_order = None if config.linear is False else LinearTerm(fields.dense)
+    def __init__(self, fields: Fields, options: DeepFMOptions) -> None:
+        super().__init__(fields)
+        self.dim = options.embedding_dim
+        self.width = (self.embed_features(self.dim) + len(fields.numbers)) * self.dim
+        self.first_order = LinearTerm(fields) if options.linear else None
         if self.first_order:
-            self.lookups = [*self.lookups, *(TableRequest(n, 1, shared=False) for n in range(fields.sparse))]
-        self.dense_vectors = nn.Parameter(torch.randn(fields.dense, self.dim) * 0.01)
-        self.width = (fields.sparse + fields.dense) * self.dim
-        self.spare_columns = 0 if self.first_order else fields.dense * self.dim
-        self.deep = mlp(self.width, config.hidden, config.dropout)
-        self.head = Dense(config.hidden[-1], 1)
+            self.request_tables(LINEAR, linear_tables(fields))
+        self.dense_vectors = nn.Parameter(torch.randn(len(fields.numbers), self.dim) * 0.01)
+        self.spare_columns = 0 if self.first_order else self.width - self.pooled_width
+        self.deep = mlp(self.width, options.hidden, options.dropout)
+        self.head = Heads(options.hidden[-1], fields.tasks)
+        self.fm_gains = nn.Parameter(torch.zeros(fields.tasks - 1)) if fields.tasks > 1 else None
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        width = self.fields.sparse * self.dim
-        vectors = pooled[:, :width] if self.first_order else pooled
-        flat = extend(
-            vectors, (dense[:, :, None] * self.dense_vectors).flatten(1), self.spare_columns, self.width
-        )
-        logits = self.head(self.deep(flat)).squeeze(1) + second_order(flat, self.dim)
-        return logits + self.first_order(dense, pooled[:, width:]) if self.first_order else logits
+    def forward(self, batch: FeatureBatch) -> Tensor:
+        numbers = batch.numbers
+        looked_up = batch.group(EMBEDDINGS) if self.first_order else batch.pooled
+        tail = [*self.projected(batch), (numbers[:, :, None] * self.dense_vectors).flatten(1)]
+        flat = extend(looked_up, tail, self.spare_columns, self.width)
+        logits, fm = self.head(self.deep(flat)), second_order(flat, self.dim)[:, None]
+        logits = logits + (fm if self.fm_gains is None else fm * pad(self.fm_gains, (1, 0), value=1.0))
+        return logits + self.first_order(numbers, batch.group(LINEAR)) if self.first_order else logits

@@ -1,25 +1,37 @@
 """DLRM (Naumov et al., 2019)."""
 
+from pydantic import PositiveInt
 from torch import Tensor
 
-from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields
-from ctrflow.models.layers import Dense, DotInteraction, mlp
+from ctrflow.config.model import CommonOptions
+from ctrflow.errors import InputError
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import FeatureBatch, Fields
+from ctrflow.models.layers import DotInteraction, Heads, mlp
+
+
+class DLRMOptions(CommonOptions):
+    bottom: tuple[PositiveInt, ...] = (64,)
+    """The widths of the bottom MLP over the numbers, before a last layer of `embedding_dim`."""
 
 
 class DLRM(Architecture):
-    """A bottom MLP makes one more vector of the dense values. The top MLP takes that vector, and the dot
-    product of every pair of vectors.
+    """A bottom MLP makes one more embedding of the numbers. The top MLP takes that embedding, and the dot
+    product of every pair of embeddings.
     """
 
-    def __init__(self, fields: Fields, config: ModelConfig) -> None:
-        super().__init__(fields, config)
-        bottom = (64,) if config.bottom is None else config.bottom
-        self.bottom = mlp(fields.dense, [*bottom, self.dim], dropout=0) if fields.dense else None
-        self.interaction = DotInteraction(fields.sparse, self.dim, has_bottom=bool(fields.dense))
-        self.top = mlp(self.interaction.width, config.hidden, config.dropout)
-        self.head = Dense(config.hidden[-1], 1)
+    Options = DLRMOptions
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        bottom = self.bottom(dense) if self.bottom else dense
-        return self.head(self.top(self.interaction(bottom, pooled))).squeeze(1)
+    def __init__(self, fields: Fields, options: DLRMOptions) -> None:
+        super().__init__(fields)
+        dim, numbers = options.embedding_dim, len(fields.numbers)
+        if (count := self.embed_features(dim)) < 2 and not numbers:
+            raise InputError("dlrm works on pairs of features. List a second column, or pick another model.")
+        self.bottom = mlp(numbers, [*options.bottom, dim], dropout=0) if numbers else None
+        self.interaction = DotInteraction(count, dim, has_bottom=bool(numbers))
+        self.top = mlp(self.interaction.width, options.hidden, options.dropout)
+        self.head = Heads(options.hidden[-1], fields.tasks)
+
+    def forward(self, batch: FeatureBatch) -> Tensor:
+        bottom = self.bottom(batch.numbers) if self.bottom else batch.numbers
+        return self.head(self.top(self.interaction(bottom, self.embeddings(batch))))

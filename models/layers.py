@@ -40,15 +40,15 @@ def join(*parts: Tensor, width: int | None = None) -> Tensor:
     return torch.cat(kept, dim=1) if len(kept) > 1 else kept[0]
 
 
-def extend(pooled: Tensor, tail: Tensor, spare: int, width: int) -> Tensor:
-    """`join(pooled, tail, width=width)`, for an architecture whose `spare_columns` is `spare`.
+def extend(pooled: Tensor, tail: Sequence[Tensor], spare: int, width: int) -> Tensor:
+    """`join(pooled, *tail, width=width)`, for an architecture whose `spare_columns` is `spare`.
 
-    In training, `pooled` has that width already. The tail is written into it, so that neither it nor its
-    gradient is copied.
+    In training, `pooled` has that width already. The tail is written into it, so that neither `pooled` nor
+    its gradient is copied.
     """
     if pooled.shape[1] < width or not spare:
-        return join(pooled, tail, width=width)
-    return _Extend.apply(pooled, tail, width - spare)
+        return join(pooled, *tail, width=width)
+    return _Extend.apply(pooled, join(*tail) if len(tail) > 1 else tail[0], width - spare)
 
 
 class _Extend(torch.autograd.Function):
@@ -80,11 +80,11 @@ class Dense(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if uses_kernels(x):
-            from ctrflow.kernels.dense.linear import Linear, Logit
+            from ctrflow.kernels.dense.linear import Linear, Logits
 
             x = join(x, width=self.weight.shape[1])
             if self.is_logit:
-                return Logit.apply(x, self.weight, self.bias)
+                return Logits.apply(x, self.weight, self.bias)
             return Linear.apply(x, self.weight, self.bias, self.relu)
         weight = self.weight if x.shape[1] == self.weight.shape[1] else self.weight[:, : x.shape[1]]
         if self.is_logit and torch.is_autocast_enabled(x.device.type):
@@ -92,6 +92,14 @@ class Dense(nn.Module):
                 return linear(x.float(), weight, self.bias)
         out = linear(x, weight, self.bias)
         return out.relu() if self.relu else out
+
+
+class Heads(Dense):
+    """[batch, inputs] -> [batch, tasks]: a linear head for each task, whose logit is float32."""
+
+    def __init__(self, inputs: int, tasks: int) -> None:
+        super().__init__(inputs, tasks)
+        self.is_logit = True
 
 
 def mlp(width: int, hidden: Sequence[int], dropout: float) -> nn.Sequential:
@@ -164,20 +172,3 @@ def second_order(flat: Tensor, dim: int) -> Tensor:
         return SecondOrder.apply(flat, dim)
     vectors = flat.to(torch.promote_types(flat.dtype, torch.float32)).unflatten(1, (-1, dim))
     return 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
-
-
-class LinearTerm(nn.Module):
-    """w . x over dense values and one-hot ids. The ids' weights are tables of dim 1, and arrive pooled.
-
-    [batch, dense], [batch, sparse] -> [batch]
-    """
-
-    def __init__(self, dense: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(dense))
-
-    def forward(self, dense: Tensor, id_weights: Tensor) -> Tensor:
-        parts = [
-            part.sum(1, dtype=dense.dtype) for part in (dense * self.weight, id_weights) if part.shape[1]
-        ]
-        return sum(parts[1:], parts[0])

@@ -2,28 +2,28 @@
 
 from torch import Tensor
 
-from ctrflow.config.model import ModelConfig
-from ctrflow.models.base import Architecture, Fields, TableRequest
-from ctrflow.models.layers import Dense, LinearTerm, join, mlp
+from ctrflow.config.model import CommonOptions
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import FeatureBatch, Fields
+from ctrflow.models.layers import Heads, join, mlp
+from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
 
 
 class WideDeep(Architecture):
     """A linear model over raw features and their crosses, trained jointly with an MLP over embeddings."""
 
+    Options = CommonOptions
     embedding_learning_rate = 0.04
 
-    def __init__(self, fields: Fields, config: ModelConfig) -> None:
-        super().__init__(fields, config)
-        embedded = [lookup for lookup in self.lookups if lookup.feature not in fields.crosses]
-        self.lookups = [
-            *embedded,
-            *(TableRequest(feature, 1, shared=False) for feature in range(fields.sparse)),
-        ]
-        self.width = len(embedded) * self.dim
-        self.wide = LinearTerm(fields.dense)
-        self.deep = mlp(fields.dense + self.width, config.hidden, config.dropout)
-        self.head = Dense(config.hidden[-1], 1)
+    def __init__(self, fields: Fields, options: CommonOptions) -> None:
+        super().__init__(fields)
+        embeddings = self.embed_features(options.embedding_dim, crosses=False)
+        self.request_tables(LINEAR, linear_tables(fields))
+        self.wide = LinearTerm(fields)
+        width = len(fields.numbers) + embeddings * options.embedding_dim
+        self.deep = mlp(width, options.hidden, options.dropout)
+        self.head = Heads(options.hidden[-1], fields.tasks)
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        vectors, id_weights = pooled[:, : self.width], pooled[:, self.width :]
-        return self.wide(dense, id_weights) + self.head(self.deep(join(dense, vectors))).squeeze(1)
+    def forward(self, batch: FeatureBatch) -> Tensor:
+        numbers, embeddings = batch.numbers, self.embeddings(batch)
+        return self.wide(numbers, batch.group(LINEAR)) + self.head(self.deep(join(numbers, embeddings)))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ctrflow.data.sources.locations import is_url
+from ctrflow.data.sources.urls import is_url
 from ctrflow.environment import home
 from ctrflow.registry.pruning import prune_runs, prune_versions
 from ctrflow.registry.versions import NoSuchModel
@@ -21,23 +21,23 @@ _LOGGED = re.compile(r"\d{4}-\d\d-\d\d/\d{6}-[0-9a-f]{12}\.parquet")
 
 
 @stage
-def clean_up(pipeline: Pipeline, is_trial: bool) -> CleanResult:
+def clean_up(pipeline: Pipeline, dry_run: bool) -> CleanResult:
     config, versions = pipeline.written.clean, list[int]()
-    freed, is_alone = delete_files(pipeline, is_trial)
+    freed, is_alone = delete_files(pipeline, dry_run)
     # A run may need a version that has no alias: the one that it is judging, or the one that it continues.
     with using_stages(alone=True) as is_still_alone, suppress(NoSuchModel):
         if is_alone := is_alone and is_still_alone:
-            versions = prune_versions(pipeline.name, config.versions, config.after.seconds, is_trial)
-            if not is_trial:
+            versions = prune_versions(pipeline.name, config.versions, config.after.seconds, dry_run)
+            if not dry_run:
                 prune_runs(pipeline.name, pipeline.base)
-    reason = _deleted(versions, freed, is_trial)
+    reason = _deleted(versions, freed, dry_run)
     reason += "" if is_alone else "; stages and versions were left, since a run is using them"
     return CleanResult(
-        name=pipeline.name, reason=reason, dry_run=is_trial, versions=tuple(versions), freed_bytes=freed
+        name=pipeline.name, reason=reason, dry_run=dry_run, versions=tuple(versions), freed_bytes=freed
     )
 
 
-def _deleted(versions: list[int], freed: int, is_trial: bool) -> str:
+def _deleted(versions: list[int], freed: int, dry_run: bool) -> str:
     things = []
     if versions:
         things.append(f"version{'s' * (len(versions) > 1)} {', '.join(map(str, versions))}")
@@ -46,17 +46,17 @@ def _deleted(versions: list[int], freed: int, is_trial: bool) -> str:
         things.append(f"{size} of stages, downloads and logged requests")
     if not things:
         return "there is nothing to delete"
-    return f"{'would delete' if is_trial else 'deleted'} {', and '.join(things)}"
+    return f"{'would delete' if dry_run else 'deleted'} {', and '.join(things)}"
 
 
-def delete_files(pipeline: Pipeline, is_trial: bool) -> tuple[int, bool]:
+def delete_files(pipeline: Pipeline, dry_run: bool) -> tuple[int, bool]:
     """Their bytes, and whether stages could be among them. This needs no room on the disk."""
     with using_stages(alone=True) as is_alone:
         found = (path for pattern in _REPLACEABLE for path in home().glob(pattern)) if is_alone else ()
         freed = 0
         for path in [*_older(found, pipeline.written.clean.after.seconds), *_old_requests(pipeline)]:
             freed += sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-            if not is_trial:
+            if not dry_run:
                 discard(path)
     return freed, is_alone
 

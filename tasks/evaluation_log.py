@@ -28,6 +28,8 @@ def describe_evaluation(config: EvaluationConfig, folder: Path) -> RunLog:
 
 def _figures(found: Evaluation) -> Iterator[tuple[str, float | None]]:
     yield from ((f"test/{name}", value) for name, value in found.metrics)
+    for label, metrics in found.tasks.items():
+        yield from ((f"tasks/{key_part(label)}/{name}", value) for name, value in metrics)
     if found.users:
         yield "test/judged_users", found.users.judged_users
     for column in found.slices:

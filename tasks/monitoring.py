@@ -1,15 +1,20 @@
 """The task that looks for drift, and the recent traffic that it and a refresh of the caches read."""
 
 import time
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.incremental.arrivals import increment
-from ctrflow.data.sources.locations import DataFile, without_secrets
-from ctrflow.data.values.columns import label_column
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.urls import without_secrets
+from ctrflow.data.values.columns import label_columns
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.evaluation.drift import window
-from ctrflow.evaluation.drift.baseline import SCORE, Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift.baseline import Auc, Baseline, Scored, measure_auc, read_signals
 from ctrflow.evaluation.drift.detection import MIN_ROWS, find_drift
 from ctrflow.evaluation.drift.window import Window
 from ctrflow.registry.versions import open_model
@@ -31,10 +36,6 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
     name, config = pipeline.name, pipeline.written.monitor
     if not (champion := champion_of(name)):
         return MonitorResult(name=name, reason="there is no champion to compare with")
-    if not (champion.bundle / Baseline.FILE).exists():
-        raise InputError(
-            f"Version {champion.version} of {name} has no baseline. Train one with `ctrflow run`."
-        )
     bundle, baseline = Bundle(champion.bundle), Baseline.read(champion.bundle)
     known = dict.fromkeys([SCORE, *(signal.column for signal in baseline.signals)])
     for column in (column for column in config.ignore if column not in known):
@@ -49,13 +50,11 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
             reason = f"there is no file in {folder} yet. A server that logs there writes one each minute"
         return MonitorResult(name=name, version=champion.version, reason=reason)
     scored = Scored.of(bundle, rows)
-    auc = None if labels is None else measure_auc(labels[labels >= 0], scored.scores[labels >= 0])
-    if logged and config.labels:
-        known_labels = window.files_so_far(config.labels, pipeline.base)
-        label = label_column(pipeline.written.data)
-        sent = window.labelled_scores(logged.versions, logged.files, known_labels, label, config.rows)
-        auc = measure_auc(*sent)
-    drift = find_drift(baseline, read_signals(bundle, scored), auc, config)
+    auc, *others = _measure_aucs(pipeline, bundle, scored, labels, logged)
+    other_aucs = {
+        output.label: own for output, own in zip(bundle.signature.outputs[1:], others, strict=True) if own
+    }
+    drift = find_drift(baseline, read_signals(bundle, scored), auc, config, other_aucs)
     found, reason = drift.drifted, f"in {len(rows):,} rows of {where}, {drift.summary(config)}"
     if config.labels and not auc:
         reason += (
@@ -66,6 +65,32 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
     return MonitorResult(name=name, version=champion.version, reason=reason, drifted=bool(found), drift=drift)
 
 
+def _measure_aucs(
+    pipeline: Pipeline,
+    bundle: Bundle,
+    scored: Scored,
+    labels: Mapping[str, np.ndarray],
+    logged: Logged | None,
+) -> Iterator[Auc | None]:
+    """The recent AUC of each of the champion's tasks, or None where its labels are not known."""
+    config, columns = pipeline.written.monitor, label_columns(pipeline.written.data)
+    by_name = {column.name: column for column in columns}
+    for task, output in enumerate(bundle.signature.outputs):
+        label = by_name.get(output.label) if task else columns[0]
+        if label and logged and config.labels:
+            files, others = (
+                window.files_so_far(config.labels, pipeline.base),
+                [c for c in columns if c != label],
+            )
+            name = output.name if task else SCORE
+            sent = window.labelled_scores(
+                logged.versions, logged.files, files, label, config.rows, name, others
+            )
+            yield measure_auc(*sent)
+        else:
+            yield measure_auc(labels[label.name], scored.scores[:, task]) if label and labels else None
+
+
 def recent_traffic(
     pipeline: Pipeline, champion: Champion, bundle: Bundle, logged: Logged | None, rows: int, only_new: bool
 ) -> Window:
@@ -74,7 +99,7 @@ def recent_traffic(
     arrivals = champion.arrivals(pipeline.config, pipeline.base)
     source = arrivals.source
     if only_new:
-        past = increment(arrivals, champion.parent.past).past if champion.parent else None
+        past = increment(arrivals, champion.parent.past).past
         source = source.only(arrivals.new, past)
     return window.of_data(bundle, source, rows)
 

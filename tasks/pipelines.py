@@ -9,9 +9,10 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ctrflow.config.loading import explain, load_config
+from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import RATE, SHAPE, Choices, Dimension
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.errors import InputError
 from ctrflow.training.resolving import resolve_config
 
@@ -54,7 +55,7 @@ class Pipeline:
     def search_space(self) -> dict[str, Dimension]:
         """Raises if the config would not take a value in it."""
         model = self.written.model
-        space = self.written.tune.space or RATE | ({} if model.is_custom or model.file else SHAPE)
+        space = self.written.tune.space or RATE | ({} if model.type not in ARCHITECTURES else SHAPE)
         for key, dimension in space.items():
             for value in dimension.values or (dimension.low, dimension.high):
                 self.tuned({key: value})
@@ -77,8 +78,12 @@ class Pipeline:
                     fields[key.removeprefix(f"{name}.")] = value
             try:
                 sections[name] = type(section).model_validate(fields)
+                if name == "model":
+                    sections[name].check_options()
             except ValidationError as error:
-                raise InputError(f"{self.path}: tune.space: {name}.{explain(error)}") from None
+                raise InputError(f"{self.path}: tune.space: {explain(error, name)}") from None
+            except ValueError as error:
+                raise InputError(f"{self.path}: tune.space: {error}.") from None
         return resolve_config(self.written.model_copy(update=sections), self.base)
 
 

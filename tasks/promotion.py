@@ -19,6 +19,7 @@ from ctrflow.registry.amending import add_to_run
 from ctrflow.registry.entries import REASON
 from ctrflow.registry.tracking import Point, RunLog, log_run
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, NoSuchModel, RegisteredModel, open_model
+from ctrflow.tasks.evaluation_log import key_part
 from ctrflow.tasks.run_log import describe_data
 from ctrflow.training.checkpoints.handover import Parent
 
@@ -69,7 +70,14 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
             verdict = _judge(model, version, champion, config, source, split)
             report = _record(verdict, config.name, version, champion)
             # Last, so that a run which fails has moved nothing.
-            if model.settle(version, champion, _ALIASES.get(verdict.outcome), verdict.reason, verdict.decay):
+            if model.settle(
+                version,
+                champion,
+                _ALIASES.get(verdict.outcome),
+                verdict.reason,
+                verdict.decay,
+                verdict.other_decays,
+            ):
                 _record_outcome(verdict, config.name, version)
                 return verdict, report
             log.info("%-9s the registry changed meanwhile; judging again", "gate")
@@ -109,7 +117,8 @@ def _history(model: RegisteredModel, champion: int) -> History:
             with suppress(InputError):  # it may have been deleted
                 yield Manifest.read(model.bundle(version)).data
 
-    return History(model.version(champion).decay, past, earlier_data)
+    registered = model.version(champion)
+    return History(registered.decay, past, earlier_data, registered.other_decays)
 
 
 def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> str:
@@ -118,7 +127,11 @@ def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> 
     run = RunLog(
         params={},
         tags={"ctrflow.judged_against": str(champion or "none")},
-        points=[Point(f"gate/{figure}", value) for figure, value in verdict.figures.items()],
+        points=[
+            Point(f"gate/tasks/{key_part(check.task)}/{figure}" if check.task else f"gate/{figure}", value)
+            for check in verdict.checks
+            for figure, value in check.figures.items()
+        ],
         documents={
             "gate/verdict.md": report,
             f"gate/against-{champion or 'none'}.md": report,

@@ -26,7 +26,7 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
     if not (champion := champion_of(name)):
         return RefreshResult(name=name, reason="there is no champion")
     bundle, unchanged = Bundle(champion.bundle), RefreshResult(name=name, version=champion.version, reason="")
-    if not bundle._features.bag_features:
+    if not bundle.features.bag_features:
         return unchanged.model_copy(
             update={"reason": "the champion has no multi-hot feature, and so no cache"}
         )
@@ -51,7 +51,7 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
             **provenance(pipeline),
             **run.tags,
             "ctrflow.continues": str(champion.version),
-            "ctrflow.data_fingerprint": bundle._manifest.data.fingerprint,
+            "ctrflow.data_fingerprint": bundle.manifest.data.fingerprint,
         },
         points=[*run.points, *(Point(f"cache/{key}", value) for key, value in reads.items())],
     )

@@ -13,9 +13,9 @@ from prefect.settings import get_current_settings
 
 from ctrflow.config.operations import Notice
 from ctrflow.dashboards import Dashboards, mlflow_ui_url
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.evaluation.reports.markdown import as_text, table
-from ctrflow.registry.tracking import RunPlace
+from ctrflow.registry.tracking import RunIds
 from ctrflow.tasks.results import Result
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def flow_run_url() -> str:
     return without_secrets(f"{dashboard.rstrip('/')}/runs/flow-run/{flow_run.id}")
 
 
-def run_url(place: RunPlace) -> str:
+def run_url(place: RunIds) -> str:
     # Without the query, MLflow shows its GenAI menu.
     page = f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"
     return f"{without_secrets(mlflow_ui_url(Dashboards.find()))}/#/{page}"
@@ -56,7 +56,7 @@ def link_back() -> dict[str, str]:
     return {FLOW_RUN: str(flow_run.id), "mlflow.note.content": note}
 
 
-def leave_report(flow: str, result: Result, place: RunPlace | None) -> None:
+def leave_report(flow: str, result: Result, place: RunIds | None) -> None:
     version = f", version {result.version}" if result.version else ""
     lines = [
         f"# {flow}: {as_text(result.name)}{version}: {result.verdict}",

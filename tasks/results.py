@@ -75,7 +75,8 @@ class RunResult(Result):
     quarantine: Path | None  # the file that lists them
     withheld_rows: int  # by data.label_delay
     weight: str | None  # the column that the figures below are weighted by
-    metrics: FullMetrics  # on the test rows
+    metrics: FullMetrics  # of the main task, on the test rows
+    tasks: dict[str, FullMetrics]  # the same for each label, if there are several
     users: UserAuc | None
     slices: tuple[ColumnSlices, ...]
     importance: Importance | None
@@ -87,13 +88,13 @@ class RunResult(Result):
         return self.outcome
 
     @property
-    def _is_judged_again(self) -> bool:
+    def is_judged_again(self) -> bool:
         """The gate does not judge the champion."""
         return self.judged_before and self.outcome != "unchanged"
 
     @property
     def headline(self) -> str:
-        if self._is_judged_again:
+        if self.is_judged_again:
             return f"{self.outcome} (version {self.version}, which is not new and was judged before)"
         return super().headline
 
@@ -108,8 +109,14 @@ class RunResult(Result):
     def details(self) -> Iterable[str]:
         if self.checks:
             yield from table(
-                "Gate", ["Check", "Result"], [(check.name, check.status) for check in self.checks]
+                "Gate", ["Check", "Result"], [(check.title, check.status) for check in self.checks]
             )
+        if self.tasks:
+            lines = [
+                (label, own.auc, own.logloss, own.predicted_over_observed)
+                for label, own in self.tasks.items()
+            ]
+            yield from table("Tasks", ["Label", "AUC", "Log loss", "Predicted over observed"], lines)
         if self.tuned:
             yield from table(
                 "Tuned", ["Key", "Value"], [(key, str(value)) for key, value in self.tuned.items()]

@@ -9,7 +9,7 @@ from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
 from ctrflow.data.incremental.arrivals import Arrivals, find_arrivals, increment
 from ctrflow.data.side_tables import own_columns
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.intake import NoNewRows
 from ctrflow.data.splitting.stage import split_data

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ctrflow.config.schema import Config
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.stage import SplitSummary
-from ctrflow.features.engines import pick_engine
 from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.cache_log import describe_caches
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.training.checkpoints.handover import Handover
-from ctrflow.training.defaults import LARGE_MODEL
 from ctrflow.training.report import Validation
 
 SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # that are parameters
@@ -85,9 +83,9 @@ def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str])
     ]
 
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}
-    chosen |= {f"model.{key}": training.model.model_dump(mode="json")[key] for key in LARGE_MODEL}
+    chosen |= {f"model.{key}": value for key, value in training.model.written.items()}
     return RunLog(
-        params={**before.params, **chosen, "features.engine": pick_engine(config.features)},
+        params={**before.params, **chosen},
         tags={
             **before.tags,
             **test.tags,

@@ -13,7 +13,9 @@ import pyarrow.parquet as pq
 
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.sources.locations import DataFile, find_files, is_url
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.urls import is_url
 from ctrflow.data.values.columns import Column
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
@@ -22,7 +24,7 @@ from ctrflow.registry.versions import CHAMPION, open_model
 from ctrflow.tasks.results import ScoreResult
 from ctrflow.tasks.task import stage
 
-SCHEMA = pa.schema({"score": pa.float32(), "file": pa.string(), "row": pa.int64()})
+PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # of each scored row
 
 
 @stage
@@ -30,8 +32,6 @@ def score_to_parquet(
     name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path
 ) -> ScoreResult:
     """`output` appears whole, or not at all."""
-    for column in (column for column in keep if column in SCHEMA.names):
-        raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")
     kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]
     output = output.replace("{date}", f"{datetime.now(UTC):%Y-%m-%d}")
     target = DataFile(output if is_url(output) else str(base / Path(output).expanduser()))
@@ -40,19 +40,35 @@ def score_to_parquet(
         raise InputError(f"{target} is among the files to score, and would be lost. Name another output.")
     with open_model(name) as model:
         bundle = Bundle(model.bundle(version := Reference(name, CHAMPION, version).resolve(model)))
+    outputs = bundle.signature.output_tasks
+    for column in (column for column in keep if column in (*outputs, *PLACE.names)):
+        raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")
     schema = pa.schema(
-        [*SCHEMA, *(pa.field(c.name, pa.string()) for c in kept)], {"ctrflow.model": f"{name}/{version}"}
+        [
+            *(pa.field(output, pa.float32()) for output in outputs),
+            *PLACE,
+            *(pa.field(c.name, pa.string()) for c in kept),
+        ],
+        {"ctrflow.model": f"{name}/{version}"},
     )
     rows, total = 0, 0.0
     with _replacing(target) as draft, draft.open("wb") as out, pq.ParquetWriter(out, schema) as writer:
         for file, table, numbers, scores in score_files(
-            bundle, files, bundle._manifest.data.file_format, kept
+            bundle, files, bundle.manifest.data.file_format, kept
         ):
             own = [table[column.key].cast(pa.string()) for column in kept]
             writer.write_table(
-                pa.table([scores, pa.repeat(str(file), len(scores)), numbers, *own], schema=schema)
+                pa.table(
+                    [
+                        *bundle.signature.by_name(scores).values(),
+                        pa.repeat(str(file), len(scores)),
+                        numbers,
+                        *own,
+                    ],
+                    schema=schema,
+                )
             )
-            rows, total = rows + len(scores), total + float(scores.sum(dtype=float))
+            rows, total = rows + len(scores), total + float(scores[:, 0].sum(dtype=float))
     reason = f"{rows:,} rows of {len(files):,} file(s) were scored into {target}"
     return ScoreResult(
         name=name,

@@ -191,6 +191,7 @@ def summarise(
         withheld_rows=data.withheld_rows,
         weight=found.weight,
         metrics=found.metrics,
+        tasks=found.tasks,
         users=found.users,
         slices=found.slices,
         importance=found.importance,

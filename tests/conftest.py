@@ -77,3 +77,14 @@ def on_triton(monkeypatch):
     monkeypatch.setattr(tiles, "MAX_CHUNK", 64)
     monkeypatch.setattr(tiles, "FOLD", 4)
     return {"backend": "triton", "device": "cpu"}
+
+
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    """A bundle with three labels, and a vector from a side table."""
+    from tests.videos import build_videos, video_log
+
+    folder = tmp_path_factory.mktemp("videos")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CTRFLOW_HOME", str(folder / "home"))
+        return build_videos(folder, video_log())

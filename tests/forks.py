@@ -70,7 +70,7 @@ def _main(words, environment, out, err, killed_at):
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from ctrflow.cli.main import main
-    from ctrflow.flows.embedded import _drain_queues
+    from ctrflow.flows.embedded import flush_prefect_queues
 
     def die_if(is_time):
         if is_time:
@@ -93,5 +93,5 @@ def _main(words, environment, out, err, killed_at):
         logging.setLogRecordFactory(record)
     with temporary_settings({PREFECT_API_URL: environment.get("PREFECT_API_URL")}):
         status = main(words)
-        _drain_queues()
+        flush_prefect_queues()
     sys.exit(status)

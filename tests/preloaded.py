@@ -21,7 +21,7 @@ for name in (
     "mlflow.pyfunc",
     "mlflow.store.tracking.sqlalchemy_store",
     "tests.forks",
-    "tests.training.members",
+    "tests.training.workers",
 ):
     importlib.import_module(name)
 

@@ -58,7 +58,7 @@ def write_day(folder, day):
 def vector_of(built, item):
     """None for an item that it does not know."""
     row = {"item": item, "user": 0, "city": "Oslo", "price": 1, "history": "", "tags": ""}
-    number = Bundle(built.bundle)._encode([row]).ids[0, 0]
+    number = Bundle(built.bundle).encode_rows([row]).ids[0, 0]
     return np.load(built.weights / table_file(0))[number] if number >= FIRST_KNOWN else None
 
 
@@ -93,8 +93,10 @@ def test_a_line_of_retrains_through_engines_table_types_and_refreshed_caches(tmp
         refreshed = refresh_caches(built.bundle, window.of_data(plain, built.source, 1000).rows, config.cache)
         for folder in (built.bundle, refreshed.bundle):
             cached = Bundle(folder, cache="on")
-            assert cached._manifest.cached_coders
-            np.testing.assert_allclose(cached.predict(log.to_pylist()), plain.predict(log), rtol=0, atol=1e-6)
+            assert cached.manifest.cached_coders
+            np.testing.assert_allclose(
+                cached.score_rows(log.to_pylist()), plain.score_rows(log), rtol=0, atol=1e-6
+            )
         parent = replace(hand_over(built, parent), bundle=refreshed.bundle)
 
     assert vector_of(line[0], 999).any()

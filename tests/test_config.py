@@ -47,7 +47,11 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
         ("name: ads", "name: ads\nnotify: {blocks: slack}", "by its type and its name"),
         ("name: ads", "name: ads\nmodel: {type: dcnv2}", 'Did you mean "dcn_v2"?'),
         ("name: ads", "name: ads\nmodel: dlrm", "model: this should be a mapping"),
-        ("name: ads", "name: ads\nmodel: {type: dlrm}", "pairs of features"),
+        (
+            "name: ads",
+            "name: ads\nmodel: {type: dlrm, cross_rank: 0}",
+            "model.cross_rank: this should be greater",
+        ),
         (
             "name: ads",
             "name: ads\ntrain: {epochs: 0}",

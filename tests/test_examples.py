@@ -31,7 +31,7 @@ def test_the_own_model_example_learns_and_is_served_without_its_code(tmp_path, m
     (folder / "attention.py").unlink()
     del sys.modules["attention"]
     assert TrainingReport.read(built.weights).best.metrics.auc > 0.76
-    assert np.isfinite(Bundle(built.bundle).predict(click_log(1))).all()
+    assert np.isfinite(Bundle(built.bundle).score_rows(click_log(1))).all()
     for name in ("model.onnx", "manifest.json"):
         assert b"attention.py" not in (built.bundle / name).read_bytes()
 

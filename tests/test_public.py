@@ -14,7 +14,7 @@ from pydantic import BaseModel
 import ctrflow
 from ctrflow.cli.arguments import build_parser
 from ctrflow.config.data import Duration
-from ctrflow.config.model import ARCHITECTURES, HUGECTR
+from ctrflow.config.model import ARCHITECTURES, HUGECTR, all_options
 from ctrflow.config.schema import Config
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version
@@ -84,8 +84,10 @@ def within(kind):
 
 def keys(kind, path=""):
     """A line for the class, and for each below it."""
-    words, below = [], []
-    for key, field in kind.model_fields.items():
+    words, below, fields = [], [], dict(kind.model_fields)
+    for options in all_options().values() if path == "model" else ():
+        fields |= options.model_fields
+    for key, field in fields.items():
         kinds = list(within(field.annotation))
         choices = [value for one in kinds if get_origin(one) is Literal for value in get_args(one)]
         choices = [*ARCHITECTURES, HUGECTR] if (path, key) == ("model", "type") else choices

@@ -1,4 +1,4 @@
-"""Scoring raw rows with a bundle."""
+"""A bundle that is open for scoring: the interface that evaluation, export and the server use."""
 
 import logging
 from pathlib import Path
@@ -12,7 +12,7 @@ from ctrflow.bundle.cpu.backend import CpuBackend
 from ctrflow.bundle.format.manifest import Manifest, verify
 from ctrflow.config.schema import CacheMode
 from ctrflow.data.readers.frames import is_arrow, read_rows
-from ctrflow.data.side_tables import Join, own_columns
+from ctrflow.data.side_tables import Join
 from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
@@ -26,15 +26,22 @@ Device = Literal["cpu", "cuda"]
 
 
 class Backend(Protocol):
+    """What runs a bundle's model on encoded rows, on one kind of device."""
+
     device: str
-    cached_bags: list[int]  # by their number among the bag features
+    cached_bags: list[int]  # the bag features whose partial sums it reads, by their number among the bags
 
     def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
-        """Adds to `saved` the reads that the cache saves, for each bag feature."""
+        """[rows, tasks] probabilities. It adds to `saved` [bag features] the reads that the cache saves."""
 
 
 class Bundle:
-    """A model, ready to score. Threads may share it. Only `predict` is public."""
+    """A model with its encoder and side tables, ready to score. Threads may share it.
+
+    Rows pass through three forms: raw rows, as a caller has them; a checked table, with a column for each
+    `Column.key`; and encoded `Inputs`. Scores are always [rows, tasks] float32 probabilities. Users get the
+    smaller `ctrflow.bundle.model.Model`.
+    """
 
     def __init__(
         self,
@@ -46,65 +53,70 @@ class Bundle:
         threads: int | None = None,
         is_verified: bool = False,
     ) -> None:
+        """The options are those of `ctrflow.load`. With `is_verified`, the checksums are not read again."""
         if device not in ("cpu", "cuda"):
             raise InputError(f"The device is cpu or cuda, not {quote(device)}.")
         if cache not in get_args(CacheMode):
             raise InputError(f"The cache is auto, measure, on or off, not {quote(cache)}.")
         if gpu_percent is not None and (device != "cuda" or not 0 <= gpu_percent <= 100):
             raise InputError("gpu_percent is from 0 to 100, and needs the device cuda.")
-        self._manifest = manifest = Manifest.read(folder) if is_verified else verify(folder)
-        self._features = features = FittedFeatures.read(folder / STATE)
+        self.folder = folder
+        self.manifest = manifest = Manifest.read(folder) if is_verified else verify(folder)
+        self.signature = signature = manifest.signature
+        self.features = features = FittedFeatures.read(folder / STATE)
         if cache in ("on", "measure") and features.bag_features and not manifest.clustered_coders:
             log.warning(
                 "Warning: this bundle has no cache: its config switched it off, or no sum would have helped."
             )
         is_on_cpu = device == "cpu" or manifest.model.is_custom
         cpu = CpuBackend(folder, manifest, features, threads or cores(), cache if is_on_cpu else "off")
-        self._backend: Backend = cpu
-        self._encoder = Encoder(folder / STATE, cpu.caches)
-        carried = [table for table in self._manifest.data.side_tables if table.bundle]
-        self._joins = [Join(table, folder) for table in carried]
-        self._columns = own_columns(self._features.columns, carried)  # what a request must hold
-        self._optional = [column for table in carried for column in table.columns]
-        self._requests = RequestReader(self._features.columns, self._columns, self._joins)
+        self.backend: Backend = cpu
+        self.encoder = Encoder(folder / STATE, cpu.caches)
+        self._joins = [Join(table, folder) for table in manifest.data.carried_tables]
+        self.requests = RequestReader(features.columns, signature.inputs, self._joins)
         if device == "cuda":
             from ctrflow.bundle.gpu.backend import open_on_gpu
 
-            self._backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent)
+            self.backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent)
 
-    def predict(self, rows: Any) -> np.ndarray:
-        """Click probabilities as float32, one for each row, in order.
+    def score_rows(self, rows: Any) -> np.ndarray:
+        """The scores of raw rows, in any form that `Model.predict` takes."""
+        return self.score(self.encode_rows(rows))
 
-        `rows` is a list of records, a dict of columns, or a pandas, Polars or Arrow frame, of raw values.
-        In a dict, a column of one value is shared by all rows, as a user is by the candidates of a ranking.
+    def score_table(self, table: pa.Table) -> np.ndarray:
+        """The scores of a checked table.
+
+        A side table's column that it holds comes before the bundle's own.
         """
-        return self._score(self._encode(rows))
+        return self.score(self.encode_table(table))
 
-    def _encode(self, rows: Any) -> Inputs:
-        if is_arrow(rows):
-            return self._encode_table(read_rows(rows, self._columns, self._optional))
-        return self._encoder.encode_request(self._requests.read(self._requests.select(rows)))
+    def score(self, inputs: Inputs) -> np.ndarray:
+        """The scores of encoded rows."""
+        return self.score_batch(RequestBatch.of([inputs]))
 
-    def _score_table(self, table: pa.Table) -> np.ndarray:
-        return self._score(self._encode_table(table))
-
-    def _as_requests(self, table: pa.Table) -> pa.Table:
-        """Only what a request must hold, so that the rest comes from this bundle's own side tables."""
-        return table.select([column.key for column in self._columns])
-
-    def _with_side_columns(self, table: pa.Table) -> pa.Table:
-        for join in self._joins:
-            table = join.complete(table)
-        return table
-
-    def _encode_table(self, table: pa.Table) -> Inputs:
-        return self._encoder.encode(self._with_side_columns(table))
-
-    def _score(self, inputs: Inputs) -> np.ndarray:
-        return self._score_batch(RequestBatch.of([inputs]))
-
-    def _score_batch(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
-        scores = self._backend.score(batch, saved)
+    def score_batch(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
+        """The scores of several encoded requests at once. `saved` is as in `Backend.score`."""
+        scores = self.backend.score(batch, saved)
         if not np.isfinite(scores).all():
             raise CtrflowError("The model overflowed, and gave a score that is not a number.")
         return scores
+
+    def encode_rows(self, rows: Any) -> Inputs:
+        """Check, complete and encode raw rows."""
+        if is_arrow(rows):
+            return self.encode_table(read_rows(rows, self.signature.inputs, self.signature.optional_inputs))
+        return self.encoder.encode_request(self.requests.read(self.requests.select(rows)))
+
+    def encode_table(self, table: pa.Table) -> Inputs:
+        """Complete and encode a checked table."""
+        return self.encoder.encode(self.with_side_columns(table))
+
+    def as_requests(self, table: pa.Table) -> pa.Table:
+        """Only the columns that a request must hold, so that the rest come from this bundle's side tables."""
+        return table.select([column.key for column in self.signature.inputs])
+
+    def with_side_columns(self, table: pa.Table) -> pa.Table:
+        """The checked table, completed with the columns of the bundle's side tables."""
+        for join in self._joins:
+            table = join.complete(table)
+        return table

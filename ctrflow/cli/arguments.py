@@ -17,7 +17,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     """The function to call, under `command`, and its arguments."""
     known, extra = (top := build_parser()).parse_known_args(arguments)
     if extra:
-        from ctrflow.data.sources.locations import without_secrets
+        from ctrflow.data.sources.urls import without_secrets
 
         hint = ". Put quotes around a glob" if all(Path(word).exists() for word in extra) else ""
         if known.command is commands.rollback and extra[0].isdigit():
@@ -70,7 +70,13 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_init(init: argparse.ArgumentParser) -> None:
     init.add_argument("data", metavar="DATA", help=_DATA)
-    init.add_argument("--label", metavar="COLUMN", required=True, help="the column to predict")
+    init.add_argument(
+        "--label",
+        metavar="COLUMN",
+        required=True,
+        action="append",
+        help="the column to predict; repeat it for several, with the main one first",
+    )
     init.add_argument(
         "--positive",
         metavar="VALUE",

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import shlex
 import sys
 from contextlib import nullcontext
@@ -55,7 +54,7 @@ def monitor(config: Path, as_json: bool) -> None:
 
 def score(config: Path, as_json: bool, data: str | None, output: str | None, **options: object) -> None:
     """Score files into one Parquet file, as a recorded run."""
-    from ctrflow.data.sources.locations import is_url
+    from ctrflow.data.sources.urls import is_url
 
     # Ours count from this folder, and the flow's from the config's.
     data, output = (
@@ -108,7 +107,9 @@ def _flow(name: str, config: Path, as_json: bool, **parameters: object) -> None:
     print(result.model_dump_json() if as_json else summary.of_result(result))
 
 
-def init(data: str, label: str, positive: list[str] | None, output: Path | None, **form: object) -> None:
+def init(
+    data: str, label: list[str], positive: list[str] | None, output: Path | None, **form: object
+) -> None:
     """Look at the data, and write a commented config that runs as it is."""
     from ctrflow.cli.init import draft_config
 
@@ -125,11 +126,13 @@ def init(data: str, label: str, positive: list[str] | None, output: Path | None,
 
 def predict(model: str, file: str, output: Path | None, **form: object) -> None:
     """Score a file: CSV with a score column, one line for each row."""
+    from ctrflow.bundle.scoring import Bundle
     from ctrflow.cli.scores import replacing, write_scores
     from ctrflow.data.sources.locations import find_files
+    from ctrflow.registry.reference import locate
 
-    files, bundle = find_files(file, Path()), ctrflow.load(model)
-    as_in_training = bundle._manifest.data.file_format.model_dump()
+    files, bundle = find_files(file, Path()), Bundle(locate(model).folder)
+    as_in_training = bundle.manifest.data.file_format.model_dump()
     with replacing(output, files) if output else nullcontext(sys.stdout) as out:
         write_scores(bundle, files, _file_format(as_in_training, form), out)
 
@@ -199,5 +202,4 @@ def _from_flags(kind: type[R], defaults: dict[str, object], flags: dict[str, obj
     try:
         return kind.model_validate(defaults | {key: v for key, v in flags.items() if v is not None})
     except ValidationError as error:
-        message = re.sub(r"^[a-z_]+(?=:)", lambda key: "--" + key[0].replace("_", "-"), explain(error))
-        raise ctrflow.InputError(message) from None
+        raise ctrflow.InputError(explain(error, as_flag=True)) from None

@@ -1,10 +1,10 @@
 """The demo's data: real MovieLens ratings, as a click log in which no row knows its future."""
 
 import json
-import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +40,11 @@ def write_demo() -> Path:
         sample = log[-5:].drop_columns(["timestamp", "liked"])
         pyarrow.csv.write_csv(sample, folder / SAMPLE)
         (folder / REQUEST).write_text(json.dumps({"dataframe_records": sample.to_pylist()}, indent=1))
-        shutil.copyfile(Path(__file__).with_name(CONFIG), folder / CONFIG)
+        engine = "nvtabular" if find_spec("nvtabular") else "polars"
+        config = Path(__file__).with_name(CONFIG).read_text(encoding="utf-8")
+        (folder / CONFIG).write_text(
+            f"{config}  engine: {engine}\n", encoding="utf-8"
+        )  # the last key of features
 
     publish(home() / "demo", build)
     return home() / "demo"

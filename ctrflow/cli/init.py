@@ -20,10 +20,12 @@ from ctrflow.data.inference.dates import fitness, follows_time, why_unfit
 from ctrflow.data.inference.label import LabelGuess, guess_label
 from ctrflow.data.inference.roles import Guess, guess_role, words_of
 from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample, draw_sample
-from ctrflow.data.sources.locations import DataFile, find_files, is_url
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.locations import find_files
 from ctrflow.data.sources.merlin import SCHEMA, read_roles, schema_beside
 from ctrflow.data.sources.source import Source, preview
-from ctrflow.data.values.columns import feature_columns
+from ctrflow.data.sources.urls import is_url
+from ctrflow.data.values.columns import feature_columns, require_columns
 from ctrflow.errors import InputError, quote
 
 log = logging.getLogger(__name__)
@@ -66,12 +68,12 @@ class _Draft:
 
 
 def draft_config(
-    path: str, label: str, positive: list[str] | None, form: FileFormat, output: Path | None
+    path: str, labels: list[str], positive: list[str] | None, form: FileFormat, output: Path | None
 ) -> str:
     """The text of a config that is to be `output`. It is put to the checks that a run starts with."""
     files, folder = find_files(path, Path()), output.parent if output else Path()
     form = _with_layout(form, files[0])
-    sample = draw_sample(files, form, label)
+    sample = draw_sample(files, form, labels[0])
     if not (is_url(path) or os.path.isabs(path) or path.startswith("~")):  # noqa: PTH117
         path = os.path.relpath(Path.cwd() / path, folder.resolve())
     extent = f"{'all' if sample.is_all else 'the first'} {sample.rows_read:,} rows"
@@ -80,16 +82,18 @@ def draft_config(
     draft = _Draft(_name(output, path), heading, {"path": (path, "")})
     draft.data |= {key: (value, "") for key, value in form.model_dump(exclude_defaults=True).items()}
 
-    _describe_label(guess := guess_label(sample, positive), sample, draft)
-    has_label = ~np.isnan(guess.clicks)
-    columns = {name: list(compress(values, has_label)) for name, values in sample.columns.items()}
+    present = list(sample.columns)
+    others = [present[place] for place in require_columns(labels[1:], present, str(files[0])).values()]
+    read = {sample.label: guess_label(sample, sample.label, positive)}
+    read |= {name: guess_label(sample, name, None) for name in others if name != sample.label}
+    _describe_labels(read, sample, draft)
     if form.format == "nvtabular":
-        roles = read_roles(schema_beside(files[0]), {sample.label})
+        roles = read_roles(schema_beside(files[0]), set(read))
         draft.guesses = {
             n: Guess(role, "by the schema", o) for role, some in roles.items() for n, o in some.items()
         }
     else:
-        _pick_roles(replace(sample, columns=columns), guess.clicks[has_label].astype(np.int8), form, draft)
+        _pick_roles(sample, read, form, draft)
     if not any(guess.role for guess in draft.guesses.values()):
         raise InputError(
             f"{files[0]} has no column to learn from. {'; '.join(draft.left_out()[:10])}".strip()
@@ -129,28 +133,46 @@ def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
     return form
 
 
-def _describe_label(label: LabelGuess, sample: Sample, draft: _Draft) -> None:
-    draft.data["label"] = sample.label, f"{np.nanmean(label.clicks):.1%} of the rows are clicks"
-    if label.positive:
-        draft.data["positive"] = (
-            label.positive[0] if len(label.positive) == 1 else label.positive,
-            label.doubt,
-        )
+def _describe_labels(labels: dict[str, LabelGuess], sample: Sample, draft: _Draft) -> None:
+    rates = ", ".join(f"{np.nanmean(label.clicks):.1%}" for label in labels.values())
+    draft.data["label"] = list(labels) if len(labels) > 1 else sample.label, f"{rates} of the rows are clicks"
+    positive = {
+        name: own[0] if len(own) == 1 else own for name, label in labels.items() if (own := label.positive)
+    }
+    if positive:
+        doubts = "; ".join(dict.fromkeys(label.doubt for label in labels.values() if label.doubt))
+        draft.data["positive"] = positive if len(labels) > 1 else positive[sample.label], doubts
     if sample.malformed.rows > MAX_BAD_SHARE * sample.rows_read:
         raise InputError(
             f"{sample.malformed.rows:,} rows are malformed. The first is {sample.malformed.first}"
         )
     draft.bad_rows["malformed"] = sample.malformed.rows
-    draft.bad_rows[f"with a label of {label.unread}"] = np.isnan(label.clicks).mean() * sample.rows_read
+    for label in labels.values():
+        cause = f"with a label of {label.unread}"
+        draft.bad_rows[cause] = draft.bad_rows.get(cause, 0) + label.bad_share * sample.rows_read
 
 
-def _pick_roles(sample: Sample, labels: np.ndarray, form: FileFormat, draft: _Draft) -> None:
+def _labelled(sample: Sample, label: LabelGuess) -> tuple[Sample, np.ndarray]:
+    """The sampled rows that have this label, and its values in them."""
+    has_label = ~np.isnan(label.clicks)
+    columns = {name: list(compress(values, has_label)) for name, values in sample.columns.items()}
+    return replace(sample, columns=columns), label.clicks[has_label].astype(np.int8)
+
+
+def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat, draft: _Draft) -> None:
+    """The main label decides the roles. A column that gives away any label is left out."""
+    by_label = {name: _labelled(sample, label) for name, label in labels.items()}
+    sample, clicks = by_label.pop(sample.label)
     guesses = draft.guesses = {
-        name: guess_role(name, values, labels, sample, form.decimal)
+        name: guess_role(name, values, clicks, sample, form.decimal)
         for name, values in sample.columns.items()
-        if name != sample.label
+        if name not in labels
         and not any(isinstance(value, dict) for value in values)  # whose fields are columns
     }
+    for label, (rows, clicks) in by_label.items():
+        for name in [name for name, guess in guesses.items() if guess.role]:
+            if (guess := guess_role(name, rows.columns[name], clicks, rows, form.decimal)).is_leak:
+                guesses[name] = replace(guess, why=f"for {quote(label)}, {guess.why}")
     guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
     _pick_time(sample, draft)
     if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
@@ -196,7 +218,7 @@ def _line(setting: str, comment: str) -> str:
 
 def _yaml(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
+        return "{" + ", ".join(f"{_yaml(key)}: {_yaml(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_yaml, value)) + "]"
     if not isinstance(value, str):

@@ -11,6 +11,7 @@ from ctrflow.cli import commands
 from ctrflow.cli.arguments import parse
 from ctrflow.environment import DEFAULT_HOME, home, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.warning_feed import feed_warnings_to_up
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ def _set_up_logging() -> None:
     logger = logging.getLogger("ctrflow")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+    feed_warnings_to_up()
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     # A user of Prefect has profiles in its usual home. For anyone else, Prefect must not create that folder.

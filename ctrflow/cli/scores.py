@@ -1,5 +1,7 @@
 """Writing a file's scores as CSV."""
 
+import csv
+import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,14 +11,19 @@ from typing import TextIO
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
-from ctrflow.data.sources.locations import DataFile, is_url
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.urls import is_url
 from ctrflow.errors import InputError
 
 
 def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, out: TextIO) -> None:
-    header = "score\n"  # held back, so that a file refused at once prints nothing
+    """Write a line for each row of the files, with a column for each of the bundle's outputs."""
+    outputs, line = bundle.signature.output_tasks, io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(outputs)
+    header = line.getvalue()  # held back, so that a file refused at once prints nothing
     for rows in score_files(bundle, files, form):
-        out.write(header + "\n".join(rows.scores.astype(str)) + "\n")
+        columns = (rows.scores[:, task].astype(str) for task in outputs.values())
+        out.write(header + "\n".join(map(",".join, zip(*columns, strict=True))) + "\n")
         header = ""
     out.write(header)
 

@@ -70,6 +70,10 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Test", f"AUC {test.auc:.4f}, log loss {test.logloss:.4f}, PR-AUC {test.pr_auc:.4f}{weighted}"
     calibration = f"{test.calibration_error:.2g}, predicted / observed {test.predicted_over_observed:.3f}"
     yield "", f"normalised entropy {test.normalized_entropy:.4f}, calibration error {calibration}"
+    for number, (label, own) in enumerate(result.tasks.items()):
+        ratio = own.predicted_over_observed
+        figures = f"AUC {own.auc:.4f}, log loss {own.logloss:.4f}, predicted / observed {ratio:.3f}"
+        yield "" if number else "Tasks", f"{quote(label)}: {figures}"
     if users := result.users:
         auc = "no AUC" if users.auc is None else f"AUC {users.auc:.4f}"
         yield "Per user", f"{auc}: {users.judged_users:,} of {users.users:,} users have rows of both classes"
@@ -82,12 +86,12 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
 
 def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Gate", f"{'promoted' if result.promoted else f'not promoted ({result.outcome})'}: {result.reason}"
-    if result._is_judged_again:
+    if result.is_judged_again:
         yield "", f"version {result.version} is not new, and was judged before"
     groups = [
         f"{status}: {', '.join(names)}"
         for status in ("failed", "inconclusive", "passed", "skipped")
-        if (names := [check.name for check in result.checks if check.status == status])
+        if (names := [check.title for check in result.checks if check.status == status])
     ]
     if groups:
         yield "Checks", "; ".join(groups)

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
-from ctrflow.errors import quote
+from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
 Text = Annotated[str, Field(min_length=1)]
 
 NULLS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N")
+MAX_LABELS = 16
 TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _UNITS = {
@@ -29,6 +30,7 @@ def listed(values: Any) -> Any:
     return () if values is None else [values] if isinstance(values, str) else values
 
 
+Values = Annotated[tuple[Text, ...], Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(listed)]
 
 
@@ -141,15 +143,27 @@ class JoinConfig(FileFormat):
     """Whether the bundle carries it."""
 
 
+def _as_texts(values: Any) -> list[Any]:
+    """One value or several as a list, in which YAML's true and false are text again."""
+    listed = values if isinstance(values, list | tuple) else [values]
+    if None in listed:
+        raise ValueError('put quotes around "null", or YAML takes it for no value')
+    return [str(value).lower() if isinstance(value, bool) else value for value in listed]
+
+
 class DataConfig(FileFormat):
     """Explained in [Your own data](data.md)."""
 
     path: Text
     """A file, folder, glob or fsspec URL. A local path counts from the config file."""
-    label: Text
-    """The column to predict."""
-    positive: tuple[Text, ...] | None = Field(default=None, min_length=1)
-    """The label's values that are clicks, or a test such as `">=4"`."""
+    label: Text | tuple[Text, ...]
+    """The column to predict, or a list of [several](models.md#several-labels), of which the first is the main
+    one.
+    """
+    positive: Values | dict[Text, Values] | None = None
+    """The main label's values that are clicks, or a test such as `">=4"`. With several labels, it may also
+    map each label to its own values.
+    """
     weight: Text | None = None
     """A column of [sample weights](data.md#sample-weights)."""
     time: Text | None = None
@@ -175,15 +189,34 @@ class DataConfig(FileFormat):
 
     _time_format = field_validator("time_format")(check_time_format)
 
-    @field_validator("positive", "nulls", mode="before")
+    @field_validator("label", mode="before")
     @classmethod
-    def _one_or_several(cls, values: Any) -> Any:
-        if values is None or isinstance(values, dict):
-            return values
-        listed = values if isinstance(values, list | tuple) else [values]
-        if None in listed:
-            raise ValueError('put quotes around "null", or YAML takes it for no value')
-        return [str(value).lower() if isinstance(value, bool) else value for value in listed]
+    def _one_name_or_several(cls, label: Any) -> Any:
+        names = label if isinstance(label, list | tuple) else [label]
+        if not names or not all(type(name) in (str, int, float) and name != "" for name in names):
+            raise ValueError("give the name of a column, or a list of names such as [clicked, bought]")
+        if len(set(map(str, names))) < len(names) or len(names) > MAX_LABELS:
+            raise ValueError(f"list up to {MAX_LABELS} labels, and each of them once")
+        return tuple(map(str, names)) if len(names) > 1 else str(names[0])
+
+    @field_validator("nulls", mode="before")
+    @classmethod
+    def _null_texts(cls, values: Any) -> Any:
+        return values if values is None or isinstance(values, dict) else _as_texts(values)
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _positive_texts(cls, values: Any) -> Any:
+        if values is None:
+            return None
+        by_label = values if isinstance(values, dict) else {"": values}
+        texts = {label: _as_texts(own) for label, own in by_label.items()}
+        if not all(
+            own and all(type(text) in (str, int, float) and text != "" for text in own)
+            for own in texts.values()
+        ):
+            raise ValueError('this cannot be empty. Give a value, a list of values, or a test such as ">=4"')
+        return texts if isinstance(values, dict) else texts[""]
 
     @field_validator("split", mode="before")
     @classmethod
@@ -206,10 +239,26 @@ class DataConfig(FileFormat):
         return self
 
     @model_validator(mode="after")
-    def _label_is_no_id(self) -> Self:
-        if self.label in self.id:
+    def _labels_fit(self) -> Self:
+        if set(self.labels) & set(self.id):
             raise ValueError("the label cannot be a part of id, since a row keeps its id when a click comes")
+        for name in self.positive if isinstance(self.positive, dict) else ():
+            if name not in self.labels:
+                raise ValueError(
+                    f"positive names {quote(name)}, which is no label. {suggest(name, self.labels)}"
+                )
         return self
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the labels, of which the first is the main one."""
+        return (self.label,) if isinstance(self.label, str) else self.label
+
+    def positive_of(self, label: str) -> tuple[str, ...] | None:
+        """The values of a label that count as clicks, or None if it is written as 0 and 1."""
+        if isinstance(self.positive, dict):
+            return self.positive.get(label)
+        return self.positive if label == self.labels[0] else None
 
     @property
     def needs_clock(self) -> bool:

@@ -11,13 +11,14 @@ from ctrflow.config.data import Text, check_time_format
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
-RoleName = Literal["dense", "categorical", "multi_hot", "times"]
+RoleName = Literal["dense", "categorical", "multi_hot", "times", "vectors"]
 Pooling = Literal["sum", "mean"]
 Scale = Literal["standard", "minmax", "none"]
 CalendarPart = Literal["hour", "weekday"]
 EngineName = Literal["nvtabular", "polars"]
 
 MAX_BUCKETS = 1024
+MAX_VECTOR_LENGTH = 8192
 _FITTING = {"min_count", "max_size", "unknown_buckets"}
 
 
@@ -169,6 +170,15 @@ class TimeOptions(Settings):
     _zone = field_validator("zone")(known_zone)
 
 
+class VectorOptions(Settings):
+    length: int | None = Field(default=None, gt=0, le=MAX_VECTOR_LENGTH)
+    """How many numbers each vector has. If unset, it is found from the data's first vectors."""
+    scale: Literal["standard", "none"] = "standard"
+    """`standard` subtracts the mean vector, and divides every position by one common deviation, which keeps
+    the distances between vectors in proportion. `none` leaves the numbers as they are.
+    """
+
+
 class FeaturesConfig(Settings):
     """Explained in [Features](features.md). A column has one role, and a role is a list of columns or a
     mapping from column to options.
@@ -182,26 +192,29 @@ class FeaturesConfig(Settings):
     """Bags of ids."""
     times: dict[Text, TimeOptions] = Field(default_factory=dict)
     """Times, for their hour and weekday."""
+    vectors: dict[Text, VectorOptions] = Field(default_factory=dict)
+    """Columns that hold [lists of numbers of one length](features.md#vectors), such as pretrained embeddings.
+    """
     crosses: tuple[Cross, ...] = ()
     """Combinations of categorical columns."""
     automatic: bool = True
     """For the built-in models, set `buckets: auto`, `count: true` and `target: true` wherever that option is
     not written.
     """
-    engine: EngineName | None = None
-    """If unset, `nvtabular` where it is installed."""
+    engine: EngineName = "polars"
+    """The library that fits the features. Both give the same result, and Polars is the faster."""
     cluster: Text | None = None
     """The address of a Dask scheduler."""
 
     @property
     def names(self) -> list[str]:
-        return [*self.dense, *self.categorical, *self.multi_hot, *self.times]
+        return [*self.dense, *self.categorical, *self.multi_hot, *self.times, *self.vectors]
 
     @property
     def id_columns(self) -> dict[str, IdOptions]:
         return {**self.categorical, **self.multi_hot}
 
-    @field_validator("dense", "categorical", "multi_hot", "times", mode="before")
+    @field_validator("dense", "categorical", "multi_hot", "times", "vectors", mode="before")
     @classmethod
     def _list_or_mapping(cls, role: Any) -> Any:
         if role is None:
@@ -212,6 +225,11 @@ class FeaturesConfig(Settings):
             raise ValueError("give a list of columns, such as [a, b], or a mapping from column to options")
         _refuse_repeats(role)
         return {name: {} for name in role}
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _null_means_default(cls, engine: Any) -> Any:
+        return "polars" if engine is None else engine
 
     @model_validator(mode="after")
     def _columns_fit_together(self) -> Self:

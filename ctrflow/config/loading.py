@@ -15,6 +15,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from ctrflow.config.features import RoleName
 from ctrflow.config.files import MAX_BYTES, read_small
+from ctrflow.config.model import option_owners
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
 
@@ -88,12 +89,19 @@ def _is_empty(key: str, section: object) -> bool:
     return section is None and key not in ("name", "retries")
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, *section: str, as_flag: bool = False) -> str:
+    """One sentence on the main fault of a config. `section` is the place of the part that was validated.
+
+    With `as_flag`, the key is named as the command line's flag for it.
+    """
     # A misspelt key also makes the right one go missing; the misspelling is the cause.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    place = ".".join(str(step) for step in fault["loc"])
+    location = (*section, *fault["loc"])
+    place = ".".join(map(str, location))
+    if as_flag and location:
+        place = "--" + str(location[0]).replace("_", "-")
     if fault["type"] == "extra_forbidden":
-        return f"there is no key {quote(place)}. {_hint(fault['loc'])}"
+        return f"there is no key {quote(place)}. {_hint(location)}"
     if fault["type"] == "missing":
         return f"the key {quote(place)} is missing."
     if fault["type"] == "value_error":
@@ -124,6 +132,8 @@ def _hint(location: Sequence[int | str]) -> str:
 
 
 def _keys_at(location: Sequence[int | str]) -> list[str]:
+    if tuple(location) == ("model",):
+        return ["type", *option_owners()]
     kind: Any = Config
     for step in location:
         if get_origin(kind) in (dict, tuple):

@@ -1,16 +1,15 @@
-"""The config's `model` section."""
+"""The config's `model` section. It names a model, and that model's own file declares the other keys."""
 
+import pkgutil
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Self, get_args
 
-from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
+from pydantic import ConfigDict, Field, JsonValue, PositiveInt, field_validator, model_validator
 
-from ctrflow.config.data import Text
 from ctrflow.errors import quote, suggest
-from ctrflow.hugectr.model_file.graph import Graph
 from ctrflow.records import Settings
 
-# By import path, so that a config is checked without waiting for torch.
+# The built-in models. They are named by import path, so that scoring on a CPU never imports torch.
 ARCHITECTURES = {
     "dcn_v2": "ctrflow.models.dcn_v2:DCNv2",
     "dcn": "ctrflow.models.dcn:DCN",
@@ -18,66 +17,107 @@ ARCHITECTURES = {
     "dlrm": "ctrflow.models.dlrm:DLRM",
     "wide_deep": "ctrflow.models.wide_deep:WideDeep",
 }
-HUGECTR = "hugectr"
-
-# Each sparse input's columns. A list among them is one slot.
-SparseInputs = dict[Text, tuple[Text | tuple[Text, ...], ...]]
+HUGECTR, CUSTOM = "hugectr", "module:Class"
+# The kinds of model that a user describes: in a HugeCTR file, or in a module of their own.
+DESCRIBED = {HUGECTR: "ctrflow.hugectr.network:HugeCTR", CUSTOM: "ctrflow.models.custom:CustomModel"}
 
 
 @dataclass(frozen=True)
 class Resolved:
     """What `resolve_config` found in the files that the section names, so that stage keys follow them."""
 
-    graph: Graph | None = None
+    graph: dict[str, JsonValue] | None = None  # the layers of a HugeCTR file
     notes: tuple[str, ...] = ()  # where training departs from a HugeCTR file
     code: str | None = None  # the digest of a user's module
 
 
-class ModelConfig(Settings):
-    """Among the built-in types, keys for another type are ignored, so `type` can be changed by itself.
-    After any change here, a retrain starts from scratch. [Quality](quality.md) gives the reasons for the
-    defaults here and under `train`.
+class ModelOptions(Settings):
+    """The base of each model's options. A new option's default must keep the model as it was without it,
+    since stored models lack the option.
     """
+
+    # The defaults that replace the usual ones when there is much training data.
+    LARGE: ClassVar[dict[str, JsonValue]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, written: Any) -> Any:
+        never_null = {
+            key for key, field in cls.model_fields.items() if type(None) not in get_args(field.annotation)
+        }
+        return {key: value for key, value in written.items() if value is not None or key not in never_null}
+
+
+class CommonOptions(ModelOptions):
+    """Every built-in model takes these."""
+
+    LARGE: ClassVar[dict[str, JsonValue]] = {"hidden": [256, 128]}
+
+    embedding_dim: int = Field(default=32, gt=0, le=1024)
+    """The length of each feature's embedding."""
+    hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
+    """The widths of the MLP's layers; in DLRM, of the top MLP's. From 500,000 training rows the default is
+    `[256, 128]`.
+    """
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The dropout rate after each of the MLP's layers."""
+
+
+class ModelConfig(Settings):
+    """Each model has options of its own, which are listed below. A built-in model ignores the options of the
+    other built-in models, so `type` can be changed by itself. When a change here alters the model, a retrain
+    starts from scratch. [Quality](quality.md) gives the reasons for the defaults here and under `train`.
+    """
+
+    model_config = ConfigDict(extra="allow")  # the model's options, as they were written
 
     type: str = "dcn_v2"
     """A [built-in model](models.md) (`dcn_v2`, `dcn`, `deepfm`, `dlrm`, `wide_deep`),
     [`hugectr`](migrating.md#hugectr-model-files), or your own [`module:Class`](models.md#your-own-model).
     """
-    embedding_dim: int = Field(default=32, gt=0, le=1024)
-    """The length of each vector."""
-    hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
-    """The MLP's layers; in DLRM, the top MLP's. From 500,000 training rows the default is `[256, 128]`."""
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    """After each of those layers."""
-    cross_layers: PositiveInt = 1
-    """DCN and DCNv2. From 500,000 training rows the default is 2."""
-    cross_rank: PositiveInt | None = 32
-    """DCNv2: the rank of each cross matrix, or `null` for full."""
-    structure: Literal["parallel", "stacked"] = "stacked"
-    """DCNv2: whether the MLP follows the cross layers, or lies beside them."""
-    bottom: tuple[PositiveInt, ...] | None = None
-    """The bottom MLP's layers, before a last one of `embedding_dim`. If unset, DLRM has `[64]` and DCNv2 no
-    bottom.
-    """
-    linear: bool | None = None
-    """DCNv2 and DeepFM: a linear term over dense values and ids. If unset, they have one."""
-    pairs: bool | None = None
-    """DCNv2: the MLP also takes the dot product of every pair of vectors. If unset, as `linear`, up to 100
-    sparse features.
-    """
-
-    file: Text | None = None
-    """`hugectr`: the JSON model file, relative to the config."""
-    inputs: SparseInputs = Field(default_factory=dict)
-    """`hugectr`: the [columns](migrating.md#columns) of each sparse input, where the slots do not decide."""
-    options: dict[Text, JsonValue] = Field(default_factory=dict)
-    """Your own module: keywords for its constructor."""
     resolved: Resolved | None = None  # not for users to write
 
     @property
     def is_custom(self) -> bool:
         """Whether `type` is the import path of a user's module."""
         return ":" in self.type
+
+    @property
+    def written(self) -> dict[str, Any]:
+        """The options that the section holds, unchecked."""
+        return dict(self.model_extra or {})
+
+    def architecture(self) -> Any:
+        """The model's subclass of `ctrflow.models.base.Architecture`. Calling this imports torch."""
+        return pkgutil.resolve_name((ARCHITECTURES | DESCRIBED)[CUSTOM if self.is_custom else self.type])
+
+    def read_options(self) -> Any:
+        """The model's checked options, with their defaults. The keys of other models are left out.
+
+        It raises pydantic's ValidationError for a bad value, and for a key that no model has.
+        """
+        kind = self.architecture().Options
+        foreign = self.written.keys() - kind.model_fields
+        ignored = foreign & option_owners().keys() if foreign else set()
+        return kind.model_validate({key: value for key, value in self.written.items() if key not in ignored})
+
+    def with_options(self, **options: Any) -> Self:
+        """A copy of the section with these options written in it."""
+        return self.model_copy(update=options)
+
+    def check_options(self) -> None:
+        """Raise a ValueError if a person's config has a wrong option, or one that could only be a mistake."""
+        if not self.written and self.type != HUGECTR:  # so that a plain config is checked without torch
+            return
+        foreign = sorted(self.written.keys() - type(self.read_options()).model_fields)
+        for key in (key for key in foreign if self.written[key] not in (None, {})):
+            owners = option_owners()[key]
+            if self.type not in ARCHITECTURES or not ARCHITECTURES.keys() & set(owners):
+                advice = ". Your module's settings go under model.options" * self.is_custom
+                raise ValueError(
+                    f"{key} has no effect on type {self.type}. It goes with type {', '.join(owners)}{advice}"
+                )
+            ModelConfig(type=owners[0]).with_options(**{key: self.written[key]}).read_options()
 
     @field_validator("type")
     @classmethod
@@ -90,26 +130,16 @@ class ModelConfig(Settings):
             raise ValueError('name your own model as module:Class, such as "my_models:Net" for my_models.py')
         raise ValueError(f"there is no model {quote(name)}. {suggest(name, known)}")
 
-    @field_validator("inputs", mode="before")
-    @classmethod
-    def _lists_of_columns(cls, inputs: Any) -> Any:
-        def is_list(value: Any, depth: int) -> bool:
-            return (
-                isinstance(value, list | tuple)
-                and len(value) > 0
-                and all(type(item) in (str, int) or (depth and is_list(item, depth - 1)) for item in value)
-            )
 
-        if not (isinstance(inputs, dict) and all(is_list(columns, 1) for columns in inputs.values())):
-            raise ValueError("give each sparse input a list of columns, such as {data1: [a, b, [c, d]]}")
-        return inputs
+def all_options() -> dict[str, type[ModelOptions]]:
+    """The class of options of each kind of model. Calling this imports torch."""
+    return {name: pkgutil.resolve_name(path).Options for name, path in (ARCHITECTURES | DESCRIBED).items()}
 
-    @model_validator(mode="after")
-    def _keys_suit_the_type(self) -> Self:
-        if self.type == HUGECTR and not self.file:
-            raise ValueError("type hugectr needs file, the path of a JSON model file")
-        if self.type != HUGECTR and (self.file or self.inputs):
-            raise ValueError("file and inputs go with type: hugectr")
-        if self.options and not self.is_custom:
-            raise ValueError('options go with a model of your own, as in type: "my_models:Net"')
-        return self
+
+def option_owners() -> dict[str, list[str]]:
+    """For each option, the kinds of model that take it. Calling this imports torch."""
+    owners: dict[str, list[str]] = {}
+    for name, kind in all_options().items():
+        for key in kind.model_fields:
+            owners.setdefault(key, []).append(name)
+    return owners

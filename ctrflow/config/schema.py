@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from ctrflow.config.data import DataConfig, Duration, Names, Text
 from ctrflow.config.features import FeaturesConfig
-from ctrflow.config.model import ModelConfig
+from ctrflow.config.model import HUGECTR, ModelConfig
 from ctrflow.config.operations import (
     RETRIES,
     CleanConfig,
@@ -112,15 +112,24 @@ class Config(Settings):
             )
         return name
 
+    @field_validator("model")
+    @classmethod
+    def _options_suit_the_model(cls, model: ModelConfig) -> ModelConfig:
+        model.check_options()
+        return model
+
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
-        if self.data.label in (*self.features.names, self.data.time):
-            raise ValueError(f"the label {quote(self.data.label)} cannot also be a feature or the time")
         features = self.features
+        for label in self.data.labels:
+            if label in (*features.names, self.data.time):
+                raise ValueError(f"the label {quote(label)} cannot also be a feature or the time")
         if not features.names and self.data.format != "nvtabular":
             raise ValueError("features: list at least one column under dense, categorical or multi_hot")
-        if self.model.type == "dlrm" and not features.dense and len(features.names) == 1:
-            raise ValueError("dlrm works on pairs of features. List a second column, or pick another model")
+        if self.model.type == HUGECTR and (features.vectors or len(self.data.labels) > 1):
+            raise ValueError(
+                "a HugeCTR model file has one label and no vector columns. Use a built-in model for those"
+            )
         return self
 
     @model_validator(mode="after")
@@ -132,13 +141,16 @@ class Config(Settings):
     @model_validator(mode="after")
     def _weight_and_groups_fit(self) -> Self:
         data, features, user = self.data, self.features, self.evaluation.user
-        if data.weight in (data.label, *filter(None, [data.time]), *features.names):
+        if data.weight in (*data.labels, *filter(None, [data.time]), *features.names):
             raise ValueError(
                 f"the weight {quote(data.weight)} cannot also be the label, the time or a feature. "
                 "Weights often give the label away; if these do not, copy the column under another name"
             )
-        if data.label in self.evaluation.names:
-            raise ValueError(f"evaluation: the label {quote(data.label)} would give groups of one class each")
+        for name in [*self.evaluation.names, *(self.promotion.slices or ())]:
+            if name in data.labels and name in self.evaluation.names:
+                raise ValueError(f"evaluation: the label {quote(name)} would give groups of one class each")
+            if name in features.vectors:
+                raise ValueError(f"rows cannot be grouped by {quote(name)}, since it holds vectors")
         if user and user not in features.categorical and user in (data.time, data.weight, *features.names):
             raise ValueError(f"evaluation.user: {quote(user)} must be categorical, or have no other role")
         return self

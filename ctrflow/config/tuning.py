@@ -5,30 +5,20 @@ from typing import Any, Self
 from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from ctrflow.config.data import Duration
-from ctrflow.config.model import ModelConfig
+from ctrflow.config.model import option_owners
 from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
 Choices = dict[str, JsonValue]  # a value for each key, such as train.learning_rate
 
-_FIXED = {
-    "resolved",
-    "file",
-    "inputs",
-    "options",
-    "type",
-    "monitor",
-    "device",
-    *PLACING_KEYS,
-    "checkpoint_every",
-}
-KEYS = [
-    f"{name}.{key}"
-    for name, section in (("model", ModelConfig), ("train", TrainConfig))
-    for key in section.model_fields
-    if key not in _FIXED
-]
+_FIXED = {"file", "inputs", "options", "monitor", "device", "checkpoint_every", *PLACING_KEYS}
+
+
+def tunable_keys(section: str) -> list[str]:
+    """The keys of `model` or of `train` that a search may change, such as train.learning_rate."""
+    keys = option_owners() if section == "model" else TrainConfig.model_fields
+    return [f"{section}.{key}" for key in keys if key not in _FIXED]
 
 
 class Dimension(Settings):
@@ -73,8 +63,10 @@ class TuneConfig(Settings):
     @classmethod
     def _known(cls, space: dict[str, Dimension]) -> dict[str, Dimension]:
         for key in space:
-            if key not in KEYS and not key.startswith("model.options."):
-                raise ValueError(f"{quote(key)} cannot be tuned. {suggest(key, KEYS)}")
+            if key.startswith("model.options.") or key in tunable_keys("train"):
+                continue
+            if key not in (known := [*tunable_keys("model"), *tunable_keys("train")]):
+                raise ValueError(f"{quote(key)} cannot be tuned. {suggest(key, known)}")
         return space
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctrflow.config.data import JoinConfig
 from ctrflow.data.dedup.identity import row_hashes
@@ -14,7 +13,7 @@ from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.dictionaries import compact, positions, whole
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
-from ctrflow.data.values.checking import READINGS
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import OF_EVERY_ROW, Column, Role, fold
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, quote
@@ -134,7 +133,7 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
 
     kept = rows.take(np.sort(firsts[has_key[firsts]]))
     # One more row, of nulls and empty bags, stands for a key that is not there.
-    blank = pa.table({column.key: READINGS[column.role].many(column, [None]) for column in columns})
+    blank = pa.table({column.key: type_of(column).read_many(column, [None]) for column in columns})
     kept = compact(pa.concat_tables([kept, blank]))
     table.stem(folder).parent.mkdir(exist_ok=True)
     texts = kept[key.key].cast(pa.string()).fill_null("")
@@ -159,27 +158,28 @@ class Join:
         found = self.find(rows)
         found[found == ABSENT] = self._blank
         joined = compact(pa.table({key: cells.take(found) for key, cells in self._columns.items()}))
-        for key in self._columns:
-            cells = whole(joined[key])
+        for column in self.columns:
+            cells = whole(joined[key := column.key])
             if key in rows.column_names:
                 own, rows = whole(rows[key]), rows.drop_columns(key)
-                is_null = (
-                    pc.equal(pc.list_value_length(own), 0) if pa.types.is_list(own.type) else own.is_null()
-                )
-                picks = np.arange(len(own)) + len(own) * is_null.to_numpy(zero_copy_only=False)
+                picks = np.arange(len(own)) + len(own) * type_of(column).is_missing(own)
                 cells = whole(pa.chunked_array([own, cells])).take(picks)
             rows = rows.append_column(key, cells)
         return rows
 
-    def look_up(self, keys: list[str | None]) -> list[list[Any]]:
-        """Returns a list of Python values for each column, with one value for each of these checked keys."""
+    def look_up(self, keys: list[str | None]) -> list[Any]:
+        """Returns the values of each column for these checked keys: Python lists, but an Arrow array for
+        vectors.
+        """
         found = self._keyed_table.find(pa.array([key or "" for key in keys], pa.large_string()))
         rows = pa.array(np.where(found == ABSENT, self._blank, found))
-        return [_plain(cells.take(rows)).to_pylist() for cells in self._columns.values()]
+        return [_values(cells.take(rows)) for cells in self._columns.values()]
 
 
-def _plain(cells: pa.Array) -> pa.Array:
-    """Decodes a dictionary array, from which Arrow is slow to make Python values."""
+def _values(cells: pa.Array) -> Any:
+    """Dictionaries are decoded first, since Arrow is slow to make Python values from them."""
+    if pa.types.is_fixed_size_list(cells.type):
+        return cells
     if pa.types.is_list(cells.type):
-        return pa.ListArray.from_arrays(cells.offsets, cells.values.dictionary_decode())
-    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+        return pa.ListArray.from_arrays(cells.offsets, cells.values.dictionary_decode()).to_pylist()
+    return (cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells).to_pylist()

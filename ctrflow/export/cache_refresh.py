@@ -37,18 +37,18 @@ class Refreshed(NamedTuple):
 def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refreshed:
     """`rows` are recent requests, oldest first."""
     model = Bundle(bundle, cache="off")
-    manifest, cut = model._manifest, round(len(rows) * (1 - HELD_OUT))
+    manifest, cut = model.manifest, round(len(rows) * (1 - HELD_OUT))
     stored = [table.with_sums(None) for table in read_tables(bundle, manifest)]
 
     def encode(folder: Path) -> None:
         shutil.copytree(bundle / STATE, folder / STATE, copy_function=link)
         for part, some in zip(PARTS, (rows[:cut], rows[cut:]), strict=False):
             (folder / part).mkdir()
-            shard = Shard(model._encode_table(some), np.zeros(len(some), np.int8))
+            shard = Shard(model.encode_table(some), np.zeros((len(some), 1), np.int8))
             write_shard(shard, shard_path(folder, part, 0))
 
     shards = run_stage(
-        "traffic", [bundle_digest(bundle), digest(row_hashes(rows, model._columns).tolist())], encode
+        "traffic", [bundle_digest(bundle), digest(row_hashes(rows, model.signature.inputs).tolist())], encode
     )
     tables = TrainedTables(
         manifest.tables, manifest.lookups, manifest.table_type, lambda number, _: stored[number]
@@ -63,7 +63,7 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
         for name in (TRAFFIC, *map(cache_file, report.clustered)):
             shutil.copyfile(caches / name, folder / name)
         for number, entry in enumerate(manifest.tables):
-            if (coder := bag_coder(model._features, entry)) is not None and coder in report.cached:
+            if (coder := bag_coder(model.features, entry)) is not None and coder in report.cached:
                 write_sums(folder, number, stored[number], Clusters.load(folder / cache_file(coder)))
         found = {
             "clustered_coders": report.clustered,
@@ -72,10 +72,10 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
         }
         manifest.model_copy(update={**found, "sha256": checksums(folder)}).write(folder)
         sample = rows[-MAX_ROWS:]
-        scores = Bundle(folder, cache="on" if report.clustered else "off", is_verified=True)._score_table(
+        scores = Bundle(folder, cache="on" if report.clustered else "off", is_verified=True).score_table(
             sample
         )
-        if not (gap := np.abs(scores - model._score_table(sample)).max()) <= manifest.parity[1]:
+        if not (gap := np.abs(scores - model.score_table(sample)).max()) <= manifest.parity[1]:
             raise CtrflowError(f"The refreshed bundle was discarded: its scores differ by {gap:.1e}.")
 
     refreshed = run_stage("refresh", [caches, report.cached], export)

@@ -21,7 +21,7 @@ from ctrflow.data.splitting.assignment import Part
 from ctrflow.export.cache_report import BudgetPoint, CacheReport, CacheSummary
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import FIRST
-from ctrflow.features.shards.files import read_shard, shard_paths
+from ctrflow.features.shards.files import count_tasks, read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import run_stage
 from ctrflow.threads import in_threads
@@ -45,7 +45,9 @@ class TrainedTables(NamedTuple):
 
 
 def build_caches(config: Config, shards: Path, weights: Path) -> Path:
-    network = Network(FittedFeatures.read(shards / STATE), TrainingReport.read(weights).model)
+    network = Network(
+        FittedFeatures.read(shards / STATE), TrainingReport.read(weights).model, count_tasks(shards)
+    )
 
     def as_served(number: int, folder: Path) -> StoredTable:
         return write_table(folder, number, weights / table_file(number), config.serving.tables)

@@ -4,30 +4,27 @@
 The two parts meet in the tensor `pooled`, where the graph can be cut to pool elsewhere.
 """
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 from onnx import TensorProto, helper, numpy_helper
-from torch import Tensor, nn
 
 from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs, scales_file, table_file
-from ctrflow.evaluation.metrics.calibration import Calibration
-from ctrflow.export.trained_network import TrainedNetwork, probabilities
+from ctrflow.bundle.format.signature import Signature
+from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.state import FittedFeatures
-from ctrflow.models.base import Architecture
-
-OPSET = 18
+from ctrflow.models.onnx_export import NamedScorer, export_dense_part
 
 
-def write_graph(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> None:
-    """The tables must already be in `folder`. The graph refers to them, and holds no copy."""
-    model = export_dense_part(network.architecture, network.calibration)
+def write_graph(
+    network: TrainedNetwork, features: FittedFeatures, signature: Signature, folder: Path
+) -> None:
+    """Write the bundle's graph.
+
+    The tables must already be in `folder`, since the graph refers to their files.
+    """
+    model = export_dense_part(NamedScorer(network.scorer, signature.output_tasks))
     if network.lookups:
         graph, pooling = model.graph, _pooling(network, features, folder)
         pooled = next(value for value in graph.input if value.name == POOLED)
@@ -39,42 +36,6 @@ def write_graph(network: TrainedNetwork, features: FittedFeatures, folder: Path)
         del graph.node[:]
         graph.node.extend(nodes)
     (folder / GRAPH).write_bytes(model.SerializeToString())
-
-
-class _Probabilities(nn.Module):
-    """Takes only the inputs that have a width."""
-
-    def __init__(self, architecture: Architecture, calibration: Calibration, names: list[str]) -> None:
-        super().__init__()
-        self.architecture, self.calibration, self.names = architecture, calibration, names
-
-    def forward(self, inputs: list[Tensor]) -> Tensor:
-        given, empty = dict(zip(self.names, inputs, strict=True)), inputs[0][:, :0]
-        logits = self.architecture(given.get("dense", empty), given.get(POOLED, empty))
-        return probabilities(logits, self.calibration)
-
-
-def export_dense_part(architecture: Architecture, calibration: Calibration) -> onnx.ModelProto:
-    # It takes half a second to import, which a run that reuses its bundle need not spend.
-    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
-
-    widths = {"dense": architecture.fields.dense, POOLED: architecture.pooled_width}
-    names = [name for name, width in widths.items() if width]
-    with _quiet():
-        program = torch.onnx.export(
-            _Probabilities(architecture, calibration, names).eval(),
-            ([torch.zeros(3, widths[name]) for name in names],),
-            input_names=names,
-            output_names=["score"],
-            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(names),),
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
-    model: onnx.ModelProto = program.model_proto
-    return model
 
 
 def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
@@ -137,17 +98,3 @@ def _external_table(path: Path) -> TensorProto:
     for key, value in (("location", path.name), ("offset", table.offset), ("length", table.nbytes)):
         tensor.external_data.add(key=key, value=str(value))
     return tensor
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns of its own deprecations, and of torchvision being absent."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logger.setLevel(level)

@@ -36,19 +36,21 @@ def _comparisons(
     expected = network.score(encoded)
     tolerance = _tolerance(network, encoded, expected)
     for count in (1, 7, len(encoded)):
-        actual = bundle._score_table(bundle._as_requests(raw[: min(count, len(encoded))]))
+        actual = bundle.score_table(bundle.as_requests(raw[: min(count, len(encoded))]))
         what = f"the bundle and torch, on {len(actual)} raw rows,"
         yield _compare(expected[:count], actual, tolerance, what)
     for bags, inputs in _with_other_bags(encoded):
         expected = network.score(inputs)
         tolerance = _tolerance(network, inputs, expected)
         copies = [Bags(some.indices.copy(), some.offsets) for some in inputs.bags]
-        actual = bundle._score(replace(inputs, bags=bundle._encoder.rewritten(copies)))
+        actual = bundle.score(replace(inputs, bags=bundle.encoder.rewritten(copies)))
         yield _compare(expected, actual, tolerance, f"the bundle and torch, on {bags},")
         longest = sum(some.lengths.max() for some in inputs.bags) + 1
         rows = np.arange(np.clip(MAX_PADDED_IDS // longest, 1, len(inputs)))
-        actual = graph.run(["score"], whole_graph_inputs(bundle._features, inputs.take(rows)))[0]
-        yield _compare(expected[rows], actual, tolerance, f"the whole ONNX graph and torch, on {bags},")
+        outputs = bundle.signature.output_tasks
+        actual = np.stack(graph.run(list(outputs), whole_graph_inputs(bundle.features, inputs.take(rows))), 1)
+        expected = expected[rows][:, list(outputs.values())]
+        yield _compare(expected, actual, tolerance, f"the whole ONNX graph and torch, on {bags},")
 
 
 def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> float:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ctrflow.bundle.cpu.caches import bag_coder
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums, table_file
+from ctrflow.bundle.format.signature import Signature
 from ctrflow.bundle.format.tables import write_sums, write_table
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
@@ -45,8 +46,7 @@ def export_bundle(
         shutil.copytree(shards / STATE, folder / STATE)
         shutil.copyfile(weights / DENSE_WEIGHTS, folder / DENSE_WEIGHTS)
         shutil.copyfile(profile / Profile.FILE, folder / Profile.FILE)
-        carried = [table for table in data.side_tables if table.bundle]
-        for table in carried:
+        for table in data.carried_tables:
             copy_keyed_table(table.stem(split), table.stem(folder))
         for name in (TRAFFIC, *map(cache_file, clustered)):
             shutil.copyfile(caches / name, folder / name)
@@ -54,13 +54,14 @@ def export_bundle(
             stored = write_table(folder, number, weights / table_file(number), config.serving.tables)
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
                 write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
-        write_graph(network, features, folder)
+        signature = Signature.of(features, data, report.calibrations)
+        write_graph(network, features, signature, folder)
         record_seen_rows(split, features.columns, folder, parent)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         manifest = Manifest(
             name=config.name,
             model=report.model,
-            calibration=(report.calibration.scale, report.calibration.shift),
+            signature=signature,
             tables=tuple(network.layout),
             lookups=tuple(zip(network.features, network.table_of, strict=True)),
             table_type=config.serving.tables,

@@ -1,4 +1,4 @@
-"""What the train stage left, scored by torch on the CPU. Its tables stay in their files."""
+"""The trained weights, scored by torch on the CPU. Export holds the bundle to these scores."""
 
 from pathlib import Path
 
@@ -6,50 +6,45 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, table_file
 from ctrflow.bundle.format.tables import rounded
 from ctrflow.config.schema import TableType
-from ctrflow.evaluation.metrics.calibration import Calibration
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.state import FittedFeatures
+from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.models.scorer import Scorer
 from ctrflow.training.network import SCORING_ROWS, Network
 from ctrflow.training.report import TrainingReport
 
 
 class TrainedNetwork(Network):
+    """A network whose tables stay in their files, so that it needs memory only for the rows that it reads."""
+
     def __init__(self, features: FittedFeatures, folder: Path, kind: TableType = "fp32") -> None:
-        """Rows are rounded to `kind` as they are read."""
-        super().__init__(features, (report := TrainingReport.read(folder)).model)
-        self.calibration, self._kind = report.calibration, kind
+        """`folder` is the train stage's. Table rows are rounded to `kind` as they are read."""
+        report = TrainingReport.read(folder)
+        super().__init__(features, report.model, len(report.calibrations))
         self.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        self.scorer, self._kind = Scorer(self.architecture, report.calibrations), kind
         self.tables = [np.load(folder / table_file(n), mmap_mode="r") for n in range(len(self.shapes))]
 
     @torch.no_grad()
     def score(self, inputs: Inputs) -> np.ndarray:
-        """Click probabilities, as they will be served."""
-        self.eval()
+        """[rows, tasks] probabilities, as they will be served."""
         pieces = np.array_split(np.arange(len(inputs)), -(-len(inputs) // SCORING_ROWS))
-        logits = torch.cat([self._logits(inputs.take(rows)) for rows in pieces])
-        return probabilities(logits, self.calibration).numpy()
+        return torch.cat([self._score(inputs.take(rows)) for rows in pieces]).numpy()
 
-    def _logits(self, inputs: Inputs) -> Tensor:
+    def _score(self, inputs: Inputs) -> Tensor:
         dense, lookups = torch.tensor(inputs.dense), zip(self.table_of, self.features, strict=True)
-        vectors = [self._pool(table, inputs.sparse(feature)) for table, feature in lookups]
-        return self.architecture(dense, torch.cat([dense[:, :0], *vectors], dim=1)).float()
+        embeddings = [self._pool(table, inputs.sparse(feature)) for table, feature in lookups]
+        return self.scorer(dense, torch.cat([dense[:, :0], *embeddings], dim=1))
 
     def _pool(self, table: int, bags: Bags) -> Tensor:
+        """Pool with the module that trained the table, given only the rows that these bags read."""
         rows, ids = np.unique(bags.indices, return_inverse=True)
         values = rounded(np.asarray(self.tables[table][rows]), self._kind).values(np.arange(len(rows)))
-        return embedding_bag(
-            torch.tensor(ids),
-            torch.tensor(values),
-            torch.tensor(bags.offsets),
-            mode=self.shapes[table].pooling,
-            include_last_offset=True,
-        )
-
-
-def probabilities(logits: Tensor, calibration: Calibration) -> Tensor:
-    return (logits * calibration.scale + calibration.shift).sigmoid()
+        shape = self.shapes[table]
+        module = TableBatchedEmbedding([Table(max(len(rows), 1), shape.dim, shape.pooling)], "sgd")
+        module.weights()[0][: len(rows)] = torch.tensor(values)
+        return module(torch.tensor(ids), torch.tensor(bags.offsets))

@@ -17,11 +17,12 @@ from ctrflow.config.features import EngineName, FeaturesConfig
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.tasks import stored_labels
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
-from ctrflow.features.engines import load_engine, pick_engine
+from ctrflow.features.engines import load_engine, require_engine
 from ctrflow.features.engines.executors import open_executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import Earlier
@@ -49,7 +50,10 @@ def encode_data(
 
     def build(folder: Path) -> None:
         data = SplitSummary.read(split)
-        job = _Job(pick_engine(config), data.label, data.weight, folder, uuid.uuid4().hex)
+        require_engine(config)
+        job = _Job(
+            config.engine, tuple(task.label for task in data.tasks), data.weight, folder, uuid.uuid4().hex
+        )
         log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
         _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
         for name in (STATE, CENSUS, SCRATCH, *PARTS):
@@ -57,7 +61,7 @@ def encode_data(
         engine, train = load_engine(job.engine), partitions(split, "train")
         with open_executor(config.cluster, folder) as workers:
             try:
-                fit(features, job.label, train, engine, workers, folder, earlier)
+                fit(features, data.label, train, engine, workers, folder, earlier)
                 fitted, earlier_census = (
                     FittedFeatures.read(folder / STATE),
                     earlier.vocabulary_stats if earlier else None,
@@ -88,7 +92,7 @@ class _Job:
     """What a worker needs to encode any partition."""
 
     engine: EngineName
-    label: Column
+    labels: tuple[Column, ...]
     weight: Column | None
     folder: Path
     attempt: str  # a later attempt has the same folder
@@ -103,8 +107,9 @@ class _Job:
         inputs = self._for_training(encoder, table, start) if part == "train" else encoder.encode(table)
         # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
         draft = self.folder / SCRATCH / uuid.uuid4().hex
-        weights = table[self.weight.key].to_numpy() if self.weight else None
-        write_shard(Shard(inputs, table[self.label.key].to_numpy(), weights), draft)
+        labels = np.column_stack([stored_labels(table, label) for label in self.labels])
+        weights = table[self.weight.key].to_numpy()[:, None] if self.weight else None
+        write_shard(Shard(inputs, labels, weights), draft)
         start_flushing(draft)
         draft.replace(shard_path(self.folder, part, number))
 

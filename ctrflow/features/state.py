@@ -1,7 +1,8 @@
 """What fitting learns, as plain files: `features.json`, vocabularies, and statistics of ids."""
 
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from ctrflow.data.values.columns import Column
 from ctrflow.features.encoder.inputs import Bags
 from ctrflow.features.operators import AnyCoder, AnyStatistic
 from ctrflow.features.operators.scaling import DenseFeature
+from ctrflow.features.operators.vectors import VectorFeature
 from ctrflow.records import Record, StoredRecord
 
 STATE = "features"  # the subfolder that holds these files, in the features stage and in a bundle
@@ -75,17 +77,47 @@ class IdStatistic(Record):
 
 
 class FittedFeatures(StoredRecord):
+    """All of a model's features. Encoded, they fill two buffers in this order: `dense` holds the numbers, the
+    statistics and the vectors, and the ids hold the sparse features.
+    """
+
     FILE: ClassVar[str] = "features.json"
-    FORMAT: ClassVar[int] = 2  # 1 differs only in the slots of its vocabularies
+    FORMAT: ClassVar[int] = 3  # 2 has no vectors
+    OLDEST_FORMAT: ClassVar[int] = 2
 
     dense: tuple[DenseFeature, ...]
-    statistics: tuple[IdStatistic, ...]  # dense inputs too, after those
+    statistics: tuple[IdStatistic, ...]
+    vectors: tuple[VectorFeature, ...] = ()
     sparse: tuple[SparseFeature, ...]  # categorical columns, crosses, buckets, times, then multi-hot columns
     coders: tuple[AnyCoder, ...]
 
+    def design(self) -> Self:
+        """The features without what fitting has learnt.
+
+        A retrain can go on only while this stays the same.
+        """
+        parts = {
+            "dense": tuple(feature.design() for feature in self.dense),
+            "vectors": tuple(feature.design() for feature in self.vectors),
+            "coders": tuple(coder.design() for coder in self.coders),
+        }
+        return self.model_copy(update=parts)
+
+    @property
+    def number_names(self) -> list[str]:
+        """The names of the single numbers in `dense`. A statistic is named as in `count(user)`."""
+        statistics = (f"{statistic.operator.kind}({statistic.feature.name})" for statistic in self.statistics)
+        return [*(feature.column.name for feature in self.dense), *statistics]
+
     @property
     def dense_width(self) -> int:
-        return len(self.dense) + len(self.statistics)
+        """How many float32 values a row's `dense` holds."""
+        return len(self.dense) + len(self.statistics) + sum(feature.length for feature in self.vectors)
+
+    def vector_columns(self, dense: np.ndarray) -> list[np.ndarray]:
+        """A view [rows, length] for each vector feature, of encoded rows' `dense`."""
+        ends = accumulate((feature.length for feature in self.vectors), initial=len(self.number_names))
+        return [dense[:, start:stop] for start, stop in pairwise(ends)]
 
     @property
     def coded(self) -> list[SparseFeature]:
@@ -96,7 +128,8 @@ class FittedFeatures(StoredRecord):
     def columns(self) -> list[Column]:
         """The raw columns that these features read."""
         coded = (column for feature in self.coded for column in feature.columns)
-        return list(dict.fromkeys([*(feature.column for feature in self.dense), *coded]))
+        numbers, vectors = ([feature.column for feature in part] for part in (self.dense, self.vectors))
+        return list(dict.fromkeys([*numbers, *coded, *vectors]))
 
     @property
     def bag_features(self) -> list[int]:

@@ -7,21 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from ctrflow.config.model import ModelConfig
-from ctrflow.hugectr.model_file.graph import Embedding, add_tops, numbered
+from ctrflow.hugectr.model_file.graph import Embedding, Graph, add_tops, numbered
 from ctrflow.hugectr.model_file.layers import Shape
 from ctrflow.hugectr.network_layers import build_layer
-from ctrflow.models.base import Architecture, Fields, TableRequest
+from ctrflow.hugectr.options import HugeCTROptions
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import EMBEDDINGS, FeatureBatch, Fields, TableRequest
 from ctrflow.models.layers import Dense
 
 
 class HugeCTR(Architecture):
     """Runs the file's layers in order, over tensors that go by the file's names."""
 
+    Options = HugeCTROptions
+
     def __init__(self, fields: Fields, config: ModelConfig) -> None:
-        super().__init__(fields, config)
+        super().__init__(fields)
         assert config.resolved and config.resolved.graph, "the config has not been through resolve_config"
-        self.graph = graph = config.resolved.graph
-        number = {feature: place for place, feature in enumerate(numbered(fields.names))}
+        self.graph = graph = Graph.model_validate(config.resolved.graph)
+        number = {feature: place for place, feature in enumerate(numbered(fields.sparse))}
         lookups: list[TableRequest] = []
         for embedding in graph.embeddings:
             # Each embedding has rows of its own, and shared lookups of one dim would meet in one table.
@@ -29,10 +33,10 @@ class HugeCTR(Architecture):
             lookups += [
                 TableRequest(number[f], embedding.dim, shared) for slot in embedding.slots for f in slot
             ]
-        self.lookups = lookups
+        self.request_tables(EMBEDDINGS, lookups)
         self.widths = [sum(map(len, embedding.slots)) * embedding.dim for embedding in graph.embeddings]
 
-        shapes = {graph.dense: Shape(1, (fields.dense,))}
+        shapes = {graph.dense: Shape(1, (len(fields.numbers),))}
         shapes |= {each.top: Shape(1, (len(each.slots), each.dim)) for each in graph.embeddings}
         self.layers, rectified = nn.ModuleList(), set()
         for layer in graph.layers:
@@ -47,15 +51,15 @@ class HugeCTR(Architecture):
         if not list(self.parameters()):  # a purely linear model; the dense optimiser still needs a weight
             self.idle = nn.Parameter(torch.zeros(1))
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        tensors = {self.graph.dense: dense}
+    def forward(self, batch: FeatureBatch) -> Tensor:
+        tensors, pooled = {self.graph.dense: batch.numbers}, batch.group(EMBEDDINGS)
         parts = pooled.split(self.widths, dim=1) if len(self.widths) > 1 else [pooled]
         for embedding, part in zip(self.graph.embeddings, parts, strict=False):
             tensors[embedding.top] = _combine(embedding, part.unflatten(1, (-1, embedding.dim)))
         for layer, module in zip(self.graph.layers, self.layers, strict=True):
             tops = module(*(tensors[name] for name in layer.bottom))
             tensors.update(zip(layer.top, tops if isinstance(tops, Sequence) else [tops], strict=True))
-        return tensors[self.graph.logit][:, 0]
+        return tensors[self.graph.logit]
 
     def penalty(self) -> Tensor | None:
         if not (self.graph.l1 or self.graph.l2):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from ctrflow.registry.client import MlflowClient, MlflowException, connect, is_missing
-from ctrflow.registry.tracking import OpenRun, Point, RunLog, RunPlace
+from ctrflow.registry.tracking import OpenRun, Point, RunIds, RunLog
 
 
 def amend_run(name: str, version: int, run: RunLog) -> None:
     """Add `run` to the version's MLflow run, unless that run has all the tags of `run` already."""
     with connect() as client:
         if (stored := _run(client, name, version)) and not run.tags.items() <= stored.data.tags.items():
-            OpenRun(client, RunPlace.of(stored)).add(run)
+            OpenRun(client, RunIds.of(stored)).add(run)
 
 
 def add_to_run(name: str, version: int, run: RunLog, replaces: tuple[str, ...] = ()) -> None:
@@ -25,13 +25,13 @@ def add_to_run(name: str, version: int, run: RunLog, replaces: tuple[str, ...] =
         if stored := _run(client, name, version):
             gone = stored.data.metrics.keys() - {point.metric for point in run.points}
             blanks = [Point(metric, math.nan) for metric in gone if metric.startswith(replaces)]
-            OpenRun(client, RunPlace.of(stored)).add(replace(run, points=[*run.points, *blanks]))
+            OpenRun(client, RunIds.of(stored)).add(replace(run, points=[*run.points, *blanks]))
 
 
-def run_of(name: str, version: int) -> RunPlace | None:
+def run_of(name: str, version: int) -> RunIds | None:
     """The ids of the version's MLflow run, or None if a user has deleted that run."""
     with connect() as client:
-        return RunPlace.of(stored) if (stored := _run(client, name, version)) else None
+        return RunIds.of(stored) if (stored := _run(client, name, version)) else None
 
 
 def _run(client: MlflowClient, name: str, version: int) -> Any:

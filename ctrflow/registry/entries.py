@@ -33,6 +33,7 @@ AUC, LOGLOSS = "ctrflow.auc", "ctrflow.logloss"
 WEIGHTS = "ctrflow.weights"  # a digest that is equal for versions with the same trained weights
 PARENT_WEIGHTS = "ctrflow.parent_weights"  # that digest of the version that this one was retrained from
 REASON, APPROVABLE, DECAY = "ctrflow.reason", "ctrflow.approvable", "ctrflow.decay"  # see `Version`
+OTHER_DECAYS = "ctrflow.other_decays"  # a JSON object. Only a model with several labels has this tag
 AWAITS_VERDICT = "ctrflow.awaits_verdict"  # the Unix time of registration, or 0 once the gate has judged
 
 # Tags of a registered model.
@@ -58,6 +59,7 @@ class Version(Record):
     withdrawn: bool  # a person or a canary took the version out of service, so the gate will not promote it
     approvable: bool  # the version passed the gate, and has not been approved yet
     decay: float  # the log loss that the promotions up to this one gave away, since the best champion
+    other_decays: dict[str, float]  # the same in the tasks after the main one, by label
 
 
 class StoredModel:
@@ -257,4 +259,5 @@ def _describe(entry: Any, withdrawn: Container[int]) -> Version:
         withdrawn=int(entry.version) in withdrawn,
         approvable=entry.tags.get(APPROVABLE) == "true",
         decay=entry.tags.get(DECAY, 0),
+        other_decays=json.loads(entry.tags.get(OTHER_DECAYS, "{}")),
     )

@@ -18,10 +18,10 @@ UPLOAD_SECONDS = 86_400  # a run that has not ended after this long is taken to 
 VERDICT_SECONDS = 86_400  # so is a run that has not judged its version after this long
 
 
-def prune_versions(name: str, newest: int, seconds: float, is_trial: bool) -> list[int]:
+def prune_versions(name: str, newest: int, seconds: float, dry_run: bool) -> list[int]:
     """Delete the model's versions that nothing needs, and return their numbers.
 
-    The `newest` versions stay, and so do those younger than `seconds`. With `is_trial`, nothing is deleted.
+    The `newest` versions stay, and so do those younger than `seconds`. With `dry_run`, nothing is deleted.
     """
     with open_model(name) as model:
         versions, needed = model.versions(), _needed(model)
@@ -30,7 +30,7 @@ def prune_versions(name: str, newest: int, seconds: float, is_trial: bool) -> li
             for version in versions[: max(len(versions) - newest, 0)]
             if version.version not in needed and time.time() - version.created.timestamp() > seconds
         ]
-        return [number for number in unneeded if is_trial or _delete_unless_needed(model, number)]
+        return [number for number in unneeded if dry_run or _delete_unless_needed(model, number)]
 
 
 def _needed(model: RegisteredModel) -> set[int]:

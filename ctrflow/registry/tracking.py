@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ctrflow.bundle.format.manifest import Manifest, bundle_digest, verify
-from ctrflow.data.sources.locations import without_secrets
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
 from ctrflow.registry.address import TRACKING, local_database, sqlite_file, tracking_uri
@@ -60,7 +60,7 @@ def register(
     run: RunLog,
     auc: float,
     logloss: float,
-    handover: Path | None = None,
+    handover: Path,
     parent: Path | None = None,
 ) -> int:
     """Register a bundle as a version of the model `name`, and return the version's number.
@@ -95,11 +95,8 @@ def register(
                 saved = save_pyfunc(bundle, Path(scratch), created.run_id)
                 client.log_artifacts(created.run_id, str(saved), MODEL)
             client.log_artifacts(created.run_id, str(bundle), BUNDLE)
-            if handover:
-                client.log_artifacts(created.run_id, str(handover), HANDOVER)
-                tags[HANDOVER_DIGEST] = digest_of(
-                    [digest, *sorted(map(file_digest, handover.glob("*.json")))]
-                )
+            client.log_artifacts(created.run_id, str(handover), HANDOVER)
+            tags[HANDOVER_DIGEST] = digest_of([digest, *sorted(map(file_digest, handover.glob("*.json")))])
             with model.lock():  # taken only now, so that a rollback never waits for an upload
                 if (known := model.find(digest)) is not None:
                     client.set_terminated(created.run_id, "KILLED")  # so that cleaning deletes the files
@@ -118,14 +115,14 @@ def register(
         return int(version.version)
 
 
-class RunPlace(NamedTuple):
+class RunIds(NamedTuple):
     """The ids of an MLflow run and of its experiment, from which a link to the run is made."""
 
     experiment: str
     run: str
 
     @classmethod
-    def of(cls, run: Any) -> "RunPlace":
+    def of(cls, run: Any) -> "RunIds":
         """Take the ids from MLflow's record of a run."""
         return cls(run.info.experiment_id, run.info.run_id)
 
@@ -135,7 +132,7 @@ class OpenRun:
     """An MLflow run to which more can be logged."""
 
     client: MlflowClient
-    place: RunPlace
+    place: RunIds
 
     def add(self, run: RunLog) -> None:
         """Log `run`. The tags go last, so that `amend_run` repeats a write that failed halfway."""
@@ -158,14 +155,14 @@ def open_run(
         info = client.create_run(_experiment(client, experiment), tags=dict(tags), run_name=title).info
         end = "FAILED"
         try:
-            yield OpenRun(client, RunPlace(info.experiment_id, info.run_id))
+            yield OpenRun(client, RunIds(info.experiment_id, info.run_id))
             end = status
         finally:
             with suppress(MlflowException):
                 client.set_terminated(info.run_id, end)
 
 
-def log_run(experiment: str, title: str, run: RunLog, status: str = "FINISHED") -> RunPlace:
+def log_run(experiment: str, title: str, run: RunLog, status: str = "FINISHED") -> RunIds:
     """Log a whole MLflow run that has no version, and end it with `status`."""
     with open_run(experiment, title, run.tags, status) as opened:
         _log(opened.client, opened.place.run, run)

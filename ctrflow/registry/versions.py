@@ -3,8 +3,9 @@
 `open_model` is the way in. `entries` has the methods that only read, and `writer` makes each move.
 """
 
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from ctrflow.bundle.format.manifest import verify
@@ -21,6 +22,7 @@ from ctrflow.registry.entries import (
     CHOSEN_CHALLENGER,
     DECAY,
     LAST_CHAMPION,
+    OTHER_DECAYS,
     TRIAL,
     StoredModel,
     Version,
@@ -58,7 +60,13 @@ class RegisteredModel(StoredModel):
         self.set_version_tag(number, AWAITS_VERDICT, str(int(time.time())))
 
     def settle(
-        self, number: int, rival: int | None, alias: str | None, reason: str, decay: float = 0
+        self,
+        number: int,
+        rival: int | None,
+        alias: str | None,
+        reason: str,
+        decay: float = 0,
+        other_decays: Mapping[str, float] = {},
     ) -> bool:
         """Act on the gate's verdict on a version.
 
@@ -69,6 +77,7 @@ class RegisteredModel(StoredModel):
                 trial keeps its alias, and the version then waits for approval without one.
             reason: The verdict in words.
             decay: The value for `Version.decay`.
+            other_decays: The value for `Version.other_decays`.
 
         Returns:
             False, with nothing changed, if the verdict is out of date: `rival` is no longer the champion, or
@@ -82,7 +91,7 @@ class RegisteredModel(StoredModel):
                 reason = f"{reason}; {how}"
             self.note(number, reason)
             if alias:
-                self.set_version_tag(number, DECAY, repr(decay))
+                self._record_decays(number, decay, other_decays)
             if alias == CHAMPION:
                 writer.set_champion(number, self.all_champions())
             elif alias == CHALLENGER:
@@ -105,7 +114,8 @@ class RegisteredModel(StoredModel):
             if self.alias() != champion or self.withdrawn_with_weights_of(number):
                 return False
             self.note(number, reason)
-            self.set_version_tag(number, DECAY, repr(self.version(champion).decay))
+            replaced = self.version(champion)
+            self._record_decays(number, replaced.decay, replaced.other_decays)
             writer.set_champion(number, self.champions_before(champion))
             self._mark_judged(number)
             return True
@@ -190,6 +200,11 @@ class RegisteredModel(StoredModel):
             f"version {tried} is on trial and stays the challenger, so approve version {number} with "
             f"`{command}`, or try it instead with `{command} --challenger`"
         )
+
+    def _record_decays(self, number: int, decay: float, other_decays: Mapping[str, float]) -> None:
+        self.set_version_tag(number, DECAY, repr(decay))
+        if other_decays:
+            self.set_version_tag(number, OTHER_DECAYS, json.dumps(dict(other_decays)))
 
     def _mark_judged(self, number: int) -> None:
         with suppress(MlflowException):  # the alias has moved by now, and the tag expires by itself

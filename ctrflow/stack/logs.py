@@ -1,22 +1,16 @@
 """A service's log file in CTRFLOW_HOME/logs, and the warnings that `ctrflow up` shows from the service."""
 
 import logging
-import os
-import re
 import time
-from contextlib import suppress
 from typing import BinaryIO
 
 from ctrflow.environment import home, make_private_folder
+from ctrflow.warning_feed import WarningFeed
 
 log = logging.getLogger(__name__)
 
 MAX_LOG_BYTES = 16 << 20
 REPEAT_SECONDS = 60  # a warning that each request causes must not flood the console
-# ctrflow's warnings, as Prefect formats them in a flow run and as a command prints them.
-_WARNING = re.compile(
-    r"^(?:\S+ \| (?:WARNING|ERROR) *\| ctrflow\S* - |(?=Warning: |A request failed\.))(.+)", re.MULTILINE
-)
 
 
 class ServiceLog:
@@ -26,7 +20,7 @@ class ServiceLog:
         self._service = service
         self.path = home() / "logs" / f"{service.removeprefix('the ').lower().replace(' ', '-')}.log"
         self.has_warned = False  # whether `relay_warnings` has shown any warning yet
-        self._unread = self.path.stat().st_size if self.path.exists() else 0  # the offset of the next warning
+        self.feed = WarningFeed(self.path.with_suffix(".warnings"))
         self._shown: dict[str, float] = {}  # recent warnings, and when each was shown
 
     def open(self) -> BinaryIO:
@@ -40,28 +34,17 @@ class ServiceLog:
 
     def trim(self) -> None:
         """If the file has outgrown `MAX_LOG_BYTES`, cut it down to its last quarter of that."""
-        if (size := self.path.stat().st_size) > MAX_LOG_BYTES:
-            kept = self.path.write_bytes(self._tail(MAX_LOG_BYTES // 4))
-            self._unread = max(self._unread - (size - kept), 0)
+        if self.path.stat().st_size > MAX_LOG_BYTES:
+            self.path.write_bytes(self._tail(MAX_LOG_BYTES // 4))
 
     def relay_warnings(self) -> None:
         """Show the service's new warnings on the console. One that repeats is shown once a minute."""
         now = time.monotonic()
         self._shown = {text: then for text, then in self._shown.items() if now - then < REPEAT_SECONDS}
-        for text in self._new_warnings():
+        for text in self.feed.read():
             if text not in self._shown:
                 self._shown[text], self.has_warned = now, True
                 log.warning("%s  From %s: %s", time.strftime("%H:%M:%S"), self._service, text)
-
-    def _new_warnings(self) -> list[str]:
-        with suppress(OSError), self.path.open("rb") as file:
-            if file.seek(0, os.SEEK_END) < self._unread:  # someone has emptied the file
-                self._unread = 0
-            file.seek(self._unread)
-            lines, end, _ = file.read().rpartition(b"\n")  # the last line may be half written
-            self._unread += len(lines + end)
-            return _WARNING.findall(lines.decode(errors="replace"))
-        return []
 
     def _tail(self, size: int) -> bytes:
         with self.path.open("rb") as file:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from ctrflow.stack.logs import ServiceLog
+from ctrflow.warning_feed import FEED_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class SupervisedProcess:
             self._process = subprocess.Popen(
                 [*self.command, *map(str, descriptors)],
                 pass_fds=descriptors,
-                env=self.environment,
+                env={**self.environment, FEED_VARIABLE: str(self.log.feed.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=out,

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ctrflow.config.schema import Config
 from ctrflow.dashboards import Dashboards, is_same_api, mlflow_ui_url
-from ctrflow.data.sources.locations import is_url, without_secrets
+from ctrflow.data.sources.urls import is_url, without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError
 from ctrflow.flows.catalogue import POOL

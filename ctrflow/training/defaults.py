@@ -4,9 +4,11 @@ docs/quality.md gives the reasons. Each embedding optimiser's own defaults are i
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import JsonValue
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
@@ -18,7 +20,6 @@ MAX_WARMUP_STEPS = 500
 SNAPSHOTS_PER_EPOCH = 16  # for the average of the weights
 MAX_AVERAGED_VALUES = 1 << 26  # of the tables, so that one more copy takes at most 256 MB
 LARGE_DATA_ROWS = 500_000
-LARGE_MODEL = {"hidden": (256, 128), "cross_layers": 2}
 
 
 class Recipe(NamedTuple):
@@ -34,19 +35,24 @@ class Recipe(NamedTuple):
     embedding_epsilon: float
 
 
-def sized_model(model: ModelConfig, rows: int) -> ModelConfig:
-    """The model's config, with larger layers for large data unless the user set their sizes.
+def sized_model(model: ModelConfig, is_large: bool) -> ModelConfig:
+    """The model's config with every option written out, so that a later release's defaults cannot change it.
 
-    The config's own defaults suit small data, which a deeper model overfits.
+    The usual defaults suit small data, which a deeper model overfits. From LARGE_DATA_ROWS training rows, the
+    data `is_large`, and the options that the user left open get the model's larger sizes.
     """
-    larger = LARGE_MODEL if rows >= LARGE_DATA_ROWS else {}
-    return model.model_copy(update={k: v for k, v in larger.items() if k not in model.model_fields_set})
+    return _written_out(model, model.architecture().Options.LARGE if is_large else {})
 
 
 def sized_like(model: ModelConfig, earlier: ModelConfig) -> ModelConfig:
-    """The model's config for a warm start, which keeps the sizes that the `earlier` model was given."""
-    sizes = {key: getattr(earlier, key) for key in LARGE_MODEL if key not in model.model_fields_set}
-    return model.model_copy(update=sizes)
+    """As `sized_model`, for a warm start, which keeps the sizes that the `earlier` model was given."""
+    return _written_out(model, {key: earlier.written[key] for key in model.architecture().Options.LARGE})
+
+
+def _written_out(model: ModelConfig, sizes: Mapping[str, JsonValue]) -> ModelConfig:
+    left_open = {key: value for key, value in sizes.items() if model.written.get(key) is None}
+    options = model.with_options(**left_open).read_options().model_dump(mode="json")
+    return ModelConfig(type=model.type, resolved=model.resolved, **options)
 
 
 def choose_recipe(

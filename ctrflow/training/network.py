@@ -10,7 +10,8 @@ from ctrflow.bundle.format.manifest import Manifest, table_file
 from ctrflow.config.model import ModelConfig
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table
-from ctrflow.models.base import Fields, TableRequest, build_architecture
+from ctrflow.models.base import build_architecture
+from ctrflow.models.batch import Fields, TableRequest
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.plan import Plan
@@ -25,9 +26,9 @@ GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26
 class Network(nn.Module):
     """It starts without its tables, so that their `shapes` can be checked before they are allocated."""
 
-    def __init__(self, features: FittedFeatures, model: ModelConfig) -> None:
+    def __init__(self, features: FittedFeatures, model: ModelConfig, tasks: int) -> None:
         super().__init__()
-        self.architecture = build_architecture(Fields.of(features), model)
+        self.architecture = build_architecture(Fields.of(features, tasks), model)
         self.lookups = self.architecture.lookups
         self.features = [lookup.feature for lookup in self.lookups]
         self.table_of, self.layout = _share_tables(features, self.lookups)
@@ -75,13 +76,13 @@ class Network(nn.Module):
         return self.embedding.feed(batches) if self.embedding else batches
 
     def forward(self, batch: Batch) -> Tensor:
-        """Logits [batch] before calibration, in float32 also under autocast."""
+        """Logits [batch, tasks] before calibration, in float32 also under autocast."""
         pooled = self.embedding(batch) if self.embedding else batch.dense[:, :0]
-        return self.architecture(batch.dense, pooled).float()
+        return self.architecture.logits(batch.dense, pooled).float()
 
     def scoring_rows(self, device: torch.device) -> int:
         """For one batch. Scoring is not captured, so on a GPU a small one would mostly be launches."""
-        width = self.architecture.fields.dense + self.architecture.pooled_width
+        width = self.architecture.fields.dense_width + self.architecture.pooled_width
         return min(GPU_SCORING_VALUES // width, GPU_SCORING_ROWS) if device.type == "cuda" else SCORING_ROWS
 
 

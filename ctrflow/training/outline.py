@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
-from ctrflow.features.shards.files import count_rows, shard_paths
+from ctrflow.features.shards.files import count_rows, count_tasks, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.defaults import Recipe, choose_recipe
 from ctrflow.training.network import Network
@@ -24,6 +24,7 @@ class Outline(NamedTuple):
     ) -> "Outline":
         """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
         features = FittedFeatures.read(shards / STATE)
-        network, earlier_batch = Network(features, model), start.report.batch_size if start else None
+        network = Network(features, model, count_tasks(shards))
+        earlier_batch = start.report.batch_size if start else None
         recipe = choose_recipe(config, network, count_rows(sampled, "train"), earlier_batch)
         return cls(features, shard_paths(sampled, "train"), network, recipe)

@@ -50,11 +50,17 @@ class TrainingReport(StoredRecord):
     embedding_learning_rate: float
     monitor: Monitor = "logloss"
     history: tuple[Validation, ...]
-    calibration: Calibration  # which also undoes down-sampling
+    calibration: Calibration  # of the main task. It also undoes down-sampling
+    other_calibrations: tuple[Calibration, ...] = ()  # of the other tasks
     rows_per_second: float  # with loading, without start-up and validation
     startup_seconds: float  # to the end of the first step, which compiles and captures
     peak_memory_bytes: int  # of the GPU, or without one, of the process. Of several, the highest
     hit_rate: float | None = None  # of the GPU's cache of tables in host memory
+
+    @property
+    def calibrations(self) -> list[tuple[float, float]]:
+        """The scale and the shift of each task's logit, with the main task first."""
+        return [(own.scale, own.shift) for own in (self.calibration, *self.other_calibrations)]
 
     @property
     def best(self) -> Validation:

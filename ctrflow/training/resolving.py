@@ -9,6 +9,7 @@ from pathlib import Path
 from ctrflow.config.model import HUGECTR, Resolved
 from ctrflow.config.schema import Config
 from ctrflow.data.sources.merlin import with_schema_features
+from ctrflow.data.sources.vector_lengths import with_vector_lengths
 from ctrflow.data.values.columns import feature_columns
 from ctrflow.errors import InputError
 from ctrflow.features.fitting.automatic import with_automatic_options
@@ -23,21 +24,12 @@ def resolve_config(config: Config, base: Path) -> Config:
     """`base` is the config's folder."""
     if config.model.resolved:
         raise InputError("model.resolved is filled in by ctrflow. Remove it from the config.")
-    config = with_schema_features(config, base)
+    config = with_vector_lengths(with_schema_features(config, base), base)
     if config.model.type == HUGECTR:
-        _refuse_other_keys(config, {"file", "inputs"}, "The file describes the whole model")
         return _with_hugectr_file(config, base)
     if config.model.is_custom:
-        _refuse_other_keys(
-            config, {"embedding_dim", "options"}, "Your module's settings go under model.options"
-        )
         return _with_own_module(config, base)
     return config.model_copy(update={"features": with_automatic_options(config.features)})
-
-
-def _refuse_other_keys(config: Config, keys: set[str], advice: str) -> None:
-    if others := sorted(config.model.model_fields_set - keys - {"type", "resolved"}):
-        raise InputError(f"model.{others[0]} has no effect on type {config.model.type}. {advice}.")
 
 
 def _plan(config: Config) -> FittedFeatures:
@@ -52,7 +44,7 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
 
         return torch.cuda.is_available()
 
-    plan, path = _plan(config), base / Path(str(config.model.file)).expanduser()
+    plan, path = _plan(config), base / Path(config.model.read_options().file).expanduser()
     config = with_model_file(config, path, plan.dense_width, [f.name for f in plan.sparse], has_gpu)
     for note in config.model.resolved.notes if config.model.resolved else ():
         log.warning("%s: %s", path.name, note)
@@ -62,12 +54,12 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
 
 
 def _with_own_module(config: Config, base: Path) -> Config:
-    from ctrflow.models.base import Fields
+    from ctrflow.models.batch import Fields
     from ctrflow.training.custom.importing import import_custom
     from ctrflow.training.custom.model_checks import check_custom_model
 
     model = config.model.model_copy(
         update={"resolved": Resolved(code=import_custom(config.model.type, base))}
     )
-    check_custom_model(Fields.of(_plan(config)), model)
+    check_custom_model(Fields.of(_plan(config), len(config.data.labels)), model)
     return config.model_copy(update={"model": model})

@@ -15,7 +15,7 @@ from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices, Dimension
 from ctrflow.environment import home
 from ctrflow.records import Record, StoredRecord
-from ctrflow.stages import digest, discard
+from ctrflow.stages import discard, settings_digest
 from ctrflow.training.loop.trainer import DivergedError
 from ctrflow.training.report import TrainingReport, Validation, rank
 from ctrflow.training.stage import train_model
@@ -48,7 +48,9 @@ def search(
 ) -> Generator[Trial, None, None]:
     """Without end. The trials of an earlier search of the same kind come first, so a killed one goes on."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    folder = home() / "stages" / f"search-{digest([shards.name, config.model, config.train, space])[:16]}"
+    folder = (
+        home() / "stages" / f"search-{settings_digest([shards.name, config.model, config.train, space])[:16]}"
+    )
     folder.mkdir(exist_ok=True)
     ranges = {key: _distribution(dimension) for key, dimension in space.items()}
     with FileLock(folder.with_name(f".{folder.name}.lock")):

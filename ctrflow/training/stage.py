@@ -12,9 +12,11 @@ from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.shards.files import count_rows
+from ctrflow.records import with_defaults
 from ctrflow.stages import run_stage
+from ctrflow.training.checkpoints.migration import adopt_checkpoint
 from ctrflow.training.custom.importing import custom_folder
-from ctrflow.training.defaults import sized_like, sized_model
+from ctrflow.training.defaults import LARGE_DATA_ROWS, sized_like, sized_model
 from ctrflow.training.distributed.job import Job
 from ctrflow.training.distributed.launch import run_in_processes
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
@@ -44,10 +46,12 @@ def train_model(
 
     `start` is the model whose features the shards go on from.
     """
-    model = _sized(model, shards, start)
+    written, model = model, _sized(model, shards, start)
 
     def build(folder: Path) -> None:
         sampled = _sampled(shards, config)
+        checkpoints = folder.with_suffix(".checkpoint")  # beside the draft, which a new attempt empties
+        adopt_checkpoint(checkpoints, shards, written, model, config)
         with explaining_memory():
             plan = make_plan(
                 measure_demand(Outline.of(shards, sampled, model, config, start), config), config
@@ -62,9 +66,8 @@ def train_model(
                 start=start,
                 plan=plan,
                 folder=folder,
-                # Beside the draft, which a new attempt empties.
-                checkpoints=folder.with_suffix(".checkpoint"),
-                own_code=custom_folder() if model.is_custom else None,
+                checkpoints=checkpoints,
+                custom_folder=custom_folder() if model.is_custom else None,
             )
             try:
                 if plan.placement == "sharded":
@@ -75,8 +78,8 @@ def train_model(
                 shutil.rmtree(job.checkpoints, ignore_errors=True)  # it would only diverge again
                 raise
 
-    settings = config.model_dump(exclude={"checkpoint_every", *PLACING_KEYS})
-    weights = run_stage("train", [shards, model, settings], build)
+    settings = with_defaults(config, "checkpoint_every", *PLACING_KEYS)
+    weights = run_stage("train", [shards, model.type, model.read_options(), model.resolved, settings], build)
     shutil.rmtree(weights.with_name(f".{weights.name}.checkpoint"), ignore_errors=True)
     return weights
 
@@ -124,7 +127,9 @@ def explaining_memory() -> Iterator[None]:
 
 
 def _sized(model: ModelConfig, shards: Path, start: WarmStart | None) -> ModelConfig:
-    return sized_like(model, start.report.model) if start else sized_model(model, count_rows(shards, "train"))
+    if start:
+        return sized_like(model, start.report.model)
+    return sized_model(model, count_rows(shards, "train") >= LARGE_DATA_ROWS)
 
 
 def _sampled(shards: Path, config: TrainConfig) -> Path:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels import streams
-from ctrflow.kernels.optim.flat import grad_home
+from ctrflow.kernels.optim.flat import grad_buffer
 
 PARTS, COLUMNS = 256, 16  # a tile of partial sums
 
@@ -22,7 +22,7 @@ PARTS, COLUMNS = 256, 16  # a tile of partial sums
 def _adding(parameter: Tensor, *inputs: Tensor) -> Iterator[Tensor]:
     """Yield a tensor to fill on the `weights` stream, which is then added to, or becomes, the gradient."""
     with streams.fork("weights", *inputs):
-        yield (new := grad_home(parameter) if parameter.grad is None else torch.empty_like(parameter))
+        yield (new := grad_buffer(parameter) if parameter.grad is None else torch.empty_like(parameter))
         parameter.grad = new if parameter.grad is None else parameter.grad.add_(new)
 
 

@@ -1,4 +1,4 @@
-"""A linear layer with its ReLU, and the layer that gives one logit. cuBLAS does the matrix products."""
+"""A linear layer with its ReLU, and the layer that gives the logits. cuBLAS does the matrix products."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels.dense.accumulate import add_product, add_sums
-from ctrflow.kernels.dense.row_blocks import COLUMNS, ROWS, Strips, by_rows, open_strip, store_sums
+from ctrflow.kernels.dense.row_blocks import COLUMNS, ROWS, RowBlocks, by_rows, open_row_block, store_sums
 from ctrflow.kernels.optim.flat import rounded
 
 
@@ -17,8 +17,8 @@ def relu_kernel(
     grad: tl.tensor, out: tl.tensor, passed: tl.tensor, sums: tl.tensor, samples: int, height: int,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program passes a strip of gradients back through the ReLU, and sums it for the bias on the way."""
-    first, stop, column = open_strip(samples, height, COLUMNS)
+    """One program passes a block of gradients back through the ReLU, and sums it for the bias on the way."""
+    first, stop, column = open_row_block(samples, height, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(first, stop, ROWS):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -46,9 +46,9 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, out), (weight, bias), grad = ctx.saved_tensors, ctx.parameters, by_rows(grad)
-        strips, passed = Strips.of(grad), grad if out is None else torch.empty_like(out)
-        sums, shape = strips.new_sums(grad), (grad.stride(0), grad.shape[1], ROWS, COLUMNS)
-        relu_kernel[strips.grid](grad, out, passed, sums, len(grad), strips.height, *shape)
+        blocks, passed = RowBlocks.of(grad), grad if out is None else torch.empty_like(out)
+        sums, shape = blocks.new_sums(grad), (grad.stride(0), grad.shape[1], ROWS, COLUMNS)
+        relu_kernel[blocks.grid](grad, out, passed, sums, len(grad), blocks.height, *shape)
         add_product(weight, passed, x)
         add_sums(bias, sums)
         return passed @ rounded(weight, x.dtype) if ctx.needs_input_grad[0] else None, None, None, None
@@ -56,47 +56,60 @@ class Linear(torch.autograd.Function):
 
 @triton.jit(do_not_specialize=["samples"])
 def logit_kernel(
-    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, samples: int,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, samples: int, TASKS: tl.constexpr,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns ROWS samples. A product with one column would leave cuBLAS's fast kernels."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    """One program owns ROWS samples of one task. A product with so few columns would leave cuBLAS's fast
+    kernels, and be rounded to 16 bits.
+    """
+    row, task = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x + row * STRIDE + column, (row < samples) & (column < WIDTH), other=0.0)
-        total += values.to(tl.float32) * tl.load(weight + column, column < WIDTH, other=0.0)
-    tl.store(out + row, tl.sum(total, 1, keep_dims=True) + tl.load(bias), row < samples)
+        total += values.to(tl.float32) * tl.load(weight + task * WIDTH + column, column < WIDTH, other=0.0)
+    tl.store(out + row * TASKS + task, tl.sum(total, 1, keep_dims=True) + tl.load(bias + task), row < samples)
 
 
 @triton.jit(do_not_specialize=["samples", "height"])
 def logit_grad_kernel(
     grad: tl.tensor, x: tl.tensor, weight: tl.tensor, x_grad: tl.tensor, sums: tl.tensor,
-    bias_sums: tl.tensor, samples: int, height: int,
+    bias_sums: tl.tensor, samples: int, height: int, TASKS: tl.constexpr,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program writes a strip of the input's gradient, and sums its share of the weight's."""
-    first, stop, column = open_strip(samples, height, COLUMNS)
+    """One program sums a block of rows into its share of one task's weight and bias gradients. The first
+    task's programs also write the input's gradient, which is a sum over all tasks.
+    """
+    first, stop, column = open_row_block(samples, height, COLUMNS)
+    task = tl.program_id(2)
     weights = tl.load(weight + column, column < WIDTH, other=0.0)
     total, bias_total = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     for start in range(first, stop, ROWS):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        live, errors = (row < stop) & (column < WIDTH), tl.load(grad + row, row < stop, other=0.0)
+        live, errors = (
+            (row < stop) & (column < WIDTH),
+            tl.load(grad + row * TASKS + task, row < stop, other=0.0),
+        )
         total += errors * tl.load(x + row * STRIDE + column, live, other=0.0).to(tl.float32)
-        tl.store(x_grad + row * WIDTH + column, errors * weights, live)
+        passed = errors * weights
+        for other in tl.static_range(1, TASKS):
+            its_errors = tl.load(grad + row * TASKS + other, row < stop, other=0.0)
+            passed += its_errors * tl.load(weight + other * WIDTH + column, column < WIDTH, other=0.0)
+        tl.store(x_grad + row * WIDTH + column, passed, live & (task == 0))
         bias_total += errors
-    store_sums(sums, column, WIDTH, total)
-    tl.store(bias_sums + tl.program_id(1), tl.sum(bias_total), tl.program_id(0) == 0)
+    part = tl.program_id(1) * TASKS + task
+    tl.store(sums + part * WIDTH + column, tl.sum(total, 0, keep_dims=True), column < WIDTH)
+    tl.store(bias_sums + part, tl.sum(bias_total), tl.program_id(0) == 0)
 
 
-class Logit(torch.autograd.Function):
-    """[batch, inputs] -> [batch, 1], in float32: bfloat16 would round a logit of 5 to the nearest 0.03."""
+class Logits(torch.autograd.Function):
+    """[batch, inputs] -> [batch, tasks], in float32, since bfloat16 holds a logit of 5 only to 0.03."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        x = by_rows(x)
-        out, shape = x.new_empty(len(x), 1, dtype=torch.float32), (x.stride(0), x.shape[1], ROWS, COLUMNS)
-        logit_kernel[(triton.cdiv(len(x), ROWS),)](x, weight, bias, out, len(x), *shape)
+        x, tasks = by_rows(x), len(weight)
+        out, shape = x.new_empty(len(x), tasks, dtype=torch.float32), (x.stride(0), x.shape[1], ROWS, COLUMNS)
+        logit_kernel[triton.cdiv(len(x), ROWS), tasks](x, weight, bias, out, len(x), tasks, *shape)
         ctx.parameters = weight, bias
         ctx.save_for_backward(x)
         return out
@@ -104,11 +117,11 @@ class Logit(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (weight, bias), grad = ctx.saved_tensors, ctx.parameters, grad.contiguous()
-        strips, x_grad = Strips.of(x), x.new_empty(x.shape)
-        sums, shape = strips.new_sums(x), (x.stride(0), x.shape[1], ROWS, COLUMNS)
-        bias_sums = strips.new_sums(grad)
-        logit_grad_kernel[strips.grid](
-            grad, x, weight, x_grad, sums, bias_sums, len(x), strips.height, *shape
+        blocks, x_grad, tasks = RowBlocks.of(x), x.new_empty(x.shape), len(weight)
+        sums, bias_sums = blocks.new_sums(weight.view(1, -1)), blocks.new_sums(grad)
+        shape = (tasks, x.stride(0), x.shape[1], ROWS, COLUMNS)
+        logit_grad_kernel[(*blocks.grid, tasks)](
+            grad, x, weight, x_grad, sums, bias_sums, len(x), blocks.height, *shape
         )
         add_sums(weight, sums)
         add_sums(bias, bias_sums)

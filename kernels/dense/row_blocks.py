@@ -15,14 +15,14 @@ ROWS, COLUMNS = 32, 128  # a tile
 PROGRAMS = 2048
 
 
-class Strips(NamedTuple):
+class RowBlocks(NamedTuple):
     """The division of one matrix into row blocks."""
 
     grid: tuple[int, int]  # blocks across, and blocks down
     height: int  # rows in a block
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Strips":
+    def of(cls, matrix: Tensor) -> "RowBlocks":
         """Divide a matrix into at most about PROGRAMS blocks, each a whole number of tiles high."""
         across, tiles = triton.cdiv(matrix.shape[1], COLUMNS), triton.cdiv(len(matrix), ROWS)
         height = ROWS * max(triton.cdiv(tiles * across, PROGRAMS), 1)
@@ -34,7 +34,7 @@ class Strips(NamedTuple):
 
 
 @triton.jit
-def open_strip(samples: int, height: int, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+def open_row_block(samples: int, height: int, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's first row, the one after its last, and its [1, COLUMNS] columns."""
     first = tl.program_id(1) * height
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

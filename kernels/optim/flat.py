@@ -27,7 +27,7 @@ class FlatBuffers(NamedTuple):
     squares: Tensor | None  # Adam's running mean of squared gradients
 
 
-class Constants(NamedTuple):
+class DenseSettings(NamedTuple):
     """The dense optimiser's hyperparameters that stay fixed during a training."""
 
     beta1: float  # also the momentum
@@ -47,7 +47,7 @@ class FlatOptimizer:
         self,
         parameters: Iterable[nn.Parameter],
         rule: DenseRule,
-        constants: Constants,
+        constants: DenseSettings,
         dtype: torch.dtype = torch.float32,
         *,
         use_triton: bool = False,
@@ -68,7 +68,7 @@ class FlatOptimizer:
         for parameter, start in zip(trained, starts, strict=True):
             place = slice(start, start + parameter.numel())
             parameter.data = weight[place].view(parameter.shape).copy_(parameter.detach())
-            vars(parameter)["grad_home"] = flat.grad[place].view(parameter.shape)
+            vars(parameter)["grad_buffer"] = flat.grad[place].view(parameter.shape)
             if flat.rounded is not None:
                 vars(parameter)["rounded"] = flat.rounded[place].view(parameter.shape)
         self.round()
@@ -85,7 +85,7 @@ class FlatOptimizer:
         """
         moves = []
         for parameter in self._trained:
-            if parameter.grad is not (home := grad_home(parameter)):
+            if parameter.grad is not (home := grad_buffer(parameter)):
                 moves.append((home, torch.zeros_like(home) if parameter.grad is None else parameter.grad))
                 parameter.grad = home
         if moves:
@@ -125,9 +125,9 @@ class FlatOptimizer:
             flat.weight.addcdiv_(flat.moments, denominator, value=-lr * correction / (1 - beta1**steps))
 
 
-def grad_home(parameter: Tensor) -> Tensor:
+def grad_buffer(parameter: Tensor) -> Tensor:
     """The parameter's part of its optimiser's gradient buffer, or a new tensor if it has no optimiser."""
-    home: Tensor | None = vars(parameter).get("grad_home")
+    home: Tensor | None = vars(parameter).get("grad_buffer")
     return torch.empty_like(parameter) if home is None else home
 
 

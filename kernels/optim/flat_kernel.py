@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ctrflow.kernels.optim.flat import Constants, FlatBuffers
+from ctrflow.kernels.optim.flat import DenseSettings, FlatBuffers
 
 BLOCK = 1024
 PROGRAMS = 264
@@ -64,7 +64,7 @@ def _bias_correction(power: tl.tensor) -> tl.tensor:
 
 
 def step(
-    flat: FlatBuffers, rule: str, constants: Constants, scale: Tensor | None, skip: Tensor | None
+    flat: FlatBuffers, rule: str, constants: DenseSettings, scale: Tensor | None, skip: Tensor | None
 ) -> None:
     """Launch one step over all dense parameters. `scale` and `skip` are scalars on the device."""
     size, logs = len(flat.weight), [math.log(max(beta, 1e-30)) for beta in constants[:2]]

@@ -23,7 +23,7 @@ class Tiers(NamedTuple):
     hot_index: Tensor | None
 
 
-class Line(NamedTuple):
+class LookupInfo(NamedTuple):
     """One lookup, which is one feature's read of one table: its output columns and its table's places."""
 
     number: int  # its place among the batch's features
@@ -40,7 +40,7 @@ class Line(NamedTuple):
     first_index: int
 
 
-class Group(NamedTuple):
+class LookupGroup(NamedTuple):
     """Lookups of one kind and dim, which one launch serves."""
 
     lookups: Tensor  # [lookups, fields of Line] int64

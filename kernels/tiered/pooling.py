@@ -13,21 +13,21 @@ from torch import Tensor
 
 from ctrflow.kernels.embedding.triton.rows import aligned
 from ctrflow.kernels.tiered.arguments import ALIGN as TABLE_ALIGN
-from ctrflow.kernels.tiered.arguments import Group, Line, Tiers
+from ctrflow.kernels.tiered.arguments import LookupGroup, LookupInfo, Tiers
 
 ALIGN = tl.constexpr(TABLE_ALIGN)
 PIECE = tl.constexpr(128)  # ids of a bag that one program pools
 DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # a program's elements and warps, by where the tables are
 IDS, PROGRAMS = 32, 8192  # ids that a warp rewrites at a time, and the most warps for a lookup
 MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
-_FIELDS = tl.constexpr(len(Line._fields))
+_FIELDS = tl.constexpr(len(LookupInfo._fields))
 
 
 @triton.jit
-def _load_lookup(lookups: tl.tensor) -> Line:
+def _load_lookup(lookups: tl.tensor) -> LookupInfo:
     """This program's row of `lookups`."""
     at = lookups + tl.program_id(1) * _FIELDS
-    return Line(
+    return LookupInfo(
         tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4),
         aligned(tl.load(at + 5), ALIGN), tl.load(at + 6), aligned(tl.load(at + 7), ALIGN), tl.load(at + 8),
         aligned(tl.load(at + 9), ALIGN), tl.load(at + 10),
@@ -45,7 +45,7 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place(tiers: Tiers, lookup: Line, ids: tl.tensor) -> tl.tensor:
+def _place(tiers: Tiers, lookup: LookupInfo, ids: tl.tensor) -> tl.tensor:
     """Each id's entry of `Tiers.places`, or -1 for an id outside the table."""
     return tl.load(tiers.places + lookup.first_place + ids, (ids >= 0) & (ids < lookup.rows), other=-1)
 
@@ -162,7 +162,7 @@ def tiered_kernel(
 
 @triton.jit
 def _sum(
-    tiers: Tiers, lookup: Line, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
+    tiers: Tiers, lookup: LookupInfo, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
     WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The [WIDTH] float32 sum of the rows and partial sums that `reads[start:stop]` name.
@@ -226,7 +226,7 @@ def join_kernel(
 
 
 def pool(
-    tiers: Tiers, groups: Sequence[Group], indices: Tensor, offsets: Tensor, out: Tensor, saved: Tensor
+    tiers: Tiers, groups: Sequence[LookupGroup], indices: Tensor, offsets: Tensor, out: Tensor, saved: Tensor
 ) -> None:
     """Pool a batch into `out` [samples, width], and add each lookup's saved reads to `saved` [lookups].
 

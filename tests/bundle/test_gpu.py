@@ -13,6 +13,7 @@ from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu import caches
 from ctrflow.bundle.gpu import backend as gpu
 from ctrflow.bundle.gpu import tables as gpu_tables
+from ctrflow.bundle.scoring import Bundle
 from tests.processes import call, serving
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
@@ -23,15 +24,15 @@ ONLY = {"dense": [], "categorical": [], "multi_hot": []}
 
 def on_device(folder, cache="off", percent=None):
     if HAS_GPU:
-        return ctrflow.load(folder, "cuda", cache=cache, gpu_percent=percent)
-    model = ctrflow.load(folder, cache="off")
-    arguments = model._manifest, model._features, torch.device("cpu"), cache, percent
-    model._backend = gpu.GpuBackend(folder, *arguments)
+        return Bundle(folder, "cuda", cache=cache, gpu_percent=percent)
+    model = Bundle(folder, cache="off")
+    arguments = model.manifest, model.features, torch.device("cpu"), cache, percent
+    model.backend = gpu.GpuBackend(folder, *arguments)
     return model
 
 
 def assert_agrees(folder, *how):
-    ours, reference = on_device(folder, *how), ctrflow.load(folder, cache="off")
+    ours, reference = on_device(folder, *how), Bundle(folder, cache="off")
     columns = click_log(9000, seed=5).to_pydict()
 
     def first(rows, **changes):
@@ -45,8 +46,8 @@ def assert_agrees(folder, *how):
         [first(9, tags=[[]])],
         [first(7), shared, first(1), first(40, tags=["t4"])],
     ):
-        batch = RequestBatch.of([reference._encode(request) for request in requests])
-        np.testing.assert_allclose(ours._score_batch(batch), reference._score_batch(batch), rtol=0, atol=1e-5)
+        batch = RequestBatch.of([reference.encode_rows(request) for request in requests])
+        np.testing.assert_allclose(ours.score_batch(batch), reference.score_batch(batch), rtol=0, atol=1e-5)
 
 
 def test_it_scores_as_the_cpu_does(built, every_operator):
@@ -89,15 +90,15 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
     (folder, rows), saved, on_cpu = many_tags, np.zeros(1), np.zeros(1)
     model, cached = on_device(folder, cache, percent), ctrflow.load(folder)
     for _ in range(2):
-        scores = model._score_batch(RequestBatch.of([model._encode(rows)]), saved)
-        expected = cached._score_batch(RequestBatch.of([cached._encode(rows)]), on_cpu)
+        scores = model.score_batch(RequestBatch.of([model.encode_rows(rows)]), saved)
+        expected = cached.score_batch(RequestBatch.of([cached.encode_rows(rows)]), on_cpu)
     np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-6)
     alone, none = {name: values[:1] for name, values in rows.items()}, np.zeros(1)
     np.testing.assert_allclose(
-        model._score_batch(RequestBatch.of([model._encode(alone)]), none), expected[:1], atol=1e-6
+        model.score_batch(RequestBatch.of([model.encode_rows(alone)]), none), expected[:1], atol=1e-6
     )
     assert not none  # too few ids to rewrite
-    tables = model._backend._tables
+    tables = model.backend._tables
     if percent is None:
         assert saved == on_cpu > 0
     elif percent == 1:
@@ -105,7 +106,7 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
         assert "the cache is off, since its maps alone need" in caplog.text
     else:
         assert (0 < saved < on_cpu) if cache == "auto" else not saved  # hot rows leave their clusters
-        size = sum(np.load(folder / f"table-{n}.npy").nbytes for n in range(len(model._manifest.tables)))
+        size = sum(np.load(folder / f"table-{n}.npy").nbytes for n in range(len(model.manifest.tables)))
         assert 0.2 * size < tables.device_bytes <= 0.3 * size
         assert not tables._tiers.rows.is_cuda
     if HAS_GPU:
@@ -127,12 +128,12 @@ def test_a_gpu_keeps_the_way_that_it_measures_to_be_faster(
         return [1 if is_cached == is_faster else 2 for _ in rounds], ids
 
     monkeypatch.setattr(gpu_tables.TableLoader, "_time", rigged)
-    assert bool(on_device(many_tags[0], "measure", percent)._backend.cached_bags) == is_faster
+    assert bool(on_device(many_tags[0], "measure", percent).backend.cached_bags) == is_faster
 
 
 def test_sums_that_crowd_the_host_are_not_pinned(many_tags, monkeypatch, caplog):
     monkeypatch.setattr(caches, "host_bytes", lambda: 1000)
-    assert not on_device(many_tags[0], "measure", 30)._backend.cached_bags
+    assert not on_device(many_tags[0], "measure", 30).backend.cached_bags
     assert "over half of the memory" in caplog.text
 
 
@@ -145,7 +146,7 @@ def test_a_server_says_what_its_cache_saves(many_tags, flags):
     rows = {name: values * 100 for name, values in rows.items()}
     with serving(folder, *flags) as server:
         scores = call(f"{server.url}/invocations", {"inputs": rows})[1]["predictions"]
-        np.testing.assert_allclose(scores, ctrflow.load(folder).predict(rows), atol=1e-6)
+        np.testing.assert_allclose(scores, ctrflow.load(folder).score_rows(rows), atol=1e-6)
         assert server.metric("ctrflow_cache_workers", bag="tags") == is_on
         assert server.metric("ctrflow_bag_ids_total") == sum(tags.count("t") for tags in rows["tags"])
         assert (server.metric("ctrflow_cache_rows_saved_total") > 0) == is_on
@@ -154,7 +155,7 @@ def test_a_server_says_what_its_cache_saves(many_tags, flags):
 @needs_gpu
 def test_pinned_tables_are_given_back(many_tags):
     model = on_device(many_tags[0], "on", 30)
-    place = model._backend._tables._tiers.rows.data_ptr()
+    place = model.backend._tables._tiers.rows.data_ptr()
     alias = torch.frombuffer((ctypes.c_char * 1).from_address(place), dtype=torch.uint8)
     assert alias.is_pinned()
     del model
@@ -165,12 +166,12 @@ def test_pinned_tables_are_given_back(many_tags):
 @needs_gpu
 def test_a_version_loads_while_others_score(built, every_operator):
     rows, models = click_log(300, seed=6).to_pydict(), [on_device(b.bundle) for b in (built, every_operator)]
-    expected = [model.predict(rows) for model in models]
+    expected = [model.score_rows(rows) for model in models]
     ways = [(), ("measure", 100), ("on", 0), ("on",)]
     with ThreadPoolExecutor(3) as pool:
-        loading = pool.submit(lambda: [on_device(built.bundle, *how).predict(rows) for how in ways])
+        loading = pool.submit(lambda: [on_device(built.bundle, *how).score_rows(rows) for how in ways])
         while not loading.done():
-            np.testing.assert_array_equal(list(pool.map(lambda m: m.predict(rows), models)), expected)
+            np.testing.assert_array_equal(list(pool.map(lambda m: m.score_rows(rows), models)), expected)
     np.testing.assert_allclose(loading.result(), [expected[0]] * len(ways), atol=1e-6)
 
 
@@ -185,10 +186,10 @@ def test_scores_that_differ_from_the_cpus_are_refused(built, monkeypatch):
 def test_wrong_sums_are_refused_though_only_large_batches_read_them(many_tags, on_triton, monkeypatch):
     monkeypatch.setattr(gpu_tables, "MIN_REWRITTEN_IDS", 100)
     monkeypatch.setattr(gpu, "TRIAL_ROWS", 1)
-    model, cpu = on_device(folder := many_tags[0], "on"), ctrflow.load(folder, cache="off")._backend
-    assert model._backend.rows_for_sums > 1
-    gpu.hold_to_cpu(*(arguments := (model._backend, cpu, folder, model._manifest, model._features)))
-    model._backend._tables._tiers.sums.add_(1)
+    model, cpu = on_device(folder := many_tags[0], "on"), Bundle(folder, cache="off").backend
+    assert model.backend.rows_for_sums > 1
+    gpu.hold_to_cpu(*(arguments := (model.backend, cpu, folder, model.manifest, model.features)))
+    model.backend._tables._tiers.sums.add_(1)
     with pytest.raises(ctrflow.CtrflowError, match="differ from the CPU's"):
         gpu.hold_to_cpu(*arguments)
 

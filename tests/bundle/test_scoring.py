@@ -68,20 +68,20 @@ def test_a_shared_column_scores_as_if_repeated_and_its_bag_is_kept_once(every_op
     ranking = columns | {name: columns[name][3:4] for name in shared}
     repeated = pa.table(columns | {name: ranking[name] * 5000 for name in shared})
     np.testing.assert_array_equal(model.predict(ranking), model.predict(repeated))
-    assert len(model._encode(ranking).bags[0].lengths) == (1 if "tags" in shared else 5000)
+    assert len(model.encode_rows(ranking).bags[0].lengths) == (1 if "tags" in shared else 5000)
 
 
 def test_requests_with_and_without_shared_bags_join_into_one_batch(model):
     columns = LOG.to_pydict()
     requests = [columns | {"tags": ["t1|t2"]}, columns, LOG[:1].to_pydict(), columns | {"tags": [[]]}] * 9
-    joined = model._score_batch(RequestBatch.of([model._encode(request) for request in requests]))
+    joined = model.score_batch(RequestBatch.of([model.encode_rows(request) for request in requests]))
     np.testing.assert_allclose(joined, np.concatenate(list(map(model.predict, requests))), atol=1e-6)
 
 
 def test_a_request_of_no_rows_joins_one_with_a_shared_bag(model):
     ranking = LOG.to_pydict() | {"tags": ["t1|t2"]}
-    batch = RequestBatch.of([model._encode([]), model._encode(ranking)])
-    np.testing.assert_array_equal(model._score_batch(batch), model.predict(ranking))
+    batch = RequestBatch.of([model.encode_rows([]), model.encode_rows(ranking)])
+    np.testing.assert_array_equal(model.score_batch(batch), model.predict(ranking))
 
 
 def test_only_a_column_of_one_value_is_shared(model):

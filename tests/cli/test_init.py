@@ -45,7 +45,7 @@ def wide_log():
 
 
 def draft(path, label="clicked", positive=None, **form):
-    text = draft_config(str(path), label, positive, FileFormat(**form), path.parent / "pipeline.yaml")
+    text = draft_config(str(path), [label], positive, FileFormat(**form), path.parent / "pipeline.yaml")
     (path.parent / "draft.yaml").write_text(text)
     return load_config(path.parent / "draft.yaml"), text
 

@@ -47,9 +47,3 @@ def test_the_last_row_fits_beside_its_hash(tmp_path, count):
     texts = pa.array([str(n) for n in range(2 * count)])
     write_keyed_table(tmp_path / "keys", pa.table({"value": texts[:count]}))
     assert KeyedTable(tmp_path / "keys").find(texts).tolist() == [*range(count), *[-1] * count]
-
-
-def test_the_bare_row_numbers_of_format_1_are_not_misread(tmp_path):
-    write_keyed_table(tmp_path / "keys", pa.table({"value": ["a", "b"]}))
-    np.save(tmp_path / "keys.npy", np.array([0, -1, -1, 1, -1], np.int32))
-    assert KeyedTable(tmp_path / "keys").find(pa.array(["b", "c", "a"])).tolist() == [1, -1, 0]

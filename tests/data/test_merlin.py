@@ -44,7 +44,7 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
         "multi_hot": {"tags": {"codes": 15}},
     }
     assert "friend: {vocabulary: user}" in draft_config(
-        str(tmp_path / "encoded"), "clicked", None, FileFormat(), tmp_path / "ads.yaml"
+        str(tmp_path / "encoded"), ["clicked"], None, FileFormat(), tmp_path / "ads.yaml"
     )
     built = build(tmp_path, click_log(1), data=DATA, features=features)
     # Seeds give 0.798 to 0.817, and at most 0.781 without the users, the tags or the price.
@@ -53,7 +53,7 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
         pq.read_table(next((tmp_path / "encoded").glob("*.parquet")))[:50].to_pylist(),
         ctrflow.load(built.bundle),
     )
-    inputs = model._encode(rows)
+    inputs = model.encode_rows(rows)
     np.testing.assert_array_equal(
         inputs.ids - 2, [[row[name] for name in features["categorical"]] for row in rows]
     )

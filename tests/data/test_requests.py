@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import InputError
-from ctrflow.data.types.id import MAX_BAG_LENGTH
-from ctrflow.data.values.checking import READINGS
+from ctrflow.data.types import TYPES
+from ctrflow.data.types.bag import MAX_BAG_LENGTH
 from ctrflow.data.values.columns import Column
 from ctrflow.features.encoder import requests
 from tests.data.one_column import read_as_request
@@ -60,7 +60,7 @@ COLUMNS = [
 @settings(max_examples=1500)
 @given(st.sampled_from(COLUMNS), st.lists(SINGLE | st.lists(SINGLE, max_size=3), min_size=1, max_size=2))
 def test_the_compiled_check_reads_every_value_as_its_role_does(column, cells):
-    expected = outcome(lambda: [READINGS[column.role].one(column, cell) for cell in cells])
+    expected = outcome(lambda: [TYPES[column.role].read_one(column, cell) for cell in cells])
     assert outcome(lambda: read_as_request(column, cells)) == expected
 
 
@@ -71,7 +71,7 @@ def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):
     column = Column(name="x", role="multi_hot", separator=separator)
     for place in range(100):
         bag = separator.join(["12"] * place + [odd] + ["12"] * (99 - place))
-        expected = outcome(lambda bag=bag: [READINGS["multi_hot"].one(column, bag)])
+        expected = outcome(lambda bag=bag: [TYPES["multi_hot"].read_one(column, bag)])
         assert outcome(lambda bag=bag: read_as_request(column, [bag])) == expected
 
 
@@ -86,7 +86,7 @@ def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):
 def test_plain_values_never_leave_the_compiled_check(role, cells, monkeypatch):
     column = Column(name="x", role=role)
     monkeypatch.delattr(requests, "_checked")
-    assert read_as_request(column, cells) == [READINGS[role].one(column, cell) for cell in cells]
+    assert read_as_request(column, cells) == [TYPES[role].read_one(column, cell) for cell in cells]
 
 
 @pytest.mark.parametrize("bag", [["a"] * (MAX_BAG_LENGTH + 1), "a|" * MAX_BAG_LENGTH], ids=["list", "text"])

@@ -7,6 +7,7 @@ import pyarrow.csv
 import pytest
 
 import ctrflow
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import PromotionConfig
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.evaluation.gate.judge import judge
@@ -91,7 +92,7 @@ def test_a_table_can_stay_out_of_the_bundle(tmp_path):
     joins = [JOINS[0] | {"bundle": False}, JOINS[1]]
     bundle = build(write_tables(tmp_path), LOG, data={"join": joins}, features=FEATURES).bundle
     assert [path.name for path in sorted(bundle.glob("side-tables/*"))] == ["1.arrow", "1.npy"]
-    assert {c.name for c in ctrflow.load(bundle)._columns} == {
+    assert {c.name for c in Bundle(bundle).signature.inputs} == {
         "price",
         "age",
         "city",

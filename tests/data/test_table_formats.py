@@ -97,7 +97,7 @@ def test_a_side_table_and_init_are_refused_too(tmp_path, refusal):
     with pytest.raises(InputError, match=refusal):
         Source.open(config, tmp_path)
     with pytest.raises(InputError, match=refusal):
-        draft_config(str(tmp_path / "lake/clicks"), "y", None, FileFormat(), None)
+        draft_config(str(tmp_path / "lake/clicks"), ["y"], None, FileFormat(), None)
 
 
 def test_a_closed_parent_folder_is_no_fault_but_an_outage_is(tmp_path, roots, failing):

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from ctrflow import InputError
 from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.types import TYPES
 from ctrflow.data.values.cells import BadValue
-from ctrflow.data.values.checking import READINGS
 from ctrflow.data.values.columns import Column
 from tests.data.one_column import read_as_request
 
@@ -33,7 +33,7 @@ def read(role, cells, **options):
     if role in ("dense", "categorical", "multi_hot", "calendar") and len(cells):
         assert read_as_request(column, cells) == checked
     if isinstance(cells, list):
-        assert [READINGS[role].one(column, cell) for cell in cells] == checked
+        assert [TYPES[role].read_one(column, cell) for cell in cells] == checked
         if all(isinstance(cell, str) for cell in cells):
             assert read_rows({"x": pa.array(cells, pa.string())}, [column]).column(0).to_pylist() == checked
     return checked
@@ -185,7 +185,7 @@ def test_a_time_format_reads_packed_digits_and_still_takes_iso_8601():
 )
 def test_arrays_and_single_values_are_read_alike(role, texts):
     column = Column(name="x", role=role)
-    singly = outcome(lambda: [READINGS[role].one(column, text) for text in texts])
+    singly = outcome(lambda: [TYPES[role].read_one(column, text) for text in texts])
     assert outcome(lambda: read_rows({"x": pa.array(texts)}, [column]).column(0).to_pylist()) == singly
 
 

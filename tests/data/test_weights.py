@@ -49,10 +49,10 @@ def test_each_shard_has_its_rows_weights_and_they_are_no_feature(tmp_path, monke
     for part in PARTS:
         shards = [read_shard(path) for path in shard_paths(built.shards, part)]
         times = np.concatenate([table["time:time"] for table in read_part(built.split, part)]).astype(int)
-        found = np.concatenate([shard.weights for shard in shards])
+        found = np.concatenate([shard.weights[:, 0] for shard in shards])
         assert found.dtype == np.float32
         np.testing.assert_array_equal(found, weights[times])
-        rate = np.average(np.concatenate([shard.labels for shard in shards]), weights=found)
+        rate = np.average(np.concatenate([shard.labels[:, 0] for shard in shards]), weights=found)
         assert SplitSummary.read(built.split).click_rates[part] == pytest.approx(rate)
     assert "w" not in {column.name for column in FittedFeatures.read(built.shards / STATE).columns}
 

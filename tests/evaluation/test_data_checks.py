@@ -1,7 +1,6 @@
 """The gate's checks of the data, on scores that are known and on real splits and profiles."""
 
 import re
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +16,10 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import DAY
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.values.columns import Column
-from ctrflow.evaluation.drift.baseline import Baseline, measure_auc
+from ctrflow.evaluation.drift.baseline import measure_auc
 from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows
-from ctrflow.evaluation.gate.leaks import check_for_leaks
+from ctrflow.evaluation.gate.leaks import Recorded, check_for_leaks
 from ctrflow.evaluation.metrics.resampling import BLOCKS
 
 ROWS, START = 4000, 1_700_006_400
@@ -69,8 +68,10 @@ def click_rate(folder, before, after, time="time", expected=1.0, earlier=()):
     its, now = SplitSummary.read(split(folder / "a", before, time)), split(folder / "b", before + after, time)
     _, labels, chance = scored(now)
     found = evidence(labels, chance * labels.mean() / chance.mean() / 2, chance * expected)
-    history = [SplitSummary.read(split(folder / "c", earlier, time))] if earlier else []
-    return check_click_rate(found, PromotionConfig(), its, lambda: recent_click_rates(now, its), history)
+    history = [SplitSummary.read(split(folder / "c", earlier, time)).main_task] if earlier else []
+    return check_click_rate(
+        found, PromotionConfig(), its.main_task, lambda: recent_click_rates(now, its, its.main_task), history
+    )
 
 
 @TIMES
@@ -89,7 +90,10 @@ def test_lost_clicks_are_noticed_where_the_test_rows_have_only_some_fifty(tmp_pa
 
 def test_labels_that_are_lost_from_all_of_history_have_not_lasted(tmp_path):
     its = SplitSummary.read(split(tmp_path / "a", [day(n) for n in range(5)]))
-    assert len(recent_click_rates(split(tmp_path / "b", [day(n, 0.4) for n in range(6)]), its)) == 2
+    assert (
+        len(recent_click_rates(split(tmp_path / "b", [day(n, 0.4) for n in range(6)]), its, its.main_task))
+        == 2
+    )
 
 
 def test_a_broken_champions_predictions_do_not_make_good_labels_suspect(tmp_path):
@@ -109,9 +113,8 @@ def test_a_rise_to_an_earlier_champions_rate_is_a_repair(tmp_path, earlier, stat
 
 def as_bundle(folder, days):
     """As much of a bundle as the check reads."""
-    shutil.copytree(profile_data(rows := split(folder, days)), folder / "bundle")
-    Baseline(signals=(), auc=measure_auc(*scored(rows)[1:])).write(folder / "bundle")
-    return folder / "bundle", rows
+    profile = Profile.read(profile_data(rows := split(folder, days)))
+    return Recorded(profile, measure_auc(*scored(rows)[1:])), rows
 
 
 def leak(folder, days, champion, leaked=0.0):
@@ -141,7 +144,8 @@ def test_a_leak_is_found_without_earlier_aucs_of_the_columns(tmp_path, champion)
     days[5:] = [rows | {"counter": np.where(rows["clicked"], 1.0, np.nan)} for rows in days[5:]]
     bundle = None if champion == "none" else as_bundle(tmp_path / "a", days[:2])[0]
     if bundle:
-        (path := bundle / Profile.FILE).write_text(re.sub(r'"auc": [\d.]+', '"auc": null', path.read_text()))
+        without = re.sub(r'"auc":[\d.]+', '"auc":null', bundle.profile.model_dump_json())
+        bundle = bundle._replace(profile=Profile.model_validate_json(without))
     assert leak(tmp_path, days, bundle, 5).reason.startswith('column "counter" alone has an AUC of 1.000')
 
 
@@ -162,6 +166,6 @@ def test_a_model_that_makes_better_use_of_the_same_columns_passes(tmp_path, seed
     champion, rows = as_bundle(tmp_path / "a", [day(seed)])
     _, labels, chance = scored(rows)
     noisy = chance + np.random.default_rng(0).normal(size=len(chance))
-    Baseline(signals=(), auc=measure_auc(labels, noisy)).write(champion)
+    champion = champion._replace(auc=measure_auc(labels, noisy))
     check = leak(tmp_path, [day(seed + n) for n in (1, 2, 3)], champion)
     assert (check.status, check.reason.startswith("no column")) == ("passed", True)

@@ -22,8 +22,8 @@ def alarms(monkeypatch):
 
 def drifted(built, log, **settings):
     bundle = Bundle(built.bundle)
-    scored = Scored.of(bundle, read_rows(log, bundle._columns))
-    auc = measure_auc(log["clicked"].to_numpy(), scored.scores)
+    scored = Scored.of(bundle, read_rows(log, bundle.signature.inputs))
+    auc = measure_auc(log["clicked"].to_numpy(), scored.scores[:, 0])
     drift = find_drift(
         Baseline.read(built.bundle), read_signals(bundle, scored), auc, MonitorConfig(**settings)
     )

@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 import ctrflow
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import PromotionConfig, ServingConfig
 from ctrflow.data.storage import partitions, spill
 from ctrflow.evaluation.gate.judge import judge
@@ -27,7 +28,7 @@ def loss(built, rows):
 
 
 def unseen(champion, challenger):
-    masks = unseen_rows(champion.bundle, ctrflow.load(champion.bundle)._columns, challenger.split)
+    masks = unseen_rows(champion.bundle, Bundle(champion.bundle).signature.inputs, challenger.split)
     return np.concatenate(list(masks()))
 
 
@@ -133,7 +134,7 @@ def test_test_rows_that_were_trained_on_never_count(tmp_path):
     log = LOG.drop_null()
     repeated = pa.concat_tables([log[:1000], log[:1100], log[:1110]])
     found = verdict(build(tmp_path, repeated.take(np.random.default_rng(0).permutation(3210))), None)
-    assert (found.outcome, found.figures["rows"] < 15) == ("inconclusive", True)
+    assert (found.outcome, found.figures["rows"]) == ("inconclusive", 13)
     assert "the others equal trained rows. If those are no copies, set data.id" in found.reason
 
 

@@ -3,6 +3,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import EvaluationConfig
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.storage import partitions
@@ -12,7 +13,7 @@ from tests.synthetic import click_log, prepare
 
 
 def measure(built, split=None, **config):
-    return measure_importance(ctrflow.load(built.bundle), split or built.split, EvaluationConfig(**config))
+    return measure_importance(Bundle(built.bundle), split or built.split, EvaluationConfig(**config))
 
 
 def shuffled_by_hand(built, rows, name, weights=None):
@@ -56,9 +57,9 @@ def test_a_small_sample_of_rare_weighted_clicks_stands_for_all_rows(built, tmp_p
     data = SplitSummary.read(split)
     sample, stands_for, donors = importance._sample(split, data, 400, np.random.default_rng(0))
     counted = np.array(rows["clicked"])[np.array(rows["w"]) > 0]
-    assert data.labels(sample).sum() == 200
-    np.testing.assert_allclose(np.bincount(data.labels(sample), stands_for), np.bincount(counted))
-    assert data.labels(donors).mean() == pytest.approx(counted.mean(), abs=0.04)
+    assert data.main_task.labels(sample).sum() == 200
+    np.testing.assert_allclose(np.bincount(data.main_task.labels(sample), stands_for), np.bincount(counted))
+    assert data.main_task.labels(donors).mean() == pytest.approx(counted.mean(), abs=0.04)
     assert counted.mean() < 0.2
 
 

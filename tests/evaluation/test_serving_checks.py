@@ -17,12 +17,12 @@ def test_parity_fails_when_export_or_requests_differ(built, sample, monkeypatch)
     bundle, config = Bundle(built.bundle), PromotionConfig()
     assert check_parity(bundle, sample, config).status == "passed"
 
-    bundle._manifest = bundle._manifest.model_copy(update={"parity": (2e-4, 1e-3)})
+    bundle.manifest = bundle.manifest.model_copy(update={"parity": (2e-4, 1e-3)})
     assert check_parity(bundle, sample, config).status == "passed"
     assert check_parity(bundle, sample, PromotionConfig(parity_tolerance=1e-4)).status == "failed"
 
-    predict = bundle.predict
-    monkeypatch.setattr(bundle, "predict", lambda rows: predict(rows) + 0.01 * (len(rows) == 1))
+    score_rows = bundle.score_rows
+    monkeypatch.setattr(bundle, "score_rows", lambda rows: score_rows(rows) + 0.01 * (len(rows) == 1))
     found = check_parity(bundle, sample, config)
     assert (found.status, found.figures["request_difference"]) == ("failed", pytest.approx(0.01, abs=1e-5))
 
@@ -31,7 +31,7 @@ def test_a_bundle_that_refuses_its_own_test_rows_fails(built, sample, monkeypatc
     def refuse(self, rows):
         raise InputError("no such column.")
 
-    monkeypatch.setattr(Bundle, "predict", refuse)
+    monkeypatch.setattr(Bundle, "score_rows", refuse)
     found = check_parity(Bundle(built.bundle), sample, PromotionConfig())
     assert (found.status, found.reason) == (
         "failed",

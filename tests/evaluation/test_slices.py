@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from ctrflow.data.values.checking import READINGS
+from ctrflow.data.types import TYPES
 from ctrflow.data.values.columns import Column
 from ctrflow.evaluation.metrics.slices import MAX_VALUES, SliceBoards
 
@@ -14,7 +14,7 @@ LABELS, WEIGHTS = (RNG.random(900) < SCORES).astype(np.int8), RNG.exponential(si
 
 def sliced(role, values):
     column, batches = Column(name="x", role=role), np.array_split(np.arange(900), 4)
-    tables = [pa.table({column.key: READINGS[role].many(column, [values[n] for n in b])}) for b in batches]
+    tables = [pa.table({column.key: TYPES[role].read_many(column, [values[n] for n in b])}) for b in batches]
     boards = SliceBoards(column, tables)
     for table, rows in zip(tables, batches, strict=True):
         boards.add(table, LABELS[rows], SCORES[rows], WEIGHTS[rows])

@@ -80,7 +80,7 @@ def test_a_cluster_that_cannot_do_the_work_is_named(cluster, tmp_path, monkeypat
     client.wait_for_workers(1)
     with (
         pytest.raises(InputError, match="cannot see"),
-        workers.open_workers(client.scheduler.address, tmp_path / "no"),
+        workers.open_executor(client.scheduler.address, tmp_path / "no"),
     ):
         pass
     client.run_on_scheduler(hide, "ctrflow")

@@ -152,13 +152,13 @@ def test_bags_under_the_wrong_separator_get_a_warning(tmp_path, caplog):
     assert "no bag of tags holds two ids" in caplog.text
 
 
-def test_the_default_engine_is_nvtabular_where_it_is_installed(monkeypatch):
-    assert engines.pick_engine(FeaturesConfig()) == ENGINES[-1]
+def test_the_default_engine_is_polars_and_needs_no_extra(monkeypatch):
     monkeypatch.setattr(engines, "find_spec", lambda name: None)
-    assert engines.pick_engine(FeaturesConfig()) == "polars"
+    assert FeaturesConfig().engine == FeaturesConfig(engine=None).engine == "polars"
+    engines.require_engine(FeaturesConfig())
     for settings_, extra in (
         ({"engine": "nvtabular"}, "nvtabular"),
         ({"cluster": "tcp://127.0.0.1:1"}, "dask"),
     ):
         with pytest.raises(InputError, match=rf"its \[{extra}\] extra"):
-            engines.pick_engine(FeaturesConfig(**settings_))
+            engines.require_engine(FeaturesConfig(**settings_))

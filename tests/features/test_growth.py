@@ -58,7 +58,7 @@ class Lineage:
         return Encoder(self.earlier.state).encode(read_rows(rows, self._columns))
 
     def origins(self):
-        return [array.tolist() for array in origins(self.earlier.census, self.features, 0)]
+        return [array.tolist() for array in origins(self.earlier.vocabulary_stats, self.features, 0)]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -78,7 +78,7 @@ def test_only_the_latest_long_values_wait_to_be_admitted(tmp_path, monkeypatch):
     line, values = Lineage(tmp_path), [f"{n:01000}" for n in range(60)]
     for day in (values[:40], values[40:]):
         line.fit({"x": day}, categorical=["x"])
-        waiting = read_table(vocabulary_stats.waiting_path(line.earlier.census, 0))[KEY].to_pylist()
+        waiting = read_table(vocabulary_stats.waiting_path(line.earlier.vocabulary_stats, 0))[KEY].to_pylist()
         assert len(waiting) == 10
         assert set(waiting) <= set(day[-20:])
 

@@ -36,7 +36,7 @@ def test_a_shard_is_read_as_it_was_written(tmp_path_factory, one_hot, bags, rows
     lengths = [rng.integers(longest + 1, size=rows) for _, longest in bags]
     bags = [Bags.from_lengths(draw_ids(bag[0], n.sum()), n) for bag, n in zip(bags, lengths, strict=True)]
     inputs = Inputs.stack(rows, [rng.normal(size=rows)], [draw_ids(limit, rows) for limit in one_hot], bags)
-    write_shard(written := Shard(inputs, rng.integers(2, size=rows, dtype=np.int8)), path)
+    write_shard(written := Shard(inputs, rng.integers(2, size=(rows, 2), dtype=np.int8)), path)
 
     def arrays(shard):
         return [
@@ -53,6 +53,6 @@ def test_a_shard_is_read_as_it_was_written(tmp_path_factory, one_hot, bags, rows
 def test_ids_take_only_the_bytes_that_their_feature_needs(tmp_path):
     rows, path = 64 * BLOCK, tmp_path / "0.safetensors"
     inputs = Inputs.stack(rows, [], [draw_ids(limit, rows) for limit in (200, 10**6, 50_000)], [])
-    write_shard(Shard(inputs, np.zeros(rows, np.int8)), path)
+    write_shard(Shard(inputs, np.zeros((rows, 1), np.int8)), path)
     assert path.stat().st_size / rows == pytest.approx(1 + 1 + 3 + 2, abs=0.15)
     assert shard_size(path).unpacked_bytes / rows == 1 + 3 * 4

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ctrflow.flows.embedded import _let_events_arrive
+from ctrflow.flows.embedded import wait_for_events
 from tests.processes import free_port, is_listening, running, wait_for
 
 
@@ -16,16 +16,17 @@ def server_home(tmp_path_factory):
 @pytest.fixture(scope="package")
 def server(server_home):
     port = free_port()
-    app = ["--factory", "prefect.server.api.server:create_app", "--port", port]
+    # An ephemeral server has no dashboard and no scheduler, which tests/stack has.
+    code = "import uvicorn, prefect.server.api.server as s; "
+    code += f"uvicorn.run(s.create_app(ephemeral=True), port={port})"
     environment = os.environ | {
         "PREFECT_HOME": str(server_home),
         "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false",
-        "PREFECT__SERVER_EPHEMERAL": "1",  # no dashboard and no scheduler, which tests/stack has
     }
-    with running([sys.executable, "-m", "uvicorn", *app], env=environment, stdout=subprocess.DEVNULL):
+    with running([sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL):
         wait_for(lambda: is_listening(port))
         yield f"http://127.0.0.1:{port}/api"
-        _let_events_arrive(f"http://127.0.0.1:{port}/api")
+        wait_for_events(f"http://127.0.0.1:{port}/api")
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from ctrflow.dashboards import Dashboards, api_of_up, marked_as_up
 from ctrflow.flows import upkeep
 from ctrflow.flows.api import ask
 from ctrflow.flows.deploying import deploy
-from ctrflow.flows.embedded import _drain_queues, prefect_api
+from ctrflow.flows.embedded import flush_prefect_queues, prefect_api
 from ctrflow.flows.redacting import RedactingFlow
 from ctrflow.flows.running import run_flow_once
 from ctrflow.tasks.pipelines import Pipeline
@@ -139,7 +139,7 @@ def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(shared):
 
     flow = RedactingFlow(lambda name: run_flow_once(work), name="ctrflow-failing")
     state = flow("quoting", return_state=True)
-    _drain_queues()
+    flush_prefect_queues()
     its = {"logs": {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}}
     logs = json.dumps(call_prefect(f"{shared}/logs/filter", its))
     assert "postgresql://db/mlflow is down." in state.message and "Traceback" in logs

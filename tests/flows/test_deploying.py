@@ -18,7 +18,7 @@ from prefect.runtime import flow_run
 from ctrflow.dashboards import Dashboards, marked_as_up
 from ctrflow.flows import automations
 from ctrflow.flows.deploying import _deploy, deploy
-from ctrflow.flows.embedded import _drain_queues
+from ctrflow.flows.embedded import flush_prefect_queues
 from ctrflow.flows.running import run_flow_once
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import Result
@@ -156,7 +156,7 @@ def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, mo
     with prefect.tags(tag):
         prefect.flow(lambda: run_flow_once(complete_before_the_last_heartbeat), name="watched")()
     beat(dead := start("RUNNING"))
-    _drain_queues()
+    flush_prefect_queues()
 
     def firings():
         found = events(shared, "prefect.automation.triggered")

@@ -211,7 +211,7 @@ def test_a_task_that_a_kill_left_running_holds_up_no_later_run(shared, monkeypat
     assert call_prefect(f"{shared}/task_runs/", task)["estimated_run_time"] > 0
     ask, asked = embedded.ask, []
     monkeypatch.setattr(embedded, "ask", lambda *arguments: asked.append(arguments) or ask(*arguments))
-    embedded._let_events_arrive(shared)
+    embedded.wait_for_events(shared)
     assert 2 <= len(asked) < 2 * embedded.STOP_SECONDS
 
 

@@ -79,7 +79,7 @@ def test_a_version_that_passes_does_not_end_a_trial(model, built, start):
     assert (model.alias(), model.alias(CHALLENGER)) == (1, 2)
     assert "version 2 is on trial and stays the challenger, so approve" in model.version(3).reason
     assert "with `ctrflow promote ads 3`, or try it instead" in model.version(3).reason
-    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == []
+    assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == []
     assert promote_by_hand("ads", 3, False).reason == "version 3 is the champion of ads"
     assert not model.version(1).withdrawn
 

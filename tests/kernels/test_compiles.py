@@ -75,13 +75,13 @@ def use_placements(indices, offsets, samples):
 
 
 def use_tiers(indices, offsets):
-    from ctrflow.kernels.tiered.pooling import Group, Tiers, pool
+    from ctrflow.kernels.tiered.pooling import LookupGroup, Tiers, pool
 
     values, words, lines = torch.zeros(8), torch.zeros(8, dtype=torch.int32), torch.zeros(1, 11, dtype=int)
     out = torch.zeros(len(offsets) - 1, 128)
     for tiers, group in (
-        (Tiers(values.byte(), values, values, words, values, words), Group(lines, 128, True, True)),
-        (Tiers(values.half(), None, values, words, None, None), Group(lines, 3, False, False)),
+        (Tiers(values.byte(), values, values, words, values, words), LookupGroup(lines, 128, True, True)),
+        (Tiers(values.half(), None, values, words, None, None), LookupGroup(lines, 3, False, False)),
     ):
         pool(tiers, [group], indices, offsets, out, lines[0])
 
@@ -93,15 +93,15 @@ def use_dense_layers(samples):
     x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))
     for out in (
-        linear.Logit.apply(linear.Linear.apply(x, weight, bias, True), row, one),
+        linear.Logits.apply(linear.Linear.apply(x, weight, bias, True), row, one),
         cross.Cross.apply(x, weight, weight, bias),
         dot_interaction.Dots.apply(x, x, 32),
         fm.SecondOrder.apply(x, 8),
     ):
         out.backward(torch.ones_like(out))
-    logits = torch.zeros(samples)
+    logits = torch.zeros(samples, 1)
     log_loss.log_loss(logits, logits, logits, one, torch.zeros(4, 2, dtype=torch.float64))
-    constants = flat.Constants(0.9, 0.999, 1e-8, 0.1)
+    constants = flat.DenseSettings(0.9, 0.999, 1e-8, 0.1)
     flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one[0], one[0] > 0)
 
 

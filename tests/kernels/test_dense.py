@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.kernels.optim.flat import Constants, FlatOptimizer, rounded
+from ctrflow.kernels.optim.flat import DenseSettings, FlatOptimizer, rounded
 from ctrflow.models import layers
 
 ON_GPU = torch.cuda.is_available()
@@ -37,6 +37,7 @@ CASES = {
     "linear, odd width": (lambda: layers.Dense(16, 7), [16]),
     "strided gradient": (lambda: Sliced(layers.Dense(8, 24, relu=True)), [8]),
     "logit": (lambda: layers.Dense(300, 1), [300]),
+    "three heads": (lambda: layers.Heads(300, 3), [300]),
     "cross, one layer": (lambda: layers.CrossLayers(24, 1, None), [24]),
     "cross, full": (lambda: layers.CrossLayers(24, 2, None), [24]),
     "cross, low rank": (lambda: layers.CrossLayers(136, 3, 8), [136]),
@@ -84,7 +85,7 @@ def test_the_flat_optimizer_matches_torchs_in_float64(place, rule):
     ours = [nn.Parameter(torch.randn(shape, device=place["device"])) for shape in [(3, 5), (1,), (1100,)]]
     frozen = nn.Parameter(torch.ones(2, device=place["device"]), requires_grad=False)
     theirs = [nn.Parameter(p.detach().cpu().double()) for p in ours]
-    constants, use_triton = Constants(0.8, 0.999, 1e-3, 0.5), place["backend"] == "triton"
+    constants, use_triton = DenseSettings(0.8, 0.999, 1e-3, 0.5), place["backend"] == "triton"
     optimizer = FlatOptimizer([*ours, frozen], rule, constants, torch.float16, use_triton=use_triton)
     if rule == "adam":
         peer = torch.optim.Adam(theirs, betas=(0.8, 0.999), eps=1e-3)
@@ -114,19 +115,25 @@ def test_the_flat_optimizer_matches_torchs_in_float64(place, rule):
     assert frozen.tolist() == [1, 1]
 
 
-def test_the_loss_matches_float64(on_triton):
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_the_loss_matches_float64(on_triton, tasks):
     from ctrflow.kernels.dense.log_loss import log_loss
 
     torch.manual_seed(0)
-    exact = torch.cat([torch.randn(900) * 3, torch.tensor([-200.0, 200.0] * 2)]).double().requires_grad_()
-    columns = torch.stack([torch.rand(904).round(), torch.rand(904)], 1)
-    loss = nn.functional.binary_cross_entropy_with_logits(exact, *columns.double().T, reduction="sum")
-    (8 * loss).backward()
+    extremes = torch.tensor([[-200.0], [200.0]] * 2).expand(-1, tasks)
+    exact = torch.cat([torch.randn(900, tasks) * 3, extremes]).double().requires_grad_()
+    columns = torch.cat([torch.rand(904, tasks).round(), torch.rand(904, tasks)], 1)
+    losses = nn.functional.binary_cross_entropy_with_logits(
+        exact, *columns.double().chunk(2, 1), reduction="none"
+    )
+    (8 * losses.sum()).backward()
     logits, columns = exact.detach().float().to(on_triton["device"]), columns.to(on_triton["device"])
     totals = logits.new_ones(3, 2, dtype=torch.float64)
-    assert error(log_loss(logits, *columns.T, logits.new_tensor(8), totals), exact.grad) < 1e-6
-    assert (totals.sum(0) - 3).tolist() == pytest.approx([loss.item(), columns[:, 1].sum().item()])
-    log_loss(logits * torch.nan, *columns.T, logits.new_tensor(8), totals)
+    assert error(log_loss(logits, *columns.chunk(2, 1), logits.new_tensor(8), totals), exact.grad) < 1e-6
+    assert (totals.sum(0) - 3).tolist() == pytest.approx(
+        [losses[:, 0].sum().item(), columns[:, tasks].sum().item()]
+    )
+    log_loss(logits * torch.nan, *columns.chunk(2, 1), logits.new_tensor(8), totals)
     assert totals[:, 0].isnan().all()
 
 

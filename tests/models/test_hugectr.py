@@ -11,7 +11,8 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.models.base import Fields, build_architecture
+from ctrflow.models.base import build_architecture
+from ctrflow.models.batch import Fields
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.stage import train_model
 from tests.models.hugectr_files import embedding, every_layer, layer, model_file, plain, product, resolve
@@ -21,7 +22,7 @@ from tests.synthetic import build, click_log
 def architecture(config):
     torch.manual_seed(0)
     names = (*config.features.categorical, *config.features.multi_hot)
-    return build_architecture(Fields(len(config.features.dense), len(names), names=names), config.model)
+    return build_architecture(Fields(tuple(config.features.dense), names), config.model)
 
 
 def named(model):
@@ -29,7 +30,9 @@ def named(model):
 
 
 def inputs(model, rows):
-    return torch.randn(rows, model.fields.dense), torch.randn(rows, sum(dim for _, dim, _ in model.lookups))
+    return torch.randn(rows, model.fields.dense_width), torch.randn(
+        rows, sum(dim for _, dim, _ in model.lookups)
+    )
 
 
 def test_every_layer(tmp_path):
@@ -49,7 +52,9 @@ def test_every_layer(tmp_path):
         return sum(a * b for a, b in combinations(vectors, 2))
 
     dense, pooled = (x.double() for x in inputs(model, 6))
-    for logit, x, row in zip(model(dense, pooled).tolist(), dense.numpy(), pooled.numpy(), strict=True):
+    for logit, x, row in zip(
+        model.logits(dense, pooled)[:, 0].tolist(), dense.numpy(), pooled.numpy(), strict=True
+    ):
         e, wide, o = row[:12].reshape(3, 4), row[12:15], row[15:].reshape(3, 4)
         fields = np.concatenate([*e[:, :3], x[0] * w["scaled"]["weight"][0]])
         crossed = x0 = np.concatenate([e[2], e[0]])
@@ -87,7 +92,7 @@ def test_a_product_that_others_read_too_is_not_rectified_for_them(tmp_path):
     )
     named(model)["x"].weight.data.fill_(1)
     named(model)["x"].bias.data.zero_()
-    assert model(torch.tensor([[-1.0], [1.0]]), torch.empty(2, 0)).tolist() == [-1, 2]
+    assert model.logits(torch.tensor([[-1.0], [1.0]]), torch.empty(2, 0))[:, 0].tolist() == [-1, 2]
 
 
 @pytest.mark.parametrize(("combiner", "expected"), [(0, [1 + 2, 4, 8 + 16, 32 + 64]), (1, [1.5, 4, 12, 48])])
@@ -97,7 +102,7 @@ def test_a_slot_pools_its_columns(tmp_path, combiner, expected):
     model = architecture(resolve(tmp_path, plain({"ids": 4}, combiner), slots, features=features))
     seen = []
     named(model)["ids_flat"].register_forward_pre_hook(lambda _, bottoms: seen.append(bottoms[0]))
-    model(torch.zeros(1, 1), (2.0 ** torch.arange(7)).repeat_interleave(2)[None])
+    model.logits(torch.zeros(1, 1), (2.0 ** torch.arange(7)).repeat_interleave(2)[None])
     assert seen[0][0, :, 1].tolist() == expected
 
 
@@ -134,9 +139,9 @@ def test_autocast(tmp_path, dtype):
     model = architecture(resolve(tmp_path, every_layer())).eval()
     dense, pooled = inputs(model, 32)
     with torch.autocast("cpu", dtype):
-        logits = model(dense, (pooled / 4).to(dtype))
+        logits = model.logits(dense, (pooled / 4).to(dtype))
     logits.sum().backward()
-    torch.testing.assert_close(logits, model(dense, pooled / 4), rtol=0, atol=0.05)
+    torch.testing.assert_close(logits, model.logits(dense, pooled / 4), rtol=0, atol=0.05)
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
@@ -162,11 +167,11 @@ def test_a_file_trains_exports_and_scores_without_the_file(tmp_path):
     assert str(tmp_path) not in json.dumps(json.loads(manifest)["model"])
     assert "approximated" in manifest
     bundle, encoded = Bundle(built.bundle), read_shard(shard_paths(built.shards, "test")[0]).inputs
-    assert len(bundle._manifest.tables) == 9  # two embeddings of one input share no rows
-    network = TrainedNetwork(bundle._features, built.weights)
+    assert len(bundle.manifest.tables) == 9  # two embeddings of one input share no rows
+    network = TrainedNetwork(bundle.features, built.weights)
     for rows in (1, 2, 3, 400):
         some = encoded.take(np.arange(rows))
-        np.testing.assert_allclose(bundle._score(some), network.score(some), rtol=0, atol=1e-5)
+        np.testing.assert_allclose(bundle.score(some), network.score(some), rtol=0, atol=1e-5)
 
     def dense_norm(**loss):
         config = resolve(tmp_path, plain(max_iter=40, loss=loss))

@@ -1,18 +1,15 @@
 """Every key of a model file is taken, named in a note, or refused."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from ctrflow import InputError
 from ctrflow.config.model import ModelConfig
+from ctrflow.hugectr.model_file.graph import Graph
 from ctrflow.stages import digest
 from tests.models.hugectr_files import ADAM, embedding, every_layer, layer, plain, product, resolve
-from tests.synthetic import settings
 
 SGD = {
     "type": "SGD",
@@ -27,7 +24,7 @@ def notes(config):
 def slots(config):
     return [
         " ".join("+".join(feature.name.replace(" ", "") for feature in slot) for slot in embedding.slots)
-        for embedding in config.model.resolved.graph.embeddings
+        for embedding in Graph.model_validate(config.model.resolved.graph).embeddings
     ]
 
 
@@ -102,20 +99,6 @@ def test_the_stage_key_follows_the_content_and_not_the_folder(tmp_path):
     edited = resolve(tmp_path, json.dumps(every_layer()).replace('"alpha": 0.7', '"alpha": 0.6')).model
     assert digest(first) == digest(moved) != digest(edited)
     assert ModelConfig.model_validate_json(first.model_dump_json()) == first
-
-
-def test_resolving_a_file_imports_no_torch(tmp_path):
-    (tmp_path / "model.json").write_text(json.dumps(every_layer()))
-    config = settings() | {"model": {"type": "hugectr", "file": "model.json"}}
-    (tmp_path / "ads.yaml").write_text(json.dumps(config))
-    code = """
-import sys
-from ctrflow.flows.launch import Pipeline
-assert Pipeline.open("ads.yaml").config.model.resolved
-assert "torch" not in sys.modules
-"""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
 
 
 @pytest.mark.parametrize(
@@ -214,8 +197,8 @@ def test_a_mistake_in_the_file_is_named(tmp_path, old, new, message):
         ({"inputs": {"ids": "user"}}, "a list of columns"),
         ({"model": {"file": "other.json"}}, "other.json: it cannot be read"),
         ({"model": {"file": None}}, "needs file"),
-        ({"model": {"type": "dcn"}}, "go with type: hugectr"),
-        ({"model": {"embedding_dim": 16}}, "model.embedding_dim has no effect"),
+        ({"model": {"type": "dcn"}}, "goes with type hugectr"),
+        ({"model": {"embedding_dim": 16}}, "embedding_dim has no effect"),
         ({"model": {"resolved": {}}}, "filled in by ctrflow"),
     ],
 )

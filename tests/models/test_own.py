@@ -6,7 +6,8 @@ import torch
 
 from ctrflow import InputError
 from ctrflow.config.schema import Config
-from ctrflow.models.base import Fields, build_architecture
+from ctrflow.models.base import build_architecture
+from ctrflow.models.batch import Fields
 from ctrflow.training.custom import model_checks
 from ctrflow.training.resolving import resolve_config
 from tests.synthetic import settings
@@ -25,7 +26,7 @@ class Net(nn.Module):
         return self.head(x)
 """
 FORWARD = "\n    def forward(self, dense, vectors):\n"
-FIELDS = Fields(1, 3, names=("user", "city", "tags"))
+FIELDS = Fields(("price",), ("user", "city", "tags"))
 
 
 @pytest.fixture(autouse=True)
@@ -35,8 +36,8 @@ def own_path(monkeypatch):
 
 
 @pytest.fixture
-def unrehearsed(monkeypatch):
-    monkeypatch.setattr(model_checks, "rehearse", lambda *_: None)
+def unchecked(monkeypatch):
+    monkeypatch.setattr(model_checks, "check_custom_model", lambda *_: None)
 
 
 def resolve(folder, files, **model):
@@ -52,7 +53,7 @@ def resolve(folder, files, **model):
     [
         ("", "", {"type": "mine.Net"}, "as module:Class"),
         ("", "", {"type": "mine.py:Net"}, "as module:Class"),
-        ("", "", {"type": "dcn", "options": {"width": 2}}, "options go with a model of your own"),
+        ("", "", {"type": "dcn", "options": {"width": 2}}, "options has no effect on type dcn"),
         ("", "", {"type": "yours:Net"}, "there is no yours.py in"),
         ("", "", {"type": "random:Net"}, "a name of Python's own"),
         ("", "", {"type": "mine:Nets"}, 'mine has no "Nets". Did you mean "Net"?'),
@@ -83,10 +84,10 @@ def resolve(folder, files, **model):
 def test_a_fault_is_found_before_training(tmp_path, old, new, model, message):
     with pytest.raises(ValueError, match=re.escape(message)) as caught:
         resolve(tmp_path, {"mine.py": SOURCE.replace(old, new)}, **model)
-    assert isinstance(caught.value, InputError) or "type" in model
+    assert isinstance(caught.value, InputError) or "type" in model or "hidden" in model
 
 
-@pytest.mark.usefixtures("unrehearsed")
+@pytest.mark.usefixtures("unchecked")
 def test_an_edit_to_any_imported_source_changes_the_key_and_the_code_that_runs(tmp_path):
     files = {
         "nets/__init__.py": "",
@@ -98,7 +99,7 @@ def test_an_edit_to_any_imported_source_changes_the_key_and_the_code_that_runs(t
 
     def run(folder, **changes):
         model = resolve(tmp_path / folder, files | changes, type="nets.mine:Net")
-        return model.resolved.code, build_architecture(FIELDS, model)(
+        return model.resolved.code, build_architecture(FIELDS, model).logits(
             torch.ones(1, 1), torch.ones(1, 96)
         ).item()
 
@@ -108,7 +109,7 @@ def test_an_edit_to_any_imported_source_changes_the_key_and_the_code_that_runs(t
     assert run("b", **{"unrelated.py": "x = 1"}) == first
 
 
-@pytest.mark.usefixtures("unrehearsed")
+@pytest.mark.usefixtures("unchecked")
 def test_an_installed_module_with_names_and_lazy_layers_under_autocast(tmp_path):
     source = SOURCE.replace("width=4", "names, width").replace("Linear(dense + sparse * dim, ", "LazyLinear(")
     source = source.replace("__init__()", "__init__(); self.given = names, width")
@@ -118,8 +119,8 @@ def test_an_installed_module_with_names_and_lazy_layers_under_autocast(tmp_path)
     sys.path.append(str(site))
     config = resolve(tmp_path, {}, type="installed_net:Net", embedding_dim=2, options={"width": [7, "7"]})
     model = build_architecture(FIELDS, config)
-    assert model.module.given == (FIELDS.names, [7, "7"])
+    assert model.module.given == (FIELDS.sparse, [7, "7"])
     assert model.module.head.weight.shape == (1, 7)
     with torch.autocast("cpu", torch.bfloat16):
-        assert model(torch.ones(1, 1), torch.arange(6).bfloat16()[None]).shape == (1,)
+        assert model.logits(torch.ones(1, 1), torch.arange(6).bfloat16()[None]).shape == (1, 1)
     torch.testing.assert_close(model.module.seen, torch.tensor([[[0.0, 1], [2, 3], [4, 5]]]))

@@ -1,6 +1,5 @@
 """Each architecture against its paper's equations, written out for one sample in float64."""
 
-import pkgutil
 from itertools import combinations
 
 import numpy as np
@@ -8,8 +7,9 @@ import pytest
 import torch
 
 from ctrflow.config.model import ARCHITECTURES, ModelConfig
-from ctrflow.models.base import Fields
-from ctrflow.models.dcn_v2 import LINEAR_GAIN, PAIR_GAIN, VECTOR_GAIN
+from ctrflow.models.base import PROJECTION_GAIN, build_architecture
+from ctrflow.models.batch import Fields
+from ctrflow.models.dcn_v2 import EMBEDDING_GAIN, LINEAR_GAIN, PAIR_GAIN
 
 DIM = 4
 
@@ -17,17 +17,19 @@ DIM = 4
 def sample(kind, dense=2, crosses=(), **options):
     """The model's logit, its weights, and the sample: dense values, and what each lookup pooled."""
     torch.manual_seed(0)
-    config = ModelConfig(embedding_dim=DIM, hidden=(6, 5), dropout=0.5, **options)
-    model = (
-        pkgutil.resolve_name(ARCHITECTURES[kind])(Fields(dense, 3, frozenset(crosses)), config)
-        .double()
-        .eval()
-    )
+    config = ModelConfig(type=kind, embedding_dim=DIM, hidden=(6, 5), dropout=0.5, **options)
+    fields = Fields(("price", "age")[:dense], ("user", "item", "city"), crosses=frozenset(crosses))
+    model = build_architecture(fields, config).double().eval()
     for parameter in model.parameters():
         parameter.data.normal_(0.1, 0.5)
     x, pooled = torch.randn(3, dense).double(), [torch.randn(3, dim).double() for _, dim, _ in model.lookups]
     weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
-    return model(x, torch.cat(pooled, 1))[1].item(), weights, x[1].numpy(), [p[1].numpy() for p in pooled]
+    return (
+        model.logits(x, torch.cat(pooled, 1))[1].item(),
+        weights,
+        x[1].numpy(),
+        [p[1].numpy() for p in pooled],
+    )
 
 
 def mlp(w, name, x):
@@ -74,7 +76,7 @@ def test_dcn_v2(structure, rank, bottom):
 def test_dcn_v2_with_pairs_and_a_linear_term(linear):
     logit, w, dense, pooled = sample("dcn_v2", cross_layers=1, cross_rank=None, linear=linear, pairs=True)
     vectors, id_weights = pooled[:3], pooled[3:]
-    x0 = np.concatenate([VECTOR_GAIN * np.concatenate(vectors), dense, [0, 0]])
+    x0 = np.concatenate([EMBEDDING_GAIN * np.concatenate(vectors), dense, [0, 0]])
     x = x0 * (w["cross.up.0.weight"] @ x0 + w["cross.up.0.bias"]) + x0
     dots = [PAIR_GAIN * vectors[i] @ vectors[j] for i in range(3) for j in range(i)]
     term = w["linear.weight"] @ dense + LINEAR_GAIN * np.sum(id_weights) if linear is None else 0
@@ -95,3 +97,47 @@ def test_dlrm(dense):
     vectors = [*bottom, *pooled]
     dots = [vectors[i] @ vectors[j] for i in range(len(vectors)) for j in range(i)]
     assert logit == pytest.approx(head(w, mlp(w, "top", np.concatenate([*bottom, dots]))))
+
+
+def randomised(kind, fields, **options):
+    torch.manual_seed(0)
+    model = build_architecture(fields, ModelConfig(type=kind, embedding_dim=DIM, hidden=(6, 5), **options))
+    for parameter in model.parameters():
+        parameter.data.normal_(0.1, 0.5)
+    return model.double().eval()
+
+
+@pytest.mark.parametrize("kind", ["dcn", "dlrm", "deepfm"])
+def test_a_projected_vector_is_one_more_embedding(kind):
+    model = randomised(kind, Fields(("price",), ("user",), vectors=(("title", 5),)), linear=False)
+    with_table = randomised(kind, Fields(("price",), ("user", "title")), linear=False)
+    weights = model.state_dict()
+    with_table.load_state_dict({name: value for name, value in weights.items() if "projections" not in name})
+    price, title, user = (torch.randn(3, width).double() for width in (1, 5, DIM))
+    projected = (
+        title @ weights["projections.0.weight"][:, :5].T + weights["projections.0.bias"]
+    ) * PROJECTION_GAIN
+    expected = with_table.logits(price, torch.cat([user, projected], 1))
+    torch.testing.assert_close(model.logits(torch.cat([price, title], 1), user), expected)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("task", [0, 2])
+def test_each_task_is_the_single_model_with_its_own_head_and_linear_term(kind, task):
+    names = ("price", "age"), ("user", "item", "city")
+    model, single = randomised(kind, Fields(*names, tasks=3)), randomised(kind, Fields(*names))
+    weights = model.state_dict()
+    if kind == "deepfm":
+        weights.pop("fm_gains")[1] = 1
+    for name, value in weights.items():
+        is_per_task = name.startswith(("head.", "linear.", "wide.", "first_order."))
+        weights[name] = value[task::3] if is_per_task else value
+    single.load_state_dict(weights)
+    dense, pooled = torch.randn(4, 2).double(), torch.randn(4, model.pooled_width).double()
+    own = torch.cat([pooled[:, : 3 * DIM], pooled[:, 3 * DIM :][:, task::3]], 1)
+    torch.testing.assert_close(model.logits(dense, pooled)[:, task], single.logits(dense, own)[:, 0])
+
+
+def test_dlrm_needs_a_pair():
+    with pytest.raises(ValueError, match="pairs of features"):
+        build_architecture(Fields((), ("user",)), ModelConfig(type="dlrm"))

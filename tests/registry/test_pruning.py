@@ -34,9 +34,9 @@ def test_only_what_no_alias_and_no_rollback_needs_is_deleted(model, built, tmp_p
     for number in range(1, 8):
         model._client.set_tag(model.version(number).run_id, "ctrflow.data_fingerprint", "x")
 
-    assert prune_versions("ads", newest=0, seconds=3600, is_trial=False) == []
-    assert prune_versions("ads", newest=1, seconds=0, is_trial=True) == [2, 6]
-    assert prune_versions("ads", newest=1, seconds=0, is_trial=False) == [2, 6]
+    assert prune_versions("ads", newest=0, seconds=3600, dry_run=False) == []
+    assert prune_versions("ads", newest=1, seconds=0, dry_run=True) == [2, 6]
+    assert prune_versions("ads", newest=1, seconds=0, dry_run=False) == [2, 6]
     prune_runs("ads", Path.cwd())
     assert [version.version for version in model.versions()] == [1, 3, 4, 5, 7]
     assert [number for number, folder in folders.items() if not folder.exists()] == [2]
@@ -54,16 +54,16 @@ def test_a_version_that_is_promoted_during_the_cleaning_stays(model, monkeypatch
         return delete(model, number)
 
     monkeypatch.setattr(pruning, "_delete_unless_needed", overtaken)
-    assert prune_versions("ads", newest=4, seconds=0, is_trial=False) == [1, 3]
+    assert prune_versions("ads", newest=4, seconds=0, dry_run=False) == [1, 3]
 
 
 def test_a_version_stays_until_its_verdict_wherever_its_run_is(model, built, tmp_path, monkeypatch):
     assert [add_version(built, tmp_path, number) for number in (2, 8, 9)] == [2, 8, 9]  # 2 is judged again
-    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [1, 3, 4, 5, 6, 7]
+    assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == [1, 3, 4, 5, 6, 7]
     assert model.settle(2, None, None, "it did not pass") and model.settle(8, None, "champion", "it passed")
-    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [2]
+    assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == [2]
     monkeypatch.setattr(pruning, "VERDICT_SECONDS", 0)  # the run of 9 has died
-    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [9]
+    assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == [9]
 
 
 def test_cleaning_leaves_all_versions_while_a_run_is_under_way(model, built, tmp_path):

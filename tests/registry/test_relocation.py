@@ -49,7 +49,7 @@ def test_a_copy_touches_only_itself(built, tmp_path, home, monkeypatch, names_it
         add_to_run("ads", 1, REPORT)
         log_run(operations_experiment("ads"), "monitor", REPORT)
         assert model.bundle(add_version(built, tmp_path, 3)).is_relative_to(copy)
-    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [2]
+    assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == [2]
     prune_runs("ads", tmp_path)
     assert files(home) == before
     assert (deleted.is_relative_to(copy), deleted.exists()) == (True, False)
@@ -101,6 +101,6 @@ def test_a_copy_of_the_users_own_sqlite_store_deletes_no_file_of_the_original(
     copy = shutil.copytree(project, tmp_path / "copy")
     for folder, left in ((copy, 2), (project, 1)):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{folder}/mlflow.db")
-        assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == [2]
+        assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == [2]
         prune_runs("ads", folder)
         assert len(list(project.rglob("MLmodel"))) == left

@@ -55,7 +55,7 @@ def test_a_move_in_mlflows_ui_is_in_the_history(model):
     assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "better")
     move_in_the_ui(model, 3)
     assert model.earlier_champions() == [1, 2]
-    assert prune_versions("ads", newest=0, seconds=0, is_trial=False) == []
+    assert prune_versions("ads", newest=0, seconds=0, dry_run=False) == []
     assert [model.rollback(), model.rollback()] == [2, 1]
 
 

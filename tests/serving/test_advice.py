@@ -29,3 +29,11 @@ def test_a_client_is_told_what_to_send_and_not_what_to_configure(role, time_form
     assert message_of(caught.value).endswith(end)
     if role == "calendar":
         assert reader.read(reader.select({column.name: [TIME]})).numbers[0, 0] == 1706724000
+
+
+def test_a_clients_own_value_is_never_rewritten():
+    column, value = Column(name="x", role="calendar"), "x. Set time_format"
+    reader = RequestReader([column], [column], [])
+    with pytest.raises(InputError) as caught:
+        reader.read(reader.select({"x": [value]}))
+    assert message_of(caught.value).endswith(f'"{value}" is not a time. Send a time such as {TIME}.')

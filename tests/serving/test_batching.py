@@ -71,8 +71,8 @@ def test_what_arrives_together_is_one_batch_and_a_bad_request_fails_alone(servic
 
 def test_a_row_that_overflows_the_model_fails_alone(service, expected):
     bundle = service.loaded.champion.bundle
-    poisoned, score = bundle._encode([ROWS[3]]).dense[0, 0], bundle._backend.score
-    bundle._backend.score = lambda batch, _: np.where(batch.dense[:, 0] == poisoned, np.nan, score(batch))
+    poisoned, score = bundle.encode_rows([ROWS[3]]).dense[0, 0], bundle.backend.score
+    bundle.backend.score = lambda batch, _: np.where(batch.dense[:, 0] == poisoned, np.nan, score(batch))
     answers = together(service, [[row] for row in ROWS])
     assert isinstance(answers.pop(3), CtrflowError)
     np.testing.assert_allclose([answer.scores[0] for answer in answers], np.delete(expected, 3), atol=1e-6)

@@ -16,17 +16,16 @@ import tritonclient.grpc
 import tritonclient.http
 
 import ctrflow
-from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import CHALLENGER, open_model
 from tests import processes
 from tests.processes import call, serving, wait_for
-from tests.registry.versions import add_version
+from tests.registry.versions import add_bundle, add_version
 from tests.serving.traffic import ROWS, arrays, infer, score, under_load
 from tests.synthetic import build, click_log
 
 
 def add(built):
-    return register("ads", built.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+    return add_bundle(built.bundle)
 
 
 @pytest.fixture

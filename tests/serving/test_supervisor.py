@@ -110,7 +110,7 @@ def test_workers_share_tables_and_metrics_and_the_dead_are_replaced(built, expec
         )
         assert server.metric("ctrflow_unknown_ids_total", feature="user") == 30
         assert server.metric("ctrflow_unknown_ids_total", feature="tags") == 60
-        (bags,) = ctrflow.load(built.bundle)._encode(rows).bags
+        (bags,) = ctrflow.load(built.bundle).encode_rows(rows).bags
         assert server.metric("ctrflow_cache_workers") == 2
         assert server.metric("ctrflow_bag_ids_total", bag="tags") == 30 * len(bags.indices)
         assert (

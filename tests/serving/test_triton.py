@@ -11,11 +11,11 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
 import ctrflow
-from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import open_model
 from ctrflow.serving.triton.export import export_to_triton
 from tests import processes
 from tests.processes import missing
+from tests.registry.versions import add_bundle
 from tests.serving.traffic import LOG, arrays, infer
 from tests.synthetic import build, click_log
 from tests.triton_server import INSTALL, find_triton, triton_serving
@@ -81,7 +81,7 @@ def test_the_last_export_is_served_and_nothing_is_overwritten(built, every_opera
 
 def test_the_champions_export_takes_the_challengers_new_column(built, every_operator, expected, tmp_path):
     for version in (built, every_operator):
-        register("ads", version.bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+        add_bundle(version.bundle)
     with open_model("ads") as model:
         model.promote(1)
         assert len(config(export_to_triton("ads", tmp_path / "models")).input) == 4

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
+from ctrflow import warning_feed
 from ctrflow.stack import logs
 from ctrflow.stack.health import route_answers
 from ctrflow.stack.processes import SupervisedProcess
@@ -49,22 +50,35 @@ input()
     wait_for(lambda: not is_listening(port))
 
 
-def test_only_our_new_warnings_are_shown_and_none_is_lost_as_the_log_is_cut(home, monkeypatch):
+WARN = """
+import logging
+from ctrflow.warning_feed import feed_warnings_to_up
+feed_warnings_to_up()
+logging.basicConfig(level="INFO")
+print("Warning: only printed")
+logging.getLogger("library").warning("not ours")
+(log := logging.getLogger("ctrflow.data")).info("progress")
+log.warning("in two\\nlines")
+for _ in range(20):
+    log.error("repeated", exc_info=ValueError())
+"""
+
+
+def test_only_our_new_warnings_are_shown_and_the_files_stay_small(home, monkeypatch):
     shown = []
     monkeypatch.setattr(logs.log, "warning", lambda _, when, name, text: shown.append(text))
     monkeypatch.setattr(logs, "MAX_LOG_BYTES", 400)
+    monkeypatch.setattr(warning_feed, "MAX_FEED_BYTES", 100)
     (home / "logs").mkdir(parents=True)
-    (home / "logs/worker.log").write_text("Warning: of an earlier start\n")
-    log = logs.ServiceLog("the worker")
-    for text in (
-        "02:48:33.360 | WARNING | prefect.runner - not ours\nlib.py:24: UserWarning: nor this\n",
-        "02:48:33.360 | INFO    | ctrflow.stages - split\n02:48:33.360 | WARNING | ctrflow.data - a note\n",
-        "A request failed.\nTraceback\n" * 20 + "Warning: in two",
-        " halves\nA request failed.\n",
-    ):
-        with log.open() as file:
-            file.write(text.encode())
-        log.relay_warnings()
-        log.trim()
-    assert shown == ["a note", "A request failed.", "Warning: in two halves"]
-    assert log.path.stat().st_size < 400
+    (feed := home / "logs/worker.warnings").write_text('"of an earlier start"\n')
+    process = SupervisedProcess("the worker", [sys.executable, "-c", WARN], os.environ, bool)
+    process.start()
+    process.wait()
+    process.check()
+    process.log.relay_warnings()
+    assert (feed.stat().st_size, process.log.path.stat().st_size) == (0, 100)
+    for text in ('"cut sho\n"in two', ' halves"\n'):
+        with feed.open("a") as file:
+            file.write(text)
+        process.log.relay_warnings()
+    assert shown == ["in two\nlines", "repeated", "in two halves"]

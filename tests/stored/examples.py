@@ -28,6 +28,11 @@ def with_a_new_day(folder):
     return folder
 
 
+def with_a_vector(row):
+    price = row["price"]
+    return row | {"title": None if price is None else f"[{price}, {float(price) ** 2}]"}
+
+
 def new_tables():
     return TableBatchedEmbedding(TABLES, "adam", lr=0.1, weight_decay=0.1)
 

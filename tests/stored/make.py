@@ -12,16 +12,18 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import pyarrow.compute as pc
+import pyarrow.csv
 from safetensors.torch import save_file
 
+import ctrflow
 from ctrflow.bundle.format.manifest import Manifest
-from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR
 from ctrflow.config.schema import Config
 from ctrflow.environment import home
 from ctrflow.evaluation.drift import request_log_format
-from ctrflow.kernels.embedding import state_dict as saved
+from ctrflow.kernels.embedding import state_dict
 from ctrflow.registry import entries
 from ctrflow.registry.client import connect
 from ctrflow.registry.tracking import RunLog, register
@@ -32,8 +34,18 @@ from ctrflow.training.loop import trainer
 from ctrflow.training.stage import train_model
 from tests.models.hugectr_files import plain, resolve
 from tests.processes import call, serving
-from tests.stored.examples import BAGS, CONFIG, PROJECT, ROWS, STORED, new_tables, step, with_a_new_day
-from tests.synthetic import encode, hand_over, run_stages, settings
+from tests.stored.examples import (
+    BAGS,
+    CONFIG,
+    PROJECT,
+    ROWS,
+    STORED,
+    new_tables,
+    step,
+    with_a_new_day,
+    with_a_vector,
+)
+from tests.synthetic import build, encode, hand_over, run_stages, settings
 
 BUNDLE, HANDOVER = STORED / f"bundle-{Manifest.FORMAT}", STORED / f"handover-{Handover.FORMAT}"
 
@@ -57,9 +69,31 @@ def architecture(kind, target):
     return scores(target)
 
 
+def vectors_and_tasks(target):
+    """From the same rows, with one more label, and with the price and its square as a vector."""
+    log = pyarrow.csv.read_csv(next((PROJECT / "logs").iterdir()))
+    log = log.append_column(
+        "liked", pc.if_else(pc.equal(log["clicked"], 1), pc.greater(log["price"], 5), None)
+    )
+    log = log.append_column("title", [[with_a_vector(row)["title"] for row in log.to_pylist()]])
+    features = {"dense": [], "categorical": ["user"], "multi_hot": [], "vectors": {"title": {"length": 2}}}
+    built = build(
+        home() / "project",
+        log,
+        data={"label": ["clicked", "liked"]},
+        features=features,
+        model={"hidden": [4], "embedding_dim": 2},
+    )
+    shutil.copytree(built.bundle, target)
+    return {
+        name: own.tolist()
+        for name, own in ctrflow.load(target).predict_all(list(map(with_a_vector, ROWS))).items()
+    }
+
+
 def handover(target):
     """With the bundle that it belongs to."""
-    with chdir(PROJECT):  # so that its ledger holds no path of this machine
+    with chdir(PROJECT):  # so that its ingest log holds no path of this machine
         made = hand_over(run_stages(CONFIG, Path()))
     shutil.copytree(made.folder, target / "handover")
     shutil.copytree(made.bundle, target / "bundle")
@@ -83,7 +117,8 @@ def interrupted(target):
 
 def registry(target):
     """MLflow migrates its own tables. Ours are the tags, the aliases and the model's description."""
-    folders = [("bundle-1",), ("bundle-2",), (f"{HANDOVER.name}/bundle", f"{HANDOVER.name}/handover")]
+    bundles = [f"{BUNDLE.name}-dcn", f"{BUNDLE.name}-dlrm", f"{HANDOVER.name}/bundle"]
+    folders = [(name, f"{HANDOVER.name}/handover") for name in bundles]
     for names in folders:
         first, *rest = (STORED / name for name in names)
         number = register("ads", first, RunLog({}, {}, [], {}, {}), 0.7, 0.5, *rest)
@@ -115,7 +150,7 @@ def tables(target):
 
 
 def scores(folder):
-    return Bundle(folder).predict(ROWS).tolist()
+    return ctrflow.load(folder).predict(ROWS).tolist()
 
 
 MAKERS = {
@@ -125,11 +160,12 @@ MAKERS = {
         for kind in [*ARCHITECTURES, HUGECTR]
         if kind != CONFIG.model.type
     },
+    f"{BUNDLE.name}-tasks": vectors_and_tasks,
     HANDOVER.name: handover,
     f"checkpoint-{checkpoint.CheckpointIndex.FORMAT}": interrupted,
     f"registry-{entries.CURRENT_FORMAT}": registry,
     f"request-log-{request_log_format.FORMAT}": requests,
-    f"tables-{saved.FORMAT}": tables,
+    f"tables-{state_dict.FORMAT}": tables,
 }
 
 if __name__ == "__main__":

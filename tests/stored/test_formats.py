@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import ctrflow
 from ctrflow.bundle.format.manifest import Manifest, checksums
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.evaluation.drift import window
 from ctrflow.kernels import QuantizedEmbedding
 from ctrflow.registry.client import connect
@@ -30,6 +31,7 @@ from tests.stored.examples import (
     new_tables,
     step,
     with_a_new_day,
+    with_a_vector,
 )
 from tests.stored.make import MAKERS, interrupted
 from tests.synthetic import run_stages
@@ -65,25 +67,35 @@ def test_todays_formats_have_examples():
     assert [name for name in MAKERS if not (STORED / name).is_dir()] == []
 
 
+def assert_outputs(bundle, example, tolerance):
+    """An example of one task has its scores, and one of several has each output's."""
+    stored, found = (
+        expected(example),
+        bundle.signature.by_name(bundle.score_rows(list(map(with_a_vector, ROWS)))),
+    )
+    stored = stored if isinstance(stored, dict) else {"score": stored}
+    assert list(found) == list(stored)
+    np.testing.assert_allclose(list(found.values()), list(stored.values()), rtol=0, atol=tolerance)
+
+
 @examples("bundle")
 @pytest.mark.parametrize("cache", ["on", "off"])
 def test_a_bundle_gives_the_same_scores(example, cache):
-    assert_scores(STORED / example, expected(example), cache=cache)
+    assert_outputs(Bundle(STORED / example, cache=cache), example, 1e-6)
     onnx.checker.check_model(STORED / example / "model.onnx")
 
 
 @examples("bundle")
 def test_todays_architectures_give_them_too(example):
-    np.testing.assert_allclose(
-        on_device(STORED / example).predict(ROWS), expected(example), rtol=0, atol=1e-5
-    )
+    assert_outputs(on_device(STORED / example), example, 1e-5)
 
 
 def test_an_option_of_a_later_release_is_not_only_called_damage(tmp_path):
     path = shutil.copytree(STORED / "bundle-3", tmp_path / "bundle") / "manifest.json"
     path.write_text(path.read_text().replace('"dropout"', '"activation": "gelu", "dropout"'))
     with pytest.raises(ctrflow.InputError, match=r"activation.*upgrade ctrflow"):
-        ctrflow.load(path.parent)
+        on_device(path.parent)
+    assert_scores(path.parent, expected("bundle-3"))  # a CPU runs the stored graph, and needs no option
 
 
 @pytest.mark.parametrize("file", ["manifest.json", "features/features.json"])
@@ -127,6 +139,22 @@ def test_an_interrupted_run_goes_on_from_its_checkpoint(example, home, tmp_path,
     assert "resumed at step" in caplog.text
 
 
+@pytest.mark.parametrize("change", [None, "seed", "rows"])
+def test_the_checkpoint_in_a_released_home_is_found_if_it_is_of_this_training(
+    home, tmp_path, caplog, monkeypatch, change
+):
+    train_as_then("checkpoint-2", monkeypatch)
+    for example in ("checkpoint-2", "checkpoint-2-features"):
+        shutil.copytree(STORED / example, home / "stages", dirs_exist_ok=True)
+    train = CONFIG.train.model_copy(update={"seed": int(change == "seed")})
+    project = with_a_new_day(tmp_path / "project") if change == "rows" else PROJECT
+    with caplog.at_level(logging.INFO, "ctrflow"):
+        bundle = run_stages(CONFIG.model_copy(update={"train": train}), project).bundle
+    assert ("resumed at step" in caplog.text) == (change is None)
+    if change is None:
+        assert_scores(bundle, expected("checkpoint-2"), AFTER_TRAINING)
+
+
 def enter(example, home):
     """With MLflow's own calls, so that nothing of today's ctrflow shapes the entry."""
     create_registry()
@@ -149,7 +177,7 @@ def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
     import mlflow.pyfunc
 
     enter(example, home)
-    assert_scores("ads", expected("bundle-2"))
+    assert_scores("ads", expected("bundle-3-dlrm"))
     with open_model("ads") as model, connect() as client:
         described = [(v.auc, v.logloss, v.decay, v.withdrawn) for v in model.versions()]
         assert described == [(0.7, 0.5, 0.001, withdrawn) for withdrawn in (False, False, True)]
@@ -157,7 +185,7 @@ def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
         Parent(3, model.bundle(3), model.handover(3)).verify()
         assert model.rollback() == 1
         loaded = mlflow.pyfunc.load_model(str(model.bundle(1).parents[1]), suppress_warnings=True)
-        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-1"), rtol=0, atol=1e-6)
+        np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-3-dcn"), rtol=0, atol=1e-6)
         client.set_registered_model_tag("ads", "ctrflow.format", "99")
     with refused():
         ctrflow.load("ads")
@@ -167,14 +195,14 @@ def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
 def test_the_monitor_reads_a_request_log(example, tmp_path):
     logged = expected(example)
     bundle, folder = (
-        ctrflow.load(STORED / logged["bundle"]),
+        Bundle(STORED / logged["bundle"]),
         shutil.copytree(STORED / example, tmp_path / "log"),
     )
 
     def read():
         return window.of_requests(bundle, [logged["version"]], window.files_so_far("log", tmp_path), 100).rows
 
-    np.testing.assert_allclose(bundle._score_table(read()), logged["scores"], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(bundle.score_table(read())[:, 0], logged["scores"], rtol=0, atol=1e-6)
     (path,) = folder.rglob("*.parquet")
     pq.write_table(pq.read_table(path).replace_schema_metadata({"ctrflow.request_log": "99"}), path)
     with refused():

@@ -50,7 +50,9 @@ def write_placed_shards(folder, sizes=(130, 7, 90, 41), tables=SIZES):
             ]
             one_hot = [ids(0, rows), ids(1, rows), ids(2, rows), 12 * rng.integers(1, 50, rows)]
             labels = (rng.logistic(size=rows) < price + one_hot[2] - 3).astype(np.int8)
-            shard = Shard(Inputs.stack(rows, [price], one_hot, bags), labels, rng.random(rows, np.float32))
+            shard = Shard(
+                Inputs.stack(rows, [price], one_hot, bags), labels[:, None], rng.random((rows, 1), np.float32)
+            )
             write_shard(shard, shard_path(folder, part, number))
     return folder
 

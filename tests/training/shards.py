@@ -42,7 +42,10 @@ def write_shards(folder, rows=600, bias=0.0, weigh=None, table_rows=20):
             inputs = Inputs.stack(rows, [price], [user, city], [tags])
             labels = (rng.logistic(size=rows) < bias + price + effects[user]).astype(np.int8)
             weights = None if weigh is None else weigh(inputs, labels).astype(np.float32)
-            write_shard(Shard(inputs, labels, weights), shard_path(folder, part, number))
+            write_shard(
+                Shard(inputs, labels[:, None], None if weights is None else weights[:, None]),
+                shard_path(folder, part, number),
+            )
     return folder
 
 
@@ -63,8 +66,8 @@ def validation_scores(shards, weights):
     """Labels, sample weights, and the scores as they would be served."""
     network = TrainedNetwork(FittedFeatures.read(shards / STATE), weights)
     inputs, labels, sample_weights = zip(*map(read_shard, shard_paths(shards, "validation")), strict=True)
-    sample_weights = None if sample_weights[0] is None else np.concatenate(sample_weights)
-    return np.concatenate(labels), sample_weights, network.score(Inputs.join(inputs))
+    sample_weights = None if sample_weights[0] is None else np.concatenate(sample_weights)[:, 0]
+    return np.concatenate(labels)[:, 0], sample_weights, network.score(Inputs.join(inputs))[:, 0]
 
 
 def files_of(weights):

@@ -30,7 +30,7 @@ def rebuilt(built, **cache):
 
 
 def reads_saved(model, rows=LOG):
-    return np.count_nonzero(model._encode(rows).bags[0].indices == 0)
+    return np.count_nonzero(model.encode_rows(rows).bags[0].indices == 0)
 
 
 def test_the_report_counts_what_the_encoder_saves_on_held_out_bags(built):
@@ -48,20 +48,24 @@ def test_hashed_and_cut_bags_are_rewritten_alike_in_requests_and_tables(tmp_path
     changes = {"features": {"multi_hot": {"tags": options}}, "train": {"epochs": 1}}
     model = ctrflow.load(build(tmp_path, click_log(600), cache={"enabled": True}, **changes).bundle)
     assert reads_saved(model) > 50
-    np.testing.assert_array_equal(*(model._encode(rows).bags[0].indices for rows in (LOG, LOG.to_pydict())))
+    np.testing.assert_array_equal(
+        *(model.encode_rows(rows).bags[0].indices for rows in (LOG, LOG.to_pydict()))
+    )
     rng = np.random.default_rng(0)
     lengths = [*rng.integers(4, size=500), *rng.integers(7, size=500), 2000, 0]
     bags = [[f"t{n}" for n in rng.integers(14, size=length)] for length in lengths]
     log = click_log(len(bags)).set_column(4, "tags", [bags])
-    for table, request in zip(*(model._encode(rows).bags[0] for rows in (log, log.to_pydict())), strict=True):
+    for table, request in zip(
+        *(model.encode_rows(rows).bags[0] for rows in (log, log.to_pydict())), strict=True
+    ):
         np.testing.assert_array_equal(table, request)
 
 
 def test_requests_and_tables_are_rewritten_alike_and_unknown_ids_stay(built):
     rng, model = np.random.default_rng(0), ctrflow.load(built.bundle)
     log = LOG.set_column(4, "tags", [[[f"t{n}" for n in rng.integers(14, size=size)] for size in range(200)]])
-    (table,), (request,) = model._encode(log).bags, model._encode(log.to_pydict()).bags
-    (plain,) = ctrflow.load(built.bundle, cache="off")._encode(log).bags
+    (table,), (request,) = model.encode_rows(log).bags, model.encode_rows(log.to_pydict()).bags
+    (plain,) = ctrflow.load(built.bundle, cache="off").encode_rows(log).bags
     np.testing.assert_array_equal(table.indices, request.indices)
     np.testing.assert_array_equal(request.offsets, plain.offsets)
     assert (request.indices == 2).sum() == (plain.indices == 2).sum() > 0

@@ -22,7 +22,7 @@ def shards(tmp_path_factory):
 
 
 def network_of(shards):
-    return Network(FittedFeatures.read(shards / STATE), ModelConfig())
+    return Network(FittedFeatures.read(shards / STATE), ModelConfig(), tasks=1)
 
 
 @given(rows=st.integers(1, 10**10), batch_size=st.none() | st.integers(1, 10**6))
@@ -43,8 +43,8 @@ def test_what_the_user_wrote_wins(shards):
 
 
 def test_large_data_gets_a_deeper_model_unless_the_user_chose():
-    assert sized_model(ModelConfig(), 10**4) == ModelConfig()
-    model = sized_model(ModelConfig(cross_layers=1), 10**7)
+    assert sized_model(ModelConfig(), is_large=False).read_options() == ModelConfig().read_options()
+    model = sized_model(ModelConfig(cross_layers=1), is_large=True).read_options()
     assert (model.hidden, model.cross_layers) == ((256, 128), 1)
 
 

@@ -7,18 +7,18 @@ from ctrflow import CtrflowError
 from ctrflow.bundle.cpu.onnx_session import whole_graph, whole_graph_inputs
 from ctrflow.bundle.format import tables
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import ServingConfig
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.splitting.stage import read_part
-from ctrflow.evaluation.metrics.calibration import Calibration
 from ctrflow.export import stage as export
-from ctrflow.export.onnx_graph import export_dense_part
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.operators import scaling
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.models.base import Architecture, Fields
+from ctrflow.models.base import Architecture
+from ctrflow.models.batch import Fields
+from ctrflow.models.onnx_export import NamedScorer, export_dense_part
+from ctrflow.models.scorer import Scorer
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
 ONLY = {"dense": [], "categorical": [], "multi_hot": []}
@@ -26,13 +26,12 @@ SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"
 
 
 def network_of(built, bundle):
-    return TrainedNetwork(bundle._features, built.weights)
+    return TrainedNetwork(bundle.features, built.weights)
 
 
 def score_whole_graph(folder, inputs):
-    return whole_graph(folder, 1).run(None, whole_graph_inputs(FittedFeatures.read(folder / STATE), inputs))[
-        0
-    ]
+    feed = whole_graph_inputs(FittedFeatures.read(folder / STATE), inputs)
+    return whole_graph(folder, 1).run(["score"], feed)[0][:, None]
 
 
 @pytest.mark.parametrize(
@@ -63,10 +62,10 @@ def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, fe
         rows["tags"] = [
             [f"t{n}" for n in rng.integers(14, size=rng.integers(longest + 1))] for _ in range(count)
         ]
-        inputs = bundle._encoder.encode(read_rows(rows, bundle._columns))
+        inputs = bundle.encoder.encode(read_rows(rows, bundle.signature.inputs))
         expected = network.score(inputs)
         for model in (bundle, cached):
-            np.testing.assert_allclose(model.predict(rows), expected, rtol=0, atol=1e-5)
+            np.testing.assert_allclose(model.score_rows(rows), expected, rtol=0, atol=1e-5)
         np.testing.assert_allclose(score_whole_graph(built.bundle, inputs), expected, rtol=0, atol=1e-5)
 
 
@@ -78,7 +77,7 @@ def test_rounding_in_long_summed_bags_does_not_discard_a_model(tmp_path, kind):
         tmp_path, click_log(3000).set_column(4, "tags", [tags]), model={"type": kind}, features=SUMMED
     )
     bundle, inputs = Bundle(built.bundle), read_shard(shard_paths(built.shards, "test")[0]).inputs
-    np.testing.assert_allclose(bundle._score(inputs), network_of(built, bundle).score(inputs), atol=1e-4)
+    np.testing.assert_allclose(bundle.score(inputs), network_of(built, bundle).score(inputs), atol=1e-4)
 
 
 def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
@@ -94,14 +93,14 @@ def test_columns_that_share_a_vocabulary_share_one_table_and_its_sums(tmp_path):
             tmp_path, log, features=features, model={"linear": False}, cache={"enabled": True}
         ).bundle
     )
-    assert [table.features for table in bundle._manifest.tables] == [(0,), (1, 2, 3)]
+    assert [table.features for table in bundle.manifest.tables] == [(0,), (1, 2, 3)]
     assert sorted(path.name for path in folder.glob("[tc]a*")) == [
         "cache-1.safetensors",
         "table-0.npy",
         "table-1-sums.npy",
         "table-1.npy",
     ]
-    inputs = Bundle(folder, cache="off")._encode(
+    inputs = Bundle(folder, cache="off").encode_rows(
         [{"price": 1, "user": 1, "tag": "t7", "tags": "t7", "older": "t1|t2|t7"}]
     )
     assert inputs.ids[0, 1] == inputs.bags[0].indices[0] == inputs.bags[1].indices[1]
@@ -128,9 +127,9 @@ def test_smaller_tables_are_what_every_path_scores_with(built, kind, dtype, step
     assert np.load(folder / "table-2-sums.npy").dtype == np.float32
     rounded = network.score(inputs)
     assert 2e-6 < np.abs(rounded - exact).max() < 0.01
-    np.testing.assert_allclose(bundle._score(inputs), rounded, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(bundle.score(inputs), rounded, rtol=0, atol=1e-6)
     np.testing.assert_allclose(
-        bundle._score_table(next(read_part(built.split, "test"))), rounded, rtol=0, atol=1e-6
+        bundle.score_table(next(read_part(built.split, "test"))), rounded, rtol=0, atol=1e-6
     )
     np.testing.assert_allclose(score_whole_graph(folder, inputs), rounded, rtol=0, atol=1e-6)
 
@@ -141,7 +140,7 @@ def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch,
         values = tables.StoredTable.values
         monkeypatch.setattr(tables.StoredTable, "values", lambda table, ids: values(table, ids) * 1.01)
     else:
-        monkeypatch.setattr(scaling, "signed_log", np.log)
+        monkeypatch.setattr(scaling.DenseFeature, "many", lambda _, values: np.nan_to_num(values))
     with pytest.raises(CtrflowError, match="discarded"):
         export.export_bundle(
             built.config, built.split, built.profile, built.shards, built.weights, built.caches
@@ -151,9 +150,10 @@ def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch,
 
 def test_the_branches_of_a_graph_hold_no_path_of_this_machine():
     class Branching(Architecture):
-        def forward(self, dense, pooled):
-            return torch.cond(dense.sum() > 0, lambda x: x.sum(1).sin(), lambda x: x.sum(1).cos(), (dense,))
+        def forward(self, batch):
+            x = batch.numbers
+            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
 
-    model = export_dense_part(Branching(Fields(2, 0), ModelConfig()), Calibration())
+    model = export_dense_part(NamedScorer(Scorer(Branching(Fields(("price",), ())), [(1, 0)]), {"score": 0}))
     assert "If" in [node.op_type for node in model.graph.node]
     assert __file__.encode() not in model.SerializeToString()

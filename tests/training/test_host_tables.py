@@ -8,8 +8,8 @@ import torch
 
 from ctrflow import InputError
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
-from tests.training.members import job_in, run_alone
 from tests.training.placed import assert_same_weights, twenty_steps, write_placed_shards
+from tests.training.workers import job_in, run_alone
 
 TINY = {"placement": "host", "gpu_percent": 0.01}  # so it has the fewest slots that it may
 STATEFUL = {"embedding_optimizer": "adam", "embedding_weight_decay": 0.1, "embedding_learning_rate": 0.01}

@@ -9,15 +9,15 @@ import numpy as np
 import psutil
 import pytest
 
-import ctrflow
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.profiling.stage import profile_data
 from ctrflow.export.cache_stage import build_caches
 from ctrflow.export.stage import export_bundle
-from ctrflow.registry.tracking import RunLog, register
+from ctrflow.registry.reference import locate
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.stage import train_model
 from tests.processes import call, serving
-from tests.registry.versions import create_registry
+from tests.registry.versions import add_bundle, create_registry
 from tests.synthetic import click_log, prepare
 
 ROWS, DIM = 5_000_000, 128
@@ -74,11 +74,11 @@ def test_it_is_trained_in_parts_and_exported_registered_and_served_from_mapped_f
             built.config, built.split, profile_data(built.split), built.shards, weights, caches
         )
         assert copies(home) == 1
-        register("ads", bundle, RunLog({}, {}, [], {}, {}), auc=0.7, logloss=0.5)
+        add_bundle(bundle)
         rows = log.slice(0, 200).select(["price", "user", "city", "tags"]).to_pylist()
-        scores = (loaded := ctrflow.load("ads/1")).predict(rows)
+        scores = (loaded := Bundle(locate("ads/1").folder)).score_rows(rows)[:, 0]
     assert copies(home) == 2 and max(seen) < SIZE / 4
-    assert 4 * DIM * int(loaded._encode(rows).ids[:, 0].max()) > 2**31
+    assert 4 * DIM * int(loaded.encode_rows(rows).ids[:, 0].max()) > 2**31
     # Each process has half of the table, and as much for the best weights. One alone would have twice this.
     assert SIZE < TrainingReport.read(weights).peak_memory_bytes < 1.5 * SIZE
 

@@ -35,7 +35,7 @@ class Net(torch.nn.Module):
         if self.fails and self.training:
             print("not a message")
             raise ValueError("a bad layer")
-        if torch.distributed.is_initialized() and hasattr(self.head.bias, "grad_home"):
+        if torch.distributed.is_initialized() and hasattr(self.head.bias, "grad_buffer"):
             most = self.head.bias.detach().cpu().clone()
             torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
             assert most == self.head.bias.cpu(), "the processes have different weights"

@@ -22,7 +22,7 @@ def write(folder, sizes):
     for number, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
         bags = [Bags.from_lengths(np.repeat(rows + n, rows % n), rows % n) for n in (3, 1)]
         inputs = Inputs.stack(len(rows), [rows], [rows, 2 * rows], bags)
-        shard = Shard(inputs, (rows % 2).astype(np.int8), (rows + 1).astype(np.float32))
+        shard = Shard(inputs, (rows[:, None] % 2).astype(np.int8), (rows[:, None] + 1).astype(np.float32))
         write_shard(shard, shard_path(folder, "train", number))
     return shard_paths(folder, "train")
 
@@ -48,7 +48,7 @@ def test_an_epoch_holds_every_row_once_and_can_start_anywhere(tmp_path_factory, 
         source = Loader(write(tmp_path_factory.mktemp("shards"), sizes), features, size, DEVICE)
     batches = list(islice(source.shuffled(5), start + 2 * source.steps))
     for epoch in (batches[: source.steps], batches[source.steps : 2 * source.steps], list(source.in_order())):
-        rows, weights = np.hstack([torch.stack([b.dense[:, 0], b.weights]).cpu() for b in epoch])
+        rows, weights = np.hstack([torch.stack([b.dense[:, 0], b.weights[:, 0]]).cpu() for b in epoch])
         assert sorted(rows[: source.rows]) == list(range(source.rows))
         expected = (rows + 1) / ((source.rows + 1) / 2) / source.batch_size
         np.testing.assert_allclose(weights[: source.rows], expected[: source.rows], rtol=1e-6)
@@ -57,7 +57,7 @@ def test_an_epoch_holds_every_row_once_and_can_start_anywhere(tmp_path_factory, 
     for batch in batches:
         rows = batch.dense[:, 0].long().tolist()
         assert len(rows) == min(size, source.rows)
-        assert batch.labels.tolist() == [row % 2 for row in rows]
+        assert batch.labels[:, 0].tolist() == [row % 2 for row in rows]
         bags = [ids_of(row, feature) for feature in features for row in rows]
         assert batch.indices.tolist() == [item for bag in bags for item in bag]
         assert batch.offsets.tolist() == np.cumsum([0, *map(len, bags)]).tolist()
@@ -82,7 +82,9 @@ def test_processes_share_out_the_batches_of_one(tmp_path_factory, sizes, size, c
     for whole, *shares in islice(zip(*(source.shuffled(5, start) for source in sources), strict=True), 8):
         assert {len(share.numbers) for share in shares} == {-(-len(whole.numbers) // count)}
         joined = torch.cat([share.numbers for share in shares])
-        assert sorted(joined[joined[:, -1] > 0].tolist()) == sorted(whole.numbers[whole.weights > 0].tolist())
+        assert sorted(joined[joined[:, -1] > 0].tolist()) == sorted(
+            whole.numbers[whole.weights[:, 0] > 0].tolist()
+        )
         # A copy from another batch would step rows that one process leaves alone.
         assert {n for share in shares for n in share.indices.tolist()} == set(whole.indices.tolist())
 

@@ -9,8 +9,8 @@ import torch
 
 from ctrflow.training.checkpoints.checkpoint import CheckpointIndex
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
-from tests.training.members import job_in, run_alone, run_together
 from tests.training.placed import COLUMNS, arrays_of, assert_same_weights, twenty_steps, write_placed_shards
+from tests.training.workers import job_in, run_alone, run_together
 
 SPLIT, WHOLE, REPLICATED = (dict.fromkeys(COLUMNS, place) for place in ("split", "whole", "replicated"))
 MIXED = {"user": "whole", "history": "split", "city": "replicated", "sixes": "split", "tags": "replicated"}

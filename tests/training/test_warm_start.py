@@ -63,7 +63,7 @@ def test_vectors_follow_their_values_through_admission_and_eviction(tmp_path, ta
     second = continued(parent := hand_over(first), tmp_path, **changes)
 
     def vectors(built, users):
-        ids = ctrflow.load(built.bundle)._encode({"user": users, "price": [1], "tags": [""]}).ids[:, 0]
+        ids = ctrflow.load(built.bundle).encode_rows({"user": users, "price": [1], "tags": [""]}).ids[:, 0]
         return ids, np.load(built.weights / table_file(0))[ids]
 
     (ids, after), (_, before) = (vectors(built, list(range(20, 40))) for built in (second, first))

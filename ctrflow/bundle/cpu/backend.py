@@ -26,6 +26,7 @@ class CpuBackend:
         """The encoder rewrites with its `caches`."""
         lookups, self.caches = open_for_cpu(folder, manifest, features, cache)
         self._pooling, self._session = Pooling(lookups), dense_part(folder, threads)
+        self._outputs = [output.name for output in manifest.signature.outputs]
         coders = (features.sparse[feature].coder for feature in features.bag_features)
         self.cached_bags = [number for number, coder in enumerate(coders) if coder in self.caches]
         fitting = CALL_VALUES // (self._pooling.width + features.dense_width)
@@ -36,10 +37,12 @@ class CpuBackend:
             for bag in self.cached_bags:
                 saved[bag] += np.count_nonzero(batch.bags[bag].indices == PADDING)
         rows, step = len(batch.dense), self._call_rows
-        scores, vectors = np.empty(rows, np.float32), np.empty((min(rows, step), self._pooling.width), "f4")
+        scores = np.empty((len(self._outputs), rows), np.float32)
+        vectors = np.empty((min(rows, step), self._pooling.width), np.float32)
         pooled = self._pooling.prepare(batch)
         for start in range(0, rows, step):
             feed = {"dense": batch.dense[start : start + step], POOLED: pooled.fill(vectors, start)}
             wide = {name: values for name, values in feed.items() if values.size}
-            scores[start : start + step] = self._session.run(["score"], wide)[0]
-        return scores
+            for task, own in enumerate(self._session.run(self._outputs, wide)):
+                scores[task, start : start + step] = own
+        return scores.T

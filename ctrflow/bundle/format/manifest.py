@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from ctrflow.bundle.format.signature import Signature
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import TableType
 from ctrflow.data.side_tables import SIDE_TABLES
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.errors import InputError
+from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, file_digest
 from ctrflow.threads import in_threads
@@ -56,8 +58,8 @@ def bag_inputs(feature: int) -> tuple[str, str]:
 
 class Manifest(StoredRecord):
     FILE: ClassVar[str] = "manifest.json"
-    # 3 knows no data.id and no columns' AUCs; 2 also has no baseline; 1 also has other index slots.
-    FORMAT: ClassVar[int] = 4
+    FORMAT: ClassVar[int] = 4  # 3 has one task, and no signature, vectors, data.id or AUCs of columns
+    OLDEST_FORMAT: ClassVar[int] = 3
 
     class Table(Record):
         features: tuple[int, ...]  # the sparse features that read it
@@ -65,7 +67,7 @@ class Manifest(StoredRecord):
 
     name: str  # of the pipeline, under which the folder is served
     model: ModelConfig
-    calibration: tuple[float, float]  # the scale and shift that the graph gives the logits
+    signature: Signature
     tables: tuple[Table, ...]
     lookups: tuple[tuple[int, int], ...]  # the feature and the table of each vector in `pooled`
     table_type: TableType
@@ -78,6 +80,14 @@ class Manifest(StoredRecord):
     parity: tuple[float, float]
     sha256: dict[str, str]
     has_later_side_tables: bool = False  # than those that it was trained with
+
+    @classmethod
+    def migrate(cls, fields: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:
+        """Format 3 has the calibration of its one task, and the rest of a signature follows from its
+        features.
+        """
+        data, calibration = SplitSummary.model_validate(fields["data"]), fields.pop("calibration")
+        return fields | {"signature": Signature.of(FittedFeatures.read(folder / STATE), data, [calibration])}
 
     @property
     def scores_digest(self) -> str:

@@ -12,7 +12,7 @@ from ctrflow.stages import link, run_stage
 def with_side_tables(bundle: Path, source: Source) -> Path | None:
     """A bundle like this one that carries the side tables of `source`, or None if it has them already."""
     manifest = Manifest.read(bundle)
-    if not (carried := [table for table in manifest.data.side_tables if table.bundle]):
+    if not (carried := manifest.data.carried_tables):
         return None
 
     def read_tables(folder: Path) -> None:
@@ -22,7 +22,7 @@ def with_side_tables(bundle: Path, source: Source) -> Path | None:
                 store(table, source.sides[table.number], folder, quarantine)
 
     files = [
-        [(source.key(file), side.config.model_dump(exclude={"path"})) for file in side.files]
+        [(source.key(file), side.config.model_copy(update={"path": ""})) for file in side.files]
         for side in source.sides
     ]
     tables = run_stage("tables", [carried, files], read_tables)

@@ -25,7 +25,9 @@ from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import streams
-from ctrflow.models.base import Fields, build_architecture
+from ctrflow.models.base import build_architecture
+from ctrflow.models.batch import Fields
+from ctrflow.models.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +91,11 @@ class GpuBackend:
         percent: float | None = None,
     ) -> None:
         """On a CPU `device` the same steps run without graphs, for tests."""
-        self._device, self._calibration, self._lock = device, manifest.calibration, threading.Lock()
+        self._device, self._tasks, self._lock = device, len(manifest.signature.outputs), threading.Lock()
         self._plan = plan = StagingPlan(manifest, features)
-        self._architecture = build_architecture(Fields.of(features), manifest.model).eval()
-        self._architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
-        self._architecture.to(device)
+        architecture = build_architecture(Fields.of(features, self._tasks), manifest.model)
+        architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
+        self._scorer = Scorer(architecture, manifest.signature.calibrations).to(device)
         loader = TableLoader(folder, manifest, features, plan, device)
         self._tables = tables = loader.load(cache, percent) if manifest.tables else None
         self._savings, self.cached_bags, self.rows_for_sums = None, list[int](), 0
@@ -114,7 +116,7 @@ class GpuBackend:
                 self._graphs[rows] = _Graph(self, rows, ids, pool)
 
     def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
-        scores = np.empty(len(batch.dense), np.float32)
+        scores = np.empty((len(batch.dense), self._tasks), np.float32)
         for start in range(0, len(scores), GRAPH_ROWS[-1]):
             out = scores[start : start + GRAPH_ROWS[-1]]
             piece = batch if len(out) == len(scores) else batch.part(start, start + len(out))
@@ -152,8 +154,7 @@ class GpuBackend:
                 own = torch.arange(rows, device=words.device)[None]
                 source_rows = torch.cat([own, bag_of_row.view(-1, rows)]).T[:, self._sources]
                 pooled = pooled[source_rows, self._columns]
-        scale, shift = self._calibration
-        return (self._architecture(dense, pooled) * scale + shift).sigmoid()
+        return self._scorer(dense, pooled)
 
 
 class _Savings:
@@ -182,7 +183,10 @@ class _Graph:
     def __init__(self, backend: GpuBackend, rows: int, ids: int, pool: "torch.cuda._POOL_HANDLE") -> None:
         self._pinned = torch.zeros(backend._plan.parts(rows, ids)[-1].stop, dtype=torch.int32).pin_memory()
         self.staging = Staging(backend._plan, rows, ids, self._pinned.numpy())
-        self._words, self._out = self._pinned.to(backend._device), torch.empty(rows).pin_memory()
+        self._words, self._out = (
+            self._pinned.to(backend._device),
+            torch.empty(rows, backend._tasks).pin_memory(),
+        )
         self._scores, self._graph = self._out.numpy(), torch.cuda.CUDAGraph()
         self._is_ragged = bool(backend._plan.bags)
         # It compiles the kernels. On the stream below, it would share cuBLAS's scratch memory with the graphs

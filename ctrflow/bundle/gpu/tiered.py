@@ -14,7 +14,7 @@ from ctrflow.bundle.format.tables import StoredTable
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Placement, RowDemand, place
 from ctrflow.errors import CtrflowError
-from ctrflow.kernels.tiered.arguments import ALIGN, Group, Line, Tiers
+from ctrflow.kernels.tiered.arguments import ALIGN, LookupGroup, LookupInfo, Tiers
 
 _HUGE_PAGE = 2 << 20
 _PIECE = 1 << 24  # values that are copied to the device at once
@@ -63,15 +63,19 @@ class TieredTables:
         self._tiers = Tiers(cold.rows.values, scales, cold.sums.values, places.values, *fast)
         self.device_bytes = sum(flat.values.nbytes for flat in (places, index, hot))
 
-        groups: dict[tuple[int, bool, bool], list[Line]] = {}
+        groups: dict[tuple[int, bool, bool], list[LookupInfo]] = {}
         self._width = 0
         for number, (table, is_bag, is_mean) in enumerate(readers):
             (rows, dim), is_cached = tables[table].rows.shape, placements[table].places is not None
             starts = (flat.starts[table] for flat in (cold.rows, cold.scales, cold.sums, places, hot, index))
-            line = Line(number, self._width, is_mean, rows, len(tables[table].sums) * is_cached, *starts)
+            line = LookupInfo(
+                number, self._width, is_mean, rows, len(tables[table].sums) * is_cached, *starts
+            )
             groups.setdefault((dim, is_bag, is_bag and is_cached), []).append(line)
             self._width += dim
-        self._groups = [Group(torch.tensor(lines, device=device), *key) for key, lines in groups.items()]
+        self._groups = [
+            LookupGroup(torch.tensor(lines, device=device), *key) for key, lines in groups.items()
+        ]
         self._plain_groups = [group._replace(is_cached=False) for group in self._groups]
         self.saved = torch.zeros(len(readers), dtype=torch.int64, device=device)
         self.cached_lookups = [line.number for key, lines in groups.items() for line in lines if key[-1]]

@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from ctrflow.data.dedup.compared_files import CurrentFile
-from ctrflow.data.dedup.identity import Identity, mix, row_hashes
+from ctrflow.data.dedup.identity import Identity, row_hashes
 from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.dedup.overlaps import certain_overlaps
 from ctrflow.data.dedup.runs import find_runs
 from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.storage.hashing import mix
 from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import InputError
 from ctrflow.threads import in_threads
@@ -37,11 +38,13 @@ def refuse_near_copies(
 
     The partitions in `paths` hold the rows of `files`, and `statuses` has a RowStatus for each of those rows.
     """
-    ids = [column for column in identity.columns if column.role in ("categorical", "multi_hot")]
+    ids = [column for column in identity.columns if type_of(column).holds_ids]
     if len(files) < 2 or not paths or not ids or len(ids) == len(identity.needed):
         return
     first = read_table(paths[0])
-    ids = sorted(ids, key=lambda column: -_distinct_ids(whole(first[column.key])))[:MAX_COLUMNS]
+    ids = sorted(ids, key=lambda column: -type_of(column).count_distinct(whole(first[column.key])))[
+        :MAX_COLUMNS
+    ]
     highest = np.uint64((2**64 - 1) // (len(statuses) // SAMPLE_ROWS + 1))  # of the hashes in the sample
 
     def hashed(path: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +71,3 @@ def refuse_near_copies(
             "with other numbers or times, as a rounded copy does.",
             "Remove one of the files, or set data.id.",
         )
-
-
-def _distinct_ids(cells: pa.Array) -> int:
-    return len((cells.values if pa.types.is_list(cells.type) else cells).dictionary)

@@ -10,7 +10,7 @@ from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
-from ctrflow.data.values.columns import OF_EVERY_ROW, Column
+from ctrflow.data.values.columns import Column
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
 
@@ -82,7 +82,7 @@ def _is_cut_short(
             if earlier and earlier.ends()[1].endswith(b"\n"):
                 return True
             raw = RawFile(file, source.config, [column.name for column in columns])
-            raw.require([column for column in columns if column.role in OF_EVERY_ROW])
+            raw.require([column for column in columns if column.is_required])
             for _ in raw.read(raw.present(columns), Quarantine(source.config.max_bad_rows)):
                 pass
     except InputError:

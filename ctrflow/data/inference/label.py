@@ -1,6 +1,7 @@
 """Reading a sample's labels, and guessing which values are clicks."""
 
 from collections import Counter
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +22,17 @@ class LabelGuess(NamedTuple):
     positive: tuple[str, ...] | None  # the value for data.positive, if one is needed
     doubt: str  # what the user should check, if anything
     unread: str  # the values of the rows without a label, listed for a message
+    bad_share: float  # of the rows, that have those values
 
 
-def guess_label(sample: Sample, given_positive: list[str] | None) -> LabelGuess:
-    """Reads the labels, guessing which values are clicks unless those are given. May raise InputError."""
-    file, column = str(sample.first), sample.label
+def guess_label(sample: Sample, column: str, given_positive: list[str] | None) -> LabelGuess:
+    """Reads one label, guessing which values are clicks unless those are given. May raise InputError."""
+    file, may_be_empty = str(sample.first), column != sample.label
     try:
-        texts = ["" if (text := text_of(value)) in NULLS else text for value in sample.columns[sample.label]]
+        texts = ["" if (text := text_of(value)) in NULLS else text for value in sample.columns[column]]
     except BadValue as bad:
         raise bad.about("a label").at(file, column=column) from None
-    if (empty := texts.count("") / len(texts)) > MAX_BAD_SHARE:
+    if not may_be_empty and (empty := texts.count("") / len(texts)) > MAX_BAD_SHARE:
         raise InputError(
             f"{empty:.0%} of the labels are empty.",
             "Write 0 for no click, or remove those rows.",
@@ -56,17 +58,19 @@ def guess_label(sample: Sample, given_positive: list[str] | None) -> LabelGuess:
         np.array([read[text] for text in texts]),
         _listed([text for text, _ in counts.most_common()]),
     )
-    if np.isnan(clicks).mean() > MAX_BAD_SHARE or len(np.unique(clicks[~np.isnan(clicks)])) < 2:
+    is_bad = np.isnan(clicks) & np.array([bool(text) or not may_be_empty for text in texts])
+    if is_bad.mean() > MAX_BAD_SHARE or len(np.unique(clicks[~np.isnan(clicks)])) < 2:
         fault = (
             "--positive does not tell clicks from other rows" if given_positive else "this is no binary label"
         )
         advice = "Name each value that is a click with its own --positive, or give a test such as '>=4'."
+        if may_be_empty:  # --positive is the main label's
+            advice = "Leave it out here, and add it to data.label and data.positive in the config."
         raise InputError(
             f"{fault}. It holds {holds}.", advice if len(counts) > 1 else "", file=file, column=column
         )
-    return LabelGuess(
-        clicks, positive, doubt, _listed([text for text in dict.fromkeys(texts) if np.isnan(read[text])])
-    )
+    unread = _listed(list(dict.fromkeys(compress(texts, is_bad))))
+    return LabelGuess(clicks, positive, doubt, unread, float(is_bad.mean()))
 
 
 def _read(text: str, positive: tuple[str, ...] | None) -> float:

@@ -13,9 +13,11 @@ from ctrflow.config.features import RoleName
 from ctrflow.data.inference.dates import Dates, calendar_parts, read_dates
 from ctrflow.data.inference.sample import Sample
 from ctrflow.data.inference.signal import values_beat_order, why_it_leaks
+from ctrflow.data.inference.vectors import read_vectors
 from ctrflow.data.readers.decimals import Decimals
 from ctrflow.data.storage.dictionaries import positions
-from ctrflow.data.types.id import read_bag, read_id
+from ctrflow.data.types.bag import read_bag
+from ctrflow.data.types.id import read_id
 from ctrflow.data.types.number import MAX_MAGNITUDE, parse_number
 from ctrflow.data.values.cells import BadValue, text_of
 from ctrflow.data.values.columns import Column
@@ -59,6 +61,7 @@ class Guess:
     dates: Dates | None = None  # set if the column holds times
     nulls: frozenset[str] = frozenset()  # spellings of null to add to data.nulls
     ids: frozenset[str] = frozenset()  # the distinct ids in the sample
+    is_leak: bool = False  # whether it is left out because it gives the label away
 
 
 def words_of(name: str) -> set[str]:
@@ -79,6 +82,8 @@ def guess_role(
 
     `decimal` is the decimal mark, if the user has named one.
     """
+    if (vectors := read_vectors(name, values)) is not None:
+        return _vector(vectors, labels)
     try:
         if any(isinstance(value, list) for value in values):
             return _bag(name, values, "|", labels)
@@ -110,7 +115,7 @@ def _from_texts(
     if is_set.all():
         is_set = groups != np.bincount(groups).argmax()
     if leak := why_it_leaks(groups, numbers, is_set, labels):
-        return Guess(None, leak)
+        return Guess(None, leak, is_leak=True)
 
     if dates := read_dates(name, words, texts, numbers):
         parts = calendar_parts(dates)
@@ -234,13 +239,28 @@ def _bag(name: str, values: list[Any], separator: str, labels: np.ndarray) -> Gu
     if len(set(map(tuple, bags))) == 1:
         return Guess(None, "it is always the same list")
     if sum(re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", item) is not None for item in ids) > len(ids) / 2:
-        return Guess(None, "it holds lists of fractions, not of ids")
+        return Guess(None, "it holds lists of fractions that differ in length, so neither ids nor vectors")
     lengths = np.array([len(bag) for bag in bags])
     groups = positions(pa.array(["\x1f".join(bag) for bag in bags]).dictionary_encode())
     if leak := why_it_leaks(groups, lengths.astype(float), lengths > 0, labels):
-        return Guess(None, leak)
+        return Guess(None, leak, is_leak=True)
     why = f"bags of up to {lengths.max():,} of {len(ids):,} ids"
     return Guess("multi_hot", why, {"separator": separator} if separator != "|" else {}, ids=ids)
+
+
+def _vector(vectors: list[np.ndarray | None], labels: np.ndarray) -> Guess:
+    groups = positions(
+        pa.array([None if one is None else one.tobytes() for one in vectors]).dictionary_encode()
+    )
+    if (groups == groups[0]).all():
+        return Guess(None, "it is always the same vector")
+    norms = np.array([np.nan if one is None else np.linalg.norm(np.nan_to_num(one)) for one in vectors])
+    if leak := why_it_leaks(groups, norms, ~np.isnan(norms), labels):
+        return Guess(None, leak, is_leak=True)
+    length = next(len(one) for one in vectors if one is not None)
+    return Guess(
+        "vectors", f"lists of {length:,} numbers{_null_note(np.isnan(norms).mean())}", {"length": length}
+    )
 
 
 def _null_note(share: float) -> str:

@@ -14,6 +14,7 @@ from ctrflow.data.splitting.assignment import Part
 from ctrflow.data.splitting.clocks import show_time
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.storage.dictionaries import counts, whole
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
 
@@ -67,17 +68,17 @@ def _page(columns: Sequence[Column], samples: Mapping[Part, pa.Table]) -> Figure
     for number, column in enumerate(columns):
         axes = figure.add_subplot(grid[number])
         cells = {part: whole(samples[part][column.key]) for part in _COMPARED}
-        if column.role == "categorical":
-            _commonest(axes, cells)
-        elif column.role == "multi_hot":
-            _spread(axes, {part: pc.list_value_length(some).to_numpy() for part, some in cells.items()})
+        kind = type_of(column)
+        numbers = {part: own for part, some in cells.items() if (own := kind.numbers(some)) is not None}
+        if numbers:
+            _spread(axes, {part: own[~np.isnan(own)] for part, own in numbers.items()})
         else:
-            _spread(axes, {part: some.drop_null().to_numpy() for part, some in cells.items()})
+            _commonest(axes, cells)
         if column.role == "calendar":
             axes.xaxis.set_major_formatter(lambda seconds, _: show_time(seconds)[:10])
-        (axes.set_xlabel if column.role == "categorical" else axes.set_ylabel)("share of rows", fontsize=7)
-        nulls = ", ".join(f"{some.null_count / len(some):.0%} of {part}" for part, some in cells.items())
-        note = "ids in a bag" if column.role == "multi_hot" else f"null in {nulls}"
+        (axes.set_ylabel if numbers else axes.set_xlabel)("share of rows", fontsize=7)
+        nulls = ", ".join(f"{kind.is_missing(some).mean():.0%} of {part}" for part, some in cells.items())
+        note = f"{kind.caption}; none in {nulls}" if kind.caption else f"null in {nulls}"
         axes.set_title(f"{quote(column.name, 36)}\n{note}", fontsize=9, parse_math=False)
         axes.tick_params(labelsize=8)
         if number == 0:

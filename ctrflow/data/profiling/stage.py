@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from pydantic import Field
 
 from ctrflow.data.auc import auc
 from ctrflow.data.sources.locations import natural_sort_key
@@ -13,6 +13,8 @@ from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.dictionaries import compact, counts, positions, whole
 from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.tasks import Task
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import run_stage
@@ -29,7 +31,7 @@ class ColumnProfile(Record):
     column: Column
     null_share: float  # for a bag, the share that is empty
     distinct: int  # the number of distinct values in the sample
-    quantiles: tuple[float, ...]  # of numbers, or of bags' lengths; none for ids, or if all are null
+    quantiles: tuple[float, ...]  # of its type's `numbers`; none for ids, or if all are null
     auc: float | None = None  # of predicting the label from this column alone
 
 
@@ -47,10 +49,11 @@ class Profile(StoredRecord):
     """The profiles of a split's train and test rows. A bundle keeps a copy, for the gate's data checks."""
 
     FILE: ClassVar[str] = "profile.json"
-    FORMAT: ClassVar[int] = 2  # 1 has no AUCs
+    FORMAT: ClassVar[int] = 2  # 1 has one task, and no AUCs
 
     train: PartProfile
     test: PartProfile
+    other_tasks: dict[str, "Profile"] = Field(default_factory=dict)  # by label, of the rows that have it
 
 
 def profile_data(split: Path) -> Path:
@@ -63,17 +66,26 @@ def profile_data(split: Path) -> Path:
         columns = [column for column in data.columns if column.role not in ("label", "time", "group")]
         columns.sort(key=lambda column: (column.role, natural_sort_key(column.name)))
 
-        def of_part(part: Part) -> PartProfile:
-            rows, labels = samples[part], data.labels(samples[part])
+        def of_part(task: Task, part: Part) -> PartProfile:
+            rows = samples[part]
+            if rows[task.label.key].null_count:
+                rows = compact(rows.filter(rows[task.label.key].is_valid()))
+            labels = task.labels(rows)
             return PartProfile(
-                rows=data.rows[part],
+                rows=task.rows[part],
                 sampled_rows=len(rows),
                 sampled_clicks=int(labels.sum()),
-                click_rate=data.click_rates[part],
-                columns=tuple(_describe(column, whole(rows[column.key]), labels) for column in columns),
+                click_rate=task.click_rates[part],
+                columns=tuple(
+                    _describe(column, whole(rows[column.key]), labels) for column in columns if len(rows)
+                ),
             )
 
-        Profile(train=of_part("train"), test=of_part("test")).write(folder)
+        main, *others = (
+            Profile(train=of_part(task, "train"), test=of_part(task, "test")) for task in data.tasks
+        )
+        other_tasks = {task.name: own for task, own in zip(data.other_tasks, others, strict=True)}
+        main.model_copy(update={"other_tasks": other_tasks}).write(folder)
         draw_profile(data, columns, samples, folder)
 
     return run_stage("profile", [split], build)
@@ -91,31 +103,31 @@ def sample(split: Path, part: Part) -> pa.Table:
 
 
 def _describe(column: Column, cells: pa.Array, labels: np.ndarray) -> ColumnProfile:
-    null_share, numbers = cells.null_count / len(cells), np.empty(0)
-    if column.role == "multi_hot":
-        numbers = pc.list_value_length(cells).to_numpy()
-        null_share, distinct = float((numbers == 0).mean()), len(counts(cells.flatten()))
-    elif column.role == "categorical":
-        distinct = len(cells.dictionary)
-    else:
-        numbers = cells.drop_null().to_numpy()
-        distinct = len(np.unique(numbers))
-    quantiles = np.quantile(numbers, QUANTILES).tolist() if len(numbers) else []
-    own_auc = None if column.role == "weight" else _held_out_auc(_grouped(column, cells, numbers), labels)
+    kind = type_of(column)
+    numbers = kind.numbers(cells)
+    known = np.empty(0) if numbers is None else numbers[~np.isnan(numbers)]
+    groups = _by_commonest_ids(cells) if numbers is None else _by_quantiles(numbers)
     return ColumnProfile(
-        column=column, null_share=null_share, distinct=distinct, quantiles=tuple(quantiles), auc=own_auc
+        column=column,
+        null_share=float(kind.is_missing(cells).mean()),
+        distinct=kind.count_distinct(cells),
+        quantiles=tuple(np.quantile(known, QUANTILES).tolist() if len(known) else []),
+        auc=None if column.role == "weight" else _held_out_auc(groups, labels),
     )
 
 
-def _grouped(column: Column, cells: pa.Array, numbers: np.ndarray) -> np.ndarray:
-    """Returns each row's group: one of the commonest ids, or a range of `numbers`. Nulls are in the last."""
-    if column.role == "categorical":
-        groups = np.minimum(np.argsort(np.argsort(-counts(cells), kind="stable")), AUC_GROUPS - 1)
-        return np.append(groups, AUC_GROUPS)[positions(cells)]
-    groups = np.full(len(cells), AUC_GROUPS)
-    if len(numbers):
-        edges = np.quantile(numbers, np.arange(1, AUC_GROUPS) / AUC_GROUPS, method="lower")
-        groups[cells.is_valid().to_numpy(zero_copy_only=False)] = np.searchsorted(edges, numbers)
+def _by_commonest_ids(cells: pa.Array) -> np.ndarray:
+    """Returns each row's group. The commonest ids have one each, and nulls are in the last."""
+    groups = np.minimum(np.argsort(np.argsort(-counts(cells), kind="stable")), AUC_GROUPS - 1)
+    return np.append(groups, AUC_GROUPS)[positions(cells)]
+
+
+def _by_quantiles(numbers: np.ndarray) -> np.ndarray:
+    """Returns each row's group, which is a range of `numbers`. Nulls are in the last."""
+    groups, known = np.full(len(numbers), AUC_GROUPS), ~np.isnan(numbers)
+    if known.any():
+        edges = np.quantile(numbers[known], np.arange(1, AUC_GROUPS) / AUC_GROUPS, method="lower")
+        groups[known] = np.searchsorted(edges, numbers[known])
     return groups
 
 

@@ -20,8 +20,9 @@ from ctrflow.data.readers.decimals import Decimals
 from ctrflow.data.readers.header import STAND_IN, find_header, parse, split_line
 from ctrflow.data.readers.text import MAX_ROW_BYTES, TOO_LONG, LineTooLong, blocks, refuse_emptiness
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.types import type_of
 from ctrflow.data.values.checking import RawRows
-from ctrflow.data.values.columns import OF_EVERY_ROW, SINGLE_IDS, Column, fold
+from ctrflow.data.values.columns import SINGLE_IDS, Column, fold
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, quote
 
@@ -51,10 +52,10 @@ class DelimitedFile:
             tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
         places = sorted(set(columns.values()))
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
-        keeps_empty = len(places) == len(self.names) and all(c.role not in OF_EVERY_ROW for c in columns)
+        keeps_empty = len(places) == len(self.names) and not any(c.is_required for c in columns)
         decimals = Decimals(self._file, self.separator, self._form.decimal)
         ids = {column.name for column in columns if column.role in SINGLE_IDS}
-        textual = ids | {column.name for column in columns if column.role == "multi_hot"}
+        textual = {column.name for column in columns if type_of(column).is_text}
         self._rows = self._empty_lines = self._empty_bytes = 0
         rest = b""
         try:

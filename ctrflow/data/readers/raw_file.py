@@ -72,11 +72,13 @@ class RawFile:
     def read(self, columns: Sequence[Column], quarantine: Quarantine | None = None) -> Iterator[CheckedRows]:
         """Yields every row in order, in checked batches. Without a quarantine, the first bad row raises."""
         quarantine = quarantine or Quarantine()
-        non_clicks: dict[int, int] = {}
+        non_clicks: dict[Column, dict[int, int]] = {
+            column: {} for column in columns if column.role == "label"
+        }
         for raw in self.raw_rows(columns, quarantine):
             table, numbers = check(raw, columns, str(self.file), quarantine)
-            for label in (column for column in columns if column.role == "label"):
-                table = self._with_binary_labels(table, numbers, label, non_clicks)
+            for label, first_rows in non_clicks.items():
+                table = self._with_binary_labels(table, numbers, label, first_rows)
             if len(numbers):
                 yield CheckedRows(table, numbers)
 

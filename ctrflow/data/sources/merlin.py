@@ -19,7 +19,7 @@ def with_schema_features(config: Config, base: Path) -> Config:
     if config.data.format != "nvtabular" or config.features.names:
         return config
     schema = schema_beside(find_files(config.data.path, base)[0])
-    roles = read_roles(schema, leave_out={config.data.label, config.data.time, config.data.weight})
+    roles = read_roles(schema, leave_out={*config.data.labels, config.data.time, config.data.weight})
     features = FeaturesConfig.model_validate(config.features.model_dump(exclude_defaults=True) | roles)
     return config.model_copy(update={"features": features})
 

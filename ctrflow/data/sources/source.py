@@ -20,12 +20,12 @@ from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.assignment import assign_parts
 from ctrflow.data.splitting.clocks import find_time_limits
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.values.checking import READINGS, CheckedRows
+from ctrflow.data.types import type_of
+from ctrflow.data.values.checking import CheckedRows
 from ctrflow.data.values.columns import (
-    OF_EVERY_ROW,
     Column,
     id_columns,
-    label_column,
+    label_columns,
     time_column,
     weight_column,
 )
@@ -110,8 +110,8 @@ class Source:
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
         """Returns `features` with the label, time, weight and id columns. The label comes first."""
         optional = filter(None, [time_column(self.config), weight_column(self.config)])
-        columns = {label_column(self.config), *optional, *id_columns(self.config), *features}
-        return sorted(columns, key=lambda column: (column.role != "label", column.key))
+        columns = {*label_columns(self.config), *optional, *id_columns(self.config), *features}
+        return sorted(columns, key=lambda column: (column.role != "label", column.nullable, column.key))
 
     def plan_joins(self, columns: Sequence[Column]) -> list[SideTable]:
         """Returns the side tables that give any of `columns`."""
@@ -134,9 +134,7 @@ class Source:
         for file in self.logs:
             log = RawFile(file, self.config, wanted)
             present = log.present(own)
-            lacking = [
-                c for c in own if c not in present and c.role not in OF_EVERY_ROW and c not in required
-            ]
+            lacking = [c for c in own if c not in present and not c.is_required and c not in required]
             firsts = {column: first for column in lacking if (first := first_with(column)) is not None}
             log.expect(column.name for column in firsts)
             later = [
@@ -160,7 +158,7 @@ class Source:
         for log, later in self.open_logs(columns, tables):
             for rows, numbers in log.read([column for column in own if column not in later], quarantine):
                 for column in later:
-                    null = READINGS[column.role].many(column, [None])
+                    null = type_of(column).read_many(column, [None])
                     rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
                 yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
 

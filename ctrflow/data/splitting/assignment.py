@@ -6,7 +6,6 @@ The rows are read a few times over, and are never all in memory.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +13,11 @@ import pyarrow as pa
 from ctrflow.config.data import DataConfig, Duration
 from ctrflow.data.splitting.clocks import end_of_log, show_time, unit_changes
 from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.tasks import Part
 from ctrflow.data.types.time import EARLIEST, LATEST, look_packed
 from ctrflow.data.values.columns import label_column, time_column, weight_column
 from ctrflow.errors import InputError, TooFewRows
 
-Part = Literal["train", "validation", "test"]
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
 MIN_PART_ROWS = 10
@@ -74,7 +73,7 @@ def assign_parts(tables: Tables, config: DataConfig) -> Assignment:
     for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
         if part_clicks in (0, part_rows):
             advice = "Add data or change data.split."
-            if config.positive and not any(clicks):
+            if label.positive and not any(clicks):
                 advice = "No row has a value in data.positive: check its spelling."
             elif not config.time:
                 advice += " If the rows are sorted by label, shuffle them or set data.time."

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ctrflow.data.dedup.compared_files import CurrentFile
 from ctrflow.data.dedup.duplicates import Duplicates, find_duplicates
 from ctrflow.data.dedup.identity import Identity
+from ctrflow.data.dedup.late_labels import LateLabels
 from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.dedup.near_copies import refuse_near_copies
 from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
@@ -23,7 +24,7 @@ from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.storage.keyed_table import ABSENT
 from ctrflow.data.storage.partitions import list_partitions, read_table, regroup, write_table
-from ctrflow.data.values.columns import Column, label_column, time_column
+from ctrflow.data.values.columns import Column, label_column, label_columns, time_column
 from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
 from ctrflow.errors import InputError, TooFewRows, quote
 from ctrflow.stages import start_flushing
@@ -173,6 +174,7 @@ def _apply_statuses(
         np.array([(own.earliest, own.latest) for own in time_limits]),
     )
     counts = np.zeros((len(files), len(RowStatus)), np.int64)
+    late_labels = LateLabels(paths, all_statuses, identity, label_columns(source.config)[1:])
     for path in paths:
         table = read_table(path)
         file = np.searchsorted(ends, np.arange(start, start + len(table)), "right")
@@ -193,7 +195,9 @@ def _apply_statuses(
             else:
                 name, error = identity.needed[0].name, InputError(*_ID_FAULTS[statuses[row]])
             quarantine.add(error.at(files[file[row]].place, table[ROW][row].as_py(), name), cells)
-        if statuses.any():
+        relabelled = late_labels.apply(table)
+        if statuses.any() or relabelled is not None:
+            table = table if relabelled is None else relabelled
             labels = np.where(
                 statuses == RowStatus.RELABELLED, 1 - table[label.key].to_numpy(), table[label.key]
             )

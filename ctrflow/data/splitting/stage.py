@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,14 +18,17 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.assignment import PARTS, Assignment, Part, assign_parts, with_split_order
 from ctrflow.data.splitting.clocks import learnt_until
 from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
+from ctrflow.data.splitting.other_tasks import count_task
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.partitions import PartitionWriter, list_partitions, read_table
+from ctrflow.data.tasks import Task
 from ctrflow.data.types.time import look_packed
 from ctrflow.data.values.columns import (
     OF_EVERY_ROW,
     Column,
     id_columns,
     label_column,
+    label_columns,
     time_column,
     weight_column,
 )
@@ -47,11 +51,11 @@ class SplitSummary(StoredRecord):
     """What a split holds, and how it was made. The record lies in the split's folder."""
 
     FILE: ClassVar[str] = "split.json"
-    FORMAT: ClassVar[int] = 3  # 2 knows no data.id, copies or corrections; 1 also counts no rows by file
+    FORMAT: ClassVar[int] = 3  # 2 has one label, and knows no data.id, copies or corrections
 
     files: tuple[SourceFile, ...]
     file_format: FileFormat
-    label: Column
+    label: Column  # the main one, which `clicks` and `click_rates` count
     time: Column | None
     weight: Column | None
     columns: tuple[Column, ...]  # every column that the partitions hold
@@ -68,6 +72,7 @@ class SplitSummary(StoredRecord):
     corrected_rows: int = 0  # train rows that the continued bundle had learnt with the other label
     tested_until: float | None = None  # the latest time among the test rows
     id: tuple[Column, ...] = ()  # the columns of data.id
+    other_tasks: tuple[Task, ...] = ()  # of the labels after the main one
 
     @property
     def fingerprint(self) -> str:
@@ -78,13 +83,32 @@ class SplitSummary(StoredRecord):
         """Returns what makes two of these rows the same row, for a model with these features."""
         return _identity(self.id, features, self.side_tables, self.time)
 
-    def labels(self, table: pa.Table) -> np.ndarray:
-        """Returns the int8 label of each row in one of the split's tables."""
-        return np.asarray(table[self.label.key].to_numpy())
+    @property
+    def main_task(self) -> Task:
+        """The task of the first label."""
+        return Task(
+            label=self.label,
+            weight=self.weight,
+            rows=self.rows,
+            clicks=self.clicks,
+            click_rates=self.click_rates,
+        )
 
-    def weights(self, table: pa.Table) -> np.ndarray:
-        """Returns the float32 weight of each row in one of the split's tables. The default is 1."""
-        return table[self.weight.key].to_numpy() if self.weight else np.ones(len(table), np.float32)
+    @property
+    def tasks(self) -> list[Task]:
+        """A task for each label, in the order of the model's outputs."""
+        return [self.main_task, *self.other_tasks]
+
+    def number_of(self, task: Task) -> int | None:
+        """Returns the place among `tasks` of the one that predicts the same as another split's task, if any
+        does.
+        """
+        return next((number for number, own in enumerate(self.tasks) if own.has_target_of(task)), None)
+
+    @property
+    def carried_tables(self) -> list[SideTable]:
+        """The side tables that a bundle carries, so that requests need not hold their columns."""
+        return [table for table in self.side_tables if table.bundle]
 
 
 def split_data(source: Source, features: Sequence[Column]) -> Path:
@@ -142,10 +166,14 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             corrected_rows=totals[RowStatus.CORRECTION],
             tested_until=assignment.tested_until,
             id=ids,
+            other_tasks=tuple(
+                count_task(other, partial(read_part, folder), config) for other in label_columns(config)[1:]
+            ),
         ).write(folder)
 
     files = [(sha, file.partition) for file, sha in source.digests.items()]
-    settings = config.model_dump(exclude={"path": True, "join": {"__all__": {"path"}}})
+    joins = tuple(join.model_copy(update={"path": ""}) for join in config.join)
+    settings = config.model_copy(update={"path": "", "join": joins})  # the files count by their contents
     sides = [len(side.files) for side in source.sides]
     earlier = history and [
         history.model,

@@ -62,3 +62,32 @@ def hash_span(start: int, stop: int) -> int:
     state = (state ^ state >> 16) * 0x85EBCA6B & _LOW
     state = (state ^ state >> 13) * 0xC2B2AE35 & _LOW
     return state ^ state >> 16
+
+
+@jit(nogil=True)
+def mix(state: np.ndarray, value: np.ndarray) -> np.ndarray:
+    """Folds a uint64 value into a uint64 hash. It takes single numbers or arrays."""
+    product = ((state ^ value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    return product ^ product >> np.uint64(32)
+
+
+@jit(nogil=True)
+def mix_runs(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Returns `mix`, from 0, over each run of uint64 `values` between two neighbouring `offsets`."""
+    hashes = np.zeros(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        for at in range(offsets[row], offsets[row + 1]):
+            hashes[row] = mix(hashes[row], values[at])
+    return hashes
+
+
+@jit(nogil=True)
+def fnv1a(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Returns the 64-bit FNV-1a hash of each text, from the arrays that `text_buffers` gives."""
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(hashes)):
+        state = np.uint64(0xCBF29CE484222325)
+        for at in range(offsets[row], offsets[row + 1]):
+            state = (state ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
+        hashes[row] = state
+    return hashes

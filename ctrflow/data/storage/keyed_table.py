@@ -45,9 +45,7 @@ class KeyedTable:
 
     def __init__(self, stem: Path) -> None:
         self.table, slots = read_table(stem.with_suffix(".arrow")), mapped(stem.with_suffix(".npy"))
-        data, offsets = text_buffers(keys := whole(self.table[KEY]))
-        if slots.dtype != np.uint32:  # format 1 has bare row numbers, so each process makes its own
-            slots = _fill(hash_all(keys))
+        data, offsets = text_buffers(whole(self.table[KEY]))
         self.arrays = slots, offsets, data
 
     def find(self, keys: pa.Array) -> np.ndarray:

@@ -1,10 +1,9 @@
-"""Reading ids and bags of ids from raw cells.
+"""Ids: the values of categorical columns.
 
 An id is text, so that it is the same id from every source: 7, 7.0, "7" and "7.0" all give "7", while "007"
 stays itself, and integers of any size stay distinct.
 """
 
-import json
 import re
 import unicodedata
 from functools import partial
@@ -13,8 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.storage.dictionaries import encode
-from ctrflow.data.storage.hashing import text_buffers
+from ctrflow.data.storage.dictionaries import encode, positions
+from ctrflow.data.storage.hashing import fnv1a, mix, text_buffers
+from ctrflow.data.types.base import ColumnType, DriftKind, WireType
 from ctrflow.data.values.cells import (
     BadCells,
     BadColumn,
@@ -31,20 +31,44 @@ from ctrflow.data.values.cells import (
 from ctrflow.data.values.columns import Column
 from ctrflow.jit import jit
 
-MAX_BAG_LENGTH = 100_000
+JSON_TYPES = ["string", "number", "boolean", "null"]  # that an id may have in a request
 
 _WHOLE_FLOAT = re.compile(r"(?:-?(0)|(-?[1-9]\d*))\.0+", re.ASCII)
 _LARGE_FLOAT = re.compile(r"-?(\d(\.\d+)?[eE]\+(1[5-9]|[2-9]\d|\d{3})|\d{16,}\.0+)", re.ASCII)
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _LOST_DIGITS = "is a float so large that it has lost digits", "Store these ids as integers or text."
-_LONG_BAG = f"is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit", "Keep the latest."
-_PRINTED_LIST = (
-    r"""^(\[\s*(['"\d-]|null|None|nan)(?s:.)*\]|\[\s*\]|\[[^\],]*,[^\]]*\]"""
-    r"|\{([^},]*,[^}]*)?\}|\([^),]*,[^)]*\))$"
-)
-_ITEM = r""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'|-?\d++(?:\.\d*+)?|null|None|nan"""
-_WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")  # by JSON, Python or NumPy
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+class IdType(ColumnType):
+    """Checked, a column is dictionary-encoded text."""
+
+    holds_ids = is_text = True
+
+    def read_one(self, column: Column, value: object) -> str | None:
+        return read_id(column, value)
+
+    def read_many(self, column: Column, cells: Cells) -> pa.Array:
+        return to_ids(column, cells)
+
+    def wire_type(self, column: Column) -> WireType:
+        return WireType("BYTES", {"description": "An id", "type": JSON_TYPES, "examples": ["7"]})
+
+    def to_raw(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        return cells.cast(pa.string())
+
+    def numbers(self, cells: pa.Array) -> None:
+        return None
+
+    def count_distinct(self, cells: pa.Array) -> int:
+        return len(cells.dictionary)
+
+    def hashes(self, cells: pa.Array) -> np.ndarray:
+        """The 64-bit FNV-1a of each id's text. A null gives 0."""
+        return np.append(fnv1a(*text_buffers(cells.dictionary)), np.uint64(0))[positions(cells)]
+
+    def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
+        values = mix(np.zeros(len(cells), np.uint64), self.hashes(cells))
+        return super().drift_signals(cells) | {"values": values}
 
 
 def read_id(column: Column, value: object) -> str | None:
@@ -66,17 +90,11 @@ def read_id(column: Column, value: object) -> str | None:
     return _BOOLEANS.get(text, text)
 
 
-def read_bag(column: Column, value: object) -> list[str]:
-    """Returns the ids in a list, or in text such as a|b|c or ["a", "b"]. Nulls give no ids."""
-    ids = [read_id(column, item) for item in _items(column, value)]
-    return [item for item in ids if item is not None]
-
-
 def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
     """Reads a column as `read_id` would, into dictionary-encoded text."""
     if isinstance(cells, list):
         return pa.array(each(cells, partial(read_id, column)), pa.string()).dictionary_encode()
-    encoded = encode(cells if pa.types.is_dictionary(cells.type) else _encodable(cells))
+    encoded = encode(cells if pa.types.is_dictionary(cells.type) else encodable(cells))
     try:
         spelt = _distinct_ids(column, encoded.dictionary)
     except BadCells as bad:
@@ -85,20 +103,6 @@ def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
         merged = spelt.dictionary_encode()  # "7" and "7.0" were two entries
         return pa.DictionaryArray.from_arrays(merged.indices.take(encoded.indices), merged.dictionary)
     return pa.DictionaryArray.from_arrays(encoded.indices, spelt, safe=False)
-
-
-def to_bags(column: Column, cells: Cells) -> pa.ListArray:
-    """Reads a column as `read_bag` would, into lists of dictionary-encoded text."""
-    lengths, items = _flatten(column, cells)
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    try:
-        ids = to_ids(column, items)
-    except BadCells as bad:
-        rows = np.searchsorted(offsets, [*bad.causes], side="right") - 1
-        raise BadCells(dict(zip(rows.tolist(), bad.causes.values(), strict=True))) from None
-    if ids.null_count:
-        offsets = np.concatenate([[0], np.cumsum(ids.is_valid().to_numpy(zero_copy_only=False))])[offsets]
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), ids.drop_null())
 
 
 def _normalise(text: str) -> str:
@@ -113,7 +117,8 @@ def _normalise(text: str) -> str:
     return (whole[1] or whole[2]) if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
 
 
-def _encodable(cells: pa.Array) -> pa.Array:
+def encodable(cells: pa.Array) -> pa.Array:
+    """Returns single values that can be ids. Raises BadColumn for times and for nested values."""
     if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type) or pa.types.is_duration(cells.type):
         raise BadColumn(
             f"this holds {cells.type}, which has no one spelling as an id.", "List it under times."
@@ -123,7 +128,7 @@ def _encodable(cells: pa.Array) -> pa.Array:
 
 def _distinct_ids(column: Column, distinct: pa.Array) -> pa.Array:
     """Returns `read_id` of each distinct value. Plain texts are returned without calling it."""
-    values = _encodable(distinct)
+    values = encodable(distinct)
     if pa.types.is_integer(values.type):
         values = values.cast(pa.string())
     if column.codes or not is_text(values):
@@ -190,51 +195,3 @@ def has_only_plain_ids(data: np.ndarray, start: int, stop: int, separator: int) 
 @jit(inline="always")
 def _is_plain(byte: int) -> bool:
     return bool((byte > np.uint8(ord("."))) & (byte <= np.uint8(ord("~"))))
-
-
-def _items(column: Column, value: object) -> list[object]:
-    items: list[object]
-    if isinstance(value, list | tuple | np.ndarray):
-        items = list(value)
-    elif isinstance(value, str | bytes):
-        text, separator = text_of(value), column.separator
-        if _WRITTEN_LIST.fullmatch(text):
-            items = [_unquoted(item) for item in re.findall(_ITEM, text)]
-        elif re.match(_PRINTED_LIST, text):
-            raise BadValue("is a printed list", f"Write it as a{separator}b{separator}c, or as a JSON array.")
-        else:
-            items = [] if text in column.nulls else list(text.split(separator, MAX_BAG_LENGTH))
-    else:
-        items = [value]
-    if len(items) > MAX_BAG_LENGTH:
-        raise BadValue(*_LONG_BAG)
-    return items
-
-
-def _unquoted(item: str) -> str | None:
-    if item.startswith('"'):
-        try:
-            return str(json.loads(item))
-        except ValueError:
-            raise BadValue("is a list with an escape that JSON does not have") from None
-    return item[1:-1] if item.startswith("'") else None if item.isalpha() else item.removesuffix(".")
-
-
-def _flatten(column: Column, cells: Cells) -> tuple[np.ndarray, Cells]:
-    """Returns each bag's length, and the raw items of all bags in order."""
-    lists = cells if isinstance(getattr(cells, "type", None), _LISTS) else None
-    if lists is None:
-        cells = cells if isinstance(cells, list) else _encodable(cells)
-        if is_text(cells):
-            text = pc.utf8_trim_whitespace(cells)
-            if not pc.match_substring_regex(text, _PRINTED_LIST).true_count:
-                text = pc.if_else(pc.is_in(text, pa.array(column.nulls, pa.string())), None, text)
-                lists = pc.split_pattern(text, column.separator, max_splits=MAX_BAG_LENGTH)
-    if lists is not None:
-        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
-        if lengths.max(initial=0) <= MAX_BAG_LENGTH:
-            return lengths, pc.list_flatten(lists)
-        cause = BadValue(*_LONG_BAG).about("this")
-        raise BadCells(dict.fromkeys(np.flatnonzero(lengths > MAX_BAG_LENGTH).tolist(), cause))
-    bags = each(cells if isinstance(cells, list) else values_of(cells), partial(_items, column))
-    return np.array([len(bag) for bag in bags], np.int64), [item for bag in bags for item in bag]

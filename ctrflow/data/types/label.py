@@ -6,6 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from ctrflow.data.types.base import ColumnType
 from ctrflow.data.types.number import is_null, parse_number
 from ctrflow.data.values.cells import (
     BadValue,
@@ -29,11 +30,23 @@ _NO_LABEL = (
 _MISSING = "is not a binary label", "Give the row one, or set such rows aside with data.max_bad_rows."
 
 
-def read_label(column: Column, value: object) -> int:
-    """Returns 1 for a click, and 0 or MINUS_ONE for a non-click. A null raises BadValue."""
+class LabelType(ColumnType):
+    """Checked, a column is int8. Only a label after the main one may hold nulls."""
+
+    def read_one(self, column: Column, value: object) -> int | None:
+        return read_label(column, value)
+
+    def read_many(self, column: Column, cells: Cells) -> pa.Array:
+        return to_labels(column, cells)
+
+
+def read_label(column: Column, value: object) -> int | None:
+    """Returns 1 for a click, and 0 or MINUS_ONE for a non-click. A null main label raises BadValue."""
     text = text_of(value)
     number = parse_number(text)
     if is_null(column, text, number) and text not in (column.positive or ()):
+        if column.nullable:
+            return None
         raise BadValue(*_MISSING)
     if column.positive is not None:
         return int(any(_is_match(text, number, positive) for positive in column.positive))
@@ -47,7 +60,8 @@ def read_label(column: Column, value: object) -> int:
 def to_labels(column: Column, cells: Cells) -> pa.Array:
     """Reads a column as `read_label` would, into int8."""
     labels = each_distinct(single_values(cells), partial(read_label, column), pa.int8())
-    refuse_nulls(labels, *_MISSING)
+    if not column.nullable:
+        refuse_nulls(labels, *_MISSING)
     return labels
 
 

@@ -3,9 +3,11 @@
 import re
 from functools import lru_cache, partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.types.base import ColumnType, DriftKind, WireType
 from ctrflow.data.values.cells import (
     BadColumn,
     BadValue,
@@ -24,6 +26,25 @@ MAX_MAGNITUDE = 1e38  # models work in float32
 _WORDS = {"true": 1.0, "false": 0.0}
 GAPS = "[ '\xa0\u202f\u2019]"  # a pattern for the characters that may separate thousands
 _GROUPED = re.compile(rf"[+-]?\d{{1,3}}({GAPS}\d{{3}})+(\.\d*)?")
+
+
+class NumberType(ColumnType):
+    """Checked, a column is float64."""
+
+    def read_one(self, column: Column, value: object) -> float | None:
+        return read_number(column, value)
+
+    def read_many(self, column: Column, cells: Cells) -> pa.Array:
+        return to_numbers(column, cells)
+
+    def wire_type(self, column: Column) -> WireType:
+        return WireType(
+            "FP64", {"description": "A number", "type": ["number", "string", "null"], "examples": [1.5]}
+        )
+
+    def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
+        values = np.asarray(cells.cast(pa.float32()).fill_null(np.nan), float)
+        return super().drift_signals(cells) | {"values": values}
 
 
 def read_number(column: Column, value: object) -> float | None:

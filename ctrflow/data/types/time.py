@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.data import TIME_UNITS
+from ctrflow.data.types.base import ColumnType, WireType
 from ctrflow.data.types.number import cast_numbers, is_null, parse_number
 from ctrflow.data.values.cells import (
     Ambiguous,
@@ -65,6 +66,32 @@ _NO_TIME = (
 )
 
 
+class TimeType(ColumnType):
+    """Checked, a column is float64 seconds since 1970. Its values are no drift signal, since they must
+    change.
+    """
+
+    def read_one(self, column: Column, value: object) -> float | None:
+        return read_time(column, value)
+
+    def read_many(self, column: Column, cells: Cells) -> pa.Array:
+        return to_times(column, cells)
+
+    def wire_type(self, column: Column) -> WireType:
+        schema = {
+            "description": "A time",
+            "type": ["string", "number", "null"],
+            "examples": ["2030-01-31T12:00:00Z"],
+        }
+        return WireType("BYTES", schema)
+
+    def to_raw(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        return pc.floor(pc.multiply(cells, 1e6)).cast(pa.int64()).cast(pa.timestamp("us", "UTC"))
+
+    def count_distinct(self, cells: pa.Array) -> int:
+        return len(cells.drop_null().unique())
+
+
 def read_time(column: Column, value: object, day_first: bool | None = None) -> float | None:
     """Returns one value as seconds, or None for a null feature. `day_first` settles dates such as 01/02/2024.
 
@@ -80,8 +107,8 @@ def read_time(column: Column, value: object, day_first: bool | None = None) -> f
             return _seconds(datetime.strptime(re.sub(r"^(\d+)\.0+$", r"\1", text), column.time_format))
         except ValueError:
             if not re.match(r"\d{4}-\d\d-\d\d", text):
-                remedy = Remedy("", client=_SEND_A_TIME)
-                raise BadValue(f"does not fit the time_format {column.time_format}", remedy) from None
+                remedy = Remedy("Fix the value, or check time_format.", client=_SEND_A_TIME)
+                raise BadValue(f"does not fit the pattern {column.time_format}", remedy) from None
     if text.lower() in ("true", "false") or number is None:
         return _parse_date(text, day_first)
     if unit := TIME_UNITS.get(column.time_format or ""):

@@ -5,6 +5,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.types.base import ColumnType
 from ctrflow.data.types.number import cast_numbers, is_null, parse_number
 from ctrflow.data.values.cells import (
     BadColumn,
@@ -20,6 +21,16 @@ from ctrflow.data.values.columns import Column
 MAX_WEIGHT = 1e15  # sums and squares of these stay finite in float32
 
 _MISSING = "is no weight", "Give the row one, such as 1, or set such rows aside with data.max_bad_rows."
+
+
+class WeightType(ColumnType):
+    """Checked, a column is float32 without nulls."""
+
+    def read_one(self, column: Column, value: object) -> float:
+        return read_weight(column, value)
+
+    def read_many(self, column: Column, cells: Cells) -> pa.Array:
+        return to_weights(column, cells)
 
 
 def read_weight(column: Column, value: object) -> float:

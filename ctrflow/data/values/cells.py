@@ -1,6 +1,6 @@
 """Raw cells, their text, and the errors for cells that cannot be read.
 
-Each role has one function that reads a single value, and that function defines the role. Arrow arrays take
+Each type has one function that reads a single value, and that function defines the type. Arrow arrays take
 short cuts for plain values, and give the rest to that function, once for each distinct value.
 """
 
@@ -19,6 +19,7 @@ from ctrflow.errors import InputError, Remedy, quote
 
 Cells: TypeAlias = pa.Array | list[Any]  # a list holds Python values, of any mix of types
 T = TypeVar("T")
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 # At most this many bad cells are found at a time, so that a column that is all wrong is refused quickly.
 MAX_CAUSES = 2000
@@ -131,7 +132,9 @@ def single_values(cells: Cells) -> Cells:
     if pa.types.is_float16(cells.type):
         return cells.cast(pa.float32())
     if pa.types.is_nested(cells.type):
-        raise BadColumn(f"this holds {cells.type}, not single values.", "A list belongs under multi_hot.")
+        raise BadColumn(
+            f"this holds {cells.type}, not single values.", "A list belongs under multi_hot or vectors."
+        )
     if pa.types.is_null(cells.type) or "string" in str(cells.type) or "binary" in str(cells.type):
         try:
             return cells.cast(pa.string())

@@ -1,38 +1,15 @@
 """Turning raw cells into the one checked form, whichever file, frame or record they came from."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.types import id as ids
-from ctrflow.data.types import label as labels
-from ctrflow.data.types import number as numbers
-from ctrflow.data.types import time as times
-from ctrflow.data.types import weight as weights
+from ctrflow.data.types import type_of
 from ctrflow.data.values.cells import BadCells, BadColumn, Cells
-from ctrflow.data.values.columns import Column, Role
+from ctrflow.data.values.columns import Column
 from ctrflow.data.values.quarantine import Quarantine
-
-
-class Reading(NamedTuple):
-    """The two functions that read one role's raw values. Both give the same results."""
-
-    one: Callable[[Column, Any], Any]  # reads one Python value, or raises BadValue
-    many: Callable[[Column, Cells], pa.Array]  # reads a column, or raises BadCells or BadColumn
-
-
-READINGS: dict[Role, Reading] = {
-    "label": Reading(labels.read_label, labels.to_labels),
-    "time": Reading(times.read_time, times.to_times),
-    "weight": Reading(weights.read_weight, weights.to_weights),
-    "calendar": Reading(times.read_time, times.to_times),
-    "dense": Reading(numbers.read_number, numbers.to_numbers),
-    "categorical": Reading(ids.read_id, ids.to_ids),
-    "group": Reading(ids.read_id, ids.to_ids),
-    "multi_hot": Reading(ids.read_bag, ids.to_bags),
-}
 
 
 class RawRows(NamedTuple):
@@ -43,7 +20,7 @@ class RawRows(NamedTuple):
 
 
 class CheckedRows(NamedTuple):
-    """A batch of rows in the checked form that `Column` describes."""
+    """A batch of rows in the checked form of each column's type."""
 
     table: pa.Table  # by column key
     numbers: np.ndarray  # as in RawRows
@@ -60,7 +37,7 @@ def check(raw: RawRows, columns: Sequence[Column], source: str, quarantine: Quar
         while column.key not in checked:
             try:
                 checked[column.key] = (
-                    READINGS[column.role].many(column, _take(raw.cells[column.name], good)),
+                    type_of(column).read_many(column, _take(raw.cells[column.name], good)),
                     good,
                 )
             except BadColumn as bad:

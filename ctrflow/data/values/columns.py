@@ -15,9 +15,9 @@ from ctrflow.stages import digest
 NAMED_COLUMNS = 5  # how many missing columns a message names
 MAX_COLUMNS = 20_000
 
-Role = Literal["label", "time", "weight", "dense", "categorical", "multi_hot", "calendar", "group"]
+Role = Literal["label", "time", "weight", "dense", "vector", "categorical", "multi_hot", "calendar", "group"]
 
-# The roles that are never null, and never come from a side table.
+# The roles that describe the logged event itself, and so never come from a side table.
 OF_EVERY_ROW: tuple[Role, ...] = ("label", "time", "weight")
 SINGLE_IDS: tuple[Role, ...] = ("categorical", "group")  # the roles that hold one id in each row
 
@@ -25,10 +25,8 @@ SINGLE_IDS: tuple[Role, ...] = ("categorical", "group")  # the roles that hold o
 class Column(Record):
     """A raw column, and how to read it. Bundles store this, so that requests are read as the logs were.
 
-    Checked, a label is int8; a weight is float32; dense, time and calendar columns are float64; a categorical
-    column is dictionary-encoded text; and a multi-hot column is a list of that. Labels, times, weights and
-    bags hold no nulls. A group is read as a categorical column is, but is no feature: it breaks metrics
-    down, or identifies a row.
+    The role's type in `ctrflow.data.types` gives its checked form. A group is read as a categorical column
+    is, but is no feature: it breaks metrics down, or identifies a row.
     """
 
     name: str
@@ -38,6 +36,13 @@ class Column(Record):
     positive: tuple[str, ...] | None = None  # for a label: the values or tests that mean a click
     time_format: str | None = None  # a unit such as ms, or a strptime pattern
     codes: int | None = None  # ids must be whole numbers under this
+    length: int | None = None  # of a vector
+    nullable: bool = False  # for a label after the main one: a null leaves the row out of its task
+
+    @property
+    def is_required(self) -> bool:
+        """Whether every row of every log file must have a value."""
+        return self.role in OF_EVERY_ROW and not self.nullable
 
     @property
     @lru_cache(1 << 16)  # noqa: B019 (columns are small, and requests ask for this often)
@@ -51,9 +56,17 @@ class Column(Record):
         return f"{self.role}:{self.name}" + (f":{digest(options)[:8]}" if options else "")
 
 
+def label_columns(data: DataConfig) -> list[Column]:
+    """Returns the columns of `data.label`, with the main label first."""
+    return [
+        Column(name=name, role="label", nulls=data.nulls, positive=data.positive_of(name), nullable=task > 0)
+        for task, name in enumerate(data.labels)
+    ]
+
+
 def label_column(data: DataConfig) -> Column:
-    """Returns the column of `data.label`."""
-    return Column(name=data.label, role="label", nulls=data.nulls, positive=data.positive)
+    """Returns the column of the main label."""
+    return label_columns(data)[0]
 
 
 def time_column(data: DataConfig) -> Column | None:
@@ -109,6 +122,10 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
                 time_format=options.time_format or (data.time_format if name == data.time else None),
             )
             for name, options in features.times.items()
+        ),
+        *(
+            Column(name=name, role="vector", nulls=data.nulls, length=options.length)
+            for name, options in features.vectors.items()
         ),
     ]
 

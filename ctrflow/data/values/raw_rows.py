@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 
 
@@ -13,12 +13,4 @@ def plain_rows(table: pa.Table, columns: Sequence[Column]) -> pa.Table:
     # Where one column is read in two ways, its text keeps the most.
     chosen = {column.name: column for column in sorted(columns, key=lambda c: c.role == "categorical")}
     names = dict.fromkeys(column.name for column in columns)
-    return pa.table({name: _plain(table[chosen[name].key], chosen[name]) for name in names})
-
-
-def _plain(cells: pa.ChunkedArray, column: Column) -> pa.ChunkedArray:
-    if column.role == "calendar":
-        return pc.floor(pc.multiply(cells, 1e6)).cast(pa.int64()).cast(pa.timestamp("us", "UTC"))
-    if column.role == "multi_hot":
-        return cells.cast(pa.list_(pa.string()))
-    return cells.cast(pa.string()) if pa.types.is_dictionary(cells.type) else cells
+    return pa.table({name: type_of(chosen[name]).to_raw(table[chosen[name].key]) for name in names})

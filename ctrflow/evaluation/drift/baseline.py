@@ -10,22 +10,26 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pydantic import Field
 
+from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.splitting.assignment import Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.dictionaries import compact, whole
 from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.tasks import NO_LABEL, stored_labels
+from ctrflow.data.types import type_of
+from ctrflow.data.types.base import DriftKind
+from ctrflow.data.types.vector import coarse
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.records import Record, StoredRecord
 
 STRETCHES, PART_ROWS, PART_PARTITIONS = 32, 25_000, 16
 QUANTILES, TOP_VALUES, MIN_SHARE = 10, 20, 0.02
-SCORE = "score"
 
-Kind = Literal["values", "nulls", "unknown ids", "lengths", "scores"]
+Kind = DriftKind | Literal["unknown ids", "distances", "scores"]
 
 
 class Scored(NamedTuple):
@@ -33,17 +37,17 @@ class Scored(NamedTuple):
 
     table: pa.Table  # with its side tables' columns
     inputs: Inputs
-    scores: np.ndarray
+    scores: np.ndarray  # [rows, tasks]
 
     @classmethod
     def of(cls, bundle: Bundle, table: pa.Table) -> "Scored":
-        table = bundle._with_side_columns(table)
-        inputs = bundle._encoder.encode(table)
-        return cls(table, inputs, bundle._score(inputs))
+        table = bundle.with_side_columns(table)
+        inputs = bundle.encoder.encode(table)
+        return cls(table, inputs, bundle.score(inputs))
 
 
 class Signal(Record):
-    column: str  # or SCORE
+    column: str  # or the name of an output
     kind: Kind
     edges: tuple[float, ...] = ()  # between the cells of numbers
     top: tuple[int, ...] = ()  # the hashes of the ids that have a cell each. The rest share the first
@@ -70,6 +74,7 @@ class Baseline(StoredRecord):
 
     signals: tuple[Signal, ...]
     auc: Auc | None  # on the test rows alone, without weights, which requests lack
+    other_aucs: dict[str, Auc] = Field(default_factory=dict)  # of the other tasks, by label
 
 
 def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
@@ -80,39 +85,46 @@ def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
     if data.time:
         order = np.argsort(table[data.time.key].to_numpy(), kind="stable")
         table, is_test = table.take(order), is_test[order]
-    scored = Scored.of(bundle, bundle._as_requests(table))
-    auc = measure_auc(data.labels(table)[is_test], scored.scores[is_test])
-    return Baseline(signals=fit_signals(read_signals(bundle, scored)), auc=auc)
+    scored = Scored.of(bundle, bundle.as_requests(table))
+    auc, *others = (
+        measure_auc(stored_labels(table, task.label)[is_test], scored.scores[is_test, number])
+        for number, task in enumerate(data.tasks)
+    )
+    other_aucs = {task.name: own for task, own in zip(data.other_tasks, others, strict=True) if own}
+    return Baseline(signals=fit_signals(read_signals(bundle, scored)), auc=auc, other_aucs=other_aucs)
 
 
 def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.ndarray]:
     """A value for each row: a number, NaN if the signal does not apply to it, or an id's hash."""
-    features, found = bundle._features, dict[tuple[str, Kind], np.ndarray]()
+    features, found = bundle.features, dict[tuple[str, Kind], np.ndarray]()
     for column in features.columns:
-        cells = whole(scored.table[column.key])
-        if column.role == "multi_hot":
-            found[column.name, "lengths"] = np.diff(cells.offsets.to_numpy()).astype(float)
-            continue
-        found[column.name, "nulls"] = cells.is_null().to_numpy(zero_copy_only=False).astype(float)
-        if column.role == "dense":
-            found[column.name, "values"] = np.asarray(cells.cast(pa.float32()).fill_null(np.nan), float)
-        elif column.role == "categorical":  # the hour or the weekday of a time is bound to change
-            found[column.name, "values"] = row_hashes(scored.table, [column])
+        signals = type_of(column).drift_signals(whole(scored.table[column.key]))
+        found |= {(column.name, kind): values for kind, values in signals.items()}
+    for vector, scaled in zip(features.vectors, features.vector_columns(scored.inputs.dense), strict=True):
+        # Vectors from another embedding model lie far from the training rows' mean, whatever their norms.
+        is_null = found[vector.column.name, "nulls"] > 0
+        found[vector.column.name, "distances"] = np.where(
+            is_null, np.nan, coarse(np.linalg.norm(scaled, axis=1))
+        )
     for number, feature in enumerate(features.sparse):
         if (unknown := features.coders[feature.coder].unknown).stop:
             ids, offsets = scored.inputs.sparse(number)
             before = np.append(0, np.cumsum((unknown.start <= ids) & (ids < unknown.stop)))
             with np.errstate(invalid="ignore"):
                 found[feature.name, "unknown ids"] = np.diff(before[offsets]) / np.diff(offsets)
-    return found | {(SCORE, "scores"): _timeless(bundle, scored).astype(float)}
+    names = [SCORE, *(output.name for output in bundle.signature.outputs[1:])]
+    return found | {
+        (name, "scores"): own
+        for name, own in zip(names, _timeless(bundle, scored).T.astype(float), strict=True)
+    }
 
 
 def _timeless(bundle: Bundle, scored: Scored) -> np.ndarray:
     """The scores as if all rows were of one hour and weekday, or every night would look like drift."""
-    features, ids = bundle._features, scored.inputs.ids.copy()
+    features, ids = bundle.features, scored.inputs.ids.copy()
     clocks = [n for n, feature in enumerate(features.sparse) if feature.columns[0].role == "calendar"]
     ids[:, clocks] = FIRST
-    return bundle._score(replace(scored.inputs, ids=ids)) if clocks else scored.scores
+    return bundle.score(replace(scored.inputs, ids=ids)) if clocks else scored.scores
 
 
 def fit_signals(found: dict[tuple[str, Kind], np.ndarray]) -> tuple[Signal, ...]:
@@ -128,7 +140,11 @@ def fit_signals(found: dict[tuple[str, Kind], np.ndarray]) -> tuple[Signal, ...]
 
 
 def measure_auc(labels: np.ndarray, scores: np.ndarray) -> Auc | None:
-    """Its variance is DeLong's, from each row's part in the AUC, or if that is larger, each stretch's."""
+    """The AUC of the rows whose label is not NO_LABEL, or None if they are all of one class.
+
+    Its variance is DeLong's, from each row's part in the AUC, or if that is larger, from each stretch's.
+    """
+    labels, scores = labels[labels != NO_LABEL], scores[labels != NO_LABEL]
     classes = [labels == value for value in (0, 1)]
     if not all(own.any() for own in classes):
         return None

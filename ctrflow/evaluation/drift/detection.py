@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import stats
 
+from ctrflow.bundle.format.signature import SCORE
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.errors import quote
 from ctrflow.evaluation.drift.baseline import STRETCHES, Auc, Baseline, Kind, Signal
@@ -34,10 +35,14 @@ class Finding(Record):
 
     def __str__(self) -> str:
         if self.kind == "AUC":
-            return f"AUC fell by {self.size:.3f}"
+            return f"AUC{f' of {quote(self.column)}' if self.column else ''} fell by {self.size:.3f}"
         if self.kind == "nulls":
             return f"the share of nulls in {quote(self.column)} moved by {self.size:.0%}"
-        what = "scores" if self.kind == "scores" else f"{self.kind} of {quote(self.column)}"
+        what = (
+            "scores"
+            if (self.column, self.kind) == (SCORE, "scores")
+            else f"{self.kind} of {quote(self.column)}"
+        )
         return f"the {what} moved by {self.size:.0%}"
 
 
@@ -70,10 +75,18 @@ def _listed(findings: Sequence[Finding]) -> str:
 
 
 def find_drift(
-    baseline: Baseline, found: Mapping[tuple[str, Kind], np.ndarray], auc: Auc | None, config: MonitorConfig
+    baseline: Baseline,
+    found: Mapping[tuple[str, Kind], np.ndarray],
+    auc: Auc | None,
+    config: MonitorConfig,
+    other_aucs: Mapping[str, Auc] = {},
 ) -> Drift:
+    """Compare a window's signals, as `read_signals` gives them, and its AUCs with the baseline.
+
+    `auc` is the main task's, and `other_aucs` are by label.
+    """
     signals = [signal for signal in baseline.signals if signal.column not in config.ignore]
-    level, findings = FALSE_ALARMS / (len(signals) + 1), []
+    level, findings = FALSE_ALARMS / (len(signals) + 1 + len(baseline.other_aucs)), []
     widest = max(
         filter(None, (_spread(np.array(s.counts)) for s in signals)), default=_Spread(1, STRETCHES - 1)
     )
@@ -83,13 +96,17 @@ def find_drift(
         findings.append(
             Finding(column=signal.column, kind=signal.kind, size=size, p_value=p, is_drift=is_drift)
         )
-    if auc and (before := baseline.auc) and min(auc.clicks, auc.rows - auc.clicks) >= MIN_CLICKS:
-        # A window of a few sessions cannot show how much sessions differ, but the baseline can.
-        variance = before.variance + max(auc.variance, before.variance * before.rows / auc.rows)
-        size, error = before.value - auc.value, math.sqrt(variance)
-        p = float(stats.t.sf(size / max(error, 1e-9), min(before.clicks, widest.freedom)))
-        is_drift = p < level and size >= config.auc_drop
-        findings.append(Finding(column="", kind="AUC", size=size, p_value=p, is_drift=is_drift))
+    pairs = {"": (auc, baseline.auc)} | {
+        label: (other_aucs.get(label), own) for label, own in baseline.other_aucs.items()
+    }
+    for label, (now, before) in pairs.items():
+        if now and before and min(now.clicks, now.rows - now.clicks) >= MIN_CLICKS:
+            # A window of a few sessions cannot show how much sessions differ, but the baseline can.
+            variance = before.variance + max(now.variance, before.variance * before.rows / now.rows)
+            size, error = before.value - now.value, math.sqrt(variance)
+            p = float(stats.t.sf(size / max(error, 1e-9), min(before.clicks, widest.freedom)))
+            is_drift = p < level and size >= config.auc_drop
+            findings.append(Finding(column=label, kind="AUC", size=size, p_value=p, is_drift=is_drift))
     findings.sort(key=lambda finding: (not finding.is_drift, -finding.size))
     rows = len(next(iter(found.values())))
     return Drift(rows=rows, findings=tuple(findings), auc=auc, baseline_auc=baseline.auc)

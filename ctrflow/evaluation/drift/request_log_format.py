@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrflow.data.sources.locations import DataFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.errors import InputError, refuse_newer_format
 
 KEY, FORMAT = b"ctrflow.request_log", 1

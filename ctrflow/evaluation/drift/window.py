@@ -1,7 +1,7 @@
 """The newest rows of a pipeline's traffic: from the model server's request log, or from its data files."""
 
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,16 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.side_tables import Join, own_columns, store
-from ctrflow.data.sources.locations import DataFile, NoFiles, find_files
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.locations import NoFiles, find_files
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import end_of_log
 from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.tasks import NO_LABEL, stored_labels
 from ctrflow.data.types.number import parse_number
-from ctrflow.data.values.columns import Column, label_column, time_column
+from ctrflow.data.values.columns import Column, label_columns, time_column
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.environment import home
 from ctrflow.errors import InputError
@@ -28,35 +31,41 @@ ID, VERSION, ROLE, WRITTEN_ROW = (
     Column(name=f"ctrflow_{name}", role="group", nulls=())
     for name in ("request_id", "version", "role", "row")
 )
-ROW, SCORE = (Column(name=f"ctrflow_{name}", role="dense") for name in ("row", "score"))
+ROW = Column(name="ctrflow_row", role="dense")
 
 
 class Window(NamedTuple):
     rows: pa.Table | None  # what a request must hold
-    labels: np.ndarray | None = None  # of each row, and -1 where it is not known yet
+    labels: Mapping[str, np.ndarray] = {}  # [rows] for each label's name, with NO_LABEL where it is not known
 
 
 def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
     """The files that were written last. Rows that the source's past model was trained on are left out."""
     config, past = source.config, source.past
-    label, time, tables = label_column(config), time_column(config), source.plan_joins(bundle._columns)
+    labels, time, tables = (
+        label_columns(config),
+        time_column(config),
+        source.plan_joins(bundle.signature.inputs),
+    )
     identifying = past.ledger.identity.needed if past else ()
-    own = list(dict.fromkeys(filter(None, [*own_columns(bundle._columns, tables), *identifying, time])))
+    own = list(
+        dict.fromkeys(filter(None, [*own_columns(bundle.signature.inputs, tables), *identifying, time]))
+    )
     quarantine = Quarantine(config.max_bad_rows)
 
     def read(file: DataFile) -> Iterator[pa.Table]:
-        raw = RawFile(file, config, [column.name for column in own], label.name)
-        raw.expect(column.name for column in bundle._columns)
+        raw = RawFile(file, config, [column.name for column in own], *config.labels)
+        raw.expect(column.name for column in bundle.signature.inputs)
         earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
-        for rows, numbers in raw.read([*own, *raw.present([label])], quarantine):
+        for rows, numbers in raw.read([*own, *raw.present(labels)], quarantine):
             if past and (past.ledger.time or past.ledger.declared):
                 rows = rows.filter(~past.has_trained(rows))
             elif earlier:
                 # Leaving out every equal row would leave out the common ones, which looks like drift.
                 rows = rows.filter(numbers > earlier[0].trained)
-            if label.key not in rows.column_names:
-                rows = rows.append_column(label.key, pa.array(np.full(len(rows), -1, np.int8)))
-            yield rows
+            for label in [label for label in labels if label.key not in rows.column_names]:
+                rows = rows.append_column(label.key, pa.nulls(len(rows), pa.int8()))
+            yield rows.select([column.key for column in (*own, *labels)])
 
     if (rows := _last(map(read, _newest_first(source.logs)), limit)) is None:
         return Window(None)
@@ -64,11 +73,12 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
         for table in tables:
             store(table, source.sides[table.number], Path(scratch), quarantine)
             rows = Join(table, Path(scratch)).complete(rows)
-    labels = rows[label.key].to_numpy()
+    is_recent = np.zeros(len(rows), bool)
     if time and config.label_delay:
         times = rows[time.key].to_numpy()
-        labels = np.where(times > end_of_log(lambda: [times]) - config.label_delay.seconds, -1, labels)
-    return Window(bundle._as_requests(rows), labels)
+        is_recent = times > end_of_log(lambda: [times]) - config.label_delay.seconds
+    known = {label.name: np.where(is_recent, NO_LABEL, stored_labels(rows, label)) for label in labels}
+    return Window(bundle.as_requests(rows), known)
 
 
 def files_so_far(pattern: str, base: Path) -> list[DataFile]:
@@ -80,35 +90,44 @@ def files_so_far(pattern: str, base: Path) -> list[DataFile]:
 
 
 def of_requests(bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int) -> Window:
-    columns = [*bundle._columns, *bundle._optional]
+    columns = [*bundle.signature.inputs, *bundle.signature.optional_inputs]
     return Window(_last((_answered(file, versions, columns) for file in files), limit))
 
 
 def labelled_scores(
     versions: Collection[int],
     files: Sequence[DataFile],
-    labels: Sequence[DataFile],
+    label_files: Sequence[DataFile],
     label: Column,
     limit: int,
+    output: str = SCORE,
+    others: Sequence[Column] = (),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The newest labels that belong to a request in the log, and the scores that were sent for them."""
+    """The newest values of one label that belong to requests in the log, and the scores that were sent for
+    them.
+
+    `files` are the request log's, and `output` names the label's score. A label file may hold only some of
+    the `others` labels instead.
+    """
+    score = Column(name=f"ctrflow_{output}", role="dense")
 
     def read(file: DataFile) -> Iterator[pa.Table]:
         raw = RawFile(file, FileFormat(), [ID.name, label.name])
+        if not raw.present([label]) and raw.present(others):
+            return
         for rows, numbers in raw.read([ID, label, *raw.present([WRITTEN_ROW])]):
-            yield pa.table(
-                {"key": _keys(rows[ID.key], _places(file, rows, numbers)), "label": rows[label.key]}
-            )
+            keys = _keys(rows[ID.key], _places(file, rows, numbers))
+            yield pa.table({"key": keys, "label": rows[label.key]}).drop_null()
 
     found, scores, count = [np.empty(0, np.int8)], [np.empty(0)], 0
     # More than are needed, since the log may hold only a sample of the requests.
-    if (known := _last(map(read, labels), 20 * limit)) is None:
+    if (known := _last(map(read, label_files), 20 * limit)) is None:
         return found[0], scores[0]
     keys, values = known["key"].combine_chunks()[::-1], known["label"].to_numpy()[::-1]  # a later label wins
-    for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, SCORE])):
+    for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, score])):
         places = pc.index_in(_keys(rows[ID.key], rows[ROW.key].to_numpy()), keys)
         found.append(values[places.drop_null().to_numpy()])
-        scores.append(rows[SCORE.key].filter(places.is_valid()).to_numpy())
+        scores.append(rows[score.key].filter(places.is_valid()).to_numpy())
         if (count := count + len(found[-1])) >= limit:
             break
     return np.concatenate(found), np.concatenate(scores)

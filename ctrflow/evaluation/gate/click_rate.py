@@ -15,6 +15,7 @@ from ctrflow.config.promotion import PromotionConfig
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.splitting.clocks import DAY, are_real
 from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.tasks import Task
 from ctrflow.evaluation.gate.evidence import STRICT_CONFIDENCE, Evidence
 from ctrflow.evaluation.gate.verdict import CLICK_RATE, Check, Status
 
@@ -24,12 +25,12 @@ LASTING_PERIODS = 3  # days, or files where the log has no real times
 def check_click_rate(
     evidence: Evidence,
     config: PromotionConfig,
-    champions: SplitSummary,
+    champions: Task,
     recent_rates: Callable[[], Sequence[float]],
-    earlier_data: Iterable[SplitSummary] = (),
+    earlier_data: Iterable[Task] = (),
 ) -> Check:
-    """`champions` is the champion's data, and `earlier_data` that of the champions before it. `recent_rates`
-    gives the click rates of the last periods. Both are read only if the rate has changed.
+    """`champions` is the task in the champion's data, and `earlier_data` in that of the champions before it.
+    `recent_rates` gives the click rates of the last periods. Both are read only if the rate has changed.
     """
     rate, limit = evidence.challenger.click_rate(), config.max_click_rate_change
     usual, usual_error = _nearest_rate(champions, rate)
@@ -60,7 +61,7 @@ def check_click_rate(
     )
 
 
-def recent_click_rates(split: Path, champions: SplitSummary) -> list[float]:
+def recent_click_rates(split: Path, champions: SplitSummary, task: Task) -> list[float]:
     """The click rates of the last LASTING_PERIODS periods with rows new to the champion, newest first."""
     data, sums = SplitSummary.read(split), dict[int, np.ndarray]()
     by_day = data.time and are_real(data.tested_until or 0, data.time.time_format)
@@ -69,21 +70,21 @@ def recent_click_rates(split: Path, champions: SplitSummary) -> list[float]:
     rows_left = sum(data.rows.values())
     for table in read_part(split, *PARTS):
         periods = np.arange(rows_left - 1, (rows_left := rows_left - len(table)) - 1, -1) // period_rows
-        weights = data.weights(table).astype(np.float64)
+        weights = task.weights(table).astype(np.float64)
         if data.time:
             times = table[data.time.key].to_numpy()
             periods = ((data.tested_until or 0) - times) // DAY if by_day else periods
             if (champions.tuned_until or math.inf) < (data.tested_until or 0):
                 weights *= times > champions.tuned_until
         found, places = np.unique(periods, return_inverse=True)
-        totals = np.stack([np.bincount(places, weights * data.labels(table)), np.bincount(places, weights)])
+        totals = np.stack([np.bincount(places, weights * task.labels(table)), np.bincount(places, weights)])
         for period, total in zip(found.tolist(), totals.T, strict=True):
             sums[period] = sums.get(period, 0) + total
     rates = [float(clicks / weight) for _, (clicks, weight) in sorted(sums.items()) if weight]
     return rates[:LASTING_PERIODS]
 
 
-def _nearest_rate(data: SplitSummary, rate: float) -> tuple[float, float]:
+def _nearest_rate(data: Task, rate: float) -> tuple[float, float]:
     """The click rate of this data's train rows or of its held-out rows, whichever is nearer to `rate`, and
     the standard error of its logarithm.
     """

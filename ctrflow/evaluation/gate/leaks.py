@@ -7,12 +7,12 @@ than it did in earlier data.
 
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.profiling.stage import PartProfile, Profile
 from ctrflow.errors import quote
-from ctrflow.evaluation.drift.baseline import Baseline
+from ctrflow.evaluation.drift.baseline import Auc, Baseline
 from ctrflow.evaluation.gate.evidence import Evidence
 from ctrflow.evaluation.gate.verdict import LEAK, Check
 
@@ -39,13 +39,32 @@ class _Auc(NamedTuple):
         return self.value - other.value > max(gain, deviations * math.sqrt(self.variance + other.variance))
 
 
+class Recorded(NamedTuple):
+    """What a bundle recorded about one of its tasks."""
+
+    profile: Profile  # with each column's own AUC in that task
+    auc: Auc | None  # the model's, on its test rows
+
+    @classmethod
+    def read(cls, bundle: Bundle, task: int) -> "Recorded":
+        """Read the bundle's profile and baseline."""
+        profile, baseline = Profile.read(bundle.folder), Baseline.read(bundle.folder)
+        label = bundle.signature.outputs[task].label
+        return (
+            cls(profile.other_tasks[label], baseline.other_aucs.get(label))
+            if task
+            else cls(profile, baseline.auc)
+        )
+
+
 def check_for_leaks(
-    evidence: Evidence, challenger: Path, champion: Path | None, most_important: Callable[[], str]
+    evidence: Evidence, challenger: Recorded, champion: Recorded | None, most_important: Callable[[], str]
 ) -> Check:
-    """`challenger` and `champion` are bundles. `most_important` names the column that the first relies on."""
-    board, now = evidence.challenger, Profile.read(challenger)
-    model, model_before = _Auc(evidence.auc, _variance(board.rows, board.clicks)), _recorded_auc(champion)
-    before = Profile.read(champion) if champion and model_before else now
+    """Judge one task. `most_important` names the column that the challenger relies on most."""
+    board, now = evidence.challenger, challenger.profile
+    model = _Auc(evidence.auc, _variance(board.rows, board.clicks))
+    model_before = _Auc(champion.auc.value, champion.auc.variance) if champion and champion.auc else None
+    before = champion.profile if champion and model_before else now
     figures = {"earlier_auc": model_before.value} if model_before else {}
     if model_before and not model.exceeds(model_before, MODEL_GAIN, MODEL_DEVIATIONS):
         reason = f"AUC {model.value:.4f} is not clearly above the champion's earlier {model_before.value:.4f}"
@@ -82,12 +101,6 @@ def check_for_leaks(
             return Check(name=LEAK, status="inconclusive", reason=reason, figures=figures)
     reason = "no column predicts the label far better than it did in earlier rows"
     return Check(name=LEAK, status="passed", reason=reason, figures=figures)
-
-
-def _recorded_auc(bundle: Path | None) -> _Auc | None:
-    """On its own test rows. A bundle of format 1 or 2 has none."""
-    auc = Baseline.read(bundle).auc if bundle and (bundle / Baseline.FILE).exists() else None
-    return _Auc(auc.value, auc.variance) if auc else None
 
 
 def _column_aucs(part: PartProfile) -> Iterator[tuple[tuple[str, str], _Auc]]:

@@ -9,7 +9,7 @@ from ctrflow.data.profiling.stage import ColumnProfile, PartProfile, Profile, sa
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.errors import InputError, quote
-from ctrflow.evaluation.gate.judge import rows_for_both, weight_change
+from ctrflow.evaluation.gate.compatibility import rows_for_both, weight_change
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
 
@@ -30,7 +30,7 @@ def find_changes(champion: Path, source: Source, split: Path, profile: Path) -> 
         common = rows_for_both(bundle, source, split)
     except InputError as error:
         return [Change(str(error), stops=True)]
-    changes = list(_weight_changes(bundle._manifest.data, SplitSummary.read(split)))
+    changes = list(_weight_changes(bundle.manifest.data, SplitSummary.read(split)))
     before, now = Profile.read(champion).test, Profile.read(profile).test
     if min(before.sampled_rows, now.sampled_rows) < MIN_ROWS:
         return changes
@@ -39,9 +39,9 @@ def find_changes(champion: Path, source: Source, split: Path, profile: Path) -> 
     for entry in now.columns:
         if match := earlier.get((entry.column.role, entry.column.name)):
             changes += _column_changes(match, entry)
-    inputs = bundle._encode_table(bundle._as_requests(sample(common, "test")))
-    for name, share in unknown_shares(bundle._features, inputs).items():
-        if share > (usual := bundle._manifest.unknown_shares.get(name, 1)) + SHARE_RISE:
+    inputs = bundle.encode_table(bundle.as_requests(sample(common, "test")))
+    for name, share in unknown_shares(bundle.features, inputs).items():
+        if share > (usual := bundle.manifest.unknown_shares.get(name, 1)) + SHARE_RISE:
             text = f"the champion does not know {share:.0%} of the newest ids of {quote(name)}"
             changes.append(Change(f"{text}, up from {usual:.0%}."))
     return changes

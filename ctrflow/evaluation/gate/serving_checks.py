@@ -1,4 +1,4 @@
-"""The gate's checks on `Bundle.predict`, which is what the server calls."""
+"""The gate's checks on scoring raw records, as the server does."""
 
 import time
 from collections.abc import Sequence
@@ -28,15 +28,15 @@ class Latency(NamedTuple):
 
 
 def check_parity(bundle: Bundle, sample: pa.Table, config: PromotionConfig) -> Check:
-    exported, allowed = bundle._manifest.parity
+    exported, allowed = bundle.manifest.parity
     path_allowed = float(np.clip(allowed, *PATH_TOLERANCES))
     if config.parity_tolerance is not None:
         allowed = path_allowed = config.parity_tolerance
     figures = {"export_difference": exported, "export_tolerance": allowed, "request_tolerance": path_allowed}
-    records, expected = _records(bundle, sample), bundle._score_table(bundle._as_requests(sample))
+    records, expected = _records(bundle, sample), bundle.score_table(bundle.as_requests(sample))
     try:
-        singly = np.concatenate([bundle.predict([record]) for record in records])
-        found = float(np.abs(np.stack([singly, bundle.predict(records)]) - expected).max())
+        singly = np.concatenate([bundle.score_rows([record]) for record in records])
+        found = float(np.abs(np.stack([singly, bundle.score_rows(records)]) - expected).max())
     except CtrflowError as error:
         reason = f"test rows cannot be scored as requests: {str(error).rstrip('.')}"
         return Check(name="parity", status="failed", reason=reason, figures=figures)
@@ -44,7 +44,7 @@ def check_parity(bundle: Bundle, sample: pa.Table, config: PromotionConfig) -> C
         name="parity",
         status="passed" if exported <= allowed and found <= path_allowed else "failed",
         reason=(
-            f"with {bundle._manifest.table_type} tables, scores differ from torch's by {exported:.1e} "
+            f"with {bundle.manifest.table_type} tables, scores differ from torch's by {exported:.1e} "
             f"({allowed:.1e} allowed), and between requests and batches by {found:.1e} "
             f"({path_allowed:.1e} allowed)"
         ),
@@ -88,7 +88,7 @@ def compare_latency(times: Sequence[Latency], config: PromotionConfig) -> Check:
 def _time(bundle: Bundle, records: list[dict[str, Any]]) -> Latency:
     def milliseconds(request: list[dict[str, Any]]) -> float:
         start = time.perf_counter()
-        bundle.predict(request)
+        bundle.score_rows(request)
         return 1000 * (time.perf_counter() - start)
 
     singles = [milliseconds([record]) for record in records[:SINGLE_REQUESTS]]
@@ -96,4 +96,4 @@ def _time(bundle: Bundle, records: list[dict[str, Any]]) -> Latency:
 
 
 def _records(bundle: Bundle, sample: pa.Table) -> list[dict[str, Any]]:
-    return list(plain_rows(sample, bundle._columns).to_pylist())
+    return list(plain_rows(sample, bundle.signature.inputs).to_pylist())

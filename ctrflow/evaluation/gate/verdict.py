@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from ctrflow.errors import quote
 from ctrflow.records import Record
 
 Status = Literal["passed", "failed", "inconclusive", "skipped"]
@@ -29,6 +30,16 @@ class Check(Record):
     reason: str
     figures: dict[str, float] = {}  # noqa: RUF012 (pydantic copies defaults)
     slices: tuple[SliceCheck, ...] = ()
+    task: str | None = None  # the label that it is about, unless that is the main one or the whole model
+
+    @property
+    def title(self) -> str:
+        """The name, with the task's label if it has one."""
+        return f"{self.name} of {self.task}" if self.task else self.name
+
+    def about(self, label: str) -> "Check":
+        """The same check, marked as that of another task than the main one."""
+        return self.model_copy(update={"task": label, "reason": f"for {quote(label)}, {self.reason}"})
 
 
 class Verdict(Record):
@@ -46,13 +57,24 @@ class Verdict(Record):
 
     @property
     def figures(self) -> dict[str, float]:
-        """Of all checks. No two use one name."""
-        return {name: value for check in self.checks for name, value in check.figures.items()}
+        """The figures of the main task's checks, and of those on the whole model. No two use one name."""
+        return {
+            name: value for check in self.checks if not check.task for name, value in check.figures.items()
+        }
 
     @property
     def decay(self) -> float:
-        """What the next challenger inherits, if this one becomes the champion."""
+        """The log loss that promotions have given away in the main task, if this challenger is promoted."""
         return self.figures.get("decay", 0.0)
+
+    @property
+    def other_decays(self) -> dict[str, float]:
+        """As `decay`, for the other tasks, by label."""
+        return {
+            check.task: check.figures["decay"]
+            for check in self.checks
+            if check.task and "decay" in check.figures
+        }
 
 
 def conclude(checks: Sequence[Check], approval: str) -> Verdict:
@@ -62,7 +84,7 @@ def conclude(checks: Sequence[Check], approval: str) -> Verdict:
         if reasons := [check.reason for check in checks if check.status == status]:
             reason = "; ".join(dict.fromkeys([*_doubts_of_data(checks), *reasons]))
             return Verdict(outcome=outcome, reason=reason, checks=tuple(checks))
-    passed = {check.name: check.reason for check in checks if check.status == "passed"}
+    passed = {check.name: check.reason for check in checks if check.status == "passed" and not check.task}
     return Verdict(
         outcome="waiting" if approval == "manual" else "promoted",
         reason=passed.get("log loss") or passed["signal"],

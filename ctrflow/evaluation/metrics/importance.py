@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig
 from ctrflow.data.splitting.stage import SplitSummary, read_part
-from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.storage.dictionaries import compact, whole
+from ctrflow.data.tasks import Task
+from ctrflow.data.types import type_of
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard, row_losses
 from ctrflow.records import Record
 
@@ -36,10 +37,17 @@ class Importance(Record):
     columns: tuple[ColumnImportance, ...]  # the most important first
 
 
-def measure_importance(bundle: Bundle, split: Path, config: EvaluationConfig) -> Importance | None:
+def measure_importance(
+    bundle: Bundle, split: Path, config: EvaluationConfig, task: int = 0
+) -> Importance | None:
+    """How much each column matters to one task, or None if the config or the rows' width rules that out."""
     if not config.importance:
         return None
-    data, columns, rng = SplitSummary.read(split), bundle._features.columns, np.random.default_rng(0)
+    data, columns, rng = (
+        SplitSummary.read(split).tasks[task],
+        bundle.features.columns,
+        np.random.default_rng(0),
+    )
     if (size := config.importance_rows or _affordable_rows(bundle, split)) < MIN_IMPORTANCE_ROWS:
         message = "Warning: these rows are too wide for a quick importance. Set evaluation.importance_rows."
         log.warning(message)
@@ -49,7 +57,7 @@ def measure_importance(bundle: Bundle, split: Path, config: EvaluationConfig) ->
     rows, donors = _with_side_columns(bundle, sample), _with_side_columns(bundle, donors)
 
     def judge(table: pa.Table) -> tuple[np.ndarray, float]:
-        scores = bundle._score(bundle._encoder.encode(table))
+        scores = bundle.score(bundle.encoder.encode(table))[:, task]
         return row_losses(labels, scores), Scoreboard().add(labels, scores, weights).auc()
 
     (losses, auc), shares, found = judge(rows), weights / weights.sum(), []
@@ -67,20 +75,19 @@ def measure_importance(bundle: Bundle, split: Path, config: EvaluationConfig) ->
 
 
 def _affordable_rows(bundle: Bundle, split: Path) -> int:
-    table, columns = next(read_part(split, "validation")), bundle._features.columns
+    table, columns = next(read_part(split, "validation")), bundle.features.columns
     rows = _with_side_columns(bundle, compact(table[:: len(table) // 1000 + 1]))
-    bags = (rows[column.key] for column in columns if column.role == "multi_hot")
-    width = len(columns) + sum(pc.mean(pc.list_value_length(cells)).as_py() for cells in bags)
+    width = sum(type_of(column).mean_width(whole(rows[column.key])) for column in columns)
     return int(min(MAX_ROWS, MAX_VALUES // (len(columns) * width)))
 
 
 def _with_side_columns(bundle: Bundle, table: pa.Table) -> pa.Table:
     """Joined before the shuffle, so that a key and each column that it brings are measured apart."""
-    return bundle._with_side_columns(bundle._as_requests(table))
+    return bundle.with_side_columns(bundle.as_requests(table))
 
 
 def _sample(
-    split: Path, data: SplitSummary, size: int, rng: np.random.Generator
+    split: Path, data: Task, size: int, rng: np.random.Generator
 ) -> tuple[pa.Table, np.ndarray, pa.Table]:
     """Rows to score, how many rows each stands for, and as many rows to take the shuffled values from.
 

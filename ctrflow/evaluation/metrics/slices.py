@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from ctrflow.data.splitting.assignment import show_time
 from ctrflow.data.storage.dictionaries import counts, positions, whole
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.values.columns import SINGLE_IDS, Column
+from ctrflow.data.types import type_of
+from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.records import Record
@@ -51,7 +52,7 @@ class Slicer:
         """`tables` are the rows that will be sliced. They decide what the slices are."""
         cells = (whole(table[column.key]) for table in tables)
         self.column = column
-        self._cut = _Ids(cells) if column.role in (*SINGLE_IDS, "multi_hot") else _Numbers(cells, column)
+        self._cut = _Ids(cells) if type_of(column).holds_ids else _Numbers(cells, column)
         self.names: list[tuple[Kind, str | None]] = [("value", name) for name in self._cut.names]
         self.names += [("other", None), ("null", None)]
 

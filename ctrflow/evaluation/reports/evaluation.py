@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from pydantic import Field
+
 from ctrflow.evaluation.metrics.importance import Importance
 from ctrflow.evaluation.metrics.scoreboard import Metrics, Scoreboard
 from ctrflow.evaluation.metrics.slices import ColumnSlices
@@ -33,7 +35,8 @@ class Evaluation(StoredRecord):
     FILE: ClassVar[str] = "evaluation.json"
 
     weight: str | None  # the column that every figure is weighted by
-    metrics: FullMetrics
+    metrics: FullMetrics  # of the main task
+    tasks: dict[str, FullMetrics] = Field(default_factory=dict)  # by label, if there are several
     users: UserAuc | None
     slices: tuple[ColumnSlices, ...]
     importance: Importance | None

@@ -15,12 +15,15 @@ def to_markdown(verdict: Verdict, name: str, version: int, champion: int | None)
     ]
     if checks := verdict.checks:
         lines += table(
-            "Checks", ["Check", "Result", "Finding"], [(c.name, c.status, c.reason) for c in checks]
+            "Checks", ["Check", "Result", "Finding"], [(c.title, c.status, c.reason) for c in checks]
         )
-    if figures := [(c.name, *figure) for c in checks for figure in c.figures.items()]:
+    if figures := [(c.title, *figure) for c in checks for figure in c.figures.items()]:
         lines += table("Figures", ["Check", "Figure", "Value"], figures)
-    if slices := sorted((piece for check in checks for piece in check.slices), key=_room):
-        title = "Slices, worst first" + f" ({MAX_SLICES} of {len(slices)})" * (len(slices) > MAX_SLICES)
+    for check in (check for check in checks if check.slices):
+        slices, task = sorted(check.slices, key=_room), f" of {as_text(check.task)}" if check.task else ""
+        title = f"Slices{task}, worst first" + f" ({MAX_SLICES} of {len(slices)})" * (
+            len(slices) > MAX_SLICES
+        )
         heads = [
             "Column",
             "Slice",

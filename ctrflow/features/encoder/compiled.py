@@ -1,6 +1,5 @@
 """The encoder's operators for a request, in one compiled call. Tests hold them to those for tables."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.encoder.unpacking import Unpacked, code_of
 from ctrflow.features.operators import Buckets, Codes, Hashing, Vocabulary
 from ctrflow.features.operators.coder import FIRST, PADDING, Coding
+from ctrflow.features.operators.scaling import SCALER, scale_value
 from ctrflow.features.state import CROSS_SEPARATOR, FittedFeatures, SparseFeature
 from ctrflow.jit import jit
 from ctrflow.pointers import address, pointer, prefetch
@@ -28,10 +28,6 @@ _CODED = np.dtype(
 )
 _RUN = 512  # ids of short bags that are looked up together, so that their waits for memory overlap
 _JOINED_BYTES = 4096  # of a cross, likewise
-_DENSE = np.dtype(
-    [("column", np.int64), ("log", np.int64)]
-    + [(name, np.float64) for name in ("fill", "low", "high", "shift", "spread", "null", "limit")]
-)
 
 
 class CompiledEncoder:
@@ -56,33 +52,26 @@ class CompiledEncoder:
             if self._coded[number]["kind"] == _OTHER:
                 self._others.append((number, columns[-1], codings[feature.coder]))
         self._columns = np.array(columns, np.int64)
-        dense = [
-            (
-                place[f.column],
-                f.log,
-                np.nan if f.fill is None else f.fill,
-                *f.bounds,
-                f.shift,
-                f.spread,
-                f.null,
-                f.limit,
-            )
-            for f in features.dense
-        ]
-        self._dense = np.array(dense, _DENSE)
+        self._scalers = np.array([feature.scaler for feature in features.dense], SCALER)
+        self._dense_width = features.dense_width
         self._statistics = np.array([(n, address(by_id)) for n, by_id in statistics], np.int64).reshape(-1, 2)
 
     def encode(self, values: Unpacked) -> Inputs:
-        """A value that all rows share is encoded once. If it is a bag, the inputs hold only that one bag."""
+        """A value that all rows share is encoded once. If it is a bag, the inputs hold only that one bag.
+
+        The vectors' columns of `dense` are left for the caller to fill.
+        """
         ids = np.empty((len(self._coded), values.numbers.shape[1]), np.int32)
         for number, column, coding in self._others:
             ids[number] = coding.of_numbers(values.numbers[column, : values.counts[column]])
-        counts, _, numbers, spans, items, text = values
+        counts, _, numbers, spans, items, text, _ = values
         scratch = np.empty(max(3 * ids.shape[1], len(items)), np.int64)  # room for a cross, or for bags
         indices, offsets = _code(
             self._coded, self._columns, counts, numbers, spans, items, text, ids, scratch
         )
-        dense, one_hot = _stack(self._dense, self._statistics, counts, numbers, ids, self._one_hot)
+        dense, one_hot = _stack(
+            self._scalers, self._statistics, counts, numbers, ids, self._dense_width, self._one_hot
+        )
         bags = []
         for row, feature in enumerate(self._bags):
             some = offsets[row, : counts[self._columns[self._coded[feature]["columns"][0]]] + 1]
@@ -245,30 +234,28 @@ def _code(
 
 @jit
 def _stack(
-    features: np.ndarray,
+    scalers: np.ndarray,
     statistics: np.ndarray,
     counts: np.ndarray,
     numbers: np.ndarray,
     ids: np.ndarray,
+    width: int,
     one_hot: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The dense inputs, scaled as `DenseFeature.many` scales them, and the one-hot ids by row."""
+    """The dense inputs [rows, width], and the one-hot ids by row.
+
+    The dense columns come first in `numbers`.
+    """
     rows = ids.shape[1]
-    dense = np.empty((rows, len(features) + len(statistics)), np.float32)
-    for number in range(len(features)):
-        feature, scaled = features[number], 0.0
+    dense = np.empty((rows, width), np.float32)
+    for column in range(len(scalers)):
+        scaler, scaled = scalers[column], 0.0
         for row in range(rows):
-            if row < counts[feature["column"]]:
-                value = numbers[feature["column"], row]
-                value, scaled = feature["fill"] if value != value else value, feature["null"]
-                if value == value:
-                    value = min(max(value, feature["low"]), feature["high"])
-                    value = math.copysign(math.log1p(abs(value)), value) if feature["log"] else value
-                    value = (value - feature["shift"]) / feature["spread"]
-                    scaled = min(max(value, -feature["limit"]), feature["limit"])
-            dense[row, number] = scaled
+            if row < counts[column]:
+                scaled = scale_value(scaler, numbers[column, row])
+            dense[row, column] = scaled
     for number in range(len(statistics)):
         by_id = pointer(statistics[number, 1], np.float32)
         for row in range(rows):
-            dense[row, len(features) + number] = by_id[ids[statistics[number, 0], row]]
+            dense[row, len(scalers) + number] = by_id[ids[statistics[number, 0], row]]
     return dense, np.ascontiguousarray(ids[:one_hot].T)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.cache.clusters import Clusters
-from ctrflow.data.storage.dictionaries import positions
+from ctrflow.data.storage.dictionaries import positions, whole
 from ctrflow.features.encoder.compiled import CompiledEncoder
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.encoder.unpacking import Unpacked
@@ -16,7 +16,10 @@ from ctrflow.features.state import FittedFeatures, Values, coder_stem, statistic
 
 
 class Encoder:
-    """An engine's encoder replaces `_scale` and `_code` with its own library's operators."""
+    """Applies fitted features.
+
+    The NVTabular engine overrides `_scale` and `_code` to run them in workflows.
+    """
 
     def __init__(self, folder: Path, caches: Mapping[int, Clusters] = {}) -> None:
         """Bags whose coder has one of the `caches` are rewritten as they are looked up. Each keeps its
@@ -34,6 +37,7 @@ class Encoder:
             )
             for n, statistic in enumerate(features.statistics)
         ]
+        self._vectors = [(feature.column.key, feature.scaler()) for feature in features.vectors]
         self._compiled = CompiledEncoder(features, self._codings, self._statistics, caches)
 
     def encode(
@@ -56,7 +60,8 @@ class Encoder:
         bags = [
             Bags(some, offsets) for some, (_, offsets) in zip(ids, values, strict=True) if offsets is not None
         ]
-        dense = [*self._scale(table), *statistics]
+        vectors = [scaler.many(whole(table[key])) for key, scaler in self._vectors]
+        dense = [*self._scale(table), *statistics, *vectors]
         return Inputs.stack(len(table), dense, ids[: self._one_hot], self.rewritten(bags))
 
     def rewritten(self, bags: Sequence[Bags]) -> tuple[Bags, ...]:
@@ -68,7 +73,12 @@ class Encoder:
 
     def encode_request(self, values: Unpacked) -> Inputs:
         """The same inputs, without the cost of an array for each column and step."""
-        return self._compiled.encode(values)
+        inputs = self._compiled.encode(values)
+        if self._vectors:
+            places = self.features.vector_columns(inputs.dense)
+            for place, (_, scaler), cells in zip(places, self._vectors, values.vectors, strict=True):
+                place[:] = scaler.many(cells)  # a single vector fills every row
+        return inputs
 
     def _scale(self, table: pa.Table) -> list[np.ndarray]:
         return [feature.many(table[feature.column.key].to_numpy()) for feature in self.features.dense]

@@ -40,7 +40,7 @@ class Bags(NamedTuple):
 class Inputs:
     """Sparse features are numbered as in `FittedFeatures.sparse`: the columns of `ids`, then the bags."""
 
-    dense: np.ndarray  # [rows, dense features] float32
+    dense: np.ndarray  # [rows, FittedFeatures.dense_width] float32: numbers, statistics and vectors
     ids: np.ndarray  # [rows, one-hot features] int32
     bags: tuple[Bags, ...]
 
@@ -60,10 +60,11 @@ class Inputs:
     def stack(
         cls, rows: int, dense: Sequence[np.ndarray], ids: Sequence[np.ndarray], bags: Sequence[Bags]
     ) -> "Inputs":
-        """From one array for each feature. Any of the three kinds may be absent."""
+        """From one array for each feature, which for a vector is [rows, length]. Any kind may be absent."""
 
         def matrix(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
-            return np.stack(columns, axis=1, dtype=dtype) if columns else np.empty((rows, 0), dtype)
+            wide = [column[:, None] if column.ndim == 1 else column for column in columns]
+            return np.concatenate([np.empty((rows, 0), dtype), *wide], axis=1, dtype=dtype)
 
         return cls(matrix(dense, np.float32), matrix(ids, np.int32), tuple(bags))
 

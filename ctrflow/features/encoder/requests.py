@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import msgpack
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ctrflow.data.readers.frames import SOURCE, differing_lengths, from_columns, from_records, read_rows
 from ctrflow.data.side_tables import Join
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.types import type_of
 from ctrflow.data.values.cells import BadCells, Cells, each
-from ctrflow.data.values.checking import READINGS
 from ctrflow.data.values.columns import Column
 from ctrflow.data.values.packed_list import PackedList
 from ctrflow.errors import InputError
@@ -39,6 +41,7 @@ class RequestReader:
         # The first is taken twice, so that one name gives a tuple too.
         self._of_record = itemgetter(*self._wanted, self._wanted[0])
         self._times = [number for number, column in enumerate(columns) if column.role == "calendar"]
+        self._vectors = [number for number, column in enumerate(columns) if column.role == "vector"]
 
     def select(self, rows: Any) -> Request:
         """The columns that we read, of a list of records, a dict of columns or a pandas frame."""
@@ -93,6 +96,13 @@ class RequestReader:
         for number in self._times:
             if not is_checked[number]:
                 cells[number], is_checked[number] = _checked(self._columns[number], cells[number]), True
+        vectors = []
+        for number in self._vectors:  # the compiled pass counts their rows and nulls, from a number for each
+            own: pa.Array = (
+                cells[number] if is_checked[number] else _table_of(self._columns[number], cells[number])
+            )
+            vectors.append(own)
+            cells[number], is_checked[number] = pc.if_else(own.is_valid(), 0, None).to_pylist(), True
 
         pack = msgpack.Packer(strict_types=True).pack  # strict, so that it converts nothing by its own rules
         pieces = [_packed(pack, column, some) for column, some in zip(self._columns, cells, strict=True)]
@@ -106,16 +116,18 @@ class RequestReader:
             unpacked = self._unpacker.unpack(pieces, is_checked, request.rows)
         if request.rows > 1:
             self._refuse_long_shared_ids(unpacked)
-        return unpacked
+        return unpacked._replace(vectors=vectors) if vectors else unpacked
 
-    def _joined(self, request: Request) -> dict[str, list[Any]]:
+    def _joined(self, request: Request) -> dict[str, Any]:
         """Checked values by column key. One that a row brings itself comes first, unless it is null."""
-        joined: dict[str, list[Any]] = {}
+        joined: dict[str, Any] = {}
         for join in self._joins:
             if (keys := joined.get(join.key.key)) is None:
                 keys = _checked(join.key, request.cells[join.key.name])
             for column, values in zip(join.columns, join.look_up(keys), strict=True):
-                if column.name in request.cells:
+                if column.name in request.cells and isinstance(values, pa.Array):
+                    values = _own_or_stored(_table_of(column, request.cells[column.name]), values)
+                elif column.name in request.cells:
                     own = _checked(column, request.cells[column.name])
                     rows = max(len(own), len(values))
                     pairs = zip(own * (rows // len(own)), values * (rows // len(values)), strict=True)
@@ -153,11 +165,28 @@ def _packed(pack: Callable[[Any], bytes], column: Column, cells: Any) -> bytes:
         return b""
 
 
+def _table_of(column: Column, cells: Any) -> pa.Array:
+    """A request's column in its checked Arrow form."""
+    return whole(read_rows({column.name: as_list(cells)}, [column]).column(0))
+
+
+def _own_or_stored(own: pa.Array, stored: pa.Array) -> pa.Array:
+    """Each row's own vector, or the side table's where that is null.
+
+    Either side may have one for all rows.
+    """
+    rows = np.arange(max(len(own), len(stored)))
+    is_null = own.is_null().to_numpy(zero_copy_only=False)[rows % len(own)]
+    return pa.concat_arrays([own, stored]).take(
+        np.where(is_null, len(own) + rows % len(stored), rows % len(own))
+    )
+
+
 def _checked(column: Column, cells: Any) -> list[Any]:
     if not isinstance(cells := as_list(cells), list):
-        return list(read_rows({column.name: cells}, [column]).column(0).to_pylist())
+        return list(_table_of(column, cells).to_pylist())
     try:
-        return each(cells, partial(READINGS[column.role].one, column))
+        return each(cells, partial(type_of(column).read_one, column))
     except BadCells as bad:
         position, cause = min(bad.causes.items())
-        raise InputError(f"{SOURCE}, row {position + 1}, column {column.name}: {cause}") from None
+        raise cause.at(SOURCE, position + 1, column.name) from None

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.hashing import text_buffers
-from ctrflow.data.types.id import MAX_BAG_LENGTH, has_only_plain_ids, may_be_respelt, special_words
+from ctrflow.data.types.bag import MAX_BAG_LENGTH
+from ctrflow.data.types.id import has_only_plain_ids, may_be_respelt, special_words
 from ctrflow.data.types.number import MAX_MAGNITUDE, numeric_nulls
 from ctrflow.data.values.columns import Column
 from ctrflow.jit import jit
@@ -31,6 +32,7 @@ class Unpacked(NamedTuple):
     spans: np.ndarray  # [columns, rows, 2]: of an id in `text`, and empty for a null; of a bag in `items`
     items: np.ndarray  # [ids, 2]: spans in `text`
     text: np.ndarray
+    vectors: Sequence[pa.Array] = ()  # the checked cells of each vector column, which the pass only counts
 
 
 class Unpacker:

@@ -40,10 +40,9 @@ def load_engine(name: EngineName) -> Engine:
     return engine
 
 
-def pick_engine(config: FeaturesConfig) -> EngineName:
-    """Raises if what the config asks for is not installed."""
-    has_nvtabular = find_spec("nvtabular") is not None
-    if config.engine == "nvtabular" and not has_nvtabular:
+def require_engine(config: FeaturesConfig) -> None:
+    """Raise an InputError if the engine or the cluster that the config asks for is not installed."""
+    if config.engine == "nvtabular" and find_spec("nvtabular") is None:
         where = "" if sys.version_info < (3, 12) else " under Python 3.11, the last that it runs on"
         raise InputError(
             "features.engine is nvtabular, which is not installed. "
@@ -51,4 +50,3 @@ def pick_engine(config: FeaturesConfig) -> EngineName:
         )
     if config.cluster and find_spec("distributed") is None:
         raise InputError("features.cluster needs Dask. Install ctrflow with its [dask] extra.")
-    return config.engine or ("nvtabular" if has_nvtabular else "polars")

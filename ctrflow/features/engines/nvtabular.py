@@ -1,4 +1,4 @@
-"""The NVTabular engine. Its frames are cuDF's where that is installed and has a GPU, and otherwise pandas'.
+"""The NVTabular engine. It runs on the CPU, with pandas frames.
 
 NVTabular puts column names into paths and reserves some, so it sees only d0, d1, s0, s1 and so on. The ids
 of a bag go through a workflow of their own, as one flat column, which avoids its faults with lists.
@@ -6,7 +6,7 @@ of a bag go through a workflow of their own, as one flat column, which avoids it
 
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
@@ -26,7 +26,6 @@ from ctrflow.features.encoder.encoder import Encoder, code
 from ctrflow.features.engines import Summary
 from ctrflow.features.engines.executors import Executor
 from ctrflow.features.engines.nvtabular_patches import (
-    HAS_CUDF,
     Categorify,
     LookUpIds,
     Normalize,
@@ -36,7 +35,7 @@ from ctrflow.features.engines.nvtabular_patches import (
 )
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.coder import NULL
-from ctrflow.features.operators.scaling import DenseFeature, signed_log
+from ctrflow.features.operators.scaling import DenseFeature
 from ctrflow.features.state import FittedFeatures, SparseFeature, Values, coder_stem
 
 
@@ -75,12 +74,10 @@ def summarise(
             normalize, categorify = Normalize(), Categorify(freq_threshold=thresholds, out_path=folder)
             branches = [list(group.sparse) >> categorify] if group.sparse else []
             if group.dense:
-                branches.append(_prepared(group.dense) >> normalize)
+                branches.append(_applied(group.dense, DenseFeature.prepared) >> normalize)
             meta = group.read(str(partitions[0])).head(0)
             frames = dask.dataframe.from_map(group.read, list(map(str, partitions)), meta=meta)
-            nvt.Workflow(reduce(add, branches)).fit(
-                nvt.Dataset(frames, cpu=not HAS_CUDF, schema=group.schema)
-            )
+            nvt.Workflow(reduce(add, branches)).fit(nvt.Dataset(frames, cpu=True, schema=group.schema))
             moments += [normalize.moments[name] for name in group.dense]
             for name, feature in group.sparse.items():
                 counts[feature] = _read_counts(categorify.categories[name], name)
@@ -105,7 +102,7 @@ class _NVTabularEncoder(Encoder):
         }
         for group in _groups(self.features):
             if group.dense:
-                self._scaling = _workflow(_scaled(group.dense), _Group(group.dense, {}))
+                self._scaling = _workflow(_applied(group.dense, DenseFeature.many), _Group(group.dense, {}))
             if group.sparse:
                 lookup = LookUpIds({name: indexes[feature.coder] for name, feature in group.sparse.items()})
                 self._lookups.append(
@@ -159,38 +156,22 @@ def _texts(cells: pa.DictionaryArray) -> np.ndarray:
 
 
 def _frame(columns: dict[str, np.ndarray]) -> Any:
-    return make_df(columns, device=None if HAS_CUDF else "cpu")
+    return make_df(columns, device="cpu")
 
 
 def _workflow(graph: Any, group: _Group) -> Any:
     return nvt.Workflow(graph).fit_schema(group.schema)
 
 
-def _prepared(dense: dict[str, DenseFeature]) -> Any:
-    alike: dict[tuple[Any, ...], list[str]] = {}
-    for name, feature in dense.items():
-        alike.setdefault((feature.fill, feature.clip, feature.log), []).append(name)
-    nodes = []
-    for (fill, clip, log), names in alike.items():
-        node = nvt.WorkflowNode.construct_from(names)
-        if fill is not None:
-            node >>= nvt.ops.FillMissing(fill)
-        if clip != (None, None):
-            node >>= nvt.ops.Clip(*clip)
-        nodes.append(node >> nvt.ops.LambdaOp(signed_log, dtype=np.float64) if log else node)
-    return reduce(add, nodes)
+def _applied(dense: dict[str, DenseFeature], method: Callable[[DenseFeature, np.ndarray], np.ndarray]) -> Any:
+    """A node that runs one of DenseFeature's methods on each column. NVTabular's own LogOp gives NaN for
+    negative values, and rounds to float32.
+    """
 
+    def apply(values: Any) -> np.ndarray:
+        return method(dense[values.name], values.to_numpy())
 
-def _scaled(dense: dict[str, DenseFeature]) -> Any:
-    def scale(values: Any) -> Any:
-        feature = dense[values.name]
-        return (
-            ((values - feature.shift) / feature.spread)
-            .clip(-feature.limit, feature.limit)
-            .fillna(feature.null)
-        )
-
-    return _prepared(dense) >> nvt.ops.LambdaOp(scale, dtype=np.float64)
+    return list(dense) >> nvt.ops.LambdaOp(apply, dtype=np.float64)
 
 
 def _threshold(feature: SparseFeature, features: FittedFeatures) -> int:

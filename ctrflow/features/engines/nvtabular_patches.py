@@ -14,7 +14,7 @@ import numpy as np
 from ctrflow.errors import InputError
 from ctrflow.features.operators.scaling import Moments
 
-__all__ = ["HAS_CUDF", "make_df", "nvt"]
+__all__ = ["make_df", "nvt"]
 
 _get_named_args = dask.utils.get_named_args
 
@@ -32,11 +32,8 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about TensorFlow, Triton Server and a GPU, none of which is needed
     import nvtabular as nvt
     from distributed import WorkerPlugin
-    from merlin.core.compat import HAS_GPU, cudf
     from merlin.core.dispatch import make_df
     from merlin.dag import executors
-
-HAS_CUDF = bool(HAS_GPU and cudf)
 
 # Merlin passes over a client that was made from an address, and takes any that the calling program has open.
 _client: ContextVar[Any] = ContextVar("client")
@@ -101,11 +98,7 @@ class Normalize(nvt.ops.Normalize):
 
 
 def _moments(frame: Any) -> dict[str, Moments]:
-    def of(values: Any) -> Moments:
-        figures = (values.mean(), values.var(ddof=0) * len(values), values.min(), values.max())
-        return Moments(len(values), *map(float, figures)) if len(values) else Moments()
-
-    return {name: of(frame[name].dropna()) for name in frame.columns}
+    return {name: Moments.of(frame[name].to_numpy()) for name in frame.columns}
 
 
 class Categorify(nvt.ops.Categorify):
@@ -131,7 +124,7 @@ class LookUpIds(nvt.ops.Operator):
 
     def __init__(self, vocabularies: dict[str, Any]) -> None:
         super().__init__()
-        self._vocabularies = vocabularies  # pandas or cuDF indexes
+        self._vocabularies = vocabularies  # pandas indexes
 
     def transform(self, selector: Any, frame: Any) -> Any:
         return make_df({name: self._vocabularies[name].get_indexer(frame[name]) for name in selector.names})

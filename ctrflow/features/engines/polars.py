@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -16,7 +15,7 @@ from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import Summary
 from ctrflow.features.engines.executors import Executor
 from ctrflow.features.operators import Vocabulary
-from ctrflow.features.operators.scaling import DenseFeature, Moments
+from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.state import FittedFeatures, SparseFeature
 
 MIN_WAITING_BYTES = 8 << 20
@@ -40,21 +39,10 @@ def summarise(
 
 
 def load_encoder(folder: Path) -> Encoder:
-    return _PolarsEncoder(folder)
-
-
-class _PolarsEncoder(Encoder):
-    """Ids come from the stored index. A join would hash each vocabulary again for every partition."""
-
-    def _scale(self, table: pa.Table) -> list[np.ndarray]:
-        scaled = (
-            ((_prepared(feature, number) - feature.shift) / feature.spread)
-            .clip(-feature.limit, feature.limit)
-            .fill_null(feature.null)
-            .cast(pl.Float32)
-            for number, feature in enumerate(self.features.dense)
-        )
-        return [column.to_numpy() for column in _numbers(self.features, table).select(scaled)]
+    """The usual encoder, whose ids come from the stored hash tables. A Polars join would hash each vocabulary
+    again for every partition.
+    """
+    return Encoder(folder)
 
 
 class _Counts:
@@ -86,8 +74,9 @@ def _summarise_one(
     features: FittedFeatures, path: Path
 ) -> tuple[list[Moments], list[tuple[SparseFeature, pl.DataFrame]]]:
     table = read_table(path)
-    prepared = _numbers(features, table).select(_prepared(f, n) for n, f in enumerate(features.dense))
-    moments = [_moments(column.drop_nulls()) for column in prepared]
+    moments = [
+        Moments.of(feature.prepared(table[feature.column.key].to_numpy())) for feature in features.dense
+    ]
     frames = []
     for feature in features.coded:
         if isinstance(features.coders[feature.coder], Vocabulary):
@@ -97,30 +86,3 @@ def _summarise_one(
             frame = pl.DataFrame({KEY: values, "count": counts(cells)})
             frames.append((feature, frame))
     return moments, frames
-
-
-def _moments(values: pl.Series) -> Moments:
-    if not len(values):
-        return Moments()
-    x = pl.first()
-    figures = (
-        x.mean().alias("mean"),
-        (x.var(0) * len(values)).alias("squares"),
-        x.min().alias("low"),
-        x.max().alias("high"),
-    )
-    return Moments(len(values), *values.to_frame().select(figures).row(0))
-
-
-def _numbers(features: FittedFeatures, table: pa.Table) -> pl.DataFrame:
-    """Named by number, since Polars takes some names for patterns."""
-    return pl.DataFrame({str(n): pl.Series(table[f.column.key]) for n, f in enumerate(features.dense)})
-
-
-def _prepared(feature: DenseFeature, number: int) -> pl.Expr:
-    values = pl.col(str(number))
-    if feature.fill is not None:
-        values = values.fill_null(feature.fill)
-    if feature.clip != (None, None):
-        values = values.clip(*feature.clip)
-    return values.sign() * values.abs().log1p() if feature.log else values

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.storage.keyed_table import KEY, write_keyed_table
 from ctrflow.data.storage.partitions import read_table
@@ -18,6 +19,7 @@ from ctrflow.features.fitting.growth import Earlier, grow, origins
 from ctrflow.features.fitting.vocabulary_stats import CENSUS, tally_path
 from ctrflow.features.operators import Buckets
 from ctrflow.features.operators.tally import FOLDS, Tally, folds_of
+from ctrflow.features.operators.vectors import VectorFeature, VectorMoments
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature, coder_stem, statistic_path
 
 SCRATCH = "scratch"  # a subfolder of the stage, until it is finished
@@ -39,6 +41,7 @@ def fit(
     else:
         features = _with_summary(features, engine.summarise(features, partitions, workers, scratch), folder)
         features = _with_edges(features, label, partitions, workers)
+        features = _with_vector_scalers(features, partitions, workers)
     tallies = _tally(features, label, partitions, workers, folder) if features.statistics else {}
     for number, statistic in enumerate(features.statistics):
         tally, coder = tallies[statistic.feature], statistic.feature.coder
@@ -64,6 +67,22 @@ def _with_summary(features: FittedFeatures, summary: Summary, folder: Path) -> F
         feature.fitted(moments) for feature, moments in zip(features.dense, summary.moments, strict=True)
     )
     return features.model_copy(update={"dense": dense, "coders": tuple(coders)})
+
+
+def _with_vector_scalers(
+    features: FittedFeatures, partitions: Sequence[Path], workers: Executor
+) -> FittedFeatures:
+    if not features.vectors:
+        return features
+    by_feature = zip(*workers.map(partial(_vector_moments, features.vectors), partitions), strict=True)
+    return features.model_copy(
+        update={"vectors": tuple(map(VectorFeature.fitted, features.vectors, by_feature))}
+    )
+
+
+def _vector_moments(features: Sequence[VectorFeature], path: Path) -> list[VectorMoments]:
+    table = read_table(path)
+    return [VectorMoments.of(whole(table[feature.column.key])) for feature in features]
 
 
 def _with_edges(

@@ -6,6 +6,7 @@ from ctrflow.config.features import CategoricalOptions, FeaturesConfig, IdOption
 from ctrflow.data.values.columns import Column
 from ctrflow.features.operators import AnyCoder, Buckets, Calendar, Codes, Count, Hashing, Target, Vocabulary
 from ctrflow.features.operators.scaling import DenseFeature
+from ctrflow.features.operators.vectors import VectorFeature
 from ctrflow.features.state import FittedFeatures, IdStatistic, SparseFeature
 
 
@@ -59,6 +60,10 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
             for name, options in config.dense.items()
         ),
         statistics=tuple(statistics),
+        vectors=tuple(
+            VectorFeature(column=column[name], scale=options.scale)
+            for name, options in config.vectors.items()
+        ),
         sparse=tuple(sparse),
         coders=tuple(coders),
     )

@@ -2,12 +2,13 @@
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.features.operators.coder import FIRST, NULL, Coder, Coding
+from ctrflow.records import with_defaults
 
 # Under `auto`. The quartiles always stay, since a column may matter only together with another.
 KEPT_QUANTILES, CANDIDATE_QUANTILES = 4, 256
@@ -27,6 +28,9 @@ class Buckets(Coder):
     @property
     def rows(self) -> int:
         return FIRST + len(self.edges) + 1
+
+    def design(self) -> Self:
+        return with_defaults(self, "edges", "null") if self.quantiles else self
 
     def load(self, stem: Path) -> Coding:
         edges = np.array(self.edges, np.float32)

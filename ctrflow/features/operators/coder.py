@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,10 @@ class Coder(Record):
     def unknown(self) -> slice:
         """The ids that stand for values which training did not keep."""
         return slice(0)
+
+    def design(self) -> Self:
+        """The coder without what fitting has learnt, and without the options that a retrain may change."""
+        return self
 
     def load(self, stem: Path) -> Coding:
         """`stem` names its files, if it has any."""

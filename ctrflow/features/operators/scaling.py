@@ -1,4 +1,7 @@
-"""A dense column, in this order: filled, clipped, logged and scaled."""
+"""Scaling a dense column, in this order: fill, clip, take the logarithm, and standardise.
+
+The arithmetic is written once, in `scale_value`. Both engines and the encoder of requests run that function.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,22 +10,38 @@ import numpy as np
 
 from ctrflow.config.features import Scale
 from ctrflow.data.values.columns import Column
-from ctrflow.records import Record
+from ctrflow.jit import jit
+from ctrflow.records import Record, with_defaults
 
 SCALED_LIMIT = 10.0  # keeps one wild value from overflowing a model
 UNSCALED_LIMIT = 60_000.0  # within float16
+# A DenseFeature as compiled code takes it. `fill` is NaN if there is none, and `log` is 0 or 1.
+SCALER = np.dtype(
+    [(name, np.float64) for name in ("fill", "low", "high", "log", "shift", "spread", "null", "limit")]
+)
 
 
 class Moments(NamedTuple):
-    """Of a column's values after filling, clipping and the logarithm. Nulls do not count."""
+    """The statistics of a column's values after filling, clipping and the logarithm. Nulls do not count."""
 
     rows: int = 0
     mean: float = 0.0
-    squares: float = 0.0  # of the differences from the mean
+    squares: float = 0.0  # the sum of the squared differences from the mean
     low: float = math.inf
     high: float = -math.inf
 
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        """The moments of float64 values, in which nulls are NaN."""
+        if not len(values := values[~np.isnan(values)]):
+            return cls()
+        mean = float(values.mean())
+        return cls(
+            len(values), mean, float(np.square(values - mean).sum()), float(values.min()), float(values.max())
+        )
+
     def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of values together."""
         if not other.rows:
             return self
         rows, step = self.rows + other.rows, other.mean - self.mean
@@ -32,8 +51,10 @@ class Moments(NamedTuple):
 
 
 class DenseFeature(Record):
+    """A column of numbers, with its options and the scaler that was fitted to it."""
+
     column: Column
-    fill: float | None  # None fills with the mean
+    fill: float | None  # the raw value that stands for a null. None fills with the mean
     clip: tuple[float | None, float | None]
     log: bool
     scale: Scale
@@ -43,14 +64,23 @@ class DenseFeature(Record):
 
     @property
     def limit(self) -> float:
+        """The largest magnitude of a scaled value."""
         return UNSCALED_LIMIT if self.scale == "none" else SCALED_LIMIT
 
     @property
-    def bounds(self) -> tuple[float, float]:
+    def scaler(self) -> tuple[float, ...]:
+        """The fields of a SCALER."""
         low, high = self.clip
-        return -math.inf if low is None else low, math.inf if high is None else high
+        bounds = -math.inf if low is None else low, math.inf if high is None else high
+        fill = math.nan if self.fill is None else self.fill
+        return fill, *bounds, self.log, self.shift, self.spread, self.null, self.limit
+
+    def design(self) -> "DenseFeature":
+        """The feature without what fitting has learnt."""
+        return with_defaults(self, "shift", "spread", "null")
 
     def fitted(self, moments: Moments) -> "DenseFeature":
+        """The feature with a scaler for training values that have these moments."""
         if not moments.rows:
             return self
         mean, deviation = moments.mean, math.sqrt(moments.squares / max(moments.rows - 1, 1))
@@ -61,15 +91,36 @@ class DenseFeature(Record):
         null = float(np.clip((mean - shift) / spread, -self.limit, self.limit))
         return self.model_copy(update={"shift": float(shift), "spread": float(spread), "null": null})
 
+    def prepared(self, values: np.ndarray) -> np.ndarray:
+        """Float64 values after filling, clipping and the logarithm, to fit the scaler to. Nulls are NaN."""
+        return _scale_values(np.array([(*self.scaler[:4], 0, 1, math.nan, math.inf)], SCALER), _input(values))
+
     def many(self, values: np.ndarray) -> np.ndarray:
-        """Nulls are NaN."""
-        if self.fill is not None:
-            values = np.where(np.isnan(values), self.fill, values)
-        values = values.clip(*self.bounds)
-        scaled = ((signed_log(values) if self.log else values) - self.shift) / self.spread
-        return np.where(np.isnan(scaled), self.null, scaled.clip(-self.limit, self.limit))
+        """The scaled values, from float64 values in which nulls are NaN."""
+        return _scale_values(np.array([self.scaler], SCALER), _input(values))
 
 
-def signed_log(values: np.ndarray) -> np.ndarray:
-    """log(1 + x), mirrored for negative x. NVTabular's LogOp gives NaN there, and rounds to float32."""
-    return np.sign(values) * np.log1p(np.abs(values))
+@jit(inline="always")
+def scale_value(scaler: np.void, value: float) -> float:
+    """Scale one raw value, or NaN for a null. The logarithm is log(1 + x), mirrored for x < 0."""
+    value, scaled = scaler["fill"] if value != value else value, scaler["null"]
+    if value == value:
+        value = min(max(value, scaler["low"]), scaler["high"])
+        value = math.copysign(math.log1p(abs(value)), value) if scaler["log"] else value
+        scaled = min(max((value - scaler["shift"]) / scaler["spread"], -scaler["limit"]), scaler["limit"])
+    return scaled
+
+
+@jit(nogil=True)
+def _scale_values(scalers: np.ndarray, values: np.ndarray) -> np.ndarray:
+    scaled, scaler = np.empty(len(values)), scalers[0]
+    for row in range(len(values)):
+        scaled[row] = scale_value(scaler, values[row])
+    return scaled
+
+
+def _input(values: np.ndarray) -> np.ndarray:
+    """A read-only float64 view, so that Numba compiles `_scale_values` for one type of array."""
+    view = np.ascontiguousarray(values, np.float64).view()
+    view.flags.writeable = False
+    return view

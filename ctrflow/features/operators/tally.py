@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.data.dedup.identity import mix
+from ctrflow.data.storage.hashing import mix
 
 FOLDS = 5
 

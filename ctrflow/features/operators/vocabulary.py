@@ -1,7 +1,7 @@
 """Ids by a fitted vocabulary: the unknown buckets come first, then values by falling count and by text."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,9 @@ class Vocabulary(Coder):
     @property
     def unknown(self) -> slice:
         return slice(FIRST, self.first_known)
+
+    def design(self) -> Self:
+        return self.model_copy(update={"size": 0, "min_count": 0, "max_size": 0})
 
     def load(self, stem: Path) -> Coding:
         index = KeyedTable(stem)

@@ -18,19 +18,21 @@ from ctrflow.data.splitting.assignment import Part
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.shards.packing import Packed, pack, unpack
 
-FORMAT = 1  # a part of the stage's key, so shards of another format are made anew
+FORMAT = 2  # a part of the stage's key, so shards of another format are made anew
 _PACKED = ("ids", "lengths", "indices")
 
 
 class Shard(NamedTuple):
+    """The encoded rows of one partition."""
+
     inputs: Inputs
-    labels: np.ndarray  # int8
-    weights: np.ndarray | None = None  # float32, if the data has sample weights
+    labels: np.ndarray  # [rows, tasks] int8 of 0, 1 and NO_LABEL
+    weights: np.ndarray | None = None  # [rows, tasks] float32, or [rows, 1] if all tasks share them
 
 
 class ShardSize(NamedTuple):
     rows: int
-    weight: float  # of all rows
+    weight: float  # of all rows, in the main task
     unpacked_bytes: int
 
 
@@ -86,6 +88,18 @@ def read_shard(path: Path) -> Shard:
     return Shard(inputs, arrays["labels"], arrays.get("weights"))
 
 
+def read_labels(path: Path) -> np.ndarray:
+    """A shard's labels, row after row, without its inputs."""
+    with safe_open(path, "numpy") as file:
+        return np.ravel(file.get_tensor("labels"))
+
+
+def count_tasks(folder: Path) -> int:
+    """How many labels each row of the features stage's `folder` has."""
+    with safe_open(shard_paths(folder, "train")[0], "numpy") as file:
+        return int(file.get_slice("labels").get_shape()[1])
+
+
 def count_rows(folder: Path, part: Part) -> int:
     """From the files' headers alone."""
     labels = (safe_open(path, "numpy").get_slice("labels") for path in shard_paths(folder, part))
@@ -95,6 +109,6 @@ def count_rows(folder: Path, part: Part) -> int:
 def shard_size(path: Path) -> ShardSize:
     with safe_open(path, "numpy") as file:
         names, (rows, dense) = file.keys(), file.get_slice("dense").get_shape()
-        weight = file.get_tensor("weights").sum(dtype=np.float64) if "weights" in names else rows
+        weight = file.get_tensor("weights")[:, 0].sum(dtype=np.float64) if "weights" in names else rows
         ids = sum(map(prod, json.loads(file.metadata()["shapes"]).values()))
     return ShardSize(rows, float(weight), rows + 4 * (rows * dense + ids))

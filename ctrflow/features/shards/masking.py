@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.keyed_table import KeyedTable
 from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.features.fitting.vocabulary_stats import nulls_path
 from ctrflow.features.operators import Buckets, Vocabulary
@@ -117,8 +118,4 @@ def _few(cells: int) -> float:
 
 
 def _count_nulls(table: pa.Table, column: Column) -> int:
-    """A missing bag is an empty one."""
-    cells = table[column.key]
-    if column.role == "multi_hot":
-        return len(cells) - np.count_nonzero(pc.list_value_length(cells).to_numpy())
-    return int(cells.null_count)
+    return int(np.count_nonzero(type_of(column).is_missing(whole(table[column.key]))))

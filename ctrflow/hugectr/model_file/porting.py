@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ctrflow.config.features import FeaturesConfig, Pooling
-from ctrflow.config.model import Resolved, SparseInputs
+from ctrflow.config.model import Resolved
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote
 from ctrflow.hugectr.model_file.graph import Embedding, Graph, numbered
@@ -12,6 +12,7 @@ from ctrflow.hugectr.model_file.reading import ModelFile, read_model_file
 from ctrflow.hugectr.model_file.sections import Notes
 from ctrflow.hugectr.model_file.slots import assign_slots
 from ctrflow.hugectr.model_file.solver import fill_train
+from ctrflow.hugectr.options import SparseInputs
 
 
 def with_model_file(
@@ -22,7 +23,7 @@ def with_model_file(
     try:
         file = read_model_file(path, notes)
         _check_dense(file, dense, notes)
-        embeddings = _embeddings(file, config.model.inputs, config.features, sparse, notes)
+        embeddings = _embeddings(file, config.model.read_options().inputs, config.features, sparse, notes)
     except ValueError as error:
         raise InputError(f"{path}: {error}{'' if str(error)[-1] in '.?' else '.'}") from error
     features = _with_combiners(config.features, embeddings, notes)
@@ -41,7 +42,7 @@ def with_model_file(
         l1=strength if file.loss.regularizer == "L1" else 0,
         l2=strength if file.loss.regularizer == "L2" else 0,
     )
-    resolved = Resolved(graph=graph, notes=notes.lines())
+    resolved = Resolved(graph=graph.model_dump(mode="json"), notes=notes.lines())
     model = config.model.model_copy(update={"file": path.name, "resolved": resolved})
     return config.model_copy(update={"features": features, "model": model, "train": train})
 

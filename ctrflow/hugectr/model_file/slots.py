@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ctrflow.config.model import SparseInputs
 from ctrflow.errors import quote, suggest
 from ctrflow.hugectr.model_file.graph import Feature, Slots
 from ctrflow.hugectr.model_file.sections import Notes
+from ctrflow.hugectr.options import SparseInputs
 
 
 def assign_slots(

@@ -12,7 +12,6 @@ from ctrflow.serving.protocol.limits import check_id, check_values, message_of
 from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, ScoredRequest
 from ctrflow.serving.protocol.tensors import (
     NULL_INTEGER,
-    OUTPUT,
     Tensor,
     check_output,
     decode_texts,
@@ -46,8 +45,10 @@ def infer_response(scored: ScoredRequest) -> Any:
         model_name=scored.model_name,
         model_version=scored.model_version,
         id=scored.id,
-        outputs=[{"name": OUTPUT, "datatype": "FP32", "shape": [len(scored.scores)]}],
-        raw_output_contents=[scored.scores.tobytes()],
+        outputs=[
+            {"name": name, "datatype": "FP32", "shape": [len(own)]} for name, own in scored.scores.items()
+        ],
+        raw_output_contents=[own.tobytes() for own in scored.scores.values()],
     )
 
 
@@ -74,12 +75,14 @@ def _decode(data: bytes) -> DecodedRequest:
         raise InputError(
             f"raw_input_contents has {len(raw):,} entries, but there are {len(inputs):,} inputs."
         )
-    for output in request.outputs:
-        check_output(output.name, {key: _value(parameter) for key, parameter in output.parameters.items()})
+    outputs = {
+        check_output(output.name, {key: _value(own) for key, own in output.parameters.items()}): True
+        for output in request.outputs
+    }
     null_integer = _value(request.parameters[NULL_INTEGER]) if NULL_INTEGER in request.parameters else None
     pairs = zip(inputs, raw or map(_typed_contents, inputs), strict=True)
     tensors = (Tensor(tensor.name, tensor.datatype, tensor.shape[:], values) for tensor, values in pairs)
-    return DecodedRequest(to_columns(tensors, null_integer))
+    return DecodedRequest(to_columns(tensors, null_integer), outputs=outputs)
 
 
 def _value(parameter: Any) -> object:

@@ -5,18 +5,19 @@ from html import escape
 from typing import Any
 
 from ctrflow.serving.http.openapi import ERRORS, LIMITS
-from ctrflow.serving.protocol.tensors import OUTPUT
+from ctrflow.serving.runtime.loaded_models import ServedModel
 
 
-def docs_page(document: dict[str, Any], model_version: str) -> str:
+def docs_page(document: dict[str, Any], model: ServedModel) -> str:
     """Render the columns, routes and errors of `document`, which `openapi_document` made."""
     title, row = escape(document["info"]["title"]), document["components"]["schemas"]["Row"]
+    outputs = ", ".join(f"<code>{escape(name)}</code>" for name in model.outputs)
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
         "<style>body{font:16px/1.5 system-ui;max-width:52rem;margin:2rem auto;padding:0 1rem}"
         "pre{white-space:pre-wrap;background:#f3f3f3;padding:.7rem}td{padding-right:2rem}</style>",
-        f"<h1>{title}</h1><p>Version {escape(model_version)}. The output is <code>{OUTPUT}</code>, the "
-        f'probability of a click. {LIMITS} This page shows <a href="openapi.json">openapi.json</a>.</p>',
+        f"<h1>{title}</h1><p>Version {escape(model.version)}. Its outputs are probabilities: {outputs}. "
+        f'{LIMITS} This page shows <a href="openapi.json">openapi.json</a>.</p>',
         "<h2>Columns</h2><table>",
     ]
     for name, cell in row["properties"].items():

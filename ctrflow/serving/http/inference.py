@@ -8,7 +8,7 @@ from ctrflow.errors import InputError, quote
 from ctrflow.serving.http.bodies import read_json
 from ctrflow.serving.protocol.limits import check_id
 from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
-from ctrflow.serving.protocol.tensors import NULL_INTEGER, OUTPUT, Tensor, check_output, to_columns
+from ctrflow.serving.protocol.tensors import NULL_INTEGER, Tensor, check_output, to_columns
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -43,23 +43,27 @@ def decode_inference(body: bytes, json_length: str | None) -> DecodedRequest:
         raise InputError(f"The body ends in {len(body) - at:,} bytes that no binary_data_size claims.")
     parameters, outputs = _parameters(request), _objects(request.get("outputs") or [], "outputs")
     wants_binary = parameters.get("binary_data_output")
-    for output in outputs:
-        check_output(output.get("name"), own := _parameters(output))
-        wants_binary = own.get("binary_data", wants_binary)
+    wanted = {
+        check_output(output.get("name"), own): own.get("binary_data", wants_binary) is True
+        for output, own in zip(outputs, map(_parameters, outputs), strict=True)
+    }
     columns = to_columns(tensors, parameters.get(NULL_INTEGER))
-    return DecodedRequest(columns, check_id(request.get("id"), "id"), wants_binary is True)
+    return DecodedRequest(columns, check_id(request.get("id"), "id"), wants_binary is True, wanted)
 
 
-def encode_inference(scored: ScoredRequest) -> tuple[bytes, bytes]:
-    """Return the response's JSON, and its binary tensor, which is empty unless the request asked for one."""
-    output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP32", "shape": [len(scored.scores)]}
-    binary = scored.scores.tobytes() if scored.wants_binary else b""
-    if scored.wants_binary:
-        output["parameters"] = {"binary_data_size": len(binary)}
-    else:
-        output["data"] = scored.scores.tolist()
+def encode_inference(scored: ScoredRequest) -> tuple[bytes, bytes | None]:
+    """Return the response's JSON, and its binary tensors, or None if the request asked for none."""
+    outputs, binary, request = [], list[bytes](), scored.request
+    for name, scores in scored.scores.items():
+        output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": [len(scores)]}
+        if request.outputs.get(name, request.wants_binary):
+            output["parameters"] = {"binary_data_size": scores.nbytes}
+            binary.append(scores.tobytes())
+        else:
+            output["data"] = scores.tolist()
+        outputs.append(output)
     response = {"model_name": scored.model_name, "model_version": scored.model_version, "id": scored.id}
-    return to_json({**response, "outputs": [output]}), binary
+    return to_json({**response, "outputs": outputs}), b"".join(binary) if binary else None
 
 
 def _objects(given: object, where: str) -> list[dict[str, Any]]:

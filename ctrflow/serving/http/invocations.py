@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ctrflow.bundle.format.signature import SCORE
 from ctrflow.errors import InputError
 from ctrflow.serving.http.bodies import read_json
 from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
@@ -34,8 +35,13 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
 
 
 def encode_predictions(scored: ScoredRequest) -> bytes:
-    """Return the response's JSON, as MLflow's own server writes it."""
-    return to_json({"predictions": scored.scores.tolist()})
+    """Return the response's JSON, as MLflow's own server writes it.
+
+    Each label's own output has a key beside it.
+    """
+    return to_json(
+        {"predictions" if name == SCORE else name: own.tolist() for name, own in scored.scores.items()}
+    )
 
 
 def _split(split: object) -> dict[str, list[Any]]:

@@ -8,25 +8,16 @@ nothing else uses. A test validates the document against the OpenAPI specificati
 from typing import Any
 
 from ctrflow import __version__
-from ctrflow.data.types.id import MAX_BAG_LENGTH
+from ctrflow.bundle.format.signature import SCORE
+from ctrflow.data.types.bag import MAX_BAG_LENGTH
+from ctrflow.data.types.base import WireType
 from ctrflow.serving.protocol.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS, MAX_VALUES
-from ctrflow.serving.protocol.metadata import datatypes
+from ctrflow.serving.protocol.metadata import wire_types
 from ctrflow.serving.protocol.tensors import DATATYPES
 from ctrflow.serving.runtime.loaded_models import ServedModel
 from ctrflow.serving.settings import ServerSettings
 
-_TEXT, _SCALAR = {"type": "string"}, ["string", "number", "boolean", "null"]
-# The JSON Schema of one value, by its column's role.
-_VALUE_SCHEMAS: dict[str, dict[str, Any]] = {
-    "dense": {"description": "A number", "type": ["number", "string", "null"], "examples": [1.5]},
-    "categorical": {"description": "An id", "type": _SCALAR, "examples": ["7"]},
-    "multi_hot": {"description": "A bag of ids", "type": ["array", *_SCALAR], "examples": [["3", "7"]]},
-    "calendar": {
-        "description": "A time",
-        "type": ["string", "number", "null"],
-        "examples": ["2030-01-31T12:00:00Z"],
-    },
-}
+_TEXT = {"type": "string"}
 LIMITS = (
     f"A request holds at most {MAX_BODY_BYTES >> 20} MiB, {MAX_ROWS:,} rows, {MAX_VALUES:,} values, "
     f"{MAX_BAG_LENGTH:,} ids in a bag and {MAX_DEPTH} levels of nesting. Any value may be null. "
@@ -59,9 +50,10 @@ _GUARDED = {
 
 def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
     """Describe the routes in OpenAPI 3.1, with the columns of `model` and an example that can be scored."""
-    bundle, base = model.bundle, f"/v2/models/{model.name}"
-    cells = {column.name: _VALUE_SCHEMAS[column.role] for column in (*bundle._optional, *bundle._columns)}
-    types = datatypes(bundle)
+    signature, base = model.bundle.signature, f"/v2/models/{model.name}"
+    types = wire_types(signature.inputs)
+    cells = {name: wire.schema for name, wire in (wire_types(signature.optional_inputs) | types).items()}
+    scores = {"predictions" if name == SCORE else name: _list({"type": "number"}) for name in model.outputs}
     example = {name: cells[name]["examples"][0] for name in types}
     record = _object(cells, *types)
     split = _object({"columns": _list(_TEXT), "data": _list(_list({}))}, "columns", "data")
@@ -76,7 +68,7 @@ def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, 
     infer = _scoring(
         "Score one tensor for each column, by the Open Inference Protocol",
         _object({"id": _TEXT, "parameters": _object({}), "inputs": tensors}, "inputs"),
-        {"inputs": [{"name": n, "datatype": types[n], "shape": [1], "data": [example[n]]} for n in types]},
+        {"inputs": [_example_tensor(name, wire) for name, wire in types.items()]},
         _object({"model_name": _TEXT, "model_version": _TEXT, "id": _TEXT, "outputs": tensors}, "outputs"),
     )
     version = [{"name": "version", "in": "path", "required": True, "schema": _TEXT}]
@@ -85,7 +77,7 @@ def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, 
             "Score rows, in MLflow's format",
             {"oneOf": [_object({name: form}, name) for name, form in forms.items()]},
             {"dataframe_records": [example]},
-            _object({"predictions": _list({"type": "number"})}, "predictions"),
+            _object(scores, *scores),
         ),
         f"{base}/infer": infer,
         f"{base}/versions/{{version}}/infer": {**infer, "parameters": version},
@@ -106,6 +98,11 @@ def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, 
         },
         "security": [{"token": []}] if settings.token else [],
     }
+
+
+def _example_tensor(name: str, wire: WireType) -> dict[str, Any]:
+    shape = [1, wire.width] if wire.width else [1]
+    return {"name": name, "datatype": wire.datatype, "shape": shape, "data": wire.schema["examples"][:1]}
 
 
 def _scoring(summary: str, request: dict[str, Any], example: object, response: object) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class _Endpoints:
         models, labels = self._service.loaded.models, ["name", "version", "role", "device"]
         info = GaugeMetricFamily("ctrflow_model_info", "The versions that are being served", labels=labels)
         for model, role in zip(models, ("champion", "challenger"), strict=False):
-            info.add_metric([model.name, model.version, role, model.bundle._backend.device], 1)
+            info.add_metric([model.name, model.version, role, model.bundle.backend.device], 1)
         families = [info, *model_families([model.metrics for model in models])]
         return Response(self._service.metrics.exposition(families), media_type=_METRICS_TYPE)
 
@@ -136,7 +136,7 @@ class _Endpoints:
 
     async def docs(self, request: Request) -> Response:
         champion = self._service.loaded.champion
-        return HTMLResponse(docs_page(openapi_document(champion, self._service.settings), champion.version))
+        return HTMLResponse(docs_page(openapi_document(champion, self._service.settings), champion))
 
     def _check_ready(self) -> None:
         if not self._service.is_ready:

@@ -73,7 +73,7 @@ class ScoringEndpoint:
         if not name:
             return Response(encode_predictions(scored), 200, sent, "application/json")
         text, binary = encode_inference(scored)
-        if not scored.wants_binary:
+        if binary is None:
             return Response(text, 200, sent, "application/json")
         return Response(text + binary, 200, sent | {JSON_LENGTH: str(len(text))}, "application/octet-stream")
 

@@ -4,7 +4,6 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrflow.bundle.format.signature import Signature
 from ctrflow.data.readers.frames import read_rows
-from ctrflow.data.values.columns import Column
 from ctrflow.data.values.raw_rows import plain_rows
 from ctrflow.evaluation.drift.request_log_format import with_format
 from ctrflow.features.encoder.requests import Request, as_list
@@ -30,7 +29,7 @@ FILE_SECONDS = 60.0  # between two files of one version
 # Sizes are estimates of the memory that waiting rows take.
 FILE_BYTES = 32 << 20  # at this size the rows are written before their time
 MAX_BYTES = 512 << 20  # beyond this size new rows are dropped
-VALUE_BYTES = 64
+VALUE_BYTES, NUMBER_BYTES = 64, 32  # of a cell, and of each number in a vector
 
 
 class _Entry(NamedTuple):
@@ -44,7 +43,7 @@ class _Entry(NamedTuple):
 class _Group(NamedTuple):
     """The waiting requests of one version, which become one file."""
 
-    columns: Sequence[Column]
+    signature: Signature
     entries: list[_Entry]
 
 
@@ -68,16 +67,19 @@ class RequestLog:
     def add(
         self, request_id: str, role: str, model: ServedModel, encoded: EncodedRequest, scores: np.ndarray
     ) -> None:
-        """Queue a request and its scores [rows], if it is sampled. `role` becomes `ctrflow_role`."""
+        """Queue a request and its scores [rows, tasks], if it is sampled. `role` becomes `ctrflow_role`."""
         request = encoded.request
         if not (self._folder and request.rows and is_sampled(self._percent, request_id, "log")):
             return
         size = _estimated_bytes(request) + encoded.values.items.nbytes + encoded.values.text.nbytes // 3
+        size += sum(
+            request.rows * vectors.type.list_size * NUMBER_BYTES for vectors in encoded.values.vectors
+        )
         with self._lock:
             if self._waiting_bytes + size > MAX_BYTES:
                 return self._metrics.add("unlogged_rows", request.rows)
             if model.source not in self._groups:
-                self._groups[model.source] = _Group([*model.bundle._columns, *model.bundle._optional], [])
+                self._groups[model.source] = _Group(model.bundle.signature, [])
             self._groups[model.source].entries.append(_Entry(request_id, time.time(), role, request, scores))
             self._waiting_bytes += size
             if self._waiting_bytes > FILE_BYTES:
@@ -138,10 +140,11 @@ def _table(version: str, group: _Group) -> pa.Table:
         "ctrflow_time": pa.array((np.array(times) * 1e6).astype(np.int64)[entry], pa.timestamp("us", "UTC")),
         "ctrflow_version": pa.repeat(version, len(entry)),
         "ctrflow_role": pa.array(roles, pa.string()).take(entry),
-        "ctrflow_score": pa.array(np.concatenate(scores)),
     }
-    for name in dict.fromkeys(column.name for column in group.columns):
-        columns = [column for column in group.columns if column.name == name]
+    table |= {f"ctrflow_{name}": own for name, own in group.signature.by_name(np.concatenate(scores)).items()}
+    read = [*group.signature.inputs, *group.signature.optional_inputs]
+    for name in dict.fromkeys(column.name for column in read):
+        columns = [column for column in read if column.name == name]
         pieces = [_values(request.cells.get(name, [None])) for request in requests]
         lengths = np.fromiter(map(len, pieces), np.int64)
         values = plain_rows(read_rows({name: list(chain.from_iterable(pieces))}, columns), columns)[name]

@@ -1,7 +1,6 @@
 """The limits on a request, and how an error becomes a status and a message for the client."""
 
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.serving.protocol.advice import for_client
 
 MAX_BODY_BYTES = 32 << 20
 MAX_ROWS = 100_000
@@ -29,7 +28,7 @@ def status_of(error: Exception) -> int:
 def message_of(error: Exception) -> str:
     """Returns the message for the client. Only ctrflow's own errors are shown to clients."""
     if isinstance(error, CtrflowError):
-        return for_client(str(error)) if isinstance(error, InputError) else str(error)
+        return error.message("client") if isinstance(error, InputError) else str(error)
     return "The server failed. Its log has the cause."
 
 

@@ -1,25 +1,31 @@
 """The Open Inference Protocol's metadata, as dicts in the shape of its JSON and of its gRPC messages."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ctrflow import __version__
-from ctrflow.bundle.scoring import Bundle
-from ctrflow.serving.protocol.tensors import OUTPUT
+from ctrflow.data.types import type_of
+from ctrflow.data.types.base import WireType
+from ctrflow.data.values.columns import Column
 from ctrflow.serving.runtime.loaded_models import LoadedModels, ServedModel
 
-CONFIG_TYPES = {"FP64": "TYPE_FP64", "BYTES": "TYPE_STRING"}  # Triton's name for each datatype
+CONFIG_TYPES = {"FP32": "TYPE_FP32", "FP64": "TYPE_FP64", "BYTES": "TYPE_STRING"}  # Triton's names
 
 
-def datatypes(bundle: Bundle, optional: bool = False) -> dict[str, str]:
-    """Give each required column, or else each optional one, a datatype that loses none of its values.
+def wire_types(columns: Sequence[Column]) -> dict[str, WireType]:
+    """The wire type of each column, by name.
 
-    That is FP64 for a column that is read only as a number, and BYTES for any other.
+    One that is read in two ways travels as text, which loses nothing.
     """
-    found: dict[str, str] = {}
-    for column in bundle._optional if optional else bundle._columns:
-        is_number = column.role == "dense" and found.get(column.name) != "BYTES"
-        found[column.name] = "FP64" if is_number else "BYTES"
+    found: dict[str, WireType] = {}
+    for column in columns:
+        if column.name not in found or found[column.name].datatype != "BYTES":
+            found[column.name] = type_of(column).wire_type(column)
     return found
+
+
+def _shape(wire: WireType) -> list[int]:
+    return [-1, wire.width] if wire.width else [-1]
 
 
 def server_metadata() -> dict[str, Any]:
@@ -30,25 +36,32 @@ def server_metadata() -> dict[str, Any]:
 
 def model_metadata(loaded: LoadedModels, name: str, version: str | None) -> dict[str, Any]:
     """The loaded versions, and the tensors of `version`, which is the champion's by default."""
-    types = datatypes(loaded.find(name, version).bundle)
+    signature = loaded.find(name, version).bundle.signature
+    types = wire_types(signature.inputs)
     return {
         "name": name,
         "versions": [model.version for model in loaded.models],
         "platform": "ctrflow",
-        "inputs": [{"name": column, "datatype": kind, "shape": [-1]} for column, kind in types.items()],
-        "outputs": [{"name": OUTPUT, "datatype": "FP32", "shape": [-1]}],
+        "inputs": [
+            {"name": column, "datatype": wire.datatype, "shape": _shape(wire)}
+            for column, wire in types.items()
+        ],
+        "outputs": [{"name": output, "datatype": "FP32", "shape": [-1]} for output in signature.output_tasks],
     }
 
 
 def model_config(model: ServedModel) -> dict[str, Any]:
     """The model's tensors as a Triton model configuration, which Triton's performance tools read."""
-    types = datatypes(model.bundle).items()
+    types = wire_types(model.bundle.signature.inputs).items()
     return {
         "name": model.name,
         "platform": "ctrflow",
         "max_batch_size": 0,
-        "input": [{"name": name, "data_type": CONFIG_TYPES[kind], "dims": [-1]} for name, kind in types],
-        "output": [{"name": OUTPUT, "data_type": "TYPE_FP32", "dims": [-1]}],
+        "input": [
+            {"name": name, "data_type": CONFIG_TYPES[wire.datatype], "dims": _shape(wire)}
+            for name, wire in types
+        ],
+        "output": [{"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in model.outputs],
     }
 
 

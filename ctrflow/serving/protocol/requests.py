@@ -1,6 +1,6 @@
 """The three states of a request in a worker, whichever protocol brought it: pending, decoded and scored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ class DecodedRequest(NamedTuple):
 
     rows: Any  # raw values, as a list of records or a dict of columns
     id: str | None = None  # the request id, if the body gives one
-    wants_binary: bool = False  # whether an HTTP response should hold the scores as a binary tensor
+    wants_binary: bool = False  # whether an HTTP response should hold the scores as binary tensors
+    outputs: Mapping[str, bool] = {}  # those that it asks for, and whether each as binary. Empty asks for all
 
 
 @dataclass(slots=True)
@@ -30,8 +31,8 @@ class PendingRequest:
 class ScoredRequest(NamedTuple):
     """All that a response needs."""
 
-    scores: np.ndarray  # [rows] float32
+    scores: dict[str, np.ndarray]  # [rows] float32 for each output's name
     model_name: str
     model_version: str  # of the model that gave these scores
     id: str  # the client's request id, or one that the server made
-    wants_binary: bool
+    request: DecodedRequest

@@ -14,7 +14,6 @@ from ctrflow.errors import InputError, quote
 from ctrflow.jit import jit
 from ctrflow.serving.protocol.limits import check_rows, check_values
 
-OUTPUT = "score"  # the name of the output tensor
 NULL_INTEGER = "null_integer"  # the request parameter that says which integer stands for a null
 VALUES, OFFSETS = "__values", "__offsets"  # the suffixes of the two tensors of a ragged column
 DATATYPES = {
@@ -55,7 +54,7 @@ def to_columns(tensors: Iterable[Tensor], null_integer: object = None) -> dict[s
         if datatype not in DATATYPES:
             raise _bad(name, f"the datatype {quote(datatype)} is not one of {', '.join(DATATYPES)}.")
         if not (1 <= len(shape) <= 2 and type(shape[0]) is type(shape[-1]) is int and min(shape) >= 0):
-            raise _bad(name, "its shape must be [rows], [rows, 1], or for bags [rows, length].")
+            raise _bad(name, "its shape must be [rows], [rows, 1], or for bags and vectors [rows, length].")
         total += shape[0] * (max(shape[1], 1) if len(shape) == 2 else 1)
         check_values(total, "The request")
         cells = _flat(tensor)
@@ -63,19 +62,23 @@ def to_columns(tensors: Iterable[Tensor], null_integer: object = None) -> dict[s
             cells = [None if value == null_integer else value for value in cells]
         if len(shape) == 2 and shape[1] != 1:
             check_rows(shape[0], f"Input {quote(name)}")
-            cells = _bags(name, cells, [row * shape[1] for row in range(shape[0] + 1)])
+            cells = _lists(cells, [row * shape[1] for row in range(shape[0] + 1)])
         columns[name] = cells
     for name in [name for name in columns if name.endswith(OFFSETS)]:
         _join_ragged(columns, name.removesuffix(OFFSETS))
     return columns
 
 
-def check_output(name: object, parameters: Mapping[str, object]) -> None:
-    """Raise `InputError` if a request asks for an output, or a form of output, that the server lacks."""
-    if name != OUTPUT:
-        raise InputError(f'There is no output {quote(name)}. The only one is "{OUTPUT}".')
+def check_output(name: object, parameters: Mapping[str, object]) -> str:
+    """Return the name of a requested output.
+
+    Raise `InputError` for a form of output that the server lacks.
+    """
+    if type(name) is not str:
+        raise InputError(f"There is no output {quote(name)}. Give each output a name, as text.")
     if parameters.get("classification") or "shared_memory_region" in parameters:
-        raise InputError(f'Output "{OUTPUT}": this server has no classification and no shared memory.')
+        raise InputError(f"Output {quote(name)}: this server has no classification and no shared memory.")
+    return name
 
 
 def _flat(tensor: Tensor) -> Any:
@@ -150,7 +153,7 @@ def _as_msgpack(data: np.ndarray, count: int) -> tuple[np.ndarray, bool]:
 
 
 def _join_ragged(columns: dict[str, Any], name: str) -> None:
-    """Replace the columns NAME__values and NAME__offsets with one column of bags."""
+    """Replace the columns NAME__values and NAME__offsets with one column of lists."""
     if name + VALUES not in columns:
         return
     if name in columns:
@@ -162,12 +165,16 @@ def _join_ragged(columns: dict[str, Any], name: str) -> None:
         raise _bad(
             name + OFFSETS, f"give rows + 1 integers that go from 0 to {len(values):,} and never fall."
         )
-    columns[name] = _bags(name, values, offsets)
+    columns[name] = _lists(values, offsets)
 
 
-def _bags(name: str, cells: Any, offsets: Sequence[int]) -> list[list[Any]]:
+def _lists(cells: Any, offsets: Sequence[int]) -> Any:
+    """A list for each row.
+
+    Narrow floats stay in Arrow, so a vector needs no Python object for each number.
+    """
     if isinstance(cells, pa.Array):
-        raise _bad(name, "several values for each row are a bag, whose ids must be BYTES, integers or FP64.")
+        return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), cells)
     values = cells.tolist() if isinstance(cells, PackedList) else cells
     return [values[start:stop] for start, stop in pairwise(offsets)]
 

@@ -62,6 +62,10 @@ class Rollout:
         self._next_probe, self._is_challenger_first = 0.0, False
         self._backlog = BoundedSemaphore(MAX_BACKLOG)
         self.withdrawal_reason: str | None = None
+        self._lost_outputs = [name for name in champion.outputs if name not in challenger.outputs]
+        if self._lost_outputs and settings.canary:
+            message = "Warning: the challenger, version %s, lacks the output %s, so it answers no request."
+            log.warning(message, challenger.version, quote(self._lost_outputs[0]))
 
     def is_canary(self, key: str | None, rows: Any, request_id: str) -> bool:
         """Whether the challenger should answer this request.
@@ -69,7 +73,7 @@ class Rollout:
         The routing key is `key`, or else the first row's `--canary-key` column, or else the request's id.
         Each version draws other keys, so that the same users do not get every canary.
         """
-        if self.withdrawal_reason or not self._settings.canary:
+        if self.withdrawal_reason or self._lost_outputs or not self._settings.canary:
             return False
         key = key or (_first_id(self._key_column, rows) if self._key_column else None) or request_id
         return is_sampled(self._settings.canary, key, f"canary {self.challenger.version}")

@@ -1,6 +1,6 @@
 """The models that a worker has loaded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.errors import quote
+from ctrflow.errors import InputError, quote, suggest
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.encoder.requests import Request
 from ctrflow.features.encoder.unpacking import Unpacked
@@ -43,32 +43,40 @@ class ServedModel:
             is_verified=True,
         )
         self.metrics = ModelMetrics(
-            self.bundle._features, counters, source.version, bundle_digest(source.folder), slot
+            self.bundle.features, counters, source.version, bundle_digest(source.folder), slot
         )
-        self.metrics.set_caches(self.bundle._backend.cached_bags)
-        self.required_columns = list(dict.fromkeys(column.name for column in self.bundle._columns))
-        self._width = len(self.bundle._features.columns)
+        self.metrics.set_caches(self.bundle.backend.cached_bags)
+        self.required_columns = list(dict.fromkeys(column.name for column in self.bundle.signature.inputs))
+        self.outputs = self.bundle.signature.output_tasks  # the task of each output, by name
+        self._width = sum(column.length or 1 for column in self.bundle.features.columns)
         for rows in WARM_UP_ROWS:
             encoded = self.encode({name: [None] * rows for name in self.required_columns})
             self.score([encoded], is_counted=False)
 
+    def check_outputs(self, names: Iterable[str]) -> None:
+        """Raise `InputError` if a request asks for an output that this version lacks."""
+        for name in names:
+            if name not in self.outputs:
+                raise InputError(f"There is no output {quote(name)}. {suggest(name, self.outputs)}")
+
     def encode(self, rows: Any) -> EncodedRequest:
         """Check and encode a list of records or a dict of columns. Bad rows raise `InputError`."""
-        request = self.bundle._requests.select(rows)
+        request = self.bundle.requests.select(rows)
         check_rows(request.rows, "The request")
         check_values(request.rows * self._width, "With its shared columns repeated, the request")
-        values = self.bundle._requests.read(request)
-        return EncodedRequest(request, values, self.bundle._encoder.encode_request(values))
+        values = self.bundle.requests.read(request)
+        return EncodedRequest(request, values, self.bundle.encoder.encode_request(values))
 
     def score(self, requests: Sequence[EncodedRequest], is_counted: bool = True) -> np.ndarray:
-        """Score the rows of all `requests` in one run of the model, and return [rows] float32, in order.
+        """Score the rows of all `requests` in one run of the model, and return [rows, tasks] float32, in
+        order.
 
         Without `is_counted`, the rows are left out of the metrics.
         """
         batch = RequestBatch.of([request.inputs for request in requests])
         saved = np.zeros(len(batch.bags))
-        scores = self.bundle._score_batch(batch, saved)
-        self.metrics.observe([request.values for request in requests], batch, scores, saved, is_counted)
+        scores = self.bundle.score_batch(batch, saved)
+        self.metrics.observe([request.values for request in requests], batch, scores[:, 0], saved, is_counted)
         return scores
 
 

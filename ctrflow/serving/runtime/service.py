@@ -146,6 +146,7 @@ class Service:
         for job in jobs:
             if job.model is model:
                 try:
+                    model.check_outputs(job.request.outputs)
                     job.encoded = model.encode(job.request.rows)
                     batch.append((job, job.encoded))
                 except Exception as error:
@@ -174,4 +175,6 @@ def _outcome(job: _Job) -> ScoredRequest | Exception:
     assert job.result is not None
     if isinstance(job.result, Exception):
         return job.result
-    return ScoredRequest(job.result, job.model.name, job.model.version, job.id, job.request.wants_binary)
+    outputs = job.model.outputs
+    scores = {name: job.result[:, outputs[name]] for name in job.request.outputs or outputs}
+    return ScoredRequest(scores, job.model.name, job.model.version, job.id, job.request)

@@ -28,6 +28,7 @@ from ctrflow.serving.protocol.limits import IDLE_SECONDS
 from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, Reply, WorkerConfig
 from ctrflow.serving.runtime.loaded_models import LoadedModels
 from ctrflow.serving.runtime.service import Service
+from ctrflow.warning_feed import feed_warnings_to_up
 
 # For this long a stopping worker still answers, but fails readiness and closes each connection it answers.
 LAME_DUCK_SECONDS = 1
@@ -138,6 +139,7 @@ def _give_memory_back() -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
+    feed_warnings_to_up()
     logging.getLogger("ctrflow.bundle").setLevel(logging.INFO)  # for the verdict of --cache measure
     gc.set_threshold(20_000)  # a parsed request is thousands of lists, none of them garbage
     sys.setswitchinterval(0.001)  # the event loop waits this long for a thread that is encoding

@@ -7,17 +7,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import ctrflow
-from ctrflow.bundle.format.manifest import SCORING_PACKAGES, bundle_digest
+from ctrflow.bundle.format.manifest import SCORING_PACKAGES, bundle_digest, verify
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.types.base import WireType
 from ctrflow.errors import InputError
 from ctrflow.registry.reference import NotRegistered, locate
 from ctrflow.serving.protocol.limits import MAX_ROWS
-from ctrflow.serving.protocol.metadata import CONFIG_TYPES, datatypes
-from ctrflow.serving.protocol.tensors import OUTPUT
+from ctrflow.serving.protocol.metadata import CONFIG_TYPES, wire_types
 from ctrflow.stages import publish
 
 # The folders of ctrflow that scoring does not import.
-_NOT_NEEDED = ("__pycache__", "cli", "engines", "flows", "kernels", "models", "roles", "tasks", "training")
+_NOT_NEEDED = ("__pycache__", "cli", "engines", "flows", "kernels", "models", "hugectr", "tasks", "training")
 _MODEL = '''"""Scores the bundle beside it, with the copy of ctrflow beside it."""
 
 import os
@@ -39,7 +39,7 @@ def export_to_triton(model: str, repository: Path) -> Path:
     """
     location = locate(model)
     bundle = Bundle(location.folder)
-    folder, digest = repository / bundle._manifest.name, bundle_digest(location.folder)
+    folder, digest = repository / bundle.manifest.name, bundle_digest(location.folder)
     if repository.resolve().is_relative_to(location.folder):
         raise InputError(f"{repository} is inside the bundle. Give -o another folder.")
     earlier = {int(path.name): _digest(path) for path in folder.glob("*") if path.name.isdecimal()}
@@ -73,7 +73,7 @@ def _digest(version_folder: Path) -> str | None:
     return bundle_digest(bundle) if (bundle := version_folder / "bundle").is_dir() else None
 
 
-def _other_inputs(folder: Path, earlier: Iterable[int], is_registered: bool) -> dict[str, str]:
+def _other_inputs(folder: Path, earlier: Iterable[int], is_registered: bool) -> dict[str, WireType]:
     """Return the datatypes of the inputs of the versions that were exported earlier, and of the challenger.
 
     Triton refuses an input that the config does not list. With these listed as optional, callers can start to
@@ -83,20 +83,20 @@ def _other_inputs(folder: Path, earlier: Iterable[int], is_registered: bool) -> 
     if is_registered:
         with suppress(NotRegistered):
             folders.append(locate(f"{folder.name}@challenger").folder)
-    inputs: dict[str, str] = {}
+    inputs: dict[str, WireType] = {}
     for other in folders:
         with suppress(InputError):  # a damaged version must not keep a good one from replacing it
-            bundle = Bundle(other)
-            inputs |= datatypes(bundle, optional=True) | datatypes(bundle)
+            signature = verify(other).signature
+            inputs |= wire_types(signature.optional_inputs) | wire_types(signature.inputs)
     return inputs
 
 
-def _config(bundle: Bundle, number: int, other_inputs: dict[str, str]) -> str:
+def _config(bundle: Bundle, number: int, other_inputs: dict[str, WireType]) -> str:
     """Write the `config.pbtxt` that serves version `number`."""
-    needed = datatypes(bundle)
-    own = datatypes(bundle, optional=True) | needed
+    needed = wire_types(bundle.signature.inputs)
+    own = wire_types(bundle.signature.optional_inputs) | needed
     inputs = [
-        f'input {{ name: "{_escaped(name)}" data_type: {CONFIG_TYPES[kind]} dims: 1'
+        f'input {{ name: "{_escaped(name)}" data_type: {CONFIG_TYPES[kind.datatype]} dims: {kind.width or 1}'
         + (" }" if name in needed else " optional: true }")
         for name, kind in (own | {n: kind for n, kind in other_inputs.items() if n not in own}).items()
     ]
@@ -104,7 +104,10 @@ def _config(bundle: Bundle, number: int, other_inputs: dict[str, str]) -> str:
         'backend: "python"',
         f"max_batch_size: {MAX_ROWS}",
         *inputs,
-        f'output {{ name: "{OUTPUT}" data_type: TYPE_FP32 dims: 1 }}',
+        *(
+            f'output {{ name: "{_escaped(name)}" data_type: TYPE_FP32 dims: 1 }}'
+            for name in bundle.signature.output_tasks
+        ),
         f"version_policy {{ specific {{ versions: {number} }} }}",
         "dynamic_batching {}",
         "# Processes that score side by side. They share the tables, and divide the cores.",

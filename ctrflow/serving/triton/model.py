@@ -11,7 +11,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.serving.protocol.limits import message_of
-from ctrflow.serving.protocol.tensors import OUTPUT, decode_texts
+from ctrflow.serving.protocol.tensors import decode_texts
 from ctrflow.threads import cores
 
 
@@ -23,14 +23,14 @@ class TritonPythonModel:
         instances = sum(group["count"] for group in json.loads(arguments["model_config"])["instance_group"])
         folder = Path(arguments["model_repository"], arguments["model_version"], "bundle")
         self._bundle = Bundle(folder, threads=max(cores() // instances, 1))
-        self._bundle.predict({column.name: [None] for column in self._bundle._columns})
+        self._bundle.score_rows({column.name: [None] for column in self._bundle.signature.inputs})
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Score a dynamic batch in one run, and return a response for each request. A bad one fails alone."""
         responses, good = {}, {}
         for number, request in enumerate(requests):
             try:
-                good[number] = self._bundle._encode({t.name(): _cells(t) for t in request.inputs()})
+                good[number] = self._bundle.encode_rows({t.name(): _cells(t) for t in request.inputs()})
             except InputError as error:
                 responses[number] = _failure(error, backend.TritonError.INVALID_ARG)
         responses.update(zip(good, self._score(list(good.values())) if good else (), strict=True))
@@ -38,17 +38,23 @@ class TritonPythonModel:
 
     def _score(self, pieces: list[Inputs]) -> list[Any]:
         try:
-            scores, start = self._bundle._score_batch(RequestBatch.of(pieces))[:, None], 0
+            scores, start = self._bundle.score_batch(RequestBatch.of(pieces)), 0
         except CtrflowError as error:
             if len(pieces) == 1:
                 return [_failure(error, backend.TritonError.INTERNAL)]
             return [self._score([piece])[0] for piece in pieces]
         parts = [scores[start : (start := start + len(piece))] for piece in pieces]
-        return [backend.InferenceResponse([backend.Tensor(OUTPUT, part)]) for part in parts]
+        named = (self._bundle.signature.by_name(part).items() for part in parts)
+        return [
+            backend.InferenceResponse([backend.Tensor(name, own[:, None]) for name, own in outputs])
+            for outputs in named
+        ]
 
 
 def _cells(tensor: Any) -> list[Any]:
-    values = tensor.as_numpy().ravel()
+    if (values := tensor.as_numpy()).ndim == 2 and values.shape[1] > 1:
+        return list(values)  # a vector for each row
+    values = values.ravel()
     return decode_texts(tensor.name(), values.tolist()) if values.dtype == object else list(values.tolist())
 
 

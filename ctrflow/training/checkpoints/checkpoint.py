@@ -36,7 +36,8 @@ class Progress(BaseModel):
     plateaus: int = 0
     stale: int = 0  # validations since the best
     history: list[Validation] = []
-    calibration: Calibration = Calibration()  # of the best weights
+    calibration: Calibration = Calibration()  # of the main task, for the best weights
+    other_calibrations: list[Calibration] = []  # of the other tasks
     id_capacity: dict[str, int] = {}
     timed_steps: int = 0
     seconds: float = 0.0  # that those took
@@ -54,7 +55,8 @@ class File(Record):
 
 class CheckpointIndex(StoredRecord):
     FILE: ClassVar[str] = "index.json"
-    FORMAT: ClassVar[int] = 2
+    FORMAT: ClassVar[int] = 3  # 2 has one task
+    OLDEST_FORMAT: ClassVar[int] = 2
 
     progress: Progress
     files: tuple[File, ...]
@@ -100,7 +102,8 @@ def load_checkpoint(
         return None
     try:
         index = CheckpointIndex.read(folder)
-        is_whole = index.sha256 == digest([index.progress, index.files]) and _covers(index.files, state)
+        as_stored = index.progress.model_dump(exclude_unset=True)  # without the fields that were added since
+        is_whole = index.sha256 == digest([as_stored, index.files]) and _covers(index.files, state)
         is_whole = is_whole and all(
             _crc(folder / f.path) == f.crc32 for f in index.files[group.rank :: group.count]
         )

@@ -4,37 +4,39 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ctrflow.bundle.format.manifest import Manifest, bundle_digest, checksums, damaged_file, verify
-from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
 from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
-from ctrflow.data.values.columns import feature_columns, id_columns, label_column, time_column
 from ctrflow.errors import InputError
 from ctrflow.features.fitting.growth import Earlier
-from ctrflow.features.fitting.unfitted import unfitted
 from ctrflow.features.fitting.vocabulary_stats import CENSUS, count_unknown
 from ctrflow.features.state import STATE
 from ctrflow.records import StoredRecord
-from ctrflow.stages import digest, link, run_stage
-from ctrflow.training.defaults import LARGE_MODEL
+from ctrflow.stages import link, run_stage
+from ctrflow.training.checkpoints.design import changed_parts, joins_digest
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 
 
 class Handover(StoredRecord):
     FILE: ClassVar[str] = "handover.json"
-    FORMAT: ClassVar[int] = 2  # 1 has a ledger without labels
+    FORMAT: ClassVar[int] = 2  # 1 has an ingest log without labels, and digests of the whole config
 
-    design: dict[str, str]  # of the config, with the tuned values in place
+    joins: str  # the `joins_digest` of its config
     tuned: Choices  # what a search put in place of its values
     retrains: int  # since the last training from scratch
     rows: int  # trained on since then
     training: TrainingReport
     sha256: dict[str, str]
+
+    @classmethod
+    def migrate(cls, fields: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:
+        """Format 1 has a digest for each part of the config, and all but one part is in the bundle too."""
+        return {"joins": fields.pop("design")["side tables"], **fields}
 
 
 @dataclass(frozen=True)
@@ -73,30 +75,7 @@ class Parent:
 
     def changes(self, config: Config) -> list[str]:
         """The parts of the config that have changed so that its weights no longer fit."""
-        before, now = self.handover.design, design(config)
-        parts = [part for part in before | now if before.get(part) != now.get(part)]
-        # A size that is now written may be the default's, where large data had raised it.
-        trained, written = self.handover.training.model, LARGE_MODEL.keys() & config.model.model_fields_set
-        is_resized = any(getattr(config.model, key) != getattr(trained, key) for key in written)
-        return [*parts, "model"] if is_resized and "model" not in parts else parts
-
-
-def design(config: Config) -> dict[str, str]:
-    data, plan = config.data, unfitted(config.features, feature_columns(config.features, config.data))
-    return {
-        "label or time": digest([label_column(data), time_column(data)]),
-        "side tables": digest([[join.key, join.take] for join in data.join]),
-        "features": digest(plan.model_dump(exclude={"coders": {"__all__": {"min_count", "max_size"}}})),
-        "model": _layers(config.model),
-        **({"id": digest(id_columns(data))} if data.id else {}),
-    }
-
-
-def _layers(model: ModelConfig) -> str:
-    """A HugeCTR file's notes and its regulariser follow `train` and the machine, and change no layer."""
-    return digest(
-        model.model_dump(exclude={"file": True, "resolved": {"notes": True, "graph": {"l1", "l2"}}})
-    )
+        return changed_parts(config, self.bundle, self.handover.joins)
 
 
 def write_handover(
@@ -122,7 +101,7 @@ def write_handover(
             link(table, folder / table.name)
         write_ingest_log(folder, split, read_part(split, "train"), data.label, logs, source.past)
         Handover(
-            design=design(config),
+            joins=joins_digest(config),
             tuned=tuned,
             retrains=parent.handover.retrains + 1 if parent else 0,
             rows=data.rows["train"] + (parent.handover.rows if parent else 0),
@@ -136,7 +115,7 @@ def write_handover(
         TrainingReport.read(weights),
         logs,
         places,
-        design(config),
+        joins_digest(config),
         tuned,
         config.serving.tables,
     ]

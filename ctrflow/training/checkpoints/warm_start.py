@@ -15,6 +15,7 @@ from ctrflow.features.fitting.growth import origins
 from ctrflow.features.fitting.vocabulary_stats import CENSUS
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.kernels.embedding.arguments import STEPS
+from ctrflow.kernels.optim.rules import RULES
 from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loop.step import Step
 from ctrflow.training.report import OPTIMIZER, WarmStart
@@ -42,9 +43,9 @@ def warm_start(start: WarmStart, step: Step, shards: Path, config: TrainConfig, 
                 _copy_rows(path, own, before)
                 is_own_new = is_new[own.rows.start :: own.rows.step].copy()
                 own.values[torch.from_numpy(is_own_new).to(own.values.device)] = 0
-                if config.embedding_optimizer.endswith(
-                    "adagrad"
-                ):  # a row's gradient is a share of the batch's
+                if RULES[
+                    config.embedding_optimizer
+                ].sums_squares:  # a row's gradient is a share of the batch's
                     own.values.mul_((start.report.batch_size / batch_size) ** 2)
     if not all(path.exists() for path in paths):
         log.info("%-9s an optimiser has changed, so its state starts anew", "")

@@ -24,7 +24,7 @@ class Job(Record):
     plan: Plan  # where the tables are placed, and how many workers there are
     folder: Path  # where the trained weights are written
     checkpoints: Path
-    own_code: Path | None  # the folder that a user's module is imported from
+    custom_folder: Path | None  # the folder that a user's module is imported from
 
 
 class Rank(Record):

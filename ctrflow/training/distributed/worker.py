@@ -62,9 +62,9 @@ def _train(rank: Rank, send: Callable[[Message], None]) -> None:
             "system that all machines share, under the same path."
         )
     if (
-        job.own_code
+        job.custom_folder
         and job.model.resolved
-        and import_custom(job.model.type, job.own_code) != job.model.resolved.code
+        and import_custom(job.model.type, job.custom_folder) != job.model.resolved.code
     ):
         raise CtrflowError(f"The code of {job.model.type} has changed since the run began. Run it again.")
     group, device = join(rank)

@@ -8,27 +8,42 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ctrflow.data.tasks import NO_LABEL
+
 
 class Batch(NamedTuple):
-    numbers: Tensor  # [batch, dense + 2] float32: each row's dense values, label and weight
+    """One step's rows, packed into a few tensors, which a CUDA graph can take in as few copies.
+
+    The model finds each feature by name through `ctrflow.models.batch.FeatureBatch`.
+    """
+
+    numbers: Tensor  # [batch, dense + 2 * tasks] float32: each row's dense values, labels and weights
     indices: Tensor  # int32 and lookup-major, as TableBatchedEmbedding takes them
     offsets: Tensor
-    # Once a batch is routed, the two above are for the replicated tables, and these for the process's own.
+    tasks: int = 1
+    # Once a batch is routed, `indices` and `offsets` are for the replicated tables, and these two are for the
+    # process's own tables.
     received_indices: Tensor | None = None
     received_offsets: Tensor | None = None
     shares: Tensor | None = None  # [lookups, batch]: what makes the sum of a split table's parts a mean
 
     @property
     def dense(self) -> Tensor:
-        return self.numbers[:, :-2]
+        """[batch, dense]: the scaled numbers and vectors."""
+        return self.numbers[:, : -2 * self.tasks]
 
     @property
     def labels(self) -> Tensor:
-        return self.numbers[:, -2]
+        """[batch, tasks] of 0 and 1."""
+        return self.numbers[:, -2 * self.tasks : -self.tasks]
 
     @property
     def weights(self) -> Tensor:
-        return self.numbers[:, -1]
+        """[batch, tasks].
+
+        A weight is 0 where the label is null, and in the rows that only fill a batch up.
+        """
+        return self.numbers[:, -self.tasks :]
 
 
 class Piece(NamedTuple):
@@ -62,13 +77,13 @@ def deal(order: np.ndarray, batch_size: int, process: int = 0, processes: int = 
 def cut(pieces: Sequence[Piece], features: Sequence[int], rows: Tensor, weight_scale: float) -> list[Batch]:
     """These `rows` of the pieces, as `deal` gives them, with the ids of `features`, which may repeat."""
     batch_size, order = rows.shape[1], torch.maximum(rows, ~rows).flatten()
-    labels = _joined(pieces, "labels").float()
-    weights = _joined(pieces, "weights") if "weights" in pieces[0].arrays else torch.ones_like(labels)
-    numbers = torch.column_stack(
-        [_joined(pieces, "dense"), labels, (weights.double() * weight_scale).float()]
-    )
+    labels = _joined(pieces, "labels")
+    weights, tasks = (labels != NO_LABEL).double() * weight_scale, labels.shape[1]
+    if "weights" in pieces[0].arrays:
+        weights *= _joined(pieces, "weights")
+    numbers = torch.column_stack([_joined(pieces, "dense"), (labels == 1).float(), weights.float()])
     numbers = numbers.index_select(0, order)
-    numbers[:, -1].masked_fill_(rows.flatten() < 0, 0)
+    numbers[:, -tasks:].masked_fill_(rows.reshape(-1, 1) < 0, 0)
     ids = torch.cat([piece.arrays["ids"][:, piece.start : piece.stop] for piece in pieces], dim=1)
     if all(feature < len(ids) for feature in features):
         chosen = ids.index_select(0, order.new_tensor(features))
@@ -76,7 +91,7 @@ def cut(pieces: Sequence[Piece], features: Sequence[int], rows: Tensor, weight_s
         offsets = (torch.arange(len(indices[0]) + 1, dtype=torch.int32, device=ids.device),) * len(indices)
     else:
         indices, offsets = _cut_bags(pieces, ids, features, order, batch_size)
-    return list(map(Batch, numbers.split(batch_size), indices, offsets))
+    return [Batch(*parts, tasks) for parts in zip(numbers.split(batch_size), indices, offsets, strict=True)]
 
 
 def batch_offsets(ends: Tensor) -> Tensor:

@@ -12,12 +12,22 @@ from ctrflow.threads import in_threads
 
 
 def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
-    """It is done once, so that no epoch reads rows only to drop them. Small results are joined up."""
+    """A folder of training shards that keep this `rate` of the rows whose main label is 0.
+
+    Sampling is done once, so that no epoch reads rows only to drop them. Small results are joined up.
+
+    The main task's logits are shifted back afterwards. No shift would do that for another task, so there a
+    kept row stands for the dropped ones by its weight.
+    """
 
     def thin(item: tuple[int, Path]) -> tuple[Shard, int]:
         inputs, labels, weights = read_shard(item[1])
         draws = np.random.default_rng([seed, item[0]]).random(len(labels))
-        kept = np.flatnonzero((labels == 1) | (draws < rate))
+        kept = np.flatnonzero((labels[:, 0] == 1) | (draws < rate))
+        if labels.shape[1] > 1:
+            stands_for = np.ones(labels.shape, np.float32)
+            stands_for[labels[:, 0] == 0, 1:] = 1 / rate
+            weights = stands_for if weights is None else stands_for * weights
         return Shard(inputs.take(kept), labels[kept], None if weights is None else weights[kept]), len(labels)
 
     def build(folder: Path) -> None:
@@ -26,7 +36,7 @@ def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
         waiting: list[Shard] = []
         for number, (shard, size) in enumerate(in_threads(thin, enumerate(paths))):
             waiting.append(shard)
-            others += int((shard.labels == 0).sum())
+            others += int((shard.labels[:, 0] == 0).sum())
             rows = sum(len(some.labels) for some in waiting)
             if rows and (2 * rows >= size or number == len(paths) - 1):
                 write_shard(_joined(waiting), shard_path(folder, "train", number))

@@ -1,6 +1,7 @@
 """Running a step as one CUDA graph. Launching its kernels from Python takes longer than running them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ class CapturedStep:
     def __call__(self, batch: Batch) -> None:
         if not (self._enabled and batch.numbers.is_cuda):
             return self._step(batch)
-        given = {name: tensor for name, tensor in batch._asdict().items() if tensor is not None}
+        given = {name: tensor for name, tensor in batch._asdict().items() if isinstance(tensor, torch.Tensor)}
         counts = {name: len(tensor) for name, tensor in given.items() if name.endswith("indices")}
         outgrown = {name: count for name, count in counts.items() if count > self.capacity.get(name, -1)}
         if self._fixed is None or outgrown:
@@ -33,9 +34,10 @@ class CapturedStep:
                 name: int(n * HEADROOM) if self._is_ragged else n for name, n in outgrown.items()
             }
             self._graph, self._offsets = None, None
-            self._fixed = Batch(
-                **{name: some.new_zeros(self.capacity.get(name, some.shape)) for name, some in given.items()}
-            )
+            buffers: dict[str, Any] = {
+                name: some.new_zeros(self.capacity.get(name, some.shape)) for name, some in given.items()
+            }
+            self._fixed = batch._replace(**buffers)
         fixed = self._fixed
         for name, tensor in given.items():
             if tensor is not self._offsets:  # one-hot batches share theirs

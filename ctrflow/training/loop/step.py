@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ctrflow.config.train import TrainConfig
 from ctrflow.errors import InputError
 from ctrflow.kernels import streams
-from ctrflow.kernels.optim.flat import Constants, FlatOptimizer
+from ctrflow.kernels.optim.flat import DenseSettings, FlatOptimizer
 from ctrflow.training.defaults import Recipe
 from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.loading.batches import Batch
+from ctrflow.training.loop.loss import loss_gradient
 from ctrflow.training.network import Network
 from ctrflow.training.planner.hardware import DTYPES
 from ctrflow.training.planner.plan import Plan
@@ -56,7 +56,7 @@ class Step:
             spare_columns=network.architecture.spare_columns,
             deferred=config.is_deferred,
         )
-        constants = Constants(*config.betas, config.epsilon, config.weight_decay)
+        constants = DenseSettings(*config.betas, config.epsilon, config.weight_decay)
         self._optimizer = FlatOptimizer(
             network.parameters(), config.optimizer, constants, self._dtype, use_triton=device.type == "cuda"
         )
@@ -81,7 +81,7 @@ class Step:
     def __call__(self, batch: Batch) -> None:
         with streams.overlapping():
             logits = self.logits(batch)
-            logits.backward(self._errors(logits.detach(), batch))
+            logits.backward(loss_gradient(logits.detach(), batch, self._scale, self._totals))
             streams.join("weights", self.device)
             if (penalty := self.network.architecture.penalty()) is not None:
                 (penalty * (self._scale / self._group.count)).backward()
@@ -94,16 +94,6 @@ class Step:
                 self._step_together()
             else:
                 self._optimizer.step()  # while the tables step themselves, on their lane
-
-    def _errors(self, logits: Tensor, batch: Batch) -> Tensor:
-        """The scaled gradient of the batch's loss, which is added to the totals."""
-        if logits.is_cuda:
-            from ctrflow.kernels.dense.log_loss import log_loss
-
-            return log_loss(logits, batch.labels, batch.weights, self._scale, self._totals)
-        loss = binary_cross_entropy_with_logits(logits, batch.labels, batch.weights, reduction="sum")
-        self._totals[0] += torch.stack([loss, batch.weights.sum()])
-        return (logits.sigmoid() - batch.labels) * batch.weights * self._scale
 
     def _step_together(self) -> None:
         """Unscale and clip all gradients by one factor. If any overflowed, step nothing."""

@@ -25,7 +25,7 @@ from ctrflow.training.loop.averaging import Average
 from ctrflow.training.loop.cuda_graph import CapturedStep
 from ctrflow.training.loop.schedule import rate_share
 from ctrflow.training.loop.step import Step
-from ctrflow.training.loop.validation import tally
+from ctrflow.training.loop.validation import score_validation
 from ctrflow.training.outline import Outline
 from ctrflow.training.planner.choosing import make_plan
 from ctrflow.training.planner.demand import measure_demand
@@ -161,6 +161,7 @@ class Trainer:
             monitor=config.monitor,
             history=tuple(progress.history),
             calibration=progress.calibration,
+            other_calibrations=tuple(progress.other_calibrations),
             rows_per_second=self.loader.rows / self.loader.steps / step_seconds,
             startup_seconds=startup,
             peak_memory_bytes=peak,
@@ -188,12 +189,16 @@ class Trainer:
             raise self._diverged(f"in steps {first + 1:,} to {progress.step:,}: the loss or its gradient")
 
     def validate(self) -> None:
+        """Score the validation rows.
+
+        If the main task does better than ever, keep the weights and calibrate.
+        """
         self.network.eval()
         self.network.share_buffers(self._group)
         # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
         progress, shift = self.progress, math.log(self.config.negative_rate)
-        scores = tally(self.step, self._held_out, shift, self._group)
-        if not math.isfinite(scores.logloss):
+        scores, *others = score_validation(self.step, self._held_out, shift, self._group)
+        if not all(math.isfinite(task.logloss) for task in (scores, *others)):
             raise self._diverged(f"by step {progress.step:,}: the validation loss")
         epoch, loss, metrics = (
             progress.step / self.loader.steps,
@@ -206,7 +211,9 @@ class Trainer:
         if all(rank(metrics, monitor) < rank(earlier.metrics, monitor) for earlier in progress.history):
             if self._best:
                 self._best.keep(self.network.weights())
-            fitted = scores.calibration() if self.config.calibrate else Calibration()
+            fitted, *progress.other_calibrations = (
+                task.calibration() if self.config.calibrate else Calibration() for task in (scores, *others)
+            )
             progress.calibration = Calibration(scale=fitted.scale, shift=fitted.shift + fitted.scale * shift)
             progress.stale = 0
         elif progress.step > self.recipe.warmup_steps:

@@ -85,7 +85,9 @@ class Router:
             received = _by_step(own, by_sender.permute(1, 2, 0, 3), totals[group.rank], int(totals.max()))
             kept = _by_step(sent[stays:], lengths_to[-1], counts[group.rank, -1], int(counts[:, -1].max()))
             return [
-                Batch(batch.numbers, *kept[n], *received[n], None if shares is None else shares[n])
+                Batch(
+                    batch.numbers, *kept[n], batch.tasks, *received[n], None if shares is None else shares[n]
+                )
                 for n, batch in enumerate(batches)
             ]
 

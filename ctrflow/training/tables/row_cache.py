@@ -58,7 +58,7 @@ class RowCache:
         (self._slots, self._dim), self._device = slots[0].shape, slots[0].device
         names = (None, "plans", "fetch", "write back")
         self._main, self._news, self._up, self._down = (SideStream(self._device, name) for name in names)
-        self._up.mark()  # makes its stream, before another thread could
+        self._up.record()  # makes its stream, before another thread could
         self._now, self._writing = 0, list[Future[None]]()
         lines = torch.tensor(readers, dtype=torch.int32, device=self._device)
         self._directory = kernels.Directory(
@@ -81,9 +81,9 @@ class RowCache:
         kernels.mark_kernel[by_id](cache, moves, indices, offsets, samples, now, age, ID_BLOCK)
         kernels.evict_kernel[(len(cache.hands),)](cache, moves, self._slots, now, age, AHEAD, GROUPS, GROUP)
         kernels.slot_kernel[by_id](cache, indices, offsets, samples, ID_BLOCK)
-        # On another lane it would hold rows back, or wait behind them.
-        with self._news.after(self._main.mark()):
-            return Swap(moves, _to_host(moves.counts), self._news.mark())
+        # On another stream it would hold rows back, or wait behind them.
+        with self._news.after(self._main.record()):
+            return Swap(moves, _to_host(moves.counts), self._news.record())
 
     def start(self, swap: Swap) -> None:
         """Set the rows moving. This waits for the plan, so queue a step behind that first.
@@ -101,7 +101,7 @@ class RowCache:
         self.lookups, self.fetched = self.lookups + lookups, self.fetched + count
         if count:
             with self._news.after():
-                coming, listed = _to_host(swap.moves.coming[:count]), self._news.mark()
+                coming, listed = _to_host(swap.moves.coming[:count]), self._news.record()
             buffer = torch.empty(count * self._host.row_values, pin_memory=self._device.type == "cuda")
             swap.arrival = self._sender.submit(self._send, buffer, self._host.gather(coming, buffer, listed))
             swap.packed = self._write(swap.moves.slots[:count], swap.moves.leaving[:count])
@@ -111,7 +111,7 @@ class RowCache:
         if swap.arrival and swap.packed:
             buffer, arrived = swap.arrival.result()
             with self._main.after(swap.packed, arrived):
-                self._copy(self._main.holding(buffer), swap.moves.slots, packs=False)
+                self._copy(self._main.keep_alive(buffer), swap.moves.slots, packs=False)
 
     def write_back(self) -> None:
         """Make the host's rows current. No batch may be between `plan` and `finish`."""
@@ -120,7 +120,7 @@ class RowCache:
             slots = torch.arange(
                 start, min(start + size, self._slots), dtype=torch.int32, device=self._device
             )
-            self._main.mark().synchronize()
+            self._main.record().synchronize()
             self._write(slots, row_of[start : start + size]).synchronize()
         self.wait_for_writes()
 
@@ -143,14 +143,14 @@ class RowCache:
         with self._down.after():
             buffer = self._wide[0].new_empty(len(slots) * self._host.row_values)
             self._copy(buffer, slots, packs=True)
-            packed, leaving = self._down.mark(), (_to_host(self._down.holding(rows)), _to_host(buffer))
-            self._writing.append(self._host.scatter(*leaving, self._down.mark()))
+            packed, leaving = self._down.record(), (_to_host(self._down.keep_alive(rows)), _to_host(buffer))
+            self._writing.append(self._host.scatter(*leaving, self._down.record()))
         return packed
 
     def _send(self, buffer: Tensor, gathered: Future[None]) -> _Arrival:
         gathered.result()
         with self._up.after():
-            return _Arrival(buffer.to(self._device, non_blocking=True), self._up.mark())
+            return _Arrival(buffer.to(self._device, non_blocking=True), self._up.record())
 
     def _copy(self, buffer: Tensor, slots: Tensor, *, packs: bool) -> None:
         width, count = triton.next_power_of_2(self._dim), len(buffer) // self._host.row_values

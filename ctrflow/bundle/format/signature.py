@@ -1,0 +1,62 @@
+"""A bundle's signature: the raw columns that it takes, and the scores that it gives.
+
+The ONNX graph's outputs, both back ends, the server's metadata and its OpenAPI document all follow from it.
+"""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from ctrflow.data.side_tables import own_columns
+from ctrflow.data.splitting.stage import SplitSummary
+from ctrflow.data.values.columns import Column
+from ctrflow.features.state import FittedFeatures
+from ctrflow.records import Record
+
+SCORE = "score"  # the output of the main task
+
+
+class Output(Record):
+    """The score of one task."""
+
+    name: str  # SCORE in a model with one task, and otherwise score_LABEL
+    label: str
+    calibration: tuple[float, float]  # the served logit is the first times the model's logit, plus the second
+
+
+class Signature(Record):
+    """What a caller sends and gets back."""
+
+    inputs: tuple[Column, ...]  # that every request must hold
+    optional_inputs: tuple[Column, ...]  # that the bundle's side tables give, unless a request has them
+    outputs: tuple[Output, ...]  # one for each task, with the main task first
+
+    @classmethod
+    def of(
+        cls, features: FittedFeatures, data: SplitSummary, calibrations: Sequence[tuple[float, float]]
+    ) -> Self:
+        """The signature of a model with these features, trained on this data."""
+        carried, labels = data.carried_tables, [task.name for task in data.tasks]
+        return cls(
+            inputs=tuple(own_columns(features.columns, carried)),
+            optional_inputs=tuple(column for table in carried for column in table.columns),
+            outputs=tuple(
+                Output(name=f"{SCORE}_{label}" if len(labels) > 1 else SCORE, label=label, calibration=own)
+                for label, own in zip(labels, calibrations, strict=True)
+            ),
+        )
+
+    @property
+    def output_tasks(self) -> dict[str, int]:
+        """The task behind each output's name. With several tasks, the main one has two names."""
+        return {SCORE: 0} | {output.name: task for task, output in enumerate(self.outputs)}
+
+    @property
+    def calibrations(self) -> list[tuple[float, float]]:
+        """The scale and the shift of each task's logit."""
+        return [output.calibration for output in self.outputs]
+
+    def by_name(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """[rows, tasks] -> [rows] for each output's name."""
+        return {name: np.ascontiguousarray(scores[:, task]) for name, task in self.output_tasks.items()}

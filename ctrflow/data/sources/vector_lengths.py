@@ -1,0 +1,60 @@
+"""Finding the length of each vector column from the data, where the config does not give it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+
+from ctrflow.config.features import MAX_VECTOR_LENGTH
+from ctrflow.config.schema import Config
+from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.source import Source
+from ctrflow.data.types.vector import parse_vector
+from ctrflow.data.values.cells import BadValue
+from ctrflow.data.values.columns import Column
+from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.errors import InputError, quote
+
+SAMPLE_VECTORS = 100  # the commonest length among these counts, so that one bad row cannot decide
+
+
+def with_vector_lengths(config: Config, base: Path) -> Config:
+    """The config, in which every vector column has its `length`. `base` is the config's folder."""
+    vectors = dict(config.features.vectors)
+    if not (unknown := [name for name, options in vectors.items() if options.length is None]):
+        return config
+    source = Source.open(config.data, base)
+    for name in unknown:
+        column = Column(name=name, role="vector", nulls=config.data.nulls)
+        if not (lengths := Counter(islice(_lengths(source, column), SAMPLE_VECTORS))):
+            raise InputError(
+                f"features.vectors: no file has a column {quote(name)} with a list of numbers in it.",
+                "Check the column's name and values.",
+            )
+        if (length := lengths.most_common(1)[0][0]) > MAX_VECTOR_LENGTH:
+            raise InputError(
+                f"features.vectors: the vectors of {quote(name)} have {length:,} numbers, and the limit is "
+                f"{MAX_VECTOR_LENGTH:,}.",
+                "Reduce them first, for instance by PCA.",
+            )
+        vectors[name] = vectors[name].model_copy(update={"length": length})
+    return config.model_copy(update={"features": config.features.model_copy(update={"vectors": vectors})})
+
+
+def _lengths(source: Source, column: Column) -> Iterator[int]:
+    """The length of each readable vector, first in the side tables and then in the logs."""
+    sides = (side for side in source.sides if side.config.take is None or column.name in side.config.take)
+    files = [
+        *((file, side.config) for side in sides for file in side.files),
+        *((file, source.config) for file in source.logs),
+    ]
+    for file, form in files:
+        if (raw := RawFile(file, form, [column.name])).present([column]):
+            for rows in raw.raw_rows([column], Quarantine(source.config.max_bad_rows)):
+                for cell in rows.cells[column.name]:
+                    with suppress(BadValue):  # the split reports it, with its row
+                        numbers = parse_vector(column, cell.as_py() if isinstance(cell, pa.Scalar) else cell)
+                        yield from [] if numbers is None else [len(numbers)]

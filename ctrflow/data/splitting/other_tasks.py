@@ -1,0 +1,53 @@
+"""Counting the labels after the main one in each part of a split."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.config.data import DataConfig
+from ctrflow.data.splitting.assignment import ONE_CLASS_ROWS, PARTS
+from ctrflow.data.tasks import Part, Task, task_weights
+from ctrflow.data.values.columns import Column, weight_column
+from ctrflow.errors import InputError, TooFewRows
+
+# With this many clicks to expect, a part cannot lack them by chance.
+EXPECTED_CLICKS = 20
+
+
+def count_task(label: Column, tables: Callable[[Part], Iterable[pa.Table]], config: DataConfig) -> Task:
+    """The task of one label. Each part needs both of its classes, or it could not be calibrated and judged.
+
+    It raises TooFewRows if more rows could supply the class that a part lacks, and otherwise InputError.
+    """
+    weight = weight_column(config)
+    rows, weights, sizes = (
+        np.zeros((len(PARTS), 2), np.int64),
+        np.zeros((len(PARTS), 2)),
+        np.zeros(len(PARTS), int),
+    )
+    for number, part in enumerate(PARTS):
+        for table in tables(part):
+            rows[number] += np.bincount(table[label.key].drop_null().to_numpy(), minlength=2)
+            weights[number] += np.bincount(
+                table[label.key].fill_null(0).to_numpy(), task_weights(table, label, weight), 2
+            )
+            sizes[number] += len(table)
+    for number, lacking in np.argwhere(weights == 0):
+        expected = rows[:, lacking].sum() / sizes.sum() * sizes[number]
+        is_chance = sizes[number] < ONE_CLASS_ROWS or 0 < expected < EXPECTED_CLICKS
+        counted = " and a weight over 0" if rows[number, lacking] else ""
+        raise (TooFewRows if is_chance else InputError)(
+            f"none of the {sizes[number]:,} {PARTS[number]} rows has the label {lacking}{counted}, "
+            f"and {sizes[number] - rows[number].sum():,} of them have none, so AUC is undefined.",
+            "Add data, change data.split, check the label's data.positive, or take it out of data.label.",
+            file=config.path,
+            column=label.name,
+        )
+    return Task(
+        label=label,
+        weight=weight,
+        rows=dict(zip(PARTS, rows.sum(axis=1).tolist(), strict=True)),
+        clicks=dict(zip(PARTS, rows[:, 1].tolist(), strict=True)),
+        click_rates=dict(zip(PARTS, (weights[:, 1] / weights.sum(axis=1)).tolist(), strict=True)),
+    )

@@ -1,0 +1,188 @@
+"""Vectors: lists of numbers that all have one length, such as pretrained embeddings."""
+
+import re
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrflow.data.storage.hashing import mix_runs
+from ctrflow.data.types.base import ColumnType, DriftKind, WireType
+from ctrflow.data.types.number import MAX_MAGNITUDE
+from ctrflow.data.values.cells import (
+    LISTS,
+    BadColumn,
+    BadValue,
+    Cells,
+    each,
+    each_distinct,
+    single_values,
+    text_of,
+)
+from ctrflow.data.values.columns import Column
+from ctrflow.errors import Remedy
+
+_BRACKETS = ("[]", "{}", "()")
+_WRAPPER = re.compile(r"(?:np\.)?(?:array|float\d\d)\(|(?:,\s*dtype=\w+)?\)")  # in what NumPy prints
+_EXAMPLE = "Write it as a list, such as [0.1, -0.2]."
+_NOT_NUMBERS = "is not a list of numbers", _EXAMPLE
+
+
+class VectorType(ColumnType):
+    """Checked, a column is a fixed-size list of float32. A row has all of its numbers, or is null."""
+
+    is_text = True
+    caption = "norms"
+
+    def read_one(self, column: Column, value: object) -> np.ndarray | None:
+        numbers = parse_vector(column, value)
+        if numbers is None or np.isnan(numbers).all():
+            return None
+        if len(numbers) != column.length:
+            remedy = Remedy(
+                "Give every row the same length, or set such rows aside with data.max_bad_rows.",
+                client=f"Send {column.length:,} numbers, or null.",
+            )
+            raise BadValue(f"is a vector of length {len(numbers):,}, not {column.length:,}", remedy)
+        if not (np.abs(numbers) <= MAX_MAGNITUDE).all():
+            fault = "lacks some of its numbers" if np.isnan(numbers).any() else "holds a number over 1e38"
+            raise BadValue(fault, "Give it finite numbers, or make the whole vector null.")
+        return numbers.astype(np.float32)
+
+    def read_many(self, column: Column, cells: Cells) -> pa.Array:
+        assert column.length, "the config has not been through resolve_config"
+        if isinstance(getattr(cells, "type", None), LISTS):
+            if (checked := _plain_lists(cells, column.length)) is not None:
+                return checked
+            cells = cells.to_pylist()  # type: ignore[union-attr]
+        if not isinstance(cells, list):
+            if pa.types.is_nested(cells.type):
+                raise BadColumn(f"this holds {cells.type}, not lists of numbers.")
+            kind = pa.list_(pa.float32())  # a log repeats each item's text, which is parsed only once
+            return self.read_many(
+                column, each_distinct(single_values(cells), partial(self.read_one, column), kind)
+            )
+        matrix = np.zeros((len(cells), column.length), np.float32)
+        vectors = each(cells, partial(self.read_one, column))
+        for row, vector in enumerate(vectors):
+            if vector is not None:
+                matrix[row] = vector
+        return _from_matrix(matrix, np.array([vector is None for vector in vectors], bool))
+
+    def wire_type(self, column: Column) -> WireType:
+        schema = {
+            "description": f"A vector of {column.length:,} numbers",
+            "type": ["array", "string", "null"],
+            "items": {"type": "number"},
+            "examples": [[0.0] * (column.length or 0)],
+        }
+        return WireType("FP32", schema, column.length)
+
+    def to_raw(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Plain lists, since Parquet cannot read back a fixed-size list that is null."""
+        chunks = (_to_lists(chunk) for chunk in cells.chunks)
+        return pa.chunked_array(chunks, pa.list_(pa.float32()))
+
+    def numbers(self, cells: pa.Array) -> np.ndarray:
+        norms = np.sqrt(np.square(as_matrix(cells), dtype=np.float64).sum(axis=1))
+        return np.where(self.is_missing(cells), np.nan, coarse(norms))
+
+    def mean_width(self, cells: pa.Array) -> float:
+        return float(1 + cells.type.list_size / 32)  # a vector's number costs far less than a lookup
+
+    def hashes(self, cells: pa.Array) -> np.ndarray:
+        """`mix` over the float32 bits of a vector's numbers. A null gives 0."""
+        bits = as_matrix(cells).view(np.uint32).astype(np.uint64)
+        hashes = mix_runs(bits.ravel(), np.arange(len(bits) + 1) * bits.shape[1])
+        return np.where(self.is_missing(cells), np.uint64(0), hashes)
+
+    def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
+        """The `values` are the vectors' components along one fixed direction, which no position dominates."""
+        matrix = as_matrix(cells)
+        signs = np.where(
+            mix_runs(np.arange(matrix.shape[1], dtype=np.uint64), np.arange(matrix.shape[1] + 1))
+            & np.uint64(1 << 40),
+            1.0,
+            -1.0,
+        )
+        components = np.where(self.is_missing(cells), np.nan, coarse(matrix @ signs))
+        return super().drift_signals(cells) | {"values": components}
+
+
+def as_matrix(cells: pa.Array) -> np.ndarray:
+    """[rows, length] float32: a view of a checked column. What the rows of nulls hold is undefined."""
+    length = cells.type.list_size
+    values = cells.values.slice(cells.offset * length, len(cells) * length)
+    return np.asarray(values.fill_null(0) if values.null_count else values).reshape(len(cells), length)
+
+
+def coarse(values: np.ndarray) -> np.ndarray:
+    """Values rounded to 11 bits, so that rounding errors, as among the norms of unit vectors, look like no
+    change.
+    """
+    fractions, exponents = np.frexp(values.astype(np.float64))
+    return np.asarray(np.ldexp(np.round(fractions * 2048) / 2048, exponents))
+
+
+def parse_vector(column: Column, value: object) -> np.ndarray | None:
+    """The float64 numbers of one raw value, however many they are, or None for a null or an empty list.
+
+    A value is a list, a single number, or text such as [0.1, 0.2], {0.1,0.2}, 0.1|0.2 or 0.1 0.2.
+    """
+    items = (
+        value
+        if isinstance(value, list | tuple) or getattr(value, "shape", None)
+        else _split(column, text_of(value))
+    )
+    try:
+        numbers = np.asarray(items, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise BadValue(*_NOT_NUMBERS) from None
+    if numbers.ndim != 1:
+        raise BadValue(*_NOT_NUMBERS)
+    return numbers if len(numbers) else None
+
+
+def _split(column: Column, text: str) -> list[str | None]:
+    if text in column.nulls:
+        return []
+    if "..." in text:
+        raise BadValue("was cut short when it was printed", "Save the vectors as lists, with .tolist().")
+    text = _WRAPPER.sub("", text) if "array(" in text or "float" in text else text
+    text = text[1:-1] if text[:1] + text[-1:] in _BRACKETS else text
+    # Only one separator counts, so that a decimal comma is refused and never splits a number in two.
+    separator = next((mark for mark in "|;," if mark in text), None)
+    items = [item.strip() for item in text.split(separator)]
+    return [None if item in column.nulls else item for item in items]
+
+
+def _plain_lists(cells: pa.Array, length: int) -> pa.Array | None:
+    """The checked column, if every cell is null, empty or `length` finite numbers. Otherwise None."""
+    kind = cells.type.value_type
+    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
+        return None
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+    if not np.isin(lengths, (0, length)).all():
+        return None
+    values = pc.list_flatten(cells).to_numpy(zero_copy_only=False)
+    with np.errstate(over="ignore"):
+        values = values.astype(np.float32, copy=False).reshape(-1, length)
+    if not (np.abs(values) <= MAX_MAGNITUDE).all():
+        return None
+    if lengths.all():
+        return _from_matrix(values, lengths == 0)
+    matrix = np.zeros((len(cells), length), np.float32)
+    matrix[lengths > 0] = values
+    return _from_matrix(matrix, lengths == 0)
+
+
+def _from_matrix(matrix: np.ndarray, is_null: np.ndarray) -> pa.Array:
+    mask = pa.array(is_null) if is_null.any() else None
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1], mask=mask)
+
+
+def _to_lists(cells: pa.Array) -> pa.Array:
+    is_null = cells.is_null()
+    offsets = np.append(0, np.cumsum(~is_null.to_numpy(zero_copy_only=False))) * cells.type.list_size
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), cells.flatten(), mask=is_null)

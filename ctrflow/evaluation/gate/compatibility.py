@@ -1,0 +1,72 @@
+"""Whether a challenger can be compared with the champion, and whether it can stand in for it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting.stage import SplitSummary, split_data
+from ctrflow.data.values.columns import Column, fold
+from ctrflow.errors import InputError, quote
+
+
+def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
+    """`split`, or a split of the same rows that also has the champion's columns.
+
+    It raises an InputError if the champion cannot be judged on those rows.
+    """
+    ours, theirs = SplitSummary.read(split), champion.manifest.data
+    if not ours.main_task.has_target_of(theirs.main_task):
+        raise InputError(
+            f"the champion predicts {_target(theirs.label)}, not {_target(ours.label)}, "
+            "so the two cannot be compared."
+        )
+    needed = {
+        *champion.signature.inputs,
+        *theirs.identity(champion.features.columns).needed,
+        *filter(None, [theirs.time]),
+    }
+    if needed <= set(ours.columns):
+        return split
+    try:
+        return split_data(source, [*ours.columns, *needed])
+    except InputError as error:
+        raise InputError(f"the champion cannot score these rows. {error}") from error
+
+
+def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:
+    """The ways in which the challenger would break the champion's callers. Each needs a person's approval."""
+    sent = {(fold(column.name), column.length) for column in champion.signature.inputs}
+    inputs = challenger.signature.inputs
+    if added := list(dict.fromkeys(c.name for c in inputs if (fold(c.name), c.length) not in sent)):
+        yield (
+            f"it needs the column{'s' * (len(added) > 1)} {', '.join(map(quote, added))}, which callers "
+            "of the champion need not send, so update them first"
+        )
+    ours, outputs = challenger.manifest.data, challenger.signature.output_tasks
+    lost = [
+        output.name
+        for output, task in zip(champion.signature.outputs, champion.manifest.data.tasks, strict=True)
+        if output.name not in outputs or ours.number_of(task) is None
+    ]
+    if lost:
+        yield (
+            f"it lacks the champion's output{'s' * (len(lost) > 1)} {', '.join(map(quote, lost))}, or counts "
+            "other values as clicks there, so update the callers first"
+        )
+
+
+def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
+    """A remark if the champion was trained with other sample weights than today's.
+
+    Both models are judged with today's weights, which favours the one that was trained with them.
+    """
+    before, after = (data.weight and fold(data.weight.name) for data in (champion, now))
+    if before == after:
+        return None
+    weights = f"with the weights in {quote(champion.weight.name)}" if champion.weight else "without weights"
+    return f"the champion was trained {weights}"
+
+
+def _target(label: Column) -> str:
+    return quote(label.name) + (f" in {', '.join(map(quote, label.positive))}" if label.positive else "")

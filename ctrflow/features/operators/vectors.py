@@ -1,0 +1,89 @@
+"""Scaling a column of vectors, such as pretrained embeddings."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.data.types.vector import as_matrix
+from ctrflow.data.values.columns import Column
+from ctrflow.features.operators.scaling import UNSCALED_LIMIT
+from ctrflow.records import Record, with_defaults
+
+# In deviations. It is wider than a number's limit, since a few positions of an embedding often vary far more
+# than the rest.
+SCALED_LIMIT = 100.0
+
+
+class VectorMoments(NamedTuple):
+    """The statistics of some vectors. Nulls do not count."""
+
+    rows: int
+    mean: np.ndarray  # [length] float64
+    squares: float  # the sum of the squared distances from the mean
+
+    @classmethod
+    def of(cls, cells: pa.Array) -> "VectorMoments":
+        """The moments of a checked column."""
+        values = as_matrix(cells.drop_null())
+        mean = values.sum(axis=0, dtype=np.float64) / max(len(values), 1)
+        return cls(len(values), mean, float(np.square(values - mean).sum()))
+
+
+class VectorFeature(Record):
+    """A column of vectors, with the mean and the deviation of those in the training rows.
+
+    Every position is divided by the same deviation, so distances and angles between vectors stay in
+    proportion. A null becomes zeros, which under `scale: standard` is the mean vector.
+    """
+
+    column: Column
+    scale: Literal["standard", "none"]
+    mean: tuple[float, ...] = ()  # empty until it is fitted, and under `scale: none`
+    spread: float = 1.0
+
+    @property
+    def length(self) -> int:
+        """How many numbers each vector has."""
+        assert self.column.length, "the config has not been through resolve_config"
+        return self.column.length
+
+    def design(self) -> "VectorFeature":
+        """The feature without what fitting has learnt."""
+        return with_defaults(self, "mean", "spread")
+
+    def fitted(self, pieces: Iterable[VectorMoments]) -> "VectorFeature":
+        """The feature with a scaler for the training rows, whose partitions have these moments."""
+        pieces = list(pieces)
+        if self.scale == "none" or not (rows := sum(piece.rows for piece in pieces)):
+            return self
+        mean = np.sum([piece.mean * (piece.rows / rows) for piece in pieces], axis=0)
+        squares = sum(piece.squares + piece.rows * np.square(piece.mean - mean).sum() for piece in pieces)
+        deviation = float(np.sqrt(squares / rows / self.length))
+        is_constant = deviation <= max(1e-6 * np.abs(mean).max(), 1e-30)  # such a column is only shifted
+        return self.model_copy(
+            update={"mean": tuple(mean.tolist()), "spread": 1.0 if is_constant else deviation}
+        )
+
+    def scaler(self) -> "VectorScaler":
+        """The feature in the form that scales arrays."""
+        return VectorScaler(
+            np.array(self.mean or 0, np.float32), self.spread, SCALED_LIMIT if self.mean else UNSCALED_LIMIT
+        )
+
+
+class VectorScaler(NamedTuple):
+    """A fitted `VectorFeature` whose mean is an array."""
+
+    mean: np.ndarray
+    spread: float
+    limit: float
+
+    def many(self, cells: pa.Array) -> np.ndarray:
+        """[rows, length] float32, from a checked column."""
+        with np.errstate(over="ignore"):  # the limit brings an overflow back
+            scaled = ((as_matrix(cells) - self.mean) / np.float32(self.spread)).clip(-self.limit, self.limit)
+        if cells.null_count:
+            scaled[cells.is_null().to_numpy(zero_copy_only=False)] = 0
+        return np.asarray(scaled)

@@ -1,0 +1,69 @@
+"""Exporting the dense part of a model to ONNX."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from ctrflow.models.scorer import Scorer
+
+OPSET = 18
+
+
+class NamedScorer(nn.Module):
+    """A `Scorer` as the graph has it: without inputs of width 0, and with an output for each name."""
+
+    def __init__(self, scorer: Scorer, outputs: Mapping[str, int]) -> None:
+        """`outputs` gives each output's task."""
+        super().__init__()
+        self.scorer, self.outputs = scorer, outputs
+        widths = {"dense": scorer.architecture.fields.dense_width, "pooled": scorer.architecture.pooled_width}
+        self.inputs = {name: width for name, width in widths.items() if width}
+        self.eval()
+
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        given, empty = dict(zip(self.inputs, inputs, strict=True)), inputs[0][:, :0]
+        scores = self.scorer(given.get("dense", empty), given.get("pooled", empty))
+        if len(self.outputs) == 1:
+            return (scores.squeeze(1),)
+        return tuple(scores[:, task].clone() for task in self.outputs.values())
+
+
+def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
+    """A graph from `dense` and `pooled`, both [batch, width], to outputs that are each [batch]."""
+    # It takes half a second to import, which a run that reuses its bundle need not spend.
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    with _quiet():
+        program = torch.onnx.export(
+            model,
+            ([torch.zeros(3, width) for width in model.inputs.values()],),
+            input_names=list(model.inputs),
+            output_names=list(model.outputs),
+            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(model.inputs),),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    graph: onnx.ModelProto = program.model_proto
+    return graph
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own deprecations, and of torchvision being absent."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
