@@ -25,7 +25,8 @@ class EmbeddingBase(nn.Module):
     """A module that looks up bags of ids in tables which it holds as buffers.
 
     The buffers are the fields of `Store` from `weight` on, each with an underscore before its name. Any
-    method without an underscore is public API, so those that only ctrflow calls have one too.
+    method without an underscore is public API. So the rest of ctrflow reaches the buffers through functions
+    such as `weight_views`, or through the private subclass `TrainerEmbedding`.
     """
 
     _weight: Tensor
@@ -59,7 +60,7 @@ class EmbeddingBase(nn.Module):
         if self._IS_TRAINABLE:  # drop its gradient, since accumulating that would cost a launch
             self._anchor.register_post_accumulate_grad_hook(lambda anchor: setattr(anchor, "grad", None))
         # A new key each time, since a graph that torch.compile captured holds the old tensors' addresses.
-        self._operator_key = custom_ops.register(self)
+        self._operator_key = custom_ops.register(self._run_forward, self._run_backward)
 
     @property
     def backend(self) -> Backend:
@@ -145,6 +146,10 @@ class EmbeddingBase(nn.Module):
             with torch.cuda.device_of(out):
                 self._implementation().forward(self._layout, self._store(), batch, out, order)
 
+    def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+        """The backward operator's body. Autograd calls it only for a subclass that sets `_IS_TRAINABLE`."""
+        raise NotImplementedError
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a model to another device, but not to another dtype: each buffer has the one it needs."""
 
@@ -176,3 +181,8 @@ class EmbeddingBase(nn.Module):
     def extra_repr(self) -> str:
         """The tables' count, rows and type, for `print(module)`."""
         return f"{len(self._layout.tables)} tables, {self._layout.rows:,} rows, {self._weight.dtype}"
+
+
+def weight_views(module: EmbeddingBase) -> list[Tensor]:
+    """A writable [rows, dim] view of each table as it is stored: int8 codes, or floats before lazy decay."""
+    return module._layout.views(module._weight)

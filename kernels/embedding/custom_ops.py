@@ -4,23 +4,37 @@ An operator finds its embedding module by an integer key. If the tables were arg
 have to treat backward as changing its inputs, and could copy the tables whole.
 """
 
+from collections.abc import Callable
 from itertools import count
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
 
 from ctrflow.kernels.embedding.arguments import Lookups
 
-_modules: WeakValueDictionary[int, Any] = WeakValueDictionary()
+Forward = Callable[[Lookups, Tensor, Tensor], None]  # takes the batch, the output and the lookup order
+# Takes the batch, the lookup order, the output's gradient, and a tensor for the per-sample weights' gradient.
+Backward = Callable[[Lookups, Tensor, Tensor, Tensor], None]
+
+
+class _Bodies(NamedTuple):
+    """The methods of one module that the operators run. Each is a `WeakMethod`: a call gives the method."""
+
+    forward: Callable[[], Any]
+    backward: Callable[[], Any]
+
+
+_bodies: dict[int, _Bodies] = {}
 _numbers = count()
 
 
-def register(module: torch.nn.Module) -> int:
-    """Return a new key by which the operators find `module`. The key does not keep the module alive."""
-    _modules[number := next(_numbers)] = module
-    return number
+def register(forward: Forward, backward: Backward) -> int:
+    """Return a new key by which the operators find these methods of a module, without keeping it alive."""
+    key = next(_numbers)
+    _bodies[key] = _Bodies(WeakMethod(forward, lambda _: _bodies.pop(key, None)), WeakMethod(backward))
+    return key
 
 
 @torch.library.custom_op("ctrflow::look_up", mutates_args=())
@@ -45,7 +59,8 @@ def look_up(
     out, order = _allocate(
         anchor, indices, offsets, weights, module, rows, width, dtype, order_size, deferred
     )
-    _modules[module]._run_forward(_contiguous(indices, offsets, weights), out, order)
+    forward: Forward = _bodies[module].forward()
+    forward(_contiguous(indices, offsets, weights), out, order)
     return out, order
 
 
@@ -77,9 +92,8 @@ def _run_backward(
     or else the compiler would merge two equal steps into one.
     """
     zero, weight_grad = _zeros(grad, wanted)
-    _modules[module]._run_backward(
-        _contiguous(indices, offsets, weights), order, grad.contiguous(), weight_grad
-    )
+    backward: Backward = _bodies[module].backward()
+    backward(_contiguous(indices, offsets, weights), order, grad.contiguous(), weight_grad)
     return zero, weight_grad
 
 
@@ -98,7 +112,7 @@ _defer.register_fake(_zeros)
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, indices, offsets, weights, ctx.number, *_, ctx.deferred = inputs
-    ctx.module = _modules[ctx.number]  # keeps the tables alive until backward
+    ctx.bound_method = _bodies[ctx.number].backward()  # keeps the tables alive until backward
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(indices, offsets, weights, output[1])
 

@@ -35,14 +35,20 @@ class QuantizedEmbedding(EmbeddingBase):
         scales = weight.new_zeros(layout.rows, 2, dtype=torch.float32)
         super().__init__(layout, output_dtype, backend, weight=weight, scales=scales)
 
-    def _quantize_from(self, source: Store) -> None:
-        """Fill the tables from those of a trainable module with the same layout."""
-        for block, piece, rows, values in every_row(self._layout, source):
-            lowest, highest = values.aminmax(dim=1, keepdim=True)
-            scale = (highest - lowest) / 255
-            if (bad := ~scale.isfinite()[:, 0]).any():
-                table, row = self._layout.table_and_row(int(rows[bad][0]))
-                raise ValueError(f"Table {table}, row {row} holds a value that is not finite.")
-            codes = torch.where(scale > 0, (values - lowest) / scale, 0).round_().clamp_(0, 255)
-            block.matrix(self._weight)[piece] = codes.to(torch.uint8)
-            self._scales[rows] = torch.cat([scale, lowest], 1)
+
+def quantize_into(module: QuantizedEmbedding, source: Store) -> None:
+    """Fill the tables of `module` from `source`, the tensors of a trainable module with the same layout."""
+    for block, piece, rows, values in every_row(module._layout, source):
+        lowest, highest = values.aminmax(dim=1, keepdim=True)
+        scale = (highest - lowest) / 255
+        if (bad := ~scale.isfinite()[:, 0]).any():
+            table, row = module._layout.table_and_row(int(rows[bad][0]))
+            raise ValueError(f"Table {table}, row {row} holds a value that is not finite.")
+        codes = torch.where(scale > 0, (values - lowest) / scale, 0).round_().clamp_(0, 255)
+        block.matrix(module._weight)[piece] = codes.to(torch.uint8)
+        module._scales[rows] = torch.cat([scale, lowest], 1)
+
+
+def scale_views(module: QuantizedEmbedding) -> list[Tensor]:
+    """A writable [rows, 2] float32 view for each table, with each row's scale and lowest value."""
+    return list(module._scales.split([table.rows for table in module._layout.tables]))

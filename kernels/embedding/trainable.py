@@ -14,7 +14,7 @@ from ctrflow.kernels.embedding.gradients import PendingGradients
 from ctrflow.kernels.embedding.layout import Layout, Table
 from ctrflow.kernels.embedding.lookup_order import view_order
 from ctrflow.kernels.embedding.pytorch.rows import flush_decay
-from ctrflow.kernels.embedding.quantized import QuantizedEmbedding
+from ctrflow.kernels.embedding.quantized import QuantizedEmbedding, quantize_into
 from ctrflow.kernels.optim.base import Hyperparameters
 from ctrflow.kernels.optim.rules import RULES
 
@@ -147,7 +147,7 @@ class TableBatchedEmbedding(EmbeddingBase):
             device=self._weight.device,
             backend=self._backend,
         )
-        copy._quantize_from(self._store())
+        quantize_into(copy, self._store())
         return copy
 
     def grad_norm(self) -> Tensor:
@@ -187,31 +187,6 @@ class TableBatchedEmbedding(EmbeddingBase):
         if not (fits and keys.device == values.device == device):
             raise ValueError(f"Give [slots] int64 keys and [slots, {dim}] values, on {device}.")
         self._pending.add_from_outside(self._store(), keys, values.detach().float())
-
-    def _take_dense_gradients(self) -> Tensor:
-        """Remove the waiting gradients, in a flat tensor that replicas can sum. This suits small tables."""
-        return self._pending.take_dense(self._store())
-
-    def _add_dense_gradients(self, dense: Tensor) -> None:
-        """Add to the waiting gradients what `_take_dense_gradients` gave, or a sum of such tensors."""
-        self._pending.add_dense(self._store(), dense)
-
-    def _row_state(self) -> list[dict[str, Tensor]]:
-        """For each table, writable views of all that a step changes in its rows.
-
-        The keys are those of "weight", "moments", "squares" and "stamps" that the module has. The [rows, dim]
-        views come before the [rows] views.
-        """
-        store, layout = self._store(), self._layout
-        by_row = ["squares", "stamps"] if RULES[self._optimizer].squares == "row" else ["stamps"]
-        views = {
-            kind: flat.split([table.rows for table in layout.tables])
-            if kind in by_row
-            else layout.views(flat)
-            for kind in ("weight", "moments", "squares", "stamps")
-            if (flat := getattr(store, kind)) is not None
-        }
-        return [dict(zip(views, own, strict=True)) for own in zip(*views.values(), strict=True)]
 
     def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
         """A scalar filled on the device, since a copy from the host would wait and could not be captured."""

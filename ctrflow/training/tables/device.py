@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.kernels import Table
+from ctrflow.kernels.embedding.trainer_embedding import TrainerEmbedding
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.tables.slices import RowRange
 
@@ -14,18 +14,10 @@ from ctrflow.training.tables.slices import RowRange
 Held = dict[int, dict[str, RowRange]]
 
 
-class Unfilled(TableBatchedEmbedding):
-    """`fill_at_random` gives it its values."""
-
-    @staticmethod
-    def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
-        return torch.zeros(count, dtype=dtype, device=device)
-
-
 class Tables:
     """A process's tables, in these modules. They all take every step, so their settings stay the same."""
 
-    def __init__(self, modules: Sequence[TableBatchedEmbedding], held: Held) -> None:
+    def __init__(self, modules: Sequence[TrainerEmbedding], held: Held) -> None:
         self._modules, self._held = modules, dict(sorted(held.items()))
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -67,12 +59,12 @@ class Tables:
 
     def settings(self) -> Tensor | None:
         """None in a process that holds no row. The leader always holds some."""
-        return self._modules[0]._settings if self._modules else None
+        return self._modules[0].settings if self._modules else None
 
     def state_changed(self) -> None:
         """Call this after writing to any of these views."""
         for module in self._modules[1:]:
-            module._settings.copy_(self._modules[0]._settings)
+            module.settings.copy_(self._modules[0].settings)
 
     def hit_rate(self) -> float | None:
         return None
@@ -80,13 +72,13 @@ class Tables:
 
 def on_device(shapes: Sequence[Table], table_of: Sequence[int], options: Mapping[str, Any]) -> Tables:
     """`options` are TableBatchedEmbedding's."""
-    module = Unfilled(shapes, features=table_of, **options)
+    module = TrainerEmbedding(shapes, features=table_of, **options)
     return Tables([module], slices_of(module, {n: range(table.rows) for n, table in enumerate(shapes)}))
 
 
-def slices_of(module: TableBatchedEmbedding, rows: Mapping[int, range], is_copy: bool = False) -> Held:
+def slices_of(module: TrainerEmbedding, rows: Mapping[int, range], is_copy: bool = False) -> Held:
     """`rows` are those that the module's first tables hold, by the numbers that the model gives them."""
     return {
         table: {kind: RowRange(values[: len(own)], own, is_copy) for kind, values in kinds.items()}
-        for (table, own), kinds in zip(rows.items(), module._row_state(), strict=False)
+        for (table, own), kinds in zip(rows.items(), module.row_state(), strict=False)
     }

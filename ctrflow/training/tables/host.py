@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ctrflow.kernels import Table
 from ctrflow.kernels.embedding.arguments import LOG_DECAY
+from ctrflow.kernels.embedding.trainer_embedding import TrainerEmbedding
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.plan import Pool
-from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
+from ctrflow.training.tables.device import Held, Tables, slices_of
 from ctrflow.training.tables.host_rows import HostRows
 from ctrflow.training.tables.row_cache import AHEAD, RowCache, Swap
 from ctrflow.training.tables.slices import RowRange
@@ -35,11 +36,11 @@ class HostTables(Tables):
         place |= {table: n for n, pool in enumerate(pools, len(resident)) for table in pool.tables}
         slots = [Table(p.slots, shapes[p.tables[0]].dim, shapes[p.tables[0]].pooling) for p in pools]
         tables = [*(shapes[n] for n in resident), *slots]
-        module = Unfilled(tables, features=[place[table] for table in table_of], **options)
+        module = TrainerEmbedding(tables, features=[place[table] for table in table_of], **options)
         self._on_host: Held = {}
         self._caches = [
             self._open(pool, kinds, shapes, table_of)
-            for pool, kinds in zip(pools, module._row_state()[len(resident) :], strict=True)
+            for pool, kinds in zip(pools, module.row_state()[len(resident) :], strict=True)
         ]
         on_gpu = slices_of(module, {n: range(shapes[n].rows) for n in resident})
         super().__init__([module], on_gpu | self._on_host)
@@ -87,7 +88,7 @@ class HostTables(Tables):
         return super().state()
 
     def weights(self) -> dict[int, RowRange]:
-        if owed := float(self._modules[0]._settings[LOG_DECAY].float()):
+        if owed := float(self._modules[0].settings[LOG_DECAY].float()):
             for cache in self._caches:
                 cache.wait_for_writes()
             for kinds in self._on_host.values():

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ctrflow.kernels import Table, TableBatchedEmbedding, streams
+from ctrflow.kernels import Table, streams
 from ctrflow.kernels.distributed.concat import Concat
+from ctrflow.kernels.embedding.trainer_embedding import TrainerEmbedding
 from ctrflow.training.distributed.process_group import ProcessGroup, Wait
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.hardware import DTYPES
 from ctrflow.training.planner.plan import Plan
-from ctrflow.training.tables.device import Held, Tables, Unfilled, slices_of
+from ctrflow.training.tables.device import Held, Tables, slices_of
 from ctrflow.training.tables.routing import Router
 
 ROUTED_IDS, ROUTED_STEPS = 1 << 25, 16  # at most, in one exchange of a process
@@ -41,7 +42,7 @@ class ShardedTables(Tables):
         self._from_all, self._from_here = (Concat(dims, b, self._device, is_gpu) for b in (readers, [local]))
         held: Held = {}
 
-        def module(lookups: list[int], is_copy: bool, **changes: Any) -> TableBatchedEmbedding | None:
+        def module(lookups: list[int], is_copy: bool, **changes: Any) -> TrainerEmbedding | None:
             if not (tables := {n: plan.tables[n] for n in sorted({table_of[lookup] for lookup in lookups})}):
                 return None
             rows = {n: table.rows_of(group.rank, group.count) for n, table in tables.items()}
@@ -50,7 +51,7 @@ class ShardedTables(Tables):
                 for n, table in tables.items()
             ]
             features = [list(tables).index(table_of[lookup]) for lookup in lookups]
-            made = Unfilled(shapes, features=features, **{**options, "spare_columns": 0, **changes})
+            made = TrainerEmbedding(shapes, features=features, **{**options, "spare_columns": 0, **changes})
             held.update(slices_of(made, rows, is_copy))
             return made
 
@@ -108,13 +109,13 @@ class ShardedTables(Tables):
         if self._replicas:
             local.backward(local_grad)
             streams.join("tables", self._device)
-            wait_for_sum = self._group.start_sum(dense := self._replicas._take_dense_gradients())
+            wait_for_sum = self._group.start_sum(dense := self._replicas.take_dense_gradients())
         wait()
         if self._own:
             own.backward(own_grad.view(own.shape))
         if self._replicas:
             wait_for_sum()
-            self._replicas._add_dense_gradients(dense)
+            self._replicas.add_dense_gradients(dense)
             if not self._deferred:
                 self._replicas.step()
 

@@ -1,0 +1,48 @@
+"""The internal interface through which ctrflow's trainer reaches the state of its embedding tables."""
+
+import torch
+from torch import Tensor
+
+from ctrflow.kernels.embedding.trainable import TableBatchedEmbedding
+from ctrflow.kernels.optim.rules import RULES
+
+
+class TrainerEmbedding(TableBatchedEmbedding):
+    """A `TableBatchedEmbedding` with the methods that checkpoints, sharding and host tables need.
+
+    The methods are in this private subclass so that they do not become public API. The tables start as zeros,
+    and no random number is drawn, because the trainer fills them in the same way for every placement.
+    """
+
+    @staticmethod
+    def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+        return torch.zeros(count, dtype=dtype, device=device)
+
+    @property
+    def settings(self) -> Tensor:
+        """The writable [7] float64 `Store.settings`: the hyperparameters, the step count and the decay."""
+        return self._settings
+
+    def row_state(self) -> list[dict[str, Tensor]]:
+        """For each table, writable views of all that a step changes in its rows.
+
+        The keys are those of "weight", "moments", "squares" and "stamps" that the module has. The [rows, dim]
+        views come before the [rows] views.
+        """
+        store, layout = self._store(), self._layout
+        by_row = ["squares", "stamps"] if RULES[self._optimizer].squares == "row" else ["stamps"]
+        rows = [table.rows for table in layout.tables]
+        views = {
+            kind: flat.split(rows) if kind in by_row else layout.views(flat)
+            for kind in ("weight", "moments", "squares", "stamps")
+            if (flat := getattr(store, kind)) is not None
+        }
+        return [dict(zip(views, of_table, strict=True)) for of_table in zip(*views.values(), strict=True)]
+
+    def take_dense_gradients(self) -> Tensor:
+        """Remove the waiting gradients, in a flat tensor that replicas can sum. This suits small tables."""
+        return self._pending.take_dense(self._store())
+
+    def add_dense_gradients(self, dense: Tensor) -> None:
+        """Add to the waiting gradients what `take_dense_gradients` gave, or a sum of such tensors."""
+        self._pending.add_dense(self._store(), dense)
