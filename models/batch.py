@@ -19,8 +19,8 @@ class Fields:
     numbers: tuple[str, ...]  # the dense columns, and then the count and target encodings of ids
     sparse: tuple[str, ...]  # the features that give an id or a bag. The parts of a time share its name
     vectors: tuple[tuple[str, int], ...] = ()  # each vector column, with its length
-    crosses: frozenset[int] = frozenset()  # the places in `sparse` of those that cross several columns
-    tasks: int = 1
+    crosses: frozenset[int] = frozenset()  # the places in `sparse` of the feature crosses
+    tasks: int = 1  # one for each label
 
     @classmethod
     def of(cls, features: "FittedFeatures", tasks: int) -> Self:
@@ -51,7 +51,7 @@ class TableGroup(NamedTuple):
     """Table requests that a model made together. Their embeddings lie side by side in `pooled`."""
 
     requests: tuple[TableRequest, ...]
-    columns: slice  # of `pooled`
+    columns: slice  # the group's place in `pooled`
 
 
 class FeatureBatch:
@@ -87,7 +87,7 @@ class FeatureBatch:
         raise KeyError(name)
 
     def group(self, name: str) -> Tensor:
-        """[batch, the sum of their dims]: the pooled embeddings of one group of tables, side by side."""
+        """[batch, sum of dims]: the pooled embeddings of one group of tables, side by side."""
         return _columns(self.pooled, self._groups[name].columns)
 
     def embedding(self, name: str, group: str = EMBEDDINGS) -> Tensor:
@@ -102,5 +102,5 @@ class FeatureBatch:
 
 
 def _columns(buffer: Tensor, columns: slice) -> Tensor:
-    """A slice of all the columns would cost a copy in backward and a node in ONNX, so it is left out."""
+    """Slice a buffer, unless the slice is all of it, which would cost a copy in backward and an ONNX node."""
     return buffer if columns.stop - columns.start == buffer.shape[1] else buffer[:, columns]

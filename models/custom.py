@@ -1,4 +1,4 @@
-"""A user's own module, as an architecture. docs/models.md#your-own-model has the contract."""
+"""A user's custom module, wrapped as an architecture. docs/models.md#your-own-model has the contract."""
 
 import copy
 import inspect
@@ -19,7 +19,7 @@ from ctrflow.errors import InputError
 from ctrflow.models.base import Architecture
 from ctrflow.models.batch import FeatureBatch, Fields
 
-TRIAL_ROWS = 5
+TRIAL_ROWS = 5  # rows in the batch of zeros on which a new module is tried
 
 
 class CustomOptions(ModelOptions):
@@ -30,7 +30,11 @@ class CustomOptions(ModelOptions):
 
 
 class CustomModel(Architecture):
-    """Builds `Class(dense, sparse, dim, **options)`, and gives it the numbers and the embeddings."""
+    """Builds the user's `Class(dense, sparse, dim, **options)`, and calls it as `forward(dense, vectors)`.
+
+    In that call, `dense` is [batch, numbers], and `vectors` is [batch, embeddings, dim]: the embeddings of
+    the sparse features, and then the projections of the vector columns.
+    """
 
     Options = CustomOptions
 
@@ -45,7 +49,7 @@ class CustomModel(Architecture):
             raise InputError(f"{self.path} has no parameter to train. Give it one, if only a bias.")
 
     def forward(self, batch: FeatureBatch) -> Tensor:
-        # Contiguous, and float32 also under autocast: what a module written beside nn.Embedding expects.
+        # A module that was written for nn.Embedding expects contiguous float32 inputs, also under autocast.
         numbers = batch.numbers.contiguous()
         vectors = self.embeddings(batch).to(numbers.dtype).reshape(numbers.shape[0], self.count, self.dim)
         return self.module(numbers, vectors).reshape(-1, self.fields.tasks)
@@ -78,7 +82,11 @@ class CustomModel(Architecture):
 
 @contextmanager
 def blamed_on(path: str, doing: str) -> Iterator[None]:
-    """Turn a failure of the user's code into a message with the line at fault."""
+    """Turn an exception in the block into an InputError that names the last line of the user's code.
+
+    `path` is the model's `module:Class`, and `doing` names the action for the message, as in "a training
+    step".
+    """
     try:
         yield
     except Exception as error:
@@ -98,10 +106,12 @@ def blamed_on(path: str, doing: str) -> Iterator[None]:
 
 
 def _construct(path: str, fields: Fields, embeddings: int, options: CustomOptions) -> nn.Module:
+    """Call the user's class, and give it `names` and `tasks` if it has such parameters."""
     kind = pkgutil.resolve_name(path)
     if isinstance(kind, nn.Module) or not callable(kind):
         raise InputError(f"{path} is a {type(kind).__name__} object. Name an nn.Module class.")
-    counts, signature = (len(fields.numbers), embeddings, options.embedding_dim), inspect.signature(kind)
+    counts = (len(fields.numbers), embeddings, options.embedding_dim)
+    signature = inspect.signature(kind)
     keywords: dict[str, Any] = copy.deepcopy(options.options)
     if "names" in signature.parameters:
         keywords.setdefault("names", (*fields.sparse, *(name for name, _ in fields.vectors)))

@@ -12,10 +12,10 @@ from ctrflow.models.batch import EMBEDDINGS, FeatureBatch, Fields
 from ctrflow.models.layers import CrossLayers, DotInteraction, Heads, aligned, extend, join, mlp
 from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
 
-MAX_PAIRED_FEATURES = 100
+MAX_PAIRED_FEATURES = 100  # with more embeddings, `pairs` is off by default
 # A path's gain sets how fast the tables learn through it, and so how much it can overfit.
 EMBEDDING_GAIN, LINEAR_GAIN, PAIR_GAIN = 0.05, 0.25, 4.0
-FULL_GAIN_PAIRS = 50  # more pairs share the gain of this many
+FULL_GAIN_PAIRS = 50  # beyond this many pairs, the gain of each falls in proportion
 
 
 class DCNv2Options(CommonOptions):
@@ -40,10 +40,10 @@ class DCNv2Options(CommonOptions):
 
 
 class DCNv2(Architecture):
-    """Cross layers with an MLP after or beside them.
+    """Cross layers, with an MLP after or beside them.
 
-    With `bottom`, as in MLPerf, the numbers first become one more embedding. With `pairs`, the MLP also takes
-    the dot products.
+    With the option `bottom`, as in MLPerf, the numbers first become one more embedding. With `pairs`, the MLP
+    also takes the dot product of every pair of embeddings.
     """
 
     Options = DCNv2Options
@@ -60,7 +60,7 @@ class DCNv2(Architecture):
         )
         self.pairs = DotInteraction(count, dim, has_bottom=False) if wants_pairs and count > 1 else None
         self.pair_gain = PAIR_GAIN * FULL_GAIN_PAIRS / max(math.comb(count, 2), FULL_GAIN_PAIRS)
-        self.is_plain = not (self.linear or self.pairs)  # as in the paper
+        self.is_plain = not (self.linear or self.pairs)  # the paper's model, which has no gains
         if not self.is_plain:
             self.embedding_learning_rate = 2.0
 
@@ -79,7 +79,8 @@ class DCNv2(Architecture):
         tail = [*projected, self.bottom(numbers) if self.bottom else numbers]
         if self.is_plain:
             return self._heads(extend(batch.pooled, tail, self.spare_columns, self.width))
-        looked_up, dots = batch.group(EMBEDDINGS), []
+        looked_up = batch.group(EMBEDDINGS)
+        dots = []
         if self.pairs:
             paired = join(looked_up, *projected) if projected else looked_up
             dots.append(self.pairs(numbers[:, :0], paired) * self.pair_gain)
@@ -87,6 +88,7 @@ class DCNv2(Architecture):
         return logits + self.linear(numbers, batch.group(LINEAR) * LINEAR_GAIN) if self.linear else logits
 
     def _heads(self, x0: Tensor, *dots: Tensor) -> Tensor:
+        """The logits [batch, tasks], from the input `x0` [batch, self.width] and any pairs' dot products."""
         x = self.cross(x0)
         deep = self.deep(join(x if self.stacked else x0, *dots))
         return self.head(deep if self.stacked else join(x, deep))

@@ -17,10 +17,10 @@ class DeepFMOptions(CommonOptions):
 
 
 class DeepFM(Architecture):
-    """A factorisation machine and an MLP that share one embedding for each feature.
+    """A factorisation machine (FM) and an MLP that share one embedding for each feature.
 
-    A number's embedding is its value times a learned vector. The main task takes the factorisation machine's
-    term as it is, and each other task learns how much of it to take.
+    A number's embedding is its value times a learned row of `dense_vectors`. The FM's term is added to the
+    main task's logit as it is, and to each other task's logit times a learned gain.
     """
 
     Options = DeepFMOptions
@@ -44,6 +44,7 @@ class DeepFM(Architecture):
         looked_up = batch.group(EMBEDDINGS) if self.first_order else batch.pooled
         tail = [*self.projected(batch), (numbers[:, :, None] * self.dense_vectors).flatten(1)]
         flat = extend(looked_up, tail, self.spare_columns, self.width)
-        logits, fm = self.head(self.deep(flat)), second_order(flat, self.dim)[:, None]
+        logits = self.head(self.deep(flat))
+        fm = second_order(flat, self.dim)[:, None]
         logits = logits + (fm if self.fm_gains is None else fm * pad(self.fm_gains, (1, 0), value=1.0))
         return logits + self.first_order(numbers, batch.group(LINEAR)) if self.first_order else logits

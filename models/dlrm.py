@@ -16,8 +16,9 @@ class DLRMOptions(CommonOptions):
 
 
 class DLRM(Architecture):
-    """A bottom MLP makes one more embedding of the numbers. The top MLP takes that embedding, and the dot
-    product of every pair of embeddings.
+    """An MLP over the dot products of all pairs of embeddings.
+
+    A bottom MLP turns the numbers into one more embedding, which the top MLP also takes directly.
     """
 
     Options = DLRMOptions
@@ -25,7 +26,8 @@ class DLRM(Architecture):
     def __init__(self, fields: Fields, options: DLRMOptions) -> None:
         super().__init__(fields)
         dim, numbers = options.embedding_dim, len(fields.numbers)
-        if (count := self.embed_features(dim)) < 2 and not numbers:
+        count = self.embed_features(dim)
+        if count < 2 and not numbers:
             raise InputError("dlrm works on pairs of features. List a second column, or pick another model.")
         self.bottom = mlp(numbers, [*options.bottom, dim], dropout=0) if numbers else None
         self.interaction = DotInteraction(count, dim, has_bottom=bool(numbers))

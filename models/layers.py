@@ -1,7 +1,7 @@
-"""Blocks that the architectures share.
+"""The layers and functions that the architectures share.
 
-Each is written in plain torch, which is what a CPU runs and what is exported. On a GPU it calls a kernel,
-imported on first use since a CPU machine need not have Triton.
+Each is written in plain torch, which is what a CPU runs and what is exported. On a GPU, most call a Triton
+kernel instead. The kernels are imported on first use, since a CPU machine need not have Triton.
 """
 
 from collections.abc import Sequence
@@ -14,26 +14,31 @@ from torch.nn.functional import linear, pad
 
 
 def aligned(width: int) -> int:
-    """The tensor cores' fast kernels need rows of a multiple of 16 bytes."""
+    """Round a width up to a multiple of 8. Fast tensor-core kernels need rows of a multiple of 16 bytes."""
     return -(-width // 8) * 8
 
 
 def uses_kernels(x: Tensor) -> bool:
+    """Whether a layer runs its Triton kernel on this input. The kernels need a GPU, and have no float64."""
     return x.is_cuda and x.dtype != torch.float64
 
 
 def lowered(x: Tensor) -> Tensor:
-    """In the type that autocast gives matrix products."""
+    """Cast `x` to the type that autocast gives matrix products. Outside autocast, return it unchanged."""
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 def _is_narrow(x: Tensor) -> bool:
+    """Whether matrix products with `x` run in 16 bits."""
     return x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
 
 
 def join(*parts: Tensor, width: int | None = None) -> Tensor:
-    """Side by side, and then zeros up to `width`. Parts of width 0 do not reach the exported graph."""
+    """Concatenate [batch, n] matrices in autocast's type, and pad with zeros up to `width` columns.
+
+    Parts of width 0 are left out, so that they do not reach the exported graph.
+    """
     kept = [lowered(part) for part in parts if part.shape[1]]
     if width is not None and (missing := width - sum(part.shape[1] for part in kept)):
         kept.append(kept[0].new_zeros(kept[0].shape[0], missing))
@@ -41,10 +46,10 @@ def join(*parts: Tensor, width: int | None = None) -> Tensor:
 
 
 def extend(pooled: Tensor, tail: Sequence[Tensor], spare: int, width: int) -> Tensor:
-    """`join(pooled, *tail, width=width)`, for an architecture whose `spare_columns` is `spare`.
+    """Compute `join(pooled, *tail, width=width)`, for an architecture whose `spare_columns` is `spare`.
 
-    In training, `pooled` has that width already. The tail is written into it, so that neither `pooled` nor
-    its gradient is copied.
+    In training, `pooled` is already `width` wide. The tail is then written into its spare columns, so that
+    neither `pooled` nor its gradient is copied.
     """
     if pooled.shape[1] < width or not spare:
         return join(pooled, *tail, width=width)
@@ -52,6 +57,8 @@ def extend(pooled: Tensor, tail: Sequence[Tensor], spare: int, width: int) -> Te
 
 
 class _Extend(torch.autograd.Function):
+    """Writes `tail` into `pooled` in place, from the column `start` on, and zeroes the columns after it."""
+
     @staticmethod
     def forward(ctx: Any, pooled: Tensor, tail: Tensor, start: int) -> Tensor:
         ctx.place = slice(start, start + tail.shape[1])
@@ -66,14 +73,16 @@ class _Extend(torch.autograd.Function):
 
 
 class Dense(nn.Module):
-    """[batch, inputs] -> [batch, outputs]: `nn.Linear`, with its ReLU. A single output is float32.
+    """A linear layer from [batch, inputs] to [batch, outputs], with an optional ReLU.
 
-    The weight has `aligned(inputs)` columns, so the input may also come with zeros up to that width.
+    A single output without a ReLU is taken to be a logit, and is float32 also under autocast. The weight has
+    `aligned(inputs)` columns, so the input may also come padded with zeros to that width.
     """
 
     def __init__(self, inputs: int, outputs: int, relu: bool = False) -> None:
         super().__init__()
-        self.relu, self.is_logit = relu, outputs == 1 and not relu
+        self.relu = relu
+        self.is_logit = outputs == 1 and not relu
         plain = nn.Linear(inputs, outputs)
         self.weight = nn.Parameter(pad(plain.weight.detach(), (0, aligned(inputs) - inputs)))
         self.bias = plain.bias
@@ -95,7 +104,7 @@ class Dense(nn.Module):
 
 
 class Heads(Dense):
-    """[batch, inputs] -> [batch, tasks]: a linear head for each task, whose logit is float32."""
+    """A linear head for each task, from [batch, inputs] to [batch, tasks] float32 logits."""
 
     def __init__(self, inputs: int, tasks: int) -> None:
         super().__init__(inputs, tasks)
@@ -103,7 +112,7 @@ class Heads(Dense):
 
 
 def mlp(width: int, hidden: Sequence[int], dropout: float) -> nn.Sequential:
-    """[batch, width] -> [batch, hidden[-1]], with a ReLU after every layer."""
+    """Build an MLP from [batch, width] to [batch, hidden[-1]], with a ReLU and dropout after every layer."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([width, *hidden]):
         layers += [Dense(inputs, outputs, relu=True), nn.Dropout(dropout)]
@@ -111,7 +120,10 @@ def mlp(width: int, hidden: Sequence[int], dropout: float) -> nn.Sequential:
 
 
 class CrossLayers(nn.Module):
-    """[batch, width] -> the same, by layers x0 * (W x + b) + x. W is full, or of this rank: `up @ down`."""
+    """DCN V2's cross layers, each `x0 * (W x + b) + x`. The input and the output are [batch, width].
+
+    With a `rank`, each W is the low-rank product `up @ down`. Without one, W is the full matrix `up`.
+    """
 
     def __init__(self, width: int, layers: int, rank: int | None) -> None:
         super().__init__()
@@ -135,8 +147,11 @@ class CrossLayers(nn.Module):
 
 
 class DotInteraction(nn.Module):
-    """[batch, dim] or width 0, [batch, sparse * dim] -> [batch, self.width]: that bottom vector, the dot
-    product of every pair of all the vectors, and zeros up to an aligned width.
+    """DLRM's interaction layer, which takes the dot product of every pair of embeddings.
+
+    Its inputs are `bottom` [batch, dim], which has width 0 unless `has_bottom`, and `pooled`
+    [batch, sparse * dim]. `bottom` counts as one more embedding. The output, [batch, self.width], holds
+    `bottom`, then the dot products, and then zeros up to an aligned width.
     """
 
     pairs: Tensor
@@ -156,8 +171,8 @@ class DotInteraction(nn.Module):
             if fits(self.count, self.dim, pooled.element_size(), shared_bytes(pooled.device)):
                 first = lowered(bottom).contiguous() if bottom.shape[1] else None
                 return Dots.apply(first, pooled.contiguous(), self.dim)
-        vectors = join(bottom, pooled).unflatten(1, (-1, self.dim))
-        dots = (vectors @ vectors.transpose(1, 2)).flatten(1)
+        embeddings = join(bottom, pooled).unflatten(1, (-1, self.dim))
+        dots = (embeddings @ embeddings.transpose(1, 2)).flatten(1)
         # ONNX Runtime gathers columns one value at a time. Rows are far quicker, transposing included.
         is_exported = torch.compiler.is_exporting()
         dots = dots.T.index_select(0, self.pairs).T if is_exported else dots.index_select(1, self.pairs)
@@ -165,10 +180,13 @@ class DotInteraction(nn.Module):
 
 
 def second_order(flat: Tensor, dim: int) -> Tensor:
-    """[batch, n * dim] -> [batch]: the sum of the dot products of all pairs of vectors, in linear time."""
+    """A factorisation machine's second-order term, in linear time: [batch, n * dim] -> [batch].
+
+    The term is the sum of the dot products of all pairs of the n embeddings. It has at least 32 bits.
+    """
     if uses_kernels(flat):
         from ctrflow.kernels.dense.fm import SecondOrder
 
         return SecondOrder.apply(flat, dim)
-    vectors = flat.to(torch.promote_types(flat.dtype, torch.float32)).unflatten(1, (-1, dim))
-    return 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
+    embeddings = flat.to(torch.promote_types(flat.dtype, torch.float32)).unflatten(1, (-1, dim))
+    return 0.5 * (embeddings.sum(1).square() - embeddings.square().sum(1)).sum(1)

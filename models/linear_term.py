@@ -14,7 +14,7 @@ def linear_tables(fields: Fields) -> list[TableRequest]:
 
 
 class LinearTerm(nn.Module):
-    """w . x over the numbers and the one-hot ids, with weights of its own for each task."""
+    """The term `w . x` over the numbers and the one-hot ids, with separate weights for each task."""
 
     def __init__(self, fields: Fields) -> None:
         super().__init__()
@@ -22,7 +22,11 @@ class LinearTerm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(len(fields.numbers) * fields.tasks))
 
     def forward(self, numbers: Tensor, id_weights: Tensor) -> Tensor:
-        """[batch, numbers], and the group LINEAR as [batch, sparse features * tasks] -> [batch, tasks]"""
+        """The term [batch, tasks], or a scalar zero for a model that has neither numbers nor ids.
+
+        `numbers` is [batch, numbers]. `id_weights` is the table group LINEAR,
+        [batch, sparse features * tasks].
+        """
         repeated = numbers if self.tasks == 1 else numbers[:, :, None].expand(-1, -1, self.tasks).flatten(1)
         terms = [
             self._sum(part, numbers.dtype) for part in (repeated * self.weight, id_weights) if part.shape[1]
@@ -30,9 +34,9 @@ class LinearTerm(nn.Module):
         return sum(terms[1:], terms[0]) if terms else numbers.new_zeros(())
 
     def _sum(self, products: Tensor, dtype: torch.dtype) -> Tensor:
-        """[batch, n * tasks] -> [batch, tasks].
+        """Sum [batch, n * tasks] products to [batch, tasks].
 
-        ONNX Runtime sums a last axis much faster than a middle one.
+        One task has a case of its own, since ONNX Runtime sums a last axis much faster than a middle one.
         """
         if self.tasks == 1:
             return products.sum(1, keepdim=True, dtype=dtype)

@@ -15,10 +15,13 @@ OPSET = 18
 
 
 class NamedScorer(nn.Module):
-    """A `Scorer` as the graph has it: without inputs of width 0, and with an output for each name."""
+    """A `Scorer` with the inputs and outputs of the ONNX graph.
+
+    `inputs` maps each input's name to its width, and leaves out an input of width 0. Each output is [batch].
+    """
 
     def __init__(self, scorer: Scorer, outputs: Mapping[str, int]) -> None:
-        """`outputs` gives each output's task."""
+        """`outputs` maps each output's name to the number of its task."""
         super().__init__()
         self.scorer, self.outputs = scorer, outputs
         widths = {"dense": scorer.architecture.fields.dense_width, "pooled": scorer.architecture.pooled_width}
@@ -26,7 +29,8 @@ class NamedScorer(nn.Module):
         self.eval()
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        given, empty = dict(zip(self.inputs, inputs, strict=True)), inputs[0][:, :0]
+        given = dict(zip(self.inputs, inputs, strict=True))
+        empty = inputs[0][:, :0]
         scores = self.scorer(given.get("dense", empty), given.get("pooled", empty))
         if len(self.outputs) == 1:
             return (scores.squeeze(1),)
@@ -34,8 +38,8 @@ class NamedScorer(nn.Module):
 
 
 def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
-    """A graph from `dense` and `pooled`, both [batch, width], to outputs that are each [batch]."""
-    # It takes half a second to import, which a run that reuses its bundle need not spend.
+    """Export a graph from `dense` and `pooled`, both [batch, width], to outputs that are each [batch]."""
+    # onnxscript takes half a second to import, which a run that reuses its bundle need not spend.
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     with _quiet():
@@ -50,14 +54,14 @@ def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
             verbose=False,
         )
     assert program is not None
-    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    ClearMetadataAndDocStringPass()(program.model)  # drop the stack traces, which hold local paths
     graph: onnx.ModelProto = program.model_proto
     return graph
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own deprecations, and of torchvision being absent."""
+    """Silence the exporter, which warns of its own deprecations and of torchvision being absent."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)

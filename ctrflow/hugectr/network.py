@@ -17,7 +17,7 @@ from ctrflow.models.layers import Dense
 
 
 class HugeCTR(Architecture):
-    """Runs the file's layers in order, over tensors that go by the file's names."""
+    """Runs the layers of a HugeCTR model file in order, on tensors that have the file's names."""
 
     Options = HugeCTROptions
 
@@ -28,7 +28,8 @@ class HugeCTR(Architecture):
         number = {feature: place for place, feature in enumerate(numbered(fields.sparse))}
         lookups: list[TableRequest] = []
         for embedding in graph.embeddings:
-            # Each embedding has rows of its own, and shared lookups of one dim would meet in one table.
+            # Each embedding layer needs rows of its own. Shared lookups of one dim would get one table, so
+            # only the first layer of each dim shares.
             shared = all(lookup.dim != embedding.dim for lookup in lookups)
             lookups += [
                 TableRequest(number[f], embedding.dim, shared) for slot in embedding.slots for f in slot
@@ -38,11 +39,13 @@ class HugeCTR(Architecture):
 
         shapes = {graph.dense: Shape(1, (len(fields.numbers),))}
         shapes |= {each.top: Shape(1, (len(each.slots), each.dim)) for each in graph.embeddings}
-        self.layers, rectified = nn.ModuleList(), set()
+        self.layers = nn.ModuleList()
+        rectified = set()  # the tops whose linear layer has already applied the ReLU that follows it
         for layer in graph.layers:
             add_tops(layer, shapes)
             readers = [other for other in graph.layers if layer.top[0] in other.bottom]
-            bottoms, then = [shapes[name] for name in layer.bottom], readers[0] if len(readers) == 1 else None
+            bottoms = [shapes[name] for name in layer.bottom]
+            then = readers[0] if len(readers) == 1 else None
             module = build_layer(layer, bottoms, shapes[layer.top[0]], then)
             is_done = layer.type == "ReLU" and layer.bottom[0] in rectified
             self.layers.append(nn.Identity() if is_done else module)
@@ -52,7 +55,8 @@ class HugeCTR(Architecture):
             self.idle = nn.Parameter(torch.zeros(1))
 
     def forward(self, batch: FeatureBatch) -> Tensor:
-        tensors, pooled = {self.graph.dense: batch.numbers}, batch.group(EMBEDDINGS)
+        tensors = {self.graph.dense: batch.numbers}
+        pooled = batch.group(EMBEDDINGS)
         parts = pooled.split(self.widths, dim=1) if len(self.widths) > 1 else [pooled]
         for embedding, part in zip(self.graph.embeddings, parts, strict=False):
             tensors[embedding.top] = _combine(embedding, part.unflatten(1, (-1, embedding.dim)))
@@ -62,6 +66,7 @@ class HugeCTR(Architecture):
         return tensors[self.graph.logit]
 
     def penalty(self) -> Tensor | None:
+        """The file's L1 or L2 regulariser over all dense weights, if it has one."""
         if not (self.graph.l1 or self.graph.l2):
             return None
         weights = torch.cat([weight.flatten() for weight in self.parameters()])
@@ -72,12 +77,15 @@ class HugeCTR(Architecture):
         )
 
 
-def _combine(embedding: Embedding, vectors: Tensor) -> Tensor:
-    """[batch, features, dim] -> [batch, slots, dim]. Neighbouring slots of one size are pooled together."""
+def _combine(embedding: Embedding, pooled: Tensor) -> Tensor:
+    """Pool the features of each slot: [batch, features, dim] -> [batch, slots, dim].
+
+    Neighbouring slots with the same number of features are pooled in one operation.
+    """
     parts, start = [], 0
     for size, run in groupby(map(len, embedding.slots)):
         end = start + size * len(list(run))
-        part = vectors[:, start:end]
+        part = pooled[:, start:end]
         if size > 1:
             part = part.unflatten(1, (-1, size))
             part = part.mean(2) if embedding.mean else part.sum(2)

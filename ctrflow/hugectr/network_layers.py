@@ -1,4 +1,4 @@
-"""HugeCTR's dense layers in torch, with the first weights that HugeCTR v2.2 gives them."""
+"""HugeCTR's dense layers in torch, with the initial weights that HugeCTR v2.2 gives them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,13 +13,14 @@ from ctrflow.hugectr.model_file import layers
 from ctrflow.hugectr.model_file.layers import AnyLayer, Initializer, Shape
 from ctrflow.models.layers import Dense, DotInteraction, join, second_order
 
-TRUNCATED_DEVIATION = 0.87962566  # of a standard normal that is cut at -2 and 2
+TRUNCATED_DEVIATION = 0.87962566  # the deviation of a standard normal truncated at -2 and 2
 
 
 def build_layer(layer: AnyLayer, bottoms: Sequence[Shape], top: Shape, then: AnyLayer | None) -> nn.Module:
-    """A module from the bottoms to the top, or to a list of tops.
+    """Build the module that maps a layer's inputs (bottoms) to its output (top), or to a list of outputs.
 
-    `then` is the only layer that reads the top, if there is one. Some layers do its work in their own kernel.
+    `then` is the layer that reads the top, if only one does. A linear layer also does the work of a ReLU that
+    follows it, and FmOrder2 that of a ReduceSum, to save a kernel.
     """
     match layer:
         case layers.Add():
@@ -57,6 +58,8 @@ def build_layer(layer: AnyLayer, bottoms: Sequence[Shape], top: Shape, then: Any
 
 
 class Stateless(nn.Module):
+    """A function without weights, as a module."""
+
     def __init__(self, function: Callable[..., Tensor | list[Tensor]]) -> None:
         super().__init__()
         self.function = function
@@ -66,7 +69,7 @@ class Stateless(nn.Module):
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """HugeCTR hands `factor` to cuDNN as the weight of the newest batch, which is torch's momentum."""
+    """HugeCTR's batch norm. Its `factor` is the weight of the newest batch, which torch calls momentum."""
 
     def __init__(self, width: int, settings: layers.Normalization) -> None:
         super().__init__(width, settings.eps, settings.factor)
@@ -83,18 +86,21 @@ class BatchNorm(nn.BatchNorm1d):
 
 
 class Interaction(nn.Module):
-    """The first bottom, the dot product of every pair of vectors, and one zero that HugeCTR pads with."""
+    """HugeCTR's dot interaction, from [batch, dim] and [batch, slots, dim] to [batch, width].
+
+    The output holds the first input, the dot product of every pair of embeddings, and one zero of padding.
+    """
 
     def __init__(self, slots: int, dim: int, width: int) -> None:
         super().__init__()
         self.dots, self.width = DotInteraction(slots, dim, has_bottom=True), width
 
-    def forward(self, vector: Tensor, slots: Tensor) -> Tensor:
-        return join(self.dots(vector, slots.flatten(1))[:, : self.width], width=self.width)
+    def forward(self, bottom: Tensor, slots: Tensor) -> Tensor:
+        return join(self.dots(bottom, slots.flatten(1))[:, : self.width], width=self.width)
 
 
 class MultiCross(nn.Module):
-    """x0 (x . w) + b + x, layer after layer."""
+    """DCN's cross layers, each `x0 (x . w) + b + x`. The input and the output are [rows, width]."""
 
     def __init__(self, width: int, settings: layers.Crossing) -> None:
         super().__init__()
@@ -112,7 +118,7 @@ class MultiCross(nn.Module):
 
 
 class Multiply(nn.Module):
-    """Each value times a learned vector of its own: [rows, width] -> [rows, width * dim]."""
+    """Turns each value into an embedding, by learned weights: [rows, width] -> [rows, width * dim]."""
 
     def __init__(self, width: int, dim: int, kind: Initializer | None) -> None:
         super().__init__()
@@ -124,7 +130,7 @@ class Multiply(nn.Module):
 
 
 class Select(nn.Module):
-    """Some slots, side by side."""
+    """Concatenates the chosen slots of an embedding: [rows, slots, dim] -> [rows, chosen slots * dim]."""
 
     slots: Tensor
 
@@ -136,10 +142,13 @@ class Select(nn.Module):
         return x.index_select(1, self.slots).flatten(1)
 
 
-def _pair_products(vectors: Tensor) -> Tensor:
-    """[rows, count, dim] -> [rows, dim]: the sum over all pairs. The subtraction needs 32 bits."""
-    vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-    return 0.5 * (vectors.sum(1).square() - vectors.square().sum(1))
+def _pair_products(embeddings: Tensor) -> Tensor:
+    """Sum the elementwise products of all pairs: [rows, count, dim] -> [rows, dim].
+
+    The subtraction loses too many digits in 16 bits, so the inputs are widened first.
+    """
+    embeddings = embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+    return 0.5 * (embeddings.sum(1).square() - embeddings.square().sum(1))
 
 
 def _inner_product(inputs: int, settings: layers.Product, relu: bool) -> nn.Module:
@@ -154,7 +163,10 @@ def _inner_product(inputs: int, settings: layers.Product, relu: bool) -> nn.Modu
 
 
 def _fill(weight: Tensor, kind: Initializer, fans: int) -> None:
-    """`fans` is the layer's inputs plus its outputs, or its outputs alone for a bias."""
+    """Initialise `weight` as HugeCTR does.
+
+    `fans` is the layer's inputs plus outputs, or for a bias its outputs.
+    """
     variance = 1 / max(fans / 2, 1)
     if kind == "XavierNorm":
         _fill_normal(weight, math.sqrt(variance) / TRUNCATED_DEVIATION)

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from ctrflow.config.data import Text
 from ctrflow.config.model import ModelOptions
 
-# Each sparse input's columns. A list among them is one slot.
+# The columns of each sparse input, by the input's name. A nested list holds the columns of one slot.
 SparseInputs = dict[Text, tuple[Text | tuple[Text, ...], ...]]
 
 

@@ -17,8 +17,8 @@ from ctrflow.training.network import Network
 
 MIN_STEPS_BETWEEN_VALIDATIONS = 25
 MAX_WARMUP_STEPS = 500
-SNAPSHOTS_PER_EPOCH = 16  # for the average of the weights
-MAX_AVERAGED_VALUES = 1 << 26  # of the tables, so that one more copy takes at most 256 MB
+SNAPSHOTS_PER_EPOCH = 16  # how often the moving average of the weights is updated
+MAX_AVERAGED_VALUES = 1 << 26  # larger tables are not averaged, so the extra copy takes at most 256 MB
 LARGE_DATA_ROWS = 500_000
 
 
@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
     """The settings that one training runs with: the config's where it has them, and otherwise defaults."""
 
     batch_size: int
-    steps: int  # the most; validation may stop the training sooner
+    steps: int  # an upper limit, since validation may stop the training sooner
     validate_every: int  # in steps
     warmup_steps: int
     average_every: int | None  # steps between snapshots for the moving average, or None for no average
@@ -45,7 +45,10 @@ def sized_model(model: ModelConfig, is_large: bool) -> ModelConfig:
 
 
 def sized_like(model: ModelConfig, earlier: ModelConfig) -> ModelConfig:
-    """As `sized_model`, for a warm start, which keeps the sizes that the `earlier` model was given."""
+    """The model's config for a warm start, with every option written out.
+
+    The options whose defaults depend on the data's size keep the values that the `earlier` model was given.
+    """
     return _written_out(model, {key: earlier.written[key] for key in model.architecture().Options.LARGE})
 
 
@@ -71,10 +74,11 @@ def choose_recipe(
     validations = int(np.clip(epoch_steps // 100, 2, 4))
     interval = max(math.ceil(epoch_steps / validations), MIN_STEPS_BETWEEN_VALIDATIONS)
     interval = min(config.validate_every, epoch_steps) if config.validate_every else interval
-    if earlier_batch:  # weights kept from within the first epoch would have missed some rows for good
+    if earlier_batch:  # no later retrain sees these rows, so the weights that are kept must have met them all
         interval, steps = epoch_steps, max(steps, epoch_steps)
 
-    rule, base_rate = RULES[config.embedding_optimizer], network.architecture.embedding_learning_rate
+    rule = RULES[config.embedding_optimizer]
+    base_rate = network.architecture.embedding_learning_rate
     rate = config.embedding_learning_rate or rule.default_learning_rate(base_rate)
     epsilon = config.embedding_epsilon or rule.default_epsilon(base_rate, batch_size) or config.epsilon
     decay = config.embedding_weight_decay
@@ -83,13 +87,13 @@ def choose_recipe(
 
     is_small = sum(table.rows * table.dim for table in network.shapes) <= MAX_AVERAGED_VALUES
     warmup = min(min(epoch_steps, steps) // 4, MAX_WARMUP_STEPS)
-    snapshots = math.ceil(min(epoch_steps, steps) / SNAPSHOTS_PER_EPOCH)
+    snapshot_interval = math.ceil(min(epoch_steps, steps) / SNAPSHOTS_PER_EPOCH)
     return Recipe(
         batch_size=batch_size,
         steps=steps,
         validate_every=interval,
         warmup_steps=warmup if config.warmup_steps is None else config.warmup_steps,
-        average_every=snapshots if config.average and is_small else None,
+        average_every=snapshot_interval if config.average and is_small else None,
         embedding_learning_rate=rate,
         embedding_weight_decay=decay,
         embedding_epsilon=epsilon,

@@ -1,4 +1,4 @@
-"""An architecture joined to its tables."""
+"""A whole model: an architecture together with its embedding tables."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,12 +19,17 @@ from ctrflow.training.tables.device import Tables, on_device
 from ctrflow.training.tables.sharded import ShardedTables
 from ctrflow.training.tables.slices import RowRange, fill_at_random
 
-SCORING_ROWS = 16_384
-GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26
+SCORING_ROWS = 16_384  # rows in a batch that a CPU scores
+GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26  # the most rows and input values in a GPU's batch
 
 
 class Network(nn.Module):
-    """It starts without its tables, so that their `shapes` can be checked before they are allocated."""
+    """Maps a `Batch` to logits, by pooling its ids in the tables and running the architecture.
+
+    A network starts without its tables, so that their `shapes` can be checked before `allocate` makes them. A
+    lookup is one sparse feature's read of one table. For each lookup, `features` has its feature and
+    `table_of` its table. For each table, `layout` has the features that read it.
+    """
 
     def __init__(self, features: FittedFeatures, model: ModelConfig, tasks: int) -> None:
         super().__init__()
@@ -34,12 +39,16 @@ class Network(nn.Module):
         self.table_of, self.layout = _share_tables(features, self.lookups)
         self.shapes = []
         for table in self.layout:
-            last = features.sparse[max(table.features)]  # a bag, if any is. One id pools alike either way
+            # Bags are numbered last, and decide the pooling, since the sum and the mean of one id are equal.
+            last = features.sparse[max(table.features)]
             self.shapes.append(Table(features.coders[last.coder].rows, table.dim, last.pooling))
         self.embedding: Tables | None = None
 
     def allocate(self, plan: Plan, device: torch.device, group: ProcessGroup, **options: Any) -> None:
-        """`options` are TableBatchedEmbedding's."""
+        """Move the architecture to `device`, and make random tables where the plan puts them.
+
+        `options` are keywords of `TableBatchedEmbedding`.
+        """
         self.architecture.to(device)
         if not self.shapes:
             return
@@ -47,7 +56,7 @@ class Network(nn.Module):
         if plan.placement == "sharded":
             self.embedding = ShardedTables(plan, self.table_of, group, options)
         elif plan.pools:
-            from ctrflow.training.tables.host import HostTables  # which needs Triton
+            from ctrflow.training.tables.host import HostTables  # imported late, since it needs Triton
 
             self.embedding = HostTables(self.shapes, self.table_of, plan.pools, options)
         else:
@@ -55,15 +64,18 @@ class Network(nn.Module):
         fill_at_random(self.shapes, self.embedding.weights(), device)
 
     def weights(self, group: ProcessGroup = ALONE) -> dict[str, RowRange]:
-        """Views of what this process holds of the model. A table goes by the name of its file."""
+        """Views of the weights that this process holds, by their `state_dict` key or a table's file name."""
         dense = {
             name: RowRange.common(value, group) for name, value in self.architecture.state_dict().items()
         }
         tables = self.embedding.weights() if self.embedding else {}
-        return dense | {table_file(number): own for number, own in tables.items()}
+        return dense | {table_file(number): rows for number, rows in tables.items()}
 
     def share_buffers(self, group: ProcessGroup) -> None:
-        """A batch norm has followed its own process's rows. Buffers that agree are left as they are."""
+        """Average the persistent buffers over the processes, where they differ.
+
+        A batch norm's statistics differ, since each process has seen only its own rows.
+        """
         kept = self.state_dict() if group.count > 1 else {}
         for name, buffer in self.named_buffers():
             if name in kept and buffer.is_floating_point() and buffer.numel():
@@ -72,7 +84,7 @@ class Network(nn.Module):
                     buffer.copy_(of_each.mean(0))
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A loader's batches, as `forward` takes them."""
+        """Prepare a loader's batches for `forward`. `Tables.feed` has the rules for using the result."""
         return self.embedding.feed(batches) if self.embedding else batches
 
     def forward(self, batch: Batch) -> Tensor:
@@ -81,7 +93,10 @@ class Network(nn.Module):
         return self.architecture.logits(batch.dense, pooled).float()
 
     def scoring_rows(self, device: torch.device) -> int:
-        """For one batch. Scoring is not captured, so on a GPU a small one would mostly be launches."""
+        """The batch size for scoring.
+
+        It is large on a GPU, where no CUDA graph hides the cost of launches.
+        """
         width = self.architecture.fields.dense_width + self.architecture.pooled_width
         return min(GPU_SCORING_VALUES // width, GPU_SCORING_ROWS) if device.type == "cuda" else SCORING_ROWS
 
@@ -89,7 +104,10 @@ class Network(nn.Module):
 def _share_tables(
     features: FittedFeatures, lookups: Sequence[TableRequest]
 ) -> tuple[list[int], list[Manifest.Table]]:
-    """Each lookup's table, and the tables."""
+    """Give each lookup a table, and return each lookup's table number and the tables.
+
+    Shared lookups with the same coder and dim get one table.
+    """
     owners = [
         ("coder", features.sparse[feature].coder, dim) if shared else ("lookup", number, dim)
         for number, (feature, dim, shared) in enumerate(lookups)
@@ -97,5 +115,5 @@ def _share_tables(
     readers: dict[tuple[str, int, int], list[int]] = {}
     for owner, lookup in zip(owners, lookups, strict=True):
         readers.setdefault(owner, []).append(lookup.feature)
-    tables = [Manifest.Table(features=tuple(some), dim=owner[2]) for owner, some in readers.items()]
+    tables = [Manifest.Table(features=tuple(sharing), dim=owner[2]) for owner, sharing in readers.items()]
     return list(map(list(readers).index, owners)), tables

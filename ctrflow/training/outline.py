@@ -1,4 +1,4 @@
-"""A training as far as it is known before any table is allocated. The planner and the trainer share it."""
+"""What is known of a training before any table is allocated. The planner and the trainer both start here."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +13,10 @@ from ctrflow.training.report import WarmStart
 
 
 class Outline(NamedTuple):
+    """A training's features, shards and settings, and its network, which has no tables yet."""
+
     features: FittedFeatures
-    paths: list[Path]  # of the training shards
+    paths: list[Path]  # the training shards
     network: Network
     recipe: Recipe
 
@@ -22,7 +24,11 @@ class Outline(NamedTuple):
     def of(
         cls, shards: Path, sampled: Path, model: ModelConfig, config: TrainConfig, start: WarmStart | None
     ) -> "Outline":
-        """The training rows are in `sampled`, which is `shards` unless negatives were down-sampled."""
+        """Build the network and choose the settings for the features stage's folder `shards`.
+
+        The training rows are read from the folder `sampled`, which is `shards` unless negatives were
+        down-sampled.
+        """
         features = FittedFeatures.read(shards / STATE)
         network = Network(features, model, count_tasks(shards))
         earlier_batch = start.report.batch_size if start else None

@@ -1,4 +1,4 @@
-"""What a training run leaves beside its weights."""
+"""The records that a training leaves beside its weights."""
 
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
@@ -10,38 +10,42 @@ from ctrflow.evaluation.metrics.scoreboard import Metrics
 from ctrflow.records import Record, StoredRecord
 from ctrflow.training.planner.plan import Placement
 
-OPTIMIZER = "optimizer"  # a subfolder, with a file for each tensor of the optimisers' state
+OPTIMIZER = "optimizer"  # the subfolder that has a file for each tensor of the optimisers' state
 
 
 class ComputePath(Record):
-    device: str
-    embedding: Literal["triton", "torch", "none"]
+    """The hardware and the code path that a model was trained on. Its text form is for logs and reports."""
+
+    device: str  # the GPU's name, or "CPU"
+    embedding: Literal["triton", "torch", "none"]  # the tables' back end
     precision: Precision
     placement: Placement = "device"
     processes: int = 1
 
     def __str__(self) -> str:
-        embedding = {"triton": "Triton kernels", "torch": "sparse PyTorch", "none": "no tables"}[
-            self.embedding
-        ]
+        backend = {"triton": "Triton kernels", "torch": "sparse PyTorch", "none": "no tables"}
         count = f"{self.processes} process{'es' * (self.processes > 1)}"
         place = {"device": "", "sharded": f", sharded over {count}", "host": ", tables in host memory"}
-        return f"{self.device}, {embedding}, {self.precision}{place[self.placement]}"
+        return f"{self.device}, {backend[self.embedding]}, {self.precision}{place[self.placement]}"
 
 
 class Validation(Record):
+    """The main task's results at one validation during a training."""
+
     step: int
-    epoch: float
+    epoch: float  # how many epochs were done, with the fraction
     train_logloss: float  # the mean since the previous validation
     metrics: Metrics
 
 
 def rank(metrics: Metrics, monitor: Monitor) -> tuple[float, float]:
-    """Lower is better. Log loss breaks ties, as between two perfect AUCs."""
+    """A sort key for validation results, where lower is better. The log loss breaks ties between AUCs."""
     return -metrics.auc if monitor == "auc" else 0, metrics.logloss
 
 
 class TrainingReport(StoredRecord):
+    """How a model was trained, how it did on the validation rows, and how its logits are calibrated."""
+
     FILE: ClassVar[str] = "training.json"
 
     model: ModelConfig
@@ -50,28 +54,28 @@ class TrainingReport(StoredRecord):
     embedding_learning_rate: float
     monitor: Monitor = "logloss"
     history: tuple[Validation, ...]
-    calibration: Calibration  # of the main task. It also undoes down-sampling
-    other_calibrations: tuple[Calibration, ...] = ()  # of the other tasks
-    rows_per_second: float  # with loading, without start-up and validation
-    startup_seconds: float  # to the end of the first step, which compiles and captures
-    peak_memory_bytes: int  # of the GPU, or without one, of the process. Of several, the highest
-    hit_rate: float | None = None  # of the GPU's cache of tables in host memory
+    calibration: Calibration  # the main task's, which also undoes the down-sampling of negatives
+    other_calibrations: tuple[Calibration, ...] = ()  # the other tasks', in order
+    rows_per_second: float  # counts the time of loading, but not of start-up or validation
+    startup_seconds: float  # up to the end of the first step, which compiles kernels and captures the graph
+    peak_memory_bytes: int  # GPU memory, or without a GPU resident memory, in the process that used most
+    hit_rate: float | None = None  # the share of lookups in host tables that the GPU's cache served
 
     @property
     def calibrations(self) -> list[tuple[float, float]]:
         """The scale and the shift of each task's logit, with the main task first."""
-        return [(own.scale, own.shift) for own in (self.calibration, *self.other_calibrations)]
+        return [(task.scale, task.shift) for task in (self.calibration, *self.other_calibrations)]
 
     @property
     def best(self) -> Validation:
-        """The point whose weights were kept."""
+        """The validation whose weights were kept."""
         return min(self.history, key=lambda validation: rank(validation.metrics, self.monitor))
 
 
 class WarmStart(NamedTuple):
-    """Where an earlier training left these things."""
+    """Where a training finds the weights and the optimiser state of the earlier model that it continues."""
 
-    bundle: Path  # that holds the dense weights
-    tables: Path  # the folder that holds them in float32
-    optimizer: Path
+    bundle: Path  # the folder with the dense weights
+    tables: Path  # the folder with the tables in float32
+    optimizer: Path  # the folder with the optimisers' state
     report: TrainingReport

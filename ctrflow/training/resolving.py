@@ -1,6 +1,6 @@
-"""From a config as it was written to one that holds all that decides the model.
+"""Resolving a config: filling in all that decides the model, from the data and the files that it names.
 
-Stages are keyed by the result, and never open the files that it came from. torch is imported only if needed.
+Stages are keyed by the resolved config, and never open those files. torch is imported only if it is needed.
 """
 
 import logging
@@ -21,18 +21,21 @@ log = logging.getLogger(__name__)
 
 
 def resolve_config(config: Config, base: Path) -> Config:
-    """`base` is the config's folder."""
+    """Fill in what the config leaves to a Merlin schema, the data, a HugeCTR file or a custom model's code.
+
+    `base` is the config's folder, from which relative paths start.
+    """
     if config.model.resolved:
         raise InputError("model.resolved is filled in by ctrflow. Remove it from the config.")
     config = with_vector_lengths(with_schema_features(config, base), base)
     if config.model.type == HUGECTR:
         return _with_hugectr_file(config, base)
     if config.model.is_custom:
-        return _with_own_module(config, base)
+        return _with_custom_model(config, base)
     return config.model_copy(update={"features": with_automatic_options(config.features)})
 
 
-def _plan(config: Config) -> FittedFeatures:
+def _planned_features(config: Config) -> FittedFeatures:
     return unfitted(config.features, feature_columns(config.features, config.data))
 
 
@@ -44,22 +47,22 @@ def _with_hugectr_file(config: Config, base: Path) -> Config:
 
         return torch.cuda.is_available()
 
-    plan, path = _plan(config), base / Path(config.model.read_options().file).expanduser()
+    plan = _planned_features(config)
+    path = base / Path(config.model.read_options().file).expanduser()
     config = with_model_file(config, path, plan.dense_width, [f.name for f in plan.sparse], has_gpu)
     for note in config.model.resolved.notes if config.model.resolved else ():
         log.warning("%s: %s", path.name, note)
-    # The file's solver has no average of the weights.
+    # HugeCTR does not average the weights, so averaging is on only if the user wrote the key.
     average = config.train.average and "average" in config.train.model_fields_set
     return config.model_copy(update={"train": config.train.model_copy(update={"average": average})})
 
 
-def _with_own_module(config: Config, base: Path) -> Config:
+def _with_custom_model(config: Config, base: Path) -> Config:
     from ctrflow.models.batch import Fields
     from ctrflow.training.custom.importing import import_custom
     from ctrflow.training.custom.model_checks import check_custom_model
 
-    model = config.model.model_copy(
-        update={"resolved": Resolved(code=import_custom(config.model.type, base))}
-    )
-    check_custom_model(Fields.of(_plan(config), len(config.data.labels)), model)
+    resolved = Resolved(code=import_custom(config.model.type, base))
+    model = config.model.model_copy(update={"resolved": resolved})
+    check_custom_model(Fields.of(_planned_features(config), len(config.data.labels)), model)
     return config.model_copy(update={"model": model})

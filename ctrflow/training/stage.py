@@ -1,4 +1,4 @@
-"""The train stage: shards in, the best weights out."""
+"""The train stage, which turns encoded shards into a model's best weights."""
 
 import logging
 import shutil
@@ -31,7 +31,7 @@ from ctrflow.training.report import WarmStart
 
 log = logging.getLogger(__name__)
 
-# With fewer rows each, threads mostly wait for one another, and on a busy machine many times longer.
+# With fewer rows of a batch each, threads mostly wait for one another, above all on a busy machine.
 ROWS_PER_THREAD = 256
 
 
@@ -42,20 +42,21 @@ def train_model(
     start: WarmStart | None = None,
     watch: Watch | None = None,
 ) -> Path:
-    """A folder with the weights that did best on the validation rows, and a TrainingReport.
+    """Train a model, or reuse an equal training, and return the stage's folder.
 
-    `start` is the model whose features the shards go on from.
+    The folder holds the weights that did best on the validation rows, the optimisers' state and a
+    `TrainingReport`. `shards` is the features stage's folder. For a retrain, `start` is the earlier model
+    whose features those shards continue. `watch` is called after each validation.
     """
     written, model = model, _sized(model, shards, start)
 
     def build(folder: Path) -> None:
         sampled = _sampled(shards, config)
-        checkpoints = folder.with_suffix(".checkpoint")  # beside the draft, which a new attempt empties
+        checkpoints = folder.with_suffix(".checkpoint")  # outside `folder`, which a new attempt empties
         adopt_checkpoint(checkpoints, shards, written, model, config)
         with explaining_memory():
-            plan = make_plan(
-                measure_demand(Outline.of(shards, sampled, model, config, start), config), config
-            )
+            demand = measure_demand(Outline.of(shards, sampled, model, config, start), config)
+            plan = make_plan(demand, config)
             if plan.placement != "device" or plan.hardware.gpus:
                 log.info("%-9s %s: %s", "placement", plan.placement, plan.reason)
             job = Job(
@@ -75,7 +76,7 @@ def train_model(
                 else:
                     run_job(job, pick_device(config), watch)
             except DivergedError:
-                shutil.rmtree(job.checkpoints, ignore_errors=True)  # it would only diverge again
+                shutil.rmtree(job.checkpoints, ignore_errors=True)  # a resumed run would diverge again
                 raise
 
     settings = with_defaults(config, "checkpoint_every", *PLACING_KEYS)
@@ -87,21 +88,22 @@ def train_model(
 def plan_training(
     shards: Path, model: ModelConfig, config: TrainConfig, hardware: Hardware, start: WarmStart | None = None
 ) -> Plan:
-    """What `train_model` would do on this hardware."""
+    """The plan that `train_model` would follow on this hardware. No table is allocated."""
     with explaining_memory():
         outline = Outline.of(shards, _sampled(shards, config), _sized(model, shards, start), config, start)
     return make_plan(measure_demand(outline, config), config, hardware)
 
 
 def run_job(job: Job, device: torch.device, watch: Watch | None, group: ProcessGroup = ALONE) -> None:
-    """This process's part of it."""
-    threads, rows = torch.get_num_threads(), job.plan.batch_size // group.count
+    """Run this process's part of a training, which is all of it unless `group` has several processes."""
+    threads = torch.get_num_threads()
+    rows = job.plan.batch_size // group.count
     torch.manual_seed(job.config.seed)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     trainer = Trainer(job.shards, job.sampled, job.model, job.config, device, job.start, job.plan, group)
     try:
-        if not job.plan.pools:  # with host tables, all threads are wanted for the passes over them
+        if not job.plan.pools:  # passes over whole host tables need all the threads
             torch.set_num_threads(max(1, min(threads, rows // ROWS_PER_THREAD)))
         trainer.fit(job.folder, job.checkpoints, watch)
     finally:
@@ -110,6 +112,7 @@ def run_job(job: Job, device: torch.device, watch: Watch | None, group: ProcessG
 
 @contextmanager
 def explaining_memory() -> Iterator[None]:
+    """Turn torch's out-of-memory errors in the block into errors that say which settings to change."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -118,7 +121,7 @@ def explaining_memory() -> Iterator[None]:
             f"train.placement: host with a low train.gpu_percent. {str(error).partition(' Including')[0]}"
         ) from error
     except RuntimeError as error:
-        if "can't allocate memory" not in str(error):  # on a CPU, torch has no class for it
+        if "can't allocate memory" not in str(error):  # torch has no error class for a CPU's memory
             raise
         raise InputError(
             "The model does not fit in the host's memory. Lower train.batch_size, or the widths of "
@@ -133,4 +136,5 @@ def _sized(model: ModelConfig, shards: Path, start: WarmStart | None) -> ModelCo
 
 
 def _sampled(shards: Path, config: TrainConfig) -> Path:
+    """The folder of the training shards, after any down-sampling of negatives."""
     return sample_negatives(shards, config.negative_rate, config.seed) if config.negative_rate < 1 else shards

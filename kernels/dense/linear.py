@@ -17,7 +17,11 @@ def relu_kernel(
     grad: tl.tensor, out: tl.tensor, passed: tl.tensor, sums: tl.tensor, samples: int, height: int,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program passes a block of gradients back through the ReLU, and sums it for the bias on the way."""
+    """One program owns a row block. It passes gradients back through the ReLU, and sums them for the bias.
+
+    `grad` is [samples, WIDTH], with rows STRIDE apart. `out` is the layer's output, or None if it has no
+    ReLU, and then `passed` is not written. Both jobs share one read of the gradients.
+    """
     first, stop, column = open_row_block(samples, height, COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(first, stop, ROWS):
@@ -33,11 +37,15 @@ def relu_kernel(
 
 
 class Linear(torch.autograd.Function):
-    """[batch, inputs] -> [batch, outputs], in the type of the input."""
+    """A linear layer with an optional ReLU: [batch, inputs] -> [batch, outputs], in the input's type.
+
+    Backward adds to the parameters' `grad` itself, as `accumulate` explains.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
-        product = torch._addmm_activation if relu else torch.addmm  # the first has the ReLU in its epilogue
+        # `_addmm_activation` has cuBLAS apply the ReLU in the product's own kernel.
+        product = torch._addmm_activation if relu else torch.addmm
         out = product(rounded(bias, x.dtype), x, rounded(weight, x.dtype).T)
         ctx.parameters = weight, bias
         ctx.save_for_backward(x, out if relu else None)
@@ -45,9 +53,13 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, out), (weight, bias), grad = ctx.saved_tensors, ctx.parameters, by_rows(grad)
-        blocks, passed = RowBlocks.of(grad), grad if out is None else torch.empty_like(out)
-        sums, shape = blocks.new_sums(grad), (grad.stride(0), grad.shape[1], ROWS, COLUMNS)
+        x, out = ctx.saved_tensors
+        weight, bias = ctx.parameters
+        grad = by_rows(grad)
+        passed = grad if out is None else torch.empty_like(out)  # the gradient before the ReLU
+        blocks = RowBlocks.of(grad)
+        sums = blocks.new_sums(grad)
+        shape = (grad.stride(0), grad.shape[1], ROWS, COLUMNS)
         relu_kernel[blocks.grid](grad, out, passed, sums, len(grad), blocks.height, *shape)
         add_product(weight, passed, x)
         add_sums(bias, sums)
@@ -59,10 +71,14 @@ def logit_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, samples: int, TASKS: tl.constexpr,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program owns ROWS samples of one task. A product with so few columns would leave cuBLAS's fast
-    kernels, and be rounded to 16 bits.
+    """One program owns the logits of ROWS samples in one task.
+
+    `x` is [samples, WIDTH], with rows STRIDE apart. `weight` is [TASKS, WIDTH], and `out` is
+    [samples, TASKS]. cuBLAS would use a slow kernel for a product with so few columns, and would round the
+    result to 16 bits.
     """
-    row, task = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    task = tl.program_id(1)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
@@ -77,8 +93,11 @@ def logit_grad_kernel(
     bias_sums: tl.tensor, samples: int, height: int, TASKS: tl.constexpr,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums a block of rows into its share of one task's weight and bias gradients. The first
-    task's programs also write the input's gradient, which is a sum over all tasks.
+    """One program owns a row block in one task, and sums it into a part of that task's parameter gradients.
+
+    `grad` is [samples, TASKS]. The parts go to `sums` [blocks down, TASKS, WIDTH] and `bias_sums`
+    [blocks down, TASKS]. The first task's programs also write `x_grad` [samples, WIDTH], the input's
+    gradient, which is a sum over all tasks.
     """
     first, stop, column = open_row_block(samples, height, COLUMNS)
     task = tl.program_id(2)
@@ -86,15 +105,13 @@ def logit_grad_kernel(
     total, bias_total = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
     for start in range(first, stop, ROWS):
         row = (start + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        live, errors = (
-            (row < stop) & (column < WIDTH),
-            tl.load(grad + row * TASKS + task, row < stop, other=0.0),
-        )
+        live = (row < stop) & (column < WIDTH)
+        errors = tl.load(grad + row * TASKS + task, row < stop, other=0.0)
         total += errors * tl.load(x + row * STRIDE + column, live, other=0.0).to(tl.float32)
         passed = errors * weights
         for other in tl.static_range(1, TASKS):
-            its_errors = tl.load(grad + row * TASKS + other, row < stop, other=0.0)
-            passed += its_errors * tl.load(weight + other * WIDTH + column, column < WIDTH, other=0.0)
+            other_errors = tl.load(grad + row * TASKS + other, row < stop, other=0.0)
+            passed += other_errors * tl.load(weight + other * WIDTH + column, column < WIDTH, other=0.0)
         tl.store(x_grad + row * WIDTH + column, passed, live & (task == 0))
         bias_total += errors
     part = tl.program_id(1) * TASKS + task
@@ -103,12 +120,16 @@ def logit_grad_kernel(
 
 
 class Logits(torch.autograd.Function):
-    """[batch, inputs] -> [batch, tasks], in float32, since bfloat16 holds a logit of 5 only to 0.03."""
+    """The linear layer from [batch, inputs] to [batch, tasks] logits.
+
+    The logits are float32 for any input, since bfloat16 holds a logit of 5 only to within 0.03.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         x, tasks = by_rows(x), len(weight)
-        out, shape = x.new_empty(len(x), tasks, dtype=torch.float32), (x.stride(0), x.shape[1], ROWS, COLUMNS)
+        out = x.new_empty(len(x), tasks, dtype=torch.float32)
+        shape = (x.stride(0), x.shape[1], ROWS, COLUMNS)
         logit_kernel[triton.cdiv(len(x), ROWS), tasks](x, weight, bias, out, len(x), tasks, *shape)
         ctx.parameters = weight, bias
         ctx.save_for_backward(x)
@@ -116,8 +137,11 @@ class Logits(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, bias), grad = ctx.saved_tensors, ctx.parameters, grad.contiguous()
-        blocks, x_grad, tasks = RowBlocks.of(x), x.new_empty(x.shape), len(weight)
+        (x,) = ctx.saved_tensors
+        weight, bias = ctx.parameters
+        grad, tasks = grad.contiguous(), len(weight)
+        blocks = RowBlocks.of(x)
+        x_grad = x.new_empty(x.shape)
         sums, bias_sums = blocks.new_sums(weight.view(1, -1)), blocks.new_sums(grad)
         shape = (tasks, x.stride(0), x.shape[1], ROWS, COLUMNS)
         logit_grad_kernel[(*blocks.grid, tasks)](

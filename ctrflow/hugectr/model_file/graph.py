@@ -1,4 +1,7 @@
-"""A model file once it is checked and tied to the config's columns: all that decides the model."""
+"""The graph of a model file that has been checked and tied to the config's columns.
+
+The graph holds all that decides the model, and is stored with the model, so the file is not needed again.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,37 +12,43 @@ from ctrflow.records import Record
 
 
 class Feature(NamedTuple):
-    """A sparse feature. The parts of a time column share its name."""
+    """A sparse feature, by name. The parts of a time column share a name, so `part` numbers them from 0."""
 
     name: str
     part: int
 
 
-Slots = tuple[tuple[Feature, ...], ...]
+Slots = tuple[tuple[Feature, ...], ...]  # for each slot, the features that it pools
 
 
 class Embedding(Record):
+    """An embedding layer, whose output `top` is [batch, slots, dim]."""
+
     top: str
     dim: int
-    mean: bool  # over the features of a slot
+    mean: bool  # whether a slot takes the mean of its features, and not their sum
     slots: Slots
 
 
 class Graph(Record):
-    dense: str
+    """A model's layers, in the order in which they run."""
+
+    dense: str  # the name of the dense input
     embeddings: tuple[Embedding, ...]
     layers: tuple[AnyLayer, ...]
-    logit: str
+    logit: str  # the name of the [batch, 1] tensor that the loss reads
     # Training adds l1 * sum(|w|) + l2 / 2 * sum(w^2), over the dense weights, to the mean loss.
     l1: float = 0.0
     l2: float = 0.0
 
 
 def numbered(names: Sequence[str]) -> list[Feature]:
+    """The features that have these names, in order. Features with the same name get rising part numbers."""
     return [Feature(name, names[:place].count(name)) for place, name in enumerate(names)]
 
 
 def bottom_shapes(bottoms: Sequence[str], shapes: dict[str, Shape]) -> list[Shape]:
+    """Look up the shapes of a layer's inputs. Raises a ValueError for a name that no earlier layer gave."""
     for name in bottoms:
         if name not in shapes:
             raise ValueError(f"no earlier layer gives values named {quote(name)}. {suggest(name, shapes)}")
@@ -47,7 +56,10 @@ def bottom_shapes(bottoms: Sequence[str], shapes: dict[str, Shape]) -> list[Shap
 
 
 def add_tops(layer: AnyLayer, shapes: dict[str, Shape]) -> None:
-    """Check the layer against the tensors so far, and enter its own."""
+    """Check a layer's inputs against `shapes`, and add its outputs there.
+
+    Raises a ValueError if they do not fit.
+    """
     bottoms = bottom_shapes(layer.bottom, shapes)
     try:
         if layer.BOTTOMS not in (None, len(bottoms)):

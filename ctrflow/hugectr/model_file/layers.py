@@ -1,6 +1,6 @@
-"""The dense layers: their keys, and the shapes that they take and give.
+"""The dense layers of a model file: their keys, and the shapes that they take and give.
 
-To add one, list it in `AnyLayer`, and give it a module in `ctrflow.hugectr.network_layers`.
+To add a layer, list it in `AnyLayer`, and give it a module in `ctrflow.hugectr.network_layers`.
 """
 
 import math
@@ -17,7 +17,10 @@ Names = Annotated[tuple[Text, ...], BeforeValidator(lambda n: [n] if isinstance(
 
 
 class Shape(NamedTuple):
-    """[rows * batch, *dims]. A Reshape can give each sample several rows."""
+    """The shape [rows * batch, *dims] of a tensor.
+
+    `rows` is 1 unless a Reshape gave each sample several rows.
+    """
 
     rows: int
     dims: tuple[int, ...]
@@ -28,26 +31,32 @@ class Shape(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The size of the last dimension."""
         return self.dims[-1]
 
     def widened(self, width: int) -> "Shape":
+        """The two-dimensional shape with the same rows and this `width`."""
         return Shape(self.rows, (width,))
 
 
 class Layer(Section):
-    BOTTOMS: ClassVar[int | None] = 1  # None for any number
-    TAKES_SLOTS: ClassVar[bool] = False  # bottoms of three dimensions
+    """The base of the dense layers. A layer reads the tensors named in `bottom`, and gives those in `top`."""
+
+    BOTTOMS: ClassVar[int | None] = 1  # how many inputs the layer takes, or None for any number
+    TAKES_SLOTS: ClassVar[bool] = False  # whether an input may be [batch, slots, dim]
 
     name: str = ""
     bottom: Names = Field(min_length=1)
     top: Names = Field(min_length=1)
 
     def shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        """The tops' shapes. Raises a ValueError if the bottoms do not fit."""
+        """The shapes of the outputs. Raises a ValueError if the inputs' shapes do not fit the layer."""
         return bottoms[:1]
 
 
 class Add(Layer):
+    """The elementwise sum of inputs that have one shape."""
+
     BOTTOMS, TAKES_SLOTS = None, True
     type: Literal["Add"]
 
@@ -58,6 +67,8 @@ class Add(Layer):
 
 
 class Normalization(Section):
+    """The settings of a BatchNorm layer. `factor` is the newest batch's weight in the running statistics."""
+
     factor: float = Field(ge=0, le=1)
     eps: PositiveFloat
     is_training: bool = True
@@ -73,11 +84,15 @@ class Normalization(Section):
 
 
 class BatchNorm(Layer):
+    """Batch normalisation of each column."""
+
     type: Literal["BatchNorm"]
     bn_param: Normalization
 
 
 class Concat(Layer):
+    """The inputs side by side."""
+
     BOTTOMS = None
     type: Literal["Concat"]
 
@@ -88,22 +103,30 @@ class Concat(Layer):
 
 
 class Dropout(Layer):
+    """Dropout, which zeroes a share `rate` of the values in training."""
+
     TAKES_SLOTS = True
     type: Literal["Dropout"]
     rate: float = Field(default=0.5, ge=0, lt=1)
 
 
 class Saturation(Section):
+    """The settings of an ELU layer, whose output tends to `-alpha` for very negative inputs."""
+
     alpha: float
 
 
 class Elu(Layer):
+    """The exponential linear unit."""
+
     TAKES_SLOTS = True
     type: Literal["ELU"]
     elu_param: Saturation
 
 
 class FmOrder2(Layer):
+    """A factorisation machine's pair term, before its last sum: [rows, n * out_dim] -> [rows, out_dim]."""
+
     type: Literal["FmOrder2"]
     out_dim: PositiveInt
 
@@ -114,13 +137,17 @@ class FmOrder2(Layer):
 
 
 class Product(Section):
+    """The settings of an InnerProduct layer."""
+
     num_output: PositiveInt
     weight_init: Initializer | None = None
     bias_init: Initializer | None = None
 
 
 class InnerProduct(Layer):
-    type: Literal["InnerProduct", "FusedInnerProduct"]  # the second ends in a ReLU
+    """A linear layer."""
+
+    type: Literal["InnerProduct", "FusedInnerProduct"]  # FusedInnerProduct ends in a ReLU
     fc_param: Product
 
     def shapes(self, *bottoms: Shape) -> Sequence[Shape]:
@@ -128,28 +155,36 @@ class InnerProduct(Layer):
 
 
 class Interaction(Layer):
+    """DLRM's dot interaction of a bottom MLP's output [batch, dim] with embeddings [batch, slots, dim]."""
+
     BOTTOMS, TAKES_SLOTS = 2, True
     type: Literal["Interaction"]
 
     def shapes(self, *bottoms: Shape) -> Sequence[Shape]:
-        vector, slots = bottoms
-        if len(slots.dims) != 2 or vector != Shape(slots.rows, slots.dims[1:]):
+        first, slots = bottoms
+        if len(slots.dims) != 2 or first != Shape(slots.rows, slots.dims[1:]):
             raise ValueError("it takes [batch, width] and then an embedding of [batch, slots, width]")
-        return [vector.widened(vector.width + math.comb(slots.dims[0] + 1, 2) + 1)]
+        return [first.widened(first.width + math.comb(slots.dims[0] + 1, 2) + 1)]
 
 
 class Crossing(Section):
+    """The settings of a MultiCross layer."""
+
     num_layers: PositiveInt
     weight_init: Initializer | None = None
     bias_init: Initializer | None = None
 
 
 class MultiCross(Layer):
+    """A stack of DCN's cross layers."""
+
     type: Literal["MultiCross"]
     mc_param: Crossing
 
 
 class Multiply(Layer):
+    """Turns each value into an embedding. `weight_dims` is the input's width, and the embeddings' dim."""
+
     type: Literal["Multiply"]
     weight_dims: tuple[PositiveInt, PositiveInt]
     weight_init: Initializer | None = None
@@ -161,11 +196,15 @@ class Multiply(Layer):
 
 
 class Plain(Layer):
+    """A layer that has no settings and keeps its input's shape."""
+
     TAKES_SLOTS = True
     type: Literal["Cast", "ReLU"]
 
 
 class ReduceSum(Layer):
+    """The sum along one axis, which keeps a size of 1."""
+
     TAKES_SLOTS = True
     type: Literal["ReduceSum"]
     axis: NonNegativeInt
@@ -180,6 +219,8 @@ class ReduceSum(Layer):
 
 
 class Reshape(Layer):
+    """Reshapes its input to rows of `leading_dim` values, or concatenates the `selected` slots."""
+
     TAKES_SLOTS = True
     type: Literal["Reshape"]
     leading_dim: PositiveInt | None = None
@@ -198,6 +239,8 @@ class Reshape(Layer):
 
 
 class Slice(Layer):
+    """One output for each range of columns. A range includes its start, and not its end."""
+
     type: Literal["Slice"]
     ranges: tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
 
@@ -212,6 +255,7 @@ AnyLayer = (
     Add | BatchNorm | Concat | Dropout | Elu | FmOrder2 | InnerProduct | Interaction | MultiCross | Multiply
     | Plain | ReduceSum | Reshape | Slice
 )  # fmt: skip
+# The class of each layer, by the `type` that it has in a file.
 LAYERS: dict[str, Any] = {
     name: kind for kind in get_args(AnyLayer) for name in get_args(kind.model_fields["type"].annotation)
 }

@@ -1,4 +1,4 @@
-"""A config and the model file that it names, joined into a config that needs no file."""
+"""Joining a config and the model file that it names into a config that needs no file."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +18,11 @@ from ctrflow.hugectr.options import SparseInputs
 def with_model_file(
     config: Config, path: Path, dense: int, sparse: Sequence[str], has_gpu: Callable[[], bool]
 ) -> Config:
-    """`dense` and `sparse` are the features that the config plans. `has_gpu` is asked only if need be."""
+    """A copy of `config` with the graph, the training settings and the poolings of the file at `path`.
+
+    `dense` is the number of dense values that the config's features give, and `sparse` has the names of its
+    sparse features. `has_gpu` may import torch, so it is called only if the file asks for mixed precision.
+    """
     notes = Notes()
     try:
         file = read_model_file(path, notes)
@@ -60,6 +64,7 @@ def _check_dense(file: ModelFile, dense: int, notes: Notes) -> None:
 def _embeddings(
     file: ModelFile, written: SparseInputs, config: FeaturesConfig, sparse: Sequence[str], notes: Notes
 ) -> tuple[Embedding, ...]:
+    """The file's embedding layers, with the config's features assigned to their slots."""
     read = {layer.bottom for layer in file.embeddings}
     inputs = {each.top: each.slot_num for each in file.data.sparse if each.top in read}
     features = numbered(sparse)
@@ -77,19 +82,24 @@ def _embeddings(
 
 
 def _with_combiners(config: FeaturesConfig, embeddings: Sequence[Embedding], notes: Notes) -> FeaturesConfig:
-    """Each bag pools as its first embedding says, unless the user chose. Bags of one table pool alike."""
+    """Give each bag the pooling of the first embedding layer that reads it, unless the user chose one.
+
+    Bags that share a table get the same pooling.
+    """
     bags = dict(config.multi_hot)
     poolings: dict[str, Pooling] = {
         bag.vocabulary or name: bag.pooling for name, bag in bags.items() if "pooling" in bag.model_fields_set
     }
     for embedding in embeddings:
         wanted: Pooling = "mean" if embedding.mean else "sum"
-        for name, crowd in ((f.name, len(slot)) for slot in embedding.slots for f in slot if f.name in bags):
+        for name, slot_size in (
+            (f.name, len(slot)) for slot in embedding.slots for f in slot if f.name in bags
+        ):
             pooling = poolings.setdefault(bags[name].vocabulary or name, wanted)
             bags[name] = bags[name].model_copy(update={"pooling": pooling})
             where = f"combiner of {quote(embedding.top)}: approximated;"
             if pooling != wanted:
                 notes.add(f"{where} {quote(name)} is pooled by {pooling}, since a column has one pooling.")
-            elif embedding.mean and crowd > 1:
+            elif embedding.mean and slot_size > 1:
                 notes.add(f"{where} in its slot's mean, the bag {quote(name)} counts as one id.")
     return config.model_copy(update={"multi_hot": bags})

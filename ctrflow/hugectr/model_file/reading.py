@@ -26,16 +26,22 @@ _SLOT_SIZES = dict.fromkeys(["slot_size", "slot_size_array"], SIZES)
 
 
 class Label(Section):
+    """The label of the Data layer."""
+
     top: Text
     label_dim: Literal[1]
 
 
 class DenseInput(Section):
+    """The dense input of the Data layer, [batch, dense_dim]."""
+
     top: Text
     dense_dim: NonNegativeInt
 
 
 class SparseInput(Section):
+    """A sparse input of the Data layer, with `slot_num` slots of ids."""
+
     UNUSED: ClassVar[dict[str, str]] = dict.fromkeys(
         ["max_feature_num_per_sample", "max_nnz"], "bags may have any length"
     )
@@ -46,6 +52,8 @@ class SparseInput(Section):
 
 
 class Data(Section):
+    """A file's first layer, which names the model's inputs."""
+
     UNUSED: ClassVar[dict[str, str]] = _SLOT_SIZES | dict.fromkeys(
         [
             *("source", "eval_source", "format", "check", "num_samples", "eval_num_samples"),
@@ -61,27 +69,33 @@ class Data(Section):
     sparse: tuple[SparseInput, ...] = ()
 
 
-class Vectors(Section):
+class EmbeddingSettings(Section):
+    """The `sparse_embedding_hparam` object of an embedding layer."""
+
     UNUSED: ClassVar[dict[str, str]] = _SLOT_SIZES | dict.fromkeys(
         ["vocabulary_size", "max_vocabulary_size", "max_vocabulary_size_per_gpu", "load_factor"], SIZES
     )
 
     embedding_vec_size: int = Field(gt=0, le=1024)
-    combiner: Literal[0, 1]  # sum, mean
+    combiner: Literal[0, 1]  # how a slot is pooled: 0 is the sum, and 1 is the mean
 
 
 class EmbeddingLayer(Section):
+    """An embedding layer, which reads one sparse input and may have its own optimiser."""
+
     UNUSED: ClassVar[dict[str, str]] = _SLOT_SIZES | {"plan_file": DEVICES}
 
     name: str = ""
     type: EmbeddingType
     bottom: Text
     top: Text
-    sparse_embedding_hparam: Vectors
+    sparse_embedding_hparam: EmbeddingSettings
     optimizer: Optimizer | None = None
 
 
 class Loss(Section):
+    """A file's last layer. Its inputs are the logit and the label."""
+
     name: str = ""
     type: str
     bottom: tuple[Text, Text]
@@ -106,7 +120,7 @@ class _Document(Section):
 
 @dataclass(frozen=True)
 class ModelFile:
-    """Without the layers that do not lead to the loss."""
+    """A checked model file, without the layers that do not lead to the loss."""
 
     solver: Solver
     optimizer: Optimizer
@@ -114,11 +128,14 @@ class ModelFile:
     embeddings: list[EmbeddingLayer]
     layers: list[AnyLayer]
     loss: Loss
-    reads_dense: bool
+    reads_dense: bool  # whether the dense input leads to the loss
 
 
 def read_model_file(path: Path, notes: Notes) -> ModelFile:
-    """Raises a ValueError that names the layer or key at fault."""
+    """Read and check a model file, and add to `notes` where ctrflow departs from it.
+
+    A fault in the file raises a ValueError that names the layer or key.
+    """
     document = parse(_Document, _read_json(path), notes)
     stack = _Stack(notes)
     for number, given in enumerate(document.layers, 1):
@@ -151,7 +168,7 @@ def read_model_file(path: Path, notes: Notes) -> ModelFile:
 
 
 class _Stack:
-    """The layers so far, and the tensors that they give."""
+    """The layers that have been read so far, and the names and shapes of their outputs."""
 
     data: Data
     loss: Loss
@@ -164,9 +181,11 @@ class _Stack:
         self.shapes: dict[str, Shape] = {}
 
     def add(self, given: dict[str, Any], is_first: bool, is_last: bool) -> None:
+        """Parse the next layer's JSON object, and check it against the layers before it."""
         if "type" not in given:
             raise ValueError('the key "type" is missing')
-        kind, kinds = str(given["type"]), ["Data", *get_args(EmbeddingType), *LAYERS, LOSS]
+        kind = str(given["type"])
+        kinds = ["Data", *get_args(EmbeddingType), *LAYERS, LOSS]
         if kind in ("CrossEntropyLoss", "MultiCrossEntropyLoss"):
             raise ValueError(f"{kind} is not supported. ctrflow predicts one probability, with {LOSS}")
         if kind not in kinds:

@@ -1,4 +1,4 @@
-"""What every object in the file has in common: each of its keys is used, noted as unused, or refused."""
+"""Parsing the JSON objects of a model file. Each key is either used, noted as unused, or refused."""
 
 from typing import Any, ClassVar, TypeVar
 
@@ -7,26 +7,29 @@ from pydantic import ValidationError, ValidationInfo, model_validator
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
-# Why a key has no effect.
+# The usual reasons why a key has no effect.
 DATA = "the config's data section says what is read"
 SIZES = "tables are sized by the fitted vocabularies"
 DEVICES = "ctrflow places and tunes the work itself"
 
 
 class Notes:
-    """Where ctrflow departs from the file."""
+    """Collects the sentences that tell the user where ctrflow departs from the file."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._unused: dict[str, list[str]] = {}
 
     def add(self, line: str) -> None:
+        """Add a note, as a whole sentence."""
         self._lines.append(line)
 
     def add_unused(self, key: str, reason: str) -> None:
+        """Note that a key has no effect. Keys with the same `reason` share one line."""
         self._unused.setdefault(reason, []).append(key)
 
     def lines(self) -> tuple[str, ...]:
+        """All notes without repeats, with those about unused keys last."""
         unused = (
             f"{', '.join(sorted(set(keys)))}: no effect; {reason}." for reason, keys in self._unused.items()
         )
@@ -34,7 +37,9 @@ class Notes:
 
 
 class Section(Settings):
-    UNUSED: ClassVar[dict[str, str]] = {}  # key -> reason
+    """The base of every JSON object in a model file. Its fields are the keys that ctrflow uses."""
+
+    UNUSED: ClassVar[dict[str, str]] = {}  # the keys that are accepted but have no effect, with the reason
 
     @model_validator(mode="before")
     @classmethod
@@ -56,7 +61,10 @@ S = TypeVar("S", bound=Section)
 
 
 def parse(kind: type[S], given: object, notes: Notes) -> S:
-    """Raises a ValueError that names the key."""
+    """Validate the JSON value `given` as a `kind`, and add its unused keys to `notes`.
+
+    A fault raises a ValueError that names the key.
+    """
     try:
         return kind.model_validate(given, context=notes)
     except ValidationError as error:

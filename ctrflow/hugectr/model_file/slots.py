@@ -15,7 +15,11 @@ def assign_slots(
     crosses: Collection[Feature],
     notes: Notes,
 ) -> dict[str, Slots]:
-    """`inputs` has each sparse input's number of slots, and `written` is `model.inputs`."""
+    """Choose the features of every slot, and return the slots of each sparse input by the input's name.
+
+    `inputs` has each sparse input's number of slots. `written` is the config's `model.inputs`, and the inputs
+    that it leaves out are filled from `features` in order. Raises a ValueError if a feature is left over.
+    """
     slots: dict[str, Slots] = {}
     for name, entries in written.items():
         if name not in inputs:
@@ -23,7 +27,7 @@ def assign_slots(
         slots[name] = _as_written(name, inputs[name], entries, features)
     open_inputs = {name: count for name, count in inputs.items() if name not in slots}
 
-    # Wide & Deep's shape: the crosses go to the input of one slot.
+    # As in HugeCTR's Wide & Deep model, the crosses go to the input that has a single slot.
     single = next((name for name, count in open_inputs.items() if count == 1), None)
     if single and len(open_inputs) > 1 and (wide := [f for f in _left(features, slots) if f in crosses]):
         slots[single] = _spread(single, open_inputs.pop(single), wide)
@@ -48,6 +52,7 @@ def assign_slots(
 
 
 def _left(features: Sequence[Feature], slots: Mapping[str, Slots]) -> list[Feature]:
+    """The features that are in no slot yet."""
     taken = {feature for some in slots.values() for slot in some for feature in slot}
     return [feature for feature in features if feature not in taken]
 
@@ -55,6 +60,8 @@ def _left(features: Sequence[Feature], slots: Mapping[str, Slots]) -> list[Featu
 def _as_written(
     name: str, count: int, entries: Sequence[str | Sequence[str]], features: Sequence[Feature]
 ) -> Slots:
+    """The slots of one input from its `model.inputs` entry: a list of columns, or an item for each slot."""
+
     def find(columns: Sequence[str]) -> tuple[Feature, ...]:
         names = [feature.name for feature in features]
         for column in columns:
@@ -64,7 +71,8 @@ def _as_written(
                 )
         return tuple(feature for column in columns for feature in features if feature.name == column)
 
-    if len(columns := [entry for entry in entries if isinstance(entry, str)]) == len(entries):
+    columns = [entry for entry in entries if isinstance(entry, str)]
+    if len(columns) == len(entries):
         return _spread(name, count, find(columns))
     if len(entries) != count:
         raise ValueError(
@@ -74,7 +82,7 @@ def _as_written(
 
 
 def _spread(name: str, count: int, features: Sequence[Feature]) -> Slots:
-    """Neighbours share a slot, as evenly as they can."""
+    """Divide the features, in order and as evenly as possible, among an input's `count` slots."""
     if len(features) < count:
         raise ValueError(
             f"{quote(name)} has slot_num {count}, but the config gives it only {len(features)} sparse "

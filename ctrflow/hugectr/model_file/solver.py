@@ -1,4 +1,4 @@
-"""The file's solver and optimisers, and the `train` settings that they come to."""
+"""A model file's solver and optimisers, and their translation into the config's `train` settings."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
@@ -10,6 +10,8 @@ from ctrflow.hugectr.model_file.sections import DATA, DEVICES, Notes, Section
 
 
 class Solver(Section):
+    """The file's `solver` object, which sets the batch size, the training's length and its precision."""
+
     UNUSED: ClassVar[dict[str, str]] = {
         **dict.fromkeys(["gpu", "algorithm_search", "cuda_graph"], DEVICES),
         **dict.fromkeys(
@@ -34,6 +36,8 @@ class Solver(Section):
 
 
 class Rates(Section):
+    """The learning rate and its schedule, which the settings of every optimiser have."""
+
     learning_rate: PositiveFloat
     warmup_steps: PositiveInt = 1
     decay_start: NonNegativeInt = 0  # 0 for no decay
@@ -48,6 +52,7 @@ class Rates(Section):
         return self
 
     def schedule(self) -> dict[str, Any]:
+        """The warm-up and the decay, as keys of the config's `train` section."""
         warmup = {"warmup_steps": self.warmup_steps if self.warmup_steps > 1 else 0}
         if not self.decay_start:
             return warmup | {"decay": "none"}
@@ -55,14 +60,19 @@ class Rates(Section):
         return warmup | shape | {"decay": "polynomial", "decay_floor": self.end_lr / self.learning_rate}
 
     def constants(self) -> dict[str, Any]:
+        """The optimiser's betas and epsilon, if it has them, as keys of the config's `train` section."""
         return {}
 
 
 class Sgd(Rates):
+    """The settings of plain SGD."""
+
     UNUSED: ClassVar[dict[str, str]] = {"atomic_update": DEVICES}
 
 
 class Momentum(Rates):
+    """The settings of SGD with classical or Nesterov momentum."""
+
     momentum_factor: float = Field(ge=0, lt=1)
 
     def constants(self) -> dict[str, Any]:
@@ -70,6 +80,8 @@ class Momentum(Rates):
 
 
 class Adam(Rates):
+    """The settings of Adam."""
+
     beta1: float = Field(ge=0, lt=1)
     beta2: float = Field(ge=0, lt=1)
     epsilon: PositiveFloat
@@ -77,7 +89,7 @@ class Adam(Rates):
     @model_validator(mode="before")
     @classmethod
     def _alpha(cls, given: Any) -> Any:
-        """The learning rate's name in v2.1."""
+        """Accept `alpha`, which is the learning rate's name in HugeCTR v2.1."""
         if isinstance(given, dict) and "alpha" in given:
             if "learning_rate" in given:
                 raise ValueError("give alpha or learning_rate, not both")
@@ -88,7 +100,7 @@ class Adam(Rates):
         return {"betas": (self.beta1, self.beta2), "epsilon": self.epsilon}
 
 
-# Each type's name here, and the key of its settings.
+# For each of HugeCTR's optimisers: its name in ctrflow, and the key of its settings in the file.
 _TYPES = {
     "Adam": ("adam", "adam_hparam"),
     "MomentumSGD": ("momentum", "momentum_sgd_hparam"),
@@ -98,6 +110,8 @@ _TYPES = {
 
 
 class Optimizer(Section):
+    """An `optimizer` object: the file's main one, or that of an embedding layer."""
+
     type: Literal["Adam", "MomentumSGD", "Nesterov", "SGD"]
     global_update: bool = False
     update_type: Literal["Local", "Global", "LazyGlobal"] | None = None
@@ -114,10 +128,12 @@ class Optimizer(Section):
 
     @property
     def rule(self) -> str:
+        """The optimiser's name in a ctrflow config."""
         return _TYPES[self.type][0]
 
     @property
     def rates(self) -> Rates:
+        """The settings that go with the optimiser's `type`."""
         return getattr(self, _TYPES[self.type][1])
 
 
@@ -129,7 +145,11 @@ def fill_train(
     on_gpu: bool,
     notes: Notes,
 ) -> TrainConfig:
-    """`tables` has each embedding's own optimiser, if any. What the user wrote under `train` wins."""
+    """Fill the config's `train` section from the file. The keys that the user wrote there win.
+
+    `dense` is the file's main optimiser, and `tables` has each embedding layer's own optimiser, or None.
+    `on_gpu` says whether mixed precision can be used. Every approximation is added to `notes`.
+    """
     written = {key: getattr(train, key) for key in train.model_fields_set}
     table = _one_for_all_tables(dense, tables, notes)
     settings = {
@@ -145,7 +165,7 @@ def fill_train(
         "embedding_weight_decay": 0.0,
         "average": False,
     }
-    if not any(tables):  # one optimiser serves both, so a change to it reaches both
+    if not any(tables):  # the tables use the main optimiser, so the user's changes to it reach them too
         written = {
             f"embedding_{k}": written[k] for k in ("optimizer", "learning_rate") if k in written
         } | written
@@ -198,7 +218,8 @@ def _solver_settings(solver: Solver, on_gpu: bool, notes: Notes) -> dict[str, An
 
 
 def _one_for_all_tables(dense: Optimizer, tables: Sequence[Optimizer | None], notes: Notes) -> Optimizer:
-    first, *others = [own or dense for own in tables] or [dense]
+    """The first embedding layer's optimiser, since ctrflow trains all tables with one."""
+    first, *others = [optimizer or dense for optimizer in tables] or [dense]
     if any(other != first for other in others):
         notes.add("The embeddings' optimizers differ: approximated; all tables take the first embedding's.")
     return first

@@ -16,7 +16,12 @@ from ctrflow.training.tables.slices import RowRange, write_whole
 
 
 class BestWeights:
-    """Where memory has no room for them, tables are kept in mapped files: if whole, in their final ones."""
+    """A copy of this process's weights, on the device, in host memory or on disk, as the plan says.
+
+    On disk, each table is a memory-mapped file. A table that this process holds whole is mapped to its final
+    file in `folder`, so it need not be written again. `slices` has the copy, by the names of
+    `Network.weights`.
+    """
 
     def __init__(
         self,
@@ -28,27 +33,31 @@ class BestWeights:
     ) -> None:
         self._folder, self._group, self._is_on_disk = folder, group, plan.best_weights == "disk"
         self._device = device if plan.best_weights == "device" else torch.device("cpu")
-        self._in_place: dict[str, np.memmap] = {}
-        self.slices = {name: own._replace(values=self._room(name, own)) for name, own in weights.items()}
+        self._in_place: dict[str, np.memmap] = {}  # the tables that are mapped to their final files
+        self.slices = {
+            name: part._replace(values=self._allocate(name, part)) for name, part in weights.items()
+        }
 
-    def _room(self, name: str, own: RowRange) -> Tensor:
-        if not (self._is_on_disk and _is_table(name) and own.rows and not own.is_copy):
-            return torch.zeros(own.values.shape, dtype=own.values.dtype, device=self._device)
-        path = self._folder / (name if own.rows.step == 1 else f"{self._group.rank}-{name}")
-        values = new_mapped(path, tuple(own.values.shape), np.float32)
-        if own.rows.step == 1:
+    def _allocate(self, name: str, part: RowRange) -> Tensor:
+        if not (self._is_on_disk and _is_table(name) and part.rows and not part.is_copy):
+            return torch.zeros(part.values.shape, dtype=part.values.dtype, device=self._device)
+        path = self._folder / (name if part.rows.step == 1 else f"{self._group.rank}-{name}")
+        values = new_mapped(path, tuple(part.values.shape), np.float32)
+        if part.rows.step == 1:
             self._in_place[name] = values
         else:
-            path.unlink()
+            path.unlink()  # the mapping stays usable, and leaves no file behind
         return torch.from_numpy(values)
 
     def keep(self, weights: Mapping[str, RowRange]) -> None:
-        for name, own in weights.items():
-            self.slices[name].values.copy_(own.values)
+        """Overwrite the copy with these weights."""
+        for name, part in weights.items():
+            self.slices[name].values.copy_(part.values)
 
     def write(self) -> None:
+        """Write the dense weights and one file for each table to the folder. Every process must call this."""
         if self._group.leads:
-            dense = {name: own.values for name, own in self.slices.items() if not _is_table(name)}
+            dense = {name: part.values for name, part in self.slices.items() if not _is_table(name)}
             save_file(dense, self._folder / DENSE_WEIGHTS)
         for name in filter(_is_table, self.slices):
             if name in self._in_place:

@@ -1,4 +1,4 @@
-"""A run's whole state, in safetensors files and an index, which is replaced whole or not at all.
+"""Checkpoints: a training's whole state, in safetensors files and an index that is replaced atomically.
 
 The index says which rows of which tensor each file holds, so any number of processes can read them back.
 """
@@ -26,41 +26,47 @@ from ctrflow.training.tables.slices import RowRange, common_rows
 
 log = logging.getLogger(__name__)
 
-FILE_BYTES = 64 << 20  # about the most that a file holds, and so that the host needs for it
+FILE_BYTES = 64 << 20  # about the largest size of a file, which bounds the host memory that saving takes
 
 
 class Progress(BaseModel):
-    """The state that is not in tensors."""
+    """The part of a training's state that is not in tensors."""
 
-    step: int = 0  # how many are done
-    plateaus: int = 0
-    stale: int = 0  # validations since the best
+    step: int = 0  # how many steps are done
+    plateaus: int = 0  # how often validation has stalled, for `decay: plateau`
+    stale: int = 0  # validations since the best one, apart from those in the warm-up
     history: list[Validation] = []
-    calibration: Calibration = Calibration()  # of the main task, for the best weights
-    other_calibrations: list[Calibration] = []  # of the other tasks
-    id_capacity: dict[str, int] = {}
-    timed_steps: int = 0
-    seconds: float = 0.0  # that those took
+    calibration: Calibration = Calibration()  # the main task's, for the best weights
+    other_calibrations: list[Calibration] = []  # the other tasks', in order
+    id_capacity: dict[str, int] = {}  # `CapturedStep.capacity`
+    timed_steps: int = 0  # the steps that count for the reported speed
+    seconds: float = 0.0  # the time that the timed steps took
 
 
 class File(Record):
+    """The index's entry for one safetensors file."""
+
     class Entry(Record):
+        """The rows of one tensor that the file holds."""
+
         rows: tuple[int, int, int]  # start, stop and step
         row_shape: tuple[int, ...]
 
-    path: str
+    path: str  # relative to the checkpoint's folder
     crc32: int
     tensors: dict[str, Entry]
 
 
 class CheckpointIndex(StoredRecord):
+    """The file that makes a checkpoint valid. It is put in place last, after all the files that it lists."""
+
     FILE: ClassVar[str] = "index.json"
-    FORMAT: ClassVar[int] = 3  # 2 has one task
+    FORMAT: ClassVar[int] = 3  # format 2 has only one task
     OLDEST_FORMAT: ClassVar[int] = 2
 
     progress: Progress
     files: tuple[File, ...]
-    sha256: str  # of the two above
+    sha256: str  # the digest of `progress` and `files`
 
 
 _FILES = TypeAdapter(list[File])
@@ -73,21 +79,32 @@ def save_checkpoint(
     device: torch.device,
     group: ProcessGroup = ALONE,
 ) -> None:
-    """A full disk does not end the run, which may well finish without a checkpoint."""
+    """Replace the checkpoint in `folder` with `state`, `progress` and the device's random generator.
+
+    Every process must call this. A failure to write, such as a full disk, only logs a warning, since the
+    training may well finish without a checkpoint.
+    """
     random = RowRange.common(_generator(device).get_state(), ALONE)
-    own = {name: some for name, some in state.items() if not some.is_copy} | {_random(device, group): random}
-    draft, files, fault = folder / group.texts(f"step-{progress.step}-{uuid.uuid4().hex[:8]}")[0], [], ""
+    to_save = {name: part for name, part in state.items() if not part.is_copy}
+    to_save[_random_name(device, group)] = random
+    draft = folder / group.texts(f"step-{progress.step}-{uuid.uuid4().hex[:8]}")[0]  # the leader's name
+    files, fault = [], ""
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        files = [_write(draft / f"{group.rank}-{n}.safetensors", some) for n, some in enumerate(_packed(own))]
+        files = [
+            _write(draft / f"{group.rank}-{n}.safetensors", pieces)
+            for n, pieces in enumerate(_packed(to_save))
+        ]
     except (OSError, SafetensorError) as error:
         fault = str(error)
-    fault, listed = max(group.texts(fault)), group.texts(_FILES.dump_json(files).decode())
+    fault = max(group.texts(fault))  # empty only if no process failed
+    listed = group.texts(_FILES.dump_json(files).decode())
     if group.leads:
         files = [file for text in listed for file in _FILES.validate_json(text)]
-        if fault := fault or _publish(
-            draft, CheckpointIndex(progress=progress, files=tuple(files), sha256=digest([progress, files]))
-        ):
+        if not fault:
+            index = CheckpointIndex(progress=progress, files=tuple(files), sha256=digest([progress, files]))
+            fault = _publish(draft, index)
+        if fault:
             log.warning(
                 "Warning: no checkpoint could be written to %s (%s). Training goes on.", folder, fault
             )
@@ -97,7 +114,11 @@ def save_checkpoint(
 def load_checkpoint(
     folder: Path, state: Mapping[str, RowRange], device: torch.device, group: ProcessGroup = ALONE
 ) -> Progress | None:
-    """Fills `state`, a file at a time. If there is no usable checkpoint, it leaves it as it is."""
+    """Fill `state` and the random generator from the checkpoint in `folder`, and return its progress.
+
+    Every process must call this. If the checkpoint is missing or damaged, nothing changes and the result is
+    None.
+    """
     if not group.all((folder / CheckpointIndex.FILE).exists()):
         return None
     try:
@@ -117,21 +138,21 @@ def load_checkpoint(
     for file in index.files:
         with safe_open(folder / file.path, "pt") as opened:
             for name, entry in file.tensors.items():
-                if name == _random(device, group):
+                if name == _random_name(device, group):
                     _generator(device).set_state(opened.get_tensor(name))
-                elif name in state and common_rows(state[name].rows, rows := range(*entry.rows)):
-                    state[name].take_from(RowRange(opened.get_tensor(name), rows))
+                elif name in state and common_rows(state[name].rows, range(*entry.rows)):
+                    state[name].take_from(RowRange(opened.get_tensor(name), range(*entry.rows)))
     if group.leads:
         _remove_others(folder, Path(index.files[0].path).parent.name)
     return index.progress
 
 
 def _packed(state: Mapping[str, RowRange]) -> Iterator[dict[str, RowRange]]:
-    """What each file is to hold."""
+    """Divide the state into the contents of files. A large tensor is spread over several."""
     waiting: dict[str, RowRange] = {}
     size = 0
-    for name, own in state.items():
-        for piece in own.pieces(FILE_BYTES // own.values.element_size()):
+    for name, part in state.items():
+        for piece in part.pieces(FILE_BYTES // part.values.element_size()):
             if waiting and (name in waiting or size + piece.values.nbytes > FILE_BYTES):
                 yield waiting
                 waiting, size = {}, 0
@@ -140,10 +161,10 @@ def _packed(state: Mapping[str, RowRange]) -> Iterator[dict[str, RowRange]]:
 
 
 def _write(path: Path, pieces: Mapping[str, RowRange]) -> File:
-    # Copies, since a user's buffers may be views of one another, which safetensors refuses.
+    # The tensors are copied, since a custom model's buffers may share memory, which safetensors refuses.
     form = torch.contiguous_format
     save_file(
-        {name: own.values.to("cpu", memory_format=form, copy=True) for name, own in pieces.items()}, path
+        {name: part.values.to("cpu", memory_format=form, copy=True) for name, part in pieces.items()}, path
     )
     flush(path)
     entries = {
@@ -154,7 +175,7 @@ def _write(path: Path, pieces: Mapping[str, RowRange]) -> File:
 
 
 def _publish(draft: Path, index: CheckpointIndex) -> str:
-    """Returns what went wrong, if anything did."""
+    """Put the index in place, and remove older checkpoints. Returns the error's text, or "" on success."""
     try:
         index.write(draft)
         flush(draft / CheckpointIndex.FILE)
@@ -171,18 +192,19 @@ def _remove_others(folder: Path, kept: str) -> None:
 
 
 def _covers(files: Sequence[File], state: Mapping[str, RowRange]) -> bool:
+    """Whether the files hold every row of `state`, in the right shape."""
     found = dict.fromkeys(state, 0)
     for name, entry in (item for file in files for item in file.tensors.items()):
         if name in state and entry.row_shape == state[name].values.shape[1:]:
             found[name] += len(common_rows(state[name].rows, range(*entry.rows)))
-    return all(found[name] == len(own.rows) for name, own in state.items())
+    return all(found[name] == len(part.rows) for name, part in state.items())
 
 
 def _crc(path: Path) -> int:
     return zlib.crc32(path.read_bytes())
 
 
-def _random(device: torch.device, group: ProcessGroup) -> str:
+def _random_name(device: torch.device, group: ProcessGroup) -> str:
     return f"random.{device.type}.{group.rank}"
 
 

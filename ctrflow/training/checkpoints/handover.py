@@ -1,4 +1,8 @@
-"""What a version hands to the retrain that goes on from it. It lies beside the bundle, and is not served."""
+"""The handover: all that a retrain needs to continue a version, beyond that version's bundle.
+
+A handover is a folder that is stored beside the bundle and is not served. It holds the optimisers' state, the
+vocabulary statistics, the ingest log, and the float32 tables if the bundle's are rounded.
+"""
 
 import shutil
 from dataclasses import dataclass
@@ -23,19 +27,21 @@ from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 
 
 class Handover(StoredRecord):
-    FILE: ClassVar[str] = "handover.json"
-    FORMAT: ClassVar[int] = 2  # 1 has an ingest log without labels, and digests of the whole config
+    """The record in a handover's folder."""
 
-    joins: str  # the `joins_digest` of its config
-    tuned: Choices  # what a search put in place of its values
-    retrains: int  # since the last training from scratch
-    rows: int  # trained on since then
+    FILE: ClassVar[str] = "handover.json"
+    FORMAT: ClassVar[int] = 2  # format 1 has an ingest log without labels, and digests of the whole config
+
+    joins: str  # the `joins_digest` of the version's config
+    tuned: Choices  # the settings that a search chose in place of the config's
+    retrains: int  # how many retrains there were since the last training from scratch
+    rows: int  # the training rows of that training and of all those retrains
     training: TrainingReport
-    sha256: dict[str, str]
+    sha256: dict[str, str]  # the checksum of each other file in the folder
 
     @classmethod
     def migrate(cls, fields: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:
-        """Format 1 has a digest for each part of the config, and all but one part is in the bundle too."""
+        """Keep only the side tables' digest from format 1, since the bundle has the rest of the config."""
         return {"joins": fields.pop("design")["side tables"], **fields}
 
 
@@ -45,27 +51,32 @@ class Parent:
 
     version: int
     bundle: Path
-    folder: Path  # of its handover
+    folder: Path  # the folder of its handover
 
     @cached_property
     def handover(self) -> Handover:
+        """The record in the handover's folder."""
         return Handover.read(self.folder)
 
     @property
     def past(self) -> Past:
-        _ = self.handover  # whose format covers the whole folder, so that a newer one is refused first
+        """What the data stages need to tell new rows from those that this version has met."""
+        _ = self.handover  # its format covers the whole folder, so reading it refuses a newer folder early
         return Past(bundle_digest(self.bundle), self.folder, Manifest.read(self.bundle).data.tuned_until)
 
     @property
     def features(self) -> Earlier:
+        """The fitted features and the vocabulary statistics from which the retrain's vocabularies grow."""
         return Earlier(self.bundle / STATE, self.folder / CENSUS, self.handover.retrains)
 
     @property
     def start(self) -> WarmStart:
+        """The weights and the optimiser state from which the retrain starts."""
         tables = self.bundle if Manifest.read(self.bundle).table_type == "fp32" else self.folder
         return WarmStart(self.bundle, tables, self.folder / OPTIMIZER, self.handover.training)
 
     def verify(self) -> None:
+        """Raise an InputError if a file of the bundle or of the handover fails its checksum."""
         verify(self.bundle)
         if fault := damaged_file(self.folder, self.handover.sha256):
             raise InputError(
@@ -74,7 +85,7 @@ class Parent:
             )
 
     def changes(self, config: Config) -> list[str]:
-        """The parts of the config that have changed so that its weights no longer fit."""
+        """The names of the config's parts that have changed, so that these weights no longer fit."""
         return changed_parts(config, self.bundle, self.handover.joins)
 
 
@@ -87,6 +98,11 @@ def write_handover(
     weights: Path,
     parent: Parent | None,
 ) -> Path:
+    """Run the handover stage for a newly trained model, and return its folder.
+
+    `split`, `shards` and `weights` are the folders of the split, features and train stages. `parent` is the
+    version that the model continues, or None after a training from scratch.
+    """
     data = SplitSummary.read(split)
     logs = list(map(str, source.logs))
 

@@ -41,7 +41,8 @@ def adopt_checkpoint(
     `written` is the config's model, and `sized` is that model with all its options. The checkpoint must come
     from the same settings, the same fitted features and the same labels in the same order.
     """
-    stages, settings = shards.parent, {key: getattr(config, key) for key in _TRAIN_KEYS}
+    stages = shards.parent
+    settings = {key: getattr(config, key) for key in _TRAIN_KEYS}
     if target.exists() or not any(stages.glob(".train-*.checkpoint")):
         return
     chosen = {key: value for key, value in sized.written.items() if key in (*written.written, "hidden")}

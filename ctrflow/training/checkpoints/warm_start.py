@@ -25,44 +25,53 @@ log = logging.getLogger(__name__)
 
 
 def warm_start(start: WarmStart, step: Step, shards: Path, config: TrainConfig, batch_size: int) -> None:
-    """A new id starts from the vector that it had as an unknown one, and with no optimiser state."""
-    network, features = step.network, FittedFeatures.read(shards / STATE)
+    """Load an earlier model's weights and optimiser state into the network and the optimisers of `step`.
+
+    `shards` is the features stage's folder, which records each id's number in the earlier vocabulary. An id
+    that is new starts from the embedding that it had as an unknown value, and with no optimiser state.
+    """
+    network = step.network
+    features = FittedFeatures.read(shards / STATE)
     network.architecture.load_state_dict(load_file(start.bundle / DENSE_WEIGHTS))
     common = _common_state(step, config)
     paths = [start.optimizer / name for name in common]
     for path, tensor in zip(paths, common.values(), strict=True):
-        if path.exists():  # or the config names another optimiser now
+        if path.exists():  # the file is missing if the config now names another optimiser
             tensor.copy_(torch.from_numpy(np.load(path)))
     for table, kinds in network.embedding.state().items() if network.embedding else ():
         coder = features.sparse[network.layout[table].features[0]].coder
         before, is_new = origins(shards / CENSUS, features, coder)
         _copy_rows(start.tables / table_file(table), kinds["weight"], before)
-        for name, own in _row_state(table, kinds, config).items():
-            paths.append(path := start.optimizer / name)
+        for name, part in _row_state(table, kinds, config).items():
+            path = start.optimizer / name
+            paths.append(path)
             if path.exists():
-                _copy_rows(path, own, before)
-                is_own_new = is_new[own.rows.start :: own.rows.step].copy()
-                own.values[torch.from_numpy(is_own_new).to(own.values.device)] = 0
-                if RULES[
-                    config.embedding_optimizer
-                ].sums_squares:  # a row's gradient is a share of the batch's
-                    own.values.mul_((start.report.batch_size / batch_size) ** 2)
+                _copy_rows(path, part, before)
+                is_new_here = is_new[part.rows.start :: part.rows.step].copy()
+                part.values[torch.from_numpy(is_new_here).to(part.values.device)] = 0
+                # The loss is a batch's mean, so a row's gradients scale with 1 / batch size.
+                if RULES[config.embedding_optimizer].sums_squares:
+                    part.values.mul_((start.report.batch_size / batch_size) ** 2)
     if not all(path.exists() for path in paths):
         log.info("%-9s an optimiser has changed, so its state starts anew", "")
     step.state_changed()
 
 
 def write_optimizer(step: Step, config: TrainConfig, folder: Path, group: ProcessGroup) -> None:
+    """Write both optimisers' state to the subfolder OPTIMIZER, for a warm start.
+
+    Every process must call this.
+    """
     (folder / OPTIMIZER).mkdir(exist_ok=True)
     for name, tensor in _common_state(step, config).items() if group.leads else ():
         np.save(folder / OPTIMIZER / name, tensor.cpu().numpy())
     for table, kinds in step.network.embedding.state().items() if step.network.embedding else ():
-        for name, own in _row_state(table, kinds, config).items():
-            write_whole(folder / OPTIMIZER / name, own, group)
+        for name, part in _row_state(table, kinds, config).items():
+            write_whole(folder / OPTIMIZER / name, part, group)
 
 
 def _common_state(step: Step, config: TrainConfig) -> dict[str, Tensor]:
-    """Views of what has no row for each id, by their files' names."""
+    """Views of the optimiser state that does not belong to table rows, by file name."""
     state, tables = step.state(), step.network.embedding
     named = {f"{config.optimizer}-{n}.npy": state[n] for n in ("steps", "moments", "squares") if n in state}
     if tables and (settings := tables.settings()) is not None:
@@ -71,11 +80,13 @@ def _common_state(step: Step, config: TrainConfig) -> dict[str, Tensor]:
 
 
 def _row_state(table: int, kinds: Mapping[str, RowRange], config: TrainConfig) -> dict[str, RowRange]:
+    """Views of the optimiser state of one table's rows, by file name."""
     wanted = (kind for kind in ("moments", "squares") if kind in kinds)
     return {f"{config.embedding_optimizer}-tables-{kind}-{table}.npy": kinds[kind] for kind in wanted}
 
 
 def _copy_rows(path: Path, target: RowRange, before: np.ndarray) -> None:
+    """Fill `target` from a .npy file, in which `before[row]` is the earlier number of each row."""
     source = np.load(path, mmap_mode="r")
     for values, rows, _ in target.pieces():
         values.copy_(torch.from_numpy(np.asarray(source[before[rows.start : rows.stop : rows.step]])))

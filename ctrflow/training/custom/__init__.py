@@ -1,1 +1,1 @@
-"""Importing and checking a user's own model."""
+"""Importing and checking a custom model, which is a torch module that the user wrote."""

@@ -1,4 +1,4 @@
-"""Importing a user's module afresh, and the digest of the source that it is made of."""
+"""Importing a custom model's module afresh, and computing the digest of its source files."""
 
 import ast
 import importlib
@@ -13,8 +13,8 @@ from ctrflow.errors import InputError, quote, suggest
 from ctrflow.models.custom import blamed_on
 from ctrflow.stages import digest, file_digest
 
-_appended: list[str] = []  # the last config's folder, which the next must not import from
-_base: list[Path] = []  # that folder, also if it was on the path before
+_appended: list[str] = []  # the folder that the last import added to sys.path, which the next one removes
+_base: list[Path] = []  # the last config's folder, even if it was on sys.path already
 
 
 def custom_folder() -> Path | None:
@@ -23,7 +23,10 @@ def custom_folder() -> Path | None:
 
 
 def import_custom(path: str, base: Path) -> str:
-    """Import `module:Class`, from `base` before anywhere else. Returns the digest of its source."""
+    """Import the model `path`, written as `module:Class`, and return the digest of its source files.
+
+    `base` is the config's folder, which is searched before anywhere else.
+    """
     name, _, attribute = path.partition(":")
     package = name.partition(".")[0]
     if package == "__main__" or package in sys.stdlib_module_names:
@@ -35,7 +38,7 @@ def import_custom(path: str, base: Path) -> str:
             sys.path.remove(_appended.pop())
     _base[:] = [base]
     importlib.invalidate_caches()
-    roots = [base, *_homes(package)]
+    roots = [base, *_install_roots(package)]
     if not _find(name, roots):
         raise InputError(
             f"{path}: there is no {name.replace('.', '/')}.py in {base}, the config's folder, and no such "
@@ -45,10 +48,10 @@ def import_custom(path: str, base: Path) -> str:
     # A process that runs twice must not train the code of its first run under the key of its second.
     for stale, file in sources.items():
         sys.modules.pop(stale, None)
-        with suppress(OSError):  # bytecode misses an edit that keeps the file's size and second
+        with suppress(OSError):  # cached bytecode misses an edit that keeps the size and the mtime's second
             Path(cache_from_source(str(file))).unlink()
     if _is_in(package, base):
-        sys.modules.pop(package, None)  # perhaps another config's folder of this name
+        sys.modules.pop(package, None)  # it may be a package of the same name from another config's folder
     sys.path.insert(0, str(base))
     try:
         with blamed_on(path, f"import {name}"):
@@ -56,15 +59,18 @@ def import_custom(path: str, base: Path) -> str:
     finally:
         sys.path.remove(str(base))
     if str(base) not in sys.path:
-        sys.path.append(str(base))  # for imports inside functions; last, so that it hides no library
+        # Imports inside the model's functions need the folder later. It goes last, so it hides no library.
+        sys.path.append(str(base))
         _appended.append(str(base))
     if not hasattr(module, attribute):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) in sources]
-        raise InputError(f"{path}: {name} has no {quote(attribute)}. {suggest(attribute, own)}")
+        defined = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", None) in sources
+        ]
+        raise InputError(f"{path}: {name} has no {quote(attribute)}. {suggest(attribute, defined)}")
     return digest({module: file_digest(file) for module, file in sorted(sources.items())})
 
 
-def _homes(package: str) -> list[Path]:
+def _install_roots(package: str) -> list[Path]:
     """The folders from which an installed package would be imported."""
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
     spec = next(filter(None, (finder.find_spec(package, None) for finder in finders)), None)
@@ -83,26 +89,30 @@ def _find(name: str, roots: list[Path]) -> Path | None:
 
 
 def _sources(name: str, roots: list[Path]) -> dict[str, Path]:
-    """The module, and all that it imports from its own package or from the config's folder, `roots[0]`."""
-    own, found, waiting = name.partition(".")[0], {}, [name]
+    """The files of a module, and of all that it imports from its package or from the config's folder.
+
+    The result is keyed by module name. `roots` are the folders to search, with the config's folder first.
+    """
+    top_package = name.partition(".")[0]
+    found, waiting = {}, [name]
     while waiting:
         name = waiting.pop()
         package = name.partition(".")[0]
         if not name or name in found or package == "ctrflow" or package in sys.stdlib_module_names:
             continue
         waiting.append(name.rpartition(".")[0])
-        if file := _find(name, roots if package == own else roots[:1]):
+        if file := _find(name, roots if package == top_package else roots[:1]):
             found[name] = file
             waiting.extend(_imports(name, file))
     return found
 
 
 def _imports(name: str, file: Path) -> Iterator[str]:
-    """Also names that turn out not to be modules."""
+    """The dotted names that the module `name` imports. Some may be attributes, and not modules."""
     try:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):
-        return  # the import itself reports it
+        return  # importing the module will report the error
     parents = name.split(".") if file.stem == "__init__" else name.split(".")[:-1]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -1,4 +1,4 @@
-"""Trying on a user's module, before any training, all that a run will ask of it."""
+"""Checking a custom model before any training, by trying all that a run will ask of it."""
 
 import io
 from contextlib import redirect_stderr
@@ -17,18 +17,22 @@ from ctrflow.models.onnx_export import NamedScorer, export_dense_part
 from ctrflow.models.scorer import Scorer
 from ctrflow.stages import run_stage
 
-ROWS = 7
-TOLERANCE = 1e-4
+ROWS = 7  # rows in the random batch
+TOLERANCE = 1e-4  # the largest difference between two scores that count as equal
 
 
 def check_custom_model(fields: Fields, config: ModelConfig) -> None:
-    """Raises an InputError. A pass is kept as an empty stage, since an export takes seconds."""
+    """Raise an InputError unless the model can be trained, rebuilt from its weights and exported to ONNX.
+
+    A pass is remembered as an empty stage, since an export takes seconds.
+    """
 
     def build(_: Path) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             model = build_architecture(fields, config)
-            dense, pooled = torch.randn(ROWS, fields.dense_width), torch.randn(ROWS, model.pooled_width) / 10
+            dense = torch.randn(ROWS, fields.dense_width)
+            pooled = torch.randn(ROWS, model.pooled_width) / 10
             with blamed_on(config.type, "a training step"):
                 model.logits(dense, pooled.clone().requires_grad_().clone()).sum().backward()
             _check_rebuilding(
@@ -43,7 +47,7 @@ def check_custom_model(fields: Fields, config: ModelConfig) -> None:
 def _check_rebuilding(
     model: Architecture, other: Architecture, path: str, dense: torch.Tensor, pooled: torch.Tensor
 ) -> None:
-    """Export builds the module again, and gives it the trained state."""
+    """Check that the new instance `other` scores the same with the model's state, as export needs."""
     with blamed_on(path, "loading its state_dict into a new instance"):
         other.load_state_dict(model.state_dict())
         first, again, rebuilt = (one.logits(dense.clone(), pooled.clone()) for one in (model, model, other))
@@ -56,6 +60,7 @@ def _check_rebuilding(
 
 @torch.no_grad()
 def _check_serving(model: Architecture, path: str, dense: torch.Tensor, pooled: torch.Tensor) -> None:
+    """Check that scores are finite, do not depend on the other rows, and are the same in ONNX Runtime."""
     with blamed_on(path, "forward, on one row and on several,"):
         scores, alone = (
             model.logits(dense[:n].clone(), pooled[:n].clone()).sigmoid().numpy() for n in (ROWS, 1)
@@ -70,7 +75,7 @@ def _check_serving(model: Architecture, path: str, dense: torch.Tensor, pooled: 
     # When the exporter fails, it prints the whole graph so far.
     with blamed_on(path, "the export to ONNX, which serving needs,"), redirect_stderr(io.StringIO()):
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # it would print the error that it raises
+        options.log_severity_level = 4  # or ONNX Runtime would also print each error that it raises
         tasks = model.fields.tasks
         named = NamedScorer(Scorer(model, [(1.0, 0.0)] * tasks), {f"score_{n}": n for n in range(tasks)})
         session = onnxruntime.InferenceSession(

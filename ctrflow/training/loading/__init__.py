@@ -1,1 +1,1 @@
-"""Reading shards, and cutting them into batches."""
+"""Reading shards, and turning their rows into batches."""

@@ -1,4 +1,4 @@
-"""Cutting rows into batches. It is plain torch, so rows are shuffled on the device that trains on them."""
+"""Making batches from the rows of shards. All is in torch, so rows are shuffled on the device that trains."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,14 +18,15 @@ class Batch(NamedTuple):
     """
 
     numbers: Tensor  # [batch, dense + 2 * tasks] float32: each row's dense values, labels and weights
-    indices: Tensor  # int32 and lookup-major, as TableBatchedEmbedding takes them
-    offsets: Tensor
+    indices: Tensor  # [ids] int32, ordered by lookup and then by row, as TableBatchedEmbedding takes them
+    offsets: Tensor  # [lookups * batch + 1] int32: where each bag starts in `indices`
     tasks: int = 1
-    # Once a batch is routed, `indices` and `offsets` are for the replicated tables, and these two are for the
-    # process's own tables.
+    # With sharded tables, `Router` leaves only the replicated tables' ids in `indices` and `offsets`. The
+    # next two fields hold the ids that all processes sent for this process's own tables.
     received_indices: Tensor | None = None
     received_offsets: Tensor | None = None
-    shares: Tensor | None = None  # [lookups, batch]: what makes the sum of a split table's parts a mean
+    # [lookups, batch]: 1 / the bag's length where a split table pools by mean, and otherwise 1.
+    shares: Tensor | None = None
 
     @property
     def dense(self) -> Tensor:
@@ -34,96 +35,111 @@ class Batch(NamedTuple):
 
     @property
     def labels(self) -> Tensor:
-        """[batch, tasks] of 0 and 1."""
+        """[batch, tasks]: each row's labels, as 0 or 1. A null label is 0 here, and has weight 0."""
         return self.numbers[:, -2 * self.tasks : -self.tasks]
 
     @property
     def weights(self) -> Tensor:
-        """[batch, tasks].
-
-        A weight is 0 where the label is null, and in the rows that only fill a batch up.
-        """
+        """[batch, tasks]: each row's weight in each loss. It is 0 for a null label, and in a padding row."""
         return self.numbers[:, -self.tasks :]
 
 
-class Piece(NamedTuple):
-    """Some rows of a shard."""
+class ShardSlice(NamedTuple):
+    """The rows from `start` up to `stop` of one shard."""
 
-    arrays: Mapping[str, Tensor]  # as `named_arrays` has them
+    arrays: Mapping[str, Tensor]  # the whole shard, as `shards.files.named_arrays` lays it out
     start: int
     stop: int
 
     def of(self, name: str) -> Tensor:
+        """The slice's rows of an array whose first dimension is the row."""
         return self.arrays[name][self.start : self.stop]
 
 
-def deal(order: np.ndarray, batch_size: int, process: int = 0, processes: int = 1) -> np.ndarray:
-    """[batches, rows]: this process's rows of each batch, when rows come in this `order`.
+def assign_rows(order: np.ndarray, batch_size: int, process: int = 0, processes: int = 1) -> np.ndarray:
+    """Divide the row numbers in `order` into batches, and return this process's rows: [batches, rows].
 
-    All batches have one size, so one captured step serves them all. They are filled up with copies, given
-    as `~row`, which get weight 0. Zeros would skew a batch norm.
+    All batches have one size, so one captured step serves them all. Short ones are padded with copies of
+    rows, since zeros would skew a batch norm. A copy is written as `~row`, and gets weight 0.
 
-    Each process takes the rows that lie near one another, and so needs only its part of the shards.
+    Within each batch, a process takes rows whose numbers are close together, so it reads only a part of the
+    shards.
     """
     rows = np.concatenate([order, ~np.resize(order, -len(order) % batch_size)]).reshape(-1, batch_size)
     if processes == 1:
         return rows
-    keys = np.where(rows < 0, 2 * ~rows + 1, 2 * rows)
+    keys = np.where(rows < 0, 2 * ~rows + 1, 2 * rows)  # they sort by row, and the lowest bit marks a copy
     copies = keys[:, np.arange(-batch_size % processes) % batch_size] | 1
     keys = np.split(np.sort(np.hstack([keys, copies])), processes, axis=1)[process]
     return np.where(keys % 2, ~(keys // 2), keys // 2)
 
 
-def cut(pieces: Sequence[Piece], features: Sequence[int], rows: Tensor, weight_scale: float) -> list[Batch]:
-    """These `rows` of the pieces, as `deal` gives them, with the ids of `features`, which may repeat."""
-    batch_size, order = rows.shape[1], torch.maximum(rows, ~rows).flatten()
-    labels = _joined(pieces, "labels")
-    weights, tasks = (labels != NO_LABEL).double() * weight_scale, labels.shape[1]
-    if "weights" in pieces[0].arrays:
-        weights *= _joined(pieces, "weights")
-    numbers = torch.column_stack([_joined(pieces, "dense"), (labels == 1).float(), weights.float()])
+def make_batches(
+    slices: Sequence[ShardSlice], features: Sequence[int], rows: Tensor, weight_scale: float
+) -> list[Batch]:
+    """Gather the rows of `slices` into batches.
+
+    `rows` is [batches, batch size], as `assign_rows` gives it, and counts through the slices. `features` has
+    the sparse feature of each lookup, so a feature may repeat. Every weight is multiplied by `weight_scale`.
+    """
+    batch_size = rows.shape[1]
+    order = torch.maximum(rows, ~rows).flatten()  # with each copy's plain row number
+    labels = _joined(slices, "labels")
+    tasks = labels.shape[1]
+    weights = (labels != NO_LABEL).double() * weight_scale
+    if "weights" in slices[0].arrays:
+        weights *= _joined(slices, "weights")
+    numbers = torch.column_stack([_joined(slices, "dense"), (labels == 1).float(), weights.float()])
     numbers = numbers.index_select(0, order)
     numbers[:, -tasks:].masked_fill_(rows.reshape(-1, 1) < 0, 0)
-    ids = torch.cat([piece.arrays["ids"][:, piece.start : piece.stop] for piece in pieces], dim=1)
-    if all(feature < len(ids) for feature in features):
+    ids = torch.cat([part.arrays["ids"][:, part.start : part.stop] for part in slices], dim=1)
+    if all(feature < len(ids) for feature in features):  # no feature is a bag
         chosen = ids.index_select(0, order.new_tensor(features))
         indices = _by_batch(chosen, order, batch_size).unbind()
         offsets = (torch.arange(len(indices[0]) + 1, dtype=torch.int32, device=ids.device),) * len(indices)
     else:
-        indices, offsets = _cut_bags(pieces, ids, features, order, batch_size)
+        indices, offsets = _gather_bags(slices, ids, features, order, batch_size)
     return [Batch(*parts, tasks) for parts in zip(numbers.split(batch_size), indices, offsets, strict=True)]
 
 
 def batch_offsets(ends: Tensor) -> Tensor:
-    """[batches, bags] ends, counted through all batches -> [batches, bags + 1] offsets, each from 0."""
+    """Turn the bags' ends [batches, bags], counted through all batches, into offsets [batches, bags + 1].
+
+    Each batch's offsets start at 0.
+    """
     return pad(ends - pad(ends[:-1, -1:], (0, 0, 1, 0)), (1, 0))
 
 
-def _joined(pieces: Sequence[Piece], name: str) -> Tensor:
-    return torch.cat([piece.of(name) for piece in pieces])
+def _joined(slices: Sequence[ShardSlice], name: str) -> Tensor:
+    return torch.cat([part.of(name) for part in slices])
 
 
 def _by_batch(values: Tensor, order: Tensor, batch_size: int) -> Tensor:
-    """[features, rows] -> [batches, features * batch_size]"""
+    """Lay the rows in `order` out by batch: [features, rows] -> [batches, features * batch_size]."""
     return values.index_select(1, order).unflatten(1, (-1, batch_size)).transpose(0, 1).flatten(1)
 
 
-def _cut_bags(
-    pieces: Sequence[Piece], ids: Tensor, features: Sequence[int], order: Tensor, batch_size: int
+def _gather_bags(
+    slices: Sequence[ShardSlice], ids: Tensor, features: Sequence[int], order: Tensor, batch_size: int
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """All ids are put in one buffer, in which a one-hot id is a bag of one."""
-    values, places = [ids.flatten()], []
-    for piece in pieces:
-        sizes = piece.arrays["lengths"]
+    """Each batch's indices, and each batch's offsets, for features of which some are bags.
+
+    All ids are first put in one buffer, in which a one-hot id is a bag of one. A single gather then orders
+    them.
+    """
+    values = [ids.flatten()]
+    places = []  # for each slice, [2, bag features, rows]: each bag's start in the buffer, and its length
+    for part in slices:
+        sizes = part.arrays["lengths"]
         firsts = (
             sizes.flatten().cumsum(0, dtype=torch.int32).view(sizes.shape) - sizes + sum(map(len, values))
         )
-        places.append(torch.stack([firsts, sizes])[:, :, piece.start : piece.stop])
-        values.append(piece.arrays["indices"])
+        places.append(torch.stack([firsts, sizes])[:, :, part.start : part.stop])
+        values.append(part.arrays["indices"])
     firsts = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device).view(ids.shape)
     both = torch.cat([torch.stack([firsts, torch.ones_like(ids)]), torch.cat(places, dim=2)], dim=1)
     starts, lengths = (
-        _by_batch(some, order, batch_size) for some in both.index_select(1, order.new_tensor(features))
+        _by_batch(half, order, batch_size) for half in both.index_select(1, order.new_tensor(features))
     )
     ends = lengths.flatten().cumsum(0, dtype=torch.int32).view(lengths.shape)
     offsets = batch_offsets(ends)

@@ -1,7 +1,8 @@
-"""Batches from shards on disk, a window of shards at a time.
+"""The loader, which streams batches from shards on disk, one window of consecutive rows at a time.
 
-Threads read whole shards into pinned memory and copy them to the device. Another unpacks the next window
-there, shuffles it and cuts it into batches, on a lane of its own, while the trainer works through this one.
+Reader threads load whole shards into pinned memory and copy them to the device. While the trainer works
+through one window, another thread unpacks the next on the device, shuffles it and makes its batches. On a
+GPU, all of this runs on the loader's own stream.
 """
 
 from bisect import bisect
@@ -19,31 +20,34 @@ from ctrflow.features.shards.files import shard_size
 from ctrflow.kernels import streams
 from ctrflow.threads import ahead, in_threads
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
-from ctrflow.training.loading.batches import Batch, Piece, cut, deal
+from ctrflow.training.loading.batches import Batch, ShardSlice, assign_rows, make_batches
 from ctrflow.training.loading.raw_shards import RawShard
 
 # Rows are mixed across this many shards, or fewer if they are very large, which bounds memory.
 WINDOW_SHARDS = 8
-WINDOW_BYTES = {"cuda": 256 << 20, "cpu": 128 << 20}  # cutting takes several times as much
+WINDOW_BYTES = {"cuda": 256 << 20, "cpu": 128 << 20}  # making batches takes several times as much
 
 
 class _Window(NamedTuple):
     batches: list[Batch]
-    ready: torch.cuda.Event | None  # on a GPU
+    ready: torch.cuda.Event | None  # on a GPU, reached once the batches have been made
 
 
-class _Share(NamedTuple):
-    """A process's part of a window."""
+class _Assignment(NamedTuple):
+    """The rows of a window that one process trains on."""
 
-    span: range  # the rows that it reads, counted through the epoch
-    # As `deal` gives them, from the span's start. They are taken out when used, since `tee` keeps the share.
+    span: range  # the rows that the process must read, counted through the epoch
+    # One tensor as `assign_rows` gives it, counted from the span's start. It is popped when it is used, since
+    # `tee` keeps this record alive.
     rows: list[Tensor]
 
 
 class Loader:
-    """Weights are scaled so that those of a batch add up to 1 on average.
+    """Reads the shards at `paths` as batches on a device, in order or shuffled.
 
-    `batch_size` is of all processes together. Each gets a share of the batches that one would make.
+    `features` has the sparse feature of each lookup. `batch_size` counts the rows of all processes together,
+    and each process gets its part of the batch that a single process would make. Weights are scaled so that
+    the main task's weights in a batch add up to 1 on average.
     """
 
     def __init__(
@@ -55,58 +59,66 @@ class Loader:
         group: ProcessGroup = ALONE,
     ) -> None:
         self._paths, self._features, self._device, self._group = paths, features, device, group
-        self._stream = (
-            streams.stream(device, "loader") if device.type == "cuda" else None
-        )  # before any thread
+        # The stream is made here, so that no two threads race to make it.
+        self._stream = streams.stream(device, "loader") if device.type == "cuda" else None
         sizes = [shard_size(path) for path in paths]
         self._sizes = np.array([size.rows for size in sizes])
         self.rows = int(self._sizes.sum())
         self.batch_size = min(batch_size, self.rows)
-        self.steps = -(-self.rows // self.batch_size)  # of an epoch
+        self.steps = -(-self.rows // self.batch_size)  # batches in an epoch
         self._weight_scale = self.rows / sum(size.weight for size in sizes) / self.batch_size
         row_bytes = sum(size.unpacked_bytes for size in sizes) / self.rows
         most_rows = int(WINDOW_BYTES[device.type] / row_bytes) + 1
         window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), most_rows)
         self._window_steps = -(-window_rows // self.batch_size)
-        self._resident: dict[int, RawShard] = {}  # data of one window is read once
+        self._resident: dict[int, RawShard] = {}  # if all rows fit in one window, shards are read once
 
     def in_order(self) -> Generator[Batch, None, None]:
+        """Yield the batches of one epoch, with the rows in the order of the files."""
         return self._hand_over(self._windows(None, 0))
 
     def shuffled(self, seed: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        """Epoch after epoch, each with every row once. A batch depends on its step and the seed alone."""
+        """Yield shuffled batches without end, from `first_step` on. Each epoch has every row once.
+
+        A batch depends only on its step and the seed, so a resumed training gets the same batches.
+        """
         first, done = divmod(first_step, self.steps)
         epochs = (self._windows((seed, epoch), done if epoch == first else 0) for epoch in count(first))
         return self._hand_over(window for epoch in epochs for window in epoch)
 
     def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[_Window]:
-        """One epoch. `key` decides its order, and None keeps that of the files."""
+        """The windows of one epoch. `key` is the seed and the epoch, or None to keep the files' order."""
         first, done = divmod(first_step, self._window_steps)
         numbers = range(first, -(-self.steps // self._window_steps))
-        shares, coming = tee(ahead(self._share(key, number) for number in numbers))
-        windows = self._pieces(_order(len(self._paths), key, 0), (share.span for share in coming))
-        for pieces, share in zip(windows, shares, strict=True):
-            with self._lane():
-                rows = share.rows.pop().to(self._device, non_blocking=True)
-                batches = cut(pieces, self._features, rows, self._weight_scale)
-            pieces.clear()  # so that its shards go before the next window's come
+        assignments, coming = tee(ahead(self._assign(key, number) for number in numbers))
+        windows = self._slices(_order(len(self._paths), key, 0), (assignment.span for assignment in coming))
+        for slices, assignment in zip(windows, assignments, strict=True):
+            with self._on_stream():
+                rows = assignment.rows.pop().to(self._device, non_blocking=True)
+                batches = make_batches(slices, self._features, rows, self._weight_scale)
+            slices.clear()  # frees this window's shards before the next window's are unpacked
             yield _Window(batches[done:], None if self._stream is None else self._stream.record_event())
             done = 0
 
-    def _share(self, key: tuple[int, int] | None, window: int) -> _Share:
+    def _assign(self, key: tuple[int, int] | None, window: int) -> _Assignment:
+        """Shuffle the rows of one window, and choose this process's part of each batch."""
         size = self._window_steps * self.batch_size
         order = _order(min(size, self.rows - window * size), key, window + 1)
-        rows, span = deal(order, self.batch_size, self._group.rank, self._group.count), range(len(order))
+        rows = assign_rows(order, self.batch_size, self._group.rank, self._group.count)
+        span = range(len(order))
         if self._group.count > 1:
             read = np.maximum(rows, ~rows)
             span = range(int(read.min()), int(read.max()) + 1)
             rows = np.where(rows < 0, rows + span.start, rows - span.start)
-        with self._lane():
+        with self._on_stream():
             tensor = torch.from_numpy(rows) if self._stream is None else torch.from_numpy(rows).pin_memory()
-        return _Share(range(window * size + span.start, window * size + span.stop), [tensor])
+        return _Assignment(range(window * size + span.start, window * size + span.stop), [tensor])
 
-    def _pieces(self, shards: np.ndarray, spans: Iterator[range]) -> Iterator[list[Piece]]:
-        """For each span of rows, counted through the shards in this order. Spans rise, and do not overlap."""
+    def _slices(self, shards: np.ndarray, spans: Iterator[range]) -> Iterator[list[ShardSlice]]:
+        """Yield the shard slices that make up each span of rows.
+
+        Rows are counted through the shards in the order `shards`. The spans must rise and not overlap.
+        """
         bounds = [0, *self._sizes[shards].cumsum().tolist()]
 
         def places(span: range) -> range:
@@ -114,31 +126,36 @@ class Loader:
 
         spans, coming = tee(spans)
         needed = (int(shards[place]) for place, _ in groupby(chain.from_iterable(map(places, coming))))
-        stream, held = map(self._unpack, in_threads(self._read, needed)), None
+        unpacked = map(self._unpack, in_threads(self._read, needed))
+        current = None  # the place of the shard that `arrays` holds
         for span in spans:
-            pieces = []
+            slices = []
             for place in places(span):
-                if place != held:
-                    held, arrays = place, next(stream)
+                if place != current:
+                    current, arrays = place, next(unpacked)
                 begin, end = bounds[place : place + 2]
-                pieces.append(Piece(arrays, max(span.start, begin) - begin, min(span.stop, end) - begin))
-            yield pieces
+                slices.append(ShardSlice(arrays, max(span.start, begin) - begin, min(span.stop, end) - begin))
+            yield slices
 
     def _read(self, shard: int) -> RawShard:
         if shard in self._resident:
             return self._resident[shard]
-        with self._lane():
+        with self._on_stream():
             raw = RawShard.read(self._paths[shard], self._device)
         if self._window_steps >= self.steps:
             self._resident[shard] = raw
         return raw
 
     def _unpack(self, raw: RawShard) -> dict[str, Tensor]:
-        """Not the readers' work: launches from that many threads slow the trainer's steps."""
-        with self._lane():
+        """Unpack a shard.
+
+        The reader threads do not, since launches from many threads slow the trainer's steps.
+        """
+        with self._on_stream():
             return raw.arrays()
 
-    def _lane(self) -> AbstractContextManager[object]:
+    def _on_stream(self) -> AbstractContextManager[object]:
+        """A context in which the calling thread queues its work on the loader's stream."""
         if self._stream is None:
             return nullcontext()
         # A new thread starts on GPU 0, and would take memory there.
@@ -146,15 +163,20 @@ class Loader:
         return torch.cuda.stream(self._stream)
 
     def _hand_over(self, windows: Iterator[_Window]) -> Generator[Batch, None, None]:
-        """Steps are queued far faster than a GPU runs them, so a window's end waits for the one before it."""
+        """Yield the windows' batches to the trainer's stream, while a thread prepares the next window.
+
+        Steps are queued far faster than a GPU runs them. To bound memory, the end of each window therefore
+        waits until the GPU has finished the window before it.
+        """
         before: torch.cuda.Event | None = None
         with closing(ahead(windows)) as coming:
             for batches, ready in coming:
                 if ready is None:
                     yield from batches
                     continue
-                (stream := torch.cuda.current_stream()).wait_event(ready)
-                for tensor in batches[0][:3]:
+                stream = torch.cuda.current_stream()
+                stream.wait_event(ready)
+                for tensor in batches[0][:3]:  # all batches of a window are views of the same three buffers
                     tensor.record_stream(stream)
                 yield from batches
                 if before is not None:
@@ -163,6 +185,7 @@ class Loader:
 
 
 def _order(size: int, key: tuple[int, int] | None, draw: int) -> np.ndarray:
+    """The numbers below `size`, shuffled by `key` and `draw`, or in order if `key` is None."""
     numbers = np.arange(size, dtype=np.int32)
     if key is not None:
         np.random.default_rng([*key, draw]).shuffle(numbers)

@@ -1,4 +1,7 @@
-"""A shard's bytes on the device that trains. safetensors would copy them once more, and hold the GIL."""
+"""Reading a shard's bytes straight to the training device.
+
+The safetensors library would copy them once more, and would hold the GIL meanwhile.
+"""
 
 import json
 from functools import partial
@@ -15,12 +18,15 @@ _DTYPES = {"F32": torch.float32, "I8": torch.int8, "U8": torch.uint8, "I64": tor
 
 
 class RawShard(NamedTuple):
-    content: Tensor  # uint8
-    header: dict[str, Any]  # as safetensors wrote it
+    """A shard's file on the device, with its ids still packed."""
+
+    content: Tensor  # [bytes] uint8: the file after its header
+    header: dict[str, Any]  # each array's type, shape and place in `content`, as safetensors wrote them
     metadata: dict[str, str]
 
     @classmethod
     def read(cls, path: Path, device: torch.device) -> "RawShard":
+        """Read a shard's file, and start its copy to `device` on the current stream."""
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             metadata = header.pop("__metadata__")
@@ -31,6 +37,7 @@ class RawShard(NamedTuple):
         return cls(content.to(device, non_blocking=True), header, metadata)
 
     def arrays(self) -> dict[str, Tensor]:
+        """Unpack the shard on its device, into the tensors that `shards.files.named_arrays` describes."""
         stored = {
             name: self.content[slice(*at["data_offsets"])].view(_DTYPES[at["dtype"]]).view(at["shape"])
             for name, at in self.header.items()

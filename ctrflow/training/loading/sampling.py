@@ -12,17 +12,19 @@ from ctrflow.threads import in_threads
 
 
 def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
-    """A folder of training shards that keep this `rate` of the rows whose main label is 0.
+    """Return a folder of training shards that keep only a share `rate` of the rows whose main label is 0.
 
-    Sampling is done once, so that no epoch reads rows only to drop them. Small results are joined up.
+    Sampling is done once, so that no epoch reads rows only to drop them. Shards that become small are merged.
 
-    The main task's logits are shifted back afterwards. No shift would do that for another task, so there a
-    kept row stands for the dropped ones by its weight.
+    The trainer corrects the main task's logits by a constant shift. No shift could correct another task, so
+    in the other tasks a sampled row's weight is divided by `rate`, and it stands for the dropped rows.
     """
 
     def thin(item: tuple[int, Path]) -> tuple[Shard, int]:
-        inputs, labels, weights = read_shard(item[1])
-        draws = np.random.default_rng([seed, item[0]]).random(len(labels))
+        """The rows that one numbered shard keeps, and how many it had."""
+        number, path = item
+        inputs, labels, weights = read_shard(path)
+        draws = np.random.default_rng([seed, number]).random(len(labels))
         kept = np.flatnonzero((labels[:, 0] == 1) | (draws < rate))
         if labels.shape[1] > 1:
             stands_for = np.ones(labels.shape, np.float32)
@@ -32,16 +34,17 @@ def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
 
     def build(folder: Path) -> None:
         (folder / "train").mkdir()
-        paths, others = shard_paths(shards, "train"), 0
+        paths = shard_paths(shards, "train")
+        negatives = 0
         waiting: list[Shard] = []
         for number, (shard, size) in enumerate(in_threads(thin, enumerate(paths))):
             waiting.append(shard)
-            others += int((shard.labels[:, 0] == 0).sum())
-            rows = sum(len(some.labels) for some in waiting)
+            negatives += int((shard.labels[:, 0] == 0).sum())
+            rows = sum(len(part.labels) for part in waiting)
             if rows and (2 * rows >= size or number == len(paths) - 1):
                 write_shard(_joined(waiting), shard_path(folder, "train", number))
                 waiting = []
-        if not others:
+        if not negatives:
             raise InputError(f"train.negative_rate is {rate:g}, which leaves nothing but clicks. Raise it.")
 
     return run_stage("sample", [shards, rate, seed], build)

@@ -1,4 +1,4 @@
-"""A moving average of all weights, which is what gets validated and kept."""
+"""A moving average of all weights. When it is on, the average is what gets validated and kept."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,21 +11,28 @@ from ctrflow.training.loop.step import Step
 
 
 class Average:
-    """It remembers about an epoch. Snapshots are rare, so it costs no pass over the tables at each step."""
+    """An exponential moving average of a network's weights, over about one epoch.
+
+    It is updated from a few snapshots in each epoch, so most steps make no pass over the tables.
+    """
 
     def __init__(self, step: Step) -> None:
         self._step = step
         self.weights = {name: weight.clone() for name, weight in self._live().items()}
 
     def add(self, snapshot: int) -> None:
-        """`snapshot` counts from 1. The first ones are forgotten sooner, since they are far from trained."""
+        """Blend the current weights into the average.
+
+        `snapshot` counts the calls from 1. Early snapshots are forgotten sooner, since they are far from
+        trained.
+        """
         share = min(1, max(3 / snapshot, 1 / SNAPSHOTS_PER_EPOCH))
         for name, weight in self._live().items():
             self.weights[name].lerp_(weight, share)
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """The network has the average meanwhile."""
+        """Put the average into the network for the block, and the trained weights back afterwards."""
         self._swap()
         try:
             yield
@@ -34,11 +41,12 @@ class Average:
 
     def _swap(self) -> None:
         for name, weight in self._live().items():
-            held = torch.clone(weight)
+            before = torch.clone(weight)
             weight.copy_(self.weights[name])
-            self.weights[name].copy_(held)
+            self.weights[name].copy_(before)
         self._step.state_changed()
 
     def _live(self) -> dict[str, Tensor]:
+        """Views of the network's floating-point weights and buffers, by name."""
         weights = self._step.network.weights().items()
-        return {name: own.values for name, own in weights if own.values.is_floating_point()}
+        return {name: part.values for name, part in weights if part.values.is_floating_point()}

@@ -9,19 +9,24 @@ from ctrflow.errors import CtrflowError
 from ctrflow.kernels import streams
 from ctrflow.training.loading.batches import Batch
 
-HEADROOM = 1.125  # for bags that are longer than any so far
+HEADROOM = 1.125  # buffers of ids get this much room, for batches with longer bags than any so far
 
 
 class CapturedStep:
-    """Each batch is copied into fixed buffers. One with more ids than they hold is captured afresh."""
+    """Wraps a step, so that it is captured once and then replayed for each batch.
+
+    Each batch is copied into the fixed buffers that the graph reads. A batch with more ids than the buffers
+    hold causes a new capture. `is_ragged` says whether the number of ids varies. On a CPU, or if not
+    `enabled`, the step is simply called.
+    """
 
     def __init__(self, step: Callable[[Batch], None], *, is_ragged: bool, enabled: bool = True) -> None:
         self._step, self._is_ragged, self._enabled = step, is_ragged, enabled
-        # Of each buffer of ids. It decides the order of some sums, so a checkpoint keeps it.
+        # The length of each buffer of ids. It decides the order of some sums, so checkpoints store it.
         self.capacity: dict[str, int] = {}
         self._fixed: Batch | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._offsets: torch.Tensor | None = None
+        self._offsets: torch.Tensor | None = None  # the offsets that were last copied into the buffers
 
     def __call__(self, batch: Batch) -> None:
         if not (self._enabled and batch.numbers.is_cuda):
@@ -35,14 +40,15 @@ class CapturedStep:
             }
             self._graph, self._offsets = None, None
             buffers: dict[str, Any] = {
-                name: some.new_zeros(self.capacity.get(name, some.shape)) for name, some in given.items()
+                name: tensor.new_zeros(self.capacity.get(name, tensor.shape))
+                for name, tensor in given.items()
             }
             self._fixed = batch._replace(**buffers)
         fixed = self._fixed
         for name, tensor in given.items():
-            if tensor is not self._offsets:  # one-hot batches share theirs
-                home = getattr(fixed, name)
-                (home if len(home) == len(tensor) else home[: len(tensor)]).copy_(tensor)
+            if tensor is not self._offsets:  # batches without bags share one tensor of offsets
+                buffer = getattr(fixed, name)
+                (buffer if len(buffer) == len(tensor) else buffer[: len(tensor)]).copy_(tensor)
         self._offsets = batch.offsets
         if self._graph is None:
             self._graph = self._run_and_capture(fixed)
@@ -50,12 +56,13 @@ class CapturedStep:
             self._graph.replay()
 
     def _run_and_capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
-        """The eager run is this batch's step, and compiles the kernels. Capturing runs nothing."""
-        stream, graph = streams.stream(batch.numbers.device, "step"), torch.cuda.CUDAGraph()
+        """Run this batch's step eagerly, which compiles the kernels. Then capture it, which runs nothing."""
+        stream = streams.stream(batch.numbers.device, "step")
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._step(batch)
-        try:  # the loader's threads go on using the GPU meanwhile
+        try:  # the error mode is thread_local, since the loader's threads use the GPU during the capture
             with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._step(batch)
         except torch.OutOfMemoryError:

@@ -8,14 +8,14 @@ from ctrflow.training.loading.batches import Batch
 
 
 def loss_gradient(logits: Tensor, batch: Batch, scale: Tensor, totals: Tensor) -> Tensor:
-    """The gradient of the batch's loss by its `logits` [batch, tasks], times the loss `scale`.
+    """The gradient of the batch's loss with respect to `logits` [batch, tasks], times the loss `scale`.
 
     The main task's summed loss and summed weight are added to the two columns of `totals`, for reports. A row
     whose label is null has weight 0 in that task.
     """
     labels, weights = batch.labels, batch.weights
     if logits.is_cuda:
-        from ctrflow.kernels.dense.log_loss import log_loss  # which needs Triton
+        from ctrflow.kernels.dense.log_loss import log_loss  # imported late, since it needs Triton
 
         return log_loss(logits, labels, weights, scale, totals)
     loss = binary_cross_entropy_with_logits(logits[:, 0], labels[:, 0], weights[:, 0], reduction="sum")

@@ -8,7 +8,10 @@ PLATEAU_DECAY = 0.5
 
 
 def rate_share(config: TrainConfig, step: int, warmup_steps: int, last_step: int, plateaus: int) -> float:
-    """What both learning rates are multiplied by at `step`, which counts from 0."""
+    """The factor, from 0 to 1, by which both learning rates are multiplied at `step`, which counts from 0.
+
+    `plateaus` is how often validation has stalled so far. With `decay: plateau`, each time halves the rates.
+    """
     left = 1.0
     if config.decay == "plateau":
         left = PLATEAU_DECAY**plateaus

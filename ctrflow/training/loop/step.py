@@ -16,12 +16,15 @@ from ctrflow.training.network import Network
 from ctrflow.training.planner.hardware import DTYPES
 from ctrflow.training.planner.plan import Plan
 
-LOSS_SLOTS = 128  # one for each program of the kernel
-SCALE_GROWTH_STEPS = 2000  # without an overflow, after which the loss scale doubles
+LOSS_SLOTS = 128  # rows of running loss totals, one for each program of the loss kernel
+SCALE_GROWTH_STEPS = 2000  # the fp16 loss scale doubles after this many steps without an overflow
 
 
 class Step:
-    """It allocates the network's tables, and the state of both optimisers."""
+    """Trains the network on one batch for each call.
+
+    Building a step allocates the network's tables, and the state of the dense and the embedding optimisers.
+    """
 
     def __init__(
         self,
@@ -33,7 +36,8 @@ class Step:
         group: ProcessGroup,
     ) -> None:
         self.network, self.device, self._config, self._recipe = network, device, config, recipe
-        self._dtype, self._share, self._group = DTYPES[plan.precision], 0.0, group
+        self._dtype, self._group = DTYPES[plan.precision], group
+        self._share = 0.0  # the last argument of `set_rates`
         for key, rate, decay in (
             ("", config.learning_rate, config.weight_decay),
             ("embedding_", recipe.embedding_learning_rate, recipe.embedding_weight_decay),
@@ -61,12 +65,16 @@ class Step:
             network.parameters(), config.optimizer, constants, self._dtype, use_triton=device.type == "cuda"
         )
         self._totals = torch.zeros(LOSS_SLOTS, 2, dtype=torch.float64, device=device)  # losses and weights
-        self._summed = self._totals.new_zeros(2)  # what `mean_loss` has taken from those of all processes
+        self._summed = self._totals.new_zeros(2)  # the totals of all processes, as `mean_loss` collects them
         self._scale = torch.full((), config.loss_scale if plan.precision == "fp16" else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self.set_rates(1.0)
 
     def set_rates(self, share: float) -> None:
+        """Set both learning rates to `share` times their full values.
+
+        A captured CUDA graph sees the change.
+        """
         if share != self._share:
             self._share = share
             self._optimizer.flat.lr.fill_(share * self._config.learning_rate)
@@ -74,6 +82,7 @@ class Step:
                 self.network.embedding.set_rate(share * self._recipe.embedding_learning_rate)
 
     def logits(self, batch: Batch) -> Tensor:
+        """The network's logits [batch, tasks] in float32, computed in the training's precision."""
         enabled = self._dtype != torch.float32
         with torch.autocast(self.device.type, self._dtype, enabled=enabled, cache_enabled=False):
             return self.network(batch)
@@ -93,14 +102,16 @@ class Step:
                 streams.join("tables", self.device)
                 self._step_together()
             else:
-                self._optimizer.step()  # while the tables step themselves, on their lane
+                self._optimizer.step()  # meanwhile the tables update themselves, on their own stream
 
     def _step_together(self) -> None:
-        """Unscale and clip all gradients by one factor. If any overflowed, step nothing."""
-        embedding, norm = self.network.embedding, vector_norm(self._optimizer.gradient())
+        """Unscale and clip all gradients by one factor, and step both optimisers unless any overflowed."""
+        embedding = self.network.embedding
+        norm = vector_norm(self._optimizer.gradient())
         if embedding:
             norm = torch.hypot(norm, embedding.grad_norm())
-        factor, skip = 1 / self._scale, ~norm.isfinite()
+        factor = 1 / self._scale
+        skip = ~norm.isfinite()
         if self._config.clip_norm is not None:
             factor = torch.minimum(factor, self._config.clip_norm / norm)
         if embedding:
@@ -115,10 +126,14 @@ class Step:
         self._totals.masked_fill_(is_fatal, torch.nan)
 
     def mean_loss(self, *, restart: bool = False) -> float:
-        """Since the last restart, or NaN if training has diverged. This waits for the GPU."""
+        """The main task's mean log loss since the last restart, or NaN if training has diverged.
+
+        With `restart`, the next mean starts from here. The call waits for the GPU, and every process must
+        make it.
+        """
         if self.network.embedding:
             self.network.embedding.check()
-        # cuBLAS's ReLU turns NaN into 0, so the loss alone could stay finite.
+        # cuBLAS's ReLU turns NaN into 0, so the loss could stay finite. `0 * weights` brings a NaN back.
         self._summed += self._group.sum(self._totals.sum(0) + 0 * self._optimizer.flat.weight.sum())
         self._totals.zero_()
         loss, weight = self._summed.tolist()
@@ -127,9 +142,9 @@ class Step:
         return loss / weight if weight else 0.0
 
     def state(self) -> dict[str, Tensor]:
-        """Views of all that a step changes, but for the tables and the random generator.
+        """Writable views of all that a step changes, apart from the tables and the random generator.
 
-        It is the same in every process, once `mean_loss` has been called.
+        The values are the same in every process, once `mean_loss` has been called.
         """
         kept = self.network.state_dict()
         state = {
@@ -142,8 +157,11 @@ class Step:
         return {name: value for name, value in state.items() if value is not None and name != "grad"}
 
     def state_changed(self) -> None:
-        """Call this after writing to `state()`, or to the tables."""
+        """Refresh all that is derived from the state.
+
+        Call this after writing to `state()` or to the tables.
+        """
         self._optimizer.round()
         if self.network.embedding:
             self.network.embedding.state_changed()
-        self._share = -1.0
+        self._share = -1.0  # so that the next `set_rates` writes the rates again

@@ -36,17 +36,20 @@ from ctrflow.training.tables.slices import RowRange
 
 log = logging.getLogger(__name__)
 
-LEG_STEPS = 512  # after at most this many, the loss is read and a checkpoint may be written
-FEW_STEPS = 20
+LEG_STEPS = 512  # after at most this many steps, the loss is read and a checkpoint may be written
+FEW_STEPS = 20  # a training from scratch with fewer steps gets a warning
 
-Watch = Callable[[list[Validation]], None]  # it may raise, to end the training
+# A callback that is given all validations so far, after each one. It may raise, to end the training.
+Watch = Callable[[list[Validation]], None]
 
 
 class DivergedError(CtrflowError):
-    pass
+    """A training's loss or gradient is no longer finite."""
 
 
 class Trainer:
+    """One process's part of a training. Building a trainer allocates the model, and `fit` trains it."""
+
     def __init__(
         self,
         shards: Path,
@@ -58,21 +61,28 @@ class Trainer:
         plan: Plan | None = None,
         group: ProcessGroup = ALONE,
     ) -> None:
-        self._started, self._is_warm = time.perf_counter(), start is not None
+        """Allocate the model on `device`, with the weights of `start` if one is given.
+
+        `shards` is the features stage's folder, and `sampled` is the folder with the training shards. Without
+        a `plan`, one is made for this machine.
+        """
+        self._started = time.perf_counter()
+        self._is_warm = start is not None
         self.model, self.config, self.device, self._group = model, config, device, group
-        features, paths, network, recipe = outline = Outline.of(shards, sampled, model, config, start)
+        spec = Outline.of(shards, sampled, model, config, start)
+        features, paths, network, recipe = spec
         self.network, self.recipe = network, recipe
-        self.plan = plan = plan or make_plan(measure_demand(outline, config), config)
+        self.plan = plan = plan or make_plan(measure_demand(spec, config), config)
         self.loader = Loader(paths, network.features, recipe.batch_size, device, group)
-        # A cache has slots for a few training batches, so it scores no larger ones.
+        # The GPU's row cache is sized for training batches, so with host tables validation uses that size.
         rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
         self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, group)
-        for values in network.state_dict().values():  # a user's module may draw from a generator of its own
+        for values in network.state_dict().values():  # a custom model may draw from a generator of its own
             group.copy_leaders(values)
         self.step = Step(network, config, recipe, plan, device, group)
         if start:
             warm_start(start, self.step, shards, config, recipe.batch_size)
-        if not group.leads:  # so far all drew the same numbers, but each needs a dropout of its own
+        if not group.leads:  # all processes drew the same weights, but each needs its own dropout masks
             torch.manual_seed((config.seed + group.rank) % 2**63)
         self._captured = CapturedStep(
             self.step,
@@ -91,14 +101,18 @@ class Trainer:
         )
 
     def fit(self, folder: Path, checkpoints: Path, watch: Watch | None = None) -> None:
-        """Leaves the best weights and a TrainingReport in `folder`. It goes on from a checkpoint, if any."""
-        config, recipe, rows = self.config, self.recipe, f"{self.loader.rows:,}"
+        """Train until the last step or an early stop, and write the results to `folder`.
+
+        The results are the best weights, the optimisers' state and a `TrainingReport`. Checkpoints go to the
+        folder `checkpoints`, and training resumes from one that is already there.
+        """
+        config, recipe = self.config, self.recipe
         log.info(
             "%-9s %s on %s; %s rows in batches of %d",
             "train",
             self.model.type,
             self.path,
-            rows,
+            f"{self.loader.rows:,}",
             recipe.batch_size,
         )
         if recipe.steps < max(recipe.warmup_steps, 0 if self._is_warm else FEW_STEPS):
@@ -114,7 +128,9 @@ class Trainer:
             self.progress, self._captured.capacity = saved, saved.id_capacity
             self.step.state_changed()
             log.info("%-9s resumed at step %s", "", f"{saved.step:,}")
-        progress, startup, last_saved = self.progress, 0.0, time.monotonic()
+        progress = self.progress
+        startup = 0.0  # seconds up to the end of the first step, which runs alone and is not timed
+        last_saved = time.monotonic()
         with closing(self.loader.shuffled(config.seed, progress.step)) as batches:
             while True:
                 to_validation = recipe.validate_every - progress.step % recipe.validate_every
@@ -138,19 +154,24 @@ class Trainer:
                     last_saved = time.monotonic()
         best.write()
         write_optimizer(self.step, config, folder, group)
-        peak = int(group.of_each(torch.tensor(peak_bytes(self.device))).max())  # which waits for all files
+        # The gather is also a barrier, so the report is written after every process's files.
+        peak = int(group.of_each(torch.tensor(peak_bytes(self.device))).max())
         if group.leads:
             self._report(startup, peak).write(folder)
 
     def keep_best_weights(self, folder: Path) -> BestWeights:
-        """From now on, a validation that is the best so far copies the weights."""
+        """Allocate the copy of the best weights.
+
+        From now on, each validation that is the best so far fills it.
+        """
         group = self._group
         self._best = BestWeights(self.network.weights(group), self.plan, folder, self.device, group)
         return self._best
 
     def _report(self, startup: float, peak: int) -> TrainingReport:
-        config, recipe, progress, tables = self.config, self.recipe, self.progress, self.network.embedding
-        if (hit_rate := tables.hit_rate() if tables else None) is not None:
+        config, recipe, progress = self.config, self.recipe, self.progress
+        hit_rate = self.network.embedding.hit_rate() if self.network.embedding else None
+        if hit_rate is not None:
             log.info("%-9s the GPU's cache served %.1f%% of the lookups in host tables", "", 100 * hit_rate)
         step_seconds = progress.seconds / progress.timed_steps if progress.timed_steps else startup
         return TrainingReport(
@@ -169,18 +190,22 @@ class Trainer:
         )
 
     def train_on(self, batches: Iterator[Batch]) -> None:
-        """One step for each. It returns once the device has finished them."""
+        """Take one step for each batch, and wait for the device.
+
+        Raises DivergedError if the loss is not finite.
+        """
         self.network.train()
-        progress, recipe, first = self.progress, self.recipe, self.progress.step
-        every = recipe.average_every
-        for coming in batches:  # in runs that end at a snapshot, when no row may be on its way to the device
+        progress, recipe = self.progress, self.recipe
+        first, every = progress.step, recipe.average_every
+        # A snapshot reads the tables, which must not happen while `feed` has rows on their way to the device.
+        # So the batches are fed in runs that each end at a snapshot.
+        for coming in batches:
             run = chain([coming], islice(batches, every - progress.step % every - 1 if every else None))
             for batch in self.network.feed(run):
-                self.step.set_rates(
-                    rate_share(
-                        self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
-                    )
+                share = rate_share(
+                    self.config, progress.step, recipe.warmup_steps, recipe.steps, progress.plateaus
                 )
+                self.step.set_rates(share)
                 self._captured(batch)
                 progress.step += 1
             if self._average and every and progress.step % every == 0:
@@ -189,22 +214,21 @@ class Trainer:
             raise self._diverged(f"in steps {first + 1:,} to {progress.step:,}: the loss or its gradient")
 
     def validate(self) -> None:
-        """Score the validation rows.
+        """Score the validation rows, and add the result to the history.
 
-        If the main task does better than ever, keep the weights and calibrate.
+        If the main task does better than ever, keep the weights and calibrate every task.
         """
         self.network.eval()
         self.network.share_buffers(self._group)
-        # Keeping a share of the non-clicks multiplies the odds of a click by its inverse.
-        progress, shift = self.progress, math.log(self.config.negative_rate)
+        progress = self.progress
+        # Training on a share of the non-clicks divides the odds of a click by that share. This undoes it.
+        shift = math.log(self.config.negative_rate)
         scores, *others = score_validation(self.step, self._held_out, shift, self._group)
         if not all(math.isfinite(task.logloss) for task in (scores, *others)):
             raise self._diverged(f"by step {progress.step:,}: the validation loss")
-        epoch, loss, metrics = (
-            progress.step / self.loader.steps,
-            self.step.mean_loss(restart=True),
-            scores.metrics(),
-        )
+        epoch = progress.step / self.loader.steps
+        loss = self.step.mean_loss(restart=True)
+        metrics = scores.metrics()
         line = "%-9s epoch %5.2f  train loss %.4f  validation loss %.4f  AUC %.4f"
         log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
         monitor = self.config.monitor
@@ -224,18 +248,19 @@ class Trainer:
         )
 
     def _state(self) -> dict[str, RowRange]:
+        """Writable views of every tensor that a checkpoint holds, by its name there."""
         assert self._best
         group, tables, best = self._group, self.network.embedding, self._best.slices
         state = {name: RowRange.common(values, group) for name, values in self.step.state().items()}
-        state |= {f"best.{name}": own for name, own in best.items()}
+        state |= {f"best.{name}": part for name, part in best.items()}
         for name, values in self._average.weights.items() if self._average else ():
             state[f"average.{name}"] = best[name]._replace(values=values)
         if tables and (settings := tables.settings()) is not None:
             state["tables.settings"] = RowRange.common(settings, group)
             state |= {
-                f"tables.{n}.{kind}": own
+                f"tables.{n}.{kind}": part
                 for n, kinds in tables.state().items()
-                for kind, own in kinds.items()
+                for kind, part in kinds.items()
             }
         return state
 

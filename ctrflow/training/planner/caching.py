@@ -1,4 +1,4 @@
-"""Which tables go to host memory, and how many slots the GPU keeps for them."""
+"""Choosing which tables go to host memory, and how many cache slots the GPU keeps for their rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,11 +11,14 @@ from ctrflow.training.planner.demand import Demand
 from ctrflow.training.planner.plan import Pool, TablePlan
 from ctrflow.training.tables.host_rows import padded
 
-BATCHES = 3.4  # whose ids a pool must have slots for: one that trains, two ahead, and room for longer bags
-ROW_BYTES, SLOT_BYTES = 4, 12  # of the directory on the GPU
+# A pool has slots for the ids of this many batches: one that trains, two ahead, and room for longer bags.
+BATCHES = 3.4
+ROW_BYTES, SLOT_BYTES = 4, 12  # what the cache's directory takes on the GPU, for each row and for each slot
 
 
 class Cached(NamedTuple):
+    """The place of each table, the pools of cache slots, and the memory that the tables then take."""
+
     tables: tuple[TablePlan, ...]
     pools: tuple[Pool, ...]
     gpu_bytes: int
@@ -23,12 +26,15 @@ class Cached(NamedTuple):
 
 
 def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
-    """The GPU holds `percent` of the rows, or without one, as many as fit in `room` bytes. It never holds
-    fewer than three batches need.
+    """Move the large tables to host memory, and size a pool of GPU slots for those of each dim and pooling.
+
+    The GPU holds `percent` of the rows, or if that is None, as many as fit in `room` bytes. A pool never has
+    fewer slots than BATCHES batches need.
     """
-    tables, groups = demand.tables, dict[tuple[int, str], list[int]]()
+    tables = demand.tables
+    groups: dict[tuple[int, str], list[int]] = {}
     for number, table in enumerate(tables):
-        # A table of dim 1 is no larger than a directory of it.
+        # A table of dim 1 stays on the GPU, since its directory would be as large as its weights.
         if table.dim > 1 and table.rows > _least_slots(demand, [table]):
             groups.setdefault((table.dim, table.pooling), []).append(number)
     on_host = {number for group in groups.values() for number in group}
@@ -38,11 +44,9 @@ def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
         raise InputError(f"Tables of one dim in host memory can have {MAX_ROWS:,} rows, not {rows.max():,}.")
     values = np.array([group[0].size // group[0].rows // 4 for group in members])
     resident = [table for number, table in enumerate(tables) if number not in on_host]
-    fixed, slot_bytes = (
-        sum(table.size for table in resident) + ROW_BYTES * rows.sum(),
-        4 * values + SLOT_BYTES,
-    )
-    # Beyond their least, pools get slots by their rows.
+    fixed = sum(table.size for table in resident) + ROW_BYTES * rows.sum()
+    slot_bytes = 4 * values + SLOT_BYTES
+    # Each pool gets its least number of slots, and then slots for the same share of its other rows.
     least = np.array([_least_slots(demand, group) for group in members])
     if percent is None:
         share = (room - fixed - least @ slot_bytes) / max((rows - least) @ slot_bytes, 1)
@@ -64,5 +68,5 @@ def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
 
 
 def _least_slots(demand: Demand, tables: Sequence[TablePlan]) -> int:
-    """A table that the sample never read may be read all the same."""
+    """The fewest slots that these tables need. Each counts for an id a row, even if the sample had fewer."""
     return sum(int(BATCHES * demand.batch_size * max(table.ids_per_row, 1)) for table in tables)

@@ -16,14 +16,17 @@ from ctrflow.training.planner.demand import Demand
 from ctrflow.training.planner.hardware import find_hardware
 from ctrflow.training.planner.plan import Hardware, Placement, Plan, ProcessPlan, TablePlan, size_text
 
-SPARE_SHARE = 0.25  # of a GPU's free memory, which the copy of the best weights leaves for the steps
-CACHE_SHARE = 0.85  # of a GPU's free memory, which a cache and the steps may fill
-HOST_SHARE = 0.9  # of the host's memory, which tables may fill
-CONTEXT_BYTES = 1 << 30  # that each further process takes of a GPU, for CUDA and NCCL
+SPARE_SHARE = 0.25  # the share of memory that must stay free for the steps, beside the best weights' copy
+CACHE_SHARE = 0.85  # the share of a GPU's free memory that a row cache and the steps may fill
+HOST_SHARE = 0.9  # the share of the host's memory that tables may fill
+CONTEXT_BYTES = 1 << 30  # the GPU memory that each of several processes takes for CUDA and NCCL
 
 
 def make_plan(demand: Demand, config: TrainConfig, hardware: Hardware | None = None) -> Plan:
-    """For the hardware that is here, unless other is given. Raises if the tables cannot fit."""
+    """Choose the first placement that fits `hardware`, which by default is this machine's.
+
+    Raises an InputError, with remedies, if the tables fit nowhere.
+    """
     hardware = hardware or find_hardware(config)
     if count := hardware.processes:
         if config.processes not in (None, count):
@@ -32,7 +35,7 @@ def make_plan(demand: Demand, config: TrainConfig, hardware: Hardware | None = N
             )
         config = with_processes(config, count, "torchrun")
     planner = _Planner(demand, config, hardware)
-    # The size of a step is an estimate. So it guides the choice, but refuses nothing.
+    # A step's working memory is only an estimate. So if no placement has room for it, try again without it.
     for with_steps in (True, False):
         passed_over = list[str]()
         for plan, why in planner.candidates():
@@ -44,7 +47,10 @@ def make_plan(demand: Demand, config: TrainConfig, hardware: Hardware | None = N
 
 
 def with_processes(config: TrainConfig, count: int, asker: str) -> TrainConfig:
-    """As if the config had said so, and so under its own rules."""
+    """A copy of the config with `processes` set to `count`, checked as if the user had written that.
+
+    `asker` names, for the error message, what asked for this many processes.
+    """
     try:
         return TrainConfig.model_validate(config.model_dump(exclude_unset=True) | {"processes": count})
     except ValidationError as error:
@@ -62,7 +68,7 @@ class _Planner:
         self._working = demand.working_bytes(demand.batch_size, self._ids, 0, hardware.gpus > 0)
 
     def candidates(self) -> Iterator[tuple[Plan, str]]:
-        """In the order in which they are preferred, each with what speaks for it."""
+        """Yield the placements that the config allows, best first, each with the reason for choosing it."""
         config, hardware, placement = self._config, self._hardware, self._config.placement
         count = config.processes
         if placement == "sharded" or (count or 1) > 1:
@@ -90,12 +96,14 @@ class _Planner:
         fields |= {"batch_size": self._demand.batch_size, "precision": self._precision, "wire": self._wire}
         return Plan(placement=placement, reason="", hardware=self._hardware, **fields)
 
-    def _alone(self, table_bytes: int) -> list[ProcessPlan]:
+    def _one_process(self, table_bytes: int) -> list[ProcessPlan]:
         return [ProcessPlan(table_bytes=table_bytes, working_bytes=self._working, ids=round(self._ids))]
 
     def _on_device(self) -> Plan:
         tables = self._demand.tables
-        return self._plan("device", tables=tables, processes=self._alone(sum(table.size for table in tables)))
+        return self._plan(
+            "device", tables=tables, processes=self._one_process(sum(table.size for table in tables))
+        )
 
     def _sharded(self, count: int) -> Plan:
         balancer = Balancer(self._demand, count, 4 if self._wire == "fp32" else 2, self._hardware.gpus > 0)
@@ -108,32 +116,39 @@ class _Planner:
             )
         room = CACHE_SHARE * self._capacity(1) - self._working
         tables, pools, gpu_bytes, host_bytes = cache_tables(self._demand, self._config.gpu_percent, room)
-        processes = self._alone(gpu_bytes)
+        processes = self._one_process(gpu_bytes)
         return self._plan(
             "host", tables=tables, processes=processes, pools=pools, host_table_bytes=host_bytes
         )
 
     def _capacity(self, count: int) -> float:
-        """Of the device of each of this many processes."""
+        """The bytes of device memory that each of `count` processes may use."""
         hardware = self._hardware
         if not hardware.gpus:
             return HOST_SHARE * hardware.host_bytes / math.ceil(count / hardware.machines)
         return hardware.gpu_bytes / math.ceil(count / hardware.gpus) - CONTEXT_BYTES * (count > 1)
 
     def shortage(self, plan: Plan, with_steps: bool) -> str | None:
+        """A phrase that says where the plan lacks memory, or None if it fits.
+
+        `with_steps` also counts a step's working memory, but only for an automatic placement on a GPU.
+        """
         count, hardware = len(plan.processes), self._hardware
         is_asked_for = self._config.placement != "auto" or (self._config.processes or 1) > 1
         with_steps = with_steps and hardware.gpus > 0 and not is_asked_for
-        needed = max(own.table_bytes + own.working_bytes * with_steps for own in plan.processes)
-        if plan.host_table_bytes > (room := HOST_SHARE * hardware.host_bytes):
+        needed = max(process.table_bytes + process.working_bytes * with_steps for process in plan.processes)
+        room = HOST_SHARE * hardware.host_bytes
+        if plan.host_table_bytes > room:
             return f"the host would need {size_text(plan.host_table_bytes)}, and can give {size_text(room)}"
-        if needed > (room := self._capacity(count)):
+        room = self._capacity(count)
+        if needed > room:
             one = "one GPU" if hardware.gpus else "the host"
             who = {"device": one, "sharded": f"one of {count} processes", "host": "the GPU's cache"}
             return f"{who[plan.placement]} would need {size_text(needed)}, and has {size_text(max(room, 0))}"
         return None
 
     def place_best(self, plan: Plan) -> str:
+        """Where the copy of the best weights has room: "device", "host" or "disk"."""
         count, hardware = len(plan.processes), self._hardware
         weights = max(
             sum(4 * table.dim * len(table.rows_of(process, count)) for table in plan.tables)
@@ -147,7 +162,9 @@ class _Planner:
 
 
 def _by_table(demand: Demand, config: TrainConfig) -> dict[int, Sharding]:
-    known, chosen = sorted(frozenset().union(*demand.columns)), dict[int, Sharding]()
+    """Translate `train.sharding` from column names to table numbers."""
+    known = sorted(frozenset().union(*demand.columns))
+    chosen: dict[int, Sharding] = {}
     for column, place in config.sharding.items():
         if column not in known:
             raise InputError(f"train.sharding: no table reads {quote(column)}. {suggest(column, known)}")
@@ -158,9 +175,10 @@ def _by_table(demand: Demand, config: TrainConfig) -> dict[int, Sharding]:
 
 
 def _refusal(demand: Demand, config: TrainConfig, shortages: list[str]) -> InputError:
+    """The error for tables that fit nowhere. It names the largest tables, and ways to shrink them."""
     largest: dict[str, TablePlan] = {}
     for table in sorted(demand.tables, key=lambda table: -table.size):
-        largest.setdefault(table.name, table)  # a column's vectors, and not its linear term too
+        largest.setdefault(table.name, table)  # list a column's embeddings, and not also its linear term
     listed = ", ".join(
         f"{quote(t.name)} ({t.rows:,} rows of {t.dim}: {size_text(4 * t.rows * t.dim)})"
         for t in list(largest.values())[:3]

@@ -1,4 +1,4 @@
-"""What a model asks of any placement: its tables' sizes from the fitted features, and their lookups."""
+"""Measuring what a model needs from any placement: its tables' sizes, and how many ids a row looks up."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,30 +13,42 @@ from ctrflow.training.loading.loader import WINDOW_BYTES
 from ctrflow.training.outline import Outline
 from ctrflow.training.planner.plan import TablePlan
 
-SAMPLE_SHARDS, SAMPLE_ROWS = 2, 4096  # of each
-# Estimates, in bytes. The activations are for each input value of a row, and the sort's for each id.
-ACTIVATION_BYTES, DENSE_BYTES, SORT_BYTES, LOADER_WINDOWS = 64, 26, 48, 10
+SAMPLE_SHARDS, SAMPLE_ROWS = 2, 4096  # ids are counted in at most this many rows from each of these shards
+# Estimates of a step's working memory.
+ACTIVATION_BYTES = 64  # for each input value of each row
+DENSE_BYTES = 26  # for each dense weight, with its gradient, optimiser state and copies
+SORT_BYTES = 48  # for each id, to sort the lookups
+LOADER_WINDOWS = 10  # the loader's GPU memory, in windows
 
 
 @dataclass(frozen=True)
 class Demand:
+    """The sizes and the lookups of one model, from which the planner chooses a placement."""
+
     tables: tuple[TablePlan, ...]
-    columns: tuple[frozenset[str], ...]  # that read each table
-    samples: tuple[np.ndarray, ...]  # of each table's ids
-    matrices: int  # that a table keeps, with a value for each element: its weights, and any optimiser state
-    scalars: int  # that it keeps for each row
+    columns: tuple[frozenset[str], ...]  # for each table, the names of the features that read it
+    samples: tuple[np.ndarray, ...]  # for each table, the ids that a sample of rows looked up
+    matrices: int  # how many [rows, dim] arrays a table has: its weights, and any optimiser state
+    scalars: int  # how many [rows] arrays a table has, for the optimiser and for weight decay
     batch_size: int
-    dense_inputs: int
-    dense_weights: int
-    is_deferred: bool
+    dense_inputs: int  # the dense values in a row of the data
+    dense_weights: int  # the weights outside the tables
+    is_deferred: bool  # whether the tables' gradients are kept until a separate step
 
     def shares(self, table: int, processes: int) -> np.ndarray:
-        """Of its lookups, for each process, if it is split. One very common id makes them uneven."""
+        """[processes]: each process's share of a split table's lookups.
+
+        One very common id makes them uneven.
+        """
         counts = np.bincount(self.samples[table] % processes, minlength=processes) + 1e-9
         return np.asarray(counts / counts.sum())
 
     def working_bytes(self, rows: int, ids: float, pooled_values: float, has_gpu: bool) -> int:
-        """For a process that trains on `rows` of a batch, looks up `ids`, and sends `pooled_values`."""
+        """Estimate the memory that a process needs beside its tables.
+
+        In one step, the process trains on `rows` rows, looks up `ids` ids, and sends `pooled_values`
+        embedding values.
+        """
         width = self.dense_inputs + sum(table.lookups * table.dim for table in self.tables)
         kept = 4 * max((table.dim for table in self.tables), default=0) * self.is_deferred
         loader = LOADER_WINDOWS * WINDOW_BYTES["cuda"] if has_gpu else 4 * WINDOW_BYTES["cpu"]
@@ -44,9 +56,11 @@ class Demand:
         return int(loader + DENSE_BYTES * self.dense_weights + activations + (SORT_BYTES + kept) * ids)
 
 
-def measure_demand(outline: Outline, config: TrainConfig) -> Demand:
-    features, paths, network, recipe = outline
-    rule, sample = RULES[config.embedding_optimizer], _sample(paths)
+def measure_demand(spec: Outline, config: TrainConfig) -> Demand:
+    """Measure a training's demand, from its network's shapes and a sample of its rows."""
+    features, paths, network, recipe = spec
+    rule = RULES[config.embedding_optimizer]
+    sample = _sample(paths)
     matrices = 1 + rule.moments + (rule.squares == "element")
     scalars = (rule.squares == "row") + (recipe.embedding_weight_decay > 0)
     ids = [np.concatenate([sample.sparse(n).indices for n in table.features]) for table in network.layout]
@@ -57,10 +71,10 @@ def measure_demand(outline: Outline, config: TrainConfig) -> Demand:
             dim=shape.dim,
             pooling="mean" if shape.pooling == "mean" else "sum",
             lookups=len(table.features),
-            ids_per_row=len(own) / len(sample),
+            ids_per_row=len(table_ids) / len(sample),
             size=4 * shape.rows * (matrices * shape.dim + scalars),
         )
-        for table, shape, own in zip(network.layout, network.shapes, ids, strict=True)
+        for table, shape, table_ids in zip(network.layout, network.shapes, ids, strict=True)
     ]
     return Demand(
         tables=tuple(tables),
@@ -76,7 +90,7 @@ def measure_demand(outline: Outline, config: TrainConfig) -> Demand:
 
 
 def _sample(paths: list[Path]) -> Inputs:
-    """Rows from all over the middle and the last shard. Histories are often short at a log's start."""
+    """Evenly spaced rows of the middle and the last shard. At a log's start, histories are often short."""
     chosen = sorted({len(paths) * (n + 1) // SAMPLE_SHARDS - 1 for n in range(SAMPLE_SHARDS)} - {-1})
     shards = (read_shard(paths[number]).inputs for number in chosen)
     return Inputs.join([one.take(np.arange(0, len(one), -(-len(one) // SAMPLE_ROWS))) for one in shards])

@@ -1,4 +1,4 @@
-"""The devices and the memory that are here."""
+"""Finding this machine's devices and memory."""
 
 import re
 import resource
@@ -18,6 +18,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def pick_device(config: TrainConfig) -> torch.device:
+    """The device that `train.device` asks for. With `auto`, it is the current GPU if there is one."""
     if config.device == "cuda" and not torch.cuda.is_available():
         raise InputError("train.device is cuda, but torch sees no GPU. Set it to auto, or check the driver.")
     if config.device == "cpu" or not torch.cuda.is_available():
@@ -26,8 +27,12 @@ def pick_device(config: TrainConfig) -> torch.device:
 
 
 def find_hardware(config: TrainConfig) -> Hardware:
-    """This process's GPU stands for the others, and under torchrun its machine does."""
-    device, world = pick_device(config), torchrun.world()
+    """Describe the hardware that a training may use.
+
+    All GPUs are taken to be like this process's GPU, and under torchrun all machines like this machine.
+    """
+    device = pick_device(config)
+    world = torchrun.world()
     machines, processes = (world.machines, world.processes) if world else (1, None)
     here = Hardware(gpus=0, gpu_bytes=0, host_bytes=host_bytes(), machines=machines, processes=processes)
     if device.type != "cuda":
@@ -42,6 +47,7 @@ def find_hardware(config: TrainConfig) -> Hardware:
 
 
 def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has held: torch's reserve on a GPU, and otherwise resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     with suppress(OSError):  # on Linux, getrusage would also count the process that started this one

@@ -1,7 +1,7 @@
-"""Rows that live in host memory, and pass through a table of slots on the GPU to be trained.
+"""The GPU's cache of table rows that live in host memory. A row is trained while it is in a cache slot.
 
-The GPU decides which rows move. The host's cores gather and scatter them, and they cross the bus in bulk.
-Kernels that read host memory themselves would wait for its page tables at every row, and stall the step.
+The GPU decides which rows move. The host's cores gather and scatter those rows, which cross the bus in bulk.
+Kernels that read host memory directly would wait for its page tables at every row, and stall the step.
 """
 
 from collections.abc import Sequence
@@ -18,77 +18,92 @@ from ctrflow.kernels.streams import Event, SideStream
 from ctrflow.kernels.tiered import row_cache as kernels
 from ctrflow.training.tables.host_rows import HostRows
 
-AHEAD = 2  # a batch may be planned before the steps of this many earlier ones
-ID_BLOCK, ID_PROGRAMS = 1024, 128
-HAND_SLOTS, HANDS = 1024, 128  # with fewer slots, chance could leave a hand without idle ones
-GROUPS, GROUP = 128, 16
-# A read counts half once the cache has fetched this many times its slots. So drift speeds the fading up.
+AHEAD = 2  # a batch may be planned while this many earlier batches still wait for their steps
+ID_BLOCK, ID_PROGRAMS = 1024, 128  # the ids in a kernel's block, and the most programs for one feature
+# Eviction runs in at most HANDS programs, which each own at least HAND_SLOTS slots. With fewer slots, a
+# program could by chance have none that is idle.
+HAND_SLOTS, HANDS = 1024, 128
+GROUPS, GROUP = 128, 16  # eviction frees the coldest of GROUP slots, in GROUPS groups at a time
+# An earlier read counts half once the cache has fetched HALF_LIFE times as many rows as it has slots. So old
+# reads fade faster when the data drifts. FIRST_AGE is the kernels' `age` at the start.
 HALF_LIFE, FIRST_AGE = 8, 16
-TILE_VALUES, WRITTEN_VALUES = 4096, 1 << 24
+TILE_VALUES = 4096  # the values that one program of `pack_kernel` copies
+WRITTEN_VALUES = 1 << 24  # the values in one transfer of `write_back`
 
 
 class _Arrival(NamedTuple):
+    """Fetched rows in a buffer on the GPU, which is complete once the event `arrived` is reached."""
+
     buffer: Tensor
     arrived: Event
 
 
 @dataclass
 class Swap:
-    """One batch's moves, as they go through `plan`, `start` and `finish`."""
+    """The rows that enter and leave the cache for one batch, as `plan`, `start` and `finish` move them."""
 
     moves: kernels.Moves
-    counts: Tensor  # on the host, once `planned`
+    counts: Tensor  # the host's copy of `moves.counts`, which is valid once `planned` is reached
     planned: Event
-    packed: Event | None = None
+    packed: Event | None = None  # reached once the evicted rows have been copied out of their slots
     arrival: Future[_Arrival] | None = None
 
 
 class RowCache:
-    """`slots` are [slots, dim] matrices, whose rows lie side by side in the host's vectors, and then a
-    [slots] tensor for each of its scalars.
+    """Moves rows between `host` and the GPU's slots, so that each batch finds its rows on the GPU.
 
-    `readers` has, for each feature, its place in a batch, and its table's first row and rows.
+    `slots` has a [slots, dim] matrix for each part of the host's `vectors`, and then a [slots] tensor for
+    each column of its `scalars`. `readers` has three numbers for each lookup that uses the cache: its place
+    in a batch, its table's first row in `host`, and its table's number of rows.
     """
 
     def __init__(
         self, host: HostRows, slots: Sequence[Tensor], readers: Sequence[tuple[int, int, int]]
     ) -> None:
-        self._host, self._sender, self.lookups, self.fetched = host, ThreadPoolExecutor(1), 0, 0
+        self._host = host
+        self._sender = ThreadPoolExecutor(1)  # starts each upload once its rows have been gathered
+        self.lookups, self.fetched = 0, 0  # the ids that were looked up, and the rows fetched, so far
         self._wide, self._narrow = (tuple(part for part in slots if part.dim() == n) for n in (2, 1))
-        (self._slots, self._dim), self._device = slots[0].shape, slots[0].device
-        names = (None, "plans", "fetch", "write back")
-        self._main, self._news, self._up, self._down = (SideStream(self._device, name) for name in names)
-        self._up.record()  # makes its stream, before another thread could
-        self._now, self._writing = 0, list[Future[None]]()
-        lines = torch.tensor(readers, dtype=torch.int32, device=self._device)
+        self._slots, self._dim = slots[0].shape
+        self._device = slots[0].device
+        self._main = SideStream(self._device, None)
+        self._plans = SideStream(self._device, "plans")
+        self._uploads = SideStream(self._device, "fetch")
+        self._downloads = SideStream(self._device, "write back")
+        self._uploads.record()  # makes the stream now, so that no two threads race to make it
+        self._now = 0  # the number of the last batch that was planned
+        self._writing: list[Future[None]] = []  # the scatters of evicted rows that may still be running
+        reader_info = torch.tensor(readers, dtype=torch.int32, device=self._device)
         self._directory = kernels.Directory(
-            slot_of=lines.new_empty(len(host.vectors)),
-            row_of=lines.new_empty(self._slots),
-            heats=lines.new_empty(self._slots, dtype=torch.float32),
-            stamps=lines.new_empty(self._slots),
-            hands=lines.new_zeros(min(HANDS, max(self._slots // HAND_SLOTS, 1))),
-            readers=lines,
+            slot_of=reader_info.new_empty(len(host.vectors)),
+            row_of=reader_info.new_empty(self._slots),
+            heats=reader_info.new_empty(self._slots, dtype=torch.float32),
+            stamps=reader_info.new_empty(self._slots),
+            hands=reader_info.new_zeros(min(HANDS, max(self._slots // HAND_SLOTS, 1))),
+            readers=reader_info,
         )
         self.forget()
 
     def plan(self, indices: Tensor, offsets: Tensor, samples: int) -> Swap:
-        """Queue the choice of a batch's moves, and the change of its readers' int32 ids to their slots."""
+        """Queue the kernels that choose a batch's moves, and rewrite its int32 `indices` to slots."""
         self._now = now = (self._now + 1) % kernels.WRAP.value
         age = FIRST_AGE + self.fetched / self._slots / HALF_LIFE
-        cache, lists = self._directory, (indices.new_empty(len(indices) + 1) for _ in range(4))
+        cache = self._directory
+        lists = (indices.new_empty(len(indices) + 1) for _ in range(4))
         moves = kernels.Moves(indices.new_zeros(3), *lists)
         by_id = min(triton.cdiv(len(indices) + 1, ID_BLOCK), ID_PROGRAMS), len(cache.readers)
         kernels.mark_kernel[by_id](cache, moves, indices, offsets, samples, now, age, ID_BLOCK)
         kernels.evict_kernel[(len(cache.hands),)](cache, moves, self._slots, now, age, AHEAD, GROUPS, GROUP)
         kernels.slot_kernel[by_id](cache, indices, offsets, samples, ID_BLOCK)
-        # On another stream it would hold rows back, or wait behind them.
-        with self._news.after(self._main.record()):
-            return Swap(moves, _to_host(moves.counts), self._news.record())
+        # The counts have a stream of their own, so that they neither delay rows nor wait behind them.
+        with self._plans.after(self._main.record()):
+            return Swap(moves, _to_host(moves.counts), self._plans.record())
 
     def start(self, swap: Swap) -> None:
-        """Set the rows moving. This waits for the plan, so queue a step behind that first.
+        """Start to fetch the missing rows, and to write back the evicted ones.
 
-        It raises if the rows of AHEAD + 1 batches do not fit, and the cache cannot be used after that.
+        The call waits for the plan, so queue a step after the plan first, to keep the GPU busy. It raises an
+        InputError if the rows of AHEAD + 1 batches do not fit, and the cache cannot be used after that.
         """
         swap.planned.synchronize()
         lookups, count, found = swap.counts.tolist()
@@ -98,24 +113,33 @@ class RowCache:
                 "bags were far longer than usual. Raise train.gpu_percent, or limit the bags with `first` or "
                 "`last`."
             )
-        self.lookups, self.fetched = self.lookups + lookups, self.fetched + count
+        self.lookups += lookups
+        self.fetched += count
         if count:
-            with self._news.after():
-                coming, listed = _to_host(swap.moves.coming[:count]), self._news.record()
+            with self._plans.after():
+                coming = _to_host(swap.moves.coming[:count])
+                listed = self._plans.record()
             buffer = torch.empty(count * self._host.row_values, pin_memory=self._device.type == "cuda")
             swap.arrival = self._sender.submit(self._send, buffer, self._host.gather(coming, buffer, listed))
             swap.packed = self._write(swap.moves.slots[:count], swap.moves.leaving[:count])
 
     def finish(self, swap: Swap) -> None:
-        """What is queued from now on finds the batch's rows in their slots."""
+        """Queue the copy of the fetched rows into their slots.
+
+        A step that is queued afterwards finds them there.
+        """
         if swap.arrival and swap.packed:
             buffer, arrived = swap.arrival.result()
             with self._main.after(swap.packed, arrived):
                 self._copy(self._main.keep_alive(buffer), swap.moves.slots, packs=False)
 
     def write_back(self) -> None:
-        """Make the host's rows current. No batch may be between `plan` and `finish`."""
-        size, row_of = max(WRITTEN_VALUES // self._host.row_values, 1), self._directory.row_of
+        """Copy every cached row to the host, and wait for that.
+
+        No batch may be between `plan` and `finish`.
+        """
+        size = max(WRITTEN_VALUES // self._host.row_values, 1)
+        row_of = self._directory.row_of
         for start in range(0, self._slots, size):
             slots = torch.arange(
                 start, min(start + size, self._slots), dtype=torch.int32, device=self._device
@@ -125,7 +149,7 @@ class RowCache:
         self.wait_for_writes()
 
     def wait_for_writes(self, left: int = 0) -> None:
-        """Until evicted rows have reached the host, but for those of the last `left` batches."""
+        """Wait until the evicted rows have reached the host, apart from those of the last `left` batches."""
         while len(self._writing) > left:
             self._writing.pop(0).result()
 
@@ -138,22 +162,29 @@ class RowCache:
         self._now = AHEAD
 
     def _write(self, slots: Tensor, rows: Tensor) -> Event:
-        """The slots may be overwritten after the result."""
+        """Start to copy `slots` to the host's `rows`.
+
+        The slots may be reused once the returned event is reached.
+        """
         self.wait_for_writes(AHEAD)
-        with self._down.after():
+        with self._downloads.after():
             buffer = self._wide[0].new_empty(len(slots) * self._host.row_values)
             self._copy(buffer, slots, packs=True)
-            packed, leaving = self._down.record(), (_to_host(self._down.keep_alive(rows)), _to_host(buffer))
-            self._writing.append(self._host.scatter(*leaving, self._down.record()))
+            packed = self._downloads.record()
+            leaving = _to_host(self._downloads.keep_alive(rows)), _to_host(buffer)
+            self._writing.append(self._host.scatter(*leaving, self._downloads.record()))
         return packed
 
     def _send(self, buffer: Tensor, gathered: Future[None]) -> _Arrival:
+        """Wait until the host has gathered rows into `buffer`, and start its copy to the GPU."""
         gathered.result()
-        with self._up.after():
-            return _Arrival(buffer.to(self._device, non_blocking=True), self._up.record())
+        with self._uploads.after():
+            return _Arrival(buffer.to(self._device, non_blocking=True), self._uploads.record())
 
     def _copy(self, buffer: Tensor, slots: Tensor, *, packs: bool) -> None:
-        width, count = triton.next_power_of_2(self._dim), len(buffer) // self._host.row_values
+        """Copy the state in `slots` to a transfer buffer on the GPU if `packs`, and otherwise back."""
+        width = triton.next_power_of_2(self._dim)
+        count = len(buffer) // self._host.row_values
         rows = min(max(TILE_VALUES // width, 1), 128)
         kernels.pack_kernel[(triton.cdiv(count, rows),)](
             buffer, slots, self._wide, self._narrow, count, packs, self._host.vectors.shape[1], self._dim,

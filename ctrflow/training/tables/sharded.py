@@ -1,11 +1,14 @@
-"""Tables across processes. Each pools its own for the whole batch, and is sent the rest for its own rows.
+"""Tables that are sharded across processes.
 
-| Under way | Beside |
+Each process pools its own tables for the rows of all processes, and receives the other tables' embeddings for
+its own rows. Every exchange overlaps with other work:
+
+| Exchange | Runs during |
 |---|---|
-| The next batches' ids | These batches' steps |
-| Pooled vectors | The replicated tables, and the layers that come before the model first uses a vector |
-| Their gradients | The backward pass of those layers and tables, and the weights' gradients |
-| The sums of dense gradients | The tables' step |
+| The next batches' ids | The current batches' steps |
+| Pooled embeddings | The replicated tables' lookups, and the layers before the first use of an embedding |
+| The embeddings' gradients | The backward pass of those layers and tables, and the weights' gradients |
+| The sum of the dense gradients | The tables' update |
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,27 +26,38 @@ from ctrflow.training.distributed.process_group import ProcessGroup, Wait
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.hardware import DTYPES
 from ctrflow.training.planner.plan import Plan
-from ctrflow.training.tables.device import Held, Tables, slices_of
+from ctrflow.training.tables.device import Tables, TableState, state_views
 from ctrflow.training.tables.routing import Router
 
-ROUTED_IDS, ROUTED_STEPS = 1 << 25, 16  # at most, in one exchange of a process
+ROUTED_IDS, ROUTED_STEPS = 1 << 25, 16  # the most ids and batches that a process routes at once
 
 
 class ShardedTables(Tables):
+    """This process's part of the sharded tables: the rows that only it holds, and the replicated tables.
+
+    `table_of` has each lookup's table, and `options` are keywords of `TableBatchedEmbedding`.
+    """
+
     def __init__(
         self, plan: Plan, table_of: Sequence[int], group: ProcessGroup, options: Mapping[str, Any]
     ) -> None:
         self._group, self._device, self._dtype = group, options["device"], options["output_dtype"]
         self._wire = DTYPES[plan.wire]
-        self._deferred, self._ids_per_row = options["deferred"], sum(t.ids_per_row for t in plan.tables)
+        self._deferred = options["deferred"]
+        self._ids_per_row = sum(table.ids_per_row for table in plan.tables)
         self._router = Router([plan.tables[table] for table in table_of], group, self._device)
-        dims, (*readers, local) = [plan.tables[table].dim for table in table_of], self._router.readers
-        self._width, is_gpu = sum(dims) + options["spare_columns"], self._device.type == "cuda"
-        self._from_all, self._from_here = (Concat(dims, b, self._device, is_gpu) for b in (readers, [local]))
-        held: Held = {}
+        *readers, local = self._router.readers
+        dims = [plan.tables[table].dim for table in table_of]
+        self._width = sum(dims) + options["spare_columns"]
+        is_gpu = self._device.type == "cuda"
+        self._from_all = Concat(dims, readers, self._device, is_gpu)  # places the embeddings that arrive
+        self._from_here = Concat(dims, [local], self._device, is_gpu)  # places the replicated tables'
+        state: TableState = {}
 
         def module(lookups: list[int], is_copy: bool, **changes: Any) -> TrainerEmbedding | None:
-            if not (tables := {n: plan.tables[n] for n in sorted({table_of[lookup] for lookup in lookups})}):
+            """The module for this process's rows of the tables that `lookups` read, if there are any."""
+            tables = {n: plan.tables[n] for n in sorted({table_of[lookup] for lookup in lookups})}
+            if not tables:
                 return None
             rows = {n: table.rows_of(group.rank, group.count) for n, table in tables.items()}
             shapes = [
@@ -52,16 +66,17 @@ class ShardedTables(Tables):
             ]
             features = [list(tables).index(table_of[lookup]) for lookup in lookups]
             made = TrainerEmbedding(shapes, features=features, **{**options, "spare_columns": 0, **changes})
-            held.update(slices_of(made, rows, is_copy))
+            state.update(state_views(made, rows, is_copy))
             return made
 
         self._own = module(readers[group.rank], False, output_dtype=self._wire)
         self._replicas = module(local, not group.leads, deferred=True)
-        self._anchor = torch.zeros(1, device=self._device, requires_grad=True)
+        self._anchor = torch.zeros(1, device=self._device, requires_grad=True)  # makes autograd call backward
         self._finish_backward: Callable[[], None] | None = None
-        super().__init__([module for module in (self._own, self._replicas) if module], held)
+        super().__init__([module for module in (self._own, self._replicas) if module], state)
 
     def feed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Route the batches' ids, several batches at a time, while the batches before them train."""
         ready: list[Batch] = []
         for first in batches:
             steps = min(int(ROUTED_IDS / (len(first.numbers) * (self._ids_per_row + 1))), ROUTED_STEPS)
@@ -71,6 +86,7 @@ class ShardedTables(Tables):
         yield from ready
 
     def __call__(self, batch: Batch) -> Tensor:
+        """Start to exchange the embeddings. The result waits for them when the model first uses it."""
         group, samples = self._group, len(batch.numbers)
         none = torch.empty(0, dtype=self._wire, device=self._device)
         own = self._own(batch.received_indices, batch.received_offsets) if self._own else none
@@ -89,10 +105,10 @@ class ShardedTables(Tables):
             self._from_all.backward(grad, sent, batch.shares)
             own_grad, wait = self._start_exchange(sent, sizes, own_sizes)
             self._from_here.backward(grad, local_grad.flatten(), None)
-            self._finish_backward = lambda: self._learn(local, local_grad, own, own_grad, wait)
+            self._finish_backward = lambda: self._backward_tables(local, local_grad, own, own_grad, wait)
 
         pooled = torch.empty(samples, self._width, dtype=self._dtype, device=self._device)
-        return _Arriving.of(pooled, lambda: _Spliced.apply(pooled, self._anchor, forward, backward))
+        return _LazyTensor.of(pooled, lambda: _Exchange.apply(pooled, self._anchor, forward, backward))
 
     def _start_exchange(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> tuple[Tensor, Wait]:
         if not any(self._from_all.widths):
@@ -100,16 +116,23 @@ class ShardedTables(Tables):
         return self._group.start_exchange(sent, sent_sizes, sizes)
 
     def after_backward(self) -> None:
+        """Pass the embeddings' gradients, which backward has started to exchange, to the tables."""
         finish, self._finish_backward = self._finish_backward, None
         if finish:
             finish()
 
-    def _learn(self, local: Tensor, local_grad: Tensor, own: Tensor, own_grad: Tensor, wait: Wait) -> None:
-        """Replicas sum their gradients, and each takes the same step."""
+    def _backward_tables(
+        self, local: Tensor, local_grad: Tensor, own: Tensor, own_grad: Tensor, wait: Wait
+    ) -> None:
+        """Run backward through both modules.
+
+        The replicas sum their gradients, so that all take the same step.
+        """
         if self._replicas:
             local.backward(local_grad)
             streams.join("tables", self._device)
-            wait_for_sum = self._group.start_sum(dense := self._replicas.take_dense_gradients())
+            dense = self._replicas.take_dense_gradients()
+            wait_for_sum = self._group.start_sum(dense)
         wait()
         if self._own:
             own.backward(own_grad.view(own.shape))
@@ -125,14 +148,17 @@ class ShardedTables(Tables):
         return (squares + self._replicas.grad_norm().square() if self._replicas else squares).sqrt()
 
 
-class _Arriving(Tensor):
-    """A tensor that is filled when anything first touches it. So a model need not know of the exchange, and
-    its first layers still run beside it.
+class _LazyTensor(Tensor):
+    """A tensor that is filled when any torch function first touches it, and is a plain tensor from then on.
+
+    So a model need not know of the exchange, and its first layers still run while the embeddings travel.
     """
 
     @classmethod
     def of(cls, tensor: Tensor, fill: Callable[[], object]) -> Tensor:
-        vars(tensor)["fill"], tensor.__class__ = fill, cls
+        """Make `tensor` lazy in place. `fill` is called once, before its first use."""
+        vars(tensor)["fill"] = fill
+        tensor.__class__ = cls
         return tensor
 
     @classmethod
@@ -144,8 +170,12 @@ class _Arriving(Tensor):
         return func(*args, **(kwargs or {}))
 
 
-class _Spliced(torch.autograd.Function):
-    """Autograd takes the latest steps first, so this goes back before the layers that ran beside it."""
+class _Exchange(torch.autograd.Function):
+    """The autograd node that fills `pooled` by calling `forward`, and gives its gradient to `backward`.
+
+    Autograd runs the latest nodes first. So the gradients start to travel before the backward pass of the
+    layers that ran during the exchange.
+    """
 
     @staticmethod
     def forward(ctx: Any, pooled: Tensor, anchor: Tensor, forward: Any, backward: Any) -> Tensor:

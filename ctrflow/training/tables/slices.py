@@ -14,74 +14,91 @@ from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.stages import flush
 from ctrflow.training.distributed.process_group import ProcessGroup
 
-PIECE_VALUES = 1 << 22
+PIECE_VALUES = 1 << 22  # tables are drawn, copied and written this many values at a time, to bound memory
 
 
 class RowRange(NamedTuple):
-    """A table that is split deals its rows out in turn, since the first ones are the most read."""
+    """The rows of a tensor that one process holds.
+
+    A split table gives its rows to the processes in turn, since its first rows are the most read. So `rows`
+    may have a step.
+    """
 
     values: Tensor  # writable, with a row for each of `rows`
-    rows: range  # of the whole. A scalar counts as one row
-    is_copy: bool = False  # the leader has the same, and stores it
+    rows: range  # the rows' numbers in the whole tensor. A scalar counts as one row
+    is_copy: bool = False  # whether the leader holds the same rows, and so is the one to store them
 
     @classmethod
     def common(cls, values: Tensor, group: ProcessGroup) -> "RowRange":
-        """What every process has all of."""
+        """The range of a tensor that every process holds whole."""
         return cls(values, range(len(torch.atleast_1d(values))), not group.leads)
 
     def pieces(self, values: int = PIECE_VALUES) -> Iterator["RowRange"]:
+        """Yield views of consecutive rows. Each has at most `values` values, but at least one row."""
         size = max(values // max(self.values.shape[1:].numel(), 1), 1)
         for start in range(0, len(self.rows), size):
             piece = slice(start, start + size)
             yield self._replace(values=torch.atleast_1d(self.values)[piece], rows=self.rows[piece])
 
     def take_from(self, other: "RowRange") -> None:
-        """Copy the rows that both have."""
+        """Copy from `other` the rows that both ranges have."""
         if both := common_rows(self.rows, other.rows):
             torch.atleast_1d(self.values)[_places(both, self.rows)].copy_(
                 other.values[_places(both, other.rows)]
             )
 
 
-def common_rows(some: range, others: range) -> range:
-    period, start = int(np.lcm(some.step, others.step)), max(some.start, others.start)
-    first = next((row for row in range(start, start + period) if row in some and row in others), None)
-    return range(0) if first is None else range(first, min(some.stop, others.stop), period)
+def common_rows(rows_a: range, rows_b: range) -> range:
+    """The intersection of two rising ranges."""
+    period = int(np.lcm(rows_a.step, rows_b.step))
+    start = max(rows_a.start, rows_b.start)
+    first = next((row for row in range(start, start + period) if row in rows_a and row in rows_b), None)
+    return range(0) if first is None else range(first, min(rows_a.stop, rows_b.stop), period)
 
 
-def _places(some: range, rows: range) -> slice:
-    return slice(rows.index(some[0]), rows.index(some[-1]) + 1, some.step // rows.step)
+def _places(subset: range, rows: range) -> slice:
+    """The positions in `rows` of a subset of them."""
+    return slice(rows.index(subset[0]), rows.index(subset[-1]) + 1, subset.step // rows.step)
 
 
 def fill_at_random(shapes: Sequence[Table], weights: Mapping[int, RowRange], device: torch.device) -> None:
-    """Every process draws all tables in the same pieces, and keeps its rows, so placing changes none."""
-    layout, drawn, done = Layout(shapes, None), torch.empty(0, device=device), 0
+    """Give the rows in `weights`, which is keyed by table number, their initial random values.
+
+    Every process draws all the tables in `shapes` in the same pieces, and keeps its own rows. So the values
+    do not depend on the placement.
+    """
+    layout = Layout(shapes, None)
+    drawn, done = torch.empty(0, device=device), 0  # the last values that were drawn, and the count of all
     for number, (table, first) in enumerate(zip(shapes, layout.first_element, strict=True)):
         size = PIECE_VALUES // table.dim
         for row in range(0, table.rows, size):
             rows = range(row, min(row + size, table.rows))
             start, stop = first + rows.start * table.dim, first + rows.stop * table.dim
-            while done < stop:  # `drawn` holds the values just before `done`
+            while done < stop:
                 new = torch.empty(min(PIECE_VALUES, layout.elements - done), device=device).normal_(std=0.01)
-                drawn, done = torch.cat([drawn[len(drawn) - max(done - start, 0) :], new]), done + len(new)
+                drawn = torch.cat([drawn[len(drawn) - max(done - start, 0) :], new])
+                done += len(new)
             values = drawn[start - done :][: stop - start].view(-1, table.dim)
             if PADDING in rows:
-                values[PADDING] = 0  # training never reads it; the exported graph pads bags with it
+                values[PADDING] = 0  # training never reads this row, and the exported graph pads bags with it
             if number in weights:
                 weights[number].take_from(RowRange(values, rows))
 
 
-def write_whole(path: Path, own: RowRange, group: ProcessGroup) -> None:
-    """As a .npy file. Every process that has a slice of it calls this."""
-    pieces = _gathered(own, group) if own.rows.step > 1 else (piece.values for piece in own.pieces())
-    if own.is_copy:
+def write_whole(path: Path, part: RowRange, group: ProcessGroup) -> None:
+    """Write the whole tensor of which `part` is this process's range, as a .npy file.
+
+    Every process that holds a range of the tensor must call this. The leader writes a split tensor.
+    """
+    pieces = _gathered(part, group) if part.rows.step > 1 else (piece.values for piece in part.pieces())
+    if part.is_copy:
         return
-    if own.rows.step > 1 and not group.leads:
-        for _ in pieces:
+    if part.rows.step > 1 and not group.leads:
+        for _ in pieces:  # each turn sends a piece to the leader
             pass
         return
-    kind = np.lib.format.dtype_to_descr(own.values[:0].cpu().numpy().dtype)
-    header = {"descr": kind, "fortran_order": False, "shape": (own.rows.stop, *own.values.shape[1:])}
+    kind = np.lib.format.dtype_to_descr(part.values[:0].cpu().numpy().dtype)
+    header = {"descr": kind, "fortran_order": False, "shape": (part.rows.stop, *part.values.shape[1:])}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for piece in pieces:
@@ -89,13 +106,16 @@ def write_whole(path: Path, own: RowRange, group: ProcessGroup) -> None:
     flush(path)  # another machine may publish the folder
 
 
-def _gathered(own: RowRange, group: ProcessGroup) -> Iterator[Tensor]:
-    """The leader gets the whole in pieces, and the others get nothing."""
-    size = max(PIECE_VALUES // own.values.shape[1:].numel() // group.count, 1)
-    longest = -(-own.rows.stop // group.count)
+def _gathered(part: RowRange, group: ProcessGroup) -> Iterator[Tensor]:
+    """Gather a split tensor.
+
+    On the leader this yields all its rows in pieces, and elsewhere it yields nothing.
+    """
+    size = max(PIECE_VALUES // part.values.shape[1:].numel() // group.count, 1)
+    longest = -(-part.rows.stop // group.count)
     for start in range(0, longest, size):
-        piece = torch.zeros(min(size, longest - start), *own.values.shape[1:], dtype=own.values.dtype)
-        values = own.values[start : start + size]
+        piece = torch.zeros(min(size, longest - start), *part.values.shape[1:], dtype=part.values.dtype)
+        values = part.values[start : start + size]
         piece[: len(values)] = values
         if (of_each := group.gather(piece)) is not None:
-            yield torch.stack(of_each, dim=1).flatten(0, 1)[: own.rows.stop - start * group.count]
+            yield torch.stack(of_each, dim=1).flatten(0, 1)[: part.rows.stop - start * group.count]
