@@ -116,7 +116,8 @@ class FittedFeatures(StoredRecord):
 
     def vector_columns(self, dense: np.ndarray) -> list[np.ndarray]:
         """A view [rows, length] for each vector feature, of encoded rows' `dense`."""
-        ends = accumulate((feature.length for feature in self.vectors), initial=len(self.number_names))
+        first = len(self.dense) + len(self.statistics)
+        ends = accumulate((feature.length for feature in self.vectors), initial=first)
         return [dense[:, start:stop] for start, stop in pairwise(ends)]
 
     @property

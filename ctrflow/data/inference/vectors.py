@@ -33,7 +33,7 @@ def read_vectors(name: str, values: list[Any]) -> list[np.ndarray | None] | None
             vector, bad = None, bad + 1
         if bad > allowed:
             return None
-        vectors.append(None if vector is None or np.isnan(vector).all() else vector)
+        vectors.append(vector)
     if not (lengths := Counter(len(vector) for vector in vectors if vector is not None)):
         return None
     length, count = lengths.most_common(1)[0]

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ctrflow.data.storage.hashing import mix_runs
 from ctrflow.data.types.base import ColumnType, DriftKind, WireType
-from ctrflow.data.types.number import MAX_MAGNITUDE
+from ctrflow.data.types.number import MAX_MAGNITUDE, parse_number
 from ctrflow.data.values.cells import (
     LISTS,
     BadColumn,
@@ -37,7 +37,7 @@ class VectorType(ColumnType):
 
     def read_one(self, column: Column, value: object) -> np.ndarray | None:
         numbers = parse_vector(column, value)
-        if numbers is None or np.isnan(numbers).all():
+        if numbers is None:
             return None
         if len(numbers) != column.length:
             remedy = Remedy(
@@ -141,7 +141,7 @@ def parse_vector(column: Column, value: object) -> np.ndarray | None:
         raise BadValue(*_NOT_NUMBERS) from None
     if numbers.ndim != 1:
         raise BadValue(*_NOT_NUMBERS)
-    return numbers if len(numbers) else None
+    return None if np.isnan(numbers).all() else numbers
 
 
 def _split(column: Column, text: str) -> list[str | None]:
@@ -154,7 +154,8 @@ def _split(column: Column, text: str) -> list[str | None]:
     # Only one separator counts, so that a decimal comma is refused and never splits a number in two.
     separator = next((mark for mark in "|;," if mark in text), None)
     items = [item.strip() for item in text.split(separator)]
-    return [None if item in column.nulls else item for item in items]
+    # A number in data.nulls, such as -1, is an ordinary number inside a vector, as it is in a Parquet list.
+    return [None if item in column.nulls and parse_number(item) is None else item for item in items]
 
 
 def _plain_lists(cells: pa.Array, length: int) -> pa.Array | None:
