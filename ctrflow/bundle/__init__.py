@@ -1,1 +1,1 @@
-"""The stored model, and scoring with it. docs/architecture.md gives the format. Private."""
+"""Bundles, which are stored models, and scoring with them. docs/architecture.md has the format. Private."""

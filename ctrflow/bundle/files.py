@@ -15,16 +15,21 @@ from ctrflow.threads import ahead
 
 
 class ScoredTable(NamedTuple):
+    """One batch of a file's checked rows, with their scores."""
+
     file: DataFile
     table: pa.Table
-    numbers: np.ndarray  # of the rows in their file, from 1
-    scores: np.ndarray  # [rows, tasks]
+    numbers: np.ndarray  # [rows]: each row's number in the file, from 1
+    scores: np.ndarray  # [rows, tasks] float32 probabilities
 
 
 def score_files(
     bundle: Bundle, files: Sequence[DataFile], form: FileFormat, also: Sequence[Column] = ()
 ) -> Iterator[ScoredTable]:
-    """Every row in order, or an error. The tables `also` hold those columns."""
+    """Yields every row of the files with its scores, in order. The first bad row raises InputError.
+
+    `form` says how to read the files. The tables hold the bundle's inputs, and the columns in `also`.
+    """
     data, columns = bundle.manifest.data, [*bundle.signature.inputs, *also]
     optional = [column.name for column in (*(task.label for task in data.tasks), data.weight) if column]
     for file in files:

@@ -1,4 +1,4 @@
-"""The public face of a bundle, which `ctrflow.load` returns."""
+"""The public interface of a bundle, which `ctrflow.load` returns."""
 
 from typing import Any
 
@@ -14,13 +14,16 @@ class Model:
         self._bundle = bundle
 
     def predict(self, rows: Any) -> np.ndarray:
-        """The probabilities of the main label as float32, one for each row, in order.
+        """Returns the probabilities of the main label as float32, one for each row, in order.
 
-        `rows` is a list of records, a dict of columns, or a pandas, Polars or Arrow frame, of raw values.
-        In a dict, a column of one value is shared by all rows, as a user is by the candidates of a ranking.
+        `rows` is a list of records, a dict of columns, or a pandas, Polars or Arrow frame, of raw values. In
+        a dict, a column of one value is shared by all rows, as a user is by the candidates of a ranking.
         """
         return np.ascontiguousarray(self._bundle.score_rows(rows)[:, 0])
 
     def predict_all(self, rows: Any) -> dict[str, np.ndarray]:
-        """As `predict`, for every output: `score`, and with several labels also `score_LABEL` for each."""
+        """Returns every output by name: `score`, and with several labels also `score_LABEL` for each.
+
+        `rows` and each output's array are as in `predict`.
+        """
         return self._bundle.signature.by_name(self._bundle.score_rows(rows))

@@ -26,13 +26,16 @@ Device = Literal["cpu", "cuda"]
 
 
 class Backend(Protocol):
-    """What runs a bundle's model on encoded rows, on one kind of device."""
+    """Runs a bundle's model on encoded rows, on one kind of device."""
 
-    device: str
-    cached_bags: list[int]  # the bag features whose partial sums it reads, by their number among the bags
+    device: str  # cpu or cuda
+    cached_bags: list[int]  # the bag features that read partial sums, as indices of `RequestBatch.bags`
 
     def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
-        """[rows, tasks] probabilities. It adds to `saved` [bag features] the reads that the cache saves."""
+        """Returns [rows, tasks] float32 probabilities.
+
+        If `saved` [bag features] is given, the number of table reads that the cache saves is added to it.
+        """
 
 
 class Bundle:
@@ -80,43 +83,44 @@ class Bundle:
             self.backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent)
 
     def score_rows(self, rows: Any) -> np.ndarray:
-        """The scores of raw rows, in any form that `Model.predict` takes."""
+        """Returns the scores of raw rows, in any form that `Model.predict` takes."""
         return self.score(self.encode_rows(rows))
 
     def score_table(self, table: pa.Table) -> np.ndarray:
-        """The scores of a checked table.
+        """Returns the scores of a checked table.
 
-        A side table's column that it holds comes before the bundle's own.
+        If the table holds a side table's column, the table's values win over the bundle's, unless they are
+        null.
         """
         return self.score(self.encode_table(table))
 
     def score(self, inputs: Inputs) -> np.ndarray:
-        """The scores of encoded rows."""
+        """Returns the scores of encoded rows."""
         return self.score_batch(RequestBatch.of([inputs]))
 
     def score_batch(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
-        """The scores of several encoded requests at once. `saved` is as in `Backend.score`."""
+        """Returns the scores of several encoded requests at once. `saved` is as in `Backend.score`."""
         scores = self.backend.score(batch, saved)
         if not np.isfinite(scores).all():
             raise CtrflowError("The model overflowed, and gave a score that is not a number.")
         return scores
 
     def encode_rows(self, rows: Any) -> Inputs:
-        """Check, complete and encode raw rows."""
+        """Checks raw rows, completes them from the side tables, and encodes them."""
         if is_arrow(rows):
             return self.encode_table(read_rows(rows, self.signature.inputs, self.signature.optional_inputs))
         return self.encoder.encode_request(self.requests.read(self.requests.select(rows)))
 
     def encode_table(self, table: pa.Table) -> Inputs:
-        """Complete and encode a checked table."""
+        """Completes a checked table from the side tables, and encodes it."""
         return self.encoder.encode(self.with_side_columns(table))
 
     def as_requests(self, table: pa.Table) -> pa.Table:
-        """Only the columns that a request must hold, so that the rest come from this bundle's side tables."""
+        """Returns only the columns that a request must hold, so that the side tables supply the rest."""
         return table.select([column.key for column in self.signature.inputs])
 
     def with_side_columns(self, table: pa.Table) -> pa.Table:
-        """The checked table, completed with the columns of the bundle's side tables."""
+        """Returns the checked table, completed with the columns of the bundle's side tables."""
         for join in self._joins:
             table = join.complete(table)
         return table

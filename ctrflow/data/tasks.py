@@ -14,13 +14,16 @@ Part = Literal["train", "validation", "test"]
 
 
 class Task(Record):
-    """One label, with its counts in a split. A row whose label is null has no part in the task."""
+    """One label, with its counts in each part of a split.
+
+    A row whose label is null is left out of the task.
+    """
 
     label: Column
-    weight: Column | None
-    rows: dict[Part, int]  # that have the label
-    clicks: dict[Part, int]
-    click_rates: dict[Part, float]  # weighted
+    weight: Column | None  # the column of data.weight, which all tasks share
+    rows: dict[Part, int]  # how many rows have this label
+    clicks: dict[Part, int]  # how many rows have a 1
+    click_rates: dict[Part, float]  # the share of 1s, with each row counted by its weight
 
     @property
     def name(self) -> str:
@@ -28,25 +31,29 @@ class Task(Record):
         return self.label.name
 
     def has_target_of(self, other: "Task") -> bool:
-        """Whether both tasks read the same column, and count the same values in it as clicks."""
+        """Returns whether both tasks read the same column, and count the same values in it as clicks."""
         ours, theirs = ((fold(task.name), set(task.label.positive or ())) for task in (self, other))
         return ours == theirs
 
     def labels(self, table: pa.Table) -> np.ndarray:
-        """[rows] int8 of 0 and 1, from checked rows. A null is 0 here, and has weight 0."""
+        """Returns [rows] int8 of 0 and 1 for checked rows.
+
+        A null label is 0 here, and `weights` gives it 0.
+        """
         return np.asarray(table[self.label.key].fill_null(0).to_numpy())
 
     def weights(self, table: pa.Table) -> np.ndarray:
-        """[rows] float32: each row's weight in this task. It is 1 if the data has no weights."""
+        """Returns [rows] float32: each row's sample weight, or 1 without weights, or 0 for a null label."""
         return task_weights(table, self.label, self.weight)
 
 
 def task_weights(table: pa.Table, label: Column, weight: Column | None) -> np.ndarray:
-    """As `Task.weights`, before the task has been counted."""
+    """Returns what `Task.weights` does, for callers that have no Task yet."""
     weights = table[weight.key].to_numpy() if weight else np.ones(len(table), np.float32)
-    return weights * table[label.key].is_valid().to_numpy() if table[label.key].null_count else weights
+    labels = table[label.key]
+    return weights * labels.is_valid().to_numpy() if labels.null_count else weights
 
 
 def stored_labels(table: pa.Table, label: Column) -> np.ndarray:
-    """[rows] int8 of 0, 1 and NO_LABEL, from checked rows."""
+    """Returns [rows] int8 of 0, 1 and NO_LABEL for checked rows. Shards store labels in this form."""
     return np.asarray(table[label.key].fill_null(NO_LABEL).to_numpy())

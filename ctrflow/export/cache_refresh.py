@@ -1,4 +1,4 @@
-"""A bundle with the same weights, whose caches and hot rows follow newer traffic."""
+"""Refreshing a bundle's caches and hot rows from newer traffic. The model's weights stay as they are."""
 
 import shutil
 from collections.abc import Sequence
@@ -24,20 +24,26 @@ from ctrflow.features.shards.files import Shard, read_shard, shard_path, write_s
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import digest, link, run_stage
 
-HELD_OUT = 0.2  # the newest rows, on which the new caches are compared with the old
+HELD_OUT = 0.2  # the share of the rows, the newest, on which the new caches are compared with the old
 
 
 class Refreshed(NamedTuple):
-    bundle: Path
-    caches: Path
-    reads_before: int  # to pool the held-out bags, with the caches that are on
-    reads_after: int
+    """The result of a cache refresh."""
+
+    bundle: Path  # the new bundle's folder
+    caches: Path  # the cache stage's folder, with its report and plots
+    reads_before: int  # table reads to pool the held-out bags, with the old bundle's caches that are on
+    reads_after: int  # the same with the new bundle's caches
 
 
 def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refreshed:
-    """`rows` are recent requests, oldest first."""
+    """Builds a copy of `bundle` whose caches are fitted to `rows`, and checks that its scores are the same.
+
+    `rows` is a checked table of recent requests, oldest first.
+    """
     model = Bundle(bundle, cache="off")
-    manifest, cut = model.manifest, round(len(rows) * (1 - HELD_OUT))
+    manifest = model.manifest
+    cut = round(len(rows) * (1 - HELD_OUT))
     stored = [table.with_sums(None) for table in read_tables(bundle, manifest)]
 
     def encode(folder: Path) -> None:
@@ -47,13 +53,13 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
             shard = Shard(model.encode_table(some), np.zeros((len(some), 1), np.int8))
             write_shard(shard, shard_path(folder, part, 0))
 
-    shards = run_stage(
-        "traffic", [bundle_digest(bundle), digest(row_hashes(rows, model.signature.inputs).tolist())], encode
-    )
+    rows_digest = digest(row_hashes(rows, model.signature.inputs).tolist())
+    shards = run_stage("traffic", [bundle_digest(bundle), rows_digest], encode)
     tables = TrainedTables(
         manifest.tables, manifest.lookups, manifest.table_type, lambda number, _: stored[number]
     )
-    report = CacheReport.read(caches := fit_caches(config, shards, tables))
+    caches = fit_caches(config, shards, tables)
+    report = CacheReport.read(caches)
 
     def export(folder: Path) -> None:
         replaced = {TRAFFIC, *map(cache_file, manifest.clustered_coders), *map(sums_file, range(len(stored)))}
@@ -72,10 +78,9 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
         }
         manifest.model_copy(update={**found, "sha256": checksums(folder)}).write(folder)
         sample = rows[-MAX_ROWS:]
-        scores = Bundle(folder, cache="on" if report.clustered else "off", is_verified=True).score_table(
-            sample
-        )
-        if not (gap := np.abs(scores - model.score_table(sample)).max()) <= manifest.parity[1]:
+        new_model = Bundle(folder, cache="on" if report.clustered else "off", is_verified=True)
+        gap = np.abs(new_model.score_table(sample) - model.score_table(sample)).max()
+        if not gap <= manifest.parity[1]:
             raise CtrflowError(f"The refreshed bundle was discarded: its scores differ by {gap:.1e}.")
 
     refreshed = run_stage("refresh", [caches, report.cached], export)
@@ -83,6 +88,7 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
 
 
 def _reads(bundle: Path, shards: Path) -> int:
+    """Returns how many table reads the bundle needs to pool the held-out bags, with the caches it has on."""
     features, cached = FittedFeatures.read(bundle / STATE), Manifest.read(bundle).cached_coders
     inputs, total = read_shard(shard_path(shards, "validation", 0)).inputs, 0
     for number in features.bag_features:

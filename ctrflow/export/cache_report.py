@@ -1,4 +1,4 @@
-"""What the cache stage found, and its plots."""
+"""The cache stage's report, and its plots."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -8,35 +8,42 @@ from matplotlib.figure import Figure
 from ctrflow.bundle.cpu.cache_timing import Timing
 from ctrflow.records import Record, StoredRecord
 
-PLOTS = "plots"
+PLOTS = "plots"  # the subfolder of the cache stage that holds the plots
 
 
 class BudgetPoint(Record):
-    budget: float
+    """One point of the curve that shows how many reads a larger or smaller cache would save."""
+
+    budget: float  # partial sums for each table row
     rows_saved: float  # as a share of the held-out bags' ids
 
 
 class CacheSummary(Record):
+    """The size and the benefit of one coder's partial-sum cache."""
+
     coder: int
-    features: tuple[str, ...]  # bags that share a table share its cache
+    features: tuple[str, ...]  # the names of the bag features that share the coder, and so its cache
     is_on: bool
-    extra_rows: int
+    extra_rows: int  # how many partial sums each of the coder's tables gets
     cluster_sizes: dict[int, int]  # how many clusters have each size
     reads_without: int  # table rows read to pool the held-out bags
-    reads_with: int
+    reads_with: int  # rows and sums read to pool the same bags with the cache
     curve: tuple[BudgetPoint, ...]
-    timing: Timing | None  # None if there is no sum
+    timing: Timing | None  # None if the cache has no sums
 
     @property
     def name(self) -> str:
+        """The features' names, for display."""
         return ", ".join(self.features)
 
     @property
     def rows_saved(self) -> float:
+        """The share of reads that the cache saves, from 0 to 1."""
         return 1 - self.reads_with / self.reads_without if self.reads_without else 0.0
 
     @property
     def verdict(self) -> str:
+        """A phrase that says whether the cache is on, and what it saves."""
         if not self.timing:
             return "off: no sum was stored"
         state = "off" if not self.is_on else "on" if self.timing.is_faster else "forced on"
@@ -44,21 +51,29 @@ class CacheSummary(Record):
 
 
 class CacheReport(StoredRecord):
+    """What the cache stage found, for each coder that has bag features."""
+
     FILE: ClassVar[str] = "cache.json"
 
-    is_forced: bool
+    is_forced: bool  # whether the config switched the caches on, whatever their timings
     caches: tuple[CacheSummary, ...]
 
     @property
     def clustered(self) -> tuple[int, ...]:
+        """The coders whose cache has any sums, and so has a file."""
         return tuple(cache.coder for cache in self.caches if cache.extra_rows)
 
     @property
     def cached(self) -> tuple[int, ...]:
+        """The coders whose cache is on."""
         return tuple(cache.coder for cache in self.caches if cache.is_on)
 
     def draw(self, folder: Path) -> None:
-        """Named by coder, since column names stay out of file names. `cache.json` has both."""
+        """Writes a plot of each cache to the subfolder PLOTS.
+
+        A plot's file is named by its coder, since a column's name may not be a safe file name. `cache.json`
+        has both.
+        """
         (folder / PLOTS).mkdir()
         for cache in self.caches:
             figure = Figure(figsize=(9, 3.6))

@@ -1,4 +1,4 @@
-"""The cache stage: cluster the training bags, then count and time the lookups of held-out ones."""
+"""The cache stage, which clusters the training bags, and then counts and times held-out bags' lookups."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,23 +28,30 @@ from ctrflow.threads import in_threads
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
 
-# The last rows of each part stand for all, which bounds time and memory.
+# How many ids are used to fit clusters, to count each row's reads, and to judge a cache. They come from the
+# last rows of a part, which bounds time and memory.
 FITTED_IDS, COUNTED_IDS, HELD_OUT_IDS = 20_000_000, 50_000_000, 1_000_000
-CURVE = (1, 0.125, 0.25, 0.5, 2)  # times the budget
-# The curve's other budgets get a quick fit. So do tables this small, which a CPU keeps in its own cache.
+CURVE = (1, 0.125, 0.25, 0.5, 2)  # the curve's budgets, as multiples of cache.budget. 1 must come first
+# The curve's other budgets are fitted with this lower effort. So are tables of up to SMALL_BYTES, which stay
+# in a CPU's own cache anyway.
 QUICK_EFFORT, SMALL_BYTES = 0.1, 4 << 20
 
 
 class TrainedTables(NamedTuple):
-    """Of a model, as its manifest describes them."""
+    """A trained model's embedding tables, as its manifest describes them."""
 
     layout: Sequence[Manifest.Table]
     lookups: Sequence[tuple[int, int]]
     kind: TableType
-    as_served: Callable[[int, Path], StoredTable]  # a table in mapped files, for which it gets a folder
+    # Returns a table, by its index, in its served type and memory-mapped. It is given a folder to write to.
+    as_served: Callable[[int, Path], StoredTable]
 
 
 def build_caches(config: Config, shards: Path, weights: Path) -> Path:
+    """Runs the cache stage for a trained model, or reuses it, and returns its folder.
+
+    `shards` and `weights` are the folders of the features stage and the train stage.
+    """
     network = Network(
         FittedFeatures.read(shards / STATE), TrainingReport.read(weights).model, count_tasks(shards)
     )
@@ -59,18 +66,22 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
 
 
 def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
-    """Only clusters are kept here. Their sums are made at export, so they always match the weights."""
+    """Runs the cache stage on the encoded rows in `shards`, or reuses it, and returns its folder.
+
+    The folder holds the clusters, the traffic file, the report and the plots. The partial sums are left to
+    export, so that they always match the weights.
+    """
     features = FittedFeatures.read(shards / STATE)
 
     def build(folder: Path) -> None:
         sampled = range(len(features.sparse) if features.bag_features else 0)
         held_out = _last_bags(shards, "validation", sampled, HELD_OUT_IDS)
         caches, summaries = {}, []
-        for coder, tables in (
-            tables_of_bags(features, model.layout).items() if config.enabled is not False else ()
-        ):
+        tables_by_coder = tables_of_bags(features, model.layout) if config.enabled is not False else {}
+        for coder, tables in tables_by_coder.items():
             numbers, timing = features.bags_of(coder), None
-            bags = Bags.join(list((own := {number: held_out[number] for number in numbers}).values()))
+            by_feature = {number: held_out[number] for number in numbers}
+            bags = Bags.join(list(by_feature.values()))
             size = sum(4 * features.coders[coder].rows * model.layout[table].dim for table in tables)
             effort = 1 if config.enabled or size > SMALL_BYTES else QUICK_EFFORT
             clusters, curve = _fit(shards, features, coder, config.budget, effort, bags)
@@ -82,7 +93,7 @@ def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
                         n: write_sums(Path(scratch), n, model.as_served(n, Path(scratch)), clusters)
                         for n in tables
                     }
-                    timing = time_on_cpu(clusters, lookups_of(features, model.lookups, stored), own)
+                    timing = time_on_cpu(clusters, lookups_of(features, model.lookups, stored), by_feature)
             summary = CacheSummary(
                 coder=coder,
                 features=tuple(features.sparse[number].name for number in numbers),
@@ -100,15 +111,20 @@ def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
         report.write(folder)
         report.draw(folder)
 
-    # Lookups take as long whatever the weights' values, so only their shapes count.
+    # The key has the tables' shapes but not their weights, whose values do not change how long a lookup
+    # takes.
     return run_stage("cache", [shards, config, model.kind, model.layout], build)
 
 
 def _fit(
     shards: Path, features: FittedFeatures, coder: int, budget: float, effort: float, held_out: Bags
 ) -> tuple[Clusters, tuple[BudgetPoint, ...]]:
-    """Unknown ids join no cluster, so that rewritten bags still show how many there were."""
-    rows, first = features.coders[coder].rows, max(features.coders[coder].unknown.stop, FIRST)
+    """Returns one coder's clusters for `budget`, and the curve of reads saved on `held_out` by budget.
+
+    Unknown ids join no cluster, so that they can still be counted in rewritten bags.
+    """
+    rows = features.coders[coder].rows
+    first = max(features.coders[coder].unknown.stop, FIRST)  # the first id that may join a cluster
     bags = Bags.join(list(_last_bags(shards, "train", features.bags_of(coder), FITTED_IDS).values()))
     annealer = Annealer(ItemSets.of(*bags, rows, first))
 
@@ -127,19 +143,21 @@ def _fit(
 def _count_reads(
     shards: Path, features: FittedFeatures, caches: Mapping[int, Clusters]
 ) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
-    """By coder, without the caches and with them."""
+    """Returns how often the last training rows read each table row: by coder, without and with the caches."""
     plain = {f.coder: np.zeros(features.coders[f.coder].rows, np.int32) for f in features.sparse}
     cached = {coder: np.zeros(one.rows + one.sums, np.int32) for coder, one in caches.items()}
     for inputs in _last_rows(shards, "train", range(len(features.sparse)), COUNTED_IDS):
         for number, feature in enumerate(features.sparse):
             bags = inputs.sparse(number)
-            tally(ids := np.ascontiguousarray(bags.indices), plain[feature.coder])
+            ids = np.ascontiguousarray(bags.indices)
+            tally(ids, plain[feature.coder])
             if clusters := caches.get(feature.coder):
                 tally(reads_on_gpu(clusters, *bags) if feature.is_bag else ids, cached[feature.coder])
     return plain, cached
 
 
 def _last_bags(shards: Path, part: Part, numbers: Sequence[int], ids: int) -> dict[int, Bags]:
+    """Returns the bags of the sparse features `numbers` in a part's last rows, about `ids` ids in all."""
     pieces = [
         [inputs.sparse(number) for number in numbers] for inputs in _last_rows(shards, part, numbers, ids)
     ]
@@ -147,7 +165,10 @@ def _last_bags(shards: Path, part: Part, numbers: Sequence[int], ids: int) -> di
 
 
 def _last_rows(shards: Path, part: Part, numbers: Sequence[int], ids: int) -> Iterator[Inputs]:
-    """Shard by shard, until these features have about that many ids. An empty bag counts as one."""
+    """Yields a part's rows from the last shard backwards, until the features `numbers` have about `ids` ids.
+
+    An empty bag counts as one id.
+    """
     for path in reversed(shard_paths(shards, part)) if numbers else ():
         inputs = read_shard(path).inputs
         sizes = sum(np.maximum(inputs.sparse(number).lengths, 1) for number in numbers)

@@ -20,7 +20,7 @@ from ctrflow.models.onnx_export import NamedScorer, export_dense_part
 def write_graph(
     network: TrainedNetwork, features: FittedFeatures, signature: Signature, folder: Path
 ) -> None:
-    """Write the bundle's graph.
+    """Writes the bundle's ONNX graph to `folder`.
 
     The tables must already be in `folder`, since the graph refers to their files.
     """
@@ -39,6 +39,7 @@ def write_graph(
 
 
 def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
+    """Returns the graph from the inputs `ids`, `bag_<n>` and `length_<n>` to the tensor `pooled`."""
     one_hot = len(features.sparse) - len(features.bag_features)
     inputs = [helper.make_tensor_value_info("ids", TensorProto.INT32, ["batch", one_hot])] if one_hot else []
     constants = {"pool/axis": np.array([1]), "pool/one": np.array(1, np.float32)}
@@ -59,7 +60,7 @@ def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) ->
             inputs.append(helper.make_tensor_value_info(length, TensorProto.FLOAT, ["batch", 1]))
 
     files = (folder / file(n) for n in range(len(network.layout)) for file in (table_file, scales_file))
-    tables, vectors = {path.name: _external_table(path) for path in files if path.exists()}, []
+    tables = {path.name: _external_table(path) for path in files if path.exists()}
     constants |= {"pool/scale": np.array([0]), "pool/lowest": np.array([1])}
 
     def rows_of(number: int, ids: str) -> str:
@@ -73,24 +74,25 @@ def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) ->
             rows = add("Add", add("Mul", rows, scale), lowest)
         return rows
 
+    embeddings = []
     for number, (feature, *_) in zip(network.table_of, network.lookups, strict=True):
         if feature < one_hot:
             constants[f"pool/column_{feature}"] = np.array(feature)
-            vector = rows_of(number, add("Gather", "ids", f"pool/column_{feature}", axis=1))
+            embedding = rows_of(number, add("Gather", "ids", f"pool/column_{feature}", axis=1))
         else:
             ids, length = bag_inputs(feature)
-            vector = add("ReduceSum", rows_of(number, ids), "pool/axis", keepdims=0)
+            embedding = add("ReduceSum", rows_of(number, ids), "pool/axis", keepdims=0)
             if features.sparse[feature].pooling == "mean":
-                vector = add("Div", vector, add("Max", length, "pool/one"))
-        vectors.append(vector)
-    nodes.append(helper.make_node("Concat", vectors, [POOLED], axis=1))
+                embedding = add("Div", embedding, add("Max", length, "pool/one"))
+        embeddings.append(embedding)
+    nodes.append(helper.make_node("Concat", embeddings, [POOLED], axis=1))
     used = {name for node in nodes for name in node.input}
     values = [numpy_helper.from_array(value, name) for name, value in constants.items() if name in used]
     return helper.make_graph(nodes, "pooling", inputs, [], [*tables.values(), *values])
 
 
 def _external_table(path: Path) -> TensorProto:
-    """A tensor whose bytes are the body of a .npy file, so that NumPy and ONNX Runtime map the same file."""
+    """Returns a tensor whose bytes are the body of a .npy file, so that NumPy and ONNX Runtime share it."""
     table = np.load(path, mmap_mode="r")
     kind = helper.np_dtype_to_tensor_dtype(table.dtype)
     tensor = TensorProto(name=path.stem, data_type=kind, dims=table.shape)

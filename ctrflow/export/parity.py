@@ -13,17 +13,20 @@ from ctrflow.errors import CtrflowError
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.encoder.inputs import Bags, Inputs
 
+# The allowed difference in scores is TOLERANCE, or up to MAX_TOLERANCE where torch itself rounds coarsely.
 TOLERANCE, MAX_TOLERANCE = 1e-5, 1e-3
+# The most rows to compare, and the most ids after padding that the whole ONNX graph is given.
 MAX_ROWS, MAX_PADDED_IDS = 4096, 1 << 19
 
 
 def check_parity(
     network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
 ) -> tuple[float, float]:
-    """The largest difference in scores, and the largest that was allowed.
+    """Compares the bundle in `folder` with torch, and raises CtrflowError if their scores differ too much.
 
-    `raw` and `encoded` are the same rows, before and after the engine. Torch takes the engine's side and
-    the bundle takes the raw side, so this also holds the encoder to the engine.
+    Returns the largest difference in scores, and the largest that was allowed. `raw` and `encoded` are the
+    same rows, before and after the engine encoded them. Torch scores `encoded` and the bundle scores `raw`,
+    so this also checks the bundle's encoder against the engine.
     """
     found = list(_comparisons(network, folder, raw, encoded.take(np.arange(min(MAX_ROWS, len(raw))))))
     return max(difference for difference, _ in found), max(tolerance for _, tolerance in found)
@@ -32,6 +35,7 @@ def check_parity(
 def _comparisons(
     network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
 ) -> Iterator[tuple[float, float]]:
+    """Yields the difference and the tolerance of each comparison, for the bundle and for its whole graph."""
     bundle, graph = Bundle(folder, is_verified=True), whole_graph(folder, threads=1)
     expected = network.score(encoded)
     tolerance = _tolerance(network, encoded, expected)
@@ -54,8 +58,10 @@ def _comparisons(
 
 
 def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> float:
-    """Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the
-    bags backwards. No other runtime can then be held closer to it than that.
+    """Returns the difference to allow on these inputs, for which torch gave `scores`.
+
+    Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the bags
+    backwards. No other runtime can be expected to come closer than that.
     """
     rows = np.arange(len(inputs))[::-1]
     backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
@@ -64,6 +70,7 @@ def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> f
 
 
 def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
+    """Yields the inputs as they are, with empty bags, and with every id doubled. Each comes with a name."""
     yield "encoded rows", inputs
     if inputs.bags:
         for name, times in (("empty", 0), ("doubled", 2)):

@@ -1,4 +1,4 @@
-"""The export stage: features, weights and caches in, a checked bundle out."""
+"""The export stage, which builds a bundle from the features, the weights and the caches, and checks it."""
 
 import shutil
 from pathlib import Path
@@ -35,9 +35,13 @@ def export_bundle(
     caches: Path,
     parent: Path | None = None,
 ) -> Path:
-    """`parent` is the bundle that the weights go on from."""
-    report, found = TrainingReport.read(weights), CacheReport.read(caches)
-    clustered, cached = found.clustered, found.cached
+    """Runs the export stage, or reuses it, and returns the bundle's folder.
+
+    The paths from `split` to `caches` are the folders of the earlier stages. For a retrain, `parent` is the
+    bundle that the weights continue.
+    """
+    report, cache_report = TrainingReport.read(weights), CacheReport.read(caches)
+    clustered, cached = cache_report.clustered, cache_report.cached
 
     def build(folder: Path) -> None:
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
@@ -67,7 +71,7 @@ def export_bundle(
             table_type=config.serving.tables,
             clustered_coders=clustered,
             cached_coders=cached,
-            is_cache_forced=found.is_forced,
+            is_cache_forced=cache_report.is_forced,
             data=data,
             unknown_shares=unknown_shares(features, encoded),
             parity=(0, 0),
@@ -79,5 +83,6 @@ def export_bundle(
         sha256 = manifest.sha256 | {Baseline.FILE: file_digest(folder / Baseline.FILE)}
         manifest.model_copy(update={"parity": parity, "sha256": sha256}).write(folder)
 
-    # The report tells two trainings of one config apart, as on a CPU and on a GPU; `cached`, two timings.
+    # In the key, `report` tells apart two trainings of one config, such as on a CPU and on a GPU. `cached`
+    # tells apart two timings of the same caches.
     return run_stage("export", [config.name, config.serving.tables, weights, report, caches, cached], build)

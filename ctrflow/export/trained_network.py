@@ -1,4 +1,4 @@
-"""The trained weights, scored by torch on the CPU. Export holds the bundle to these scores."""
+"""The trained weights, scored by torch on the CPU. Export checks the bundle against these scores."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ class TrainedNetwork(Network):
     """A network whose tables stay in their files, so that it needs memory only for the rows that it reads."""
 
     def __init__(self, features: FittedFeatures, folder: Path, kind: TableType = "fp32") -> None:
-        """`folder` is the train stage's. Table rows are rounded to `kind` as they are read."""
+        """`folder` is the train stage's folder. Table rows are rounded to `kind` as they are read."""
         report = TrainingReport.read(folder)
         super().__init__(features, report.model, len(report.calibrations))
         self.architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
@@ -31,7 +31,7 @@ class TrainedNetwork(Network):
 
     @torch.no_grad()
     def score(self, inputs: Inputs) -> np.ndarray:
-        """[rows, tasks] probabilities, as they will be served."""
+        """Returns [rows, tasks] calibrated probabilities, as the bundle should serve them."""
         pieces = np.array_split(np.arange(len(inputs)), -(-len(inputs) // SCORING_ROWS))
         return torch.cat([self._score(inputs.take(rows)) for rows in pieces]).numpy()
 
@@ -41,7 +41,7 @@ class TrainedNetwork(Network):
         return self.scorer(dense, torch.cat([dense[:, :0], *embeddings], dim=1))
 
     def _pool(self, table: int, bags: Bags) -> Tensor:
-        """Pool with the module that trained the table, given only the rows that these bags read."""
+        """Returns [bags, dim], pooled by the module that trains tables, from only the rows that are read."""
         rows, ids = np.unique(bags.indices, return_inverse=True)
         values = rounded(np.asarray(self.tables[table][rows]), self._kind).values(np.arange(len(rows)))
         shape = self.shapes[table]

@@ -1,1 +1,1 @@
-"""Fitted features, the encoder that applies them, and the engines that fit them. Private."""
+"""Features: their operators, the engines that fit them, and the encoder that applies them. Private."""

@@ -1,4 +1,4 @@
-"""The features stage: fit on the training rows, and encode every part into shards."""
+"""The features stage, which fits the features on the training rows and encodes every part into shards."""
 
 import logging
 import shutil
@@ -36,49 +36,44 @@ from ctrflow.stages import run_stage, start_flushing
 
 log = logging.getLogger(__name__)
 
-_loading = threading.Lock()
+_encoder_lock = threading.Lock()  # so that threads load one encoder between them
 
 
 def encode_data(
     split: Path, config: FeaturesConfig, columns: Sequence[Column], earlier: Earlier | None = None
 ) -> Path:
-    """A folder with the fitted state, and the shards of each part. `columns` are the config's.
+    """Runs the features stage, or reuses it, and returns its folder.
 
-    `earlier` are the features of the model that `split` continues.
+    The folder holds the fitted state, the vocabulary statistics and the shards of each part. `split` is the
+    split stage's folder, and `columns` are the raw columns that the config names. For a retrain, `earlier`
+    has the features of the model that is being continued.
     """
     features = unfitted(config, columns)
 
     def build(folder: Path) -> None:
         data = SplitSummary.read(split)
         require_engine(config)
-        job = _Job(
-            config.engine, tuple(task.label for task in data.tasks), data.weight, folder, uuid.uuid4().hex
-        )
+        labels = tuple(task.label for task in data.tasks)
+        job = _EncodingJob(config.engine, labels, data.weight, folder, uuid.uuid4().hex)
         log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
         _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
         for name in (STATE, CENSUS, SCRATCH, *PARTS):
             (folder / name).mkdir()
         engine, train = load_engine(job.engine), partitions(split, "train")
-        with open_executor(config.cluster, folder) as workers:
+        with open_executor(config.cluster, folder) as executor:
             try:
-                fit(features, data.label, train, engine, workers, folder, earlier)
-                fitted, earlier_census = (
-                    FittedFeatures.read(folder / STATE),
-                    earlier.vocabulary_stats if earlier else None,
-                )
-                job = replace(
-                    job, without_nulls=columns_without_nulls(fitted, train, folder / CENSUS, earlier_census)
-                )
+                fit(features, data.label, train, engine, executor, folder, earlier)
+                fitted = FittedFeatures.read(folder / STATE)
+                earlier_stats = earlier.vocabulary_stats if earlier else None
+                without_nulls = columns_without_nulls(fitted, train, folder / CENSUS, earlier_stats)
+                job = replace(job, without_nulls=without_nulls)
                 for part in PARTS:
                     paths = partitions(split, part)
                     starts = np.cumsum([0, *(len(read_table(path)) for path in paths[:-1])]).tolist()
-                    list(
-                        workers.map(
-                            partial(job.encode, part), zip(range(len(paths)), paths, starts, strict=True)
-                        )
-                    )
-                if workers.client:
-                    workers.client.run(_forget_encoder, on_error="ignore")
+                    items = zip(range(len(paths)), paths, starts, strict=True)
+                    list(executor.map(partial(job.encode, part), items))
+                if executor.client:
+                    executor.client.run(_forget_encoder, on_error="ignore")
             finally:
                 _forget_encoder()
         shutil.rmtree(folder / SCRATCH)
@@ -88,24 +83,28 @@ def encode_data(
 
 
 @dataclass(frozen=True)
-class _Job:
-    """What a worker needs to encode any partition."""
+class _EncodingJob:
+    """All that a thread or a Dask worker needs to encode any partition."""
 
     engine: EngineName
     labels: tuple[Column, ...]
     weight: Column | None
     folder: Path
-    attempt: str  # a later attempt has the same folder
-    without_nulls: tuple[Column, ...] = ()  # the columns that get some nulls in the training rows
+    attempt: str  # makes `_encoder` load anew for a later attempt, which has the same folder
+    without_nulls: tuple[Column, ...] = ()  # the columns in which some training cells are masked as null
 
     def encode(self, part: Part, item: tuple[int, Path, int]) -> None:
-        """`item` is a partition's number, its file, and the position of its first row in its part."""
+        """Encodes one partition and writes its shard.
+
+        `item` has the partition's number, its file, and the position of its first row in the part.
+        """
         number, path, start = item
-        with _loading:
+        with _encoder_lock:
             encoder = _encoder(self)
         table = read_table(path)
         inputs = self._for_training(encoder, table, start) if part == "train" else encoder.encode(table)
-        # Renamed once whole, since a worker may die here, or go on after Dask has given its task to another.
+        # The shard is written under another name and then renamed. A worker may die here, or go on writing
+        # after Dask has given its task to another worker.
         draft = self.folder / SCRATCH / uuid.uuid4().hex
         labels = np.column_stack([stored_labels(table, label) for label in self.labels])
         weights = table[self.weight.key].to_numpy()[:, None] if self.weight else None
@@ -114,7 +113,7 @@ class _Job:
         draft.replace(shard_path(self.folder, part, number))
 
     def _for_training(self, encoder: Encoder, table: pa.Table, start: int) -> Inputs:
-        """Training rows get their click rates from the other folds, and a few of their cells are masked."""
+        """Encodes training rows, which get their click rates from the other folds, and a few masked cells."""
         out_of_fold = {}
         for statistic in range(len(encoder.features.statistics)):
             if (by_fold := statistic_path(self.folder / SCRATCH, statistic)).exists():
@@ -124,7 +123,8 @@ class _Job:
 
 
 @lru_cache(maxsize=1)
-def _encoder(job: _Job) -> Encoder:
+def _encoder(job: _EncodingJob) -> Encoder:
+    """Returns the job's encoder, which each process loads once."""
     return load_engine(job.engine).load_encoder(job.folder / STATE)
 
 
@@ -133,10 +133,12 @@ def _forget_encoder() -> None:
 
 
 def _by_fold(path: Path, start: int, ids: np.ndarray) -> np.ndarray:
+    """Returns each row's out-of-fold statistic. The file is [folds, ids], and the rows begin at `start`."""
     return np.asarray(np.load(path, mmap_mode="r")[folds_of(start, len(ids)), ids])
 
 
 def _warn_of_unsplit_bags(table: pa.Table, columns: Sequence[Column]) -> None:
+    """Warns of each multi-hot column whose longest bag has one id, which suggests a wrong separator."""
     for column in columns:
         if column.role == "multi_hot" and pc.max(pc.list_value_length(table[column.key])).as_py() == 1:
             message = "Warning: no bag of %s holds two ids. If %s does not separate them, set its separator."

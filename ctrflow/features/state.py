@@ -1,4 +1,4 @@
-"""What fitting learns, as plain files: `features.json`, vocabularies, and statistics of ids."""
+"""The fitted state of a model's features, as plain files: `features.json`, vocabularies and statistics."""
 
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -19,41 +19,45 @@ from ctrflow.records import Record, StoredRecord
 
 STATE = "features"  # the subfolder that holds these files, in the features stage and in a bundle
 
-CROSS_SEPARATOR = "\x1f"
+CROSS_SEPARATOR = "\x1f"  # between the columns' values in the text of a cross
 
 
 class Values(NamedTuple):
-    """What a coder is given: dictionary-encoded text, or float64."""
+    """The input of a coder: the checked values of one sparse feature, as a flat array."""
 
-    cells: pa.Array
-    offsets: np.ndarray | None = None  # of bags
+    cells: pa.Array  # dictionary-encoded text, or float64 for buckets and times
+    offsets: np.ndarray | None = None  # for bags, [rows + 1] int64: where each row's ids start in `cells`
 
 
 class SparseFeature(Record):
-    """Something that gives each row an id or a bag of ids: a column, or a cross of several."""
+    """A feature that gives each row an id or a bag of ids. It reads one column, or a cross of several."""
 
     columns: tuple[Column, ...]
-    coder: int  # features with one coder share a table
-    leads: bool = True  # one of them does: see `Vocabulary`
+    coder: int  # its index in `FittedFeatures.coders`. Features with the same coder share a table
+    leads: bool = True  # whether its counts rank the coder's vocabulary. See `Vocabulary`
     pooling: Pooling = "sum"
-    first: int | None = None
-    last: int | None = None
+    first: int | None = None  # for a bag: keep only this many ids, from its start
+    last: int | None = None  # for a bag: keep only this many ids, from its end
 
     @property
     def name(self) -> str:
+        """The column's name, or for a cross a name such as `user x item`."""
         return " x ".join(column.name for column in self.columns)
 
     @property
     def is_bag(self) -> bool:
+        """Whether a row has any number of ids, instead of exactly one."""
         return self.columns[0].role == "multi_hot"
 
     @property
     def is_cross(self) -> bool:
+        """Whether the feature combines several columns into one id."""
         return len(self.columns) > 1
 
     def values(self, table: pa.Table) -> Values:
+        """Returns the coder's input from a checked table. Crosses are joined, and bags are cut to length."""
         cells = [whole(table[column.key]) for column in self.columns]
-        if self.is_cross:  # a null is a value here, and no checked id is empty
+        if self.is_cross:  # a null is joined as empty text, which no checked id can be
             texts = [column.dictionary_decode() for column in cells]
             joined = pc.binary_join_element_wise(*texts, CROSS_SEPARATOR, null_handling="replace")
             return Values(joined.dictionary_encode())
@@ -61,40 +65,46 @@ class SparseFeature(Record):
             return Values(cells[0])
         offsets = cells[0].offsets.to_numpy().astype(np.int64)
         items, offsets = cells[0].flatten(), offsets - offsets[0]
-        if not (most := self.first or self.last):
+        max_length = self.first or self.last
+        if not max_length:
             return Values(items, offsets)
-        lengths = np.minimum(np.diff(offsets), most)
-        kept = Bags.from_lengths(np.empty(0, np.int32), lengths).offsets
+        lengths = np.minimum(np.diff(offsets), max_length)
+        new_offsets = Bags.from_lengths(np.empty(0, np.int32), lengths).offsets
         starts = offsets[:-1] if self.first else offsets[1:] - lengths
-        return Values(items.take(np.repeat(starts - kept[:-1], lengths) + np.arange(kept[-1])), kept)
+        kept = np.repeat(starts - new_offsets[:-1], lengths) + np.arange(new_offsets[-1])
+        return Values(items.take(kept), new_offsets)
 
 
 class IdStatistic(Record):
-    """A dense input that is looked up by a feature's id."""
+    """A dense input that is looked up by a feature's id, such as the id's count or its click rate."""
 
     feature: SparseFeature
     operator: AnyStatistic
 
 
 class FittedFeatures(StoredRecord):
-    """All of a model's features. Encoded, they fill two buffers in this order: `dense` holds the numbers, the
-    statistics and the vectors, and the ids hold the sparse features.
+    """All of a model's features, with their options and what fitting has learnt.
+
+    The order of the fields is the order of the encoded `Inputs`. `Inputs.dense` holds the dense features,
+    then the statistics, then the vectors. `Inputs.ids` and `Inputs.bags` hold the sparse features.
+    Vocabularies and the statistics' values are too large for this record, and have files of their own beside
+    it.
     """
 
     FILE: ClassVar[str] = "features.json"
-    FORMAT: ClassVar[int] = 3  # 2 has no vectors
+    FORMAT: ClassVar[int] = 3  # format 2 has no vectors
     OLDEST_FORMAT: ClassVar[int] = 2
 
     dense: tuple[DenseFeature, ...]
     statistics: tuple[IdStatistic, ...]
     vectors: tuple[VectorFeature, ...] = ()
     sparse: tuple[SparseFeature, ...]  # categorical columns, crosses, buckets, times, then multi-hot columns
-    coders: tuple[AnyCoder, ...]
+    coders: tuple[AnyCoder, ...]  # each turns values into ids, for one or more sparse features
 
     def design(self) -> Self:
-        """The features without what fitting has learnt.
+        """Returns the features without what fitting has learnt.
 
-        A retrain can go on only while this stays the same.
+        A retrain can continue a model only while this result stays the same.
         """
         parts = {
             "dense": tuple(feature.design() for feature in self.dense),
@@ -105,46 +115,51 @@ class FittedFeatures(StoredRecord):
 
     @property
     def number_names(self) -> list[str]:
-        """The names of the single numbers in `dense`. A statistic is named as in `count(user)`."""
+        """The names of the single numbers in `Inputs.dense`. A statistic has a name such as `count(user)`."""
         statistics = (f"{statistic.operator.kind}({statistic.feature.name})" for statistic in self.statistics)
         return [*(feature.column.name for feature in self.dense), *statistics]
 
     @property
     def dense_width(self) -> int:
-        """How many float32 values a row's `dense` holds."""
+        """How many float32 values each row of `Inputs.dense` holds."""
         return len(self.dense) + len(self.statistics) + sum(feature.length for feature in self.vectors)
 
     def vector_columns(self, dense: np.ndarray) -> list[np.ndarray]:
-        """A view [rows, length] for each vector feature, of encoded rows' `dense`."""
+        """Returns a [rows, length] view of `Inputs.dense` for each vector feature."""
         first = len(self.dense) + len(self.statistics)
         ends = accumulate((feature.length for feature in self.vectors), initial=first)
         return [dense[:, start:stop] for start, stop in pairwise(ends)]
 
     @property
     def coded(self) -> list[SparseFeature]:
-        """The sparse features, and then those that only a statistic needs."""
+        """Every feature that needs ids: the sparse features, and then any that only a statistic reads."""
         return list(dict.fromkeys([*self.sparse, *(statistic.feature for statistic in self.statistics)]))
 
     @property
     def columns(self) -> list[Column]:
-        """The raw columns that these features read."""
+        """The raw columns that these features read, once each. The dense columns come first."""
         coded = (column for feature in self.coded for column in feature.columns)
         numbers, vectors = ([feature.column for feature in part] for part in (self.dense, self.vectors))
         return list(dict.fromkeys([*numbers, *coded, *vectors]))
 
     @property
     def bag_features(self) -> list[int]:
+        """The indices in `sparse` of the multi-hot features, which always come last."""
         return [number for number, feature in enumerate(self.sparse) if feature.is_bag]
 
     def bags_of(self, coder: int) -> list[int]:
+        """Returns the indices in `sparse` of the multi-hot features that use this coder."""
         return [number for number in self.bag_features if self.sparse[number].coder == coder]
 
 
-# Column names stay out of file names.
 def coder_stem(folder: Path, coder: int) -> Path:
+    """Returns the path of a coder's vocabulary, without a suffix.
+
+    Files are named by number, since a column's name may not be a safe file name.
+    """
     return folder / f"vocabulary-{coder}"
 
 
 def statistic_path(folder: Path, statistic: int) -> Path:
-    """A float32 for each id."""
+    """Returns the path of a statistic's values, which are one float32 for each id."""
     return folder / f"statistic-{statistic}.npy"

@@ -1,4 +1,4 @@
-"""Timing lookups with and without a cache. Fewer rows is not less time unless rows are dear."""
+"""Timing lookups with and without a cache. Reading fewer rows saves time only where a read is slow."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,15 +18,18 @@ MARGIN = 1.1  # the cache must be this much faster, so that noise does not turn 
 
 
 class Timing(Record):
-    """Nanoseconds for each id of the held-out bags, with rewriting counted."""
+    """The time of lookups without and with a cache, in nanoseconds for each id of the held-out bags."""
 
     without: float
-    with_cache: float
-    is_faster: bool
+    with_cache: float  # includes rewriting the bags
+    is_faster: bool  # whether the cache won clearly enough to be switched on
 
     @classmethod
     def of(cls, without: Sequence[float], with_cache: Sequence[float], ids: int) -> Self:
-        """From the seconds of each round. The cache must win by the margin, and lose at most one round."""
+        """Builds a timing from the seconds of each round, in which `ids` ids were pooled.
+
+        The cache counts as faster if its median wins by MARGIN, and it loses at most one round.
+        """
         plain, cached = (float(np.median(some)) * 1e9 / max(ids, 1) for some in (without, with_cache))
         is_steady = np.greater_equal(with_cache, without).sum() <= 1
         return cls(
@@ -35,27 +38,35 @@ class Timing(Record):
 
     @property
     def speed(self) -> float:
+        """How many times as fast lookups are with the cache."""
         return self.without / self.with_cache
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Calls `work`, and returns the seconds that the call took."""
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
 
 
 def in_batches(bags: Sequence[Bags]) -> list[RequestBatch]:
+    """Cuts several features' bags, all of the same rows, into batches of BATCH_ROWS rows."""
     rows = len(bags[0].lengths)
     whole = RequestBatch.of([Inputs.stack(rows, [], [], bags)])
     return [whole.part(start, start + BATCH_ROWS) for start in range(0, rows, BATCH_ROWS)]
 
 
 def time_on_cpu(clusters: Clusters, lookups: Sequence[PooledFeature], held_out: Mapping[int, Bags]) -> Timing:
-    """`lookups` are those of one coder's tables, with their sums. `held_out` is by feature."""
+    """Times the pooling of held-out bags with and without one coder's cache.
+
+    `lookups` read that coder's tables, which must have their sums. `held_out` has the bags, by sparse
+    feature.
+    """
     lookups = [lookup for lookup in lookups if lookup.feature in held_out]
     features = sorted({lookup.feature for lookup in lookups})
     pooling = Pooling([lookup._replace(feature=features.index(lookup.feature)) for lookup in lookups])
-    batches, out = in_batches([held_out[n] for n in features]), np.empty((BATCH_ROWS, pooling.width), "f4")
+    batches = in_batches([held_out[n] for n in features])
+    out = np.empty((BATCH_ROWS, pooling.width), np.float32)
 
     def pool(is_cached: bool) -> None:
         for batch in batches:
@@ -64,7 +75,7 @@ def time_on_cpu(clusters: Clusters, lookups: Sequence[PooledFeature], held_out: 
                 clusters.rewrite_in_place(*some, PADDING)
             pooling.prepare(batch._replace(bags=bags)).fill(out, 0)
 
-    # The first round compiles, and maps the pages.
+    # The first round is dropped, since it compiles the code and maps the pages.
     rounds = [(seconds(lambda: pool(False)), seconds(lambda: pool(True))) for _ in range(1 + ROUNDS)][1:]
     without, with_cache = zip(*rounds, strict=True)
     return Timing.of(without, with_cache, sum(len(held_out[feature].indices) for feature in features))

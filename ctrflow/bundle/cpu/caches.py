@@ -1,4 +1,4 @@
-"""A bundle's tables with their partial sums, and which caches a CPU uses."""
+"""Opening a bundle's tables on a CPU, and deciding which partial-sum caches to use."""
 
 import logging
 import os
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 
 
 def bag_coder(features: FittedFeatures, table: Manifest.Table) -> int | None:
-    """The coder of the bags that read this table, if any do."""
-    reader = features.sparse[max(table.features)]
+    """Returns the coder of the bag features that read this table, or None if no bag reads it."""
+    reader = features.sparse[max(table.features)]  # bags come last among the features
     return reader.coder if reader.is_bag else None
 
 
 def tables_of_bags(features: FittedFeatures, layout: Sequence[Manifest.Table]) -> dict[int, list[int]]:
-    """By coder."""
+    """Returns the indices of the tables that bags read, by the bags' coder."""
     tables: dict[int, list[int]] = {}
     for number, table in enumerate(layout):
         if (coder := bag_coder(features, table)) is not None:
@@ -36,7 +36,10 @@ def tables_of_bags(features: FittedFeatures, layout: Sequence[Manifest.Table]) -
 def lookups_of(
     features: FittedFeatures, pairs: Sequence[tuple[int, int]], tables: Mapping[int, StoredTable]
 ) -> list[PooledFeature]:
-    """`pairs` are a manifest's `lookups`. Those of other tables are left out."""
+    """Returns a PooledFeature for each of the `pairs` whose table is in `tables`.
+
+    `pairs` are as `Manifest.lookups`, and `tables` is keyed by a table's index.
+    """
     return [
         PooledFeature(feature, tables[table], features.sparse[feature].pooling == "mean")
         for feature, table in pairs
@@ -47,31 +50,38 @@ def lookups_of(
 def open_for_cpu(
     folder: Path, manifest: Manifest, features: FittedFeatures, mode: CacheMode
 ) -> tuple[list[PooledFeature], dict[int, Clusters]]:
-    """The model's lookups, and by coder the caches that are in use."""
+    """Returns the model's lookups, and the caches that are in use, by coder.
+
+    The mode `auto` takes the caches that the pipeline switched on, and `on` takes all. `measure` times each
+    cache on this machine. Unless it is forced on, a cache is also left off if its sums would not fit in
+    memory.
+    """
     stored = read_tables(folder, manifest)
     tables, caches = dict(enumerate(stored)), dict[int, Clusters]()
     is_forced = mode == "on" or (mode == "auto" and manifest.is_cache_forced)
     coders = [bag_coder(features, table) for table in manifest.tables]
     for coder in {"auto": manifest.cached_coders, "off": ()}.get(mode, manifest.clustered_coders):
         clusters = Clusters.load(folder / cache_file(coder))
-        own = tables_of_bags(features, manifest.tables)[coder]
+        table_numbers = tables_of_bags(features, manifest.tables)[coder]
         wanted = caches | {coder: clusters}
         if not (is_forced or has_room(stored, [None if c is None else wanted.get(c) for c in coders])):
             continue
-        extended = {number: tables[number].with_sums(clusters) for number in own}
+        extended = {number: tables[number].with_sums(clusters) for number in table_numbers}
         if mode == "measure":
             held_out = {feature: Traffic(folder).held_out(feature) for feature in features.bags_of(coder)}
             timing = time_on_cpu(clusters, lookups_of(features, manifest.lookups, extended), held_out)
-            if not announce(timing, ", ".join(features.sparse[n].name for n in held_out), "CPU"):
+            if not report_timing(timing, ", ".join(features.sparse[n].name for n in held_out), "CPU"):
                 continue
         tables, caches = tables | extended, wanted
     return lookups_of(features, manifest.lookups, tables), caches
 
 
 def has_room(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -> bool:
-    """Whether all of a model's tables and these sums fit in half the memory, as a swap needs them to.
+    """Returns whether the tables and their sums fit in half the memory, and warns if they do not.
 
-    A timing cannot tell, since its own sample stays in memory while other bags would wait for the disk.
+    `caches` has an entry for each table. The limit is half, since two versions are open while the server
+    swaps them. A timing cannot replace this check: its sample stays in memory, while other bags would wait
+    for the disk.
     """
     size = sum(
         t.size + (4 * t.rows.shape[1] * c.sums if c else 0) for t, c in zip(tables, caches, strict=True)
@@ -86,7 +96,8 @@ def has_room(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -
     return True
 
 
-def announce(timing: Timing, names: str, device: str) -> bool:
+def report_timing(timing: Timing, names: str, device: str) -> bool:
+    """Logs the result of timing the cache of the features `names`, and returns whether to switch it on."""
     verdict = "on" if timing.is_faster else "off"
     message = "The cache of %s is %s in process %d: with it, lookups on this %s are %.2f times as fast."
     log.info(message, names, verdict, os.getpid(), device, timing.speed)

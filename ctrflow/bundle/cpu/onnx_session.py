@@ -1,4 +1,4 @@
-"""Running the bundle's ONNX graph: whole, as other programs do, or cut after its pooling, as we do."""
+"""Running a bundle's ONNX graph: whole, as other programs do, or only the part after pooling, as we do."""
 
 from pathlib import Path
 
@@ -16,11 +16,16 @@ import onnxruntime  # noqa: E402
 
 
 def whole_graph(folder: Path, threads: int) -> onnxruntime.InferenceSession:
+    """Returns a session for the whole graph, pooling included. `whole_graph_inputs` builds its inputs."""
     return _session(folder / GRAPH, threads)
 
 
 def dense_part(folder: Path, threads: int) -> onnxruntime.InferenceSession:
-    """It takes `dense` and `pooled`, of which it has those with a width."""
+    """Returns a session for the graph without its pooling.
+
+    The inputs are `dense` [rows, dense width] and `pooled` [rows, all lookups' dims], both float32. An input
+    whose width would be 0 does not exist.
+    """
     model = onnx.load(folder / GRAPH, load_external_data=False)
     graph = model.graph
     if pooled := [value for value in graph.value_info if value.name == POOLED]:
@@ -38,6 +43,7 @@ def dense_part(folder: Path, threads: int) -> onnxruntime.InferenceSession:
 
 
 def whole_graph_inputs(features: FittedFeatures, inputs: Inputs) -> dict[str, np.ndarray]:
+    """Returns encoded rows as the whole graph's inputs. Each feature's bags are padded to one length."""
     feed = {name: values for name, values in (("dense", inputs.dense), ("ids", inputs.ids)) if values.size}
     for feature, bags in zip(features.bag_features, inputs.bags, strict=True):
         ids, length = bag_inputs(feature)

@@ -1,4 +1,4 @@
-"""Giving a bundle today's side tables. Its weights stay as they are."""
+"""Replacing a bundle's side tables with the current ones. The model's weights stay as they are."""
 
 from pathlib import Path
 
@@ -10,7 +10,10 @@ from ctrflow.stages import link, run_stage
 
 
 def with_side_tables(bundle: Path, source: Source) -> Path | None:
-    """A bundle like this one that carries the side tables of `source`, or None if it has them already."""
+    """Returns a copy of the bundle that carries the side tables of `source`.
+
+    Returns None if the bundle has exactly those tables already, or carries none.
+    """
     manifest = Manifest.read(bundle)
     if not (carried := manifest.data.carried_tables):
         return None

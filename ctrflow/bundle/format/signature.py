@@ -21,35 +21,39 @@ class Output(Record):
     """The score of one task."""
 
     name: str  # SCORE in a model with one task, and otherwise score_LABEL
-    label: str
-    calibration: tuple[float, float]  # the served logit is the first times the model's logit, plus the second
+    label: str  # the name of the task's label column
+    calibration: tuple[float, float]  # a scale and a shift: the served logit is scale * logit + shift
 
 
 class Signature(Record):
     """What a caller sends and gets back."""
 
-    inputs: tuple[Column, ...]  # that every request must hold
-    optional_inputs: tuple[Column, ...]  # that the bundle's side tables give, unless a request has them
+    inputs: tuple[Column, ...]  # the columns that every request must hold
+    optional_inputs: tuple[Column, ...]  # the side tables' columns, which a request may override
     outputs: tuple[Output, ...]  # one for each task, with the main task first
 
     @classmethod
     def of(
         cls, features: FittedFeatures, data: SplitSummary, calibrations: Sequence[tuple[float, float]]
     ) -> Self:
-        """The signature of a model with these features, trained on this data."""
+        """Returns the signature for these features and this data. `calibrations` has one for each task."""
         carried, labels = data.carried_tables, [task.name for task in data.tasks]
         return cls(
             inputs=tuple(own_columns(features.columns, carried)),
             optional_inputs=tuple(column for table in carried for column in table.columns),
             outputs=tuple(
-                Output(name=f"{SCORE}_{label}" if len(labels) > 1 else SCORE, label=label, calibration=own)
-                for label, own in zip(labels, calibrations, strict=True)
+                Output(
+                    name=f"{SCORE}_{label}" if len(labels) > 1 else SCORE,
+                    label=label,
+                    calibration=calibration,
+                )
+                for label, calibration in zip(labels, calibrations, strict=True)
             ),
         )
 
     @property
     def output_tasks(self) -> dict[str, int]:
-        """The task behind each output's name. With several tasks, the main one has two names."""
+        """Each output's name, with the index of its task. With several tasks, the main one has two names."""
         return {SCORE: 0} | {output.name: task for task, output in enumerate(self.outputs)}
 
     @property
@@ -58,5 +62,5 @@ class Signature(Record):
         return [output.calibration for output in self.outputs]
 
     def by_name(self, scores: np.ndarray) -> dict[str, np.ndarray]:
-        """[rows, tasks] -> [rows] for each output's name."""
+        """Splits [rows, tasks] scores into one [rows] array for each output's name."""
         return {name: np.ascontiguousarray(scores[:, task]) for name, task in self.output_tasks.items()}

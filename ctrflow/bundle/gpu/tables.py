@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ctrflow.bundle.cpu.cache_timing import ROUNDS, Timing, in_batches, seconds
-from ctrflow.bundle.cpu.caches import announce, bag_coder, has_room
+from ctrflow.bundle.cpu.caches import bag_coder, has_room, report_timing
 from ctrflow.bundle.format.manifest import Manifest, cache_file
 from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.format.traffic import Traffic
@@ -23,14 +23,20 @@ from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding
 
 log = logging.getLogger(__name__)
 
-MIN_CACHED_DIM = 8  # a narrower row is hardly larger than its place in a cluster
-LONG_BAG = 256
-MIN_REWRITTEN_IDS = 4096  # with fewer, launching the rewrite takes longer than the reads that it saves
+MIN_CACHED_DIM = 8  # a narrower table gets no cache, since its row is hardly larger than its cluster's entry
+LONG_BAG = 256  # in ids. See `TableLoader._has_long_bags`
+# With fewer ids in a batch, launching the rewrite takes longer than the reads that it saves.
+MIN_REWRITTEN_IDS = 4096
 
 Tables = TableBatchedEmbedding | QuantizedEmbedding | TieredTables
 
 
 class TableLoader:
+    """Loads a bundle's embedding tables for a GPU.
+
+    `bag_lengths` has the lengths of each bag feature's held-out bags.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -40,42 +46,50 @@ class TableLoader:
         device: torch.device,
     ) -> None:
         self._folder, self._manifest, self._features = folder, manifest, features
-        self._plan, self._device, self._stored = plan, device, read_tables(folder, manifest)
+        self._plan, self._device = plan, device
+        self._stored = read_tables(folder, manifest)
+        # For each table, the last feature that reads it, which is a bag if any bag does.
         self._last_readers = [features.sparse[max(table.features)] for table in manifest.tables]
         self._traffic = Traffic(folder)
         self.bag_lengths = [self._traffic.held_out(feature).lengths for feature in features.bag_features]
 
     def load(self, mode: CacheMode, percent: float | None) -> Tables:
-        """With a `percent`, the tables stay in host memory, and the device holds that much of their size."""
+        """Returns the module that looks up and pools all features, in the order of the StagingPlan.
+
+        With a `percent`, the tables stay in host memory, and the device holds that share of their size.
+        Without one, the device holds all of them.
+        """
         if mode == "auto":  # the pipeline timed a CPU, and rows in a GPU's own memory are cheap
             mode = "on" if self._manifest.is_cache_forced else "off" if percent is None else "measure"
         size = sum(table.size for table in self._stored)
-        budget, none = None if percent is None else percent / 100 * size, [None] * len(self._stored)
-        caches: Sequence[Clusters | None] = none if mode == "off" else self._caches()
+        budget = None if percent is None else percent / 100 * size  # in bytes of the device
+        no_caches = [None] * len(self._stored)
+        caches: Sequence[Clusters | None] = no_caches if mode == "off" else self._caches()
         if any(caches) and budget is not None and (needed := map_bytes(self._stored, caches)) > budget:
             share = 100 * needed / size
             log.warning(
                 "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", share
             )
-            caches = none
+            caches = no_caches
         if any(caches) and mode == "measure" and not has_room(self._stored, caches):
-            caches = none
+            caches = no_caches
         if not any(caches):
             return self._plain(budget, None)
         tables = [table.with_sums(clusters) for table, clusters in zip(self._stored, caches, strict=True)]
         cold = ColdTier(tables, self._device, is_on_host=budget is not None)
-        if mode == "measure":  # one at a time, so that the device holds no more than the budget
+        if mode == "measure":  # the two variants are loaded in turn, to stay within the budget
             without, ids = self._time(self._plain(budget, cold))
-            timing = Timing.of(without, self._time(cached := self._tiered(cold, caches, budget))[0], ids)
+            cached = self._tiered(cold, caches, budget)
+            timing = Timing.of(without, self._time(cached)[0], ids)
             names = ", ".join(r.name for r, c in zip(self._last_readers, caches, strict=True) if c)
-            if announce(timing, names, "GPU"):
+            if report_timing(timing, names, "GPU"):
                 return cached
             del cached, cold, tables
             return self._plain(budget, None)
         return self._tiered(cold, caches, budget)
 
     def _caches(self) -> list[Clusters | None]:
-        """Of each table."""
+        """Returns the clusters for each table, or None for a table that gets no cache."""
         manifest = self._manifest
         known = {
             coder: Clusters.load(self._folder / cache_file(coder)) for coder in manifest.clustered_coders
@@ -84,6 +98,7 @@ class TableLoader:
         return [None if coder is None else known.get(coder) for coder in coders]
 
     def _plain(self, budget: float | None, cold: ColdTier | None) -> Tables:
+        """Returns tables that read no partial sums. `cold` is reused if the rows are loaded already."""
         if budget is None and not self._has_long_bags():
             return self._resident()
         tables = [table.with_sums(None) for table in self._stored]
@@ -91,12 +106,16 @@ class TableLoader:
         return self._tiered(cold, [None] * len(tables), budget)
 
     def _has_long_bags(self) -> bool:
-        """The training kernels give a whole bag to one warp, and a small batch then waits for its longest."""
+        """Returns whether some bags are too long for the training kernels.
+
+        Those kernels give a whole bag to one warp, so a small batch would wait for its longest bag.
+        """
         return any(lengths.max() > LONG_BAG for lengths in self.bag_lengths)
 
     def _tiered(
         self, cold: ColdTier, caches: Sequence[Clusters | None], budget: float | None
     ) -> TieredTables:
+        """Returns tables for the serving kernels, with the hot rows that `budget` device bytes hold."""
         if budget is None:
             placements = [Placement(np.empty(0, bool), c.places if c else None) for c in caches]
         else:
@@ -108,10 +127,11 @@ class TableLoader:
             Reader(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
             for number, table in enumerate(self._plan.tables)
         ]
-        usual = sum(lengths.mean() for lengths in self.bag_lengths)
-        return TieredTables(cold, readers, placements, MIN_REWRITTEN_IDS / max(usual, 1))
+        ids_per_row = sum(lengths.mean() for lengths in self.bag_lengths)
+        return TieredTables(cold, readers, placements, MIN_REWRITTEN_IDS / max(ids_per_row, 1))
 
     def _resident(self) -> TableBatchedEmbedding | QuantizedEmbedding:
+        """Returns the training kernels' module, with every table wholly on the device."""
         stored, kind = self._stored, self._manifest.table_type
         shapes = [
             Table(len(t.rows), t.rows.shape[1], r.pooling)
@@ -133,9 +153,9 @@ class TableLoader:
 
     @torch.no_grad()
     def _time(self, tables: Tables) -> tuple[list[float], int]:
-        """The seconds of each round over the held-out rows, and their ids.
+        """Returns the seconds of each round over the held-out rows, and how many ids a round reads.
 
-        One-hot lookups count too, since a cache takes room from their hot rows.
+        One-hot lookups are timed too, since a cache takes device memory from their hot rows.
         """
         held_out, batches = map(self._traffic.held_out, range(len(self._features.sparse))), []
         order = [*self._plan.one_hot, *(self._plan.ids_width + bag for bag in self._plan.bags)]
@@ -145,6 +165,6 @@ class TableLoader:
 
         def look_up() -> None:
             for batch in batches:
-                tables(*batch)[0, 0].item()  # which waits for this stream alone
+                tables(*batch)[0, 0].item()  # waits for this stream alone, and not for the whole device
 
         return [seconds(look_up) for _ in range(1 + ROUNDS)][1:], sum(len(ids) for ids, _ in batches)

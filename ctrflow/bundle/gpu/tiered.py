@@ -1,4 +1,8 @@
-"""Tables for the GPU that have partial sums, or that stay in host memory but for their hot rows."""
+"""GPU tables for serving that can read partial sums, and can stay in host memory.
+
+The cold tier holds every row and sum. If that tier is in host memory, the device holds a hot tier too, with
+copies of the most read rows and sums.
+"""
 
 import mmap
 import weakref
@@ -17,22 +21,30 @@ from ctrflow.errors import CtrflowError
 from ctrflow.kernels.tiered.arguments import ALIGN, LookupGroup, LookupInfo, Tiers
 
 _HUGE_PAGE = 2 << 20
-_PIECE = 1 << 24  # values that are copied to the device at once
+_PIECE = 1 << 24  # how many values are copied to the device at a time
 
 
 class Reader(NamedTuple):
+    """One lookup: the index of the table that a feature reads, and how the feature is pooled."""
+
     table: int
     is_bag: bool
     is_mean: bool
 
 
-class Flat(NamedTuple):
+class FlatBuffer(NamedTuple):
+    """One array of each table, laid end to end in a single tensor."""
+
     values: Tensor
-    starts: list[int]  # of each table
+    starts: list[int]  # the element at which each table starts, and then the total size
 
 
 class ColdTier:
-    """All rows and sums. They are on the device, or pinned where its kernels can read them."""
+    """The rows, scales and sums of all tables, as a FlatBuffer each.
+
+    The buffers are on the device, or with `is_on_host` in pinned host memory, which the device's kernels can
+    read.
+    """
 
     def __init__(self, tables: Sequence[StoredTable], device: torch.device, is_on_host: bool) -> None:
         self.tables, self.device = tables, device
@@ -42,7 +54,11 @@ class ColdTier:
 
 
 class TieredTables:
-    """Called as `TableBatchedEmbedding` is. `saved` counts each lookup's reads that sums have saved."""
+    """Pools lookups from the cold and the hot tier. It is called as `TableBatchedEmbedding` is.
+
+    `saved` is [lookups] int64 on the device: a running count of the reads that partial sums have saved.
+    `cached_lookups` are the lookups that read sums. `device_bytes` is the device memory beside the cold tier.
+    """
 
     def __init__(
         self,
@@ -51,9 +67,10 @@ class TieredTables:
         placements: Sequence[Placement],
         min_samples: float = 0,
     ) -> None:
-        """A batch of fewer than `min_samples` reads no sums."""
+        """`placements` has one for each table. A batch of fewer than `min_samples` rows reads no sums."""
         self.min_samples = min_samples
-        self._cold, device, tables = cold, cold.device, cold.tables
+        self._cold = cold
+        device, tables = cold.device, cold.tables
         places = _flat([np.empty(0, np.int32) if p.places is None else p.places for p in placements], device)
         has_hot_rows = any(placement.is_hot.any() for placement in placements)
         index = _flat([_hot_index(p.is_hot if has_hot_rows else p.is_hot[:0]) for p in placements], device)
@@ -66,28 +83,28 @@ class TieredTables:
         groups: dict[tuple[int, bool, bool], list[LookupInfo]] = {}
         self._width = 0
         for number, (table, is_bag, is_mean) in enumerate(readers):
-            (rows, dim), is_cached = tables[table].rows.shape, placements[table].places is not None
+            rows, dim = tables[table].rows.shape
+            is_cached = placements[table].places is not None
             starts = (flat.starts[table] for flat in (cold.rows, cold.scales, cold.sums, places, hot, index))
-            line = LookupInfo(
+            info = LookupInfo(
                 number, self._width, is_mean, rows, len(tables[table].sums) * is_cached, *starts
             )
-            groups.setdefault((dim, is_bag, is_bag and is_cached), []).append(line)
+            groups.setdefault((dim, is_bag, is_bag and is_cached), []).append(info)
             self._width += dim
         self._groups = [
-            LookupGroup(torch.tensor(lines, device=device), *key) for key, lines in groups.items()
+            LookupGroup(torch.tensor(infos, device=device), *key) for key, infos in groups.items()
         ]
         self._plain_groups = [group._replace(is_cached=False) for group in self._groups]
         self.saved = torch.zeros(len(readers), dtype=torch.int64, device=device)
-        self.cached_lookups = [line.number for key, lines in groups.items() for line in lines if key[-1]]
+        self.cached_lookups = [info.number for key, infos in groups.items() for info in infos if key[-1]]
 
     def __call__(self, indices: Tensor, offsets: Tensor) -> Tensor:
-        from ctrflow.kernels.tiered import (
-            pooling as triton_tiered,  # a machine without a GPU need not have Triton
-        )
+        """Returns [rows, all lookups' dims] float32. `offsets` is [lookups * rows + 1], lookup by lookup."""
+        from ctrflow.kernels.tiered import pooling  # here, since a machine without a GPU need not have Triton
 
         out = torch.empty((len(offsets) - 1) // len(self.saved), self._width, device=indices.device)
         groups = self._groups if len(out) >= self.min_samples else self._plain_groups
-        triton_tiered.pool(self._tiers, groups, indices, offsets, out, self.saved)
+        pooling.pool(self._tiers, groups, indices, offsets, out, self.saved)
         return out
 
 
@@ -97,7 +114,11 @@ def placements_within(
     caches: Sequence[Clusters | None],
     reads: Sequence[np.ndarray],
 ) -> list[Placement]:
-    """For `budget` bytes of the device, which hold the maps too."""
+    """Chooses each table's hot rows and sums, so that they and their maps fit `budget` device bytes.
+
+    `caches` and `reads` have an entry for each table. `reads` counts the reads of each row, and then each
+    sum.
+    """
     demands = [
         RowDemand(counts, clusters, 4 * table.rows.shape[1], table.rows[0].nbytes)
         for table, clusters, counts in zip(tables, caches, reads, strict=True)
@@ -106,12 +127,13 @@ def placements_within(
 
 
 def map_bytes(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -> int:
-    """Of the device, before any row is there: places, the index of hot rows, and alignment."""
+    """Returns the device bytes needed before any hot row: the caches' places, the hot index and alignment."""
     plain = sum(len(table.rows) // 4 + 16 * ALIGN for table in tables)
     return plain + sum(4 * clusters.rows + clusters.sums // 4 for clusters in caches if clusters)
 
 
 def upload(values: np.ndarray, target: Tensor) -> None:
+    """Copies an array to the start of `target`, a piece at a time, so that it needs little memory."""
     values, target = values.reshape(-1), target.view(-1)
     for start in range(0, len(values), _PIECE):
         piece = values[start : start + _PIECE]
@@ -119,11 +141,11 @@ def upload(values: np.ndarray, target: Tensor) -> None:
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:
-    """And then the whole size, which is never 0."""
+    """Returns the aligned start of each table in a FlatBuffer, and then the total size, which is never 0."""
     return list(accumulate((size // ALIGN * ALIGN + ALIGN for size in sizes), initial=0))
 
 
-def _flat(arrays: Sequence[np.ndarray], device: torch.device, is_on_host: bool = False) -> Flat:
+def _flat(arrays: Sequence[np.ndarray], device: torch.device, is_on_host: bool = False) -> FlatBuffer:
     starts, dtype = _starts([array.size for array in arrays]), arrays[0].dtype
     if is_on_host and device.type == "cuda":
         values = _pinned(starts[-1], dtype)
@@ -131,11 +153,14 @@ def _flat(arrays: Sequence[np.ndarray], device: torch.device, is_on_host: bool =
         values = torch.empty(starts[-1], dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)
     for array, start in zip(arrays, starts, strict=False):
         upload(array, values[start:])
-    return Flat(values, starts)
+    return FlatBuffer(values, starts)
 
 
 def _pinned(count: int, dtype: np.dtype) -> Tensor:
-    """Torch's own pinned memory would be rounded up to a power of two, and kept after the model is gone."""
+    """Returns a tensor of at least `count` elements in pinned host memory, which is freed with the tensor.
+
+    Torch's own pinned memory would be rounded up to a power of two, and kept after the model is gone.
+    """
     size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.empty(size + _HUGE_PAGE, np.uint8)
     memory = memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
@@ -148,12 +173,19 @@ def _pinned(count: int, dtype: np.dtype) -> Tensor:
 
 
 def _hot_index(is_hot: np.ndarray) -> np.ndarray:
+    """Returns one table's `Tiers.hot_index`.
+
+    For each 32 rows, it has two int32: the bit mask of the hot ones, and how many hot rows come before them.
+    """
     bits = np.append(is_hot, np.zeros(-len(is_hot) % 32, bool)).reshape(-1, 32)
     words, counts = np.packbits(bits, axis=1, bitorder="little").view("<i4")[:, 0], bits.sum(axis=1)
     return np.stack([words, (np.cumsum(counts) - counts).astype(np.int32)], axis=1)
 
 
-def _hot_rows(tables: Sequence[StoredTable], placements: Sequence[Placement], device: torch.device) -> Flat:
+def _hot_rows(
+    tables: Sequence[StoredTable], placements: Sequence[Placement], device: torch.device
+) -> FlatBuffer:
+    """Returns the hot tier: float32 copies of each table's hot rows and then its hot sums, in order of id."""
     chosen = [np.flatnonzero(placement.is_hot) for placement in placements]
     starts = _starts([len(ids) * table.rows.shape[1] for ids, table in zip(chosen, tables, strict=True)])
     values = torch.empty(starts[-1], device=device)
@@ -163,4 +195,4 @@ def _hot_rows(tables: Sequence[StoredTable], placements: Sequence[Placement], de
             some = ids[first : first + _PIECE // dim]
             both = np.append(table.values(some[some < rows]), table.sums[some[some >= rows] - rows])
             upload(both, values[start + first * dim :])
-    return Flat(values, starts)
+    return FlatBuffer(values, starts)

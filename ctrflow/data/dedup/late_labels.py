@@ -1,6 +1,7 @@
-"""Keeping the other labels that only a row's copy has, such as a purchase that came after the first export.
+"""Keeping a label that only a row's copy has, such as a purchase that came after the first export.
 
-`matching` does the same for the main label. A 1 wins over a 0, and either wins over a null.
+This module handles the labels after the main one, and `matching` handles the main label. A 1 wins over a 0,
+and either wins over a null.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,47 +18,56 @@ from ctrflow.data.values.columns import Column
 
 
 class LateLabels:
-    """The other labels of the copies among a run's rows. It takes 8 bytes for each copy, and one for each
-    label.
+    """The labels of the copies that deduplication drops, ready to be merged into the rows that it keeps.
 
-    Only a row that is alone with its identity takes a copy's labels, and only if that identity has an id or a
-    time in it. Otherwise the copy could be that of another, equal row.
+    A row takes a copy's labels only if no other kept row has the same identity, and only if that identity
+    includes `data.id` or the time. Otherwise the copy could belong to another, equal row. The memory needed
+    is 8 bytes for each copy, and one more for each of its labels.
     """
 
     def __init__(
         self, paths: Sequence[Path], statuses: np.ndarray, identity: Identity, labels: Sequence[Column]
     ) -> None:
-        """The partitions in `paths` hold the rows, and `statuses` has a RowStatus for each."""
+        """`paths` are the partitions of all rows, and `statuses` has a RowStatus for each of those rows.
+
+        `labels` are the label columns after the main one.
+        """
         self._identity, self._columns = identity, labels
-        self._hashes, self._labels = np.empty(0, np.uint64), np.empty((0, len(labels)), np.int8)
+        self._hashes = np.empty(0, np.uint64)  # the sorted identities that have a copy
+        self._labels = np.empty((0, len(labels)), np.int8)  # [identities, labels]: the highest of the copies
 
         def rows_with(*wanted: RowStatus) -> Iterator[pa.Table]:
             start = 0
             for table in map(read_table, paths):
-                if (chosen := np.isin(statuses[start : (start := start + len(table))], wanted)).any():
+                chosen = np.isin(statuses[start : start + len(table)], wanted)
+                start += len(table)
+                if chosen.any():
                     yield table.filter(chosen)
 
         if not (labels and (identity.is_declared or identity.time)):
             return
-        copies = [(identity.of(rows), self._of(rows)) for rows in rows_with(RowStatus.COPY, RowStatus.REPEAT)]
+        copies = [
+            (identity.of(rows), self._labels_of(rows)) for rows in rows_with(RowStatus.COPY, RowStatus.REPEAT)
+        ]
         if not copies:
             return
         hashes, found = map(np.concatenate, zip(*copies, strict=True))
-        self._hashes, places = np.unique(hashes, return_inverse=True)
+        self._hashes, indices = np.unique(hashes, return_inverse=True)
         self._labels = np.full((len(self._hashes), len(labels)), NO_LABEL, np.int8)
-        np.maximum.at(self._labels, places, found)
+        np.maximum.at(self._labels, indices, found)
         originals = np.zeros(len(self._hashes), np.int64)
         for rows in rows_with(RowStatus.KEPT, RowStatus.RELABELLED):
-            places, has_copy = self._find(rows)
-            np.add.at(originals, places[has_copy], 1)
+            indices, has_copy = self._find(rows)
+            np.add.at(originals, indices[has_copy], 1)
         self._hashes, self._labels = self._hashes[originals == 1], self._labels[originals == 1]
 
     def apply(self, table: pa.Table) -> pa.Table | None:
-        """The rows with the labels of their copies, or None if that changes none."""
+        """Returns the rows with their copies' labels merged in, or None if no label changes."""
         if not len(self._hashes):
             return None
-        (places, has_copy), own = self._find(table), self._of(table)
-        merged = np.where(has_copy[:, None], np.maximum(own, self._labels[places]), own)
+        indices, has_copy = self._find(table)
+        own = self._labels_of(table)
+        merged = np.where(has_copy[:, None], np.maximum(own, self._labels[indices]), own)
         if np.array_equal(merged, own):
             return None
         for column, labels in zip(self._columns, merged.T, strict=True):
@@ -65,11 +75,12 @@ class LateLabels:
             table = table.set_column(table.column_names.index(column.key), column.key, cells)
         return table
 
-    def _of(self, table: pa.Table) -> np.ndarray:
+    def _labels_of(self, table: pa.Table) -> np.ndarray:
+        """Returns [rows, labels] int8 of 0, 1 and NO_LABEL."""
         return np.column_stack([stored_labels(table, column) for column in self._columns])
 
     def _find(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's place among the copies' identities, and whether it is there at all."""
+        """Returns each row's index in `_hashes`, and whether the row's identity is really at that index."""
         hashes = self._identity.of(table)
-        places = np.minimum(np.searchsorted(self._hashes, hashes), len(self._hashes) - 1)
-        return places, self._hashes[places] == hashes
+        indices = np.minimum(np.searchsorted(self._hashes, hashes), len(self._hashes) - 1)
+        return indices, self._hashes[indices] == hashes

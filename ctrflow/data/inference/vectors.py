@@ -11,18 +11,21 @@ from ctrflow.data.types.vector import parse_vector
 from ctrflow.data.values.cells import BadValue
 from ctrflow.data.values.columns import Column
 
-# Text without brackets needs this many numbers, since 1,234.5 and 1 234,5 are single ones.
+# Text without brackets needs this many numbers to be a vector, since 1,234.5 and 1 234,5 are single numbers.
 MIN_BARE_LENGTH = 4
-MIN_WHOLE_LENGTH = 8  # for whole numbers, of which some must be negative, as in a quantised embedding
+# A list of whole numbers needs this many, and some negative ones, to pass as a quantised embedding.
+MIN_WHOLE_LENGTH = 8
 
 
 def read_vectors(name: str, values: list[Any]) -> list[np.ndarray | None] | None:
     """Returns each row's vector, or None if the column holds something else, such as bags of ids.
 
-    A row gets None for a null, and for a value that would be a bad row.
+    `values` are the raw values of the sampled rows. A row gets None if its value is null, cannot be parsed,
+    or has another length than most. A vector that is returned may hold NaN.
     """
-    column, vectors, bad = Column(name=name, role="vector"), list[np.ndarray | None](), 0
-    allowed = MAX_BAD_SHARE * len(values)
+    column = Column(name=name, role="vector")
+    vectors: list[np.ndarray | None] = []
+    bad, allowed = 0, MAX_BAD_SHARE * len(values)
     for value in values:
         try:
             vector = parse_vector(column, value)
@@ -40,6 +43,7 @@ def read_vectors(name: str, values: list[Any]) -> list[np.ndarray | None] | None
     if lengths.total() - count + bad > MAX_BAD_SHARE * count or length > MAX_VECTOR_LENGTH:
         return None
     vectors = [vector if vector is not None and len(vector) == length else None for vector in vectors]
+    # Ids are whole and seldom negative, so fractions or the range of int8 tell a vector from a bag.
     numbers = np.concatenate([vector for vector in vectors if vector is not None])
     numbers = numbers[np.isfinite(numbers) & (numbers != 0)]
     has_fractions = np.count_nonzero(numbers % 1) > len(numbers) / 4

@@ -18,18 +18,21 @@ from ctrflow.data.values.columns import Column
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, quote
 
-SAMPLE_VECTORS = 100  # the commonest length among these counts, so that one bad row cannot decide
+# A column's length is the commonest among this many vectors, so that one bad row cannot decide it.
+SAMPLE_VECTORS = 100
 
 
 def with_vector_lengths(config: Config, base: Path) -> Config:
-    """The config, in which every vector column has its `length`. `base` is the config's folder."""
+    """Returns the config with a `length` for every vector column. `base` is the config's folder."""
     vectors = dict(config.features.vectors)
-    if not (unknown := [name for name, options in vectors.items() if options.length is None]):
+    unknown = [name for name, options in vectors.items() if options.length is None]
+    if not unknown:
         return config
     source = Source.open(config.data, base)
     for name in unknown:
         column = Column(name=name, role="vector", nulls=config.data.nulls)
-        if not (lengths := Counter(islice(_lengths(source, column), SAMPLE_VECTORS))):
+        lengths = Counter(islice(_lengths(source, column), SAMPLE_VECTORS))
+        if not lengths:
             raise InputError(
                 f"features.vectors: no file has a column {quote(name)} with a list of numbers in it.",
                 "Check the column's name and values.",
@@ -45,16 +48,16 @@ def with_vector_lengths(config: Config, base: Path) -> Config:
 
 
 def _lengths(source: Source, column: Column) -> Iterator[int]:
-    """The length of each readable vector, first in the side tables and then in the logs."""
+    """Yields the length of each readable vector, first from the side tables and then from the logs."""
     sides = (side for side in source.sides if side.config.take is None or column.name in side.config.take)
     files = [
         *((file, side.config) for side in sides for file in side.files),
         *((file, source.config) for file in source.logs),
     ]
-    for file, form in files:
-        if (raw := RawFile(file, form, [column.name])).present([column]):
+    for file, file_format in files:
+        if (raw := RawFile(file, file_format, [column.name])).present([column]):
             for rows in raw.raw_rows([column], Quarantine(source.config.max_bad_rows)):
                 for cell in rows.cells[column.name]:
-                    with suppress(BadValue):  # the split reports it, with its row
+                    with suppress(BadValue):  # the split stage reports a bad value, with its row
                         numbers = parse_vector(column, cell.as_py() if isinstance(cell, pa.Scalar) else cell)
                         yield from [] if numbers is None else [len(numbers)]

@@ -11,21 +11,20 @@ from ctrflow.data.tasks import Part, Task, task_weights
 from ctrflow.data.values.columns import Column, weight_column
 from ctrflow.errors import InputError, TooFewRows
 
-# With this many clicks to expect, a part cannot lack them by chance.
+# If a part should have this many rows of a class, going by the whole split, then having none is not chance.
 EXPECTED_CLICKS = 20
 
 
 def count_task(label: Column, tables: Callable[[Part], Iterable[pa.Table]], config: DataConfig) -> Task:
-    """The task of one label. Each part needs both of its classes, or it could not be calibrated and judged.
+    """Returns the task of one label, with its counts. `tables` yields the checked rows of a part.
 
-    It raises TooFewRows if more rows could supply the class that a part lacks, and otherwise InputError.
+    Every part needs both classes, or the task could not be calibrated and judged. If a part lacks a class,
+    this raises TooFewRows where more rows could supply it, and otherwise InputError.
     """
     weight = weight_column(config)
-    rows, weights, sizes = (
-        np.zeros((len(PARTS), 2), np.int64),
-        np.zeros((len(PARTS), 2)),
-        np.zeros(len(PARTS), int),
-    )
+    rows = np.zeros((len(PARTS), 2), np.int64)  # by part and class
+    weights = np.zeros((len(PARTS), 2))  # the same rows' weights, summed
+    sizes = np.zeros(len(PARTS), int)  # all rows of each part, also those whose label is null
     for number, part in enumerate(PARTS):
         for table in tables(part):
             rows[number] += np.bincount(table[label.key].drop_null().to_numpy(), minlength=2)

@@ -1,4 +1,4 @@
-"""One file for each type of column: its checks, its hash, its profile, its drift signals and its wire type.
+"""The types of columns. Each has a file with its checks, hash, profile, drift signals and wire type.
 
 To add a type, subclass `base.ColumnType`, and give its role a line in TYPES.
 """
@@ -19,7 +19,7 @@ TYPES: dict[Role, ColumnType] = {
     "categorical": IdType(),
     "multi_hot": BagType(),
     "calendar": TimeType(),
-    # The other roles are no features.
+    # The remaining roles are not features.
     "label": LabelType(),
     "weight": WeightType(),
     "time": TimeType(),
@@ -28,5 +28,5 @@ TYPES: dict[Role, ColumnType] = {
 
 
 def type_of(column: Column) -> ColumnType:
-    """The type that reads and describes this column."""
+    """Returns the type that reads and describes this column."""
     return TYPES[column.role]

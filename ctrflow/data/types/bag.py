@@ -17,18 +17,20 @@ from ctrflow.data.values.columns import Column
 MAX_BAG_LENGTH = 100_000
 
 _LONG_BAG = f"is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit", "Keep the latest."
+# Text that looks like a list. It is refused, and never split, unless it also matches _WRITTEN_LIST.
 _PRINTED_LIST = (
     r"""^(\[\s*(['"\d-]|null|None|nan)(?s:.)*\]|\[\s*\]|\[[^\],]*,[^\]]*\]"""
     r"|\{([^},]*,[^}]*)?\}|\([^),]*,[^)]*\))$"
 )
 _ITEM = r""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'|-?\d++(?:\.\d*+)?|null|None|nan"""
-_WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")  # by JSON, Python or NumPy
+# A list that can be read back, as JSON, Python or NumPy writes it.
+_WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
 
 
 class BagType(ColumnType):
-    """Checked, a column is a list of dictionary-encoded text.
+    """The type of multi-hot columns. The checked form is a list of dictionary-encoded text.
 
-    It has no nulls: a missing bag is an empty one.
+    A checked column has no nulls, since a missing bag becomes an empty one.
     """
 
     holds_ids = is_text = True
@@ -51,6 +53,7 @@ class BagType(ColumnType):
         return np.asarray(self.numbers(cells) == 0)
 
     def numbers(self, cells: pa.Array) -> np.ndarray:
+        """Returns the length of each bag."""
         return np.asarray(pc.list_value_length(cells).fill_null(0), np.float64)
 
     def count_distinct(self, cells: pa.Array) -> int:
@@ -60,7 +63,7 @@ class BagType(ColumnType):
         return 1 + float(self.numbers(cells).mean())
 
     def hashes(self, cells: pa.Array) -> np.ndarray:
-        """`mix` over the hashes of a bag's ids, from 0."""
+        """Returns `mix` over the hashes of each bag's ids, in order, starting from 0."""
         offsets = cells.offsets.to_numpy()
         return np.asarray(mix_runs(IdType().hashes(cells.flatten()), offsets - offsets[0]))
 
@@ -89,6 +92,7 @@ def to_bags(column: Column, cells: Cells) -> pa.ListArray:
 
 
 def _items(column: Column, value: object) -> list[object]:
+    """Returns the raw items of one bag, before they are read as ids."""
     items: list[object]
     if isinstance(value, list | tuple | np.ndarray):
         items = list(value)
@@ -108,6 +112,7 @@ def _items(column: Column, value: object) -> list[object]:
 
 
 def _unquoted(item: str) -> str | None:
+    """Returns the text of one item of a written list, or None for null, None and nan."""
     if item.startswith('"'):
         try:
             return str(json.loads(item))

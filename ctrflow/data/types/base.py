@@ -1,4 +1,4 @@
-"""What each type of column provides. The defaults suit a column that is checked into single numbers."""
+"""The interface of a column type. The default methods suit a column that holds one number in each row."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -20,57 +20,66 @@ class WireType(NamedTuple):
 
 
 class ColumnType:
-    """One type of column. `read_many` gives its checked form, and the other methods take that form."""
+    """One type of column, such as numbers or ids.
 
-    holds_ids = False  # whether its values are ids, which are compared for equality and have no order
-    is_text = False  # whether a delimited file's cells must reach it unchanged, even with decimal commas
-    caption = ""  # what `numbers` gives, for a plot, where that is not the value itself
+    `read_many` turns raw cells into the type's checked form, which is an Arrow array. Every later method that
+    takes `cells` expects that checked form.
+    """
+
+    # Whether the values are ids, which are compared for equality and have no order.
+    holds_ids = False
+    # Whether a delimited file's cells must be passed on as they are written, even if it has decimal commas.
+    is_text = False
+    # What `numbers` measures, for the caption of a plot. Empty if that is the value itself.
+    caption = ""
 
     def read_one(self, column: Column, value: object) -> Any:
-        """One raw value as a checked Python value. It raises BadValue if the value cannot be read."""
+        """Returns one raw value as a checked Python value. Raises BadValue if the value cannot be read."""
         raise NotImplementedError
 
     def read_many(self, column: Column, cells: Cells) -> pa.Array:
-        """A raw column, read as `read_one` would. It raises BadCells or BadColumn."""
+        """Returns a raw column in checked form, as `read_one` would read it. Raises BadCells or BadColumn."""
         raise NotImplementedError
 
     def wire_type(self, column: Column) -> WireType:
-        """How a request holds the column. Only the types of features have one."""
+        """Returns how a request holds the column. Only the types that features use implement this."""
         raise NotImplementedError
 
     def to_raw(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Raw values such as a client would send, which `read_many` turns into these cells again."""
+        """Returns raw values such as a client would send, which `read_many` turns into these cells again."""
         return cells
 
     def is_missing(self, cells: pa.Array) -> np.ndarray:
-        """[rows] bool: where a row has no value."""
+        """Returns [rows] bool, which is true where a row has no value."""
         return np.asarray(cells.is_null().to_numpy(zero_copy_only=False))
 
     def numbers(self, cells: pa.Array) -> np.ndarray | None:
-        """[rows] float64 that the profile describes the column by, with NaN for a null.
+        """Returns the [rows] float64 by which the profile describes the column, with NaN for a null.
 
-        Single ids have none.
+        A column of single ids has no such numbers, and returns None.
         """
         return np.asarray(cells.cast(pa.float64()).fill_null(np.nan))
 
     def count_distinct(self, cells: pa.Array) -> int:
-        """How many different values the cells hold, without nulls."""
+        """Returns how many different values the cells hold. Nulls do not count."""
         return len(np.unique(self.hashes(cells.drop_null())))
 
     def mean_width(self, cells: pa.Array) -> float:
-        """The work of encoding and scoring one row of the column, where a single value counts as 1."""
+        """Returns the relative cost of encoding and scoring one row of the column. A single value costs 1."""
         return 1.0
 
     def hashes(self, cells: pa.Array) -> np.ndarray:
-        """[rows] uint64, by which equal rows are found. Bundles store these, so they must never change.
+        """Returns [rows] uint64, by which equal rows are found. Bundles store these, so they must not change.
 
-        A number gives its float32 bits, so that a row is the same after an export in single precision.
+        A number's hash is its float32 bits, so that a row is still recognised after an export in single
+        precision.
         """
         return np.asarray(cells.cast(pa.float32()).fill_null(np.nan)).view(np.uint32).astype(np.uint64)
 
     def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
-        """What the monitor compares.
+        """Returns the signals whose distributions the monitor compares with the baseline, by kind.
 
-        A signal is [rows] of floats, with NaN where it does not apply, or of hashes.
+        A signal has one entry for each row. It is either floats, with NaN where the signal does not apply, or
+        uint64 hashes.
         """
         return {"nulls": self.is_missing(cells).astype(float)}

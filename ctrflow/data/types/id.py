@@ -31,7 +31,7 @@ from ctrflow.data.values.cells import (
 from ctrflow.data.values.columns import Column
 from ctrflow.jit import jit
 
-JSON_TYPES = ["string", "number", "boolean", "null"]  # that an id may have in a request
+JSON_TYPES = ["string", "number", "boolean", "null"]  # the types that an id may have in a request
 
 _WHOLE_FLOAT = re.compile(r"(?:-?(0)|(-?[1-9]\d*))\.0+", re.ASCII)
 _LARGE_FLOAT = re.compile(r"-?(\d(\.\d+)?[eE]\+(1[5-9]|[2-9]\d|\d{3})|\d{16,}\.0+)", re.ASCII)
@@ -40,7 +40,7 @@ _LOST_DIGITS = "is a float so large that it has lost digits", "Store these ids a
 
 
 class IdType(ColumnType):
-    """Checked, a column is dictionary-encoded text."""
+    """The type of categorical columns and of groups. The checked form is dictionary-encoded text."""
 
     holds_ids = is_text = True
 
@@ -63,7 +63,7 @@ class IdType(ColumnType):
         return len(cells.dictionary)
 
     def hashes(self, cells: pa.Array) -> np.ndarray:
-        """The 64-bit FNV-1a of each id's text. A null gives 0."""
+        """Returns the 64-bit FNV-1a of each id's text. A null gives 0."""
         return np.append(fnv1a(*text_buffers(cells.dictionary)), np.uint64(0))[positions(cells)]
 
     def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
@@ -77,7 +77,7 @@ def read_id(column: Column, value: object) -> str | None:
         text = value.strip()
     else:
         if isinstance(value, np.float32 | np.float16) and abs(value) >= 2 << np.finfo(value.dtype).nmant:
-            raise BadValue(*_LOST_DIGITS)  # its text would not show its precision
+            raise BadValue(*_LOST_DIGITS)  # the text would not show how few digits the float has
         text = text_of(value)
     if not text or text in column.nulls:
         return None
@@ -106,7 +106,8 @@ def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
 
 
 def _normalise(text: str) -> str:
-    if "\0" in text:  # pandas, and so NVTabular, would take it for the end of the id
+    """Returns an id's one spelling: accents composed, and 7.0 as 7. Raises BadValue if it cannot be an id."""
+    if "\0" in text:  # pandas, and so NVTabular, would end the id there
         raise BadValue("holds a NUL character", "Remove it.")
     if not text.isascii():
         if re.search("[\ud800-\udfff]", text):
@@ -118,7 +119,7 @@ def _normalise(text: str) -> str:
 
 
 def encodable(cells: pa.Array) -> pa.Array:
-    """Returns single values that can be ids. Raises BadColumn for times and for nested values."""
+    """Returns the cells as single values that can be ids. Raises BadColumn for times and nested values."""
     if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type) or pa.types.is_duration(cells.type):
         raise BadColumn(
             f"this holds {cells.type}, which has no one spelling as an id.", "List it under times."
@@ -127,24 +128,24 @@ def encodable(cells: pa.Array) -> pa.Array:
 
 
 def _distinct_ids(column: Column, distinct: pa.Array) -> pa.Array:
-    """Returns `read_id` of each distinct value. Plain texts are returned without calling it."""
+    """Returns `read_id` of each distinct value. Plain texts skip that call, since they would not change."""
     values = encodable(distinct)
     if pa.types.is_integer(values.type):
         values = values.cast(pa.string())
     if column.codes or not is_text(values):
         return pa.array(each(values_of(values), partial(read_id, column)), pa.string())
     words = special_words(column)
-    is_odd, is_short = _scan(*text_buffers(values), max(len(word) for word in words))
+    may_change, is_short = _scan(*text_buffers(values), max(len(word) for word in words))
     if is_short.any():
-        is_odd[is_short] |= np.asarray(pc.is_in(values.filter(is_short), pa.array(words)))
-    if not is_odd.any():
+        may_change[is_short] |= np.asarray(pc.is_in(values.filter(is_short), pa.array(words)))
+    if not may_change.any():
         return values
     try:
-        respelt = each(values.filter(is_odd).to_pylist(), partial(read_id, column))
+        respelt = each(values.filter(may_change).to_pylist(), partial(read_id, column))
     except BadCells as bad:
-        places = np.flatnonzero(is_odd)
-        raise BadCells({int(places[n]): cause for n, cause in bad.causes.items()}) from None
-    return pc.replace_with_mask(values, is_odd, pa.array(respelt, pa.string()))
+        entries = np.flatnonzero(may_change)
+        raise BadCells({int(entries[n]): cause for n, cause in bad.causes.items()}) from None
+    return pc.replace_with_mask(values, may_change, pa.array(respelt, pa.string()))
 
 
 def special_words(column: Column) -> list[str]:
@@ -153,31 +154,34 @@ def special_words(column: Column) -> list[str]:
 
 
 @jit(nogil=True)
-def _scan(data: np.ndarray, offsets: np.ndarray, short: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns which texts `read_id` might respell, and which are short enough to be a special word."""
-    is_odd, lengths = np.zeros(len(offsets) - 1, np.bool_), offsets[1:] - offsets[:-1]
-    for row in range(len(is_odd)):
-        is_odd[row] = may_be_respelt(data, offsets[row], offsets[row + 1])
-    return is_odd, lengths <= short
+def _scan(data: np.ndarray, offsets: np.ndarray, longest_word: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns two [texts] bool: which texts `read_id` might respell, and which could be a special word.
+
+    Text n is the UTF-8 bytes `data[offsets[n] : offsets[n + 1]]`.
+    """
+    may_change, lengths = np.zeros(len(offsets) - 1, np.bool_), offsets[1:] - offsets[:-1]
+    for row in range(len(may_change)):
+        may_change[row] = may_be_respelt(data, offsets[row], offsets[row + 1])
+    return may_change, lengths <= longest_word
 
 
 @jit(inline="always")
 def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
-    """Returns whether `read_id` might change the text in `data[start:stop]`, if it is no special word.
+    """Returns whether `read_id` might change the UTF-8 text in `data[start:stop]`, special words apart.
 
     `read_id` leaves printable ASCII as it is, unless the text is padded, or holds "+" or ".0".
     """
-    is_odd = False
+    may_change = False
     for at in range(start, stop):
         byte = data[at]
         if not _is_plain(byte):
-            is_odd |= (
+            may_change |= (
                 not ord(" ") <= byte <= ord("~")
                 or byte == ord("+")
                 or (byte == ord(" ") and (at == start or at == stop - 1))
                 or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
             )
-    return is_odd
+    return may_change
 
 
 @jit(inline="always")
@@ -194,4 +198,5 @@ def has_only_plain_ids(data: np.ndarray, start: int, stop: int, separator: int) 
 
 @jit(inline="always")
 def _is_plain(byte: int) -> bool:
+    """Returns whether a byte is printable ASCII above ".", and so cannot make `read_id` respell an id."""
     return bool((byte > np.uint8(ord("."))) & (byte <= np.uint8(ord("~"))))

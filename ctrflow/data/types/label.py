@@ -1,4 +1,4 @@
-"""Reading binary labels from raw cells."""
+"""Binary labels, such as whether a row was clicked."""
 
 import operator
 import re
@@ -18,7 +18,8 @@ from ctrflow.data.values.cells import (
 )
 from ctrflow.data.values.columns import Column, fold
 
-MINUS_ONE = -1  # a non-click, kept apart until it is known that the file has no 0 as well
+# A non-click that was written as -1. The file's reader turns it into 0, and refuses a file that has both.
+MINUS_ONE = -1
 
 _WORDS = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
 _COMPARISON = re.compile(r"(>=|<=|>|<)\s*(-?\d+(?:\.\d+)?)")
@@ -31,7 +32,7 @@ _MISSING = "is not a binary label", "Give the row one, or set such rows aside wi
 
 
 class LabelType(ColumnType):
-    """Checked, a column is int8. Only a label after the main one may hold nulls."""
+    """The type of label columns. The checked form is int8, and only the main label may not hold nulls."""
 
     def read_one(self, column: Column, value: object) -> int | None:
         return read_label(column, value)
@@ -66,6 +67,7 @@ def to_labels(column: Column, cells: Cells) -> pa.Array:
 
 
 def _is_match(text: str, number: float | None, positive: str) -> bool:
+    """Returns whether a value matches one entry of data.positive, which is a value or a test such as >=4."""
     # Exports differ in letter case and in a closing full stop, and a near miss would be a silent non-click.
     if fold(text).rstrip(".") == fold(positive).rstrip("."):
         return True

@@ -1,4 +1,4 @@
-"""Reading dense values from raw cells."""
+"""Numbers: the values of dense columns."""
 
 import re
 from functools import lru_cache, partial
@@ -29,7 +29,7 @@ _GROUPED = re.compile(rf"[+-]?\d{{1,3}}({GAPS}\d{{3}})+(\.\d*)?")
 
 
 class NumberType(ColumnType):
-    """Checked, a column is float64."""
+    """The type of dense columns. The checked form is float64."""
 
     def read_one(self, column: Column, value: object) -> float | None:
         return read_number(column, value)
@@ -94,7 +94,7 @@ def to_numbers(column: Column, cells: Cells) -> pa.Array:
 
 
 def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
-    """Returns the cells as float64 if every one is null or a plain number, and otherwise None."""
+    """Returns the cells as float64 if every cell is null or a plain number, and otherwise None."""
     try:
         if pa.types.is_decimal(cells.type):  # Arrow's own cast to float is off by a last digit
             cells = cells.cast(pa.string())
@@ -110,6 +110,6 @@ def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:
 
 @lru_cache
 def numeric_nulls(nulls: tuple[str, ...]) -> frozenset[float]:
-    """Returns the numbers among the spellings of null, such as -999, which are null as numbers too."""
+    """Returns the numbers among the spellings of null, such as -999. These are null in numeric files too."""
     numbers = (parse_number(text) for text in nulls if text.lower() not in _WORDS)
     return frozenset(number for number in numbers if number is not None and number == number)

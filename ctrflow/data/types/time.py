@@ -1,4 +1,4 @@
-"""Reading times from raw cells, as seconds since 1970. A time without a zone is in UTC."""
+"""Times, which are read as seconds since 1970. A time without a zone is in UTC."""
 
 import re
 from collections.abc import Iterable
@@ -26,7 +26,8 @@ from ctrflow.data.values.cells import (
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import Remedy
 
-# From 1973 to 2096. The four units' ranges do not meet, so a number's size tells its unit.
+# In seconds, from 1973 to 2096. The same range in s, ms, us and ns never overlaps itself, so a number's size
+# tells its unit.
 EARLIEST, LATEST = 1e8, 4e9
 
 _MONTHS = [
@@ -67,8 +68,9 @@ _NO_TIME = (
 
 
 class TimeType(ColumnType):
-    """Checked, a column is float64 seconds since 1970. Its values are no drift signal, since they must
-    change.
+    """The type of `data.time` and of calendar features. The checked form is float64 seconds since 1970.
+
+    The values are not a drift signal, since times always move on. Only the share of nulls is watched.
     """
 
     def read_one(self, column: Column, value: object) -> float | None:
@@ -93,9 +95,10 @@ class TimeType(ColumnType):
 
 
 def read_time(column: Column, value: object, day_first: bool | None = None) -> float | None:
-    """Returns one value as seconds, or None for a null feature. `day_first` settles dates such as 01/02/2024.
+    """Returns one value as seconds, or None for a null feature.
 
-    The time to split by may also be a number of no known unit, of which only the order counts.
+    `day_first` settles dates such as 01/02/2024. The column of `data.time` may also hold a number of no known
+    unit, such as a counter, since the split needs only the rows' order.
     """
     number = parse_number(text := text_of(value))
     if is_null(column, text, number):
@@ -130,7 +133,8 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
     cells = single_values(cells)
     times = None if isinstance(cells, list) else _read_in_bulk(column, cells)
     if times is None:
-        # A feature must not depend on the other rows of its batch, so only the split's time may.
+        # Only data.time may learn the order of day and month from other rows. A feature's value must not
+        # depend on the rest of its batch.
         day_first = _find_order(cells) if column.role == "time" else None
         times = each_distinct(cells, partial(read_time, column, day_first=day_first), pa.float64())
     if column.role == "time":
@@ -140,12 +144,12 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
 
 def look_packed(batches: Iterable[np.ndarray]) -> bool:
     """Returns whether these seconds could all be misread dates written as digits, such as 202401311805."""
-    layouts, is_empty = [(1, "mdH"), (1, "mdHM"), (1000, "mdHM"), (1000, "mdHMS")], True
+    # Each layout has the factor that brings the digits back, and the fields that follow the year.
+    layouts = [(1, "mdH"), (1, "mdHM"), (1000, "mdHM"), (1000, "mdHMS")]
+    is_empty = True
     for seconds in filter(len, batches):
-        layouts, is_empty = (
-            [(unit, fields) for unit, fields in layouts if _fit_layout(seconds * unit, fields)],
-            False,
-        )
+        layouts = [(unit, fields) for unit, fields in layouts if _fit_layout(seconds * unit, fields)]
+        is_empty = False
         if not layouts:
             return False
     return not is_empty
@@ -153,7 +157,8 @@ def look_packed(batches: Iterable[np.ndarray]) -> bool:
 
 def _fit_layout(numbers: np.ndarray, fields: str) -> bool:
     """Returns whether each number is a year, followed by these fields of two digits."""
-    limits, digits = {"m": (1, 12), "d": (1, 31), "H": (0, 23), "M": (0, 59), "S": (0, 59)}, np.rint(numbers)
+    limits = {"m": (1, 12), "d": (1, 31), "H": (0, 23), "M": (0, 59), "S": (0, 59)}
+    digits = np.rint(numbers)
     for low, high in map(limits.__getitem__, reversed(fields)):
         digits, value = np.divmod(digits, 100)
         if value.min() < low or value.max() > high:
@@ -178,7 +183,8 @@ def _read_in_bulk(column: Column, cells: pa.Array) -> pa.Array | None:
                 return pc.divide(numbers, unit)
         is_counter = column.role == "time" and not column.time_format and -np.inf < low <= high < LATEST
         return numbers if is_counter else None
-    is_iso = is_text(cells) and not pc.match_substring_regex(cells, r"[T ]\d\d[+-]").true_count  # not 18-05
+    # Arrow would take the "-05" of "2024-01-31 18-05" for a zone, so such text is left to `read_time`.
+    is_iso = is_text(cells) and not pc.match_substring_regex(cells, r"[T ]\d\d[+-]").true_count
     for zone in (None, "UTC") if is_iso else ():
         try:
             return _timestamp_seconds(without_nulls(cells, column.nulls).cast(pa.timestamp("us", zone)))
@@ -196,7 +202,9 @@ def _find_order(cells: Cells) -> bool | None:
 
 
 def _parse_date(text: str, day_first: bool | None) -> float:
-    if not (match := next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)):
+    """Returns the seconds of a date, with or without a clock time, that is written in one of _SPELLINGS."""
+    match = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)
+    if not match:
         raise BadValue(*_NO_TIME)
     field = match.groupdict(default="")
     if "either" in field:

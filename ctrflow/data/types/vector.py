@@ -30,7 +30,10 @@ _NOT_NUMBERS = "is not a list of numbers", _EXAMPLE
 
 
 class VectorType(ColumnType):
-    """Checked, a column is a fixed-size list of float32. A row has all of its numbers, or is null."""
+    """The type of vector columns. The checked form is a fixed-size list of float32.
+
+    A row either has all of its numbers, or is null.
+    """
 
     is_text = True
     caption = "norms"
@@ -59,10 +62,9 @@ class VectorType(ColumnType):
         if not isinstance(cells, list):
             if pa.types.is_nested(cells.type):
                 raise BadColumn(f"this holds {cells.type}, not lists of numbers.")
-            kind = pa.list_(pa.float32())  # a log repeats each item's text, which is parsed only once
-            return self.read_many(
-                column, each_distinct(single_values(cells), partial(self.read_one, column), kind)
-            )
+            # A log repeats each item's vector, so each distinct text is parsed only once.
+            read = partial(self.read_one, column)
+            return self.read_many(column, each_distinct(single_values(cells), read, pa.list_(pa.float32())))
         matrix = np.zeros((len(cells), column.length), np.float32)
         vectors = each(cells, partial(self.read_one, column))
         for row, vector in enumerate(vectors):
@@ -80,11 +82,12 @@ class VectorType(ColumnType):
         return WireType("FP32", schema, column.length)
 
     def to_raw(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Plain lists, since Parquet cannot read back a fixed-size list that is null."""
+        """Returns plain lists, since Parquet cannot read back a fixed-size list that is null."""
         chunks = (_to_lists(chunk) for chunk in cells.chunks)
         return pa.chunked_array(chunks, pa.list_(pa.float32()))
 
     def numbers(self, cells: pa.Array) -> np.ndarray:
+        """Returns each vector's Euclidean norm, rounded by `coarse`."""
         norms = np.sqrt(np.square(as_matrix(cells), dtype=np.float64).sum(axis=1))
         return np.where(self.is_missing(cells), np.nan, coarse(norms))
 
@@ -92,43 +95,42 @@ class VectorType(ColumnType):
         return float(1 + cells.type.list_size / 32)  # a vector's number costs far less than a lookup
 
     def hashes(self, cells: pa.Array) -> np.ndarray:
-        """`mix` over the float32 bits of a vector's numbers. A null gives 0."""
+        """Returns `mix` over the float32 bits of each vector's numbers. A null gives 0."""
         bits = as_matrix(cells).view(np.uint32).astype(np.uint64)
         hashes = mix_runs(bits.ravel(), np.arange(len(bits) + 1) * bits.shape[1])
         return np.where(self.is_missing(cells), np.uint64(0), hashes)
 
     def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
-        """The `values` are the vectors' components along one fixed direction, which no position dominates."""
+        """Adds `values`: each vector projected on a fixed direction, in which every position is 1 or -1."""
         matrix = as_matrix(cells)
-        signs = np.where(
-            mix_runs(np.arange(matrix.shape[1], dtype=np.uint64), np.arange(matrix.shape[1] + 1))
-            & np.uint64(1 << 40),
-            1.0,
-            -1.0,
-        )
+        length = matrix.shape[1]
+        position_hashes = mix_runs(np.arange(length, dtype=np.uint64), np.arange(length + 1))
+        signs = np.where(position_hashes & np.uint64(1 << 40), 1.0, -1.0)
         components = np.where(self.is_missing(cells), np.nan, coarse(matrix @ signs))
         return super().drift_signals(cells) | {"values": components}
 
 
 def as_matrix(cells: pa.Array) -> np.ndarray:
-    """[rows, length] float32: a view of a checked column. What the rows of nulls hold is undefined."""
+    """Returns a checked column as a [rows, length] float32 view. The rows of nulls hold arbitrary numbers."""
     length = cells.type.list_size
     values = cells.values.slice(cells.offset * length, len(cells) * length)
     return np.asarray(values.fill_null(0) if values.null_count else values).reshape(len(cells), length)
 
 
 def coarse(values: np.ndarray) -> np.ndarray:
-    """Values rounded to 11 bits, so that rounding errors, as among the norms of unit vectors, look like no
-    change.
+    """Returns the values as float64, rounded to 11 significant bits.
+
+    Without this, mere rounding errors, such as those among the norms of unit vectors, could look like drift.
     """
     fractions, exponents = np.frexp(values.astype(np.float64))
     return np.asarray(np.ldexp(np.round(fractions * 2048) / 2048, exponents))
 
 
 def parse_vector(column: Column, value: object) -> np.ndarray | None:
-    """The float64 numbers of one raw value, however many they are, or None for a null or an empty list.
+    """Returns the float64 numbers of one raw value, however many they are. Raises BadValue for other values.
 
-    A value is a list, a single number, or text such as [0.1, 0.2], {0.1,0.2}, 0.1|0.2 or 0.1 0.2.
+    A value is a list, a single number, or text such as [0.1, 0.2], {0.1,0.2}, 0.1|0.2 or 0.1 0.2. A null, an
+    empty list and a list of nothing but nulls or NaN all give None.
     """
     items = (
         value
@@ -145,6 +147,7 @@ def parse_vector(column: Column, value: object) -> np.ndarray | None:
 
 
 def _split(column: Column, text: str) -> list[str | None]:
+    """Returns the texts of a written vector's numbers, with None for each null."""
     if text in column.nulls:
         return []
     if "..." in text:
@@ -159,7 +162,7 @@ def _split(column: Column, text: str) -> list[str | None]:
 
 
 def _plain_lists(cells: pa.Array, length: int) -> pa.Array | None:
-    """The checked column, if every cell is null, empty or `length` finite numbers. Otherwise None."""
+    """Returns the checked column if every cell is null, empty or `length` finite numbers. Otherwise None."""
     kind = cells.type.value_type
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):
         return None
@@ -179,11 +182,13 @@ def _plain_lists(cells: pa.Array, length: int) -> pa.Array | None:
 
 
 def _from_matrix(matrix: np.ndarray, is_null: np.ndarray) -> pa.Array:
+    """Returns the checked column for a [rows, length] float32 matrix and a [rows] bool of its nulls."""
     mask = pa.array(is_null) if is_null.any() else None
     return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1], mask=mask)
 
 
 def _to_lists(cells: pa.Array) -> pa.Array:
+    """Returns fixed-size lists as plain ones, in which a null has no items."""
     is_null = cells.is_null()
     offsets = np.append(0, np.cumsum(~is_null.to_numpy(zero_copy_only=False))) * cells.type.list_size
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), cells.flatten(), mask=is_null)

@@ -1,4 +1,4 @@
-"""Reading sample weights from raw cells."""
+"""Sample weights: how much each row counts in the loss and the metrics."""
 
 from functools import partial
 
@@ -24,7 +24,7 @@ _MISSING = "is no weight", "Give the row one, such as 1, or set such rows aside 
 
 
 class WeightType(ColumnType):
-    """Checked, a column is float32 without nulls."""
+    """The type of `data.weight`. The checked form is float32 without nulls."""
 
     def read_one(self, column: Column, value: object) -> float:
         return read_weight(column, value)

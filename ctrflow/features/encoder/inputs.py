@@ -8,28 +8,32 @@ import numpy as np
 
 
 class Bags(NamedTuple):
-    """Bag `i` is `indices[offsets[i] : offsets[i + 1]]`."""
+    """One feature's bags of ids, in compressed form. Bag `i` is `indices[offsets[i] : offsets[i + 1]]`."""
 
-    indices: np.ndarray  # int32
-    offsets: np.ndarray  # int64, from 0
+    indices: np.ndarray  # [ids] int32
+    offsets: np.ndarray  # [bags + 1] int64, starting with 0
 
     @property
     def lengths(self) -> np.ndarray:
+        """[bags] int64: how many ids each bag has."""
         return np.diff(self.offsets)
 
     @classmethod
     def from_lengths(cls, indices: np.ndarray, lengths: np.ndarray) -> "Bags":
+        """Returns the bags that take `lengths[i]` ids each from `indices`, in order."""
         offsets = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
         return cls(indices.astype(np.int32, copy=False), offsets)
 
     @classmethod
     def join(cls, pieces: Sequence["Bags"]) -> "Bags":
+        """Returns the bags of all pieces, one piece after another."""
         return cls.from_lengths(
             np.concatenate([p.indices for p in pieces]), np.concatenate([p.lengths for p in pieces])
         )
 
     def take(self, rows: np.ndarray) -> "Bags":
+        """Returns a copy of the bags with these indices, in that order."""
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
@@ -38,20 +42,24 @@ class Bags(NamedTuple):
 
 @dataclass(frozen=True)
 class Inputs:
-    """Sparse features are numbered as in `FittedFeatures.sparse`: the columns of `ids`, then the bags."""
+    """The encoded features of some rows.
+
+    Sparse features are numbered as in `FittedFeatures.sparse`: first the columns of `ids`, and then the bags.
+    """
 
     dense: np.ndarray  # [rows, FittedFeatures.dense_width] float32: numbers, statistics and vectors
     ids: np.ndarray  # [rows, one-hot features] int32
-    bags: tuple[Bags, ...]
+    bags: tuple[Bags, ...]  # one for each multi-hot feature. In a request, all rows may share a single bag
 
     def __len__(self) -> int:
         return len(self.dense)
 
     def take(self, rows: np.ndarray) -> "Inputs":
+        """Returns a copy of the rows with these indices, in that order. Each row must have its own bags."""
         return Inputs(self.dense[rows], self.ids[rows], tuple(bags.take(rows) for bags in self.bags))
 
     def sparse(self, feature: int) -> Bags:
-        """Any sparse feature as bags; those of a one-hot feature have length one."""
+        """Returns any sparse feature as bags. The bags of a one-hot feature have one id each."""
         if feature >= self.ids.shape[1]:
             return self.bags[feature - self.ids.shape[1]]
         return Bags(self.ids[:, feature], np.arange(len(self) + 1))
@@ -60,7 +68,10 @@ class Inputs:
     def stack(
         cls, rows: int, dense: Sequence[np.ndarray], ids: Sequence[np.ndarray], bags: Sequence[Bags]
     ) -> "Inputs":
-        """From one array for each feature, which for a vector is [rows, length]. Any kind may be absent."""
+        """Builds inputs from one array for each feature. Any of the three lists may be empty.
+
+        An array is [rows], or [rows, length] for a vector.
+        """
 
         def matrix(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
             wide = [column[:, None] if column.ndim == 1 else column for column in columns]
@@ -70,5 +81,6 @@ class Inputs:
 
     @classmethod
     def join(cls, pieces: Sequence["Inputs"]) -> "Inputs":
+        """Returns the rows of all pieces, one piece after another."""
         bags = tuple(Bags.join(feature) for feature in zip(*(p.bags for p in pieces), strict=True))
         return cls(np.concatenate([p.dense for p in pieces]), np.concatenate([p.ids for p in pieces]), bags)

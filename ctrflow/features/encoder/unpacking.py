@@ -1,7 +1,8 @@
 """Checking a request's values in one compiled pass, which costs far less than an array for each column.
 
-The values arrive as MessagePack, the quickest way out of Python objects of mixed types. The pass takes only
-those that need no decision. A column with any other is marked odd, and goes to its role's own function.
+The values arrive as MessagePack, which is the quickest way out of Python objects of mixed types. The pass
+takes only plain values, which need no conversion and cannot be errors. A column with any other value needs
+the fallback: the caller reads that column with its column type, and runs the pass again.
 """
 
 from collections.abc import Sequence
@@ -19,25 +20,33 @@ from ctrflow.jit import jit
 from ctrflow.pointers import pointer
 
 _NUMBER, _ID, _BAG = range(3)  # kinds of columns
-_ODD, _NULL, _WHOLE, _SIGNED, _NEGATIVE, _FLOAT, _TEXT, _LIST = range(8)  # kinds of values
-_EXACT = 1e15  # a whole float under this is the id that the integer is
+_UNSUPPORTED, _NULL, _WHOLE, _SIGNED, _NEGATIVE, _FLOAT, _TEXT, _LIST = range(8)  # kinds of values
+_EXACT = 1e15  # a whole float under this limit is the same id as the integer that it equals
 
 
 class Unpacked(NamedTuple):
-    """Checked values, by column and row. Only the first `counts[column]` rows of a column are filled."""
+    """A request's checked values, in flat arrays that are indexed by column and row.
 
-    counts: np.ndarray
-    nulls: np.ndarray  # of each column: its nulls or empty bags. -1 if it is odd, and so not filled
-    numbers: np.ndarray  # NaN for a null
-    spans: np.ndarray  # [columns, rows, 2]: of an id in `text`, and empty for a null; of a bag in `items`
-    items: np.ndarray  # [ids, 2]: spans in `text`
-    text: np.ndarray
+    Only the first `counts[column]` rows of a column are filled. A column of numbers fills `numbers`, and a
+    column of ids or bags fills `spans`. A span is a start and a stop. An id's span is in `text`, and is empty
+    for a null. A bag's span is in `items`.
+    """
+
+    counts: np.ndarray  # [columns] int64: the request's rows, or 1 for a value that all rows share
+    nulls: np.ndarray  # [columns] int64: how many nulls or empty bags, or -1 if it needs the fallback
+    numbers: np.ndarray  # [columns, rows] float64, with NaN for a null
+    spans: np.ndarray  # [columns, rows, 2] int64
+    items: np.ndarray  # [ids, 2] int64: the span in `text` of each id of each bag
+    text: np.ndarray  # uint8: the UTF-8 bytes of all ids
     vectors: Sequence[pa.Array] = ()  # the checked cells of each vector column, which the pass only counts
 
 
 class Unpacker:
+    """Runs the compiled pass for these columns, whose options it holds as arrays."""
+
     def __init__(self, columns: Sequence[Column]) -> None:
         kinds = {"categorical": _ID, "multi_hot": _BAG}
+        # [columns, 3]: each column's kind, its number of codes or 0, and its separator's byte or -1.
         self._columns = np.array(
             [
                 (kinds.get(c.role, _NUMBER), c.codes or 0, ord(c.separator) if _is_byte(c.separator) else -1)
@@ -46,14 +55,18 @@ class Unpacker:
         )
         words = sorted({word.encode() for column in columns for word in special_words(column) if word})
         self._words = text_buffers(pa.array([word.decode() for word in words], pa.string()))
-        self._openings = np.zeros(256, np.int64)  # the longest word that starts with each byte
-        np.maximum.at(self._openings, [word[0] for word in words], [len(word) for word in words])
+        self._longest_word = np.zeros(256, np.int64)  # by first byte: the longest special word's length
+        np.maximum.at(self._longest_word, [word[0] for word in words], [len(word) for word in words])
         self._null_numbers = np.array(list({n for c in columns for n in numeric_nulls(c.nulls)}), np.float64)
 
     def unpack(self, pieces: Sequence[bytes], is_checked: np.ndarray, rows: int) -> Unpacked:
-        """Each piece is a list of at most `rows` values, or is empty for a column that is known to be odd."""
+        """Checks a request of `rows` rows. `pieces` has a MessagePack list for each column.
+
+        A list has at most `rows` values. Empty bytes stand for a column that is known to need the fallback.
+        `is_checked` [columns] bool marks the columns whose values have been read by their type already.
+        """
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        rules = (self._columns, is_checked, *self._words, self._openings, self._null_numbers)
+        rules = (self._columns, is_checked, *self._words, self._longest_word, self._null_numbers)
         return Unpacked(*_unpack(np.frombuffer(b"".join(pieces), np.uint8), sizes, rows, *rules))
 
 
@@ -62,7 +75,11 @@ def _is_byte(separator: str) -> bool:
 
 
 def _tags() -> np.ndarray:
-    """For each first byte of a value: its kind, the bytes of its number or length, or that number itself."""
+    """Returns MessagePack's first bytes as a [256, 3] table.
+
+    A row has the value's kind, how many further bytes hold its number or length, and that number or length
+    itself if the first byte holds it.
+    """
     tags = np.zeros((256, 3), np.int64)
     for first, count, kind in ((0, 128, _WHOLE), (0x90, 16, _LIST), (0xA0, 32, _TEXT)):
         tags[first : first + count] = [(kind, 0, number) for number in range(count)]
@@ -85,7 +102,11 @@ _TAGS = _tags()
 
 @jit(inline="always")
 def _value(packed: np.ndarray, at: int) -> tuple[int, np.uint64, int]:
-    """Its kind; its magnitude, bits or length; and the place after those."""
+    """Reads the header of the MessagePack value that starts at `packed[at]`.
+
+    Returns the value's kind, a number, and the position after the header. The number is an integer's
+    magnitude, a float's bits, or the length of a text or a list.
+    """
     tag = packed[at]
     kind, size, number = _TAGS[tag, 0], _TAGS[tag, 1], np.uint64(_TAGS[tag, 2])
     for byte in range(size):
@@ -106,12 +127,17 @@ def _unpack(
     is_checked: np.ndarray,
     words: np.ndarray,
     word_offsets: np.ndarray,
-    openings: np.ndarray,
+    longest_word: np.ndarray,
     null_numbers: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """One function, since Numba counts references to every array that it passes to another.
+    """Returns the arrays of `Unpacked`. `joined` has each column's MessagePack list, of `sizes` bytes each.
 
-    Bytes go through pointers, since an array's test for a negative index costs more than the work on a byte.
+    `columns`, the special words, `longest_word` and `null_numbers` are the arrays of `Unpacker`. Word n is
+    `words[word_offsets[n] : word_offsets[n + 1]]`.
+
+    This is one long function, since Numba counts references to every array that one function passes to
+    another. Bytes are read through pointers, since an array's test for a negative index costs more than the
+    work on a byte.
     """
     counts, nulls = np.zeros(len(columns), np.int64), np.zeros(len(columns), np.int64)
     numbers, spans = np.empty((len(columns), rows)), np.empty((len(columns), rows, 2), np.int64)
@@ -119,12 +145,14 @@ def _unpack(
     texts = np.empty(3 * len(joined), np.uint8)  # a number has at most three characters for each byte
     packed = pointer(np.int64(joined.ctypes.data), np.uint8)
     text = pointer(np.int64(texts.ctypes.data), np.uint8)
-    next_column = item = end = 0
+    next_column = item = end = 0  # positions in `packed`, in `items` and in `text`
     for column in range(len(columns)):
         role, codes, separator = columns[column, 0], columns[column, 1], columns[column, 2]
-        at, next_column, checks = next_column, next_column + sizes[column], not is_checked[column]
-        is_odd = at == next_column
-        if not is_odd:
+        at = next_column
+        next_column += sizes[column]
+        checks = not is_checked[column]
+        needs_fallback = at == next_column
+        if not needs_fallback:
             _, length, at = _value(packed, at)
             counts[column] = length
         for row in range(counts[column]):
@@ -135,49 +163,51 @@ def _unpack(
                     value = float(np.uint64(number).view(np.float64))
                 elif kind in (_WHOLE, _NEGATIVE):
                     value = float(number) if kind == _WHOLE else -float(number)
-                is_odd = kind in (_ODD, _TEXT, _LIST) or abs(value) > MAX_MAGNITUDE
+                needs_fallback = kind in (_UNSUPPORTED, _TEXT, _LIST) or abs(value) > MAX_MAGNITUDE
                 for null in range(len(null_numbers) if checks else 0):
-                    is_odd |= value == null_numbers[null]
+                    needs_fallback |= value == null_numbers[null]
                 numbers[column, row] = value
                 nulls[column] += value != value
-                if is_odd:
+                if needs_fallback:
                     break
                 continue
 
             # An id is read as a bag of at most one.
-            values, is_split, first = 1, role == _BAG and kind == _TEXT, item
+            values, first = 1, item
+            is_split = role == _BAG and kind == _TEXT  # a bag that is written as a|b|c
             if role == _BAG and kind == _LIST:
                 values, at = int(np.int64(number)), after
-            elif is_split and number:  # it may be a printed list
+            elif is_split and number:  # the text may be a printed list
                 opening = packed[after]
-                is_odd = separator < 0 or opening <= 32 or opening in (ord("["), ord("{"), ord("("))
+                needs_fallback = separator < 0 or opening <= 32 or opening in (ord("["), ord("{"), ord("("))
             pieces = 0
             for _ in range(values):
                 kind, number, at = _value(packed, at)
                 start = end
                 if kind == _FLOAT:
                     value = float(np.uint64(number).view(np.float64))
-                    kind = _NULL if value != value else _ODD
+                    kind = _NULL if value != value else _UNSUPPORTED
                     if abs(value) < _EXACT and value == np.floor(value):
                         kind, number = _NEGATIVE if value < 0 else _WHOLE, np.uint64(abs(value))
                 if kind == _TEXT:
                     for _ in range(np.int64(number)):
                         text[end] = packed[at]
                         end, at = end + 1, at + 1
-                elif kind in (_WHOLE, _NEGATIVE):
+                elif kind in (_WHOLE, _NEGATIVE):  # count the digits, and then write them backwards
                     text[end] = ord("-")
                     end, rest = end + 1 + (kind == _NEGATIVE), number
                     while rest >= np.uint64(10):
                         end, rest = end + 1, rest // np.uint64(10)
                     for place in range(end - 1, start - 1 + (kind == _NEGATIVE), -1):
-                        text[place], number = np.uint64(48) + number % np.uint64(10), number // np.uint64(10)
+                        text[place] = np.uint64(48) + number % np.uint64(10)
+                        number //= np.uint64(10)
                 elif kind != _NULL:
-                    is_odd = True
+                    needs_fallback = True
                     break
-                if is_split and end > start and end - start <= openings[text[start]]:
-                    is_odd |= _is_word(text, start, end, words, word_offsets)
+                if is_split and end > start and end - start <= longest_word[text[start]]:
+                    needs_fallback |= _is_word(text, start, end, words, word_offsets)
                 is_plain = kind != _TEXT or (is_split and has_only_plain_ids(text, start, end, separator))
-                while start <= end:
+                while start <= end:  # once for each id in the value's text
                     stop = start if is_split else end
                     while stop < end and text[stop] != separator:
                         stop += 1
@@ -185,26 +215,30 @@ def _unpack(
                         items[item, 0], items[item, 1] = start, stop
                         item += role == _BAG
                         if checks:
-                            is_odd |= not is_plain and may_be_respelt(text, start, stop)
-                            if stop - start <= openings[text[start]]:
-                                is_odd |= _is_word(text, start, stop, words, word_offsets)
+                            needs_fallback |= not is_plain and may_be_respelt(text, start, stop)
+                            if stop - start <= longest_word[text[start]]:
+                                needs_fallback |= _is_word(text, start, stop, words, word_offsets)
                             if codes:
-                                is_odd |= not 0 <= code_of(text, start, stop) < codes
+                                needs_fallback |= not 0 <= code_of(text, start, stop) < codes
                     spans[column, row, 0], spans[column, row, 1] = start, stop
                     start, pieces = stop + 1, pieces + 1
             if role == _BAG:
                 spans[column, row, 0], spans[column, row, 1] = first, item
             nulls[column] += spans[column, row, 0] == spans[column, row, 1]
-            is_odd |= pieces > MAX_BAG_LENGTH
-            if is_odd:
+            needs_fallback |= pieces > MAX_BAG_LENGTH
+            if needs_fallback:
                 break
-        if is_odd:
+        if needs_fallback:
             nulls[column] = -1
     return counts, nulls, numbers, spans, items, texts
 
 
 @jit(inline="always")
 def _is_word(text: np.ndarray, start: int, stop: int, words: np.ndarray, offsets: np.ndarray) -> bool:
+    """Returns whether `text[start:stop]` is a special word.
+
+    Word n is `words[offsets[n] : offsets[n + 1]]`.
+    """
     found = False
     for word in range(len(offsets) - 1):
         if offsets[word + 1] - offsets[word] == stop - start:
@@ -217,7 +251,10 @@ def _is_word(text: np.ndarray, start: int, stop: int, words: np.ndarray, offsets
 
 @jit(inline="always")
 def code_of(text: np.ndarray, start: int, stop: int) -> int:
-    """The number that this text spells in the one way that a code may be spelt, or else below 0."""
+    """Returns the code that the bytes `text[start:stop]` spell, or -1.
+
+    A code is spelt as at most ten digits, with no sign and no leading zero.
+    """
     code = -1 if stop - start > 10 or (stop - start > 1 and text[start] == ord("0")) else 0
     for at in range(start, min(stop, start + 10)):
         digit = int(np.int64(text[at])) - ord("0")

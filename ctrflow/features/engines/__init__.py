@@ -1,4 +1,4 @@
-"""The libraries that fit and apply features, a partition at a time. Both give one result."""
+"""The engines, which fit and apply features one partition at a time. Both engines give the same result."""
 
 import pkgutil
 import sys
@@ -16,32 +16,41 @@ from ctrflow.features.engines.executors import Executor
 from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.state import FittedFeatures
 
-# By import path, since each is slow to import and one is optional.
+# Engines are named by import path, since each is slow to import and NVTabular is optional.
 ENGINES = {"nvtabular": "ctrflow.features.engines.nvtabular", "polars": "ctrflow.features.engines.polars"}
 
 
 class Summary(NamedTuple):
+    """What an engine finds in the training rows."""
+
     moments: list[Moments]  # of each dense feature
-    vocabularies: Iterator[tuple[int, pa.Table]]  # a coder, and its `value` and `count` in their final order
+    # For each vocabulary: its coder's index, and a table of `value` and `count` in the order of the ids.
+    vocabularies: Iterator[tuple[int, pa.Table]]
 
 
 class Engine(Protocol):
-    """A module."""
+    """The two functions that an engine's module provides."""
 
     def summarise(
-        self, features: FittedFeatures, partitions: Sequence[Path], workers: Executor, scratch: Path
-    ) -> Summary: ...
+        self, features: FittedFeatures, partitions: Sequence[Path], executor: Executor, scratch: Path
+    ) -> Summary:
+        """Returns the moments and the vocabularies of the training `partitions`.
 
-    def load_encoder(self, folder: Path) -> Encoder: ...
+        `scratch` is a folder for temporary files, which the executor's workers can see too.
+        """
+
+    def load_encoder(self, folder: Path) -> Encoder:
+        """Returns the encoder that writes the shards, for the fitted state in `folder`."""
 
 
 def load_engine(name: EngineName) -> Engine:
+    """Imports and returns an engine's module."""
     engine: Engine = pkgutil.resolve_name(ENGINES[name])
     return engine
 
 
 def require_engine(config: FeaturesConfig) -> None:
-    """Raise an InputError if the engine or the cluster that the config asks for is not installed."""
+    """Raises InputError if the engine or the cluster that the config asks for is not installed."""
     if config.engine == "nvtabular" and find_spec("nvtabular") is None:
         where = "" if sys.version_info < (3, 12) else " under Python 3.11, the last that it runs on"
         raise InputError(

@@ -23,10 +23,15 @@ EMPTY_SECONDS = 300.0  # how long a cluster may be without workers, as while it 
 
 @dataclass(frozen=True)
 class Executor:
-    client: Any = None  # Dask's, or None for this process's threads
+    """Runs a function on each partition, in this process's threads or on a Dask cluster."""
+
+    client: Any = None  # a Dask client, or None to use threads
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """Results in order, with few in flight. Dask runs a lost task again, so it must be safe to repeat."""
+        """Yields the function's result for each item, in order. Only a few items are in flight at a time.
+
+        Dask runs a lost task again, so the function must be safe to repeat.
+        """
         if self.client is None:
             yield from in_threads(function, items)
             return
@@ -41,7 +46,11 @@ class Executor:
 
 @contextmanager
 def open_executor(address: str | None, shared: Path) -> Iterator[Executor]:
-    """`shared` is a folder that the workers must see too."""
+    """Yields an executor for the Dask scheduler at `address`, or for local threads if that is None.
+
+    `shared` is a folder that every Dask worker must be able to see. A failure of the cluster inside the block
+    becomes a CtrflowError.
+    """
     if address is None:
         yield Executor()
         return
@@ -73,7 +82,10 @@ def open_executor(address: str | None, shared: Path) -> Iterator[Executor]:
 
 
 def _check_cluster(client: Any, shared: Path) -> None:
-    def look() -> tuple[str | None, bool]:  # local, so that it is sent whole, and runs where ctrflow is not
+    """Raises InputError unless the whole cluster has this release, and every worker can see `shared`."""
+
+    # Dask sends a local function's code along, so this one also runs where ctrflow is not installed.
+    def look() -> tuple[str | None, bool]:
         try:
             import ctrflow
         except ImportError:
@@ -96,10 +108,13 @@ def _check_cluster(client: Any, shared: Path) -> None:
 
 
 def _close_when_empty(client: Any, done: threading.Event, empty: threading.Event) -> None:
-    """Dask would wait for ever. Closing the client cancels what is waiting."""
+    """Sets `empty` and closes the client once the cluster has had no workers for EMPTY_SECONDS.
+
+    Dask itself would wait for ever. Closing the client cancels the tasks that are waiting.
+    """
     last_seen = time.monotonic()
     while not done.wait(1):
-        with suppress(Exception):  # the scheduler may be gone, which the waiting thread learns too
+        with suppress(Exception):  # if the scheduler is gone, the thread that waits for results reports it
             if client.nthreads():
                 last_seen = time.monotonic()
         if time.monotonic() - last_seen > EMPTY_SECONDS:

@@ -1,7 +1,8 @@
 """The NVTabular engine. It runs on the CPU, with pandas frames.
 
-NVTabular puts column names into paths and reserves some, so it sees only d0, d1, s0, s1 and so on. The ids
-of a bag go through a workflow of their own, as one flat column, which avoids its faults with lists.
+NVTabular puts column names into paths and reserves some names, so it is given only d0, d1 and so on for dense
+features, and s0, s1 and so on for sparse ones. The ids of a bag feature go through a workflow of their own,
+as one flat column, which avoids NVTabular's faults with lists.
 """
 
 import tempfile
@@ -41,34 +42,39 @@ from ctrflow.features.state import FittedFeatures, SparseFeature, Values, coder_
 
 @dataclass(frozen=True)
 class _Group:
-    """Features whose columns are equally long, and so make one frame."""
+    """Features whose columns are equally long, and so make one frame. The keys are NVTabular's names."""
 
     dense: dict[str, DenseFeature]
     sparse: dict[str, SparseFeature]
 
     def read(self, path: str) -> Any:
+        """Returns the group's columns of one partition, as a pandas frame."""
         table = read_table(Path(path))
         dense = {name: table[feature.column.key].to_numpy() for name, feature in self.dense.items()}
         return _frame(dense | {name: _texts(f.values(table).cells) for name, f in self.sparse.items()})
 
     @property
     def schema(self) -> Any:
-        from merlin.schema import ColumnSchema, Schema  # only after the cures
+        from merlin.schema import ColumnSchema, Schema  # must be imported after the patches
 
         kinds = dict.fromkeys(self.dense, np.float64) | dict.fromkeys(self.sparse, str)
         return Schema([ColumnSchema(name, dtype=kind) for name, kind in kinds.items()])
 
 
 def summarise(
-    features: FittedFeatures, partitions: Sequence[Path], workers: Executor, scratch: Path
+    features: FittedFeatures, partitions: Sequence[Path], executor: Executor, scratch: Path
 ) -> Summary:
-    import dask.dataframe  # only after the cures
+    """Implements `Engine.summarise`, by fitting one workflow for each group of features."""
+    import dask.dataframe  # must be imported after the patches
 
     moments = []
     counts: dict[SparseFeature, pa.Table] = {}
-    # NVTabular takes brackets in a path for a glob, so it gets a plain one unless workers must share it.
-    place = nullcontext(str(scratch)) if workers.client else tempfile.TemporaryDirectory(prefix="ctrflow-")
-    with place as folder, running_on(workers.client):
+    # NVTabular takes brackets in a path for a glob. So it gets a temporary folder with a plain name, unless
+    # Dask workers must share the folder.
+    out_folder = (
+        nullcontext(str(scratch)) if executor.client else tempfile.TemporaryDirectory(prefix="ctrflow-")
+    )
+    with out_folder as folder, running_on(executor.client):
         for group in _groups(features):
             thresholds = {name: _threshold(feature, features) for name, feature in group.sparse.items()}
             normalize, categorify = Normalize(), Categorify(freq_threshold=thresholds, out_path=folder)
@@ -85,13 +91,16 @@ def summarise(
 
 
 def load_encoder(folder: Path) -> Encoder:
+    """Implements `Engine.load_encoder`, with an encoder that runs NVTabular workflows."""
     return _NVTabularEncoder(folder)
 
 
 class _NVTabularEncoder(Encoder):
+    """An encoder that scales dense columns and looks up vocabularies in NVTabular workflows."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._lock = threading.Lock()  # pandas builds an index's hash table on first use, unguarded
+        self._lock = threading.Lock()  # pandas builds an index's hash table on first use, with no lock
         self._lookups = []
         indexes = {
             number: _frame({KEY: KeyedTable(coder_stem(folder, number)).table[KEY].to_numpy()})
@@ -138,6 +147,10 @@ class _NVTabularEncoder(Encoder):
 
 
 def _groups(features: FittedFeatures) -> list[_Group]:
+    """Returns one group for all features with one value in each row, and one group for each bag feature.
+
+    Of the sparse features, only those with a vocabulary go through NVTabular.
+    """
     sparse = {
         f"s{number}": feature
         for number, feature in enumerate(features.coded)
@@ -150,7 +163,11 @@ def _groups(features: FittedFeatures) -> list[_Group]:
 
 
 def _texts(cells: pa.DictionaryArray) -> np.ndarray:
-    """Equal ids are one Python object, whose hash is worked out once. No frame may be empty."""
+    """Returns ids as an array of Python strings, with None for a null.
+
+    Equal ids are one object, so each hash is computed once. An empty column gives a single None, since
+    NVTabular cannot take an empty frame.
+    """
     distinct = np.append(cells.dictionary.to_numpy(zero_copy_only=False), np.array(None))
     return distinct.take(positions(cells)) if len(cells) else distinct[-1:]
 
@@ -164,8 +181,9 @@ def _workflow(graph: Any, group: _Group) -> Any:
 
 
 def _applied(dense: dict[str, DenseFeature], method: Callable[[DenseFeature, np.ndarray], np.ndarray]) -> Any:
-    """A node that runs one of DenseFeature's methods on each column. NVTabular's own LogOp gives NaN for
-    negative values, and rounds to float32.
+    """Returns a workflow node that runs one of DenseFeature's methods on each column.
+
+    NVTabular's own LogOp is not used, since it gives NaN for negative values and rounds to float32.
     """
 
     def apply(values: Any) -> np.ndarray:
@@ -175,16 +193,20 @@ def _applied(dense: dict[str, DenseFeature], method: Callable[[DenseFeature, np.
 
 
 def _threshold(feature: SparseFeature, features: FittedFeatures) -> int:
-    """A shared vocabulary is ranked from all the counts of its columns."""
+    """Returns the count under which Categorify may drop a value.
+
+    That is 0 for a shared vocabulary, which `_ranked` builds from all the counts of all its columns.
+    """
     vocabulary = features.coders[feature.coder]
     assert isinstance(vocabulary, Vocabulary)
     return vocabulary.min_count if sum(other.coder == feature.coder for other in features.coded) == 1 else 0
 
 
 def _read_counts(path: str, name: str) -> pa.Table:
+    """Returns `value` and `count` from the file that Categorify wrote for one column."""
     schema = pa.schema({KEY: pa.large_string(), "count": pa.int64()})
     table = pq.ParquetFile(path).read() if Path(path).exists() else pa.table({})
-    if f"{name}_size" not in table.column_names:  # it had no value
+    if f"{name}_size" not in table.column_names:  # the column held only nulls
         return schema.empty_table()
     return pa.table([table[name], table[f"{name}_size"]], schema.names).cast(schema).drop_null()
 
@@ -192,8 +214,10 @@ def _read_counts(path: str, name: str) -> pa.Table:
 def _ranked(
     counts: dict[SparseFeature, pa.Table], features: FittedFeatures
 ) -> Iterator[tuple[int, pa.Table]]:
+    """Yields each vocabulary's coder and its kept values, in the order that `Vocabulary` describes."""
     for leader in (feature for feature in counts if feature.leads):
-        vocabulary, tables = features.coders[leader.coder], [counts[leader]]
+        vocabulary = features.coders[leader.coder]
+        tables = [counts[leader]]
         assert isinstance(vocabulary, Vocabulary)
         if others := [table for f, table in counts.items() if f.coder == leader.coder and not f.leads]:
             total = pa.concat_tables(others).group_by(KEY).aggregate([("count", "sum")])

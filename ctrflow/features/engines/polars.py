@@ -1,4 +1,4 @@
-"""The Polars engine. Ids come dictionary-encoded, so it sees each distinct id once for each partition."""
+"""The Polars engine. Ids arrive dictionary-encoded, so Polars sees each distinct id once in a partition."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.state import FittedFeatures, SparseFeature
 
-MIN_WAITING_BYTES = 8 << 20
+MIN_WAITING_BYTES = 8 << 20  # unmerged counts may always take this much memory
 
 
 def summarise(
-    features: FittedFeatures, partitions: Sequence[Path], workers: Executor, scratch: Path
+    features: FittedFeatures, partitions: Sequence[Path], executor: Executor, scratch: Path
 ) -> Summary:
+    """Implements `Engine.summarise`, by summarising each partition and merging the results in order."""
     moments = [Moments()] * len(features.dense)
     totals: dict[tuple[int, bool], _Counts] = defaultdict(_Counts)
-    for more_moments, more_counts in workers.map(partial(_summarise_one, features), partitions):
+    for more_moments, more_counts in executor.map(partial(_summarise_one, features), partitions):
         moments = list(map(Moments.merge, moments, more_moments))
         for feature, frame in more_counts:
             totals[feature.coder, feature.leads].add(frame)
@@ -39,14 +40,19 @@ def summarise(
 
 
 def load_encoder(folder: Path) -> Encoder:
-    """The usual encoder, whose ids come from the stored hash tables. A Polars join would hash each vocabulary
-    again for every partition.
+    """Implements `Engine.load_encoder` with the usual encoder, which reads the stored hash tables.
+
+    A Polars join would hash each vocabulary again for every partition.
     """
     return Encoder(folder)
 
 
 class _Counts:
-    """Counts wait until they outweigh the total, so merging is linear in the rows, and memory in the ids."""
+    """The running count of each value, over the partitions so far.
+
+    New counts are merged into the total only once they take more memory than the total does. So the time is
+    linear in the rows, and the memory is linear in the distinct values.
+    """
 
     def __init__(self) -> None:
         self._frames = [pl.DataFrame(schema={KEY: pl.String, "count": pl.Int64})]
@@ -62,6 +68,7 @@ class _Counts:
 
 
 def _ranked(vocabulary: Vocabulary, leader: _Counts, others: _Counts | None) -> pa.Table:
+    """Returns the kept values and their counts, in the order that `Vocabulary` describes."""
     frames = [leader.total()]
     if others:
         frames.append(others.total().join(frames[0], KEY, "anti"))
@@ -73,6 +80,7 @@ def _ranked(vocabulary: Vocabulary, leader: _Counts, others: _Counts | None) -> 
 def _summarise_one(
     features: FittedFeatures, path: Path
 ) -> tuple[list[Moments], list[tuple[SparseFeature, pl.DataFrame]]]:
+    """Returns one partition's moments for each dense feature, and its counts for each vocabulary feature."""
     table = read_table(path)
     moments = [
         Moments.of(feature.prepared(table[feature.column.key].to_numpy())) for feature in features.dense
@@ -81,7 +89,8 @@ def _summarise_one(
     for feature in features.coded:
         if isinstance(features.coders[feature.coder], Vocabulary):
             cells = feature.values(table).cells
-            # Long ids would otherwise point into the mapped partition, and keep all of it in memory.
+            # The ids are copied. Long ones would otherwise point into the mapped partition, and keep all of
+            # that partition in memory.
             values = pl.Series(pa.concat_arrays([cells.dictionary]), dtype=pl.String)
             frame = pl.DataFrame({KEY: values, "count": counts(cells)})
             frames.append((feature, frame))

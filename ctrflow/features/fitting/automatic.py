@@ -1,4 +1,4 @@
-"""The operators that a column gets without being asked for."""
+"""The operators that `features.automatic` adds to columns whose config does not mention them."""
 
 from typing import TypeVar
 
@@ -9,7 +9,10 @@ Options = TypeVar("Options", bound=Settings)
 
 
 def with_automatic_options(config: FeaturesConfig) -> FeaturesConfig:
-    """Buckets for dense columns, and counts and click rates for categorical ones, unless the user chose."""
+    """Returns the config with buckets for dense columns, and counts and click rates for categorical ones.
+
+    An option that the user has set stays as it is.
+    """
     if not config.automatic:
         return config
     dense = {name: _unless_set(options, buckets="auto") for name, options in config.dense.items()}

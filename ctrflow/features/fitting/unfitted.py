@@ -1,4 +1,4 @@
-"""From a config to the features that are to be fitted."""
+"""Turning a config into the features that are to be fitted."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,10 @@ from ctrflow.features.state import FittedFeatures, IdStatistic, SparseFeature
 
 
 def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeatures:
+    """Returns the features that the config describes, with empty vocabularies and neutral scalers.
+
+    `columns` must include every raw column that the config's features name.
+    """
     column = {column.name: column for column in columns}
     coders: list[AnyCoder] = []
     sparse: list[SparseFeature] = []
@@ -29,6 +33,7 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
         if options.target:
             statistics.append(IdStatistic(feature=feature, operator=Target(smoothing=options.smoothing)))
 
+    # The coder of each column that does not borrow another column's vocabulary.
     owned = {
         name: add(_coder(options)) for name, options in config.id_columns.items() if not options.vocabulary
     }
@@ -70,7 +75,10 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
 
 
 def _leader(config: FeaturesConfig, owner: str) -> str:
-    """A bag gives way to a categorical column, since it is likely to be that column's history."""
+    """Returns the name of the column that leads the vocabulary which `owner` defines.
+
+    A categorical column leads in preference to a bag, since the bag is likely to be that column's history.
+    """
     if owner in config.categorical:
         return owner
     return next((name for name, options in config.categorical.items() if options.vocabulary == owner), owner)

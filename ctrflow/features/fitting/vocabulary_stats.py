@@ -1,12 +1,14 @@
-"""The counts behind fitted features, which a retrain goes on from. They are no part of a bundle.
+"""Vocabulary statistics: the counts behind fitted features, which a retrain continues.
+
+These files are kept with a version's handover, and are not part of a bundle.
 
 | File | Holds |
 |---|---|
 | `tally-<statistic>.npy` | [2, ids]: the training rows of each id, and their clicks |
-| `waiting-<coder>.arrow` | Values that a vocabulary lacks, with their counts so far |
-| `seen-<coder>.npy` | For each value that it has, the last retrain in which it occurred |
+| `waiting-<coder>.arrow` | The waiting values, which a vocabulary lacks, with their counts so far |
+| `seen-<coder>.npy` | For each value in a vocabulary, the last retrain in which the value occurred |
 | `origins-<coder>.npy` | For each id, the id that its value had before this retrain |
-| `nulls.npy` | For each raw column, the training rows so far that had no value in it |
+| `nulls.npy` | For each raw column, how many training rows so far had no value in it |
 """
 
 import math
@@ -26,44 +28,58 @@ from ctrflow.features.state import FittedFeatures, coder_stem
 from ctrflow.threads import in_threads
 
 CENSUS = "census"  # the subfolder that holds these files
-# The counts of a vocabulary's leading column, and of the others that share it.
+# Column names: a value's count in the vocabulary's leading column, its count in the other columns that share
+# the vocabulary, and the last retrain in which the value occurred.
 LEAD, OTHERS, SEEN = "lead", "others", "seen"
 COUNTS = pa.schema({KEY: pa.large_string(), LEAD: pa.int64(), OTHERS: pa.int64()})
-MAX_WAITING = 1_000_000  # values of each vocabulary: the latest, and among those the most frequent
-MAX_WAITING_BYTES = 128 << 20  # of their text, so that fewer long values wait
-FIRST_PARTITIONS = 32  # the last of a training from scratch, whose unknown values are counted
+# The most waiting values for each vocabulary. The latest are kept, and among those the most frequent.
+MAX_WAITING = 1_000_000
+MAX_WAITING_BYTES = 128 << 20  # a limit on their text too, so that fewer long values wait
+# A training from scratch counts the unknown values of only this many partitions, the newest ones.
+COUNTED_PARTITIONS = 32
 _MIN_UNMERGED_BYTES = 8 << 20
 
 
 def tally_path(folder: Path, statistic: int) -> Path:
+    """Returns the path of a statistic's rows and clicks by id."""
     return folder / f"tally-{statistic}.npy"
 
 
 def waiting_path(folder: Path, coder: int) -> Path:
+    """Returns the path of a vocabulary's waiting values."""
     return folder / f"waiting-{coder}.arrow"
 
 
 def seen_path(folder: Path, coder: int) -> Path:
+    """Returns the path of the last retrain in which each of a vocabulary's values occurred."""
     return folder / f"seen-{coder}.npy"
 
 
 def origins_path(folder: Path, coder: int) -> Path:
+    """Returns the path of the ids that a vocabulary's values had before this retrain."""
     return folder / f"origins-{coder}.npy"
 
 
 def nulls_path(folder: Path) -> Path:
+    """Returns the path of each raw column's count of nulls."""
     return folder / "nulls.npy"
 
 
 def vocabularies(features: FittedFeatures) -> Iterator[tuple[int, Vocabulary]]:
+    """Yields each coder that is a vocabulary, with its index."""
     return ((n, coder) for n, coder in enumerate(features.coders) if isinstance(coder, Vocabulary))
 
 
 def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None:
-    """After a fit from scratch, which keeps only the values that it admits."""
+    """Writes each vocabulary's waiting values to `folder`, after a fit from scratch.
+
+    Such a fit keeps only the counts of the values that it admits, so the others are counted here. `state` is
+    the folder of the fitted features, and `partitions` are the training rows.
+    """
     features = FittedFeatures.read(state)
     for coder, _ in vocabularies(features):
-        latest, known = partitions[::-1][:FIRST_PARTITIONS], KeyedTable(coder_stem(state, coder))
+        latest = partitions[::-1][:COUNTED_PARTITIONS]
+        known = KeyedTable(coder_stem(state, coder))
         found = count_values(features, coder, latest, known, MAX_WAITING_BYTES)
         write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
 
@@ -75,7 +91,11 @@ def count_values(
     unless_in: KeyedTable | None = None,
     most_bytes: float = math.inf,
 ) -> pa.Table:
-    """COUNTS, by rising value. No further partition is counted once the values take `most_bytes`."""
+    """Returns the counts of a coder's values in `partitions`, with the schema COUNTS, sorted by value.
+
+    Values that are in `unless_in` are left out. No further partition is counted once the values' text takes
+    `most_bytes`.
+    """
     tables = [COUNTS.empty_table()]
     for table in in_threads(partial(_count, features, coder, unless_in), partitions):
         tables.append(table)
@@ -88,7 +108,10 @@ def count_values(
 
 
 def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
-    """`table` has COUNTS, and SEEN."""
+    """Writes a vocabulary's waiting values, cut to the limits.
+
+    `table` has the columns of COUNTS, and SEEN.
+    """
     if len(table) > MAX_WAITING or table[KEY].nbytes > MAX_WAITING_BYTES:
         table = table.sort_by([(name, "descending") for name in (SEEN, LEAD, OTHERS)])
         fitting = int(np.searchsorted(row_bytes(table).cumsum(), MAX_WAITING_BYTES, "right"))
@@ -97,16 +120,20 @@ def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
 
 
 def _count(features: FittedFeatures, coder: int, unless_in: KeyedTable | None, path: Path) -> pa.Table:
+    """Returns the counts of one partition. A value has a row for each feature in which it occurs."""
     rows, tables = read_table(path), []
     for feature in (feature for feature in features.coded if feature.coder == coder):
         cells = feature.values(rows).cells
         values, found = cells.dictionary.cast(pa.large_string()), counts(cells)
         kept = np.flatnonzero((found > 0) & (unless_in.find(values) == ABSENT if unless_in else True))
-        own = [found[kept], np.zeros(len(kept), np.int64)]
-        tables.append(pa.table([values.take(kept), *(own if feature.leads else own[::-1])], schema=COUNTS))
+        columns = [found[kept], np.zeros(len(kept), np.int64)]
+        tables.append(
+            pa.table([values.take(kept), *(columns if feature.leads else columns[::-1])], schema=COUNTS)
+        )
     return pa.concat_tables(tables)
 
 
 def _merged(tables: Sequence[pa.Table]) -> pa.Table:
+    """Returns the tables' counts, summed by value."""
     sums = pa.concat_tables(tables).group_by(KEY).aggregate([(LEAD, "sum"), (OTHERS, "sum")])
     return pa.table([sums[KEY], sums[f"{LEAD}_sum"], sums[f"{OTHERS}_sum"]], schema=COUNTS)

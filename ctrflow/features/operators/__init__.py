@@ -1,4 +1,7 @@
-"""One file for each operator: its stored settings, and how it is applied to an array."""
+"""The feature operators.
+
+Each has one file, with its stored settings and the way it is applied to an array.
+"""
 
 from typing import Annotated
 
@@ -12,7 +15,7 @@ from ctrflow.features.operators.hashing import Hashing
 from ctrflow.features.operators.target import Target
 from ctrflow.features.operators.vocabulary import Vocabulary
 
-# From a raw value to an id, which is a row of a table.
+# A coder turns a checked value into an id, which is a row of an embedding table.
 AnyCoder = Annotated[Vocabulary | Hashing | Codes | Buckets | Calendar, Field(discriminator="kind")]
-# From an id to a number that is learnt from the training rows with that id.
+# A statistic turns an id into a number that is learnt from the training rows with that id.
 AnyStatistic = Annotated[Count | Target, Field(discriminator="kind")]

@@ -1,4 +1,4 @@
-"""Ids of a dense column by the bucket that each raw value falls in."""
+"""Bucketing: a number's id is the bucket that its raw value falls in."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -10,20 +10,25 @@ from ctrflow.data.storage.histogram import Histogram
 from ctrflow.features.operators.coder import FIRST, NULL, Coder, Coding
 from ctrflow.records import with_defaults
 
-# Under `auto`. The quartiles always stay, since a column may matter only together with another.
+# For `buckets: auto`. The quartiles are always edges, since a column may matter only together with another.
 KEPT_QUANTILES, CANDIDATE_QUANTILES = 4, 256
-EDGE_PRICE = 4.0  # in log likelihood of the labels. Chance alone earns an edge about 0.5
+# The log likelihood of the labels that a further edge must gain. An edge gains about 0.5 by chance alone.
+EDGE_PRICE = 4.0
 
 
 class Buckets(Coder):
-    """A value equal to an edge is in the bucket above it. They are compared in float32, so that 0.99 is in
-    one bucket whether it was stored in single precision, in double, or as text.
+    """A coder for a dense column, with edges that are given or fitted.
+
+    A value that equals an edge is in the bucket above the edge. Values and edges are compared in float32, so
+    that 0.99 is in the same bucket whether it was stored in single precision, in double precision or as text.
     """
 
     kind: Literal["buckets"] = "buckets"
     edges: tuple[float, ...] = ()
     quantiles: int | Literal["auto"] | None = None  # if the edges are fitted: the most buckets to make
-    null: int = NULL  # if training had none, whose vector would be unlearnt: the median's id
+    # The id of a null. If training had no nulls, NULL's embedding would be untrained, so this is the median's
+    # id.
+    null: int = NULL
 
     @property
     def rows(self) -> int:
@@ -41,7 +46,11 @@ class Buckets(Coder):
         )
 
     def fitted(self, histogram: Histogram, rows: int) -> "Buckets":
-        """The histogram counts the non-clicks and clicks among those of the `rows` that have a value."""
+        """Returns the coder with edges that are fitted to the training rows.
+
+        `rows` is the number of all training rows. The histogram counts the non-clicks and the clicks among
+        the rows that have a value.
+        """
         assert self.quantiles
         counts = histogram.counts
         cells = _by_click_rate(counts) if self.quantiles == "auto" else _by_quantile(counts, self.quantiles)
@@ -51,7 +60,10 @@ class Buckets(Coder):
 
 
 def _by_quantile(counts: np.ndarray, buckets: int) -> np.ndarray:
-    """The cells that start a bucket: the nearest to each quantile, so ties never leave a bucket empty."""
+    """Returns the histogram cells at which a new bucket starts. `counts` is [cells, 2].
+
+    Each edge is the cell boundary nearest to a quantile, so tied values never leave a bucket empty.
+    """
     if len(counts) <= buckets:
         return np.arange(1, len(counts))
     sizes = _capped(counts.sum(axis=1), buckets)
@@ -60,33 +72,42 @@ def _by_quantile(counts: np.ndarray, buckets: int) -> np.ndarray:
 
 
 def _capped(counts: np.ndarray, buckets: int) -> np.ndarray:
-    """No value counts for more than a bucket, so a column that is mostly 0 keeps the others for the rest."""
+    """Returns the cells' counts, each limited to one bucket's share.
+
+    A column that is mostly 0 thus spends one bucket on 0, and keeps the other buckets for the other values.
+    """
     largest = np.sort(counts)[::-1][:buckets]
-    # A bucket's share, once the n largest have one each.
+    # Entry n is the share of each remaining bucket, once the n largest cells have a bucket each.
     shares = (counts.sum() - np.cumsum(largest) + largest) / np.arange(buckets, 0, -1)
     return np.minimum(counts, shares[np.argmax(largest <= shares)])
 
 
 def _by_click_rate(counts: np.ndarray) -> np.ndarray:
-    """The quartiles, and between them the fine quantiles at which the click rate changes."""
+    """Returns the cells that start a bucket: the quartiles, and finer ones where the click rate changes."""
     kept = _by_quantile(counts, KEPT_QUANTILES)
     candidates = np.union1d(kept, _by_quantile(counts, CANDIDATE_QUANTILES))
     if not len(candidates):
         return candidates
     starts = np.append(0, candidates)
-    bins, bounds = np.add.reduceat(counts, starts), [0, *np.searchsorted(starts, kept), len(starts)]
+    bins = np.add.reduceat(counts, starts)
+    bounds = [0, *np.searchsorted(starts, kept), len(starts)]
     chosen = [low + start for low, high in pairwise(bounds) for start in _best_runs(bins[low:high])]
     return starts[chosen[1:]]
 
 
 def _best_runs(bins: np.ndarray) -> list[int]:
-    """Where each run of bins starts, in the split whose likelihood less its edges' price is the highest."""
+    """Merges neighbouring bins into runs, and returns the first bin of each run. `bins` is [bins, 2] counts.
+
+    Dynamic programming finds the runs with the highest log likelihood of the labels, less EDGE_PRICE for
+    each.
+    """
     before = np.cumsum(bins, axis=0) - bins
-    scores, splits = [0.0], [list[int]()]  # the best for the first n bins
+    scores, splits = [0.0], [list[int]()]  # entry n is the best for the first n bins
     for last in range(len(bins)):
         runs = before[last] + bins[last] - before[: last + 1]
         likelihoods = (runs * np.log(np.maximum(runs, 1) / runs.sum(axis=1, keepdims=True))).sum(axis=1)
-        start = int(np.argmax(totals := likelihoods + scores))
+        totals = likelihoods + scores
+        start = int(np.argmax(totals))
         scores.append(totals[start] - EDGE_PRICE)
         splits.append([*splits[start], start])
     return splits[-1]

@@ -1,4 +1,4 @@
-"""Ids of a time by its hour (0 to 23) or its weekday (Monday is 0), in a time zone."""
+"""Calendar features: the hour or the weekday of a time."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -11,12 +11,14 @@ import pyarrow as pa
 from ctrflow.config.features import CalendarPart
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
-_QUARTER_HOUR = 900  # zones and their changes keep to these
+_QUARTER_HOUR = 900  # in seconds. Zones' offsets, and the moments when they change, are multiples of this
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_RANGE = (-62e9, 253e9)  # of Python's dates, in seconds, with room for any zone
+_RANGE = (-62e9, 253e9)  # the range of Python's dates in seconds since 1970, with a margin for any zone
 
 
 class Calendar(Coder):
+    """A coder for times, by the hour (0 to 23) or the weekday (Monday is 0) in the time zone `zone`."""
+
     kind: Literal["calendar"] = "calendar"
     part: CalendarPart
     zone: str
@@ -34,7 +36,9 @@ class Calendar(Coder):
             return FIRST + (moment.hour if self.part == "hour" else moment.weekday())
 
         def many(seconds: pa.Array) -> np.ndarray:
-            quarters, places = np.unique(seconds.to_numpy() // _QUARTER_HOUR, return_inverse=True)
-            return np.array([one(quarter * _QUARTER_HOUR) for quarter in quarters.tolist()], np.int32)[places]
+            quarters, inverse = np.unique(seconds.to_numpy() // _QUARTER_HOUR, return_inverse=True)
+            return np.array([one(quarter * _QUARTER_HOUR) for quarter in quarters.tolist()], np.int32)[
+                inverse
+            ]
 
         return Coding(many)

@@ -1,4 +1,4 @@
-"""What all operators that give ids have in common."""
+"""The base class of coders, which are the operators that turn values into ids."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,36 +9,44 @@ import pyarrow as pa
 
 from ctrflow.records import Record
 
-PADDING, NULL, FIRST = 0, 1, 2  # as in NVTabular. A coder gives ids from FIRST on
+# The reserved ids, as in NVTabular. PADDING's embedding is zero, and values get the ids from FIRST on.
+PADDING, NULL, FIRST = 0, 1, 2
 
 
 class Coding(NamedTuple):
-    many: Callable[[pa.Array], np.ndarray]  # it is given no null
-    null: int = NULL
-    arrays: tuple[np.ndarray, ...] = ()  # that the compiled encoder reads
+    """A coder that is loaded and ready to apply, as `Coder.load` returns it."""
+
+    many: Callable[[pa.Array], np.ndarray]  # gives the ids of an array of values that has no nulls
+    null: int = NULL  # the id of a null
+    arrays: tuple[np.ndarray, ...] = ()  # the hash table or the edges, for the compiled encoder
 
     def of_numbers(self, values: np.ndarray) -> np.ndarray:
-        """Nulls are NaN."""
+        """Returns the [rows] ids of float64 values, in which a null is NaN."""
         ids, known = np.full(len(values), self.null), values == values
         ids[known] = self.many(pa.array(values[known]))
         return ids
 
 
 class Coder(Record):
+    """The stored settings and fitted state of one way to turn values into ids."""
+
     @property
     def rows(self) -> int:
-        """Of its table: one more than its largest id."""
+        """How many rows the embedding table needs, which is one more than the largest id."""
         raise NotImplementedError
 
     @property
     def unknown(self) -> slice:
-        """The ids that stand for values which training did not keep."""
+        """The range of ids that stand for values which training did not keep. Most coders have none."""
         return slice(0)
 
     def design(self) -> Self:
-        """The coder without what fitting has learnt, and without the options that a retrain may change."""
+        """Returns the coder without what fitting has learnt, and without options a retrain may change."""
         return self
 
     def load(self, stem: Path) -> Coding:
-        """`stem` names its files, if it has any."""
+        """Returns the coder ready to apply.
+
+        `stem` is the path of its files without a suffix, if it has any.
+        """
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Ids of a column that is already encoded as whole numbers from 0. Reading it has checked their range."""
+"""Ids for a column that is already encoded as whole numbers from 0."""
 
 from pathlib import Path
 from typing import Literal
@@ -9,7 +9,11 @@ from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
 class Codes(Coder):
-    """Shifted, since a team's code 0 may be a value like any other, while our row 0 is always zero."""
+    """A coder for the codes from 0 to `size - 1`. The column's reader has already checked that range.
+
+    A code's id is FIRST plus the code, since the user's code 0 may be an ordinary value, while row 0 of a
+    table is always zero.
+    """
 
     kind: Literal["codes"] = "codes"
     size: int

@@ -10,12 +10,15 @@ from ctrflow.records import Record
 
 
 class Count(Record):
+    """The statistic that gives each id the standardised logarithm of its count."""
+
     kind: Literal["count"] = "count"
 
     def fit(self, tally: Tally, unknown: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each id's value: the logarithm of its count, standardised. An unknown value counts as 0.
+        """Returns [ids] float32 of each id's value, and None, since counts need no out-of-fold values.
 
-        No id falls below the rarest training row's, since a model has learnt nothing of what lies there.
+        The ids in `unknown` count as never seen. No value is lower than the lowest among the training rows,
+        since the model has learnt nothing about lower ones.
         """
         rows = tally.rows.sum(axis=0)
         values = np.log1p(rows)

@@ -8,6 +8,8 @@ from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
 class Hashing(Coder):
+    """A coder that spreads values over `buckets` ids by their hash. Different values may share an id."""
+
     kind: Literal["hashing"] = "hashing"
     buckets: int
 

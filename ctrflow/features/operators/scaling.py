@@ -15,7 +15,7 @@ from ctrflow.records import Record, with_defaults
 
 SCALED_LIMIT = 10.0  # keeps one wild value from overflowing a model
 UNSCALED_LIMIT = 60_000.0  # within float16
-# A DenseFeature as compiled code takes it. `fill` is NaN if there is none, and `log` is 0 or 1.
+# A DenseFeature as a record for compiled code. `fill` is NaN if there is none, and `log` is 0 or 1.
 SCALER = np.dtype(
     [(name, np.float64) for name in ("fill", "low", "high", "log", "shift", "spread", "null", "limit")]
 )
@@ -32,8 +32,9 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
-        """The moments of float64 values, in which nulls are NaN."""
-        if not len(values := values[~np.isnan(values)]):
+        """Returns the moments of float64 values, in which nulls are NaN."""
+        values = values[~np.isnan(values)]
+        if not len(values):
             return cls()
         mean = float(values.mean())
         return cls(
@@ -41,7 +42,7 @@ class Moments(NamedTuple):
         )
 
     def merge(self, other: "Moments") -> "Moments":
-        """The moments of both sets of values together."""
+        """Returns the moments of both sets of values together."""
         if not other.rows:
             return self
         rows, step = self.rows + other.rows, other.mean - self.mean
@@ -58,7 +59,7 @@ class DenseFeature(Record):
     clip: tuple[float | None, float | None]
     log: bool
     scale: Scale
-    shift: float = 0.0
+    shift: float = 0.0  # a scaled value is (value - shift) / spread
     spread: float = 1.0
     null: float = 0.0  # the result for a null, if there is no fill
 
@@ -69,18 +70,18 @@ class DenseFeature(Record):
 
     @property
     def scaler(self) -> tuple[float, ...]:
-        """The fields of a SCALER."""
+        """The feature's settings, in the order of SCALER's fields."""
         low, high = self.clip
         bounds = -math.inf if low is None else low, math.inf if high is None else high
         fill = math.nan if self.fill is None else self.fill
         return fill, *bounds, self.log, self.shift, self.spread, self.null, self.limit
 
     def design(self) -> "DenseFeature":
-        """The feature without what fitting has learnt."""
+        """Returns the feature without what fitting has learnt."""
         return with_defaults(self, "shift", "spread", "null")
 
     def fitted(self, moments: Moments) -> "DenseFeature":
-        """The feature with a scaler for training values that have these moments."""
+        """Returns the feature with a scaler for training values that have these moments."""
         if not moments.rows:
             return self
         mean, deviation = moments.mean, math.sqrt(moments.squares / max(moments.rows - 1, 1))
@@ -92,18 +93,25 @@ class DenseFeature(Record):
         return self.model_copy(update={"shift": float(shift), "spread": float(spread), "null": null})
 
     def prepared(self, values: np.ndarray) -> np.ndarray:
-        """Float64 values after filling, clipping and the logarithm, to fit the scaler to. Nulls are NaN."""
+        """Returns [rows] float64 after filling, clipping and the logarithm. The scaler is fitted to these.
+
+        A null is NaN, both in `values` and in the result.
+        """
         return _scale_values(np.array([(*self.scaler[:4], 0, 1, math.nan, math.inf)], SCALER), _input(values))
 
     def many(self, values: np.ndarray) -> np.ndarray:
-        """The scaled values, from float64 values in which nulls are NaN."""
+        """Returns the [rows] float64 scaled values, from float64 values in which nulls are NaN."""
         return _scale_values(np.array([self.scaler], SCALER), _input(values))
 
 
 @jit(inline="always")
 def scale_value(scaler: np.void, value: float) -> float:
-    """Scale one raw value, or NaN for a null. The logarithm is log(1 + x), mirrored for x < 0."""
-    value, scaled = scaler["fill"] if value != value else value, scaler["null"]
+    """Scales one raw value, which is NaN for a null. `scaler` is one SCALER record.
+
+    The logarithm is log(1 + x), mirrored for x < 0.
+    """
+    value = scaler["fill"] if value != value else value
+    scaled = scaler["null"]
     if value == value:
         value = min(max(value, scaler["low"]), scaler["high"])
         value = math.copysign(math.log1p(abs(value)), value) if scaler["log"] else value
@@ -113,6 +121,7 @@ def scale_value(scaler: np.void, value: float) -> float:
 
 @jit(nogil=True)
 def _scale_values(scalers: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Scales [rows] float64 values. `scalers` is an array of exactly one SCALER record."""
     scaled, scaler = np.empty(len(values)), scalers[0]
     for row in range(len(values)):
         scaled[row] = scale_value(scaler, values[row])
@@ -120,7 +129,7 @@ def _scale_values(scalers: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _input(values: np.ndarray) -> np.ndarray:
-    """A read-only float64 view, so that Numba compiles `_scale_values` for one type of array."""
+    """Returns a read-only float64 view, so that Numba compiles `_scale_values` for one type of array."""
     view = np.ascontiguousarray(values, np.float64).view()
     view.flags.writeable = False
     return view

@@ -1,4 +1,4 @@
-"""What count and target encoding are learnt from: training rows and clicks by fold and id."""
+"""The counts that count encoding and target encoding are learnt from, and the folds of the training rows."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,16 @@ FOLDS = 5
 
 
 class Tally(NamedTuple):
-    rows: np.ndarray  # [folds, ids]
-    clicks: np.ndarray
+    """How many training rows, and how many clicks of the main label, each id has in each fold."""
+
+    rows: np.ndarray  # [folds, ids] int64
+    clicks: np.ndarray  # [folds, ids] int64
 
 
 def folds_of(start: int, count: int) -> np.ndarray:
-    """By a hash of each row's position in the train part, so no pattern in the log lines up with them."""
+    """Returns [count] int8: the folds of the training rows from position `start` on.
+
+    A row's fold is a hash of its position, so no periodic pattern in the log lines up with the folds.
+    """
     positions = np.arange(start, start + count, dtype=np.uint64)
     return (mix(mix(positions, np.zeros_like(positions)), positions) % np.uint64(FOLDS)).astype(np.int8)

@@ -1,4 +1,4 @@
-"""Target encoding: an id's click rate, in which no row's own label has a part."""
+"""Target encoding: an id's click rate. A training row's value never includes that row's own label."""
 
 from typing import Literal
 
@@ -10,19 +10,25 @@ from ctrflow.records import Record
 
 
 class Target(Record):
+    """The statistic that gives each id the log odds of its smoothed click rate, less the overall log odds."""
+
     kind: Literal["target"] = "target"
-    smoothing: float  # as many more rows, at the overall click rate
+    smoothing: float  # each id gets this many extra rows, at the overall click rate
 
     def fit(self, tally: Tally, unknown: slice) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each id's value from all training rows; and for the rows of each fold, from the other folds alone.
+        """Returns each id's value as float32, twice: [ids] from all training rows, and [folds, ids].
 
-        A value is the log odds of the id's smoothed rate, less those of the overall rate.
+        The first is for held-out rows and for serving. The second is for the training rows of each fold, and
+        is computed from the other folds alone.
         """
         rows, clicks = tally.rows.sum(axis=0), tally.clicks.sum(axis=0)
-        others = ((rows - own, clicks - clicked) for own, clicked in zip(*tally, strict=True))
+        others = (
+            (rows - fold_rows, clicks - fold_clicks) for fold_rows, fold_clicks in zip(*tally, strict=True)
+        )
         return self._lift(rows, clicks), np.stack([self._lift(*counts) for counts in others])
 
     def _lift(self, rows: np.ndarray, clicks: np.ndarray) -> np.ndarray:
+        """Returns [ids] float32 values from each id's rows and clicks."""
         overall = (clicks.sum() + 0.5) / (rows.sum() + 1)
         odds = (clicks + self.smoothing * overall) / (rows - clicks + self.smoothing * (1 - overall))
         return np.asarray(

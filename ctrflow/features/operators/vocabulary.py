@@ -1,4 +1,4 @@
-"""Ids by a fitted vocabulary: the unknown buckets come first, then values by falling count and by text."""
+"""Ids from a vocabulary that is fitted to the training rows."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -12,21 +12,27 @@ from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
 class Vocabulary(Coder):
-    """Stored as an `KeyedTable` of `value` and `count`, whose row n has the id `first_known + n`.
+    """A coder that gives each frequent value an id of its own, and hashes the rest into unknown buckets.
 
-    Where columns share it, the leading one's values come first, by that column's counts alone. Values
-    that it lacks follow, by the others' counts. With one sum, a click would put a rare item into later
-    histories, and so make it known: whether a training row's item is known would give its label away.
+    The unknown buckets have the first ids. The known values follow by falling count, with ties in the order
+    of their text. They are stored as a `KeyedTable` of `value` and `count`, whose row n has the id
+    `first_known + n`.
+
+    If several columns share the vocabulary, one of them leads. The leading column's values come first, ranked
+    by that column's counts alone. Values that it never has follow, ranked by the other columns' counts.
+    Adding all counts together would leak the label: a click puts a rare item into later histories, which
+    would lift that item over `min_count`.
     """
 
     kind: Literal["vocabulary"] = "vocabulary"
-    min_count: int
-    max_size: int
+    min_count: int  # a value that is rarer than this in the training rows stays unknown
+    max_size: int  # the most values to keep
     unknown_buckets: int
-    size: int = 0
+    size: int = 0  # how many values fitting has kept
 
     @property
     def first_known(self) -> int:
+        """The id of the first known value. The ids from FIRST up to this one are the unknown buckets."""
         return FIRST + self.unknown_buckets
 
     @property
@@ -45,8 +51,8 @@ class Vocabulary(Coder):
         return Coding(lambda values: self.ids(index.find(values), values), arrays=index.arrays)
 
     def ids(self, rows: np.ndarray, values: pa.Array) -> np.ndarray:
-        """From each value's row in the vocabulary, or ABSENT."""
-        ids = rows.astype(np.int32) + self.first_known  # which makes ABSENT the last unknown bucket
+        """Returns the int32 ids of `values`. `rows` has each value's row in the vocabulary, or ABSENT."""
+        ids = rows.astype(np.int32) + self.first_known  # ABSENT, which is -1, gives an unknown bucket
         if self.unknown_buckets > 1:
             absent = np.flatnonzero(rows == ABSENT)
             ids[absent] = FIRST + hash_all(values.take(absent)) % self.unknown_buckets

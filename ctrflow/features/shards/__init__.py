@@ -1,1 +1,1 @@
-"""Encoded rows on disk, which training reads."""
+"""Shards: the files of encoded rows that training reads."""

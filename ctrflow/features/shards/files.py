@@ -1,6 +1,7 @@
-"""Encoded rows with their labels, on disk: `<part>/<n>.safetensors`.
+"""Reading and writing shards, which hold encoded rows and their labels as `<part>/<n>.safetensors`.
 
-Ids are stored feature by feature and packed, and the file's metadata has the shapes of the packed arrays.
+Ids are stored feature by feature, and are packed by `packing`. The file's metadata has the shapes that the
+packed arrays had before.
 """
 
 import json
@@ -31,20 +32,28 @@ class Shard(NamedTuple):
 
 
 class ShardSize(NamedTuple):
+    """The size of a shard, by which the loader plans its batches and its memory."""
+
     rows: int
-    weight: float  # of all rows, in the main task
-    unpacked_bytes: int
+    weight: float  # the sum of all rows' weights in the main task
+    unpacked_bytes: int  # of the inputs in memory, and one label for each row
 
 
 def shard_paths(folder: Path, part: Part) -> list[Path]:
+    """Returns the shards of one part, in order. `folder` is the features stage's folder."""
     return sorted((folder / part).glob("*.safetensors"))
 
 
 def shard_path(folder: Path, part: Part, number: int) -> Path:
+    """Returns the path of one shard under the features stage's `folder`."""
     return folder / part / f"{number:06}.safetensors"
 
 
 def named_arrays(shard: Shard) -> dict[str, np.ndarray]:
+    """Returns a shard's arrays by the names that they are stored under, before packing.
+
+    `lengths` is [bag features, rows], and `indices` has the ids of one bag feature after another.
+    """
     inputs, bags = shard.inputs, shard.inputs.bags
     return {
         "labels": shard.labels,
@@ -56,6 +65,7 @@ def named_arrays(shard: Shard) -> dict[str, np.ndarray]:
 
 
 def write_shard(shard: Shard, path: Path) -> None:
+    """Packs a shard's ids, and writes the shard to `path`."""
     arrays = named_arrays(shard)
     shapes = {name: arrays[name].shape for name in _PACKED}
     for name in _PACKED:
@@ -67,7 +77,10 @@ def write_shard(shard: Shard, path: Path) -> None:
 def unpacked(
     stored: Mapping[str, Any], metadata: Mapping[str, str], zeros: Callable[[int], Any]
 ) -> dict[str, Any]:
-    """The named arrays, from the arrays or tensors of a file. `zeros` is as `unpack` takes it."""
+    """Returns what `named_arrays` gave, from a file's stored arrays or tensors and its metadata.
+
+    `zeros` is passed on to `packing.unpack`.
+    """
     arrays = dict(stored)
     for name, shape in json.loads(metadata["shapes"]).items():
         arrays[name] = unpack(
@@ -77,6 +90,7 @@ def unpacked(
 
 
 def read_shard(path: Path) -> Shard:
+    """Reads a whole shard into NumPy arrays."""
     with safe_open(path, "numpy") as file:
         names = file.keys()
         stored = {name: file.get_tensor(name) for name in names}
@@ -89,26 +103,28 @@ def read_shard(path: Path) -> Shard:
 
 
 def read_labels(path: Path) -> np.ndarray:
-    """A shard's labels, row after row, without its inputs."""
+    """Returns a shard's labels as flat [rows * tasks] int8, row after row, without reading its inputs."""
     with safe_open(path, "numpy") as file:
         return np.ravel(file.get_tensor("labels"))
 
 
 def count_tasks(folder: Path) -> int:
-    """How many labels each row of the features stage's `folder` has."""
+    """Returns how many labels each row has in the features stage's `folder`."""
     with safe_open(shard_paths(folder, "train")[0], "numpy") as file:
         return int(file.get_slice("labels").get_shape()[1])
 
 
 def count_rows(folder: Path, part: Part) -> int:
-    """From the files' headers alone."""
+    """Returns how many rows a part has. Only the files' headers are read."""
     labels = (safe_open(path, "numpy").get_slice("labels") for path in shard_paths(folder, part))
     return sum(int(some.get_shape()[0]) for some in labels)
 
 
 def shard_size(path: Path) -> ShardSize:
+    """Returns a shard's size, from its header and its weights."""
     with safe_open(path, "numpy") as file:
-        names, (rows, dense) = file.keys(), file.get_slice("dense").get_shape()
+        names = file.keys()
+        rows, dense = file.get_slice("dense").get_shape()
         weight = file.get_tensor("weights")[:, 0].sum(dtype=np.float64) if "weights" in names else rows
         ids = sum(map(prod, json.loads(file.metadata()["shapes"]).values()))
     return ShardSize(rows, float(weight), rows + 4 * (rows * dense + ids))

@@ -1,7 +1,7 @@
-"""Masks a few cells of the training rows, so that the model learns what unknown and missing values mean.
+"""Masking a few cells of the training rows, so that the model learns what unknown and missing values mean.
 
 A served model meets new ids and missing values even if its training rows had none, and would score them with
-vectors that were never trained. The masks go into the training shards, so every way of training sees them.
+embeddings that were never trained. The masks go into the training shards, so every way of training sees them.
 Which cells are masked depends on the rows' positions and ids, and never on their labels.
 """
 
@@ -21,28 +21,30 @@ from ctrflow.features.operators import Buckets, Vocabulary
 from ctrflow.features.operators.coder import FIRST, NULL
 from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem
 
-# The unknown and the null vector each get this share of a partition's cells, but need no more than FEW_CELLS.
+# The unknown and the null embedding each get this share of a partition's cells, but at most FEW_CELLS.
 FEW_SHARE, FEW_CELLS = 0.01, 200
-MAX_UNKNOWN_SHARE = 0.1  # of a column's cells, up to which masks are added
-MAX_CHANCE = 0.25  # that one cell is masked, so that a rare id keeps most of its rows
-ENOUGH_NULLS = 30  # real nulls may mean something, and masks would dilute that
+MAX_UNKNOWN_SHARE = 0.1  # masks make at most this share of a column's cells unknown
+MAX_CHANCE = 0.25  # the highest chance that a cell is masked, so that a rare id keeps most of its rows
+# A column with this many real nulls gets no masked ones, which would dilute what the real ones mean.
+ENOUGH_NULLS = 30
 BLOCK_CELLS = 1 << 20  # the ids of long bags are masked this many at a time, which bounds memory
 
 
 def columns_without_nulls(
-    features: FittedFeatures, partitions: Sequence[Path], census: Path, earlier_census: Path | None
+    features: FittedFeatures, partitions: Sequence[Path], stats: Path, earlier_stats: Path | None
 ) -> tuple[Column, ...]:
-    """The columns whose null vector, or whose empty bag, has too few training rows to be learnt.
+    """Returns the columns whose null embedding, or whose empty bag, has too few training rows to be learnt.
 
-    The rows of earlier trainings count too, and the new totals are written to `census`.
+    `stats` and `earlier_stats` are folders of vocabulary statistics. The nulls of earlier trainings, from
+    `earlier_stats`, count too, and the new totals are written to `stats`.
     """
     nulls = np.zeros(len(features.columns), np.int64)
-    if earlier_census and nulls_path(earlier_census).exists():
-        nulls += np.load(nulls_path(earlier_census))
+    if earlier_stats and nulls_path(earlier_stats).exists():
+        nulls += np.load(nulls_path(earlier_stats))
     for table in map(read_table, partitions):
         nulls += [_count_nulls(table, column) for column in features.columns]
-    np.save(nulls_path(census), nulls)
-    with_null_vector = {
+    np.save(nulls_path(stats), nulls)
+    with_null_embedding = {
         column
         for feature in features.coded
         if not isinstance(coder := features.coders[feature.coder], Buckets) or coder.null == NULL
@@ -51,19 +53,23 @@ def columns_without_nulls(
     return tuple(
         column
         for column, count in zip(features.columns, nulls, strict=True)
-        if count < ENOUGH_NULLS and column in with_null_vector
+        if count < ENOUGH_NULLS and column in with_null_embedding
     )
 
 
 class Masker:
-    """Masks one partition of the training rows. `start` is the position of its first row among them all."""
+    """Masks one partition of the training rows.
+
+    `state` is the folder of the fitted features. `start` is the position of the partition's first row among
+    all training rows, and seeds the choice of cells.
+    """
 
     def __init__(self, features: FittedFeatures, state: Path, start: int) -> None:
         self._features, self._state = features, state
         self._random = np.random.default_rng(start)
 
     def with_nulls(self, table: pa.Table, columns: Sequence[Column]) -> pa.Table:
-        """The rows, in which a few cells of each of these columns are null."""
+        """Returns the checked rows with a few cells of each of these columns set to null."""
         rows = len(table)
         for column in columns:
             lacking = _few(rows) - _count_nulls(table, column)
@@ -73,31 +79,34 @@ class Masker:
         return table
 
     def make_unknown(self, ids: Sequence[np.ndarray]) -> None:
-        """Turns a few known ids into unknown ones, in place. `ids` has an array for each coded feature."""
+        """Turns a few known ids into unknown ones, in place.
+
+        `ids` has an int32 array for each of `FittedFeatures.coded`.
+        """
         coded = dict(zip(self._features.coded, ids, strict=True))
         masked: dict[Column, np.ndarray] = {}
         for feature in sorted(coded, key=lambda feature: feature.is_cross):
-            coder, own = self._features.coders[feature.coder], coded[feature]
+            coder, feature_ids = self._features.coders[feature.coder], coded[feature]
             # An unknown value may fall in any unknown bucket, or under hashing in any bucket at all.
             stop = coder.unknown.stop or coder.rows
             if feature.is_cross:  # a cross of a new value is new too
-                for places in (masked[column] for column in feature.columns if column in masked):
-                    own[places] = self._random.integers(FIRST, stop, len(places))
+                for positions in (masked[column] for column in feature.columns if column in masked):
+                    feature_ids[positions] = self._random.integers(FIRST, stop, len(positions))
             if isinstance(coder, Vocabulary):
-                starts = range(0, max(len(own), 1), BLOCK_CELLS)
-                places = np.concatenate(
-                    [at + self._choose(feature, coder, own[at : at + BLOCK_CELLS]) for at in starts]
+                starts = range(0, max(len(feature_ids), 1), BLOCK_CELLS)
+                positions = np.concatenate(
+                    [at + self._choose(feature, coder, feature_ids[at : at + BLOCK_CELLS]) for at in starts]
                 )
-                own[places] = self._random.integers(FIRST, stop, len(places))
+                feature_ids[positions] = self._random.integers(FIRST, stop, len(positions))
                 if not feature.is_cross:
-                    masked[feature.columns[0]] = places
+                    masked[feature.columns[0]] = positions
 
     def _choose(self, feature: SparseFeature, vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
-        """The places of the ids to mask.
+        """Returns the positions in `ids` that are to be masked.
 
         Every id was new once, so the aim is one unknown cell for each known id, and each id is as likely to
-        give a cell as any other. Cells that are unknown already count towards that aim. They are the best
-        examples of new ids, and a column with a long tail has so many that none of its cells is masked.
+        give a cell as any other. Cells that are unknown already count towards that aim. Such cells are the
+        best examples of new ids, and a column with a long tail has so many that none of its cells is masked.
         """
         known = np.flatnonzero(ids >= vocabulary.first_known)
         if not len(known):
@@ -114,6 +123,7 @@ class Masker:
 
 
 def _few(cells: int) -> float:
+    """Returns how many of these cells should be null, or unknown, at the least."""
     return min(FEW_SHARE * cells, FEW_CELLS)
 
 

@@ -1,7 +1,7 @@
-"""Whole numbers without their zero bytes, so that a disk delivers more rows a second.
+"""Storing ids without their zero bytes, so that a disk delivers more rows a second.
 
 An int32 array is cut into blocks. A plane is the same byte of every number in a block, and planes of zeros
-are left out. Unlike a general compressor's work, this is undone by one assignment, also on a GPU.
+are left out. Unlike a general compressor's output, this is unpacked by one assignment, also on a GPU.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,13 +14,14 @@ BLOCK = 1024
 
 
 class Packed(NamedTuple):
-    """Of NumPy arrays or of tensors."""
+    """The planes of an array that are not all zero. The fields are both NumPy arrays, or both tensors."""
 
     planes: Any  # [planes, BLOCK] uint8
-    places: Any  # [2, planes] int64: each one's block and byte
+    places: Any  # [2, planes] int64: each plane's block, and which of the four bytes it holds
 
 
 def pack(numbers: np.ndarray) -> Packed:
+    """Packs an int32 array of any shape. The caller must keep the shape for `unpack`."""
     blocks = np.zeros((-(-numbers.size // BLOCK), BLOCK), "<i4")
     blocks.reshape(-1)[: numbers.size].reshape(numbers.shape)[...] = numbers
     used = np.bitwise_or.reduce(blocks, axis=1).view(np.uint8).reshape(-1, 4)
@@ -29,7 +30,10 @@ def pack(numbers: np.ndarray) -> Packed:
 
 
 def unpack(packed: Packed, shape: Sequence[int], zeros: Callable[[int], Any]) -> Any:
-    """`zeros` makes that many int32 zeros, of the same kind as the planes."""
+    """Returns the int32 array of this shape that was packed.
+
+    `zeros(n)` must return n int32 zeros, from the same library and on the same device as the planes.
+    """
     blocks = -(-prod(shape) // BLOCK)
     numbers = zeros(blocks * BLOCK)
     if len(packed.planes):
