@@ -43,6 +43,11 @@ def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:
             f"it needs the column{'s' * (len(added) > 1)} {', '.join(map(quote, added))}, which callers "
             "of the champion need not send, so update them first"
         )
+    if resized := _resized_side_columns(challenger, champion):
+        yield (
+            f"it takes {', '.join(map(quote, resized))} with another length than the champion does, "
+            "so update the callers that send it first"
+        )
     ours, outputs = challenger.manifest.data, challenger.signature.output_tasks
     lost = [
         output.name
@@ -54,6 +59,20 @@ def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:
             f"it lacks the champion's output{'s' * (len(lost) > 1)} {', '.join(map(quote, lost))}, or counts "
             "other values as clicks there, so update the callers first"
         )
+
+
+def _resized_side_columns(challenger: Bundle, champion: Bundle) -> list[str]:
+    """Returns the challenger's optional inputs that the champion takes with another vector length.
+
+    A request may send a side table's column, as for a new item. The challenger would refuse that request.
+    """
+    before = [*champion.signature.inputs, *champion.signature.optional_inputs]
+    lengths = {fold(column.name): column.length for column in before}
+    return [
+        column.name
+        for column in challenger.signature.optional_inputs
+        if lengths.get(fold(column.name), column.length) != column.length
+    ]
 
 
 def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:

@@ -14,7 +14,7 @@ from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import show_time
 from ctrflow.data.splitting.stage import SplitSummary
-from ctrflow.data.values.columns import Column
+from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
 from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
 from ctrflow.evaluation.gate.compatibility import changes_for_callers, rows_for_both, weight_change
@@ -108,7 +108,8 @@ def judge(
 
 def _check_task(contest: _Contest, task: int, evidence: Evidence) -> list[Check]:
     history, label = contest.history, contest.data.tasks[task].name
-    decay = history.other_decays.get(label, 0.0) if task else history.decay
+    other_decays = {fold(name): decay for name, decay in history.other_decays.items()}
+    decay = other_decays.get(fold(label), 0.0) if task else history.decay
     checks = check_quality(evidence, contest.config, decay)
     if checks[0].status == "passed":
         checks += _check_data(contest, task, evidence)
