@@ -11,7 +11,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.incremental.arrivals import increment
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.data.values.columns import label_columns
+from ctrflow.data.values.columns import fold, label_columns
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.evaluation.drift import window
 from ctrflow.evaluation.drift.baseline import Auc, Baseline, Scored, measure_auc, read_signals
@@ -74,21 +74,23 @@ def _measure_aucs(
 ) -> Iterator[Auc | None]:
     """The recent AUC of each of the champion's tasks, or None where its labels are not known."""
     config, columns = pipeline.written.monitor, label_columns(pipeline.written.data)
-    by_name = {column.name: column for column in columns}
-    for task, output in enumerate(bundle.signature.outputs):
-        label = by_name.get(output.label) if task else columns[0]
-        if label and logged and config.labels:
-            files, others = (
-                window.files_so_far(config.labels, pipeline.base),
-                [c for c in columns if c != label],
-            )
-            name = output.name if task else SCORE
+    outputs = bundle.signature.outputs
+    # Labels are matched by name, since the config may have reordered them since the champion was trained.
+    by_name = {fold(column.name): column for column in columns}
+    if len(outputs) == len(columns) == 1:  # a single label may also have been renamed
+        by_name = {fold(outputs[0].label): columns[0]}
+    for task, output in enumerate(outputs):
+        if not (label := by_name.get(fold(output.label))):
+            yield None
+        elif logged and config.labels:
+            label_files = window.files_so_far(config.labels, pipeline.base)
+            others = [column for column in columns if column != label]
             sent = window.labelled_scores(
-                logged.versions, logged.files, files, label, config.rows, name, others
+                logged.versions, logged.files, label_files, label, config.rows, output.name, others
             )
             yield measure_auc(*sent)
         else:
-            yield measure_auc(labels[label.name], scored.scores[:, task]) if label and labels else None
+            yield measure_auc(labels[label.name], scored.scores[:, task]) if labels else None
 
 
 def recent_traffic(
