@@ -71,9 +71,8 @@ class Pipeline:
             fields = {key: getattr(section, key) for key in section.model_fields_set}
             for key, value in choices.items():
                 if key.startswith("model.options.") and name == "model":
-                    fields["options"] = fields.get("options", {}) | {
-                        key.removeprefix("model.options."): value
-                    }
+                    option = key.removeprefix("model.options.")
+                    fields["options"] = (fields.get("options") or {}) | {option: value}
                 elif key.startswith(f"{name}."):
                     fields[key.removeprefix(f"{name}.")] = value
             try:
