@@ -24,7 +24,7 @@ redirect_library_caches()
 
 
 def run(config: str | PathLike[str]) -> RunResult:
-    """Run the pipeline that a config file describes, once."""
+    """Train from scratch on a config file's data, and promote the model if the gate agrees."""
     from ctrflow.flows.launch import launch
 
     return launch("train", config)

@@ -1,6 +1,6 @@
-"""Where compiled code and other caches are kept. Private.
+"""Choosing the folder for compiled code and other caches. This module is private.
 
-A cache of compiled code is run as it is found, so it must be in a folder that no other account can change.
+Cached code is run as it is found, so it must be in a folder that no other account can change.
 """
 
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 
 @cache
 def cache_folder() -> Path | None:
-    """This account's folder for ctrflow's caches, or None if nothing at all can be written."""
+    """Returns this account's folder for ctrflow's caches, or None if no folder at all can be written."""
     for parent in (os.environ.get("NUMBA_CACHE_DIR"), _in_home("XDG_CACHE_HOME", ".cache")):
         if parent and (folder := _claim(Path(parent), "ctrflow")):
             return folder
@@ -24,9 +24,9 @@ def cache_folder() -> Path | None:
 
 
 def redirect_library_caches() -> None:
-    """Point Triton and matplotlib at `cache_folder`, if their own folders in the home will not do.
+    """Points Triton and matplotlib at `cache_folder`, if their usual folders are unwritable or unsafe.
 
-    Triton would fail there. matplotlib would warn, and list the system's fonts again in every process.
+    Otherwise Triton would fail, and matplotlib would warn and list the system's fonts in every process.
     """
     if not {"TRITON_CACHE_DIR", "TRITON_HOME"} & os.environ.keys():
         usual = _in_home("TRITON_HOME", "", ".triton/cache")
@@ -45,14 +45,19 @@ def _redirect(variable: str, name: str) -> None:
 
 
 def _in_home(variable: str, default: str, name: str = "") -> Path | None:
-    """`name` in the folder that `variable` gives, or else in the home's `default`. None without a home."""
+    """Returns `name` in the folder that the environment `variable` gives, or else in `~/default`.
+
+    It returns None if the account has no home folder.
+    """
     with suppress(RuntimeError):
         return Path(os.environ.get(variable) or Path.home() / default, name)
     return None
 
 
 def _claim(parent: Path, name: str) -> Path | None:
-    """Make the folder if need be. None unless this account, and no other, can write to it."""
+    """Returns the folder `name` in `parent`, made if need be, or None unless only this account can write to
+    it.
+    """
     folder = Path(os.path.realpath(parent), name)
     if not (_can_write(folder) and _is_private(folder)):
         return None
@@ -66,7 +71,7 @@ def _claim(parent: Path, name: str) -> Path | None:
 
 
 def _existing(path: Path) -> list[Path]:
-    """The parts of this path that exist, deepest first."""
+    """Returns the path and its parents, as far as they exist, deepest first."""
     return [part for part in (path.absolute(), *path.absolute().parents) if os.path.lexists(part)]
 
 
@@ -90,4 +95,5 @@ def _is_private(folder: Path) -> bool:
 
 @cache
 def _folder_of_this_process() -> tempfile.TemporaryDirectory[str]:
+    """Returns a temporary folder that lasts until this process exits."""
     return tempfile.TemporaryDirectory(prefix="ctrflow-cache-")

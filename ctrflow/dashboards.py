@@ -47,9 +47,9 @@ def api_of_up() -> str | None:
     return Dashboards.find().api if is_up() else None
 
 
-def is_same_api(configured: str, own: str | None) -> bool:
-    """Whether the API in a user's Prefect settings is the one that `ctrflow up` has at `own`."""
-    return configured.replace("//localhost:", "//127.0.0.1:").rstrip("/") == own
+def is_same_api(configured: str, up_api: str | None) -> bool:
+    """Whether the API address in a user's Prefect settings is `up_api`, the address of `ctrflow up`'s API."""
+    return configured.replace("//localhost:", "//127.0.0.1:").rstrip("/") == up_api
 
 
 def read_secret() -> str:

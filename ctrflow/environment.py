@@ -1,4 +1,4 @@
-"""What ctrflow takes from, and sets in, the process environment. Private."""
+"""What ctrflow reads from the process's environment, and what it sets there. This module is private."""
 
 import atexit
 import gc
@@ -17,7 +17,7 @@ _NO_TELEMETRY = {
 
 
 def home() -> Path:
-    """The folder that holds all state."""
+    """Returns the absolute path of CTRFLOW_HOME, the folder that holds all of ctrflow's state."""
     return Path(os.environ.get("CTRFLOW_HOME") or DEFAULT_HOME).expanduser().resolve()
 
 
@@ -29,21 +29,26 @@ def make_private_folder(folder: Path) -> None:
 
 
 def keep_loopback_off_proxies() -> None:
-    """Prefect's client would send even requests for 127.0.0.1 to a company's HTTP_PROXY."""
+    """Adds 127.0.0.1 to `no_proxy`. Prefect's client would otherwise send local requests to HTTP_PROXY."""
     proxies = urllib.request.getproxies_environment()
     if proxies and proxies.get("no") != "*" and "127.0.0.1" not in proxies.get("no", "").split(","):
         os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
 
 
 def skip_full_collections() -> None:
-    """For processes of our own, not a user's. Each full collection walks the millions of objects that torch,
-    Prefect and MLflow import, which is seconds at the start and again at the exit. Young cycles still go.
+    """Makes full garbage collections rare. Call it only in ctrflow's own processes, never in a user's.
+
+    A full collection walks the millions of objects that torch, Prefect and MLflow import, which costs seconds
+    at the start and again at the exit. Cycles among young objects are still collected.
     """
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
 
 
 def disable_telemetry() -> None:
-    """Call before importing Prefect, MLflow or ONNX Runtime, which read these settings on import."""
+    """Turns off the telemetry of Prefect, MLflow and ONNX Runtime, unless the user has set its variables.
+
+    Call it before importing those libraries, which read the variables on import.
+    """
     for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)

@@ -36,7 +36,10 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 class _Cache(NullCache):
-    """Each signature has files of its own, so processes that compile side by side cannot mix theirs up."""
+    """A disk cache for one compiled function, whose files are named by a digest of all that it compiles in.
+
+    Each signature has its own files, so processes that compile at the same time cannot mix them up.
+    """
 
     def __init__(self, dispatcher: Any) -> None:
         self._dispatcher = dispatcher
@@ -69,9 +72,9 @@ class _Cache(NullCache):
 
 
 def _describe(value: Any, package: str, seen: set[FunctionType]) -> Iterator[object]:
-    """All that Numba compiles in for this value. Code from outside `package` is described by its name.
+    """Yields all that Numba compiles in for this value. Code from outside `package` gives only its name.
 
-    It describes the objects in memory, since the files may have been upgraded since they were imported.
+    The objects in memory are described, since their files may have been upgraded since they were imported.
     """
     parts: Any = ()
     if isinstance(value, ReduceMixin):  # a compiled function, or an intrinsic
@@ -105,7 +108,7 @@ def _describe(value: Any, package: str, seen: set[FunctionType]) -> Iterator[obj
 
 
 def _globals(code: CodeType, namespace: dict[str, Any], package: str) -> Iterator[object]:
-    """The global values that the code and its inner functions read, also as `module.name`."""
+    """Yields the global values that the code and its inner functions read, including `module.name`."""
     value = None
     for step in dis.get_instructions(code):
         is_our_module = isinstance(value, ModuleType) and value.__name__.partition(".")[0] == package

@@ -1,4 +1,4 @@
-"""The host's memory, and mapping an array's file into it for random reads. Private."""
+"""The size of the host's memory, and memory-mapping .npy files. This module is private."""
 
 import mmap
 import os
@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-_MIN_HUGE, _HUGE_STEP, _MADV_COLLAPSE = 32 << 20, 16 << 20, 25
+_MIN_HUGE = 32 << 20  # bytes from which an array gets huge pages
+_HUGE_STEP = 16 << 20  # bytes that one call turns into huge pages
+_MADV_COLLAPSE = 25  # Linux's advice to do that at once, which Python's mmap does not name
 
 
 def host_bytes() -> int:
-    """The machine's memory, or its container's limit."""
+    """Returns the machine's memory in bytes, or its container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -20,19 +22,27 @@ def host_bytes() -> int:
 
 
 def mapped(path: Path) -> np.ndarray:
-    """In huge pages where Linux allows, or each read of a large array also waits for the page tables."""
+    """Maps a .npy file for random reads, without write access.
+
+    A large array gets huge pages where Linux allows, since each read would otherwise also wait for the page
+    tables.
+    """
     rows = np.load(path, mmap_mode="r")
     if _MIN_HUGE <= rows.nbytes <= host_bytes() // 2 and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             rows.base.madvise(mmap.MADV_HUGEPAGE)  # for pages that are yet to be read
-        for start in range(0, rows.nbytes, _HUGE_STEP):  # in steps, since each holds the GIL
+        for start in range(0, rows.nbytes, _HUGE_STEP):  # in steps, since each call holds the GIL
             with suppress(OSError):
                 rows.base.madvise(_MADV_COLLAPSE, start, _HUGE_STEP)
     return np.asarray(rows)
 
 
 def new_mapped(path: Path, shape: tuple[int, ...], dtype: type) -> np.memmap:
-    """A writable .npy file. Its disk is claimed now, since a write to a mapping fails by a signal."""
+    """Creates a .npy file, and maps it for writing.
+
+    The disk space is reserved at once, since on a full disk a write to a mapping kills the process by a
+    signal.
+    """
     array = np.lib.format.open_memmap(path, "w+", dtype, shape)
     if hasattr(os, "posix_fallocate"):
         with path.open("r+b") as file:

@@ -1,7 +1,7 @@
-"""Arrays by their address, for compiled loops over many memory-mapped files. Private.
+"""Reading arrays by their address, for compiled loops over many memory-mapped files. This module is private.
 
-Numba's own list of arrays is compiled anew in every process, which takes seconds. Whoever stores an address
-must keep its array alive.
+Numba's typed list of arrays would be compiled anew in every process, which takes seconds. Whoever stores an
+address must keep its array alive.
 """
 
 from typing import Any
@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 
 def address(array: np.ndarray) -> int:
+    """Returns the address of a contiguous array's first item, for `pointer`."""
     assert array.flags.c_contiguous
     return int(array.ctypes.data)
 
@@ -52,7 +53,7 @@ def prefetch(context: Any, place: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, place: Any) -> None:
-    """The same, for an intrinsic that writes LLVM instructions."""
+    """Emits the LLVM call that prefetches the address `place`, for use within another intrinsic."""
     byte, word = cgutils.voidptr_t, ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
     function = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)

@@ -1,4 +1,4 @@
-"""Typed, immutable records, and how they are stored as JSON. Private."""
+"""Typed, immutable records, and how they are stored as JSON. This module is private."""
 
 import json
 from pathlib import Path
@@ -18,9 +18,9 @@ class Record(BaseModel):
 
 
 def changed_fields(record: BaseModel) -> list[str]:
-    """The fields whose values are not their defaults.
+    """Returns the names of the fields whose values are not their defaults.
 
-    A field `kind` tells classes apart, so it counts too.
+    A field named `kind` tells classes apart, so it is always included.
     """
     return [
         name
@@ -33,7 +33,7 @@ R = TypeVar("R", bound=BaseModel)
 
 
 def with_defaults(record: R, *names: str) -> R:
-    """A copy in which these fields have their defaults again, so that they count in no comparison or key."""
+    """Returns a copy with these fields at their defaults, so that they count in no comparison or key."""
     fields = type(record).model_fields
     return record.model_copy(
         update={name: fields[name].get_default(call_default_factory=True) for name in names}
@@ -41,7 +41,7 @@ def with_defaults(record: R, *names: str) -> R:
 
 
 class Settings(Record):
-    """A section of a config, which a person wrote."""
+    """A section of a config, which a person wrote. Only its switches take true or false."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -52,25 +52,25 @@ class Settings(Record):
 
 
 class StoredRecord(Record):
-    """A record that describes the folder it lies in. Its file carries a format version."""
+    """A record that is stored as JSON in the folder that it describes, with a format version."""
 
-    FILE: ClassVar[str]
-    FORMAT: ClassVar[int] = 1
-    OLDEST_FORMAT: ClassVar[int] = 1  # that a release has written
+    FILE: ClassVar[str]  # the file's name within the folder
+    FORMAT: ClassVar[int] = 1  # the version that this release writes
+    OLDEST_FORMAT: ClassVar[int] = 1  # the oldest version that any release wrote
 
     @classmethod
     def migrate(cls, fields: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:
-        """Today's fields, from those of an older format. Fields that were only added need no migration."""
+        """Returns today's fields from those of an older format. Added fields need no migration."""
         return fields
 
     def write(self, folder: Path) -> None:
-        """Write the record as FILE in `folder`."""
+        """Writes the record as FILE in `folder`."""
         fields = {"format": self.FORMAT, **self.model_dump(mode="json")}
         (folder / self.FILE).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """The record in `folder`. It raises an InputError if the file is damaged, or of an unknown format."""
+        """Reads the record in `folder`. A damaged file, or an unknown format, raises an InputError."""
         path = folder / cls.FILE
         try:
             fields = json.loads(path.read_bytes())

@@ -1,6 +1,6 @@
-"""Folders that are keyed by their inputs, and appear whole or not at all. Private.
+"""Stage folders, which are named by their inputs and appear whole or not at all. This module is private.
 
-Reuse, retries and crash safety all follow from this: a stage whose folder exists is finished.
+Reuse, retries and crash safety all follow from one rule: a stage whose folder exists is finished.
 """
 
 import fcntl
@@ -25,17 +25,17 @@ from ctrflow.records import changed_fields
 log = logging.getLogger(__name__)
 
 # This number is a part of every key. Raise it when a release corrects what a stage makes of the same inputs,
-# or changes a setting's default. Other releases go on with the stages and the checkpoints of the one before.
+# or changes a setting's default. Any other release reuses the stages and checkpoints of the one before.
 GENERATION = 2
 
 
 def digest(value: object) -> str:
-    """The SHA-256 of records or plain data."""
+    """Returns the SHA-256 of records or plain data, in hexadecimal."""
     return hashlib.sha256(to_json(value)).hexdigest()
 
 
 def settings_digest(value: object) -> str:
-    """The SHA-256 of settings, in which a field that has its default counts as absent.
+    """Returns the SHA-256 of settings, in which a field that has its default counts as absent.
 
     So a release can add a config key, or reorder keys, without changing any user's digest.
     """
@@ -54,15 +54,16 @@ def _without_defaults(value: Any) -> Any:
 
 
 def file_digest(path: Path) -> str:
+    """Returns the SHA-256 of a file's bytes, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def run_stage(name: str, inputs: Sequence[object], build: Callable[[Path], None]) -> Path:
-    """The folder of stage `name` for these inputs, filled by `build` unless it is already there.
+    """Returns the folder of the stage `name` for these inputs. If it is missing, `build` fills it first.
 
-    An earlier stage's folder counts by its name alone, so keys hold on any machine. Give settings as records
-    and not as their dumps, so that `settings_digest` can leave out their defaults.
+    Among the inputs, an earlier stage's folder counts by its name alone, so keys hold on any machine. Give
+    settings as records and not as their dumps, so that `settings_digest` can leave out their defaults.
     """
     key = settings_digest([GENERATION, *(item.name if isinstance(item, Path) else item for item in inputs)])
     folder = home() / "stages" / f"{name}-{key[:16]}"
@@ -71,13 +72,13 @@ def run_stage(name: str, inputs: Sequence[object], build: Callable[[Path], None]
         log.info("%-9s done in %.1f s", name, time.monotonic() - started)
     else:
         with suppress(OSError):
-            os.utime(folder)  # cleaning goes by when it was last used
+            os.utime(folder)  # the clean flow takes this for the time of the last use
         log.info("%-9s reused", name)
     return folder
 
 
 def publish(folder: Path, build: Callable[[Path], None]) -> bool:
-    """Build `folder` under another name, then rename it. False if it was there already."""
+    """Has `build` fill a draft, and renames the draft to `folder`. Returns False if `folder` exists."""
     if folder.exists():
         return False
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -100,8 +101,10 @@ def publish(folder: Path, build: Callable[[Path], None]) -> bool:
 
 @contextmanager
 def using_stages(alone: bool = False) -> Iterator[bool]:
-    """Any number of runs may use the stages at once. To delete some, be `alone`: that yields False if a run
-    is under way, and otherwise holds new ones back.
+    """Holds the lock on the stages during the block, and yields whether the lock was taken.
+
+    Any number of runs may share the lock. To delete stages, pass `alone`: that yields False if a run is under
+    way, and otherwise makes new runs wait.
     """
     home().mkdir(parents=True, exist_ok=True)
     with (home() / ".stages.lock").open("ab") as lock:
@@ -115,7 +118,7 @@ def using_stages(alone: bool = False) -> Iterator[bool]:
 
 
 def discard(path: Path) -> None:
-    """A folder loses its name first, so that one which is half deleted never counts as finished."""
+    """Deletes a file or a folder. A folder is renamed first, so that a half-deleted stage is never reused."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.discarded")))
     else:
@@ -123,7 +126,9 @@ def discard(path: Path) -> None:
 
 
 def link(source: str | Path, target: str | Path) -> None:
-    """A stage's files never change, so two stages can share one."""
+    """Hard-links a file, or copies it where that fails. A stage's files never change, so stages can share
+    them.
+    """
     try:
         os.link(source, target)
     except OSError:
@@ -131,14 +136,14 @@ def link(source: str | Path, target: str | Path) -> None:
 
 
 def start_flushing(path: Path) -> None:
-    """Have the system write a finished file out meanwhile, so that publishing has less to wait for."""
+    """Asks the system to start writing a finished file to disk, so that `publish` has less to wait for."""
     if hasattr(os, "posix_fadvise"):
         with path.open("rb") as file:  # Linux starts writing dirty pages, and keeps them cached
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def flush(path: Path) -> None:
-    """Without this, a power cut could keep the rename and lose the contents."""
+    """Syncs a file or folder to disk. Otherwise a power cut could keep a rename and lose the data."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Overlapping work that releases the GIL, with a bounded number of results in memory. Private."""
+"""Running work that releases the GIL in threads, with few results in memory. This module is private."""
 
 import os
 from collections import deque
@@ -9,16 +9,16 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_THREADS = 8  # each holds a partition
+MAX_THREADS = 8  # each thread holds a partition in memory
 
 
 def cores() -> int:
-    """That this process may use."""
+    """Returns the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, on the cores that this process may use."""
+    """Yields `function(item)` for each item, in order, and works ahead on the cores that are available."""
     count = min(cores(), MAX_THREADS)
     with ThreadPoolExecutor(count) as pool:
         running: deque[Future[R]] = deque()
@@ -31,7 +31,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
 
 
 def ahead(items: Iterator[T]) -> Generator[T, None, None]:
-    """Makes the next item while the caller works on this one. No item may be None."""
+    """Yields the items, while a thread makes the next one in the background. No item may be None."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:

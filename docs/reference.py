@@ -14,7 +14,8 @@ from pydantic.fields import FieldInfo
 
 from ctrflow.records import Settings
 
-# It reads the source of each class that is defined from here on, which is too slow for the product itself.
+# With this, pydantic reads the keys' docstrings from the source of each class that is defined from here on.
+# That is too slow for the product itself.
 Settings.model_config["use_attribute_docstrings"] = True
 
 from ctrflow.config.data import Duration, FileFormat  # noqa: E402
@@ -24,21 +25,25 @@ from ctrflow.config.schema import Config  # noqa: E402
 
 PAGE = Path(__file__).with_name("configuration.md")
 GENERATED = re.compile(r"(?<=-->\n).*(?=<!-- End)", re.DOTALL)
+# The headings of the classes whose keys several sections take.
 SHARED = {
     FileFormat: "File keys",
     IdOptions: "Id options",
     CommonOptions: "Built-in models",
-}  # several sections take these
+}
 PRIVATE = {"resolved"}
 NAMES = {bool: "switch", int: "integer", float: "number", str: "text", Duration: "duration"}
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
-BAR = r"\|"  # a bare one would end the cell
+BAR = r"\|"  # an unescaped bar would end the table's cell
 
 
-def sections(kind: type[Settings], path: str, told: dict[type, str]) -> Iterator[str]:
-    """One for this class, and then those below it. `told` has the heading of each class so far."""
-    told[kind] = heading = SHARED.get(kind) or (f"`{path}`" if path else "Top level")
+def sections(kind: type[Settings], path: str, headings: dict[type, str]) -> Iterator[str]:
+    """Yields the Markdown of one config class, and then that of the classes nested in it.
+
+    `path` is the class's place in the config. `headings` collects the heading of each class that is written.
+    """
+    headings[kind] = heading = SHARED.get(kind) or (f"`{path}`" if path else "Top level")
     base, below, lines = kind.__base__, [], []
     for key, field in kind.model_fields.items():
         if key in PRIVATE or key in base.model_fields:
@@ -57,25 +62,25 @@ def sections(kind: type[Settings], path: str, told: dict[type, str]) -> Iterator
             lines.append(f"| {' | '.join(' '.join(cell.split()).replace('|', BAR) for cell in cells)} |")
     about = [inspect.cleandoc(kind.__doc__)] if kind.__doc__ else []
     if base not in (Settings, ModelOptions):
-        name = SHARED.get(base) or told[base]
-        about.append(
-            f"It also takes all under [{name}](#{re.sub(r'[^a-z_ -]', '', name.lower()).replace(' ', '-')})."
-        )
+        name = SHARED.get(base) or headings[base]
+        anchor = re.sub(r"[^a-z_ -]", "", name.lower()).replace(" ", "-")
+        about.append(f"This section also takes the keys under [{name}](#{anchor}).")
     yield f"{'###' if '.' in path or kind in SHARED else '##'} {heading}"
     yield from ["\n".join(about)] if about else []
     yield "\n".join(["| Key | Values | Default | Meaning |", "|---|---|---|---|", *lines])
-    if base in SHARED and base not in told:
-        yield from sections(base, path, told)
+    if base in SHARED and base not in headings:
+        yield from sections(base, path, headings)
     for inner in below:
-        yield from sections(*inner, told)
+        yield from sections(*inner, headings)
     if kind is ModelConfig:
-        yield from sections(CommonOptions, path, told)
+        yield from sections(CommonOptions, path, headings)
         for name, options in all_options().items():
             if options is not CommonOptions:
-                yield from sections(options, f"model.type: {name}", told)
+                yield from sections(options, f"model.type: {name}", headings)
 
 
 def _section_of(kind: Any, path: str) -> tuple[type[Settings], str] | None:
+    """Returns the config class within a key's type, with that class's path, or None for a plain value."""
     if get_origin(kind) in (dict, tuple):
         is_mapping = get_origin(kind) is dict
         return _section_of(get_args(kind)[is_mapping], f"{path}{'.*' if is_mapping else '[]'}")
@@ -87,6 +92,7 @@ def _section_of(kind: Any, path: str) -> tuple[type[Settings], str] | None:
 
 
 def _values(kind: Any, *rules: object) -> str:
+    """Describes a key's type and bounds, for the column Values."""
     origin, inner = get_origin(kind), get_args(kind)
     if origin is Annotated:
         fields = [rule for field in inner[1:] for rule in getattr(field, "metadata", [field])]
@@ -104,13 +110,14 @@ def _values(kind: Any, *rules: object) -> str:
         f"{sign} {_number(getattr(rule, name))}"
         for rule in rules
         for name, sign in BOUNDS.items()
-        if abs(getattr(rule, name, 1e18)) < 1e18  # larger ones only guard a type's range
+        if abs(getattr(rule, name, 1e18)) < 1e18  # larger bounds only guard a type's range
     ]
     name = NAMES.get(kind) or ("mapping" if _section_of(kind, "") else "any")
     return f"{name} {', '.join(limits)}".strip()
 
 
 def _default(field: FieldInfo) -> str:
+    """Describes a key's default. The cell is empty for a key that is unset by default."""
     if field.is_required():
         return "required"
     value = field.get_default(call_default_factory=True)
@@ -132,6 +139,7 @@ def _number(value: float) -> str:
 
 
 def main() -> None:
+    """Rewrites the generated part of the page, or with --check only compares it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     is_check, before = parser.parse_args().check, PAGE.read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The flows that train: raw logs in, a judged model version out."""
+"""The flows that train a model. They turn raw logs into a registered version that the gate has judged."""
 
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from ctrflow.training.report import TrainingReport
 
 
 def _from_scratch(pipeline: Pipeline, trials: int | None) -> RunResult:
+    """Trains on all the data. With `trials`, a search first chooses the settings."""
     source = stages.find_data(pipeline.config, pipeline.base)
     return _build(pipeline, source, stages.split(pipeline.config, source), None, trials)
 
@@ -27,7 +28,10 @@ def _from_scratch(pipeline: Pipeline, trials: int | None) -> RunResult:
 def _build(
     pipeline: Pipeline, source: Source, rows: Path, parent: Parent | None, trials: int | None
 ) -> RunResult:
-    """From the split `rows` to a verdict. A retrain has a `parent`, and a search has `trials`."""
+    """Runs every stage from the split in `rows` to the verdict.
+
+    A retrain passes the `parent` that it continues, and a search passes its number of `trials`.
+    """
     profile = stages.profile(rows)
     stages.check_schema(pipeline, source, rows, profile)
     shards = stages.preprocess(pipeline.config, rows, parent)
@@ -48,7 +52,7 @@ def _build(
 
 
 def _with_new_side_tables(pipeline: Pipeline, new_data: NewData, bundle: Path, parent: Parent) -> RunResult:
-    """The champion's weights with today's side tables, in `bundle`. Nothing is trained."""
+    """Judges `bundle`, which has the champion's weights with today's side tables. Nothing is trained."""
     config, rows = pipeline.tuned(parent.handover.tuned), new_data.split
     profile = stages.profile(rows)
     stages.check_schema(pipeline, new_data.source, rows, profile)
@@ -60,6 +64,7 @@ def _with_new_side_tables(pipeline: Pipeline, new_data: NewData, bundle: Path, p
 def _submit(
     pipeline: Pipeline, config: Config, source: Source, folders: StageFolders, parent: Parent | None
 ) -> RunResult:
+    """Registers the bundle, and sends the new version through the gate."""
     version = stages.register(pipeline, config, folders, parent)
     judged_before = stages.was_judged(config.name, version)
     verdict = stages.gate(config, version, source, folders.split, not judged_before)
@@ -67,12 +72,14 @@ def _submit(
 
 
 def _retrain(pipeline: Pipeline) -> RunResult | IdleResult:
-    if isinstance(new_data := find_new_data(pipeline), IdleResult):
+    """Does what the new data calls for: nothing, a swap of side tables, or a training."""
+    new_data = find_new_data(pipeline)
+    if isinstance(new_data, IdleResult):
         return new_data
     if not (new_data.bundle and new_data.parent):
         return _build(pipeline, new_data.source, new_data.split, new_data.parent, trials=None)
     result = _with_new_side_tables(pipeline, new_data, new_data.bundle, new_data.parent)
-    # If the tables have changed too much for the old weights, new weights may do.
+    # If the tables have changed too much for the old weights, a new training may still pass.
     return result if result.outcome in ("promoted", "waiting") else _from_scratch(pipeline, trials=None)
 
 

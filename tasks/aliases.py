@@ -1,4 +1,4 @@
-"""Moving a model's aliases by a person's decision. It needs no Prefect, so it works when that is down."""
+"""Promoting and rolling back by hand. This module needs no Prefect, so it works while Prefect is down."""
 
 from ctrflow.config.operations import Notice
 from ctrflow.errors import InputError
@@ -7,13 +7,15 @@ from ctrflow.registry.versions import CHALLENGER, RegisteredModel, open_model
 
 
 class Move(Record):
-    version: int
+    """A change of a model's champion or challenger that a person made."""
+
+    version: int  # the version that got the alias, or the challenger that was withdrawn
     reason: str
-    notice: Notice | None  # if the champion has changed
+    notice: Notice | None  # the event to announce, or None if the champion is unchanged
 
 
 def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move:
-    """Without a version, it approves the one that is waiting."""
+    """Makes a version the champion, or the challenger. Without a version, it approves the one that waits."""
     with open_model(name) as model:
         if version is None:
             if as_challenger:
@@ -31,8 +33,11 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move
 
 
 def _waiting(model: RegisteredModel) -> int:
+    """Returns the version that waits for approval, or raises an InputError that says why none can be
+    approved.
+    """
     name = model.name
-    newest = max(model.approvable(), default=None)  # it has no alias if it passed during a trial
+    newest = max(model.approvable(), default=None)  # a version that passed during a rollout has no alias
     if not (version := model.alias(CHALLENGER) or newest):
         raise InputError(f"No version of {name} waits for approval, so name one. See: ctrflow status {name}")
     if not model.version(version).approvable:
@@ -50,9 +55,11 @@ def _waiting(model: RegisteredModel) -> int:
 
 
 def roll_back_by_hand(name: str, challenger: bool) -> Move:
+    """Restores the previous champion, or with `challenger`, withdraws the challenger."""
     with open_model(name) as model:
         if not challenger:
-            reason = f"version {(restored := model.rollback())} is the champion of {name} again"
+            restored = model.rollback()
+            reason = f"version {restored} is the champion of {name} again"
             return Move(version=restored, reason=reason, notice="rollback")
         if not (version := model.alias(CHALLENGER)):
             raise InputError(f"{name} has no challenger to withdraw. See: ctrflow status {name}")

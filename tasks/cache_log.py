@@ -1,4 +1,4 @@
-"""What MLflow is told about the caches."""
+"""The tags, metrics and plots that MLflow gets about the partial-sum caches."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,7 @@ from ctrflow.tasks.evaluation_log import key_part
 
 
 def describe_caches(folder: Path) -> RunLog:
+    """Returns what to log to MLflow from the folder of a cache stage."""
     report = CacheReport.read(folder)
     return RunLog(
         params={},
@@ -26,7 +27,7 @@ def describe_caches(folder: Path) -> RunLog:
 def _points(cache: CacheSummary) -> Iterator[Point]:
     yield from (Point(name, float(getattr(cache, name))) for name in ("is_on", "rows_saved", "extra_rows"))
     yield from (Point("clusters_by_size", count, size) for size, count in cache.cluster_sizes.items())
-    for point in cache.curve:  # a step is a whole number
+    for point in cache.curve:  # MLflow's steps are whole numbers, so the budget is in thousandths
         yield Point("rows_saved_by_budget_permille", point.rows_saved, round(1000 * point.budget))
     if cache.timing:
         yield Point("speed", cache.timing.speed)

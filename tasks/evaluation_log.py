@@ -1,4 +1,4 @@
-"""What MLflow is told about an evaluation."""
+"""The metrics, documents and plots that MLflow gets about an evaluation."""
 
 import re
 from collections.abc import Iterator
@@ -10,12 +10,15 @@ from ctrflow.evaluation.stage import PLOTS
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.stages import digest
 
-MAX_KEY_PART = 60
-MAX_IMPORTANCES = 100  # evaluation.json has them all
+MAX_KEY_PART = 60  # characters
+MAX_IMPORTANCES = 100  # the most columns that get a metric; evaluation.json has all of them
 
 
 def describe_evaluation(config: EvaluationConfig, folder: Path) -> RunLog:
-    """The settings are a tag, since one version can be evaluated again and parameters cannot change."""
+    """Returns what to log to MLflow from the folder of an evaluate stage.
+
+    The settings become a tag, since a version can be evaluated again and MLflow's parameters cannot change.
+    """
     found = Evaluation.read(folder)
     return RunLog(
         params={},
@@ -42,8 +45,10 @@ def _figures(found: Evaluation) -> Iterator[tuple[str, float | None]]:
 
 
 def key_part(text: str) -> str:
-    """MLflow refuses most punctuation, and reads a key as a path. Text that must change gains a digest,
-    so that `$5` and `€5` stay apart. No result starts with a full stop.
+    """Returns a user's text in a form that is safe as one part of an MLflow metric's key.
+
+    MLflow refuses most punctuation, and reads a key as a path. Text that has to change gains a digest, so
+    that `$5` and `€5` stay apart. No result starts with a full stop.
     """
     safe = re.sub(r"^\.|[^\w.\- ]", "_", text)[:MAX_KEY_PART]
     return text if safe == text else f"{safe}-{digest(text)[:8]}"

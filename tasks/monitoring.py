@@ -1,4 +1,4 @@
-"""The task that looks for drift, and the recent traffic that it and a refresh of the caches read."""
+"""The task that looks for drift, and the reading of recent traffic, which the cache refresh shares."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -25,14 +25,17 @@ from ctrflow.tasks.retraining import Champion, champion_of
 from ctrflow.tasks.task import stage
 
 
-class Logged(NamedTuple):
-    versions: list[int]  # that have the champion's weights
-    files: list[DataFile]  # since the first of them
-    is_empty: bool  # also of earlier files
+class RequestLogFiles(NamedTuple):
+    """The part of the request log that can hold the champion's answers."""
+
+    versions: list[int]  # the versions that have the champion's weights
+    files: list[DataFile]  # written since the first of those versions was registered, newest first
+    is_empty: bool  # whether the log has no file at all, not even an older one
 
 
 @stage
 def look_for_drift(pipeline: Pipeline) -> MonitorResult:
+    """Compares recent traffic with the champion's baseline, and announces any drift to Prefect."""
     name, config = pipeline.name, pipeline.written.monitor
     if not (champion := champion_of(name)):
         return MonitorResult(name=name, reason="there is no champion to compare with")
@@ -51,9 +54,8 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
         return MonitorResult(name=name, version=champion.version, reason=reason)
     scored = Scored.of(bundle, rows)
     auc, *others = _measure_aucs(pipeline, bundle, scored, labels, logged)
-    other_aucs = {
-        output.label: own for output, own in zip(bundle.signature.outputs[1:], others, strict=True) if own
-    }
+    other_labels = [output.label for output in bundle.signature.outputs[1:]]
+    other_aucs = {label: other for label, other in zip(other_labels, others, strict=True) if other}
     drift = find_drift(baseline, read_signals(bundle, scored), auc, config, other_aucs)
     found, reason = drift.drifted, f"in {len(rows):,} rows of {where}, {drift.summary(config)}"
     if config.labels and not auc:
@@ -70,9 +72,9 @@ def _measure_aucs(
     bundle: Bundle,
     scored: Scored,
     labels: Mapping[str, np.ndarray],
-    logged: Logged | None,
+    logged: RequestLogFiles | None,
 ) -> Iterator[Auc | None]:
-    """The recent AUC of each of the champion's tasks, or None where its labels are not known."""
+    """Yields the recent AUC of each of the champion's tasks, or None where its labels are not known."""
     config, columns = pipeline.written.monitor, label_columns(pipeline.written.data)
     outputs = bundle.signature.outputs
     # Labels are matched by name, since the config may have reordered them since the champion was trained.
@@ -94,8 +96,17 @@ def _measure_aucs(
 
 
 def recent_traffic(
-    pipeline: Pipeline, champion: Champion, bundle: Bundle, logged: Logged | None, rows: int, only_new: bool
+    pipeline: Pipeline,
+    champion: Champion,
+    bundle: Bundle,
+    logged: RequestLogFiles | None,
+    rows: int,
+    only_new: bool,
 ) -> Window:
+    """Returns up to `rows` of the newest rows: from the request log if there is one, or else from the data.
+
+    `bundle` is the champion's. With `only_new`, data that the champion was trained on is left out.
+    """
     if logged:
         return window.of_requests(bundle, logged.versions, logged.files, rows)
     arrivals = champion.arrivals(pipeline.config, pipeline.base)
@@ -106,12 +117,12 @@ def recent_traffic(
     return window.of_data(bundle, source, rows)
 
 
-def request_log(pipeline: Pipeline, champion: Champion) -> Logged | None:
-    """None if the config names none."""
+def request_log(pipeline: Pipeline, champion: Champion) -> RequestLogFiles | None:
+    """Finds the champion's files in the request log. Returns None if `monitor.request_log` is unset."""
     if not (folder := pipeline.written.monitor.request_log):
         return None
     with open_model(pipeline.name) as model:
         twins = model.twins(champion.version)
         age = time.time() - model.version(min(twins)).created.timestamp()
     files = window.files_so_far(folder, pipeline.base)
-    return Logged(twins, [file for file in files if not age < file.age() < float("inf")], not files)
+    return RequestLogFiles(twins, [file for file in files if not age < file.age() < float("inf")], not files)

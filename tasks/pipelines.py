@@ -1,4 +1,4 @@
-"""A config file, opened for a run."""
+"""The pipeline that a flow works on: a config, together with the path of its file."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,28 +19,33 @@ from ctrflow.training.resolving import resolve_config
 
 @dataclass(frozen=True)
 class Pipeline:
-    written: Config
-    path: Path
+    """A config file that is open for one run."""
+
+    written: Config  # as the user wrote it; `config` is the resolved form
+    path: Path  # the config file's absolute path
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> "Pipeline":
+        """Reads and checks a config file, without opening the data or any file that the config names."""
         return cls(load_config(Path(path)), Path(path).absolute())
 
     @property
     def name(self) -> str:
+        """The name of the registered model."""
         return self.written.name
 
     @property
     def base(self) -> Path:
-        """The folder that its paths count from."""
+        """The folder that the config's paths are relative to."""
         return self.path.parent
 
     @cached_property
     def config(self) -> Config:
+        """The resolved config, as the stages take it. The first use may read data and import user code."""
         return resolve_config(self.written, self.base)
 
     def score_paths(self, data: str | None, output: str | None) -> tuple[str, str]:
-        """Those that are given, or else the config's."""
+        """Returns the score flow's input and output: the paths that are given, or else the config's."""
         data, output = data or self.written.score.path, output or self.written.score.output
         if not (data and output):
             raise InputError(
@@ -53,7 +58,7 @@ class Pipeline:
         return data, output
 
     def search_space(self) -> dict[str, Dimension]:
-        """Raises if the config would not take a value in it."""
+        """Returns the config's search space, or the default. An invalid value raises an InputError."""
         model = self.written.model
         space = self.written.tune.space or RATE | ({} if model.type not in ARCHITECTURES else SHAPE)
         for key, dimension in space.items():
@@ -62,7 +67,7 @@ class Pipeline:
         return space
 
     def tuned(self, choices: Choices) -> Config:
-        """With a search's values in place of its own."""
+        """Returns the resolved config, with a search's choices in place of the values that were written."""
         if not choices:
             return self.config
         sections = {}
@@ -86,5 +91,6 @@ class Pipeline:
         return resolve_config(self.written.model_copy(update=sections), self.base)
 
 
-# By a command that has checked it, so that its flow does not warn of it and import its code again.
+# The pipeline that the running command has already opened. The flow reuses it, so that the config's warnings
+# are not repeated and the user's code is not imported twice.
 opened: ContextVar[Pipeline | None] = ContextVar("opened", default=None)

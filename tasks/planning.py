@@ -1,4 +1,4 @@
-"""Planning a pipeline's training: the stages up to the fitted features, and then the planner alone."""
+"""The work of `ctrflow plan`: running the stages up to the fitted features, and then the planner alone."""
 
 from pathlib import Path
 
@@ -27,8 +27,13 @@ def plan_config(
     machines: int | None,
     processes: int | None,
 ) -> Plan:
-    """A later run reuses those stages. What is not given is as on this machine."""
-    config = (pipeline := Pipeline.open(path)).config
+    """Plans the training of the config at `path`, or its next retrain. A later run reuses the stages.
+
+    The other arguments describe the hardware, with memory in bytes for each GPU and for each machine.
+    Hardware that is not given is taken from this machine.
+    """
+    pipeline = Pipeline.open(path)
+    config = pipeline.config
     is_elsewhere = gpus or gpu_memory
     here = find_hardware(config.train.model_copy(update={"device": "auto"} if is_elsewhere else {}))
     if is_elsewhere and not (gpu_memory or here.gpus):
@@ -48,9 +53,9 @@ def plan_config(
     def train_of(config: Config) -> TrainConfig:
         return with_processes(config.train, processes, "--processes") if processes else config.train
 
-    train_of(config)  # so that it is refused before any data is read
+    train_of(config)  # refuses a bad --processes before any data is read
     with using_stages():
-        rows, parent = _news(pipeline) if retrain else (_all_rows(pipeline), None)
+        rows, parent = _new_data(pipeline) if retrain else (_all_rows(pipeline), None)
         columns = feature_columns(config.features, config.data)
         shards = encode_data(rows, config.features, columns, parent.features if parent else None)
         config = pipeline.tuned(parent.handover.tuned if parent else {})
@@ -63,10 +68,12 @@ def _all_rows(pipeline: Pipeline) -> Path:
     return split_data(Source.open(pipeline.config.data, pipeline.base), run_columns(pipeline.config))
 
 
-def _news(pipeline: Pipeline) -> tuple[Path, Parent | None]:
+def _new_data(pipeline: Pipeline) -> tuple[Path, Parent | None]:
+    """Returns the split and the parent of the next retrain. If it would not train, an InputError says why."""
     from ctrflow.tasks.retraining import NewData, find_new_data  # only this needs MLflow
 
-    if not isinstance(new_data := find_new_data.fn(pipeline), NewData):
+    new_data = find_new_data.fn(pipeline)
+    if not isinstance(new_data, NewData):
         raise InputError(
             f"A retrain would not train: {new_data.reason}. Without --retrain, a run is planned."
         )

@@ -14,32 +14,39 @@ from ctrflow.tasks.results import IdleResult, RunResult
 
 log = logging.getLogger(__name__)
 
-STUCK_AFTER = 3  # retrains. The notice comes again whenever their number has doubled
-_NOTE = "fruitless_retrains"
+# Retraining is stuck after this many fruitless retrains; the notice repeats whenever their number doubles.
+STUCK_AFTER = 3
+_NOTE = "fruitless_retrains"  # the name under which the registry keeps the Streak
 
 
 class Streak(Record):
-    """The retrains in a row that found changed files and gave no version that passed the gate."""
+    """The consecutive retrains that found changed files, and gave no version that passed the gate."""
 
-    champion: int | None
+    champion: int | None  # the champion's version during these retrains
     retrains: int
     files: str  # a digest of the files as the last retrain found them
 
 
 def files_digest(pipeline: Pipeline) -> str:
+    """Returns a digest that changes whenever a data file is added, changed or removed."""
     source = Source.open(pipeline.config.data, pipeline.base)
     return digest([[str(file), stamp] for file, stamp in source.stamps.items()])
 
 
 def note_progress(result: RunResult | IdleResult, files: str) -> RunResult | IdleResult:
-    """Counts this retrain, and returns its result with the way out added if retraining is stuck."""
+    """Counts this retrain in the registry. Returns its result, with advice added if retraining is stuck.
+
+    `files` is the `files_digest` from before the retrain.
+    """
     try:
         with suppress(NoSuchModel), open_model(result.name) as model:
-            before = Streak.model_validate_json(note) if (note := model.read_note(_NOTE)) else None
-            if (streak := _next_streak(before, result, files)) != before:
+            note = model.read_note(_NOTE)
+            before = Streak.model_validate_json(note) if note else None
+            streak = _next_streak(before, result, files)
+            if streak != before:
                 model.write_note(_NOTE, streak.model_dump_json())
             if streak.retrains >= STUCK_AFTER:
-                return _stuck(result, streak.retrains, is_news=streak != before)
+                return _stuck(result, streak.retrains, has_grown=streak != before)
     except CtrflowError as error:  # an alias may have moved by now, so the run must not look failed
         log.warning("Warning: the registry could not count this retrain: %s", error)
     return result
@@ -52,11 +59,12 @@ def _next_streak(before: Streak | None, result: RunResult | IdleResult, files: s
         return Streak(
             champion=result.champion, retrains=before.retrains + (files != before.files), files=files
         )
-    has_news = isinstance(result, RunResult) or result.new_files > 0
-    return Streak(champion=result.champion, retrains=int(has_news), files=files)
+    had_new_files = isinstance(result, RunResult) or result.new_files > 0
+    return Streak(champion=result.champion, retrains=int(had_new_files), files=files)
 
 
-def _stuck(result: RunResult | IdleResult, retrains: int, is_news: bool) -> RunResult | IdleResult:
+def _stuck(result: RunResult | IdleResult, retrains: int, has_grown: bool) -> RunResult | IdleResult:
+    """Warns that retraining is stuck, announces it if that is due, and adds advice to the result's reason."""
     way_out = "check what the new files hold, or train on all files with `ctrflow run`"
     if isinstance(result, RunResult):
         way_out = (
@@ -68,7 +76,7 @@ def _stuck(result: RunResult | IdleResult, retrains: int, is_news: bool) -> RunR
         f"passed the gate. To get out, {way_out}"
     )
     multiple, rest = divmod(retrains, STUCK_AFTER)
-    if is_news and not rest and multiple.bit_count() == 1:
+    if has_grown and not rest and multiple.bit_count() == 1:
         announce("stuck", result.name, result.version, reason)
     log.warning(
         "Warning: retraining of %s is stuck, after %d retrains without a promotion.", result.name, retrains

@@ -1,4 +1,4 @@
-"""Where the schema check and the gate meet the registry."""
+"""Running the schema check and the gate against the registry's champion, and recording their findings."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -25,14 +25,17 @@ from ctrflow.training.checkpoints.handover import Parent
 
 log = logging.getLogger(__name__)
 
-_ALIASES = {"promoted": CHAMPION, "waiting": CHALLENGER}
-EARLIER_CHAMPIONS = 10  # whose data the gate may compare a changed click rate with
+_ALIASES = {"promoted": CHAMPION, "waiting": CHALLENGER}  # the alias that each outcome earns
+EARLIER_CHAMPIONS = 10  # the gate may compare a changed click rate with the data of this many champions
 
 
 def compare_with_champion(
     config: Config, source: Source, split: Path, profile: Path, tags: Mapping[str, str]
 ) -> None:
-    """Raise if the data is broken, or is no longer what the champion reads. A run with `tags` says so."""
+    """Runs the schema check. It raises an InputError if the data is broken or does not fit the champion.
+
+    Before it raises, it logs a failed MLflow run with these `tags` and the profile. Lesser changes only warn.
+    """
     slice_columns(SplitSummary.read(split), config.promotion, config.evaluation)  # a typo stops the run now
     try:
         with open_model(config.name) as model:
@@ -46,7 +49,7 @@ def compare_with_champion(
             log.warning("Warning: %s", change.text)
     if stops:
         run = describe_data(config, split, profile, {**tags, REASON: " ".join(stops)})
-        log_run(config.name, "refused data", run, "FAILED")  # so that its profile can be looked at
+        log_run(config.name, "refused data", run, "FAILED")  # so that the user can look at the profile
         raise InputError(
             f"The data does not fit the champion, version {version}:"
             + "".join(f"\n  {text}" for text in stops)
@@ -55,21 +58,22 @@ def compare_with_champion(
 
 
 def promote_if_better(config: Config, version: int, source: Source, split: Path) -> tuple[Verdict, str]:
-    """The verdict on the registered copies, and its report.
+    """Judges a registered version, and gives it the alias that it earns. Returns the verdict and its report.
 
-    Judging takes long, so it holds no lock. If the champion changes meanwhile, the new one is judged against.
+    Judging takes long, so no lock is held meanwhile. If the champion changes in that time, the version is
+    judged again, against the new champion.
     """
     with open_model(config.name) as model:
         while True:
             champion = model.alias()
-            if champion == version:  # its run keeps the report of its promotion
+            if champion == version:  # the version's run keeps the report of its promotion
                 verdict = Verdict(outcome="unchanged", reason=f"version {version} is already the champion")
                 return verdict, to_markdown(verdict, config.name, version, champion)
             if cause := model.why_barred(version):
                 return _refuse_withdrawn(model, version, cause, champion)
             verdict = _judge(model, version, champion, config, source, split)
             report = _record(verdict, config.name, version, champion)
-            # Last, so that a run which fails has moved nothing.
+            # The alias moves last, so that a run that fails has moved nothing.
             if model.settle(
                 version,
                 champion,
@@ -86,12 +90,13 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
 def _refuse_withdrawn(
     model: RegisteredModel, version: int, cause: str, champion: int | None
 ) -> tuple[Verdict, str]:
+    """Rejects a version that has, or continues, withdrawn weights. Returns the verdict and its report."""
     reason = (
         f"{cause}, and the gate never brings withdrawn weights back; "
         f"to promote it all the same, run `ctrflow promote {model.name} {version}`"
     )
     verdict = Verdict(outcome="rejected", reason=reason)
-    if model.version(version).withdrawn:  # its own reason and report say more
+    if model.version(version).withdrawn:  # its stored reason and report say more, so they stay
         return verdict, to_markdown(verdict, model.name, version, champion)
     model.note(version, reason)
     _record_outcome(verdict, model.name, version)
@@ -101,8 +106,12 @@ def _refuse_withdrawn(
 def _judge(
     model: RegisteredModel, version: int, champion: int | None, config: Config, source: Source, split: Path
 ) -> Verdict:
-    rival, history = (model.bundle(champion), _history(model, champion)) if champion else (None, History())
-    verdict = judge(model.bundle(version), rival, source, split, config.promotion, config.evaluation, history)
+    """Runs the gate on the registry's copies of both bundles."""
+    champion_bundle = model.bundle(champion) if champion else None
+    history = _history(model, champion) if champion else History()
+    verdict = judge(
+        model.bundle(version), champion_bundle, source, split, config.promotion, config.evaluation, history
+    )
     if verdict.outcome != "waiting":
         return verdict
     return verdict.model_copy(update={"reason": f"{verdict.reason}; {model.how_to_approve(version)}"})
@@ -114,7 +123,7 @@ def _history(model: RegisteredModel, champion: int) -> History:
 
     def earlier_data() -> Iterator[SplitSummary]:
         for version in reversed(model.earlier_champions()[-EARLIER_CHAMPIONS:]):
-            with suppress(InputError):  # it may have been deleted
+            with suppress(InputError):  # the version may have been deleted
                 yield Manifest.read(model.bundle(version)).data
 
     registered = model.version(champion)
@@ -122,7 +131,7 @@ def _history(model: RegisteredModel, champion: int) -> History:
 
 
 def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> str:
-    """Adds the verdict to the version's run, and returns its report."""
+    """Adds the verdict to the version's MLflow run, and returns the verdict's report in Markdown."""
     report = to_markdown(verdict, name, version, champion)
     run = RunLog(
         params={},
@@ -144,7 +153,7 @@ def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> 
 
 
 def _record_outcome(verdict: Verdict, name: str, version: int) -> None:
-    """Only once it has been acted on, and so too late to fail the run."""
+    """Tags the version's run with the outcome. An alias may have moved by now, so a failure only warns."""
     try:
         add_to_run(name, version, RunLog({}, {"ctrflow.outcome": verdict.outcome}, [], {}, {}))
     except CtrflowError as error:

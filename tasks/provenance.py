@@ -14,6 +14,7 @@ from ctrflow.tasks.reporting import link_back
 
 
 def provenance(pipeline: Pipeline | None) -> dict[str, str]:
+    """Returns the tags for an MLflow run that the current flow run makes."""
     tags = {
         **link_back(),
         "ctrflow.flow": str(flow_run.flow_name),
@@ -32,7 +33,7 @@ def provenance(pipeline: Pipeline | None) -> dict[str, str]:
 
 @cache
 def _code() -> str:
-    """The digest of ctrflow's own source, which tells two commits of one version apart."""
+    """Returns the digest of ctrflow's source, which tells two commits of one release apart."""
     root = Path(ctrflow.__file__).parent
     files = [
         *root.glob("*.py"),

@@ -1,4 +1,4 @@
-"""The task that gives the champion caches which follow recent traffic."""
+"""The task that refits the champion's partial-sum caches to recent traffic, without training."""
 
 from dataclasses import replace
 
@@ -16,16 +16,18 @@ from ctrflow.tasks.results import RefreshResult
 from ctrflow.tasks.retraining import champion_of
 from ctrflow.tasks.task import stage
 
-ROWS = 250_000
-MIN_GAIN = 0.01  # of the reads. Less is not worth a swap
+ROWS = 250_000  # the most recent rows that the caches are fitted to
+MIN_GAIN = 0.01  # the least share of table reads that new caches must save, to be worth a swap
 
 
 @stage
 def refresh(pipeline: Pipeline) -> RefreshResult:
+    """Refits the caches. If they save enough reads, it registers the new bundle and makes it the champion."""
     name = pipeline.name
     if not (champion := champion_of(name)):
         return RefreshResult(name=name, reason="there is no champion")
-    bundle, unchanged = Bundle(champion.bundle), RefreshResult(name=name, version=champion.version, reason="")
+    bundle = Bundle(champion.bundle)
+    unchanged = RefreshResult(name=name, version=champion.version, reason="")
     if not bundle.features.bag_features:
         return unchanged.model_copy(
             update={"reason": "the champion has no multi-hot feature, and so no cache"}

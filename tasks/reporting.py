@@ -1,4 +1,4 @@
-"""What a run leaves in Prefect and in MLflow, and the links between the two."""
+"""The events and reports that a run leaves in Prefect, and the links between Prefect and MLflow."""
 
 import logging
 import re
@@ -20,16 +20,19 @@ from ctrflow.tasks.results import Result
 
 log = logging.getLogger(__name__)
 
-FLOW_RUN = "ctrflow.prefect_flow_run"  # a tag of an MLflow run
+FLOW_RUN = "ctrflow.prefect_flow_run"  # the tag of an MLflow run that holds its flow run's id
 
 
 def resource(name: str) -> str:
-    """What a model's events are about."""
+    """Returns the Prefect resource id that a model's events carry."""
     return f"ctrflow.model.{name}"
 
 
 def announce(notice: Notice, name: str, version: int | None, reason: str) -> None:
-    """Emits the event `ctrflow.<notice>`. It is posted, since Prefect's own queue may outlast a short run."""
+    """Emits the Prefect event `ctrflow.<notice>` about a model. A failure only warns.
+
+    The event is posted directly, since a short run may end before Prefect's background queue has sent it.
+    """
     event = Event(
         event=f"ctrflow.{notice}",
         resource=Resource({"prefect.resource.id": resource(name), "prefect.resource.name": name}),
@@ -40,23 +43,26 @@ def announce(notice: Notice, name: str, version: int | None, reason: str) -> Non
 
 
 def flow_run_url() -> str:
+    """Returns the address of the current flow run in Prefect's dashboard."""
     dashboard = get_current_settings().ui_url or Dashboards.find().prefect
     return without_secrets(f"{dashboard.rstrip('/')}/runs/flow-run/{flow_run.id}")
 
 
 def run_url(place: RunIds) -> str:
+    """Returns the address of a run in MLflow's UI."""
     # Without the query, MLflow shows its GenAI menu.
     page = f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"
     return f"{without_secrets(mlflow_ui_url(Dashboards.find()))}/#/{page}"
 
 
 def link_back() -> dict[str, str]:
-    """Tags for an MLflow run. Its page shows the note as its description."""
+    """Returns tags that link an MLflow run to the current flow run, with a note for the run's page."""
     note = f"Made by the Prefect run [{flow_run.flow_name}]({flow_run_url()})."
     return {FLOW_RUN: str(flow_run.id), "mlflow.note.content": note}
 
 
 def leave_report(flow: str, result: Result, place: RunIds | None) -> None:
+    """Leaves a flow's result in Prefect as a Markdown artifact, with a link to the MLflow run at `place`."""
     version = f", version {result.version}" if result.version else ""
     lines = [
         f"# {flow}: {as_text(result.name)}{version}: {result.verdict}",
@@ -76,14 +82,15 @@ def leave_report(flow: str, result: Result, place: RunIds | None) -> None:
 
 
 def leave_artifact(kind: str, name: str, markdown: str, description: str) -> None:
-    key = re.sub("[^a-z0-9]", "-", f"{kind}-{name}".lower())  # all that Prefect allows
+    """Leaves Markdown in Prefect as the artifact `<kind>-<name>`. A failure only warns."""
+    key = re.sub("[^a-z0-9]", "-", f"{kind}-{name}".lower())  # Prefect allows no other characters
     with _not_fatal("a report"):
         create_markdown_artifact(markdown, key, as_text(description[:1000]))
 
 
 @contextmanager
 def _not_fatal(what: str) -> Iterator[None]:
-    """An alias may have moved by now, so the run must not look failed."""
+    """Turns any error into a warning. An alias may have moved by now, so the run must not look failed."""
     try:
         yield
     except Exception as error:

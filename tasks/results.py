@@ -16,64 +16,73 @@ from ctrflow.export.cache_report import CacheSummary
 from ctrflow.records import Record
 from ctrflow.training.report import ComputePath
 
-MAX_FINDINGS = 30  # in a report
+MAX_FINDINGS = 30  # the most drift findings in a report
 
 
 class Result(Record):
-    name: str
+    """The base of every flow's result, with the texts that the terminal and the reports show."""
+
+    name: str  # the model's name
     version: int | None = None
-    reason: str
+    reason: str  # a clause without a capital or a full stop, which says what happened
 
     @property
     def verdict(self) -> str:
+        """The outcome in a few words, for titles and tags."""
         return "done"
 
     @property
     def headline(self) -> str:
-        """The verdict, and the version unless the sentence starts with it."""
+        """The verdict, followed by the version unless the reason starts with that version."""
         is_named = not self.version or self.reason.startswith(f"version {self.version} ")
         return self.verdict if is_named else f"{self.verdict} (version {self.version})"
 
     @property
     def sentence(self) -> str:
+        """The reason, as a sentence."""
         return f"{self.reason[:1].upper()}{self.reason[1:]}."
 
     @property
     def has_own_run(self) -> bool:
-        """Whether its version's MLflow run is this flow's. Other flows get one among the operations."""
+        """Whether this flow logged its version's MLflow run. If not, it gets a run in `NAME operations`."""
         return False
 
     def figures(self) -> dict[str, float]:
+        """Returns the numbers for the report's table of metrics, and for MLflow."""
         return {}
 
     def details(self) -> Iterable[str]:
-        """Lines of Markdown."""
+        """Returns further lines of Markdown for the report."""
         return ()
 
 
 class Rows(Record):
+    """The number of rows in each part of a split."""
+
     train: int
     validation: int
     test: int
 
 
 class RunResult(Result):
+    """The result of a train, retrain or tune flow that registered a version and sent it to the gate."""
+
     version: int
     promoted: bool  # whether this run moved the champion alias
     outcome: Outcome
-    checks: tuple[Check, ...]  # of the gate
-    judged_before: bool  # the version is an earlier run's, and had a verdict already
-    champion: int | None
+    checks: tuple[Check, ...]  # the gate's checks
+    judged_before: bool  # whether an earlier run had registered this version, and the gate had judged it
+    champion: int | None  # the champion's version after this run
     challenger: int | None
-    continues: int | None  # the version that a retrain went on from
-    tuned: Choices
+    continues: int | None  # the version that a retrain continued
+    tuned: Choices  # the settings that a search chose, in this run or for the version that it continues
     bundle: Path
     profile: Path  # the folder of the data's profile and its plots
     plots: Path  # the folder of the evaluation's plots
     rows: Rows
     bad_rows: int
-    quarantine: Path | None  # the file that lists them
-    withheld_rows: int  # by data.label_delay
+    quarantine: Path | None  # the file that lists the bad rows
+    withheld_rows: int  # the rows that data.label_delay left out
     weight: str | None  # the column that the figures below are weighted by
     metrics: FullMetrics  # of the main task, on the test rows
     tasks: dict[str, FullMetrics]  # the same for each label, if there are several
@@ -89,7 +98,7 @@ class RunResult(Result):
 
     @property
     def is_judged_again(self) -> bool:
-        """The gate does not judge the champion."""
+        """Whether the gate judged this version once more. It does not judge the current champion."""
         return self.judged_before and self.outcome != "unchanged"
 
     @property
@@ -113,8 +122,8 @@ class RunResult(Result):
             )
         if self.tasks:
             lines = [
-                (label, own.auc, own.logloss, own.predicted_over_observed)
-                for label, own in self.tasks.items()
+                (label, metrics.auc, metrics.logloss, metrics.predicted_over_observed)
+                for label, metrics in self.tasks.items()
             ]
             yield from table("Tasks", ["Label", "AUC", "Log loss", "Predicted over observed"], lines)
         if self.tuned:
@@ -124,14 +133,14 @@ class RunResult(Result):
 
 
 class IdleResult(Result):
-    """Of a retrain that had nothing to do. The version, the bundle and the metrics are the champion's."""
+    """The result of a retrain that had nothing to do. Its version, bundle and metrics are the champion's."""
 
     promoted: Literal[False] = False
     outcome: Literal["unchanged"] = "unchanged"
     champion: int | None = None
     challenger: int | None = None
     bundle: Path | None = None
-    new_files: int = 0  # that the champion does not know, and that held too little to train on
+    new_files: int = 0  # the files that are new to the champion, but held too little to train on
     rows: Rows = Rows(train=0, validation=0, test=0)
     metrics: dict[str, float | None] = {"auc": None, "logloss": None}  # noqa: RUF012 (pydantic copies defaults)
 
@@ -145,6 +154,8 @@ class IdleResult(Result):
 
 
 class MonitorResult(Result):
+    """The result of the monitor flow. Its version is the champion's."""
+
     drifted: bool = False
     drift: Drift | None = None  # None if there was nothing to compare
 
@@ -169,18 +180,22 @@ class MonitorResult(Result):
 
 
 class ScoreResult(Result):
+    """The result of the score flow."""
+
     rows: int
-    output: str
-    mean_score: float
+    output: str  # the path or URL of the Parquet file
+    mean_score: float  # of the main task
 
     def figures(self) -> dict[str, float]:
         return {"rows": self.rows, "mean_score": self.mean_score}
 
 
 class RefreshResult(Result):
+    """The result of the refresh-cache flow."""
+
     promoted: bool = False
-    reads_before: int = 0
-    reads_after: int = 0
+    reads_before: int = 0  # the table rows that held-out bags read with the champion's caches
+    reads_after: int = 0  # the table rows that the same bags read with the new caches
 
     @property
     def verdict(self) -> str:
@@ -197,6 +212,8 @@ class RefreshResult(Result):
 
 
 class CleanResult(Result):
+    """The result of the clean flow: what it deleted, or in a dry run, what it would delete."""
+
     dry_run: bool
     versions: tuple[int, ...]
     freed_bytes: int

@@ -1,4 +1,4 @@
-"""The tasks that find what is new since the champion."""
+"""Finding the champion, and the data that is new since the champion was trained."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -23,16 +23,18 @@ from ctrflow.training.checkpoints.handover import Parent
 
 log = logging.getLogger(__name__)
 
-# Of the rows that the champion held out, when they serve only to judge its new side tables.
+# How the rows that the champion held out are split, when they serve only to judge its new side tables.
 JUDGING_SPLIT = HeldOut(validation=0.25, test=0.5)
 
 
 @dataclass(frozen=True)
 class NewData:
+    """The data that a retrain works on, and the version that it continues."""
+
     source: Source
-    split: Path
+    split: Path  # the folder of the split stage
     parent: Parent | None  # None if training starts from scratch
-    bundle: Path | None = None  # if only side tables are new: the parent's bundle with those in it
+    bundle: Path | None = None  # if only side tables are new: the parent's bundle with the new tables in it
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,12 @@ class Champion:
         return Parent(self.version, self.bundle, self.handover)
 
     def arrivals(self, config: Config, base: Path) -> Arrivals:
-        """Find the config's files that the champion has not seen. `base` is the config's folder."""
+        """Finds the config's files that the champion has not seen. `base` is the config's folder."""
         return _arrivals(config, base, set(self.parent.past.entries))
 
 
 def champion_of(name: str) -> Champion | None:
+    """Returns the champion of the model with this name, or None if there is no such model or no champion."""
     try:
         with open_model(name) as model:
             version = model.alias()
@@ -64,7 +67,10 @@ def champion_of(name: str) -> Champion | None:
 
 @stage
 def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
-    """The rows that the champion has not been trained on, split; or why there is nothing to do."""
+    """Splits the rows that the champion has not been trained on, or returns why there is nothing to do.
+
+    If the champion cannot be continued, all rows are split for a training from scratch.
+    """
     config, base = pipeline.config, pipeline.base
     champion, columns = champion_of(config.name), run_columns(config)
     arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, set())
@@ -76,14 +82,12 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
         return NewData(arrivals.source, split_data(arrivals.source, columns), None)
 
     def idle(cause: str) -> NewData | IdleResult:
-        """Unless the side tables are news."""
+        """Returns the result that there is nothing to do, unless the side tables have changed."""
         try:
             new_data = _new_side_tables(config, arrivals, parent) if parent and not changes else None
         except TooFewRows:
-            new_data, cause = (
-                None,
-                f"{cause}; a side table has changed, but too few rows are left to judge it on",
-            )
+            new_data = None
+            cause += "; a side table has changed, but too few rows are left to judge it on"
         return new_data or _idle(config.name, cause, len(arrivals.new))
 
     if not arrivals.new:
@@ -107,6 +111,7 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
 
 
 def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> NewData | None:
+    """Returns the parent's bundle with today's side tables and rows to judge it on, if the tables changed."""
     if not (bundle := with_side_tables(parent.bundle, arrivals.source)):
         return None
     log.info("%-9s version %d gets the side tables as they are now", "retrain", parent.version)
@@ -118,7 +123,7 @@ def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> NewD
 
 
 def _copies(source: Source) -> str:
-    """Whoever has just added a file would not see why it is not new."""
+    """Returns a remark on files that are copies, so that whoever added one sees why it is not new."""
     first: dict[str, DataFile] = {}
     copies = [file for file in source.logs if first.setdefault(source.key(file), file) != file]
     if not copies:
@@ -128,6 +133,7 @@ def _copies(source: Source) -> str:
 
 
 def _changes(parent: Parent, pipeline: Pipeline) -> list[str]:
+    """Returns the parts of the config that no longer fit the parent's weights."""
     try:
         return parent.changes(pipeline.tuned(parent.handover.tuned))
     except InputError:  # its tuned values do not suit today's kind of model
@@ -143,11 +149,12 @@ def _arrivals(config: Config, base: Path, seen: set[str]) -> Arrivals:
 
 
 def _idle(name: str, reason: str, new_files: int) -> IdleResult:
+    """Returns the result of a retrain that had nothing to do, with the champion's details if there is one."""
     try:
         with open_model(name) as model:
             if not (number := model.alias()):
                 return IdleResult(name=name, reason=reason, challenger=model.alias(CHALLENGER))
-            its = model.version(number)
+            version = model.version(number)
             return IdleResult(
                 name=name,
                 version=number,
@@ -156,7 +163,7 @@ def _idle(name: str, reason: str, new_files: int) -> IdleResult:
                 champion=number,
                 challenger=model.alias(CHALLENGER),
                 bundle=model.bundle(number),
-                metrics={"auc": its.auc, "logloss": its.logloss},
+                metrics={"auc": version.auc, "logloss": version.logloss},
             )
     except NoSuchModel:
         return IdleResult(name=name, reason=reason)

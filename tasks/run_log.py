@@ -1,4 +1,4 @@
-"""What MLflow is told about a run, gathered from the stages' reports."""
+"""The parameters, metrics and files that MLflow gets about a run, gathered from the stages' reports."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,11 +14,13 @@ from ctrflow.tasks.evaluation_log import describe_evaluation
 from ctrflow.training.checkpoints.handover import Handover
 from ctrflow.training.report import Validation
 
-SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # that are parameters
+SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # logged as parameters
 
 
 @dataclass(frozen=True)
 class StageFolders:
+    """The folders that a run's stages have made."""
+
     split: Path
     profile: Path
     caches: Path | None  # None if nothing was trained, and only the side tables are new
@@ -28,7 +30,7 @@ class StageFolders:
 
 
 def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str, str]) -> RunLog:
-    """What is known before training."""
+    """Returns the part of a run's log that is known before training: the config, the rows and the profile."""
     data = SplitSummary.read(split)
     counts = [*data.rows.items(), ("bad", data.bad_rows), ("withheld", data.withheld_rows)]
     counts += [("copied", data.copied_rows), ("corrected", data.corrected_rows)]
@@ -48,6 +50,7 @@ def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str,
 
 
 def describe_training_curves(history: Iterable[Validation]) -> list[Point]:
+    """Returns the train and validation metrics of each validation, at its training step."""
     return [
         Point(metric, value, check.step)
         for check in history
@@ -60,14 +63,13 @@ def describe_training_curves(history: Iterable[Validation]) -> list[Point]:
 
 
 def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str]) -> RunLog:
+    """Returns all that is logged to MLflow when a version is registered."""
     before = describe_data(config, folders.split, folders.profile, tags)
     if not folders.caches:
         return before
     training = Handover.read(folders.handover).training
-    test, caches = (
-        describe_evaluation(config.evaluation, folders.evaluation),
-        describe_caches(folders.caches),
-    )
+    test = describe_evaluation(config.evaluation, folders.evaluation)
+    caches = describe_caches(folders.caches)
     points = [
         *before.points,
         *test.points,

@@ -24,14 +24,18 @@ from ctrflow.registry.versions import CHAMPION, open_model
 from ctrflow.tasks.results import ScoreResult
 from ctrflow.tasks.task import stage
 
-PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # of each scored row
+PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # the columns that say where a row came from
 
 
 @stage
 def score_to_parquet(
     name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path
 ) -> ScoreResult:
-    """`output` appears whole, or not at all."""
+    """Scores the files at `data` with a version of the model `name`, or with its champion.
+
+    `output` appears whole or not at all. `keep` names the input columns to copy into it, and `base` is the
+    folder that local paths are relative to.
+    """
     kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]
     output = output.replace("{date}", f"{datetime.now(UTC):%Y-%m-%d}")
     target = DataFile(output if is_url(output) else str(base / Path(output).expanduser()))
@@ -39,7 +43,8 @@ def score_to_parquet(
     if _real(target) in map(_real, files):
         raise InputError(f"{target} is among the files to score, and would be lost. Name another output.")
     with open_model(name) as model:
-        bundle = Bundle(model.bundle(version := Reference(name, CHAMPION, version).resolve(model)))
+        version = Reference(name, CHAMPION, version).resolve(model)
+        bundle = Bundle(model.bundle(version))
     outputs = bundle.signature.output_tasks
     for column in (column for column in keep if column in (*outputs, *PLACE.names)):
         raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")
@@ -56,19 +61,20 @@ def score_to_parquet(
         for file, table, numbers, scores in score_files(
             bundle, files, bundle.manifest.data.file_format, kept
         ):
-            own = [table[column.key].cast(pa.string()) for column in kept]
+            copied = [table[column.key].cast(pa.string()) for column in kept]
             writer.write_table(
                 pa.table(
                     [
                         *bundle.signature.by_name(scores).values(),
                         pa.repeat(str(file), len(scores)),
                         numbers,
-                        *own,
+                        *copied,
                     ],
                     schema=schema,
                 )
             )
-            rows, total = rows + len(scores), total + float(scores[:, 0].sum(dtype=float))
+            rows += len(scores)
+            total += float(scores[:, 0].sum(dtype=float))
     reason = f"{rows:,} rows of {len(files):,} file(s) were scored into {target}"
     return ScoreResult(
         name=name,
@@ -86,6 +92,7 @@ def _real(file: DataFile) -> str:
 
 @contextmanager
 def _replacing(target: DataFile) -> Iterator[Path]:
+    """Yields a temporary path, whose file replaces `target` if the block succeeds."""
     folder = home() if is_url(target.url) else Path(target.url).parent
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -93,7 +100,8 @@ def _replacing(target: DataFile) -> Iterator[Path]:
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"{target} cannot be written: {error.strerror}.") from None
     with scratch:
-        yield (draft := Path(scratch.name) / "scores.parquet")
+        draft = Path(scratch.name) / "scores.parquet"
+        yield draft
         if is_url(target.url):
             with target.naming_faults("written"):
                 system, path = fsspec.core.url_to_fs(target.url)

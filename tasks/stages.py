@@ -1,4 +1,8 @@
-"""The tasks of the pipeline, in order."""
+"""The Prefect tasks of the training pipeline, in order.
+
+Most tasks return a stage's folder, which later tasks take: `rows` is the split, `shards` holds the encoded
+rows, and `weights` holds the trained model. In a retrain, `parent` is the version that is continued.
+"""
 
 import logging
 from contextlib import suppress
@@ -40,26 +44,31 @@ log = logging.getLogger(__name__)
 
 @stage
 def find_data(config: Config, base: Path) -> Source:
+    """Finds the config's log files and side tables. `base` is the config's folder."""
     return Source.open(config.data, base)
 
 
 @stage
 def split(config: Config, source: Source) -> Path:
+    """Reads, checks and joins the rows, and splits them into train, validation and test rows."""
     return split_data(source, run_columns(config))
 
 
 @stage
 def profile(rows: Path) -> Path:
+    """Describes and plots each column of the train and test rows."""
     return profile_data(rows)
 
 
 @stage
 def check_schema(pipeline: Pipeline, source: Source, rows: Path, profile: Path) -> None:
+    """Stops the run if the newest rows are broken, or do not fit the champion."""
     compare_with_champion(pipeline.config, source, rows, profile, provenance(pipeline))
 
 
 @stage
 def preprocess(config: Config, rows: Path, parent: Parent | None) -> Path:
+    """Fits the features, or extends the parent's, and encodes the rows into shards."""
     return encode_data(
         rows,
         config.features,
@@ -70,6 +79,7 @@ def preprocess(config: Config, rows: Path, parent: Parent | None) -> Path:
 
 @stage
 def train(config: Config, shards: Path, parent: Parent | None) -> Path:
+    """Trains the model from scratch, or continues the parent for at most `retrain.epochs`."""
     if not parent:
         return train_model(shards, config.model, config.train)
     settings = config.train.model_copy(update={"epochs": min(config.retrain.epochs, config.train.epochs)})
@@ -78,6 +88,7 @@ def train(config: Config, shards: Path, parent: Parent | None) -> Path:
 
 @stage
 def build_cache(config: Config, shards: Path, weights: Path) -> Path:
+    """Fits the partial-sum caches of the multi-hot features, and times them."""
     return build_caches(config, shards, weights)
 
 
@@ -91,11 +102,13 @@ def export(
     caches: Path,
     parent: Parent | None,
 ) -> Path:
+    """Writes the bundle that is registered, judged and served."""
     return export_bundle(config, rows, profile, shards, weights, caches, parent.bundle if parent else None)
 
 
 @stage
 def evaluate(config: Config, bundle: Path, rows: Path, training: TrainingReport) -> Path:
+    """Measures the bundle on the test rows, and draws its plots and the learning curves."""
     curves = LearningCurves(
         epochs=tuple(check.epoch for check in training.history),
         train_logloss=tuple(check.train_logloss for check in training.history),
@@ -116,11 +129,13 @@ def hand_over(
     weights: Path,
     parent: Parent | None,
 ) -> Path:
+    """Writes the handover, which holds what a later retrain needs to continue this model."""
     return write_handover(config, tuned, source, rows, shards, weights, parent)
 
 
 @stage
 def register(pipeline: Pipeline, config: Config, folders: StageFolders, parent: Parent | None) -> int:
+    """Logs the run to MLflow, and registers the bundle. Returns its version, which may exist already."""
     tags = provenance(pipeline) | ({"ctrflow.continues": str(parent.version)} if parent else {})
     test = Evaluation.read(folders.evaluation).metrics
     version = register_bundle(
@@ -139,13 +154,17 @@ def register(pipeline: Pipeline, config: Config, folders: StageFolders, parent: 
 
 
 def was_judged(name: str, version: int) -> bool:
-    """Unchanged data and settings give a version that is registered already."""
+    """Whether the version already has a verdict, as when a run repeats with the same data and settings."""
     with open_model(name) as model:
         return model.version(version).reason is not None
 
 
 @stage
 def gate(config: Config, version: int, source: Source, rows: Path, is_first_verdict: bool) -> Verdict:
+    """Judges the version, promotes it if it passes, and reports the verdict to Prefect.
+
+    A held version is announced only on its first verdict, so that repeated runs do not repeat the notice.
+    """
     verdict, report = promote_if_better(config, version, source, rows)
     log.info("%-9s %s", "gate", verdict.outcome)
     leave_artifact("gate", config.name, report, f"Version {version}: {verdict.outcome}")
@@ -166,8 +185,10 @@ def summarise(
     folders: StageFolders,
     parent: Parent | None,
 ) -> RunResult:
+    """Gathers the run's result from the stages' folders, the verdict and the registry."""
     data, found = SplitSummary.read(folders.split), Evaluation.read(folders.evaluation)
-    handover, champion, challenger = Handover.read(folders.handover), None, None
+    handover = Handover.read(folders.handover)
+    champion = challenger = None
     with suppress(TransientError), open_model(config.name) as model:  # a retry would lose the verdict
         champion, challenger = model.alias(), model.alias(CHALLENGER)
     return RunResult(

@@ -1,4 +1,7 @@
-"""What makes a function a task. Stages keep their own results, so Prefect caches and stores none."""
+"""The decorator that makes a function a Prefect task.
+
+Stages keep their results in their own folders, so Prefect neither caches nor stores any result.
+"""
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE

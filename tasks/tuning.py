@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 
 @stage
 def find_best(pipeline: Pipeline, shards: Path, count: int) -> Choices:
-    config, trials, started = pipeline.config, list[Trial](), time.monotonic()
+    """Runs up to `count` trials on the encoded rows in `shards`, and returns the best trial's settings."""
+    config, started = pipeline.config, time.monotonic()
+    trials: list[Trial] = []
     seconds = config.tune.timeout.seconds if config.tune.timeout else float("inf")
     coming = search(config, pipeline.search_space(), shards, pipeline.tuned)
     with open_run(config.name, "tune", provenance(pipeline)) as parent, closing(coming):
@@ -51,6 +53,7 @@ def _in_a_line(trial: Trial) -> str:
 
 
 def _describe(trial: Trial, config: Config, parent: str | None) -> RunLog:
+    """Returns what to log to MLflow about a trial. `parent` is the id of the run to nest it under."""
     points = describe_training_curves(trial.history)
     if trial.history:
         best = min((check.metrics for check in trial.history), key=lambda m: rank(m, config.train.monitor))

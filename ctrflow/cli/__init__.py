@@ -1,1 +1,1 @@
-"""The `ctrflow` command. Its commands and flags are public; these modules are private."""
+"""The `ctrflow` command. Its commands and flags are public, but these modules are private."""

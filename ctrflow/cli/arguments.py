@@ -1,4 +1,4 @@
-"""Each command's arguments and flags."""
+"""The command line's parser, with each command's arguments and flags."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -14,8 +14,12 @@ _DATA = "CSV, TSV, JSON Lines or Parquet: a file, folder, quoted glob or URL"
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
-    """The function to call, under `command`, and its arguments."""
-    known, extra = (top := build_parser()).parse_known_args(arguments)
+    """Parses a command line, or exits with status 2.
+
+    The result has the function to call under `command`, and that function's keyword arguments.
+    """
+    top = build_parser()
+    known, extra = top.parse_known_args(arguments)
     if extra:
         from ctrflow.data.sources.urls import without_secrets
 
@@ -27,7 +31,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 
 class _Command(argparse.ArgumentParser):
-    """Takes an optional argument also after a flag, as in `promote ads --challenger 2`."""
+    """A command's parser, which takes an optional argument after a flag: `promote ads --challenger 2`."""
 
     _is_parsing = False
 
@@ -39,6 +43,7 @@ class _Command(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of all commands. Each command's help is its function's docstring."""
     parser = argparse.ArgumentParser(
         prog="ctrflow",
         description="From click logs to a served click-through-rate model.",
@@ -81,10 +86,10 @@ def _add_init(init: argparse.ArgumentParser) -> None:
         "--positive",
         metavar="VALUE",
         action="append",
-        help="a label that is a click, or a test such as '>=4'; may be repeated",
+        help="a value of the main label that is a click, or a test such as '>=4'; may be repeated",
     )
     init.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, help="write it here, and name the model alike"
+        "-o", "--output", metavar="FILE", type=Path, help="write the config here, and name the model after it"
     )
     _add_file_format(init)
 
@@ -93,11 +98,11 @@ def _add_plan(plan: argparse.ArgumentParser) -> None:
     plan.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
     plan.add_argument("--retrain", action="store_true", help="plan the next retrain, not a run from scratch")
     other = plan.add_argument_group("hardware to plan for, in place of this machine's").add_argument
-    other("--gpus", metavar="N", type=count, help="on all machines together")
-    other("--gpu-memory", metavar="GB", type=gigabytes, help="of each GPU")
-    other("--host-memory", metavar="GB", type=gigabytes, help="of each machine")
-    other("--machines", metavar="N", type=count, help="default 1")
-    other("--processes", metavar="N", type=count, help="in place of train.processes")
+    other("--gpus", metavar="N", type=count, help="the number of GPUs on all machines together")
+    other("--gpu-memory", metavar="GB", type=gigabytes, help="the memory of each GPU")
+    other("--host-memory", metavar="GB", type=gigabytes, help="the memory of each machine")
+    other("--machines", metavar="N", type=count, help="the number of machines; default 1")
+    other("--processes", metavar="N", type=count, help="the training processes, in place of train.processes")
 
 
 def _add_scoring(add: Callable[..., argparse.ArgumentParser]) -> None:
@@ -108,14 +113,14 @@ def _add_scoring(add: Callable[..., argparse.ArgumentParser]) -> None:
     _add_file_format(predict)
     serve = add(commands.serve)
     serve.add_argument("model", metavar="MODEL", help=_MODEL)
-    _add_server(serve, "default one for each core, at most 8; on a GPU, 1")
+    _add_server(serve, "worker processes; default one for each core, at most 8; on a GPU, 1")
     serve.add_argument("--grpc-port", metavar="N", type=port, help="default the next port, or a free one")
     serve.add_argument("--wait", action="store_true", help="wait for a first champion, rather than fail")
     serve.add_argument(
         "--request-log", metavar="DIR", type=Path, help="write requests and their scores here, as Parquet"
     )
     serve.add_argument(
-        "--log-percent", metavar="PERCENT", type=percent, help="of requests to write; default 100"
+        "--log-percent", metavar="PERCENT", type=percent, help="the share of requests to log; default 100"
     )
     export = add(commands.export)
     export.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -151,9 +156,8 @@ def _add_registry(add: Callable[..., argparse.ArgumentParser]) -> None:
 
 def _add_flows(add: Callable[..., argparse.ArgumentParser]) -> None:
     def add_flow(command: Callable[..., None]) -> Callable[..., object]:
-        (parser := add(command, json=True)).add_argument(
-            "config", metavar="CONFIG", type=Path, help="a YAML file"
-        )
+        parser = add(command, json=True)
+        parser.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
         return parser.add_argument
 
     add_flow(commands.run)
@@ -175,18 +179,19 @@ def _add_stack(add: Callable[..., argparse.ArgumentParser]) -> None:
         parser.add_argument("configs", metavar="CONFIG", type=Path, nargs="+", help="YAML files")
     up.add_argument("--prefect-port", metavar="N", type=port, default=4200, help="default 4200")
     up.add_argument("--mlflow-port", metavar="N", type=port, default=5000, help="default 5000")
-    _add_server(up, "of each model server; default 1")
+    _add_server(up, "worker processes of each model server; default 1")
     deploy.add_argument("--pool", metavar="NAME", default=POOL, help=f"the work pool; default {POOL}")
 
 
 def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
+    """Adds the flags that `serve` and `up` share. `workers` is the help of --workers."""
     add = parser.add_argument
     add(
         "--host",
         metavar="ADDRESS",
-        help="of the model server; default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth",
+        help="the model server's address; default 127.0.0.1; others need $CTRFLOW_TOKEN or --no-auth",
     )
-    add("--no-auth", action="store_true", help="let other machines call it without a token")
+    add("--no-auth", action="store_true", help="let other machines call the model server without a token")
     add("--port", metavar="N", type=port, help="default 8000; 0 picks a free one")
     add("--device", choices=["cpu", "cuda"], help="default cpu")
     add(
@@ -198,7 +203,7 @@ def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
     add(
         "--cache",
         choices=["auto", "measure", "on", "off"],
-        help="of partial sums; auto, the default, follows the pipeline, and measure times them here",
+        help="whether to read partial sums; auto, the default, follows the pipeline; measure times them here",
     )
     add("--workers", metavar="N", type=int, help=workers)
     add("--max-wait", metavar="MS", type=float, help="answer 503 when the queue is longer; default 1000")
@@ -207,42 +212,56 @@ def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
         "--shadow",
         metavar="PERCENT",
         type=percent,
-        help="it also scores this share of requests, for the metrics and the log alone",
+        help="the challenger also scores this share of requests, only for the metrics and the log",
     )
-    add("--canary", metavar="PERCENT", type=percent, help="it answers this share of keys")
+    add("--canary", metavar="PERCENT", type=percent, help="the challenger answers this share of routing keys")
     add("--canary-key", metavar="COLUMN", help="the key of requests without an X-Routing-Key header")
-    add("--max-slowdown", metavar="TIMES", type=float, help="withdraw it if it is slower; default 3")
+    add(
+        "--max-slowdown",
+        metavar="TIMES",
+        type=float,
+        help="withdraw a challenger this many times slower than the champion; default 3",
+    )
 
 
 def _add_file_format(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how the files are written, as in a config's data section")
     group.add_argument("--format", help="criteo for Criteo's layout, or nvtabular; others are recognised")
     group.add_argument(
-        "--columns", metavar="A,B", type=lambda names: names.split(","), help="if there is no header"
+        "--columns",
+        metavar="A,B",
+        type=lambda names: names.split(","),
+        help="the column names, if there is no header",
     )
-    group.add_argument("--separator", metavar="TEXT")
-    group.add_argument("--encoding", metavar="NAME", help="if it is not Unicode, such as cp1252")
+    group.add_argument("--separator", metavar="TEXT", help="the text between cells")
+    group.add_argument(
+        "--encoding", metavar="NAME", help="the encoding of text that is not Unicode, such as cp1252"
+    )
     group.add_argument("--decimal", metavar="MARK", help="a point or a comma, where 1.234 could mean either")
-    group.add_argument("--skip-rows", metavar="N", type=int, help="lines above the table")
+    group.add_argument("--skip-rows", metavar="N", type=int, help="the number of lines above the table")
 
 
 def port(text: str) -> int:
+    """Reads a port number. Like the readers below, it is named for argparse's message about a bad value."""
     if not 0 <= int(text) <= 65535:
         raise ValueError(text)
     return int(text)
 
 
 def count(text: str) -> int:
+    """Reads a whole number of at least 1."""
     if int(text) < 1:
         raise ValueError(text)
     return int(text)
 
 
 def gigabytes(text: str) -> int:
+    """Reads a size such as 80 or 80GB, and returns it in bytes."""
     if not 0 < (size := float(text.upper().removesuffix("GB"))) < 1e9:
         raise ValueError(text)
     return int(size * 1e9)
 
 
 def percent(text: str) -> float:
+    """Reads a percentage such as 5 or 5%."""
     return float(text.removesuffix("%"))

@@ -1,4 +1,7 @@
-"""The commands. Each imports what it needs when it runs, and its docstring is its help."""
+"""One function for each command. Its docstring is the command's help.
+
+Each function imports what it needs when it runs, so that a command does not wait for the others' imports.
+"""
 
 import json
 import logging
@@ -38,7 +41,7 @@ def run(config: Path, as_json: bool) -> None:
 
 
 def retrain(config: Path, as_json: bool) -> None:
-    """Continue the champion on the data that is new since."""
+    """Continue training the champion on the data that is new to it."""
     _flow("retrain", config, as_json)
 
 
@@ -56,7 +59,7 @@ def score(config: Path, as_json: bool, data: str | None, output: str | None, **o
     """Score files into one Parquet file, as a recorded run."""
     from ctrflow.data.sources.urls import is_url
 
-    # Ours count from this folder, and the flow's from the config's.
+    # The command's paths are relative to the current folder, but the flow's are relative to the config's.
     data, output = (
         path if not path or is_url(path) else str(Path(path).expanduser().absolute())
         for path in (data, output)
@@ -75,7 +78,7 @@ def clean(config: Path, as_json: bool, dry_run: bool) -> None:
 
 
 def plan(config: Path, as_json: bool, retrain: bool, **hardware: int | None) -> None:
-    """Show where the tables would go, each device's memory, and the bytes exchanged in a step."""
+    """Show where training would put the embedding tables, each device's memory, and a step's traffic."""
     from ctrflow.cli.plan_text import describe
     from ctrflow.tasks.planning import plan_config
 
@@ -101,6 +104,7 @@ def deploy(configs: list[Path], pool: str) -> None:
 
 
 def _flow(name: str, config: Path, as_json: bool, **parameters: object) -> None:
+    """Runs the flow with this name, and prints its result."""
     from ctrflow.flows.launch import launch
 
     result = launch(name, config, **parameters)
@@ -138,7 +142,7 @@ def predict(model: str, file: str, output: Path | None, **form: object) -> None:
 
 
 def serve(**flags: object) -> None:
-    """Serve a model over HTTP and gRPC. A name follows its champion."""
+    """Serve a model over HTTP and gRPC. Given a registered name, the server follows its champion."""
     from ctrflow.serving.runtime import supervisor
     from ctrflow.serving.settings import ServerSettings
 
@@ -175,13 +179,14 @@ def promote(name: str, version: int | None, challenger: bool) -> None:
 
 
 def rollback(name: str, challenger: bool) -> None:
-    """Return to the previous champion."""
+    """Make the previous champion the champion again, or withdraw the challenger."""
     from ctrflow.tasks.aliases import roll_back_by_hand
 
     _tell(name, roll_back_by_hand(name, challenger))
 
 
 def _tell(name: str, move: "Move") -> None:
+    """Prints a promotion or a rollback, and announces it to Prefect."""
     from ctrflow.flows.launch import announce_move
 
     print(f"{move.reason[0].upper()}{move.reason[1:]}.", flush=True)
@@ -195,6 +200,7 @@ def _file_format(defaults: dict[str, object], flags: dict[str, object]) -> "File
 
 
 def _from_flags(kind: type[R], defaults: dict[str, object], flags: dict[str, object]) -> R:
+    """Builds a record from `defaults` and the flags that were given. An InputError names any bad flag."""
     from pydantic import ValidationError
 
     from ctrflow.config.loading import explain

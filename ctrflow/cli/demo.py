@@ -1,4 +1,4 @@
-"""The demo's data: real MovieLens ratings, as a click log in which no row knows its future."""
+"""The demo's data: real MovieLens ratings as a click log, whose features use only earlier ratings."""
 
 import json
 from collections import defaultdict, deque
@@ -18,21 +18,26 @@ from ctrflow.errors import InputError
 from ctrflow.stages import publish
 
 CONFIG, SAMPLE, REQUEST = "movielens.yaml", "sample.csv", "request.json"
-HISTORY_LENGTH = 20
-RECENT_RATINGS = 10
+HISTORY_LENGTH = 20  # how many of a user's last liked films are in `history`
+RECENT_RATINGS = 10  # how many of a user's last ratings make `recent_like_rate`
 
 
 class Rating(NamedTuple):
-    timestamp: int
+    """One user's rating of one film. Ratings sort by time."""
+
+    timestamp: int  # seconds since 1970
     user: int
     movie: int
     year: float
-    genres: str
-    liked: bool
+    genres: str  # separated by |
+    liked: bool  # whether the rating is at least 4 stars
 
 
 def write_demo() -> Path:
-    """A folder with the log, its config, and a few rows to score. It is written once, and may be edited."""
+    """Returns a folder with the demo's log, its config and a few rows to score.
+
+    The folder is written only once, so that the user's edits stay.
+    """
 
     def build(folder: Path) -> None:
         log = pa.Table.from_pylist(list(click_log(_ratings())))
@@ -42,15 +47,15 @@ def write_demo() -> Path:
         (folder / REQUEST).write_text(json.dumps({"dataframe_records": sample.to_pylist()}, indent=1))
         engine = "nvtabular" if find_spec("nvtabular") else "polars"
         config = Path(__file__).with_name(CONFIG).read_text(encoding="utf-8")
-        (folder / CONFIG).write_text(
-            f"{config}  engine: {engine}\n", encoding="utf-8"
-        )  # the last key of features
+        # The template ends within `features`, so the engine becomes that section's last key.
+        (folder / CONFIG).write_text(f"{config}  engine: {engine}\n", encoding="utf-8")
 
     publish(home() / "demo", build)
     return home() / "demo"
 
 
 def click_log(ratings: Iterable[Rating]) -> Iterator[dict[str, Any]]:
+    """Yields a row for each rating, in order of time, with counts and rates from strictly earlier ratings."""
     users: defaultdict[int, _User] = defaultdict(_User)
     movies: defaultdict[int, _Tally] = defaultdict(_Tally)
     # Ratings of the same second do not see each other: their order is not known.
@@ -80,7 +85,7 @@ class _Tally:
 
     @property
     def rate(self) -> float:
-        """Drawn towards one half while there are few ratings."""
+        """The share of likes, smoothed towards one half while there are few ratings."""
         return round((self.likes + 1) / (self.ratings + 2), 4)
 
     def add(self, liked: bool) -> None:
@@ -89,6 +94,8 @@ class _Tally:
 
 @dataclass
 class _User:
+    """What one user has rated so far."""
+
     all: _Tally = field(default_factory=_Tally)
     genres: defaultdict[str, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
     recent: deque[bool] = field(default_factory=lambda: deque(maxlen=RECENT_RATINGS))

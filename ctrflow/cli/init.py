@@ -1,4 +1,4 @@
-"""Drafting a commented config from the data."""
+"""The work of `ctrflow init`: drafting a commented config from a sample of the data."""
 
 import json
 import logging
@@ -30,17 +30,20 @@ from ctrflow.errors import InputError, quote
 
 log = logging.getLogger(__name__)
 
-GENERIC_NAMES = ("config", "ctrflow", "pipeline")
+GENERIC_NAMES = ("config", "ctrflow", "pipeline")  # file names that make poor names for a model
 
 
 @dataclass
 class _Draft:
+    """A config that is being drafted, with the comments that explain it."""
+
     name: str
     heading: str
-    data: dict[str, tuple[Any, str]]  # a value, and a comment
+    data: dict[str, tuple[Any, str]]  # each key of the `data` section, with its value and a comment
     guesses: dict[str, Guess] = field(default_factory=dict)
-    bad_rows: dict[str, float] = field(default_factory=dict)  # by cause
-    hints: list[tuple[str, str]] = field(default_factory=list)  # keys of `data` to write as comments
+    bad_rows: dict[str, float] = field(default_factory=dict)  # the estimated number, by cause
+    # Settings that are written commented out, each with a comment.
+    hints: list[tuple[str, str]] = field(default_factory=list)
 
     def text(self) -> str:
         lines = [f"# {self.heading}", _line(f"name: {_yaml(self.name)}", "of the model"), "data:"]
@@ -59,10 +62,12 @@ class _Draft:
         return "\n".join(lines) + "\n"
 
     def left_out(self) -> list[str]:
+        """Returns a line for each column that got no role, with the reason."""
         time = self.data.get("time", [None])[0]
         return [f"{quote(name)}: {g.why}" for name, g in self.guesses.items() if not g.role and name != time]
 
     def try_out(self, folder: Path) -> None:
+        """Checks the first rows as a run would, and raises the InputError that the run would stop with."""
         config = Config.model_validate(YAML(typ="safe", pure=True).load(self.text()))
         preview(Source.open(config.data, folder), feature_columns(config.features, config.data))
 
@@ -70,7 +75,11 @@ class _Draft:
 def draft_config(
     path: str, labels: list[str], positive: list[str] | None, form: FileFormat, output: Path | None
 ) -> str:
-    """The text of a config that is to be `output`. It is put to the checks that a run starts with."""
+    """Returns the text of a config for the data at `path`. It warns if a run would stop on that config.
+
+    `labels` has the main label first, and `positive` belongs to that label. `output` is where the caller will
+    write the config, which decides the model's name and the relative path of the data.
+    """
     files, folder = find_files(path, Path()), output.parent if output else Path()
     form = _with_layout(form, files[0])
     sample = draw_sample(files, form, labels[0])
@@ -114,14 +123,14 @@ def draft_config(
 
 
 def _name(output: Path | None, data: str) -> str:
-    """The config's own, unless that says nothing, and otherwise the data's."""
+    """Returns the model's name: that of the config file, or that of the data if the file's is generic."""
     is_named = output and output.stem.lower() not in GENERIC_NAMES
     stem = Path(str(output if is_named else DataFile(data))).name.split(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:60] or "model"
 
 
 def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
-    """Recognises the two layouts that the format key names."""
+    """Returns `form` with its format set, if the file has Criteo's or NVTabular's layout."""
     if form.format != "auto" or form.columns:
         return form
     if not is_url(file.url) and (Path(file.url).parent / SCHEMA).is_file():
@@ -134,10 +143,13 @@ def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
 
 
 def _describe_labels(labels: dict[str, LabelGuess], sample: Sample, draft: _Draft) -> None:
+    """Adds `label` and `positive` to the draft, and estimates the malformed and badly labelled rows."""
     rates = ", ".join(f"{np.nanmean(label.clicks):.1%}" for label in labels.values())
     draft.data["label"] = list(labels) if len(labels) > 1 else sample.label, f"{rates} of the rows are clicks"
     positive = {
-        name: own[0] if len(own) == 1 else own for name, label in labels.items() if (own := label.positive)
+        name: label.positive[0] if len(label.positive) == 1 else label.positive
+        for name, label in labels.items()
+        if label.positive
     }
     if positive:
         doubts = "; ".join(dict.fromkeys(label.doubt for label in labels.values() if label.doubt))
@@ -153,21 +165,21 @@ def _describe_labels(labels: dict[str, LabelGuess], sample: Sample, draft: _Draf
 
 
 def _labelled(sample: Sample, label: LabelGuess) -> tuple[Sample, np.ndarray]:
-    """The sampled rows that have this label, and its values in them."""
+    """Returns the sampled rows that have this label, and the label's values in those rows."""
     has_label = ~np.isnan(label.clicks)
     columns = {name: list(compress(values, has_label)) for name, values in sample.columns.items()}
     return replace(sample, columns=columns), label.clicks[has_label].astype(np.int8)
 
 
 def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat, draft: _Draft) -> None:
-    """The main label decides the roles. A column that gives away any label is left out."""
+    """Guesses each column's role from the main label. A column that gives away any label is left out."""
     by_label = {name: _labelled(sample, label) for name, label in labels.items()}
     sample, clicks = by_label.pop(sample.label)
     guesses = draft.guesses = {
         name: guess_role(name, values, clicks, sample, form.decimal)
         for name, values in sample.columns.items()
         if name not in labels
-        and not any(isinstance(value, dict) for value in values)  # whose fields are columns
+        and not any(isinstance(value, dict) for value in values)  # a struct's fields are columns instead
     }
     for label, (rows, clicks) in by_label.items():
         for name in [name for name, guess in guesses.items() if guess.role]:
@@ -178,7 +190,7 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
     if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
         draft.data["nulls"] = [*NULLS, *nulls], f"the usual, and {', '.join(map(quote, nulls))} among numbers"
     for name, bag in guesses.items():
-        # Whole numbers of different kinds overlap by chance.
+        # A bag shares the vocabulary of a column with mostly the same ids. Whole numbers overlap by chance.
         if bag.role == "multi_hot" and not all(item.isdigit() for item in bag.ids):
             for other, guess in guesses.items():
                 if guess.role == "categorical" and 2 * len(bag.ids & guess.ids) > max(
@@ -189,6 +201,7 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
 
 
 def _pick_time(sample: Sample, draft: _Draft) -> None:
+    """Chooses the column to split by, and leaves out the categorical columns that only follow the time."""
     times = {name: guess.dates for name, guess in draft.guesses.items() if guess.dates}
     unfit = {name: why for name, dates in times.items() if (why := why_unfit(name, dates))}
     if not (fit := [name for name in times if name not in unfit]):
@@ -197,7 +210,8 @@ def _pick_time(sample: Sample, draft: _Draft) -> None:
         if unfit:
             log.warning("Warning: rows will be split in file order%s.", reasons)
         return
-    dates = times[time := max(fit, key=lambda name: fitness(name, words_of(name), times[name]))]
+    time = max(fit, key=lambda name: fitness(name, words_of(name), times[name]))
+    dates = times[time]
     draft.data["time"] = time, "the earliest rows train, and the latest test"
     draft.bad_rows["with no time"] = np.isnan(dates.seconds).mean() * sample.rows_read
     if dates.time_format:
@@ -217,6 +231,7 @@ def _line(setting: str, comment: str) -> str:
 
 
 def _yaml(value: Any) -> str:
+    """Returns a value as YAML on one line, with quotes only where they are needed."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_yaml(key)}: {_yaml(inner)}" for key, inner in value.items()) + "}"
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""A plan, as text for a terminal."""
+"""Showing a training plan as text, for `ctrflow plan`."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from ctrflow.training.planner.plan import Plan, TablePlan, size_text
 
 
 def describe(plan: Plan) -> str:
+    """Returns the plan's placement, its tables, and each process's memory and traffic, as lines of text."""
     hardware, count = plan.hardware, len(plan.processes)
     devices = f"{hardware.gpus} x {size_text(hardware.gpu_bytes)} of GPU" if hardware.gpus else "no GPU"
     lines = [
@@ -34,15 +35,15 @@ def describe(plan: Plan) -> str:
     processes = [
         (
             str(number),
-            *map(size_text, (own.table_bytes, own.working_bytes)),
-            f"{own.ids:,}",
-            *map(size_text, (own.sent_ids, own.sent_vectors, own.sent_sums)[: len(sent)]),
+            *map(size_text, (process.table_bytes, process.working_bytes)),
+            f"{process.ids:,}",
+            *map(size_text, (process.sent_ids, process.sent_vectors, process.sent_sums)[: len(sent)]),
         )
-        for number, own in enumerate(plan.processes)
+        for number, process in enumerate(plan.processes)
     ]
     lines += [*_columns(("process", "tables", "working memory", "ids a step", *sent), processes), ""]
     if sent:
-        total = sum(own.sent_ids + own.sent_vectors + own.sent_sums for own in plan.processes)
+        total = sum(process.sent_ids + process.sent_vectors + process.sent_sums for process in plan.processes)
         lines.append(f"A step exchanges {size_text(total)} in all, with vectors in {plan.wire}.")
     if plan.pools:
         slots, rows = sum(p.slots for p in plan.pools), sum(t.rows for t in plan.tables if t.place == "host")
@@ -59,6 +60,7 @@ def _place(table: TablePlan) -> str:
 
 
 def _columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a blank line and then a table with aligned columns, or nothing if there are no rows."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = (
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in (header, *rows)

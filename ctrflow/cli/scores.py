@@ -1,4 +1,4 @@
-"""Writing a file's scores as CSV."""
+"""Writing scores as CSV, for `ctrflow predict`."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ from ctrflow.errors import InputError
 
 
 def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, out: TextIO) -> None:
-    """Write a line for each row of the files, with a column for each of the bundle's outputs."""
+    """Writes a header and a line for each row of the files, with a column for each output of the bundle."""
     outputs, line = bundle.signature.output_tasks, io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(outputs)
     header = line.getvalue()  # held back, so that a file refused at once prints nothing
@@ -30,7 +30,10 @@ def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, ou
 
 @contextmanager
 def replacing(output: Path, sources: Sequence[DataFile]) -> Iterator[TextIO]:
-    """`output` changes only once every row is scored."""
+    """Yields a temporary file, which replaces `output` only if the block succeeds.
+
+    It raises an InputError if `output` is one of the `sources`, or is no fit name for a CSV file.
+    """
     if output.exists() and any(not is_url(file.url) and output.samefile(file.url) for file in sources):
         raise InputError(f"{output} is the input file, and would be lost. Give -o another name.")
     if output.exists() and not output.is_file():

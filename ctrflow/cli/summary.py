@@ -1,4 +1,4 @@
-"""Results, as text for a terminal."""
+"""Showing the results of flows, and a model's versions, as text for a terminal."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     from ctrflow.registry.versions import Version
     from ctrflow.tasks.results import Result, RunResult
 
-MIN_CLASS_ROWS = 30  # with fewer of a class, the weakest slice is mostly the unluckiest
-WIDTH, MIN_WRAP = 120, 24  # characters: of a line that goes to no terminal, and of a wrapped column
+MIN_CLASS_ROWS = 30  # a slice with fewer rows of a class is too noisy to be named the weakest
+WIDTH, MIN_WRAP = 120, 24  # a line's width without a terminal, and a wrapped column's least width
 
 
 def of_result(result: Result) -> str:
-    """Only figures that the sentence lacks. `--json` and the run's report have the rest."""
+    """Returns a flow's result as text: its reason, and the main figures that the reason lacks.
+
+    `--json` and the run's report have the other figures.
+    """
     from ctrflow.tasks.results import MonitorResult, RunResult, ScoreResult
 
     if isinstance(result, RunResult):
@@ -37,6 +40,7 @@ def of_result(result: Result) -> str:
 
 
 def of_run(result: RunResult) -> str:
+    """Returns the summary of a run that registered a version, with a titled line for each subject."""
     rows = result.rows
     lines = [
         ("Model", f"{result.name}, version {result.version}, trained on {result.trained_on}"),
@@ -70,9 +74,9 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Test", f"AUC {test.auc:.4f}, log loss {test.logloss:.4f}, PR-AUC {test.pr_auc:.4f}{weighted}"
     calibration = f"{test.calibration_error:.2g}, predicted / observed {test.predicted_over_observed:.3f}"
     yield "", f"normalised entropy {test.normalized_entropy:.4f}, calibration error {calibration}"
-    for number, (label, own) in enumerate(result.tasks.items()):
-        ratio = own.predicted_over_observed
-        figures = f"AUC {own.auc:.4f}, log loss {own.logloss:.4f}, predicted / observed {ratio:.3f}"
+    for number, (label, metrics) in enumerate(result.tasks.items()):
+        ratio = metrics.predicted_over_observed
+        figures = f"AUC {metrics.auc:.4f}, log loss {metrics.logloss:.4f}, predicted / observed {ratio:.3f}"
         yield "" if number else "Tasks", f"{quote(label)}: {figures}"
     if users := result.users:
         auc = "no AUC" if users.auc is None else f"AUC {users.auc:.4f}"
@@ -103,6 +107,7 @@ def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
 
 
 def _weakest(column: ColumnSlices) -> str:
+    """Says how many slices a column has, and which of the larger slices has the lowest AUC."""
     judged = [piece for piece in column.slices if piece.auc is not None]
     notes = [f"{len(column.slices)} in all"]
     if large := [piece for piece in judged if min(piece.clicks, piece.rows - piece.clicks) >= MIN_CLASS_ROWS]:
@@ -114,6 +119,7 @@ def _weakest(column: ColumnSlices) -> str:
 
 
 def next_steps(demo: Path) -> str:
+    """Returns the commands to try after the demo, whose files are in the folder `demo`."""
     from ctrflow.cli.demo import CONFIG, REQUEST, SAMPLE
 
     ctrflow = _program("ctrflow")
@@ -129,6 +135,7 @@ def next_steps(demo: Path) -> str:
 
 
 def of_versions(name: str, champion: int | None, challenger: int | None, versions: list[Version]) -> str:
+    """Returns the table of `ctrflow status`, in which * marks the champion and + the challenger."""
     lines = [
         (f"{name}: the champion is version {champion}" if champion else f"{name} has no champion")
         + (f"; the challenger is version {challenger}" if challenger else ""),
@@ -150,17 +157,18 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
 
 
 def _wrapped(start: str, text: str) -> str:
-    """Under its own column. Paths and names stay whole, so that they can be copied."""
+    """Wraps `text` in a column to the right of `start`. Paths and names stay whole, so they can be copied."""
     room = max(shutil.get_terminal_size((WIDTH, 0)).columns - len(start), MIN_WRAP)
     lines = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
     return start + f"\n{'':{len(start)}}".join(lines)
 
 
 def _program(name: str) -> str:
-    """How to call it from this shell, in which the virtual environment may not be active."""
-    ours = Path(sys.executable).with_name(name)
-    return name if shutil.which(name) == str(ours) or not ours.exists() else _short(ours)
+    """Returns how to call a program from this shell, in which the virtual environment may not be active."""
+    installed = Path(sys.executable).with_name(name)
+    return name if shutil.which(name) == str(installed) or not installed.exists() else _short(installed)
 
 
 def _short(path: Path) -> str:
+    """Returns a path as one would type it in a shell: quoted, and relative if it is under this folder."""
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

@@ -1,1 +1,1 @@
-"""The pipeline's config file. Its keys are public; these modules are private."""
+"""The schema of a pipeline's config file. The config's keys are public, but these modules are private."""

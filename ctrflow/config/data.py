@@ -12,9 +12,10 @@ from ctrflow.records import Settings
 
 Text = Annotated[str, Field(min_length=1)]
 
+# The default of data.nulls.
 NULLS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N")
 MAX_LABELS = 16
-TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}  # how many of each unit make a second
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _UNITS = {
     "s": "s|secs?|seconds?",
@@ -26,7 +27,7 @@ _UNITS = {
 
 
 def listed(values: Any) -> Any:
-    """One name will do for a list of one."""
+    """Lets a config give one name, or null, where a list of names is expected."""
     return () if values is None else [values] if isinstance(values, str) else values
 
 
@@ -35,7 +36,7 @@ Names = Annotated[tuple[Text, ...], BeforeValidator(listed)]
 
 
 class Duration(Settings):
-    """Written as 90s, 30min, 6h, 1d or 2w."""
+    """A length of time, which a config writes as 90s, 30min, 6h, 1d or 2w."""
 
     seconds: PositiveFloat
 
@@ -51,12 +52,16 @@ class Duration(Settings):
 
 
 class HeldOut(Settings):
-    """The size of the two later parts: a share of the rows, or a stretch of time. The rest trains."""
+    """These keys set the sizes of the two held-out parts. All earlier rows are the training rows."""
 
     validation: float | Duration = 0.1
-    """The rows that pick the best weights: a share, or a duration."""
+    """The size of the validation part, whose rows pick the best weights: a share of all rows, or a duration
+    such as `1d`, which needs `data.time`.
+    """
     test: float | Duration = 0.1
-    """The newest rows, which the gate judges on: a share, or a duration."""
+    """The size of the test part, the newest rows, on which the gate judges: a share of all rows, or a
+    duration such as `1d`, which needs `data.time`.
+    """
 
     @field_validator("validation", "test", mode="before")
     @classmethod
@@ -75,10 +80,12 @@ class HeldOut(Settings):
 
     @property
     def has_durations(self) -> bool:
+        """Whether either part is sized by time."""
         return isinstance(self.validation, Duration) or isinstance(self.test, Duration)
 
 
 def check_time_format(pattern: str | None) -> str | None:
+    """Returns a valid unit or strptime pattern unchanged, and raises a ValueError for any other text."""
     if pattern is not None and pattern not in TIME_UNITS:
         codes = re.findall("%(.?)", pattern.replace("%%", ""))
         if not codes or not set(codes) <= set("aAbBdfHIjmMpSyYzZ") or len(set(codes)) < len(codes):
@@ -87,22 +94,30 @@ def check_time_format(pattern: str | None) -> str | None:
 
 
 class FileFormat(Settings):
-    """How files are written; what is unset is found from each file. `init` and `predict` have flags too."""
+    """These keys say how files are written. `ctrflow init` and `ctrflow predict` take them as flags."""
 
     format: Literal["auto", "csv", "tsv", "jsonl", "parquet", "criteo", "nvtabular"] = "auto"
-    """`criteo` is Criteo's layout, and `nvtabular` is data that NVTabular has encoded. Among the others, a
-    file's content decides.
+    """The layout of the files. `criteo` is Criteo's layout, and `nvtabular` is data that NVTabular has
+    encoded. With any other value, each file's content decides how it is read.
     """
     columns: tuple[Text, ...] | None = Field(default=None, min_length=1)
-    """The names, for a file without a header."""
+    """The names of the columns, in order, for text files without a header. If unset, each file's header names
+    them.
+    """
     separator: Text | None = None
-    """It is tried before the usual ones."""
+    """The text between the cells of a delimited file, which is tried before the usual separators. If unset,
+    the separator is found from each file.
+    """
     encoding: Text | None = None
-    """The encoding of text files that are not Unicode, such as `cp1252`."""
+    """The encoding of text files that are not Unicode, such as `cp1252`. If unset, text files must be UTF-8,
+    UTF-16 or UTF-32.
+    """
     decimal: Literal[".", ","] | None = None
-    """Decides what values such as `1.234` mean."""
+    """The decimal mark in delimited files, which decides what a value such as `1.234` means. If unset, the
+    mark is found from each file's numbers.
+    """
     skip_rows: NonNegativeInt = 0
-    """Lines above the table."""
+    """The number of lines to skip at the top of each delimited file, above its table."""
 
     @field_validator("separator")
     @classmethod
@@ -122,29 +137,31 @@ class FileFormat(Settings):
 
     @property
     def file_format(self) -> "FileFormat":
-        """These keys alone, from a section that has more."""
+        """The keys of this class alone, without those that a subclass adds."""
         return FileFormat(**{key: getattr(self, key) for key in FileFormat.model_fields})
 
 
 class JoinConfig(FileFormat):
-    """A [side table](data.md#side-tables)."""
+    """Each entry describes one [side table](data.md#side-tables), whose columns are joined to the logs."""
 
     path: Text
-    """As `data.path`."""
+    """The side table's file, folder, glob or fsspec URL. A local path is relative to the config file."""
     key: Text
-    """The column of the logs to join by."""
+    """The column of the logs, or of an earlier side table, whose values are looked up in this side table."""
     table_key: Text | None = None
-    """Its name in the table, if that differs."""
+    """The name of the key column in the side table. If unset, it has the same name as `key`."""
     take: tuple[Text, ...] | None = None
-    """The columns that it gives; if unset, every feature that it has. Needed if the logs have one of them
-    too.
+    """The columns to take from the side table. If unset, every feature that the table has is taken from it,
+    and the logs must not have any of those columns too.
     """
     bundle: bool = True
-    """Whether the bundle carries it."""
+    """Whether the bundle carries the side table, so that requests need only the key. If false, requests must
+    hold the table's columns.
+    """
 
 
 def _as_texts(values: Any) -> list[Any]:
-    """One value or several as a list, in which YAML's true and false are text again."""
+    """Returns one value or several as a list, in which YAML's true and false are text again."""
     listed = values if isinstance(values, list | tuple) else [values]
     if None in listed:
         raise ValueError('put quotes around "null", or YAML takes it for no value')
@@ -152,40 +169,57 @@ def _as_texts(values: Any) -> list[Any]:
 
 
 class DataConfig(FileFormat):
-    """Explained in [Your own data](data.md)."""
+    """These keys say where the logs are, what to predict, and how to split the rows. [Data](data.md) explains
+    them.
+    """
 
     path: Text
-    """A file, folder, glob or fsspec URL. A local path counts from the config file."""
+    """The logs' file, folder, glob or fsspec URL. A local path is relative to the config file."""
     label: Text | tuple[Text, ...]
-    """The column to predict, or a list of [several](models.md#several-labels), of which the first is the main
-    one.
+    """The column to predict, or a list of up to 16 [such columns](models.md#several-labels), of which the
+    first is the main label.
     """
     positive: Values | dict[Text, Values] | None = None
-    """The main label's values that are clicks, or a test such as `">=4"`. With several labels, it may also
-    map each label to its own values.
+    """The main label's values that count as clicks, or a test such as `">=4"`. With several labels, this key
+    may instead map each label to its values. If unset, a label must be binary, such as 1 and 0, or true and
+    false.
     """
     weight: Text | None = None
-    """A column of [sample weights](data.md#sample-weights)."""
+    """The column that holds each row's [sample weight](data.md#sample-weights). If unset, every row has
+    weight 1.
+    """
     time: Text | None = None
-    """The column to split by. It may also be a feature. If unset, rows are split in file order."""
+    """The column of times by which rows are split, so that the newest rows test. It may also be a feature. If
+    unset, rows are split in file order.
+    """
     time_format: Text | None = None
-    """Its unit (`s`, `ms`, `us`, `ns`) or its `strptime` pattern, where that is not recognised."""
+    """The unit (`s`, `ms`, `us`, `ns`) or the `strptime` pattern of the time column. If unset, the format is
+    recognised from the values.
+    """
     max_gap: Duration | None = None
-    """A pause in the log of up to this long is never taken for a [wrong clock](data.md#wrong-clocks)."""
+    """The longest real pause in the log. A gap of up to this length is never taken for a [wrong
+    clock](data.md#wrong-clocks). If unset, the usual limits on gaps apply.
+    """
     id: Names = ()
     """The column or columns that make a row unique, by which [copies](data.md#copies-and-corrections) are
     found. If unset, a row is known by its features and its time.
     """
     nulls: tuple[Text, ...] = NULLS
-    """The texts that mean null, in every column."""
+    """The texts that mean null, in every column. A list that you give replaces the default list."""
     split: HeldOut = HeldOut()
-    """Or three shares, for the train, validation and test rows: `[0.8, 0.1, 0.1]`."""
+    """The sizes of the validation and test parts, as under [`data.split`](#datasplit), or a list of three
+    shares for the train, validation and test rows. If unset, the shares are `[0.8, 0.1, 0.1]`.
+    """
     label_delay: Duration | None = None
-    """Rows this near the end of the log are withheld."""
+    """How long a click may take to arrive. Rows within this time of the log's end are withheld, which needs
+    `data.time`. If unset, no row is withheld.
+    """
     max_bad_rows: NonNegativeInt = 0
-    """How many bad rows may go to the quarantine file."""
+    """The number of [bad rows](data.md#bad-rows) that may be set aside in a quarantine file. One more stops
+    the run.
+    """
     join: tuple[JoinConfig, ...] = ()
-    """Side tables."""
+    """The [side tables](#datajoin) to join to the logs, in order. If unset, no table is joined."""
 
     _time_format = field_validator("time_format")(check_time_format)
 
@@ -210,10 +244,10 @@ class DataConfig(FileFormat):
         if values is None:
             return None
         by_label = values if isinstance(values, dict) else {"": values}
-        texts = {label: _as_texts(own) for label, own in by_label.items()}
+        texts = {label: _as_texts(written) for label, written in by_label.items()}
         if not all(
-            own and all(type(text) in (str, int, float) and text != "" for text in own)
-            for own in texts.values()
+            positives and all(type(text) in (str, int, float) and text != "" for text in positives)
+            for positives in texts.values()
         ):
             raise ValueError('this cannot be empty. Give a value, a list of values, or a test such as ">=4"')
         return texts if isinstance(values, dict) else texts[""]
@@ -255,12 +289,12 @@ class DataConfig(FileFormat):
         return (self.label,) if isinstance(self.label, str) else self.label
 
     def positive_of(self, label: str) -> tuple[str, ...] | None:
-        """The values of a label that count as clicks, or None if it is written as 0 and 1."""
+        """Returns the values of a label that count as clicks, or None if the label is written as binary."""
         if isinstance(self.positive, dict):
             return self.positive.get(label)
         return self.positive if label == self.labels[0] else None
 
     @property
     def needs_clock(self) -> bool:
-        """Whether times must be real ones, and not only in order."""
+        """Whether the time column must hold real times. Otherwise any numbers that are in order will do."""
         return self.split.has_durations or self.label_delay is not None

@@ -19,21 +19,31 @@ EngineName = Literal["nvtabular", "polars"]
 
 MAX_BUCKETS = 1024
 MAX_VECTOR_LENGTH = 8192
+# The id options that go together, since each shapes a fitted vocabulary.
 _FITTING = {"min_count", "max_size", "unknown_buckets"}
 
 
 class DenseOptions(Settings):
+    """These are the options of one dense column. Its values are filled, clipped, put through the logarithm
+    and scaled, in that order.
+    """
+
     fill: float | None = Field(default=None, ge=-1e38, le=1e38)
-    """The raw value that stands for a null; if unset, the mean."""
+    """The raw value that replaces a null. If unset, a null becomes the training rows' mean."""
     clip: tuple[float | None, float | None] = (None, None)
-    """The lowest and the highest raw value. Either may be `null`."""
+    """The lowest and the highest raw value, to which values outside that range are clipped. Either bound may
+    be `null`. If unset, raw values are not clipped.
+    """
     log: bool = True
-    """Take the signed logarithm."""
+    """Whether to replace each value x by its signed logarithm, sign(x) · log(1 + |x|)."""
     scale: Scale = "standard"
-    """It follows the logarithm."""
+    """How values are scaled after the logarithm. `standard` gives the training rows a mean of 0 and a
+    deviation of 1, `minmax` puts them between 0 and 1, and `none` leaves them as they are.
+    """
     buckets: Literal["auto"] | int | tuple[float, ...] | None = None
-    """Also give the column ids: by edges fitted to the click rate (`auto`), by a number of quantiles up to
-    1,024, or by a list of edges. `automatic` sets it to `auto`.
+    """Gives the model the bucket of the raw value too, as a categorical feature. `auto` fits the edges to the
+    click rate, a number from 2 to 1,024 makes that many quantiles, and a list gives the edges. If unset, it
+    is `auto` where `features.automatic` applies, and otherwise the column has no buckets.
     """
 
     @field_validator("clip")
@@ -59,20 +69,30 @@ class DenseOptions(Settings):
 
 
 class IdOptions(Settings):
-    """How values become ids: by a vocabulary of their own, unless one of the last three is set."""
+    """These options say how the values of a categorical column, a bag or a cross become ids. Each gets a
+    vocabulary that is fitted on the training rows, unless `hash`, `codes` or `vocabulary` is set.
+    """
 
     min_count: PositiveInt = 2
-    """Rarer values are unknown."""
+    """The number of times that a value must occur in the training rows to enter the vocabulary. Rarer values
+    count as unknown.
+    """
     max_size: int = Field(default=10_000_000, gt=0, le=2**30)
-    """The most values to keep, most frequent first."""
+    """The most values in the vocabulary. The most frequent values are kept, and the rest are unknown."""
     unknown_buckets: int = Field(default=1, gt=0, le=100_000_000)
-    """Vectors for unknown values."""
+    """The number of embeddings that unknown values share. A value's hash picks its embedding."""
     hash: int | None = Field(default=None, gt=0, le=100_000_000)
-    """This many hash buckets, and no vocabulary."""
+    """The number of hash buckets that values are mapped to, in place of a vocabulary. If unset, values are
+    not hashed.
+    """
     codes: int | None = Field(default=None, gt=0, le=2**30)
-    """Values are already whole numbers under this."""
+    """Declares that the values are already whole numbers from 0 to under this limit, so that they need no
+    vocabulary. If unset, values may be any text.
+    """
     vocabulary: Text | None = None
-    """The column whose ids and table this one shares."""
+    """The name of another column, whose ids and embedding table this column shares. If unset, the column has
+    its own.
+    """
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -85,14 +105,24 @@ class IdOptions(Settings):
 
 
 class CategoricalOptions(IdOptions):
+    """These are the options of one categorical column."""
+
     embed: bool = True
-    """Give the column a table."""
+    """Whether the column gets an embedding table. If false, the model gets only its count or target encoding,
+    and both unless you name one.
+    """
     count: bool = False
-    """Add count encoding. `automatic` turns it on."""
+    """Whether to add count encoding: a dense input that says how often the value occurs in the training rows.
+    If unset, it is on where `features.automatic` applies.
+    """
     target: bool = False
-    """Add target encoding. `automatic` turns it on."""
+    """Whether to add target encoding: a dense input that gives the value's click rate in the training rows.
+    If unset, it is on where `features.automatic` applies.
+    """
     smoothing: PositiveFloat = 20.0
-    """Of target encoding, in rows."""
+    """The strength of the smoothing in target encoding, as a number of rows at the overall click rate that
+    are added to each value's rows.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -112,10 +142,12 @@ class CategoricalOptions(IdOptions):
 
 
 class Cross(CategoricalOptions):
-    """A cross may also be written as a bare list of columns."""
+    """Each entry is one cross: a categorical feature whose value combines the values of several columns. A
+    cross may also be written as a bare list of columns.
+    """
 
     columns: tuple[Text, ...]
-    """Two or more categorical columns."""
+    """The two or more columns to combine, which must be listed under `features.categorical`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -134,14 +166,20 @@ class Cross(CategoricalOptions):
 
 
 class MultiHotOptions(IdOptions):
+    """These are the options of one multi-hot column, which holds a bag of ids in each row."""
+
     separator: Text = "|"
-    """What separates ids in text."""
+    """The text between the ids of a bag that is written as text."""
     pooling: Pooling = "mean"
-    """How a bag's vectors become one."""
+    """Whether the embeddings of a bag's ids are summed or averaged into one vector."""
     first: PositiveInt | None = None
-    """Keep this many ids from the start."""
+    """The number of ids to keep from the start of each bag. If neither `first` nor `last` is set, all ids are
+    kept.
+    """
     last: PositiveInt | None = None
-    """Keep this many ids from the end."""
+    """The number of ids to keep from the end of each bag. If neither `first` nor `last` is set, all ids are
+    kept.
+    """
 
     @model_validator(mode="after")
     def _one_end(self) -> Self:
@@ -151,6 +189,7 @@ class MultiHotOptions(IdOptions):
 
 
 def known_zone(zone: str) -> str:
+    """Returns the name of an IANA time zone unchanged, and raises a ValueError for any other text."""
     try:
         zoneinfo.ZoneInfo(zone)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
@@ -159,59 +198,70 @@ def known_zone(zone: str) -> str:
 
 
 class TimeOptions(Settings):
+    """These are the options of one column of dates and times."""
+
     parts: tuple[CalendarPart, ...] = Field(default=("hour", "weekday"), min_length=1)
-    """Each is a categorical feature."""
+    """The parts of the time that the model gets, each as a categorical feature."""
     zone: Text = "UTC"
-    """The zone in which they are taken."""
+    """The time zone in which the hour and the weekday are taken, such as `Europe/Paris`."""
     time_format: Text | None = None
-    """As `data.time_format`, whose value holds for the time column."""
+    """The unit (`s`, `ms`, `us`, `ns`) or the `strptime` pattern of the column. If unset, the column of
+    `data.time` follows `data.time_format`, and other formats are recognised from the values.
+    """
 
     _time_format = field_validator("time_format")(check_time_format)
     _zone = field_validator("zone")(known_zone)
 
 
 class VectorOptions(Settings):
+    """These are the options of one vector column."""
+
     length: int | None = Field(default=None, gt=0, le=MAX_VECTOR_LENGTH)
-    """How many numbers each vector has. If unset, it is found from the data's first vectors."""
+    """How many numbers each vector has. If unset, the length is found from the data's first vectors."""
     scale: Literal["standard", "none"] = "standard"
-    """`standard` subtracts the mean vector, and divides every position by one common deviation, which keeps
-    the distances between vectors in proportion. `none` leaves the numbers as they are.
+    """How vectors are scaled. `standard` subtracts the mean vector, and divides every position by one common
+    deviation, which keeps the distances between vectors in proportion. `none` leaves the numbers as they are.
     """
 
 
 class FeaturesConfig(Settings):
-    """Explained in [Features](features.md). A column has one role, and a role is a list of columns or a
-    mapping from column to options.
+    """These keys give each input column one role. A role is a list of columns, or a mapping from column to
+    options. [Features](features.md) explains them.
     """
 
     dense: dict[Text, DenseOptions] = Field(default_factory=dict)
-    """Numbers."""
+    """The columns that hold a number in each row, such as a price."""
     categorical: dict[Text, CategoricalOptions] = Field(default_factory=dict)
-    """Ids."""
+    """The columns that hold one id in each row, such as a user or a country."""
     multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)
-    """Bags of ids."""
+    """The columns that hold a bag of ids in each row, such as a user's history."""
     times: dict[Text, TimeOptions] = Field(default_factory=dict)
-    """Times, for their hour and weekday."""
+    """The columns that hold a date and time in each row, of which the model gets the hour and the weekday."""
     vectors: dict[Text, VectorOptions] = Field(default_factory=dict)
-    """Columns that hold [lists of numbers of one length](features.md#vectors), such as pretrained embeddings.
+    """The columns that hold a [list of numbers of one length](features.md#vectors) in each row, such as a
+    pretrained embedding.
     """
     crosses: tuple[Cross, ...] = ()
-    """Combinations of categorical columns."""
+    """The combinations of categorical columns that each become one more categorical feature."""
     automatic: bool = True
-    """For the built-in models, set `buckets: auto`, `count: true` and `target: true` wherever that option is
-    not written.
+    """Whether a built-in model gets `buckets: auto` for dense columns, and `count: true` and `target: true`
+    for categorical columns, wherever you have not written that option.
     """
     engine: EngineName = "polars"
     """The library that fits the features. Both give the same result, and Polars is the faster."""
     cluster: Text | None = None
-    """The address of a Dask scheduler."""
+    """The address of a Dask scheduler, whose workers then fit and encode the features. If unset, this machine
+    does that work.
+    """
 
     @property
     def names(self) -> list[str]:
+        """The names of the columns of all roles."""
         return [*self.dense, *self.categorical, *self.multi_hot, *self.times, *self.vectors]
 
     @property
     def id_columns(self) -> dict[str, IdOptions]:
+        """The options of the categorical and the multi-hot columns, by name."""
         return {**self.categorical, **self.multi_hot}
 
     @field_validator("dense", "categorical", "multi_hot", "times", "vectors", mode="before")

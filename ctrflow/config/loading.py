@@ -21,11 +21,14 @@ from ctrflow.errors import InputError, quote, suggest
 
 
 class _TooLarge(Exception):
+    """A YAML node would exceed MAX_BYTES with its aliases written out."""
+
     def __init__(self, node: Node) -> None:
         self.line = node.start_mark.line + 1
 
 
 def load_config(path: Path) -> Config:
+    """Reads and checks a YAML config. Any fault raises an InputError that names the file and the cause."""
     try:
         fields = _parse(read_small(path, "config"))
     except OSError as error:
@@ -54,8 +57,9 @@ def load_config(path: Path) -> Config:
 
 
 def load_configs(paths: Sequence[Path]) -> dict[Path, Config]:
-    """By absolute path."""
-    configs, owners = {path.absolute(): load_config(path) for path in paths}, dict[str, Path]()
+    """Reads several configs, and returns them by absolute path. No two may have the same `name`."""
+    configs = {path.absolute(): load_config(path) for path in paths}
+    owners: dict[str, Path] = {}
     for path, config in configs.items():
         if (owner := owners.setdefault(config.name, path)) != path:
             raise InputError(f"{owner} and {path} both have the name {quote(config.name)}. Rename one.")
@@ -63,7 +67,7 @@ def load_configs(paths: Sequence[Path]) -> dict[Path, Config]:
 
 
 def _parse(text: bytes) -> Any:
-    """A few nested aliases can stand for billions of values, so their size is checked before any is made."""
+    """Parses YAML. A few nested aliases can stand for billions of values, so their size is checked first."""
     yaml = YAML(typ="safe", pure=True)
     if (root := yaml.compose(text)) is None:
         return None
@@ -72,9 +76,12 @@ def _parse(text: bytes) -> Any:
 
 
 def _expanded_size(node: Node, sizes: dict[int, float]) -> float:
-    """About the characters of the node with its aliases written out. `sizes` are by the `id` of a node."""
+    """Returns about how many characters the node has with its aliases written out, or raises _TooLarge.
+
+    `sizes` remembers the nodes that have been measured, by their `id`.
+    """
     if id(node) not in sizes:
-        sizes[id(node)] = math.inf  # which it is, if the node turns out to contain itself
+        sizes[id(node)] = math.inf  # a node that contains itself meets this size, and is refused
         if isinstance(node, ScalarNode):
             sizes[id(node)] = 1 + len(node.value)
         else:
@@ -90,9 +97,9 @@ def _is_empty(key: str, section: object) -> bool:
 
 
 def explain(error: ValidationError, *section: str, as_flag: bool = False) -> str:
-    """One sentence on the main fault of a config. `section` is the place of the part that was validated.
+    """Words the main fault in a config for the user. `section` is the path of the part that was validated.
 
-    With `as_flag`, the key is named as the command line's flag for it.
+    With `as_flag`, the message names the command-line flag in place of the key.
     """
     # A misspelt key also makes the right one go missing; the misspelling is the cause.
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
@@ -117,6 +124,7 @@ def explain(error: ValidationError, *section: str, as_flag: bool = False) -> str
 
 
 def _hint(location: Sequence[int | str]) -> str:
+    """Returns a sentence that suggests what an unknown key at this path was meant to be."""
     key = str(location[-1])
     if tuple(location) == ("schedule", "retrain"):
         return 'Did you mean "cron", which is when to retrain?'
@@ -132,6 +140,7 @@ def _hint(location: Sequence[int | str]) -> str:
 
 
 def _keys_at(location: Sequence[int | str]) -> list[str]:
+    """Returns the keys that the config allows under this path."""
     if tuple(location) == ("model",):
         return ["type", *option_owners()]
     kind: Any = Config

@@ -24,7 +24,7 @@ DESCRIBED = {HUGECTR: "ctrflow.hugectr.network:HugeCTR", CUSTOM: "ctrflow.models
 
 @dataclass(frozen=True)
 class Resolved:
-    """What `resolve_config` found in the files that the section names, so that stage keys follow them."""
+    """What `resolve_config` found in the files that `model` names. It is a part of the stages' keys."""
 
     graph: dict[str, JsonValue] | None = None  # the layers of a HugeCTR file
     notes: tuple[str, ...] = ()  # where training departs from a HugeCTR file
@@ -32,8 +32,9 @@ class Resolved:
 
 
 class ModelOptions(Settings):
-    """The base of each model's options. A new option's default must keep the model as it was without it,
-    since stored models lack the option.
+    """The base class of each model's options.
+
+    A new option's default must leave the model as it was before, since stored models lack the option.
     """
 
     # The defaults that replace the usual ones when there is much training data.
@@ -49,15 +50,15 @@ class ModelOptions(Settings):
 
 
 class CommonOptions(ModelOptions):
-    """Every built-in model takes these."""
+    """Every built-in model takes these keys."""
 
     LARGE: ClassVar[dict[str, JsonValue]] = {"hidden": [256, 128]}
 
     embedding_dim: int = Field(default=32, gt=0, le=1024)
     """The length of each feature's embedding."""
     hidden: tuple[PositiveInt, ...] = Field(default=(64,), min_length=1)
-    """The widths of the MLP's layers; in DLRM, of the top MLP's. From 500,000 training rows the default is
-    `[256, 128]`.
+    """The widths of the MLP's layers, or in DLRM those of the top MLP. From 500,000 training rows the default
+    is `[256, 128]`.
     """
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """The dropout rate after each of the MLP's layers."""
@@ -72,10 +73,10 @@ class ModelConfig(Settings):
     model_config = ConfigDict(extra="allow")  # the model's options, as they were written
 
     type: str = "dcn_v2"
-    """A [built-in model](models.md) (`dcn_v2`, `dcn`, `deepfm`, `dlrm`, `wide_deep`),
+    """The kind of model: a [built-in model](models.md) (`dcn_v2`, `dcn`, `deepfm`, `dlrm`, `wide_deep`),
     [`hugectr`](migrating.md#hugectr-model-files), or your own [`module:Class`](models.md#your-own-model).
     """
-    resolved: Resolved | None = None  # not for users to write
+    resolved: Resolved | None = None  # filled in by `resolve_config`, and never by a user
 
     @property
     def is_custom(self) -> bool:
@@ -88,11 +89,11 @@ class ModelConfig(Settings):
         return dict(self.model_extra or {})
 
     def architecture(self) -> Any:
-        """The model's subclass of `ctrflow.models.base.Architecture`. Calling this imports torch."""
+        """Returns the model's subclass of `ctrflow.models.base.Architecture`. Calling this imports torch."""
         return pkgutil.resolve_name((ARCHITECTURES | DESCRIBED)[CUSTOM if self.is_custom else self.type])
 
     def read_options(self) -> Any:
-        """The model's checked options, with their defaults. The keys of other models are left out.
+        """Returns the model's checked options, with their defaults. The keys of other models are left out.
 
         It raises pydantic's ValidationError for a bad value, and for a key that no model has.
         """
@@ -102,11 +103,14 @@ class ModelConfig(Settings):
         return kind.model_validate({key: value for key, value in self.written.items() if key not in ignored})
 
     def with_options(self, **options: Any) -> Self:
-        """A copy of the section with these options written in it."""
+        """Returns a copy of the section with these options written in it, unchecked."""
         return self.model_copy(update=options)
 
     def check_options(self) -> None:
-        """Raise a ValueError if a person's config has a wrong option, or one that could only be a mistake."""
+        """Raises a ValueError if a user's config has a bad option, or one that can only be a mistake.
+
+        A built-in model may carry the options of another built-in model, whose values are checked too.
+        """
         if not self.written and self.type != HUGECTR:  # so that a plain config is checked without torch
             return
         foreign = sorted(self.written.keys() - type(self.read_options()).model_fields)
@@ -132,12 +136,12 @@ class ModelConfig(Settings):
 
 
 def all_options() -> dict[str, type[ModelOptions]]:
-    """The class of options of each kind of model. Calling this imports torch."""
+    """Returns the class of options of each kind of model. Calling this imports torch."""
     return {name: pkgutil.resolve_name(path).Options for name, path in (ARCHITECTURES | DESCRIBED).items()}
 
 
 def option_owners() -> dict[str, list[str]]:
-    """For each option, the kinds of model that take it. Calling this imports torch."""
+    """Returns the kinds of model that take each option, by the option's key. Calling this imports torch."""
     owners: dict[str, list[str]] = {}
     for name, kind in all_options().items():
         for key in kind.model_fields:

@@ -9,6 +9,7 @@ from ctrflow.config.data import Duration, Names, Text, listed
 from ctrflow.config.features import known_zone
 from ctrflow.records import Settings
 
+# The events of `notify`.
 Notice = Literal["failure", "promotion", "approval", "rollback", "drift", "held", "stuck"]
 
 
@@ -18,63 +19,80 @@ def _block(name: str) -> str:
     return name
 
 
-Cron = Text  # Prefect checks it when it is deployed
+Cron = Text  # a cron expression, which Prefect checks when the flows are deployed
 
 
 class ScheduleConfig(Settings):
-    """Cron lines, for [`ctrflow up` and `deploy`](operations.md)."""
+    """These keys schedule the flows under [`ctrflow up` and `ctrflow deploy`](operations.md). A schedule is a
+    cron expression, such as `"0 3 * * *"`.
+    """
 
     cron: Cron | None = None
-    """When to retrain."""
+    """The cron schedule for retraining the champion on new data. If unset, retrains are not scheduled."""
     train: Cron | None = None
-    """When to train from scratch."""
+    """The cron schedule for training from scratch on all the data. If unset, that is not scheduled."""
     monitor: Cron | None = None
-    """When to look for drift."""
+    """The cron schedule for looking for drift. If unset, the monitor is not scheduled."""
     tune: Cron | None = None
-    """When to search for better settings."""
+    """The cron schedule for searching for better settings. If unset, the search is not scheduled."""
     score: Cron | None = None
-    """When to score `score.path`."""
+    """The cron schedule for scoring `score.path` into `score.output`. If unset, scoring is not scheduled."""
     refresh_cache: Cron | None = None
-    """When to refit the partial sums."""
+    """The cron schedule for refitting the champion's partial-sum caches to recent traffic. If unset, that is
+    not scheduled.
+    """
     clean: Cron | None = None
-    """When to delete what is old."""
+    """The cron schedule for deleting old stages and versions. If unset, cleaning is not scheduled."""
     timezone: Annotated[Text, AfterValidator(known_zone)] = "UTC"
-    """Of all those lines."""
+    """The time zone in which all the cron schedules are read, such as `Europe/Paris`."""
 
     def of(self, flow: str) -> str | None:
+        """Returns the cron expression of the flow with this name, such as `refresh-cache`, if it has one."""
         return getattr(self, "cron" if flow == "retrain" else flow.replace("-", "_"), None)
 
 
 class RetrainConfig(Settings):
-    """Explained in [Retraining](retraining.md)."""
+    """These keys say how a retrain continues the champion. [Retraining](retraining.md) explains them."""
 
     epochs: PositiveInt = 3
-    """Over the new rows, and at most `train.epochs`."""
+    """The most passes that a retrain makes over the new rows. A lower `train.epochs` limits them too."""
     settle: Duration = Duration(seconds=3)
-    """How long a file must be unchanged before it is read."""
+    """How long a file must be unchanged before a retrain reads it, so that a file that is still being written
+    is left for later.
+    """
 
 
 class MonitorConfig(Settings):
-    """Explained in [Monitoring](monitoring.md)."""
+    """These keys say what the monitor reads, and what counts as drift. [Monitoring](monitoring.md) explains
+    them.
+    """
 
     request_log: Text | None = None
-    """Watch this folder, and not new data. `ctrflow up` logs requests there."""
+    """The folder of the request log, which the monitor reads and the server of `ctrflow up` writes. If unset,
+    the monitor reads the data files that are new to the champion.
+    """
     log_percent: float = Field(default=100, gt=0, le=100)
-    """The share of requests that it logs."""
+    """The percentage of requests that the server of `ctrflow up` writes to `request_log`."""
     labels: Text | None = None
-    """Files of labels for logged requests."""
+    """The file, folder, glob or URL of the labels of logged requests, with which the monitor measures AUC. It
+    needs `request_log`. If unset, AUC is not measured on logged requests.
+    """
     rows: int = Field(default=50_000, ge=200, le=1_000_000)
-    """The window."""
+    """The number of newest rows that the monitor compares with the champion's baseline."""
     ignore: Names = ()
-    """Columns to leave out, or `score`."""
+    """The columns that the monitor does not check. Name `score`, or `score_LABEL` for a label after the
+    first, to leave out the distribution of those scores.
+    """
     distance: float = Field(default=0.1, gt=0, le=1)
-    """The smallest change of a distribution that counts."""
+    """The smallest change in a distribution that counts as drift, as the share of rows that would have to
+    change (the total variation distance).
+    """
     auc_drop: float = Field(default=0.02, gt=0, le=1)
-    """The smallest loss of AUC that counts."""
+    """The smallest fall in AUC, from the champion's AUC on its test rows, that counts as drift."""
     retrain: bool = True
-    """Whether drift starts a retrain."""
+    """Whether drift starts a retrain, under `ctrflow up` or after `ctrflow deploy`."""
     cool_down: Duration = Duration(seconds=6 * 3600)
-    """The least time between two such retrains."""
+    """The least time between two retrains that drift starts, and between two notifications of drift."""
 
     @model_validator(mode="after")
     def _labels_are_the_logs(self) -> Self:
@@ -84,32 +102,40 @@ class MonitorConfig(Settings):
 
 
 class ScoreConfig(Settings):
-    """For [the score flow](scoring.md#to-parquet)."""
+    """These keys give the defaults of [the score flow](scoring.md#to-parquet), which scores files into
+    Parquet.
+    """
 
     path: Text | None = None
-    """What it reads."""
+    """The file, folder, glob or URL of the rows to score. If unset, each run must name its data."""
     output: Text | None = None
-    """The Parquet file or URL that it writes."""
+    """The Parquet file or URL to write the scores to, in which `{date}` stands for today's date in UTC. If
+    unset, each run of the flow must name its output.
+    """
     keep: Names = ()
-    """Columns of ids to copy."""
+    """The input columns, such as ids, to copy into the output as text. If unset, none is copied."""
 
 
 class CleanConfig(Settings):
-    """For [the clean flow](operations.md#clean)."""
+    """These keys say what [the clean flow](operations.md#clean) deletes."""
 
     after: Duration = Duration(seconds=7 * 86_400)
-    """The age of what may be deleted."""
+    """How long stages and downloads must be unused, and how old versions must be, before they are deleted."""
     versions: NonNegativeInt = 10
-    """How many of the newest versions stay anyway."""
+    """The number of newest versions that are kept whatever their age."""
     request_log: Duration | None = None
-    """How long logged requests are kept; if unset, for good."""
+    """How long the files of a local request log are kept. If unset, they are never deleted."""
 
 
 class NotifyConfig(Settings):
-    """Explained under [Notifications](operations.md#notifications)."""
+    """These keys say who is notified, and of what. [Notifications](operations.md#notifications) explains
+    them.
+    """
 
     blocks: Annotated[tuple[Annotated[str, AfterValidator(_block)], ...], BeforeValidator(listed)] = ()
-    """Prefect's notification blocks, each as `type/name`."""
+    """The Prefect notification blocks to send to, each written as `type/name`, such as
+    `slack-webhook/ml-team`. If unset, no notification is sent.
+    """
     events: Annotated[tuple[Notice, ...], BeforeValidator(listed)] = (
         "failure",
         "promotion",
@@ -118,7 +144,7 @@ class NotifyConfig(Settings):
         "held",
         "stuck",
     )
-    """What they are told of."""
+    """The events that are sent to the notification blocks."""
 
 
-RETRIES = tuple(Duration(seconds=seconds) for seconds in (10, 60, 300))
+RETRIES = tuple(Duration(seconds=seconds) for seconds in (10, 60, 300))  # the default of `retries`

@@ -22,51 +22,72 @@ def _margin(value: Any) -> float | str:
     return text if text.endswith("%") else number
 
 
-# The defaults are shares, since rare clicks make log losses so small that a fixed margin would pass anything.
+# A margin is a log loss, or a percentage such as "0.5%". The defaults are percentages, since rare clicks make
+# log losses so small that a fixed margin would pass anything.
 Margin = Annotated[float | str, BeforeValidator(_margin)]
 
 
 def in_log_loss(margin: Margin, champion_loss: float) -> float:
+    """Returns a margin as a log loss. A percentage is taken of the champion's log loss."""
     return float(margin.removesuffix("%")) / 100 * champion_loss if isinstance(margin, str) else margin
 
 
 class PromotionConfig(Settings):
-    """[The gate](gate.md) explains these, and gives the error rates of the defaults."""
+    """These keys are the thresholds of [the gate](gate.md), whose page gives the error rates of the defaults.
+    With several labels, each label must pass them.
+    """
 
     approval: Literal["auto", "manual"] = "auto"
-    """With `manual`, a version that passes [waits at the `challenger` alias](promotion.md#manual-approval).
+    """Whether a version that passes the gate becomes the champion at once (`auto`), or [waits at the
+    `challenger` alias](promotion.md#manual-approval) for a person (`manual`).
     """
     margin: Margin = "0.5%"
-    """How far the bound on the challenger's log loss may exceed the champion's: a share of the champion's, or
-    a log loss such as `0.002`.
+    """How much worse than the champion's the challenger's log loss may be, at its 95% upper bound. Give a
+    percentage of the champion's log loss, or a log loss such as `0.002`.
     """
     min_rows: PositiveInt = 50
-    """With fewer to judge on, the verdict is inconclusive."""
+    """The fewest rows that the gate judges on. With fewer, the verdict is inconclusive."""
     min_clicks: PositiveInt = 5
-    """The same for clicks, and for non-clicks."""
-    min_users: int = Field(default=10, ge=2, le=100)  # they are counted by their blocks
-    """The same for `evaluation.user`."""
+    """The fewest clicks, and the fewest non-clicks, that the gate judges on. With fewer, the verdict is
+    inconclusive.
+    """
+    min_users: int = Field(default=10, ge=2, le=100)  # the gate counts users by their blocks
+    """The fewest users that the gate judges on, if `evaluation.user` is set. With fewer, the verdict is
+    inconclusive.
+    """
     min_auc: float = Field(default=0.55, ge=0.5, lt=1)
-    """The least AUC of any champion."""
+    """The lowest test AUC that a challenger may have. Below it, the challenger is rejected."""
     calibration_margin: float = Field(default=0.1, ge=0)
-    """How much further off than the champion the predicted clicks may be."""
+    """How much further than the champion's the challenger's ratio of predicted to observed clicks may be from
+    1. A value of 0.1 allows a further factor of 1.1.
+    """
     max_click_rate_change: float = Field(default=1.5, gt=1)
-    """The factor by which the click rate may differ from that of the champion's data. Past it, the labels are
-    not trusted until the change has lasted.
+    """The factor by which the click rate may differ from that of the champion's data. Past that factor,
+    versions are [held](gate.md#held-versions) until the change has lasted.
     """
     slices: Names | None = None
-    """The columns whose slices are checked: features, or columns under `evaluation`. If unset,
-    `evaluation.slices`.
+    """The columns in whose slices the gate compares the two models. Each must be a feature, or a column named
+    under `evaluation`. If unset, the gate checks `evaluation.slices`.
     """
     slice_margin: Margin = "2%"
-    """As `margin`, for one slice."""
+    """How much worse than the champion's the challenger's log loss may be shown to be in any one slice. Give
+    a percentage of the champion's log loss in that slice, or a log loss.
+    """
     parity_tolerance: float | None = Field(default=None, ge=0)
-    """The largest difference between two ways of computing a score. If unset, as in export: 1e-5 to 1e-3."""
+    """The largest difference in a score that is allowed between the bundle and torch, and between requests
+    and batches. If unset, the gate takes the export's tolerance, from 1e-5 to 1e-3.
+    """
     latency_ratio: PositiveFloat = 3.0
-    """How many times the champion's latency is allowed."""
+    """The most that the challenger's latency may be, as a multiple of the champion's."""
     latency_floor_ms: float = Field(default=5.0, ge=0)
-    """The latency that is always allowed."""
+    """The latency, in milliseconds for one record, up to which `latency_ratio` is not applied. For a batch of
+    256 records, the floor is ten times as high.
+    """
     max_latency_ms: PositiveFloat | None = None
-    """A limit for a request of one record."""
+    """The longest time, in milliseconds, that the challenger may take to score one record. If unset, only
+    `latency_ratio` limits the latency.
+    """
     on_schema_change: Literal["stop", "warn"] = "stop"
-    """What [broken or changed data](data.md#the-profile-and-the-schema-check) does to a run."""
+    """Whether data that looks [broken, or unfit for the champion](data.md#the-profile-and-the-schema-check),
+    stops the run before training (`stop`), or only causes a warning (`warn`).
+    """

@@ -1,4 +1,7 @@
-"""The config file's sections and their defaults. Their docstrings become docs/configuration.md."""
+"""The top level of the config, and its smaller sections.
+
+In all of this package's sections, the docstrings of classes and keys become docs/configuration.md.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, Self
@@ -28,16 +31,20 @@ MIN_IMPORTANCE_ROWS = 200
 MAX_NAME_BYTES = 240  # file systems allow 255, and `name@challenger` is tried as a path too
 
 TableType = Literal["fp32", "fp16", "int8"]
-CacheMode = Literal["auto", "measure", "on", "off"]  # of a model that is being loaded
+CacheMode = Literal["auto", "measure", "on", "off"]  # whether a model that is being loaded reads partial sums
 
 
 class CacheConfig(Settings):
-    """Explained in [Cache](cache.md)."""
+    """These keys set up the caches of partial sums, which speed up the pooling of bags. [Cache](cache.md)
+    explains them.
+    """
 
     enabled: bool | None = None
-    """Unset or `auto`, a feature's partial sums are read where that is measured to be faster."""
+    """Whether a served model reads cached partial sums for its multi-hot features. If unset or `auto`, it
+    reads a feature's sums where that was measured to be faster. If false, no cache is built.
+    """
     budget: float = Field(default=1.0, ge=0, le=100)
-    """The most sums, as a share of the table's rows."""
+    """The most partial sums to store for an embedding table, as a multiple of that table's number of rows."""
 
     @field_validator("enabled", mode="wrap")
     @classmethod
@@ -49,16 +56,20 @@ class CacheConfig(Settings):
 
 
 class EvaluationConfig(Settings):
-    """Explained in [Evaluation](evaluation.md)."""
+    """These keys add to the metrics that every run reports. [Evaluation](evaluation.md) explains them."""
 
     user: Text | None = None
-    """The id column for AUC per user, by which the gate also resamples."""
+    """The column that identifies a user, for the AUC per user. The gate then resamples whole users. If unset,
+    there is no AUC per user, and the gate resamples rows.
+    """
     slices: Names = ()
-    """Up to 20 columns to break the metrics down by."""
+    """Up to 20 columns by whose values the test metrics are broken down. If unset, there are no slices."""
     importance: bool = True
-    """Whether to measure permutation importance."""
+    """Whether to measure the permutation importance of each input column."""
     importance_rows: int | None = Field(default=None, ge=MIN_IMPORTANCE_ROWS, le=1_000_000)
-    """The validation rows that it samples. If unset, up to 10,000, by the rows' width."""
+    """The number of validation rows on which importance is measured. If unset, it is up to 10,000, and fewer
+    for wide rows.
+    """
 
     @field_validator("slices")
     @classmethod
@@ -69,17 +80,26 @@ class EvaluationConfig(Settings):
 
     @property
     def names(self) -> list[str]:
+        """The names of the user column and of the sliced columns, each once."""
         return list(dict.fromkeys([*filter(None, [self.user]), *self.slices]))
 
 
 class ServingConfig(Settings):
+    """This section says how the model is stored for serving."""
+
     tables: TableType = "fp32"
-    """The type of the bundle's [tables](serving.md#smaller-tables)."""
+    """The number type of the bundle's embedding tables. `fp16` and `int8` give [smaller
+    tables](serving.md#smaller-tables).
+    """
 
 
 class Config(Settings):
+    """A config describes one pipeline. Beside these keys, it has the sections that follow."""
+
     name: str
-    """Of the registered model and the MLflow experiment: up to 100 letters, digits, `_`, `-` and `.`."""
+    """The name of the registered model and of the MLflow experiment: up to 100 letters, digits, `_`, `-` and
+    `.`.
+    """
     data: DataConfig
     features: FeaturesConfig = FeaturesConfig()
     model: ModelConfig = ModelConfig()
@@ -96,7 +116,9 @@ class Config(Settings):
     clean: CleanConfig = CleanConfig()
     notify: NotifyConfig = NotifyConfig()
     retries: tuple[Duration, ...] = Field(default=RETRIES, max_length=100)
-    """The pause before each new try after an [outage](operations.md#faults)."""
+    """The pauses before each new try of a run after an [outage](operations.md#faults). An empty list means
+    that the run is not tried again.
+    """
 
     @field_validator("name")
     @classmethod
@@ -157,5 +179,5 @@ class Config(Settings):
 
 
 def is_model_name(name: str) -> bool:
-    """Names go into references such as `name@alias`, into file names and into MLflow's search filters."""
+    """Whether a name is safe in references such as `name@alias`, in file names and in MLflow's filters."""
     return len(name) <= 100 and name[:1].isalnum() and all(c.isalnum() or c in "_-." for c in name)

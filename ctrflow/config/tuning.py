@@ -12,26 +12,31 @@ from ctrflow.records import Settings
 
 Choices = dict[str, JsonValue]  # a value for each key, such as train.learning_rate
 
+# The keys that a search may not change.
 _FIXED = {"file", "inputs", "options", "monitor", "device", "checkpoint_every", *PLACING_KEYS}
 
 
 def tunable_keys(section: str) -> list[str]:
-    """The keys of `model` or of `train` that a search may change, such as train.learning_rate."""
+    """Returns the keys of `model` or of `train` that a search may change, such as train.learning_rate."""
     keys = option_owners() if section == "model" else TrainConfig.model_fields
     return [f"{section}.{key}" for key in keys if key not in _FIXED]
 
 
 class Dimension(Settings):
-    """A dimension may also be written as a bare list of values."""
+    """Each entry gives the values that the search may try for one key: a list, or a range. An entry may also
+    be written as a bare list of values.
+    """
 
     values: tuple[JsonValue, ...] = ()
-    """The values to choose from."""
+    """The values that the search chooses among. If unset, `low` and `high` must give a range."""
     low: int | float | None = None
-    """Or the start of a range."""
+    """The lowest value of the range to search. If `low` and `high` are both whole numbers, so are the values
+    that are tried.
+    """
     high: int | float | None = None
-    """Its end."""
+    """The highest value of the range to search, which must be above `low`."""
     log: bool = False
-    """Draw from it on a log scale."""
+    """Whether values are drawn from the range on a logarithmic scale, which needs `low` to be above 0."""
 
     @model_validator(mode="before")
     @classmethod
@@ -50,14 +55,18 @@ class Dimension(Settings):
 
 
 class TuneConfig(Settings):
-    """For [the tune flow](operations.md#tune)."""
+    """These keys set up [the tune flow](operations.md#tune), which searches for better settings."""
 
     trials: PositiveInt = 20
-    """How many settings to try."""
+    """The number of trials in a search. Each trial trains with one choice of settings."""
     timeout: Duration | None = None
-    """No trial starts after this."""
+    """The time from the start of a search after which no new trial starts. If unset, only `trials` limits the
+    search.
+    """
     space: dict[str, Dimension] = Field(default_factory=dict)
-    """By key, such as `train.learning_rate`."""
+    """Maps each key to search, such as `train.learning_rate`, to its values or its range. If unset, the
+    search covers the learning rate, and for a built-in model also `embedding_dim`, `hidden` and `dropout`.
+    """
 
     @field_validator("space")
     @classmethod
@@ -70,7 +79,7 @@ class TuneConfig(Settings):
         return space
 
 
-# Without a space of the user's. A HugeCTR file or a user's module has a shape of its own.
+# The default search space. Only built-in models get SHAPE, since a HugeCTR file or a module fixes its shape.
 RATE = {"train.learning_rate": Dimension(low=3e-4, high=1e-2, log=True)}
 SHAPE = {
     "model.embedding_dim": Dimension(values=(8, 16, 32, 64)),

@@ -1,1 +1,1 @@
-"""Metrics, plots and the gate. Nothing here needs torch. Private."""
+"""Judging a model: its metrics, plots, the promotion gate and drift. This private package needs no torch."""

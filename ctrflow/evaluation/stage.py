@@ -1,10 +1,11 @@
-"""The evaluate stage: the bundle scores the test rows, as it will score requests."""
+"""The evaluate stage, in which a bundle scores the test rows in the same way as it will score requests."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.values.columns import Column
 from ctrflow.evaluation.metrics.importance import measure_importance
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
-from ctrflow.evaluation.metrics.slices import SliceBoards
+from ctrflow.evaluation.metrics.slices import ColumnSlices, SliceBoards
 from ctrflow.evaluation.metrics.users import UserAuc, UserBoard
 from ctrflow.evaluation.reports.evaluation import Evaluation, FullMetrics
 from ctrflow.evaluation.reports.plots import LearningCurves, draw_plots
@@ -24,7 +25,15 @@ from ctrflow.stages import run_stage
 
 __all__ = ["PLOTS", "Evaluation", "columns_by_name", "counted_rows", "evaluate_bundle"]
 
-PLOTS = "plots"
+PLOTS = "plots"  # the sub-folder of the stage that holds its plots
+
+
+class _TestScores(NamedTuple):
+    """What one pass over the test rows measures."""
+
+    boards: list[Scoreboard]  # one for each task
+    users: list[UserAuc | None]  # one for each task; all are None without evaluation.user
+    slices: tuple[ColumnSlices, ...]  # of the main task, for each column in evaluation.slices
 
 
 def evaluate_bundle(
@@ -33,50 +42,25 @@ def evaluate_bundle(
     config: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
     curves: LearningCurves | None = None,
 ) -> Path:
-    """A folder with an Evaluation and its plots. `split` holds the columns that `config` names.
+    """Runs the evaluate stage, or reuses it. Returns a folder with an Evaluation and its plots.
 
-    Every task gets its metrics. The slices, the importance and the plots are the main task's.
+    `split` must hold the columns that `config` names. Every task gets its metrics, while the slices, the
+    importance and the plots are those of the main task.
     """
 
     def build(folder: Path) -> None:
         model, data = Bundle(bundle), SplitSummary.read(split)
-        named, tasks = columns_by_name(data), data.tasks
-        boards = [Scoreboard() for _ in tasks]
-        sliced = [SliceBoards(named[name], counted_rows(split)) for name in config.slices]
-        with ExitStack() as scratch:
-            users = [
-                UserBoard(
-                    named[config.user],
-                    Path(scratch.enter_context(TemporaryDirectory(dir=folder))),
-                    task.rows["test"],
-                )
-                for task in tasks
-                if config.user
-            ]
-            for rows in counted_rows(split):
-                scores = model.score_table(model.as_requests(rows))
-                for number, task in enumerate(tasks):
-                    known = task.weights(rows) > 0
-                    own = rows if known.all() else rows.filter(known)
-                    scored = task.labels(own), scores[known, number], task.weights(own)
-                    boards[number].add(*scored)
-                    if users and len(own):
-                        users[number].add(own, *scored)
-                    for column in sliced if number == 0 else ():
-                        column.add(own, *scored)
-            by_user: list[UserAuc | None] = [board.result() for board in users] or [None] * len(tasks)
-        metrics = [
-            FullMetrics.of(board, its.auc if its else None)
-            for board, its in zip(boards, by_user, strict=True)
-        ]
+        boards, users, slices = _score_test_rows(model, split, config, folder)
+        metrics = {
+            task.name: FullMetrics.of(board, user_auc.auc if user_auc else None)
+            for task, board, user_auc in zip(data.tasks, boards, users, strict=True)
+        }
         evaluation = Evaluation(
             weight=data.weight.name if data.weight else None,
-            metrics=metrics[0],
-            tasks={task.name: own for task, own in zip(tasks, metrics, strict=True)}
-            if data.other_tasks
-            else {},
-            users=by_user[0],
-            slices=tuple(column.result() for column in sliced),
+            metrics=metrics[data.main_task.name],
+            tasks=metrics if data.other_tasks else {},
+            users=users[0],
+            slices=slices,
             importance=measure_importance(model, split, config),
         )
         evaluation.write(folder)
@@ -86,16 +70,52 @@ def evaluate_bundle(
     return run_stage("evaluate", [bundle_digest(bundle), split, config, curves], build)
 
 
+def _score_test_rows(model: Bundle, split: Path, config: EvaluationConfig, scratch: Path) -> _TestScores:
+    """Scores each test row once, and adds it to every task for which it has a label.
+
+    The rows for the AUC per user wait in temporary folders under `scratch`.
+    """
+    data = SplitSummary.read(split)
+    columns, tasks = columns_by_name(data), data.tasks
+    boards = [Scoreboard() for _ in tasks]
+    slice_boards = [SliceBoards(columns[name], counted_rows(split)) for name in config.slices]
+    user_boards = []
+    with ExitStack() as cleanup:
+        if config.user:
+            for task in tasks:
+                folder = Path(cleanup.enter_context(TemporaryDirectory(dir=scratch)))
+                user_boards.append(UserBoard(columns[config.user], folder, task.rows["test"]))
+        for table in counted_rows(split):
+            all_scores = model.score_table(model.as_requests(table))
+            for number, task in enumerate(tasks):
+                has_label = task.weights(table) > 0
+                rows = table if has_label.all() else table.filter(has_label)
+                labels, scores, weights = task.labels(rows), all_scores[has_label, number], task.weights(rows)
+                boards[number].add(labels, scores, weights)
+                if user_boards and len(rows):
+                    user_boards[number].add(rows, labels, scores, weights)
+                if number == 0:
+                    for column in slice_boards:
+                        column.add(rows, labels, scores, weights)
+        users: list[UserAuc | None] = [board.result() for board in user_boards] or [None] * len(tasks)
+    return _TestScores(boards, users, tuple(column.result() for column in slice_boards))
+
+
 def columns_by_name(data: SplitSummary) -> dict[str, Column]:
-    return {column.name: column for column in reversed(data.columns)}  # a join's key gives way
+    """Returns a split's columns by their names.
+
+    Where a name has two roles, the first counts, so a feature comes before the key of a join.
+    """
+    return {column.name: column for column in reversed(data.columns)}
 
 
 def counted_rows(split: Path, masks: Iterable[np.ndarray] | None = None) -> Iterator[pa.Table]:
-    """The test rows, without those of weight 0, which say nothing about a model and so count nowhere.
+    """Yields the test rows, a partition at a time, without the rows of weight 0, which count in no metric.
 
-    `masks` choose rows of each partition.
+    `masks`, if given, has a [rows] bool array for each partition, which chooses the rows to keep.
     """
     data = SplitSummary.read(split)
     for table, mask in zip(read_part(split, "test"), repeat(None) if masks is None else masks, strict=False):
-        if (kept := (data.main_task.weights(table) > 0) & (True if mask is None else mask)).any():
+        kept = (data.main_task.weights(table) > 0) & (True if mask is None else mask)
+        if kept.any():
             yield table if kept.all() else table.filter(kept)

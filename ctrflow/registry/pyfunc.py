@@ -1,4 +1,4 @@
-"""A bundle as an MLflow model. Registered models import this module by its name, so it cannot move."""
+"""Wrapping a bundle as an MLflow model. Registered models import this module by name, so it cannot move."""
 
 import io
 import shutil
@@ -21,7 +21,10 @@ LOADER = "ctrflow_loader"  # the name of loader.py inside a model
 
 
 def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
-    """Write the model, all but its bundle, which MLflow would copy here only to copy it again."""
+    """Writes the MLflow model for a bundle under `scratch`, and returns the model's folder.
+
+    The bundle's own files are left out, since MLflow would copy them here only to copy them again.
+    """
     from mlflow.models import Model as MlflowModel
     from mlflow.models import ModelSignature
     from mlflow.pyfunc import save_model
@@ -35,7 +38,7 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
     columns = [ColSpec(AnyType(), name, required=name in needed) for name in names]
     (scratch / "bundle").mkdir()  # MLflow keeps the folder's name
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*An input example")  # it would copy a user's row into the model
+        warnings.filterwarnings("ignore", ".*An input example")  # an example would store a user's row
         save_model(
             str(scratch / "model"),
             loader_module=LOADER,
@@ -45,15 +48,19 @@ def save_pyfunc(bundle: Path, scratch: Path, run_id: str) -> Path:
             signature=ModelSignature(Schema(list(columns)), Schema([ColSpec("float", SCORE)])),
             pip_requirements=[f"{name}=={version(name)}" for name in ("mlflow", *SCORING_PACKAGES)],
         )
-    model = MlflowModel.load(described := str(scratch / "model" / "MLmodel"))
+    description = str(scratch / "model" / "MLmodel")
+    model = MlflowModel.load(description)
     model.model_size_bytes = sum(path.stat().st_size for path in bundle.rglob("*") if path.is_file())
-    model.save(described)
+    model.save(description)
     return scratch / "model"
 
 
 def _write_code(scratch: Path) -> list[str]:
-    """Write the loader and an archive of ctrflow's source, which is on no package index."""
-    (archive := scratch / "ctrflow.zip").write_bytes(_zipped_source())
+    """Writes the loader and an archive of ctrflow's source, which is on no package index. Returns their
+    paths.
+    """
+    archive = scratch / "ctrflow.zip"
+    archive.write_bytes(_zipped_source())
     loader = shutil.copyfile(Path(__file__).with_name("loader.py"), scratch / f"{LOADER}.py")
     return [str(archive), str(loader)]
 
@@ -74,17 +81,16 @@ def _zipped_source() -> bytes:
 
 
 class _PyFunc:
-    """What MLflow calls.
-
-    It gives the main task's score, so a caller's answer has one shape in every version.
-    """
+    """The model that `mlflow.pyfunc.load_model` wraps."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> np.ndarray:
+        """Returns the main task's [rows] scores, so that the answer has one shape in every version."""
         return self._model.predict(model_input)
 
 
 def _load_pyfunc(data_path: str) -> _PyFunc:
+    """Opens the bundle at `data_path` for MLflow, which fixes this function's name."""
     return _PyFunc(Model(Bundle(Path(data_path))))

@@ -1,7 +1,9 @@
-"""What a model's held-out rows looked like to it, in a form that newer rows can be compared with.
+"""The baseline: a summary of a model's held-out rows, with which the monitor compares newer rows.
 
-A signal puts each row in one of a few cells. The baseline counts those in stretches of neighbouring rows,
-since rows of one session or hour are alike, and how much stretches differ says what chance alone can do.
+A *signal* is one property of a row, such as a column's value or the model's score. It puts each row into one
+of a few *cells*, such as deciles. The baseline counts each signal's cells separately in *stretches*, which
+are runs of consecutive rows. Rows of one session or hour are alike, so the differences between stretches show
+how much change chance alone can cause.
 """
 
 from dataclasses import replace
@@ -26,36 +28,42 @@ from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.records import Record, StoredRecord
 
-STRETCHES, PART_ROWS, PART_PARTITIONS = 32, 25_000, 16
-QUANTILES, TOP_VALUES, MIN_SHARE = 10, 20, 0.02
+STRETCHES = 32  # the baseline's rows are counted in this many runs of consecutive rows
+PART_ROWS, PART_PARTITIONS = 25_000, 16  # the most rows and partitions that are sampled from each part
+QUANTILES = 10  # numbers are cut at their deciles
+TOP_VALUES, MIN_SHARE = 20, 0.02  # the most ids with a cell each, and the share of rows that each needs
 
 Kind = DriftKind | Literal["unknown ids", "distances", "scores"]
 
 
 class Scored(NamedTuple):
-    """Rows as a bundle sees them."""
+    """Checked rows, with a bundle's encoding of them and its scores."""
 
-    table: pa.Table  # with its side tables' columns
+    table: pa.Table  # includes the columns of the bundle's side tables
     inputs: Inputs
     scores: np.ndarray  # [rows, tasks]
 
     @classmethod
     def of(cls, bundle: Bundle, table: pa.Table) -> "Scored":
+        """Joins, encodes and scores a checked table that has the columns of a request."""
         table = bundle.with_side_columns(table)
         inputs = bundle.encoder.encode(table)
         return cls(table, inputs, bundle.score(inputs))
 
 
 class Signal(Record):
-    column: str  # or the name of an output
+    """One signal's cells, and how many of the baseline's rows are in each."""
+
+    column: str  # the name of a column, or of one of the model's outputs
     kind: Kind
-    edges: tuple[float, ...] = ()  # between the cells of numbers
-    top: tuple[int, ...] = ()  # the hashes of the ids that have a cell each. The rest share the first
+    edges: tuple[float, ...] = ()  # for numbers: the boundaries between cells
+    top: tuple[int, ...] = ()  # for ids: the hashes that have a cell each; all others share cell 0
     counts: tuple[tuple[int, ...], ...] = ()  # [stretches, cells]
 
     def count(self, values: np.ndarray, stretches: int = 1) -> np.ndarray:
-        """NaN counts nowhere."""
-        cells, width = np.searchsorted(self.edges, values, "right"), len(self.edges) + len(self.top) + 1
+        """Returns [stretches, cells]: how many of the [rows] `values` are in each cell. NaN is in none."""
+        cells = np.searchsorted(self.edges, values, "right")
+        width = len(self.edges) + len(self.top) + 1
         for cell, hashed in enumerate(self.top, 1):
             cells[values == np.uint64(hashed)] = cell
         places = np.arange(len(values)) * stretches // max(len(values), 1) * width + cells
@@ -63,6 +71,8 @@ class Signal(Record):
 
 
 class Auc(Record):
+    """An unweighted AUC, with its sampling variance and the rows that it was measured on."""
+
     value: float
     variance: float
     rows: int
@@ -70,15 +80,20 @@ class Auc(Record):
 
 
 class Baseline(StoredRecord):
+    """What the monitor and the leak check know about a bundle's held-out rows. It lies in the bundle."""
+
     FILE: ClassVar[str] = "baseline.json"
 
     signals: tuple[Signal, ...]
-    auc: Auc | None  # on the test rows alone, without weights, which requests lack
+    auc: Auc | None  # the main task's, on the test rows, and unweighted since requests have no weights
     other_aucs: dict[str, Auc] = Field(default_factory=dict)  # of the other tasks, by label
 
 
 def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
-    """Not of the training rows, whose ids the model knows better than it will know any others."""
+    """Measures the baseline on a sample of the validation and test rows.
+
+    Training rows are left out, since the model knows their ids better than it will know those of new rows.
+    """
     data, parts = SplitSummary.read(split), [_sample(split, part) for part in ("validation", "test")]
     table = compact(pa.concat_tables(parts))
     is_test = np.arange(len(table)) >= len(parts[0])
@@ -90,12 +105,15 @@ def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
         measure_auc(stored_labels(table, task.label)[is_test], scored.scores[is_test, number])
         for number, task in enumerate(data.tasks)
     )
-    other_aucs = {task.name: own for task, own in zip(data.other_tasks, others, strict=True) if own}
+    other_aucs = {task.name: other for task, other in zip(data.other_tasks, others, strict=True) if other}
     return Baseline(signals=fit_signals(read_signals(bundle, scored)), auc=auc, other_aucs=other_aucs)
 
 
 def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.ndarray]:
-    """A value for each row: a number, NaN if the signal does not apply to it, or an id's hash."""
+    """Returns every signal's [rows] values, by the column's name and the kind of signal.
+
+    A signal holds floats, with NaN where it does not apply to a row, or uint64 hashes of ids.
+    """
     features, found = bundle.features, dict[tuple[str, Kind], np.ndarray]()
     for column in features.columns:
         signals = type_of(column).drift_signals(whole(scored.table[column.key]))
@@ -113,21 +131,22 @@ def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.nd
             with np.errstate(invalid="ignore"):
                 found[feature.name, "unknown ids"] = np.diff(before[offsets]) / np.diff(offsets)
     names = [SCORE, *(output.name for output in bundle.signature.outputs[1:])]
-    return found | {
-        (name, "scores"): own
-        for name, own in zip(names, _timeless(bundle, scored).T.astype(float), strict=True)
-    }
+    scores = _scores_at_fixed_time(bundle, scored).T.astype(float)
+    return found | {(name, "scores"): values for name, values in zip(names, scores, strict=True)}
 
 
-def _timeless(bundle: Bundle, scored: Scored) -> np.ndarray:
-    """The scores as if all rows were of one hour and weekday, or every night would look like drift."""
+def _scores_at_fixed_time(bundle: Bundle, scored: Scored) -> np.ndarray:
+    """Returns the scores as if all rows had one hour and weekday. Otherwise every night would be drift."""
     features, ids = bundle.features, scored.inputs.ids.copy()
-    clocks = [n for n, feature in enumerate(features.sparse) if feature.columns[0].role == "calendar"]
-    ids[:, clocks] = FIRST
-    return bundle.score(replace(scored.inputs, ids=ids)) if clocks else scored.scores
+    calendar_features = [
+        n for n, feature in enumerate(features.sparse) if feature.columns[0].role == "calendar"
+    ]
+    ids[:, calendar_features] = FIRST
+    return bundle.score(replace(scored.inputs, ids=ids)) if calendar_features else scored.scores
 
 
 def fit_signals(found: dict[tuple[str, Kind], np.ndarray]) -> tuple[Signal, ...]:
+    """Chooses the cells of each signal that `read_signals` gave, and counts its rows by stretch and cell."""
     signals = []
     for (column, kind), values in found.items():
         if values.dtype == np.uint64:
@@ -140,28 +159,29 @@ def fit_signals(found: dict[tuple[str, Kind], np.ndarray]) -> tuple[Signal, ...]
 
 
 def measure_auc(labels: np.ndarray, scores: np.ndarray) -> Auc | None:
-    """The AUC of the rows whose label is not NO_LABEL, or None if they are all of one class.
+    """Returns the AUC of the rows whose label is not NO_LABEL, or None if those are all of one class.
 
-    Its variance is DeLong's, from each row's part in the AUC, or if that is larger, from each stretch's.
+    Both arrays are [rows], in the order of time. The variance is DeLong's, from each row's contribution to
+    the AUC, or from each stretch's contribution if that gives a larger variance.
     """
     labels, scores = labels[labels != NO_LABEL], scores[labels != NO_LABEL]
     classes = [labels == value for value in (0, 1)]
-    if not all(own.any() for own in classes):
+    if not all(in_class.any() for in_class in classes):
         return None
-    others, clicks = (own / own.sum(dtype=float) for own in classes)
+    non_clicks, clicks = (in_class / in_class.sum(dtype=float) for in_class in classes)
     _, ranks = np.unique(scores, return_inverse=True)
-    tied_others, tied_clicks = np.bincount(ranks, others), np.bincount(ranks, clicks)
-    below = (np.cumsum(tied_others) - tied_others / 2)[ranks]
+    tied_non_clicks, tied_clicks = np.bincount(ranks, non_clicks), np.bincount(ranks, clicks)
+    below = (np.cumsum(tied_non_clicks) - tied_non_clicks / 2)[ranks]
     above = (1 - np.cumsum(tied_clicks) + tied_clicks / 2)[ranks]
     auc = float(clicks @ below)
-    parts = clicks * (below - auc) + others * (above - auc)
+    parts = clicks * (below - auc) + non_clicks * (above - auc)
     stretches = np.bincount(np.arange(len(parts)) * STRETCHES // len(parts), parts)
     variance = max(parts @ parts, stretches @ stretches * STRETCHES / (STRETCHES - 1))
     return Auc(value=auc, variance=float(variance), rows=len(labels), clicks=int(np.count_nonzero(clicks)))
 
 
 def _recurring(hashes: np.ndarray) -> tuple[int, ...]:
-    """The commonest ids that are all over the rows. A user with one long session will not be back."""
+    """Returns the commonest ids that occur in many stretches. A user with one long session may not return."""
     ids, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     pairs = np.unique(places * STRETCHES + np.arange(len(places)) * STRETCHES // len(places))
     is_spread = np.bincount(pairs // STRETCHES, minlength=len(ids)) >= STRETCHES // 4
@@ -170,7 +190,7 @@ def _recurring(hashes: np.ndarray) -> tuple[int, ...]:
 
 
 def _edges(values: np.ndarray) -> tuple[float, ...]:
-    """Deciles. A value that many rows share gets a cell of its own, so that a move from it shows."""
+    """Returns the deciles. A value that many rows share gets its own cell, so that a move from it shows."""
     if not len(values):
         return ()
     edges = np.unique(np.quantile(values, np.arange(1, QUANTILES) / QUANTILES, method="lower"))
@@ -179,7 +199,7 @@ def _edges(values: np.ndarray) -> tuple[float, ...]:
 
 
 def _sample(split: Path, part: Part) -> pa.Table:
-    """Runs of neighbouring rows, as a window of newer rows is one, from all over the part."""
+    """Samples a part as runs of consecutive rows from all over it, since a window is such a run too."""
     paths = partitions(split, part)
     chosen = np.unique(np.linspace(0, len(paths) - 1, PART_PARTITIONS).round().astype(int))
     tables, rows = [read_table(paths[number]) for number in chosen], PART_ROWS // len(chosen)

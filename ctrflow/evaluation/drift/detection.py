@@ -1,4 +1,7 @@
-"""Whether newer rows differ from a model's baseline: by more than chance, and by enough to matter."""
+"""Deciding whether recent rows differ from a baseline by more than chance, and by enough to matter.
+
+`ctrflow.evaluation.drift.baseline` explains signals, cells and stretches.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,21 +16,26 @@ from ctrflow.errors import quote
 from ctrflow.evaluation.drift.baseline import STRETCHES, Auc, Baseline, Kind, Signal
 from ctrflow.records import Record
 
-# Shared among all of a window's tests. It is under the 1% that is promised, since their tails are estimates.
+# The chance of a false alarm, shared among all of a window's tests. It is under the promised 1%, since the
+# tests' p-values are approximate.
 FALSE_ALARMS = 0.002
-MIN_ROWS, MIN_CLICKS = 200, 30
-IN_SESSIONS = 1.5  # a spread that independent rows seldom reach
-NAMED_FINDINGS = 5
-MIN_EXPECTED = 5  # rows in a cell, for a chi-square to be trusted
+MIN_ROWS, MIN_CLICKS = 200, 30  # the least rows in a window, and the least rows of each class for an AUC
+IN_SESSIONS = 1.5  # independent rows seldom reach this spread factor, so a larger one indicates sessions
+NAMED_FINDINGS = 5  # the most findings that a summary names
+MIN_EXPECTED = 5  # cells that expect fewer rows are pooled, so that the chi-square test holds
 
 
 class _Spread(NamedTuple):
-    factor: float  # of a count's variance, over that of independent rows
-    freedom: float  # with which it is known
+    """How much a signal's counts vary between the baseline's stretches (its overdispersion)."""
+
+    factor: float  # a count's variance, divided by the variance that independent rows would give
+    freedom: float  # the degrees of freedom of that estimate
 
 
 class Finding(Record):
-    column: str
+    """How far one signal, or one task's AUC, has moved from the baseline. `str` words it for a message."""
+
+    column: str  # for an AUC: the label, or nothing for the main task
     kind: Kind | Literal["AUC"]
     size: float  # the share of rows that would have to change cells, or how far the AUC fell
     p_value: float
@@ -47,16 +55,20 @@ class Finding(Record):
 
 
 class Drift(Record):
+    """The comparison of one window with the baseline. It has a finding for each test, with drift or not."""
+
     rows: int
     findings: tuple[Finding, ...]  # drift first, and then by falling size
-    auc: Auc | None
+    auc: Auc | None  # the main task's in the window, or None without labels of both classes
     baseline_auc: Auc | None
 
     @property
     def drifted(self) -> list[Finding]:
+        """The findings that are both large and significant."""
         return [finding for finding in self.findings if finding.is_drift]
 
     def summary(self, config: MonitorConfig) -> str:
+        """Returns a clause that names the drift, or else any large change that may be chance."""
         if found := self.drifted:
             # A null is one of a categorical column's values, so both signals show the same change.
             shown = {f.column: f.size + config.distance for f in found if f.kind == "nulls"}
@@ -81,12 +93,13 @@ def find_drift(
     config: MonitorConfig,
     other_aucs: Mapping[str, Auc] = {},
 ) -> Drift:
-    """Compare a window's signals, as `read_signals` gives them, and its AUCs with the baseline.
+    """Compares a window's signals, as `read_signals` gives them, and its AUCs with the baseline.
 
-    `auc` is the main task's, and `other_aucs` are by label.
+    `auc` is the main task's AUC in the window, and `other_aucs` has those of the other tasks, by label.
     """
     signals = [signal for signal in baseline.signals if signal.column not in config.ignore]
-    level, findings = FALSE_ALARMS / (len(signals) + 1 + len(baseline.other_aucs)), []
+    level = FALSE_ALARMS / (len(signals) + 1 + len(baseline.other_aucs))
+    findings = []
     widest = max(
         filter(None, (_spread(np.array(s.counts)) for s in signals)), default=_Spread(1, STRETCHES - 1)
     )
@@ -97,7 +110,7 @@ def find_drift(
             Finding(column=signal.column, kind=signal.kind, size=size, p_value=p, is_drift=is_drift)
         )
     pairs = {"": (auc, baseline.auc)} | {
-        label: (other_aucs.get(label), own) for label, own in baseline.other_aucs.items()
+        label: (other_aucs.get(label), before) for label, before in baseline.other_aucs.items()
     }
     for label, (now, before) in pairs.items():
         if now and before and min(now.clicks, now.rows - now.clicks) >= MIN_CLICKS:
@@ -113,25 +126,29 @@ def find_drift(
 
 
 def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float, float]:
-    """The total variation distance, and the p-value of a chi-square that is scaled down, as Rao and Scott
-    do, by how much more the baseline's own stretches differ than independent rows would.
+    """Returns the total variation distance of a window's `values` from the baseline, and its p-value.
+
+    The test is a chi-square with the Rao-Scott correction: the statistic is divided by the signal's spread
+    factor. `widest` is the largest spread among all signals.
     """
     stretches, now = np.array(signal.counts), signal.count(values)[0]
-    both = np.stack([before := stretches.sum(axis=0), now])
-    if not both.sum(axis=1).all():  # a column of nulls, which has a signal of its own
+    before = stretches.sum(axis=0)
+    both = np.stack([before, now])
+    if not both.sum(axis=1).all():  # the column is all nulls, which its signal for nulls reports
         return 0.0, 1.0
     size = float(np.abs(before / before.sum() - now / now.sum()).sum() / 2)
-    spread = _spread(stretches) or widest  # a constant may be so only for want of sessions
-    if spread.factor > IN_SESSIONS:  # it has no more sessions than the signal that shows them best
+    # A signal may be constant in the baseline only because the baseline has few sessions.
+    spread = _spread(stretches) or widest
+    if spread.factor > IN_SESSIONS:  # no signal can have more sessions than the widest signal shows
         spread = spread._replace(freedom=min(spread.freedom, widest.freedom))
     is_rare = both.sum(axis=0) * both.sum(axis=1).min() / both.sum() < MIN_EXPECTED
     pooled = np.column_stack([both[:, ~is_rare], both[:, is_rare].sum(axis=1)])
     if not (cells := np.count_nonzero(pooled.any(axis=0)) - 1):
         return size, 1.0
-    # Freeman and Tukey's form. In Pearson's, one long session of a rare value would outweigh all the rest.
+    # This is the Freeman-Tukey statistic. In Pearson's, one long session of a rare value would dominate.
     roots = np.sqrt(pooled / pooled.sum(axis=1, keepdims=True))
     chi_square = 4 * ((roots[0] - roots[1]) ** 2).sum() / (1 / both.sum(axis=1)).sum()
-    # Satterthwaite's degrees of freedom, for the worst case: that sessions differ along one direction alone.
+    # These are Satterthwaite's degrees of freedom for the worst case, where sessions differ in one direction.
     directions = (cells * spread.factor) ** 2 / ((cells * (spread.factor - 1) + 1) ** 2 + cells - 1)
     return size, float(
         stats.f.sf(chi_square / cells / spread.factor, directions, directions * spread.freedom)
@@ -139,19 +156,20 @@ def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float
 
 
 def _spread(stretches: np.ndarray) -> _Spread | None:
+    """Estimates the spread of [stretches, cells] counts, or None if only one cell or stretch has rows."""
     residuals = _residuals(stretches)
     if not (freedom := max(len(residuals) - 1, 0) * (residuals.shape[1] - 1)):
         return None
     factor = max(float((residuals**2).sum()) / freedom, 1)
     # Where sessions outlast a stretch, neighbouring stretches are alike too, and so count as fewer.
-    along = np.linalg.svd(residuals, full_matrices=False)[0][:, 0]  # in the way that they differ most
-    alike = max(float(along[1:] @ along[:-1]), 0) if factor > IN_SESSIONS else 0
-    fewer = (1 + alike) / (1 - alike)
-    return _Spread(factor * fewer, max((len(residuals) - 1) / fewer, 1))
+    along = np.linalg.svd(residuals, full_matrices=False)[0][:, 0]  # the stretches' first component
+    autocorrelation = max(float(along[1:] @ along[:-1]), 0) if factor > IN_SESSIONS else 0
+    inflation = (1 + autocorrelation) / (1 - autocorrelation)
+    return _Spread(factor * inflation, max((len(residuals) - 1) / inflation, 1))
 
 
 def _residuals(counts: np.ndarray) -> np.ndarray:
-    """Pearson's, if all lines were drawn alike. Empty lines and cells are left out."""
+    """Returns the Pearson residuals of [stretches, cells] counts, without the empty stretches and cells."""
     counts = counts[counts.any(axis=1)][:, counts.any(axis=0)]
     expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(counts.sum(), 1)
     return np.asarray((counts - expected) / np.sqrt(expected))

@@ -1,4 +1,4 @@
-"""The newest rows of a pipeline's traffic: from the model server's request log, or from its data files."""
+"""Reading the window: the newest rows of a pipeline's traffic, from the request log or from data files."""
 
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +27,7 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError
 from ctrflow.evaluation.drift.request_log_format import check_format
 
+# The request log's key columns. WRITTEN_ROW is `ctrflow_row` as text, as it is read from a label file.
 ID, VERSION, ROLE, WRITTEN_ROW = (
     Column(name=f"ctrflow_{name}", role="group", nulls=())
     for name in ("request_id", "version", "role", "row")
@@ -35,29 +36,31 @@ ROW = Column(name="ctrflow_row", role="dense")
 
 
 class Window(NamedTuple):
-    rows: pa.Table | None  # what a request must hold
+    """The newest rows of traffic, from older to newer, and any labels that came with them."""
+
+    rows: pa.Table | None  # checked rows with the columns of a request, or None if there is no row
     labels: Mapping[str, np.ndarray] = {}  # [rows] for each label's name, with NO_LABEL where it is not known
 
 
 def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
-    """The files that were written last. Rows that the source's past model was trained on are left out."""
+    """Returns the last `limit` rows of the source's newest files, with their labels.
+
+    If the source has a `past`, the rows that this earlier model was trained on are left out. Labels within
+    `data.label_delay` of the log's end count as not known.
+    """
     config, past = source.config, source.past
-    labels, time, tables = (
-        label_columns(config),
-        time_column(config),
-        source.plan_joins(bundle.signature.inputs),
-    )
+    labels, time = label_columns(config), time_column(config)
+    tables = source.plan_joins(bundle.signature.inputs)
     identifying = past.ledger.identity.needed if past else ()
-    own = list(
-        dict.fromkeys(filter(None, [*own_columns(bundle.signature.inputs, tables), *identifying, time]))
-    )
+    wanted = [*own_columns(bundle.signature.inputs, tables), *identifying, time]
+    log_columns = list(dict.fromkeys(filter(None, wanted)))
     quarantine = Quarantine(config.max_bad_rows)
 
     def read(file: DataFile) -> Iterator[pa.Table]:
-        raw = RawFile(file, config, [column.name for column in own], *config.labels)
+        raw = RawFile(file, config, [column.name for column in log_columns], *config.labels)
         raw.expect(column.name for column in bundle.signature.inputs)
         earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
-        for rows, numbers in raw.read([*own, *raw.present(labels)], quarantine):
+        for rows, numbers in raw.read([*log_columns, *raw.present(labels)], quarantine):
             if past and (past.ledger.time or past.ledger.declared):
                 rows = rows.filter(~past.has_trained(rows))
             elif earlier:
@@ -65,7 +68,7 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
                 rows = rows.filter(numbers > earlier[0].trained)
             for label in [label for label in labels if label.key not in rows.column_names]:
                 rows = rows.append_column(label.key, pa.nulls(len(rows), pa.int8()))
-            yield rows.select([column.key for column in (*own, *labels)])
+            yield rows.select([column.key for column in (*log_columns, *labels)])
 
     if (rows := _last(map(read, _newest_first(source.logs)), limit)) is None:
         return Window(None)
@@ -82,7 +85,7 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
 
 
 def files_so_far(pattern: str, base: Path) -> list[DataFile]:
-    """Newest first. There may be none yet, as before a server has written its first."""
+    """Returns the matching files, newest first. There may be none, as before a server has logged any."""
     try:
         return _newest_first(find_files(pattern, base))
     except NoFiles:
@@ -90,6 +93,7 @@ def files_so_far(pattern: str, base: Path) -> list[DataFile]:
 
 
 def of_requests(bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int) -> Window:
+    """Returns the last `limit` logged rows that these versions answered. `files` are newest first."""
     columns = [*bundle.signature.inputs, *bundle.signature.optional_inputs]
     return Window(_last((_answered(file, versions, columns) for file in files), limit))
 
@@ -103,11 +107,11 @@ def labelled_scores(
     output: str = SCORE,
     others: Sequence[Column] = (),
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The newest values of one label that belong to requests in the log, and the scores that were sent for
-    them.
+    """Joins label files to the request log. Returns the newest labels, and the scores that were sent.
 
-    `files` are the request log's, and `output` names the label's score. A label file may hold only some of
-    the `others` labels instead.
+    Both results are [rows], with about `limit` rows if there are that many. `files` are the request log's,
+    and `output` names the label's score. A label file that lacks `label` is skipped if it has one of the
+    `others`.
     """
     score = Column(name=f"ctrflow_{output}", role="dense")
 
@@ -119,8 +123,9 @@ def labelled_scores(
             keys = _keys(rows[ID.key], _places(file, rows, numbers))
             yield pa.table({"key": keys, "label": rows[label.key]}).drop_null()
 
-    found, scores, count = [np.empty(0, np.int8)], [np.empty(0)], 0
-    # More than are needed, since the log may hold only a sample of the requests.
+    found, scores = [np.empty(0, np.int8)], [np.empty(0)]
+    count = 0
+    # More labels are read than are needed, since the log may hold only a sample of the requests.
     if (known := _last(map(read, label_files), 20 * limit)) is None:
         return found[0], scores[0]
     keys, values = known["key"].combine_chunks()[::-1], known["label"].to_numpy()[::-1]  # a later label wins
@@ -128,13 +133,17 @@ def labelled_scores(
         places = pc.index_in(_keys(rows[ID.key], rows[ROW.key].to_numpy()), keys)
         found.append(values[places.drop_null().to_numpy()])
         scores.append(rows[score.key].filter(places.is_valid()).to_numpy())
-        if (count := count + len(found[-1])) >= limit:
+        count += len(found[-1])
+        if count >= limit:
             break
     return np.concatenate(found), np.concatenate(scores)
 
 
 def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Column]) -> Iterator[pa.Table]:
-    """The rows whose scores these versions sent. Each file is of one version, and has its columns."""
+    """Yields the rows of a log file if one of these versions wrote it, without the rows scored in shadow.
+
+    Each file holds the requests of one version, and has that version's columns.
+    """
     check_format(file)
     raw = RawFile(file, FileFormat(), [])
     first = next(raw.read([VERSION]), None)
@@ -144,7 +153,11 @@ def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Colum
 
 
 def _places(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> np.ndarray:
-    """Each label's row in its request. One with no usable key would pass for one that was not logged."""
+    """Returns each label's row number within its request.
+
+    A bad id or row number raises an InputError, since its label would otherwise look like that of a request
+    that was not logged.
+    """
     ids = rows[ID.key].cast(pa.string()).fill_null("")
     places = np.zeros(len(rows))
     if WRITTEN_ROW.key in rows.column_names:
@@ -162,17 +175,18 @@ def _places(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> np.ndarray:
 
 
 def _keys(ids: pa.ChunkedArray, places: np.ndarray) -> pa.ChunkedArray:
+    """Returns the text by which labels and logged rows are joined: the request's id and the row's number."""
     rows = pa.array(places.astype(np.int32)).cast(pa.string())
     return pc.binary_join_element_wise(ids.cast(pa.string()), rows, " ")
 
 
 def _newest_first(files: Sequence[DataFile]) -> list[DataFile]:
-    """Files of about one age, as after a copy, are in the order of their names."""
+    """Sorts files by age in minutes. Among files of one age, as after a copy, later names come first."""
     return sorted(files, key=lambda file: -(min(file.age(), 1e12) // 60))[::-1]
 
 
 def _last(files: Iterable[Iterator[pa.Table]], limit: int) -> pa.Table | None:
-    """The last rows of each file, until there are enough. The result runs from older to newer."""
+    """Returns up to `limit` rows, from older to newer, from the ends of `files`, which come newest first."""
     kept: list[pa.Table] = []
     for tables in files:
         room, tail = limit - sum(map(len, kept)), None

@@ -25,15 +25,18 @@ LASTING_PERIODS = 3  # days, or files where the log has no real times
 def check_click_rate(
     evidence: Evidence,
     config: PromotionConfig,
-    champions: Task,
+    champion_task: Task,
     recent_rates: Callable[[], Sequence[float]],
     earlier_data: Iterable[Task] = (),
 ) -> Check:
-    """`champions` is the task in the champion's data, and `earlier_data` in that of the champions before it.
-    `recent_rates` gives the click rates of the last periods. Both are read only if the rate has changed.
+    """Checks that one task's click rate is near that of the champion's data, or that a change is real.
+
+    `champion_task` is the task in the champion's data, and `earlier_data` has the same task in the data of
+    earlier champions. `recent_rates` returns the click rates of the last periods. Those two are slow to get,
+    so they are read only if the rate has changed.
     """
     rate, limit = evidence.challenger.click_rate(), config.max_click_rate_change
-    usual, usual_error = _nearest_rate(champions, rate)
+    usual, usual_error = _nearest_rate(champion_task, rate)
     reason = f"the click rate is {rate:.3g}, which is {rate / usual:.3g} times that of the champion's data"
 
     def result(status: Status, finding: str = "") -> Check:
@@ -43,10 +46,10 @@ def check_click_rate(
     def differs_from(other: float, error: float) -> bool:
         return _factor(rate, other) > max(limit, _chance_factor(evidence, other, error))
 
-    # More rows of a kind that is often clicked are no change in the labels. The champion foresees that.
-    if not (differs_from(usual, usual_error) and differs_from(max(evidence.rival_mean_score, 1e-7), 0)):
+    # A shift towards rows that are often clicked is no fault in the labels. The champion's scores predict it.
+    if not (differs_from(usual, usual_error) and differs_from(max(evidence.reference_mean_score, 1e-7), 0)):
         return result("passed")
-    # Faults mostly lose clicks, so only a rise is taken for a repair.
+    # Faults mostly lose clicks, so only a rise back to an earlier rate counts as a repair.
     earlier = (_nearest_rate(data, rate)[0] for data in earlier_data)
     if rate > usual and any(_factor(rate, other) <= math.sqrt(limit) for other in earlier):
         return result("passed", ", but an earlier champion's data had this rate")
@@ -61,21 +64,26 @@ def check_click_rate(
     )
 
 
-def recent_click_rates(split: Path, champions: SplitSummary, task: Task) -> list[float]:
-    """The click rates of the last LASTING_PERIODS periods with rows new to the champion, newest first."""
+def recent_click_rates(split: Path, champion_data: SplitSummary, task: Task) -> list[float]:
+    """Returns a task's click rates in the last LASTING_PERIODS periods, newest first.
+
+    A period is a day, or a typical file's worth of rows if the log has no real times. With a time column,
+    only the rows that are new to the champion count.
+    """
     data, sums = SplitSummary.read(split), dict[int, np.ndarray]()
     by_day = data.time and are_real(data.tested_until or 0, data.time.time_format)
     # One file that is appended to would otherwise be one period for ever.
-    period_rows = min(median(file.rows for file in data.files if file.rows), sum(champions.rows.values()))
+    period_rows = min(median(file.rows for file in data.files if file.rows), sum(champion_data.rows.values()))
     rows_left = sum(data.rows.values())
     for table in read_part(split, *PARTS):
-        periods = np.arange(rows_left - 1, (rows_left := rows_left - len(table)) - 1, -1) // period_rows
+        rows_left -= len(table)
+        periods = (rows_left + np.arange(len(table)))[::-1] // period_rows  # period 0 is the newest
         weights = task.weights(table).astype(np.float64)
         if data.time:
             times = table[data.time.key].to_numpy()
             periods = ((data.tested_until or 0) - times) // DAY if by_day else periods
-            if (champions.tuned_until or math.inf) < (data.tested_until or 0):
-                weights *= times > champions.tuned_until
+            if (champion_data.tuned_until or math.inf) < (data.tested_until or 0):
+                weights *= times > champion_data.tuned_until
         found, places = np.unique(periods, return_inverse=True)
         totals = np.stack([np.bincount(places, weights * task.labels(table)), np.bincount(places, weights)])
         for period, total in zip(found.tolist(), totals.T, strict=True):
@@ -85,24 +93,29 @@ def recent_click_rates(split: Path, champions: SplitSummary, task: Task) -> list
 
 
 def _nearest_rate(data: Task, rate: float) -> tuple[float, float]:
-    """The click rate of this data's train rows or of its held-out rows, whichever is nearer to `rate`, and
-    the standard error of its logarithm.
+    """Returns the click rate of the train rows or of the held-out rows, whichever is nearer to `rate`.
+
+    The second result is the standard error of that rate's logarithm.
     """
     found = []
     for parts in (PARTS[:1], PARTS[1:]):
         rows, clicks = sum(data.rows[part] for part in parts), sum(data.clicks[part] for part in parts)
-        own = sum(data.click_rates[part] * data.rows[part] for part in parts) / rows
-        found.append((own, math.sqrt(1 / clicks - 1 / rows)))
+        part_rate = sum(data.click_rates[part] * data.rows[part] for part in parts) / rows
+        found.append((part_rate, math.sqrt(1 / clicks - 1 / rows)))
     return min(found, key=lambda pair: _factor(rate, pair[0]))
 
 
 def _chance_factor(evidence: Evidence, other_rate: float, other_error: float) -> float:
-    """The factor by which chance can set the judged rows' click rate apart from another, measured rate."""
+    """Returns the factor by which chance can set the judged rows' click rate apart from `other_rate`.
+
+    `other_error` is the standard error of the logarithm of `other_rate`.
+    """
     found = evidence.observed_over_predicted
     bound = found.low if evidence.challenger.click_rate() > other_rate else found.high
-    own = math.log(_factor(found.estimate, max(bound, 1e-7)))
-    return math.exp(math.hypot(own, NormalDist().inv_cdf(STRICT_CONFIDENCE) * other_error))
+    log_error = math.log(_factor(found.estimate, max(bound, 1e-7)))
+    return math.exp(math.hypot(log_error, NormalDist().inv_cdf(STRICT_CONFIDENCE) * other_error))
 
 
 def _factor(first: float, second: float) -> float:
+    """Returns the larger of two rates divided by the smaller."""
     return max(first / second, second / first)

@@ -1,4 +1,4 @@
-"""Whether a challenger can be compared with the champion, and whether it can stand in for it."""
+"""Whether a challenger can be compared with the champion, and whether it can serve the champion's callers."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,31 +11,34 @@ from ctrflow.errors import InputError, quote
 
 
 def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
-    """`split`, or a split of the same rows that also has the champion's columns.
+    """Returns `split` if it has the champion's columns, and otherwise a new split of the same files that has.
 
-    It raises an InputError if the champion cannot be judged on those rows.
+    It raises an InputError if the champion predicts another main label, or cannot score those rows.
     """
-    ours, theirs = SplitSummary.read(split), champion.manifest.data
-    if not ours.main_task.has_target_of(theirs.main_task):
+    data, champion_data = SplitSummary.read(split), champion.manifest.data
+    if not data.main_task.has_target_of(champion_data.main_task):
         raise InputError(
-            f"the champion predicts {_target(theirs.label)}, not {_target(ours.label)}, "
+            f"the champion predicts {_target(champion_data.label)}, not {_target(data.label)}, "
             "so the two cannot be compared."
         )
     needed = {
         *champion.signature.inputs,
-        *theirs.identity(champion.features.columns).needed,
-        *filter(None, [theirs.time]),
+        *champion_data.identity(champion.features.columns).needed,
+        *filter(None, [champion_data.time]),
     }
-    if needed <= set(ours.columns):
+    if needed <= set(data.columns):
         return split
     try:
-        return split_data(source, [*ours.columns, *needed])
+        return split_data(source, [*data.columns, *needed])
     except InputError as error:
         raise InputError(f"the champion cannot score these rows. {error}") from error
 
 
 def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:
-    """The ways in which the challenger would break the champion's callers. Each needs a person's approval."""
+    """Yields a clause for each way in which the challenger would break the champion's callers.
+
+    A challenger with any such change needs a person's approval.
+    """
     sent = {(fold(column.name), column.length) for column in champion.signature.inputs}
     inputs = challenger.signature.inputs
     if added := list(dict.fromkeys(c.name for c in inputs if (fold(c.name), c.length) not in sent)):
@@ -48,11 +51,11 @@ def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:
             f"it takes {', '.join(map(quote, resized))} with another length than the champion does, "
             "so update the callers that send it first"
         )
-    ours, outputs = challenger.manifest.data, challenger.signature.output_tasks
+    data, outputs = challenger.manifest.data, challenger.signature.output_tasks
     lost = [
         output.name
         for output, task in zip(champion.signature.outputs, champion.manifest.data.tasks, strict=True)
-        if output.name not in outputs or ours.number_of(task) is None
+        if output.name not in outputs or data.number_of(task) is None
     ]
     if lost:
         yield (
@@ -76,9 +79,9 @@ def _resized_side_columns(challenger: Bundle, champion: Bundle) -> list[str]:
 
 
 def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
-    """A remark if the champion was trained with other sample weights than today's.
+    """Returns a remark if the champion was trained with other sample weights than today's.
 
-    Both models are judged with today's weights, which favours the one that was trained with them.
+    Both models are judged with today's weights, which favours the model that was trained with them.
     """
     before, after = (data.weight and fold(data.weight.name) for data in (champion, now))
     if before == after:

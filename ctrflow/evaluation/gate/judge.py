@@ -1,4 +1,4 @@
-"""Whether a challenger should replace the champion."""
+"""The gate's entry point, which runs every check and decides whether a challenger replaces the champion."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,24 +29,29 @@ from ctrflow.evaluation.metrics.resampling import BLOCKS
 from ctrflow.evaluation.metrics.slices import Slicer
 from ctrflow.evaluation.stage import columns_by_name, counted_rows
 
-WIDE_MARGIN = 0.1  # as a log loss. Few models gain as much over a constant
+WIDE_MARGIN = 0.1  # a margin of this much log loss gets a warning: few models gain that over a constant
 
-Rows = Callable[[], Iterator[pa.Table]]
+Rows = Callable[[], Iterator[pa.Table]]  # each call reads the judged rows anew
 
 
 @dataclass(frozen=True)
 class History:
-    """What the registry knows of the champion beyond its bundle. The functions may have to download."""
+    """What the registry knows about the champion, beyond its bundle.
 
-    decay: float = 0.0  # in the main task, of the verdict that promoted it
-    past: Callable[[], Past | None] = lambda: None  # its ingest log
-    earlier_data: Callable[[], Iterable[SplitSummary]] = tuple  # of the champions before it, newest first
-    other_decays: Mapping[str, float] = field(default_factory=dict)  # in the other tasks, by label
+    A *decay* is the log loss that promotions have given away since the best champion. Two fields are
+    functions, since they may have to download, and are seldom needed.
+    """
+
+    decay: float = 0.0  # the main task's decay when the champion was promoted
+    past: Callable[[], Past | None] = lambda: None  # returns the champion's ingest log
+    # Returns the splits of the champions before this one, newest first.
+    earlier_data: Callable[[], Iterable[SplitSummary]] = tuple
+    other_decays: Mapping[str, float] = field(default_factory=dict)  # the other tasks' decays, by label
 
 
 @dataclass(frozen=True)
-class _Contest:
-    """Two models, and the data on which they are compared."""
+class _Comparison:
+    """The two models, and the data and settings with which they are compared."""
 
     challenger: Bundle
     champion: Bundle | None
@@ -55,8 +60,8 @@ class _Contest:
     config: PromotionConfig
     history: History
 
-    def champions_task(self, task: int) -> int | None:
-        """The champion's number for one of the challenger's tasks, or None if it lacks that task."""
+    def champion_task(self, task: int) -> int | None:
+        """Returns the champion's number for one of the challenger's tasks, or None if it lacks that task."""
         return self.champion.manifest.data.number_of(self.data.tasks[task]) if self.champion else None
 
 
@@ -69,19 +74,23 @@ def judge(
     evaluation: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
     history: History = History(),
 ) -> Verdict:
-    """Judge on the challenger's test rows that are new to both. Whatever cannot be judged keeps the champion.
+    """Judges a challenger on those of its test rows that are new to both models.
 
-    `challenger` and `champion` are bundles. Both models get the challenger's sample weights. Every task must
-    pass, and one that the champion lacks is judged as a first model is.
+    `challenger` and `champion` are bundle folders, and `split` is the challenger's. Both models get the
+    challenger's sample weights. Every task must pass, and a task that the champion lacks is judged as a first
+    model is. If the models cannot be compared, the verdict is inconclusive, and the champion stays.
     """
-    model, rival = Bundle(challenger), Bundle(champion) if champion else None
-    data, common, unseen = SplitSummary.read(split), split, []
-    if champion and rival:
+    model = Bundle(challenger)
+    champion_model = Bundle(champion) if champion else None
+    data = SplitSummary.read(split)
+    common = split  # a split that has the columns of both models
+    unseen = []  # for each model that may have seen test rows, the masks of the rows that it has not seen
+    if champion and champion_model:
         try:
-            common = rows_for_both(rival, source, split)
+            common = rows_for_both(champion_model, source, split)
         except InputError as error:
             return Verdict(outcome="inconclusive", reason=str(error).rstrip("."))
-        unseen.append(unseen_rows(champion, rival.features.columns, common, history.past))
+        unseen.append(unseen_rows(champion, champion_model.features.columns, common, history.past))
     # Columns that only the champion reads may send more rows to quarantine, and so move the cuts.
     if common != split or not data.time:
         unseen.append(unseen_rows(challenger, model.features.columns, common))
@@ -91,67 +100,71 @@ def judge(
         return counted_rows(common, masks if unseen else None)
 
     user = columns_by_name(data)[evaluation.user] if evaluation.user else None
-    sliced = slice_columns(data, config, evaluation) if rival else []
-    contest = _Contest(model, rival, split, data, config, history)
-    evidence = _gather(contest, rows, user, sliced)
-    checks = [check for task, own in enumerate(evidence) for check in _check_task(contest, task, own)]
-    if checks[0].status == "passed":  # there are enough rows
+    sliced = slice_columns(data, config, evaluation) if champion_model else []
+    comparison = _Comparison(model, champion_model, split, data, config, history)
+    checks = []
+    for task, evidence in enumerate(_gather(comparison, rows, user, sliced)):
+        checks += _check_task(comparison, task, evidence)
+    if checks[0].status == "passed":  # the main task has enough rows
         sample = _sample(next(rows()))
         checks.append(check_parity(model, sample, config))
-        if "request_difference" in checks[-1].figures:  # otherwise it cannot answer requests at all
-            checks.append(check_latency([model, *filter(None, [rival])], sample, config))
-    breaks = list(changes_for_callers(model, rival)) if rival else []
+        if "request_difference" in checks[-1].figures:  # otherwise the challenger cannot answer requests
+            checks.append(check_latency([model, *filter(None, [champion_model])], sample, config))
+    breaks = list(changes_for_callers(model, champion_model)) if champion_model else []
     verdict = conclude(checks, "manual" if breaks else config.approval)
-    reason = "; ".join([verdict.reason, *_remarks(verdict, rival, data, breaks), *_wide_margins(config)])
-    return verdict.model_copy(update={"reason": reason})
+    remarks = [*_remarks(verdict, champion_model, data, breaks), *_wide_margins(config)]
+    return verdict.model_copy(update={"reason": "; ".join([verdict.reason, *remarks])})
 
 
-def _check_task(contest: _Contest, task: int, evidence: Evidence) -> list[Check]:
-    history, label = contest.history, contest.data.tasks[task].name
+def _check_task(comparison: _Comparison, task: int, evidence: Evidence) -> list[Check]:
+    """Returns the checks of one task. Those of a task after the main one are marked with its label."""
+    history, label = comparison.history, comparison.data.tasks[task].name
     other_decays = {fold(name): decay for name, decay in history.other_decays.items()}
     decay = other_decays.get(fold(label), 0.0) if task else history.decay
-    checks = check_quality(evidence, contest.config, decay)
-    if checks[0].status == "passed":
-        checks += _check_data(contest, task, evidence)
+    checks = check_quality(evidence, comparison.config, decay)
+    if checks[0].status == "passed":  # the task has enough rows
+        checks += _check_data(comparison, task, evidence)
     return [check.about(label) for check in checks] if task else checks
 
 
-def _check_data(contest: _Contest, task: int, evidence: Evidence) -> Iterator[Check]:
-    """The checks that compare the newest rows with earlier ones."""
+def _check_data(comparison: _Comparison, task: int, evidence: Evidence) -> Iterator[Check]:
+    """Yields the click rate check and the leak check, which compare the newest rows with earlier data."""
     if evidence.is_identical:  # whatever is wrong with these scores is being served already
         reason = "the scores are the champion's"
         yield from (Check(name=name, status="skipped", reason=reason) for name in (CLICK_RATE, LEAK))
         return
-    model, rival, ours = contest.challenger, contest.champion, contest.data.tasks[task]
-    earlier = None
-    if rival and (theirs := contest.champions_task(task)) is not None:
-        its, earlier = rival.manifest.data, Recorded.read(rival, theirs)
-        before = (
+    challenger, champion = comparison.challenger, comparison.champion
+    judged, champion_task = comparison.data.tasks[task], comparison.champion_task(task)
+    champion_recorded = None
+    if champion and champion_task is not None:
+        champion_data = champion.manifest.data
+        champion_recorded = Recorded.read(champion, champion_task)
+        earlier_tasks = (
             data.tasks[number]
-            for data in contest.history.earlier_data()
-            if (number := data.number_of(ours)) is not None
+            for data in comparison.history.earlier_data()
+            if (number := data.number_of(judged)) is not None
         )
         yield check_click_rate(
             evidence,
-            contest.config,
-            its.tasks[theirs],
-            lambda: recent_click_rates(contest.split, its, ours),
-            before,
+            comparison.config,
+            champion_data.tasks[champion_task],
+            lambda: recent_click_rates(comparison.split, champion_data, judged),
+            earlier_tasks,
         )
     else:
         yield Check(name=CLICK_RATE, status="skipped", reason="there is no champion")
 
     def most_important() -> str:
         quick = EvaluationConfig(importance_rows=MIN_IMPORTANCE_ROWS)
-        importance = measure_importance(model, contest.split, quick, task)
+        importance = measure_importance(challenger, comparison.split, quick, task)
         assert importance
         return importance.columns[0].column
 
-    yield check_for_leaks(evidence, Recorded.read(model, task), earlier, most_important)
+    yield check_for_leaks(evidence, Recorded.read(challenger, task), champion_recorded, most_important)
 
 
 def slice_columns(data: SplitSummary, config: PromotionConfig, evaluation: EvaluationConfig) -> list[Column]:
-    """The columns by whose values the gate compares the two models. A wrong name raises an InputError."""
+    """Returns the columns in whose slices the gate compares the models. A wrong name raises an InputError."""
     named = columns_by_name(data)
     names = dict.fromkeys(evaluation.slices if config.slices is None else config.slices)
     for name in names:
@@ -163,39 +176,39 @@ def slice_columns(data: SplitSummary, config: PromotionConfig, evaluation: Evalu
     return [named[name] for name in names]
 
 
-def _gather(contest: _Contest, rows: Rows, user: Column | None, sliced: list[Column]) -> list[Evidence]:
-    """Score the rows with both models, and sum up what they say about each task."""
-    model, rival, tasks = contest.challenger, contest.champion, contest.data.tasks
-    slicers, start = [Slicer(column, rows()) for column in sliced], 0
-    rivals = [contest.champions_task(task) for task in range(len(tasks))]
-    evidence = [
-        Evidence(
-            task.click_rates["train"],
-            by_user=user is not None,
-            sliced=[] if theirs is None else [SliceSums(one.column.name, one.labels) for one in slicers],
-        )
-        for task, theirs in zip(tasks, rivals, strict=True)
-    ]
+def _gather(comparison: _Comparison, rows: Rows, user: Column | None, sliced: list[Column]) -> list[Evidence]:
+    """Scores the rows with both models, and returns the evidence for each of the challenger's tasks."""
+    challenger, champion, tasks = comparison.challenger, comparison.champion, comparison.data.tasks
+    slicers = [Slicer(column, rows()) for column in sliced]
+    champion_tasks = [comparison.champion_task(task) for task in range(len(tasks))]
+    evidence = []
+    for task, champion_task in zip(tasks, champion_tasks, strict=True):
+        sums = [] if champion_task is None else [SliceSums(one.column.name, one.labels) for one in slicers]
+        evidence.append(Evidence(task.click_rates["train"], by_user=user is not None, sliced=sums))
+    start = 0
     for table in rows():
-        ours = model.score_table(model.as_requests(table))
-        champions = rival.score_table(rival.as_requests(table)) if rival else ours
-        units = np.arange(start, start := start + len(table), dtype=np.uint64)
-        if user:  # a row without one stands for itself
+        scores = challenger.score_table(challenger.as_requests(table))
+        champion_scores = champion.score_table(champion.as_requests(table)) if champion else scores
+        units = np.arange(start, start + len(table), dtype=np.uint64)
+        start += len(table)
+        if user:  # a row whose user is null is resampled by itself
             units = np.where(table[user.key].is_valid().to_numpy(), row_hashes(table, [user]), units)
-        blocks, members = (units % BLOCKS).astype(np.int64), [slicer.members(table) for slicer in slicers]
-        for number, (task, theirs) in enumerate(zip(tasks, rivals, strict=True)):
-            if (known := (weights := task.weights(table)) > 0).any():
-                their_scores = None if theirs is None else champions[known, theirs]
-                scored = ScoredRows(
-                    task.labels(table)[known],
-                    weights[known],
-                    ours[known, number],
-                    their_scores,
-                    blocks[known],
-                )
-                evidence[number].add(
-                    scored, [] if theirs is None else [member[:, known] for member in members]
-                )
+        blocks = (units % BLOCKS).astype(np.int64)
+        members = [slicer.members(table) for slicer in slicers]
+        for number, (task, champion_task) in enumerate(zip(tasks, champion_tasks, strict=True)):
+            weights = task.weights(table)
+            has_label = weights > 0
+            if not has_label.any():
+                continue
+            scored = ScoredRows(
+                labels=task.labels(table)[has_label],
+                weights=weights[has_label],
+                challenger=scores[has_label, number],
+                champion=None if champion_task is None else champion_scores[has_label, champion_task],
+                blocks=blocks[has_label],
+            )
+            in_slices = [] if champion_task is None else [member[:, has_label] for member in members]
+            evidence[number].add(scored, in_slices)
     return evidence
 
 
@@ -203,10 +216,14 @@ def _sample(table: pa.Table) -> pa.Table:
     return table.take(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
 
 
-def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary, breaks: list[str]) -> Iterator[str]:
+def _remarks(
+    verdict: Verdict, champion: Bundle | None, data: SplitSummary, breaks: list[str]
+) -> Iterator[str]:
+    """Yields clauses for the verdict's reason: about weights, test rows that did not count, and `breaks`."""
     if data.weight:
         yield f"figures are weighted by {quote(data.weight.name)}"
-    seen, rows = rival.manifest.data if rival else None, int(verdict.figures["rows"])
+    seen = champion.manifest.data if champion else None
+    rows = int(verdict.figures["rows"])
     if verdict.outcome == "inconclusive" and not verdict.is_held and rows < data.rows["test"]:
         new = f"only {rows:,} of the {data.rows['test']:,} test rows are new"
         if seen and seen.time:
@@ -223,6 +240,7 @@ def _remarks(verdict: Verdict, rival: Bundle | None, data: SplitSummary, breaks:
 
 
 def _wide_margins(config: PromotionConfig) -> Iterator[str]:
+    """Yields a warning for each margin that looks like a percentage without its sign."""
     for key, margin in (("margin", config.margin), ("slice_margin", config.slice_margin)):
         if not isinstance(margin, str) and margin >= WIDE_MARGIN:
             yield f"promotion.{key} of {margin:g} passes nearly anything: did you mean {margin:g}%?"

@@ -16,13 +16,15 @@ from ctrflow.evaluation.drift.baseline import Auc, Baseline
 from ctrflow.evaluation.gate.evidence import Evidence
 from ctrflow.evaluation.gate.verdict import LEAK, Check
 
-# The least rises in AUC that count. In a real log, a column's AUC swings by a tenth as the users change.
+# The least rise in AUC that counts, for a column and for the model. In a real log, a column's AUC swings by
+# 0.1 as the users change.
 COLUMN_GAIN, MODEL_GAIN = 0.15, 0.01
-COLUMN_DEVIATIONS, MODEL_DEVIATIONS = 4, 2  # many columns are looked at, and one model
-# With no earlier model, a column is compared with its own train rows, and must also reach this AUC.
+# The least rise in standard errors, which is higher for columns since many are tested.
+COLUMN_DEVIATIONS, MODEL_DEVIATIONS = 4, 2
+# Without a champion, a column's test AUC is compared with its train AUC, and must also reach this value.
 FIRST_MODEL_AUC = 0.85
-# A leak through several columns, or through a bag's ids, shows only in the model. It must reach this AUC, and
-# cut the share of wrongly ordered pairs by this factor.
+# A leak through several columns, a bag's ids or a vector shows only in the model's AUC. To be held, the model
+# must reach this AUC, and cut the share of wrongly ordered pairs by this factor.
 NEAR_PERFECT_AUC, ERROR_CUT = 0.95, 3
 
 _ADVICE = (
@@ -36,18 +38,19 @@ class _Auc(NamedTuple):
     variance: float
 
     def exceeds(self, other: "_Auc", gain: float, deviations: float) -> bool:
+        """Whether this AUC is above `other` by more than `gain`, and by that many standard errors."""
         return self.value - other.value > max(gain, deviations * math.sqrt(self.variance + other.variance))
 
 
 class Recorded(NamedTuple):
-    """What a bundle recorded about one of its tasks."""
+    """What a bundle recorded about one of its tasks when it was exported."""
 
     profile: Profile  # with each column's own AUC in that task
-    auc: Auc | None  # the model's, on its test rows
+    auc: Auc | None  # the model's AUC on its test rows
 
     @classmethod
     def read(cls, bundle: Bundle, task: int) -> "Recorded":
-        """Read the bundle's profile and baseline."""
+        """Reads the records of the task with this number from the bundle's profile and baseline."""
         profile, baseline = Profile.read(bundle.folder), Baseline.read(bundle.folder)
         label = bundle.signature.outputs[task].label
         return (
@@ -60,7 +63,11 @@ class Recorded(NamedTuple):
 def check_for_leaks(
     evidence: Evidence, challenger: Recorded, champion: Recorded | None, most_important: Callable[[], str]
 ) -> Check:
-    """Judge one task. `most_important` names the column that the challenger relies on most."""
+    """Checks that no column predicts one task's label far better than it did in earlier data.
+
+    `champion` is None if no champion has this task. `most_important` returns the name of the column that the
+    challenger relies on most. It is slow, so it is called only to word a reason.
+    """
     board, now = evidence.challenger, challenger.profile
     model = _Auc(evidence.auc, _variance(board.rows, board.clicks))
     model_before = _Auc(champion.auc.value, champion.auc.variance) if champion and champion.auc else None
@@ -75,7 +82,7 @@ def check_for_leaks(
     for key, auc in _column_aucs(before.test) if model_before else ():
         if key[0] == "categorical" and key in earlier:
             earlier[key] = max(earlier[key], auc)
-    # No column of the champion's data said more by itself than the champion did.
+    # A new column is compared with the champion's AUC, which none of the champion's columns beat by itself.
     risen = [
         (auc.value, name, usual.value)
         for (role, name), auc in _column_aucs(now.test)
@@ -104,6 +111,7 @@ def check_for_leaks(
 
 
 def _column_aucs(part: PartProfile) -> Iterator[tuple[tuple[str, str], _Auc]]:
+    """Yields each column's role and name, with the AUC of that column alone."""
     variance = _variance(part.sampled_rows, part.sampled_clicks)
     for entry in part.columns:
         if entry.auc is not None:
@@ -111,5 +119,5 @@ def _column_aucs(part: PartProfile) -> Iterator[tuple[tuple[str, str], _Auc]]:
 
 
 def _variance(rows: int, clicks: int) -> float:
-    """Of an AUC near 0.5. That of a higher one is less."""
+    """Returns the variance of an AUC near 0.5, which is an upper bound for higher AUCs."""
     return (1 / max(clicks, 1) + 1 / max(rows - clicks, 1)) / 12

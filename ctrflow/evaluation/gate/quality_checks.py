@@ -1,4 +1,7 @@
-"""The gate's checks on the scores: evidence and thresholds in, checks out. docs/gate.md explains each."""
+"""The gate's checks on one task's scores, which apply the config's thresholds to the evidence.
+
+docs/gate.md explains each check.
+"""
 
 import math
 from statistics import NormalDist
@@ -9,14 +12,19 @@ from ctrflow.evaluation.gate.evidence import CONFIDENCE, STRICT_CONFIDENCE, Evid
 from ctrflow.evaluation.gate.verdict import Check, SliceCheck, Status
 
 POWER = 0.8  # the chance of a decision, with as many rows as an inconclusive verdict asks for
-MIN_SLICE_BLOCKS = 20
+MIN_SLICE_BLOCKS = 20  # a slice with fewer users, or rows, is not judged
 
 _normal = NormalDist().inv_cdf
 
 
 def check_quality(evidence: Evidence, config: PromotionConfig, decay: float = 0.0) -> list[Check]:
-    """`decay` is the champion's: the log loss that promotions have given away since the best one."""
-    if (rows := _rows(evidence, config)).status != "passed":
+    """Returns the checks `rows`, `log loss`, `decay`, `slices`, `signal` and `calibration`, in that order.
+
+    With too few rows, it returns only the first. `decay` is the log loss that promotions have given away
+    since the best champion.
+    """
+    rows = _rows(evidence, config)
+    if rows.status != "passed":
         return [rows]
     if evidence.has_champion:
         loss = _log_loss(evidence, config)
@@ -30,6 +38,7 @@ def check_quality(evidence: Evidence, config: PromotionConfig, decay: float = 0.
 
 
 def _rows(evidence: Evidence, config: PromotionConfig) -> Check:
+    """Checks that there are enough rows, clicks, non-clicks and users to judge on."""
     rows, clicks = evidence.challenger.rows, evidence.challenger.clicks
     counts = [
         (rows, config.min_rows, "rows", "min_rows"),
@@ -44,21 +53,22 @@ def _rows(evidence: Evidence, config: PromotionConfig) -> Check:
     have, need, what, key = short[0]
     needed = max(config.min_rows, *(math.ceil(rows * need / max(have, 1)) for have, need, _, _ in short))
     reason = f"too few rows: there are {have:,} {what} to judge on, and promotion.{key} is {need:,}"
-    return _unsure("rows", reason, needed, figures)
+    return _inconclusive("rows", reason, needed, figures)
 
 
 def _log_loss(evidence: Evidence, config: PromotionConfig) -> Check:
-    found, theirs, rows = evidence.difference, evidence.champion_loss, evidence.challenger.rows
-    margin = in_log_loss(config.margin, theirs)
+    """Checks that the challenger's log loss is at most the margin above the champion's."""
+    found, champion_loss, rows = evidence.difference, evidence.champion_loss, evidence.challenger.rows
+    margin = in_log_loss(config.margin, champion_loss)
     figures = {
-        "champion_logloss": theirs,
+        "champion_logloss": champion_loss,
         "difference": found.estimate,
         "lower_bound": found.low,
         "upper_bound": found.high,
         "margin": margin,
     }
     reason = (
-        f"log loss {evidence.challenger.log_loss():#.4g} against the champion's {theirs:#.4g} "
+        f"log loss {evidence.challenger.log_loss():#.4g} against the champion's {champion_loss:#.4g} "
         f"on {rows:,} rows that neither has seen: at worst the difference is {found.high:+.2g} (95% bound), "
         f"{'within' if found.high <= margin else 'over'} the margin of {margin:.2g}"
     )
@@ -66,7 +76,10 @@ def _log_loss(evidence: Evidence, config: PromotionConfig) -> Check:
 
 
 def _decay(evidence: Evidence, config: PromotionConfig, before: float, loss: Check) -> Check:
-    """Challengers that are each just within the margin would add up, so they share one margin."""
+    """Checks the difference against what earlier promotions have left of the margin.
+
+    Otherwise the losses of challengers that are each just within the margin would add up.
+    """
     after = max(before + evidence.difference.estimate, 0)
     figures = {"decay_before": before, "decay": after}
     if loss.status != "passed":
@@ -80,6 +93,7 @@ def _decay(evidence: Evidence, config: PromotionConfig, before: float, loss: Che
 
 
 def _within(name: str, evidence: Evidence, margin: float, reason: str, figures: dict[str, float]) -> Check:
+    """Passes a difference shown to be within `margin`, and otherwise fails one shown to be over 0."""
     found = evidence.difference
     if found.high <= margin:
         return Check(name=name, status="passed", reason=reason, figures=figures)
@@ -90,16 +104,22 @@ def _within(name: str, evidence: Evidence, margin: float, reason: str, figures: 
             reason=f"{reason}, and the gap is too large to be chance",
             figures=figures,
         )
-    # One that looks worse is taken to be equal: its estimate is mostly noise, and would promise a quick end.
-    # Without a margin an equal one never passes, so only showing it worse can end the doubt.
-    gap, reach = margin - min(found.estimate, 0) or found.estimate, found.high - found.estimate
-    return _unsure(name, reason, _rows_to_settle(evidence, gap, reach, CONFIDENCE), figures)
+    # To estimate the rows needed, a challenger that looks worse is taken to be equal, since its estimate is
+    # mostly noise. With no margin an equal challenger never passes, so the rows must show that it is worse.
+    gap = margin - min(found.estimate, 0) or found.estimate
+    reach = found.high - found.estimate
+    return _inconclusive(name, reason, _rows_to_settle(evidence, gap, reach, CONFIDENCE), figures)
 
 
 def _signal(evidence: Evidence, config: PromotionConfig) -> Check:
-    """Also with a champion: on broken labels, a model that learnt nothing has the better log loss."""
+    """Checks that the challenger has learnt something.
+
+    This applies with a champion too, since on broken labels a model that learnt nothing has the better log
+    loss.
+    """
     board, auc, covariance = evidence.challenger, evidence.auc, evidence.covariance
-    # The rate of these very rows. Against the training rows' rate, any constant can win by luck.
+    # The constant is these rows' own click rate. Against the training rows' rate, any constant
+    # could win by luck.
     loss, constant = board.log_loss(), board.constant_log_loss(board.click_rate())
     figures = {
         "challenger_logloss": loss,
@@ -114,37 +134,44 @@ def _signal(evidence: Evidence, config: PromotionConfig) -> Check:
     if auc < config.min_auc:
         reason = f"AUC {auc:.4f}, under promotion.min_auc of {config.min_auc:g}, on {board.rows:,} test rows"
         reason += "; its log loss does not beat the constant predictor's either" * (loss >= constant)
-    # A change in the click rate can put both models behind that constant. The better one should still serve.
+    # A change in the click rate can put both models behind the constant. The better model should still serve.
     if auc < config.min_auc or not (loss < constant or evidence.has_champion):
         return Check(name="signal", status="failed", reason=reason, figures=figures)
     if covariance.low > 0:
         return Check(name="signal", status="passed", reason=reason, figures=figures)
     reach = covariance.estimate - covariance.low
     needed = _rows_to_settle(evidence, covariance.estimate, reach, STRICT_CONFIDENCE)
-    return _unsure("signal", f"{reason}, but that could be luck", needed, figures)
+    return _inconclusive("signal", f"{reason}, but that could be luck", needed, figures)
 
 
 def _calibration(evidence: Evidence, config: PromotionConfig) -> Check:
-    """A change in the click rate puts every model off, so the challenger may be as far off as its rival."""
+    """Checks that the challenger predicts about as many clicks as there are.
+
+    A change in the click rate miscalibrates every model, so the challenger may be as far off as the champion.
+    """
     board, found = evidence.challenger, evidence.observed_over_predicted
-    theirs = max(evidence.rival_mean_score, 1e-7) / board.click_rate()
-    limit = max(theirs, 1 / theirs) * (1 + config.calibration_margin)
+    reference_ratio = max(evidence.reference_mean_score, 1e-7) / board.click_rate()
+    limit = max(reference_ratio, 1 / reference_ratio) * (1 + config.calibration_margin)
     least = max(found.low, 1 / found.high, 1)
     figures = {
         "predicted_over_observed": 1 / found.estimate,
-        "rival_predicted_over_observed": theirs,
+        "rival_predicted_over_observed": reference_ratio,
         "calibration_factor_shown": least,
         "calibration_factor_allowed": limit,
         "calibration_error": board.calibration_error(),
     }
-    rival = "the champion" if evidence.has_champion else "the training rows' click rate"
-    reason = f"it predicts {1 / found.estimate:.3f} times the clicks observed, and {rival} {theirs:.3f} times"
+    reference = "the champion" if evidence.has_champion else "the training rows' click rate"
+    reason = (
+        f"it predicts {1 / found.estimate:.3f} times the clicks observed, "
+        f"and {reference} {reference_ratio:.3f} times"
+    )
     if least > limit:
         reason += f": it is off by a factor of at least {least:.3f}, where {limit:.3f} is allowed"
     return Check(name="calibration", status=_status(least <= limit), reason=reason, figures=figures)
 
 
 def _slices(evidence: Evidence, config: PromotionConfig) -> Check:
+    """Checks that no slice is shown to be worse by more than the slice margin."""
     if not evidence.slices:
         return _skip("slices", "none is named")
     count = sum(piece.blocks >= MIN_SLICE_BLOCKS for piece in evidence.slices)
@@ -169,11 +196,15 @@ def _slices(evidence: Evidence, config: PromotionConfig) -> Check:
 
 
 def _slice(piece: SliceDifference, count: int, config: PromotionConfig) -> SliceCheck:
-    """All `count` slices share one 5% risk of a false alarm. No bootstrap reaches tails that thin."""
-    margin, low = in_log_loss(config.slice_margin, piece.champion_loss), None
+    """Judges one slice. All `count` slices share one 5% risk of a false alarm (Bonferroni).
+
+    The bound uses Student's t, since the bootstrap cannot estimate tails that thin.
+    """
+    margin = in_log_loss(config.slice_margin, piece.champion_loss)
+    low = None
     if piece.blocks >= MIN_SLICE_BLOCKS:
         z = _normal(1 - (1 - CONFIDENCE) / count)
-        student = z * (1 + (z * z + 1) / (4 * (piece.blocks - 1)))  # the first term of its series
+        student = z * (1 + (z * z + 1) / (4 * (piece.blocks - 1)))  # Student's t, to first order
         low = piece.difference - student * piece.error
     return SliceCheck(
         column=piece.column,
@@ -188,13 +219,17 @@ def _slice(piece: SliceDifference, count: int, config: PromotionConfig) -> Slice
 
 
 def _rows_to_settle(evidence: Evidence, gap: float, reach: float, confidence: float) -> int:
-    """A bound lies `reach` from its estimate and must come within `gap`. It narrows with the rows' root."""
+    """Estimates the rows that would decide a check, to two significant digits.
+
+    The bound now lies `reach` from its estimate, and must come within `gap` of it. That distance shrinks with
+    the square root of the rows.
+    """
     ratio = min(max(reach / gap, 1), 1000) if gap > 0 else 1000
     rows = math.ceil(evidence.challenger.rows * (ratio * (1 + _normal(POWER) / _normal(confidence))) ** 2)
     return round(rows, 2 - len(str(rows)))
 
 
-def _unsure(name: str, reason: str, needed: int, figures: dict[str, float]) -> Check:
+def _inconclusive(name: str, reason: str, needed: int, figures: dict[str, float]) -> Check:
     reason = f"{reason}; about {needed:,} test rows are needed"
     return Check(name=name, status="inconclusive", reason=reason, figures={**figures, "rows_needed": needed})
 

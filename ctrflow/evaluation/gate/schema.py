@@ -1,4 +1,4 @@
-"""How the newest rows differ from those that the champion was tested on. It runs before any training."""
+"""The schema check, which compares the newest rows with the champion's test rows before any training."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,18 +13,22 @@ from ctrflow.evaluation.gate.compatibility import rows_for_both, weight_change
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
 
-MIN_ROWS = 50  # fewer show nothing
-SHARE_RISE = 0.3
-UNIT_RATIO = 30
-CLICK_RATIO, MIN_CLICKS = 2, 30
+MIN_ROWS = 50  # profiles of fewer rows are not compared
+SHARE_RISE = 0.3  # the rise in the share of nulls, or of unknown ids, that counts as a change
+UNIT_RATIO = 30  # the factor by which a column's quartiles must move to count as a change of unit
+CLICK_RATIO, MIN_CLICKS = 2, 30  # the factor in the click rate that counts, and the clicks needed to see it
 
 
 class Change(NamedTuple):
-    text: str
-    stops: bool = False  # drift never does: that is when retraining is needed most
+    """One difference between the newest rows and the champion's test rows."""
+
+    text: str  # whole sentences for the user
+    # Whether the data looks broken; drift never stops a run, since it calls for retraining.
+    stops: bool = False
 
 
 def find_changes(champion: Path, source: Source, split: Path, profile: Path) -> list[Change]:
+    """Returns how a split's test rows differ from the champion's. The paths are the stages' folders."""
     bundle = Bundle(champion)
     try:
         common = rows_for_both(bundle, source, split)
@@ -41,13 +45,15 @@ def find_changes(champion: Path, source: Source, split: Path, profile: Path) -> 
             changes += _column_changes(match, entry)
     inputs = bundle.encode_table(bundle.as_requests(sample(common, "test")))
     for name, share in unknown_shares(bundle.features, inputs).items():
-        if share > (usual := bundle.manifest.unknown_shares.get(name, 1)) + SHARE_RISE:
+        usual = bundle.manifest.unknown_shares.get(name, 1)
+        if share > usual + SHARE_RISE:
             text = f"the champion does not know {share:.0%} of the newest ids of {quote(name)}"
             changes.append(Change(f"{text}, up from {usual:.0%}."))
     return changes
 
 
 def unknown_shares(features: FittedFeatures, inputs: Inputs) -> dict[str, float]:
+    """Returns the share of unknown ids in `inputs` for each feature with a vocabulary, by its name."""
     shares = {}
     for number, feature in enumerate(features.sparse):
         unknown, ids = features.coders[feature.coder].unknown, inputs.sparse(number).indices
@@ -77,7 +83,7 @@ def _column_changes(before: ColumnProfile, now: ColumnProfile) -> Iterator[Chang
         text = f"{name} is empty in {now.null_share:.0%} of the newest rows, up from {before.null_share:.0%}."
         yield Change(text, stops=now.null_share >= 0.99 and before.null_share <= 0.5)
     elif now.column.role == "dense" and before.quantiles and now.quantiles:
-        # All three quartiles by about one large factor: a change of unit, as from euros to cents.
+        # If all three quartiles move by about one large factor, the unit has changed, as from euros to cents.
         ratios = [
             new / old for old, new in zip(before.quantiles[1:4], now.quantiles[1:4], strict=True) if old
         ]

@@ -1,4 +1,4 @@
-"""The gate's checks on scoring raw records, as the server does."""
+"""The gate's checks of parity and latency, which score raw records as the server does."""
 
 import time
 from collections.abc import Sequence
@@ -15,19 +15,26 @@ from ctrflow.errors import CtrflowError
 from ctrflow.evaluation.gate.verdict import Check
 
 SAMPLE_ROWS = 256
-# Both paths run one graph on one table, so only the order of sums may differ, even if tables are quantised.
+# The range of the tolerance between requests and batches. Both run the same graph on the same tables, so only
+# the order of sums may differ, even if the tables are quantised.
 PATH_TOLERANCES = (1e-5, 1e-3)
-SINGLE_REQUESTS = 8
+SINGLE_REQUESTS = 8  # how many requests of one record are timed in a round
 ROUNDS, ROUNDS_BEFORE_FAILING = 5, 40
-BATCH_FLOOR = 10  # times the floor of one record
+BATCH_FLOOR = 10  # a batch's latency floor is this many times promotion.latency_floor_ms
 
 
 class Latency(NamedTuple):
-    one: float  # ms for a request of one record
-    batch: float  # ms for one of SAMPLE_ROWS
+    """How long a model takes to score raw records, in milliseconds."""
+
+    one: float  # for a request of one record
+    batch: float  # for a request of SAMPLE_ROWS records
 
 
 def check_parity(bundle: Bundle, sample: pa.Table, config: PromotionConfig) -> Check:
+    """Checks that the bundle scored as torch did at export, and scores requests as it scores a table.
+
+    `sample` holds checked test rows. They are scored as a table, as single requests and as one request.
+    """
     exported, allowed = bundle.manifest.parity
     path_allowed = float(np.clip(allowed, *PATH_TOLERANCES))
     if config.parity_tolerance is not None:
@@ -53,10 +60,11 @@ def check_parity(bundle: Bundle, sample: pa.Table, config: PromotionConfig) -> C
 
 
 def check_latency(bundles: Sequence[Bundle], sample: pa.Table, config: PromotionConfig) -> Check:
-    """`bundles` are the challenger, and the champion if there is one.
+    """Times the bundles on the checked rows in `sample`, and checks the challenger's latency.
 
-    Other work on the machine only ever adds time. So the models take turns, each keeps its best round, and
-    a failure must outlast many more rounds.
+    `bundles` has the challenger, and then the champion if there is one. Other work on the machine only ever
+    adds time. So the models take turns, each keeps its best round, and a failure must last for many more
+    rounds.
     """
     requests = [list(islice(cycle(_records(bundle, sample)), SAMPLE_ROWS)) for bundle in bundles]
     best = np.full((len(bundles), 2), np.inf)
@@ -69,16 +77,17 @@ def check_latency(bundles: Sequence[Bundle], sample: pa.Table, config: Promotion
 
 
 def compare_latency(times: Sequence[Latency], config: PromotionConfig) -> Check:
-    ours, *rivals = times
-    figures, faults = {"latency_ms": ours.one, "batch_latency_ms": ours.batch}, []
-    reason = f"one record takes {ours.one:.3g} ms and {SAMPLE_ROWS} take {ours.batch:.3g} ms"
-    for theirs in rivals:
-        figures |= {"champion_latency_ms": theirs.one, "champion_batch_latency_ms": theirs.batch}
-        reason += f", against the champion's {theirs.one:.3g} and {theirs.batch:.3g}"
+    """Applies the latency limits. `times` has the challenger's, and then the champion's if there is one."""
+    challenger, *champions = times
+    figures, faults = {"latency_ms": challenger.one, "batch_latency_ms": challenger.batch}, []
+    reason = f"one record takes {challenger.one:.3g} ms and {SAMPLE_ROWS} take {challenger.batch:.3g} ms"
+    for champion in champions:
+        figures |= {"champion_latency_ms": champion.one, "champion_batch_latency_ms": champion.batch}
+        reason += f", against the champion's {champion.one:.3g} and {champion.batch:.3g}"
         floors = config.latency_floor_ms * np.array([1, BATCH_FLOOR])
-        if (np.array(ours) > np.maximum(config.latency_ratio * np.array(theirs), floors)).any():
+        if (np.array(challenger) > np.maximum(config.latency_ratio * np.array(champion), floors)).any():
             faults.append(f"promotion.latency_ratio is {config.latency_ratio:g}")
-    if config.max_latency_ms is not None and ours.one > config.max_latency_ms:
+    if config.max_latency_ms is not None and challenger.one > config.max_latency_ms:
         faults.append(f"promotion.max_latency_ms is {config.max_latency_ms:g}")
     if faults:
         reason += f", but {' and '.join(faults)}"
@@ -86,6 +95,8 @@ def compare_latency(times: Sequence[Latency], config: PromotionConfig) -> Check:
 
 
 def _time(bundle: Bundle, records: list[dict[str, Any]]) -> Latency:
+    """Times one round: the median of a few requests of one record, and one request of all the records."""
+
     def milliseconds(request: list[dict[str, Any]]) -> float:
         start = time.perf_counter()
         bundle.score_rows(request)
@@ -96,4 +107,5 @@ def _time(bundle: Bundle, records: list[dict[str, Any]]) -> Latency:
 
 
 def _records(bundle: Bundle, sample: pa.Table) -> list[dict[str, Any]]:
+    """Returns checked rows as the raw records that a client would send."""
     return list(plain_rows(sample, bundle.signature.inputs).to_pylist())

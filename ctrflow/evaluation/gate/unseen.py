@@ -1,4 +1,7 @@
-"""Which test rows a model was neither trained nor tuned on. Rows are told apart by data/dedup/identity.py."""
+"""Finding the test rows that a model was neither trained nor tuned on.
+
+`ctrflow.data.dedup.identity` decides when two rows are the same row.
+"""
 
 import math
 import tempfile
@@ -17,18 +20,19 @@ from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.storage.spill import Spill
 from ctrflow.data.values.columns import Column
 
-# A model can memorise the label of a row that it saw this often at most. An equal test row may be a copy that
-# the split could not tell from chance, so it is never judged on.
+# A model may have memorised the label of a row that it saw at most this often. An equal test row may be a
+# copy that the split could not tell from a chance repeat, so the gate leaves that test row out.
 RARE = 3
 
-Masks = Callable[[], Iterator[np.ndarray]]  # gives one for each test partition
+Masks = Callable[[], Iterator[np.ndarray]]  # each call yields [rows] bool for each test partition
 
 
 def record_seen_rows(
     split: Path, columns: Sequence[Column], bundle: Path, parent: Path | None = None
 ) -> None:
-    """With a time column, the manifest's `tuned_until` says it all. Without one, keep each row's identity.
+    """Writes the sorted hashes of the train and validation rows into a bundle that has no time column.
 
+    With a time column nothing is written, since the manifest's `tuned_until` tells which rows the model saw.
     `parent` is the bundle that this one continues, whose rows count too.
     """
     if (data := SplitSummary.read(split)).time is not None:
@@ -53,7 +57,11 @@ def record_seen_rows(
 def unseen_rows(
     bundle: Path, columns: Sequence[Column], split: Path, past: Callable[[], Past | None] = lambda: None
 ) -> Masks:
-    """`columns` are those of the bundle's features. `past` fetches its ledger, which is seldom needed."""
+    """Returns the masks of the test rows in `split` that the bundle has not seen.
+
+    `columns` are the raw columns of the bundle's features. `past` fetches the bundle's ingest log, which is
+    needed only if a wrong clock may have set `tuned_until`.
+    """
     data = Manifest.read(bundle).data
     if data.time is not None and data.tuned_until is not None:
         return _later_rows(data.time, data.tuned_until, split, past)
@@ -63,7 +71,7 @@ def unseen_rows(
 def _later_rows(
     time: Column, tuned_until: float, split: Path, fetch_past: Callable[[], Past | None]
 ) -> Masks:
-    """A row that is later than all that the model saw is new to it, whatever its values."""
+    """Finds the new rows by time. A row later than all that the model saw is new, whatever it holds."""
     newest = SplitSummary.read(split).tested_until or 0
     past = fetch_past() if may_be_wrong(tuned_until, newest) else None
     until = learnt_until(past, newest) if past else tuned_until
@@ -79,27 +87,32 @@ def _later_rows(
 
 
 def _other_rows(bundle: Path, identity: Identity, split: Path) -> Masks:
-    """Logs repeat common rows by nature, so those are counted: if the model saw n, the first n in the data
-    are those, and later ones are new. The label plays no part, so which rows remain never depends on it.
+    """Finds the new rows by their hashes, for a bundle without a time column.
+
+    Logs repeat common rows by nature, so repeats are counted. If the model saw a row n times, its first n
+    occurrences in the data count as seen, and later ones as new. The label plays no part, so the choice of
+    rows never depends on it.
     """
     data = SplitSummary.read(split)
-    is_continued = data.continues == bundle_digest(bundle)  # its rows were left out, or come first
-    first, bits = data.rows["train"] + data.rows["validation"], np.zeros(data.rows["test"] // 8 + 1, np.uint8)
-    # A retrain's bundle has also seen the rows of the one that it continues, which are not in the data.
-    is_own = Manifest.read(bundle).data == data
+    is_continued = data.continues == bundle_digest(bundle)  # the split leaves out its trained rows
+    first = data.rows["train"] + data.rows["validation"]  # the position of the first test row
+    bits = np.zeros(data.rows["test"] // 8 + 1, np.uint8)  # a bit for each test row, set if the row is new
+    # A retrain's bundle has also seen the rows of the bundle that it continues, which are not in the data.
+    is_same_split = Manifest.read(bundle).data == data
     with _hashed(split, identity, *PARTS) as spill:
         for hashes, positions in spill.buckets():
             seen, tested = np.load(bundle / SEEN_ROWS, mmap_mode="r"), np.flatnonzero(positions >= first)
             earlier = tested - np.searchsorted(hashes, hashes[tested])
             copies = np.searchsorted(seen, hashes[tested], "right") - np.searchsorted(seen, hashes[tested])
-            is_further = (copies > RARE) & ((earlier >= copies) | is_continued | is_own)
+            is_further = (copies > RARE) & ((earlier >= copies) | is_continued | is_same_split)
             new = positions[tested[(copies == 0) | is_further]] - first
             np.bitwise_or.at(bits, new // 8, (1 << new % 8).astype(np.uint8))
 
     def masks() -> Iterator[np.ndarray]:
         start = 0
         for table in read_part(split, "test"):
-            places = np.arange(start, start := start + len(table))
+            places = np.arange(start, start + len(table))
+            start += len(table)
             yield bits[places // 8] >> places % 8 & 1 == 1
 
     return masks
@@ -107,9 +120,11 @@ def _other_rows(bundle: Path, identity: Identity, split: Path) -> Masks:
 
 @contextmanager
 def _hashed(split: Path, identity: Identity, *parts: Part) -> Iterator[Spill]:
-    # Beside the stages, since the system's temporary folder may be held in memory.
+    """Yields a temporary spill of each row's hash, paired with the row's position in these parts."""
+    # The hashes lie beside the stages, since the system's temporary folder may be held in memory.
     with tempfile.TemporaryDirectory(prefix=".hashes-", dir=split.parent) as scratch:
         spill, start = Spill(Path(scratch), sum(SplitSummary.read(split).rows.values())), 0
         for table in read_part(split, *parts):
-            spill.add(identity.of(table), np.arange(start, start := start + len(table)))
+            spill.add(identity.of(table), np.arange(start, start + len(table)))
+            start += len(table)
         yield spill

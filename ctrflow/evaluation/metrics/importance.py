@@ -1,6 +1,7 @@
-"""Permutation importance: how much worse the scores get when a raw column holds other rows' values.
+"""Permutation importance: how much worse the scores get when a raw column is shuffled among the rows.
 
-It uses validation rows, so that a feature which is dropped on its advice is not chosen by the gate's rows.
+Importance is measured on validation rows. So when a user drops a feature on its advice, the gate's test rows
+have had no part in that choice.
 """
 
 import logging
@@ -26,44 +27,53 @@ MAX_VALUES = 10_000_000
 
 
 class ColumnImportance(Record):
+    """How much worse the scores get when one column is shuffled."""
+
     column: str
     logloss_rise: float
-    standard_error: float  # of that
+    standard_error: float  # the standard error of `logloss_rise`
     auc_drop: float
 
 
 class Importance(Record):
-    rows: int
+    """The importance of every raw column that a model reads."""
+
+    rows: int  # how many validation rows were sampled
     columns: tuple[ColumnImportance, ...]  # the most important first
 
 
 def measure_importance(
     bundle: Bundle, split: Path, config: EvaluationConfig, task: int = 0
 ) -> Importance | None:
-    """How much each column matters to one task, or None if the config or the rows' width rules that out."""
+    """Measures how much each raw column matters to the task with this number.
+
+    It returns None if the config turns importance off, or if the rows are too wide for a quick measurement.
+    """
     if not config.importance:
         return None
-    data, columns, rng = (
-        SplitSummary.read(split).tasks[task],
-        bundle.features.columns,
-        np.random.default_rng(0),
-    )
-    if (size := config.importance_rows or _affordable_rows(bundle, split)) < MIN_IMPORTANCE_ROWS:
+    measured, columns = SplitSummary.read(split).tasks[task], bundle.features.columns
+    rng = np.random.default_rng(0)
+    size = config.importance_rows or _affordable_rows(bundle, split)
+    if size < MIN_IMPORTANCE_ROWS:
         message = "Warning: these rows are too wide for a quick importance. Set evaluation.importance_rows."
         log.warning(message)
         return None
-    sample, stands_for, donors = _sample(split, data, size, rng)
-    labels, weights = data.labels(sample), data.weights(sample) * stands_for
+    sample, stands_for, donors = _sample(split, measured, size, rng)
+    labels, weights = measured.labels(sample), measured.weights(sample) * stands_for
     rows, donors = _with_side_columns(bundle, sample), _with_side_columns(bundle, donors)
 
-    def judge(table: pa.Table) -> tuple[np.ndarray, float]:
+    def losses_and_auc(table: pa.Table) -> tuple[np.ndarray, float]:
         scores = bundle.score(bundle.encoder.encode(table))[:, task]
         return row_losses(labels, scores), Scoreboard().add(labels, scores, weights).auc()
 
-    (losses, auc), shares, found = judge(rows), weights / weights.sum(), []
+    losses, auc = losses_and_auc(rows)
+    shares = weights / weights.sum()
+    found = []
     for column in columns:
-        others = donors[column.key].take(rng.permutation(len(donors)))
-        new_losses, new_auc = judge(rows.drop_columns(column.key).append_column(column.key, others))
+        shuffled = donors[column.key].take(rng.permutation(len(donors)))
+        new_losses, new_auc = losses_and_auc(
+            rows.drop_columns(column.key).append_column(column.key, shuffled)
+        )
         rise = (shares * (new_losses - losses)).sum()
         error = np.sqrt(((shares * (new_losses - losses - rise)) ** 2).sum())
         found.append(
@@ -75,6 +85,7 @@ def measure_importance(
 
 
 def _affordable_rows(bundle: Bundle, split: Path) -> int:
+    """Returns how many rows can be scored once for each column within MAX_VALUES."""
     table, columns = next(read_part(split, "validation")), bundle.features.columns
     rows = _with_side_columns(bundle, compact(table[:: len(table) // 1000 + 1]))
     width = sum(type_of(column).mean_width(whole(rows[column.key])) for column in columns)
@@ -82,21 +93,24 @@ def _affordable_rows(bundle: Bundle, split: Path) -> int:
 
 
 def _with_side_columns(bundle: Bundle, table: pa.Table) -> pa.Table:
-    """Joined before the shuffle, so that a key and each column that it brings are measured apart."""
+    """Joins the side tables before any shuffle, so that a key and its columns are measured separately."""
     return bundle.with_side_columns(bundle.as_requests(table))
 
 
 def _sample(
-    split: Path, data: Task, size: int, rng: np.random.Generator
+    split: Path, task: Task, size: int, rng: np.random.Generator
 ) -> tuple[pa.Table, np.ndarray, pa.Table]:
-    """Rows to score, how many rows each stands for, and as many rows to take the shuffled values from.
+    """Samples validation rows of a task.
 
-    Rare clicks would leave a plain sample with next to none, so each class gets half of it if it can. The
-    values still come from a plain sample, or they would be those of clicks too often.
+    It returns the rows to score, how many validation rows each of them stands for, and as many donor rows,
+    from which the shuffled values come. A uniform sample would hold almost no clicks if clicks are rare, so
+    each class gets half of the scored rows if it has that many. The donors are a uniform sample, since
+    otherwise the shuffled values would too often be those of clicks.
     """
 
     def classes(table: pa.Table) -> np.ndarray:
-        return np.where(data.weights(table) > 0, data.labels(table), 2)
+        """Returns each row's label, or 2 for a row that does not count in the task."""
+        return np.where(task.weights(table) > 0, task.labels(table), 2)
 
     totals = sum(np.bincount(classes(table), minlength=3) for table in read_part(split, "validation"))
     counted = np.asarray(totals)[:2]
@@ -108,7 +122,7 @@ def _sample(
     donor_ranks = [plain[plain < counted[0]], plain[plain >= counted[0]] - counted[0]]
 
     def take(ranks: list[np.ndarray]) -> pa.Table:
-        """A row's rank is its place among the rows of its class."""
+        """Returns the rows with these ranks for each class. A rank is a row's index within its class."""
         pieces = []
         for table in read_part(split, "validation"):
             places = [np.flatnonzero(classes(table) == label) for label in (0, 1)]
@@ -118,10 +132,10 @@ def _sample(
         return compact(pa.concat_tables(pieces))
 
     sample = take(ranks)
-    return sample, (counted / sizes)[data.labels(sample)], take(donor_ranks)
+    return sample, (counted / sizes)[task.labels(sample)], take(donor_ranks)
 
 
 def _copied(table: pa.Table) -> pa.Table:
-    """Taken rows can share a dictionary with their partition, which would keep all of it mapped."""
+    """Returns a deep copy. Taken rows can share a dictionary with their partition, and so keep it mapped."""
     batches = [batch.copy_to(pa.default_cpu_memory_manager()) for batch in table.to_batches()]
     return pa.Table.from_batches(batches, table.schema)

@@ -1,6 +1,7 @@
-"""Confidence bounds from sums over a fixed number of blocks, so that memory does not grow with the rows.
+"""Bootstrap confidence bounds, from sums over a fixed number of blocks of rows.
 
-All rows of a user are in one block. Blocks are then independent even though one user's rows are not.
+Memory therefore does not grow with the rows. Callers put all rows of a user into one block, so that blocks
+are independent even though one user's rows are not.
 """
 
 from functools import cache
@@ -13,7 +14,7 @@ BLOCKS, RESAMPLES = 1024, 2000
 
 
 class Interval(Record):
-    """Each bound holds by itself with the confidence that was asked for."""
+    """An estimate with two one-sided bounds, each of which holds with the confidence that was asked for."""
 
     estimate: float
     low: float
@@ -21,10 +22,10 @@ class Interval(Record):
 
 
 def resample_ratio(above: np.ndarray, below: np.ndarray, confidence: float) -> Interval:
-    """Bounds on `above.sum() / below.sum()`, which have a number for each block.
+    """Returns `above.sum() / below.sum()` with its bounds. Both arrays are [BLOCKS].
 
-    This is the studentised bootstrap. Plain percentiles are too narrow on one side when a few clicks or a few
-    heavy users carry most of the sum.
+    The bounds come from the studentised bootstrap. Plain percentiles are too narrow on one side when a few
+    clicks or a few heavy users carry most of the sum.
     """
     above, below = above / below.sum(), below / below.sum()
     estimate = above.sum()
@@ -45,8 +46,9 @@ def resample_ratio(above: np.ndarray, below: np.ndarray, confidence: float) -> I
 
 @cache
 def _draws() -> np.ndarray:
-    """How often each resample takes each block. Seeded, so that a verdict repeats.
+    """Returns [RESAMPLES, BLOCKS]: how often each resample takes each block.
 
-    Independent Poisson counts serve for any number of empty blocks.
+    The counts are seeded, so that a verdict repeats. They are independent Poisson counts, which stay valid
+    however many blocks are empty.
     """
     return np.random.RandomState(0).poisson(1, (RESAMPLES, BLOCKS)).astype(np.float64)

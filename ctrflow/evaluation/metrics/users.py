@@ -11,34 +11,43 @@ from ctrflow.data.values.columns import Column
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.records import Record
 
-PIECE_ROWS = 1 << 19
-MAX_SORTED_ROWS = 1 << 18  # of one user. An id that stands for all anonymous users can have far more.
+PIECE_ROWS = 1 << 19  # the most spilled rows that are searched at a time
+# A user with more rows, such as an id that stands for all anonymous users, gets a Scoreboard in place of a
+# sort.
+MAX_SORTED_ROWS = 1 << 18
 
 
 class UserAuc(Record):
-    column: str
+    """The mean of the users' own AUCs, also called GAUC, and how many users and rows it covers."""
+
+    column: str  # the column that identifies a user
     auc: float | None  # None if no user has both a click and a non-click
     users: int
-    judged_users: int  # those who have both
-    judged_rows: int
+    judged_users: int  # the users who have both a click and a non-click
+    judged_rows: int  # the rows of the judged users
     rows_without_user: int
 
 
 class UserBoard:
-    """Rows wait on disk, grouped by a 64-bit hash of their user, so memory does not grow with the users."""
+    """Takes scored rows a batch at a time, and gives their AUC per user.
+
+    Rows wait on disk, grouped by a 64-bit hash of their user, so memory does not grow with the users.
+    """
 
     def __init__(self, column: Column, scratch: Path, rows: int) -> None:
-        """`rows` is about how many there will be. `scratch` is an empty folder, which the caller removes."""
-        self._column, self._spill, self._without_user = column, Spill(scratch, rows), 0
+        """`rows` is about how many rows will come. `scratch` is an empty folder, which the caller removes."""
+        self._column = column
+        self._spill = Spill(scratch, rows)
+        self._without_user = 0
 
     def add(self, table: pa.Table, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> None:
-        """The weights are above 0."""
+        """Adds a batch of checked rows. The arrays are [rows], and every weight must be above 0."""
         known = table[self._column.key].is_valid().to_numpy()
         self._without_user += int((~known).sum())
         self._spill.add(row_hashes(table, [self._column])[known], _pack(labels, scores, weights)[known])
 
     def result(self) -> UserAuc:
-        """The mean of the users' AUCs, each weighted by that user's rows."""
+        """Returns the mean of the users' AUCs, each weighted by the total weight of that user's rows."""
         sums = sum(map(_bucket_sums, self._spill.mapped_buckets()), np.zeros(5))
         users, judged_users, judged_rows, weight, weighted_auc = sums
         return UserAuc(
@@ -52,18 +61,22 @@ class UserBoard:
 
 
 def _pack(labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Neither float32 needs its sign. The result sorts by score."""
+    """Packs each row into an int64 that sorts by score. The label replaces the weight's sign bit."""
     score, weight = (np.abs(some, dtype=np.float32).view(np.uint32) for some in (scores, weights))
     return np.asarray(score.astype(np.int64) << 32 | labels.astype(np.int64) << 31 | weight)
 
 
 def _unpack(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the labels, scores and weights that `_pack` was given."""
     high, low = (packed >> np.uint64(32)).astype(np.uint32), packed.astype(np.uint32)
     return low >> 31, high.view(np.float32), (low & 0x7FFF_FFFF).view(np.float32).astype(np.float64)
 
 
 def _bucket_sums(pairs: np.ndarray) -> np.ndarray:
-    """Users; and of those with both classes: their number, rows, weight, and weight times AUC."""
+    """Sums up one bucket, which is [rows, 2] of a user's hash and a packed row.
+
+    It returns the number of users, followed by the four sums of `_sorted_sums`.
+    """
     pieces = [pairs[start : start + PIECE_ROWS] for start in range(0, len(pairs), PIECE_ROWS)]
     users, rows = np.empty(0, np.uint64), np.empty(0, np.int64)
     for piece in pieces:
@@ -82,17 +95,19 @@ def _bucket_sums(pairs: np.ndarray) -> np.ndarray:
 
 
 def _sorted_sums(pairs: np.ndarray) -> np.ndarray:
+    """Returns four sums over the users with both classes: users, rows, weight, and weight times AUC."""
     pairs = pairs[np.lexsort((pairs[:, 1], pairs[:, 0]))]
     labels, scores, weights = _unpack(pairs[:, 1])
     starts_user = np.append(True, pairs[1:, 0] != pairs[:-1, 0])
     starts_tie = starts_user | np.append(True, scores[1:] != scores[:-1])
     user, tie = starts_user.cumsum() - 1, starts_tie.cumsum() - 1
     totals = np.bincount(2 * user + labels, weights, 2 * user[-1] + 2).reshape(-1, 2)
-    # As shares of the user's own class, so that a heavy user's sum does not swallow a light one's.
+    # Weights become shares of their user's class, so that the running sum cannot round a light user away.
     shares = weights / totals[user, labels]
-    others, clicks = (np.bincount(tie, shares * (labels == label)) for label in (0, 1))
-    before, user_of_tie = others.cumsum() - others, user[starts_tie]
+    non_clicks, clicks = (np.bincount(tie, shares * (labels == label)) for label in (0, 1))
+    before, user_of_tie = non_clicks.cumsum() - non_clicks, user[starts_tie]
     lower = before - before[tie[starts_user]][user_of_tie]
-    aucs, judged = np.bincount(user_of_tie, clicks * (lower + others / 2)), totals.all(axis=1)
+    aucs = np.bincount(user_of_tie, clicks * (lower + non_clicks / 2))
+    judged = totals.all(axis=1)
     weight = totals[judged].sum(axis=1)
     return np.array([judged.sum(), judged[user].sum(), weight.sum(), (weight * aucs[judged]).sum()])

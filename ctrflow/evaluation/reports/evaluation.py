@@ -1,4 +1,4 @@
-"""What the evaluate stage finds."""
+"""The record that the evaluate stage writes."""
 
 from typing import ClassVar
 
@@ -12,14 +12,17 @@ from ctrflow.records import StoredRecord
 
 
 class FullMetrics(Metrics):
+    """All metrics of one task on the test rows. docs/evaluation.md defines each of them."""
+
     pr_auc: float
     normalized_entropy: float
     calibration_error: float
     predicted_over_observed: float
-    user_auc: float | None
+    user_auc: float | None  # None without evaluation.user, or if no user has both classes
 
     @classmethod
     def of(cls, board: Scoreboard, user_auc: float | None) -> "FullMetrics":
+        """Reads the metrics from a scoreboard that has both classes."""
         return cls(
             auc=board.auc(),
             logloss=board.log_loss(),
@@ -32,6 +35,8 @@ class FullMetrics(Metrics):
 
 
 class Evaluation(StoredRecord):
+    """How good a bundle is on its test rows. `users`, `slices` and `importance` are the main task's."""
+
     FILE: ClassVar[str] = "evaluation.json"
 
     weight: str | None  # the column that every figure is weighted by

@@ -1,13 +1,15 @@
-"""Markdown for MLflow and Prefect, in which users' text stays text."""
+"""Writing Markdown for MLflow and Prefect, with users' text escaped so that it cannot become markup."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 _ADDRESS = re.compile(r"((?:[\w.+-]+@|[a-z]+://|www\.)[^\s`|\"]*)", re.IGNORECASE)
-_MARK = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![^\W_])_|_(?![^\W_])")  # an underscore within a word is none
+# The characters that Markdown treats as markup. An underscore inside a word is not markup.
+_MARK = re.compile(r"[\\`*\[\]<>|&~$!#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def table(title: str, heads: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> Iterator[str]:
+    """Yields the lines of a heading and a table. Cells are escaped, but `title` and `heads` are not."""
     yield from ("", f"## {title}", "", f"| {' | '.join(heads)} |", "|---" * len(heads) + "|")
     yield from (f"| {' | '.join(map(_cell, row))} |" for row in rows)
 
@@ -19,9 +21,9 @@ def _cell(value: str | float | None) -> str:
 
 
 def as_text(text: str) -> str:
-    """Reasons quote column names and values from the logs, which must not become markup, links or cells.
+    """Escapes text that may quote the logs, so that it cannot become markup, a link or a table's cell.
 
-    Some renderers link an address even when it is escaped, so those go in code spans.
+    Some renderers link a web or mail address even when it is escaped, so addresses go into code spans.
     """
     pieces = _ADDRESS.split(" ".join(text.split()))
     return "".join(

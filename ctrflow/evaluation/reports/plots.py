@@ -1,4 +1,4 @@
-"""The evaluation's plots. They use no pyplot, and so no window and no global state."""
+"""The evaluation's plots. They are drawn without pyplot, so they need no display and no global state."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,23 +15,25 @@ from ctrflow.evaluation.metrics.slices import ColumnSlices
 from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.records import Record
 
-MAX_POINTS = 2000
-MAX_BARS = 40  # evaluation.json has them all
+MAX_POINTS = 2000  # a curve is thinned to about this many steps
+MAX_BARS = 40  # the most columns in the importance plot; evaluation.json has all of them
 
 
 class LearningCurves(Record):
-    """One value of each for each time that training stopped to validate."""
+    """A training's progress. Each tuple has one value for each validation."""
 
-    epochs: tuple[float, ...]
+    epochs: tuple[float, ...]  # how many epochs had passed, with fractions
     train_logloss: tuple[float, ...]
     validation_logloss: tuple[float, ...]
     validation_auc: tuple[float, ...]
-    kept_epoch: float
+    kept_epoch: float  # the point whose weights were kept
 
 
 def draw_plots(board: Scoreboard, found: Evaluation, curves: LearningCurves | None, folder: Path) -> None:
+    """Writes each plot into `folder` as a PNG file. `board` holds the main task's test rows."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # of users' scripts
+        # Users' names and values may be in a script that Matplotlib's font lacks.
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         for name, figure in _figures(board, found, curves):
             figure.savefig(folder / f"{name}.png", dpi=100)
 
@@ -39,6 +41,7 @@ def draw_plots(board: Scoreboard, found: Evaluation, curves: LearningCurves | No
 def _figures(
     board: Scoreboard, found: Evaluation, curves: LearningCurves | None
 ) -> Iterator[tuple[str, Figure]]:
+    """Yields each plot, with the stem of its file's name."""
     metrics, rows = found.metrics, f"{board.rows:,} {'weighted ' if found.weight else ''}test rows"
 
     figure, axes = _square(
@@ -62,7 +65,8 @@ def _figures(
         f"error {metrics.calibration_error:.2g}, predicted / observed {metrics.predicted_over_observed:.3f}"
     )
     figure, axes = _square(f"Calibration on {rows}\n{note}", "Mean score", "Click rate")
-    top = 1.03 * np.max(curve := board.calibration_curve())
+    curve = board.calibration_curve()
+    top = 1.03 * np.max(curve)
     axes.axline((0, 0), slope=1, color="grey", linestyle=":")
     axes.plot(*curve, "o-")
     axes.set(xlim=(0, top), ylim=(0, top))
@@ -85,14 +89,17 @@ def _square(title: str, x_name: str, y_name: str) -> tuple[Figure, Axes]:
 
 
 def _thinned(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Both sides of each step of x, which rises from 0 to 1. Rare clicks crowd a curve into few points."""
+    """Thins a curve whose x rises from 0 to 1 to the points on both sides of MAX_POINTS even steps in x.
+
+    Taking every nth point would lose the curve's shape, since rare clicks put most of its rise in few points.
+    """
     after = np.searchsorted(x, np.linspace(0, 1, MAX_POINTS))
     shown = np.unique(np.clip([0, *(after - 1), *after, len(x)], 0, len(x) - 1))
     return x[shown], y[shown]
 
 
 def _bars(names: Sequence[str], title: str) -> tuple[Figure, list[Axes]]:
-    """Two panels side by side, with a line for each name. Names and title are users' text, and not TeX."""
+    """Returns two panels side by side, with a line for each name. Users' text is not parsed as TeX."""
     size = 7.5 + 0.11 * max(map(len, names)), 1.6 + 0.26 * len(names)
     figure = Figure(figsize=size, layout="constrained")
     figure.suptitle(title, fontsize=11, parse_math=False)

@@ -1,12 +1,13 @@
-"""A verdict as Markdown, for MLflow and Prefect."""
+"""Writing the gate's verdict as Markdown, for MLflow and Prefect."""
 
 from ctrflow.evaluation.gate.verdict import SliceCheck, Verdict
 from ctrflow.evaluation.reports.markdown import as_text, table
 
-MAX_SLICES = 50  # the JSON has them all
+MAX_SLICES = 50  # the most slices in a table; verdict.json has all of them
 
 
 def to_markdown(verdict: Verdict, name: str, version: int, champion: int | None) -> str:
+    """Returns the report on a version of the model `name`, which was judged against version `champion`."""
     against = f"Judged against version {champion}" if champion else "Judged alone, as there is no champion"
     lines = [
         f"# Gate: {as_text(name)}, version {version}: {verdict.outcome}",
@@ -20,10 +21,10 @@ def to_markdown(verdict: Verdict, name: str, version: int, champion: int | None)
     if figures := [(c.title, *figure) for c in checks for figure in c.figures.items()]:
         lines += table("Figures", ["Check", "Figure", "Value"], figures)
     for check in (check for check in checks if check.slices):
-        slices, task = sorted(check.slices, key=_room), f" of {as_text(check.task)}" if check.task else ""
-        title = f"Slices{task}, worst first" + f" ({MAX_SLICES} of {len(slices)})" * (
-            len(slices) > MAX_SLICES
-        )
+        slices = sorted(check.slices, key=_headroom)
+        task = f" of {as_text(check.task)}" if check.task else ""
+        shown = f" ({MAX_SLICES} of {len(slices)})" if len(slices) > MAX_SLICES else ""
+        title = f"Slices{task}, worst first{shown}"
         heads = [
             "Column",
             "Slice",
@@ -38,5 +39,6 @@ def to_markdown(verdict: Verdict, name: str, version: int, champion: int | None)
     return "\n".join(lines) + "\n"
 
 
-def _room(piece: SliceCheck) -> float:
+def _headroom(piece: SliceCheck) -> float:
+    """Returns the log loss by which a slice stays within its margin. Slices that were skipped sort last."""
     return float("inf") if piece.lower_bound is None else piece.margin - piece.lower_bound
