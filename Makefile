@@ -1,27 +1,25 @@
-# NVTabular runs on Python 3.11 only. The venv keeps the pip that Python brings: see docs/install.md.
-PYTHON ?= python3.11
+# NVTabular runs on Python 3.11 only, so that one is preferred. A newer Python gets everything else.
+PYTHON ?= $(if $(shell python3.11 --version 2>/dev/null),python3.11,python3)
 VENV ?= .venv
 BIN = $(VENV)/bin
+# One process for each core. Each may start servers of its own, so memory sets the cap.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-base lint docs install
+.PHONY: demo test test-slow test-all lint docs install
 
 demo: install
 	@$(BIN)/ctrflow demo
 
-# One process for each core. Each may start servers of its own, so memory sets the cap.
+# Something of every part, in under ten minutes on two cores.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
 
-# Without NVTabular, whose pins hold pandas and NumPy back. Slow files are left out: test_init runs every stage.
-# uv installs in a tenth of pip's time, and keeps the torch that is there.
-test-base:
-	$(PYTHON) -m venv --clear $(VENV)-base
-	$(VENV)-base/bin/python -m pip install --quiet --no-deps "$$(grep '^torch==' infra/constraints.txt)" uv
-	$(VENV)-base/bin/uv pip install --quiet --python $(VENV)-base -e '.[test]'
-	$(VENV)-base/bin/python -c "import numpy, pandas; print('NumPy', numpy.__version__, 'pandas', pandas.__version__)"
-	OMP_NUM_THREADS=1 $(VENV)-base/bin/pytest -p no:cacheprovider --basetemp $(VENV)-base/tmp \
-		tests/data tests/features tests/evaluation tests/bundle/test_scoring.py tests/cli/test_init.py \
-		--ignore-glob '*/test_gate.py' --ignore-glob '*/test_side_tables.py' --ignore-glob '*/test_cluster.py'
+# What `test` leaves out: whole pipelines under faults, real services, and long sweeps.
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -34,8 +32,10 @@ docs: install
 
 install: $(VENV)/.installed
 
+# The venv keeps the pip that Python brings: see docs/install.md. Past Python 3.11 the nvtabular extra is empty.
 $(VENV)/.installed: pyproject.toml infra/constraints.txt
-	@command -v $(PYTHON) >/dev/null || { echo "$(PYTHON) was not found. Install Python 3.11, or name it: make PYTHON=/path/to/python"; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+		|| { echo "$(PYTHON) is missing or older than 3.11. Name another: make PYTHON=/path/to/python"; exit 1; }
 	@echo "Installing into $(VENV). This takes a few minutes; the log is $(VENV)/install.log." >&2
 	@$(PYTHON) -m venv $(VENV)
 	@$(BIN)/python -m pip install -c infra/constraints.txt -e '.[nvtabular,demo,dev]' >$(VENV)/install.log 2>&1 \
