@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +15,6 @@ for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
     os.environ.pop(name, None)
 disable_telemetry()
 skip_full_collections()
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "startup")])
-)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -28,8 +24,8 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """Files whose tests take minutes go first, so that no core is left with one at the end."""
-    slow = ("stack/", "flows/", "test_team", "test_packaging", "test_demo", "serving/")
-    items.sort(key=lambda item: [*(part in item.location[0] for part in slow), True].index(True))
+    first = ("stack/", "flows/", "test_team", "test_packaging", "test_demo", "serving/", "training/")
+    items.sort(key=lambda item: [*(part in item.location[0] for part in first), True].index(True))
 
 
 @pytest.fixture(autouse=True)
@@ -55,10 +51,10 @@ def built(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def every_operator(tmp_path_factory):
-    """Another, with other scores, and one more column: the time."""
-    from tests.synthetic import EVERY_OPERATOR
+    """A second bundle, with other scores and one more column, the time. NVTabular fits it if installed."""
+    from tests.synthetic import EVERY_OPERATOR, NVTABULAR_IF_INSTALLED
 
-    return _build(tmp_path_factory, features=EVERY_OPERATOR, train={"epochs": 1})
+    return _build(tmp_path_factory, features=EVERY_OPERATOR | NVTABULAR_IF_INSTALLED, train={"epochs": 1})
 
 
 @pytest.fixture

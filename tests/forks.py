@@ -9,17 +9,36 @@ import sys
 import tempfile
 from contextlib import chdir
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
+
+_ENVIRONMENT_BEFORE_TESTS = dict(os.environ)
+
+
+@cache
+def _fork_server():
+    """Start the server without the variables of the test that happens to need it first."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preloaded"])
+    root = Path(__file__).parents[1]  # the server finds `tests` in its first folder
+    with chdir(root), mock.patch.dict(os.environ, _ENVIRONMENT_BEFORE_TESTS, clear=True):
+        forkserver.ensure_running()
+    return context
 
 
 def fork(function, *arguments):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preloaded"])
-    with chdir(Path(__file__).parents[1]):  # the server finds `tests` in its first folder
-        forkserver.ensure_running()
-    (process := context.Process(target=function, args=arguments)).start()
+    """Call `function` in a new process with this one's environment variables, and return that process."""
+    process = _fork_server().Process(target=_call, args=(dict(os.environ), function, arguments))
+    process.start()
     return process
+
+
+def _call(environment, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    function(*arguments)
 
 
 @dataclass
@@ -54,7 +73,7 @@ def start(arguments, logs, killed_at=None):
     out, err = logs.with_suffix(".out"), logs.with_suffix(".err")
     err.touch()
     words = list(map(str, arguments))
-    return Command(fork(_main, words, dict(os.environ), out, err, killed_at), out, err)
+    return Command(fork(_main, words, out, err, killed_at), out, err)
 
 
 def ctrflow(*arguments):
@@ -64,7 +83,7 @@ def ctrflow(*arguments):
         return subprocess.CompletedProcess(arguments, command.wait(), command.out.read_text(), command.log)
 
 
-def _main(words, environment, out, err, killed_at):
+def _main(words, out, err, killed_at):
     import logging
 
     from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -77,8 +96,6 @@ def _main(words, environment, out, err, killed_at):
             os.kill(os.getpid(), signal.SIGKILL)
         return True
 
-    os.environ.clear()
-    os.environ.update(environment)
     for path, descriptor in ((out, 1), (err, 2)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     if killed_at:
@@ -91,7 +108,7 @@ def _main(words, environment, out, err, killed_at):
             return made
 
         logging.setLogRecordFactory(record)
-    with temporary_settings({PREFECT_API_URL: environment.get("PREFECT_API_URL")}):
+    with temporary_settings({PREFECT_API_URL: os.environ.get("PREFECT_API_URL")}):
         status = main(words)
         flush_prefect_queues()
     sys.exit(status)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,8 @@ SETTINGS = {
     "model": {"hidden": [32], "embedding_dim": 8},
     "train": {"epochs": 4, "learning_rate": 0.005, "device": "cpu"},
 }
+# Polars is the default engine. Tests add this to `features` to go through the other engine where they can.
+NVTABULAR_IF_INSTALLED = {"engine": "nvtabular"} if find_spec("nvtabular") else {}
 EVERY_OPERATOR = {
     "dense": {"price": {"buckets": 4, "scale": "minmax"}},
     "categorical": {"user": {"target": True, "unknown_buckets": 3}, "city": {"vocabulary": "tags"}},

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pytest
 
 from ctrflow.bundle.format.manifest import table_file
 from ctrflow.bundle.scoring import Bundle
@@ -13,6 +14,7 @@ from ctrflow.evaluation.drift import window
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.export.cache_refresh import refresh_caches
 from ctrflow.features.shards.files import read_shard, shard_paths
+from ctrflow.hugectr.model_file.graph import Graph
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.resolving import resolve_config
 from ctrflow.training.stage import train_model
@@ -104,6 +106,7 @@ def test_a_line_of_retrains_through_engines_table_types_and_refreshed_caches(tmp
     assert [vector_of(built, 2999) is None for built in line] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_hugectr_file_goes_on_in_two_processes_with_other_train_settings(tmp_path, monkeypatch):
     layers = [
         embedding("deep", "e", 4, combiner=1),
@@ -135,6 +138,6 @@ def test_a_hugectr_file_goes_on_in_two_processes_with_other_train_settings(tmp_p
     weights = train_model(shards, together.model, together.train, parent.start)
     assert_same_weights(weights, expected)
     report = TrainingReport.read(weights)
-    assert (report.path.processes, report.model.resolved.graph.l2) == (2, 1 / 200)
+    assert (report.path.processes, Graph.model_validate(report.model.resolved.graph).l2) == (2, 1 / 200)
     file["layers"][1] = embedding("deep", "e", 4, combiner=0)
     assert "model" in parent.changes(config())

@@ -2,10 +2,10 @@
 
 import importlib
 import os
-import pkgutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from numba.core.dispatcher import Dispatcher
@@ -122,15 +122,15 @@ def test_a_cache_that_can_no_longer_be_written_is_done_without(run):
 
 def test_every_compiled_function_has_a_description_that_holds_in_another_process():
     found = 0
-    for package in ("bundle", "cache", "data", "features", "serving"):
-        for module in pkgutil.iter_modules(importlib.import_module(f"ctrflow.{package}").__path__):
-            name = f"ctrflow.{package}.{module.name}"
-            if "@jit" not in (importlib.util.find_spec(name).loader.get_source(name) or ""):
-                continue
-            for value in vars(importlib.import_module(name)).values():
-                if isinstance(value, Dispatcher):
-                    found += 1
-                    assert " at 0x" not in repr(list(jit._describe(value, "ctrflow", set()))), value
+    package = Path(jit.__file__).parent
+    for file in package.rglob("*.py"):
+        if "@jit" not in file.read_text():
+            continue
+        name = ".".join(file.relative_to(package.parent).with_suffix("").parts)
+        for value in vars(importlib.import_module(name)).values():
+            if isinstance(value, Dispatcher):
+                found += 1
+                assert " at 0x" not in repr(list(jit._describe(value, "ctrflow", set()))), value
     assert found > 30
 
 

@@ -14,6 +14,7 @@ def simulation(*arguments):
     return json.loads(subprocess.run(command, capture_output=True, check=True, text=True).stdout)
 
 
+@pytest.mark.slow
 def test_a_few_days_with_a_fault_promote_no_worse_model(tmp_path):
     found = simulation("run", tmp_path / "results.jsonl", "--seeds", "0", "--days", "9")
     assert (found["repairs"], found["repairs over 2% behind"], found["promotions over 2% worse"]) == (

@@ -88,7 +88,7 @@ def many_tags(tmp_path_factory):
 def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeypatch, caplog, cache, percent):
     monkeypatch.setattr(gpu_tables, "MIN_REWRITTEN_IDS", 50)
     (folder, rows), saved, on_cpu = many_tags, np.zeros(1), np.zeros(1)
-    model, cached = on_device(folder, cache, percent), ctrflow.load(folder)
+    model, cached = on_device(folder, cache, percent), Bundle(folder)
     for _ in range(2):
         scores = model.score_batch(RequestBatch.of([model.encode_rows(rows)]), saved)
         expected = cached.score_batch(RequestBatch.of([cached.encode_rows(rows)]), on_cpu)
@@ -146,7 +146,7 @@ def test_a_server_says_what_its_cache_saves(many_tags, flags):
     rows = {name: values * 100 for name, values in rows.items()}
     with serving(folder, *flags) as server:
         scores = call(f"{server.url}/invocations", {"inputs": rows})[1]["predictions"]
-        np.testing.assert_allclose(scores, ctrflow.load(folder).score_rows(rows), atol=1e-6)
+        np.testing.assert_allclose(scores, ctrflow.load(folder).predict(rows), atol=1e-6)
         assert server.metric("ctrflow_cache_workers", bag="tags") == is_on
         assert server.metric("ctrflow_bag_ids_total") == sum(tags.count("t") for tags in rows["tags"])
         assert (server.metric("ctrflow_cache_rows_saved_total") > 0) == is_on

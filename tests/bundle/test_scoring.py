@@ -9,6 +9,7 @@ import pytest
 
 import ctrflow
 from ctrflow.bundle.batch import RequestBatch
+from ctrflow.bundle.scoring import Bundle
 from tests.synthetic import build, click_log
 
 LOG = click_log(50, seed=1)
@@ -68,20 +69,21 @@ def test_a_shared_column_scores_as_if_repeated_and_its_bag_is_kept_once(every_op
     ranking = columns | {name: columns[name][3:4] for name in shared}
     repeated = pa.table(columns | {name: ranking[name] * 5000 for name in shared})
     np.testing.assert_array_equal(model.predict(ranking), model.predict(repeated))
-    assert len(model.encode_rows(ranking).bags[0].lengths) == (1 if "tags" in shared else 5000)
+    (bags,) = Bundle(every_operator.bundle).encode_rows(ranking).bags
+    assert len(bags.lengths) == (1 if "tags" in shared else 5000)
 
 
-def test_requests_with_and_without_shared_bags_join_into_one_batch(model):
-    columns = LOG.to_pydict()
+def test_requests_with_and_without_shared_bags_join_into_one_batch(built, model):
+    bundle, columns = Bundle(built.bundle), LOG.to_pydict()
     requests = [columns | {"tags": ["t1|t2"]}, columns, LOG[:1].to_pydict(), columns | {"tags": [[]]}] * 9
-    joined = model.score_batch(RequestBatch.of([model.encode_rows(request) for request in requests]))
+    joined = bundle.score_batch(RequestBatch.of(list(map(bundle.encode_rows, requests))))[:, 0]
     np.testing.assert_allclose(joined, np.concatenate(list(map(model.predict, requests))), atol=1e-6)
 
 
-def test_a_request_of_no_rows_joins_one_with_a_shared_bag(model):
-    ranking = LOG.to_pydict() | {"tags": ["t1|t2"]}
-    batch = RequestBatch.of([model.encode_rows([]), model.encode_rows(ranking)])
-    np.testing.assert_array_equal(model.score_batch(batch), model.predict(ranking))
+def test_a_request_of_no_rows_joins_one_with_a_shared_bag(built, model):
+    bundle, ranking = Bundle(built.bundle), LOG.to_pydict() | {"tags": ["t1|t2"]}
+    batch = RequestBatch.of([bundle.encode_rows([]), bundle.encode_rows(ranking)])
+    np.testing.assert_array_equal(bundle.score_batch(batch)[:, 0], model.predict(ranking))
 
 
 def test_only_a_column_of_one_value_is_shared(model):

@@ -60,7 +60,10 @@ def test_the_cpu_reads_nothing_outside_a_table(tmp_path, bad):
 
 
 @pytest.mark.parametrize("has_hot_rows", [False, True])
-@pytest.mark.parametrize(("kind", "dim"), CASES)
+@pytest.mark.parametrize(
+    ("kind", "dim"),
+    [pytest.param(*case, marks=[] if case == ("int8", 10) else pytest.mark.slow) for case in CASES],
+)
 def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, has_hot_rows):
     from ctrflow.bundle.gpu.tiered import ColdTier, Reader, TieredTables
 

@@ -137,6 +137,7 @@ def test_a_config_that_cannot_run_is_still_written_with_a_warning(tmp_path, capl
     assert "will not run until this is fixed" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_config_runs_unedited_and_is_never_overwritten(tmp_path):
     (tmp_path / "configs").mkdir()
     pyarrow.csv.write_csv(wide_log(), tmp_path / "my log.csv")

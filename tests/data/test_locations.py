@@ -166,9 +166,10 @@ def test_what_a_server_withholds_is_not_left_out(logs, web, faults, place, statu
         rows_at(f"http://{web}/logs/", logs)
 
 
-def test_an_outage_of_s3_is_tried_again_and_bad_settings_are_not(tmp_path, web, faults, monkeypatch):
+def test_an_outage_of_s3_is_tried_again_and_bad_settings_are_not(tmp_path, web, faults, monkeypatch, request):
     s3fs = pytest.importorskip("s3fs")
-    monkeypatch.setattr(s3fs.S3FileSystem, "_cache", {})
+    s3fs.S3FileSystem.clear_instance_cache()
+    request.addfinalizer(s3fs.S3FileSystem.clear_instance_cache)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):

@@ -46,7 +46,7 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
     assert "friend: {vocabulary: user}" in draft_config(
         str(tmp_path / "encoded"), ["clicked"], None, FileFormat(), tmp_path / "ads.yaml"
     )
-    built = build(tmp_path, click_log(1), data=DATA, features=features)
+    built = build(tmp_path, click_log(1), data=DATA, features=features | {"engine": "nvtabular"})
     # Seeds give 0.798 to 0.817, and at most 0.781 without the users, the tags or the price.
     assert Evaluation.read(evaluate_bundle(built.bundle, built.split)).metrics.auc > 0.79
     rows, model = (

@@ -13,7 +13,7 @@ from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.registry.pyfunc import save_pyfunc
 from tests import processes
-from tests.synthetic import build, click_log, prepare
+from tests.synthetic import NVTABULAR_IF_INSTALLED, build, click_log, prepare
 
 LOG = click_log(2000)
 USERS = [
@@ -25,6 +25,7 @@ JOINS = [
     {"path": "regions.dat", "key": "region", "columns": ["region", "zone"]},
 ]
 FEATURES = {"dense": ["price", "age"], "categorical": ["city", "zone"], "multi_hot": ["tags", "likes"]}
+FEATURES |= NVTABULAR_IF_INSTALLED
 
 
 def write_tables(folder, users=USERS):

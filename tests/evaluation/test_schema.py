@@ -4,7 +4,7 @@ import pytest
 
 from ctrflow.data.profiling.stage import Profile, profile_data
 from ctrflow.evaluation.gate.schema import find_changes
-from tests.synthetic import build, click_log, prepare
+from tests.synthetic import NVTABULAR_IF_INSTALLED, build, click_log, prepare
 
 LOG = click_log(seed=5)
 
@@ -34,7 +34,11 @@ def test_odd_columns_and_text_can_be_plotted(tmp_path):
     name = "$\\nope$ 価格"
     log = click_log(200).append_column(name, [["$a^$"] * 200]).append_column("none", pa.nulls(200))
     log = log.append_column("same", [[1e38] * 200]).append_column("blank", pa.nulls(200))
-    split = prepare(tmp_path, log, features={"categorical": [name, "blank"], "dense": ["none", "same"]}).split
+    split = prepare(
+        tmp_path,
+        log,
+        features={"categorical": [name, "blank"], "dense": ["none", "same"]} | NVTABULAR_IF_INSTALLED,
+    ).split
     assert (profile_data(split) / "columns-1.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
-from mlflow.utils.validation import _validate_metric
+from mlflow.entities import Metric
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 import ctrflow
@@ -16,8 +16,10 @@ from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.gate.schema import find_changes
 from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
+from ctrflow.registry.client import connect
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from tests import synthetic
+from tests.registry.versions import create_registry
 
 ODD = "$\\nope$ 価格/.."
 TEXTS = ["$5^$", "€5^€", "..", ".null", "a/b", "W" * 300, "W" * 301, None]
@@ -32,7 +34,7 @@ CHANGES = {
         "max_bad_rows": 1,
         "join": [{"path": "users.csv", "key": "user"}, {"path": "visits.csv", "key": "visit"}],
     },
-    "features": {"dense": ["price", "age"], "crosses": [["user", "city"]]},
+    "features": {"dense": ["price", "age"], "crosses": [["user", "city"]]} | synthetic.NVTABULAR_IF_INSTALLED,
     "evaluation": {"user": "visit", "slices": [ODD, "faith", "device", "age"]},
 }
 
@@ -107,8 +109,11 @@ def test_users_text_makes_plots_and_distinct_keys_that_mlflow_takes(weighted):
     points = describe_evaluation(weighted.config.evaluation, weighted.evaluation).points
     assert len({point.metric for point in points}) == len(points)
     assert "slices/device/phone/auc" in {point.metric for point in points}
-    for point in points:
-        _validate_metric(point.metric, point.value, 0, 0)
+    create_registry()
+    with connect() as client:
+        run = client.create_run(client.create_experiment("keys")).info.run_id
+        client.log_batch(run, [Metric(point.metric, point.value, 0, 0) for point in points])
+        assert set(client.get_run(run).data.metrics) == {point.metric for point in points}
 
 
 def test_the_gates_constant_is_the_weighted_click_rate(weighted):

@@ -1,23 +1,34 @@
+"""A real Prefect server for each test that asks for one, so that no test sees the records of another."""
+
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from ctrflow.flows.embedded import wait_for_events
+from ctrflow.flows.embedded import flush_prefect_queues
 from tests.processes import free_port, is_listening, running, wait_for
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture
 def server_home(tmp_path_factory):
+    """The folder of the server's database."""
     return tmp_path_factory.mktemp("prefect")
 
 
-@pytest.fixture(scope="package")
-def server(server_home):
-    port = free_port()
-    # An ephemeral server has no dashboard and no scheduler, which tests/stack has.
-    code = "import uvicorn, prefect.server.api.server as s; "
+@pytest.fixture
+def server(server_home, tmp_path_factory):
+    """The address of a new server's API. It has no dashboard and no scheduler: tests/stack has those."""
+    port, database = free_port(), server_home / "prefect.db"
+    empty = tmp_path_factory.getbasetemp() / "empty-prefect.db"  # Prefect takes seconds to create its tables
+    if empty.exists():
+        shutil.copy(empty, database)
+    code = "import ctrflow.environment as e; e.skip_full_collections(); "
+    code += "import uvicorn, prefect.server.api.server as s; "
     code += f"uvicorn.run(s.create_app(ephemeral=True), port={port})"
     environment = os.environ | {
         "PREFECT_HOME": str(server_home),
@@ -25,16 +36,17 @@ def server(server_home):
     }
     with running([sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL):
         wait_for(lambda: is_listening(port))
+        if not empty.exists():
+            with closing(sqlite3.connect(database)) as migrated, closing(sqlite3.connect(empty)) as copy:
+                migrated.backup(copy)
         yield f"http://127.0.0.1:{port}/api"
-        wait_for_events(f"http://127.0.0.1:{port}/api")
+        flush_prefect_queues()
 
 
 @pytest.fixture
-def shared(server, tmp_path, monkeypatch):
-    """Runs report to one Prefect server, which spares each the start of its own."""
+def prefect_url(server, tmp_path, monkeypatch):
+    """The address of `server`, which this process and the test's commands are set to report to."""
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     monkeypatch.setenv("PREFECT_API_URL", server)
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
     with temporary_settings({PREFECT_API_URL: server}):  # Prefect reads the environment only once
         yield server

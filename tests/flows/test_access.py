@@ -100,7 +100,7 @@ def test_the_api_key_is_sent_and_links_lead_to_clouds_dashboard(tmp_path):
 
 
 @pytest.mark.slow
-def test_signed_urls_work_and_are_stored_nowhere(shared, server_home, home, tmp_path):
+def test_signed_urls_work_and_are_stored_nowhere(prefect_url, server_home, home, tmp_path):
     (project := Project(tmp_path / "project", name="signed")).add_day(0)
     with web(project.folder / "logs") as (address, _):
         url = f"{address}/day-0.csv?signature={SIGNATURE}"
@@ -111,17 +111,17 @@ def test_signed_urls_work_and_are_stored_nowhere(shared, server_home, home, tmp_
         assert commands[1].result()["rows"] == 4000
         commands.append(project.start("score", url.replace("day-0", "absent"), "-o", tmp_path / "a.parquet"))
         assert commands[2].wait() == 2
-    recorded = call_prefect(f"{shared}/flow_runs/filter", {"flow_runs": {"name": {"any_": ["signed"]}}})
+    recorded = call_prefect(f"{prefect_url}/flow_runs/filter", {"flow_runs": {"name": {"any_": ["signed"]}}})
     assert f"{address}/day-0.csv" in [run["parameters"].get("data") for run in recorded]
     assert holders(SIGNATURE, home, server_home) == []
     assert not any(SIGNATURE in command.log + command.out.read_text() for command in commands)
 
 
 @pytest.mark.slow
-def test_a_run_with_a_secret_in_its_parameters_cannot_be_created(shared, server_home, tmp_path):
+def test_a_run_with_a_secret_in_its_parameters_cannot_be_created(prefect_url, server_home, tmp_path):
     deploy([Pipeline.open(Project(tmp_path / "project", name="form").config)], "form")
-    score = call_prefect(f"{shared}/deployments/name/{upkeep.score.name}/form")["id"]
-    create = f"{shared}/deployments/{score}/create_flow_run"
+    score = call_prefect(f"{prefect_url}/deployments/name/{upkeep.score.name}/form")["id"]
+    create = f"{prefect_url}/deployments/{score}/create_flow_run"
     for url in (f"https://files/a.csv?{SIGNATURE}", f"s3://key:a/{SIGNATURE}@logs/a.parquet"):
         for parameter in ("data", "output"):
             with pytest.raises(AssertionError, match="Put the URL in the config"):
@@ -132,7 +132,7 @@ def test_a_run_with_a_secret_in_its_parameters_cannot_be_created(shared, server_
 
 
 @pytest.mark.slow
-def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(shared):
+def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(prefect_url):
     def work():
         url = f"postgresql://db/mlflow?password={SIGNATURE}"
         raise InputError(f"{url} is down.") from ValueError(url)
@@ -141,6 +141,6 @@ def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(shared):
     state = flow("quoting", return_state=True)
     flush_prefect_queues()
     its = {"logs": {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}}
-    logs = json.dumps(call_prefect(f"{shared}/logs/filter", its))
+    logs = json.dumps(call_prefect(f"{prefect_url}/logs/filter", its))
     assert "postgresql://db/mlflow is down." in state.message and "Traceback" in logs
     assert SIGNATURE not in state.message + logs

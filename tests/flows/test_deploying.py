@@ -30,26 +30,31 @@ pytestmark = pytest.mark.slow
 HOURLY = "0 * * * *"
 
 
-def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(shared, server_home, tmp_path):
+def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(
+    prefect_url, server_home, tmp_path
+):
     schedule = dict.fromkeys(["cron", "train", "monitor", "clean"], HOURLY)
     project = Project(tmp_path / "project", name="ticks", schedule=schedule)
     deploy([Pipeline.open(project.config)], "ticks")
     ids = {
-        flow: call_prefect(f"{shared}/deployments/name/ctrflow-{flow}/ticks")["id"]
+        flow: call_prefect(f"{prefect_url}/deployments/name/ctrflow-{flow}/ticks")["id"]
         for flow in ("retrain", "train", "monitor", "clean")
     }
 
     def waiting(flow):
         query = {"deployments": {"id": {"any_": [ids[flow]]}}, "sort": "EXPECTED_START_TIME_ASC"}
         return [
-            run["expected_start_time"][11:16] for run in call_prefect(f"{shared}/flow_runs/filter", query)
+            run["expected_start_time"][11:16]
+            for run in call_prefect(f"{prefect_url}/flow_runs/filter", query)
         ]
 
     def backfill(flow, first, last):
         hours = {"start_time": f"2020-01-01T{first}:00Z", "end_time": f"2020-01-01T{last}:00Z"}
-        call_prefect(f"{shared}/deployments/{ids[flow]}/schedule", hours | {"min_runs": 9})
+        call_prefect(f"{prefect_url}/deployments/{ids[flow]}/schedule", hours | {"min_runs": 9})
 
-    call_prefect(f"{shared}/deployments/{ids['clean']}/schedules", [{"schedule": {"cron": "30 * * * *"}}])
+    call_prefect(
+        f"{prefect_url}/deployments/{ids['clean']}/schedules", [{"schedule": {"cron": "30 * * * *"}}]
+    )
     for flow in ids:
         backfill(flow, "01:00", "03:45")
     # The scheduler's runs differ from these only in that they were made before they were due.
@@ -59,7 +64,7 @@ def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(sha
     asked = {"state": {"type": "SCHEDULED", "state_details": {"scheduled_time": "2020-01-01T00:10:00Z"}}}
     keep_busy(server_home / "prefect.db", 0.5)
     for flow in ("retrain", "monitor"):
-        call_prefect(f"{shared}/deployments/{ids[flow]}/create_flow_run", asked)
+        call_prefect(f"{prefect_url}/deployments/{ids[flow]}/create_flow_run", asked)
     assert waiting("retrain") == ["00:10", "01:00", "02:00", "03:00", "05:00"]
     assert waiting("train") == ["01:00", "02:00", "03:00"]
     assert waiting("monitor") == ["00:10", "01:00", "02:00", "03:00"]
@@ -78,19 +83,19 @@ def test_missed_ticks_collapse_or_go_with_their_schedule_and_asked_runs_stay(sha
     assert waiting("clean") == ["03:00", "03:30"]
 
 
-def test_what_was_added_in_the_dashboard_stays(shared, tmp_path):
+def test_what_was_added_in_the_dashboard_stays(prefect_url, tmp_path):
     project = Project(tmp_path / "project", name="edited", schedule={"tune": HOURLY})
     deploy([Pipeline.open(project.config)], "edited")
 
     def read():
-        return call_prefect(f"{shared}/deployments/name/ctrflow-tune/edited")
+        return call_prefect(f"{prefect_url}/deployments/name/ctrflow-tune/edited")
 
     added = [
         {"schedule": {"cron": "0 4 * * *"}, "active": False},
         {"schedule": {"interval": 7200}, "slug": "mine", "parameters": {"trials": 5}},
     ]
     settings = itemgetter("schedule", "active", "slug", "parameters")
-    added = list(map(settings, call_prefect(f"{shared}/deployments/{read()['id']}/schedules", added)))
+    added = list(map(settings, call_prefect(f"{prefect_url}/deployments/{read()['id']}/schedules", added)))
     with get_client(sync_client=True) as client:
         edits = {"parameters": read()["parameters"] | {"trials": 3}, "job_variables": {"env": {"A": "1"}}}
         client.update_deployment(read()["id"], DeploymentUpdate(**edits, tags=["mine"], paused=True))
@@ -105,10 +110,10 @@ def test_what_was_added_in_the_dashboard_stays(shared, tmp_path):
     assert (found["tags"], found["paused"]) == (["ctrflow:edited", "mine"], True)
 
 
-def test_a_default_location_stays_although_it_names_an_account(shared, tmp_path):
+def test_a_default_location_stays_although_it_names_an_account(prefect_url, tmp_path):
     pipeline = Pipeline.open(Project(tmp_path / "project", name="located").config)
     deploy([pipeline], "located")
-    before = call_prefect(address := f"{shared}/deployments/name/ctrflow-score/located")
+    before = call_prefect(address := f"{prefect_url}/deployments/name/ctrflow-score/located")
     parameters = before["parameters"] | {"data": "abfss://logs@account/day.parquet"}
     with get_client(sync_client=True) as client:
         client.update_deployment(before["id"], DeploymentUpdate(parameters=parameters))
@@ -116,29 +121,29 @@ def test_a_default_location_stays_although_it_names_an_account(shared, tmp_path)
     assert call_prefect(address)["parameters"] == parameters
 
 
-def test_homes_that_share_a_prefect_database_leave_each_other_alone(shared, tmp_path, monkeypatch):
+def test_homes_that_share_a_prefect_database_leave_each_other_alone(prefect_url, tmp_path, monkeypatch):
     for name in ("first-home", "second-home"):
         monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / name / ".ctrflow"))
-        with marked_as_up(Dashboards(api=shared, shares_database=True), "secret"):
+        with marked_as_up(Dashboards(api=prefect_url, shares_database=True), "secret"):
             deploy([Pipeline.open(Project(tmp_path / name, name=name).config)], "sharing")
-    first = call_prefect(f"{shared}/deployments/name/ctrflow-retrain/first-home")
+    first = call_prefect(f"{prefect_url}/deployments/name/ctrflow-retrain/first-home")
     assert (first["paused"], "second-home" in str(first)) == (False, False)
 
 
-def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, monkeypatch):
+def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(prefect_url, tmp_path, monkeypatch):
     monkeypatch.setattr(automations, "SILENCE", timedelta(seconds=10))  # the least that Prefect allows
     config = Pipeline.open(Project(tmp_path / "project", name="watched", monitor={"retrain": False}).config)
     with get_client(sync_client=True) as client:
         automations.set_automations(client, config.written, uuid4())
-    flow_id, tag = call_prefect(f"{shared}/flows/", {"name": "watched"})["id"], "ctrflow:watched"
+    flow_id, tag = call_prefect(f"{prefect_url}/flows/", {"name": "watched"})["id"], "ctrflow:watched"
 
     def start(state):
         return call_prefect(
-            f"{shared}/flow_runs/", {"flow_id": flow_id, "tags": [tag], "state": {"type": state}}
+            f"{prefect_url}/flow_runs/", {"flow_id": flow_id, "tags": [tag], "state": {"type": state}}
         )["id"]
 
     def state(run):
-        return call_prefect(f"{shared}/flow_runs/{run}")["state_type"]
+        return call_prefect(f"{prefect_url}/flow_runs/{run}")["state_type"]
 
     def beat(run):
         related = [{"prefect.resource.role": "tag", "prefect.resource.id": f"prefect.tag.{tag}"}]
@@ -148,7 +153,7 @@ def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, mo
 
     def complete_before_the_last_heartbeat():
         """That is the order in which a server sees them when the worker's clock is ahead."""
-        call_prefect(f"{shared}/flow_runs/{flow_run.id}/set_state", {"state": {"type": "COMPLETED"}})
+        call_prefect(f"{prefect_url}/flow_runs/{flow_run.id}/set_state", {"state": {"type": "COMPLETED"}})
         beat(flow_run.id)
         return Result(name="watched", version=None, reason="done")
 
@@ -159,7 +164,7 @@ def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, mo
     flush_prefect_queues()
 
     def firings():
-        found = events(shared, "prefect.automation.triggered")
+        found = events(prefect_url, "prefect.automation.triggered")
         return [its for its in found if its["resource"]["prefect.resource.name"] == "watched: end dead runs"]
 
     fired = wait_for(firings, pause=1)
@@ -170,9 +175,9 @@ def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(shared, tmp_path, mo
     assert state(pending) == "PENDING"
 
 
-def test_the_deployments_in_a_copied_home_touch_only_the_copy(shared, tmp_path, monkeypatch):
+def test_the_deployments_in_a_copied_home_touch_only_the_copy(prefect_url, tmp_path, monkeypatch):
     """The copy's Prefect database starts as the original's, so one server stands for both."""
-    api, original, copy = shared, tmp_path / "original", tmp_path / "copy"
+    api, original, copy = prefect_url, tmp_path / "original", tmp_path / "copy"
 
     def start_up(folder, *configs):
         monkeypatch.setenv("CTRFLOW_HOME", str(folder / ".ctrflow"))

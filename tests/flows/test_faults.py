@@ -73,7 +73,7 @@ def two_days(tmp_path, **changes):
 ONCE = [(DAY, 0), (3040, 960)]  # after the second day
 
 
-def test_a_kill_in_every_stage(tmp_path, home, shared, monkeypatch):
+def test_a_kill_in_every_stage(tmp_path, home, prefect_url, monkeypatch):
     project = two_days(tmp_path, train={"checkpoint_every": "0.001s", "batch_size": 256})
     stages = ["split", "profile", "features", "train", "cache", "export", "evaluate", "handover"]
     with serving("ads") as server, traffic(server) as answers:
@@ -100,7 +100,7 @@ def test_a_kill_in_every_stage(tmp_path, home, shared, monkeypatch):
     assert Path(calm["bundle"], "table-0.npy").read_bytes() == weights
 
 
-def test_two_runs_of_one_pipeline_at_once(tmp_path, shared):
+def test_two_runs_of_one_pipeline_at_once(tmp_path, prefect_url):
     project = two_days(tmp_path)
     commands = [project.start("retrain") for _ in range(2)]
     results = sorted((result["promoted"], result["version"]) for result in [c.result() for c in commands])
@@ -109,7 +109,7 @@ def test_two_runs_of_one_pipeline_at_once(tmp_path, shared):
     assert (versions(), trained_and_held_out()) == (([1, 2], 2), ONCE)
 
 
-def test_a_truncated_file_waits_and_is_then_bad_input_that_is_not_retried(tmp_path, shared):
+def test_a_truncated_file_waits_and_is_then_bad_input_that_is_not_retried(tmp_path, prefect_url):
     project = two_days(tmp_path)
     (project.folder / "logs/day-1.csv").unlink()
     pq.write_table(click_log(DAY, seed=1, start=DAY), path := project.folder / "logs/day-1.parquet")
@@ -122,14 +122,14 @@ def test_a_truncated_file_waits_and_is_then_bad_input_that_is_not_retried(tmp_pa
         assert (failed.wait(), "Retry" in failed.log) == (2, False)
         assert "day-1.parquet is damaged or cut short" in failed.log.splitlines()[-1]
         assert re.match(
-            "# retrain: ads: failed\n\n.*cut short", newest_artifact(shared, "retrain-ads")["data"]
+            "# retrain: ads: failed\n\n.*cut short", newest_artifact(prefect_url, "retrain-ads")["data"]
         )
         path.write_bytes(whole)
         assert project.run("retrain")["promoted"]
     assert (versions(), trained_and_held_out()) == (([1, 2], 2), ONCE)
 
 
-def test_mlflow_is_down_for_a_while(tmp_path, shared, monkeypatch):
+def test_mlflow_is_down_for_a_while(tmp_path, prefect_url, monkeypatch):
     project, port = Project(tmp_path / "project", retries=["1s"] * 100), free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:s3cret@127.0.0.1:{port}")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
@@ -148,8 +148,8 @@ def test_mlflow_is_down_for_a_while(tmp_path, shared, monkeypatch):
                 wait_for(lambda: answers[-1] == "2")
                 assert (versions(), trained_and_held_out()) == (([1, 2], 2), ONCE)
     assert command.log.count("rows in batches of") == 1
-    query = {"logs": {"flow_run_id": {"any_": [newest_artifact(shared, "retrain-ads")["flow_run_id"]]}}}
-    logs = str(call_prefect(f"{shared}/logs/filter", query))
+    query = {"logs": {"flow_run_id": {"any_": [newest_artifact(prefect_url, "retrain-ads")["flow_run_id"]]}}}
+    logs = str(call_prefect(f"{prefect_url}/logs/filter", query))
     assert "MLflow failed" in logs
     assert "s3cret" not in logs + command.log + server.log
 
@@ -182,7 +182,7 @@ def test_clean_starts_on_a_full_disk_that_prefect_keeps_its_records_on(tmp_path,
         assert not stage.exists()
 
 
-def test_a_full_disk(tmp_path, shared, monkeypatch):
+def test_a_full_disk(tmp_path, prefect_url, monkeypatch):
     project, log = Project(tmp_path / "project", retries=["1s"] * 100), tmp_path / "log"
     template = (tmp_path / "home/mlflow.db").read_bytes()
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "disk"))

@@ -104,7 +104,7 @@ class Reader:
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, shared):
+def reader(tmp_path, monkeypatch, prefect_url):
     pytest.importorskip("tritonclient.grpc", reason="needs the dev extra")
     monkeypatch.chdir(tmp_path)
     create_registry()
@@ -125,6 +125,7 @@ def reader(tmp_path, monkeypatch, shared):
         yield made
 
 
+@pytest.mark.slow
 def test_the_manual_can_be_followed(reader):
     output, names = reader.output, reader.names
     reader.follow("README")

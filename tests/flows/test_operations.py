@@ -23,7 +23,7 @@ from tests.synthetic import click_log
 
 
 @pytest.fixture
-def project(tmp_path, shared):
+def project(tmp_path, prefect_url):
     (project := Project(tmp_path / "project")).add_day(0)
     return project
 
@@ -35,13 +35,14 @@ def runs(experiment):
         )
 
 
-def test_retraining_day_by_day(project, shared):
+@pytest.mark.slow
+def test_retraining_day_by_day(project, prefect_url):
     first = project.run("retrain")
     assert (first["version"], first["promoted"], first["continues"]) == (1, True, None)
     idle = project.run("retrain")
     assert (idle["version"], idle["promoted"], idle["reason"]) == (1, False, "no new data since the champion")
     assert (idle["rows"]["train"], idle["metrics"]["auc"]) == (0, first["metrics"]["auc"])
-    assert newest_artifact(shared, "retrain-ads")["description"].startswith(
+    assert newest_artifact(prefect_url, "retrain-ads")["description"].startswith(
         "nothing to do (the champion is version 1). No new data"
     )
 
@@ -58,7 +59,7 @@ def test_retraining_day_by_day(project, shared):
         1,
         800 + DAY,
     )
-    assert newest_artifact(shared, "retrain-ads")["description"].startswith("rejected (version 2). AUC")
+    assert newest_artifact(prefect_url, "retrain-ads")["description"].startswith("rejected (version 2). AUC")
 
     project.add_day(2)
     project.configure(promotion={"approval": "manual"})
@@ -72,13 +73,13 @@ def test_retraining_day_by_day(project, shared):
     with pytest.raises(ctrflow.InputError, match="waits for approval, so name one"):
         promote_by_hand("ads", None, False)
 
-    report, run = newest_artifact(shared, "retrain-ads"), runs("ads")[-1]
+    report, run = newest_artifact(prefect_url, "retrain-ads"), runs("ads")[-1]
     assert report["data"].startswith("# retrain: ads, version 3: waiting")
     assert f"/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}?" in report["data"]
     assert f"| test/auc | {waiting['metrics']['auc']:.4g} |" in report["data"]
     tags = run.data.tags
     assert (
-        f"({shared.removesuffix('/api')}/runs/flow-run/{report['flow_run_id']})"
+        f"({prefect_url.removesuffix('/api')}/runs/flow-run/{report['flow_run_id']})"
         in tags["mlflow.note.content"]
     )
     assert (run.info.run_name, tags["ctrflow.continues"], tags["mlflow.source.name"]) == (
@@ -88,8 +89,8 @@ def test_retraining_day_by_day(project, shared):
     )
     assert {len(tags[f"ctrflow.{key}"]) for key in ("data_fingerprint", "config", "code")} == {64}
     query = {"logs": {"flow_run_id": {"any_": [report["flow_run_id"]]}}}
-    assert "from version 1, with 2 new file(s)" in str(call_prefect(f"{shared}/logs/filter", query))
-    assert wait_for(lambda: events(shared, "ctrflow.approval"))[-1]["payload"]["version"] == 3
+    assert "from version 1, with 2 new file(s)" in str(call_prefect(f"{prefect_url}/logs/filter", query))
+    assert wait_for(lambda: events(prefect_url, "ctrflow.approval"))[-1]["payload"]["version"] == 3
 
     project.add_day(3, click_log(50, start=3 * DAY))
     project.configure(model={"embedding_dim": 4})
@@ -98,7 +99,8 @@ def test_retraining_day_by_day(project, shared):
     assert "from scratch, on all files, since the config's model changed" in anew.log
 
 
-def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, shared, tmp_path):
+@pytest.mark.slow
+def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, prefect_url, tmp_path):
     assert project.run("monitor")["reason"] == "there is no champion to compare with"
     project.run("run")
     assert project.run("monitor")["drift"] is None
@@ -109,17 +111,18 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
     assert verdict.startswith("ads: no drift (version 1). In 4,000 rows")
     assert auc.startswith(f"The champion's AUC is {calm['drift']['auc']['value']:.4f} on 4,000 labelled rows")
 
-    before, log = len(events(shared, "ctrflow.drift")), click_log(seed=2)
+    assert events(prefect_url, "ctrflow.drift") == []
+    log = click_log(seed=2)
     project.add_day(
         2, log.set_column(1, "user", pa.array(log["user"].to_numpy() + 20)).drop_columns("clicked")
     )
     project.configure(monitor={"rows": DAY})
     assert 'the unknown ids of "user" moved by' in project.run("monitor")["reason"]
     assert (
-        wait_for(lambda: events(shared, "ctrflow.drift")[before:])[0]["resource"]["prefect.resource.id"]
+        wait_for(lambda: events(prefect_url, "ctrflow.drift"))[0]["resource"]["prefect.resource.id"]
         == "ctrflow.model.ads"
     )
-    assert "| user | unknown ids | drift |" in newest_artifact(shared, "monitor-ads")["data"]
+    assert "| user | unknown ids | drift |" in newest_artifact(prefect_url, "monitor-ads")["data"]
     assert runs("ads operations")[-1].data.metrics["distance/unknown ids"] == pytest.approx(0.5, abs=0.02)
 
     project.configure(monitor={"request_log": "requests", "labels": "labels"})
@@ -147,6 +150,7 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
         )
 
 
+@pytest.mark.slow
 def test_tuning_goes_on_after_a_kill_and_retrains_keep_its_choices(project, home):
     space = {"train.learning_rate": {"low": 1e-5, "high": 0.05, "log": True}, "model.hidden": [[8], [16, 8]]}
     too_slow = {"learning_rate": 1e-5, "embedding_learning_rate": 1e-5, "epochs": 5}
@@ -187,6 +191,7 @@ def test_a_bad_search_space_is_refused_at_once(project, space, message):
     assert (command.wait(), message in command.log, "starting" in command.log) == (2, True, False)
 
 
+@pytest.mark.slow
 def test_scoring_refreshing_the_cache_and_cleaning(project, home, tmp_path):
     project.configure(cache={"enabled": True}, serving={"tables": "int8"})
     project.run("run")

@@ -1,7 +1,8 @@
-"""The pipeline as users run it: real Prefect, MLflow, NVTabular and ONNX Runtime."""
+"""The pipeline as users run it: real Prefect, MLflow, ONNX Runtime and, if installed, NVTabular."""
 
 import asyncio
 import json
+import signal
 import sqlite3
 from contextlib import closing
 
@@ -21,10 +22,11 @@ from ctrflow.flows.api import find_all
 from ctrflow.registry.client import connect, tracking_uri
 from ctrflow.tasks.results import RunResult
 from tests import forks, processes
+from tests.features.fitting import needs_nvtabular
 from tests.flows.project import newest_artifact
 from tests.processes import call_prefect, free_port, wait_for
 from tests.registry.versions import create_registry
-from tests.synthetic import click_log, settings, write_log
+from tests.synthetic import NVTABULAR_IF_INSTALLED, click_log, settings, write_log
 
 LOG = click_log()
 
@@ -37,7 +39,6 @@ def home(tmp_path, monkeypatch):
 
 
 def flow_runs(server, config):
-    """Other tests' runs are on the same server."""
     newest = call_prefect(f"{server}/flow_runs/filter", {"sort": "EXPECTED_START_TIME_DESC"})
     return [entry for entry in newest if entry["parameters"].get("config") == str(config)]
 
@@ -46,6 +47,7 @@ def flow_runs(server, config):
 def configure(tmp_path):
     def write(log=LOG, **changes):
         write_log(tmp_path / "project", log)
+        changes["features"] = NVTABULAR_IF_INSTALLED | changes.get("features", {})
         (tmp_path / "project/ads.yaml").write_text(json.dumps(settings(**changes)))
         return tmp_path / "project/ads.yaml"
 
@@ -63,7 +65,7 @@ def status():
 
 
 @pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
-def test_a_models_life(configure, home, monkeypatch, shared):
+def test_a_models_life(configure, home, monkeypatch, prefect_url):
     weaker = {"features": {"multi_hot": {"tags": {"hash": 1}}}}  # it cannot tell the tags apart
     first, _ = run(path := configure(**weaker))
     assert (first["version"], first["promoted"]) == (1, True)
@@ -75,7 +77,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     assert second.metrics.auc == pytest.approx(roc_auc_score(labels, scores))
     assert second.metrics.logloss == pytest.approx(log_loss(labels, scores), abs=1e-6)
     check_tracking(second, monkeypatch)
-    check_report(second, shared)
+    check_report(second, prefect_url)
     np.testing.assert_array_equal(
         mlflow.pyfunc.load_model("models:/ads@champion").predict(LOG[3600:].to_pandas()), scores
     )
@@ -116,7 +118,7 @@ def test_a_models_life(configure, home, monkeypatch, shared):
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
         assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)]
         assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 12
-    runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(shared, path)]
+    runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(prefect_url, path)]
     assert runs == [("Completed", None)] * 4
 
 
@@ -181,6 +183,7 @@ def check_tracking(result, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure, home, monkeypatch):
     # The runs get anywhere only if they reach their own Prefect servers past this dead proxy.
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{free_port()}")
@@ -205,24 +208,47 @@ def test_a_killed_run_leaves_no_server_and_the_next_opens_its_records(configure,
     assert "no champion to compare with" in processes.ctrflow("monitor", config).stdout
 
 
-def test_a_task_that_a_kill_left_running_holds_up_no_later_run(shared, monkeypatch):
+@needs_nvtabular
+@pytest.mark.slow
+def test_an_nvtabular_run_that_is_killed_leaves_no_model_and_the_next_resumes(
+    configure, home, prefect_url, tmp_path, monkeypatch
+):
+    config = configure(features={"engine": "nvtabular"})
+    for stage in ("features", "export"):  # each kill comes as the stage's draft is about to be published
+        killed = forks.start(["run", config], tmp_path / stage, killed_at=f"/stages/{stage}-")
+        assert killed.wait() == -signal.SIGKILL
+        assert "features  with nvtabular" in killed.log
+        assert list(home.glob(f"stages/{stage}-*")) == []
+        assert forks.ctrflow("status", "ads").returncode == 2
+
+    result, progress = run(config)
+    assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 5)
+
+    monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "undisturbed"))
+    resumed, undisturbed = (ctrflow.load(found["bundle"]).predict(LOG) for found in (result, run(config)[0]))
+    np.testing.assert_array_equal(resumed, undisturbed)
+
+
+@pytest.mark.slow
+def test_a_task_that_a_kill_left_running_holds_up_no_later_run(prefect_url, monkeypatch):
     """Prefect gives its run time anew in each answer."""
     task = {"task_key": "killed", "dynamic_key": "0", "state": {"type": "RUNNING"}}
-    assert call_prefect(f"{shared}/task_runs/", task)["estimated_run_time"] > 0
+    assert call_prefect(f"{prefect_url}/task_runs/", task)["estimated_run_time"] > 0
     ask, asked = embedded.ask, []
     monkeypatch.setattr(embedded, "ask", lambda *arguments: asked.append(arguments) or ask(*arguments))
-    embedded.wait_for_events(shared)
+    embedded.wait_for_events(prefect_url)
     assert 2 <= len(asked) < 2 * embedded.STOP_SECONDS
 
 
-def test_every_page_of_an_answer_is_read(shared):
+def test_every_page_of_an_answer_is_read(prefect_url):
     names = [f"paged-{number}" for number in range(5)]
     for name in names:
-        call_prefect(f"{shared}/flows/", {"name": name})
+        call_prefect(f"{prefect_url}/flows/", {"name": name})
     query = {"flows": {"name": {"any_": names}}, "sort": "NAME_ASC", "limit": 2}
-    assert [flow["name"] for flow in find_all(shared, "flows", query)] == names
+    assert [flow["name"] for flow in find_all(prefect_url, "flows", query)] == names
 
 
+@pytest.mark.slow
 def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_port()}/api")
     done = processes.ctrflow("monitor", configure())
@@ -230,7 +256,7 @@ def test_a_prefect_server_that_does_not_answer_is_one_message(configure, monkeyp
     assert "ctrflow: Prefect's server failed: Failed to reach API" in done.stderr
 
 
-def test_a_failing_stage_is_one_message_and_status_1(configure, shared):
+def test_a_failing_stage_is_one_message_and_status_1(configure, prefect_url):
     done = forks.ctrflow("run", configure(name="wild", train={"embedding_learning_rate": 1e30}), "--json")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.splitlines()[-1].startswith("ctrflow: Training diverged")
@@ -259,12 +285,13 @@ def test_bad_input_is_one_line_and_status_2_before_anything_starts(configure, ho
     assert not home.exists()
 
 
-def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, shared):
+@pytest.mark.slow
+def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, prefect_url):
     import prefect
 
     config = configure(name="nested", features={"engine": "polars"})
     create_registry()
     prefect.flow(lambda: ctrflow.run(config).version, name="nightly")()
-    (ours,) = flow_runs(shared, config)
+    (ours,) = flow_runs(prefect_url, config)
     assert (ours["state_name"], bool(ours["parent_task_run_id"])) == ("Completed", True)
     assert not (home / "prefect").exists()

@@ -8,7 +8,7 @@ from tests.processes import wait_for
 
 
 @pytest.mark.slow
-def test_a_killed_process_ends_the_job_and_the_retry_resumes_it(tmp_path, home, shared):
+def test_a_killed_process_ends_the_job_and_the_retry_resumes_it(tmp_path, home, prefect_url):
     train = {
         "processes": 2,
         "checkpoint_every": "0.001s",

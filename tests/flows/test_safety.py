@@ -15,6 +15,8 @@ from tests.flows.project import DAY, Project, events
 from tests.processes import wait_for
 from tests.synthetic import click_log
 
+pytestmark = pytest.mark.slow
+
 START = 1_700_006_400
 FEATURES = {"dense": ["price", "recent"]}
 FRESH = click_log(seed=99).append_column("recent", pa.array(np.zeros(DAY)))
@@ -33,24 +35,24 @@ def loss(model):
     return log_loss(FRESH["clicked"], ctrflow.load(model).predict(FRESH))
 
 
-def told(server, notice, since):
-    return wait_for(lambda: events(server, f"ctrflow.{notice}")[since:])[0]["payload"]
+def told(server, notice):
+    return wait_for(lambda: events(server, f"ctrflow.{notice}"))[0]["payload"]
 
 
 @pytest.fixture
-def project(tmp_path, shared):
+def project(tmp_path, prefect_url):
     (project := Project(tmp_path / "project", features=FEATURES)).add_day(0, day(0))
     return project
 
 
-def test_a_leak_is_held_and_a_champion_that_learnt_it_is_replaced(project, shared):
+def test_a_leak_is_held_and_a_champion_that_learnt_it_is_replaced(project, prefect_url):
     project.run("retrain")
-    before, good = len(events(shared, "ctrflow.held")), loss("ads")
+    good = loss("ads")
     for number in (1, 2):
         project.add_day(number, day(number, recent=lambda rows: rows["recent"] + rows["clicked"]))
     held = project.run("retrain")
     assert (held["outcome"], held["champion"]) == ("inconclusive", 1)
-    assert told(shared, "held", before)["reason"].startswith('column "recent" alone has an AUC of 0.9')
+    assert told(prefect_url, "held")["reason"].startswith('column "recent" alone has an AUC of 0.9')
 
     promote_by_hand("ads", held["version"], False)
     assert loss("ads") > 2 * good
@@ -60,15 +62,15 @@ def test_a_leak_is_held_and_a_champion_that_learnt_it_is_replaced(project, share
     assert loss("ads") < 1.05 * good
 
 
-def test_a_lasting_fall_of_the_click_rate_is_announced_and_then_accepted(project, shared):
+def test_a_lasting_fall_of_the_click_rate_is_announced_and_then_accepted(project, prefect_url):
     project.run("retrain")
-    before, outcomes = len(events(shared, "ctrflow.held")), []
+    outcomes = []
     for numbers in ([1], [2, 3]):
         for n in numbers:
             project.add_day(n, day(n, clicked=lambda rows: rows["clicked"] * (np.arange(DAY) % 5 < 2)))
         outcomes.append(project.run("retrain")["outcome"])
     assert outcomes == ["inconclusive", "promoted"]
-    assert "labels may be missing" in told(shared, "held", before)["reason"]
+    assert "labels may be missing" in told(prefect_url, "held")["reason"]
     assert ctrflow.load("ads").predict(FRESH).mean() == pytest.approx(
         0.4 * np.mean(FRESH["clicked"]), rel=0.15
     )
@@ -88,9 +90,9 @@ def test_a_champion_that_learnt_a_day_stamped_next_year_is_replaced(project, com
     assert project.run(command)["promoted"]
 
 
-def test_a_copy_sways_no_verdict_and_being_stuck_is_announced(project, shared):
+def test_a_copy_sways_no_verdict_and_being_stuck_is_announced(project, prefect_url):
     project.configure(features=FEATURES, data={"time": None})
-    first, before = project.run("run"), len(events(shared, "ctrflow.stuck"))
+    first = project.run("run")
     for number in (1, 2, 3, 4):
         project.add_day(number, day(0).take(np.random.default_rng(number).permutation(DAY)))
         if number == 1:  # this run's champion knows the first copy, so three more make it stuck
@@ -98,7 +100,7 @@ def test_a_copy_sways_no_verdict_and_being_stuck_is_announced(project, shared):
             assert (again["rows"], again["metrics"]) == (first["rows"], first["metrics"])
         idle = project.run("retrain")
         assert (idle["outcome"], "stuck" in idle["reason"]) == ("unchanged", number == 4)
-    assert "train on all files with `ctrflow run`" in told(shared, "stuck", before)["reason"]
+    assert "train on all files with `ctrflow run`" in told(prefect_url, "stuck")["reason"]
 
 
 def test_late_clicks_alone_are_learnt(project):

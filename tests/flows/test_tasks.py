@@ -4,7 +4,6 @@ import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
@@ -12,10 +11,8 @@ from tests.flows.project import Project
 from tests.processes import call, serving
 from tests.videos import LABELS, OUTPUTS, video_log, write_project
 
-pytestmark = pytest.mark.slow
 
-
-def test_it_is_trained_retrained_scored_served_and_monitored(shared, tmp_path):
+def test_it_is_trained_retrained_scored_served_and_monitored(prefect_url, tmp_path):
     project, days = Project(tmp_path), [video_log(8000, seed=day, start=8000 * day) for day in range(3)]
     sections = {
         "promotion": {"margin": "5%"},
@@ -36,7 +33,7 @@ def test_it_is_trained_retrained_scored_served_and_monitored(shared, tmp_path):
     assert metrics["tasks/liked/auc"] == second["tasks"]["liked"]["auc"]
     assert "gate/tasks/liked/upper_bound" in metrics
 
-    project.run("score", "logs/day-1.parquet", "-o", tmp_path / "scores.parquet")
+    project.run("score", tmp_path / "logs/day-1.parquet", "-o", tmp_path / "scores.parquet")
     assert pq.read_table(tmp_path / "scores.parquet").column_names == [*OUTPUTS, "file", "row"]
 
     rows = days[2][:3000]

@@ -152,6 +152,7 @@ def team(tmp_path):
         yield team
 
 
+@pytest.mark.slow
 def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team, monkeypatch):
     import s3fs
 

@@ -65,17 +65,19 @@ def test_a_lone_request_is_answered_in_the_loops_next_turn(service):
 def test_what_arrives_together_is_one_batch_and_a_bad_request_fails_alone(service, expected):
     bad, *good = together(service, [[ROWS[0] | {"price": "x"}], *([row] for row in ROWS)])
     assert isinstance(bad, InputError)
-    np.testing.assert_allclose([answer.scores[0] for answer in good], expected, atol=1e-6)
+    np.testing.assert_allclose([answer.scores["score"][0] for answer in good], expected, atol=1e-6)
     assert runs(service) == (1, 20)
 
 
 def test_a_row_that_overflows_the_model_fails_alone(service, expected):
     bundle = service.loaded.champion.bundle
     poisoned, score = bundle.encode_rows([ROWS[3]]).dense[0, 0], bundle.backend.score
-    bundle.backend.score = lambda batch, _: np.where(batch.dense[:, 0] == poisoned, np.nan, score(batch))
+    bundle.backend.score = lambda batch, _: np.where(batch.dense[:, :1] == poisoned, np.nan, score(batch))
     answers = together(service, [[row] for row in ROWS])
     assert isinstance(answers.pop(3), CtrflowError)
-    np.testing.assert_allclose([answer.scores[0] for answer in answers], np.delete(expected, 3), atol=1e-6)
+    np.testing.assert_allclose(
+        [answer.scores["score"][0] for answer in answers], np.delete(expected, 3), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(("size", "fits"), [(1, batching.MAX_REQUESTS), (300_000, 4)])

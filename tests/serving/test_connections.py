@@ -101,6 +101,7 @@ def test_silent_grpc_connections_leave_room_for_http_and_are_closed(limited, con
         assert len(infer(tritonclient.grpc, client, arrays()).as_numpy("score")) == len(ROWS)
 
 
+@pytest.mark.slow
 def test_every_way_of_stalling_ends(limited, connect):
     stop = threading.Event()
     trickling = [
@@ -135,6 +136,7 @@ def test_every_way_of_stalling_ends(limited, connect):
         stop.set()
 
 
+@pytest.mark.slow
 def test_a_client_that_reads_no_answers_is_dropped(limited, connect):
     body = json.dumps(
         {"inputs": {name: [value] for name, value in ROWS[0].items()} | {"price": [1] * 90_000}}

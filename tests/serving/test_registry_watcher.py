@@ -69,6 +69,7 @@ def test_no_response_fails_or_mixes_versions_across_swaps(registry, scores, home
         assert np.abs(body["predictions"] - scores[version]).max() < 1e-6
 
 
+@pytest.mark.slow
 def test_the_last_good_version_outlasts_damage_a_lost_registry_and_restarts(
     registry, built, scores, home, tmp_path
 ):
@@ -101,6 +102,7 @@ def test_the_last_good_version_outlasts_damage_a_lost_registry_and_restarts(
     assert "version 3, which served last, since the registry cannot be read." in server.log
 
 
+@pytest.mark.slow
 def test_a_lost_copy_is_taken_again_for_a_new_worker(registry, scores, home):
     with serving("ads") as server:
         shutil.rmtree(home / "serving")
@@ -136,6 +138,7 @@ def test_a_canary_is_sticky_by_key_and_withdrawn_when_it_fails(registry, scores)
     assert registry.version(2).reason.endswith("column time: a value that it cannot read")
 
 
+@pytest.mark.slow
 def test_a_shadow_is_logged_but_never_answers_and_a_slow_one_is_withdrawn(registry, scores, tmp_path):
     add(build(tmp_path / "slow", click_log(300), model={"hidden": [1024, 1024]}, train={"epochs": 1}))
     registry.make_challenger(2)
@@ -159,6 +162,7 @@ def test_a_shadow_is_logged_but_never_answers_and_a_slow_one_is_withdrawn(regist
         assert rows == pytest.approx(scores[version])
 
 
+@pytest.mark.slow
 def test_a_stop_just_after_a_swap_still_notes_the_new_version(registry, home, tmp_path):
     pause = "time.sleep('last-good' in os.readlink(f'/proc/self/fd/{file}'))"
     (tmp_path / "sitecustomize.py").write_text(f"import os, time\nos.fsync = lambda file: {pause}\n")
@@ -168,6 +172,7 @@ def test_a_stop_just_after_a_swap_still_notes_the_new_version(registry, home, tm
     assert json.loads(next(home.glob("serving/*/last-good.json")).read_text())["version"] == "2"
 
 
+@pytest.mark.slow
 def test_a_version_that_passes_the_gate_leaves_a_canary_as_it_is(registry, built, tmp_path):
     assert registry.settle(2, 1, CHALLENGER, "it passed") and registry.on_trial() is None
     with serving("ads", "--canary", 50, "--max-slowdown", 1000) as server:
@@ -182,6 +187,7 @@ def fail_the_canary(server):
     wait_for(lambda: state(server) == ("1", None))
 
 
+@pytest.mark.slow
 def test_a_withdrawal_that_the_registry_refuses_holds_here_and_hides_no_move(registry, built, home, tmp_path):
     add_version(built, tmp_path, 3)
     registry.make_challenger(2)
@@ -201,6 +207,7 @@ def test_a_withdrawal_that_the_registry_refuses_holds_here_and_hides_no_move(reg
     assert registry.version(2).withdrawn and "Now trying" not in server.log
 
 
+@pytest.mark.slow
 def test_a_withdrawal_that_waits_for_the_lock_hides_no_move(registry, built, tmp_path):
     add_version(built, tmp_path, 3)
     registry.make_challenger(2)
@@ -244,6 +251,7 @@ def over_every_protocol(server, has_time):
 
 
 @pytest.mark.parametrize("flag", ["--canary", "--shadow"])
+@pytest.mark.slow
 def test_a_challenger_with_a_new_column_waits_for_the_callers(registry, scores, flag):
     def versions(has_time):
         answers = list(over_every_protocol(server, has_time))

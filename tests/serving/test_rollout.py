@@ -9,10 +9,12 @@ from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.rollout import rollout
 from ctrflow.serving.settings import ServerSettings
 
+OUTPUTS = {"score": 0}
+
 
 class Model:
     def __init__(self, clock, asleep, awake):
-        self.clock, self.seconds = clock, (asleep, awake)
+        self.clock, self.seconds, self.outputs = clock, (asleep, awake), OUTPUTS
 
     def encode(self, rows):
         return rows
@@ -47,8 +49,9 @@ def test_a_challenger_that_is_only_slow_to_wake_stays(monkeypatch, awake, is_wit
     ],
 )
 def test_the_reason_for_a_withdrawal_holds_no_value_of_a_client(tmp_path, error, cause):
-    challenger, settings = SimpleNamespace(required_columns=["time"]), ServerSettings(model="ads", canary=5)
-    tried = rollout.Rollout(None, challenger, settings, Metrics(tmp_path, 0), None)
+    champion = challenger = SimpleNamespace(required_columns=["time"], outputs=OUTPUTS)
+    settings = ServerSettings(model="ads", canary=5)
+    tried = rollout.Rollout(champion, challenger, settings, Metrics(tmp_path, 0), None)
     for _ in range(rollout.MIN_ERRORS):
         assert tried.withdrawal_reason is None
         tried.record_failure(error, [{"time": "private"}])

@@ -14,6 +14,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import ctrflow
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
@@ -110,7 +111,7 @@ def test_workers_share_tables_and_metrics_and_the_dead_are_replaced(built, expec
         )
         assert server.metric("ctrflow_unknown_ids_total", feature="user") == 30
         assert server.metric("ctrflow_unknown_ids_total", feature="tags") == 60
-        (bags,) = ctrflow.load(built.bundle).encode_rows(rows).bags
+        (bags,) = Bundle(built.bundle).encode_rows(rows).bags
         assert server.metric("ctrflow_cache_workers") == 2
         assert server.metric("ctrflow_bag_ids_total", bag="tags") == 30 * len(bags.indices)
         assert (
@@ -123,6 +124,7 @@ def test_workers_share_tables_and_metrics_and_the_dead_are_replaced(built, expec
         wait_for(lambda: all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers))
 
 
+@pytest.mark.slow
 def test_connections_spread_to_a_worker_that_came_late(built):
     def connections():
         return [sum(c.status == "ESTABLISHED" for c in w.net_connections()) for w in server.workers()]
@@ -185,6 +187,7 @@ def test_shutdown_answers_what_has_begun_and_writes_the_log(every_operator, tmp_
     np.testing.assert_allclose(model.predict(logged), logged["ctrflow_score"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_log_that_cannot_be_written_stops_no_scoring(built, tmp_path):
     with serving(built.bundle, "--request-log", tmp_path / "log") as server:
         (tmp_path / "log").rmdir()

@@ -17,7 +17,7 @@ from tests import processes
 from tests.processes import missing
 from tests.registry.versions import add_bundle
 from tests.serving.traffic import LOG, arrays, infer
-from tests.synthetic import build, click_log
+from tests.synthetic import NVTABULAR_IF_INSTALLED, build, click_log
 from tests.triton_server import INSTALL, find_triton, triton_serving
 
 ODD_NAME = 'the "city" \\ Łódź'
@@ -27,6 +27,7 @@ def config(folder):
     return text_format.Parse((folder / "config.pbtxt").read_text(), ModelConfig())
 
 
+@pytest.mark.slow
 def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
     if not find_triton():
         missing(f"needs Triton's server: {INSTALL}")
@@ -35,6 +36,7 @@ def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
         return log.rename_columns([ODD_NAME if name == "city" else name for name in log.column_names])
 
     features = {"categorical": ["user", ODD_NAME]}
+    features |= NVTABULAR_IF_INSTALLED
     bundle = build(tmp_path / "data", renamed(click_log(1000)), features=features, train={"epochs": 1}).bundle
     expected = ctrflow.load(bundle).predict(renamed(LOG))
     assert processes.ctrflow("export", bundle, "--to", "triton", cwd=tmp_path).returncode == 0
@@ -79,6 +81,7 @@ def test_the_last_export_is_served_and_nothing_is_overwritten(built, every_opera
         export_to_triton(str(built.bundle), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_champions_export_takes_the_challengers_new_column(built, every_operator, expected, tmp_path):
     for version in (built, every_operator):
         add_bundle(version.bundle)

@@ -32,12 +32,13 @@ def write_placed_shards(folder, sizes=(130, 7, 90, 41), tables=SIZES):
         coders=tuple(Codes(size=size) for size in tables),
     ).write(folder / STATE)
     rng = np.random.default_rng(0)
+    zipf = np.random.RandomState(rng.bit_generator).zipf  # unlike `rng.zipf`, the same in NumPy 1 and 2
 
     def ids(coder, count):
         """Half are from a few common ones."""
         return (
             2
-            + np.where(rng.random(count) < 0.5, rng.zipf(1.5, count), rng.integers(2**31, size=count))
+            + np.where(rng.random(count) < 0.5, zipf(1.5, count), rng.integers(2**31, size=count))
             % tables[coder]
         )
 

@@ -15,5 +15,5 @@ def test_the_timed_validation_copies_the_weights(tmp_path, monkeypatch):
     small = workload._replace(rows=(9, 5), bags=(1, 1), samples=32)
     case = Case(model.model_copy(update={"hidden": (8,)}), small, epoch_rows=512)
     with patch.object(BestWeights, "keep", autospec=True, side_effect=BestWeights.keep) as keep:
-        training_step.measure(case, tmp_path, flops=1, group=False)
+        training_step.measure(case, tmp_path, flops=1, peers=False)
     assert keep.call_count == 2  # the first validation only compiles

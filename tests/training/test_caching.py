@@ -10,6 +10,7 @@ from ctrflow.bundle.cpu import cache_timing, caches
 from ctrflow.bundle.cpu.cache_timing import Timing
 from ctrflow.bundle.format.manifest import cache_file
 from ctrflow.bundle.format.traffic import Traffic
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheConfig
 from ctrflow.export import cache_stage
@@ -34,7 +35,7 @@ def reads_saved(model, rows=LOG):
 
 
 def test_the_report_counts_what_the_encoder_saves_on_held_out_bags(built):
-    (found,), model = CacheReport.read(built.caches).caches, ctrflow.load(built.bundle)
+    (found,), model = CacheReport.read(built.caches).caches, Bundle(built.bundle)
     assert found.reads_without - found.reads_with == reads_saved(model, click_log()[3200:3600])
     assert found.rows_saved > 0.1
     assert found.extra_rows == sum(n * (2**size - 1 - size) for size, n in found.cluster_sizes.items()) <= 15
@@ -46,7 +47,7 @@ def test_the_report_counts_what_the_encoder_saves_on_held_out_bags(built):
 @pytest.mark.parametrize("options", [{"hash": 30}, {"first": 3}, {"last": 3}])
 def test_hashed_and_cut_bags_are_rewritten_alike_in_requests_and_tables(tmp_path, options):
     changes = {"features": {"multi_hot": {"tags": options}}, "train": {"epochs": 1}}
-    model = ctrflow.load(build(tmp_path, click_log(600), cache={"enabled": True}, **changes).bundle)
+    model = Bundle(build(tmp_path, click_log(600), cache={"enabled": True}, **changes).bundle)
     assert reads_saved(model) > 50
     np.testing.assert_array_equal(
         *(model.encode_rows(rows).bags[0].indices for rows in (LOG, LOG.to_pydict()))
@@ -62,10 +63,10 @@ def test_hashed_and_cut_bags_are_rewritten_alike_in_requests_and_tables(tmp_path
 
 
 def test_requests_and_tables_are_rewritten_alike_and_unknown_ids_stay(built):
-    rng, model = np.random.default_rng(0), ctrflow.load(built.bundle)
+    rng, model = np.random.default_rng(0), Bundle(built.bundle)
     log = LOG.set_column(4, "tags", [[[f"t{n}" for n in rng.integers(14, size=size)] for size in range(200)]])
     (table,), (request,) = model.encode_rows(log).bags, model.encode_rows(log.to_pydict()).bags
-    (plain,) = ctrflow.load(built.bundle, cache="off").encode_rows(log).bags
+    (plain,) = Bundle(built.bundle, cache="off").encode_rows(log).bags
     np.testing.assert_array_equal(table.indices, request.indices)
     np.testing.assert_array_equal(request.offsets, plain.offsets)
     assert (request.indices == 2).sum() == (plain.indices == 2).sum() > 0
@@ -81,7 +82,7 @@ def test_the_cache_is_on_where_it_wins_or_is_forced(built, monkeypatch, enabled,
     report, bundle = rebuilt(built, enabled=enabled)
     assert report.caches[0].verdict.startswith(verdict)
     is_on = verdict != "off: "
-    assert bool(reads_saved(ctrflow.load(bundle))) == bool(list(bundle.glob("*-sums.npy"))) == is_on
+    assert bool(reads_saved(Bundle(bundle))) == bool(list(bundle.glob("*-sums.npy"))) == is_on
 
     expected = ctrflow.load(bundle, cache="off").predict(LOG)
     for mode, measured, is_used in [
@@ -91,9 +92,9 @@ def test_the_cache_is_on_where_it_wins_or_is_forced(built, monkeypatch, enabled,
         ("measure", SLOWER, False),
     ]:
         monkeypatch.setattr(caches, "time_on_cpu", lambda *_, timing=measured: timing)
-        model = ctrflow.load(bundle, cache=mode)
+        model = Bundle(bundle, cache=mode)
         assert bool(reads_saved(model)) == is_used
-        np.testing.assert_allclose(model.predict(LOG), expected, atol=1e-6)
+        np.testing.assert_allclose(model.score_rows(LOG)[:, 0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("spare", [0, -1])
@@ -104,10 +105,10 @@ def test_sums_that_crowd_the_memory_are_read_only_if_forced(built, monkeypatch, 
     size = sum(np.load(path).nbytes for path in bundle.glob("table-*.npy"))
     monkeypatch.setattr(caches, "host_bytes", lambda: 2 * size + spare)
     for mode in ("auto", "measure"):
-        assert bool(reads_saved(ctrflow.load(bundle, cache=mode))) == (spare == 0)
+        assert bool(reads_saved(Bundle(bundle, cache=mode))) == (spare == 0)
     assert ("over half of the memory" in caplog.text) == (spare < 0)
-    assert reads_saved(ctrflow.load(bundle, cache="on"))
-    assert reads_saved(ctrflow.load(built.bundle))  # by its config
+    assert reads_saved(Bundle(bundle, cache="on"))
+    assert reads_saved(Bundle(built.bundle))  # by its config
 
 
 def test_a_server_measures_the_real_lookups(built, monkeypatch, caplog):
@@ -121,7 +122,7 @@ def test_a_server_measures_the_real_lookups(built, monkeypatch, caplog):
     monkeypatch.setattr(cache_timing.Pooling, "prepare", counting)
     monkeypatch.setattr(cache_timing, "time", type("Clock", (), {"perf_counter": lambda: reads[0]}))
     caplog.set_level("INFO", "ctrflow")
-    assert reads_saved(ctrflow.load(built.bundle, cache="measure"))
+    assert reads_saved(Bundle(built.bundle, cache="measure"))
     (found,) = CacheReport.read(built.caches).caches
     assert "tags is on in process" in caplog.text
     assert f"CPU are {found.reads_without / found.reads_with:.2f} times as fast" in caplog.text
@@ -139,7 +140,7 @@ def test_a_narrow_or_unsteady_win_is_none(with_cache, is_faster):
 def test_the_cache_can_be_switched_off(built, cache, caplog):
     _, bundle = rebuilt(built, **cache)
     assert [*bundle.glob("cache*"), *bundle.glob("*-sums.npy")] == []
-    assert not reads_saved(ctrflow.load(bundle, cache="on"))
+    assert not reads_saved(Bundle(bundle, cache="on"))
     assert "this bundle has no cache" in caplog.text
 
 

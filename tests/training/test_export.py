@@ -19,7 +19,7 @@ from ctrflow.models.base import Architecture
 from ctrflow.models.batch import Fields
 from ctrflow.models.onnx_export import NamedScorer, export_dense_part
 from ctrflow.models.scorer import Scorer
-from tests.synthetic import EVERY_OPERATOR, build, click_log
+from tests.synthetic import EVERY_OPERATOR, NVTABULAR_IF_INSTALLED, build, click_log
 
 ONLY = {"dense": [], "categorical": [], "multi_hot": []}
 SUMMED = {"multi_hot": {"tags": {"pooling": "sum"}}, "crosses": [["user", "city"]]}
@@ -52,7 +52,13 @@ def score_whole_graph(folder, inputs):
     ],
 )
 def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, features):
-    built = build(tmp_path, click_log(1000), model=model, features=features, train={"epochs": 2})
+    built = build(
+        tmp_path,
+        click_log(1000),
+        model=model,
+        features=features | NVTABULAR_IF_INSTALLED,
+        train={"epochs": 2},
+    )
     onnx.checker.check_model(built.bundle / "model.onnx", full_check=True)
     bundle, cached = (Bundle(built.bundle, cache=mode) for mode in ("off", "on"))
     rng = np.random.default_rng(0)
@@ -70,6 +76,7 @@ def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, fe
 
 
 @pytest.mark.parametrize("kind", ["dcn", "dcn_v2"])
+@pytest.mark.slow
 def test_rounding_in_long_summed_bags_does_not_discard_a_model(tmp_path, kind):
     rng = np.random.default_rng(0)
     tags = ["|".join(map(str, rng.zipf(1.3, rng.integers(300)) % 500)) for _ in range(3000)]

@@ -49,6 +49,7 @@ def test_a_cache_that_evicts_constantly_gives_the_weights_of_the_device(shards, 
     assert len(job.plan.pools) == 2 and fetched > 1.5 * sum(pool.slots for pool in job.plan.pools)
 
 
+@pytest.mark.slow
 def test_checkpoints_and_warm_starts_pass_between_host_and_device(shards, tmp_path, caplog):
     caplog.set_level("INFO", "ctrflow")
     device, host = (trained(tmp_path / str(n), shards, STATEFUL | more) for n, more in enumerate(({}, TINY)))
@@ -65,6 +66,7 @@ def test_checkpoints_and_warm_starts_pass_between_host_and_device(shards, tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_decay_waits_for_evicted_rows_that_are_still_on_their_way(shards, tmp_path, monkeypatch):
     """The average reads the weights straight after a step."""
     from ctrflow.training.tables import host_rows

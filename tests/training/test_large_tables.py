@@ -61,6 +61,7 @@ def room(home):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
+@pytest.mark.slow
 def test_it_is_trained_in_parts_and_exported_registered_and_served_from_mapped_files(tmp_path, home, room):
     features = {"engine": "polars", "automatic": False, "categorical": {"user": {"hash": ROWS}, "city": {}}}
     model = {"embedding_dim": DIM, "linear": False}

@@ -23,6 +23,8 @@ STATEFUL = {
     "validate_every": 6,
 }
 STATEFUL |= {"embedding_learning_rate": 0.01, "checkpoint_every": ALWAYS}
+FEWEST = 1 if torch.cuda.is_available() else 2
+PROCESS_COUNTS = [FEWEST, *(pytest.param(FEWEST + more, marks=pytest.mark.slow) for more in (1, 2))]
 CASES = {
     "planned": {},
     "split": {"sharding": SPLIT},
@@ -64,7 +66,7 @@ def warm_job(folder, shards, earlier, **changes):
     return job_in(folder, shards, *twenty_steps(**CASES["stateful"], **changes), start)
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3] if torch.cuda.is_available() else [2, 3, 4])
+@pytest.fixture(scope="module", params=PROCESS_COUNTS)
 def together(request, shards, alone, tmp_path_factory):
     """Each case's job, once it has run."""
     folder, sharded = (
@@ -132,7 +134,7 @@ def test_a_checkpoint_resumes_under_another_placement(together, alone, name):
 
 
 def test_a_checkpoint_of_several_processes_resumes_in_one(together, alone, shards, tmp_path, caplog):
-    checkpoints = together["stateful"].checkpoints
+    checkpoints = shutil.copytree(together["stateful"].checkpoints, tmp_path / "copy")  # resuming changes it
     assert len(CheckpointIndex.read(checkpoints).files) == len(together["stateful"].plan.processes)
     with caplog.at_level("INFO", "ctrflow"):
         resumed = run_alone(

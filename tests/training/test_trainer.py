@@ -86,8 +86,8 @@ def test_down_sampling_keeps_every_click_with_its_own_values(tmp_path):
         return {
             (
                 float(s.inputs.dense[n, 0]),
-                s.labels[n],
-                s.weights[n],
+                s.labels[n, 0],
+                s.weights[n, 0],
                 tuple(s.inputs.bags[0].take(np.array([n])).indices),
             )
             for s in map(read_shard, shard_paths(folder, "train"))
@@ -252,8 +252,8 @@ train(pathlib.Path({str(shards)!r}), **{STATEFUL!r})
 def test_a_damaged_checkpoint_is_passed_over_and_a_newer_one_refused(shards, home, monkeypatch, caplog):
     interrupt(shards, monkeypatch, 1, **STATEFUL)
     (path,) = home.rglob("index.json")
-    path.write_bytes(path.read_bytes().replace(b'"format": 2', b'"format": 3'))
-    with pytest.raises(InputError, match="has format 3"):
+    path.write_bytes(path.read_bytes().replace(b'"format": 3', b'"format": 4'))
+    with pytest.raises(InputError, match="has format 4"):
         train(shards, **STATEFUL)
     path.write_bytes(path.read_bytes()[:-9])
     assert TrainingReport.read(train(shards, **STATEFUL)).history[0].step == 4

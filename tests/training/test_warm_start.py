@@ -10,13 +10,12 @@ import pyarrow.csv
 import pytest
 import torch
 
-import ctrflow
 from ctrflow import InputError
 from ctrflow.bundle.format.manifest import SEEN_ROWS, table_file
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import Config
 from ctrflow.errors import NewerFormatError
 from ctrflow.evaluation.gate.judge import judge
-from ctrflow.training import defaults
 from ctrflow.training.loop.trainer import Trainer
 from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
@@ -63,7 +62,7 @@ def test_vectors_follow_their_values_through_admission_and_eviction(tmp_path, ta
     second = continued(parent := hand_over(first), tmp_path, **changes)
 
     def vectors(built, users):
-        ids = ctrflow.load(built.bundle).encode_rows({"user": users, "price": [1], "tags": [""]}).ids[:, 0]
+        ids = Bundle(built.bundle).encode_rows({"user": users, "price": [1], "tags": [""]}).ids[:, 0]
         return ids, np.load(built.weights / table_file(0))[ids]
 
     (ids, after), (_, before) = (vectors(built, list(range(20, 40))) for built in (second, first))
@@ -132,7 +131,7 @@ def test_what_in_a_config_rules_a_warm_start_out(lineage, changes, parts):
 
 
 def test_the_size_chosen_for_large_data_is_kept_unless_another_is_written(lineage, monkeypatch):
-    monkeypatch.setattr(defaults, "LARGE_DATA_ROWS", 1)
+    monkeypatch.setattr("ctrflow.training.stage.LARGE_DATA_ROWS", 1)
     config = lineage[0].config
     weights = train_model(lineage[0].shards, config.model, config.train.model_copy(update={"max_steps": 1}))
     parent = hand_over(replace(lineage[0], weights=weights))
