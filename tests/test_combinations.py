@@ -65,6 +65,7 @@ def vector_of(built, item):
 
 
 @needs_nvtabular
+@pytest.mark.slow
 def test_a_line_of_retrains_through_engines_table_types_and_refreshed_caches(tmp_path):
     parent, line = None, []
     for day, (engine, tables, rate) in enumerate(

@@ -80,7 +80,7 @@ class Logs:
 
 
 @pytest.mark.parametrize("time", ["time", None])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 12))])
 def test_no_row_is_lost_or_learnt_twice(tmp_path, monkeypatch, time, seed):
     monkeypatch.setattr(partitions, "PARTITION_ROWS", 97)
     logs, rng, now = Logs(tmp_path, time, id="item" if seed % 3 == 2 else ()), random.Random(seed), 1000

@@ -70,6 +70,7 @@ def test_a_request_needs_only_the_key_and_scores_as_if_joined_by_hand(with_table
         np.testing.assert_allclose(model.predict(own * times), by_hand.predict(same * times), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_gate_scores_the_champion_with_the_tables_that_it_serves_with(with_tables, tmp_path):
     older = write_tables(tmp_path / "b", [user | {"age": 100 - user["age"]} for user in USERS])
     challenger = build(older, LOG, data={"join": JOINS}, features=FEATURES)

@@ -154,6 +154,7 @@ def test_times_in_another_unit_prove_nothing(tmp_path):
     assert not unseen(champion, prepare(tmp_path, seconds, data=TIMED)).any()
 
 
+@pytest.mark.slow
 def test_with_a_time_column_only_later_rows_count(tmp_path):
     champion = build(tmp_path / "a", LOG, data=TIMED)  # tuned until time 3599
     overlapping = click_log(seed=1, start=-30)[::-1]
@@ -174,6 +175,7 @@ def test_rows_that_only_the_champion_cannot_read_move_no_seen_row_into_the_test(
     assert figures["champion_logloss"] == loss(champion, LOG[3600:3900])
 
 
+@pytest.mark.slow
 def test_what_cannot_be_judged_keeps_the_champion(built, tmp_path):
     renamed = LOG.rename_columns({"clicked": "bought"})
     for result, reason in [

@@ -40,6 +40,7 @@ def cluster():
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_workers_killed_while_fitting_and_while_writing_change_nothing(
     cluster, tmp_path, monkeypatch, engine
 ):

@@ -101,6 +101,7 @@ def test_masks_do_not_depend_on_labels(tmp_path):
     np.testing.assert_array_equal(first.ids, second.ids)
 
 
+@pytest.mark.slow
 def test_a_retrain_masks_its_own_rows_but_keeps_what_earlier_nulls_taught(tmp_path):
     changes = {
         "data": {"path": "*.csv"},

@@ -185,8 +185,8 @@ def test_tuning_goes_on_after_a_kill_and_retrains_keep_its_choices(project, home
         ({"train.epochs": {"low": 3}}, "give a list of values, or a range"),
     ],
 )
-def test_a_bad_search_space_is_refused_at_once(project, space, message):
-    project.configure(tune={"space": space})
+def test_a_bad_search_space_is_refused_at_once(tmp_path, space, message):
+    (project := Project(tmp_path / "project", tune={"space": space})).add_day(0)
     command = project.start("tune")
     assert (command.wait(), message in command.log, "starting" in command.log) == (2, True, False)
 

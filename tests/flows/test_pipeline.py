@@ -65,6 +65,7 @@ def status():
 
 
 @pytest.mark.filterwarnings("error:.*never awaited", "error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_a_models_life(configure, home, monkeypatch, prefect_url):
     weaker = {"features": {"multi_hot": {"tags": {"hash": 1}}}}  # it cannot tell the tags apart
     first, _ = run(path := configure(**weaker))

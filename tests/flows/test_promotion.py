@@ -140,6 +140,7 @@ def test_a_run_is_tagged_as_promoted_only_once_the_alias_has_moved(model, built,
     assert gate(built, 1).outcome == outcome() == "promoted"
 
 
+@pytest.mark.slow
 def test_a_rollback_is_not_undone_by_a_retrain_that_was_under_way(model, built, every_operator, tmp_path):
     weaker = build(tmp_path, click_log(), features={"multi_hot": []})
     model.promote(add_bundle(weaker.bundle))

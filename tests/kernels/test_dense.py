@@ -146,7 +146,7 @@ def test_spare_columns_take_a_tail_and_change_no_step(place, spare):
         torch.manual_seed(1)
         tbe = TableBatchedEmbedding(tables, "sgd", 0.5, spare_columns=columns, **place)
         tail = torch.randn(3, 3, device=place["device"], requires_grad=True)
-        (out := layers.extend(tbe(indices, offsets), tail, spare, width)).backward(grad)
+        (out := layers.extend(tbe(indices, offsets), [tail], spare, width)).backward(grad)
         results.append([out, tail.grad, *tbe.weights()])
     assert all(map(torch.equal, *results))
     with pytest.raises(ValueError, match="spare_columns"):

@@ -18,7 +18,7 @@ from tests.kernels.cases import (
 )
 
 
-@pytest.mark.parametrize("seed", quick_then_slow(range(6), range(6, 32)))
+@pytest.mark.parametrize("seed", quick_then_slow(range(3), range(3, 32)))
 def test_random_modules_and_batches(seed, place):
     rng = np.random.default_rng(seed)
     poolings = ["none"] if seed % 5 == 0 else ["sum", "sum", "mean"]

@@ -60,6 +60,7 @@ def test_the_grpc_port_does_not_answer_what_a_browser_can_send(server):
     connection.close()
 
 
+@pytest.mark.slow
 def test_with_a_token_or_no_auth_any_host_and_origin_will_do(built):
     token = "0123456789abcdef"
     with serving(built.bundle, env=os.environ | {"CTRFLOW_TOKEN": token}) as server:

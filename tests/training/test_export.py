@@ -37,18 +37,18 @@ def score_whole_graph(folder, inputs):
 @pytest.mark.parametrize(
     ("model", "features"),
     [
-        ({"type": "dcn"}, {}),
+        pytest.param({"type": "dcn"}, {}, marks=pytest.mark.slow),
         ({"type": "dcn_v2", "cross_rank": 3, "structure": "parallel", "dropout": 0.2}, {}),
-        ({"type": "deepfm"}, {}),
+        pytest.param({"type": "deepfm"}, {}, marks=pytest.mark.slow),
         ({"type": "dlrm"}, {}),
         ({"type": "wide_deep"}, SUMMED),
         ({"type": "deepfm", "embedding_dim": 1}, EVERY_OPERATOR),
-        ({"type": "wide_deep"}, EVERY_OPERATOR),
-        ({"type": "dlrm"}, {"dense": []}),
-        ({"type": "dlrm"}, ONLY | {"dense": ["price"]}),
-        ({"type": "deepfm"}, ONLY | {"dense": ["price"]}),
-        ({"type": "deepfm"}, ONLY | {"multi_hot": ["tags"]}),
-        ({"type": "wide_deep"}, ONLY | {"categorical": ["user"]}),
+        pytest.param({"type": "wide_deep"}, EVERY_OPERATOR, marks=pytest.mark.slow),
+        pytest.param({"type": "dlrm"}, {"dense": []}, marks=pytest.mark.slow),
+        pytest.param({"type": "dlrm"}, ONLY | {"dense": ["price"]}, marks=pytest.mark.slow),
+        pytest.param({"type": "deepfm"}, ONLY | {"dense": ["price"]}, marks=pytest.mark.slow),
+        pytest.param({"type": "deepfm"}, ONLY | {"multi_hot": ["tags"]}, marks=pytest.mark.slow),
+        pytest.param({"type": "wide_deep"}, ONLY | {"categorical": ["user"]}, marks=pytest.mark.slow),
     ],
 )
 def test_onnx_matches_torch_at_any_batch_size_and_bag_length(tmp_path, model, features):
