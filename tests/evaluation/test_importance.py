@@ -54,12 +54,12 @@ def test_a_small_sample_of_rare_weighted_clicks_stands_for_all_rows(built, tmp_p
         assert entry.logloss_rise == pytest.approx(rise, abs=3 * entry.standard_error + 0.002)
         assert entry.auc_drop == pytest.approx(drop, abs=0.03)
 
-    data = SplitSummary.read(split)
-    sample, stands_for, donors = importance._sample(split, data, 400, np.random.default_rng(0))
+    task = SplitSummary.read(split).main_task
+    sample, stands_for, donors = importance._sample(split, task, 400, np.random.default_rng(0))
     counted = np.array(rows["clicked"])[np.array(rows["w"]) > 0]
-    assert data.main_task.labels(sample).sum() == 200
-    np.testing.assert_allclose(np.bincount(data.main_task.labels(sample), stands_for), np.bincount(counted))
-    assert data.main_task.labels(donors).mean() == pytest.approx(counted.mean(), abs=0.04)
+    assert task.labels(sample).sum() == 200
+    np.testing.assert_allclose(np.bincount(task.labels(sample), stands_for), np.bincount(counted))
+    assert task.labels(donors).mean() == pytest.approx(counted.mean(), abs=0.04)
     assert counted.mean() < 0.2
 
 

@@ -16,6 +16,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import Config
 from ctrflow.errors import NewerFormatError
 from ctrflow.evaluation.gate.judge import judge
+from ctrflow.export.stage import export_bundle
 from ctrflow.training.loop.trainer import Trainer
 from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
@@ -134,7 +135,9 @@ def test_the_size_chosen_for_large_data_is_kept_unless_another_is_written(lineag
     monkeypatch.setattr("ctrflow.training.stage.LARGE_DATA_ROWS", 1)
     config = lineage[0].config
     weights = train_model(lineage[0].shards, config.model, config.train.model_copy(update={"max_steps": 1}))
-    parent = hand_over(replace(lineage[0], weights=weights))
+    first = lineage[0]
+    bundle = export_bundle(config, first.split, first.profile, first.shards, weights, first.caches)
+    parent = hand_over(replace(first, weights=weights, bundle=bundle))
     assert (parent.start.report.model.cross_layers, parent.changes(config)) == (2, [])
     assert parent.changes(Config.model_validate(settings(model={"cross_layers": 1}))) == ["model"]
 
