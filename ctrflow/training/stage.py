@@ -22,12 +22,12 @@ from ctrflow.training.distributed.launch import run_in_processes
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.sampling import sample_negatives
 from ctrflow.training.loop.trainer import DivergedError, Trainer, Watch
-from ctrflow.training.outline import Outline
 from ctrflow.training.planner.choosing import make_plan
 from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.planner.plan import Hardware, Plan
 from ctrflow.training.report import WarmStart
+from ctrflow.training.spec import Outline
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from ctrflow.training.distributed.job import Job, Rank
 from ctrflow.training.distributed.process_group import ProcessGroup
 from ctrflow.training.distributed.worker import join
 from ctrflow.training.loop import trainer
-from ctrflow.training.outline import Outline
 from ctrflow.training.planner.choosing import make_plan
 from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import pick_device
+from ctrflow.training.spec import Outline
 from ctrflow.training.stage import run_job
 from tests import forks
 

@@ -26,12 +26,12 @@ from ctrflow.training.loop.cuda_graph import CapturedStep
 from ctrflow.training.loop.schedule import rate_share
 from ctrflow.training.loop.step import Step
 from ctrflow.training.loop.validation import score_validation
-from ctrflow.training.outline import Outline
 from ctrflow.training.planner.choosing import make_plan
 from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import peak_bytes
 from ctrflow.training.planner.plan import Plan
 from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, rank
+from ctrflow.training.spec import Outline
 from ctrflow.training.tables.slices import RowRange
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.shards.files import read_shard
 from ctrflow.kernels.optim.rules import RULES
 from ctrflow.training.loading.loader import WINDOW_BYTES
-from ctrflow.training.outline import Outline
 from ctrflow.training.planner.plan import TablePlan
+from ctrflow.training.spec import Outline
 
 SAMPLE_SHARDS, SAMPLE_ROWS = 2, 4096  # ids are counted in at most this many rows from each of these shards
 # Estimates of a step's working memory.
