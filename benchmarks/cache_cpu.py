@@ -48,8 +48,8 @@ def gather_and_sum(table: np.ndarray) -> Callable[[Bags], object]:
 
 def ways(model: Replicated, rows: int) -> dict[str, Way]:
     plain, cached = (Bundle(model.folder, cache=mode, threads=1, is_verified=True) for mode in ("off", "on"))
-    pooling, rewritten = cached.backend._pooling, cached.encoder.rewritten
-    table, out = pooling._kept[0].table.rows, np.empty((rows, pooling.width), np.float32)
+    pooling, rewritten = cached.backend.pooling, cached.encoder.rewritten
+    table, out = pooling.lookups[0].table.rows, np.empty((rows, pooling.width), np.float32)
     with warnings.catch_warnings(action="ignore"):  # that it is read-only
         weight, by_graph = torch.from_numpy(table), gather_and_sum(table)
 

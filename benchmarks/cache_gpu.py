@@ -28,7 +28,7 @@ ROWS, IDS = (1, 512, 4096), 4_000_000  # enough ids in rotation that none is fou
 def measure(model: Replicated, cache: str, percent: float | None) -> dict[str, object]:
     """Every call draws the same bags."""
     bundle = Bundle(model.folder, "cuda", cache=cache, gpu_percent=percent, is_verified=True)
-    tables, rng, found = bundle.backend._tables, np.random.default_rng(0), {}
+    tables, rng, found = bundle.backend.tables, np.random.default_rng(0), {}
     for rows in ROWS:
         count = min(int(IDS / model.held_out.lengths.mean() / rows) + 1, 500)
         drawn = [model.draw(rows, rng)[1] for _ in range(count)]
@@ -49,7 +49,7 @@ def host_reads(model: Replicated, tables: object, bags: tuple[np.ndarray, np.nda
     from ctrflow.bundle.format.manifest import cache_file
     from ctrflow.cache.clusters import Clusters
 
-    tiers, reads = tables._tiers, bags[0]
+    tiers, reads = tables.tiers, bags[0]
     if tables.cached_lookups:
         clusters = Clusters.load(model.folder / cache_file(0))
         clusters.places[:] = tiers.places[: clusters.rows].cpu().numpy()

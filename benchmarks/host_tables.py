@@ -21,7 +21,7 @@ from training_step import epoch, open_trainer, release, train
 from ctrflow.training.loop.trainer import Trainer
 from ctrflow.training.planner.hardware import peak_bytes
 
-GPU_PERCENT, LEG, LEGS, EPOCH_ROWS = 10, 128, 5, 2_500_000
+GPU_PERCENT, ROUND_STEPS, ROUNDS, EPOCH_ROWS = 10, 128, 5, 2_500_000
 WARM_FILLS = 10  # the cache is timed once it has fetched this many times its slots
 
 
@@ -57,16 +57,16 @@ class Result:
     bus_floor: float = 0  # for those rows, at the rate of bulk copies in both directions at once
 
 
-def leg(trainer: Trainer, case: Case) -> float:
+def time_round(trainer: Trainer, case: Case) -> float:
     """No batch comes twice, or the cache would know it."""
-    batches = [draw_batch(case, "cuda") for _ in range(LEG)]
+    batches = [draw_batch(case, "cuda") for _ in range(ROUND_STEPS)]
     torch.cuda.synchronize()
-    return train(trainer, iter(batches), LEG)
+    return train(trainer, iter(batches), ROUND_STEPS)
 
 
 def traffic(trainer: Trainer) -> tuple[int, int]:
     """Lookups and fetched rows so far."""
-    (cache,) = trainer.network.embedding._caches
+    (cache,) = trainer.network.embedding.caches
     return cache.lookups, cache.fetched
 
 
@@ -75,9 +75,9 @@ def warmed(case: Case, shards: Path, placement: str) -> tuple[Trainer, float]:
     trainer = open_trainer(case, shards, placement=placement, gpu_percent=GPU_PERCENT)
     trainer.train_on(iter([draw_batch(case, "cuda")]))
     startup = time.perf_counter() - started
-    leg(trainer, case)
+    time_round(trainer, case)
     while placement == "host" and traffic(trainer)[1] < WARM_FILLS * trainer.plan.pools[0].slots:
-        leg(trainer, case)
+        time_round(trainer, case)
     return trainer, startup
 
 
@@ -85,7 +85,7 @@ def measure(case: Case, shards: Path, placement: str, bus_rate: float) -> Result
     torch.cuda.reset_peak_memory_stats()
     trainer, startup = warmed(case, shards, placement)
     plan, before = trainer.plan, traffic(trainer) if placement == "host" else (0, 0)
-    step, cached = statistics.median(leg(trainer, case) for _ in range(LEGS)), {}
+    step, cached = statistics.median(time_round(trainer, case) for _ in range(ROUNDS)), {}
     if placement == "host":
         lookups, fetched = (now - then for now, then in zip(traffic(trainer), before, strict=True))
         on_gpu = plan.pools[0].slots + sum(table.rows for table in plan.tables if table.place != "host")
@@ -93,8 +93,12 @@ def measure(case: Case, shards: Path, placement: str, bus_rate: float) -> Result
             "host_gb": plan.host_table_bytes / 1e9,
             "gpu_rows_percent": 100 * on_gpu / sum(table.rows for table in plan.tables),
             "hit_percent": 100 * (1 - fetched / lookups),
-            "fetched_rows": fetched / (LEG * LEGS),
-            "bus_floor": fetched / (LEG * LEGS) * plan.tables[-1].size / plan.tables[-1].rows / bus_rate,
+            "fetched_rows": fetched / (ROUND_STEPS * ROUNDS),
+            "bus_floor": fetched
+            / (ROUND_STEPS * ROUNDS)
+            * plan.tables[-1].size
+            / plan.tables[-1].rows
+            / bus_rate,
         }
     from_shards = epoch(trainer, 0)
     trainer.validate()

@@ -61,7 +61,7 @@ class Registry:
     def settle(
         self,
         number: int,
-        rival: int | None,
+        champion: int | None,
         alias: str | None,
         reason: str,
         decay: float,

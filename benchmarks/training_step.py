@@ -32,7 +32,7 @@ from ctrflow.features.shards.files import shard_paths
 from ctrflow.threads import in_threads
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.loading.loader import Loader
-from ctrflow.training.loop.trainer import LEG_STEPS, Trainer
+from ctrflow.training.loop.trainer import STEPS_PER_CHECK, Trainer
 from ctrflow.training.planner.hardware import peak_bytes, pick_device
 
 BATCHES = 16 if DEVICE == "cuda" else 2  # in rotation, so that no step finds its rows in a cache
@@ -76,9 +76,9 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 
 
 def train(trainer: Trainer, batches: Iterator[Batch], steps: int) -> float:
-    """Microseconds for each step by the host's clock, in the legs that `Trainer.fit` takes."""
-    legs = (islice(batches, min(LEG_STEPS, steps - done)) for done in range(0, steps, LEG_STEPS))
-    return sum(seconds(trainer.train_on, leg) for leg in legs) / steps * 1e6
+    """Microseconds for each step by the host's clock, in the runs that `Trainer.fit` takes."""
+    runs = (islice(batches, min(STEPS_PER_CHECK, steps - done)) for done in range(0, steps, STEPS_PER_CHECK))
+    return sum(seconds(trainer.train_on, run) for run in runs) / steps * 1e6
 
 
 def epoch(trainer: Trainer, seed: int) -> float:

@@ -22,7 +22,7 @@ from ctrflow.registry.address import check_addresses
 from ctrflow.tasks.pipelines import Pipeline, opened
 
 if TYPE_CHECKING:
-    from ctrflow.tasks.aliases import Move
+    from ctrflow.tasks.aliases import AliasMove
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def deploy_configs(paths: Sequence[Path], pool: str) -> None:
         deploy(pipelines, pool)
 
 
-def announce_move(name: str, move: "Move") -> None:
+def announce_move(name: str, move: "AliasMove") -> None:
     """Send the event of a promotion or rollback that ran without Prefect, if a Prefect server is known."""
     if move.notice and known_api():
         with prefect_api():

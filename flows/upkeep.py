@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 
 from ctrflow.flows.redacting import Location, redacting_flow
 from ctrflow.flows.running import options, run_flow, run_flow_once
-from ctrflow.tasks.aliases import Move, promote_by_hand, roll_back_by_hand
+from ctrflow.tasks.aliases import AliasMove, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
 from ctrflow.tasks.monitoring import look_for_drift
 from ctrflow.tasks.pipelines import Pipeline
@@ -98,7 +98,7 @@ def rollback(name: str, challenger: bool = False) -> Result:
     return run_flow_once(lambda: _announced(name, roll_back_by_hand(name, challenger)))
 
 
-def _announced(name: str, move: Move) -> Result:
+def _announced(name: str, move: AliasMove) -> Result:
     if move.notice:
         announce(move.notice, name, move.version, move.reason)
     return Result(name=name, version=move.version, reason=move.reason)

@@ -23,10 +23,12 @@ TRIAL_ROWS = 5  # rows in the batch of zeros on which a new module is tried
 
 
 class CustomOptions(ModelOptions):
+    """These keys go with [a torch module of your own](models.md#your-own-model)."""
+
     embedding_dim: int = Field(default=32, gt=0, le=1024)
     """The length of each feature's embedding."""
     options: dict[Text, JsonValue] = Field(default_factory=dict)
-    """Keywords for your module's constructor."""
+    """Extra keyword arguments for your module's constructor, after `dense`, `sparse` and `dim`."""
 
 
 class CustomModel(Architecture):

@@ -13,6 +13,8 @@ from ctrflow.models.layers import Heads, join, mlp
 
 
 class DCNOptions(CommonOptions):
+    """The Deep & Cross Network runs cross layers beside an MLP."""
+
     LARGE: ClassVar[dict[str, JsonValue]] = CommonOptions.LARGE | {"cross_layers": 2}
 
     cross_layers: PositiveInt = 1

@@ -19,6 +19,8 @@ FULL_GAIN_PAIRS = 50  # beyond this many pairs, the gain of each falls in propor
 
 
 class DCNv2Options(CommonOptions):
+    """DCN V2, the default model, runs matrix cross layers and an MLP."""
+
     LARGE: ClassVar[dict[str, JsonValue]] = CommonOptions.LARGE | {"cross_layers": 2}
 
     cross_layers: PositiveInt = 1
@@ -28,11 +30,11 @@ class DCNv2Options(CommonOptions):
     structure: Literal["parallel", "stacked"] = "stacked"
     """Whether the MLP lies beside the cross layers (`parallel`), or follows them (`stacked`)."""
     bottom: tuple[PositiveInt, ...] | None = None
-    """The widths of a bottom MLP over the numbers, before a last layer of `embedding_dim`. If unset, the
-    model has no bottom MLP.
+    """The widths of a bottom MLP over the dense features, before a last layer of `embedding_dim`. If
+    unset, the model has no bottom MLP.
     """
     linear: bool = True
-    """Whether to add a linear term over the numbers and the ids."""
+    """Whether to add a linear term to the logit, with a weight for each dense feature and each id."""
     pairs: bool | None = None
     """Whether the MLP also takes the dot product of every pair of embeddings. If unset, it does so where
     `linear` is on and there are up to 100 embeddings.

@@ -12,8 +12,10 @@ from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
 
 
 class DeepFMOptions(CommonOptions):
+    """DeepFM adds a factorisation machine to an MLP over the same embeddings."""
+
     linear: bool = True
-    """Whether to add a linear term over the numbers and the ids."""
+    """Whether to add a linear term to the logit, with a weight for each dense feature and each id."""
 
 
 class DeepFM(Architecture):

@@ -11,8 +11,10 @@ from ctrflow.models.layers import DotInteraction, Heads, mlp
 
 
 class DLRMOptions(CommonOptions):
+    """DLRM runs an MLP over the dot products of all pairs of embeddings."""
+
     bottom: tuple[PositiveInt, ...] = (64,)
-    """The widths of the bottom MLP over the numbers, before a last layer of `embedding_dim`."""
+    """The widths of the bottom MLP over the dense features, before a last layer of `embedding_dim`."""
 
 
 class DLRM(Architecture):

@@ -6,7 +6,7 @@ from ctrflow.records import Record
 from ctrflow.registry.versions import CHALLENGER, RegisteredModel, open_model
 
 
-class Move(Record):
+class AliasMove(Record):
     """A change of a model's champion or challenger that a person made."""
 
     version: int  # the version that got the alias, or the challenger that was withdrawn
@@ -14,7 +14,7 @@ class Move(Record):
     notice: Notice | None  # the event to announce, or None if the champion is unchanged
 
 
-def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move:
+def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> AliasMove:
     """Makes a version the champion, or the challenger. Without a version, it approves the one that waits."""
     with open_model(name) as model:
         if version is None:
@@ -29,7 +29,7 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Move
         reason += ", bypassing the gate"
         if before:
             reason += f"; version {before} is withdrawn, and a rollback restores it"
-    return Move(version=version, reason=reason, notice="promotion" if moves else None)
+    return AliasMove(version=version, reason=reason, notice="promotion" if moves else None)
 
 
 def _waiting(model: RegisteredModel) -> int:
@@ -54,16 +54,16 @@ def _waiting(model: RegisteredModel) -> int:
     return version
 
 
-def roll_back_by_hand(name: str, challenger: bool) -> Move:
+def roll_back_by_hand(name: str, challenger: bool) -> AliasMove:
     """Restores the previous champion, or with `challenger`, withdraws the challenger."""
     with open_model(name) as model:
         if not challenger:
             restored = model.rollback()
             reason = f"version {restored} is the champion of {name} again"
-            return Move(version=restored, reason=reason, notice="rollback")
+            return AliasMove(version=restored, reason=reason, notice="rollback")
         if not (version := model.alias(CHALLENGER)):
             raise InputError(f"{name} has no challenger to withdraw. See: ctrflow status {name}")
         model.withdraw_challenger(version, "withdrawn by hand as the challenger")
-        return Move(
+        return AliasMove(
             version=version, reason=f"version {version} is no longer the challenger of {name}", notice=None
         )

@@ -14,7 +14,7 @@ from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.values.columns import fold, label_columns
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.evaluation.drift import window
-from ctrflow.evaluation.drift.baseline import Auc, Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift.baseline import Auc, Baseline, ScoredTable, measure_auc, read_signals
 from ctrflow.evaluation.drift.detection import MIN_ROWS, find_drift
 from ctrflow.evaluation.drift.window import Window
 from ctrflow.registry.versions import open_model
@@ -52,7 +52,7 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
             folder = without_secrets(str(config.request_log))
             reason = f"there is no file in {folder} yet. A server that logs there writes one each minute"
         return MonitorResult(name=name, version=champion.version, reason=reason)
-    scored = Scored.of(bundle, rows)
+    scored = ScoredTable.of(bundle, rows)
     auc, *others = _measure_aucs(pipeline, bundle, scored, labels, logged)
     other_labels = [output.label for output in bundle.signature.outputs[1:]]
     other_aucs = {label: other for label, other in zip(other_labels, others, strict=True) if other}
@@ -70,7 +70,7 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
 def _measure_aucs(
     pipeline: Pipeline,
     bundle: Bundle,
-    scored: Scored,
+    scored: ScoredTable,
     labels: Mapping[str, np.ndarray],
     logged: RequestLogFiles | None,
 ) -> Iterator[Auc | None]:
@@ -108,13 +108,13 @@ def recent_traffic(
     `bundle` is the champion's. With `only_new`, data that the champion was trained on is left out.
     """
     if logged:
-        return window.of_requests(bundle, logged.versions, logged.files, rows)
+        return window.from_request_log(bundle, logged.versions, logged.files, rows)
     arrivals = champion.arrivals(pipeline.config, pipeline.base)
     source = arrivals.source
     if only_new:
         past = increment(arrivals, champion.parent.past).past
         source = source.only(arrivals.new, past)
-    return window.of_data(bundle, source, rows)
+    return window.from_data_files(bundle, source, rows)
 
 
 def request_log(pipeline: Pipeline, champion: Champion) -> RequestLogFiles | None:

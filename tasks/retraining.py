@@ -117,7 +117,7 @@ def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> NewD
     log.info("%-9s version %d gets the side tables as they are now", "retrain", parent.version)
     source = increment(arrivals, parent.past)
     source = replace(
-        source, config=source.config.model_copy(update={"split": JUDGING_SPLIT}), needs_news=False
+        source, config=source.config.model_copy(update={"split": JUDGING_SPLIT}), needs_new_rows=False
     )
     return NewData(source, split_data(source, run_columns(config)), parent, bundle)
 

@@ -13,7 +13,7 @@ from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.provenance import provenance
 from ctrflow.tasks.run_log import describe_training_curves
 from ctrflow.tasks.task import stage
-from ctrflow.training.report import rank
+from ctrflow.training.report import metric_key
 from ctrflow.training.search import Trial, best_trial, search
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,9 @@ def _describe(trial: Trial, config: Config, parent: str | None) -> RunLog:
     """Returns what to log to MLflow about a trial. `parent` is the id of the run to nest it under."""
     points = describe_training_curves(trial.history)
     if trial.history:
-        best = min((check.metrics for check in trial.history), key=lambda m: rank(m, config.train.monitor))
+        best = min(
+            (check.metrics for check in trial.history), key=lambda m: metric_key(m, config.train.monitor)
+        )
         points += [Point("best/validation_auc", best.auc), Point("best/validation_logloss", best.logloss)]
     return RunLog(
         trial.choices, {"ctrflow.trial": trial.state, "mlflow.parentRunId": parent or ""}, points, {}, {}

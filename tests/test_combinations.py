@@ -93,7 +93,9 @@ def test_a_line_of_retrains_through_engines_table_types_and_refreshed_caches(tmp
             assert abs(Scoreboard().add(labels, values.astype(float)).metrics().auc - 0.5) < 0.06
 
         plain = Bundle(built.bundle, cache="off")
-        refreshed = refresh_caches(built.bundle, window.of_data(plain, built.source, 1000).rows, config.cache)
+        refreshed = refresh_caches(
+            built.bundle, window.from_data_files(plain, built.source, 1000).rows, config.cache
+        )
         for folder in (built.bundle, refreshed.bundle):
             cached = Bundle(folder, cache="on")
             assert cached.manifest.cached_coders

@@ -18,7 +18,7 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.values.columns import run_columns
 from ctrflow.errors import TooFewRows
-from ctrflow.evaluation.drift.baseline import Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift.baseline import Baseline, ScoredTable, measure_auc, read_signals
 from ctrflow.evaluation.drift.detection import find_drift
 from ctrflow.evaluation.gate.judge import History, judge
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
@@ -208,7 +208,7 @@ def test_a_new_task_is_judged_alone_and_a_lost_one_needs_approval(tmp_path, vide
 
 def test_the_monitor_names_the_task_whose_auc_has_fallen(videos):
     bundle = Bundle(videos.bundle)
-    scored = Scored.of(bundle, read_rows(FRESH, bundle.signature.inputs))
+    scored = ScoredTable.of(bundle, read_rows(FRESH, bundle.signature.inputs))
     finished, liked = FRESH["finished"].to_numpy(), FRESH["liked"].cast(pa.int8()).fill_null(-1).to_numpy()
     aucs = {
         "finished": measure_auc(finished, scored.scores[:, 1]),

@@ -11,7 +11,7 @@ from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.storage import partitions
-from ctrflow.evaluation.drift.baseline import Baseline, Scored, read_signals
+from ctrflow.evaluation.drift.baseline import Baseline, ScoredTable, read_signals
 from ctrflow.evaluation.drift.detection import find_drift
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
@@ -91,7 +91,9 @@ def test_a_missing_vector_scores_as_the_mean_vector_does(videos):
 def test_the_monitor_sees_vectors_from_another_embedding_model(videos, change, kind):
     bundle, titles = Bundle(videos.bundle), change(TITLES[FRESH["video"].to_numpy()])
     columns = FRESH.to_pydict() | {"video": ["new"] * len(FRESH), "title": titles}
-    scored = Scored.of(bundle, read_rows(columns, bundle.signature.inputs, bundle.signature.optional_inputs))
+    scored = ScoredTable.of(
+        bundle, read_rows(columns, bundle.signature.inputs, bundle.signature.optional_inputs)
+    )
     drift = find_drift(Baseline.read(videos.bundle), read_signals(bundle, scored), None, MonitorConfig())
     found = {finding.kind for finding in drift.drifted if finding.column == "title"}
     assert kind in found if kind else not drift.drifted

@@ -17,7 +17,7 @@ from ctrflow.cli import summary
 if TYPE_CHECKING:
     from ctrflow.config.data import FileFormat
     from ctrflow.records import Record
-    from ctrflow.tasks.aliases import Move
+    from ctrflow.tasks.aliases import AliasMove
 
 log = logging.getLogger(__name__)
 
@@ -185,7 +185,7 @@ def rollback(name: str, challenger: bool) -> None:
     _tell(name, roll_back_by_hand(name, challenger))
 
 
-def _tell(name: str, move: "Move") -> None:
+def _tell(name: str, move: "AliasMove") -> None:
     """Prints a promotion or a rollback, and announces it to Prefect."""
     from ctrflow.flows.launch import announce_move
 

@@ -25,9 +25,9 @@ from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.engines import load_engine, require_engine
 from ctrflow.features.engines.executors import open_executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
-from ctrflow.features.fitting.growth import Earlier
+from ctrflow.features.fitting.growth import EarlierFeatures
 from ctrflow.features.fitting.unfitted import unfitted
-from ctrflow.features.fitting.vocabulary_stats import CENSUS
+from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.shards.files import FORMAT, Shard, shard_path, write_shard
 from ctrflow.features.shards.masking import Masker, columns_without_nulls
@@ -40,7 +40,7 @@ _encoder_lock = threading.Lock()  # so that threads load one encoder between the
 
 
 def encode_data(
-    split: Path, config: FeaturesConfig, columns: Sequence[Column], earlier: Earlier | None = None
+    split: Path, config: FeaturesConfig, columns: Sequence[Column], earlier: EarlierFeatures | None = None
 ) -> Path:
     """Runs the features stage, or reuses it, and returns its folder.
 
@@ -57,7 +57,7 @@ def encode_data(
         job = _EncodingJob(config.engine, labels, data.weight, folder, uuid.uuid4().hex)
         log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
         _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
-        for name in (STATE, CENSUS, SCRATCH, *PARTS):
+        for name in (STATE, VOCABULARY_STATS, SCRATCH, *PARTS):
             (folder / name).mkdir()
         engine, train = load_engine(job.engine), partitions(split, "train")
         with open_executor(config.cluster, folder) as executor:
@@ -65,7 +65,7 @@ def encode_data(
                 fit(features, data.label, train, engine, executor, folder, earlier)
                 fitted = FittedFeatures.read(folder / STATE)
                 earlier_stats = earlier.vocabulary_stats if earlier else None
-                without_nulls = columns_without_nulls(fitted, train, folder / CENSUS, earlier_stats)
+                without_nulls = columns_without_nulls(fitted, train, folder / VOCABULARY_STATS, earlier_stats)
                 job = replace(job, without_nulls=without_nulls)
                 for part in PARTS:
                     paths = partitions(split, part)

@@ -12,10 +12,14 @@ SparseInputs = dict[Text, tuple[Text | tuple[Text, ...], ...]]
 
 
 class HugeCTROptions(ModelOptions):
+    """These keys go with a [HugeCTR model file](migrating.md#hugectr-model-files), which sets the layers."""
+
     file: Text | None = None
     """The path of the JSON model file, relative to the config. It is required."""
     inputs: SparseInputs = Field(default_factory=dict)
-    """The [columns](migrating.md#columns) of each sparse input, where the number of slots does not decide."""
+    """The [columns](migrating.md#columns) that feed each sparse input of the file, by the input's name. A
+    nested list puts several columns in one slot. Inputs that are left out take the columns in order.
+    """
 
     @field_validator("inputs", mode="before")
     @classmethod

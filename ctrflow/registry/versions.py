@@ -62,7 +62,7 @@ class RegisteredModel(StoredModel):
     def settle(
         self,
         number: int,
-        rival: int | None,
+        champion: int | None,
         alias: str | None,
         reason: str,
         decay: float = 0,
@@ -72,7 +72,7 @@ class RegisteredModel(StoredModel):
 
         Args:
             number: The version that was judged.
-            rival: The champion that the version was judged against, if there was one.
+            champion: The champion that the version was judged against, if there was one.
             alias: The alias that the version has earned, or None if it did not pass. A challenger that is on
                 trial keeps its alias, and the version then waits for approval without one.
             reason: The verdict in words.
@@ -80,11 +80,11 @@ class RegisteredModel(StoredModel):
             other_decays: The value for `Version.other_decays`.
 
         Returns:
-            False, with nothing changed, if the verdict is out of date: `rival` is no longer the champion, or
+            False, with nothing changed, if the verdict is out of date: the champion has changed, or
             the version's weights were withdrawn meanwhile.
         """
         with self.lock() as writer:
-            if self.alias() != rival or self.withdrawn_with_weights_of(number):
+            if self.alias() != champion or self.withdrawn_with_weights_of(number):
                 return False
             is_alias_taken = alias == CHALLENGER and self.on_trial() not in (None, number)
             if is_alias_taken and (how := self.how_to_approve(number)) not in reason:

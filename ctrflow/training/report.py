@@ -38,7 +38,7 @@ class Validation(Record):
     metrics: Metrics
 
 
-def rank(metrics: Metrics, monitor: Monitor) -> tuple[float, float]:
+def metric_key(metrics: Metrics, monitor: Monitor) -> tuple[float, float]:
     """A sort key for validation results, where lower is better. The log loss breaks ties between AUCs."""
     return -metrics.auc if monitor == "auc" else 0, metrics.logloss
 
@@ -69,7 +69,7 @@ class TrainingReport(StoredRecord):
     @property
     def best(self) -> Validation:
         """The validation whose weights were kept."""
-        return min(self.history, key=lambda validation: rank(validation.metrics, self.monitor))
+        return min(self.history, key=lambda validation: metric_key(validation.metrics, self.monitor))
 
 
 class WarmStart(NamedTuple):

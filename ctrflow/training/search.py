@@ -17,7 +17,7 @@ from ctrflow.environment import home
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import discard, settings_digest
 from ctrflow.training.loop.trainer import DivergedError
-from ctrflow.training.report import TrainingReport, Validation, rank
+from ctrflow.training.report import TrainingReport, Validation, metric_key
 from ctrflow.training.stage import train_model
 
 RANDOM_TRIALS = 5  # settings are drawn at random until this many trials have ended
@@ -116,7 +116,9 @@ def _run_trial(asked: optuna.Trial, shards: Path, chosen: Callable[[Choices], Co
 
 def _losses(history: Sequence[Validation], config: Config) -> list[float]:
     """The value to minimise at each validation: minus the AUC, or the log loss, as `train.monitor` says."""
-    return [rank(check.metrics, config.train.monitor)[config.train.monitor != "auc"] for check in history]
+    return [
+        metric_key(check.metrics, config.train.monitor)[config.train.monitor != "auc"] for check in history
+    ]
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:

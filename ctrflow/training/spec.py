@@ -12,7 +12,7 @@ from ctrflow.training.network import Network
 from ctrflow.training.report import WarmStart
 
 
-class Outline(NamedTuple):
+class TrainingSpec(NamedTuple):
     """A training's features, shards and settings, and its network, which has no tables yet."""
 
     features: FittedFeatures
@@ -23,7 +23,7 @@ class Outline(NamedTuple):
     @classmethod
     def of(
         cls, shards: Path, sampled: Path, model: ModelConfig, config: TrainConfig, start: WarmStart | None
-    ) -> "Outline":
+    ) -> "TrainingSpec":
         """Build the network and choose the settings for the features stage's folder `shards`.
 
         The training rows are read from the folder `sampled`, which is `shards` unless negatives were

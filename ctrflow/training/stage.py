@@ -27,7 +27,7 @@ from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import pick_device
 from ctrflow.training.planner.plan import Hardware, Plan
 from ctrflow.training.report import WarmStart
-from ctrflow.training.spec import Outline
+from ctrflow.training.spec import TrainingSpec
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def train_model(
         checkpoints = folder.with_suffix(".checkpoint")  # outside `folder`, which a new attempt empties
         adopt_checkpoint(checkpoints, shards, written, model, config)
         with explaining_memory():
-            demand = measure_demand(Outline.of(shards, sampled, model, config, start), config)
+            demand = measure_demand(TrainingSpec.of(shards, sampled, model, config, start), config)
             plan = make_plan(demand, config)
             if plan.placement != "device" or plan.hardware.gpus:
                 log.info("%-9s %s: %s", "placement", plan.placement, plan.reason)
@@ -90,7 +90,9 @@ def plan_training(
 ) -> Plan:
     """The plan that `train_model` would follow on this hardware. No table is allocated."""
     with explaining_memory():
-        outline = Outline.of(shards, _sampled(shards, config), _sized(model, shards, start), config, start)
+        outline = TrainingSpec.of(
+            shards, _sampled(shards, config), _sized(model, shards, start), config, start
+        )
     return make_plan(measure_demand(outline, config), config, hardware)
 
 

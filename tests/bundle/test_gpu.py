@@ -98,7 +98,7 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
         model.score_batch(RequestBatch.of([model.encode_rows(alone)]), none), expected[:1], atol=1e-6
     )
     assert not none  # too few ids to rewrite
-    tables = model.backend._tables
+    tables = model.backend.tables
     if percent is None:
         assert saved == on_cpu > 0
     elif percent == 1:
@@ -108,7 +108,7 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
         assert (0 < saved < on_cpu) if cache == "auto" else not saved  # hot rows leave their clusters
         size = sum(np.load(folder / f"table-{n}.npy").nbytes for n in range(len(model.manifest.tables)))
         assert 0.2 * size < tables.device_bytes <= 0.3 * size
-        assert not tables._tiers.rows.is_cuda
+        assert not tables.tiers.rows.is_cuda
     if HAS_GPU:
         assert_agrees(folder, cache, percent)
 
@@ -155,7 +155,7 @@ def test_a_server_says_what_its_cache_saves(many_tags, flags):
 @needs_gpu
 def test_pinned_tables_are_given_back(many_tags):
     model = on_device(many_tags[0], "on", 30)
-    place = model.backend._tables._tiers.rows.data_ptr()
+    place = model.backend.tables.tiers.rows.data_ptr()
     alias = torch.frombuffer((ctypes.c_char * 1).from_address(place), dtype=torch.uint8)
     assert alias.is_pinned()
     del model
@@ -188,10 +188,10 @@ def test_wrong_sums_are_refused_though_only_large_batches_read_them(many_tags, o
     monkeypatch.setattr(gpu, "TRIAL_ROWS", 1)
     model, cpu = on_device(folder := many_tags[0], "on"), Bundle(folder, cache="off").backend
     assert model.backend.rows_for_sums > 1
-    gpu.hold_to_cpu(*(arguments := (model.backend, cpu, folder, model.manifest, model.features)))
-    model.backend._tables._tiers.sums.add_(1)
+    gpu.check_against_cpu(*(arguments := (model.backend, cpu, folder, model.manifest, model.features)))
+    model.backend.tables.tiers.sums.add_(1)
     with pytest.raises(ctrflow.CtrflowError, match="differ from the CPU's"):
-        gpu.hold_to_cpu(*arguments)
+        gpu.check_against_cpu(*arguments)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")

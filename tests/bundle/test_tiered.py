@@ -65,7 +65,7 @@ def test_the_cpu_reads_nothing_outside_a_table(tmp_path, bad):
     [pytest.param(*case, marks=[] if case == ("int8", 10) else pytest.mark.slow) for case in CASES],
 )
 def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, has_hot_rows):
-    from ctrflow.bundle.gpu.tiered import ColdTier, Reader, TieredTables
+    from ctrflow.bundle.gpu.tiered import ColdTier, TableLookup, TieredTables
 
     device = torch.device(on_triton["device"])
     lengths = [0, 1, 2, 0, 0, 5, 31, 33, 128, 129, 256, 700, 0] + [20_000, 1, 1000] * (device.type == "cuda")
@@ -76,7 +76,12 @@ def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, ha
         Placement(rng.random(ROWS) < 0.5 * has_hot_rows, None),
     ]
     cold = ColdTier([table, table.with_sums(None)], device, is_on_host=has_hot_rows)
-    readers = [Reader(0, False, False), Reader(0, True, False), Reader(1, True, False), Reader(0, True, True)]
+    readers = [
+        TableLookup(0, False, False),
+        TableLookup(0, True, False),
+        TableLookup(1, True, False),
+        TableLookup(0, True, True),
+    ]
     tables = TieredTables(cold, readers, placements)
     ones = Bags.from_lengths(rng.integers(ROWS, size=count), np.ones(count, int))
     indices, offsets = (

@@ -236,7 +236,7 @@ def test_a_file_that_repeats_its_own_rows_is_finished_like_any_other(tmp_path):
     for day in range(3):
         logs.write(f"{day}.csv", (rows := logs.rows(500, 500 * day)) + rows[:3])
         logs.retrain()
-    assert [entry.is_unfinished for entry in logs.past.ledger.entries] == [False, False, True]
+    assert [entry.is_unfinished for entry in logs.past.ingest_log.entries] == [False, False, True]
 
 
 def test_the_same_bytes_in_another_partition_are_other_rows(tmp_path):

@@ -19,7 +19,7 @@ from ctrflow.data.values.columns import Column
 from ctrflow.evaluation.drift.baseline import measure_auc
 from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows
-from ctrflow.evaluation.gate.leaks import Recorded, check_for_leaks
+from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.metrics.resampling import BLOCKS
 
 ROWS, START = 4000, 1_700_006_400
@@ -114,7 +114,7 @@ def test_a_rise_to_an_earlier_champions_rate_is_a_repair(tmp_path, earlier, stat
 def as_bundle(folder, days):
     """As much of a bundle as the check reads."""
     profile = Profile.read(profile_data(rows := split(folder, days)))
-    return Recorded(profile, measure_auc(*scored(rows)[1:])), rows
+    return TaskRecords(profile, measure_auc(*scored(rows)[1:])), rows
 
 
 def leak(folder, days, champion, leaked=0.0):

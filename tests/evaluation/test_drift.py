@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.data.readers.frames import read_rows
-from ctrflow.evaluation.drift.baseline import Baseline, Scored, measure_auc, read_signals
+from ctrflow.evaluation.drift.baseline import Baseline, ScoredTable, measure_auc, read_signals
 from ctrflow.evaluation.drift.detection import Drift, Finding, find_drift
 from tests.synthetic import click_log
 
@@ -22,7 +22,7 @@ def alarms(monkeypatch):
 
 def drifted(built, log, **settings):
     bundle = Bundle(built.bundle)
-    scored = Scored.of(bundle, read_rows(log, bundle.signature.inputs))
+    scored = ScoredTable.of(bundle, read_rows(log, bundle.signature.inputs))
     auc = measure_auc(log["clicked"].to_numpy(), scored.scores[:, 0])
     drift = find_drift(
         Baseline.read(built.bundle), read_signals(bundle, scored), auc, MonitorConfig(**settings)

@@ -19,8 +19,10 @@ TIMED = {"time": "time"}
 
 
 def verdict(challenger, champion, **promotion):
-    rival = champion.bundle if champion else None
-    return judge(challenger.bundle, rival, challenger.source, challenger.split, PromotionConfig(**promotion))
+    champion_bundle = champion.bundle if champion else None
+    return judge(
+        challenger.bundle, champion_bundle, challenger.source, challenger.split, PromotionConfig(**promotion)
+    )
 
 
 def loss(built, rows):

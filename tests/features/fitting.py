@@ -21,7 +21,7 @@ from ctrflow.features.engines import load_engine
 from ctrflow.features.engines.executors import Executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.unfitted import unfitted
-from ctrflow.features.fitting.vocabulary_stats import CENSUS
+from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS
 from ctrflow.features.state import STATE, FittedFeatures
 
 HAS_NVTABULAR = find_spec("nvtabular") is not None
@@ -77,7 +77,7 @@ def fit_and_encode(roles, partitions, rows):
     for name in ENGINES:
         with tempfile.TemporaryDirectory() as place:
             scratch, state, engine = Path(place), Path(place, STATE), load_engine(name)
-            for folder in (STATE, CENSUS, SCRATCH):
+            for folder in (STATE, VOCABULARY_STATS, SCRATCH):
                 (scratch / folder).mkdir()
             paths = [scratch / f"{number}.arrow" for number in range(len(partitions))]
             for path, partition in zip(paths, partitions, strict=True):

@@ -15,9 +15,9 @@ from ctrflow.features.engines import load_engine
 from ctrflow.features.engines.executors import Executor
 from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.features.fitting.fit import SCRATCH, fit
-from ctrflow.features.fitting.growth import Earlier, origins
+from ctrflow.features.fitting.growth import EarlierFeatures, origins
 from ctrflow.features.fitting.unfitted import unfitted
-from ctrflow.features.fitting.vocabulary_stats import CENSUS, count_unknown
+from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, count_unknown
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.state import STATE, FittedFeatures, coder_stem, statistic_path
 from tests.features.fitting import DATA, ENGINES
@@ -30,7 +30,7 @@ class Lineage:
     def fit(self, rows, **features):
         config = FeaturesConfig(**features)
         self._columns, label = feature_columns(config, DATA), label_column(DATA)
-        for name in (STATE, CENSUS, SCRATCH):
+        for name in (STATE, VOCABULARY_STATS, SCRATCH):
             (self._root / str(number := self.earlier.retrains + 1 if self.earlier else 0) / name).mkdir(
                 parents=True
             )
@@ -43,9 +43,9 @@ class Lineage:
             write_table(half, path)
         fit(unfitted(config, self._columns), label, paths, self._engine, Executor(), folder, self.earlier)
         if not self.earlier:
-            count_unknown(folder / STATE, paths, folder / CENSUS)
+            count_unknown(folder / STATE, paths, folder / VOCABULARY_STATS)
         self.earlier, self.features = (
-            Earlier(folder / STATE, folder / CENSUS, number),
+            EarlierFeatures(folder / STATE, folder / VOCABULARY_STATS, number),
             FittedFeatures.read(folder / STATE),
         )
         return (

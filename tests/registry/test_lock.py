@@ -24,7 +24,7 @@ with open_model("ads") as model:
 PROMOTE = """
     print("ready", flush=True)
     for number in map(int, input().split()):
-        while not model.settle(number, rival := model.alias(), CHAMPION, f"after {rival}"):
+        while not model.settle(number, previous := model.alias(), CHAMPION, f"after {previous}"):
             pass
 """
 HOLD = """
@@ -73,7 +73,7 @@ def test_promotions_at_once_make_one_unbroken_history(model, built, tmp_path):
     reasons = {version.version: version.reason for version in model.versions()}
     order = [model.alias(), *(model.rollback() for _ in range(3))]
     assert sorted(order) == [1, 2, 3, 4]
-    assert [reasons[number] for number in order] == [f"after {rival}" for rival in [*order[1:], None]]
+    assert [reasons[number] for number in order] == [f"after {previous}" for previous in [*order[1:], None]]
     assert claims(model) == []
 
 

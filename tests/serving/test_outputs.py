@@ -102,7 +102,7 @@ def test_the_request_log_keeps_the_vectors_and_every_score(bundle, expected, tmp
             infer(tritonclient.grpc, client, TENSORS)
     twice, logged = {name: np.tile(own, 2) for name, own in expected.items()}, pq.read_table(tmp_path / "log")
     assert_same({name: logged[f"ctrflow_{name}"].to_numpy() for name in OUTPUTS}, twice)
-    rows = window.of_requests(
+    rows = window.from_request_log(
         model := Bundle(bundle), [version], window.files_so_far("log", tmp_path), 100
     ).rows
     assert_same(model.signature.by_name(model.score_table(rows)), twice)

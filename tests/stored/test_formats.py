@@ -200,7 +200,9 @@ def test_the_monitor_reads_a_request_log(example, tmp_path):
     )
 
     def read():
-        return window.of_requests(bundle, [logged["version"]], window.files_so_far("log", tmp_path), 100).rows
+        return window.from_request_log(
+            bundle, [logged["version"]], window.files_so_far("log", tmp_path), 100
+        ).rows
 
     np.testing.assert_allclose(bundle.score_table(read())[:, 0], logged["scores"], rtol=0, atol=1e-6)
     (path,) = folder.rglob("*.parquet")

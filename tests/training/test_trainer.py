@@ -212,7 +212,7 @@ def interrupt(shards, monkeypatch, saves, **options):
 )
 def test_a_run_that_is_resumed_often_gives_the_same_model(shards, tmp_path, monkeypatch, caplog, changes):
     monkeypatch.setattr(loader, "WINDOW_SHARDS", 1)
-    monkeypatch.setattr(trainer, "LEG_STEPS", 3)
+    monkeypatch.setattr(trainer, "STEPS_PER_CHECK", 3)
     whole = train(shards, **STATEFUL, **changes)
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "other"))
     for saves in (1, 4, 5):

@@ -11,14 +11,14 @@ from ctrflow.training.loop import trainer
 from ctrflow.training.planner.choosing import make_plan
 from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import pick_device
-from ctrflow.training.spec import Outline
+from ctrflow.training.spec import TrainingSpec
 from ctrflow.training.stage import run_job
 from tests import forks
 
 
 def job_in(folder, shards, model, config, start=None, checkpoints=None, **plan_changes):
     folder.mkdir(parents=True)
-    plan = make_plan(measure_demand(Outline.of(shards, shards, model, config, start), config), config)
+    plan = make_plan(measure_demand(TrainingSpec.of(shards, shards, model, config, start), config), config)
     return Job(
         shards=shards,
         sampled=shards,

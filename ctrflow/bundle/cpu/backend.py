@@ -30,12 +30,12 @@ class CpuBackend:
         self, folder: Path, manifest: Manifest, features: FittedFeatures, threads: int, cache: CacheMode
     ) -> None:
         lookups, self.caches = open_for_cpu(folder, manifest, features, cache)
-        self._pooling = Pooling(lookups)
+        self.pooling = Pooling(lookups)
         self._session = dense_part(folder, threads)
         self._outputs = [output.name for output in manifest.signature.outputs]
         coders = (features.sparse[feature].coder for feature in features.bag_features)
         self.cached_bags = [number for number, coder in enumerate(coders) if coder in self.caches]
-        fitting_rows = CALL_VALUES // (self._pooling.width + features.dense_width)
+        fitting_rows = CALL_VALUES // (self.pooling.width + features.dense_width)
         self._call_rows = threads * max(fitting_rows // MIN_CALL_ROWS, 1) * MIN_CALL_ROWS
 
     def score(self, batch: RequestBatch, saved: np.ndarray | None = None) -> np.ndarray:
@@ -45,8 +45,8 @@ class CpuBackend:
                 saved[bag] += np.count_nonzero(batch.bags[bag].indices == PADDING)
         rows, step = len(batch.dense), self._call_rows
         scores = np.empty((len(self._outputs), rows), np.float32)
-        embeddings = np.empty((min(rows, step), self._pooling.width), np.float32)
-        pooled = self._pooling.prepare(batch)
+        embeddings = np.empty((min(rows, step), self.pooling.width), np.float32)
+        pooled = self.pooling.prepare(batch)
         for start in range(0, rows, step):
             feed = {"dense": batch.dense[start : start + step], POOLED: pooled.fill(embeddings, start)}
             nonempty = {name: values for name, values in feed.items() if values.size}

@@ -44,7 +44,7 @@ class Pooling:
     """
 
     def __init__(self, lookups: Sequence[PooledFeature]) -> None:
-        self._kept = lookups  # keeps alive the tables whose addresses are stored
+        self.lookups = lookups  # keeps alive the tables whose addresses are stored
         self.width = 0
         records = []
         for feature, (rows, scales, sums), is_mean in lookups:

@@ -70,11 +70,11 @@ def open_on_gpu(
             "The model does not fit in the GPU's free memory. Keep its tables in host memory, with a small "
             "enough --gpu-percent, or try serving.tables: int8."
         ) from error
-    hold_to_cpu(gpu, cpu, folder, manifest, features)
+    check_against_cpu(gpu, cpu, folder, manifest, features)
     return gpu
 
 
-def hold_to_cpu(
+def check_against_cpu(
     gpu: "GpuBackend", cpu: CpuBackend, folder: Path, manifest: Manifest, features: FittedFeatures
 ) -> None:
     """Raises CtrflowError if the GPU's scores differ from the CPU's on a few trial batches.
@@ -117,7 +117,7 @@ class GpuBackend:
         architecture.load_state_dict(load_file(folder / DENSE_WEIGHTS))
         self._scorer = Scorer(architecture, manifest.signature.calibrations).to(device)
         loader = TableLoader(folder, manifest, features, plan, device)
-        self._tables = tables = loader.load(cache, percent) if manifest.tables else None
+        self.tables = tables = loader.load(cache, percent) if manifest.tables else None
         self._savings: _Savings | None = None
         self.cached_bags: list[int] = []
         self.rows_for_sums = 0
@@ -170,13 +170,13 @@ class GpuBackend:
         dense, ids, bag_of_row, bag_offsets, bag_ids = (words[part] for part in staging.parts)
         dense = dense.view(torch.float32).view(rows, plan.dense_width)
         pooled = dense[:, :0]
-        if self._tables:
+        if self.tables:
             indices = ids.view(rows, plan.ids_width).T.index_select(0, self._one_hot).flatten()
             offsets = torch.arange(len(indices) + (not plan.bags), dtype=torch.int32, device=words.device)
             if plan.bags:
                 offsets = torch.cat([offsets, bag_offsets + len(indices)])
                 indices = torch.cat([indices, bag_ids])
-            pooled = self._tables(indices, offsets)
+            pooled = self.tables(indices, offsets)
             if self._savings and rows >= self.rows_for_sums:
                 self._savings.fetch()
             if plan.bags:  # restore the model's order of lookups, and give each row its bag's embedding

@@ -13,13 +13,22 @@ from ctrflow.bundle.format.manifest import Manifest, cache_file
 from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.bundle.gpu.staging import StagingPlan
-from ctrflow.bundle.gpu.tiered import ColdTier, Reader, TieredTables, map_bytes, placements_within, upload
+from ctrflow.bundle.gpu.tiered import (
+    ColdTier,
+    TableLookup,
+    TieredTables,
+    map_bytes,
+    placements_within,
+    upload,
+)
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.placement import Placement
 from ctrflow.config.schema import CacheMode
 from ctrflow.features.encoder.inputs import Bags
 from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import QuantizedEmbedding, Table, TableBatchedEmbedding
+from ctrflow.kernels.embedding.base import weight_views
+from ctrflow.kernels.embedding.quantized import scale_views
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +133,7 @@ class TableLoader:
             ]
             placements = placements_within(budget, cold.tables, caches, reads)
         readers = [
-            Reader(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
+            TableLookup(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
             for number, table in enumerate(self._plan.tables)
         ]
         ids_per_row = sum(lengths.mean() for lengths in self.bag_lengths)
@@ -140,14 +149,14 @@ class TableLoader:
         tables: TableBatchedEmbedding | QuantizedEmbedding
         if kind == "int8":
             tables = QuantizedEmbedding(shapes, features=self._plan.tables, device=self._device)
-            for table, scales in zip(stored, tables._scales.split([s.rows for s in shapes]), strict=True):
+            for table, scales in zip(stored, scale_views(tables), strict=True):
                 upload(table.scales, scales)
         else:
             dtype = torch.float16 if kind == "fp16" else torch.float32
             tables = TableBatchedEmbedding(
                 shapes, "sgd", features=self._plan.tables, dtype=dtype, device=self._device
             )
-        for table, weight in zip(stored, tables._layout.views(tables._weight), strict=True):
+        for table, weight in zip(stored, weight_views(tables), strict=True):
             upload(table.rows, weight)
         return tables
 

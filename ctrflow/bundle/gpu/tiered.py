@@ -24,7 +24,7 @@ _HUGE_PAGE = 2 << 20
 _PIECE = 1 << 24  # how many values are copied to the device at a time
 
 
-class Reader(NamedTuple):
+class TableLookup(NamedTuple):
     """One lookup: the index of the table that a feature reads, and how the feature is pooled."""
 
     table: int
@@ -63,7 +63,7 @@ class TieredTables:
     def __init__(
         self,
         cold: ColdTier,
-        readers: Sequence[Reader],
+        readers: Sequence[TableLookup],
         placements: Sequence[Placement],
         min_samples: float = 0,
     ) -> None:
@@ -77,7 +77,7 @@ class TieredTables:
         hot = _hot_rows(tables, placements, device)
         scales = cold.scales.values if len(tables[0].scales) else None
         fast = (hot.values, index.values) if has_hot_rows else (None, None)
-        self._tiers = Tiers(cold.rows.values, scales, cold.sums.values, places.values, *fast)
+        self.tiers = Tiers(cold.rows.values, scales, cold.sums.values, places.values, *fast)
         self.device_bytes = sum(flat.values.nbytes for flat in (places, index, hot))
 
         groups: dict[tuple[int, bool, bool], list[LookupInfo]] = {}
@@ -104,7 +104,7 @@ class TieredTables:
 
         out = torch.empty((len(offsets) - 1) // len(self.saved), self._width, device=indices.device)
         groups = self._groups if len(out) >= self.min_samples else self._plain_groups
-        pooling.pool(self._tiers, groups, indices, offsets, out, self.saved)
+        pooling.pool(self.tiers, groups, indices, offsets, out, self.saved)
         return out
 
 

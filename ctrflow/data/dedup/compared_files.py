@@ -65,5 +65,5 @@ def _entries_in_reach(
             return bool(entry.trained)
         return bool(((spans[:, 0] <= entry.times[1]) & (entry.times[0] <= spans[:, 1])).any())
 
-    hashed = (entry for entry in history.ledger.entries if entry.start is not None)
+    hashed = (entry for entry in history.ingest_log.entries if entry.start is not None)
     return [entry for entry in hashed if entry.key in names or entry.place in names or may_share_times(entry)]

@@ -75,7 +75,7 @@ def mark_trained_without_hashes(
     With a time column, those are the rows within the entry's times. Without one, they are the file's first
     rows, if it grew from that entry. `statuses` is by position, and `paths` hold the current rows.
     """
-    time = history.ledger.time
+    time = history.ingest_log.time
     for index, file in enumerate(files.current):
         positions = files.positions(files.first_current + index)
         own = statuses[positions]

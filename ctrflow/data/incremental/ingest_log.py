@@ -89,20 +89,20 @@ class Past:
     unfinished: frozenset[str] = frozenset()  # the paths or URLs of files that are still being written
 
     @cached_property
-    def ledger(self) -> IngestLog:
+    def ingest_log(self) -> IngestLog:
         """The model's ingest log."""
         return IngestLog.read(self.folder)
 
     @cached_property
     def entries(self) -> dict[str, IngestedFile]:
         """The ingest log's entries by their keys, oldest first."""
-        return {entry.key: entry for entry in self.ledger.entries}
+        return {entry.key: entry for entry in self.ingest_log.entries}
 
     @cached_property
     def by_place(self) -> dict[str, list[IngestedFile]]:
         """The entries of the files that have had each path or URL, newest first."""
         found: dict[str, list[IngestedFile]] = {}
-        for entry in reversed(self.ledger.entries):
+        for entry in reversed(self.ingest_log.entries):
             found.setdefault(entry.place, []).append(entry)
         return found
 
@@ -118,8 +118,8 @@ class Past:
 
     def has_trained(self, rows: pa.Table) -> np.ndarray:
         """Returns, for each checked row, whether the ingest log has a trained row of the same identity."""
-        hashes, found = self.ledger.identity.of(rows), np.zeros(len(rows), bool)
-        for known in filter(len, map(self.hashes, self.ledger.entries)):
+        hashes, found = self.ingest_log.identity.of(rows), np.zeros(len(rows), bool)
+        for known in filter(len, map(self.hashes, self.ingest_log.entries)):
             found |= known[np.minimum(np.searchsorted(known, hashes), len(known) - 1)] == hashes
         return found
 

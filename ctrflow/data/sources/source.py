@@ -48,7 +48,7 @@ class Source:
     stamps: dict[DataFile, str]  # each log and side file's `stamp` at that moment
     listed: tuple[DataFile, ...]  # all the logs that the config names, in order
     past: Past | None = None  # the history of the model that a retrain continues
-    needs_news: bool = True  # whether a retrain's split must have a row that is new to the model
+    needs_new_rows: bool = True  # whether a retrain's split must have a row that is new to the model
     _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
 
     @classmethod

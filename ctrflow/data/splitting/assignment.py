@@ -14,7 +14,7 @@ from ctrflow.config.data import DataConfig, Duration
 from ctrflow.data.splitting.clocks import end_of_log, show_time, unit_changes
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.tasks import Part
-from ctrflow.data.types.time import EARLIEST, LATEST, look_packed
+from ctrflow.data.types.time import EARLIEST, LATEST, may_be_digit_dates
 from ctrflow.data.values.columns import label_column, time_column, weight_column
 from ctrflow.errors import InputError, TooFewRows
 
@@ -156,7 +156,7 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
         histogram.add(some)
         newest = max(newest, float(some.max()))
     starts = histogram.starts
-    _check_times(starts, newest, look_packed(times()), config, where)
+    _check_times(starts, newest, may_be_digit_dates(times()), config, where)
 
     def rows_before(cut: float) -> int:
         return sum(int((some < cut).sum()) for some in times())

@@ -14,7 +14,7 @@ import numpy as np
 from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.types.time import EARLIEST, LATEST, look_packed
+from ctrflow.data.types.time import EARLIEST, LATEST, may_be_digit_dates
 from ctrflow.errors import InputError
 
 DAY = 86_400
@@ -89,12 +89,14 @@ def find_time_limits(
     start, end = _quantiles(all_times, [TAIL, 1 - TAIL])
     earliest, latest = _limits_of_unit(all_times)
     is_clock = all(are_real(time, config.time_format) for time in _quantiles(all_times, [0.5, 1 - TAIL]))
-    if not is_clock or (not config.time_format and look_packed(times())):
+    if not is_clock or (not config.time_format and may_be_digit_dates(times())):
         return [TimeLimits(earliest, latest, (start, end))] * len(files)
 
     allowed, now = config.max_gap.seconds if config.max_gap else 0, clock.time()
     trained = [
-        (*entry.times, entry.trained) for entry in (history.ledger.entries if history else ()) if entry.times
+        (*entry.times, entry.trained)
+        for entry in (history.ingest_log.entries if history else ())
+        if entry.times
     ]
     cells = np.stack([all_times.starts, all_times.starts, all_times.counts[:, 0]], axis=1)
     latest = min(
@@ -127,7 +129,7 @@ def learnt_until(history: Past, newest: float) -> float | None:
     """
     if not may_be_wrong(history.tuned_until, newest):
         return history.tuned_until
-    starts = [entry.times[0] for entry in history.ledger.entries if entry.times]
+    starts = [entry.times[0] for entry in history.ingest_log.entries if entry.times]
     within = [start for start in starts if start <= newest]
     # If trained files follow on from the current ones, then the current ones are merely old.
     is_old = not within or any(newest + FAR_AHEAD < start < newest + LONG_GAP for start in starts)

@@ -117,7 +117,7 @@ def read_and_deduplicate(
     _log_copies(intake, found)
     if history:
         _warn_of_losses(history, found)
-        if source.needs_news and intake.kept.sum() <= _held_out_before(history, files, found):
+        if source.needs_new_rows and intake.kept.sum() <= _held_out_before(history, files, found):
             # The ingest log cannot show changed values under data.id, or changed labels in format 1.
             is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
             may_differ = found.has_unknown_labels or (is_rewritten and identity.is_declared)
@@ -239,7 +239,7 @@ def _held_out_before(history: Past, files: Sequence[CurrentFile], found: Duplica
 def _warn_of_losses(history: Past, found: Duplicates) -> None:
     """Warns of each file that was deleted while it still had held-out rows."""
     places, keys = {*history.present.values(), *history.unfinished}, {*history.present, *found.found_again}
-    for entry in history.ledger.entries:
+    for entry in history.ingest_log.entries:
         if entry.held_out and not (entry.is_gone or entry.place in places or entry.key in keys):
             log.warning(
                 "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"

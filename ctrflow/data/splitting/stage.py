@@ -22,7 +22,7 @@ from ctrflow.data.splitting.other_tasks import count_task
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.partitions import PartitionWriter, list_partitions, read_table
 from ctrflow.data.tasks import Task
-from ctrflow.data.types.time import look_packed
+from ctrflow.data.types.time import may_be_digit_dates
 from ctrflow.data.values.columns import (
     OF_EVERY_ROW,
     Column,
@@ -126,7 +126,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
         unsplit, tables = folder / "unsplit", source.plan_joins(columns)
         value_identity = _identity((), inputs, tables, time)
-        identity = history.ledger.identity if history else _identity(ids, inputs, tables, time)
+        identity = history.ingest_log.identity if history else _identity(ids, inputs, tables, time)
         intake = read_and_deduplicate(source, columns, tables, identity, value_identity, folder, unsplit)
         paths, corrections = list_partitions(unsplit), list_partitions(unsplit / CORRECTIONS)
         assignment = assign_parts(lambda: map(read_table, paths), config)
@@ -285,7 +285,7 @@ def _distribute(
 
 def _refuse_packed_dates(paths: Sequence[Path], columns: Sequence[Column], source: str) -> None:
     for column in (column for column in columns if column.role == "calendar" and not column.time_format):
-        if look_packed(read_table(path)[column.key].drop_null().to_numpy() for path in paths):
+        if may_be_digit_dates(read_table(path)[column.key].drop_null().to_numpy() for path in paths):
             raise InputError(
                 f"{source}, column {column.name}: these numbers could count from 1970, or be dates "
                 'written as digits. Set its time_format to a unit such as s, or a pattern like "%Y%m%d%H".'

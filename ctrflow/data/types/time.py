@@ -142,7 +142,7 @@ def to_times(column: Column, cells: Cells) -> pa.Array:
     return times
 
 
-def look_packed(batches: Iterable[np.ndarray]) -> bool:
+def may_be_digit_dates(batches: Iterable[np.ndarray]) -> bool:
     """Returns whether these seconds could all be misread dates written as digits, such as 202401311805."""
     # Each layout has the factor that brings the digits back, and the fields that follow the year.
     layouts = [(1, "mdH"), (1, "mdHM"), (1000, "mdHM"), (1000, "mdHMS")]

@@ -87,9 +87,9 @@ class VectorType(ColumnType):
         return pa.chunked_array(chunks, pa.list_(pa.float32()))
 
     def numbers(self, cells: pa.Array) -> np.ndarray:
-        """Returns each vector's Euclidean norm, rounded by `coarse`."""
+        """Returns each vector's Euclidean norm, rounded by `round_coarsely`."""
         norms = np.sqrt(np.square(as_matrix(cells), dtype=np.float64).sum(axis=1))
-        return np.where(self.is_missing(cells), np.nan, coarse(norms))
+        return np.where(self.is_missing(cells), np.nan, round_coarsely(norms))
 
     def mean_width(self, cells: pa.Array) -> float:
         return float(1 + cells.type.list_size / 32)  # a vector's number costs far less than a lookup
@@ -106,7 +106,7 @@ class VectorType(ColumnType):
         length = matrix.shape[1]
         position_hashes = mix_runs(np.arange(length, dtype=np.uint64), np.arange(length + 1))
         signs = np.where(position_hashes & np.uint64(1 << 40), 1.0, -1.0)
-        components = np.where(self.is_missing(cells), np.nan, coarse(matrix @ signs))
+        components = np.where(self.is_missing(cells), np.nan, round_coarsely(matrix @ signs))
         return super().drift_signals(cells) | {"values": components}
 
 
@@ -117,7 +117,7 @@ def as_matrix(cells: pa.Array) -> np.ndarray:
     return np.asarray(values.fill_null(0) if values.null_count else values).reshape(len(cells), length)
 
 
-def coarse(values: np.ndarray) -> np.ndarray:
+def round_coarsely(values: np.ndarray) -> np.ndarray:
     """Returns the values as float64, rounded to 11 significant bits.
 
     Without this, mere rounding errors, such as those among the norms of unit vectors, could look like drift.

@@ -23,7 +23,7 @@ from ctrflow.data.storage.partitions import read_table
 from ctrflow.data.tasks import NO_LABEL, stored_labels
 from ctrflow.data.types import type_of
 from ctrflow.data.types.base import DriftKind
-from ctrflow.data.types.vector import coarse
+from ctrflow.data.types.vector import round_coarsely
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.records import Record, StoredRecord
@@ -36,7 +36,7 @@ TOP_VALUES, MIN_SHARE = 20, 0.02  # the most ids with a cell each, and the share
 Kind = DriftKind | Literal["unknown ids", "distances", "scores"]
 
 
-class Scored(NamedTuple):
+class ScoredTable(NamedTuple):
     """Checked rows, with a bundle's encoding of them and its scores."""
 
     table: pa.Table  # includes the columns of the bundle's side tables
@@ -44,7 +44,7 @@ class Scored(NamedTuple):
     scores: np.ndarray  # [rows, tasks]
 
     @classmethod
-    def of(cls, bundle: Bundle, table: pa.Table) -> "Scored":
+    def of(cls, bundle: Bundle, table: pa.Table) -> "ScoredTable":
         """Joins, encodes and scores a checked table that has the columns of a request."""
         table = bundle.with_side_columns(table)
         inputs = bundle.encoder.encode(table)
@@ -100,7 +100,7 @@ def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
     if data.time:
         order = np.argsort(table[data.time.key].to_numpy(), kind="stable")
         table, is_test = table.take(order), is_test[order]
-    scored = Scored.of(bundle, bundle.as_requests(table))
+    scored = ScoredTable.of(bundle, bundle.as_requests(table))
     auc, *others = (
         measure_auc(stored_labels(table, task.label)[is_test], scored.scores[is_test, number])
         for number, task in enumerate(data.tasks)
@@ -109,7 +109,7 @@ def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
     return Baseline(signals=fit_signals(read_signals(bundle, scored)), auc=auc, other_aucs=other_aucs)
 
 
-def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.ndarray]:
+def read_signals(bundle: Bundle, scored: ScoredTable) -> dict[tuple[str, Kind], np.ndarray]:
     """Returns every signal's [rows] values, by the column's name and the kind of signal.
 
     A signal holds floats, with NaN where it does not apply to a row, or uint64 hashes of ids.
@@ -122,7 +122,7 @@ def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.nd
         # Vectors from another embedding model lie far from the training rows' mean, whatever their norms.
         is_null = found[vector.column.name, "nulls"] > 0
         found[vector.column.name, "distances"] = np.where(
-            is_null, np.nan, coarse(np.linalg.norm(scaled, axis=1))
+            is_null, np.nan, round_coarsely(np.linalg.norm(scaled, axis=1))
         )
     for number, feature in enumerate(features.sparse):
         if (unknown := features.coders[feature.coder].unknown).stop:
@@ -135,7 +135,7 @@ def read_signals(bundle: Bundle, scored: Scored) -> dict[tuple[str, Kind], np.nd
     return found | {(name, "scores"): values for name, values in zip(names, scores, strict=True)}
 
 
-def _scores_at_fixed_time(bundle: Bundle, scored: Scored) -> np.ndarray:
+def _scores_at_fixed_time(bundle: Bundle, scored: ScoredTable) -> np.ndarray:
     """Returns the scores as if all rows had one hour and weekday. Otherwise every night would be drift."""
     features, ids = bundle.features, scored.inputs.ids.copy()
     calendar_features = [

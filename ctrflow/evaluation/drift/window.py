@@ -42,7 +42,7 @@ class Window(NamedTuple):
     labels: Mapping[str, np.ndarray] = {}  # [rows] for each label's name, with NO_LABEL where it is not known
 
 
-def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
+def from_data_files(bundle: Bundle, source: Source, limit: int) -> Window:
     """Returns the last `limit` rows of the source's newest files, with their labels.
 
     If the source has a `past`, the rows that this earlier model was trained on are left out. Labels within
@@ -51,7 +51,7 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
     config, past = source.config, source.past
     labels, time = label_columns(config), time_column(config)
     tables = source.plan_joins(bundle.signature.inputs)
-    identifying = past.ledger.identity.needed if past else ()
+    identifying = past.ingest_log.identity.needed if past else ()
     wanted = [*own_columns(bundle.signature.inputs, tables), *identifying, time]
     log_columns = list(dict.fromkeys(filter(None, wanted)))
     quarantine = Quarantine(config.max_bad_rows)
@@ -61,7 +61,7 @@ def of_data(bundle: Bundle, source: Source, limit: int) -> Window:
         raw.expect(column.name for column in bundle.signature.inputs)
         earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
         for rows, numbers in raw.read([*log_columns, *raw.present(labels)], quarantine):
-            if past and (past.ledger.time or past.ledger.declared):
+            if past and (past.ingest_log.time or past.ingest_log.declared):
                 rows = rows.filter(~past.has_trained(rows))
             elif earlier:
                 # Leaving out every equal row would leave out the common ones, which looks like drift.
@@ -92,7 +92,9 @@ def files_so_far(pattern: str, base: Path) -> list[DataFile]:
         return []
 
 
-def of_requests(bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int) -> Window:
+def from_request_log(
+    bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int
+) -> Window:
     """Returns the last `limit` logged rows that these versions answered. `files` are newest first."""
     columns = [*bundle.signature.inputs, *bundle.signature.optional_inputs]
     return Window(_last((_answered(file, versions, columns) for file in files), limit))

@@ -19,7 +19,7 @@ from ctrflow.errors import InputError, quote
 from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
 from ctrflow.evaluation.gate.compatibility import changes_for_callers, rows_for_both, weight_change
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
-from ctrflow.evaluation.gate.leaks import Recorded, check_for_leaks
+from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.gate.quality_checks import check_quality
 from ctrflow.evaluation.gate.serving_checks import SAMPLE_ROWS, check_latency, check_parity
 from ctrflow.evaluation.gate.unseen import unseen_rows
@@ -138,7 +138,7 @@ def _check_data(comparison: _Comparison, task: int, evidence: Evidence) -> Itera
     champion_recorded = None
     if champion and champion_task is not None:
         champion_data = champion.manifest.data
-        champion_recorded = Recorded.read(champion, champion_task)
+        champion_recorded = TaskRecords.read(champion, champion_task)
         earlier_tasks = (
             data.tasks[number]
             for data in comparison.history.earlier_data()
@@ -160,7 +160,7 @@ def _check_data(comparison: _Comparison, task: int, evidence: Evidence) -> Itera
         assert importance
         return importance.columns[0].column
 
-    yield check_for_leaks(evidence, Recorded.read(challenger, task), champion_recorded, most_important)
+    yield check_for_leaks(evidence, TaskRecords.read(challenger, task), champion_recorded, most_important)
 
 
 def slice_columns(data: SplitSummary, config: PromotionConfig, evaluation: EvaluationConfig) -> list[Column]:

@@ -42,14 +42,14 @@ class _Auc(NamedTuple):
         return self.value - other.value > max(gain, deviations * math.sqrt(self.variance + other.variance))
 
 
-class Recorded(NamedTuple):
+class TaskRecords(NamedTuple):
     """What a bundle recorded about one of its tasks when it was exported."""
 
     profile: Profile  # with each column's own AUC in that task
     auc: Auc | None  # the model's AUC on its test rows
 
     @classmethod
-    def read(cls, bundle: Bundle, task: int) -> "Recorded":
+    def read(cls, bundle: Bundle, task: int) -> "TaskRecords":
         """Reads the records of the task with this number from the bundle's profile and baseline."""
         profile, baseline = Profile.read(bundle.folder), Baseline.read(bundle.folder)
         label = bundle.signature.outputs[task].label
@@ -61,7 +61,10 @@ class Recorded(NamedTuple):
 
 
 def check_for_leaks(
-    evidence: Evidence, challenger: Recorded, champion: Recorded | None, most_important: Callable[[], str]
+    evidence: Evidence,
+    challenger: TaskRecords,
+    champion: TaskRecords | None,
+    most_important: Callable[[], str],
 ) -> Check:
     """Checks that no column predicts one task's label far better than it did in earlier data.
 

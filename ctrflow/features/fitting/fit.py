@@ -19,8 +19,8 @@ from ctrflow.data.values.columns import Column
 from ctrflow.features.encoder.encoder import code
 from ctrflow.features.engines import Engine, Summary
 from ctrflow.features.engines.executors import Executor
-from ctrflow.features.fitting.growth import Earlier, grow, origins
-from ctrflow.features.fitting.vocabulary_stats import CENSUS, tally_path
+from ctrflow.features.fitting.growth import EarlierFeatures, grow, origins
+from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, tally_path
 from ctrflow.features.operators import Buckets
 from ctrflow.features.operators.tally import FOLDS, Tally, folds_of
 from ctrflow.features.operators.vectors import VectorFeature, VectorMoments
@@ -36,7 +36,7 @@ def fit(
     engine: Engine,
     executor: Executor,
     stage: Path,
-    earlier: Earlier | None = None,
+    earlier: EarlierFeatures | None = None,
 ) -> None:
     """Fits the features on the training `partitions`, and writes the result into the folder `stage`.
 
@@ -44,7 +44,7 @@ def fit(
     out-of-fold statistics go to SCRATCH. `label` is the main label, which automatic buckets and target
     encoding learn from. With `earlier`, that model's features are continued, and not fitted anew.
     """
-    folder, stats, scratch = stage / STATE, stage / CENSUS, stage / SCRATCH
+    folder, stats, scratch = stage / STATE, stage / VOCABULARY_STATS, stage / SCRATCH
     if earlier:
         features = grow(features, earlier, partitions, folder, stats)
     else:

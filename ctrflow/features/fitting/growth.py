@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierFeatures:
     """The fitted features of the model that a retrain continues."""
 
     state: Path  # the folder of its FittedFeatures
@@ -33,7 +33,7 @@ class Earlier:
 
 
 def grow(
-    planned: FittedFeatures, earlier: Earlier, partitions: Sequence[Path], state: Path, stats: Path
+    planned: FittedFeatures, earlier: EarlierFeatures, partitions: Sequence[Path], state: Path, stats: Path
 ) -> FittedFeatures:
     """Returns the earlier model's features, with vocabularies that have taken in the new `partitions`.
 
@@ -66,7 +66,7 @@ def origins(stats: Path, features: FittedFeatures, coder: int) -> tuple[np.ndarr
 
 
 def _grow(
-    coder: int, vocabulary: Vocabulary, earlier: Earlier, recent: pa.Table, state: Path, stats: Path
+    coder: int, vocabulary: Vocabulary, earlier: EarlierFeatures, recent: pa.Table, state: Path, stats: Path
 ) -> tuple[int, int]:
     """Writes one grown vocabulary and its statistics. Returns its size, and how many of its values are new.
 

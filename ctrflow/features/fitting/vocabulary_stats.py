@@ -27,7 +27,7 @@ from ctrflow.features.operators import Vocabulary
 from ctrflow.features.state import FittedFeatures, coder_stem
 from ctrflow.threads import in_threads
 
-CENSUS = "census"  # the subfolder that holds these files
+VOCABULARY_STATS = "census"  # the subfolder that holds these files
 # Column names: a value's count in the vocabulary's leading column, its count in the other columns that share
 # the vocabulary, and the last retrain in which the value occurred.
 LEAD, OTHERS, SEEN = "lead", "others", "seen"

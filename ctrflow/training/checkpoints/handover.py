@@ -17,8 +17,8 @@ from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.errors import InputError
-from ctrflow.features.fitting.growth import Earlier
-from ctrflow.features.fitting.vocabulary_stats import CENSUS, count_unknown
+from ctrflow.features.fitting.growth import EarlierFeatures
+from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, count_unknown
 from ctrflow.features.state import STATE
 from ctrflow.records import StoredRecord
 from ctrflow.stages import link, run_stage
@@ -65,9 +65,9 @@ class Parent:
         return Past(bundle_digest(self.bundle), self.folder, Manifest.read(self.bundle).data.tuned_until)
 
     @property
-    def features(self) -> Earlier:
+    def features(self) -> EarlierFeatures:
         """The fitted features and the vocabulary statistics from which the retrain's vocabularies grow."""
-        return Earlier(self.bundle / STATE, self.folder / CENSUS, self.handover.retrains)
+        return EarlierFeatures(self.bundle / STATE, self.folder / VOCABULARY_STATS, self.handover.retrains)
 
     @property
     def start(self) -> WarmStart:
@@ -109,10 +109,13 @@ def write_handover(
     def build(folder: Path) -> None:
         shutil.copytree(weights / OPTIMIZER, folder / OPTIMIZER, copy_function=link)
         shutil.copytree(
-            shards / CENSUS, folder / CENSUS, ignore=shutil.ignore_patterns("origins-*"), copy_function=link
+            shards / VOCABULARY_STATS,
+            folder / VOCABULARY_STATS,
+            ignore=shutil.ignore_patterns("origins-*"),
+            copy_function=link,
         )
         if not parent:
-            count_unknown(shards / STATE, partitions(split, "train"), folder / CENSUS)
+            count_unknown(shards / STATE, partitions(split, "train"), folder / VOCABULARY_STATS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
         write_ingest_log(folder, split, read_part(split, "train"), data.label, logs, source.past)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, table_file
 from ctrflow.config.train import TrainConfig
 from ctrflow.features.fitting.growth import origins
-from ctrflow.features.fitting.vocabulary_stats import CENSUS
+from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.kernels.embedding.arguments import STEPS
 from ctrflow.kernels.optim.rules import RULES
@@ -40,7 +40,7 @@ def warm_start(start: WarmStart, step: Step, shards: Path, config: TrainConfig, 
             tensor.copy_(torch.from_numpy(np.load(path)))
     for table, kinds in network.embedding.state().items() if network.embedding else ():
         coder = features.sparse[network.layout[table].features[0]].coder
-        before, is_new = origins(shards / CENSUS, features, coder)
+        before, is_new = origins(shards / VOCABULARY_STATS, features, coder)
         _copy_rows(start.tables / table_file(table), kinds["weight"], before)
         for name, part in _row_state(table, kinds, config).items():
             path = start.optimizer / name

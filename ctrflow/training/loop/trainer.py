@@ -30,13 +30,13 @@ from ctrflow.training.planner.choosing import make_plan
 from ctrflow.training.planner.demand import measure_demand
 from ctrflow.training.planner.hardware import peak_bytes
 from ctrflow.training.planner.plan import Plan
-from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, rank
-from ctrflow.training.spec import Outline
+from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, metric_key
+from ctrflow.training.spec import TrainingSpec
 from ctrflow.training.tables.slices import RowRange
 
 log = logging.getLogger(__name__)
 
-LEG_STEPS = 512  # after at most this many steps, the loss is read and a checkpoint may be written
+STEPS_PER_CHECK = 512  # after at most this many steps, the loss is read and a checkpoint may be written
 FEW_STEPS = 20  # a training from scratch with fewer steps gets a warning
 
 # A callback that is given all validations so far, after each one. It may raise, to end the training.
@@ -69,7 +69,7 @@ class Trainer:
         self._started = time.perf_counter()
         self._is_warm = start is not None
         self.model, self.config, self.device, self._group = model, config, device, group
-        spec = Outline.of(shards, sampled, model, config, start)
+        spec = TrainingSpec.of(shards, sampled, model, config, start)
         features, paths, network, recipe = spec
         self.network, self.recipe = network, recipe
         self.plan = plan = plan or make_plan(measure_demand(spec, config), config)
@@ -134,7 +134,7 @@ class Trainer:
         with closing(self.loader.shuffled(config.seed, progress.step)) as batches:
             while True:
                 to_validation = recipe.validate_every - progress.step % recipe.validate_every
-                steps = min(to_validation, recipe.steps - progress.step, LEG_STEPS if startup else 1)
+                steps = min(to_validation, recipe.steps - progress.step, STEPS_PER_CHECK if startup else 1)
                 started = time.perf_counter()
                 self.train_on(islice(batches, steps))
                 if startup:
@@ -232,7 +232,10 @@ class Trainer:
         line = "%-9s epoch %5.2f  train loss %.4f  validation loss %.4f  AUC %.4f"
         log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
         monitor = self.config.monitor
-        if all(rank(metrics, monitor) < rank(earlier.metrics, monitor) for earlier in progress.history):
+        if all(
+            metric_key(metrics, monitor) < metric_key(earlier.metrics, monitor)
+            for earlier in progress.history
+        ):
             if self._best:
                 self._best.keep(self.network.weights())
             fitted, *progress.other_calibrations = (

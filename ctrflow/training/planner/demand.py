@@ -11,7 +11,7 @@ from ctrflow.features.shards.files import read_shard
 from ctrflow.kernels.optim.rules import RULES
 from ctrflow.training.loading.loader import WINDOW_BYTES
 from ctrflow.training.planner.plan import TablePlan
-from ctrflow.training.spec import Outline
+from ctrflow.training.spec import TrainingSpec
 
 SAMPLE_SHARDS, SAMPLE_ROWS = 2, 4096  # ids are counted in at most this many rows from each of these shards
 # Estimates of a step's working memory.
@@ -56,7 +56,7 @@ class Demand:
         return int(loader + DENSE_BYTES * self.dense_weights + activations + (SORT_BYTES + kept) * ids)
 
 
-def measure_demand(spec: Outline, config: TrainConfig) -> Demand:
+def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
     """Measure a training's demand, from its network's shapes and a sample of its rows."""
     features, paths, network, recipe = spec
     rule = RULES[config.embedding_optimizer]

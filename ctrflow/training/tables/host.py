@@ -40,7 +40,7 @@ class HostTables(Tables):
         tables = [*(shapes[n] for n in resident), *slots]
         module = TrainerEmbedding(tables, features=[place[table] for table in table_of], **options)
         self._on_host: TableState = {}
-        self._caches = [
+        self.caches = [
             self._make_cache(pool, kinds, shapes, table_of)
             for pool, kinds in zip(pools, module.row_state()[len(resident) :], strict=True)
         ]
@@ -69,10 +69,10 @@ class HostTables(Tables):
         waiting = deque[tuple[Batch, list[Swap]]]()
         for batch in batches:
             batch = batch._replace(indices=batch.indices.clone())
-            swaps = [cache.plan(batch.indices, batch.offsets, len(batch.numbers)) for cache in self._caches]
+            swaps = [cache.plan(batch.indices, batch.offsets, len(batch.numbers)) for cache in self.caches]
             if len(waiting) == AHEAD:
                 yield self._finish(*waiting.popleft())
-            for cache, swap in zip(self._caches, swaps, strict=True):
+            for cache, swap in zip(self.caches, swaps, strict=True):
                 cache.start(swap)
             waiting.append((batch, swaps))
         while waiting:
@@ -80,14 +80,14 @@ class HostTables(Tables):
 
     def _finish(self, batch: Batch, swaps: Sequence[Swap]) -> Batch:
         self._is_host_stale = True
-        for cache, swap in zip(self._caches, swaps, strict=True):
+        for cache, swap in zip(self.caches, swaps, strict=True):
             cache.finish(swap)
         return batch
 
     def state(self) -> TableState:
         """Write the cached rows back to the host first, so that the views are current."""
         if self._is_host_stale:
-            for cache in self._caches:
+            for cache in self.caches:
                 cache.write_back()
             self._is_host_stale = False
         return super().state()
@@ -95,7 +95,7 @@ class HostTables(Tables):
     def weights(self) -> dict[int, RowRange]:
         log_decay = float(self._modules[0].settings[LOG_DECAY].float())
         if log_decay:  # the module decays only the GPU's rows, so the host's are decayed here
-            for cache in self._caches:
+            for cache in self.caches:
                 cache.wait_for_writes()
             for kinds in self._on_host.values():
                 for piece in kinds["weight"].pieces():
@@ -107,11 +107,11 @@ class HostTables(Tables):
 
     def state_changed(self) -> None:
         """Empty the caches, since the host's rows are now the current ones."""
-        for cache in self._caches:
+        for cache in self.caches:
             cache.forget()
         self._is_host_stale = False
 
     def hit_rate(self) -> float | None:
         """The share of the lookups in host tables that fetched no row."""
-        lookups = sum(cache.lookups for cache in self._caches)
-        return 1 - sum(cache.fetched for cache in self._caches) / lookups if lookups else None
+        lookups = sum(cache.lookups for cache in self.caches)
+        return 1 - sum(cache.fetched for cache in self.caches) / lookups if lookups else None
