@@ -83,7 +83,7 @@ def find_sets(folder: Path, labels: list[str], scratch: Path) -> dict[str, Confi
         cause = "it has no config, and no --label was given."
         for label in labels:
             try:
-                text = draft_config(str(file), label, None, FileFormat(), folder / "config.yaml")
+                text = draft_config(str(file), [label], None, FileFormat(), folder / "config.yaml")
             except InputError as error:
                 cause = str(error)
             else:

@@ -105,7 +105,9 @@ def _explaining_full_disk() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(str(error)):
+        # The message of an InputError may quote a user's value, so only the library's error behind it counts.
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or _FULL.search(str(cause)):
             raise TransientError(
                 f"A disk is full, most likely that of {home()}. Make room, as with `ctrflow clean`."
             ) from error

@@ -76,8 +76,9 @@ class Architecture(nn.Module):
 
     def embeddings(self, batch: FeatureBatch) -> Tensor:
         """[batch, embeddings * dim]: the sparse features' embeddings, and then the projected vectors."""
+        projected = self.projected(batch)  # first, so that it runs while sharded tables exchange their rows
         looked_up = batch.group(EMBEDDINGS)
-        return join(looked_up, *self.projected(batch)) if self.fields.vectors else looked_up
+        return join(looked_up, *projected) if projected else looked_up
 
 
 def build_architecture(fields: Fields, config: ModelConfig) -> Architecture:

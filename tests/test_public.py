@@ -60,7 +60,8 @@ def python_names():
             yield f"{package}.{name}{'' if is_made_by_fit else signature(thing)}"
             if thing is ctrflow.load:
                 thing = type(ctrflow.load(STORED / "bundle-3"))
-            yield from members(thing) if inspect.isclass(thing) else ()
+            if inspect.isclass(thing) and not issubclass(thing, Exception):  # errors are only for catching
+                yield from members(thing)
 
 
 def commands():

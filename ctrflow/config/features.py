@@ -171,7 +171,7 @@ class MultiHotOptions(IdOptions):
     separator: Text = "|"
     """The text between the ids of a bag that is written as text."""
     pooling: Pooling = "mean"
-    """Whether the embeddings of a bag's ids are summed or averaged into one vector."""
+    """Whether the embeddings of a bag's ids are summed or averaged."""
     first: PositiveInt | None = None
     """The number of ids to keep from the start of each bag. If neither `first` nor `last` is set, all ids are
     kept.

@@ -167,3 +167,8 @@ def test_one_short_vector_in_the_first_row_is_a_bad_row_and_does_not_set_the_len
 def test_a_column_without_vectors_is_refused(tmp_path):
     with pytest.raises(InputError, match='no file has a column "title" with a list of numbers'):
         split(write(video_log(400), tmp_path / "log.parquet"))
+
+
+def test_a_number_in_nulls_is_a_number_inside_a_vector():
+    column = Column(name="title", role="vector", length=3, nulls=("", "-1"))
+    assert read_rows({"title": ["[-1, 5, 2]", "-1"]}, [column]).column(0).to_pylist() == [[-1, 5, 2], None]
