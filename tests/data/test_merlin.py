@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ctrflow
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.schema import Config
@@ -53,7 +54,7 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
         pq.read_table(next((tmp_path / "encoded").glob("*.parquet")))[:50].to_pylist(),
         ctrflow.load(built.bundle),
     )
-    inputs = model.encode_rows(rows)
+    inputs = Bundle(built.bundle).encode_rows(rows)
     np.testing.assert_array_equal(
         inputs.ids - 2, [[row[name] for name in features["categorical"]] for row in rows]
     )
