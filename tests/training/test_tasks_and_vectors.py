@@ -81,7 +81,7 @@ def test_a_gpu_learns_each_task_as_the_cpu_does_and_scores_the_same(tmp_path, ki
     log, fresh, model = video_log(), video_log(5000, seed=3), {"type": kind}
     on_cpu = build_videos(tmp_path, log, model=model)
     built = build_videos(tmp_path, log, model=model, train={"device": "cuda", "precision": precision})
-    assert TrainingReport.read(built.weights).precision == precision
+    assert TrainingReport.read(built.weights).path.precision == precision
     scores, expected = (ctrflow.load(one.bundle).predict_all(fresh) for one in (built, on_cpu))
     for label in LABELS:
         ours, theirs = (roc_auc_score(*known(fresh, label, found)) for found in (scores, expected))

@@ -289,7 +289,7 @@ import pathlib
 from ctrflow.models.dcn_v2 import DCNv2
 from tests.training.shards import train
 forward = DCNv2.forward
-DCNv2.forward = lambda self, dense, pooled: forward(self, dense, pooled) + dense[0, 0].item()
+DCNv2.forward = lambda self, batch: (logits := forward(self, batch)) + logits[0, 0].item()
 print(train(pathlib.Path({str(shards)!r}), cuda_graph=False).name)
 train(pathlib.Path({str(shards)!r}))
 """

@@ -5,6 +5,7 @@ A request's columns are mostly lists of Python values. A column with one value s
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -129,10 +130,10 @@ class RequestReader:
             is_checked[number] = True
 
         pack = msgpack.Packer(strict_types=True).pack  # strict, so that msgpack converts no type itself
-        pieces = [_packed(pack, column, some) for column, some in zip(self._columns, cells, strict=True)]
+        pieces = list(map(_packed, repeat(pack), self._columns, cells))
         unpacked = self._unpacker.unpack(pieces, is_checked, request.rows)
-        if fallbacks := [number for number, nulls in enumerate(unpacked.nulls.tolist()) if nulls < 0]:
-            for number in fallbacks:
+        if min(unpacked.nulls.tolist()) < 0:  # a negative count marks a column that the pass hands back
+            for number in np.flatnonzero(unpacked.nulls < 0):
                 pieces[number] = pack(_checked(self._columns[number], cells[number]))
                 is_checked[number] = True
             unpacked = self._unpacker.unpack(pieces, is_checked, request.rows)
