@@ -39,7 +39,7 @@ def test_the_own_model_example_learns_and_is_served_without_its_code(tmp_path, m
 def test_the_model_on_the_models_page_passes_the_checks_before_training(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "my_models.py").write_text(*code("models", "python"))
-    (tmp_path / "ads.yaml").write_text(*code("models", "yaml"))
+    (tmp_path / "ads.yaml").write_text(*(text for text in code("models", "yaml") if "my_models" in text))
     config = resolve_config(load_config(tmp_path / "ads.yaml"), tmp_path)
     assert sys.modules.pop("my_models").Net(1, 2, 16, **config.model.options).layers[0].out_features == 128
 

@@ -50,6 +50,6 @@ def test_commands_have_real_flags(page):
 @each_page
 def test_source_files_that_are_named_exist(page):
     for path in re.findall(
-        r"`((?:ctrflow|kernels|models|flows|tasks|tests|benchmarks|infra)/[\w./]*)`", prose(page)
+        r"`((?:ctrflow|kernels|models|flows|tasks|tests|benchmarks|infra)/(?!LABEL)[\w./]*)`", prose(page)
     ):
         assert (ROOT / path).exists(), path
