@@ -218,6 +218,7 @@ def test_the_monitor_names_the_task_whose_auc_has_fallen(videos):
         Baseline.read(videos.bundle), read_signals(bundle, scored), None, MonitorConfig(), aucs
     )
     assert [str(finding)[:22] for finding in drift.drifted] == ['AUC of "liked" fell by']
+    assert drift.other_aucs["finished"].value > 0.75 > drift.other_aucs["liked"].value
     assert {finding.column for finding in drift.findings if finding.kind == "scores"} == {
         "score",
         *OUTPUTS[2:],

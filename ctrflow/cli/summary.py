@@ -36,6 +36,8 @@ def of_result(result: Result) -> str:
     if isinstance(result, MonitorResult) and (drift := result.drift) and drift.auc:
         before = f", and was {drift.baseline_auc.value:.4f} on its test rows" if drift.baseline_auc else ""
         text += f"\nThe champion's AUC is {drift.auc.value:.4f} on {drift.auc.rows:,} labelled rows{before}."
+        for label, auc in drift.other_aucs.items():
+            text += f"\nIts AUC for {quote(label)} is {auc.value:.4f} on {auc.rows:,} rows."
     return text
 
 

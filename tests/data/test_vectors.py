@@ -164,6 +164,18 @@ def test_one_short_vector_in_the_first_row_is_a_bad_row_and_does_not_set_the_len
     assert SplitSummary.read(split(path, max_bad_rows=1)).bad_rows == 1
 
 
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (str(np.ones(1536)), r"log.parquet, row 1, column title: .* cut short"),
+        (0.5, "holds one number in a row"),
+    ],
+)
+def test_a_column_in_which_no_row_is_a_vector_is_refused_with_the_cause(tmp_path, value, cause):
+    with pytest.raises(InputError, match=cause):
+        split(write(video_log(400).append_column("title", [[value] * 400]), tmp_path / "log.parquet"))
+
+
 def test_a_column_without_vectors_is_refused(tmp_path):
     with pytest.raises(InputError, match='no file has a column "title" with a list of numbers'):
         split(write(video_log(400), tmp_path / "log.parquet"))

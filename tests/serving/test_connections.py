@@ -29,7 +29,7 @@ def limited(built, tmp_path_factory):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
     folder = tmp_path_factory.mktemp("limits")
     (folder / "sitecustomize.py").write_text(SHORT_LIMITS)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])}
+    environment = os.environ | {"PYTHONPATH": str(folder)}
     prefix = ["sh", "-c", 'ulimit -Sn 256 && ulimit -Hn 1024 && exec "$@"', "sh"]
     with serving(built.bundle, prefix=prefix, env=environment) as server:
         yield server

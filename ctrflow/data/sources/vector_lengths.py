@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -31,7 +30,11 @@ def with_vector_lengths(config: Config, base: Path) -> Config:
     source = Source.open(config.data, base)
     for name in unknown:
         column = Column(name=name, role="vector", nulls=config.data.nulls)
-        lengths = Counter(islice(_lengths(source, column), SAMPLE_VECTORS))
+        sample = list(islice(_lengths(source, column), SAMPLE_VECTORS))
+        # If any vector can be read, the bad ones are left to the split stage, which may set them aside.
+        lengths = Counter(length for length in sample if isinstance(length, int))
+        if errors := [error for error in sample if isinstance(error, InputError) and not lengths]:
+            raise errors[0]
         if not lengths:
             raise InputError(
                 f"features.vectors: no file has a column {quote(name)} with a list of numbers in it.",
@@ -43,12 +46,17 @@ def with_vector_lengths(config: Config, base: Path) -> Config:
                 f"{MAX_VECTOR_LENGTH:,}.",
                 "Reduce them first, for instance by PCA.",
             )
+        if length == 1:
+            raise InputError(
+                f"features.vectors: {quote(name)} holds one number in a row, not a list of numbers.",
+                "List the column under dense, or gather a vector's numbers into one column.",
+            )
         vectors[name] = vectors[name].model_copy(update={"length": length})
     return config.model_copy(update={"features": config.features.model_copy(update={"vectors": vectors})})
 
 
-def _lengths(source: Source, column: Column) -> Iterator[int]:
-    """Yields the length of each readable vector, first from the side tables and then from the logs."""
+def _lengths(source: Source, column: Column) -> Iterator[int | InputError]:
+    """Yields each vector's length, or why it is unreadable. The side tables come before the logs."""
     sides = (side for side in source.sides if side.config.take is None or column.name in side.config.take)
     files = [
         *((file, side.config) for side in sides for file in side.files),
@@ -57,7 +65,11 @@ def _lengths(source: Source, column: Column) -> Iterator[int]:
     for file, file_format in files:
         if (raw := RawFile(file, file_format, [column.name])).present([column]):
             for rows in raw.raw_rows([column], Quarantine(source.config.max_bad_rows)):
-                for cell in rows.cells[column.name]:
-                    with suppress(BadValue):  # the split stage reports a bad value, with its row
-                        numbers = parse_vector(column, cell.as_py() if isinstance(cell, pa.Scalar) else cell)
+                for row, cell in zip(rows.numbers, rows.cells[column.name], strict=True):
+                    value = cell.as_py() if isinstance(cell, pa.Scalar) else cell
+                    try:
+                        numbers = parse_vector(column, value)
+                    except BadValue as bad:
+                        yield bad.about(quote(value)).at(str(file), int(row), column.name)
+                    else:
                         yield from [] if numbers is None else [len(numbers)]

@@ -58,7 +58,8 @@ def read_number(column: Column, value: object) -> float | None:
     if (number := parse_number(text)) is None:
         if text.lower() in map(str.lower, column.nulls):
             return None
-        remedy = f"Fix the value, add it to data.nulls, or list {column.name} under categorical."
+        role = "vectors" if text.startswith("[") else "categorical"
+        remedy = f"Fix the value, add it to data.nulls, or list {column.name} under {role}."
         raise BadValue("is not a number", Remedy(remedy, client="Send a number or null."))
     if abs(number) > MAX_MAGNITUDE:
         raise BadValue("is too large: the limit is 1e38", "Fix or empty it.")

@@ -26,6 +26,7 @@ from ctrflow.errors import Remedy
 _BRACKETS = ("[]", "{}", "()")
 _WRAPPER = re.compile(r"(?:np\.)?(?:array|float\d\d)\(|(?:,\s*dtype=\w+)?\)")  # in what NumPy prints
 _EXAMPLE = "Write it as a list, such as [0.1, -0.2]."
+_ONE_ROW = " A column with one vector is a list in a list, or a tensor of shape [1, length]."
 _NOT_NUMBERS = "is not a list of numbers", _EXAMPLE
 
 
@@ -44,8 +45,8 @@ class VectorType(ColumnType):
             return None
         if len(numbers) != column.length:
             remedy = Remedy(
-                "Give every row the same length, or set such rows aside with data.max_bad_rows.",
-                client=f"Send {column.length:,} numbers, or null.",
+                "Give every row the same length. For training, data.max_bad_rows can set such rows aside.",
+                client=f"Send {column.length:,} numbers, or null.{_ONE_ROW * (len(numbers) == 1)}",
             )
             raise BadValue(f"is a vector of length {len(numbers):,}, not {column.length:,}", remedy)
         if not (np.abs(numbers) <= MAX_MAGNITUDE).all():

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field
 from scipy import stats
 
 from ctrflow.bundle.format.signature import SCORE
@@ -61,6 +62,7 @@ class Drift(Record):
     findings: tuple[Finding, ...]  # drift first, and then by falling size
     auc: Auc | None  # the main task's in the window, or None without labels of both classes
     baseline_auc: Auc | None
+    other_aucs: dict[str, Auc] = Field(default_factory=dict)  # the other tasks' in the window, by label
 
     @property
     def drifted(self) -> list[Finding]:
@@ -122,7 +124,9 @@ def find_drift(
             findings.append(Finding(column=label, kind="AUC", size=size, p_value=p, is_drift=is_drift))
     findings.sort(key=lambda finding: (not finding.is_drift, -finding.size))
     rows = len(next(iter(found.values())))
-    return Drift(rows=rows, findings=tuple(findings), auc=auc, baseline_auc=baseline.auc)
+    return Drift(
+        rows=rows, findings=tuple(findings), auc=auc, baseline_auc=baseline.auc, other_aucs=dict(other_aucs)
+    )
 
 
 def _compare(signal: Signal, values: np.ndarray, widest: _Spread) -> tuple[float, float]:
