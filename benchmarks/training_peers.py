@@ -23,8 +23,8 @@ class DensePart(nn.Module):
 
     def __init__(self, case: Case, align: int) -> None:
         super().__init__()
-        model, self.align = case.model, align
-        self.kind, self.dim, count = model.type, model.embedding_dim, len(case.workload.rows) + 1
+        model, self.align = case.model.read_options(), align
+        self.kind, self.dim, count = case.model.type, model.embedding_dim, len(case.workload.rows) + 1
         if self.kind == "deepfm":
             self.vectors = nn.Parameter(torch.randn(DENSE, self.dim) * 0.01)
             width = (DENSE + count - 1) * self.dim
