@@ -90,7 +90,7 @@ def test_a_line_of_retrains_through_engines_table_types_and_refreshed_caches(tmp
         inputs, labels, _ = read_shard(shard_paths(built.shards, "train")[0])
         is_unknown = inputs.ids[:, 0] < FIRST_KNOWN
         for values in (*inputs.dense.T, is_unknown):
-            assert abs(Scoreboard().add(labels, values.astype(float)).metrics().auc - 0.5) < 0.06
+            assert abs(Scoreboard().add(labels[:, 0], values.astype(float)).metrics().auc - 0.5) < 0.06
 
         plain = Bundle(built.bundle, cache="off")
         refreshed = refresh_caches(
