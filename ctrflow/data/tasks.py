@@ -38,7 +38,7 @@ class Task(Record):
     def labels(self, table: pa.Table) -> np.ndarray:
         """Returns [rows] int8 of 0 and 1 for checked rows.
 
-        A null label is 0 here, and `weights` gives it 0.
+        A null label reads as 0. Its row does not count, because `weights` gives that row a weight of 0.
         """
         return np.asarray(table[self.label.key].fill_null(0).to_numpy())
 

@@ -168,12 +168,18 @@ def test_one_short_vector_in_the_first_row_is_a_bad_row_and_does_not_set_the_len
     ("value", "cause"),
     [
         (str(np.ones(1536)), r"log.parquet, row 1, column title: .* cut short"),
-        (0.5, "holds one number in a row"),
+        (0.5, "a single number in each row"),
     ],
 )
 def test_a_column_in_which_no_row_is_a_vector_is_refused_with_the_cause(tmp_path, value, cause):
     with pytest.raises(InputError, match=cause):
         split(write(video_log(400).append_column("title", [[value] * 400]), tmp_path / "log.parquet"))
+
+
+def test_many_unreadable_vectors_at_the_start_can_be_set_aside(tmp_path):
+    titles = ["broken"] * 150 + [json.dumps(CLEAN)] * 450
+    path = write(video_log(600).append_column("title", [titles]), tmp_path / "log.parquet")
+    assert SplitSummary.read(split(path, max_bad_rows=150)).bad_rows == 150
 
 
 def test_a_column_without_vectors_is_refused(tmp_path):

@@ -30,11 +30,7 @@ def with_vector_lengths(config: Config, base: Path) -> Config:
     source = Source.open(config.data, base)
     for name in unknown:
         column = Column(name=name, role="vector", nulls=config.data.nulls)
-        sample = list(islice(_lengths(source, column), SAMPLE_VECTORS))
-        # If any vector can be read, the bad ones are left to the split stage, which may set them aside.
-        lengths = Counter(length for length in sample if isinstance(length, int))
-        if errors := [error for error in sample if isinstance(error, InputError) and not lengths]:
-            raise errors[0]
+        lengths = Counter(islice(_lengths(source, column), SAMPLE_VECTORS))
         if not lengths:
             raise InputError(
                 f"features.vectors: no file has a column {quote(name)} with a list of numbers in it.",
@@ -48,15 +44,20 @@ def with_vector_lengths(config: Config, base: Path) -> Config:
             )
         if length == 1:
             raise InputError(
-                f"features.vectors: {quote(name)} holds one number in a row, not a list of numbers.",
+                f"features.vectors: {quote(name)} holds a single number in each row, not a list of numbers.",
                 "List the column under dense, or gather a vector's numbers into one column.",
             )
         vectors[name] = vectors[name].model_copy(update={"length": length})
     return config.model_copy(update={"features": config.features.model_copy(update={"vectors": vectors})})
 
 
-def _lengths(source: Source, column: Column) -> Iterator[int | InputError]:
-    """Yields each vector's length, or why it is unreadable. The side tables come before the logs."""
+def _lengths(source: Source, column: Column) -> Iterator[int]:
+    """Yields the length of each readable vector, first from the side tables and then from the logs.
+
+    Bad values are left to the split stage, which may set their rows aside. Only if no vector at all can be
+    read does this raise the first bad value's InputError.
+    """
+    first_error, has_vector = None, False
     sides = (side for side in source.sides if side.config.take is None or column.name in side.config.take)
     files = [
         *((file, side.config) for side in sides for file in side.files),
@@ -70,6 +71,11 @@ def _lengths(source: Source, column: Column) -> Iterator[int | InputError]:
                     try:
                         numbers = parse_vector(column, value)
                     except BadValue as bad:
-                        yield bad.about(quote(value)).at(str(file), int(row), column.name)
-                    else:
-                        yield from [] if numbers is None else [len(numbers)]
+                        if first_error is None:
+                            first_error = bad.about(quote(value)).at(str(file), int(row), column.name)
+                        continue
+                    if numbers is not None:
+                        has_vector = True
+                        yield len(numbers)
+    if first_error and not has_vector:
+        raise first_error

@@ -37,9 +37,10 @@ def count_task(label: Column, tables: Callable[[Part], Iterable[pa.Table]], conf
         is_chance = sizes[number] < ONE_CLASS_ROWS or 0 < expected < EXPECTED_CLICKS
         counted = " and a weight over 0" if rows[number, lacking] else ""
         nulls = sizes[number] - rows[number].sum()
+        about_nulls = f" In {nulls:,} of them the label is null." if nulls else ""
         raise (TooFewRows if is_chance else InputError)(
             f"none of the {sizes[number]:,} {PARTS[number]} rows has the label {lacking}{counted}, "
-            f"so AUC is undefined.{f' In {nulls:,} of them the label is null.' if nulls else ''}",
+            f"so AUC is undefined.{about_nulls}",
             "Add data, change data.split, check the label's data.positive, or take it out of data.label.",
             file=config.path,
             column=label.name,
