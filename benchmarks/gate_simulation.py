@@ -21,10 +21,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+from movielens_features import movielens
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.cli.demo import CONFIG, write_demo
-from ctrflow.config.loading import load_config
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.config.schema import Config
 from ctrflow.data.profiling.stage import profile_data
@@ -255,7 +254,7 @@ def alarms(trials: int) -> Table:
 
 
 def train(log: pa.Table, config: Config, folder: Path, seed: int) -> Bundle:
-    """With the demo's features and every default, split in file order."""
+    """With every default, split in file order."""
     pyarrow.parquet.write_table(log, folder / "log.parquet")
     data = config.data.model_copy(update={"path": "log.parquet", "time": None})
     settings = config.train.model_copy(update={"seed": seed, "device": "cpu"})
@@ -275,13 +274,13 @@ def real_scores(rng: np.random.Generator) -> tuple[np.ndarray, list[dict[tuple[i
     }
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CTRFLOW_HOME"] = scratch
-        config = load_config((demo := write_demo()) / CONFIG)
-        ratings = pyarrow.parquet.read_table(demo / config.data.path)
+        ratings, settings = movielens()
+        config = Config.model_validate(settings)
         ratings = ratings.take(rng.permutation(len(ratings)))
         held_out, rest = ratings[:HELD_OUT], ratings[HELD_OUT:]
         return held_out[config.data.label].to_numpy().astype(np.int8), [
             {
-                (n, seed): train(log[:n], config, demo, seed).score_rows(held_out)[:, 0]
+                (n, seed): train(log[:n], config, Path(scratch), seed).score_rows(held_out)[:, 0]
                 for n, seed in sorted(models)
             }
             for log in (rest.take(rng.permutation(len(rest))) for _ in range(LOGS))

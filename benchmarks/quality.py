@@ -30,11 +30,12 @@ from ctrflow.data.profiling.stage import profile_data
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.assignment import Part
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
-from ctrflow.data.values.columns import feature_columns
+from ctrflow.data.values.columns import feature_columns, run_columns
 from ctrflow.errors import InputError
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.export.cache_stage import build_caches
 from ctrflow.export.stage import export_bundle
+from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
 from ctrflow.training.resolving import resolve_config
 from ctrflow.training.stage import train_model
@@ -131,7 +132,7 @@ def measure(sets: dict[str, Config], options: argparse.Namespace, pool: Executor
         model = written.model.model_copy(update={"type": options.model or written.model.type})
         config = resolve_config(written.model_copy(update={"model": model}), options.folder)
         source = Source.open(config.data, options.folder)
-        split = split_data(source, feature_columns(config.features, config.data))
+        split = replay_log(split_data(source, run_columns(config)), config)
         baselines = pool.submit(run_baselines, config, split, options.on) if options.baselines else None
         runs = {
             precision: [

@@ -19,11 +19,10 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 from criteo_rows import CATEGORICAL, DENSE, random_rows, write_rows
-from ruamel.yaml import YAML
+from movielens_features import movielens
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
-from ctrflow.cli.demo import CONFIG, write_demo
 from ctrflow.flows.embedded import prefect_api
 from ctrflow.tasks.aliases import promote_by_hand
 
@@ -40,10 +39,8 @@ def timed(flow: Callable[[str], Any], folder: Path, config: dict[str, Any]) -> t
 def replay(folder: Path, seed: int, changes: dict[str, Any]) -> dict[str, Any]:
     from ctrflow.flows.pipeline import retrain, train
 
-    demo = write_demo()
-    log, config = pq.read_table(demo / "ratings.parquet"), YAML(typ="safe").load(demo / CONFIG)
+    log, config = movielens()
     config |= {"train": {"seed": seed}, **changes}
-    config["data"]["path"] = "logs"
     slices = [log.take(rows) for rows in np.array_split(np.arange(len(log)), SLICES)]
     (folder / "logs").mkdir(parents=True)
     scores, steps = {name: [] for name in ("frozen", "served", "retrained", "scratch")}, []

@@ -65,7 +65,9 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
             return lambda: judge(done["export"], done["export"], source, done["split"], config.promotion)
     from ctrflow.cli.commands import predict
 
-    return lambda: predict(str(done["export"]), config.data.path, done["split"].with_name("scores.csv"))
+    return lambda: predict(
+        str(done["export"]), config.data.path, done["split"].with_name("scores.csv"), False
+    )
 
 
 def config_for(files: Path, options: argparse.Namespace) -> Config:

@@ -20,6 +20,7 @@ from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.evaluation.stage import evaluate_bundle
 from ctrflow.export.cache_stage import build_caches
 from ctrflow.export.stage import export_bundle
+from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.resolving import resolve_config
@@ -37,6 +38,7 @@ def main() -> None:
 
     columns = feature_columns(config.features, config.data)
     split = split_data(Source.open(config.data, options.config.parent), run_columns(config))
+    split = replay_log(split, config)
     profile, shards = profile_data(split), encode_data(split, config.features, columns)
     for kind, seed, device in product(
         options.models or [config.model.type],

@@ -20,6 +20,7 @@ Settings.model_config["use_attribute_docstrings"] = True
 
 from ctrflow.config.data import Duration, FileFormat  # noqa: E402
 from ctrflow.config.features import IdOptions  # noqa: E402
+from ctrflow.config.live import Lag  # noqa: E402
 from ctrflow.config.model import CommonOptions, ModelConfig, ModelOptions, all_options  # noqa: E402
 from ctrflow.config.schema import Config  # noqa: E402
 
@@ -32,9 +33,8 @@ SHARED = {
     CommonOptions: "Built-in models",
 }
 PRIVATE = {"resolved"}
-NAMES = {bool: "switch", int: "integer", float: "number", str: "text", Duration: "duration"}
+NAMES = {bool: "switch", int: "integer", float: "number", str: "text", Duration: "duration", Lag: "duration"}
 BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
-UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 BAR = r"\|"  # an unescaped bar would end the table's cell
 
 
@@ -81,12 +81,14 @@ def sections(kind: type[Settings], path: str, headings: dict[type, str]) -> Iter
 
 def _section_of(kind: Any, path: str) -> tuple[type[Settings], str] | None:
     """Returns the config class within a key's type, with that class's path, or None for a plain value."""
+    if get_origin(kind) is UnionType and NoneType in get_args(kind):
+        return _section_of(get_args(kind)[0], path)
     if get_origin(kind) in (dict, tuple):
         is_mapping = get_origin(kind) is dict
         return _section_of(get_args(kind)[is_mapping], f"{path}{'.*' if is_mapping else '[]'}")
     return (
         (kind, path)
-        if inspect.isclass(kind) and issubclass(kind, Settings) and kind is not Duration
+        if inspect.isclass(kind) and issubclass(kind, Settings) and not issubclass(kind, Duration)
         else None
     )
 
@@ -128,7 +130,7 @@ def _default(field: FieldInfo) -> str:
 
 def _yaml(value: Any) -> str:
     if isinstance(value, Duration):
-        return next(f"{value.seconds / n:g}{unit}" for unit, n in UNITS.items() if value.seconds % n == 0)
+        return str(value)
     if isinstance(value, tuple):
         return f"[{', '.join(map(_yaml, value))}]"
     return value if isinstance(value, str) else json.dumps(value).removesuffix(".0")

@@ -32,6 +32,7 @@ def _build(
 
     A retrain passes the `parent` that it continues, and a search passes its number of `trials`.
     """
+    rows = stages.replay(pipeline.config, rows, parent)
     profile = stages.profile(rows)
     stages.check_schema(pipeline, source, rows, profile)
     shards = stages.preprocess(pipeline.config, rows, parent)
@@ -53,7 +54,8 @@ def _build(
 
 def _with_new_side_tables(pipeline: Pipeline, new_data: NewData, bundle: Path, parent: Parent) -> RunResult:
     """Judges `bundle`, which has the champion's weights with today's side tables. Nothing is trained."""
-    config, rows = pipeline.tuned(parent.handover.tuned), new_data.split
+    config = pipeline.tuned(parent.handover.tuned)
+    rows = stages.replay(config, new_data.split, parent)
     profile = stages.profile(rows)
     stages.check_schema(pipeline, new_data.source, rows, profile)
     evaluation = stages.evaluate(config, bundle, rows, parent.handover.training)

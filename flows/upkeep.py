@@ -31,6 +31,7 @@ def score(
     output: Location = None,
     keep: list[str] | None = None,
     version: PositiveInt | None = None,
+    replay: bool = False,
 ) -> ScoreResult:
     """Score files into one Parquet file.
 
@@ -41,12 +42,13 @@ def score(
         output: The Parquet file to write, in which {date} stands for today. The default is score.output.
         keep: Columns of ids to copy beside the scores. The default is score.keep.
         version: The default is the champion.
+        replay: For live features, count the rows as events too, as training does. They need times and labels.
     """
 
     def work(pipeline: Pipeline) -> ScoreResult:
         paths = pipeline.score_paths(data, output)
         return score_to_parquet(
-            pipeline.name, version, *paths, keep or pipeline.written.score.keep, pipeline.base
+            pipeline.name, version, *paths, keep or pipeline.written.score.keep, pipeline.base, replay
         )
 
     return run_flow(config, work)

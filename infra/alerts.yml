@@ -48,6 +48,16 @@ groups:
         expr: increase(ctrflow_unlogged_rows_total[15m]) > 0
         labels: {severity: ticket}
         annotations: {summary: "Rows do not reach the request log. Its disk may be full."}
+      - alert: CtrflowLiveFeaturesAreStale
+        expr: ctrflow_live_age_seconds > ctrflow_live_lag_seconds + 900
+        for: 15m
+        labels: {severity: ticket}
+        annotations: {summary: "Events have stopped coming, so the model ranks by stale live features."}
+      - alert: CtrflowStoreDown
+        expr: ctrflow_store_up == 0
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: "The server cannot reach its store, and refuses events."}
       - alert: CtrflowModelIsOld
         expr: increase(ctrflow_swaps_total[7d]) == 0 and ctrflow_swaps_total offset 7d
         labels: {severity: ticket}

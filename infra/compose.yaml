@@ -16,6 +16,7 @@ x-s3: &s3
 
 x-registry: &registry
   <<: *s3
+  CTRFLOW_STORE: redis://:${CTRFLOW_TOKEN:?}@valkey:6379 # for live features
   MLFLOW_TRACKING_URI: http://mlflow:5000
   MLFLOW_TRACKING_USERNAME: admin
   MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?}
@@ -53,6 +54,27 @@ services:
     environment: *s3
     ports: ["127.0.0.1:8333:8333"]
     volumes: [s3:/data]
+
+  valkey: # the store of events. Its password is the server's token, whose holders may post events anyway
+    image: valkey/valkey:9
+    restart: unless-stopped
+    user: valkey
+    # It syncs each event to disk before it answers. The settings come on stdin, to keep the password out of `ps`.
+    command:
+      - sh
+      - -c
+      - |
+        exec valkey-server - <<END
+        bind 0.0.0.0
+        port 6379
+        requirepass "$$CTRFLOW_TOKEN"
+        appendonly yes
+        appendfsync always
+        save ""
+        END
+    environment:
+      CTRFLOW_TOKEN: ${CTRFLOW_TOKEN:?}
+    volumes: [valkey:/data]
 
   buckets:
     <<: *image
@@ -140,4 +162,4 @@ services:
 secrets:
   token: {environment: CTRFLOW_TOKEN}
 
-volumes: {postgres: {}, s3: {}, mlflow: {}, worker: {}, server: {}, prometheus: {}}
+volumes: {postgres: {}, s3: {}, valkey: {}, mlflow: {}, worker: {}, server: {}, prometheus: {}}

@@ -2,21 +2,28 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.incremental.arrivals import increment
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.joining import joined_rows
+from ctrflow.data.sources.source import Source
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.values.columns import fold, label_columns
+from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.evaluation.drift import window
 from ctrflow.evaluation.drift.baseline import Auc, Baseline, ScoredTable, measure_auc, read_signals
 from ctrflow.evaluation.drift.detection import MIN_ROWS, find_drift
 from ctrflow.evaluation.drift.window import Window
+from ctrflow.features.live.events import Channel, Events
+from ctrflow.features.live.features import LiveFeatures
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import announce
@@ -114,7 +121,26 @@ def recent_traffic(
     if only_new:
         past = increment(arrivals, champion.parent.past).past
         source = source.only(arrivals.new, past)
+        if bundle.live:
+            _count_new_rows(bundle.live, source)
     return window.from_data_files(bundle, source, rows)
+
+
+def _count_new_rows(live: LiveFeatures, source: Source) -> None:
+    """Adds a source's rows and clicks to a bundle's live state, as the feed of a server has.
+
+    Scored from the state at training, new rows would show a fall in AUC that no served request has had.
+    """
+    definitions, state, quarantine = live.definitions, live.state, Quarantine(source.config.max_bad_rows)
+    for _, (rows, _) in joined_rows(source, [*definitions.event_columns, *definitions.labels], quarantine):
+        state.add(Events.of_rows(rows, definitions), Channel.FILES)
+    for clicks in source.clicks if definitions.separate_clicks else ():
+        for label in (label for label in definitions.labels if label.name == clicks.label):
+            for rows, _ in chain.from_iterable(clicks.read(file, quarantine) for file in clicks.files):
+                state.add(
+                    Events.of_clicks(rows.append_column(label.key, pa.repeat(1, len(rows))), definitions),
+                    Channel.FILES,
+                )
 
 
 def request_log(pipeline: Pipeline, champion: Champion) -> RequestLogFiles | None:

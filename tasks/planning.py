@@ -8,6 +8,7 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import split_data
 from ctrflow.data.values.columns import feature_columns, run_columns
 from ctrflow.errors import InputError
+from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline
@@ -56,6 +57,7 @@ def plan_config(
     train_of(config)  # refuses a bad --processes before any data is read
     with using_stages():
         rows, parent = _new_data(pipeline) if retrain else (_all_rows(pipeline), None)
+        rows = replay_log(rows, config, parent.live_state if parent else None)
         columns = feature_columns(config.features, config.data)
         shards = encode_data(rows, config.features, columns, parent.features if parent else None)
         config = pipeline.tuned(parent.handover.tuned if parent else {})

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ctrflow.config.tuning import Choices
+from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.evaluation.drift.detection import Drift
 from ctrflow.evaluation.gate.verdict import Check, Outcome
 from ctrflow.evaluation.metrics.importance import Importance
@@ -82,7 +83,8 @@ class RunResult(Result):
     rows: Rows
     bad_rows: int
     quarantine: Path | None  # the file that lists the bad rows
-    withheld_rows: int  # the rows that data.label_delay left out
+    withheld_rows: int  # the rows that were left out, since their clicks may still come
+    events: dict[str, ClickCounts] = {}  # noqa: RUF012 (pydantic copies defaults). By label of data.events
     weight: str | None  # the column that the figures below are weighted by
     metrics: FullMetrics  # of the main task, on the test rows
     tasks: dict[str, FullMetrics]  # the same for each label, if there are several
@@ -126,6 +128,9 @@ class RunResult(Result):
                 for label, metrics in self.tasks.items()
             ]
             yield from table("Tasks", ["Label", "AUC", "Log loss", "Predicted over observed"], lines)
+        if self.events:
+            counts = [(label, str(own)) for label, own in self.events.items()]
+            yield from table("Click files", ["Label", "Clicks"], counts)
         if self.tuned:
             yield from table(
                 "Tuned", ["Key", "Value"], [(key, str(value)) for key, value in self.tuned.items()]

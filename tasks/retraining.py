@@ -4,15 +4,15 @@ import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.bundle.format.side_tables import with_side_tables
 from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
 from ctrflow.data.incremental.arrivals import Arrivals, find_arrivals, increment
-from ctrflow.data.side_tables import own_columns
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.intake import NoNewRows
-from ctrflow.data.splitting.stage import split_data
+from ctrflow.data.splitting.stage import SplitSummary, split_data
 from ctrflow.data.values.columns import run_columns
 from ctrflow.errors import InputError, TooFewRows
 from ctrflow.registry.versions import CHALLENGER, NoSuchModel, open_model
@@ -75,7 +75,7 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
     champion, columns = champion_of(config.name), run_columns(config)
     arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, set())
     parent = champion.parent if champion else None
-    changes = _changes(parent, pipeline) if parent else []
+    changes = _changes(parent, pipeline, arrivals.source) if parent else []
 
     def from_scratch(cause: str) -> NewData:
         log.info("%-9s from scratch, on all files, since %s", "retrain", cause)
@@ -90,7 +90,7 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
             cause += "; a side table has changed, but too few rows are left to judge it on"
         return new_data or _idle(config.name, cause, len(arrivals.new))
 
-    if not arrivals.new:
+    if not (arrivals.new or (parent and _has_new_clicks(arrivals.source, parent))):
         waiting = f"; {len(arrivals.unfinished)} file(s) still being written" * bool(arrivals.unfinished)
         cause = "no new data since the champion" if champion else "no file is complete"
         return idle(cause + waiting + _copies(arrivals.source))
@@ -100,14 +100,32 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
         return from_scratch(f"the config's {' and '.join(changes)} changed")
     parent.verify()
     source = increment(arrivals, parent.past)
+    if not arrivals.new:  # new clicks alone may close the windows of withheld rows
+        source = replace(source, needs_new_rows=False)
     log.info("%-9s from version %d, with %s new file(s)", "retrain", parent.version, f"{len(arrivals.new):,}")
     try:
-        return NewData(source, split_data(source, columns), parent)
+        split = split_data(source, columns)
     except TooFewRows as error:
         # Corrected rows alone, nearly all of them clicks, would teach the champion a false click rate.
         if isinstance(error, NoNewRows) and error.has_corrections:
             return from_scratch("rows that were trained on have been written again, and no row is new")
         return idle(f"waiting for more data: {str(error).rstrip('.')}")
+    if source.clicks and not _has_new_labels(SplitSummary.read(split), Manifest.read(parent.bundle).data):
+        return idle("waiting for clicks: no row's window has closed since the champion was trained")
+    return NewData(source, split, parent)
+
+
+def _has_new_clicks(source: Source, parent: Parent) -> bool:
+    """Returns whether a click file has been added or changed since the parent's split."""
+    known = {file.digest for file in Manifest.read(parent.bundle).data.files}
+    digests = source.only([]).digests if source.clicks else {}
+    return any(digests[file] not in known for clicks in source.clicks for file in clicks.files)
+
+
+def _has_new_labels(now: SplitSummary, before: SplitSummary) -> bool:
+    """Returns whether a retrain's split has more to learn from than the rows that its parent held out."""
+    has_more = sum(now.rows.values()) - now.corrected_rows > before.rows["validation"] + before.rows["test"]
+    return has_more or (now.tested_until or 0) > (before.tested_until or 0)
 
 
 def _new_side_tables(config: Config, arrivals: Arrivals, parent: Parent) -> NewData | None:
@@ -132,19 +150,27 @@ def _copies(source: Source) -> str:
     return f"; {copies[-1]} has the same bytes as {first[source.key(copies[-1])]}{more}"
 
 
-def _changes(parent: Parent, pipeline: Pipeline) -> list[str]:
+def _changes(parent: Parent, pipeline: Pipeline, source: Source) -> list[str]:
     """Returns the parts of the config that no longer fit the parent's weights."""
     try:
-        return parent.changes(pipeline.tuned(parent.handover.tuned))
+        changes = parent.changes(pipeline.tuned(parent.handover.tuned))
     except InputError:  # its tuned values do not suit today's kind of model
         return ["model"]
+    trained, windows = Manifest.read(parent.bundle).data, pipeline.config.data.click_windows
+    if any(task.window and task.window != windows.get(task.name, task.window) for task in trained.tasks):
+        changes.append("click window")
+    if "side tables" not in changes and any(
+        bool(table.time) != bool(source.sides[table.number].find_time()) for table in trained.side_tables
+    ):
+        changes.append("side tables' time")
+    return changes
 
 
 def _arrivals(config: Config, base: Path, seen: set[str]) -> Arrivals:
     source = Source.open(config.data, base)
     columns = source.all_columns(run_columns(config))
     return find_arrivals(
-        source, seen, config.retrain.settle.seconds, own_columns(columns, source.plan_joins(columns))
+        source, seen, config.retrain.settle.seconds, source.log_columns(columns, source.plan_joins(columns))
     )
 
 

@@ -10,7 +10,7 @@ from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.records import Record
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.tasks.cache_log import describe_caches
-from ctrflow.tasks.evaluation_log import describe_evaluation
+from ctrflow.tasks.evaluation_log import describe_evaluation, key_part
 from ctrflow.training.checkpoints.handover import Handover
 from ctrflow.training.report import Validation
 
@@ -34,13 +34,18 @@ def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str,
     data = SplitSummary.read(split)
     counts = [*data.rows.items(), ("bad", data.bad_rows), ("withheld", data.withheld_rows)]
     counts += [("copied", data.copied_rows), ("corrected", data.corrected_rows)]
+    clicks = [
+        Point(f"events/{key_part(label)}/{kind}", count)
+        for label, own in data.events.items()
+        for kind, count in own.model_dump(exclude={"closed_until"}).items()
+    ]
     sections = config.model_dump(mode="json", include=SECTIONS)
     if config.cache.enabled is None:
         sections["cache"]["enabled"] = "auto"
     return RunLog(
         params={f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()},
         tags={**tags, "ctrflow.data_fingerprint": data.fingerprint},
-        points=[Point(f"rows/{kind}", rows) for kind, rows in counts],
+        points=[*(Point(f"rows/{kind}", rows) for kind, rows in counts), *clicks],
         documents={
             name: without_secrets(text)
             for name, text in _as_json({"config.json": config, "data.json": data}).items()

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrflow.bundle.files import score_files
+from ctrflow.bundle.replaying import replay_files
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.locations import find_files
@@ -29,12 +30,12 @@ PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # the columns that 
 
 @stage
 def score_to_parquet(
-    name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path
+    name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path, replay: bool
 ) -> ScoreResult:
     """Scores the files at `data` with a version of the model `name`, or with its champion.
 
     `output` appears whole or not at all. `keep` names the input columns to copy into it, and `base` is the
-    folder that local paths are relative to.
+    folder that local paths are relative to. With `replay`, the rows are replayed as in training.
     """
     kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]
     output = output.replace("{date}", f"{datetime.now(UTC):%Y-%m-%d}")
@@ -58,7 +59,7 @@ def score_to_parquet(
     )
     rows, total = 0, 0.0
     with _replacing(target) as draft, draft.open("wb") as out, pq.ParquetWriter(out, schema) as writer:
-        for file, table, numbers, scores in score_files(
+        for file, table, numbers, scores in (replay_files if replay else score_files)(
             bundle, files, bundle.manifest.data.file_format, kept
         ):
             copied = [table[column.key].cast(pa.string()) for column in kept]

@@ -23,6 +23,7 @@ from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
 from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.cache_stage import build_caches
 from ctrflow.export.stage import export_bundle
+from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
 from ctrflow.registry.amending import amend_run
 from ctrflow.registry.tracking import register as register_bundle
@@ -52,6 +53,12 @@ def find_data(config: Config, base: Path) -> Source:
 def split(config: Config, source: Source) -> Path:
     """Reads, checks and joins the rows, and splits them into train, validation and test rows."""
     return split_data(source, run_columns(config))
+
+
+@stage
+def replay(config: Config, rows: Path, parent: Parent | None) -> Path:
+    """Gives each row its live features, if the config has any. A retrain goes on from the parent's state."""
+    return replay_log(rows, config, parent.live_state if parent else None)
 
 
 @stage
@@ -210,6 +217,7 @@ def summarise(
         bad_rows=data.bad_rows,
         quarantine=folders.split / QUARANTINE if data.bad_rows else None,
         withheld_rows=data.withheld_rows,
+        events=data.events,
         weight=found.weight,
         metrics=found.metrics,
         tasks=found.tasks,

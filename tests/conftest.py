@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 # Tests never touch a developer's own servers.
-for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL"):
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "CTRFLOW_STORE"):
     os.environ.pop(name, None)
 disable_telemetry()
 skip_full_collections()
@@ -73,6 +73,17 @@ def on_triton(monkeypatch):
     monkeypatch.setattr(tiles, "MAX_CHUNK", 64)
     monkeypatch.setattr(tiles, "FOLD", 4)
     return {"backend": "triton", "device": "cpu"}
+
+
+@pytest.fixture(scope="session")
+def news(tmp_path_factory):
+    """A bundle with live features, which was trained on the first of `tests.news.DAYS`."""
+    from tests.news import DAYS, build_news
+
+    folder = tmp_path_factory.mktemp("news")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CTRFLOW_HOME", str(folder / "home"))
+        return build_news(folder, DAYS[0])
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from ctrflow.data.splitting.stage import split_data
 from ctrflow.data.values.columns import feature_columns, run_columns
 from ctrflow.export.cache_stage import build_caches
 from ctrflow.export.stage import export_bundle
+from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
 from ctrflow.training.checkpoints.handover import Parent, write_handover
 from ctrflow.training.stage import train_model
@@ -123,7 +124,8 @@ def encode(config, folder, parent):
     source = Source.open(config.data, folder)
     if parent:
         source = increment(find_arrivals(source, parent.past.entries, 0, []), parent.past)
-    split, columns = split_data(source, run_columns(config)), feature_columns(config.features, config.data)
+    split = replay_log(split_data(source, run_columns(config)), config, parent and parent.live_state)
+    columns = feature_columns(config.features, config.data)
     return Built(
         config, source, split, encode_data(split, config.features, columns, parent and parent.features)
     )

@@ -64,4 +64,4 @@ def test_the_configs_in_the_docs_load(tmp_path):
         (tmp_path / "c.yaml").write_text(
             text if re.search("^name:", text, re.MULTILINE) else configs[0] + text
         )
-        assert load_config(tmp_path / "c.yaml").name == "ads"
+        assert load_config(tmp_path / "c.yaml").name in ("ads", "news")

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import pkgutil
 import re
 from pathlib import Path
@@ -18,10 +19,11 @@ from ctrflow.config.model import ARCHITECTURES, HUGECTR, all_options
 from ctrflow.config.schema import Config
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version
+from ctrflow.serving.live.commands import IngestResult, LiveStatus
 from ctrflow.tasks import results
 from ctrflow.training.planner.plan import Plan
 from tests.processes import call, serving
-from tests.stored.examples import ROWS, STORED
+from tests.stored.examples import EVENTS, ROWS, STORED
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/public.md").read_text()
@@ -94,7 +96,7 @@ def keys(kind, path=""):
         choices = [*ARCHITECTURES, HUGECTR] if (path, key) == ("model", "type") else choices
         words.append(f"{key}({'|'.join(map(str, choices))})" if choices else key)
         for one in kinds:
-            if inspect.isclass(one) and issubclass(one, BaseModel) and one is not Duration:
+            if inspect.isclass(one) and issubclass(one, BaseModel) and not issubclass(one, Duration):
                 below += keys(one, f"{path}.{key}".strip("."))
     return [" ".join([f"{path or 'top'}:", *(word for word in words if word != "resolved")]), *below]
 
@@ -130,6 +132,8 @@ def test_fields_of_results():
         "refresh-cache": results.RefreshResult,
         "clean": results.CleanResult,
         "status.versions": Version,
+        "status.live": LiveStatus,
+        "ingest": IngestResult,
         "plan": Plan,
     }
     lines = (line.split(":") for name, kind in kinds.items() for line in keys(kind, name))
@@ -154,8 +158,9 @@ def test_each_stored_format_has_an_example_of_each_version():
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serving(STORED / "bundle-3") as started:
+def server(tmp_path_factory):
+    home = {"CTRFLOW_HOME": str(tmp_path_factory.mktemp("home"))}
+    with serving(STORED / "bundle-4-live", env=os.environ | home) as started:
         yield started
 
 
@@ -163,6 +168,7 @@ def test_http_routes(server):
     version = call(f"{server.url}/health")[1]["version"]
     tensors = [{"name": name, "datatype": "BYTES", "shape": [1], "data": ["1700000000"]} for name in ROWS[0]]
     bodies = {"invocations": {"dataframe_records": ROWS}, "infer": {"inputs": tensors}, "index": {}}
+    bodies["events"] = {"dataframe_records": EVENTS}
     for method, *paths in map(str.split, listed("HTTP routes")):
         for path in paths:
             url = server.url + path.replace("NAME", "ads").replace("VERSION", version)

@@ -16,6 +16,7 @@ from ctrflow.config.schema import Config, EvaluationConfig, PromotionConfig
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
+from ctrflow.data.storage import partitions
 from ctrflow.data.values.columns import run_columns
 from ctrflow.errors import TooFewRows
 from ctrflow.evaluation.drift.baseline import Baseline, ScoredTable, measure_auc, read_signals
@@ -23,6 +24,7 @@ from ctrflow.evaluation.drift.detection import find_drift
 from ctrflow.evaluation.gate.judge import History, judge
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
 from tests.bundle.test_gpu import on_device
+from tests.features.live.test_state import features
 from tests.synthetic import hand_over
 from tests.videos import LABELS, OUTPUTS, SETTINGS, build_videos, configured, replaced, video_log
 
@@ -127,6 +129,38 @@ def test_a_like_that_only_a_later_export_has_is_kept(tmp_path, identity):
         bool(liked) if 500 <= row < 650 else liked for row, liked in enumerate(log["liked"].to_pylist())
     ]
     assert labels_in(split_of(tmp_path, early, log[400:], **identity), "liked") == expected
+
+
+@pytest.mark.parametrize("identity", [pytest.param({}, marks=pytest.mark.slow), {"id": "time"}])
+def test_a_retrain_learns_a_late_like_once_and_counts_no_click_twice(tmp_path, identity, monkeypatch):
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", 70)
+    live = {"lag": "0s", "recent_events": 10, "counters": [{"by": "user", "windows": ["all"]}]}
+    settings = {"data": identity, "features": {"live": live}, "train": {"epochs": 1}}
+    log = video_log(3600, start=1_700_000_000)
+    liked, clicked = log["liked"].to_pylist(), log["clicked"].to_pylist()
+    early = replaced(log[:1200], "liked", [*liked[:300], *[False] * 300, *[None] * 300, *liked[900:1200]])
+    late = [row for row in range(300, 900) if liked[row] or (row >= 600 and liked[row] is not None)]
+    first = build_videos(tmp_path, early, **settings)
+
+    # The second export comes twice, and has lost one of the clicks.
+    export = replaced(
+        log[:1200], "clicked", [was and row != late[0] for row, was in enumerate(clicked[:1200])]
+    )
+    logs = [early, log[1200:2400], export, export[::-1]]
+    second = build_videos(tmp_path, *logs, parent=hand_over(first), **settings)
+    data = SplitSummary.read(second.split)
+    corrected = pa.concat_tables(read_part(second.split, "train"))[-data.corrected_rows :]
+    found = zip(
+        *(corrected[c.key].to_pylist() for c in (data.time, *(t.label for t in data.tasks))), strict=True
+    )
+    assert sorted(found) == [(1_700_000_000 + row, 1, None, liked[row]) for row in late]
+
+    third = build_videos(tmp_path, *logs, log[2400:], log[:1100], parent=hand_over(second), **settings)
+    assert SplitSummary.read(third.split).corrected_rows == 0
+    afresh = build_videos(tmp_path / "afresh", log, **settings)
+    asked = [{"video": 1, "user": user, "seconds": 1, "time": 1_700_004_000} for user in range(30)]
+    counted, expected = (features(Bundle(built.bundle).live.state, asked) for built in (third, afresh))
+    assert counted.to_pylist() == expected.to_pylist()
 
 
 @pytest.mark.parametrize(("rows", "error"), [(600, TooFewRows), (12_000, InputError)])

@@ -8,9 +8,11 @@ import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
+from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.columns import Column
+from ctrflow.features.live.features import LiveFeatures
 from ctrflow.threads import ahead
 
 
@@ -35,4 +37,17 @@ def score_files(
     for file in files:
         raw = RawFile(file, form, [column.name for column in columns], *optional)
         for table, numbers in ahead(raw.read([*columns, *raw.present(bundle.signature.optional_inputs)])):
+            if (
+                bundle.live
+                and bundle.signature.time
+                and (key := bundle.signature.time.key) in table.column_names
+            ):
+                _note_old_rows(bundle.live, table[key])
             yield ScoredTable(file, table, numbers, bundle.score_table(table))
+
+
+def _note_old_rows(live: LiveFeatures, times: pa.ChunkedArray) -> None:
+    if (times.to_numpy() - live.definitions.config.lag.seconds <= live.state.horizon / 1000).any():
+        tell_once(
+            "some rows are older than the bundle's recent events, so only --replay gives them live features"
+        )

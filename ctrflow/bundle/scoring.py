@@ -1,6 +1,7 @@
 """A bundle that is open for scoring: the interface that evaluation, export and the server use."""
 
 import logging
+import time
 from pathlib import Path
 from typing import Any, Literal, Protocol, get_args
 
@@ -17,6 +18,7 @@ from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.encoder.requests import RequestReader
+from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.threads import cores
 
@@ -39,7 +41,7 @@ class Backend(Protocol):
 
 
 class Bundle:
-    """A model with its encoder and side tables, ready to score. Threads may share it.
+    """A model with its encoder, side tables and live features, ready to score. Threads may share it.
 
     Rows pass through three forms: raw rows, as a caller has them; a checked table, with a column for each
     `Column.key`; and encoded `Inputs`. Scores are always [rows, tasks] float32 probabilities. Users get the
@@ -76,7 +78,10 @@ class Bundle:
         self.backend: Backend = cpu
         self.encoder = Encoder(folder / STATE, cpu.caches)
         self._joins = [Join(table, folder) for table in manifest.data.carried_tables]
-        self.requests = RequestReader(features.columns, signature.inputs, self._joins)
+        self.live = LiveFeatures.of(folder)
+        self.requests = RequestReader(
+            features.columns, signature.inputs, self._joins, signature.time, self.live
+        )
         if device == "cuda":
             from ctrflow.bundle.gpu.backend import open_on_gpu
 
@@ -106,21 +111,44 @@ class Bundle:
         return scores
 
     def encode_rows(self, rows: Any) -> Inputs:
-        """Checks raw rows, completes them from the side tables, and encodes them."""
+        """Checks raw rows, completes them, and encodes them."""
         if is_arrow(rows):
             return self.encode_table(read_rows(rows, self.signature.inputs, self.signature.optional_inputs))
         return self.encoder.encode_request(self.requests.read(self.requests.select(rows)))
 
     def encode_table(self, table: pa.Table) -> Inputs:
-        """Completes a checked table from the side tables, and encodes it."""
-        return self.encoder.encode(self.with_side_columns(table))
+        """Completes a checked table, and encodes it."""
+        return self.encoder.encode(self.completed(table))
 
     def as_requests(self, table: pa.Table) -> pa.Table:
-        """Returns only the columns that a request must hold, so that the side tables supply the rest."""
-        return table.select([column.key for column in self.signature.inputs])
+        """Returns only the columns that a request holds, so that the side tables supply the rest.
+
+        The rows' times are kept if the model needs them, and so are live features that a replay has given.
+        """
+        kept = [*self.signature.inputs, *filter(None, [self.signature.time])]
+        if self.signature.time:
+            table = self._with_times(table)
+        if self.live and self.live.definitions.outputs[0].key in table.column_names:
+            kept += self.live.definitions.outputs
+        return table.select([column.key for column in kept])
+
+    def completed(self, table: pa.Table) -> pa.Table:
+        """Returns the checked table with the columns of the bundle's side tables, and its live features."""
+        table = self.with_side_columns(table)
+        return self.live.complete(table) if self.live else table
 
     def with_side_columns(self, table: pa.Table) -> pa.Table:
-        """Returns the checked table, completed with the columns of the bundle's side tables."""
+        """Returns the checked table with the columns of the bundle's side tables, as of each row's time."""
+        if self.signature.time:
+            table = self._with_times(table)
         for join in self._joins:
             table = join.complete(table)
         return table
+
+    def _with_times(self, table: pa.Table) -> pa.Table:
+        """Returns the table with its times both as a request's and as the log's. A missing time is now."""
+        keys = [column.key for column in (self.signature.time, self.manifest.data.time) if column]
+        present = [key for key in keys if key in table.column_names]
+        now = self.live.now() if self.live else time.time()
+        times = (table[present[0]] if present else pa.nulls(len(table), pa.float64())).fill_null(now)
+        return table.drop_columns(present).append_column(keys[0], times).append_column(keys[1], times)

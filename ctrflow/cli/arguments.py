@@ -11,6 +11,7 @@ from ctrflow.flows.catalogue import POOL
 
 _MODEL = "a registered name, name@alias, name/version or a bundle folder"
 _DATA = "CSV, TSV, JSON Lines or Parquet: a file, folder, quoted glob or URL"
+_REPLAY = "count the rows as events too, as training does; they need times and labels"
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
@@ -68,6 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_flows(add)
     _add_plan(add(commands.plan, json=True))
     _add_scoring(add)
+    _add_live(add)
     _add_registry(add)
     _add_stack(add)
     return parser
@@ -110,6 +112,7 @@ def _add_scoring(add: Callable[..., argparse.ArgumentParser]) -> None:
     predict.add_argument("model", metavar="MODEL", help=_MODEL)
     predict.add_argument("file", metavar="FILE", help=_DATA)
     predict.add_argument("-o", "--output", metavar="OUT", type=Path, help="write the CSV here, not to stdout")
+    predict.add_argument("--replay", action="store_true", help=_REPLAY)
     _add_file_format(predict)
     serve = add(commands.serve)
     serve.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -133,6 +136,16 @@ def _add_scoring(add: Callable[..., argparse.ArgumentParser]) -> None:
         default=Path("model_repository"),
         help="default model_repository",
     )
+
+
+def _add_live(add: Callable[..., argparse.ArgumentParser]) -> None:
+    ingest, erase = add(commands.ingest, json=True), add(commands.erase)
+    for parser in (ingest, erase):
+        parser.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
+    ingest.add_argument("data", metavar="DATA", nargs="?", help=f"{_DATA}; default data.path")
+    ingest.add_argument("--watch", action="store_true", help="keep running, and feed each file as it comes")
+    erase.add_argument("column", metavar="COLUMN", help="a column that a counter or a history is keyed by")
+    erase.add_argument("values", metavar="VALUE", nargs="+", help="the values to forget")
 
 
 def _add_registry(add: Callable[..., argparse.ArgumentParser]) -> None:
@@ -168,6 +181,7 @@ def _add_flows(add: Callable[..., argparse.ArgumentParser]) -> None:
     score("data", metavar="DATA", nargs="?", help=f"{_DATA}; default score.path")
     score("-o", "--output", metavar="OUT", help="a Parquet file or URL; default score.output")
     score("--keep", metavar="A,B", type=lambda names: names.split(","), help="columns of ids to copy")
+    score("--replay", action="store_true", help=_REPLAY)
     score("--version", metavar="N", type=count, help="default the champion")
     add_flow(commands.refresh_cache)
     add_flow(commands.clean)("--dry-run", action="store_true", help="only say what would be deleted")

@@ -57,14 +57,32 @@ def monitor(config: Path, as_json: bool) -> None:
 
 def score(config: Path, as_json: bool, data: str | None, output: str | None, **options: object) -> None:
     """Score files into one Parquet file, as a recorded run."""
+    _flow("score", config, as_json, data=_absolute(data), output=_absolute(output), **options)
+
+
+def ingest(config: Path, as_json: bool, data: str | None, watch: bool) -> None:
+    """Feed new log files and click files to the store, which keeps live features current."""
+    from ctrflow.serving.live import commands
+
+    if watch:
+        commands.watch(config, _absolute(data))
+    else:
+        result = commands.ingest(config, _absolute(data))
+        print(result.model_dump_json() if as_json else result)
+
+
+def erase(config: Path, column: str, values: list[str]) -> None:
+    """Make the live features forget keys, such as a user, and delete their events from the store."""
+    from ctrflow.serving.live import commands
+
+    print(commands.erase(config, column, values))
+
+
+def _absolute(path: str | None) -> str | None:
+    """A command's paths are relative to the current folder, but a config's are relative to the config's."""
     from ctrflow.data.sources.urls import is_url
 
-    # The command's paths are relative to the current folder, but the flow's are relative to the config's.
-    data, output = (
-        path if not path or is_url(path) else str(Path(path).expanduser().absolute())
-        for path in (data, output)
-    )
-    _flow("score", config, as_json, data=data, output=output, **options)
+    return path if not path or is_url(path) else str(Path(path).expanduser().absolute())
 
 
 def refresh_cache(config: Path, as_json: bool) -> None:
@@ -128,8 +146,10 @@ def init(
         sys.stdout.buffer.write(text.encode())
 
 
-def predict(model: str, file: str, output: Path | None, **form: object) -> None:
+def predict(model: str, file: str, output: Path | None, replay: bool, **form: object) -> None:
     """Score a file: CSV with a score column, one line for each row."""
+    from ctrflow.bundle.files import score_files
+    from ctrflow.bundle.replaying import replay_files
     from ctrflow.bundle.scoring import Bundle
     from ctrflow.cli.scores import replacing, write_scores
     from ctrflow.data.sources.locations import find_files
@@ -138,7 +158,8 @@ def predict(model: str, file: str, output: Path | None, **form: object) -> None:
     files, bundle = find_files(file, Path()), Bundle(locate(model).folder)
     as_in_training = bundle.manifest.data.file_format.model_dump()
     with replacing(output, files) if output else nullcontext(sys.stdout) as out:
-        write_scores(bundle, files, _file_format(as_in_training, form), out)
+        scored = (replay_files if replay else score_files)(bundle, files, _file_format(as_in_training, form))
+        write_scores(bundle.signature, scored, out)
 
 
 def serve(**flags: object) -> None:
@@ -161,14 +182,17 @@ def export(model: str, to: str, output: Path) -> None:
 def status(name: str, as_json: bool) -> None:
     """List a model's versions, and show its champion and its challenger."""
     from ctrflow.registry.versions import CHALLENGER, open_model
+    from ctrflow.serving.live.commands import live_status
 
     with open_model(name) as model:
         champion, challenger, versions = model.alias(), model.alias(CHALLENGER), model.versions()
+        live = live_status(model, champion) if champion else None
     if as_json:
         listed = [version.model_dump(mode="json") for version in versions]
-        print(json.dumps({"name": name, "champion": champion, "challenger": challenger, "versions": listed}))
+        fields = {"name": name, "champion": champion, "challenger": challenger, "versions": listed}
+        print(json.dumps(fields | {"live": live and live.model_dump(mode="json")}))
     else:
-        print(summary.of_versions(name, champion, challenger, versions))
+        print(summary.of_versions(name, champion, challenger, versions) + (f"\n\n{live}" if live else ""))
 
 
 def promote(name: str, version: int | None, challenger: bool) -> None:

@@ -6,18 +6,20 @@ import math
 import os
 import re
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import compress, count
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import pyarrow as pa
 from ruamel.yaml import YAML
 
 from ctrflow.config.data import NULLS, FileFormat
 from ctrflow.config.features import RoleName
 from ctrflow.config.schema import Config
-from ctrflow.data.inference.dates import fitness, follows_time, why_unfit
+from ctrflow.data.inference.dates import Dates, fitness, follows_time, why_unfit
 from ctrflow.data.inference.label import LabelGuess, guess_label
+from ctrflow.data.inference.live import HISTORY_LENGTH, draft_live
 from ctrflow.data.inference.roles import Guess, guess_role, words_of
 from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample, draw_sample
 from ctrflow.data.sources.data_file import DataFile
@@ -25,7 +27,7 @@ from ctrflow.data.sources.locations import find_files
 from ctrflow.data.sources.merlin import SCHEMA, read_roles, schema_beside
 from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.sources.urls import is_url
-from ctrflow.data.values.columns import feature_columns, require_columns
+from ctrflow.data.values.columns import require_columns, run_columns
 from ctrflow.errors import InputError, quote
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class _Draft:
     bad_rows: dict[str, float] = field(default_factory=dict)  # the estimated number, by cause
     # Settings that are written commented out, each with a comment.
     hints: list[tuple[str, str]] = field(default_factory=list)
+    live: list[str] = field(default_factory=list)  # the lines of `features.live`
 
     def text(self) -> str:
         lines = [f"# {self.heading}", _line(f"name: {_yaml(self.name)}", "of the model"), "data:"]
@@ -57,6 +60,7 @@ class _Draft:
                 lines.append(
                     _line(f"    {_yaml(name)}: {_yaml(guess.options) if guess.options else ''}", guess.why)
                 )
+        lines += self.live
         lines += ["  # Left out:"] * bool(self.left_out()) + [f"  #   {reason}" for reason in self.left_out()]
         lines.append(_line("model: {type: dcn_v2}", "or dcn, deepfm, dlrm, wide_deep"))
         return "\n".join(lines) + "\n"
@@ -69,7 +73,7 @@ class _Draft:
     def try_out(self, folder: Path) -> None:
         """Checks the first rows as a run would, and raises the InputError that the run would stop with."""
         config = Config.model_validate(YAML(typ="safe", pure=True).load(self.text()))
-        preview(Source.open(config.data, folder), feature_columns(config.features, config.data))
+        preview(Source.open(config.data, folder), run_columns(config))
 
 
 def draft_config(
@@ -186,7 +190,8 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
             if (guess := guess_role(name, rows.columns[name], clicks, rows, form.decimal)).is_leak:
                 guesses[name] = replace(guess, why=f"for {quote(label)}, {guess.why}")
     guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
-    _pick_time(sample, draft)
+    if (dates := _pick_time(sample, draft)) and dates.is_real:
+        _pick_live(sample, dates, labels[sample.label].clicks, draft)
     if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
         draft.data["nulls"] = [*NULLS, *nulls], f"the usual, and {', '.join(map(quote, nulls))} among numbers"
     for name, bag in guesses.items():
@@ -200,8 +205,11 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
                     guesses[name] = replace(bag, why=why, options=bag.options | {"vocabulary": other})
 
 
-def _pick_time(sample: Sample, draft: _Draft) -> None:
-    """Chooses the column to split by, and leaves out the categorical columns that only follow the time."""
+def _pick_time(sample: Sample, draft: _Draft) -> Dates | None:
+    """Chooses the column to split by, and returns its times.
+
+    Columns that only follow the time are left out.
+    """
     times = {name: guess.dates for name, guess in draft.guesses.items() if guess.dates}
     unfit = {name: why for name, dates in times.items() if (why := why_unfit(name, dates))}
     if not (fit := [name for name in times if name not in unfit]):
@@ -209,7 +217,7 @@ def _pick_time(sample: Sample, draft: _Draft) -> None:
         draft.hints.append(("time:", f"none, so rows are split in file order{reasons}"))
         if unfit:
             log.warning("Warning: rows will be split in file order%s.", reasons)
-        return
+        return None
     time = max(fit, key=lambda name: fitness(name, words_of(name), times[name]))
     dates = times[time]
     draft.data["time"] = time, "the earliest rows train, and the latest test"
@@ -224,6 +232,45 @@ def _pick_time(sample: Sample, draft: _Draft) -> None:
             draft.guesses[name] = Guess(
                 None, "it follows the time, so new rows will have values that training lacks"
             )
+    return dates
+
+
+def _pick_live(sample: Sample, dates: Dates, clicks: np.ndarray, draft: _Draft) -> None:
+    """Drafts the counters and the history.
+
+    `clicks` is the main label, with NaN in the rows that `sample` lacks.
+    """
+    ids, bags = {}, [name for name, guess in draft.guesses.items() if guess.role == "multi_hot"]
+    for name, guess in draft.guesses.items():
+        if guess.role in ("categorical", "multi_hot"):
+            texts = [None if value is None else str(value) for value in sample.columns[name]]
+            texts = [None if text in ("", *NULLS) else text for text in texts]
+            ids[name] = np.asarray(pa.array(texts, pa.string()).dictionary_encode().indices.fill_null(-1))
+    labels, share = clicks[~np.isnan(clicks)], sample.rows / sample.rows_read
+    if not (live := draft_live(ids, bags, dates.seconds, labels, share)):
+        return
+    lines = draft.live = [
+        _line("  live:", "from earlier rows; the server needs a feed of events to stay fresh")
+    ]
+    lines.append(_line("    lag: 5min", "how long an event may take to reach the server"))
+    lines += [
+        _line(f"    expiry: {live.expiry}", "a key is forgotten after this long without an event")
+    ] * bool(live.expiry)
+    lines.append(
+        _line("    counters:", "rows and click rates, and the time since the first and the last row")
+    )
+    for by, windows in live.counters:
+        lines.append(
+            f"      - {{by: {_yaml(by if len(by) > 1 else by[0])}, windows: [{', '.join(windows)}]}}"
+        )
+    if live.history:
+        item, user = live.history
+        name = next(name for n in count() if (name := f"past_{item}{'_' * n}") not in sample.columns)
+        options = {"of": item, "by": user, "where": sample.label, "last": HISTORY_LENGTH}
+        lines += [
+            _line("    histories:", "the last values that were clicked"),
+            f"      {_yaml(name)}: {_yaml(options)}",
+        ]
 
 
 def _line(setting: str, comment: str) -> str:

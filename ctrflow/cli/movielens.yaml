@@ -6,15 +6,18 @@ data:
   label: liked
   time: timestamp
 features:
-  # Counts and rates cover strictly earlier ratings. The user's id is no feature: split by time,
-  # most test rows come from users that training never saw, so their past has to describe them.
   dense:
     year: {log: false}
-    user_ratings:
-    user_like_rate: {log: false}
-    recent_like_rate: {log: false}
-    genre_like_rate: {log: false}
-    movie_ratings:
-    movie_like_rate: {log: false}
+  # The user's id is no feature: split by time, most test rows come from users that training never saw.
+  # Their earlier ratings describe them instead.
   categorical: [movie]
-  multi_hot: [genres, history]   # history: the last 20 films that the user liked
+  multi_hot: [genres]
+  live:
+    lag: 1s          # people rate film after film, so the last seconds matter
+    expiry: 10000d   # the log spans 21 years
+    counters:
+      - {by: user, windows: [30s, 5min, 1d, all]}
+      - {by: movie, windows: [all]}
+      - {by: [user, genres], windows: [all]}
+    histories:
+      liked_films: {of: movie, by: user, where: liked, last: 20}

@@ -3,25 +3,24 @@
 import csv
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from ctrflow.bundle.files import score_files
-from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.data import FileFormat
+from ctrflow.bundle.files import ScoredTable
+from ctrflow.bundle.format.signature import Signature
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.urls import is_url
 from ctrflow.errors import InputError
 
 
-def write_scores(bundle: Bundle, files: Sequence[DataFile], form: FileFormat, out: TextIO) -> None:
-    """Writes a header and a line for each row of the files, with a column for each output of the bundle."""
-    outputs, line = bundle.signature.output_tasks, io.StringIO()
+def write_scores(signature: Signature, scored: Iterable[ScoredTable], out: TextIO) -> None:
+    """Writes a header and a line for each scored row, with a column for each output."""
+    outputs, line = signature.output_tasks, io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(outputs)
     header = line.getvalue()  # held back, so that a file refused at once prints nothing
-    for rows in score_files(bundle, files, form):
+    for rows in scored:
         columns = (rows.scores[:, task].astype(str) for task in outputs.values())
         out.write(header + "\n".join(map(",".join, zip(*columns, strict=True))) + "\n")
         header = ""

@@ -57,6 +57,10 @@ def of_run(result: RunResult) -> str:
             * bool(result.withheld_rows)
         ),
         *(
+            ("" if number else "Clicks", f"{quote(label)}: {counts}")
+            for number, (label, counts) in enumerate(result.events.items())
+        ),
+        *(
             [("Bad rows", f"{result.bad_rows:,}, listed in {_short(result.quarantine)}")]
             if result.quarantine
             else []

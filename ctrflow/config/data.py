@@ -3,6 +3,7 @@
 import codecs
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
@@ -49,6 +50,11 @@ class Duration(Settings):
             if match := re.fullmatch(rf"(\d+(?:\.\d+)?) ?(?:{spellings})", str(text).strip()):
                 return {"seconds": float(match[1]) * _SECONDS[unit]}
         raise ValueError(f"{quote(text)} is not a duration, such as 90s, 30min, 6h, 1d or 2w")
+
+    def __str__(self) -> str:
+        """Returns the duration as a config would write it, in the largest unit that is whole, up to days."""
+        unit = next((unit for unit in ("d", "h", "min") if self.seconds % _SECONDS[unit] == 0), "s")
+        return f"{self.seconds / _SECONDS[unit]:.15g}{unit}"
 
 
 class HeldOut(Settings):
@@ -158,6 +164,42 @@ class JoinConfig(FileFormat):
     """Whether the bundle carries the side table, so that requests need only the key. If false, requests must
     hold the table's columns.
     """
+    time: Text | None = None
+    """The side table's column that says from when each row holds. A key may then have several rows, and a row
+    of the logs gets the newest one up to its own time. If unset, it is the table's column that is named as
+    `data.time`, if there is one.
+    """
+    time_format: Text | None = None
+    """The unit or the `strptime` pattern of that column. If unset, it is that of `data.time_format`."""
+    as_of: bool = True
+    """Whether a table with a time column is joined as of each row's time. If false, a column that is named as
+    `data.time` is ignored, and every row of the logs gets the table's present values.
+    """
+
+    _time_format = field_validator("time_format")(check_time_format)
+
+    @model_validator(mode="after")
+    def _time_is_used(self) -> Self:
+        if self.time and not self.as_of:
+            raise ValueError("time has no effect with as_of: false. Leave one of them out")
+        return self
+
+
+class EventsConfig(FileFormat):
+    """Each entry describes the files that hold one label's [clicks](data.md#clicks-in-files-of-their-own). A
+    click has the columns of `data.id`.
+    """
+
+    path: Text
+    """The clicks' file, folder, glob or fsspec URL. A local path is relative to the config file."""
+    time: Text | None = None
+    """The column that holds the time of each click. If unset, a click counts from its row's time."""
+    time_format: Text | None = None
+    """The unit or the `strptime` pattern of that column. If unset, it is that of `data.time_format`."""
+    window: Duration = Duration(seconds=3600)
+    """How long after its row a click may come. A row with no click in that time has the label 0."""
+
+    _time_format = field_validator("time_format")(check_time_format)
 
 
 def _as_texts(values: Any) -> list[Any]:
@@ -220,6 +262,10 @@ class DataConfig(FileFormat):
     """
     join: tuple[JoinConfig, ...] = ()
     """The [side tables](#datajoin) to join to the logs, in order. If unset, no table is joined."""
+    events: dict[Text, EventsConfig] = Field(default_factory=dict)
+    """The labels whose [clicks lie in files of their own](#dataevents), by the label's name. This needs
+    `data.id` and `data.time`. If unset, every label is a column of the logs.
+    """
 
     _time_format = field_validator("time_format")(check_time_format)
 
@@ -267,9 +313,28 @@ class DataConfig(FileFormat):
         return {"validation": shares[1], "test": shares[2]}
 
     @model_validator(mode="after")
+    def _events_fit(self) -> Self:
+        for name in self.events:
+            if name not in self.labels:
+                raise ValueError(
+                    f"events names {quote(name)}, which is no label. {suggest(name, self.labels)}"
+                )
+            if self.positive_of(name):
+                raise ValueError(
+                    f"positive cannot apply to {quote(name)}, since every row of its events is a click"
+                )
+        if self.events and not self.id:
+            raise ValueError("events needs data.id, by which a click finds its row")
+        if self.events and not self.time:
+            raise ValueError("events needs data.time, at which a row's window begins")
+        return self
+
+    @model_validator(mode="after")
     def _durations_need_a_time(self) -> Self:
         if self.needs_clock and not self.time:
             raise ValueError("a duration in split or label_delay needs data.time")
+        if not self.time and any(join.time for join in self.join):
+            raise ValueError("a side table's time needs data.time, as of which each row is joined")
         return self
 
     @model_validator(mode="after")
@@ -295,6 +360,19 @@ class DataConfig(FileFormat):
         return self.positive if label == self.labels[0] else None
 
     @property
+    def click_windows(self) -> dict[str, Duration]:
+        """The window of each label under `events`."""
+        return {label: events.window for label, events in self.events.items()}
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        """Returns a copy with `change` applied to the paths of the logs, side tables and click files."""
+        joins = tuple(join.model_copy(update={"path": change(join.path)}) for join in self.join)
+        events = {
+            name: own.model_copy(update={"path": change(own.path)}) for name, own in self.events.items()
+        }
+        return self.model_copy(update={"path": change(self.path), "join": joins, "events": events})
+
+    @property
     def needs_clock(self) -> bool:
         """Whether the time column must hold real times. Otherwise any numbers that are in order will do."""
-        return self.split.has_durations or self.label_delay is not None
+        return self.split.has_durations or self.label_delay is not None or bool(self.events)

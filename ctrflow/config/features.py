@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from ctrflow.config.data import Text, check_time_format
+from ctrflow.config.live import LiveConfig
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
@@ -243,9 +244,14 @@ class FeaturesConfig(Settings):
     """
     crosses: tuple[Cross, ...] = ()
     """The combinations of categorical columns that each become one more categorical feature."""
+    live: LiveConfig | None = None
+    """The [counters and histories](#featureslive) that are computed from the log's earlier rows. If unset,
+    the model has none.
+    """
     automatic: bool = True
     """Whether a built-in model gets `buckets: auto` for dense columns, and `count: true` and `target: true`
-    for categorical columns, wherever you have not written that option.
+    for categorical columns, wherever you have not written that option. Live counters take the place of
+    `count` and `target`.
     """
     engine: EngineName = "polars"
     """The library that fits the features. Both give the same result, and Polars is the faster."""
@@ -299,6 +305,20 @@ class FeaturesConfig(Settings):
         for name, bag in self.multi_hot.items():
             if poolings.setdefault(bag.vocabulary or name, bag.pooling) != bag.pooling:
                 raise ValueError(f"{quote(name)} shares a table with another bag, so both need one pooling")
+        return self
+
+    @model_validator(mode="after")
+    def _live_features_fit(self) -> Self:
+        if not self.live:
+            return self
+        for name in self.live.key_names:
+            if name in self.vectors:
+                raise ValueError(f"live: {quote(name)} holds vectors, so it cannot be a key")
+        for name, history in self.live.histories.items():
+            if name in (*self.names, *self.live.names):
+                raise ValueError(f"live: the history {quote(name)} has the name of a column. Rename it")
+            if history.of in (*self.multi_hot, *self.vectors):
+                raise ValueError(f"live: a history holds single ids, but {quote(history.of)} holds lists")
         return self
 
 

@@ -23,12 +23,13 @@ from ctrflow.config.operations import (
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.config.tuning import TuneConfig
-from ctrflow.errors import quote
+from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
 MAX_SLICED_COLUMNS = 20
 MIN_IMPORTANCE_ROWS = 200
 MAX_NAME_BYTES = 240  # file systems allow 255, and `name@challenger` is tried as a path too
+STORE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
 
 TableType = Literal["fp32", "fp16", "int8"]
 CacheMode = Literal["auto", "measure", "on", "off"]  # whether a model that is being loaded reads partial sums
@@ -85,12 +86,23 @@ class EvaluationConfig(Settings):
 
 
 class ServingConfig(Settings):
-    """This section says how the model is stored for serving."""
+    """This section says how the model is stored for serving, and where its server keeps events."""
 
     tables: TableType = "fp32"
     """The number type of the bundle's embedding tables. `fp16` and `int8` give [smaller
     tables](serving.md#smaller-tables).
     """
+    store: Text | None = None
+    """The URL of the Valkey or Redis server that is the [store of events](live.md#the-store), such as
+    `redis://host:6379`. If unset, the store is a file under `CTRFLOW_HOME`.
+    """
+
+    @field_validator("store")
+    @classmethod
+    def _is_valkey(cls, url: str | None) -> str | None:
+        if url and not url.startswith(STORE_SCHEMES):
+            raise ValueError("give a URL such as redis://host:6379, or leave this out for the embedded store")
+        return url
 
 
 class Config(Settings):
@@ -146,12 +158,32 @@ class Config(Settings):
         for label in self.data.labels:
             if label in (*features.names, self.data.time):
                 raise ValueError(f"the label {quote(label)} cannot also be a feature or the time")
-        if not features.names and self.data.format != "nvtabular":
+        if not (features.names or features.live) and self.data.format != "nvtabular":
             raise ValueError("features: list at least one column under dense, categorical or multi_hot")
         if self.model.type == HUGECTR and (features.vectors or len(self.data.labels) > 1):
             raise ValueError(
                 "a HugeCTR model file has one label and no vector columns. Use a built-in model for those"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _live_features_fit(self) -> Self:
+        data, live = self.data, self.features.live
+        if not live:
+            return self
+        if not data.time:
+            raise ValueError("features.live needs data.time, by which the log is replayed")
+        if self.model.type == HUGECTR:
+            raise ValueError("a HugeCTR model file has no live features. Use a built-in model for those")
+        for name in live.names:
+            if name in (*data.labels, data.time, data.weight):
+                raise ValueError(f"features.live cannot be keyed by {quote(name)}, the label, time or weight")
+        for name, history in live.histories.items():
+            if history.where and history.where not in data.labels:
+                raise ValueError(
+                    f"features.live.histories.{name}.where: {quote(history.where)} is no label. "
+                    f"{suggest(history.where, data.labels)}"
+                )
         return self
 
     @model_validator(mode="after")

@@ -1,4 +1,9 @@
-"""Side tables, such as users or items, whose columns are joined to the logs' rows by key."""
+"""Side tables, such as users or items, whose columns are joined to the logs' rows by key.
+
+In a table with a time column, a key may have several *versions*, and a row gets the newest one up to its own
+time. Such a table is stored as each key's newest version, which the hash table finds, and then the older
+versions in order of key and time. Every stored table ends with a blank row, for a key that is not there.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +14,7 @@ import pyarrow as pa
 
 from ctrflow.config.data import JoinConfig
 from ctrflow.data.dedup.identity import row_hashes
+from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.dictionaries import compact, positions, whole
@@ -20,6 +26,9 @@ from ctrflow.errors import InputError, quote
 from ctrflow.records import Record
 
 SIDE_TABLES = "side-tables"  # the subfolder that holds them, in the split stage and in a bundle
+# A stored table with versions has these columns too: each version's time in seconds, and for a newest
+# version, the first row of its key's older versions and the row after their last.
+_SINCE, _OLDER_START, _OLDER_STOP = "since", "older start", "older stop"
 
 
 class SideTable(Record):
@@ -29,6 +38,7 @@ class SideTable(Record):
     key: Column  # in the logs, or in an earlier side table
     columns: tuple[Column, ...]  # the columns that the table gives
     bundle: bool  # whether the bundle carries the table
+    time: Column | None = None  # the logs' time column, if the table is joined as of each row's time
 
     def stem(self, folder: Path) -> Path:
         """Returns the path of the stored table under `folder`, without a suffix."""
@@ -40,6 +50,7 @@ class SideFiles(NamedTuple):
 
     config: JoinConfig
     files: tuple[DataFile, ...]
+    log_time: Column | None  # the column of data.time
 
     def open(self, file: DataFile, columns: Sequence[Column]) -> RawFile:
         """Opens one of the files, to read its key and these columns."""
@@ -49,6 +60,24 @@ class SideFiles(NamedTuple):
     def key_name(self) -> str:
         """The name of the key column in the side table's own files."""
         return self.config.table_key or self.config.key
+
+    def find_time(self) -> Column | None:
+        """Returns the column of the versions' times, or None if the table has no versions.
+
+        Unless the config names it, that is a column named as the logs' time, so that no table leaks the
+        future by default.
+        """
+        config, log_time = self.config, self.log_time
+        if not (log_time and config.as_of):
+            return None
+        time_format = config.time_format or log_time.time_format
+        time = Column(name=config.time or log_time.name, role="time", time_format=time_format)
+        if config.time:
+            return time
+        if fold(time.name) == fold(self.key_name) or not self.open(self.files[0], []).present([time]):
+            return None
+        tell_once(f"{config.path} has the column {quote(time.name)}, so it is joined as of each row's time")
+        return time
 
 
 def plan_joins(
@@ -72,19 +101,28 @@ def _plan(
         wanted = [column for column in own_columns(columns, tables) if fold(column.name) not in keys]
         if not wanted:
             continue
+        time = side.log_time if side.find_time() else None
         if (take := side.config.take) is None:
+            # A feature that is named as the logs' time means the row's own time, and not a version's.
+            wanted = [column for column in wanted if not (time and fold(column.name) == fold(time.name))]
             taken = side.open(side.files[0], wanted).present(wanted)
         else:
             taken = [column for column in wanted if column.name in take]
         if taken:
             key = Column(name=side.config.key, role=key_role, nulls=nulls)
             is_carried = side.config.bundle and key_role != "group"
-            tables.insert(0, SideTable(number=number, key=key, columns=tuple(taken), bundle=is_carried))
+            tables.insert(
+                0, SideTable(number=number, key=key, columns=tuple(taken), bundle=is_carried, time=time)
+            )
     return tables
 
 
 def own_columns(columns: Sequence[Column], tables: Sequence[SideTable]) -> list[Column]:
-    """Returns the columns that rows must hold themselves, for `tables` to complete them to `columns`."""
+    """Returns the columns that rows must hold themselves, for `tables` to complete them to `columns`.
+
+    Live features are left out, since they are computed.
+    """
+    columns = [column for column in columns if not column.live]
     for table in reversed(tables):
         if any(column in table.columns for column in columns):
             columns = [*(column for column in columns if column not in table.columns), table.key]
@@ -103,10 +141,11 @@ def refuse_overlap(log: RawFile, table: SideTable, side: SideFiles) -> None:
 def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantine) -> None:
     """Checks a side table's raw files, and writes them under `folder` as a keyed table.
 
-    A row whose key is empty, or repeats with other values, goes to `quarantine`.
+    A row whose key is empty, or repeats with other values at the same time, goes to `quarantine`.
     """
     key = table.key.model_copy(update={"name": side.key_name})
-    columns = [key, *table.columns]
+    time = side.find_time() if table.time else None
+    columns = [key, *table.columns, *filter(None, [time])]
     batches = [
         (file, rows) for file in side.files for rows in side.open(file, columns).read(columns, quarantine)
     ]
@@ -114,7 +153,11 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
         raise InputError(f"The side table {side.config.path} has no rows.")
     rows = compact(pa.concat_tables([rows.table for _, rows in batches]))
     keys, hashes = whole(rows[key.key]), row_hashes(rows, table.columns)
-    _, firsts, kinds = np.unique(positions(keys), return_index=True, return_inverse=True)
+    versions = positions(keys)  # a number for each key, or for each key and time, which sorts by both
+    if time:
+        ranks = np.unique(rows[time.key].to_numpy(), return_inverse=True)[1]
+        versions = versions.astype(np.int64) * len(rows) + ranks
+    _, firsts, kinds = np.unique(versions, return_index=True, return_inverse=True)
     has_key = keys.is_valid().to_numpy(zero_copy_only=False)
     ends = np.cumsum([len(rows.numbers) for _, rows in batches])
 
@@ -126,18 +169,48 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
         file, row = place(firsts[kinds[position]])
         error = InputError("the key is empty.", "Fill it, or remove the row.")
         if has_key[position]:
-            cause = f"{quote(keys[position])} is also the key of {file}, row {row}, with other values."
-            error = InputError(cause, "Keep one.")
+            cause = f"{quote(keys[position])} is also the key of {file}, row {row}, with other values"
+            error = InputError(f"{cause} at the same time." if time else f"{cause}.", _remedy(side, time))
         raw = {column.name: rows[column.key][position].as_py() for column in columns}
         quarantine.add(error.at(*place(position), key.name), raw)
 
-    kept = rows.take(np.sort(firsts[has_key[firsts]]))
+    chosen, keyed_rows, version_columns = firsts[has_key[firsts]], None, dict[str, np.ndarray]()
+    if time:
+        chosen, keyed_rows, version_columns = _lay_out(chosen, positions(keys), rows[time.key].to_numpy())
+    stored = [key, *table.columns]
+    kept = rows.select([column.key for column in stored]).take(chosen if time else np.sort(chosen))
     # One more row, of nulls and empty bags, stands for a key that is not there.
-    blank = pa.table({column.key: type_of(column).read_many(column, [None]) for column in columns})
+    blank = pa.table({column.key: type_of(column).read_many(column, [None]) for column in stored})
     kept = compact(pa.concat_tables([kept, blank]))
+    kept = kept.drop_columns(key.key).append_column(KEY, kept[key.key].cast(pa.string()).fill_null(""))
+    for name, values in version_columns.items():
+        kept = kept.append_column(name, pa.array(values))
     table.stem(folder).parent.mkdir(exist_ok=True)
-    texts = kept[key.key].cast(pa.string()).fill_null("")
-    write_keyed_table(table.stem(folder), kept.drop_columns(key.key).append_column(KEY, texts))
+    write_keyed_table(table.stem(folder), kept, keyed_rows)
+
+
+def _remedy(side: SideFiles, time: Column | None) -> str:
+    """Returns what to do about a key that repeats with other values."""
+    if time:
+        return "Keep one."
+    needs = "" if side.log_time else ", which needs data.time"
+    return f"Keep one. If they are versions, name their time column in the table's key time{needs}."
+
+
+def _lay_out(
+    rows: np.ndarray, keys: np.ndarray, times: np.ndarray
+) -> tuple[np.ndarray, int, dict[str, np.ndarray]]:
+    """Returns the rows in their stored order, the count of keys, and the columns that describe versions.
+
+    `rows` index `keys` and `times`, in order of key and then time. The columns include the blank row.
+    """
+    is_newest = np.diff(keys[rows], append=-1) != 0
+    newest = np.flatnonzero(is_newest)
+    order, count = np.append(rows[is_newest], rows[~is_newest]), len(newest)
+    edges = count + np.append(0, newest - np.arange(count))
+    starts, stops = np.zeros((2, len(rows) + 1), np.int32)
+    starts[:count], stops[:count] = edges[:-1], edges[1:]
+    return order, count, {_SINCE: np.append(times[order], -np.inf), _OLDER_START: starts, _OLDER_STOP: stops}
 
 
 class Join:
@@ -145,13 +218,43 @@ class Join:
 
     def __init__(self, table: SideTable, folder: Path) -> None:
         self.key, self.columns, self._keyed_table = table.key, table.columns, KeyedTable(table.stem(folder))
-        self._columns = {column.key: whole(self._keyed_table.table[column.key]) for column in table.columns}
-        self._blank = len(self._keyed_table.table) - 1
+        self.time, stored = table.time, self._keyed_table.table
+        self._columns = {column.key: whole(stored[column.key]) for column in table.columns}
+        self._blank = len(stored) - 1
+        if self.time:
+            self._since, self._older_start, self._older_stop = (
+                whole(stored[name]).to_numpy() for name in (_SINCE, _OLDER_START, _OLDER_STOP)
+            )
+
+    @property
+    def last_change(self) -> float | None:
+        """The time of the newest version, or None if no key has more than one."""
+        has_versions = self.time and (self._older_stop > self._older_start).any()
+        return float(self._since.max()) if has_versions else None
 
     def find(self, rows: pa.Table) -> np.ndarray:
-        """Returns the side table's row for each of `rows`, or ABSENT."""
+        """Returns the side table's row for each of `rows`, or ABSENT. With a `time`, they must have that."""
         keys = whole(rows[self.key.key])
-        return np.append(self._keyed_table.find(keys.dictionary), ABSENT)[positions(keys)]
+        found = np.append(self._keyed_table.find(keys.dictionary), ABSENT)[positions(keys)]
+        return self._as_of(found, rows[self.time.key].to_numpy()) if self.time else found
+
+    def _as_of(self, newest: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """Returns the row of each key's version at each time, or ABSENT, given that of its newest version.
+
+        Either array may have one value that stands for all.
+        """
+        is_earlier = times < self._since[newest]  # never for ABSENT, which reads the blank row
+        found = np.broadcast_to(newest, is_earlier.shape).copy()
+        if is_earlier.any():
+            times, keys = np.broadcast_to(times, found.shape)[is_earlier], found[is_earlier]
+            # A binary search, in all the keys' older versions at once, for the first that is too new.
+            low, high = self._older_start[keys], self._older_stop[keys]
+            while (is_open := low < high).any():
+                middle = low + (high - low) // 2
+                is_valid = is_open & (self._since[middle] <= times)
+                low, high = np.where(is_valid, middle + 1, low), np.where(is_valid, high, middle)
+            found[is_earlier] = np.where(low > self._older_start[keys], low - 1, ABSENT)
+        return found
 
     def complete(self, rows: pa.Table) -> pa.Table:
         """Returns `rows` with the side table's columns. A row's own value wins, unless it is null."""
@@ -167,11 +270,16 @@ class Join:
             rows = rows.append_column(key, cells)
         return rows
 
-    def look_up(self, keys: list[str | None]) -> list[Any]:
+    def look_up(self, keys: list[str | None], times: np.ndarray | None = None) -> list[Any]:
         """Returns the values of each column for these checked keys: Python lists, but an Arrow array for
         vectors.
+
+        `times` are float64 seconds, without which a key gives its newest version. Either `keys` or `times`
+        may have one value that stands for all rows. A table without a time ignores `times`.
         """
         found = self._keyed_table.find(pa.array([key or "" for key in keys], pa.large_string()))
+        if self.time and times is not None:
+            found = self._as_of(found, np.asarray(times, np.float64))
         rows = pa.array(np.where(found == ABSENT, self._blank, found))
         return [_values(cells.take(rows)) for cells in self._columns.values()]
 

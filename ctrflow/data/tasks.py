@@ -1,11 +1,14 @@
 """Tasks: the labels that a model predicts. Every task is binary, and the first is the main one."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.config.data import Duration
 from ctrflow.data.values.columns import Column, fold
+from ctrflow.errors import quote
 from ctrflow.records import Record
 
 NO_LABEL = -1  # a null label, where labels are stored as plain int8
@@ -24,16 +27,27 @@ class Task(Record):
     rows: dict[Part, int]  # how many rows have this label
     clicks: dict[Part, int]  # how many rows have a 1
     click_rates: dict[Part, float]  # the share of 1s, with each row counted by its weight
+    window: Duration | None = None  # for a label under data.events: how long after its row a click counts
 
     @property
     def name(self) -> str:
         """The name of the label's column."""
         return self.label.name
 
+    @property
+    def target(self) -> str:
+        """What the task predicts, in words for a message."""
+        values = f" in {', '.join(map(quote, self.label.positive))}" if self.label.positive else ""
+        return quote(self.name) + values + (f" within {self.window}" if self.window else "")
+
     def has_target_of(self, other: "Task") -> bool:
-        """Returns whether both tasks read the same column, and count the same values in it as clicks."""
+        """Returns whether both tasks read the same column, and count the same values in it as clicks.
+
+        Two windows must be equal, since a longer one has more clicks. A label from the logs has an unknown
+        window, which fits any, so that a pipeline can move its clicks to files of their own.
+        """
         ours, theirs = ((fold(task.name), set(task.label.positive or ())) for task in (self, other))
-        return ours == theirs
+        return ours == theirs and (self.window == other.window or not (self.window and other.window))
 
     def labels(self, table: pa.Table) -> np.ndarray:
         """Returns [rows] int8 of 0 and 1 for checked rows.
@@ -57,3 +71,20 @@ def task_weights(table: pa.Table, label: Column, weight: Column | None) -> np.nd
 def stored_labels(table: pa.Table, label: Column) -> np.ndarray:
     """Returns [rows] int8 of 0, 1 and NO_LABEL for checked rows. Shards store labels in this form."""
     return np.asarray(table[label.key].fill_null(NO_LABEL).to_numpy())
+
+
+def label_matrix(table: pa.Table, labels: Sequence[Column]) -> np.ndarray:
+    """Returns [rows, labels] int8: the `stored_labels` of each of these columns."""
+    return (
+        np.array([stored_labels(table, label) for label in labels], np.int8)
+        .reshape(len(labels), len(table))
+        .T
+    )
+
+
+def with_labels(table: pa.Table, labels: Sequence[Column], matrix: np.ndarray) -> pa.Table:
+    """Returns the checked rows with these label columns set from a `label_matrix`."""
+    for label, values in zip(labels, matrix.T, strict=True):
+        cells = pa.array(np.ascontiguousarray(values), mask=values == NO_LABEL)
+        table = table.set_column(table.column_names.index(label.key), label.key, cells)
+    return table

@@ -11,6 +11,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config
 from ctrflow.data.profiling.stage import Profile
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.storage.keyed_table import copy_keyed_table
 from ctrflow.evaluation.drift.baseline import Baseline, measure_baseline
@@ -20,9 +21,11 @@ from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.onnx_graph import write_graph
 from ctrflow.export.parity import check_parity
 from ctrflow.export.trained_network import TrainedNetwork
+from ctrflow.features.live.definitions import LIVE
+from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.stages import file_digest, run_stage
+from ctrflow.stages import file_digest, link, run_stage
 from ctrflow.training.report import TrainingReport
 
 
@@ -42,6 +45,8 @@ def export_bundle(
     """
     report, cache_report = TrainingReport.read(weights), CacheReport.read(caches)
     clustered, cached = cache_report.clustered, cache_report.cached
+    live = LiveFeatures.of(split)
+    store = without_secrets(config.serving.store) if live and config.serving.store else None
 
     def build(folder: Path) -> None:
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
@@ -58,7 +63,9 @@ def export_bundle(
             stored = write_table(folder, number, weights / table_file(number), config.serving.tables)
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
                 write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
-        signature = Signature.of(features, data, report.calibrations)
+        if live:
+            shutil.copytree(split / LIVE, folder / LIVE, copy_function=link)
+        signature = Signature.of(features, data, report.calibrations, live.definitions if live else None)
         write_graph(network, features, signature, folder)
         record_seen_rows(split, features.columns, folder, parent)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
@@ -76,6 +83,7 @@ def export_bundle(
             unknown_shares=unknown_shares(features, encoded),
             parity=(0, 0),
             sha256=checksums(folder),
+            store=store,
         )
         manifest.write(folder)
         parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
@@ -85,4 +93,5 @@ def export_bundle(
 
     # In the key, `report` tells apart two trainings of one config, such as on a CPU and on a GPU. `cached`
     # tells apart two timings of the same caches.
-    return run_stage("export", [config.name, config.serving.tables, weights, report, caches, cached], build)
+    inputs = [config.name, config.serving.tables, weights, report, caches, cached, *filter(None, [store])]
+    return run_stage("export", inputs, build)

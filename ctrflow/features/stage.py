@@ -45,7 +45,7 @@ def encode_data(
     """Runs the features stage, or reuses it, and returns its folder.
 
     The folder holds the fitted state, the vocabulary statistics and the shards of each part. `split` is the
-    split stage's folder, and `columns` are the raw columns that the config names. For a retrain, `earlier`
+    split stage's folder, and `columns` are those of `feature_columns`. For a retrain, `earlier`
     has the features of the model that is being continued.
     """
     features = unfitted(config, columns)
@@ -140,6 +140,7 @@ def _by_fold(path: Path, start: int, ids: np.ndarray) -> np.ndarray:
 def _warn_of_unsplit_bags(table: pa.Table, columns: Sequence[Column]) -> None:
     """Warns of each multi-hot column whose longest bag has one id, which suggests a wrong separator."""
     for column in columns:
-        if column.role == "multi_hot" and pc.max(pc.list_value_length(table[column.key])).as_py() == 1:
+        is_written = column.role == "multi_hot" and not column.live
+        if is_written and pc.max(pc.list_value_length(table[column.key])).as_py() == 1:
             message = "Warning: no bag of %s holds two ids. If %s does not separate them, set its separator."
             log.warning(message, column.name, quote(column.separator))

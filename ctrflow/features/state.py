@@ -137,7 +137,7 @@ class FittedFeatures(StoredRecord):
 
     @property
     def columns(self) -> list[Column]:
-        """The raw columns that these features read, once each. The dense columns come first."""
+        """The raw and live columns that these features read, once each. The dense columns come first."""
         coded = (column for feature in self.coded for column in feature.columns)
         numbers, vectors = ([feature.column for feature in part] for part in (self.dense, self.vectors))
         return list(dict.fromkeys([*numbers, *coded, *vectors]))

@@ -28,6 +28,7 @@ CHAMPION, CHALLENGER = "champion", "challenger"
 
 # Tags of a version.
 DIGEST = "ctrflow.bundle"  # the digest of the version's bundle
+LIVE = "ctrflow.live"  # a LiveTag, as JSON
 HANDOVER_DIGEST = "ctrflow.handover"
 AUC, LOGLOSS = "ctrflow.auc", "ctrflow.logloss"
 WEIGHTS = "ctrflow.weights"  # a digest that is equal for versions with the same trained weights
@@ -60,6 +61,13 @@ class Version(Record):
     approvable: bool  # the version passed the gate, and has not been approved yet
     decay: float  # the log loss that the promotions up to this one gave away, since the best champion
     other_decays: dict[str, float]  # the same in the tasks after the main one, by label
+
+
+class LiveTag(Record):
+    """What a version with live features records, so that their age is known without fetching its bundle."""
+
+    newest: float  # the time of the newest row in the bundle's state, in seconds since 1970
+    store: str | None  # as in the manifest
 
 
 class StoredModel:
@@ -97,6 +105,11 @@ class StoredModel:
     def version(self, number: int) -> Version:
         """Describe one version. A number that does not exist raises `InputError`."""
         return _describe(self._entry(number), self._withdrawn())
+
+    def live(self, number: int) -> LiveTag | None:
+        """Return what the version records of its live features, or None if it has none."""
+        tag = self._entry(number).tags.get(LIVE)
+        return LiveTag.model_validate_json(tag) if tag else None
 
     def versions(self) -> list[Version]:
         """Describe all versions, oldest first."""

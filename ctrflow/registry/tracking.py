@@ -13,6 +13,7 @@ from ctrflow.bundle.format.manifest import Manifest, bundle_digest, verify
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
+from ctrflow.features.live.features import LiveFeatures
 from ctrflow.registry.address import TRACKING, local_database, sqlite_file, tracking_uri
 from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL, artifact_store
 from ctrflow.registry.client import (
@@ -22,7 +23,16 @@ from ctrflow.registry.client import (
     connect,
     unless_it_exists,
 )
-from ctrflow.registry.entries import AUC, DIGEST, HANDOVER_DIGEST, LOGLOSS, PARENT_WEIGHTS, WEIGHTS
+from ctrflow.registry.entries import (
+    AUC,
+    DIGEST,
+    HANDOVER_DIGEST,
+    LIVE,
+    LOGLOSS,
+    PARENT_WEIGHTS,
+    WEIGHTS,
+    LiveTag,
+)
 from ctrflow.registry.pyfunc import save_pyfunc
 from ctrflow.registry.relocation import ARTIFACTS
 from ctrflow.registry.versions import RegisteredModel
@@ -87,6 +97,9 @@ def register(
                     return known
         tags = {DIGEST: digest, WEIGHTS: verify(bundle).scores_digest, AUC: auc, LOGLOSS: logloss}
         tags |= {PARENT_WEIGHTS: Manifest.read(parent).scores_digest} if parent else {}
+        if live := LiveFeatures.of(bundle):
+            newest = live.limits.newest / 1000
+            tags[LIVE] = LiveTag(newest=newest, store=Manifest.read(bundle).store).model_dump_json()
         created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
         status = "FAILED"
         try:

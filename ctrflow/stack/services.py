@@ -21,6 +21,7 @@ from ctrflow.errors import InputError
 from ctrflow.flows.catalogue import POOL
 from ctrflow.flows.embedded import FOR_ANOTHER_SERVER, configured_api
 from ctrflow.flows.guard import SECRET_VARIABLE, client_settings, sign_in_url
+from ctrflow.serving.live.store import STORE
 from ctrflow.serving.runtime.ports import address_of, bind_http, reserve_grpc
 from ctrflow.serving.settings import ServerSettings
 from ctrflow.stack.health import route_answers, worker_is_online
@@ -50,6 +51,7 @@ class Services:
     mlflow: SupervisedProcess | None  # None if MLFLOW_TRACKING_URI names a server
     worker: SupervisedProcess
     servers: list[ModelServer]
+    feeds: list[SupervisedProcess]  # for each config with live features, the process that ingests new files
     environment: Mapping[str, str] = field(repr=False)  # for the worker, and the steps before it starts
     api: str  # the address of Prefect's API
     secret: str = field(repr=False)  # what the dashboards ask for
@@ -65,8 +67,8 @@ class Services:
 
     @property
     def independent(self) -> list[SupervisedProcess]:
-        """The services that run without Prefect: MLflow and the model servers."""
-        return [*filter(None, [self.mlflow]), *(server.process for server in self.servers)]
+        """The services that run without Prefect: MLflow, the model servers and their feeds."""
+        return [*filter(None, [self.mlflow]), *(server.process for server in self.servers), *self.feeds]
 
 
 def plan_services(configs: Mapping[Path, Config], dashboards: Dashboards, server: ServerSettings) -> Services:
@@ -96,7 +98,10 @@ def plan_services(configs: Mapping[Path, Config], dashboards: Dashboards, server
         mlflow = _mlflow(dashboards.mlflow, common | {SECRET_VARIABLE: secret}, taken)
         links["MLflow"] = sign_in_url(links["MLflow"], secret)
     servers = list(_servers(configs, server, common, taken))  # they may face the network, and get no secret
-    return Services(prefect, mlflow, _worker(api, environment), servers, environment, api, secret, links)
+    feeds = [_feed(path, config, common) for path, config in configs.items() if config.features.live]
+    return Services(
+        prefect, mlflow, _worker(api, environment), servers, feeds, environment, api, secret, links
+    )
 
 
 def _environment() -> dict[str, str]:
@@ -147,6 +152,11 @@ def _worker(api: str, environment: dict[str, str]) -> SupervisedProcess:
     return SupervisedProcess("the worker", [*_PYTHON, *command.split()], environment, is_healthy)
 
 
+def _feed(path: Path, config: Config, environment: Mapping[str, str]) -> SupervisedProcess:
+    command = [*_PYTHON, "ctrflow", "ingest", str(path), "--watch"]
+    return SupervisedProcess(f"the feed of {config.name}", command, environment, lambda: True)
+
+
 def _servers(
     configs: Mapping[Path, Config],
     first: ServerSettings,
@@ -163,7 +173,8 @@ def _servers(
             settings = settings.model_copy(update={"grpc_port": grpc.getsockname()[1]})
             grpc_address, health = address_of(grpc), f"http://{_reachable_address(http)}/v2/health/ready"
         command = [*_PYTHON, "ctrflow", "serve", config.name, *_flags(settings)]
-        process = SupervisedProcess(name, command, environment, partial(route_answers, health))
+        store = {STORE: config.serving.store} if config.serving.store else {}  # a bundle lacks its password
+        process = SupervisedProcess(name, command, {**store, **environment}, partial(route_answers, health))
         host = f"[{first.host}]" if ":" in first.host else first.host
         yield ModelServer(config.name, f"http://{host}:{port}", grpc_address, process)
 

@@ -157,7 +157,7 @@ def _keep_running(services: Services, runs: PoolRuns, is_stopping: Callable[[], 
 
 
 def _relay_warnings(services: Services) -> None:
-    for process in (services.worker, *(server.process for server in services.servers)):
+    for process in (services.worker, *(server.process for server in services.servers), *services.feeds):
         process.log.relay_warnings()
 
 

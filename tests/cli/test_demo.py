@@ -4,24 +4,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from ctrflow.cli.demo import Rating, click_log
 from ctrflow.config.loading import load_config
 from tests import processes
 from tests.features.fitting import HAS_NVTABULAR
-
-
-def test_no_row_depends_on_its_own_moment_or_a_later_one():
-    rng = np.random.default_rng(0)
-    events = {(int(t), int(u), int(m)) for t, u, m in rng.integers([30, 4, 25], size=(400, 3))}
-    ratings = [Rating(t, u, m, 2000.0, "A|B" if m % 2 else "B", bool(rng.integers(2))) for t, u, m in events]
-    flipped = [r._replace(liked=not r.liked) if r.timestamp >= 15 else r for r in ratings]
-    for row, other in zip(click_log(ratings), click_log(flipped), strict=True):
-        if row["timestamp"] <= 15:
-            assert row | {"liked": None} == other | {"liked": None}
-        liked = [
-            r for r in sorted(ratings) if r.user == row["user"] and r.timestamp < row["timestamp"] and r.liked
-        ]
-        assert row["history"] == "|".join(str(r.movie) for r in liked[-20:])
 
 
 @pytest.mark.slow
@@ -35,6 +20,7 @@ def test_the_demo_promotes_a_model_quietly_and_its_next_steps_work(tmp_path, mon
         "preparing",
         "starting",
         "split",
+        "replay",
         "profile",
         "features",
         "train",

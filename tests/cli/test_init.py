@@ -10,7 +10,7 @@ from ctrflow import InputError
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
-from tests import forks, processes
+from tests import forks, news, processes
 from tests.synthetic import click_log
 
 ROWS = 4000
@@ -73,6 +73,34 @@ def test_roles_are_found_and_what_is_left_out_is_explained(tmp_path, name):
         '"bought": it gives the label away: all',
     ):
         assert reason in text
+
+
+def test_other_outcomes_of_a_row_are_left_out_and_their_namesakes_are_not(tmp_path):
+    log, rng = click_log(ROWS).select(["user", "clicked"]), np.random.default_rng(0)
+    clicked = np.array(log["clicked"])
+
+    def flag(if_clicked, otherwise):
+        return rng.random(ROWS) < np.where(clicked, if_clicked, otherwise)
+
+    outcomes = {
+        "is_like": flag(0.05, 0.01),
+        "AddToCart": flag(0.1, 0.02).astype(int),
+        "watch_time_ms": rng.exponential(1000 + 9000 * clicked).round(),
+        "f7": flag(0.7, 0.002),  # nearly implies a click, whatever its name
+    }
+    features = {
+        "is_follower": flag(0.5, 0.05),
+        "liked_before": flag(0.3, 0.05),
+        "clicked_7": flag(0.3, 0.05),
+        "view": rng.choice(["list", "grid"], ROWS),
+        "order": rng.integers(10, size=ROWS),
+        "play_time": rng.exponential(60, ROWS),  # the video's length
+        "avg_watch_time": rng.exponential(1000 + 9000 * clicked),
+    }
+    pyarrow.csv.write_csv(pa.table(log.to_pydict() | outcomes | features), tmp_path / "log.csv")
+    config, text = draft(tmp_path / "log.csv")
+    assert {*config.features.dense, *config.features.categorical} == {"user", *features}
+    assert all(f'"{name}": it ' in text for name in outcomes)
 
 
 def test_an_untidy_file_gets_the_settings_that_it_needs(tmp_path):
@@ -150,3 +178,27 @@ def test_the_config_runs_unedited_and_is_never_overwritten(tmp_path):
     result = json.loads(forks.ctrflow("run", tmp_path / "configs/ads.yaml", "--json").stdout)
     assert (result["name"], result["promoted"]) == ("ads", True)
     assert 0.75 < result["metrics"]["auc"] < 0.97
+
+
+def test_live_features_follow_the_keys_and_the_pace_of_the_log(tmp_path):
+    def live_of(log):
+        pyarrow.parquet.write_table(log, tmp_path / "log.parquet")
+        return draft(tmp_path / "log.parquet")[0].features.live
+
+    def windows(live):
+        return {counter.name: " ".join(map(str, counter.windows)) for counter in live.counters}
+
+    log = news.DAYS[0]
+    log = log.append_column("country", pa.array([f"c{user[4:]}" for user in log["user"].to_pylist()]))
+    live, seconds = live_of(log), log["shown_at"].to_numpy() - news.START
+    assert {"user", "article", "user x article"} <= windows(live).keys()
+    assert not any("country" in name for name in windows(live))  # it is fixed for each user
+    assert windows(live)["article"] == "10min 1h all"
+    assert [(one.of, one.by, one.where) for one in live.histories.values()] == [
+        ("article", ("user",), "clicked")
+    ]
+
+    slower = live_of(log.set_column(1, "shown_at", pa.array(news.START + 1000 * seconds)))
+    assert (windows(slower)["article"], str(slower.expiry)) == ("1d 7d 30d all", "365d")
+    for too_short in (seconds // 20 + news.START, seconds):  # 25 minutes, and numbers that only give an order
+        assert live_of(log.set_column(1, "shown_at", pa.array(too_short))) is None

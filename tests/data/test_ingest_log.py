@@ -69,7 +69,7 @@ class Logs:
             (folder := self.folder / f"ingest-log-{next(self._numbers)}").mkdir()
             data = SplitSummary.read(split)
             places = list(map(str, source.logs))
-            write_ingest_log(folder, split, read_part(split, "train"), data.label, places, source.past)
+            write_ingest_log(folder, split, read_part(split, "train"), [data.label], places, source.past)
             self.past, self.trained = (
                 Past(folder.name, folder, data.tuned_until),
                 self.trained + Counter(items),

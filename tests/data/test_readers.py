@@ -136,6 +136,7 @@ def test_one_odd_cell_never_changes_the_meaning_of_others(tmp_path, content, for
 def test_ids_lose_a_decimal_comma_only_where_it_is_one(tmp_path):
     assert read(tmp_path / "a.csv", b"price;id\n1,5;3,0\n2,5;") == [(1.5, "3"), (2.5, None)]
     assert read(tmp_path / "a.csv", b"price;id\n1,5;3,0\n2,5;3,1") == [(1.5, "3,0"), (2.5, "3,1")]
+    assert read(tmp_path / "a.csv", b"price;id\n1;337540,0\n2;") == [(1, "337540"), (2, None)]
     assert read(tmp_path / "a.csv", b"price;id\n1.5;3,0") == [(1.5, "3,0")]
 
 

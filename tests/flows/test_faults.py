@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -180,6 +181,14 @@ def test_clean_starts_on_a_full_disk_that_prefect_keeps_its_records_on(tmp_path,
         fill(stage / "rows")
         subprocess.run([*enter, *CTRFLOW, "clean", project.config], check=True)
         assert not stage.exists()
+
+
+def test_a_disk_that_fills_at_any_page_gives_an_error_and_no_signal(tmp_path):
+    """A write to a mapped file whose space was not reserved would end the process with SIGBUS."""
+    with small_disk(tmp_path / "disk") as (enter, _):
+        script = [sys.executable, Path(__file__).with_name("filling_disk.py"), tmp_path, tmp_path / "disk"]
+        failures = json.loads(subprocess.check_output([*enter, *script]))
+    assert min(failures.values()) >= 3, failures
 
 
 def test_a_full_disk(tmp_path, prefect_url, monkeypatch):

@@ -18,12 +18,12 @@ import pytest
 import ctrflow
 from ctrflow.config.loading import load_config
 from ctrflow.registry.client import tracking_uri
-from tests import forks, processes
+from tests import forks, news, processes
 from tests.manual import PAGES, blocks, code, shell_lines
 from tests.registry.versions import create_registry
 from tests.synthetic import click_log
 
-FOLLOWED = ("README", "scoring", "serving", "cache", "scaling", "data")
+FOLLOWED = ("README", "scoring", "serving", "cache", "scaling", "data", "live")
 # By how a line starts. tests/test_manual.py checks that the parser takes those of ctrflow.
 NOT_TYPED = {
     r"make |source |python3\.11 |env/bin/pip |pip |#": "installs, as .ci/run and tests/test_packaging.py do",
@@ -157,6 +157,20 @@ def test_the_manual_can_be_followed(reader):
     Path("ads.yaml").unlink()
     reader.follow("data")
     assert 'positive: ">=4"' in output["init"]
+
+
+@pytest.mark.slow
+def test_the_page_on_live_features_can_be_followed(reader):
+    Path("logs/day-0.parquet").unlink()
+    news.write_day(Path(), news.DAYS[0])
+    Path("news.yaml").write_text(code("live", "yaml")[0] + "train: {epochs: 2}\n")
+    reader.follow("live")
+    output = reader.output
+    assert json.loads(output["127.0.0.1:8000/events"]) == {"accepted": 1}
+    assert "has all these files already" in output["ingest"]
+    assert "the newest event is of 2024-01-31 18:00:00 UTC" in output["status"]
+    assert len(pl.read_csv("scores.csv")) == len(news.DAYS[0])
+    assert "and 1 event(s) from the store" in output["erase"]
 
 
 @pytest.mark.parametrize("page", sorted(set(PAGES) - set(FOLLOWED)))

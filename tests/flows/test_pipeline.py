@@ -118,7 +118,7 @@ def test_a_models_life(configure, home, monkeypatch, prefect_url):
 
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
         assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)]
-        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 12
+        assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 13
     runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(prefect_url, path)]
     assert runs == [("Completed", None)] * 4
 

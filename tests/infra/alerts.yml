@@ -25,6 +25,12 @@ tests:
       - {series: 'ctrflow_challenger_withdrawals_total{instance="well"}', values: 1x600}
       - {series: 'ctrflow_unlogged_rows_total{instance="ill"}', values: 0+1x600}
       - {series: 'ctrflow_unlogged_rows_total{instance="well"}', values: 0x600}
+      - {series: 'ctrflow_live_age_seconds{instance="ill"}', values: 0+60x600}
+      - {series: 'ctrflow_live_lag_seconds{instance="ill"}', values: 300x600}
+      - {series: 'ctrflow_live_age_seconds{instance="well"}', values: 3000x600}
+      - {series: 'ctrflow_live_lag_seconds{instance="well"}', values: 3600x600}
+      - {series: 'ctrflow_store_up{instance="ill"}', values: 0x600}
+      - {series: 'ctrflow_store_up{instance="well"}', values: 1x597 0x2}
       - {series: 'ctrflow_ids_total{instance="ill", feature="user"}', values: 0+100x600}
       - {series: 'ctrflow_unknown_ids_total{instance="ill", feature="user"}', values: 0+10x540 5450+50x59}
       - {series: 'ctrflow_ids_total{instance="well", feature="user"}', values: 0+100x600}
@@ -32,7 +38,7 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 10h
-        exp_samples: [{labels: '{instance="ill"}', value: 9}]
+        exp_samples: [{labels: '{instance="ill"}', value: 11}]
   - interval: 5m
     input_series:
       - {series: 'ctrflow_swaps_total{instance="ill"}', values: 3x2400}

@@ -48,7 +48,7 @@ def test_each_alert_fires_when_it_should():
     subprocess.run([promtool, "test", "rules", Path(__file__).with_name("alerts.yml")], check=True)
 
 
-def test_the_alerts_read_metrics_that_the_server_has(built):
-    with serving(built.bundle) as server:
+def test_the_alerts_read_metrics_that_the_server_has(news):
+    with serving(news.bundle) as server:
         served = set(re.findall(r"(?m)^ctrflow_\w+", call(f"{server.url}/metrics")[1].decode()))
     assert {"ctrflow_stale"} < set(re.findall(r"ctrflow_\w+", (INFRA / "alerts.yml").read_text())) <= served

@@ -20,12 +20,16 @@ import pytest
 from prefect.settings import temporary_settings
 
 import ctrflow
+from ctrflow.data.sources.urls import without_secrets
 from ctrflow.flows.api import find_all
+from ctrflow.serving.live.store import STORE, StoreDown, open_store
+from ctrflow.serving.live.valkey import ValkeyStore
 from tests.infra.files import INFRA, SECRETS, compose
 from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
+from tests.serving.live.stores import is_answering
 from tests.synthetic import click_log
 
-PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000}
+PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000, "valkey": 6379}
 LOGIN = {
     "Authorization": "Basic " + base64.b64encode(f"admin:{SECRETS['PREFECT_PASSWORD']}".encode()).decode()
 }
@@ -42,7 +46,7 @@ class Team:
         ports = {str(port): self.ports[name] for name, port in PORTS.items()}
         text = re.sub(rf"\b({'|'.join(PORTS)})(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(ports)})\b", lambda port: str(ports[port[0]]), text)
-        text = text.replace("/etc/", f"{INFRA}/")
+        text = text.replace("/etc/", f"{INFRA}/").replace("$$", "$")
         return text.replace("/pipelines", str(self.pipelines)).replace("=/data", "=.")
 
     def environment(self, service):
@@ -150,6 +154,21 @@ def team(tmp_path):
         wait_for(lambda: is_listening(team.ports["s3"]) and team.start("buckets").wait() == 0)
         wait_for(lambda: is_listening(team.ports["prefect"]) and is_listening(team.ports["mlflow"]))
         yield team
+
+
+def test_the_teams_valkey_asks_for_the_token_and_keeps_events_through_a_kill(tmp_path, monkeypatch):
+    program("valkey-server")
+    with ExitStack() as stack:
+        team = Team(tmp_path, stack)
+        monkeypatch.setenv(STORE, url := team.environment("server")[STORE])
+        for starts in (1, 2):
+            valkey = team.start("valkey")
+            wait_for(lambda: is_answering(open_store("ads", None)))
+            open_store("ads", None).append(b"event", 0)
+            assert len(open_store("ads", None).read(0)) == starts
+            with pytest.raises(StoreDown, match=f"with the password, in {STORE}"):
+                ValkeyStore(without_secrets(url), "ads").marks()
+            _end(valkey, signal.SIGKILL)
 
 
 @pytest.mark.slow

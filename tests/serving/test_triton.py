@@ -14,6 +14,7 @@ import ctrflow
 from ctrflow.registry.versions import open_model
 from ctrflow.serving.triton.export import export_to_triton
 from tests import processes
+from tests.news import DAYS
 from tests.processes import missing
 from tests.registry.versions import add_bundle
 from tests.serving.traffic import LOG, arrays, infer
@@ -67,6 +68,26 @@ def test_the_real_server_scores_raw_values_as_the_bundle_does(tmp_path):
         *(own := repository / "ads/1/__pycache__").glob("model.*"),
         own,
     }
+
+
+@pytest.mark.slow
+def test_the_real_server_reads_live_features_from_the_bundle(news, tmp_path):
+    if not find_triton():
+        missing(f"needs Triton's server: {INSTALL}")
+    log = DAYS[1][:8].drop_columns(["request", "clicked"])
+    export_to_triton(str(news.bundle), tmp_path / "models")
+    with (
+        triton_serving(tmp_path / "models", tmp_path) as addresses,
+        tritonclient.grpc.InferenceServerClient(addresses[1]) as client,
+    ):
+        inputs = []
+        for name in log.column_names:
+            inputs.append(tritonclient.grpc.InferInput(name, [len(log), 1], "BYTES"))
+            inputs[-1].set_data_from_numpy(
+                np.array([[str(value)] for value in log[name].to_pylist()], object)
+            )
+        scores = client.infer("news", inputs).as_numpy("score")[:, 0]
+    np.testing.assert_allclose(scores, ctrflow.load(news.bundle).predict(log), atol=1e-6)
 
 
 def test_the_last_export_is_served_and_nothing_is_overwritten(built, every_operator, tmp_path):

@@ -10,7 +10,9 @@ import sys
 import threading
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
@@ -20,11 +22,12 @@ from websockets.sync.client import connect
 
 from ctrflow.dashboards import read_secret
 from ctrflow.flows.embedded import known_api
+from ctrflow.registry.reference import locate
 from ctrflow.registry.versions import open_model
-from tests import forks, processes
+from tests import forks, news, processes
 from tests.flows.project import Project, keep_busy
 from tests.processes import free_port, is_listening, wait_for
-from tests.registry.versions import add_version
+from tests.registry.versions import add_version, create_registry
 from tests.stack import browser
 from tests.stack.running_up import answers, call, running_up
 from tests.synthetic import click_log
@@ -261,3 +264,23 @@ def test_ctrl_c_ends_every_process_and_every_run_and_the_secret_was_kept_private
     wait_for(lambda: all(map(is_gone, everything)), 20)
     with closing(sqlite3.connect(home / "prefect/prefect.db")) as records:  # no dead run blocks a queue
         assert not records.execute("SELECT 1 FROM flow_run WHERE state_type = 'RUNNING'").fetchall()
+
+
+def test_new_log_files_reach_the_live_features_without_any_set_up(tmp_path):
+    project = SimpleNamespace(folder=tmp_path / "project", config=tmp_path / "project" / "news.yaml")
+    news.configure(project.folder)
+    news.write_day(project.folder, news.DAYS[0])
+    create_registry()
+    assert forks.ctrflow("run", project.config).returncode == 0
+    expected = news.replayed_scores(locate("news").folder, news.DAYS[1], tmp_path)[-8:]
+    with running_up(project) as up:
+
+        def is_fresh():
+            body = {"dataframe_records": news.as_requests(news.DAYS[1][-8:])}
+            return np.allclose(call(f"{up.server}/invocations", body)[1]["predictions"], expected, atol=1e-6)
+
+        assert not is_fresh()
+        (project.folder / "logs" / "0-broken.csv").write_text("nothing,useful\n1,2\n")
+        news.write_day(project.folder, news.DAYS[1])
+        wait_for(is_fresh, 60, pause=0.5)
+        wait_for(lambda: "0-broken.csv could not be fed to the store" in up.output, 20)

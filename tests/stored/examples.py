@@ -13,6 +13,9 @@ STORED = Path(__file__).parent
 PROJECT = STORED / "project"
 CONFIG = load_config(PROJECT / "ads.yaml")
 ROWS = json.loads((PROJECT / "rows.json").read_text())
+# For the example with live features. They come after its log, and before the rows that are asked for below.
+EVENTS = [row | {"time": 1_701_000_000 + number, "clicked": number % 2} for number, row in enumerate(ROWS)]
+ROWS_AFTER_EVENTS = [row | {"time": 1_701_001_000} for row in ROWS]
 TABLES = [Table(10, 4), Table(5, 2, "mean")]
 BAGS = torch.tensor([3, 9, 9, 0, 4]), torch.tensor([0, 1, 3, 3, 5])
 

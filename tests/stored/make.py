@@ -6,8 +6,9 @@ An example is never written again. It stands for what users have stored.
 import json
 import os
 import shutil
+import sqlite3
 import tempfile
-from contextlib import chdir, suppress
+from contextlib import chdir, closing, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -18,6 +19,7 @@ from safetensors.torch import save_file
 
 import ctrflow
 from ctrflow.bundle.format.manifest import Manifest
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR
 from ctrflow.config.schema import Config
@@ -28,17 +30,25 @@ from ctrflow.registry import entries
 from ctrflow.registry.client import connect
 from ctrflow.registry.tracking import RunLog, register
 from ctrflow.registry.versions import open_model
+from ctrflow.serving.live import embedded
+from ctrflow.serving.live.checkpoints import Checkpoint, trim_log, write_checkpoint
+from ctrflow.serving.live.erasing import erase_keys
+from ctrflow.serving.live.follower import Follower
+from ctrflow.serving.live.posted import EventReader
 from ctrflow.training.checkpoints import checkpoint
 from ctrflow.training.checkpoints.handover import Handover, Parent
 from ctrflow.training.loop import trainer
 from ctrflow.training.stage import train_model
 from tests.models.hugectr_files import plain, resolve
 from tests.processes import call, serving
+from tests.serving.live.stores import wait_for_events
 from tests.stored.examples import (
     BAGS,
     CONFIG,
+    EVENTS,
     PROJECT,
     ROWS,
+    ROWS_AFTER_EVENTS,
     STORED,
     new_tables,
     step,
@@ -89,6 +99,42 @@ def vectors_and_tasks(target):
         name: own.tolist()
         for name, own in ctrflow.load(target).predict_all(list(map(with_a_vector, ROWS))).items()
     }
+
+
+def live_features(target):
+    counters = [{"by": "user", "windows": ["1h", "all"]}, {"by": ["user", "tags"], "windows": "1d"}]
+    live = {
+        "counters": counters,
+        "histories": {"cities": {"of": "city", "by": "user", "last": 3}},
+        "recent_events": 50,
+    }
+    features = {"dense": [], "categorical": ["city"], "live": live, "automatic": False}
+    data = {"path": str(PROJECT / "logs"), "time": "time", "time_format": "s"}
+    config = Config(**settings(data=data, features=features, model={"hidden": [4], "embedding_dim": 2}))
+    shutil.copytree(run_stages(config, PROJECT).bundle, target)
+    return scores(target)
+
+
+def store(target):
+    """An embedded store with a checkpoint, an entry after it, and an erasure."""
+    bundle, events = Bundle(STORED / f"{BUNDLE.name}-live"), embedded.EmbeddedStore(home() / "ads.sqlite")
+    follower = Follower(bundle, events, keeps_store=False)
+    wait_for_events(bundle, follower)
+    events.append(EventReader([bundle]).read(EVENTS[::2]).encode(), 0)
+    bundle.score_rows(ROWS_AFTER_EVENTS)  # waits for the follower
+    write_checkpoint(events, Checkpoint(bundle.live.state, events.marks().head))
+    trim_log(events, events.marks().head)
+    events.append(EventReader([bundle]).read(EVENTS[1::2]).encode(), 0)
+    erase_keys(events, bundle.live.definitions.keys[0], [ROWS[0]["user"]])
+    found = bundle.score_rows(ROWS_AFTER_EVENTS)[:, 0].tolist()
+    follower.close()
+    target.mkdir()
+    with (
+        closing(sqlite3.connect(str(events))) as source,
+        closing(sqlite3.connect(target / "ads.sqlite")) as copy,
+    ):
+        source.backup(copy)
+    return {"bundle": bundle.folder.name, "scores": found}
 
 
 def handover(target):
@@ -161,6 +207,8 @@ MAKERS = {
         if kind != CONFIG.model.type
     },
     f"{BUNDLE.name}-tasks": vectors_and_tasks,
+    f"{BUNDLE.name}-live": live_features,
+    f"store-{embedded.FORMAT}": store,
     HANDOVER.name: handover,
     f"checkpoint-{checkpoint.CheckpointIndex.FORMAT}": interrupted,
     f"registry-{entries.CURRENT_FORMAT}": registry,

@@ -3,6 +3,8 @@
 import json
 import logging
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import onnx
@@ -17,6 +19,8 @@ from ctrflow.evaluation.drift import window
 from ctrflow.kernels import QuantizedEmbedding
 from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
+from ctrflow.serving.live.embedded import EmbeddedStore
+from ctrflow.serving.live.follower import Follower
 from ctrflow.training.checkpoints.handover import Parent
 from tests.bundle.test_gpu import on_device
 from tests.registry.versions import create_registry
@@ -25,6 +29,7 @@ from tests.stored.examples import (
     CONFIG,
     PROJECT,
     ROWS,
+    ROWS_AFTER_EVENTS,
     STORED,
     TABLES,
     expected,
@@ -222,3 +227,16 @@ def test_saved_tables_take_the_same_steps(example):
     state["_format"][0] = 99
     with pytest.raises((RuntimeError, ValueError), match=r"format 99.*Upgrade ctrflow"):
         tables.load_state_dict(state)
+
+
+@examples("store")
+def test_a_store_gives_its_events(example, tmp_path):
+    path, stored = shutil.copytree(STORED / example, tmp_path / "live") / "ads.sqlite", expected(example)
+    bundle = Bundle(STORED / stored["bundle"])
+    assert np.abs(bundle.score_rows(ROWS_AFTER_EVENTS)[:, 0] - stored["scores"]).max() > 1e-4
+    Follower(bundle, EmbeddedStore(path), keeps_store=False).close()
+    np.testing.assert_allclose(bundle.score_rows(ROWS_AFTER_EVENTS)[:, 0], stored["scores"], atol=1e-6)
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("pragma user_version = 99")
+    with refused():
+        EmbeddedStore(path).marks()

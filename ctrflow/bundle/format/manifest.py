@@ -65,7 +65,7 @@ class Manifest(StoredRecord):
     """The description of a bundle: its model, signature, tables and data, and its files' checksums."""
 
     FILE: ClassVar[str] = "manifest.json"
-    # Format 3 has one task, and no signature, vectors, data.id or AUCs of columns.
+    # Format 3 has one task, and no signature, vectors, live features, data.id or AUCs of columns.
     FORMAT: ClassVar[int] = 4
     OLDEST_FORMAT: ClassVar[int] = 3
 
@@ -90,6 +90,7 @@ class Manifest(StoredRecord):
     parity: tuple[float, float]
     sha256: dict[str, str]  # of every other file, by its path in the bundle
     has_later_side_tables: bool = False  # whether the side tables were replaced after training
+    store: str | None = None  # for live features: the URL of serving.store, without its password
 
     @classmethod
     def migrate(cls, fields: dict[str, Any], version: int, folder: Path) -> dict[str, Any]:

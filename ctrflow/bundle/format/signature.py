@@ -11,6 +11,7 @@ import numpy as np
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.values.columns import Column
+from ctrflow.features.live.definitions import Definitions
 from ctrflow.features.state import FittedFeatures
 from ctrflow.records import Record
 
@@ -29,18 +30,32 @@ class Signature(Record):
     """What a caller sends and gets back."""
 
     inputs: tuple[Column, ...]  # the columns that every request must hold
-    optional_inputs: tuple[Column, ...]  # the side tables' columns, which a request may override
+    optional_inputs: tuple[Column, ...]  # the side tables' columns, which a request may override, and `time`
     outputs: tuple[Output, ...]  # one for each task, with the main task first
+    # The moment that a row is scored for, if live features or a side table depend on it. The default is now.
+    time: Column | None = None
 
     @classmethod
     def of(
-        cls, features: FittedFeatures, data: SplitSummary, calibrations: Sequence[tuple[float, float]]
+        cls,
+        features: FittedFeatures,
+        data: SplitSummary,
+        calibrations: Sequence[tuple[float, float]],
+        live: Definitions | None = None,
     ) -> Self:
         """Returns the signature for these features and this data. `calibrations` has one for each task."""
         carried, labels = data.carried_tables, [task.name for task in data.tasks]
+        inputs, time = own_columns([*features.columns, *(live.keys if live else ())], carried), None
+        if data.time and (live or any(table.time for table in carried)):
+            as_feature = (c for c in inputs if c.role == "calendar" and c.name == data.time.name)
+            time = next(as_feature, data.time.model_copy(update={"role": "calendar"}))
         return cls(
-            inputs=tuple(own_columns(features.columns, carried)),
-            optional_inputs=tuple(column for table in carried for column in table.columns),
+            inputs=tuple(column for column in inputs if column != time),
+            optional_inputs=(
+                *(column for table in carried for column in table.columns),
+                *filter(None, [time]),
+            ),
+            time=time,
             outputs=tuple(
                 Output(
                     name=f"{SCORE}_{label}" if len(labels) > 1 else SCORE,

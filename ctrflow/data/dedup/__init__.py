@@ -8,5 +8,6 @@ Start with `duplicates.find_duplicates`, which calls the other modules in this o
 4. `matching` pairs each copied row with its original, and so gives every row a status.
 5. `ingested` relates the files of this run to the entries of the ingest log.
 
-`near_copies` is a separate check, for copies whose numbers were rounded.
+`near_copies` is a separate check, for copies whose numbers were rounded. `late_labels` and `trained_labels`
+keep a copy's values of the labels after the main one, for new rows and for trained rows.
 """

@@ -26,6 +26,7 @@ from ctrflow.data.dedup.spilled_rows import SpilledRows
 from ctrflow.data.incremental.ingest_log import IngestedFile, Past
 from ctrflow.data.storage.partitions import PARTITION_ROWS, read_table
 from ctrflow.data.values.columns import Column
+from ctrflow.memory_maps import new_mapped
 from ctrflow.threads import in_threads
 
 
@@ -69,8 +70,7 @@ def find_duplicates(
     first = files.first_current
     pairs = sorted((earlier, later) for earlier, later in {*overlaps.pairs, *known_pairs} if later >= first)
 
-    # The array has a spare byte, since an empty file cannot be mapped.
-    statuses = np.memmap(scratch / "statuses", np.uint8, "w+", shape=files.rows + 1)[:-1]
+    statuses = new_mapped(scratch / "statuses.npy", (files.rows,), np.uint8)
     if pairs or overlaps.copy_factors.max() > 1:
         for bucket in spilled.buckets():
             for positions, status in Matcher(bucket, files, overlaps, originals).statuses():

@@ -23,6 +23,12 @@ class Identity(Record):
     time: Column | None
     is_declared: bool = False  # by data.id. Otherwise two different rows can have one identity by chance
 
+    @classmethod
+    def of_ids(cls, ids: Sequence[Column], time: Column | None) -> "Identity":
+        """Returns the identity that the columns of `data.id` declare. The `time` may be one of them."""
+        others = tuple(column for column in ids if column != time)
+        return cls(columns=others, time=time if time in ids else None, is_declared=True)
+
     @property
     def needed(self) -> tuple[Column, ...]:
         """The columns that a table must have for `of`."""
@@ -32,6 +38,12 @@ class Identity(Record):
         """Returns the uint64 identity of each checked row."""
         hashes = row_hashes(rows, self.columns)
         return mix(hashes, rows[self.time.key].to_numpy().view(np.uint64)) if self.time else hashes
+
+    def is_empty(self, rows: pa.Table) -> np.ndarray:
+        """Returns whether each checked row's `data.id` is empty: null in every column but the time."""
+        if not (self.is_declared and self.columns):
+            return np.zeros(len(rows), bool)
+        return np.asarray(np.all([rows[column.key].is_null().to_numpy() for column in self.columns], axis=0))
 
 
 def row_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.storage.partitions import read_table
-from ctrflow.data.tasks import NO_LABEL, stored_labels
+from ctrflow.data.tasks import NO_LABEL, label_matrix, with_labels
 from ctrflow.data.values.columns import Column
 
 
@@ -47,7 +47,8 @@ class LateLabels:
         if not (labels and (identity.is_declared or identity.time)):
             return
         copies = [
-            (identity.of(rows), self._labels_of(rows)) for rows in rows_with(RowStatus.COPY, RowStatus.REPEAT)
+            (identity.of(rows), label_matrix(rows, labels))
+            for rows in rows_with(RowStatus.COPY, RowStatus.REPEAT)
         ]
         if not copies:
             return
@@ -66,18 +67,9 @@ class LateLabels:
         if not len(self._hashes):
             return None
         indices, has_copy = self._find(table)
-        own = self._labels_of(table)
+        own = label_matrix(table, self._columns)
         merged = np.where(has_copy[:, None], np.maximum(own, self._labels[indices]), own)
-        if np.array_equal(merged, own):
-            return None
-        for column, labels in zip(self._columns, merged.T, strict=True):
-            cells = pa.array(labels, mask=labels == NO_LABEL)
-            table = table.set_column(table.column_names.index(column.key), column.key, cells)
-        return table
-
-    def _labels_of(self, table: pa.Table) -> np.ndarray:
-        """Returns [rows, labels] int8 of 0, 1 and NO_LABEL."""
-        return np.column_stack([stored_labels(table, column) for column in self._columns])
+        return None if np.array_equal(merged, own) else with_labels(table, self._columns, merged)
 
     def _find(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's index in `_hashes`, and whether the row's identity is really at that index."""

@@ -15,13 +15,17 @@ import pyarrow as pa
 
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.runs import UNKNOWN_LABEL
+from ctrflow.data.tasks import label_matrix
 from ctrflow.data.values.columns import Column
+from ctrflow.memory_maps import new_mapped
 from ctrflow.records import Record, StoredRecord
 
 HASHES, LABELS = "trained-rows.npy", "trained-labels.npy"  # a uint64 and a uint8 for each trained row
+# With several labels: a `label_matrix` of those after the main one. A retrain's split has it too, corrected.
+OTHER_LABELS = "trained-other-labels.npy"
 RELABELLED = "relabelled.npy"  # in a split's folder: the indices in the earlier LABELS that it corrected
-# About this many rows of the newest files keep their hashes, at 9 bytes each. So do all the files that still
-# have rows to train on.
+# About this many rows of the newest files keep their hashes, at 8 bytes each and 1 for each label. So do
+# all the files that still have rows to train on.
 REMEMBERED_ROWS = 1 << 25
 
 
@@ -133,13 +137,14 @@ def write_ingest_log(
     folder: Path,
     split: Path,
     train: Iterator[pa.Table],
-    label: Column,
+    labels: Sequence[Column],
     places: Sequence[str],
     history: Past | None,
 ) -> None:
     """Writes to `folder` the ingest log of `history`, with the train rows of `split` added.
 
-    `train` yields those rows in order. `places` are the paths or URLs of the split's log files.
+    `train` yields those rows in order. `labels` has the main one first, and `places` are the paths or URLs of
+    the split's log files.
     """
     added = IngestedRows.read(split)
     current, earlier = added.ledger, history.entries if history else {}
@@ -156,18 +161,22 @@ def write_ingest_log(
 
     starts = _starts([entry for key, entry in entries.items() if key in firsts or entry.start is not None])
     size, relabelled = sum(entries[key].trained for key in starts), np.load(split / RELABELLED)
-    for name, kind in ((HASHES, np.uint64), (LABELS, np.uint8)):
-        np.lib.format.open_memmap(folder / name, "w+", kind, (size,))
+    main, *others = labels
+    arrays = [new_mapped(folder / HASHES, (size,), np.uint64), new_mapped(folder / LABELS, (size,), np.uint8)]
+    arrays += [new_mapped(folder / OTHER_LABELS, (size, len(others)), np.int8)] if others else []
 
-    def earlier_rows(entry: IngestedFile) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the hashes of an earlier entry, and its labels with this split's corrections."""
+    def earlier_rows(entry: IngestedFile) -> list[np.ndarray]:
+        """Returns an earlier entry's part of each of the arrays, with this split's corrections."""
         assert history
-        labels, start = np.array(history.labels(entry)), entry.start or 0
-        labels[relabelled[(start <= relabelled) & (relabelled < start + len(labels))] - start] ^= 1
-        return history.hashes(entry), labels
+        clicks, start = np.array(history.labels(entry)), entry.start or 0
+        clicks[relabelled[(start <= relabelled) & (relabelled < start + len(clicks))] - start] ^= 1
+        other_labels = (
+            [np.load(split / OTHER_LABELS, mmap_mode="r")[start : start + len(clicks)]] if others else []
+        )
+        return [history.hashes(entry), clicks, *other_labels]
 
     for key in starts.keys() - firsts.keys():
-        _store_rows(folder, starts[key], *earlier_rows(earlier[key]))
+        _store_rows(arrays, starts[key], earlier_rows(earlier[key]))
     tables_by_file = _by_file(train, [entry.trained for entry in current.entries])
     for number, (entry, tables) in enumerate(zip(current.entries, tables_by_file, strict=True)):
         key, before = entry.key, inherited[entry.key]
@@ -175,9 +184,10 @@ def write_ingest_log(
         for table in tables:
             entries[key] = entries[key].with_times_of(table, current.time)
             if key in starts:
-                pieces.append((current.identity.of(table), table[label.key].to_numpy()))
+                other_labels = [label_matrix(table, others)] if others else []
+                pieces.append([current.identity.of(table), table[main.key].to_numpy(), *other_labels])
         if key in starts and pieces and number == firsts[key]:
-            _store_rows(folder, starts[key], *map(np.concatenate, zip(*pieces, strict=True)))
+            _store_rows(arrays, starts[key], list(map(np.concatenate, zip(*pieces, strict=True))))
     placed = (entry.model_copy(update={"start": starts.get(key)}) for key, entry in entries.items())
     current.model_copy(update={"entries": tuple(placed)}).write(folder)
 
@@ -192,11 +202,11 @@ def _untouched_entries(history: Past, replaced: set[str | None]) -> dict[str, In
     }
 
 
-def _store_rows(folder: Path, start: int, hashes: np.ndarray, labels: np.ndarray) -> None:
-    """Writes one entry's rows into HASHES and LABELS, sorted by hash."""
-    if len(order := np.argsort(hashes, kind="stable")):
-        for name, values in ((HASHES, hashes), (LABELS, labels)):
-            np.load(folder / name, mmap_mode="r+")[start : start + len(order)] = values[order]
+def _store_rows(arrays: Sequence[np.ndarray], start: int, rows: Sequence[np.ndarray]) -> None:
+    """Writes one entry's hashes and labels into the ingest log's arrays, sorted by hash."""
+    order = np.argsort(rows[0], kind="stable")
+    for array, values in zip(arrays, rows, strict=True):
+        array[start : start + len(order)] = values[order]
 
 
 def _starts(entries: Sequence[IngestedFile]) -> dict[str, int]:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ctrflow.config.data import NULLS
 from ctrflow.config.features import RoleName
 from ctrflow.data.inference.dates import Dates, calendar_parts, read_dates
+from ctrflow.data.inference.outcomes import why_it_is_an_outcome
 from ctrflow.data.inference.sample import Sample
 from ctrflow.data.inference.signal import values_beat_order, why_it_leaks
 from ctrflow.data.inference.vectors import read_vectors
@@ -114,7 +115,8 @@ def _from_texts(
     is_set = np.array([text is not None for text in texts])
     if is_set.all():
         is_set = groups != np.bincount(groups).argmax()
-    if leak := why_it_leaks(groups, numbers, is_set, labels):
+    leak = why_it_leaks(groups, numbers, is_set, labels)
+    if leak := leak or why_it_is_an_outcome(name, words, filter(None, counts), numbers, labels):
         return Guess(None, leak, is_leak=True)
 
     if dates := read_dates(name, words, texts, numbers):

@@ -50,7 +50,10 @@ class Decimals:
                     self._used[name] = "."
             return {}
         changed = self.rewrite(cells, numbers)
-        if self._setting == "," or any(proofs[","] > proofs["."] for proofs in self._proofs.values()):
+        comma_leads = [proofs[","] - proofs["."] for proofs in self._proofs.values()]  # in each column
+        has_points = self._setting == "." or min(comma_leads, default=0) < 0
+        has_commas = self._setting == "," or max(comma_leads, default=0) > 0
+        if has_commas or (self._separator == ";" and not has_points):
             # A null turns a column of whole ids into floats, which such a program writes as 7,0.
             for name, raw in ids.items():
                 is_whole = pc.match_substring_regex(raw, r"^\s*(-?\d+,0)?\s*$")

@@ -1,5 +1,6 @@
-"""All the raw files of a config: the logs and the side tables."""
+"""All the raw files of a config: the logs, the side tables and the click files."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,16 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.data import DataConfig
+from ctrflow.data.clicks.files import ClickFiles
+from ctrflow.data.clicks.matching import Clicks
+from ctrflow.data.clicks.report import count_clicks
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.locations import NoFiles, find_files
+from ctrflow.data.sources.request_logs import ROLE, is_request_log, without_shadows
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.assignment import assign_parts
 from ctrflow.data.splitting.clocks import find_time_limits
@@ -45,8 +50,9 @@ class Source:
     config: DataConfig  # without the secrets of its URLs, so that messages can quote it
     logs: tuple[DataFile, ...]
     sides: tuple[SideFiles, ...]
-    stamps: dict[DataFile, str]  # each log and side file's `stamp` at that moment
+    stamps: dict[DataFile, str]  # each log, side and click file's `stamp` at that moment
     listed: tuple[DataFile, ...]  # all the logs that the config names, in order
+    clicks: tuple[ClickFiles, ...] = ()  # for each entry of data.events
     past: Past | None = None  # the history of the model that a retrain continues
     needs_new_rows: bool = True  # whether a retrain's split must have a row that is new to the model
     _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
@@ -54,26 +60,31 @@ class Source:
     @classmethod
     def open(cls, config: DataConfig, base: Path) -> "Source":
         """Lists the files that `config` names. Relative paths start from `base`."""
-        joins = tuple(join.model_copy(update={"path": without_secrets(join.path)}) for join in config.join)
+        shown = config.with_paths(without_secrets)
         side_files = [tuple(find_files(join.path, base)) for join in config.join]
-        others = {file for files in side_files for file in files}  # they may lie among the logs
-        logs = tuple(file for file in find_files(config.path, base) if file not in others)
-        return cls(
-            config.model_copy(update={"path": without_secrets(config.path), "join": joins}),
-            logs,
-            tuple(map(SideFiles, joins, side_files)),
-            {file: file.stamp() for files in (logs, *side_files) for file in files},
-            logs,
+        click_files = {label: _files_so_far(events.path, base) for label, events in config.events.items()}
+        others = {file for files in (*side_files, *click_files.values()) for file in files}
+        logs = tuple(file for file in find_files(config.path, base) if file not in others)  # they may mingle
+        clicks = tuple(
+            ClickFiles(label, shown, tuple(file for file in files if file.size() != 0))
+            for label, files in click_files.items()
         )
+        read = (logs, *side_files, *(own.files for own in clicks))
+        stamps = {file: file.stamp() for files in read for file in files}
+        sides = tuple(
+            SideFiles(*pair, time_column(config)) for pair in zip(shown.join, side_files, strict=True)
+        )
+        return cls(shown, logs, sides, stamps, logs, clicks)
 
     def only(self, logs: Sequence[DataFile], past: Past | None = None) -> "Source":
-        """Returns a source with only these log files, and all the side tables."""
-        files = (*logs, *(file for side in self.sides for file in side.files))
+        """Returns a source with only these log files, and all the side tables and click files."""
+        files = [*logs, *(file for side in self.sides for file in side.files)]
+        files += [file for own in self.clicks for file in own.files]
         return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
 
     @property
     def digests(self) -> dict[DataFile, str]:
-        """The digest of each log file and side table's file. Each is computed once."""
+        """The digest of each log file, side table's file and click file. Each is computed once."""
         missing = [file for file in self.stamps if file not in self._digests]
         self._digests.update(zip(missing, in_threads(DataFile.digest, missing), strict=True))
         return {file: self._digests[file] for file in self.stamps}
@@ -108,7 +119,11 @@ class Source:
             raise TransientError(f"{file} changed during the run. Run again once it is complete.") from None
 
     def all_columns(self, features: Sequence[Column]) -> list[Column]:
-        """Returns `features` with the label, time, weight and id columns. The label comes first."""
+        """Returns `features` with the label, time, weight and id columns. The label comes first.
+
+        Live features are left out, since no file holds them.
+        """
+        features = [column for column in features if not column.live]
         optional = filter(None, [time_column(self.config), weight_column(self.config)])
         columns = {*label_columns(self.config), *optional, *id_columns(self.config), *features}
         return sorted(columns, key=lambda column: (column.role != "label", column.nullable, column.key))
@@ -117,12 +132,22 @@ class Source:
         """Returns the side tables that give any of `columns`."""
         return plan_joins(self.sides, columns, self.config.nulls)
 
+    def log_columns(self, columns: Sequence[Column], tables: Sequence[SideTable]) -> list[Column]:
+        """Returns the columns to read from the logs, for `tables` and the click files to give the rest."""
+        own = own_columns([*columns, *(table.time for table in tables if table.time)], tables)
+        return [column for column in own if column.role != "label" or column.name not in self.config.events]
+
     def open_logs(
-        self, columns: Sequence[Column], tables: Sequence[SideTable]
+        self, columns: Sequence[Column], tables: Sequence[SideTable], optional: Sequence[Column] = ()
     ) -> Iterator[tuple[RawFile, list[Column]]]:
-        """Checks each log file's header. Yields the file, and the columns that only later files have."""
-        own = own_columns(columns, tables)
+        """Checks each log file's header. Yields the file, and the columns that are null in it.
+
+        Those are the columns that only later files have, and the `optional` ones that the file lacks. A file
+        of the request log may lack any feature that another file has.
+        """
+        own, optional = self.log_columns(columns, tables), self.log_columns(optional, ())
         wanted, required = [column.name for column in own], id_columns(self.config)
+        unread = [label for label in label_columns(self.config) if label.name in self.config.events]
         places = {file: place for place, file in enumerate(self.listed)}
 
         @cache
@@ -132,15 +157,15 @@ class Source:
             )
 
         for file in self.logs:
-            log = RawFile(file, self.config, wanted)
+            log = RawFile(file, self.config, wanted, *(column.name for column in optional))
             present = log.present(own)
             lacking = [c for c in own if c not in present and not c.is_required and c not in required]
             firsts = {column: first for column in lacking if (first := first_with(column)) is not None}
             log.expect(column.name for column in firsts)
-            later = [
-                column for column in firsts if firsts[column] > places[file] and not log.present([column])
-            ]
-            log.require([column for column in own if column not in later])
+            absent = [column for column in firsts if not log.present([column])]
+            later = [column for column in absent if firsts[column] > places[file]]
+            absent = absent if is_request_log(log) else later
+            log.require([column for column in own if column not in absent])
             for column in later:
                 begins = self.listed[firsts[column]]
                 tell_once(
@@ -148,26 +173,50 @@ class Source:
                 )
             for table in tables:
                 refuse_overlap(log, table, self.sides[table.number])
-            yield log, later
+            for label in log.present(unread):
+                tell_once(
+                    f"the logs' column {quote(label.name)} is ignored, since data.events gives that label"
+                )
+            yield log, [*absent, *(column for column in optional if not log.present([column]))]
 
     def read_logs(
-        self, columns: Sequence[Column], tables: Sequence[SideTable], quarantine: Quarantine
+        self,
+        columns: Sequence[Column],
+        tables: Sequence[SideTable],
+        quarantine: Quarantine,
+        optional: Sequence[Column] = (),
     ) -> Iterator[tuple[DataFile, CheckedRows]]:
-        """Yields the logs' checked rows in order, unjoined. A column is null until a file has it."""
-        own = own_columns(columns, tables)
-        for log, later in self.open_logs(columns, tables):
-            for rows, numbers in log.read([column for column in own if column not in later], quarantine):
-                for column in later:
-                    null = type_of(column).read_many(column, [None])
+        """Yields the logs' checked rows in order, without the side tables and the labels of `data.events`.
+
+        A column is null until a file has it. An `optional` column, even a label, is null where it is missing.
+        The request log's shadow rows are left out.
+        """
+        own = self.log_columns([*columns, *optional], tables)
+        for log, absent in self.open_logs(columns, tables, optional):
+            present = [column for column in own if column not in absent]
+            if is_request_log(log):
+                batches: Iterator[CheckedRows] = map(without_shadows, log.read([ROLE, *present], quarantine))
+            else:
+                batches = log.read(present, quarantine)
+            for rows, numbers in (batch for batch in batches if len(batch.numbers)):
+                for column in absent:
+                    null = type_of(column).read_many(column.model_copy(update={"nullable": True}), [None])
                     rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
                 yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
+
+
+def _files_so_far(pattern: str, base: Path) -> list[DataFile]:
+    try:
+        return find_files(pattern, base)
+    except NoFiles:
+        return []
 
 
 def preview(source: Source, features: Sequence[Column]) -> None:
     """Raises InputError for the bad input that can be found within seconds.
 
-    It checks every header and the first PREVIEW_CELLS cells. If those are all the data, it also tries the
-    split.
+    It checks every header and the first PREVIEW_CELLS cells of the logs and of each label's click files. If
+    those are all the data, it also tries the split.
     """
     columns, quarantine = source.all_columns(features), Quarantine(source.config.max_bad_rows)
     tables = source.plan_joins(columns)
@@ -178,12 +227,15 @@ def preview(source: Source, features: Sequence[Column]) -> None:
             )
         for table in given:
             needed = [table.key.model_copy(update={"name": side.key_name}), *table.columns]
+            needed += filter(None, [side.find_time()])
             next(side.open(side.files[0], needed).read(needed, quarantine), None)
     for _ in source.open_logs(columns, tables):
         pass
+    clicks = [_first_clicks(files, quarantine) for files in source.clicks]
     kept, cells = dict[DataFile, list[pa.Table]](), 0
+    for_split = [column.key for column in source.log_columns(source.all_columns([]), ())]
     for file, (rows, _) in source.read_logs(columns, tables, quarantine):
-        kept.setdefault(file, []).append(rows.select([column.key for column in source.all_columns([])]))
+        kept.setdefault(file, []).append(rows.select(for_split))
         if (cells := cells + len(rows) * len(columns)) > PREVIEW_CELLS:
             return
     files = [pa.concat_tables(pieces) for pieces in kept.values()]
@@ -196,4 +248,22 @@ def preview(source: Source, features: Sequence[Column]) -> None:
             some.min() < s.earliest or some.max() > s.latest for some, s in zip(times, limits, strict=True)
         ):
             return  # the split will name those rows, or set them aside
-    assign_parts(lambda: files, source.config)
+    closed_until = math.inf
+    for own in clicks:
+        if own is None:
+            return
+        files = list(map(own.add_label, files))
+        closed_until = min(closed_until, count_clicks(own, files.copy, None).closed_until)
+    assign_parts(lambda: files, source.config, closed_until)
+
+
+def _first_clicks(source: ClickFiles, quarantine: Quarantine) -> Clicks | None:
+    """Checks every header and the first PREVIEW_CELLS cells. Returns the clicks if there are no more."""
+    for file in source.files:
+        source.open(file)
+    batches, cells = [], 0
+    for rows, _ in (batch for file in source.files for batch in source.read(file, quarantine)):
+        batches.append(rows)
+        if (cells := cells + len(rows) * len(source.columns)) > PREVIEW_CELLS:
+            return None
+    return Clicks(source, batches)

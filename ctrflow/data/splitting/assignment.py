@@ -36,14 +36,15 @@ class Assignment:
     rows: dict[Part, int]
     clicks: dict[Part, int]
     click_rates: dict[Part, float]  # weighted
-    withheld: int  # rows that data.label_delay leaves out
+    withheld: int  # rows whose clicks may still come
     tuned_until: float | None  # the latest time among the train and validation rows
     tested_until: float | None  # the latest time among the test rows
 
 
-def assign_parts(tables: Tables, config: DataConfig) -> Assignment:
+def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.inf) -> Assignment:
     """Finds the cuts that `data.split` and `data.label_delay` ask for.
 
+    Rows after the time `closed_until` are withheld too, since their windows under `data.events` are open.
     Raises TooFewRows if more rows could make the split usable, and InputError for any other unusable split.
     """
     total = sum(map(len, tables()))
@@ -55,7 +56,9 @@ def assign_parts(tables: Tables, config: DataConfig) -> Assignment:
             f"so give at least {least:,}, or change data.split."
         )
     if config.time:
-        cuts = _time_cuts(lambda: (times for _, times in with_split_order(tables(), config)), config)
+        cuts = _time_cuts(
+            lambda: (times for _, times in with_split_order(tables(), config)), config, closed_until
+        )
     else:
         cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
 
@@ -145,7 +148,9 @@ def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConf
             )
 
 
-def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) -> tuple[float, float, float]:
+def _time_cuts(
+    times: Callable[[], Iterable[np.ndarray]], config: DataConfig, closed_until: float
+) -> tuple[float, float, float]:
     """Returns the first time of the validation, test and withheld rows, counting back from the log's end.
 
     Rows of one time stay together, so a share's cut moves to the nearest change of time that leaves no part
@@ -163,7 +168,8 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
 
     # Stragglers after the end of the log are withheld if any rows are, and are otherwise tested on.
     end = end_of_log(times) - (config.label_delay.seconds if config.label_delay else 0)
-    cuts = [math.nextafter(end, math.inf) if config.label_delay else math.inf]
+    cuts = [math.nextafter(min(end if config.label_delay else math.inf, closed_until), math.inf)]
+    end = min(end, closed_until)
     total = later = rows_before(cuts[0])
     for name, size, parts_before in (
         ("test", config.split.test, 2),
@@ -186,6 +192,9 @@ def _time_cuts(times: Callable[[], Iterable[np.ndarray]], config: DataConfig) ->
             short = f"no {name} rows" if earlier else "no rows to train on"
             keys = "data.split or data.label_delay" if config.label_delay else "data.split"
             span = f"{show_time(starts[0])} to {show_time(newest)}"
+            if closed_until < newest:
+                span += f", and the rows after {show_time(closed_until)} wait for their clicks"
+                keys += " or the window in data.events"
             raise TooFewRows(f"{where}: times run from {span}, which leaves {short}. Change {keys}.")
         cuts, later = [float(cut), *cuts], earlier
     return cuts[0], cuts[1], cuts[2]

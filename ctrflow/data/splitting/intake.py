@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,20 +10,23 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.clicks.matching import Clicks
+from ctrflow.data.clicks.report import ClickCounts, count_clicks, log_clicks
 from ctrflow.data.dedup.compared_files import CurrentFile
 from ctrflow.data.dedup.duplicates import Duplicates, find_duplicates
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.late_labels import LateLabels
 from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.dedup.near_copies import refuse_near_copies
+from ctrflow.data.dedup.trained_labels import TrainedLabels
 from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
-from ctrflow.data.side_tables import Join, SideTable, store
+from ctrflow.data.side_tables import Join, SideTable
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.joining import joined_rows
 from ctrflow.data.sources.source import FILE_CELLS, Source
 from ctrflow.data.splitting.clocks import TimeLimits, find_time_limits, show_time
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.storage.keyed_table import ABSENT
 from ctrflow.data.storage.partitions import list_partitions, read_table, regroup, write_table
 from ctrflow.data.values.columns import Column, label_column, label_columns, time_column
 from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
@@ -34,6 +38,8 @@ log = logging.getLogger(__name__)
 
 ROW = "row"  # each row's number in its file, kept for messages
 CORRECTIONS = "corrections"  # the subfolder of the unsplit rows that holds those with a corrected label
+# Times in a wrong unit, and dates written as digits, read as seconds before this, which is early in 1980.
+MISREAD_BEFORE = 3.2e8
 NAMED_OVERLAPS = 3  # how many pairs of overlapping files the log message names
 _ID_FAULTS = {
     RowStatus.NO_ID: ("data.id is empty.", "Fill it, or set such rows aside with data.max_bad_rows."),
@@ -59,6 +65,7 @@ class IntakeSummary(NamedTuple):
     checksums: list[tuple[int, int]]  # of each file
     continued: list[IngestedFile | None]  # for each file, the entry of the ingest log that it takes over
     bad_rows: int  # how many were set aside
+    events: dict[str, ClickCounts]  # for each label under data.events
 
     @property
     def kept(self) -> np.ndarray:
@@ -69,7 +76,6 @@ class IntakeSummary(NamedTuple):
 def read_and_deduplicate(
     source: Source,
     columns: Sequence[Column],
-    tables: Sequence[SideTable],
     identity: Identity,
     value_identity: Identity,
     folder: Path,
@@ -84,10 +90,9 @@ def read_and_deduplicate(
     scratch.mkdir(parents=True)
     with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
         quarantine = Quarantine(config.max_bad_rows, out)
-        for table in tables:
-            store(table, source.sides[table.number], folder, quarantine)
+        clicks = [Clicks.read(files, quarantine) for files in source.clicks]
         counts, times = dict.fromkeys(source.logs, 0), {file: Histogram(FILE_CELLS) for file in source.logs}
-        rows = _read_and_join(source, columns, tables, folder, quarantine, counts, times)
+        rows = _read_and_join(source, columns, clicks, folder, quarantine, counts, times)
         numbered = ((table, unsplit / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
         for path in in_threads(_write_partition, numbered):
             if not config.time:  # then the split keeps all but two partitions as they are
@@ -108,12 +113,17 @@ def read_and_deduplicate(
         )
         if not identity.is_declared:
             refuse_near_copies(paths, files, found.statuses, identity, label_column(config))
+        labels, trained = label_columns(config), None
+        if history and labels[1:]:
+            trained = TrainedLabels(history, found.found_again, labels, config.events)
         status_counts = _apply_statuses(
-            source, paths, files, found.statuses, time_limits, identity, columns, quarantine
+            source, paths, files, found.statuses, time_limits, identity, columns, trained, quarantine
         )
+    if trained:
+        trained.write(folder)
     np.save(folder / RELABELLED, found.relabelled)
     shutil.rmtree(scratch)
-    intake = IntakeSummary(status_counts, found.checksums, found.continued, quarantine.rows)
+    intake = IntakeSummary(status_counts, found.checksums, found.continued, quarantine.rows, {})
     _log_copies(intake, found)
     if history:
         _warn_of_losses(history, found)
@@ -122,39 +132,57 @@ def read_and_deduplicate(
             is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
             may_differ = found.has_unknown_labels or (is_rewritten and identity.is_declared)
             raise NoNewRows(bool(status_counts[:, RowStatus.CORRECTION].any()) or may_differ)
+
+    def kept_rows() -> Iterator[pa.Table]:
+        return map(read_table, list_partitions(unsplit))
+
+    for own in clicks:
+        intake.events[own.label.name] = count_clicks(own, kept_rows, history)
+        log_clicks(own, intake.events[own.label.name], kept_rows)
     return intake
 
 
 def _read_and_join(
     source: Source,
     columns: Sequence[Column],
-    tables: Sequence[SideTable],
+    clicks: Sequence[Clicks],
     folder: Path,
     quarantine: Quarantine,
     counts: dict[DataFile, int],
     times: dict[DataFile, Histogram],
 ) -> Iterator[pa.Table]:
     """Yields the checked and joined rows, and adds each file's rows to `counts` and its times to `times`."""
-    joins, time = [Join(table, folder) for table in tables], time_column(source.config)
-    matched = [0] * len(tables)  # how many rows found their key in each table
-    for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
-        for number, join in enumerate(joins):
-            matched[number] += int((join.find(rows) != ABSENT).sum())
-            rows = join.complete(rows)
+    time, matched = time_column(source.config), Counter[SideTable]()
+    for file, (rows, numbers) in joined_rows(source, columns, quarantine, folder, matched):
+        for own in clicks:
+            rows = own.add_label(rows)
         counts[file] += len(rows)
         if time:
             times[file].add(rows[time.key].to_numpy())
         yield rows.append_column(ROW, pa.array(numbers))
     total = sum(counts.values())
-    for number, (table, count) in {t.number: (t, n) for t, n in zip(tables, matched, strict=True)}.items():
-        path = source.sides[number].config.path
+    start = min((own.bounds[0] for own in times.values() if own.bounds), default=0)
+    for table, count in {table.number: (table, count) for table, count in matched.items()}.values():
+        config = source.sides[table.number].config
         if total and not count:
+            when, keys = (
+                (" by the row's time", "table_key, time, time_format and as_of")
+                if table.time
+                else ("", "table_key")
+            )
             raise InputError(
-                f"No {quote(table.key.name)} of the logs is a key of {path}. Check its table_key."
+                f"No {quote(table.key.name)} of the logs is a key of {config.path}{when}. Check its {keys}."
+            )
+        last = Join(table, folder).last_change if table.time and not config.time_format else None
+        if last is not None and last < MISREAD_BEFORE < start - last:
+            raise InputError(
+                f"The times of {config.path} read as {show_time(last)} at the latest, so every row "
+                "would get the newest values. Set the table's time_format to their unit or their pattern."
             )
         if count < total:
-            message = "%-9s %s of %s rows have no %s in %s, and get nulls"
-            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, path)
+            message = "%-9s %s of %s rows have no %s in %s%s, and get nulls"
+            when = " by their time" if table.time else ""
+            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, config.path, when)
 
 
 def _apply_statuses(
@@ -165,6 +193,7 @@ def _apply_statuses(
     time_limits: Sequence[TimeLimits],
     identity: Identity,
     columns: Sequence[Column],
+    trained: TrainedLabels | None,
     quarantine: Quarantine,
 ) -> np.ndarray:
     """Rewrites the partitions without their copies and bad rows. Returns [files, statuses] row counts."""
@@ -174,18 +203,19 @@ def _apply_statuses(
         np.array([(own.earliest, own.latest) for own in time_limits]),
     )
     counts = np.zeros((len(files), len(RowStatus)), np.int64)
-    late_labels = LateLabels(paths, all_statuses, identity, label_columns(source.config)[1:])
+    # A label from click files follows from the row's own id and time, so no copy overrules it.
+    events = source.config.events
+    others = [other for other in label_columns(source.config)[1:] if other.name not in events]
+    late_labels = LateLabels(paths, all_statuses, identity, others)
     for path in paths:
         table = read_table(path)
         file = np.searchsorted(ends, np.arange(start, start + len(table)), "right")
         statuses, start = np.array(all_statuses[start : start + len(table)]), start + len(table)
-        if identity.is_declared and identity.columns:
-            statuses[np.all([table[c.key].is_null().to_numpy() for c in identity.columns], axis=0)] = (
-                RowStatus.NO_ID
-            )
+        statuses[identity.is_empty(table)] = RowStatus.NO_ID
         if time:
             times = table[time.key].to_numpy()
             statuses[(times < limits[file, 0]) | (times > limits[file, 1])] = RowStatus.WRONG_CLOCK
+        table = trained.correct(table, statuses) if trained else table
         counts += np.bincount(file * len(RowStatus) + statuses, minlength=counts.size).reshape(counts.shape)
         for row in np.flatnonzero(statuses > RowStatus.CORRECTION):
             cells = {c.name: table[c.key][row].as_py() for c in columns if c.key in table.column_names}
@@ -198,9 +228,8 @@ def _apply_statuses(
         relabelled = late_labels.apply(table)
         if statuses.any() or relabelled is not None:
             table = table if relabelled is None else relabelled
-            labels = np.where(
-                statuses == RowStatus.RELABELLED, 1 - table[label.key].to_numpy(), table[label.key]
-            )
+            is_flipped = (statuses == RowStatus.RELABELLED) & (label.name not in events)
+            labels = np.where(is_flipped, 1 - table[label.key].to_numpy(), table[label.key])
             table = table.set_column(
                 table.column_names.index(label.key), label.key, pa.array(labels, pa.int8())
             )

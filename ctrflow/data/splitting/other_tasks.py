@@ -48,6 +48,7 @@ def count_task(label: Column, tables: Callable[[Part], Iterable[pa.Table]], conf
     return Task(
         label=label,
         weight=weight,
+        window=config.click_windows.get(label.name),
         rows=dict(zip(PARTS, rows.sum(axis=1).tolist(), strict=True)),
         clicks=dict(zip(PARTS, rows[:, 1].tolist(), strict=True)),
         click_rates=dict(zip(PARTS, (weights[:, 1] / weights.sum(axis=1)).tolist(), strict=True)),

@@ -1,5 +1,6 @@
 """The split stage, which turns raw files into checked and joined train, validation and test rows."""
 
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,7 +10,8 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.data import FileFormat
+from ctrflow.config.data import Duration, FileFormat
+from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.incremental.ingest_log import IngestedFile, IngestedRows, IngestLog
@@ -37,9 +39,11 @@ from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage
 from ctrflow.threads import in_threads
 
+WITHHELD = "withheld"  # the folder, beside those of the parts, of the rows whose clicks may still come
+
 
 class SourceFile(Record):
-    """One log file or side table's file that a split was made from."""
+    """One log file, side table's file or click file that a split was made from."""
 
     name: str
     digest: str
@@ -58,21 +62,23 @@ class SplitSummary(StoredRecord):
     label: Column  # the main one, which `clicks` and `click_rates` count
     time: Column | None
     weight: Column | None
-    columns: tuple[Column, ...]  # every column that the partitions hold
+    columns: tuple[Column, ...]  # every column that the partitions hold, but for the times of clicks
     side_tables: tuple[SideTable, ...]
     rows: dict[Part, int]
     clicks: dict[Part, int]
     click_rates: dict[Part, float]  # weighted
     bad_rows: int
-    withheld_rows: int  # left out by data.label_delay
+    withheld_rows: int  # left out by data.label_delay, or since their windows under data.events are open
     tuned_until: float | None  # the latest time among train and validation rows
     continues: str | None = None  # the digest of the bundle whose trained rows were left out
     repeated_rows: int = 0  # how many trained rows were left out
     copied_rows: int = 0  # left out, since they were copies of other rows
-    corrected_rows: int = 0  # train rows that the continued bundle had learnt with the other label
+    corrected_rows: int = 0  # train rows that the continued bundle had learnt with another label
     tested_until: float | None = None  # the latest time among the test rows
     id: tuple[Column, ...] = ()  # the columns of data.id
     other_tasks: tuple[Task, ...] = ()  # of the labels after the main one
+    window: Duration | None = None  # of the main label, if that is under data.events
+    events: dict[str, ClickCounts] = {}  # noqa: RUF012 (pydantic copies defaults). By label
 
     @property
     def fingerprint(self) -> str:
@@ -92,6 +98,7 @@ class SplitSummary(StoredRecord):
             rows=self.rows,
             clicks=self.clicks,
             click_rates=self.click_rates,
+            window=self.window,
         )
 
     @property
@@ -115,7 +122,8 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
     """Runs the split stage, or reuses it, and returns its folder.
 
     The folder holds a SplitSummary, and the rows as `<part>/<n>.arrow`. Within a part, rows keep the order of
-    the files.
+    the files. The rows in WITHHELD have the same form, and the labels that are known so far. For each label
+    whose click files have times, all rows also have the column `click_time_key(label)`.
     """
     config, columns, history = source.config, source.all_columns(features), source.past
 
@@ -127,9 +135,10 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         unsplit, tables = folder / "unsplit", source.plan_joins(columns)
         value_identity = _identity((), inputs, tables, time)
         identity = history.ingest_log.identity if history else _identity(ids, inputs, tables, time)
-        intake = read_and_deduplicate(source, columns, tables, identity, value_identity, folder, unsplit)
+        intake = read_and_deduplicate(source, columns, identity, value_identity, folder, unsplit)
         paths, corrections = list_partitions(unsplit), list_partitions(unsplit / CORRECTIONS)
-        assignment = assign_parts(lambda: map(read_table, paths), config)
+        closed_until = min((own.closed_until for own in intake.events.values()), default=math.inf)
+        assignment = assign_parts(lambda: map(read_table, paths), config, closed_until)
         _refuse_packed_dates(paths, columns, config.path)
         train_rows, totals = (
             _train_rows(paths, source, assignment, intake.kept),
@@ -166,15 +175,17 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             corrected_rows=totals[RowStatus.CORRECTION],
             tested_until=assignment.tested_until,
             id=ids,
+            window=config.click_windows.get(label.name),
+            events=intake.events,
             other_tasks=tuple(
                 count_task(other, partial(read_part, folder), config) for other in label_columns(config)[1:]
             ),
         ).write(folder)
 
     files = [(sha, file.partition) for file, sha in source.digests.items()]
-    joins = tuple(join.model_copy(update={"path": ""}) for join in config.join)
-    settings = config.model_copy(update={"path": "", "join": joins})  # the files count by their contents
-    sides = [len(side.files) for side in source.sides]
+    settings = config.with_paths(lambda _: "")  # the files count by their contents
+    sides: list[object] = [len(side.files) for side in source.sides]
+    sides += [([*map(source.key, own.files)], str(own.missing_from)) for own in source.clicks]
     earlier = history and [
         history.model,
         sorted(history.entries.keys() - history.present),
@@ -198,8 +209,7 @@ def _identity(
 ) -> Identity:
     if not ids:
         return Identity(columns=tuple(own_columns(features, tables)), time=time)
-    others = tuple(column for column in ids if column != time)
-    return Identity(columns=others, time=time if time in ids else None, is_declared=True)
+    return Identity.of_ids(ids, time)
 
 
 def _describe(name: str, sha: str, rows: int, train_rows: int) -> SourceFile:
@@ -253,17 +263,17 @@ def _train_rows(
 def _distribute(
     paths: Sequence[Path], corrections: Sequence[Path], source: Source, assignment: Assignment, folder: Path
 ) -> None:
-    """Moves the rows of the unsplit partitions into the folders of their parts.
+    """Moves the rows of the unsplit partitions into the folders of their parts, or into WITHHELD.
 
     Corrections come last among the train rows. The ingest log has those rows already, and stops reading
     before them.
     """
-    writers = [PartitionWriter(folder / part) for part in PARTS]
+    writers = [PartitionWriter(folder / part) for part in (*PARTS, WITHHELD)]
 
     def cut(item: tuple[pa.Table, np.ndarray]) -> dict[int, pa.Table | None]:
         """Returns a partition's rows for each part that has any. None stands for the whole partition."""
         table, part = item[0], np.searchsorted(assignment.cuts, item[1], "right")
-        chosen = {number: part == number for number in range(len(PARTS))}
+        chosen = {number: part == number for number in range(len(writers))}
         return {
             n: None if rows.all() else compact(table.filter(rows)) for n, rows in chosen.items() if rows.any()
         }

@@ -86,8 +86,14 @@ def fnv1a(data: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Returns the 64-bit FNV-1a hash of each text, from the arrays that `text_buffers` gives."""
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for row in range(len(hashes)):
-        state = np.uint64(0xCBF29CE484222325)
-        for at in range(offsets[row], offsets[row + 1]):
-            state = (state ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
-        hashes[row] = state
+        hashes[row] = fnv1a_span(data, offsets[row], offsets[row + 1])
     return hashes
+
+
+@jit(inline="always")
+def fnv1a_span(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    """Returns the 64-bit FNV-1a hash of the bytes `data[start:stop]`."""
+    state = np.uint64(0xCBF29CE484222325)
+    for at in range(start, stop):
+        state = (state ^ np.uint64(data[at])) * np.uint64(0x100000001B3)
+    return state

@@ -24,13 +24,16 @@ ABSENT = -1  # the row of a key that is not in the table
 _LAG = 12  # keys between two steps of a search
 
 
-def write_keyed_table(stem: Path, table: pa.Table) -> None:
-    """Writes a table and its hash table to `<stem>.arrow` and `<stem>.npy`. The keys must be distinct."""
+def write_keyed_table(stem: Path, table: pa.Table, keyed_rows: int | None = None) -> None:
+    """Writes a table and its hash table to `<stem>.arrow` and `<stem>.npy`. The keys must be distinct.
+
+    With `keyed_rows`, only that many rows from the top can be found, and the others' keys do not matter.
+    """
     # Copied, since Arrow would write a slice with some of the bytes that were cut off.
     table = table.take(np.arange(len(table)))
     keys = whole(table[KEY].cast(pa.large_string()))
     write_table(table.set_column(table.column_names.index(KEY), KEY, keys), stem.with_suffix(".arrow"))
-    np.save(stem.with_suffix(".npy"), _fill(hash_all(keys)))
+    np.save(stem.with_suffix(".npy"), _fill(hash_all(keys[:keyed_rows])))
 
 
 def copy_keyed_table(stem: Path, target: Path) -> None:

@@ -14,6 +14,7 @@ from ctrflow.data.storage.sizes import row_bytes
 PARTITION_ROWS = 131_072
 PARTITION_BAG_IDS = 8 << 20  # long bags make partitions shorter
 PARTITION_BYTES = 64 << 20  # and so do long ids
+_ADDED = ".added"  # the suffix of the folder beside a partition that holds its added columns
 
 
 def write_table(table: pa.Table, path: Path) -> None:
@@ -24,9 +25,21 @@ def write_table(table: pa.Table, path: Path) -> None:
 
 
 def read_table(path: Path) -> pa.Table:
-    """Memory-maps an Arrow file. The file must not be overwritten while the table is in use."""
+    """Memory-maps an Arrow file, with any columns that were added to it at `added_columns_path`.
+
+    The files must not be overwritten while the table is in use.
+    """
     with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_file(file).read_all()
+        table = pa.ipc.open_file(file).read_all()
+    for added in map(read_table, list_partitions(path.with_suffix(_ADDED))):
+        table = pa.table([*table.columns, *added.columns], [*table.column_names, *added.column_names])
+    return table
+
+
+def added_columns_path(partition: Path, name: str) -> Path:
+    """Returns where to write more columns for a partition's rows, which saves copying those that it has."""
+    partition.with_suffix(_ADDED).mkdir(exist_ok=True)
+    return partition.with_suffix(_ADDED) / f"{name}.arrow"
 
 
 def list_partitions(folder: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from ctrflow.data.values.cells import (
     text_of,
 )
 from ctrflow.data.values.columns import Column, fold
+from ctrflow.errors import Remedy
 
 # A non-click that was written as -1. The file's reader turns it into 0, and refuses a file that has both.
 MINUS_ONE = -1
@@ -24,11 +25,15 @@ MINUS_ONE = -1
 _WORDS = {"yes": 1, "y": 1, "t": 1, "no": 0, "n": 0, "f": 0}
 _COMPARISON = re.compile(r"(>=|<=|>|<)\s*(-?\d+(?:\.\d+)?)")
 _OPERATORS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_SEND_A_LABEL = "Send 1 for a click and 0 for none."
 _NO_LABEL = (
     "is not a binary label",
-    "Write 1 for a click and 0 for none, or name the clicks in data.positive.",
+    Remedy("Write 1 for a click and 0 for none, or name the clicks in data.positive.", client=_SEND_A_LABEL),
 )
-_MISSING = "is not a binary label", "Give the row one, or set such rows aside with data.max_bad_rows."
+_MISSING = (
+    "is not a binary label",
+    Remedy("Give the row one, or set such rows aside with data.max_bad_rows.", client=_SEND_A_LABEL),
+)
 
 
 class LabelType(ColumnType):

@@ -60,7 +60,10 @@ _SPELLINGS = [
 ]
 _EITHER_ORDER = re.compile(r"\s*(\d\d?)[-/](\d\d?)[-/]\d{4}")
 _SEND_A_TIME = "Send a time such as 2024-01-31T18:00:00Z."
-_MISSING = "is not a time", "Give the row one, or set such rows aside with data.max_bad_rows."
+_MISSING = (
+    "is not a time",
+    Remedy("Give the row one, or set such rows aside with data.max_bad_rows.", client=_SEND_A_TIME),
+)
 _NO_TIME = (
     "is not a time",
     Remedy("Write it as 2024-01-31 18:00:00, or give its pattern in time_format.", client=_SEND_A_TIME),

@@ -7,13 +7,15 @@ from typing import Literal
 
 from ctrflow.config.data import NULLS, DataConfig
 from ctrflow.config.features import FeaturesConfig
+from ctrflow.config.live import CounterConfig
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.records import Record
-from ctrflow.stages import digest
+from ctrflow.stages import digest, settings_digest
 
 NAMED_COLUMNS = 5  # how many missing columns a message names
 MAX_COLUMNS = 20_000
+FEED_AGE = "feed age"  # the live feature that says how long ago the newest event of any key was
 
 Role = Literal["label", "time", "weight", "dense", "vector", "categorical", "multi_hot", "calendar", "group"]
 
@@ -38,6 +40,8 @@ class Column(Record):
     codes: int | None = None  # ids must be whole numbers under this
     length: int | None = None  # of a vector
     nullable: bool = False  # for a label after the main one: a null leaves the row out of its task
+    # For a live feature, which is computed and is in no file: the digest of the definitions that give it.
+    live: str | None = None
 
     @property
     def is_required(self) -> bool:
@@ -79,6 +83,21 @@ def weight_column(data: DataConfig) -> Column | None:
     return Column(name=data.weight, role="weight", nulls=data.nulls) if data.weight else None
 
 
+def click_time_column(data: DataConfig, label: str) -> Column | None:
+    """Returns the column of a label's click times, if `data.events` names one. It is null without a click."""
+    if not ((events := data.events.get(label)) and events.time):
+        return None
+    return Column(name=events.time, role="calendar", time_format=events.time_format or data.time_format)
+
+
+def click_time_key(label: str) -> str:
+    """Returns the name under which a checked table holds a label's click times, as float64 seconds or null.
+
+    Two labels' files may well use one name for their times, so the key names the label.
+    """
+    return f"click time:{label}"
+
+
 def id_columns(data: DataConfig) -> list[Column]:
     """Returns the columns of `data.id`. The time among them is read as a time, whatever its spelling."""
     time = time_column(data)
@@ -89,17 +108,18 @@ def id_columns(data: DataConfig) -> list[Column]:
 
 
 def run_columns(config: Config) -> list[Column]:
-    """Returns the columns of the features, and the groups that evaluation needs besides."""
+    """Returns the raw columns that the features read, and the groups that evaluation needs besides."""
     data = config.data
     read = {data.time, data.weight, *config.features.names}
     groups = [
         Column(name=n, role="group", nulls=data.nulls) for n in config.evaluation.names if n not in read
     ]
-    return [*feature_columns(config.features, data), *groups]
+    features = [column for column in feature_columns(config.features, data) if not column.live]
+    return list(dict.fromkeys([*features, *live_inputs(config.features, data), *groups]))
 
 
 def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
-    """Returns the raw columns that the features read."""
+    """Returns the columns that the features are fitted on: raw columns, and then the live features."""
 
     def codes(name: str) -> int | None:
         return features.id_columns[features.id_columns[name].vocabulary or name].codes
@@ -127,6 +147,45 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
             Column(name=name, role="vector", nulls=data.nulls, length=options.length)
             for name, options in features.vectors.items()
         ),
+        *live_columns(features, data),
+    ]
+
+
+def live_inputs(features: FeaturesConfig, data: DataConfig) -> list[Column]:
+    """Returns the raw columns that counters and histories read, in the order of `LiveConfig.names`.
+
+    A multi-hot column makes a key as a whole. Any other is read as ids, whatever its role as a feature.
+    """
+    bags = features.multi_hot
+    return [
+        Column(name=name, role="multi_hot", nulls=data.nulls, separator=bags[name].separator)
+        if name in bags
+        else Column(name=name, role="categorical", nulls=data.nulls)
+        for name in (features.live.names if features.live else ())
+    ]
+
+
+def since_names(counter: CounterConfig) -> list[str]:
+    """Returns the names of a counter's seconds since its key's first and last event."""
+    return [f"since first({counter.name})", f"since last({counter.name})"]
+
+
+def live_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
+    """Returns the live features: the feed's age, each counter's numbers, and then the histories."""
+    if not (live := features.live):
+        return []
+    numbers = [FEED_AGE]
+    for counter in live.counters:
+        for window in counter.windows:
+            counted = ["rows", *(f"{label} rate" for label in data.labels)]
+            numbers += [f"{what}({counter.name}, {window})" for what in counted]
+        numbers += since_names(counter)
+    clicks = [[label, click_time_column(data, label), events.window] for label, events in data.events.items()]
+    read = [live_inputs(features, data), time_column(data), id_columns(data), label_columns(data), clicks]
+    definitions = settings_digest([live, read])[:16]
+    return [
+        *(Column(name=name, role="dense", live=definitions) for name in numbers),
+        *(Column(name=name, role="multi_hot", live=definitions) for name in live.histories),
     ]
 
 

@@ -6,7 +6,6 @@ are runs of consecutive rows. Rows of one session or hour are alike, so the diff
 how much change chance alone can cause.
 """
 
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -24,7 +23,7 @@ from ctrflow.data.tasks import NO_LABEL, stored_labels
 from ctrflow.data.types import type_of
 from ctrflow.data.types.base import DriftKind
 from ctrflow.data.types.vector import round_coarsely
-from ctrflow.features.encoder.inputs import Inputs
+from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.records import Record, StoredRecord
 
@@ -39,14 +38,14 @@ Kind = DriftKind | Literal["unknown ids", "distances", "scores"]
 class ScoredTable(NamedTuple):
     """Checked rows, with a bundle's encoding of them and its scores."""
 
-    table: pa.Table  # includes the columns of the bundle's side tables
+    table: pa.Table  # includes the columns of the bundle's side tables, and its live features
     inputs: Inputs
     scores: np.ndarray  # [rows, tasks]
 
     @classmethod
     def of(cls, bundle: Bundle, table: pa.Table) -> "ScoredTable":
         """Joins, encodes and scores a checked table that has the columns of a request."""
-        table = bundle.with_side_columns(table)
+        table = bundle.completed(table)
         inputs = bundle.encoder.encode(table)
         return cls(table, inputs, bundle.score(inputs))
 
@@ -112,10 +111,11 @@ def measure_baseline(bundle: Bundle, split: Path) -> Baseline:
 def read_signals(bundle: Bundle, scored: ScoredTable) -> dict[tuple[str, Kind], np.ndarray]:
     """Returns every signal's [rows] values, by the column's name and the kind of signal.
 
-    A signal holds floats, with NaN where it does not apply to a row, or uint64 hashes of ids.
+    A signal holds floats, with NaN where it does not apply to a row, or uint64 hashes of ids. Live
+    features have no signals, since counts and ages move on by their nature.
     """
     features, found = bundle.features, dict[tuple[str, Kind], np.ndarray]()
-    for column in features.columns:
+    for column in (column for column in features.columns if not column.live):
         signals = type_of(column).drift_signals(whole(scored.table[column.key]))
         found |= {(column.name, kind): values for kind, values in signals.items()}
     for vector, scaled in zip(features.vectors, features.vector_columns(scored.inputs.dense), strict=True):
@@ -125,7 +125,7 @@ def read_signals(bundle: Bundle, scored: ScoredTable) -> dict[tuple[str, Kind], 
             is_null, np.nan, round_coarsely(np.linalg.norm(scaled, axis=1))
         )
     for number, feature in enumerate(features.sparse):
-        if (unknown := features.coders[feature.coder].unknown).stop:
+        if (unknown := features.coders[feature.coder].unknown).stop and not feature.columns[0].live:
             ids, offsets = scored.inputs.sparse(number)
             before = np.append(0, np.cumsum((unknown.start <= ids) & (ids < unknown.stop)))
             with np.errstate(invalid="ignore"):
@@ -136,13 +136,20 @@ def read_signals(bundle: Bundle, scored: ScoredTable) -> dict[tuple[str, Kind], 
 
 
 def _scores_at_fixed_time(bundle: Bundle, scored: ScoredTable) -> np.ndarray:
-    """Returns the scores as if all rows had one hour and weekday. Otherwise every night would be drift."""
-    features, ids = bundle.features, scored.inputs.ids.copy()
-    calendar_features = [
-        n for n, feature in enumerate(features.sparse) if feature.columns[0].role == "calendar"
-    ]
-    ids[:, calendar_features] = FIRST
-    return bundle.score(replace(scored.inputs, ids=ids)) if calendar_features else scored.scores
+    """Returns the scores as if all rows had one hour and weekday, and no live features.
+
+    Otherwise every night would be drift, and so would counts that grow.
+    """
+    features, inputs = bundle.features, scored.inputs
+    is_timed = [one.columns[0].role == "calendar" or bool(one.columns[0].live) for one in features.sparse]
+    if not (any(is_timed) or bundle.live):
+        return scored.scores
+    dense, ids = inputs.dense.copy(), inputs.ids.copy()
+    dense[:, [number for number, feature in enumerate(features.dense) if feature.column.live]] = 0
+    ids[:, np.flatnonzero(is_timed[: ids.shape[1]])] = FIRST
+    empty = Bags.from_lengths(np.empty(0, np.int32), np.zeros(len(inputs), np.int64))
+    bags = (empty if timed else own for own, timed in zip(inputs.bags, is_timed[ids.shape[1] :], strict=True))
+    return bundle.score(Inputs(dense, ids, tuple(bags)))
 
 
 def fit_signals(found: dict[tuple[str, Kind], np.ndarray]) -> tuple[Signal, ...]:

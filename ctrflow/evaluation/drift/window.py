@@ -1,6 +1,5 @@
 """Reading the window: the newest rows of a pipeline's traffic, from the request log or from data files."""
 
-import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,26 +11,25 @@ import pyarrow.compute as pc
 from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
+from ctrflow.data.clicks.matching import Clicks
 from ctrflow.data.readers.raw_file import RawFile
-from ctrflow.data.side_tables import Join, own_columns, store
+from ctrflow.data.side_tables import own_columns
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.joining import stored_joins
 from ctrflow.data.sources.locations import NoFiles, find_files
+from ctrflow.data.sources.request_logs import ID, ROLE, without_shadows
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import end_of_log
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.tasks import NO_LABEL, stored_labels
 from ctrflow.data.types.number import parse_number
-from ctrflow.data.values.columns import Column, label_columns, time_column
+from ctrflow.data.values.columns import Column, id_columns, label_columns, time_column
 from ctrflow.data.values.quarantine import Quarantine
-from ctrflow.environment import home
 from ctrflow.errors import InputError
 from ctrflow.evaluation.drift.request_log_format import check_format
 
-# The request log's key columns. WRITTEN_ROW is `ctrflow_row` as text, as it is read from a label file.
-ID, VERSION, ROLE, WRITTEN_ROW = (
-    Column(name=f"ctrflow_{name}", role="group", nulls=())
-    for name in ("request_id", "version", "role", "row")
-)
+# Key columns of the request log. WRITTEN_ROW is `ctrflow_row` as text, as it is read from a label file.
+VERSION, WRITTEN_ROW = (Column(name=f"ctrflow_{name}", role="group", nulls=()) for name in ("version", "row"))
 ROW = Column(name="ctrflow_row", role="dense")
 
 
@@ -46,41 +44,42 @@ def from_data_files(bundle: Bundle, source: Source, limit: int) -> Window:
     """Returns the last `limit` rows of the source's newest files, with their labels.
 
     If the source has a `past`, the rows that this earlier model was trained on are left out. Labels within
-    `data.label_delay` of the log's end count as not known.
+    `data.label_delay` of the log's end count as not known, and so do those whose windows are still open.
     """
     config, past = source.config, source.past
     labels, time = label_columns(config), time_column(config)
     tables = source.plan_joins(bundle.signature.inputs)
     identifying = past.ingest_log.identity.needed if past else ()
     wanted = [*own_columns(bundle.signature.inputs, tables), *identifying, time]
+    wanted += id_columns(config) if config.events else []
     log_columns = list(dict.fromkeys(filter(None, wanted)))
     quarantine = Quarantine(config.max_bad_rows)
 
     def read(file: DataFile) -> Iterator[pa.Table]:
-        raw = RawFile(file, config, [column.name for column in log_columns], *config.labels)
-        raw.expect(column.name for column in bundle.signature.inputs)
         earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
-        for rows, numbers in raw.read([*log_columns, *raw.present(labels)], quarantine):
+        for _, (rows, numbers) in source.only([file]).read_logs(log_columns, (), quarantine, labels):
             if past and (past.ingest_log.time or past.ingest_log.declared):
                 rows = rows.filter(~past.has_trained(rows))
             elif earlier:
                 # Leaving out every equal row would leave out the common ones, which looks like drift.
                 rows = rows.filter(numbers > earlier[0].trained)
-            for label in [label for label in labels if label.key not in rows.column_names]:
-                rows = rows.append_column(label.key, pa.nulls(len(rows), pa.int8()))
-            yield rows.select([column.key for column in (*log_columns, *labels)])
+            yield rows
 
     if (rows := _last(map(read, _newest_first(source.logs)), limit)) is None:
         return Window(None)
-    with tempfile.TemporaryDirectory(dir=home(), prefix=".joins-") as scratch:
-        for table in tables:
-            store(table, source.sides[table.number], Path(scratch), quarantine)
-            rows = Join(table, Path(scratch)).complete(rows)
-    is_recent = np.zeros(len(rows), bool)
-    if time and config.label_delay:
-        times = rows[time.key].to_numpy()
-        is_recent = times > end_of_log(lambda: [times]) - config.label_delay.seconds
-    known = {label.name: np.where(is_recent, NO_LABEL, stored_labels(rows, label)) for label in labels}
+    with stored_joins(source, tables, quarantine) as joins:
+        for join in joins:
+            rows = join.complete(rows)
+    times = rows[time.key].to_numpy() if time else np.zeros(len(rows))
+    end = end_of_log(lambda: [times]) - config.label_delay.seconds if config.label_delay else np.inf
+    known_until = dict.fromkeys(config.labels, end)
+    for clicks in (Clicks.read(files, quarantine) for files in source.clicks):
+        rows = clicks.add_label(rows)
+        known_until[clicks.label.name] = min(end, clicks.closed_until(lambda: [times]))
+    known = {
+        label.name: np.where(times > known_until[label.name], NO_LABEL, stored_labels(rows, label))
+        for label in labels
+    }
     return Window(bundle.as_requests(rows), known)
 
 
@@ -150,8 +149,8 @@ def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Colum
     raw = RawFile(file, FileFormat(), [])
     first = next(raw.read([VERSION]), None)
     if first and first.table[VERSION.key][0].as_py() in map(str, versions):
-        for rows, _ in raw.read([ROLE, *columns]):
-            yield rows.filter(pc.not_equal(rows[ROLE.key].cast(pa.string()), "shadow")).drop_columns(ROLE.key)
+        for rows, _ in map(without_shadows, raw.read([ROLE, *columns])):
+            yield rows.drop_columns(ROLE.key)
 
 
 def _places(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> np.ndarray:

@@ -6,19 +6,22 @@ from pathlib import Path
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, split_data
-from ctrflow.data.values.columns import Column, fold
+from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, quote
+from ctrflow.features.live.features import LiveFeatures
+from ctrflow.features.live.stage import replay_with
 
 
 def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
     """Returns `split` if it has the champion's columns, and otherwise a new split of the same files that has.
 
-    It raises an InputError if the champion predicts another main label, or cannot score those rows.
+    Each model's live features are replayed by that model's own definitions. This raises an InputError if the
+    champion predicts another main label, or cannot score those rows.
     """
     data, champion_data = SplitSummary.read(split), champion.manifest.data
     if not data.main_task.has_target_of(champion_data.main_task):
         raise InputError(
-            f"the champion predicts {_target(champion_data.label)}, not {_target(data.label)}, "
+            f"the champion predicts {champion_data.main_task.target}, not {data.main_task.target}, "
             "so the two cannot be compared."
         )
     needed = {
@@ -26,10 +29,20 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
         *champion_data.identity(champion.features.columns).needed,
         *filter(None, [champion_data.time]),
     }
-    if needed <= set(data.columns):
+    ours, theirs = (live.definitions if live else None for live in (LiveFeatures.of(split), champion.live))
+    if theirs:
+        needed |= {*theirs.event_columns, *theirs.labels}
+    has_columns = needed <= set(data.columns)
+    is_shared = not theirs or (ours is not None and ours.digest == theirs.digest)
+    if has_columns and is_shared:
         return split
+    if data.continues and (ours or theirs):  # a retrain's split lacks the earlier rows that a replay needs
+        raise InputError("the champion has changed since this retrain began, and needs other live features.")
     try:
-        return split_data(source, [*data.columns, *needed])
+        if not has_columns:
+            split = split_data(source, [*data.columns, *needed])
+            split = replay_with(ours, split) if ours else split
+        return replay_with(theirs, split) if theirs and not is_shared else split
     except InputError as error:
         raise InputError(f"the champion cannot score these rows. {error}") from error
 
@@ -88,7 +101,3 @@ def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
         return None
     weights = f"with the weights in {quote(champion.weight.name)}" if champion.weight else "without weights"
     return f"the champion was trained {weights}"
-
-
-def _target(label: Column) -> str:
-    return quote(label.name) + (f" in {', '.join(map(quote, label.positive))}" if label.positive else "")

@@ -114,10 +114,13 @@ def check_for_leaks(
 
 
 def _column_aucs(part: PartProfile) -> Iterator[tuple[tuple[str, str], _Auc]]:
-    """Yields each column's role and name, with the AUC of that column alone."""
+    """Yields each column's role and name, with the AUC of that column alone.
+
+    Live features are left out. They cannot see their row's label, and they gain as their state fills.
+    """
     variance = _variance(part.sampled_rows, part.sampled_clicks)
     for entry in part.columns:
-        if entry.auc is not None:
+        if entry.auc is not None and not entry.column.live:
             yield (entry.column.role, entry.column.name), _Auc(entry.auc, variance)
 
 

@@ -40,7 +40,7 @@ def find_changes(champion: Path, source: Source, split: Path, profile: Path) -> 
         return changes
     earlier = {(entry.column.role, entry.column.name): entry for entry in before.columns}
     changes += _click_changes(before, now)
-    for entry in now.columns:
+    for entry in (entry for entry in now.columns if not entry.column.live):  # counts grow by their nature
         if match := earlier.get((entry.column.role, entry.column.name)):
             changes += _column_changes(match, entry)
     inputs = bundle.encode_table(bundle.as_requests(sample(common, "test")))

@@ -40,7 +40,7 @@ def check_parity(bundle: Bundle, sample: pa.Table, config: PromotionConfig) -> C
     if config.parity_tolerance is not None:
         allowed = path_allowed = config.parity_tolerance
     figures = {"export_difference": exported, "export_tolerance": allowed, "request_tolerance": path_allowed}
-    records, expected = _records(bundle, sample), bundle.score_table(bundle.as_requests(sample))
+    records, expected = _records(bundle, sample), bundle.score_table(_as_sent(bundle, sample))
     try:
         singly = np.concatenate([bundle.score_rows([record]) for record in records])
         found = float(np.abs(np.stack([singly, bundle.score_rows(records)]) - expected).max())
@@ -108,4 +108,11 @@ def _time(bundle: Bundle, records: list[dict[str, Any]]) -> Latency:
 
 def _records(bundle: Bundle, sample: pa.Table) -> list[dict[str, Any]]:
     """Returns checked rows as the raw records that a client would send."""
-    return list(plain_rows(sample, bundle.signature.inputs).to_pylist())
+    columns = [*bundle.signature.inputs, *filter(None, [bundle.signature.time])]
+    return list(plain_rows(_as_sent(bundle, sample), columns).to_pylist())
+
+
+def _as_sent(bundle: Bundle, sample: pa.Table) -> pa.Table:
+    """Returns checked rows without their replayed features, so that the bundle's own state supplies those."""
+    replayed = {column.key for column in bundle.features.columns if column.live}
+    return bundle.as_requests(sample.select([key for key in sample.column_names if key not in replayed]))

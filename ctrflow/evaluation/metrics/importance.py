@@ -94,7 +94,7 @@ def _affordable_rows(bundle: Bundle, split: Path) -> int:
 
 def _with_side_columns(bundle: Bundle, table: pa.Table) -> pa.Table:
     """Joins the side tables before any shuffle, so that a key and its columns are measured separately."""
-    return bundle.with_side_columns(bundle.as_requests(table))
+    return bundle.completed(bundle.as_requests(table))
 
 
 def _sample(

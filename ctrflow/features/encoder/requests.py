@@ -1,120 +1,82 @@
-"""Checking the rows of a request, and completing them from the side tables.
+"""Checking the rows of a request, and completing them with side tables and live features."""
 
-A request's columns are mostly lists of Python values. A column with one value stands for every row.
-"""
-
+import time as clock
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import msgpack
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.readers.frames import SOURCE, differing_lengths, from_columns, from_records, read_rows
+from ctrflow.data.readers.frames import SOURCE, read_rows
 from ctrflow.data.side_tables import Join
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.types import type_of
-from ctrflow.data.values.cells import BadCells, Cells, each
+from ctrflow.data.values.cells import BadCells, each
 from ctrflow.data.values.columns import Column
 from ctrflow.data.values.packed_list import PackedList
 from ctrflow.errors import InputError
+from ctrflow.features.encoder.selecting import ColumnSelector, Request, as_list
 from ctrflow.features.encoder.unpacking import Unpacked, Unpacker
+from ctrflow.features.live.features import LiveFeatures
+from ctrflow.features.live.requests import RequestFiller
 
 MAX_SHARED_ID_BYTES = 4096  # for an id that all rows share, since a cross hashes that id again for every row
 
-RequestCells: TypeAlias = Cells | PackedList
-
-
-class Request(NamedTuple):
-    """The raw columns of a request that the model reads. Nothing in them has been checked yet."""
-
-    cells: dict[str, RequestCells]  # by the model's name for each column, with `rows` values or one
-    rows: int
+_NO_VALUES = PackedList(msgpack.packb([]), 0)
 
 
 class RequestReader:
     """Turns raw rows into checked values, in two steps: `select`, and then `read`. Threads may share it."""
 
-    def __init__(self, columns: Sequence[Column], inputs: Sequence[Column], joins: Sequence[Join]) -> None:
-        """`columns` are what the encoder needs. A request holds `inputs`, and the `joins` supply the rest."""
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        inputs: Sequence[Column],
+        joins: Sequence[Join],
+        time: Column | None = None,
+        live: LiveFeatures | None = None,
+    ) -> None:
+        """`columns` are what the encoder needs. A request holds `inputs`, and `joins` and `live` supply the
+        rest.
+
+        `time` is the column that a request may give as the moment to score for.
+        """
+        self._encoded = len(columns)  # keys that are no features are read too, after these columns
+        columns = list(dict.fromkeys([*columns, *(live.definitions.keys if live else ())]))
         self._columns, self._joins, self._unpacker = columns, joins, Unpacker(columns)
-        self._names = [column.name for column in columns]
-        self._wanted = list(dict.fromkeys(column.name for column in inputs))
-        self._needed = frozenset(self._wanted)
-        self._optional = [column.name for join in joins for column in join.columns]
-        # The first name is given twice, so that the getter returns a tuple even for a single column.
-        self._of_record = itemgetter(*self._wanted, self._wanted[0])
+        self._time, self._live = time, (live, RequestFiller(live.definitions, columns)) if live else None
+        self._computed = [number for number, column in enumerate(columns) if column.live]
+        self._names, self._keys = [column.name for column in columns], [column.key for column in columns]
+        optional = [*(column for join in joins for column in join.columns), *filter(None, [time])]
+        self._selector = ColumnSelector(inputs, [column.name for column in optional])
         self._times = [number for number, column in enumerate(columns) if column.role == "calendar"]
         self._vectors = [number for number, column in enumerate(columns) if column.role == "vector"]
 
     def select(self, rows: Any) -> Request:
-        """Returns the columns that the model reads, from a list of records, a dict of columns or a frame.
+        """Returns the columns that the model reads, as `ColumnSelector.select` does."""
+        return self._selector.select(rows)
 
-        Raises InputError if a column is missing, or if the columns' lengths do not agree.
-        """
-        cells: dict[str, RequestCells]
-        if isinstance(rows, list | tuple):
-            cells = self._of_plain_records(rows) or from_records(rows, self._wanted, self._optional)
-        elif self._are_plain_columns(rows):
-            cells = {name: rows[name] for name in self._wanted}
-        else:
-            cells = from_columns(rows, self._wanted, self._optional)
-        lengths = set(map(len, cells.values())) - {1}
-        if len(lengths) > 1:
-            raise InputError(f"{differing_lengths(cells)} Only a column of one value is shared by all rows.")
-        if count := max(lengths, default=1):
-            return Request(cells, count)
-        self._refuse_lone_empty_bags(cells)
-        return Request({name: [] for name in self._wanted}, 0)
-
-    def _refuse_lone_empty_bags(self, cells: dict[str, RequestCells]) -> None:
-        """Raises InputError if only bag columns have no rows, which is likely `[]` written for `[[]]`.
-
-        Taken as a request of no rows, this would leave a user who has no history without a score.
-        """
-        empty = [name for name, some in cells.items() if not len(some)]
-        bags = {column.name for column in self._columns if column.role == "multi_hot"}
-        if len(empty) < len(cells) and bags.issuperset(empty):
-            raise InputError(
-                f"{SOURCE}, column {empty[0]}: it has no rows. Write an empty bag as [[]] or [null]."
-            )
-
-    def _of_plain_records(self, records: Sequence[Any]) -> dict[str, RequestCells] | None:
-        """The fast path for dicts that all have the exact column names. Returns None for other records."""
-        if self._optional or set(map(type, records)) != {dict}:
-            return None
-        try:
-            columns = zip(*map(self._of_record, records), strict=True)
-        except KeyError:
-            return None
-        return dict(zip(self._wanted, map(list, columns), strict=False))
-
-    def _are_plain_columns(self, rows: Any) -> bool:
-        """Returns whether `rows` is a dict of columns that can be used as they are, with no conversion."""
-        return (
-            type(rows) is dict
-            and not self._optional
-            and rows.keys() >= self._needed
-            and set(map(type, rows.values())) <= {list, PackedList, pa.FloatArray}
-        )
-
-    def read(self, request: Request) -> Unpacked:
-        """Returns the request's checked values, completed from the side tables.
+    def read(self, request: Request, before_look_up: Callable[[np.ndarray], None] | None = None) -> Unpacked:
+        """Returns the request's checked values, completed with side tables and live features.
 
         The compiled pass of `Unpacker` checks most columns. Times, vectors and any column that the pass hands
-        back are read by their column type. The first bad value raises InputError.
+        back are read by their column type. The first bad value raises InputError. A server gives
+        `before_look_up`, which brings the live state up to date for the request's times in seconds.
         """
         cells = list(map(request.cells.get, self._names))
         is_checked = np.zeros(len(cells), bool)
-        if self._joins:
-            joined = self._joined(request)
-            for number, column in enumerate(self._columns):
-                if column.key in joined:
-                    cells[number], is_checked[number] = joined[column.key], True
+        seconds = self._seconds(request)
+        if self._joins or self._time:
+            joined = self._joined(request, seconds)
+            for number, key in enumerate(self._keys):
+                if key in joined:
+                    cells[number], is_checked[number] = joined[key], True
+        for number in self._computed:
+            cells[number] = _NO_VALUES  # the column is filled in after the pass
         for number in self._times:
             if not is_checked[number]:
                 cells[number] = _checked(self._columns[number], cells[number])
@@ -139,18 +101,45 @@ class RequestReader:
             unpacked = self._unpacker.unpack(pieces, is_checked, request.rows)
         if request.rows > 1:
             self._refuse_long_shared_ids(unpacked)
+        if self._live:
+            live, filler = self._live
+            if request.rows and seconds is not None:
+                if before_look_up:
+                    before_look_up(seconds)
+                unpacked = filler.fill(unpacked, seconds, live.state)
+            counts, nulls = unpacked.counts[: self._encoded], unpacked.nulls[: self._encoded]
+            unpacked = unpacked._replace(counts=counts, nulls=nulls)
         return unpacked._replace(vectors=vectors) if vectors else unpacked
 
-    def _joined(self, request: Request) -> dict[str, Any]:
-        """Returns the side tables' checked values, by column key.
+    def _seconds(self, request: Request) -> np.ndarray | None:
+        """Returns each row's time or one for all rows, or None if the model needs none.
+
+        The default is now.
+        """
+        if not self._time:
+            return None
+        cells = as_list(request.cells.get(self._time.name, [None] * min(request.rows, 1)))
+        if (
+            isinstance(cells, list)
+            and set(map(type, cells)) in ({str}, {int}, {float})
+            and len(set(cells)) == 1
+        ):
+            cells = cells[:1]  # as in the records of a ranking
+        now = self._live[0].now() if self._live else clock.time()
+        return np.array([now if time is None else time for time in _checked(self._time, cells)])
+
+    def _joined(self, request: Request, seconds: np.ndarray | None) -> dict[str, Any]:
+        """Returns the checked values of the side tables and of the time, by column key.
 
         A row's own value wins, unless it is null.
         """
-        joined: dict[str, Any] = {}
+        joined: dict[str, Any] = (
+            {self._time.key: seconds.tolist()} if self._time and seconds is not None else {}
+        )
         for join in self._joins:
             if (keys := joined.get(join.key.key)) is None:
                 keys = _checked(join.key, request.cells[join.key.name])
-            for column, values in zip(join.columns, join.look_up(keys), strict=True):
+            for column, values in zip(join.columns, join.look_up(keys, seconds), strict=True):
                 if column.name in request.cells and isinstance(values, pa.Array):
                     values = _own_or_stored(_checked_array(column, request.cells[column.name]), values)
                 elif column.name in request.cells:
@@ -170,11 +159,6 @@ class RequestReader:
                     f"{SOURCE}, column {column.name}: an id that all rows share is limited to "
                     f"{MAX_SHARED_ID_BYTES:,} bytes."
                 )
-
-
-def as_list(cells: RequestCells) -> Cells:
-    """Returns a request's column as a Python list if it is still packed, and otherwise as it is."""
-    return cells.tolist() if isinstance(cells, PackedList) else cells
 
 
 def _packed(pack: Callable[[Any], bytes], column: Column, cells: Any) -> bytes:

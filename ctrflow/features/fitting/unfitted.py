@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ctrflow.config.features import CategoricalOptions, FeaturesConfig, IdOptions
 from ctrflow.data.values.columns import Column
+from ctrflow.features.fitting.automatic import with_live_columns
 from ctrflow.features.operators import AnyCoder, Buckets, Calendar, Codes, Count, Hashing, Target, Vocabulary
 from ctrflow.features.operators.scaling import DenseFeature
 from ctrflow.features.operators.vectors import VectorFeature
@@ -13,8 +14,9 @@ from ctrflow.features.state import FittedFeatures, IdStatistic, SparseFeature
 def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeatures:
     """Returns the features that the config describes, with empty vocabularies and neutral scalers.
 
-    `columns` must include every raw column that the config's features name.
+    `columns` must include those of `feature_columns`.
     """
+    config = with_live_columns(config, columns)
     column = {column.name: column for column in columns}
     coders: list[AnyCoder] = []
     sparse: list[SparseFeature] = []

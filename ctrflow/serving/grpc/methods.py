@@ -119,7 +119,7 @@ class GrpcMethods:
         try:
             self._service.check_token(headers.get("authorization"))
             data = message if isinstance(message, bytes) else await message()
-            scored = await self._service.submit(pending_request(data, headers))
+            scored = await self._service.score(pending_request(data, headers))
         except BaseException as error:
             status = status_of(error) if isinstance(error, Exception) else CANCELLED
             raise

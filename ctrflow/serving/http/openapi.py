@@ -5,16 +5,20 @@ the champion. Having FastAPI generate it takes about as much code, for stand-in 
 nothing else uses. A test validates the document against the OpenAPI specification.
 """
 
+from datetime import UTC, datetime
 from typing import Any
 
 from ctrflow import __version__
 from ctrflow.bundle.format.signature import SCORE
+from ctrflow.data.types import type_of
 from ctrflow.data.types.bag import MAX_BAG_LENGTH
 from ctrflow.data.types.base import WireType
+from ctrflow.serving.http.events import IDEMPOTENCY_KEY
+from ctrflow.serving.live.posted import EventReader
 from ctrflow.serving.protocol.limits import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS, MAX_VALUES
 from ctrflow.serving.protocol.metadata import wire_types
 from ctrflow.serving.protocol.tensors import DATATYPES
-from ctrflow.serving.runtime.loaded_models import ServedModel
+from ctrflow.serving.runtime.loaded_models import LoadedModels
 from ctrflow.serving.settings import ServerSettings
 
 _TEXT = {"type": "string"}
@@ -48,8 +52,9 @@ _GUARDED = {
 }
 
 
-def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, Any]:
-    """Describe the routes in OpenAPI 3.1, with the columns of `model` and an example that can be scored."""
+def openapi_document(loaded: LoadedModels, settings: ServerSettings) -> dict[str, Any]:
+    """Describe the routes in OpenAPI 3.1, with the champion's columns and an example that can be scored."""
+    model = loaded.champion
     signature, base = model.bundle.signature, f"/v2/models/{model.name}"
     types = wire_types(signature.inputs)
     cells = {name: wire.schema for name, wire in (wire_types(signature.optional_inputs) | types).items()}
@@ -83,6 +88,8 @@ def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, 
         f"{base}/versions/{{version}}/infer": {**infer, "parameters": version},
     }
     paths["/invocations"]["post"]["requestBody"]["content"]["text/csv"] = {"schema": _TEXT}
+    if loaded.event_reader:
+        paths["/events"] = _events(loaded.event_reader)
     for path, summary in (_PROBES | _GUARDED).items():
         operation = {"summary": summary, "responses": {"200": {"description": summary}}}
         paths[path.replace("{model}", base)] = {
@@ -98,6 +105,45 @@ def openapi_document(model: ServedModel, settings: ServerSettings) -> dict[str, 
         },
         "security": [{"token": []}] if settings.token else [],
     }
+
+
+def _events(reader: EventReader) -> dict[str, Any]:
+    """The path item of POST /events. Its schema shows one of the forms that /invocations takes."""
+    label = {"description": "A label, as in the log", "examples": [1]}
+    cells = {
+        column.name: label if column.role == "label" else type_of(column).wire_type(column).schema
+        for column in (*reader.optional, *reader.required)
+    }
+    time = next(column.name for column in reader.required if column.role == "time")
+    cells[time] = cells[time] | {"examples": [f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"]}
+    records = _list(_object(cells, *dict.fromkeys(column.name for column in reader.required)))
+    example = {
+        "dataframe_records": [{column.name: cells[column.name]["examples"][0] for column in reader.required}]
+    }
+    accepted = {"application/json": {"schema": _object({"accepted": {"type": "integer"}}, "accepted")}}
+    errors = ERRORS | {"404": "The model has no live features", "503": "The store is down or busy. Try again"}
+    operation = {
+        "summary": "Store log rows for the live features, in any body that /invocations takes",
+        "parameters": [
+            {
+                "name": IDEMPOTENCY_KEY,
+                "in": "header",
+                "description": "A text that is unique to this body, which then counts once if it is resent",
+                "schema": {"type": "string"},
+            }
+        ],
+        "requestBody": {
+            "required": True,
+            "content": {
+                "application/json": {"schema": _object({"dataframe_records": records}), "example": example}
+            },
+        },
+        "responses": {
+            "200": {"description": "All the events are stored", "content": accepted},
+            **{status: {"description": text} for status, text in errors.items()},
+        },
+    }
+    return {"post": operation}
 
 
 def _example_tensor(name: str, wire: WireType) -> dict[str, Any]:

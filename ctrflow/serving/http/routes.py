@@ -15,8 +15,10 @@ from ctrflow import __version__
 from ctrflow.errors import quote
 from ctrflow.serving.http.access import AccessCheck
 from ctrflow.serving.http.docs_page import docs_page
+from ctrflow.serving.http.events import EventsEndpoint
 from ctrflow.serving.http.openapi import openapi_document
 from ctrflow.serving.http.responses import error_response, json_response
+from ctrflow.serving.observability.live_metrics import live_families
 from ctrflow.serving.observability.model_metrics import model_families
 from ctrflow.serving.protocol import metadata
 from ctrflow.serving.protocol.limits import Refusal
@@ -38,6 +40,7 @@ def build_routes(service: Service, access: AccessCheck, scoring: ASGIApp) -> Sta
     ]
     others = [
         Route("/invocations", scoring, methods=["POST"]),
+        Route("/events", EventsEndpoint(service).post, methods=["POST"]),
         *_model_routes("/infer", scoring, "POST"),
         Route("/v2", endpoints.server_metadata),
         Route("/v2/", endpoints.server_metadata),  # as the protocol's OpenAPI file spells it
@@ -93,7 +96,7 @@ class _Endpoints:
 
     async def health(self, request: Request) -> Response:
         self._check_ready()
-        champion, challenger = self._service.loaded
+        champion, challenger = self._service.loaded.champion, self._service.loaded.challenger
         versions = {"version": champion.version, "challenger": challenger.version if challenger else None}
         return json_response({"name": champion.name, **versions})
 
@@ -128,15 +131,15 @@ class _Endpoints:
         info = GaugeMetricFamily("ctrflow_model_info", "The versions that are being served", labels=labels)
         for model, role in zip(models, ("champion", "challenger"), strict=False):
             info.add_metric([model.name, model.version, role, model.bundle.backend.device], 1)
-        families = [info, *model_families([model.metrics for model in models])]
+        families = [info, *model_families([model.metrics for model in models]), *live_families(models)]
         return Response(self._service.metrics.exposition(families), media_type=_METRICS_TYPE)
 
     async def openapi(self, request: Request) -> Response:
-        return json_response(openapi_document(self._service.loaded.champion, self._service.settings))
+        return json_response(openapi_document(self._service.loaded, self._service.settings))
 
     async def docs(self, request: Request) -> Response:
-        champion = self._service.loaded.champion
-        return HTMLResponse(docs_page(openapi_document(champion, self._service.settings), champion))
+        loaded = self._service.loaded
+        return HTMLResponse(docs_page(openapi_document(loaded, self._service.settings), loaded.champion))
 
     def _check_ready(self) -> None:
         if not self._service.is_ready:

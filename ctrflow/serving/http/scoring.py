@@ -66,7 +66,7 @@ class ScoringEndpoint:
             decode = partial(decode_invocation, body, header_text(headers, b"content-type"))
         request_id = check_id(header_text(headers, b"x-request-id"), "X-Request-Id")
         routing_key = header_text(headers, b"x-routing-key")
-        scored = await self._service.submit(
+        scored = await self._service.score(
             PendingRequest(decode, len(body), request_id, routing_key, name, version)
         )
         sent = {"x-model-version": scored.model_version, "x-request-id": scored.id}

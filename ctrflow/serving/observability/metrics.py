@@ -31,6 +31,8 @@ _COUNTS = {
     "challenger_skipped": "Requests that the challenger was spared, since they lacked its new columns",
     "challenger_withdrawals": "Challengers that this server withdrew",
     "shadow_skipped": "Requests that were not shadowed, since the worker was busy",
+    "events": "Events that were posted and stored, with any copies",
+    "refused_event_requests": "Posts of events that were not stored",
     "logged_rows": "Rows written to the request log",
     "unlogged_rows": "Sampled rows that could not be written to the request log",
 }

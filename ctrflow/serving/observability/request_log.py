@@ -4,19 +4,28 @@ import logging
 import secrets
 import threading
 import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctrflow.bundle.format.signature import Signature
 from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.types.time import read_time
+from ctrflow.data.values.cells import BadValue
+from ctrflow.data.values.columns import Column, fold
 from ctrflow.data.values.raw_rows import plain_rows
 from ctrflow.evaluation.drift.request_log_format import with_format
-from ctrflow.features.encoder.requests import Request, as_list
+from ctrflow.features.encoder.selecting import Request, as_list
+from ctrflow.serving.observability.extra_columns import VALUE_BYTES, ExtraColumns, extra_arrays, extra_columns
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime.commands import ModelVersion
@@ -26,10 +35,12 @@ from ctrflow.serving.settings import ServerSettings
 log = logging.getLogger(__name__)
 
 FILE_SECONDS = 60.0  # between two files of one version
+SORT_SECONDS = 0.05  # how long a request may wait for its unread columns to be picked out and measured
 # Sizes are estimates of the memory that waiting rows take.
 FILE_BYTES = 32 << 20  # at this size the rows are written before their time
 MAX_BYTES = 512 << 20  # beyond this size new rows are dropped
-VALUE_BYTES, NUMBER_BYTES = 64, 32  # of a cell, and of each number in a vector
+NUMBER_BYTES = 32  # of each number in a vector
+LAST_TIME = 1e11  # in seconds. A later time is taken for unreadable
 
 
 class _Entry(NamedTuple):
@@ -38,31 +49,45 @@ class _Entry(NamedTuple):
     role: str
     request: Request
     scores: np.ndarray
+    extras: ExtraColumns = ExtraColumns({}, 0)
+
+
+class _Arrival(NamedTuple):
+    """A request whose unread columns have not been looked at yet."""
+
+    model: ServedModel
+    entry: _Entry
+    sent: Any  # its rows, as in `EncodedRequest.rows`
+    size: int  # of the columns that the model reads
 
 
 class _Group(NamedTuple):
     """The waiting requests of one version, which become one file."""
 
     signature: Signature
+    time: Column | None  # the time column of the version's training data
     entries: list[_Entry]
 
 
 class RequestLog:
     """One worker's writer of the request log. It does nothing unless `settings.request_log` names a folder.
 
-    A request only appends to a list. A thread then checks the values again, in bulk, and writes them.
+    A request only appends to a queue. One thread picks out and measures the columns that the model did not
+    read. Another checks the values again, in bulk, and writes them, so a slow disk holds up neither.
     """
 
     def __init__(self, settings: ServerSettings, metrics: Metrics) -> None:
         self._folder, self._percent, self._metrics = settings.request_log, settings.log_percent, metrics
         self._groups: dict[ModelVersion, _Group] = {}
-        self._waiting_bytes, self._lock, self._is_closing = 0, threading.Lock(), False
-        self._is_due, self._thread = (
-            threading.Event(),
-            threading.Thread(target=self._keep_writing, daemon=True),
-        )
+        self._arrivals: deque[_Arrival] = deque()
+        self._arriving_bytes = self._waiting_bytes = 0  # of the arrivals, and of the groups
+        self._lock, self._is_closing = threading.Lock(), False
+        self._is_due, self._has_no_more = threading.Event(), threading.Event()
+        self._sorter = threading.Thread(target=self._keep_sorting, daemon=True)
+        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         if self._folder:
-            self._thread.start()
+            self._sorter.start()
+            self._writer.start()
 
     def add(
         self, request_id: str, role: str, model: ServedModel, encoded: EncodedRequest, scores: np.ndarray
@@ -76,21 +101,47 @@ class RequestLog:
             request.rows * vectors.type.list_size * NUMBER_BYTES for vectors in encoded.values.vectors
         )
         with self._lock:
-            if self._waiting_bytes + size > MAX_BYTES:
+            if self._arriving_bytes + self._waiting_bytes + size > MAX_BYTES:
                 return self._metrics.add("unlogged_rows", request.rows)
-            if model.source not in self._groups:
-                self._groups[model.source] = _Group(model.bundle.signature, [])
-            self._groups[model.source].entries.append(_Entry(request_id, time.time(), role, request, scores))
-            self._waiting_bytes += size
-            if self._waiting_bytes > FILE_BYTES:
-                self._is_due.set()
+            entry = _Entry(request_id, time.time(), role, request, scores)
+            self._arrivals.append(_Arrival(model, entry, encoded.rows, size))
+            self._arriving_bytes += size
 
     def close(self) -> None:
-        """Write the rows that are waiting, and stop the thread."""
+        """Write the rows that are waiting, and stop the threads."""
         if self._folder:
+            self._has_no_more.set()
+            self._sorter.join()
             self._is_closing = True
             self._is_due.set()
-            self._thread.join()
+            self._writer.join()
+
+    def _keep_sorting(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._has_no_more.wait(SORT_SECONDS)
+            while self._arrivals:
+                self._sort(self._arrivals.popleft())
+
+    def _sort(self, arrival: _Arrival) -> None:
+        """Add a request, with its unread columns, to its version's group, if memory allows."""
+        model, entry, sent, size = arrival
+        try:
+            entry = entry._replace(extras=extra_columns(sent, entry.request.rows, entry.request.cells))
+        except Exception as error:  # no value that a caller sends may end this thread
+            log.warning("Warning: a request is logged without the columns that were not read: %r", error)
+        with self._lock:
+            self._arriving_bytes -= size
+            if self._waiting_bytes + size + entry.extras.size > MAX_BYTES:
+                return self._metrics.add("unlogged_rows", entry.request.rows)
+            if model.source not in self._groups:
+                self._groups[model.source] = _Group(
+                    model.bundle.signature, model.bundle.manifest.data.time, []
+                )
+            self._groups[model.source].entries.append(entry)
+            self._waiting_bytes += size + entry.extras.size
+            if self._waiting_bytes > FILE_BYTES:
+                self._is_due.set()
 
     def _keep_writing(self) -> None:
         is_last = False
@@ -130,26 +181,63 @@ def _estimated_bytes(request: Request) -> int:
 
 
 def _table(version: str, group: _Group) -> pa.Table:
-    ids, times, roles, requests, scores = zip(*group.entries, strict=True)
+    ids, times, roles, requests, scores, extras = zip(*group.entries, strict=True)
     counts = np.array([request.rows for request in requests])
     entry = np.arange(len(counts)).repeat(counts)
     row = np.arange(len(entry)) - (counts.cumsum() - counts)[entry]
+    arrived = pa.array((np.array(times) * 1e6).astype(np.int64)[entry], pa.timestamp("us", "UTC"))
     table = {
         "ctrflow_request_id": pa.array(ids, pa.string()).take(entry),
         "ctrflow_row": pa.array(row.astype(np.int32)),
-        "ctrflow_time": pa.array((np.array(times) * 1e6).astype(np.int64)[entry], pa.timestamp("us", "UTC")),
+        "ctrflow_time": arrived,
         "ctrflow_version": pa.repeat(version, len(entry)),
         "ctrflow_role": pa.array(roles, pa.string()).take(entry),
     }
     table |= {f"ctrflow_{name}": own for name, own in group.signature.by_name(np.concatenate(scores)).items()}
     read = [*group.signature.inputs, *group.signature.optional_inputs]
+
+    def spread(values: Any, pieces: Sequence[Any]) -> Any:
+        """Return a value for each row, from the `values` of all `pieces`, in which one may stand for many."""
+        lengths = np.fromiter(map(len, pieces), np.int64)
+        return values.take((lengths.cumsum() - lengths)[entry] + np.minimum(row, lengths[entry] - 1))
+
     for name in dict.fromkeys(column.name for column in read):
         columns = [column for column in read if column.name == name]
         pieces = [_values(request.cells.get(name, [None])) for request in requests]
-        lengths = np.fromiter(map(len, pieces), np.int64)
         values = plain_rows(read_rows({name: list(chain.from_iterable(pieces))}, columns), columns)[name]
-        table[name] = values.take((lengths.cumsum() - lengths)[entry] + np.minimum(row, lengths[entry] - 1))
+        table[name] = spread(values, pieces)
+    if clock := group.time:
+        if clock.name not in (column.name for column in read):
+            pieces = [_sent_times(clock, own) for own in group.entries]
+            table[clock.name] = spread(_read_times(clock, list(chain.from_iterable(pieces))), pieces)
+        # A model that reads its time column as a number or an id must find the same values in the log.
+        if table[clock.name].type == arrived.type:
+            table[clock.name] = pc.coalesce(table[clock.name], arrived)
+    table |= dict(extra_arrays(extras, counts, table))
     return with_format(pa.table(table))
+
+
+def _sent_times(clock: Column, entry: _Entry) -> list[Any]:
+    """Return the values of the time column in a request whose model did not read that column."""
+    found = (cells for name, cells in entry.extras.values.items() if fold(name) == fold(clock.name))
+    return next(found, [None])
+
+
+def _read_times(clock: Column, values: list[Any]) -> pa.ChunkedArray:
+    """Return unchecked values as UTC times. A value that is no time becomes null."""
+    column = Column(name=clock.name, role="calendar", time_format=clock.time_format)
+
+    @lru_cache(1024, typed=True)  # the rows of a request mostly have one time
+    def read(value: object) -> float | None:
+        return read_time(column, value)
+
+    seconds = np.full(len(values), np.nan)
+    for place, value in enumerate(values):
+        if isinstance(value, str | bytes | int | float):
+            with suppress(BadValue, ValueError, OverflowError):
+                seconds[place] = read(value)
+    checked = pa.table({column.key: pa.array(seconds, mask=~(np.abs(seconds) < LAST_TIME))})
+    return plain_rows(checked, [column])[column.name]
 
 
 def _values(cells: Any) -> Any:

@@ -26,6 +26,7 @@ class PendingRequest:
     routing_key: str | None = None  # decides whether the canary gets the request
     model_name: str | None = None  # None where the request names no model
     model_version: str | None = None
+    may_defer: bool = True  # whether it may leave the queue to wait for the live state, which it does once
 
 
 class ScoredRequest(NamedTuple):

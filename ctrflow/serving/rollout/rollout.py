@@ -14,7 +14,7 @@ from ctrflow.data.types.id import read_id
 from ctrflow.data.values.cells import BadValue
 from ctrflow.data.values.columns import Column, find_columns, fold
 from ctrflow.errors import CtrflowError, InputError, quote
-from ctrflow.features.encoder.requests import as_list
+from ctrflow.features.encoder.selecting import as_list
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
 from ctrflow.serving.protocol.sampling import is_sampled

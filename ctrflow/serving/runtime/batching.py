@@ -55,7 +55,7 @@ class BatchQueue:
         """Queue `request`, or raise a 503 `Refusal` at once. Call this on the event loop."""
         is_full = len(self._waiting) >= MAX_REQUESTS or self._waiting_bytes + request.size > MAX_BYTES
         if is_full or self._estimated_seconds(self._waiting_bytes) > self._max_wait:
-            raise _overloaded()
+            raise overloaded()
         loop, now = asyncio.get_running_loop(), time.perf_counter()
         # The first request in the queue is always scored.
         deadline = now + DEADLINE_FACTOR * self._max_wait if self._waiting else math.inf
@@ -82,7 +82,7 @@ class BatchQueue:
             if waiting.future.cancelled():  # as when a gRPC call's deadline has passed
                 continue
             if now > waiting.deadline:
-                waiting.future.set_exception(_overloaded())
+                waiting.future.set_exception(overloaded())
             else:
                 self._metrics.observe("queue_seconds", now - waiting.arrival)
                 batch.append(waiting)
@@ -121,5 +121,6 @@ class BatchQueue:
             self._is_running = False
 
 
-def _overloaded() -> Refusal:
+def overloaded() -> Refusal:
+    """Return the refusal of a request for which there is no time or no room."""
     return Refusal(503, "The server has more requests than it can answer in time. Try again shortly.")

@@ -10,12 +10,13 @@ from itertools import count
 
 import numpy as np
 
+from ctrflow.serving.live.follower import StateIsBehind
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
 from ctrflow.serving.protocol.limits import Refusal, status_of
 from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, ScoredRequest
 from ctrflow.serving.rollout.rollout import Rollout
-from ctrflow.serving.runtime.batching import BatchQueue
+from ctrflow.serving.runtime.batching import MAX_BYTES, BatchQueue, overloaded
 from ctrflow.serving.runtime.commands import ModelSet, ModelVersion, WorkerConfig
 from ctrflow.serving.runtime.loaded_models import EncodedRequest, LoadedModels, ServedModel
 from ctrflow.serving.settings import TOKEN
@@ -32,6 +33,7 @@ class _Job:
     request: DecodedRequest
     id: str
     model: ServedModel  # the model that is to answer
+    may_defer: bool  # as in `PendingRequest`
     is_canary: bool = False  # stays true if the challenger fails and the champion answers in its place
     encoded: EncodedRequest | None = None
     result: np.ndarray | Exception | None = None
@@ -51,6 +53,7 @@ class Service:
         max_wait = self.settings.max_wait / 1000
         self._small_queue = BatchQueue(self._score_batch, max_wait, self.metrics)
         self._large_queue = BatchQueue(self._score_batch, max_wait, self.metrics)
+        self._deferred_bytes = 0  # of the requests that wait for the live state
         self._id_prefix, self._id_numbers = secrets.token_hex(8), count()
 
     @property
@@ -94,6 +97,24 @@ class Service:
         """Queue `request` for scoring, or raise a 503 `Refusal` if its queue is full."""
         return (self._large_queue if request.size > LARGE_BYTES else self._small_queue).submit(request)
 
+    async def score(self, request: PendingRequest) -> ScoredRequest:
+        """Submit `request`, and return its scores.
+
+        A replayed request that must wait for events does so outside the queue, where it holds up no other.
+        """
+        try:
+            return await self.submit(request)
+        except StateIsBehind as behind:
+            if self._deferred_bytes + request.size > MAX_BYTES:
+                raise overloaded() from None
+            self._deferred_bytes += request.size
+            request.may_defer = False
+            try:
+                await asyncio.to_thread(behind.wait)
+            finally:
+                self._deferred_bytes -= request.size
+        return await self.submit(request)
+
     def log_server_error(self, error: Exception) -> None:
         """Log `error` with its traceback if it is the server's fault. A client's error is not logged."""
         if status_of(error) == 500:
@@ -107,7 +128,13 @@ class Service:
         canary_failures = []
         if rollout:
             self._score_with(rollout.challenger, jobs)
-            canary_failures = [(j, j.result) for j in jobs if j.is_canary and isinstance(j.result, Exception)]
+            canary_failures = [
+                (job, job.result)
+                for job in jobs
+                if job.is_canary
+                and isinstance(job.result, Exception)
+                and not isinstance(job.result, StateIsBehind)
+            ]
             for job, _ in canary_failures:  # the client never sees a canary fail
                 job.model = loaded.champion
         self._score_with(loaded.champion, jobs)
@@ -135,8 +162,8 @@ class Service:
                 and pending.model_version is None
                 and rollout.is_canary(pending.routing_key, request.rows, request_id)
             ):
-                return _Job(request, request_id, rollout.challenger, is_canary=True)
-            return _Job(request, request_id, model)
+                return _Job(request, request_id, rollout.challenger, pending.may_defer, is_canary=True)
+            return _Job(request, request_id, model, pending.may_defer)
         except Exception as error:
             return error
 
@@ -147,7 +174,7 @@ class Service:
             if job.model is model:
                 try:
                     model.check_outputs(job.request.outputs)
-                    job.encoded = model.encode(job.request.rows)
+                    job.encoded = model.encode(job.request.rows, job.may_defer)
                     batch.append((job, job.encoded))
                 except Exception as error:
                     job.result = error

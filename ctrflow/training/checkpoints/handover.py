@@ -1,7 +1,7 @@
 """The handover: all that a retrain needs to continue a version, beyond that version's bundle.
 
 A handover is a folder that is stored beside the bundle and is not served. It holds the optimisers' state, the
-vocabulary statistics, the ingest log, and the float32 tables if the bundle's are rounded.
+vocabulary statistics, the ingest log, any live state, and the float32 tables if the bundle's are rounded.
 """
 
 import shutil
@@ -19,6 +19,7 @@ from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.errors import InputError
 from ctrflow.features.fitting.growth import EarlierFeatures
 from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, count_unknown
+from ctrflow.features.live.stage import TRAINED_STATE
 from ctrflow.features.state import STATE
 from ctrflow.records import StoredRecord
 from ctrflow.stages import link, run_stage
@@ -70,6 +71,11 @@ class Parent:
         return EarlierFeatures(self.bundle / STATE, self.folder / VOCABULARY_STATS, self.handover.retrains)
 
     @property
+    def live_state(self) -> Path:
+        """The file with the live state of this version's training rows, if it has live features."""
+        return self.folder / TRAINED_STATE
+
+    @property
     def start(self) -> WarmStart:
         """The weights and the optimiser state from which the retrain starts."""
         tables = self.bundle if Manifest.read(self.bundle).table_type == "fp32" else self.folder
@@ -118,7 +124,10 @@ def write_handover(
             count_unknown(shards / STATE, partitions(split, "train"), folder / VOCABULARY_STATS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
-        write_ingest_log(folder, split, read_part(split, "train"), data.label, logs, source.past)
+        if config.features.live:
+            link(split / TRAINED_STATE, folder / TRAINED_STATE)
+        labels = [task.label for task in data.tasks]
+        write_ingest_log(folder, split, read_part(split, "train"), labels, logs, source.past)
         Handover(
             joins=joins_digest(config),
             tuned=tuned,

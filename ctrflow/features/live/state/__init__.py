@@ -1,0 +1,1 @@
+"""The data structures behind live features. All times in them are int64 milliseconds since 1970."""

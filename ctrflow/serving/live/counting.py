@@ -1,0 +1,78 @@
+"""Turning the batches in the store into the events that one bundle's state counts."""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.side_tables import Join, own_columns
+from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.types import type_of
+from ctrflow.features.live.events import Events
+from ctrflow.features.live.state.state import LiveState
+from ctrflow.serving.live.entries import EventBatch
+from ctrflow.serving.live.erasing import apply_erasure
+
+log = logging.getLogger(__name__)
+
+
+class BatchCounter:
+    """Adds batches to the states of a bundle that has live features."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        assert bundle.live
+        self._definitions, carried = bundle.live.definitions, bundle.manifest.data.carried_tables
+        self._bundle_newest, self._has_warned = bundle.live.limits.newest, False
+        needed = self._definitions.event_columns
+        self._sent = own_columns(needed, carried)
+        # Only the side tables that lead to a key or a value are joined.
+        self._joins = [
+            Join(table, bundle.folder)
+            for table in carried
+            if own_columns(needed, [other for other in carried if other is not table]) != self._sent
+        ]
+
+    def count(self, batch: EventBatch, state: LiveState) -> None:
+        """Adds a batch to the state. A column that the batch lacks is null."""
+        definitions = self._definitions
+        table = batch.checked([*self._sent, *definitions.event_columns, *definitions.labels])
+        present = set(table.column_names)
+        if batch.kind == "erasure":
+            apply_erasure(batch, state)
+        elif not len(table):
+            return
+        elif batch.kind == "clicks":
+            if definitions.separate_clicks and present >= {column.key for column in definitions.id}:
+                state.add(Events.of_clicks(compact(table), definitions), batch.channel)
+        elif definitions.time.key in present:
+            events = Events.of_rows(self._completed(compact(table)), definitions)
+            events.is_row[:] = batch.kind == "rows"
+            is_joined = present >= {column.key for column in definitions.event_columns}
+            if not is_joined and (lacking := [c.name for c in self._sent if c.key not in present]):
+                # The batch was sent to a version that read fewer columns, so its rows cannot be told from
+                # this bundle's own rows of the same time.
+                events = events.take(np.flatnonzero(events.times > self._bundle_newest))
+                if len(events.ids):
+                    self._warn_once(lacking)
+                if not present >= {column.key for column in definitions.id}:
+                    events = events.with_ids_from_values()
+            state.add(events, batch.channel)
+
+    def _warn_once(self, lacking: list[str]) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Warning: some events after this version's log were stored without %s, which no version read "
+                "then. The live features that need it lack those events until the next retrain.",
+                ", ".join(lacking),
+            )
+
+    def _completed(self, table: pa.Table) -> pa.Table:
+        for column in self._sent:
+            if column.key not in table.column_names:
+                null = type_of(column).read_many(column, [None])
+                table = table.append_column(column.key, null.take(np.zeros(len(table), np.int32)))
+        for join in self._joins:
+            table = join.complete(table)
+        return table

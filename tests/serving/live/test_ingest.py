@@ -1,0 +1,150 @@
+"""`ctrflow ingest`, and clicks that come apart from their rows."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pytest
+
+from ctrflow import InputError
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.errors import TransientError
+from ctrflow.serving.live import commands, files
+from ctrflow.serving.live.posted import EventReader
+from ctrflow.serving.live.store import StoreDown, open_store
+from tests.news import DAYS, as_requests, build_news, configure, replayed_scores, write_day
+from tests.serving.live.test_follower import post, scores
+
+
+def ingest(folder, data=None):
+    result = commands.ingest(folder / "news.yaml", data and str(data))
+    return result.files, result.rows, result.clicks
+
+
+def write_csv(path, log):
+    path.parent.mkdir(exist_ok=True)
+    pyarrow.csv.write_csv(log, path)
+
+
+def with_click_times(log):
+    times = pc.if_else(pc.equal(log["clicked"], 1), pc.add(log["shown_at"], 45), None)
+    return log.append_column("clicked_at", times)
+
+
+def clicks_of(log):
+    return with_click_times(log).select(["request", "article", "clicked_at"]).drop_null()
+
+
+def test_without_an_id_a_file_counts_once_though_it_grows_is_copied_and_meets_an_outage(
+    store,
+    follow,
+    tmp_path,
+    monkeypatch,
+):
+    monkeypatch.setattr(files, "ENTRY_ROWS", 500)
+    built = build_news(tmp_path, DAYS[0], data={"id": []})
+    write_csv(path := tmp_path / "new" / "today.csv", DAYS[1][:700])
+    assert ingest(tmp_path, path.parent) == (1, 700, 0)
+    assert ingest(tmp_path, path.parent) == (0, 0, 0)
+
+    def append_twice(self, *arguments, left=[2], append=type(store).append):  # noqa: B006, B008
+        left[0] -= 1
+        if left[0] < 0:
+            raise StoreDown("down")
+        append(self, *arguments)
+
+    write_csv(path, DAYS[1])
+    with monkeypatch.context() as patch, pytest.raises(StoreDown):
+        patch.setattr(type(store), "append", append_twice)
+        ingest(tmp_path, path.parent)
+    assert ingest(tmp_path, path.parent) == (1, len(DAYS[1]) - 1500, 0)
+    write_csv(path.with_name("copy.csv"), DAYS[1])
+    assert ingest(tmp_path, path.parent) == (0, 0, 0)
+    assert ingest(tmp_path) == (1, len(DAYS[0]), 0)  # the rows that the bundle has already
+    found = scores(follow(built.bundle, store)[0], DAYS[1])
+    np.testing.assert_allclose(found, replayed_scores(built.bundle, DAYS[1], tmp_path), atol=1e-6)
+
+
+def test_without_an_id_files_that_are_merged_or_overlap_count_once(follow, tmp_path):
+    built, folder = build_news(tmp_path, DAYS[0], data={"id": []}), tmp_path / "new"
+    log = pa.concat_tables([DAYS[1][:1], DAYS[1]])  # its first two rows are equal by chance
+    write_csv(folder / "0.csv", log[:1])
+    write_csv(folder / "1.csv", log[1:1000])
+    assert ingest(tmp_path, folder) == (2, 1000, 0)
+    write_csv(folder / "2.csv", log[800:1500])
+    assert ingest(tmp_path, folder) == (1, 500, 0)
+    assert ingest(tmp_path, write_day(tmp_path, log[::-1])) == (1, len(log) - 1500, 0)
+    found = scores(follow(built.bundle, open_store("news", None))[0], log)
+    np.testing.assert_allclose(found, replayed_scores(built.bundle, log, tmp_path), atol=1e-6)
+
+
+def test_without_an_id_a_file_that_grows_between_two_reads_is_fed_the_next_time(tmp_path, monkeypatch):
+    configure(tmp_path, data={"id": []})
+    write_csv(path := tmp_path / "new" / "today.csv", DAYS[1][:1000])
+
+    def compare_and_grow(*arguments, compare=files.CopiesByEvidence):
+        copies = compare(*arguments)
+        write_csv(path, DAYS[1][:1100])
+        return copies
+
+    with monkeypatch.context() as patch, pytest.raises(TransientError, match="changed"):
+        patch.setattr(files, "CopiesByEvidence", compare_and_grow)
+        ingest(tmp_path, path.parent)
+    assert ingest(tmp_path, path.parent) == (1, 1100, 0)
+
+
+def test_with_an_id_a_file_that_is_written_again_brings_its_late_clicks(news, follow, tmp_path):
+    configure(tmp_path)
+    write_day(tmp_path, DAYS[1].set_column(6, "clicked", pa.repeat(0, len(DAYS[1]))))
+    ingest(tmp_path)
+    write_day(tmp_path, DAYS[1])
+    ingest(tmp_path)
+    found = scores(follow(news.bundle, open_store("news", None))[0], DAYS[1])
+    np.testing.assert_allclose(found, replayed_scores(news.bundle, DAYS[1], tmp_path), atol=1e-6)
+
+
+def test_a_row_from_the_future_is_a_bad_row(tmp_path):
+    configure(tmp_path)
+    write_day(
+        tmp_path,
+        pa.Table.from_pylist([*(rows := DAYS[1][:3].to_pylist()), rows[0] | {"shown_at": 39 * 10**8}]),
+    )
+    with pytest.raises(InputError, match=r"\.parquet, row 4, column shown_at: 2093.* is in the future"):
+        ingest(tmp_path)
+    configure(tmp_path, data={"max_bad_rows": 1})
+    assert ingest(tmp_path) == (1, 3, 0)
+
+
+def test_a_row_with_an_empty_id_is_a_bad_row(tmp_path):
+    configure(tmp_path)
+    rows = DAYS[1][:3].to_pylist()
+    write_day(tmp_path, pa.Table.from_pylist([*rows, rows[0] | {"request": None, "article": None}]))
+    with pytest.raises(InputError, match=r"\.parquet, row 4, column request: the event's id is empty"):
+        ingest(tmp_path)
+    configure(tmp_path, data={"max_bad_rows": 1})
+    assert ingest(tmp_path) == (1, 3, 0)
+
+
+@pytest.mark.parametrize("way", ["files", "posted"])
+def test_clicks_that_come_apart_from_their_rows_give_the_offline_scores(way, follow, tmp_path):
+    write_csv(tmp_path / "clicks" / "0.csv", clicks_of(DAYS[0]))
+    events = {"clicked": {"path": "clicks", "time": "clicked_at", "window": "5min"}}
+    built = build_news(tmp_path, DAYS[0].drop_columns("clicked"), data={"events": events})
+    bundle, follower = follow(built.bundle, open_store("news", None))
+    rows, clicks = DAYS[1].drop_columns("clicked"), clicks_of(DAYS[1])
+    if way == "files":
+        write_csv(tmp_path / "clicks" / "1.csv", clicks)
+        ingest(tmp_path)
+        assert ingest(tmp_path, write_day(tmp_path, rows)) == (1, len(rows), 0)
+    else:
+        for log in (clicks[::2], rows, clicks):
+            post(follower.store, bundle, log, len(log))
+        with pytest.raises(InputError, match='no column "shown_at"'):
+            EventReader([bundle]).read([{"request": 1, "article": 2}])
+        first, second = DAYS[1][:2].to_pylist()
+        del second["user"]  # these are rows with a fault, though each has all that a click needs
+        with pytest.raises(InputError, match='"user"'):
+            EventReader([bundle]).read([first, second])
+    expected = replayed_scores(built.bundle, with_click_times(DAYS[1]), tmp_path)
+    np.testing.assert_allclose(scores(bundle, DAYS[1]), expected, atol=1e-6)
+    assert np.abs(Bundle(built.bundle).score_rows(as_requests(DAYS[1]))[:, 0] - expected).max() > 0.05
