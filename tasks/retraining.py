@@ -8,7 +8,7 @@ from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.bundle.format.side_tables import with_side_tables
 from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
-from ctrflow.data.incremental.arrivals import Arrivals, find_arrivals, increment
+from ctrflow.data.incremental.arrivals import Arrivals, find_arrivals, increment, warn_of_unfinished
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.intake import NoNewRows
@@ -169,9 +169,11 @@ def _changes(parent: Parent, pipeline: Pipeline, source: Source) -> list[str]:
 def _arrivals(config: Config, base: Path, seen: set[str]) -> Arrivals:
     source = Source.open(config.data, base)
     columns = source.all_columns(run_columns(config))
-    return find_arrivals(
+    arrivals = find_arrivals(
         source, seen, config.retrain.settle.seconds, source.log_columns(columns, source.plan_joins(columns))
     )
+    warn_of_unfinished(arrivals.unfinished)
+    return arrivals
 
 
 def _idle(name: str, reason: str, new_files: int) -> IdleResult:

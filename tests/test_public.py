@@ -19,7 +19,8 @@ from ctrflow.config.model import ARCHITECTURES, HUGECTR, all_options
 from ctrflow.config.schema import Config
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version
-from ctrflow.serving.live.commands import IngestResult, LiveStatus
+from ctrflow.serving.live.commands import LiveStatus
+from ctrflow.serving.live.ingest import IngestResult
 from ctrflow.tasks import results
 from ctrflow.training.planner.plan import Plan
 from tests.processes import call, serving

@@ -62,12 +62,12 @@ def score(config: Path, as_json: bool, data: str | None, output: str | None, **o
 
 def ingest(config: Path, as_json: bool, data: str | None, watch: bool) -> None:
     """Feed new log files and click files to the store, which keeps live features current."""
-    from ctrflow.serving.live import commands
+    from ctrflow.serving.live.ingest import Watcher, ingest_once
 
     if watch:
-        commands.watch(config, _absolute(data))
+        Watcher(config, _absolute(data)).run()
     else:
-        result = commands.ingest(config, _absolute(data))
+        result = ingest_once(config, _absolute(data))
         print(result.model_dump_json() if as_json else result)
 
 

@@ -52,10 +52,15 @@ def find_arrivals(
     last_seen = next((file for file in reversed(stable.logs) if stable.key(file) in seen), None)
     fresh = (file for file in unseen.values() if file in recent)
     cut_short |= {file for file in fresh if _is_cut_short(file, last_seen, partial(_read, source, columns))}
-    for file in (unfinished := tuple(file for file in watched if file in growing | cut_short)):
-        log.warning("Warning: %s seems to be still being written, so it is left for the next run.", file)
+    unfinished = tuple(file for file in watched if file in growing or file in cut_short)
     new = tuple(file for file in reversed(unseen.values()) if file not in cut_short)
     return Arrivals(stable.only([file for file in stable.logs if file not in cut_short]), new, unfinished)
+
+
+def warn_of_unfinished(files: Iterable[DataFile]) -> None:
+    """Tells the user about files that are left out since they are still being written."""
+    for file in files:
+        log.warning("Warning: %s seems to be still being written, so it is left for the next run.", file)
 
 
 def increment(arrivals: Arrivals, history: Past) -> Source:

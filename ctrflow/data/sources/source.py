@@ -89,6 +89,12 @@ class Source:
         self._digests.update(zip(missing, in_threads(DataFile.digest, missing), strict=True))
         return {file: self._digests[file] for file in self.stamps}
 
+    def reuse_digests(self, earlier: "Source") -> None:
+        """Takes over the digests of the files that are unchanged since `earlier` was opened."""
+        for file, known in earlier._digests.items():
+            if file in self.stamps and self.stamps[file] == earlier.stamps.get(file):
+                self._digests[file] = known
+
     def key(self, file: DataFile) -> str:
         """Returns a digest of all that decides a file's rows: its bytes, and any `key=value` folders."""
         content = self._digests.get(file) or self.digests[file]

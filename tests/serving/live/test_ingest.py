@@ -9,7 +9,8 @@ import pytest
 from ctrflow import InputError
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import TransientError
-from ctrflow.serving.live import commands, files
+from ctrflow.serving.live import files
+from ctrflow.serving.live.ingest import ingest_once
 from ctrflow.serving.live.posted import EventReader
 from ctrflow.serving.live.store import StoreDown, open_store
 from tests.news import DAYS, as_requests, build_news, configure, replayed_scores, write_day
@@ -17,7 +18,7 @@ from tests.serving.live.test_follower import post, scores
 
 
 def ingest(folder, data=None):
-    result = commands.ingest(folder / "news.yaml", data and str(data))
+    result = ingest_once(folder / "news.yaml", data and str(data))
     return result.files, result.rows, result.clicks
 
 
