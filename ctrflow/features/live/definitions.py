@@ -1,10 +1,12 @@
 """The definitions of a model's live features: all that is needed to compute them from events."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from ctrflow.config.data import DataConfig, Duration
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.live import LiveConfig
+from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.values.columns import (
     Column,
     click_time_column,
@@ -37,6 +39,7 @@ class Definitions(StoredRecord):
     labels: tuple[Column, ...]
     separate_clicks: dict[str, SeparateClicks]  # by label
     inputs: tuple[Column, ...]  # the columns of `config.names`, in that order
+    identity: tuple[Column, ...]  # the columns that, with the time, tell rows apart where data.id does not
     outputs: tuple[Column, ...]  # the numbers in the order of `LiveValues.numbers`, and then the histories
 
     @classmethod
@@ -54,8 +57,19 @@ class Definitions(StoredRecord):
                 for label, events in data.events.items()
             },
             inputs=tuple(live_inputs(features, data)),
+            identity=tuple(live_inputs(features, data)),
             outputs=tuple(live_columns(features, data)),
         )
+
+    def with_side_tables(self, tables: Sequence[SideTable]) -> Self:
+        """Returns the definitions for a log to which these tables are joined.
+
+        A row stays the same row when a side table changes. So a table's key takes the place of its columns in
+        `identity`, unless the bundle does not carry the table and events need not have that key.
+        """
+        joined = {column for table in tables for column in table.columns}
+        sent = own_columns(self.inputs, [table for table in tables if table.bundle])
+        return self.model_copy(update={"identity": tuple(column for column in sent if column not in joined)})
 
     @property
     def digest(self) -> str:
@@ -70,7 +84,7 @@ class Definitions(StoredRecord):
     @property
     def event_columns(self) -> list[Column]:
         """The columns that a log row needs to be counted, apart from its labels."""
-        return list(dict.fromkeys([self.time, *self.id, *self.inputs]))
+        return list(dict.fromkeys([self.time, *self.id, *self.inputs, *self.identity]))
 
     def place_of(self, name: str) -> int:
         """Returns the index in `inputs` of the column with this name."""

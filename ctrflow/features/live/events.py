@@ -44,7 +44,7 @@ def key_hashes(table: pa.Table, columns: Sequence[Column]) -> np.ndarray:
 class Events(NamedTuple):
     """A batch of log rows, or of clicks that came without their rows."""
 
-    ids: np.ndarray  # [events] uint64: the hash of data.id, or else of the row's keys, values and time
+    ids: np.ndarray  # [events] uint64: the hash of data.id, or else of `Definitions.identity` and the time
     times: np.ndarray  # [events] int64: the row's time, or UNKNOWN for a click alone
     hashes: np.ndarray  # [Definitions.inputs, events] uint64, as from `key_hashes`
     clicks: np.ndarray  # [labels, events] int64: each click's time, or UNKNOWN, or NEVER
@@ -82,31 +82,33 @@ class Events(NamedTuple):
         )
         return cls(ids, times, hashes, clicks, is_row, tuple(text for p in pieces for text in p.texts))
 
-    def with_ids_from_values(self) -> "Events":
-        """Returns the events with the ids that they would have without `data.id`."""
-        return self._replace(ids=_ids_from_values(self.times, self.hashes))
-
     def take(self, chosen: np.ndarray) -> "Events":
         """Returns a copy of the events with these indices."""
         ids, times, hashes, clicks, is_row = (array.take(chosen, axis=-1) for array in self[:5])
         return Events(ids, times, hashes, clicks, is_row, self.texts)
 
 
+def unidentified_ids(times: np.ndarray) -> np.ndarray:
+    """Returns the ids of rows at these times that lack the columns by which rows are told apart."""
+    return np.asarray(mix(times.view(np.uint64), np.ones(len(times), np.uint64)))
+
+
 def _row_ids(table: pa.Table, definitions: Definitions, times: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    def from_values() -> np.ndarray:
+        is_hashed = definitions.identity == definitions.inputs
+        values = hashes if is_hashed else key_hashes(table, definitions.identity)
+        return np.asarray(reduce(mix, values, times.view(np.uint64)))
+
     if not definitions.id:
-        return _ids_from_values(times, hashes)
+        return from_values()
     identity = Identity.of_ids(definitions.id, definitions.time)
     ids, partial = identity.of(table), [table[c.key] for c in identity.columns if table[c.key].null_count]
     if partial and not definitions.separate_clicks:
         # An id that lacks a part may not be unique, so the row's values must agree too. A separate click has
         # only the id to go by.
         lacks_a_part = np.any([column.is_null().to_numpy() for column in partial], axis=0)
-        ids = np.where(lacks_a_part, mix(ids, _ids_from_values(times, hashes)), ids)
+        ids = np.where(lacks_a_part, mix(ids, from_values()), ids)
     return ids
-
-
-def _ids_from_values(times: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    return np.asarray(reduce(mix, hashes, times.view(np.uint64)))
 
 
 def _click_times(table: pa.Table, definitions: Definitions) -> np.ndarray:

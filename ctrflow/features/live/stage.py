@@ -38,9 +38,11 @@ def replay_with(
     definitions and the state after the newest row, and TRAINED_STATE lies beside that. For a retrain, `start`
     is the TRAINED_STATE of the model that is continued. `cluster` is the address of a Dask scheduler.
     """
+    data = SplitSummary.read(split)
+    definitions = definitions.with_side_tables(data.side_tables)
 
     def build(folder: Path) -> None:
-        data, scratch = SplitSummary.read(split), folder / "scratch"
+        scratch = folder / "scratch"
         _refuse_unreal_times(split, data)
         own = shutil.ignore_patterns(SplitSummary.FILE, LIVE, TRAINED_STATE)
         shutil.copytree(split, folder, ignore=own, copy_function=link, dirs_exist_ok=True)

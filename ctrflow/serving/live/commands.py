@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.features.live.definitions import Definitions
 from ctrflow.records import Record
-from ctrflow.registry.versions import RegisteredModel
+from ctrflow.registry.versions import NoSuchModel, RegisteredModel, open_model
 from ctrflow.serving.live.erasing import erase_keys
 from ctrflow.serving.live.store import StoreDown, open_store
 
@@ -51,7 +52,11 @@ def erase(path: Path, column: str, values: Sequence[str]) -> str:
     if not (key := next((key for key in definitions.keys if fold(key.name) == fold(column)), None)):
         hint = suggest(column, definitions.config.key_names, "Its keys are")
         raise InputError(f"No counter or history of {path} is keyed by {quote(column)}. {hint}")
-    deleted = erase_keys(open_store(config.name, config.serving.store), key, values)
+    trained_until = 0.0
+    with suppress(NoSuchModel), open_model(config.name) as model:
+        if (champion := model.alias()) and (live := model.live(champion)):
+            trained_until = live.newest
+    deleted = erase_keys(open_store(config.name, config.serving.store), key, values, trained_until)
     return (
         f"Erased {len(set(values)):,} value(s) of {key.name} from the live features, and {deleted:,} "
         "event(s) from the store. The log files and the registered bundles are unchanged."

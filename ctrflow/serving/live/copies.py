@@ -91,8 +91,8 @@ class CopiesByEvidence:
     """The `CopyFilter` for a log without `data.id`, in which equal rows may be different rows.
 
     They are taken for copies only on the evidence that training asks for: many more of them than chance
-    explains, with labels that agree. `tables` are all the file's checked rows, and `columns` are those to be
-    stored.
+    explains, with labels that agree. `tables` are all the file's checked rows, and `columns` are those by
+    which rows are compared.
     """
 
     def __init__(

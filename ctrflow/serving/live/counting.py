@@ -9,10 +9,10 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.side_tables import Join, own_columns
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.types import type_of
-from ctrflow.features.live.events import Events
+from ctrflow.features.live.events import Events, unidentified_ids
 from ctrflow.features.live.state.state import LiveState
 from ctrflow.serving.live.entries import EventBatch
-from ctrflow.serving.live.erasing import apply_erasure
+from ctrflow.serving.live.erasing import erasure_of
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,10 @@ class BatchCounter:
         self._definitions, carried = bundle.live.definitions, bundle.manifest.data.carried_tables
         self._bundle_newest, self._has_warned = bundle.live.limits.newest, False
         needed = self._definitions.event_columns
-        self._sent = own_columns(needed, carried)
+        self._sent, self._counted = (
+            own_columns(needed, carried),
+            own_columns(self._definitions.inputs, carried),
+        )
         # Only the side tables that lead to a key or a value are joined.
         self._joins = [
             Join(table, bundle.folder)
@@ -39,7 +42,7 @@ class BatchCounter:
         table = batch.checked([*self._sent, *definitions.event_columns, *definitions.labels])
         present = set(table.column_names)
         if batch.kind == "erasure":
-            apply_erasure(batch, state)
+            state.erase(erasure_of(batch))
         elif not len(table):
             return
         elif batch.kind == "clicks":
@@ -48,15 +51,13 @@ class BatchCounter:
         elif definitions.time.key in present:
             events = Events.of_rows(self._completed(compact(table)), definitions)
             events.is_row[:] = batch.kind == "rows"
-            is_joined = present >= {column.key for column in definitions.event_columns}
-            if not is_joined and (lacking := [c.name for c in self._sent if c.key not in present]):
-                # The batch was sent to a version that read fewer columns, so its rows cannot be told from
-                # this bundle's own rows of the same time.
-                events = events.take(np.flatnonzero(events.times > self._bundle_newest))
-                if len(events.ids):
+            # A batch lacks columns if it was stored for a version that read others.
+            if not present >= {column.key for column in definitions.id or definitions.identity}:
+                events = events._replace(ids=unidentified_ids(events.times))
+            if not present >= {column.key for column in definitions.inputs}:
+                lacking = [column.name for column in self._counted if column.key not in present]
+                if lacking and events.times.max() > self._bundle_newest:
                     self._warn_once(lacking)
-                if not present >= {column.key for column in definitions.id}:
-                    events = events.with_ids_from_values()
             state.add(events, batch.channel)
 
     def _warn_once(self, lacking: list[str]) -> None:

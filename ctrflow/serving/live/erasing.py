@@ -1,5 +1,6 @@
 """Erasing keys, such as a user who has asked to be forgotten, from the store and from every server."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,29 +11,35 @@ from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column, fold
-from ctrflow.features.live.events import Channel, key_hashes
+from ctrflow.errors import InputError, quote
+from ctrflow.features.live.events import Channel, key_hashes, milliseconds
+from ctrflow.features.live.state.erasure import Erasure
 from ctrflow.features.live.state.state import LiveState
 from ctrflow.serving.live.checkpoints import checkpoint_positions, read_checkpoint, write_checkpoint
 from ctrflow.serving.live.entries import EventBatch, stored_name
 from ctrflow.serving.live.store import Entry, Store, read_entries
 
-# The group of notes that is named by each erased value's hash and column. It outlasts the log, since a bundle
-# that is loaded later may still hold the key.
+# The group of notes with each erased value's `until`, by its hash and column. It outlasts the log, since a
+# bundle that is loaded later may still hold the key.
 _ERASED = "erased"
 
 
-def erase_keys(store: Store, column: Column, values: Sequence[str]) -> int:
+def erase_keys(store: Store, column: Column, values: Sequence[str], trained_until: float = 0) -> int:
     """Makes every state forget the keys that have these values in `column`, and deletes their stored events.
 
-    Returns the number of events that were deleted.
+    `trained_until` is the time of the champion's newest row, in seconds. Returns the number of events that
+    were deleted.
     """
-    hashes, name = (
-        key_hashes(read_rows({column.name: list(values)}, [column]), [column])[0],
-        fold(column.name),
-    )
-    hashes = hashes[hashes != 0]
-    erasure = EventBatch("erasure", Channel.POSTED, pa.table({name: hashes}))
-    store.append(erasure.encode(), 0, {_ERASED: {f"{hashed} {name}": b"" for hashed in hashes}})
+    hashes = key_hashes(read_rows({column.name: list(values)}, [column]), [column])[0]
+    for value in (value for value, hashed in zip(values, hashes, strict=True) if not hashed):
+        raise InputError(f"{quote(value)} is a null in {column.name}, which is no key. Nothing was erased.")
+    hashes = np.unique(hashes)
+    # A log's times may be ahead of the clock, as local times can be.
+    until = milliseconds(max(time.time(), trained_until, _newest_stored(store, column, hashes)))
+    erasure = Erasure(fold(column.name), hashes, np.full(len(hashes), until))
+    table = pa.table([erasure.hashes, erasure.until], [erasure.column, ""])
+    notes = {f"{hashed} {erasure.column}": str(until).encode() for hashed in hashes}
+    store.append(EventBatch("erasure", Channel.POSTED, table).encode(), 0, {_ERASED: notes})
     deleted = 0
     for position, data in read_entries(store, store.marks().head):
         batch = EventBatch.decode(data)
@@ -41,10 +48,20 @@ def erase_keys(store: Store, column: Column, values: Sequence[str]) -> int:
             deleted += int(is_erased.sum())
     for digest in checkpoint_positions(store):
         if checkpoint := read_checkpoint(store, digest):
-            checkpoint.state.erase(name, hashes)
+            checkpoint.state.erase(erasure)
             write_checkpoint(store, checkpoint)
     store.purge()
     return deleted
+
+
+def _newest_stored(store: Store, column: Column, hashes: np.ndarray) -> float:
+    """Returns the time of the newest stored event that has one of the hashes in the column, or else 0."""
+    newest = 0.0
+    for entry in read_entries(store, store.marks().head):
+        batch = EventBatch.decode(entry.data)
+        if (is_erased := _holds(batch, column, hashes)).any():
+            newest = batch._replace(table=batch.table.filter(is_erased)).times().max(initial=newest)
+    return newest
 
 
 def _holds(batch: EventBatch, column: Column, hashes: np.ndarray) -> np.ndarray:
@@ -56,16 +73,16 @@ def _holds(batch: EventBatch, column: Column, hashes: np.ndarray) -> np.ndarray:
     return found
 
 
-def apply_erasure(batch: EventBatch, state: LiveState) -> None:
-    """Makes a state forget the keys that an entry of the kind `erasure` names."""
-    state.erase(batch.table.column_names[0], batch.table.column(0).to_numpy())
+def erasure_of(batch: EventBatch) -> Erasure:
+    """Returns what an entry of the kind `erasure` holds."""
+    return Erasure(batch.table.column_names[0], *(np.array(cells) for cells in batch.table.columns))
 
 
 def apply_past_erasures(store: Store, state: LiveState) -> None:
-    """Makes a bundle's state forget every key that was ever erased from the store."""
-    by_column = defaultdict[str, list[int]](list)
-    for note in store.notes(_ERASED):
+    """Makes a bundle's state forget all that was ever erased from the store."""
+    by_column = defaultdict[str, dict[int, int]](dict)
+    for note, until in store.notes(_ERASED).items():
         hashed, _, name = note.partition(" ")
-        by_column[name].append(int(hashed))
-    for name, hashes in by_column.items():
-        state.erase(name, np.array(hashes, np.uint64))
+        by_column[name][int(hashed)] = int(until)
+    for name, erased in by_column.items():
+        state.erase(Erasure(name, np.array([*erased], np.uint64), np.array([*erased.values()], np.int64)))

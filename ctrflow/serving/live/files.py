@@ -62,13 +62,17 @@ class FileFeed:
         definitions, fed = self.definitions, FedRows(self.store)
         columns = list(dict.fromkeys([*definitions.event_columns, *definitions.labels, *self.kept]))
         read = partial(self._log_rows, file, columns)
+        # A side table may have changed since a row was fed, so only the log's own columns are compared.
+        compared = list(dict.fromkeys([definitions.time, *definitions.id, *definitions.identity]))
         if definitions.id:
-            compared = [*definitions.event_columns, *definitions.labels]
-            self._feed(file, read, CopiesById(fed, definitions), columns, compared)
+            self._feed(file, read, CopiesById(fed, definitions), columns, [*compared, *definitions.labels])
         else:  # a row whose label has changed is not fed again, since it would count twice
-            tables = read(Quarantine(self.source.config.max_bad_rows))
-            copies = CopiesByEvidence(fed, definitions, columns, tables)
-            self._feed(file, read, copies, columns, definitions.event_columns)
+            joined = {column for table in self.source.plan_joins(columns) for column in table.columns}
+            own = [column for column in columns if column not in joined]
+            copies = CopiesByEvidence(
+                fed, definitions, own, read(Quarantine(self.source.config.max_bad_rows))
+            )
+            self._feed(file, read, copies, columns, compared)
         fed.forget_old_days()
 
     def feed_clicks(self, clicks: ClickFiles, file: DataFile) -> None:

@@ -60,14 +60,18 @@ class _Trained(NamedTuple):
 
 
 def ingest_once(path: Path, data: str | None) -> IngestResult:
-    """Feeds the new files of the config at `path` to its store. `data` takes the place of `data.path`."""
+    """Feeds the new files of the config at `path` to its store. `data` takes the place of `data.path`.
 
-    def stop(file: DataFile, error: InputError) -> None:
-        raise error
-
+    The first bad file's InputError is raised once the good files have been fed.
+    """
     config, definitions = load_live_config(path)
     source, trained = _source(config, path, data), _trained(config.name) or _Trained()
-    return _feed_new_files(config, definitions, source, trained, stop, warn_of_unfinished)
+    result, faults = _feed_new_files(config, definitions, source, trained, warn_of_unfinished)
+    for error in faults.values():
+        if result.files:
+            log.warning("%s", result)
+        raise error
+    return result
 
 
 class Watcher:
@@ -112,17 +116,13 @@ class Watcher:
             side_files = {file for side in (*source.sides, *before.sides) for file in side.files}
             is_read_anew = config != self._config or changed & side_files
             self._bad_files = set() if is_read_anew else self._bad_files - changed
-        bad_files = set(self._bad_files)
-
-        def note_bad(file: DataFile, error: InputError) -> None:
-            bad_files.add(file)
-            self._warn_once(f"Warning: {file} could not be fed to the store: {error}")
-
-        result = _feed_new_files(
-            config, definitions, source, trained, note_bad, self._note_unfinished, self._bad_files
+        result, faults = _feed_new_files(
+            config, definitions, source, trained, self._note_unfinished, self._bad_files
         )
         self._config, self._handled, self._handled_at = config, source, time.monotonic()
-        self._bad_files = bad_files
+        self._bad_files.update(faults)
+        for file, error in faults.items():
+            self._warn_once(f"Warning: {file} could not be fed to the store: {error}")
         if result.files:
             log.info("%s", result)
 
@@ -157,11 +157,13 @@ def _feed_new_files(
     definitions: Definitions,
     source: Source,
     trained: _Trained,
-    on_fault: Callable[[DataFile, InputError], None],
     on_unfinished: Callable[[Collection[DataFile]], None],
     skipped: Collection[DataFile] = (),
-) -> IngestResult:
-    """Feeds the complete files that neither the store nor `trained` has. Rows go before their clicks."""
+) -> tuple[IngestResult, dict[DataFile, InputError]]:
+    """Feeds the complete files that neither the store nor `trained` has. Rows go before their clicks.
+
+    Returns what was fed, and the error of each bad file.
+    """
     make_private_folder(home() / "live")
     with FileLock(home() / "live" / f"{config.name}.ingest.lock"):
         store = open_store(config.name, config.serving.store)
@@ -170,7 +172,8 @@ def _feed_new_files(
         ]
         done = fed_files(store)
         needed = [*definitions.event_columns, *definitions.labels]
-        columns = source.log_columns(needed, source.plan_joins(needed))
+        tables = source.plan_joins(needed)
+        columns, definitions = source.log_columns(needed, tables), definitions.with_side_tables(tables)
         arrivals = find_arrivals(source, {*done, *trained.files}, config.retrain.settle.seconds, columns)
         on_unfinished(arrivals.unfinished)
         feed = FileFeed(store, arrivals.source, definitions, kept, trained.newest)
@@ -181,14 +184,14 @@ def _feed_new_files(
             for file in own.files
             if own.label + arrivals.source.key(file) not in done
         ]
-        files = 0
+        files, faults = 0, {}
         for file, feed_file in (job for job in jobs if job[0] not in skipped):
             try:
                 feed_file(file)
                 files += 1
             except InputError as error:
-                on_fault(file, error)
-    return IngestResult(
+                faults[file] = error
+    result = IngestResult(
         name=config.name,
         files=files,
         rows=feed.events["rows"],
@@ -196,3 +199,4 @@ def _feed_new_files(
         bad_rows=feed.bad_rows,
         unfinished_files=len(arrivals.unfinished),
     )
+    return result, faults

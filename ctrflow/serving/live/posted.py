@@ -12,9 +12,10 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.readers.frames import SOURCE, read_rows
 from ctrflow.data.side_tables import own_columns
-from ctrflow.data.splitting.clocks import CLOCK_SLACK, are_real, show_time
+from ctrflow.data.splitting.clocks import CLOCK_SLACK, show_time
+from ctrflow.data.types.time import EARLIEST
 from ctrflow.data.values.columns import Column, click_time_key, fold
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, quote
 from ctrflow.features.encoder.selecting import ColumnSelector, Request, as_list
 from ctrflow.features.live.definitions import Definitions
 from ctrflow.features.live.events import Channel
@@ -56,7 +57,7 @@ class EventReader:
         clicked = [label for label in definitions.labels if label.name in definitions.separate_clicks]
         timed = [clicks.time for clicks in definitions.separate_clicks.values() if clicks.time]
         self._of_clicks, self._for_clicks = clicked + timed, _selector(definitions.id, clicked + timed)
-        # Only log rows have these columns, so a body with one of them is never read as clicks.
+        # Only log rows need these columns, so a body with one of them is never read as clicks.
         in_clicks = {fold(column.name) for column in (*definitions.id, *self._of_clicks)}
         self._of_rows_alone = [column for column in self.required if fold(column.name) not in in_clicks]
 
@@ -68,17 +69,23 @@ class EventReader:
         definitions = self._live.definitions
         try:
             request = self._for_rows.select(rows)
-        except InputError:
-            if (clicks := self._read_clicks(rows)) is None:
+        except InputError as error:
+            if (clicks := self._read_clicks(rows, error)) is None:
                 raise
             return clicks
         table = _checked(request, self.required, [*self.optional, *self._click_times.values()])
-        _refuse_first(bad_rows(table, definitions, self._live.limits.newest / 1000))
+        newest = self._live.limits.newest / 1000
+        _refuse_first(bad_rows(table, definitions, newest))
+        for column in self._click_times.values():
+            _refuse_first(_wrong_times(table, column, newest))
         table = _with_clicks(table, definitions, self._click_times)
         return EventBatch.of("rows", Channel.POSTED, table, [*self.required, *self.optional])
 
-    def _read_clicks(self, rows: Any) -> EventBatch | None:
-        """Returns the batch of clicks that came without their rows, or None if these are no such clicks."""
+    def _read_clicks(self, rows: Any, as_rows: InputError) -> EventBatch | None:
+        """Returns the batch of clicks that came without their rows, or None if these are no such clicks.
+
+        `as_rows` says why they are no log rows.
+        """
         definitions = self._live.definitions
         if not self._of_clicks:
             return None
@@ -87,8 +94,12 @@ class EventReader:
             sent = _selector(definitions.id, self._of_rows_alone).select(rows).cells
         except InputError:
             return None
-        if any(column.name in sent for column in self._of_rows_alone):
+        if not (given := [column for column in self._of_clicks if column.name in request.cells]):
             return None
+        if surplus := [quote(column.name) for column in self._of_rows_alone if column.name in sent]:
+            raise InputError(
+                f"{as_rows} If these are clicks and not log rows, leave out {', '.join(surplus)}."
+            )
         table = _checked(request, definitions.id, self._of_clicks)
         # A time column that other labels or the log use too says when, but not what was clicked.
         times = {name: clicks.time for name, clicks in definitions.separate_clicks.items() if clicks.time}
@@ -100,6 +111,12 @@ class EventReader:
         if not any(label.key in table.column_names for label in definitions.labels):
             return None
         _refuse_first(_empty_ids(table, definitions))
+        for column in times.values():
+            _refuse_first(_wrong_times(table, column, self._live.limits.newest / 1000))
+        for row in np.flatnonzero(np.all([table[c.key].is_null().to_numpy() for c in given], axis=0)):
+            raise Fault("the click has neither a time nor a label.", "Fill it.", given[0].name).at(
+                SOURCE, int(row) + 1
+            )
         return EventBatch.of("clicks", Channel.POSTED, table, [*definitions.id, *definitions.labels])
 
 
@@ -108,23 +125,29 @@ def bad_rows(table: pa.Table, definitions: Definitions, newest: float) -> dict[i
 
     `newest` is the time of the model's newest row, in seconds.
     """
-    return dict(sorted((_empty_ids(table, definitions) | _wrong_times(table, definitions, newest)).items()))
+    faults = _empty_ids(table, definitions) | _wrong_times(table, definitions.time, newest)
+    return dict(sorted(faults.items()))
 
 
-def _wrong_times(table: pa.Table, definitions: Definitions, newest: float) -> dict[int, Fault]:
-    """Finds the times that are no dates, or are far ahead of both the clock and `newest`."""
-    times, latest = table[definitions.time.key].to_numpy(), max(time.time(), newest) + CLOCK_SLACK
-    if not len(times) or (are_real(times.min(), definitions.time.time_format) and times.max() <= latest):
+def _wrong_times(table: pa.Table, column: Column, newest: float) -> dict[int, Fault]:
+    """Finds the times in a column that are no dates, or are far ahead of both the clock and `newest`.
+
+    The table may lack the column.
+    """
+    if column.key not in table.column_names:
         return {}
-    remedy = "Check the sender's clock, and the time's unit."
+    times, latest = table[column.key].to_numpy(), max(time.time(), newest) + CLOCK_SLACK
+    # Seconds that are read as milliseconds fall in 1970. Only a log that is so early itself may have them.
+    earliest = -np.inf if column.time_format and newest < EARLIEST else EARLIEST
     return {
         row: Fault(
-            f"{show_time(seconds)} is {'in the future' if seconds > latest else 'no time'}.",
-            remedy,
-            definitions.time.name,
+            f"{show_time(times[row])} is in the future."
+            if times[row] > latest
+            else f"the time is read as {times[row]:.15g} seconds since 1970, which is far before the log.",
+            "Check the sender's clock, and the time's unit.",
+            column.name,
         )
-        for row, seconds in enumerate(times.tolist())
-        if seconds > latest or not are_real(seconds, definitions.time.time_format)
+        for row in np.flatnonzero((times < earliest) | (times > latest)).tolist()
     }
 
 

@@ -8,9 +8,10 @@ import pytest
 
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.features.live.definitions import LIVE
-from ctrflow.features.live.events import Channel, Events, key_hashes, milliseconds
+from ctrflow.features.live.events import Channel, Events, key_hashes, milliseconds, unidentified_ids
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.live.state import timelines
+from ctrflow.features.live.state.erasure import Erasure
 from ctrflow.features.live.state.state import STATE_FILE, LiveState
 from tests.features.live.reference import START, assert_features, checked, definitions_of, random_rows
 
@@ -37,6 +38,11 @@ def named(state, row):
             strict=True,
         )
     )
+
+
+def erasure_of(column, value, until):
+    hashes = key_hashes(read_rows({column.name: [value]}, [column]), [column])[0]
+    return Erasure(column.name, hashes, milliseconds(np.array([until])))
 
 
 def written(state):
@@ -292,11 +298,53 @@ def test_memory_follows_the_keys_and_the_idlest_keys_go_first(monkeypatch):
     assert counts == [10_000, 1, 0]
 
 
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("data", [{}, {"id": "id"}])
+def test_rows_that_one_channel_brings_unidentified_count_once(seed, data):
+    """The rows of some moments come twice, and those of the others only by one of the two channels."""
+    rng, definitions = np.random.default_rng(seed), definitions_of(data)
+    rows, state = random_rows(rng, 200), LiveState(definitions)
+    ways = [(Channel.POSTED, True, 0), (Channel.FILES, bool(seed % 4 == 3), 1)]
+    for channel, is_unidentified, skipped in ways[:: -1 if seed % 2 else 1]:
+        for batch in batches(rng, [one for one in rows if one["time"] % 5 != skipped]):
+            events = Events.of_rows(checked(batch, definitions), definitions)
+            state.add(
+                events._replace(ids=unidentified_ids(events.times)) if is_unidentified else events, channel
+            )
+    assert_features(features(state, rows), rows, rows, definitions)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_erasure_spares_the_later_events_of_its_key(seed):
+    rng, definitions = np.random.default_rng(seed), definitions_of(expiry="30d" if seed % 2 else "2h")
+    rows, state = random_rows(rng, 300), LiveState(definitions)
+    add(state, rows[:250])
+    state.erase(erasure_of(definitions.keys[1], "user1", until := rows[rng.integers(240)]["time"]))
+    add(state, rows[250:])
+    left = [one | {"user": None} if one["user"] == "user1" and one["time"] <= until else one for one in rows]
+    assert_features(features(state, rows), left, rows, definitions)
+
+
+@pytest.mark.parametrize(("until", "seen", "counted"), [(-1, 100, 100), (20, 79, 9), (94, 5, 5)])
+def test_an_erasure_takes_the_later_events_that_were_merged_with_erased_ones(until, seen, counted):
+    """A counter has merged all but the nine newest rows, while a history keeps each value apart."""
+    live = {
+        "counters": [{"by": "user", "windows": ["all"]}],
+        "histories": {"seen": {"of": "item", "by": "user", "last": 100}},
+    }
+    state = LiveState(definitions_of(lag="0s", recent_events=9, **live))
+    add(state, [row(second) for second in range(100)])
+    state.tidy(wholly=True)
+    state.erase(erasure_of(state.definitions.keys[0], "ann", START + until))
+    found = named(state, row(100))
+    assert (len(found["seen"]), found["rows(user, all)"]) == (seen, counted)
+
+
 def test_erasing_a_user_empties_every_key_with_that_user_and_no_other():
     state = LiveState(definitions_of())
     add(state, [row(0, "ann", "secret", 1), row(1, "bob", "b", 1), row(2, "ann", "b")])
     before, user = named(state, row(60, "bob", "b")), state.definitions.keys[1]
-    state.erase("User", key_hashes(read_rows([row(0)], [user]), [user])[0])
+    state.erase(erasure_of(user, "ann", START + 2))
     for own in (state, LiveState.read(state.definitions, pa.BufferReader(written(state)))):
         erased = named(own, row(60, "ann", "b"))
         assert (erased["rows(user x item, 1h)"], erased["liked"], erased["seen"]) == (0, [], [])

@@ -17,7 +17,7 @@ from ctrflow.serving.live.erasing import erase_keys
 from ctrflow.serving.live.posted import EventReader
 from ctrflow.serving.live.store import StoreDown, open_store
 from ctrflow.serving.live.warm_up import warm_up_counting
-from tests.news import DAYS, SETTINGS, as_requests, build_news, replayed_scores
+from tests.news import DAYS, SETTINGS, as_requests, build_news, replayed_scores, write_day
 from tests.processes import free_port, wait_for
 from tests.serving.live.stores import running_valkey
 
@@ -156,6 +156,30 @@ def test_an_erased_user_is_unknown_now_and_after_a_restart_and_is_in_no_entry(
     for own in (bundle, follow(news.bundle, store)[0]):
         for user in erased:
             np.testing.assert_array_equal(of(own, user), of(own, "nobody"))
+
+
+def test_a_user_who_comes_back_after_an_erasure_is_known_to_the_next_version(
+    news, follow, tmp_path, monkeypatch
+):
+    bundle, _ = follow(news.bundle, store := open_store("news", None))
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: DAYS[0]["shown_at"][-1].as_py() + 1)
+        erase_keys(store, bundle.live.definitions.keys[1], ["user5"])
+    post(store, bundle, DAYS[1])
+    write_day(tmp_path, DAYS[0])
+    newer, _ = follow(build_news(tmp_path, DAYS[1]).bundle, store)
+    rows = [row | {"user": "user5"} for row in as_requests(LAST)]
+    erased, whole = newer.score_rows(rows), Bundle(newer.folder).score_rows(rows)
+    scores(bundle)  # waits for the events
+    newer.live.state = bundle.live.state
+    np.testing.assert_allclose(erased, newer.score_rows(rows), atol=1e-6)
+    assert np.abs(erased - whole).max() > 1e-4
+
+
+def test_a_null_is_no_key_to_erase(news):
+    with pytest.raises(InputError, match="is a null in user"):
+        erase_keys(store := open_store("news", None), Bundle(news.bundle).live.definitions.keys[1], ["a", ""])
+    assert store.marks().head == 0
 
 
 def test_requests_are_answered_while_the_store_is_down_and_a_wiped_store_is_followed_anew(

@@ -8,6 +8,7 @@ import pytest
 
 from ctrflow import InputError
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.readers.frames import read_rows
 from ctrflow.errors import TransientError
 from ctrflow.serving.live import files
 from ctrflow.serving.live.ingest import ingest_once
@@ -104,6 +105,64 @@ def test_with_an_id_a_file_that_is_written_again_brings_its_late_clicks(news, fo
     np.testing.assert_allclose(found, replayed_scores(news.bundle, DAYS[1], tmp_path), atol=1e-6)
 
 
+@pytest.mark.parametrize("is_carried", [True, False])
+def test_without_an_id_a_row_counts_once_though_its_side_table_changes(is_carried, follow, tmp_path):
+    def write_sections(kinds):
+        articles = np.arange(100)
+        write_csv(tmp_path / "articles.csv", pa.table({"article": articles, "section": articles % kinds}))
+
+    def rows_of_users(bundle):
+        scores(bundle, DAYS[1].append_column("section", DAYS[1]["article"]))  # waits for the events
+        definitions = bundle.live.definitions
+        table = read_rows(
+            DAYS[2].append_column("section", DAYS[2]["article"])[:200], definitions.event_columns
+        )
+        counted = next(column for column in definitions.outputs if column.name == "rows(user, all)")
+        return bundle.live.complete(table)[counted.key].to_pylist()
+
+    changes = {
+        "data": {"id": [], "join": [{"path": "articles.csv", "key": "article", "bundle": is_carried}]},
+        "features": {"live": {"counters": [{"by": "user"}, {"by": "section"}]}},
+    }
+    write_sections(3)
+    old, store = build_news(tmp_path, DAYS[0], **changes), open_store("news", None)
+    write_csv(path := tmp_path / "new" / "today.csv", DAYS[1][:1000])
+    ingest(tmp_path, path.parent)
+    write_sections(4)
+    write_csv(path, DAYS[1][:2000])
+    assert ingest(tmp_path, path.parent) == (1, 1000, 0)
+    write_sections(5)
+    write_csv(path.with_name("reordered.csv"), DAYS[1][::-1])
+    assert ingest(tmp_path, path.parent) == (1, len(DAYS[1]) - 2000, 0)
+    new = build_news(tmp_path, DAYS[1], **changes)
+    for built in (old, new):
+        assert rows_of_users(follow(built.bundle, store)[0]) == rows_of_users(Bundle(new.bundle))
+
+
+@pytest.mark.parametrize(("before", "after"), [([], ["request", "article"]), (["request", "article"], [])])
+def test_a_posted_row_and_its_copy_in_a_file_count_once_though_the_id_changes_between(
+    before, after, follow, tmp_path
+):
+    old, store = build_news(tmp_path, DAYS[0], data={"id": before}), open_store("news", None)
+    post(store, Bundle(old.bundle), DAYS[1][:1602])
+    new = build_news(tmp_path, DAYS[0], data={"id": after})
+    ingest(tmp_path, write_day(tmp_path, DAYS[1]))
+    for built in (old, new):
+        expected = replayed_scores(built.bundle, DAYS[1], tmp_path)
+        np.testing.assert_allclose(scores(follow(built.bundle, store)[0], DAYS[1]), expected, atol=1e-6)
+
+
+def test_a_bad_file_holds_back_no_other(tmp_path):
+    configure(tmp_path)
+    bad = write_day(tmp_path, DAYS[1][:10].drop_columns("user"), "2")
+    for name, log in (("1", DAYS[1][10:20]), ("3", DAYS[1][20:30])):
+        write_day(tmp_path, log, name)
+    with pytest.raises(InputError, match=r'2\.parquet has no column "user"'):
+        ingest(tmp_path)
+    bad.unlink()
+    assert ingest(tmp_path) == (0, 0, 0)
+
+
 def test_a_row_from_the_future_is_a_bad_row(tmp_path):
     configure(tmp_path)
     write_day(
@@ -149,3 +208,29 @@ def test_clicks_that_come_apart_from_their_rows_give_the_offline_scores(way, fol
     expected = replayed_scores(built.bundle, with_click_times(DAYS[1]), tmp_path)
     np.testing.assert_allclose(scores(bundle, DAYS[1]), expected, atol=1e-6)
     assert np.abs(Bundle(built.bundle).score_rows(as_requests(DAYS[1]))[:, 0] - expected).max() > 0.05
+
+
+def test_a_posted_row_or_click_that_could_never_count_is_refused(tmp_path):
+    def in_milliseconds(log, name):
+        return log.set_column(log.column_names.index(name), name, pc.multiply(log[name], 1000))
+
+    write_csv(tmp_path / "clicks" / "0.csv", in_milliseconds(clicks_of(DAYS[0]), "clicked_at"))
+    data = {
+        "time_format": "ms",
+        "events": {"clicked": {"path": "clicks", "time": "clicked_at", "window": "5min"}},
+    }
+    log = in_milliseconds(DAYS[0].drop_columns("clicked"), "shown_at")
+    reader = EventReader([Bundle(build_news(tmp_path, log, data=data).bundle)])
+    row = log[-1:].to_pylist()[0] | {"clicked_at": None}
+    click = {"request": row["request"], "article": row["article"], "clicked_at": row["shown_at"] + 5000}
+    assert [reader.read([event]).kind for event in (row, click)] == ["rows", "clicks"]
+    for good, change, message in [
+        (row, {"shown_at": row["shown_at"] // 1000}, "row 2, column shown_at: .* far before the log"),
+        (row, {"clicked_at": row["shown_at"] // 1000}, "row 2, column clicked_at: .* far before the log"),
+        (click, {"clicked_at": row["shown_at"] // 1000}, "row 2, column clicked_at: .* far before the log"),
+        (click, {"clicked_at": 39 * 10**11}, "row 2, column clicked_at: 2093.* is in the future"),
+        (click, {"clicked_at": None}, "row 2, column clicked_at: the click has neither a time nor a label"),
+        (click | {"user": "ann"}, {}, 'If these are clicks and not log rows, leave out "user"'),
+    ]:
+        with pytest.raises(InputError, match=message):
+            reader.read([good, good | change])

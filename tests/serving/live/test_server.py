@@ -171,7 +171,7 @@ def without(name):
         (without("clicked"), 'no column "clicked"'),
         (ROW | {"shown_at": None}, "column shown_at"),
         (ROW | {"shown_at": "soon"}, "column shown_at"),
-        (ROW | {"shown_at": 12345}, "column shown_at: 12345 is no time"),
+        (ROW | {"shown_at": 12345}, "column shown_at: the time is read as 12345 seconds"),
         (ROW | {"shown_at": 3_900_000_000}, "column shown_at: 2093-08-01 21:20:00 is in the future"),
         (ROW | {"clicked": 2}, "column clicked"),
         (ROW | {"user": ["a", "b"]}, "column user"),

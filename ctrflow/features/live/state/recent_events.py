@@ -8,15 +8,26 @@ a log file too.
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from ctrflow.data.clicks.matching import ROUNDING
 from ctrflow.features.live.definitions import Definitions
-from ctrflow.features.live.events import LONG_AGO, NEVER, UNKNOWN, Channel, Events, milliseconds
+from ctrflow.features.live.events import (
+    LONG_AGO,
+    NEVER,
+    UNKNOWN,
+    Channel,
+    Events,
+    milliseconds,
+    unidentified_ids,
+)
+from ctrflow.features.live.state.erasure import Erasure
 from ctrflow.features.live.state.forgotten_rows import ForgottenRows
 from ctrflow.features.live.state.hash_index import ABSENT, HashIndex, with_room
+from ctrflow.features.live.state.unidentified_rows import clear_surplus, most_brought
 from ctrflow.features.live.state.waiting_clicks import WaitingClicks
 from ctrflow.jit import jit
 
@@ -104,16 +115,25 @@ class RecentEvents:
         """Returns the events without the rows and clicks that were counted before, or came too late."""
         times, is_row, clicks = self._times[numbers], events.is_row.copy(), events.clicks.copy()
         _time_clicks(clicks, times, self._windows, self._delays)
-        minutes, has_id = self._forgotten.find(times, self.horizon), bool(self._definitions.id)
-        _count(
-            numbers, minutes, channels, is_row, clicks, self._counts, self._forgotten.missing_copies, has_id
-        )
-        return events._replace(times=times, clicks=clicks, is_row=is_row)
+        unseen, size = events._replace(times=times, clicks=clicks, is_row=is_row), len(self._index)
+        is_unique, moments = np.full(len(times), bool(self._definitions.id)), times[:0]
+        if (channels != Channel.TRAINING).any():
+            shared_ids = unidentified_ids(times)
+            is_unique &= events.ids != shared_ids
+            moments = np.unique(times[self._index.find(shared_ids) != ABSENT])
+        brought = partial(most_brought, moments, self._times[:size], self._counts[:size])
+        before = brought() if len(moments) else None
+        minutes, missing = self._forgotten.find(times, self.horizon), self._forgotten.missing_copies
+        _count(numbers, minutes, channels, is_unique, is_row, clicks, self._counts, missing)
+        if before is not None:
+            clear_surplus(unseen, moments, brought() - before)
+        return unseen
 
-    def erase(self, column: int, hashes: np.ndarray) -> None:
-        """Forgets these hashes of one input column, so that no later click counts for them."""
+    def erase(self, column: int, erasure: Erasure) -> None:
+        """Forgets the erased rows' values in one input column, so that no later click counts for them."""
         if self._hashes.shape[1]:
-            self.hashes[np.isin(self.hashes[:, column], hashes), column] = 0
+            rows, until = erasure.find(self.hashes[:, column])
+            self.hashes[rows[self._times[rows] <= until], column] = 0
 
     def trim(self, kept: int, now: int) -> None:
         """Moves the horizon past the rows that have expired or are not among the `kept` newest, and forgets
@@ -205,15 +225,16 @@ def _count(
     numbers: np.ndarray,
     minutes: np.ndarray,
     channels: np.ndarray,
+    is_unique: np.ndarray,
     is_row: np.ndarray,
     clicks: np.ndarray,
     counts: np.ndarray,
     missing: np.ndarray,
-    has_id: bool,
 ) -> None:
     """Notes in `counts` what has come by which channel, and clears the copies in `is_row` and `clicks`.
 
     `numbers` are the events' rows in `counts`, and `minutes` those in `missing`, from `ForgottenRows`.
+    `is_unique` says whether an event's id can belong to one row only.
     """
     for event, number in enumerate(numbers):
         channel, minute = channels[event], minutes[event]
@@ -221,7 +242,7 @@ def _count(
             if not (clicks[fact - 1, event] != NEVER if fact else is_row[event]):
                 continue
             before = max(counts[number, fact, 0], counts[number, fact, 1], counts[number, fact, 2])
-            counts[number, fact, channel] = 1 if has_id else counts[number, fact, channel] + 1
+            counts[number, fact, channel] = 1 if is_unique[event] else counts[number, fact, channel] + 1
             is_copy = counts[number, fact, channel] <= before
             if not is_copy and minute != ABSENT and missing[minute, fact, channel]:
                 missing[minute, fact, channel] -= 1

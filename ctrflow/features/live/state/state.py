@@ -22,6 +22,7 @@ from ctrflow.features.live.state.counters import (
     read_moments,
     window_lengths,
 )
+from ctrflow.features.live.state.erasure import Erasure
 from ctrflow.features.live.state.histories import Histories, ValueTexts, needed_values, read_history
 from ctrflow.features.live.state.recent_events import RecentEvents
 from ctrflow.features.live.state.timelines import Timelines
@@ -185,15 +186,14 @@ class LiveState:
         counters = len(self._windows) - 1
         return LiveValues([moments.ages[None], *found[:counters]], found[counters:])
 
-    def erase(self, name: str, hashes: np.ndarray) -> None:
-        """Forgets every key in which the column with this name has one of these hashes."""
-        for column in (
-            number for number, key in enumerate(self.definitions.keys) if fold(key.name) == fold(name)
-        ):
-            self._recent.erase(column, hashes)
-            with self._lock:
-                for timelines in self._timelines:
-                    timelines.erase(column, hashes)
+    def erase(self, erasure: Erasure) -> None:
+        """Forgets the earlier events of every key that has one of the erased values."""
+        for column, key in enumerate(self.definitions.keys):
+            if fold(key.name) == erasure.column:
+                self._recent.erase(column, erasure)
+                with self._lock:
+                    for timelines in self._timelines:
+                        timelines.erase(column, erasure, self.horizon)
 
     def tidy(self, wholly: bool = False, *, now: int = NEVER, coming: int = 0) -> None:
         """Frees the memory of old entries and of surplus keys, where that is due. This may move the horizon.

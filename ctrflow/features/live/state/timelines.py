@@ -17,6 +17,7 @@ import numpy as np
 
 from ctrflow.data.storage.hashing import mix
 from ctrflow.data.storage.sorting import stable_order
+from ctrflow.features.live.state.erasure import Erasure
 from ctrflow.features.live.state.hash_index import ABSENT, HashIndex, with_room
 from ctrflow.jit import jit
 from ctrflow.memory_maps import zeros
@@ -93,10 +94,31 @@ class Timelines:
             events, touched, bounds, self.spans, self.entries, self._used, self._has_totals, self.expiry
         )
 
-    def erase(self, column: int, hashes: np.ndarray) -> None:
-        """Empties every timeline whose key has one of these hashes in this row of the matrix of hashes."""
+    def erase(self, column: int, erasure: Erasure, horizon: int) -> None:
+        """Drops the erased events of every key that has an erased value in this row of the matrix of hashes.
+
+        Later events go too where a compaction has merged them with erased ones, which is before `horizon`.
+        """
         for part in np.flatnonzero(self.by == column):
-            self.spans[: len(self)][np.isin(self._parts[: len(self), part], hashes), LENGTH] = 0
+            keys, until = erasure.find(self._parts[: len(self), part])
+            keys, until = (array[self.spans[keys, LENGTH] > 0] for array in (keys, until))
+            first, last = self.spans[keys, START], self.spans[keys, START] + self.spans[keys, LENGTH] - 1
+            has_erased, has_later = self.entries[first, FIRST] <= until, self.entries[last, TIME] > until
+            self.spans[keys[~has_later], LENGTH] = 0
+            for key, time in zip(keys[has_erased & has_later], until[has_erased & has_later], strict=True):
+                self._drop_until(key, time, horizon)
+
+    def _drop_until(self, key: int, until: int, horizon: int) -> None:
+        start, length = self.spans[key, [START, LENGTH]]
+        run = self.entries[start : start + length]
+        dropped = int(run[:, TIME].searchsorted(until, "right"))
+        if self._has_totals and run[dropped, FIRST] <= until and run[dropped, TIME] < horizon:
+            dropped += 1
+        if len(kept := run[dropped:]):
+            kept[kept[:, FIRST] <= until, FIRST] = kept[0, TIME]
+            if self._has_totals and dropped:
+                kept[:, PAYLOAD:] -= run[dropped - 1, PAYLOAD:]
+        self.spans[key] = start + dropped, length - dropped, self.spans[key, CAPACITY] - dropped
 
     def compacted(self, choose: Chooser, horizon: int, max_keys: int) -> Self:
         """Returns a copy with only the entries that `choose` keeps, and without the keys that have expired.
