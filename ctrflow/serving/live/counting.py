@@ -25,10 +25,8 @@ class BatchCounter:
         self._definitions, carried = bundle.live.definitions, bundle.manifest.data.carried_tables
         self._bundle_newest, self._has_warned = bundle.live.limits.newest, False
         needed = self._definitions.event_columns
-        self._sent, self._counted = (
-            own_columns(needed, carried),
-            own_columns(self._definitions.inputs, carried),
-        )
+        self._sent = own_columns(needed, carried)
+        self._counted = own_columns(self._definitions.inputs, carried)
         # Only the side tables that lead to a key or a value are joined.
         self._joins = [
             Join(table, bundle.folder)

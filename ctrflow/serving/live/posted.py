@@ -113,10 +113,9 @@ class EventReader:
         _refuse_first(_empty_ids(table, definitions))
         for column in times.values():
             _refuse_first(_wrong_times(table, column, self._live.limits.newest / 1000))
-        for row in np.flatnonzero(np.all([table[c.key].is_null().to_numpy() for c in given], axis=0)):
-            raise Fault("the click has neither a time nor a label.", "Fill it.", given[0].name).at(
-                SOURCE, int(row) + 1
-            )
+        is_blank = np.all([table[column.key].is_null().to_numpy() for column in given], axis=0)
+        blank = Fault("the click has neither a time nor a label.", "Fill it.", given[0].name)
+        _refuse_first(dict.fromkeys(np.flatnonzero(is_blank).tolist(), blank))
         return EventBatch.of("clicks", Channel.POSTED, table, [*definitions.id, *definitions.labels])
 
 

@@ -121,6 +121,7 @@ class RecentEvents:
             shared_ids = unidentified_ids(times)
             is_unique &= events.ids != shared_ids
             moments = np.unique(times[self._index.find(shared_ids) != ABSENT])
+        # At the moments that have unidentified rows, the totals decide how many events are new.
         brought = partial(most_brought, moments, self._times[:size], self._counts[:size])
         before = brought() if len(moments) else None
         minutes, missing = self._forgotten.find(times, self.horizon), self._forgotten.missing_copies
