@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
@@ -135,12 +133,9 @@ def _count_new_rows(live: LiveFeatures, source: Source) -> None:
     for _, (rows, _) in joined_rows(source, [*definitions.event_columns, *definitions.labels], quarantine):
         state.add(Events.of_rows(rows, definitions), Channel.FILES)
     for clicks in source.clicks if definitions.separate_clicks else ():
-        for label in (label for label in definitions.labels if label.name == clicks.label):
-            for rows, _ in chain.from_iterable(clicks.read(file, quarantine) for file in clicks.files):
-                state.add(
-                    Events.of_clicks(rows.append_column(label.key, pa.repeat(1, len(rows))), definitions),
-                    Channel.FILES,
-                )
+        for file in clicks.files:
+            for rows in clicks.read_labelled(file, quarantine):
+                state.add(Events.of_clicks(rows, definitions), Channel.FILES)
 
 
 def request_log(pipeline: Pipeline, champion: Champion) -> RequestLogFiles | None:

@@ -128,7 +128,7 @@ class Bundle:
         kept = [*self.signature.inputs, *filter(None, [self.signature.time])]
         if self.signature.time:
             table = self._with_times(table)
-        if self.live and self.live.definitions.outputs[0].key in table.column_names:
+        if self.live and self.live.are_in(table):
             kept += self.live.definitions.outputs
         return table.select([column.key for column in kept])
 

@@ -177,7 +177,10 @@ class Config(Settings):
             raise ValueError("a HugeCTR model file has no live features. Use a built-in model for those")
         for name in live.names:
             if name in (*data.labels, data.time, data.weight):
-                raise ValueError(f"features.live cannot be keyed by {quote(name)}, the label, time or weight")
+                raise ValueError(
+                    f"features.live cannot be keyed by {quote(name)}, "
+                    "which is a label, the time or the weight"
+                )
         for name, history in live.histories.items():
             if history.where and history.where not in data.labels:
                 raise ValueError(

@@ -194,7 +194,7 @@ def _remedy(side: SideFiles, time: Column | None) -> str:
     if time:
         return "Keep one."
     needs = "" if side.log_time else ", which needs data.time"
-    return f"Keep one. If they are versions, name their time column in the table's key time{needs}."
+    return f"Keep one. If they are versions, set time in the table's data.join entry{needs}."
 
 
 def _lay_out(

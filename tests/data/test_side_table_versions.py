@@ -94,7 +94,7 @@ def test_snapshots_in_folders_are_versions(folder):
 
 def test_a_key_may_repeat_only_at_another_time(folder):
     write(folder / "items.csv", item=["a"] * 3, since=[START, START + 100, START], price=[1, 2, 3])
-    with pytest.raises(InputError, match=r"row 2, .* name their time column in the table's key time\."):
+    with pytest.raises(InputError, match=r"row 2, .* set time in the table's data\.join entry\."):
         prices(source(folder))
     with pytest.raises(InputError, match=r"row 3, .*row 1, with other values at the same time\. Keep one\."):
         prices(source(folder, time="since"))

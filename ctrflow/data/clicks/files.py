@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.config.data import DataConfig, EventsConfig
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.checking import CheckedRows
-from ctrflow.data.values.columns import Column, click_time_column, click_time_key, id_columns
+from ctrflow.data.values.columns import Column, click_time_column, click_time_key, id_columns, label_columns
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
 
@@ -31,6 +32,11 @@ class ClickFiles:
     def config(self) -> EventsConfig:
         """The label's entry in `data.events`."""
         return self.data.events[self.label]
+
+    @property
+    def label_column(self) -> Column:
+        """The label as a column of checked rows."""
+        return next(column for column in label_columns(self.data) if column.name == self.label)
 
     @property
     def time(self) -> Column | None:
@@ -71,3 +77,8 @@ class ClickFiles:
                 clicks = clicks.append_column(click_time_key(self.label), table[time.key])
             if is_good.any():
                 yield CheckedRows(clicks if is_good.all() else clicks.filter(is_good), numbers[is_good])
+
+    def read_labelled(self, file: DataFile, quarantine: Quarantine) -> Iterator[pa.Table]:
+        """Yields the clicks that `read` gives, with the label's column set to 1."""
+        for clicks, _ in self.read(file, quarantine):
+            yield clicks.append_column(self.label_column.key, pa.array(np.ones(len(clicks), np.int8)))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ctrflow.data.clicks.files import ClickFiles
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.splitting.clocks import FAR_AHEAD, Times, end_of_log
-from ctrflow.data.values.columns import click_time_key, id_columns, label_columns, time_column
+from ctrflow.data.values.columns import click_time_key, id_columns, time_column
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.jit import jit
 
@@ -39,7 +39,7 @@ class Clicks:
         time, key = time_column(source.data), click_time_key(source.label)
         assert time  # the config has checked it
         self.source, self.row_time, self.window = source, time, source.config.window.seconds
-        self.label = next(label for label in label_columns(source.data) if label.name == source.label)
+        self.label = source.label_column
         self._identity = Identity.of_ids(id_columns(source.data), time)
         pieces = [(np.empty(0, np.uint64), np.empty(0))]
         for batch in batches:

@@ -46,12 +46,16 @@ def find_arrivals(
     recent = [file for file, age in ages.items() if age < max(WRITING_SECONDS, settle)]
     growing = {file for file in recent if source.has_changed(file)}
     cut_short = {file for own in source.clicks for file in _cut_short_clicks(own, {*recent} - growing)}
-    source = replace(source, clicks=tuple(_without(own, growing | cut_short) for own in source.clicks))
+    source = replace(
+        source, clicks=tuple(_without_unfinished(own, growing | cut_short) for own in source.clicks)
+    )
     stable = source.only([file for file in source.logs if file not in growing])
     unseen = {stable.key(file): file for file in reversed(stable.logs) if stable.key(file) not in seen}
     last_seen = next((file for file in reversed(stable.logs) if stable.key(file) in seen), None)
     fresh = (file for file in unseen.values() if file in recent)
-    cut_short |= {file for file in fresh if _is_cut_short(file, last_seen, partial(_read, source, columns))}
+    cut_short |= {
+        file for file in fresh if _is_cut_short(file, last_seen, partial(_read_log, source, columns))
+    }
     unfinished = tuple(file for file in watched if file in growing or file in cut_short)
     new = tuple(file for file in reversed(unseen.values()) if file not in cut_short)
     return Arrivals(stable.only([file for file in stable.logs if file not in cut_short]), new, unfinished)
@@ -89,7 +93,7 @@ def _cut_short_clicks(clicks: ClickFiles, recent: Collection[DataFile]) -> list[
     return [file for file, earlier in pairs if file in recent and _is_cut_short(file, earlier, read)]
 
 
-def _without(clicks: ClickFiles, unfinished: Collection[DataFile]) -> ClickFiles:
+def _without_unfinished(clicks: ClickFiles, unfinished: Collection[DataFile]) -> ClickFiles:
     """Returns the click files without the unfinished ones, whose clicks must not be taken for absent.
 
     So no window closes beyond the first click of such a file. If that click cannot be read yet, as in
@@ -118,7 +122,7 @@ def _first_click_time(clicks: ClickFiles, file: DataFile) -> float | None:
     return None
 
 
-def _read(source: Source, columns: Sequence[Column], file: DataFile) -> Iterable[object]:
+def _read_log(source: Source, columns: Sequence[Column], file: DataFile) -> Iterable[object]:
     """Returns a log file's checked batches, with those of `columns` that the file has."""
     raw = RawFile(file, source.config, [column.name for column in columns])
     raw.require([column for column in columns if column.is_required])

@@ -64,7 +64,8 @@ class Source:
         side_files = [tuple(find_files(join.path, base)) for join in config.join]
         click_files = {label: _files_so_far(events.path, base) for label, events in config.events.items()}
         others = {file for files in (*side_files, *click_files.values()) for file in files}
-        logs = tuple(file for file in find_files(config.path, base) if file not in others)  # they may mingle
+        # Side tables and click files may lie in the logs' folder.
+        logs = tuple(file for file in find_files(config.path, base) if file not in others)
         clicks = tuple(
             ClickFiles(label, shown, tuple(file for file in files if file.size() != 0))
             for label, files in click_files.items()

@@ -51,14 +51,18 @@ class LiveFeatures:
         now = max(time.time(), (horizon + step) / 1000 + self.definitions.config.lag.seconds + 1)
         return now if step < COARSE_STEP else (newest + (1000 * now - newest) // step * step) / 1000
 
+    def are_in(self, table: pa.Table) -> bool:
+        """Returns whether a checked table has these features already, as replayed rows do."""
+        return self.definitions.outputs[0].key in table.column_names
+
     def complete(self, table: pa.Table) -> pa.Table:
         """Returns a checked table with its live features, unless it has them.
 
         It needs the keys and the time.
         """
-        definitions = self.definitions
-        if definitions.outputs[0].key in table.column_names:
+        if self.are_in(table):
             return table
+        definitions = self.definitions
         times = milliseconds(table[definitions.time.key].to_numpy())
         found = self.state.look_up(key_hashes(table, definitions.keys), times)
         names = [*table.column_names, *(column.key for column in definitions.outputs)]

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,6 @@ from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
 from ctrflow.features.live.events import Channel, key_hashes, milliseconds
 from ctrflow.features.live.state.erasure import Erasure
-from ctrflow.features.live.state.state import LiveState
 from ctrflow.serving.live.checkpoints import checkpoint_positions, read_checkpoint, write_checkpoint
 from ctrflow.serving.live.entries import EventBatch, stored_name
 from ctrflow.serving.live.store import Entry, Store, read_entries
@@ -78,11 +78,29 @@ def erasure_of(batch: EventBatch) -> Erasure:
     return Erasure(batch.table.column_names[0], *(np.array(cells) for cells in batch.table.columns))
 
 
-def apply_past_erasures(store: Store, state: LiveState) -> None:
-    """Makes a bundle's state forget all that was ever erased from the store."""
+def past_erasures(store: Store) -> list[Erasure]:
+    """Returns all that was ever erased from the store, with one Erasure for each column."""
     by_column = defaultdict[str, dict[int, int]](dict)
     for note, until in store.notes(_ERASED).items():
         hashed, _, name = note.partition(" ")
         by_column[name][int(hashed)] = int(until)
-    for name, erased in by_column.items():
-        state.erase(Erasure(name, np.array([*erased], np.uint64), np.array([*erased.values()], np.int64)))
+    return [
+        Erasure(name, np.array([*erased], np.uint64), np.array([*erased.values()], np.int64))
+        for name, erased in by_column.items()
+    ]
+
+
+def without_erased(
+    rows: pa.Table, columns: Sequence[Column], time_key: str, erasures: Sequence[Erasure]
+) -> pa.Table:
+    """Returns the checked rows, but not those of an erased value that are dated before its erasure.
+
+    A log file often comes hours after its rows, and must not bring an erased user back. Rows without a column
+    `time_key` are all kept, as they may be later ones.
+    """
+    is_kept, present = np.ones(len(rows), bool), set(rows.column_names)
+    for erasure, column in product(erasures, columns):
+        if fold(column.name) == erasure.column and present >= {column.key, time_key}:
+            found, until = erasure.find(key_hashes(rows, [column])[0])
+            is_kept[found[milliseconds(rows[time_key].to_numpy()[found]) <= until]] = False
+    return rows if is_kept.all() else rows.filter(is_kept)

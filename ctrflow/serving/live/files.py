@@ -14,13 +14,14 @@ from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.joining import joined_rows
 from ctrflow.data.sources.source import Source
 from ctrflow.data.storage.dictionaries import compact
-from ctrflow.data.values.columns import Column
+from ctrflow.data.values.columns import Column, click_time_key
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.features.live.definitions import Definitions
 from ctrflow.features.live.events import Channel
 from ctrflow.records import Record
 from ctrflow.serving.live.copies import AllClicks, CopiesByEvidence, CopiesById, CopyFilter, row_identities
 from ctrflow.serving.live.entries import EventBatch
+from ctrflow.serving.live.erasing import past_erasures, without_erased
 from ctrflow.serving.live.fed_rows import FedRows
 from ctrflow.serving.live.posted import bad_rows
 from ctrflow.serving.live.store import Store
@@ -77,13 +78,8 @@ class FileFeed:
 
     def feed_clicks(self, clicks: ClickFiles, file: DataFile) -> None:
         """Feeds the clicks of a click file that the store lacks."""
-        label = next(label for label in self.definitions.labels if label.name == clicks.label)
-
-        def read(quarantine: Quarantine) -> Iterator[pa.Table]:
-            for rows, _ in clicks.read(file, quarantine):
-                yield rows.append_column(label.key, pa.array(np.ones(len(rows), np.int8)))
-
-        self._feed(file, read, AllClicks(), [*self.definitions.id, label], self.definitions.id, label.name)
+        ids, read = self.definitions.id, partial(clicks.read_labelled, file)
+        self._feed(file, read, AllClicks(), [*ids, clicks.label_column], ids, clicks.label)
 
     def _log_rows(
         self, file: DataFile, columns: Sequence[Column], quarantine: Quarantine
@@ -106,7 +102,7 @@ class FileFeed:
         """Appends a file's rows, but not a start that was fed before, as when the file has grown since.
 
         Each entry is stored together with the progress up to it, so a feed that is killed goes on where it
-        was.
+        was. `label` is that of a click file, and is empty for a log file.
         """
         place, limit = f"{label}{file}", self.source.config.max_bad_rows
         note = self.store.notes(_PROGRESS).get(place)
@@ -114,6 +110,8 @@ class FileFeed:
         if before.rows and _digest_of_start(read(Quarantine(limit)), before.rows, compared) != before.digest:
             before = _Progress()
         digest, rows, quarantine = hashlib.sha256(), 0, Quarantine(limit)
+        erasures = past_erasures(self.store)
+        time_key = click_time_key(label) if label else self.definitions.time.key
         for whole in read(quarantine):
             for table in (whole[start : start + ENTRY_ROWS] for start in range(0, len(whole), ENTRY_ROWS)):
                 digest.update(row_identities(table, compared).tobytes())
@@ -122,10 +120,11 @@ class FileFeed:
                 progress = _Progress(rows=rows, digest=digest.hexdigest()).model_dump_json().encode()
                 parts = copies.unfed(table[skipped:], first + skipped) if skipped < len(table) else []
                 for part in parts:
-                    batch = EventBatch.of(part.kind, Channel.FILES, part.table, columns)
+                    kept = without_erased(part.table, columns, time_key, erasures)
+                    batch = EventBatch.of(part.kind, Channel.FILES, kept, columns)
                     notes = part.notes | ({_PROGRESS: {place: progress}} if part is parts[-1] else {})
                     self.store.append(batch.encode(), batch.time_span()[1], notes)
-                    self.events[part.kind] += len(part.table)
+                    self.events[part.kind] += len(kept)
         if not self.source.has_changed(file):
             self.store.write_notes({_DONE: {label + self.source.key(file): b""}})
         self.bad_rows += quarantine.rows

@@ -22,7 +22,7 @@ from ctrflow.serving.live.checkpoints import (
 )
 from ctrflow.serving.live.counting import BatchCounter
 from ctrflow.serving.live.entries import merged
-from ctrflow.serving.live.erasing import apply_past_erasures
+from ctrflow.serving.live.erasing import past_erasures
 from ctrflow.serving.live.store import Marks, Store
 
 log = logging.getLogger(__name__)
@@ -178,7 +178,8 @@ class Follower:
             live.state, self._position = checkpoint.state, max(checkpoint.position, marks.trimmed)
             return
         state = LiveState.open(live.definitions, live.state_file)
-        apply_past_erasures(self.store, state)
+        for erasure in past_erasures(self.store):
+            state.erase(erasure)
         live.state, self._position = state, marks.trimmed
 
     def _write_checkpoint(self, state: LiveState) -> None:

@@ -35,7 +35,7 @@ from ctrflow.serving.settings import ServerSettings
 log = logging.getLogger(__name__)
 
 FILE_SECONDS = 60.0  # between two files of one version
-SORT_SECONDS = 0.05  # how long a request may wait for its unread columns to be picked out and measured
+GROUP_SECONDS = 0.05  # how long a request may wait for its unread columns to be picked out and measured
 # Sizes are estimates of the memory that waiting rows take.
 FILE_BYTES = 32 << 20  # at this size the rows are written before their time
 MAX_BYTES = 512 << 20  # beyond this size new rows are dropped
@@ -83,10 +83,10 @@ class RequestLog:
         self._arriving_bytes = self._waiting_bytes = 0  # of the arrivals, and of the groups
         self._lock, self._is_closing = threading.Lock(), False
         self._is_due, self._has_no_more = threading.Event(), threading.Event()
-        self._sorter = threading.Thread(target=self._keep_sorting, daemon=True)
+        self._grouper = threading.Thread(target=self._keep_grouping, daemon=True)
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         if self._folder:
-            self._sorter.start()
+            self._grouper.start()
             self._writer.start()
 
     def add(
@@ -111,19 +111,19 @@ class RequestLog:
         """Write the rows that are waiting, and stop the threads."""
         if self._folder:
             self._has_no_more.set()
-            self._sorter.join()
+            self._grouper.join()
             self._is_closing = True
             self._is_due.set()
             self._writer.join()
 
-    def _keep_sorting(self) -> None:
+    def _keep_grouping(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._has_no_more.wait(SORT_SECONDS)
+            is_last = self._has_no_more.wait(GROUP_SECONDS)
             while self._arrivals:
-                self._sort(self._arrivals.popleft())
+                self._add_to_group(self._arrivals.popleft())
 
-    def _sort(self, arrival: _Arrival) -> None:
+    def _add_to_group(self, arrival: _Arrival) -> None:
         """Add a request, with its unread columns, to its version's group, if memory allows."""
         model, entry, sent, size = arrival
         try:
@@ -206,26 +206,28 @@ def _table(version: str, group: _Group) -> pa.Table:
         pieces = [_values(request.cells.get(name, [None])) for request in requests]
         values = plain_rows(read_rows({name: list(chain.from_iterable(pieces))}, columns), columns)[name]
         table[name] = spread(values, pieces)
-    if clock := group.time:
-        if clock.name not in (column.name for column in read):
-            pieces = [_sent_times(clock, own) for own in group.entries]
-            table[clock.name] = spread(_read_times(clock, list(chain.from_iterable(pieces))), pieces)
+    if time_column := group.time:
+        if time_column.name not in (column.name for column in read):
+            pieces = [_sent_times(time_column, own) for own in group.entries]
+            table[time_column.name] = spread(
+                _read_times(time_column, list(chain.from_iterable(pieces))), pieces
+            )
         # A model that reads its time column as a number or an id must find the same values in the log.
-        if table[clock.name].type == arrived.type:
-            table[clock.name] = pc.coalesce(table[clock.name], arrived)
+        if table[time_column.name].type == arrived.type:
+            table[time_column.name] = pc.coalesce(table[time_column.name], arrived)
     table |= dict(extra_arrays(extras, counts, table))
     return with_format(pa.table(table))
 
 
-def _sent_times(clock: Column, entry: _Entry) -> list[Any]:
+def _sent_times(time_column: Column, entry: _Entry) -> list[Any]:
     """Return the values of the time column in a request whose model did not read that column."""
-    found = (cells for name, cells in entry.extras.values.items() if fold(name) == fold(clock.name))
+    found = (cells for name, cells in entry.extras.values.items() if fold(name) == fold(time_column.name))
     return next(found, [None])
 
 
-def _read_times(clock: Column, values: list[Any]) -> pa.ChunkedArray:
+def _read_times(time_column: Column, values: list[Any]) -> pa.ChunkedArray:
     """Return unchecked values as UTC times. A value that is no time becomes null."""
-    column = Column(name=clock.name, role="calendar", time_format=clock.time_format)
+    column = Column(name=time_column.name, role="calendar", time_format=time_column.time_format)
 
     @lru_cache(1024, typed=True)  # the rows of a request mostly have one time
     def read(value: object) -> float | None:

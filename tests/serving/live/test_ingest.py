@@ -10,7 +10,10 @@ from ctrflow import InputError
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.errors import TransientError
+from ctrflow.features.live.definitions import Definitions
 from ctrflow.serving.live import files
+from ctrflow.serving.live.entries import merged
+from ctrflow.serving.live.erasing import erase_keys
 from ctrflow.serving.live.ingest import ingest_once
 from ctrflow.serving.live.posted import EventReader
 from ctrflow.serving.live.store import StoreDown, open_store
@@ -150,6 +153,29 @@ def test_a_posted_row_and_its_copy_in_a_file_count_once_though_the_id_changes_be
     for built in (old, new):
         expected = replayed_scores(built.bundle, DAYS[1], tmp_path)
         np.testing.assert_allclose(scores(follow(built.bundle, store)[0], DAYS[1]), expected, atol=1e-6)
+
+
+def test_a_file_that_comes_after_an_erasure_brings_only_the_later_events_of_the_key(tmp_path, monkeypatch):
+    events = {"clicked": {"path": "clicks", "time": "clicked_at"}}
+    config = configure(tmp_path, data={"id": ["request", "user", "article"], "events": events})
+    log, store = with_click_times(DAYS[1]), open_store("news", None)
+    erased_at = log["shown_at"][1200].as_py()
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: erased_at)
+        erase_keys(store, Definitions.of(config.features, config.data).keys[1], ["user5"])
+    head = store.marks().head
+    write_day(tmp_path, log.drop_columns(["clicked", "clicked_at"]))
+    write_csv(
+        tmp_path / "clicks" / "0.csv", clicks := log.select([*config.data.id, "clicked_at"]).drop_null()
+    )
+    ingest(tmp_path)
+
+    stored = {batch.kind: batch for _, batch in merged(store.read(head))}
+    for kind, sent, time in (("rows", log, "shown_at"), ("clicks", clicks, "clicked_at")):
+        times = sent[time].to_numpy()
+        is_user, is_earlier = pc.equal(sent["user"], "user5").to_numpy(), times <= erased_at
+        assert (is_user & is_earlier).any() and (is_user & ~is_earlier).any()
+        np.testing.assert_array_equal(stored[kind].times(), times[~(is_user & is_earlier)])
 
 
 def test_a_bad_file_holds_back_no_other(tmp_path):
