@@ -23,6 +23,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
+from ctrflow.config.location import Location
 from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.schema import Config
 from ctrflow.config.train import Precision
@@ -84,7 +85,9 @@ def find_sets(folder: Path, labels: list[str], scratch: Path) -> dict[str, Confi
         cause = "it has no config, and no --label was given."
         for label in labels:
             try:
-                text = draft_config(str(file), [label], None, FileFormat(), folder / "config.yaml")
+                text = draft_config(
+                    Location(path=str(file)), [label], None, FileFormat(), folder / "config.yaml"
+                )
             except InputError as error:
                 cause = str(error)
             else:

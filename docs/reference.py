@@ -18,17 +18,21 @@ from ctrflow.records import Settings
 # That is too slow for the product itself.
 Settings.model_config["use_attribute_docstrings"] = True
 
-from ctrflow.config.data import Duration, FileFormat  # noqa: E402
+from ctrflow.config.data import FileFormat  # noqa: E402
 from ctrflow.config.features import IdOptions  # noqa: E402
 from ctrflow.config.live import Lag  # noqa: E402
+from ctrflow.config.location import IcebergConfig, Location, SqlConfig  # noqa: E402
 from ctrflow.config.model import CommonOptions, ModelConfig, ModelOptions, all_options  # noqa: E402
 from ctrflow.config.schema import Config  # noqa: E402
+from ctrflow.config.values import Duration  # noqa: E402
 
 PAGE = Path(__file__).with_name("configuration.md")
 GENERATED = re.compile(r"(?<=-->\n).*(?=<!-- End)", re.DOTALL)
 # The headings of the classes whose keys several sections take.
 SHARED = {
     FileFormat: "File keys",
+    IcebergConfig: "Iceberg keys",
+    SqlConfig: "SQL keys",
     IdOptions: "Id options",
     CommonOptions: "Built-in models",
 }
@@ -46,7 +50,7 @@ def sections(kind: type[Settings], path: str, headings: dict[type, str]) -> Iter
     headings[kind] = heading = SHARED.get(kind) or (f"`{path}`" if path else "Top level")
     base, below, lines = kind.__base__, [], []
     for key, field in kind.model_fields.items():
-        if key in PRIVATE or key in base.model_fields:
+        if key in PRIVATE or (key in base.model_fields and base is not Location):
             continue
         if inner := _section_of(field.annotation, f"{path}.{key}".strip(".")):
             below.append(inner)
@@ -61,7 +65,7 @@ def sections(kind: type[Settings], path: str, headings: dict[type, str]) -> Iter
             ]
             lines.append(f"| {' | '.join(' '.join(cell.split()).replace('|', BAR) for cell in cells)} |")
     about = [inspect.cleandoc(kind.__doc__)] if kind.__doc__ else []
-    if base not in (Settings, ModelOptions):
+    if base not in (Settings, ModelOptions, Location):
         name = SHARED.get(base) or headings[base]
         anchor = re.sub(r"[^a-z_ -]", "", name.lower()).replace(" ", "-")
         about.append(f"This section also takes the keys under [{name}](#{anchor}).")
@@ -71,7 +75,8 @@ def sections(kind: type[Settings], path: str, headings: dict[type, str]) -> Iter
     if base in SHARED and base not in headings:
         yield from sections(base, path, headings)
     for inner in below:
-        yield from sections(*inner, headings)
+        if inner[0] not in SHARED or inner[0] not in headings:
+            yield from sections(*inner, headings)
     if kind is ModelConfig:
         yield from sections(CommonOptions, path, headings)
         for name, options in all_options().items():

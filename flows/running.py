@@ -22,8 +22,8 @@ from tenacity import (
     wait_fixed,
 )
 
-from ctrflow.config.data import Duration
 from ctrflow.config.loading import load_config
+from ctrflow.config.values import Duration
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
 from ctrflow.errors import CtrflowError, InputError, TransientError

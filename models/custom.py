@@ -13,8 +13,8 @@ import torch
 from pydantic import Field, JsonValue
 from torch import Tensor, nn
 
-from ctrflow.config.data import Text
 from ctrflow.config.model import ModelConfig, ModelOptions
+from ctrflow.config.values import Text
 from ctrflow.errors import InputError
 from ctrflow.models.base import Architecture
 from ctrflow.models.batch import FeatureBatch, Fields

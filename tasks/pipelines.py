@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ctrflow.config.loading import explain, load_config
+from ctrflow.config.location import Location
 from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import RATE, SHAPE, Choices, Dimension
@@ -44,10 +45,10 @@ class Pipeline:
         """The resolved config, as the stages take it. The first use may read data and import user code."""
         return resolve_config(self.written, self.base)
 
-    def score_paths(self, data: str | None, output: str | None) -> tuple[str, str]:
+    def score_paths(self, data: str | None, output: str | None) -> tuple[Location, str]:
         """Returns the score flow's input and output: the paths that are given, or else the config's."""
-        data, output = data or self.written.score.path, output or self.written.score.output
-        if not (data and output):
+        rows = self.written.score.at_path(data) if data else self.written.score
+        if not ((rows.path or rows.iceberg or rows.sql) and (output := output or rows.output)):
             raise InputError(
                 "Name the data and the output, or set score.path and score.output in the config."
             )
@@ -55,7 +56,7 @@ class Pipeline:
             raise InputError(
                 f"Scores are written as Parquet, so {without_secrets(output)} would be misnamed."
             )
-        return data, output
+        return rows, output
 
     def search_space(self) -> dict[str, Dimension]:
         """Returns the config's search space, or the default. An invalid value raises an InputError."""

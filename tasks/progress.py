@@ -1,6 +1,7 @@
 """Noticing that retraining is stuck: the files keep changing, and the champion does not."""
 
 import logging
+import secrets
 from contextlib import suppress
 
 from ctrflow.data.sources.source import Source
@@ -28,9 +29,13 @@ class Streak(Record):
 
 
 def files_digest(pipeline: Pipeline) -> str:
-    """Returns a digest that changes whenever a data file is added, changed or removed."""
+    """Returns a digest that changes whenever a data file is added, changed or removed.
+
+    A database does not say when it has changed, so with a query the digest is new each time.
+    """
     source = Source.open(pipeline.config.data, pipeline.base)
-    return digest([[str(file), stamp] for file, stamp in source.stamps.items()])
+    stamps = [[str(file), stamp] for file, stamp in source.stamps.items()]
+    return secrets.token_hex(32) if pipeline.config.data.sql else digest(stamps)
 
 
 def note_progress(result: RunResult | IdleResult, files: str) -> RunResult | IdleResult:
@@ -46,7 +51,9 @@ def note_progress(result: RunResult | IdleResult, files: str) -> RunResult | Idl
             if streak != before:
                 model.write_note(_NOTE, streak.model_dump_json())
             if streak.retrains >= STUCK_AFTER:
-                return _stuck(result, streak.retrains, has_grown=streak != before)
+                return _stuck(
+                    result, streak.retrains, has_grown=not before or streak.retrains > before.retrains
+                )
     except CtrflowError as error:  # an alias may have moved by now, so the run must not look failed
         log.warning("Warning: the registry could not count this retrain: %s", error)
     return result
@@ -55,11 +62,13 @@ def note_progress(result: RunResult | IdleResult, files: str) -> RunResult | Idl
 def _next_streak(before: Streak | None, result: RunResult | IdleResult, files: str) -> Streak:
     if result.outcome in ("promoted", "waiting"):
         return Streak(champion=result.champion, retrains=0, files=files)
+    had_new_files = isinstance(result, RunResult) or result.new_files > 0
     if before and before.champion == result.champion:
         return Streak(
-            champion=result.champion, retrains=before.retrains + (files != before.files), files=files
+            champion=result.champion,
+            retrains=before.retrains + (had_new_files and files != before.files),
+            files=files,
         )
-    had_new_files = isinstance(result, RunResult) or result.new_files > 0
     return Streak(champion=result.champion, retrains=int(had_new_files), files=files)
 
 

@@ -9,6 +9,7 @@ from ctrflow.bundle.format.side_tables import with_side_tables
 from ctrflow.config.data import HeldOut
 from ctrflow.config.schema import Config
 from ctrflow.data.incremental.arrivals import Arrivals, find_arrivals, increment, warn_of_unfinished
+from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.intake import NoNewRows
@@ -52,7 +53,7 @@ class Champion:
 
     def arrivals(self, config: Config, base: Path) -> Arrivals:
         """Finds the config's files that the champion has not seen. `base` is the config's folder."""
-        return _arrivals(config, base, set(self.parent.past.entries))
+        return _arrivals(config, base, self.parent.past)
 
 
 def champion_of(name: str) -> Champion | None:
@@ -73,22 +74,23 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
     """
     config, base = pipeline.config, pipeline.base
     champion, columns = champion_of(config.name), run_columns(config)
-    arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, set())
+    arrivals = champion.arrivals(config, base) if champion else _arrivals(config, base, None)
     parent = champion.parent if champion else None
     changes = _changes(parent, pipeline, arrivals.source) if parent else []
 
     def from_scratch(cause: str) -> NewData:
         log.info("%-9s from scratch, on all files, since %s", "retrain", cause)
-        return NewData(arrivals.source, split_data(arrivals.source, columns), None)
+        source = arrivals.source.after(None)
+        return NewData(source, split_data(source, columns), None)
 
-    def idle(cause: str) -> NewData | IdleResult:
+    def idle(cause: str, new_files: int = len(arrivals.new)) -> NewData | IdleResult:
         """Returns the result that there is nothing to do, unless the side tables have changed."""
         try:
             new_data = _new_side_tables(config, arrivals, parent) if parent and not changes else None
         except TooFewRows:
             new_data = None
             cause += "; a side table has changed, but too few rows are left to judge it on"
-        return new_data or _idle(config.name, cause, len(arrivals.new))
+        return new_data or _idle(config.name, cause, new_files)
 
     if not (arrivals.new or (parent and _has_new_clicks(arrivals.source, parent))):
         waiting = f"; {len(arrivals.unfinished)} file(s) still being written" * bool(arrivals.unfinished)
@@ -109,6 +111,8 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
         # Corrected rows alone, nearly all of them clicks, would teach the champion a false click rate.
         if isinstance(error, NoNewRows) and error.has_corrections:
             return from_scratch("rows that were trained on have been written again, and no row is new")
+        if isinstance(error, NoNewRows) and source.is_table:  # its parts were only written again
+            return idle("no new data since the champion", new_files=0)
         return idle(f"waiting for more data: {str(error).rstrip('.')}")
     if source.clicks and not _has_new_labels(SplitSummary.read(split), Manifest.read(parent.bundle).data):
         return idle("waiting for clicks: no row's window has closed since the champion was trained")
@@ -166,8 +170,9 @@ def _changes(parent: Parent, pipeline: Pipeline, source: Source) -> list[str]:
     return changes
 
 
-def _arrivals(config: Config, base: Path, seen: set[str]) -> Arrivals:
-    source = Source.open(config.data, base)
+def _arrivals(config: Config, base: Path, past: Past | None) -> Arrivals:
+    source = Source.open(config.data, base).after(past.trained_until if past else None)
+    seen = past.entries if past else {}
     columns = source.all_columns(run_columns(config))
     arrivals = find_arrivals(
         source, seen, config.retrain.settle.seconds, source.log_columns(columns, source.plan_joins(columns))

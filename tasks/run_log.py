@@ -39,12 +39,14 @@ def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str,
         for label, own in data.events.items()
         for kind, count in own.model_dump(exclude={"closed_until"}).items()
     ]
+    versions = ", ".join(f"{table} at {version}" for table, version in data.snapshots.items())
+    snapshots = {"ctrflow.data_snapshots": versions} if versions else {}
     sections = config.model_dump(mode="json", include=SECTIONS)
     if config.cache.enabled is None:
         sections["cache"]["enabled"] = "auto"
     return RunLog(
         params={f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()},
-        tags={**tags, "ctrflow.data_fingerprint": data.fingerprint},
+        tags={**tags, "ctrflow.data_fingerprint": data.fingerprint, **snapshots},
         points=[*(Point(f"rows/{kind}", rows) for kind, rows in counts), *clicks],
         documents={
             name: without_secrets(text)

@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.replaying import replay_files
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.data import FileFormat
+from ctrflow.config.location import Location
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.locations import find_data
 from ctrflow.data.sources.urls import is_url
 from ctrflow.data.values.columns import Column
 from ctrflow.environment import home
@@ -30,7 +32,7 @@ PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # the columns that 
 
 @stage
 def score_to_parquet(
-    name: str, version: int | None, data: str, output: str, keep: Sequence[str], base: Path, replay: bool
+    name: str, version: int | None, data: Location, output: str, keep: Sequence[str], base: Path, replay: bool
 ) -> ScoreResult:
     """Scores the files at `data` with a version of the model `name`, or with its champion.
 
@@ -40,7 +42,7 @@ def score_to_parquet(
     kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]
     output = output.replace("{date}", f"{datetime.now(UTC):%Y-%m-%d}")
     target = DataFile(output if is_url(output) else str(base / Path(output).expanduser()))
-    files = find_files(data, base)
+    files = find_data(data, base)
     if _real(target) in map(_real, files):
         raise InputError(f"{target} is among the files to score, and would be lost. Name another output.")
     with open_model(name) as model:
@@ -60,7 +62,7 @@ def score_to_parquet(
     rows, total = 0, 0.0
     with _replacing(target) as draft, draft.open("wb") as out, pq.ParquetWriter(out, schema) as writer:
         for file, table, numbers, scores in (replay_files if replay else score_files)(
-            bundle, files, bundle.manifest.data.file_format, kept
+            bundle, files, FileFormat(), kept
         ):
             copied = [table[column.key].cast(pa.string()) for column in kept]
             writer.write_table(

@@ -95,3 +95,12 @@ def videos(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))
         return build_videos(folder, video_log())
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    """The URL of a real PostgreSQL database."""
+    from tests.tables import warehouse
+
+    with warehouse() as url:
+        yield url

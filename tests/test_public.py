@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 import ctrflow
 from ctrflow.cli.arguments import build_parser
-from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR, all_options
 from ctrflow.config.schema import Config
+from ctrflow.config.values import Duration
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version
 from ctrflow.serving.live.commands import LiveStatus

@@ -1,6 +1,8 @@
 """Scoring raw files, a table at a time."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +12,16 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
 from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.readers.text import read_lines
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.values.columns import Column
+from ctrflow.errors import InputError
 from ctrflow.features.live.features import LiveFeatures
+from ctrflow.records import with_defaults
 from ctrflow.threads import ahead
+
+_LAYOUT = ("format", "columns", "separator", "skip_rows")
 
 
 class ScoredTable(NamedTuple):
@@ -30,12 +38,12 @@ def score_files(
 ) -> Iterator[ScoredTable]:
     """Yields every row of the files with its scores, in order. The first bad row raises InputError.
 
-    `form` says how to read the files. The tables hold the bundle's inputs, and the columns in `also`.
+    `form` is as in `open_to_score`. The tables hold the bundle's inputs, and the columns in `also`.
     """
     data, columns = bundle.manifest.data, [*bundle.signature.inputs, *also]
     optional = [column.name for column in (*(task.label for task in data.tasks), data.weight) if column]
     for file in files:
-        raw = RawFile(file, form, [column.name for column in columns], *optional)
+        raw = open_to_score(bundle, file, form, columns, *optional)
         for table, numbers in ahead(raw.read([*columns, *raw.present(bundle.signature.optional_inputs)])):
             if (
                 bundle.live
@@ -44,6 +52,28 @@ def score_files(
             ):
                 _note_old_rows(bundle.live, table[key])
             yield ScoredTable(file, table, numbers, bundle.score_table(table))
+
+
+def open_to_score(
+    bundle: Bundle, file: DataFile, form: FileFormat, columns: Sequence[Column], *optional: str
+) -> RawFile:
+    """Opens a file with the keys that are set in `form`, and otherwise as the model's logs were read.
+
+    Nobody wrote the logs' settings for this file. So their encoding applies only if it is not UTF-8, and
+    their layout only if it has no plain header with the `columns`.
+    """
+    logs, given = bundle.manifest.data.file_format, form.model_dump(exclude_unset=True)
+    if logs.encoding and not (form.encoding or isinstance(file, TablePart)):
+        with suppress(InputError):
+            deque(read_lines(file, None), maxlen=0)
+            given["encoding"] = None
+    names, plain = [column.name for column in columns], with_defaults(logs, *_LAYOUT)
+    if plain != logs:
+        with suppress(InputError):
+            raw = RawFile(file, plain.model_copy(update=given), names, *optional)
+            raw.require(columns)
+            return raw
+    return RawFile(file, logs.model_copy(update=given), names, *optional)
 
 
 def _note_old_rows(live: LiveFeatures, times: pa.ChunkedArray) -> None:

@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.bundle.files import ScoredTable
+from ctrflow.bundle.files import ScoredTable, open_to_score
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
-from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.dictionaries import compact
@@ -69,7 +68,7 @@ def _events(bundle: Bundle, file: DataFile, form: FileFormat, also: Sequence[Col
         *definitions.labels[1:],
         *times.values(),
     ]
-    raw = RawFile(file, form, [column.name for column in columns])
+    raw = open_to_score(bundle, file, form, columns)
     for table, numbers in raw.read(list(dict.fromkeys([*columns, *raw.present(optional)]))):
         for label, time in times.items():
             if time.key in table.column_names:

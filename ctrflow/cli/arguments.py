@@ -10,7 +10,7 @@ from ctrflow.cli import commands
 from ctrflow.flows.catalogue import POOL
 
 _MODEL = "a registered name, name@alias, name/version or a bundle folder"
-_DATA = "CSV, TSV, JSON Lines or Parquet: a file, folder, quoted glob or URL"
+_DATA = "CSV, JSON Lines, Parquet, ORC or Arrow: a file, folder, quoted glob, URL or Delta Lake table"
 _REPLAY = "count the rows as events too, as training does; they need times and labels"
 
 
@@ -239,6 +239,11 @@ def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
 
 
 def _add_file_format(parser: argparse.ArgumentParser) -> None:
+    table = parser.add_argument_group("a table in place of files").add_mutually_exclusive_group()
+    table.add_argument(
+        "--query", metavar="SQL", help="run this on the database whose URL stands for the data"
+    )
+    table.add_argument("--catalog", metavar="NAME", help="find the data here, as an Iceberg table's name")
     group = parser.add_argument_group("how the files are written, as in a config's data section")
     group.add_argument("--format", help="criteo for Criteo's layout, or nvtabular; others are recognised")
     group.add_argument(
@@ -248,8 +253,9 @@ def _add_file_format(parser: argparse.ArgumentParser) -> None:
         help="the column names, if there is no header",
     )
     group.add_argument("--separator", metavar="TEXT", help="the text between cells")
+    group.add_argument("--quoting", metavar="STYLE", help="how quotes are escaped: double, backslash or none")
     group.add_argument(
-        "--encoding", metavar="NAME", help="the encoding of text that is not Unicode, such as cp1252"
+        "--encoding", metavar="NAME", help="the encoding of text that is not UTF-8, such as cp1252"
     )
     group.add_argument("--decimal", metavar="MARK", help="a point or a comma, where 1.234 could mean either")
     group.add_argument("--skip-rows", metavar="N", type=int, help="the number of lines above the table")

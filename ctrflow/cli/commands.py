@@ -16,6 +16,7 @@ from ctrflow.cli import summary
 
 if TYPE_CHECKING:
     from ctrflow.config.data import FileFormat
+    from ctrflow.config.location import Location
     from ctrflow.records import Record
     from ctrflow.tasks.aliases import AliasMove
 
@@ -130,7 +131,13 @@ def _flow(name: str, config: Path, as_json: bool, **parameters: object) -> None:
 
 
 def init(
-    data: str, label: list[str], positive: list[str] | None, output: Path | None, **form: object
+    data: str,
+    label: list[str],
+    positive: list[str] | None,
+    output: Path | None,
+    query: str | None,
+    catalog: str | None,
+    **form: object,
 ) -> None:
     """Look at the data, and write a commented config that runs as it is."""
     from ctrflow.cli.init import draft_config
@@ -138,7 +145,7 @@ def init(
     if output and (output.exists() or not output.parent.is_dir()):
         cause = "exists, and may hold your edits" if output.exists() else "is in a folder that does not exist"
         raise ctrflow.InputError(f"{output} {cause}. Give -o another name.")
-    text = draft_config(data, label, positive, _file_format({}, form), output)
+    text = draft_config(_location(data, query, catalog), label, positive, _file_format(form), output)
     if output:
         output.write_text(text, encoding="utf-8")
         log.info("Wrote %s. Read it, then: ctrflow run %s", output, shlex.quote(str(output)))
@@ -146,19 +153,26 @@ def init(
         sys.stdout.buffer.write(text.encode())
 
 
-def predict(model: str, file: str, output: Path | None, replay: bool, **form: object) -> None:
+def predict(
+    model: str,
+    file: str,
+    output: Path | None,
+    replay: bool,
+    query: str | None,
+    catalog: str | None,
+    **form: object,
+) -> None:
     """Score a file: CSV with a score column, one line for each row."""
     from ctrflow.bundle.files import score_files
     from ctrflow.bundle.replaying import replay_files
     from ctrflow.bundle.scoring import Bundle
     from ctrflow.cli.scores import replacing, write_scores
-    from ctrflow.data.sources.locations import find_files
+    from ctrflow.data.sources.locations import find_data
     from ctrflow.registry.reference import locate
 
-    files, bundle = find_files(file, Path()), Bundle(locate(model).folder)
-    as_in_training = bundle.manifest.data.file_format.model_dump()
+    files, bundle = find_data(_location(file, query, catalog), Path()), Bundle(locate(model).folder)
     with replacing(output, files) if output else nullcontext(sys.stdout) as out:
-        scored = (replay_files if replay else score_files)(bundle, files, _file_format(as_in_training, form))
+        scored = (replay_files if replay else score_files)(bundle, files, _file_format(form))
         write_scores(bundle.signature, scored, out)
 
 
@@ -217,10 +231,26 @@ def _tell(name: str, move: "AliasMove") -> None:
     announce_move(name, move)
 
 
-def _file_format(defaults: dict[str, object], flags: dict[str, object]) -> "FileFormat":
+def _location(data: str, query: str | None, catalog: str | None) -> "Location":
+    from pydantic import ValidationError
+
+    from ctrflow.config.loading import explain
+    from ctrflow.config.location import IcebergConfig, Location, SqlConfig
+
+    try:
+        if query is not None:
+            return Location(sql=SqlConfig(url=data, query=query))
+        if catalog is not None:
+            return Location(iceberg=IcebergConfig(catalog=catalog, table=data))
+        return Location(path=data)
+    except ValidationError as error:
+        raise ctrflow.InputError(explain(error)) from None
+
+
+def _file_format(flags: dict[str, object]) -> "FileFormat":
     from ctrflow.config.data import FileFormat
 
-    return _from_flags(FileFormat, defaults, flags)
+    return _from_flags(FileFormat, {}, flags)
 
 
 def _from_flags(kind: type[R], defaults: dict[str, object], flags: dict[str, object]) -> R:

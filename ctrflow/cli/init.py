@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 
 from ctrflow.config.data import NULLS, FileFormat
 from ctrflow.config.features import RoleName
+from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
 from ctrflow.data.inference.dates import Dates, fitness, follows_time, why_unfit
 from ctrflow.data.inference.label import LabelGuess, guess_label
@@ -23,15 +24,17 @@ from ctrflow.data.inference.live import HISTORY_LENGTH, draft_live
 from ctrflow.data.inference.roles import Guess, guess_role, words_of
 from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample, draw_sample
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.locations import find_data
 from ctrflow.data.sources.merlin import SCHEMA, read_roles, schema_beside
 from ctrflow.data.sources.source import Source, preview
+from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.sources.urls import is_url
 from ctrflow.data.values.columns import require_columns, run_columns
 from ctrflow.errors import InputError, quote
 
 log = logging.getLogger(__name__)
 
+SQLITE = "sqlite:///"  # what comes before the file's path in a URL
 GENERIC_NAMES = ("config", "ctrflow", "pipeline")  # file names that make poor names for a model
 
 
@@ -77,22 +80,27 @@ class _Draft:
 
 
 def draft_config(
-    path: str, labels: list[str], positive: list[str] | None, form: FileFormat, output: Path | None
+    data: Location, labels: list[str], positive: list[str] | None, form: FileFormat, output: Path | None
 ) -> str:
-    """Returns the text of a config for the data at `path`. It warns if a run would stop on that config.
+    """Returns the text of a config for `data`. It warns if a run would stop on that config.
 
     `labels` has the main label first, and `positive` belongs to that label. `output` is where the caller will
     write the config, which decides the model's name and the relative path of the data.
     """
-    files, folder = find_files(path, Path()), output.parent if output else Path()
+    files, folder = find_data(data, Path()), output.parent if output else Path()
     form = _with_layout(form, files[0])
     sample = draw_sample(files, form, labels[0])
-    if not (is_url(path) or os.path.isabs(path) or path.startswith("~")):  # noqa: PTH117
-        path = os.path.relpath(Path.cwd() / path, folder.resolve())
     extent = f"{'all' if sample.is_all else 'the first'} {sample.rows_read:,} rows"
     drawn = f"{sample.rows:,} of {extent}" if sample.rows < sample.rows_read else extent
     heading = f"Drafted from {drawn}. The roles are guesses, so read them."
-    draft = _Draft(_name(output, path), heading, {"path": (path, "")})
+    draft = _Draft(
+        _name(output, data),
+        heading,
+        {
+            key: (value, "")
+            for key, value in _seen_from(folder, data).model_dump(exclude_defaults=True).items()
+        },
+    )
     draft.data |= {key: (value, "") for key, value in form.model_dump(exclude_defaults=True).items()}
 
     present = list(sample.columns)
@@ -126,16 +134,29 @@ def draft_config(
     return draft.text()
 
 
-def _name(output: Path | None, data: str) -> str:
+def _seen_from(folder: Path, data: Location) -> Location:
+    """Returns the location as a config in `folder` gives it, since relative paths start from there."""
+
+    def moved(path: str) -> str:
+        is_fixed = is_url(path) or os.path.isabs(path) or path.startswith(("~", "${"))  # noqa: PTH117
+        return path if is_fixed else os.path.relpath(Path.cwd() / path, folder.resolve())
+
+    if data.sql and (path := data.sql.url.removeprefix(SQLITE)) != data.sql.url:
+        return Location(sql=data.sql.model_copy(update={"url": SQLITE + moved(path)}))
+    return data.with_path(moved)
+
+
+def _name(output: Path | None, data: Location) -> str:
     """Returns the model's name: that of the config file, or that of the data if the file's is generic."""
     is_named = output and output.stem.lower() not in GENERIC_NAMES
-    stem = Path(str(output if is_named else DataFile(data))).name.split(".")[0]
+    own = data.path or (data.iceberg.table.split(".")[-1] if data.iceberg else "")
+    stem = Path(str(output if is_named else DataFile(own))).name.split(".")[0]
     return re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-_")[:60] or "model"
 
 
 def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
     """Returns `form` with its format set, if the file has Criteo's or NVTabular's layout."""
-    if form.format != "auto" or form.columns:
+    if form.format != "auto" or form.columns or isinstance(file, TablePart):
         return form
     if not is_url(file.url) and (Path(file.url).parent / SCHEMA).is_file():
         return form.model_copy(update={"format": "nvtabular"})

@@ -4,57 +4,20 @@ import codecs
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
+from ctrflow.config.location import Location
+from ctrflow.config.values import Duration, Names, Text, Values
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
-
-Text = Annotated[str, Field(min_length=1)]
 
 # The default of data.nulls.
 NULLS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "\\N")
 MAX_LABELS = 16
 TIME_UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}  # how many of each unit make a second
-_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_UNITS = {
-    "s": "s|secs?|seconds?",
-    "min": "mins?|minutes?",
-    "h": "h|hours?",
-    "d": "d|days?",
-    "w": "w|weeks?",
-}
-
-
-def listed(values: Any) -> Any:
-    """Lets a config give one name, or null, where a list of names is expected."""
-    return () if values is None else [values] if isinstance(values, str) else values
-
-
-Values = Annotated[tuple[Text, ...], Field(min_length=1)]
-Names = Annotated[tuple[Text, ...], BeforeValidator(listed)]
-
-
-class Duration(Settings):
-    """A length of time, which a config writes as 90s, 30min, 6h, 1d or 2w."""
-
-    seconds: PositiveFloat
-
-    @model_validator(mode="before")
-    @classmethod
-    def _parse(cls, text: Any) -> Any:
-        if isinstance(text, dict | Duration):
-            return text
-        for unit, spellings in _UNITS.items():
-            if match := re.fullmatch(rf"(\d+(?:\.\d+)?) ?(?:{spellings})", str(text).strip()):
-                return {"seconds": float(match[1]) * _SECONDS[unit]}
-        raise ValueError(f"{quote(text)} is not a duration, such as 90s, 30min, 6h, 1d or 2w")
-
-    def __str__(self) -> str:
-        """Returns the duration as a config would write it, in the largest unit that is whole, up to days."""
-        unit = next((unit for unit in ("d", "h", "min") if self.seconds % _SECONDS[unit] == 0), "s")
-        return f"{self.seconds / _SECONDS[unit]:.15g}{unit}"
+Quoting = Literal["double", "backslash", "none"]
 
 
 class HeldOut(Settings):
@@ -111,13 +74,13 @@ class FileFormat(Settings):
     them.
     """
     separator: Text | None = None
-    """The text between the cells of a delimited file, which is tried before the usual separators. If unset,
-    the separator is found from each file.
+    """The text between the cells of a delimited file. If unset, the separator is found from each file."""
+    quoting: Quoting | None = None
+    """How a delimited file writes a quote within a quoted cell: `double` as `""`, or `backslash` as `\\"`.
+    With `none`, no cell is quoted, and every quote is text. If unset, the quoting is found from each file.
     """
     encoding: Text | None = None
-    """The encoding of text files that are not Unicode, such as `cp1252`. If unset, text files must be UTF-8,
-    UTF-16 or UTF-32.
-    """
+    """The encoding of text files, such as `cp1252` or `utf-16`. If unset, text files must be UTF-8."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark in delimited files, which decides what a value such as `1.234` means. If unset, the
     mark is found from each file's numbers.
@@ -147,11 +110,13 @@ class FileFormat(Settings):
         return FileFormat(**{key: getattr(self, key) for key in FileFormat.model_fields})
 
 
-class JoinConfig(FileFormat):
+class JoinConfig(FileFormat, Location):
     """Each entry describes one [side table](data.md#side-tables), whose columns are joined to the logs."""
 
-    path: Text
-    """The side table's file, folder, glob or fsspec URL. A local path is relative to the config file."""
+    path: Text | None = None
+    """The side table's file, folder, glob, fsspec URL or Delta Lake table. A local path is relative to the
+    config file. If unset, `iceberg` or `sql` gives the rows.
+    """
     key: Text
     """The column of the logs, or of an earlier side table, whose values are looked up in this side table."""
     table_key: Text | None = None
@@ -185,13 +150,15 @@ class JoinConfig(FileFormat):
         return self
 
 
-class EventsConfig(FileFormat):
+class EventsConfig(FileFormat, Location):
     """Each entry describes the files that hold one label's [clicks](data.md#clicks-in-files-of-their-own). A
     click has the columns of `data.id`.
     """
 
-    path: Text
-    """The clicks' file, folder, glob or fsspec URL. A local path is relative to the config file."""
+    path: Text | None = None
+    """The clicks' file, folder, glob, fsspec URL or Delta Lake table. A local path is relative to the config
+    file. If unset, `iceberg` or `sql` gives the rows.
+    """
     time: Text | None = None
     """The column that holds the time of each click. If unset, a click counts from its row's time."""
     time_format: Text | None = None
@@ -210,13 +177,15 @@ def _as_texts(values: Any) -> list[Any]:
     return [str(value).lower() if isinstance(value, bool) else value for value in listed]
 
 
-class DataConfig(FileFormat):
+class DataConfig(FileFormat, Location):
     """These keys say where the logs are, what to predict, and how to split the rows. [Data](data.md) explains
     them.
     """
 
-    path: Text
-    """The logs' file, folder, glob or fsspec URL. A local path is relative to the config file."""
+    path: Text | None = None
+    """The logs' file, folder, glob, fsspec URL or Delta Lake table. A local path is relative to the config
+    file. If unset, `iceberg` or `sql` gives the rows.
+    """
     label: Text | tuple[Text, ...]
     """The column to predict, or a list of up to 16 [such columns](models.md#several-labels), of which the
     first is the main label.
@@ -366,11 +335,9 @@ class DataConfig(FileFormat):
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """Returns a copy with `change` applied to the paths of the logs, side tables and click files."""
-        joins = tuple(join.model_copy(update={"path": change(join.path)}) for join in self.join)
-        events = {
-            name: own.model_copy(update={"path": change(own.path)}) for name, own in self.events.items()
-        }
-        return self.model_copy(update={"path": change(self.path), "join": joins, "events": events})
+        joins = tuple(join.with_path(change) for join in self.join)
+        events = {name: own.with_path(change) for name, own in self.events.items()}
+        return self.with_path(change).model_copy(update={"join": joins, "events": events})
 
     @property
     def needs_clock(self) -> bool:

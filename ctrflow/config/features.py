@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from ctrflow.config.data import Text, check_time_format
+from ctrflow.config.data import check_time_format
 from ctrflow.config.live import LiveConfig
+from ctrflow.config.values import Text
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 

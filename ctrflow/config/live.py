@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
-from ctrflow.config.data import Duration, Text, listed
+from ctrflow.config.values import Duration, Text, listed
 from ctrflow.errors import quote
 from ctrflow.records import Settings
 

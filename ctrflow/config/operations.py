@@ -1,12 +1,13 @@
 """The config's sections for running unattended. None of them changes what `ctrflow run` trains."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from ctrflow.config.data import Duration, Names, Text, listed
 from ctrflow.config.features import known_zone
+from ctrflow.config.location import Location
+from ctrflow.config.values import Duration, Names, Text, listed
 from ctrflow.records import Settings
 
 # The events of `notify`.
@@ -101,13 +102,17 @@ class MonitorConfig(Settings):
         return self
 
 
-class ScoreConfig(Settings):
+class ScoreConfig(Location):
     """These keys give the defaults of [the score flow](scoring.md#to-parquet), which scores files into
     Parquet.
     """
 
+    IS_OPTIONAL: ClassVar[bool] = True
+
     path: Text | None = None
-    """The file, folder, glob or URL of the rows to score. If unset, each run must name its data."""
+    """The file, folder, glob, URL or Delta Lake table of the rows to score. If unset, and `iceberg` and `sql`
+    are too, each run must name its data.
+    """
     output: Text | None = None
     """The Parquet file or URL to write the scores to, in which `{date}` stands for today's date in UTC. If
     unset, each run of the flow must name its output.

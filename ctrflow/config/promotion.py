@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from ctrflow.config.data import Names
+from ctrflow.config.values import Names
 from ctrflow.records import Settings
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ctrflow.config.data import DataConfig, Duration, Names, Text
+from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.model import HUGECTR, ModelConfig
 from ctrflow.config.operations import (
@@ -23,6 +23,7 @@ from ctrflow.config.operations import (
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.config.tuning import TuneConfig
+from ctrflow.config.values import Duration, Names, Text
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 

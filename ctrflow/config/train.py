@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from ctrflow.config.data import Duration, Text
+from ctrflow.config.values import Duration, Text
 from ctrflow.records import Settings
 
 Precision = Literal["fp32", "bf16", "fp16"]

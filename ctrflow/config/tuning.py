@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, PositiveInt, field_validator, model_validator
 
-from ctrflow.config.data import Duration
 from ctrflow.config.model import option_owners
 from ctrflow.config.train import PLACING_KEYS, TrainConfig
+from ctrflow.config.values import Duration
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 

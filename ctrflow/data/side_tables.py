@@ -76,7 +76,7 @@ class SideFiles(NamedTuple):
             return time
         if fold(time.name) == fold(self.key_name) or not self.open(self.files[0], []).present([time]):
             return None
-        tell_once(f"{config.path} has the column {quote(time.name)}, so it is joined as of each row's time")
+        tell_once(f"{config.origin} has the column {quote(time.name)}, so it is joined as of each row's time")
         return time
 
 
@@ -150,7 +150,7 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
         (file, rows) for file in side.files for rows in side.open(file, columns).read(columns, quarantine)
     ]
     if not batches:
-        raise InputError(f"The side table {side.config.path} has no rows.")
+        raise InputError(f"The side table {side.config.origin} has no rows.")
     rows = compact(pa.concat_tables([rows.table for _, rows in batches]))
     keys, hashes = whole(rows[key.key]), row_hashes(rows, table.columns)
     versions = positions(keys)  # a number for each key, or for each key and time, which sorts by both

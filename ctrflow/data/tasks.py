@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.data import Duration
+from ctrflow.config.values import Duration
 from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import quote
 from ctrflow.records import Record

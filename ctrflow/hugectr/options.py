@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ctrflow.config.data import Text
 from ctrflow.config.model import ModelOptions
+from ctrflow.config.values import Text
 
 # The columns of each sparse input, by the input's name. A nested list holds the columns of one slot.
 SparseInputs = dict[Text, tuple[Text | tuple[Text, ...], ...]]

@@ -10,6 +10,7 @@ from ctrflow import InputError
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
+from ctrflow.config.location import Location
 from tests import forks, news, processes
 from tests.synthetic import click_log
 
@@ -45,7 +46,9 @@ def wide_log():
 
 
 def draft(path, label="clicked", positive=None, **form):
-    text = draft_config(str(path), [label], positive, FileFormat(**form), path.parent / "pipeline.yaml")
+    text = draft_config(
+        Location(path=str(path)), [label], positive, FileFormat(**form), path.parent / "pipeline.yaml"
+    )
     (path.parent / "draft.yaml").write_text(text)
     return load_config(path.parent / "draft.yaml"), text
 

@@ -51,11 +51,11 @@ def test_an_error_is_rebuilt_with_its_fields(error):
     [
         (
             b"1,see data.columns\n",
-            '"1,see data.columns". If it has no header, name its columns in --columns.',
+            '"1,see data.columns\\n". ctrflow reads Parquet',
         ),
         (b"1,2\nclicked,x\n1,2\n", "Move the header up, or set --skip-rows to 1."),
         (b"clicked,x\n1,caf\xe9\n", "Name its encoding in --encoding, such as"),
-        (b"clicked,x\n\xff,caf\xc3\xa9\n", "a label is not UTF-8. Fix the value, or set --encoding."),
+        (b"1,2\n", "name its columns in --columns. For another separator, set --separator"),
         (b"clicked;x\n1;1.234\n0;2.345\n", 'Set --decimal to "." or ",".'),
     ],
 )

@@ -9,6 +9,7 @@ import ctrflow
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
+from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
 from ctrflow.data.sources.merlin import with_schema_features
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
@@ -45,7 +46,7 @@ def test_the_schema_gives_the_features_and_the_codes_are_kept(tmp_path):
         "multi_hot": {"tags": {"codes": 15}},
     }
     assert "friend: {vocabulary: user}" in draft_config(
-        str(tmp_path / "encoded"), ["clicked"], None, FileFormat(), tmp_path / "ads.yaml"
+        Location(path=str(tmp_path / "encoded")), ["clicked"], None, FileFormat(), tmp_path / "ads.yaml"
     )
     built = build(tmp_path, click_log(1), data=DATA, features=features | {"engine": "nvtabular"})
     # Seeds give 0.798 to 0.817, and at most 0.781 without the users, the tags or the price.

@@ -2,13 +2,18 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import re
+import tarfile
+import zlib
+from datetime import UTC, datetime
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import feather, orc
 
 from ctrflow import InputError
 from ctrflow.config.data import FileFormat
@@ -37,13 +42,22 @@ def parquet(table):
     return buffer.getvalue()
 
 
+def written(write, **options):
+    write(pa.table({"price": [1234.5, None], "id": ["007", "café"]}), buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+def write_stream(table, out):
+    with pa.ipc.new_stream(out, table.schema) as stream:
+        stream.write(table)
+
+
 FORMS = {
     "clean": CLEAN,
     "no last line end": CLEAN.rstrip(),
     "mark and CRLF": b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
     "CR": CLEAN.replace(b"\n", b"\r"),
     **{f"separator {s}": CLEAN.replace(b",", s) for s in (b";", b"\t", b"|", b"::", b"\x01", b" , ")},
-    **{name: CLEAN.decode().encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
     "empty rows": CLEAN.replace(b"\n", b"\n\n  \n,,\n"),
     "title": b"Clicks, by id\nExported on,2024-01-31\n,,\n\n" + CLEAN,
     "Excel's separator line": b"sep=;\n" + CLEAN.replace(b",", b";"),
@@ -61,9 +75,13 @@ FORMS = {
     "JSON Lines": JSON,
     "JSON Lines, untidy": b"\xef\xbb\xbf\n"
     + JSON.replace(b"1234.5", b'"1234.5"').replace(b'{"id', b'\r\n{"ID'),
-    "JSON Lines, UTF-16 and gzip": gzip.compress(JSON.decode().encode("utf-16")),
+    "JSON Lines, gzip": gzip.compress(JSON),
     "Parquet": (PARQUET := parquet({"ID": ["007", "café"], "other": [1, 2], "price": [1234.5, None]})),
     "Parquet, gzip": gzip.compress(PARQUET),
+    "ORC": (ORC := written(orc.write_table, compression="snappy")),
+    "Arrow file": (ARROW := written(feather.write_feather, chunksize=1)),
+    "Arrow stream": written(write_stream),
+    "a header that starts as ORC does": b"ORCID," + CLEAN.replace(b"\n", b"\n,")[:-1],
 }
 
 
@@ -78,7 +96,7 @@ def test_forms_of_one_file(tmp_path, form):
         ("1234.5::007\n::café\n", {"columns": ["price", "id"]}),
         ("|1x3 a title\n1234.5, 007, a\n, café, b\n", {"columns": ["price", "id", "x"]}),
         ("1234.5,007\n,café\n", {"columns": ["label", "price", "id"]}),
-        (CLEAN.decode(), {"columns": ["id", "price"], "separator": "::", "skip_rows": 2}),
+        (CLEAN.decode(), {"columns": ["id", "price"]}),
         ("cost,key\n1234.5,007\n,café\n", {"columns": ["price", "id"], "skip_rows": 1}),
         ("price~id\n1234.5~007\n~café\n", {"separator": "~"}),
         ("1,2,3\n" + CLEAN.decode(), {"skip_rows": 1}),
@@ -140,21 +158,135 @@ def test_ids_lose_a_decimal_comma_only_where_it_is_one(tmp_path):
     assert read(tmp_path / "a.csv", b"price;id\n1.5;3,0") == [(1.5, "3,0")]
 
 
-def test_stray_bytes_in_one_row_do_not_change_another(tmp_path):
-    content = "price,id,note\n1,café,\n".encode() + b"2,b,\xe9t\xe9\n"
-    assert read(tmp_path / "a.csv", content) == [(1, "café"), (2, "b")]
-
-
 @pytest.mark.parametrize(
     ("city", "encoding"), [("Москва", "cp1251"), ("Łomża", "cp1250"), ("Nîmes", "latin-1")]
 )
 @pytest.mark.parametrize("rows_before", [0, 200_000])
-def test_an_encoding_that_is_not_unicode_must_be_named(tmp_path, city, encoding, rows_before):
+def test_an_encoding_other_than_utf8_must_be_named(tmp_path, city, encoding, rows_before):
     content = ("price,id\n" + "1,abcdefghijklmnopqrstuvwxyz\n" * rows_before + f"2,{city}\n").encode(encoding)
-    with pytest.raises(InputError, match=r"is not UTF-8, near .*data\.encoding"):
-        read(tmp_path / "a.csv", content)
+    with pytest.raises(InputError, match=rf"line {rows_before + 2}: the text is not UTF-8.*data\.encoding"):
+        read(tmp_path / "a.csv", content, quarantine=Quarantine(9))
     rows = read(tmp_path / "a.csv", content, encoding=encoding)
     assert (len(rows), rows[-1]) == (rows_before + 1, (2, city))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("content", [CLEAN, JSON], ids=["CSV", "JSON"])
+def test_wide_encodings_must_be_named_too(tmp_path, encoding, content):
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        read(tmp_path / "a", content.decode().encode(encoding))
+    assert read(tmp_path / "a", encoding=encoding) == ROWS
+
+
+def test_a_setting_is_obeyed_even_where_another_would_fit(tmp_path):
+    assert read(tmp_path / "a.csv", CLEAN, encoding="latin-1")[1] == (None, "cafÃ©")
+    assert read(tmp_path / "a.csv", b'price,id\n1,"a"\n', quoting="none") == [(1, '"a"')]
+    assert read(tmp_path / "a.csv", b'price,id\n1,"a\\\\b"\n', quoting="backslash") == [(1, "a\\b")]
+    for form in ({"separator": ";"}, {"skip_rows": 1}, {"encoding": "utf-16"}):
+        with pytest.raises(InputError, match='begins with "price,id,x'):
+            read(tmp_path / "a.csv", CLEAN, **form)
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "values"),
+    [
+        (",", [r'"TV 55\" black"', r'"a \"b\", c\\d"', r"C:\e"], ['TV 55" black', r'a "b", c\d', r"C:\e"]),
+        (",", [r'"say \""', '"two\nlines"', r"\N"], ['say "', "two\nlines", None]),
+        ("\t", [r'"[\"a7\",\"c2\"]"'], ['["a7","c2"]']),
+        (",", [r'"C:\"', r'"a\""b"', r'"\\host"'], ["C:\\", r"a\"b", r"\\host"]),
+        (
+            "\t",
+            ['"Solo"', '"Nimbus" Deluxe', '"open', 'shut"'],
+            ['"Solo"', '"Nimbus" Deluxe', '"open', 'shut"'],
+        ),
+        ("\t", ['"Solo"', '"a ""b"""'], ["Solo", 'a "b"']),
+        (",", ['"a,b"', '"Nimbus" Deluxe', '"c,d"', '5" disk'], ["a,b", '"Nimbus" Deluxe', "c,d", '5" disk']),
+        ("::", ['"a::b"', "c:d"], ["a::b", "c:d"]),
+        (" ", ['"a b"', '"c"'], ["a b", "c"]),
+    ],
+)
+def test_each_way_of_quoting_gives_what_was_written(tmp_path, separator, cells, values):
+    content = "".join(f"1{separator}{cell}\n" for cell in cells)
+    for header, form in ((f"price{separator}id\n", {}), ("", {"columns": ["price", "id"]})):
+        assert [id for _, id in read(tmp_path / "a", (header + content).encode(), **form)] == values
+
+
+def test_quoting_that_shows_late_is_followed_unless_it_changes_earlier_rows(tmp_path):
+    filler = ("1\t" + "a" * 1000 + "\n") * 5000
+    content = 'price\tid\n1\t"a b"\n' + filler + '2\t"5\\" disk"\n'
+    assert read(tmp_path / "a", content.encode())[::5001] == [(1, "a b"), (2, '5" disk')]
+    content = 'price\tid\n1\t"Solo"\n' + filler + '2\t"Nimbus" Deluxe\n'
+    with pytest.raises(InputError, match=r"Set data\.quoting"):
+        read(tmp_path / "a", content.encode())
+    assert read(tmp_path / "a", quoting="none")[::5001] == [(1, '"Solo"'), (2, '"Nimbus" Deluxe')]
+
+
+def test_hives_arrays_are_bags(tmp_path):
+    bag = [Column(name="tags", role="multi_hot")]
+    content = b"price\x01tags\n" + b"1\x01a\x02b\x02c\x02d\n" * 20 + b"2\x01\\N\n"
+    assert read(tmp_path / "000000_0", content, bag)[-2:] == [(["a", "b", "c", "d"],), ([],)]
+
+
+@pytest.mark.parametrize(
+    "encodings",
+    [
+        {"id": "DELTA_BYTE_ARRAY", "price": "BYTE_STREAM_SPLIT", "y": "DELTA_BINARY_PACKED"},
+        {"id": "DELTA_LENGTH_BYTE_ARRAY", "price": "PLAIN", "y": "BYTE_STREAM_SPLIT"},
+    ],
+)
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+def test_every_parquet_encoding(tmp_path, encodings, version):
+    table = pa.table({"price": [1234.5, None], "id": ["007", "café"], "y": [1, 0]})
+    options = {"use_dictionary": False, "column_encoding": encodings, "data_page_version": version}
+    pq.write_table(table, tmp_path / "a", **options)
+    assert read(tmp_path / "a", None, [*COLUMNS, LABEL]) == [(*ROWS[0], 1), (*ROWS[1], 0)]
+
+
+def test_sparks_timestamps_keep_their_year(tmp_path):
+    times = [datetime(9999, 12, 31, tzinfo=UTC), datetime(1500, 1, 1, tzinfo=UTC)]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.table({"until": times}), tmp_path / "a", **options)
+    assert read(tmp_path / "a", None, [Column(name="until", role="calendar")]) == [
+        (time.timestamp(),) for time in times
+    ]
+
+
+@pytest.mark.parametrize("write", [orc.write_table, feather.write_feather, write_stream])
+def test_orc_and_arrow_have_nested_columns_and_bags(tmp_path, write):
+    with (tmp_path / "a").open("wb") as out:
+        write(pa.table({"x": [1, 2], "user": [{"id": 7, "age": 3}, None], "tags": [[1, 2], None]}), out)
+    wanted = [Column(name="user.id", role="categorical"), Column(name="tags", role="multi_hot")]
+    assert read(tmp_path / "a", None, wanted) == [("7", ["1", "2"]), (None, [])]
+
+
+def archive(mode):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode=mode) as tar:
+        (member := tarfile.TarInfo("a.csv")).size = len(CLEAN)
+        tar.addfile(member, io.BytesIO(CLEAN))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "start"),
+    [
+        (archive("w:gz"), "a.csv"),
+        (zlib.compress(CLEAN), "x"),
+        (lzma.compress(CLEAN), ""),
+        (b"PK\x03\x04\x14\0", "PK"),
+        (b'[{"price": 1, "id": 2}]', "[{"),
+        (b'[\n  {\n    "price": 1,\n    "id": 2\n  }\n]', "["),
+        (b"<rows>\n<row a='1' b='2'/>\n</rows>", "<rows>"),
+        (b"1 3:1 10:1 21:0.5\n0 4:1 10:1\n", "1 3:1"),
+        (b"price   id\n  1.5  007\n", "price   id"),
+        (b"1,a\n2,b\n", "1,a"),
+    ],
+    ids=range(10),
+)
+def test_any_other_format_gets_the_one_message(tmp_path, content, start):
+    with pytest.raises(
+        InputError, match=rf'begins with "{re.escape(start)}.*reads Parquet, ORC.*data\.columns'
+    ):
+        read(tmp_path / "a", content)
 
 
 def test_json_keeps_large_ids_and_both_formats_name_nested_columns(tmp_path):
@@ -193,11 +325,10 @@ def test_a_header_alone_has_no_rows(tmp_path, content):
     st.sampled_from(",;\t"),
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-    st.sampled_from(["utf-8", "utf-16"]),
     st.integers(4, 200),
 )
 def test_what_csv_writes_comes_back_wherever_the_blocks_end(
-    tmp_path_factory, rows, separator, end, quoting, encoding, size
+    tmp_path_factory, rows, separator, end, quoting, size
 ):
     out = io.StringIO()
     csv.writer(out, delimiter=separator, lineterminator=end, quoting=quoting).writerows(
@@ -205,10 +336,8 @@ def test_what_csv_writes_comes_back_wherever_the_blocks_end(
     )
     columns = [Column(name=name, role="categorical") for name in "abc"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "blocks", lambda file, encoding: text.blocks(file, encoding, size))
-        assert (
-            read(tmp_path_factory.getbasetemp() / "a.csv", out.getvalue().encode(encoding), columns) == rows
-        )
+        patch.setattr(delimited, "read_lines", lambda file, encoding: text.read_lines(file, encoding, size))
+        assert read(tmp_path_factory.getbasetemp() / "a.csv", out.getvalue().encode(), columns) == rows
 
 
 def test_an_open_quote_costs_only_its_own_row(tmp_path):
@@ -224,7 +353,6 @@ SHORT = b"price,id\n1.5,007\n,b\n"
     ("content", "message"),
     [
         (b"", "has no header"),
-        (b"1,a\n2,b\n", "name its columns in data.columns"),
         (
             b"7,a\n" + SHORT,
             "line 1 looks like a row, but the header is on line 2. Move the header up, or set data.skip",
@@ -241,17 +369,15 @@ SHORT = b"price,id\n1.5,007\n,b\n"
         (SHORT + b"\n3,a,b\n", "row 4"),
         (SHORT + b'3,"open\n', "row 3: a quote is not closed"),
         (SHORT + b'3,"open\n4,"swallowed\n5,c\n', "row 3: a quote is not closed"),
-        (SHORT + "3,é\n4,".encode() + b"caf\xe9\n", "row 4, column id"),
         (SHORT + b"1,a\n" * 1_200_000 + b"x,a\n", 'row 1200003, column price: "x" is not a number'),
-        (SHORT + b"1," + b"a" * 9_000_000, "row 3: the row is over the limit"),
+        (SHORT + b"1," + b"a" * 9_000_000, "line 4: the row is over the limit"),
         (b"a" * 9_000_000, "line 1: the row is over the limit"),
         (JSON + b'{"id": 1,}\n', "row 3: this is not a JSON object"),
         (JSON + b'{"id": {"a": 1}}\n', "row 3, column id"),
         (JSON + b'{"id": ' + b"[" * 100_000 + b"\n", "row 3: this is not a JSON object"),
         (b'{"price": 1}\n', 'has no column "id"'),
-        (b'[{"price": 1, "id": 2}]', "is one JSON array"),
-        (b"PK\x03\x04", "Excel workbook"),
-        (bytes(range(256)) * 9, "neither text nor Parquet"),
+        (ARROW[:-20], "damaged or cut short"),
+        (ORC[:40] + ORC[-20:], "damaged or cut short"),
         (gzip.compress(SHORT * 1000)[:-20], "damaged or cut short"),
         (b"PAR1 and no footer", "damaged or cut short"),
         (parquet({"price": [[1]], "id": [1]}), "column price: this holds list"),

@@ -11,7 +11,7 @@ import pytest
 from ctrflow import InputError
 from ctrflow.config.data import FileFormat
 from ctrflow.data.inference import sample
-from ctrflow.data.readers import json_lines, parquet, text
+from ctrflow.data.readers import columnar, json_lines, parquet, text
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
@@ -58,7 +58,8 @@ def test_a_rows_bytes_are_those_of_its_decoded_values():
     ("form", "storage"), [*product(["id", "text bag", "list"], STORAGE), ("category", "dictionary")]
 )
 def test_long_parquet_rows_come_whole_in_batches_of_few_bytes(tmp_path, monkeypatch, storage, is_small, form):
-    monkeypatch.setattr(parquet, "MAX_BATCH_BYTES", 100_000)
+    for module in (columnar, parquet):
+        monkeypatch.setattr(module, "MAX_BATCH_BYTES", 100_000)
     if not is_small:
         monkeypatch.setattr(parquet, "MAX_DICTIONARY_BYTES", 0)
     ids = [f"{LONG * (n >= 100)}{n % 7}" for n in range(300)]
@@ -111,7 +112,8 @@ def test_long_ids_make_partitions_shorter_however_the_rows_arrive(monkeypatch, c
 
 def test_inits_sample_of_long_rows_is_small_and_spread_over_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sample, "MAX_BYTES", 400_000)
-    monkeypatch.setattr(parquet, "MAX_BATCH_BYTES", 800_000)
+    for module in (columnar, parquet):
+        monkeypatch.setattr(module, "MAX_BATCH_BYTES", 800_000)
     pq.write_table(pa.table({"x": [LONG] * 1000, "y": range(1000)}), tmp_path / "a")
     rows = sample.draw_sample([DataFile(str(tmp_path / "a"))], FileFormat(), "y").columns["y"]
     assert len(rows) == 50
@@ -130,7 +132,7 @@ def test_inits_sample_of_long_rows_is_small_and_spread_over_the_file(tmp_path, m
 def test_a_file_that_expands_to_nothing_is_refused_before_its_end(tmp_path, monkeypatch, start, line):
     monkeypatch.setattr(text, "MAX_EMPTY_LINES", 1000)
     monkeypatch.setattr(text, "MAX_EMPTY_BYTES", 100_000)
-    monkeypatch.setattr(text.blocks, "__defaults__", (1 << 16,))
+    monkeypatch.setattr(text.read_lines, "__defaults__", (1 << 16,))
     (tmp_path / "a.gz").write_bytes(gzip.compress(start + line * (2_000_000 // len(line))) + b"damaged")
     with pytest.raises(InputError, match=r"a\.gz is almost empty.*Remove those lines"):
         batches(tmp_path / "a.gz", [ID])

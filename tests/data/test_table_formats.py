@@ -1,4 +1,4 @@
-"""Delta Lake, Iceberg and Hudi tables are refused, however a path leads to their files."""
+"""A table's files are never read as plain files, however a path leads to them."""
 
 import shutil
 import threading
@@ -13,6 +13,7 @@ import pytest
 from ctrflow import InputError
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import DataConfig, FileFormat
+from ctrflow.config.location import Location
 from ctrflow.data.sources.locations import find_files
 from ctrflow.data.sources.source import Source
 from ctrflow.errors import TransientError
@@ -32,7 +33,7 @@ def refusal(request, tmp_path):
         pq.write_table(pa.table({"user": [1, 2], "y": [0, 1]}), path)
     (log := tmp_path / "lake/clicks" / LOGS[request.param]).parent.mkdir()
     log.write_text("{}")
-    return f"is {request.param} table.*Export its current rows"
+    return f"is {request.param} table, whose files also hold rows that were updated or deleted"
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def roots(refusal, failing, tmp_path, monkeypatch):
 
 def test_every_path_into_a_table_is_refused_and_its_neighbour_is_read(tmp_path, refusal, roots):
     for root in roots:
-        for path in ("clicks/", "", "clicks/data/day=1/", "clicks/data/*/*.parquet", "**/*.parquet"):
+        for path in ("", "clicks/data/day=1/", "clicks/data/*/*.parquet", "**/*.parquet"):
             with pytest.raises(InputError, match=f"lake/clicks {refusal}") as caught:
                 find_files(root.format(f"lake/{path}"), tmp_path)
             assert "secret" not in str(caught.value)
@@ -93,11 +94,11 @@ def test_a_table_is_found_from_within_through_links_and_at_the_top_of_an_archive
 
 
 def test_a_side_table_and_init_are_refused_too(tmp_path, refusal):
-    config = DataConfig(path="lake/plain", label="y", join=[{"path": "lake/clicks", "key": "user"}])
+    config = DataConfig(path="lake/plain", label="y", join=[{"path": "lake/clicks/data", "key": "user"}])
     with pytest.raises(InputError, match=refusal):
         Source.open(config, tmp_path)
     with pytest.raises(InputError, match=refusal):
-        draft_config(str(tmp_path / "lake/clicks"), ["y"], None, FileFormat(), None)
+        draft_config(Location(path=str(tmp_path / "lake/clicks/data")), ["y"], None, FileFormat(), None)
 
 
 def test_a_closed_parent_folder_is_no_fault_but_an_outage_is(tmp_path, roots, failing):

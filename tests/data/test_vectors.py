@@ -14,6 +14,7 @@ from ctrflow import InputError
 from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
+from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.sources.source import Source
@@ -137,7 +138,9 @@ def test_a_file_gives_its_vectors_and_init_finds_them(tmp_path, name):
     path = write(log := with_titles(), tmp_path / name)
     rows = pa.concat_tables(read_part(split(path, time="time"), "train", "validation", "test"))
     assert rows[TITLE.model_copy(update={"length": 12}).key].to_pylist() == log["title"].to_pylist()
-    (tmp_path / "ads.yaml").write_text(draft_config(str(path), LABELS, None, FileFormat(), None))
+    (tmp_path / "ads.yaml").write_text(
+        draft_config(Location(path=str(path)), LABELS, None, FileFormat(), None)
+    )
     config = load_config(tmp_path / "ads.yaml")
     assert {name: options.length for name, options in config.features.vectors.items()} == {"title": 12}
     assert config.data.labels == tuple(LABELS)
@@ -150,7 +153,9 @@ def test_init_takes_neither_grouped_numbers_nor_bags_for_vectors(tmp_path, value
     path = write(video_log(400).append_column("other", [values * 200]), tmp_path / "log.parquet")
     assert (
         "vectors"
-        not in draft_config(str(path), ["clicked"], None, FileFormat(), None).partition("features:")[2]
+        not in draft_config(Location(path=str(path)), ["clicked"], None, FileFormat(), None).partition(
+            "features:"
+        )[2]
     )
 
 

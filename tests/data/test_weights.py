@@ -112,7 +112,7 @@ def test_a_file_without_a_header_may_lack_label_and_weight_but_not_just_one(tmp_
         return rows.table["dense:row"].to_pylist()
 
     assert read("1,7,2,5\n0,8,2,5\n") == read("7,5\n8,5\n") == [7, 8]
-    with pytest.raises(InputError, match="rows of 3 cells"):
+    with pytest.raises(InputError, match="neither a header nor rows of 4 cells"):
         read("1,7,5\n0,8,5\n")
 
 

@@ -10,7 +10,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from tests.infra.files import INFRA, SECRETS, compose
 from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
 from tests.serving.live.stores import is_answering
 from tests.synthetic import click_log
+from tests.tables import postgres_server
 
 PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000, "valkey": 6379}
 LOGIN = {
@@ -67,36 +67,12 @@ class Team:
         return self._start(service, command, env=self.environment(service), cwd=self.folder / service)
 
     def start_postgres(self):
-        """It refuses to run as root, and its user cannot enter pytest's folders."""
-        data = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-        options = {"user": "nobody", "cwd": data} if os.geteuid() == 0 else {}
-        (data / "password").write_text(SECRETS["POSTGRES_PASSWORD"])
-        if options:
-            shutil.chown(data, "nobody")
-        setup = [
-            program("initdb"),
-            "-D",
-            data / "db",
-            "-U",
-            "ctrflow",
-            "-A",
-            "scram-sha-256",
-            "--pwfile",
-            data / "password",
-            "-E",
-            "UTF8",
-            "-N",
-        ]
-        subprocess.run(setup, check=True, capture_output=True, **options)
+        self._stack.enter_context(postgres_server(SECRETS["POSTGRES_PASSWORD"], self.ports["postgres"]))
         address = ["-h", "127.0.0.1", "-p", str(self.ports["postgres"])]
-        self._start(
-            "postgres", [program("postgres"), "-D", data / "db", "-k", data, "-F", *address], **options
-        )
         self._login = {
             "args": [*address, "-U", "ctrflow"],
             "env": {"PGPASSWORD": SECRETS["POSTGRES_PASSWORD"]},
         }
-        wait_for(lambda: not subprocess.run([program("pg_isready"), "-q", *address]).returncode)
         self.sql("psql", "-f", INFRA / "databases.sql", "postgres")
 
     def sql(self, tool, *words):
@@ -125,7 +101,7 @@ class Team:
     def _start(self, service, command, **options):
         with (self.folder / f"{service}.log").open("a") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
-        self._stack.callback(_end, process, signal.SIGQUIT if service == "postgres" else signal.SIGKILL)
+        self._stack.callback(_end, process, signal.SIGKILL)
         return process
 
 

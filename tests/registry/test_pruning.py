@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from ctrflow.config.data import Duration
 from ctrflow.config.operations import CleanConfig
+from ctrflow.config.values import Duration
 from ctrflow.registry import pruning
 from ctrflow.registry.pruning import prune_runs, prune_versions
 from ctrflow.registry.versions import open_model

@@ -20,9 +20,9 @@ from safetensors.torch import save_file
 import ctrflow
 from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.data import Duration
 from ctrflow.config.model import ARCHITECTURES, HUGECTR
 from ctrflow.config.schema import Config
+from ctrflow.config.values import Duration
 from ctrflow.environment import home
 from ctrflow.evaluation.drift import request_log_format
 from ctrflow.kernels.embedding import state_dict

@@ -53,14 +53,14 @@ def count_clicks(clicks: Clicks, tables: Tables, history: Past | None) -> ClickC
         return (table[clicks.row_time.key].to_numpy() for table in tables())
 
     if (first := min((some.min(initial=math.inf) for some in times()), default=math.inf)) == math.inf:
-        raise TooFewRows(f"{source.data.path} has no rows to split.")
+        raise TooFewRows(f"{source.data.origin} has no rows to split.")
     closed_until = clicks.closed_until(times)
     is_waiting = closed_until < first
     if is_waiting and source.missing_from < math.inf:
-        raise TooFewRows(f"{where}: a file of {source.config.path} is still being written.")
+        raise TooFewRows(f"{where}: a file of {source.config.origin} is still being written.")
     if not len(clicks.hashes):
         raise TooFewRows(
-            f"{where}: no click is at {source.config.path} yet, so no row's label is known. "
+            f"{where}: no click is at {source.config.origin} yet, so no row's label is known. "
             "Check the path, or run again once clicks have come."
         )
     statuses = clicks.statuses[_are_new(clicks, history)] if history else clicks.statuses
@@ -101,7 +101,7 @@ def log_clicks(clicks: Clicks, counts: ClickCounts, tables: Tables) -> None:
             f"{int(sizes.max()):,}",
             show_time(span[0]),
             show_time(span[-1]),
-            clicks.source.config.path,
+            clicks.source.config.origin,
         )
 
 
@@ -124,10 +124,10 @@ def _mismatch(clicks: Clicks, early: int, late: int, may_be_behind: bool) -> Inp
     source, where = clicks.source, f"data.events.{clicks.label.name}"
     if early or late:
         return InputError(
-            f"{where}: no click of {source.config.path} lies within {source.config.window} after its row: "
+            f"{where}: no click of {source.config.origin} lies within {source.config.window} after its row: "
             f"{early:,} come too early, and {late:,} too late. Check the time zones, time_format and window."
         )
     return (TooFewRows if may_be_behind else InputError)(
-        f"{where}: no click of {source.config.path} has the {' and '.join(map(quote, source.data.id))} of a "
-        "row, so the ids probably differ. Write them in the same way in the logs and in the click files."
+        f"{where}: no click of {source.config.origin} has the {' and '.join(map(quote, source.data.id))} of "
+        "a row, so the ids probably differ. Write them in the same way in the logs and in the click files."
     )

@@ -16,6 +16,7 @@ class CurrentFile(NamedTuple):
     place: str  # its path or URL
     rows: int
     times: tuple[float, float] | None  # its earliest and its latest time, in seconds
+    in_table: bool = False  # whether it is a `TablePart`
 
 
 class ComparedFiles:
@@ -44,6 +45,10 @@ class ComparedFiles:
         self.is_gone = np.array(
             [entry.key not in present for entry in self.ingested] + [False] * len(current)
         )
+
+        # Whether it is a current part of a table, which may have taken over the rows of files that are gone.
+        self.in_table = np.array([False] * len(self.ingested) + [file.in_table for file in current])
+        self.has_times = identity.time is not None
 
     def __len__(self) -> int:
         return len(self.places)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.data.dedup.compared_files import ComparedFiles, CurrentFile
 from ctrflow.data.dedup.matching import RowStatus
@@ -74,18 +75,31 @@ def mark_trained_without_hashes(
 
     With a time column, those are the rows within the entry's times. Without one, they are the file's first
     rows, if it grew from that entry. `statuses` is by position, and `paths` hold the current rows.
+
+    A table's part may hold the rows of such an entry under any name, once the entry is gone. A new part can
+    have got them only from the parts that have gone since the last training.
     """
-    time = history.ingest_log.time
+    time, entries = history.ingest_log.time, history.ingest_log.entries
+    gone = [entry for entry in entries if entry.key not in history.present]
+    forgotten = _spans([entry.times for entry in gone if entry.start is None])
+    replaced = _spans([entry.span or entry.times for entry in gone if not entry.is_gone])
+    times = pa.chunked_array(
+        [c for path in paths for c in read_table(path)[time.key].chunks] if time else [], pa.float64()
+    )
     for index, file in enumerate(files.current):
         positions = files.positions(files.first_current + index)
-        own = statuses[positions]
-        for entry in history.by_place.get(file.place, []):
-            if entry.start is not None:
-                continue
-            if time and entry.times:
-                _mark_times(own, paths, positions.start - files.first_current_row, time.key, entry.times)
-            elif entry in checksums.grown_from(index):
+        own, own_times = (
+            statuses[positions],
+            times.slice(positions.start - files.first_current_row, file.rows),
+        )
+        named = [entry for entry in history.by_place.get(file.place, []) if entry.start is None]
+        for entry in named:
+            if not (time and entry.times) and entry in checksums.grown_from(index):
                 own[: entry.trained] = RowStatus.TRAINED
+        if time and named:
+            _mark_times(own, own_times, [_spans([entry.times for entry in named])])
+        if time and file.in_table and forgotten.size:
+            _mark_times(own, own_times, [forgotten] if file.key in history.entries else [forgotten, replaced])
 
 
 def continued_entries(
@@ -111,12 +125,15 @@ def relabelled_indices(files: ComparedFiles, statuses: np.ndarray) -> np.ndarray
     return np.concatenate(indices)
 
 
-def _mark_times(
-    statuses: np.ndarray, paths: Sequence[Path], start: int, time_key: str, span: tuple[float, float]
-) -> None:
-    """Marks one file's rows within `span` as trained. The file begins at row `start` of the partitions."""
-    offset = -start  # of the partition's first row within the file
-    for table in map(read_table, paths):
-        times = table[max(-offset, 0) : max(len(statuses) - offset, 0)][time_key].to_numpy()
-        statuses[max(offset, 0) :][: len(times)][(span[0] <= times) & (times <= span[1])] = RowStatus.TRAINED
-        offset += len(table)
+def _spans(pairs: Sequence[tuple[float, float] | None]) -> np.ndarray:
+    """Returns [2, spans]: the first times and the last times, each in their own order."""
+    return np.sort(np.reshape([pair for pair in pairs if pair], (-1, 2)), axis=0).T
+
+
+def _mark_times(statuses: np.ndarray, times: pa.ChunkedArray, limits: Sequence[np.ndarray]) -> None:
+    """Marks one file's rows as trained if their times lie within one of the `_spans` of each of `limits`."""
+    start = 0
+    for some in map(np.asarray, times.chunks):
+        within = [firsts.searchsorted(some, "right") > lasts.searchsorted(some) for firsts, lasts in limits]
+        statuses[start : start + len(some)][np.all(within, axis=0)] = RowStatus.TRAINED
+        start += len(some)

@@ -4,6 +4,7 @@ Many logs repeat rows by nature: the same user sees the same item again. Chance 
 readily as between two files, and gives each repeat a label of its own. Copies do neither. So two files
 *overlap* if they share many more rows than their own repeats explain, and if the labels of those rows agree.
 
+A table moves its rows from file to file, so its parts overlap the files that are gone without such evidence.
 With `data.id`, no rows are equal by chance, and every repeat is a copy.
 """
 
@@ -75,7 +76,8 @@ def overlaps_by_evidence(buckets: Iterable[Runs], files: ComparedFiles, original
     evidence = _count(buckets, len(files))
     pairs, chance = evidence.pairs, _test_against_chance(evidence)
     labels_agree = evidence.between.label_agreement >= MIN_AGREEMENT * chance.copied_share
-    is_overlap = chance.is_significant & labels_agree
+    is_moved = files.is_gone[pairs.earlier] & files.in_table[pairs.later]  # which needs no evidence
+    is_overlap = chance.is_significant & labels_agree & ~is_moved
     is_ambiguous = is_overlap & _has_ambiguous_rows(evidence, is_overlap)
     lacks_a_class = is_overlap & _lacks_a_class(evidence)
     copy_factors, is_ambiguous_file = _copy_factors(evidence.within)
@@ -83,6 +85,13 @@ def overlaps_by_evidence(buckets: Iterable[Runs], files: ComparedFiles, original
     is_refusable = (pairs.later >= files.first_current) & (originals[pairs.later] != pairs.earlier)
     for earlier, later in pairs.where(is_refusable & is_ambiguous & chance.is_certain):
         raise _ambiguity_error(files.places[later], f"some rows of {files.places[earlier]}")
+    # Without times, a new row may be equal to one that was deleted, and would be taken for it.
+    for _, later in pairs.where(is_moved & _has_ambiguous_rows(evidence, is_moved) & (not files.has_times)):
+        raise InputError(
+            f"{files.places[later]} has lost some trained rows, and so many of its rows are equal by chance "
+            "that new rows cannot be told from those.",
+            "Set data.id or data.time, or train on all rows with `ctrflow run`.",
+        )
     for number in range(files.first_current, len(files)):
         if is_ambiguous_file[number]:
             raise _ambiguity_error(files.places[number], "some of its own rows")
@@ -94,8 +103,8 @@ def overlaps_by_evidence(buckets: Iterable[Runs], files: ComparedFiles, original
             "Remove one of the files, or set data.id.",
         )
 
-    is_overlap &= ~is_ambiguous & ~lacks_a_class
-    is_chance_free = is_overlap & (chance.copied_share >= CLEAR_SHARE)
+    is_overlap = is_overlap & ~is_ambiguous & ~lacks_a_class | is_moved
+    is_chance_free = is_overlap & (chance.copied_share >= CLEAR_SHARE) | is_moved
     return Overlaps(pairs.where(is_overlap), pairs.where(is_chance_free), copy_factors, is_by_id=False)
 
 

@@ -1,7 +1,7 @@
 """Learning a trained row again when a label after the main one has changed, such as a late purchase.
 
 `matching` finds the corrections of the main label. As in `late_labels`, a 1 wins over a 0, and either wins
-over a null.
+over a null. Only a table's update takes a 1 back.
 """
 
 from collections.abc import Collection, Sequence
@@ -28,13 +28,20 @@ class TrainedLabels:
         keys: The entries of its ingest log whose rows the current files hold.
         labels: All label columns, with the main one first.
         fixed: The names of the labels that no copy overrules.
+        is_table: Whether the rows are a table's, so that another label is an update and no stale copy.
     """
 
     def __init__(
-        self, history: Past, keys: Collection[str], labels: Sequence[Column], fixed: Collection[str]
+        self,
+        history: Past,
+        keys: Collection[str],
+        labels: Sequence[Column],
+        fixed: Collection[str],
+        is_table: bool,
     ) -> None:
         self._history, self._entries = history, [history.entries[key] for key in keys]
         self._main, *self._others = labels
+        self._is_table = is_table
         self._can_change = np.array([label.name not in fixed for label in self._others])
         self._learnt = np.load(history.folder / OTHER_LABELS)  # [trained rows, other labels]
         self._same_main = [np.zeros(0, bool)]  # whether each corrected row so far has kept its main label
@@ -48,14 +55,16 @@ class TrainedLabels:
         places = self._find(table.take(rows))
         rows, places = rows[places != _UNKNOWN_ROW], places[places != _UNKNOWN_ROW]
         labels, before = label_matrix(table, self._others), self._learnt[places]
-        is_new = (labels[rows] > before) & self._can_change
+        is_taken_back = (labels[rows] == 0) & (before == 1) & self._is_table
+        is_new = ((labels[rows] > before) | is_taken_back) & self._can_change
         for label, column in enumerate(is_new.T):  # of two copies of a row, only one brings the label
             new = np.flatnonzero(column)
             new = new[np.argsort(-labels[rows[new], label], kind="stable")]
             column[new] = False
             column[new[np.unique(places[new], return_index=True)[1]]] = True
         labels[rows] = np.where(is_new, labels[rows], NO_LABEL)
-        np.maximum.at(self._learnt, places, labels[rows])
+        changed, tasks = np.nonzero(is_new)
+        self._learnt[places[changed], tasks] = labels[rows[changed], tasks]
 
         is_late = is_new.any(axis=1) & (statuses[rows] == RowStatus.TRAINED)
         main, has_same_main = label_matrix(table, [self._main]), np.zeros(len(table), bool)

@@ -42,6 +42,8 @@ class IngestedFile(Record):
     is_gone: bool = False  # whether the file has been deleted or overwritten
     # The count of its rows and the sum of their hashes, by which a file that begins with them is known.
     checksum: tuple[int, int] | None = None
+    in_table: bool = False  # whether it is a `TablePart`
+    span: tuple[float, float] | None = None  # like `times`, but of all its rows
 
     @property
     def is_unfinished(self) -> bool:
@@ -109,6 +111,12 @@ class Past:
         for entry in reversed(self.ingest_log.entries):
             found.setdefault(entry.place, []).append(entry)
         return found
+
+    @property
+    def trained_until(self) -> float | None:
+        """The latest time among the rows that the last training learnt, after which it held all rows out."""
+        ends = [entry.times[1] for entry in self.ingest_log.entries if entry.times and not entry.is_gone]
+        return max(ends, default=None)
 
     def hashes(self, entry: IngestedFile) -> np.ndarray:
         """Returns the sorted uint64 identities of an entry's trained rows, or none if they were dropped."""

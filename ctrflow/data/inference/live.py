@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.config.data import Duration
 from ctrflow.config.live import ALL, LiveConfig
+from ctrflow.config.values import Duration
 from ctrflow.data.inference.roles import FEW_VALUES, words_of
 from ctrflow.data.inference.signal import held_out_rates
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.readers.text import joined
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.types.number import GAPS
 from ctrflow.data.values.cells import is_text, single_values
@@ -22,8 +23,12 @@ def _number(mark: str, group: str) -> str:
 _READS_WITH = {".": _number(".", ","), ",": _number(",", ".")}
 
 
+def _holds(cells: pa.Array, mark: bytes) -> bool:
+    return mark in joined(cells).to_pybytes()
+
+
 class Decimals:
-    """Finds one file's decimal mark as its blocks are read. `setting` is `data.decimal`.
+    """Finds one file's decimal mark as its batches are read. `setting` is `data.decimal`.
 
     Only numbers like 1,234 and 1.234 can be read in two ways. For those, the setting decides, or else the
     column's other values, or else the file's. Without any sign of commas, a point marks decimals, except in a
@@ -35,20 +40,15 @@ class Decimals:
         self._proofs: defaultdict[str, Counter[str]] = defaultdict(Counter)  # of each mark, by column
         self._used: dict[str, str] = {}
 
-    def rewrite_block(
-        self, block: bytes, cells: dict[str, pa.Array], ids: dict[str, pa.Array], numbers: np.ndarray
+    def rewrite_batch(
+        self, cells: dict[str, pa.Array], ids: dict[str, pa.Array], numbers: np.ndarray
     ) -> dict[str, pa.Array]:
-        """Returns the columns of one block that need rewriting, rewritten.
-
-        `cells` are the block's numeric columns, `ids` its columns of single ids, and `numbers` its row
-        numbers.
-        """
-        is_plain = b'"' not in block if self._separator == "," else b"," not in block
-        if is_plain and (self._separator == "," or (self._separator != ";" and self._setting != ",")):
-            for name in cells.keys() - self._used.keys() if b"." in block else ():
-                if pc.match_substring(cells[name], ".").true_count:
-                    self._used[name] = "."
-            return {}
+        """Returns those of a batch's numeric `cells`, and of its columns of `ids`, that need rewriting."""
+        expects_commas = self._separator == ";" or (self._setting == "," != self._separator)
+        if not (expects_commas or any(_holds(column, b",") for column in cells.values())):
+            self._used |= {n: "." for n in cells.keys() - self._used.keys() if _holds(cells[n], b".")}
+            if not any(proofs[","] for proofs in self._proofs.values()):
+                return {}
         changed = self.rewrite(cells, numbers)
         comma_leads = [proofs[","] - proofs["."] for proofs in self._proofs.values()]  # in each column
         has_points = self._setting == "." or min(comma_leads, default=0) < 0

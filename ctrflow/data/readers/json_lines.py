@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from ctrflow.config.data import FileFormat
-from ctrflow.data.readers.text import TOO_LONG, LineTooLong, blocks, refuse_emptiness
+from ctrflow.data.readers.text import EmptyLines, read_lines
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.cells import Cells
 from ctrflow.data.values.checking import RawRows
@@ -73,31 +74,22 @@ class JsonLinesFile:
             yield RawRows(cells, np.array(numbers))
 
     def _records(self, quarantine: Quarantine) -> Iterator[tuple[list[dict[str, Any]], list[int]]]:
-        row = empty_lines = empty_bytes = 0
-        try:
-            for block in blocks(self._file, self._encoding):
-                records, numbers = [], []
-                for line in block.split(b"\n")[:-1]:
-                    row += 1
-                    if not line.strip():
-                        empty_lines, empty_bytes = empty_lines + 1, empty_bytes + len(line) + 1
-                        continue
-                    try:
-                        record = from_json(line)
-                        if not isinstance(record, dict):
-                            raise ValueError(f"it is a {type(record).__name__}")
-                    except ValueError as error:
-                        bad = InputError(
-                            f"this is not a JSON object: {error}.", "Write one object on each line."
-                        )
-                        quarantine.add(bad.at(str(self._file), row), line.decode(errors="replace"))
-                        continue
-                    records.append(flatten(record) if line.count(b"{") > 1 else record)
-                    numbers.append(row)
-                refuse_emptiness(self._file, row - empty_lines, empty_lines, empty_bytes)
-                yield records, numbers
-        except LineTooLong:
-            raise InputError(TOO_LONG, file=str(self._file), row=row + 1) from None
+        empty_lines, count = EmptyLines(self._file), 0
+        for lines in read_lines(self._file, self._encoding):
+            is_empty = np.asarray(pc.utf8_is_space(lines))
+            rows, count = count + 1 + np.flatnonzero(~is_empty), count + len(lines)
+            records, numbers = [], []
+            for row, line in zip(rows.tolist(), empty_lines.drop(lines, is_empty).to_pylist(), strict=True):
+                try:
+                    if not isinstance(record := from_json(line[:-1]), dict):
+                        raise ValueError(f"it is a {type(record).__name__}")
+                except ValueError as error:
+                    bad = InputError(f"this is not a JSON object: {error}.", "Write one object on each line.")
+                    quarantine.add(bad.at(str(self._file), row), line[:-1])
+                    continue
+                records.append(flatten(record) if line.count("{") > 1 else record)
+                numbers.append(row)
+            yield records, numbers
 
 
 def flatten(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Parquet, as batches of raw cells.
+"""Reading Parquet files.
 
 A file's footer does not say how large its rows are once they are decoded: a dictionary holds a long text once
 for any number of rows. So a row group that is small as it is stored is read with its texts left in
@@ -8,46 +8,35 @@ dictionaries, and then cut by their decoded size. Any other is read a few rows a
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrflow.data.readers.columnar import MAX_BATCH_BYTES, MAX_BATCH_VALUES, batch_rows, flat_names
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.storage.sizes import row_bytes, slices
-from ctrflow.data.values.checking import RawRows
-from ctrflow.data.values.columns import Column
-from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.data.storage.sizes import row_bytes
 
-MAX_BATCH_ROWS = 1 << 18
-MAX_BATCH_VALUES = 8 << 20  # wide rows make batches shorter
-MAX_BATCH_BYTES = 64 << 20  # and so do long texts and bags
 MAX_DICTIONARY_BYTES = 128 << 20  # of a row group's stored text, all of which may end up in its dictionaries
 # For reading a few rows at a time. Steps stay short, since the next rows may be far longer than the last.
 FIRST_STEP_ROWS, MAX_STEP_ROWS, STEP_BYTES = 8, 4096, 4 << 20
 _MAX_FIXED_BYTES = 64  # of a value of fixed length, which Arrow never keeps in a dictionary
 
 
-class ParquetFile:
-    """A Parquet file. Structs give columns such as `user.city`."""
+class ParquetTables:
+    """A Parquet file, read a part of a row group at a time."""
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
-        with file.seekable() as source:
-            self.names = _flat(pq.read_schema(source).empty_table()).column_names
 
-    def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
-        """Yields the raw cells of `columns`, each of which is given with its index in `names`."""
-        names = {column.name: self.names[place] for column, place in columns.items()}
-        rows = 0
+    def names(self) -> list[str]:
         with self._file.seekable() as source:
-            for table in _tables(source, sorted({*names.values()})):
-                cells = {name: table[actual].chunk(0) for name, actual in names.items()}
-                yield RawRows(cells, rows + 1 + np.arange(len(table)))
-                rows += len(table)
+            return flat_names(pq.read_schema(source))
+
+    def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        with self._file.seekable() as source:
+            yield from _tables(source, names)
 
 
 def _tables(source: Any, names: Sequence[str]) -> Iterator[pa.Table]:
-    """Yields these columns of the file, in flat tables of one chunk."""
     footer, wanted = pq.read_metadata(source), set(names)
     leaves = {
         number: leaf
@@ -56,17 +45,16 @@ def _tables(source: Any, names: Sequence[str]) -> Iterator[pa.Table]:
     }
     texts = [leaf.path for leaf in leaves.values() if leaf.physical_type == "BYTE_ARRAY"]
     options = {"metadata": footer, "buffer_size": 1 << 20, "pre_buffer": False}
+    options["coerce_int96_timestamp_unit"] = "us"  # in nanoseconds, Spark's 9999-12-31 would wrap round
     plain = pq.ParquetFile(source, **options)
     with_dictionaries = pq.ParquetFile(source, read_dictionary=texts, **options)
-    most_rows = int(np.clip(MAX_BATCH_VALUES // max(len(leaves), 1), 1, MAX_BATCH_ROWS))
+    most_rows = batch_rows(len(leaves))
     for group in range(footer.num_row_groups):
-        tables = (
+        yield from (
             map(pa.table, with_dictionaries.iter_batches(most_rows, [group], names))
             if _is_small(footer.row_group(group), leaves)
             else _read_in_steps(plain, group, names, most_rows)
         )
-        for table in tables:
-            yield from slices(_flat(table), MAX_BATCH_BYTES)
 
 
 def _is_part_of(path: str, names: set[str]) -> bool:
@@ -109,9 +97,3 @@ def _read_in_steps(
         file.reader.set_batch_size(max(min(fitting, 4 * len(step), MAX_STEP_ROWS, most_rows), 1))
     if steps:
         yield pa.concat_tables(steps).combine_chunks()
-
-
-def _flat(table: pa.Table) -> pa.Table:
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table

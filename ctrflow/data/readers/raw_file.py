@@ -8,24 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.data import FileFormat
+from ctrflow.data.readers.arrow import ArrowTables
+from ctrflow.data.readers.columnar import ColumnarFile
 from ctrflow.data.readers.delimited import DelimitedFile
 from ctrflow.data.readers.json_lines import JsonLinesFile
-from ctrflow.data.readers.parquet import ParquetFile
+from ctrflow.data.readers.orc import OrcTables
+from ctrflow.data.readers.parquet import ParquetTables
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.types.label import MINUS_ONE
 from ctrflow.data.values.checking import CheckedRows, RawRows, check
 from ctrflow.data.values.columns import Column, find_columns, fold, require_columns
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
-
-_UNREAD = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Save it as CSV, or name a member: zip://a.csv::logs.zip",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\xfd7zXZ": "compressed with xz. Use gzip or zstd",
-    b"ARROW1": "an Arrow file. Save it as Parquet",
-    b"ORC\n": "an ORC file. Save it as Parquet",
-    b"Obj\x01": "an Avro file. Save it as Parquet",
-}
 
 
 class RawFile:
@@ -103,21 +98,20 @@ class RawFile:
 
 def _open(
     file: DataFile, form: FileFormat, wanted: Sequence[str], optional: Sequence[str]
-) -> ParquetFile | JsonLinesFile | DelimitedFile:
+) -> ColumnarFile | JsonLinesFile | DelimitedFile:
     """Returns the reader for the format that the file's first bytes show."""
+    if isinstance(file, TablePart):
+        return ColumnarFile(file)
     with file.stream() as stream:
         start = stream.read(1024)
     if start.startswith(b"PAR1"):
-        return ParquetFile(file)
-    for magic, advice in _UNREAD.items():
-        if start.startswith(magic):
-            raise InputError(f"{file} is {advice}.")
-    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    if re.match(rb"\[\s*\{", text):
-        raise InputError(f"{file} is one JSON array. Write JSON Lines, with one object on each line.")
+        return ColumnarFile(ParquetTables(file))
+    if start.startswith(b"ORC") and file.ends()[1].startswith(b"ORC"):  # and not a header with ORCID
+        return ColumnarFile(OrcTables(file))
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return ColumnarFile(ArrowTables(file, is_stream=start[0] == 0xFF))
+    text = start.decode(form.encoding or "utf-8", errors="ignore").lstrip("\ufeff \t\r\n")
     is_named_json = form.format == "jsonl" or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", file.name.lower())
-    if re.match(rb'\{\s*["}]', text) or (is_named_json and (not text or b'{"' in text)):
+    if re.match(r'\{\s*["}]', text) or (is_named_json and text[:1] != "[" and (not text or '{"' in text)):
         return JsonLinesFile(file, form, wanted)
-    if len(re.findall(rb"[\x02-\x08\x0e-\x1a]", text)) > len(text) / 50 + 2:
-        raise InputError(f"{file} is neither text nor Parquet. Save it as CSV, JSON Lines or Parquet.")
     return DelimitedFile(file, form, wanted, optional)

@@ -13,7 +13,7 @@ from typing import Any
 
 from fsspec.archive import AbstractArchiveFileSystem
 
-from ctrflow.data.sources.table_formats import refuse_table
+from ctrflow.data.sources.tables.folders import refuse_table
 from ctrflow.errors import InputError, quote
 
 # A web server's index also links to itself in other orders, and to its owner.

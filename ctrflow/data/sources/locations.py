@@ -1,13 +1,18 @@
-"""Finding the raw files that a name, a folder, a glob or a URL stands for."""
+"""Finding the raw files that a name, a folder, a glob, a URL, a table or a query stands for."""
 
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
+from ctrflow.config.location import Location
 from ctrflow.data.notices import tell_once
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.listing import list_local, list_remote
+from ctrflow.data.sources.tables.delta import DeltaSnapshot
+from ctrflow.data.sources.tables.folders import DELTA
+from ctrflow.data.sources.tables.iceberg import IcebergSnapshot
+from ctrflow.data.sources.tables.query import QueryResult
 from ctrflow.data.sources.urls import file_system, is_url, without_secrets
 from ctrflow.errors import InputError, suggest
 
@@ -18,12 +23,25 @@ class NoFiles(InputError):
     """No data file matches the path."""
 
 
+def find_data(location: Location, base: Path) -> list[DataFile]:
+    """Returns the files, or the parts of a table, that hold a location's rows. Paths start from `base`."""
+    if location.sql:
+        return [QueryResult.of(location.sql, base)]
+    if location.iceberg:
+        return _parts(IcebergSnapshot(location.iceberg))
+    assert location.path
+    return find_files(location.path, base)
+
+
 def find_files(pattern: str, base: Path) -> list[DataFile]:
     """Returns the files that a name, folder, glob or URL stands for, in natural order.
 
     A relative path starts from `base`. Empty files, and files named as unfinished, are skipped unless there
-    are no others.
+    are no others. The folder of a Delta Lake table gives the table's parts.
     """
+    root = pattern if is_url(pattern) else str(base / os.path.expanduser(pattern))  # noqa: PTH111
+    if _is_delta_table(root):
+        return _parts(DeltaSnapshot(root))
     sizes = _find_remote(pattern) if is_url(pattern) else dict.fromkeys(_find_local(pattern, base))
     files = [DataFile(url) for url in sorted(sizes, key=lambda url: (natural_sort_key(url), url))]
     if 0 < len(drafts := [file for file in files if file.name.lower().endswith(_UNFINISHED)]) < len(files):
@@ -40,6 +58,24 @@ def find_files(pattern: str, base: Path) -> list[DataFile]:
 def natural_sort_key(text: str) -> list[int | str]:
     """Returns a sort key that compares digits as numbers, so that day_2 comes before day_10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", text))]
+
+
+def _parts(table: DeltaSnapshot | IcebergSnapshot) -> list[DataFile]:
+    if not (parts := table.parts()):
+        raise NoFiles(f"The table {table.name} has no rows.")
+    return [*parts]
+
+
+def _is_delta_table(root: str) -> bool:
+    if not is_url(root):
+        return os.path.isdir(f"{root}/{DELTA.log_folder}")  # noqa: PTH112 (Path's raises on a long name)
+    if DataFile(root).is_on_the_web or "::" in root or re.search(r"[*?[]", root):
+        return False
+    with DataFile(root).naming_faults(), suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        system, path = file_system(root)
+        system.invalidate_cache()
+        return bool(system.ls(f"{path.rstrip('/')}/{DELTA.log_folder}"))
+    return False
 
 
 def _find_local(pattern: str, base: Path) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from ctrflow.config.features import FeaturesConfig, RoleName
 from ctrflow.config.schema import Config
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.locations import find_files
+from ctrflow.data.sources.locations import find_data
 from ctrflow.errors import InputError, quote
 
 SCHEMA = ".merlin/schema.json"
@@ -18,7 +18,7 @@ def with_schema_features(config: Config, base: Path) -> Config:
     """Returns the config with the schema's features, if it has `format: nvtabular` and lists none itself."""
     if config.data.format != "nvtabular" or config.features.names:
         return config
-    schema = schema_beside(find_files(config.data.path, base)[0])
+    schema = schema_beside(find_data(config.data, base)[0])
     roles = read_roles(schema, leave_out={*config.data.labels, config.data.time, config.data.weight})
     features = FeaturesConfig.model_validate(config.features.model_dump(exclude_defaults=True) | roles)
     return config.model_copy(update={"features": features})

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import methodcaller
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.data import DataConfig
+from ctrflow.config.location import Location
 from ctrflow.data.clicks.files import ClickFiles
 from ctrflow.data.clicks.matching import Clicks
 from ctrflow.data.clicks.report import count_clicks
@@ -19,8 +21,10 @@ from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.locations import NoFiles, find_files
+from ctrflow.data.sources.locations import NoFiles, find_data
 from ctrflow.data.sources.request_logs import ROLE, is_request_log, without_shadows
+from ctrflow.data.sources.tables.part import TablePart, WholeTable
+from ctrflow.data.sources.tables.query import QueryResult
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.assignment import assign_parts
 from ctrflow.data.splitting.clocks import find_time_limits
@@ -61,11 +65,13 @@ class Source:
     def open(cls, config: DataConfig, base: Path) -> "Source":
         """Lists the files that `config` names. Relative paths start from `base`."""
         shown = config.with_paths(without_secrets)
-        side_files = [tuple(find_files(join.path, base)) for join in config.join]
-        click_files = {label: _files_so_far(events.path, base) for label, events in config.events.items()}
+        side_files = [tuple(find_data(join, base)) for join in config.join]
+        click_files = {label: _files_so_far(events, base) for label, events in config.events.items()}
         others = {file for files in (*side_files, *click_files.values()) for file in files}
         # Side tables and click files may lie in the logs' folder.
-        logs = tuple(file for file in find_files(config.path, base) if file not in others)
+        logs = tuple(file for file in find_data(config, base) if file not in others)
+        if not config.time and (parts := [f for f in logs if isinstance(f, TablePart) and f.snapshot]):
+            logs = (WholeTable.of(parts),)
         clicks = tuple(
             ClickFiles(label, shown, tuple(file for file in files if file.size() != 0))
             for label, files in click_files.items()
@@ -83,17 +89,41 @@ class Source:
         files += [file for own in self.clicks for file in own.files]
         return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
 
+    def after(self, seconds: float | None) -> "Source":
+        """Returns a source whose SQL query asks only for what may be new since this time, or for all if None.
+
+        Files and lakes' tables are unchanged, since their new parts are told by their digests.
+        """
+        if not isinstance(whole := self.listed[0] if self.listed else None, QueryResult):
+            return self
+        if (log := whole.after(time_column(self.config), seconds)) == whole:
+            return self  # whose rows may have been fetched already
+        stamps = {log: log.stamp()} | {file: stamp for file, stamp in self.stamps.items() if file != whole}
+        return replace(self, logs=(log,), listed=(log,), stamps=stamps)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the logs are the parts of a table, in a lake or a database."""
+        return any(isinstance(file, TablePart) for file in self.listed[:1])
+
+    @property
+    def snapshots(self) -> dict[str, int]:
+        """The version that is read of each Delta Lake or Iceberg table, by the table's name."""
+        parts = (file for file in (*self.listed, *self.stamps) if isinstance(file, TablePart))
+        return dict(part.snapshot for part in parts if part.snapshot)
+
     @property
     def digests(self) -> dict[DataFile, str]:
         """The digest of each log file, side table's file and click file. Each is computed once."""
         missing = [file for file in self.stamps if file not in self._digests]
-        self._digests.update(zip(missing, in_threads(DataFile.digest, missing), strict=True))
+        self._digests.update(zip(missing, in_threads(methodcaller("digest"), missing), strict=True))
         return {file: self._digests[file] for file in self.stamps}
 
     def reuse_digests(self, earlier: "Source") -> None:
         """Takes over the digests of the files that are unchanged since `earlier` was opened."""
         for file, known in earlier._digests.items():
-            if file in self.stamps and self.stamps[file] == earlier.stamps.get(file):
+            is_same = file in self.stamps and self.stamps[file] == earlier.stamps.get(file)
+            if is_same and not isinstance(file, QueryResult):  # whose stamp tells nothing
                 self._digests[file] = known
 
     def key(self, file: DataFile) -> str:
@@ -212,9 +242,9 @@ class Source:
                 yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
 
 
-def _files_so_far(pattern: str, base: Path) -> list[DataFile]:
+def _files_so_far(location: Location, base: Path) -> list[DataFile]:
     try:
-        return find_files(pattern, base)
+        return find_data(location, base)
     except NoFiles:
         return []
 
@@ -230,7 +260,7 @@ def preview(source: Source, features: Sequence[Column]) -> None:
     for number, side in enumerate(source.sides):
         if not (given := [table for table in tables if table.number == number]):
             raise InputError(
-                f"The side table {side.config.path} has none of the features. List some, or remove it."
+                f"The side table {side.config.origin} has none of the features. List some, or remove it."
             )
         for table in given:
             needed = [table.key.model_copy(update={"name": side.key_name}), *table.columns]

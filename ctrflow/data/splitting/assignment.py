@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.data import DataConfig, Duration
+from ctrflow.config.data import DataConfig
+from ctrflow.config.values import Duration
 from ctrflow.data.splitting.clocks import end_of_log, show_time, unit_changes
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.tasks import Part
@@ -52,7 +53,7 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
     least = round(MIN_PART_ROWS / min([*shares, 1 - sum(shares), 1 / 3]))
     if total < least:
         raise TooFewRows(
-            f"{config.path} has too few rows: {total:,}. Each part of the split needs {MIN_PART_ROWS}, "
+            f"{config.origin} has too few rows: {total:,}. Each part of the split needs {MIN_PART_ROWS}, "
             f"so give at least {least:,}, or change data.split."
         )
     if config.time:
@@ -81,7 +82,7 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
             elif not config.time:
                 advice += " If the rows are sorted by label, shuffle them or set data.time."
             raise (TooFewRows if part_rows < ONE_CLASS_ROWS else InputError)(
-                f"{config.path}, column {label.name}: all {part_rows:,} {name} rows are of one class "
+                f"{config.origin}, column {label.name}: all {part_rows:,} {name} rows are of one class "
                 f"({int(part_clicks > 0)}), so AUC is undefined. {advice}"
             )
     _refuse_weightless(counts, weights, config)
@@ -130,7 +131,7 @@ def _refuse_sorted_labels(
     for part, start, end, value in zip((1, 2), starts, ends, values, strict=True):
         if end - start > SORTED_SHARE * counts[part].sum() and shares[value] ** (end - start) < SORTED_CHANCE:
             raise InputError(
-                f"{config.path}, column {label.name}: {end - start:,} successive rows have the label "
+                f"{config.origin}, column {label.name}: {end - start:,} successive rows have the label "
                 f"{value}, and the {PARTS[part]} rows begin among them, so they have the wrong click "
                 "rate. If the files are sorted by label, shuffle the rows of each or set data.time."
             )
@@ -143,7 +144,7 @@ def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConf
             kind = "rows" if is_zero.all() else "clicks" if is_zero[1] else "non-clicks"
             result = "nothing can be learnt" if name == "train" else "AUC is undefined"
             raise InputError(
-                f"{config.path}, column {config.weight}: all {rows[is_zero].sum():,} {name} {kind} have "
+                f"{config.origin}, column {config.weight}: all {rows[is_zero].sum():,} {name} {kind} have "
                 f"weight 0, so {result}. Fix the weights, or change data.split."
             )
 
@@ -156,7 +157,7 @@ def _time_cuts(
     Rows of one time stay together, so a share's cut moves to the nearest change of time that leaves no part
     empty.
     """
-    where, histogram, newest = f"{config.path}, column {config.time}", Histogram(), -math.inf
+    where, histogram, newest = f"{config.origin}, column {config.time}", Histogram(), -math.inf
     for some in times():
         histogram.add(some)
         newest = max(newest, float(some.max()))

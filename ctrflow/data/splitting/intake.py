@@ -64,6 +64,7 @@ class IntakeSummary(NamedTuple):
     status_counts: np.ndarray  # [files, statuses]: how many of each file's rows have each RowStatus
     checksums: list[tuple[int, int]]  # of each file
     continued: list[IngestedFile | None]  # for each file, the entry of the ingest log that it takes over
+    spans: list[tuple[float, float] | None]  # the earliest and the latest time of each file
     bad_rows: int  # how many were set aside
     events: dict[str, ClickCounts]  # for each label under data.events
 
@@ -106,7 +107,8 @@ def read_and_deduplicate(
             config,
         )
         files = [
-            CurrentFile(source.key(file), str(file), counts[file], times[file].bounds) for file in source.logs
+            CurrentFile(source.key(file), str(file), counts[file], times[file].bounds, source.is_table)
+            for file in source.logs
         ]
         found = find_duplicates(
             paths, files, identity, value_identity, label_column(config), history, scratch
@@ -115,7 +117,7 @@ def read_and_deduplicate(
             refuse_near_copies(paths, files, found.statuses, identity, label_column(config))
         labels, trained = label_columns(config), None
         if history and labels[1:]:
-            trained = TrainedLabels(history, found.found_again, labels, config.events)
+            trained = TrainedLabels(history, found.found_again, labels, config.events, source.is_table)
         status_counts = _apply_statuses(
             source, paths, files, found.statuses, time_limits, identity, columns, trained, quarantine
         )
@@ -123,14 +125,17 @@ def read_and_deduplicate(
         trained.write(folder)
     np.save(folder / RELABELLED, found.relabelled)
     shutil.rmtree(scratch)
-    intake = IntakeSummary(status_counts, found.checksums, found.continued, quarantine.rows, {})
+    spans = [file.times for file in files]
+    intake = IntakeSummary(status_counts, found.checksums, found.continued, spans, quarantine.rows, {})
     _log_copies(intake, found)
     if history:
         _warn_of_losses(history, found)
         if source.needs_new_rows and intake.kept.sum() <= _held_out_before(history, files, found):
             # The ingest log cannot show changed values under data.id, or changed labels in format 1.
             is_rewritten = any(e and e.key != f.key for e, f in zip(found.continued, files, strict=True))
-            may_differ = found.has_unknown_labels or (is_rewritten and identity.is_declared)
+            may_differ = found.has_unknown_labels or (
+                is_rewritten and identity.is_declared and not source.is_table
+            )
             raise NoNewRows(bool(status_counts[:, RowStatus.CORRECTION].any()) or may_differ)
 
     def kept_rows() -> Iterator[pa.Table]:
@@ -171,18 +176,18 @@ def _read_and_join(
                 else ("", "table_key")
             )
             raise InputError(
-                f"No {quote(table.key.name)} of the logs is a key of {config.path}{when}. Check its {keys}."
+                f"No {quote(table.key.name)} of the logs is a key of {config.origin}{when}. Check its {keys}."
             )
         last = Join(table, folder).last_change if table.time and not config.time_format else None
         if last is not None and last < MISREAD_BEFORE < start - last:
             raise InputError(
-                f"The times of {config.path} read as {show_time(last)} at the latest, so every row "
+                f"The times of {config.origin} read as {show_time(last)} at the latest, so every row "
                 "would get the newest values. Set the table's time_format to their unit or their pattern."
             )
         if count < total:
             message = "%-9s %s of %s rows have no %s in %s%s, and get nulls"
             when = " by their time" if table.time else ""
-            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, config.path, when)
+            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, config.origin, when)
 
 
 def _apply_statuses(
@@ -260,7 +265,9 @@ def _log_copies(intake: IntakeSummary, found: Duplicates) -> None:
 
 def _held_out_before(history: Past, files: Sequence[CurrentFile], found: Duplicates) -> int:
     """Returns about how many of the current rows were held out last time, and so are not new."""
-    replaced = {key for key in found.found_again - history.present.keys() if not history.entries[key].is_gone}
+    # A table's part may have had only held-out rows, which have no hashes by which to find them again.
+    moved = found.found_again | {key for key, entry in history.entries.items() if entry.in_table}
+    replaced = {key for key in moved - history.present.keys() if not history.entries[key].is_gone}
     again = {file.key for file in files} & history.entries.keys()
     return sum(history.entries[key].held_out for key in replaced | again)
 
@@ -269,7 +276,9 @@ def _warn_of_losses(history: Past, found: Duplicates) -> None:
     """Warns of each file that was deleted while it still had held-out rows."""
     places, keys = {*history.present.values(), *history.unfinished}, {*history.present, *found.found_again}
     for entry in history.ingest_log.entries:
-        if entry.held_out and not (entry.is_gone or entry.place in places or entry.key in keys):
+        if entry.held_out and not (
+            entry.is_gone or entry.in_table or entry.place in places or entry.key in keys
+        ):
             log.warning(
                 "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"
             )

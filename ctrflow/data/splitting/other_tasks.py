@@ -42,7 +42,7 @@ def count_task(label: Column, tables: Callable[[Part], Iterable[pa.Table]], conf
             f"none of the {sizes[number]:,} {PARTS[number]} rows has the label {lacking}{counted}, "
             f"so AUC is undefined.{about_nulls}",
             "Add data, change data.split, check the label's data.positive, or take it out of data.label.",
-            file=config.path,
+            file=config.origin,
             column=label.name,
         )
     return Task(

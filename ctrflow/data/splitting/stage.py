@@ -10,7 +10,8 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.data import Duration, FileFormat
+from ctrflow.config.data import FileFormat
+from ctrflow.config.values import Duration
 from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import RowStatus
@@ -79,6 +80,7 @@ class SplitSummary(StoredRecord):
     other_tasks: tuple[Task, ...] = ()  # of the labels after the main one
     window: Duration | None = None  # of the main label, if that is under data.events
     events: dict[str, ClickCounts] = {}  # noqa: RUF012 (pydantic copies defaults). By label
+    snapshots: dict[str, int] = {}  # noqa: RUF012 (as above). See `Source.snapshots`
 
     @property
     def fingerprint(self) -> str:
@@ -139,7 +141,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         paths, corrections = list_partitions(unsplit), list_partitions(unsplit / CORRECTIONS)
         closed_until = min((own.closed_until for own in intake.events.values()), default=math.inf)
         assignment = assign_parts(lambda: map(read_table, paths), config, closed_until)
-        _refuse_packed_dates(paths, columns, config.path)
+        _refuse_packed_dates(paths, columns, config.origin)
         train_rows, totals = (
             _train_rows(paths, source, assignment, intake.kept),
             intake.status_counts.sum(axis=0),
@@ -177,6 +179,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             id=ids,
             window=config.click_windows.get(label.name),
             events=intake.events,
+            snapshots=source.snapshots,
             other_tasks=tuple(
                 count_task(other, partial(read_part, folder), config) for other in label_columns(config)[1:]
             ),
@@ -186,6 +189,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
     settings = config.with_paths(lambda _: "")  # the files count by their contents
     sides: list[object] = [len(side.files) for side in source.sides]
     sides += [([*map(source.key, own.files)], str(own.missing_from)) for own in source.clicks]
+    sides += source.snapshots.items()
     earlier = history and [
         history.model,
         sorted(history.entries.keys() - history.present),
@@ -228,13 +232,16 @@ def _ingested_rows(
             held_out=kept - trained,
             copies=copies,
             checksum=checksum,
+            in_table=source.is_table,
+            span=span,
         )
-        for file, trained, kept, copies, checksum in zip(
+        for file, trained, kept, copies, checksum, span in zip(
             source.logs,
             train_rows,
             intake.kept,
             intake.status_counts[:, RowStatus.COPY],
             intake.checksums,
+            intake.spans,
             strict=True,
         )
     )

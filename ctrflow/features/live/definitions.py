@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from ctrflow.config.data import DataConfig, Duration
+from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.live import LiveConfig
+from ctrflow.config.values import Duration
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.values.columns import (
     Column,

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from ctrflow.config.data import Text
+from ctrflow.config.values import Text
 from ctrflow.hugectr.model_file.sections import Section
 
 Initializer = Literal["Uniform", "XavierNorm", "XavierUniform", "Zero"]

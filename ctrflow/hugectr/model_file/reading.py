@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from ctrflow.config.data import Text
 from ctrflow.config.files import read_small
+from ctrflow.config.values import Text
 from ctrflow.errors import quote, suggest
 from ctrflow.hugectr.model_file.graph import add_tops, bottom_shapes
 from ctrflow.hugectr.model_file.layers import LAYERS, AnyLayer, Reshape, Shape

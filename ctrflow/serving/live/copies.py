@@ -9,6 +9,9 @@ import pyarrow as pa
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.overlaps import certain_overlaps
 from ctrflow.data.dedup.runs import find_runs
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.tables.part import TablePart
+from ctrflow.data.sources.tables.query import QueryResult
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.tasks import label_matrix, with_labels
 from ctrflow.data.values.columns import Column
@@ -91,12 +94,18 @@ class CopiesByEvidence:
     """The `CopyFilter` for a log without `data.id`, in which equal rows may be different rows.
 
     They are taken for copies only on the evidence that training asks for: many more of them than chance
-    explains, with labels that agree. `tables` are all the file's checked rows, and `columns` are those by
-    which rows are compared.
+    explains, with labels that agree. A table needs less: a query gives the rows that it gave before, and a
+    part whose rows are all stored is a compaction's. `tables` are all the checked rows of `file`, and
+    `columns` are those by which rows are compared.
     """
 
     def __init__(
-        self, fed: FedRows, definitions: Definitions, columns: Sequence[Column], tables: Iterable[pa.Table]
+        self,
+        fed: FedRows,
+        definitions: Definitions,
+        columns: Sequence[Column],
+        tables: Iterable[pa.Table],
+        file: DataFile,
     ) -> None:
         self._fed, self._definitions = fed, definitions
         self._values = [column for column in columns if column.role != "label"]
@@ -105,7 +114,7 @@ class CopiesByEvidence:
             pieces.append(_as_fed_rows(row_identities(table, self._values), table, definitions))
             days.update(np.unique(days_of(table[definitions.time.key].to_numpy())).tolist())
         self._rows = np.concatenate(pieces)
-        self._is_copy = _find_copies(fed.read(days), self._rows)
+        self._is_copy = _find_copies(fed.read(days), self._rows, file)
 
     def unfed(self, table: pa.Table, start: int) -> list[Unfed]:
         rows, is_new = self._rows[start : start + len(table)], ~self._is_copy[start : start + len(table)]
@@ -130,18 +139,20 @@ def _as_fed_rows(hashes: np.ndarray, table: pa.Table, definitions: Definitions) 
     return rows
 
 
-def _find_copies(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Returns whether each of the `new` FED_ROWs is a copy of one of the `stored` ones."""
+def _find_copies(stored: np.ndarray, new: np.ndarray, file: DataFile) -> np.ndarray:
+    """Returns whether each of the `new` FED_ROWs of `file` is a copy of one of the `stored` ones."""
     is_copy = np.zeros(len(new), bool)
     if not (len(stored) and len(new)):
         return is_copy
     rows = np.concatenate([stored, new])
     order = np.argsort(rows["hash"], kind="stable")
     hashes, labels, is_new = rows["hash"][order], rows["clicks"][order] & 1, order >= len(stored)
-    if list(certain_overlaps(find_runs(hashes, is_new.astype(int), labels)[0], 2)):
-        # Among equal rows the stored ones come first, and each of them stands for one of the new ones.
-        old, hashes = hashes[~is_new], hashes[is_new]
-        repeats = np.arange(len(hashes)) - hashes.searchsorted(hashes)
-        stored_equals = old.searchsorted(hashes, "right") - old.searchsorted(hashes)
-        is_copy[order[is_new] - len(stored)] = repeats < stored_equals
-    return is_copy
+    # Among equal rows the stored ones come first, and each of them stands for one of the new ones.
+    old, fresh = hashes[~is_new], hashes[is_new]
+    repeats = np.arange(len(fresh)) - fresh.searchsorted(fresh)
+    is_copy[order[is_new] - len(stored)] = repeats < old.searchsorted(fresh, "right") - old.searchsorted(
+        fresh
+    )
+    if isinstance(file, QueryResult) or (isinstance(file, TablePart) and is_copy.all()):
+        return is_copy
+    return is_copy & bool(list(certain_overlaps(find_runs(hashes, is_new.astype(int), labels)[0], 2)))

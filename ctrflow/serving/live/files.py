@@ -71,7 +71,7 @@ class FileFeed:
             joined = {column for table in self.source.plan_joins(columns) for column in table.columns}
             own = [column for column in columns if column not in joined]
             copies = CopiesByEvidence(
-                fed, definitions, own, read(Quarantine(self.source.config.max_bad_rows))
+                fed, definitions, own, read(Quarantine(self.source.config.max_bad_rows)), file
             )
             self._feed(file, read, copies, columns, compared)
         fed.forget_old_days()

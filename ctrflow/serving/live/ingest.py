@@ -137,9 +137,7 @@ class Watcher:
 
 
 def _source(config: Config, path: Path, data: str | None) -> Source:
-    return Source.open(
-        config.data.model_copy(update={"path": data or config.data.path}), path.absolute().parent
-    )
+    return Source.open(config.data.at_path(data) if data else config.data, path.absolute().parent)
 
 
 def _trained(name: str) -> _Trained | None:
@@ -171,6 +169,7 @@ def _feed_new_files(
             column for column in feature_columns(config.features, config.data) if column.role == "categorical"
         ]
         done = fed_files(store)
+        source = source.after(trained.newest or None)
         needed = [*definitions.event_columns, *definitions.labels]
         tables = source.plan_joins(needed)
         columns, definitions = source.log_columns(needed, tables), definitions.with_side_tables(tables)

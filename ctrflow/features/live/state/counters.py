@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrflow.config.data import Duration
 from ctrflow.config.live import Window
+from ctrflow.config.values import Duration
 from ctrflow.data.storage.sorting import inverse_order, stable_order
 from ctrflow.features.live.events import milliseconds
 from ctrflow.features.live.state.hash_index import ABSENT
