@@ -1,12 +1,15 @@
 import datetime
 import decimal
+import random
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import InputError
+from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.types import TYPES
 from ctrflow.data.types.bag import MAX_BAG_LENGTH
 from ctrflow.data.values.columns import Column
@@ -64,8 +67,24 @@ def test_the_compiled_check_reads_every_value_as_its_role_does(column, cells):
     assert outcome(lambda: read_as_request(column, cells)) == expected
 
 
+def assert_read_alike(column, cell):
+    """The reader of one value, the reader of arrays and the compiled check give one result."""
+    expected = outcome(lambda: [TYPES[column.role].read_one(column, cell)])
+    assert outcome(lambda: read_as_request(column, [cell])) == expected, cell
+    assert outcome(lambda: read_rows({"x": pa.array([cell])}, [column])[0].to_pylist()) == expected, cell
+
+
+@pytest.mark.parametrize("role", ["categorical", "multi_hot"])
+def test_ids_with_exponents_are_read_alike_on_every_path(role):
+    rng = random.Random(0)
+    parts = [("", "", "-"), ("0", "1", "12"), ("", ".", ".5", ".25", ".23457"), "eE", ("", "+", "-")]
+    for _ in range(500):
+        text = "".join(map(rng.choice, [*parts, ("", "1", "05", "7", "11", "17", "400")]))
+        assert_read_alike(Column(name="x", role=role, separator=rng.choice("|-.")), text)
+
+
 @pytest.mark.parametrize("separator", ["|", ",", " ", "+"])
-@pytest.mark.parametrize("odd", [" 7", "7 ", "+7", "7.0", "7\t", "7\xa0", "NA"])
+@pytest.mark.parametrize("odd", [" 7", "7 ", "+7", "7.0", "7.5E1", "7E-1", "7\t", "7\xa0", "NA"])
 def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):
     """A bag's bytes are checked many at a time, and the last few by themselves."""
     column = Column(name="x", role="multi_hot", separator=separator)
@@ -79,7 +98,10 @@ def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):
     ("role", "cells"),
     [
         ("dense", [1, -2.5, None, float("nan"), 2**63]),
-        ("categorical", ["a-b", "", None, -70_000, 2**64 - 1, 7.0, "z" * 70_000]),
+        (
+            "categorical",
+            ["a-b", "4e-7e-12", "1.2.3", "12e4", "", None, -70_000, 2**64 - 1, 7.0, "z" * 70_000],
+        ),
         ("multi_hot", [["a", 1, None] * 30_000, "a|b||c", None, [], 5]),
     ],
 )

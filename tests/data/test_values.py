@@ -44,6 +44,11 @@ def read(role, cells, **options):
     [
         ([7, 7.0, "7", "7.0", " 7 ", np.int8(7), decimal.Decimal("7.00"), b"7"], ["7"] * 8),
         (["007", "7.50", 7.5, "-0.0", "Nan", "1e5"], ["007", "7.50", "7.5", "0", "Nan", "1e5"]),
+        (["2.7182818E7", "2.718281800000000000e+07", "2.7182818e+07", 2.7182818e7], ["27182818"] * 4),
+        (["3e+06", "3.0E6", "3.e+06", "3E+6", "3.000000e+06"], ["3000000"] * 5),
+        (["-2.5E1", "0.000000000000000000e+00", "1.23457E11"], ["-25", "0", "123457000000"]),
+        (["1.000000000000000056e-01", "1.0E-5", 1e-5], ["0.1", "1e-05", "1e-05"]),
+        (["12e4", "4E21", "12e-4", "3e-456", "1.2e3.4"], ["12e4", "4E21", "12e-4", "3e-456", "1.2e3.4"]),
         (["NA", "N/A", "NULL", "null", "None", "\\N", " NaN "], [None] * 7),
         (["Zu\u0308rich", "Z\xfcrich\xa0"], ["Z\xfcrich"] * 2),
         (pa.array(["7", "x", "7.0", "NA", "7"]).dictionary_encode()[1:], ["x", "7", None, "7"]),
@@ -220,7 +225,12 @@ def test_times_compare_across_spellings():
         ("calendar", ["2024-01-01", 14102923], 'row 2, column x: "14102923" is no time since 1970'),
         ("categorical", ["a", "a", float(2**53)], "row 3, column x"),
         ("categorical", [1.4e19], "has lost digits"),
-        ("categorical", ["1E+19"], "has lost digits"),
+        *(
+            ("categorical", cells, "has lost digits")
+            for text in ("1E+19", "1.2345678E17", "9.87654E+11", "9,87654E+11", "9.9E+12", "9.87654e+06")
+            for cells in ([text], pa.array([text]))
+        ),
+        ("categorical", pa.array(np.array([2049], np.float16)), "has lost digits"),
         ("categorical", pa.array([2.0**24], pa.float32()), "has lost digits"),
         ("categorical", ["a", b"caf\xe9"], "row 2, column x"),
         ("categorical", ["\ud800"], "is not UTF-8"),

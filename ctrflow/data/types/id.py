@@ -1,7 +1,7 @@
 """Ids: the values of categorical columns.
 
-An id is text, so that it is the same id from every source: 7, 7.0, "7" and "7.0" all give "7", while "007"
-stays itself, and integers of any size stay distinct.
+An id is text, so that it is the same id from every source: 7, 7.0, "7", "7.0" and "7e+00" all give "7",
+while "007" stays itself, and integers of any size stay distinct.
 """
 
 import re
@@ -33,10 +33,13 @@ from ctrflow.jit import jit
 
 JSON_TYPES = ["string", "number", "boolean", "null"]  # the types that an id may have in a request
 
-_WHOLE_FLOAT = re.compile(r"(?:-?(0)|(-?[1-9]\d*))\.0+", re.ASCII)
-_LARGE_FLOAT = re.compile(r"-?(\d(\.\d+)?[eE]\+(1[5-9]|[2-9]\d|\d{3})|\d{16,}\.0+)", re.ASCII)
+_WHOLE_FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0+", re.ASCII)
+# A float with an exponent. It needs a point or a sign in the exponent, since 12e4 may be a hexadecimal id.
+_SCIENTIFIC = re.compile(r"-?\d(\.\d*[eE][+-]?|[eE][+-])\d\d?|-?\d(\.\d*)?[eE]\+\d{3}", re.ASCII)
+_WITH_PLUS = re.compile(r"-?\d[.,](?P<fraction>\d+)(?P<letter>[eE])\+(?P<exponent>\d\d)", re.ASCII)
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _LOST_DIGITS = "is a float so large that it has lost digits", "Store these ids as integers or text."
+_ROUNDED = "was rounded when it was written, and has lost digits", "Export these ids again, as text."
 
 
 class IdType(ColumnType):
@@ -92,6 +95,8 @@ def read_id(column: Column, value: object) -> str | None:
 
 def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
     """Reads a column as `read_id` would, into dictionary-encoded text."""
+    if not isinstance(cells, list) and pa.types.is_float16(cells.type):
+        cells = values_of(cells)  # `encodable` would widen them, and so hide how few digits they have
     if isinstance(cells, list):
         return pa.array(each(cells, partial(read_id, column)), pa.string()).dictionary_encode()
     encoded = encode(cells if pa.types.is_dictionary(cells.type) else encodable(cells))
@@ -106,16 +111,34 @@ def to_ids(column: Column, cells: Cells) -> pa.DictionaryArray:
 
 
 def _normalise(text: str) -> str:
-    """Returns an id's one spelling: accents composed, and 7.0 as 7. Raises BadValue if it cannot be an id."""
+    """Returns an id's one spelling: accents composed, and 7.0 or 7e+00 as 7. May raise BadValue."""
     if "\0" in text:  # pandas, and so NVTabular, would end the id there
         raise BadValue("holds a NUL character", "Remove it.")
     if not text.isascii():
         if re.search("[\ud800-\udfff]", text):
             raise not_utf8()
         return unicodedata.normalize("NFC", text)
-    if _LARGE_FLOAT.fullmatch(text) and abs(float(text)) >= 2**53:
+    if "+" in text and _was_rounded(text):
+        raise BadValue(*_ROUNDED)
+    if not (_WHOLE_FLOAT.fullmatch(text) or _SCIENTIFIC.fullmatch(text)):
+        return text
+    if abs(number := float(text)) >= 2**53:
         raise BadValue(*_LOST_DIGITS)
-    return (whole[1] or whole[2]) if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
+    return str(int(number) if number.is_integer() else number)
+
+
+def _was_rounded(text: str) -> bool:
+    """Returns whether a number with an exponent stops short of its last digit because its writer rounded it.
+
+    A spreadsheet writes numbers of 12 digits or more as 1.23457E+11 or 1.2E+11, and C's %g keeps six digits,
+    as in 1.23457e+06. A round number such as R's 1.2e+07 is exact. So is all that Java and Spark write, which
+    has no plus sign.
+    """
+    if not (match := _WITH_PLUS.fullmatch(text)):
+        return False
+    fraction, exponent = match["fraction"], int(match["exponent"])
+    is_from_spreadsheet = match["letter"] == "E" and exponent >= 11
+    return len(fraction) < exponent and (is_from_spreadsheet or len(fraction.rstrip("0")) >= 5)
 
 
 def encodable(cells: pa.Array) -> pa.Array:
@@ -169,9 +192,10 @@ def _scan(data: np.ndarray, offsets: np.ndarray, longest_word: int) -> tuple[np.
 def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
     """Returns whether `read_id` might change the UTF-8 text in `data[start:stop]`, special words apart.
 
-    `read_id` leaves printable ASCII as it is, unless the text is padded, or holds "+" or ".0".
+    `read_id` leaves printable ASCII as it is, unless the text is padded, holds "+" or ".0", or is a float
+    with an exponent.
     """
-    may_change = False
+    may_change = has_mark = False
     for at in range(start, stop):
         byte = data[at]
         if not _is_plain(byte):
@@ -181,7 +205,17 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
                 or (byte == ord(" ") and (at == start or at == stop - 1))
                 or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
             )
-    return may_change
+            has_mark |= ord("-") <= byte <= ord(".")
+    return may_change or (has_mark and _may_have_exponent(data, start, stop))
+
+
+@jit(inline="always")
+def _may_have_exponent(data: np.ndarray, start: int, stop: int) -> bool:
+    """Returns whether `data[start:stop]` has an "e" or "E", and otherwise only digits, "." and "-"."""
+    at, letters = start, 0
+    while at < stop and (ord("-") <= data[at] <= ord("9") or data[at] in (ord("e"), ord("E"))):
+        at, letters = at + 1, letters + (data[at] > ord("9"))
+    return at == stop and letters == 1
 
 
 @jit(inline="always")
