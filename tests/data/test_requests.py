@@ -83,6 +83,16 @@ def test_ids_with_exponents_are_read_alike_on_every_path(role):
         assert_read_alike(Column(name="x", role=role, separator=rng.choice("|-.")), text)
 
 
+def test_printed_lists_are_read_alike_on_every_path():
+    rng = random.Random(0)
+    items = ["7", "0", "a7", "'a'", "'a]'", "[7]", "1e+05", "nan", "np.int64(7)", "np.str_('a')"]
+    for _ in range(600):
+        opening, closing = rng.choice(["[]", "[]", "{}", "()", "[)", (" [", "] "), ("[\n", "]"), ("", "")])
+        inner = rng.choice([",", ", ", " ", "|"]).join(rng.choices(items, k=rng.randrange(3)))
+        column = Column(name="x", role="multi_hot", separator=rng.choice("|, "), nulls=("0", "{}"))
+        assert_read_alike(column, opening + inner + closing)
+
+
 @pytest.mark.parametrize("separator", ["|", ",", " ", "+"])
 @pytest.mark.parametrize("odd", [" 7", "7 ", "+7", "7.0", "7.5E1", "7E-1", "7\t", "7\xa0", "NA"])
 def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):

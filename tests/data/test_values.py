@@ -86,6 +86,8 @@ BAGS = [["1"], [], [], ["1"], ["1", "1"]]
     [
         ["1", "", None, "1|", "1 | 1.0"],
         ["[1]", "[]", "N/A", "[1.0, null]", "['1' \"1\"]"],
+        ["[np.int64(1)]", "[]", "", "[np.float32(1.0), np.float64(nan)]", "[np.str_('1'), np.uint8(1)]"],
+        ["[1e+00]", "[]", "", "[1.e+00 nan]", "[1.0E0,1]"],
         [[1], [], None, [1, None], (1, "1")],
         [1, "", float("nan"), np.array([1.0, np.nan]), "1|1"],
         pa.array([[1], [], None, [1, None], [1, 1]]),
@@ -101,7 +103,21 @@ def test_bags_in_every_form(cells):
 def test_bags_of_one_number_or_of_nothing():
     assert read("multi_hot", pa.array([3.0, None])) == [["3"], []]
     assert read("multi_hot", pa.array([[], None])) == [[], []]
-    assert read("multi_hot", ["[deleted]", "(none listed)"]) == [["[deleted]"], ["(none listed)"]]
+
+
+def test_brackets_that_make_no_list_stay_in_their_ids():
+    cells = ["(none listed)", "[a]|[b]", '["[a]"]', "[np.str_('f(x), y')]"]
+    assert read("multi_hot", cells) == [["(none listed)"], ["[a]", "[b]"], ["[a]"], ["f(x), y"]]
+    assert read("multi_hot", ["[deleted]", "a"], nulls=("[deleted]",)) == [[], ["a"]]
+
+
+@pytest.mark.parametrize(
+    "text", ["[1 2 ... 9]", "[a, b]", "[a]", "[a b]", "{1,2}", "{1}", "(1, 2)", "(1,)", "(np.int64(1),)"]
+)
+def test_a_list_that_cannot_be_read_back_is_refused_at_any_length(text):
+    for cells in ([text], pa.array([text])):
+        with pytest.raises(InputError, match="is a printed list"):
+            read("multi_hot", cells)
 
 
 def test_numbers_and_labels():
@@ -238,9 +254,16 @@ def test_times_compare_across_spellings():
         ("categorical", pa.array([["a"]]), "A list belongs under multi_hot"),
         ("multi_hot", [["a", "b"], [], [["c"]]], "row 3, column x"),
         *(
-            ("multi_hot", [text], "is a printed list")
-            for text in ("[1 2 ... 9]", "[a, b]", "{1,2}", "(1, 2)")
+            ("multi_hot", cells, "a bag cannot hold lists")
+            for cells in (
+                [[[1]]],
+                ["[[1], [2]]"],
+                [np.ones((2, 2))],
+                pa.array([[[1]]]),
+                pa.array([[{"a": 1}]]),
+            )
         ),
+        ("multi_hot", ["[np.float32(2.7182818e+07)]"], "has lost digits"),
         ("multi_hot", [[1], np.array([2**24], np.float32)], "row 2, column x: "),
         ("multi_hot", ["a", "|".join("a" * 100_001)], "is a bag of more than 100,000 ids"),
         ("multi_hot", pa.array(["a", "|" * 200_000]), "row 2, column x: this is a bag of more than 100,000"),

@@ -11,20 +11,34 @@ import pyarrow.compute as pc
 from ctrflow.data.storage.hashing import mix_runs
 from ctrflow.data.types.base import ColumnType, DriftKind, WireType
 from ctrflow.data.types.id import JSON_TYPES, IdType, encodable, read_id, to_ids
-from ctrflow.data.values.cells import LISTS, BadCells, BadValue, Cells, each, is_text, text_of, values_of
+from ctrflow.data.values.cells import (
+    LISTS,
+    BadCells,
+    BadColumn,
+    BadValue,
+    Cells,
+    each,
+    is_text,
+    text_of,
+    values_of,
+)
 from ctrflow.data.values.columns import Column
 
 MAX_BAG_LENGTH = 100_000
 
 _LONG_BAG = f"is a bag of more than {MAX_BAG_LENGTH:,} ids, which is the limit", "Keep the latest."
-# Text that looks like a list. It is refused, and never split, unless it also matches _WRITTEN_LIST.
+_NESTED = "is nested, but a bag cannot hold lists or records", "Give each row one flat list of ids."
+# Text that looks like a list of any length. It is refused, and never split, unless it also matches
+# WRITTEN_LIST. Round brackets need a comma, since "(no genres listed)" is an id.
 _PRINTED_LIST = (
-    r"""^(\[\s*(['"\d-]|null|None|nan)(?s:.)*\]|\[\s*\]|\[[^\],]*,[^\]]*\]"""
-    r"|\{([^},]*,[^}]*)?\}|\([^),]*,[^)]*\))$"
+    r"""^(\[[ \t\r\n]*(['"0-9\[({-]|null|None|nan|np\.)(?s:.)*\]|\[[^\]]*\]|\{[^}]*\}"""
+    r"|\([^),]*,[^)]*\)|\(np\.(?s:.)*\))$"
 )
-_ITEM = r""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'|-?\d++(?:\.\d*+)?|null|None|nan"""
+_NUMBER = r"-?\d++(?:\.\d*+(?:[eE][+-]?\d++)?|[eE][+-]\d++)?"
+_VALUE = rf""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'|{_NUMBER}|null|None|nan"""
+_ITEM = rf"np\.\w++\((?:{_VALUE})\)|{_VALUE}"  # NumPy 2 prints a scalar as np.int64(7)
 # A list that can be read back, as JSON, Python or NumPy writes it.
-_WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
+WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})(?:\s*+,\s*+|\s++|(?=\])))*+\]")
 
 
 class BagType(ColumnType):
@@ -96,14 +110,20 @@ def _items(column: Column, value: object) -> list[object]:
     items: list[object]
     if isinstance(value, list | tuple | np.ndarray):
         items = list(value)
+        if not {list, tuple, dict, np.ndarray}.isdisjoint(map(type, items)):
+            raise BadValue(*_NESTED)
     elif isinstance(value, str | bytes):
         text, separator = text_of(value), column.separator
-        if _WRITTEN_LIST.fullmatch(text):
+        if text in column.nulls:
+            items = []
+        elif WRITTEN_LIST.fullmatch(text):
             items = [_unquoted(item) for item in re.findall(_ITEM, text)]
         elif re.match(_PRINTED_LIST, text):
+            if re.match(r"\[ *[\[({]", text):
+                raise BadValue(*_NESTED)
             raise BadValue("is a printed list", f"Write it as a{separator}b{separator}c, or as a JSON array.")
         else:
-            items = [] if text in column.nulls else list(text.split(separator, MAX_BAG_LENGTH))
+            items = list(text.split(separator, MAX_BAG_LENGTH))
     else:
         items = [value]
     if len(items) > MAX_BAG_LENGTH:
@@ -111,8 +131,13 @@ def _items(column: Column, value: object) -> list[object]:
     return items
 
 
-def _unquoted(item: str) -> str | None:
-    """Returns the text of one item of a written list, or None for null, None and nan."""
+def _unquoted(item: str) -> object:
+    """Returns the raw value of one item of a written list, or None for null, None and nan."""
+    if item.startswith("np."):
+        kind, item = item[3:-1].split("(", 1)
+        if kind in ("float16", "float32") and re.fullmatch(_NUMBER, item):
+            with np.errstate(over="ignore"):
+                return np.dtype(kind).type(item)  # kept narrow, so that an id without its digits is refused
     if item.startswith('"'):
         try:
             return str(json.loads(item))
@@ -124,12 +149,14 @@ def _unquoted(item: str) -> str | None:
 def _flatten(column: Column, cells: Cells) -> tuple[np.ndarray, Cells]:
     """Returns each bag's length, and the raw items of all bags in order."""
     lists = cells if isinstance(getattr(cells, "type", None), LISTS) else None
+    if lists is not None and pa.types.is_nested(lists.type.value_type):  # type: ignore[union-attr]
+        raise BadColumn(f"this {_NESTED[0]}.", _NESTED[1])
     if lists is None:
         cells = cells if isinstance(cells, list) else encodable(cells)
         if is_text(cells):
             text = pc.utf8_trim_whitespace(cells)
+            text = pc.if_else(pc.is_in(text, pa.array(column.nulls, pa.string())), None, text)
             if not pc.match_substring_regex(text, _PRINTED_LIST).true_count:
-                text = pc.if_else(pc.is_in(text, pa.array(column.nulls, pa.string())), None, text)
                 lists = pc.split_pattern(text, column.separator, max_splits=MAX_BAG_LENGTH)
     if lists is not None:
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
