@@ -118,13 +118,12 @@ def _normalise(text: str) -> str:
         if re.search("[\ud800-\udfff]", text):
             raise not_utf8()
         return unicodedata.normalize("NFC", text)
+    number = float(text) if _WHOLE_FLOAT.fullmatch(text) or _SCIENTIFIC.fullmatch(text) else None
+    if number is not None and abs(number) >= 2**53:
+        raise BadValue(*_LOST_DIGITS)
     if "+" in text and _was_rounded(text):
         raise BadValue(*_ROUNDED)
-    if not (_WHOLE_FLOAT.fullmatch(text) or _SCIENTIFIC.fullmatch(text)):
-        return text
-    if abs(number := float(text)) >= 2**53:
-        raise BadValue(*_LOST_DIGITS)
-    return str(int(number) if number.is_integer() else number)
+    return text if number is None else str(int(number) if number.is_integer() else number)
 
 
 def _was_rounded(text: str) -> bool:
@@ -195,7 +194,7 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
     `read_id` leaves printable ASCII as it is, unless the text is padded, holds "+" or ".0", or is a float
     with an exponent.
     """
-    may_change = has_mark = False
+    may_change = False
     for at in range(start, stop):
         byte = data[at]
         if not _is_plain(byte):
@@ -205,17 +204,23 @@ def may_be_respelt(data: np.ndarray, start: int, stop: int) -> bool:
                 or (byte == ord(" ") and (at == start or at == stop - 1))
                 or (byte == ord(".") and at + 1 < stop and data[at + 1] == ord("0"))
             )
-            has_mark |= ord("-") <= byte <= ord(".")
-    return may_change or (has_mark and _may_have_exponent(data, start, stop))
+    return may_change or _may_have_exponent(data, start, stop)
 
 
 @jit(inline="always")
 def _may_have_exponent(data: np.ndarray, start: int, stop: int) -> bool:
-    """Returns whether `data[start:stop]` has an "e" or "E", and otherwise only digits, "." and "-"."""
-    at, letters = start, 0
-    while at < stop and (ord("-") <= data[at] <= ord("9") or data[at] in (ord("e"), ord("E"))):
-        at, letters = at + 1, letters + (data[at] > ord("9"))
-    return at == stop and letters == 1
+    """Returns whether `data[start:stop]` starts as 1.5e7 or 1e-05 does, and ends in an exponent.
+
+    It reads only the two ends of the text, so that long ids such as UUIDs cost no more.
+    """
+    if stop - start < 4:
+        return False
+    second, at = start + 1 + (data[start] == ord("-")), stop - 2
+    if data[second] != ord(".") and data[second + 1] != ord("-"):
+        return False
+    while at > second and ord("-") <= data[at] <= ord("9"):
+        at -= 1
+    return data[at] in (ord("e"), ord("E")) and stop - at <= 4
 
 
 @jit(inline="always")
