@@ -1,5 +1,6 @@
 """Reading rows that are held in memory, such as records or a data frame."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
 
 SOURCE = "The input"  # stands in messages where a file's name would
+# How Polars and pandas name a type that holds 16-bit or 32-bit floats. Arrow calls float32 just "float".
+_NARROW_FLOATS = re.compile(r"[Ff]loat(16|32)|float[\[>]")
 
 
 def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] = ()) -> pa.Table:
@@ -110,5 +113,28 @@ def _cells(values: Any, name: str) -> Cells:
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and values.ndim == 1:
         return pa.array(values)
+    if hasattr(values, "to_list") and (narrow := _narrow_floats(values)) is not None:
+        return _cells(narrow, name)
     # Arrow would force mixed values into one type, and could round large integers on the way.
     return values.to_list() if hasattr(values, "to_list") else list(values)
+
+
+def _narrow_floats(series: Any) -> pa.Array | pa.ChunkedArray | None:
+    """Returns a pandas or Polars column as Arrow if it holds float32 or float16, even in lists, or else None.
+
+    Python's floats would hide how few digits those have, so an id that has lost some would not be refused.
+    """
+    dtype = getattr(series, "dtype", None)
+    if type(series).__module__.startswith("polars"):
+        return series.to_arrow() if _NARROW_FLOATS.search(str(dtype)) else None
+    categories = getattr(dtype, "categories", None)
+    if type(categories).__name__ == "Float64Index":
+        # pandas 1 widens float32 categories. They are told by the fact that each is exactly a float32.
+        wide = np.asarray(categories)
+        with np.errstate(over="ignore"):
+            is_narrow = (wide.astype(np.float32) == wide).all()
+        return pa.array(np.asarray(series, np.float32)) if is_narrow else None
+    kind = str(dtype if categories is None else categories.dtype)
+    if not _NARROW_FLOATS.search(kind):
+        return None
+    return pa.array(np.asarray(series, np.float32) if kind.startswith("Sparse") else series)
