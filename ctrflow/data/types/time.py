@@ -58,6 +58,8 @@ _SPELLINGS = [
         r"(?P<either>\d\d?)[-/](?P<other>\d\d?)[-/](?P<year>\d{4})",
     )
 ]
+# The common log format of Apache and nginx puts a colon between the date and the clock.
+_COMMON_LOG = re.compile(r"^(\d\d?/[A-Za-z]{3}/\d{4}):")
 _EITHER_ORDER = re.compile(r"\s*(\d\d?)[-/](\d\d?)[-/]\d{4}")
 _SEND_A_TIME = "Send a time such as 2024-01-31T18:00:00Z."
 _MISSING = (
@@ -206,6 +208,7 @@ def _find_order(cells: Cells) -> bool | None:
 
 def _parse_date(text: str, day_first: bool | None) -> float:
     """Returns the seconds of a date, with or without a clock time, that is written in one of _SPELLINGS."""
+    text = _COMMON_LOG.sub(r"\1 ", text[1:-1] if text[:1] + text[-1:] == "[]" else text)
     match = next(filter(None, (spelling.fullmatch(text) for spelling in _SPELLINGS)), None)
     if not match:
         raise BadValue(*_NO_TIME)
