@@ -172,6 +172,10 @@ class MultiHotOptions(IdOptions):
 
     separator: Text = "|"
     """The text between the ids of a bag that is written as text."""
+    padding: int | Text | None = None
+    """The id that fills bags up to one length, such as 0 or -1. It is dropped wherever it stands in a bag,
+    before `first` or `last` applies. If unset, every value that is not null is an id.
+    """
     pooling: Pooling = "mean"
     """Whether the embeddings of a bag's ids are summed or averaged."""
     first: PositiveInt | None = None

@@ -110,7 +110,7 @@ def test_one_odd_id_is_noticed_wherever_it_stands_in_a_long_bag(odd, separator):
         ("dense", [1, -2.5, None, float("nan"), 2**63]),
         (
             "categorical",
-            ["a-b", "4e-7e-12", "1.2.3", "12e4", "", None, -70_000, 2**64 - 1, 7.0, "z" * 70_000],
+            ["a-b", "4e0c7a1b-7e12", "1.2.3", "12e4", "", None, -70_000, 2**64 - 1, 7.0, "z" * 70_000],
         ),
         ("multi_hot", [["a", 1, None] * 30_000, "a|b||c", None, [], 5]),
     ],
@@ -119,6 +119,15 @@ def test_plain_values_never_leave_the_compiled_check(role, cells, monkeypatch):
     column = Column(name="x", role=role)
     monkeypatch.delattr(requests, "_checked")
     assert read_as_request(column, cells) == [TYPES[role].read_one(column, cell) for cell in cells]
+
+
+def test_the_padding_of_one_bag_sends_no_other_column_out_of_the_compiled_check(monkeypatch):
+    columns = [Column(name=role, role=role) for role in ("dense", "categorical", "multi_hot")]
+    columns.append(Column(name="padded", role="multi_hot", nulls=("0",)))
+    reader = requests.RequestReader(columns, columns, [])
+    monkeypatch.delattr(requests, "_checked")
+    record = {"dense": 0, "categorical": 0, "multi_hot": [0], "padded": [10]}
+    assert reader.read(reader.select([record])).nulls.tolist() == [0] * 4
 
 
 @pytest.mark.parametrize("bag", [["a"] * (MAX_BAG_LENGTH + 1), "a|" * MAX_BAG_LENGTH], ids=["list", "text"])

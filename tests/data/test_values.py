@@ -12,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrflow import InputError
+from ctrflow.config.data import DataConfig
+from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.types import TYPES
 from ctrflow.data.values.cells import BadValue
-from ctrflow.data.values.columns import Column
+from ctrflow.data.values.columns import Column, feature_columns, live_inputs
 from tests.data.one_column import read_as_request
 
 
@@ -105,6 +107,19 @@ def test_bags_of_one_number_or_of_nothing():
     assert read("multi_hot", pa.array([[], None])) == [[], []]
 
 
+@pytest.mark.parametrize("padding", [0, -1])
+def test_padding_is_no_id_in_any_form_of_a_bag(padding):
+    bags = {"x": {"padding": padding, "codes": 20}, "y": {}}
+    features = FeaturesConfig(multi_hot=bags, live={"counters": [{"by": "x", "windows": ["1h"]}]})
+    data = DataConfig(path="logs", label="clicked")
+    padded, plain = feature_columns(features, data)[:2]
+    assert (plain.key, live_inputs(features, data)[0].nulls) == ("multi_hot:y", padded.nulls)
+    rows = np.array([[10, padding, padding], [padding, 4, 5], [padding] * 3])
+    texts = ["|".join(map(str, row)) for row in rows]
+    for cells in (rows, rows.tolist(), pa.array(list(rows * 1.0)), texts, [str(row * 1.0) for row in rows]):
+        assert read("multi_hot", cells, nulls=padded.nulls, codes=20) == [["10"], ["4", "5"], []]
+
+
 def test_brackets_that_make_no_list_stay_in_their_ids():
     cells = ["(none listed)", "[a]|[b]", '["[a]"]', "[np.str_('f(x), y')]"]
     assert read("multi_hot", cells) == [["(none listed)"], ["[a]", "[b]"], ["[a]"], ["f(x), y"]]
@@ -118,6 +133,40 @@ def test_a_list_that_cannot_be_read_back_is_refused_at_any_length(text):
     for cells in ([text], pa.array([text])):
         with pytest.raises(InputError, match="is a printed list"):
             read("multi_hot", cells)
+
+
+FLOAT32_COLUMNS = {
+    "polars": lambda ids: pl.Series(ids, nan_to_null=True),
+    "nullable": lambda ids: pd.Series(ids, dtype="Float32"),
+    "arrow": lambda ids: pd.Series(ids, dtype="float32[pyarrow]"),
+    "sparse": lambda ids: pd.Series(ids, dtype="Sparse[float32]"),
+    "category": lambda ids: pd.Series(ids, dtype="category"),
+    "bare category": pd.Categorical,
+    "nullable category": lambda ids: pd.Series(ids, dtype="Float32").astype("category"),
+    "polars lists": lambda ids: pl.Series(ids[:, None].tolist(), dtype=pl.List(pl.Float32)),
+    "polars array lists": lambda ids: pl.Series(ids[:, None]),
+    "arrow lists": lambda ids: pd.Series(pd.arrays.ArrowExtensionArray(pa.array(list(ids[:, None])))),
+    "numpy lists": lambda ids: pd.Series(list(ids[:, None])),
+}
+
+
+@pytest.mark.parametrize("form", FLOAT32_COLUMNS)
+def test_a_float32_id_that_has_lost_digits_is_refused_in_every_frame(form):
+    role, make = "multi_hot" if "lists" in form else "categorical", FLOAT32_COLUMNS[form]
+    expected = [["7"], [], ["0.1"]] if "lists" in form else ["7", None, "0.1"]
+    assert read(role, make(np.array([7, np.nan, 0.1], np.float32))) == expected
+    column, cells = Column(name="x", role=role), make(np.array([7, 27182819], np.float32))
+    with pytest.raises(InputError, match=r"row 2, .* has lost digits"):
+        read_rows({"x": cells}, [column])
+    with pytest.raises(InputError, match=r"row 2, .* has lost digits"):
+        read_as_request(column, cells)
+    if role == "categorical":
+        assert read("dense", cells) == [7, 27182820]
+
+
+def test_float64_ids_keep_their_digits_in_every_frame():
+    for cells in (pl.Series([27182819.0]), pd.Series([27182819.0], dtype="category")):
+        assert read("categorical", cells) == ["27182819"]
 
 
 def test_numbers_and_labels():
@@ -165,6 +214,8 @@ def test_positive_values_make_a_label(positive, cells, expected):
         "Wed, 31 Jan 2024 18:05:00 GMT",
         "2024-01-31 18:05:00 UTC",
         "2024-01-31T13:05:00-0500",
+        "31/Jan/2024:19:05:00 +0100",
+        "[31/Jan/2024:11:05:00 -0700]",
         "1706724300",
         "1706724300000",
         "1706724300000000000",

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 from ctrflow.config.data import NULLS, DataConfig
-from ctrflow.config.features import FeaturesConfig
+from ctrflow.config.features import FeaturesConfig, MultiHotOptions
 from ctrflow.config.live import CounterConfig
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
@@ -130,10 +130,7 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
             Column(name=name, role="categorical", nulls=data.nulls, codes=codes(name))
             for name in features.categorical
         ),
-        *(
-            Column(name=name, role="multi_hot", nulls=data.nulls, codes=codes(name), separator=bag.separator)
-            for name, bag in features.multi_hot.items()
-        ),
+        *(bag_column(name, bag, data.nulls, codes(name)) for name, bag in features.multi_hot.items()),
         *(
             Column(
                 name=name,
@@ -151,6 +148,12 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
     ]
 
 
+def bag_column(name: str, bag: MultiHotOptions, nulls: tuple[str, ...], codes: int | None = None) -> Column:
+    """Returns a multi-hot column. Its padding counts as a null, since a null in a bag is no id."""
+    nulls = nulls if bag.padding is None else (*nulls, str(bag.padding))
+    return Column(name=name, role="multi_hot", nulls=nulls, codes=codes, separator=bag.separator)
+
+
 def live_inputs(features: FeaturesConfig, data: DataConfig) -> list[Column]:
     """Returns the raw columns that counters and histories read, in the order of `LiveConfig.names`.
 
@@ -158,7 +161,7 @@ def live_inputs(features: FeaturesConfig, data: DataConfig) -> list[Column]:
     """
     bags = features.multi_hot
     return [
-        Column(name=name, role="multi_hot", nulls=data.nulls, separator=bags[name].separator)
+        bag_column(name, bags[name], data.nulls)
         if name in bags
         else Column(name=name, role="categorical", nulls=data.nulls)
         for name in (features.live.names if features.live else ())

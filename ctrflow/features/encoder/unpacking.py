@@ -55,9 +55,13 @@ class Unpacker:
         )
         words = sorted({word.encode() for column in columns for word in special_words(column) if word})
         self._words = text_buffers(pa.array([word.decode() for word in words], pa.string()))
-        self._longest_word = np.zeros(256, np.int64)  # by first byte: the longest special word's length
-        np.maximum.at(self._longest_word, [word[0] for word in words], [len(word) for word in words])
-        self._null_numbers = np.array(list({n for c in columns for n in numeric_nulls(c.nulls)}), np.float64)
+        # [columns, 256]: the length of each column's longest special word, by the word's first byte.
+        self._longest_words = np.zeros((len(columns), 256), np.int32)
+        for longest, column in zip(self._longest_words, columns, strict=True):
+            for word in map(str.encode, filter(None, special_words(column))):
+                longest[word[0]] = max(longest[word[0]], len(word))
+        null_numbers = {n for c in columns if c.role not in kinds for n in numeric_nulls(c.nulls)}
+        self._null_numbers = np.array(list(null_numbers), np.float64)
 
     def unpack(self, pieces: Sequence[bytes], is_checked: np.ndarray, rows: int) -> Unpacked:
         """Checks a request of `rows` rows. `pieces` has a MessagePack list for each column.
@@ -66,7 +70,7 @@ class Unpacker:
         `is_checked` [columns] bool marks the columns whose values have been read by their type already.
         """
         sizes = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        rules = (self._columns, is_checked, *self._words, self._longest_word, self._null_numbers)
+        rules = (self._columns, is_checked, *self._words, self._longest_words, self._null_numbers)
         return Unpacked(*_unpack(np.frombuffer(b"".join(pieces), np.uint8), sizes, rows, *rules))
 
 
@@ -127,12 +131,12 @@ def _unpack(
     is_checked: np.ndarray,
     words: np.ndarray,
     word_offsets: np.ndarray,
-    longest_word: np.ndarray,
+    longest_words: np.ndarray,
     null_numbers: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
     """Returns the arrays of `Unpacked`. `joined` has each column's MessagePack list, of `sizes` bytes each.
 
-    `columns`, the special words, `longest_word` and `null_numbers` are the arrays of `Unpacker`. Word n is
+    `columns`, the special words, `longest_words` and `null_numbers` are the arrays of `Unpacker`. Word n is
     `words[word_offsets[n] : word_offsets[n + 1]]`.
 
     This is one long function, since Numba counts references to every array that one function passes to
@@ -204,7 +208,7 @@ def _unpack(
                 elif kind != _NULL:
                     needs_fallback = True
                     break
-                if is_split and end > start and end - start <= longest_word[text[start]]:
+                if is_split and end > start and end - start <= longest_words[column, text[start]]:
                     needs_fallback |= _is_word(text, start, end, words, word_offsets)
                 is_plain = kind != _TEXT or (is_split and has_only_plain_ids(text, start, end, separator))
                 while start <= end:  # once for each id in the value's text
@@ -216,7 +220,7 @@ def _unpack(
                         item += role == _BAG
                         if checks:
                             needs_fallback |= not is_plain and may_be_respelt(text, start, stop)
-                            if stop - start <= longest_word[text[start]]:
+                            if stop - start <= longest_words[column, text[start]]:
                                 needs_fallback |= _is_word(text, start, stop, words, word_offsets)
                             if codes:
                                 needs_fallback |= not 0 <= code_of(text, start, stop) < codes
