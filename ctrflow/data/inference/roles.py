@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.data import NULLS
-from ctrflow.config.features import RoleName
+from ctrflow.config.features import MultiHotOptions, RoleName
+from ctrflow.data.inference.bags import are_weighted, find_padding, find_separator, may_be_weighted
 from ctrflow.data.inference.dates import Dates, calendar_parts, read_dates
 from ctrflow.data.inference.outcomes import why_it_is_an_outcome
 from ctrflow.data.inference.sample import Sample
@@ -35,11 +36,14 @@ _AMOUNT_WORDS = (
     "max mean min minutes n num price quantity qty rate ratio score seconds size sum total views clicks "
     "visits weight width year years"
 )
+# A name that ends in one of these words holds ids even if they look like fractions, as version 2.10 does.
+_LAST_WORDS_OF_IDS = {"id", "uid", "uuid", "code", "sku", "version", "ver"}
+_ANALYTICS_ID = re.compile(r"\d{5,10}\.1\d{9}")  # Google Analytics joins a random number and a time
 _NO_CALENDAR = "it holds times, but of too few days or hours to learn hours or weekdays from"
 _NULL_SPELLINGS = {
     "?",
-    "-",
-    "--",
+    # One to three hyphens, en or em dashes, minus signs and the like.
+    *(dash * n for dash in "-\u2010\u2011\u2012\u2013\u2014\u2015\u2212\ufe63\uff0d" for n in (1, 2, 3)),
     ".",
     "missing",
     "unknown",
@@ -76,6 +80,13 @@ def _split_words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
+def _is_named_as_id(name: str) -> bool:
+    """Returns whether a name is that of an id or a version, and not of an amount such as ctr_by_item_id."""
+    words = _split_words(name)
+    is_amount = not {"by", "per", "ctr", "cvr", *_AMOUNT_WORDS.split()}.isdisjoint(words)
+    return bool(words) and not is_amount and not _LAST_WORDS_OF_IDS.isdisjoint(words_of(words[-1]))
+
+
 def guess_role(
     name: str, values: list[Any], labels: np.ndarray, sample: Sample, decimal: str | None
 ) -> Guess:
@@ -106,7 +117,7 @@ def guess_role(
 def _from_texts(
     name: str, texts: list[str | None], labels: np.ndarray, sample: Sample, decimal: str | None
 ) -> Guess:
-    counts = Counter(texts)
+    counts: Counter[Any] = Counter(texts)
     if len(counts) == 1:
         return Guess(None, f"it is always {'empty' if texts[0] is None else quote(texts[0], 30)}")
     words, known = words_of(name), len(texts) - counts.pop(None, 0)
@@ -124,11 +135,13 @@ def _from_texts(
         options = {"parts": parts} | ({"time_format": dates.time_format} if dates.time_format else {})
         why = dates.doubt or (f"times, for their {' and '.join(parts)}" if parts else _NO_CALENDAR)
         return Guess("times" if parts else None, why, options, dates)
-    if numbers is None and (separator := _bag_separator(counts)):
+    if numbers is None and (separator := find_separator(counts)):
         return _bag(name, texts, separator, labels)
     # A small sample of many users has few repeats too, so only a sample of everything may have any.
     is_unique = known >= 50 and len(counts) >= known * (0.98 if sample.rows == sample.rows_read else 0.9999)
-    if numbers is None and len(counts) > FEW_VALUES and (example := _example_among_numbers(counts)):
+    if _is_named_as_id(name) or all(map(_ANALYTICS_ID.fullmatch, counts)):
+        numbers = None if numbers is None or np.nansum(numbers % 1) else numbers  # these are no fractions
+    elif numbers is None and len(counts) > FEW_VALUES and (example := _example_among_numbers(counts)):
         return Guess(
             None, f"it holds numbers among other text, such as {quote(example, 24)}. Clean it to use it"
         )
@@ -187,7 +200,7 @@ def _is_id(
         return True, "with leading zeros"
     if len(known) > FEW_VALUES and (np.diff(known) > 0).all():
         return True, "which rise from row to row"
-    if "id" in words or re.fullmatch(r"C\d+", name):
+    if "id" in words or _is_named_as_id(name) or re.fullmatch(r"C\d+", name):
         return True, "ids by the column's name"
     if words & set(_AMOUNT_WORDS.split()) or re.fullmatch(r"I\d+", name):
         return amount
@@ -218,28 +231,19 @@ def _example_among_numbers(counts: Counter[Any]) -> str | None:
     return next((text for text in counts if parse_number(text) is None), None)
 
 
-def _bag_separator(counts: Counter[Any]) -> str | None:
-    """Returns the separator between a bag's ids, or None if the texts are not bags."""
-    total = sum(counts.values())
-    if all(text.startswith("[") and text.endswith("]") for text in counts) and any("," in t for t in counts):
-        return "|"
-    for separator in "|^;, ":
-        if sum(count for text, count in counts.items() if separator in text) < 0.05 * total:
-            continue
-        bags = [text.split(separator) for text in counts]
-        # Names and places hold commas and spaces too, but their words are hardly fewer than they are.
-        recurs = 2 * len({item.strip() for bag in bags for item in bag}) < sum(map(len, bags))
-        if separator in "|^" or (recurs and len(counts) > FEW_VALUES and len({len(bag) for bag in bags}) > 2):
-            return separator
-    return None
-
-
 def _bag(name: str, values: list[Any], separator: str, labels: np.ndarray) -> Guess:
     column = Column(name=name, role="multi_hot", separator=separator)
     bags = [read_bag(column, value) for value in values]
+    if (padding := find_padding(bags)) is not None:
+        bags = [[item for item in bag if item != str(padding)] for bag in bags]
     ids = frozenset(item for bag in bags for item in bag)
     if len(set(map(tuple, bags))) == 1:
         return Guess(None, "it is always the same list")
+    if are_weighted(ids):
+        example = quote(min(ids), 24)
+        return Guess(
+            None, f"its ids have weights, as in {example}, which are not read. Remove them to use it"
+        )
     if sum(re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", item) is not None for item in ids) > len(ids) / 2:
         return Guess(None, "it holds lists of fractions that differ in length, so neither ids nor vectors")
     lengths = np.array([len(bag) for bag in bags])
@@ -247,7 +251,12 @@ def _bag(name: str, values: list[Any], separator: str, labels: np.ndarray) -> Gu
     if leak := why_it_leaks(groups, lengths.astype(float), lengths > 0, labels):
         return Guess(None, leak, is_leak=True)
     why = f"bags of up to {lengths.max():,} of {len(ids):,} ids"
-    return Guess("multi_hot", why, {"separator": separator} if separator != "|" else {}, ids=ids)
+    if padding is not None:
+        why += f", padded with {padding}"
+    if may_be_weighted(ids):
+        why += f"; check this: weights are not read, so all of {quote(min(ids), 24)} is one id"
+    options = MultiHotOptions(separator=separator, padding=padding).model_dump(exclude_defaults=True)
+    return Guess("multi_hot", why, options, ids=ids)
 
 
 def _vector(vectors: list[np.ndarray | None], labels: np.ndarray) -> Guess:

@@ -24,6 +24,7 @@ MAX_FILES = 32
 MAX_READ_CELLS = 100_000_000
 MAX_ROWS, MAX_CELLS, MAX_BYTES = 50_000, 3_000_000, 32 << 20
 MAX_MALFORMED = 100_000  # rows beyond MAX_BAD_SHARE, at which reading stops
+_FAR_TIME = "one of its times lies outside the years 1 to 9999"
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,17 @@ def draw_sample(files: Sequence[DataFile], form: FileFormat, label: str) -> Samp
         raise InputError(f"{files[0]} has no rows.")
     values: dict[str, list[Any]] = {name: [] for name in names}
     for tickets, piece in pieces:
-        for name, some in piece.items():
-            some = _take(some, np.flatnonzero(tickets <= threshold))
-            values[name] += some if isinstance(some, list) else some.to_pylist()
+        for name in list(values):
+            some = _take(piece[name], np.flatnonzero(tickets <= threshold))
+            try:
+                values[name] += some if isinstance(some, list) else some.to_pylist()
+            except (OverflowError, ValueError) as error:
+                is_far = isinstance(error, OverflowError)
+                why = _FAR_TIME if is_far else f"one of its values cannot be read: {error}"
+                if name == label:
+                    raise InputError(f"{why}.", file=str(files[0]), column=name) from None
+                left_out[name] = why
+                del values[name]
     reader = opened[0].reader
     separator = reader.separator if isinstance(reader, DelimitedFile) else None
     return Sample(values, label, left_out, total, is_all, malformed, opened[0].file, separator)
@@ -135,7 +144,7 @@ def _readable_names(files: Sequence[RawFile]) -> tuple[list[str], dict[str, str]
 def _take(cells: Cells, rows: np.ndarray) -> Cells:
     if isinstance(cells, list):
         return [cells[row] for row in rows]
-    if pa.types.is_timestamp(cells.type):  # Python has no nanoseconds
+    if pa.types.is_timestamp(cells.type) and cells.type.unit == "ns":  # Python has no nanoseconds
         cells = cells.cast(pa.timestamp("us", cells.type.tz), safe=False)
     taken = cells.take(rows)
     return taken.dictionary_decode() if pa.types.is_dictionary(taken.type) else taken

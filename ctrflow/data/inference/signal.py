@@ -12,6 +12,7 @@ SMOOTHING = 5  # how many rows the prior counts for in a group's click rate
 LEAK_AUC = 0.98  # a column that reaches this by itself is taken for a leak
 # A column is a leak too if non-clicks are this much rarer among the rows in which it is set than overall.
 LEAK_NON_CLICKS = 0.02
+LEAK_CHANCE = 1e-6  # those rows must be so many that chance would make them all clicks less often than this
 
 
 def in_bins(numbers: np.ndarray, bins: int = 32) -> np.ndarray:
@@ -50,7 +51,7 @@ def why_it_leaks(
         return f"it gives the label away: by itself it has an AUC of {best:.3f}"
     count, clicks = int(is_set.sum()), int(labels[is_set].sum())
     is_nearly_all = count - clicks <= LEAK_NON_CLICKS * (1 - labels.mean()) * count
-    if is_nearly_all and labels.mean() ** count < 1e-9 and count >= 0.02 * labels.sum():
+    if is_nearly_all and labels.mean() ** count < LEAK_CHANCE:
         some = "all" if clicks == count else f"{clicks:,} of the"
         return f"it gives the label away: {some} {count:,} rows in which it is set are clicks"
     return None
