@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrflow.config.features import EngineName, FeaturesConfig
+from ctrflow.data.inference.bags import are_weighted
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.data.storage.partitions import read_table
@@ -56,7 +57,7 @@ def encode_data(
         labels = tuple(task.label for task in data.tasks)
         job = _EncodingJob(config.engine, labels, data.weight, folder, uuid.uuid4().hex)
         log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
-        _warn_of_unsplit_bags(next(read_part(split, "train")), columns)
+        _warn_of_misread_bags(next(read_part(split, "train")), columns)
         for name in (STATE, VOCABULARY_STATS, SCRATCH, *PARTS):
             (folder / name).mkdir()
         engine, train = load_engine(job.engine), partitions(split, "train")
@@ -137,10 +138,14 @@ def _by_fold(path: Path, start: int, ids: np.ndarray) -> np.ndarray:
     return np.asarray(np.load(path, mmap_mode="r")[folds_of(start, len(ids)), ids])
 
 
-def _warn_of_unsplit_bags(table: pa.Table, columns: Sequence[Column]) -> None:
-    """Warns of each multi-hot column whose longest bag has one id, which suggests a wrong separator."""
+def _warn_of_misread_bags(table: pa.Table, columns: Sequence[Column]) -> None:
+    """Warns of each multi-hot column that seems to have another separator, or a weight on each id."""
     for column in columns:
-        is_written = column.role == "multi_hot" and not column.live
-        if is_written and pc.max(pc.list_value_length(table[column.key])).as_py() == 1:
+        if column.role != "multi_hot" or column.live:
+            continue
+        if are_weighted(set(pc.list_flatten(table[column.key])[:10_000].to_pylist())):
+            message = "Warning: weights are not read, so each id:weight in %s is an id of its own."
+            log.warning(message, column.name)
+        if pc.max(pc.list_value_length(table[column.key])).as_py() == 1:
             message = "Warning: no bag of %s holds two ids. If %s does not separate them, set its separator."
             log.warning(message, column.name, quote(column.separator))

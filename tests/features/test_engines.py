@@ -152,6 +152,12 @@ def test_bags_under_the_wrong_separator_get_a_warning(tmp_path, caplog):
     assert "no bag of tags holds two ids" in caplog.text
 
 
+def test_bags_with_weights_get_a_warning(tmp_path, caplog):
+    log = click_log(200).append_column("seen", pa.array([f"{n % 9}:0.{n}|x:1.5" for n in range(200)]))
+    prepare(tmp_path, log, features={"multi_hot": ["tags", "seen"]})
+    assert caplog.text.count("weights are not read") == caplog.text.count("id:weight in seen") == 1
+
+
 def test_the_default_engine_is_polars_and_needs_no_extra(monkeypatch):
     monkeypatch.setattr(engines, "find_spec", lambda name: None)
     assert FeaturesConfig().engine == FeaturesConfig(engine=None).engine == "polars"
