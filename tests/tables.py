@@ -1,4 +1,4 @@
-"""Real tables in a lake or a database, which all take the same changes. A row is known by its column `row`."""
+"""Real tables in a lake or a database, which all take the same changes. The column `row` names a row."""
 
 import os
 import shutil

@@ -4,8 +4,9 @@ import pyarrow.parquet
 import pytest
 
 import ctrflow
+from ctrflow.config.schema import Config
 from tests import processes
-from tests.synthetic import click_log
+from tests.synthetic import click_log, run_stages, settings
 
 LOG = click_log(30, seed=2).drop_columns("clicked")
 
@@ -23,6 +24,24 @@ def test_one_line_for_each_row_in_order(built, tmp_path, name):
     header, *scores = done.stdout.splitlines()
     assert (done.returncode, header, done.stderr) == (0, "score", "")
     np.testing.assert_array_equal(np.array(scores, np.float32), ctrflow.load(built.bundle).predict(LOG))
+
+
+def test_a_file_is_read_as_the_logs_were_unless_it_is_plain(tmp_path):
+    def write(name, log, encoding, separator=",", title=None):
+        lines = [[title or ",".join(log.column_names)], *(row.values() for row in log.to_pylist())]
+        text = "".join(separator.join(map(str, cells)) + "\n" for cells in lines).replace("Oslo", "Łódź")
+        (tmp_path / name).write_text(text, encoding)
+        return tmp_path / name
+
+    log = click_log(1000)
+    write("clicks.csv", log, "cp1250", "~", "an~export")
+    form = {"encoding": "cp1250", "separator": "~", "skip_rows": 1, "columns": log.column_names}
+    bundle = run_stages(Config.model_validate(settings(data=form)), tmp_path).bundle
+    rows = [row | {"city": row["city"] and row["city"].replace("Oslo", "Łódź")} for row in LOG.to_pylist()]
+    for path in (write("as-logs", LOG, "cp1250", "~", "an~export"), write("plain", LOG, "utf-8")):
+        scores = processes.ctrflow("predict", bundle, path).stdout.split()[1:]
+        np.testing.assert_array_equal(np.array(scores, np.float32), ctrflow.load(bundle).predict(rows))
+    assert processes.ctrflow("predict", bundle, tmp_path / "plain", "--separator", "~").returncode == 2
 
 
 def test_the_output_changes_only_when_every_row_is_scored(built, tmp_path):

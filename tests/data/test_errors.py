@@ -51,7 +51,7 @@ def test_an_error_is_rebuilt_with_its_fields(error):
     [
         (
             b"1,see data.columns\n",
-            '"1,see data.columns\\n". ctrflow reads Parquet',
+            '"1,see data.columns\\n". The formats are Parquet',
         ),
         (b"1,2\nclicked,x\n1,2\n", "Move the header up, or set --skip-rows to 1."),
         (b"clicked,x\n1,caf\xe9\n", "Name its encoding in --encoding, such as"),

@@ -284,7 +284,7 @@ def archive(mode):
 )
 def test_any_other_format_gets_the_one_message(tmp_path, content, start):
     with pytest.raises(
-        InputError, match=rf'begins with "{re.escape(start)}.*reads Parquet, ORC.*data\.columns'
+        InputError, match=rf'begins with "{re.escape(start)}.*formats are Parquet, ORC.*data\.columns'
     ):
         read(tmp_path / "a", content)
 

@@ -25,6 +25,7 @@ from ctrflow.serving.live.store import STORE, StoreDown, open_store
 from ctrflow.serving.live.valkey import ValkeyStore
 from tests.infra.files import INFRA, SECRETS, compose
 from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
+from tests.processes import ctrflow as run_command
 from tests.serving.live.stores import is_answering
 from tests.synthetic import click_log
 from tests.tables import postgres_server
@@ -65,6 +66,18 @@ class Team:
     def start(self, service, before=(), after=()):
         command = [*before, *map(self.local, self._services[service]["command"]), *after]
         return self._start(service, command, env=self.environment(service), cwd=self.folder / service)
+
+    def start_store(self):
+        inner = [
+            f"-{part}.port{kind}={free_port()}"
+            for part in ("master", "volume", "filer")
+            for kind in ("", ".grpc")
+        ]
+        options = [*inner, f"-s3.port.grpc={free_port()}", "-volume.minFreeSpace=0", "-volume.max=50"]
+        self.start("s3", [program("weed")], options)
+
+    def wait_for_buckets(self):
+        wait_for(lambda: is_listening(self.ports["s3"]) and self.start("buckets").wait() == 0)
 
     def start_postgres(self):
         self._stack.enter_context(postgres_server(SECRETS["POSTGRES_PASSWORD"], self.ports["postgres"]))
@@ -113,21 +126,13 @@ def _end(process, number):
 
 @pytest.fixture
 def team(tmp_path):
-    weed = program("weed")
     with ExitStack() as stack:
         team = Team(tmp_path, stack)
+        team.start_store()
         team.start_postgres()
-        inner = [
-            f"-{part}.port{kind}={free_port()}"
-            for part in ("master", "volume", "filer")
-            for kind in ("", ".grpc")
-        ]
-        team.start(
-            "s3", [weed], [*inner, f"-s3.port.grpc={free_port()}", "-volume.minFreeSpace=0", "-volume.max=50"]
-        )
         team.start("prefect")
         team.start("mlflow", after=["--workers=1"])
-        wait_for(lambda: is_listening(team.ports["s3"]) and team.start("buckets").wait() == 0)
+        team.wait_for_buckets()
         wait_for(lambda: is_listening(team.ports["prefect"]) and is_listening(team.ports["mlflow"]))
         yield team
 
@@ -145,6 +150,24 @@ def test_the_teams_valkey_asks_for_the_token_and_keeps_events_through_a_kill(tmp
             with pytest.raises(StoreDown, match=f"with the password, in {STORE}"):
                 ValkeyStore(without_secrets(url), "ads").marks()
             _end(valkey, signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_a_delta_table_in_the_teams_store(tmp_path, monkeypatch):
+    from deltalake import DeltaTable, write_deltalake
+
+    with ExitStack() as stack:
+        team = Team(tmp_path, stack)
+        team.start_store()
+        team.wait_for_buckets()
+        for key, value in team.environment("worker").items():
+            if key.startswith("AWS_"):
+                monkeypatch.setenv(key, value)
+        monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+        write_deltalake(url := "s3://logs/table", click_log(1000), partition_by=["city"])
+        DeltaTable(url).delete("time < 100")
+        drafted = run_command("init", url, "--label", "clicked")
+        assert "Drafted from all 900 rows" in drafted.stdout, drafted.stderr
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from ctrflow.data.values.checking import RawRows
 from ctrflow.data.values.columns import SINGLE_IDS, Column, fold
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, Remedy, quote
+from ctrflow.threads import ahead
 
 HIVE_CELLS, HIVE_ITEMS = "\x01", "\x02"  # what Hive writes between cells, and between an array's items
 _CLOSE_IT = 'Quote the whole cell, and write each quote in it as "". If no cell is quoted, set {} to none.'
@@ -45,32 +46,40 @@ class DelimitedFile:
         """Yields the cells of `columns` as text. Each column is given with its index in `names`."""
         if self._header.titles:
             tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
-        places, file = sorted(set(columns.values())), str(self._file)
+        places, decimals = (
+            sorted(set(columns.values())),
+            Decimals(self._file, self.separator, self._form.decimal),
+        )
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
         keeps_empty = len(places) == len(self.names) and not any(c.is_required for c in columns)
-        quotes = Quotes(file, self._delimiter, len(self.names), self._form.quoting, self._header.line or "")
-        decimals, empty_lines = (
-            Decimals(self._file, self.separator, self._form.decimal),
-            EmptyLines(self._file),
-        )
+        texts = {column.name for column in columns if type_of(column).is_text}
+        for table, numbers, bad in ahead(self._tables(places, keeps_empty, quarantine.limit)):
+            for number, (error, text) in sorted(bad.items()):
+                quarantine.add(error.at(str(self._file), number), text.replace(STAND_IN, self.separator))
+            if len(numbers):
+                cells = {c.name: self._cells(c, table[str(place)].chunk(0)) for c, place in columns.items()}
+                numeric = {name: values for name, values in cells.items() if name not in texts}
+                ids = {c.name: cells[c.name] for c in columns if c.role in SINGLE_IDS}
+                yield RawRows(cells | decimals.rewrite_batch(numeric, ids, numbers), numbers)
+
+    def _tables(
+        self, places: list[int], keeps_empty: bool, most_malformed: int
+    ) -> Iterator[tuple[pa.Table, np.ndarray, dict[int, tuple[InputError, str]]]]:
+        """Yields each batch's columns at `places`, its rows' numbers, and its bad rows' errors and texts."""
+        header, empty_lines = self._header.line or "", EmptyLines(self._file)
+        quotes = Quotes(str(self._file), self._delimiter, len(self.names), self._form.quoting, header)
         rest, count = pa.array([], pa.string()), 0
         for lines in chain(self._body(), [rest]):
-            rows, unclosed, rest = quotes.standardise(pa.concat_arrays([rest, lines]), is_last=not len(lines))
+            is_last, lines = not len(lines), pa.concat_arrays([rest, lines]) if len(rest) else lines
+            rows, unclosed, rest = quotes.standardise(lines, is_last)
             numbers, count = count + 1 + np.arange(len(rows)), count + len(rows)
-            is_no_row = self._are_no_rows(rows, numbers, keeps_empty)
             bad = {int(numbers[row]): (_OPEN_QUOTE, rows[row].as_py().rstrip("\n")) for row in unclosed}
+            is_no_row = self._are_no_rows(rows, numbers, keeps_empty)
             is_no_row[unclosed] = True
             rows, numbers = empty_lines.drop(rows, is_no_row), numbers[~is_no_row]
-            table, malformed = self._parse(rows, places, is_quoted=quotes.style != "none")
+            table, malformed = self._parse(rows, places, quotes.style != "none", most_malformed)
             bad |= {int(numbers[row.number - 1]): (self._wrong_width(row), row.text) for row in malformed}
-            for number, (error, text) in sorted(bad.items()):
-                quarantine.add(error.at(file, number), text.replace(STAND_IN, self.separator))
-            if len(numbers := np.delete(numbers, [row.number - 1 for row in malformed])):
-                cells = {c.name: self._cells(c, table[str(place)].chunk(0)) for c, place in columns.items()}
-                texts = {column.name for column in columns if type_of(column).is_text}
-                numeric = {name: values for name, values in cells.items() if name not in texts}
-                ids = {column.name: cells[column.name] for column in columns if column.role in SINGLE_IDS}
-                yield RawRows(cells | decimals.rewrite_batch(numeric, ids, numbers), numbers)
+            yield table, np.delete(numbers, [row.number - 1 for row in malformed])[: len(table)], bad
 
     def _body(self) -> Iterator[pa.Array]:
         """Yields the lines below the header, with a separator of one byte."""
@@ -85,12 +94,14 @@ class DelimitedFile:
     def _are_no_rows(self, rows: pa.Array, numbers: np.ndarray, keeps_empty: bool) -> np.ndarray:
         """Returns which rows are empty, or are the header again, as when files were joined end to end."""
         gap, header = rf'[\s"\x{{a0}}{re.escape(self._delimiter)}]', [*filter(None, map(fold, self.names))]
-        found = np.array(pc.match_substring_regex(rows, f"^{gap}*$"), bool)
-        if keeps_empty and found.any():
-            found &= np.asarray(pc.count_substring(rows, self._delimiter)) != len(self.names) - 1
         name = "|".join(re.escape(name) for name in header[:100])
-        doubtful = pc.match_substring_regex(rows, f"(?i)^{gap}*({name}){gap}+({name}){gap}")
-        for row in rows.filter(doubtful).unique().to_pylist():
+        doubtful = pc.match_substring_regex(rows, f"(?i)^{gap}*($|({name}){gap}+({name}){gap})")
+        if not doubtful.true_count:
+            return np.zeros(len(rows), bool)
+        found = np.array(is_blank := pc.match_substring_regex(rows, f"^{gap}*$"), bool)
+        if keeps_empty:
+            found &= np.asarray(pc.count_substring(rows, self._delimiter)) != len(self.names) - 1
+        for row in rows.filter(pc.and_not(doubtful, is_blank)).unique().to_pylist():
             names, is_it = [*filter(None, map(fold, split_line(row, self._delimiter)))], pc.equal(rows, row)
             if names == header:
                 found |= np.asarray(is_it)
@@ -100,38 +111,36 @@ class DelimitedFile:
         return found
 
     def _parse(
-        self, rows: pa.Array, places: list[int], is_quoted: bool
+        self, rows: pa.Array, places: list[int], is_quoted: bool, most_malformed: int
     ) -> tuple[pa.Table, list[arrow_csv.InvalidRow]]:
-        """Returns the columns at `places`, and the rows of another width, which the table lacks."""
+        """Returns the columns at `places`, and the rows of another width, which the table lacks.
+
+        It gives up, with an empty table, at the first such row beyond `most_malformed`.
+        """
         malformed, chosen = list[arrow_csv.InvalidRow](), list(map(str, places))
 
         def set_aside(row: arrow_csv.InvalidRow) -> str:
             malformed.append(row)
-            return "skip"
+            return "skip" if len(malformed) <= most_malformed else "error"
 
-        if not len(data := joined(rows)):
-            return pa.table({}), []
-        table = arrow_csv.read_csv(
-            pa.BufferReader(data),
-            # With threads, Arrow does not number the malformed rows.
-            arrow_csv.ReadOptions(
-                use_threads=False,
-                column_names=list(map(str, range(len(self.names)))),
-                block_size=len(data) + 1,
-            ),
-            arrow_csv.ParseOptions(
-                delimiter=self._delimiter,
-                quote_char=is_quoted and '"',
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
-            ),
-            # As text, "007" keeps its zeros.
-            arrow_csv.ConvertOptions(
-                check_utf8=False, include_columns=chosen, column_types=dict.fromkeys(chosen, pa.string())
-            ),
+        data, names = joined(rows), list(map(str, range(len(self.names))))
+        # With threads, Arrow does not number the malformed rows.
+        reading = arrow_csv.ReadOptions(use_threads=False, column_names=names, block_size=len(data) + 1)
+        parsing = arrow_csv.ParseOptions(
+            delimiter=self._delimiter,
+            quote_char=is_quoted and '"',
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
         )
-        return table, malformed
+        as_text = dict.fromkeys(chosen, pa.string())  # so that "007" keeps its zeros
+        converting = arrow_csv.ConvertOptions(check_utf8=False, include_columns=chosen, column_types=as_text)
+        try:
+            return arrow_csv.read_csv(pa.BufferReader(data), reading, parsing, converting), malformed
+        except pa.ArrowInvalid:
+            if len(rows) and len(malformed) <= most_malformed:
+                raise
+            return pa.table({}), malformed
 
     def _cells(self, column: Column, cells: pa.Array) -> pa.Array:
         if self.separator == HIVE_CELLS:

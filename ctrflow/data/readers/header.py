@@ -13,7 +13,7 @@ from ctrflow.config.data import FileFormat
 from ctrflow.data.readers.text import MAX_ROW_BYTES, read_lines
 from ctrflow.data.readers.unsupported import unsupported
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.values.columns import fold
+from ctrflow.data.values.columns import MAX_COLUMNS, fold
 from ctrflow.errors import InputError, Remedy, quote
 
 CRITEO_COLUMNS = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
@@ -40,8 +40,11 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
 
     If no line has enough of them, the names are `form.columns`, with all of the `optional` ones or none.
     """
-    batches = (batch.to_pylist() for batch in read_lines(file, form.encoding, 1 << 14))
-    lines = list(islice(chain.from_iterable(batches), form.skip_rows, form.skip_rows + MAX_TITLE_LINES + 1))
+    every = chain.from_iterable(batch.to_pylist() for batch in read_lines(file, form.encoding, 1 << 14))
+    lines: list[str] = []
+    for line in islice(every, form.skip_rows, form.skip_rows + MAX_TITLE_LINES + 1):
+        if sum(map(len, lines)) < MAX_ROW_BYTES:
+            lines.append(line)
     given = form.columns or (CRITEO_COLUMNS if form.format == "criteo" else ())
     separators = [form.separator] if form.separator else SEPARATORS
     known = set(map(fold, [*wanted, *given]))
@@ -73,6 +76,8 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
 
 def split_line(line: str, separator: str) -> list[str]:
     """Returns the trimmed cells of one line."""
+    if line.count(separator) > 10 * MAX_COLUMNS:  # far over the limit, so only their number matters
+        return [""] * (line.count(separator) + 1)
     cells = next(csv.reader([line.replace(separator, STAND_IN)], delimiter=STAND_IN, skipinitialspace=True))
     return [cell.replace(STAND_IN, separator).strip() for cell in cells]
 

@@ -112,6 +112,6 @@ def _open(
         return ColumnarFile(ArrowTables(file, is_stream=start[0] == 0xFF))
     text = start.decode(form.encoding or "utf-8", errors="ignore").lstrip("\ufeff \t\r\n")
     is_named_json = form.format == "jsonl" or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", file.name.lower())
-    if re.match(r'\{\s*["}]', text) or (is_named_json and text[:1] != "[" and (not text or '{"' in text)):
+    if re.match(r'\{\s*["}]', text) or (is_named_json and (not text or "{" in text)):
         return JsonLinesFile(file, form, wanted)
     return DelimitedFile(file, form, wanted, optional)

@@ -58,7 +58,10 @@ def from_data_files(bundle: Bundle, source: Source, limit: int) -> Window:
     def read(file: DataFile) -> Iterator[pa.Table]:
         earlier = past.by_place.get(str(file), [])[:1] if past else []  # the file that this one has replaced
         for _, (rows, numbers) in source.only([file]).read_logs(log_columns, (), quarantine, labels):
-            if past and (past.ingest_log.time or past.ingest_log.declared):
+            if past and time and source.is_table and past.trained_until is not None:
+                # A compaction brings back old rows, whose hashes the ingest log may have dropped.
+                rows = rows.filter(rows[time.key].to_numpy() > past.trained_until)
+            elif past and (past.ingest_log.time or past.ingest_log.declared):
                 rows = rows.filter(~past.has_trained(rows))
             elif earlier:
                 # Leaving out every equal row would leave out the common ones, which looks like drift.

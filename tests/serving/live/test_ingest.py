@@ -19,6 +19,7 @@ from ctrflow.serving.live.posted import EventReader
 from ctrflow.serving.live.store import StoreDown, open_store
 from tests.news import DAYS, as_requests, build_news, configure, replayed_scores, write_day
 from tests.serving.live.test_follower import post, scores
+from tests.tables import new_table
 
 
 def ingest(folder, data=None):
@@ -260,3 +261,15 @@ def test_a_posted_row_or_click_that_could_never_count_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             reader.read([good, good | change])
+
+
+@pytest.mark.parametrize("kind", ["delta", "sqlite"])
+@pytest.mark.parametrize("id", [[], ["request", "article"]], ids=["no id", "id"])
+def test_a_tables_rows_are_fed_once_however_they_move(kind, id, tmp_path, monkeypatch, request):
+    table = new_table(kind, tmp_path, monkeypatch, request)
+    configure(tmp_path, data={"path": None, "id": id, **table.location})
+    for start in range(0, 32, 8):  # too few rows to show an overlap
+        table.append(DAYS[0][start : start + 8].append_column("row", [range(start, start + 8)]))
+        assert ingest(tmp_path) == (1, 8, 0)
+        table.compact()
+        assert ingest(tmp_path)[1:] == (0, 0)
