@@ -79,14 +79,11 @@ def floor(path: Path) -> int:
         with closing(sqlite3.connect(path)) as database:
             return sum(1 for _ in database.execute("select * from logs"))
     if path.suffix in (".csv", ".tsv"):
-        return len(
-            csv.read_csv(
-                path, parse_options=csv.ParseOptions(delimiter="\t" if "tsv" in path.suffix else ",")
-            )
-        )
-    return len(
-        {".orc": orc.read_table, ".arrow": feather.read_table}.get(path.suffix, pq.read_table)(str(path))
-    )
+        parsing = csv.ParseOptions(delimiter="\t" if path.suffix == ".tsv" else ",")
+        as_text = csv.ConvertOptions(column_types={c.name: pa.string() for c in FEATURES}, check_utf8=False)
+        return sum(map(len, csv.open_csv(path, parse_options=parsing, convert_options=as_text)))
+    read = {".orc": orc.read_table, ".arrow": feather.read_table}.get(path.suffix, pq.read_table)
+    return len(read(str(path)))
 
 
 def rows_per_second(system: str, checkout: Path, folder: Path, kind: str) -> float:

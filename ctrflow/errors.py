@@ -1,6 +1,7 @@
 """Errors whose message is written for the user, and helpers that word such messages."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,12 @@ class Remedy(NamedTuple):
     owner: str  # may name config keys, such as data.encoding
     flags: str | None = None  # names flags instead, such as --encoding
     client: str | None = None  # says what to send
+
+    @classmethod
+    def with_keys(cls, text: str) -> "Remedy":
+        """Returns a remedy in which `{skip_rows}` becomes data.skip_rows, or the flag --skip-rows."""
+        flags = re.sub(r"\{(\w+)\}", lambda key: "--" + key[1].replace("_", "-"), text)
+        return cls(re.sub(r"\{(\w+)\}", r"data.\1", text), flags)
 
 
 class CtrflowError(Exception):

@@ -11,7 +11,7 @@ RUN apt-get update \
 
 COPY . /source
 RUN python3.11 -m venv /opt/ctrflow \
-    && /opt/ctrflow/bin/pip install --no-cache-dir -c /source/infra/constraints.txt "/source[nvtabular,team]" \
+    && /opt/ctrflow/bin/pip install --no-cache-dir -c /source/infra/constraints.txt "/source[delta,iceberg,nvtabular,sql,team]" \
     && useradd --create-home --uid 1000 ctrflow \
     && install -d -o ctrflow /state
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
 from ctrflow.data.notices import tell_once
+from ctrflow.data.readers.delimited import DelimitedFile
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.readers.text import read_lines
 from ctrflow.data.sources.data_file import DataFile
@@ -59,21 +60,26 @@ def open_to_score(
 ) -> RawFile:
     """Opens a file with the keys that are set in `form`, and otherwise as the model's logs were read.
 
-    Nobody wrote the logs' settings for this file. So their encoding applies only if it is not UTF-8, and
-    their layout only if it has no plain header with the `columns`.
+    Nobody wrote the logs' settings for this file. So their encoding applies only if it is not UTF-8, their
+    layout only if it has no plain header with the `columns`, and their decimal comma only if it is no CSV.
     """
     logs, given = bundle.manifest.data.file_format, form.model_dump(exclude_unset=True)
+
+    def opened(defaults: FileFormat) -> RawFile:
+        raw = RawFile(file, defaults.model_copy(update=given), [column.name for column in columns], *optional)
+        if defaults.decimal == "," and isinstance(raw.reader, DelimitedFile) and raw.reader.separator == ",":
+            return opened(with_defaults(defaults, "decimal"))
+        return raw
+
     if logs.encoding and not (form.encoding or isinstance(file, TablePart)):
         with suppress(InputError):
             deque(read_lines(file, None), maxlen=0)
-            given["encoding"] = None
-    names, plain = [column.name for column in columns], with_defaults(logs, *_LAYOUT)
-    if plain != logs:
+            logs = with_defaults(logs, "encoding")
+    if (plain := with_defaults(logs, *_LAYOUT)) != logs:
         with suppress(InputError):
-            raw = RawFile(file, plain.model_copy(update=given), names, *optional)
-            raw.require(columns)
+            (raw := opened(plain)).require(columns)
             return raw
-    return RawFile(file, logs.model_copy(update=given), names, *optional)
+    return opened(logs)
 
 
 def _note_old_rows(live: LiveFeatures, times: pa.ChunkedArray) -> None:

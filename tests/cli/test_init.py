@@ -115,7 +115,7 @@ def test_an_untidy_file_gets_the_settings_that_it_needs(tmp_path):
     ]
     lines[500] = "cut;short"
     (tmp_path / "log.csv").write_text("\n".join(["Report", "Time;Price;Seen;Outcome", *lines]), "utf-16")
-    config, text = draft(tmp_path / "log.csv", "outcome")
+    config, text = draft(tmp_path / "log.csv", "outcome", encoding="utf-16")
     data = config.data
     assert (data.label, data.positive, data.max_bad_rows, data.nulls[-1]) == ("Outcome", ("click",), 2, "?")
     assert (data.time, data.time_format) == ("Time", "%d/%m/%Y %H:%M")

@@ -30,12 +30,19 @@ def test_a_file_is_read_as_the_logs_were_unless_it_is_plain(tmp_path):
     def write(name, log, encoding, separator=",", title=None):
         lines = [[title or ",".join(log.column_names)], *(row.values() for row in log.to_pylist())]
         text = "".join(separator.join(map(str, cells)) + "\n" for cells in lines).replace("Oslo", "Łódź")
+        text = text if separator == "," else text.replace(".", ",")
         (tmp_path / name).write_text(text, encoding)
         return tmp_path / name
 
     log = click_log(1000)
     write("clicks.csv", log, "cp1250", "~", "an~export")
-    form = {"encoding": "cp1250", "separator": "~", "skip_rows": 1, "columns": log.column_names}
+    form = {
+        "encoding": "cp1250",
+        "decimal": ",",
+        "separator": "~",
+        "skip_rows": 1,
+        "columns": log.column_names,
+    }
     bundle = run_stages(Config.model_validate(settings(data=form)), tmp_path).bundle
     rows = [row | {"city": row["city"] and row["city"].replace("Oslo", "Łódź")} for row in LOG.to_pylist()]
     for path in (write("as-logs", LOG, "cp1250", "~", "an~export"), write("plain", LOG, "utf-8")):

@@ -128,7 +128,7 @@ def test_criteos_layout_with_and_without_its_label(tmp_path):
         ("price;id\n1.985;a", {"decimal": "."}, [1.985]),
         ("price\tid\n1.985\ta", {}, [1.985]),
         ('price,id\n"1,985",a', {"decimal": "."}, [1985]),
-        ('price,id\n"1.985",a', {"decimal": ","}, [1.985]),
+        ('price,id\n"1.985",a', {"decimal": ","}, [1985]),
         ("price;id\n1.985;1,5\n0.5;a", {}, [1.985, 0.5]),
     ],
 )

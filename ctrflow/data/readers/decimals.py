@@ -44,7 +44,7 @@ class Decimals:
         self, cells: dict[str, pa.Array], ids: dict[str, pa.Array], numbers: np.ndarray
     ) -> dict[str, pa.Array]:
         """Returns those of a batch's numeric `cells`, and of its columns of `ids`, that need rewriting."""
-        expects_commas = self._separator == ";" or (self._setting == "," != self._separator)
+        expects_commas = self._separator == ";" or self._setting == ","
         if not (expects_commas or any(_holds(column, b",") for column in cells.values())):
             self._used |= {n: "." for n in cells.keys() - self._used.keys() if _holds(cells[n], b".")}
             if not any(proofs[","] for proofs in self._proofs.values()):
@@ -89,10 +89,9 @@ class Decimals:
     def _decide(self, name: str, doubts: pa.Array) -> str | None:
         """Returns the decimal mark for a column's values that read both ways, or None if it is unclear."""
         only_points, proofs = not pc.match_substring(doubts, ",").true_count, self._proofs[name]
-        is_csv_with_points = self._separator == "," and only_points
-        if self._setting == "." or (self._setting and not is_csv_with_points):
+        if self._setting:
             return None if self._setting == "," and proofs["."] else self._setting
-        if not proofs.total() and not is_csv_with_points:
+        if not proofs.total() and not (only_points and self._separator == ","):
             proofs = sum(self._proofs.values(), Counter())
         if only_points and not proofs[","] and (proofs["."] or self._separator != ";"):
             mark = "."
@@ -104,14 +103,9 @@ class Decimals:
 
     def _unclear(self, name: str, text: pa.Array, where: pa.Array, numbers: np.ndarray) -> InputError:
         position = pc.index(where, True).as_py()
-        remedy = Remedy('Set data.decimal to "." or ",".', flags='Set --decimal to "." or ",".')
+        remedy = Remedy.with_keys('Set {decimal} to "." or ",".')
         if self._setting:
-            remedy = Remedy(
-                'Other values here have a decimal point, but data.decimal is ",".',
-                flags='Other values here have a decimal point, but --decimal is ",".',
-            )
+            remedy = Remedy.with_keys('Other values here have a decimal point, but {decimal} is ",".')
         value = quote(text[position].as_py())
         cause = f"with {value}, it is not clear whether a point or a comma marks decimals."
-        return InputError(
-            cause, remedy, file=str(self._file), row=int(numbers[position]) or None, column=name
-        )
+        return InputError(cause, remedy).at(str(self._file), int(numbers[position]) or None, name)

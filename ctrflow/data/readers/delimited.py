@@ -24,11 +24,8 @@ from ctrflow.errors import InputError, Remedy, quote
 from ctrflow.threads import ahead
 
 HIVE_CELLS, HIVE_ITEMS = "\x01", "\x02"  # what Hive writes between cells, and between an array's items
-_CLOSE_IT = 'Quote the whole cell, and write each quote in it as "". If no cell is quoted, set {} to none.'
-_OPEN_QUOTE = InputError(
-    "a quote is not closed on its line.",
-    Remedy(_CLOSE_IT.format("data.quoting"), flags=_CLOSE_IT.format("--quoting")),
-)
+_CLOSE_IT = 'Quote the whole cell, and write each quote in it as "". Or set {quoting} to none.'
+_OPEN_QUOTE = InputError("a quote is not closed on its line.", Remedy.with_keys(_CLOSE_IT))
 
 
 class DelimitedFile:

@@ -10,8 +10,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from ctrflow.config.data import FileFormat
-from ctrflow.data.readers.text import MAX_ROW_BYTES, read_lines
-from ctrflow.data.readers.unsupported import unsupported
+from ctrflow.data.readers.text import MAX_ROW_BYTES, read_lines, unsupported
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.columns import MAX_COLUMNS, fold
 from ctrflow.errors import InputError, Remedy, quote
@@ -46,7 +45,7 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
         if sum(map(len, lines)) < MAX_ROW_BYTES:
             lines.append(line)
     given = form.columns or (CRITEO_COLUMNS if form.format == "criteo" else ())
-    separators = [form.separator] if form.separator else SEPARATORS
+    separators = [form.separator] if form.separator else list(SEPARATORS)
     known = set(map(fold, [*wanted, *given]))
 
     def matches(header: Header) -> float:  # spaces come between a title's words too, so they count for less
@@ -83,27 +82,22 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def _checked(header: Header, lines: list[str], file: DataFile, skipped: int) -> Header:
-    names, separator, titles, line = header
-    if line and line.count('"') % 2 and re.search(f'(^|{re.escape(separator)})"[^"]*$', line):
+    names, separator, titles, _ = header
+    if re.search(f'(^|{re.escape(separator)})"[^"]*$', lines[titles]) and lines[titles].count('"') % 2:
         raise InputError(f"{file}: a quote in the header is not closed. The header must be one line.")
     for number, cells in enumerate((split_line(line, separator) for line in lines[:titles]), skipped + 1):
         is_filled = len(cells) == len(names) and 2 * sum(map(bool, cells)) > len(cells)
         if is_filled and any(map(_NUMBER.fullmatch, cells)):
-            advice = f"Move the header up, or set {{}} to {skipped + titles}."
-            raise InputError(
-                f"line {number} looks like a row, but the header is on line {skipped + titles + 1}.",
-                Remedy(advice.format("data.skip_rows"), flags=advice.format("--skip-rows")),
-                file=str(file),
-            )
+            cause = f"line {number} looks like a row, but the header is on line {skipped + titles + 1}."
+            remedy = Remedy.with_keys(f"Move the header up, or set {{skip_rows}} to {skipped + titles}.")
+            raise InputError(cause, remedy, file=str(file))
     rows = [split_line(line, separator) for line in lines[titles + 1 :] if line.strip()]
     if len(rows) > 1 and all(len(cells) == len(names) + 1 and not cells[-1] for cells in rows):
         return header._replace(names=[*names, ""])  # each row ends with a separator
     return header
 
 
-def _headerless(
-    names: list[list[str]], separators: Sequence[str], lines: list[str], file: DataFile
-) -> Header:
+def _headerless(names: list[list[str]], separators: list[str], lines: list[str], file: DataFile) -> Header:
     """Returns the one of these lists of `names`, and the separator, that most lines have the width for."""
     rows = [line.replace('\\"', "") for line in lines if line.strip()]  # Spark's escaped quotes end no cell
 

@@ -15,7 +15,7 @@ from ctrflow.data.readers.text import MAX_ROW_BYTES, joined
 from ctrflow.errors import InputError, Remedy
 
 MAX_ROW_LINES = 1000
-_SET_IT = "Set {} to double, backslash or none."
+_SET_IT = Remedy.with_keys("Set {quoting} to double, backslash or none.")
 
 
 class Quotes:
@@ -49,20 +49,13 @@ class Quotes:
 
     def _learn(self, lines: pa.Array) -> None:
         counts, before, had_quoted_cells = self._lines_with, self.style, self._lines_with["quoted"]
-        counts.update(
-            {name: pc.match_substring_regex(lines, p).true_count for name, p in self._signs.items()}
-        )
+        for name, sign in self._signs.items():
+            counts[name] += pc.match_substring_regex(lines, sign).true_count
         is_bare = counts["stray"] > counts["needed"] + counts["escaped"] and not self._is_header_quoted
         self.style = "none" if is_bare else "backslash" if counts["escaped"] > counts["stray"] else "double"
-        if (
-            had_quoted_cells
-            and self.style != before
-            and (self._has_backslashes or "none" in (before, self.style))
-        ):
-            raise InputError(
-                f"{self._file} seems to quote its first rows in one way, and later rows in another.",
-                Remedy(_SET_IT.format("data.quoting"), flags=_SET_IT.format("--quoting")),
-            )
+        is_too_late = had_quoted_cells and (self._has_backslashes or "none" in (before, self.style))
+        if self.style != before and is_too_late:
+            raise InputError(f"{self._file} seems to quote its later rows unlike its first ones.", _SET_IT)
 
     def _rewrite(self, text: str, is_last: bool) -> tuple[list[str], list[int], str]:
         s, pad = self._s, self._pad
@@ -78,9 +71,8 @@ class Quotes:
             elif (match := row.match(text, start)) and self._is_one_row(match[0]):
                 line = match[0]
                 values = (bare or self._unescaped(quoted) for quoted, bare in cells.findall(line))
-                rows.append(
-                    self._separator.join('"' + value.replace('"', '""') + '"' for value in values) + "\n"
-                )
+                quoted_cells = ('"' + value.replace('"', '""') + '"' for value in values)
+                rows.append(self._separator.join(quoted_cells) + "\n")
             elif match or is_last or len(text) - start > MAX_ROW_BYTES:
                 unclosed.append(len(rows))
                 rows.append(line)

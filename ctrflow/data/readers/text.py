@@ -1,20 +1,26 @@
 """Reading a text file as batches of lines."""
 
 import io
+import re
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.readers.unsupported import ENCODINGS, unsupported
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.errors import InputError, Remedy
+from ctrflow.errors import InputError, Remedy, quote
 
 MAX_ROW_BYTES = BATCH_CHARACTERS = 4 << 20
 # A spreadsheet may end in a million empty rows. A small compressed file may hold billions.
 MAX_EMPTY_LINES, MAX_EMPTY_BYTES = 2_000_000, 256 << 20
 EMPTY_LINES_PER_ROW, EMPTY_BYTES_PER_ROW = 10, 1000  # allowed beyond those
 _MARK = "\ufeff"  # the byte-order mark, which files that were joined end to end have in the middle too
+_NAME_IT = "Name its encoding in {encoding}, such as cp1252 (Western Europe), cp1250 (Central) or utf-16."
+_FORMATS = (
+    "The formats are Parquet, ORC, Arrow, JSON Lines and delimited text such as CSV, either plain or "
+    "compressed with gzip, zstd, bzip2 or LZ4. If this is delimited text without a header, name its columns "
+    "in {columns}. For another separator, set {separator}, and for text that is not UTF-8, {encoding}."
+)
 
 
 def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTERS) -> Iterator[pa.Array]:
@@ -36,14 +42,19 @@ def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTER
                 yield pa.StringArray.from_buffers(
                     len(offsets) - 1, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)
                 )
-        except UnicodeEncodeError as error:
-            if not (line := before + error.object.count("\n", 0, error.start)):
-                raise unsupported(file) from None
-            cause = f"{file}, line {line + 1}: the text is not {encoding or 'UTF-8'}."
-            remedy = Remedy(ENCODINGS.format("data.encoding"), flags=ENCODINGS.format("--encoding"))
-            raise InputError(cause, remedy) from None
-        except UnicodeError:
+        except UnicodeError as error:
+            if isinstance(error, UnicodeEncodeError) and (line := before + block.count("\n", 0, error.start)):
+                cause = f"{file}, line {line + 1}: the text is not {encoding or 'UTF-8'}."
+                raise InputError(cause, Remedy.with_keys(_NAME_IT)) from None
             raise unsupported(file) from None
+
+
+def unsupported(file: DataFile, fault: str = "") -> InputError:
+    """Returns the one error for a file without a table. `fault` is what else may be wrong with it."""
+    with file.stream() as stream:
+        start = re.sub(b"\0+", b"\0", stream.read(200)).decode(errors="backslashreplace")
+    cause = f"{file} is in no format that ctrflow reads" + (f", or {fault}" if fault else "")
+    return InputError(f"{cause}. It begins with {quote(start)}.", Remedy.with_keys(_FORMATS))
 
 
 def joined(lines: pa.Array) -> pa.Buffer:
