@@ -70,8 +70,8 @@ class FileFormat(Settings):
     encoded. With any other value, each file's content decides how it is read.
     """
     columns: tuple[Text, ...] | None = Field(default=None, min_length=1)
-    """The names of the columns, in order, for text files without a header. If unset, each file's header names
-    them.
+    """The names of the columns, in order, for text files without a header and for Hive's ORC files. If
+    unset, each file names its own.
     """
     separator: Text | None = None
     """The text between the cells of a delimited file. If unset, the separator is found from each file."""

@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 from pydantic import field_validator, model_validator
 
 from ctrflow.config.values import Duration, Text
+from ctrflow.errors import quote
 from ctrflow.records import Settings
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")  # of the environment
@@ -35,6 +36,11 @@ class SqlConfig(Settings):
     """How far before the champion's newest trained row a retrain asks for the logs' rows, so as to find late
     rows and corrected labels.
     """
+
+    @property
+    def title(self) -> str:
+        """Words for the query, as a message names it."""
+        return f"the query {quote(' '.join(self.query.split()))}"
 
     @field_validator("url")
     @classmethod
@@ -67,7 +73,9 @@ class Location(Settings):
     @property
     def origin(self) -> str:
         """Words for the place, as a message names it."""
-        return self.path or (f"the table {self.iceberg.table}" if self.iceberg else "the SQL query")
+        if self.sql:
+            return self.sql.title
+        return f"the table {self.iceberg.table}" if self.iceberg else str(self.path)
 
     def with_path(self, change: Callable[[str], str]) -> Self:
         """Returns a copy with `change` applied to its path, if it has one."""

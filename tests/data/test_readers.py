@@ -259,6 +259,12 @@ def test_orc_and_arrow_have_nested_columns_and_bags(tmp_path, write):
     assert read(tmp_path / "a", None, wanted) == [("7", ["1", "2"]), (None, [])]
 
 
+def test_columns_names_those_of_hives_orc_files_and_no_others(tmp_path):
+    orc.write_table(pa.table({"_col0": [1234.5, None], "_col1": ["007", "café"]}), tmp_path / "a")
+    assert read(tmp_path / "a", columns=["price", "id"]) == ROWS
+    assert read(tmp_path / "a", ORC, columns=["id", "price"]) == ROWS
+
+
 def archive(mode):
     with tarfile.open(fileobj=(out := io.BytesIO()), mode=mode) as tar:
         (member := tarfile.TarInfo("a.csv")).size = len(CLEAN)

@@ -63,7 +63,9 @@ def test_sqlites_mixed_types_keep_their_values_and_a_bad_one_has_its_row(tmp_pat
     database.run("insert into logs values (9007199254740993), (1.5), ('a'), (null)")
     part = result(tmp_path, url="sqlite:///logs.db")
     assert read(part, id="categorical") == [("9007199254740993",), ("1.5",), ("a",), (None,)]
-    with pytest.raises(InputError, match='the SQL query, row 3, column id: "a" is not a number'):
+    with pytest.raises(
+        InputError, match=r'the query "select \* from logs", row 3, column id: "a" is not a number'
+    ):
         read(part, id="dense")
     with pytest.raises(InputError, match=r"no SQLite file is at .*other\.db"):
         read(result(tmp_path, url="sqlite:///other.db"), id="dense")

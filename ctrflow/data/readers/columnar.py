@@ -27,14 +27,19 @@ class Tables(Protocol):
 
 
 class ColumnarFile:
-    """Cuts a file's tables into batches of a bounded size, and numbers their rows."""
+    """Cuts a file's tables into batches of a bounded size, and numbers their rows.
 
-    def __init__(self, source: Tables) -> None:
-        self._source, self.names = source, source.names()
+    Hive calls a file's columns _col0, _col1 and so on. Those get the `given` names, if there are as many.
+    """
+
+    def __init__(self, source: Tables, given: Sequence[str] | None = None) -> None:
+        self._source, self._stored = source, source.names()
+        is_unnamed = given and self._stored == [f"_col{place}" for place in range(len(given))]
+        self.names = list(given if given and is_unnamed else self._stored)
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         """Yields the raw cells of `columns`, each of which is given with its index in `names`."""
-        names, rows = {column.name: self.names[place] for column, place in columns.items()}, 0
+        names, rows = {column.name: self._stored[place] for column, place in columns.items()}, 0
         chosen = sorted({*names.values()})
         for table in self._source.tables(chosen):
             for batch in flat(table).select(chosen).to_batches(batch_rows(len(chosen))):

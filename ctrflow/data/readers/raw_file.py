@@ -107,7 +107,7 @@ def _open(
     if start.startswith(b"PAR1"):
         return ColumnarFile(ParquetTables(file))
     if start.startswith(b"ORC") and file.ends()[1].startswith(b"ORC"):  # and not a header with ORCID
-        return ColumnarFile(OrcTables(file))
+        return ColumnarFile(OrcTables(file), form.columns)
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return ColumnarFile(ArrowTables(file, is_stream=start[0] == 0xFF))
     text = start.decode(form.encoding or "utf-8", errors="ignore").lstrip("\ufeff \t\r\n")

@@ -15,6 +15,7 @@ from ctrflow.data.incremental.arrivals import find_arrivals, warn_of_unfinished
 from ctrflow.data.incremental.ingest_log import IngestLog
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
+from ctrflow.data.sources.tables.query import QueryResult
 from ctrflow.data.values.columns import feature_columns
 from ctrflow.environment import home, make_private_folder
 from ctrflow.errors import CtrflowError, InputError
@@ -120,7 +121,8 @@ class Watcher:
             config, definitions, source, trained, self._note_unfinished, self._bad_files
         )
         self._config, self._handled, self._handled_at = config, source, time.monotonic()
-        self._bad_files.update(faults)
+        # A query is asked again, since nothing would show that its rows have been repaired.
+        self._bad_files.update(file for file in faults if not isinstance(file, QueryResult))
         for file, error in faults.items():
             self._warn_once(f"Warning: {file} could not be fed to the store: {error}")
         if result.files:

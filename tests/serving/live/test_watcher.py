@@ -14,6 +14,7 @@ from ctrflow.serving.live.files import FileFeed
 from ctrflow.serving.live.store import open_store, read_entries
 from tests.news import DAYS, configure, write_day
 from tests.serving.live.test_ingest import write_csv
+from tests.tables import Database
 
 
 @pytest.fixture
@@ -110,3 +111,18 @@ def test_only_new_and_changed_files_are_hashed(watcher, tmp_path, monkeypatch):
     write_day(tmp_path, DAYS[1][30:40], "2")
     watcher.look()
     assert (stored_rows(), sorted(hashed)) == (40, ["1.parquet", "2.parquet"])
+
+
+def test_a_query_is_asked_again_even_after_a_bad_row(watcher, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(ingest, "RECHECK_SECONDS", 0)
+    database = Database(f"sqlite:///{tmp_path}/logs.db", monkeypatch)
+    configure(tmp_path, data={"path": None, **database.location})
+    database.append(DAYS[1][:100])
+    watcher.look()
+    database.append(DAYS[1][100:130])
+    database.run("update logs set clicked = 7 where rowid = 130")
+    watcher.look()
+    assert (stored_rows(), "row 130, column clicked" in caplog.text) == (100, True)
+    database.run("update logs set clicked = 0 where rowid = 130")
+    watcher.look()
+    assert stored_rows() == 130

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 import tempfile
 import weakref
@@ -25,7 +26,6 @@ from ctrflow.data.values.columns import Column, require_columns
 from ctrflow.environment import home
 
 BATCH_CELLS = 500_000  # each is a Python object until its batch is converted
-_NAME = "the SQL query"
 _DAY = 86_400
 
 
@@ -45,17 +45,21 @@ class QueryResult(TablePart):
     def of(cls, config: SqlConfig, base: Path) -> "QueryResult":
         """Returns the whole result. The database is not asked yet."""
         require_extra("sqlalchemy", "sql", "from a database")
-        return cls(_NAME, "", config, base)
+        return cls(config.title, "", config, base)
 
     def after(self, time: Column | None, seconds: float | None) -> "QueryResult":
         """Returns the rows from `lookback` before this time on, or all rows if either argument is None."""
         if time is None or seconds is None:
-            return replace(self, url=_NAME, since=None)
+            return replace(self, url=self.config.title, since=None)
         start = seconds - self.config.lookback.seconds
         shown = (
             f"{datetime.fromtimestamp(start, UTC):%Y-%m-%d %H:%M:%S}" if EARLIEST < start < 1e11 else start
         )
-        return replace(self, url=f"{_NAME} from {shown} on", since=(time, start))
+        return replace(self, url=f"{self.config.title} from {shown} on", since=(time, start))
+
+    @property
+    def name(self) -> str:
+        return self.url
 
     def names(self) -> list[str]:
         return list(self._names)
@@ -66,8 +70,7 @@ class QueryResult(TablePart):
             return
         file, ends, _ = self._saved
         for start, end in zip([0, *ends], ends, strict=False):
-            file.seek(start)
-            yield pa.ipc.open_stream(file.read(end - start)).read_all()
+            yield pa.ipc.open_stream(os.pread(file.fileno(), end - start, start)).read_all()
 
     def digest(self) -> str:
         return self._saved[2]
@@ -108,7 +111,7 @@ class QueryResult(TablePart):
         with connect(self.config.url, self.base) as connection:
             if self.since:
                 time, start = self.since
-                name = names[require_columns([time.name], names, _NAME)[time.name]]
+                name = names[require_columns([time.name], names, str(self))[time.name]]
                 column = sa.column(sa.quoted_name(name, quote=True))
                 example = connection.scalar(
                     select.with_only_columns(column).where(column.is_not(None)).limit(1)
