@@ -13,7 +13,7 @@ from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.intake import NoNewRows
-from ctrflow.data.splitting.stage import SplitSummary, split_data
+from ctrflow.data.splitting.stage import SplitSummary, query_digest, split_data
 from ctrflow.data.values.columns import run_columns
 from ctrflow.errors import InputError, TooFewRows
 from ctrflow.registry.versions import CHALLENGER, NoSuchModel, open_model
@@ -163,6 +163,9 @@ def _changes(parent: Parent, pipeline: Pipeline, source: Source) -> list[str]:
     trained, windows = Manifest.read(parent.bundle).data, pipeline.config.data.click_windows
     if any(task.window and task.window != windows.get(task.name, task.window) for task in trained.tasks):
         changes.append("click window")
+    # Another query may give old rows too, which a retrain does not ask for.
+    if (query := query_digest(source.config)) and trained.query not in (None, query):
+        changes.append("query")
     if "side tables" not in changes and any(
         bool(table.time) != bool(source.sides[table.number].find_time()) for table in trained.side_tables
     ):

@@ -11,7 +11,7 @@ from ctrflow.errors import quote
 from ctrflow.records import Settings
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")  # of the environment
-_SECRET = re.compile(r"://[^/@:]*:[^@]+@|(password|pwd|secret|token|key)(=|%3D)[^&;]", re.IGNORECASE)
+_SECRET = re.compile(r"://[^/:]*:[^@]+@|(password|pwd|secret|token|key)(=|%3D)[^&;]", re.IGNORECASE)
 
 
 class IcebergConfig(Settings):

@@ -19,6 +19,7 @@ from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.dictionaries import compact, positions, whole
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
+from ctrflow.data.storage.partitions import read_table
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import OF_EVERY_ROW, Column, Role, fold
 from ctrflow.data.values.quarantine import Quarantine
@@ -187,6 +188,18 @@ def store(table: SideTable, side: SideFiles, folder: Path, quarantine: Quarantin
         kept = kept.append_column(name, pa.array(values))
     table.stem(folder).parent.mkdir(exist_ok=True)
     write_keyed_table(table.stem(folder), kept, keyed_rows)
+
+
+def has_same_rows(table: SideTable, folder: Path, other: Path) -> bool:
+    """Returns whether `store` has written the same rows under two folders, in whatever order."""
+
+    def in_order(stem: Path) -> pa.Table:
+        rows = read_table(stem.with_suffix(".arrow"))
+        keys = {name: rows[name] for name in (KEY, _SINCE) if name in rows.column_names}
+        values = {column.key: type_of(column).to_raw(rows[column.key]) for column in table.columns}
+        return pa.table(keys | values).sort_by([(name, "ascending") for name in keys])
+
+    return bool(in_order(table.stem(folder)).equals(in_order(table.stem(other))))
 
 
 def _remedy(side: SideFiles, time: Column | None) -> str:

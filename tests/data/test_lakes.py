@@ -168,6 +168,13 @@ def test_icebergs_position_deletes_are_honoured_and_equality_deletes_refused(tmp
         read(table.location, tmp_path)
 
 
+def test_a_catalogs_wrong_password_is_no_outage(postgres, tmp_path, monkeypatch):
+    address = postgres.rpartition("@")[2]
+    monkeypatch.setenv("PYICEBERG_CATALOG__LAKE__URI", f"postgresql+psycopg://ctrflow:wrong@{address}")
+    with pytest.raises(InputError, match="authentication failed"):
+        read({"iceberg": {"catalog": "lake", "table": "web.logs"}}, tmp_path)
+
+
 def test_an_iceberg_table_or_catalog_that_is_missing(tmp_path, monkeypatch):
     table = Iceberg(tmp_path, monkeypatch)
     with pytest.raises(InputError, match=r"lake\.web\.logs cannot be read: Table does not exist"):

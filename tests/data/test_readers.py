@@ -201,6 +201,11 @@ def test_a_setting_is_obeyed_even_where_another_would_fit(tmp_path):
         ),
         ("\t", ['"Solo"', '"a ""b"""'], ["Solo", 'a "b"']),
         (",", ['"a,b"', '"Nimbus" Deluxe', '"c,d"', '5" disk'], ["a,b", '"Nimbus" Deluxe', "c,d", '5" disk']),
+        (",", ['"u1"', '"u2"', '55" TV'], ["u1", "u2", '55" TV']),
+        ("\t", ['"u1"'] * 20 + ['55" TV'], ["u1"] * 20 + ['55" TV']),
+        ("\t", ['55" TV', '32" TV', '"a\tb"'], ['55" TV', '32" TV', "a\tb"]),
+        (",", ['"one\nsays \\"hi\\" ok"'], ['one\nsays "hi" ok']),
+        ("\x01", ["p|q"], ["p|q"]),
         ("::", ['"a::b"', "c:d"], ["a::b", "c:d"]),
         (" ", ['"a b"', '"c"'], ["a b", "c"]),
     ],
@@ -219,6 +224,14 @@ def test_quoting_that_shows_late_is_followed_unless_it_changes_earlier_rows(tmp_
     with pytest.raises(InputError, match=r"Set data\.quoting"):
         read(tmp_path / "a", content.encode())
     assert read(tmp_path / "a", quoting="none")[::5001] == [(1, '"Solo"'), (2, '"Nimbus" Deluxe')]
+
+
+def test_a_header_is_told_from_a_row(tmp_path):
+    assert read(tmp_path / "a", "price,größe,id\n1,2,a\n".encode() * 2) == [(1, "a")] * 2
+    assert read(tmp_path / "a", b"1,a\n2,id\n", COLUMNS[1:], columns=["price", "id"]) == [("a",), ("id",)]
+    assert read(tmp_path / "a", b'id\n"x\ny"\nx\ty\n', COLUMNS[1:]) == [("x\ny",), ("x\ty",)]
+    assert read(tmp_path / "a", b'price\tid\t"size\n1\ta\t2\n', quoting="none") == [(1, "a")]
+    assert read(tmp_path / "a", b'price,"5\\", wide",id\n1,2,a\n', quoting="backslash") == [(1, "a")]
 
 
 def test_hives_arrays_are_bags(tmp_path):
@@ -346,6 +359,18 @@ def test_what_csv_writes_comes_back_wherever_the_blocks_end(
         assert read(tmp_path_factory.getbasetemp() / "a.csv", out.getvalue().encode(), columns) == rows
 
 
+@settings(max_examples=150)
+@given(st.lists(st.tuples(*[st.text('ab,"\\\n', max_size=5).map(lambda s: f"<{s}>")] * 2), max_size=6))
+def test_what_spark_writes_comes_back(tmp_path_factory, rows):
+    def written(cell):
+        return '"' + re.sub(r'(["\\])', r"\\\1", cell) + '"' if re.search('[,"\n]', cell) else cell
+
+    rows = [*rows, ('5" disk', "a")]
+    content = "".join(",".join(map(written, row)) + "\n" for row in [("a", "b"), *rows])
+    columns = [Column(name=name, role="categorical") for name in "ab"]
+    assert read(tmp_path_factory.getbasetemp() / "a.csv", content.encode(), columns) == rows
+
+
 def test_an_open_quote_costs_only_its_own_row(tmp_path):
     quarantine = Quarantine(9)
     rows = read(tmp_path / "a.csv", b'price,id\n1,"a\n2,b\n3,"c"\n4,"d\n5,e\n', quarantine=quarantine)
@@ -383,7 +408,7 @@ SHORT = b"price,id\n1.5,007\n,b\n"
         (JSON + b'{"id": ' + b"[" * 100_000 + b"\n", "row 3: this is not a JSON object"),
         (b'{"price": 1}\n', 'has no column "id"'),
         (ARROW[:-20], "damaged or cut short"),
-        (ORC[:40] + ORC[-20:], "damaged or cut short"),
+        (ORC[:-40], "damaged or cut short"),
         (gzip.compress(SHORT * 1000)[:-20], "damaged or cut short"),
         (b"PAR1 and no footer", "damaged or cut short"),
         (parquet({"price": [[1]], "id": [1]}), "column price: this holds list"),

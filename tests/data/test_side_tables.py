@@ -4,11 +4,14 @@ import mlflow
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 
 import ctrflow
+from ctrflow.bundle.format.side_tables import with_side_tables
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import PromotionConfig
+from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.registry.pyfunc import save_pyfunc
@@ -128,3 +131,16 @@ def test_take_and_quarantine_settle_those(tmp_path):
         prepare(write_tables(tmp_path, users), LOG, data=data, features=FEATURES).split
     )
     assert (summary.bad_rows, sum(summary.rows.values())) == (1, 2000)
+
+
+@pytest.mark.parametrize("time", [None, "since"])
+def test_a_table_that_was_only_sorted_is_no_new_table(tmp_path, time):
+    users = pa.table({"user": range(40), "since": [-1] * 40, "kinds": [["a", str(n % 3)] for n in range(40)]})
+    users = users.append_column("age", pa.array([None, *range(39)]))
+    pq.write_table(users, path := tmp_path / "users.parquet")
+    data = {"time": "time", "join": [{"path": path.name, "key": "user", "time": time}]}
+    features = {"dense": ["age"], "multi_hot": ["kinds"]}
+    built = build(tmp_path, click_log(500), data=data, features=features, train={"epochs": 1})
+    for rows, is_new in ((users[::-1], False), (users.set_column(3, "age", [range(40)]), True)):
+        pq.write_table(rows, path)
+        assert bool(with_side_tables(built.bundle, Source.open(built.config.data, tmp_path))) == is_new

@@ -116,6 +116,13 @@ def test_a_time_is_bound_in_the_columns_own_form(database, tmp_path, kind, value
     assert not any(character.isdigit() for character in sent[-1])
 
 
+def test_sqlites_times_may_change_from_text_to_numbers(tmp_path, monkeypatch):
+    database = Database(f"sqlite:///{tmp_path}/logs.db", monkeypatch)
+    database.run("create table logs (n, t)")
+    database.run(f"insert into logs values (0, '2024-01-01'), (1, '2024-01-31'), (2, {int(NOON)})")
+    assert read(result(tmp_path).after(Column(name="t", role="time"), NOON), n="dense") == [(1,), (2,)]
+
+
 def test_a_query_cannot_write(postgres, tmp_path, monkeypatch):
     Database(postgres, monkeypatch).run("create sequence if not exists counter")
     with pytest.raises(InputError, match="read-only"):
@@ -132,11 +139,14 @@ def test_no_error_shows_the_password(postgres, tmp_path, monkeypatch):
     monkeypatch.setenv("PASSWORD", PASSWORD)
     url = f"postgresql://ctrflow:${{PASSWORD}}@127.0.0.1:{port}/postgres"
     assert read(result(tmp_path, "select 1 n", url), n="dense") == [(1,)]
+    url = f"postgresql://ctrflow@127.0.0.1:{port}/postgres?password=${{PASSWORD}}"
+    assert read(result(tmp_path, "select 1 n", url), n="dense") == [(1,)]
     secret = "hunter" + "2"
     for url, kind, message in (
         (f"postgresql://ctrflow:{secret}@127.0.0.1:{port}/postgres", InputError, "authentication failed"),
         (f"postgresql://ctrflow:{secret}@127.0.0.1:{free_port()}/postgres", TransientError, "refused"),
         (f"postgresql://ctrflow:a@{secret}@127.0.0.1:{port}/postgres", InputError, "%40"),
+        (f"postgresql://ctrflow:a@127.0.0.1/{secret}@127.0.0.1:{port}/postgres", InputError, "%40"),
         (f"ctrflow:{secret}", InputError, "is not a URL"),
         (f"nodb://ctrflow:{secret}@127.0.0.1/logs", InputError, "driver for nodb"),
         ("", InputError, "variable WAREHOUSE_URL, which is not set"),
@@ -151,6 +161,7 @@ def test_no_error_shows_the_password(postgres, tmp_path, monkeypatch):
     ("data", "message"),
     [
         ("sql: {url: 'postgresql://me:hunter2@db/logs', query: q}", "data.sql.url: this holds a secret"),
+        ("sql: {url: 'postgresql://me@srv:hunter2@db/logs', query: q}", "this holds a secret"),
         ("sql: {url: 'postgresql://db/logs?password=hunter2', query: q}", "this holds a secret"),
         ("sql: {url: '${URL}', query: q}, path: logs", "exactly one of path, iceberg and sql"),
         ("time: t", "exactly one of path, iceberg and sql"),

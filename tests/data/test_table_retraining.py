@@ -16,7 +16,7 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.intake import NoNewRows
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.values.columns import Column
-from tests.tables import new_table
+from tests.tables import Delta, new_table
 
 ROW, ITEM = Column(name="row", role="group"), Column(name="item", role="categorical")
 START = 1_700_000_000
@@ -198,3 +198,28 @@ def test_an_update_corrects_a_later_label_in_both_directions(new_line):
     for corrected in (6, 0):
         line.append(500)
         assert line.retrain().corrected_rows == corrected
+
+
+@pytest.mark.parametrize("kind", ["delta"])
+def test_clicks_that_were_deleted_are_not_taken_back_by_a_compaction(new_line, tmp_path):
+    clicks = Delta(tmp_path, "clicks")
+    line = new_line(id="row", events={"clicked": clicks.location | {"window": "1s"}})
+    clicks.append(pa.table({"row": range(0, 1000, 3)}))
+    line.append(500)
+    line.retrain()
+    clicks.delete(range(300))
+    line.append(500)
+    line.table.compact()
+    assert line.retrain().corrected_rows == 0
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_longer_lookback_brings_back_no_row_whose_hash_was_dropped(new_line, monkeypatch):
+    monkeypatch.setattr(ingest_log, "REMEMBERED_ROWS", 1)
+    line = new_line()
+    for lookback in ("1h", "1h", "1h", "30d"):
+        sql = line.table.location["sql"] | {"lookback": lookback}
+        line.config = DataConfig(label="clicked", time="time", sql=sql)
+        line.append(500)
+        line.retrain()
+    assert line.trained + Counter(line.held_out) == Counter(range(2000))

@@ -63,6 +63,10 @@ def test_every_command_reads_a_table(kind, prefect_url, server_home, tmp_path, m
     table.flip(range(5000, 5010))
     assert project.run("retrain")["rows"]["train"] == 0.8 * (2 * DAY - 100)  # corrections alone: from scratch
     if kind == "postgres":
+        sql = table.location["sql"] | {"query": "select * from logs where time > 0"}
+        project.configure(data={"path": None, "sql": sql}, train={"epochs": 2})
+        table.append(day(2))
+        assert project.run("retrain")["continues"] is None
         secret = os.environ["WAREHOUSE_URL"].split(":")[2].partition("@")[0]
         written = [path for root in (tmp_path, server_home) for path in root.rglob("*") if path.is_file()]
         assert len(written) > 50

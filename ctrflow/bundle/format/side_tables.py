@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ctrflow.bundle.format.manifest import Manifest, bundle_digest, checksums, verify
-from ctrflow.data.side_tables import store
+from ctrflow.data.side_tables import has_same_rows, store
 from ctrflow.data.sources.source import Source
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.stages import link, run_stage
@@ -12,7 +12,7 @@ from ctrflow.stages import link, run_stage
 def with_side_tables(bundle: Path, source: Source) -> Path | None:
     """Returns a copy of the bundle that carries the side tables of `source`.
 
-    Returns None if the bundle has exactly those tables already, or carries none.
+    Returns None if the bundle has those rows already, in any order, or carries none.
     """
     manifest = Manifest.read(bundle)
     if not (carried := manifest.data.carried_tables):
@@ -30,6 +30,8 @@ def with_side_tables(bundle: Path, source: Source) -> Path | None:
     ]
     tables = run_stage("tables", [carried, files], read_tables)
     if (changed := checksums(tables)).items() <= manifest.sha256.items():
+        return None
+    if all(has_same_rows(table, tables, bundle) for table in carried):
         return None
 
     def build(folder: Path) -> None:

@@ -17,6 +17,7 @@ class CurrentFile(NamedTuple):
     rows: int
     times: tuple[float, float] | None  # its earliest and its latest time, in seconds
     in_table: bool = False  # whether it is a `TablePart`
+    is_query: bool = False  # whether it is a `QueryResult`
 
 
 class ComparedFiles:

@@ -50,11 +50,13 @@ def find_duplicates(
     label: Column,
     history: Past | None,
     scratch: Path,
+    can_lose_clicks: bool,
 ) -> Duplicates:
     """Gives each row a status. Raises InputError where copies cannot be told from other rows.
 
     The partitions in `paths` hold the rows of the `current` files, in order. `value_identity` is the identity
     that the rows would have without `data.id`. `scratch` is an empty folder, which must outlive the result.
+    `can_lose_clicks` is as in `Matcher`.
     """
     files = ComparedFiles(current, history, identity)
     spilled, checksums = SpilledRows(files, scratch), Checksums(current, history)
@@ -73,7 +75,7 @@ def find_duplicates(
     statuses = new_mapped(scratch / "statuses.npy", (files.rows,), np.uint8)
     if pairs or overlaps.copy_factors.max() > 1:
         for bucket in spilled.buckets():
-            for positions, status in Matcher(bucket, files, overlaps, originals).statuses():
+            for positions, status in Matcher(bucket, files, overlaps, originals, can_lose_clicks).statuses():
                 # A later status overrules an earlier one, but a row that is left out stays out if relabelled.
                 applies = (statuses[positions] == RowStatus.KEPT) | (status != RowStatus.RELABELLED)
                 statuses[positions[applies]] = status

@@ -76,8 +76,8 @@ def mark_trained_without_hashes(
     With a time column, those are the rows within the entry's times. Without one, they are the file's first
     rows, if it grew from that entry. `statuses` is by position, and `paths` hold the current rows.
 
-    A table's part may hold the rows of such an entry under any name, once the entry is gone. A new part can
-    have got them only from the parts that have gone since the last training.
+    A table's part may hold the rows of such an entry under any name, once the entry is gone. A lake's new
+    part can have got them only from the parts that have gone since the last training.
     """
     time, entries = history.ingest_log.time, history.ingest_log.entries
     gone = [entry for entry in entries if entry.key not in history.present]
@@ -99,7 +99,8 @@ def mark_trained_without_hashes(
         if time and named:
             _mark_times(own, own_times, [_spans([entry.times for entry in named])])
         if time and file.in_table and forgotten.size:
-            _mark_times(own, own_times, [forgotten] if file.key in history.entries else [forgotten, replaced])
+            is_new_part = not (file.is_query or file.key in history.entries)
+            _mark_times(own, own_times, [forgotten, replaced] if is_new_part else [forgotten])
 
 
 def continued_entries(

@@ -40,11 +40,21 @@ class _Matches(NamedTuple):
 
 
 class Matcher:
-    """Finds the status of each row in one bucket. `originals` come from `known_originals`."""
+    """Finds the status of each row in one bucket. `originals` come from `known_originals`.
+
+    `can_lose_clicks` is whether a file that is written again may take a click back. It may not if the clicks
+    lie apart, since old ones may have been deleted while their rows were kept.
+    """
 
     def __init__(
-        self, bucket: Bucket, files: ComparedFiles, overlaps: Overlaps, originals: np.ndarray
+        self,
+        bucket: Bucket,
+        files: ComparedFiles,
+        overlaps: Overlaps,
+        originals: np.ndarray,
+        can_lose_clicks: bool,
     ) -> None:
+        self._can_lose_clicks = can_lose_clicks
         self._bucket, self._files, self._overlaps, self._originals = bucket, files, overlaps, originals
         sizes = bucket.runs.sizes
         self._run_starts = np.cumsum(sizes) - sizes  # the index of each run's first row
@@ -98,7 +108,7 @@ class Matcher:
         is_true_copy = self._overlaps.chance_free_pairs.contains(first_file, file)
         is_true_copy |= self._originals[file] == first_file
         # A click wins over a non-click, unless the file that had the click is gone.
-        wins = (labels == CLICK) | self._files.is_gone[first_file]
+        wins = (labels == CLICK) | (self._files.is_gone[first_file] & self._can_lose_clicks)
         # A file that the ingest log knows has made its corrections already.
         is_unapplied = self._files.is_new[file] | ~was_trained
         corrects = matches.has_other_label & is_true_copy & wins & is_unapplied

@@ -91,7 +91,7 @@ class DelimitedFile:
     def _are_no_rows(self, rows: pa.Array, numbers: np.ndarray, keeps_empty: bool) -> np.ndarray:
         """Returns which rows are empty, or are the header again, as when files were joined end to end."""
         gap, header = rf'[\s"\x{{a0}}{re.escape(self._delimiter)}]', [*filter(None, map(fold, self.names))]
-        name = "|".join(re.escape(name) for name in header[:100])
+        name = "|".join(re.escape(name) for name in self.names[:100] if name)
         doubtful = pc.match_substring_regex(rows, f"(?i)^{gap}*($|({name}){gap}+({name}){gap})")
         if not doubtful.true_count:
             return np.zeros(len(rows), bool)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ctrflow.config.data import FileFormat
+from ctrflow.config.data import FileFormat, Quoting
 from ctrflow.data.readers.text import MAX_ROW_BYTES, read_lines, unsupported
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.columns import MAX_COLUMNS, fold
 from ctrflow.errors import InputError, Remedy, quote
 
 CRITEO_COLUMNS = ("label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27)))
-SEPARATORS = ("\t", ",", ";", "|", "::", "\x01", "^", " ")  # of two that fit equally well, the first is taken
+SEPARATORS = (",", "\t", ";", "|", "::", "\x01", "^", " ")
 MAX_TITLE_LINES = 30
 STAND_IN = "\x1f"  # for a separator of several bytes, which neither Arrow nor csv takes
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
@@ -52,15 +52,16 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
         return len(set(map(fold, header.names)) & known) - 0.5 * (header.separator == " " != form.separator)
 
     candidates = [
-        Header(split_line(line, separator), separator, place, line)
+        Header(split_line(line, separator, form.quoting), separator, place, line)
         for place, line in enumerate(lines)
         for separator in separators
         if line.strip() and (separator in line or separator == separators[0])
         if not (separator == " " != form.separator and "  " in line)  # that would be an aligned table
     ]
     best = max(candidates, key=matches, default=None)
-    if best and matches(best) >= max(min(len(wanted), len(given) // 2), 1):
-        return _checked(best, lines, file, form.skip_rows)
+    # In a file without a header, one cell may be a column's name by chance.
+    if best and matches(best) >= max(min(len(wanted), len(given) // 2), 1.5 if given[1:] else 1):
+        return _checked(best, lines, file, form)
     if given:
         without_optional = [name for name in given if fold(name) not in map(fold, optional)]
         return _headerless([list(given), without_optional], separators, lines, file)
@@ -73,17 +74,23 @@ def find_header(file: DataFile, form: FileFormat, wanted: Sequence[str], optiona
     return widest  # the caller will say which of its names is nearest to a wanted one
 
 
-def split_line(line: str, separator: str) -> list[str]:
+def split_line(line: str, separator: str, quoting: Quoting | None = None) -> list[str]:
     """Returns the trimmed cells of one line."""
     if line.count(separator) > 10 * MAX_COLUMNS:  # far over the limit, so only their number matters
         return [""] * (line.count(separator) + 1)
-    cells = next(csv.reader([line.replace(separator, STAND_IN)], delimiter=STAND_IN, skipinitialspace=True))
+    (cells,) = csv.reader(
+        [line.replace(separator, STAND_IN)],
+        delimiter=STAND_IN,
+        skipinitialspace=True,
+        quotechar=None if quoting == "none" else '"',
+        escapechar="\\" if quoting == "backslash" else None,
+    )
     return [cell.replace(STAND_IN, separator).strip() for cell in cells]
 
 
-def _checked(header: Header, lines: list[str], file: DataFile, skipped: int) -> Header:
-    names, separator, titles, _ = header
-    if re.search(f'(^|{re.escape(separator)})"[^"]*$', lines[titles]) and lines[titles].count('"') % 2:
+def _checked(header: Header, lines: list[str], file: DataFile, form: FileFormat) -> Header:
+    (names, separator, titles, _), skipped = header, form.skip_rows
+    if split_line(lines[titles].rstrip("\n") + separator, separator, form.quoting)[-1]:
         raise InputError(f"{file}: a quote in the header is not closed. The header must be one line.")
     for number, cells in enumerate((split_line(line, separator) for line in lines[:titles]), skipped + 1):
         is_filled = len(cells) == len(names) and 2 * sum(map(bool, cells)) > len(cells)
@@ -103,7 +110,8 @@ def _headerless(names: list[list[str]], separators: list[str], lines: list[str],
 
     def fit(header: Header) -> float:
         count = sum(len(split_line(row, header.separator)) == len(header.names) for row in rows)
-        return count / 4 if header.separator == " " else count  # padding is spaces too
+        # Spaces may be padding, while a tab or Hive's \x01 is hardly ever within a cell.
+        return count * (0.25 if header.separator == " " else 1.01 if header.separator < " " else 1)
 
     best = max((Header(some, separator, 0) for some in names for separator in separators), key=fit)
     if rows and not fit(best):

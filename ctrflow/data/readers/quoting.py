@@ -23,12 +23,13 @@ class Quotes:
 
     def __init__(self, file: str, separator: str, width: int, setting: Quoting | None, header: str) -> None:
         self.style, self._setting, self._file = setting or "double", setting, file
-        self._separator, self._width, self._is_header_quoted = separator, width, header.startswith('"')
+        self._separator, self._width = separator, width
+        self._may_be_bare = separator not in ",;" and not header.startswith('"')  # CSV always has quoting
         self._s, self._pad = s, pad = re.escape(separator), " *" * (separator != " ")
         self._signs = {
             "quoted": rf'(^|{s}){pad}"',
             "needed": rf'(^|{s}){pad}"[^"]*({s}|"")([^"]|"")*"{pad}[{s}\n]',
-            "escaped": rf'(^|{s}){pad}"[^"]*\\"([^"{s}\n]|"[{s}\n])',
+            "escaped": rf'\\"([^"{s}\n]|"[{s}\n])',
             "stray": rf'[^"\\ {s}]{pad}"{pad}[^" {s}\n]',  # no program that quotes would write this
         }
         self._lines_with, self._has_backslashes = Counter[str](), False
@@ -51,7 +52,10 @@ class Quotes:
         counts, before, had_quoted_cells = self._lines_with, self.style, self._lines_with["quoted"]
         for name, sign in self._signs.items():
             counts[name] += pc.match_substring_regex(lines, sign).true_count
-        is_bare = counts["stray"] > counts["needed"] + counts["escaped"] and not self._is_header_quoted
+        # A few strays among many quoted cells are slips, and a few cells that seem to need quotes are chance.
+        is_bare = self._may_be_bare and counts["stray"] > max(
+            10 * counts["needed"], counts["quoted"] / 10, counts["escaped"]
+        )
         self.style = "none" if is_bare else "backslash" if counts["escaped"] > counts["stray"] else "double"
         is_too_late = had_quoted_cells and (self._has_backslashes or "none" in (before, self.style))
         if self.style != before and is_too_late:
@@ -61,8 +65,8 @@ class Quotes:
         s, pad = self._s, self._pad
         inside = r'(?:[^"\\]|\\[\s\S])*+' if self.style == "backslash" else '(?:[^"]|"")*+'
         # A cell is quoted, or else as it is written, if it has no quote at its start or closes that early.
-        cell = rf'{pad}"({inside})"{pad}|((?:(?!{pad}")|{pad}"[^"{s}\n]*+"(?!"))[^{s}\n]*+)'
-        cells, row = re.compile(rf"(?:{cell})[{s}\n]"), re.compile(rf"(?>(?:{cell}){s})*+(?:{cell})\n")
+        cell = rf'(?>{pad}"({inside})"{pad}(?=[{s}\n])|((?:(?!{pad}")|{pad}"[^"{s}\n]*+"(?!"))[^{s}\n]*+))'
+        cells, row = re.compile(rf"{cell}[{s}\n]"), re.compile(rf"{cell}(?:{s}{cell})*\n")
         rows, unclosed, start = list[str](), list[int](), 0
         while start < len(text):
             line = text[start : text.index("\n", start) + 1]

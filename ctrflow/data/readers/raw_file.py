@@ -106,7 +106,7 @@ def _open(
         start = stream.read(1024)
     if start.startswith(b"PAR1"):
         return ColumnarFile(ParquetTables(file))
-    if start.startswith(b"ORC") and file.ends()[1].startswith(b"ORC"):  # and not a header with ORCID
+    if start.startswith(b"ORC") and b"\0" in start:  # and not a header with ORCID
         return ColumnarFile(OrcTables(file), form.columns)
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return ColumnarFile(ArrowTables(file, is_stream=start[0] == 0xFF))

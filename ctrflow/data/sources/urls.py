@@ -5,11 +5,12 @@ from typing import Any
 
 import fsspec
 
-from ctrflow.errors import InputError
+from ctrflow.errors import InputError, Remedy
 
 _REFUSALS = (301, 400, 401, 403, 404, 405, 410)  # the HTTP statuses that another try would get again
 _BAD_SETTINGS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 _DATABASE = r"\b(?:postgres(?:ql)?|mysql|mariadb|mssql)(?:\+\w+)?://"
+_GIVE_A_QUERY = Remedy("Give a database and its query under sql.", flags="For a database, give --query.")
 _USER = r"[^/\s:@?\[]*:(?!:|\d+(?:[/?#\s'\"]|$))"  # a name and a colon, but not a host and its port
 _QUERY = r"\?[\w.%-]+="  # any other "?" may belong to a glob
 _REST = r"(?:[^\s'\"]|['\"](?=\w))*"  # of a URL, which may stand in quotes
@@ -46,7 +47,11 @@ def file_system(url: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        raise InputError(f"{without_secrets(url)} cannot be opened: {failure_reason(error)}.") from None
+        is_database = re.match(rf"{_DATABASE}|sqlite:", url)
+        raise InputError(
+            f"{without_secrets(url)} cannot be opened: {failure_reason(error)}.",
+            _GIVE_A_QUERY if is_database else "",
+        ) from None
     return system, path
 
 

@@ -107,11 +107,25 @@ def read_and_deduplicate(
             config,
         )
         files = [
-            CurrentFile(source.key(file), str(file), counts[file], times[file].bounds, source.is_table)
+            CurrentFile(
+                source.key(file),
+                str(file),
+                counts[file],
+                times[file].bounds,
+                source.is_table,
+                bool(config.sql),
+            )
             for file in source.logs
         ]
         found = find_duplicates(
-            paths, files, identity, value_identity, label_column(config), history, scratch
+            paths,
+            files,
+            identity,
+            value_identity,
+            label_column(config),
+            history,
+            scratch,
+            can_lose_clicks=config.labels[0] not in config.events,
         )
         if not identity.is_declared:
             refuse_near_copies(paths, files, found.statuses, identity, label_column(config))

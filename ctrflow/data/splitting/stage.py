@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.data import FileFormat
+from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.values import Duration
 from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.data.dedup.identity import Identity
@@ -81,6 +81,7 @@ class SplitSummary(StoredRecord):
     window: Duration | None = None  # of the main label, if that is under data.events
     events: dict[str, ClickCounts] = {}  # noqa: RUF012 (pydantic copies defaults). By label
     snapshots: dict[str, int] = {}  # noqa: RUF012 (as above). See `Source.snapshots`
+    query: str | None = None  # a digest of the text of data.sql.query
 
     @property
     def fingerprint(self) -> str:
@@ -180,6 +181,7 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             window=config.click_windows.get(label.name),
             events=intake.events,
             snapshots=source.snapshots,
+            query=query_digest(config),
             other_tasks=tuple(
                 count_task(other, partial(read_part, folder), config) for other in label_columns(config)[1:]
             ),
@@ -196,6 +198,11 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         list(map(str, source.logs)),
     ]
     return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
+
+
+def query_digest(config: DataConfig) -> str | None:
+    """Returns a digest of the logs' query, if they have one. Its spacing does not count."""
+    return digest(config.sql.query.split()) if config.sql else None
 
 
 def partitions(split: Path, part: Part) -> list[Path]:

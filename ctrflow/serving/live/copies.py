@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.dedup.identity import Identity
-from ctrflow.data.dedup.overlaps import certain_overlaps
+from ctrflow.data.dedup.overlaps import MAX_AMBIGUOUS_SHARE, certain_overlaps
 from ctrflow.data.dedup.runs import find_runs
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.tables.part import TablePart
@@ -94,9 +94,10 @@ class CopiesByEvidence:
     """The `CopyFilter` for a log without `data.id`, in which equal rows may be different rows.
 
     They are taken for copies only on the evidence that training asks for: many more of them than chance
-    explains, with labels that agree. A table needs less: a query gives the rows that it gave before, and a
-    part whose rows are all stored is a compaction's. `tables` are all the checked rows of `file`, and
-    `columns` are those by which rows are compared.
+    explains, with labels that agree. A table needs no such evidence. A query gives the rows that it gave
+    before, and so does a compaction, unless rows are often equal by chance and some are not stored.
+
+    `tables` are all the checked rows of `file`, and `columns` are those by which rows are compared.
     """
 
     def __init__(
@@ -153,6 +154,7 @@ def _find_copies(stored: np.ndarray, new: np.ndarray, file: DataFile) -> np.ndar
     is_copy[order[is_new] - len(stored)] = repeats < old.searchsorted(fresh, "right") - old.searchsorted(
         fresh
     )
-    if isinstance(file, QueryResult) or (isinstance(file, TablePart) and is_copy.all()):
+    are_unique = np.count_nonzero(old[1:] == old[:-1]) <= MAX_AMBIGUOUS_SHARE * len(old)
+    if isinstance(file, QueryResult) or (isinstance(file, TablePart) and (are_unique or is_copy.all())):
         return is_copy
     return is_copy & bool(list(certain_overlaps(find_runs(hashes, is_new.astype(int), labels)[0], 2)))

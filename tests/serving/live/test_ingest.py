@@ -270,6 +270,8 @@ def test_a_tables_rows_are_fed_once_however_they_move(kind, id, tmp_path, monkey
     configure(tmp_path, data={"path": None, "id": id, **table.location})
     for start in range(0, 32, 8):  # too few rows to show an overlap
         table.append(DAYS[0][start : start + 8].append_column("row", [range(start, start + 8)]))
+        if start % 16:
+            table.compact()  # with rows that have not been fed
         assert ingest(tmp_path) == (1, 8, 0)
         table.compact()
         assert ingest(tmp_path)[1:] == (0, 0)

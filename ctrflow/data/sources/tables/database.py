@@ -26,6 +26,8 @@ def connect(written: str, base: Path) -> Iterator[sa.Connection]:
         engine = sa.create_engine(url, poolclass=sa.NullPool)
     except (sa.exc.NoSuchModuleError, ImportError) as error:
         raise InputError(f"sql.url: install SQLAlchemy's driver for {url.drivername}: {error}.") from None
+    except (sa.exc.ArgumentError, ValueError):
+        raise InputError(f"sql.url has a part or an option that {url.drivername} does not take.") from None
     try:
         with engine.connect() as connection:
             is_open = True
@@ -34,7 +36,7 @@ def connect(written: str, base: Path) -> Iterator[sa.Connection]:
         cause = getattr(error, "orig", None) or error
         reason = " ".join(without_secrets(str(cause)).split()).rstrip(".")
         reason = reason.replace(url.password, "***") if url.password else reason
-        kind = TransientError if _is_outage(error, cause) else InputError
+        kind = TransientError if is_outage(error) else InputError
         raise kind(
             f"{'The SQL query failed' if is_open else 'The database cannot be opened'}: {reason}."
         ) from None
@@ -44,10 +46,9 @@ def _resolve(written: str, base: Path) -> sa.URL:
     def value(variable: re.Match[str]) -> str:
         if not (text := os.environ.get(variable[1])):
             raise InputError(f"sql.url needs the environment variable {variable[1]}, which is not set.")
-        is_password = (
-            re.search("://[^/@]*:$", written[: variable.start()]) and written[variable.end() :][:1] == "@"
-        )
-        return percent_encoded(text, safe="") if is_password else text
+        before, after = written[: variable.start()], written[variable.end() :]
+        is_password = re.search("://[^/]*:$", before) and after.startswith("@")
+        return percent_encoded(text, safe="") if is_password or re.search(r"[?&]\w+=$", before) else text
 
     try:
         url = sa.make_url(VARIABLE.sub(value, written))
@@ -55,10 +56,11 @@ def _resolve(written: str, base: Path) -> sa.URL:
         raise
     except (sa.exc.ArgumentError, ValueError):  # whose message may quote a part of the password
         url = None
-    if url is None or "@" in (url.host or ""):
+    # After a bare @, the rest of a password would be taken for the host.
+    if url is None or (url.host and "@" in f"{url.host}{url.database}{list(url.query)}"):
         raise InputError(
-            "sql.url is not a URL such as postgresql://user:password@host/database or sqlite:///logs.db.",
-            "Within a URL, write a password's @ as %40.",
+            "sql.url is not a URL such as postgresql://host/database or sqlite:///logs.db.",
+            "Write ${NAME} for an environment variable, and an @ within a password as %40.",
         )
     if url.drivername in ("postgres", "postgresql"):
         require_extra("psycopg", "sql", "from PostgreSQL")
@@ -70,8 +72,9 @@ def _resolve(written: str, base: Path) -> sa.URL:
     return url
 
 
-def _is_outage(error: sa.exc.SQLAlchemyError, cause: BaseException) -> bool:
+def is_outage(error: Exception) -> bool:
     """Returns whether the database or the network is at fault, and not the query or the password."""
+    cause = getattr(error, "orig", None)
     if name := getattr(cause, "sqlite_errorname", None):  # to SQLite, a missing table is operational too
         return bool(name.startswith("SQLITE_BUSY"))
     if (login := getattr(cause, "pgconn", None)) and (login.used_password or login.needs_password):

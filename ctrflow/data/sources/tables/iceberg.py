@@ -65,13 +65,14 @@ class IcebergSnapshot:
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:
         from pyiceberg.exceptions import ServerError, ServiceUnavailableError
-        from sqlalchemy.exc import OperationalError
+
+        from ctrflow.data.sources.tables.database import is_outage
 
         try:
             yield
         except Exception as error:  # each catalog and each store has exceptions of its own
-            outages = OSError | ServerError | ServiceUnavailableError | OperationalError
-            kind = TransientError if isinstance(error, outages) and not is_refusal(error) else InputError
+            is_down = isinstance(error, OSError | ServerError | ServiceUnavailableError) or is_outage(error)
+            kind = TransientError if is_down and not is_refusal(error) else InputError
             raise kind(f"The Iceberg table {self.name} cannot be read: {failure_reason(error)}.") from None
 
 

@@ -117,10 +117,13 @@ class QueryResult(TablePart):
                     select.with_only_columns(column).where(column.is_not(None)).limit(1)
                 )
                 if (bound := spelt_like(example, time, start)) is not None:
-                    select = select.where(column >= sa.bindparam("since", bound))
+                    is_recent = column >= sa.bindparam("since", bound)
+                    if isinstance(bound, str) and connection.dialect.name == "sqlite":
+                        is_recent |= column < ""  # there a column may also hold numbers, which sort first
+                    select = select.where(is_recent)
                 else:
                     tell_once(f"the database cannot compare the times in {name}, so all rows are fetched")
-            size = max(BATCH_CELLS // len(names), 1)
+            size = max(BATCH_CELLS // max(len(names), 1), 1)
             for rows in connection.execute(select, execution_options={"yield_per": size}).partitions(size):
                 yield pa.table(list(map(_as_array, zip(*rows, strict=True))), names)
 
