@@ -2,7 +2,7 @@
 
     python benchmarks/reading.py FOLDER [--rows 1000000] [--repeats 5] [--beside CHECKOUT]
 
-The floor is the format's own library alone, on the same cores: it decodes the rows and checks nothing. With
+The floor is the format's own library alone, on the same cores. It decodes the rows and checks nothing. With
 `--beside`, another checkout of ctrflow reads the same files, in turns with this one. Every read runs in a
 process of its own, after a read of a few rows that leaves out the cost of imports.
 """

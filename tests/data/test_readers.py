@@ -173,7 +173,7 @@ def test_an_encoding_other_than_utf8_must_be_named(tmp_path, city, encoding, row
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("content", [CLEAN, JSON], ids=["CSV", "JSON"])
 def test_wide_encodings_must_be_named_too(tmp_path, encoding, content):
-    with pytest.raises(InputError, match=r"data\.encoding"):
+    with pytest.raises(InputError, match=r"is not UTF-8.*data\.encoding"):
         read(tmp_path / "a", content.decode().encode(encoding))
     assert read(tmp_path / "a", encoding=encoding) == ROWS
 

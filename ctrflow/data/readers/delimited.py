@@ -43,10 +43,8 @@ class DelimitedFile:
         """Yields the cells of `columns` as text. Each column is given with its index in `names`."""
         if self._header.titles:
             tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
-        places, decimals = (
-            sorted(set(columns.values())),
-            Decimals(self._file, self.separator, self._form.decimal),
-        )
+        places = sorted(set(columns.values()))
+        decimals = Decimals(self._file, self.separator, self._form.decimal)
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
         keeps_empty = len(places) == len(self.names) and not any(c.is_required for c in columns)
         texts = {column.name for column in columns if type_of(column).is_text}

@@ -25,7 +25,7 @@ _FORMATS = (
 
 def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTERS) -> Iterator[pa.Array]:
     """Yields the lines in string arrays of about `size` characters. Each line ends with one line feed."""
-    before = 0
+    before, fault = 0, f"is not {encoding or 'UTF-8'}"
     with file.stream() as stream:
         # A byte that the encoding lacks becomes a surrogate, so that `encode` tells which line has it.
         text = io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
@@ -33,7 +33,7 @@ def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTER
             while block := text.read(size) + text.readline(MAX_ROW_BYTES + 1):
                 block = block.removeprefix(_MARK).replace("\n" + _MARK, "\n")
                 if not before and "\0" in block[: block.find("\n") + 1 or None]:
-                    raise unsupported(file)
+                    raise unsupported(file, fault)
                 data = (block if block.endswith("\n") else block + "\n").encode()
                 offsets = np.append(0, 1 + np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")))
                 for line in np.flatnonzero(np.diff(offsets) > MAX_ROW_BYTES + 1):
@@ -44,17 +44,17 @@ def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTER
                 )
         except UnicodeError as error:
             if isinstance(error, UnicodeEncodeError) and (line := before + block.count("\n", 0, error.start)):
-                cause = f"{file}, line {line + 1}: the text is not {encoding or 'UTF-8'}."
+                cause = f"{file}, line {line + 1}: the text {fault}."
                 raise InputError(cause, Remedy.with_keys(_NAME_IT)) from None
-            raise unsupported(file) from None
+            raise unsupported(file, fault) from None
 
 
-def unsupported(file: DataFile, fault: str = "") -> InputError:
+def unsupported(file: DataFile, fault: str) -> InputError:
     """Returns the one error for a file without a table. `fault` is what else may be wrong with it."""
     with file.stream() as stream:
         start = re.sub(b"\0+", b"\0", stream.read(200)).decode(errors="backslashreplace")
-    cause = f"{file} is in no format that ctrflow reads" + (f", or {fault}" if fault else "")
-    return InputError(f"{cause}. It begins with {quote(start)}.", Remedy.with_keys(_FORMATS))
+    cause = f"{file} is in no format that ctrflow reads, or {fault}. It begins with {quote(start)}."
+    return InputError(cause, Remedy.with_keys(_FORMATS))
 
 
 def joined(lines: pa.Array) -> pa.Buffer:
