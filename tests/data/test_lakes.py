@@ -69,6 +69,14 @@ def test_deltas_partition_columns_and_columns_that_were_added(tmp_path):
     )
 
 
+def test_deltas_files_may_spell_a_column_in_another_case(tmp_path):
+    (table := Delta(tmp_path)).append(ROWS)
+    metadata = action(table, "metaData")
+    metadata["schemaString"] = metadata["schemaString"].replace('"name":"row"', '"name":"ROW"')
+    commit(table, {"metaData": metadata})
+    assert read(table.location, tmp_path) == list(range(10))
+
+
 def test_deltas_column_mapping(tmp_path):
     table = Delta(tmp_path)
     table.append(ROWS, partition_by=["clicked"], configuration={"delta.columnMapping.mode": "name"})

@@ -37,9 +37,8 @@ def connect(written: str, base: Path) -> Iterator[sa.Connection]:
         reason = " ".join(without_secrets(str(cause)).split()).rstrip(".")
         reason = reason.replace(url.password, "***") if url.password else reason
         kind = TransientError if is_outage(error) else InputError
-        raise kind(
-            f"{'The SQL query failed' if is_open else 'The database cannot be opened'}: {reason}."
-        ) from None
+        fault = "The SQL query failed" if is_open else "The database cannot be opened"
+        raise kind(f"{fault}: {reason}.") from None
 
 
 def _resolve(written: str, base: Path) -> sa.URL:

@@ -5,11 +5,11 @@ are read one by one, so that a retrain opens only those that are new.
 """
 
 import json
+import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -21,6 +21,7 @@ from ctrflow.data.readers.parquet import ParquetTables
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.tables.part import TablePart, require_extra
 from ctrflow.data.sources.urls import failure_reason, is_url, without_secrets
+from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, TransientError
 
 # The protocol's reader features that are honoured here. Any other might change what the files mean.
@@ -56,18 +57,9 @@ class DeltaSnapshot:
         kept = {"path", "size_bytes", "partition", "deletion_vector"} & set(added.column_names)
         parts = []
         for add in added.select(sorted(kept)).to_pylist():
-            path, values, deleted = (
-                unquote(add["path"]),
-                add.get("partition") or {},
-                add.get("deletion_vector"),
-            )
-            url = (
-                path
-                if is_url(path)
-                else str(Path(self._root, path))
-                if not is_url(self._root)
-                else f"{self._root}/{path}"
-            )
+            path, values = unquote(add["path"]), add.get("partition") or {}
+            deleted = add.get("deletion_vector")
+            url = path if is_url(path) else posixpath.join(self._root, path)  # a clone's paths are absolute
             content = str([path, add["size_bytes"], list(map(str, values.values())), deleted])
             parts.append(DeltaFile(url, content, self, values, path if deleted else None))
         return parts
@@ -107,19 +99,13 @@ class DeltaFile(TablePart):
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         parquet = ParquetTables(DataFile(self.url))
-        present, start = parquet.names(), 0
-        stored = {name: self.table.stored_names[name] for name in names if name not in self.partition_values}
-        stored = {name: actual for name, actual in stored.items() if actual in present}
+        present, start = {fold(name): name for name in parquet.names()}, 0  # Delta Lake ignores letter case
+        wanted = {name: fold(self.table.stored_names[name]) for name in {*names} - {*self.partition_values}}
+        stored = {name: present[folded] for name, folded in wanted.items() if folded in present}
         # Rows can be counted only through a column of the file itself.
-        for table in map(flat, parquet.tables([*stored.values()] or present[:1])):
-            rows = pa.table(
-                {
-                    name: table[stored[name]]
-                    if name in stored
-                    else pa.repeat(self.partition_values.get(name), len(table))
-                    for name in names
-                }
-            )
+        for table in map(flat, parquet.tables([*stored.values()] or [*present.values()][:1])):
+            constants = {n: pa.repeat(self.partition_values.get(n), len(table)) for n in {*names} - {*stored}}
+            rows = pa.table({name: table[actual] for name, actual in stored.items()} | constants)
             if self.vector_key:
                 known = np.asarray(self.table.live_rows[self.vector_key][start : start + len(rows)], bool)
                 rows = rows.filter(np.append(known, np.ones(len(rows) - len(known), bool)))

@@ -139,9 +139,8 @@ def spelt_like(example: object, time: Column, seconds: float) -> object:
             number, read = float(example), read_time(time, example)  # type: ignore[arg-type]
         except (BadValue, TypeError):
             return None
-        return math.floor(
-            seconds * (TIME_UNITS.get(time.time_format or "") or (round(number / read) if read else 1))
-        )
+        unit = TIME_UNITS.get(time.time_format or "") or (round(number / read) if read else 1)
+        return math.floor(seconds * unit)
     moment = datetime.fromtimestamp(seconds, UTC)
     if isinstance(example, datetime):
         return moment if example.tzinfo else moment.replace(tzinfo=None)
