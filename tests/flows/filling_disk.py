@@ -54,7 +54,8 @@ def main(folder, disk):
 
     def deduplicate(scratch):
         copies = [CurrentFile("same bytes", place, data.rows["train"], None) for place in ("a", "b")]
-        find_duplicates(2 * partitions(split, "train"), copies, identity, identity, data.label, None, scratch)
+        paths = 2 * partitions(split, "train")
+        find_duplicates(paths, copies, identity, identity, data.label, None, scratch, can_lose_clicks=True)
 
     def hand_over(output):
         write_ingest_log(output, split, read_part(split, "train"), [data.label], ["log.parquet"], None)

@@ -113,7 +113,8 @@ def _cells(values: Any, name: str) -> Cells:
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf" and values.ndim == 1:
         return pa.array(values)
-    if hasattr(values, "to_list") and (narrow := _narrow_floats(values)) is not None:
+    is_series = type(values).__module__.startswith(("pandas", "polars"))
+    if is_series and (narrow := _narrow_floats(values)) is not None:
         return _cells(narrow, name)
     # Arrow would force mixed values into one type, and could round large integers on the way.
     return values.to_list() if hasattr(values, "to_list") else list(values)
