@@ -1,6 +1,5 @@
 """Scoring raw files, a table at a time."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -60,8 +59,9 @@ def open_to_score(
 ) -> RawFile:
     """Opens a file with the keys that are set in `form`, and otherwise as the model's logs were read.
 
-    Nobody wrote the logs' settings for this file. So their encoding applies only if it is not UTF-8, their
-    layout only if it has no plain header with the `columns`, and their decimal comma only if it is no CSV.
+    The file may come from another program than the logs did, so three of the logs' settings give way. Their
+    encoding is dropped if the file is valid UTF-8. Their layout is dropped if the file has a plain header
+    with the `columns`. Their decimal comma is dropped if commas separate the file's cells.
     """
     logs, given = bundle.manifest.data.file_format, form.model_dump(exclude_unset=True)
 
@@ -73,7 +73,8 @@ def open_to_score(
 
     if logs.encoding and not (form.encoding or isinstance(file, TablePart)):
         with suppress(InputError):
-            deque(read_lines(file, None), maxlen=0)
+            for _ in read_lines(file, None):  # which raises unless all of the file is UTF-8
+                pass
             logs = with_defaults(logs, "encoding")
     if (plain := with_defaults(logs, *_LAYOUT)) != logs:
         with suppress(InputError):

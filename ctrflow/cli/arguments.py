@@ -241,9 +241,13 @@ def _add_server(parser: argparse.ArgumentParser, workers: str) -> None:
 def _add_file_format(parser: argparse.ArgumentParser) -> None:
     table = parser.add_argument_group("a table in place of files").add_mutually_exclusive_group()
     table.add_argument(
-        "--query", metavar="SQL", help="run this on the database whose URL stands for the data"
+        "--query", metavar="SQL", help="read this query's rows; give the database's URL in place of the files"
     )
-    table.add_argument("--catalog", metavar="NAME", help="find the data here, as an Iceberg table's name")
+    table.add_argument(
+        "--catalog",
+        metavar="NAME",
+        help="read from this Iceberg catalog; give the table's name in place of the files",
+    )
     group = parser.add_argument_group("how the files are written, as in a config's data section")
     group.add_argument("--format", help="criteo for Criteo's layout, or nvtabular; others are recognised")
     group.add_argument(

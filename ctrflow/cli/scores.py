@@ -11,7 +11,6 @@ from typing import TextIO
 from ctrflow.bundle.files import ScoredTable
 from ctrflow.bundle.format.signature import Signature
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.urls import is_url
 from ctrflow.errors import InputError
 
 
@@ -33,7 +32,8 @@ def replacing(output: Path, sources: Sequence[DataFile]) -> Iterator[TextIO]:
 
     It raises an InputError if `output` is one of the `sources`, or is no fit name for a CSV file.
     """
-    if output.exists() and any(not is_url(file.url) and output.samefile(file.url) for file in sources):
+    on_disk = (file.url for file in sources if os.path.exists(file.url))  # noqa: PTH110 (a URL may be too long)
+    if output.exists() and any(map(output.samefile, on_disk)):
         raise InputError(f"{output} is the input file, and would be lost. Give -o another name.")
     if output.exists() and not output.is_file():
         raise InputError(f"{output} is a folder or a device. Give -o the name of a file.")

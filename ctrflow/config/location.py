@@ -1,4 +1,4 @@
-"""The config's keys that say where rows are kept: in files, in a lake's table or in a database."""
+"""The config's keys that say where rows are kept: in files, in a data lake's table or in a database."""
 
 import re
 from collections.abc import Callable
@@ -66,7 +66,8 @@ class Location(Settings):
 
     @model_validator(mode="after")
     def _has_one_place(self) -> Self:
-        if sum(map(bool, (self.path, self.iceberg, self.sql))) not in (1, 0 if self.IS_OPTIONAL else 1):
+        places = sum(map(bool, (self.path, self.iceberg, self.sql)))
+        if places > 1 or not (places or self.IS_OPTIONAL):
             raise ValueError("say where the rows are with exactly one of path, iceberg and sql")
         return self
 

@@ -7,6 +7,7 @@ import ctrflow
 from ctrflow.config.schema import Config
 from tests import processes
 from tests.synthetic import click_log, run_stages, settings
+from tests.tables import Database
 
 LOG = click_log(30, seed=2).drop_columns("clicked")
 
@@ -65,3 +66,12 @@ def test_the_output_changes_only_when_every_row_is_scored(built, tmp_path):
     assert 'rows.csv, row 31, column price: "free" is not a number' in done.stderr
     assert out.read_text() == scores
     assert sorted(tmp_path.iterdir()) == [out, rows]
+
+
+def test_a_querys_scores_replace_an_earlier_output(built, tmp_path, monkeypatch):
+    Database(f"sqlite:///{tmp_path}/rows.db", monkeypatch).append(LOG)
+    (out := tmp_path / "out.csv").write_text("old")
+    query = ["${WAREHOUSE_URL}", "--query", "select * from logs"]
+    assert processes.ctrflow("predict", built.bundle, *query, "-o", out).stderr == ""
+    scores = np.array(out.read_text().split()[1:], np.float32)
+    np.testing.assert_array_equal(scores, ctrflow.load(built.bundle).predict(LOG))

@@ -76,8 +76,10 @@ def mark_trained_without_hashes(
     With a time column, those are the rows within the entry's times. Without one, they are the file's first
     rows, if it grew from that entry. `statuses` is by position, and `paths` hold the current rows.
 
-    A table's part may hold the rows of such an entry under any name, once the entry is gone. A lake's new
-    part can have got them only from the parts that have gone since the last training.
+    A compaction moves such rows into a table part of another name. So a part's rows also count as trained
+    within the times of any entry that has lost both its hashes and its file. For a new part of a Delta Lake
+    or Iceberg table, that holds only within the times of the parts that were replaced since the last
+    training, so that a late row elsewhere is still trained on.
     """
     time, entries = history.ingest_log.time, history.ingest_log.entries
     gone = [entry for entry in entries if entry.key not in history.present]

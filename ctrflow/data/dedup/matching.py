@@ -42,8 +42,8 @@ class _Matches(NamedTuple):
 class Matcher:
     """Finds the status of each row in one bucket. `originals` come from `known_originals`.
 
-    `can_lose_clicks` is whether a file that is written again may take a click back. It may not if the clicks
-    lie apart, since old ones may have been deleted while their rows were kept.
+    `can_lose_clicks` is whether a file that is written again may take a click back. It is false for a
+    label under `data.events`, whose old clicks may have been deleted while their rows were kept.
     """
 
     def __init__(

@@ -44,11 +44,11 @@ class Decimals:
         self, cells: dict[str, pa.Array], ids: dict[str, pa.Array], numbers: np.ndarray
     ) -> dict[str, pa.Array]:
         """Returns those of a batch's numeric `cells`, and of its columns of `ids`, that need rewriting."""
-        expects_commas = self._separator == ";" or self._setting == ","
+        saw_commas = any(proofs[","] for proofs in self._proofs.values())
+        expects_commas = saw_commas or self._separator == ";" or self._setting == ","
         if not (expects_commas or any(_holds(column, b",") for column in cells.values())):
             self._used |= {n: "." for n in cells.keys() - self._used.keys() if _holds(cells[n], b".")}
-            if not any(proofs[","] for proofs in self._proofs.values()):
-                return {}
+            return {}
         changed = self.rewrite(cells, numbers)
         comma_leads = [proofs[","] - proofs["."] for proofs in self._proofs.values()]  # in each column
         has_points = self._setting == "." or min(comma_leads, default=0) < 0

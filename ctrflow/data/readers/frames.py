@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.readers.columnar import flat
 from ctrflow.data.readers.json_lines import flatten
 from ctrflow.data.values.cells import Cells
 from ctrflow.data.values.checking import RawRows, check
@@ -82,9 +83,7 @@ def from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> d
     elif isinstance(rows, Mapping):
         names = list(rows)
     elif is_arrow(rows):
-        rows = pa.table(rows)
-        while any(map(pa.types.is_struct, rows.schema.types)):
-            rows = rows.flatten()
+        rows = flat(pa.table(rows))
         names = rows.column_names
     else:
         kinds = "a list of records, a dict of columns, or a pandas, Polars or Arrow frame"

@@ -24,13 +24,15 @@ class Quotes:
     def __init__(self, file: str, separator: str, width: int, setting: Quoting | None, header: str) -> None:
         self.style, self._setting, self._file = setting or "double", setting, file
         self._separator, self._width = separator, width
-        self._may_be_bare = separator not in ",;" and not header.startswith('"')  # CSV always has quoting
+        # Programs that write commas or semicolons always quote the cells that need it.
+        self._may_be_unquoted = separator not in ",;" and not header.startswith('"')
+        # Two pieces of the patterns below: the separator, and any spaces around a quoted cell.
         self._s, self._pad = s, pad = re.escape(separator), " *" * (separator != " ")
-        self._signs = {
-            "quoted": rf'(^|{s}){pad}"',
-            "needed": rf'(^|{s}){pad}"[^"]*({s}|"")([^"]|"")*"{pad}[{s}\n]',
-            "escaped": rf'\\"([^"{s}\n]|"[{s}\n])',
-            "stray": rf'[^"\\ {s}]{pad}"{pad}[^" {s}\n]',  # no program that quotes would write this
+        self._signs = {  # what a line may show of the file's quoting
+            "quoted": rf'(^|{s}){pad}"',  # a cell starts with a quote
+            "needed": rf'(^|{s}){pad}"[^"]*({s}|"")([^"]|"")*"{pad}[{s}\n]',  # it has a separator or a quote
+            "escaped": rf'\\"([^"{s}\n]|"[{s}\n])',  # a backslash escapes a quote
+            "stray": rf'[^"\\ {s}]{pad}"{pad}[^" {s}\n]',  # a lone quote stands in the middle of a cell
         }
         self._lines_with, self._has_backslashes = Counter[str](), False
 
@@ -49,22 +51,25 @@ class Quotes:
         return pa.array(rows, pa.string()), unclosed, lines[len(lines) - rest.count("\n") :]
 
     def _learn(self, lines: pa.Array) -> None:
+        """Sets `style` from all the lines so far. Raises InputError if that would change earlier rows."""
         counts, before, had_quoted_cells = self._lines_with, self.style, self._lines_with["quoted"]
         for name, sign in self._signs.items():
             counts[name] += pc.match_substring_regex(lines, sign).true_count
-        # A few strays among many quoted cells are slips, and a few cells that seem to need quotes are chance.
-        is_bare = self._may_be_bare and counts["stray"] > max(
-            10 * counts["needed"], counts["quoted"] / 10, counts["escaped"]
-        )
-        self.style = "none" if is_bare else "backslash" if counts["escaped"] > counts["stray"] else "double"
+        # A few stray quotes among many quoted cells are typing errors, and do not show an unquoted file.
+        tolerated_strays = max(10 * counts["needed"], counts["quoted"] / 10, counts["escaped"])
+        if self._may_be_unquoted and counts["stray"] > tolerated_strays:
+            self.style = "none"
+        else:
+            self.style = "backslash" if counts["escaped"] > counts["stray"] else "double"
         is_too_late = had_quoted_cells and (self._has_backslashes or "none" in (before, self.style))
         if self.style != before and is_too_late:
             raise InputError(f"{self._file} seems to quote its later rows unlike its first ones.", _SET_IT)
 
     def _rewrite(self, text: str, is_last: bool) -> tuple[list[str], list[int], str]:
+        """Does the work of `standardise` row by row, for a batch that is not RFC 4180 already."""
         s, pad = self._s, self._pad
         inside = r'(?:[^"\\]|\\[\s\S])*+' if self.style == "backslash" else '(?:[^"]|"")*+'
-        # A cell is quoted, or else as it is written, if it has no quote at its start or closes that early.
+        # Group 1 is the inside of a quoted cell. Group 2 is any other cell, such as `"Nimbus" Deluxe`.
         cell = rf'(?>{pad}"({inside})"{pad}(?=[{s}\n])|((?:(?!{pad}")|{pad}"[^"{s}\n]*+"(?!"))[^{s}\n]*+))'
         cells, row = re.compile(rf"{cell}[{s}\n]"), re.compile(rf"{cell}(?:{s}{cell})*\n")
         rows, unclosed, start = list[str](), list[int](), 0
@@ -89,7 +94,8 @@ class Quotes:
         return re.sub(r'\\(["\\])', r"\1", inside) if self.style == "backslash" else inside.replace('""', '"')
 
     def _is_one_row(self, text: str) -> bool:
-        """TSV is often written without quoting, so there even two well-placed quotes may be strays."""
+        """Returns whether lines are one row, and not several rows that lie between two stray quotes."""
         lines = text.split("\n")[:-1]
+        # TSV is often written without quoting, so there a line of the full width is a row by itself.
         are_rows = self._separator == "\t" and all(line.count("\t") == self._width - 1 for line in lines)
         return len(lines) == 1 or (len(lines) <= MAX_ROW_LINES and not are_rows)

@@ -92,7 +92,7 @@ class Source:
     def after(self, seconds: float | None) -> "Source":
         """Returns a source whose SQL query asks only for what may be new since this time, or for all if None.
 
-        Files and lakes' tables are unchanged, since their new parts are told by their digests.
+        Any other source is returned as it is, since its new files are found by their digests.
         """
         if not isinstance(whole := self.listed[0] if self.listed else None, QueryResult):
             return self

@@ -94,8 +94,8 @@ class CopiesByEvidence:
     """The `CopyFilter` for a log without `data.id`, in which equal rows may be different rows.
 
     They are taken for copies only on the evidence that training asks for: many more of them than chance
-    explains, with labels that agree. A table needs no such evidence. A query gives the rows that it gave
-    before, and so does a compaction, unless rows are often equal by chance and some are not stored.
+    explains, with labels that agree. A query's result needs no such evidence, since it repeats every row that
+    it gave before. Nor does a table's data file, if the stored rows seldom repeat or include all of its rows.
 
     `tables` are all the checked rows of `file`, and `columns` are those by which rows are compared.
     """
@@ -151,9 +151,8 @@ def _find_copies(stored: np.ndarray, new: np.ndarray, file: DataFile) -> np.ndar
     # Among equal rows the stored ones come first, and each of them stands for one of the new ones.
     old, fresh = hashes[~is_new], hashes[is_new]
     repeats = np.arange(len(fresh)) - fresh.searchsorted(fresh)
-    is_copy[order[is_new] - len(stored)] = repeats < old.searchsorted(fresh, "right") - old.searchsorted(
-        fresh
-    )
+    stored_equals = old.searchsorted(fresh, "right") - old.searchsorted(fresh)
+    is_copy[order[is_new] - len(stored)] = repeats < stored_equals
     are_unique = np.count_nonzero(old[1:] == old[:-1]) <= MAX_AMBIGUOUS_SHARE * len(old)
     if isinstance(file, QueryResult) or (isinstance(file, TablePart) and (are_unique or is_copy.all())):
         return is_copy
