@@ -5,6 +5,6 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int | None) -> Iterator[Callable[..., None]]:
     """Yields a function to call with each number of rows that are done. `total` is None if it is unknown."""
-    yield lambda rows: None
+    yield lambda rows, total=None: None

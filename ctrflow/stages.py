@@ -21,6 +21,7 @@ from pydantic_core import to_json
 
 from ctrflow.environment import home
 from ctrflow.records import changed_fields
+from ctrflow.threads import for_each
 
 log = logging.getLogger(__name__)
 
@@ -90,8 +91,7 @@ def publish(folder: Path, build: Callable[[Path], None]) -> bool:
         draft.mkdir()
         try:
             build(draft)
-            for path in [*draft.rglob("*"), draft]:
-                flush(path)
+            for_each(flush, [*draft.rglob("*"), draft])
             draft.rename(folder)
             flush(folder.parent)
         finally:

@@ -4,12 +4,16 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
+
+from ctrflow.memory_maps import host_bytes
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MAX_THREADS = 8  # each thread holds a partition in memory
+MAX_THREADS = 32  # more would mostly wait for the GIL
+THREAD_BYTES = 1 << 30  # each thread holds a few partitions, so a machine needs this much memory for each
 
 
 def cores() -> int:
@@ -17,17 +21,30 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """Yields `function(item)` for each item, in order, and works ahead on the cores that are available."""
-    count = min(cores(), MAX_THREADS)
+def in_threads(function: Callable[[T], R], items: Iterable[T], most: int = MAX_THREADS) -> Iterator[R]:
+    """Yields `function(item)` for each item, in order, and works ahead in at most `most` threads.
+
+    Errors keep their order too: if `items` raises, the results of the items before that are yielded first.
+    """
+    count, coming = min(cores(), most, _affordable_threads()), iter(items)
     with ThreadPoolExecutor(count) as pool:
         running: deque[Future[R]] = deque()
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > count:
+        while True:
+            try:
+                running.append(pool.submit(function, next(coming)))
+            except Exception as error:
+                while running:
+                    yield running.popleft().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            while running and (len(running) > count or running[0].done()):
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+
+
+def for_each(function: Callable[[T], object], items: Iterable[T], most: int = MAX_THREADS) -> None:
+    """Calls `function` for each item in threads, and returns when all calls have ended."""
+    deque(in_threads(function, items, most), maxlen=0)
 
 
 def ahead(items: Iterator[T]) -> Generator[T, None, None]:
@@ -37,3 +54,8 @@ def ahead(items: Iterator[T]) -> Generator[T, None, None]:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
+
+
+@cache
+def _affordable_threads() -> int:
+    return max(host_bytes() // THREAD_BYTES, 2)

@@ -81,6 +81,7 @@ def preprocess(config: Config, rows: Path, parent: Parent | None) -> Path:
         config.features,
         feature_columns(config.features, config.data),
         parent.features if parent else None,
+        config.train.device,
     )
 
 

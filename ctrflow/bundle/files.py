@@ -19,7 +19,6 @@ from ctrflow.data.values.columns import Column
 from ctrflow.errors import InputError
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.records import with_defaults
-from ctrflow.threads import ahead
 
 _LAYOUT = ("format", "columns", "separator", "skip_rows")
 
@@ -44,7 +43,7 @@ def score_files(
     optional = [column.name for column in (*(task.label for task in data.tasks), data.weight) if column]
     for file in files:
         raw = open_to_score(bundle, file, form, columns, *optional)
-        for table, numbers in ahead(raw.read([*columns, *raw.present(bundle.signature.optional_inputs)])):
+        for table, numbers in raw.read([*columns, *raw.present(bundle.signature.optional_inputs)]):
             if (
                 bundle.live
                 and bundle.signature.time

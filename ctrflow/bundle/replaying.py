@@ -13,11 +13,11 @@ from ctrflow.config.data import FileFormat
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.dictionaries import compact
-from ctrflow.data.storage.partitions import added_columns_path, read_table, regroup, write_table
+from ctrflow.data.storage.partitions import added_columns_path, read_partition, regroup, write_partition
 from ctrflow.data.values.columns import Column, click_time_key
 from ctrflow.environment import home
 from ctrflow.errors import InputError
-from ctrflow.features.engines.executors import Executor
+from ctrflow.features.executors import Executor
 from ctrflow.features.live.events import Channel, milliseconds
 from ctrflow.features.live.replay import Partition, Replay
 
@@ -41,7 +41,7 @@ def replay_files(
         origins, partitions, earliest = list[DataFile](), list[Partition](), np.inf
         for file in files:
             for table in regroup(_events(bundle, file, form, also)):
-                write_table(compact(table), path := Path(scratch, f"{len(partitions)}.arrow"))
+                write_partition(compact(table), path := Path(scratch, f"{len(partitions)}.arrow"))
                 origins.append(file)
                 partitions.append(Partition(path, added_columns_path(path, live.definitions.digest)))
                 earliest = min(earliest, table[live.definitions.time.key].to_numpy().min())
@@ -51,7 +51,7 @@ def replay_files(
         start = live.state_file if cutoff > live.limits.horizon else None
         Replay(live.definitions, Path(scratch), Channel.FILES, start).run(partitions, Executor())
         for file, table in zip(
-            origins, (read_table(partition.path) for partition in partitions), strict=True
+            origins, (read_partition(partition.path) for partition in partitions), strict=True
         ):
             yield ScoredTable(file, table, table[_ROW].to_numpy(), bundle.score(bundle.encoder.encode(table)))
 

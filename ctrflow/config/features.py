@@ -260,6 +260,11 @@ class FeaturesConfig(Settings):
     """
     engine: EngineName = "polars"
     """The library that fits the features. Both give the same result, and Polars is the faster."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where features are fitted and encoded. A GPU takes the engine's place, and gives the same result.
+    `auto` is `cuda` for 200,000 training rows or more if torch sees a GPU, unless `train.device` is `cpu`,
+    the engine is NVTabular, or there is a `cluster`.
+    """
     cluster: Text | None = None
     """The address of a Dask scheduler, whose workers then fit and encode the features. If unset, this machine
     does that work.
@@ -295,6 +300,8 @@ class FeaturesConfig(Settings):
     @model_validator(mode="after")
     def _columns_fit_together(self) -> Self:
         _refuse_repeats(self.names)
+        if self.device == "cuda" and (self.cluster or self.engine == "nvtabular"):
+            raise ValueError("a cluster and NVTabular run on CPUs, so they cannot go with device: cuda")
         for name in (name for cross in self.crosses for name in cross.columns):
             if name not in self.categorical:
                 hint = suggest(name, self.categorical)

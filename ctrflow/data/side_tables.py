@@ -17,9 +17,9 @@ from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.raw_file import RawFile
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.storage.arrow_files import read_table
 from ctrflow.data.storage.dictionaries import compact, positions, whole
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
-from ctrflow.data.storage.partitions import read_table
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import OF_EVERY_ROW, Column, Role, fold
 from ctrflow.data.values.quarantine import Quarantine

@@ -1,39 +1,39 @@
-"""The features stage, which fits the features on the training rows and encodes every part into shards."""
+"""The features stage, which fits the features on the training rows and encodes rows into shards."""
 
 import logging
 import shutil
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.config.features import EngineName, FeaturesConfig
+from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.inference.bags import are_weighted
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
-from ctrflow.data.storage.partitions import read_table
-from ctrflow.data.tasks import stored_labels
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
+from ctrflow.features.batches import Batches, PartitionBatch
+from ctrflow.features.devices.base import Device
+from ctrflow.features.devices.choosing import DeviceChoice, uses_gpu
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.encoder.encoder import Encoder
-from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.engines import load_engine, require_engine
-from ctrflow.features.engines.executors import open_executor
+from ctrflow.features.executors import open_executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import EarlierFeatures
 from ctrflow.features.fitting.unfitted import unfitted
 from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS
-from ctrflow.features.operators.tally import folds_of
-from ctrflow.features.shards.files import FORMAT, Shard, shard_path, write_shard
-from ctrflow.features.shards.masking import Masker, columns_without_nulls
-from ctrflow.features.state import STATE, FittedFeatures, statistic_path
-from ctrflow.stages import run_stage, start_flushing
+from ctrflow.features.shards.files import FORMAT
+from ctrflow.features.shards.masking import columns_without_nulls, write_chances
+from ctrflow.features.shards.writing import ShardWriter, prepare_part
+from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.stages import run_stage
 
 log = logging.getLogger(__name__)
 
@@ -41,38 +41,47 @@ _encoder_lock = threading.Lock()  # so that threads load one encoder between the
 
 
 def encode_data(
-    split: Path, config: FeaturesConfig, columns: Sequence[Column], earlier: EarlierFeatures | None = None
+    split: Path,
+    config: FeaturesConfig,
+    columns: Sequence[Column],
+    earlier: EarlierFeatures | None = None,
+    training_device: DeviceChoice = "auto",
 ) -> Path:
     """Runs the features stage, or reuses it, and returns its folder.
 
-    The folder holds the fitted state, the vocabulary statistics and the shards of each part. `split` is the
-    split stage's folder, and `columns` are those of `feature_columns`. For a retrain, `earlier`
-    has the features of the model that is being continued.
+    The folder holds the fitted state, the vocabulary statistics and the shards of the train and validation
+    rows. The test rows are encoded later, by the bundle, so only their first shard is written, which export
+    checks the bundle against. `split` is the split stage's folder, and `columns` are those of
+    `feature_columns`. For a retrain, `earlier` has the features of the model that is being continued.
     """
     features = unfitted(config, columns)
 
     def build(folder: Path) -> None:
         data = SplitSummary.read(split)
         require_engine(config)
-        labels = tuple(task.label for task in data.tasks)
-        job = _EncodingJob(config.engine, labels, data.weight, folder, uuid.uuid4().hex)
-        log.info("%-9s with %s%s", "features", job.engine, f" on {config.cluster}" if config.cluster else "")
         _warn_of_misread_bags(next(read_part(split, "train")), columns)
-        for name in (STATE, VOCABULARY_STATS, SCRATCH, *PARTS):
+        for name in (STATE, VOCABULARY_STATS, SCRATCH):
             (folder / name).mkdir()
-        engine, train = load_engine(job.engine), partitions(split, "train")
+        device = _choose_device(config, training_device, data.rows["train"])
+        engine = config.engine if device is CPU else "gpu"
+        where = f" on {config.cluster}" if config.cluster else ""
+        log.info("%-9s %s", "features", f"with {engine}{where}" if device is CPU else f"on {device.name}")
         with open_executor(config.cluster, folder) as executor:
+            train = Batches.of(partitions(split, "train"), device, executor)
+            cells = fit(features, data.label, train, load_engine(engine), folder, earlier)
+            fitted, earlier_stats = FittedFeatures.read(folder / STATE), earlier and earlier.vocabulary_stats
+            write_chances(fitted, cells, len(train.paths), folder / STATE, folder / SCRATCH)
+            without_nulls = columns_without_nulls(
+                fitted, train.paths, folder / VOCABULARY_STATS, earlier_stats
+            )
+            labels = tuple(task.label for task in data.tasks)
+            job = _EncodingJob(engine, device, labels, data.weight, without_nulls, folder)
             try:
-                fit(features, data.label, train, engine, executor, folder, earlier)
-                fitted = FittedFeatures.read(folder / STATE)
-                earlier_stats = earlier.vocabulary_stats if earlier else None
-                without_nulls = columns_without_nulls(fitted, train, folder / VOCABULARY_STATS, earlier_stats)
-                job = replace(job, without_nulls=without_nulls)
                 for part in PARTS:
-                    paths = partitions(split, part)
-                    starts = np.cumsum([0, *(len(read_table(path)) for path in paths[:-1])]).tolist()
-                    items = zip(range(len(paths)), paths, starts, strict=True)
-                    list(executor.map(partial(job.encode, part), items))
+                    prepare_part(fitted, folder, part)
+                    paths = partitions(split, part)[: 1 if part == "test" else None]
+                    batches = train if part == "train" else Batches.of(paths, device, executor)
+                    list(batches.map(f"encoding {part} rows", partial(job.encode, part)))
                 if executor.client:
                     executor.client.run(_forget_encoder, on_error="ignore")
             finally:
@@ -83,59 +92,52 @@ def encode_data(
     return run_stage("features", [split, features, config.engine, FORMAT], build)
 
 
+def _choose_device(config: FeaturesConfig, training_device: DeviceChoice, rows: int) -> Device:
+    """Returns the device that `features.device` asks for, or that suits these many training rows."""
+    wants_cpu = training_device == "cpu" or config.cluster or config.engine == "nvtabular"
+    if not uses_gpu(
+        "cpu" if config.device == "auto" and wants_cpu else config.device, rows, "features.device"
+    ):
+        return CPU
+    from ctrflow.features.devices.gpu import Gpu
+
+    return Gpu.current()
+
+
 @dataclass(frozen=True)
 class _EncodingJob:
-    """All that a thread or a Dask worker needs to encode any partition."""
+    """All that a thread or a Dask worker needs to encode any batch."""
 
-    engine: EngineName
+    engine: str
+    device: Device = field(compare=False)  # a worker gets a new copy with each task
     labels: tuple[Column, ...]
     weight: Column | None
+    without_nulls: tuple[Column, ...]  # the columns in which some training cells are masked as null
     folder: Path
-    attempt: str  # makes `_encoder` load anew for a later attempt, which has the same folder
-    without_nulls: tuple[Column, ...] = ()  # the columns in which some training cells are masked as null
+    # This makes `_encoder` load anew for a later attempt, which has the same folder.
+    attempt: uuid.UUID = field(default_factory=uuid.uuid4)
 
-    def encode(self, part: Part, item: tuple[int, Path, int]) -> None:
-        """Encodes one partition and writes its shard.
-
-        `item` has the partition's number, its file, and the position of its first row in the part.
-        """
-        number, path, start = item
+    def encode(self, part: Part, batch: PartitionBatch) -> None:
+        """Encodes one batch of a part, and writes its shards."""
         with _encoder_lock:
-            encoder = _encoder(self)
-        table = read_table(path)
-        inputs = self._for_training(encoder, table, start) if part == "train" else encoder.encode(table)
-        # The shard is written under another name and then renamed. A worker may die here, or go on writing
-        # after Dask has given its task to another worker.
-        draft = self.folder / SCRATCH / uuid.uuid4().hex
-        labels = np.column_stack([stored_labels(table, label) for label in self.labels])
-        weights = table[self.weight.key].to_numpy()[:, None] if self.weight else None
-        write_shard(Shard(inputs, labels, weights), draft)
-        start_flushing(draft)
-        draft.replace(shard_path(self.folder, part, number))
-
-    def _for_training(self, encoder: Encoder, table: pa.Table, start: int) -> Inputs:
-        """Encodes training rows, which get their click rates from the other folds, and a few masked cells."""
-        out_of_fold = {}
-        for statistic in range(len(encoder.features.statistics)):
-            if (by_fold := statistic_path(self.folder / SCRATCH, statistic)).exists():
-                out_of_fold[statistic] = partial(_by_fold, by_fold, start)
-        masker = Masker(encoder.features, self.folder / STATE, start)
-        return encoder.encode(masker.with_nulls(table, self.without_nulls), out_of_fold, masker.make_unknown)
+            writer = _writer(self, part)
+        writer.write(batch)
 
 
 @lru_cache(maxsize=1)
 def _encoder(job: _EncodingJob) -> Encoder:
     """Returns the job's encoder, which each process loads once."""
-    return load_engine(job.engine).load_encoder(job.folder / STATE)
+    return load_engine(job.engine).load_encoder(job.folder / STATE, job.device)
+
+
+@lru_cache(maxsize=1)
+def _writer(job: _EncodingJob, part: Part) -> ShardWriter:
+    return ShardWriter(_encoder(job), job.folder, part, job.labels, job.weight, job.without_nulls)
 
 
 def _forget_encoder() -> None:
     _encoder.cache_clear()
-
-
-def _by_fold(path: Path, start: int, ids: np.ndarray) -> np.ndarray:
-    """Returns each row's out-of-fold statistic. The file is [folds, ids], and the rows begin at `start`."""
-    return np.asarray(np.load(path, mmap_mode="r")[folds_of(start, len(ids)), ids])
+    _writer.cache_clear()
 
 
 def _warn_of_misread_bags(table: pa.Table, columns: Sequence[Column]) -> None:

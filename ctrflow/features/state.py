@@ -1,32 +1,25 @@
 """The fitted state of a model's features, as plain files: `features.json`, vocabularies and statistics."""
 
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctrflow.config.features import Pooling
-from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.values.columns import Column
-from ctrflow.features.encoder.inputs import Bags
-from ctrflow.features.operators import AnyCoder, AnyStatistic
-from ctrflow.features.operators.scaling import DenseFeature
+from ctrflow.features.devices.base import Device, Values
+from ctrflow.features.devices.cpu import CPU, host_values
+from ctrflow.features.operators import AnyCoder, AnyStatistic, Vocabulary
+from ctrflow.features.operators.scaling import DenseFeature, Moments
 from ctrflow.features.operators.vectors import VectorFeature
 from ctrflow.records import Record, StoredRecord
 
 STATE = "features"  # the subfolder that holds these files, in the features stage and in a bundle
 
 CROSS_SEPARATOR = "\x1f"  # between the columns' values in the text of a cross
-
-
-class Values(NamedTuple):
-    """The input of a coder: the checked values of one sparse feature, as a flat array."""
-
-    cells: pa.Array  # dictionary-encoded text, or float64 for buckets and times
-    offsets: np.ndarray | None = None  # for bags, [rows + 1] int64: where each row's ids start in `cells`
 
 
 class SparseFeature(Record):
@@ -55,24 +48,21 @@ class SparseFeature(Record):
         return len(self.columns) > 1
 
     def values(self, table: pa.Table) -> Values:
-        """Returns the coder's input from a checked table. Crosses are joined, and bags are cut to length."""
-        cells = [whole(table[column.key]) for column in self.columns]
+        """Returns `of_columns` for a checked table, on the CPU."""
+        return self.of_columns(CPU.load([table], [column.key for column in self.columns]), CPU)
+
+    def of_columns(self, columns: Mapping[str, Values], device: Device) -> Values:
+        """Returns the coder's input from checked columns. Crosses are joined, and bags are cut to length."""
         if self.is_cross:  # a null is joined as empty text, which no checked id can be
-            texts = [column.dictionary_decode() for column in cells]
-            joined = pc.binary_join_element_wise(*texts, CROSS_SEPARATOR, null_handling="replace")
-            return Values(joined.dictionary_encode())
-        if not self.is_bag:
-            return Values(cells[0])
-        offsets = cells[0].offsets.to_numpy().astype(np.int64)
-        items, offsets = cells[0].flatten(), offsets - offsets[0]
-        max_length = self.first or self.last
-        if not max_length:
+            return Values(device.join([columns[own.key].cells for own in self.columns], CROSS_SEPARATOR))
+        items, offsets = columns[self.columns[0].key]
+        if offsets is None or not (max_length := self.first or self.last):
             return Values(items, offsets)
-        lengths = np.minimum(np.diff(offsets), max_length)
-        new_offsets = Bags.from_lengths(np.empty(0, np.int32), lengths).offsets
+        lengths = (offsets[1:] - offsets[:-1]).clip(max=max_length)
+        new_offsets = device.xp.concatenate([offsets[:1], lengths.cumsum(0)])
         starts = offsets[:-1] if self.first else offsets[1:] - lengths
-        kept = np.repeat(starts - new_offsets[:-1], lengths) + np.arange(new_offsets[-1])
-        return Values(items.take(kept), new_offsets)
+        shifts = device.repeat(starts - new_offsets[:-1], lengths)
+        return Values(items.take(shifts + device.arange(len(shifts))), new_offsets)
 
 
 class IdStatistic(Record):
@@ -134,6 +124,20 @@ class FittedFeatures(StoredRecord):
     def coded(self) -> list[SparseFeature]:
         """Every feature that needs ids: the sparse features, and then any that only a statistic reads."""
         return list(dict.fromkeys([*self.sparse, *(statistic.feature for statistic in self.statistics)]))
+
+    @property
+    def vocabularies(self) -> list[tuple[int, Vocabulary]]:
+        """Each coder that is a vocabulary, with its index."""
+        return [(number, coder) for number, coder in enumerate(self.coders) if isinstance(coder, Vocabulary)]
+
+    @property
+    def with_vocabulary(self) -> list[SparseFeature]:
+        """Those of `coded` whose coder is a vocabulary."""
+        return [feature for feature in self.coded if isinstance(self.coders[feature.coder], Vocabulary)]
+
+    def moments(self, table: pa.Table) -> list[Moments]:
+        """Returns the moments of each dense feature in some checked rows, to which its scaler is fitted."""
+        return [Moments.of(own.prepared(host_values(table[own.column.key]).cells)) for own in self.dense]
 
     @property
     def columns(self) -> list[Column]:

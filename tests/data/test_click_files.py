@@ -20,9 +20,10 @@ from ctrflow.data.sources import source as source_module
 from ctrflow.data.sources.joining import joined_rows
 from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.splitting.assignment import PARTS
-from ctrflow.data.splitting.stage import WITHHELD, SplitSummary, read_part, split_data
+from ctrflow.data.splitting.distribution import WITHHELD
+from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.storage import partitions
-from ctrflow.data.storage.partitions import list_partitions, read_table
+from ctrflow.data.storage.partitions import list_partitions, read_partition
 from ctrflow.data.values.columns import click_time_key, id_columns, label_column, label_columns, time_column
 from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
 from ctrflow.errors import TooFewRows, TransientError
@@ -68,7 +69,7 @@ def summary(folder, *args, **changes):
 
 
 def withheld(folder):
-    return [read_table(path) for path in list_partitions(folder / WITHHELD)]
+    return [read_partition(path) for path in list_partitions(folder / WITHHELD)]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -8,17 +8,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.readers.frames import read_rows
-from ctrflow.data.storage.partitions import write_table
+from ctrflow.data.storage.partitions import write_partition
 from ctrflow.data.values.columns import feature_columns, label_column
+from ctrflow.features.batches import Batches
+from ctrflow.features.devices.cpu import CPU
+from ctrflow.features.devices.gpu import Gpu
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.encoder.requests import RequestReader
 from ctrflow.features.engines import load_engine
-from ctrflow.features.engines.executors import Executor
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.unfitted import unfitted
 from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS
@@ -69,12 +72,21 @@ def as_records(rows):
     )
 
 
-def fit_and_encode(roles, partitions, rows):
-    """Checks that the engines store the same state, and that they and both of the encoder's paths agree."""
+def gpu(memory=1 << 30):
+    """The GPU with this many bytes, or without one, Triton's interpreter."""
+    return Gpu(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), memory)
+
+
+def fit_and_encode(roles, partitions, rows, gpu_memory=None):
+    """Checks that the engines store the same state, and that they and both of the encoder's paths agree.
+
+    With `gpu_memory`, the GPU engine is among them.
+    """
     config = FeaturesConfig.model_validate(roles)
     columns, label, rows = feature_columns(config, DATA), label_column(DATA), as_records(rows)
     table, results = read_rows(rows, columns), []
-    for name in ENGINES:
+    for name in [*ENGINES, *["gpu"] * bool(gpu_memory)]:
+        device = gpu(gpu_memory) if name == "gpu" else CPU
         with tempfile.TemporaryDirectory() as place:
             scratch, state, engine = Path(place), Path(place, STATE), load_engine(name)
             for folder in (STATE, VOCABULARY_STATS, SCRATCH):
@@ -82,13 +94,20 @@ def fit_and_encode(roles, partitions, rows):
             paths = [scratch / f"{number}.arrow" for number in range(len(partitions))]
             for path, partition in zip(paths, partitions, strict=True):
                 labelled = [{"clicked": 0} | row for row in as_records(partition)]
-                write_table(read_rows(labelled, [label, *columns]), path)
-            fit(unfitted(config, columns), label, paths, engine, Executor(), scratch)
+                write_partition(read_rows(labelled, [label, *columns]), path)
+            fit(unfitted(config, columns), label, Batches.of(paths, device), engine, scratch)
             encoder = Encoder(state)
             results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
-            assert_same(results[-1].inputs, engine.load_encoder(state).encode(table))
+            engines_own = engine.load_encoder(state, device)
+            np.testing.assert_allclose(engines_own.scaled(table), encoder.scaled(table), rtol=1e-6, atol=1e-6)
+            for ours, theirs in zip(engines_own.coded([table]), encoder.coded([table]), strict=True):
+                assert [own.tolist() for own in ours if own is not None] == [
+                    own.tolist() for own in theirs if own is not None
+                ]
             reader = RequestReader(encoder.features.columns, encoder.features.columns, [])
             assert_same(results[-1].inputs, encoder.encode_request(reader.read(reader.select(rows))))
-    assert_same_state(results[0].files, results[-1].files)
-    assert_same(results[0].inputs, results[-1].inputs)
+    for other in results[1:]:
+        assert_same_state(results[0].files, other.files)
+        assert_same(results[0].inputs, other.inputs)
+    assert not gpu_memory or results[-1].files == results[0].files
     return results[0]

@@ -9,7 +9,7 @@ import pytest
 
 from ctrflow import CtrflowError, InputError
 from ctrflow.data.storage import partitions
-from ctrflow.features.engines import executors as workers
+from ctrflow.features import executors as workers
 from tests.features.fitting import ENGINES, contents, needs_nvtabular
 from tests.processes import free_port, is_listening, running, wait_for
 from tests.synthetic import EVERY_OPERATOR, click_log, prepare

@@ -72,7 +72,8 @@ def test_engines_and_encoder_agree_on_every_operator(partitions, new_rows, data)
         "crosses": [{"columns": ["labels", "a/b"]} | draw(coder) | draw(statistics)],
         "times": {"t": draw(options(zone=["UTC", "Asia/Kathmandu"]))},
     }
-    inputs = fit_and_encode(roles, partitions, new_rows + partitions[0]).inputs
+    memory = draw(st.sampled_from([1 << 30, 1 << 30, 3000]))  # in the least, nothing fits
+    inputs = fit_and_encode(roles, partitions, new_rows + partitions[0], memory).inputs
 
     def text(value):
         return None if value is None else str(value).removesuffix(".0")

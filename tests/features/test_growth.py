@@ -7,12 +7,12 @@ import pytest
 
 from ctrflow.config.features import FeaturesConfig
 from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.storage.arrow_files import read_table
 from ctrflow.data.storage.keyed_table import KEY, KeyedTable
-from ctrflow.data.storage.partitions import read_table, write_table
+from ctrflow.data.storage.partitions import write_partition
 from ctrflow.data.values.columns import feature_columns, label_column
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import load_engine
-from ctrflow.features.engines.executors import Executor
 from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import EarlierFeatures, origins
@@ -40,7 +40,7 @@ class Lineage:
             [folder / "0", folder / "1"],
         )
         for path, half in zip(paths, (table[: size // 2], table[size // 2 :]), strict=True):
-            write_table(half, path)
+            write_partition(half, path)
         fit(unfitted(config, self._columns), label, paths, self._engine, Executor(), folder, self.earlier)
         if not self.earlier:
             count_unknown(folder / STATE, paths, folder / VOCABULARY_STATS)

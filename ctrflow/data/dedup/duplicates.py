@@ -24,7 +24,7 @@ from ctrflow.data.dedup.overlaps import overlaps_by_evidence, overlaps_by_id
 from ctrflow.data.dedup.runs import UNKNOWN_LABEL
 from ctrflow.data.dedup.spilled_rows import SpilledRows
 from ctrflow.data.incremental.ingest_log import IngestedFile, Past
-from ctrflow.data.storage.partitions import PARTITION_ROWS, read_table
+from ctrflow.data.storage.partitions import PARTITION_ROWS, read_partition
 from ctrflow.data.values.columns import Column
 from ctrflow.memory_maps import new_mapped
 from ctrflow.threads import in_threads
@@ -120,8 +120,10 @@ def _spill_current_rows(
     spilled: SpilledRows,
     checksums: Checksums,
 ) -> None:
+    keys = {column.key for column in (*identity.needed, *value_identity.needed, label)}
+
     def hashed(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        table = read_table(path)
+        table = read_partition(path, keys)
         value_hashes = value_identity.of(table) if identity.is_declared else None
         return identity.of(table), table[label.key].to_numpy(), value_hashes
 

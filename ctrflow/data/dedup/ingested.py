@@ -9,7 +9,7 @@ import pyarrow as pa
 from ctrflow.data.dedup.compared_files import ComparedFiles, CurrentFile
 from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.incremental.ingest_log import IngestedFile, Past
-from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.storage.partitions import read_partition
 
 
 class Checksums:
@@ -86,7 +86,8 @@ def mark_trained_without_hashes(
     forgotten = _spans([entry.times for entry in gone if entry.start is None])
     replaced = _spans([entry.span or entry.times for entry in gone if not entry.is_gone])
     times = pa.chunked_array(
-        [c for path in paths for c in read_table(path)[time.key].chunks] if time else [], pa.float64()
+        [c for path in paths for c in read_partition(path, [time.key])[time.key].chunks] if time else [],
+        pa.float64(),
     )
     for index, file in enumerate(files.current):
         positions = files.positions(files.first_current + index)

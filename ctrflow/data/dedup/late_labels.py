@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from ctrflow.data.dedup.identity import Identity
 from ctrflow.data.dedup.matching import RowStatus
-from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.storage.partitions import read_partition
 from ctrflow.data.tasks import NO_LABEL, label_matrix, with_labels
 from ctrflow.data.values.columns import Column
 
@@ -38,7 +38,7 @@ class LateLabels:
 
         def rows_with(*wanted: RowStatus) -> Iterator[pa.Table]:
             start = 0
-            for table in map(read_table, paths):
+            for table in map(read_partition, paths):
                 chosen = np.isin(statuses[start : start + len(table)], wanted)
                 start += len(table)
                 if chosen.any():
@@ -62,9 +62,14 @@ class LateLabels:
             np.add.at(originals, indices[has_copy], 1)
         self._hashes, self._labels = self._hashes[originals == 1], self._labels[originals == 1]
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether `apply` may change any label."""
+        return bool(len(self._hashes))
+
     def apply(self, table: pa.Table) -> pa.Table | None:
         """Returns the rows with their copies' labels merged in, or None if no label changes."""
-        if not len(self._hashes):
+        if not self.has_copies:
             return None
         indices, has_copy = self._find(table)
         own = label_matrix(table, self._columns)

@@ -16,7 +16,7 @@ from ctrflow.data.dedup.overlaps import certain_overlaps
 from ctrflow.data.dedup.runs import find_runs
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.hashing import mix
-from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.storage.partitions import partition_sizes, read_partition
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import InputError
@@ -41,23 +41,26 @@ def refuse_near_copies(
     ids = [column for column in identity.columns if type_of(column).holds_ids]
     if len(files) < 2 or not paths or not ids or len(ids) == len(identity.needed):
         return
-    first = read_table(paths[0])
+    first = read_partition(paths[0])
     ids = sorted(ids, key=lambda column: -type_of(column).count_distinct(whole(first[column.key])))[
         :MAX_COLUMNS
     ]
     highest = np.uint64((2**64 - 1) // (len(statuses) // SAMPLE_ROWS + 1))  # of the hashes in the sample
 
-    def hashed(path: Path) -> tuple[np.ndarray, np.ndarray]:
-        hashes = row_hashes(table := read_table(path), ids)
-        if identity.time:
-            hashes = mix(hashes, (table[identity.time.key].to_numpy() // MINUTE).view(np.uint64))
-        return hashes, table[label.key].to_numpy()
+    keys = {column.key for column in (*ids, label, identity.time) if column}
+    ends, sizes, pieces = np.cumsum([file.rows for file in files]), partition_sizes(paths), []
 
-    ends, start, pieces = np.cumsum([file.rows for file in files]), 0, []
-    for hashes, labels in in_threads(hashed, paths):
+    def sampled(item: tuple[Path, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        path, start = item
+        hashes = row_hashes(table := read_partition(path, keys), ids)
+        if identity.time:
+            minutes = np.floor(table[identity.time.key].to_numpy() / MINUTE)
+            hashes = mix(hashes, minutes.view(np.uint64))
         rows = np.flatnonzero((hashes <= highest) & (statuses[start : start + len(hashes)] == RowStatus.KEPT))
-        pieces.append((hashes[rows], np.searchsorted(ends, start + rows, "right"), labels[rows]))
-        start += len(hashes)
+        return hashes[rows], np.searchsorted(ends, start + rows, "right"), table[label.key].to_numpy()[rows]
+
+    for found in in_threads(sampled, zip(paths, sizes.cumsum() - sizes, strict=True)):
+        pieces.append(found)
         if sum(len(piece[0]) for piece in pieces) > 2 * SAMPLE_ROWS:
             return  # a few identities have most of the rows, so the ids tell no rows apart
     if not any(len(piece[0]) for piece in pieces):

@@ -18,6 +18,7 @@ from ctrflow.data.dedup.pair_counts import FilePairs, PairCounter, PairCounts
 from ctrflow.data.dedup.repeat_counts import COPY_FACTORS, RepeatCounts
 from ctrflow.data.dedup.runs import CLICK, NON_CLICK, Runs
 from ctrflow.errors import InputError
+from ctrflow.threads import in_threads
 
 DEVIATIONS = 4  # standard deviations by which a count must exceed what chance would give
 MIN_AGREEMENT = 0.8  # the least share of labels that must agree between rows that are taken for copies
@@ -117,9 +118,14 @@ def certain_overlaps(runs: Runs, files: int) -> FilePairs:
 
 def _count(buckets: Iterable[Runs], files: int) -> _Evidence:
     between, within = PairCounter(files), RepeatCounts(files)
-    for runs in buckets:
-        between.add(runs)
-        within.add(runs)
+
+    def of_bucket(runs: Runs) -> tuple[Runs, RepeatCounts]:
+        (repeats := RepeatCounts(files)).add(runs)
+        return runs.shared(), repeats
+
+    for shared, repeats in in_threads(of_bucket, buckets):
+        between.add(shared)
+        within.merge(repeats)
     return _Evidence(between.pairs, between.counts, within)
 
 

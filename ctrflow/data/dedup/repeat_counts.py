@@ -29,6 +29,11 @@ class RepeatCounts:
         """[files]: whether any identity occurs more than once in the file."""
         return np.asarray(self.runs_by_size[:, 2:].any(axis=1))
 
+    def merge(self, other: "RepeatCounts") -> None:
+        """Adds the counts of other buckets."""
+        for own, more in zip(vars(self).values(), vars(other).values(), strict=True):
+            own += more
+
     def add(self, runs: Runs) -> None:
         """Counts the runs of one bucket."""
         files, sizes = len(self.rows_by_label), runs.sizes

@@ -19,7 +19,13 @@ class Runs(NamedTuple):
     @property
     def sizes(self) -> np.ndarray:
         """[runs]: the number of rows in each run."""
-        return np.asarray(self.labels.sum(axis=1))
+        return np.asarray(sum(self.labels.T))  # several times as fast as a sum along so short an axis
+
+    def shared(self) -> "Runs":
+        """Returns the runs whose identity is in another file too."""
+        is_like_next = self.identity[1:] == self.identity[:-1]
+        chosen = np.flatnonzero(np.append(is_like_next, False) | np.append(False, is_like_next))
+        return Runs(*(values[chosen] for values in self))
 
     def neighbours(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the indices of an earlier and a later run, for each pair of nearby runs of one identity."""

@@ -44,8 +44,10 @@ class SpilledRows:
 
     def buckets(self) -> Iterator[Bucket]:
         """Yields every row once. All the rows of one identity are in the same bucket."""
-        for hashes, packed in self._spill.buckets():
-            rest, labels = np.divmod(packed, 1 << _LABEL_BITS)
-            positions, value_bits = np.divmod(rest, 1 << _VALUE_BITS)
-            runs, run = find_runs(hashes, np.searchsorted(self._ends, positions, "right"), labels)
-            yield Bucket(positions, labels, value_bits, run, runs)
+        return self._spill.map(self._bucket)
+
+    def _bucket(self, hashes: np.ndarray, packed: np.ndarray) -> Bucket:
+        labels, value_bits = packed & (1 << _LABEL_BITS) - 1, packed >> _LABEL_BITS & (1 << _VALUE_BITS) - 1
+        positions = packed >> _LABEL_BITS + _VALUE_BITS
+        runs, run = find_runs(hashes, np.searchsorted(self._ends, positions, "right"), labels)
+        return Bucket(positions, labels, value_bits, run, runs)

@@ -12,7 +12,7 @@ from ctrflow.data.sources.locations import natural_sort_key
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.dictionaries import compact, counts, positions, whole
-from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.storage.partitions import read_partition
 from ctrflow.data.tasks import Task
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
@@ -96,7 +96,7 @@ def sample(split: Path, part: Part) -> pa.Table:
     paths, rng = partitions(split, part), np.random.default_rng(0)
     chosen = np.unique(np.linspace(0, len(paths) - 1, SAMPLE_PARTITIONS).round().astype(int))
     pieces = []
-    for table in (read_table(paths[number]) for number in chosen):
+    for table in (read_partition(paths[number]) for number in chosen):
         rows = rng.choice(len(table), min(len(table), SAMPLE_ROWS // len(chosen)), replace=False)
         pieces.append(compact(table.take(np.sort(rows))))
     return compact(pa.concat_tables(pieces))

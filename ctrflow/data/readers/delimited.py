@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +22,25 @@ from ctrflow.data.values.checking import RawRows
 from ctrflow.data.values.columns import SINGLE_IDS, Column, fold
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, Remedy, quote
-from ctrflow.threads import ahead
+from ctrflow.threads import ahead, in_threads
 
+BATCH_CHARACTERS = 12 << 20  # with fewer, the calls for each column would take longer than their work
 HIVE_CELLS, HIVE_ITEMS = "\x01", "\x02"  # what Hive writes between cells, and between an array's items
 _CLOSE_IT = 'Quote the whole cell, and write each quote in it as "". Or set {quoting} to none.'
 _OPEN_QUOTE = InputError("a quote is not closed on its line.", Remedy.with_keys(_CLOSE_IT))
+
+
+# A batch's table, its rows' numbers, and the error and the text of each bad row by its number.
+_Parsed = tuple[pa.Table, np.ndarray, dict[int, tuple[InputError, str]]]
+
+
+class _Rows(NamedTuple):
+    """A batch of rows as text, with standard quoting."""
+
+    rows: pa.Array
+    numbers: np.ndarray
+    unclosed: list[int]  # the indices of the rows that leave a quote open
+    is_quoted: bool
 
 
 class DelimitedFile:
@@ -48,7 +63,7 @@ class DelimitedFile:
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
         keeps_empty = len(places) == len(self.names) and not any(c.is_required for c in columns)
         texts = {column.name for column in columns if type_of(column).is_text}
-        for table, numbers, bad in ahead(self._tables(places, keeps_empty, quarantine.limit)):
+        for table, numbers, bad in self._tables(places, keeps_empty, quarantine.limit):
             for number, (error, text) in sorted(bad.items()):
                 quarantine.add(error.at(str(self._file), number), text.replace(STAND_IN, self.separator))
             if len(numbers):
@@ -57,29 +72,40 @@ class DelimitedFile:
                 ids = {c.name: cells[c.name] for c in columns if c.role in SINGLE_IDS}
                 yield RawRows(cells | decimals.rewrite_batch(numeric, ids, numbers), numbers)
 
-    def _tables(
-        self, places: list[int], keeps_empty: bool, most_malformed: int
-    ) -> Iterator[tuple[pa.Table, np.ndarray, dict[int, tuple[InputError, str]]]]:
-        """Yields each batch's columns at `places`, its rows' numbers, and its bad rows' errors and texts."""
-        header, empty_lines = self._header.line or "", EmptyLines(self._file)
+    def _tables(self, places: list[int], keeps_empty: bool, most_malformed: int) -> Iterator[_Parsed]:
+        """Yields each batch with its columns at `places`. Threads parse several batches at once."""
+
+        def parsed(batch: _Rows) -> tuple[pa.Array, np.ndarray, _Parsed]:
+            rows, numbers, unclosed, is_quoted = batch
+            bad = {int(numbers[row]): (_OPEN_QUOTE, rows[row].as_py().rstrip("\n")) for row in unclosed}
+            is_no_row = self._are_no_rows(rows, numbers, keeps_empty)
+            is_no_row[unclosed] = True
+            kept, numbers = rows.filter(~is_no_row) if is_no_row.any() else rows, numbers[~is_no_row]
+            table, malformed = self._parse(kept, places, is_quoted, most_malformed)
+            bad |= {int(numbers[row.number - 1]): (self._wrong_width(row), row.text) for row in malformed}
+            numbers = np.delete(numbers, [row.number - 1 for row in malformed])[: len(table)]
+            return rows, is_no_row, (table, numbers, bad)
+
+        empty_lines = EmptyLines(self._file)
+        for rows, is_no_row, result in in_threads(parsed, ahead(self._rows())):
+            empty_lines.drop(rows, is_no_row)  # which counts them
+            yield result
+
+    def _rows(self) -> Iterator[_Rows]:
+        """Yields batches of whole rows. Only this step must see the file's lines in their order."""
+        header = self._header.line or ""
         quotes = Quotes(str(self._file), self._delimiter, len(self.names), self._form.quoting, header)
         rest, count = pa.array([], pa.string()), 0
         for lines in chain(self._body(), [rest]):
             is_last, lines = not len(lines), pa.concat_arrays([rest, lines]) if len(rest) else lines
             rows, unclosed, rest = quotes.standardise(lines, is_last)
-            numbers, count = count + 1 + np.arange(len(rows)), count + len(rows)
-            bad = {int(numbers[row]): (_OPEN_QUOTE, rows[row].as_py().rstrip("\n")) for row in unclosed}
-            is_no_row = self._are_no_rows(rows, numbers, keeps_empty)
-            is_no_row[unclosed] = True
-            rows, numbers = empty_lines.drop(rows, is_no_row), numbers[~is_no_row]
-            table, malformed = self._parse(rows, places, quotes.style != "none", most_malformed)
-            bad |= {int(numbers[row.number - 1]): (self._wrong_width(row), row.text) for row in malformed}
-            yield table, np.delete(numbers, [row.number - 1 for row in malformed])[: len(table)], bad
+            yield _Rows(rows, count + 1 + np.arange(len(rows)), unclosed, quotes.style != "none")
+            count += len(rows)
 
     def _body(self) -> Iterator[pa.Array]:
         """Yields the lines below the header, with a separator of one byte."""
         skip = self._form.skip_rows + self._header.titles + bool(self._header.line)
-        for lines in read_lines(self._file, self._form.encoding):
+        for lines in read_lines(self._file, self._form.encoding, BATCH_CHARACTERS):
             lines, skip = lines[skip:], max(skip - len(lines), 0)
             if len(lines) and self._delimiter == STAND_IN:
                 yield pc.replace_substring(lines, self.separator, STAND_IN)

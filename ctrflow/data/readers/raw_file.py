@@ -1,9 +1,10 @@
 """Reading a raw file of any format as checked tables."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,8 +20,9 @@ from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.types.label import MINUS_ONE
 from ctrflow.data.values.checking import CheckedRows, RawRows, check
 from ctrflow.data.values.columns import Column, find_columns, fold, require_columns
-from ctrflow.data.values.quarantine import Quarantine
+from ctrflow.data.values.quarantine import BadRow, HeldRows, Quarantine
 from ctrflow.errors import InputError
+from ctrflow.threads import ahead, in_threads
 
 
 class RawFile:
@@ -66,34 +68,84 @@ class RawFile:
 
     def read(self, columns: Sequence[Column], quarantine: Quarantine | None = None) -> Iterator[CheckedRows]:
         """Yields every row in order, in checked batches. Without a quarantine, the first bad row raises."""
-        quarantine = quarantine or Quarantine()
-        non_clicks: dict[Column, dict[int, int]] = {
-            column: {} for column in columns if column.role == "label"
-        }
-        for raw in self.raw_rows(columns, quarantine):
-            table, numbers = check(raw, columns, str(self.file), quarantine)
-            for label, first_rows in non_clicks.items():
-                table = self._with_binary_labels(table, numbers, label, first_rows)
-            if len(numbers):
-                yield CheckedRows(table, numbers)
+        return (rows for _, rows in read_files([(self, columns)], quarantine or Quarantine()))
 
-    def _with_binary_labels(
-        self, table: pa.Table, numbers: np.ndarray, label: Column, first_rows: dict[int, int]
-    ) -> pa.Table:
-        """Turns labels of -1 into 0. A file with both is refused, since -1 may then mean "not known"."""
-        for value in {0, MINUS_ONE} - first_rows.keys():
-            if (position := pc.index(table[label.key], value).as_py()) >= 0:
-                first_rows[value] = int(numbers[position])
-        if len(first_rows) > 1:
-            raise InputError(
-                "the labels are both -1 and 0.",
-                "If both mean no click, set data.positive to 1. If -1 means unknown, add it to data.nulls.",
-                file=str(self.file),
-                row=first_rows[MINUS_ONE],
-                column=label.name,
-            )
-        clicks = pc.equal(table[label.key], 1).cast(pa.int8())
-        return table.set_column(table.column_names.index(label.key), label.key, clicks)
+
+class _Batch(NamedTuple):
+    """Some rows of a file, before or after their check."""
+
+    file: RawFile
+    columns: Sequence[Column]
+    rows: RawRows | CheckedRows | InputError | None  # the error that stopped the check, or None at the end
+    bad_rows: list[BadRow]
+
+
+def read_files(
+    files: Iterable[tuple[RawFile, Sequence[Column]]], quarantine: Quarantine
+) -> Iterator[tuple[RawFile, CheckedRows]]:
+    """Yields the checked batches of these columns of each file, in order.
+
+    One thread reads ahead, and others check its batches. Bad rows and errors still come in the files' order.
+    """
+
+    def checked(batch: _Batch) -> _Batch:
+        if not isinstance(batch.rows, RawRows):
+            return batch
+        held = HeldRows(quarantine.limit)
+        try:
+            batch = batch._replace(rows=check(batch.rows, batch.columns, str(batch.file.file), held))
+        except InputError as error:
+            batch = batch._replace(rows=error)
+        return batch._replace(bad_rows=batch.bad_rows + held.take())
+
+    non_clicks = defaultdict[Column, dict[int, int]](dict)
+    for file, columns, rows, bad_rows in in_threads(checked, ahead(_raw_batches(files, quarantine.limit))):
+        for bad_row in bad_rows:
+            quarantine.add(*bad_row)
+        if isinstance(rows, InputError):
+            raise rows
+        if not isinstance(rows, CheckedRows):
+            non_clicks.clear()
+        elif len(rows.numbers):
+            for label in (column for column in columns if column.role == "label"):
+                rows = _with_binary_labels(rows, label, non_clicks[label], str(file.file))
+            yield file, rows
+
+
+def _raw_batches(files: Iterable[tuple[RawFile, Sequence[Column]]], most_bad_rows: int) -> Iterator[_Batch]:
+    """Yields each file's unchecked batches with their malformed rows, and then a batch without rows."""
+    for file, columns in files:
+        held = HeldRows(most_bad_rows)
+        try:
+            for rows in file.raw_rows(columns, held):
+                yield _Batch(file, columns, rows, held.take())
+        except InputError as error:
+            yield _Batch(file, columns, error, held.take())
+            return
+        yield _Batch(file, columns, None, held.take())
+
+
+def _with_binary_labels(
+    rows: CheckedRows, label: Column, first_rows: dict[int, int], file: str
+) -> CheckedRows:
+    """Turns labels of -1 into 0. A file with both is refused, since -1 may then mean "not known".
+
+    `first_rows` has the first row of the file with each of those two labels, as far as it has been read.
+    """
+    table = rows.table
+    for value in {0, MINUS_ONE} - first_rows.keys():
+        if (position := pc.index(table[label.key], value).as_py()) >= 0:
+            first_rows[value] = int(rows.numbers[position])
+    if len(first_rows) > 1:
+        raise InputError(
+            "the labels are both -1 and 0.",
+            "If both mean no click, set data.positive to 1. If -1 means unknown, add it to data.nulls.",
+            file=file,
+            row=first_rows[MINUS_ONE],
+            column=label.name,
+        )
+    clicks = pc.equal(table[label.key], 1).cast(pa.int8())
+    return rows._replace(table=table.set_column(table.column_names.index(label.key), label.key, clicks))
 
 
 def _open(

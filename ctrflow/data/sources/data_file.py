@@ -95,6 +95,12 @@ class DataFile:
         written = written.timestamp() if isinstance(written, datetime) else written
         return time.time() - written if isinstance(written, int | float) else float("inf")
 
+    def start(self, size: int) -> tuple[bytes, int]:
+        """Returns the decompressed file's first `size` bytes, and about how many stored bytes they took."""
+        with self.naming_faults(), self._open() as file:
+            stream = decompressed(file)
+            return stream.read(size), file.tell()
+
     def ends(self) -> tuple[bytes, bytes]:
         """Returns the first four and the last four bytes of the decompressed file."""
         with self.seekable() as file:

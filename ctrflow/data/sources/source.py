@@ -18,7 +18,7 @@ from ctrflow.data.clicks.matching import Clicks
 from ctrflow.data.clicks.report import count_clicks
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.notices import tell_once
-from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.readers.raw_file import RawFile, read_files
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.locations import NoFiles, find_data
@@ -229,16 +229,18 @@ class Source:
         The request log's shadow rows are left out.
         """
         own = self.log_columns([*columns, *optional], tables)
-        for log, absent in self.open_logs(columns, tables, optional):
-            present = [column for column in own if column not in absent]
-            if is_request_log(log):
-                batches: Iterator[CheckedRows] = map(without_shadows, log.read([ROLE, *present], quarantine))
-            else:
-                batches = log.read(present, quarantine)
-            for rows, numbers in (batch for batch in batches if len(batch.numbers)):
-                for column in absent:
-                    null = type_of(column).read_many(column.model_copy(update={"nullable": True}), [None])
-                    rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
+
+        def files() -> Iterator[tuple[RawFile, list[Column]]]:
+            for log, absent in self.open_logs(columns, tables, optional):
+                yield log, [ROLE] * is_request_log(log) + [column for column in own if column not in absent]
+
+        for log, batch in read_files(files(), quarantine):
+            rows, numbers = without_shadows(batch) if is_request_log(log) else batch
+            present = set(rows.column_names)
+            for column in (column for column in own if column.key not in present):
+                null = type_of(column).read_many(column.model_copy(update={"nullable": True}), [None])
+                rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
+            if len(numbers):
                 yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
 
 

@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from ctrflow.config.data import DataConfig
 from ctrflow.config.values import Duration
-from ctrflow.data.splitting.clocks import end_of_log, show_time, unit_changes
+from ctrflow.data.splitting.clocks import end_of_log, latest_before, show_time, unit_changes
+from ctrflow.data.storage.dictionaries import tally
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.tasks import Part
 from ctrflow.data.types.time import EARLIEST, LATEST, may_be_digit_dates
 from ctrflow.data.values.columns import label_column, time_column, weight_column
 from ctrflow.errors import InputError, TooFewRows
+from ctrflow.threads import in_threads
 
 PARTS: tuple[Part, ...] = ("train", "validation", "test")
 
@@ -63,16 +65,19 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
     else:
         cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
 
-    counts, label = np.zeros((4, 2), np.int64), label_column(config)
-    tuned_until = tested_until = -math.inf
-    weight, weights = weight_column(config), np.zeros((4, 2))
-    for table, order in with_split_order(tables(), config):
-        part = np.searchsorted(cuts, order, "right")
-        cells = 2 * part + table[label.key].to_numpy()
-        counts += np.bincount(cells, minlength=8).reshape(4, 2)
-        weights += np.bincount(cells, table[weight.key].to_numpy() if weight else None, 8).reshape(4, 2)
-        tuned_until = max(tuned_until, float(order[part < 2].max(initial=-math.inf)))
-        tested_until = max(tested_until, float(order[part < 3].max(initial=-math.inf)))
+    label, weight = label_column(config), weight_column(config)
+
+    def sums(item: tuple[pa.Table, np.ndarray]) -> tuple[np.ndarray, np.ndarray, list[float]]:
+        """Returns the rows and their weights by part and class, and the latest tuned and tested row."""
+        table, order = item
+        cells = 2 * parts_of(order, cuts) + table[label.key].to_numpy()
+        rows = tally(cells, 8)
+        latest = [float(order[order < cut].max(initial=-math.inf)) for cut in cuts[1:]]
+        return rows, np.bincount(cells, table[weight.key].to_numpy(), 8) if weight else rows, latest
+
+    *by_class, latest = zip(*in_threads(sums, with_split_order(tables(), config)), strict=True)
+    counts, weights = (np.sum(some, axis=0).reshape(4, 2) for some in by_class)
+    tuned_until, tested_until = np.max(latest, axis=0).tolist()
     rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
     for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
         if part_clicks in (0, part_rows):
@@ -97,6 +102,11 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
         tuned_until=tuned_until if config.time else None,
         tested_until=tested_until if config.time else None,
     )
+
+
+def parts_of(order: np.ndarray, cuts: tuple[float, float, float]) -> np.ndarray:
+    """Returns [rows] int32: each row's index in PARTS, or 3 if it is withheld. `order` is what is cut."""
+    return (order >= cuts[0]).astype(np.int32) + (order >= cuts[1]) + (order >= cuts[2])
 
 
 def with_split_order(tables: Iterable[pa.Table], config: DataConfig) -> Iterator[tuple[pa.Table, np.ndarray]]:
@@ -165,10 +175,13 @@ def _time_cuts(
     _check_times(starts, newest, may_be_digit_dates(times()), config, where)
 
     def rows_before(cut: float) -> int:
-        return sum(int((some < cut).sum()) for some in times())
+        return sum(int(np.count_nonzero(some < cut)) for some in times())
 
     # Stragglers after the end of the log are withheld if any rows are, and are otherwise tested on.
-    end = end_of_log(times) - (config.label_delay.seconds if config.label_delay else 0)
+    has_duration = config.label_delay or Duration in map(type, (config.split.validation, config.split.test))
+    end = (end_of_log(times) if has_duration else newest) - (
+        config.label_delay.seconds if config.label_delay else 0
+    )
     cuts = [math.nextafter(min(end if config.label_delay else math.inf, closed_until), math.inf)]
     end = min(end, closed_until)
     total = later = rows_before(cuts[0])
@@ -187,7 +200,7 @@ def _time_cuts(
                 if len(usable)
                 else -math.inf
             )
-            end = max(float(some[some < cut].max(initial=-math.inf)) for some in times())
+            end = latest_before(cut, times) if has_duration else end
         earlier = rows_before(cut)
         if not earlier or earlier == later:
             short = f"no {name} rows" if earlier else "no rows to train on"
@@ -212,9 +225,7 @@ def _changes_near(
     while not histogram.is_exact:
         cell = max(int(np.searchsorted(before, rank, "right")) - 1, 0)
         low, high = edges[cell], edges[cell + 1] if cell + 1 < len(edges) else math.inf
-        histogram = Histogram()
-        for some in times():
-            histogram.add(some[(low <= some) & (some < high)])
+        histogram = Histogram.of(some[(low <= some) & (some < high)] for some in times())
         edges = np.concatenate([edges[: cell + 1], histogram.starts[1:], edges[cell + 1 :]])
         before = np.concatenate([before[:cell], before[cell] + histogram.before, before[cell + 1 :]])
     return edges, before

@@ -16,6 +16,7 @@ from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.types.time import EARLIEST, LATEST, may_be_digit_dates
 from ctrflow.errors import InputError
+from ctrflow.threads import in_threads
 
 DAY = 86_400
 TAIL = 0.1  # the share of the rows, at either end, that may lie outside the log
@@ -67,11 +68,14 @@ def are_real(time: float, time_format: str | None) -> bool:
 
 def end_of_log(times: Times) -> float:
     """Returns the time of the newest row, once a thin tail of stragglers is set aside."""
-    histogram = Histogram()
-    for some in times():
-        histogram.add(some)
+    histogram = Histogram.of(times())
     limit = np.append(histogram.starts, math.inf)[_last_dense_cell(histogram) + 1]
-    return max(float(some[some < limit].max(initial=-math.inf)) for some in times())
+    return latest_before(limit, times)
+
+
+def latest_before(limit: float, times: Times) -> float:
+    """Returns the latest of the times that are earlier than `limit`, or minus infinity."""
+    return max(in_threads(lambda some: float(some[some < limit].max(initial=-math.inf)), times()))
 
 
 def find_time_limits(
@@ -81,9 +85,7 @@ def find_time_limits(
 
     The files that the model of `history` was trained on count as a part of the log.
     """
-    all_times = Histogram()
-    for some in times():
-        all_times.add(some)
+    all_times = Histogram.of(times())
     if not len(all_times.counts):
         return [TimeLimits()] * len(files)
     start, end = _quantiles(all_times, [TAIL, 1 - TAIL])

@@ -23,14 +23,23 @@ from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
 from ctrflow.data.side_tables import Join, SideTable
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.joining import joined_rows
+from ctrflow.data.sources.row_estimate import RowEstimate
 from ctrflow.data.sources.source import FILE_CELLS, Source
 from ctrflow.data.splitting.clocks import TimeLimits, find_time_limits, show_time
-from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.storage.dictionaries import compact, tally
 from ctrflow.data.storage.histogram import Histogram
-from ctrflow.data.storage.partitions import list_partitions, read_table, regroup, write_table
+from ctrflow.data.storage.partitions import (
+    list_partitions,
+    partition_sizes,
+    read_partition,
+    read_partitions,
+    regroup,
+    write_partition,
+)
 from ctrflow.data.values.columns import Column, label_column, label_columns, time_column
 from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
 from ctrflow.errors import InputError, TooFewRows, quote
+from ctrflow.progress import progress
 from ctrflow.stages import start_flushing
 from ctrflow.threads import in_threads
 
@@ -102,7 +111,7 @@ def read_and_deduplicate(
         paths, time = list_partitions(unsplit), time_column(config)
         time_limits = find_time_limits(
             list(times.values()),
-            lambda: (read_table(path)[time.key].to_numpy() for path in paths) if time else (),
+            lambda: (rows[0].to_numpy() for rows in read_partitions(paths, [time.key])) if time else (),
             history,
             config,
         )
@@ -153,7 +162,8 @@ def read_and_deduplicate(
             raise NoNewRows(bool(status_counts[:, RowStatus.CORRECTION].any()) or may_differ)
 
     def kept_rows() -> Iterator[pa.Table]:
-        return map(read_table, list_partitions(unsplit))
+        keys = {column.key for column in source.all_columns([])}
+        return read_partitions(list_partitions(unsplit), keys)
 
     for own in clicks:
         intake.events[own.label.name] = count_clicks(own, kept_rows, history)
@@ -172,13 +182,16 @@ def _read_and_join(
 ) -> Iterator[pa.Table]:
     """Yields the checked and joined rows, and adds each file's rows to `counts` and its times to `times`."""
     time, matched = time_column(source.config), Counter[SideTable]()
-    for file, (rows, numbers) in joined_rows(source, columns, quarantine, folder, matched):
-        for own in clicks:
-            rows = own.add_label(rows)
-        counts[file] += len(rows)
-        if time:
-            times[file].add(rows[time.key].to_numpy())
-        yield rows.append_column(ROW, pa.array(numbers))
+    estimate = RowEstimate(source.logs)
+    with progress("split: reading", None) as advance:
+        for file, (rows, numbers) in joined_rows(source, columns, quarantine, folder, matched):
+            for own in clicks:
+                rows = own.add_label(rows)
+            counts[file] += len(rows)
+            if time:
+                times[file].add(rows[time.key].to_numpy())
+            yield rows.append_column(ROW, pa.array(numbers))
+            advance(len(rows), total=estimate.add(file, len(rows)))
     total = sum(counts.values())
     start = min((own.bounds[0] for own in times.values() if own.bounds), default=0)
     for table, count in {table.number: (table, count) for table, count in matched.items()}.values():
@@ -216,7 +229,7 @@ def _apply_statuses(
     quarantine: Quarantine,
 ) -> np.ndarray:
     """Rewrites the partitions without their copies and bad rows. Returns [files, statuses] row counts."""
-    label, time, start = label_column(source.config), time_column(source.config), 0
+    label, time = label_column(source.config), time_column(source.config)
     ends, limits = (
         np.cumsum([file.rows for file in files]),
         np.array([(own.earliest, own.latest) for own in time_limits]),
@@ -226,21 +239,37 @@ def _apply_statuses(
     events = source.config.events
     others = [other for other in label_columns(source.config)[1:] if other.name not in events]
     late_labels = LateLabels(paths, all_statuses, identity, others)
-    for path in paths:
-        table = read_table(path)
-        file = np.searchsorted(ends, np.arange(start, start + len(table)), "right")
-        statuses, start = np.array(all_statuses[start : start + len(table)]), start + len(table)
+    sizes = partition_sizes(paths)
+
+    def look(number: int) -> tuple[np.ndarray, np.ndarray, pa.Table | None]:
+        """Returns each row's file and status, and the whole partition unless it stays as it is."""
+        start, path = sizes[:number].sum(), paths[number]
+        table = read_partition(
+            path, {c.key for c in (time, *(identity.needed if identity.is_declared else ())) if c}
+        )
+        in_files = np.diff(np.clip(ends - start, 0, len(table)), prepend=0)
+        file = np.arange(len(files), dtype=np.int32).repeat(in_files)
+        statuses = np.array(all_statuses[start : start + len(table)])
         statuses[identity.is_empty(table)] = RowStatus.NO_ID
         if time:
-            times = table[time.key].to_numpy()
-            statuses[(times < limits[file, 0]) | (times > limits[file, 1])] = RowStatus.WRONG_CLOCK
+            times, (earliest, latest) = table[time.key].to_numpy(), limits.T.repeat(in_files, axis=1)
+            statuses[(times < earliest) | (times > latest)] = RowStatus.WRONG_CLOCK
+        return (
+            file,
+            statuses,
+            read_partition(path) if trained or late_labels.has_copies or statuses.any() else None,
+        )
+
+    for path, (file, statuses, table) in zip(paths, in_threads(look, range(len(paths))), strict=True):
         table = trained.correct(table, statuses) if trained else table
-        counts += np.bincount(file * len(RowStatus) + statuses, minlength=counts.size).reshape(counts.shape)
+        counts += tally(file * len(RowStatus) + statuses, counts.size).reshape(counts.shape)
+        if table is None:
+            continue
         for row in np.flatnonzero(statuses > RowStatus.CORRECTION):
             cells = {c.name: table[c.key][row].as_py() for c in columns if c.key in table.column_names}
             if time and statuses[row] == RowStatus.WRONG_CLOCK:
-                name, error = time.name, time_limits[file[row]].explain(times[row])
-                cells[name] = show_time(times[row])
+                name, error = time.name, time_limits[file[row]].explain(table[time.key][row].as_py())
+                cells[name] = show_time(table[time.key][row].as_py())
             else:
                 name, error = identity.needed[0].name, InputError(*_ID_FAULTS[statuses[row]])
             quarantine.add(error.at(files[file[row]].place, table[ROW][row].as_py(), name), cells)
@@ -299,5 +328,5 @@ def _warn_of_losses(history: Past, found: Duplicates) -> None:
 
 
 def _write_partition(item: tuple[pa.Table, Path]) -> Path:
-    write_table(compact(item[0]), item[1])
+    write_partition(compact(item[0]), item[1])
     return item[1]

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -18,12 +18,12 @@ from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.incremental.ingest_log import IngestedFile, IngestedRows, IngestLog
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.sources.source import Source
-from ctrflow.data.splitting.assignment import PARTS, Assignment, Part, assign_parts, with_split_order
+from ctrflow.data.splitting.assignment import Part, assign_parts
 from ctrflow.data.splitting.clocks import learnt_until
+from ctrflow.data.splitting.distribution import distribute
 from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
 from ctrflow.data.splitting.other_tasks import count_task
-from ctrflow.data.storage.dictionaries import compact
-from ctrflow.data.storage.partitions import PartitionWriter, list_partitions, read_table
+from ctrflow.data.storage.partitions import PARTITION_FORMAT, list_partitions, read_partition, read_partitions
 from ctrflow.data.tasks import Task
 from ctrflow.data.types.time import may_be_digit_dates
 from ctrflow.data.values.columns import (
@@ -38,9 +38,6 @@ from ctrflow.data.values.columns import (
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage
-from ctrflow.threads import in_threads
-
-WITHHELD = "withheld"  # the folder, beside those of the parts, of the rows whose clicks may still come
 
 
 class SourceFile(Record):
@@ -141,14 +138,12 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         intake = read_and_deduplicate(source, columns, identity, value_identity, folder, unsplit)
         paths, corrections = list_partitions(unsplit), list_partitions(unsplit / CORRECTIONS)
         closed_until = min((own.closed_until for own in intake.events.values()), default=math.inf)
-        assignment = assign_parts(lambda: map(read_table, paths), config, closed_until)
+        deciding_keys = {column.key for column in source.all_columns([])}
+        assignment = assign_parts(partial(read_partitions, paths, deciding_keys), config, closed_until)
         _refuse_packed_dates(paths, columns, config.origin)
-        train_rows, totals = (
-            _train_rows(paths, source, assignment, intake.kept),
-            intake.status_counts.sum(axis=0),
-        )
-        late_clicks = sum(int(read_table(path)[label.key].to_numpy().sum()) for path in corrections)
-        _distribute(paths, corrections, source, assignment, folder)
+        totals = intake.status_counts.sum(axis=0)
+        late_clicks = sum(int(read_partition(path)[label.key].to_numpy().sum()) for path in corrections)
+        train_rows = distribute(paths, corrections, time, assignment.cuts, intake.kept, folder)
         shutil.rmtree(unsplit)
         _ingested_rows(source, identity, intake, train_rows).write(folder)
         ends = [
@@ -183,7 +178,8 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
             snapshots=source.snapshots,
             query=query_digest(config),
             other_tasks=tuple(
-                count_task(other, partial(read_part, folder), config) for other in label_columns(config)[1:]
+                count_task(other, partial(read_part, folder, keys=deciding_keys), config)
+                for other in label_columns(config)[1:]
             ),
         ).write(folder)
 
@@ -197,7 +193,9 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
         sorted(history.entries.keys() - history.present),
         list(map(str, source.logs)),
     ]
-    return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
+    return run_stage(
+        "split", [SplitSummary.FORMAT, PARTITION_FORMAT, files, sides, settings, columns, earlier], build
+    )
 
 
 def query_digest(config: DataConfig) -> str | None:
@@ -210,9 +208,9 @@ def partitions(split: Path, part: Part) -> list[Path]:
     return list_partitions(split / part)
 
 
-def read_part(split: Path, *parts: Part) -> Iterator[pa.Table]:
-    """Yields the checked rows of these parts of a split, one partition at a time."""
-    return (read_table(path) for part in parts for path in partitions(split, part))
+def read_part(split: Path, *parts: Part, keys: Collection[str] | None = None) -> Iterator[pa.Table]:
+    """Yields the checked rows of these parts, a partition at a time. With `keys`, only those columns."""
+    return read_partitions([path for part in parts for path in partitions(split, part)], keys)
 
 
 def _identity(
@@ -263,53 +261,11 @@ def _ingested_rows(
     )
 
 
-def _train_rows(
-    paths: Sequence[Path], source: Source, assignment: Assignment, kept: np.ndarray
-) -> np.ndarray:
-    """Returns each file's count of train rows. `kept` is each file's count of rows in the partitions."""
-    ends, counts, start = np.cumsum(kept), np.zeros(len(kept), np.int64), 0
-    for _, order in with_split_order(map(read_table, paths), source.config):
-        before = np.searchsorted(start + np.flatnonzero(order < assignment.cuts[0]), ends)
-        counts, start = counts + np.diff(before, prepend=0), start + len(order)
-    return counts
-
-
-def _distribute(
-    paths: Sequence[Path], corrections: Sequence[Path], source: Source, assignment: Assignment, folder: Path
-) -> None:
-    """Moves the rows of the unsplit partitions into the folders of their parts, or into WITHHELD.
-
-    Corrections come last among the train rows. The ingest log has those rows already, and stops reading
-    before them.
-    """
-    writers = [PartitionWriter(folder / part) for part in (*PARTS, WITHHELD)]
-
-    def cut(item: tuple[pa.Table, np.ndarray]) -> dict[int, pa.Table | None]:
-        """Returns a partition's rows for each part that has any. None stands for the whole partition."""
-        table, part = item[0], np.searchsorted(assignment.cuts, item[1], "right")
-        chosen = {number: part == number for number in range(len(writers))}
-        return {
-            n: None if rows.all() else compact(table.filter(rows)) for n, rows in chosen.items() if rows.any()
-        }
-
-    for path, pieces in zip(
-        paths, in_threads(cut, with_split_order(map(read_table, paths), source.config)), strict=True
-    ):
-        for number, piece in pieces.items():
-            if piece is None:
-                writers[number].move_in(path)
-            else:
-                writers[number].add(piece)
-        path.unlink(missing_ok=True)
-    for path in corrections:
-        writers[0].add(read_table(path))
-    for writer in writers:
-        writer.flush()
-
-
 def _refuse_packed_dates(paths: Sequence[Path], columns: Sequence[Column], source: str) -> None:
     for column in (column for column in columns if column.role == "calendar" and not column.time_format):
-        if may_be_digit_dates(read_table(path)[column.key].drop_null().to_numpy() for path in paths):
+        if may_be_digit_dates(
+            rows[0].drop_null().to_numpy() for rows in read_partitions(paths, [column.key])
+        ):
             raise InputError(
                 f"{source}, column {column.name}: these numbers could count from 1970, or be dates "
                 'written as digits. Set its time_format to a unit such as s, or a pattern like "%Y%m%d%H".'

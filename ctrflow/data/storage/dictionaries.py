@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ctrflow.jit import jit
 
@@ -20,35 +21,85 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
         return pa.DictionaryArray.from_arrays(
             renumbered.indices, cells.dictionary.take(renumbered.dictionary)
         )
-    used = np.flatnonzero(counts(cells))
+    moved, used = _renumber(positions(cells).view(np.uint32), size)
     if len(used) == size:
         return cells
-    new = np.zeros(size + 1, np.int32)
-    new[used] = np.arange(len(used), dtype=np.int32)
-    moved = new.take(positions(cells))
     valid = cells.is_valid().buffers()[1] if cells.null_count else None
     indices = pa.Array.from_buffers(pa.int32(), len(cells), [valid, pa.py_buffer(moved)])
     return pa.DictionaryArray.from_arrays(indices, cells.dictionary.take(used), safe=False)
 
 
 @jit(nogil=True, boundscheck=True)
-def _tally(places: np.ndarray, size: int) -> np.ndarray:
-    """Counts each place below `size`. `np.bincount` would widen them, read them twice and hold the GIL."""
-    found = np.zeros(size + 1, np.int64)
+def _renumber(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each place's rank among those below `size` that occur, and those. If all occur, no ranks."""
+    ranks, used, count = np.zeros(size + 1, np.int32), np.empty(size + 1, np.int32), 0
     for row in range(len(places)):
-        found[places[row]] += 1
-    return found[:size]
+        ranks[places[row]] = 1
+    for place in range(size):
+        used[count] = place
+        ranks[place], count = count, count + ranks[place]
+    ranks[size] = 0
+    moved = np.empty(len(places) if count < size else 0, np.int32)
+    for row in range(len(moved)):
+        moved[row] = ranks[places[row]]
+    return moved, used[:count]
 
 
 def positions(cells: pa.DictionaryArray) -> np.ndarray:
     """Returns each cell's index in the dictionary. A null gets the index after the dictionary's end."""
-    indices = cells.indices
-    return np.asarray(indices.fill_null(len(cells.dictionary)) if indices.null_count else indices)
+    return filled(cells.indices, np.int32(len(cells.dictionary)))
+
+
+def filled(cells: pa.Array, null: np.generic) -> np.ndarray:
+    """Returns an array of numbers as a read-only NumPy array of `null`'s type, with `null` for each null."""
+    if not cells.null_count:
+        return np.asarray(cells).astype(null.dtype, copy=False)
+    fill_nulls(cells, null, copy := np.empty(len(cells), null.dtype))
+    copy.flags.writeable = False
+    return copy
+
+
+def fill_nulls(cells: pa.Array, null: np.generic, out: np.ndarray) -> None:
+    """Copies an array of numbers to `out`, with `null` for each null."""
+    if len(cells):
+        valid, data = cells.buffers()
+        out[:] = np.frombuffer(data, cells.type.to_pandas_dtype(), cells.offset + len(cells))[cells.offset :]
+        if cells.null_count:
+            _fill(out, np.frombuffer(valid, np.uint8), cells.offset, null)
+
+
+@jit(nogil=True)
+def _fill(values: np.ndarray, valid: np.ndarray, first: int, null: float) -> None:
+    """Puts `null` wherever the bitmap `valid` has a 0, from its bit `first` on. Arrow's way is far slower."""
+    for byte in range(first >> 3, (first + len(values) + 7) >> 3):
+        nulls = ~np.int64(valid[byte]) & 0xFF
+        while nulls:  # each turn takes the lowest bit that is set
+            row = 8 * byte + trailing_zeros(nulls) - first
+            if 0 <= row < len(values):
+                values[row] = null
+            nulls &= nulls - 1
 
 
 def counts(cells: pa.DictionaryArray) -> np.ndarray:
     """Returns how often each entry of the dictionary occurs."""
-    return _tally(positions(cells).view(np.uint32), len(cells.dictionary))
+    return tally(positions(cells), len(cells.dictionary) + 1)[:-1]
+
+
+def tally(places: np.ndarray, size: int) -> np.ndarray:
+    """Returns [size] int64: how often each of the int32 `places` occurs. `np.bincount` would hold the GIL."""
+    add_counts(found := np.zeros(size, np.int64), places)
+    return found
+
+
+def add_counts(counts: np.ndarray, places: np.ndarray) -> None:
+    """Adds 1 to the int64 `counts` at each of the integer `places`."""
+    _add_counts(counts, places.view(f"u{places.itemsize}"))
+
+
+@jit(nogil=True, boundscheck=True)
+def _add_counts(counts: np.ndarray, places: np.ndarray) -> None:
+    for row in range(len(places)):
+        counts[places[row]] += 1
 
 
 def whole(column: pa.ChunkedArray) -> pa.Array:

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.storage.arrow_files import read_table, write_table
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.hashing import hash_all, hash_span, text_buffers
-from ctrflow.data.storage.partitions import read_table, write_table
 from ctrflow.jit import jit
 from ctrflow.memory_maps import mapped
 from ctrflow.pointers import address, pointer, prefetch, word_at

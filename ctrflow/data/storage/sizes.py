@@ -46,8 +46,25 @@ def cell_bytes(cells: pa.Array) -> np.ndarray | int:
     return 0
 
 
+def bytes_at_most(table: pa.Table) -> int:
+    """Returns a quick upper limit on the sum of `row_bytes`, which looks up no cell in a dictionary."""
+    return sum(_bytes_at_most(cells) for column in table.columns for cells in column.chunks)
+
+
+def _bytes_at_most(cells: pa.Array) -> int:
+    if isinstance(cells, pa.DictionaryArray):
+        if (texts := cells.dictionary).type != pa.string() or not len(texts):
+            return len(cells) * int(np.max(cell_bytes(texts), initial=0))
+        offsets = np.frombuffer(texts.buffers()[1], np.int32, len(texts) + 1, 4 * texts.offset)
+        return len(cells) * int((offsets[1:] - offsets[:-1]).max())
+    return 0 if pa.types.is_primitive(cells.type) else int(np.sum(cell_bytes(cells)))
+
+
 def slices(table: pa.Table, most_bytes: int) -> Iterator[pa.Table]:
     """Yields the table in pieces of at most `most_bytes`. A row that is larger is a piece by itself."""
+    if len(table) and bytes_at_most(table) <= most_bytes:
+        yield table
+        return
     ends, start = row_bytes(table).cumsum(), 0
     while start < len(table):
         before = ends[start - 1] if start else 0

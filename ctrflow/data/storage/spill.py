@@ -1,11 +1,14 @@
 """Grouping more hashes than fit in memory, by way of files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from ctrflow.threads import ahead
+from ctrflow.threads import in_threads
+
+R = TypeVar("R")
 
 BUCKET_ROWS = 1 << 19
 
@@ -15,15 +18,15 @@ class Spill:
 
     def __init__(self, folder: Path, rows: int) -> None:
         """`rows` is about how many pairs there will be. `folder` is empty, and the caller removes it."""
-        bits = (rows // BUCKET_ROWS).bit_length()
-        self._starts = np.array([number << 64 - bits for number in range(1 << bits)], np.uint64)
+        self._bits = bits = min((rows // BUCKET_ROWS).bit_length(), 16)
         self._paths = [folder / str(number) for number in range(1 << bits)]
 
     def add(self, hashes: np.ndarray, positions: np.ndarray) -> None:
         """Appends pairs to their buckets."""
-        order = np.argsort(hashes, kind="stable")
-        pairs = np.stack([hashes[order], positions[order].astype(np.uint64)], axis=1)
-        pieces = np.split(pairs, np.searchsorted(pairs[:, 0], self._starts[1:]))
+        buckets = (hashes >> np.uint64(48) >> np.uint64(16 - self._bits)).astype(np.uint16)
+        order = np.argsort(buckets, kind="stable")  # a radix sort, for so few bits
+        pairs = np.stack([hashes, positions.astype(np.uint64)], axis=1).take(order, axis=0)
+        pieces = np.split(pairs, np.searchsorted(buckets[order], np.arange(1, len(self._paths))))
         for path, piece in zip(self._paths, pieces, strict=True):
             if len(piece):
                 with path.open("ab") as file:
@@ -39,10 +42,14 @@ class Spill:
 
     def buckets(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields each bucket's hashes and positions, sorted by hash. Equal hashes keep their order."""
-        return ahead(map(_sorted, self.mapped_buckets()))
+        return self.map(lambda hashes, positions: (hashes, positions))
+
+    def map(self, function: Callable[[np.ndarray, np.ndarray], R]) -> Iterator[R]:
+        """Yields `function` of each of the `buckets`, which threads sort and pass to it."""
+        return in_threads(lambda mapped: function(*_sorted(mapped)), self.mapped_buckets())
 
 
 def _sorted(mapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pairs = np.array(mapped)
-    order = np.argsort(pairs[:, 0], kind="stable")
-    return pairs[order, 0], pairs[order, 1].astype(np.int64)
+    pairs = pairs.take(np.argsort(pairs[:, 0], kind="stable"), axis=0)
+    return pairs[:, 0].copy(), pairs[:, 1].astype(np.int64)

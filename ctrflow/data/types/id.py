@@ -67,7 +67,7 @@ class IdType(ColumnType):
 
     def hashes(self, cells: pa.Array) -> np.ndarray:
         """Returns the 64-bit FNV-1a of each id's text. A null gives 0."""
-        return np.append(fnv1a(*text_buffers(cells.dictionary)), np.uint64(0))[positions(cells)]
+        return np.append(fnv1a(*text_buffers(cells.dictionary)), np.uint64(0)).take(positions(cells))
 
     def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
         values = mix(np.zeros(len(cells), np.uint64), self.hashes(cells))

@@ -8,6 +8,8 @@ from ctrflow.errors import InputError
 
 QUARANTINE = "quarantine.jsonl"
 
+BadRow = tuple[InputError, Mapping[str, object] | str]
+
 
 class Quarantine:
     """Sets up to `limit` bad rows aside, and writes each to `out` as a line of JSON."""
@@ -38,6 +40,23 @@ class Quarantine:
             location = {"file": error.file, "row": error.row, "column": error.column}
             entry = location | {"cause": error.explanation(), "raw": raw}
             self._out.write(json.dumps(entry, default=_as_text) + "\n")
+
+
+class HeldRows(Quarantine):
+    """Holds the bad rows that a thread finds, so that the real quarantine gets all rows in their order."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit)
+        self._held: list[BadRow] = []
+
+    def add(self, error: InputError, raw: Mapping[str, object] | str) -> None:
+        self._held.append((error, raw))
+        super().add(error, raw)
+
+    def take(self) -> list[BadRow]:
+        """Returns the arguments of each `add` since the last call."""
+        held, self._held = self._held, []
+        return held
 
 
 def _as_text(value: object) -> str:

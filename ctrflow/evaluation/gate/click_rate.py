@@ -75,7 +75,7 @@ def recent_click_rates(split: Path, champion_data: SplitSummary, task: Task) -> 
     # One file that is appended to would otherwise be one period for ever.
     period_rows = min(median(file.rows for file in data.files if file.rows), sum(champion_data.rows.values()))
     rows_left = sum(data.rows.values())
-    for table in read_part(split, *PARTS):
+    for table in read_part(split, *PARTS, keys={c.key for c in (task.label, task.weight, data.time) if c}):
         rows_left -= len(table)
         periods = (rows_left + np.arange(len(table)))[::-1] // period_rows  # period 0 is the newest
         weights = task.weights(table).astype(np.float64)

@@ -19,6 +19,7 @@ from ctrflow.data.splitting.clocks import learnt_until, may_be_wrong, unit_chang
 from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.storage.spill import Spill
 from ctrflow.data.values.columns import Column
+from ctrflow.threads import in_threads
 
 # A model may have memorised the label of a row that it saw at most this often. An equal test row may be a
 # copy that the split could not tell from a chance repeat, so the gate leaves that test row out.
@@ -78,7 +79,7 @@ def _later_rows(
     horizon = -math.inf if until is None else until
 
     def masks() -> Iterator[np.ndarray]:
-        for table in read_part(split, "test"):
+        for table in read_part(split, "test", keys=None if past else [time.key]):
             times = table[time.key].to_numpy()
             is_later = (times > horizon) & ~unit_changes(horizon, times)
             yield is_later & ~past.has_trained(table) if past else is_later
@@ -110,7 +111,7 @@ def _other_rows(bundle: Path, identity: Identity, split: Path) -> Masks:
 
     def masks() -> Iterator[np.ndarray]:
         start = 0
-        for table in read_part(split, "test"):
+        for table in read_part(split, "test", keys=()):
             places = np.arange(start, start + len(table))
             start += len(table)
             yield bits[places // 8] >> places % 8 & 1 == 1
@@ -124,7 +125,7 @@ def _hashed(split: Path, identity: Identity, *parts: Part) -> Iterator[Spill]:
     # The hashes lie beside the stages, since the system's temporary folder may be held in memory.
     with tempfile.TemporaryDirectory(prefix=".hashes-", dir=split.parent) as scratch:
         spill, start = Spill(Path(scratch), sum(SplitSummary.read(split).rows.values())), 0
-        for table in read_part(split, *parts):
-            spill.add(identity.of(table), np.arange(start, start + len(table)))
-            start += len(table)
+        for hashes in in_threads(identity.of, read_part(split, *parts)):
+            spill.add(hashes, np.arange(start, start + len(hashes)))
+            start += len(hashes)
         yield spill

@@ -1,37 +1,40 @@
 """The one encoder, from checked rows to model inputs. Evaluation, batch scoring and serving all use it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.cache.clusters import Clusters
-from ctrflow.data.storage.dictionaries import positions, whole
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.features.devices.base import Array, Device, Values
+from ctrflow.features.devices.cpu import CPU, host_values
 from ctrflow.features.encoder.compiled import CompiledEncoder
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.encoder.unpacking import Unpacked
-from ctrflow.features.operators.coder import PADDING, Coding
-from ctrflow.features.state import FittedFeatures, Values, coder_stem, statistic_path
+from ctrflow.features.operators.coder import PADDING
+from ctrflow.features.state import FittedFeatures, coder_stem, statistic_path
 
 
 class Encoder:
     """Applies fitted features to checked rows: `encode` for tables, and `encode_request` for requests.
 
-    The NVTabular engine overrides `_scale` and `_code` to run them in workflows.
+    The NVTabular engine overrides `scaled` and `_code` to run them in workflows.
     """
 
-    def __init__(self, folder: Path, caches: Mapping[int, Clusters] = {}) -> None:
+    def __init__(self, folder: Path, caches: Mapping[int, Clusters] = {}, device: Device = CPU) -> None:
         """`folder` holds the fitted state, and `caches` has the partial-sum caches in use, by coder.
 
         A bag whose coder has a cache is rewritten to read partial sums. The bag keeps its length, and ends in
-        one PADDING for each read that is saved.
+        one PADDING for each read that is saved. On another `device` than the CPU, only `coded` gives ids.
         """
-        self._caches = caches
+        self._caches, self.device = caches, device
         self.features = features = FittedFeatures.read(folder)
         self._coded = features.coded
+        self._keys = list(dict.fromkeys(column.key for feature in self._coded for column in feature.columns))
         self._one_hot = len(features.sparse) - len(features.bag_features)
-        self._codings = [coder.load(coder_stem(folder, n)) for n, coder in enumerate(features.coders)]
+        self._codings = [coder.load(coder_stem(folder, n), device) for n, coder in enumerate(features.coders)]
         # For each statistic: its feature's index in `features.coded`, and its [ids] float32 values.
         self._statistics = [
             (
@@ -43,32 +46,27 @@ class Encoder:
         self._vectors = [(feature.column.key, feature.scaler()) for feature in features.vectors]
         self._compiled = CompiledEncoder(features, self._codings, self._statistics, caches)
 
-    def encode(
-        self,
-        table: pa.Table,
-        replace: Mapping[int, Callable[[np.ndarray], np.ndarray]] = {},
-        mask: Callable[[Sequence[np.ndarray]], None] | None = None,
-    ) -> Inputs:
-        """Returns the model inputs for a checked table.
+    def encode(self, table: pa.Table) -> Inputs:
+        """Returns the model inputs for a checked table."""
+        coded = self.coded([table])
+        statistics = [by_id.take(coded[feature].cells) for feature, by_id in self._statistics]
+        bags = [Bags(ids, offsets) for ids, offsets in coded if offsets is not None]
+        dense, ids = [*self.scaled(table), *statistics, *self.vectors(table)], coded[: self._one_hot]
+        return Inputs.stack(len(table), dense, [own.cells for own in ids], self.rewritten(bags))
 
-        `replace` and `mask` are for training rows. `mask` changes the ids of the coded features in place,
-        before their statistics are looked up. `replace` maps a statistic's index to a function from ids to
-        values, which is used in place of the stored values.
-        """
-        values = [feature.values(table) for feature in self._coded]
-        ids = self._code(values)
-        if mask:
-            mask(ids)
-        statistics = [
-            replace.get(number, by_id.take)(ids[feature])
-            for number, (feature, by_id) in enumerate(self._statistics)
-        ]
-        bags = [
-            Bags(some, offsets) for some, (_, offsets) in zip(ids, values, strict=True) if offsets is not None
-        ]
-        vectors = [scaler.many(whole(table[key])) for key, scaler in self._vectors]
-        dense = [*self._scale(table), *statistics, *vectors]
-        return Inputs.stack(len(table), dense, ids[: self._one_hot], self.rewritten(bags))
+    def coded(self, tables: Sequence[pa.Table]) -> list[Values]:
+        """Returns the int32 ids of each of `features.coded` on the device, for a batch's checked rows."""
+        columns = self.device.load(tables, self._keys)
+        values = [feature.of_columns(columns, self.device) for feature in self._coded]
+        return [Values(ids, own.offsets) for ids, own in zip(self._code(values), values, strict=True)]
+
+    def scaled(self, table: pa.Table) -> list[np.ndarray]:
+        """Returns the [rows] float64 scaled values of each dense feature."""
+        return [feature.many(host_values(table[feature.column.key]).cells) for feature in self.features.dense]
+
+    def vectors(self, table: pa.Table) -> list[np.ndarray]:
+        """Returns the [rows, length] float32 scaled values of each vector feature."""
+        return [scaler.many(whole(table[key])) for key, scaler in self._vectors]
 
     def rewritten(self, bags: Sequence[Bags]) -> tuple[Bags, ...]:
         """Rewrites the bags that have a cache, in place, and returns all.
@@ -93,22 +91,9 @@ class Encoder:
                 target[:] = scaler.many(cells)  # a single vector fills every row
         return inputs
 
-    def _scale(self, table: pa.Table) -> list[np.ndarray]:
-        """Returns the [rows] float64 scaled values of each dense feature."""
-        return [feature.many(table[feature.column.key].to_numpy()) for feature in self.features.dense]
-
-    def _code(self, values: Sequence[Values]) -> list[np.ndarray]:
+    def _code(self, values: Sequence[Values]) -> list[Array]:
         """Returns the int32 ids of each of `features.coded`."""
         return [
-            code(some.cells, self._codings[feature.coder])
-            for feature, some in zip(self._coded, values, strict=True)
+            self._codings[feature.coder].of_cells(own.cells, self.device)
+            for feature, own in zip(self._coded, values, strict=True)
         ]
-
-
-def code(cells: pa.Array, coding: Coding) -> np.ndarray:
-    """Returns the int32 id of each cell.
-
-    The coder is applied once to each distinct value, and never to null.
-    """
-    distinct = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
-    return np.append(coding.many(distinct.dictionary), coding.null).astype(np.int32).take(positions(distinct))

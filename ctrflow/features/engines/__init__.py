@@ -1,49 +1,48 @@
-"""The engines, which fit and apply features one partition at a time. Both engines give the same result."""
+"""The engines, which fit and apply features one batch at a time. All engines give the same result."""
 
 import pkgutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
-from ctrflow.config.features import EngineName, FeaturesConfig
+from ctrflow.config.features import FeaturesConfig
 from ctrflow.errors import InputError
+from ctrflow.features.batches import Batches
+from ctrflow.features.devices.base import Device
 from ctrflow.features.encoder.encoder import Encoder
-from ctrflow.features.engines.executors import Executor
 from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.state import FittedFeatures
 
 # Engines are named by import path, since each is slow to import and NVTabular is optional.
-ENGINES = {"nvtabular": "ctrflow.features.engines.nvtabular", "polars": "ctrflow.features.engines.polars"}
+ENGINES = {name: f"ctrflow.features.engines.{name}" for name in ("gpu", "nvtabular", "polars")}
 
 
 class Summary(NamedTuple):
     """What an engine finds in the training rows."""
 
     moments: list[Moments]  # of each dense feature
-    # For each vocabulary: its coder's index, and a table of `value` and `count` in the order of the ids.
+    # For each vocabulary: its coder's index, and its kept values as `Vocabulary.chosen` gives them.
     vocabularies: Iterator[tuple[int, pa.Table]]
 
 
 class Engine(Protocol):
     """The two functions that an engine's module provides."""
 
-    def summarise(
-        self, features: FittedFeatures, partitions: Sequence[Path], executor: Executor, scratch: Path
-    ) -> Summary:
-        """Returns the moments and the vocabularies of the training `partitions`.
+    def summarise(self, features: FittedFeatures, train: Batches, scratch: Path) -> Summary:
+        """Returns the moments and the vocabularies of the training rows.
 
         `scratch` is a folder for temporary files, which the executor's workers can see too.
         """
 
-    def load_encoder(self, folder: Path) -> Encoder:
+    def load_encoder(self, folder: Path, device: Device) -> Encoder:
         """Returns the encoder that writes the shards, for the fitted state in `folder`."""
 
 
-def load_engine(name: EngineName) -> Engine:
+def load_engine(name: str) -> Engine:
     """Imports and returns an engine's module."""
     engine: Engine = pkgutil.resolve_name(ENGINES[name])
     return engine

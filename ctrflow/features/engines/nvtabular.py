@@ -17,15 +17,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctrflow.data.storage.dictionaries import positions
 from ctrflow.data.storage.keyed_table import KEY, KeyedTable
-from ctrflow.data.storage.partitions import read_table
-from ctrflow.features.encoder.encoder import Encoder, code
+from ctrflow.data.storage.partitions import read_partition
+from ctrflow.features.batches import Batches
+from ctrflow.features.devices.base import Device, Values
+from ctrflow.features.devices.cpu import host_values
+from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import Summary
-from ctrflow.features.engines.executors import Executor
 from ctrflow.features.engines.nvtabular_patches import (
     Categorify,
     LookUpIds,
@@ -37,7 +38,8 @@ from ctrflow.features.engines.nvtabular_patches import (
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.coder import NULL
 from ctrflow.features.operators.scaling import DenseFeature
-from ctrflow.features.state import FittedFeatures, SparseFeature, Values, coder_stem
+from ctrflow.features.operators.vocabulary import COUNTS, summed
+from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class _Group:
 
     def read(self, path: str) -> Any:
         """Returns the group's columns of one partition, as a pandas frame."""
-        table = read_table(Path(path))
+        table = read_partition(Path(path))
         dense = {name: table[feature.column.key].to_numpy() for name, feature in self.dense.items()}
         return _frame(dense | {name: _texts(f.values(table).cells) for name, f in self.sparse.items()})
 
@@ -61,13 +63,11 @@ class _Group:
         return Schema([ColumnSchema(name, dtype=kind) for name, kind in kinds.items()])
 
 
-def summarise(
-    features: FittedFeatures, partitions: Sequence[Path], executor: Executor, scratch: Path
-) -> Summary:
+def summarise(features: FittedFeatures, train: Batches, scratch: Path) -> Summary:
     """Implements `Engine.summarise`, by fitting one workflow for each group of features."""
     import dask.dataframe  # must be imported after the patches
 
-    moments = []
+    moments, partitions, executor = [], train.paths, train.executor
     counts: dict[SparseFeature, pa.Table] = {}
     # NVTabular takes brackets in a path for a glob. So it gets a temporary folder with a plain name, unless
     # Dask workers must share the folder.
@@ -90,7 +90,7 @@ def summarise(
     return Summary(moments, _ranked(counts, features))
 
 
-def load_encoder(folder: Path) -> Encoder:
+def load_encoder(folder: Path, device: Device) -> Encoder:
     """Implements `Engine.load_encoder`, with an encoder that runs NVTabular workflows."""
     return _NVTabularEncoder(folder)
 
@@ -118,9 +118,10 @@ class _NVTabularEncoder(Encoder):
                     (group, _workflow(list(group.sparse) >> lookup, _Group({}, group.sparse)))
                 )
 
-    def _scale(self, table: pa.Table) -> list[np.ndarray]:
+    def scaled(self, table: pa.Table) -> list[np.ndarray]:
         dense = {
-            f"d{n}": table[feature.column.key].to_numpy() for n, feature in enumerate(self.features.dense)
+            f"d{n}": host_values(table[feature.column.key]).cells
+            for n, feature in enumerate(self.features.dense)
         }
         frame = self._transform(self._scaling, dense) if dense else {}
         return [frame[name].to_numpy() for name in dense]
@@ -134,11 +135,11 @@ class _NVTabularEncoder(Encoder):
         ids = []
         for (name, some), feature in zip(cells.items(), self._coded, strict=True):
             if isinstance(coder := self.features.coders[feature.coder], Vocabulary):
-                texts = some.dictionary_decode() if coder.unknown_buckets > 1 else some
+                texts = some.dictionary_decode().fill_null("") if coder.unknown_buckets > 1 else some
                 is_null = some.is_null().to_numpy(zero_copy_only=False)
-                ids.append(np.where(is_null, np.int32(NULL), coder.ids(rows[name], texts)))
+                ids.append(np.where(is_null, np.int32(NULL), coder.ids(rows[name], texts).astype(np.int32)))
             else:
-                ids.append(code(some, self._codings[feature.coder]))
+                ids.append(self._codings[feature.coder].of_cells(some))
         return ids
 
     def _transform(self, workflow: Any, columns: dict[str, np.ndarray]) -> Any:
@@ -214,15 +215,11 @@ def _read_counts(path: str, name: str) -> pa.Table:
 def _ranked(
     counts: dict[SparseFeature, pa.Table], features: FittedFeatures
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Yields each vocabulary's coder and its kept values, in the order that `Vocabulary` describes."""
-    for leader in (feature for feature in counts if feature.leads):
-        vocabulary = features.coders[leader.coder]
-        tables = [counts[leader]]
-        assert isinstance(vocabulary, Vocabulary)
-        if others := [table for f, table in counts.items() if f.coder == leader.coder and not f.leads]:
-            total = pa.concat_tables(others).group_by(KEY).aggregate([("count", "sum")])
-            is_new = pc.invert(pc.is_in(total[KEY], tables[0][KEY]))
-            tables.append(total.rename_columns({"count_sum": "count"}).filter(is_new))
-        kept = (table.filter(pc.field("count") >= vocabulary.min_count) for table in tables)
-        in_order = (table.sort_by([("count", "descending"), (KEY, "ascending")]) for table in kept)
-        yield leader.coder, pa.concat_tables(in_order)[: vocabulary.max_size]
+    """Yields each vocabulary's coder and its kept values, in the order of their ids."""
+    for number, vocabulary in features.vocabularies:
+        tables = []
+        for feature in (feature for feature in counts if feature.coder == number):
+            found = counts[feature]["count"].to_numpy()
+            columns = [counts[feature][KEY], found * feature.leads, found * (not feature.leads)]
+            tables.append(pa.table(columns, schema=COUNTS))
+        yield number, vocabulary.chosen(summed(tables) if tables[1:] else tables[0])

@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrflow.data.storage.arrow_files import read_table
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable, write_keyed_table
-from ctrflow.data.storage.partitions import read_table
 from ctrflow.features.fitting import vocabulary_stats
-from ctrflow.features.fitting.vocabulary_stats import LEAD, OTHERS, SEEN
+from ctrflow.features.fitting.vocabulary_stats import SEEN
 from ctrflow.features.operators import Vocabulary
+from ctrflow.features.operators.vocabulary import LEAD, OTHERS
 from ctrflow.features.state import FittedFeatures, coder_stem
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def grow(
     """
     features = FittedFeatures.read(earlier.state)
     coders, admitted, evicted = list(features.coders), 0, 0
-    for number, before in vocabulary_stats.vocabularies(features):
+    for number, before in features.vocabularies:
         limits = planned.coders[number].model_dump(include={"min_count", "max_size"})
         recent = vocabulary_stats.count_values(features, number, partitions)
         size, new = _grow(number, before.model_copy(update=limits), earlier, recent, state, stats)

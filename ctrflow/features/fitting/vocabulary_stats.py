@@ -12,26 +12,24 @@ These files are kept with a version's handover, and are not part of a bundle.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.storage.arrow_files import write_table
 from ctrflow.data.storage.dictionaries import counts
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable
-from ctrflow.data.storage.partitions import read_table, write_table
+from ctrflow.data.storage.partitions import read_narrowed
 from ctrflow.data.storage.sizes import row_bytes
-from ctrflow.features.operators import Vocabulary
+from ctrflow.features.operators.vocabulary import COUNTS, LEAD, OTHERS, summed
 from ctrflow.features.state import FittedFeatures, coder_stem
-from ctrflow.threads import in_threads
+from ctrflow.threads import for_each, in_threads
 
 VOCABULARY_STATS = "census"  # the subfolder that holds these files
-# Column names: a value's count in the vocabulary's leading column, its count in the other columns that share
-# the vocabulary, and the last retrain in which the value occurred.
-LEAD, OTHERS, SEEN = "lead", "others", "seen"
-COUNTS = pa.schema({KEY: pa.large_string(), LEAD: pa.int64(), OTHERS: pa.int64()})
+SEEN = "seen"  # the name of the column with the last retrain in which a value occurred
 # The most waiting values for each vocabulary. The latest are kept, and among those the most frequent.
 MAX_WAITING = 1_000_000
 MAX_WAITING_BYTES = 128 << 20  # a limit on their text too, so that fewer long values wait
@@ -65,11 +63,6 @@ def nulls_path(folder: Path) -> Path:
     return folder / "nulls.npy"
 
 
-def vocabularies(features: FittedFeatures) -> Iterator[tuple[int, Vocabulary]]:
-    """Yields each coder that is a vocabulary, with its index."""
-    return ((n, coder) for n, coder in enumerate(features.coders) if isinstance(coder, Vocabulary))
-
-
 def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None:
     """Writes each vocabulary's waiting values to `folder`, after a fit from scratch.
 
@@ -77,11 +70,14 @@ def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None
     the folder of the fitted features, and `partitions` are the training rows.
     """
     features = FittedFeatures.read(state)
-    for coder, _ in vocabularies(features):
+
+    def count(coder: int) -> None:
         latest = partitions[::-1][:COUNTED_PARTITIONS]
         known = KeyedTable(coder_stem(state, coder))
         found = count_values(features, coder, latest, known, MAX_WAITING_BYTES)
         write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
+
+    for_each(count, dict(features.vocabularies), most=8)
 
 
 def count_values(
@@ -101,10 +97,10 @@ def count_values(
         tables.append(table)
         merged, *unmerged = (some[KEY].nbytes for some in tables)
         if sum(unmerged) > max(min(merged, most_bytes - merged), _MIN_UNMERGED_BYTES):
-            tables = [_merged(tables)]
+            tables = [summed(tables)]
             if tables[0][KEY].nbytes >= most_bytes:
                 break
-    return _merged(tables).sort_by(KEY)
+    return summed(tables).sort_by(KEY)
 
 
 def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
@@ -121,7 +117,7 @@ def write_waiting(table: pa.Table, folder: Path, coder: int) -> None:
 
 def _count(features: FittedFeatures, coder: int, unless_in: KeyedTable | None, path: Path) -> pa.Table:
     """Returns the counts of one partition. A value has a row for each feature in which it occurs."""
-    rows, tables = read_table(path), []
+    rows, tables = read_narrowed(path), []
     for feature in (feature for feature in features.coded if feature.coder == coder):
         cells = feature.values(rows).cells
         values, found = cells.dictionary.cast(pa.large_string()), counts(cells)
@@ -131,9 +127,3 @@ def _count(features: FittedFeatures, coder: int, unless_in: KeyedTable | None, p
             pa.table([values.take(kept), *(columns if feature.leads else columns[::-1])], schema=COUNTS)
         )
     return pa.concat_tables(tables)
-
-
-def _merged(tables: Sequence[pa.Table]) -> pa.Table:
-    """Returns the tables' counts, summed by value."""
-    sums = pa.concat_tables(tables).group_by(KEY).aggregate([(LEAD, "sum"), (OTHERS, "sum")])
-    return pa.table([sums[KEY], sums[f"{LEAD}_sum"], sums[f"{OTHERS}_sum"]], schema=COUNTS)

@@ -23,10 +23,10 @@ import pyarrow as pa
 
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.hashing import mix
-from ctrflow.data.storage.partitions import PARTITION_BAG_IDS, read_table, write_table
+from ctrflow.data.storage.partitions import PARTITION_BAG_IDS, read_partition, write_partition
 from ctrflow.data.storage.shuffle import GroupedFile, read_group, write_grouped
 from ctrflow.data.storage.sorting import inverse_order
-from ctrflow.features.engines.executors import Executor
+from ctrflow.features.executors import Executor
 from ctrflow.features.live.definitions import Definitions
 from ctrflow.features.live.events import LONG_AGO, NEVER, Channel, Events, milliseconds
 from ctrflow.features.live.state.counters import MAX_AGE
@@ -88,7 +88,7 @@ class Replay:
         """Returns the times at which a new period begins, and among those the end of the training rows."""
         samples, cut = [], -LONG_AGO
         for partition in partitions:
-            times = read_table(partition.path)[self.definitions.time.key].to_numpy()
+            times = read_partition(partition.path, [self.definitions.time.key])[0].to_numpy()
             samples.append(milliseconds(times[:: max(PERIOD_ROWS // SAMPLED_TIMES, 1)]))
             cut = cut if partition.is_training else min(cut, int(milliseconds(times.min())))
         edges = np.union1d(np.sort(np.concatenate(samples))[SAMPLED_TIMES::SAMPLED_TIMES], [cut])
@@ -96,7 +96,7 @@ class Replay:
 
     def _sort(self, edges: np.ndarray, cut: int, item: tuple[int, Partition]) -> Sorted:
         number, partition = item
-        table, definitions = read_table(partition.path), self.definitions
+        table, definitions = read_partition(partition.path), self.definitions
         events = Events.of_rows(table, definitions)
         events.is_row[len(table) - partition.corrections :] = False
         events.clicks[0, list(partition.counted_clicks)] = NEVER
@@ -211,5 +211,5 @@ def _put_back(answers: Sequence[GroupedFile], item: tuple[int, Path]) -> None:
     rows = table["row"].to_numpy()
     if (np.diff(rows) < 0).any():
         table = table.take(inverse_order(rows))
-    write_table(table.drop_columns("row"), output)
+    write_partition(table.drop_columns("row"), output)
     start_flushing(output)

@@ -9,11 +9,12 @@ from ctrflow.config.schema import Config
 from ctrflow.data.dedup.trained_labels import SAME_MAIN_LABEL
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.splitting.clocks import are_real, show_time
-from ctrflow.data.splitting.stage import WITHHELD, SplitSummary, partitions
-from ctrflow.data.storage.partitions import added_columns_path, list_partitions, read_table
+from ctrflow.data.splitting.distribution import WITHHELD
+from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
+from ctrflow.data.storage.partitions import added_columns_path, list_partitions, read_partition
 from ctrflow.data.types.time import may_be_digit_dates
 from ctrflow.errors import InputError
-from ctrflow.features.engines.executors import open_executor
+from ctrflow.features.executors import open_executor
 from ctrflow.features.live.definitions import LIVE, Definitions
 from ctrflow.features.live.events import LONG_AGO, NEVER, milliseconds
 from ctrflow.features.live.replay import Partition, Replay
@@ -78,7 +79,7 @@ def _partitions(split: Path, data: SplitSummary, definitions: Definitions) -> li
     corrections, train = data.corrected_rows, found["train"]  # corrected rows come last among the train rows
     same_main = np.load(split / SAME_MAIN_LABEL) if corrections and data.other_tasks else np.zeros(0, int)
     for number in reversed(range(len(train))):
-        rows = len(read_table(train[number].path))
+        rows = len(read_partition(train[number].path, keys=()))
         own = same_main[same_main < corrections] + rows - corrections
         train[number] = train[number]._replace(
             corrections=min(corrections, rows), counted_clicks=own[own >= 0].tolist()
@@ -91,7 +92,7 @@ def _partitions(split: Path, data: SplitSummary, definitions: Definitions) -> li
 def _refuse_unreal_times(split: Path, data: SplitSummary) -> None:
     """Raises InputError if the time column only gives an order, since a lag and a window need seconds."""
     assert data.time and data.tested_until is not None
-    times = (read_table(path)[data.time.key].to_numpy() for part in PARTS for path in partitions(split, part))
+    times = (rows[0].to_numpy() for rows in read_part(split, *PARTS, keys=[data.time.key]))
     if not data.time.time_format and (not are_real(data.tested_until, None) or may_be_digit_dates(times)):
         raise InputError(
             f"features.live needs real times, and {show_time(data.tested_until)} in {data.time.name} is not "

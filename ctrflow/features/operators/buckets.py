@@ -7,6 +7,8 @@ from typing import Literal, Self
 import numpy as np
 
 from ctrflow.data.storage.histogram import Histogram
+from ctrflow.features.devices.base import Array, Device
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators.coder import FIRST, NULL, Coder, Coding
 from ctrflow.records import with_defaults
 
@@ -37,13 +39,14 @@ class Buckets(Coder):
     def design(self) -> Self:
         return with_defaults(self, "edges", "null") if self.quantiles else self
 
-    def load(self, stem: Path) -> Coding:
+    def load(self, stem: Path, device: Device = CPU) -> Coding:
         edges = np.array(self.edges, np.float32)
-        return Coding(
-            lambda values: FIRST + np.searchsorted(edges, values.to_numpy().astype(np.float32), "right"),
-            self.null,
-            (edges,),
-        )
+        on_device = device.array(edges)
+
+        def many(values: Array) -> Array:
+            return FIRST + device.xp.searchsorted(on_device, device.cast(values, "float32"), side="right")
+
+        return Coding(many, self.null, (edges,))
 
     def fitted(self, histogram: Histogram, rows: int) -> "Buckets":
         """Returns the coder with edges that are fitted to the training rows.

@@ -6,9 +6,10 @@ from typing import Literal
 from zoneinfo import ZoneInfo
 
 import numpy as np
-import pyarrow as pa
 
 from ctrflow.config.features import CalendarPart
+from ctrflow.features.devices.base import Array, Device
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 _QUARTER_HOUR = 900  # in seconds. Zones' offsets, and the moments when they change, are multiples of this
@@ -27,7 +28,7 @@ class Calendar(Coder):
     def rows(self) -> int:
         return FIRST + (24 if self.part == "hour" else 7)
 
-    def load(self, stem: Path) -> Coding:
+    def load(self, stem: Path, device: Device = CPU) -> Coding:
         zone = ZoneInfo(self.zone)
 
         def one(seconds: float) -> int:
@@ -35,10 +36,9 @@ class Calendar(Coder):
             moment = (_EPOCH + timedelta(seconds=start)).astimezone(zone)
             return FIRST + (moment.hour if self.part == "hour" else moment.weekday())
 
-        def many(seconds: pa.Array) -> np.ndarray:
-            quarters, inverse = np.unique(seconds.to_numpy() // _QUARTER_HOUR, return_inverse=True)
-            return np.array([one(quarter * _QUARTER_HOUR) for quarter in quarters.tolist()], np.int32)[
-                inverse
-            ]
+        def many(seconds: Array) -> Array:
+            quarters, inverse = device.xp.unique(seconds // _QUARTER_HOUR, return_inverse=True)
+            ids = [one(quarter * _QUARTER_HOUR) for quarter in quarters.tolist()]
+            return device.array(np.array(ids, np.int32))[inverse]
 
         return Coding(many)

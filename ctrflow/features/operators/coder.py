@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 
+from ctrflow.features.devices.base import Array, Cells, Device, Texts
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.records import Record
 
 # The reserved ids, as in NVTabular. PADDING's embedding is zero, and values get the ids from FIRST on.
@@ -16,15 +17,21 @@ PADDING, NULL, FIRST = 0, 1, 2
 class Coding(NamedTuple):
     """A coder that is loaded and ready to apply, as `Coder.load` returns it."""
 
-    many: Callable[[pa.Array], np.ndarray]  # gives the ids of an array of values that has no nulls
+    many: Callable[[Texts | Array], Array]  # gives the ids of texts, or of float64 numbers, without nulls
     null: int = NULL  # the id of a null
     arrays: tuple[np.ndarray, ...] = ()  # the hash table or the edges, for the compiled encoder
 
     def of_numbers(self, values: np.ndarray) -> np.ndarray:
         """Returns the [rows] ids of float64 values, in which a null is NaN."""
         ids, known = np.full(len(values), self.null), values == values
-        ids[known] = self.many(pa.array(values[known]))
+        ids[known] = self.many(values[known])
         return ids
+
+    def of_cells(self, cells: Cells, device: Device = CPU) -> Array:
+        """Returns the int32 id of each cell. The coder is applied to `Device.entries`, and never to null."""
+        values, places = device.entries(cells)
+        ids = device.xp.concatenate([device.cast(self.many(values), "int32"), device.full(1, self.null)])
+        return device.take(ids, places)
 
 
 class Coder(Record):
@@ -44,8 +51,8 @@ class Coder(Record):
         """Returns the coder without what fitting has learnt, and without options a retrain may change."""
         return self
 
-    def load(self, stem: Path) -> Coding:
-        """Returns the coder ready to apply.
+    def load(self, stem: Path, device: Device = CPU) -> Coding:
+        """Returns the coder ready to apply on a device.
 
         `stem` is the path of its files without a suffix, if it has any.
         """

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-import pyarrow as pa
-
+from ctrflow.features.devices.base import Device
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
@@ -22,5 +22,5 @@ class Codes(Coder):
     def rows(self) -> int:
         return FIRST + self.size
 
-    def load(self, stem: Path) -> Coding:
-        return Coding(lambda values: FIRST + values.cast(pa.int32()).to_numpy())
+    def load(self, stem: Path, device: Device = CPU) -> Coding:
+        return Coding(lambda values: FIRST + device.integers(values))

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
-from ctrflow.data.storage.hashing import hash_all
+from ctrflow.features.devices.base import Device
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators.coder import FIRST, Coder, Coding
 
 
@@ -17,5 +18,5 @@ class Hashing(Coder):
     def rows(self) -> int:
         return FIRST + self.buckets
 
-    def load(self, stem: Path) -> Coding:
-        return Coding(lambda values: FIRST + hash_all(values) % self.buckets)
+    def load(self, stem: Path, device: Device = CPU) -> Coding:
+        return Coding(lambda values: FIRST + device.hashes(values) % self.buckets)

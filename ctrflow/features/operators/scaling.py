@@ -1,6 +1,6 @@
 """Scaling a dense column, in this order: fill, clip, take the logarithm, and standardise.
 
-The arithmetic is written once, in `scale_value`. Both engines and the encoder of requests run that function.
+The arithmetic is written once, in `scale_value`. Every engine and the encoder of requests runs that function.
 """
 
 import math

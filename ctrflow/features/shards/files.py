@@ -1,11 +1,11 @@
 """Reading and writing shards, which hold encoded rows and their labels as `<part>/<n>.safetensors`.
 
 Ids are stored feature by feature, and are packed by `packing`. The file's metadata has the shapes that the
-packed arrays had before.
+packed arrays had before, and that of the dense columns which are left out, as `statistics` describes.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -18,9 +18,11 @@ from safetensors.numpy import save_file
 from ctrflow.data.splitting.assignment import Part
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.shards.packing import Packed, pack, unpack
+from ctrflow.features.shards.statistics import read_statistics, with_statistics
 
-FORMAT = 2  # a part of the stage's key, so shards of another format are made anew
+FORMAT = 3  # a part of the stage's key, so shards of another format are made anew
 _PACKED = ("ids", "lengths", "indices")
+_LOOKED_UP = "statistics"
 
 
 class Shard(NamedTuple):
@@ -67,25 +69,44 @@ def named_arrays(shard: Shard) -> dict[str, np.ndarray]:
 def write_shard(shard: Shard, path: Path) -> None:
     """Packs a shard's ids, and writes the shard to `path`."""
     arrays = named_arrays(shard)
-    shapes = {name: arrays[name].shape for name in _PACKED}
-    for name in _PACKED:
-        arrays[f"{name}.planes"], arrays[f"{name}.places"] = pack(arrays.pop(name))
-    stored = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    save_file(stored, path, {"shapes": json.dumps(shapes)})
+    packed = {name: (arrays[name].shape, pack([arrays.pop(name).ravel()])) for name in _PACKED}
+    write_packed(arrays, packed, 0, path)
+
+
+def write_packed(
+    arrays: Mapping[str, np.ndarray],
+    packed: Mapping[str, tuple[Sequence[int], Packed]],
+    looked_up: int,
+    path: Path,
+) -> None:
+    """Writes a shard, whose ids are `packed` with their shapes. Its `dense` lacks `looked_up` statistics."""
+    stored = dict(arrays)
+    for name, (_, own) in packed.items():
+        stored[f"{name}.planes"], stored[f"{name}.places"] = own
+    shapes = {name: shape for name, (shape, _) in packed.items()}
+    metadata = {"shapes": json.dumps(shapes | {_LOOKED_UP: [len(arrays["labels"]), looked_up]})}
+    save_file({name: np.ascontiguousarray(array) for name, array in stored.items()}, path, metadata)
 
 
 def unpacked(
-    stored: Mapping[str, Any], metadata: Mapping[str, str], zeros: Callable[[int], Any]
+    stored: Mapping[str, Any],
+    metadata: Mapping[str, str],
+    zeros: Callable[[int], Any],
+    statistics: Mapping[str, Any],
+    xp: Any,
 ) -> dict[str, Any]:
     """Returns what `named_arrays` gave, from a file's stored arrays or tensors and its metadata.
 
-    `zeros` is passed on to `packing.unpack`.
+    `zeros` is passed on to `packing.unpack`. `statistics` is the result of `read_statistics`, and `xp` is the
+    library of all these arrays: NumPy or torch.
     """
-    arrays = dict(stored)
-    for name, shape in json.loads(metadata["shapes"]).items():
+    arrays, shapes = dict(stored), json.loads(metadata["shapes"])
+    for name in _PACKED:
         arrays[name] = unpack(
-            Packed(arrays.pop(f"{name}.planes"), arrays.pop(f"{name}.places")), shape, zeros
+            Packed(arrays.pop(f"{name}.planes"), arrays.pop(f"{name}.places")), shapes[name], zeros
         )
+    if "folds" in arrays:
+        arrays["dense"] = with_statistics(arrays["dense"], arrays["ids"], arrays.pop("folds"), statistics, xp)
     return arrays
 
 
@@ -94,7 +115,9 @@ def read_shard(path: Path) -> Shard:
     with safe_open(path, "numpy") as file:
         names = file.keys()
         stored = {name: file.get_tensor(name) for name in names}
-        arrays = unpacked(stored, file.metadata(), partial(np.zeros, dtype=np.int32))
+        arrays = unpacked(
+            stored, file.metadata(), partial(np.zeros, dtype=np.int32), read_statistics(path.parent), np
+        )
     indices = np.split(arrays["indices"], arrays["lengths"].sum(axis=1).cumsum())[:-1]
     inputs = Inputs(
         arrays["dense"], arrays["ids"].T.copy(), tuple(map(Bags.from_lengths, indices, arrays["lengths"]))
@@ -126,5 +149,5 @@ def shard_size(path: Path) -> ShardSize:
         names = file.keys()
         rows, dense = file.get_slice("dense").get_shape()
         weight = file.get_tensor("weights")[:, 0].sum(dtype=np.float64) if "weights" in names else rows
-        ids = sum(map(prod, json.loads(file.metadata()["shapes"]).values()))
-    return ShardSize(rows, float(weight), rows + 4 * (rows * dense + ids))
+        others = sum(map(prod, json.loads(file.metadata()["shapes"]).values()))
+    return ShardSize(rows, float(weight), rows + 4 * (rows * dense + others))

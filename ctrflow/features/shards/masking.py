@@ -5,7 +5,8 @@ embeddings that were never trained. The masks go into the training shards, so ev
 Which cells are masked depends on the rows' positions and ids, and never on their labels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,15 @@ import pyarrow as pa
 
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.keyed_table import KeyedTable
-from ctrflow.data.storage.partitions import read_table
+from ctrflow.data.storage.partitions import read_narrowed
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
+from ctrflow.features.devices.base import Array, Device, Values
 from ctrflow.features.fitting.vocabulary_stats import nulls_path
 from ctrflow.features.operators import Buckets, Vocabulary
 from ctrflow.features.operators.coder import FIRST, NULL
 from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem
+from ctrflow.threads import in_threads
 
 # The unknown and the null embedding each get this share of a partition's cells, but at most FEW_CELLS.
 FEW_SHARE, FEW_CELLS = 0.01, 200
@@ -27,7 +30,8 @@ MAX_UNKNOWN_SHARE = 0.1  # masks make at most this share of a column's cells unk
 MAX_CHANCE = 0.25  # the highest chance that a cell is masked, so that a rare id keeps most of its rows
 # A column with this many real nulls gets no masked ones, which would dilute what the real ones mean.
 ENOUGH_NULLS = 30
-BLOCK_CELLS = 1 << 20  # the ids of long bags are masked this many at a time, which bounds memory
+_DRAW_BITS = 31  # of a random number, and of the chance that it is compared with
+_ODD = 0x2545F4914F6CDD1D  # a factor that spreads the bits of an int64
 
 
 def columns_without_nulls(
@@ -41,8 +45,9 @@ def columns_without_nulls(
     nulls = np.zeros(len(features.columns), np.int64)
     if earlier_stats and nulls_path(earlier_stats).exists():
         nulls += np.load(nulls_path(earlier_stats))
-    for table in map(read_table, partitions):
-        nulls += [_count_nulls(table, column) for column in features.columns]
+    columns = features.columns
+    for table in in_threads(read_narrowed, partitions, most=4):
+        nulls += [_count_nulls(table, column) for column in columns]
     np.save(nulls_path(stats), nulls)
     with_null_embedding = {
         column
@@ -57,75 +62,132 @@ def columns_without_nulls(
     )
 
 
-class Masker:
-    """Masks one partition of the training rows.
+def with_nulls(table: pa.Table, columns: Sequence[Column], start: int) -> pa.Table:
+    """Returns a partition's checked rows with a few cells of each of these columns set to null.
 
-    `state` is the folder of the fitted features. `start` is the position of the partition's first row among
-    all training rows, and seeds the choice of cells.
+    `start` is the position of its first row among all training rows, and seeds the choice of cells.
+    """
+    random, rows = np.random.default_rng(start), len(table)
+    cells = dict(zip(table.column_names, table.columns, strict=True))
+    for column in columns:
+        lacking = max(_few(rows) - _count_nulls(table, column), 0)
+        is_kept = np.ones(rows, bool)
+        is_kept[random.choice(rows, random.binomial(rows, lacking / rows), replace=False)] = False
+        cells[column.key] = _where_kept(whole(cells[column.key]), is_kept)
+    return pa.table(cells) if columns else table
+
+
+def _where_kept(cells: pa.Array, is_kept: np.ndarray) -> pa.Array:
+    """Returns the cells with a null wherever `is_kept` is false."""
+    if not pa.types.is_dictionary(cells.type) or cells.null_count or cells.offset:
+        return cells.take(pa.array(np.arange(len(cells)), mask=~is_kept))
+    buffers = [pa.py_buffer(np.packbits(is_kept, bitorder="little")), cells.buffers()[1]]  # copies no cell
+    return pa.DictionaryArray.from_buffers(cells.type, len(cells), buffers, cells.dictionary)
+
+
+def write_chances(
+    features: FittedFeatures,
+    cells: Mapping[SparseFeature, np.ndarray],
+    partitions: int,
+    state: Path,
+    folder: Path,
+) -> None:
+    """Writes each id's chance of being masked as unknown to `folder`, for each feature that needs any masks.
+
+    `cells` has how many training cells have each id, and `state` is the folder of the fitted features.
+
+    Every id was new once, so the aim is one unknown cell for each known id, and each id is as likely to give
+    a cell as any other. Cells that are unknown already count towards that aim. Such cells are the best
+    examples of new ids, and a column with a long tail has so many that none of its cells is masked.
+    """
+    for number, feature in enumerate(features.coded):
+        if not isinstance(vocabulary := features.coders[feature.coder], Vocabulary):
+            continue
+        by_id, known = cells[feature], slice(vocabulary.first_known, None)
+        weights = 1 / KeyedTable(coder_stem(state, feature.coder)).table["count"].to_numpy()
+        total, all_weights = by_id.sum(), (by_id[known] * weights).sum()
+        # The counts of a shared vocabulary are its leading column's, which trains the shared table.
+        one_for_each_id = min(all_weights, MAX_UNKNOWN_SHARE * total) if feature.leads else 0
+        lacking = (
+            max(one_for_each_id, partitions * _few(total / partitions)) - by_id[vocabulary.unknown].sum()
+        )
+        if lacking > 0 and all_weights:
+            chances = np.zeros(len(by_id), np.int32)
+            chances[known] = np.minimum(weights * (lacking / all_weights), MAX_CHANCE) * 2**_DRAW_BITS
+            np.save(_chances_path(folder, number), chances)
+
+
+class UnknownMasker:
+    """Turns a few known ids of the training rows into unknown ones, by the chances that are in `folder`.
+
+    A cell's random number is a hash of its position, so every device masks the same cells.
     """
 
-    def __init__(self, features: FittedFeatures, state: Path, start: int) -> None:
-        self._features, self._state = features, state
-        self._random = np.random.default_rng(start)
+    def __init__(self, features: FittedFeatures, folder: Path, device: Device) -> None:
+        self._features, self._coded, self._device = features, features.coded, device
+        paths = {number: _chances_path(folder, number) for number in range(len(self._coded))}
+        self._chances = {
+            number: device.lookup(np.load(path, mmap_mode="r"))
+            for number, path in paths.items()
+            if path.exists()
+        }
 
-    def with_nulls(self, table: pa.Table, columns: Sequence[Column]) -> pa.Table:
-        """Returns the checked rows with a few cells of each of these columns set to null."""
-        rows = len(table)
-        for column in columns:
-            lacking = _few(rows) - _count_nulls(table, column)
-            is_masked = self._random.random(rows) * rows < lacking
-            cells = table[column.key].take(pa.array(np.arange(rows), mask=is_masked))
-            table = table.set_column(table.column_names.index(column.key), column.key, cells)
-        return table
-
-    def make_unknown(self, ids: Sequence[np.ndarray]) -> None:
-        """Turns a few known ids into unknown ones, in place.
-
-        `ids` has an int32 array for each of `FittedFeatures.coded`.
-        """
-        coded = dict(zip(self._features.coded, ids, strict=True))
-        masked: dict[Column, np.ndarray] = {}
-        for feature in sorted(coded, key=lambda feature: feature.is_cross):
-            coder, feature_ids = self._features.coders[feature.coder], coded[feature]
-            # An unknown value may fall in any unknown bucket, or under hashing in any bucket at all.
-            stop = coder.unknown.stop or coder.rows
-            if feature.is_cross:  # a cross of a new value is new too
-                for positions in (masked[column] for column in feature.columns if column in masked):
-                    feature_ids[positions] = self._random.integers(FIRST, stop, len(positions))
-            if isinstance(coder, Vocabulary):
-                starts = range(0, max(len(feature_ids), 1), BLOCK_CELLS)
-                positions = np.concatenate(
-                    [at + self._choose(feature, coder, feature_ids[at : at + BLOCK_CELLS]) for at in starts]
+    def mask(self, coded: Sequence[Values], bounds: Sequence[int]) -> None:
+        """Masks the ids of each of `FittedFeatures.coded` in place. `bounds` are those of their batch."""
+        by_row, masked = self._noise(bounds, bounds), dict[Column, Array]()
+        for number, feature in sorted(enumerate(self._coded), key=lambda item: item[1].is_cross):
+            (ids, offsets), coder = coded[number], self._features.coders[feature.coder]
+            # A cross of a new value is new too.
+            chosen = [masked[column] for column in feature.columns if feature.is_cross and column in masked]
+            noise = by_row
+            if number in self._chances:
+                if offsets is not None:
+                    noise = self._noise(bounds, [int(offsets[bound - bounds[0]]) for bound in bounds])
+                chosen.append(
+                    self._device.xp.where(_draws(noise, 2 * number) < self._chances[number](ids))[0]
                 )
-                feature_ids[positions] = self._random.integers(FIRST, stop, len(positions))
                 if not feature.is_cross:
-                    masked[feature.columns[0]] = positions
+                    masked[feature.columns[0]] = chosen[-1]
+            # An unknown value may fall in any unknown bucket, or under hashing in any bucket at all.
+            buckets = (coder.unknown.stop or coder.rows) - FIRST
+            for cells in chosen:
+                ids[cells] = self._device.cast(
+                    FIRST + _draws(noise[cells], 2 * number + 1) % buckets, "int32"
+                )
 
-    def _choose(self, feature: SparseFeature, vocabulary: Vocabulary, ids: np.ndarray) -> np.ndarray:
-        """Returns the positions in `ids` that are to be masked.
+    def _noise(self, starts: Sequence[int], ends: Sequence[int]) -> Array:
+        """Returns an int64 hash for each cell of a batch, from its partition's start and its index in that.
 
-        Every id was new once, so the aim is one unknown cell for each known id, and each id is as likely to
-        give a cell as any other. Cells that are unknown already count towards that aim. Such cells are the
-        best examples of new ids, and a column with a long tail has so many that none of its cells is masked.
+        The cells of partition n lie between `ends[n]` and `ends[n + 1]`.
         """
-        known = np.flatnonzero(ids >= vocabulary.first_known)
-        if not len(known):
-            return known
-        counts = KeyedTable(coder_stem(self._state, feature.coder)).table["count"].to_numpy()
-        weights = 1 / counts[ids[known] - vocabulary.first_known]
-        # The counts of a shared vocabulary are its leading column's, which trains the shared table.
-        one_for_each_id = min(weights.sum(), MAX_UNKNOWN_SHARE * len(ids)) if feature.leads else 0
-        lacking = max(one_for_each_id, _few(len(ids))) - (np.count_nonzero(ids >= FIRST) - len(known))
-        if lacking <= 0:
-            return known[:0]
-        chances = np.minimum(weights * (lacking / weights.sum()), MAX_CHANCE)
-        return known[self._random.random(len(known)) < chances]
+        pieces = zip(starts, pairwise(ends), strict=False)
+        noise = self._device.xp.concatenate(
+            [self._device.arange(b - a) + (at << 24) for at, (a, b) in pieces]
+        )
+        for _ in range(2):
+            noise += 1
+            noise *= _ODD
+            noise ^= noise >> 32 & 0xFFFFFFFF
+        return noise
 
 
-def _few(cells: int) -> float:
-    """Returns how many of these cells should be null, or unknown, at the least."""
+def _draws(noise: Array, stream: int) -> Array:
+    """Returns a uniform number of _DRAW_BITS bits for each hash. Each `stream` gives unrelated numbers."""
+    factor = pow(_ODD, stream + 1, 1 << 63)
+    return noise * factor >> 64 - _DRAW_BITS & (1 << _DRAW_BITS) - 1
+
+
+def _chances_path(folder: Path, feature: int) -> Path:
+    return folder / f"chances-{feature}.npy"
+
+
+def _few(cells: float) -> float:
+    """Returns how many of a partition's cells should be null, or unknown, at the least."""
     return min(FEW_SHARE * cells, FEW_CELLS)
 
 
 def _count_nulls(table: pa.Table, column: Column) -> int:
-    return int(np.count_nonzero(type_of(column).is_missing(whole(table[column.key]))))
+    cells = table[column.key]
+    if column.role == "multi_hot":  # where an empty bag is missing too
+        return int(np.count_nonzero(type_of(column).is_missing(whole(cells))))
+    return int(cells.null_count)

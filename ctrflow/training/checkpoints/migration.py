@@ -69,7 +69,7 @@ def _hold_the_same_rows(earlier: Path, shards: Path) -> bool:
         return False
     files = [checksums(folder / STATE) | {FittedFeatures.FILE: ""} for folder in folders]
     labels = [
-        np.concatenate([read_labels(path) for part in PARTS for path in shard_paths(folder, part)])
+        np.concatenate([read_labels(path) for part in PARTS[:2] for path in shard_paths(folder, part)])
         for folder in folders
     ]
     if not (designs[0] == designs[1] and files[0] == files[1] and np.array_equal(*labels)):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ctrflow.features.shards.files import shard_size
+from ctrflow.features.shards.statistics import read_statistics
 from ctrflow.kernels import streams
 from ctrflow.threads import ahead, in_threads
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
@@ -71,6 +72,8 @@ class Loader:
         most_rows = int(WINDOW_BYTES[device.type] / row_bytes) + 1
         window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), most_rows)
         self._window_steps = -(-window_rows // self.batch_size)
+        statistics = read_statistics(paths[0].parent)
+        self._statistics = {name: torch.tensor(array, device=device) for name, array in statistics.items()}
         self._resident: dict[int, RawShard] = {}  # if all rows fit in one window, shards are read once
 
     def in_order(self) -> Generator[Batch, None, None]:
@@ -126,7 +129,7 @@ class Loader:
 
         spans, coming = tee(spans)
         needed = (int(shards[place]) for place, _ in groupby(chain.from_iterable(map(places, coming))))
-        unpacked = map(self._unpack, in_threads(self._read, needed))
+        unpacked = map(self._unpack, in_threads(self._read, needed, WINDOW_SHARDS))
         current = None  # the place of the shard that `arrays` holds
         for span in spans:
             slices = []
@@ -152,7 +155,7 @@ class Loader:
         The reader threads do not, since launches from many threads slow the trainer's steps.
         """
         with self._on_stream():
-            return raw.arrays()
+            return raw.arrays(self._statistics)
 
     def _on_stream(self) -> AbstractContextManager[object]:
         """A context in which the calling thread queues its work on the loader's stream."""

@@ -4,6 +4,7 @@ The safetensors library would copy them once more, and would hold the GIL meanwh
 """
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,10 +37,15 @@ class RawShard(NamedTuple):
                 raise CtrflowError(f"{path} is cut short. Delete {path.parents[1]}, and run again.")
         return cls(content.to(device, non_blocking=True), header, metadata)
 
-    def arrays(self) -> dict[str, Tensor]:
-        """Unpack the shard on its device, into the tensors that `shards.files.named_arrays` describes."""
+    def arrays(self, statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Unpack the shard on its device, into the tensors that `shards.files.named_arrays` describes.
+
+        `statistics` are those of the shard's part, on the same device.
+        """
         stored = {
             name: self.content[slice(*at["data_offsets"])].view(_DTYPES[at["dtype"]]).view(at["shape"])
             for name, at in self.header.items()
         }
-        return unpacked(stored, self.metadata, partial(self.content.new_zeros, dtype=torch.int32))
+        return unpacked(
+            stored, self.metadata, partial(self.content.new_zeros, dtype=torch.int32), statistics, torch
+        )
