@@ -34,6 +34,7 @@ from ctrflow.registry.amending import run_of
 from ctrflow.registry.tracking import Point, RunIds, RunLog, log_run, operations_experiment
 from ctrflow.stages import using_stages
 from ctrflow.tasks.pipelines import Pipeline, opened
+from ctrflow.tasks.progress_artifacts import wait_for_last_updates
 from ctrflow.tasks.provenance import provenance
 from ctrflow.tasks.reporting import leave_artifact, leave_report
 from ctrflow.tasks.results import Result
@@ -158,6 +159,7 @@ def _logging_to_prefect() -> Iterator[None]:
             raise (InputError if isinstance(error, InputError) else CtrflowError)(cause) from None
         raise
     finally:
+        wait_for_last_updates()
         logger.removeHandler(handler)
         logger.setLevel(level)
         emit_event(WORK_ENDED, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"})

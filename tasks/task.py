@@ -1,9 +1,20 @@
-"""The decorator that makes a function a Prefect task.
+"""The decorator that makes a function a Prefect task."""
 
-Stages keep their results in their own folders, so Prefect neither caches nor stores any result.
-"""
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
-from prefect import task
+from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
-stage = task(cache_policy=NO_CACHE, persist_result=False)
+from ctrflow.tasks.progress_artifacts import sending_progress
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def stage(function: Callable[P, R]) -> Task[P, R]:
+    """Makes `function` a task whose progress shows in Prefect.
+
+    Stages keep their results in their own folders, so Prefect neither caches nor stores any result.
+    """
+    return task(cache_policy=NO_CACHE, persist_result=False)(sending_progress()(function))

@@ -8,13 +8,14 @@ from pathlib import Path
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
 from ctrflow.errors import CtrflowError
+from ctrflow.progress import progress
 from ctrflow.registry.tracking import Point, RunLog, log_run, open_run
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.provenance import provenance
 from ctrflow.tasks.run_log import describe_training_curves
 from ctrflow.tasks.task import stage
 from ctrflow.training.report import metric_key
-from ctrflow.training.search import Trial, best_trial, search
+from ctrflow.training.search import Trial, best_trial, search, stored_trials
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,20 @@ def find_best(pipeline: Pipeline, shards: Path, count: int) -> Choices:
     config, started = pipeline.config, time.monotonic()
     trials: list[Trial] = []
     seconds = config.tune.timeout.seconds if config.tune.timeout else float("inf")
-    coming = search(config, pipeline.search_space(), shards, pipeline.tuned)
-    with open_run(config.name, "tune", provenance(pipeline)) as parent, closing(coming):
+    space = pipeline.search_space()
+    coming = search(config, space, shards, pipeline.tuned)
+    stored = min(len(stored_trials(config, space, shards)), count)
+    with (
+        open_run(config.name, "tune", provenance(pipeline)) as parent,
+        closing(coming),
+        progress(
+            "tune", count, unit="trials", done=stored, is_upper_bound=bool(config.tune.timeout)
+        ) as advance,
+    ):
         for trial in coming:
             trials.append(trial)
+            if len(trials) > stored:
+                advance(1)
             log.info("%-9s trial %d %s", "tune", trial.number, _in_a_line(trial))
             status = {"complete": "FINISHED", "pruned": "KILLED", "diverged": "FAILED"}[trial.state]
             log_run(config.name, f"trial {trial.number}", _describe(trial, config, parent.place.run), status)

@@ -5,10 +5,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from ctrflow.cli import commands
 from ctrflow.cli.arguments import parse
+from ctrflow.cli.bars import close_bars, showing_bars
 from ctrflow.environment import DEFAULT_HOME, home, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.warning_feed import feed_warnings_to_up
@@ -19,6 +22,11 @@ log = logging.getLogger(__name__)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, prints any error that ctrflow can explain, and returns the exit status."""
     options = parse(arguments)
+    with nullcontext() if options.get("as_json") else showing_bars():
+        return _run(options)
+
+
+def _run(options: dict[str, Any]) -> int:
     command = options.pop("command")
     skip_full_collections()
     _set_up_logging()
@@ -59,6 +67,7 @@ def _warn_of_another_home(config: Path) -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
+    close_bars()
     os.write(2, b"\nStopping.\n")  # recording a run's end takes some seconds
     raise KeyboardInterrupt
 

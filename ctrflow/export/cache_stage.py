@@ -23,6 +23,7 @@ from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.features.shards.files import count_tasks, read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.progress import Advance, progress
 from ctrflow.stages import run_stage
 from ctrflow.threads import in_threads
 from ctrflow.training.network import Network
@@ -72,19 +73,19 @@ def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
     export, so that they always match the weights.
     """
     features = FittedFeatures.read(shards / STATE)
+    tables_by_coder = tables_of_bags(features, model.layout) if config.enabled is not False else {}
 
     def build(folder: Path) -> None:
         sampled = range(len(features.sparse) if features.bag_features else 0)
         held_out = _last_bags(shards, "validation", sampled, HELD_OUT_IDS)
         caches, summaries = {}, []
-        tables_by_coder = tables_of_bags(features, model.layout) if config.enabled is not False else {}
         for coder, tables in tables_by_coder.items():
             numbers, timing = features.bags_of(coder), None
             by_feature = {number: held_out[number] for number in numbers}
             bags = Bags.join(list(by_feature.values()))
             size = sum(4 * features.coders[coder].rows * model.layout[table].dim for table in tables)
             effort = 1 if config.enabled or size > SMALL_BYTES else QUICK_EFFORT
-            clusters, curve = _fit(shards, features, coder, config.budget, effort, bags)
+            clusters, curve = _fit(shards, features, coder, config.budget, effort, bags, advance)
             if clusters.sums:
                 caches[coder] = clusters
                 clusters.save(folder / cache_file(coder))
@@ -106,18 +107,28 @@ def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
                 timing=timing,
             )
             summaries.append(summary)
+            advance(1)
         Traffic(folder).write(*_count_reads(shards, features, caches), held_out)
         report = CacheReport(is_forced=config.enabled is True, caches=tuple(summaries))
         report.write(folder)
         report.draw(folder)
+        advance(1)
 
-    # The key has the tables' shapes but not their weights, whose values do not change how long a lookup
-    # takes.
-    return run_stage("cache", [shards, config, model.kind, model.layout], build)
+    # Each coder has a step for each budget and one for its timing. The last step counts the reads.
+    with progress("cache", len(tables_by_coder) * (len(CURVE) + 1) + 1, unit="steps") as advance:
+        # The key has the tables' shapes but not their weights, whose values do not change how long a lookup
+        # takes.
+        return run_stage("cache", [shards, config, model.kind, model.layout], build)
 
 
 def _fit(
-    shards: Path, features: FittedFeatures, coder: int, budget: float, effort: float, held_out: Bags
+    shards: Path,
+    features: FittedFeatures,
+    coder: int,
+    budget: float,
+    effort: float,
+    held_out: Bags,
+    advance: Advance,
 ) -> tuple[Clusters, tuple[BudgetPoint, ...]]:
     """Returns one coder's clusters for `budget`, and the curve of reads saved on `held_out` by budget.
 
@@ -134,6 +145,7 @@ def _fit(
         saved = (
             1 - len(clusters.rewrite(*held_out)[0]) / len(held_out.indices) if len(held_out.indices) else 0
         )
+        advance(1)
         return clusters if times == 1 else None, BudgetPoint(budget=times * budget, rows_saved=saved)
 
     (clusters, *_), curve = zip(*in_threads(fit, CURVE), strict=True)

@@ -25,6 +25,7 @@ from ctrflow.features.live.definitions import LIVE
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.progress import progress
 from ctrflow.stages import file_digest, link, run_stage
 from ctrflow.training.report import TrainingReport
 
@@ -63,10 +64,12 @@ def export_bundle(
             stored = write_table(folder, number, weights / table_file(number), config.serving.tables)
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
                 write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
+        advance(1)
         if live:
             shutil.copytree(split / LIVE, folder / LIVE, copy_function=link)
         signature = Signature.of(features, data, report.calibrations, live.definitions if live else None)
         write_graph(network, features, signature, folder)
+        advance(1)
         record_seen_rows(split, features.columns, folder, parent)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         manifest = Manifest(
@@ -86,12 +89,17 @@ def export_bundle(
             store=store,
         )
         manifest.write(folder)
+        advance(1)
         parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
+        advance(1)
         measure_baseline(Bundle(folder, is_verified=True), split).write(folder)
         sha256 = manifest.sha256 | {Baseline.FILE: file_digest(folder / Baseline.FILE)}
         manifest.model_copy(update={"parity": parity, "sha256": sha256}).write(folder)
+        advance(1)
 
     # In the key, `report` tells apart two trainings of one config, such as on a CPU and on a GPU. `cached`
     # tells apart two timings of the same caches.
     inputs = [config.name, config.serving.tables, weights, report, caches, cached, *filter(None, [store])]
-    return run_stage("export", inputs, build)
+    # The steps are the tables, the graph, the manifest, the parity check and the baseline.
+    with progress("export", 5, unit="steps") as advance:
+        return run_stage("export", inputs, build)

@@ -60,12 +60,11 @@ def search(
     on.
     """
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    search_key = settings_digest([shards.name, config.model, config.train, space])[:16]
-    folder = home() / "stages" / f"search-{search_key}"
+    folder = _folder(config, space, shards)
     folder.mkdir(exist_ok=True)
     ranges = {key: _distribution(dimension) for key, dimension in space.items()}
     with FileLock(folder.with_name(f".{folder.name}.lock")):
-        trials = list(Search.read(folder).trials) if (folder / Search.FILE).exists() else []
+        trials = stored_trials(config, space, shards)
         yield from list(trials)
         while True:
             # Each trial gets a new study, so that a search which was interrupted takes the same course.
@@ -88,6 +87,17 @@ def search(
             for name in filter(None, {trial.weights for trial in trials} - spared):
                 discard(home() / "stages" / name)
             yield trials[-1]
+
+
+def stored_trials(config: Config, space: Mapping[str, Dimension], shards: Path) -> list[Trial]:
+    """The trials that earlier searches have finished, which `search` yields first."""
+    folder = _folder(config, space, shards)
+    return list(Search.read(folder).trials) if (folder / Search.FILE).exists() else []
+
+
+def _folder(config: Config, space: Mapping[str, Dimension], shards: Path) -> Path:
+    search_key = settings_digest([shards.name, config.model, config.train, space])[:16]
+    return home() / "stages" / f"search-{search_key}"
 
 
 def _run_trial(asked: optuna.Trial, shards: Path, chosen: Callable[[Choices], Config]) -> Trial:

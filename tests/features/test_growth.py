@@ -13,6 +13,7 @@ from ctrflow.data.storage.partitions import write_partition
 from ctrflow.data.values.columns import feature_columns, label_column
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import load_engine
+from ctrflow.features.batches import Batches
 from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import EarlierFeatures, origins
@@ -41,7 +42,7 @@ class Lineage:
         )
         for path, half in zip(paths, (table[: size // 2], table[size // 2 :]), strict=True):
             write_partition(half, path)
-        fit(unfitted(config, self._columns), label, paths, self._engine, Executor(), folder, self.earlier)
+        fit(unfitted(config, self._columns), label, Batches.of(paths), self._engine, folder, self.earlier)
         if not self.earlier:
             count_unknown(folder / STATE, paths, folder / VOCABULARY_STATS)
         self.earlier, self.features = (

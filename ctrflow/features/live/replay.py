@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +31,11 @@ from ctrflow.features.live.definitions import Definitions
 from ctrflow.features.live.events import LONG_AGO, NEVER, Channel, Events, milliseconds
 from ctrflow.features.live.state.counters import MAX_AGE
 from ctrflow.features.live.state.state import NO_FEED, LiveState, LiveValues
+from ctrflow.progress import Advance, progress
 from ctrflow.stages import start_flushing
 from ctrflow.threads import ahead, in_threads
+
+T = TypeVar("T")
 
 PERIOD_ROWS = 1 << 19  # about this many rows make a period
 SAMPLED_TIMES = 64  # the periods' edges are chosen from this many times for each period
@@ -76,23 +79,31 @@ class Replay:
 
     def run(self, partitions: Sequence[Partition], executor: Executor) -> None:
         """Writes each partition's `output`, with a column for each of the definitions' outputs."""
-        edges, cut = self._periods(partitions)
-        files = list(executor.map(partial(self._sort, edges, cut), enumerate(partitions)))
-        [answers] = executor.map(partial(self._pass, edges, cut), [files])
+        edges, cut, sizes = self._periods(partitions)
+        sorting = executor.map(partial(self._sort, edges, cut), enumerate(partitions))
+        files = _collect("replay: sorting", sorting, sizes)
+        with progress("replay: computing", sum(int(file.look_ups.rows[-1]) for file in files)) as advance:
+            report = None if executor.client else advance  # a Dask worker cannot call into this process
+            [answers] = executor.map(partial(self._pass, edges, cut, report), [files])
         wanted = [
             (number, partition.output) for number, partition in enumerate(partitions) if partition.output
         ]
-        list(executor.map(partial(_put_back, answers), wanted))
+        writing = executor.map(partial(_put_back, answers), wanted)
+        _collect("replay: writing", writing, [sizes[number] for number, _ in wanted])
 
-    def _periods(self, partitions: Sequence[Partition]) -> tuple[np.ndarray, int]:
-        """Returns the times at which a new period begins, and among those the end of the training rows."""
-        samples, cut = [], -LONG_AGO
+    def _periods(self, partitions: Sequence[Partition]) -> tuple[np.ndarray, int, list[int]]:
+        """Returns the times at which a new period begins, and among those the end of the training rows.
+
+        The third result is the number of rows in each partition.
+        """
+        samples, cut, sizes = [], -LONG_AGO, []
         for partition in partitions:
             times = read_partition(partition.path, [self.definitions.time.key])[0].to_numpy()
+            sizes.append(len(times))
             samples.append(milliseconds(times[:: max(PERIOD_ROWS // SAMPLED_TIMES, 1)]))
             cut = cut if partition.is_training else min(cut, int(milliseconds(times.min())))
         edges = np.union1d(np.sort(np.concatenate(samples))[SAMPLED_TIMES::SAMPLED_TIMES], [cut])
-        return edges, cut
+        return edges, cut, sizes
 
     def _sort(self, edges: np.ndarray, cut: int, item: tuple[int, Partition]) -> Sorted:
         number, partition = item
@@ -140,12 +151,16 @@ class Replay:
             }
         )
 
-    def _pass(self, edges: np.ndarray, cut: int, files: Sequence[Sorted]) -> list[GroupedFile]:
+    def _pass(
+        self, edges: np.ndarray, cut: int, advance: Advance | None, files: Sequence[Sorted]
+    ) -> list[GroupedFile]:
         """Goes through the periods in order, and returns the files of answers, grouped by partition."""
         names = ["row", *(column.key for column in self.definitions.outputs)]
 
         def write(item: tuple[int, tuple[pa.Table, LiveValues]]) -> GroupedFile:
             number, (look_ups, found) = item
+            if advance:
+                advance(len(look_ups))
             table, partitions = (
                 pa.table([look_ups["row"], *found.columns()], names),
                 look_ups["partition"].to_numpy(),
@@ -174,6 +189,16 @@ class Replay:
             else:
                 stored_after = ends.index(cut) if self.trained_state and ends[period] < cut else -1
                 state.tidy(now=ends[period], coming=rows_by_end[stored_after] - rows_by_end[period])
+
+
+def _collect(title: str, results: Iterator[T], sizes: Sequence[int]) -> list[T]:
+    """Waits for each partition's result, and reports its rows as progress. `sizes` has their numbers."""
+    collected = []
+    with progress(title, sum(sizes)) as advance:
+        for result, rows in zip(results, sizes, strict=True):
+            collected.append(result)
+            advance(rows)
+    return collected
 
 
 def _draw_outages(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

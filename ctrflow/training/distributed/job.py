@@ -50,4 +50,5 @@ class Message(Record):
 
     log: tuple[int, str] | None = None  # a logging level and a line
     history: list[Validation] | None = None  # all validations so far
+    rows: tuple[int, int] | None = None  # how many rows are trained, and how many there are at most
     failure: Failure | None = None

@@ -18,9 +18,11 @@ from typing import get_args
 import torch
 
 from ctrflow.errors import CtrflowError, InputError, TransientError
+from ctrflow.progress import Advance
 from ctrflow.training.distributed import torchrun
 from ctrflow.training.distributed.child import WorkerProcess
 from ctrflow.training.distributed.job import Failure, FailureKind, Job, Message, Rank
+from ctrflow.training.loop.row_count import training_progress
 from ctrflow.training.loop.trainer import DivergedError, Watch
 
 log = logging.getLogger(__name__)
@@ -54,22 +56,46 @@ def run_in_processes(job: Job, watch: Watch | None) -> None:
             local = [failure for worker in workers if (failure := worker.failure())]
             return local + (world.failures(ranks[0].job_key) if world else [])
 
+        show_rows = _showing_rows(stack)
         while not (failures() or all(worker.has_ended() for worker in workers)):
-            _relay(messages, watch)
-        _relay(messages, watch)
+            _relay(messages, watch, show_rows)
+        _relay(messages, watch, show_rows)
         if failures():
             cause = _root_cause(failures)
             raise _ERRORS.get(cause.kind, TransientError)(cause.text)
 
 
-def _relay(messages: SimpleQueue[Message], watch: Watch | None) -> None:
-    """Pass the workers' messages to the log and to `watch`, until none has come for a moment."""
+def _showing_rows(stack: ExitStack) -> Callable[[int, int], None]:
+    """A function that shows the leader's rows as this process's progress, from its first call on.
+
+    The progress ends when `stack` is closed.
+    """
+    advance: Advance | None = None
+    shown = 0
+
+    def show(done: int, total: int) -> None:
+        nonlocal advance, shown
+        if advance:
+            advance(done - shown)
+        else:
+            advance = stack.enter_context(training_progress(done, total))
+        shown = done
+
+    return show
+
+
+def _relay(
+    messages: SimpleQueue[Message], watch: Watch | None, show_rows: Callable[[int, int], None]
+) -> None:
+    """Pass the workers' messages to the log, `watch` and `show_rows`, until none has come for a moment."""
     with suppress(Empty):
         while message := messages.get(timeout=0.05):
             if message.log:
                 log.log(message.log[0], "%s", message.log[1])
             if message.history and watch:
                 watch(message.history)
+            if message.rows:
+                show_rows(*message.rows)
 
 
 def _root_cause(failures: Callable[[], Sequence[Failure]]) -> Failure:

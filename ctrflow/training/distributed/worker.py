@@ -6,13 +6,16 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from ctrflow.environment import skip_full_collections
 from ctrflow.errors import CtrflowError, InputError, TransientError
+from ctrflow.progress import Work, listening
 from ctrflow.training.custom.importing import import_custom
 from ctrflow.training.distributed.interfaces import use_loopback, use_shared_network
 from ctrflow.training.distributed.job import Failure, Message, Rank
@@ -22,6 +25,7 @@ from ctrflow.training.stage import explaining_memory, run_job
 
 # How long a collective call waits, as for a worker that writes a large table. A death is noticed at once.
 TIMEOUT = timedelta(hours=1)
+PROGRESS_SECONDS = 0.5  # how often the leader reports its rows
 
 
 def join(rank: Rank) -> tuple[ProcessGroup, torch.device]:
@@ -71,9 +75,24 @@ def _train(rank: Rank, send: Callable[[Message], None]) -> None:
     logger = logging.getLogger("ctrflow")
     logger.setLevel(logging.INFO if group.leads else logging.ERROR)
     logger.handlers, logger.propagate = [_Forwarder(send)], False
-    with explaining_memory():
+    with explaining_memory(), listening(partial(_forward_rows, send)) if group.leads else nullcontext():
         run_job(job, device, (lambda history: send(Message(history=history))) if group.leads else None, group)
     group.all(True)  # no worker exits while another still needs it
+
+
+def _forward_rows(send: Callable[[Message], None], work: Work) -> None:
+    """Send the training's count of rows to the parent, now and then from a thread until the training ends."""
+
+    def report() -> None:
+        send(Message(rows=(work.done, work.total or 0)))
+
+    def keep_reporting() -> None:
+        while not work.ended.wait(PROGRESS_SECONDS):
+            report()
+        report()
+
+    report()
+    threading.Thread(target=keep_reporting, daemon=True).start()
 
 
 class _Forwarder(logging.Handler):
@@ -113,9 +132,11 @@ def main() -> None:
     channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # what libraries and users' modules print must not mix with the messages
     skip_full_collections()
+    sending = threading.Lock()
 
     def send(message: Message) -> None:
-        print(message.model_dump_json(), file=channel, flush=True)
+        with sending:
+            print(message.model_dump_json(), file=channel, flush=True)
 
     rank, status = Rank.model_validate_json(sys.stdin.buffer.readline()), 0
     threading.Thread(target=_end_with_parent, daemon=True).start()

@@ -6,7 +6,8 @@ import numpy as np
 
 from ctrflow.errors import InputError
 from ctrflow.features.encoder.inputs import Inputs
-from ctrflow.features.shards.files import Shard, read_shard, shard_path, shard_paths, write_shard
+from ctrflow.features.shards.files import Shard, count_rows, read_shard, shard_path, shard_paths, write_shard
+from ctrflow.progress import progress
 from ctrflow.stages import run_stage
 from ctrflow.threads import in_threads
 
@@ -38,6 +39,7 @@ def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
         negatives = 0
         waiting: list[Shard] = []
         for number, (shard, size) in enumerate(in_threads(thin, enumerate(paths))):
+            advance(size)
             waiting.append(shard)
             negatives += int((shard.labels[:, 0] == 0).sum())
             rows = sum(len(part.labels) for part in waiting)
@@ -47,7 +49,8 @@ def sample_negatives(shards: Path, rate: float, seed: int) -> Path:
         if not negatives:
             raise InputError(f"train.negative_rate is {rate:g}, which leaves nothing but clicks. Raise it.")
 
-    return run_stage("sample", [shards, rate, seed], build)
+    with progress("sample", count_rows(shards, "train")) as advance:
+        return run_stage("sample", [shards, rate, seed], build)
 
 
 def _joined(shards: list[Shard]) -> Shard:

@@ -23,6 +23,7 @@ from ctrflow.training.loading.batches import Batch
 from ctrflow.training.loading.loader import Loader
 from ctrflow.training.loop.averaging import Average
 from ctrflow.training.loop.cuda_graph import CapturedStep
+from ctrflow.training.loop.row_count import counting_rows
 from ctrflow.training.loop.schedule import rate_share
 from ctrflow.training.loop.step import Step
 from ctrflow.training.loop.validation import score_validation
@@ -131,7 +132,10 @@ class Trainer:
         progress = self.progress
         startup = 0.0  # seconds up to the end of the first step, which runs alone and is not timed
         last_saved = time.monotonic()
-        with closing(self.loader.shuffled(config.seed, progress.step)) as batches:
+        with (
+            closing(self.loader.shuffled(config.seed, progress.step)) as shuffled,
+            counting_rows(shuffled, self.loader, progress.step, recipe.steps) as batches,
+        ):
             while True:
                 to_validation = recipe.validate_every - progress.step % recipe.validate_every
                 steps = min(to_validation, recipe.steps - progress.step, STEPS_PER_CHECK if startup else 1)
