@@ -26,20 +26,24 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], most: int = MAX_T
 
     Errors keep their order too: if `items` raises, the results of the items before that are yielded first.
     """
-    count, coming = min(cores(), most, _affordable_threads()), iter(items)
+    count, faults = min(cores(), most, _affordable_threads()), list[Exception]()
+
+    def until_fault() -> Iterator[T]:
+        try:
+            yield from items
+        except Exception as error:
+            faults.append(error)
+
     with ThreadPoolExecutor(count) as pool:
         running: deque[Future[R]] = deque()
-        while True:
-            try:
-                running.append(pool.submit(function, next(coming)))
-            except Exception as error:
-                while running:
-                    yield running.popleft().result()
-                if isinstance(error, StopIteration):
-                    return
-                raise
+        for item in until_fault():
+            running.append(pool.submit(function, item))
             while running and (len(running) > count or running[0].done()):
                 yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    if faults:
+        raise faults.pop()
 
 
 def for_each(function: Callable[[T], object], items: Iterable[T], most: int = MAX_THREADS) -> None:

@@ -110,7 +110,14 @@ def _judge(
     champion_bundle = model.bundle(champion) if champion else None
     history = _history(model, champion) if champion else History()
     verdict = judge(
-        model.bundle(version), champion_bundle, source, split, config.promotion, config.evaluation, history
+        model.bundle(version),
+        champion_bundle,
+        source,
+        split,
+        config.promotion,
+        config.evaluation,
+        history,
+        config.train.device,
     )
     if verdict.outcome != "waiting":
         return verdict

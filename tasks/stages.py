@@ -124,7 +124,7 @@ def evaluate(config: Config, bundle: Path, rows: Path, training: TrainingReport)
         validation_auc=tuple(check.metrics.auc for check in training.history),
         kept_epoch=training.best.epoch,
     )
-    return evaluate_bundle(bundle, rows, config.evaluation, curves)
+    return evaluate_bundle(bundle, rows, config.evaluation, curves, config.train.device)
 
 
 @stage

@@ -11,14 +11,20 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
 from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.delimited import DelimitedFile
-from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.readers.raw_file import RawFile, read_files
 from ctrflow.data.readers.text import read_lines
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.row_estimate import RowEstimate
 from ctrflow.data.sources.tables.part import TablePart
+from ctrflow.data.values.checking import CheckedRows
 from ctrflow.data.values.columns import Column
+from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError
+from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.live.features import LiveFeatures
+from ctrflow.progress import progress
 from ctrflow.records import with_defaults
+from ctrflow.threads import in_threads
 
 _LAYOUT = ("format", "columns", "separator", "skip_rows")
 
@@ -41,16 +47,22 @@ def score_files(
     """
     data, columns = bundle.manifest.data, [*bundle.signature.inputs, *also]
     optional = [column.name for column in (*(task.label for task in data.tasks), data.weight) if column]
-    for file in files:
-        raw = open_to_score(bundle, file, form, columns, *optional)
-        for table, numbers in raw.read([*columns, *raw.present(bundle.signature.optional_inputs)]):
-            if (
-                bundle.live
-                and bundle.signature.time
-                and (key := bundle.signature.time.key) in table.column_names
-            ):
-                _note_old_rows(bundle.live, table[key])
-            yield ScoredTable(file, table, numbers, bundle.score_table(table))
+    estimate, time = RowEstimate(files), bundle.signature.time
+
+    def opened() -> Iterator[tuple[RawFile, list[Column]]]:
+        for file in files:
+            raw = open_to_score(bundle, file, form, columns, *optional)
+            yield raw, [*columns, *raw.present(bundle.signature.optional_inputs)]
+
+    def encoded(batch: tuple[RawFile, CheckedRows]) -> tuple[RawFile, CheckedRows, Inputs]:
+        return *batch, bundle.encode_table(batch[1].table)
+
+    with progress("scores", None) as advance:
+        for raw, (table, numbers), inputs in in_threads(encoded, read_files(opened(), Quarantine()), most=8):
+            if bundle.live and time and time.key in table.column_names:
+                _note_old_rows(bundle.live, table[time.key])
+            yield ScoredTable(raw.file, table, numbers, bundle.score(inputs))
+            advance(len(table), total=estimate.add(raw.file, len(table)))
 
 
 def open_to_score(

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, Protocol, get_args
 
@@ -20,11 +21,13 @@ from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.encoder.requests import RequestReader
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.state import STATE, FittedFeatures
-from ctrflow.threads import cores
+from ctrflow.threads import cores, in_threads
 
 log = logging.getLogger(__name__)
 
 Device = Literal["cpu", "cuda"]
+
+GPU_TOLERANCE = 1e-4  # a GPU's scores may always differ from the CPU's by this much
 
 
 class Backend(Protocol):
@@ -57,8 +60,12 @@ class Bundle:
         gpu_percent: float | None = None,
         threads: int | None = None,
         is_verified: bool = False,
+        is_for_batches: bool = False,
     ) -> None:
-        """The options are those of `ctrflow.load`. With `is_verified`, the checksums are not read again."""
+        """The options are those of `ctrflow.load`. With `is_verified`, the checksums are not read again.
+
+        With `is_for_batches`, a GPU opens sooner, since it is not prepared for small requests.
+        """
         if device not in ("cpu", "cuda"):
             raise InputError(f"The device is cpu or cuda, not {quote(device)}.")
         if cache not in get_args(CacheMode):
@@ -85,7 +92,7 @@ class Bundle:
         if device == "cuda":
             from ctrflow.bundle.gpu.backend import open_on_gpu
 
-            self.backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent)
+            self.backend = open_on_gpu(folder, manifest, features, cpu, cache, gpu_percent, is_for_batches)
 
     def score_rows(self, rows: Any) -> np.ndarray:
         """Returns the scores of raw rows, in any form that `Model.predict` takes."""
@@ -98,6 +105,10 @@ class Bundle:
         null.
         """
         return self.score(self.encode_table(table))
+
+    def score_tables(self, tables: Iterable[pa.Table]) -> Iterator[np.ndarray]:
+        """Yields `score_table` of each table, while threads encode the next ones."""
+        return map(self.score, in_threads(self.encode_table, tables, most=8))
 
     def score(self, inputs: Inputs) -> np.ndarray:
         """Returns the scores of encoded rows."""

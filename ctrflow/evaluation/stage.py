@@ -1,6 +1,6 @@
 """The evaluate stage, in which a bundle scores the test rows in the same way as it will score requests."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import repeat
 from pathlib import Path
@@ -21,6 +21,8 @@ from ctrflow.evaluation.metrics.slices import ColumnSlices, SliceBoards
 from ctrflow.evaluation.metrics.users import UserAuc, UserBoard
 from ctrflow.evaluation.reports.evaluation import Evaluation, FullMetrics
 from ctrflow.evaluation.reports.plots import LearningCurves, draw_plots
+from ctrflow.evaluation.scores import SplitScorer
+from ctrflow.features.devices.choosing import DeviceChoice
 from ctrflow.stages import run_stage
 
 __all__ = ["PLOTS", "Evaluation", "columns_by_name", "counted_rows", "evaluate_bundle"]
@@ -41,16 +43,17 @@ def evaluate_bundle(
     split: Path,
     config: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
     curves: LearningCurves | None = None,
+    device: DeviceChoice = "auto",
 ) -> Path:
     """Runs the evaluate stage, or reuses it. Returns a folder with an Evaluation and its plots.
 
     `split` must hold the columns that `config` names. Every task gets its metrics, while the slices, the
-    importance and the plots are those of the main task.
+    importance and the plots are those of the main task. `device` is `train.device`.
     """
 
     def build(folder: Path) -> None:
-        model, data = Bundle(bundle), SplitSummary.read(split)
-        boards, users, slices = _score_test_rows(model, split, config, folder)
+        scorer, data = SplitScorer(Bundle(bundle), split, device), SplitSummary.read(split)
+        boards, users, slices = _measure(scorer.test_scores(), split, config, folder)
         metrics = {
             task.name: FullMetrics.of(board, user_auc.auc if user_auc else None)
             for task, board, user_auc in zip(data.tasks, boards, users, strict=True)
@@ -61,7 +64,7 @@ def evaluate_bundle(
             tasks=metrics if data.other_tasks else {},
             users=users[0],
             slices=slices,
-            importance=measure_importance(model, split, config),
+            importance=measure_importance(scorer.bundle, split, config),
         )
         evaluation.write(folder)
         (folder / PLOTS).mkdir()
@@ -70,23 +73,27 @@ def evaluate_bundle(
     return run_stage("evaluate", [bundle_digest(bundle), split, config, curves], build)
 
 
-def _score_test_rows(model: Bundle, split: Path, config: EvaluationConfig, scratch: Path) -> _TestScores:
-    """Scores each test row once, and adds it to every task for which it has a label.
+def _measure(test_scores: np.ndarray, split: Path, config: EvaluationConfig, scratch: Path) -> _TestScores:
+    """Adds each test row's scores to every task for which the row has a label.
 
     The rows for the AUC per user wait in temporary folders under `scratch`.
     """
     data = SplitSummary.read(split)
     columns, tasks = columns_by_name(data), data.tasks
     boards = [Scoreboard() for _ in tasks]
-    slice_boards = [SliceBoards(columns[name], counted_rows(split)) for name in config.slices]
+    grouping = [columns[name] for name in config.names]
+    slice_boards = [
+        SliceBoards(columns[name], (table for table, _ in counted_rows(split, [columns[name]])))
+        for name in config.slices
+    ]
     user_boards = []
     with ExitStack() as cleanup:
         if config.user:
             for task in tasks:
                 folder = Path(cleanup.enter_context(TemporaryDirectory(dir=scratch)))
                 user_boards.append(UserBoard(columns[config.user], folder, task.rows["test"]))
-        for table in counted_rows(split):
-            all_scores = model.score_table(model.as_requests(table))
+        for table, positions in counted_rows(split, grouping):
+            all_scores = test_scores[positions]
             for number, task in enumerate(tasks):
                 has_label = task.weights(table) > 0
                 rows = table if has_label.all() else table.filter(has_label)
@@ -109,13 +116,19 @@ def columns_by_name(data: SplitSummary) -> dict[str, Column]:
     return {column.name: column for column in reversed(data.columns)}
 
 
-def counted_rows(split: Path, masks: Iterable[np.ndarray] | None = None) -> Iterator[pa.Table]:
-    """Yields the test rows, a partition at a time, without the rows of weight 0, which count in no metric.
+def counted_rows(
+    split: Path, columns: Sequence[Column] | None = None, masks: Iterable[np.ndarray] | None = None
+) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Yields the test rows a partition at a time, with their positions among all test rows.
 
-    `masks`, if given, has a [rows] bool array for each partition, which chooses the rows to keep.
+    Rows of weight 0 are left out, since they count in no metric. With `columns`, the tables have only those,
+    the labels and the weight. `masks`, if given, has [rows] bool for each partition: which rows to keep.
     """
-    data = SplitSummary.read(split)
-    for table, mask in zip(read_part(split, "test"), repeat(None) if masks is None else masks, strict=False):
+    data, start = SplitSummary.read(split), 0
+    needed = [*(columns or ()), *(task.label for task in data.tasks), *filter(None, [data.weight])]
+    tables = read_part(split, "test", keys=None if columns is None else {column.key for column in needed})
+    for table, mask in zip(tables, repeat(None) if masks is None else masks, strict=False):
         kept = (data.main_task.weights(table) > 0) & (True if mask is None else mask)
         if kept.any():
-            yield table if kept.all() else table.filter(kept)
+            yield table if kept.all() else table.filter(kept), start + np.flatnonzero(kept)
+        start += len(table)

@@ -7,8 +7,8 @@ text ends. Ids are short and neighbours lie side by side, so the lanes of a warp
 import triton
 import triton.language as tl
 
-# The count of texts changes with every call, and a slice of starts may have any alignment.
-_kernel = triton.jit(do_not_specialize=["count", "number"])
+# These numbers change from call to call, and must not cause another compilation.
+_jit = triton.jit(do_not_specialize=["count", "number"])
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def _word(texts: tl.tensor, lengths: tl.tensor, at: tl.tensor, BYTES: tl.constex
     return word
 
 
-@_kernel
+@_jit
 def murmur_kernel(
     data: tl.tensor,
     starts: tl.tensor,
@@ -53,7 +53,7 @@ def murmur_kernel(
     tl.store(out + rows, (state ^ state >> 16).to(tl.int64), rows < count)
 
 
-@_kernel
+@_jit
 def fingerprint_kernel(
     data: tl.tensor,
     starts: tl.tensor,
@@ -75,7 +75,7 @@ def fingerprint_kernel(
     tl.store(out + rows, state.to(tl.int64, bitcast=True), rows < count)
 
 
-@_kernel
+@_jit
 def equal_kernel(
     data: tl.tensor,
     starts: tl.tensor,
@@ -99,7 +99,7 @@ def equal_kernel(
     tl.store(out + rows, is_equal.to(tl.int64), rows < count)
 
 
-@_kernel
+@_jit
 def sort_key_kernel(
     data: tl.tensor,
     starts: tl.tensor,
@@ -120,7 +120,7 @@ def sort_key_kernel(
     tl.store(out + rows, key << 4 | tl.minimum(tl.maximum(sizes - number, 0), 8), rows < count)
 
 
-@_kernel
+@_jit
 def parse_kernel(
     data: tl.tensor,
     starts: tl.tensor,
@@ -138,7 +138,7 @@ def parse_kernel(
     tl.store(out + rows, value, rows < count)
 
 
-@_kernel
+@_jit
 def copy_kernel(
     data: tl.tensor,
     starts: tl.tensor,

@@ -11,9 +11,9 @@ from ctrflow.data.storage.arrow_files import read_table
 from ctrflow.data.storage.keyed_table import KEY, KeyedTable
 from ctrflow.data.storage.partitions import write_partition
 from ctrflow.data.values.columns import feature_columns, label_column
+from ctrflow.features.batches import Batches
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import load_engine
-from ctrflow.features.batches import Batches
 from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.features.fitting.fit import SCRATCH, fit
 from ctrflow.features.fitting.growth import EarlierFeatures, origins

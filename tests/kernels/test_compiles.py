@@ -105,11 +105,20 @@ def use_dense_layers(samples):
     flat.FlatOptimizer([weight], "adam", constants, x.dtype, use_triton=True).step(one[0], one[0] > 0)
 
 
+def use_texts(samples, length):
+    from ctrflow.kernels.text.texts import Texts
+
+    texts = Texts.of_lengths(torch.zeros(samples * length, dtype=torch.uint8), torch.full((samples,), length))
+    texts.murmur_hashes(), texts.fingerprints(length), texts.equals(texts.packed())
+    texts.sort_keys(length), texts.integers()
+
+
 def main(target):
     compiled = compile_instead_of_launching(target)
     rounds = []
     for samples, length in [(64, 2), (1, 1), (1001, 17), (4096, 1)]:
         use_everything(samples, length)
+        use_texts(samples, length)
         rounds.append(Counter(kernel.name for kernel in compiled.values() if len(kernel.kernel) > 1000))
     print(json.dumps(rounds))
 

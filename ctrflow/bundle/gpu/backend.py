@@ -6,7 +6,7 @@ A batch is one copy to the device, one graph launch and one copy back.
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.bundle.gpu.staging import Staging, StagingPlan
 from ctrflow.bundle.gpu.tables import TableLoader
 from ctrflow.bundle.gpu.tiered import TieredTables
+from ctrflow.bundle.scoring import GPU_TOLERANCE
 from ctrflow.config.schema import CacheMode
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.features.encoder.inputs import Inputs
@@ -37,8 +38,7 @@ GRAPH_ROWS = tuple(1 << power for power in range(14))
 # A graph has room for twice each bag feature's mean length, within these limits, and for at least
 # MIN_GRAPH_IDS ids of each feature. A batch with more ids runs without a graph.
 MIN_BAG_LENGTH, MAX_BAG_LENGTH, MIN_GRAPH_IDS = 64, 1024, 4096
-# For the check against the CPU: the rows of a batch, and the difference in scores that is always allowed.
-TRIAL_ROWS, TOLERANCE = 100, 1e-4
+TRIAL_ROWS = 100  # of a batch, for the check against the CPU
 
 
 def open_on_gpu(
@@ -48,11 +48,12 @@ def open_on_gpu(
     cpu: CpuBackend,
     cache: CacheMode,
     percent: float | None,
+    is_for_batches: bool = False,
 ) -> "GpuBackend | CpuBackend":
     """Opens a bundle on the current GPU, and checks its scores against those of `cpu`, which the gate judged.
 
-    `percent` is `gpu_percent` of `ctrflow.load`. A user's own module cannot run on a GPU, so for such a
-    bundle this warns and returns `cpu`.
+    `percent` is `gpu_percent` of `ctrflow.load`. With `is_for_batches`, only the largest graph is captured. A
+    user's own module cannot run on a GPU, so for such a bundle this warns and returns `cpu`.
     """
     if not torch.cuda.is_available():
         raise InputError(
@@ -64,7 +65,9 @@ def open_on_gpu(
     torch.cuda.empty_cache()  # frees the memory of any version that is no longer served
     try:
         device = torch.device("cuda", torch.cuda.current_device())
-        gpu = GpuBackend(folder, manifest, features, device, cache, percent)
+        gpu = GpuBackend(
+            folder, manifest, features, device, cache, percent, GRAPH_ROWS[-1:] if is_for_batches else None
+        )
     except torch.OutOfMemoryError as error:
         raise CtrflowError(
             "The model does not fit in the GPU's free memory. Keep its tables in host memory, with a small "
@@ -84,7 +87,7 @@ def check_against_cpu(
     for rows in sorted({1, TRIAL_ROWS, max(gpu.rows_for_sums, TRIAL_ROWS)}):
         batch = _trial_batch(features, Traffic(folder), rows)
         difference = np.abs(gpu.score(batch) - cpu.score(batch)).max()
-        if not difference <= max(TOLERANCE, manifest.parity[1]):  # long summed bags round coarsely
+        if not difference <= max(GPU_TOLERANCE, manifest.parity[1]):  # long summed bags round coarsely
             advice = "Try --cache off, or use the CPU." if gpu.cached_bags else "Use the CPU."
             raise CtrflowError(f"Scores on this GPU differ from the CPU's by {difference:.1e}. {advice}")
 
@@ -105,8 +108,9 @@ class GpuBackend:
         device: torch.device,
         cache: CacheMode = "auto",
         percent: float | None = None,
+        graph_rows: Sequence[int] | None = None,
     ) -> None:
-        """Loads the model and captures the graphs.
+        """Loads the model and captures a graph for each of `graph_rows`, or else of GRAPH_ROWS.
 
         For tests, a CPU `device` runs the same steps without graphs.
         """
@@ -136,7 +140,7 @@ class GpuBackend:
             lengths = [
                 int(np.clip(2 * mean_lengths[bag], MIN_BAG_LENGTH, MAX_BAG_LENGTH)) for bag in plan.bags
             ]
-            for rows in reversed(GRAPH_ROWS):
+            for rows in reversed(graph_rows or GRAPH_ROWS):
                 ids = sum(max(rows * length, MIN_GRAPH_IDS) for length in lengths)
                 self._graphs[rows] = _Graph(self.forward, plan, device, rows, ids, self._tasks, pool)
 

@@ -24,7 +24,6 @@ from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, Remedy, quote
 from ctrflow.threads import ahead, in_threads
 
-BATCH_CHARACTERS = 12 << 20  # with fewer, the calls for each column would take longer than their work
 HIVE_CELLS, HIVE_ITEMS = "\x01", "\x02"  # what Hive writes between cells, and between an array's items
 _CLOSE_IT = 'Quote the whole cell, and write each quote in it as "". Or set {quoting} to none.'
 _OPEN_QUOTE = InputError("a quote is not closed on its line.", Remedy.with_keys(_CLOSE_IT))
@@ -105,7 +104,7 @@ class DelimitedFile:
     def _body(self) -> Iterator[pa.Array]:
         """Yields the lines below the header, with a separator of one byte."""
         skip = self._form.skip_rows + self._header.titles + bool(self._header.line)
-        for lines in read_lines(self._file, self._form.encoding, BATCH_CHARACTERS):
+        for lines in read_lines(self._file, self._form.encoding):
             lines, skip = lines[skip:], max(skip - len(lines), 0)
             if len(lines) and self._delimiter == STAND_IN:
                 yield pc.replace_substring(lines, self.separator, STAND_IN)

@@ -3,8 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -23,6 +25,9 @@ from ctrflow.data.values.columns import Column, find_columns, fold, require_colu
 from ctrflow.data.values.quarantine import BadRow, HeldRows, Quarantine
 from ctrflow.errors import InputError
 from ctrflow.threads import ahead, in_threads
+
+# This many batches of delimited text are checked as one. A single one would take more calls than work.
+TEXT_BATCHES = 6
 
 
 class RawFile:
@@ -76,7 +81,8 @@ class _Batch(NamedTuple):
 
     file: RawFile
     columns: Sequence[Column]
-    rows: RawRows | CheckedRows | InputError | None  # the error that stopped the check, or None at the end
+    # Raw rows, and then checked ones, or the error that stopped the reading. None stands for the file's end.
+    rows: list[RawRows] | CheckedRows | InputError | None
     bad_rows: list[BadRow]
 
 
@@ -89,11 +95,11 @@ def read_files(
     """
 
     def checked(batch: _Batch) -> _Batch:
-        if not isinstance(batch.rows, RawRows):
+        if not isinstance(batch.rows, list):
             return batch
         held = HeldRows(quarantine.limit)
         try:
-            batch = batch._replace(rows=check(batch.rows, batch.columns, str(batch.file.file), held))
+            batch = batch._replace(rows=check(_joined(batch.rows), batch.columns, str(batch.file.file), held))
         except InputError as error:
             batch = batch._replace(rows=error)
         return batch._replace(bad_rows=batch.bad_rows + held.take())
@@ -117,12 +123,23 @@ def _raw_batches(files: Iterable[tuple[RawFile, Sequence[Column]]], most_bad_row
     for file, columns in files:
         held = HeldRows(most_bad_rows)
         try:
-            for rows in file.raw_rows(columns, held):
+            batches, count = (
+                file.raw_rows(columns, held),
+                TEXT_BATCHES if isinstance(file.reader, DelimitedFile) else 1,
+            )
+            while rows := list(islice(batches, count)):
                 yield _Batch(file, columns, rows, held.take())
         except InputError as error:
             yield _Batch(file, columns, error, held.take())
             return
         yield _Batch(file, columns, None, held.take())
+
+
+def _joined(batches: Sequence[RawRows]) -> RawRows:
+    if len(batches) == 1:
+        return batches[0]
+    cells = {name: pa.concat_arrays([rows.cells[name] for rows in batches]) for name in batches[0].cells}
+    return RawRows(cells, np.concatenate([rows.numbers for rows in batches]))
 
 
 def _with_binary_labels(

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.errors import InputError, Remedy, quote
 
-MAX_ROW_BYTES = 4 << 20
+MAX_ROW_BYTES = BATCH_CHARACTERS = 4 << 20
 # A spreadsheet may end in a million empty rows. A small compressed file may hold billions.
 MAX_EMPTY_LINES, MAX_EMPTY_BYTES = 2_000_000, 256 << 20
 EMPTY_LINES_PER_ROW, EMPTY_BYTES_PER_ROW = 10, 1000  # allowed beyond those
@@ -23,7 +23,7 @@ _FORMATS = (
 )
 
 
-def read_lines(file: DataFile, encoding: str | None, size: int = MAX_ROW_BYTES) -> Iterator[pa.Array]:
+def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTERS) -> Iterator[pa.Array]:
     """Yields the lines in string arrays of about `size` characters. Each line ends with one line feed."""
     before, fault = 0, f"is not {encoding or 'UTF-8'}"
     with file.stream() as stream:

@@ -225,7 +225,7 @@ def _changes_near(
     while not histogram.is_exact:
         cell = max(int(np.searchsorted(before, rank, "right")) - 1, 0)
         low, high = edges[cell], edges[cell + 1] if cell + 1 < len(edges) else math.inf
-        histogram = Histogram.of(some[(low <= some) & (some < high)] for some in times())
+        histogram = Histogram().add_all(some[(low <= some) & (some < high)] for some in times())
         edges = np.concatenate([edges[: cell + 1], histogram.starts[1:], edges[cell + 1 :]])
         before = np.concatenate([before[:cell], before[cell] + histogram.before, before[cell + 1 :]])
     return edges, before

@@ -68,7 +68,7 @@ def are_real(time: float, time_format: str | None) -> bool:
 
 def end_of_log(times: Times) -> float:
     """Returns the time of the newest row, once a thin tail of stragglers is set aside."""
-    histogram = Histogram.of(times())
+    histogram = Histogram().add_all(times())
     limit = np.append(histogram.starts, math.inf)[_last_dense_cell(histogram) + 1]
     return latest_before(limit, times)
 
@@ -85,7 +85,7 @@ def find_time_limits(
 
     The files that the model of `history` was trained on count as a part of the log.
     """
-    all_times = Histogram.of(times())
+    all_times = Histogram().add_all(times())
     if not len(all_times.counts):
         return [TimeLimits()] * len(files)
     start, end = _quantiles(all_times, [TAIL, 1 - TAIL])

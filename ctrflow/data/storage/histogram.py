@@ -25,14 +25,6 @@ class Histogram:
         self._slots, self._sums = np.full(_FIRST_SLOTS, _EMPTY), np.zeros((_FIRST_SLOTS, classes))
         self._sorted: tuple[np.ndarray, np.ndarray] | None = None
 
-    @classmethod
-    def of(cls, batches: Iterable[np.ndarray]) -> "Histogram":
-        """Returns the histogram of all the values in these batches."""
-        histogram = cls()
-        for values in batches:
-            histogram.add(values)
-        return histogram
-
     @property
     def is_exact(self) -> bool:
         """Whether each cell still holds a single distinct value."""
@@ -73,6 +65,12 @@ class Histogram:
             np.zeros(len(values), np.int8) if classes is None else classes.astype(np.int8),
             np.empty(0) if weights is None else weights.astype(np.float64),
         )
+        return self
+
+    def add_all(self, batches: Iterable[np.ndarray]) -> "Histogram":
+        """Counts the values of all batches, and returns this histogram."""
+        for values in batches:
+            self.add(values)
         return self
 
     def merge(self, other: "Histogram") -> "Histogram":

@@ -1,6 +1,6 @@
 """The gate's entry point, which runs every check and decides whether a challenger replaces the champion."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,11 +27,14 @@ from ctrflow.evaluation.gate.verdict import CLICK_RATE, LEAK, Check, Verdict, co
 from ctrflow.evaluation.metrics.importance import measure_importance
 from ctrflow.evaluation.metrics.resampling import BLOCKS
 from ctrflow.evaluation.metrics.slices import Slicer
+from ctrflow.evaluation.scores import SplitScorer
 from ctrflow.evaluation.stage import columns_by_name, counted_rows
+from ctrflow.features.devices.choosing import DeviceChoice
 
 WIDE_MARGIN = 0.1  # a margin of this much log loss gets a warning: few models gain that over a constant
 
-Rows = Callable[[], Iterator[pa.Table]]  # each call reads the judged rows anew
+# Each call reads the judged rows anew, as `counted_rows` does with these columns.
+Rows = Callable[[Sequence[Column] | None], Iterator[tuple[pa.Table, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,15 @@ def judge(
     config: PromotionConfig,
     evaluation: EvaluationConfig = EvaluationConfig(),  # noqa: B008 (records are immutable)
     history: History = History(),
+    device: DeviceChoice = "auto",
 ) -> Verdict:
     """Judges a challenger on those of its test rows that are new to both models.
 
     `challenger` and `champion` are bundle folders, and `split` is the challenger's. Both models get the
     challenger's sample weights. Every task must pass, and a task that the champion lacks is judged as a first
     model is. If the models cannot be compared, the verdict is inconclusive, and the champion stays.
+
+    `device` is `train.device`. Wherever the rows are scored, a sample is checked on the CPU, as requests.
     """
     model = Bundle(challenger)
     champion_model = Bundle(champion) if champion else None
@@ -95,19 +101,22 @@ def judge(
     if common != split or not data.time:
         unseen.append(unseen_rows(challenger, model.features.columns, common))
 
-    def rows() -> Iterator[pa.Table]:
+    def rows(columns: Sequence[Column] | None) -> Iterator[tuple[pa.Table, np.ndarray]]:
         masks = (np.logical_and.reduce(some) for some in zip(*(each() for each in unseen), strict=True))
-        return counted_rows(common, masks if unseen else None)
+        return counted_rows(common, columns, masks if unseen else None)
 
     user = columns_by_name(data)[evaluation.user] if evaluation.user else None
     sliced = slice_columns(data, config, evaluation) if champion_model else []
     comparison = _Comparison(model, champion_model, split, data, config, history)
+    scores = [SplitScorer(own, common, device).test_scores() for own in (model, champion_model) if own]
     checks = []
-    for task, evidence in enumerate(_gather(comparison, rows, user, sliced)):
+    for task, evidence in enumerate(_gather(comparison, scores, rows, user, sliced)):
         checks += _check_task(comparison, task, evidence)
     if checks[0].status == "passed":  # the main task has enough rows
-        sample = _sample(next(rows()))
-        checks.append(check_parity(model, sample, config))
+        table, positions = next(rows(None))
+        chosen = np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS]
+        sample = table.take(chosen)
+        checks.append(check_parity(model, sample, scores[0][positions[chosen]], config))
         if "request_difference" in checks[-1].figures:  # otherwise the challenger cannot answer requests
             checks.append(check_latency([model, *filter(None, [champion_model])], sample, config))
     breaks = list(changes_for_callers(model, champion_model)) if champion_model else []
@@ -176,19 +185,24 @@ def slice_columns(data: SplitSummary, config: PromotionConfig, evaluation: Evalu
     return [named[name] for name in names]
 
 
-def _gather(comparison: _Comparison, rows: Rows, user: Column | None, sliced: list[Column]) -> list[Evidence]:
-    """Scores the rows with both models, and returns the evidence for each of the challenger's tasks."""
-    challenger, champion, tasks = comparison.challenger, comparison.champion, comparison.data.tasks
-    slicers = [Slicer(column, rows()) for column in sliced]
+def _gather(
+    comparison: _Comparison,
+    test_scores: Sequence[np.ndarray],
+    rows: Rows,
+    user: Column | None,
+    sliced: list[Column],
+) -> list[Evidence]:
+    """Returns the evidence for each of the challenger's tasks. `test_scores` has its scores first."""
+    tasks = comparison.data.tasks
+    slicers = [Slicer(column, (table for table, _ in rows([column]))) for column in sliced]
     champion_tasks = [comparison.champion_task(task) for task in range(len(tasks))]
     evidence = []
     for task, champion_task in zip(tasks, champion_tasks, strict=True):
         sums = [] if champion_task is None else [SliceSums(one.column.name, one.labels) for one in slicers]
         evidence.append(Evidence(task.click_rates["train"], by_user=user is not None, sliced=sums))
     start = 0
-    for table in rows():
-        scores = challenger.score_table(challenger.as_requests(table))
-        champion_scores = champion.score_table(champion.as_requests(table)) if champion else scores
+    for table, positions in rows([*sliced, *filter(None, [user])]):
+        scores, champion_scores = test_scores[0][positions], test_scores[-1][positions]
         units = np.arange(start, start + len(table), dtype=np.uint64)
         start += len(table)
         if user:  # a row whose user is null is resampled by itself
@@ -210,10 +224,6 @@ def _gather(comparison: _Comparison, rows: Rows, user: Column | None, sliced: li
             in_slices = [] if champion_task is None else [member[:, has_label] for member in members]
             evidence[number].add(scored, in_slices)
     return evidence
-
-
-def _sample(table: pa.Table) -> pa.Table:
-    return table.take(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
 
 
 def _remarks(

@@ -5,6 +5,7 @@ have had no part in that choice.
 """
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,14 @@ import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig
+from ctrflow.data.auc import auc
 from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.storage.dictionaries import compact, whole
 from ctrflow.data.tasks import Task
 from ctrflow.data.types import type_of
-from ctrflow.evaluation.metrics.scoreboard import Scoreboard, row_losses
+from ctrflow.evaluation.metrics.scoreboard import row_losses
 from ctrflow.records import Record
+from ctrflow.threads import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -62,23 +65,27 @@ def measure_importance(
     labels, weights = measured.labels(sample), measured.weights(sample) * stands_for
     rows, donors = _with_side_columns(bundle, sample), _with_side_columns(bundle, donors)
 
-    def losses_and_auc(table: pa.Table) -> tuple[np.ndarray, float]:
-        scores = bundle.score(bundle.encoder.encode(table))[:, task]
-        return row_losses(labels, scores), Scoreboard().add(labels, scores, weights).auc()
+    def tables() -> Iterator[pa.Table]:
+        """Yields the rows as they are, and then with each column shuffled."""
+        yield rows
+        for column in columns:
+            shuffled = donors[column.key].take(rng.permutation(len(donors)))
+            yield rows.drop_columns(column.key).append_column(column.key, shuffled)
 
-    losses, auc = losses_and_auc(rows)
+    def losses_and_auc(scores: np.ndarray) -> tuple[np.ndarray, float]:
+        return row_losses(labels, scores), auc(scores, weights * labels, weights * (1 - labels))
+
+    encoded = in_threads(bundle.encoder.encode, tables(), most=2)
+    results = (losses_and_auc(bundle.score(inputs)[:, task]) for inputs in encoded)
+    losses, first_auc = next(results)
     shares = weights / weights.sum()
     found = []
-    for column in columns:
-        shuffled = donors[column.key].take(rng.permutation(len(donors)))
-        new_losses, new_auc = losses_and_auc(
-            rows.drop_columns(column.key).append_column(column.key, shuffled)
-        )
+    for column, (new_losses, new_auc) in zip(columns, results, strict=True):
         rise = (shares * (new_losses - losses)).sum()
         error = np.sqrt(((shares * (new_losses - losses - rise)) ** 2).sum())
         found.append(
             ColumnImportance(
-                column=column.name, logloss_rise=rise, standard_error=error, auc_drop=auc - new_auc
+                column=column.name, logloss_rise=rise, standard_error=error, auc_drop=first_auc - new_auc
             )
         )
     return Importance(rows=len(rows), columns=tuple(sorted(found, key=lambda entry: -entry.logloss_rise)))
@@ -112,8 +119,11 @@ def _sample(
         """Returns each row's label, or 2 for a row that does not count in the task."""
         return np.where(task.weights(table) > 0, task.labels(table), 2)
 
-    totals = sum(np.bincount(classes(table), minlength=3) for table in read_part(split, "validation"))
-    counted = np.asarray(totals)[:2]
+    keys = [column.key for column in (task.label, task.weight) if column]
+    by_partition = [
+        np.bincount(classes(table), minlength=3)[:2] for table in read_part(split, "validation", keys=keys)
+    ]
+    counted, before = np.sum(by_partition, axis=0), np.cumsum(by_partition, axis=0) - by_partition
     size = min(size, counted.sum())
     clicks = np.clip(size // 2, size - counted[0], counted[1])
     sizes = np.array([size - clicks, clicks])
@@ -121,18 +131,19 @@ def _sample(
     plain = rng.choice(counted.sum(), size, replace=False)
     donor_ranks = [plain[plain < counted[0]], plain[plain >= counted[0]] - counted[0]]
 
-    def take(ranks: list[np.ndarray]) -> pa.Table:
-        """Returns the rows with these ranks for each class. A rank is a row's index within its class."""
-        pieces = []
-        for table in read_part(split, "validation"):
-            places = [np.flatnonzero(classes(table) == label) for label in (0, 1)]
-            chosen = [rows[r[r < len(rows)]] for rows, r in zip(places, ranks, strict=True)]
-            ranks = [r[r >= len(rows)] - len(rows) for rows, r in zip(places, ranks, strict=True)]
+    def take(item: tuple[pa.Table, np.ndarray]) -> list[pa.Table]:
+        """Returns a partition's sampled rows and its donors. A rank is a row's index within its class."""
+        table, firsts = item
+        places, pieces = [np.flatnonzero(classes(table) == label) for label in (0, 1)], []
+        for wanted in (ranks, donor_ranks):
+            own = [some - first for some, first in zip(wanted, firsts, strict=True)]
+            chosen = [rows[r[(r >= 0) & (r < len(rows))]] for rows, r in zip(places, own, strict=True)]
             pieces.append(_copied(compact(table.take(np.sort(np.concatenate(chosen))))))
-        return compact(pa.concat_tables(pieces))
+        return pieces
 
-    sample = take(ranks)
-    return sample, (counted / sizes)[task.labels(sample)], take(donor_ranks)
+    found = in_threads(take, zip(read_part(split, "validation"), before, strict=True), most=4)
+    sample, donors = (compact(pa.concat_tables(pieces)) for pieces in zip(*found, strict=True))
+    return sample, (counted / sizes)[task.labels(sample)], donors
 
 
 def _copied(table: pa.Table) -> pa.Table:
