@@ -14,6 +14,7 @@ R = TypeVar("R")
 
 MAX_THREADS = 32  # more would mostly wait for the GIL
 THREAD_BYTES = 1 << 30  # each thread holds a few partitions, so a machine needs this much memory for each
+_share: int | None = None  # see `use_cores`
 
 
 def cores() -> int:
@@ -21,12 +22,29 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def use_cores(count: int) -> None:
+    """Limits the threads of this process and of its Arrow to `count`, since others share the cores."""
+    import pyarrow
+
+    global _share
+    _share = count
+    pyarrow.set_cpu_count(count)
+
+
+def thread_count() -> int:
+    """Returns how many threads work on partitions at once."""
+    return min(cores(), MAX_THREADS, _share or MAX_THREADS, _affordable_threads())
+
+
 def in_threads(function: Callable[[T], R], items: Iterable[T], most: int = MAX_THREADS) -> Iterator[R]:
     """Yields `function(item)` for each item, in order, and works ahead in at most `most` threads.
 
     Errors keep their order too: if `items` raises, the results of the items before that are yielded first.
     """
-    count, faults = min(cores(), most, _affordable_threads()), list[Exception]()
+    count, faults = min(thread_count(), most), list[Exception]()
+    if 1 in (_share, most):
+        yield from map(function, items)
+        return
 
     def until_fault() -> Iterator[T]:
         try:
@@ -53,6 +71,9 @@ def for_each(function: Callable[[T], object], items: Iterable[T], most: int = MA
 
 def ahead(items: Iterator[T]) -> Generator[T, None, None]:
     """Yields the items, while a thread makes the next one in the background. No item may be None."""
+    if _share == 1:
+        yield from items
+        return
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:

@@ -14,7 +14,7 @@ from ctrflow.data.readers.delimited import DelimitedFile
 from ctrflow.data.readers.raw_file import RawFile, read_files
 from ctrflow.data.readers.text import read_lines
 from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.row_estimate import RowEstimate
+from ctrflow.data.sources.row_estimate import RowEstimate, file_sizes
 from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.values.checking import CheckedRows
 from ctrflow.data.values.columns import Column
@@ -47,7 +47,7 @@ def score_files(
     """
     data, columns = bundle.manifest.data, [*bundle.signature.inputs, *also]
     optional = [column.name for column in (*(task.label for task in data.tasks), data.weight) if column]
-    estimate, time = RowEstimate(files), bundle.signature.time
+    estimate, time = RowEstimate(file_sizes(files)), bundle.signature.time
 
     def opened() -> Iterator[tuple[RawFile, list[Column]]]:
         for file in files:

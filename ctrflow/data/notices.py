@@ -3,8 +3,11 @@
 import logging
 from functools import lru_cache
 
+from ctrflow.workers import tell_parent
+
 
 @lru_cache(maxsize=1024)
 def tell_once(message: str) -> None:
     """Logs a message unless this process has logged it, since files are read both before a run and in it."""
-    logging.getLogger(__name__).info("%-9s %s", "read", message)
+    if not tell_parent(message):
+        logging.getLogger(__name__).info("%-9s %s", "read", message)

@@ -182,7 +182,7 @@ def _last_rows(shards: Path, part: Part, numbers: Sequence[int], ids: int) -> It
     An empty bag counts as one id.
     """
     for path in reversed(shard_paths(shards, part)) if numbers else ():
-        inputs = read_shard(path).inputs
+        inputs = read_shard(path, with_dense=False).inputs
         sizes = sum(np.maximum(inputs.sparse(number).lengths, 1) for number in numbers)
         later = np.cumsum(np.flip(sizes))
         if (rows := int(np.searchsorted(later, ids)) + 1) <= len(inputs):

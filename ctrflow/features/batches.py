@@ -1,20 +1,20 @@
 """Batches: the runs of partitions that a device works on at once."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.partitions import partition_sizes, read_narrowed
-from ctrflow.features.devices.base import Device
+from ctrflow.features.devices.base import Device, Values
 from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.executors import Executor
 from ctrflow.progress import progress
-
-R = TypeVar("R")
+from ctrflow.threads import in_threads
 
 
 class PartitionBatch(NamedTuple):
@@ -29,9 +29,17 @@ class PartitionBatch(NamedTuple):
         """How many rows the partitions have."""
         return self.bounds[-1] - self.bounds[0]
 
-    def read(self, keys: Collection[str] | None = None) -> list[pa.Table]:
-        """Returns each partition's checked rows with these columns, narrowed as they are stored."""
-        return [read_narrowed(path, keys) for path in self.paths]
+    def read(self) -> list[pa.Table]:
+        """Returns each partition's checked rows, narrowed as they are stored."""
+        return [read_narrowed(path) for path in self.paths]
+
+
+class Loaded(NamedTuple):
+    """A batch with its partitions' tables, and with some of their columns on a device."""
+
+    batch: PartitionBatch
+    tables: Sequence[pa.Table]
+    columns: Mapping[str, Values]
 
 
 @dataclass(frozen=True)
@@ -57,10 +65,33 @@ class Batches:
         """How many rows the part has."""
         return self.batches[-1].bounds[-1]
 
-    def map(self, title: str, function: Callable[[PartitionBatch], R]) -> Iterator[R]:
-        """Yields the function's result for each batch, in order, and reports the progress under `title`."""
-        results = self.executor.map(function, self.batches, self.device.threads)
+    def map(self, title: str, *steps: Callable[[Any], Any]) -> Iterator[Any]:
+        """Takes each batch through the steps, yields the results in order, and reports progress as `title`.
+
+        The second step uses the device. The first reads and loads the batch, and a third may write a result.
+        On a GPU, threads run those two for other batches, while this thread alone gives the GPU its work.
+        """
+        if self.device is CPU:
+            results = self.executor.map(partial(_in_turn, steps), self.batches)
+        else:
+            results = map(steps[1], in_threads(steps[0], self.batches, most=2))
+            results = in_threads(steps[2], results, most=2) if steps[2:] else results
         with progress(f"features: {title}", self.rows) as advance:
             for batch, result in zip(self.batches, results, strict=True):
                 yield result
                 advance(batch.rows)
+
+    def loading(self, keys: Collection[str]) -> Callable[[PartitionBatch], Loaded]:
+        """Returns a first step for `map`, which puts these columns on the device."""
+        return partial(_load, self.device, keys)
+
+
+def _load(device: Device, keys: Collection[str], batch: PartitionBatch) -> Loaded:
+    tables = batch.read()
+    return Loaded(batch, tables, device.load(tables, keys))
+
+
+def _in_turn(steps: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+    for step in steps:
+        value = step(value)
+    return value

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ctrflow import __version__
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.threads import MAX_THREADS, in_threads
+from ctrflow.threads import in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,14 +27,13 @@ class Executor:
 
     client: Any = None  # a Dask client, or None to use threads
 
-    def map(self, function: Callable[[T], R], items: Iterable[T], threads: int = MAX_THREADS) -> Iterator[R]:
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Yields the function's result for each item, in order. Only a few items are in flight at a time.
 
-        Without a cluster, at most `threads` run at once. Dask runs a lost task again, so the function must be
-        safe to repeat.
+        Dask runs a lost task again, so the function must be safe to repeat.
         """
         if self.client is None:
-            yield from in_threads(function, items, threads)
+            yield from in_threads(function, items)
             return
         running: deque[Any] = deque()
         for item in items:

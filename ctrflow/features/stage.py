@@ -18,7 +18,7 @@ from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
-from ctrflow.features.batches import Batches, PartitionBatch
+from ctrflow.features.batches import Batches
 from ctrflow.features.devices.base import Device
 from ctrflow.features.devices.choosing import DeviceChoice, uses_gpu
 from ctrflow.features.devices.cpu import CPU
@@ -81,7 +81,12 @@ def encode_data(
                     prepare_part(fitted, folder, part)
                     paths = partitions(split, part)[: 1 if part == "test" else None]
                     batches = train if part == "train" else Batches.of(paths, device, executor)
-                    list(batches.map(f"encoding {part} rows", partial(job.encode, part)))
+                    list(
+                        batches.map(
+                            f"encoding {part} rows",
+                            *(partial(job.step, part, name) for name in ("load", "encode", "write")),
+                        )
+                    )
                 if executor.client:
                     executor.client.run(_forget_encoder, on_error="ignore")
             finally:
@@ -109,7 +114,7 @@ class _EncodingJob:
     """All that a thread or a Dask worker needs to encode any batch."""
 
     engine: str
-    device: Device = field(compare=False)  # a worker gets a new copy with each task
+    device: Device
     labels: tuple[Column, ...]
     weight: Column | None
     without_nulls: tuple[Column, ...]  # the columns in which some training cells are masked as null
@@ -117,11 +122,11 @@ class _EncodingJob:
     # This makes `_encoder` load anew for a later attempt, which has the same folder.
     attempt: uuid.UUID = field(default_factory=uuid.uuid4)
 
-    def encode(self, part: Part, batch: PartitionBatch) -> None:
-        """Encodes one batch of a part, and writes its shards."""
+    def step(self, part: Part, name: str, value: object) -> object:
+        """Runs a step of the part's `ShardWriter`, which is too large to be sent to a worker itself."""
         with _encoder_lock:
             writer = _writer(self, part)
-        writer.write(batch)
+        return getattr(writer, name)(value)
 
 
 @lru_cache(maxsize=1)

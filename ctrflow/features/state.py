@@ -1,6 +1,6 @@
 """The fitted state of a model's features, as plain files: `features.json`, vocabularies and statistics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import ClassVar, Self
@@ -11,9 +11,9 @@ import pyarrow as pa
 from ctrflow.config.features import Pooling
 from ctrflow.data.values.columns import Column
 from ctrflow.features.devices.base import Device, Values
-from ctrflow.features.devices.cpu import CPU, host_values
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators import AnyCoder, AnyStatistic, Vocabulary
-from ctrflow.features.operators.scaling import DenseFeature, Moments
+from ctrflow.features.operators.scaling import DenseFeature, Moments, moments_of
 from ctrflow.features.operators.vectors import VectorFeature
 from ctrflow.records import Record, StoredRecord
 
@@ -49,7 +49,7 @@ class SparseFeature(Record):
 
     def values(self, table: pa.Table) -> Values:
         """Returns `of_columns` for a checked table, on the CPU."""
-        return self.of_columns(CPU.load([table], [column.key for column in self.columns]), CPU)
+        return self.of_columns(CPU.load([table], column_keys([self])), CPU)
 
     def of_columns(self, columns: Mapping[str, Values], device: Device) -> Values:
         """Returns the coder's input from checked columns. Crosses are joined, and bags are cut to length."""
@@ -137,7 +137,7 @@ class FittedFeatures(StoredRecord):
 
     def moments(self, table: pa.Table) -> list[Moments]:
         """Returns the moments of each dense feature in some checked rows, to which its scaler is fitted."""
-        return [Moments.of(own.prepared(host_values(table[own.column.key]).cells)) for own in self.dense]
+        return moments_of(self.dense, table)
 
     @property
     def columns(self) -> list[Column]:
@@ -154,6 +154,11 @@ class FittedFeatures(StoredRecord):
     def bags_of(self, coder: int) -> list[int]:
         """Returns the indices in `sparse` of the multi-hot features that use this coder."""
         return [number for number in self.bag_features if self.sparse[number].coder == coder]
+
+
+def column_keys(features: Iterable[SparseFeature]) -> list[str]:
+    """Returns the keys of the columns that these features read, once each."""
+    return list(dict.fromkeys(column.key for feature in features for column in feature.columns))
 
 
 def coder_stem(folder: Path, coder: int) -> Path:

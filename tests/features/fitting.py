@@ -99,8 +99,18 @@ def fit_and_encode(roles, partitions, rows, gpu_memory=None):
             encoder = Encoder(state)
             results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
             engines_own = engine.load_encoder(state, device)
-            np.testing.assert_allclose(engines_own.scaled(table), encoder.scaled(table), rtol=1e-6, atol=1e-6)
-            for ours, theirs in zip(engines_own.coded([table]), encoder.coded([table]), strict=True):
+            np.testing.assert_allclose(
+                *(
+                    Inputs.stack(len(table), own.scaled(table), [], []).dense
+                    for own in (engines_own, encoder)
+                ),
+                rtol=1e-6,
+                atol=1e-6,
+            )
+            for ours, theirs in zip(
+                *(own.coded(own.device.load([table], own.coded_keys)) for own in (engines_own, encoder)),
+                strict=True,
+            ):
                 assert [own.tolist() for own in ours if own is not None] == [
                     own.tolist() for own in theirs if own is not None
                 ]

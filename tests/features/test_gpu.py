@@ -56,7 +56,7 @@ def again_on(device, shards, run, monkeypatch):
 def test_every_file_has_the_cpus_bytes_in_any_memory(tmp_path, monkeypatch, memory, batches, passes):
     titles, real = [], Batches.map
     monkeypatch.setattr(
-        Batches, "map", lambda self, title, f: titles.append((title, self)) or real(self, title, f)
+        Batches, "map", lambda self, title, *steps: titles.append((title, self)) or real(self, title, *steps)
     )
 
     def run():

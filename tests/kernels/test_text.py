@@ -80,4 +80,4 @@ def test_several_programs_each_take_their_own_texts():
     numbers = np.random.default_rng(0).integers(10 ** np.arange(2 * BLOCK + 1).clip(1, 10)).tolist()
     texts = on_device(list(map(str, numbers)))
     assert texts.integers().tolist() == numbers
-    assert len(group(texts)[0]) == len(set(numbers)) == len(texts.fingerprints(0).unique())
+    assert len(group(texts)[0]) == len(set(numbers)) == len(texts.fingerprints(2).unique())

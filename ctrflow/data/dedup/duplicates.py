@@ -5,6 +5,7 @@ second matches their rows.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,10 +25,11 @@ from ctrflow.data.dedup.overlaps import overlaps_by_evidence, overlaps_by_id
 from ctrflow.data.dedup.runs import UNKNOWN_LABEL
 from ctrflow.data.dedup.spilled_rows import SpilledRows
 from ctrflow.data.incremental.ingest_log import IngestedFile, Past
-from ctrflow.data.storage.partitions import PARTITION_ROWS, read_partition
+from ctrflow.data.storage.partitions import PARTITION_ROWS, read_narrowed
 from ctrflow.data.values.columns import Column
 from ctrflow.memory_maps import new_mapped
-from ctrflow.threads import in_threads
+from ctrflow.progress import progress
+from ctrflow.workers import Workers
 
 
 class Duplicates(NamedTuple):
@@ -49,6 +51,7 @@ def find_duplicates(
     value_identity: Identity,
     label: Column,
     history: Past | None,
+    workers: Workers,
     scratch: Path,
     can_lose_clicks: bool,
 ) -> Duplicates:
@@ -62,7 +65,13 @@ def find_duplicates(
     spilled, checksums = SpilledRows(files, scratch), Checksums(current, history)
     if history:
         _spill_trained_rows(files.ingested, history, spilled)
-    _spill_current_rows(paths, identity, value_identity, label, spilled, checksums)
+    with progress("split: finding copies", sum(file.rows for file in current)) as advance:
+        for hashes, labels, value_hashes in workers.map(
+            partial(_hashed, identity, value_identity, label), paths
+        ):
+            spilled.add(hashes, labels, value_hashes)
+            checksums.add(hashes)
+            advance(len(hashes))
 
     originals, runs = known_originals(files, checksums), (bucket.runs for bucket in spilled.buckets())
     overlaps = (
@@ -112,21 +121,10 @@ def _spill_trained_rows(entries: Sequence[IngestedFile], history: Past, spilled:
             spilled.add(np.array(history.hashes(entry)[rows]), history.labels(entry)[rows])
 
 
-def _spill_current_rows(
-    paths: Sequence[Path],
-    identity: Identity,
-    value_identity: Identity,
-    label: Column,
-    spilled: SpilledRows,
-    checksums: Checksums,
-) -> None:
-    keys = {column.key for column in (*identity.needed, *value_identity.needed, label)}
-
-    def hashed(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        table = read_partition(path, keys)
-        value_hashes = value_identity.of(table) if identity.is_declared else None
-        return identity.of(table), table[label.key].to_numpy(), value_hashes
-
-    for hashes, labels, value_hashes in in_threads(hashed, paths):
-        spilled.add(hashes, labels, value_hashes)
-        checksums.add(hashes)
+def _hashed(
+    identity: Identity, value_identity: Identity, label: Column, path: Path
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Returns the arguments of `SpilledRows.add` for one partition."""
+    table = read_narrowed(path)
+    value_hashes = value_identity.of(table) if identity.is_declared else None
+    return identity.of(table), table[label.key].to_numpy(), value_hashes

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.storage.gathering import filled
 from ctrflow.data.storage.hashing import mix
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
@@ -35,9 +36,13 @@ class Identity(Record):
         return (*self.columns, self.time) if self.time else self.columns
 
     def of(self, rows: pa.Table) -> np.ndarray:
-        """Returns the uint64 identity of each checked row."""
+        """Returns the uint64 identity of each checked row. The columns may be narrowed."""
         hashes = row_hashes(rows, self.columns)
-        return mix(hashes, rows[self.time.key].to_numpy().view(np.uint64)) if self.time else hashes
+        return (
+            mix(hashes, filled(whole(rows[self.time.key]), np.float64).view(np.uint64))
+            if self.time
+            else hashes
+        )
 
     def is_empty(self, rows: pa.Table) -> np.ndarray:
         """Returns whether each checked row's `data.id` is empty: null in every column but the time."""

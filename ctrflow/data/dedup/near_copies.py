@@ -5,6 +5,7 @@ and their minute alone. A sample of those identities is enough, and bounds the m
 """
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,11 @@ from ctrflow.data.dedup.overlaps import certain_overlaps
 from ctrflow.data.dedup.runs import find_runs
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.hashing import mix
-from ctrflow.data.storage.partitions import partition_sizes, read_partition
+from ctrflow.data.storage.partitions import read_partition
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import InputError
-from ctrflow.threads import in_threads
+from ctrflow.workers import Workers
 
 SAMPLE_ROWS = 1 << 18
 MAX_COLUMNS = 6  # the id columns with the most values tell rows apart nearly as well as all of them
@@ -33,6 +34,7 @@ def refuse_near_copies(
     statuses: np.ndarray,
     identity: Identity,
     label: Column,
+    workers: Workers,
 ) -> None:
     """Raises InputError if one file repeats many of another's ids and labels, but not its exact rows.
 
@@ -47,20 +49,15 @@ def refuse_near_copies(
     ]
     highest = np.uint64((2**64 - 1) // (len(statuses) // SAMPLE_ROWS + 1))  # of the hashes in the sample
 
-    keys = {column.key for column in (*ids, label, identity.time) if column}
-    ends, sizes, pieces = np.cumsum([file.rows for file in files]), partition_sizes(paths), []
-
-    def sampled(item: tuple[Path, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        path, start = item
-        hashes = row_hashes(table := read_partition(path, keys), ids)
-        if identity.time:
-            minutes = np.floor(table[identity.time.key].to_numpy() / MINUTE)
-            hashes = mix(hashes, minutes.view(np.uint64))
-        rows = np.flatnonzero((hashes <= highest) & (statuses[start : start + len(hashes)] == RowStatus.KEPT))
-        return hashes[rows], np.searchsorted(ends, start + rows, "right"), table[label.key].to_numpy()[rows]
-
-    for found in in_threads(sampled, zip(paths, sizes.cumsum() - sizes, strict=True)):
-        pieces.append(found)
+    ends, start, pieces = np.cumsum([file.rows for file in files]), 0, []
+    for size, rows, hashes, labels in workers.map(
+        partial(_sample, ids, identity.time, label, highest), paths
+    ):
+        is_kept = statuses[start + rows] == RowStatus.KEPT
+        pieces.append(
+            (hashes[is_kept], np.searchsorted(ends, start + rows[is_kept], "right"), labels[is_kept])
+        )
+        start += size
         if sum(len(piece[0]) for piece in pieces) > 2 * SAMPLE_ROWS:
             return  # a few identities have most of the rows, so the ids tell no rows apart
     if not any(len(piece[0]) for piece in pieces):
@@ -74,3 +71,15 @@ def refuse_near_copies(
             "with other numbers or times, as a rounded copy does.",
             "Remove one of the files, or set data.id.",
         )
+
+
+def _sample(
+    ids: Sequence[Column], time: Column | None, label: Column, highest: np.uint64, path: Path
+) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+    """Returns a partition's size, and the indices, hashes and labels of its rows up to `highest`."""
+    table = read_partition(path, {column.key for column in (*ids, label, time) if column})
+    hashes = row_hashes(table, ids)
+    if time:
+        hashes = mix(hashes, np.floor(table[time.key].to_numpy() / MINUTE).view(np.uint64))
+    rows = np.flatnonzero(hashes <= highest)
+    return len(table), rows, hashes[rows], table[label.key].to_numpy()[rows]

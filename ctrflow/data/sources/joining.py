@@ -38,18 +38,29 @@ def joined_rows(
     columns: Sequence[Column],
     quarantine: Quarantine,
     folder: Path | None = None,
-    matched: Counter[SideTable] | None = None,
 ) -> Iterator[tuple[DataFile, CheckedRows]]:
     """Yields the logs' checked rows in order, with `columns` from the logs or from the side tables.
 
     The labels of `data.events` are left out, and copies are not. If a `folder` is given, the stored side
-    tables stay in it. `matched` counts how many rows have found a row of each side table.
+    tables stay in it.
     """
     tables = source.plan_joins(columns)
     with stored_joins(source, tables, quarantine, folder) as joins:
-        for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
-            for table, join in zip(tables, joins, strict=True):
-                if matched is not None:
-                    matched[table] += int((join.find(rows) != ABSENT).sum())
-                rows = join.complete(rows)
-            yield file, CheckedRows(rows, numbers)
+        yield from with_joins(source, columns, tables, joins, quarantine)
+
+
+def with_joins(
+    source: Source,
+    columns: Sequence[Column],
+    tables: Sequence[SideTable],
+    joins: Sequence[Join],
+    quarantine: Quarantine,
+    matched: Counter[SideTable] | None = None,
+) -> Iterator[tuple[DataFile, CheckedRows]]:
+    """Yields `joined_rows` for tables that are stored. `matched` counts the rows that find a row of each."""
+    for file, (rows, numbers) in source.read_logs(columns, tables, quarantine):
+        for table, join in zip(tables, joins, strict=True):
+            if matched is not None:
+                matched[table] += int((join.find(rows) != ABSENT).sum())
+            rows = join.complete(rows)
+        yield file, CheckedRows(rows, numbers)

@@ -1,6 +1,6 @@
 """Estimating how many rows some files hold, so that a progress bar can show the time that is left."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import methodcaller
 
 import pyarrow.parquet as pq
@@ -12,25 +12,33 @@ SAMPLE_BYTES = 4 << 20
 MIN_BYTES = 16 << 20  # fewer are read before a progress bar would appear
 
 
-class RowEstimate:
-    """The expected rows of files that are read in order: their bytes, times the rows per byte so far."""
+def file_sizes(files: Sequence[DataFile]) -> dict[DataFile, int]:
+    """Returns each file's bytes, or 1 if they are unknown, as for a part of a table."""
+    return {
+        file: size or 1 for file, size in zip(files, in_threads(methodcaller("size"), files), strict=True)
+    }
 
-    def __init__(self, files: Sequence[DataFile]) -> None:
-        sizes = in_threads(methodcaller("size"), files)
-        self._sizes = {file: size or 1 for file, size in zip(files, sizes, strict=True)}  # tables give none
-        self._bytes = sum(self._sizes.values())
-        self._current: DataFile | None = None
-        self._rows = self._finished_bytes = 0
+
+class RowEstimate:
+    """The expected rows of files that are being read: their bytes, times the rows per byte of the first."""
+
+    def __init__(self, sizes: Mapping[DataFile, int]) -> None:
+        self._sizes, self._bytes = sizes, sum(sizes.values())
+        self._begun: set[DataFile] = set()
+        self._rows = self._begun_bytes = 0
         self._rows_per_byte: float | None = None
+        self._is_sampled = False
 
     def add(self, file: DataFile, rows: int) -> int | None:
         """Counts a batch of this file, and returns the estimate for all files, or None if there is none."""
-        if self._current is None:
+        if not self._begun:
             self._rows_per_byte = _rows_per_byte(file, self._sizes[file]) if self._bytes > MIN_BYTES else None
-        elif file != self._current:
-            self._finished_bytes += self._sizes[self._current]
-            self._rows_per_byte = self._rows / self._finished_bytes
-        self._current, self._rows = file, self._rows + rows
+            self._is_sampled = self._rows_per_byte is not None
+        elif file not in self._begun and not self._is_sampled:  # the files before this one are taken as read
+            self._rows_per_byte = self._rows / self._begun_bytes
+        self._begun_bytes += self._sizes[file] * (file not in self._begun)
+        self._begun.add(file)
+        self._rows += rows
         return max(round(self._rows_per_byte * self._bytes), self._rows) if self._rows_per_byte else None
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from operator import methodcaller
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joi
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.locations import NoFiles, find_data
 from ctrflow.data.sources.request_logs import ROLE, is_request_log, without_shadows
+from ctrflow.data.sources.row_estimate import file_sizes
 from ctrflow.data.sources.tables.part import TablePart, WholeTable
 from ctrflow.data.sources.tables.query import QueryResult
 from ctrflow.data.sources.urls import without_secrets
@@ -118,6 +119,11 @@ class Source:
         missing = [file for file in self.stamps if file not in self._digests]
         self._digests.update(zip(missing, in_threads(methodcaller("digest"), missing), strict=True))
         return {file: self._digests[file] for file in self.stamps}
+
+    @cached_property
+    def sizes(self) -> dict[DataFile, int]:
+        """The bytes of each log file, as `row_estimate.file_sizes` gives them."""
+        return file_sizes(self.logs)
 
     def reuse_digests(self, earlier: "Source") -> None:
         """Takes over the digests of the files that are unchanged since `earlier` was opened."""

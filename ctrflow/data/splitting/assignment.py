@@ -167,10 +167,8 @@ def _time_cuts(
     Rows of one time stay together, so a share's cut moves to the nearest change of time that leaves no part
     empty.
     """
-    where, histogram, newest = f"{config.origin}, column {config.time}", Histogram(), -math.inf
-    for some in times():
-        histogram.add(some)
-        newest = max(newest, float(some.max()))
+    where, histogram = f"{config.origin}, column {config.time}", Histogram().add_all(times())
+    newest = max(float(some.max()) for some in times())
     starts = histogram.starts
     _check_times(starts, newest, may_be_digit_dates(times()), config, where)
 
@@ -225,7 +223,9 @@ def _changes_near(
     while not histogram.is_exact:
         cell = max(int(np.searchsorted(before, rank, "right")) - 1, 0)
         low, high = edges[cell], edges[cell + 1] if cell + 1 < len(edges) else math.inf
-        histogram = Histogram().add_all(some[(low <= some) & (some < high)] for some in times())
+        histogram = Histogram()
+        for some in times():
+            histogram.add(some[(low <= some) & (some < high)])
         edges = np.concatenate([edges[: cell + 1], histogram.starts[1:], edges[cell + 1 :]])
         before = np.concatenate([before[:cell], before[cell] + histogram.before, before[cell + 1 :]])
     return edges, before

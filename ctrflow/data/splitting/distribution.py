@@ -1,20 +1,20 @@
-"""The second half of the split stage: moving the checked rows into the folders of their parts."""
+"""The split's last step: moving the checked rows into the folders of their parts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 
 from ctrflow.data.splitting.assignment import PARTS, parts_of
 from ctrflow.data.storage.dictionaries import compact
-from ctrflow.data.storage.partitions import PartitionPlanner, partition_sizes, read_partition, write_partition
+from ctrflow.data.storage.partitions import PartitionWriter, partition_sizes, read_partition
 from ctrflow.data.values.columns import Column
 from ctrflow.progress import progress
-from ctrflow.stages import start_flushing
-from ctrflow.threads import for_each, in_threads
+from ctrflow.workers import Workers
 
 WITHHELD = "withheld"  # the folder, beside those of the parts, of the rows whose clicks may still come
+GROUP_PARTITIONS = 8  # one worker takes this many partitions at a time, and joins their small pieces
 
 
 def distribute(
@@ -23,6 +23,7 @@ def distribute(
     time: Column | None,
     cuts: tuple[float, float, float],
     file_rows: np.ndarray,
+    workers: Workers,
     folder: Path,
 ) -> np.ndarray:
     """Moves the rows of the unsplit partitions at `paths` under `folder`. Returns each file's train rows.
@@ -30,41 +31,51 @@ def distribute(
     `file_rows` is how many of those rows each log file has. The partitions of `corrections` come last among
     the train rows. The ingest log has those rows already, and stops reading before them.
     """
-    planners = [PartitionPlanner(folder / part) for part in (*PARTS, WITHHELD)]
-    sizes, file_ends = partition_sizes(paths), np.cumsum(file_rows)
-    train_rows = np.zeros(len(file_rows), np.int64)
-
-    def cut(number: int) -> tuple[dict[int, pa.Table | None], np.ndarray]:
-        """Returns a partition's rows by part, where None is all of them, and its train rows by file."""
-        path, start = paths[number], sizes[:number].sum()
-        order = read_partition(path, [time.key])[0].to_numpy() if time else start + np.arange(sizes[number])
-        parts = parts_of(order, cuts)
-        chosen = {part: rows for part in range(len(planners)) if len(rows := np.flatnonzero(parts == part))}
-        by_file = np.diff(np.searchsorted(start + chosen.get(0, parts[:0]), file_ends), prepend=0)
-        if len(chosen) == 1:
-            return dict.fromkeys(chosen), by_file
-        table = read_partition(path)
-        path.unlink()  # what the table maps of it stays readable
-        return {part: compact(table.take(rows)) for part, rows in chosen.items()}, by_file
-
-    def new_partitions() -> Iterator[tuple[pa.Table, Path]]:
-        with progress("split: writing", int(sizes.sum())) as advance:
-            for number, (pieces, by_file) in enumerate(in_threads(cut, range(len(paths)))):
-                train_rows[:] += by_file
-                for part, piece in pieces.items():
-                    yield from (
-                        planners[part].move_in(paths[number]) if piece is None else planners[part].add(piece)
-                    )
-                advance(int(sizes[number]))
-        for path in corrections:
-            yield from planners[0].add(read_partition(path))
-        for planner in planners:
-            yield from planner.flush()
-
-    for_each(_write, new_partitions())
+    for part in (*PARTS, WITHHELD):
+        (folder / part).mkdir()
+    starts, train_rows = np.append(0, partition_sizes(paths).cumsum()), np.zeros(len(file_rows), np.int64)
+    firsts = range(0, len(paths), GROUP_PARTITIONS)
+    groups = [
+        (int(starts[n]), paths[n : n + GROUP_PARTITIONS], corrections if n == firsts[-1] else ())
+        for n in firsts
+    ]
+    with progress("split: writing", int(starts[-1])) as advance:
+        for rows, by_file in workers.map(partial(_move, time, cuts, np.cumsum(file_rows), folder), groups):
+            train_rows += by_file
+            advance(rows)
     return train_rows
 
 
-def _write(item: tuple[pa.Table, Path]) -> None:
-    write_partition(*item)
-    start_flushing(item[1])
+def _move(
+    time: Column | None,
+    cuts: tuple[float, float, float],
+    file_ends: np.ndarray,
+    folder: Path,
+    group: tuple[int, Sequence[Path], Sequence[Path]],
+) -> tuple[int, np.ndarray]:
+    """Moves a group of partitions, given with its first row's position and any corrections that follow it.
+
+    Returns its number of rows, and each file's train rows in it.
+    """
+    first, paths, corrections = group
+    writers = [PartitionWriter(folder / part, f"{first:012}") for part in (*PARTS, WITHHELD)]
+    start, train_rows = first, np.zeros(len(file_ends), np.int64)
+    for path in paths:
+        times = read_partition(path, [time.key] if time else [])
+        parts = parts_of(times[0].to_numpy() if time else start + np.arange(len(times)), cuts)
+        chosen = [np.flatnonzero(parts == part) for part in range(len(writers))]
+        train_rows += np.diff(np.searchsorted(start + chosen[0], file_ends), prepend=0)
+        start += len(parts)
+        if len(chosen[parts[0]]) == len(parts):
+            writers[parts[0]].move_in(path)
+            continue
+        table = read_partition(path)
+        for writer, rows in zip(writers, chosen, strict=True):
+            if len(rows):
+                writer.add(compact(table.take(rows)))
+        path.unlink()
+    for path in corrections:
+        writers[0].add(read_partition(path))
+    for writer in writers:
+        writer.flush()
+    return start - first, train_rows

@@ -1,8 +1,7 @@
-"""The first half of the split stage: reading, checking and joining the raw files, and leaving out copies."""
+"""The first half of the split stage: reading the raw files, and leaving out their copies and bad rows."""
 
 import logging
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,35 +19,26 @@ from ctrflow.data.dedup.matching import RowStatus
 from ctrflow.data.dedup.near_copies import refuse_near_copies
 from ctrflow.data.dedup.trained_labels import TrainedLabels
 from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
-from ctrflow.data.side_tables import Join, SideTable
-from ctrflow.data.sources.data_file import DataFile
-from ctrflow.data.sources.joining import joined_rows
-from ctrflow.data.sources.row_estimate import RowEstimate
-from ctrflow.data.sources.source import FILE_CELLS, Source
+from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import TimeLimits, find_time_limits, show_time
-from ctrflow.data.storage.dictionaries import compact, tally
-from ctrflow.data.storage.histogram import Histogram
+from ctrflow.data.splitting.reading import ROW, read_logs, write_compacted
+from ctrflow.data.storage.dictionaries import tally
 from ctrflow.data.storage.partitions import (
+    copy_columns,
     list_partitions,
     partition_sizes,
     read_partition,
     read_partitions,
-    regroup,
-    write_partition,
 )
 from ctrflow.data.values.columns import Column, label_column, label_columns, time_column
 from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
-from ctrflow.errors import InputError, TooFewRows, quote
-from ctrflow.progress import progress
-from ctrflow.stages import start_flushing
+from ctrflow.errors import InputError, TooFewRows
 from ctrflow.threads import in_threads
+from ctrflow.workers import Workers
 
 log = logging.getLogger(__name__)
 
-ROW = "row"  # each row's number in its file, kept for messages
 CORRECTIONS = "corrections"  # the subfolder of the unsplit rows that holds those with a corrected label
-# Times in a wrong unit, and dates written as digits, read as seconds before this, which is early in 1980.
-MISREAD_BEFORE = 3.2e8
 NAMED_OVERLAPS = 3  # how many pairs of overlapping files the log message names
 _ID_FAULTS = {
     RowStatus.NO_ID: ("data.id is empty.", "Fill it, or set such rows aside with data.max_bad_rows."),
@@ -88,6 +78,7 @@ def read_and_deduplicate(
     columns: Sequence[Column],
     identity: Identity,
     value_identity: Identity,
+    workers: Workers,
     folder: Path,
     unsplit: Path,
 ) -> IntakeSummary:
@@ -101,17 +92,12 @@ def read_and_deduplicate(
     with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
         quarantine = Quarantine(config.max_bad_rows, out)
         clicks = [Clicks.read(files, quarantine) for files in source.clicks]
-        counts, times = dict.fromkeys(source.logs, 0), {file: Histogram(FILE_CELLS) for file in source.logs}
-        rows = _read_and_join(source, columns, clicks, folder, quarantine, counts, times)
-        numbered = ((table, unsplit / f"{n:06}.arrow") for n, table in enumerate(regroup(rows)))
-        for path in in_threads(_write_partition, numbered):
-            if not config.time:  # then the split keeps all but two partitions as they are
-                start_flushing(path)
-
+        read = read_logs(source, columns, clicks, quarantine, workers, folder, unsplit)
         paths, time = list_partitions(unsplit), time_column(config)
+        time_columns = copy_columns(paths, [time.key], scratch / "times") if time else tuple
         time_limits = find_time_limits(
-            list(times.values()),
-            lambda: (rows[0].to_numpy() for rows in read_partitions(paths, [time.key])) if time else (),
+            list(read.times.values()),
+            lambda: (rows[0].to_numpy() for rows in time_columns()),
             history,
             config,
         )
@@ -119,8 +105,8 @@ def read_and_deduplicate(
             CurrentFile(
                 source.key(file),
                 str(file),
-                counts[file],
-                times[file].bounds,
+                read.rows[file],
+                read.times[file].bounds,
                 source.is_table,
                 bool(config.sql),
             )
@@ -133,11 +119,12 @@ def read_and_deduplicate(
             value_identity,
             label_column(config),
             history,
+            workers,
             scratch,
             can_lose_clicks=config.labels[0] not in config.events,
         )
         if not identity.is_declared:
-            refuse_near_copies(paths, files, found.statuses, identity, label_column(config))
+            refuse_near_copies(paths, files, found.statuses, identity, label_column(config), workers)
         labels, trained = label_columns(config), None
         if history and labels[1:]:
             trained = TrainedLabels(history, found.found_again, labels, config.events, source.is_table)
@@ -169,52 +156,6 @@ def read_and_deduplicate(
         intake.events[own.label.name] = count_clicks(own, kept_rows, history)
         log_clicks(own, intake.events[own.label.name], kept_rows)
     return intake
-
-
-def _read_and_join(
-    source: Source,
-    columns: Sequence[Column],
-    clicks: Sequence[Clicks],
-    folder: Path,
-    quarantine: Quarantine,
-    counts: dict[DataFile, int],
-    times: dict[DataFile, Histogram],
-) -> Iterator[pa.Table]:
-    """Yields the checked and joined rows, and adds each file's rows to `counts` and its times to `times`."""
-    time, matched = time_column(source.config), Counter[SideTable]()
-    estimate = RowEstimate(source.logs)
-    with progress("split: reading", None) as advance:
-        for file, (rows, numbers) in joined_rows(source, columns, quarantine, folder, matched):
-            for own in clicks:
-                rows = own.add_label(rows)
-            counts[file] += len(rows)
-            if time:
-                times[file].add(rows[time.key].to_numpy())
-            yield rows.append_column(ROW, pa.array(numbers))
-            advance(len(rows), total=estimate.add(file, len(rows)))
-    total = sum(counts.values())
-    start = min((own.bounds[0] for own in times.values() if own.bounds), default=0)
-    for table, count in {table.number: (table, count) for table, count in matched.items()}.values():
-        config = source.sides[table.number].config
-        if total and not count:
-            when, keys = (
-                (" by the row's time", "table_key, time, time_format and as_of")
-                if table.time
-                else ("", "table_key")
-            )
-            raise InputError(
-                f"No {quote(table.key.name)} of the logs is a key of {config.origin}{when}. Check its {keys}."
-            )
-        last = Join(table, folder).last_change if table.time and not config.time_format else None
-        if last is not None and last < MISREAD_BEFORE < start - last:
-            raise InputError(
-                f"The times of {config.origin} read as {show_time(last)} at the latest, so every row "
-                "would get the newest values. Set the table's time_format to their unit or their pattern."
-            )
-        if count < total:
-            message = "%-9s %s of %s rows have no %s in %s%s, and get nulls"
-            when = " by their time" if table.time else ""
-            log.info(message, "join", f"{total - count:,}", f"{total:,}", table.key.name, config.origin, when)
 
 
 def _apply_statuses(
@@ -260,7 +201,7 @@ def _apply_statuses(
             read_partition(path) if trained or late_labels.has_copies or statuses.any() else None,
         )
 
-    for path, (file, statuses, table) in zip(paths, in_threads(look, range(len(paths))), strict=True):
+    for path, (file, statuses, table) in zip(paths, in_threads(look, range(len(paths)), most=4), strict=True):
         table = trained.correct(table, statuses) if trained else table
         counts += tally(file * len(RowStatus) + statuses, counts.size).reshape(counts.shape)
         if table is None:
@@ -288,7 +229,7 @@ def _apply_statuses(
                 (statuses == RowStatus.CORRECTION, path.parent / CORRECTIONS / path.name),
             ):
                 if chosen.any():
-                    _write_partition((table.filter(chosen), target))
+                    write_compacted((table.filter(chosen), target))
     return counts
 
 
@@ -325,8 +266,3 @@ def _warn_of_losses(history: Past, found: Duplicates) -> None:
             log.warning(
                 "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"
             )
-
-
-def _write_partition(item: tuple[pa.Table, Path]) -> Path:
-    write_partition(compact(item[0]), item[1])
-    return item[1]

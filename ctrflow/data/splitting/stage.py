@@ -23,7 +23,13 @@ from ctrflow.data.splitting.clocks import learnt_until
 from ctrflow.data.splitting.distribution import distribute
 from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
 from ctrflow.data.splitting.other_tasks import count_task
-from ctrflow.data.storage.partitions import PARTITION_FORMAT, list_partitions, read_partition, read_partitions
+from ctrflow.data.storage.partitions import (
+    PARTITION_FORMAT,
+    copy_columns,
+    list_partitions,
+    read_partition,
+    read_partitions,
+)
 from ctrflow.data.tasks import Task
 from ctrflow.data.types.time import may_be_digit_dates
 from ctrflow.data.values.columns import (
@@ -38,6 +44,9 @@ from ctrflow.data.values.columns import (
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage
+from ctrflow.workers import Workers, started
+
+MIN_WORKERS_BYTES = 200 << 20  # threads are done with smaller logs before processes have started
 
 
 class SourceFile(Record):
@@ -131,19 +140,25 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
     inputs = [column for column in features if column.role not in (*OF_EVERY_ROW, "group")]
 
     def build(folder: Path) -> None:
+        with started(are_wanted=sum(source.sizes.values()) >= MIN_WORKERS_BYTES) as workers:
+            build_with(workers, folder)
+
+    def build_with(workers: Workers, folder: Path) -> None:
         # Where the cuts fall is known only after the last row, so checked rows wait on disk.
         unsplit, tables = folder / "unsplit", source.plan_joins(columns)
         value_identity = _identity((), inputs, tables, time)
         identity = history.ingest_log.identity if history else _identity(ids, inputs, tables, time)
-        intake = read_and_deduplicate(source, columns, identity, value_identity, folder, unsplit)
+        intake = read_and_deduplicate(source, columns, identity, value_identity, workers, folder, unsplit)
         paths, corrections = list_partitions(unsplit), list_partitions(unsplit / CORRECTIONS)
         closed_until = min((own.closed_until for own in intake.events.values()), default=math.inf)
         deciding_keys = {column.key for column in source.all_columns([])}
-        assignment = assign_parts(partial(read_partitions, paths, deciding_keys), config, closed_until)
+        assignment = assign_parts(
+            copy_columns(paths, deciding_keys, unsplit / "deciding"), config, closed_until
+        )
         _refuse_packed_dates(paths, columns, config.origin)
         totals = intake.status_counts.sum(axis=0)
         late_clicks = sum(int(read_partition(path)[label.key].to_numpy().sum()) for path in corrections)
-        train_rows = distribute(paths, corrections, time, assignment.cuts, intake.kept, folder)
+        train_rows = distribute(paths, corrections, time, assignment.cuts, intake.kept, workers, folder)
         shutil.rmtree(unsplit)
         _ingested_rows(source, identity, intake, train_rows).write(folder)
         ends = [

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pyarrow as pa
-from numba.cpython.unsafe.numbers import trailing_zeros
 
+from ctrflow.data.storage.gathering import filled
 from ctrflow.jit import jit
 
 
@@ -47,37 +47,9 @@ def _renumber(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def positions(cells: pa.DictionaryArray) -> np.ndarray:
     """Returns each cell's index in the dictionary. A null gets the index after the dictionary's end."""
-    return filled(cells.indices, np.int32(len(cells.dictionary)))
-
-
-def filled(cells: pa.Array, null: np.generic) -> np.ndarray:
-    """Returns an array of numbers as a read-only NumPy array of `null`'s type, with `null` for each null."""
-    if not cells.null_count:
-        return np.asarray(cells).astype(null.dtype, copy=False)
-    fill_nulls(cells, null, copy := np.empty(len(cells), null.dtype))
-    copy.flags.writeable = False
-    return copy
-
-
-def fill_nulls(cells: pa.Array, null: np.generic, out: np.ndarray) -> None:
-    """Copies an array of numbers to `out`, with `null` for each null."""
-    if len(cells):
-        valid, data = cells.buffers()
-        out[:] = np.frombuffer(data, cells.type.to_pandas_dtype(), cells.offset + len(cells))[cells.offset :]
-        if cells.null_count:
-            _fill(out, np.frombuffer(valid, np.uint8), cells.offset, null)
-
-
-@jit(nogil=True)
-def _fill(values: np.ndarray, valid: np.ndarray, first: int, null: float) -> None:
-    """Puts `null` wherever the bitmap `valid` has a 0, from its bit `first` on. Arrow's way is far slower."""
-    for byte in range(first >> 3, (first + len(values) + 7) >> 3):
-        nulls = ~np.int64(valid[byte]) & 0xFF
-        while nulls:  # each turn takes the lowest bit that is set
-            row = 8 * byte + trailing_zeros(nulls) - first
-            if 0 <= row < len(values):
-                values[row] = null
-            nulls &= nulls - 1
+    if cells.type.index_type == pa.int32() and not cells.null_count:
+        return np.asarray(cells.indices)
+    return filled(cells, np.int32, len(cells.dictionary))
 
 
 def counts(cells: pa.DictionaryArray) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ctrflow.jit import jit
+from ctrflow.threads import in_threads
 
 _SIGN = np.uint64(1 << 63)
 _EMPTY = np.uint64(2**64 - 1)  # marks a free slot. It is the key of a NaN, which is never counted
@@ -68,9 +69,9 @@ class Histogram:
         return self
 
     def add_all(self, batches: Iterable[np.ndarray]) -> "Histogram":
-        """Counts the values of all batches, and returns this histogram."""
-        for values in batches:
-            self.add(values)
+        """Counts the values of all batches in threads, and returns this histogram."""
+        for other in in_threads(lambda values: Histogram(self._limit).add(values), batches):
+            self.merge(other)
         return self
 
     def merge(self, other: "Histogram") -> "Histogram":

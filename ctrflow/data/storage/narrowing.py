@@ -7,7 +7,8 @@ fit in one or two bytes. Unlike compressed columns, narrow ones can be read sing
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.storage.dictionaries import filled, whole
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.storage.gathering import filled
 from ctrflow.jit import jit
 
 _WIDE = b"wide"  # the key in a narrowed field's metadata, whose value names the type that it had
@@ -19,7 +20,7 @@ def narrowed(table: pa.Table) -> pa.Table:
     fields, columns = [], []
     for field, cells in zip(table.schema, map(whole, table.columns), strict=True):
         if field.type in (pa.float64(), pa.int64()):
-            kind = _narrowest(filled(cells, np.float64(0)))
+            kind = _narrowest(filled(cells, np.float64))
             field = field.with_type(kind or field.type).with_metadata({_WIDE: str(field.type)})
         elif _holds_ids(field.type):
             size = len((cells.values if pa.types.is_list(field.type) else cells).dictionary)
@@ -64,11 +65,12 @@ def _narrowest(values: np.ndarray) -> pa.DataType | None:
 def _survey(values: np.ndarray) -> tuple[int, int, bool, bool]:
     """Returns the range of the values as int32, and whether int32, and float32, holds every bit of each.
 
-    A large int64 has been rounded to float64 already, so from 2^53 on no value counts as a float32.
+    NaN stands for a null here, since checked columns hold none. A large int64 has been rounded to float64
+    already, so from 2^53 on no value counts as a float32.
     """
     low, high, are_int32, are_float32 = np.int32(0), np.int32(0), True, True
     for row in range(len(values)):
-        value = np.float64(values[row])
+        value = np.float64(values[row] if values[row] == values[row] else 0)
         number = np.int32(value if abs(value) < 2.0**31 else 0)
         low, high = min(low, number), max(high, number)
         are_int32 &= np.float64(number).view(np.int64) == value.view(np.int64)  # which is false for -0.0

@@ -1,7 +1,9 @@
 """Checked rows on disk, as numbered Arrow files (*partitions*) with narrowed columns."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,14 @@ import pyarrow.compute as pc
 from ctrflow.data.storage.arrow_files import read_table, write_table
 from ctrflow.data.storage.narrowing import narrowed, widened
 from ctrflow.data.storage.sizes import bytes_at_most, row_bytes
+from ctrflow.stages import start_flushing
 from ctrflow.threads import in_threads
 
 PARTITION_FORMAT = 2  # a part of the split's key, so partitions of another format are made anew
 PARTITION_ROWS = 131_072
 PARTITION_BAG_IDS = 8 << 20  # long bags make partitions shorter
 PARTITION_BYTES = 64 << 20  # and so do long ids
+_COPIED_TOGETHER = 8
 _ADDED = ".added"  # the suffix of the folder beside a partition that holds its added columns
 
 
@@ -47,6 +51,23 @@ def read_partitions(paths: Sequence[Path], keys: Collection[str] | None = None) 
     return in_threads(lambda path: read_partition(path, keys), paths, most=4)
 
 
+def copy_columns(
+    paths: Sequence[Path], keys: Collection[str], folder: Path
+) -> Callable[[], Iterator[pa.Table]]:
+    """Copies a few columns of numbers to a new folder, for many quick passes. Each call of the result is one.
+
+    The copies are not narrowed, and each has the rows of several partitions.
+    """
+    folder.mkdir()
+
+    def copy(first: int) -> Path:
+        tables = [read_partition(path, keys) for path in paths[first : first + _COPIED_TOGETHER]]
+        write_table(pa.concat_tables(tables), target := folder / f"{first}.arrow")
+        return target
+
+    return partial(map, read_table, list(in_threads(copy, range(0, len(paths), _COPIED_TOGETHER), most=2)))
+
+
 def partition_sizes(paths: Sequence[Path]) -> np.ndarray:
     """Returns [partitions] int64: how many rows each has."""
     return np.array([len(read_table(path)) for path in paths], np.int64)
@@ -75,49 +96,49 @@ def regroup(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         pending = table if pending is None else pa.concat_tables([pending, table])
         size += _size_at_most(table)
         while (is_over := size > _limits()).any():
-            count = PARTITION_ROWS
+            rows = PARTITION_ROWS
             if is_over[1:].any():  # only then is each row measured
                 ends = _row_sizes(pending).cumsum(axis=1)
-                count, size = max(min(map(bisect_right, ends, _limits())), 1), ends[:, -1]
+                rows, size = max(min(map(bisect_right, ends, _limits())), 1), ends[:, -1]
                 if (size <= _limits()).all():
                     break
-            yield pending[:count]
-            pending = pending[count:]
+            yield pending[:rows]
+            pending = pending[rows:]
             size = _size_at_most(pending)
     if pending:
         yield pending
 
 
-class PartitionPlanner:
-    """Numbers the partitions of a new folder, and joins small pieces of rows. The caller writes the files."""
+class PartitionWriter:
+    """Adds whole partitions and pieces of them to a folder, in order. Small pieces are joined.
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir()
-        self._folder, self._count = folder, 0
+    The files' names begin with `prefix`, so that several writers can fill one folder.
+    """
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._paths = (folder / f"{prefix}-{number:06}.arrow" for number in count())
         self._pieces: list[pa.Table] = []
         self._size = np.zeros(3, np.int64)
 
-    def add(self, table: pa.Table) -> Iterator[tuple[pa.Table, Path]]:
-        """Appends a piece. Yields the rows and the path of a partition, if the pieces fill half of one."""
+    def add(self, table: pa.Table) -> None:
+        """Appends a piece. It should be `compact`, or its unused ids are stored too."""
+        size = _size_at_most(table)
+        if (self._size + size > _limits()).any():
+            self.flush()
         self._pieces.append(table)
-        self._size += _size_at_most(table)
-        if (2 * self._size >= _limits()).any():
-            yield from self.flush()
+        self._size += size
 
-    def move_in(self, partition: Path) -> Iterator[tuple[pa.Table, Path]]:
-        """Appends a whole partition by moving its file, after a `flush`."""
-        yield from self.flush()
-        partition.rename(self._next_path())
+    def move_in(self, partition: Path) -> None:
+        """Appends a whole partition, by moving its file."""
+        self.flush()
+        partition.rename(next(self._paths))
 
-    def flush(self) -> Iterator[tuple[pa.Table, Path]]:
-        """Yields the waiting pieces as a partition, if there are any. Call this after the last piece."""
-        pieces, self._pieces, self._size = self._pieces, [], np.zeros(3, np.int64)
-        if pieces:
-            yield pa.concat_tables(pieces), self._next_path()
-
-    def _next_path(self) -> Path:
-        self._count += 1
-        return self._folder / f"{self._count - 1:06}.arrow"
+    def flush(self) -> None:
+        """Writes the pieces that are still in memory. Call this after the last piece."""
+        if self._pieces:
+            write_partition(pa.concat_tables(self._pieces), path := next(self._paths))
+            start_flushing(path)
+        self._pieces, self._size = [], np.zeros(3, np.int64)
 
 
 def _bag_lengths(table: pa.Table) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ctrflow.jit import jit
 from ctrflow.threads import in_threads
 
 R = TypeVar("R")
@@ -18,15 +19,13 @@ class Spill:
 
     def __init__(self, folder: Path, rows: int) -> None:
         """`rows` is about how many pairs there will be. `folder` is empty, and the caller removes it."""
-        self._bits = bits = min((rows // BUCKET_ROWS).bit_length(), 16)
+        self._bits = bits = (rows // BUCKET_ROWS).bit_length()
         self._paths = [folder / str(number) for number in range(1 << bits)]
 
     def add(self, hashes: np.ndarray, positions: np.ndarray) -> None:
         """Appends pairs to their buckets."""
-        buckets = (hashes >> np.uint64(48) >> np.uint64(16 - self._bits)).astype(np.uint16)
-        order = np.argsort(buckets, kind="stable")  # a radix sort, for so few bits
-        pairs = np.stack([hashes, positions.astype(np.uint64)], axis=1).take(order, axis=0)
-        pieces = np.split(pairs, np.searchsorted(buckets[order], np.arange(1, len(self._paths))))
+        pairs, ends = _by_bucket(hashes.astype(np.uint64), positions.astype(np.uint64), self._bits)
+        pieces = np.split(pairs, ends[:-1])
         for path, piece in zip(self._paths, pieces, strict=True):
             if len(piece):
                 with path.open("ab") as file:
@@ -47,6 +46,20 @@ class Spill:
     def map(self, function: Callable[[np.ndarray, np.ndarray], R]) -> Iterator[R]:
         """Yields `function` of each of the `buckets`, which threads sort and pass to it."""
         return in_threads(lambda mapped: function(*_sorted(mapped)), self.mapped_buckets())
+
+
+@jit(nogil=True)
+def _by_bucket(hashes: np.ndarray, positions: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the [pairs, 2] in a stable order of their hashes' highest bits, and where each bucket ends."""
+    buckets = (hashes >> np.uint64(1) >> np.uint64(63 - bits)).astype(np.int64)
+    sizes, pairs = np.zeros(1 << bits, np.int64), np.empty((len(hashes), 2), np.uint64)
+    for bucket in buckets:
+        sizes[bucket] += 1
+    places = np.cumsum(sizes) - sizes
+    for row, bucket in enumerate(buckets):
+        pairs[places[bucket], 0], pairs[places[bucket], 1] = hashes[row], positions[row]
+        places[bucket] += 1
+    return pairs, places
 
 
 def _sorted(mapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

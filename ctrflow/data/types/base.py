@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.data.storage.dictionaries import filled
+from ctrflow.data.storage.gathering import filled
 from ctrflow.data.values.cells import Cells
 from ctrflow.data.values.columns import Column
 
@@ -75,7 +75,7 @@ class ColumnType:
         A number's hash is its float32 bits, so that a row is still recognised after an export in single
         precision.
         """
-        return filled(cells, np.float32(np.nan)).view(np.uint32).astype(np.uint64)
+        return filled(cells, np.float64).astype(np.float32).view(np.uint32).astype(np.uint64)
 
     def drift_signals(self, cells: pa.Array) -> dict[DriftKind, np.ndarray]:
         """Returns the signals whose distributions the monitor compares with the baseline, by kind.

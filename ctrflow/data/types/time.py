@@ -153,7 +153,8 @@ def may_be_digit_dates(batches: Iterable[np.ndarray]) -> bool:
     layouts = [(1, "mdH"), (1, "mdHM"), (1000, "mdHM"), (1000, "mdHMS")]
     is_empty = True
     for seconds in filter(len, batches):
-        layouts = [(unit, fields) for unit, fields in layouts if _fit_layout(seconds * unit, fields)]
+        for some in (seconds[:100], seconds):  # a few real times rule out every layout
+            layouts = [(unit, fields) for unit, fields in layouts if _fit_layout(some * unit, fields)]
         is_empty = False
         if not layouts:
             return False

@@ -46,7 +46,6 @@ class Device(Protocol):
 
     name: str  # for the log
     xp: Any  # the module `numpy` or `torch`
-    threads: int  # how many batches it can work on at once
 
     def batches(self, partitions: Sequence[Path]) -> Iterator[Sequence[Path]]:
         """Yields the partitions in order, in the groups that the device takes at once."""

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrflow.data.storage.dictionaries import add_counts, filled, positions, whole
+from ctrflow.data.storage.dictionaries import add_counts, positions, whole
+from ctrflow.data.storage.gathering import filled
 from ctrflow.data.storage.hashing import hash_all
 from ctrflow.data.storage.keyed_table import KeyedTable
 from ctrflow.features.devices.base import Cells, Values
-from ctrflow.threads import MAX_THREADS
 
 
 class HostCounter:
@@ -30,11 +30,14 @@ class HostCounter:
 class Cpu:
     """Implements `Device`. Ids are Arrow's dictionary arrays."""
 
-    name, threads = "the CPU", MAX_THREADS
+    name = "the CPU"
 
     @property
     def xp(self) -> object:  # a property, since Dask cannot send a module to its workers
         return np
+
+    def __reduce__(self) -> str:
+        return "CPU"  # a Dask worker uses its own
 
     def batches(self, partitions: Sequence[Path]) -> Iterator[Sequence[Path]]:
         return ([path] for path in partitions)
@@ -105,4 +108,4 @@ def host_values(column: pa.ChunkedArray) -> Values:
     if pa.types.is_list(cells.type):
         offsets = cells.offsets.to_numpy().astype(np.int64)
         return Values(cells.flatten(), offsets - offsets[0])
-    return Values(cells) if pa.types.is_dictionary(cells.type) else Values(filled(cells, np.float64(np.nan)))
+    return Values(cells) if pa.types.is_dictionary(cells.type) else Values(filled(cells, np.float64))

@@ -14,26 +14,27 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.keyed_table import ABSENT, KEY, KeyedTable
 from ctrflow.data.storage.partitions import stored_bytes
 from ctrflow.data.storage.sizes import slices
 from ctrflow.features.devices.base import Counter, Values
 from ctrflow.features.devices.cpu import HostCounter
-from ctrflow.features.devices.transfer import Ids, download, upload, upload_column, upload_texts
+from ctrflow.features.devices.transfer import Ids, download, upload_column, upload_texts
 from ctrflow.kernels.text.sorting import TextIndex, sort_order
 from ctrflow.kernels.text.texts import Texts
 from ctrflow.threads import in_threads
 
 # The GPU's memory is this many times what may stay on it, and this many times the stored bytes of a batch.
 MEMORY_PER_RESIDENT_BYTE, MEMORY_PER_BATCH_BYTE = 3, 100
-MAX_BATCH_BYTES = 128 << 20  # larger batches would take more pinned memory than they save in launches
+MAX_BATCH_BYTES = 256 << 20  # larger batches would take more pinned memory than they save in launches
 INDEX_BYTES = 32  # what a `TextIndex` takes for each text, beside its bytes
 
 
 class Gpu:
     """Implements `Device`. Ids are `Ids`. For tests, a CPU `device` runs the kernels in the interpreter."""
 
-    xp, threads = torch, 3  # while one batch is on the GPU, the next is read and the last is written
+    xp = torch
 
     def __init__(self, device: torch.device, memory: int) -> None:
         """`memory` is how many bytes of the device may be used."""
@@ -59,7 +60,7 @@ class Gpu:
             with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # for this thread
                 return upload_column([table[key] for table in tables], self.device)
 
-        return dict(zip(keys, in_threads(column, keys, most=4), strict=True))
+        return dict(zip(keys, in_threads(column, keys, most=6), strict=True))
 
     def array(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, device=self.device)
@@ -86,7 +87,7 @@ class Gpu:
         if isinstance(cells, Ids):
             return cells.texts, cells.places
         places = torch.arange(len(cells), dtype=torch.int32, device=self.device)
-        return cells.double().nan_to_num(), places.masked_fill_(cells.isnan(), len(cells))
+        return cells.nan_to_num(), places.masked_fill_(cells.isnan(), len(cells))
 
     def join(self, columns: Sequence[Ids], separator: str) -> Ids:
         empty = Texts.of_lengths(columns[0].texts.data[:0], self.arange(1))
@@ -113,7 +114,7 @@ class Gpu:
     def lookup(self, values: np.ndarray) -> Callable[[Tensor], Tensor]:
         if self._reserve(values.nbytes):
             return self.array(values).__getitem__
-        return lambda places: upload([values.take(download(places))], self.device)
+        return lambda places: self.array(values.take(download(places)))
 
     def counter(self, size: int) -> Counter:
         return _GpuCounter(size, self.device) if self._reserve(16 * size) else _DownloadingCounter(size)
@@ -129,7 +130,7 @@ class Gpu:
         return has_room
 
     def _index(self, keys: pa.Table) -> TextIndex:
-        return TextIndex(upload_texts([keys[KEY].combine_chunks()], self.device))
+        return TextIndex(upload_texts(whole(keys[KEY]), self.device))
 
     def _find_in_pieces(self, pieces: Sequence[pa.Table], texts: Texts) -> Tensor:
         rows, start = torch.full_like(texts.starts, ABSENT), 0

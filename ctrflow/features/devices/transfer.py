@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from ctrflow.data.storage.dictionaries import fill_nulls, whole
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.storage.gathering import Gathering
 from ctrflow.features.devices.base import Values
 from ctrflow.kernels.text.texts import Texts
 
@@ -28,28 +30,82 @@ class Ids:
         return Ids(self.texts, self.places[rows])
 
 
-def upload(pieces: Sequence[np.ndarray], device: torch.device, kind: type | None = None) -> Tensor:
-    """Returns flat arrays end to end on the device, in the NumPy type `kind` or else their own."""
-    staged = _staging(sum(map(len, pieces)), np.dtype(kind or pieces[0].dtype), device)
-    np.concatenate(pieces, out=staged.numpy(), casting="unsafe")
-    return staged.to(device, non_blocking=True)
+class _Upload:
+    """Arrays that are filled from Arrow's buffers in pinned memory, and then sent to a device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._gathering, self._staged = device, Gathering(), list[Tensor]()
+
+    def cells(
+        self, pieces: Sequence[pa.Array], kind: torch.dtype, before: Sequence[int] | None = None
+    ) -> None:
+        """Adds an array of all pieces' numbers. Indices are raised by `before`, and a null gets its last."""
+        before = before or [0] * (len(pieces) + 1)
+        for piece, out, plus in zip(pieces, self._new(list(map(len, pieces)), kind), before, strict=False):
+            self._gathering.add(piece, out, plus, before[-1])
+
+    def offsets(self, pieces: Sequence[pa.Array]) -> list[tuple[int, int]]:
+        """Adds the int64 offsets of all pieces' texts or lists. Returns each piece's first and last one."""
+        zero, *outs = self._new([1, *map(len, pieces)], torch.int64)
+        zero[0] = total = 0
+        spans = []
+        for piece, out in zip(pieces, outs, strict=True):
+            kind, buffer = pa.int64() if piece.type == pa.large_string() else pa.int32(), piece.buffers()[1]
+            own = (
+                np.frombuffer(buffer, f"i{kind.byte_width}")
+                if len(piece)
+                else np.zeros(piece.offset + 1, int)
+            )
+            spans.append((first := int(own[piece.offset]), last := int(own[piece.offset + len(piece)])))
+            self._gathering.add_buffer(buffer, kind, piece.offset + 1, out, total - first)
+            total += last - first
+        return spans
+
+    def texts(self, pieces: Sequence[pa.Array]) -> None:
+        """Adds two arrays: the offsets of all pieces' texts, and their bytes."""
+        spans = self.offsets(pieces)
+        outs = self._new([last - first for first, last in spans], torch.uint8)
+        for piece, (first, _), out in zip(pieces, spans, outs, strict=True):
+            self._gathering.add_buffer(piece.buffers()[2], pa.uint8(), first, out)
+
+    def send(self) -> list[Tensor]:
+        """Fills the arrays, and returns them on the device. torch reuses the pinned memory after the copy."""
+        self._gathering.run()
+        return [staged.to(self._device, non_blocking=True) for staged in self._staged]
+
+    def _new(self, sizes: Sequence[int], kind: torch.dtype) -> list[np.ndarray]:
+        self._staged.append(torch.empty(sum(sizes), dtype=kind, pin_memory=self._device.type == "cuda"))
+        out = self._staged[-1].numpy()
+        return [out[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def upload_column(columns: Sequence[pa.ChunkedArray], device: torch.device) -> Values:
+    """Returns one checked column of several partitions, whose types may be narrowed, as one on the device."""
+    pieces, upload = list(map(whole, columns)), _Upload(device)
+    lists = pieces if pa.types.is_list(pieces[0].type) else None
+    if lists:
+        pieces = [piece.flatten() for piece in lists]
+        upload.offsets(lists)
+    if not pa.types.is_dictionary(pieces[0].type):
+        upload.cells(pieces, torch.float64)
+        return Values(*upload.send())
+    dictionaries = [piece.dictionary for piece in pieces]
+    upload.cells(pieces, torch.int32, list(accumulate(map(len, dictionaries), initial=0)))
+    upload.texts(dictionaries)
+    *bag_offsets, places, offsets, data = upload.send()
+    return Values(Ids(Texts(data, offsets[:-1], offsets.diff()), places), *bag_offsets)
+
+
+def upload_texts(texts: pa.Array, device: torch.device) -> Texts:
+    """Returns an Arrow string array without nulls on the device."""
+    (upload := _Upload(device)).texts([texts])
+    offsets, data = upload.send()
+    return Texts(data, offsets[:-1], offsets.diff())
 
 
 def download(values: Tensor) -> np.ndarray:
     """Returns a tensor as a host array."""
     return torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda).copy_(values).numpy()
-
-
-def upload_texts(pieces: Sequence[pa.Array], device: torch.device) -> Texts:
-    """Returns Arrow string arrays without nulls as one array of texts."""
-    data, lengths = [], []
-    for piece in pieces:
-        _, offsets, content = piece.buffers()
-        kind = np.int64 if piece.type == pa.large_string() else np.int32
-        ends = np.frombuffer(offsets or bytes(8), kind)[piece.offset :][: len(piece) + 1]
-        data.append(np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]])
-        lengths.append(ends[1:] - ends[:-1])
-    return Texts.of_lengths(upload(data, device), upload(lengths, device, np.int32))
 
 
 def download_texts(texts: Texts) -> pa.Array:
@@ -59,35 +115,3 @@ def download_texts(texts: Texts) -> pa.Array:
     return pa.LargeStringArray.from_buffers(
         len(texts), *map(pa.py_buffer, (offsets, packed.data.cpu().numpy()))
     )
-
-
-def upload_column(columns: Sequence[pa.ChunkedArray], device: torch.device) -> Values:
-    """Returns one checked column of several partitions, whose types may be narrowed, as one on the device."""
-    pieces, offsets = list(map(whole, columns)), None
-    if pa.types.is_list(pieces[0].type):
-        lengths = [np.zeros(1, np.int32), *(np.diff(piece.offsets.to_numpy()) for piece in pieces)]
-        pieces, offsets = [piece.flatten() for piece in pieces], upload(lengths, device).cumsum(0)
-    if not pa.types.is_dictionary(pieces[0].type):
-        is_narrow = all(piece.type.bit_width <= 16 or piece.type == pa.float32() for piece in pieces)
-        return Values(_upload_cells(pieces, (np.float32 if is_narrow else np.float64)(np.nan), device))
-    dictionaries = [piece.dictionary for piece in pieces]
-    sizes = np.array([(len(piece), len(texts)) for piece, texts in zip(pieces, dictionaries, strict=True)])
-    cells, entries = upload([sizes.T.ravel()], device, np.int32).view(2, -1)
-    own = _upload_cells([piece.indices for piece in pieces], np.int32(-1), device)
-    before = (entries.cumsum(0) - entries).int().repeat_interleave(cells, output_size=len(own))
-    places = torch.where(own < 0, int(sizes[:, 1].sum()), own + before)
-    return Values(Ids(upload_texts(dictionaries, device), places), offsets)
-
-
-def _upload_cells(pieces: Sequence[pa.Array], null: np.generic, device: torch.device) -> Tensor:
-    staged, start = _staging(sum(map(len, pieces)), null.dtype, device), 0
-    out = staged.numpy()
-    for piece in pieces:
-        fill_nulls(piece, null, out[start : start + len(piece)])
-        start += len(piece)
-    return staged.to(device, non_blocking=True)
-
-
-def _staging(size: int, kind: np.dtype, device: torch.device) -> Tensor:
-    """Returns pinned memory. torch reuses it once the copy from it has ended."""
-    return torch.empty(size, dtype=getattr(torch, kind.name), pin_memory=device.type == "cuda")

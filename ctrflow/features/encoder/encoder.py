@@ -9,12 +9,13 @@ import pyarrow as pa
 from ctrflow.cache.clusters import Clusters
 from ctrflow.data.storage.dictionaries import whole
 from ctrflow.features.devices.base import Array, Device, Values
-from ctrflow.features.devices.cpu import CPU, host_values
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.encoder.compiled import CompiledEncoder
 from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.encoder.unpacking import Unpacked
 from ctrflow.features.operators.coder import PADDING
-from ctrflow.features.state import FittedFeatures, coder_stem, statistic_path
+from ctrflow.features.operators.scaling import scaled_columns
+from ctrflow.features.state import FittedFeatures, coder_stem, column_keys, statistic_path
 
 
 class Encoder:
@@ -32,7 +33,7 @@ class Encoder:
         self._caches, self.device = caches, device
         self.features = features = FittedFeatures.read(folder)
         self._coded = features.coded
-        self._keys = list(dict.fromkeys(column.key for feature in self._coded for column in feature.columns))
+        self.coded_keys = column_keys(self._coded)
         self._one_hot = len(features.sparse) - len(features.bag_features)
         self._codings = [coder.load(coder_stem(folder, n), device) for n, coder in enumerate(features.coders)]
         # For each statistic: its feature's index in `features.coded`, and its [ids] float32 values.
@@ -48,21 +49,20 @@ class Encoder:
 
     def encode(self, table: pa.Table) -> Inputs:
         """Returns the model inputs for a checked table."""
-        coded = self.coded([table])
+        coded = self.coded(self.device.load([table], self.coded_keys))
         statistics = [by_id.take(coded[feature].cells) for feature, by_id in self._statistics]
         bags = [Bags(ids, offsets) for ids, offsets in coded if offsets is not None]
         dense, ids = [*self.scaled(table), *statistics, *self.vectors(table)], coded[: self._one_hot]
         return Inputs.stack(len(table), dense, [own.cells for own in ids], self.rewritten(bags))
 
-    def coded(self, tables: Sequence[pa.Table]) -> list[Values]:
-        """Returns the int32 ids of each of `features.coded` on the device, for a batch's checked rows."""
-        columns = self.device.load(tables, self._keys)
+    def coded(self, columns: Mapping[str, Values]) -> list[Values]:
+        """Returns the int32 ids of each of `features.coded` from the device's columns of `coded_keys`."""
         values = [feature.of_columns(columns, self.device) for feature in self._coded]
         return [Values(ids, own.offsets) for ids, own in zip(self._code(values), values, strict=True)]
 
     def scaled(self, table: pa.Table) -> list[np.ndarray]:
-        """Returns the [rows] float64 scaled values of each dense feature."""
-        return [feature.many(host_values(table[feature.column.key]).cells) for feature in self.features.dense]
+        """Returns the scaled values of the dense features, in order, as arrays that `Inputs.stack` takes."""
+        return scaled_columns(self.features.dense, table)
 
     def vectors(self, table: pa.Table) -> list[np.ndarray]:
         """Returns the [rows, length] float32 scaled values of each vector feature."""

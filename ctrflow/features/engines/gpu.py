@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from ctrflow.data.storage.keyed_table import KEY
-from ctrflow.features.batches import Batches, PartitionBatch
+from ctrflow.features.batches import Batches, Loaded, PartitionBatch
 from ctrflow.features.devices.gpu import Gpu
 from ctrflow.features.devices.transfer import download_texts
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import Summary
 from ctrflow.features.operators.scaling import Moments
 from ctrflow.features.operators.vocabulary import LEAD, OTHERS
-from ctrflow.features.state import FittedFeatures
+from ctrflow.features.state import FittedFeatures, column_keys
 from ctrflow.kernels.text.sorting import group
 from ctrflow.kernels.text.texts import Texts
 from ctrflow.threads import in_threads
@@ -57,8 +57,8 @@ def summarise(features: FittedFeatures, train: Batches, scratch: Path) -> Summar
     waiting, is_first_pass = [ALL_HASHES], True
     while waiting:
         hashes, totals = waiting.pop(), defaultdict[int, list[_Counts]](list)
-        counting = partial(_count, features, gpu, is_first_pass)
-        for by_partition, by_feature in train.map("vocabularies", counting):
+        steps = partial(_load, features, train, is_first_pass), partial(_count, features, gpu)
+        for by_partition, by_feature in train.map("vocabularies", *steps):
             for more in by_partition:
                 moments = list(map(Moments.merge, moments, more))
             for coder, counts in by_feature:
@@ -81,18 +81,25 @@ def load_encoder(folder: Path, device: Gpu) -> Encoder:
     return Encoder(folder, device=device)
 
 
+def _load(
+    features: FittedFeatures, train: Batches, with_moments: bool, batch: PartitionBatch
+) -> tuple[list[list[Moments]], Loaded]:
+    """Returns the moments of each of a batch's partitions, if they are wanted, and its ids on the GPU."""
+    loaded = train.loading(column_keys(features.with_vocabulary))(batch)
+    return list(in_threads(features.moments, loaded.tables if with_moments else (), most=6)), loaded
+
+
 def _count(
-    features: FittedFeatures, gpu: Gpu, with_moments: bool, batch: PartitionBatch
+    features: FittedFeatures, gpu: Gpu, item: tuple[list[list[Moments]], Loaded]
 ) -> tuple[list[list[Moments]], list[tuple[int, _Counts]]]:
-    """Returns the moments of each of a batch's partitions, and each vocabulary feature's coder and counts."""
-    tables, counted, found = batch.read(), features.with_vocabulary, []
-    columns = gpu.load(tables, {column.key for feature in counted for column in feature.columns})
-    for feature in counted:
+    """Passes the moments of `_load` on, with each vocabulary feature's coder and counts."""
+    (moments, (_, _, columns)), found = item, []
+    for feature in features.with_vocabulary:
         texts, places = gpu.entries(feature.of_columns(columns, gpu).cells)
         counts = torch.zeros(len(texts), 2, dtype=torch.int64, device=places.device)
         counts[:, 0 if feature.leads else 1] = torch.bincount(places, minlength=len(texts) + 1)[:-1]
         found.append((feature.coder, _Counts(texts, counts)))
-    return list(in_threads(features.moments, tables)) if with_moments else [], found
+    return moments, found
 
 
 def _merged(pieces: Sequence[_Counts]) -> _Counts:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ctrflow.data.storage.dictionaries import counts
 from ctrflow.data.storage.keyed_table import KEY
-from ctrflow.features.batches import Batches, PartitionBatch
+from ctrflow.features.batches import Batches, Loaded
 from ctrflow.features.devices.base import Device
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.engines import Summary
@@ -26,7 +26,9 @@ def summarise(features: FittedFeatures, train: Batches, scratch: Path) -> Summar
     """Implements `Engine.summarise`, by summarising each partition and merging the results in order."""
     moments = [Moments()] * len(features.dense)
     totals: dict[int, _Counts] = defaultdict(_Counts)
-    for more_moments, more_counts in train.map("vocabularies", partial(_summarise_one, features)):
+    for more_moments, more_counts in train.map(
+        "vocabularies", train.loading([]), partial(_summarise_one, features)
+    ):
         moments = list(map(Moments.merge, moments, more_moments))
         for coder, frame in more_counts:
             totals[coder].add(frame)
@@ -70,10 +72,10 @@ class _Counts:
 
 
 def _summarise_one(
-    features: FittedFeatures, batch: PartitionBatch
+    features: FittedFeatures, loaded: Loaded
 ) -> tuple[list[Moments], list[tuple[int, pl.DataFrame]]]:
     """Returns one partition's dense moments, and each vocabulary feature's coder and counts."""
-    [table], frames = batch.read(), []
+    [table], frames = loaded.tables, []
     for feature in features.with_vocabulary:
         cells = feature.values(table).cells
         # The ids are copied. Long ones would otherwise point into the mapped partition, and keep all of that

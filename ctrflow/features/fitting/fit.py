@@ -15,7 +15,7 @@ from ctrflow.data.storage.dictionaries import whole
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.storage.keyed_table import KEY, write_keyed_table
 from ctrflow.data.values.columns import Column
-from ctrflow.features.batches import Batches, PartitionBatch
+from ctrflow.features.batches import Batches, Loaded
 from ctrflow.features.devices.base import Device
 from ctrflow.features.engines import Engine, Summary
 from ctrflow.features.fitting.growth import EarlierFeatures, grow, origins
@@ -95,18 +95,18 @@ def _with_vector_scalers(features: FittedFeatures, train: Batches) -> FittedFeat
     """Returns the features with a fitted scaler for each vector column."""
     if not features.vectors:
         return features
-    by_batch = train.map("vectors", partial(_vector_moments, features.vectors))
+    by_batch = train.map("vectors", train.loading([]), partial(_vector_moments, features.vectors))
     by_feature = zip(*(moments for by_partition in by_batch for moments in by_partition), strict=True)
     return features.model_copy(
         update={"vectors": tuple(map(VectorFeature.fitted, features.vectors, by_feature))}
     )
 
 
-def _vector_moments(features: Sequence[VectorFeature], batch: PartitionBatch) -> list[list[VectorMoments]]:
+def _vector_moments(features: Sequence[VectorFeature], loaded: Loaded) -> list[list[VectorMoments]]:
     def of_partition(table: pa.Table) -> list[VectorMoments]:
         return [VectorMoments.of(whole(table[feature.column.key])) for feature in features]
 
-    return list(in_threads(of_partition, batch.read()))
+    return list(in_threads(of_partition, loaded.tables))
 
 
 def _with_edges(features: FittedFeatures, label: Column, train: Batches) -> FittedFeatures:
@@ -120,7 +120,9 @@ def _with_edges(features: FittedFeatures, label: Column, train: Batches) -> Fitt
     if not quantiled:
         return features
     histograms, keys = [Histogram(classes=2) for _ in quantiled], [one.columns[0].key for one in quantiled]
-    for counted in train.map("buckets", partial(_count_numbers, keys, label, train.device)):
+    for counted in train.map(
+        "buckets", train.loading([label.key, *keys]), partial(_count_numbers, keys, label, train.device)
+    ):
         for_each(lambda pair: pair[0].add(*pair[1]), zip(histograms, counted, strict=True))
     for (feature, buckets), histogram in zip(quantiled.items(), histograms, strict=True):
         coders[feature.coder] = buckets.fitted(histogram, train.rows)
@@ -128,9 +130,9 @@ def _with_edges(features: FittedFeatures, label: Column, train: Batches) -> Fitt
 
 
 def _count_numbers(
-    keys: Sequence[str], label: Column, device: Device, batch: PartitionBatch
+    keys: Sequence[str], label: Column, device: Device, loaded: Loaded
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
     """Returns `Device.count_numbers` of each of these columns of a batch."""
-    columns = device.load(batch.read(), [label.key, *keys])
+    columns = loaded.columns
     labels = device.cast(columns[label.key].cells, "int8")
     return [device.count_numbers(columns[key].cells, labels) for key in keys]

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ctrflow.data.values.columns import Column
-from ctrflow.features.batches import Batches, PartitionBatch
+from ctrflow.features.batches import Batches, Loaded
 from ctrflow.features.devices.base import Array, Device
+from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators.coder import Coding
 from ctrflow.features.operators.tally import FOLDS, Tally, folds_of
-from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem
-from ctrflow.threads import for_each
+from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem, column_keys
+from ctrflow.threads import MAX_THREADS, for_each
 
 
 def tally_ids(
@@ -25,8 +26,10 @@ def tally_ids(
         return {}
     sizes = {feature: features.coders[feature.coder].rows for feature in by_fold}
     counters = [device.counter(size * (2 * FOLDS if by_fold[one] else 1)) for one, size in sizes.items()]
-    for places in train.map("counts", _Places(features, by_fold, label, folder, device)):
-        for_each(lambda pair: pair[0].add(pair[1]), zip(counters, places, strict=True), device.threads)
+    loading = train.loading([label.key, *column_keys(by_fold)])
+    for places in train.map("counts", loading, _Places(features, by_fold, label, folder, device)):
+        threads = MAX_THREADS if device is CPU else 1
+        for_each(lambda pair: pair[0].add(pair[1]), zip(counters, places, strict=True), threads)
     tallies = {}
     for (feature, size), counter in zip(sizes.items(), counters, strict=True):
         counts = counter.result()
@@ -61,9 +64,8 @@ class _Places:
         coders = {feature.coder: self._features.coders[feature.coder] for feature in self._by_fold}
         return {n: coder.load(coder_stem(self._folder, n), self._device) for n, coder in coders.items()}
 
-    def __call__(self, batch: PartitionBatch) -> list[Array]:
-        device, keys = self._device, {column.key for feature in self._by_fold for column in feature.columns}
-        columns = device.load(batch.read(), [self._label.key, *keys])
+    def __call__(self, loaded: Loaded) -> list[Array]:
+        (batch, _, columns), device = loaded, self._device
         labels = device.cast(columns[self._label.key].cells, "int64")
         cells = FOLDS * labels + device.array(folds_of(batch.bounds[0], batch.rows))
         places = []

@@ -4,17 +4,23 @@ The arithmetic is written once, in `scale_value`. Every engine and the encoder o
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.config.features import Scale
+from ctrflow.data.storage.dictionaries import whole
+from ctrflow.data.storage.gathering import number_matrix
 from ctrflow.data.values.columns import Column
 from ctrflow.jit import jit
 from ctrflow.records import Record, with_defaults
 
 SCALED_LIMIT = 10.0  # keeps one wild value from overflowing a model
 UNSCALED_LIMIT = 60_000.0  # within float16
+BLOCK_COLUMNS = 16  # this many columns are scaled in one call
+_LOOKED_UP = 4096  # see `_scale_values`
 # A DenseFeature as a record for compiled code. `fill` is NaN if there is none, and `log` is 0 or 1.
 SCALER = np.dtype(
     [(name, np.float64) for name in ("fill", "low", "high", "log", "shift", "spread", "null", "limit")]
@@ -33,13 +39,7 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
         """Returns the moments of float64 values, in which nulls are NaN."""
-        values = values[~np.isnan(values)]
-        if not len(values):
-            return cls()
-        mean = float(values.mean())
-        return cls(
-            len(values), mean, float(np.square(values - mean).sum()), float(values.min()), float(values.max())
-        )
+        return cls._make(_moments(_input(values)))
 
     def merge(self, other: "Moments") -> "Moments":
         """Returns the moments of both sets of values together."""
@@ -76,6 +76,11 @@ class DenseFeature(Record):
         fill = math.nan if self.fill is None else self.fill
         return fill, *bounds, self.log, self.shift, self.spread, self.null, self.limit
 
+    @property
+    def preparer(self) -> tuple[float, ...]:
+        """The `scaler` that only fills, clips and takes the logarithm, and leaves a null as NaN."""
+        return *self.scaler[:4], 0, 1, math.nan, math.inf
+
     def design(self) -> "DenseFeature":
         """Returns the feature without what fitting has learnt."""
         return with_defaults(self, "shift", "spread", "null")
@@ -97,11 +102,33 @@ class DenseFeature(Record):
 
         A null is NaN, both in `values` and in the result.
         """
-        return _scale_values(np.array([(*self.scaler[:4], 0, 1, math.nan, math.inf)], SCALER), _input(values))
+        return _scale_values(np.array([self.preparer], SCALER), _input(values)[None])[0]
 
     def many(self, values: np.ndarray) -> np.ndarray:
         """Returns the [rows] float64 scaled values, from float64 values in which nulls are NaN."""
-        return _scale_values(np.array([self.scaler], SCALER), _input(values))
+        return _scale_values(np.array([self.scaler], SCALER), _input(values)[None])[0]
+
+
+def moments_of(features: Sequence[DenseFeature], table: pa.Table) -> list[Moments]:
+    """Returns the moments of each feature's `prepared` values in a checked table, which may be narrowed."""
+    blocks = _scaled_blocks(features, [feature.preparer for feature in features], table)
+    return [Moments(int(rows), *rest) for block in blocks for rows, *rest in _all_moments(block).tolist()]
+
+
+def scaled_columns(features: Sequence[DenseFeature], table: pa.Table) -> list[np.ndarray]:
+    """Returns each feature's scaled values in a checked table, as [rows, some features] float32 blocks."""
+    blocks = _scaled_blocks(features, [feature.scaler for feature in features], table)
+    return [block.astype(np.float32).T for block in blocks]
+
+
+def _scaled_blocks(
+    features: Sequence[DenseFeature], scalers: Sequence[tuple[float, ...]], table: pa.Table
+) -> Iterator[np.ndarray]:
+    """Yields [some features, rows] float64. A call for each column would mostly wait for the GIL."""
+    for start in range(0, len(features), BLOCK_COLUMNS):
+        block = slice(start, start + BLOCK_COLUMNS)
+        values = number_matrix([whole(table[feature.column.key]) for feature in features[block]])
+        yield _scale_values(np.array(scalers[block], SCALER), _input(values))
 
 
 @jit(inline="always")
@@ -121,11 +148,45 @@ def scale_value(scaler: np.void, value: float) -> float:
 
 @jit(nogil=True)
 def _scale_values(scalers: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Scales [rows] float64 values. `scalers` is an array of exactly one SCALER record."""
-    scaled, scaler = np.empty(len(values)), scalers[0]
-    for row in range(len(values)):
-        scaled[row] = scale_value(scaler, values[row])
+    """Scales [features, rows] float64 values, with one SCALER record for each feature.
+
+    Most dense columns are counts, so the results for small whole numbers are computed once, and looked up.
+    """
+    scaled, small = np.empty(values.shape), np.empty(min(values.shape[1] // 8, _LOOKED_UP) + 1)
+    for feature in range(len(scalers)):
+        scaler, null = scalers[feature], len(small) - 1
+        for number in range(len(small)):
+            small[number] = scale_value(scaler, np.nan if number == null else float(number))
+        for row in range(values.shape[1]):
+            value = values[feature, row]
+            place = int(value if 0 <= value < null else null)
+            is_small = (np.float64(place).view(np.int64) == np.float64(value).view(np.int64)) & (place < null)
+            scaled[feature, row] = small[place] if is_small | (value != value) else scale_value(scaler, value)
     return scaled
+
+
+@jit(nogil=True)
+def _moments(values: np.ndarray) -> tuple[int, float, float, float, float]:
+    """Returns the fields of `Moments` for [rows] values."""
+    rows, total, squares, low, high = 0, 0.0, 0.0, math.inf, -math.inf
+    for row in range(len(values)):
+        value = values[row]
+        rows, total = rows + (value == value), total + (value if value == value else 0.0)
+        low, high = value if value < low else low, value if value > high else high
+    mean = total / max(rows, 1)
+    for row in range(len(values)):
+        squares += (values[row] - mean) ** 2 if values[row] == values[row] else 0.0
+    return rows, mean, squares, low, high
+
+
+@jit(nogil=True)
+def _all_moments(values: np.ndarray) -> np.ndarray:
+    """Returns [features, 5]: the `_moments` of each row of [features, rows] values."""
+    found = np.empty((len(values), 5))
+    for feature in range(len(values)):
+        rows, mean, squares, low, high = _moments(values[feature])
+        found[feature] = np.array([rows, mean, squares, low, high])
+    return found
 
 
 def _input(values: np.ndarray) -> np.ndarray:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import save_file
 
 from ctrflow.data.splitting.assignment import Part
 from ctrflow.features.encoder.inputs import Bags, Inputs
@@ -23,6 +22,16 @@ from ctrflow.features.shards.statistics import read_statistics, with_statistics
 FORMAT = 3  # a part of the stage's key, so shards of another format are made anew
 _PACKED = ("ids", "lengths", "indices")
 _LOOKED_UP = "statistics"
+DTYPES = {
+    "I64": "int64",
+    "F32": "float32",
+    "I8": "int8",
+    "U8": "uint8",
+}  # by safetensors' names, widest first
+
+PackedIds = Mapping[
+    str, tuple[Sequence[int], Packed]
+]  # for ids, lengths and indices: its shape, and its packed form
 
 
 class Shard(NamedTuple):
@@ -75,7 +84,7 @@ def write_shard(shard: Shard, path: Path) -> None:
 
 def write_packed(
     arrays: Mapping[str, np.ndarray],
-    packed: Mapping[str, tuple[Sequence[int], Packed]],
+    packed: PackedIds,
     looked_up: int,
     path: Path,
 ) -> None:
@@ -85,7 +94,23 @@ def write_packed(
         stored[f"{name}.planes"], stored[f"{name}.places"] = own
     shapes = {name: shape for name, (shape, _) in packed.items()}
     metadata = {"shapes": json.dumps(shapes | {_LOOKED_UP: [len(arrays["labels"]), looked_up]})}
-    save_file({name: np.ascontiguousarray(array) for name, array in stored.items()}, path, metadata)
+    _save(stored, metadata, path)
+
+
+def _save(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str], path: Path) -> None:
+    """Writes a safetensors file. That library would copy the arrays, and hold the GIL meanwhile."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    in_order, size = [], 0
+    for code, kind in DTYPES.items():
+        for name, array in ((name, array) for name, array in sorted(arrays.items()) if array.dtype == kind):
+            header[name] = {"dtype": code, "shape": array.shape, "data_offsets": [size, size + array.nbytes]}
+            in_order.append(np.ascontiguousarray(array).reshape(-1).data)
+            size += array.nbytes
+    assert len(in_order) == len(arrays)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.writelines([len(text).to_bytes(8, "little"), text, *in_order])
 
 
 def unpacked(
@@ -110,11 +135,14 @@ def unpacked(
     return arrays
 
 
-def read_shard(path: Path) -> Shard:
-    """Reads a whole shard into NumPy arrays."""
+def read_shard(path: Path, with_dense: bool = True) -> Shard:
+    """Reads a shard into NumPy arrays. Without `with_dense`, its `dense` has no columns, which is faster."""
     with safe_open(path, "numpy") as file:
         names = file.keys()
         stored = {name: file.get_tensor(name) for name in names}
+        if not with_dense:
+            stored["dense"] = stored["dense"][:, :0]
+            stored.pop("folds", None)
         arrays = unpacked(
             stored, file.metadata(), partial(np.zeros, dtype=np.int32), read_statistics(path.parent), np
         )

@@ -67,22 +67,30 @@ def with_nulls(table: pa.Table, columns: Sequence[Column], start: int) -> pa.Tab
 
     `start` is the position of its first row among all training rows, and seeds the choice of cells.
     """
+    if not columns:
+        return table
     random, rows = np.random.default_rng(start), len(table)
+    counts = random.binomial(rows, [max(_few(rows) - _count_nulls(table, own), 0) / rows for own in columns])
+    masked, valid = (
+        random.integers(rows, size=counts.sum()),
+        np.full((len(columns), rows // 8 + 1), 255, np.uint8),
+    )
+    np.bitwise_and.at(
+        valid, (np.arange(len(columns)).repeat(counts), masked // 8), ~(1 << masked % 8).astype(np.uint8)
+    )
     cells = dict(zip(table.column_names, table.columns, strict=True))
-    for column in columns:
-        lacking = max(_few(rows) - _count_nulls(table, column), 0)
-        is_kept = np.ones(rows, bool)
-        is_kept[random.choice(rows, random.binomial(rows, lacking / rows), replace=False)] = False
-        cells[column.key] = _where_kept(whole(cells[column.key]), is_kept)
-    return pa.table(cells) if columns else table
+    for column, bits in zip(columns, valid, strict=True):
+        cells[column.key] = _where_valid(whole(cells[column.key]), bits)
+    return pa.table(cells)
 
 
-def _where_kept(cells: pa.Array, is_kept: np.ndarray) -> pa.Array:
-    """Returns the cells with a null wherever `is_kept` is false."""
-    if not pa.types.is_dictionary(cells.type) or cells.null_count or cells.offset:
-        return cells.take(pa.array(np.arange(len(cells)), mask=~is_kept))
-    buffers = [pa.py_buffer(np.packbits(is_kept, bitorder="little")), cells.buffers()[1]]  # copies no cell
-    return pa.DictionaryArray.from_buffers(cells.type, len(cells), buffers, cells.dictionary)
+def _where_valid(cells: pa.Array, bits: np.ndarray) -> pa.Array:
+    """Returns the cells with a null wherever a bitmap, in Arrow's order, has a 0."""
+    if pa.types.is_dictionary(cells.type) and not (cells.null_count or cells.offset):  # which needs no copy
+        buffers = [pa.py_buffer(bits), cells.buffers()[1]]
+        return pa.DictionaryArray.from_buffers(cells.type, len(cells), buffers, cells.dictionary)
+    is_null = np.unpackbits(bits, count=len(cells), bitorder="little") == 0
+    return cells.take(pa.array(np.arange(len(cells)), mask=is_null))
 
 
 def write_chances(

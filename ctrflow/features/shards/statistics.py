@@ -60,5 +60,6 @@ def with_statistics(dense: Any, ids: Any, folds: Any, statistics: Mapping[str, A
 
     `ids` is [one-hot features, rows], and `folds` is [rows]. `xp` is their library: NumPy or torch.
     """
-    places = ids[statistics["id_rows"]].T + (statistics["strides"] * folds[:, None] + statistics["starts"])
-    return xp.concatenate([dense, statistics["values"][places]], 1)[:, statistics["order"]]
+    by_fold = statistics["starts"][:, None] + statistics["strides"][:, None] * folds
+    found = statistics["values"][ids[statistics["id_rows"]] + by_fold]  # a row of these reads one statistic
+    return xp.concatenate([dense.T, found])[statistics["order"]].T

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ctrflow.errors import CtrflowError
-from ctrflow.features.shards.files import unpacked
+from ctrflow.features.shards.files import DTYPES, unpacked
 
-_DTYPES = {"F32": torch.float32, "I8": torch.int8, "U8": torch.uint8, "I64": torch.int64}
+_DTYPES = {code: getattr(torch, name) for code, name in DTYPES.items()}
 
 
 class RawShard(NamedTuple):

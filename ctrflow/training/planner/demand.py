@@ -92,5 +92,5 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
 def _sample(paths: list[Path]) -> Inputs:
     """Evenly spaced rows of the middle and the last shard. At a log's start, histories are often short."""
     chosen = sorted({len(paths) * (n + 1) // SAMPLE_SHARDS - 1 for n in range(SAMPLE_SHARDS)} - {-1})
-    shards = (read_shard(paths[number]).inputs for number in chosen)
+    shards = (read_shard(paths[number], with_dense=False).inputs for number in chosen)
     return Inputs.join([one.take(np.arange(0, len(one), -(-len(one) // SAMPLE_ROWS))) for one in shards])
