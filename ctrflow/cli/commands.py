@@ -195,10 +195,11 @@ def export(model: str, to: str, output: Path) -> None:
 
 def status(name: str, as_json: bool) -> None:
     """List a model's versions, and show its champion and its challenger."""
-    from ctrflow.registry.versions import CHALLENGER, open_model
+    from ctrflow.registry.entries import CHALLENGER
+    from ctrflow.registry.reference import read_model
     from ctrflow.serving.live.commands import live_status
 
-    with open_model(name) as model:
+    with read_model(name) as model:
         champion, challenger, versions = model.alias(), model.alias(CHALLENGER), model.versions()
         live = live_status(model, champion) if champion else None
     if as_json:

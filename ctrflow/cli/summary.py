@@ -14,7 +14,7 @@ from ctrflow.errors import quote
 
 if TYPE_CHECKING:
     from ctrflow.evaluation.metrics.slices import ColumnSlices
-    from ctrflow.registry.versions import Version
+    from ctrflow.registry.entries import Version
     from ctrflow.tasks.results import Result, RunResult
 
 MIN_CLASS_ROWS = 30  # a slice with fewer rows of a class is too noisy to be named the weakest

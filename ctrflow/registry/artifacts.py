@@ -11,11 +11,11 @@ from typing import IO, Any
 
 from ctrflow.environment import home
 from ctrflow.registry.client import MlflowClient, explaining_errors
+from ctrflow.registry.entries import artifact_uri
 from ctrflow.registry.relocation import local_path
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import discard, publish, using_stages
 
-MODEL, BUNDLE, HANDOVER = "model", "model/data/bundle", "handover"  # folders among a run's artifacts
 KEPT_DOWNLOADS = 3  # for each model: enough for a champion, a challenger and the target of a rollback
 _IN_USE = ".in-use"  # a file in each download, on which its users hold a shared lock
 
@@ -44,7 +44,7 @@ def fetch(
     A download is kept under its `digest`, once `check` has not raised. Each call also deletes the
     model's downloads that are no longer used, so a server needs no cleaning.
     """
-    if local := local_path(f"{version.source.removesuffix(MODEL)}{path}"):
+    if local := local_path(artifact_uri(version, path)):
         return local
     model = digest_of(version.name)[:12]
     download, name = home() / "downloads" / f"{model}-{digest}", Path(path).name

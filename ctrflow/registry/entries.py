@@ -1,30 +1,22 @@
 """The registry's stored format: the tags, aliases and artifacts of a model and of its versions.
 
-docs/promotion.md lists them. Nothing here moves an alias or takes the lock.
+docs/promotion.md lists them. Nothing here writes, or imports MLflow.
 """
 
 import json
-from collections.abc import Container, Iterator
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ctrflow.bundle.format.manifest import bundle_digest, verify
+from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.errors import InputError, quote, refuse_newer_format
 from ctrflow.records import Record
-from ctrflow.registry.artifacts import BUNDLE, HANDOVER, fetch
-from ctrflow.registry.client import (
-    MAX_TAG,
-    MlflowClient,
-    MlflowException,
-    all_pages,
-    is_missing,
-    unless_it_exists,
-)
 
 CURRENT_FORMAT = 1  # covers a model's tags and aliases, and the tags and artifacts of all its versions
 CHAMPION, CHALLENGER = "champion", "challenger"
+MODEL, BUNDLE, HANDOVER = "model", "model/data/bundle", "handover"  # folders among a run's artifacts
 
 # Tags of a version.
 DIGEST = "ctrflow.bundle"  # the digest of the version's bundle
@@ -70,24 +62,17 @@ class LiveTag(Record):
     store: str | None  # as in the manifest
 
 
-class StoredModel:
-    """Reads what MLflow stores of one registered model, and writes single tags. Nothing is cached."""
+class ModelReader(ABC):
+    """Reads a registered model's aliases, versions and bundles. A subclass supplies MLflow's records."""
 
-    def __init__(self, client: MlflowClient, name: str) -> None:
-        self._client, self.name = client, name
-
-    def create(self) -> None:
-        """Create the model unless it exists. An administrator may have created it, to grant rights on it."""
-        unless_it_exists(lambda: self._client.create_registered_model(self.name))
-        if FORMAT not in self.read().tags:
-            self.set_tag(FORMAT, str(CURRENT_FORMAT))
+    name: str
 
     def read(self) -> Any:
         """Fetch MLflow's record of the model, which has `tags` and `aliases`.
 
         Each read checks the format, because a newer ctrflow may raise it while a server is running.
         """
-        model = self._client.get_registered_model(self.name)
+        model = self._model_record()
         found = model.tags.get(FORMAT, "1")
         if not found.isdecimal():
             raise InputError(
@@ -114,79 +99,13 @@ class StoredModel:
     def versions(self) -> list[Version]:
         """Describe all versions, oldest first."""
         withdrawn = self._withdrawn()
-        return [_describe(entry, withdrawn) for entry in self._search()]
-
-    def find(self, digest: str) -> int | None:
-        """The oldest version whose bundle has this digest, or None."""
-        return min(self._tagged(DIGEST, digest), default=None)
-
-    def twins(self, number: int) -> list[int]:
-        """The versions that have the same weights as this version, including this version."""
-        return self._tagged(WEIGHTS, self._entry(number).tags[WEIGHTS])
-
-    def approvable(self) -> list[int]:
-        """The versions that passed the gate and wait for approval, oldest first."""
-        return self._tagged(APPROVABLE, "true")
-
-    def awaiting_verdict(self, since: float) -> list[int]:
-        """The versions that were registered after the Unix time `since`, and that the gate has not judged."""
-        return [int(e.version) for e in self._search() if int(e.tags.get(AWAITS_VERDICT, 0)) > since]
-
-    def last_seen_champion(self) -> int | None:
-        """The champion as ctrflow last saw it. It differs from the alias after a move in MLflow's UI."""
-        return int(self.read().tags.get(LAST_CHAMPION, 0)) or None
-
-    def earlier_champions(self) -> list[int]:
-        """The champions before the current one, oldest first, without those that were rolled back."""
-        return self.champions_before(self.alias())
-
-    def all_champions(self) -> list[int]:
-        """The earlier champions, followed by the current one."""
-        champion = self.alias()
-        return [*self.champions_before(champion), *filter(None, [champion])]
-
-    def champions_before(self, champion: int | None, among: Container[int] | None = None) -> list[int]:
-        """The history that leads up to `champion`, oldest first, and only the versions in `among` if given.
-
-        `champion` is dropped from the end of the stored list. That list is therefore right both before and
-        after the alias moves, and a crash between the two writes does no harm.
-        """
-        tags = self.read().tags
-        stored, last_seen = json.loads(tags.get(HISTORY, "[]")), int(tags.get(LAST_CHAMPION, 0))
-        # This covers a move outside ctrflow that is not recorded yet. A version that was withdrawn since
-        # it was last seen as the champion was moved by ctrflow, which wrote the history itself.
-        if last_seen and stored[-1:] != [last_seen] and f"{WITHDRAWN}{last_seen}" not in tags:
-            stored.append(last_seen)
-        history = [number for number in stored if among is None or number in among]
-        while history and history[-1] == champion:
-            history.pop()
-        return history
-
-    def withdrawn_with_weights_of(self, number: int) -> int | None:
-        """The newest withdrawn version that has this version's weights, or the weights that it continues.
-
-        The result may be this version itself, one that differs only in its cache or table type, or the one
-        that this version was retrained from. It may have been deleted since. None means that there is none.
-        """
-        tags = self._entry(number).tags
-        weights = (tags[WEIGHTS], tags.get(PARENT_WEIGHTS))
-        return max((other for other, found in self._withdrawn().items() if found in weights), default=None)
-
-    def why_barred(self, number: int) -> str | None:
-        """Say which withdrawal keeps the gate from promoting this version, or return None if none does."""
-        if not (other := self.withdrawn_with_weights_of(number)):
-            return None
-        if number in (withdrawn := self._withdrawn()):
-            return f"version {number} was withdrawn"
-        is_twin = withdrawn.get(other) == self._entry(number).tags[WEIGHTS]
-        link = "has the weights of" if is_twin else "continues"
-        return f"version {number} {link} version {other}, which was withdrawn"
+        return [_describe(entry, withdrawn) for entry in self._version_records()]
 
     def bundle(self, number: int) -> Path:
         """The local folder of the version's bundle, which is downloaded first if the store is remote."""
         entry = self._entry(number)
         digest = self._digest(entry, DIGEST)
-        folder = fetch(self._client, entry, BUNDLE, digest, verify)
+        folder = self._fetch_bundle(entry, digest)
         if not folder.is_dir() or bundle_digest(folder) != digest:
             raise InputError(
                 f"The bundle of version {number} of {self.name} is missing or changed: {folder}. "
@@ -194,56 +113,11 @@ class StoredModel:
             )
         return folder
 
-    def handover(self, number: int) -> Path:
-        """The local folder of the version's handover, from which a retrain goes on."""
-        entry = self._entry(number)
-        return fetch(self._client, entry, HANDOVER, self._digest(entry, HANDOVER_DIGEST), Path.stat)
-
-    def read_note(self, key: str) -> str | None:
-        """The text that `write_note` stored under `key`, or None."""
-        note: str | None = self.read().tags.get(f"ctrflow.{key}")
-        return note
-
-    def write_note(self, key: str, value: str | None) -> None:
-        """Store up to `MAX_TAG` characters as the model's tag `ctrflow.KEY`. None deletes the tag."""
-        self.set_tag(f"ctrflow.{key}", value and value[:MAX_TAG])
-
-    def note(self, number: int, reason: str) -> None:
-        """Record why the version was promoted or was not, on the version and on its MLflow run."""
-        reason = reason[:MAX_TAG]
-        self.set_version_tag(number, REASON, reason)
-        if run_id := self._entry(number).run_id:
-            with suppress(MlflowException):  # the run may have been deleted
-                self._client.set_tag(run_id, REASON, reason)
-
-    def mark_withdrawn(self, number: int) -> None:
-        """Record that the gate must not promote this version's weights again."""
-        self.set_tag(f"{WITHDRAWN}{number}", self._entry(number).tags.get(WEIGHTS, "unknown"))
-
-    def set_tag(self, key: str, value: str | None) -> None:
-        """Set a tag of the model. None deletes the tag."""
-        if value is None:
-            self._client.delete_registered_model_tag(self.name, key)
-        else:
-            self._client.set_registered_model_tag(self.name, key, value)
-
-    def set_version_tag(self, number: int, key: str, value: str) -> None:
-        """Set a tag of one version."""
-        self._client.set_model_version_tag(self.name, str(number), key, value)
-
     def _digest(self, entry: Any, tag: str) -> str:
         """Read a digest, which becomes part of a download's path and so must be alphanumeric."""
         if not (digest := str(entry.tags.get(tag, ""))).isalnum():
             raise InputError(f"Version {entry.version} of {self.name} was not made by ctrflow.")
         return digest
-
-    def _tagged(self, key: str, value: str) -> list[int]:
-        return [int(entry.version) for entry in self._search(f"tags.`{key}` = '{value}'")]
-
-    def _search(self, *conditions: str) -> Iterator[Any]:
-        """Yield MLflow's records, oldest first. In its default order, a new version shifts every page."""
-        chosen = " AND ".join([f"name = '{self.name}'", *conditions])
-        return all_pages(self._client.search_model_versions, chosen, order_by=["version_number ASC"])
 
     def _withdrawn(self) -> dict[int, str]:
         """Map each withdrawn version to the digest of its weights."""
@@ -251,14 +125,38 @@ class StoredModel:
         return {int(key.removeprefix(WITHDRAWN)): tags[key] for key in tags if key.startswith(WITHDRAWN)}
 
     def _entry(self, number: int) -> Any:
-        try:
-            return self._client.get_model_version(self.name, str(number))
-        except MlflowException as error:
-            if not is_missing(error):
-                raise
-            raise InputError(
-                f"{self.name} has no version {number}. See: ctrflow status {self.name}"
-            ) from None
+        if (entry := self._version_record(number)) is None:
+            raise InputError(f"{self.name} has no version {number}. See: ctrflow status {self.name}")
+        return entry
+
+    @abstractmethod
+    def _model_record(self) -> Any:
+        """The model's record, with `tags` and `aliases`."""
+
+    @abstractmethod
+    def _version_record(self, number: int) -> Any:
+        """The version's record, or None if there is no such version.
+
+        It has `version`, `creation_timestamp`, `run_id`, `source` and `tags`.
+        """
+
+    @abstractmethod
+    def _version_records(self) -> Iterable[Any]:
+        """The records of all versions, oldest first."""
+
+    @abstractmethod
+    def _fetch_bundle(self, entry: Any, digest: str) -> Path:
+        """The local folder of the bundle of the version whose record is `entry`."""
+
+
+def artifact_uri(entry: Any, path: str) -> str:
+    """The address of `path` among the artifacts of the version whose record is `entry`."""
+    return f"{entry.source.removesuffix(MODEL)}{path}"
+
+
+def has_unrecorded_move(record: Any) -> bool:
+    """Whether, by a model's record, its champion alias was moved without ctrflow, as in MLflow's UI."""
+    return CHAMPION in record.aliases and str(record.aliases[CHAMPION]) != record.tags.get(LAST_CHAMPION)
 
 
 def _describe(entry: Any, withdrawn: Container[int]) -> Version:

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from ctrflow.environment import home
 from ctrflow.registry.address import sqlite_file
-from ctrflow.registry.artifacts import HANDOVER, MODEL, artifact_store
+from ctrflow.registry.artifacts import artifact_store
 from ctrflow.registry.client import all_pages, connect
+from ctrflow.registry.entries import HANDOVER, MODEL
 from ctrflow.registry.relocation import local_path
 from ctrflow.registry.versions import RegisteredModel, open_model
 

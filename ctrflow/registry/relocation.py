@@ -2,7 +2,7 @@
 
 MLflow stores the absolute address of every experiment, run and model version, and has no call that changes
 one. So this module rewrites the addresses in SQLite, which also puts MLflow's own UI and loaders right.
-It is the only module that knows the names of MLflow's tables.
+Only this module and `snapshot` know the names of MLflow's tables.
 """
 
 import logging
@@ -38,7 +38,7 @@ def local_path(uri: str) -> Path | None:
 def relocate(database: Path) -> None:
     """Rewrite the addresses in `database` that lie in another home. If there are none, nothing is written."""
     with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
-        if not (moves := _moved_experiments(connection, database.parent / ARTIFACTS)):
+        if not (moves := moved_experiments(connection, database.parent / ARTIFACTS)):
             return
         for old_uri, old, new in moves:
             _copy_missing_runs(connection, old_uri, old, new)
@@ -52,7 +52,7 @@ def relocate(database: Path) -> None:
     log.info("The registry was made in %s. It now uses the files in %s.", old.parents[1], database.parent)
 
 
-def _moved_experiments(connection: sqlite3.Connection, root: Path) -> list[tuple[str, Path, Path]]:
+def moved_experiments(connection: sqlite3.Connection, root: Path) -> list[tuple[str, Path, Path]]:
     """The stored address, the old folder and the new folder of each experiment that is outside `root`."""
     moves = []
     rows = connection.execute("SELECT experiment_id, name, artifact_location FROM experiments").fetchall()

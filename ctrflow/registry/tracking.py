@@ -15,7 +15,7 @@ from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.registry.address import TRACKING, local_database, sqlite_file, tracking_uri
-from ctrflow.registry.artifacts import BUNDLE, HANDOVER, MODEL, artifact_store
+from ctrflow.registry.artifacts import artifact_store
 from ctrflow.registry.client import (
     MAX_TAG,
     MlflowClient,
@@ -25,10 +25,13 @@ from ctrflow.registry.client import (
 )
 from ctrflow.registry.entries import (
     AUC,
+    BUNDLE,
     DIGEST,
+    HANDOVER,
     HANDOVER_DIGEST,
     LIVE,
     LOGLOSS,
+    MODEL,
     PARENT_WEIGHTS,
     WEIGHTS,
     LiveTag,

@@ -1,6 +1,7 @@
 """The rules by which a model's champion and challenger change: verdicts, approvals, rollbacks and trials.
 
-`open_model` is the way in. `entries` has the methods that only read, and `writer` makes each move.
+`open_model` is the way in.
+`entries` and `stored_model` have the methods that read, and `writer` moves aliases.
 """
 
 import json
@@ -21,23 +22,19 @@ from ctrflow.registry.entries import (
     CHAMPION,
     CHOSEN_CHALLENGER,
     DECAY,
-    LAST_CHAMPION,
     OTHER_DECAYS,
     TRIAL,
-    StoredModel,
     Version,
+    has_unrecorded_move,
 )
 from ctrflow.registry.lock import hold_lock
-from ctrflow.registry.reference import NotRegistered
+from ctrflow.registry.reference import NoSuchModel
+from ctrflow.registry.stored_model import StoredModel
 from ctrflow.registry.writer import LockedWriter
 
 __all__ = ["CHALLENGER", "CHAMPION", "NoSuchModel", "RegisteredModel", "Version", "open_model"]
 
 TRIAL_SECONDS = 900  # how long a server's report of a trial counts. It allows for clocks that differ
-
-
-class NoSuchModel(NotRegistered):
-    """The registry has no model of this name, or there is no registry yet."""
 
 
 class RegisteredModel(StoredModel):
@@ -231,7 +228,7 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
                 raise
             names = filter(is_model_name, (m.name for m in all_pages(client.search_registered_models)))
             raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
-        if CHAMPION in found.aliases and str(found.aliases[CHAMPION]) != found.tags.get(LAST_CHAMPION):
+        if has_unrecorded_move(found):
             # Taking the lock records the move. A reader neither waits for it, nor fails if it may not write.
             with suppress(CtrflowError, OSError), explaining_errors(), model.lock(wait=False):
                 pass

@@ -16,9 +16,9 @@ from ctrflow.registry.entries import (
     HISTORY,
     LAST_CHAMPION,
     WITHDRAWN,
-    StoredModel,
 )
 from ctrflow.registry.lock import ModelLock
+from ctrflow.registry.stored_model import StoredModel
 
 HISTORY_LENGTH = 200  # the most earlier champions that are remembered, so that the list fits in a tag
 

@@ -12,7 +12,8 @@ from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.features.live.definitions import Definitions
 from ctrflow.records import Record
-from ctrflow.registry.versions import NoSuchModel, RegisteredModel, open_model
+from ctrflow.registry.entries import ModelReader
+from ctrflow.registry.reference import NoSuchModel, read_model
 from ctrflow.serving.live.erasing import erase_keys
 from ctrflow.serving.live.store import StoreDown, open_store
 
@@ -33,7 +34,7 @@ class LiveStatus(Record):
         return f"Live features are {age}: {newest}. {self.store_error or f'The store is {self.store}.'}"
 
 
-def live_status(model: RegisteredModel, champion: int) -> LiveStatus | None:
+def live_status(model: ModelReader, champion: int) -> LiveStatus | None:
     """Returns the age of a champion's live features, or None if it has none."""
     if not (recorded := model.live(champion)):
         return None
@@ -53,7 +54,7 @@ def erase(path: Path, column: str, values: Sequence[str]) -> str:
         hint = suggest(column, definitions.config.key_names, "Its keys are")
         raise InputError(f"No counter or history of {path} is keyed by {quote(column)}. {hint}")
     trained_until = 0.0
-    with suppress(NoSuchModel), open_model(config.name) as model:
+    with suppress(NoSuchModel), read_model(config.name) as model:
         if (champion := model.alias()) and (live := model.live(champion)):
             trained_until = live.newest
     deleted = erase_keys(open_store(config.name, config.serving.store), key, values, trained_until)
