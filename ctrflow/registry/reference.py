@@ -67,6 +67,7 @@ def read_model(name: str) -> Iterator[ModelReader]:
     To change the model, or to follow its changes, use `open_model`, which has to import MLflow.
     """
     if snapshot := take_snapshot(name):
+        snapshot.read()  # which refuses a newer format
         yield snapshot
         return
 
