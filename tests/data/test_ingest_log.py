@@ -6,6 +6,7 @@ import random
 import zlib
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ import pytest
 from ctrflow.config.data import DataConfig
 from ctrflow.data.incremental import ingest_log
 from ctrflow.data.incremental.arrivals import find_arrivals, increment
-from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
+from ctrflow.data.incremental.ingest_log import Past, _sorting_order, write_ingest_log
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.storage import partitions
@@ -265,3 +266,10 @@ def test_a_file_too_old_for_hashes_is_judged_by_its_times(tmp_path, monkeypatch)
     logs.write("1.csv", logs.files["1.csv"] + logs.rows(300, 1000))
     logs.retrain()
     assert logs.trained + logs.held_out == Counter(item for rows in logs.files.values() for item, _ in rows)
+
+
+@pytest.mark.parametrize("count", [0, 100, 20_000, 300_000])
+def test_hashes_are_sorted_as_by_numpys_stable_sort(count):
+    rng = np.random.default_rng(count)
+    hashes = rng.choice(rng.integers(2**64, size=5000, dtype=np.uint64), count)
+    np.testing.assert_array_equal(_sorting_order(hashes), np.argsort(hashes, kind="stable"))

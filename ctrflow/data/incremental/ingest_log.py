@@ -19,6 +19,7 @@ from ctrflow.data.tasks import label_matrix
 from ctrflow.data.values.columns import Column
 from ctrflow.memory_maps import new_mapped
 from ctrflow.records import Record, StoredRecord
+from ctrflow.threads import in_threads
 
 HASHES, LABELS = "trained-rows.npy", "trained-labels.npy"  # a uint64 and a uint8 for each trained row
 # With several labels: a `label_matrix` of those after the main one. A retrain's split has it too, corrected.
@@ -27,6 +28,7 @@ RELABELLED = "relabelled.npy"  # in a split's folder: the indices in the earlier
 # About this many rows of the newest files keep their hashes, at 8 bytes each and 1 for each label. So do
 # all the files that still have rows to train on.
 REMEMBERED_ROWS = 1 << 25
+_SORTED_AT_ONCE = 1 << 14  # the hashes in one call to NumPy's sort, unless a file has millions
 
 
 class IngestedFile(Record):
@@ -185,15 +187,23 @@ def write_ingest_log(
 
     for key in starts.keys() - firsts.keys():
         _store_rows(arrays, starts[key], earlier_rows(earlier[key]))
-    tables_by_file = _by_file(train, [entry.trained for entry in current.entries])
-    for number, (entry, tables) in enumerate(zip(current.entries, tables_by_file, strict=True)):
-        key, before = entry.key, inherited[entry.key]
+
+    def new_rows(piece: tuple[int, pa.Table]) -> tuple[pa.Table, list[np.ndarray]]:
+        """Returns a piece of a file's rows, with its part of each of the arrays if the file keeps hashes."""
+        number, table = piece
+        if current.entries[number].key not in starts:
+            return table, []
+        other_labels = [label_matrix(table, others)] if others else []
+        return table, [current.identity.of(table), table[main.key].to_numpy(), *other_labels]
+
+    hashed = in_threads(new_rows, _by_file(train, [entry.trained for entry in current.entries]))
+    for number, entry in enumerate(current.entries):
+        key, before, left = entry.key, inherited[entry.key], entry.trained
         pieces = [earlier_rows(before)] if before else []
-        for table in tables:
-            entries[key] = entries[key].with_times_of(table, current.time)
-            if key in starts:
-                other_labels = [label_matrix(table, others)] if others else []
-                pieces.append([current.identity.of(table), table[main.key].to_numpy(), *other_labels])
+        while left:
+            table, rows = next(hashed)
+            entries[key], left = entries[key].with_times_of(table, current.time), left - len(table)
+            pieces.append(rows)
         if key in starts and pieces and number == firsts[key]:
             _store_rows(arrays, starts[key], list(map(np.concatenate, zip(*pieces, strict=True))))
     placed = (entry.model_copy(update={"start": starts.get(key)}) for key, entry in entries.items())
@@ -212,9 +222,20 @@ def _untouched_entries(history: Past, replaced: set[str | None]) -> dict[str, In
 
 def _store_rows(arrays: Sequence[np.ndarray], start: int, rows: Sequence[np.ndarray]) -> None:
     """Writes one entry's hashes and labels into the ingest log's arrays, sorted by hash."""
-    order = np.argsort(rows[0], kind="stable")
+    order = _sorting_order(rows[0])
     for array, values in zip(arrays, rows, strict=True):
         array[start : start + len(order)] = values[order]
+
+
+def _sorting_order(hashes: np.ndarray) -> np.ndarray:
+    """Returns the indices of a stable sort. Threads sort groups of hashes with the same top bits."""
+    if not (bits := min((len(hashes) // _SORTED_AT_ONCE).bit_length(), 8)):
+        return np.argsort(hashes, kind="stable")
+    tops = (hashes >> np.uint64(64 - bits)).astype(np.uint8)
+    groups = np.split(np.argsort(tops, kind="stable"), np.bincount(tops).cumsum()[:-1])
+    return np.concatenate(
+        list(in_threads(lambda rows: rows[np.argsort(hashes[rows], kind="stable")], groups))
+    )
 
 
 def _starts(entries: Sequence[IngestedFile]) -> dict[str, int]:
@@ -226,16 +247,12 @@ def _starts(entries: Sequence[IngestedFile]) -> dict[str, int]:
     return starts
 
 
-def _by_file(tables: Iterator[pa.Table], sizes: Sequence[int]) -> Iterator[Iterator[pa.Table]]:
-    """Cuts a stream of tables into one stream for each of `sizes`. Each must be used up before the next."""
+def _by_file(tables: Iterator[pa.Table], sizes: Sequence[int]) -> Iterator[tuple[int, pa.Table]]:
+    """Cuts a stream of tables into files of `sizes` rows. Yields each piece with its file's number."""
     rest = pa.table({})
-
-    def take(size: int) -> Iterator[pa.Table]:
-        nonlocal rest
+    for number, size in enumerate(sizes):
         while size:
             rest = rest if len(rest) else next(tables)
             piece, rest = rest[:size], rest[size:]
             size -= len(piece)
-            yield piece
-
-    return map(take, sizes)
+            yield number, piece
