@@ -4,12 +4,13 @@ import shutil
 from pathlib import Path
 
 from ctrflow.bundle.cpu.caches import bag_coder
+from ctrflow.bundle.format.copies import copy_folder, largest_first
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums, table_file
 from ctrflow.bundle.format.signature import Signature
-from ctrflow.bundle.format.tables import write_sums, write_table
+from ctrflow.bundle.format.tables import StoredTable, write_sums, write_table
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
-from ctrflow.config.schema import Config
+from ctrflow.config.schema import Config, TableType
 from ctrflow.data.profiling.stage import Profile
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.splitting.stage import SplitSummary, read_part
@@ -26,6 +27,7 @@ from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import file_digest, link, run_stage
+from ctrflow.threads import in_threads
 from ctrflow.training.report import TrainingReport
 
 
@@ -52,17 +54,17 @@ def export_bundle(
         features, data = FittedFeatures.read(shards / STATE), SplitSummary.read(split)
         network = TrainedNetwork(features, weights, config.serving.tables)
 
-        shutil.copytree(shards / STATE, folder / STATE)
+        copy_folder(shards / STATE, folder / STATE)
         shutil.copyfile(weights / DENSE_WEIGHTS, folder / DENSE_WEIGHTS)
         shutil.copyfile(profile / Profile.FILE, folder / Profile.FILE)
         for table in data.carried_tables:
             copy_keyed_table(table.stem(split), table.stem(folder))
         for name in (TRAFFIC, *map(cache_file, clustered)):
             shutil.copyfile(caches / name, folder / name)
+        tables = _write_tables(folder, weights, len(network.layout), config.serving.tables)
         for number, entry in enumerate(network.layout):
-            stored = write_table(folder, number, weights / table_file(number), config.serving.tables)
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
-                write_sums(folder, number, stored, Clusters.load(folder / cache_file(coder)))
+                write_sums(folder, number, tables[number], Clusters.load(folder / cache_file(coder)))
         if live:
             shutil.copytree(split / LIVE, folder / LIVE, copy_function=link)
         signature = Signature.of(features, data, report.calibrations, live.definitions if live else None)
@@ -95,3 +97,13 @@ def export_bundle(
     # tells apart two timings of the same caches.
     inputs = [config.name, config.serving.tables, weights, report, caches, cached, *filter(None, [store])]
     return run_stage("export", inputs, build)
+
+
+def _write_tables(folder: Path, weights: Path, count: int, kind: TableType) -> dict[int, StoredTable]:
+    """Writes the `count` trained tables in `weights` to `folder`, on all cores. Returns them by number."""
+    numbers = {weights / table_file(number): number for number in range(count)}
+
+    def write(trained: Path) -> tuple[int, StoredTable]:
+        return numbers[trained], write_table(folder, numbers[trained], trained, kind)
+
+    return dict(in_threads(write, largest_first(numbers)))

@@ -1,6 +1,7 @@
 """Logging a run, and registering its bundle as a version."""
 
 import shlex
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ctrflow.bundle.format.copies import copy_folder
 from ctrflow.bundle.format.manifest import Manifest, bundle_digest, verify
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
@@ -37,10 +39,10 @@ from ctrflow.registry.entries import (
     LiveTag,
 )
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.relocation import ARTIFACTS
+from ctrflow.registry.relocation import ARTIFACTS, local_path
 from ctrflow.registry.versions import RegisteredModel
 from ctrflow.stages import digest as digest_of
-from ctrflow.stages import file_digest
+from ctrflow.stages import file_digest, link
 
 MAX_PARAM = 6000  # the characters that MLflow stores of a parameter's value
 
@@ -110,8 +112,7 @@ def register(
             with tempfile.TemporaryDirectory(dir=home(), prefix=".upload-") as scratch:
                 saved = save_pyfunc(bundle, Path(scratch), created.run_id)
                 client.log_artifacts(created.run_id, str(saved), MODEL)
-            client.log_artifacts(created.run_id, str(bundle), BUNDLE)
-            client.log_artifacts(created.run_id, str(handover), HANDOVER)
+            _store_files(client, created, bundle, handover)
             tags[HANDOVER_DIGEST] = digest_of([digest, *sorted(map(file_digest, handover.glob("*.json")))])
             with model.lock():  # taken only now, so that a rollback never waits for an upload
                 if (known := model.find(digest)) is not None:
@@ -129,6 +130,20 @@ def register(
         with suppress(MlflowException):
             client.update_run(created.run_id, name=f"version {version.version}")
         return int(version.version)
+
+
+def _store_files(client: MlflowClient, run: Any, bundle: Path, handover: Path) -> None:
+    """Put a bundle and its handover among the artifacts of a run, given as MLflow's `RunInfo`.
+
+    In the home, the handover is linked, since only ctrflow opens it. The bundle is always copied: users are
+    shown the stage's folder, and a change there must not reach the version. `onnx.load` also refuses links.
+    """
+    if (folder := local_path(run.artifact_uri)) and folder.is_relative_to(home()):
+        copy_folder(bundle, folder / BUNDLE)
+        shutil.copytree(handover, folder / HANDOVER, copy_function=link)
+    else:
+        client.log_artifacts(run.run_id, str(bundle), BUNDLE)
+        client.log_artifacts(run.run_id, str(handover), HANDOVER)
 
 
 class RunIds(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ctrflow
+from ctrflow.bundle.format.manifest import checksums
 from ctrflow.cli import commands
 from ctrflow.errors import TransientError
 from ctrflow.registry import client
@@ -17,7 +18,7 @@ from ctrflow.registry.client import MlflowClient
 from ctrflow.registry.lock import ModelLock
 from ctrflow.registry.pruning import prune_versions
 from ctrflow.registry.reference import locate
-from ctrflow.registry.tracking import Point, RunLog, log_run
+from ctrflow.registry.tracking import Point, RunLog, log_run, register
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.evaluation_log import key_part
@@ -195,6 +196,18 @@ def test_a_crash_while_uploading_registers_nothing(model, built, tmp_path, monke
     assert model._client.search_runs(["1"], "params.n = '4'")[0].info.status == "FAILED"
 
 
+def test_a_version_shares_no_bundle_file_with_its_source_and_outlives_the_handovers(built, tmp_path):
+    create_registry()
+    handover = shutil.copytree(HANDOVER.parent, tmp_path / "handover")
+    version = register("ads", built.bundle, RunLog({}, {}, [], {}, {}), 0.7, 0.5, handover)
+    with open_model("ads") as model:
+        assert checksums(model.bundle(version)) == checksums(built.bundle)
+        assert {file.stat().st_nlink for file in model.bundle(version).rglob("*.*")} == {1}
+        assert (model.handover(version) / HANDOVER.name).samefile(handover / HANDOVER.name)
+        shutil.rmtree(handover)
+        assert checksums(model.handover(version)) == checksums(HANDOVER.parent)
+
+
 def test_a_damaged_or_unknown_version_is_not_promoted(model):
     model.promote(1)
     (model.bundle(2) / "table-0.npy").write_bytes(b"damaged")
@@ -230,7 +243,7 @@ def test_a_newer_format_is_neither_read_nor_written(model, built, tmp_path):
 def test_every_page_is_read_once_while_versions_are_added(model, built, tmp_path, monkeypatch):
     monkeypatch.setattr(client, "PAGE", 2)
     assert [version.version for version in model.versions()] == model.twins(1) == [1, 2, 3]
-    found = model._search()
+    found = model._version_records()
     first = next(found)
     add_version(built, tmp_path, 4)
     assert [entry.version for entry in (first, *found)] == [1, 2, 3, 4]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ctrflow.bundle.format.digests import file_digests
 from ctrflow.bundle.format.signature import Signature
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.schema import TableType
@@ -13,7 +14,6 @@ from ctrflow.errors import InputError
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, file_digest
-from ctrflow.threads import in_threads
 
 GRAPH = "model.onnx"  # the whole model, for ONNX Runtime
 DENSE_WEIGHTS = "dense.safetensors"  # the weights outside the embedding tables, for torch
@@ -108,9 +108,8 @@ class Manifest(StoredRecord):
 
 def checksums(folder: Path) -> dict[str, str]:
     """Returns the SHA-256 of every file under `folder`, by its relative path."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    names = (path.relative_to(folder).as_posix() for path in files)
-    return dict(zip(names, in_threads(file_digest, files), strict=True))
+    found = file_digests(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): found[path] for path in sorted(found)}
 
 
 def bundle_digest(folder: Path) -> str:
@@ -136,7 +135,8 @@ def damaged_file(folder: Path, sha256: Mapping[str, str]) -> str | None:
     for name in sha256:
         if Path(name).is_absolute() or ".." in Path(name).parts or not (folder / name).is_file():
             return f"it has no {name}"
-    for name, found in zip(sha256, in_threads(file_digest, map(folder.joinpath, sha256)), strict=True):
-        if found != sha256[name]:
+    found = file_digests(map(folder.joinpath, sha256))
+    for name in sha256:
+        if found[folder / name] != sha256[name]:
             return f"{name} fails its checksum"
     return None

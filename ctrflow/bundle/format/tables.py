@@ -1,6 +1,5 @@
 """A bundle's embedding tables on disk. Rows have 32, 16 or 8 bits a value, and partial sums always 32."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctrflow.bundle.format.copies import copy_file
 from ctrflow.bundle.format.manifest import Manifest, scales_file, sums_file, table_file
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.sums import fill_sums
@@ -83,7 +83,7 @@ def write_table(folder: Path, number: int, trained: Path, kind: TableType) -> St
     path, rows = folder / table_file(number), np.load(trained, mmap_mode="r")
     if kind == "fp32":
         size = sum(table.stat().st_size for table in trained.parent.glob("*.npy"))
-        (link if size > LINKED_BYTES else shutil.copyfile)(trained, path)
+        (link if size > LINKED_BYTES else copy_file)(trained, path)
         return StoredTable(mapped(path), _NONE, _NONE)
     step, scales = _PIECE // rows.shape[1], folder / scales_file(number)
     with (
