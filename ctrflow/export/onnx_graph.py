@@ -11,20 +11,17 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs, scales_file, table_file
-from ctrflow.bundle.format.signature import Signature
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.state import FittedFeatures
-from ctrflow.models.onnx_export import NamedScorer, export_dense_part
 
 
 def write_graph(
-    network: TrainedNetwork, features: FittedFeatures, signature: Signature, folder: Path
+    model: onnx.ModelProto, network: TrainedNetwork, features: FittedFeatures, folder: Path
 ) -> None:
-    """Writes the bundle's ONNX graph to `folder`.
+    """Puts the pooling in front of `model`, the exported dense part, and writes the graph to `folder`.
 
     The tables must already be in `folder`, since the graph refers to their files.
     """
-    model = export_dense_part(NamedScorer(network.scorer, signature.output_tasks))
     if network.lookups:
         graph, pooling = model.graph, _pooling(network, features, folder)
         pooled = next(value for value in graph.input if value.name == POOLED)

@@ -1,6 +1,7 @@
 """The export stage, which builds a bundle from the features, the weights and the caches, and checks it."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ctrflow.bundle.cpu.caches import bag_coder
@@ -26,6 +27,7 @@ from ctrflow.features.live.definitions import LIVE
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
+from ctrflow.models.onnx_export import NamedScorer, export_dense_part
 from ctrflow.stages import file_digest, link, run_stage
 from ctrflow.threads import in_threads
 from ctrflow.training.report import TrainingReport
@@ -61,14 +63,17 @@ def export_bundle(
             copy_keyed_table(table.stem(split), table.stem(folder))
         for name in (TRAFFIC, *map(cache_file, clustered)):
             shutil.copyfile(caches / name, folder / name)
-        tables = _write_tables(folder, weights, len(network.layout), config.serving.tables)
+        signature = Signature.of(features, data, report.calibrations, live.definitions if live else None)
+        with ThreadPoolExecutor(1) as pool:  # the exporter takes seconds, and uses one core
+            writing = pool.submit(_write_tables, folder, weights, len(network.layout), config.serving.tables)
+            dense_part = export_dense_part(NamedScorer(network.scorer, signature.output_tasks))
+            tables = writing.result()
         for number, entry in enumerate(network.layout):
             if (coder := bag_coder(features, entry)) is not None and coder in cached:
                 write_sums(folder, number, tables[number], Clusters.load(folder / cache_file(coder)))
         if live:
             shutil.copytree(split / LIVE, folder / LIVE, copy_function=link)
-        signature = Signature.of(features, data, report.calibrations, live.definitions if live else None)
-        write_graph(network, features, signature, folder)
+        write_graph(dense_part, network, features, folder)
         record_seen_rows(split, features.columns, folder, parent)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
         manifest = Manifest(
