@@ -35,6 +35,7 @@ from ctrflow.environment import (
 )
 from ctrflow.errors import CtrflowError
 from ctrflow.flows.api import ask, end_runs, unfinished_runs
+from ctrflow.flows.busy import retrying_when_busy
 from ctrflow.flows.guard import SECRET_VARIABLE, Guard, client_settings
 
 START_SECONDS = 300
@@ -183,7 +184,7 @@ def _serve(listener: socket.socket) -> None:
         runs.update(re.findall("/flow_runs/([^/]+)/set_state", scope.get("path", "")))
         await prefect(scope, receive, send)
 
-    guarded = Guard(app, os.environ.pop(SECRET_VARIABLE))
+    guarded = Guard(retrying_when_busy(app), os.environ.pop(SECRET_VARIABLE))
     server = uvicorn.Server(uvicorn.Config(guarded, log_level="warning", lifespan="on"))
 
     def stop_with_parent() -> None:
