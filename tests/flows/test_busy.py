@@ -6,6 +6,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
+from ctrflow.flows import busy
+
 
 @pytest.mark.parametrize(("refusals", "status", "attempts"), [(0, 200, 1), (7, 200, 8), (8, 503, 8)])
 def test_a_request_is_replayed_with_its_body_until_the_last_attempt(monkeypatch, refusals, status, attempts):
