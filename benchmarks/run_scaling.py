@@ -66,7 +66,7 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
     from ctrflow.cli.commands import predict
 
     return lambda: predict(
-        str(done["export"]), config.data.path, done["split"].with_name("scores.csv"), False
+        str(done["export"]), config.data.path, done["split"].with_name("scores.csv"), False, None, None, "cpu"
     )
 
 

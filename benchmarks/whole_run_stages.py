@@ -12,6 +12,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,10 +49,11 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(relativeCreated)6d ms  %(message)s")
     logging.getLogger("ctrflow").setLevel(logging.INFO)
     home = Path(os.environ["CTRFLOW_HOME"])
-    our = timed("imports", find, *NAMES, "replay_log")
+    our = timed("imports", find, *NAMES, "replay_log", "preload")
     config = our["resolve_config"](our["Config"].model_validate(json.loads(sys.argv[1])), Path())
     source = our["Source"].open(config.data, Path())
-    split = timed("split", our["split_data"], source, our["run_columns"](config))
+    meanwhile = [partial(our["preload"], config.train)] if "preload" in our else []
+    split = timed("split", our["split_data"], source, our["run_columns"](config), *meanwhile)
     if getattr(config.features, "live", None):
         split = timed("replay", our["replay_log"], split, config)
     profile = timed("profile", our["profile_data"], split)

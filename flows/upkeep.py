@@ -1,5 +1,7 @@
 """The flows that look after a model without training it."""
 
+from typing import Literal
+
 from prefect import flow
 from pydantic import PositiveInt
 
@@ -32,6 +34,7 @@ def score(
     keep: list[str] | None = None,
     version: PositiveInt | None = None,
     replay: bool = False,
+    device: Literal["cpu", "cuda"] | None = None,
 ) -> ScoreResult:
     """Score files into one Parquet file.
 
@@ -43,12 +46,19 @@ def score(
         keep: Columns of ids to copy beside the scores. The default is score.keep.
         version: The default is the champion.
         replay: For live features, count the rows as events too, as training does. They need times and labels.
+        device: The device that runs the model. The default is score.device.
     """
 
     def work(pipeline: Pipeline) -> ScoreResult:
-        paths = pipeline.score_paths(data, output)
+        paths, settings = pipeline.score_paths(data, output), pipeline.written.score
         return score_to_parquet(
-            pipeline.name, version, *paths, keep or pipeline.written.score.keep, pipeline.base, replay
+            pipeline.name,
+            version,
+            *paths,
+            keep or settings.keep,
+            pipeline.base,
+            replay,
+            device or settings.device,
         )
 
     return run_flow(config, work)

@@ -59,6 +59,14 @@ def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
     return graph
 
 
+def load_exporter() -> None:
+    """Export a graph of one operator. A process's first export spends seconds on imports and tables."""
+    with _quiet():
+        torch.onnx.export(
+            nn.ReLU().eval(), (torch.zeros(3),), opset_version=OPSET, dynamo=True, verbose=False
+        )
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Silence the exporter, which warns of its own deprecations and of torchvision being absent."""

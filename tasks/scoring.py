@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.replaying import replay_files
-from ctrflow.bundle.scoring import Bundle
+from ctrflow.bundle.scoring import Bundle, Device
 from ctrflow.config.data import FileFormat
 from ctrflow.config.location import Location
 from ctrflow.data.sources.data_file import DataFile
@@ -32,7 +32,14 @@ PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # the columns that 
 
 @stage
 def score_to_parquet(
-    name: str, version: int | None, data: Location, output: str, keep: Sequence[str], base: Path, replay: bool
+    name: str,
+    version: int | None,
+    data: Location,
+    output: str,
+    keep: Sequence[str],
+    base: Path,
+    replay: bool,
+    device: Device,
 ) -> ScoreResult:
     """Scores the files at `data` with a version of the model `name`, or with its champion.
 
@@ -47,7 +54,7 @@ def score_to_parquet(
         raise InputError(f"{target} is among the files to score, and would be lost. Name another output.")
     with open_model(name) as model:
         version = Reference(name, CHAMPION, version).resolve(model)
-        bundle = Bundle(model.bundle(version))
+        bundle = Bundle(model.bundle(version), device, is_for_batches=True)
     outputs = bundle.signature.output_tasks
     for column in (column for column in keep if column in (*outputs, *PLACE.names)):
         raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")

@@ -6,6 +6,7 @@ rows, and `weights` holds the trained model. In a retrain, `parent` is the versi
 
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from ctrflow.config.schema import Config
@@ -22,6 +23,7 @@ from ctrflow.evaluation.reports.plots import LearningCurves
 from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
 from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.cache_stage import build_caches
+from ctrflow.export.preloading import preload
 from ctrflow.export.stage import export_bundle
 from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
@@ -52,7 +54,7 @@ def find_data(config: Config, base: Path) -> Source:
 @stage
 def split(config: Config, source: Source) -> Path:
     """Reads, checks and joins the rows, and splits them into train, validation and test rows."""
-    return split_data(source, run_columns(config))
+    return split_data(source, run_columns(config), meanwhile=partial(preload, config.train))
 
 
 @stage

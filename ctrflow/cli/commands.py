@@ -9,7 +9,7 @@ import shlex
 import sys
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import ctrflow
 from ctrflow.cli import summary
@@ -160,6 +160,7 @@ def predict(
     replay: bool,
     query: str | None,
     catalog: str | None,
+    device: Literal["cpu", "cuda"],
     **form: object,
 ) -> None:
     """Score a file: CSV with a score column, one line for each row."""
@@ -170,7 +171,8 @@ def predict(
     from ctrflow.data.sources.locations import find_data
     from ctrflow.registry.reference import locate
 
-    files, bundle = find_data(_location(file, query, catalog), Path()), Bundle(locate(model).folder)
+    files = find_data(_location(file, query, catalog), Path())
+    bundle = Bundle(locate(model).folder, device, is_for_batches=True)
     with replacing(output, files) if output else nullcontext(sys.stdout) as out:
         scored = (replay_files if replay else score_files)(bundle, files, _file_format(form))
         write_scores(bundle.signature, scored, out)

@@ -119,6 +119,8 @@ class ScoreConfig(Location):
     """
     keep: Names = ()
     """The input columns, such as ids, to copy into the output as text. If unset, none is copied."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """The device that runs the model. A GPU's scores differ from the CPU's in their last digits."""
 
 
 class CleanConfig(Settings):

@@ -44,8 +44,9 @@ def _comparisons(
         what = f"the bundle and torch, on {len(actual)} raw rows,"
         yield _compare(expected[:count], actual, tolerance, what)
     for bags, inputs in _with_other_bags(encoded):
-        expected = network.score(inputs)
-        tolerance = _tolerance(network, inputs, expected)
+        if inputs is not encoded:  # which come first, and have been scored
+            expected = network.score(inputs)
+            tolerance = _tolerance(network, inputs, expected)
         copies = [Bags(some.indices.copy(), some.offsets) for some in inputs.bags]
         actual = bundle.score(replace(inputs, bags=bundle.encoder.rewritten(copies)))
         yield _compare(expected, actual, tolerance, f"the bundle and torch, on {bags},")
@@ -63,6 +64,8 @@ def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> f
     Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the bags
     backwards. No other runtime can be expected to come closer than that.
     """
+    if not inputs.bags:
+        return TOLERANCE
     rows = np.arange(len(inputs))[::-1]
     backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
     noise = np.abs(scores - network.score(replace(inputs, bags=backwards))).max()

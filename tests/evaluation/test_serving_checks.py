@@ -76,4 +76,4 @@ def test_a_busy_moment_is_not_a_slow_model(built, sample, monkeypatch, slow_roun
         return Latency(50, 500) if bundle is ours and next(rounds) < slow_rounds else Latency(1, 10)
 
     monkeypatch.setattr(serving_checks, "_time", clock)
-    assert check_latency([ours, theirs], sample, judged, PromotionConfig()).status == status
+    assert check_latency([ours, theirs], sample, PromotionConfig()).status == status

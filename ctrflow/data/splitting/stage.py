@@ -2,7 +2,8 @@
 
 import math
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -127,12 +128,14 @@ class SplitSummary(StoredRecord):
         return [table for table in self.side_tables if table.bundle]
 
 
-def split_data(source: Source, features: Sequence[Column]) -> Path:
+def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[], object] = tuple) -> Path:
     """Runs the split stage, or reuses it, and returns its folder.
 
     The folder holds a SplitSummary, and the rows as `<part>/<n>.arrow`. Within a part, rows keep the order of
     the files. The rows in WITHHELD have the same form, and the labels that are known so far. For each label
     whose click files have times, all rows also have the column `click_time_key(label)`.
+
+    If worker processes read the logs, this process would stand idle, so it calls `meanwhile` in a thread.
     """
     config, columns, history = source.config, source.all_columns(features), source.past
 
@@ -140,7 +143,12 @@ def split_data(source: Source, features: Sequence[Column]) -> Path:
     inputs = [column for column in features if column.role not in (*OF_EVERY_ROW, "group")]
 
     def build(folder: Path) -> None:
-        with started(are_wanted=sum(source.sizes.values()) >= MIN_WORKERS_BYTES) as workers:
+        with (
+            started(are_wanted=sum(source.sizes.values()) >= MIN_WORKERS_BYTES) as workers,
+            ThreadPoolExecutor(1) as pool,
+        ):
+            if workers.count:
+                pool.submit(meanwhile)
             build_with(workers, folder)
 
     def build_with(workers: Workers, folder: Path) -> None:

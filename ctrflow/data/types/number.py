@@ -89,9 +89,13 @@ def to_numbers(column: Column, cells: Cells) -> pa.Array:
         if pa.types.is_temporal(cells.type):
             raise BadColumn(f"this holds {cells.type}, not numbers.", "List it under times.")
         numbers = cast_numbers(cells, column.nulls)
-        if numbers is not None and not pc.greater(pc.abs(numbers), MAX_MAGNITUDE).true_count:
+        if numbers is not None and (pa.types.is_integer(cells.type) or not _has_huge(numbers)):
             return numbers
     return each_distinct(cells, partial(read_number, column), pa.float64())
+
+
+def _has_huge(numbers: pa.Array) -> bool:
+    return bool(pc.greater(pc.abs(numbers), MAX_MAGNITUDE).true_count)
 
 
 def cast_numbers(cells: pa.Array, nulls: tuple[str, ...]) -> pa.Array | None:

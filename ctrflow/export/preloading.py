@@ -1,0 +1,16 @@
+"""Loading what training and export will need, at a time when the process has nothing else to do."""
+
+import torch
+
+from ctrflow.config.train import TrainConfig
+from ctrflow.models.onnx_export import load_exporter
+
+
+def preload(config: TrainConfig) -> None:
+    """Starts the GPU's driver if training will use it, and loads torch's compiler and ONNX exporter.
+
+    A caller may ignore any error, since the stage that needs the same thing will meet it again.
+    """
+    if config.device != "cpu" and torch.cuda.is_available():
+        torch.cuda.synchronize()
+    load_exporter()

@@ -1,0 +1,136 @@
+"""Worker processes, and the threads that stand in for them."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+
+from ctrflow import InputError, threads, workers
+from ctrflow.config.data import DataConfig
+from ctrflow.data.sources.source import Source
+from ctrflow.data.splitting import reading, stage
+from ctrflow.data.values.columns import Column
+from ctrflow.errors import TransientError
+from ctrflow.progress import listening
+from tests.features.fitting import contents
+
+COLUMNS = [
+    Column(name="user", role="categorical"),
+    Column(name="x", role="dense"),
+    Column(name="age", role="dense"),
+]
+
+
+@pytest.fixture
+def processes(monkeypatch):
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    monkeypatch.setattr(workers, "MIN_WORKERS", 2)
+
+
+def test_results_and_errors_come_in_order_from_other_processes(processes):
+    with workers.started(True) as pool:
+        assert list(pool.map(abs, range(-20, 0))) == list(range(20, 0, -1))
+        assert os.getpid() not in pool.map(eval, ["os.getpid()"] * 4)
+        results = pool.map(int, ["1", "x", "y"])
+        assert next(results) == 1
+        with pytest.raises(ValueError, match="'x'"):
+            next(results)
+        with pytest.raises(TransientError, match="A worker process ended"):
+            list(pool.map(signal.raise_signal, [signal.SIGKILL]))
+    assert not [
+        child for child in psutil.Process().children() if "ctrflow.workers" in " ".join(child.cmdline())
+    ]
+
+
+def test_busy_workers_end_when_their_parent_is_killed():
+    code = (
+        "import time; from ctrflow import threads, workers; threads.thread_count = lambda: 4\n"
+        "with workers.started(True) as pool:\n"
+        "    print(list(pool.map(abs, range(9))), flush=True); list(pool.map(time.sleep, [600] * 4))"
+    )
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        children = psutil.Process(parent.pid).children()
+        parent.kill()
+    assert len(children) == 4
+
+    def are_alive():
+        return [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
+
+    deadline = time.monotonic() + 60
+    while are_alive() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not are_alive()
+
+
+def test_threads_yield_all_earlier_results_before_an_error_of_the_items():
+    def items():
+        yield from (0.05, 0)
+        raise KeyError
+
+    results = threads.in_threads(lambda seconds: time.sleep(seconds) or seconds, items())
+    assert [next(results), next(results)] == [0.05, 0]
+    with pytest.raises(KeyError):
+        next(results)
+
+
+@pytest.fixture
+def split(tmp_path, monkeypatch, processes):
+    """Splits logs with a side table, a copied file, a title, a late column and bad rows, in four runs."""
+    (logs := tmp_path / "logs").mkdir()
+    for number in range(4):
+        rng = np.random.default_rng(min(number, 2))
+        rows = {"time": 1_700_000_000 + rng.integers(10**5, size=500), "user": rng.integers(50, size=500)}
+        rows |= {"y": rng.integers(2, size=500)} | ({"x": rng.random(500).astype(str)} if number else {})
+        if number == 1:
+            rows["x"][[7, 300]] = "broken"
+        pyarrow.csv.write_csv(pa.table(rows), logs / f"{number}.csv")
+    (logs / "2.csv").write_text("Export of the clicks\n" + (logs / "2.csv").read_text())
+    pyarrow.csv.write_csv(pa.table({"user": range(40), "age": range(40)}), tmp_path / "users.csv")
+    monkeypatch.setattr(reading, "RUN_BYTES", 1)
+
+    def run(in_processes, **settings):
+        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{in_processes}"))
+        monkeypatch.setattr(stage, "MIN_WORKERS_BYTES", 0 if in_processes else 1 << 40)
+        config = DataConfig(
+            path="logs", label="y", time="time", join=[{"path": "users.csv", "key": "user"}], **settings
+        )
+        calls = []
+        folder = stage.split_data(Source.open(config, tmp_path), COLUMNS, meanwhile=lambda: calls.append(1))
+        assert len(calls) == in_processes
+        return folder
+
+    return run
+
+
+def test_processes_write_the_split_that_threads_write(split, caplog):
+    caplog.set_level(logging.INFO)
+    works = []
+    with listening(works.append):
+        folder = split(True, max_bad_rows=2)
+    assert (
+        caplog.text.count("passing over 1 line")
+        == caplog.text.count("'x' begins with") + caplog.text.count('"x" begins with')
+        == 1
+    )
+    assert "rows have no user in" in caplog.text
+    assert {work.title: work.done for work in works}["split: reading"] == 1998
+    summary = stage.SplitSummary.read(folder)
+    assert (summary.bad_rows, summary.copied_rows, sum(summary.rows.values())) == (2, 500, 1498)
+    assert contents(folder) == contents(split(False, max_bad_rows=2))
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [(0, r"1\.csv, row 8, column x"), (1, "row 8,.* last is .*row 301")]
+)
+def test_a_worker_names_the_first_bad_row(split, limit, message):
+    with pytest.raises(InputError, match=message):
+        split(True, max_bad_rows=limit)
