@@ -69,7 +69,10 @@ def encode_data(
         with open_executor(config.cluster, folder) as executor:
             train = Batches.of(partitions(split, "train"), device, executor)
             cells = fit(features, data.label, train, load_engine(engine), folder, earlier)
-            fitted, earlier_stats = FittedFeatures.read(folder / STATE), earlier and earlier.vocabulary_stats
+            fitted, earlier_stats = (
+                FittedFeatures.read(folder / STATE),
+                earlier.vocabulary_stats if earlier else None,
+            )
             write_chances(fitted, cells, len(train.paths), folder / STATE, folder / SCRATCH)
             without_nulls = columns_without_nulls(
                 fitted, train.paths, folder / VOCABULARY_STATS, earlier_stats

@@ -3,10 +3,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 from ctrflow.features.encoder.inputs import Bags, Inputs
-from ctrflow.features.shards.files import Shard, read_shard, shard_size, write_shard
+from ctrflow.features.shards import statistics
+from ctrflow.features.shards.files import Shard, read_shard, shard_paths, shard_size, write_shard
 from ctrflow.features.shards.packing import BLOCK, Packed, pack, unpack
+from ctrflow.training.loading.loader import Loader
+from tests.synthetic import click_log, prepare
 
 LIMITS = st.sampled_from([0, 1, 255, 256, 2**16 - 1, 2**16, 2**24, 2**31 - 1])
 SIZES = st.sampled_from([0, 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK])
@@ -56,3 +60,19 @@ def test_ids_take_only_the_bytes_that_their_feature_needs(tmp_path):
     write_shard(Shard(inputs, np.zeros((rows, 1), np.int8)), path)
     assert path.stat().st_size / rows == pytest.approx(1 + 1 + 3 + 2, abs=0.15)
     assert shard_size(path).unpacked_bytes / rows == 1 + 3 * 4
+
+
+@pytest.mark.parametrize("most_bytes", [0, 500, 1 << 20])
+def test_statistics_are_the_same_whether_they_are_stored_or_looked_up(tmp_path, monkeypatch, most_bytes):
+    features = {"categorical": {name: {"count": True, "target": True} for name in ("user", "city")}}
+    found = []
+    for limit in (0, most_bytes):
+        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{len(found)}"))
+        monkeypatch.setattr(statistics, "MAX_BYTES", limit)
+        shards = prepare(tmp_path, click_log(), features=features).shards
+        paths = [shard_paths(shards, part)[0] for part in ("train", "validation")]
+        loaded = [next(Loader([path], [0], 10**6, torch.device("cpu")).in_order()).dense for path in paths]
+        found.append([*loaded, *(read_shard(path).inputs.dense for path in paths), shard_size(paths[0])])
+    for stored, looked_up in zip(*found, strict=True):
+        np.testing.assert_array_equal(stored, looked_up)
+    assert load_file(paths[0])["dense"].shape[1] == {0: 5, 500: 3, 1 << 20: 1}[most_bytes]

@@ -147,7 +147,7 @@ def test_a_bundle_that_scores_differently_is_discarded(built, home, monkeypatch,
         values = tables.StoredTable.values
         monkeypatch.setattr(tables.StoredTable, "values", lambda table, ids: values(table, ids) * 1.01)
     else:
-        monkeypatch.setattr(scaling.DenseFeature, "many", lambda _, values: np.nan_to_num(values))
+        monkeypatch.setattr(scaling, "_scale_values", lambda _, values: np.nan_to_num(values))
     with pytest.raises(CtrflowError, match="discarded"):
         export.export_bundle(
             built.config, built.split, built.profile, built.shards, built.weights, built.caches

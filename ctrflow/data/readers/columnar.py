@@ -33,15 +33,19 @@ class ColumnarFile:
     """
 
     def __init__(self, source: Tables, given: Sequence[str] | None = None) -> None:
-        self._source, self._stored = source, source.names()
+        self.source, self._stored = source, source.names()
+        self.rows_before = 0  # of the source's first row
         is_unnamed = given and self._stored == [f"_col{place}" for place in range(len(given))]
         self.names = list(given if given and is_unnamed else self._stored)
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         """Yields the raw cells of `columns`, each of which is given with its index in `names`."""
-        names, rows = {column.name: self._stored[place] for column, place in columns.items()}, 0
+        names, rows = (
+            {column.name: self._stored[place] for column, place in columns.items()},
+            self.rows_before,
+        )
         chosen = sorted({*names.values()})
-        for table in self._source.tables(chosen):
+        for table in self.source.tables(chosen):
             for batch in flat(table).select(chosen).to_batches(batch_rows(len(chosen))):
                 for piece in slices(pa.table(batch), MAX_BATCH_BYTES):
                     cells = {name: piece[actual].chunk(0) for name, actual in names.items()}

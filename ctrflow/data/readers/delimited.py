@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ctrflow.config.data import FileFormat
 from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.decimals import Decimals
 from ctrflow.data.readers.header import STAND_IN, find_header, split_line
+from ctrflow.data.readers.pieces import Piece, text_pieces
 from ctrflow.data.readers.quoting import Quotes
 from ctrflow.data.readers.text import EmptyLines, joined, read_lines
 from ctrflow.data.sources.data_file import DataFile
@@ -24,6 +26,7 @@ from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, Remedy, quote
 from ctrflow.threads import ahead, in_threads
 
+TEXT_FACTOR = 4  # rows take about this many times as many bytes in text as in Parquet
 HIVE_CELLS, HIVE_ITEMS = "\x01", "\x02"  # what Hive writes between cells, and between an array's items
 _CLOSE_IT = 'Quote the whole cell, and write each quote in it as "". Or set {quoting} to none.'
 _OPEN_QUOTE = InputError("a quote is not closed on its line.", Remedy.with_keys(_CLOSE_IT))
@@ -52,6 +55,16 @@ class DelimitedFile:
         self._header = find_header(file, form, wanted, optional)
         self.names, self.separator = self._header.names, self._header.separator
         self._delimiter = self.separator if len(self.separator.encode()) == 1 else STAND_IN
+        self._skipped = form.skip_rows + self._header.titles + bool(self._header.line)  # lines above the rows
+        self.piece: Piece | None = None  # if this is set, only its rows are read
+
+    def pieces(self, size: int) -> list[Piece]:
+        """Returns pieces of about `size` bytes, or none if the file must be read from its start."""
+        # Where a comma is the expected decimal mark, each number with a point is evidence for later rows.
+        if self._form.encoding or self._form.decimal == "," or self.separator == ";":
+            return []
+        pieces = text_pieces(Path(self._file.url), TEXT_FACTOR * size, allows_commas=self.separator == ",")
+        return pieces if pieces[1:] and pieces[1].before > self._skipped else []
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         """Yields the cells of `columns` as text. Each column is given with its index in `names`."""
@@ -94,7 +107,10 @@ class DelimitedFile:
         """Yields batches of whole rows. Only this step must see the file's lines in their order."""
         header = self._header.line or ""
         quotes = Quotes(str(self._file), self._delimiter, len(self.names), self._form.quoting, header)
-        rest, count = pa.array([], pa.string()), 0
+        rest, count = (
+            pa.array([], pa.string()),
+            max(self.piece.before - self._skipped, 0) if self.piece else 0,
+        )
         for lines in chain(self._body(), [rest]):
             is_last, lines = not len(lines), pa.concat_arrays([rest, lines]) if len(rest) else lines
             rows, unclosed, rest = quotes.standardise(lines, is_last)
@@ -103,8 +119,13 @@ class DelimitedFile:
 
     def _body(self) -> Iterator[pa.Array]:
         """Yields the lines below the header, with a separator of one byte."""
-        skip = self._form.skip_rows + self._header.titles + bool(self._header.line)
-        for lines in read_lines(self._file, self._form.encoding):
+        piece, skip = self.piece, self._skipped
+        if piece:
+            skip = max(skip - piece.before, 0)
+            batches = read_lines(self._file, None, span=piece.span, before=piece.before)
+        else:
+            batches = read_lines(self._file, self._form.encoding)
+        for lines in batches:
             lines, skip = lines[skip:], max(skip - len(lines), 0)
             if len(lines) and self._delimiter == STAND_IN:
                 yield pc.replace_substring(lines, self.separator, STAND_IN)

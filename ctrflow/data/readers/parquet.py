@@ -6,12 +6,15 @@ dictionaries, and then cut by their decoded size. Any other is read a few rows a
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise, starmap
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrflow.data.readers.columnar import MAX_BATCH_BYTES, MAX_BATCH_VALUES, batch_rows, flat_names
+from ctrflow.data.readers.pieces import Piece
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.storage.sizes import row_bytes
 
@@ -26,6 +29,7 @@ class ParquetTables:
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
+        self.groups: range | None = None  # if this is set, only these row groups are read
 
     def names(self) -> list[str]:
         with self._file.seekable() as source:
@@ -33,10 +37,19 @@ class ParquetTables:
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         with self._file.seekable() as source:
-            yield from _tables(source, names)
+            yield from _tables(source, names, self.groups)
+
+    def pieces(self, size: int) -> list[Piece]:
+        """Returns pieces of whole row groups, of about `size` stored bytes."""
+        with self._file.seekable() as source:
+            footer, count = pq.read_metadata(source), round(source.size() / size)
+        before = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
+        firsts = np.unique(np.searchsorted(before, np.arange(count) * before[-1] / count)).tolist()
+        spans = starmap(range, pairwise([*firsts, footer.num_row_groups]))
+        return [Piece(span, int(before[span.start])) for span in spans if span]
 
 
-def _tables(source: Any, names: Sequence[str]) -> Iterator[pa.Table]:
+def _tables(source: Any, names: Sequence[str], groups: range | None) -> Iterator[pa.Table]:
     footer, wanted = pq.read_metadata(source), set(names)
     leaves = {
         number: leaf
@@ -49,7 +62,7 @@ def _tables(source: Any, names: Sequence[str]) -> Iterator[pa.Table]:
     plain = pq.ParquetFile(source, **options)
     with_dictionaries = pq.ParquetFile(source, read_dictionary=texts, **options)
     most_rows = batch_rows(len(leaves))
-    for group in range(footer.num_row_groups):
+    for group in groups or range(footer.num_row_groups):
         yield from (
             map(pa.table, with_dictionaries.iter_batches(most_rows, [group], names))
             if _is_small(footer.row_group(group), leaves)

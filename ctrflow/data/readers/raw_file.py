@@ -1,7 +1,6 @@
 """Reading a raw file of any format as checked tables."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from ctrflow.data.readers.delimited import DelimitedFile
 from ctrflow.data.readers.json_lines import JsonLinesFile
 from ctrflow.data.readers.orc import OrcTables
 from ctrflow.data.readers.parquet import ParquetTables
+from ctrflow.data.readers.pieces import Piece
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.types.label import MINUS_ONE
@@ -42,6 +42,25 @@ class RawFile:
         inside = set(map(fold, self.reader.names))
         self._constants = {key: value for key, value in file.partition.items() if fold(key) not in inside}
         self.names = [*self.reader.names, *self._constants]
+        self.non_clicks: dict[Column, dict[int, int]] = {}  # as in `Piece`
+
+    def pieces(self, size: int) -> list[Piece]:
+        """Returns pieces that hold about as many rows as `size` bytes of Parquet, or none if it has none."""
+        reader = self.reader.source if isinstance(self.reader, ColumnarFile) else self.reader
+        return (
+            reader.pieces(size)
+            if isinstance(reader, DelimitedFile | ParquetTables) and self.file.is_plain_and_local()
+            else []
+        )
+
+    def keep_to(self, piece: Piece) -> None:
+        """Has only one of the `pieces` read from now on. Its rows keep their numbers in the file."""
+        self.non_clicks = piece.non_clicks
+        if isinstance(self.reader, DelimitedFile):
+            self.reader.piece = piece
+        else:
+            assert isinstance(self.reader, ColumnarFile) and isinstance(self.reader.source, ParquetTables)
+            self.reader.source.groups, self.reader.rows_before = piece.span, piece.before
 
     def expect(self, names: Iterable[str]) -> None:
         """Lets a JSON Lines file have these columns as nulls, since JSON writers leave null keys out."""
@@ -104,17 +123,14 @@ def read_files(
             batch = batch._replace(rows=error)
         return batch._replace(bad_rows=batch.bad_rows + held.take())
 
-    non_clicks = defaultdict[Column, dict[int, int]](dict)
     for file, columns, rows, bad_rows in in_threads(checked, ahead(_raw_batches(files, quarantine.limit))):
         for bad_row in bad_rows:
             quarantine.add(*bad_row)
         if isinstance(rows, InputError):
             raise rows
-        if not isinstance(rows, CheckedRows):
-            non_clicks.clear()
-        elif len(rows.numbers):
+        if isinstance(rows, CheckedRows) and len(rows.numbers):
             for label in (column for column in columns if column.role == "label"):
-                rows = _with_binary_labels(rows, label, non_clicks[label], str(file.file))
+                rows = _with_binary_labels(rows, label, file.non_clicks.setdefault(label, {}), str(file.file))
             yield file, rows
 
 
@@ -145,7 +161,7 @@ def _joined(batches: Sequence[RawRows]) -> RawRows:
 def _with_binary_labels(
     rows: CheckedRows, label: Column, first_rows: dict[int, int], file: str
 ) -> CheckedRows:
-    """Turns labels of -1 into 0. A file with both is refused, since -1 may then mean "not known".
+    """Turns labels of -1 into 0, and refuses a file that has both.
 
     `first_rows` has the first row of the file with each of those two labels, as far as it has been read.
     """
@@ -153,6 +169,13 @@ def _with_binary_labels(
     for value in {0, MINUS_ONE} - first_rows.keys():
         if (position := pc.index(table[label.key], value).as_py()) >= 0:
             first_rows[value] = int(rows.numbers[position])
+    refuse_mixed_non_clicks(first_rows, label, file)
+    clicks = pc.equal(table[label.key], 1).cast(pa.int8())
+    return rows._replace(table=table.set_column(table.column_names.index(label.key), label.key, clicks))
+
+
+def refuse_mixed_non_clicks(first_rows: dict[int, int], label: Column, file: str) -> None:
+    """Raises InputError if a file has first rows with both 0 and -1, since -1 may then mean "not known"."""
     if len(first_rows) > 1:
         raise InputError(
             "the labels are both -1 and 0.",
@@ -161,8 +184,6 @@ def _with_binary_labels(
             row=first_rows[MINUS_ONE],
             column=label.name,
         )
-    clicks = pc.equal(table[label.key], 1).cast(pa.int8())
-    return rows._replace(table=table.set_column(table.column_names.index(label.key), label.key, clicks))
 
 
 def _open(

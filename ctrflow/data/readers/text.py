@@ -23,10 +23,19 @@ _FORMATS = (
 )
 
 
-def read_lines(file: DataFile, encoding: str | None, size: int = BATCH_CHARACTERS) -> Iterator[pa.Array]:
-    """Yields the lines in string arrays of about `size` characters. Each line ends with one line feed."""
-    before, fault = 0, f"is not {encoding or 'UTF-8'}"
-    with file.stream() as stream:
+def read_lines(
+    file: DataFile,
+    encoding: str | None,
+    size: int = BATCH_CHARACTERS,
+    span: range | None = None,
+    before: int = 0,
+) -> Iterator[pa.Array]:
+    """Yields the lines in string arrays of about `size` characters. Each line ends with one line feed.
+
+    With a `span`, only those bytes of a plain local file are read, and `before` lines come before them.
+    """
+    fault = f"is not {encoding or 'UTF-8'}"
+    with file.stream() if span is None else file.stream_of(span) as stream:
         # A byte that the encoding lacks becomes a surrogate, so that `encode` tells which line has it.
         text = io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
         try:

@@ -117,6 +117,19 @@ class DataFile:
             yield decompressed(file)
 
     @contextmanager
+    def stream_of(self, span: range) -> Iterator[Any]:
+        """Opens these bytes of a file that `is_plain_and_local`, for reading in order."""
+        with self.naming_faults(), pa.OSFile(self.url) as file:
+            yield file.get_stream(span.start, len(span))
+
+    def is_plain_and_local(self) -> bool:
+        """Returns whether the file is on this machine, and is not compressed."""
+        if is_url(self.url):
+            return False
+        with self.naming_faults(), self._open() as file:
+            return not codec_of(file.read(START_BYTES))
+
+    @contextmanager
     def seekable(self) -> Iterator[Any]:
         """Opens the decompressed file for reading in any order.
 

@@ -18,6 +18,7 @@ from ctrflow.data.clicks.matching import Clicks
 from ctrflow.data.clicks.report import count_clicks
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.notices import tell_once
+from ctrflow.data.readers.pieces import Piece
 from ctrflow.data.readers.raw_file import RawFile, read_files
 from ctrflow.data.side_tables import SideFiles, SideTable, own_columns, plan_joins, refuse_overlap
 from ctrflow.data.sources.data_file import DataFile
@@ -60,6 +61,7 @@ class Source:
     clicks: tuple[ClickFiles, ...] = ()  # for each entry of data.events
     past: Past | None = None  # the history of the model that a retrain continues
     needs_new_rows: bool = True  # whether a retrain's split must have a row that is new to the model
+    piece: Piece | None = None  # if this is set, only this piece of the one log file is read
     _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
 
     @classmethod
@@ -201,6 +203,8 @@ class Source:
 
         for file in self.logs:
             log = RawFile(file, self.config, wanted, *(column.name for column in optional))
+            if self.piece:
+                log.keep_to(self.piece)
             present = log.present(own)
             lacking = [c for c in own if c not in present and not c.is_required and c not in required]
             firsts = {column: first for column in lacking if (first := first_with(column)) is not None}

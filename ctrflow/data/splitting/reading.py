@@ -1,7 +1,7 @@
 """The split's first step: reading, checking and joining the logs, and writing their rows to partitions.
 
-Large logs are cut into *runs* of whole files, which worker processes read side by side. The runs depend on
-the files alone, so every machine writes the same partitions.
+Large logs are cut into *runs*, which worker processes read side by side. A run is some whole files, or a
+piece of a large one. The runs depend on the files alone, so every machine writes the same partitions.
 """
 
 import logging
@@ -11,11 +11,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from threading import Lock
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from ctrflow.data.clicks.matching import Clicks
 from ctrflow.data.notices import tell_once
+from ctrflow.data.readers.pieces import Piece
+from ctrflow.data.readers.raw_file import refuse_mixed_non_clicks
 from ctrflow.data.side_tables import Join, SideTable
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.joining import stored_joins, with_joins
@@ -41,6 +44,11 @@ RUN_BYTES = 32 << 20  # a run of files ends once it has this many
 MISREAD_BEFORE = 3.2e8
 
 
+class _Run(NamedTuple):
+    files: Sequence[DataFile]
+    piece: Piece | None = None  # of its one file
+
+
 @dataclass
 class LogsRead:
     """What was found in some log files."""
@@ -50,6 +58,21 @@ class LogsRead:
     matched: Counter[SideTable] = field(default_factory=Counter)  # the rows that found a row of each table
     bad_rows: list[BadRow] = field(default_factory=list)
     error: InputError | None = None  # what stopped the reading, after those bad rows
+    non_clicks: dict[Column, dict[int, int]] = field(default_factory=dict)  # of the last file's pieces so far
+
+    def add(self, other: "LogsRead", run: _Run) -> None:
+        """Takes in what was found in the next run."""
+        for file, rows in other.rows.items():
+            self.rows[file] = self.rows.get(file, 0) + rows
+            self.times[file] = (
+                other.times[file].merge(self.times[file]) if file in self.times else other.times[file]
+            )
+        self.matched.update(other.matched)
+        if not (run.piece and run.piece.before):
+            self.non_clicks = {}
+        for label, first_rows in other.non_clicks.items():
+            self.non_clicks[label] = first_rows | self.non_clicks.get(label, {})
+            refuse_mixed_non_clicks(self.non_clicks[label], label, str(run.files[0]))
 
 
 def read_logs(
@@ -64,7 +87,7 @@ def read_logs(
     """Writes the logs' checked and joined rows to partitions in `unsplit`, and side tables to `folder`."""
     tables, total = source.plan_joins(columns), LogsRead()
     # Clicks remember which rows they have met, and a table's parts need their connection.
-    runs = [source.logs] if clicks or source.is_table else _runs(source.sizes)
+    runs = [_Run(source.logs)] if clicks or source.is_table else list(_runs(source, columns, tables))
     estimate, lock = RowEstimate(source.sizes), Lock()
     with stored_joins(source, tables, quarantine, folder), progress("split: reading", None) as advance:
 
@@ -78,27 +101,33 @@ def read_logs(
             reading = workers.map(partial(reader.read, tell_parent), list(enumerate(runs)), listen)
         else:
             reading = map(partial(reader.read, listen), enumerate(runs))
-        for found in reading:
+        for run, found in zip(runs, reading, strict=True):
             for bad_row in found.bad_rows:
                 quarantine.add(*bad_row)
             if found.error:
                 raise found.error
-            total.rows |= found.rows
-            total.times |= found.times
-            total.matched.update(found.matched)
+            total.add(found, run)
     _check_joins(source, total, folder)
     return total
 
 
-def _runs(sizes: dict[DataFile, int]) -> list[tuple[DataFile, ...]]:
-    runs, size = [list[DataFile]()], 0
-    for file, more in sizes.items():
-        if size >= RUN_BYTES:
-            runs.append([])
-            size = 0
-        runs[-1].append(file)
-        size += more
-    return list(map(tuple, runs))
+def _runs(source: Source, columns: Sequence[Column], tables: Sequence[SideTable]) -> Iterator[_Run]:
+    files, size = list[DataFile](), 0
+    for file, more in source.sizes.items():
+        pieces = []
+        if more >= 2 * RUN_BYTES:
+            [(raw, _)] = source.only([file]).open_logs(columns, tables)
+            pieces = raw.pieces(RUN_BYTES)
+        if files and (pieces[1:] or size >= RUN_BYTES):
+            yield _Run(files)
+            files, size = [], 0
+        if pieces[1:]:
+            yield from (_Run([file], piece) for piece in pieces)
+        else:
+            files.append(file)
+            size += more
+    if files:
+        yield _Run(files)
 
 
 @dataclass(frozen=True)
@@ -112,13 +141,14 @@ class _RunReader:
     folder: Path
     unsplit: Path
 
-    def read(
-        self, report: Callable[[DataFile, int], object], run: tuple[int, Sequence[DataFile]]
-    ) -> LogsRead:
+    def read(self, report: Callable[[DataFile, int], object], run: tuple[int, _Run]) -> LogsRead:
         """Writes the partitions of one numbered run, and reports each batch's file and number of rows."""
-        number, files = run
+        number, (files, piece) = run
         found = LogsRead(dict.fromkeys(files, 0), {file: Histogram(FILE_CELLS) for file in files})
-        source, held = self.source.only(files), HeldRows(self.source.config.max_bad_rows)
+        source, held = (
+            replace(self.source.only(files), piece=piece),
+            HeldRows(self.source.config.max_bad_rows),
+        )
         time, joins = time_column(source.config), [Join(table, self.folder) for table in self.tables]
 
         def batches() -> Iterator[pa.Table]:
@@ -142,7 +172,7 @@ class _RunReader:
                     start_flushing(path)
         except InputError as error:
             found.error = error
-        found.bad_rows = held.take()
+        found.bad_rows, found.non_clicks = held.take(), piece.non_clicks if piece else {}
         return found
 
 

@@ -60,7 +60,8 @@ class Gathering:
 
 def filled(cells: pa.Array, kind: type, null: int = 0) -> np.ndarray:
     """Returns what `Gathering.add` copies, as a new read-only array of this type."""
-    (gathering := Gathering()).add(cells, out := np.empty(len(cells), kind), null=null)
+    out: np.ndarray = np.empty(len(cells), kind)
+    (gathering := Gathering()).add(cells, out, null=null)
     gathering.run()
     out.flags.writeable = False  # as Arrow's own arrays are, so that Numba compiles each loop once
     return out

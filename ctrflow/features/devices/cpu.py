@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,10 +32,7 @@ class Cpu:
     """Implements `Device`. Ids are Arrow's dictionary arrays."""
 
     name = "the CPU"
-
-    @property
-    def xp(self) -> object:  # a property, since Dask cannot send a module to its workers
-        return np
+    xp: Any = np
 
     def __reduce__(self) -> str:
         return "CPU"  # a Dask worker uses its own

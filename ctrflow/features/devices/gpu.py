@@ -8,6 +8,7 @@ id stays on the host.
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +35,7 @@ INDEX_BYTES = 32  # what a `TextIndex` takes for each text, beside its bytes
 class Gpu:
     """Implements `Device`. Ids are `Ids`. For tests, a CPU `device` runs the kernels in the interpreter."""
 
-    xp = torch
+    xp: Any = torch
 
     def __init__(self, device: torch.device, memory: int) -> None:
         """`memory` is how many bytes of the device may be used."""

@@ -75,7 +75,10 @@ class Inputs:
 
         def matrix(columns: Sequence[np.ndarray], dtype: type) -> np.ndarray:
             # Joining the columns as rows, and transposing once, is several times as fast as strided writes.
-            lying = [np.empty((0, rows), dtype), *(np.atleast_2d(column.T) for column in columns)]
+            lying: list[np.ndarray] = [
+                np.empty((0, rows), dtype),
+                *(np.atleast_2d(column.T) for column in columns),
+            ]
             return np.ascontiguousarray(np.concatenate(lying, dtype=dtype).T)
 
         return cls(matrix(dense, np.float32), matrix(ids, np.int32), tuple(bags))

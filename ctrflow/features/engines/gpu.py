@@ -95,7 +95,8 @@ def _count(
     """Passes the moments of `_load` on, with each vocabulary feature's coder and counts."""
     (moments, (_, _, columns)), found = item, []
     for feature in features.with_vocabulary:
-        texts, places = gpu.entries(feature.of_columns(columns, gpu).cells)
+        ids = feature.of_columns(columns, gpu).cells
+        texts, places = ids.texts, ids.places
         counts = torch.zeros(len(texts), 2, dtype=torch.int64, device=places.device)
         counts[:, 0 if feature.leads else 1] = torch.bincount(places, minlength=len(texts) + 1)[:-1]
         found.append((feature.coder, _Counts(texts, counts)))

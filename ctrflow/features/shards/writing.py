@@ -95,7 +95,7 @@ class ShardWriter:
         coded, folds = self._encoder.coded(columns), folds_of(batch.bounds[0], batch.rows)
         if self._masker:
             self._masker.mask(coded, batch.bounds)
-        by_row = device.array(folds.astype(np.int64)) if self._stored else None
+        by_row = device.array(folds.astype(np.int64)) if self._stored else 0
         stored = [device.numpy(find(stride * by_row + coded[n].cells)) for n, find, stride in self._stored]
         sparse = coded[: len(self._encoder.features.sparse)]
         one_hot = [ids for ids, offsets in sparse if offsets is None]
