@@ -27,8 +27,14 @@ class TrainConfig(Settings):
     """The most passes over the training rows. Validation usually stops the training sooner."""
     max_steps: PositiveInt | None = None
     """The most training steps, of one batch each. If unset, only `epochs` limits them."""
-    patience: PositiveInt = 6
-    """Training stops after this many validations in a row without a new best."""
+    patience: PositiveInt | None = None
+    """Training stops after this many validations in a row without a gain. If unset, that is 6, or 3 from
+    500,000 training rows.
+    """
+    min_gain: NonNegativeFloat | None = None
+    """A validation counts as a gain if `monitor` is better by more than this than at the last gain. The best
+    weights are kept either way. If unset, it is 0, or 0.0003 from 500,000 training rows.
+    """
     monitor: Monitor = "auc"
     """The validation metric that picks the best weights and decides when to stop."""
     validate_every: PositiveInt | None = None
@@ -82,7 +88,7 @@ class TrainConfig(Settings):
     """
     decay: Literal["plateau", "none", "polynomial", "cosine"] = "plateau"
     """The schedule by which the dense and embedding learning rates fall. `plateau` halves them at every
-    second validation without a new best.
+    second validation without a gain.
     """
     decay_start: NonNegativeInt | None = None
     """The step at which a polynomial or cosine decay starts. If unset, it starts after the warm-up."""

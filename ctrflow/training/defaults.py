@@ -20,6 +20,8 @@ MAX_WARMUP_STEPS = 500
 SNAPSHOTS_PER_EPOCH = 16  # how often the moving average of the weights is updated
 MAX_AVERAGED_VALUES = 1 << 26  # larger tables are not averaged, so the extra copy takes at most 256 MB
 LARGE_DATA_ROWS = 500_000
+# The patience and the least gain. With large data, validations lie far apart and have little noise.
+STOPPING, LARGE_DATA_STOPPING = (6, 0.0), (3, 0.0003)
 
 
 class Recipe(NamedTuple):
@@ -28,6 +30,8 @@ class Recipe(NamedTuple):
     batch_size: int
     steps: int  # an upper limit, since validation may stop the training sooner
     validate_every: int  # in steps
+    patience: int
+    min_gain: float
     warmup_steps: int
     average_every: int | None  # steps between snapshots for the moving average, or None for no average
     embedding_learning_rate: float
@@ -88,10 +92,15 @@ def choose_recipe(
     is_small = sum(table.rows * table.dim for table in network.shapes) <= MAX_AVERAGED_VALUES
     warmup = min(min(epoch_steps, steps) // 4, MAX_WARMUP_STEPS)
     snapshot_interval = math.ceil(min(epoch_steps, steps) / SNAPSHOTS_PER_EPOCH)
+    # Frequent validations each gain little, and a planned decay gains most at its end.
+    is_usual = not (earlier_batch or config.validate_every) and config.decay == "plateau"
+    patience, min_gain = LARGE_DATA_STOPPING if rows >= LARGE_DATA_ROWS and is_usual else STOPPING
     return Recipe(
         batch_size=batch_size,
         steps=steps,
         validate_every=interval,
+        patience=config.patience or patience,
+        min_gain=min_gain if config.min_gain is None else config.min_gain,
         warmup_steps=warmup if config.warmup_steps is None else config.warmup_steps,
         average_every=snapshot_interval if config.average and is_small else None,
         embedding_learning_rate=rate,

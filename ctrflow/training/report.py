@@ -38,9 +38,12 @@ class Validation(Record):
     metrics: Metrics
 
 
-def metric_key(metrics: Metrics, monitor: Monitor) -> tuple[float, float]:
-    """A sort key for validation results, where lower is better. The log loss breaks ties between AUCs."""
-    return -metrics.auc if monitor == "auc" else 0, metrics.logloss
+def metric_key(metrics: Metrics, monitor: Monitor, handicap: float = 0) -> tuple[float, float]:
+    """A sort key for validation results, where lower is better. The log loss breaks ties between AUCs.
+
+    The monitored metric counts as worse by the `handicap`.
+    """
+    return (handicap - metrics.auc, metrics.logloss) if monitor == "auc" else (0, handicap + metrics.logloss)
 
 
 class TrainingReport(StoredRecord):

@@ -189,7 +189,7 @@ def fill_train(
             f"{'update_type' if table.update_type else 'global_update'}: approximated; only the rows that a "
             "batch reads are stepped, and the moments of the others stand still."
         )
-    train = TrainConfig.model_validate(settings | written)
+    train = TrainConfig.model_validate({"patience": 6, "min_gain": 0} | settings | written)
     notes.add(
         f"{'max_iter' if solver.max_iter else 'solver'}: training also ends after {train.epochs} epochs "
         f"(train.epochs) or {train.patience} validations without a gain (train.patience), and keeps the best "

@@ -34,7 +34,7 @@ class Progress(BaseModel):
 
     step: int = 0  # how many steps are done
     plateaus: int = 0  # how often validation has stalled, for `decay: plateau`
-    stale: int = 0  # validations since the best one, apart from those in the warm-up
+    stale: int = 0  # validations since the last gain, apart from those in the warm-up
     history: list[Validation] = []
     calibration: Calibration = Calibration()  # the main task's, for the best weights
     other_calibrations: list[Calibration] = []  # the other tasks', in order

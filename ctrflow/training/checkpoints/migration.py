@@ -18,7 +18,7 @@ from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import digest
 
 # The parts of a key in 0.1.0, in their order.
-_GENERATION = 1
+_GENERATION, _PATIENCE = 1, 6
 _MODEL_DEFAULTS = {
     "embedding_dim": 32, "hidden": [64], "dropout": 0.0, "cross_layers": 1, "cross_rank": 32,
     "structure": "stacked", "bottom": None, "linear": None, "pairs": None, "file": None, "inputs": {},
@@ -42,7 +42,7 @@ def adopt_checkpoint(
     from the same settings, the same fitted features and the same labels in the same order.
     """
     stages = shards.parent
-    settings = {key: getattr(config, key) for key in _TRAIN_KEYS}
+    settings = {key: getattr(config, key) for key in _TRAIN_KEYS} | {"patience": config.patience or _PATIENCE}
     if target.exists() or not any(stages.glob(".train-*.checkpoint")):
         return
     chosen = {key: value for key, value in sized.written.items() if key in (*written.written, "hidden")}

@@ -150,7 +150,7 @@ class Trainer:
                         self.validate()
                     if watch:
                         watch(progress.history)
-                if progress.step == recipe.steps or progress.stale == config.patience:
+                if progress.step == recipe.steps or progress.stale >= recipe.patience:
                     break
                 if group.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
                     progress.id_capacity = self._captured.capacity
@@ -236,16 +236,16 @@ class Trainer:
         line = "%-9s epoch %5.2f  train loss %.4f  validation loss %.4f  AUC %.4f"
         log.info(line, "", epoch, loss, metrics.logloss, metrics.auc)
         monitor = self.config.monitor
-        if all(
-            metric_key(metrics, monitor) < metric_key(earlier.metrics, monitor)
-            for earlier in progress.history
-        ):
+        earlier = [metric_key(validation.metrics, monitor) for validation in progress.history]
+        if all(metric_key(metrics, monitor) < key for key in earlier):
             if self._best:
                 self._best.keep(self.network.weights())
             fitted, *progress.other_calibrations = (
                 task.calibration() if self.config.calibrate else Calibration() for task in (scores, *others)
             )
             progress.calibration = Calibration(scale=fitted.scale, shift=fitted.shift + fitted.scale * shift)
+        up_to_last_gain = earlier[: len(earlier) - progress.stale]
+        if all(metric_key(metrics, monitor, self.recipe.min_gain) < key for key in up_to_last_gain):
             progress.stale = 0
         elif progress.step > self.recipe.warmup_steps:
             progress.stale += 1
