@@ -59,7 +59,8 @@ def test_one_long_bag_changes_no_other_row(model):
     rows = LOG.to_pylist() * 40
     rows[7] = rows[7] | {"tags": ["t1"] * 100_000}
     scores = model.predict(rows)
-    np.testing.assert_allclose(scores[7], model.predict([rows[7] | {"tags": "t1"}]), atol=1e-5)
+    # A float32 sum of so many terms keeps about four digits.
+    np.testing.assert_allclose(scores[7], model.predict([rows[7] | {"tags": "t1"}]), atol=1e-4)
     np.testing.assert_allclose(scores[50:100], model.predict(LOG), atol=1e-6)
 
 

@@ -25,7 +25,6 @@ from ctrflow.data.splitting.distribution import distribute
 from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
 from ctrflow.data.splitting.other_tasks import count_task
 from ctrflow.data.storage.partitions import (
-    PARTITION_FORMAT,
     copy_columns,
     list_partitions,
     read_partition,
@@ -216,9 +215,7 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
         sorted(history.entries.keys() - history.present),
         list(map(str, source.logs)),
     ]
-    return run_stage(
-        "split", [SplitSummary.FORMAT, PARTITION_FORMAT, files, sides, settings, columns, earlier], build
-    )
+    return run_stage("split", [SplitSummary.FORMAT, files, sides, settings, columns, earlier], build)
 
 
 def query_digest(config: DataConfig) -> str | None:

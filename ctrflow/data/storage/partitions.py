@@ -16,7 +16,6 @@ from ctrflow.data.storage.sizes import bytes_at_most, row_bytes
 from ctrflow.stages import start_flushing
 from ctrflow.threads import in_threads
 
-PARTITION_FORMAT = 2  # a part of the split's key, so partitions of another format are made anew
 PARTITION_ROWS = 131_072
 PARTITION_BAG_IDS = 8 << 20  # long bags make partitions shorter
 PARTITION_BYTES = 64 << 20  # and so do long ids
