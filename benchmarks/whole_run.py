@@ -5,7 +5,8 @@
 The rows are Criteo-shaped, and are split by a time that is in no order. The stages are those of `ctrflow run`
 without Prefect and MLflow, in one new process with an empty CTRFLOW_HOME. The gate's champion is a renamed
 copy of the challenger, so that it too must be scored. A small run first fills the caches of Triton and Numba.
-With --beside, the same run is made by the code in another checkout, such as that of a release.
+With --beside, the same run is made by the code in another checkout, such as that of a release. A few kernels are
+compiled for the tables' sizes, so only a repeated run finds all of them in the cache.
 
 A stage's floor is the longer of the time for which it kept the GPU busy, and the time that this disk takes to
 write as many bytes. For the split, Arrow's time to decode the files on all cores counts too.
@@ -28,7 +29,7 @@ import pyarrow.csv as arrow_csv
 import pyarrow.parquet as pq
 from criteo_rows import CATEGORICAL, DENSE, random_rows
 
-FILE_ROWS, WARM_UP_ROWS = 500_000, 2_500_000
+FILE_ROWS, WARM_UP_ROWS = 500_000, 4_000_000
 COLUMNS = ["label", "time", *DENSE, *CATEGORICAL]
 LIVE = {"counters": [{"by": by, "windows": ["1h", "1d", "all"]} for by in ("C10", "C24", ["C7", "C9"])]}
 
@@ -38,7 +39,7 @@ class Stage(NamedTuple):
     start: float  # by the clock that nvidia-smi's samples are stamped with
     seconds: float
     cpu_seconds: float
-    peak_bytes: int  # of the process so far
+    peak_bytes: int  # of the main process so far
     written_bytes: int
 
 
@@ -191,10 +192,10 @@ def main() -> None:
     parser.add_argument("--live", action="store_true", help="with three counters of three windows each")
     parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
     parser.add_argument("--is-warm", action="store_true", help="leave out the small first run")
+    parser.add_argument("--repeats", type=int, default=2, help="of this checkout's run. The last one counts")
     options = parser.parse_args()
-    checkouts = {"This checkout": Path(__file__).resolve().parents[1]}
-    checkouts |= {"The other checkout": options.beside.resolve()} if options.beside else {}
-    for checkout in () if options.is_warm else checkouts.values():
+    checkouts = [Path(__file__).resolve().parents[1], *([options.beside.resolve()] if options.beside else [])]
+    for checkout in () if options.is_warm else checkouts:
         run(
             checkout,
             write_logs(options.folder, min(WARM_UP_ROWS, *options.rows), options.format),
@@ -204,10 +205,10 @@ def main() -> None:
     for rows in options.rows:
         logs = write_logs(options.folder, rows, options.format)
         floors = disk_bytes_per_second(options.folder), decoding_seconds(logs)
-        ours, *others = (
-            show(title, run(path, logs, options), rows, *floors) for title, path in checkouts.items()
-        )
-        for other in others:
+        for _ in range(options.repeats):
+            ours = show("This checkout", run(checkouts[0], logs, options), rows, *floors)
+        for checkout in checkouts[1:]:
+            other = show("The other checkout", run(checkout, logs, options), rows, *floors)
             print(f"\nThis checkout is {other / ours:.2f} times as fast.")
 
 

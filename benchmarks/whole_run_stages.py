@@ -12,6 +12,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,9 @@ def find(*names: str) -> dict[str, Any]:
 
 
 def timed(name: str, function: Callable[..., Any], *arguments: object) -> Any:
-    start, cpu = time.time(), time.process_time()
+    start, cpu = time.time(), sum(os.times()[:4])  # with that of worker processes
     result = function(*arguments)
-    seconds, cpu = time.time() - start, time.process_time() - cpu
+    seconds, cpu = time.time() - start, sum(os.times()[:4]) - cpu
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     sizes = {(status := path.stat()).st_ino: status.st_size for path in home.rglob("*")}  # links count once
     stages.append((name, start, seconds, cpu, peak, sum(sizes.values()) - sum(one[-1] for one in stages)))
@@ -49,16 +50,20 @@ if __name__ == "__main__":
     logging.basicConfig(format="%(relativeCreated)6d ms  %(message)s")
     logging.getLogger("ctrflow").setLevel(logging.INFO)
     home = Path(os.environ["CTRFLOW_HOME"])
-    our = timed("imports", find, *NAMES, "replay_log", "preload")
+    our = timed("imports", find, *NAMES, "replay_log", "preload", "profiling_meanwhile")
     config = our["resolve_config"](our["Config"].model_validate(json.loads(sys.argv[1])), Path())
     source = our["Source"].open(config.data, Path())
     meanwhile = [partial(our["preload"], config.train)] if "preload" in our else []
     split = timed("split", our["split_data"], source, our["run_columns"](config), *meanwhile)
     if getattr(config.features, "live", None):
         split = timed("replay", our["replay_log"], split, config)
-    profile = timed("profile", our["profile_data"], split)
     columns = our["feature_columns"](config.features, config.data)
-    shards = timed("features", our["encode_data"], split, config.features, columns)
+
+    def encode() -> Any:
+        with our.get("profiling_meanwhile", nullcontext)(split):
+            return our["encode_data"](split, config.features, columns)
+
+    shards, profile = timed("features", encode), timed("profile", our["profile_data"], split)
     weights = timed("train", our["train_model"], shards, config.model, config.train)
     caches = timed("cache", our["build_caches"], config, shards, weights)
     bundle = timed("export", our["export_bundle"], config, split, profile, shards, weights, caches)

@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
@@ -85,14 +85,14 @@ class Workers:
 
 
 @contextmanager
-def started(are_wanted: bool) -> Iterator[Workers]:
+def started(are_wanted: bool, most: int = threads.MAX_THREADS) -> Iterator[Workers]:
     """Yields workers for a block. They are processes if those `are_wanted` and the machine has the cores.
 
     A worker needs a second or two to start. It ends with the block, or when this process dies.
     """
     count, connections = threads.thread_count(), []
     with ExitStack() as stack:
-        for _ in range(count if are_wanted and count >= MIN_WORKERS else 0):
+        for _ in range(min(count, most) if are_wanted and count >= MIN_WORKERS else 0):
             ours, theirs = Pipe()
             with theirs:
                 process = subprocess.Popen(
@@ -106,6 +106,18 @@ def started(are_wanted: bool) -> Iterator[Workers]:
             stack.callback(process.kill)
             connections.append(ours)
         yield Workers(connections)
+
+
+@contextmanager
+def meanwhile(function: Callable[[T], object], item: T, is_wanted: bool) -> Iterator[None]:
+    """Runs `function(item)` in a worker during the block, if `started` gives one, and then waits for it.
+
+    The result and any error are dropped, so this suits a stage that the caller runs again after the block.
+    """
+    with ThreadPoolExecutor(1) as pool, started(is_wanted, most=1) as workers:
+        running = [pool.submit(list, workers.map(function, [item]))] if workers.count else []
+        yield
+        wait(running)
 
 
 def tell_parent(*arguments: object) -> bool:

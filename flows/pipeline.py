@@ -6,6 +6,7 @@ from prefect import flow
 from pydantic import PositiveInt
 
 from ctrflow.config.schema import Config
+from ctrflow.data.profiling.stage import profiling_meanwhile
 from ctrflow.data.sources.source import Source
 from ctrflow.flows.running import options, run_flow
 from ctrflow.tasks import stages
@@ -33,9 +34,10 @@ def _build(
     A retrain passes the `parent` that it continues, and a search passes its number of `trials`.
     """
     rows = stages.replay(pipeline.config, rows, parent)
+    with profiling_meanwhile(rows):
+        shards = stages.preprocess(pipeline.config, rows, parent)
     profile = stages.profile(rows)
     stages.check_schema(pipeline, source, rows, profile)
-    shards = stages.preprocess(pipeline.config, rows, parent)
 
     inherited = parent.handover.tuned if parent else {}
     tuned = find_best(pipeline, shards, trials) if trials else inherited

@@ -15,6 +15,7 @@ import pytest
 
 from ctrflow import InputError, threads, workers
 from ctrflow.config.data import DataConfig
+from ctrflow.data.profiling import stage as profiling
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting import reading, stage
 from ctrflow.data.values.columns import Column
@@ -134,3 +135,18 @@ def test_processes_write_the_split_that_threads_write(split, caplog):
 def test_a_worker_names_the_first_bad_row(split, limit, message):
     with pytest.raises(InputError, match=message):
         split(True, max_bad_rows=limit)
+
+
+def test_a_stage_that_ran_meanwhile_is_reused(split, monkeypatch, caplog):
+    folder = split(False, max_bad_rows=2)
+    monkeypatch.setattr(profiling, "MIN_MEANWHILE_ROWS", 0)
+    with profiling.profiling_meanwhile(folder):
+        pass
+    caplog.set_level(logging.INFO)
+    assert (profiling.profile_data(folder) / "columns-1.png").exists()
+    assert "profile   reused" in caplog.text
+
+
+def test_an_error_in_the_block_does_not_wait_for_the_worker(processes):
+    with pytest.raises(KeyError), workers.meanwhile(time.sleep, 10**6, is_wanted=True):
+        raise KeyError

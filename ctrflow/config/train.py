@@ -28,8 +28,8 @@ class TrainConfig(Settings):
     max_steps: PositiveInt | None = None
     """The most training steps, of one batch each. If unset, only `epochs` limits them."""
     patience: PositiveInt | None = None
-    """Training stops after this many validations in a row without a gain. If unset, that is 6, or 3 from
-    500,000 training rows.
+    """Training stops after this many validations in a row without a gain. If unset, that is 6. From
+    500,000 training rows it is 2, or 3 without `average`, and the first epoch is always finished.
     """
     min_gain: NonNegativeFloat | None = None
     """A validation counts as a gain if `monitor` is better by more than this than at the last gain. The best
@@ -58,9 +58,10 @@ class TrainConfig(Settings):
     """Optimiser of the embedding tables."""
     embedding_learning_rate: PositiveFloat | None = None
     """Learning rate of the embedding tables. If unset, both Adagrads take the model's base rate: 2 for DCNv2
-    (0.2 without `linear` and `pairs`), 0.2 for DCN and DLRM, and 0.04 for DeepFM and Wide & Deep. `adam`
-    takes a 40th of the base rate, `sgd` ten times the base rate up to 2, and `momentum` and `nesterov` the
-    base rate up to 0.2.
+    (0.2 without `linear` and `pairs`), 0.2 for DCN and DLRM, and 0.04 for DeepFM and Wide & Deep. From
+    500,000 training rows, a rate over 0.2 falls with the square root of the rows, down to 0.2. `adam` takes a
+    40th of the base rate, `sgd` ten times the base rate up to 2, and `momentum` and `nesterov` the base rate
+    up to 0.2.
     """
     embedding_weight_decay: NonNegativeFloat | None = None
     """Decoupled weight decay of the embedding tables. If unset, both Adagrads take 1 / (learning rate * steps
@@ -101,7 +102,7 @@ class TrainConfig(Settings):
 
     average: bool = True
     """Whether to validate and keep a moving average of the weights, in place of the latest weights. It has no
-    effect if the embedding tables take over 256 MB.
+    effect if the embedding tables take over 2 GB.
     """
     negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of non-clicks to train on. Scores are corrected for the sampling."""

@@ -11,7 +11,8 @@ import numpy as np
 
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.splitting.stage import SplitSummary, partitions
+from ctrflow.data.storage.partitions import read_narrowed, read_partition
 from ctrflow.errors import CtrflowError
 from ctrflow.features.devices.choosing import DeviceChoice, uses_gpu
 from ctrflow.memory_maps import new_mapped
@@ -47,8 +48,12 @@ class SplitScorer:
         def build(folder: Path) -> None:
             bundle, start = self.bundle, 0
             scores = new_mapped(folder / _SCORES, (self._rows, len(bundle.signature.outputs)), np.float32)
+            # The encoder takes narrowed columns as they are, but joins and live features do not.
+            read = read_partition if bundle.live or bundle.manifest.data.carried_tables else read_narrowed
             with progress("scores", self._rows) as advance:
-                for some in bundle.score_tables(map(bundle.as_requests, read_part(self._split, "test"))):
+                for some in bundle.score_tables(
+                    map(bundle.as_requests, map(read, partitions(self._split, "test")))
+                ):
                     scores[start : start + len(some)] = some
                     start += len(some)
                     advance(len(some))

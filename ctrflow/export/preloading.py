@@ -7,10 +7,13 @@ from ctrflow.models.onnx_export import load_exporter
 
 
 def preload(config: TrainConfig) -> None:
-    """Starts the GPU's driver if training will use it, and loads torch's compiler and ONNX exporter.
+    """Starts the GPU and Triton if training will use them, and loads torch's compiler and ONNX exporter.
 
     A caller may ignore any error, since the stage that needs the same thing will meet it again.
     """
     if config.device != "cpu" and torch.cuda.is_available():
-        torch.cuda.synchronize()
+        from ctrflow.kernels.text.texts import Texts
+
+        one = torch.ones(1, dtype=torch.uint8, device="cuda")
+        Texts.of_lengths(one, one).fingerprints(0)  # Triton's first launch hashes its own compiler
     load_exporter()

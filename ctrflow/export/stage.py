@@ -14,8 +14,9 @@ from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config, TableType
 from ctrflow.data.profiling.stage import Profile
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.keyed_table import copy_keyed_table
+from ctrflow.data.storage.partitions import read_partition
 from ctrflow.evaluation.drift.baseline import Baseline, measure_baseline
 from ctrflow.evaluation.gate.schema import unknown_shares
 from ctrflow.evaluation.gate.unseen import record_seen_rows
@@ -97,9 +98,11 @@ def export_bundle(
         )
         manifest.write(folder)
         advance(1)
-        parity = check_parity(network, folder, next(read_part(split, "test")), encoded)
-        advance(1)
-        measure_baseline(Bundle(folder, is_verified=True), split).write(folder)
+        with ThreadPoolExecutor(1) as pool:
+            baseline = pool.submit(lambda: measure_baseline(Bundle(folder, is_verified=True), split))
+            parity = check_parity(network, folder, read_partition(partitions(split, "test")[0]), encoded)
+            advance(1)
+            baseline.result().write(folder)
         sha256 = manifest.sha256 | {Baseline.FILE: file_digest(folder / Baseline.FILE)}
         manifest.model_copy(update={"parity": parity, "sha256": sha256}).write(folder)
         advance(1)

@@ -14,14 +14,17 @@ from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.kernels.optim.rules import RULES
 from ctrflow.training.network import Network
+from ctrflow.training.report import TrainingReport
 
 MIN_STEPS_BETWEEN_VALIDATIONS = 25
 MAX_WARMUP_STEPS = 500
 SNAPSHOTS_PER_EPOCH = 16  # how often the moving average of the weights is updated
-MAX_AVERAGED_VALUES = 1 << 26  # larger tables are not averaged, so the extra copy takes at most 256 MB
+MAX_AVERAGED_VALUES = 1 << 29  # larger tables are not averaged, so the extra copy takes at most 2 GB
 LARGE_DATA_ROWS = 500_000
-# The patience and the least gain. With large data, validations lie far apart and have little noise.
-STOPPING, LARGE_DATA_STOPPING = (6, 0.0), (3, 0.0003)
+MIN_SCALED_RATE = 0.2  # Adagrad's rate falls with the square root of large data's rows, down to this
+PATIENCE = 6
+# With large data, validations lie far apart and have little noise, the less so if the weights are averaged.
+LARGE_DATA_PATIENCE, LARGE_DATA_MIN_GAIN = {True: 2, False: 3}, 0.0003
 
 
 class Recipe(NamedTuple):
@@ -32,6 +35,7 @@ class Recipe(NamedTuple):
     validate_every: int  # in steps
     patience: int
     min_gain: float
+    min_steps: int  # validation stops no training before this
     warmup_steps: int
     average_every: int | None  # steps between snapshots for the moving average, or None for no average
     embedding_learning_rate: float
@@ -63,13 +67,13 @@ def _written_out(model: ModelConfig, sizes: Mapping[str, JsonValue]) -> ModelCon
 
 
 def choose_recipe(
-    config: TrainConfig, network: Network, rows: int, earlier_batch: int | None = None
+    config: TrainConfig, network: Network, rows: int, earlier: TrainingReport | None = None
 ) -> Recipe:
     """Fill in the settings for a training on this many `rows`.
 
-    `earlier_batch` is the batch size of the model that a warm start continues, or None for a training from
-    scratch.
+    `earlier` is the report of the model that a warm start continues, or None for a training from scratch.
     """
+    earlier_batch = earlier.batch_size if earlier else None
     usual = 2 ** int(np.clip(round(math.log2(2 * rows**0.5)), 6, 13))
     batch_size = min(config.batch_size or max(usual, earlier_batch or 0), rows)
     epoch_steps = math.ceil(rows / batch_size)
@@ -83,7 +87,13 @@ def choose_recipe(
 
     rule = RULES[config.embedding_optimizer]
     base_rate = network.architecture.embedding_learning_rate
-    rate = config.embedding_learning_rate or rule.default_learning_rate(base_rate)
+    rate = rule.default_learning_rate(base_rate)
+    if "adagrad" in config.embedding_optimizer:  # a warm start goes on at the rate that suits all its rows
+        scaled = min(
+            rate * (LARGE_DATA_ROWS / rows) ** 0.5, earlier.embedding_learning_rate if earlier else rate
+        )
+        rate = min(rate, max(scaled, MIN_SCALED_RATE))
+    rate = config.embedding_learning_rate or rate
     epsilon = config.embedding_epsilon or rule.default_epsilon(base_rate, batch_size) or config.epsilon
     decay = config.embedding_weight_decay
     if decay is None:  # in a warm start, decay would erase the ids that the new rows lack
@@ -94,15 +104,16 @@ def choose_recipe(
     snapshot_interval = math.ceil(min(epoch_steps, steps) / SNAPSHOTS_PER_EPOCH)
     # Frequent validations each gain little, and a planned decay gains most at its end.
     is_usual = not (earlier_batch or config.validate_every) and config.decay == "plateau"
-    patience, min_gain = LARGE_DATA_STOPPING if rows >= LARGE_DATA_ROWS and is_usual else STOPPING
+    stops_early, is_averaged = rows >= LARGE_DATA_ROWS and is_usual, config.average and is_small
     return Recipe(
         batch_size=batch_size,
         steps=steps,
         validate_every=interval,
-        patience=config.patience or patience,
-        min_gain=min_gain if config.min_gain is None else config.min_gain,
+        patience=config.patience or (LARGE_DATA_PATIENCE[is_averaged] if stops_early else PATIENCE),
+        min_gain=LARGE_DATA_MIN_GAIN * stops_early if config.min_gain is None else config.min_gain,
+        min_steps=epoch_steps * (stops_early and not config.patience),
         warmup_steps=warmup if config.warmup_steps is None else config.warmup_steps,
-        average_every=snapshot_interval if config.average and is_small else None,
+        average_every=snapshot_interval if is_averaged else None,
         embedding_learning_rate=rate,
         embedding_weight_decay=decay,
         embedding_epsilon=epsilon,

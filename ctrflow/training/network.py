@@ -19,7 +19,8 @@ from ctrflow.training.tables.device import Tables, on_device
 from ctrflow.training.tables.sharded import ShardedTables
 from ctrflow.training.tables.slices import RowRange, fill_at_random
 
-SCORING_ROWS = 16_384  # rows in a batch that a CPU scores
+SCORING_ROWS = 16_384  # the most rows in a batch that a CPU scores
+SCORING_VALUES = 1 << 21  # and the most input values, beyond which each layer's output takes fresh memory
 GPU_SCORING_ROWS, GPU_SCORING_VALUES = 1 << 17, 1 << 26  # the most rows and input values in a GPU's batch
 
 
@@ -98,7 +99,12 @@ class Network(nn.Module):
         It is large on a GPU, where no CUDA graph hides the cost of launches.
         """
         width = self.architecture.fields.dense_width + self.architecture.pooled_width
-        return min(GPU_SCORING_VALUES // width, GPU_SCORING_ROWS) if device.type == "cuda" else SCORING_ROWS
+        values, rows = (
+            (GPU_SCORING_VALUES, GPU_SCORING_ROWS)
+            if device.type == "cuda"
+            else (SCORING_VALUES, SCORING_ROWS)
+        )
+        return min(values // width, rows)
 
 
 def _share_tables(

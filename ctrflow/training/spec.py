@@ -31,6 +31,5 @@ class TrainingSpec(NamedTuple):
         """
         features = FittedFeatures.read(shards / STATE)
         network = Network(features, model, count_tasks(shards))
-        earlier_batch = start.report.batch_size if start else None
-        recipe = choose_recipe(config, network, count_rows(sampled, "train"), earlier_batch)
+        recipe = choose_recipe(config, network, count_rows(sampled, "train"), start.report if start else None)
         return cls(features, shard_paths(sampled, "train"), network, recipe)

@@ -1,4 +1,5 @@
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from hypothesis import strategies as st
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
+from ctrflow.evaluation.metrics.scoreboard import Metrics
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.defaults import choose_recipe, sized_model
 from ctrflow.training.loop.trainer import Trainer
+from ctrflow.training.loop.validation import LogitHistogram
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
 from tests.training.shards import configs, train, write_shards
@@ -48,8 +51,41 @@ def test_large_data_gets_a_deeper_model_unless_the_user_chose():
     assert (model.hidden, model.cross_layers) == ((256, 128), 1)
 
 
+@pytest.mark.parametrize(
+    ("rows", "written", "expected"),
+    [
+        (499_999, {}, (2, 6, 0, 0)),
+        (2_000_000, {}, (1, 2, 0.0003, 977)),
+        (10**9, {"average": False}, (0.2, 3, 0.0003, 122_071)),
+        (2_000_000, {"validate_every": 50}, (1, 6, 0, 0)),
+        (2_000_000, {"decay": "cosine", "embedding_optimizer": "adam"}, (0.05, 6, 0, 0)),
+        (2_000_000, {"patience": 9, "min_gain": 0, "embedding_learning_rate": 3}, (3, 9, 0, 0)),
+    ],
+)
+def test_large_data_gets_a_lower_rate_and_stops_sooner(shards, rows, written, expected):
+    recipe = choose_recipe(TrainConfig(**written), network_of(shards), rows)
+    assert (recipe.embedding_learning_rate, recipe.patience, recipe.min_gain, recipe.min_steps) == expected
+
+
+@pytest.mark.parametrize(("earlier_rate", "rate"), [(0.3, 0.3), (0.01, 0.2), (50, 2)])
+def test_a_warm_start_on_few_rows_keeps_the_rate_of_all_its_rows(shards, earlier_rate, rate):
+    earlier = SimpleNamespace(batch_size=8192, embedding_learning_rate=earlier_rate)
+    assert choose_recipe(TrainConfig(), network_of(shards), 10_000, earlier).embedding_learning_rate == rate
+
+
+def test_small_gains_keep_the_best_weights_but_end_the_training(shards, tmp_path, monkeypatch):
+    aucs = iter([0.70, 0.706, 0.712, 0.718, 0.719, 0.9])  # the third is a gain on the first
+    monkeypatch.setattr(LogitHistogram, "metrics", lambda _: Metrics(auc=next(aucs), logloss=1))
+    settings = configs(
+        patience=2, min_gain=0.01, validate_every=2, warmup_steps=0, epochs=99, max_steps=99, device="cpu"
+    )
+    Trainer(shards, shards, *settings, torch.device("cpu")).fit(tmp_path, tmp_path / "checkpoints")
+    report = TrainingReport.read(tmp_path)
+    assert (len(report.history), report.best.metrics.auc) == (5, 0.719)
+
+
 def test_large_tables_are_not_averaged(tmp_path):
-    network = network_of(write_shards(tmp_path / "s", table_rows=10**7))
+    network = network_of(write_shards(tmp_path / "s", table_rows=10**8))
     assert choose_recipe(TrainConfig(), network, 10**8).average_every is None
 
 

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from ctrflow.stages import start_flushing
 from ctrflow.threads import in_threads
 
 _BLOCK = 4 << 20  # bytes, a multiple of a huge page
@@ -16,6 +17,7 @@ def copy_file(source: Path, target: Path) -> None:
     """
     with source.open("rb") as reader, target.open("wb") as writer:
         shutil.copyfileobj(reader, writer, _BLOCK)
+    start_flushing(target)
 
 
 def copy_folder(source: Path, target: Path) -> None:

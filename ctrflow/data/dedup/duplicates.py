@@ -31,6 +31,8 @@ from ctrflow.memory_maps import new_mapped
 from ctrflow.progress import progress
 from ctrflow.workers import Workers
 
+HASHED_TOGETHER = 4  # partitions, whose hashes then reach each bucket's file in one write
+
 
 class Duplicates(NamedTuple):
     """What `find_duplicates` has found out about the current files."""
@@ -66,8 +68,9 @@ def find_duplicates(
     if history:
         _spill_trained_rows(files.ingested, history, spilled)
     with progress("split: finding copies", sum(file.rows for file in current)) as advance:
+        groups = [paths[first : first + HASHED_TOGETHER] for first in range(0, len(paths), HASHED_TOGETHER)]
         for hashes, labels, value_hashes in workers.map(
-            partial(_hashed, identity, value_identity, label), paths
+            partial(_hashed, identity, value_identity, label), groups
         ):
             spilled.add(hashes, labels, value_hashes)
             checksums.add(hashes)
@@ -122,9 +125,16 @@ def _spill_trained_rows(entries: Sequence[IngestedFile], history: Past, spilled:
 
 
 def _hashed(
-    identity: Identity, value_identity: Identity, label: Column, path: Path
+    identity: Identity, value_identity: Identity, label: Column, paths: Sequence[Path]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Returns the arguments of `SpilledRows.add` for one partition."""
-    table = read_narrowed(path)
-    value_hashes = value_identity.of(table) if identity.is_declared else None
-    return identity.of(table), table[label.key].to_numpy(), value_hashes
+    """Returns the arguments of `SpilledRows.add` for some partitions."""
+    hashes, labels, value_hashes = [], [], []
+    for table in map(read_narrowed, paths):
+        hashes.append(identity.of(table))
+        labels.append(np.array(table[label.key]))
+        value_hashes += [value_identity.of(table)] if identity.is_declared else []
+    return (
+        np.concatenate(hashes),
+        np.concatenate(labels),
+        np.concatenate(value_hashes) if value_hashes else None,
+    )

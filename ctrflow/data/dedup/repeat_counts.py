@@ -3,6 +3,7 @@
 import numpy as np
 
 from ctrflow.data.dedup.runs import CLICK, LABEL_VALUES, Runs, count_cells
+from ctrflow.jit import jit
 
 COPY_FACTORS = np.arange(2, 9)  # how many times over a file may be found to hold all of its rows
 _LARGEST_SIZE = COPY_FACTORS[-1] + 1  # runs of this many rows or more are counted together
@@ -37,8 +38,7 @@ class RepeatCounts:
     def add(self, runs: Runs) -> None:
         """Counts the runs of one bucket."""
         files, sizes = len(self.rows_by_label), runs.sizes
-        for label in LABEL_VALUES:
-            self.rows_by_label[:, label] += np.bincount(runs.file, runs.labels[:, label], files)
+        _add_rows(self.rows_by_label, runs.file, runs.labels)
         self.runs_by_size += count_cells(runs.file, np.minimum(sizes, _LARGEST_SIZE), self.runs_by_size.shape)
         is_double = sizes == 2
         self.doubles_by_clicks += count_cells(runs.file[is_double], runs.labels[is_double, CLICK], (files, 3))
@@ -48,3 +48,11 @@ class RepeatCounts:
         for index, factor in enumerate(COPY_FACTORS):
             is_divisible = ~(labels % factor).any(axis=1)
             self.divisible_rows[:, index] += np.bincount(file, size * is_divisible, files)
+
+
+@jit(nogil=True)
+def _add_rows(totals: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
+    """Adds each of the `rows` to the row of `totals` at its place. `np.bincount` would hold the GIL."""
+    for row in range(len(places)):
+        for column in range(rows.shape[1]):
+            totals[places[row], column] += rows[row, column]

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctrflow.data.storage.dictionaries import tally
+
 # The labels that a row can have here. An ingest log of format 1 stores no labels, so its rows' are unknown.
 NON_CLICK, CLICK, UNKNOWN_LABEL = LABEL_VALUES = (0, 1, 2)
 NEIGHBOURS = 8  # a run is compared with at most this many earlier runs of its identity
@@ -47,4 +49,4 @@ def find_runs(hashes: np.ndarray, files: np.ndarray, labels: np.ndarray) -> tupl
 
 def count_cells(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Returns a matrix of this shape, which counts how often each (row, column) is given."""
-    return np.bincount(rows * shape[1] + columns, minlength=shape[0] * shape[1]).reshape(shape)
+    return tally(rows * shape[1] + columns, shape[0] * shape[1]).reshape(shape)

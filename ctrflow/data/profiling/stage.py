@@ -1,5 +1,6 @@
 """The profile stage: what each column looks like in the train rows, and in the newer test rows."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,13 +13,16 @@ from ctrflow.data.sources.locations import natural_sort_key
 from ctrflow.data.splitting.assignment import PARTS, Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.dictionaries import compact, counts, positions, whole
-from ctrflow.data.storage.partitions import read_partition
+from ctrflow.data.storage.narrowing import widened
+from ctrflow.data.storage.partitions import read_narrowed
 from ctrflow.data.tasks import Task
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import run_stage
+from ctrflow.workers import meanwhile
 
+MIN_MEANWHILE_ROWS = 2_000_000  # features are done with fewer rows before a process has started
 SAMPLE_ROWS = 50_000
 SAMPLE_PARTITIONS = 16
 AUC_GROUPS = 32  # how many groups a column's values are put into, to measure its AUC
@@ -91,14 +95,22 @@ def profile_data(split: Path) -> Path:
     return run_stage("profile", [split], build)
 
 
+def profiling_meanwhile(split: Path) -> AbstractContextManager[None]:
+    """Returns a block during which another process runs `profile_data`, if the split is large.
+
+    The plots take seconds on one core. A call of `profile_data` after the block reuses that process's stage.
+    """
+    return meanwhile(profile_data, split, sum(SplitSummary.read(split).rows.values()) >= MIN_MEANWHILE_ROWS)
+
+
 def sample(split: Path, part: Part) -> pa.Table:
     """Returns up to SAMPLE_ROWS seeded random rows, from partitions that are spread over the part."""
     paths, rng = partitions(split, part), np.random.default_rng(0)
     chosen = np.unique(np.linspace(0, len(paths) - 1, SAMPLE_PARTITIONS).round().astype(int))
     pieces = []
-    for table in (read_partition(paths[number]) for number in chosen):
+    for table in (read_narrowed(paths[number]) for number in chosen):
         rows = rng.choice(len(table), min(len(table), SAMPLE_ROWS // len(chosen)), replace=False)
-        pieces.append(compact(table.take(np.sort(rows))))
+        pieces.append(compact(widened(table.take(np.sort(rows)))))
     return compact(pa.concat_tables(pieces))
 
 

@@ -58,7 +58,7 @@ def counts(cells: pa.DictionaryArray) -> np.ndarray:
 
 
 def tally(places: np.ndarray, size: int) -> np.ndarray:
-    """Returns [size] int64: how often each of the int32 `places` occurs. `np.bincount` would hold the GIL."""
+    """Returns [size] int64: how often each of the `places` occurs. `np.bincount` would hold the GIL."""
     add_counts(found := np.zeros(size, np.int64), places)
     return found
 

@@ -70,7 +70,7 @@ class Histogram:
 
     def add_all(self, batches: Iterable[np.ndarray]) -> "Histogram":
         """Counts the values of all batches in threads, and returns this histogram."""
-        for other in in_threads(lambda values: Histogram(self._limit).add(values), batches):
+        for other in in_threads(lambda values: Histogram(self._limit).add(values), batches, most=8):
             self.merge(other)
         return self
 

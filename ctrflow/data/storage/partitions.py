@@ -64,7 +64,7 @@ def copy_columns(
         write_table(pa.concat_tables(tables), target := folder / f"{first}.arrow")
         return target
 
-    return partial(map, read_table, list(in_threads(copy, range(0, len(paths), _COPIED_TOGETHER), most=2)))
+    return partial(map, read_table, list(in_threads(copy, range(0, len(paths), _COPIED_TOGETHER), most=4)))
 
 
 def partition_sizes(paths: Sequence[Path]) -> np.ndarray:

@@ -12,6 +12,7 @@ from ctrflow.threads import in_threads
 R = TypeVar("R")
 
 BUCKET_ROWS = 1 << 19
+_PRESORTED_BITS = 18
 
 
 class Spill:
@@ -24,7 +25,7 @@ class Spill:
 
     def add(self, hashes: np.ndarray, positions: np.ndarray) -> None:
         """Appends pairs to their buckets."""
-        pairs, ends = _by_bucket(hashes.astype(np.uint64), positions.astype(np.uint64), self._bits)
+        pairs, ends = _by_bucket(hashes.astype(np.uint64), positions.astype(np.uint64), self._bits, 0)
         pieces = np.split(pairs, ends[:-1])
         for path, piece in zip(self._paths, pieces, strict=True):
             if len(piece):
@@ -45,13 +46,18 @@ class Spill:
 
     def map(self, function: Callable[[np.ndarray, np.ndarray], R]) -> Iterator[R]:
         """Yields `function` of each of the `buckets`, which threads sort and pass to it."""
-        return in_threads(lambda mapped: function(*_sorted(mapped)), self.mapped_buckets())
+        return in_threads(lambda mapped: function(*_sorted(mapped, self._bits)), self.mapped_buckets())
 
 
 @jit(nogil=True)
-def _by_bucket(hashes: np.ndarray, positions: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the [pairs, 2] in a stable order of their hashes' highest bits, and where each bucket ends."""
-    buckets = (hashes >> np.uint64(1) >> np.uint64(63 - bits)).astype(np.int64)
+def _by_bucket(
+    hashes: np.ndarray, positions: np.ndarray, bits: int, skipped_bits: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the [pairs, 2] in a stable order of some `bits` of their hashes, and where each group ends.
+
+    Those bits are the highest after `skipped_bits`.
+    """
+    buckets = (hashes << np.uint64(skipped_bits) >> np.uint64(1) >> np.uint64(63 - bits)).astype(np.int64)
     sizes, pairs = np.zeros(1 << bits, np.int64), np.empty((len(hashes), 2), np.uint64)
     for bucket in buckets:
         sizes[bucket] += 1
@@ -62,7 +68,8 @@ def _by_bucket(hashes: np.ndarray, positions: np.ndarray, bits: int) -> tuple[np
     return pairs, places
 
 
-def _sorted(mapped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    pairs = np.array(mapped)
+def _sorted(mapped: np.ndarray, skipped_bits: int) -> tuple[np.ndarray, np.ndarray]:
+    # NumPy's stable sort is several times as fast once the hashes are nearly in order.
+    pairs, _ = _by_bucket(*np.array(mapped.T, order="C"), _PRESORTED_BITS, skipped_bits)
     pairs = pairs.take(np.argsort(pairs[:, 0], kind="stable"), axis=0)
     return pairs[:, 0].copy(), pairs[:, 1].astype(np.int64)

@@ -18,7 +18,8 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.splitting.assignment import Part
 from ctrflow.data.splitting.stage import SplitSummary, partitions
 from ctrflow.data.storage.dictionaries import compact, whole
-from ctrflow.data.storage.partitions import read_partition
+from ctrflow.data.storage.narrowing import widened
+from ctrflow.data.storage.partitions import read_narrowed
 from ctrflow.data.tasks import NO_LABEL, stored_labels
 from ctrflow.data.types import type_of
 from ctrflow.data.types.base import DriftKind
@@ -209,5 +210,5 @@ def _sample(split: Path, part: Part) -> pa.Table:
     """Samples a part as runs of consecutive rows from all over it, since a window is such a run too."""
     paths = partitions(split, part)
     chosen = np.unique(np.linspace(0, len(paths) - 1, PART_PARTITIONS).round().astype(int))
-    tables, rows = [read_partition(paths[number]) for number in chosen], PART_ROWS // len(chosen)
-    return pa.concat_tables([compact(table[-rows:]) for table in tables])
+    tables, rows = [read_narrowed(paths[number]) for number in chosen], PART_ROWS // len(chosen)
+    return pa.concat_tables([compact(widened(table[-rows:])) for table in tables])

@@ -61,7 +61,7 @@ class Gpu:
             with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # for this thread
                 return upload_column([table[key] for table in tables], self.device)
 
-        return dict(zip(keys, in_threads(column, keys, most=6), strict=True))
+        return dict(zip(keys, in_threads(column, keys, most=8), strict=True))
 
     def array(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, device=self.device)

@@ -1,11 +1,11 @@
 """The engines, which fit and apply features one batch at a time. All engines give the same result."""
 
-import pkgutil
+import importlib
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import pyarrow as pa
 
@@ -44,8 +44,7 @@ class Engine(Protocol):
 
 def load_engine(name: str) -> Engine:
     """Imports and returns an engine's module."""
-    engine: Engine = pkgutil.resolve_name(ENGINES[name])
-    return engine
+    return cast(Engine, importlib.import_module(ENGINES[name]))
 
 
 def require_engine(config: FeaturesConfig) -> None:

@@ -86,7 +86,7 @@ def _load(
 ) -> tuple[list[list[Moments]], Loaded]:
     """Returns the moments of each of a batch's partitions, if they are wanted, and its ids on the GPU."""
     loaded = train.loading(column_keys(features.with_vocabulary))(batch)
-    return list(in_threads(features.moments, loaded.tables if with_moments else (), most=6)), loaded
+    return list(in_threads(features.moments, loaded.tables if with_moments else (), most=8)), loaded
 
 
 def _count(

@@ -69,7 +69,9 @@ def fit(
         if by_fold is not None:
             np.save(statistic_path(scratch, number), by_fold)
 
-    for_each(fit_statistic, range(len(features.statistics)))
+    # The largest come first, so that no thread starts on one when the others are done.
+    sizes = [features.coders[statistic.feature.coder].rows for statistic in features.statistics]
+    for_each(fit_statistic, np.argsort(sizes)[::-1].tolist())
     features.write(folder)
     return {feature: tally.rows.sum(axis=0) for feature, tally in tallies.items()}
 

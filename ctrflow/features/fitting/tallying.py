@@ -5,12 +5,12 @@ from pathlib import Path
 
 from ctrflow.data.values.columns import Column
 from ctrflow.features.batches import Batches, Loaded
-from ctrflow.features.devices.base import Array, Device
+from ctrflow.features.devices.base import Array, Counter, Device
 from ctrflow.features.devices.cpu import CPU
 from ctrflow.features.operators.coder import Coding
 from ctrflow.features.operators.tally import FOLDS, Tally, folds_of
 from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem, column_keys
-from ctrflow.threads import MAX_THREADS, for_each
+from ctrflow.threads import MAX_THREADS, for_each, in_threads
 
 
 def tally_ids(
@@ -30,19 +30,20 @@ def tally_ids(
     for places in train.map("counts", loading, _Places(features, by_fold, label, folder, device)):
         threads = MAX_THREADS if device is CPU else 1
         for_each(lambda pair: pair[0].add(pair[1]), zip(counters, places, strict=True), threads)
-    tallies = {}
-    for (feature, size), counter in zip(sizes.items(), counters, strict=True):
-        counts = counter.result()
-        if by_fold[feature]:
-            non_clicks, clicks = counts.reshape(size, 2, FOLDS).transpose(1, 2, 0)
-            tallies[feature] = Tally(non_clicks + clicks, clicks)
-        else:
-            tallies[feature] = Tally(counts[None], 0 * counts[None])
-    return tallies
+
+    def result(item: tuple[SparseFeature, Counter]) -> Tally:
+        feature, counts = item[0], item[1].result()
+        if not by_fold[feature]:
+            return Tally(counts[None], 0 * counts[None])
+        rows, clicks = counts.reshape(2, FOLDS, -1)  # the first are the non-clicks so far
+        rows += clicks
+        return Tally(rows, clicks)
+
+    return dict(zip(by_fold, in_threads(result, zip(by_fold, counters, strict=True)), strict=True))
 
 
 class _Places:
-    """Gives each cell of a batch its place in its feature's counter: by id, or by id, label and fold."""
+    """Gives each cell of a batch its place in its feature's counter: by id, or by label, fold and id."""
 
     def __init__(
         self,
@@ -71,5 +72,5 @@ class _Places:
         places = []
         for feature, is_by_fold in self._by_fold.items():
             ids = self._codings[feature.coder].of_cells(feature.of_columns(columns, device).cells, device)
-            places.append(device.cast(ids, "int64") * (2 * FOLDS) + cells if is_by_fold else ids)
+            places.append(cells * self._features.coders[feature.coder].rows + ids if is_by_fold else ids)
         return places

@@ -110,7 +110,7 @@ class ShardWriter:
 
     def write(self, shards: Sequence[_Unwritten]) -> None:
         """The third step: scales the numbers, and writes the files."""
-        for_each(self._write, shards, most=min(len(shards), 6))
+        for_each(self._write, shards, most=min(len(shards), 8))
 
     def _write(self, shard: _Unwritten) -> None:
         table, encoder = shard.table, self._encoder

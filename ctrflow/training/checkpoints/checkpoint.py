@@ -124,7 +124,11 @@ def load_checkpoint(
     try:
         index = CheckpointIndex.read(folder)
         as_stored = index.progress.model_dump(exclude_unset=True)  # without the fields that were added since
-        is_whole = index.sha256 == digest([as_stored, index.files]) and _covers(index.files, state)
+        stored = {name for file in index.files for name in file.tensors}
+        # Release 0.1.0 averaged fewer models. The average of such a one starts from its best weights.
+        unaveraged = {name for name in state if name.startswith("average.") and name not in stored}
+        wanted = {name: part for name, part in state.items() if name not in unaveraged}
+        is_whole = index.sha256 == digest([as_stored, index.files]) and _covers(index.files, wanted)
         is_whole = is_whole and all(
             _crc(folder / f.path) == f.crc32 for f in index.files[group.rank :: group.count]
         )
@@ -142,6 +146,8 @@ def load_checkpoint(
                     _generator(device).set_state(opened.get_tensor(name))
                 elif name in state and common_rows(state[name].rows, range(*entry.rows)):
                     state[name].take_from(RowRange(opened.get_tensor(name), range(*entry.rows)))
+    for name in unaveraged:
+        state[name].values.copy_(state[name.replace("average.", "best.", 1)].values)
     if group.leads:
         _remove_others(folder, Path(index.files[0].path).parent.name)
     return index.progress

@@ -150,7 +150,8 @@ class Trainer:
                         self.validate()
                     if watch:
                         watch(progress.history)
-                if progress.step == recipe.steps or progress.stale >= recipe.patience:
+                has_stalled = progress.stale >= recipe.patience and progress.step >= recipe.min_steps
+                if progress.step == recipe.steps or has_stalled:
                     break
                 if group.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
                     progress.id_capacity = self._captured.capacity

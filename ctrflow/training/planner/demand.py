@@ -34,6 +34,7 @@ class Demand:
     dense_inputs: int  # the dense values in a row of the data
     dense_weights: int  # the weights outside the tables
     is_deferred: bool  # whether the tables' gradients are kept until a separate step
+    averaged_bytes: int = 0  # of the tables' moving average
 
     def shares(self, table: int, processes: int) -> np.ndarray:
         """[processes]: each process's share of a split table's lookups.
@@ -53,7 +54,13 @@ class Demand:
         kept = 4 * max((table.dim for table in self.tables), default=0) * self.is_deferred
         loader = LOADER_WINDOWS * WINDOW_BYTES["cuda"] if has_gpu else 4 * WINDOW_BYTES["cpu"]
         activations = ACTIVATION_BYTES * rows * width + 16 * pooled_values
-        return int(loader + DENSE_BYTES * self.dense_weights + activations + (SORT_BYTES + kept) * ids)
+        return int(
+            loader
+            + self.averaged_bytes
+            + DENSE_BYTES * self.dense_weights
+            + activations
+            + (SORT_BYTES + kept) * ids
+        )
 
 
 def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
@@ -84,6 +91,9 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
         scalars=scalars,
         batch_size=recipe.batch_size,
         dense_inputs=features.dense_width,
+        averaged_bytes=4 * sum(table.rows * table.dim for table in network.shapes)
+        if spec.recipe.average_every
+        else 0,
         dense_weights=sum(weight.numel() for weight in network.parameters()),
         is_deferred=config.is_deferred,
     )
