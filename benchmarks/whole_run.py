@@ -5,8 +5,8 @@
 The rows are Criteo-shaped, and are split by a time that is in no order. The stages are those of `ctrflow run`
 without Prefect and MLflow, in one new process with an empty CTRFLOW_HOME. The gate's champion is a renamed
 copy of the challenger, so that it too must be scored. A small run first fills the caches of Triton and Numba.
-With --beside, the same run is made by the code in another checkout, such as that of a release. A few kernels are
-compiled for the tables' sizes, so only a repeated run finds all of them in the cache.
+With --beside, the same run is made by the code in another checkout, such as that of a release. A few kernels
+are compiled for the tables' sizes, so only a repeated run finds all of them in the cache.
 
 A stage's floor is the longer of the time for which it kept the GPU busy, and the time that this disk takes to
 write as many bytes. For the split, Arrow's time to decode the files on all cores counts too.

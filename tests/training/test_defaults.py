@@ -112,3 +112,18 @@ def test_the_monitor_picks_the_best_validation(shards):
     ]
     assert report.model_copy(update={"history": history}).best.step == 1
     assert report.model_copy(update={"history": history, "monitor": "logloss"}).best.step == 2
+
+
+def test_a_checkpoint_without_an_average_resumes_with_one(shards, tmp_path, monkeypatch, caplog):
+    def fit(steps):
+        settings = configs(device="cpu", max_steps=steps, checkpoint_every={"seconds": 1e-9})
+        trainer = Trainer(shards, shards, *settings, torch.device("cpu"))
+        trainer.fit(tmp_path, tmp_path / "checkpoints")
+        return trainer
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ctrflow.training.defaults.MAX_AVERAGED_VALUES", 0)
+        fit(3)
+    caplog.set_level("INFO")
+    assert fit(6)._average
+    assert "resumed at step" in caplog.text

@@ -6,12 +6,13 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.storage.partitions import PARTITION_ROWS
 from ctrflow.data.storage.sizes import slices
 from ctrflow.data.values.checking import RawRows
 from ctrflow.data.values.columns import Column
 from ctrflow.data.values.quarantine import Quarantine
 
-MAX_BATCH_ROWS = 1 << 18
+MAX_BATCH_ROWS = PARTITION_ROWS  # so that a batch often becomes a partition as it is
 MAX_BATCH_VALUES = 8 << 20  # wide rows make batches shorter
 MAX_BATCH_BYTES = 64 << 20  # and so do long texts and bags
 

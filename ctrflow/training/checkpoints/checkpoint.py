@@ -8,6 +8,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
@@ -124,11 +125,7 @@ def load_checkpoint(
     try:
         index = CheckpointIndex.read(folder)
         as_stored = index.progress.model_dump(exclude_unset=True)  # without the fields that were added since
-        stored = {name for file in index.files for name in file.tensors}
-        # Release 0.1.0 averaged fewer models. The average of such a one starts from its best weights.
-        unaveraged = {name for name in state if name.startswith("average.") and name not in stored}
-        wanted = {name: part for name, part in state.items() if name not in unaveraged}
-        is_whole = index.sha256 == digest([as_stored, index.files]) and _covers(index.files, wanted)
+        is_whole = index.sha256 == digest([as_stored, index.files]) and _covers(index.files, state)
         is_whole = is_whole and all(
             _crc(folder / f.path) == f.crc32 for f in index.files[group.rank :: group.count]
         )
@@ -146,11 +143,17 @@ def load_checkpoint(
                     _generator(device).set_state(opened.get_tensor(name))
                 elif name in state and common_rows(state[name].rows, range(*entry.rows)):
                     state[name].take_from(RowRange(opened.get_tensor(name), range(*entry.rows)))
-    for name in unaveraged:
-        state[name].values.copy_(state[name.replace("average.", "best.", 1)].values)
     if group.leads:
         _remove_others(folder, Path(index.files[0].path).parent.name)
     return index.progress
+
+
+def lacks(folder: Path, prefix: str) -> bool:
+    """Whether `folder` has a checkpoint in which no tensor's name begins with `prefix`."""
+    with suppress(InputError, OSError):  # `load_checkpoint` reports those
+        files = CheckpointIndex.read(folder).files
+        return not any(name.startswith(prefix) for file in files for name in file.tensors)
+    return False
 
 
 def _packed(state: Mapping[str, RowRange]) -> Iterator[dict[str, RowRange]]:

@@ -16,7 +16,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.evaluation.metrics.calibration import Calibration
 from ctrflow.features.shards.files import shard_paths
 from ctrflow.training.checkpoints.best_weights import BestWeights
-from ctrflow.training.checkpoints.checkpoint import Progress, load_checkpoint, save_checkpoint
+from ctrflow.training.checkpoints.checkpoint import Progress, lacks, load_checkpoint, save_checkpoint
 from ctrflow.training.checkpoints.warm_start import warm_start, write_optimizer
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch
@@ -125,10 +125,14 @@ class Trainer:
             )
         group = self._group
         best = self.keep_best_weights(folder)
+        if lacks(checkpoints, "average."):  # release 0.1.0 averaged fewer models
+            self._average = None
         if saved := load_checkpoint(checkpoints, self._state(), self.device, group):
             self.progress, self._captured.capacity = saved, saved.id_capacity
             self.step.state_changed()
             log.info("%-9s resumed at step %s", "", f"{saved.step:,}")
+        if recipe.average_every and not self._average:
+            self._average = Average(self.step)
         progress = self.progress
         startup = 0.0  # seconds up to the end of the first step, which runs alone and is not timed
         last_saved = time.monotonic()
