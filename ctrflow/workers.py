@@ -99,7 +99,7 @@ def started(are_wanted: bool, most: int = threads.MAX_THREADS) -> Iterator[Worke
                     [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({theirs.fileno()})"],
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
-                    env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                     start_new_session=True,  # Ctrl-C must reach only this process, which ends the workers
                 )
             stack.enter_context(process)

@@ -3,9 +3,12 @@
 import logging
 import os
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -34,6 +37,7 @@ COLUMNS = [
 def processes(monkeypatch):
     monkeypatch.setattr(threads, "thread_count", lambda: 2)
     monkeypatch.setattr(workers, "MIN_WORKERS", 2)
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("a script may add this")])
 
 
 def test_results_and_errors_come_in_order_from_other_processes(processes):
@@ -85,7 +89,7 @@ def test_threads_yield_all_earlier_results_before_an_error_of_the_items():
 
 @pytest.fixture
 def split(tmp_path, monkeypatch, processes):
-    """Splits logs with a side table, a copied file, a title, a late column and bad rows, in four runs."""
+    """Splits four runs with an SQL side table, a copied file, a title, a late column and bad rows."""
     (logs := tmp_path / "logs").mkdir()
     for number in range(4):
         rng = np.random.default_rng(min(number, 2))
@@ -95,14 +99,17 @@ def split(tmp_path, monkeypatch, processes):
             rows["x"][[7, 300]] = "broken"
         pyarrow.csv.write_csv(pa.table(rows), logs / f"{number}.csv")
     (logs / "2.csv").write_text("Export of the clicks\n" + (logs / "2.csv").read_text())
-    pyarrow.csv.write_csv(pa.table({"user": range(40), "age": range(40)}), tmp_path / "users.csv")
+    with closing(sqlite3.connect(tmp_path / "users.db")) as database, database:
+        database.execute("create table users (user, age)")
+        database.executemany("insert into users values (?, ?)", zip(range(40), range(40), strict=True))
+    users = {"url": f"sqlite:///{tmp_path}/users.db", "query": "select * from users"}
     monkeypatch.setattr(reading, "RUN_BYTES", 1)
 
     def run(in_processes, **settings):
         monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{in_processes}"))
         monkeypatch.setattr(stage, "MIN_WORKERS_BYTES", 0 if in_processes else 1 << 40)
         config = DataConfig(
-            path="logs", label="y", time="time", join=[{"path": "users.csv", "key": "user"}], **settings
+            path="logs", label="y", time="time", join=[{"sql": users, "key": "user"}], **settings
         )
         calls = []
         folder = stage.split_data(Source.open(config, tmp_path), COLUMNS, meanwhile=lambda: calls.append(1))

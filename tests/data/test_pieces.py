@@ -11,6 +11,7 @@ from ctrflow import InputError
 from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.data.readers import pieces
 from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.readers.text import read_lines
 from ctrflow.data.sources import row_estimate
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
@@ -161,3 +162,28 @@ def test_the_rows_of_all_files_are_estimated_early(tmp_path, monkeypatch, form):
     estimate = row_estimate.RowEstimate(row_estimate.file_sizes(files))
     assert estimate.add(files[0], 5000) == (None if form == "arrow" else pytest.approx(20_000, rel=0.01))
     assert estimate.add(files[1], 10) == pytest.approx(20_000, rel=0.01)
+
+
+def test_a_late_column_does_not_make_each_run_open_every_file(tmp_path, monkeypatch):
+    for number in range(30):
+        names = NAMES if number > 26 else NAMES[:3]
+        rows = [[time, y, f"{user}-{number}", x][: len(names)] for time, y, user, x in cells(40)]
+        (tmp_path / f"{number}.tsv").write_bytes(text(rows, top=[names]))
+    opened, real = [], RawFile.__init__
+    monkeypatch.setattr(
+        RawFile, "__init__", lambda self, file, *rest: opened.append(file) or real(self, file, *rest)
+    )
+    monkeypatch.setattr(reading, "RUN_BYTES", SIZE)
+    folder = split_data(Source.open(DataConfig(path="*.tsv", label="y", time="time"), tmp_path), COLUMNS)
+    assert sum(rows[COLUMNS[1].key].null_count for rows in read_part(folder, *PARTS)) == 27 * 40
+    assert len(opened) <= 3 * 30
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [(0, "row 5, column x"), (1, "first is .*row 5,.* last is .*row 61")]
+)
+def test_the_first_bad_row_is_named_though_a_later_batch_is_malformed(tmp_path, monkeypatch, limit, message):
+    monkeypatch.setattr(read_lines, "__defaults__", (500, None, 0))
+    (tmp_path / "log").write_bytes(text(changed({4: [1_700_000_000, 1, "u", "oops"], 60: [1, 2]})))
+    with pytest.raises(InputError, match=message):
+        split_data(Source.open(DataConfig(path="log", label="y", max_bad_rows=limit), tmp_path), COLUMNS)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -121,7 +120,7 @@ def read_files(
             batch = batch._replace(rows=check(_joined(batch.rows), batch.columns, str(batch.file.file), held))
         except InputError as error:
             batch = batch._replace(rows=error)
-        return batch._replace(bad_rows=batch.bad_rows + held.take())
+        return batch._replace(bad_rows=sorted(batch.bad_rows + held.take(), key=lambda bad: bad[0].row or 0))
 
     for file, columns, rows, bad_rows in in_threads(checked, ahead(_raw_batches(files, quarantine.limit))):
         for bad_row in bad_rows:
@@ -137,18 +136,23 @@ def read_files(
 def _raw_batches(files: Iterable[tuple[RawFile, Sequence[Column]]], most_bad_rows: int) -> Iterator[_Batch]:
     """Yields each file's unchecked batches with their malformed rows, and then a batch without rows."""
     for file, columns in files:
-        held = HeldRows(most_bad_rows)
+        held, waiting, end = HeldRows(most_bad_rows), list[RawRows](), None
+        count = TEXT_BATCHES if isinstance(file.reader, DelimitedFile) else 1
+        bad_rows: list[BadRow] = []
         try:
-            batches, count = (
-                file.raw_rows(columns, held),
-                TEXT_BATCHES if isinstance(file.reader, DelimitedFile) else 1,
-            )
-            while rows := list(islice(batches, count)):
-                yield _Batch(file, columns, rows, held.take())
+            for rows in file.raw_rows(columns, held):
+                waiting.append(rows)
+                bad_rows += held.take()
+                if len(waiting) == count:
+                    yield _Batch(file, columns, waiting, bad_rows)
+                    waiting, bad_rows = [], []
         except InputError as error:
-            yield _Batch(file, columns, error, held.take())
+            end = error
+        if waiting:
+            yield _Batch(file, columns, waiting, bad_rows)
+        yield _Batch(file, columns, end, held.take())
+        if end:
             return
-        yield _Batch(file, columns, None, held.take())
 
 
 def _joined(batches: Sequence[RawRows]) -> RawRows:

@@ -1,10 +1,10 @@
 """All the raw files of a config: the logs, the side tables and the click files."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from operator import methodcaller
 from pathlib import Path
 
@@ -63,6 +63,8 @@ class Source:
     needs_new_rows: bool = True  # whether a retrain's split must have a row that is new to the model
     piece: Piece | None = None  # if this is set, only this piece of the one log file is read
     _digests: dict[DataFile, str] = field(default_factory=dict, compare=False)
+    # The first of the `listed` files that has a column, for each column that some file was found to lack.
+    _firsts: dict[Column, DataFile | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def open(cls, config: DataConfig, base: Path) -> "Source":
@@ -92,6 +94,18 @@ class Source:
         files += [file for own in self.clicks for file in own.files]
         return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
 
+    def excerpts(self, groups: Iterable[Sequence[DataFile]]) -> Iterator["Source"]:
+        """Yields a source that can only read each group of logs, and is small enough to send to a worker.
+
+        Call this after a pass over `open_logs`, which finds the files in which columns begin. The side tables
+        keep only their names, since a table's parts hold a connection.
+        """
+        places = {file: place for place, file in enumerate(self.listed)}
+        sides = tuple(side._replace(files=(DataFile(str(side.files[0])),)) for side in self.sides)
+        for logs in groups:
+            listed = sorted({*logs, *filter(None, self._firsts.values())}, key=places.__getitem__)
+            yield Source(self.config, tuple(logs), sides, {}, tuple(listed), _firsts=self._firsts)
+
     def after(self, seconds: float | None) -> "Source":
         """Returns a source whose SQL query asks only for what may be new since this time, or for all if None.
 
@@ -102,7 +116,7 @@ class Source:
         if (log := whole.after(time_column(self.config), seconds)) == whole:
             return self  # whose rows may have been fetched already
         stamps = {log: log.stamp()} | {file: stamp for file, stamp in self.stamps.items() if file != whole}
-        return replace(self, logs=(log,), listed=(log,), stamps=stamps)
+        return replace(self, logs=(log,), listed=(log,), stamps=stamps, _firsts={})
 
     @property
     def is_table(self) -> bool:
@@ -195,11 +209,11 @@ class Source:
         unread = [label for label in label_columns(self.config) if label.name in self.config.events]
         places = {file: place for place, file in enumerate(self.listed)}
 
-        @cache
         def first_with(column: Column) -> int | None:
-            return next(
-                (places[f] for f in self.listed if RawFile(f, self.config, wanted).present([column])), None
-            )
+            if column not in self._firsts:
+                having = (f for f in self.listed if RawFile(f, self.config, wanted).present([column]))
+                self._firsts[column] = next(having, None)
+            return places[first] if (first := self._firsts[column]) else None
 
         for file in self.logs:
             log = RawFile(file, self.config, wanted, *(column.name for column in optional))

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from threading import Lock
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -44,11 +43,6 @@ RUN_BYTES = 32 << 20  # a run of files ends once it has this many
 MISREAD_BEFORE = 3.2e8
 
 
-class _Run(NamedTuple):
-    files: Sequence[DataFile]
-    piece: Piece | None = None  # of its one file
-
-
 @dataclass
 class LogsRead:
     """What was found in some log files."""
@@ -60,7 +54,7 @@ class LogsRead:
     error: InputError | None = None  # what stopped the reading, after those bad rows
     non_clicks: dict[Column, dict[int, int]] = field(default_factory=dict)  # of the last file's pieces so far
 
-    def add(self, other: "LogsRead", run: _Run) -> None:
+    def add(self, other: "LogsRead", run: Source) -> None:
         """Takes in what was found in the next run."""
         for file, rows in other.rows.items():
             self.rows[file] = self.rows.get(file, 0) + rows
@@ -72,7 +66,7 @@ class LogsRead:
             self.non_clicks = {}
         for label, first_rows in other.non_clicks.items():
             self.non_clicks[label] = first_rows | self.non_clicks.get(label, {})
-            refuse_mixed_non_clicks(self.non_clicks[label], label, str(run.files[0]))
+            refuse_mixed_non_clicks(self.non_clicks[label], label, str(run.logs[0]))
 
 
 def read_logs(
@@ -86,8 +80,10 @@ def read_logs(
 ) -> LogsRead:
     """Writes the logs' checked and joined rows to partitions in `unsplit`, and side tables to `folder`."""
     tables, total = source.plan_joins(columns), LogsRead()
-    # Clicks remember which rows they have met, and a table's parts need their connection.
-    runs = [_Run(source.logs)] if clicks or source.is_table else list(_runs(source, columns, tables))
+    runs = [source]  # clicks remember which rows they have met, and a table's parts need their connection
+    if sum(source.sizes.values()) > RUN_BYTES and not (clicks or source.is_table):
+        groups, pieces = zip(*_runs(source, columns, tables), strict=True)
+        runs = [replace(run, piece=piece) for run, piece in zip(source.excerpts(groups), pieces, strict=True)]
     estimate, lock = RowEstimate(source.sizes), Lock()
     with stored_joins(source, tables, quarantine, folder), progress("split: reading", None) as advance:
 
@@ -96,7 +92,7 @@ def read_logs(
             with lock:
                 tell_once(what) if isinstance(what, str) else advance(rows, total=estimate.add(what, rows))
 
-        reader = _RunReader(replace(source, past=None), columns, tables, clicks, folder, unsplit)
+        reader = _RunReader(columns, tables, clicks, folder, unsplit)
         if workers.count and len(runs) > 1:
             reading = workers.map(partial(reader.read, tell_parent), list(enumerate(runs)), listen)
         else:
@@ -111,44 +107,40 @@ def read_logs(
     return total
 
 
-def _runs(source: Source, columns: Sequence[Column], tables: Sequence[SideTable]) -> Iterator[_Run]:
+def _runs(
+    source: Source, columns: Sequence[Column], tables: Sequence[SideTable]
+) -> Iterator[tuple[list[DataFile], Piece | None]]:
+    """Checks every header, and yields each run's files, with its piece if it is a part of one file."""
     files, size = list[DataFile](), 0
-    for file, more in source.sizes.items():
-        pieces = []
-        if more >= 2 * RUN_BYTES:
-            [(raw, _)] = source.only([file]).open_logs(columns, tables)
-            pieces = raw.pieces(RUN_BYTES)
+    for raw, _ in source.open_logs(columns, tables):
+        pieces = raw.pieces(RUN_BYTES) if source.sizes[raw.file] >= 2 * RUN_BYTES else []
         if files and (pieces[1:] or size >= RUN_BYTES):
-            yield _Run(files)
+            yield files, None
             files, size = [], 0
         if pieces[1:]:
-            yield from (_Run([file], piece) for piece in pieces)
+            yield from (([raw.file], piece) for piece in pieces)
         else:
-            files.append(file)
-            size += more
+            files.append(raw.file)
+            size += source.sizes[raw.file]
     if files:
-        yield _Run(files)
+        yield files, None
 
 
 @dataclass(frozen=True)
 class _RunReader:
     """All that a worker needs to read any run."""
 
-    source: Source
     columns: Sequence[Column]
     tables: Sequence[SideTable]  # which are stored in `folder`
     clicks: Sequence[Clicks]
     folder: Path
     unsplit: Path
 
-    def read(self, report: Callable[[DataFile, int], object], run: tuple[int, _Run]) -> LogsRead:
+    def read(self, report: Callable[[DataFile, int], object], run: tuple[int, Source]) -> LogsRead:
         """Writes the partitions of one numbered run, and reports each batch's file and number of rows."""
-        number, (files, piece) = run
+        number, source = run
+        files, piece, held = source.logs, source.piece, HeldRows(source.config.max_bad_rows)
         found = LogsRead(dict.fromkeys(files, 0), {file: Histogram(FILE_CELLS) for file in files})
-        source, held = (
-            replace(self.source.only(files), piece=piece),
-            HeldRows(self.source.config.max_bad_rows),
-        )
         time, joins = time_column(source.config), [Join(table, self.folder) for table in self.tables]
 
         def batches() -> Iterator[pa.Table]:

@@ -24,7 +24,7 @@ class WorkerProcess:
             [sys.executable, "-P", "-m", "ctrflow.training.distributed.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             start_new_session=True,  # Ctrl-C must reach only this process, which then ends the workers
         )
         self._reader = threading.Thread(target=self._send_rank_and_read, daemon=True)
