@@ -27,6 +27,7 @@ def test_the_demo_promotes_a_model_quietly_and_its_next_steps_work(tmp_path, mon
         "epoch",
         "cache",
         "export",
+        "scores",
         "evaluate",
         "handover",
         "register",

@@ -23,6 +23,7 @@ from ctrflow.data.incremental.ingest_log import write_ingest_log
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part, split_data
 from ctrflow.data.values.columns import Column
+from ctrflow.workers import Workers
 
 ROWS = 20_000
 
@@ -55,7 +56,9 @@ def main(folder, disk):
     def deduplicate(scratch):
         copies = [CurrentFile("same bytes", place, data.rows["train"], None) for place in ("a", "b")]
         paths = 2 * partitions(split, "train")
-        find_duplicates(paths, copies, identity, identity, data.label, None, scratch, can_lose_clicks=True)
+        find_duplicates(
+            paths, copies, identity, identity, data.label, None, Workers(), scratch, can_lose_clicks=True
+        )
 
     def hand_over(output):
         write_ingest_log(output, split, read_part(split, "train"), [data.label], ["log.parquet"], None)

@@ -76,7 +76,7 @@ ONCE = [(DAY, 0), (3040, 960)]  # after the second day
 
 def test_a_kill_in_every_stage(tmp_path, home, prefect_url, monkeypatch):
     project = two_days(tmp_path, train={"checkpoint_every": "0.001s", "batch_size": 256})
-    stages = ["split", "profile", "features", "train", "cache", "export", "evaluate", "handover"]
+    stages = ["split", "features", "profile", "train", "cache", "export", "scores", "evaluate", "handover"]
     with serving("ads") as server, traffic(server) as answers:
         for finished, stage in enumerate(stages):
             if stage == "train":

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import sqlite3
 from contextlib import closing
@@ -103,7 +104,7 @@ def test_a_models_life(configure, home, monkeypatch, prefect_url):
     repeated = third.model_copy(update={"judged_before": True})
     assert repeated.headline == "rejected (version 3, which is not new and was judged before)"
     assert "version 3 is not new, and was judged before" in summary.of_run(repeated)
-    assert progress.count("reused") == 7  # all but the evaluation, which is added to the version's run
+    assert progress.count("reused") == 8  # all but the evaluation, which is added to the version's run
     with connect() as client:
         logged = client.get_run(client.get_model_version("ads", "2").run_id).data.metrics
     assert logged["test/user_auc"] == again["metrics"]["user_auc"]
@@ -223,7 +224,9 @@ def test_an_nvtabular_run_that_is_killed_leaves_no_model_and_the_next_resumes(
         assert forks.ctrflow("status", "ads").returncode == 2
 
     result, progress = run(config)
-    assert (result["version"], result["promoted"], progress.count("reused")) == (1, True, 5)
+    assert (result["version"], result["promoted"]) == (1, True)
+    reused = ["split", "features", "profile", "train", "cache", "scores"]  # the gate reuses the scores
+    assert re.findall(r"(\w+) +reused", progress) == reused
 
     monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / "undisturbed"))
     resumed, undisturbed = (ctrflow.load(found["bundle"]).predict(LOG) for found in (result, run(config)[0]))
