@@ -67,7 +67,7 @@ class Command:
 def start(arguments, logs, killed_at=None):
     """Its output goes to `logs`.out and .err.
 
-    `killed_at` is part of a path: the process gets SIGKILL as it renames or copies a file to it. Or it is
+    `killed_at` is part of a path: the process gets SIGKILL as it renames or links a file to it. Or it is
     the start of a line of progress.
     """
     out, err = logs.with_suffix(".out"), logs.with_suffix(".err")
@@ -99,7 +99,7 @@ def _main(words, out, err, killed_at):
     for path, descriptor in ((out, 1), (err, 2)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     if killed_at:
-        moves = ("os.rename", "shutil.copyfile")
+        moves = ("os.rename", "os.link")
         sys.addaudithook(lambda event, paths: event in moves and die_if(killed_at in str(paths[1])))
         make = logging.getLogRecordFactory()
 

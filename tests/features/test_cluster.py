@@ -63,9 +63,9 @@ def test_workers_killed_while_fitting_and_while_writing_change_nothing(
 
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(prepare, tmp_path, log, features=features)
-        kill_a_worker_on("summarise" if engine == "polars" else "level_1")
+        kill_a_worker_on("in_turn" if engine == "polars" else "level_1")
         wait_for(lambda: run.done() or list(home.glob("stages/.features-*/train/*")))
-        kill_a_worker_on("encode")
+        kill_a_worker_on("in_turn")  # which is the name of every pass over the batches
         assert contents(run.result().shards) == expected
 
 
