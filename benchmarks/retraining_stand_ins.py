@@ -136,7 +136,7 @@ def retrain_flow(registry: Registry) -> Iterator[Callable[[str], Any]]:
         "announce": lambda notice, *details: registry.notices.append(notice),
         "provenance": lambda pipeline: {},
         "export_dense_part": _trace_dense_part,
-        "in_threads": map,
+        "in_threads": lambda function, items, most=None: map(function, items),
         **dict.fromkeys(["log_run", "add_to_run", "amend_run", "describe_run", "leave_artifact"], nothing),
         **dict.fromkeys(["draw_profile", "draw_plots", "flush", "start_flushing"], nothing),
     }
