@@ -121,7 +121,7 @@ def meanwhile(function: Callable[[T], object], item: T, is_wanted: bool) -> Iter
 
 
 def tell_parent(*arguments: object) -> bool:
-    """In a worker, sends the arguments to the listener of the current call. Returns whether this is one."""
+    """Sends the arguments to the listener of the worker's current call. Returns False outside a worker."""
     if _parent:
         with _sending:
             _parent.send(("told", arguments))

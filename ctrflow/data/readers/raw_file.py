@@ -25,7 +25,7 @@ from ctrflow.data.values.quarantine import BadRow, HeldRows, Quarantine
 from ctrflow.errors import InputError
 from ctrflow.threads import ahead, in_threads
 
-# This many batches of delimited text are checked as one. A single one would take more calls than work.
+# This many batches of delimited text are checked as one. For a single one, the calls' overhead dominates.
 TEXT_BATCHES = 6
 
 
@@ -53,7 +53,7 @@ class RawFile:
         )
 
     def keep_to(self, piece: Piece) -> None:
-        """Has only one of the `pieces` read from now on. Its rows keep their numbers in the file."""
+        """Restricts later reads to one of the `pieces`. Its rows keep their numbers in the file."""
         self.non_clicks = piece.non_clicks
         if isinstance(self.reader, DelimitedFile):
             self.reader.piece = piece
