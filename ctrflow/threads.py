@@ -53,15 +53,24 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], most: int = MAX_T
             faults.append(error)
 
     with ThreadPoolExecutor(count) as pool:
-        running: deque[Future[R]] = deque()
-        for item in until_fault():
-            running.append(pool.submit(function, item))
-            while running and (len(running) > count or running[0].done()):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        yield from results_in_order((pool.submit(function, item) for item in until_fault()), lambda: count)
     if faults:
         raise faults.pop()
+
+
+def results_in_order(futures: Iterable[Future[R]], most_waiting: Callable[[], int]) -> Iterator[R]:
+    """Yields each future's result. The next future is taken only while at most `most_waiting()` are unread.
+
+    So if `futures` submits the work lazily, few results are in memory at a time.
+    """
+    waiting: deque[Future[R]] = deque()
+    for future in futures:
+        waiting.append(future)
+        del future  # which would keep its result in memory after that has been yielded
+        while waiting and (waiting[0].done() or len(waiting) > most_waiting()):
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
 
 
 def for_each(function: Callable[[T], object], items: Iterable[T], most: int = MAX_THREADS) -> None:

@@ -10,9 +10,8 @@ import os
 import subprocess
 import sys
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
@@ -56,14 +55,9 @@ class Workers:
             yield from threads.in_threads(function, items)
             return
         cores, pool = max(self.count // max(len(items), 1), 1), ThreadPoolExecutor(self.count)
-        running: deque[Future[R]] = deque()
         try:
-            for item in items:
-                running.append(pool.submit(self._call, function, item, cores, listener))
-                if len(running) > 3 * self.count:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
+            calls = (pool.submit(self._call, function, item, cores, listener) for item in items)
+            yield from threads.results_in_order(calls, lambda: 3 * self.count)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # after an error, `started` ends the workers
 

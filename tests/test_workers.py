@@ -89,7 +89,7 @@ def test_threads_yield_all_earlier_results_before_an_error_of_the_items():
 
 @pytest.fixture
 def split(tmp_path, monkeypatch, processes):
-    """Splits four runs with an SQL side table, a copied file, a title, a late column and bad rows."""
+    """Splits four excerpts with an SQL side table, a copied file, a title, a late column and bad rows."""
     (logs := tmp_path / "logs").mkdir()
     for number in range(4):
         rng = np.random.default_rng(min(number, 2))
@@ -103,7 +103,7 @@ def split(tmp_path, monkeypatch, processes):
         database.execute("create table users (user, age)")
         database.executemany("insert into users values (?, ?)", zip(range(40), range(40), strict=True))
     users = {"url": f"sqlite:///{tmp_path}/users.db", "query": "select * from users"}
-    monkeypatch.setattr(reading, "RUN_BYTES", 1)
+    monkeypatch.setattr(reading, "EXCERPT_BYTES", 1)
 
     def run(in_processes, **settings):
         monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{in_processes}"))

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 from ctrflow import __version__
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.threads import in_threads
+from ctrflow.threads import in_threads, results_in_order
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,15 +32,9 @@ class Executor:
         Dask runs a lost task again, so the function must be safe to repeat.
         """
         if self.client is None:
-            yield from in_threads(function, items)
-            return
-        running: deque[Any] = deque()
-        for item in items:
-            running.append(self.client.submit(function, item, pure=False))
-            if len(running) > 2 * sum(self.client.nthreads().values()):
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+            return in_threads(function, items)
+        tasks = (self.client.submit(function, item, pure=False) for item in items)
+        return results_in_order(tasks, lambda: 2 * sum(self.client.nthreads().values()))  # as it scales
 
 
 @contextmanager

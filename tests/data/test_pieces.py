@@ -52,9 +52,9 @@ def outcome(tmp_path, monkeypatch):
     """Returns all that a split of the file `log` gives, in pieces or whole, or its error."""
     monkeypatch.setattr(pieces, "_SCANNED_BYTES", 97)
 
-    def split(run_bytes, **settings):
-        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{run_bytes}"))
-        monkeypatch.setattr(reading, "RUN_BYTES", run_bytes)
+    def split(excerpt_bytes, **settings):
+        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{excerpt_bytes}"))
+        monkeypatch.setattr(reading, "EXCERPT_BYTES", excerpt_bytes)
         try:
             folder = split_data(
                 Source.open(DataConfig(path="log", label="y", time="time", **settings), tmp_path), COLUMNS
@@ -173,7 +173,7 @@ def test_a_late_column_does_not_make_each_run_open_every_file(tmp_path, monkeypa
     monkeypatch.setattr(
         RawFile, "__init__", lambda self, file, *rest: opened.append(file) or real(self, file, *rest)
     )
-    monkeypatch.setattr(reading, "RUN_BYTES", SIZE)
+    monkeypatch.setattr(reading, "EXCERPT_BYTES", SIZE)
     folder = split_data(Source.open(DataConfig(path="*.tsv", label="y", time="time"), tmp_path), COLUMNS)
     assert sum(rows[COLUMNS[1].key].null_count for rows in read_part(folder, *PARTS)) == 27 * 40
     assert len(opened) <= 3 * 30

@@ -1,7 +1,7 @@
 """All the raw files of a config: the logs, the side tables and the click files."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -94,17 +94,22 @@ class Source:
         files += [file for own in self.clicks for file in own.files]
         return replace(self, logs=tuple(logs), stamps={file: self.stamps[file] for file in files}, past=past)
 
-    def excerpts(self, groups: Iterable[Sequence[DataFile]]) -> Iterator["Source"]:
-        """Yields a source that can only read each group of logs, and is small enough to send to a worker.
+    def excerpts(self, cuts: Sequence[tuple[Sequence[DataFile], Piece | None]]) -> list["Source"]:
+        """Returns a source for each cut, which reads only those logs, or that piece, and suits a worker.
 
         Call this after a pass over `open_logs`, which finds the files in which columns begin. The side tables
         keep only their names, since a table's parts hold a connection.
         """
         places = {file: place for place, file in enumerate(self.listed)}
         sides = tuple(side._replace(files=(DataFile(str(side.files[0])),)) for side in self.sides)
-        for logs in groups:
+
+        def excerpt(logs: Sequence[DataFile], piece: Piece | None) -> Source:
             listed = sorted({*logs, *filter(None, self._firsts.values())}, key=places.__getitem__)
-            yield Source(self.config, tuple(logs), sides, {}, tuple(listed), _firsts=self._firsts)
+            return Source(
+                self.config, tuple(logs), sides, {}, tuple(listed), piece=piece, _firsts=self._firsts
+            )
+
+        return [excerpt(*cut) for cut in cuts]
 
     def after(self, seconds: float | None) -> "Source":
         """Returns a source whose SQL query asks only for what may be new since this time, or for all if None.

@@ -1,13 +1,13 @@
 """The split's first step: reading, checking and joining the logs, and writing their rows to partitions.
 
-Large logs are cut into *runs*, which worker processes read side by side. A run is some whole files, or a
-piece of a large one. The runs depend on the files alone, so every machine writes the same partitions.
+Large logs are cut into *excerpts*, which worker processes read side by side. An excerpt is some whole files,
+or a piece of a large one. The cuts depend on the files alone, so every machine writes the same partitions.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -38,7 +38,7 @@ from ctrflow.workers import Workers, tell_parent
 log = logging.getLogger(__name__)
 
 ROW = "row"  # each row's number in its file, kept for messages
-RUN_BYTES = 32 << 20  # a run of files ends once it has this many
+EXCERPT_BYTES = 32 << 20  # an excerpt of whole files ends once it has this many
 # Times in a wrong unit, and dates written as digits, read as seconds before this, which is early in 1980.
 MISREAD_BEFORE = 3.2e8
 
@@ -54,19 +54,19 @@ class LogsRead:
     error: InputError | None = None  # what stopped the reading, after those bad rows
     non_clicks: dict[Column, dict[int, int]] = field(default_factory=dict)  # of the last file's pieces so far
 
-    def add(self, other: "LogsRead", run: Source) -> None:
-        """Takes in what was found in the next run."""
+    def add(self, other: "LogsRead", excerpt: Source) -> None:
+        """Takes in what was found in the next excerpt."""
         for file, rows in other.rows.items():
             self.rows[file] = self.rows.get(file, 0) + rows
             self.times[file] = (
                 other.times[file].merge(self.times[file]) if file in self.times else other.times[file]
             )
         self.matched.update(other.matched)
-        if not (run.piece and run.piece.before):
+        if not (excerpt.piece and excerpt.piece.before):
             self.non_clicks = {}
         for label, first_rows in other.non_clicks.items():
             self.non_clicks[label] = first_rows | self.non_clicks.get(label, {})
-            refuse_mixed_non_clicks(self.non_clicks[label], label, str(run.logs[0]))
+            refuse_mixed_non_clicks(self.non_clicks[label], label, str(excerpt.logs[0]))
 
 
 def read_logs(
@@ -80,10 +80,9 @@ def read_logs(
 ) -> LogsRead:
     """Writes the logs' checked and joined rows to partitions in `unsplit`, and side tables to `folder`."""
     tables, total = source.plan_joins(columns), LogsRead()
-    runs = [source]  # clicks remember which rows they have met, and a table's parts need their connection
-    if sum(source.sizes.values()) > RUN_BYTES and not (clicks or source.is_table):
-        groups, pieces = zip(*_runs(source, columns, tables), strict=True)
-        runs = [replace(run, piece=piece) for run, piece in zip(source.excerpts(groups), pieces, strict=True)]
+    # Clicks remember which rows they have met, and a table's parts need their connection.
+    is_cut = sum(source.sizes.values()) > EXCERPT_BYTES and not (clicks or source.is_table)
+    excerpts = source.excerpts(list(_cuts(source, columns, tables))) if is_cut else [source]
     estimate, lock = RowEstimate(source.sizes), Lock()
     with stored_joins(source, tables, quarantine, folder), progress("split: reading", None) as advance:
 
@@ -92,29 +91,29 @@ def read_logs(
             with lock:
                 tell_once(what) if isinstance(what, str) else advance(rows, total=estimate.add(what, rows))
 
-        reader = _RunReader(columns, tables, clicks, folder, unsplit)
-        if workers.count and len(runs) > 1:
-            reading = workers.map(partial(reader.read, tell_parent), list(enumerate(runs)), listen)
+        reader = _ExcerptReader(columns, tables, clicks, folder, unsplit)
+        if workers.count and len(excerpts) > 1:
+            reading = workers.map(partial(reader.read, tell_parent), list(enumerate(excerpts)), listen)
         else:
-            reading = map(partial(reader.read, listen), enumerate(runs))
-        for run, found in zip(runs, reading, strict=True):
+            reading = map(partial(reader.read, listen), enumerate(excerpts))
+        for excerpt, found in zip(excerpts, reading, strict=True):
             for bad_row in found.bad_rows:
                 quarantine.add(*bad_row)
             if found.error:
                 raise found.error
-            total.add(found, run)
+            total.add(found, excerpt)
     _check_joins(source, total, folder)
     return total
 
 
-def _runs(
+def _cuts(
     source: Source, columns: Sequence[Column], tables: Sequence[SideTable]
 ) -> Iterator[tuple[list[DataFile], Piece | None]]:
-    """Checks every header, and yields each run's files, with its piece if it is a part of one file."""
+    """Checks every header, and yields each excerpt's files, with its piece if it is a part of one file."""
     files, size = list[DataFile](), 0
     for raw, _ in source.open_logs(columns, tables):
-        pieces = raw.pieces(RUN_BYTES) if source.sizes[raw.file] >= 2 * RUN_BYTES else []
-        if files and (pieces[1:] or size >= RUN_BYTES):
+        pieces = raw.pieces(EXCERPT_BYTES) if source.sizes[raw.file] >= 2 * EXCERPT_BYTES else []
+        if files and (pieces[1:] or size >= EXCERPT_BYTES):
             yield files, None
             files, size = [], 0
         if pieces[1:]:
@@ -127,8 +126,8 @@ def _runs(
 
 
 @dataclass(frozen=True)
-class _RunReader:
-    """All that a worker needs to read any run."""
+class _ExcerptReader:
+    """All that a worker needs to read any excerpt."""
 
     columns: Sequence[Column]
     tables: Sequence[SideTable]  # which are stored in `folder`
@@ -136,9 +135,9 @@ class _RunReader:
     folder: Path
     unsplit: Path
 
-    def read(self, report: Callable[[DataFile, int], object], run: tuple[int, Source]) -> LogsRead:
-        """Writes the partitions of one numbered run, and reports each batch's file and number of rows."""
-        number, source = run
+    def read(self, report: Callable[[DataFile, int], object], excerpt: tuple[int, Source]) -> LogsRead:
+        """Writes the partitions of one numbered excerpt, and reports each batch's file and number of rows."""
+        number, source = excerpt
         files, piece, held = source.logs, source.piece, HeldRows(source.config.max_bad_rows)
         found = LogsRead(dict.fromkeys(files, 0), {file: Histogram(FILE_CELLS) for file in files})
         time, joins = time_column(source.config), [Join(table, self.folder) for table in self.tables]
