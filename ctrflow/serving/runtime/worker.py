@@ -4,7 +4,6 @@ The worker drains and exits on SIGTERM, or when the supervisor closes its end of
 """
 
 import asyncio
-import ctypes
 import gc
 import json
 import logging
@@ -20,6 +19,7 @@ import uvicorn
 import uvloop
 
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.memory_maps import release_freed_memory
 from ctrflow.serving.grpc.server import start_grpc
 from ctrflow.serving.http.app import HttpApp
 from ctrflow.serving.http.connections import Connections, HttpConnection
@@ -133,8 +133,7 @@ async def _run(channel: socket.socket) -> None:
 
 def _give_memory_back() -> None:
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep what old models held
-        trim(0)
+    release_freed_memory()  # which old models held
 
 
 if __name__ == "__main__":

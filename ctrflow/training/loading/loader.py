@@ -19,6 +19,7 @@ from torch import Tensor
 from ctrflow.features.shards.files import shard_size
 from ctrflow.features.shards.statistics import read_statistics
 from ctrflow.kernels import streams
+from ctrflow.memory_maps import release_freed_memory
 from ctrflow.threads import ahead, in_threads
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch, ShardSlice, assign_rows, make_batches
@@ -27,6 +28,8 @@ from ctrflow.training.loading.raw_shards import RawShard
 # Rows are mixed across this many shards, or fewer if they are very large, which bounds memory.
 WINDOW_SHARDS = 8
 WINDOW_BYTES = {"cuda": 256 << 20, "cpu": 128 << 20}  # making batches takes several times as much
+# Rows that stay in order need no mixing. A GPU still takes large windows, since each costs it some launches.
+ORDERED_WINDOW_BYTES = WINDOW_BYTES | {"cpu": 16 << 20}
 
 
 class _Window(NamedTuple):
@@ -69,9 +72,13 @@ class Loader:
         self.steps = -(-self.rows // self.batch_size)  # batches in an epoch
         self._weight_scale = self.rows / sum(size.weight for size in sizes) / self.batch_size
         row_bytes = sum(size.unpacked_bytes for size in sizes) / self.rows
-        most_rows = int(WINDOW_BYTES[device.type] / row_bytes) + 1
-        window_rows = min(WINDOW_SHARDS * int(self._sizes.max()), most_rows)
-        self._window_steps = -(-window_rows // self.batch_size)
+
+        def steps_within(window_bytes: int) -> int:
+            rows = min(WINDOW_SHARDS * int(self._sizes.max()), int(window_bytes / row_bytes) + 1)
+            return -(-rows // self.batch_size)
+
+        self._window_steps = steps_within(WINDOW_BYTES[device.type])
+        self._ordered_window_steps = steps_within(ORDERED_WINDOW_BYTES[device.type])
         statistics = read_statistics(paths[0].parent)
         self._statistics = {name: torch.tensor(array, device=device) for name, array in statistics.items()}
         self._resident: dict[int, RawShard] = {}  # if all rows fit in one window, shards are read once
@@ -91,21 +98,24 @@ class Loader:
 
     def _windows(self, key: tuple[int, int] | None, first_step: int) -> Iterator[_Window]:
         """The windows of one epoch. `key` is the seed and the epoch, or None to keep the files' order."""
-        first, done = divmod(first_step, self._window_steps)
-        numbers = range(first, -(-self.steps // self._window_steps))
-        assignments, coming = tee(ahead(self._assign(key, number) for number in numbers))
+        steps = self._window_steps if key else self._ordered_window_steps
+        first, done = divmod(first_step, steps)
+        numbers = range(first, -(-self.steps // steps))
+        assignments, coming = tee(ahead(self._assign(key, number, steps) for number in numbers))
         windows = self._slices(_order(len(self._paths), key, 0), (assignment.span for assignment in coming))
         for slices, assignment in zip(windows, assignments, strict=True):
             with self._on_stream():
                 rows = assignment.rows.pop().to(self._device, non_blocking=True)
                 batches = make_batches(slices, self._features, rows, self._weight_scale)
             slices.clear()  # frees this window's shards before the next window's are unpacked
+            if key and self._device.type == "cpu" and not self._resident:
+                release_freed_memory()  # without which the process would grow from window to window
             yield _Window(batches[done:], None if self._stream is None else self._stream.record_event())
             done = 0
 
-    def _assign(self, key: tuple[int, int] | None, window: int) -> _Assignment:
-        """Shuffle the rows of one window, and choose this process's part of each batch."""
-        size = self._window_steps * self.batch_size
+    def _assign(self, key: tuple[int, int] | None, window: int, steps: int) -> _Assignment:
+        """Shuffle the rows of one window of `steps` batches, and choose this process's part of each batch."""
+        size = steps * self.batch_size
         order = _order(min(size, self.rows - window * size), key, window + 1)
         rows = assign_rows(order, self.batch_size, self._group.rank, self._group.count)
         span = range(len(order))
