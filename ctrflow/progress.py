@@ -10,9 +10,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+S = TypeVar("S", bound=Sized)
 
 
 class Advance(Protocol):
@@ -110,3 +112,10 @@ def progress(
         work.has_succeeded = True
     finally:
         work.ended.set()
+
+
+def reporting_rows(tables: Iterable[S], advance: Advance) -> Iterator[S]:
+    """Yields the tables, and reports each one's rows as it is taken."""
+    for table in tables:
+        advance(len(table))
+        yield table

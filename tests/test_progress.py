@@ -6,10 +6,12 @@ import pytest
 
 from ctrflow import progress as module
 from ctrflow.data.splitting.stage import SplitSummary
+from ctrflow.evaluation.stage import evaluate_bundle
 from ctrflow.progress import progress
 from ctrflow.threads import in_threads
 from ctrflow.training.stage import train_model
 from tests.news import DAYS, build_news
+from tests.synthetic import hand_over
 from tests.training.placed import twenty_steps, write_placed_shards
 from tests.training.shards import configs, write_shards
 from tests.works import counts, reported
@@ -59,11 +61,14 @@ def test_any_thread_may_advance():
 def test_each_stage_reaches_its_total(tmp_path):
     with reported() as works:
         built = build_news(tmp_path, DAYS[0], train={"epochs": 1, "negative_rate": 0.5})
+        evaluate_bundle(built.bundle, built.split)
+        hand_over(built)
     rows, found = SplitSummary.read(built.split).rows, {title: rest for title, *rest in counts(works)}
     for step in ("sorting", "computing", "writing"):
         assert found[f"replay: {step}"] == [sum(rows.values())] * 2
-    assert found["sample"] == [rows["train"]] * 2
-    for title in ("train", "cache", "export"):
+    assert found["sample"] == found["handover"] == [rows["train"]] * 2
+    assert found["scores"] == [rows["test"]] * 2
+    for title in ("profile", "train", "cache", "export", "importance"):
         assert found[title][0] == found[title][1] > 0, title
 
 

@@ -17,6 +17,7 @@ from ctrflow.data.storage.dictionaries import counts, whole
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import quote
+from ctrflow.progress import progress
 
 PAGE_COLUMNS = 20
 MAX_COLUMNS = 60  # profile.json has them all
@@ -29,14 +30,15 @@ def draw_profile(
     data: SplitSummary, columns: Sequence[Column], samples: Mapping[Part, pa.Table], folder: Path
 ) -> None:
     """Writes click-rate.png and columns-<n>.png to `folder`, from a sample of each part."""
-    with warnings.catch_warnings():
+    drawn = columns[:MAX_COLUMNS]
+    with progress("profile", len(drawn), unit="columns") as advance, warnings.catch_warnings():
         # Users' names and values may be in scripts that the font lacks.
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         _click_rate(data, samples).savefig(folder / "click-rate.png", dpi=90)
-        for page, start in enumerate(range(0, min(len(columns), MAX_COLUMNS), PAGE_COLUMNS), 1):
-            _page(columns[start : start + PAGE_COLUMNS], samples).savefig(
-                folder / f"columns-{page}.png", dpi=90
-            )
+        for page, start in enumerate(range(0, len(drawn), PAGE_COLUMNS), 1):
+            on_page = drawn[start : start + PAGE_COLUMNS]
+            _page(on_page, samples).savefig(folder / f"columns-{page}.png", dpi=90)
+            advance(len(on_page))
 
 
 def _click_rate(data: SplitSummary, samples: Mapping[Part, pa.Table]) -> Figure:

@@ -19,6 +19,7 @@ from ctrflow.data.storage.dictionaries import compact, whole
 from ctrflow.data.tasks import Task
 from ctrflow.data.types import type_of
 from ctrflow.evaluation.metrics.scoreboard import row_losses
+from ctrflow.progress import progress, reporting_rows
 from ctrflow.records import Record
 from ctrflow.threads import in_threads
 
@@ -75,19 +76,19 @@ def measure_importance(
     def losses_and_auc(scores: np.ndarray) -> tuple[np.ndarray, float]:
         return row_losses(labels, scores), auc(scores, weights * labels, weights * (1 - labels))
 
-    encoded = in_threads(bundle.encoder.encode, tables(), most=2)
-    results = (losses_and_auc(bundle.score(inputs)[:, task]) for inputs in encoded)
-    losses, first_auc = next(results)
-    shares = weights / weights.sum()
-    found = []
-    for column, (new_losses, new_auc) in zip(columns, results, strict=True):
-        rise = (shares * (new_losses - losses)).sum()
-        error = np.sqrt(((shares * (new_losses - losses - rise)) ** 2).sum())
-        found.append(
-            ColumnImportance(
-                column=column.name, logloss_rise=rise, standard_error=error, auc_drop=first_auc - new_auc
+    shares, found = weights / weights.sum(), []
+    with progress("importance", len(rows) * (1 + len(columns))) as advance:
+        encoded = reporting_rows(in_threads(bundle.encoder.encode, tables(), most=2), advance)
+        results = (losses_and_auc(bundle.score(inputs)[:, task]) for inputs in encoded)
+        losses, first_auc = next(results)
+        for column, (new_losses, new_auc) in zip(columns, results, strict=True):
+            rise = (shares * (new_losses - losses)).sum()
+            error = np.sqrt(((shares * (new_losses - losses - rise)) ** 2).sum())
+            found.append(
+                ColumnImportance(
+                    column=column.name, logloss_rise=rise, standard_error=error, auc_drop=first_auc - new_auc
+                )
             )
-        )
     return Importance(rows=len(rows), columns=tuple(sorted(found, key=lambda entry: -entry.logloss_rise)))
 
 

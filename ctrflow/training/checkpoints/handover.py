@@ -21,6 +21,7 @@ from ctrflow.features.fitting.growth import EarlierFeatures
 from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, count_unknown
 from ctrflow.features.live.stage import TRAINED_STATE
 from ctrflow.features.state import STATE
+from ctrflow.progress import progress, reporting_rows
 from ctrflow.records import StoredRecord
 from ctrflow.stages import link, run_stage
 from ctrflow.training.checkpoints.design import changed_parts, joins_digest
@@ -127,7 +128,9 @@ def write_handover(
         if config.features.live:
             link(split / TRAINED_STATE, folder / TRAINED_STATE)
         labels = [task.label for task in data.tasks]
-        write_ingest_log(folder, split, read_part(split, "train"), labels, logs, source.past)
+        with progress("handover", data.rows["train"]) as advance:
+            train = reporting_rows(read_part(split, "train"), advance)
+            write_ingest_log(folder, split, train, labels, logs, source.past)
         Handover(
             joins=joins_digest(config),
             tuned=tuned,
