@@ -1,6 +1,5 @@
-"""The host's memory: its size, freed memory, huge pages, and mapped .npy files. This module is private."""
+"""The size of the host's memory, huge pages, and memory-mapping .npy files. This module is private."""
 
-import ctypes
 import math
 import mmap
 import os
@@ -23,12 +22,6 @@ def host_bytes() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
-
-
-def release_freed_memory() -> None:
-    """Gives freed memory back to the system. glibc would keep it, and for each thread apart."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def mapped(path: Path) -> np.ndarray:

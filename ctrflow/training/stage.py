@@ -3,11 +3,12 @@
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+from ctrflow.allocator import keeping_freed_memory
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import PLACING_KEYS, TrainConfig
 from ctrflow.errors import CtrflowError, InputError
@@ -107,7 +108,8 @@ def run_job(job: Job, device: torch.device, watch: Watch | None, group: ProcessG
     try:
         if not job.plan.pools:  # passes over whole host tables need all the threads
             torch.set_num_threads(max(1, min(threads, rows // ROWS_PER_THREAD)))
-        trainer.fit(job.folder, job.checkpoints, watch)
+        with keeping_freed_memory() if device.type == "cpu" else nullcontext():
+            trainer.fit(job.folder, job.checkpoints, watch)
     finally:
         torch.set_num_threads(threads)
 

@@ -18,8 +18,8 @@ from typing import Any
 import uvicorn
 import uvloop
 
+from ctrflow.allocator import release_freed_memory
 from ctrflow.errors import CtrflowError, InputError
-from ctrflow.memory_maps import release_freed_memory
 from ctrflow.serving.grpc.server import start_grpc
 from ctrflow.serving.http.app import HttpApp
 from ctrflow.serving.http.connections import Connections, HttpConnection

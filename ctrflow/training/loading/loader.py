@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ctrflow.allocator import release_freed_memory
 from ctrflow.features.shards.files import shard_size
 from ctrflow.features.shards.statistics import read_statistics
 from ctrflow.kernels import streams
-from ctrflow.memory_maps import release_freed_memory
 from ctrflow.threads import ahead, in_threads
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch, ShardSlice, assign_rows, make_batches
