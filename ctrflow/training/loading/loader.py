@@ -85,6 +85,7 @@ class Loader:
 
     def in_order(self) -> Generator[Batch, None, None]:
         """Yield the batches of one epoch, with the rows in the order of the files."""
+        self._release_memory()
         return self._hand_over(self._windows(None, 0))
 
     def shuffled(self, seed: int, first_step: int = 0) -> Generator[Batch, None, None]:
@@ -108,8 +109,8 @@ class Loader:
                 rows = assignment.rows.pop().to(self._device, non_blocking=True)
                 batches = make_batches(slices, self._features, rows, self._weight_scale)
             slices.clear()  # frees this window's shards before the next window's are unpacked
-            if key and self._device.type == "cpu" and not self._resident:
-                release_freed_memory()  # without which the process would grow from window to window
+            if key:
+                self._release_memory()
             yield _Window(batches[done:], None if self._stream is None else self._stream.record_event())
             done = 0
 
@@ -166,6 +167,11 @@ class Loader:
         """
         with self._on_stream():
             return raw.arrays(self._statistics)
+
+    def _release_memory(self) -> None:
+        """On a CPU, give back what making earlier windows has freed, which no other thread would reuse."""
+        if self._device.type == "cpu" and self._window_steps < self.steps:
+            release_freed_memory()
 
     def _on_stream(self) -> AbstractContextManager[object]:
         """A context in which the calling thread queues its work on the loader's stream."""
