@@ -1,7 +1,10 @@
+import os
+
 import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+import torch
 
 import ctrflow
 from ctrflow.config.schema import Config
@@ -66,6 +69,26 @@ def test_the_output_changes_only_when_every_row_is_scored(built, tmp_path):
     assert 'rows.csv, row 31, column price: "free" is not a number' in done.stderr
     assert out.read_text() == scores
     assert sorted(tmp_path.iterdir()) == [out, rows]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("count", [1, 30, 20_000])  # the last fills the largest CUDA graph, and leaves a rest
+def test_a_gpu_gives_the_scores_of_the_cpu(built, tmp_path, count):
+    log = click_log(count, seed=2)
+    pyarrow.parquet.write_table(log, rows := tmp_path / "rows.parquet")
+    done = processes.ctrflow("predict", built.bundle, rows, "--device", "cuda")
+    assert done.returncode == 0, done.stderr
+    scores = np.array(done.stdout.split()[1:], np.float32)
+    np.testing.assert_allclose(scores, ctrflow.load(built.bundle).predict(log), atol=1e-5)
+
+
+def test_a_missing_gpu_is_named_and_the_output_is_kept(built, tmp_path):
+    pyarrow.csv.write_csv(LOG, rows := tmp_path / "rows.csv")
+    (out := tmp_path / "out.csv").write_text("earlier")
+    without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = processes.ctrflow("predict", built.bundle, rows, "-o", out, "--device", "cuda", env=without_gpu)
+    assert (done.returncode, out.read_text()) == (2, "earlier")
+    assert "There is no GPU that torch can use. Choose the device cpu" in done.stderr
 
 
 def test_a_querys_scores_replace_an_earlier_output(built, tmp_path, monkeypatch):
