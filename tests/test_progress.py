@@ -10,7 +10,7 @@ from ctrflow.evaluation.stage import evaluate_bundle
 from ctrflow.progress import progress
 from ctrflow.threads import in_threads
 from ctrflow.training.stage import train_model
-from tests.news import DAYS, build_news
+from tests.news import DAYS, build_news, replayed_scores
 from tests.synthetic import hand_over
 from tests.training.placed import twenty_steps, write_placed_shards
 from tests.training.shards import configs, write_shards
@@ -70,6 +70,11 @@ def test_each_stage_reaches_its_total(tmp_path):
     assert found["scores"] == [rows["test"]] * 2
     for title in ("profile", "train", "cache", "export", "importance"):
         assert found[title][0] == found[title][1] > 0, title
+
+    with reported() as works:
+        replayed_scores(built.bundle, DAYS[1], tmp_path)
+    assert counts(works)[0][:2] == ("replay: reading", len(DAYS[1]))
+    assert counts(works)[-1] == ("scores", len(DAYS[1]), len(DAYS[1]))
 
 
 def test_a_resumed_training_counts_on_from_its_checkpoint(tmp_path):

@@ -12,14 +12,22 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.data import FileFormat
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.row_estimate import RowEstimate, file_sizes
 from ctrflow.data.storage.dictionaries import compact
-from ctrflow.data.storage.partitions import added_columns_path, read_partition, regroup, write_partition
+from ctrflow.data.storage.partitions import (
+    added_columns_path,
+    partition_sizes,
+    read_partition,
+    regroup,
+    write_partition,
+)
 from ctrflow.data.values.columns import Column, click_time_key
 from ctrflow.environment import home
 from ctrflow.errors import InputError
 from ctrflow.features.executors import Executor
 from ctrflow.features.live.events import Channel, milliseconds
 from ctrflow.features.live.replay import Partition, Replay
+from ctrflow.progress import progress
 
 _ROW = "row number"
 
@@ -39,21 +47,26 @@ def replay_files(
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home(), prefix=".scores-") as scratch:
         origins, partitions, earliest = list[DataFile](), list[Partition](), np.inf
-        for file in files:
-            for table in regroup(_events(bundle, file, form, also)):
-                write_partition(compact(table), path := Path(scratch, f"{len(partitions)}.arrow"))
-                origins.append(file)
-                partitions.append(Partition(path, added_columns_path(path, live.definitions.digest)))
-                earliest = min(earliest, table[live.definitions.time.key].to_numpy().min())
+        estimate = RowEstimate(file_sizes(files))
+        with progress("replay: reading", None) as advance:
+            for file in files:
+                for table in regroup(_events(bundle, file, form, also)):
+                    write_partition(compact(table), path := Path(scratch, f"{len(partitions)}.arrow"))
+                    origins.append(file)
+                    partitions.append(Partition(path, added_columns_path(path, live.definitions.digest)))
+                    earliest = min(earliest, table[live.definitions.time.key].to_numpy().min())
+                    advance(len(table), total=estimate.add(file, len(table)))
         if not partitions:
             return
         cutoff = milliseconds(earliest - live.definitions.config.lag.seconds)
         start = live.state_file if cutoff > live.limits.horizon else None
         Replay(live.definitions, Path(scratch), Channel.FILES, start).run(partitions, Executor())
-        for file, table in zip(
-            origins, (read_partition(partition.path) for partition in partitions), strict=True
-        ):
-            yield ScoredTable(file, table, table[_ROW].to_numpy(), bundle.score(bundle.encoder.encode(table)))
+        paths = [partition.path for partition in partitions]
+        with progress("scores", int(partition_sizes(paths).sum())) as advance:
+            for file, table in zip(origins, map(read_partition, paths), strict=True):
+                scores = bundle.score(bundle.encoder.encode(table))
+                yield ScoredTable(file, table, table[_ROW].to_numpy(), scores)
+                advance(len(table))
 
 
 def _events(bundle: Bundle, file: DataFile, form: FileFormat, also: Sequence[Column]) -> Iterator[pa.Table]:
