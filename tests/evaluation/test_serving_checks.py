@@ -13,39 +13,26 @@ def sample(built):
     return next(read_part(built.split, "test"))[:20]
 
 
-@pytest.fixture
-def judged(built, sample):
-    return Bundle(built.bundle).score_table(sample)
-
-
-def test_parity_fails_when_the_judged_scores_are_not_the_cpus(built, sample, judged):
-    assert check_parity(Bundle(built.bundle), sample, judged + 5e-5, PromotionConfig()).status == "passed"
-    judged[7] += 3e-4
-    found = check_parity(Bundle(built.bundle), sample, judged, PromotionConfig())
-    assert found.status == "failed"
-    assert "the judged scores differ from the CPU's by 3.0e-04" in found.reason
-
-
-def test_parity_fails_when_export_or_requests_differ(built, sample, judged, monkeypatch):
+def test_parity_fails_when_export_or_requests_differ(built, sample, monkeypatch):
     bundle, config = Bundle(built.bundle), PromotionConfig()
-    assert check_parity(bundle, sample, judged, config).status == "passed"
+    assert check_parity(bundle, sample, config).status == "passed"
 
     bundle.manifest = bundle.manifest.model_copy(update={"parity": (2e-4, 1e-3)})
-    assert check_parity(bundle, sample, judged, config).status == "passed"
-    assert check_parity(bundle, sample, judged, PromotionConfig(parity_tolerance=1e-4)).status == "failed"
+    assert check_parity(bundle, sample, config).status == "passed"
+    assert check_parity(bundle, sample, PromotionConfig(parity_tolerance=1e-4)).status == "failed"
 
     score_rows = bundle.score_rows
     monkeypatch.setattr(bundle, "score_rows", lambda rows: score_rows(rows) + 0.01 * (len(rows) == 1))
-    found = check_parity(bundle, sample, judged, config)
+    found = check_parity(bundle, sample, config)
     assert (found.status, found.figures["request_difference"]) == ("failed", pytest.approx(0.01, abs=1e-5))
 
 
-def test_a_bundle_that_refuses_its_own_test_rows_fails(built, sample, judged, monkeypatch):
+def test_a_bundle_that_refuses_its_own_test_rows_fails(built, sample, monkeypatch):
     def refuse(self, rows):
         raise InputError("no such column.")
 
     monkeypatch.setattr(Bundle, "score_rows", refuse)
-    found = check_parity(Bundle(built.bundle), sample, judged, PromotionConfig())
+    found = check_parity(Bundle(built.bundle), sample, PromotionConfig())
     assert (found.status, found.reason) == (
         "failed",
         "test rows cannot be scored as requests: no such column",

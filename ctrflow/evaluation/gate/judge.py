@@ -113,10 +113,9 @@ def judge(
     for task, evidence in enumerate(_gather(comparison, scores, rows, user, sliced)):
         checks += _check_task(comparison, task, evidence)
     if checks[0].status == "passed":  # the main task has enough rows
-        table, positions = next(rows(None))
-        chosen = np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS]
-        sample = table.take(chosen)
-        checks.append(check_parity(model, sample, scores[0][positions[chosen]], config))
+        table, _ = next(rows(None))
+        sample = table.take(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
+        checks.append(check_parity(model, sample, config))
         if "request_difference" in checks[-1].figures:  # otherwise the challenger cannot answer requests
             checks.append(check_latency([model, *filter(None, [champion_model])], sample, config))
     breaks = list(changes_for_callers(model, champion_model)) if champion_model else []

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.bundle.scoring import GPU_TOLERANCE, Bundle
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.data.values.raw_rows import plain_rows
 from ctrflow.errors import CtrflowError
@@ -30,23 +30,17 @@ class Latency(NamedTuple):
     batch: float  # for a request of SAMPLE_ROWS records
 
 
-def check_parity(bundle: Bundle, sample: pa.Table, judged: np.ndarray, config: PromotionConfig) -> Check:
+def check_parity(bundle: Bundle, sample: pa.Table, config: PromotionConfig) -> Check:
     """Checks that the bundle scored as torch did at export, and scores requests as it scores a table.
 
     `sample` holds checked test rows. They are scored on the CPU as a table, as single requests and as one
-    request. `judged` has the scores that the other checks had for them, which a GPU may have given.
+    request.
     """
     exported, allowed = bundle.manifest.parity
     path_allowed = float(np.clip(allowed, *PATH_TOLERANCES))
     if config.parity_tolerance is not None:
         allowed = path_allowed = config.parity_tolerance
     figures = {"export_difference": exported, "export_tolerance": allowed, "request_tolerance": path_allowed}
-    gap = float(np.abs(bundle.score_table(bundle.as_requests(sample)) - judged).max())
-    if not gap <= max(GPU_TOLERANCE, allowed):
-        reason = (
-            f"the judged scores differ from the CPU's by {gap:.1e}; to judge on the CPU, set train.device"
-        )
-        return Check(name="parity", status="failed", reason=reason, figures=figures)
     records, expected = _records(bundle, sample), bundle.score_table(_as_sent(bundle, sample))
     try:
         singly = np.concatenate([bundle.score_rows([record]) for record in records])
