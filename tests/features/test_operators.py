@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 
 from ctrflow import InputError
 from ctrflow.data.readers.frames import read_rows
+from ctrflow.data.storage.partitions import PARTITION_ROWS
 from ctrflow.data.values.columns import Column
 from ctrflow.features.operators.buckets import EDGE_PRICE
 from ctrflow.features.operators.coder import NULL
@@ -158,6 +159,14 @@ def test_a_constant_column_does_not_magnify_later_values(constant):
     np.testing.assert_allclose(
         encode_numbers([constant] * 7, [constant + 1, 1e38], log=False), [1, 10], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("scale", ["standard", "minmax"])
+@pytest.mark.parametrize("constant", [1, 3, 0.3, 1995.3])
+def test_a_constant_column_stays_constant_over_a_whole_partition(constant, scale):
+    train = np.full(PARTITION_ROWS, float(constant))
+    found = encode_numbers(train, [constant, constant + 1], scale=scale)
+    np.testing.assert_allclose(found, [0, np.log1p(constant + 1) - np.log1p(constant)], atol=1e-6)
 
 
 def test_a_narrow_column_keeps_its_spread():

@@ -173,7 +173,8 @@ def _moments(values: np.ndarray) -> tuple[int, float, float, float, float]:
         value = values[row]
         rows, total = rows + (value == value), total + (value if value == value else 0.0)
         low, high = value if value < low else low, value if value > high else high
-    mean = total / max(rows, 1)
+    # Rounding errors add up in a long sum. They must not give a constant column a deviation.
+    mean = min(max(total / rows, low), high) if rows else 0.0
     for row in range(len(values)):
         squares += (values[row] - mean) ** 2 if values[row] == values[row] else 0.0
     return rows, mean, squares, low, high
