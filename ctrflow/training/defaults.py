@@ -23,7 +23,7 @@ MAX_AVERAGED_VALUES = 1 << 29  # larger tables are not averaged, so the extra co
 LARGE_DATA_ROWS = 500_000
 MIN_SCALED_RATE = 0.2  # Adagrad's rate falls with the square root of large data's rows, down to this
 PATIENCE = 6
-# With large data, validations lie far apart and have little noise, the less so if the weights are averaged.
+# With large data, validations lie far apart and have little noise, and even less with averaged weights.
 LARGE_DATA_PATIENCE, LARGE_DATA_MIN_GAIN = {True: 2, False: 3}, 0.0003
 
 
@@ -88,7 +88,7 @@ def choose_recipe(
     rule = RULES[config.embedding_optimizer]
     base_rate = network.architecture.embedding_learning_rate
     rate = rule.default_learning_rate(base_rate)
-    if "adagrad" in config.embedding_optimizer:  # a warm start goes on at the rate that suits all its rows
+    if "adagrad" in config.embedding_optimizer:  # a warm start's rate does not rise above its parent's
         scaled = min(
             rate * (LARGE_DATA_ROWS / rows) ** 0.5, earlier.embedding_learning_rate if earlier else rate
         )

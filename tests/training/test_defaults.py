@@ -84,12 +84,32 @@ def test_small_gains_keep_the_best_weights_but_end_the_training(shards, tmp_path
     assert (len(report.history), report.best.metrics.auc) == (5, 0.719)
 
 
+def test_a_training_that_stalls_in_its_first_epoch_validates_its_last_step(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(LogitHistogram, "metrics", lambda _: Metrics(auc=0.7, logloss=1))
+    monkeypatch.setattr("ctrflow.training.loop.trainer.STEPS_PER_CHECK", 4)
+    trainer = Trainer(shards, shards, *configs(epochs=9, warmup_steps=0, device="cpu"), torch.device("cpu"))
+    trainer.recipe = trainer.recipe._replace(validate_every=5, patience=2, min_steps=17)
+    trainer.fit(tmp_path, tmp_path / "checkpoints")
+    assert [validation.step for validation in trainer.progress.history] == [5, 10, 15, 20]
+    assert trainer.progress.step == 20
+
+
+def test_the_plan_counts_the_average(shards):
+    plain, averaged = (
+        Trainer(shards, shards, *configs(average=average, device="cpu"), torch.device("cpu"))
+        for average in (False, True)
+    )
+    taken = sum(values.nbytes for name, values in averaged._average.weights.items() if name.endswith(".npy"))
+    assert averaged.plan.processes[0].table_bytes - plain.plan.processes[0].table_bytes == taken > 0
+
+
 def test_large_tables_are_not_averaged(tmp_path):
     network = network_of(write_shards(tmp_path / "s", table_rows=10**8))
     assert choose_recipe(TrainConfig(), network, 10**8).average_every is None
 
 
-def test_the_average_is_kept_and_training_does_not_feel_it(shards):
+def test_the_average_is_kept_and_training_does_not_feel_it(shards, monkeypatch):
+    monkeypatch.setattr("ctrflow.training.loop.averaging.SWAPPED_VALUES", 50)
     torch.manual_seed(0)
     plain = Trainer(shards, shards, *configs(average=False, device="cpu"), torch.device("cpu"))
     batches, mean = plain.loader.shuffled(0), 0

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def demand(*tables, sample=range(24)):
 
 
 def plan(tables, gpus=1, gpu=80, host=500, torchrun=None, **config):
-    hardware = Hardware(gpus=gpus, gpu_bytes=gpu * GB, host_bytes=host * GB, processes=torchrun)
+    hardware = Hardware(gpus=gpus, gpu_bytes=gpu * GB, host_bytes=round(host * GB), processes=torchrun)
     return make_plan(tables, TrainConfig(**config), hardware)
 
 
@@ -104,6 +105,23 @@ def test_what_cannot_fit_is_refused_with_the_ways_out(size, options, message):
 @pytest.mark.parametrize(("size", "where"), [(20, "device"), (50, "host"), (150, "host"), (300, "disk")])
 def test_the_best_weights_go_where_there_is_room(size, where):
     assert plan(of_size(size)).best_weights == where
+
+
+def averaged(tables):
+    sized = [table.model_copy(update={"size": table.size + 512 * table.rows}) for table in tables.tables]
+    return replace(tables, tables=tuple(sized), is_averaged=True)
+
+
+def test_a_moving_average_takes_memory_where_its_table_lies():
+    plain = of_size(2)
+    assert plan(plain, gpus=0, host=6.4).best_weights == "device"
+    assert plan(averaged(plain), gpus=0, host=6.4).best_weights == "disk"
+    with pytest.raises(InputError, match=r"rowwise_adagrad and the moving average.*set train.average: false"):
+        plan(averaged(plain), gpus=0, host=4)
+
+    without, with_average = (plan(tables, gpu=4, placement="host") for tables in (plain, averaged(plain)))
+    assert with_average.host_table_bytes - without.host_table_bytes == 512 * plain.tables[0].rows
+    assert with_average.pools[0].slots == pytest.approx(without.pools[0].slots, abs=100)
 
 
 def test_a_cache_takes_its_share_of_the_rows_or_the_room_that_is_left():

@@ -9,6 +9,8 @@ from torch import Tensor
 from ctrflow.training.defaults import SNAPSHOTS_PER_EPOCH
 from ctrflow.training.loop.step import Step
 
+SWAPPED_VALUES = 1 << 24  # a table is swapped in pieces of this size, so that it needs no third copy
+
 
 class Average:
     """An exponential moving average of a network's weights, over about one epoch.
@@ -41,9 +43,12 @@ class Average:
 
     def _swap(self) -> None:
         for name, weight in self._live().items():
-            before = torch.clone(weight)
-            weight.copy_(self.weights[name])
-            self.weights[name].copy_(before)
+            count = weight.numel() // SWAPPED_VALUES + 1
+            pieces = (torch.atleast_1d(values).chunk(count) for values in (weight, self.weights[name]))
+            for live, averaged in zip(*pieces, strict=True):
+                before = live.clone()
+                live.copy_(averaged)
+                averaged.copy_(before)
         self._step.state_changed()
 
     def _live(self) -> dict[str, Tensor]:

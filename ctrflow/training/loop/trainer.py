@@ -125,7 +125,8 @@ class Trainer:
             )
         group = self._group
         best = self.keep_best_weights(folder)
-        if lacks(checkpoints, "average."):  # release 0.1.0 averaged fewer models
+        # Release 0.1.0 kept no average of tables over 256 MB. One then starts from the restored weights.
+        if lacks(checkpoints, "average."):
             self._average = None
         if saved := load_checkpoint(checkpoints, self._state(), self.device, group):
             self.progress, self._captured.capacity = saved, saved.id_capacity
@@ -154,9 +155,9 @@ class Trainer:
                         self.validate()
                     if watch:
                         watch(progress.history)
-                has_stalled = progress.stale >= recipe.patience and progress.step >= recipe.min_steps
-                if progress.step == recipe.steps or has_stalled:
-                    break
+                    has_stalled = progress.stale >= recipe.patience and progress.step >= recipe.min_steps
+                    if progress.step == recipe.steps or has_stalled:
+                        break
                 if group.all(time.monotonic() - last_saved >= config.checkpoint_every.seconds):
                     progress.id_capacity = self._captured.capacity
                     save_checkpoint(checkpoints, self._state(), progress, self.device, group)

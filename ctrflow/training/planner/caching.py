@@ -42,7 +42,7 @@ def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
     rows = np.array([sum(table.rows for table in group) for group in members])
     if (rows > MAX_ROWS).any():
         raise InputError(f"Tables of one dim in host memory can have {MAX_ROWS:,} rows, not {rows.max():,}.")
-    values = np.array([group[0].size // group[0].rows // 4 for group in members])
+    values = np.array([demand.matrices * dim + demand.scalars for dim, _ in groups])
     resident = [table for number, table in enumerate(tables) if number not in on_host]
     fixed = sum(table.size for table in resident) + ROW_BYTES * rows.sum()
     slot_bytes = 4 * values + SLOT_BYTES
@@ -55,7 +55,9 @@ def cache_tables(demand: Demand, percent: float | None, room: float) -> Cached:
         held = least.sum() + sum(table.rows for table in resident if table.dim > 1)
         share = (wanted - held) / max((rows - least).sum(), 1)
     slots = least + (rows - least) * np.clip(share, 0, 1) // 1
-    host_values = [padded(demand.matrices * dim) + demand.scalars for dim, _ in groups]
+    host_values = [
+        padded(demand.matrices * dim) + demand.scalars + demand.is_averaged * dim for dim, _ in groups
+    ]
     return Cached(
         tuple(t.model_copy(update={"place": "host"}) if n in on_host else t for n, t in enumerate(tables)),
         tuple(

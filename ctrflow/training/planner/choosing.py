@@ -185,15 +185,17 @@ def _refusal(demand: Demand, config: TrainConfig, shortages: list[str]) -> Input
     )
     weights = sum(4 * table.rows * table.dim for table in demand.tables)
     state = sum(table.size for table in demand.tables) - weights
+    state_of = config.embedding_optimizer + (" and the moving average" if demand.is_averaged else "")
     ways = [
         *(["set train.placement: auto"] if config.placement != "auto" else []),
         *(["lower train.gpu_percent"] if config.gpu_percent else []),
+        *(["set train.average: false"] if demand.is_averaged else []),
         "lower model.embedding_dim",
         "give those columns a smaller max_size or hash, or a higher min_count",
         *(["use train.embedding_optimizer: rowwise_adagrad"] if demand.matrices > 1 else []),
     ]
     return InputError(
         f"The tables do not fit. They take {size_text(weights)}, and {size_text(state)} for "
-        f"{config.embedding_optimizer}, but {'; '.join(shortages)}. The largest are {listed}. You can "
+        f"{state_of}, but {'; '.join(shortages)}. The largest are {listed}. You can "
         f"{'; '.join(ways)}; or use more memory. `ctrflow plan` tries other hardware."
     )

@@ -34,7 +34,7 @@ class Demand:
     dense_inputs: int  # the dense values in a row of the data
     dense_weights: int  # the weights outside the tables
     is_deferred: bool  # whether the tables' gradients are kept until a separate step
-    averaged_bytes: int = 0  # of the tables' moving average
+    is_averaged: bool = False  # whether each table has a moving average, which lies where the table does
 
     def shares(self, table: int, processes: int) -> np.ndarray:
         """[processes]: each process's share of a split table's lookups.
@@ -54,13 +54,7 @@ class Demand:
         kept = 4 * max((table.dim for table in self.tables), default=0) * self.is_deferred
         loader = LOADER_WINDOWS * WINDOW_BYTES["cuda"] if has_gpu else 4 * WINDOW_BYTES["cpu"]
         activations = ACTIVATION_BYTES * rows * width + 16 * pooled_values
-        return int(
-            loader
-            + self.averaged_bytes
-            + DENSE_BYTES * self.dense_weights
-            + activations
-            + (SORT_BYTES + kept) * ids
-        )
+        return int(loader + DENSE_BYTES * self.dense_weights + activations + (SORT_BYTES + kept) * ids)
 
 
 def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
@@ -70,6 +64,7 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
     sample = _sample(paths)
     matrices = 1 + rule.moments + (rule.squares == "element")
     scalars = (rule.squares == "row") + (recipe.embedding_weight_decay > 0)
+    is_averaged = recipe.average_every is not None
     ids = [np.concatenate([sample.sparse(n).indices for n in table.features]) for table in network.layout]
     tables = [
         TablePlan(
@@ -79,7 +74,7 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
             pooling="mean" if shape.pooling == "mean" else "sum",
             lookups=len(table.features),
             ids_per_row=len(table_ids) / len(sample),
-            size=4 * shape.rows * (matrices * shape.dim + scalars),
+            size=4 * shape.rows * ((matrices + is_averaged) * shape.dim + scalars),
         )
         for table, shape, table_ids in zip(network.layout, network.shapes, ids, strict=True)
     ]
@@ -91,11 +86,9 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
         scalars=scalars,
         batch_size=recipe.batch_size,
         dense_inputs=features.dense_width,
-        averaged_bytes=4 * sum(table.rows * table.dim for table in network.shapes)
-        if spec.recipe.average_every
-        else 0,
         dense_weights=sum(weight.numel() for weight in network.parameters()),
         is_deferred=config.is_deferred,
+        is_averaged=is_averaged,
     )
 
 

@@ -29,7 +29,7 @@ class TablePlan(Record):
     pooling: Pooling
     lookups: int  # how many pooled embeddings the table gives each row of the data
     ids_per_row: float  # the mean number of ids that a row of the data looks up in it
-    size: int  # in bytes, with its optimiser's state
+    size: int  # in bytes, with its optimiser's state and its moving average
     place: Literal["device", "host", Sharding] = "device"
     process: int | None = None  # the rank that holds the table, if its place is "whole"
 
