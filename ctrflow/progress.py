@@ -59,8 +59,8 @@ class Work:
         def number(count: int) -> str:
             return f"{count:,}" if count < 1_000_000 else tqdm.format_sizeof(count)
 
-        with self._lock:
-            done, total, seconds = self.done, self.total, self._advanced - self._started
+        # This takes no lock: a signal handler that waits for a display may interrupt the lock's holder.
+        done, total, seconds = self.done, self.total, self._advanced - self._started
         elapsed = tqdm.format_interval(time.monotonic() - self._started)
         if self.has_succeeded:
             return f"{number(done)} {self.unit}, done in {elapsed}"

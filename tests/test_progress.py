@@ -1,5 +1,6 @@
 """What `progress` counts and says, and what each stage reports."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -56,6 +57,12 @@ def test_any_thread_may_advance():
     with reported() as works, progress("features", 5000) as advance:
         list(in_threads(advance, [1] * 5000))
     assert counts(works) == [("features", 5000, 5000)]
+
+
+def test_a_display_does_not_wait_for_a_thread_that_was_interrupted_as_it_counted():
+    work = module.Work("train", 10, "rows", 0, False)
+    with ThreadPoolExecutor(1) as pool, work._lock:
+        assert pool.submit(work.describe).result(timeout=30).startswith("0 of 10 rows")
 
 
 def test_each_stage_reaches_its_total(tmp_path):
