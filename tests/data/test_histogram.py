@@ -12,7 +12,12 @@ def test_cells_count_their_values_however_those_came(batches, limit):
     values = np.array([value for batch in batches for value in batch])
     whole, merged = Histogram(limit).add(values), Histogram(limit)
     for batch in reversed(batches):
-        merged.merge(Histogram(limit).add(np.array(batch)))
+        part = Histogram(limit).add(np.array(batch))
+        if len(batch) % 2:
+            part.shrink()
+            merged.shrink()
+        merged.merge(part)
+    whole.shrink()
     known = np.sort(values[~np.isnan(values)])
     np.testing.assert_array_equal(merged.starts, whole.starts)
     np.testing.assert_array_equal(merged.counts, whole.counts)

@@ -23,7 +23,7 @@ class Histogram:
 
     def __init__(self, limit: int = 1 << 16, classes: int = 1) -> None:
         self._limit, self._dropped, self._cells, self._is_weighted = limit, 0, 0, False
-        self._slots, self._sums = np.full(_FIRST_SLOTS, _EMPTY), np.zeros((_FIRST_SLOTS, classes))
+        self._slots, self._sums = np.full(0, _EMPTY), np.zeros((0, classes))
         self._sorted: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
@@ -82,8 +82,15 @@ class Histogram:
         self._insert_cells(other._slots, other._sums, other._dropped)
         return self
 
+    def shrink(self) -> None:
+        """Drops the hash table's free slots until more is added, for a caller that keeps many histograms."""
+        is_used = self._slots != _EMPTY
+        self._slots, self._sums = self._slots[is_used], self._sums[is_used]
+
     def _insert(self, keys: np.ndarray, dropped: int, classes: np.ndarray, weights: np.ndarray) -> None:
         """Adds keys that have lost `dropped` bits. Empty `weights` stand for ones."""
+        if self._cells == len(self._slots):  # the histogram is new, or has been shrunk
+            self._rebuild(4 * self._cells, self._dropped)
         self._sorted, done = None, 0
         while True:
             most, shift = min(len(self._slots) // 2, self._limit), np.uint64(self._dropped - dropped)
@@ -103,7 +110,8 @@ class Histogram:
         self._insert(keys, dropped, np.tile(classes, len(used)), sums.take(used, axis=0).ravel())
 
     def _rebuild(self, size: int, dropped: int) -> None:
-        """Moves the cells to a table of `size` slots, in which keys have lost `dropped` bits."""
+        """Moves the cells to a table of at least `size` slots, in which keys have lost `dropped` bits."""
+        size = max(1 << (size - 1).bit_length(), _FIRST_SLOTS)
         before = self._slots, self._sums, self._dropped
         self._slots, self._sums = np.full(size, _EMPTY), np.zeros((size, self._sums.shape[1]))
         self._dropped, self._cells = dropped, 0
@@ -157,7 +165,8 @@ def _count(
     Returns the first row that was not added, and the new number of cells. The table's size is a power of two.
     """
     last, high_bits = len(slots) - 1, np.uint64(64 - int(np.log2(len(slots)) + 0.5))
-    # Each size has its own factor. Otherwise a larger table's keys would all come to one spot in turn.
+    # Each table size hashes differently. Otherwise keys that are copied from a larger table in its order
+    # would crowd into the first slots of this one, and probing would take quadratic time.
     factor = np.uint64(0x9E3779B97F4A7C15) * (high_bits * high_bits * np.uint64(2) + np.uint64(1))
     for row in range(start, len(keys)):
         if keys[row] == _EMPTY:
