@@ -128,11 +128,19 @@ def serve(descriptor: int) -> None:
     _parent = Connection(descriptor)
     # The parent never writes to stdin, so this read ends only when the parent does.
     ThreadPoolExecutor(1).submit(os.read, 0, 1).add_done_callback(lambda _: os._exit(1))
+    try:
+        _answer_calls(_parent)
+    except (EOFError, ConnectionError):
+        pass  # the parent has ended
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # a usual exit would wait for the read above, and the parent would wait for an answer
+
+
+def _answer_calls(parent: Connection) -> None:
     while True:
-        try:
-            function, item, cores = _parent.recv()
-        except (EOFError, ConnectionError):
-            os._exit(1)
+        function, item, cores = parent.recv()
         threads.use_cores(cores)
         try:
             reply = "returned", function(item)
@@ -140,4 +148,4 @@ def serve(descriptor: int) -> None:
             error.add_note(f"In a worker process:\n{traceback.format_exc()}")
             reply = "raised", error
         with _sending:
-            _parent.send(reply)
+            parent.send(reply)

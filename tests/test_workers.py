@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -19,6 +20,7 @@ import pytest
 from ctrflow import InputError, threads, workers
 from ctrflow.config.data import DataConfig
 from ctrflow.data.profiling import stage as profiling
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting import reading, stage
 from ctrflow.data.values.columns import Column
@@ -53,6 +55,12 @@ def test_results_and_errors_come_in_order_from_other_processes(processes):
     assert not [
         child for child in psutil.Process().children() if "ctrflow.workers" in " ".join(child.cmdline())
     ]
+
+
+@pytest.mark.parametrize(("function", "item"), [(sys.exit, 0), (eval, "lambda: 'cannot be sent'")])
+def test_a_worker_that_cannot_answer_ends_and_does_not_hang(processes, function, item):
+    with workers.started(True) as pool, pytest.raises(TransientError, match="A worker process ended"):
+        list(pool.map(function, [item]))
 
 
 def test_busy_workers_end_when_their_parent_is_killed():
@@ -105,11 +113,11 @@ def split(tmp_path, monkeypatch, processes):
     users = {"url": f"sqlite:///{tmp_path}/users.db", "query": "select * from users"}
     monkeypatch.setattr(reading, "EXCERPT_BYTES", 1)
 
-    def run(in_processes, **settings):
+    def run(in_processes, path="logs", **settings):
         monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / f"home-{in_processes}"))
         monkeypatch.setattr(stage, "MIN_WORKERS_BYTES", 0 if in_processes else 1 << 40)
         config = DataConfig(
-            path="logs", label="y", time="time", join=[{"sql": users, "key": "user"}], **settings
+            path=path, label="y", time="time", join=[{"sql": users, "key": "user"}], **settings
         )
         calls = []
         folder = stage.split_data(Source.open(config, tmp_path), COLUMNS, meanwhile=lambda: calls.append(1))
@@ -134,6 +142,22 @@ def test_processes_write_the_split_that_threads_write(split, caplog):
     summary = stage.SplitSummary.read(folder)
     assert (summary.bad_rows, summary.copied_rows, sum(summary.rows.values())) == (2, 500, 1498)
     assert contents(folder) == contents(split(False, max_bad_rows=2))
+
+
+def test_logs_that_only_this_process_can_open_are_read_here(split, tmp_path, request):
+    memory = fsspec.filesystem("memory")
+    memory.put(str(tmp_path / "logs"), "/workers-logs", recursive=True)
+    request.addfinalizer(lambda: memory.rm("/workers-logs", recursive=True))
+    folder = split(True, "memory://workers-logs", max_bad_rows=2)
+    assert sum(stage.SplitSummary.read(folder).rows.values()) == 1498
+
+
+def test_logs_whose_store_has_settings_from_a_script_are_read_here(monkeypatch):
+    file = DataFile("s3://logs/0.csv")
+    assert file.opens_in_any_process
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"profile": "ads"})
+    assert not file.opens_in_any_process
+    assert DataFile("logs/0.csv").opens_in_any_process
 
 
 @pytest.mark.parametrize(

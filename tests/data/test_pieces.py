@@ -93,6 +93,12 @@ def test_text_gives_the_same_rows(tmp_path, outcome, content, form):
     assert len(outcome(**form)[0]) == 1000
 
 
+def test_earlier_rows_allow_a_piece_its_blank_lines(tmp_path, outcome, monkeypatch):
+    monkeypatch.setattr("ctrflow.data.readers.text.MAX_EMPTY_LINES", 200)
+    (tmp_path / "log").write_bytes(text([*cells(), *[[""] * 4] * 1500]))
+    assert len(outcome()[0]) == 1000
+
+
 def test_bad_rows_keep_their_numbers(tmp_path, outcome):
     (tmp_path / "log").write_bytes(text(changed({3: [], 420: [1, 2], 777: [1_700_000_000, 1, "u", "oops"]})))
     assert [row["row"] for row in outcome(max_bad_rows=2)[1]] == [421, 778]
@@ -111,8 +117,9 @@ def test_bad_rows_keep_their_numbers(tmp_path, outcome):
             ],
             "both -1 and 0",
         ),
+        ([[row[0], row[1] or -(n < 850), *row[2:]] for n, row in enumerate(cells())], "row 1, column y"),
     ],
-    ids=["value", "encoding", "labels"],
+    ids=["value", "encoding", "labels", "labels in one piece"],
 )
 def test_errors_are_those_of_the_whole_file(tmp_path, outcome, rows, message):
     (tmp_path / "log").write_bytes(text(rows))

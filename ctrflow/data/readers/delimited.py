@@ -98,7 +98,7 @@ class DelimitedFile:
             numbers = np.delete(numbers, [row.number - 1 for row in malformed])[: len(table)]
             return rows, is_no_row, (table, numbers, bad)
 
-        empty_lines = EmptyLines(self._file)
+        empty_lines = EmptyLines(self._file, self.piece.before if self.piece else 0)
         for rows, is_no_row, result in in_threads(parsed, ahead(self._rows())):
             empty_lines.drop(rows, is_no_row)  # which counts them
             yield result

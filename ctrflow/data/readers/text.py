@@ -76,8 +76,9 @@ def joined(lines: pa.Array) -> pa.Buffer:
 class EmptyLines:
     """Counts one file's lines that hold no row, and refuses a file that has hardly any others."""
 
-    def __init__(self, file: DataFile) -> None:
-        self._file, self._rows, self._lines, self._bytes = file, 0, 0, 0
+    def __init__(self, file: DataFile, earlier_rows: int = 0) -> None:
+        """For a piece of a file, `earlier_rows` are the lines before the piece, which all count as rows."""
+        self._file, self._rows, self._lines, self._bytes = file, earlier_rows, 0, 0
 
     def drop(self, lines: pa.Array, is_empty: np.ndarray) -> pa.Array:
         """Returns the lines of a batch that are not marked as empty."""

@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+import fsspec.config
 import pyarrow as pa
 
 from ctrflow.data.readers.compression import START_BYTES, codec_of, decompressed
@@ -22,6 +23,7 @@ from ctrflow.errors import CtrflowError, InputError, TransientError
 
 _CHECKSUMS = ("md5Hash", "ETag", "etag")  # an ETag may also depend on how the bytes were uploaded
 _STAMPS = (*_CHECKSUMS, "size", "mtime", "LastModified", "last_modified", "updated")
+_STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://", "abfss://", "http://", "https://")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # A digest is cached for a file of this many bytes and seconds. The clock of a file system is coarse, so a
 # second write to a younger file might not show.
@@ -48,6 +50,11 @@ class DataFile:
     def is_on_the_web(self) -> bool:
         """Whether the file is on a web server, and not on a disk or in an object store."""
         return self.url.startswith(("http://", "https://"))
+
+    @property
+    def opens_in_any_process(self) -> bool:
+        """Whether a new process finds the same file, without a script's own file systems and settings."""
+        return not is_url(self.url) or (self.url.startswith(_STORES) and not fsspec.config.conf)
 
     @property
     def partition(self) -> dict[str, str | None]:

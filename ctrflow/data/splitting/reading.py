@@ -92,16 +92,16 @@ def read_logs(
                 tell_once(what) if isinstance(what, str) else advance(rows, total=estimate.add(what, rows))
 
         reader = _ExcerptReader(columns, tables, clicks, folder, unsplit)
-        if workers.count and len(excerpts) > 1:
+        if workers.count and len(excerpts) > 1 and all(file.opens_in_any_process for file in source.logs):
             reading = workers.map(partial(reader.read, tell_parent), list(enumerate(excerpts)), listen)
         else:
             reading = map(partial(reader.read, listen), enumerate(excerpts))
         for excerpt, found in zip(excerpts, reading, strict=True):
             for bad_row in found.bad_rows:
                 quarantine.add(*bad_row)
+            total.add(found, excerpt)  # first, since its error about mixed labels names the earlier row
             if found.error:
                 raise found.error
-            total.add(found, excerpt)
     _check_joins(source, total, folder)
     return total
 
@@ -150,7 +150,7 @@ class _ExcerptReader:
                     rows = own.add_label(rows)
                 found.rows[file] += len(rows)
                 if time:
-                    found.times[file].add(rows[time.key].to_numpy())
+                    found.times[file].add(rows[time.key].to_numpy()).shrink()
                 yield rows.append_column(ROW, pa.array(numbers))
                 report(file, len(rows))
 
