@@ -44,7 +44,7 @@ def _comparisons(
         what = f"the bundle and torch, on {len(actual)} raw rows,"
         yield _compare(expected[:count], actual, tolerance, what)
     for bags, inputs in _with_other_bags(encoded):
-        if inputs is not encoded:  # which come first, and have been scored
+        if inputs is not encoded:  # the first inputs are `encoded`, which was scored above
             expected = network.score(inputs)
             tolerance = _tolerance(network, inputs, expected)
         copies = [Bags(some.indices.copy(), some.offsets) for some in inputs.bags]

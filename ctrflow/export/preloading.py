@@ -15,5 +15,6 @@ def preload(config: TrainConfig) -> None:
         from ctrflow.kernels.text.texts import Texts
 
         one = torch.ones(1, dtype=torch.uint8, device="cuda")
-        Texts.of_lengths(one, one).fingerprints(0)  # Triton's first launch hashes its own compiler
+        # Triton's first launch is slow, since it hashes its own compiler. This one only pays that cost early.
+        Texts.of_lengths(one, one).fingerprints(0)
     load_exporter()

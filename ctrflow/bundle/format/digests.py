@@ -2,6 +2,7 @@
 
 A run opens one bundle in stage after stage. So this process remembers a large file's digest, for as long as
 the file keeps its inode, its size and its times. A write sets the change time, and `utime` cannot undo it.
+Only a writer that already had the file mapped into memory can go unseen, and ctrflow maps bundles read-only.
 """
 
 import time

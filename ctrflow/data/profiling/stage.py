@@ -22,7 +22,7 @@ from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import run_stage
 from ctrflow.workers import meanwhile
 
-MIN_MEANWHILE_ROWS = 2_000_000  # features are done with fewer rows before a process has started
+MIN_MEANWHILE_ROWS = 2_000_000  # with fewer rows, the features stage ends before a worker could start
 SAMPLE_ROWS = 50_000
 SAMPLE_PARTITIONS = 16
 AUC_GROUPS = 32  # how many groups a column's values are put into, to measure its AUC

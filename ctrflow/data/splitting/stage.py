@@ -46,7 +46,7 @@ from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage
 from ctrflow.workers import Workers, started
 
-MIN_WORKERS_BYTES = 200 << 20  # threads are done with smaller logs before processes have started
+MIN_WORKERS_BYTES = 200 << 20  # below this size, threads finish before worker processes could start
 
 
 class SourceFile(Record):

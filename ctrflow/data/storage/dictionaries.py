@@ -31,7 +31,10 @@ def encode(cells: pa.Array) -> pa.DictionaryArray:
 
 @jit(nogil=True, boundscheck=True)
 def _renumber(places: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each place's rank among those below `size` that occur, and those. If all occur, no ranks."""
+    """Renumbers indices into a dictionary of `size` values, so that they skip its unused values.
+
+    Returns the new indices, which are empty if every value is used, and the old index of each used value.
+    """
     ranks, used, count = np.zeros(size + 1, np.int32), np.empty(size + 1, np.int32), 0
     for row in range(len(places)):
         ranks[places[row]] = 1

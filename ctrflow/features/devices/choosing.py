@@ -6,7 +6,7 @@ from ctrflow.errors import InputError
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 
-MIN_GPU_ROWS = 200_000  # a CPU is done with fewer rows before a GPU has loaded its kernels
+MIN_GPU_ROWS = 200_000  # with fewer rows, a CPU finishes before a GPU could load its kernels
 
 
 def uses_gpu(choice: DeviceChoice, rows: int, key: str) -> bool:

@@ -39,7 +39,10 @@ class _Upload:
     def cells(
         self, pieces: Sequence[pa.Array], kind: torch.dtype, before: Sequence[int] | None = None
     ) -> None:
-        """Adds an array of all pieces' numbers. Indices are raised by `before`, and a null gets its last."""
+        """Adds one array with the numbers of all pieces, or with their indices into a joined dictionary.
+
+        For indices, `before` has where each piece's dictionary starts, and then the index that a null gets.
+        """
         before = before or [0] * (len(pieces) + 1)
         for piece, out, plus in zip(pieces, self._new(list(map(len, pieces)), kind), before, strict=False):
             self._gathering.add(piece, out, plus, before[-1])

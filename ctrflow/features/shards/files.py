@@ -1,7 +1,7 @@
 """Reading and writing shards, which hold encoded rows and their labels as `<part>/<n>.safetensors`.
 
-Ids are stored feature by feature, and are packed by `packing`. The file's metadata has the shapes that the
-packed arrays had before, and that of the dense columns which are left out, as `statistics` describes.
+Ids are stored feature by feature, and are packed by `packing`. The file's metadata has each array's
+unpacked shape. It also has the shape of any dense columns that the shard leaves out: see `statistics`.
 """
 
 import json
