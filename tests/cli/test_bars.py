@@ -28,8 +28,9 @@ def run(config, as_json):
     with ExitStack() as stack:
         advance = stack.enter_context(progress("split: {reading}", 8000))
         advance(2000)
+        names = globals() | locals()  # each line sees what earlier ones have set
         for line in sys.stdin:
-            exec(line)
+            exec(line, names)
     print("result")
 
 bars.DELAY_SECONDS, bars.REDRAW_SECONDS = float(sys.argv.pop(1)), 0.01

@@ -52,7 +52,7 @@ class EmbeddedStore:
 
     def _connect(self) -> sqlite3.Connection:
         make_private_folder(self._path.parent)
-        connection = sqlite3.connect(self._path, WRITE_SECONDS, isolation_level=None)
+        connection = sqlite3.connect(self._path, timeout=WRITE_SECONDS, isolation_level=None)
         with FileLock(self._path.with_suffix(".lock")):
             if not (version := connection.execute("pragma user_version").fetchone()[0]):
                 connection.executescript(_TABLES.format(identity=secrets.token_hex(8)))
