@@ -1,9 +1,11 @@
 """Running work that releases the GIL in threads, with few results in memory. This module is private."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -14,6 +16,7 @@ R = TypeVar("R")
 
 MAX_THREADS = 32  # more would mostly wait for the GIL
 THREAD_BYTES = 1 << 30  # each thread holds a few partitions, so a machine needs this much memory for each
+SHORT_SWITCH_SECONDS = 1e-4  # see `in_background`
 _share: int | None = None  # see `use_cores`
 
 
@@ -61,13 +64,14 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], most: int = MAX_T
 def results_in_order(futures: Iterable[Future[R]], most_waiting: Callable[[], int]) -> Iterator[R]:
     """Yields each future's result. The next future is taken only while at most `most_waiting()` are unread.
 
-    So if `futures` submits the work lazily, few results are in memory at a time.
+    So if `futures` submits the work lazily, few results are in memory at a time. Each result that is read
+    makes room for one more future at once, so the work goes on while the caller is busy with that result.
     """
     waiting: deque[Future[R]] = deque()
     for future in futures:
         waiting.append(future)
         del future  # which would keep its result in memory after that has been yielded
-        while waiting and (waiting[0].done() or len(waiting) > most_waiting()):
+        if waiting[0].done() or len(waiting) > most_waiting():
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
@@ -88,6 +92,20 @@ def ahead(items: Iterator[T]) -> Generator[T, None, None]:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
+
+
+@contextmanager
+def in_background(function: Callable[[], object]) -> Iterator[None]:
+    """Calls `function` in a thread during the block, and then waits for it. Its error, if any, is dropped.
+
+    The function may be pure Python, which gives up the GIL only every 5 ms. The block would wait that long
+    after each of its calls into NumPy or Arrow, so the interval is shortened meanwhile.
+    """
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, SHORT_SWITCH_SECONDS))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(function).add_done_callback(lambda _: sys.setswitchinterval(usual))
+        yield
 
 
 @cache

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 
@@ -93,6 +94,28 @@ def test_threads_yield_all_earlier_results_before_an_error_of_the_items():
     assert [next(results), next(results)] == [0.05, 0]
     with pytest.raises(KeyError):
         next(results)
+
+
+def test_work_goes_on_while_a_slow_reader_takes_finished_results():
+    futures, submitted = [Future() for _ in range(20)], []
+
+    def submit():
+        for number, future in enumerate(futures):
+            submitted.append(number)
+            if number == 4:  # the queue is full, and all of it finishes at once
+                for own, waiting in enumerate(futures):
+                    waiting.set_result(own)
+            yield future
+
+    ahead = [len(submitted) - 1 - number for number in threads.results_in_order(submit(), lambda: 4)]
+    assert ahead == [4] * 16 + [3, 2, 1, 0]
+
+
+def test_background_work_yields_the_gil_often_and_only_while_it_runs():
+    usual, seen = sys.getswitchinterval(), []
+    with threads.in_background(lambda: seen.append(sys.getswitchinterval()) or 1 / 0):
+        pass
+    assert seen[0] < usual / 10 and sys.getswitchinterval() == usual
 
 
 @pytest.fixture

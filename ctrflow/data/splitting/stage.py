@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -44,6 +44,7 @@ from ctrflow.data.values.columns import (
 from ctrflow.errors import InputError
 from ctrflow.records import Record, StoredRecord
 from ctrflow.stages import digest, run_stage
+from ctrflow.threads import in_background
 from ctrflow.workers import Workers, started
 
 MIN_WORKERS_BYTES = 200 << 20  # below this size, threads finish before worker processes could start
@@ -144,10 +145,8 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
     def build(folder: Path) -> None:
         with (
             started(are_wanted=sum(source.sizes.values()) >= MIN_WORKERS_BYTES) as workers,
-            ThreadPoolExecutor(1) as pool,
+            in_background(meanwhile) if workers.count else nullcontext(),
         ):
-            if workers.count:
-                pool.submit(meanwhile)
             build_with(workers, folder)
 
     def build_with(workers: Workers, folder: Path) -> None:
