@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,23 +19,23 @@ MAX_ROWS, MAX_PADDED_IDS = 4096, 1 << 19
 
 
 def check_parity(
-    network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
+    network: TrainedNetwork, bundle: Bundle, raw: pa.Table, encoded: Inputs
 ) -> tuple[float, float]:
-    """Compares the bundle in `folder` with torch, and raises CtrflowError if their scores differ too much.
+    """Compares the bundle with torch, and raises CtrflowError if their scores differ too much.
 
     Returns the largest difference in scores, and the largest that was allowed. `raw` and `encoded` are the
     same rows, before and after the engine encoded them. Torch scores `encoded` and the bundle scores `raw`,
     so this also checks the bundle's encoder against the engine.
     """
-    found = list(_comparisons(network, folder, raw, encoded.take(np.arange(min(MAX_ROWS, len(raw))))))
+    found = list(_comparisons(network, bundle, raw, encoded.take(np.arange(min(MAX_ROWS, len(raw))))))
     return max(difference for difference, _ in found), max(tolerance for _, tolerance in found)
 
 
 def _comparisons(
-    network: TrainedNetwork, folder: Path, raw: pa.Table, encoded: Inputs
+    network: TrainedNetwork, bundle: Bundle, raw: pa.Table, encoded: Inputs
 ) -> Iterator[tuple[float, float]]:
     """Yields the difference and the tolerance of each comparison, for the bundle and for its whole graph."""
-    bundle, graph = Bundle(folder, is_verified=True), whole_graph(folder, threads=1)
+    graph = whole_graph(bundle.folder, threads=1)
     expected = network.score(encoded)
     tolerance = _tolerance(network, encoded, expected)
     for count in (1, 7, len(encoded)):

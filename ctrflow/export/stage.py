@@ -98,11 +98,11 @@ def export_bundle(
         )
         manifest.write(folder)
         advance(1)
-        with ThreadPoolExecutor(1) as pool:
-            baseline = pool.submit(lambda: measure_baseline(Bundle(folder, is_verified=True), split))
-            parity = check_parity(network, folder, read_partition(partitions(split, "test")[0]), encoded)
-            advance(1)
-            baseline.result().write(folder)
+        # These two take turns, since torch's threads are many times slower while ONNX Runtime has the cores.
+        bundle = Bundle(folder, is_verified=True)
+        parity = check_parity(network, bundle, read_partition(partitions(split, "test")[0]), encoded)
+        advance(1)
+        measure_baseline(bundle, split).write(folder)
         sha256 = manifest.sha256 | {Baseline.FILE: file_digest(folder / Baseline.FILE)}
         manifest.model_copy(update={"parity": parity, "sha256": sha256}).write(folder)
         advance(1)

@@ -14,8 +14,10 @@ import pyarrow as pa
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig
 from ctrflow.data.auc import auc
-from ctrflow.data.splitting.stage import SplitSummary, read_part
+from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
 from ctrflow.data.storage.dictionaries import compact, whole
+from ctrflow.data.storage.narrowing import widened
+from ctrflow.data.storage.partitions import read_narrowed, read_partition
 from ctrflow.data.tasks import Task
 from ctrflow.data.types import type_of
 from ctrflow.evaluation.metrics.scoreboard import row_losses
@@ -132,17 +134,18 @@ def _sample(
     plain = rng.choice(counted.sum(), size, replace=False)
     donor_ranks = [plain[plain < counted[0]], plain[plain >= counted[0]] - counted[0]]
 
-    def take(item: tuple[pa.Table, np.ndarray]) -> list[pa.Table]:
+    def take(item: tuple[Path, np.ndarray]) -> list[pa.Table]:
         """Returns a partition's sampled rows and its donors. A rank is a row's index within its class."""
-        table, firsts = item
-        places, pieces = [np.flatnonzero(classes(table) == label) for label in (0, 1)], []
+        path, firsts = item
+        table, row_classes = read_narrowed(path), classes(read_partition(path, keys))
+        places, pieces = [np.flatnonzero(row_classes == label) for label in (0, 1)], []
         for wanted in (ranks, donor_ranks):
             own = [some - first for some, first in zip(wanted, firsts, strict=True)]
             chosen = [rows[r[(r >= 0) & (r < len(rows))]] for rows, r in zip(places, own, strict=True)]
-            pieces.append(_copied(compact(table.take(np.sort(np.concatenate(chosen))))))
+            pieces.append(_copied(compact(widened(table.take(np.sort(np.concatenate(chosen)))))))
         return pieces
 
-    found = in_threads(take, zip(read_part(split, "validation"), before, strict=True), most=4)
+    found = in_threads(take, zip(partitions(split, "validation"), before, strict=True), most=4)
     sample, donors = (compact(pa.concat_tables(pieces)) for pieces in zip(*found, strict=True))
     return sample, (counted / sizes)[task.labels(sample)], donors
 
