@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import ctrflow
+from ctrflow.environment import skip_full_collections
 
 NAMES = (
     *("Config", "resolve_config", "Source", "run_columns", "feature_columns", "split_data", "profile_data"),
@@ -47,6 +48,7 @@ def timed(name: str, function: Callable[..., Any], *arguments: object) -> Any:
 
 
 if __name__ == "__main__":
+    skip_full_collections()  # as every ctrflow command does
     logging.basicConfig(format="%(relativeCreated)6d ms  %(message)s")
     logging.getLogger("ctrflow").setLevel(logging.INFO)
     home = Path(os.environ["CTRFLOW_HOME"])
