@@ -31,6 +31,7 @@ def many_periods(monkeypatch):
     monkeypatch.setattr(replay, "SAMPLED_TIMES", 8)
     for module, name in ((counters, "_SORTED_ROWS"), (sorting, "_FEW"), (state, "_THREADED_ROWS")):
         monkeypatch.setattr(module, name, 8)
+    monkeypatch.setattr(counters, "thread_count", lambda: 6)  # so that look-ups are read in stretches
     monkeypatch.setattr(timelines, "_SPARE_ENTRIES", 0)
 
 

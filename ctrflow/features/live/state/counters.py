@@ -27,6 +27,7 @@ from ctrflow.features.live.state.timelines import (
     prefetch_keys,
 )
 from ctrflow.jit import jit
+from ctrflow.threads import in_threads, thread_count
 
 CELLS = 24
 # Time stands still for the features once no event has come for this many milliseconds. Training simulates
@@ -77,15 +78,19 @@ def read_counter(
     seconds since the key's first and last event follow, which are NaN for a key that is not known.
     """
     keys, has_key = timelines.find(hashes, rows)
-    times = [moments.until, moments.cutoffs, moments.rates]
-    out = np.empty((len(windows) * (timelines.entries.shape[1] - PAYLOAD) + 2, rows), np.float32)
-    if is_sorted := len(moments.until) >= _SORTED_ROWS:
-        order = stable_order(keys)
-        keys, has_key, *times = (array.take(order, axis=0) for array in (keys, has_key, *times))
-    _read(
-        keys, has_key, timelines.spans, timelines.entries, *times, windows, smoothing, timelines.expiry, out
-    )
-    return out.take(inverse_order(order), axis=1) if is_sorted else out
+    by_row = keys, has_key, moments.until, moments.cutoffs, moments.rates
+    shared = timelines.spans, timelines.entries, windows, smoothing, timelines.expiry
+    if len(moments.until) < _SORTED_ROWS:
+        return np.asarray(_read(*by_row, *shared))
+    # Each thread sorts and reads one stretch of rows. Half of the cores are left to the other counters.
+    step = max(-(-2 * rows // thread_count()), _SORTED_ROWS)
+
+    def read_stretch(start: int) -> np.ndarray:
+        order = stable_order(keys[start : start + step])
+        found = _read(*(array[start:].take(order, axis=0) for array in by_row), *shared)
+        return np.asarray(found.take(inverse_order(order), axis=1))
+
+    return np.hstack(list(in_threads(read_stretch, range(0, rows, step))))
 
 
 @jit(inline="always")
@@ -121,17 +126,17 @@ def _moments(
 def _read(
     keys: np.ndarray,
     has_key: np.ndarray,
-    spans: np.ndarray,
-    entries: np.ndarray,
     until: np.ndarray,
     cutoffs: np.ndarray,
     rates: np.ndarray,
+    spans: np.ndarray,
+    entries: np.ndarray,
     windows: np.ndarray,
     smoothing: float,
     expiry: int,
-    out: np.ndarray,
-) -> None:
+) -> np.ndarray:
     totals = entries.shape[1] - PAYLOAD
+    out = np.empty((len(windows) * totals + 2, len(keys)), np.float32)
     layout, keys_at, spans_at = layout_of(entries), np.int64(keys.ctypes.data), np.int64(spans.ctypes.data)
     for row, key in enumerate(keys):
         prefetch_keys(keys_at, row, len(keys), spans_at, layout)
@@ -158,6 +163,7 @@ def _read(
                 clicks = entries[stop - 1, column] - (entries[before - 1, column] if before > start else 0)
                 expected = rows * rates[moment, column - PAYLOAD - 1]
                 out[number * totals + column - PAYLOAD, row] = (clicks + smoothing) / (expected + smoothing)
+    return out
 
 
 @jit(nogil=True)
