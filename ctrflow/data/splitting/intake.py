@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from ctrflow.data.dedup.trained_labels import TrainedLabels
 from ctrflow.data.incremental.ingest_log import RELABELLED, IngestedFile, Past
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import TimeLimits, find_time_limits, show_time
-from ctrflow.data.splitting.reading import ROW, read_logs, write_compacted
+from ctrflow.data.splitting.reading import ROW, LogsRead, read_logs, write_compacted
 from ctrflow.data.storage.dictionaries import tally
 from ctrflow.data.storage.partitions import (
     copy_columns,
@@ -89,18 +90,16 @@ def read_and_deduplicate(
     """
     config, history, scratch = source.config, source.past, unsplit / "scratch"
     scratch.mkdir(parents=True)
-    with source.unchanged(), (folder / QUARANTINE).open("w", encoding="utf-8") as out:
+    with (
+        source.unchanged(),
+        (folder / QUARANTINE).open("w", encoding="utf-8") as out,
+        ThreadPoolExecutor(1) as pool,
+    ):
         quarantine = Quarantine(config.max_bad_rows, out)
         clicks = [Clicks.read(files, quarantine) for files in source.clicks]
         read = read_logs(source, columns, clicks, quarantine, workers, folder, unsplit)
-        paths, time = list_partitions(unsplit), time_column(config)
-        time_columns = copy_columns(paths, [time.key], scratch / "times") if time else tuple
-        time_limits = find_time_limits(
-            list(read.times.values()),
-            lambda: (rows[0].to_numpy() for rows in time_columns()),
-            history,
-            config,
-        )
+        paths = list_partitions(unsplit)
+        limits = pool.submit(_time_limits, source, read, paths, scratch / "times")
         files = [
             CurrentFile(
                 source.key(file),
@@ -129,7 +128,7 @@ def read_and_deduplicate(
         if history and labels[1:]:
             trained = TrainedLabels(history, found.found_again, labels, config.events, source.is_table)
         status_counts = _apply_statuses(
-            source, paths, files, found.statuses, time_limits, identity, columns, trained, quarantine
+            source, paths, files, found.statuses, limits.result(), identity, columns, trained, quarantine
         )
     if trained:
         trained.write(folder)
@@ -156,6 +155,18 @@ def read_and_deduplicate(
         intake.events[own.label.name] = count_clicks(own, kept_rows, history)
         log_clicks(own, intake.events[own.label.name], kept_rows)
     return intake
+
+
+def _time_limits(source: Source, read: LogsRead, paths: Sequence[Path], scratch: Path) -> list[TimeLimits]:
+    """Returns each file's limits. The times of the partitions at `paths` are copied to `scratch` first."""
+    time = time_column(source.config)
+    tables = copy_columns(paths, [time.key], scratch) if time else tuple
+    return find_time_limits(
+        list(read.times.values()),
+        lambda: (rows[0].to_numpy() for rows in tables()),
+        source.past,
+        source.config,
+    )
 
 
 def _apply_statuses(

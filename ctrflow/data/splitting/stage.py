@@ -11,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.allocator import keeping_freed_memory
 from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.values import Duration
 from ctrflow.data.clicks.report import ClickCounts
@@ -146,6 +147,7 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
         with (
             started(are_wanted=sum(source.sizes.values()) >= MIN_WORKERS_BYTES) as workers,
             in_background(meanwhile) if workers.count else nullcontext(),
+            keeping_freed_memory() if workers.count else nullcontext(),  # as the workers do
         ):
             build_with(workers, folder)
 
