@@ -72,13 +72,14 @@ def run_stage(stage: str, config: Config, done: dict[str, Path]) -> Callable[[],
 
 def config_for(files: Path, options: argparse.Namespace) -> Config:
     ids = {name: {"hash": options.hash} for name in CATEGORICAL}
+    same_steps = {"batch_size": 8192, "max_steps": options.steps, "epochs": 100, "patience": 100}
     config = Config.model_validate(
         {
             "name": "scaling",
             "data": {"path": str(files), "label": "label", "time": None if options.untimed else "time"},
             "features": {"dense": DENSE, "categorical": ids, "engine": options.engine},
             "model": {"embedding_dim": 4, "hidden": [32], "cross_layers": 1, "linear": False},
-            "train": {"epochs": 1, "device": "cpu", "average": False},
+            "train": {"epochs": 1, "device": "cpu", "average": False} | (same_steps if options.steps else {}),
         }
     )
     return config.model_copy(update={"features": with_automatic_options(config.features)})
@@ -106,6 +107,7 @@ def main() -> None:
     )
     parser.add_argument("--rows", type=int, nargs="+", default=[2_000_000, 20_000_000])
     parser.add_argument("--hash", type=int, metavar="BUCKETS")
+    parser.add_argument("--steps", type=int, help="of 8192 rows at every size, in place of one epoch")
     parser.add_argument("--untimed", action="store_true", help="split in file order")
     parser.add_argument("--engine", default="polars")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="the first few")
