@@ -1,9 +1,10 @@
 """Time and peak memory of each stage of a run, as Criteo-shaped rows grow tenfold.
 
-    python benchmarks/run_scaling.py FOLDER [--rows 2000000 20000000] [--hash 100000] [--engine polars]
+    python benchmarks/run_scaling.py FOLDER [--rows 2000000 20000000] [--hash 100000] [--steps 2000]
 
 Each stage runs in a process of its own. The rows are split by a time that is in no order. The model is small
-and trains for one epoch. With --hash there are no vocabularies, so no stage's memory should grow at all.
+and trains for one epoch. With --hash there are no vocabularies, and with --steps the training is equally long
+at every size. With both, no stage's memory should grow at all.
 """
 
 import argparse

@@ -71,7 +71,8 @@ def results_in_order(futures: Iterable[Future[R]], most_waiting: Callable[[], in
     for future in futures:
         waiting.append(future)
         del future  # which would keep its result in memory after that has been yielded
-        if waiting[0].done() or len(waiting) > most_waiting():
+        surplus = len(waiting) - most_waiting()  # more than one if the limit has fallen
+        for _ in range(max(surplus, 1 if waiting[0].done() else 0)):
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
@@ -99,12 +100,14 @@ def in_background(function: Callable[[], object]) -> Iterator[None]:
     """Calls `function` in a thread during the block, and then waits for it. Its error, if any, is dropped.
 
     The function may be pure Python, which gives up the GIL only every 5 ms. The block would wait that long
-    after each of its calls into NumPy or Arrow, so the interval is shortened meanwhile.
+    after each of its calls into NumPy or Arrow, so the interval is shortened until the function returns.
     """
     usual = sys.getswitchinterval()
-    sys.setswitchinterval(min(usual, SHORT_SWITCH_SECONDS))
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(function).add_done_callback(lambda _: sys.setswitchinterval(usual))
+        sys.setswitchinterval(min(usual, SHORT_SWITCH_SECONDS))
+        running = pool.submit(function)
+        if usual > SHORT_SWITCH_SECONDS:  # otherwise another such block has shortened it, and restores it
+            running.add_done_callback(lambda _: sys.setswitchinterval(usual))
         yield
 
 

@@ -10,6 +10,8 @@ import time
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
+from threading import Event
+from unittest.mock import Mock
 
 import fsspec
 import numpy as np
@@ -28,6 +30,7 @@ from ctrflow.data.values.columns import Column
 from ctrflow.errors import TransientError
 from ctrflow.progress import listening
 from tests.features.fitting import contents
+from tests.processes import wait_for
 
 COLUMNS = [
     Column(name="user", role="categorical"),
@@ -111,11 +114,31 @@ def test_work_goes_on_while_a_slow_reader_takes_finished_results():
     assert ahead == [4] * 16 + [3, 2, 1, 0]
 
 
+def test_the_queue_shrinks_when_its_limit_falls():
+    submitted = []
+
+    def submit():
+        for number in range(20):
+            submitted.append(number)
+            yield Mock(done=lambda: False, result=lambda number=number: number)
+
+    results = threads.results_in_order(submit(), lambda: 8 if len(submitted) < 10 else 2)
+    ahead = [len(submitted) - 1 - number for number in results]
+    assert ahead == [8, 8, 7, 6, 5, 4, 3, *[2] * 11, 1, 0]
+
+
 def test_background_work_yields_the_gil_often_and_only_while_it_runs():
     usual, seen = sys.getswitchinterval(), []
     with threads.in_background(lambda: seen.append(sys.getswitchinterval()) or 1 / 0):
         pass
     assert seen[0] < usual / 10 and sys.getswitchinterval() == usual
+
+    ends = [Event(), Event()]  # the function that starts first also ends first
+    with threads.in_background(ends[0].wait), threads.in_background(ends[1].wait):
+        ends[0].set()
+        wait_for(lambda: sys.getswitchinterval() == usual)
+        ends[1].set()
+    assert sys.getswitchinterval() == usual
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ def read_and_deduplicate(
     identity that the rows would have without `data.id`. Raises NoNewRows if a retrain has nothing to learn.
     """
     config, history, scratch = source.config, source.past, unsplit / "scratch"
-    scratch.mkdir(parents=True)
+    (scratch / "hashes").mkdir(parents=True)
     with (
         source.unchanged(),
         (folder / QUARANTINE).open("w", encoding="utf-8") as out,
@@ -99,7 +99,7 @@ def read_and_deduplicate(
         clicks = [Clicks.read(files, quarantine) for files in source.clicks]
         read = read_logs(source, columns, clicks, quarantine, workers, folder, unsplit)
         paths = list_partitions(unsplit)
-        limits = pool.submit(_time_limits, source, read, paths, scratch / "times")
+        finding_limits = pool.submit(_time_limits, source, read, paths, scratch / "times")
         files = [
             CurrentFile(
                 source.key(file),
@@ -119,16 +119,17 @@ def read_and_deduplicate(
             label_column(config),
             history,
             workers,
-            scratch,
+            scratch / "hashes",
             can_lose_clicks=config.labels[0] not in config.events,
         )
         if not identity.is_declared:
             refuse_near_copies(paths, files, found.statuses, identity, label_column(config), workers)
+        time_limits = finding_limits.result()  # its thread reads the partitions, which are rewritten next
         labels, trained = label_columns(config), None
         if history and labels[1:]:
             trained = TrainedLabels(history, found.found_again, labels, config.events, source.is_table)
         status_counts = _apply_statuses(
-            source, paths, files, found.statuses, limits.result(), identity, columns, trained, quarantine
+            source, paths, files, found.statuses, time_limits, identity, columns, trained, quarantine
         )
     if trained:
         trained.write(folder)

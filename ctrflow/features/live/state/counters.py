@@ -82,7 +82,7 @@ def read_counter(
     shared = timelines.spans, timelines.entries, windows, smoothing, timelines.expiry
     if len(moments.until) < _SORTED_ROWS:
         return np.asarray(_read(*by_row, *shared))
-    # Each thread sorts and reads one stretch of rows. Half of the cores are left to the other counters.
+    # Each thread sorts and reads one stretch of rows. A counter takes at most half of the cores.
     step = max(-(-2 * rows // thread_count()), _SORTED_ROWS)
 
     def read_stretch(start: int) -> np.ndarray:
