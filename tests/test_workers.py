@@ -26,11 +26,16 @@ from ctrflow.data.profiling import stage as profiling
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting import reading, stage
+from ctrflow.data.storage.arrow_files import read_table
+from ctrflow.data.storage.partitions import read_partition
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import TransientError
+from ctrflow.features.fitting import vocabulary_stats
 from ctrflow.progress import listening
+from ctrflow.training.checkpoints import handover
 from tests.features.fitting import contents
 from tests.processes import wait_for
+from tests.synthetic import build, click_log, hand_over
 
 COLUMNS = [
     Column(name="user", role="categorical"),
@@ -227,3 +232,22 @@ def test_a_stage_that_ran_meanwhile_is_reused(split, monkeypatch, caplog):
 def test_an_error_in_the_block_does_not_wait_for_the_worker(processes):
     with pytest.raises(KeyError), workers.meanwhile(time.sleep, 10**6, is_wanted=True):
         raise KeyError
+
+
+def test_processes_on_narrowed_rows_write_the_handover_that_threads_write_from_wide_ones(
+    processes, monkeypatch, tmp_path
+):
+    features = {"categorical": {"user": {"max_size": 20}, "city": {}}}  # so that half of the users wait
+    built = build(tmp_path, click_log(), data={"time": "time"}, features=features, train={"epochs": 1})
+
+    def write(home):
+        monkeypatch.setenv("CTRFLOW_HOME", str(tmp_path / home))
+        return hand_over(built).folder
+
+    with monkeypatch.context() as patch:
+        patch.setattr(handover, "read_narrowed", read_partition)
+        by_threads = write("threads")
+    monkeypatch.setattr(handover, "MIN_WORKERS_ROWS", 0)
+    monkeypatch.setattr(vocabulary_stats, "count_values", None)  # so that only another process can count
+    assert contents(write("processes")) == contents(by_threads)
+    assert any(map(len, map(read_table, by_threads.rglob("waiting-*"))))

@@ -21,6 +21,7 @@ from ctrflow.features.fitting.unfitted import unfitted
 from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, count_unknown
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.state import STATE, FittedFeatures, coder_stem, statistic_path
+from ctrflow.workers import Workers
 from tests.features.fitting import DATA, ENGINES
 
 
@@ -44,7 +45,7 @@ class Lineage:
             write_partition(half, path)
         fit(unfitted(config, self._columns), label, Batches.of(paths), self._engine, folder, self.earlier)
         if not self.earlier:
-            count_unknown(folder / STATE, paths, folder / VOCABULARY_STATS)
+            count_unknown(folder / STATE, paths, folder / VOCABULARY_STATS, Workers())
         self.earlier, self.features = (
             EarlierFeatures(folder / STATE, folder / VOCABULARY_STATS, number),
             FittedFeatures.read(folder / STATE),

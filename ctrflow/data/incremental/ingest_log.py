@@ -153,8 +153,8 @@ def write_ingest_log(
 ) -> None:
     """Writes to `folder` the ingest log of `history`, with the train rows of `split` added.
 
-    `train` yields those rows in order. `labels` has the main one first, and `places` are the paths or URLs of
-    the split's log files.
+    `train` yields those rows in order, and may leave them narrowed. `labels` has the main one first, and
+    `places` are the paths or URLs of the split's log files.
     """
     added = IngestedRows.read(split)
     current, earlier = added.ledger, history.entries if history else {}

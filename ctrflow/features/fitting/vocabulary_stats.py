@@ -26,7 +26,8 @@ from ctrflow.data.storage.partitions import read_narrowed
 from ctrflow.data.storage.sizes import row_bytes
 from ctrflow.features.operators.vocabulary import COUNTS, LEAD, OTHERS, summed
 from ctrflow.features.state import FittedFeatures, coder_stem
-from ctrflow.threads import for_each, in_threads
+from ctrflow.threads import in_threads
+from ctrflow.workers import Workers
 
 VOCABULARY_STATS = "census"  # the subfolder that holds these files
 SEEN = "seen"  # the name of the column with the last retrain in which a value occurred
@@ -63,21 +64,23 @@ def nulls_path(folder: Path) -> Path:
     return folder / "nulls.npy"
 
 
-def count_unknown(state: Path, partitions: Sequence[Path], folder: Path) -> None:
+def count_unknown(state: Path, partitions: Sequence[Path], folder: Path, workers: Workers) -> None:
     """Writes each vocabulary's waiting values to `folder`, after a fit from scratch.
 
     Such a fit keeps only the counts of the values that it admits, so the others are counted here. `state` is
     the folder of the fitted features, and `partitions` are the training rows.
     """
-    features = FittedFeatures.read(state)
+    features, latest = FittedFeatures.read(state), partitions[::-1][:COUNTED_PARTITIONS]
+    largest_first = [coder for coder, _ in sorted(features.vocabularies, key=lambda item: -item[1].size)]
+    list(workers.map(partial(_count_unknown_of, features, state, latest, folder), largest_first))
 
-    def count(coder: int) -> None:
-        latest = partitions[::-1][:COUNTED_PARTITIONS]
-        known = KeyedTable(coder_stem(state, coder))
-        found = count_values(features, coder, latest, known, MAX_WAITING_BYTES)
-        write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
 
-    for_each(count, dict(features.vocabularies), most=8)
+def _count_unknown_of(
+    features: FittedFeatures, state: Path, partitions: Sequence[Path], folder: Path, coder: int
+) -> None:
+    known = KeyedTable(coder_stem(state, coder))
+    found = count_values(features, coder, partitions, known, MAX_WAITING_BYTES)
+    write_waiting(found.append_column(SEEN, pa.array(np.zeros(len(found), np.int32))), folder, coder)
 
 
 def count_values(

@@ -5,6 +5,7 @@ vocabulary statistics, the ingest log, any live state, and the float32 tables if
 """
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
 from ctrflow.data.incremental.ingest_log import Past, write_ingest_log
 from ctrflow.data.sources.source import Source
-from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
+from ctrflow.data.splitting.stage import SplitSummary, partitions
+from ctrflow.data.storage.partitions import read_narrowed
 from ctrflow.errors import InputError
 from ctrflow.features.fitting.growth import EarlierFeatures
 from ctrflow.features.fitting.vocabulary_stats import VOCABULARY_STATS, count_unknown
@@ -26,6 +28,9 @@ from ctrflow.records import StoredRecord
 from ctrflow.stages import link, run_stage
 from ctrflow.training.checkpoints.design import changed_parts, joins_digest
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
+from ctrflow.workers import started
+
+MIN_WORKERS_ROWS = 2_000_000  # with fewer training rows, threads finish before worker processes could start
 
 
 class Handover(StoredRecord):
@@ -121,16 +126,22 @@ def write_handover(
             ignore=shutil.ignore_patterns("origins-*"),
             copy_function=link,
         )
-        if not parent:
-            count_unknown(shards / STATE, partitions(split, "train"), folder / VOCABULARY_STATS)
         for table in weights.glob("table-*.npy") if config.serving.tables != "fp32" else ():
             link(table, folder / table.name)
         if config.features.live:
             link(split / TRAINED_STATE, folder / TRAINED_STATE)
-        labels = [task.label for task in data.tasks]
-        with progress("handover", data.rows["train"]) as advance:
-            train = reporting_rows(read_part(split, "train"), advance)
+        labels, paths = [task.label for task in data.tasks], partitions(split, "train")
+        with (
+            progress("handover", data.rows["train"]) as advance,
+            ThreadPoolExecutor(1) as pool,
+            started(are_wanted=not parent and data.rows["train"] >= MIN_WORKERS_ROWS, most=8) as workers,
+        ):
+            stats = folder / VOCABULARY_STATS  # a retrain has counted its unknown values already
+            counting = None if parent else pool.submit(count_unknown, shards / STATE, paths, stats, workers)
+            train = reporting_rows(map(read_narrowed, paths), advance)
             write_ingest_log(folder, split, train, labels, logs, source.past)
+            if counting:
+                counting.result()
         Handover(
             joins=joins_digest(config),
             tuned=tuned,
