@@ -3,6 +3,7 @@
 import json
 import queue
 from contextlib import suppress
+from itertools import cycle
 
 import grpc
 import numpy as np
@@ -94,10 +95,12 @@ def test_a_null_integer_of_zero_leaves_offsets_alone(client, model):
 @pytest.mark.parametrize("client", ["grpc"], indirect=True)
 def test_a_call_that_passes_its_deadline_is_no_success(client, server):
     large = {name: values[:1] for name, values in arrays().items()} | {"price": np.ones(100_000, "f4")}
+    # The deadline must pass while the server works on the call, and machines differ in how long that takes.
+    deadlines = cycle([0.05, 0.025, 0.012, 0.006, 0.003])
 
     def is_counted():
         with suppress(InferenceServerException):
-            client.ask(large, client_timeout=0.05)
+            client.ask(large, client_timeout=next(deadlines))
         return server.metric("ctrflow_requests_total", protocol="grpc", status="499")
 
     wait_for(is_counted, 60)
