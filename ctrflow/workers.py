@@ -37,9 +37,10 @@ _sending = Lock()
 
 
 class Workers:
-    """Runs functions in `count` processes, or in threads if `count` is 0."""
+    """Runs functions in `count` processes, or in at most `most` threads if `count` is 0."""
 
-    def __init__(self, connections: Sequence[Connection] = ()) -> None:
+    def __init__(self, connections: Sequence[Connection] = (), most: int = threads.MAX_THREADS) -> None:
+        self._most = most
         self.count, self._idle = len(connections), SimpleQueue[Connection]()
         for connection in connections:
             self._idle.put(connection)
@@ -52,7 +53,7 @@ class Workers:
         `listener` is called in a thread of this process with the arguments of each `tell_parent`.
         """
         if not self.count:
-            yield from threads.in_threads(function, items)
+            yield from threads.in_threads(function, items, self._most)
             return
         cores, pool = max(self.count // max(len(items), 1), 1), ThreadPoolExecutor(self.count)
         try:
@@ -80,9 +81,10 @@ class Workers:
 
 @contextmanager
 def started(are_wanted: bool, most: int = threads.MAX_THREADS) -> Iterator[Workers]:
-    """Yields workers for a block. They are processes if those `are_wanted` and the machine has the cores.
+    """Yields at most `most` workers for a block.
 
-    A worker needs a second or two to start. It ends with the block, or when this process dies.
+    They are processes if those `are_wanted` and the machine has the cores, and otherwise threads. A process
+    needs a second or two to start. It ends with the block, or when this process dies.
     """
     count, connections = threads.thread_count(), []
     with ExitStack() as stack:
@@ -99,7 +101,7 @@ def started(are_wanted: bool, most: int = threads.MAX_THREADS) -> Iterator[Worke
             stack.enter_context(process)
             stack.callback(process.kill)
             connections.append(ours)
-        yield Workers(connections)
+        yield Workers(connections, most)
 
 
 @contextmanager

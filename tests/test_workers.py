@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
-from threading import Event
+from threading import Event, get_ident
 from unittest.mock import Mock
 
 import fsspec
@@ -102,6 +102,12 @@ def test_threads_yield_all_earlier_results_before_an_error_of_the_items():
     assert [next(results), next(results)] == [0.05, 0]
     with pytest.raises(KeyError):
         next(results)
+
+
+def test_the_limit_on_workers_holds_for_threads_too(monkeypatch):
+    monkeypatch.setattr(threads, "thread_count", lambda: 16)
+    with workers.started(False, most=2) as pool:
+        assert len(set(pool.map(lambda _: time.sleep(0.02) or get_ident(), range(16)))) <= 2
 
 
 def test_work_goes_on_while_a_slow_reader_takes_finished_results():

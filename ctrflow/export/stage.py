@@ -98,7 +98,7 @@ def export_bundle(
         )
         manifest.write(folder)
         advance(1)
-        # These two take turns, since torch's threads are many times slower while ONNX Runtime has the cores.
+        # The baseline waits for the parity check, since torch and ONNX Runtime would compete for the cores.
         bundle = Bundle(folder, is_verified=True)
         parity = check_parity(network, bundle, read_partition(partitions(split, "test")[0]), encoded)
         advance(1)

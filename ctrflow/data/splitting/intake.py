@@ -159,7 +159,7 @@ def read_and_deduplicate(
 
 
 def _time_limits(source: Source, read: LogsRead, paths: Sequence[Path], scratch: Path) -> list[TimeLimits]:
-    """Returns each file's limits. The times of the partitions at `paths` are copied to `scratch` first."""
+    """Returns the range of times that each file's rows may have. `scratch` gets a copy of the times."""
     time = time_column(source.config)
     tables = copy_columns(paths, [time.key], scratch) if time else tuple
     return find_time_limits(

@@ -144,7 +144,7 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
     inputs = [column for column in features if column.role not in (*OF_EVERY_ROW, "group")]
 
     def build(folder: Path) -> None:
-        # With workers, this process is the slowest part, and fresh memory would cost it many page faults.
+        # Workers often wait for this process, so it reuses freed memory, which saves it page faults.
         with (
             started(are_wanted=sum(source.sizes.values()) >= MIN_WORKERS_BYTES) as workers,
             in_background(meanwhile) if workers.count else nullcontext(),

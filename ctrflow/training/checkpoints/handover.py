@@ -31,6 +31,7 @@ from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
 from ctrflow.workers import started
 
 MIN_WORKERS_ROWS = 2_000_000  # with fewer training rows, threads finish before worker processes could start
+MAX_WORKERS = 8  # each holds one vocabulary's counts in memory
 
 
 class Handover(StoredRecord):
@@ -131,12 +132,14 @@ def write_handover(
         if config.features.live:
             link(split / TRAINED_STATE, folder / TRAINED_STATE)
         labels, paths = [task.label for task in data.tasks], partitions(split, "train")
+        stats = folder / VOCABULARY_STATS
+        wants_processes = not parent and data.rows["train"] >= MIN_WORKERS_ROWS
         with (
             progress("handover", data.rows["train"]) as advance,
             ThreadPoolExecutor(1) as pool,
-            started(are_wanted=not parent and data.rows["train"] >= MIN_WORKERS_ROWS, most=8) as workers,
+            started(wants_processes, MAX_WORKERS) as workers,
         ):
-            stats = folder / VOCABULARY_STATS  # a retrain has counted its unknown values already
+            # A retrain counted its unknown values when it grew the vocabularies.
             counting = None if parent else pool.submit(count_unknown, shards / STATE, paths, stats, workers)
             train = reporting_rows(map(read_narrowed, paths), advance)
             write_ingest_log(folder, split, train, labels, logs, source.past)

@@ -4,6 +4,7 @@ A window ends exactly at its cutoff. Its start is rounded down to one of CELLS s
 the entries between two steps can be merged without changing any feature.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -83,7 +84,7 @@ def read_counter(
     if len(moments.until) < _SORTED_ROWS:
         return np.asarray(_read(*by_row, *shared))
     # Each thread sorts and reads one stretch of rows. A counter takes at most half of the cores.
-    step = max(-(-2 * rows // thread_count()), _SORTED_ROWS)
+    step = max(math.ceil(rows / max(thread_count() // 2, 1)), _SORTED_ROWS)
 
     def read_stretch(start: int) -> np.ndarray:
         order = stable_order(keys[start : start + step])
