@@ -1,4 +1,4 @@
-"""AUC of ctrflow's defaults against tuned logistic regression and LightGBM, on a folder of data.
+"""AUC of ctrflow's defaults against tuned logistic regression, LightGBM and CatBoost, on a folder of data.
 
     python benchmarks/quality.py FOLDER [--seeds 3] [--sets adult criteo] [--label clicked]
 
@@ -42,6 +42,7 @@ from ctrflow.training.resolving import resolve_config
 from ctrflow.training.stage import train_model
 
 KNOWN_SETS = Path(__file__).with_name("quality_sets")
+BASELINES = ["logistic", "lightgbm", "catboost"]
 
 
 class Run(NamedTuple):
@@ -77,8 +78,9 @@ class Result(NamedTuple):
 
 def find_sets(folder: Path, labels: list[str], scratch: Path) -> dict[str, Config]:
     configs = [load_config(path) for path in sorted(folder.glob("*.y*ml"))]
+    own_files = {config.data.path for config in configs}
     for config in map(load_config, sorted(KNOWN_SETS.glob("*.yaml"))):
-        if (folder / config.data.path).exists() and all(c.data.path != config.data.path for c in configs):
+        if (folder / config.data.path).exists() and config.data.path not in own_files:
             configs.append(config)
     described = {path for config in configs for path in folder.glob(config.data.path)}
     for file in sorted(set(folder.glob("[!.]*")) - described - set(folder.glob("*.y*ml"))):
@@ -117,10 +119,10 @@ def run_ours(config: Config, split: Path, part: Part) -> Run:
     return Run(metrics.auc, metrics.logloss, round(seconds, 1))
 
 
-def run_baselines(config: Config, split: Path, part: Part) -> dict[str, Any]:
-    from quality_baselines import tune_baselines  # only they need LightGBM
+def run_baselines(config: Config, split: Path, part: Part, names: list[str]) -> dict[str, Any]:
+    from quality_baselines import tune_baselines  # only they need scikit-learn
 
-    return tune_baselines(config, split, part)
+    return tune_baselines(config, split, part, names)
 
 
 def measure(sets: dict[str, Config], options: argparse.Namespace, pool: Executor) -> dict[str, Result]:
@@ -136,7 +138,11 @@ def measure(sets: dict[str, Config], options: argparse.Namespace, pool: Executor
         config = resolve_config(written.model_copy(update={"model": model}), options.folder)
         source = Source.open(config.data, options.folder)
         split = replay_log(split_data(source, run_columns(config)), config)
-        baselines = pool.submit(run_baselines, config, split, options.on) if options.baselines else None
+        baselines = (
+            pool.submit(run_baselines, config, split, options.on, options.baselines)
+            if options.baselines
+            else None
+        )
         runs = {
             precision: [
                 pool.submit(run_ours, variant(config, precision, seed), split, options.on)
@@ -181,7 +187,7 @@ def verdicts(results: dict[str, Result]) -> list[str]:
         word = "PASS" if mean > 0 and not behind else "FAIL"
         lines.append(
             f"{word} ({precision}): {mean:+.4f} on average against the "
-            f"better baseline, and more than one standard error behind on {', '.join(behind) or 'none'}."
+            f"best baseline, and more than one standard error behind on {', '.join(behind) or 'none'}."
         )
     reference, *others = first.runs
     for precision in others:
@@ -209,7 +215,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", choices=ARCHITECTURES, help="another architecture than the configs'")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--precision", nargs="+", choices=["auto", *get_args(Precision)], default=["auto"])
-    parser.add_argument("--no-baselines", dest="baselines", action="store_false")
+    parser.add_argument("--baselines", nargs="*", choices=BASELINES, default=BASELINES, help="may be none")
     parser.add_argument("--on", choices=["validation", "test"], default="test", help="the rows to score")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--json", type=Path, help="also write every figure here")

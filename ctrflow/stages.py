@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 # This number is a part of every key. Raise it when a release corrects what a stage makes of the same inputs,
 # or changes a setting's default. Any other release reuses the stages and checkpoints of the one before.
-GENERATION = 2
+GENERATION = 3
 
 
 def digest(value: object) -> str:

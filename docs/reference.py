@@ -19,12 +19,13 @@ from ctrflow.records import Settings
 Settings.model_config["use_attribute_docstrings"] = True
 
 from ctrflow.config.data import FileFormat  # noqa: E402
-from ctrflow.config.features import IdOptions  # noqa: E402
+from ctrflow.config.features import IdOptions, ListOptions, PretrainedConfig  # noqa: E402
 from ctrflow.config.live import Lag  # noqa: E402
 from ctrflow.config.location import IcebergConfig, Location, SqlConfig  # noqa: E402
 from ctrflow.config.model import CommonOptions, ModelConfig, ModelOptions, all_options  # noqa: E402
 from ctrflow.config.schema import Config  # noqa: E402
 from ctrflow.config.values import Duration  # noqa: E402
+from ctrflow.models.default_inputs import InputOptions  # noqa: E402
 
 PAGE = Path(__file__).with_name("configuration.md")
 GENERATED = re.compile(r"(?<=-->\n).*(?=<!-- End)", re.DOTALL)
@@ -34,6 +35,9 @@ SHARED = {
     IcebergConfig: "Iceberg keys",
     SqlConfig: "SQL keys",
     IdOptions: "Id options",
+    ListOptions: "List options",
+    PretrainedConfig: "Pretrained",
+    InputOptions: "Input layers",
     CommonOptions: "Built-in models",
 }
 PRIVATE = {"resolved"}

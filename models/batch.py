@@ -1,15 +1,40 @@
 """What a model is given: the names and sizes of its features, and a batch that finds each by its name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from torch import Tensor
 
+from ctrflow.config.item_details import AGE_STEPS
+from ctrflow.models.jagged import Jagged
+
 if TYPE_CHECKING:
     from ctrflow.features.state import FittedFeatures
 
 EMBEDDINGS = "embeddings"  # the usual group of tables, with one embedding for each sparse feature
+
+
+class SequenceField(NamedTuple):
+    """A sparse feature whose ids have an order, so that a model may attend over them."""
+
+    feature: int  # its place in `Fields.sparse`
+    last: int  # the most items that a row has
+    candidate: int | None = None  # the place of the one-hot feature that shares its table, if there is one
+    details: int | None = None  # for a live history: the number of the encoded feature with its details
+    labels: int = 0  # how many labels those details hold
+
+    @classmethod
+    def of(cls, features: "FittedFeatures", number: int) -> Self:
+        """The field of the sparse feature with this number."""
+        sequence, details = features.sparse[number], features.details_of(number)
+        sharing = [
+            n for n, one in enumerate(features.sparse) if one.coder == sequence.coder and not one.is_bag
+        ]
+        candidate = max(sharing, key=lambda n: features.sparse[n].leads, default=None)
+        codes = AGE_STEPS if details is None else features.sparse[details].columns[0].codes
+        assert sequence.last and codes
+        return cls(number, sequence.last, candidate, details, (codes // AGE_STEPS).bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -21,16 +46,20 @@ class Fields:
     vectors: tuple[tuple[str, int], ...] = ()  # each vector column, with its length
     crosses: frozenset[int] = frozenset()  # the places in `sparse` of the feature crosses
     tasks: int = 1  # one for each label
+    sequences: tuple[SequenceField, ...] = ()  # they are the last of `sparse`
 
     @classmethod
     def of(cls, features: "FittedFeatures", tasks: int) -> Self:
         """The fields of a model that reads these features and predicts this many labels."""
         return cls(
             numbers=tuple(features.number_names),
-            sparse=tuple(feature.name for feature in features.sparse),
+            sparse=tuple(one.name for one in features.sparse if not one.columns[0].holds_details),
             vectors=tuple((feature.column.name, feature.length) for feature in features.vectors),
             crosses=frozenset(place for place, feature in enumerate(features.sparse) if feature.is_cross),
             tasks=tasks,
+            sequences=tuple(
+                SequenceField.of(features, n) for n, one in enumerate(features.sparse) if one.is_sequence
+            ),
         )
 
     @property
@@ -57,16 +86,24 @@ class TableGroup(NamedTuple):
 class FeatureBatch:
     """One batch of a model's features, by name.
 
-    Every feature is a view of one of two packed buffers. So nothing is copied, and a CUDA graph that was
-    captured on the buffers serves every batch.
+    Every feature but a sequence is a view of one of two packed buffers. So nothing is copied, and a CUDA
+    graph that was captured on the buffers serves every batch.
     """
 
     def __init__(
-        self, fields: Fields, groups: Mapping[str, TableGroup], dense: Tensor, pooled: Tensor
+        self,
+        fields: Fields,
+        groups: Mapping[str, TableGroup],
+        dense: Tensor,
+        pooled: Tensor,
+        sequences: Sequence[Jagged] = (),
     ) -> None:
-        """`dense` is [batch, fields.dense_width]. `pooled` holds the embeddings of all the `groups`."""
+        """`dense` is [batch, fields.dense_width]. `pooled` holds the embeddings of all the `groups`.
+
+        `sequences` has the unpooled embeddings of each of `fields.sequences`, if the model asked for them.
+        """
         self._fields, self._groups, self._dense = fields, groups, dense
-        self.pooled = pooled
+        self.pooled, self.sequences = pooled, sequences
 
     @property
     def numbers(self) -> Tensor:

@@ -4,10 +4,10 @@ import copy
 import inspect
 import pkgutil
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import Field, JsonValue
@@ -17,7 +17,8 @@ from ctrflow.config.model import ModelConfig, ModelOptions
 from ctrflow.config.values import Text
 from ctrflow.errors import InputError
 from ctrflow.models.base import Architecture
-from ctrflow.models.batch import FeatureBatch, Fields
+from ctrflow.models.batch import FeatureBatch, Fields, SequenceField
+from ctrflow.models.jagged import Jagged, ages_of, labels_of, take
 
 TRIAL_ROWS = 5  # rows in the batch of zeros on which a new module is tried
 
@@ -31,11 +32,34 @@ class CustomOptions(ModelOptions):
     """Extra keyword arguments for your module's constructor, after `dense`, `sparse` and `dim`."""
 
 
+class PaddedSequence(NamedTuple):
+    """A sequence as a user's module gets it: padded with zeros in front, so the newest item is last."""
+
+    embeddings: Tensor  # [batch, last, dim] float32
+    mask: Tensor  # [batch, last] bool: whether a place holds an item
+    ages: Tensor | None  # for a live history, [batch, last]: log2(1 + seconds) of each item's age
+    labels: Tensor | None  # for a live history without `where`, [batch, last, labels]: 1 for a click, or 0
+
+    @classmethod
+    def of(cls, sequence: Jagged, field: SequenceField) -> "PaddedSequence":
+        """Pad a sequence to the length `last` of its config."""
+        steps = torch.arange(field.last, dtype=torch.int32, device=sequence.items.device)
+        places, mask = sequence._replace(steps=steps).places()
+        details = take(sequence.details, places)
+        return cls(
+            torch.where(mask[..., None], take(sequence.items, places).float(), 0.0),
+            mask,
+            None if field.details is None else ages_of(details) * mask,
+            labels_of(details, field.labels) * mask[..., None] if field.labels else None,
+        )
+
+
 class CustomModel(Architecture):
     """Builds the user's `Class(dense, sparse, dim, **options)`, and calls it as `forward(dense, vectors)`.
 
     In that call, `dense` is [batch, numbers], and `vectors` is [batch, embeddings, dim]: the embeddings of
-    the sparse features, and then the projections of the vector columns.
+    the sparse features, and then the projections of the vector columns. If `forward` has a parameter
+    `sequences`, that gets a `PaddedSequence` for each sequence, by its name.
     """
 
     Options = CustomOptions
@@ -46,6 +70,9 @@ class CustomModel(Architecture):
         self.path, self.dim = config.type, options.embedding_dim
         self.count = self.embed_features(self.dim)
         self.module = _construct(self.path, fields, self.count, options)
+        self._takes_sequences = "sequences" in inspect.signature(self.module.forward).parameters
+        if self._takes_sequences:
+            self.request_sequences(self.dim)
         self._try_forward()
         if not any(weight.requires_grad for weight in self.module.parameters()):
             raise InputError(f"{self.path} has no parameter to train. Give it one, if only a bias.")
@@ -54,7 +81,25 @@ class CustomModel(Architecture):
         # A module that was written for nn.Embedding expects contiguous float32 inputs, also under autocast.
         numbers = batch.numbers.contiguous()
         vectors = self.embeddings(batch).to(numbers.dtype).reshape(numbers.shape[0], self.count, self.dim)
-        return self.module(numbers, vectors).reshape(-1, self.fields.tasks)
+        return self._call(numbers, vectors, batch.sequences).reshape(-1, self.fields.tasks)
+
+    def _call(self, numbers: Tensor, vectors: Tensor, sequences: Sequence[Jagged]) -> Any:
+        if not self._takes_sequences:
+            return self.module(numbers, vectors)
+        pairs = zip(sequences, self.fields.sequences, strict=True)
+        padded = {self.fields.sparse[field.feature]: PaddedSequence.of(one, field) for one, field in pairs}
+        return self.module(numbers, vectors, sequences=padded)
+
+    def random_sequences(self, rows: int) -> list[Jagged]:
+        """Sequences on which to try the module. Their lengths go from 0 up, and the random state stays."""
+        generator, sequences = torch.Generator().manual_seed(0), []
+        for field in self.fields.sequences if self._takes_sequences else ():
+            lengths = torch.arange(rows, dtype=torch.int32).clamp(max=field.last)
+            items = torch.randn(int(lengths.sum()) + 1, self.dim, generator=generator) / 10
+            details, steps = (torch.arange(n, dtype=torch.int32) for n in (len(items), field.last))
+            starts = lengths.cumsum(0, dtype=torch.int32) - lengths
+            sequences.append(Jagged(items, 37 * details, starts, lengths, steps))
+        return sequences
 
     @torch.no_grad()
     def _try_forward(self) -> None:
@@ -62,7 +107,7 @@ class CustomModel(Architecture):
         dense, tasks = torch.zeros(TRIAL_ROWS, len(self.fields.numbers)), self.fields.tasks
         vectors = torch.zeros(TRIAL_ROWS, self.count, self.dim)
         with blamed_on(self.path, f"forward(dense {list(dense.shape)}, vectors {list(vectors.shape)})"):
-            logits = self.module.eval()(dense, vectors)
+            logits = self.eval()._call(dense, vectors, self.random_sequences(TRIAL_ROWS))
         self.train()
         shapes = [(TRIAL_ROWS, tasks), *[(TRIAL_ROWS,)] * (tasks == 1)]
         if not isinstance(logits, Tensor):

@@ -9,6 +9,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from ctrflow.models.jagged import Jagged
 from ctrflow.models.scorer import Scorer
 
 OPSET = 18
@@ -17,38 +18,48 @@ OPSET = 18
 class NamedScorer(nn.Module):
     """A `Scorer` with the inputs and outputs of the ONNX graph.
 
-    `inputs` maps each input's name to its width, and leaves out an input of width 0. Each output is [batch].
+    `inputs` maps each input's name to an example, and to the name of its first dimension, which may vary. It
+    leaves out an input of width 0. Each output is [batch].
     """
 
     def __init__(self, scorer: Scorer, outputs: Mapping[str, int]) -> None:
         """`outputs` maps each output's name to the number of its task."""
         super().__init__()
         self.scorer, self.outputs = scorer, outputs
-        widths = {"dense": scorer.architecture.fields.dense_width, "pooled": scorer.architecture.pooled_width}
-        self.inputs = {name: width for name, width in widths.items() if width}
+        model = scorer.architecture
+        widths = {"dense": model.fields.dense_width, "pooled": model.pooled_width}
+        self.inputs = {name: (torch.zeros(3, width), "batch") for name, width in widths.items() if width}
+        for number, lookup in enumerate(model.sequence_lookups):
+            details, starts, lengths, steps = (torch.zeros(size, dtype=torch.int32) for size in (5, 3, 3, 4))
+            example = Jagged(torch.zeros(5, lookup.dim), details, starts, lengths, steps)
+            sizes = (f"item_count_{number}",) * 2 + ("batch", "batch", f"width_{number}")
+            self.inputs |= zip(Jagged.input_names(number), zip(example, sizes, strict=True), strict=True)
         self.eval()
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         given = dict(zip(self.inputs, inputs, strict=True))
-        empty = inputs[0][:, :0]
-        scores = self.scorer(given.get("dense", empty), given.get("pooled", empty))
+        numbers = range(len(self.scorer.architecture.sequence_lookups))
+        sequences = [Jagged(*(given[name] for name in Jagged.input_names(number))) for number in numbers]
+        empty = (sequences[0].starts[:, None].float() if sequences else inputs[0])[:, :0]
+        scores = self.scorer(given.get("dense", empty), given.get("pooled", empty), sequences)
         if len(self.outputs) == 1:
             return (scores.squeeze(1),)
         return tuple(scores[:, task].clone() for task in self.outputs.values())
 
 
 def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
-    """Export a graph from `dense` and `pooled`, both [batch, width], to outputs that are each [batch]."""
+    """Export a graph from `dense`, `pooled` and any sequences to outputs that are each [batch]."""
     # onnxscript takes half a second to import, which a run that reuses its bundle need not spend.
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
+    sizes = {size: torch.export.Dim(size) for _, size in model.inputs.values()}
     with _quiet():
         program = torch.onnx.export(
             model,
-            ([torch.zeros(3, width) for width in model.inputs.values()],),
+            ([example for example, _ in model.inputs.values()],),
             input_names=list(model.inputs),
             output_names=list(model.outputs),
-            dynamic_shapes=([{0: torch.export.Dim("batch")}] * len(model.inputs),),
+            dynamic_shapes=([{0: sizes[size]} for _, size in model.inputs.values()],),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ctrflow.models.base import Architecture
+from ctrflow.models.jagged import Jagged
 
 
 class Scorer(nn.Module):
@@ -22,6 +23,12 @@ class Scorer(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
         self.eval()
 
-    def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        """[batch, tasks] probabilities, from the packed buffers that `FeatureBatch` describes."""
-        return (self.architecture.logits(dense, pooled) * self.scales + self.shifts).sigmoid()
+    def forward(self, dense: Tensor, pooled: Tensor, sequences: Sequence[Jagged] = ()) -> Tensor:
+        """[batch, tasks] probabilities, from the buffers that `FeatureBatch` describes."""
+        scores = (self.architecture.logits(dense, pooled, sequences) * self.scales + self.shifts).sigmoid()
+        if not self.architecture.given:
+            return scores
+        tasks = list(scores.unbind(1))
+        for task, condition in self.architecture.given:  # two calibrations could lift it over its condition
+            tasks[task] = torch.minimum(tasks[task], tasks[condition])
+        return torch.stack(tasks, 1)

@@ -28,7 +28,7 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
         return RefreshResult(name=name, reason="there is no champion")
     bundle = Bundle(champion.bundle)
     unchanged = RefreshResult(name=name, version=champion.version, reason="")
-    if not bundle.features.bag_features:
+    if not any(feature.is_plain_bag for feature in bundle.features.sparse):
         return unchanged.model_copy(
             update={"reason": "the champion has no multi-hot feature, and so no cache"}
         )

@@ -1,6 +1,7 @@
 """What each flow returns. `--json` prints the same fields."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
@@ -8,9 +9,9 @@ from ctrflow.config.tuning import Choices
 from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.evaluation.drift.detection import Drift
 from ctrflow.evaluation.gate.verdict import Check, Outcome
+from ctrflow.evaluation.metrics.groups import RankingMetrics, UserAuc
 from ctrflow.evaluation.metrics.importance import Importance
 from ctrflow.evaluation.metrics.slices import ColumnSlices
-from ctrflow.evaluation.metrics.users import UserAuc
 from ctrflow.evaluation.reports.evaluation import FullMetrics
 from ctrflow.evaluation.reports.markdown import table
 from ctrflow.export.cache_report import CacheSummary
@@ -81,6 +82,7 @@ class RunResult(Result):
     profile: Path  # the folder of the data's profile and its plots
     plots: Path  # the folder of the evaluation's plots
     rows: Rows
+    trained_through: float | datetime | None  # the time of the newest row that the model has learnt
     bad_rows: int
     quarantine: Path | None  # the file that lists the bad rows
     withheld_rows: int  # the rows that were left out, since their clicks may still come
@@ -89,6 +91,7 @@ class RunResult(Result):
     metrics: FullMetrics  # of the main task, on the test rows
     tasks: dict[str, FullMetrics]  # the same for each label, if there are several
     users: UserAuc | None
+    ranking: RankingMetrics | None
     slices: tuple[ColumnSlices, ...]
     importance: Importance | None
     trained_on: ComputePath

@@ -55,7 +55,7 @@ def score_to_parquet(
     with open_model(name) as model:
         version = Reference(name, CHAMPION, version).resolve(model)
         bundle = Bundle(model.bundle(version), device, is_for_batches=True)
-    outputs = bundle.signature.output_tasks
+    outputs = bundle.signature.output_names
     for column in (column for column in keep if column in (*outputs, *PLACE.names)):
         raise InputError(f"The column {quote(column)} cannot be kept, since the output has one of that name.")
     schema = pa.schema(

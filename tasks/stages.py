@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.config.schema import Config
 from ctrflow.config.tuning import Choices
 from ctrflow.data.profiling.stage import profile_data
@@ -217,6 +218,7 @@ def summarise(
         profile=folders.profile,
         plots=folders.evaluation / PLOTS,
         rows=Rows(**data.rows),
+        trained_through=Manifest.read(folders.bundle).data.trained_through,
         bad_rows=data.bad_rows,
         quarantine=folders.split / QUARANTINE if data.bad_rows else None,
         withheld_rows=data.withheld_rows,
@@ -225,6 +227,7 @@ def summarise(
         metrics=found.metrics,
         tasks=found.tasks,
         users=found.users,
+        ranking=found.ranking,
         slices=found.slices,
         importance=found.importance,
         trained_on=handover.training.path,

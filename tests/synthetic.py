@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.schema import Config
 from ctrflow.data.incremental.arrivals import find_arrivals, increment
 from ctrflow.data.profiling.stage import profile_data
@@ -31,6 +32,7 @@ SETTINGS = {
 }
 # Polars is the default engine. Tests add this to `features` to go through the other engine where they can.
 NVTABULAR_IF_INSTALLED = {"engine": "nvtabular"} if find_spec("nvtabular") else {}
+WITHOUT_SEQUENCES = [kind for kind in ARCHITECTURES if kind != "din"]  # the models that need none
 EVERY_OPERATOR = {
     "dense": {"price": {"buckets": 4, "scale": "minmax"}},
     "categorical": {"user": {"target": True, "unknown_buckets": 3}, "city": {"vocabulary": "tags"}},

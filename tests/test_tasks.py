@@ -5,12 +5,12 @@ import sys
 import numpy as np
 import pyarrow as pa
 import pytest
+from scipy.special import logit
 from sklearn.metrics import log_loss, roc_auc_score
 
 import ctrflow
 from ctrflow import InputError
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.config.schema import Config, EvaluationConfig, PromotionConfig
 from ctrflow.data.readers.frames import read_rows
@@ -23,9 +23,10 @@ from ctrflow.evaluation.drift.baseline import Baseline, ScoredTable, measure_auc
 from ctrflow.evaluation.drift.detection import find_drift
 from ctrflow.evaluation.gate.judge import History, judge
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
+from ctrflow.features.state import STATE, FittedFeatures
 from tests.bundle.test_gpu import on_device
 from tests.features.live.test_state import features
-from tests.synthetic import hand_over
+from tests.synthetic import WITHOUT_SEQUENCES, hand_over
 from tests.videos import LABELS, OUTPUTS, SETTINGS, build_videos, configured, replaced, video_log
 
 LOG, FRESH = video_log(), video_log(8000, seed=9)
@@ -47,7 +48,7 @@ def labels_in(split, label):
     return pa.concat_tables(read_part(split, "train", "validation", "test"))[task.label.key].to_pylist()
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", WITHOUT_SEQUENCES)
 def test_each_model_learns_each_label_and_is_calibrated_on_the_rows_that_have_it(tmp_path, kind):
     built = build_videos(tmp_path, LOG, model={"type": kind})
     scores = ctrflow.load(built.bundle).predict_all(FRESH)
@@ -282,3 +283,29 @@ def test_a_users_module_gets_the_vectors_and_gives_a_logit_for_each_label(tmp_pa
     (tmp_path / "video_net.py").write_text(MODULE)
     scores = ctrflow.load(build_videos(tmp_path, LOG).bundle).predict_all(FRESH)
     assert min(roc_auc_score(*known(FRESH, label, scores)) for label in LABELS) > 0.7
+
+
+@pytest.mark.parametrize("kind", ["dcn_v2", pytest.param("ple", marks=pytest.mark.slow)])
+def test_a_conditional_label_is_scored_over_all_rows_and_never_above_its_condition(tmp_path, kind):
+    built = build_videos(tmp_path, LOG, data={"given": {"liked": "clicked"}}, model={"type": kind})
+    scores, liked = ctrflow.load(built.bundle).predict_all(FRESH), FRESH["liked"].fill_null(False).to_numpy()
+    assert None not in labels_in(built.split, "liked")
+    assert (scores["score_liked"] <= scores["score_clicked"]).all()
+    assert scores["score_liked"].mean() == pytest.approx(liked.mean(), abs=0.03)
+    assert roc_auc_score(liked, scores["score_liked"]) > 0.82
+    on_gpu = on_device(built.bundle).score_rows(FRESH[:100])
+    np.testing.assert_allclose(on_gpu[:, 2], scores["score_liked"][:100], atol=1e-5)
+
+
+def test_each_label_has_click_rates_from_the_rows_that_have_it(videos):
+    features = FittedFeatures.read(videos.shards / STATE)
+    assert features.number_names[2:] == ["target(user)", "target(user, 1)", "target(user, 2)"]
+    train = LOG[: SplitSummary.read(videos.split).rows["train"]]
+    row = {"user": 4, "seconds": 1, "video": 1}
+    for label, found in zip(LABELS, Bundle(videos.bundle).encode_rows([row]).dense[0, 2:5], strict=True):
+        labels = train[label].drop_null().to_numpy()
+        own = train.filter(train["user"].to_numpy() == 4)[label].drop_null().to_numpy()
+        usual, smoothing = (labels.sum() + 0.5) / (len(labels) + 1), features.statistics[1].operator.smoothing
+        assert found == pytest.approx(
+            logit((own.sum() + smoothing * usual) / (len(own) + smoothing)) - logit(usual), abs=1e-5
+        )

@@ -7,7 +7,6 @@ from sklearn.metrics import roc_auc_score
 
 import ctrflow
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.operations import MonitorConfig
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.storage import partitions
@@ -17,7 +16,7 @@ from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from tests.bundle.test_gpu import on_device
 from tests.features.fitting import ENGINES
-from tests.synthetic import encode
+from tests.synthetic import WITHOUT_SEQUENCES, encode
 from tests.videos import LENGTH, TITLES, VIDEOS, build_videos, configured, video_log
 
 FRESH = video_log(2000, seed=9)
@@ -27,7 +26,7 @@ def test_a_vector_ranks_videos_that_the_model_has_no_id_of(videos):
     assert roc_auc_score(FRESH["clicked"], ctrflow.load(videos.bundle).predict(FRESH)) > 0.8
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", WITHOUT_SEQUENCES)
 def test_each_model_learns_from_vectors_alone(tmp_path, kind):
     changes = {
         "data": {"label": "clicked"},

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ctrflow.bundle.ranking import INDICES, KEYS, best_first, check_top_k
 from ctrflow.bundle.scoring import Bundle
 
 
@@ -22,8 +23,24 @@ class Model:
         return np.ascontiguousarray(self._bundle.score_rows(rows)[:, 0])
 
     def predict_all(self, rows: Any) -> dict[str, np.ndarray]:
-        """Returns every output by name: `score`, and with several labels also `score_LABEL` for each.
+        """Returns every output by name: `score`, with several labels `score_LABEL` for each, and any `blend`.
 
         `rows` and each output's array are as in `predict`.
         """
         return self._bundle.signature.by_name(self._bundle.score_rows(rows))
+
+    def top_k(self, rows: Any, k: int) -> dict[str, np.ndarray]:
+        """Returns the `k` best rows, best first: their `indices`, and every output as in `predict_all`.
+
+        If `rows` are one row that lacks the key of a bundled side table, every key of that table is a
+        candidate. The result then has the best ones' `keys`, as text, in place of `indices`.
+        """
+        bundle, k = self._bundle, check_top_k(k)
+        if catalogue := bundle.catalogues.find(rows):
+            rows = catalogue.best(bundle.signature, bundle.score_rows, k)
+        scores = bundle.score_rows(rows)
+        best = best_first(bundle.signature, scores, k)
+        named = (
+            {KEYS: np.array(rows[catalogue.table.key.name], object)[best]} if catalogue else {INDICES: best}
+        )
+        return named | bundle.signature.by_name(scores[best])

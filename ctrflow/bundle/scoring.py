@@ -12,6 +12,7 @@ import pyarrow as pa
 from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.cpu.backend import CpuBackend
 from ctrflow.bundle.format.manifest import Manifest, verify
+from ctrflow.bundle.ranking import Catalogues
 from ctrflow.config.schema import CacheMode
 from ctrflow.data.readers.frames import is_arrow, read_rows
 from ctrflow.data.side_tables import Join
@@ -76,7 +77,8 @@ class Bundle:
         self.manifest = manifest = Manifest.read(folder) if is_verified else verify(folder)
         self.signature = signature = manifest.signature
         self.features = features = FittedFeatures.read(folder / STATE)
-        if cache in ("on", "measure") and features.bag_features and not manifest.clustered_coders:
+        has_bags = any(feature.is_plain_bag for feature in features.sparse)
+        if cache in ("on", "measure") and has_bags and not manifest.clustered_coders:
             log.warning(
                 "Warning: this bundle has no cache: its config switched it off, or no sum would have helped."
             )
@@ -87,8 +89,9 @@ class Bundle:
         self._joins = [Join(table, folder) for table in manifest.data.carried_tables]
         self.live = LiveFeatures.of(folder)
         self.requests = RequestReader(
-            features.columns, signature.inputs, self._joins, signature.time, self.live
+            features.columns, signature.inputs, self._joins, signature.time, self.live, features.constants
         )
+        self.catalogues = Catalogues(signature, self._joins)
         if device == "cuda":
             from ctrflow.bundle.gpu.backend import open_on_gpu
 
@@ -144,9 +147,9 @@ class Bundle:
         return table.select([column.key for column in kept])
 
     def completed(self, table: pa.Table) -> pa.Table:
-        """Returns the checked table with the columns of the bundle's side tables, and its live features."""
+        """Returns the checked table with the bundle's side tables' columns, live features and constants."""
         table = self.with_side_columns(table)
-        return self.live.complete(table) if self.live else table
+        return self.features.as_served(self.live.complete(table) if self.live else table)
 
     def with_side_columns(self, table: pa.Table) -> pa.Table:
         """Returns the checked table with the columns of the bundle's side tables, as of each row's time."""

@@ -19,6 +19,7 @@ from ctrflow.config.features import RoleName
 from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
 from ctrflow.data.inference.dates import Dates, fitness, follows_time, why_unfit
+from ctrflow.data.inference.groups import find_group
 from ctrflow.data.inference.label import LabelGuess, guess_label
 from ctrflow.data.inference.live import HISTORY_LENGTH, draft_live
 from ctrflow.data.inference.roles import Guess, guess_role, words_of
@@ -50,6 +51,7 @@ class _Draft:
     # Settings that are written commented out, each with a comment.
     hints: list[tuple[str, str]] = field(default_factory=list)
     live: list[str] = field(default_factory=list)  # the lines of `features.live`
+    group: str | None = None  # for `evaluation.group`
 
     def text(self) -> str:
         lines = [f"# {self.heading}", _line(f"name: {_yaml(self.name)}", "of the model"), "data:"]
@@ -65,7 +67,10 @@ class _Draft:
                 )
         lines += self.live
         lines += ["  # Left out:"] * bool(self.left_out()) + [f"  #   {reason}" for reason in self.left_out()]
-        lines.append(_line("model: {type: dcn_v2}", "or dcn, deepfm, dlrm, wide_deep"))
+        lines.append(_line("model: {type: dcn_v2}", "or dcn, deepfm, din, dlrm, ple, wide_deep"))
+        if self.group:
+            why = "its rows were shown together, so rankings are measured within it"
+            lines.append(_line(f"evaluation: {_yaml({'group': self.group})}", why))
         return "\n".join(lines) + "\n"
 
     def left_out(self) -> list[str]:
@@ -211,7 +216,13 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
             if (guess := guess_role(name, rows.columns[name], clicks, rows, form.decimal)).is_leak:
                 guesses[name] = replace(guess, why=f"for {quote(label)}, {guess.why}")
     guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
-    if (dates := _pick_time(sample, draft)) and dates.is_real:
+    ids = [name for name, guess in guesses.items() if guess.role == "categorical"]
+    dates = _pick_time(sample, draft)
+    seconds = dates.seconds if dates and dates.is_real else None
+    if group := find_group({name: sample.columns[name] for name in ids}, seconds):
+        draft.group = group
+        guesses[group] = Guess(None, "it identifies the rows that were shown together, and never comes again")
+    if dates and dates.is_real:
         _pick_live(sample, dates, labels[sample.label].clicks, draft)
     if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
         draft.data["nulls"] = [*NULLS, *nulls], f"the usual, and {', '.join(map(quote, nulls))} among numbers"
@@ -246,7 +257,9 @@ def _pick_time(sample: Sample, draft: _Draft) -> Dates | None:
     if dates.time_format:
         draft.data["time_format"] = dates.time_format, dates.doubt
     if dates.is_real:
-        draft.hints.append(("split: {validation: 1d, test: 1d}", "the default is [0.8, 0.1, 0.1]"))
+        draft.hints.append(
+            ("split: {validation: 1d, test: 1d}", "the default is at most a tenth of the rows each")
+        )
         draft.hints.append(("label_delay: 1h", "withholds rows whose clicks may still come"))
     for name, guess in draft.guesses.items():
         if guess.role == "categorical" and follows_time(sample.columns[name], dates):
@@ -287,9 +300,9 @@ def _pick_live(sample: Sample, dates: Dates, clicks: np.ndarray, draft: _Draft) 
     if live.history:
         item, user = live.history
         name = next(name for n in count() if (name := f"past_{item}{'_' * n}") not in sample.columns)
-        options = {"of": item, "by": user, "where": sample.label, "last": HISTORY_LENGTH}
+        options = {"of": item, "by": user, "last": HISTORY_LENGTH}
         lines += [
-            _line("    histories:", "the last values that were clicked"),
+            _line("    histories:", "the last values, with their labels and ages"),
             f"      {_yaml(name)}: {_yaml(options)}",
         ]
 

@@ -16,11 +16,11 @@ from ctrflow.errors import InputError
 
 def write_scores(signature: Signature, scored: Iterable[ScoredTable], out: TextIO) -> None:
     """Writes a header and a line for each scored row, with a column for each output."""
-    outputs, line = signature.output_tasks, io.StringIO()
+    outputs, line = signature.output_names, io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(outputs)
     header = line.getvalue()  # held back, so that a file refused at once prints nothing
     for rows in scored:
-        columns = (rows.scores[:, task].astype(str) for task in outputs.values())
+        columns = (scores.astype(str) for scores in signature.by_name(rows.scores).values())
         out.write(header + "\n".join(map(",".join, zip(*columns, strict=True))) + "\n")
         header = ""
     out.write(header)

@@ -7,6 +7,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,7 @@ def of_run(result: RunResult) -> str:
             for number, (key, value) in enumerate(result.tuned.items())
         ),
         ("Rows", f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"),
+        *[("", f"trained through {_time(result.trained_through)}")] * (result.trained_through is not None),
         *(
             [("Withheld", f"{result.withheld_rows:,} rows, whose clicks may still come")]
             * bool(result.withheld_rows)
@@ -87,6 +89,9 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
     if users := result.users:
         auc = "no AUC" if users.auc is None else f"AUC {users.auc:.4f}"
         yield "Per user", f"{auc}: {users.judged_users:,} of {users.users:,} users have rows of both classes"
+    if (ranking := result.ranking) and ranking.auc is not None:
+        figures = f"AUC {ranking.auc:.4f}, NDCG {ranking.ndcg:.4f}, MRR {ranking.mrr:.4f}"
+        yield "Ranking", f"{figures}, within {ranking.judged_groups:,} values of {quote(ranking.column)}"
     for number, column in enumerate(result.slices):
         yield "" if number else "Slices", f"{quote(column.column)}: {_weakest(column)}"
     if result.importance:
@@ -145,13 +150,14 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
     lines = [
         (f"{name}: the champion is version {champion}" if champion else f"{name} has no champion")
         + (f"; the challenger is version {challenger}" if challenger else ""),
-        f"  {'version':<8} {'created (UTC)':<17} {'AUC':<7} {'log loss':<9} reason",
+        f"  {'version':<8} {'created (UTC)':<17} {'trained through':<17} {'AUC':<7} {'log loss':<9} reason",
     ]
     for version in versions:
         auc, logloss = ("-" if value is None else f"{value:.4f}" for value in (version.auc, version.logloss))
         mark = {challenger: "+", champion: "*"}.get(version.version, " ")
         reason = "[withdrawn] " * version.withdrawn + (version.reason or "not judged")
-        start = f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} "
+        start = f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  "
+        start += f"{_time(version.trained_through):<17} {auc:<7} {logloss:<9} "
         lines.append(_wrapped(start, reason))
     if len(versions) > 1:
         note = (
@@ -160,6 +166,10 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
         )
         lines += ["", _wrapped("", note)]
     return "\n".join(lines)
+
+
+def _time(time: float | datetime | None) -> str:
+    return f"{time:%Y-%m-%d %H:%M}" if isinstance(time, datetime) else "-" if time is None else f"{time:.15g}"
 
 
 def _wrapped(start: str, text: str) -> str:

@@ -195,6 +195,10 @@ class DataConfig(FileFormat, Location):
     may instead map each label to its values. If unset, a label must be binary, such as 1 and 0, or true and
     false.
     """
+    given: dict[Text, Text] = Field(default_factory=dict)
+    """Maps a label to the earlier label that it is [conditional on](models.md#conditional-labels), as in
+    `{bought: clicked}`. If unset, no label depends on another.
+    """
     weight: Text | None = None
     """The column that holds each row's [sample weight](data.md#sample-weights). If unset, every row has
     weight 1.
@@ -217,9 +221,10 @@ class DataConfig(FileFormat, Location):
     """
     nulls: tuple[Text, ...] = NULLS
     """The texts that mean null, in every column. A list that you give replaces the default list."""
-    split: HeldOut = HeldOut()
+    split: HeldOut | None = None
     """The sizes of the validation and test parts, as under [`data.split`](#datasplit), or a list of three
-    shares for the train, validation and test rows. If unset, the shares are `[0.8, 0.1, 0.1]`.
+    shares for the train, validation and test rows. If unset, ctrflow holds out [as few rows as it
+    needs](data.md#the-split), and at most a tenth for each part.
     """
     label_delay: Duration | None = None
     """How long a click may take to arrive. Rows within this time of the log's end are withheld, which needs
@@ -270,7 +275,7 @@ class DataConfig(FileFormat, Location):
     @field_validator("split", mode="before")
     @classmethod
     def _three_shares(cls, split: Any) -> Any:
-        if isinstance(split, dict | HeldOut):
+        if isinstance(split, dict | HeldOut | None):
             return split
         shares = split if isinstance(split, list | tuple) else []
         are_shares = len(shares) == 3 and all(isinstance(share, float) and share > 0 for share in shares)
@@ -315,6 +320,13 @@ class DataConfig(FileFormat, Location):
                 raise ValueError(
                     f"positive names {quote(name)}, which is no label. {suggest(name, self.labels)}"
                 )
+        for label, condition in self.given.items():
+            for name in (name for name in (label, condition) if name not in self.labels):
+                raise ValueError(
+                    f"given names {quote(name)}, which is no label. {suggest(name, self.labels)}"
+                )
+            if self.labels.index(condition) >= self.labels.index(label):
+                raise ValueError(f"given: list {quote(condition)} before {quote(label)} in data.label")
         return self
 
     @property
@@ -342,4 +354,6 @@ class DataConfig(FileFormat, Location):
     @property
     def needs_clock(self) -> bool:
         """Whether the time column must hold real times. Otherwise any numbers that are in order will do."""
-        return self.split.has_durations or self.label_delay is not None or bool(self.events)
+        return (
+            bool(self.split and self.split.has_durations) or self.label_delay is not None or bool(self.events)
+        )

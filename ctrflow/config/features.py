@@ -2,13 +2,14 @@
 
 import zoneinfo
 from collections import Counter
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from ctrflow.config.data import check_time_format
-from ctrflow.config.live import LiveConfig
+from ctrflow.config.data import FileFormat, check_time_format
+from ctrflow.config.live import MAX_SEQUENCE_LENGTH, LiveConfig
 from ctrflow.config.values import Text
 from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
@@ -22,7 +23,7 @@ EngineName = Literal["nvtabular", "polars"]
 MAX_BUCKETS = 1024
 MAX_VECTOR_LENGTH = 8192
 # The id options that go together, since each shapes a fitted vocabulary.
-_FITTING = {"min_count", "max_size", "unknown_buckets"}
+_FITTING = {"min_count", "max_size", "unknown_buckets", "pretrained"}
 
 
 class DenseOptions(Settings):
@@ -47,6 +48,10 @@ class DenseOptions(Settings):
     click rate, a number from 2 to 1,024 makes that many quantiles, and a list gives the edges. If unset, it
     is `auto` where `features.automatic` applies, and otherwise the column has no buckets.
     """
+    serve_as: float | None = Field(default=None, ge=-1e38, le=1e38)
+    """Marks a column that is [known only in training](ranking.md#features-known-only-in-training), and gives
+    the raw value that every scored row gets. If unset, requests hold the column.
+    """
 
     @field_validator("clip")
     @classmethod
@@ -68,6 +73,21 @@ class DenseOptions(Settings):
         elif buckets in (None, "auto") or (type(buckets) is int and 2 <= buckets <= MAX_BUCKETS):
             return buckets
         raise ValueError(f"give auto, 2 to {MAX_BUCKETS:,} quantiles, or rising edges such as [10, 50]")
+
+
+class PretrainedConfig(FileFormat):
+    """These keys name the [pretrained vectors](features.md#pretrained-embeddings) from which an embedding
+    table starts.
+    """
+
+    path: Text
+    """The file, folder, glob or fsspec URL with a row for each id. A local path is relative to the config
+    file.
+    """
+    vector: Text
+    """The column that holds each id's list of numbers."""
+    key: Text | None = None
+    """The column that holds the ids. If unset, it has the name of the feature."""
 
 
 class IdOptions(Settings):
@@ -95,6 +115,8 @@ class IdOptions(Settings):
     """The name of another column, whose ids and embedding table this column shares. If unset, the column has
     its own.
     """
+    pretrained: PretrainedConfig | None = None
+    """The [vectors](#pretrained) from which the column's embeddings start. If unset, they start at random."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -124,6 +146,10 @@ class CategoricalOptions(IdOptions):
     smoothing: PositiveFloat = 20.0
     """The strength of the smoothing in target encoding, as a number of rows at the overall click rate that
     are added to each value's rows.
+    """
+    serve_as: Text | None = None
+    """Marks a column that is [known only in training](ranking.md#features-known-only-in-training), such as
+    the position, and gives the value that every scored row gets. If unset, requests hold the column.
     """
 
     @model_validator(mode="before")
@@ -164,18 +190,34 @@ class Cross(CategoricalOptions):
             raise ValueError("a cross needs two or more different columns")
         if self.codes or self.vocabulary:
             raise ValueError("a cross has values of its own, so it takes neither codes nor vocabulary")
+        if self.pretrained or self.serve_as is not None:
+            raise ValueError("a cross takes neither pretrained nor serve_as. Set those on its columns")
         return self
 
 
-class MultiHotOptions(IdOptions):
-    """These are the options of one multi-hot column, which holds a bag of ids in each row."""
+class ListOptions(IdOptions):
+    """These options say how a list of ids is written, in a multi-hot column or in a sequence."""
 
     separator: Text = "|"
-    """The text between the ids of a bag that is written as text."""
+    """The text between the ids of a list that is written as text."""
     padding: int | Text | None = None
-    """The id that fills bags up to one length, such as 0 or -1. It is dropped wherever it stands in a bag,
-    before `first` or `last` applies. If unset, every value that is not null is an id.
+    """The id that fills lists up to one length, such as 0 or -1. It is dropped wherever it stands in a list,
+    before the list is cut to length. If unset, every value that is not null is an id.
     """
+
+
+class SequenceOptions(ListOptions):
+    """These are the options of one [sequence](sequences.md): an ordered list of ids, with the oldest first.
+    With `vocabulary`, the column that it names is the candidate from which the model attends.
+    """
+
+    last: int = Field(default=50, gt=0, le=MAX_SEQUENCE_LENGTH)
+    """The number of ids to keep from the end of each list."""
+
+
+class MultiHotOptions(ListOptions):
+    """These are the options of one multi-hot column, which holds a bag of ids in each row."""
+
     pooling: Pooling = "mean"
     """Whether the embeddings of a bag's ids are summed or averaged."""
     first: PositiveInt | None = None
@@ -240,7 +282,9 @@ class FeaturesConfig(Settings):
     categorical: dict[Text, CategoricalOptions] = Field(default_factory=dict)
     """The columns that hold one id in each row, such as a user or a country."""
     multi_hot: dict[Text, MultiHotOptions] = Field(default_factory=dict)
-    """The columns that hold a bag of ids in each row, such as a user's history."""
+    """The columns that hold a bag of ids in each row, such as an item's tags."""
+    sequences: dict[Text, SequenceOptions] = Field(default_factory=dict)
+    """The columns that hold an [ordered list of ids](sequences.md) in each row, such as a user's searches."""
     times: dict[Text, TimeOptions] = Field(default_factory=dict)
     """The columns that hold a date and time in each row, of which the model gets the hour and the weekday."""
     vectors: dict[Text, VectorOptions] = Field(default_factory=dict)
@@ -273,14 +317,40 @@ class FeaturesConfig(Settings):
     @property
     def names(self) -> list[str]:
         """The names of the columns of all roles."""
-        return [*self.dense, *self.categorical, *self.multi_hot, *self.times, *self.vectors]
+        return [*self.dense, *self.categorical, *self.multi_hot, *self.sequences, *self.times, *self.vectors]
 
     @property
     def id_columns(self) -> dict[str, IdOptions]:
-        """The options of the categorical and the multi-hot columns, by name."""
-        return {**self.categorical, **self.multi_hot}
+        """The options of the categorical columns, the multi-hot columns and the sequences, by name."""
+        return {**self.categorical, **self.lists}
 
-    @field_validator("dense", "categorical", "multi_hot", "times", "vectors", mode="before")
+    @property
+    def served_as(self) -> dict[str, str | float]:
+        """The value of each column that is known only in training, by name."""
+        values = {name: options.serve_as for name, options in (self.dense | self.categorical).items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def lists(self) -> dict[str, ListOptions]:
+        """The options of the multi-hot columns and the sequences, by name."""
+        return {**self.multi_hot, **self.sequences}
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        """Returns a copy with `change` applied to the paths of pretrained vectors."""
+
+        def changed(options: IdOptions) -> IdOptions:
+            if not (own := options.pretrained):
+                return options
+            return options.model_copy(
+                update={"pretrained": own.model_copy(update={"path": change(own.path)})}
+            )
+
+        roles = ("categorical", "multi_hot", "sequences")
+        return self.model_copy(
+            update={role: {n: changed(o) for n, o in getattr(self, role).items()} for role in roles}
+        )
+
+    @field_validator("dense", "categorical", "multi_hot", "sequences", "times", "vectors", mode="before")
     @classmethod
     def _list_or_mapping(cls, role: Any) -> Any:
         if role is None:
@@ -326,10 +396,14 @@ class FeaturesConfig(Settings):
         for name in self.live.key_names:
             if name in self.vectors:
                 raise ValueError(f"live: {quote(name)} holds vectors, so it cannot be a key")
+            if name in self.served_as:
+                raise ValueError(
+                    f"live: {quote(name)} has serve_as, so requests lack it, and it cannot be a key"
+                )
         for name, history in self.live.histories.items():
             if name in (*self.names, *self.live.names):
                 raise ValueError(f"live: the history {quote(name)} has the name of a column. Rename it")
-            if history.of in (*self.multi_hot, *self.vectors):
+            if history.of in (*self.lists, *self.vectors):
                 raise ValueError(f"live: a history holds single ids, but {quote(history.of)} holds lists")
         return self
 

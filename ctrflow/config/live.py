@@ -8,7 +8,7 @@ from ctrflow.config.values import Duration, Text, listed
 from ctrflow.errors import quote
 from ctrflow.records import Settings
 
-MAX_HISTORY_LENGTH = 1000
+MAX_SEQUENCE_LENGTH = 1000  # of a live history, and of a sequence in the log
 MAX_WINDOWS = 8
 ALL: Literal["all"] = "all"  # the window that reaches back to a key's first event
 
@@ -53,7 +53,7 @@ class CounterConfig(Settings):
 
 class HistoryConfig(Settings):
     """Each entry is one history: the last values that a column had in the rows of a key. The model gets them
-    as a bag of ids, under the entry's name.
+    as a [sequence](sequences.md) under the entry's name, with each value's age.
     """
 
     of: Text
@@ -61,8 +61,10 @@ class HistoryConfig(Settings):
     by: Key
     """The column or columns whose values make the key, such as the user."""
     where: Text | None = None
-    """A label. Only the rows in which it is set enter the history. If unset, all rows do."""
-    last: int = Field(default=50, gt=0, le=MAX_HISTORY_LENGTH)
+    """A label. Only the rows in which it is set enter the history. If unset, all rows do, and each value
+    comes with its row's labels.
+    """
+    last: int = Field(default=50, gt=0, le=MAX_SEQUENCE_LENGTH)
     """The number of newest values to keep."""
 
 

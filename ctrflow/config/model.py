@@ -14,7 +14,9 @@ ARCHITECTURES = {
     "dcn_v2": "ctrflow.models.dcn_v2:DCNv2",
     "dcn": "ctrflow.models.dcn:DCN",
     "deepfm": "ctrflow.models.deepfm:DeepFM",
+    "din": "ctrflow.models.din:DIN",
     "dlrm": "ctrflow.models.dlrm:DLRM",
+    "ple": "ctrflow.models.ple:PLE",
     "wide_deep": "ctrflow.models.wide_deep:WideDeep",
 }
 HUGECTR, CUSTOM = "hugectr", "module:Class"
@@ -24,11 +26,12 @@ DESCRIBED = {HUGECTR: "ctrflow.hugectr.network:HugeCTR", CUSTOM: "ctrflow.models
 
 @dataclass(frozen=True)
 class Resolved:
-    """What `resolve_config` found in the files that `model` names. It is a part of the stages' keys."""
+    """What `resolve_config` found in `data`, and in the files that `model` names. It counts in stage keys."""
 
     graph: dict[str, JsonValue] | None = None  # the layers of a HugeCTR file
     notes: tuple[str, ...] = ()  # where training departs from a HugeCTR file
     code: str | None = None  # the digest of a user's module
+    given: tuple[tuple[int, int], ...] = ()  # `data.given` by the tasks' numbers, in order
 
 
 class ModelOptions(Settings):
@@ -73,7 +76,8 @@ class ModelConfig(Settings):
     model_config = ConfigDict(extra="allow")  # the model's options, as they were written
 
     type: str = "dcn_v2"
-    """The kind of model: a [built-in model](models.md) (`dcn_v2`, `dcn`, `deepfm`, `dlrm`, `wide_deep`),
+    """The kind of model: a [built-in model](models.md) (`dcn_v2`, `dcn`, `deepfm`, `din`, `dlrm`, `ple`,
+    `wide_deep`),
     [`hugectr`](migrating.md#hugectr-model-files), or your own [`module:Class`](models.md#your-own-model).
     """
     resolved: Resolved | None = None  # filled in by `resolve_config`, and never by a user

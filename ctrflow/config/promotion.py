@@ -73,6 +73,10 @@ class PromotionConfig(Settings):
     """How much worse than the champion's the challenger's log loss may be shown to be in any one slice. Give
     a percentage of the champion's log loss in that slice, or a log loss.
     """
+    group_margin: float = Field(default=0.005, ge=0, le=1)
+    """How much lower than the champion's the challenger's AUC within groups may be shown to be, if
+    `evaluation.group` or `evaluation.user` is set.
+    """
     parity_tolerance: float | None = Field(default=None, ge=0)
     """The largest difference in a score that is allowed between the bundle and torch, and between requests
     and batches. If unset, the gate takes the export's tolerance, from 1e-5 to 1e-3.

@@ -28,6 +28,7 @@ from ctrflow.errors import quote, suggest
 from ctrflow.records import Settings
 
 MAX_SLICED_COLUMNS = 20
+MAX_BLEND_WEIGHT = 10**9
 MIN_IMPORTANCE_ROWS = 200
 MAX_NAME_BYTES = 240  # file systems allow 255, and `name@challenger` is tried as a path too
 STORE_SCHEMES = ("redis://", "rediss://", "valkey://", "valkeys://")
@@ -64,6 +65,11 @@ class EvaluationConfig(Settings):
     """The column that identifies a user, for the AUC per user. The gate then resamples whole users. If unset,
     there is no AUC per user, and the gate resamples rows.
     """
+    group: Text | None = None
+    """The column that identifies the rows which are ranked together, such as a request. Runs report the
+    [ranking metrics](ranking.md#metrics) within its values, and the gate compares them. If unset, it is
+    `user`.
+    """
     slices: Names = ()
     """Up to 20 columns by whose values the test metrics are broken down. If unset, there are no slices."""
     importance: bool = True
@@ -81,17 +87,26 @@ class EvaluationConfig(Settings):
         return different
 
     @property
+    def ranked_by(self) -> str | None:
+        """The name of the column within whose values rankings are measured, if there is one."""
+        return self.group or self.user
+
+    @property
     def names(self) -> list[str]:
-        """The names of the user column and of the sliced columns, each once."""
-        return list(dict.fromkeys([*filter(None, [self.user]), *self.slices]))
+        """The names of the user column, the group column and the sliced columns, each once."""
+        return list(dict.fromkeys([*filter(None, [self.user, self.group]), *self.slices]))
 
 
 class ServingConfig(Settings):
-    """This section says how the model is stored for serving, and where its server keeps events."""
+    """This section says how the served model is stored, what it ranks by, and where it keeps events."""
 
     tables: TableType = "fp32"
     """The number type of the bundle's embedding tables. `fp16` and `int8` give [smaller
     tables](serving.md#smaller-tables).
+    """
+    blend: dict[Text, float] = Field(default_factory=dict)
+    """Maps labels to weights. The weighted sum of their scores is the output `blend`, by which [`top_k`
+    ranks](ranking.md#blending-the-tasks). If unset, the main label's score ranks.
     """
     store: Text | None = None
     """The URL of the Valkey or Redis server that is the [store of events](live.md#the-store), such as
@@ -161,9 +176,12 @@ class Config(Settings):
                 raise ValueError(f"the label {quote(label)} cannot also be a feature or the time")
         if not (features.names or features.live) and self.data.format != "nvtabular":
             raise ValueError("features: list at least one column under dense, categorical or multi_hot")
-        if self.model.type == HUGECTR and (features.vectors or len(self.data.labels) > 1):
+        if self.model.type == HUGECTR and (
+            features.vectors or features.sequences or len(self.data.labels) > 1
+        ):
             raise ValueError(
-                "a HugeCTR model file has one label and no vector columns. Use a built-in model for those"
+                "a HugeCTR model file has one label and no vector columns or sequences. "
+                "Use a built-in model for those"
             )
         return self
 
@@ -198,7 +216,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _weight_and_groups_fit(self) -> Self:
-        data, features, user = self.data, self.features, self.evaluation.user
+        data, features = self.data, self.features
         if data.weight in (*data.labels, *filter(None, [data.time]), *features.names):
             raise ValueError(
                 f"the weight {quote(data.weight)} cannot also be the label, the time or a feature. "
@@ -209,8 +227,30 @@ class Config(Settings):
                 raise ValueError(f"evaluation: the label {quote(name)} would give groups of one class each")
             if name in features.vectors:
                 raise ValueError(f"rows cannot be grouped by {quote(name)}, since it holds vectors")
-        if user and user not in features.categorical and user in (data.time, data.weight, *features.names):
-            raise ValueError(f"evaluation.user: {quote(user)} must be categorical, or have no other role")
+        for key, group in (("user", self.evaluation.user), ("group", self.evaluation.group)):
+            if (
+                group
+                and group not in features.categorical
+                and group in (data.time, data.weight, *features.names)
+            ):
+                raise ValueError(
+                    f"evaluation.{key}: {quote(group)} must be categorical, or have no other role"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _ranking_fits(self) -> Self:
+        labels, blend = self.data.labels, self.serving.blend
+        for name in (name for name in blend if name not in labels):
+            raise ValueError(f"serving.blend: {quote(name)} is no label. {suggest(name, labels)}")
+        if blend and not (any(blend.values()) and max(map(abs, blend.values())) <= MAX_BLEND_WEIGHT):
+            raise ValueError(
+                f"serving.blend: give weights of up to {MAX_BLEND_WEIGHT:,}, and one that is not 0"
+            )
+        for join in (join for join in self.data.join if join.key in self.features.served_as):
+            raise ValueError(
+                f"{quote(join.key)} has serve_as, so requests lack it, and it cannot be a join's key"
+            )
         return self
 
 

@@ -58,14 +58,16 @@ class TrainConfig(Settings):
     """Optimiser of the embedding tables."""
     embedding_learning_rate: PositiveFloat | None = None
     """Learning rate of the embedding tables. If unset, both Adagrads take the model's base rate: 2 for DCNv2
-    (0.2 without `linear` and `pairs`), 0.2 for DCN and DLRM, and 0.04 for DeepFM and Wide & Deep. From
-    500,000 training rows, a rate over 0.2 falls with the square root of the rows, down to 0.2. `adam` takes a
-    40th of the base rate, `sgd` ten times the base rate up to 2, and `momentum` and `nesterov` the base rate
-    up to 0.2.
+    and PLE (0.2 without `linear` and `pairs`), 0.2 for DCN, DLRM and DIN, and 0.04 for DeepFM and Wide &
+    Deep. From 500,000 training rows, a rate over 0.2 falls with the square root of the rows, down to 0.2.
+    With attention over sequences, it is at most half the base rate, and at least 0.2. With a linear term, it
+    is at most 80 (in DCNv2 and PLE) or 20 over the number of sparse features. `adam` takes a 40th of the base
+    rate, `sgd` ten times the base rate up to 2, and `momentum` and `nesterov` the base rate up to 0.2.
     """
     embedding_weight_decay: NonNegativeFloat | None = None
     """Decoupled weight decay of the embedding tables. If unset, both Adagrads take 1 / (learning rate * steps
-    in an epoch), where an epoch counts as at least 64 steps. Other optimisers, and all warm starts, take 0.
+    in an epoch), where an epoch counts as at least 64 steps. Other optimisers take 0, and so do warm starts
+    and models with pretrained vectors.
     """
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Adam's decay rates for its running means of the gradient and of its square, in the dense layers and the

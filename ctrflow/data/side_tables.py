@@ -240,6 +240,12 @@ class Join:
             )
 
     @property
+    def keys(self) -> pa.Array:
+        """The text of every key, once each."""
+        count = np.count_nonzero(self._older_stop) if self.time else self._blank
+        return whole(self._keyed_table.table[KEY])[:count]
+
+    @property
     def last_change(self) -> float | None:
         """The time of the newest version, or None if no key has more than one."""
         has_versions = self.time and (self._older_stop > self._older_start).any()

@@ -1,12 +1,13 @@
 """Tasks: the labels that a model predicts. Every task is binary, and the first is the main one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.values import Duration
+from ctrflow.data.notices import tell_once
 from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import quote
 from ctrflow.records import Record
@@ -87,4 +88,21 @@ def with_labels(table: pa.Table, labels: Sequence[Column], matrix: np.ndarray) -
     for label, values in zip(labels, matrix.T, strict=True):
         cells = pa.array(np.ascontiguousarray(values), mask=values == NO_LABEL)
         table = table.set_column(table.column_names.index(label.key), label.key, cells)
+    return table
+
+
+def with_implied_labels(table: pa.Table, labels: Sequence[Column], given: Mapping[str, str]) -> pa.Table:
+    """Returns checked rows in which a conditional label is 0, and not null, wherever its condition is 0.
+
+    `given` is `data.given`, which maps a label's name to that of its condition.
+    """
+    by_name = {label.name: label for label in labels}
+    for label in (label for label in labels if label.name in given):
+        own, is_unmet = stored_labels(table, label), stored_labels(table, by_name[given[label.name]]) == 0
+        if (own[is_unmet] == 1).any():
+            tell_once(
+                f"some rows have {quote(label.name)} without {quote(given[label.name])}, "
+                "which data.given says cannot happen"
+            )
+        table = with_labels(table, [label], np.where(is_unmet, np.maximum(own, 0), own)[:, None])
     return table

@@ -15,10 +15,10 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import EvaluationConfig
 from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.values.columns import Column
+from ctrflow.evaluation.metrics.groups import GroupBoard, RankingMetrics, UserAuc
 from ctrflow.evaluation.metrics.importance import measure_importance
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.evaluation.metrics.slices import ColumnSlices, SliceBoards
-from ctrflow.evaluation.metrics.users import UserAuc, UserBoard
 from ctrflow.evaluation.reports.evaluation import Evaluation, FullMetrics
 from ctrflow.evaluation.reports.plots import LearningCurves, draw_plots
 from ctrflow.evaluation.scores import SplitScorer
@@ -35,6 +35,7 @@ class _TestScores(NamedTuple):
 
     boards: list[Scoreboard]  # one for each task
     users: list[UserAuc | None]  # one for each task; all are None without evaluation.user
+    rankings: list[RankingMetrics | None]  # the same, for evaluation.group
     slices: tuple[ColumnSlices, ...]  # of the main task, for each column in evaluation.slices
 
 
@@ -53,16 +54,17 @@ def evaluate_bundle(
 
     def build(folder: Path) -> None:
         scorer, data = SplitScorer(Bundle(bundle), split, device), SplitSummary.read(split)
-        boards, users, slices = _measure(scorer.test_scores(), split, config, folder)
+        boards, users, rankings, slices = _measure(scorer.test_scores(), split, config, folder)
         metrics = {
-            task.name: FullMetrics.of(board, user_auc.auc if user_auc else None)
-            for task, board, user_auc in zip(data.tasks, boards, users, strict=True)
+            task.name: FullMetrics.of(board, user, ranking)
+            for task, board, user, ranking in zip(data.tasks, boards, users, rankings, strict=True)
         }
         evaluation = Evaluation(
             weight=data.weight.name if data.weight else None,
             metrics=metrics[data.main_task.name],
             tasks=metrics if data.other_tasks else {},
             users=users[0],
+            ranking=rankings[0],
             slices=slices,
             importance=measure_importance(scorer.bundle, split, config),
         )
@@ -76,7 +78,7 @@ def evaluate_bundle(
 def _measure(test_scores: np.ndarray, split: Path, config: EvaluationConfig, scratch: Path) -> _TestScores:
     """Adds each test row's scores to every task for which the row has a label.
 
-    The rows for the AUC per user wait in temporary folders under `scratch`.
+    The rows for the metrics within groups wait in temporary folders under `scratch`.
     """
     data = SplitSummary.read(split)
     columns, tasks = columns_by_name(data), data.tasks
@@ -86,12 +88,12 @@ def _measure(test_scores: np.ndarray, split: Path, config: EvaluationConfig, scr
         SliceBoards(columns[name], (table for table, _ in counted_rows(split, [columns[name]])))
         for name in config.slices
     ]
-    user_boards = []
+    group_boards: list[dict[str, GroupBoard]] = [{} for _ in tasks]  # by the name of the user or the group
     with ExitStack() as cleanup:
-        if config.user:
-            for task in tasks:
+        for name in set(filter(None, [config.user, config.group])):
+            for task, own in zip(tasks, group_boards, strict=True):
                 folder = Path(cleanup.enter_context(TemporaryDirectory(dir=scratch)))
-                user_boards.append(UserBoard(columns[config.user], folder, task.rows["test"]))
+                own[name] = GroupBoard(columns[name], folder, task.rows["test"])
         for table, positions in counted_rows(split, grouping):
             all_scores = test_scores[positions]
             for number, task in enumerate(tasks):
@@ -99,13 +101,14 @@ def _measure(test_scores: np.ndarray, split: Path, config: EvaluationConfig, scr
                 rows = table if has_label.all() else table.filter(has_label)
                 labels, scores, weights = task.labels(rows), all_scores[has_label, number], task.weights(rows)
                 boards[number].add(labels, scores, weights)
-                if user_boards and len(rows):
-                    user_boards[number].add(rows, labels, scores, weights)
+                for board in group_boards[number].values() if len(rows) else ():
+                    board.add(rows, labels, scores, weights)
                 if number == 0:
                     for column in slice_boards:
                         column.add(rows, labels, scores, weights)
-        users: list[UserAuc | None] = [board.result() for board in user_boards] or [None] * len(tasks)
-    return _TestScores(boards, users, tuple(column.result() for column in slice_boards))
+        users = [own[config.user].user_auc() if config.user else None for own in group_boards]
+        rankings = [own[config.ranked_by].ranking() if config.ranked_by else None for own in group_boards]
+    return _TestScores(boards, users, rankings, tuple(column.result() for column in slice_boards))
 
 
 def columns_by_name(data: SplitSummary) -> dict[str, Column]:

@@ -91,7 +91,7 @@ def _reads(bundle: Path, shards: Path) -> int:
     """Returns how many table reads the bundle needs to pool the held-out bags, with the caches it has on."""
     features, cached = FittedFeatures.read(bundle / STATE), Manifest.read(bundle).cached_coders
     inputs, total = read_shard(shard_path(shards, "validation", 0)).inputs, 0
-    for number in features.bag_features:
+    for number in (n for n, feature in enumerate(features.sparse) if feature.is_plain_bag):
         bags: Sequence[np.ndarray] = inputs.sparse(number)
         if (coder := features.sparse[number].coder) in cached:
             bags = Clusters.load(bundle / cache_file(coder)).rewrite(*bags)

@@ -10,7 +10,7 @@ import numpy as np
 from ctrflow.bundle.cpu.cache_timing import time_on_cpu
 from ctrflow.bundle.cpu.caches import lookups_of, tables_of_bags
 from ctrflow.bundle.format.manifest import Manifest, cache_file, table_file
-from ctrflow.bundle.format.tables import StoredTable, write_sums, write_table
+from ctrflow.bundle.format.tables import StoredTable, needs_links, write_sums, write_table
 from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.cache.annealing import Annealer
 from ctrflow.cache.bags import ItemSets, tally
@@ -57,10 +57,12 @@ def build_caches(config: Config, shards: Path, weights: Path) -> Path:
         FittedFeatures.read(shards / STATE), TrainingReport.read(weights).model, count_tasks(shards)
     )
 
-    def as_served(number: int, folder: Path) -> StoredTable:
-        return write_table(folder, number, weights / table_file(number), config.serving.tables)
+    is_linked = needs_links(weights)
 
-    lookups = list(zip(network.features, network.table_of, strict=True))
+    def as_served(number: int, folder: Path) -> StoredTable:
+        return write_table(folder, number, weights / table_file(number), config.serving.tables, is_linked)
+
+    lookups, _ = network.lookup_pairs
     return fit_caches(
         config.cache, shards, TrainedTables(network.layout, lookups, config.serving.tables, as_served)
     )
@@ -164,7 +166,7 @@ def _count_reads(
             ids = np.ascontiguousarray(bags.indices)
             tally(ids, plain[feature.coder])
             if clusters := caches.get(feature.coder):
-                tally(reads_on_gpu(clusters, *bags) if feature.is_bag else ids, cached[feature.coder])
+                tally(reads_on_gpu(clusters, *bags) if feature.is_plain_bag else ids, cached[feature.coder])
     return plain, cached
 
 

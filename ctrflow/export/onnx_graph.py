@@ -1,7 +1,8 @@
 """The bundle's ONNX graph: pooling written by hand, in front of the exported architecture.
 
 `nn.EmbeddingBag` would export as a Loop, which is many times slower than a padded Gather and ReduceSum.
-The two parts meet in the tensor `pooled`, where the graph can be cut to pool elsewhere.
+The two parts meet in the tensor `pooled` and in those of any sequences, where the graph can be cut to look up
+the embeddings elsewhere.
 """
 
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs, scales_file, table_file
+from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs, scales_file, sequence_inputs, table_file
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.state import FittedFeatures
 
@@ -24,9 +25,9 @@ def write_graph(
     """
     if network.lookups:
         graph, pooling = model.graph, _pooling(network, features, folder)
-        pooled = next(value for value in graph.input if value.name == POOLED)
-        graph.value_info.append(pooled)
-        graph.input.remove(pooled)
+        for looked_up in [value for value in graph.input if value.name != "dense"]:
+            graph.value_info.append(looked_up)
+            graph.input.remove(looked_up)
         graph.input.extend(pooling.input)
         graph.initializer.extend(pooling.initializer)
         nodes = [*pooling.node, *graph.node]
@@ -36,19 +37,16 @@ def write_graph(
 
 
 def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) -> onnx.GraphProto:
-    """Returns the graph from the inputs `ids`, `bag_<n>` and `length_<n>` to the tensor `pooled`."""
+    """Returns the graph from the inputs `ids`, `bag_<n>` and `length_<n>` to the dense part's inputs."""
     one_hot = len(features.sparse) - len(features.bag_features)
     inputs = [helper.make_tensor_value_info("ids", TensorProto.INT32, ["batch", one_hot])] if one_hot else []
     constants = {"pool/axis": np.array([1]), "pool/one": np.array(1, np.float32)}
     nodes: list[onnx.NodeProto] = []
 
-    def add(operator: str, *arguments: str, **attributes: int) -> str:
-        nodes.append(
-            helper.make_node(
-                operator, arguments, [f"pool/{len(nodes)}"], None, None, None, None, **attributes
-            )
-        )
-        return str(nodes[-1].output[0])
+    def add(operator: str, *arguments: str, name: str = "", **attributes: int) -> str:
+        name = name or f"pool/{len(nodes)}"
+        nodes.append(helper.make_node(operator, arguments, [name], None, None, None, None, **attributes))
+        return name
 
     for feature in features.bag_features:
         ids, length = bag_inputs(feature)
@@ -71,8 +69,26 @@ def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) ->
             rows = add("Add", add("Mul", rows, scale), lowest)
         return rows
 
+    pooled, unpooled = network.lookup_pairs
+    constants |= {"pool/flat": np.array([-1]), "pool/int_0": np.array(0), "pool/int_1": np.array(1)}
+    for sequence, ((feature, number), detail_feature) in enumerate(
+        zip(unpooled, network.details, strict=True)
+    ):
+        items, details, starts, lengths, steps = sequence_inputs(sequence)
+        ids, codes = bag_inputs(feature)[0], bag_inputs(detail_feature)[0]
+        width = add("Gather", add("Shape", ids), "pool/int_1")
+        add("Identity", rows_of(number, add("Reshape", ids, "pool/flat")), name=items)
+        numbers = {
+            details: add("Reshape", codes, "pool/flat"),
+            starts: add("Range", "pool/int_0", add("Size", ids), width),
+            lengths: add("ReduceSum", add("Sign", ids), "pool/axis", keepdims=0),  # padding is the id 0
+            steps: add("Range", "pool/int_0", width, "pool/int_1"),
+        }
+        for name, wide in numbers.items():
+            add("Cast", wide, name=name, to=TensorProto.INT32)
+
     embeddings = []
-    for number, (feature, *_) in zip(network.table_of, network.lookups, strict=True):
+    for feature, number in pooled:
         if feature < one_hot:
             constants[f"pool/column_{feature}"] = np.array(feature)
             embedding = rows_of(number, add("Gather", "ids", f"pool/column_{feature}", axis=1))
@@ -82,7 +98,8 @@ def _pooling(network: TrainedNetwork, features: FittedFeatures, folder: Path) ->
             if features.sparse[feature].pooling == "mean":
                 embedding = add("Div", embedding, add("Max", length, "pool/one"))
         embeddings.append(embedding)
-    nodes.append(helper.make_node("Concat", embeddings, [POOLED], axis=1))
+    if embeddings:
+        add("Concat", *embeddings, name=POOLED, axis=1)
     used = {name for node in nodes for name in node.input}
     values = [numpy_helper.from_array(value, name) for name, value in constants.items() if name in used]
     return helper.make_graph(nodes, "pooling", inputs, [], [*tables.values(), *values])

@@ -1,6 +1,6 @@
 """The check that a bundle scores as the trained model does."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import CtrflowError
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.encoder.inputs import Bags, Inputs
+from ctrflow.features.state import FittedFeatures
 
 # The allowed difference in scores is TOLERANCE, or up to MAX_TOLERANCE where torch itself rounds coarsely.
 TOLERANCE, MAX_TOLERANCE = 1e-5, 1e-3
@@ -37,15 +38,15 @@ def _comparisons(
     """Yields the difference and the tolerance of each comparison, for the bundle and for its whole graph."""
     graph = whole_graph(bundle.folder, threads=1)
     expected = network.score(encoded)
-    tolerance = _tolerance(network, encoded, expected)
+    tolerance = _tolerance(network, encoded, expected, bundle.features)
     for count in (1, 7, len(encoded)):
         actual = bundle.score_table(bundle.as_requests(raw[: min(count, len(encoded))]))
         what = f"the bundle and torch, on {len(actual)} raw rows,"
         yield _compare(expected[:count], actual, tolerance, what)
-    for bags, inputs in _with_other_bags(encoded):
+    for bags, inputs in _with_other_bags(encoded, bundle.features):
         if inputs is not encoded:  # the first inputs are `encoded`, which was scored above
             expected = network.score(inputs)
-            tolerance = _tolerance(network, inputs, expected)
+            tolerance = _tolerance(network, inputs, expected, bundle.features)
         copies = [Bags(some.indices.copy(), some.offsets) for some in inputs.bags]
         actual = bundle.score(replace(inputs, bags=bundle.encoder.rewritten(copies)))
         yield _compare(expected, actual, tolerance, f"the bundle and torch, on {bags},")
@@ -57,7 +58,9 @@ def _comparisons(
         yield _compare(expected, actual, tolerance, f"the whole ONNX graph and torch, on {bags},")
 
 
-def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> float:
+def _tolerance(
+    network: TrainedNetwork, inputs: Inputs, scores: np.ndarray, features: FittedFeatures
+) -> float:
     """Returns the difference to allow on these inputs, for which torch gave `scores`.
 
     Sums of long bags round so coarsely in float32 that torch disagrees with itself when it reads the bags
@@ -66,18 +69,33 @@ def _tolerance(network: TrainedNetwork, inputs: Inputs, scores: np.ndarray) -> f
     if not inputs.bags:
         return TOLERANCE
     rows = np.arange(len(inputs))[::-1]
-    backwards = tuple(Bags.from_lengths(b.indices[::-1], b.lengths[::-1]).take(rows) for b in inputs.bags)
-    noise = np.abs(scores - network.score(replace(inputs, bags=backwards))).max()
+    backwards = _with_plain_bags(
+        inputs, features, lambda bags: Bags.from_lengths(bags.indices[::-1], bags.lengths[::-1]).take(rows)
+    )
+    noise = np.abs(scores - network.score(backwards)).max()
     return float(np.clip(10 * noise, TOLERANCE, MAX_TOLERANCE))
 
 
-def _with_other_bags(inputs: Inputs) -> Iterator[tuple[str, Inputs]]:
+def _with_other_bags(inputs: Inputs, features: FittedFeatures) -> Iterator[tuple[str, Inputs]]:
     """Yields the inputs as they are, with empty bags, and with every id doubled. Each comes with a name."""
     yield "encoded rows", inputs
     if inputs.bags:
-        for name, times in (("empty", 0), ("doubled", 2)):
-            bags = tuple(Bags(np.repeat(b.indices, times), b.offsets * times) for b in inputs.bags)
-            yield f"{name} bags", replace(inputs, bags=bags)
+        yield (
+            "empty bags",
+            replace(inputs, bags=tuple(Bags(b.indices[:0], 0 * b.offsets) for b in inputs.bags)),
+        )
+        yield (
+            "doubled bags",
+            _with_plain_bags(inputs, features, lambda b: Bags(b.indices.repeat(2), 2 * b.offsets)),
+        )
+
+
+def _with_plain_bags(inputs: Inputs, features: FittedFeatures, change: Callable[[Bags], Bags]) -> Inputs:
+    """Returns the inputs with each plain bag changed. A sequence keeps its order and its length."""
+    pairs = zip(features.bag_features, inputs.bags, strict=True)
+    return replace(
+        inputs, bags=tuple(change(bags) if features.sparse[n].is_plain_bag else bags for n, bags in pairs)
+    )
 
 
 def _compare(expected: np.ndarray, actual: np.ndarray, tolerance: float, what: str) -> tuple[float, float]:

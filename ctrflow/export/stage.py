@@ -8,7 +8,7 @@ from ctrflow.bundle.cpu.caches import bag_coder
 from ctrflow.bundle.format.copies import copy_folder, largest_first
 from ctrflow.bundle.format.manifest import DENSE_WEIGHTS, TRAFFIC, Manifest, cache_file, checksums, table_file
 from ctrflow.bundle.format.signature import Signature
-from ctrflow.bundle.format.tables import StoredTable, write_sums, write_table
+from ctrflow.bundle.format.tables import StoredTable, needs_links, write_sums, write_table
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import Config, TableType
@@ -65,7 +65,9 @@ def export_bundle(
             copy_keyed_table(table.stem(split), table.stem(folder))
         for name in (TRAFFIC, *map(cache_file, clustered)):
             shutil.copyfile(caches / name, folder / name)
-        signature = Signature.of(features, data, report.calibrations, live.definitions if live else None)
+        signature = Signature.of(
+            features, data, report.calibrations, live.definitions if live else None, config.serving.blend
+        )
         with ThreadPoolExecutor(1) as pool:  # the exporter takes seconds, and uses one core
             writing = pool.submit(_write_tables, folder, weights, len(network.layout), config.serving.tables)
             dense_part = export_dense_part(NamedScorer(network.scorer, signature.output_tasks))
@@ -80,12 +82,14 @@ def export_bundle(
         advance(1)
         record_seen_rows(split, features.columns, folder, parent)
         encoded = read_shard(shard_paths(shards, "test")[0]).inputs
+        pooled, unpooled = network.lookup_pairs
         manifest = Manifest(
             name=config.name,
             model=report.model,
             signature=signature,
             tables=tuple(network.layout),
-            lookups=tuple(zip(network.features, network.table_of, strict=True)),
+            lookups=tuple(pooled),
+            sequence_lookups=tuple(unpooled),
             table_type=config.serving.tables,
             clustered_coders=clustered,
             cached_coders=cached,
@@ -109,7 +113,16 @@ def export_bundle(
 
     # In the key, `report` tells apart two trainings of one config, such as on a CPU and on a GPU. `cached`
     # tells apart two timings of the same caches.
-    inputs = [config.name, config.serving.tables, weights, report, caches, cached, *filter(None, [store])]
+    inputs = [
+        config.name,
+        config.serving.tables,
+        weights,
+        report,
+        caches,
+        cached,
+        store,
+        config.serving.blend,
+    ]
     # The steps are the tables, the graph, the manifest, the parity check and the baseline.
     with progress("export", 5, unit="steps") as advance:
         return run_stage("export", inputs, build)
@@ -118,8 +131,9 @@ def export_bundle(
 def _write_tables(folder: Path, weights: Path, count: int, kind: TableType) -> dict[int, StoredTable]:
     """Writes the `count` trained tables in `weights` to `folder`, on all cores. Returns them by number."""
     numbers = {weights / table_file(number): number for number in range(count)}
+    is_linked = needs_links(weights)
 
     def write(trained: Path) -> tuple[int, StoredTable]:
-        return numbers[trained], write_table(folder, numbers[trained], trained, kind)
+        return numbers[trained], write_table(folder, numbers[trained], trained, kind, is_linked)
 
     return dict(in_threads(write, largest_first(numbers)))

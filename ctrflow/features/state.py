@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.config.features import Pooling
+from ctrflow.config.item_details import details_name
+from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.features.devices.base import Device, Values
 from ctrflow.features.devices.cpu import CPU
@@ -31,6 +33,7 @@ class SparseFeature(Record):
     pooling: Pooling = "sum"
     first: int | None = None  # for a bag: keep only this many ids, from its start
     last: int | None = None  # for a bag: keep only this many ids, from its end
+    is_sequence: bool = False  # for a bag: whether its order matters, so that a model may take it unpooled
 
     @property
     def name(self) -> str:
@@ -41,6 +44,11 @@ class SparseFeature(Record):
     def is_bag(self) -> bool:
         """Whether a row has any number of ids, instead of exactly one."""
         return self.columns[0].role == "multi_hot"
+
+    @property
+    def is_plain_bag(self) -> bool:
+        """Whether the feature is a bag that every model pools. Only such bags can read partial sums."""
+        return self.is_bag and not (self.is_sequence or self.columns[0].holds_details)
 
     @property
     def is_cross(self) -> bool:
@@ -70,6 +78,19 @@ class IdStatistic(Record):
 
     feature: SparseFeature
     operator: AnyStatistic
+    task: int = 0  # the number of the label whose clicks it counts
+
+    @property
+    def name(self) -> str:
+        """A name such as `count(user)`, or `target(user, 1)` for the label after the main one."""
+        return f"{self.operator.kind}({self.feature.name}{f', {self.task}' * bool(self.task)})"
+
+
+class Constant(Record):
+    """A column that is known only in training, with the raw value that every other row gets."""
+
+    column: Column
+    value: str | float
 
 
 class FittedFeatures(StoredRecord):
@@ -82,14 +103,17 @@ class FittedFeatures(StoredRecord):
     """
 
     FILE: ClassVar[str] = "features.json"
-    FORMAT: ClassVar[int] = 3  # format 2 has no vectors
+    FORMAT: ClassVar[int] = 3  # format 2 has no vectors, sequences or constants
     OLDEST_FORMAT: ClassVar[int] = 2
 
     dense: tuple[DenseFeature, ...]
     statistics: tuple[IdStatistic, ...]
     vectors: tuple[VectorFeature, ...] = ()
-    sparse: tuple[SparseFeature, ...]  # categorical columns, crosses, buckets, times, then multi-hot columns
+    # Categorical columns, crosses, buckets and times. Then the bags: multi-hot columns, sequences, and the
+    # details of the sequences that are live histories.
+    sparse: tuple[SparseFeature, ...]
     coders: tuple[AnyCoder, ...]  # each turns values into ids, for one or more sparse features
+    constants: tuple[Constant, ...] = ()
 
     def design(self) -> Self:
         """Returns the features without what fitting has learnt.
@@ -105,9 +129,8 @@ class FittedFeatures(StoredRecord):
 
     @property
     def number_names(self) -> list[str]:
-        """The names of the single numbers in `Inputs.dense`. A statistic has a name such as `count(user)`."""
-        statistics = (f"{statistic.operator.kind}({statistic.feature.name})" for statistic in self.statistics)
-        return [*(feature.column.name for feature in self.dense), *statistics]
+        """The names of the single numbers in `Inputs.dense`."""
+        return [*(feature.column.name for feature in self.dense), *(one.name for one in self.statistics)]
 
     @property
     def dense_width(self) -> int:
@@ -124,6 +147,11 @@ class FittedFeatures(StoredRecord):
     def coded(self) -> list[SparseFeature]:
         """Every feature that needs ids: the sparse features, and then any that only a statistic reads."""
         return list(dict.fromkeys([*self.sparse, *(statistic.feature for statistic in self.statistics)]))
+
+    @property
+    def coded_numbers(self) -> dict[SparseFeature, int]:
+        """Each feature's index in `coded`."""
+        return {feature: number for number, feature in enumerate(self.coded)}
 
     @property
     def vocabularies(self) -> list[tuple[int, Vocabulary]]:
@@ -147,13 +175,33 @@ class FittedFeatures(StoredRecord):
         return list(dict.fromkeys([*numbers, *coded, *vectors]))
 
     @property
+    def given_columns(self) -> list[Column]:
+        """Those of `columns` that are not constants, so that a scored row's own values count."""
+        constants = [constant.column for constant in self.constants]
+        return [column for column in self.columns if column not in constants]
+
+    def as_served(self, table: pa.Table) -> pa.Table:
+        """Returns checked rows with the constants, in place of any values that they have in those columns."""
+        for constant in self.constants:
+            cells = type_of(constant.column).read_many(constant.column, [constant.value])
+            table = table.select([key for key in table.column_names if key != constant.column.key])
+            table = table.append_column(constant.column.key, cells.take(np.zeros(len(table), np.int32)))
+        return table
+
+    @property
     def bag_features(self) -> list[int]:
-        """The indices in `sparse` of the multi-hot features, which always come last."""
+        """The indices in `sparse` of the bags of all kinds, which always come last."""
         return [number for number, feature in enumerate(self.sparse) if feature.is_bag]
 
     def bags_of(self, coder: int) -> list[int]:
-        """Returns the indices in `sparse` of the multi-hot features that use this coder."""
-        return [number for number in self.bag_features if self.sparse[number].coder == coder]
+        """Returns the indices in `sparse` of the plain bags that use this coder."""
+        return [n for n, feature in enumerate(self.sparse) if feature.is_plain_bag and feature.coder == coder]
+
+    def details_of(self, sequence: int) -> int | None:
+        """Returns the index in `sparse` of a sequence's details, or None if it is no live history."""
+        name = details_name(self.sparse[sequence].name)
+        found = (n for n, one in enumerate(self.sparse) if one.columns[0].holds_details and one.name == name)
+        return next(found, None)
 
 
 def column_keys(features: Iterable[SparseFeature]) -> list[str]:

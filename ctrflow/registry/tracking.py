@@ -35,6 +35,7 @@ from ctrflow.registry.entries import (
     LOGLOSS,
     MODEL,
     PARENT_WEIGHTS,
+    TRAINED_THROUGH,
     WEIGHTS,
     LiveTag,
 )
@@ -102,6 +103,8 @@ def register(
                     return known
         tags = {DIGEST: digest, WEIGHTS: verify(bundle).scores_digest, AUC: auc, LOGLOSS: logloss}
         tags |= {PARENT_WEIGHTS: Manifest.read(parent).scores_digest} if parent else {}
+        if (through := Manifest.read(bundle).data.trained_through) is not None:
+            tags[TRAINED_THROUGH] = str(through)
         if live := LiveFeatures.of(bundle):
             newest = live.limits.newest / 1000
             tags[LIVE] = LiveTag(newest=newest, store=Manifest.read(bundle).store).model_dump_json()

@@ -13,6 +13,7 @@ from pydantic import JsonValue
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
 from ctrflow.kernels.optim.rules import RULES
+from ctrflow.models.linear_term import LINEAR
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
 
@@ -22,6 +23,10 @@ SNAPSHOTS_PER_EPOCH = 16  # how often the moving average of the weights is updat
 MAX_AVERAGED_VALUES = 1 << 29  # larger tables are not averaged, so the extra copy takes at most 2 GB
 LARGE_DATA_ROWS = 500_000
 MIN_SCALED_RATE = 0.2  # Adagrad's rate falls with the square root of large data's rows, down to this
+SEQUENCE_RATE_SHARE = 0.5  # with attention it is at most this share, since every item also steps its row
+# A step moves each id's weight in a linear term by up to Adagrad's rate, and a row has an id in every
+# feature. With many features the rate falls, so that one step moves a logit by at most this much.
+MAX_LOGIT_STEP = 20
 PATIENCE = 6
 # With large data, validations lie far apart and have little noise, and even less with averaged weights.
 LARGE_DATA_PATIENCE, LARGE_DATA_MIN_GAIN = {True: 2, False: 3}, 0.0003
@@ -92,7 +97,10 @@ def choose_recipe(
         scaled = min(
             rate * (LARGE_DATA_ROWS / rows) ** 0.5, earlier.embedding_learning_rate if earlier else rate
         )
+        scaled = min(scaled, rate * SEQUENCE_RATE_SHARE) if network.sequences else scaled
         rate = min(rate, max(scaled, MIN_SCALED_RATE))
+        if (linear := network.architecture.groups.get(LINEAR)) and linear.requests:
+            rate = min(rate, MAX_LOGIT_STEP / (len(linear.requests) * network.architecture.linear_gain))
     rate = config.embedding_learning_rate or rate
     epsilon = config.embedding_epsilon or rule.default_epsilon(base_rate, batch_size) or config.epsilon
     decay = config.embedding_weight_decay

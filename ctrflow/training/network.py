@@ -12,6 +12,7 @@ from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import Table
 from ctrflow.models.base import build_architecture
 from ctrflow.models.batch import Fields, TableRequest
+from ctrflow.models.jagged import Jagged
 from ctrflow.training.distributed.process_group import ALONE, ProcessGroup
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.planner.plan import Plan
@@ -29,13 +30,18 @@ class Network(nn.Module):
 
     A network starts without its tables, so that their `shapes` can be checked before `allocate` makes them. A
     lookup is one sparse feature's read of one table. For each lookup, `features` has its feature and
-    `table_of` its table. For each table, `layout` has the features that read it.
+    `table_of` its table. For each table, `layout` has the features that read it. The lookups of unpooled
+    sequences come first, and `details` has the feature that gives each of those its details.
     """
 
     def __init__(self, features: FittedFeatures, model: ModelConfig, tasks: int) -> None:
         super().__init__()
         self.architecture = build_architecture(Fields.of(features, tasks), model)
-        self.lookups = self.architecture.lookups
+        unpooled = self.architecture.sequence_lookups
+        self.lookups = [*unpooled, *self.architecture.lookups]
+        self.sequences = self.architecture.fields.sequences[: len(unpooled)]
+        # A sequence without details has its ids in their place, and no model reads them.
+        self.details = [one.feature if one.details is None else one.details for one in self.sequences]
         self.features = [lookup.feature for lookup in self.lookups]
         self.table_of, self.layout = _share_tables(features, self.lookups)
         self.shapes = []
@@ -48,12 +54,12 @@ class Network(nn.Module):
     def allocate(self, plan: Plan, device: torch.device, group: ProcessGroup, **options: Any) -> None:
         """Move the architecture to `device`, and make random tables where the plan puts them.
 
-        `options` are keywords of `TableBatchedEmbedding`.
+        `options` are keywords of `TrainerEmbedding`.
         """
         self.architecture.to(device)
         if not self.shapes:
             return
-        options["device"] = device
+        options |= {"device": device, "sequences": len(self.sequences)}
         if plan.placement == "sharded":
             self.embedding = ShardedTables(plan, self.table_of, group, options)
         elif plan.pools:
@@ -90,8 +96,31 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits [batch, tasks] before calibration, in float32 also under autocast."""
-        pooled = self.embedding(batch) if self.embedding else batch.dense[:, :0]
-        return self.architecture.logits(batch.dense, pooled).float()
+        if not self.embedding:
+            return self.architecture.logits(batch.dense, batch.dense[:, :0]).float()
+        pooled, items = self.embedding(batch)
+        return self.architecture.logits(batch.dense, pooled, self._jagged(batch, items)).float()
+
+    def _jagged(self, batch: Batch, items: Tensor) -> list[Jagged]:
+        """The batch's unpooled sequences, which all point into `items`."""
+        if batch.item_offsets is None or batch.detail_indices is None:
+            return []
+        starts = batch.item_offsets[:-1].view(len(self.sequences), -1)
+        sequences = []
+        for field, own, lengths in zip(
+            self.sequences, starts, batch.item_offsets.diff().view_as(starts), strict=True
+        ):
+            # A GPU's step must not wait for the longest row's length.
+            width = field.last if items.is_cuda else max(int(lengths.max()), 1)
+            steps = torch.arange(width, dtype=torch.int32, device=items.device)
+            sequences.append(Jagged(items, batch.detail_indices, own, lengths, steps))
+        return sequences
+
+    @property
+    def lookup_pairs(self) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+        """The feature and the table of each pooled lookup, and then of each unpooled one."""
+        pairs = list(zip(self.features, self.table_of, strict=True))
+        return pairs[len(self.sequences) :], pairs[: len(self.sequences)]
 
     def scoring_rows(self, device: torch.device) -> int:
         """The batch size for scoring.
@@ -99,12 +128,13 @@ class Network(nn.Module):
         It is large on a GPU, where no CUDA graph hides the cost of launches.
         """
         width = self.architecture.fields.dense_width + self.architecture.pooled_width
+        width += sum(one.last * lookup.dim for one, lookup in zip(self.sequences, self.lookups, strict=False))
         values, rows = (
             (GPU_SCORING_VALUES, GPU_SCORING_ROWS)
             if device.type == "cuda"
             else (SCORING_VALUES, SCORING_ROWS)
         )
-        return min(values // width, rows)
+        return min(max(values // width, 1), rows)
 
 
 def _share_tables(

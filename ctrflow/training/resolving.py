@@ -4,11 +4,15 @@ Stages are keyed by the resolved config, and never open those files. torch is im
 """
 
 import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from ctrflow.config.data import HeldOut
 from ctrflow.config.model import HUGECTR, Resolved
 from ctrflow.config.schema import Config
 from ctrflow.data.sources.merlin import with_schema_features
+from ctrflow.data.sources.urls import is_url
 from ctrflow.data.sources.vector_lengths import with_vector_lengths
 from ctrflow.data.values.columns import feature_columns
 from ctrflow.errors import InputError
@@ -27,16 +31,33 @@ def resolve_config(config: Config, base: Path) -> Config:
     """
     if config.model.resolved:
         raise InputError("model.resolved is filled in by ctrflow. Remove it from the config.")
-    config = with_vector_lengths(with_schema_features(config, base), base)
+    config = _with_rows_for_gate(with_vector_lengths(with_schema_features(config, base), base))
+    config = config.model_copy(update={"features": config.features.with_paths(partial(_from_folder, base))})
     if config.model.type == HUGECTR:
         return _with_hugectr_file(config, base)
+    if given := config.data.given:
+        numbers = sorted((config.data.labels.index(a), config.data.labels.index(b)) for a, b in given.items())
+        model = config.model.model_copy(update={"resolved": Resolved(given=tuple(numbers))})
+        config = config.model_copy(update={"model": model})
     if config.model.is_custom:
         return _with_custom_model(config, base)
     return config.model_copy(update={"features": with_automatic_options(config.features)})
 
 
+def _with_rows_for_gate(config: Config) -> Config:
+    """The default split is sized for the gate's default thresholds. With others, each part is a tenth."""
+    thresholds = {"margin", "min_rows", "min_clicks", "min_users"}
+    if config.data.split or not config.promotion.model_dump(include=thresholds, exclude_defaults=True):
+        return config
+    return config.model_copy(update={"data": config.data.model_copy(update={"split": HeldOut()})})
+
+
+def _from_folder(base: Path, path: str) -> str:
+    return path if is_url(path) else str(base / Path(path).expanduser())
+
+
 def _planned_features(config: Config) -> FittedFeatures:
-    return unfitted(config.features, feature_columns(config.features, config.data))
+    return unfitted(config.features, feature_columns(config.features, config.data), len(config.data.labels))
 
 
 def _with_hugectr_file(config: Config, base: Path) -> Config:
@@ -62,7 +83,7 @@ def _with_custom_model(config: Config, base: Path) -> Config:
     from ctrflow.training.custom.importing import import_custom
     from ctrflow.training.custom.model_checks import check_custom_model
 
-    resolved = Resolved(code=import_custom(config.model.type, base))
+    resolved = replace(config.model.resolved or Resolved(), code=import_custom(config.model.type, base))
     model = config.model.model_copy(update={"resolved": resolved})
     check_custom_model(Fields.of(_planned_features(config), len(config.data.labels)), model)
     return config.model_copy(update={"model": model})

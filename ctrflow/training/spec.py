@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ctrflow.config.model import ModelConfig
 from ctrflow.config.train import TrainConfig
+from ctrflow.features.fitting.pretrained import pretrained_path
 from ctrflow.features.shards.files import count_rows, count_tasks, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.defaults import Recipe, choose_recipe
@@ -19,6 +20,7 @@ class TrainingSpec(NamedTuple):
     paths: list[Path]  # the training shards
     network: Network
     recipe: Recipe
+    pretrained: dict[int, Path]  # the vectors that tables start from, by the table's number
 
     @classmethod
     def of(
@@ -31,5 +33,13 @@ class TrainingSpec(NamedTuple):
         """
         features = FittedFeatures.read(shards / STATE)
         network = Network(features, model, count_tasks(shards))
+        pretrained = {
+            table: path
+            for lookup, table in zip(network.lookups, network.table_of, strict=True)
+            if lookup.shared
+            and (path := pretrained_path(shards, features.sparse[lookup.feature].coder)).exists()
+        }
+        if pretrained and config.embedding_weight_decay is None:  # decay would erase them within a few epochs
+            config = config.model_copy(update={"embedding_weight_decay": 0.0})
         recipe = choose_recipe(config, network, count_rows(sampled, "train"), start.report if start else None)
-        return cls(features, shard_paths(sampled, "train"), network, recipe)
+        return cls(features, shard_paths(sampled, "train"), network, recipe, pretrained)

@@ -80,14 +80,19 @@ class EmbeddingBase(nn.Module):
             raise NotImplementedError("An exported graph would not hold these tables. Export their weights.")
         layout = self._layout
         rows = self._check_arguments(indices, offsets, per_sample_weights)
+        width = layout.width if layout.pooled else layout.item_dim
+        return self._look_up(Lookups(indices, offsets, per_sample_weights), rows, width)
+
+    def _look_up(self, batch: Lookups, rows: int, width: int) -> Tensor:
+        """Call the operator on a checked batch. The output's shape is [rows, width]."""
         trains = self._IS_TRAINABLE and torch.is_grad_enabled()
-        weights = None if per_sample_weights is None else per_sample_weights.float()
+        weights = None if batch.weights is None else batch.weights.float()
         if weights is not None and not trains:
             weights = weights.detach()
-        size = order_size(layout, Lookups(indices, offsets, weights)) if trains else 0
-        shape = (rows, layout.width, self._output_dtype, size)
+        size = order_size(self._layout, batch) if trains else 0
+        shape = (rows, width, self._output_dtype, size)
         return custom_ops.look_up(
-            self._anchor, indices, offsets, weights, self._operator_key, *shape, self._deferred
+            self._anchor, batch.indices, batch.offsets, weights, self._operator_key, *shape, self._deferred
         )[0]
 
     def check(self) -> None:
@@ -123,7 +128,8 @@ class EmbeddingBase(nn.Module):
         if bags == 0 and count > 0:
             raise ValueError(f"One offset makes a batch of no samples, but there are {count} indices.")
         rows = bags // features if layout.pooled else count
-        if count > MAX_COUNT or rows * (layout.width // layout.unit) > MAX_COUNT or bags > MAX_COUNT:
+        values = bags // features * layout.width + count * layout.item_dim
+        if count > MAX_COUNT or values // layout.unit > MAX_COUNT or bags > MAX_COUNT:
             raise ValueError(
                 f"A batch of {count:,} ids, with an output of {rows:,} rows, is too large. Split it."
             )

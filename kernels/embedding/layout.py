@@ -42,7 +42,9 @@ class Block(NamedTuple):
     rows: int
     first_row: int
     first_element: int
-    runs: list[range]  # the features that read these tables, in runs of consecutive numbers
+    # The features that read these tables, in runs of consecutive numbers. A run is pooled wholly, or not at
+    # all.
+    runs: list[range]
 
     def matrix(self, flat: torch.Tensor) -> torch.Tensor:
         """The block's [rows, dim] view of a flat buffer that has a value for every element."""
@@ -56,9 +58,15 @@ class Layout:
     numbered across tables, up to `rows`. `first_element` and `first_row` say where each table starts.
     `features` gives each feature's table, and `first_column` its place in an output of `width` columns, of
     which the last `spare` are left unwritten.
+
+    The first `unpooled` features are not pooled. Each of their ids is an *item*, and gets a row of `item_dim`
+    values. These rows follow the pooled ones in the output. All features are unpooled if the tables' pooling
+    is "none", and otherwise the first `sequences` are.
     """
 
-    def __init__(self, tables: Sequence[Table], features: Sequence[int] | None, spare: int = 0) -> None:
+    def __init__(
+        self, tables: Sequence[Table], features: Sequence[int] | None, spare: int = 0, sequences: int = 0
+    ) -> None:
         self.tables = tuple(tables)
         self.features = tuple(range(len(tables)) if features is None else map(operator.index, features))
         if not self.tables or len(self.features) > MAX_FEATURES:
@@ -89,10 +97,10 @@ class Layout:
         dims = [self.tables[table].dim for table in self.features]
         self.max_dim = max(dims)
         self.unit = gcd(*dims, spare)  # every feature's place in the output is a multiple of this
-        *self.first_column, self.width = accumulate(dims, initial=0)
+        self.unpooled = sequences if self.pooled else len(dims)
+        self.item_dim = max(dims[: self.unpooled], default=0)
+        *self.first_column, self.width = accumulate([0] * self.unpooled + dims[self.unpooled :], initial=0)
         self.width, self.spare = self.width + spare, spare
-        if not self.pooled:
-            self.first_column, self.width = [0] * len(dims), self.max_dim
         self.has_mean = any(table.pooling == "mean" for table in tables)
         # The order in which the kernels take features: by falling dim, with those of one table together.
         self.feature_order = sorted(
@@ -102,8 +110,10 @@ class Layout:
         self.blocks = [self._block(set(members)) for _, members in by_dim]
 
     def _block(self, tables: set[int]) -> Block:
-        by_use = groupby(range(len(self.features)), key=lambda feature: self.features[feature] in tables)
-        runs = [list(features) for inside, features in by_use if inside]
+        by_use = groupby(
+            range(len(self.features)), key=lambda n: (self.features[n] in tables, n < self.unpooled)
+        )
+        runs = [list(features) for (inside, _), features in by_use if inside]
         first, rows = min(tables), sum(self.tables[table].rows for table in tables)
         places = (self.first_row[first], self.first_element[first])
         return Block(self.tables[first].dim, rows, *places, [range(run[0], run[-1] + 1) for run in runs])
@@ -123,6 +133,14 @@ class Layout:
         means = [self.tables[table].pooling == "mean" for table in self.features]
         return torch.tensor(
             [[f, self.features[f], self.first_column[f], means[f]] for f in self.feature_order], device="cpu"
+        )
+
+    def split_output(self, out: torch.Tensor, samples: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The two parts of an output or its gradient: [samples, width] pooled, and [items, item_dim]."""
+        size = samples * self.width
+        pooled, items = out.flatten().split([size, out.numel() - size])
+        return pooled.view(samples, self.width), items.view(
+            len(items) // max(self.item_dim, 1), self.item_dim
         )
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:

@@ -60,7 +60,7 @@ class TableBatchedEmbedding(EmbeddingBase):
         """
         settings = Hyperparameters(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
-        layout = Layout(tables, features, spare_columns)
+        layout = self._lay_out(tables, features, spare_columns)
         moments, squares = RULES[optimizer].state_sizes(layout.rows, layout.elements)
         weight = self._first_weights(layout.elements, dtype, device)
 
@@ -79,6 +79,10 @@ class TableBatchedEmbedding(EmbeddingBase):
         )
         self._optimizer, self._weight_decay = optimizer, weight_decay
         self._deferred, self._pending = deferred, PendingGradients(layout)
+
+    def _lay_out(self, tables: Sequence[Table], features: Sequence[int] | None, spare: int) -> Layout:
+        """The module's layout. A subclass overrides this to leave some features unpooled."""
+        return Layout(tables, features, spare)
 
     @staticmethod
     def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:

@@ -1,8 +1,13 @@
 """The internal interface through which ctrflow's trainer reaches the state of its embedding tables."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ctrflow.kernels.embedding.arguments import Lookups
+from ctrflow.kernels.embedding.layout import Layout, Table
 from ctrflow.kernels.embedding.trainable import TableBatchedEmbedding
 from ctrflow.kernels.optim.rules import RULES
 
@@ -13,6 +18,29 @@ class TrainerEmbedding(TableBatchedEmbedding):
     The methods are in this private subclass so that they do not become public API. The tables start as zeros,
     and no random number is drawn, because the trainer fills them in the same way for every placement.
     """
+
+    def __init__(self, tables: Sequence[Table], *, sequences: int = 0, **options: Any) -> None:
+        """The first `sequences` features are not pooled. `options` are those of `TableBatchedEmbedding`."""
+        self._sequences = sequences
+        super().__init__(tables, **options)
+
+    def _lay_out(self, tables: Sequence[Table], features: Sequence[int] | None, spare: int) -> Layout:
+        return Layout(tables, features, spare, self._sequences)
+
+    def look_up(self, indices: Tensor, offsets: Tensor, items: int) -> tuple[Tensor, Tensor]:
+        """Return the pooled features' [batch, width] embeddings, and the sequences' [items, dim] embeddings.
+
+        The sequences' ids come first in `indices`, and `items` must be at least their number. Row n of the
+        second result belongs to `indices[n]`, and any further rows are zero. Backward sums a table row's
+        gradients from both results, and steps the row once.
+        """
+        layout = self._layout
+        if not layout.unpooled:
+            pooled = self(indices, offsets)
+            return pooled, pooled.new_empty(0, 0)
+        samples = self._check_arguments(indices, offsets, None)
+        size = samples * layout.width + items * layout.item_dim
+        return layout.split_output(self._look_up(Lookups(indices, offsets, None), 1, size), samples)
 
     @staticmethod
     def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:

@@ -3,10 +3,12 @@
 `mask_kernel` and `rewrite_kernel` replace the ids of one cluster in a bag by the id of their sum, as
 `ctrflow.cache.clusters` does on a CPU. `tiered_kernel` sums each bag in pieces of PIECE ids, and
 `join_kernel` adds the pieces up. The second axis of every grid is the lookup: a row of `lookups`.
+`items_kernel` looks up the ids of a sequence, which are not pooled.
 """
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -165,40 +167,66 @@ def _sum(
     tiers: Tiers, lookup: LookupInfo, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
     WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The [WIDTH] float32 sum of the rows and partial sums that `reads[start:stop]` name.
-
-    Each read goes to one of `hot`, `rows` and `sums`, and its loads from the other two are masked.
-    """
-    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    """The [WIDTH] float32 sum of the rows and partial sums that `reads[start:stop]` name."""
+    lane = tl.arange(0, ROWS)[:, None]
     totals = tl.zeros([ROWS, WIDTH], tl.float32)
     for at in range(start, stop, ROWS):
         read = tl.load(reads + at + lane, at + lane < stop, other=-1)
-        row = read.to(tl.int64)
-        is_cold = (row >= 0) & (row < lookup.rows + lookup.sums)
-        if tiers.hot is not None and tiers.hot_index is not None:
-            entry = tiers.hot_index + lookup.first_index + (row >> 5) * 2
-            word = tl.load(entry, is_cold, other=0)
-            slot = tl.load(entry + 1, is_cold, other=0) + _count_bits(word & ~(-1 << (read & 31)))
-            is_hot = word >> (read & 31) & 1 != 0
-            is_cold &= ~is_hot
-            hot = tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM + column
-            totals += tl.load(hot, is_hot & (column < DIM), other=0.0)
-        is_row = is_cold & (row < lookup.rows)
-        rows, sums = (
-            tiers.rows + lookup.first_row + row * DIM,
-            tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM,
-        )
-        if HAS_SUMS and tiers.rows.dtype == tiers.sums.dtype:
-            totals += tl.load(tl.where(is_row, rows, sums) + column, is_cold & (column < DIM), other=0.0)
-        else:
-            values = tl.load(rows + column, is_row & (column < DIM), other=0).to(tl.float32)
-            if tiers.scales is not None:
-                pair = tiers.scales + lookup.first_scale + row * 2
-                values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
-            if HAS_SUMS:
-                values += tl.load(sums + column, is_cold & ~is_row & (column < DIM), other=0.0)
-            totals += values
+        totals = _add_reads(totals, tiers, lookup, read, DIM, HAS_SUMS)
     return tl.sum(totals, 0)
+
+
+@triton.jit
+def _add_reads(
+    totals: tl.tensor, tiers: Tiers, lookup: LookupInfo, read: tl.tensor, DIM: tl.constexpr,
+    HAS_SUMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Add to `totals` [n, width] the rows and partial sums that `read` [n, 1] names.
+
+    Each read goes to one of `hot`, `rows` and `sums`, and its loads from the other two are masked.
+    """
+    column = tl.arange(0, totals.shape[1])[None, :]
+    row = read.to(tl.int64)
+    is_cold = (row >= 0) & (row < lookup.rows + lookup.sums)
+    if tiers.hot is not None and tiers.hot_index is not None:
+        entry = tiers.hot_index + lookup.first_index + (row >> 5) * 2
+        word = tl.load(entry, is_cold, other=0)
+        slot = tl.load(entry + 1, is_cold, other=0) + _count_bits(word & ~(-1 << (read & 31)))
+        is_hot = word >> (read & 31) & 1 != 0
+        is_cold &= ~is_hot
+        hot = tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM + column
+        totals += tl.load(hot, is_hot & (column < DIM), other=0.0)
+    is_row = is_cold & (row < lookup.rows)
+    rows, sums = (
+        tiers.rows + lookup.first_row + row * DIM,
+        tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM,
+    )
+    if HAS_SUMS and tiers.rows.dtype == tiers.sums.dtype:
+        totals += tl.load(tl.where(is_row, rows, sums) + column, is_cold & (column < DIM), other=0.0)
+    else:
+        values = tl.load(rows + column, is_row & (column < DIM), other=0).to(tl.float32)
+        if tiers.scales is not None:
+            pair = tiers.scales + lookup.first_scale + row * 2
+            values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
+        if HAS_SUMS:
+            values += tl.load(sums + column, is_cold & ~is_row & (column < DIM), other=0.0)
+        totals += values
+    return totals
+
+
+@triton.jit(do_not_specialize=["items"], do_not_specialize_on_alignment=["ids", "count"])
+def items_kernel(
+    tiers: Tiers, lookups: tl.tensor, ids: tl.tensor, count: tl.tensor, out: tl.tensor, items: int,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program copies the rows of ROWS ids to `out` [items, DIM], without pooling them.
+
+    Only the first `count` ids are read, and the other rows of `out` get zeros.
+    """
+    at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    read = tl.load(ids + at, at < tl.load(count), other=-1)
+    rows = _add_reads(tl.zeros([ROWS, WIDTH], tl.float32), tiers, _load_lookup(lookups), read, DIM, False)
+    tl.store(out + at.to(tl.int64) * DIM + column, rows, (at < items) & (column < DIM))
 
 
 @triton.jit(do_not_specialize=["samples", "width"])
@@ -254,3 +282,16 @@ def pool(
             join_kernel[samples, len(lookups)](
                 lookups, *shared, max(512 // columns, 1), columns, dim, num_warps=1
             )
+
+
+def gather(tiers: Tiers, group: LookupGroup, ids: Tensor, count: Tensor) -> Tensor:
+    """Return [ids, dim] float32: the rows of the first `count` int32 ids, in the group's one lookup.
+
+    `count` is a scalar on the device, so a CUDA graph reads no more rows than a batch has.
+    """
+    out, columns = ids.new_empty(len(ids), group.dim, dtype=torch.float32), triton.next_power_of_2(group.dim)
+    rows = max(DEVICE_TILE[0] // columns, 1)
+    items_kernel[(triton.cdiv(len(ids), rows),)](
+        tiers, group.lookups, ids, count, out, len(ids), rows, columns, group.dim, num_warps=DEVICE_TILE[1]
+    )
+    return out

@@ -197,11 +197,19 @@ def test_live_features_follow_the_keys_and_the_pace_of_the_log(tmp_path):
     assert {"user", "article", "user x article"} <= windows(live).keys()
     assert not any("country" in name for name in windows(live))  # it is fixed for each user
     assert windows(live)["article"] == "10min 1h all"
-    assert [(one.of, one.by, one.where) for one in live.histories.values()] == [
-        ("article", ("user",), "clicked")
-    ]
+    assert [(one.of, one.by, one.where) for one in live.histories.values()] == [("article", ("user",), None)]
 
     slower = live_of(log.set_column(1, "shown_at", pa.array(news.START + 1000 * seconds)))
     assert (windows(slower)["article"], str(slower.expiry)) == ("1d 7d 30d all", "365d")
     for too_short in (seconds // 20 + news.START, seconds):  # 25 minutes, and numbers that only give an order
         assert live_of(log.set_column(1, "shown_at", pa.array(too_short))) is None
+
+
+@pytest.mark.parametrize("name", ["request", "batch_no"])
+def test_the_rows_that_were_shown_together_are_the_group_and_no_feature(tmp_path, name):
+    log = news.DAYS[0].rename_columns({"request": name})
+    pyarrow.parquet.write_table(log, tmp_path / "log.parquet")
+    config, _ = draft(tmp_path / "log.parquet")
+    assert config.evaluation.group == name and name not in config.features.names
+    pyarrow.parquet.write_table(log.drop_columns(name), tmp_path / "log.parquet")
+    assert draft(tmp_path / "log.parquet")[0].evaluation.group is None

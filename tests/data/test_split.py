@@ -6,16 +6,20 @@ import pyarrow.csv
 import pytest
 
 from ctrflow import CtrflowError, InputError
-from ctrflow.config.data import DataConfig
+from ctrflow.config.data import DataConfig, HeldOut
+from ctrflow.config.schema import Config
 from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.splitting import assignment
 from ctrflow.data.splitting.assignment import PARTS
+from ctrflow.data.splitting.default_sizes import default_sizes
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
 from ctrflow.data.storage import partitions, spill
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.values.columns import Column
+from ctrflow.training.resolving import resolve_config
+from tests.synthetic import settings
 
 ROW = [Column(name="row", role="dense")]
 HOURS = 1_700_000_000 + 3600 * np.arange(240)
@@ -253,3 +257,39 @@ def test_the_row_hash_is_the_documented_one():
         mixed(fnv1a(b"a"), 0x3F800000, mixed(fnv1a(b"b"), fnv1a(b"c"))),
         mixed(0, 0x7FC00000, 0),
     ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "clicks", "shares"),
+    [
+        (40_000, 20_000, (0.1, 0.1)),
+        (200_000, 100_000, (0.025, 0.05)),  # enough rows
+        (10**6, 50_000, (0.02, 0.04)),  # enough clicks
+        (10**6, 950_000, (0.02, 0.04)),  # enough non-clicks
+        (2 * 10**6, 10**6, (0.01, 0.01)),
+    ],
+)
+def test_by_default_no_more_rows_are_held_out_than_are_needed(rows, clicks, shares):
+    labels = [Column(name=name, role="label") for name in ("common", "rare")]
+    table = pa.table([np.arange(rows) % 2, (np.arange(rows) < clicks) * 1], [label.key for label in labels])
+    sizes = default_sizes([table[:1000], table[1000:]], labels)
+    assert (sizes.validation, sizes.test) == pytest.approx(shares)
+
+
+def test_a_written_split_is_kept_and_the_summary_tells_the_last_trained_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("ctrflow.data.splitting.default_sizes.TEST_ROWS", 20)
+    monkeypatch.setattr("ctrflow.data.splitting.default_sizes.TEST_CLASS_ROWS", 5)
+    write(tmp_path / "a.csv", range(1000), t=HOURS[0] + np.arange(1000))
+    for written, trained in ((None, 970), ([0.8, 0.1, 0.1], 800), ({"test": 0.05}, 850)):
+        summary = SplitSummary.read(split(tmp_path, time="t", split=written))
+        assert (summary.rows["train"], summary.trained_through.timestamp()) == (
+            trained,
+            HOURS[0] + trained - 1,
+        )
+
+
+@pytest.mark.parametrize(
+    ("promotion", "sizes"), [({"approval": "manual"}, None), ({"margin": "0.1%"}, HeldOut())]
+)
+def test_a_gate_with_other_thresholds_gets_a_tenth_of_the_rows(tmp_path, promotion, sizes):
+    assert resolve_config(Config.model_validate(settings(promotion=promotion)), tmp_path).data.split == sizes

@@ -95,7 +95,7 @@ def fit_and_encode(roles, partitions, rows, gpu_memory=None):
             for path, partition in zip(paths, partitions, strict=True):
                 labelled = [{"clicked": 0} | row for row in as_records(partition)]
                 write_partition(read_rows(labelled, [label, *columns]), path)
-            fit(unfitted(config, columns), label, Batches.of(paths, device), engine, scratch)
+            fit(unfitted(config, columns), [label], Batches.of(paths, device), engine, scratch)
             encoder = Encoder(state)
             results.append(Fitted(encoder.features, encoder.encode(table), contents(state)))
             engines_own = engine.load_encoder(state, device)

@@ -43,7 +43,7 @@ class Lineage:
         )
         for path, half in zip(paths, (table[: size // 2], table[size // 2 :]), strict=True):
             write_partition(half, path)
-        fit(unfitted(config, self._columns), label, Batches.of(paths), self._engine, folder, self.earlier)
+        fit(unfitted(config, self._columns), [label], Batches.of(paths), self._engine, folder, self.earlier)
         if not self.earlier:
             count_unknown(folder / STATE, paths, folder / VOCABULARY_STATS, Workers())
         self.earlier, self.features = (

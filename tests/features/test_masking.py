@@ -128,3 +128,13 @@ def test_new_and_missing_users_get_the_click_rate_of_new_users(tmp_path):
     new, missing = ctrflow.load(built.bundle).predict({"user": ["new", None]})
     assert new == pytest.approx(0.8, abs=0.07)
     assert missing == pytest.approx(clicks.mean(), abs=0.1)
+
+
+def test_ids_that_were_new_at_a_rows_time_are_masked_as_an_older_model_would_lack_them(tmp_path):
+    """The held-out rows are a quarter of the training rows, so a gap is up to 1,000 rows."""
+    row = np.arange(ROWS)
+    log = regulars(time=row, user=np.where(row % 2, 0, 1 + row // 2000))  # user 2 is new at row 2,000
+    ids = stored(prepare(tmp_path, log, data={"time": "time"}, features=only(categorical=["user"]))).ids[:, 0]
+    is_unknown = ids == UNKNOWN
+    assert is_unknown[2000:4000:2].reshape(4, -1).mean(axis=1) == pytest.approx([0.75, 0.25, 0, 0], abs=0.08)
+    assert is_unknown[:2000].mean() < 0.03 > is_unknown[1::2].mean()

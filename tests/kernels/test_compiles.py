@@ -55,6 +55,7 @@ def use_everything(samples, length):
     tbe.step()
     tbe.quantize()(indices.long(), offsets.long())
     use_dense_layers(samples)
+    use_attention(indices.clone(), offsets)
     use_tiers(indices.clone(), offsets)
     use_placements(indices, offsets, samples)
 
@@ -74,8 +75,23 @@ def use_placements(indices, offsets, samples):
     copy_runs(indices, offsets.long(), offsets.long(), samples)
 
 
+def use_attention(codes, offsets):
+    from ctrflow.kernels.attention.din import LocalActivation
+    from ctrflow.kernels.attention.multi_head import MultiHeadAttention
+
+    spans = offsets[:-1], offsets.diff()
+    for kind in (torch.bfloat16, torch.float32):
+        items, rows = (
+            torch.zeros(len(some), 32, dtype=kind, requires_grad=True) for some in (codes, spans[0])
+        )
+        traits, unit = torch.zeros(2, 99, 8, dtype=kind), map(torch.zeros, [(32, 32), (32, 32), 32, 32, 1])
+        queries = torch.zeros(len(rows), 4, 40, dtype=kind)
+        MultiHeadAttention.apply(queries, items, codes, *spans, *traits).sum().backward()
+        LocalActivation.apply(rows, rows, items, *spans, *unit).sum().backward()
+
+
 def use_tiers(indices, offsets):
-    from ctrflow.kernels.tiered.pooling import LookupGroup, Tiers, pool
+    from ctrflow.kernels.tiered.pooling import LookupGroup, Tiers, gather, pool
 
     values, words, lines = torch.zeros(8), torch.zeros(8, dtype=torch.int32), torch.zeros(1, 11, dtype=int)
     out = torch.zeros(len(offsets) - 1, 128)
@@ -84,6 +100,7 @@ def use_tiers(indices, offsets):
         (Tiers(values.half(), None, values, words, None, None), LookupGroup(lines, 3, False, False)),
     ):
         pool(tiers, [group], indices, offsets, out, lines[0])
+        gather(tiers, group, indices, offsets[-1])
 
 
 def use_dense_layers(samples):

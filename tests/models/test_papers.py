@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from ctrflow.config.model import ARCHITECTURES, ModelConfig
+from ctrflow.config.model import ARCHITECTURES, ModelConfig, Resolved
 from ctrflow.models.base import PROJECTION_GAIN, build_architecture
-from ctrflow.models.batch import Fields
-from ctrflow.models.dcn_v2 import EMBEDDING_GAIN, LINEAR_GAIN, PAIR_GAIN
+from ctrflow.models.batch import Fields, SequenceField
+from ctrflow.models.default_inputs import EMBEDDING_GAIN, LINEAR_GAIN, PAIR_GAIN
+from ctrflow.models.jagged import Jagged
 
 DIM = 4
 
@@ -121,7 +122,7 @@ def test_a_projected_vector_is_one_more_embedding(kind):
     torch.testing.assert_close(model.logits(torch.cat([price, title], 1), user), expected)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", [kind for kind in ARCHITECTURES if kind not in ("din", "ple")])
 @pytest.mark.parametrize("task", [0, 2])
 def test_each_task_is_the_single_model_with_its_own_head_and_linear_term(kind, task):
     names = ("price", "age"), ("user", "item", "city")
@@ -141,3 +142,66 @@ def test_each_task_is_the_single_model_with_its_own_head_and_linear_term(kind, t
 def test_dlrm_needs_a_pair():
     with pytest.raises(ValueError, match="pairs of features"):
         build_architecture(Fields((), ("user",)), ModelConfig(type="dlrm"))
+
+
+def test_din():
+    fields = Fields(("price",), ("user", "item", "seen"), sequences=(SequenceField(2, last=4, candidate=1),))
+    model = randomised("din", fields, attention_hidden=3)
+    for dice in model.deep[1::3]:
+        dice.standardise.running_mean.normal_(), dice.standardise.running_var.uniform_(0.5, 2)
+    w = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    dense, pooled, items = (torch.randn(shape).double() for shape in ((2, 1), (2, 2 * DIM), (5, DIM)))
+    numbers = (torch.tensor(some, dtype=torch.int32) for some in ([0] * 5, [0, 2], [2, 3], range(4)))
+    logit = model.logits(dense, pooled, [Jagged(items, *numbers)])[1].item()
+
+    candidate, interest = pooled[1, DIM:].numpy(), 0
+    for item in items[2:].numpy():
+        x = (
+            w["units.0.hidden.weight"] @ np.concatenate([item, item * candidate, candidate])
+            + w["units.0.hidden.bias"]
+        )
+        x = np.where(x > 0, x, w["units.0.slopes"] * x)
+        interest += (w["units.0.output.weight"] @ x + w["units.0.output.bias"]) * item
+    x = np.concatenate([dense[1], pooled[1], interest])
+    for n in (0, 3):
+        s = w[f"deep.{n}.weight"][:, : len(x)] @ x + w[f"deep.{n}.bias"]
+        mean, variance = (w[f"deep.{n + 1}.standardise.running_{name}"] for name in ("mean", "var"))
+        p = 1 / (1 + np.exp(-(s - mean) / np.sqrt(variance + 1e-8)))
+        x = p * s + (1 - p) * w[f"deep.{n + 1}.slopes"] * s
+    assert logit == pytest.approx(head(w, x))
+
+
+@pytest.mark.parametrize(("levels", "own"), [(1, 0), (2, 1), (3, 2)], ids=["MMoE", "PLE", "deeper"])
+def test_ple(levels, own):
+    options = {"levels": levels, "task_experts": own, "shared_experts": 2, "linear": False}
+    model = randomised("ple", Fields(("price",), ("user", "item"), tasks=2), **options)
+    w = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    dense, pooled = torch.randn(1, 1).double(), torch.randn(1, 2 * DIM).double()
+    inputs = [np.concatenate([pooled[0], dense[0]])] * 3  # of each task, and then the shared one
+    for level in range(levels):
+        first, second, shared = (
+            [mlp(w, f"levels.{level}.experts.{group}.{n}", inputs[group]) for n in range(count)]
+            for group, count in enumerate([own, own, 2])
+        )
+        choices = [first + shared, second + shared, first + second + shared][
+            : 2 if level + 1 == levels else 3
+        ]
+        gates = [
+            np.exp(w[f"levels.{level}.gates.{n}.weight"][:, : len(inputs[n])] @ inputs[n])
+            for n in range(len(choices))
+        ]
+        inputs = [gate / gate.sum() @ experts for gate, experts in zip(gates, choices, strict=True)]
+    towers = [
+        w[f"towers.{n}.1.weight"][0, : len(x)] @ x + w[f"towers.{n}.1.bias"][0] for n, x in enumerate(inputs)
+    ]
+    assert model.logits(dense, pooled)[0].tolist() == pytest.approx(towers)
+
+
+def test_esmm_multiplies_the_chances_along_a_chain_of_conditions():
+    fields = Fields(("price",), ("user", "item"), tasks=3)
+    plain, chained = (
+        randomised("dcn", fields, resolved=own) for own in (None, Resolved(given=((1, 0), (2, 1))))
+    )
+    dense, pooled = torch.randn(4, 1).double(), torch.randn(4, plain.pooled_width).double()
+    expected = plain.logits(dense, pooled).sigmoid().cumprod(1)
+    torch.testing.assert_close(chained.logits(dense, pooled).sigmoid(), expected)

@@ -69,6 +69,9 @@ def architecture(kind, target):
     """A GPU and a retrain build the model anew, so its weights' names are a part of the format."""
     features = {"dense": ["price"], "categorical": ["user"], "multi_hot": ["tags"], "automatic": False}
     sections = {"data": {"path": str(PROJECT / "logs")}, "features": features | {"engine": "polars"}}
+    if kind == "din":
+        features |= {"multi_hot": [], "sequences": ["tags"]}
+        sections["features"] |= features
     if kind == HUGECTR:
         config = resolve(home(), plain({"ids": 2}), **sections)
     else:

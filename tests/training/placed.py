@@ -13,9 +13,23 @@ from tests.training.shards import configs
 # No table divides evenly. All ids of "sixes" go to the first of two, three or four processes.
 COLUMNS = {"user": 0, "item": 1, "city": 2, "sixes": 3, "history": 1, "tags": 4}
 SIZES = (1499, 1201, 3, 601, 905)
+SEQUENCES = {"seen": 1, "searches": len(SIZES)}  # the first is a live history
+DETAILS = Column(name="details(seen)", role="multi_hot", codes=256, live="any")
 
 
-def write_placed_shards(folder, sizes=(130, 7, 90, 41), tables=SIZES):
+def write_placed_shards(folder, sizes=(130, 7, 90, 41), tables=SIZES, with_sequences=False):
+    sequences = [
+        SparseFeature(
+            columns=(Column(name=name, role="multi_hot"),),
+            coder=coder,
+            pooling="mean",
+            last=6,
+            is_sequence=True,
+        )
+        for name, coder in SEQUENCES.items()
+    ]
+    sequences = [*sequences, SparseFeature(columns=(DETAILS,), coder=len(SIZES) + 1)] * with_sequences
+    tables = (*tables, *(803, DETAILS.codes) * with_sequences)
     scaling = {"fill": None, "clip": (None, None), "log": False, "scale": "none"}
     (folder / STATE).mkdir(parents=True)
     FittedFeatures(
@@ -28,7 +42,8 @@ def write_placed_shards(folder, sizes=(130, 7, 90, 41), tables=SIZES):
                 pooling="mean" if name == "history" else "sum",
             )
             for number, (name, coder) in enumerate(COLUMNS.items())
-        ),
+        )
+        + tuple(sequences),
         coders=tuple(Codes(size=size) for size in tables),
     ).write(folder / STATE)
     rng = np.random.default_rng(0)
@@ -49,6 +64,10 @@ def write_placed_shards(folder, sizes=(130, 7, 90, 41), tables=SIZES):
             bags = [
                 Bags.from_lengths(ids(coder, n.sum()), n) for coder, n in zip((1, 4), lengths, strict=True)
             ]
+            if with_sequences:
+                seen, searches = (rng.geometric(0.35, (2, rows)) - 1).clip(max=6)
+                pairs = zip(sequences, (seen, searches, seen), strict=True)
+                bags += [Bags.from_lengths(ids(one.coder, n.sum()), n) for one, n in pairs]
             one_hot = [ids(0, rows), ids(1, rows), ids(2, rows), 12 * rng.integers(1, 50, rows)]
             labels = (rng.logistic(size=rows) < price + one_hot[2] - 3).astype(np.int8)
             shard = Shard(

@@ -1,15 +1,15 @@
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.metrics import log_loss
 
 from ctrflow import CtrflowError, InputError
-from ctrflow.config.model import ARCHITECTURES
 from ctrflow.export.trained_network import TrainedNetwork
 from ctrflow.features.shards.files import read_shard, shard_paths
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.stage import train_model
-from tests.synthetic import click_log, prepare
+from tests.synthetic import WITHOUT_SEQUENCES, click_log, prepare
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def train(built, model=None, **changes):
     )
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", WITHOUT_SEQUENCES)
 def test_every_model_learns_from_its_tables(judged, kind):
     # The price alone gives an AUC of 0.67.
     assert TrainingReport.read(train(judged, {"type": kind}, epochs=8)).best.metrics.auc > 0.8
@@ -77,3 +77,14 @@ def test_the_device_is_picked_and_recorded(built):
         assert str(path) == "CPU, sparse PyTorch, fp32"
         with pytest.raises(InputError, match="sees no GPU"):
             train(built, device="cuda")
+
+
+def test_hundreds_of_columns_learn_from_the_first_steps(tmp_path):
+    rng = np.random.default_rng(0)
+    cells = rng.integers(10, size=(300, 3000))
+    clicked = rng.logistic(size=3000) < 3 * (cells[0] % 2) - 2.5
+    columns = {f"c{n}": column for n, column in enumerate(cells)}
+    features = {"dense": [], "categorical": list(columns), "multi_hot": []}
+    built = prepare(tmp_path, pa.table(columns | {"clicked": clicked}), features=features)
+    first, *_ = TrainingReport.read(train(built, epochs=1)).history
+    assert max(first.train_logloss, first.metrics.logloss) < 1.5  # at the usual rate, both are over 3

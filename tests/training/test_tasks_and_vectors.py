@@ -5,13 +5,13 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import ctrflow
-from ctrflow.config.model import ARCHITECTURES
 from ctrflow.data.values.columns import Column
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.operators.vectors import VectorFeature
 from ctrflow.features.shards.files import Shard, read_shard, shard_paths, write_shard
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.training.report import OPTIMIZER, TrainingReport, WarmStart
+from tests.synthetic import WITHOUT_SEQUENCES
 from tests.test_tasks import known
 from tests.training.placed import assert_same_weights, twenty_steps, write_placed_shards
 from tests.training.test_host_tables import STATEFUL, TINY, on_gpu
@@ -75,7 +75,7 @@ def test_tables_in_host_memory_give_the_same_weights(shards, on_one_device, tmp_
 
 
 @on_gpu
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", WITHOUT_SEQUENCES)
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_gpu_learns_each_task_as_the_cpu_does_and_scores_the_same(tmp_path, kind, precision):
     log, fresh, model = video_log(), video_log(5000, seed=3), {"type": kind}

@@ -8,7 +8,7 @@ from pathlib import Path
 from ctrflow.bundle.cpu.cache_timing import Timing, time_on_cpu
 from ctrflow.bundle.cpu.pooling import PooledFeature
 from ctrflow.bundle.format.manifest import Manifest, cache_file
-from ctrflow.bundle.format.tables import StoredTable, read_tables
+from ctrflow.bundle.format.tables import StoredTable
 from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheMode
@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 
 
 def bag_coder(features: FittedFeatures, table: Manifest.Table) -> int | None:
-    """Returns the coder of the bag features that read this table, or None if no bag reads it."""
-    reader = features.sparse[max(table.features)]  # bags come last among the features
-    return reader.coder if reader.is_bag else None
+    """Returns the coder of the plain bags that read this table, or None if no such bag reads it."""
+    readers = (features.sparse[number] for number in table.features)
+    return next((reader.coder for reader in readers if reader.is_plain_bag), None)
 
 
 def tables_of_bags(features: FittedFeatures, layout: Sequence[Manifest.Table]) -> dict[int, list[int]]:
@@ -48,15 +48,14 @@ def lookups_of(
 
 
 def open_for_cpu(
-    folder: Path, manifest: Manifest, features: FittedFeatures, mode: CacheMode
+    folder: Path, manifest: Manifest, features: FittedFeatures, stored: Sequence[StoredTable], mode: CacheMode
 ) -> tuple[list[PooledFeature], dict[int, Clusters]]:
-    """Returns the model's lookups, and the caches that are in use, by coder.
+    """Returns the model's pooled lookups in the `stored` tables, and the caches that are in use, by coder.
 
     The mode `auto` takes the caches that the pipeline switched on, and `on` takes all. `measure` times each
     cache on this machine. Unless it is forced on, a cache is also left off if its sums would not fit in
     memory.
     """
-    stored = read_tables(folder, manifest)
     tables, caches = dict(enumerate(stored)), dict[int, Clusters]()
     is_forced = mode == "on" or (mode == "auto" and manifest.is_cache_forced)
     coders = [bag_coder(features, table) for table in manifest.tables]

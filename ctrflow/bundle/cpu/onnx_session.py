@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs
+from ctrflow.bundle.format.manifest import GRAPH, POOLED, bag_inputs, sequence_inputs
 from ctrflow.environment import disable_telemetry
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.operators.coder import PADDING
@@ -20,25 +20,28 @@ def whole_graph(folder: Path, threads: int) -> onnxruntime.InferenceSession:
     return _session(folder / GRAPH, threads)
 
 
-def dense_part(folder: Path, threads: int) -> onnxruntime.InferenceSession:
+def dense_part(folder: Path, threads: int, sequences: int = 0) -> onnxruntime.InferenceSession:
     """Returns a session for the graph without its pooling.
 
     The inputs are `dense` [rows, dense width] and `pooled` [rows, all lookups' dims], both float32. An input
-    whose width would be 0 does not exist.
+    whose width would be 0 does not exist. Each of the model's unpooled `sequences` adds its
+    `sequence_inputs`.
     """
     model = onnx.load(folder / GRAPH, load_external_data=False)
     graph = model.graph
-    if pooled := [value for value in graph.value_info if value.name == POOLED]:
+    names = {POOLED, *(name for number in range(sequences) for name in sequence_inputs(number))}
+    if looked_up := [value for value in graph.value_info if value.name in names]:
         # The pooling comes first, and its tables are the only external data.
-        del graph.node[: 1 + [list(node.output) for node in graph.node].index([POOLED])]
+        del graph.node[: 1 + max(n for n, node in enumerate(graph.node) if names & set(node.output))]
         used = {name for node in graph.node for name in node.input} | {"dense"}
         for values in (graph.input, graph.initializer):
             for place in reversed(range(len(values))):
                 is_pooling = values is graph.input or values[place].name.startswith(("pool/", "table-"))
                 if is_pooling and values[place].name not in used:
                     del values[place]
-        graph.input.extend(pooled)
-        graph.value_info.remove(pooled[0])
+        graph.input.extend(looked_up)
+        for value in looked_up:
+            graph.value_info.remove(value)
     return _session(model.SerializeToString(), threads)
 
 

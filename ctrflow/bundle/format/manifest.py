@@ -61,6 +61,14 @@ def bag_inputs(feature: int) -> tuple[str, str]:
     return f"bag_{feature}", f"length_{feature}"
 
 
+def sequence_inputs(sequence: int) -> tuple[str, ...]:
+    """Returns the names of the graph's tensors that hold the nth unpooled sequence, as a `Jagged` does.
+
+    Like POOLED, they lie between the graph's lookups and its dense part.
+    """
+    return tuple(f"{part}_{sequence}" for part in ("items", "details", "starts", "lengths", "steps"))
+
+
 class Manifest(StoredRecord):
     """The description of a bundle: its model, signature, tables and data, and its files' checksums."""
 
@@ -80,6 +88,7 @@ class Manifest(StoredRecord):
     signature: Signature
     tables: tuple[Table, ...]
     lookups: tuple[tuple[int, int], ...]  # the feature and the table of each embedding in `pooled`, in order
+    sequence_lookups: tuple[tuple[int, int], ...] = ()  # the same for the sequences that are not pooled
     table_type: TableType  # the precision in which the tables are stored
     clustered_coders: tuple[int, ...]  # the coders that have a cache file
     cached_coders: tuple[int, ...]  # the clustered coders whose cache is on, and whose sums are stored

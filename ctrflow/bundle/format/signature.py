@@ -3,7 +3,7 @@
 The ONNX graph's outputs, both back ends, the server's metadata and its OpenAPI document all follow from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from ctrflow.features.state import FittedFeatures
 from ctrflow.records import Record
 
 SCORE = "score"  # the output of the main task
+BLEND = "blend"  # the output of serving.blend, which is computed from the tasks' scores
 
 
 class Output(Record):
@@ -34,6 +35,7 @@ class Signature(Record):
     outputs: tuple[Output, ...]  # one for each task, with the main task first
     # The moment that a row is scored for, if live features or a side table depend on it. The default is now.
     time: Column | None = None
+    blend: tuple[float, ...] = ()  # each task's weight in the output BLEND, if there is that output
 
     @classmethod
     def of(
@@ -42,10 +44,11 @@ class Signature(Record):
         data: SplitSummary,
         calibrations: Sequence[tuple[float, float]],
         live: Definitions | None = None,
+        blend: Mapping[str, float] = {},
     ) -> Self:
         """Returns the signature for these features and this data. `calibrations` has one for each task."""
         carried, labels = data.carried_tables, [task.name for task in data.tasks]
-        inputs, time = own_columns([*features.columns, *(live.keys if live else ())], carried), None
+        inputs, time = own_columns([*features.given_columns, *(live.keys if live else ())], carried), None
         if data.time and (live or any(table.time for table in carried)):
             as_feature = (c for c in inputs if c.role == "calendar" and c.name == data.time.name)
             time = next(as_feature, data.time.model_copy(update={"role": "calendar"}))
@@ -56,6 +59,7 @@ class Signature(Record):
                 *filter(None, [time]),
             ),
             time=time,
+            blend=tuple(blend.get(label, 0) for label in labels) if blend else (),
             outputs=tuple(
                 Output(
                     name=f"{SCORE}_{label}" if len(labels) > 1 else SCORE,
@@ -68,8 +72,13 @@ class Signature(Record):
 
     @property
     def output_tasks(self) -> dict[str, int]:
-        """Each output's name, with the index of its task. With several tasks, the main one has two names."""
+        """Each task's output, with the index of that task. With several tasks, the main one has two names."""
         return {SCORE: 0} | {output.name: task for task, output in enumerate(self.outputs)}
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of all outputs, in order."""
+        return [*self.output_tasks, *[BLEND] * bool(self.blend)]
 
     @property
     def calibrations(self) -> list[tuple[float, float]]:
@@ -78,4 +87,9 @@ class Signature(Record):
 
     def by_name(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """Splits [rows, tasks] scores into one [rows] array for each output's name."""
-        return {name: np.ascontiguousarray(scores[:, task]) for name, task in self.output_tasks.items()}
+        named = {name: np.ascontiguousarray(scores[:, task]) for name, task in self.output_tasks.items()}
+        return named | {BLEND: self.ranking_scores(scores)} if self.blend else named
+
+    def ranking_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Returns the [rows] float32 by which rows are ranked: the blend, or else the main task's scores."""
+        return np.asarray((scores * self.blend).sum(axis=1), np.float32) if self.blend else scores[:, 0]

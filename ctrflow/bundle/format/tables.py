@@ -74,16 +74,25 @@ def rounded(rows: np.ndarray, kind: TableType) -> StoredTable:
     return StoredTable(codes.astype(np.uint8), np.hstack([scale, lowest]), _NONE)
 
 
-def write_table(folder: Path, number: int, trained: Path, kind: TableType) -> StoredTable:
+def needs_links(weights: Path) -> bool:
+    """Whether the tables in a train stage's folder are too large to copy.
+
+    A small model gets copies, since `onnx.load` refuses a file with a second link.
+    """
+    return sum(table.stat().st_size for table in weights.glob("*.npy")) > LINKED_BYTES
+
+
+def write_table(
+    folder: Path, number: int, trained: Path, kind: TableType, is_linked: bool = False
+) -> StoredTable:
     """Writes table `number` to `folder` as `kind`, from the float32 file `trained`, and returns it mapped.
 
-    Rounding takes a piece at a time, so the table need not fit in memory. In fp32, a large model gets a hard
-    link to the trained file. A small model gets a copy, since `onnx.load` refuses a file with a second link.
+    Rounding takes a piece at a time, so the table need not fit in memory. In fp32, a table that
+    `is_linked` is a hard link to the trained file.
     """
     path, rows = folder / table_file(number), np.load(trained, mmap_mode="r")
     if kind == "fp32":
-        size = sum(table.stat().st_size for table in trained.parent.glob("*.npy"))
-        (link if size > LINKED_BYTES else copy_file)(trained, path)
+        (link if is_linked else copy_file)(trained, path)
         return StoredTable(mapped(path), _NONE, _NONE)
     step, scales = _PIECE // rows.shape[1], folder / scales_file(number)
     with (

@@ -29,6 +29,7 @@ from ctrflow.features.state import FittedFeatures
 from ctrflow.kernels import streams
 from ctrflow.models.base import build_architecture
 from ctrflow.models.batch import Fields
+from ctrflow.models.jagged import Jagged
 from ctrflow.models.scorer import Scorer
 
 log = logging.getLogger(__name__)
@@ -138,7 +139,8 @@ class GpuBackend:
             pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share memory
             mean_lengths = [some.mean() for some in loader.bag_lengths]
             lengths = [
-                int(np.clip(2 * mean_lengths[bag], MIN_BAG_LENGTH, MAX_BAG_LENGTH)) for bag in plan.bags
+                int(np.clip(2 * mean_lengths[bag], MIN_BAG_LENGTH, MAX_BAG_LENGTH))
+                for bag in plan.staged_bags
             ]
             for rows in reversed(graph_rows or GRAPH_ROWS):
                 ids = sum(max(rows * length, MIN_GRAPH_IDS) for length in lengths)
@@ -157,7 +159,7 @@ class GpuBackend:
                     staging = graph.staging
                     out[:] = graph.run(piece)[: len(out)]
                 else:
-                    staging = Staging(self._plan, len(out), ids)
+                    staging = Staging(self._plan, len(out), ids + 1)
                     staging.fill(piece)
                     out[:] = self.forward(staging, torch.from_numpy(staging.words).to(self._device)).cpu()
                 if self._savings and staging.rows >= self.rows_for_sums:
@@ -174,11 +176,11 @@ class GpuBackend:
         dense, ids, bag_of_row, bag_offsets, bag_ids = (words[part] for part in staging.parts)
         dense = dense.view(torch.float32).view(rows, plan.dense_width)
         pooled = dense[:, :0]
-        if self.tables:
+        if self.tables and plan.tables:
             indices = ids.view(rows, plan.ids_width).T.index_select(0, self._one_hot).flatten()
             offsets = torch.arange(len(indices) + (not plan.bags), dtype=torch.int32, device=words.device)
             if plan.bags:
-                offsets = torch.cat([offsets, bag_offsets + len(indices)])
+                offsets = torch.cat([offsets, bag_offsets[: rows * len(plan.bags) + 1] + len(indices)])
                 indices = torch.cat([indices, bag_ids])
             pooled = self.tables(indices, offsets)
             if self._savings and rows >= self.rows_for_sums:
@@ -187,7 +189,26 @@ class GpuBackend:
                 own_rows = torch.arange(rows, device=words.device)[None]
                 source_rows = torch.cat([own_rows, bag_of_row.view(-1, rows)]).T[:, self._sources]
                 pooled = pooled[source_rows, self._columns]
-        return self._scorer(dense, pooled)
+        sequences = [
+            self._sequence(number, rows, bag_of_row, bag_offsets, bag_ids)
+            for number in range(len(plan.sequences))
+        ]
+        return self._scorer(dense, pooled, sequences)
+
+    def _sequence(self, number: int, rows: int, bag_of_row: Tensor, offsets: Tensor, ids: Tensor) -> Jagged:
+        """Returns the nth unpooled sequence of a staged batch. Rows that share a history share its items."""
+        assert isinstance(self.tables, TieredTables)
+        bag, _, last = self._plan.sequences[number]
+        offsets = offsets[rows * (len(self._plan.bags) + 2 * number) :][: rows + 1]
+        places = torch.arange(min(rows * last, len(ids) // 2) + 1, dtype=torch.int32, device=ids.device)
+        # The sequence's ids start at its first offset, and their details at its last.
+        own, details = ids[(offsets[::rows, None] + places).clamp(max=len(ids) - 1)]
+        items = self.tables.items(number, own, offsets[-1] - offsets[0])
+        bags = bag_of_row.view(-1, rows)[bag]
+        starts, lengths = offsets[bags] - offsets[0], offsets.diff()[bags]
+        return Jagged(
+            items, details, starts, lengths, torch.arange(last, dtype=torch.int32, device=ids.device)
+        )
 
 
 class _Savings:
@@ -231,7 +252,7 @@ class _Graph:
         self._out = torch.empty(rows, tasks).pin_memory()
         self._scores, self._graph = self._out.numpy(), torch.cuda.CUDAGraph()
         # With bags, the number of words in use varies, so the copy to the device stays outside the graph.
-        self._is_ragged = bool(plan.bags)
+        self._is_ragged = bool(plan.staged_bags)
         # This first call compiles the kernels. It must not run on the stream below, where it would share
         # cuBLAS's scratch memory with the graphs of a version that is serving meanwhile.
         forward(self.staging, self._words)
@@ -260,10 +281,11 @@ class _Graph:
 def _trial_batch(features: FittedFeatures, traffic: Traffic, rows: int) -> RequestBatch:
     """Returns a batch of random values, but with real bags, so that partial sums and hot rows are read."""
     rng, ids, bags = np.random.default_rng(0), [], []
+    draws = rng.integers(2**31, size=rows)  # every bag is of the same rows, so a history fits its details
     for number, feature in enumerate(features.sparse):
         if feature.is_bag:
             held_out = traffic.held_out(number)
-            bags.append(held_out.take(rng.integers(len(held_out.lengths), size=rows)))
+            bags.append(held_out.take(draws % len(held_out.lengths)))
         else:
             ids.append(rng.integers(1, features.coders[feature.coder].rows, size=rows))
     return RequestBatch.of([Inputs.stack(rows, list(rng.random((features.dense_width, rows))), ids, bags)])

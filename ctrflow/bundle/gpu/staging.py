@@ -1,12 +1,21 @@
 """Packing a batch into one array of 32-bit words, so that it reaches a GPU in a single copy."""
 
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.features.state import FittedFeatures
+
+
+class StagedSequence(NamedTuple):
+    """An unpooled sequence, by the indices of its ids and its details in `RequestBatch.bags`."""
+
+    bag: int
+    details: int  # the same as `bag` if it has none
+    last: int  # the most items that a row has
 
 
 class StagingPlan:
@@ -25,6 +34,10 @@ class StagingPlan:
         self.tables = [lookups[number][1] for number in order]
         self.one_hot = [feature for feature, _ in lookups if feature < width]
         self.bags = [feature - width for feature, _ in lookups if feature >= width]
+        self.sequences = [
+            StagedSequence(n - width, (features.details_of(n) or n) - width, features.sparse[n].last or 0)
+            for n, _ in manifest.sequence_lookups
+        ]
         dims = [manifest.tables[table].dim for _, table in lookups]
         first = dict(zip(order, accumulate((dims[number] for number in order), initial=0), strict=False))
         # For each column of the model's pooled input, `columns` has the column of the kernels' output, and
@@ -36,12 +49,17 @@ class StagingPlan:
             for _ in range(dim)
         ]
 
+    @property
+    def staged_bags(self) -> list[int]:
+        """The bags whose ids are staged, in order: the pooled ones, and each sequence with its details."""
+        return [*self.bags, *(bag for sequence in self.sequences for bag in sequence[:2])]
+
     def count_ids(self, batch: RequestBatch) -> int:
         """Returns how many bag ids the batch needs room for.
 
-        A bag counts once for each table that it reads.
+        A bag counts once for each table that it reads. An item of a sequence counts twice, for its details.
         """
-        return sum(len(batch.bags[bag].indices) for bag in self.bags)
+        return sum(len(batch.bags[bag].indices) for bag in self.staged_bags)
 
     def parts(self, rows: int, ids: int) -> list[slice]:
         """Returns the five slices of a staging array for `rows` rows and `ids` bag ids.
@@ -49,7 +67,7 @@ class StagingPlan:
         They hold the dense values, the one-hot ids, `bag_of_row`, the bags' offsets, and the bags' ids.
         """
         widths = (self.dense_width, self.ids_width, self.bag_features)
-        sizes = [*(rows * width for width in widths), rows * len(self.bags) + 1, ids]
+        sizes = [*(rows * width for width in widths), rows * len(self.staged_bags) + 1, ids]
         return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
@@ -76,9 +94,9 @@ class Staging:
         """
         rows, used = len(batch.dense), 0
         self._dense[:rows], self._ids[:rows] = batch.dense, batch.ids
-        if self._plan.bags:
+        if self._plan.staged_bags:
             self._bag_of_row[:, :rows] = batch.bag_of_row
-        for number, bag in enumerate(self._plan.bags):
+        for number, bag in enumerate(self._plan.staged_bags):
             indices, offsets = batch.bags[bag]
             target = self._offsets[number * self.rows : (number + 1) * self.rows + 1]
             target[: len(offsets)] = offsets + used

@@ -108,7 +108,7 @@ class TableLoader:
 
     def _plain(self, budget: float | None, cold: ColdTier | None) -> Tables:
         """Returns tables that read no partial sums. `cold` is reused if the rows are loaded already."""
-        if budget is None and not self._has_long_bags():
+        if budget is None and not self._has_long_bags() and not self._manifest.sequence_lookups:
             return self._resident()
         tables = [table.with_sums(None) for table in self._stored]
         cold = cold or ColdTier(tables, self._device, is_on_host=budget is not None)
@@ -137,7 +137,8 @@ class TableLoader:
             for number, table in enumerate(self._plan.tables)
         ]
         ids_per_row = sum(lengths.mean() for lengths in self.bag_lengths)
-        return TieredTables(cold, readers, placements, MIN_REWRITTEN_IDS / max(ids_per_row, 1))
+        unpooled = [table for _, table in self._manifest.sequence_lookups]
+        return TieredTables(cold, readers, placements, MIN_REWRITTEN_IDS / max(ids_per_row, 1), unpooled)
 
     def _resident(self) -> TableBatchedEmbedding | QuantizedEmbedding:
         """Returns the training kernels' module, with every table wholly on the device."""

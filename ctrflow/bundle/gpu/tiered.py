@@ -66,8 +66,12 @@ class TieredTables:
         readers: Sequence[TableLookup],
         placements: Sequence[Placement],
         min_samples: float = 0,
+        sequence_tables: Sequence[int] = (),
     ) -> None:
-        """`placements` has one for each table. A batch of fewer than `min_samples` rows reads no sums."""
+        """`placements` has one for each table. A batch of fewer than `min_samples` rows reads no sums.
+
+        `sequence_tables` has the table of each unpooled sequence.
+        """
         self.min_samples = min_samples
         self._cold = cold
         device, tables = cold.device, cold.tables
@@ -80,14 +84,21 @@ class TieredTables:
         self.tiers = Tiers(cold.rows.values, scales, cold.sums.values, places.values, *fast)
         self.device_bytes = sum(flat.values.nbytes for flat in (places, index, hot))
 
+        def places_of(table: int) -> list[int]:
+            return [flat.starts[table] for flat in (cold.rows, cold.scales, cold.sums, places, hot, index)]
+
+        self._sequences = []
+        for table in sequence_tables:
+            rows, dim = tables[table].rows.shape
+            lookups = torch.tensor([LookupInfo(0, 0, False, rows, 0, *places_of(table))], device=device)
+            self._sequences.append(LookupGroup(lookups, dim, is_bag=False, is_cached=False))
         groups: dict[tuple[int, bool, bool], list[LookupInfo]] = {}
         self._width = 0
         for number, (table, is_bag, is_mean) in enumerate(readers):
             rows, dim = tables[table].rows.shape
             is_cached = placements[table].places is not None
-            starts = (flat.starts[table] for flat in (cold.rows, cold.scales, cold.sums, places, hot, index))
             info = LookupInfo(
-                number, self._width, is_mean, rows, len(tables[table].sums) * is_cached, *starts
+                number, self._width, is_mean, rows, len(tables[table].sums) * is_cached, *places_of(table)
             )
             groups.setdefault((dim, is_bag, is_bag and is_cached), []).append(info)
             self._width += dim
@@ -106,6 +117,12 @@ class TieredTables:
         groups = self._groups if len(out) >= self.min_samples else self._plain_groups
         pooling.pool(self.tiers, groups, indices, offsets, out, self.saved)
         return out
+
+    def items(self, sequence: int, ids: Tensor, count: Tensor) -> Tensor:
+        """Returns [ids, dim] float32: the embeddings of the first `count` ids of the nth sequence."""
+        from ctrflow.kernels.tiered import pooling
+
+        return pooling.gather(self.tiers, self._sequences[sequence], ids, count)
 
 
 def placements_within(

@@ -16,7 +16,7 @@ from ctrflow.data.inference.roles import FEW_VALUES, words_of
 from ctrflow.data.inference.signal import held_out_rates
 
 MAX_SINGLE_KEYS, MAX_PAIRS = 4, 3
-HISTORY_LENGTH = 20
+HISTORY_LENGTH = 50
 HOUR, DAY = 3600, 86_400
 # The windows to choose from, and how many of them a key gets beside `all`. A pair has fewer rows to count.
 SINGLE_WINDOWS, MAX_SINGLE_WINDOWS = (600, HOUR, 6 * HOUR, DAY, 7 * DAY, 30 * DAY, 365 * DAY), 4

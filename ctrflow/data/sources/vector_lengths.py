@@ -1,15 +1,17 @@
 """Finding the length of each vector column from the data, where the config does not give it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
+from ctrflow.config.data import FileFormat
 from ctrflow.config.features import MAX_VECTOR_LENGTH
 from ctrflow.config.schema import Config
 from ctrflow.data.readers.raw_file import RawFile
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.source import Source
 from ctrflow.data.types.vector import parse_vector
 from ctrflow.data.values.cells import BadValue
@@ -52,20 +54,27 @@ def with_vector_lengths(config: Config, base: Path) -> Config:
 
 
 def _lengths(source: Source, column: Column) -> Iterator[int]:
-    """Yields the length of each readable vector, first from the side tables and then from the logs.
-
-    Bad values are left to the split stage, which may set their rows aside. Only if no vector at all can be
-    read does this raise the first bad value's InputError.
-    """
-    first_error, has_vector = None, False
+    """Yields the length of each readable vector, first from the side tables and then from the logs."""
     sides = (side for side in source.sides if side.config.take is None or column.name in side.config.take)
-    files = [
+    files: list[tuple[DataFile, FileFormat]] = [
         *((file, side.config) for side in sides for file in side.files),
         *((file, source.config) for file in source.logs),
     ]
+    return vector_lengths(files, column, source.config.max_bad_rows)
+
+
+def vector_lengths(
+    files: Iterable[tuple[DataFile, FileFormat]], column: Column, max_bad_rows: int
+) -> Iterator[int]:
+    """Yields the length of each readable vector in those of the files that have the column.
+
+    Bad values are left to whoever reads the files later, and may set their rows aside. Only if no vector at
+    all can be read does this raise the first bad value's InputError.
+    """
+    first_error, has_vector = None, False
     for file, file_format in files:
         if (raw := RawFile(file, file_format, [column.name])).present([column]):
-            for rows in raw.raw_rows([column], Quarantine(source.config.max_bad_rows)):
+            for rows in raw.raw_rows([column], Quarantine(max_bad_rows)):
                 for row, cell in zip(rows.numbers, rows.cells[column.name], strict=True):
                     value = cell.as_py() if isinstance(cell, pa.Scalar) else cell
                     try:

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ctrflow.config.data import DataConfig
+from ctrflow.config.data import DataConfig, HeldOut
 from ctrflow.config.values import Duration
 from ctrflow.data.splitting.clocks import end_of_log, latest_before, show_time, unit_changes
+from ctrflow.data.splitting.default_sizes import default_sizes
 from ctrflow.data.storage.dictionaries import tally
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.tasks import Part
 from ctrflow.data.types.time import EARLIEST, LATEST, may_be_digit_dates
-from ctrflow.data.values.columns import label_column, time_column, weight_column
+from ctrflow.data.values.columns import label_column, label_columns, time_column, weight_column
 from ctrflow.errors import InputError, TooFewRows
 from ctrflow.threads import in_threads
 
@@ -40,6 +41,7 @@ class Assignment:
     clicks: dict[Part, int]
     click_rates: dict[Part, float]  # weighted
     withheld: int  # rows whose clicks may still come
+    trained_until: float | None  # the latest time among the train rows
     tuned_until: float | None  # the latest time among the train and validation rows
     tested_until: float | None  # the latest time among the test rows
 
@@ -51,7 +53,8 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
     Raises TooFewRows if more rows could make the split usable, and InputError for any other unusable split.
     """
     total = sum(map(len, tables()))
-    shares = [size for size in (config.split.validation, config.split.test) if isinstance(size, float)]
+    sizes = config.split or default_sizes(tables(), label_columns(config))
+    shares = [size for size in (sizes.validation, sizes.test) if isinstance(size, float)]
     least = round(MIN_PART_ROWS / min([*shares, 1 - sum(shares), 1 / 3]))
     if total < least:
         raise TooFewRows(
@@ -60,7 +63,7 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
         )
     if config.time:
         cuts = _time_cuts(
-            lambda: (times for _, times in with_split_order(tables(), config)), config, closed_until
+            lambda: (times for _, times in with_split_order(tables(), config)), sizes, config, closed_until
         )
     else:
         cuts = (round(total * (1 - sum(shares))), round(total * (1 - shares[1])), math.inf)
@@ -68,16 +71,16 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
     label, weight = label_column(config), weight_column(config)
 
     def sums(item: tuple[pa.Table, np.ndarray]) -> tuple[np.ndarray, np.ndarray, list[float]]:
-        """Returns the rows and their weights by part and class, and the latest tuned and tested row."""
+        """Returns the rows and their weights by part and class, and the latest row before each cut."""
         table, order = item
         cells = 2 * parts_of(order, cuts) + table[label.key].to_numpy()
         rows = tally(cells, 8)
-        latest = [float(order[order < cut].max(initial=-math.inf)) for cut in cuts[1:]]
+        latest = [float(order[order < cut].max(initial=-math.inf)) for cut in cuts]
         return rows, np.bincount(cells, table[weight.key].to_numpy(), 8) if weight else rows, latest
 
     *by_class, latest = zip(*in_threads(sums, with_split_order(tables(), config)), strict=True)
     counts, weights = (np.sum(some, axis=0).reshape(4, 2) for some in by_class)
-    tuned_until, tested_until = np.max(latest, axis=0).tolist()
+    trained_until, tuned_until, tested_until = np.max(latest, axis=0).tolist()
     rows, clicks = counts.sum(axis=1).tolist(), counts[:, 1].tolist()
     for name, part_rows, part_clicks in zip(PARTS, rows, clicks, strict=False):
         if part_clicks in (0, part_rows):
@@ -99,6 +102,7 @@ def assign_parts(tables: Tables, config: DataConfig, closed_until: float = math.
         dict(zip(PARTS, clicks, strict=False)),
         {name: float(weights[n, 1] / weights[n].sum()) for n, name in enumerate(PARTS)},
         withheld=rows[3],
+        trained_until=trained_until if config.time else None,
         tuned_until=tuned_until if config.time else None,
         tested_until=tested_until if config.time else None,
     )
@@ -160,7 +164,7 @@ def _refuse_weightless(counts: np.ndarray, weights: np.ndarray, config: DataConf
 
 
 def _time_cuts(
-    times: Callable[[], Iterable[np.ndarray]], config: DataConfig, closed_until: float
+    times: Callable[[], Iterable[np.ndarray]], sizes: HeldOut, config: DataConfig, closed_until: float
 ) -> tuple[float, float, float]:
     """Returns the first time of the validation, test and withheld rows, counting back from the log's end.
 
@@ -176,17 +180,14 @@ def _time_cuts(
         return sum(int(np.count_nonzero(some < cut)) for some in times())
 
     # Stragglers after the end of the log are withheld if any rows are, and are otherwise tested on.
-    has_duration = config.label_delay or Duration in map(type, (config.split.validation, config.split.test))
+    has_duration = config.label_delay or sizes.has_durations
     end = (end_of_log(times) if has_duration else newest) - (
         config.label_delay.seconds if config.label_delay else 0
     )
     cuts = [math.nextafter(min(end if config.label_delay else math.inf, closed_until), math.inf)]
     end = min(end, closed_until)
     total = later = rows_before(cuts[0])
-    for name, size, parts_before in (
-        ("test", config.split.test, 2),
-        ("validation", config.split.validation, 1),
-    ):
+    for name, size, parts_before in (("test", sizes.test, 2), ("validation", sizes.validation, 1)):
         if isinstance(size, Duration):
             end -= size.seconds
             cut = math.nextafter(end, math.inf)

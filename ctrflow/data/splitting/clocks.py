@@ -49,9 +49,14 @@ class TimeLimits(NamedTuple):
         )
 
 
+def is_date(seconds: float) -> bool:
+    """Returns whether a time is best shown as a date. If not, it is only a counter."""
+    return EARLIEST <= seconds < 1e11
+
+
 def show_time(seconds: float) -> str:
     """Returns a time as a UTC date for a message, or as a number if it is only a counter."""
-    if EARLIEST <= seconds < 1e11:
+    if is_date(seconds):
         return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
     return f"{seconds:.15g}"
 

@@ -27,7 +27,8 @@ from ctrflow.data.splitting.clocks import show_time
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.storage.histogram import Histogram
 from ctrflow.data.storage.partitions import regroup, write_partition
-from ctrflow.data.values.columns import Column, time_column
+from ctrflow.data.tasks import with_implied_labels
+from ctrflow.data.values.columns import Column, label_columns, time_column
 from ctrflow.data.values.quarantine import BadRow, HeldRows, Quarantine
 from ctrflow.errors import InputError, quote
 from ctrflow.progress import progress
@@ -148,6 +149,7 @@ class _ExcerptReader:
             ):
                 for own in self.clicks:
                     rows = own.add_label(rows)
+                rows = with_implied_labels(rows, label_columns(source.config), source.config.given)
                 found.rows[file] += len(rows)
                 if time:
                     found.times[file].add(rows[time.key].to_numpy()).shrink()

@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -21,7 +22,7 @@ from ctrflow.data.incremental.ingest_log import IngestedFile, IngestedRows, Inge
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.assignment import Part, assign_parts
-from ctrflow.data.splitting.clocks import learnt_until
+from ctrflow.data.splitting.clocks import is_date, learnt_until
 from ctrflow.data.splitting.distribution import distribute
 from ctrflow.data.splitting.intake import CORRECTIONS, IntakeSummary, read_and_deduplicate
 from ctrflow.data.splitting.other_tasks import count_task
@@ -84,6 +85,7 @@ class SplitSummary(StoredRecord):
     copied_rows: int = 0  # left out, since they were copies of other rows
     corrected_rows: int = 0  # train rows that the continued bundle had learnt with another label
     tested_until: float | None = None  # the latest time among the test rows
+    trained_until: float | None = None  # the latest time among the train rows, also of continued models
     id: tuple[Column, ...] = ()  # the columns of data.id
     other_tasks: tuple[Task, ...] = ()  # of the labels after the main one
     window: Duration | None = None  # of the main label, if that is under data.events
@@ -95,6 +97,12 @@ class SplitSummary(StoredRecord):
     def fingerprint(self) -> str:
         """A digest of the contents of all the raw files."""
         return digest([file.digest for file in self.files])
+
+    @property
+    def trained_through(self) -> datetime | float | None:
+        """`trained_until` as users see it: a date, or a number if the time is only a counter."""
+        until = self.trained_until
+        return datetime.fromtimestamp(until, UTC) if until is not None and is_date(until) else until
 
     def identity(self, features: Sequence[Column]) -> Identity:
         """Returns what makes two of these rows the same row, for a model with these features."""
@@ -174,6 +182,8 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
             assignment.tuned_until,
             learnt_until(history, assignment.tested_until or 0) if history else None,
         ]
+        tuned_until = max((end for end in ends if end is not None), default=None)
+        trained_ends = [assignment.trained_until, history.trained_until if history else None]
         counts = dict(zip(source.logs, zip(intake.kept, train_rows, strict=True), strict=True))
         SplitSummary(
             files=tuple(
@@ -190,7 +200,11 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
             click_rates=assignment.click_rates,
             bad_rows=intake.bad_rows,
             withheld_rows=assignment.withheld,
-            tuned_until=max((end for end in ends if end is not None), default=None),
+            tuned_until=tuned_until,
+            # An earlier model's later time is from a wrong clock.
+            trained_until=max(
+                (end for end in trained_ends if end is not None and end <= (tuned_until or 0)), default=None
+            ),
             continues=history.model if history else None,
             repeated_rows=totals[RowStatus.TRAINED],
             copied_rows=totals[RowStatus.COPY] + totals[RowStatus.REPEAT],

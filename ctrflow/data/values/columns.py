@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Literal
 
 from ctrflow.config.data import NULLS, DataConfig
-from ctrflow.config.features import FeaturesConfig, MultiHotOptions
+from ctrflow.config.features import FeaturesConfig, ListOptions
+from ctrflow.config.item_details import AGE_STEPS, details_name, item_labels
 from ctrflow.config.live import CounterConfig
 from ctrflow.config.schema import Config
 from ctrflow.errors import InputError, quote, suggest
@@ -47,6 +48,11 @@ class Column(Record):
     def is_required(self) -> bool:
         """Whether every row of every log file must have a value."""
         return self.role in OF_EVERY_ROW and not self.nullable
+
+    @property
+    def holds_details(self) -> bool:
+        """Whether the column holds the ages and labels of a live history's items. See `item_details`."""
+        return bool(self.live and self.codes)
 
     @property
     @lru_cache(1 << 16)  # noqa: B019 (columns are small, and requests ask for this often)
@@ -130,7 +136,7 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
             Column(name=name, role="categorical", nulls=data.nulls, codes=codes(name))
             for name in features.categorical
         ),
-        *(bag_column(name, bag, data.nulls, codes(name)) for name, bag in features.multi_hot.items()),
+        *(bag_column(name, bag, data.nulls, codes(name)) for name, bag in features.lists.items()),
         *(
             Column(
                 name=name,
@@ -148,8 +154,8 @@ def feature_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
     ]
 
 
-def bag_column(name: str, bag: MultiHotOptions, nulls: tuple[str, ...], codes: int | None = None) -> Column:
-    """Returns a multi-hot column. Its padding counts as a null, since a null in a bag is no id."""
+def bag_column(name: str, bag: ListOptions, nulls: tuple[str, ...], codes: int | None = None) -> Column:
+    """Returns the column of a bag or a sequence. Its padding counts as a null, which in a bag is no id."""
     nulls = nulls if bag.padding is None else (*nulls, str(bag.padding))
     return Column(name=name, role="multi_hot", nulls=nulls, codes=codes, separator=bag.separator)
 
@@ -159,7 +165,7 @@ def live_inputs(features: FeaturesConfig, data: DataConfig) -> list[Column]:
 
     A multi-hot column makes a key as a whole. Any other is read as ids, whatever its role as a feature.
     """
-    bags = features.multi_hot
+    bags = features.lists
     return [
         bag_column(name, bags[name], data.nulls)
         if name in bags
@@ -174,7 +180,7 @@ def since_names(counter: CounterConfig) -> list[str]:
 
 
 def live_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
-    """Returns the live features: the feed's age, each counter's numbers, and then the histories."""
+    """Returns the live features: the feed's age, each counter's numbers, the histories and their details."""
     if not (live := features.live):
         return []
     numbers = [FEED_AGE]
@@ -189,6 +195,15 @@ def live_columns(features: FeaturesConfig, data: DataConfig) -> list[Column]:
     return [
         *(Column(name=name, role="dense", live=definitions) for name in numbers),
         *(Column(name=name, role="multi_hot", live=definitions) for name in live.histories),
+        *(
+            Column(
+                name=details_name(name),
+                role="multi_hot",
+                codes=AGE_STEPS << item_labels(history, len(data.labels)),
+                live=definitions,
+            )
+            for name, history in live.histories.items()
+        ),
     ]
 
 

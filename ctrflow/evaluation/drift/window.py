@@ -21,7 +21,7 @@ from ctrflow.data.sources.request_logs import ID, ROLE, without_shadows
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import end_of_log
 from ctrflow.data.storage.dictionaries import compact
-from ctrflow.data.tasks import NO_LABEL, stored_labels
+from ctrflow.data.tasks import NO_LABEL, stored_labels, with_implied_labels
 from ctrflow.data.types.number import parse_number
 from ctrflow.data.values.columns import Column, id_columns, label_columns, time_column
 from ctrflow.data.values.quarantine import Quarantine
@@ -79,6 +79,7 @@ def from_data_files(bundle: Bundle, source: Source, limit: int) -> Window:
     for clicks in (Clicks.read(files, quarantine) for files in source.clicks):
         rows = clicks.add_label(rows)
         known_until[clicks.label.name] = min(end, clicks.closed_until(lambda: [times]))
+    rows = with_implied_labels(rows, labels, config.given)
     known = {
         label.name: np.where(times > known_until[label.name], NO_LABEL, stored_labels(rows, label))
         for label in labels

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from ctrflow.bundle.format.signature import BLEND
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, split_data
@@ -70,6 +71,7 @@ def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:
         for output, task in zip(champion.signature.outputs, champion.manifest.data.tasks, strict=True)
         if output.name not in outputs or data.number_of(task) is None
     ]
+    lost += [BLEND] * bool(champion.signature.blend and not challenger.signature.blend)
     if lost:
         yield (
             f"it lacks the champion's output{'s' * (len(lost) > 1)} {', '.join(map(quote, lost))}, or counts "

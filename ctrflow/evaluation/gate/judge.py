@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from ctrflow.evaluation.gate.compatibility import changes_for_callers, rows_for_
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
 from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.gate.quality_checks import check_quality
+from ctrflow.evaluation.gate.ranking import check_ranking
 from ctrflow.evaluation.gate.serving_checks import SAMPLE_ROWS, check_latency, check_parity
 from ctrflow.evaluation.gate.unseen import unseen_rows
 from ctrflow.evaluation.gate.verdict import CLICK_RATE, LEAK, Check, Verdict, conclude
@@ -109,9 +111,17 @@ def judge(
     sliced = slice_columns(data, config, evaluation) if champion_model else []
     comparison = _Comparison(model, champion_model, split, data, config, history)
     scores = [SplitScorer(own, common, device).test_scores() for own in (model, champion_model) if own]
+
+    def rank(task: int) -> list[Check]:
+        """Returns the ranking check of a task, if a group is named and the champion has that task."""
+        if not evaluation.ranked_by or (theirs := comparison.champion_task(task)) is None:
+            return []
+        group, both = columns_by_name(data)[evaluation.ranked_by], (scores[0][:, task], scores[1][:, theirs])
+        return [check_ranking(rows([group]), both, data.tasks[task], group, config, split.parent)]
+
     checks = []
     for task, evidence in enumerate(_gather(comparison, scores, rows, user, sliced)):
-        checks += _check_task(comparison, task, evidence)
+        checks += _check_task(comparison, task, evidence, partial(rank, task))
     if checks[0].status == "passed":  # the main task has enough rows
         table, _ = next(rows(None))
         sample = table.take(np.random.default_rng(0).permutation(len(table))[:SAMPLE_ROWS])
@@ -124,14 +134,16 @@ def judge(
     return verdict.model_copy(update={"reason": "; ".join([verdict.reason, *remarks])})
 
 
-def _check_task(comparison: _Comparison, task: int, evidence: Evidence) -> list[Check]:
+def _check_task(
+    comparison: _Comparison, task: int, evidence: Evidence, rank: Callable[[], list[Check]]
+) -> list[Check]:
     """Returns the checks of one task. Those of a task after the main one are marked with its label."""
     history, label = comparison.history, comparison.data.tasks[task].name
     other_decays = {fold(name): decay for name, decay in history.other_decays.items()}
     decay = other_decays.get(fold(label), 0.0) if task else history.decay
     checks = check_quality(evidence, comparison.config, decay)
     if checks[0].status == "passed":  # the task has enough rows
-        checks += _check_data(comparison, task, evidence)
+        checks += [*rank(), *_check_data(comparison, task, evidence)]
     return [check.about(label) for check in checks] if task else checks
 
 

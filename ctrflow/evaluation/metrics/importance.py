@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.item_details import details_name
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig
 from ctrflow.data.auc import auc
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
@@ -57,7 +58,9 @@ def measure_importance(
     """
     if not config.importance:
         return None
-    measured, columns = SplitSummary.read(split).tasks[task], bundle.features.columns
+    measured = SplitSummary.read(split).tasks[task]
+    columns = [column for column in bundle.features.given_columns if not column.holds_details]
+    details = {column.name: column for column in bundle.features.columns if column.holds_details}
     rng = np.random.default_rng(0)
     size = config.importance_rows or _affordable_rows(bundle, split)
     if size < MIN_IMPORTANCE_ROWS:
@@ -69,11 +72,13 @@ def measure_importance(
     rows, donors = _with_side_columns(bundle, sample), _with_side_columns(bundle, donors)
 
     def tables() -> Iterator[pa.Table]:
-        """Yields the rows as they are, and then with each column shuffled."""
+        """Yields the rows as they are, and then with each column shuffled, along with any details."""
         yield rows
         for column in columns:
-            shuffled = donors[column.key].take(rng.permutation(len(donors)))
-            yield rows.drop_columns(column.key).append_column(column.key, shuffled)
+            order, table = rng.permutation(len(donors)), rows
+            for moved in filter(None, [column, details.get(details_name(column.name))]):
+                table = table.drop_columns(moved.key).append_column(moved.key, donors[moved.key].take(order))
+            yield table
 
     def losses_and_auc(scores: np.ndarray) -> tuple[np.ndarray, float]:
         return row_losses(labels, scores), auc(scores, weights * labels, weights * (1 - labels))

@@ -101,5 +101,8 @@ class Device(Protocol):
     def counter(self, size: int) -> Counter:
         """Returns a new counter of the numbers below `size`."""
 
+    def lower(self, lowest: Array, places: Array, values: Array) -> None:
+        """Lowers the int32 `lowest` at each of `places` to the entry of `values`, where that is less."""
+
     def count_numbers(self, values: Array, labels: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Returns the arguments of `Histogram.add` that count these values, as float32, by their labels."""

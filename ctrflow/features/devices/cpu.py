@@ -13,6 +13,7 @@ from ctrflow.data.storage.gathering import filled
 from ctrflow.data.storage.hashing import hash_all
 from ctrflow.data.storage.keyed_table import KeyedTable
 from ctrflow.features.devices.base import Cells, Values
+from ctrflow.jit import jit
 
 
 class HostCounter:
@@ -93,11 +94,21 @@ class Cpu:
     def counter(self, size: int) -> HostCounter:
         return HostCounter(size)
 
+    def lower(self, lowest: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
+        _lower(lowest, places, values)
+
     def count_numbers(self, values: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
         return values.astype(np.float32), labels, None
 
 
 CPU = Cpu()
+
+
+@jit(nogil=True)
+def _lower(lowest: np.ndarray, places: np.ndarray, values: np.ndarray) -> None:
+    """`np.minimum.at` would hold the GIL."""
+    for at, place in enumerate(places):
+        lowest[place] = min(lowest[place], values[at])
 
 
 def host_values(column: pa.ChunkedArray) -> Values:

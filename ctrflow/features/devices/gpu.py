@@ -120,6 +120,9 @@ class Gpu:
     def counter(self, size: int) -> Counter:
         return _GpuCounter(size, self.device) if self._reserve(16 * size) else _DownloadingCounter(size)
 
+    def lower(self, lowest: Tensor, places: Tensor, values: Tensor) -> None:
+        lowest.scatter_reduce_(0, places.long(), values, "amin")
+
     def count_numbers(self, values: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         keys, counts = torch.unique(values.float().view(torch.int32).long() * 2 + labels, return_counts=True)
         return download((keys >> 1).int().view(torch.float32)), download(keys & 1), download(counts)

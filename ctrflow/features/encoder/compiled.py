@@ -67,7 +67,7 @@ class CompiledEncoder:
         for number, feature in enumerate(features.coded):
             span = len(columns), len(columns) + len(feature.columns)
             columns += [column_index[column] for column in feature.columns]
-            cache = caches.get(feature.coder) if feature.is_bag else None
+            cache = caches.get(feature.coder) if feature.is_plain_bag else None
             coding, rewriting = codings[feature.coder], cache.addresses if cache else (0, 0, 0)
             self._coded[number] = (*_describe(features, feature, coding, span), *rewriting)
             if self._coded[number]["kind"] == _OTHER:

@@ -32,14 +32,14 @@ class Encoder:
         """
         self._caches, self.device = caches, device
         self.features = features = FittedFeatures.read(folder)
-        self._coded = features.coded
+        self._coded, numbers = features.coded, features.coded_numbers
         self.coded_keys = column_keys(self._coded)
         self._one_hot = len(features.sparse) - len(features.bag_features)
         self._codings = [coder.load(coder_stem(folder, n), device) for n, coder in enumerate(features.coders)]
         # For each statistic: its feature's index in `features.coded`, and its [ids] float32 values.
         self._statistics = [
             (
-                self._coded.index(statistic.feature),
+                numbers[statistic.feature],
                 np.asarray(np.load(statistic_path(folder, n), mmap_mode="r")),
             )
             for n, statistic in enumerate(features.statistics)
@@ -73,8 +73,8 @@ class Encoder:
 
         `bags` has one for each bag feature.
         """
-        for feature, some in zip(self.features.bag_features, bags, strict=True):
-            if cache := self._caches.get(self.features.sparse[feature].coder):
+        for feature, some in zip(self.features.sparse[self._one_hot :], bags, strict=True):
+            if feature.is_plain_bag and (cache := self._caches.get(feature.coder)):
                 cache.rewrite_in_place(*some, PADDING)
         return tuple(bags)
 

@@ -23,6 +23,7 @@ from ctrflow.features.encoder.selecting import ColumnSelector, Request, as_list
 from ctrflow.features.encoder.unpacking import Unpacked, Unpacker
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.live.requests import RequestFiller
+from ctrflow.features.state import Constant
 
 MAX_SHARED_ID_BYTES = 4096  # for an id that all rows share, since a cross hashes that id again for every row
 
@@ -39,9 +40,10 @@ class RequestReader:
         joins: Sequence[Join],
         time: Column | None = None,
         live: LiveFeatures | None = None,
+        constants: Sequence[Constant] = (),
     ) -> None:
-        """`columns` are what the encoder needs. A request holds `inputs`, and `joins` and `live` supply the
-        rest.
+        """`columns` are what the encoder needs. A request holds `inputs`, and `joins`, `live` and
+        `constants` supply the rest.
 
         `time` is the column that a request may give as the moment to score for.
         """
@@ -49,6 +51,7 @@ class RequestReader:
         columns = list(dict.fromkeys([*columns, *(live.definitions.keys if live else ())]))
         self._columns, self._joins, self._unpacker = columns, joins, Unpacker(columns)
         self._time, self._live = time, (live, RequestFiller(live.definitions, columns)) if live else None
+        self._constants = [(columns.index(constant.column), constant.value) for constant in constants]
         self._computed = [number for number, column in enumerate(columns) if column.live]
         self._names, self._keys = [column.name for column in columns], [column.key for column in columns]
         optional = [*(column for join in joins for column in join.columns), *filter(None, [time])]
@@ -75,6 +78,8 @@ class RequestReader:
             for number, key in enumerate(self._keys):
                 if key in joined:
                     cells[number], is_checked[number] = joined[key], True
+        for number, value in self._constants:
+            cells[number], is_checked[number] = [value] * min(request.rows, 1), False
         for number in self._computed:
             cells[number] = _NO_VALUES  # the column is filled in after the pass
         for number in self._times:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ctrflow.config.features import DenseOptions, FeaturesConfig, MultiHotOptions
+from ctrflow.config.features import DenseOptions, FeaturesConfig, SequenceOptions
 from ctrflow.data.values.columns import FEED_AGE, Column, since_names
 from ctrflow.records import Settings
 
@@ -27,7 +27,7 @@ def with_automatic_options(config: FeaturesConfig) -> FeaturesConfig:
 
 
 def with_live_columns(config: FeaturesConfig, columns: Sequence[Column]) -> FeaturesConfig:
-    """Returns the config with the live ones among `columns` listed as dense and multi-hot features.
+    """Returns the config with the live ones among `columns` listed as dense features and sequences.
 
     Only the times get automatic buckets. Buckets of counts and rates slow training down, and gain nothing.
     """
@@ -38,14 +38,12 @@ def with_live_columns(config: FeaturesConfig, columns: Sequence[Column]) -> Feat
         dense[FEED_AGE] = DenseOptions(buckets=AGE_EDGES)
         for counter in config.live.counters:
             dense |= dict.fromkeys(since_names(counter), DenseOptions(buckets="auto"))
-    bags = dict(config.multi_hot)
+    sequences = dict(config.sequences)
     for name, history in config.live.histories.items():
         shared = config.categorical.get(history.of)
         owner = (shared.vocabulary or history.of) if shared else None
-        # All the bags of one table are pooled in one way.
-        poolings = [bag.pooling for other, bag in bags.items() if (bag.vocabulary or other) == owner]
-        bags[name] = MultiHotOptions(vocabulary=owner, pooling=poolings[0] if poolings else "mean")
-    return config.model_copy(update={"dense": dense, "multi_hot": bags})
+        sequences[name] = SequenceOptions(vocabulary=owner, last=history.last)
+    return config.model_copy(update={"dense": dense, "sequences": sequences})
 
 
 def _unless_set(options: Options, **values: object) -> Options:

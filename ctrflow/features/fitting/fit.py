@@ -25,6 +25,7 @@ from ctrflow.features.operators import Buckets
 from ctrflow.features.operators.tally import Tally
 from ctrflow.features.operators.vectors import VectorFeature, VectorMoments
 from ctrflow.features.operators.vocabulary import LEAD, OTHERS, ranking_counts
+from ctrflow.features.shards.novelty import Clock, first_steps_path
 from ctrflow.features.state import STATE, FittedFeatures, SparseFeature, coder_stem, statistic_path
 from ctrflow.threads import for_each, in_threads
 
@@ -33,17 +34,19 @@ SCRATCH = "scratch"  # a subfolder of the features stage, which is removed befor
 
 def fit(
     features: FittedFeatures,
-    label: Column,
+    labels: Sequence[Column],
     train: Batches,
     engine: Engine,
     stage: Path,
     earlier: EarlierFeatures | None = None,
+    clock: Clock | None = None,
 ) -> dict[SparseFeature, np.ndarray]:
     """Fits the features on the training rows, and writes the result into the folder `stage`.
 
     The fitted state and the vocabulary statistics each go to their subfolder, and the training rows'
-    out-of-fold statistics go to SCRATCH. `label` is the main label, which automatic buckets and target
-    encoding learn from. With `earlier`, that model's features are continued, and not fitted anew.
+    out-of-fold statistics go to SCRATCH. Target encoding learns from each of the `labels`, and automatic
+    buckets from the first. With `earlier`, that model's features are continued, and not fitted anew. With a
+    `clock`, the step in which each id first occurs goes to SCRATCH too.
 
     Returns how many training cells have each id, for every feature with a vocabulary or a statistic.
     """
@@ -52,13 +55,19 @@ def fit(
         features = grow(features, earlier, train.paths, folder, stats)
     else:
         features = _with_summary(features, engine.summarise(features, train, scratch), folder)
-        features = _with_edges(features, label, train)
+        features = _with_edges(features, labels[0], train)
         features = _with_vector_scalers(features, train)
-    tallies = tally_ids(features, label, train, folder)
+    tallies, first_steps = tally_ids(features, labels, train, folder, clock)
+    numbers = features.coded_numbers
+    for feature, steps in first_steps.items():
+        # The reserved ids, and those that the earlier model knew, have been there from the start.
+        is_new = origins(stats, features, feature.coder)[1] if earlier else True
+        is_new &= np.arange(len(steps)) >= features.coders[feature.coder].unknown.stop
+        np.save(first_steps_path(scratch, numbers[feature]), steps * is_new)
 
     def fit_statistic(number: int) -> None:
         statistic = features.statistics[number]
-        tally, coder = tallies[statistic.feature], statistic.feature.coder
+        tally, coder = tallies[statistic.feature, statistic.task], statistic.feature.coder
         if earlier:  # the earlier rows' counts become one more fold, which has none of the new rows
             before, is_new = origins(stats, features, coder)
             past = np.load(tally_path(earlier.vocabulary_stats, number))[:, before] * ~is_new
@@ -73,7 +82,7 @@ def fit(
     sizes = [features.coders[statistic.feature.coder].rows for statistic in features.statistics]
     for_each(fit_statistic, np.argsort(sizes)[::-1].tolist())
     features.write(folder)
-    return {feature: tally.rows.sum(axis=0) for feature, tally in tallies.items()}
+    return {feature: tally.rows.sum(axis=0) for (feature, task), tally in tallies.items() if not task}
 
 
 def _with_summary(features: FittedFeatures, summary: Summary, folder: Path) -> FittedFeatures:

@@ -8,13 +8,14 @@ from ctrflow.features.fitting.automatic import with_live_columns
 from ctrflow.features.operators import AnyCoder, Buckets, Calendar, Codes, Count, Hashing, Target, Vocabulary
 from ctrflow.features.operators.scaling import DenseFeature
 from ctrflow.features.operators.vectors import VectorFeature
-from ctrflow.features.state import FittedFeatures, IdStatistic, SparseFeature
+from ctrflow.features.state import Constant, FittedFeatures, IdStatistic, SparseFeature
 
 
-def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeatures:
+def unfitted(config: FeaturesConfig, columns: Sequence[Column], tasks: int = 1) -> FittedFeatures:
     """Returns the features that the config describes, with empty vocabularies and neutral scalers.
 
-    `columns` must include those of `feature_columns`.
+    `columns` must include those of `feature_columns`. A column with `target` gets a click rate for each of
+    the model's `tasks`.
     """
     config = with_live_columns(config, columns)
     column = {column.name: column for column in columns}
@@ -33,7 +34,10 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
         if options.count:
             statistics.append(IdStatistic(feature=feature, operator=Count()))
         if options.target:
-            statistics.append(IdStatistic(feature=feature, operator=Target(smoothing=options.smoothing)))
+            target = Target(smoothing=options.smoothing)
+            statistics.extend(
+                IdStatistic(feature=feature, operator=target, task=task) for task in range(tasks)
+            )
 
     # The coder of each column that does not borrow another column's vocabulary.
     owned = {
@@ -61,9 +65,17 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
         shape = bag.model_dump(include={"pooling", "first", "last"})
         coder = owned[bag.vocabulary or name]
         sparse.append(SparseFeature(columns=(column[name],), coder=coder, leads=name in leaders, **shape))
+    for name, sequence in config.sequences.items():
+        coder = owned[sequence.vocabulary or name]
+        # A model without attention pools a sequence, and all the bags of one table are pooled in one way.
+        pooling = next((bag.pooling for bag in sparse if bag.is_bag and bag.coder == coder), "mean")
+        shape = {"pooling": pooling, "last": sequence.last, "is_sequence": True}
+        sparse.append(SparseFeature(columns=(column[name],), coder=coder, leads=name in leaders, **shape))
+    for details in (one for one in columns if one.holds_details):
+        sparse.append(SparseFeature(columns=(details,), coder=add(Codes(size=details.codes or 0))))
     return FittedFeatures(
         dense=tuple(
-            DenseFeature(column=column[name], **options.model_dump(exclude={"buckets"}))
+            DenseFeature(column=column[name], **options.model_dump(exclude={"buckets", "serve_as"}))
             for name, options in config.dense.items()
         ),
         statistics=tuple(statistics),
@@ -73,6 +85,7 @@ def unfitted(config: FeaturesConfig, columns: Sequence[Column]) -> FittedFeature
         ),
         sparse=tuple(sparse),
         coders=tuple(coders),
+        constants=tuple(Constant(column=column[name], value=v) for name, v in config.served_as.items()),
     )
 
 

@@ -41,7 +41,7 @@ class Definitions(StoredRecord):
     separate_clicks: dict[str, SeparateClicks]  # by label
     inputs: tuple[Column, ...]  # the columns of `config.names`, in that order
     identity: tuple[Column, ...]  # the columns that, with the time, tell rows apart where data.id does not
-    outputs: tuple[Column, ...]  # the numbers in the order of `LiveValues.numbers`, and then the histories
+    outputs: tuple[Column, ...]  # the numbers in the order of `LiveValues.numbers`, and then its `bags`
 
     @classmethod
     def of(cls, features: FeaturesConfig, data: DataConfig) -> Self | None:

@@ -175,7 +175,7 @@ class Replay:
         """Yields look-ups with their features, period by period, and stores the states on the way."""
         state = LiveState.open(self.definitions, self.start) if self.start else LiveState(self.definitions)
         state.await_clicks_from(self.unfinished_from)
-        longest = sum(history.last for history in self.definitions.config.histories.values())
+        longest = 2 * sum(history.last for history in self.definitions.config.histories.values())
         most_rows = min(2 * PERIOD_ROWS, PARTITION_BAG_IDS // max(longest, 1))
         ends, rows_by_end = [*edges.tolist(), NEVER], np.sum([file.events.rows[1:] for file in files], axis=0)
         for period, (events, look_ups) in enumerate(ahead(_read_periods(files, len(ends)))):

@@ -18,8 +18,8 @@ class RequestFiller:
 
     def __init__(self, definitions: Definitions, columns: Sequence[Column]) -> None:
         places = [columns.index(column) for column in definitions.outputs]
-        histories = len(places) - len(definitions.config.histories)
-        self._numbers, self._histories = np.array(places[:histories]), places[histories:]
+        numbers = sum(column.role == "dense" for column in definitions.outputs)
+        self._numbers, self._bags = np.array(places[:numbers]), places[numbers:]
         self._keys = np.array([columns.index(column) for column in definitions.keys])
         self._is_bag = np.array([column.role == "multi_hot" for column in definitions.keys])
 
@@ -33,7 +33,7 @@ class RequestFiller:
         for block in found.numbers:
             _put_numbers(block, self._numbers[done:], values.counts, values.nulls, values.numbers)
             done += len(block)
-        for place, (offsets, numbers, _, texts) in zip(self._histories, found.histories, strict=True):
+        for place, (offsets, numbers, texts) in zip(self._bags, found.bags, strict=True):
             items, text = _put_bags(offsets, numbers, texts.offsets, texts.data, place, *values[:6])
             values = values._replace(items=items, text=text)
         return values

@@ -2,7 +2,7 @@
 
 A served model meets new ids and missing values even if its training rows had none, and would score them with
 embeddings that were never trained. The masks go into the training shards, so every way of training sees them.
-Which cells are masked depends on the rows' positions and ids, and never on their labels.
+Which cells are masked depends on the rows' positions, times and ids, and never on their labels.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,7 @@ from ctrflow.features.devices.base import Array, Device, Values
 from ctrflow.features.fitting.vocabulary_stats import nulls_path
 from ctrflow.features.operators import Buckets, Vocabulary
 from ctrflow.features.operators.coder import FIRST, NULL
+from ctrflow.features.shards.novelty import STEPS, Clock, first_steps_path
 from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem
 from ctrflow.threads import in_threads
 
@@ -53,6 +54,8 @@ def columns_without_nulls(
         column
         for feature in features.coded
         if not isinstance(coder := features.coders[feature.coder], Buckets) or coder.null == NULL
+        # A history must stay as long as its details. The replay empties both in the rows that have no feed.
+        if not (feature.is_bag and feature.columns[0].live)
         for column in feature.columns
     }
     return tuple(
@@ -128,32 +131,45 @@ def write_chances(
 class UnknownMasker:
     """Turns a few known ids of the training rows into unknown ones, by the chances that are in `folder`.
 
-    A cell's random number is a hash of its position, so every device masks the same cells.
+    With a `clock`, it also masks the ids that were new at a row's time, as `novelty` explains. A cell's
+    random number is a hash of its position, so every device masks the same cells.
     """
 
-    def __init__(self, features: FittedFeatures, folder: Path, device: Device) -> None:
-        self._features, self._coded, self._device = features, features.coded, device
-        paths = {number: _chances_path(folder, number) for number in range(len(self._coded))}
-        self._chances = {
-            number: device.lookup(np.load(path, mmap_mode="r"))
-            for number, path in paths.items()
-            if path.exists()
-        }
+    def __init__(self, features: FittedFeatures, folder: Path, device: Device, clock: Clock | None) -> None:
+        self._features, self._coded, self._device, self._clock = features, features.coded, device, clock
+        self._chances, self._first_steps = (
+            {
+                number: device.lookup(np.load(path, mmap_mode="r"))
+                for number in range(len(self._coded))
+                if (path := path_of(folder, number)).exists()
+            }
+            for path_of in (_chances_path, first_steps_path)
+        )
 
-    def mask(self, coded: Sequence[Values], bounds: Sequence[int]) -> None:
-        """Masks the ids of each of `FittedFeatures.coded` in place. `bounds` are those of their batch."""
+    def mask(self, coded: Sequence[Values], bounds: Sequence[int], columns: Mapping[str, Values]) -> None:
+        """Masks the ids of each of `FittedFeatures.coded` in place.
+
+        `bounds` are those of their batch, and `columns` has its times if there is a clock.
+        """
         by_row, masked = self._noise(bounds, bounds), dict[Column, Array]()
+        if clock := self._clock:
+            gaps = 1 + _draws(by_row, 2 * len(self._coded)) % clock.longest_gap
+            known_until = clock.steps(columns[clock.key].cells, self._device) - gaps
+            # A row so early that no older model could exist keeps its ids.
+            known_until = self._device.xp.where(known_until < 0, STEPS, known_until)
         for number, feature in sorted(enumerate(self._coded), key=lambda item: item[1].is_cross):
             (ids, offsets), coder = coded[number], self._features.coders[feature.coder]
             # A cross of a new value is new too.
             chosen = [masked[column] for column in feature.columns if feature.is_cross and column in masked]
-            noise = by_row
+            noise, tests = by_row, []
             if number in self._chances:
                 if offsets is not None:
                     noise = self._noise(bounds, [int(offsets[bound - bounds[0]]) for bound in bounds])
-                chosen.append(
-                    self._device.xp.where(_draws(noise, 2 * number) < self._chances[number](ids))[0]
-                )
+                tests.append(_draws(noise, 2 * number) < self._chances[number](ids))
+            if number in self._first_steps:
+                tests.append(self._first_steps[number](ids) > known_until)
+            if tests:
+                chosen.append(self._device.xp.where(tests[0] | tests[-1])[0])
                 if not feature.is_cross:
                     masked[feature.columns[0]] = chosen[-1]
             # An unknown value may fall in any unknown bucket, or under hashing in any bucket at all.

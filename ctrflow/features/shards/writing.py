@@ -20,6 +20,7 @@ from ctrflow.features.fitting.fit import SCRATCH
 from ctrflow.features.operators.tally import folds_of
 from ctrflow.features.shards.files import PackedIds, shard_path, write_packed
 from ctrflow.features.shards.masking import UnknownMasker, with_nulls
+from ctrflow.features.shards.novelty import Clock
 from ctrflow.features.shards.packing import pack
 from ctrflow.features.shards.statistics import looked_up_statistics, write_statistics
 from ctrflow.features.state import STATE, FittedFeatures, statistic_path
@@ -49,6 +50,7 @@ class ShardWriter:
 
     The device gives the ids, masks them and packs them. The host scales the numbers, which need no lookup and
     go straight to the disk. Training rows get a few masked cells, and their click rates from the other folds.
+    Held-out rows get the constants that served rows get.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class ShardWriter:
         labels: Sequence[Column],
         weight: Column | None,
         without_nulls: Sequence[Column],
+        clock: Clock | None,
     ) -> None:
         """`without_nulls` are the columns in which some training cells are masked as null."""
         self._encoder, self._stage, self._part, self._labels, self._weight = (
@@ -70,14 +73,15 @@ class ShardWriter:
         )
         features, device = encoder.features, encoder.device
         self._without_nulls = without_nulls if part == "train" else ()
-        self._masker = UnknownMasker(features, stage / SCRATCH, device) if part == "train" else None
-        self._looked_up, coded = looked_up_statistics(features), features.coded
+        self._masker = UnknownMasker(features, stage / SCRATCH, device, clock) if part == "train" else None
+        self._keys = [*encoder.coded_keys, *([clock.key] if clock and self._masker else [])]
+        self._looked_up, coded = looked_up_statistics(features), features.coded_numbers
         # For each stored statistic: its feature's index, its values, and their distance from fold to fold.
         self._stored = []
         for number in sorted(set(range(len(features.statistics))) - set(self._looked_up)):
             values, feature = (
                 _statistic(stage, part, number),
-                coded.index(features.statistics[number].feature),
+                coded[features.statistics[number].feature],
             )
             self._stored.append(
                 (feature, device.lookup(values.ravel()), values.shape[-1] * (values.ndim - 1))
@@ -87,14 +91,16 @@ class ShardWriter:
         """The first step: reads a batch, masks a few cells as null, and puts its ids on the device."""
         starts = zip(batch.read(), batch.bounds, strict=False)
         tables = [with_nulls(table, self._without_nulls, start) for table, start in starts]
-        return Loaded(batch, tables, self._encoder.device.load(tables, self._encoder.coded_keys))
+        if self._part != "train":
+            tables = list(map(self._encoder.features.as_served, tables))
+        return Loaded(batch, tables, self._encoder.device.load(tables, self._keys))
 
     def encode(self, loaded: Loaded) -> list[_Unwritten]:
         """The second step: finds, masks and packs the ids of each partition."""
         (batch, tables, columns), device = loaded, self._encoder.device
         coded, folds = self._encoder.coded(columns), folds_of(batch.bounds[0], batch.rows)
         if self._masker:
-            self._masker.mask(coded, batch.bounds)
+            self._masker.mask(coded, batch.bounds, columns)
         by_row = device.array(folds.astype(np.int64)) if self._stored else 0
         stored = [device.numpy(find(stride * by_row + coded[n].cells)) for n, find, stride in self._stored]
         sparse = coded[: len(self._encoder.features.sparse)]

@@ -9,12 +9,15 @@ import numpy as np
 from ctrflow.errors import InputError, quote
 from ctrflow.serving.grpc.messages import MESSAGES, parse
 from ctrflow.serving.protocol.limits import check_id, check_values, message_of
+from ctrflow.serving.protocol.parameters import INFERENCE_PARAMETERS, read_top_k
 from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, ScoredRequest
 from ctrflow.serving.protocol.tensors import (
     NULL_INTEGER,
     Tensor,
     check_output,
+    datatype_of,
     decode_texts,
+    to_bytes,
     to_columns,
 )
 
@@ -46,9 +49,10 @@ def infer_response(scored: ScoredRequest) -> Any:
         model_version=scored.model_version,
         id=scored.id,
         outputs=[
-            {"name": name, "datatype": "FP32", "shape": [len(own)]} for name, own in scored.scores.items()
+            {"name": name, "datatype": datatype_of(own), "shape": [len(own)]}
+            for name, own in scored.scores.items()
         ],
-        raw_output_contents=[own.tobytes() for own in scored.scores.values()],
+        raw_output_contents=list(map(to_bytes, scored.scores.values())),
     )
 
 
@@ -79,10 +83,11 @@ def _decode(data: bytes) -> DecodedRequest:
         check_output(output.name, {key: _value(own) for key, own in output.parameters.items()}): True
         for output in request.outputs
     }
-    null_integer = _value(request.parameters[NULL_INTEGER]) if NULL_INTEGER in request.parameters else None
+    parameters = {name: _value(own) for name, own in request.parameters.items()}
+    top_k = read_top_k(parameters, INFERENCE_PARAMETERS)
     pairs = zip(inputs, raw or map(_typed_contents, inputs), strict=True)
     tensors = (Tensor(tensor.name, tensor.datatype, tensor.shape[:], values) for tensor, values in pairs)
-    return DecodedRequest(to_columns(tensors, null_integer), outputs=outputs)
+    return DecodedRequest(to_columns(tensors, parameters.get(NULL_INTEGER)), outputs=outputs, top_k=top_k)
 
 
 def _value(parameter: Any) -> object:

@@ -7,8 +7,16 @@ from pydantic_core import to_json
 from ctrflow.errors import InputError, quote
 from ctrflow.serving.http.bodies import read_json
 from ctrflow.serving.protocol.limits import check_id
+from ctrflow.serving.protocol.parameters import INFERENCE_PARAMETERS, read_top_k
 from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
-from ctrflow.serving.protocol.tensors import NULL_INTEGER, Tensor, check_output, to_columns
+from ctrflow.serving.protocol.tensors import (
+    NULL_INTEGER,
+    Tensor,
+    check_output,
+    datatype_of,
+    to_bytes,
+    to_columns,
+)
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -42,23 +50,23 @@ def decode_inference(body: bytes, json_length: str | None) -> DecodedRequest:
     if at < len(body):
         raise InputError(f"The body ends in {len(body) - at:,} bytes that no binary_data_size claims.")
     parameters, outputs = _parameters(request), _objects(request.get("outputs") or [], "outputs")
-    wants_binary = parameters.get("binary_data_output")
+    top_k, wants_binary = read_top_k(parameters, INFERENCE_PARAMETERS), parameters.get("binary_data_output")
     wanted = {
         check_output(output.get("name"), own): own.get("binary_data", wants_binary) is True
         for output, own in zip(outputs, map(_parameters, outputs), strict=True)
     }
     columns = to_columns(tensors, parameters.get(NULL_INTEGER))
-    return DecodedRequest(columns, check_id(request.get("id"), "id"), wants_binary is True, wanted)
+    return DecodedRequest(columns, check_id(request.get("id"), "id"), wants_binary is True, wanted, top_k)
 
 
 def encode_inference(scored: ScoredRequest) -> tuple[bytes, bytes | None]:
     """Return the response's JSON, and its binary tensors, or None if the request asked for none."""
     outputs, binary, request = [], list[bytes](), scored.request
     for name, scores in scored.scores.items():
-        output: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": [len(scores)]}
+        output: dict[str, Any] = {"name": name, "datatype": datatype_of(scores), "shape": [len(scores)]}
         if request.outputs.get(name, request.wants_binary):
-            output["parameters"] = {"binary_data_size": scores.nbytes}
-            binary.append(scores.tobytes())
+            binary.append(to_bytes(scores))
+            output["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
             output["data"] = scores.tolist()
         outputs.append(output)

@@ -7,9 +7,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from ctrflow.bundle.format.signature import SCORE
+from ctrflow.bundle.ranking import TOP_K
 from ctrflow.errors import InputError
 from ctrflow.serving.http.bodies import read_json
 from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
+from ctrflow.serving.protocol.parameters import read_top_k
 from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
 
 FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
@@ -29,15 +31,19 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
     if len(forms := request.keys() & FORMS) != 1:
         raise InputError(f"The body needs exactly one of {', '.join(FORMS)}.")
     given = request[form := forms.pop()]
+    if not isinstance(params := request.get("params") or {}, dict) or request.keys() & {TOP_K, "parameters"}:
+        raise InputError(f'Give parameters as an object under "params", such as "params": {{"{TOP_K}": 10}}.')
+    top_k = read_top_k(params, [TOP_K])
     if form == "dataframe_split":
-        return DecodedRequest(_split(given))
-    return DecodedRequest(given if form == "inputs" and isinstance(given, dict) else _rows(given, form))
+        return DecodedRequest(_split(given), top_k=top_k)
+    rows = given if form == "inputs" and isinstance(given, dict) else _rows(given, form)
+    return DecodedRequest(rows, top_k=top_k)
 
 
 def encode_predictions(scored: ScoredRequest) -> bytes:
     """Return the response's JSON, as MLflow's own server writes it.
 
-    Each label's own output has a key beside it.
+    Every other output has a key beside it.
     """
     return to_json(
         {"predictions" if name == SCORE else name: own.tolist() for name, own in scored.scores.items()}

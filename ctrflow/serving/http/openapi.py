@@ -10,6 +10,7 @@ from typing import Any
 
 from ctrflow import __version__
 from ctrflow.bundle.format.signature import SCORE
+from ctrflow.bundle.ranking import INDICES, KEYS, TOP_K
 from ctrflow.data.types import type_of
 from ctrflow.data.types.bag import MAX_BAG_LENGTH
 from ctrflow.data.types.base import WireType
@@ -22,6 +23,11 @@ from ctrflow.serving.runtime.loaded_models import LoadedModels
 from ctrflow.serving.settings import ServerSettings
 
 _TEXT = {"type": "string"}
+_TOP_K = "Return only this many rows, best first. One row without a side table's key ranks all of its keys"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {TOP_K: {"type": "integer", "minimum": 1, "description": _TOP_K}},
+}
 LIMITS = (
     f"A request holds at most {MAX_BODY_BYTES >> 20} MiB, {MAX_ROWS:,} rows, {MAX_VALUES:,} values, "
     f"{MAX_BAG_LENGTH:,} ids in a bag and {MAX_DEPTH} levels of nesting. Any value may be null. "
@@ -72,7 +78,7 @@ def openapi_document(loaded: LoadedModels, settings: ServerSettings) -> dict[str
     tensors = _list(_object({**fields, "data": _list({}), "parameters": _object({})}, *fields))
     infer = _scoring(
         "Score one tensor for each column, by the Open Inference Protocol",
-        _object({"id": _TEXT, "parameters": _object({}), "inputs": tensors}, "inputs"),
+        _object({"id": _TEXT, "parameters": _PARAMETERS, "inputs": tensors}, "inputs"),
         {"inputs": [_example_tensor(name, wire) for name, wire in types.items()]},
         _object({"model_name": _TEXT, "model_version": _TEXT, "id": _TEXT, "outputs": tensors}, "outputs"),
     )
@@ -80,9 +86,9 @@ def openapi_document(loaded: LoadedModels, settings: ServerSettings) -> dict[str
     paths: dict[str, Any] = {
         "/invocations": _scoring(
             "Score rows, in MLflow's format",
-            {"oneOf": [_object({name: form}, name) for name, form in forms.items()]},
+            {"oneOf": [_object({name: form, "params": _PARAMETERS}, name) for name, form in forms.items()]},
             {"dataframe_records": [example]},
-            _object(scores, *scores),
+            _object(scores | {INDICES: _list({"type": "integer"}), KEYS: _list(_TEXT)}, *scores),
         ),
         f"{base}/infer": infer,
         f"{base}/versions/{{version}}/infer": {**infer, "parameters": version},
@@ -158,7 +164,7 @@ def _scoring(summary: str, request: dict[str, Any], example: object, response: o
         "X-Routing-Key": "Decides whether the canary gets the request",
     }
     success = {
-        "description": "One score for each row, in order",
+        "description": "One score for each row, in order, or with top_k for the best rows",
         "headers": {name: {"schema": _TEXT} for name in ("X-Model-Version", "X-Request-Id")},
         "content": {"application/json": {"schema": response}},
     }

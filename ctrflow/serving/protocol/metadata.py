@@ -46,7 +46,7 @@ def model_metadata(loaded: LoadedModels, name: str, version: str | None) -> dict
             {"name": column, "datatype": wire.datatype, "shape": _shape(wire)}
             for column, wire in types.items()
         ],
-        "outputs": [{"name": output, "datatype": "FP32", "shape": [-1]} for output in signature.output_tasks],
+        "outputs": [{"name": output, "datatype": "FP32", "shape": [-1]} for output in signature.output_names],
     }
 
 

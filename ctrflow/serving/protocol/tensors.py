@@ -81,6 +81,18 @@ def check_output(name: object, parameters: Mapping[str, object]) -> str:
     return name
 
 
+def datatype_of(output: np.ndarray) -> str:
+    """Return the protocol's name for the type of an output: scores, indices or keys."""
+    return {"f": "FP32", "i": "INT64", "O": "BYTES"}[output.dtype.kind]
+
+
+def to_bytes(output: np.ndarray) -> bytes:
+    """Return an output in the protocol's binary form, in which each text follows its length."""
+    if output.dtype != object:
+        return output.tobytes()
+    return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, output))
+
+
 def _flat(tensor: Tensor) -> Any:
     """Return the tensor's values in one dimension, having checked their number against its shape."""
     name, datatype, shape, data = tensor

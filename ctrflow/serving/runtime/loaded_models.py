@@ -11,6 +11,7 @@ import numpy as np
 
 from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import bundle_digest
+from ctrflow.bundle.ranking import CatalogueRequest
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.features.encoder.inputs import Inputs
@@ -55,7 +56,7 @@ class ServedModel:
         )
         self.metrics.set_caches(self.bundle.backend.cached_bags)
         self.required_columns = list(dict.fromkeys(column.name for column in self.bundle.signature.inputs))
-        self.outputs = self.bundle.signature.output_tasks  # the task of each output, by name
+        self.outputs = self.bundle.signature.output_names
         self._width = sum(column.length or 1 for column in self.bundle.features.columns)
         self.follower = None
         if self.bundle.live:
@@ -84,6 +85,14 @@ class ServedModel:
         catch_up = partial(self.follower.catch_up, may_defer=may_defer) if self.follower else None
         values = self.bundle.requests.read(request, catch_up)
         return EncodedRequest(rows, request, values, self.bundle.encoder.encode_request(values))
+
+    def best_of(self, catalogue: CatalogueRequest, k: int, may_defer: bool) -> dict[str, Any]:
+        """Return an ordinary request for the catalogue's `k` best keys. The other keys are not counted."""
+
+        def score(rows: Any) -> np.ndarray:
+            return self.score([self.encode(rows, may_defer)], is_counted=False)
+
+        return catalogue.best(self.bundle.signature, score, k)
 
     def score(self, requests: Sequence[EncodedRequest], is_counted: bool = True) -> np.ndarray:
         """Score the rows of all `requests` in one run of the model, and return [rows, tasks] float32, in

@@ -7,9 +7,11 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Any
 
 import numpy as np
 
+from ctrflow.bundle.ranking import INDICES, KEYS, best_first
 from ctrflow.serving.live.follower import StateIsBehind
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
@@ -26,6 +28,10 @@ log = logging.getLogger(__name__)
 LARGE_BYTES = 1 << 20  # larger requests have their own queue, so that small ones do not wait behind them
 
 
+class _IsLarge(Exception):
+    """A request in the queue of small ones asks for a whole catalogue."""
+
+
 @dataclass(slots=True)
 class _Job:
     """One request of a batch, while the batch is being scored."""
@@ -33,8 +39,9 @@ class _Job:
     request: DecodedRequest
     id: str
     model: ServedModel  # the model that is to answer
-    may_defer: bool  # as in `PendingRequest`
+    pending: PendingRequest
     is_canary: bool = False  # stays true if the challenger fails and the champion answers in its place
+    key: str | None = None  # if the request is for a whole catalogue: the name of that side table's key
     encoded: EncodedRequest | None = None
     result: np.ndarray | Exception | None = None
 
@@ -95,7 +102,8 @@ class Service:
 
     def submit(self, request: PendingRequest) -> asyncio.Future[ScoredRequest]:
         """Queue `request` for scoring, or raise a 503 `Refusal` if its queue is full."""
-        return (self._large_queue if request.size > LARGE_BYTES else self._small_queue).submit(request)
+        request.is_large |= request.size > LARGE_BYTES
+        return (self._large_queue if request.is_large else self._small_queue).submit(request)
 
     async def score(self, request: PendingRequest) -> ScoredRequest:
         """Submit `request`, and return its scores.
@@ -104,6 +112,9 @@ class Service:
         """
         try:
             return await self.submit(request)
+        except _IsLarge:
+            request.is_large = True
+            return await self.score(request)
         except StateIsBehind as behind:
             if self._deferred_bytes + request.size > MAX_BYTES:
                 raise overloaded() from None
@@ -133,7 +144,7 @@ class Service:
                 for job in jobs
                 if job.is_canary
                 and isinstance(job.result, Exception)
-                and not isinstance(job.result, StateIsBehind)
+                and not isinstance(job.result, StateIsBehind | _IsLarge)
             ]
             for job, _ in canary_failures:  # the client never sees a canary fail
                 job.model = loaded.champion
@@ -145,7 +156,7 @@ class Service:
                 # Left out are a canary request that fell back, and one that named the challenger's version.
                 if rollout and (job.model is rollout.challenger) == job.is_canary:
                     is_busy = self._small_queue.is_backed_up
-                    rollout.after_scoring(job.request.rows, job.id, job.is_canary, is_busy)
+                    rollout.after_scoring(job.encoded.rows, job.id, job.is_canary, is_busy)
         for job, error in canary_failures:
             if rollout and isinstance(job.result, np.ndarray):  # otherwise the request was at fault
                 rollout.record_failure(error, job.request.rows)
@@ -162,8 +173,8 @@ class Service:
                 and pending.model_version is None
                 and rollout.is_canary(pending.routing_key, request.rows, request_id)
             ):
-                return _Job(request, request_id, rollout.challenger, pending.may_defer, is_canary=True)
-            return _Job(request, request_id, model, pending.may_defer)
+                return _Job(request, request_id, rollout.challenger, pending, is_canary=True)
+            return _Job(request, request_id, model, pending)
         except Exception as error:
             return error
 
@@ -173,8 +184,10 @@ class Service:
         for job in jobs:
             if job.model is model:
                 try:
-                    model.check_outputs(job.request.outputs)
-                    job.encoded = model.encode(job.request.rows, job.may_defer)
+                    model.check_outputs(
+                        job.request.outputs.keys() - ({INDICES, KEYS} if job.request.top_k else set())
+                    )
+                    job.encoded = model.encode(_candidates(job), job.pending.may_defer)
                     batch.append((job, job.encoded))
                 except Exception as error:
                     job.result = error
@@ -198,10 +211,26 @@ class Service:
             job.result = scores[start : (start := start + encoded.request.rows)]
 
 
+def _candidates(job: _Job) -> Any:
+    """Return the rows to score: the request's own, or the best of the catalogue that it asks for."""
+    rows, k = job.request.rows, job.request.top_k
+    catalogue = job.model.bundle.catalogues.find(rows) if k else None
+    job.key = catalogue.table.key.name if catalogue else None
+    if not (k and catalogue):
+        return rows
+    if not job.pending.is_large:
+        raise _IsLarge
+    return job.model.best_of(catalogue, k, job.pending.may_defer)
+
+
 def _outcome(job: _Job) -> ScoredRequest | Exception:
     assert job.result is not None
     if isinstance(job.result, Exception):
         return job.result
-    outputs = job.model.outputs
-    scores = {name: job.result[:, outputs[name]] for name in job.request.outputs or outputs}
+    signature, result, named = job.model.bundle.signature, job.result, dict[str, np.ndarray]()
+    if job.request.top_k and job.encoded:
+        result = result[best := best_first(signature, result, job.request.top_k)]
+        named = {KEYS: np.array(job.encoded.rows[job.key], object)[best]} if job.key else {INDICES: best}
+    scores = signature.by_name(result)
+    scores = named | {name: scores[name] for name in job.request.outputs or scores if name in scores}
     return ScoredRequest(scores, job.model.name, job.model.version, job.id, job.request)

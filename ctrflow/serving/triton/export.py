@@ -106,7 +106,7 @@ def _config(bundle: Bundle, number: int, other_inputs: dict[str, WireType]) -> s
         *inputs,
         *(
             f'output {{ name: "{_escaped(name)}" data_type: TYPE_FP32 dims: 1 }}'
-            for name in bundle.signature.output_tasks
+            for name in bundle.signature.output_names
         ),
         f"version_policy {{ specific {{ versions: {number} }} }}",
         "dynamic_batching {}",

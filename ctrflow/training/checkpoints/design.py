@@ -31,7 +31,7 @@ def changed_parts(config: Config, bundle: Path, trained_joins: str) -> list[str]
     """
     manifest, data = Manifest.read(bundle), config.data
     trained = manifest.data
-    planned = unfitted(config.features, feature_columns(config.features, data))
+    planned = unfitted(config.features, feature_columns(config.features, data), len(data.labels))
     labels = [task.label for task in trained.tasks]
     is_same = {
         "label or time": (labels, trained.time) == (label_columns(data), time_column(data)),

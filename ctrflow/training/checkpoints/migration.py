@@ -51,7 +51,8 @@ def adopt_checkpoint(
     layers = (
         [sized.written["cross_layers"]] if "cross_layers" in sized.written else [options["cross_layers"], 2]
     )
-    models = [{"type": sized.type, **options, "cross_layers": n, "resolved": sized.resolved} for n in layers]
+    resolved = sized.resolved and {key: getattr(sized.resolved, key) for key in ("graph", "notes", "code")}
+    models = [{"type": sized.type, **options, "cross_layers": n, "resolved": resolved} for n in layers]
     for earlier in stages.glob("features-*"):
         for model in models:
             found = stages / f".train-{digest([_GENERATION, earlier.name, model, settings])[:16]}.checkpoint"

@@ -1,6 +1,7 @@
 """Making batches from the rows of shards. All is in torch, so rows are shuffled on the device that trains."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +22,21 @@ class Batch(NamedTuple):
     indices: Tensor  # [ids] int32, ordered by lookup and then by row, as TableBatchedEmbedding takes them
     offsets: Tensor  # [lookups * batch + 1] int32: where each bag starts in `indices`
     tasks: int = 1
+    # The first lookups may be unpooled sequences, whose ids are called items. `item_offsets` is their part of
+    # `offsets`. `detail_indices` has the code of each item's details, and is at least one longer.
+    item_offsets: Tensor | None = None
+    detail_indices: Tensor | None = None
     # With sharded tables, `Router` leaves only the replicated tables' ids in `indices` and `offsets`. The
     # next two fields hold the ids that all processes sent for this process's own tables.
     received_indices: Tensor | None = None
     received_offsets: Tensor | None = None
     # [lookups, batch]: 1 / the bag's length where a split table pools by mean, and otherwise 1.
     shares: Tensor | None = None
+    # With sharded tables and sequences, the four fields of an `ItemRoute`.
+    sent_item_indices: Tensor | None = None
+    sent_slot_indices: Tensor | None = None
+    received_item_indices: Tensor | None = None
+    received_slot_indices: Tensor | None = None
 
     @property
     def dense(self) -> Tensor:
@@ -75,12 +85,17 @@ def assign_rows(order: np.ndarray, batch_size: int, process: int = 0, processes:
 
 
 def make_batches(
-    slices: Sequence[ShardSlice], features: Sequence[int], rows: Tensor, weight_scale: float
+    slices: Sequence[ShardSlice],
+    features: Sequence[int],
+    details: Sequence[int],
+    rows: Tensor,
+    weight_scale: float,
 ) -> list[Batch]:
     """Gather the rows of `slices` into batches.
 
     `rows` is [batches, batch size], as `assign_rows` gives it, and counts through the slices. `features` has
-    the sparse feature of each lookup, so a feature may repeat. Every weight is multiplied by `weight_scale`.
+    the sparse feature of each lookup, so a feature may repeat. `details` has the feature with the details of
+    each unpooled lookup. Every weight is multiplied by `weight_scale`.
     """
     batch_size = rows.shape[1]
     order = torch.maximum(rows, ~rows).flatten()  # with each copy's plain row number
@@ -99,7 +114,16 @@ def make_batches(
         offsets = (torch.arange(len(indices[0]) + 1, dtype=torch.int32, device=ids.device),) * len(indices)
     else:
         indices, offsets = _gather_bags(slices, ids, features, order, batch_size)
-    return [Batch(*parts, tasks) for parts in zip(numbers.split(batch_size), indices, offsets, strict=True)]
+    batches = [
+        Batch(*parts, tasks) for parts in zip(numbers.split(batch_size), indices, offsets, strict=True)
+    ]
+    if not details:
+        return batches
+    codes, item_offsets = _gather_bags(slices, ids, details, order, batch_size, spare=1)
+    return [
+        batch._replace(item_offsets=own_offsets, detail_indices=own)
+        for batch, own, own_offsets in zip(batches, codes, item_offsets, strict=True)
+    ]
 
 
 def batch_offsets(ends: Tensor) -> Tensor:
@@ -120,12 +144,17 @@ def _by_batch(values: Tensor, order: Tensor, batch_size: int) -> Tensor:
 
 
 def _gather_bags(
-    slices: Sequence[ShardSlice], ids: Tensor, features: Sequence[int], order: Tensor, batch_size: int
+    slices: Sequence[ShardSlice],
+    ids: Tensor,
+    features: Sequence[int],
+    order: Tensor,
+    batch_size: int,
+    spare: int = 0,
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     """Each batch's indices, and each batch's offsets, for features of which some are bags.
 
     All ids are first put in one buffer, in which a one-hot id is a bag of one. A single gather then orders
-    them.
+    them. Each batch's indices go on for `spare` values past its last offset.
     """
     values = [ids.flatten()]
     places = []  # for each slice, [2, bag features, rows]: each bag's start in the buffer, and its length
@@ -148,4 +177,7 @@ def _gather_bags(
         (starts - ends + lengths).flatten().repeat_interleave(lengths.flatten(), output_size=sum(counts))
     )
     sources += torch.arange(len(sources), dtype=torch.int32, device=ids.device)
-    return torch.cat(values).index_select(0, sources).split(counts), offsets.unbind()
+    gathered = torch.cat(values).index_select(0, sources)
+    gathered = pad(gathered, (0, spare)) if spare else gathered
+    spans = pairwise(accumulate(counts, initial=0))
+    return tuple(gathered[start : stop + spare] for start, stop in spans), offsets.unbind()

@@ -49,7 +49,7 @@ class _Assignment(NamedTuple):
 class Loader:
     """Reads the shards at `paths` as batches on a device, in order or shuffled.
 
-    `features` has the sparse feature of each lookup. `batch_size` counts the rows of all processes together,
+    `features` and `details` are those of a `Network`. `batch_size` counts the rows of all processes together,
     and each process gets its part of the batch that a single process would make. Weights are scaled so that
     the main task's weights in a batch add up to 1 on average.
     """
@@ -61,7 +61,9 @@ class Loader:
         batch_size: int,
         device: torch.device,
         group: ProcessGroup = ALONE,
+        details: Sequence[int] = (),
     ) -> None:
+        self._details = details
         self._paths, self._features, self._device, self._group = paths, features, device, group
         # The stream is made here, so that no two threads race to make it.
         self._stream = streams.stream(device, "loader") if device.type == "cuda" else None
@@ -107,7 +109,7 @@ class Loader:
         for slices, assignment in zip(windows, assignments, strict=True):
             with self._on_stream():
                 rows = assignment.rows.pop().to(self._device, non_blocking=True)
-                batches = make_batches(slices, self._features, rows, self._weight_scale)
+                batches = make_batches(slices, self._features, self._details, rows, self._weight_scale)
             slices.clear()  # frees this window's shards before the next window's are unpacked
             if key:
                 self._release_memory()
@@ -195,8 +197,9 @@ class Loader:
                     continue
                 stream = torch.cuda.current_stream()
                 stream.wait_event(ready)
-                for tensor in batches[0][:3]:  # all batches of a window are views of the same three buffers
-                    tensor.record_stream(stream)
+                for field in batches[0]:  # all batches of a window are views of the same buffers
+                    if isinstance(field, Tensor):
+                        field.record_stream(stream)
                 yield from batches
                 if before is not None:
                     before.synchronize()

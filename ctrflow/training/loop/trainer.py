@@ -33,6 +33,7 @@ from ctrflow.training.planner.hardware import peak_bytes
 from ctrflow.training.planner.plan import Plan
 from ctrflow.training.report import ComputePath, TrainingReport, Validation, WarmStart, metric_key
 from ctrflow.training.spec import TrainingSpec
+from ctrflow.training.tables.pretrained import start_from_vectors
 from ctrflow.training.tables.slices import RowRange
 
 log = logging.getLogger(__name__)
@@ -71,16 +72,23 @@ class Trainer:
         self._is_warm = start is not None
         self.model, self.config, self.device, self._group = model, config, device, group
         spec = TrainingSpec.of(shards, sampled, model, config, start)
-        features, paths, network, recipe = spec
+        features, paths, network, recipe, pretrained = spec
         self.network, self.recipe = network, recipe
         self.plan = plan = plan or make_plan(measure_demand(spec, config), config)
-        self.loader = Loader(paths, network.features, recipe.batch_size, device, group)
+        self.loader = Loader(paths, network.features, recipe.batch_size, device, group, network.details)
         # The GPU's row cache is sized for training batches, so with host tables validation uses that size.
         rows = max(recipe.batch_size, 0 if plan.pools else network.scoring_rows(device))
-        self._held_out = Loader(shard_paths(shards, "validation"), network.features, rows, device, group)
+        self._held_out = Loader(
+            shard_paths(shards, "validation"), network.features, rows, device, group, network.details
+        )
         for values in network.state_dict().values():  # a custom model may draw from a generator of its own
             group.copy_leaders(values)
         self.step = Step(network, config, recipe, plan, device, group)
+        if pretrained and network.embedding:
+            for table, held in network.embedding.weights().items():
+                if table in pretrained:
+                    start_from_vectors(pretrained[table], held)
+            self.step.state_changed()
         if start:
             warm_start(start, self.step, shards, config, recipe.batch_size)
         if not group.leads:  # all processes drew the same weights, but each needs its own dropout masks

@@ -1,5 +1,6 @@
 """Measuring what a model needs from any placement: its tables' sizes, and how many ids a row looks up."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,24 +60,29 @@ class Demand:
 
 def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
     """Measure a training's demand, from its network's shapes and a sample of its rows."""
-    features, paths, network, recipe = spec
+    features, paths, network, recipe, _ = spec
     rule = RULES[config.embedding_optimizer]
     sample = _sample(paths)
     matrices = 1 + rule.moments + (rule.squares == "element")
     scalars = (rule.squares == "row") + (recipe.embedding_weight_decay > 0)
     is_averaged = recipe.average_every is not None
     ids = [np.concatenate([sample.sparse(n).indices for n in table.features]) for table in network.layout]
+    further_items = Counter[int]()  # by table: the mean items of its unpooled sequences, beyond one each
+    for feature, number in network.lookup_pairs[1]:
+        further_items[number] += int(sample.sparse(feature).lengths.mean())
     tables = [
         TablePlan(
             name=features.sparse[table.features[0]].name,
             rows=shape.rows,
             dim=shape.dim,
             pooling="mean" if shape.pooling == "mean" else "sum",
-            lookups=len(table.features),
+            lookups=len(table.features) + further_items[number],
             ids_per_row=len(table_ids) / len(sample),
             size=4 * shape.rows * ((matrices + is_averaged) * shape.dim + scalars),
         )
-        for table, shape, table_ids in zip(network.layout, network.shapes, ids, strict=True)
+        for number, (table, shape, table_ids) in enumerate(
+            zip(network.layout, network.shapes, ids, strict=True)
+        )
     ]
     return Demand(
         tables=tuple(tables),

@@ -27,7 +27,7 @@ class TablePlan(Record):
     rows: int
     dim: int
     pooling: Pooling
-    lookups: int  # how many pooled embeddings the table gives each row of the data
+    lookups: int  # how many embeddings the table gives a row of the data, counting each item of a sequence
     ids_per_row: float  # the mean number of ids that a row of the data looks up in it
     size: int  # in bytes, with its optimiser's state and its moving average
     place: Literal["device", "host", Sharding] = "device"

@@ -32,9 +32,10 @@ class Tables:
         """
         return batches
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The pooled embeddings of all lookups, [batch, sum of dims + spare columns]."""
-        return self._modules[0](batch.indices, batch.offsets)
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The pooled embeddings [batch, sum of dims + spare columns], and the sequences' [items, dim]."""
+        items = 0 if batch.detail_indices is None else len(batch.detail_indices)
+        return self._modules[0].look_up(batch.indices, batch.offsets, items)
 
     def after_backward(self) -> None:
         """Finish the tables' backward pass, once the dense layers' is done.
@@ -97,7 +98,7 @@ class Tables:
 def on_device(shapes: Sequence[Table], table_of: Sequence[int], options: Mapping[str, Any]) -> Tables:
     """Allocate all tables on one device, filled with zeros.
 
-    `table_of` has each lookup's table, and `options` are keywords of `TableBatchedEmbedding`.
+    `table_of` has each lookup's table, and `options` are keywords of `TrainerEmbedding`.
     """
     module = TrainerEmbedding(shapes, features=table_of, **options)
     return Tables([module], state_views(module, {n: range(table.rows) for n, table in enumerate(shapes)}))

@@ -94,8 +94,12 @@ class Router:
             )
             kept = _by_step(sent[stays:], lengths_to[-1], counts[group.rank, -1], int(counts[:, -1].max()))
             return [
-                Batch(
-                    batch.numbers, *kept[n], batch.tasks, *received[n], None if shares is None else shares[n]
+                batch._replace(
+                    indices=kept[n][0],
+                    offsets=kept[n][1],
+                    received_indices=received[n][0],
+                    received_offsets=received[n][1],
+                    shares=None if shares is None else shares[n],
                 )
                 for n, batch in enumerate(batches)
             ]

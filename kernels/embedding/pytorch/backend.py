@@ -52,7 +52,11 @@ class _Bags:
         weights = None if weights is None else weights[: self.bounds[-1]]
         if not self.layout.has_mean:
             return weights
-        means = [self.layout.tables[table].pooling == "mean" for table in self.layout.features]
+        layout = self.layout
+        means = [
+            layout.tables[table].pooling == "mean" and feature >= layout.unpooled
+            for feature, table in enumerate(layout.features)
+        ]
         divisors = torch.where(self.lengths.new_tensor(means)[:, None] == 1, self.lengths, 1)
         shares = divisors.float().reciprocal().flatten().repeat_interleave(self.lengths.flatten())
         return shares if weights is None else shares * weights
@@ -107,26 +111,27 @@ def _look_up(
 ) -> None:
     """Fill the output of a run of features, a few at a time so that their sums are copied from cache."""
     whole = len(run) == len(bags.layout.features) and is_plain(store) and out.dtype == torch.float32
-    if whole and bags.layout.pooled and not bags.layout.spare and bags.one_hot and factors is None:
+    if whole and not bags.layout.unpooled and not bags.layout.spare and bags.one_hot and factors is None:
         # Nothing is summed, so the rows can go straight to the output.
         by_sample = rows.view(len(run), -1).T.flatten()
         torch.index_select(block.matrix(store.weight), 0, by_sample, out=out.view(-1, block.dim))
         return
+    out, items = bags.layout.split_output(out, bags.samples)
     for features in (run[piece] for piece in pieces(len(run), bags.samples * block.dim)):
         at = bags.lookups(features)
-        if bags.layout.pooled:
+        if run.start >= bags.layout.unpooled:
             pooled = _pool(store, block, rows[at], bags.offsets_of(features), _part(factors, at))
             target = out[:, bags.columns(features, block.dim)].unflatten(1, (-1, block.dim))
             target.copy_(pooled.view(len(features), -1, block.dim).transpose(0, 1))
         else:
-            values = read_rows(store, block, rows[at])
-            out[at, : block.dim] = values if factors is None else values * factors[at, None]
+            singles = torch.arange(at.stop - at.start + 1, device=rows.device)
+            items[at, : block.dim] = _pool(store, block, rows[at], singles, _part(factors, at))
 
 
 def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: LookupOrder | None) -> None:
     """Pool the batch into `out`, and fill `order` if backward will follow."""
     fault = _offsets_fault(batch)
-    if fault or not layout.pooled:
+    if fault or layout.unpooled:
         out.zero_()
     if not fault:
         bags = _Bags(layout, batch)
@@ -150,16 +155,24 @@ def _sources(bags: _Bags, block: Block, grad: Tensor) -> tuple[Tensor | slice, T
         if len(spans) == 1
         else torch.cat([torch.arange(s.start, s.stop, device=device) for s in spans])
     )
-    if not bags.layout.pooled:
-        matrix = grad[at, : block.dim]
-        return at, matrix.float().contiguous(), torch.arange(len(matrix), device=device)
-    parts = [grad[:, bags.columns(run, block.dim)] for run in block.runs]
-    matrix = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float().contiguous().view(-1, block.dim)
-    by_bag = torch.arange(len(matrix), device=device).view(bags.samples, -1).T.flatten()
-    if bags.one_hot:
-        return at, matrix, by_bag
-    lengths = torch.cat([bags.lengths[run.start : run.stop] for run in block.runs]).flatten()
-    return at, matrix, by_bag.repeat_interleave(lengths)
+    grad, item_grad = bags.layout.split_output(grad, bags.samples)
+    items = [item_grad[bags.lookups(r), : block.dim] for r in block.runs if r.start < bags.layout.unpooled]
+    item_count, pooled_runs = sum(map(len, items)), block.runs[len(items) :]
+    matrices, sources = items, [torch.arange(item_count, device=device)]
+    if pooled_runs:
+        matrix = _joined([grad[:, bags.columns(run, block.dim)] for run in pooled_runs], 1).reshape(
+            -1, block.dim
+        )
+        by_bag = torch.arange(item_count, item_count + len(matrix), device=device).view(bags.samples, -1).T
+        lengths = _joined([bags.lengths[run.start : run.stop] for run in pooled_runs], 0).flatten()
+        matrices = [*items, matrix]
+        sources.append(by_bag.flatten() if bags.one_hot else by_bag.flatten().repeat_interleave(lengths))
+    return at, _joined(matrices, 0).float().contiguous(), torch.cat(sources)
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, but without a copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _row_sums(

@@ -63,7 +63,7 @@ def _look_up(
 def pool_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
     batch_fault: tl.tensor, samples: int, count: int, width: int, span: int, first: int,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+    UNPOOLED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, usually a single warp, pools `span` neighbouring bags of one feature.
 
@@ -75,6 +75,8 @@ def pool_kernel(
     while this iteration's rows arrive.
     """
     feature, table_number, first_column, is_mean = load_feature_info(store, first + tl.program_id(1))
+    if UNPOOLED > 0 and feature < UNPOOLED:
+        return
     table = load_table_info(store, table_number, ALIGN, DIM)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     first_sample, stride = tl.program_id(0) * span, aligned(width, ALIGN).to(tl.int64)
@@ -110,50 +112,60 @@ def pool_kernel(
     _report_fault(store, batch_fault, feature + 1, bad)
 
 
-@triton.jit(do_not_specialize=["samples", "count"], do_not_specialize_on_alignment=_CALLERS_TENSORS)
+@triton.jit(
+    do_not_specialize=["samples", "count", "items", "place"], do_not_specialize_on_alignment=_CALLERS_TENSORS
+)
 def gather_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    batch_fault: tl.tensor, samples: int, count: int, width: int,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+    batch_fault: tl.tensor, samples: int, count: int, items: int, width: int, place: int,
+    UNPOOLED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For unpooled tables: one program owns every n-th block of ROWS ids of one feature.
+    """For the first UNPOOLED features: one program owns every n-th block of ROWS ids of one feature.
 
-    The grid is [n, features]. Each id's row is copied to its own row of `out` [count, width]. Bags play no
-    part, so their lengths cannot unbalance the work. Their offsets are still checked.
+    The grid is [n, features from `place`]. Each id's row is copied to its own row of `out` [items, width].
+    Bags play no part, so their lengths cannot unbalance the work. Their offsets are still checked.
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
-    feature, table_number, _, _ = load_feature_info(store, tl.program_id(1))
+    feature, table_number, _, _ = load_feature_info(store, place + tl.program_id(1))
+    if feature >= UNPOOLED:
+        return
     table = load_table_info(store, table_number, ALIGN, DIM)
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     for sample in range(program * ROWS, samples, programs * ROWS):
         broken = _load_bags(offsets, feature * samples + sample + lane, sample + lane < samples, count)[2]
         _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
 
-    start = tl.minimum(tl.maximum(tl.load(offsets + feature * samples), 0), count).to(tl.int32)
-    stop = tl.minimum(tl.maximum(tl.load(offsets + (feature + 1) * samples), 0), count).to(tl.int32)
-    end = count if feature == tl.num_programs(1) - 1 else stop  # ids past the last offset get zeros
+    limit = tl.minimum(count, items)
+    start = tl.minimum(tl.maximum(tl.load(offsets + feature * samples), 0), limit).to(tl.int32)
+    stop = tl.minimum(tl.maximum(tl.load(offsets + (feature + 1) * samples), 0), limit).to(tl.int32)
+    end = items if feature == UNPOOLED - 1 else stop  # ids past the last offset get zeros
     stride = aligned(width, ALIGN).to(tl.int64)
     for first in range(start + program * ROWS, end, programs * ROWS):
         at = first + lane
         index = tl.load(indices + at, at < stop, other=0)
-        rows, place = _look_up(store, table, index, weights, at, at < stop, WIDTH)
+        rows, bad = _look_up(store, table, index, weights, at, at < stop, WIDTH)
         tl.store(out + at * stride + column, rows, (at < end) & (column < stride))
-        _report_fault(store, batch_fault, feature + 1, place)
+        _report_fault(store, batch_fault, feature + 1, bad)
 
 
 def look_up(layout: Layout, store: Store, batch: Lookups, out: Tensor, batch_fault: Tensor | None) -> None:
     """Launch the kernels that fill `out`. A fault is recorded in the store, and in any `batch_fault`."""
     features, bags, count = len(layout.features), len(batch.offsets) - 1, len(batch.indices)
-    shared = (store, *batch, out, batch_fault, bags // features, count, layout.width)
-    if not layout.pooled:
-        tile = tiles.all_features(layout).tile(tiles.ELEMENTS)
-        programs = min(count // tile.rows + 1, max(4 * tiles.PROGRAMS // features, 128))
-        gather_kernel[programs, features](*shared, **tile.arguments())
-        return
-    for group in tiles.groups(layout):
+    samples = bags // features
+    pooled, items = layout.split_output(out, samples)
+    if layout.unpooled:
+        group = tiles.unpooled_features(layout)
+        tile = group.tile(tiles.ELEMENTS)
+        programs = min(len(items) // tile.rows + 1, max(4 * tiles.PROGRAMS // group.size, 128))
+        gather_kernel[programs, group.size](
+            store, *batch, items, batch_fault, samples, count, *items.shape, group.first, layout.unpooled,
+            **tile.arguments(),
+        )  # fmt: skip
+    shared = (store, *batch, pooled, batch_fault, samples, count, layout.width)
+    for group in tiles.groups(layout) if layout.unpooled < features else ():
         tile = group.tile(tiles.ELEMENTS)
         # Long bags are shared out more finely, down to one for each program.
         lookups = min(max(count / tiles.PROGRAMS, tile.rows), tiles.SPAN_LOOKUPS)
         span = min(triton.next_power_of_2(math.ceil(lookups * bags / max(count, 1))), tile.rows)
-        grid = (triton.cdiv(bags // features, span), group.size)
-        pool_kernel[grid](*shared, span, group.first, **tile.arguments())
+        grid = (triton.cdiv(samples, span), group.size)
+        pool_kernel[grid](*shared, span, group.first, layout.unpooled, **tile.arguments())

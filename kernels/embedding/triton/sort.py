@@ -92,13 +92,14 @@ def _find_bags(
 
 
 @triton.jit(
-    do_not_specialize=["samples", "count", "features", "unit", "width"],
+    do_not_specialize=["samples", "count", "features", "unit", "width", "item_dim"],
     do_not_specialize_on_alignment=["indices", "offsets"],
 )
 def expand_kernel(
     store: Store, order: LookupOrder, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
-    samples: int, count: int, features: int, unit: int, width: int,
-    POOLED: tl.constexpr, FEATURES: tl.constexpr, WARPS: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr,
+    samples: int, count: int, features: int, unit: int, width: int, item_dim: int,
+    UNPOOLED: tl.constexpr, FEATURES: tl.constexpr, WARPS: tl.constexpr, TILE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program owns one tile of the order: it makes the entries, and sorts them by the first digit.
 
@@ -128,14 +129,14 @@ def expand_kernel(
     index = tl.load(indices + at, live, other=-1)
     row = tl.where((index >= 0) & (index < load_table_info(store, table, 1, 0).rows), index, NO_ROW)
     factor = tl.full([TILE], 1.0, tl.float32)
-    if POOLED:
+    if feature >= UNPOOLED:
         sample = _find_bags(bounds, samples, at, (nth + 0.5) / tl.maximum(size, 1), live)
         payload = sample * (width // unit) + first_column.to(tl.int32) // unit
         if order.details is not None and is_mean:
             length = tl.load(bounds + sample + 1, live, other=1) - tl.load(bounds + sample, live, other=0)
             factor /= tl.maximum(length, 1).to(tl.float32)
     else:
-        payload = at * (width // unit)
+        payload = samples * (width // unit) + at * (item_dim // unit)
     if order.details is not None:
         tl.store(order.details + at, payload.to(tl.int64) << 32 | factor.to(tl.int32, bitcast=True), live)
         payload = at
@@ -240,10 +241,11 @@ def sort_lookups(layout: Layout, store: Store, batch: Lookups, order: LookupOrde
     (passes, bits), features, warps = _radix(layout), len(layout.features), tiles.SORT_WARPS
     buffers, grid = (store, order, _new_scratch(layout, order)), (len(order.tile_table),)
     shape = {"TILE": tile_size(order), "BITS": bits, "num_warps": warps}
-    sizes = ((len(batch.offsets) - 1) // features, len(batch.indices), features, layout.unit, layout.width)
+    samples = (len(batch.offsets) - 1) // features
+    sizes = (samples, len(batch.indices), features, layout.unit, layout.width, layout.item_dim)
     feature_block = max(triton.next_power_of_2(features), 32)
     expand_kernel[grid](
-        *buffers, batch.indices, batch.offsets, *sizes, layout.pooled, feature_block, warps, **shape
+        *buffers, batch.indices, batch.offsets, *sizes, layout.unpooled, feature_block, warps, **shape
     )
     for nth_pass in range(passes):
         if nth_pass:

@@ -59,7 +59,9 @@ class FeatureGroup(NamedTuple):
 def _group(layout: Layout, first: int, size: int) -> FeatureGroup:
     features = layout.feature_order[first : first + size]
     dims = [layout.tables[layout.features[feature]].dim for feature in features]
-    align = gcd(4, layout.width, *dims, *(layout.first_column[feature] for feature in features))
+    align = gcd(
+        4, layout.width, layout.item_dim, *dims, *(layout.first_column[feature] for feature in features)
+    )
     return FeatureGroup(first, size, dims[-1], dims[0], align)
 
 
@@ -67,6 +69,13 @@ def _group(layout: Layout, first: int, size: int) -> FeatureGroup:
 def all_features(layout: Layout) -> FeatureGroup:
     """One group of all features, for the kernels that are launched once whatever the dims."""
     return _group(layout, 0, len(layout.feature_order))
+
+
+@lru_cache
+def unpooled_features(layout: Layout) -> FeatureGroup:
+    """The smallest group that holds all unpooled features. Pooled ones may lie between them."""
+    places = [place for place, feature in enumerate(layout.feature_order) if feature < layout.unpooled]
+    return _group(layout, places[0], places[-1] + 1 - places[0])
 
 
 @lru_cache

@@ -68,7 +68,7 @@ def checked(rows, definitions):
 
 
 def expected(rows, row, definitions, outage=0):
-    """Returns the numbers of `row` after all `rows`, and each history as a list of times and values."""
+    """Returns the numbers of `row` after all `rows`, and each history's times, values and details."""
     config, labels = definitions.config, [label.name for label in definitions.labels]
     cutoff = row["time"] - config.lag.seconds
     happenings = [(other["time"], "row", other) for other in rows]
@@ -84,6 +84,12 @@ def expected(rows, row, definitions, outage=0):
 
     def count(some, what):
         return sum(one[1] == what for one in some)
+
+    def details(time, other, history):
+        clicked = [any(one[1:] == (label, other) for one in seen) for label in labels if not history.where]
+        return int(4 * math.log2(1 + cutoff - time) + 0.5) + sum(
+            128 * bit << n for n, bit in enumerate(clicked)
+        )
 
     def spell(by, wanted=lambda one: True):
         """The key's events since its last pause of more than the expiry."""
@@ -113,7 +119,9 @@ def expected(rows, row, definitions, outage=0):
     for history in config.histories.values():
         events = spell(history.by, lambda one, h=history: one[1] == (h.where or "row") and one[2][h.of])
         has_key = all(row[name] is not None for name in history.by)
-        histories.append([(time, other[history.of]) for time, _, other in events] if has_key else [])
+        histories.append(
+            [(time, other[history.of], details(time, other, history)) for time, _, other in events if has_key]
+        )
     return numbers, histories
 
 
@@ -125,9 +133,10 @@ def assert_features(table, rows, asked, definitions, outages=None):
     for number, (row, own) in enumerate(zip(asked, found, strict=True)):
         numbers, events = expected(rows, row, definitions, 0 if outages is None else outages[number])
         np.testing.assert_allclose(np.array(own[: len(numbers)], float), numbers, rtol=1e-6, err_msg=str(row))
-        for history, values, timed in zip(histories, own[len(numbers) :], events, strict=True):
+        bags = own[len(numbers) : -len(histories) or None], own[len(own) - len(histories) :]
+        for history, values, codes, timed in zip(histories, *bags, events, strict=True):
             # Values of one moment may come in any order, so each place need only hold a value of its moment.
             last = timed[-history.last :]
             assert len(values) == len(last), row
-            for value, (time, _) in zip(values, last, strict=True):
-                timed.remove((time, value))
+            for value, code, (time, *_) in zip(values, codes, last, strict=True):
+                timed.remove((time, value, int(code)))

@@ -275,12 +275,11 @@ def test_an_event_is_seen_only_once_it_is_more_than_the_lag_old():
     assert [named(state, row(seconds))["liked"] for seconds in (-5, 0, 10, 10.001)] == [[], [], [], ["a"]]
 
 
-def test_a_history_keeps_its_order_and_its_times():
-    add(state := LiveState(definitions_of()), [row(s, item=f"i{s}") for s in (4, 1, 5, 3, 2)])
-    hashes = key_hashes(read_rows([row(0)], state.definitions.keys), state.definitions.keys)
-    seen = state.look_up(hashes, milliseconds(np.array([START + 99]))).histories[1]
-    assert seen.bags().to_pylist() == [["i2", "i3", "i4", "i5"]]
-    assert (seen.times // 1000 - START).tolist() == [2, 3, 4, 5]
+def test_a_history_keeps_its_order_and_gives_each_age_and_label():
+    add(state := LiveState(definitions_of()), [row(s, item=f"i{s}", clicked=s % 2) for s in (4, 1, 5, 3, 2)])
+    found = named(state, row(16))  # after the lag, the ages are 4, 3, 2 and 1 seconds
+    assert found["seen"] == ["i2", "i3", "i4", "i5"]
+    assert found["details(seen)"] == ["9", str(8 + 128), "6", str(4 + 128)]
 
 
 def test_memory_follows_the_keys_and_the_idlest_keys_go_first(monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.config.item_details import item_labels
 from ctrflow.data.storage.sorting import stable_order
 from ctrflow.data.values.columns import fold
 from ctrflow.features.live.definitions import Definitions
@@ -23,7 +24,13 @@ from ctrflow.features.live.state.counters import (
     window_lengths,
 )
 from ctrflow.features.live.state.erasure import Erasure
-from ctrflow.features.live.state.histories import Histories, ValueTexts, needed_values, read_history
+from ctrflow.features.live.state.histories import (
+    TextBags,
+    ValueTexts,
+    add_to_history,
+    needed_values,
+    read_history,
+)
 from ctrflow.features.live.state.recent_events import RecentEvents
 from ctrflow.features.live.state.timelines import Timelines
 from ctrflow.threads import cores
@@ -43,12 +50,12 @@ class LiveValues(NamedTuple):
     """The live features of some rows. An array has one entry for all rows if they share its key and time."""
 
     numbers: list[np.ndarray]  # blocks of [features, rows] float32: the feed's age, and then each counter's
-    histories: list[Histories]
+    bags: list[TextBags]  # each history's values, and then each history's details
 
     def columns(self) -> list[pa.Array]:
         """Returns a checked array for each of `Definitions.outputs`."""
         numbers = (_with_nulls(one) for block in self.numbers for one in block)
-        return [*numbers, *(history.bags() for history in self.histories)]
+        return [*numbers, *(bags.checked() for bags in self.bags)]
 
 
 class Limits(NamedTuple):
@@ -80,7 +87,12 @@ class LiveState:
         self._timelines = [
             Timelines((), labels, True, -LONG_AGO),
             *(Timelines(self._places(one.by), labels, True, self._expiry) for one in config.counters),
-            *(Timelines(self._places(one.by), 1, False, self._expiry) for one in self._histories),
+            *(
+                Timelines(
+                    self._places(one.by), 1 + item_labels(one, len(definitions.labels)), False, self._expiry
+                )
+                for one in self._histories
+            ),
         ]
         self._lock = threading.Lock()
 
@@ -129,8 +141,13 @@ class LiveState:
                 self._texts.add(texts)
 
             def insert(number: int) -> None:
-                is_counter = number < len(self._windows)
-                self._timelines[number].insert(*(counted if is_counter else self._as_values(events, number)))
+                if number < len(self._windows):
+                    return self._timelines[number].insert(*counted)
+                history = self._histories[number - len(self._windows)]
+                labels = [label.name for label in self.definitions.labels]
+                where = labels.index(history.where) if history.where else None
+                values = events.hashes[self.definitions.place_of(history.of)]
+                add_to_history(self._timelines[number], events, values, where)
 
             _for_each(insert, range(len(self._timelines)), len(events.ids))
         if len(times := events.times[events.is_row]):
@@ -139,18 +156,6 @@ class LiveState:
                 self._step = int(np.gcd.reduce(times - known, initial=self._step))
             self.newest = max(self.newest, int(times.max()))
         return int(np.count_nonzero(events.is_row | (events.clicks != NEVER).any(axis=0)))
-
-    def _as_values(self, events: Events, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the arguments of `Timelines.insert` for the history that has these timelines."""
-        history, labels = self._histories[number - len(self._windows)], self.definitions.labels
-        values, times = events.hashes[self.definitions.place_of(history.of)].view(np.int64), events.times
-        is_counted = events.is_row
-        if history.where:
-            times = events.clicks[[label.name for label in labels].index(history.where)]
-            is_counted = times != NEVER
-        chosen = np.flatnonzero(is_counted & (values != 0))
-        chosen = chosen[np.lexsort([values[chosen], times[chosen]])]
-        return events.hashes.take(chosen, axis=1), np.column_stack([times[chosen], values[chosen]])
 
     def look_up(
         self,
@@ -184,7 +189,8 @@ class LiveState:
 
             found = _for_each(read, range(1, len(self._timelines)), hashes.shape[1])
         counters = len(self._windows) - 1
-        return LiveValues([moments.ages[None], *found[:counters]], found[counters:])
+        bags = [history[part] for part in (0, 1) for history in found[counters:]]
+        return LiveValues([moments.ages[None], *found[:counters]], bags)
 
     def erase(self, erasure: Erasure) -> None:
         """Forgets the earlier events of every key that has one of the erased values."""
@@ -224,7 +230,7 @@ class LiveState:
         due = [n for n, one in enumerate(self._timelines) if wholly or one.is_untidy or len(one) > max_keys]
         _for_each(compact, due, sum(len(self._timelines[number]) for number in due))
         if self._histories and (wholly or len(self._texts) > 2 * self._texts_when_pruned + _SPARE_TEXTS):
-            held = [timelines.payloads.ravel().view(np.uint64) for timelines in self._timelines[counters:]]
+            held = [timelines.payloads[:, 0].view(np.uint64) for timelines in self._timelines[counters:]]
             texts = self._texts.only(np.concatenate([*held, self._recent.hashes.ravel()]))
             with self._lock:
                 self._texts, self._texts_when_pruned = texts, len(texts)

@@ -5,8 +5,8 @@ its TIME, the time of the key's FIRST event, and then a payload. A key that has 
 expiry starts anew, so FIRST is the start of its current *spell* of activity.
 
 A counter's payload is the key's running totals, so the count of any window is one subtraction. A history's
-payload is the hash of one value. Old entries are merged or dropped by `compacted`, so memory follows the
-keys.
+payload is the hash of one value, and the times of its clicks. Old entries are merged or dropped by
+`compacted`, so memory follows the keys.
 """
 
 import copy

@@ -1,0 +1,16 @@
+name: videos-live
+data: {path: videos.parquet, label: is_click, time: time_ms, split: [0.8, 0.1, 0.1]}
+features:
+  dense: [duration_ms, follow_user_num, fans_user_num, register_days]
+  categorical: [user_id, video_id, author_id, tab, music_type, upload_type, user_active_degree]
+  multi_hot: {tag: {separator: ","}}
+  times: [time_ms]
+  live:
+    counters:
+      - {by: user_id, windows: [10min, 1h, 6h, 1d, all]}
+      - {by: video_id, windows: [10min, 1h, 6h, 1d, all]}
+      - {by: [user_id, tab], windows: [1h, 1d, all]}
+      - {by: [user_id, tag], windows: [1h, 1d, all]}
+      - {by: [user_id, upload_type], windows: [1h, 1d, all]}
+    histories:
+      past_video_id: {of: video_id, by: user_id}

@@ -1,0 +1,79 @@
+"""Choosing the best candidates of a request, or of a side table's whole catalogue."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctrflow.bundle.format.signature import Signature
+from ctrflow.data.side_tables import Join
+from ctrflow.errors import InputError, quote
+from ctrflow.features.encoder.selecting import ColumnSelector, as_list
+
+TOP_K = "top_k"
+INDICES, KEYS = (
+    "indices",
+    "keys",
+)  # the outputs that name the best candidates: of a request, or of a catalogue
+MAX_CATALOGUE = 1_000_000  # rows
+PIECE_ROWS, PIECE_VALUES = 8192, 1 << 21  # the most rows of a catalogue, and values, that are scored at once
+
+
+def check_top_k(given: object) -> int:
+    """Returns `given` if it is a number of candidates, and otherwise raises an InputError."""
+    if isinstance(given, bool) or not isinstance(given, int | np.integer) or given < 1:
+        raise InputError(f"{TOP_K} must be a whole number from 1, not {quote(given)}.")
+    return int(given)
+
+
+def best_first(signature: Signature, scores: np.ndarray, k: int) -> np.ndarray:
+    """Returns the indices of the best `k` of [rows, tasks] scores. Equal scores keep their order."""
+    return np.argsort(-signature.ranking_scores(scores), kind="stable")[:k]
+
+
+class CatalogueRequest(NamedTuple):
+    """A request of one row that names no candidate, so that every key of a side table is one."""
+
+    context: dict[str, Any]  # the request's columns, of one value each
+    table: Join
+
+    def best(self, signature: Signature, score: Callable[[Any], np.ndarray], k: int) -> dict[str, Any]:
+        """Returns an ordinary request, as a dict of columns, for the `k` best keys by `score`."""
+        keys, name = self.table.keys, self.table.key.name
+        if len(keys) > MAX_CATALOGUE:
+            raise InputError(
+                f"The side table of {quote(name)} has {len(keys):,} keys, and at most {MAX_CATALOGUE:,} "
+                "are ranked. Send the candidates."
+            )
+        width = sum(column.length or 1 for column in (*signature.inputs, *signature.optional_inputs))
+        step = max(min(PIECE_ROWS, PIECE_VALUES // width), 1)
+        pieces = (keys[start : start + step].to_pylist() for start in range(0, len(keys), step))
+        scores = np.concatenate([score(self.context | {name: piece}) for piece in pieces])
+        return self.context | {name: keys.take(best_first(signature, scores, k)).to_pylist()}
+
+
+class Catalogues:
+    """The side tables of a bundle whose keys a request gives."""
+
+    def __init__(self, signature: Signature, joins: Sequence[Join]) -> None:
+        optional = [column.name for column in signature.optional_inputs]
+        self._selectors = [
+            (
+                join,
+                ColumnSelector(
+                    [c for c in signature.inputs if c.name != join.key.name], [join.key.name, *optional]
+                ),
+            )
+            for join in joins
+            if join.key in signature.inputs
+        ]
+
+    def find(self, rows: Any) -> CatalogueRequest | None:
+        """Returns the request for a whole catalogue, if `rows` are one row that lacks a table's key."""
+        for join, selector in self._selectors:
+            with suppress(InputError):  # scoring the rows as they are will say what is wrong with them
+                cells, count = selector.select(rows)
+                if count == 1 and join.key.name not in cells:
+                    return CatalogueRequest({name: as_list(own) for name, own in cells.items()}, join)
+        return None

@@ -1,0 +1,89 @@
+"""A feature that is known only in training, the metrics within requests, and the gate's use of both."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn.metrics import ndcg_score, roc_auc_score
+
+import ctrflow
+from ctrflow.config.schema import PromotionConfig
+from ctrflow.evaluation.gate.judge import judge
+from ctrflow.evaluation.reports.evaluation import Evaluation
+from ctrflow.evaluation.stage import evaluate_bundle
+from tests.bundle.test_gpu import on_device
+from tests.synthetic import build
+
+SHOWN, REQUESTS = 5, 3000
+TOP = {"position": {"serve_as": 0}}
+
+
+def page_log():
+    """The click depends on the item, on its position, and most of all on the request's hour."""
+    rng, request = np.random.default_rng(0), np.arange(REQUESTS).repeat(SHOWN)
+    item, position = rng.integers(30, size=len(request)), np.tile(np.arange(SHOWN), REQUESTS)
+    hour = rng.integers(4, size=REQUESTS)[request]
+    clicked = rng.logistic(size=len(request)) < (item - 15) / 12 - 0.7 * position + 1.5 * hour - 1.5
+    columns = {"request": request, "time": request, "item": item, "position": position, "hour": hour}
+    return pa.table(columns | {"clicked": clicked.astype(int)})
+
+
+LOG = page_log()
+TEST = LOG[-len(LOG) // 10 :]
+
+
+def build_pages(folder, categorical, dense=()):
+    features = {"dense": dense or [], "categorical": categorical, "multi_hot": []}
+    evaluation = {"group": "request", "importance": False}
+    return build(folder, LOG, data={"time": "time"}, features=features, evaluation=evaluation)
+
+
+def verdict(challenger, champion):
+    return judge(
+        challenger.bundle,
+        champion and champion.bundle,
+        challenger.source,
+        challenger.split,
+        PromotionConfig(),
+        challenger.config.evaluation,
+    )
+
+
+@pytest.mark.parametrize("role", ["categorical", "dense"])
+def test_every_score_is_that_of_the_served_position(tmp_path, role):
+    built = (
+        build_pages(tmp_path, {"item": {}} | TOP)
+        if role == "categorical"
+        else build_pages(tmp_path, ["item"], TOP)
+    )
+    model, items = ctrflow.load(built.bundle), TEST.select(["item"])
+    scores = model.predict(items)
+    for rows in (TEST, TEST.to_pylist(), items.to_pydict()):
+        np.testing.assert_allclose(model.predict(rows), scores, atol=1e-6)
+    np.testing.assert_allclose(on_device(built.bundle).score_rows(items[:50])[:, 0], scores[:50], atol=1e-5)
+    assert scores.mean() == pytest.approx(np.mean(TEST["clicked"]), abs=0.04)
+
+    found = Evaluation.read(evaluate_bundle(built.bundle, built.split, built.config.evaluation))
+    auc = roc_auc_score(TEST["clicked"], scores)
+    assert found.metrics.auc == pytest.approx(auc, abs=1e-3)
+    assert verdict(built, None).figures["auc"] == pytest.approx(auc, abs=1e-3)
+    labels = np.reshape(TEST["clicked"], (-1, SHOWN))
+    is_judged = labels.std(axis=1) > 0
+    assert found.ranking.judged_groups == is_judged.sum()
+    assert found.ranking.ndcg == pytest.approx(
+        ndcg_score(labels[is_judged], scores.reshape(-1, SHOWN)[is_judged])
+    )
+
+
+def test_a_served_value_that_training_never_saw_is_refused(tmp_path):
+    with pytest.raises(ctrflow.InputError, match='serve_as of "position": too few training rows have "top"'):
+        build_pages(tmp_path, {"position": {"serve_as": "top"}})
+
+
+def test_the_gate_refuses_a_better_log_loss_that_ranks_worse(tmp_path):
+    by_item, by_hour = build_pages(tmp_path, ["item"]), build_pages(tmp_path, ["hour"])
+    found = verdict(by_hour, by_item)
+    statuses = {check.name: check.status for check in found.checks}
+    assert (found.outcome, statuses["log loss"], statuses["ranking"]) == ("rejected", "passed", "failed")
+    assert found.figures["group_auc"] == 0.5
+    assert 'AUC within "request"' in found.reason
+    assert verdict(build_pages(tmp_path, ["item", "hour"]), by_item).passed
