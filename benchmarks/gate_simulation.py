@@ -336,7 +336,10 @@ def main() -> None:
         parser.error(f"there is no study {min(unknown)}. There are: {', '.join(studies)}")
     tables = {name: show(studies[name](options.trials))._asdict() for name in options.studies or studies}
     if options.json:
-        settings = {"trials": options.trials, "defaults": PromotionConfig().model_dump()}
+        settings = {
+            "trials": options.trials,
+            "defaults": PromotionConfig().model_dump(exclude={"group_margin"}),
+        }
         earlier = json.loads(options.json.read_text()) if options.json.exists() else {}
         kept = earlier if settings.items() <= earlier.items() else {}
         options.json.write_text(json.dumps(settings | kept | tables, indent=1) + "\n")

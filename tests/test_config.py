@@ -18,7 +18,7 @@ def load(tmp_path, text):
 
 def test_data_label_and_roles_are_enough(tmp_path):
     config = load(tmp_path, MINIMAL + "train:\n")
-    assert (config.model.type, dict(config.data.split)) == ("dcn_v2", {"validation": 0.1, "test": 0.1})
+    assert (config.model.type, config.data.split) == ("dcn_v2", None)
 
 
 @pytest.mark.parametrize(("written", "read"), [("user", ("user",)), ("[]", ()), ("null", None)])

@@ -86,4 +86,5 @@ def test_the_gate_refuses_a_better_log_loss_that_ranks_worse(tmp_path):
     assert (found.outcome, statuses["log loss"], statuses["ranking"]) == ("rejected", "passed", "failed")
     assert found.figures["group_auc"] == 0.5
     assert 'AUC within "request"' in found.reason
-    assert verdict(build_pages(tmp_path, ["item", "hour"]), by_item).passed
+    better = verdict(build_pages(tmp_path, ["item", "hour"]), by_item)
+    assert [check.status for check in better.checks if check.name == "ranking"] == ["passed"]

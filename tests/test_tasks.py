@@ -198,7 +198,7 @@ def test_the_gate_promotes_a_retrain_that_is_good_in_every_task(tmp_path, videos
     parent = hand_over(videos)
     retrained = build_videos(tmp_path, LOG, NEXT, parent=parent)
     assert parent.changes(retrained.config) == []
-    assert parent.changes(configured(tmp_path, data={"label": LABELS[:2]})) == ["label or time"]
+    assert parent.changes(configured(tmp_path, data={"label": LABELS[:2]})) == ["label or time", "features"]
     assert (found := verdict(retrained, videos)).outcome == "promoted", found.reason
     assert {"log loss", "log loss of finished", "log loss of liked"} <= {
         c.title for c in found.checks if c.status == "passed"
@@ -292,7 +292,7 @@ def test_a_conditional_label_is_scored_over_all_rows_and_never_above_its_conditi
     assert None not in labels_in(built.split, "liked")
     assert (scores["score_liked"] <= scores["score_clicked"]).all()
     assert scores["score_liked"].mean() == pytest.approx(liked.mean(), abs=0.03)
-    assert roc_auc_score(liked, scores["score_liked"]) > 0.82
+    assert roc_auc_score(liked, scores["score_liked"]) > 0.77  # the true chances give 0.80
     on_gpu = on_device(built.bundle).score_rows(FRESH[:100])
     np.testing.assert_allclose(on_gpu[:, 2], scores["score_liked"][:100], atol=1e-5)
 

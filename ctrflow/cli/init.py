@@ -216,10 +216,9 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
             if (guess := guess_role(name, rows.columns[name], clicks, rows, form.decimal)).is_leak:
                 guesses[name] = replace(guess, why=f"for {quote(label)}, {guess.why}")
     guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
-    ids = [name for name, guess in guesses.items() if guess.role == "categorical"]
     dates = _pick_time(sample, draft)
     seconds = dates.seconds if dates and dates.is_real else None
-    if group := find_group({name: sample.columns[name] for name in ids}, seconds):
+    if group := find_group(sample.columns, guesses, seconds):
         draft.group = group
         guesses[group] = Guess(None, "it identifies the rows that were shown together, and never comes again")
     if dates and dates.is_real:

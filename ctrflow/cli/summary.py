@@ -44,7 +44,7 @@ def of_result(result: Result) -> str:
 
 def of_run(result: RunResult) -> str:
     """Returns the summary of a run that registered a version, with a titled line for each subject."""
-    rows = result.rows
+    rows, through = result.rows, result.trained_through
     lines = [
         ("Model", f"{result.name}, version {result.version}, trained on {result.trained_on}"),
         *[("Continues", f"version {result.continues}")] * bool(result.continues),
@@ -53,7 +53,7 @@ def of_run(result: RunResult) -> str:
             for number, (key, value) in enumerate(result.tuned.items())
         ),
         ("Rows", f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"),
-        *[("", f"trained through {_time(result.trained_through)}")] * (result.trained_through is not None),
+        *([] if through is None else [("", f"trained through {_time(through)}")]),
         *(
             [("Withheld", f"{result.withheld_rows:,} rows, whose clicks may still come")]
             * bool(result.withheld_rows)
@@ -147,17 +147,22 @@ def next_steps(demo: Path) -> str:
 
 def of_versions(name: str, champion: int | None, challenger: int | None, versions: list[Version]) -> str:
     """Returns the table of `ctrflow status`, in which * marks the champion and + the challenger."""
+    trained = {version.version: version.trained_through for version in versions}
     lines = [
         (f"{name}: the champion is version {champion}" if champion else f"{name} has no champion")
         + (f"; the challenger is version {challenger}" if challenger else ""),
-        f"  {'version':<8} {'created (UTC)':<17} {'trained through':<17} {'AUC':<7} {'log loss':<9} reason",
+        *(
+            f"The {role} was trained through {_time(through)}."
+            for role, number in (("champion", champion), ("challenger", challenger))
+            if number and (through := trained.get(number)) is not None
+        ),
+        f"  {'version':<8} {'created (UTC)':<17} {'AUC':<7} {'log loss':<9} reason",
     ]
     for version in versions:
         auc, logloss = ("-" if value is None else f"{value:.4f}" for value in (version.auc, version.logloss))
         mark = {challenger: "+", champion: "*"}.get(version.version, " ")
         reason = "[withdrawn] " * version.withdrawn + (version.reason or "not judged")
-        start = f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  "
-        start += f"{_time(version.trained_through):<17} {auc:<7} {logloss:<9} "
+        start = f"{mark} {version.version:<8} {version.created:%Y-%m-%d %H:%M}  {auc:<7} {logloss:<9} "
         lines.append(_wrapped(start, reason))
     if len(versions) > 1:
         note = (
@@ -168,8 +173,8 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
     return "\n".join(lines)
 
 
-def _time(time: float | datetime | None) -> str:
-    return f"{time:%Y-%m-%d %H:%M}" if isinstance(time, datetime) else "-" if time is None else f"{time:.15g}"
+def _time(time: float | datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC" if isinstance(time, datetime) else f"the time {time:.15g}"
 
 
 def _wrapped(start: str, text: str) -> str:

@@ -205,9 +205,11 @@ def test_live_features_follow_the_keys_and_the_pace_of_the_log(tmp_path):
         assert live_of(log.set_column(1, "shown_at", pa.array(too_short))) is None
 
 
-@pytest.mark.parametrize("name", ["request", "batch_no"])
+@pytest.mark.parametrize("name", ["request", "page"])
 def test_the_rows_that_were_shown_together_are_the_group_and_no_feature(tmp_path, name):
-    log = news.DAYS[0].rename_columns({"request": name})
+    requests = news.DAYS[0]["request"].to_numpy()
+    log = news.DAYS[0].set_column(0, name, [requests if name == "request" else [f"r{n}" for n in requests]])
+    log = log.append_column("query_topic", [[f"t{n // 4 % 25}" for n in requests]])  # it comes again
     pyarrow.parquet.write_table(log, tmp_path / "log.parquet")
     config, _ = draft(tmp_path / "log.parquet")
     assert config.evaluation.group == name and name not in config.features.names

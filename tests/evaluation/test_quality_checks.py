@@ -198,7 +198,9 @@ def test_the_simulated_challenger_is_as_much_worse_as_is_claimed(monkeypatch):
 
 def test_the_documented_rates_are_those_measured_with_todays_defaults():
     result = json.loads((ROOT / "benchmarks/results/gate.json").read_text())
-    assert result["defaults"] == PromotionConfig().model_dump(mode="json")
+    assert result["defaults"] == PromotionConfig().model_dump(
+        mode="json", exclude={"group_margin"}
+    )  # it has no groups
     measured = {
         f"| {' | '.join(row)} |"
         for table in result.values()

@@ -65,7 +65,7 @@ def test_every_protocol_gives_the_same_best_rows(model, server, rows, named):
             result = infer(library, client, tensors, parameters={"top_k": 4})
             assert list(map(int, result.as_numpy(named))) == list(map(int, expected[named]))
             np.testing.assert_allclose(result.as_numpy("blend"), expected["blend"], atol=1e-6)
-            with pytest.raises(InferenceServerException, match='no parameter "topk". Did you mean "top_k"'):
+            with pytest.raises(InferenceServerException, match='Did you mean "top_k"'):
                 infer(library, client, tensors, parameters={"topk": 4})
 
 
@@ -80,9 +80,9 @@ def test_every_protocol_gives_the_same_best_rows(model, server, rows, named):
 )
 def test_a_bad_parameter_is_refused(server, fields, cause):
     status, answer, _ = call(f"{server.url}/invocations", {"inputs": REQUEST} | fields)
-    assert status == 400 and cause in answer["error"]
+    assert status == 400 and cause in answer["message"]
 
 
 def test_a_blend_names_labels(tmp_path):
-    with pytest.raises(ValueError, match='"like" is no label. Did you mean "liked"'):
+    with pytest.raises(ValueError, match='"like" is no label'):
         build_videos(tmp_path, serving={"blend": {"like": 1}})

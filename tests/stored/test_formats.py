@@ -54,6 +54,7 @@ def train_as_then(example, monkeypatch):
     if example in WITHOUT_MASKS:
         monkeypatch.setattr("ctrflow.features.shards.masking.FEW_SHARE", 0)
         monkeypatch.setattr("ctrflow.features.shards.masking.MAX_UNKNOWN_SHARE", 0)
+        monkeypatch.setattr("ctrflow.features.shards.novelty.Clock.of", lambda split: None)
 
 
 def assert_scores(model, scores, tolerance=1e-6, **options):

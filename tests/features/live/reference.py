@@ -86,7 +86,11 @@ def expected(rows, row, definitions, outage=0):
         return sum(one[1] == what for one in some)
 
     def details(time, other, history):
-        clicked = [any(one[1:] == (label, other) for one in seen) for label in labels if not history.where]
+        """Rows of one key, time and value cannot be told apart, so the first of them get all their clicks."""
+        names = ["time", history.of, *history.by]
+        alike = [one for one in seen if all(one[2][name] == other[name] for name in names)]
+        rank = 0 if history.where else [one[2] for one in alike if one[1] == "row"].index(other)
+        clicked = [count(alike, label) > rank for label in labels if not history.where]
         return int(4 * math.log2(1 + cutoff - time) + 0.5) + sum(
             128 * bit << n for n, bit in enumerate(clicked)
         )
