@@ -52,7 +52,7 @@ def write(name: str, table: Table, folder: Path) -> None:
     rows.sample(frac=1, random_state=0).to_parquet(folder / f"{name}.parquet", index=False)
     config = {
         "name": name,
-        "data": {"path": f"{name}.parquet", "label": "label"},
+        "data": {"path": f"{name}.parquet", "label": "label", "split": [0.8, 0.1, 0.1]},
         "features": {"dense": dense, "categorical": categorical},
     }
     (folder / f"{name}.yaml").write_text(json.dumps(config))  # JSON is YAML

@@ -31,6 +31,7 @@ HISTORIES, INCREMENTS = (1_000_000, 4_000_000), (100_000, 400_000)
 
 
 def timed(flow: Callable[[str], Any], folder: Path, config: dict[str, Any]) -> tuple[Any, float]:
+    config = config | {"data": config["data"] | {"split": [0.8, 0.1, 0.1]}}
     (path := folder / f"{config['name']}.yaml").write_text(json.dumps(config))
     started = time.perf_counter()
     return flow(str(path)), time.perf_counter() - started
