@@ -2,11 +2,16 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import ndcg_score, roc_auc_score
+from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
 import ctrflow
+from ctrflow.bundle.replaying import replay_files
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.data import FileFormat
 from ctrflow.config.schema import PromotionConfig
+from ctrflow.data.sources.data_file import DataFile
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.reports.evaluation import Evaluation
 from ctrflow.evaluation.stage import evaluate_bundle
@@ -88,3 +93,34 @@ def test_the_gate_refuses_a_better_log_loss_that_ranks_worse(tmp_path):
     assert 'AUC within "request"' in found.reason
     better = verdict(build_pages(tmp_path, ["item", "hour"]), by_item)
     assert [check.status for check in better.checks if check.name == "ranking"] == ["passed"]
+
+
+@pytest.mark.parametrize("role", ["categorical", "dense"])
+def test_a_champion_without_serve_as_is_judged_as_it_is_served(tmp_path, role):
+    champion = build_pages(
+        tmp_path, *([["item", "position"]] if role == "categorical" else [["item"], ["position"]])
+    )
+    found = verdict(build_pages(tmp_path, {"item": {}} | TOP), champion)
+    served = ctrflow.load(champion.bundle).predict({"item": TEST["item"].to_pylist(), "position": [0]})
+    assert found.figures["champion_logloss"] == pytest.approx(log_loss(TEST["clicked"], served), abs=1e-5)
+    assert found.outcome == "promoted"
+
+
+def test_a_side_table_that_gives_only_the_position_is_not_needed_in_requests(tmp_path):
+    pq.write_table(pa.table({"slot": range(SHOWN), "position": range(SHOWN)}), tmp_path / "slots.parquet")
+    data = {"time": "time", "join": [{"path": "slots.parquet", "key": "slot"}]}
+    features = {"dense": [], "categorical": {"item": {}} | TOP, "multi_hot": []}
+    built = build(tmp_path, LOG[:5000].rename_columns({"position": "slot"}), data=data, features=features)
+    assert ctrflow.load(built.bundle).top_k({"item": [0, 29, 15]}, 3)["indices"].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "live", [{"counters": [{"by": "item"}]}, {"histories": {"places": {"of": "position", "by": "item"}}}]
+)
+def test_a_replay_scores_with_the_served_position_too(tmp_path, live):
+    features = {"dense": [], "categorical": {"item": {}} | TOP, "multi_hot": [], "live": live | {"lag": 0}}
+    log = LOG[:5000].set_column(1, "time", [1_700_000_000 + LOG["time"][:5000].to_numpy()])
+    bundle = Bundle(build(tmp_path, log, data={"time": "time"}, features=features).bundle)
+    replayed = replay_files(bundle, [DataFile(str(tmp_path / "clicks.csv"))], FileFormat())
+    by_position = np.concatenate([part.scores[:, 0] for part in replayed]).reshape(-1, SHOWN).mean(axis=0)
+    assert np.ptp(by_position) < 0.03  # the click rates differ by 0.4

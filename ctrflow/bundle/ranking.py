@@ -1,13 +1,13 @@
 """Choosing the best candidates of a request, or of a side table's whole catalogue."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrflow.bundle.format.signature import Signature
 from ctrflow.data.side_tables import Join
+from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, quote
 from ctrflow.features.encoder.selecting import ColumnSelector, as_list
 
@@ -22,6 +22,8 @@ PIECE_ROWS, PIECE_VALUES = 8192, 1 << 21  # the most rows of a catalogue, and va
 
 def check_top_k(given: object) -> int:
     """Returns `given` if it is a number of candidates, and otherwise raises an InputError."""
+    if isinstance(given, str):
+        raise InputError(f"{TOP_K} must be a whole number from 1, not the text {quote(given)}.")
     if isinstance(given, bool) or not isinstance(given, int | np.integer) or given < 1:
         raise InputError(f"{TOP_K} must be a whole number from 1, not {quote(given)}.")
     return int(given)
@@ -71,9 +73,33 @@ class Catalogues:
 
     def find(self, rows: Any) -> CatalogueRequest | None:
         """Returns the request for a whole catalogue, if `rows` are one row that lacks a table's key."""
+        errors = []
         for join, selector in self._selectors:
-            with suppress(InputError):  # scoring the rows as they are will say what is wrong with them
+            try:
                 cells, count = selector.select(rows)
-                if count == 1 and join.key.name not in cells:
-                    return CatalogueRequest({name: as_list(own) for name, own in cells.items()}, join)
+            except InputError as error:
+                errors.append(error)
+                continue
+            if count != 1 or join.key.name in cells:
+                continue
+            context = {name: as_list(own) for name, own in cells.items()}
+            for column in (column for column in join.columns if column.name in cells):
+                raise InputError(
+                    f"The request has {quote(column.name)} but not {quote(join.key.name)}.",
+                    "Send both, or neither to rank every key of that side table.",
+                )
+            return CatalogueRequest(_unread_columns(rows, context) | context, join)
+        if errors and len(errors) == len(self._selectors):  # unlike scoring's error, this asks for no key
+            raise errors[0]
         return None
+
+
+def _unread_columns(rows: Any, read: Iterable[str]) -> dict[str, Any]:
+    """Returns the other columns of a request of one row, such as its id, which the request log keeps."""
+    columns = {name: [value] for name, value in rows[0].items()} if isinstance(rows, list) else rows
+    names = set(map(fold, read))
+    return (
+        {n: own for n, own in columns.items() if fold(str(n)) not in names}
+        if isinstance(columns, dict)
+        else {}
+    )

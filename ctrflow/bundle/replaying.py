@@ -64,7 +64,7 @@ def replay_files(
         paths = [partition.path for partition in partitions]
         with progress("scores", int(partition_sizes(paths).sum())) as advance:
             for file, table in zip(origins, map(read_partition, paths), strict=True):
-                scores = bundle.score(bundle.encoder.encode(table))
+                scores = bundle.score(bundle.encoder.encode(bundle.features.as_served(table)))
                 yield ScoredTable(file, table, table[_ROW].to_numpy(), scores)
                 advance(len(table))
 

@@ -15,7 +15,7 @@ from ctrflow.bundle.format.manifest import Manifest, verify
 from ctrflow.bundle.ranking import Catalogues
 from ctrflow.config.schema import CacheMode
 from ctrflow.data.readers.frames import is_arrow, read_rows
-from ctrflow.data.side_tables import Join
+from ctrflow.data.side_tables import Join, SideTable
 from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
@@ -86,7 +86,7 @@ class Bundle:
         cpu = CpuBackend(folder, manifest, features, threads or cores(), cache if is_on_cpu else "off")
         self.backend: Backend = cpu
         self.encoder = Encoder(folder / STATE, cpu.caches)
-        self._joins = [Join(table, folder) for table in manifest.data.carried_tables]
+        self._joins = [Join(table, folder) for table in _joinable(manifest)]
         self.live = LiveFeatures.of(folder)
         self.requests = RequestReader(
             features.columns, signature.inputs, self._joins, signature.time, self.live, features.constants
@@ -166,3 +166,12 @@ class Bundle:
         now = self.live.now() if self.live else time.time()
         times = (table[present[0]] if present else pa.nulls(len(table), pa.float64())).fill_null(now)
         return table.drop_columns(present).append_column(keys[0], times).append_column(keys[1], times)
+
+
+def _joinable(manifest: Manifest) -> Iterator[SideTable]:
+    """Yields the carried side tables whose keys a request leads to. Another gives only `serve_as` columns."""
+    known = set(manifest.signature.inputs)
+    for table in manifest.data.carried_tables:
+        if table.key in known:
+            known.update(table.columns)
+            yield table

@@ -19,7 +19,7 @@ from ctrflow.config.features import RoleName
 from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
 from ctrflow.data.inference.dates import Dates, fitness, follows_time, why_unfit
-from ctrflow.data.inference.groups import find_group
+from ctrflow.data.inference.groups import find_group, find_positions
 from ctrflow.data.inference.label import LabelGuess, guess_label
 from ctrflow.data.inference.live import HISTORY_LENGTH, draft_live
 from ctrflow.data.inference.roles import Guess, guess_role, words_of
@@ -221,6 +221,9 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
     if group := find_group(sample.columns, guesses, seconds):
         draft.group = group
         guesses[group] = Guess(None, "it identifies the rows that were shown together, and never comes again")
+        for name, top in find_positions(sample.columns, guesses, group).items():
+            why = "the row's place in its ranking; remove serve_as if requests know it"
+            guesses[name] = replace(guesses[name], why=why, options=guesses[name].options | {"serve_as": top})
     if dates and dates.is_real:
         _pick_live(sample, dates, labels[sample.label].clicks, draft)
     if nulls := sorted(frozenset[str]().union(*(guess.nulls for guess in guesses.values()))):
@@ -275,7 +278,7 @@ def _pick_live(sample: Sample, dates: Dates, clicks: np.ndarray, draft: _Draft) 
     """
     ids, bags = {}, [name for name, guess in draft.guesses.items() if guess.role == "multi_hot"]
     for name, guess in draft.guesses.items():
-        if guess.role in ("categorical", "multi_hot"):
+        if guess.role in ("categorical", "multi_hot") and "serve_as" not in guess.options:
             texts = [None if value is None else str(value) for value in sample.columns[name]]
             texts = [None if text in ("", *NULLS) else text for text in texts]
             ids[name] = np.asarray(pa.array(texts, pa.string()).dictionary_encode().indices.fill_null(-1))

@@ -102,7 +102,7 @@ def with_implied_labels(table: pa.Table, labels: Sequence[Column], given: Mappin
         if (own[is_unmet] == 1).any():
             tell_once(
                 f"some rows have {quote(label.name)} without {quote(given[label.name])}, "
-                "which data.given says cannot happen"
+                "which data.given says cannot happen; they keep both labels"
             )
         table = with_labels(table, [label], np.where(is_unmet, np.maximum(own, 0), own)[:, None])
     return table

@@ -6,10 +6,12 @@ scores a sample of the rows again on the CPU.
 """
 
 import logging
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.bundle.scoring import GPU_TOLERANCE, Bundle
@@ -19,6 +21,7 @@ from ctrflow.data.storage.narrowing import widened
 from ctrflow.data.storage.partitions import partition_sizes, read_narrowed, read_partition
 from ctrflow.errors import CtrflowError
 from ctrflow.features.devices.choosing import DeviceChoice, uses_gpu
+from ctrflow.features.state import Constant, with_constants
 from ctrflow.memory_maps import new_mapped
 from ctrflow.progress import progress
 from ctrflow.stages import discard, file_digest, run_stage
@@ -32,8 +35,11 @@ _SCORES, _CHECKSUM = "scores.npy", "scores.sha256"
 class SplitScorer:
     """Scores a split's rows with a bundle, on a GPU if `device` allows it and the test rows are many."""
 
-    def __init__(self, bundle: Bundle, split: Path, device: DeviceChoice) -> None:
-        """`bundle` is open on the CPU, and `device` is `train.device`."""
+    def __init__(
+        self, bundle: Bundle, split: Path, device: DeviceChoice, constants: Sequence[Constant] = ()
+    ) -> None:
+        """`bundle` is open on the CPU, and `device` is `train.device`. `constants` replace logged values."""
+        self._constants = constants
         self._on_cpu, self._split, self._rows = bundle, split, SplitSummary.read(split).rows["test"]
         self._wants_gpu = device != "cpu" and uses_gpu("auto", self._rows, "train.device")
 
@@ -53,7 +59,7 @@ class SplitScorer:
         Scores that are damaged, or that differ from the CPU's, are made again on the CPU.
         """
         # The last digits depend on the device, so a run that asks for the CPU does not reuse a GPU's scores.
-        inputs = [bundle_digest(self._on_cpu.folder), self._split, self._wants_gpu]
+        inputs = [bundle_digest(self._on_cpu.folder), self._split, self._wants_gpu, *self._constants]
         stage = run_stage("scores", inputs, self._write_scores)
         if fault := self._find_fault(stage):
             log.warning("Warning: the test scores in %s %s, so the CPU scores the rows again.", stage, fault)
@@ -62,12 +68,15 @@ class SplitScorer:
             stage = run_stage("scores", inputs, self._write_scores)
         return np.asarray(np.load(stage / _SCORES, mmap_mode="r"))
 
+    def _as_requests(self, table: pa.Table) -> pa.Table:
+        return with_constants(self._on_cpu.as_requests(table), self._constants)
+
     def _write_scores(self, folder: Path) -> None:
         bundle, start = self.bundle, 0
         scores = new_mapped(folder / _SCORES, (self._rows, len(bundle.signature.outputs)), np.float32)
         # The encoder takes narrowed columns as they are, but joins and live features do not.
         read = read_partition if bundle.live or bundle.manifest.data.carried_tables else read_narrowed
-        requests = map(bundle.as_requests, map(read, partitions(self._split, "test")))
+        requests = map(self._as_requests, map(read, partitions(self._split, "test")))
         with progress("scores", self._rows) as advance:
             for some in bundle.score_tables(requests):
                 scores[start : start + len(some)] = some
@@ -97,7 +106,7 @@ class SplitScorer:
         for number in _evenly_spaced(len(paths), SAMPLE_PARTITIONS):
             rows = _evenly_spaced(sizes[number], SAMPLE_ROWS)
             sample = compact(widened(read_narrowed(paths[number]).take(rows)))
-            expected = bundle.score_table(bundle.as_requests(sample))
+            expected = bundle.score_table(self._as_requests(sample))
             gaps.append(np.abs(scores[sizes[:number].sum() + rows] - expected).max(initial=0))
         return float(np.max(gaps, initial=0))
 

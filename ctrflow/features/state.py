@@ -182,11 +182,7 @@ class FittedFeatures(StoredRecord):
 
     def as_served(self, table: pa.Table) -> pa.Table:
         """Returns checked rows with the constants, in place of any values that they have in those columns."""
-        for constant in self.constants:
-            cells = type_of(constant.column).read_many(constant.column, [constant.value])
-            table = table.select([key for key in table.column_names if key != constant.column.key])
-            table = table.append_column(constant.column.key, cells.take(np.zeros(len(table), np.int32)))
-        return table
+        return with_constants(table, self.constants)
 
     @property
     def bag_features(self) -> list[int]:
@@ -202,6 +198,15 @@ class FittedFeatures(StoredRecord):
         name = details_name(self.sparse[sequence].name)
         found = (n for n, one in enumerate(self.sparse) if one.columns[0].holds_details and one.name == name)
         return next(found, None)
+
+
+def with_constants(table: pa.Table, constants: Iterable[Constant]) -> pa.Table:
+    """Returns checked rows in which each constant's column has its value."""
+    for constant in constants:
+        cells = type_of(constant.column).read_many(constant.column, [constant.value])
+        table = table.select([key for key in table.column_names if key != constant.column.key])
+        table = table.append_column(constant.column.key, cells.take(np.zeros(len(table), np.int32)))
+    return table
 
 
 def column_keys(features: Iterable[SparseFeature]) -> list[str]:

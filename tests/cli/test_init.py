@@ -208,10 +208,15 @@ def test_live_features_follow_the_keys_and_the_pace_of_the_log(tmp_path):
 @pytest.mark.parametrize("name", ["request", "page"])
 def test_the_rows_that_were_shown_together_are_the_group_and_no_feature(tmp_path, name):
     requests = news.DAYS[0]["request"].to_numpy()
-    log = news.DAYS[0].set_column(0, name, [requests if name == "request" else [f"r{n}" for n in requests]])
+    log = news.DAYS[0].set_column(
+        0, name, [requests if name == "request" else [f"r{n:05}" for n in requests]]
+    )
+    log = log.append_column("position", [1 + np.arange(len(log)) % news.SHOWN])
+    log = log.append_column("banner_pos", [requests % 3])  # it is the same for all of a request
     log = log.append_column("query_topic", [[f"t{n // 4 % 25}" for n in requests]])  # it comes again
     pyarrow.parquet.write_table(log, tmp_path / "log.parquet")
     config, _ = draft(tmp_path / "log.parquet")
     assert config.evaluation.group == name and name not in config.features.names
+    assert config.features.served_as == {"position": "1"}
     pyarrow.parquet.write_table(log.drop_columns(name), tmp_path / "log.parquet")
     assert draft(tmp_path / "log.parquet")[0].evaluation.group is None

@@ -136,5 +136,13 @@ def test_ids_that_were_new_at_a_rows_time_are_masked_as_an_older_model_would_lac
     log = regulars(time=row, user=np.where(row % 2, 0, 1 + row // 2000))  # user 2 is new at row 2,000
     ids = stored(prepare(tmp_path, log, data={"time": "time"}, features=only(categorical=["user"]))).ids[:, 0]
     is_unknown = ids == UNKNOWN
-    assert is_unknown[2000:4000:2].reshape(4, -1).mean(axis=1) == pytest.approx([0.75, 0.25, 0, 0], abs=0.08)
+    assert is_unknown[2000:4000:2].reshape(4, -1).mean(axis=1) == pytest.approx([0.66, 0.22, 0, 0], abs=0.1)
     assert is_unknown[:2000].mean() < 0.03 > is_unknown[1::2].mean()
+
+
+@pytest.mark.parametrize(("rows_of_a_time", "new_rows", "share"), [(500, 500, 0.34), (1, 40, 0.14)])
+def test_an_id_of_the_last_training_rows_is_still_trained(tmp_path, rows_of_a_time, new_rows, share):
+    row = np.arange(ROWS)
+    log = regulars(time=row // rows_of_a_time, user=(row >= 4000 - new_rows).astype(int))
+    ids = stored(prepare(tmp_path, log, data={"time": "time"}, features=only(categorical=["user"]))).ids[:, 0]
+    assert (ids[-new_rows:] != UNKNOWN).mean() == pytest.approx(share, abs=0.1)

@@ -23,7 +23,7 @@ from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.evaluation_log import key_part
 from tests.registry.versions import HANDOVER, add_version, create_registry, mlflow_server
-from tests.synthetic import click_log
+from tests.synthetic import build, click_log
 
 
 @pytest.fixture
@@ -344,3 +344,10 @@ def check_that_a_failed_download_shows_no_password(built, tmp_path):
         with pytest.raises(ctrflow.CtrflowError, match="MLflow failed") as caught:
             model.bundle(number)
         assert "s3cret" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(("start", "through"), [(0, 799), (1_700_000_000, "2023-11-14T22:26:39Z")])
+def test_status_says_what_a_version_was_trained_through(tmp_path, capsys, start, through):
+    add_version(build(tmp_path, click_log(1000, start=start), data={"time": "time"}), tmp_path, 1)
+    commands.status("ads", as_json=True)
+    assert json.loads(capsys.readouterr().out)["versions"][0]["trained_through"] == through

@@ -8,6 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 import ctrflow
 from ctrflow.bundle import ranking
+from ctrflow.bundle.scoring import Bundle
 from tests.processes import call, serving
 from tests.serving.traffic import infer
 from tests.videos import VIDEOS, build_videos, video_log
@@ -86,3 +87,12 @@ def test_a_bad_parameter_is_refused(server, fields, cause):
 def test_a_blend_names_labels(tmp_path):
     with pytest.raises(ValueError, match='"like" is no label'):
         build_videos(tmp_path, serving={"blend": {"like": 1}})
+
+
+def test_a_catalogue_request_keeps_its_other_columns_and_may_not_hold_the_side_tables(bundle, model):
+    record = {"User": "3", "seconds": 20.0, "request": "r1"}
+    assert Bundle(bundle).catalogues.find([record]).context == CONTEXT | {"request": ["r1"]}
+    with pytest.raises(ctrflow.InputError, match=r'no column "seconds"\.'):
+        model.top_k({"user": ["3"]}, 3)
+    with pytest.raises(ctrflow.InputError, match='has "title" but not "video"'):
+        model.top_k([record | {"title": [0.0] * 12}], 3)

@@ -1,4 +1,4 @@
-"""Finding the column that identifies the rows which were shown together, such as a request."""
+"""Finding the columns that say which rows were shown together, as in a request, and in which order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +10,10 @@ from ctrflow.data.inference.roles import Guess, words_of
 
 MIN_SHARED_ROWS = 20  # the sample needs this many rows whose group has an earlier row
 MIN_GROUPS = 20
+MIN_DISTINCT_SHARE = 0.99  # of the rows, which must have a position that no other row of their group has
 MAX_SECONDS, MIN_BRIEF_SHARE = 60, 0.9  # that share of those rows must be this near their group's first row
 _GROUP_WORDS = {"impression", "imp", "request", "req", "query", "qid", "search", "srch", "slate", "session"}
+_POSITION_WORDS = {"position", "pos", "rank", "slot"}
 
 
 def find_group(
@@ -25,11 +27,9 @@ def find_group(
     found = []
     for name, guess in guesses.items():
         values, is_named = columns.get(name, ()), not _GROUP_WORDS.isdisjoint(words_of(name))
-        # Requests that are numbered in order look like a dense column, or like one that follows the time.
-        is_numbered = (
-            is_named and not guess.dates and values and all(str(value).isdigit() for value in values)
-        )
-        if guess.role != "categorical" and not is_numbered:
+        # Requests that are numbered in order may have been taken for a dense column, or have been left out.
+        is_numbered = is_named and guess.role == "dense" and all(str(value).isdigit() for value in values)
+        if not values or guess.dates or not (guess.role in ("categorical", None) or is_numbered):
             continue
         texts = pa.array([None if value in (None, "") else str(value) for value in values], pa.string())
         known = texts.is_valid().to_numpy(zero_copy_only=False)
@@ -50,3 +50,20 @@ def find_group(
         if is_group:
             found.append((is_named, len(firsts), name))
     return max(found)[2] if found else None
+
+
+def find_positions(
+    columns: Mapping[str, Sequence[Any]], guesses: Mapping[str, Guess], group: str
+) -> dict[str, int]:
+    """Returns the top value of each feature that gives a row's place within its group.
+
+    Such a feature is named for that, and holds whole numbers from 0 or 1 that do not repeat within a group.
+    """
+    found = {}
+    for name, guess in guesses.items():
+        if guess.role in ("categorical", "dense") and not _POSITION_WORDS.isdisjoint(words_of(name)):
+            places = list(map(str, columns[name]))
+            pairs = set(zip(map(str, columns[group]), places, strict=True))
+            if all(map(str.isdecimal, places)) and len(pairs) >= MIN_DISTINCT_SHARE * len(places):
+                found[name] = min(map(int, places))
+    return {name: top for name, top in found.items() if top <= 1}

@@ -1,16 +1,20 @@
 """Whether a challenger can be compared with the champion, and whether it can serve the champion's callers."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ctrflow.bundle.format.signature import BLEND
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, split_data
+from ctrflow.data.types import type_of
+from ctrflow.data.values.cells import BadValue
 from ctrflow.data.values.columns import fold
 from ctrflow.errors import InputError, quote
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.live.stage import replay_with
+from ctrflow.features.state import Constant
 
 
 def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
@@ -103,3 +107,17 @@ def weight_change(champion: SplitSummary, now: SplitSummary) -> str | None:
         return None
     weights = f"with the weights in {quote(champion.weight.name)}" if champion.weight else "without weights"
     return f"the champion was trained {weights}"
+
+
+def lacking_constants(model: Bundle, challenger: Bundle) -> list[Constant]:
+    """Returns the challenger's `serve_as` values, for the columns that `model` still takes from its rows.
+
+    Requests cannot know such a column. With its logged values, a champion would look better than it serves.
+    """
+    values = {fold(constant.column.name): constant.value for constant in challenger.features.constants}
+    constants = []
+    for column in (column for column in model.features.given_columns if fold(column.name) in values):
+        with suppress(BadValue):  # the column has another role here, which takes no such value
+            type_of(column).read_one(column, value := values[fold(column.name)])
+            constants.append(Constant(column=column, value=value))
+    return constants

@@ -18,7 +18,12 @@ from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
 from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
-from ctrflow.evaluation.gate.compatibility import changes_for_callers, rows_for_both, weight_change
+from ctrflow.evaluation.gate.compatibility import (
+    changes_for_callers,
+    lacking_constants,
+    rows_for_both,
+    weight_change,
+)
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
 from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.gate.quality_checks import check_quality
@@ -110,7 +115,11 @@ def judge(
     user = columns_by_name(data)[evaluation.user] if evaluation.user else None
     sliced = slice_columns(data, config, evaluation) if champion_model else []
     comparison = _Comparison(model, champion_model, split, data, config, history)
-    scores = [SplitScorer(own, common, device).test_scores() for own in (model, champion_model) if own]
+    scores = [
+        SplitScorer(own, common, device, lacking_constants(own, model)).test_scores()
+        for own in (model, champion_model)
+        if own
+    ]
 
     def rank(task: int) -> list[Check]:
         """Returns the ranking check of a task, if a group is named and the champion has that task."""

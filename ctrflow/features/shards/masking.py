@@ -21,7 +21,7 @@ from ctrflow.features.devices.base import Array, Device, Values
 from ctrflow.features.fitting.vocabulary_stats import nulls_path
 from ctrflow.features.operators import Buckets, Vocabulary
 from ctrflow.features.operators.coder import FIRST, NULL
-from ctrflow.features.shards.novelty import STEPS, Clock, first_steps_path
+from ctrflow.features.shards.novelty import Clock, first_steps_path
 from ctrflow.features.state import FittedFeatures, SparseFeature, coder_stem
 from ctrflow.threads import in_threads
 
@@ -153,10 +153,8 @@ class UnknownMasker:
         """
         by_row, masked = self._noise(bounds, bounds), dict[Column, Array]()
         if clock := self._clock:
-            gaps = 1 + _draws(by_row, 2 * len(self._coded)) % clock.longest_gap
-            known_until = clock.steps(columns[clock.key].cells, self._device) - gaps
-            # A row so early that no older model could exist keeps its ids.
-            known_until = self._device.xp.where(known_until < 0, STEPS, known_until)
+            draws = [_draws(by_row, 2 * len(self._coded) + stream) for stream in range(3)]
+            known_until = clock.known_until(columns[clock.key].cells, draws, self._device)
         for number, feature in sorted(enumerate(self._coded), key=lambda item: item[1].is_cross):
             (ids, offsets), coder = coded[number], self._features.coders[feature.coder]
             # A cross of a new value is new too.

@@ -8,6 +8,7 @@ occurred within that gap before the row are masked as unknown.
 Times are counted in *steps*, each of which holds an equal share of the training rows.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from ctrflow.threads import in_threads
 STEPS = 4096
 SAMPLED_TIMES = 64 * STEPS  # about this many rows give the steps' edges
 MAX_GAP_SHARE = 0.5  # of the training rows
+UNMASKED_EVERY = 8  # one row in so many has no gap, so that an id whose rows all come at once is trained too
 
 
 class Clock(NamedTuple):
@@ -48,6 +50,16 @@ class Clock(NamedTuple):
     def steps(self, times: Array, device: Device) -> Array:
         """Returns the int32 step of each of a batch's times. Equal times have one step."""
         return device.cast(device.xp.searchsorted(device.array(self.edges), times), "int32")
+
+    def known_until(self, times: Array, draws: Sequence[Array], device: Device) -> Array:
+        """Returns each row's last step whose new ids it knows. `draws` are three random integers a row."""
+        gaps, ties, exemptions = draws
+        first = self.steps(times, device)
+        # A coarse time, such as a date, covers many steps, and its rows are spread over those.
+        last = device.xp.searchsorted(device.array(self.edges), times, side="right")
+        until = first + ties % (last - first + 1) - (1 + gaps % self.longest_gap)
+        # A row so early that no older model could exist keeps its ids.
+        return device.xp.where((until < 0) | (exemptions % UNMASKED_EVERY == 0), STEPS, until)
 
 
 def first_steps_path(folder: Path, feature: int) -> Path:

@@ -92,6 +92,7 @@ class ServedModel:
         def score(rows: Any) -> np.ndarray:
             return self.score([self.encode(rows, may_defer)], is_counted=False)
 
+        check_rows(min(k, len(catalogue.table.keys)), "The answer")
         return catalogue.best(self.bundle.signature, score, k)
 
     def score(self, requests: Sequence[EncodedRequest], is_counted: bool = True) -> np.ndarray:
