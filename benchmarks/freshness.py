@@ -80,7 +80,7 @@ def slowed(config: Config, parent: Parent, share: float) -> Config:
 
 
 def replay_day(
-    config: Config, base: Path, whole: Path, days_back: int, seed: int, is_old: bool
+    config: Config, base: Path, whole: Path, days_back: int, seed: int, has_tenths: bool
 ) -> dict[str, Day]:
     """Trains on the rows before one day, and scores that day. `whole` is a split of the whole log."""
     data, rows = SplitSummary.read(whole), pa.concat_tables(read_part(whole, *PARTS))
@@ -91,7 +91,7 @@ def replay_day(
     with tempfile.TemporaryDirectory() as scratch:
         folder, log = Path(scratch), pq.read_table(base / config.data.path).sort_by(config.data.time)
         pq.write_table(log[: np.count_nonzero(times <= start)], folder / config.data.path)
-        if is_old:
+        if has_tenths:
             models = {"80/10/10": train(config, HeldOut(), folder)}
         else:
             first = train(config, None, folder)
@@ -126,8 +126,8 @@ def main() -> None:
     whole = replay_log(split_data(Source.open(config.data, base), run_columns(config)), config)
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
         started = [
-            pool.submit(replay_day, config, base, whole, back, seed, is_old)
-            for is_old in (False, True)
+            pool.submit(replay_day, config, base, whole, back, seed, has_tenths)
+            for has_tenths in (False, True)
             for back in range(options.days, 0, -1)
             for seed in range(options.seeds)
         ]

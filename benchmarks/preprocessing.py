@@ -37,7 +37,7 @@ Seconds = dict[str, float]
 
 def config_for(files: Path, engine: str) -> Config:
     features = {"dense": {name: {"fill": 0} for name in DENSE}, "categorical": CATEGORICAL, "engine": engine}
-    data = {"path": str(files), "label": "label"}
+    data = {"path": str(files), "label": "label", "split": [0.8, 0.1, 0.1]}
     return Config.model_validate({"name": "criteo", "data": data, "features": features})
 
 

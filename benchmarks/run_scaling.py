@@ -77,7 +77,12 @@ def config_for(files: Path, options: argparse.Namespace) -> Config:
     config = Config.model_validate(
         {
             "name": "scaling",
-            "data": {"path": str(files), "label": "label", "time": None if options.untimed else "time"},
+            "data": {
+                "path": str(files),
+                "label": "label",
+                "time": None if options.untimed else "time",
+                "split": [0.8, 0.1, 0.1],
+            },
             "features": {"dense": DENSE, "categorical": ids, "engine": options.engine},
             "model": {"embedding_dim": 4, "hidden": [32], "cross_layers": 1, "linear": False},
             "train": {"epochs": 1, "device": "cpu", "average": False} | (same_steps if options.steps else {}),

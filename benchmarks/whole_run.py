@@ -81,7 +81,7 @@ def run(checkout: Path, logs: Path, options: argparse.Namespace, **train: Any) -
     layout = {"columns": COLUMNS, "separator": "\t"} if options.format == "tsv" else {}
     config = {
         "name": "whole-run",
-        "data": {"path": str(logs), "label": "label", "time": "time", **layout},
+        "data": {"path": str(logs), "label": "label", "time": "time", "split": [0.8, 0.1, 0.1], **layout},
         "features": {"dense": DENSE, "categorical": CATEGORICAL, "engine": "polars"}
         | ({"live": LIVE} if options.live else {}),
         "train": train,
