@@ -110,7 +110,7 @@ def _trace_dense_part(model: NamedScorer) -> onnx.ModelProto:
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,
-            ([torch.zeros(3, width) for width in model.inputs.values()],),
+            ([example for example, _ in model.inputs.values()],),
             file,
             input_names=list(model.inputs),
             output_names=list(model.outputs),
