@@ -11,10 +11,10 @@ import argparse
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
-from scipy.stats import rankdata
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.loading import load_config
@@ -22,8 +22,9 @@ from ctrflow.config.schema import Config, EvaluationConfig
 from ctrflow.data.profiling.stage import profile_data
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, read_part, split_data
-from ctrflow.data.storage.dictionaries import compact, positions, whole
-from ctrflow.data.values.columns import feature_columns, run_columns
+from ctrflow.data.storage.dictionaries import compact
+from ctrflow.data.values.columns import Column, feature_columns, run_columns
+from ctrflow.evaluation.metrics.groups import GroupBoard
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.evaluation.stage import columns_by_name
 from ctrflow.export.cache_stage import build_caches
@@ -66,13 +67,12 @@ def with_dead_feed(bundle: Bundle, split: Path, rows: pa.Table) -> Iterator[tupl
         yield name, pa.table([*others.columns, *look_up().columns()], [*others.column_names, *keys])
 
 
-def mean_auc_within(groups: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> float:
+def mean_auc_within(group: Column, rows: pa.Table, labels: np.ndarray, scores: np.ndarray) -> float | None:
     """Returns the plain mean of the AUCs of the groups that have both classes."""
-    rows, clicks = np.bincount(groups), np.bincount(groups, labels)
-    ranks = rankdata(groups + scores.astype(float) / 2) - (rows.cumsum() - rows)[groups]
-    pairs = clicks * (rows - clicks)
-    wins = np.bincount(groups, ranks * labels) - clicks * (clicks + 1) / 2
-    return float((wins[pairs > 0] / pairs[pairs > 0]).mean())
+    with TemporaryDirectory() as scratch:
+        board = GroupBoard(group, Path(scratch), len(rows))
+        board.add(rows, labels, scores, np.ones(len(rows)))
+        return board.ranking().auc
 
 
 def main() -> None:
@@ -96,8 +96,7 @@ def main() -> None:
                 labels, scores = data.main_task.labels(rows), bundle.score_table(table)[:, 0]
                 metrics, within = Scoreboard().add(labels, scores).metrics(), np.nan
                 if options.group:
-                    groups = positions(whole(rows[columns_by_name(data)[options.group].key]))
-                    within = mean_auc_within(groups, labels, scores)
+                    within = mean_auc_within(columns_by_name(data)[options.group], rows, labels, scores)
                 found[name].append((metrics.auc, within, metrics.logloss))
     print(f"{live.name}, {options.on} rows, mean of {options.seeds} seed(s)")
     print(f"{'':42} {'AUC':>7} {'within':>7} {'log loss':>9}   AUC of each seed")

@@ -39,9 +39,7 @@ class Architecture(nn.Module):
         self.fields = fields
         self.groups: dict[str, TableGroup] = {}
         self.lookups: list[TableRequest] = []  # of all groups, in the order of `pooled`
-        self.sequence_lookups: list[
-            TableRequest
-        ] = []  # the unpooled ones, in the order of `fields.sequences`
+        self.sequence_lookups: list[TableRequest] = []  # unpooled, in the order of `fields.sequences`
         self.projections = nn.ModuleList()
         self.stand_ins = nn.ModuleDict()  # for each sequence that has no candidate, by its number
 
@@ -54,7 +52,10 @@ class Architecture(nn.Module):
         return None
 
     def logits(self, dense: Tensor, pooled: Tensor, sequences: Sequence[Jagged] = ()) -> Tensor:
-        """`forward`, from the buffers that `FeatureBatch` describes. Every task's logit is of all rows."""
+        """`forward`, from the buffers that `FeatureBatch` describes.
+
+        Unlike in `forward`, a conditional task's logit is that of its label and its condition together.
+        """
         logits: Tensor = self(FeatureBatch(self.fields, self.groups, dense, pooled, sequences))
         return _unconditional(logits, self.given) if self.given else logits
 

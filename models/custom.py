@@ -98,7 +98,7 @@ class CustomModel(Architecture):
             items = torch.randn(int(lengths.sum()) + 1, self.dim, generator=generator) / 10
             details, steps = (torch.arange(n, dtype=torch.int32) for n in (len(items), field.last))
             starts = lengths.cumsum(0, dtype=torch.int32) - lengths
-            sequences.append(Jagged(items, 37 * details, starts, lengths, steps))
+            sequences.append(Jagged(items, 37 * details, starts, lengths, steps))  # of varied ages and labels
         return sequences
 
     @torch.no_grad()

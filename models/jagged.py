@@ -18,9 +18,7 @@ class Jagged(NamedTuple):
     """
 
     items: Tensor  # [items, dim]: each item's embedding
-    details: (
-        Tensor  # [items] int32: FIRST_ID + the code of each item's age and labels, if it is in a live history
-    )
+    details: Tensor  # [items] int32: in a live history, FIRST_ID + the code of each item's age and labels
     starts: Tensor  # [batch] int32
     lengths: Tensor  # [batch] int32
     # [width] int32: the numbers from 0 on, for a width that no row exceeds. It is a tensor so that the width
@@ -29,7 +27,10 @@ class Jagged(NamedTuple):
 
     @classmethod
     def input_names(cls, number: int) -> list[str]:
-        """The names of the fields of the nth sequence, as inputs of an exported graph."""
+        """The names of the fields of the nth sequence, as inputs of an exported graph.
+
+        They equal the bundle's `sequence_inputs`, which a model may not import.
+        """
         return [f"{field}_{number}" for field in cls._fields]
 
     def places(self) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrflow.bundle.ranking import INDICES, KEYS, best_first, check_top_k
+from ctrflow.bundle.ranking import best_outputs, check_top_k
 from ctrflow.bundle.scoring import Bundle
 
 
@@ -38,9 +38,5 @@ class Model:
         bundle, k = self._bundle, check_top_k(k)
         if catalogue := bundle.catalogues.find(rows):
             rows = catalogue.best(bundle.signature, bundle.score_rows, k)
-        scores = bundle.score_rows(rows)
-        best = best_first(bundle.signature, scores, k)
-        named = (
-            {KEYS: np.array(rows[catalogue.table.key.name], object)[best]} if catalogue else {INDICES: best}
-        )
-        return named | bundle.signature.by_name(scores[best])
+        keys = rows[catalogue.key] if catalogue else None
+        return best_outputs(bundle.signature, bundle.score_rows(rows), k, keys)

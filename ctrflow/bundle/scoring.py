@@ -169,7 +169,10 @@ class Bundle:
 
 
 def _joinable(manifest: Manifest) -> Iterator[SideTable]:
-    """Yields the carried side tables whose keys a request leads to. Another gives only `serve_as` columns."""
+    """Yields the carried side tables whose key is in a request, or in an earlier one of these tables.
+
+    A table that gives only `serve_as` columns is left out, since requests do not hold its key.
+    """
     known = set(manifest.signature.inputs)
     for table in manifest.data.carried_tables:
         if table.key in known:

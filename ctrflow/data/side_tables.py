@@ -239,11 +239,13 @@ class Join:
                 whole(stored[name]).to_numpy() for name in (_SINCE, _OLDER_START, _OLDER_STOP)
             )
 
-    @property
-    def keys(self) -> pa.Array:
-        """The text of every key, once each."""
-        count = np.count_nonzero(self._older_stop) if self.time else self._blank
-        return whole(self._keyed_table.table[KEY])[:count]
+    def keys_at(self, time: float) -> pa.Array:
+        """Returns the text of every key that has a row at this time, once each."""
+        keys = whole(self._keyed_table.table[KEY])
+        if not self.time:
+            return keys[: self._blank]
+        newest = np.arange(np.count_nonzero(self._older_stop))  # each key's newest version is stored first
+        return keys.take(newest[self._as_of(newest, np.array([time])) != ABSENT])
 
     @property
     def last_change(self) -> float | None:

@@ -106,11 +106,12 @@ def encode_data(
                 _forget_encoder()
         shutil.rmtree(folder / SCRATCH)
 
-    # The engine does not change the result, but a user who names another one expects it to run.
+    # The files of pretrained vectors count by their contents, and not by their paths.
     vectors = [
         [name, options.model_copy(update={"path": ""}), [file.digest() for file in files]]
         for name, (options, files) in pretrained.items()
     ]
+    # The engine does not change the result, but a user who names another one expects it to run.
     return run_stage("features", [split, features, config.engine, FORMAT, *vectors], build)
 
 

@@ -87,7 +87,7 @@ class IdStatistic(Record):
 
 
 class Constant(Record):
-    """A column that is known only in training, with the raw value that every other row gets."""
+    """A column that is known only in training, with the raw value that it has whenever a row is scored."""
 
     column: Column
     value: str | float
@@ -175,8 +175,8 @@ class FittedFeatures(StoredRecord):
         return list(dict.fromkeys([*numbers, *coded, *vectors]))
 
     @property
-    def given_columns(self) -> list[Column]:
-        """Those of `columns` that are not constants, so that a scored row's own values count."""
+    def variable_columns(self) -> list[Column]:
+        """Those of `columns` that keep a scored row's own values, which are all but the constants."""
         constants = [constant.column for constant in self.constants]
         return [column for column in self.columns if column not in constants]
 

@@ -49,9 +49,7 @@ class Version(Record):
     run_id: str | None  # the MLflow run that holds the version's files
     auc: float | None  # on the version's own test rows, as is the log loss
     logloss: float | None
-    trained_through: (
-        float | datetime | None
-    )  # the time of the newest row that it has learnt, if that is known
+    trained_through: float | datetime | None  # the time of its newest training row, if that is known
     reason: str | None  # why the version was last promoted, or was not
     withdrawn: bool  # a person or a canary took the version out of service, so the gate will not promote it
     approvable: bool  # the version passed the gate, and has not been approved yet
@@ -163,11 +161,6 @@ def has_unrecorded_move(record: Any) -> bool:
     return CHAMPION in record.aliases and str(record.aliases[CHAMPION]) != record.tags.get(LAST_CHAMPION)
 
 
-def _time(tag: str | None) -> float | datetime | None:
-    """Read a time's tag. Only a date has a colon."""
-    return None if tag is None else datetime.fromisoformat(tag) if ":" in tag else float(tag)
-
-
 def _describe(entry: Any, withdrawn: Container[int]) -> Version:
     return Version(
         version=entry.version,
@@ -175,7 +168,7 @@ def _describe(entry: Any, withdrawn: Container[int]) -> Version:
         run_id=entry.run_id or None,
         auc=entry.tags.get(AUC),
         logloss=entry.tags.get(LOGLOSS),
-        trained_through=_time(entry.tags.get(TRAINED_THROUGH)),
+        trained_through=entry.tags.get(TRAINED_THROUGH),
         reason=entry.tags.get(REASON),
         withdrawn=int(entry.version) in withdrawn,
         approvable=entry.tags.get(APPROVABLE) == "true",

@@ -121,16 +121,14 @@ def test_both_engines_give_the_same_shards(news, tmp_path):
 
 def test_a_request_gets_the_side_tables_version_of_its_time(tmp_path):
     start = 1_700_000_000
-    lines = [f"{user},{start + since},{since or -user}" for user in range(40) for since in (0, 3800)]
+    lines = [f"{user},{start + since},{-user - (since > 0)}" for user in range(40) for since in (0, 3800)]
     (tmp_path / "users.csv").write_text("\n".join(["user,since,spent", *lines]) + "\n")
     data = {"time": "time", "join": [{"path": "users.csv", "key": "user", "time": "since"}]}
     built = build(tmp_path, click_log(start=start), data=data, features={"dense": ["price", "spent"]})
     model, row = ctrflow.load(built.bundle), {"user": 7, "city": "Oslo", "price": 3, "tags": "t1"}
-    old, new = model.predict([row | {"spent": spent} for spent in (-7, 3800)])
+    old, new = model.predict([row | {"spent": spent} for spent in (-7, -8)])
     asked = [row | {"time": moment} for moment in (start + 3799, start + 3800, None)]
     assert old != new
     for rows in (asked, pa.Table.from_pylist(asked)):
         np.testing.assert_allclose(model.predict(rows), [old, new, new], atol=1e-6)
-    verdict = judge(built.bundle, None, built.source, built.split, built.config.promotion)
-    # Half of the test rows have a value far from all that were trained on, so other checks may fail.
-    assert [check.status for check in verdict.checks if check.name in ("parity", "latency")] == ["passed"] * 2
+    assert judge(built.bundle, None, built.source, built.split, built.config.promotion).outcome == "promoted"

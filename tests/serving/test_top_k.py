@@ -1,6 +1,7 @@
 """The best candidates of a request or of a catalogue, by the blend of the tasks, over each protocol."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -11,6 +12,7 @@ from ctrflow.bundle import ranking
 from ctrflow.bundle.scoring import Bundle
 from tests.processes import call, serving
 from tests.serving.traffic import infer
+from tests.synthetic import build, click_log
 from tests.videos import VIDEOS, build_videos, video_log
 
 CONTEXT = {"user": ["3"], "seconds": [20.0]}
@@ -96,3 +98,18 @@ def test_a_catalogue_request_keeps_its_other_columns_and_may_not_hold_the_side_t
         model.top_k({"user": ["3"]}, 3)
     with pytest.raises(ctrflow.InputError, match='has "title" but not "video"'):
         model.top_k([record | {"title": [0.0] * 12}], 3)
+
+
+def test_a_catalogue_holds_only_the_keys_that_exist_at_the_requests_time(tmp_path):
+    start, later = 1_700_000_000, 1_700_050_000
+    lines = [*(f"{user},{start},{user}" for user in range(40)), f"0,{later},5", f"new,{later},3"]
+    (tmp_path / "users.csv").write_text("\n".join(["user,since,spent", *lines]) + "\n")
+    data = {"time": "time", "join": [{"path": "users.csv", "key": "user", "time": "since"}]}
+    features = {"dense": ["price", "spent"], "categorical": [], "multi_hot": []}
+    model = ctrflow.load(build(tmp_path, click_log(1000, start=start), data=data, features=features).bundle)
+    old = set(map(str, range(40)))
+    for time, keys in ((start - 1, set()), (later - 1, old), (later, old | {"new"}), (None, old | {"new"})):
+        for rows in ([{"price": 3, "time": time}], pa.table({"price": [3], "time": [time]})):
+            assert sorted(model.top_k(rows, 100)["keys"]) == sorted(keys)
+    with pytest.raises(ctrflow.InputError, match="column time"):
+        model.top_k([{"price": 3, "time": "soon"}], 3)

@@ -48,7 +48,7 @@ class Signature(Record):
     ) -> Self:
         """Returns the signature for these features and this data. `calibrations` has one for each task."""
         carried, labels = data.carried_tables, [task.name for task in data.tasks]
-        inputs, time = own_columns([*features.given_columns, *(live.keys if live else ())], carried), None
+        inputs, time = own_columns([*features.variable_columns, *(live.keys if live else ())], carried), None
         if data.time and (live or any(table.time for table in carried)):
             as_feature = (c for c in inputs if c.role == "calendar" and c.name == data.time.name)
             time = next(as_feature, data.time.model_copy(update={"role": "calendar"}))

@@ -201,7 +201,7 @@ def split_data(source: Source, features: Sequence[Column], meanwhile: Callable[[
             bad_rows=intake.bad_rows,
             withheld_rows=assignment.withheld,
             tuned_until=tuned_until,
-            # An earlier model's later time is from a wrong clock.
+            # If the continued model's time lies beyond `tuned_until`, it came from a wrong clock.
             trained_until=max(
                 (end for end in trained_ends if end is not None and end <= (tuned_until or 0)), default=None
             ),

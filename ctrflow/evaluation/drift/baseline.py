@@ -116,7 +116,7 @@ def read_signals(bundle: Bundle, scored: ScoredTable) -> dict[tuple[str, Kind], 
     features have no signals, since counts and ages move on by their nature.
     """
     features, found = bundle.features, dict[tuple[str, Kind], np.ndarray]()
-    for column in (column for column in features.given_columns if not column.live):
+    for column in (column for column in features.variable_columns if not column.live):
         signals = type_of(column).drift_signals(whole(scored.table[column.key]))
         found |= {(column.name, kind): values for kind, values in signals.items()}
     for vector, scaled in zip(features.vectors, features.vector_columns(scored.inputs.dense), strict=True):

@@ -116,7 +116,7 @@ def lacking_constants(model: Bundle, challenger: Bundle) -> list[Constant]:
     """
     values = {fold(constant.column.name): constant.value for constant in challenger.features.constants}
     constants = []
-    for column in (column for column in model.features.given_columns if fold(column.name) in values):
+    for column in (column for column in model.features.variable_columns if fold(column.name) in values):
         with suppress(BadValue):  # the column has another role here, which takes no such value
             type_of(column).read_one(column, value := values[fold(column.name)])
             constants.append(Constant(column=column, value=value))

@@ -47,7 +47,7 @@ def check_ranking(
                 table, positions = table.filter(has_label), positions[has_label]
                 for board, own in zip(boards, scores, strict=True):
                     board.add(table, task.labels(table), own[positions], task.weights(table))
-        ours, theirs = (board.block_sums() for board in boards)
+        ours, theirs = (board.block_sums for board in boards)
     weights = ours[MEAN_WEIGHT]
     if np.count_nonzero(weights) < MIN_GROUPS:
         reason = f"fewer than {MIN_GROUPS} values of {quote(group.name)} have rows of both classes"

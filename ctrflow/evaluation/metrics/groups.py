@@ -1,5 +1,6 @@
 """Metrics within groups of rows: how well each user's or each request's own rows are ordered."""
 
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from ctrflow.records import Record
 
 PIECE_ROWS = 1 << 19  # the most spilled rows that are searched at a time
 # A larger group, such as an id that stands for all anonymous users, gets a Scoreboard in place of a sort. It
-# counts in the AUC per user, but it is no ranking.
+# counts in the AUC per user, and is left out of the ranking metrics.
 MAX_SORTED_ROWS = 1 << 18
 
 # What is summed over the groups. All but the first count only the groups that have both classes. In the
@@ -66,8 +67,9 @@ class GroupBoard:
         self._without_group += int((~known).sum())
         self._spill.add(row_hashes(table, [self._column])[known], _pack(labels, scores, weights)[known])
 
+    @cached_property
     def block_sums(self) -> np.ndarray:
-        """Returns [sums, BLOCKS]: the sums from GROUPS on, over the groups that each block holds."""
+        """[sums, BLOCKS]: the sums from GROUPS on, over each block's groups. Add all rows first."""
         sums = np.zeros((_SUMS, BLOCKS))
         for pairs in self._spill.mapped_buckets():
             _add_bucket(pairs, sums)
@@ -75,7 +77,7 @@ class GroupBoard:
 
     def user_auc(self) -> UserAuc:
         """Returns the mean of the groups' AUCs, each weighted by the total weight of that group's rows."""
-        sums = self.block_sums().sum(axis=1)
+        sums = self.block_sums.sum(axis=1)
         return UserAuc(
             column=self._column.name,
             auc=sums[AUC_BY_TOTAL] / sums[TOTAL_WEIGHT] if sums[JUDGED_GROUPS] else None,
@@ -87,7 +89,7 @@ class GroupBoard:
 
     def ranking(self) -> RankingMetrics:
         """Returns the groups' mean AUC, NDCG and reciprocal rank. Unweighted groups all count equally."""
-        sums = self.block_sums().sum(axis=1)
+        sums = self.block_sums.sum(axis=1)
         weight = sums[MEAN_WEIGHT]
         auc, ndcg, mrr = (
             sums[metric] / weight if weight else None for metric in (AUC, NDCG, RECIPROCAL_RANK)

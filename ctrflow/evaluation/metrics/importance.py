@@ -59,7 +59,7 @@ def measure_importance(
     if not config.importance:
         return None
     measured = SplitSummary.read(split).tasks[task]
-    columns = [column for column in bundle.features.given_columns if not column.holds_details]
+    columns = [column for column in bundle.features.variable_columns if not column.holds_details]
     details = {column.name: column for column in bundle.features.columns if column.holds_details}
     rng = np.random.default_rng(0)
     size = config.importance_rows or _affordable_rows(bundle, split)

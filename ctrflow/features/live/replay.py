@@ -175,6 +175,7 @@ class Replay:
         """Yields look-ups with their features, period by period, and stores the states on the way."""
         state = LiveState.open(self.definitions, self.start) if self.start else LiveState(self.definitions)
         state.await_clicks_from(self.unfinished_from)
+        # Each history is two bags: its values and their details.
         longest = 2 * sum(history.last for history in self.definitions.config.histories.values())
         most_rows = min(2 * PERIOD_ROWS, PARTITION_BAG_IDS // max(longest, 1))
         ends, rows_by_end = [*edges.tolist(), NEVER], np.sum([file.events.rows[1:] for file in files], axis=0)

@@ -6,7 +6,9 @@ Which cells are masked depends on the rows' positions, times and ids, and never 
 """
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from itertools import pairwise
+from operator import or_
 from pathlib import Path
 
 import numpy as np
@@ -159,15 +161,15 @@ class UnknownMasker:
             (ids, offsets), coder = coded[number], self._features.coders[feature.coder]
             # A cross of a new value is new too.
             chosen = [masked[column] for column in feature.columns if feature.is_cross and column in masked]
-            noise, tests = by_row, []
+            noise, masks = by_row, []
             if number in self._chances:
                 if offsets is not None:
                     noise = self._noise(bounds, [int(offsets[bound - bounds[0]]) for bound in bounds])
-                tests.append(_draws(noise, 2 * number) < self._chances[number](ids))
+                masks.append(_draws(noise, 2 * number) < self._chances[number](ids))
             if number in self._first_steps:
-                tests.append(self._first_steps[number](ids) > known_until)
-            if tests:
-                chosen.append(self._device.xp.where(tests[0] | tests[-1])[0])
+                masks.append(self._first_steps[number](ids) > known_until)
+            if masks:
+                chosen.append(self._device.xp.where(reduce(or_, masks))[0])
                 if not feature.is_cross:
                     masked[feature.columns[0]] = chosen[-1]
             # An unknown value may fall in any unknown bucket, or under hashing in any bucket at all.

@@ -87,12 +87,12 @@ class ServedModel:
         return EncodedRequest(rows, request, values, self.bundle.encoder.encode_request(values))
 
     def best_of(self, catalogue: CatalogueRequest, k: int, may_defer: bool) -> dict[str, Any]:
-        """Return an ordinary request for the catalogue's `k` best keys. The other keys are not counted."""
+        """Return an ordinary request for the catalogue's `k` best keys. The metrics count only those."""
 
         def score(rows: Any) -> np.ndarray:
             return self.score([self.encode(rows, may_defer)], is_counted=False)
 
-        check_rows(min(k, len(catalogue.table.keys)), "The answer")
+        check_rows(min(k, len(catalogue.keys)), "The answer")
         return catalogue.best(self.bundle.signature, score, k)
 
     def score(self, requests: Sequence[EncodedRequest], is_counted: bool = True) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrflow.bundle.ranking import INDICES, KEYS, best_first
+from ctrflow.bundle.ranking import INDICES, KEYS, best_outputs
 from ctrflow.serving.live.follower import StateIsBehind
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
@@ -215,7 +215,7 @@ def _candidates(job: _Job) -> Any:
     """Return the rows to score: the request's own, or the best of the catalogue that it asks for."""
     rows, k = job.request.rows, job.request.top_k
     catalogue = job.model.bundle.catalogues.find(rows) if k else None
-    job.key = catalogue.table.key.name if catalogue else None
+    job.key = catalogue.key if catalogue else None
     if not (k and catalogue):
         return rows
     if not job.pending.is_large:
@@ -227,10 +227,11 @@ def _outcome(job: _Job) -> ScoredRequest | Exception:
     assert job.result is not None
     if isinstance(job.result, Exception):
         return job.result
-    signature, result, named = job.model.bundle.signature, job.result, dict[str, np.ndarray]()
-    if job.request.top_k and job.encoded:
-        result = result[best := best_first(signature, result, job.request.top_k)]
-        named = {KEYS: np.array(job.encoded.rows[job.key], object)[best]} if job.key else {INDICES: best}
-    scores = signature.by_name(result)
-    scores = named | {name: scores[name] for name in job.request.outputs or scores if name in scores}
+    signature, k = job.model.bundle.signature, job.request.top_k
+    if k and job.encoded:
+        outputs = best_outputs(signature, job.result, k, job.encoded.rows[job.key] if job.key else None)
+    else:
+        outputs = signature.by_name(job.result)
+    names = (INDICES, KEYS, *(job.request.outputs or outputs))  # the rows' names come even if not asked for
+    scores = {name: outputs[name] for name in names if name in outputs}
     return ScoredRequest(scores, job.model.name, job.model.version, job.id, job.request)
