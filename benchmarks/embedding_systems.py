@@ -18,8 +18,11 @@ def ctrflow(workload: Workload, device: str, *, deferred: bool = False) -> Table
     )
 
 
-def fbgemm(workload: Workload, device: str, output: torch.dtype = torch.float32) -> Iterator[torch.nn.Module]:
-    """Every setting that may be its fastest. Ids are checked, and 16-bit weights get the cheaper rounding."""
+def fbgemm(workload: Workload, device: str, output: torch.dtype = torch.float32, decay: float = 0.0) -> Iterator[torch.nn.Module]:
+    """Every setting that may be its fastest. Ids are checked, and 16-bit weights get the cheaper rounding.
+
+    Its `decay` shrinks only the rows that a batch reads, which is less work than ctrflow's.
+    """
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     on_gpu = device == "cuda"
@@ -34,6 +37,8 @@ def fbgemm(workload: Workload, device: str, output: torch.dtype = torch.float32)
         pooling_mode=ops.PoolingMode[workload.pooling.upper()],
         bounds_check_mode=ops.BoundsCheckMode["V2_WARNING" if on_gpu else "WARNING"],
         stochastic_rounding=False,
+        weight_decay=decay,
+        weight_decay_mode=ops.WeightDecayMode["DECOUPLE" if decay else "NONE"],
     )
     yield module
     if on_gpu and workload.pooling != "none":

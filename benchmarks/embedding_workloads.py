@@ -88,6 +88,19 @@ STANDARD = {
 _ONE, _MULTI, _LONG = (STANDARD[name] for name in ("one-hot", "multi-hot", "long-zipf"))
 _MIXED = (64, 4, 128, 16, 256, 24, 8, 100, 32)
 
+# Shapes that are unlike the standard ones. Their tables, dims and batches are no round numbers.
+_FEW = (2_000_000, 50_000, 700_000, 3_000_000, 1200)
+ODD = {
+    "5 tables, dim 48": Workload(_FEW, (48,), 16_384, (1, 1, 120, 120, 3), zipf=0.9),
+    "6 tables, dim 320": Workload((*_FEW, 90_000), (320,), 6000, (11,), zipf=0.7),
+    "3 tables, dim 80, bags of 400": Workload(_FEW[:3], (80,), 1500, (400,), lengths="ragged"),
+    "2 tables, dim 20, bags of 2,000": Workload(_FEW[:2], (20,), 300, (2000,), zipf=0.8),
+    "100 small tables, dim 24": Workload((30, 800, 5000, 170) * 25, (24,), 3000, (1, 2, 1, 5, 1)),
+    "100 small tables, dim 100": Workload((1000,) * 100, (100,), 5000, (2,), zipf=0),
+    "8 tables, dim 200, heavy-tailed": Workload((400_000,) * 8, (200,), 5000, (15,), 0.9, "heavy-tailed"),
+    "9 tables, dim 12, heavy-tailed": Workload((900_000,) * 9, (12,), 10_000, (20,), 0.6, "heavy-tailed"),
+}
+
 # Each changes one thing in a standard workload.
 SWEEP = {
     **{f"multi-hot, dim {dim}": _MULTI._replace(dims=(dim,)) for dim in (4, 8, 16, 32, 64, 96, 160, 256)},

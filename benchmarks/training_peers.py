@@ -1,4 +1,4 @@
-"""The same three models, as an expert and as a newcomer would build them, without ctrflow's code."""
+"""The same models, as an expert and as a newcomer would build them, without ctrflow's code."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import embedding_systems
 import torch
+from embedding_workloads import Workload
 from timing import DEVICE, microseconds
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
@@ -16,6 +17,12 @@ from ctrflow.training.loading.batches import Batch
 
 def _mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
+
+
+def _cross_layers(width: int, rank: int, layers: int) -> nn.ModuleList:
+    return nn.ModuleList(
+        nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width)) for _ in range(layers)
+    )
 
 
 class DensePart(nn.Module):
@@ -35,12 +42,7 @@ class DensePart(nn.Module):
             self.register_buffer("pairs", first * self._up(count) + second)
             width = self._up(self.dim + len(first))
         elif self.kind == "dcn_v2":
-            self.cross = nn.ModuleList(
-                nn.Sequential(
-                    nn.Linear(width, model.cross_rank, bias=False), nn.Linear(model.cross_rank, width)
-                )
-                for _ in range(model.cross_layers)
-            )
+            self.cross = _cross_layers(width, model.cross_rank, model.cross_layers)
         self.top = nn.Sequential(*_mlp(width, *model.hidden), nn.Linear(model.hidden[-1], 1))
 
     def _up(self, width: int) -> int:
@@ -70,9 +72,50 @@ class DensePart(nn.Module):
             return binary_cross_entropy_with_logits(self.top(x)[:, 0].float() + extra, labels)
 
 
+class DefaultDensePart(DensePart):
+    """The default model: DCNv2 with no bottom MLP, and with the pairs' dot products and a linear term.
+
+    `pooled` has the embeddings, and then `id_width` columns for each id's weight, of which the first is used.
+    """
+
+    def __init__(self, case: Case, align: int, id_width: int) -> None:
+        nn.Module.__init__(self)
+        model, self.align, self.id_width = case.model.read_options(), align, id_width
+        self.count, self.dim = len(case.workload.rows), model.embedding_dim
+        first, second = torch.tril_indices(self.count, self.count, offset=-1)
+        self.register_buffer("pairs", first * self._up(self.count) + second)
+        width = self._up(self.count * self.dim + case.numbers)
+        self.cross = _cross_layers(width, model.cross_rank, model.cross_layers)
+        self.top = nn.Sequential(
+            *_mlp(self._up(width + len(first)), *model.hidden), nn.Linear(model.hidden[-1], 1)
+        )
+        self.linear = nn.Parameter(torch.zeros(case.numbers))
+
+    def forward(self, dense: Tensor, pooled: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+            embeddings, weights = pooled.split([self.count * self.dim, self.count * self.id_width], 1)
+            vectors = self._padded(embeddings.unflatten(1, (-1, self.dim)))
+            dots = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+            x = x0 = self._padded(torch.cat([0.05 * embeddings, dense.to(pooled.dtype)], 1))
+            for layer in self.cross:
+                x = x0 * layer(x) + x
+            deep = self.top(self._padded(torch.cat([x, 0.27 * dots], 1)))[:, 0].float()
+            linear = (dense * self.linear).sum(1) + 0.25 * weights[:, :: self.id_width].float().sum(1)
+            return binary_cross_entropy_with_logits(deep + linear, labels)
+
+
+def _build(case: Case, align: int, id_width: int) -> tuple[DensePart, Workload]:
+    """The model's dense part, and its tables. A linear term has a table of `id_width` for each feature."""
+    workload = case.workload
+    if not getattr(case.model.read_options(), "linear", False):
+        return DensePart(case, align), workload
+    dims = (*(dim for _, dim in workload.tables), *(id_width,) * len(workload.rows))
+    return DefaultDensePart(case, align, id_width), workload._replace(rows=workload.rows * 2, dims=dims)
+
+
 def matrix_flops(case: Case) -> int:
     """Of the linear layers in one step: a product forward, and two backward."""
-    layers = [layer for layer in DensePart(case, 1).modules() if isinstance(layer, nn.Linear)]
+    layers = [layer for layer in _build(case, 1, 1)[0].modules() if isinstance(layer, nn.Linear)]
     return 6 * case.workload.samples * sum(layer.weight.numel() for layer in layers)
 
 
@@ -93,12 +136,12 @@ def expert(case: Case, batches: Sequence[Batch]) -> float:
 
     On a CPU it is FBGEMM's C++ and eager float32.
     """
-    on_gpu, part = DEVICE == "cuda", DensePart(case, 8).to(DEVICE)
-    optimizer = torch.optim.Adam(part.parameters(), fused=True, capturable=on_gpu)
+    on_gpu, (part, workload) = DEVICE == "cuda", _build(case, 8, 4)  # FBGEMM's dims are multiples of 4
+    optimizer = torch.optim.Adam(part.to(DEVICE).parameters(), fused=True, capturable=on_gpu)
     torch.compiler.reset()
     compiled, times = torch.compile(part, fullgraph=True, dynamic=False) if on_gpu else part, []
     for tables in embedding_systems.fbgemm(
-        case.workload, DEVICE, torch.bfloat16 if on_gpu else torch.float32
+        workload, DEVICE, torch.bfloat16 if on_gpu else torch.float32, case.decay
     ):
         steps = [
             partial(_step, tables, compiled, [optimizer], batch[1:3], *_values(batch)) for batch in batches
@@ -109,7 +152,8 @@ def expert(case: Case, batches: Sequence[Batch]) -> float:
 
 def stock(case: Case, batches: Sequence[Batch]) -> float:
     """Eager, with sparse `nn.EmbeddingBag` and SGD for the tables."""
-    tables, part = embedding_systems.StockPyTorch(case.workload, DEVICE), DensePart(case, 1).to(DEVICE)
+    part, workload = _build(case, 1, 1)
+    tables, part = embedding_systems.StockPyTorch(workload, DEVICE), part.to(DEVICE)
     optimizers = [torch.optim.Adam(part.parameters()), tables.optimizer]
     steps = [
         partial(_step, tables, part, optimizers, tables.split(batch), *_values(batch)) for batch in batches

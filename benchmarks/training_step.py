@@ -59,7 +59,7 @@ class Result:
 
 def train_config(case: Case, **placing: object) -> TrainConfig:
     """With the peers' optimisers and rates. Like them, it keeps no average of the weights."""
-    rates = {"embedding_learning_rate": 0.01, "embedding_weight_decay": 0, "weight_decay": 0}
+    rates = {"embedding_learning_rate": 0.01, "embedding_weight_decay": case.decay, "weight_decay": 0}
     rates |= {"embedding_epsilon": 1e-8, "warmup_steps": 0, "average": False} | placing
     return TrainConfig(batch_size=case.workload.samples, embedding_optimizer="rowwise_adagrad", **rates)
 
@@ -176,7 +176,7 @@ def main() -> None:
         workload = workload._replace(rows=rows, samples=workload.samples // options.shrink)
         epoch_rows = case.epoch_rows // options.shrink if DEVICE == "cuda" else 8 * workload.samples
         result = measure(
-            Case(case.model, workload, epoch_rows), options.folder, flops, peers=not options.no_peers
+            case._replace(workload=workload, epoch_rows=epoch_rows), options.folder, flops, peers=not options.no_peers
         )
         results[name] = json.loads(json.dumps(asdict(result)), parse_float=lambda text: round(float(text), 1))
         cached, cold = result.ctrflow / result.epoch, result.ctrflow / result.cold_epoch

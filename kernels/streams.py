@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 # These streams get a high priority, since a step waits for their work. The other streams fill the gaps.
-_HIGH_PRIORITY = ("step", "loader", "fetch", "write back")
+_HIGH_PRIORITY = ("step", "sort", "loader", "fetch", "write back")
 # Each forked stream, and the tensors that its work reads. The tensors are held until the stream is joined,
 # since the allocator would otherwise give their memory to the main stream's next kernel.
 _forked: ContextVar[dict[torch.cuda.Stream, list[object]] | None] = ContextVar("forked", default=None)

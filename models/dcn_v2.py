@@ -54,12 +54,15 @@ class DCNv2(DefaultInputs):
         if self.extends_pooled:
             tail = [*self.projected(batch), numbers]
             return self._heads(extend(batch.pooled, tail, self.spare_columns, self.width))
+        if not self.bottom and (fused := self.fused_inputs(batch, self.width)):
+            x0, pairs, linear_term = fused
+            return self._heads(x0, pairs) + linear_term
         embeddings, summaries, dots = self.inputs(batch)
         logits = self._heads(join(*embeddings, numbers, *summaries, width=self.width), *dots)
         return self.with_linear_term(logits, batch)
 
     def _heads(self, x0: Tensor, *dots: Tensor) -> Tensor:
         """The logits [batch, tasks], from the input `x0` [batch, self.width] and any pairs' dot products."""
-        x = self.cross(x0)
-        deep = self.deep(join(x if self.stacked else x0, *dots))
-        return self.head(deep if self.stacked else join(x, deep))
+        if self.stacked:
+            return self.head(self.deep(self.cross(x0, *dots)))
+        return self.head(join(self.cross(x0), self.deep(join(x0, *dots))))

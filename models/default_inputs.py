@@ -10,7 +10,7 @@ from ctrflow.config.model import CommonOptions
 from ctrflow.models.attention import TargetAttention
 from ctrflow.models.base import Architecture
 from ctrflow.models.batch import EMBEDDINGS, FeatureBatch, Fields
-from ctrflow.models.layers import DotInteraction, join
+from ctrflow.models.layers import DotInteraction, is_narrow, join, lowered, uses_kernels
 from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
 
 MAX_PAIRED_FEATURES = 100  # with more embeddings, `pairs` is off by default
@@ -88,6 +88,24 @@ class DefaultInputs(Architecture):
         return Inputs(
             [looked_up if self.is_plain else looked_up * EMBEDDING_GAIN, *projected], summaries, dots
         )
+
+    def fused_inputs(self, batch: FeatureBatch, width: int) -> tuple[Tensor, ...] | None:
+        """What `inputs` and the linear term give, from one kernel, or None where that kernel does not apply.
+
+        The results are the embeddings joined with the numbers [batch, width], the pairs' dot products, and
+        the linear term. The kernel serves the usual training on a GPU: in 16 bits, with no sequence or vector.
+        """
+        pooled, numbers = batch.pooled, batch.numbers
+        is_usual = not (self.attention or self.projections or numbers.requires_grad)
+        if not (self.linear and self.pairs and is_usual and uses_kernels(pooled) and is_narrow(pooled)):
+            return None
+        from ctrflow.kernels.dense import inputs
+
+        if not inputs.fits(self.count, self.pairs.dim):
+            return None
+        sizes = self.count, self.pairs.dim, self.fields.tasks, width
+        gains = inputs.Gains(EMBEDDING_GAIN, self.pair_gain, self.linear_gain)
+        return inputs.Inputs.apply(lowered(pooled), numbers.float(), self.linear.weight, sizes, gains)
 
     def with_linear_term(self, logits: Tensor, batch: FeatureBatch) -> Tensor:
         """Add the linear term to `logits` [batch, tasks], if the model has one."""

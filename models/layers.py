@@ -29,7 +29,7 @@ def lowered(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-def _is_narrow(x: Tensor) -> bool:
+def is_narrow(x: Tensor) -> bool:
     """Whether matrix products with `x` run in 16 bits."""
     return x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
 
@@ -131,19 +131,21 @@ class CrossLayers(nn.Module):
         self._is_aligned = aligned(width) == width and aligned(rank or 0) == (rank or 0)
         self.up = nn.ModuleList(nn.Linear(rank or width, width) for _ in range(layers))
 
-    def forward(self, x0: Tensor) -> Tensor:
+    def forward(self, x0: Tensor, tail: Tensor | None = None) -> Tensor:
+        """The last layer's output. Any `tail` [batch, an aligned width] is joined to it."""
         layers = [
             (self.down[n].weight if self.down else None, up.weight, up.bias) for n, up in enumerate(self.up)
         ]
+        values = x0.numel() + (0 if tail is None else tail.numel())
         # In float32 the kernel's products miss the tensor cores, and cuBLAS is ten times as fast.
-        if uses_kernels(x0) and self._is_aligned and x0.numel() < 2**31 and _is_narrow(x0):
+        if uses_kernels(x0) and self._is_aligned and values < 2**31 and is_narrow(x0):
             from ctrflow.kernels.dense.cross import Cross
 
-            return Cross.apply(lowered(x0), *(parameter for layer in layers for parameter in layer))
+            return Cross.apply(lowered(x0), tail, *(parameter for layer in layers for parameter in layer))
         x = x0
         for down, up, bias in layers:
             x = x0 * linear(x if down is None else linear(x, down), up, bias) + x  # type: ignore[arg-type]
-        return x
+        return x if tail is None else join(x, tail)
 
 
 class DotInteraction(nn.Module):

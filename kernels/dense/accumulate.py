@@ -28,7 +28,8 @@ def _adding(parameter: Tensor, *inputs: Tensor) -> Iterator[Tensor]:
 
 def add_product(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
     """Add `output_grad.T @ inputs` to an [outputs, inputs] weight's gradient. Both have a row per sample."""
-    with _adding(parameter, output_grad, inputs) as grad:
+    with _adding(parameter, output_grad, inputs) as flat:
+        grad = flat.view(output_grad.shape[1], inputs.shape[1])
         if inputs.is_cuda and inputs.dtype != grad.dtype:
             torch.mm(output_grad.T, inputs, out_dtype=grad.dtype, out=grad)
         else:

@@ -35,14 +35,14 @@ class Shape(NamedTuple):
 
 @triton.jit
 def _open_tile(samples: int, shape: Shape) -> tuple[tl.tensor, ...]:
-    """This program's first row and column, its elements' offsets, and the mask of those that exist."""
+    """This program's first row and column, its [ROWS, 1] rows and [1, COLUMNS] columns, and their mask."""
     across = tl.cdiv(shape.WIDTH, shape.COLUMNS)
     row, column = tl.program_id(0) // across * shape.ROWS, tl.program_id(0) % across * shape.COLUMNS
     rows, columns = row + tl.arange(0, shape.ROWS)[:, None], column + tl.arange(0, shape.COLUMNS)[None, :]
     live = (rows < samples) & (columns < shape.WIDTH)
     if shape.EVEN:
         live = tl.full(live.shape, True, tl.int1)
-    return row, column, rows * shape.WIDTH + columns, live
+    return row, column, rows, columns, live
 
 
 @triton.jit
@@ -65,26 +65,26 @@ def _product(
 @triton.jit(do_not_specialize=["samples"])
 def cross_kernel(
     inner: tl.tensor_descriptor, up: tl.tensor_descriptor, bias: tl.tensor, x0: tl.tensor, x: tl.tensor,
-    gate: tl.tensor, out: tl.tensor, samples: int, shape: Shape,
+    gate: tl.tensor, out: tl.tensor, OUT_STRIDE: tl.constexpr, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
     """One program owns a tile of a layer's `gate = inner @ up.T + bias` and `out = x0 * gate + x`.
 
     The gate is stored for backward. In the first layer `x` is None, since it is x0.
     """
-    row, column, at, live = _open_tile(samples, shape)
+    row, column, rows, columns, live = _open_tile(samples, shape)
+    at = rows * shape.WIDTH + columns
     first = tl.load(x0 + at, live)
     skipped = first if x is None else tl.load(x + at, live)
     found = _product(inner, up, row, column, True, shape)
-    columns = column + tl.arange(0, shape.COLUMNS)[None, :]
     found = (found + tl.load(bias + columns, columns < shape.WIDTH)).to(first.dtype)
     tl.store(gate + at, found, live)
-    tl.store(out + at, tl.fma(first, found, skipped), live)
+    tl.store(out + rows * OUT_STRIDE + columns, tl.fma(first, found, skipped), live)
 
 
 @triton.jit(do_not_specialize=["samples"])
 def gate_grad_kernel(
     inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor,
-    grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, samples: int, shape: Shape,
+    grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, ABOVE_STRIDE: tl.constexpr, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
     """One program owns a tile of the gradients of a layer's output and of its gate.
 
@@ -92,31 +92,33 @@ def gate_grad_kernel(
     `inner_grad`, and uses `above` as it is. The tile's column sums go to `sums` [samples / ROWS, WIDTH], for
     the bias, which saves reading `gate_grad` again.
     """
-    row, column, at, live = _open_tile(samples, shape)
-    first, found = tl.load(x0 + at, live), tl.load(above + at, live)
+    row, column, rows, columns, live = _open_tile(samples, shape)
+    at = rows * shape.WIDTH + columns
+    first, found = tl.load(x0 + at, live), tl.load(above + rows * ABOVE_STRIDE + columns, live)
     if inner_grad is not None:
         found += _product(inner_grad, down, row, column, False, shape).to(first.dtype)
         tl.store(grad + at, found, live)
-    to_gate, columns = found * first, column + tl.arange(0, shape.COLUMNS)
+    to_gate = found * first
     tl.store(gate_grad + at, to_gate, live)
-    total = tl.sum(tl.where(live, to_gate.to(tl.float32), 0.0), 0)
+    total = tl.sum(tl.where(live, to_gate.to(tl.float32), 0.0), 0, keep_dims=True)
     tl.store(sums + row // shape.ROWS * shape.WIDTH + columns, total, columns < shape.WIDTH)
 
 
 @triton.jit(do_not_specialize=["samples"])
 def x0_grad_kernel(
     inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, grads: "tuple[tl.tensor, ...]",
-    gates: "tuple[tl.tensor, ...]", out: tl.tensor, samples: int, shape: Shape,
+    gates: "tuple[tl.tensor, ...]", out: tl.tensor, LAST_STRIDE: tl.constexpr, samples: int, shape: Shape,
 ) -> None:  # fmt: skip
     """One program owns a tile of x0's gradient, and writes it once for all layers.
 
     x0 multiplies every layer's gate, and is also the first layer's input. `grads` and `gates` hold each
-    layer's output gradient and gate.
+    layer's output gradient and gate. The rows of the last gradient are LAST_STRIDE apart.
     """
-    row, column, at, live = _open_tile(samples, shape)
-    total = tl.load(grads[0] + at, live)
+    row, column, rows, columns, live = _open_tile(samples, shape)
+    at = rows * shape.WIDTH + columns
     for n in tl.static_range(len(grads)):
-        total = tl.fma(tl.load(grads[n] + at, live), tl.load(gates[n] + at, live), total)
+        grad = tl.load(grads[n] + (rows * LAST_STRIDE + columns if n == len(grads) - 1 else at), live)
+        total = tl.fma(grad, tl.load(gates[n] + at, live), grad if n == 0 else total)  # noqa: F821
     tl.store(out + at, total + _product(inner_grad, down, row, column, False, shape).to(total.dtype), live)
 
 
@@ -137,38 +139,44 @@ def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, 
 
 
 class Cross(torch.autograd.Function):
-    """A stack of cross layers, from [batch, width] to the same shape.
+    """A stack of cross layers, from [batch, width] to the same shape, followed by the columns of any `tail`.
 
+    The last layer writes beside the tail, which saves a concatenation and a copy of its gradient.
     Each layer is three parameters: `down`, `up` and `bias`. W is `up @ down`, or `up` if `down` is None.
     """
 
     @staticmethod
-    def forward(ctx: Any, x0: Tensor, *parameters: Any) -> Tensor:
+    def forward(ctx: Any, x0: Tensor, tail: Tensor | None, *parameters: Any) -> Tensor:
         """Run all layers, and save each one's input, low-rank projection and gate."""
         ctx.layers = [parameters[at : at + 3] for at in range(0, len(parameters), 3)]
         x = x0 = x0.contiguous()
         saved = []
-        for down, up, bias in ctx.layers:
+        (samples, width), extra = x0.shape, 0 if tail is None else tail.shape[1]
+        for number, (down, up, bias) in enumerate(ctx.layers, 1):
             inner = x if down is None else x @ rounded(down, x.dtype).T
-            gate, out, skipped = torch.empty_like(x), torch.empty_like(x), None if x is x0 else x
-            _launch(cross_kernel, x0, inner, rounded(up, x.dtype), bias, x0, skipped, gate, out)
+            gate, skipped = torch.empty_like(x), None if x is x0 else x
+            out = x.new_empty(samples, width + extra * (number == len(ctx.layers)))
+            _launch(cross_kernel, x0, inner, rounded(up, x.dtype), bias, x0, skipped, gate, out, out.shape[1])
             saved += [x, inner, gate]
             x = out
+        if tail is not None:
+            x[:, width:] = tail
         ctx.save_for_backward(*saved)
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Return x0's gradient. The parameters' gradients are added to them directly, by `accumulate`."""
+        """Return the gradients of x0 and the tail. `accumulate` adds the parameters' to them directly."""
         saved, above = ctx.saved_tensors, grad.contiguous()
         x0 = saved[0]
+        tail_grad = above[:, x0.shape[1] :] if ctx.needs_input_grad[1] else None
         grads: list[Tensor] = []  # of each layer's output
         product: tuple[Tensor | None, ...] = (None, None)  # what the layer above sends back through its gate
         for number, (down, up, bias) in reversed(list(enumerate(ctx.layers))):
             x, inner = saved[3 * number : 3 * number + 2]
             grad, to_inner = torch.empty_like(x0) if grads else above, torch.empty_like(x0)
             sums = x0.new_empty(triton.cdiv(len(x0), ROWS), x0.shape[1], dtype=torch.float32)
-            _launch(gate_grad_kernel, x0, *product, above, x0, grad, to_inner, sums)
+            _launch(gate_grad_kernel, x0, *product, above, x0, grad, to_inner, sums, above.shape[1])
             grads.insert(0, above := grad)
             add_product(up, to_inner, inner)
             add_sums(bias, sums)
@@ -176,5 +184,5 @@ class Cross(torch.autograd.Function):
                 to_inner = to_inner @ rounded(up, x.dtype)
                 add_product(down, to_inner, x)
             product = to_inner, rounded(up if down is None else down, x.dtype)
-        _launch(x0_grad_kernel, x0, *product, tuple(grads), saved[2::3], out := torch.empty_like(x0))
-        return out, *(None,) * len(saved)
+        _launch(x0_grad_kernel, x0, *product, tuple(grads), saved[2::3], out := torch.empty_like(x0), grads[-1].shape[1])
+        return out, tail_grad, *(None,) * len(saved)

@@ -39,6 +39,23 @@ def _read_vectors(
 
 
 @triton.jit
+def store_pairs(out: tl.tensor, square: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    """Write the lower triangle of COUNT vectors' `square` of products to `out`, and then zeros up to WIDTH."""
+    vector, other = tl.arange(0, square.shape[0])[:, None], tl.arange(0, square.shape[0])[None, :]
+    tl.store(out + vector * (vector - 1) // 2 + other, square, (other < vector) & (vector < COUNT))
+    padding = COUNT * (COUNT - 1) // 2 + tl.arange(0, 8)
+    tl.store(out + padding, 0.0, padding < WIDTH)
+
+
+@triton.jit
+def load_pairs(pairs: tl.tensor, COUNT: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """Read a value for each pair, in the order of `store_pairs`, as a symmetric [SIDE, SIDE] matrix."""
+    vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    high, low = tl.maximum(vector, other), tl.minimum(vector, other)
+    return tl.load(pairs + high * (high - 1) // 2 + low, (low < high) & (high < COUNT), other=0.0)
+
+
+@triton.jit
 def dot_kernel(
     bottom: tl.tensor, pooled: tl.tensor, out: tl.tensor,
     COUNT: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SIDE: tl.constexpr, COLUMNS: tl.constexpr,
@@ -49,7 +66,7 @@ def dot_kernel(
     stores the lower triangle.
     """
     out += tl.program_id(0).to(tl.int64) * WIDTH
-    vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    vector = tl.arange(0, SIDE)[:, None]
     dots = tl.zeros([SIDE, SIDE], tl.float32)
     for start in range(0, DIM, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
@@ -58,9 +75,7 @@ def dot_kernel(
         if bottom is not None:
             tl.store(out + column + 0 * vector, values, (vector == 0) & (column < DIM))
     FIRST: tl.constexpr = 0 if bottom is None else DIM
-    tl.store(out + FIRST + vector * (vector - 1) // 2 + other, dots, (other < vector) & (vector < COUNT))
-    padding = FIRST + COUNT * (COUNT - 1) // 2 + tl.arange(0, 8)
-    tl.store(out + padding, 0.0, padding < WIDTH)
+    store_pairs(out + FIRST, dots, COUNT, WIDTH - FIRST)
 
 
 @triton.jit
@@ -74,10 +89,8 @@ def dot_grad_kernel(
     all their gradients.
     """
     grad += tl.program_id(0).to(tl.int64) * WIDTH
-    vector, other = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
-    high, low = tl.maximum(vector, other), tl.minimum(vector, other)
-    FIRST: tl.constexpr = 0 if bottom is None else DIM
-    square = tl.load(grad + FIRST + high * (high - 1) // 2 + low, (low < high) & (high < COUNT), other=0.0)
+    vector = tl.arange(0, SIDE)[:, None]
+    square = load_pairs(grad + (0 if bottom is None else DIM), COUNT, SIDE)
     for start in range(0, DIM, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values, at, live = _read_vectors(bottom, pooled, vector, column, COUNT, DIM)
@@ -111,8 +124,8 @@ def _tile(count: int, dim: int) -> tuple[int, ...]:
     return tuple(max(triton.next_power_of_2(size), 16) for size in (count, min(dim, MAX_COLUMNS)))
 
 
-def _shape(bottom: Tensor | None, pooled: Tensor, dim: int) -> dict[str, int]:
-    count, first = pooled.shape[1] // dim + (bottom is not None), 0 if bottom is None else dim
+def kernel_shape(count: int, dim: int, first: int) -> dict[str, int]:
+    """The constants of a launch for `count` vectors, whose dot products start in the output's column `first`."""
     side, columns = _tile(count, dim)
     width = triton.cdiv(first + count * (count - 1) // 2, 8) * 8
     warps = max(side * max(side, columns) // TILE_PER_WARP, side // 16 if side > 32 else 1)
@@ -128,7 +141,8 @@ class Dots(torch.autograd.Function):
 
         Both inputs must be contiguous, and of one type.
         """
-        ctx.shape = _shape(bottom, pooled, dim)
+        first = 0 if bottom is None else dim
+        ctx.shape = kernel_shape((first + pooled.shape[1]) // dim, dim, first)
         out = pooled.new_empty(len(pooled), ctx.shape["WIDTH"])
         dot_kernel[(len(out),)](bottom, pooled, out, **ctx.shape)
         ctx.save_for_backward(bottom, pooled)

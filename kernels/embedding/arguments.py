@@ -37,6 +37,11 @@ class Lookups(NamedTuple):
     offsets: Tensor  # [features * samples + 1]: where each bag starts in `indices`
     weights: Tensor | None  # [ids] float32: the per-sample weights
 
+    def contiguous(self) -> "Lookups":
+        """The same batch without strides, as the kernels need it."""
+        weights = None if self.weights is None else self.weights.contiguous()
+        return Lookups(self.indices.contiguous(), self.offsets.contiguous(), weights)
+
 
 class RowGradients(NamedTuple):
     """Gradients summed by table row. The number of slots depends on the batch's size, not on its ids."""

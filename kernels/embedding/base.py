@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from ctrflow.kernels.embedding import custom_ops, id_errors
 from ctrflow.kernels.embedding.arguments import Lookups, Store
@@ -17,7 +19,7 @@ from ctrflow.kernels.embedding.state_dict import check_fits, describe
 
 Backend = Literal["triton", "torch"]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_BUFFERS = Store._fields[3:]
+_BUFFERS = [f"_{name}" for name in Store._fields[3:]]
 MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
 
 
@@ -42,7 +44,7 @@ class EmbeddingBase(nn.Module):
             raise ValueError(f"The output_dtype is one of {FLOATS}, not {output_dtype!r}.")
         self._layout, self._output_dtype, self._backend = layout, output_dtype, backend
         for name in _BUFFERS:
-            self.register_buffer(f"_{name}", buffers.get(name))
+            self.register_buffer(name, buffers.get(name.removeprefix("_")))
         self.register_buffer("_format", torch.tensor(describe(layout), device=self._weight.device))
         self._deferred, self._fault = False, torch.zeros(1, dtype=torch.int64, device="cpu")
         self._set_up_device()
@@ -84,16 +86,21 @@ class EmbeddingBase(nn.Module):
         return self._look_up(Lookups(indices, offsets, per_sample_weights), rows, width)
 
     def _look_up(self, batch: Lookups, rows: int, width: int) -> Tensor:
-        """Call the operator on a checked batch. The output's shape is [rows, width]."""
+        """Look up a checked batch. The output's shape is [rows, width]."""
         trains = self._IS_TRAINABLE and torch.is_grad_enabled()
         weights = None if batch.weights is None else batch.weights.float()
         if weights is not None and not trains:
             weights = weights.detach()
         size = order_size(self._layout, batch) if trains else 0
-        shape = (rows, width, self._output_dtype, size)
-        return custom_ops.look_up(
-            self._anchor, batch.indices, batch.offsets, weights, self._operator_key, *shape, self._deferred
-        )[0]
+        tensors = (batch.indices, batch.offsets, weights)
+        # Meta tensors and subclasses, such as fake tensors, have no memory that a kernel could read.
+        if torch.compiler.is_compiling() or type(batch.indices) is not Tensor or batch.indices.is_meta:
+            shape = (rows, width, self._output_dtype, size)
+            return custom_ops.look_up(self._anchor, *tensors, self._operator_key, *shape, self._deferred)[0]
+        # Autograd ties a leaf to the stream of the oldest graph that still holds it. With a new leaf, an
+        # output that was kept from an earlier step cannot break the capture of a CUDA graph.
+        anchor = self._anchor.detach().requires_grad_(trains)
+        return _LookUp.apply(anchor, *tensors, self, (rows, width), size)
 
     def check(self) -> None:
         """Raise if any batch since the last check had a bad id or offset. This waits for the GPU.
@@ -136,24 +143,24 @@ class EmbeddingBase(nn.Module):
         return rows
 
     def _store(self) -> Store:
-        return Store(*self._device_layout, self._fault, *(getattr(self, f"_{name}") for name in _BUFFERS))
+        return Store(*self._device_layout, self._fault, *map(self._buffers.__getitem__, _BUFFERS))  # type: ignore[arg-type]
 
     def _implementation(self) -> ModuleType:
         """The back end's module. It is imported on first use, since a CPU machine need not have Triton."""
-        if self.backend == "triton" and not (self._weight.is_cuda or "TRITON_INTERPRET" in os.environ):
+        backend = self.backend
+        if backend == "triton" and not (self._fault.is_cuda or "TRITON_INTERPRET" in os.environ):
             raise ValueError(f"The Triton back end needs a GPU, but the tables are on {self._weight.device}.")
-        folder = "triton" if self.backend == "triton" else "pytorch"
-        return import_module(f"ctrflow.kernels.embedding.{folder}.backend")
+        return _import_backend("triton" if backend == "triton" else "pytorch")
 
     def _run_forward(self, batch: Lookups, out: Tensor, buffer: Tensor) -> None:
-        """The forward operator's body: fill `out`, and the lookup order in `buffer` unless that is empty."""
-        if len(batch.offsets) > 1:
-            order = view_order(self._layout, batch, buffer) if len(buffer) else None
+        """Fill `out`, and the lookup order in `buffer` unless that is empty."""
+        if batch.offsets.shape[0] > 1:
+            order = view_order(self._layout, batch, buffer) if buffer.shape[0] else None
             with torch.cuda.device_of(out):
-                self._implementation().forward(self._layout, self._store(), batch, out, order)
+                self._implementation().forward(self._layout, self._store(), batch.contiguous(), out, order)
 
-    def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
-        """The backward operator's body. Autograd calls it only for a subclass that sets `_IS_TRAINABLE`."""
+    def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor | None) -> None:
+        """Autograd calls this only for a subclass that sets `_IS_TRAINABLE`."""
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -187,6 +194,44 @@ class EmbeddingBase(nn.Module):
     def extra_repr(self) -> str:
         """The tables' count, rows and type, for `print(module)`."""
         return f"{len(self._layout.tables)} tables, {self._layout.rows:,} rows, {self._weight.dtype}"
+
+
+@cache
+def _import_backend(folder: str) -> ModuleType:
+    return import_module(f"ctrflow.kernels.embedding.{folder}.backend")
+
+
+class _LookUp(torch.autograd.Function):
+    """A module's forward and backward in eager code. `custom_ops` has the same for `torch.compile`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: Tensor,
+        indices: Tensor,
+        offsets: Tensor,
+        weights: Tensor | None,
+        module: EmbeddingBase,
+        shape: tuple[int, int],
+        order_size: int,
+    ) -> Tensor:
+        out = indices.new_empty(shape, dtype=module._output_dtype)
+        order = indices.new_empty(order_size, dtype=torch.int64)
+        module._run_forward(Lookups(indices, offsets, weights), out, order)
+        ctx.module = module
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(indices, offsets, weights, order)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        weight_grad = None
+        if grad is not None:
+            indices, offsets, weights, order = ctx.saved_tensors
+            weight_grad = weights.new_zeros(weights.shape) if ctx.needs_input_grad[3] else None
+            ctx.module._run_backward(Lookups(indices, offsets, weights), order, grad, weight_grad)
+        return None, None, None, weight_grad, None, None, None
 
 
 def weight_views(module: EmbeddingBase) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 An operator finds its embedding module by an integer key. If the tables were arguments, the compiler would
 have to treat backward as changing its inputs, and could copy the tables whole.
+Eager code does not come here, since the call of an operator takes longer than a small batch's whole step.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import Lookups
 
 Forward = Callable[[Lookups, Tensor, Tensor], None]  # takes the batch, the output and the lookup order
-# Takes the batch, the lookup order, the output's gradient, and a tensor for the per-sample weights' gradient.
-Backward = Callable[[Lookups, Tensor, Tensor, Tensor], None]
+# Takes the batch, the lookup order, the output's gradient, and any tensor for the per-sample weights' gradient.
+Backward = Callable[[Lookups, Tensor, Tensor, Tensor | None], None]
 
 
 class _Bodies(NamedTuple):
@@ -60,7 +61,7 @@ def look_up(
         anchor, indices, offsets, weights, module, rows, width, dtype, order_size, deferred
     )
     forward: Forward = _bodies[module].forward()
-    forward(_contiguous(indices, offsets, weights), out, order)
+    forward(Lookups(indices, offsets, weights), out, order)
     return out, order
 
 
@@ -68,12 +69,6 @@ def look_up(
 def _allocate(anchor: Tensor, indices: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     rows, width, dtype, order_size = arguments[3:7]
     return indices.new_empty(rows, width, dtype=dtype), indices.new_empty(order_size, dtype=torch.int64)
-
-
-def _contiguous(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Lookups:
-    return Lookups(
-        indices.contiguous(), offsets.contiguous(), None if weights is None else weights.contiguous()
-    )
 
 
 def _run_backward(
@@ -93,7 +88,7 @@ def _run_backward(
     """
     zero, weight_grad = _zeros(grad, wanted)
     backward: Backward = _bodies[module].backward()
-    backward(_contiguous(indices, offsets, weights), order, grad.contiguous(), weight_grad)
+    backward(Lookups(indices, offsets, weights), order, grad, weight_grad if wanted else None)
     return zero, weight_grad
 
 

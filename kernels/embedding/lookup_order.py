@@ -1,6 +1,5 @@
 """The lookup order, which forward leaves for backward: a batch's lookups, sorted by table and row."""
 
-from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,29 +28,23 @@ class LookupOrder(NamedTuple):
 
 
 def _sizes(layout: Layout, batch: Lookups) -> list[int]:
+    """The sizes of `entries`, `details`, `spans`, `fault` and `tile_table`, in the buffer's order.
+
+    The first three are even, so that no view's alignment depends on the batch.
+    """
     count = batch.indices.shape[0]
     tiles = count // TILE + len(layout.features)
-    details = count + 1 if batch.weights is not None or layout.has_mean else 0
-    return [1, tiles, 2 * len(layout.tables), tiles * TILE, details]
-
-
-def _padded(size: int) -> int:
-    return (size + 15) // 16 * 16
-
-
-def tile_size(order: LookupOrder) -> int:
-    """The number of entries in each of the order's tiles."""
-    return len(order.entries) // len(order.tile_table)
+    details = count // 2 * 2 + 2 if batch.weights is not None or layout.has_mean else 0
+    return [tiles * TILE, details, 2 * len(layout.tables), 1, tiles]
 
 
 def order_size(layout: Layout, batch: Lookups) -> int:
     """The number of int64 values that this batch's lookup order needs."""
-    return sum([_padded(size) for size in _sizes(layout, batch)])
+    return sum(_sizes(layout, batch))
 
 
 def view_order(layout: Layout, batch: Lookups, buffer: Tensor) -> LookupOrder:
     """See a `buffer` of `order_size` values as the batch's `LookupOrder`. Nothing is copied."""
     sizes = _sizes(layout, batch)
-    starts = accumulate(map(_padded, sizes), initial=0)
-    fault, tables, spans, entries, details = (buffer[a : a + n] for a, n in zip(starts, sizes, strict=False))
-    return LookupOrder(fault, tables, spans, entries, details if len(details) else None)
+    entries, details, spans, fault, tile_table = buffer.split_with_sizes(sizes)
+    return LookupOrder(fault, tile_table, spans, entries, details if sizes[1] else None)

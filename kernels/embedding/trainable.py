@@ -198,14 +198,14 @@ class TableBatchedEmbedding(EmbeddingBase):
             return value.detach().to(self._weight.device, dtype).reshape(())
         return self._weight.new_full((), value, dtype=dtype)
 
-    def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
-        """The backward operator's body: fill `weight_grad` unless it is empty, then step or keep the sums."""
+    def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor | None) -> None:
+        """Fill any `weight_grad`, and then step the rows, or keep their summed gradients."""
         store, summed, fault = self._store(), None, None
-        if len(batch.offsets) > 1:
+        if batch.offsets.shape[0] > 1:
             backend, order = self._implementation(), view_order(self._layout, batch, buffer)
-            shared, fault = (self._layout, store, batch, order, grad), order.fault
+            shared, fault = (self._layout, store, batch.contiguous(), order, grad.contiguous()), order.fault
             with torch.cuda.device_of(grad):
-                if len(weight_grad):
+                if weight_grad is not None:
                     backend.weight_gradients(*shared, weight_grad)
                 summed = backend.backward(*shared, None if self._deferred else RULES[self._optimizer])
         if self._deferred:

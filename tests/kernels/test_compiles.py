@@ -104,16 +104,17 @@ def use_tiers(indices, offsets):
 
 
 def use_dense_layers(samples):
-    from ctrflow.kernels.dense import cross, dot_interaction, fm, linear, log_loss
+    from ctrflow.kernels.dense import cross, dot_interaction, fm, inputs, linear, log_loss
     from ctrflow.kernels.optim import flat
 
     x = torch.zeros(samples, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, bias, row, one = map(torch.nn.Parameter, map(torch.zeros, [(32, 32), 32, (1, 32), 1]))
     for out in (
         linear.Logits.apply(linear.Linear.apply(x, weight, bias, True), row, one),
-        cross.Cross.apply(x, weight, weight, bias),
+        cross.Cross.apply(x, x, weight, weight, bias),
         dot_interaction.Dots.apply(x, x, 32),
         fm.SecondOrder.apply(x, 8),
+        inputs.Inputs.apply(x, torch.zeros(samples, 32), bias, (3, 8, 1, 56), inputs.Gains(0.1, 4.0, 0.5))[0],
     ):
         out.backward(torch.ones_like(out))
     logits = torch.zeros(samples, 1)

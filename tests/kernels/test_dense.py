@@ -1,6 +1,7 @@
 """The dense layers' kernels, forward and backward, against the same layers in float64 torch."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch import nn
 
 from ctrflow.kernels import Table, TableBatchedEmbedding
 from ctrflow.kernels.optim.flat import DenseSettings, FlatOptimizer, rounded
-from ctrflow.models import layers
+from ctrflow.models import default_inputs, layers
+from ctrflow.models.batch import Fields
+from ctrflow.models.dcn_v2 import DCNv2, DCNv2Options
 
 ON_GPU = torch.cuda.is_available()
 # Triton's interpreter has no bfloat16 arithmetic.
@@ -42,6 +45,8 @@ CASES = {
     "cross, full": (lambda: layers.CrossLayers(24, 2, None), [24]),
     "cross, low rank": (lambda: layers.CrossLayers(136, 3, 8), [136]),
     "cross, whole tiles": (lambda: layers.CrossLayers(128, 2, 72), [128]),
+    "cross with a tail": (lambda: layers.CrossLayers(24, 2, 8), [24, 16]),
+    "cross, one layer with a tail": (lambda: layers.CrossLayers(136, 1, None), [136, 8]),
     "dots": (lambda: layers.DotInteraction(26, 16, True), [16, 26 * 16]),
     "dots, no bottom": (lambda: layers.DotInteraction(3, 5, False), [0, 15]),
     "dots, long vectors": (lambda: layers.DotInteraction(2, 200, True), [200, 400]),
@@ -59,7 +64,7 @@ def error(actual, expected):
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
     monkeypatch.setattr(layers, "uses_kernels", lambda x: x.dtype != torch.float64)
-    monkeypatch.setattr(layers, "_is_narrow", lambda x: True)
+    monkeypatch.setattr(layers, "is_narrow", lambda x: True)
     torch.manual_seed(0)
     make, widths = CASES[case]
     for samples in SAMPLES:
@@ -78,6 +83,41 @@ def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
         pairs = zip([*given, *module.parameters()], [*exact, *reference.parameters()], strict=True)
         errors = [error(out, expected), *(error(a.grad, b.grad) for a, b in pairs if b.numel())]
         assert all(found < TOLERANCES[dtype] * (1 + samples**0.5 / 10) for found in errors), errors
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    ("ids", "dim", "numbers", "tasks", "structure"),
+    [(39, 32, 65, 1, "stacked"), (2, 5, 0, 1, "parallel"), (5, 24, 150, 3, "stacked"), (70, 8, 1, 2, "stacked")],
+)
+def test_the_default_models_fused_inputs_match_float64(
+    on_triton, monkeypatch, ids, dim, numbers, tasks, structure, dtype
+):
+    from ctrflow.kernels.dense.inputs import Inputs
+
+    for module in (layers, default_inputs):
+        monkeypatch.setattr(module, "uses_kernels", lambda x: x.dtype != torch.float64)
+        monkeypatch.setattr(module, "is_narrow", lambda x: True)
+    torch.manual_seed(0)
+    fields = Fields(tuple(f"n{n}" for n in range(numbers)), tuple(f"c{n}" for n in range(ids)), tasks=tasks)
+    model = DCNv2(fields, DCNv2Options(embedding_dim=dim, structure=structure, cross_rank=8, hidden=(8,)))
+    nn.init.normal_(model.linear.weight, std=0.1)
+    model.deep[0].relu = False  # near 0, rounding would switch a unit on or off
+    reference, model = copy.deepcopy(model.to(dtype).double()), model.float().to(on_triton["device"])
+    samples = SAMPLES[1] if ON_GPU else 5
+    dense = torch.randn(samples, numbers + 2).to(dtype).double()  # as in a batch, its rows have further columns
+    exact = torch.randn(samples, model.pooled_width + model.spare_columns).to(dtype).double().requires_grad_()
+    pooled = exact.detach().to(on_triton["device"], dtype).requires_grad_()
+    with patch.object(Inputs, "apply", side_effect=Inputs.apply) as fused:
+        out = model.logits(dense.to(pooled.device, torch.float32)[:, :numbers], pooled)
+    assert fused.call_count == 1
+    expected, grad = reference.logits(dense[:, :numbers], exact), torch.randn(samples, tasks)
+    out.backward(grad.to(out))
+    expected.backward(grad.double())
+    groups = [(pooled.grad[:, group.columns], exact.grad[:, group.columns]) for group in model.groups.values()]
+    weights = zip(model.parameters(), reference.parameters(), strict=True)
+    errors = [error(*pair) for pair in [(out, expected), *groups, *((a.grad, b.grad) for a, b in weights if b.numel())]]
+    assert all(found < TOLERANCES[dtype] * (1 + samples**0.5 / 10) for found in errors), errors
 
 
 @pytest.mark.parametrize("rule", ["adam", "sgd", "momentum", "nesterov"])

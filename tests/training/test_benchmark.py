@@ -11,7 +11,7 @@ def test_the_timed_validation_copies_the_weights(tmp_path, monkeypatch):
     import training_step
     from training_cases import CASES, Case
 
-    model, workload, _ = CASES["DeepFM"]
+    model, workload, *_ = CASES["DeepFM"]
     small = workload._replace(rows=(9, 5), bags=(1, 1), samples=32)
     case = Case(model.model_copy(update={"hidden": (8,)}), small, epoch_rows=512)
     with patch.object(BestWeights, "keep", autospec=True, side_effect=BestWeights.keep) as keep:

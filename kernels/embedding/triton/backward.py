@@ -10,24 +10,28 @@ steps the remaining runs. Every sum has a fixed order and every row one writer, 
 results repeat bit for bit.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctrflow.kernels.embedding import lookup_order
 from ctrflow.kernels.embedding.arguments import Lookups, Store, SummedGradients
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
+from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.triton import tiles
-from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients, row_at
+from ctrflow.kernels.embedding.triton.entries import NO_ROW, load_entries, open_chunk, payload_at, read_gradients, row_at
 from ctrflow.kernels.embedding.triton.rows import load_table_info
 from ctrflow.kernels.embedding.triton.update import (
-    count_step,
+    StepCounter,
     load_for_update,
     read_settings,
     rule_arguments,
     update,
 )
+from ctrflow.kernels.launching import BoundKernel
 from ctrflow.kernels.optim.base import Rule
 
 
@@ -52,7 +56,7 @@ def _add_within_run(row_a: tl.tensor, a: tl.tensor, row_b: tl.tensor, b: tl.tens
 def sum_kernel(
     store: Store, order: LookupOrder, summed: SummedGradients, edges: tl.tensor, grad: tl.tensor,
     weights: tl.tensor, chunk: int, narrowest: int, widest: int, RULE: tl.constexpr, ROWWISE: tl.constexpr,
-    UNIT: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+    UNIT: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
     WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, usually a single warp, owns a chunk, and steps each row whose run lies within it.
@@ -61,9 +65,11 @@ def sum_kernel(
     Given `summed`, it stores the sums there and steps nothing. Tables whose dim is not from `narrowest` to
     `widest` are left to another launch.
 
-    All programs have the same work, however skewed the ids are. Each iteration loads ROWS gradients, the
-    table rows whose runs end among them, and the next iteration's entries, so that these loads overlap. A
-    scan then sums the runs, and a row is stepped in the registers that hold its sum.
+    All programs have the same work, however skewed the ids are. A narrow row needs only some of a warp's
+    threads, so the warp has ROWS lanes, and each lane walks its own stretch of the chunk. Threads then add
+    only their own values until the stretches are joined at the end. Each iteration loads DEPTH gradients for
+    each lane, the table rows whose runs end among them, and the next entries, so that these loads overlap. A
+    row is stepped in the registers that hold its sum.
     """
     program = tl.program_id(0).to(tl.int64)
     start = program * chunk
@@ -72,46 +78,66 @@ def sum_kernel(
     if (number < 0) | (dim < narrowest) | (dim > widest):
         return
     table, settings = load_table_info(store, number, ALIGN, DIM), read_settings(store)
-    lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    entries, left = order.entries + start, tl.minimum(stop - start, 2 * chunk).to(tl.int32)
-    head = edges + 2 * program * MAX_DIM + column
+    lane, column, stretch = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :], chunk // ROWS
+    edge, exists = edges + 2 * program * MAX_DIM + column, column < table.dim
+    if before == row_at(order, start + chunk - 1, True) and before != NO_ROW:
+        # The chunk is all head. With no row to step, the registers can hold STRIDE gradients at once.
+        whole, places = tl.zeros([1, WIDTH], tl.float32), start + tl.arange(0, STRIDE)[:, None]
+        payload = payload_at(order, places)
+        for taken in range(STRIDE, chunk + 1, STRIDE):
+            found = read_gradients(order, grad, weights, payload, table.dim, UNIT, WIDTH, ALIGN)
+            payload = payload_at(order, places + tl.minimum(taken, chunk - STRIDE))
+            whole += tl.sum(found, 0, keep_dims=True)
+        tl.store(edge, whole, exists)
+        return
 
-    # While the head's run goes on there is no row to step, so the registers hold STRIDE gradients at once.
-    carry, first = tl.zeros([1, WIDTH], tl.float32), 0
-    payloads = entries.to(tl.pointer_type(tl.uint32)) + 2 * tl.arange(0, STRIDE)[:, None]
-    payload = tl.load(payloads)
-    goes_on = (before != NO_ROW) & (before == row_at(order, start + STRIDE, left > STRIDE))
-    while goes_on:
-        found = read_gradients(order, grad, weights, payload.to(tl.int64), table.dim, UNIT, WIDTH, ALIGN)
-        first += STRIDE
-        payload = tl.load(payloads + 2 * first, first < chunk, other=0)
-        goes_on = before == row_at(order, start + first + STRIDE, (first < chunk) & (first + STRIDE < left))
-        carry += tl.sum(found, 0, keep_dims=True)
+    first = start + lane * stretch
+    left = tl.minimum(stop - first, 2 * chunk).to(tl.int32)
+    earlier = tl.where(lane == 0, before, row_at(order, first - 1, lane > 0))  # the row before each stretch
 
-    entry = tl.load(entries + first + lane, first < chunk, other=0)
-    following = row_at(order, start + first + lane + 1, first + lane + 1 < left)
-    for done in range(first, chunk, ROWS):
-        row = (entry >> 32).to(tl.int32)
-        sums = read_gradients(order, grad, weights, entry, table.dim, UNIT, WIDTH, ALIGN)
-        ends = row != following
-        owned = ends & (row != before)
+    total = tl.zeros([ROWS, WIDTH], tl.float32)  # of the current run
+    head = tl.zeros_like(total)  # the stretch's part of `earlier`'s run, once that has ended
+    after = row_at(order, first, True)
+    has_head = after == earlier
+    payloads, following = load_entries(order, first, left > DEPTH, DEPTH)
+    for done in range(0, stretch, DEPTH):
+        rows, gradients = (after,) + following, ()  # noqa: RUF005
+        for nth in tl.static_range(DEPTH):
+            gradients += (read_gradients(order, grad, weights, payloads[nth], table.dim, UNIT, WIDTH, ALIGN),)
+        states = ()
+        for nth in tl.static_range(DEPTH if summed is None else 0):
+            owned = (rows[nth] != rows[nth + 1]) & (rows[nth] != earlier)
+            states += (load_for_update(store, table, rows[nth], owned, ROWWISE, WIDTH),)
+        after, ahead = rows[DEPTH], tl.minimum(done + DEPTH, stretch - DEPTH)
+        payloads, following = load_entries(order, first + ahead, left > ahead + DEPTH, DEPTH)
+        for nth in tl.static_range(DEPTH):
+            row, ends = rows[nth], rows[nth] != rows[nth + 1]
+            total += gradients[nth]
+            if ROWS > 1 or tl.max(ends.to(tl.int32)) > 0:  # across lanes, asking would cost more than it saves
+                owned = ends & (row != earlier)
+                if summed is None:
+                    update(store, settings, table, row, owned, states[nth], total, RULE, ROWWISE)
+                else:
+                    _store_sums(summed, MAX_DIM, first + done + nth, number << 32 | row, owned, total)
+                head = tl.where(row == earlier, total, head)
+                total = tl.where(ends, 0.0, total)
+
+    last = row_at(order, first + stretch - 1, True)
+    has_head &= earlier != after
+    if ROWS > 1:  # join the runs that cross from one stretch to the next
+        owned = has_head & (earlier != before)
         if summed is None:
-            loaded = load_for_update(store, table, row, owned, ROWWISE, WIDTH)
-        entry = tl.load(entries + done + ROWS + lane, done + ROWS < chunk, other=0)
-        following = row_at(order, start + done + ROWS + lane + 1, done + ROWS + lane + 1 < left)
-
-        sums = tl.where(lane == 0, sums + carry, sums)
-        _, sums = tl.associative_scan((tl.broadcast_to(row, sums.shape), sums), 0, _add_within_run)
-        carry = tl.sum(tl.where((lane == ROWS - 1) & ~ends, sums, 0.0), 0, keep_dims=True)
-        if tl.max(ends.to(tl.int32)) > 0:
-            tl.store(head + 0 * lane, sums, ends & ~owned & (column < table.dim))
-            if summed is None:
-                update(store, settings, table, row, owned, loaded, sums, RULE, ROWWISE)
-            else:
-                _store_sums(summed, MAX_DIM, start + done + lane, number << 32 | row, owned, sums)
-    last = row_at(order, start + chunk - 1, True)
-    if (last != NO_ROW) & (last == row_at(order, start + chunk, chunk < left)):
-        tl.store(head + tl.where(last == before, 0, MAX_DIM), carry, column < table.dim)
+            state = load_for_update(store, table, earlier, owned, ROWWISE, WIDTH)
+        _, total = tl.associative_scan((tl.broadcast_to(last, total.shape), total), 0, _add_within_run)
+        carried = tl.gather(total, tl.broadcast_to(tl.maximum(lane - 1, 0), total.shape), 0)
+        head += tl.where(lane > 0, carried, 0.0)
+        if summed is None:
+            update(store, settings, table, earlier, owned, state, head, RULE, ROWWISE)
+        else:
+            _store_sums(summed, MAX_DIM, first - 1, number << 32 | earlier, owned, head)
+    tl.store(edge + 0 * lane, head, has_head & (earlier == before) & exists)
+    goes_on = (lane == ROWS - 1) & (last == after) & (last != NO_ROW)
+    tl.store(edge + tl.where(last == before, 0, MAX_DIM), total, goes_on & exists)
 
 
 @triton.jit
@@ -185,30 +211,39 @@ def edge_kernel(
         _store_sums(summed, MAX_DIM, tl.full([1, 1], end - 1, tl.int64), number << 32 | rows, live, total)
 
 
-def sum_and_step(
-    layout: Layout, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor, rule: Rule | None
-) -> SummedGradients | None:
-    """Launch the three kernels. Without a `rule`, no row changes and the summed gradients are returned."""
-    slots, summed = len(order.entries), None
-    if rule:
-        count_step(store, rule, order.fault)
-    else:
-        sums = grad.new_empty(slots, layout.max_dim, dtype=torch.float32)
-        summed = SummedGradients(torch.full_like(order.entries, -1), sums, sums.new_zeros(slots))
-    chunk = triton.next_power_of_2(slots // tiles.PROGRAMS + 1)
-    chunk = max(min(chunk, tiles.MAX_CHUNK), tiles.MAX_TILE_ROWS)
-    edges = grad.new_empty(slots // chunk, 2, layout.max_dim, dtype=torch.float32)
-    sizes = {"MAX_DIM": layout.max_dim, "TILE": tile_size(order)}
-    # A rule with moments needs more registers than the limit, and AMD's compiler has no such option.
-    limit = {} if store.moments is not None or torch.version.hip else {"maxnreg": tiles.SUM_REGISTERS}
-    for group in tiles.groups(layout):
-        tile = group.tile(tiles.ELEMENTS)
-        sum_kernel[(len(edges),)](
-            store, order, summed, edges, grad, batch.weights, chunk, group.narrowest, group.widest,
-            UNIT=layout.unit, STRIDE=min(4 * tile.rows, tiles.MAX_TILE_ROWS),
-            **rule_arguments(rule), **sizes, **tile.arguments(), **limit,
-        )  # fmt: skip
-    sizes |= {"FOLD": tiles.FOLD, **tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS).arguments()}
-    fold_kernel[(triton.cdiv(len(edges), tiles.FOLD),)](store, order, edges, chunk, **sizes)
-    edge_kernel[(len(edges),)](store, order, summed, edges, chunk, **rule_arguments(rule), **sizes)
-    return summed
+class Backward:
+    """The backward kernels of one layout, for tensors of one signature. Without a `rule` they step no row."""
+
+    def __init__(self, layout: Layout, rule: Rule | None) -> None:
+        self._layout, self._rule, self._sums = layout, rule, []
+        self._count_step, self._least_chunk = StepCounter(rule), tiles.MAX_TILE_ROWS
+        sizes = {"MAX_DIM": layout.max_dim, "TILE": lookup_order.TILE}
+        for group in tiles.groups(layout):
+            tile = group.lanes()
+            shape = {"DEPTH": tiles.DEPTH, "STRIDE": group.tile(tiles.EDGE_ELEMENTS).rows, **tile.arguments()}
+            # Wider rows, or state for each element, need more registers. AMD's compiler has no such option.
+            is_light = tile.width <= 128 and not (rule and (rule.moments or rule.squares == "element"))
+            limit = {"maxnreg": tiles.SUM_REGISTERS} if is_light and not torch.version.hip else {}
+            kernel = BoundKernel(sum_kernel, UNIT=layout.unit, **rule_arguments(rule), **sizes, **shape, **limit)
+            self._sums.append((kernel, group))
+            self._least_chunk = max(self._least_chunk, tile.rows * tiles.DEPTH)
+        sizes |= {"FOLD": tiles.FOLD, **tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS).arguments()}
+        self._fold = BoundKernel(fold_kernel, **sizes)
+        self._step_edges = BoundKernel(edge_kernel, **rule_arguments(rule), **sizes)
+
+    def __call__(self, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor) -> SummedGradients | None:
+        """Launch the kernels. Without a rule, the summed gradients are returned."""
+        slots, dim, summed = order.entries.shape[0], self._layout.max_dim, None
+        if self._rule:
+            self._count_step(store, order.fault)
+        else:
+            sums = grad.new_empty(slots, dim, dtype=torch.float32)
+            summed = SummedGradients(torch.full_like(order.entries, -1), sums, sums.new_zeros(slots))
+        chunk = max(min(1 << (slots // tiles.PROGRAMS).bit_length(), tiles.MAX_CHUNK), self._least_chunk)
+        chunks = slots // chunk
+        edges = grad.new_empty(chunks, 2, dim, dtype=torch.float32)
+        for kernel, group in self._sums:
+            kernel((chunks, 1), store, order, summed, edges, grad, batch.weights, chunk, group.narrowest, group.widest)
+        self._fold((math.ceil(chunks / tiles.FOLD), 1), store, order, edges, chunk)
+        self._step_edges((chunks, 1), store, order, summed, edges, chunk)
+        return summed

@@ -17,6 +17,27 @@ def row_at(order: LookupOrder, at: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def payload_at(order: LookupOrder, at: tl.tensor) -> tl.tensor:
+    """The payload of the sorted lookup `at`: the lower half of its entry. That of padding is 0."""
+    return tl.load(order.entries.to(tl.pointer_type(tl.uint32)) + 2 * at)
+
+
+@triton.jit
+def load_entries(
+    order: LookupOrder, first: tl.tensor, goes_on: tl.tensor, DEPTH: tl.constexpr
+) -> tuple[tuple[tl.tensor, ...], ...]:
+    """The payloads of DEPTH lookups from `first`, and the row of the lookup that follows each.
+
+    `goes_on` says whether the table has a lookup after the last of them.
+    """
+    payloads, following = (), ()
+    for nth in tl.static_range(DEPTH):
+        payloads += (payload_at(order, first + nth),)
+        following += (row_at(order, first + nth + 1, goes_on if nth == DEPTH - 1 else True),)
+    return payloads, following
+
+
+@triton.jit
 def open_chunk(order: LookupOrder, start: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Return the table of the lookups from `start`, the row of the lookup before, and the table's end.
 
@@ -33,24 +54,26 @@ def open_chunk(order: LookupOrder, start: tl.tensor, TILE: tl.constexpr) -> tupl
 
 @triton.jit
 def read_gradients(
-    order: LookupOrder, grad: tl.tensor, weights: tl.tensor, entry: tl.tensor, dim: tl.tensor,
+    order: LookupOrder, grad: tl.tensor, weights: tl.tensor, payload: tl.tensor, dim: tl.tensor,
     UNIT: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The [n, WIDTH] float32 gradients of [n, 1] entries, times their weights and their means' factors."""
-    live, source, column = (entry >> 32) != NO_ROW, entry.to(tl.int32), tl.arange(0, WIDTH)[None, :]
+    """The [n, WIDTH] float32 gradients of [n, 1] payloads, times their weights and their means' factors.
+
+    Padding reads the batch's first gradient, which saves a mask.
+    """
+    source, column = payload, tl.arange(0, WIDTH)[None, :]
     if order.details is not None:
-        detail = tl.load(order.details + source, live, other=0)
-        factor = detail.to(tl.int32).to(tl.float32, bitcast=True)
+        halves = order.details.to(tl.pointer_type(tl.uint32)) + 2 * payload.to(tl.int64)
+        factor, source = tl.load(halves).to(tl.float32, bitcast=True), tl.load(halves + 1)
         if weights is not None:
-            factor *= tl.load(weights + source, live, other=0.0)
-        source = (detail >> 32).to(tl.int32)
+            factor *= tl.load(weights + payload.to(tl.int64))
     start = source.to(tl.int64) * UNIT
     if UNIT % ALIGN:
         start = aligned(start, ALIGN)
     # Give a thread as many columns of a gradient as it has of a table row. Otherwise it would load eight
     # 16-bit values at once, and the sums would have to be shuffled between threads.
     values = tl.load(
-        grad + tl.max_contiguous(start + column, [1, ALIGN]), live & (column < dim), other=0.0
+        grad + tl.max_contiguous(start + column, [1, ALIGN]), column < dim, other=0.0
     ).to(tl.float32)
     if order.details is not None:
         values *= factor

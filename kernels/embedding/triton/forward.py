@@ -17,8 +17,12 @@ from ctrflow.kernels.embedding.triton.rows import (
     load_table_info,
     read_rows,
 )
+from ctrflow.kernels.launching import BoundKernel
+import os
+X = tl.constexpr(int(os.environ.get("X_P", 0)))
 
 BAD_OFFSETS = tl.constexpr(id_errors.BAD_OFFSETS)
+SCANNED_BAGS = tl.constexpr(1024)  # whose lengths `long_bag_kernel` reads at once
 _CALLERS_TENSORS = ["indices", "offsets", "weights"]  # these may be slices, of any alignment
 
 
@@ -57,18 +61,40 @@ def _look_up(
     return rows, tl.max(tl.where(valid, -1, at))
 
 
+@triton.jit
+def _pool_bag(
+    store: Store, table: TableInfo, indices: tl.tensor, weights: tl.tensor, start: tl.tensor,
+    length: tl.tensor, is_mean: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Pool one bag, ROWS ids at a time. Returns its [1, WIDTH] sum, and the last place of a bad id, or -1."""
+    lane = tl.arange(0, ROWS)[:, None]
+    totals, bad = tl.zeros([1 if X & 2 else ROWS, WIDTH], tl.float32), -1
+    index = tl.load(indices + start + lane, lane < length, other=0)
+    for at in range(start, start + length, ROWS):
+        left = start + length - at
+        following = tl.load(indices + at + ROWS + lane, ROWS + lane < left, other=0)
+        rows, place = _look_up(store, table, index, weights, at + lane, lane < left, WIDTH)
+        if X & 2:
+            rows = tl.sum(rows, 0, keep_dims=True)
+        totals, bad, index = totals + rows, tl.maximum(bad, place), following
+    total = tl.sum(totals, 0, keep_dims=True)
+    if is_mean:
+        total *= 1.0 / tl.maximum(length, 1)
+    return total, bad
+
+
 @triton.jit(
-    do_not_specialize=["samples", "count", "span", "first"], do_not_specialize_on_alignment=_CALLERS_TENSORS
+    do_not_specialize=["samples", "count", "limit", "span", "first"], do_not_specialize_on_alignment=_CALLERS_TENSORS
 )
 def pool_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    batch_fault: tl.tensor, samples: int, count: int, width: int, span: int, first: int,
+    batch_fault: tl.tensor, samples: int, count: int, width: int, limit: int, span: int, first: int,
     UNPOOLED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, usually a single warp, pools `span` neighbouring bags of one feature.
 
     The grid is [samples / span, features from `first`]. Each bag's sum goes to its sample's row and its
-    feature's columns of `out` [samples, width].
+    feature's columns of `out` [samples, width]. Bags of over `limit` ids are left to `long_bag_kernel`.
 
     Speed comes from keeping ROWS row loads in flight whatever the bags' lengths. The tile takes one id from
     each bag, or ROWS ids from one bag, whichever needs fewer iterations. The next iteration's ids are loaded
@@ -84,32 +110,65 @@ def pool_kernel(
     target = out + first_sample * stride + aligned(first_column, ALIGN) + column
 
     starts, lengths, broken = _load_bags(offsets, first_bag + lane, lane < bags, count)
-    _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
-    longest, bad = tl.max(lengths), -1
-    if longest <= tl.sum(tl.cdiv(lengths, ROWS)):
-        totals = tl.zeros([ROWS, WIDTH], tl.float32)
-        index = tl.load(indices + starts, lengths > 0, other=0)
-        for nth in range(longest):
-            following = tl.load(indices + starts + nth + 1, nth + 1 < lengths, other=0)
-            rows, place = _look_up(store, table, index, weights, starts + nth, nth < lengths, WIDTH)
-            totals, bad, index = totals + rows, tl.maximum(bad, place), following
-        if is_mean:
-            totals *= 1.0 / tl.maximum(lengths, 1)
-        tl.store(target + lane * stride, totals, (lane < bags) & (column < table.dim))
+    lengths, bad = tl.where(lengths > limit, 0, lengths), -1
+    if (span > ROWS) | (tl.max(lengths) <= tl.sum(tl.cdiv(lengths, ROWS))):
+        for done in range(0, bags, ROWS):
+            _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
+            totals = tl.zeros([ROWS, WIDTH], tl.float32)
+            index = tl.load(indices + starts, lengths > 0, other=0)
+            at, stops = starts, starts + lengths
+            for _step in range(tl.max(lengths)):
+                following = tl.load(indices + (at + 1), at + 1 < stops, other=0)
+                rows, place = _look_up(store, table, index, weights, at, at < stops, WIDTH)
+                totals, bad, index, at = totals + rows, tl.maximum(bad, place), following, at + 1
+            if is_mean:
+                totals *= 1.0 / tl.maximum(lengths, 1)
+            tl.store(target + (done + lane) * stride, totals, (done + lane < bags) & (column < table.dim))
+            coming = done + ROWS + lane
+            starts, lengths, broken = _load_bags(offsets, first_bag + coming, coming < bags, count)
+            lengths = tl.where(lengths > limit, 0, lengths)
     else:
+        _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
         for bag in range(bags):
             start, length, _ = _load_bags(offsets, first_bag + bag, True, count)
-            total = tl.zeros([1, WIDTH], tl.float32)
-            index = tl.load(indices + start + lane, lane < length, other=0)
-            for at in range(start, start + length, ROWS):
-                left = start + length - at
-                following = tl.load(indices + at + ROWS + lane, ROWS + lane < left, other=0)
-                rows, place = _look_up(store, table, index, weights, at + lane, lane < left, WIDTH)
-                total, bad, index = total + tl.sum(rows, 0, keep_dims=True), tl.maximum(bad, place), following
-            if is_mean:
-                total *= 1.0 / tl.maximum(length, 1)
+            length = tl.where(length > limit, 0, length)
+            total, place = _pool_bag(store, table, indices, weights, start, length, is_mean, ROWS, WIDTH)
             tl.store(target + bag * stride, total, column < table.dim)
+            bad = tl.maximum(bad, place)
     _report_fault(store, batch_fault, feature + 1, bad)
+
+
+@triton.jit(
+    do_not_specialize=["samples", "count", "limit", "features"], do_not_specialize_on_alignment=_CALLERS_TENSORS
+)
+def long_bag_kernel(
+    store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
+    batch_fault: tl.tensor, samples: int, count: int, width: int, limit: int, features: int,
+    UNPOOLED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program of many warps owns every n-th bag, and pools those of over `limit` ids into `out`.
+
+    A single warp would still be busy with such a bag long after the rest of the batch was done. Bags are
+    counted in `Layout.feature_order`.
+    """
+    programs, column = tl.num_programs(0), tl.arange(0, WIDTH)[None, :]
+    for first in range(tl.program_id(0), features * samples, programs * SCANNED_BAGS):
+        numbers = first + tl.arange(0, SCANNED_BAGS) * programs
+        exists = numbers < features * samples
+        owners = load_feature_info(store, tl.where(exists, numbers // samples, 0))[0]
+        bags = owners * samples + numbers % samples
+        lengths = _load_bags(offsets, bags, exists & (owners >= UNPOOLED), count)[1]
+        waiting = tl.where(lengths > limit, numbers, -1)
+        number = tl.max(waiting)
+        while number >= 0:
+            feature, table_number, first_column, is_mean = load_feature_info(store, number // samples)
+            table, sample = load_table_info(store, table_number, ALIGN, DIM), number % samples
+            start, length, _ = _load_bags(offsets, feature * samples + sample, True, count)
+            total, bad = _pool_bag(store, table, indices, weights, start, length, is_mean, ROWS, WIDTH)
+            target = out + sample * aligned(width, ALIGN).to(tl.int64) + aligned(first_column, ALIGN)
+            tl.store(target + column, total, column < table.dim)
+            _report_fault(store, batch_fault, feature + 1, bad)
+            number = tl.max(tl.where(waiting < number, waiting, -1))
 
 
 @triton.jit(
@@ -117,13 +176,13 @@ def pool_kernel(
 )
 def gather_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    batch_fault: tl.tensor, samples: int, count: int, items: int, width: int, place: int,
+    batch_fault: tl.tensor, samples: int, count: int, width: int, items: int, item_dim: int, place: int,
     UNPOOLED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """For the first UNPOOLED features: one program owns every n-th block of ROWS ids of one feature.
 
-    The grid is [n, features from `place`]. Each id's row is copied to its own row of `out` [items, width].
-    Bags play no part, so their lengths cannot unbalance the work. Their offsets are still checked.
+    The grid is [n, features from `place`]. Each id's row is copied to its own row of [items, item_dim],
+    which follows the pooled [samples, width] in `out`. Bags play no part, so their lengths cannot unbalance the work. Their offsets are still checked.
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
     feature, table_number, _, _ = load_feature_info(store, place + tl.program_id(1))
@@ -139,7 +198,8 @@ def gather_kernel(
     start = tl.minimum(tl.maximum(tl.load(offsets + feature * samples), 0), limit).to(tl.int32)
     stop = tl.minimum(tl.maximum(tl.load(offsets + (feature + 1) * samples), 0), limit).to(tl.int32)
     end = items if feature == UNPOOLED - 1 else stop  # ids past the last offset get zeros
-    stride = aligned(width, ALIGN).to(tl.int64)
+    out += samples * aligned(width, ALIGN).to(tl.int64)
+    stride = aligned(item_dim, ALIGN).to(tl.int64)
     for first in range(start + program * ROWS, end, programs * ROWS):
         at = first + lane
         index = tl.load(indices + at, at < stop, other=0)
@@ -148,24 +208,51 @@ def gather_kernel(
         _report_fault(store, batch_fault, feature + 1, bad)
 
 
-def look_up(layout: Layout, store: Store, batch: Lookups, out: Tensor, batch_fault: Tensor | None) -> None:
-    """Launch the kernels that fill `out`. A fault is recorded in the store, and in any `batch_fault`."""
-    features, bags, count = len(layout.features), len(batch.offsets) - 1, len(batch.indices)
-    samples = bags // features
-    pooled, items = layout.split_output(out, samples)
-    if layout.unpooled:
-        group = tiles.unpooled_features(layout)
-        tile = group.tile(tiles.ELEMENTS)
-        programs = min(len(items) // tile.rows + 1, max(4 * tiles.PROGRAMS // group.size, 128))
-        gather_kernel[programs, group.size](
-            store, *batch, items, batch_fault, samples, count, *items.shape, group.first, layout.unpooled,
-            **tile.arguments(),
-        )  # fmt: skip
-    shared = (store, *batch, pooled, batch_fault, samples, count, layout.width)
-    for group in tiles.groups(layout) if layout.unpooled < features else ():
-        tile = group.tile(tiles.ELEMENTS)
-        # Long bags are shared out more finely, down to one for each program.
-        lookups = min(max(count / tiles.PROGRAMS, tile.rows), tiles.SPAN_LOOKUPS)
-        span = min(triton.next_power_of_2(math.ceil(lookups * bags / max(count, 1))), tile.rows)
-        grid = (triton.cdiv(samples, span), group.size)
-        pool_kernel[grid](*shared, span, group.first, layout.unpooled, **tile.arguments())
+class Forward:
+    """The forward kernels of one layout, for tensors of one signature."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._pools = layout, []
+        if layout.unpooled:
+            group = tiles.unpooled_features(layout)
+            self._gather = group, *self._bind(gather_kernel, group.tile(tiles.ELEMENTS))
+        if layout.unpooled < len(layout.features):
+            self._pools = [(g, *self._bind(pool_kernel, g.tile(tiles.ELEMENTS), **tiles.POOL_OPTIONS)) for g in tiles.groups(layout)]
+            tile = tiles.all_features(layout).tile(tiles.ELEMENTS)
+            tile = tile._replace(rows=tile.rows * tiles.LONG_WARPS // tile.warps, warps=tiles.LONG_WARPS)
+            self._pool_long_bags, _ = self._bind(long_bag_kernel, tile)
+
+    def _bind(self, kernel: object, tile: tiles.Tile, **options) -> tuple[BoundKernel, int]:
+        return BoundKernel(kernel, UNPOOLED=self._layout.unpooled, **tile.arguments(), **options), tile.rows
+
+    def __call__(self, store: Store, batch: Lookups, out: Tensor, batch_fault: Tensor | None) -> None:
+        """Launch the kernels that fill `out`. A fault is recorded in the store, and in any `batch_fault`."""
+        layout, bags, count = self._layout, batch.offsets.shape[0] - 1, batch.indices.shape[0]
+        samples = bags // len(layout.features)
+        if layout.unpooled:
+            group, gather, rows = self._gather
+            items = (out.numel() - samples * layout.width) // layout.item_dim
+            programs = min(items // rows + 1, max(4 * tiles.PROGRAMS // group.size, 128))
+            gather((programs, group.size), store, *batch, out, batch_fault, samples, count, layout.width, items, layout.item_dim, group.first)
+        if not self._pools:
+            return
+        # Where bags hold about one id each, looking for long ones would take longer than it is likely to save.
+        seeks_long_bags = count > bags + tiles.LONG_BAG
+        limit = max(count // tiles.PROGRAMS, tiles.LONG_BAG) if seeks_long_bags else count
+        shared = (store, *batch, out, batch_fault, samples, count, layout.width, limit)
+        for group, pool, rows in self._pools:
+            span = _span(bags, count, rows)
+            pool((math.ceil(samples / span), group.size), *shared, span, group.first)
+        programs = min(count // limit, tiles.LONG_PROGRAMS) if seeks_long_bags else 0
+        self._pool_long_bags((programs, 1), *shared, len(layout.features))
+
+
+def _span(bags: int, count: int, rows: int) -> int:
+    """How many bags one program of `pool_kernel` takes, with a tile of this many `rows`.
+
+    Long bags are shared out finely, down to one for each program. Very short ones fill several tiles, since
+    starting a program would otherwise take as long as its work.
+    """
+    length, lookups = max(count, 1) / bags, max(count / tiles.PROGRAMS, rows)
+    span = max(min(tiles.SPAN_LOOKUPS / length, rows), tiles.SHORT_LOOKUPS / max(length, 1))
+    return 1 << (math.ceil(min(span, lookups / length)) - 1).bit_length()

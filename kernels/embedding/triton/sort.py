@@ -8,7 +8,6 @@ An entry is one int64, `id << 32 | payload`. Each feature's entries are padded t
 NO_ROW, which sorts last, so a tile belongs to one table and the sort needs no masks.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,13 +15,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ctrflow.kernels.embedding import lookup_order
 from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
+from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.bitonic_sort import sort_keys
 from ctrflow.kernels.embedding.triton.entries import NO_ROW
 from ctrflow.kernels.embedding.triton.rows import load_feature_info, load_table_info
+from ctrflow.kernels.launching import BoundKernel
 
 
 class Scratch(NamedTuple):
@@ -223,33 +224,33 @@ def move_kernel(
         tl.store(_buffer(order, scratch, left - 1) + first * TILE + (nth + passed), entry)
 
 
-@lru_cache
-def _radix(layout: Layout) -> tuple[int, int]:
-    """The passes that the largest table needs, and the fewest bits for a digit that allow so few passes."""
-    id_bits = max(table.rows for table in layout.tables).bit_length()
-    passes = triton.cdiv(id_bits, tiles.MAX_DIGIT_BITS)
-    return passes, max(triton.cdiv(id_bits, passes), 5)
+class Sort:
+    """The sort's kernels for one layout, and for tensors of one signature."""
 
+    def __init__(self, layout: Layout) -> None:
+        id_bits = max(table.rows for table in layout.tables).bit_length()
+        # The largest table decides the passes, and a digit has the fewest bits that allow so few.
+        self._layout, self._passes = layout, triton.cdiv(id_bits, tiles.MAX_DIGIT_BITS)
+        self._bits = bits = max(triton.cdiv(id_bits, self._passes), 5)
+        shape, warps = {"TILE": lookup_order.TILE, "BITS": bits}, tiles.SORT_WARPS
+        features = max(triton.next_power_of_2(len(layout.features)), 32)
+        self._expand = BoundKernel(
+            expand_kernel, UNPOOLED=layout.unpooled, FEATURES=features, WARPS=warps, num_warps=warps, **shape
+        )
+        self._sort_tiles = BoundKernel(sort_tile_kernel, WARPS=warps, num_warps=warps, **shape)
+        self._total = BoundKernel(total_kernel, BITS=bits, TILES=tiles.TOTAL_TILES, BINS=tiles.TOTAL_BINS, num_warps=1)
+        self._move = BoundKernel(move_kernel, num_warps=warps, **shape)
 
-def _new_scratch(layout: Layout, order: LookupOrder) -> Scratch:
-    counts = order.entries.new_empty(len(order.tile_table), 1 << _radix(layout)[1], dtype=torch.int32)
-    return Scratch(torch.empty_like(order.entries), counts)
-
-
-def sort_lookups(layout: Layout, store: Store, batch: Lookups, order: LookupOrder) -> None:
-    """Launch the sort, which fills all of `order` but its `fault`."""
-    (passes, bits), features, warps = _radix(layout), len(layout.features), tiles.SORT_WARPS
-    buffers, grid = (store, order, _new_scratch(layout, order)), (len(order.tile_table),)
-    shape = {"TILE": tile_size(order), "BITS": bits, "num_warps": warps}
-    samples = (len(batch.offsets) - 1) // features
-    sizes = (samples, len(batch.indices), features, layout.unit, layout.width, layout.item_dim)
-    feature_block = max(triton.next_power_of_2(features), 32)
-    expand_kernel[grid](
-        *buffers, batch.indices, batch.offsets, *sizes, layout.unpooled, feature_block, warps, **shape
-    )
-    for nth_pass in range(passes):
-        if nth_pass:
-            sort_tile_kernel[grid](*buffers, nth_pass, WARPS=warps, **shape)
-        columns = ((1 << bits) // tiles.TOTAL_BINS, len(layout.tables))
-        total_kernel[columns](*buffers, nth_pass, bits, tiles.TOTAL_TILES, tiles.TOTAL_BINS, num_warps=1)
-        move_kernel[grid](*buffers, nth_pass, **shape)
+    def __call__(self, store: Store, batch: Lookups, order: LookupOrder) -> None:
+        """Launch the sort, which fills all of `order` but its `fault`."""
+        layout, grid, bins = self._layout, (order.tile_table.shape[0], 1), 1 << self._bits
+        counts = order.entries.new_empty(grid[0], bins, dtype=torch.int32)
+        buffers, features = (store, order, Scratch(torch.empty_like(order.entries), counts)), len(layout.features)
+        samples = (batch.offsets.shape[0] - 1) // features
+        sizes = (samples, batch.indices.shape[0], features, layout.unit, layout.width, layout.item_dim)
+        self._expand(grid, *buffers, batch.indices, batch.offsets, *sizes)
+        for nth_pass in range(self._passes):
+            if nth_pass:
+                self._sort_tiles(grid, *buffers, nth_pass)
+            self._total((bins // tiles.TOTAL_BINS, len(layout.tables)), *buffers, nth_pass)
+            self._move(grid, *buffers, nth_pass)

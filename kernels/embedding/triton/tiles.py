@@ -1,6 +1,5 @@
 """Tile shapes and launch sizes, tuned on an H100. No batch size decides what is compiled."""
 
-from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -14,9 +13,14 @@ EDGE_ELEMENTS = 1024  # the same, for the kernels that hold little else in regis
 MAX_TILE_ROWS = 32
 GROUP_RATIO = 8  # a tile that is too wide costs less than a further launch and compilation, up to this
 SPAN_LOOKUPS = 64  # lookups that one program pools, on average
+SHORT_LOOKUPS = 16  # and the fewest, in a large batch of very short bags
+LONG_BAG = 256  # ids. A longer bag may go to `long_bag_kernel`
+LONG_PROGRAMS, LONG_WARPS = 264, 16
+POOL_OPTIONS = {}
 MAX_CHUNK = 128  # sorted lookups that one program sums
 FOLD = 32  # chunks that one program of `fold_kernel` sums
-SUM_REGISTERS = 96  # for each thread; a few more would cost a fifth of the warps
+DEPTH = 2  # gradients that each lane of `sum_kernel` has in flight
+SUM_REGISTERS = 64  # for each thread, so that a multiprocessor holds as many programs as it ever can
 MAX_DIGIT_BITS = 11  # of an id, that one pass of the radix sort orders by
 SORT_WARPS = 8
 TOTAL_TILES, TOTAL_BINS = 64, 16  # the tile of `total_kernel`
@@ -55,6 +59,11 @@ class FeatureGroup(NamedTuple):
         dim = self.widest if self.narrowest == self.widest else 0
         return Tile(rows, width, self.align, dim, max(width // 512, 1))
 
+    def lanes(self) -> Tile:
+        """A tile with just enough rows to give each thread of a warp its own columns, or with one row."""
+        tile = self.tile(ELEMENTS)
+        return tile._replace(rows=min(max(32 * self.align // tile.width, 1), MAX_TILE_ROWS))
+
 
 def _group(layout: Layout, first: int, size: int) -> FeatureGroup:
     features = layout.feature_order[first : first + size]
@@ -65,20 +74,17 @@ def _group(layout: Layout, first: int, size: int) -> FeatureGroup:
     return FeatureGroup(first, size, dims[-1], dims[0], align)
 
 
-@lru_cache
 def all_features(layout: Layout) -> FeatureGroup:
     """One group of all features, for the kernels that are launched once whatever the dims."""
     return _group(layout, 0, len(layout.feature_order))
 
 
-@lru_cache
 def unpooled_features(layout: Layout) -> FeatureGroup:
     """The smallest group that holds all unpooled features. Pooled ones may lie between them."""
     places = [place for place, feature in enumerate(layout.feature_order) if feature < layout.unpooled]
     return _group(layout, places[0], places[-1] + 1 - places[0])
 
 
-@lru_cache
 def groups(layout: Layout) -> list[FeatureGroup]:
     """Split the features into groups, so that none is served by a tile GROUP_RATIO times too wide."""
     widths = [

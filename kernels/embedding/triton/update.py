@@ -3,6 +3,7 @@
 The rules themselves are in kernels/optim/. `rule_arguments` explains RULE and ROWWISE.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ from ctrflow.kernels.embedding.triton.rows import (
     locate,
     read_rows,
 )
+from ctrflow.kernels.launching import BoundKernel
 from ctrflow.kernels.optim.base import Rule, TritonHyperparameters
 
 LR, EPS, STEPS = tl.constexpr(arguments.LR), tl.constexpr(arguments.EPS), tl.constexpr(arguments.STEPS)
@@ -134,7 +136,7 @@ def count_step_kernel(store: Store, skip: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["slots"])
 def apply_kernel(
-    store: Store, summed: SummedGradients, scale: tl.tensor, skip: tl.tensor, slots: int, width: int,
+    store: Store, summed: SummedGradients, scale: tl.tensor, skip: tl.tensor, slots: tl.int64, width: int,
     RULE: tl.constexpr, ROWWISE: tl.constexpr,
     ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -167,18 +169,28 @@ def rule_arguments(rule: Rule | None) -> dict[str, Any]:
     return {"RULE": triton.jit(rule.in_triton), "ROWWISE": rule.squares == "row"}
 
 
-def count_step(store: Store, rule: Rule, skip: Tensor) -> None:
-    """Advance the step count and the total decay, if anything needs them and `skip` is 0."""
-    if arguments.counts_steps(store, rule):
-        count_step_kernel[(1,)](store, skip, num_warps=1)
+class StepCounter:
+    """Advances the step count and the total decay, if anything needs them."""
+
+    def __init__(self, rule: Rule | None) -> None:
+        self._rule, self._count = rule, BoundKernel(count_step_kernel, num_warps=1)
+
+    def __call__(self, store: Store, skip: Tensor) -> None:
+        """Count one step, unless the scalar `skip` is set."""
+        if self._rule and arguments.counts_steps(store, self._rule):
+            self._count((1, 1), store, skip)
 
 
-def apply_gradients(
-    layout: Layout, store: Store, rule: Rule, summed: SummedGradients, scale: Tensor, skip: Tensor
-) -> None:
-    """Step the rows by their `summed` gradients times `scale`, unless `skip` is true. Both are scalars."""
-    tile, slots = tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS), len(summed.keys)
-    count_step(store, rule, skip)
-    apply_kernel[(triton.cdiv(slots, tile.rows),)](
-        store, summed, scale, skip, slots, layout.max_dim, **rule_arguments(rule), **tile.arguments()
-    )
+class Apply:
+    """The kernels of a deferred step, for one layout and for tensors of one signature."""
+
+    def __init__(self, layout: Layout, rule: Rule) -> None:
+        tile = tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS)
+        self._rows, self._width, self._count_step = tile.rows, layout.max_dim, StepCounter(rule)
+        self._apply = BoundKernel(apply_kernel, **rule_arguments(rule), **tile.arguments())
+
+    def __call__(self, store: Store, summed: SummedGradients, scale: Tensor, skip: Tensor) -> None:
+        """Step the rows by their `summed` gradients times `scale`, unless `skip` is true. Both are scalars."""
+        slots = summed.keys.shape[0]
+        self._count_step(store, skip)
+        self._apply((math.ceil(slots / self._rows), 1), store, summed, scale, skip, slots, self._width)

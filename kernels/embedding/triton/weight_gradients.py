@@ -5,11 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ctrflow.kernels import streams
+from ctrflow.kernels.embedding import lookup_order
 from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
-from ctrflow.kernels.embedding.lookup_order import LookupOrder, tile_size
+from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.triton import tiles
-from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, read_gradients
+from ctrflow.kernels.embedding.triton.entries import NO_ROW, open_chunk, payload_at, read_gradients, row_at
 from ctrflow.kernels.embedding.triton.rows import load_table_info, read_rows
 
 
@@ -27,11 +28,11 @@ def weight_kernel(
     number, _, _ = open_chunk(order, start, TILE)
     if number >= 0:
         table = load_table_info(store, number, ALIGN, DIM)
-        entry = tl.load(order.entries + start + tl.arange(0, ROWS)[:, None])
-        row = (entry >> 32).to(tl.int32)
-        products = read_gradients(order, grad, None, entry, table.dim, UNIT, WIDTH, ALIGN)
+        at = start + tl.arange(0, ROWS)[:, None]
+        row, place = row_at(order, at, True), payload_at(order, at)
+        products = read_gradients(order, grad, None, place, table.dim, UNIT, WIDTH, ALIGN)
         products *= read_rows(store, table, row, row != NO_ROW, WIDTH)
-        tl.store(out + entry.to(tl.int32), tl.sum(products, 1, keep_dims=True), row != NO_ROW)
+        tl.store(out + place.to(tl.int64), tl.sum(products, 1, keep_dims=True), row != NO_ROW)
 
 
 def weight_gradients(
@@ -41,4 +42,4 @@ def weight_gradients(
     streams.join("tables", grad.device)
     tile = tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS)
     grid = (len(order.entries) // tile.rows,)
-    weight_kernel[grid](store, order, grad, out, layout.unit, tile_size(order), **tile.arguments())
+    weight_kernel[grid](store, order, grad, out, layout.unit, lookup_order.TILE, **tile.arguments())

@@ -1,0 +1,48 @@
+"""Launching Triton kernels with little work on the host.
+
+A call such as `kernel[grid](...)` inspects every argument, to choose a compiled version of the kernel. That
+takes several times as long as the launch itself. A `BoundKernel` lets Triton choose once, and then launches
+that version directly, as `torch.compile` does.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from torch import Tensor
+from triton.runtime import driver
+
+Signature = Hashable
+
+
+def signature_of(first: Tensor, *others: Tensor | None) -> Signature:
+    """All that Triton compiles a kernel for, of these tensors: the device, and each one's type and alignment."""
+    return first.device, *[one if one is None else (one.dtype, one.data_ptr() % 16) for one in (first, *others)]
+
+
+class BoundKernel:
+    """A kernel with its `tl.constexpr` arguments and its options, for tensors of one `Signature`.
+
+    Keep a `BoundKernel` for each signature. An integer that changes between its calls must be listed in the
+    kernel's `do_not_specialize`, and must fit in 32 bits unless it is annotated as `tl.int64`.
+    """
+
+    def __init__(self, kernel: Any, **constants: object) -> None:
+        self._kernel, self._constants = kernel, constants
+        self._compiled: Any = None
+
+    def __call__(self, grid: tuple[int, int], *arguments: object) -> None:
+        """Launch the kernel on the current stream. A grid of no programs only compiles it."""
+        if (compiled := self._compiled) is None:
+            self._launch_through_triton(grid, arguments)
+        elif grid[0]:
+            stream, hooks = self._current_stream(self._device), (None, None, None)
+            compiled.run(
+                *grid, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments, *self._last
+            )
+
+    def _launch_through_triton(self, grid: tuple[int, int], arguments: tuple[object, ...]) -> None:
+        if compiled := self._kernel[grid](*arguments, **self._constants):  # the interpreter returns None
+            self._last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
+            self._device = driver.active.get_current_device()
+            self._current_stream = driver.active.get_current_stream
+            self._compiled = compiled
