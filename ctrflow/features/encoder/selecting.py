@@ -25,6 +25,10 @@ class Request(NamedTuple):
     rows: int
 
 
+class RecordColumns(dict[str, RequestCells]):
+    """The columns of records that all have the same keys, and hold no objects. Errors name the records."""
+
+
 class ColumnSelector:
     """Picks the `required` columns from rows, and those of the `optional` names that the rows have."""
 
@@ -51,6 +55,10 @@ class ColumnSelector:
         elif self._are_plain_columns(rows):
             cells = {name: rows[name] for name in (*self._wanted, *self._optional) if name in rows}
         else:
+            if isinstance(
+                rows, RecordColumns
+            ):  # a key that is missing or ambiguous is so in the first record
+                from_records([dict.fromkeys(rows)], self._wanted, self._optional)
             cells = from_columns(rows, self._wanted, self._optional)
         lengths = set(map(len, cells.values())) - {1}
         if len(lengths) > 1:
@@ -95,7 +103,7 @@ class ColumnSelector:
     def _are_plain_columns(self, rows: Any) -> bool:
         """Returns whether `rows` is a dict of columns that can be used as they are, with no conversion."""
         return (
-            type(rows) is dict
+            type(rows) in (dict, RecordColumns)
             and not (self._optional and self._may_hide_optional(rows))
             and rows.keys() >= self._needed
             and set(map(type, rows.values())) <= {list, PackedList, pa.FloatArray}

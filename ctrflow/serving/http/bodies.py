@@ -39,8 +39,7 @@ def decompress(body: bytes, encoding: str) -> bytes:
 
 def read_json(text: bytes) -> dict[str, Any]:
     """Parse a JSON object, and raise `InputError` if it nests too deeply or holds too many values."""
-    if len(text) > 2 * MAX_VALUES:  # a shorter text cannot hold too many values
-        _check_limits(text)
+    check_long_json(text)
     try:
         found = from_json(text, cache_strings="keys")  # this parser stops at MAX_DEPTH by itself
     except ValueError:
@@ -52,6 +51,12 @@ def read_json(text: bytes) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise InputError("The body must be a JSON object. See /docs.")
     return found
+
+
+def check_long_json(text: bytes) -> None:
+    """Raise `InputError` if a text that is long enough to hold too many values is beyond a limit."""
+    if len(text) > 2 * MAX_VALUES:
+        _check_limits(text)
 
 
 def _check_limits(text: bytes) -> None:

@@ -9,12 +9,15 @@ from pydantic_core import to_json
 from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.ranking import TOP_K
 from ctrflow.errors import InputError
+from ctrflow.features.encoder.selecting import RecordColumns
 from ctrflow.serving.http.bodies import read_json
+from ctrflow.serving.http.json_tables import read_table
 from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
 from ctrflow.serving.protocol.parameters import read_top_k
 from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
 
 FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
+MIN_TABLE_BYTES = 16 << 10  # a smaller body is read sooner as Python values
 
 
 def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRequest:
@@ -27,6 +30,11 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
         return DecodedRequest(_csv(body))
     if kind.startswith("application/vnd.apache.parquet"):
         raise Refusal(415, "Parquet is not read here. Send application/json or text/csv.")
+    return (len(body) >= MIN_TABLE_BYTES and decode_table(body)) or decode_json(body)
+
+
+def decode_json(body: bytes) -> DecodedRequest:
+    """Read any JSON body into Python values."""
     request = read_json(body)
     if len(forms := request.keys() & FORMS) != 1:
         raise InputError(f"The body needs exactly one of {', '.join(FORMS)}.")
@@ -38,6 +46,23 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
         return DecodedRequest(_split(given), top_k=top_k)
     rows = given if form == "inputs" and isinstance(given, dict) else _rows(given, form)
     return DecodedRequest(rows, top_k=top_k)
+
+
+def decode_table(body: bytes) -> DecodedRequest | None:
+    """Read a JSON body whose rows are a plain table, with no Python object for each value.
+
+    Returns None for any other body. All but the later rows still goes through `decode_json`, so that the
+    column names, the parameters and the errors have one source.
+    """
+    if not (table := read_table(body)):
+        return None
+    request = decode_json(table.first_row_body)
+    is_records = isinstance(request.rows, list)
+    names = request.rows[0] if is_records else request.rows
+    if len(names) != len(table.columns):  # the records have a key twice
+        return None
+    columns = zip(names, table.columns, strict=True)
+    return request._replace(rows=RecordColumns(columns) if is_records else dict(columns))
 
 
 def encode_predictions(scored: ScoredRequest) -> bytes:

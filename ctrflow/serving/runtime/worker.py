@@ -24,6 +24,7 @@ from ctrflow.serving.grpc.server import start_grpc
 from ctrflow.serving.http.app import HttpApp
 from ctrflow.serving.http.connections import Connections, HttpConnection
 from ctrflow.serving.http.inference import decode_inference
+from ctrflow.serving.http.invocations import decode_table
 from ctrflow.serving.protocol.limits import IDLE_SECONDS
 from ctrflow.serving.runtime.commands import DRAIN_SECONDS, Command, Reply, WorkerConfig
 from ctrflow.serving.runtime.loaded_models import LoadedModels
@@ -33,6 +34,7 @@ from ctrflow.warning_feed import feed_warnings_to_up
 # For this long a stopping worker still answers, but fails readiness and closes each connection it answers.
 LAME_DUCK_SECONDS = 1
 _WARM_UP_TENSOR = {"name": "a", "datatype": "BYTES", "shape": [0], "parameters": {"binary_data_size": 0}}
+_WARM_UP_TABLE = b'{"instances": [{"a": 0.5}]}'
 
 
 class _HttpServer(uvicorn.Server):
@@ -112,8 +114,9 @@ async def _run(channel: socket.socket) -> None:
     if not (line := await reader.readline()):
         return
     worker = Worker(WorkerConfig.model_validate_json(line))
-    # This compiles the decoders. The byte command mark makes the JSON reader run its compiled check too.
+    # This compiles the decoders. The byte order mark makes the JSON reader run its compiled check too.
     decode_inference(json.dumps({"inputs": [_WARM_UP_TENSOR]}).encode("utf-8-sig"), None)
+    decode_table(_WARM_UP_TABLE)
     try:
         while line := await reader.readline():
             try:
