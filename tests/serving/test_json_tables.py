@@ -11,8 +11,10 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.values.columns import Column
 from ctrflow.data.values.packed_list import PackedList
 from ctrflow.errors import InputError
+from ctrflow.features.encoder.requests import RequestReader
 from ctrflow.features.encoder.selecting import ColumnSelector, as_list
-from ctrflow.serving.http.invocations import MIN_TABLE_BYTES, decode_invocation, decode_json, decode_table
+from ctrflow.serving.http.invocations import decode_invocation, decode_json, decode_table
+from ctrflow.serving.http.json_tables import has_many_rows
 from ctrflow.serving.observability.extra_columns import extra_columns
 from tests.processes import call
 from tests.serving.traffic import ROWS
@@ -117,6 +119,29 @@ def test_random_bodies_give_the_same_scores_errors_and_logged_columns(built):
     assert min(seen[kind] for kind in ("no table", "refused", "scored")) > 200, seen
 
 
+def test_random_vectors_give_the_same_numbers_and_errors():
+    columns, rng, seen = [Column(name="v", role="vector", length=2)], random.Random(0), Counter()
+    reader, numbers = RequestReader(columns, columns, []), [*NUMBERS, "1e38", "1.00000001e38", "true", '"1"']
+
+    def read(decode, body):
+        return reader.read(reader.select(decode(body).rows)).vectors[0].to_pylist()
+
+    for _ in range(500):
+        lists = [f"[{','.join(rng.choices(numbers, k=rng.choice([0, 1, 3, *[2] * 30])))}]" for _ in range(9)]
+        cells = rng.sample([*lists, "null", rng.choice(['"1|2"', "1"])], 3)
+        body = '{"dataframe_split": {"columns": ["v"], "data": [[' + "],[".join(cells) + "]]}}"
+        found = outcome(read, decode_table, body.encode())
+        assert found == outcome(read, decode_json, body.encode()), body
+        seen[found.startswith("refused")] += 1
+    assert min(seen[True], seen[False]) > 100
+
+
+def test_one_long_row_is_not_read_as_a_table():
+    assert decode_invocation(json.dumps({"instances": [{"v": [0.5] * 9000}]}).encode()).rows == [
+        {"v": [0.5] * 9000}
+    ]
+
+
 def test_floats_are_rounded_as_python_rounds_them():
     floats = np.random.default_rng(0).integers(0, 0x7FF << 52, 3000).view(np.float64).tolist()
     texts = [f"{value:.{digits}e}" for value in floats for digits in (0, 14, 16, 25)]
@@ -143,7 +168,7 @@ def test_a_table_keeps_to_the_limits(row, count, message):
 
 def test_a_server_ranks_a_table_and_names_its_bad_row(server, model):
     url, rows = f"{server.url}/invocations", ROWS * 40
-    assert len(json.dumps(rows)) > MIN_TABLE_BYTES
+    assert has_many_rows(json.dumps(rows).encode())
     answer = call(url, {"dataframe_records": rows, "params": {"top_k": 3}})[1]
     expected = model.predict(rows)
     np.testing.assert_allclose(answer["predictions"], np.sort(expected)[:-4:-1], atol=1e-6)

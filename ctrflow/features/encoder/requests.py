@@ -20,7 +20,7 @@ from ctrflow.data.values.columns import Column
 from ctrflow.data.values.packed_list import PackedList
 from ctrflow.errors import InputError
 from ctrflow.features.encoder.selecting import ColumnSelector, Request, as_list
-from ctrflow.features.encoder.unpacking import Unpacked, Unpacker
+from ctrflow.features.encoder.unpacking import Unpacked, Unpacker, unpack_vectors
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.live.requests import RequestFiller
 from ctrflow.features.state import Constant
@@ -184,6 +184,9 @@ def _packed(pack: Callable[[Any], bytes], column: Column, cells: Any) -> bytes:
 
 def _checked_array(column: Column, cells: Any) -> pa.Array:
     """Returns a request's column in its checked Arrow form."""
+    is_packed_vectors = isinstance(cells, PackedList) and column.role == "vector"
+    if is_packed_vectors and column.length and (vectors := unpack_vectors(cells, column.length)) is not None:
+        return vectors
     return whole(read_rows({column.name: as_list(cells)}, [column]).column(0))
 
 

@@ -16,6 +16,7 @@ from ctrflow.data.types.bag import MAX_BAG_LENGTH
 from ctrflow.data.types.id import has_only_plain_ids, may_be_respelt, special_words
 from ctrflow.data.types.number import MAX_MAGNITUDE, numeric_nulls
 from ctrflow.data.values.columns import Column
+from ctrflow.data.values.packed_list import PackedList
 from ctrflow.jit import jit
 from ctrflow.pointers import pointer
 
@@ -74,6 +75,18 @@ class Unpacker:
         return Unpacked(*_unpack(np.frombuffer(b"".join(pieces), np.uint8), sizes, rows, *rules))
 
 
+def unpack_vectors(cells: PackedList, length: int) -> pa.Array | None:
+    """Returns a column of vectors in its checked form, or None if it needs the fallback.
+
+    Each plain vector is null, or a list of `length` numbers within MAX_MAGNITUDE.
+    """
+    matrix, is_null = np.zeros((len(cells), length), np.float32), np.zeros(len(cells), bool)
+    if not _unpack_vectors(np.frombuffer(cells.data, np.uint8), matrix, is_null):
+        return None
+    mask = pa.array(is_null) if is_null.any() else None
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), length, mask=mask)
+
+
 def _is_byte(separator: str) -> bool:
     return len(separator) == 1 and separator.isascii()
 
@@ -122,6 +135,14 @@ def _value(packed: np.ndarray, at: int) -> tuple[int, np.uint64, int]:
     return kind, number, at + 1 + size
 
 
+@jit(inline="always")
+def _as_float(kind: int, number: np.uint64) -> float:
+    """Returns the number that `_value` has read, or NaN for a value of any other kind."""
+    if kind == _FLOAT:
+        return float(np.uint64(number).view(np.float64))
+    return float(number) if kind == _WHOLE else -float(number) if kind == _NEGATIVE else np.nan
+
+
 @jit
 def _unpack(
     joined: np.ndarray,
@@ -162,11 +183,7 @@ def _unpack(
         for row in range(counts[column]):
             kind, number, after = _value(packed, at)
             if role == _NUMBER:
-                value, at = np.nan, after
-                if kind == _FLOAT:
-                    value = float(np.uint64(number).view(np.float64))
-                elif kind in (_WHOLE, _NEGATIVE):
-                    value = float(number) if kind == _WHOLE else -float(number)
+                value, at = _as_float(kind, number), after
                 needs_fallback = kind in (_UNSUPPORTED, _TEXT, _LIST) or abs(value) > MAX_MAGNITUDE
                 for null in range(len(null_numbers) if checks else 0):
                     needs_fallback |= value == null_numbers[null]
@@ -235,6 +252,25 @@ def _unpack(
         if needs_fallback:
             nulls[column] = -1
     return counts, nulls, numbers, spans, items, texts
+
+
+@jit
+def _unpack_vectors(data: np.ndarray, matrix: np.ndarray, is_null: np.ndarray) -> bool:
+    """Fills `matrix` [rows, length] and `is_null` [rows], and returns whether every vector is plain."""
+    packed = pointer(np.int64(data.ctypes.data), np.uint8)
+    _, _, at = _value(packed, 0)
+    for row in range(len(matrix)):
+        kind, length, at = _value(packed, at)
+        is_null[row] = kind == _NULL
+        if kind != _NULL and (kind != _LIST or length != matrix.shape[1]):
+            return False
+        for place in range(np.int64(length)):
+            kind, number, at = _value(packed, at)
+            value = _as_float(kind, number)
+            if not abs(value) <= MAX_MAGNITUDE:
+                return False
+            matrix[row, place] = value
+    return True
 
 
 @jit(inline="always")

@@ -11,13 +11,12 @@ from ctrflow.bundle.ranking import TOP_K
 from ctrflow.errors import InputError
 from ctrflow.features.encoder.selecting import RecordColumns
 from ctrflow.serving.http.bodies import read_json
-from ctrflow.serving.http.json_tables import read_table
+from ctrflow.serving.http.json_tables import has_many_rows, read_table
 from ctrflow.serving.protocol.limits import Refusal, check_rows, check_values
 from ctrflow.serving.protocol.parameters import read_top_k
 from ctrflow.serving.protocol.requests import DecodedRequest, ScoredRequest
 
 FORMS = ("dataframe_records", "dataframe_split", "inputs", "instances")
-MIN_TABLE_BYTES = 16 << 10  # a smaller body is read sooner as Python values
 
 
 def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRequest:
@@ -30,7 +29,7 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
         return DecodedRequest(_csv(body))
     if kind.startswith("application/vnd.apache.parquet"):
         raise Refusal(415, "Parquet is not read here. Send application/json or text/csv.")
-    return (len(body) >= MIN_TABLE_BYTES and decode_table(body)) or decode_json(body)
+    return (has_many_rows(body) and decode_table(body)) or decode_json(body)
 
 
 def decode_json(body: bytes) -> DecodedRequest:

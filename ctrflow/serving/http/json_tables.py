@@ -11,6 +11,10 @@ from ctrflow.serving.http.bodies import check_long_json
 from ctrflow.serving.http.json_columns import to_columns
 from ctrflow.serving.protocol.limits import MAX_ROWS
 
+# A body with fewer bytes or rows is read sooner as Python values.
+MIN_BYTES, MIN_ROWS = 8 << 10, 32
+_SAMPLE_BYTES = 128 << 10  # rows are counted only this far into a body
+
 _ABSENT = msgspec.Raw()
 
 
@@ -35,6 +39,14 @@ class JsonTable(NamedTuple):
 
     columns: list[PackedList | list[Any]]  # in the order of each row's values
     first_row_body: bytes  # the body without any row but the first
+
+
+def has_many_rows(body: bytes) -> bool:
+    """Guess from its opening brackets whether a body is worth reading as a table."""
+    if len(body) < MIN_BYTES:
+        return False
+    sample = np.frombuffer(body, np.uint8)[:_SAMPLE_BYTES]
+    return int(np.count_nonzero(sample | 32 == ord("{"))) >= MIN_ROWS  # or [
 
 
 def read_table(body: bytes) -> JsonTable | None:

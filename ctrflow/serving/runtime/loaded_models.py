@@ -7,12 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 
 from ctrflow.bundle.batch import RequestBatch
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.bundle.ranking import CatalogueRequest
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.values.packed_list import PackedList
 from ctrflow.errors import InputError, quote, suggest
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.encoder.selecting import Request
@@ -64,8 +66,10 @@ class ServedModel:
             store = open_store(self.name, self.bundle.manifest.store)
             self.follower = Follower(self.bundle, store, keeps_store=slot == 0)
             weakref.finalize(self, self.follower.close)
+        vectors = [column.name for column in self.bundle.signature.optional_inputs if column.role == "vector"]
         for rows in WARM_UP_ROWS:
-            encoded = self.encode({name: [None] * rows for name in self.required_columns})
+            nulls = PackedList(msgpack.packb([None] * rows), rows)
+            encoded = self.encode(dict.fromkeys([*self.required_columns, *vectors], nulls))
             self.score([encoded], is_counted=False)
 
     def check_outputs(self, names: Iterable[str]) -> None:
