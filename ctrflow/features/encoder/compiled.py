@@ -301,7 +301,8 @@ def _stack(
                 scaled = scale_value(scaler, numbers[column, row])
             dense[row, column] = scaled
     for number in range(len(statistics)):
-        by_id = pointer(statistics[number, 1], np.float32)
+        by_id, own_ids = pointer(statistics[number, 1], np.float32), ids[statistics[number, 0]]
+        target = dense[:, len(scalers) + number]
         for row in range(rows):
-            dense[row, len(scalers) + number] = by_id[ids[statistics[number, 0], row]]
+            target[row] = by_id[own_ids[row]]
     return dense, np.ascontiguousarray(ids[:one_hot].T)
