@@ -164,7 +164,7 @@ def _pack_integer(text: np.ndarray, start: int, stop: int, out: np.ndarray, end:
         if digit > np.uint64(9):
             return 0
         if at - start >= 19:
-            fits &= number <= (np.uint64(2**64 - 1) - digit) // np.uint64(10)
+            fits &= bool(number <= (np.uint64(2**64 - 1) - digit) // np.uint64(10))
         number = np.uint64(10) * number + digit
     if not fits or (is_negative and number > np.uint64(2**63)):
         return -1
