@@ -3,6 +3,10 @@
 A bag reads one row for each cluster that it touches, so a cluster's reads are the union of its members' bags.
 Each move is judged by the reads that it saves, counted exactly in bit sets, less a price for each sum that it
 adds. The price rises and falls so that the budget is just spent.
+
+Where a fast memory holds some rows, only the other reads count. A cluster then also gets its `hot_gain`, at a
+rent that rises and falls so that the fast memory is just filled. So the search itself decides which items are
+hot and alone, and they spend no sums.
 """
 
 import math
@@ -10,9 +14,10 @@ import math
 import numpy as np
 
 from ctrflow.cache.bags import ItemSets
-from ctrflow.cache.bits import count_bits
+from ctrflow.cache.bits import BitSets, bit_sets, count_bits
 from ctrflow.cache.clusters import MAX_CLUSTER, Clusters
 from ctrflow.cache.cooccurrence import neighbours
+from ctrflow.cache.hot_sums import count_hot, hot_gain
 from ctrflow.jit import jit
 from ctrflow.pointers import pointer, prefetch
 
@@ -23,6 +28,8 @@ MIN_PRICE = 0.3  # reads that a sum must save, however large the budget
 SLACK = 0.02  # the share of the budget that is kept free, to leave room for moves
 COOLED = 0.93  # the progress from which no losing move is made, and the slack is filled
 _PRICE_INTERVAL = 32  # visits between two changes of the price
+FIRST_RENT = 0.8  # as a share of the reads of the commonest item that the fast memory has no room for
+_RENT_STEP = 0.005  # the progress between two changes of the rent
 _STAY, _LEAVE, _JOIN, _SWAP, _REPLACE, _MERGE = range(6)
 
 
@@ -31,50 +38,33 @@ class Annealer:
 
     def __init__(self, sets: ItemSets) -> None:
         postings = sets.postings()
-        self._ids, self._counts, self._bags = sets.ids, np.diff(postings.starts), len(sets.offsets) - 1
+        self._ids, self._bags = sets.ids, len(sets.offsets) - 1
         self._graph = neighbours(sets, postings)
-        self._words = _as_words(*postings)
+        self._bits = bit_sets(*postings)
         self._work = min(max(MIN_WORK, WORK_PER_ID * len(sets.items)), MAX_WORK)
 
-    def clusters(self, rows: int, sums: int, effort: float = 1.0) -> Clusters:
+    def clusters(self, rows: int, sums: int, effort: float = 1.0, hot: int = 0) -> Clusters:
         """Clusters that store at most `sums` sums, for a table of `rows` rows.
 
-        `effort` scales the length of the search. Several threads may call this at once.
+        `effort` scales the length of the search. `hot` is the number of rows and sums that a fast memory will
+        hold, whose reads are free. Several threads may call this at once.
         """
-        count = len(self._ids)
+        count, counts = len(self._ids), self._bits.counts
         members, sizes = np.zeros((count, MAX_CLUSTER), np.int32), np.ones(count, np.int64)
         members[:, 0] = np.arange(count)
         degrees = (self._graph >= 0).sum(axis=1)
         if sums and degrees.any():
             order = (rng := np.random.default_rng(0)).permutation(np.flatnonzero(degrees))
-            price = max(self._counts[min(sums, count - 1) // 2] / 4, MIN_PRICE)
+            price = max(counts[min(hot + min(sums, count - 1) // 2, count - 1)] / 4, MIN_PRICE)
+            rent = FIRST_RENT * counts[min(hot, count - 1)] if hot else math.inf
             visits = max(MAX_SWEEPS * len(order), 20_000)
             scratch = np.zeros((self._bags // 64 + 1, 4), np.int64)
-            graph, limits = (self._graph, degrees, self._counts), (effort * self._work, effort * visits)
-            _anneal(*self._words, *graph, order, sums, price, *limits, rng, scratch, members, sizes)
+            graph, limits = (self._graph, degrees, order), (effort * self._work, effort * visits)
+            _anneal(self._bits, *graph, sums, price, hot, rent, *limits, rng, scratch, members, sizes)
         # In the order of their ids, so that a sorted bag reads the sums in order too.
         ids = np.sort(np.where(np.arange(MAX_CLUSTER) < sizes[:, None], self._ids[members], rows)[sizes > 1])
         order = np.argsort(ids[:, 0])
         return Clusters(rows, ids[order][ids[order] < rows], sizes[sizes > 1][order])
-
-
-@jit(nogil=True)
-def _as_words(bags: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each item's bags as a sparse bit set of 64-bit words.
-
-    Item `i` has the words `words[firsts[i] : firsts[i + 1]]`, and `places` gives each word's index in the
-    full bit set. Returns `firsts`, `places` and `words`.
-    """
-    firsts = np.zeros(len(starts), np.int64)
-    places, words, used = np.zeros(len(bags), np.int32), np.zeros(len(bags), np.int64), 0
-    for item in range(len(starts) - 1):
-        for at in range(starts[item], starts[item + 1]):
-            if at == starts[item] or bags[at] >> 6 != places[used - 1]:
-                places[used] = bags[at] >> 6
-                used += 1
-            words[used - 1] |= 1 << (bags[at] & 63)
-        firsts[item + 1] = used
-    return firsts, places, words
 
 
 @jit(inline="always")
@@ -97,15 +87,14 @@ def _move(item: int, to: int, cluster: np.ndarray, members: np.ndarray, sizes: n
 
 @jit(nogil=True)
 def _anneal(
-    firsts: np.ndarray,
-    word_places: np.ndarray,
-    word_values: np.ndarray,
+    items: BitSets,
     graph: np.ndarray,
     degrees: np.ndarray,
-    counts: np.ndarray,
     order: np.ndarray,
     budget: int,
     price: float,
+    hot: int,
+    rent: float,
     max_work: float,
     max_visits: float,
     rng: np.random.Generator,
@@ -120,6 +109,7 @@ def _anneal(
     the two clusters. The best move is made if its gain beats a random threshold, which is negative and rises
     to 0 as the search cools.
     """
+    firsts, word_places, word_values, counts = items
     places, words = pointer(word_places.ctypes.data, np.int32), pointer(word_values.ctypes.data, np.int64)
     # Four full bit sets, interleaved: the bags of the item, of the rest of its cluster, and of at least one
     # and at least two members of the other cluster.
@@ -127,10 +117,17 @@ def _anneal(
     once, twice = pointer(scratch.ctypes.data + 16, np.int64), pointer(scratch.ctypes.data + 24, np.int64)
     cluster, empty = np.zeros(len(sizes), np.int64), np.zeros(len(sizes), np.int64)
     proposed = np.zeros(PROPOSALS, np.int64)
+    # The members of the item's cluster, and from MAX_CLUSTER on those of the other. A cluster that a move
+    # would make is a mask over them. Only a cluster of busy members, whose reads exceed the rent, can be hot.
+    both = np.zeros(2 * MAX_CLUSTER, np.int32)
+
+    def gain(mask: int, busy: int) -> float:
+        return hot_gain(items, both, mask, rent) if mask and mask & busy == mask else 0.0
+
     for item in range(len(sizes)):
         cluster[item] = item
     used = work = visits = empties = 0
-    progress = 0.0
+    progress = rent_set = 0.0
     while progress < 1:
         item = order[visits % len(order)]
         visits, work = visits + 1, work + 10
@@ -139,6 +136,9 @@ def _anneal(
             slack = SLACK * budget if progress < COOLED else 0.0
             excess = min(max((used - budget + slack) / (SLACK * budget), -1.0), 1.0)
             price = max(price * math.exp(20 * excess * (progress - before)), MIN_PRICE)
+            if hot and progress > rent_set + _RENT_STEP:
+                excess = min(10 * (count_hot(items, members, sizes, rent) / hot - 1), 1.0)
+                rent, rent_set = rent * math.exp(20 * max(excess, -1.0) * (progress - rent_set)), progress
         own, size = cluster[item], sizes[cluster[item]]
         if size == 1 and counts[item] <= price:
             continue
@@ -149,8 +149,11 @@ def _anneal(
                 prefetch(word_places.ctypes.data + 4 * first)
                 prefetch(word_values.ctypes.data + 8 * first)
 
+        me = rest = own_busy = 0  # masks over `both`: the item, its mates, and the busy among them all
         for at in range(size):
-            member = members[own, at]
+            both[at] = member = members[own, at]
+            me, rest = (1 << at, rest) if member == item else (me, rest | 1 << at)
+            own_busy |= (counts[member] > rent) << at
             target = mine if member == item else mates
             for word in range(firsts[member], firsts[member + 1]):
                 target[4 * places[word]] |= words[word]
@@ -161,17 +164,20 @@ def _anneal(
         freed = _sums(size) - _sums(size - 1)
         best = price * max(1 - progress / COOLED, 0.0) * math.log(1 - rng.random())
         move, partner, added = _STAY, item, 0
-        if size > 1 and price * freed - saved > best:
-            best, move, added = price * freed - saved, _LEAVE, -freed
+        own_gain, rest_gain = gain(me | rest, own_busy), gain(rest, own_busy)
+        reads = gain(me, own_busy) + rest_gain - own_gain - saved
+        if size > 1 and reads + price * freed > best:
+            best, move, added = reads + price * freed, _LEAVE, -freed
 
         for number in range(PROPOSALS):
             other, joined, merged = proposed[number], 0, 0
             work += 30
             if other == own:
                 continue
-            theirs = sizes[other]
+            theirs, busy = sizes[other], own_busy
             for at in range(theirs):
-                member = members[other, at]
+                both[MAX_CLUSTER + at] = member = members[other, at]
+                busy |= (counts[member] > rent) << (MAX_CLUSTER + at)
                 for word in range(firsts[member], firsts[member + 1]):
                     place, bits = 4 * places[word], words[word]
                     new = bits & ~once[place]
@@ -180,7 +186,11 @@ def _anneal(
                     joined += count_bits(new & mine[place])
                     merged += count_bits(new & (mine[place] | mates[place]))
                 work += 4 * (firsts[member + 1] - firsts[member])
-            for kind, reads, grown in ((_JOIN, joined - saved, 1), (_MERGE, merged, size)):
+            them = ((1 << theirs) - 1) << MAX_CLUSTER
+            present = own_gain + gain(them, busy)
+            by_joining = joined - saved + rest_gain + gain(them | me, busy) - present
+            by_merging = merged + gain(them | me | rest, busy) - present
+            for kind, reads, grown in ((_JOIN, by_joining, 1), (_MERGE, by_merging, size)):
                 more = _sums(theirs + grown) - _sums(theirs) + _sums(size - grown) - _sums(size)
                 if theirs + grown <= MAX_CLUSTER and used + more <= budget and reads - price * more > best:
                     best, move, partner, added = reads - price * more, kind, members[other, 0], more
@@ -190,11 +200,15 @@ def _anneal(
                     place = 4 * places[word]
                     lost += count_bits(words[word] & (mine[place] | twice[place]))
                     swapped += count_bits(words[word] & mates[place])
-                reads = joined - saved - lost  # with the item in this member's place
-                if reads + swapped > best:
-                    best, move, partner, added = reads + swapped, _SWAP, member, 0
-                if size > 1 and reads + price * freed > best:
-                    best, move, partner, added = reads + price * freed, _REPLACE, member, -freed
+                it = 1 << (MAX_CLUSTER + at)
+                # The reads that are saved with the item in this member's place.
+                reads = joined - saved - lost + gain(them ^ it | me, busy) - present
+                by_swapping = reads + swapped + gain(rest | it, busy)
+                if by_swapping > best:
+                    best, move, partner, added = by_swapping, _SWAP, member, 0
+                by_replacing = reads + rest_gain + gain(it, busy) + price * freed
+                if size > 1 and by_replacing > best:
+                    best, move, partner, added = by_replacing, _REPLACE, member, -freed
             for at in range(theirs):
                 for word in range(firsts[members[other, at]], firsts[members[other, at] + 1]):
                     once[4 * places[word]] = twice[4 * places[word]] = 0

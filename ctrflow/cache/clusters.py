@@ -22,6 +22,11 @@ _IS_SUM = np.array([mask.bit_count() > 1 for mask in range(256)], np.uint8)
 _SUM = np.array([max(mask - 1 - mask.bit_length(), 0) for mask in range(256)], np.uint8) * _IS_SUM
 
 
+def most_sums(budget: float, rows: int) -> int:
+    """The number of sums that a budget allows, which is given as a share of a table's rows."""
+    return int(min(budget * rows, MAX_SUMS))
+
+
 class Clusters:
     """Disjoint clusters of a table's ids, and the rewriting of bags to read their sums.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ctrflow.cache.annealing import Annealer
 from ctrflow.cache.bags import MAX_ROWS, ItemSets, check_bags
-from ctrflow.cache.clusters import MAX_SUMS, Clusters
+from ctrflow.cache.clusters import Clusters, most_sums
 from ctrflow.cache.fitting import fit_best_scheme
 from ctrflow.cache.overlap import Overlap
 from ctrflow.cache.sums import fill_sums
@@ -44,7 +44,7 @@ class PartialSumCache:
             raise ValueError(f"The budget is a share of the table's rows, from 0 up, not {budget}.")
         if not 0 <= (rows := operator.index(rows)) <= MAX_ROWS:
             raise ValueError(f"A cache is for a table of up to {MAX_ROWS:,} rows, not {rows:,}.")
-        sets, sums = ItemSets.of(*check_bags(indices, offsets, rows), rows), int(min(budget * rows, MAX_SUMS))
+        sets, sums = ItemSets.of(*check_bags(indices, offsets, rows), rows), most_sums(budget, rows)
         return cls(fit_best_scheme(sets, rows, sums) if overlap else Annealer(sets).clusters(rows, sums))
 
     @property

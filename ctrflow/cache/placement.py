@@ -43,6 +43,17 @@ def reads_on_gpu(clusters: Clusters, indices: np.ndarray, offsets: np.ndarray) -
     return np.append(clusters.rewrite(indices[~is_repeated], ends)[0], indices[is_repeated])
 
 
+def cold_reads(
+    placement: Placement, clusters: Clusters | None, indices: np.ndarray, offsets: np.ndarray
+) -> int:
+    """The number of rows and sums that the GPU kernels read from the slow memory, to pool these bags."""
+    if clusters:
+        placed = Clusters(clusters.rows, clusters.members, clusters.sizes)
+        placed.places[:] = placement.places
+        indices = reads_on_gpu(placed, indices, offsets)
+    return int(np.count_nonzero(~placement.is_hot[indices]))
+
+
 @jit(nogil=True)
 def _repeats(indices: np.ndarray, offsets: np.ndarray, latest: np.ndarray) -> np.ndarray:
     """[ids] bool: whether each id occurs more than once in its bag. `latest` is [rows] of zeros."""

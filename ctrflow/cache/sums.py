@@ -1,4 +1,4 @@
-"""Computing a cache's sums. They are added in float64, whatever the rows' type."""
+"""Computing a cache's sums. They are added in threads and in float64, whatever the rows' type."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from ctrflow.cache.clusters import Clusters
 from ctrflow.cache.overlap import Overlap
+from ctrflow.threads import for_each
 
 _PIECE = 1 << 18  # values that are added at once
 
@@ -15,10 +16,17 @@ def fill_sums(
 ) -> None:
     """Write the scheme's sums to `out` [sums, dim]. `rows_of` maps [n] ids to their [n, dim] rows."""
     step = max(_PIECE // max(out.shape[1], 1), 1)
-    for numbers, terms in scheme.terms():
-        for start in range(0, len(numbers), step):
-            first, *others = terms[start : start + step].T
-            total = rows_of(first).astype(np.float64)
-            for ids in others:
-                total += rows_of(ids)
-            out[numbers[start : start + step]] = total
+    pieces = (
+        (numbers[start : start + step], terms[start : start + step])
+        for numbers, terms in scheme.terms()
+        for start in range(0, len(numbers), step)
+    )
+
+    def fill(piece: tuple[np.ndarray, np.ndarray]) -> None:
+        numbers, terms = piece
+        total = rows_of(terms[:, 0]).astype(np.float64)
+        for ids in terms.T[1:]:
+            total += rows_of(ids)
+        out[numbers] = total
+
+    for_each(fill, pieces)

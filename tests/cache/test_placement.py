@@ -1,7 +1,7 @@
 import numpy as np
 
 from ctrflow.cache.clusters import UNCLUSTERED, Clusters
-from ctrflow.cache.placement import RowDemand, place, reads_on_gpu
+from ctrflow.cache.placement import Placement, RowDemand, cold_reads, place, reads_on_gpu
 
 
 def hot(placement):
@@ -43,3 +43,11 @@ def test_reads_are_counted_as_a_gpu_makes_them():
     clusters, indices = Clusters(4, np.arange(3), np.array([3])), np.array([0, 1, 2, 1, 3, 1, 0], np.int32)
     both, outer = 4 + 0, 4 + 1  # the sums of ids 0 and 1, and of 0 and 2
     assert sorted(reads_on_gpu(clusters, indices, np.array([0, 5, 7]))) == [1, 1, 3, both, outer]
+
+
+def test_cold_reads_leave_out_hot_sums_and_dissolved_clusters():
+    clusters, bag = Clusters(7, np.arange(6), np.array([2, 2, 2])), np.arange(7, dtype=np.int32)
+    is_hot, places = np.isin(np.arange(10), [0, 1, 7 + 1]), clusters.places.copy()
+    places[:2] = UNCLUSTERED
+    assert cold_reads(Placement(is_hot, places), clusters, bag, np.array([0, 7])) == 2  # a sum, and id 6
+    assert cold_reads(Placement(is_hot, None), None, bag, np.array([0, 7])) == 5
