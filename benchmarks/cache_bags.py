@@ -3,6 +3,7 @@
 import gzip
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,10 +53,13 @@ def as_batch(bags: Bags) -> RequestBatch:
     return RequestBatch.of([Inputs.stack(len(bags.lengths), [], [], [bags])])
 
 
-def replicate(path: Path, scratch: Path, dim: int, gigabytes: float, budget: float) -> Replicated:
+def replicate(
+    path: Path, scratch: Path, dim: int, gigabytes: float, budget: float, percents: Sequence[float] = ()
+) -> Replicated:
     """The pipeline's stages fit one copy. Its vocabulary, rows, clusters, sums and counts are then tiled."""
     train, held_out, items = read_bags(path)
-    folder = shutil.copytree(_build(train, held_out, scratch, dim, budget), scratch / "replicated")
+    original = _build(train, held_out, scratch, dim, budget, percents)
+    folder = shutil.copytree(original, scratch / "replicated")
     features, index = FittedFeatures.read(folder / STATE), KeyedTable(stem := coder_stem(folder / STATE, 0))
     values = index.table["value"].cast(pa.int64()).to_numpy().copy()
     known, id_of = len(values), np.full(items, FIRST_KNOWN - 1)
@@ -72,24 +76,32 @@ def replicate(path: Path, scratch: Path, dim: int, gigabytes: float, budget: flo
     )
     coder = features.coders[0].model_copy(update={"size": known * copies})
     features.model_copy(update={"coders": (coder,)}).write(folder / STATE)
-    one = Clusters.load(folder / cache_file(0))
-    members, sizes = (one.members + known * shifts).ravel(), np.tile(one.sizes, copies)
-    Clusters(coder.rows, members, sizes).save(folder / cache_file(0))
+
+    def tiled_clusters(one: Clusters) -> Clusters:
+        return Clusters(coder.rows, (one.members + known * shifts).ravel(), np.tile(one.sizes, copies))
+
+    def tiled_reads(percent: float | None) -> np.ndarray:
+        cached = Traffic(original).reads(0, True, percent)
+        return np.append(tiled(cached[:rows]), tiled(cached[rows:], 0))
+
+    tiled_clusters(Clusters.load(original / cache_file(0))).save(folder / cache_file(0))
     for name, head in ((table_file(0), FIRST_KNOWN), (sums_file(0), 0)):
         np.save(folder / name, tiled(np.load(folder / name), head))
     model, traffic = Replicated(folder, held_out, id_of, known, copies), Traffic(folder)
-    plain, cached = traffic.reads(0, False), traffic.reads(0, True)
-    cached = np.append(tiled(cached[:rows]), tiled(cached[rows:], 0))
-    sample = model.draw(1_000_000 * len(held_out.lengths) // len(held_out.indices), np.random.default_rng(1))[
-        1
-    ]
-    traffic.write({0: tiled(plain)}, {0: cached}, {0: sample})
+    sampled = 1_000_000 * len(held_out.lengths) // len(held_out.indices)
+    _, sample = model.draw(sampled, np.random.default_rng(1))
+    traffic.write({0: tiled(traffic.reads(0, False))}, {0: tiled_reads(None)}, {0: sample})
+    for percent in percents:
+        clusters = tiled_clusters(Traffic(original).clusters(0, rows, percent))
+        traffic.add_clusters(percent, {0: clusters}, {0: tiled_reads(percent)})
     os.sync()  # as a published bundle is. Pages that are still dirty cannot become huge ones
     assert Manifest.read(folder).cached_coders == (0,)
     return model
 
 
-def _build(train: Bags, held_out: Bags, scratch: Path, dim: int, budget: float) -> Path:
+def _build(
+    train: Bags, held_out: Bags, scratch: Path, dim: int, budget: float, percents: Sequence[float]
+) -> Path:
     """The default model, without its linear part, on the one bag. Its labels are random."""
     from ctrflow.data.profiling.stage import profile_data
     from ctrflow.data.sources.source import Source
@@ -112,7 +124,7 @@ def _build(train: Bags, held_out: Bags, scratch: Path, dim: int, budget: float) 
             "features": {"multi_hot": {"bag": {"min_count": 1}}, "engine": "polars"},
             "model": {"embedding_dim": dim, "linear": False},
             "train": {"max_steps": 10, "device": "cpu"},
-            "cache": {"enabled": True, "budget": budget},
+            "cache": {"enabled": True, "budget": budget, "gpu_percents": percents},
         }
     )
     split = split_data(Source.open(config.data, scratch), run_columns(config))

@@ -2,7 +2,8 @@
 
     python benchmarks/cache_gpu.py BAGS [--dim 128] [--gigabytes 4] [--budget 1] [--percents 2 10 25]
 
-BAGS has one bag of whole numbers a line. Also times the cache with all tables in the GPU's own memory.
+BAGS has one bag of whole numbers a line. The percentages are also the config's `cache.gpu_percents`. Also
+times the cache with all tables in the GPU's own memory. Both ways are loaded at once, and take turns.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import logging
 import statistics
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -19,43 +21,62 @@ import torch
 from cache_bags import Replicated, as_batch, replicate
 from timing import microseconds
 
-from ctrflow.bundle.cpu.cache_timing import seconds
+from ctrflow.bundle.cpu.cache_timing import in_turns
+from ctrflow.bundle.format.tables import read_tables
+from ctrflow.bundle.gpu.caches import GpuCaches
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.cache.placement import Placement, cold_reads
+from ctrflow.features.encoder.inputs import Bags
 
+WAYS = ("off", "on")
 ROWS, IDS = (1, 512, 4096), 4_000_000  # enough ids in rotation that none is found in a cache
 
 
-def measure(model: Replicated, cache: str, percent: float | None) -> dict[str, object]:
-    """Every call draws the same bags."""
-    bundle = Bundle(model.folder, "cuda", cache=cache, gpu_percent=percent, is_verified=True)
-    tables, rng, found = bundle.backend.tables, np.random.default_rng(0), {}
+def measure(model: Replicated, percent: float | None) -> dict[str, dict[object, object]]:
+    """Returns the results with the cache "off" and "on". Both ways get the same bags."""
+    bundles = [Bundle(model.folder, "cuda", cache=way, gpu_percent=percent, is_verified=True) for way in WAYS]
+    rng, found = np.random.default_rng(0), {way: {} for way in WAYS}
     for rows in ROWS:
         count = min(int(IDS / model.held_out.lengths.mean() / rows) + 1, 500)
         drawn = [model.draw(rows, rng)[1] for _ in range(count)]
-        on_device = [[torch.tensor(a, dtype=torch.int32, device="cuda") for a in bags] for bags in drawn]
-        with torch.no_grad():
-            lookup = microseconds([partial(tables, *bags) for bags in on_device])
-        batches = list(map(as_batch, drawn))
-        rounds = [seconds(lambda some=batches: [bundle.score_batch(b) for b in some]) for _ in range(8)]
-        found[rows] = {"lookup_us": lookup, "scoring_us": statistics.median(rounds[1:]) / count * 1e6}
-    found["ids"] = statistics.mean(len(bags.indices) for bags in drawn)
-    if percent is not None:
-        found |= {"device_bytes": tables.device_bytes, "host_reads": host_reads(model, tables, drawn[0])}
+        for way, lookup, scoring in zip(
+            WAYS, time_lookups(bundles, drawn), time_scoring(bundles, drawn), strict=True
+        ):
+            found[way][rows] = {"lookup_us": lookup, "scoring_us": scoring}
+    for way, bundle in zip(WAYS, bundles, strict=True):
+        found[way]["ids"] = statistics.mean(len(bags.indices) for bags in drawn)
+        if percent is not None:
+            found[way]["device_bytes"] = bundle.backend.tables.device_bytes
+            found[way]["host_reads"] = host_reads(bundle, percent, Bags.join(drawn))
     return found
 
 
-def host_reads(model: Replicated, tables: object, bags: tuple[np.ndarray, np.ndarray]) -> float:
-    """For each id, counted on the CPU from the device's own maps."""
-    from ctrflow.bundle.format.manifest import cache_file
-    from ctrflow.cache.clusters import Clusters
+@torch.no_grad()
+def time_lookups(bundles: Sequence[Bundle], drawn: Sequence[Bags]) -> list[float]:
+    """Each way's microseconds for a batch, in CUDA graphs. Each way is timed first once, and second once."""
+    on_device = [[torch.tensor(a, dtype=torch.int32, device="cuda") for a in bags] for bags in drawn]
+    means = [0.0, 0.0]
+    for way in (1, 0, 0, 1):
+        means[way] += microseconds([partial(bundles[way].backend.tables, *bags) for bags in on_device]) / 2
+    return means
 
-    tiers, reads = tables.tiers, bags[0]
-    if tables.cached_lookups:
-        clusters = Clusters.load(model.folder / cache_file(0))
-        clusters.places[:] = tiers.places[: clusters.rows].cpu().numpy()
-        reads = clusters.rewrite(*bags)[0]
-    words = tiers.hot_index.cpu().numpy()[reads // 32 * 2]
-    return float(np.count_nonzero(words >> reads % 32 & 1 == 0) / len(bags[0]))
+
+def time_scoring(bundles: Sequence[Bundle], drawn: Sequence[Bags]) -> list[float]:
+    """Each way's microseconds for a batch, by the host's clock."""
+    batches = list(map(as_batch, drawn))
+    rounds = in_turns(lambda is_cached: lambda: list(map(bundles[is_cached].score_batch, batches)))
+    return [statistics.median(some) / len(batches) * 1e6 for some in rounds]
+
+
+def host_reads(bundle: Bundle, percent: float, bags: Bags) -> float:
+    """For each id, counted on the CPU from the device's own maps."""
+    folder, manifest, tables = bundle.folder, bundle.manifest, bundle.backend.tables
+    coders, stored = manifest.clustered_coders if tables.cached_lookups else (), read_tables(folder, manifest)
+    (clusters,) = GpuCaches(folder, bundle.features, manifest.tables, stored, coders, percent).clusters
+    words = np.ascontiguousarray(tables.tiers.hot_index.cpu().numpy()[::2])
+    is_hot = np.unpackbits(words.view(np.uint8), bitorder="little").astype(bool)
+    places = tables.tiers.places[: len(stored[0].rows)].cpu().numpy()
+    return cold_reads(Placement(is_hot, places), clusters, *bags) / len(bags.indices)
 
 
 def bus_bytes_per_microsecond() -> float:
@@ -77,12 +98,13 @@ def main() -> None:
     bus, results = bus_bytes_per_microsecond(), {}
     print(f"{torch.cuda.get_device_name()}; a bulk copy from the host moves {bus / 1e3:.1f} GB/s")
     with tempfile.TemporaryDirectory() as scratch:
-        model = replicate(options.bags, Path(scratch), options.dim, options.gigabytes, options.budget)
+        model = replicate(
+            options.bags, Path(scratch), options.dim, options.gigabytes, options.budget, options.percents
+        )
         for percent in [*options.percents, None]:
-            ways = results[str(percent)] = {}
-            for cache in ("off", "on"):
-                ways[cache] = found = measure(model, cache, percent)
-                gc.collect()
+            ways = results[str(percent)] = measure(model, percent)
+            gc.collect()
+            for cache, found in ways.items():
                 floor = found.get("host_reads", 0) * found["ids"] * 4 * options.dim / bus
                 print(f"{percent}% {cache}: {found}, floor at {ROWS[-1]} rows {floor:.0f} us", flush=True)
             for key in ("lookup_us", "scoring_us"):

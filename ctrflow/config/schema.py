@@ -4,7 +4,7 @@ In all of this package's sections, the docstrings of classes and keys become doc
 """
 
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -48,6 +48,10 @@ class CacheConfig(Settings):
     """
     budget: float = Field(default=1.0, ge=0, le=100)
     """The most partial sums to store for an embedding table, as a multiple of that table's number of rows."""
+    gpu_percents: tuple[Annotated[float, Field(gt=0, le=100)], ...] = ()
+    """The values of `--gpu-percent` with which the model will be served. Each gets clusters of its own, which
+    spend no sums on the rows that the GPU holds. A CPU's clusters stay as they are.
+    """
 
     @field_validator("enabled", mode="wrap")
     @classmethod

@@ -11,8 +11,10 @@ import pyarrow as pa
 from ctrflow.bundle.cpu.caches import bag_coder
 from ctrflow.bundle.format.manifest import TRAFFIC, Manifest, bundle_digest, cache_file, checksums, sums_file
 from ctrflow.bundle.format.tables import read_tables, write_sums
+from ctrflow.bundle.gpu.caches import GpuCaches
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
+from ctrflow.cache.placement import cold_reads
 from ctrflow.config.schema import CacheConfig
 from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.splitting.assignment import PARTS
@@ -20,6 +22,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.cache_stage import TrainedTables, fit_caches
 from ctrflow.export.parity import MAX_ROWS
+from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.shards.files import Shard, read_shard, shard_path, write_shard
 from ctrflow.features.state import STATE, FittedFeatures
 from ctrflow.stages import digest, link, run_stage
@@ -32,7 +35,9 @@ class Refreshed(NamedTuple):
 
     bundle: Path  # the new bundle's folder
     caches: Path  # the cache stage's folder, with its report and plots
-    reads_before: int  # table reads to pool the held-out bags, with the old bundle's caches that are on
+    # Table reads to pool the held-out bags, with the old bundle's caches that are on. With
+    # `cache.gpu_percents`, they are the reads from host memory, added up over those percentages.
+    reads_before: int
     reads_after: int  # the same with the new bundle's caches
 
 
@@ -84,16 +89,35 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
             raise CtrflowError(f"The refreshed bundle was discarded: its scores differ by {gap:.1e}.")
 
     refreshed = run_stage("refresh", [caches, report.cached], export)
-    return Refreshed(refreshed, caches, *(_reads(folder, shards) for folder in (bundle, refreshed)))
+    held_out = read_shard(shard_path(shards, "validation", 0)).inputs
+    before, after = (
+        sum(_host_reads(folder, held_out, percent) for percent in config.gpu_percents)
+        if config.gpu_percents
+        else _reads(folder, held_out)
+        for folder in (bundle, refreshed)
+    )
+    return Refreshed(refreshed, caches, before, after)
 
 
-def _reads(bundle: Path, shards: Path) -> int:
+def _reads(bundle: Path, inputs: Inputs) -> int:
     """Returns how many table reads the bundle needs to pool the held-out bags, with the caches it has on."""
     features, cached = FittedFeatures.read(bundle / STATE), Manifest.read(bundle).cached_coders
-    inputs, total = read_shard(shard_path(shards, "validation", 0)).inputs, 0
+    total = 0
     for number in (n for n, feature in enumerate(features.sparse) if feature.is_plain_bag):
         bags: Sequence[np.ndarray] = inputs.sparse(number)
         if (coder := features.sparse[number].coder) in cached:
             bags = Clusters.load(bundle / cache_file(coder)).rewrite(*bags)
         total += len(bags[0])
     return total
+
+
+def _host_reads(bundle: Path, inputs: Inputs, percent: float) -> int:
+    """Returns how many reads of the held-out bags go to the host, if a GPU holds `percent` of the tables."""
+    features, manifest = FittedFeatures.read(bundle / STATE), Manifest.read(bundle)
+    tables = read_tables(bundle, manifest)
+    caches = GpuCaches(bundle, features, manifest.tables, tables, manifest.clustered_coders, percent)
+    return sum(
+        cold_reads(caches.placements[table], caches.clusters[table], *inputs.sparse(feature))
+        for feature, table in manifest.lookups
+        if features.sparse[feature].is_plain_bag
+    )

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 
 import ctrflow
 from ctrflow.bundle.batch import RequestBatch
-from ctrflow.bundle.cpu import caches
+from ctrflow.bundle.cpu import cache_timing, caches
 from ctrflow.bundle.gpu import backend as gpu
 from ctrflow.bundle.gpu import tables as gpu_tables
+from ctrflow.bundle.gpu.tiered import TieredTables
 from ctrflow.bundle.scoring import Bundle
+from tests.clocks import BIASES, BiasedClock
 from tests.processes import call, serving
 from tests.synthetic import EVERY_OPERATOR, build, click_log
 
@@ -80,11 +83,17 @@ def many_tags(tmp_path_factory):
     log = click_log(600).set_column(4, "tags", [tags])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTRFLOW_HOME", str(folder / "home"))
-        changes = {"model": {"embedding_dim": 64}, "train": {"epochs": 1}, "cache": {"enabled": True}}
+        changes = {
+            "model": {"embedding_dim": 64},
+            "train": {"epochs": 1},
+            "cache": {"enabled": True, "gpu_percents": [50]},
+        }
         return build(folder, log, **changes).bundle, log[:6].to_pydict()
 
 
-@pytest.mark.parametrize(("cache", "percent"), [("auto", None), ("auto", 30), ("off", 30), ("on", 1)])
+@pytest.mark.parametrize(
+    ("cache", "percent"), [("auto", None), ("auto", 30), ("auto", 50), ("off", 30), ("on", 1)]
+)
 def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeypatch, caplog, cache, percent):
     monkeypatch.setattr(gpu_tables, "MIN_REWRITTEN_IDS", 50)
     (folder, rows), saved, on_cpu = many_tags, np.zeros(1), np.zeros(1)
@@ -107,7 +116,7 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
     else:
         assert (0 < saved < on_cpu) if cache == "auto" else not saved  # hot rows leave their clusters
         size = sum(np.load(folder / f"table-{n}.npy").nbytes for n in range(len(model.manifest.tables)))
-        assert 0.2 * size < tables.device_bytes <= 0.3 * size
+        assert percent - 10 < 100 * tables.device_bytes / size <= percent
         assert not tables.tiers.rows.is_cuda
     if HAS_GPU:
         assert_agrees(folder, cache, percent)
@@ -117,18 +126,36 @@ def test_sums_and_host_tables_give_the_same_scores(many_tags, on_triton, monkeyp
 def test_a_gpu_keeps_the_way_that_it_measures_to_be_faster(
     many_tags, on_triton, monkeypatch, percent, is_faster
 ):
-    time, batches = gpu_tables.TableLoader._time, gpu_tables.in_batches
+    in_turns, batches = gpu_tables.in_turns, gpu_tables.in_batches
     if not HAS_GPU:  # all that the interpreter can afford
         monkeypatch.setattr(gpu_tables, "in_batches", lambda bags: [batches(bags)[0].part(0, 1)])
-        monkeypatch.setattr(gpu_tables, "ROUNDS", 2)
+        monkeypatch.setattr(cache_timing, "ROUNDS", 2)
 
-    def rigged(loader, tables):
-        rounds, ids = time(loader, tables)
-        is_cached = bool(getattr(tables, "cached_lookups", None))
-        return [1 if is_cached == is_faster else 2 for _ in rounds], ids
+    def rigged(*arguments, **options):
+        without, with_cache = in_turns(*arguments, **options)
+        return [2] * len(without), [1 if is_faster else 3] * len(with_cache)
 
-    monkeypatch.setattr(gpu_tables.TableLoader, "_time", rigged)
+    monkeypatch.setattr(gpu_tables, "in_turns", rigged)
     assert bool(on_device(many_tags[0], "measure", percent).backend.cached_bags) == is_faster
+
+
+@pytest.mark.parametrize("bias", BIASES)
+def test_the_timing_favours_neither_way_and_loads_one_at_a_time(many_tags, monkeypatch, caplog, bias):
+    clock, loaded = BiasedClock(bias), weakref.WeakSet()
+
+    def ticking(tables, *_):  # the held-out rows are one batch
+        loaded.add(tables)
+        assert len(loaded) == 1
+        clock.run(is_cached=bool(tables.cached_lookups))
+        return torch.zeros(1, 1)
+
+    monkeypatch.setattr(TieredTables, "__call__", ticking)
+    monkeypatch.setattr(cache_timing, "time", clock)
+    caplog.set_level("INFO", "ctrflow")
+    model = Bundle(many_tags[0])
+    arguments = model.folder, model.manifest, model.features, torch.device("cpu"), "measure", 30
+    assert not gpu.GpuBackend(*arguments).cached_bags
+    assert "GPU are 1.00 times as fast" in caplog.text
 
 
 def test_sums_that_crowd_the_host_are_not_pinned(many_tags, monkeypatch, caplog):

@@ -13,10 +13,11 @@ from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
 from ctrflow.config.schema import CacheConfig
-from ctrflow.export import cache_stage
+from ctrflow.export import cache_samples, cache_stage
 from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.stage import export_bundle
 from ctrflow.features.shards.files import read_shard, shard_paths
+from tests.clocks import BIASES, BiasedClock
 from tests.synthetic import build, click_log
 
 LOG = click_log(200, seed=3)
@@ -128,6 +129,21 @@ def test_a_server_measures_the_real_lookups(built, monkeypatch, caplog):
     assert f"CPU are {found.reads_without / found.reads_with:.2f} times as fast" in caplog.text
 
 
+@pytest.mark.parametrize("bias", BIASES)
+def test_the_order_of_the_timing_favours_neither_way(built, monkeypatch, caplog, bias):
+    clock, prepare = BiasedClock(bias), cache_timing.Pooling.prepare
+
+    def ticking(pooling, batch):  # the held-out rows are one batch
+        clock.run(is_cached=not batch.bags[0].indices.all())
+        return prepare(pooling, batch)
+
+    monkeypatch.setattr(cache_timing.Pooling, "prepare", ticking)
+    monkeypatch.setattr(cache_timing, "time", clock)
+    caplog.set_level("INFO", "ctrflow")
+    assert not Bundle(built.bundle, cache="measure").backend.caches
+    assert "CPU are 1.00 times as fast" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("with_cache", "is_faster"),
     [([8] * 7, True), ([9.5] * 7, False), ([8] * 6 + [11], True), ([8] * 5 + [11] * 2, False)],
@@ -155,7 +171,7 @@ def test_other_weights_get_their_own_sums_and_no_others(built, tmp_path):
 
 
 def test_traffic_counts_the_last_training_rows(built, monkeypatch):
-    monkeypatch.setattr(cache_stage, "COUNTED_IDS", 1000)
+    monkeypatch.setattr(cache_samples, "COUNTED_IDS", 1000)
     inputs = read_shard(shard_paths(built.shards, "train")[-1]).inputs
     traffic = Traffic(rebuilt(built, enabled=True)[1])
     rows = int(traffic.reads(0, is_cached=False).sum())

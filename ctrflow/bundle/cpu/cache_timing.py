@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import cycle, groupby, islice
 from typing import Self
 
 import numpy as np
@@ -13,7 +15,7 @@ from ctrflow.features.encoder.inputs import Bags, Inputs
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.records import Record
 
-ROUNDS, BATCH_ROWS = 7, 512
+ROUNDS, BATCH_ROWS = 8, 512
 MARGIN = 1.1  # the cache must be this much faster, so that noise does not turn it on
 
 
@@ -49,6 +51,27 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
+def in_turns(
+    prepare: Callable[[bool], Callable[[], object]], is_slow_to_switch: bool = False
+) -> tuple[list[float], list[float]]:
+    """Times ROUNDS rounds of some work without the cache and with it. Returns their seconds, in that order.
+
+    `prepare(is_cached)` returns one way's work. The ways take turns in the order with, without, without,
+    with, so a machine that speeds up or slows down favours neither. A turn is one round, or half of a way's
+    rounds if it `is_slow_to_switch`. After each switch, one call is not timed. It compiles the code, raises
+    the clocks, and replaces the rows that the other way left in the processor's caches.
+    """
+    order = np.repeat([True, False, False, True], ROUNDS // 2 if is_slow_to_switch else 1).tolist()
+    rounds: tuple[list[float], list[float]] = [], []
+    for is_cached, turn in groupby(islice(cycle(order), 2 * ROUNDS)):
+        work = prepare(is_cached)
+        work()
+        for _ in turn:
+            rounds[is_cached].append(seconds(work))
+        del work  # the two ways may not fit in memory together
+    return rounds
+
+
 def in_batches(bags: Sequence[Bags]) -> list[RequestBatch]:
     """Cuts several features' bags, all of the same rows, into batches of BATCH_ROWS rows."""
     rows = len(bags[0].lengths)
@@ -75,7 +98,5 @@ def time_on_cpu(clusters: Clusters, lookups: Sequence[PooledFeature], held_out: 
                 clusters.rewrite_in_place(*some, PADDING)
             pooling.prepare(batch._replace(bags=bags)).fill(out, 0)
 
-    # The first round is dropped, since it compiles the code and maps the pages.
-    rounds = [(seconds(lambda: pool(False)), seconds(lambda: pool(True))) for _ in range(1 + ROUNDS)][1:]
-    without, with_cache = zip(*rounds, strict=True)
+    without, with_cache = in_turns(lambda is_cached: partial(pool, is_cached))
     return Timing.of(without, with_cache, sum(len(held_out[feature].indices) for feature in features))

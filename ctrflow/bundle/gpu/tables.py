@@ -1,27 +1,19 @@
 """Where the GPU back end keeps its tables, and whether it reads partial sums."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from ctrflow.bundle.cpu.cache_timing import ROUNDS, Timing, in_batches, seconds
-from ctrflow.bundle.cpu.caches import bag_coder, has_room, report_timing
-from ctrflow.bundle.format.manifest import Manifest, cache_file
+from ctrflow.bundle.cpu.cache_timing import Timing, in_batches, in_turns
+from ctrflow.bundle.cpu.caches import has_room, report_timing
+from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.format.traffic import Traffic
+from ctrflow.bundle.gpu.caches import GpuCaches
 from ctrflow.bundle.gpu.staging import StagingPlan
-from ctrflow.bundle.gpu.tiered import (
-    ColdTier,
-    TableLookup,
-    TieredTables,
-    map_bytes,
-    placements_within,
-    upload,
-)
-from ctrflow.cache.clusters import Clusters
+from ctrflow.bundle.gpu.tiered import ColdTier, TableLookup, TieredTables, upload
 from ctrflow.cache.placement import Placement
 from ctrflow.config.schema import CacheMode
 from ctrflow.features.encoder.inputs import Bags
@@ -32,7 +24,6 @@ from ctrflow.kernels.embedding.quantized import scale_views
 
 log = logging.getLogger(__name__)
 
-MIN_CACHED_DIM = 8  # a narrower table gets no cache, since its row is hardly larger than its cluster's entry
 LONG_BAG = 256  # in ids. See `TableLoader._has_long_bags`
 # With fewer ids in a batch, launching the rewrite takes longer than the reads that it saves.
 MIN_REWRITTEN_IDS = 4096
@@ -70,49 +61,37 @@ class TableLoader:
         """
         if mode == "auto":  # the pipeline timed a CPU, and rows in a GPU's own memory are cheap
             mode = "on" if self._manifest.is_cache_forced else "off" if percent is None else "measure"
-        size = sum(table.size for table in self._stored)
-        budget = None if percent is None else percent / 100 * size  # in bytes of the device
-        no_caches = [None] * len(self._stored)
-        caches: Sequence[Clusters | None] = no_caches if mode == "off" else self._caches()
-        if any(caches) and budget is not None and (needed := map_bytes(self._stored, caches)) > budget:
-            share = 100 * needed / size
+        plain = self._caches((), percent)
+        cached = plain if mode == "off" else self._caches(self._manifest.clustered_coders, percent)
+        if not any(cached.clusters):
+            return self._load(plain)
+        if percent is not None and (needed := cached.map_percent) > percent:
             log.warning(
-                "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", share
+                "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", needed
             )
-            caches = no_caches
-        if any(caches) and mode == "measure" and not has_room(self._stored, caches):
-            caches = no_caches
-        if not any(caches):
-            return self._plain(budget, None)
-        tables = [table.with_sums(clusters) for table, clusters in zip(self._stored, caches, strict=True)]
-        cold = ColdTier(tables, self._device, is_on_host=budget is not None)
-        if mode == "measure":  # the two variants are loaded in turn, to stay within the budget
-            without, ids = self._time(self._plain(budget, cold))
-            cached = self._tiered(cold, caches, budget)
-            timing = Timing.of(without, self._time(cached)[0], ids)
-            names = ", ".join(r.name for r, c in zip(self._last_readers, caches, strict=True) if c)
-            if report_timing(timing, names, "GPU"):
-                return cached
-            del cached, cold, tables
-            return self._plain(budget, None)
-        return self._tiered(cold, caches, budget)
+            return self._load(plain)
+        if mode == "measure" and not has_room(self._stored, cached.clusters):
+            return self._load(plain)
+        if percent is not None and not cached.fitted_percent:
+            log.info("To fit the cache for this GPU's share, add %g to cache.gpu_percents.", percent)
+        cold = self._cold(cached)
+        if mode == "measure" and not self._is_faster(cached, plain, cold):
+            del cold
+            return self._load(plain)
+        return self._load(cached, cold)
 
-    def _caches(self) -> list[Clusters | None]:
-        """Returns the clusters for each table, or None for a table that gets no cache."""
-        manifest = self._manifest
-        known = {
-            coder: Clusters.load(self._folder / cache_file(coder)) for coder in manifest.clustered_coders
-        }
-        coders = (bag_coder(self._features, t) if t.dim >= MIN_CACHED_DIM else None for t in manifest.tables)
-        return [None if coder is None else known.get(coder) for coder in coders]
+    def _caches(self, coders: Sequence[int], percent: float | None) -> GpuCaches:
+        return GpuCaches(self._folder, self._features, self._manifest.tables, self._stored, coders, percent)
 
-    def _plain(self, budget: float | None, cold: ColdTier | None) -> Tables:
-        """Returns tables that read no partial sums. `cold` is reused if the rows are loaded already."""
-        if budget is None and not self._has_long_bags() and not self._manifest.sequence_lookups:
+    def _cold(self, caches: GpuCaches) -> ColdTier:
+        return ColdTier(caches.with_sums(), self._device, is_on_host=caches.percent is not None)
+
+    def _load(self, caches: GpuCaches, cold: ColdTier | None = None) -> Tables:
+        """Returns tables that read these caches, if any. `cold` is reused if the rows are loaded already."""
+        is_simple = caches.percent is None and not any(caches.clusters)
+        if is_simple and not self._has_long_bags() and not self._manifest.sequence_lookups:
             return self._resident()
-        tables = [table.with_sums(None) for table in self._stored]
-        cold = cold or ColdTier(tables, self._device, is_on_host=budget is not None)
-        return self._tiered(cold, [None] * len(tables), budget)
+        return self._tiered(cold or self._cold(caches), caches.placements)
 
     def _has_long_bags(self) -> bool:
         """Returns whether some bags are too long for the training kernels.
@@ -121,17 +100,8 @@ class TableLoader:
         """
         return any(lengths.max() > LONG_BAG for lengths in self.bag_lengths)
 
-    def _tiered(
-        self, cold: ColdTier, caches: Sequence[Clusters | None], budget: float | None
-    ) -> TieredTables:
-        """Returns tables for the serving kernels, with the hot rows that `budget` device bytes hold."""
-        if budget is None:
-            placements = [Placement(np.empty(0, bool), c.places if c else None) for c in caches]
-        else:
-            reads = [
-                self._traffic.reads(r.coder, bool(c)) for r, c in zip(self._last_readers, caches, strict=True)
-            ]
-            placements = placements_within(budget, cold.tables, caches, reads)
+    def _tiered(self, cold: ColdTier, placements: Sequence[Placement]) -> TieredTables:
+        """Returns tables for the serving kernels, with the hot rows and the clusters of `placements`."""
         readers = [
             TableLookup(table, number >= len(self._plan.one_hot), self._last_readers[table].pooling == "mean")
             for number, table in enumerate(self._plan.tables)
@@ -162,10 +132,11 @@ class TableLoader:
         return tables
 
     @torch.no_grad()
-    def _time(self, tables: Tables) -> tuple[list[float], int]:
-        """Returns the seconds of each round over the held-out rows, and how many ids a round reads.
+    def _is_faster(self, cached: GpuCaches, plain: GpuCaches, cold: ColdTier) -> bool:
+        """Times lookups of the held-out rows both ways, logs the result, and returns whether the cache wins.
 
-        One-hot lookups are timed too, since a cache takes device memory from their hot rows.
+        Only one way is loaded at a time, to stay within the budget. One-hot lookups are timed too, since a
+        cache takes device memory from their hot rows.
         """
         held_out, batches = map(self._traffic.held_out, range(len(self._features.sparse))), []
         order = [*self._plan.one_hot, *(self._plan.ids_width + bag for bag in self._plan.bags)]
@@ -173,8 +144,11 @@ class TableLoader:
             bags = Bags.join([batch.bags[feature] for feature in order])
             batches.append([torch.tensor(some, dtype=torch.int32, device=self._device) for some in bags])
 
-        def look_up() -> None:
-            for batch in batches:
-                tables(*batch)[0, 0].item()  # waits for this stream alone, and not for the whole device
+        def prepare(is_cached: bool) -> Callable[[], object]:
+            tables = self._load(cached if is_cached else plain, cold)
+            # `item` waits for this stream alone, and not for the whole device.
+            return lambda: [tables(*batch)[0, 0].item() for batch in batches]
 
-        return [seconds(look_up) for _ in range(1 + ROUNDS)][1:], sum(len(ids) for ids, _ in batches)
+        timing = Timing.of(*in_turns(prepare, is_slow_to_switch=True), sum(len(ids) for ids, _ in batches))
+        names = ", ".join(r.name for r, c in zip(self._last_readers, cached.clusters, strict=True) if c)
+        return report_timing(timing, names, "GPU")

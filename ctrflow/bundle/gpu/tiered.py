@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from ctrflow.bundle.format.tables import StoredTable
-from ctrflow.cache.clusters import Clusters
-from ctrflow.cache.placement import Placement, RowDemand, place
+from ctrflow.cache.placement import Placement
 from ctrflow.errors import CtrflowError
 from ctrflow.kernels.tiered.arguments import ALIGN, LookupGroup, LookupInfo, Tiers
 
@@ -73,7 +72,6 @@ class TieredTables:
         `sequence_tables` has the table of each unpooled sequence.
         """
         self.min_samples = min_samples
-        self._cold = cold
         device, tables = cold.device, cold.tables
         places = _flat([np.empty(0, np.int32) if p.places is None else p.places for p in placements], device)
         has_hot_rows = any(placement.is_hot.any() for placement in placements)
@@ -123,30 +121,6 @@ class TieredTables:
         from ctrflow.kernels.tiered import pooling
 
         return pooling.gather(self.tiers, self._sequences[sequence], ids, count)
-
-
-def placements_within(
-    budget: float,
-    tables: Sequence[StoredTable],
-    caches: Sequence[Clusters | None],
-    reads: Sequence[np.ndarray],
-) -> list[Placement]:
-    """Chooses each table's hot rows and sums, so that they and their maps fit `budget` device bytes.
-
-    `caches` and `reads` have an entry for each table. `reads` counts the reads of each row, and then each
-    sum.
-    """
-    demands = [
-        RowDemand(counts, clusters, 4 * table.rows.shape[1], table.rows[0].nbytes)
-        for table, clusters, counts in zip(tables, caches, reads, strict=True)
-    ]
-    return place(demands, budget - map_bytes(tables, caches))
-
-
-def map_bytes(tables: Sequence[StoredTable], caches: Sequence[Clusters | None]) -> int:
-    """Returns the device bytes needed before any hot row: the caches' places, the hot index and alignment."""
-    plain = sum(len(table.rows) // 4 + 16 * ALIGN for table in tables)
-    return plain + sum(4 * clusters.rows + clusters.sums // 4 for clusters in caches if clusters)
 
 
 def upload(values: np.ndarray, target: Tensor) -> None:
