@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Literal, Self, get_args
 
@@ -17,7 +18,7 @@ from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.lookup_order import order_size, view_order
 from ctrflow.kernels.embedding.state_dict import check_fits, describe
 
-Backend = Literal["triton", "torch"]
+Backend = Literal["triton", "numba", "torch"]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _BUFFERS = [f"_{name}" for name in Store._fields[3:]]
 MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
@@ -66,8 +67,13 @@ class EmbeddingBase(nn.Module):
 
     @property
     def backend(self) -> Backend:
-        """The back end in use. Unless one was chosen, it is `triton` on a GPU and otherwise `torch`."""
-        return self._backend or ("triton" if self._weight.is_cuda else "torch")
+        """The back end in use.
+
+        Unless one was chosen, it is `triton` on a GPU. It is `numba` on a CPU if Numba is installed, and otherwise `torch`.
+        """
+        if self._backend or self._fault.is_cuda:
+            return self._backend or "triton"
+        return "numba" if self._fault.is_cpu and _has_numba() else "torch"
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Look up and pool a batch of bags.
@@ -150,7 +156,9 @@ class EmbeddingBase(nn.Module):
         backend = self.backend
         if backend == "triton" and not (self._fault.is_cuda or "TRITON_INTERPRET" in os.environ):
             raise ValueError(f"The Triton back end needs a GPU, but the tables are on {self._weight.device}.")
-        return _import_backend("triton" if backend == "triton" else "pytorch")
+        if backend == "numba" and not self._fault.is_cpu:
+            raise ValueError(f"The Numba back end needs a CPU, but the tables are on {self._weight.device}.")
+        return _import_backend("pytorch" if backend == "torch" else backend)
 
     def _run_forward(self, batch: Lookups, out: Tensor, buffer: Tensor) -> None:
         """Fill `out`, and the lookup order in `buffer` unless that is empty."""
@@ -194,6 +202,11 @@ class EmbeddingBase(nn.Module):
     def extra_repr(self) -> str:
         """The tables' count, rows and type, for `print(module)`."""
         return f"{len(self._layout.tables)} tables, {self._layout.rows:,} rows, {self._weight.dtype}"
+
+
+@cache
+def _has_numba() -> bool:
+    return find_spec("numba") is not None
 
 
 @cache

@@ -1,10 +1,8 @@
 """Adagrad for embedding rows."""
 
-from __future__ import annotations
+from math import sqrt
 
-from torch import Tensor
-
-from ctrflow.kernels.optim.base import Hyperparameters, Rule, Squares, TritonHyperparameters, tl
+from ctrflow.kernels.optim.base import Rule, Squares, StepSettings
 
 MIN_DECAY_STEPS = 64  # the default weight decay counts a shorter epoch as this many steps
 
@@ -17,18 +15,12 @@ class Adagrad(Rule):
     reads = ("eps",)
 
     @staticmethod
-    def in_torch(settings: Hyperparameters, grad: Tensor, squares: Tensor) -> Tensor:
-        """The change to add to the rows."""
-        squares.addcmul_(grad, grad)
-        return grad.mul_(-settings.lr).div_(squares.sqrt().add_(settings.eps))
-
-    @staticmethod
-    def in_triton(
-        settings: TritonHyperparameters, grad: tl.tensor, moments: tl.tensor, squares: tl.tensor, dim: int
-    ) -> tuple[tl.tensor, ...]:
+    def update(
+        settings: StepSettings, grad: float, squared: float, moments: float, squares: float
+    ) -> tuple[float, float, float]:
         """The step to subtract from the rows, and their new state."""
-        squares += grad * grad
-        return grad * settings.lr / (tl.sqrt(squares) + settings.eps), moments, squares
+        squares = squares + squared
+        return grad * (settings.lr / (sqrt(squares) + settings.eps)), moments, squares
 
     def default_epsilon(self, base_rate: float, batch_size: int) -> float:
         """Large enough that a row moves as under SGD, at a rate of 1 for each sample, until its squares grow.

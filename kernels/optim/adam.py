@@ -1,10 +1,8 @@
 """Adam for embedding rows."""
 
-from __future__ import annotations
+from math import sqrt
 
-from torch import Tensor
-
-from ctrflow.kernels.optim.base import Hyperparameters, Rule, TritonHyperparameters, tl
+from ctrflow.kernels.optim.base import Rule, StepSettings
 
 
 class Adam(Rule):
@@ -18,23 +16,14 @@ class Adam(Rule):
     reads = ("eps", "beta1", "beta2", "steps")
 
     @staticmethod
-    def in_torch(settings: Hyperparameters, grad: Tensor, moments: Tensor, squares: Tensor) -> Tensor:
-        """The change to add to the rows."""
-        moments.lerp_(grad, 1 - settings.beta1)
-        squares.lerp_(grad.square_(), 1 - settings.beta2)
-        denominator = (squares / (1 - settings.beta2**settings.steps)).sqrt_().add_(settings.eps)
-        return (moments * (-settings.lr / (1 - settings.beta1**settings.steps))).div_(denominator)
-
-    @staticmethod
-    def in_triton(
-        settings: TritonHyperparameters, grad: tl.tensor, moments: tl.tensor, squares: tl.tensor, dim: int
-    ) -> tuple[tl.tensor, ...]:
+    def update(
+        settings: StepSettings, grad: float, squared: float, moments: float, squares: float
+    ) -> tuple[float, float, float]:
         """The step to subtract from the rows, and their new state."""
-        moments += (grad - moments) * settings.one_minus_beta1
-        squares += (grad * grad - squares) * settings.one_minus_beta2
-        numerator = moments * (settings.lr / settings.bias_correction1)
-        denominator = tl.sqrt(squares * (1 / settings.bias_correction2)) + settings.eps
-        return numerator / denominator, moments, squares
+        moments = moments + (grad - moments) * settings.one_minus_beta1
+        squares = squares + (squared - squares) * settings.one_minus_beta2
+        denominator = sqrt(squares * settings.unbias2) + settings.eps
+        return moments * (settings.lr * settings.unbias1) / denominator, moments, squares
 
     def default_learning_rate(self, base_rate: float) -> float:
         """Adam's steps do not shrink as Adagrad's do, so it needs a far lower rate."""

@@ -1,23 +1,14 @@
-"""What an embedding optimiser declares, and what its two update rules are given."""
-
-from __future__ import annotations
+"""What an embedding optimiser declares, and what its update is given."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
-
-from torch import Tensor
-
-# The optimisers' files take `tl` from here, so that they also import on a machine without Triton.
-try:
-    import triton.language as tl
-except ImportError:
-    tl = None
+from types import FunctionType
+from typing import Any, Literal, NamedTuple
 
 Squares = Literal["row", "element"] | None
 
 
 class Hyperparameters(NamedTuple):
-    """The values in `Store.settings`, in order, as Python numbers. A torch rule is given these."""
+    """The values in `Store.settings`, in order, as Python numbers."""
 
     lr: float
     eps: float
@@ -27,41 +18,40 @@ class Hyperparameters(NamedTuple):
     steps: float  # taken so far, including the current one
     log_decay: float  # the log of the product of all steps' decay factors
 
+    def for_step(self) -> "StepSettings":
+        """What a rule is given in the current step."""
+        betas = self.beta1, self.beta2
+        unbias = [1 / (1 - beta ** max(self.steps, 1)) for beta in betas]
+        return StepSettings(self.lr, self.eps, *betas, *(1 - beta for beta in betas), *unbias, self.log_decay)
 
-class TritonHyperparameters(NamedTuple):
-    """The same settings as scalars in a kernel. A Triton rule is given these.
 
-    The derived values are computed in float64, where they lose no digits, and then rounded to float32. The
-    compiler removes the fields that a rule does not read.
-    """
+class StepSettings(NamedTuple):
+    """The numbers that a rule is given. The derived ones are computed in float64, where they lose no digits."""
 
-    lr: tl.tensor
-    eps: tl.tensor
-    beta1: tl.tensor
-    beta2: tl.tensor
-    one_minus_beta1: tl.tensor
-    one_minus_beta2: tl.tensor
-    bias_correction1: tl.tensor  # 1 - beta1 ** steps
-    bias_correction2: tl.tensor  # 1 - beta2 ** steps
-    steps: tl.tensor  # int32
-    log_decay: tl.tensor
+    lr: float
+    eps: float
+    beta1: float
+    beta2: float
+    one_minus_beta1: float
+    one_minus_beta2: float
+    unbias1: float  # 1 / (1 - beta1 ** steps)
+    unbias2: float  # 1 / (1 - beta2 ** steps)
+    log_decay: float
 
 
 class Rule:
-    """An embedding optimiser: its state, its update in torch and in Triton, and its defaults.
+    """An embedding optimiser: its state, its update, and its defaults.
 
     A rule sees only the rows that a batch read, each once, with its gradients summed. The back ends load and
     store the rows and their state, apply weight decay, and round to 16 bits. State is float32, and starts at
-    zero. A subclass defines these two static methods, which must compute the same update:
+    zero.
 
-    `in_torch(settings, grad, *state)` returns the [n, dim] change to **add** to the rows. `grad` is [n, dim],
-    and may be overwritten. `state` is the moments and then the squares, as far as the rule keeps them, and is
-    updated in place. Squares for each row are [n].
-
-    `in_triton(settings, grad, moments, squares, dim)` returns the step to **subtract** from the rows, and the
-    new moments and squares. `grad` is [n, width], with zeros past `dim`. Squares for each row are [n, 1].
-    State that the rule does not keep is 0, and is returned as it came. The method has no `triton.jit`
-    decorator, because the Triton back end applies that.
+    A subclass defines the static method `update(settings, grad, squared, moments, squares)`. It returns
+    the step to subtract from the rows, and the new moments and squares. `squared` is `grad * grad`, or its mean
+    over the row if the rule keeps one square for each row. State that the rule does not keep is 0, and is
+    returned as it came. The method is written for one number, and all three back ends run it: Numba as it is,
+    and torch and Triton on whole tensors. So it may use only arithmetic and `from math import sqrt`, and no
+    operator that works in place, such as `+=`.
     """
 
     moments: bool = False  # whether it keeps a running sum or mean of gradients for each element
@@ -73,8 +63,11 @@ class Rule:
     # The fields of `Hyperparameters` that the update depends on, apart from `lr` and the weight decay.
     reads: tuple[Literal["eps", "beta1", "beta2", "steps"], ...] = ()
 
-    in_torch: Callable[..., Tensor]
-    in_triton: Callable[..., tuple[tl.tensor, ...]]
+    update: Callable[..., tuple[Any, Any, Any]]
+
+    def update_with(self, **names: object) -> Callable[..., tuple[Any, Any, Any]]:
+        """A copy of `update` that sees these global names, such as a `sqrt` that takes tensors."""
+        return FunctionType(self.update.__code__, self.update.__globals__ | names)
 
     def state_sizes(self, rows: int, elements: int) -> tuple[int, int]:
         """How many moments and how many squares the rule keeps for tables of this total size."""

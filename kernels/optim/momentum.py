@@ -1,10 +1,6 @@
 """SGD with momentum for embedding rows."""
 
-from __future__ import annotations
-
-from torch import Tensor
-
-from ctrflow.kernels.optim.base import Hyperparameters, Rule, TritonHyperparameters, tl
+from ctrflow.kernels.optim.base import Rule, StepSettings
 
 
 class Momentum(Rule):
@@ -14,14 +10,9 @@ class Momentum(Rule):
     reads = ("beta1",)
 
     @staticmethod
-    def in_torch(settings: Hyperparameters, grad: Tensor, moments: Tensor) -> Tensor:
-        """The change to add to the rows."""
-        return moments.mul_(settings.beta1).add_(grad) * -settings.lr
-
-    @staticmethod
-    def in_triton(
-        settings: TritonHyperparameters, grad: tl.tensor, moments: tl.tensor, squares: tl.tensor, dim: int
-    ) -> tuple[tl.tensor, ...]:
+    def update(
+        settings: StepSettings, grad: float, squared: float, moments: float, squares: float
+    ) -> tuple[float, float, float]:
         """The step to subtract from the rows, and their new state."""
         moments = moments * settings.beta1 + grad
         return moments * settings.lr, moments, squares

@@ -1,24 +1,15 @@
 """Plain stochastic gradient descent for embedding rows."""
 
-from __future__ import annotations
-
-from torch import Tensor
-
-from ctrflow.kernels.optim.base import Hyperparameters, Rule, TritonHyperparameters, tl
+from ctrflow.kernels.optim.base import Rule, StepSettings
 
 
 class SGD(Rule):
     """`w -= lr * g`, with no state."""
 
     @staticmethod
-    def in_torch(settings: Hyperparameters, grad: Tensor) -> Tensor:
-        """The change to add to the rows."""
-        return grad.mul_(-settings.lr)
-
-    @staticmethod
-    def in_triton(
-        settings: TritonHyperparameters, grad: tl.tensor, moments: tl.tensor, squares: tl.tensor, dim: int
-    ) -> tuple[tl.tensor, ...]:
+    def update(
+        settings: StepSettings, grad: float, squared: float, moments: float, squares: float
+    ) -> tuple[float, float, float]:
         """The step to subtract from the rows, and their new state."""
         return grad * settings.lr, moments, squares
 

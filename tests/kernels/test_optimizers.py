@@ -1,9 +1,8 @@
 """Each embedding optimiser is one class and one line in a table."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
+from math import sqrt
 from typing import get_args
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 from ctrflow.config.train import EmbeddingOptimizer
 from ctrflow.kernels import Table, TableBatchedEmbedding
-from ctrflow.kernels.optim.base import Rule, tl
+from ctrflow.kernels.optim.base import Rule
 from ctrflow.kernels.optim.rules import RULES
 from tests.kernels.cases import assert_close, flatten
 
@@ -23,20 +22,13 @@ class RowwiseRMSProp(Rule):
     reads = ("eps", "beta2", "steps")
 
     @staticmethod
-    def in_torch(settings, grad, squares):
-        squares.lerp_(grad.square().mean(1), 1 - settings.beta2)
-        root = (squares / (1 - settings.beta2**settings.steps)).sqrt()
-        return -settings.lr * grad / (root[:, None] + settings.eps)
-
-    @staticmethod
-    def in_triton(settings, grad, moments, squares, dim):
-        squares += (tl.sum(grad * grad, 1, keep_dims=True) / dim - squares) * settings.one_minus_beta2
-        root = tl.sqrt(squares / settings.bias_correction2)
-        return settings.lr * grad / (root + settings.eps), moments, squares
+    def update(settings, grad, squared, moments, squares):
+        squares = squares + (squared - squares) * settings.one_minus_beta2
+        return settings.lr * grad / (sqrt(squares * settings.unbias2) + settings.eps), moments, squares
 
 
 @pytest.mark.parametrize("deferred", [False, True])
-def test_a_new_optimizer_trains_in_both_back_ends(deferred, place, monkeypatch):
+def test_a_new_optimizer_trains_in_every_back_end(deferred, place, monkeypatch):
     monkeypatch.setitem(RULES, "rmsprop", RowwiseRMSProp())
     options = {"eps": 0.01, "betas": (0.9, 0.5), "deferred": deferred}
     tbe = TableBatchedEmbedding([Table(4, 3)], "rmsprop", 0.1, **options, **place)
@@ -62,8 +54,9 @@ def train_two_steps(name, place, eps=0.1, beta1=0.9, beta2=0.8):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_a_rules_two_updates_agree(name, on_triton):
-    assert_close(train_two_steps(name, on_triton), train_two_steps(name, {"device": "cpu"}))
+def test_the_back_ends_agree_on_each_rule(name, on_triton):
+    for place in (on_triton, {"device": "cpu", "backend": "numba"}):
+        assert_close(train_two_steps(name, place), train_two_steps(name, {"device": "cpu", "backend": "torch"}))
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -78,18 +71,19 @@ def test_the_config_offers_every_optimizer_in_the_table():
     assert set(get_args(EmbeddingOptimizer)) == set(RULES)
 
 
-def test_a_config_needs_no_torch_and_the_cpu_back_end_no_triton():
-    code = """
+@pytest.mark.parametrize(("missing", "backend"), [(["triton"], "numba"), (["triton", "numba"], "torch")])
+def test_a_config_needs_no_torch_and_a_cpu_neither_triton_nor_numba(missing, backend):
+    code = f"""
 import sys
 import ctrflow.config.loading
 assert "torch" not in sys.modules
-sys.modules["triton"] = None  # so that importing it fails
+sys.modules.update(dict.fromkeys({missing}))  # so that importing them fails
 import torch
 from ctrflow.kernels import Table, TableBatchedEmbedding
 tbe = TableBatchedEmbedding([Table(1, 1)], "adam", 1.0)
 weight = tbe.weights()[0].zero_()
 tbe(torch.tensor([0]), torch.tensor([0, 1])).sum().backward()
-assert weight.item() < -0.99
+assert weight.item() < -0.99 and tbe.backend == {backend!r}
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

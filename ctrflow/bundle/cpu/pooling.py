@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrflow.bundle.batch import RequestBatch
-from ctrflow.bundle.cpu.simd import AHEAD, add_rows
+from ctrflow.simd import AHEAD, add_rows
 from ctrflow.bundle.format.tables import StoredTable
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.jit import jit

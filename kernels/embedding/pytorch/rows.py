@@ -16,7 +16,7 @@ from ctrflow.kernels.embedding.arguments import (
 )
 from ctrflow.kernels.embedding.layout import Block, Layout
 from ctrflow.kernels.embedding.pytorch.rounding import round_stochastically
-from ctrflow.kernels.optim.base import Hyperparameters, Rule
+from ctrflow.kernels.optim.base import Hyperparameters, Rule, StepSettings
 
 PIECE = 2**20  # elements that are worked on at once, so that temporaries stay in the processor's cache
 
@@ -67,33 +67,33 @@ def _stored(store: Store, values: Tensor, rows: Tensor, steps: Tensor) -> Tensor
     return values if dtype == torch.float32 else round_stochastically(values, rows, steps, dtype)
 
 
-def count_step(store: Store, rule: Rule) -> Hyperparameters:
+def count_step(store: Store, rule: Rule) -> StepSettings:
     """Advance the step count and the total decay, if anything needs them. Returns the new settings."""
     if counts_steps(store, rule):
         before = Hyperparameters(*store.settings.tolist())
         store.settings[STEPS] += 1
         store.settings[LOG_DECAY] += math.log(max(1 - before.lr * before.weight_decay, MIN_DECAY_FACTOR))
-    return Hyperparameters(*store.settings.tolist())
+    return Hyperparameters(*store.settings.tolist()).for_step()
 
 
 def update(
-    store: Store, settings: Hyperparameters, rule: Rule, block: Block, rows: Tensor, grad: Tensor
+    store: Store, settings: StepSettings, rule: Rule, block: Block, rows: Tensor, grad: Tensor
 ) -> None:
-    """Step [n] distinct rows of a block by their [n, dim] gradients. This may overwrite `grad`."""
-    local = rows - block.first_row
-    buffers = [] if store.moments is None else [block.matrix(store.moments)]
+    """Step [n] distinct rows of a block by their [n, dim] gradients."""
+    local, matrix, by_row = rows - block.first_row, block.matrix(store.weight), rule.squares == "row"
+    moments = None if store.moments is None else block.matrix(store.moments)
+    squares: Tensor | None = None
+    squared: Tensor | float = 0.0
     if store.squares is not None:
-        by_row = rule.squares == "row"
-        buffers.append(store.squares[block.first_row :] if by_row else block.matrix(store.squares))
-    state = [buffer.index_select(0, local) for buffer in buffers]
-    change, matrix = rule.in_torch(settings, grad, *state), block.matrix(store.weight)
-    if is_plain(store):
-        matrix.index_add_(0, local, change)
-    else:
-        values = read_rows(store, block, rows).add_(change)
-        matrix.index_copy_(0, local, _stored(store, values, rows, store.settings[STEPS]))
-    for buffer, new in zip(buffers, state, strict=True):
-        buffer.index_copy_(0, local, new)
+        squares = store.squares[block.first_row :, None] if by_row else block.matrix(store.squares)
+        squared = grad.square().mean(1, keepdim=True) if by_row else grad.square()
+    state = [0.0 if buffer is None else buffer.index_select(0, local) for buffer in (moments, squares)]
+    step, *state = rule.update_with(sqrt=torch.sqrt)(settings, grad, squared, *state)
+    values = read_rows(store, block, rows).sub_(step)
+    matrix.index_copy_(0, local, _stored(store, values, rows, store.settings[STEPS]))
+    for buffer, new in zip((moments, squares), state, strict=True):
+        if buffer is not None:
+            buffer.index_copy_(0, local, new)
     if store.stamps is not None:
         store.stamps[rows] = settings.log_decay
 

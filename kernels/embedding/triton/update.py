@@ -25,7 +25,7 @@ from ctrflow.kernels.embedding.triton.rows import (
     read_rows,
 )
 from ctrflow.kernels.launching import BoundKernel
-from ctrflow.kernels.optim.base import Rule, TritonHyperparameters
+from ctrflow.kernels.optim.base import Rule, StepSettings
 
 LR, EPS, STEPS = tl.constexpr(arguments.LR), tl.constexpr(arguments.EPS), tl.constexpr(arguments.STEPS)
 BETA1, BETA2 = tl.constexpr(arguments.BETA1), tl.constexpr(arguments.BETA2)
@@ -35,20 +35,19 @@ MIX1, MIX2 = tl.constexpr(rounding.MIX1), tl.constexpr(rounding.MIX2)
 
 
 @triton.jit
-def read_settings(store: Store) -> TritonHyperparameters:
+def read_settings(store: Store) -> StepSettings:
     """Load the optimiser's settings. The compiler removes those that the rule does not use."""
     at = store.settings
-    beta1, beta2, steps = tl.load(at + BETA1), tl.load(at + BETA2), tl.load(at + STEPS)
-    return TritonHyperparameters(
+    beta1, beta2, steps = tl.load(at + BETA1), tl.load(at + BETA2), tl.maximum(tl.load(at + STEPS), 1)
+    return StepSettings(
         tl.load(at + LR).to(tl.float32),
         tl.load(at + EPS).to(tl.float32),
         beta1.to(tl.float32),
         beta2.to(tl.float32),
         (1 - beta1).to(tl.float32),
         (1 - beta2).to(tl.float32),
-        (1 - tl.exp(steps * tl.log(beta1))).to(tl.float32),
-        (1 - tl.exp(steps * tl.log(beta2))).to(tl.float32),
-        steps.to(tl.int64).to(tl.int32),
+        (1 / (1 - tl.exp(steps * tl.log(beta1)))).to(tl.float32),
+        (1 / (1 - tl.exp(steps * tl.log(beta2)))).to(tl.float32),
         tl.load(at + LOG_DECAY).to(tl.float32),
     )
 
@@ -74,20 +73,27 @@ def load_for_update(
 
 
 @triton.jit
+def _sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x)
+
+
+@triton.jit
 def update(
-    store: Store, settings: TritonHyperparameters, table: TableInfo, row: tl.tensor, live: tl.tensor,
+    store: Store, settings: StepSettings, table: TableInfo, row: tl.tensor, live: tl.tensor,
     loaded: "tuple[tl.tensor, ...]", grad: tl.tensor, RULE: tl.constexpr, ROWWISE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Step [n, 1] distinct rows by their [n, width] gradients, and store them with their state."""
     values, moments, squares = loaded
     element, mask = locate(table, row, live, grad.shape[1])
-    step, moments, squares = RULE(settings, grad, moments, squares, table.dim)
+    squared = grad * grad
+    if ROWWISE:
+        squared = tl.sum(squared, 1, keep_dims=True) * (1.0 / table.dim)
+    step, moments, squares = RULE(settings, grad, squared, moments, squares)
     values -= step
     targets = store.weight + element
     if targets.dtype.element_ty != tl.float32:
-        values = _round_stochastically(
-            values, table.first_row + row, settings.steps, targets.dtype.element_ty
-        )
+        steps = tl.load(store.settings + STEPS).to(tl.int64).to(tl.int32)
+        values = _round_stochastically(values, table.first_row + row, steps, targets.dtype.element_ty)
 
     if grad.shape[1] > 512:
         tl.debug_barrier()  # several warps share the row, and each has read its state before one writes it
@@ -162,11 +168,12 @@ def apply_kernel(
 def rule_arguments(rule: Rule | None) -> dict[str, Any]:
     """The compile-time arguments that stand for an optimiser in a kernel. None is for a deferred backward.
 
-    RULE is its `in_triton`, which Triton inlines, and ROWWISE says whether it keeps one square for each row.
+    RULE is its `update`, which Triton inlines, and ROWWISE says whether it keeps one square for each row.
     """
     if rule is None:
         return {"RULE": None, "ROWWISE": False}
-    return {"RULE": triton.jit(rule.in_triton), "ROWWISE": rule.squares == "row"}
+    update = rule.update_with(sqrt=_sqrt, tl=tl)  # Triton's interpreter looks for `tl` in every function
+    return {"RULE": triton.jit(update), "ROWWISE": rule.squares == "row"}
 
 
 class StepCounter:

@@ -1,4 +1,4 @@
-"""The inner loop of pooling float32 rows on a CPU, written directly in LLVM IR.
+"""The inner loop of pooling float32 rows on a CPU, written directly in LLVM IR. This module is private.
 
 Numba can neither keep a row's total in SIMD registers, nor vectorise a loop that prefetches. That matters
 because a processor looks only so many instructions ahead: the fewer instructions a row takes, the more rows
@@ -27,22 +27,28 @@ def add_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any) ->
     `addresses` points to the rows' int64 addresses. That list must go on for AHEAD more entries, which are
     prefetched. The columns are cut into tiles, and each tile's total stays in registers over all rows.
     """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        addresses, count, dim, target = arguments
-        word, left = dim.type, dim
-        for width in _WIDTHS:
-            done = builder.sub(dim, left)
-            with cgutils.for_range(builder, builder.udiv(left, word(width))) as tiles:
-                column = builder.add(done, builder.mul(tiles.index, word(width)))
-                _add_tile(builder, width, addresses, count, builder.mul(column, word(4)), target)
-            left = builder.urem(left, word(width))
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 4), generate
+    return types.void(*[types.int64] * 4), _generate
 
 
-def _add_tile(builder: Any, width: int, addresses: Any, count: Any, byte: Any, target: Any) -> None:
+@intrinsic
+def add_weighted_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any, factors: Any) -> Any:
+    """As `add_rows`, but each row is first multiplied by its own float32 in the list at the address `factors`."""
+    return types.void(*[types.int64] * 5), _generate
+
+
+def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    addresses, count, dim, target, *factors = arguments
+    word, left = dim.type, dim
+    for width in _WIDTHS:
+        done = builder.sub(dim, left)
+        with cgutils.for_range(builder, builder.udiv(left, word(width))) as tiles:
+            column = builder.add(done, builder.mul(tiles.index, word(width)))
+            _add_tile(builder, width, addresses, count, builder.mul(column, word(4)), target, *factors)
+        left = builder.urem(left, word(width))
+    return context.get_dummy_value()
+
+
+def _add_tile(builder: Any, width: int, addresses: Any, count: Any, byte: Any, target: Any, factors: Any = None) -> None:
     """Emits the loop that sums `width` columns of all rows, starting `byte` bytes into each row."""
     tile, word = ir.VectorType(ir.FloatType(), width).as_pointer(), addresses.type
     listed = builder.inttoptr(addresses, word.as_pointer())
@@ -56,5 +62,10 @@ def _add_tile(builder: Any, width: int, addresses: Any, count: Any, byte: Any, t
         for line in range(0, 4 * width, 64):
             emit_prefetch(builder, builder.add(coming, word(line)))
         values = builder.load(builder.inttoptr(row, tile), align=4)
+        if factors is not None:
+            factor = builder.gep(builder.inttoptr(factors, ir.FloatType().as_pointer()), [rows.index])
+            first = builder.insert_element(values, builder.load(factor), ir.IntType(32)(0))
+            everywhere = ir.Constant(ir.VectorType(ir.IntType(32), width), None)
+            values = builder.fmul(values, builder.shuffle_vector(first, first, everywhere))
         builder.store(builder.fadd(builder.load(total), values), total)
     builder.store(builder.load(total), out, align=4)

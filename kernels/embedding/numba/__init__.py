@@ -1,0 +1,5 @@
+"""The embedding back end in Numba, for float32 tables on a CPU. Start at `backend.py`.
+
+A row is seldom in a cache, so the loops first list the addresses of the rows that they will add. `add_rows`
+then fetches those well ahead, and keeps the sum in SIMD registers.
+"""

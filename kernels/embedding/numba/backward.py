@@ -1,0 +1,152 @@
+"""Backward on a CPU: sort a table's lookups by row, sum each row's gradients, and step the row once.
+
+A task is a part of one table's rows, so no two threads write to the same row. A row's gradients are summed in
+the batch's order, so the result does not depend on the number of threads.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrflow.jit import jit
+from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays
+from ctrflow.kernels.optim.base import Rule, StepSettings
+from ctrflow.pointers import pointer, prefetch
+from ctrflow.simd import AHEAD, add_rows, add_weighted_rows
+
+DIGIT_BITS = 11  # of a row's number, that one pass of the radix sort orders by
+STRIPE_BITS = 4  # rows are dealt to a table's parts 16 at a time, whose row-wise state fills a cache line
+RUNS_AHEAD = 8  # how far ahead a table row is prefetched
+
+
+class Runs(NamedTuple):
+    """Lookups sorted by row. The lookups of one row form a run."""
+
+    rows: np.ndarray  # [runs]: each run's row in its table
+    bounds: np.ndarray  # [runs + 1]: where each run starts
+    addresses: np.ndarray  # [lookups + AHEAD]: of each lookup's gradient
+    factors: np.ndarray  # [lookups]: what each gradient is multiplied by. It is empty if that is always 1
+
+
+@jit(nogil=True)
+def find_runs(store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: int, part: int, parts: int) -> Runs:
+    """The runs of one of a table's `parts`, whose number is a power of two. `rows` has each lookup's row."""
+    readers, samples = store.features[store.features[:, 1] == table], batch.samples
+    table_rows, _, _, first_row = store.tables[table]
+    most, is_weighted = 1, len(batch.weights) > 0 or readers[0, 3] != 0
+    for feature in readers[:, 0]:
+        most += batch.offsets[(feature + 1) * samples] - batch.offsets[feature * samples]
+    keys, sources = np.empty(most, np.int64), np.empty(most, np.int64)
+    factors, count = np.empty(most * is_weighted, np.float32), 0
+    for place in range(len(readers)):
+        feature, _, first_column, is_mean = readers[place]
+        for sample in range(samples):
+            start, stop = batch.offsets[feature * samples + sample], batch.offsets[feature * samples + sample + 1]
+            source, stride = sample * batch.width + first_column, 0
+            share = np.float32(1 / max(stop - start, 1) if is_mean else 1)
+            if feature < batch.unpooled:
+                source, stride, share = samples * batch.width, batch.item_dim, np.float32(1)
+            for at in range(start, stop):
+                row = rows[at] - first_row
+                keys[count], sources[count] = row << 32 | count, source + at * stride
+                if is_weighted:
+                    factors[count] = share * batch.weights[at] if len(batch.weights) else share
+                count += (row >> STRIPE_BITS) & (parts - 1) == part  # a branch could not be predicted
+    keys = _sort_by_row(keys[:count], table_rows)
+
+    found = Runs(np.empty(count + 1, np.int64), np.empty(count + 1, np.int64), np.zeros(count + AHEAD, np.int64), np.empty(count * is_weighted, np.float32))
+    runs, last = 0, -1
+    for at, key in enumerate(keys):
+        found.addresses[at] = np.int64(batch.values.ctypes.data) + 4 * sources[key & 0xFFFFFFFF]
+        if is_weighted:
+            found.factors[at] = factors[key & 0xFFFFFFFF]
+        found.rows[runs], found.bounds[runs] = key >> 32, at
+        runs, last = runs + (key >> 32 != last), key >> 32
+    found.bounds[runs] = count
+    return Runs(found.rows[:runs], found.bounds[: runs + 1], found.addresses, found.factors)
+
+
+@jit(nogil=True)
+def _sort_by_row(keys: np.ndarray, table_rows: int) -> np.ndarray:
+    """A stable radix sort by the keys' upper halves, on only the digits that the table's rows have."""
+    spare, shift, mask = np.empty_like(keys), 32, (1 << DIGIT_BITS) - 1
+    while (table_rows - 1) >> (shift - 32):
+        starts = np.zeros(mask + 2, np.uint32)
+        for key in keys:
+            starts[(key >> shift & mask) + 1] += 1
+        for digit in range(mask):
+            starts[digit + 1] += starts[digit]
+        for key in keys:
+            spare[starts[key >> shift & mask]] = key
+            starts[key >> shift & mask] += 1
+        keys, spare, shift = spare, keys, shift + DIGIT_BITS
+    return keys
+
+
+@jit(nogil=True, fastmath={"reassoc"})  # the freedom to reorder lets the sum be vectorised
+def _sum_of_squares(values: int, dim: int) -> np.float32:
+    row, total = pointer(values, np.float32), np.float32(0)
+    for column in range(dim):
+        total += row[column] * row[column]
+    return total
+
+
+@cache
+def run_stepper(rule: Rule) -> Callable[[TableArrays, int, Runs, StepSettings], None]:
+    """The compiled function that steps a table's `Runs` by this rule."""
+    update = jit(inline="always", error_model="numpy")(rule.update)
+    has_moments, by_row, by_element = rule.moments, rule.squares == "row", rule.squares == "element"
+
+    @jit(nogil=True, error_model="numpy")
+    def step_runs(store: TableArrays, table: int, runs: Runs, settings: StepSettings) -> None:
+        _, dim, first_element, first_row = store.tables[table]
+        total, zero = np.empty(dim, np.float32), np.float32(0)
+        summed, weights = np.int64(total.ctypes.data), np.int64(store.weight.ctypes.data)
+        all_moments, all_squares = np.int64(store.moments.ctypes.data), np.int64(store.squares.ctypes.data)
+        for run in range(len(runs.rows)):
+            coming = runs.rows[min(run + RUNS_AHEAD, len(runs.rows) - 1)]
+            for byte in range(4 * (first_element + coming * dim), 4 * (first_element + (coming + 1) * dim), 64):
+                prefetch(weights + byte)
+                if has_moments:
+                    prefetch(all_moments + byte)
+                if by_element:
+                    prefetch(all_squares + byte)
+            if by_row:
+                prefetch(all_squares + 4 * (first_row + coming))
+            if len(store.stamps):
+                prefetch(np.int64(store.stamps.ctypes.data) + 4 * (first_row + coming))
+
+            start, length = runs.bounds[run], runs.bounds[run + 1] - runs.bounds[run]
+            listed, total[:] = np.int64(runs.addresses.ctypes.data) + 8 * start, 0
+            if len(runs.factors):
+                add_weighted_rows(listed, length, dim, summed, np.int64(runs.factors.ctypes.data) + 4 * start)
+            else:
+                add_rows(listed, length, dim, summed)
+
+            row, byte, decay = first_row + runs.rows[run], 4 * (first_element + runs.rows[run] * dim), np.float32(1)
+            if len(store.stamps):
+                decay, store.stamps[row] = np.exp(settings.log_decay - store.stamps[row]), settings.log_decay
+            mean_square = _sum_of_squares(summed, dim) / np.float32(dim) if by_row else zero
+            row_square = square = store.squares[row] if by_row else zero
+            grads, values = pointer(summed, np.float32), pointer(weights + byte, np.float32)
+            moments, squares = pointer(all_moments + byte, np.float32), pointer(all_squares + byte, np.float32)
+            for column in range(dim):
+                grad = grads[column]
+                step, moment, square = update(
+                    settings,
+                    grad,
+                    mean_square if by_row else grad * grad,
+                    moments[column] if has_moments else zero,
+                    squares[column] if by_element else row_square,
+                )
+                values[column] = values[column] * decay - step
+                if has_moments:
+                    moments[column] = moment
+                if by_element:
+                    squares[column] = square
+            if by_row:
+                store.squares[row] = square
+
+    return step_runs
