@@ -18,14 +18,16 @@ from pathlib import Path
 
 import embedding_systems as systems
 import torch
-from embedding_workloads import STANDARD, SWEEP, Workload
-from timing import DEVICE, bytes_per_microsecond, describe_machine, microseconds
+from embedding_workloads import ODD, STANDARD, SWEEP, Workload
+from timing import DEVICE, bytes_per_microsecond, describe_machine, host_microseconds, microseconds
 from torch import Tensor, nn
 
 BATCHES = 4  # in rotation, so that no step finds its rows in a cache
+EAGER_SHARES = (1, 0.83, 0.97, 0.71, 0.91, 0.77, 0.99, 0.87)  # of the batch's size, in the eager steps
 HEADER = f"""\
-{"":26}{" step, microseconds ":-^64}  {" forward alone ":-^29}
-{"":26}     floor    ctrflow     FBGEMM speed-up    PyTorch    deferred    ctrflow     FBGEMM speed-up"""
+{"":34}{" step, microseconds ":-^64}  {" forward alone ":-^29}{" eager ":-^22}{" its host time ":-^22}
+{"":34}     floor    ctrflow     FBGEMM speed-up    PyTorch    deferred    ctrflow     FBGEMM speed-up\
+{"    ctrflow     FBGEMM" * 2}"""
 
 
 @dataclass
@@ -34,8 +36,10 @@ class Times:
 
     step: float
     forward: float
-    eager_step: float | None  # without a CUDA graph
-    scratch_bytes: int | None  # the peak of a step, beyond the tables, batch, output and gradient
+    # The rest are for a GPU.
+    eager_step: float | None = None  # without a CUDA graph, and with batches of varying size
+    host_step: float | None = None  # the host's time to queue such a step
+    scratch_bytes: int | None = None  # the peak of a step, beyond the tables, batch, output and gradient
 
 
 @dataclass
@@ -52,7 +56,10 @@ class Result:
         others = [f"{value:11,.0f}" if value else " " * 11 for value in (self.pytorch, self.deferred)]
         step = f"{ours.step:11,.0f}{theirs.step:11,.0f}{theirs.step / ours.step:8.2f}x"
         forward = f"{ours.forward:11,.0f}{theirs.forward:11,.0f}{theirs.forward / ours.forward:8.2f}x"
-        return f"{self.floor:10,.0f}{step}{' '.join(others)}{forward}"
+        eager = (ours.eager_step, theirs.eager_step, ours.host_step, theirs.host_step)
+        return f"{self.floor:10,.0f}{step}{' '.join(others)}{forward}" + "".join(
+            f"{us:11,.0f}" for us in eager if us
+        )
 
 
 def time_step(
@@ -66,12 +73,15 @@ def time_step(
     return microseconds([partial(step, batch) for batch in batches], captured=captured)
 
 
-def time_all(module: nn.Module, batches: Sequence, grad: Tensor) -> Times:
+def time_all(module: nn.Module, batches: Sequence, varied: Sequence, grad: Tensor) -> Times:
     with torch.no_grad():
         forward = microseconds([partial(module, *batch) for batch in batches])
-    times = Times(time_step(module, batches, grad), forward, None, None)
+    times = Times(time_step(module, batches, grad), forward)
     if DEVICE == "cuda":
-        times.eager_step = time_step(module, batches, grad, captured=False)
+        with torch.no_grad():
+            pairs = [(batch, grad[: len(module(*batch))]) for batch in varied]
+        steps = [lambda batch=batch, part=part: module(*batch).backward(part) for batch, part in pairs]
+        times.eager_step, times.host_step = microseconds(steps, captured=False), host_microseconds(steps)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         (out := module(*batches[0])).backward(grad)
@@ -83,6 +93,7 @@ def measure(workload: Workload, bandwidth: float, *, in_full: bool) -> Result:
     """One system is in memory at a time."""
     torch.manual_seed(0)
     batches = [workload.draw(DEVICE) for _ in range(BATCHES)]
+    varied = [workload._replace(samples=int(workload.samples * share)).draw(DEVICE) for share in EAGER_SHARES]
     module = systems.ctrflow(workload, DEVICE)
     started = time.perf_counter()
     out = module(*batches[0])
@@ -91,10 +102,10 @@ def measure(workload: Workload, bandwidth: float, *, in_full: bool) -> Result:
     first_use = time.perf_counter() - started
     floor = statistics.mean(workload.least_bytes(batch, out) for batch in batches) / bandwidth
     del out
-    ours = time_all(module, batches, grad)
+    ours = time_all(module, batches, varied, grad)
     module.check()
     del module
-    tries = [asdict(time_all(peer, batches, grad)) for peer in systems.fbgemm(workload, DEVICE)]
+    tries = [asdict(time_all(peer, batches, varied, grad)) for peer in systems.fbgemm(workload, DEVICE)]
     best = Times(**{key: value and min(each[key] for each in tries) for key, value in tries[0].items()})
     gc.collect()
     result = Result(floor, ours, best, first_use)
@@ -118,17 +129,19 @@ def write(path: Path, machine: dict[str, str], results: dict[str, Result]) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--sweep", action="store_true", help="also vary dims, bags, batches and options")
-    parser.add_argument("--only", nargs="+", choices=STANDARD | SWEEP, metavar="NAME")
+    parser.add_argument(
+        "--sweep", action="store_true", help="add odd shapes, and vary dims, bags, batches and options"
+    )
+    parser.add_argument("--only", nargs="+", choices=STANDARD | ODD | SWEEP, metavar="NAME")
     parser.add_argument("--json", type=Path, help="write the results here")
     options = parser.parse_args()
     bandwidth = bytes_per_microsecond()
     machine = describe_machine() | {"copy": f"{bandwidth / 1e3:,.0f} GB/s"}
     print("; ".join(f"{key}: {value}" for key, value in machine.items()), HEADER, sep="\n")
     results = {}
-    for name in options.only or [*STANDARD, *(SWEEP if options.sweep else ())]:
-        results[name] = measure((STANDARD | SWEEP)[name], bandwidth, in_full=name in STANDARD)
-        print(f"{name:26}{results[name].line()}", flush=True)
+    for name in options.only or [*STANDARD, *(ODD | SWEEP if options.sweep else ())]:
+        results[name] = measure((STANDARD | ODD | SWEEP)[name], bandwidth, in_full=name in STANDARD)
+        print(f"{name:34}{results[name].line()}", flush=True)
         if options.json:
             write(options.json, machine, results)
     if gains := [r.fbgemm.step / r.ctrflow.step for name, r in results.items() if name in STANDARD]:

@@ -18,7 +18,9 @@ def ctrflow(workload: Workload, device: str, *, deferred: bool = False) -> Table
     )
 
 
-def fbgemm(workload: Workload, device: str, output: torch.dtype = torch.float32, decay: float = 0.0) -> Iterator[torch.nn.Module]:
+def fbgemm(
+    workload: Workload, device: str, output: torch.dtype = torch.float32, decay: float = 0.0
+) -> Iterator[torch.nn.Module]:
     """Every setting that may be its fastest. Ids are checked, and 16-bit weights get the cheaper rounding.
 
     Its `decay` shrinks only the rows that a batch reads, which is less work than ctrflow's.

@@ -53,6 +53,18 @@ def microseconds(calls: Sequence[Callable[[], object]], *, captured: bool = True
     return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / len(calls) * 1e3
 
 
+def host_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """As `microseconds`, but only the host's time to queue the calls. Each round starts with an idle GPU."""
+    seconds = []
+    for _ in range(12):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for call in calls:
+            call()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds) / len(calls) * 1e6
+
+
 def bytes_per_microsecond() -> float:
     """Read plus written, by a copy of 1 GiB."""
     source = torch.rand(2**28, device=DEVICE)

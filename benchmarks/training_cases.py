@@ -66,7 +66,9 @@ def write_shards(case: Case, rows: int, folder: Path, device: str) -> None:
     ]
     (folder / STATE).mkdir()
     FittedFeatures(
-        dense=tuple(DenseFeature(column=Column(name=f"I{n}", role="dense"), **scaling) for n in range(case.numbers)),
+        dense=tuple(
+            DenseFeature(column=Column(name=f"I{n}", role="dense"), **scaling) for n in range(case.numbers)
+        ),
         statistics=(),
         sparse=tuple(SparseFeature(columns=(column,), coder=n) for n, column in enumerate(columns)),
         coders=tuple(Codes(size=size) for size in workload.rows),
@@ -76,7 +78,9 @@ def write_shards(case: Case, rows: int, folder: Path, device: str) -> None:
     for part, count in (("train", rows), ("validation", rows // 8)):
         (folder / part).mkdir()
         for number, start in enumerate(range(0, count, size)):
-            shard = _draw(workload._replace(samples=min(size, count - start)), is_bag.count(False), case.numbers, device)
+            shard = _draw(
+                workload._replace(samples=min(size, count - start)), is_bag.count(False), case.numbers, device
+            )
             write_shard(shard, shard_path(folder, part, number))
 
 

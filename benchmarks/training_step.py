@@ -15,8 +15,9 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -26,9 +27,11 @@ import training_peers
 from timing import DEVICE, describe_machine, microseconds
 from training_cases import CASES, Case, write_shards
 
+from ctrflow.allocator import keeping_freed_memory
 from ctrflow.config.train import TrainConfig
 from ctrflow.features.operators.coder import FIRST
 from ctrflow.features.shards.files import shard_paths
+from ctrflow.models.layers import product
 from ctrflow.threads import in_threads
 from ctrflow.training.loading.batches import Batch
 from ctrflow.training.loading.loader import Loader
@@ -154,7 +157,8 @@ def measure(case: Case, folder: Path, flops: float, *, peers: bool) -> Result:
 def flops_per_microsecond() -> float:
     size, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
     matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
-    return 2 * size**3 / microseconds([lambda: matrix @ matrix.T], captured=False)
+    ways = (torch.nn.functional.linear, product)  # on a CPU these are MKL's and oneDNN's
+    return 2 * size**3 / min(microseconds([partial(way, matrix, matrix)], captured=False) for way in ways)
 
 
 def main() -> None:
@@ -175,9 +179,11 @@ def main() -> None:
         rows = tuple(min(size, max(workload.rows) // options.shrink) for size in workload.rows)
         workload = workload._replace(rows=rows, samples=workload.samples // options.shrink)
         epoch_rows = case.epoch_rows // options.shrink if DEVICE == "cuda" else 8 * workload.samples
-        result = measure(
-            case._replace(workload=workload, epoch_rows=epoch_rows), options.folder, flops, peers=not options.no_peers
-        )
+        case = case._replace(workload=workload, epoch_rows=epoch_rows)
+        with (
+            keeping_freed_memory() if DEVICE == "cpu" else nullcontext()
+        ):  # as in training, and for the peers too
+            result = measure(case, options.folder, flops, peers=not options.no_peers)
         results[name] = json.loads(json.dumps(asdict(result)), parse_float=lambda text: round(float(text), 1))
         cached, cold = result.ctrflow / result.epoch, result.ctrflow / result.cold_epoch
         gain = f"{result.expert / result.ctrflow:.2f}x the expert; " if result.expert else ""

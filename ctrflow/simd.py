@@ -5,6 +5,7 @@ because a processor looks only so many instructions ahead: the fewer instruction
 can wait for memory at once.
 """
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -27,33 +28,61 @@ def add_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any) ->
     `addresses` points to the rows' int64 addresses. That list must go on for AHEAD more entries, which are
     prefetched. The columns are cut into tiles, and each tile's total stays in registers over all rows.
     """
+    return types.void(*[types.int64] * 4), partial(_generate, adds_to_target=True)
+
+
+@intrinsic
+def sum_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any) -> Any:
+    """As `add_rows`, but the sum replaces the row at `target`."""
     return types.void(*[types.int64] * 4), _generate
 
 
 @intrinsic
-def add_weighted_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any, factors: Any) -> Any:
-    """As `add_rows`, but each row is first multiplied by its own float32 in the list at the address `factors`."""
+def sum_weighted_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any, factors: Any) -> Any:
+    """As `sum_rows`, but each row is first multiplied by its own float32 in the list at the address `factors`."""
     return types.void(*[types.int64] * 5), _generate
 
 
-def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _generate(
+    context: Any, builder: Any, signature: Any, arguments: Any, adds_to_target: bool = False
+) -> Any:
     addresses, count, dim, target, *factors = arguments
     word, left = dim.type, dim
     for width in _WIDTHS:
         done = builder.sub(dim, left)
         with cgutils.for_range(builder, builder.udiv(left, word(width))) as tiles:
             column = builder.add(done, builder.mul(tiles.index, word(width)))
-            _add_tile(builder, width, addresses, count, builder.mul(column, word(4)), target, *factors)
+            _add_tile(
+                builder,
+                width,
+                addresses,
+                count,
+                builder.mul(column, word(4)),
+                target,
+                adds_to_target,
+                *factors,
+            )
         left = builder.urem(left, word(width))
     return context.get_dummy_value()
 
 
-def _add_tile(builder: Any, width: int, addresses: Any, count: Any, byte: Any, target: Any, factors: Any = None) -> None:
+def _add_tile(
+    builder: Any,
+    width: int,
+    addresses: Any,
+    count: Any,
+    byte: Any,
+    target: Any,
+    adds_to_target: bool,
+    factors: Any = None,
+) -> None:
     """Emits the loop that sums `width` columns of all rows, starting `byte` bytes into each row."""
     tile, word = ir.VectorType(ir.FloatType(), width).as_pointer(), addresses.type
     listed = builder.inttoptr(addresses, word.as_pointer())
     out = builder.inttoptr(builder.add(target, byte), tile)
-    total = cgutils.alloca_once_value(builder, builder.load(out, align=4))
+    total = cgutils.alloca_once_value(
+        builder, builder.load(out, align=4) if adds_to_target else tile.pointee(None)
+    )
     with cgutils.for_range(builder, count) as rows:
         row, coming = (
             builder.add(builder.load(builder.gep(listed, [at])), byte)

@@ -5,12 +5,16 @@ kernel instead. The kernels are imported on first use, since a CPU machine need 
 """
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import conv2d, linear, pad
+
+LARGE_PRODUCT = 1 << 23  # multiplications. A smaller product takes less time than a convolution's set-up
 
 
 def aligned(width: int) -> int:
@@ -32,6 +36,34 @@ def lowered(x: Tensor) -> Tensor:
 def is_narrow(x: Tensor) -> bool:
     """Whether matrix products with `x` run in 16 bits."""
     return x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
+
+
+@cache
+def convolves_faster() -> bool:
+    """Whether this CPU is an AMD processor with AVX-512, of which oneDNN makes use and MKL does not."""
+    info = Path("/proc/cpuinfo")
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and info.exists()
+        and "AuthenticAMD" in info.read_text()
+    )
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, by the faster of torch's two libraries for a CPU.
+
+    torch gives a float32 matrix product to MKL, but a convolution to oneDNN. Where that is twice as fast, a
+    large product is written as a 1 x 1 convolution over an image of one pixel for each row.
+    """
+    is_usual = (
+        x.is_cpu and x.dim() == 2 and x.dtype == torch.float32 and not is_narrow(x) and convolves_faster()
+    )
+    if torch.compiler.is_exporting() or not is_usual or len(x) * weight.numel() < LARGE_PRODUCT:
+        return linear(x, weight, bias)
+    image = x.contiguous()[None, None].permute(
+        0, 3, 1, 2
+    )  # [1, inputs, 1, batch], with channels last in memory
+    return conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 def join(*parts: Tensor, width: int | None = None) -> Tensor:
@@ -99,7 +131,7 @@ class Dense(nn.Module):
         if self.is_logit and torch.is_autocast_enabled(x.device.type):
             with torch.autocast(x.device.type, enabled=False):
                 return linear(x.float(), weight, self.bias)
-        out = linear(x, weight, self.bias)
+        out = product(x, weight, self.bias)
         return out.relu() if self.relu else out
 
 
@@ -144,7 +176,7 @@ class CrossLayers(nn.Module):
             return Cross.apply(lowered(x0), tail, *(parameter for layer in layers for parameter in layer))
         x = x0
         for down, up, bias in layers:
-            x = x0 * linear(x if down is None else linear(x, down), up, bias) + x  # type: ignore[arg-type]
+            x = x0 * product(x if down is None else product(x, down), up, bias) + x  # type: ignore[arg-type]
         return x if tail is None else join(x, tail)
 
 

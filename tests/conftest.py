@@ -72,6 +72,8 @@ def on_triton(monkeypatch):
     monkeypatch.setattr(tiles, "PROGRAMS", 8)
     monkeypatch.setattr(tiles, "MAX_CHUNK", 64)
     monkeypatch.setattr(tiles, "FOLD", 4)
+    monkeypatch.setattr(tiles, "LONG_BAG", 16)
+    monkeypatch.setattr(tiles, "LONG_PROGRAMS", 3)
     return {"backend": "triton", "device": "cpu"}
 
 

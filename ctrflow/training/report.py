@@ -17,13 +17,18 @@ class ComputePath(Record):
     """The hardware and the code path that a model was trained on. Its text form is for logs and reports."""
 
     device: str  # the GPU's name, or "CPU"
-    embedding: Literal["triton", "torch", "none"]  # the tables' back end
+    embedding: Literal["triton", "numba", "torch", "none"]  # the tables' back end
     precision: Precision
     placement: Placement = "device"
     processes: int = 1
 
     def __str__(self) -> str:
-        backend = {"triton": "Triton kernels", "torch": "sparse PyTorch", "none": "no tables"}
+        backend = {
+            "triton": "Triton kernels",
+            "numba": "Numba kernels",
+            "torch": "sparse PyTorch",
+            "none": "no tables",
+        }
         count = f"{self.processes} process{'es' * (self.processes > 1)}"
         place = {"device": "", "sharded": f", sharded over {count}", "host": ", tables in host memory"}
         return f"{self.device}, {backend[self.embedding]}, {self.precision}{place[self.placement]}"

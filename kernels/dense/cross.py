@@ -184,5 +184,13 @@ class Cross(torch.autograd.Function):
                 to_inner = to_inner @ rounded(up, x.dtype)
                 add_product(down, to_inner, x)
             product = to_inner, rounded(up if down is None else down, x.dtype)
-        _launch(x0_grad_kernel, x0, *product, tuple(grads), saved[2::3], out := torch.empty_like(x0), grads[-1].shape[1])
+        _launch(
+            x0_grad_kernel,
+            x0,
+            *product,
+            tuple(grads),
+            saved[2::3],
+            out := torch.empty_like(x0),
+            grads[-1].shape[1],
+        )
         return out, tail_grad, *(None,) * len(saved)

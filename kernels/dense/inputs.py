@@ -116,7 +116,12 @@ class Inputs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, pooled: Tensor, numbers: Tensor, weight: Tensor, sizes: tuple[int, int, int, int], gains: Gains
+        ctx: Any,
+        pooled: Tensor,
+        numbers: Tensor,
+        weight: Tensor,
+        sizes: tuple[int, int, int, int],
+        gains: Gains,
     ) -> tuple[Tensor, ...]:
         """`sizes` are the embeddings' count and dim, the number of tasks, and the width of x0."""
         (count, dim, tasks, width), pooled, numbers = sizes, pooled.contiguous(), by_rows(numbers)
@@ -133,12 +138,16 @@ class Inputs(torch.autograd.Function):
         return x0, dots, linear
 
     @staticmethod
-    def backward(ctx: Any, x0_grad: Tensor, dots_grad: Tensor, linear_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, x0_grad: Tensor, dots_grad: Tensor, linear_grad: Tensor
+    ) -> tuple[Tensor | None, ...]:
         """Return the gradient of `pooled`."""
         pooled, numbers = ctx.saved_tensors
         grads = x0_grad.contiguous(), by_rows(dots_grad), linear_grad.contiguous()
         out = torch.empty_like(pooled)
-        inputs_grad_kernel[(len(out),)](pooled, *grads, out, grads[1].stride(0), ctx.shape, num_warps=ctx.warps)
+        inputs_grad_kernel[(len(out),)](
+            pooled, *grads, out, grads[1].stride(0), ctx.shape, num_warps=ctx.warps
+        )
         if numbers.shape[1]:
             add_product(ctx.weight, numbers, grads[2])
         return out, None, None, None, None

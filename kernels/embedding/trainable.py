@@ -15,6 +15,7 @@ from ctrflow.kernels.embedding.layout import Layout, Table
 from ctrflow.kernels.embedding.lookup_order import view_order
 from ctrflow.kernels.embedding.pytorch.rows import flush_decay
 from ctrflow.kernels.embedding.quantized import QuantizedEmbedding, quantize_into
+from ctrflow.kernels.huge_pages import prefer_huge_pages
 from ctrflow.kernels.optim.base import Hyperparameters
 from ctrflow.kernels.optim.rules import RULES
 
@@ -65,7 +66,7 @@ class TableBatchedEmbedding(EmbeddingBase):
         weight = self._first_weights(layout.elements, dtype, device)
 
         def zeros(size: int) -> Tensor | None:
-            return weight.new_zeros(size, dtype=torch.float32) if size else None
+            return prefer_huge_pages(weight.new_empty(size, dtype=torch.float32)).zero_() if size else None
 
         super().__init__(
             layout,
@@ -87,7 +88,7 @@ class TableBatchedEmbedding(EmbeddingBase):
     @staticmethod
     def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
         """The flat buffer of initial weights. A subclass overrides this to skip the random fill."""
-        return torch.empty(count, dtype=dtype, device=device).normal_(std=0.01)
+        return prefer_huge_pages(torch.empty(count, dtype=dtype, device=device)).normal_(std=0.01)
 
     @classmethod
     def from_embedding_bags(cls, bags: Sequence[nn.EmbeddingBag], *arguments: Any, **options: Any) -> Self:

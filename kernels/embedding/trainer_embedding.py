@@ -9,6 +9,7 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import Lookups
 from ctrflow.kernels.embedding.layout import Layout, Table
 from ctrflow.kernels.embedding.trainable import TableBatchedEmbedding
+from ctrflow.kernels.huge_pages import prefer_huge_pages
 from ctrflow.kernels.optim.rules import RULES
 
 
@@ -44,7 +45,7 @@ class TrainerEmbedding(TableBatchedEmbedding):
 
     @staticmethod
     def _first_weights(count: int, dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
-        return torch.zeros(count, dtype=dtype, device=device)
+        return prefer_huge_pages(torch.empty(count, dtype=dtype, device=device)).zero_()
 
     @property
     def settings(self) -> Tensor:

@@ -108,21 +108,18 @@ class FlatOptimizer:
 
     def _step_in_torch(self, grad: Tensor) -> None:
         (beta1, beta2, eps, weight_decay), flat = self._constants, self.flat
-        lr, steps = float(flat.lr), int(flat.steps)
+        lr = float(flat.lr)
+        if flat.moments is not None and flat.squares is not None:
+            state = [flat.weight], [grad], [flat.moments], [flat.squares], [], [flat.steps.float()]
+            rates = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay, "eps": eps}
+            torch._fused_adamw_(*state, **rates, amsgrad=False, maximize=False)  # one pass over the buffers
+            return
         if weight_decay:
             flat.weight.mul_(1 - lr * weight_decay)
-        if flat.moments is None:
-            flat.weight.add_(grad, alpha=-lr)
-        elif flat.squares is None:
+        if flat.moments is not None:
             flat.moments.mul_(beta1).add_(grad)
-            change = grad.add_(flat.moments, alpha=beta1) if self._rule == "nesterov" else flat.moments
-            flat.weight.add_(change, alpha=-lr)
-        else:
-            flat.moments.lerp_(grad, 1 - beta1)
-            flat.squares.lerp_(grad.square_(), 1 - beta2)
-            correction = (1 - beta2**steps) ** 0.5
-            denominator = flat.squares.sqrt().add_(eps * correction)
-            flat.weight.addcdiv_(flat.moments, denominator, value=-lr * correction / (1 - beta1**steps))
+            grad = grad.add_(flat.moments, alpha=beta1) if self._rule == "nesterov" else flat.moments
+        flat.weight.add_(grad, alpha=-lr)
 
 
 def grad_buffer(parameter: Tensor) -> Tensor:

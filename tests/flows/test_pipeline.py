@@ -142,7 +142,7 @@ def check_tracking(result, monkeypatch):
         run_id = client.get_model_version("ads", "2").run_id
         data = client.get_run(run_id).data
         assert (data.params["model.type"], data.params["train.batch_size"]) == ("dcn_v2", "128")
-        assert (data.tags["ctrflow.embedding"], data.tags["ctrflow.reason"]) == ("torch", result.reason)
+        assert (data.tags["ctrflow.embedding"], data.tags["ctrflow.reason"]) == ("numba", result.reason)
         assert len(data.tags["ctrflow.data_fingerprint"]) == 64
         assert data.metrics["test/auc"] == result.metrics.auc
         assert data.metrics["test/pr_auc"] == result.metrics.pr_auc

@@ -36,7 +36,7 @@ def test_a_bad_batch_is_reported_and_changes_nothing(indices, offsets, error, me
 
 
 @pytest.mark.parametrize("seed", quick_then_slow(range(4), range(4, 12)))
-def test_damaged_batches_get_the_same_report_from_both_back_ends(seed, on_triton):
+def test_damaged_batches_get_the_same_report_from_every_back_end(seed, on_triton):
     rng = np.random.default_rng(seed)
     tables = [Table(rows, 8, "none" if seed % 3 == 0 else "mean") for rows in (5, 700, 30)]
     batch = draw(rng, tables, 20, [1, 12][seed % 2], "cpu")
@@ -45,7 +45,7 @@ def test_damaged_batches_get_the_same_report_from_both_back_ends(seed, on_triton
         rng.choice([-1, -(2**40), 2**31, 2**62, 900], 3)
     )
     messages = []
-    for place in (on_triton, {"device": "cpu"}):
+    for place in (on_triton, *({"device": "cpu", "backend": name} for name in ("numba", "torch"))):
         tbe = TableBatchedEmbedding(tables, **place)
         before, weights = snapshot(tbe), torch.ones(len(batch[0]), device=place["device"], requires_grad=True)
         tbe(*(tensor.to(place["device"]) for tensor in batch), weights).sum().backward()
@@ -53,7 +53,7 @@ def test_damaged_batches_get_the_same_report_from_both_back_ends(seed, on_triton
         with pytest.raises((IndexError, ValueError)) as raised:
             tbe.weights()
         messages.append(str(raised.value))
-    assert messages[0] == messages[1]
+    assert messages[0] == messages[1] == messages[2]
 
 
 def test_a_bad_id_reads_no_neighbour_and_later_batches_train(place):

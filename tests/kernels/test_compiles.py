@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import torch
 
 import ctrflow.kernels
 from ctrflow.kernels import Table, TableBatchedEmbedding
+from ctrflow.kernels.embedding.trainer_embedding import TrainerEmbedding
 
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 
@@ -35,8 +37,28 @@ def compile_instead_of_launching(target):
         kernel = run(function, *arguments, warmup=True, **options)
         compiled[kernel.hash] = kernel
 
+        def launch_again(*given):
+            """A `BoundKernel` skips Triton's choice of a compiled kernel, which must be the one that it kept."""
+            again = given[9:][: len(arguments)]
+            assert len(given[9:]) == len(function.arg_names)
+            assert run(function, *again, warmup=True, **options) is kernel, (
+                f"{kernel.name} needs another version"
+            )
+
+        return SimpleNamespace(run=launch_again, function=None, packed_metadata=None)
+
     triton.JITFunction.run = only_compile
     return compiled
+
+
+@cache  # so that later batches meet the kernels that the first one left
+def module(table, *arguments, **options):
+    return TableBatchedEmbedding([table], *arguments, backend="triton", **options)
+
+
+@cache
+def with_sequences():
+    return TrainerEmbedding([Table(9, 2), Table(9, 2)], sequences=1, backend="triton")
 
 
 def use_everything(samples, length):
@@ -45,15 +67,15 @@ def use_everything(samples, length):
     offsets = torch.arange(samples + 1, dtype=torch.int32) * length
     weights = torch.ones(len(indices), requires_grad=True)
 
-    def module(table, *arguments, **options):
-        return TableBatchedEmbedding([table], *arguments, backend="triton", **options)
-
     module(Table(5000, 128))(indices, offsets).sum().backward()
     module(Table(9, 3, "none"), "adagrad", dtype=torch.bfloat16)(indices, offsets).sum().backward()
     tbe = module(Table(9, 600, "mean"), "adam", weight_decay=0.1, dtype=torch.float16, deferred=True)
     tbe(indices, offsets, weights).sum().backward()
     tbe.step()
     tbe.quantize()(indices.long(), offsets.long())
+    sum(
+        part.sum() for part in with_sequences().look_up(indices, torch.arange(2 * samples + 1), samples)
+    ).backward()
     use_dense_layers(samples)
     use_attention(indices.clone(), offsets)
     use_tiers(indices.clone(), offsets)

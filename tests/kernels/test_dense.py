@@ -88,7 +88,12 @@ def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(
     ("ids", "dim", "numbers", "tasks", "structure"),
-    [(39, 32, 65, 1, "stacked"), (2, 5, 0, 1, "parallel"), (5, 24, 150, 3, "stacked"), (70, 8, 1, 2, "stacked")],
+    [
+        (39, 32, 65, 1, "stacked"),
+        (2, 5, 0, 1, "parallel"),
+        (5, 24, 150, 3, "stacked"),
+        (70, 8, 1, 2, "stacked"),
+    ],
 )
 def test_the_default_models_fused_inputs_match_float64(
     on_triton, monkeypatch, ids, dim, numbers, tasks, structure, dtype
@@ -105,7 +110,9 @@ def test_the_default_models_fused_inputs_match_float64(
     model.deep[0].relu = False  # near 0, rounding would switch a unit on or off
     reference, model = copy.deepcopy(model.to(dtype).double()), model.float().to(on_triton["device"])
     samples = SAMPLES[1] if ON_GPU else 5
-    dense = torch.randn(samples, numbers + 2).to(dtype).double()  # as in a batch, its rows have further columns
+    dense = (
+        torch.randn(samples, numbers + 2).to(dtype).double()
+    )  # as in a batch, its rows have further columns
     exact = torch.randn(samples, model.pooled_width + model.spare_columns).to(dtype).double().requires_grad_()
     pooled = exact.detach().to(on_triton["device"], dtype).requires_grad_()
     with patch.object(Inputs, "apply", side_effect=Inputs.apply) as fused:
@@ -114,9 +121,14 @@ def test_the_default_models_fused_inputs_match_float64(
     expected, grad = reference.logits(dense[:, :numbers], exact), torch.randn(samples, tasks)
     out.backward(grad.to(out))
     expected.backward(grad.double())
-    groups = [(pooled.grad[:, group.columns], exact.grad[:, group.columns]) for group in model.groups.values()]
+    groups = [
+        (pooled.grad[:, group.columns], exact.grad[:, group.columns]) for group in model.groups.values()
+    ]
     weights = zip(model.parameters(), reference.parameters(), strict=True)
-    errors = [error(*pair) for pair in [(out, expected), *groups, *((a.grad, b.grad) for a, b in weights if b.numel())]]
+    errors = [
+        error(*pair)
+        for pair in [(out, expected), *groups, *((a.grad, b.grad) for a, b in weights if b.numel())]
+    ]
     assert all(found < TOLERANCES[dtype] * (1 + samples**0.5 / 10) for found in errors), errors
 
 

@@ -196,7 +196,7 @@ def test_casting_a_model_leaves_the_tables_as_they_are():
 
 def test_the_backend_follows_the_device():
     tbe = TableBatchedEmbedding([Table(2, 2)])
-    assert tbe.backend == "torch"
+    assert tbe.backend == "numba"
     if torch.cuda.is_available():
         assert tbe.cuda().backend == "triton"
 

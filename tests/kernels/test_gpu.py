@@ -75,6 +75,16 @@ def test_one_captured_graph_serves_any_lookups_and_learning_rate(deferred):
         captured.check()
 
 
+def test_an_output_that_was_kept_from_an_eager_step_does_not_break_a_capture():
+    tbe = TableBatchedEmbedding(TABLES[1:], "sgd", 1.0, **CUDA)
+    batch = flatten([[[0]], [[0]], [[0]]], "cuda")
+    (kept := tbe(*batch)).sum().backward()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        tbe(*batch).sum().backward()
+    graph.replay()
+    assert_close(tbe(*batch), kept - 2)
+
+
 @pytest.mark.parametrize("deferred", [False, True])
 def test_the_compilers_own_graphs_train_too(deferred):
     eager = TableBatchedEmbedding(TABLES[1:], "sgd", deferred=deferred, **CUDA)

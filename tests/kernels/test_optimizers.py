@@ -56,7 +56,9 @@ def train_two_steps(name, place, eps=0.1, beta1=0.9, beta2=0.8):
 @pytest.mark.parametrize("name", RULES)
 def test_the_back_ends_agree_on_each_rule(name, on_triton):
     for place in (on_triton, {"device": "cpu", "backend": "numba"}):
-        assert_close(train_two_steps(name, place), train_two_steps(name, {"device": "cpu", "backend": "torch"}))
+        assert_close(
+            train_two_steps(name, place), train_two_steps(name, {"device": "cpu", "backend": "torch"})
+        )
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -1,4 +1,4 @@
-"""Both back ends against float64. Triton runs compiled on a GPU, and in its interpreter elsewhere."""
+"""Every back end against float64. Triton runs compiled on a GPU, and in its interpreter elsewhere."""
 
 import numpy as np
 import pytest
@@ -73,6 +73,32 @@ def test_empty_repeated_and_long_bags(optimizer, place):
     batches = [[mixed, mixed, [[]] * 4], [[[], []]] * 3, [mixed] * 3]
     tbe, reference = pair(tables, optimizer, place, weight_decay=0.1)
     assert_follows(tbe, reference, [flatten(bags, place["device"]) for bags in batches])
+
+
+@pytest.mark.parametrize(
+    ("dims", "weighted"), quick_then_slow([((4, 6), True)], [((128, 20), False), ((600, 1), True)])
+)
+def test_a_few_very_long_bags_among_short_ones(dims, weighted, place):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(3, size=(3, 30))
+    lengths[0, 0], lengths[0, 3], lengths[1, 29], lengths[2, 7] = 300, 257, 700, 290
+    bags = [[rng.integers(50, size=length).tolist() for length in some] for some in lengths]
+    tables = [Table(50, dims[0], "mean"), Table(50, dims[1])]
+    tbe, reference = pair(tables, "sgd", place, features=[1, 0, 1], weight_decay=0.1)
+    assert_follows(tbe, reference, [flatten(bags, place["device"])] * 2, weighted, tolerance=2e-4)
+    bags[1][29][650] = 50
+    tbe(*flatten(bags, place["device"]))
+    with pytest.raises(IndexError, match=rf"indices\[{lengths[:2].sum() - 50}\]. It belongs to feature 1"):
+        tbe.check()
+
+
+@pytest.mark.slow_if_interpreted
+def test_a_large_batch_of_very_short_bags(place):
+    """One Triton program then pools several tiles of bags."""
+    tables, samples = [Table(900, 128, "mean")], 150_001 if place["device"] == "cuda" else 151
+    tbe, reference = pair(tables, "sgd", place)
+    batch = draw(np.random.default_rng(0), tables, samples, 2, place["device"])
+    assert_follows(tbe, reference, [batch], tolerance=2e-4)
 
 
 @pytest.mark.parametrize("features", [[0, 1], [1, 0, 1]])

@@ -75,7 +75,7 @@ def test_the_device_is_picked_and_recorded(built):
     if torch.cuda.is_available():
         assert (path.device, path.embedding) == (torch.cuda.get_device_name(), "triton")
     else:
-        assert str(path) == "CPU, sparse PyTorch, fp32"
+        assert str(path) == "CPU, Numba kernels, fp32"
         with pytest.raises(InputError, match="sees no GPU"):
             train(built, device="cuda")
 

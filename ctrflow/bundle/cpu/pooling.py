@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrflow.bundle.batch import RequestBatch
-from ctrflow.simd import AHEAD, add_rows
 from ctrflow.bundle.format.tables import StoredTable
 from ctrflow.features.operators.coder import PADDING
 from ctrflow.jit import jit
 from ctrflow.pointers import address, pointer, prefetch
+from ctrflow.simd import AHEAD, add_rows
 
 # The record that describes one lookup to compiled code. `column` is its first column in the output, and
 # `bytes` is the size of one stored value. `table`, `scales` and `sums` are addresses, `rows` and `dim` are

@@ -103,7 +103,7 @@ class Trainer:
         self.progress = Progress()
         self.path = ComputePath(
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
-            embedding=("triton" if device.type == "cuda" else "torch") if network.embedding else "none",
+            embedding=("triton" if device.type == "cuda" else "numba") if network.embedding else "none",
             precision=plan.precision,
             placement=plan.placement,
             processes=group.count,

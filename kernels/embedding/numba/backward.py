@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrflow.jit import jit
+from ctrflow.kernels.embedding.layout import MAX_DIM
 from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays
+from ctrflow.kernels.embedding.numba.threads import take_task
 from ctrflow.kernels.optim.base import Rule, StepSettings
 from ctrflow.pointers import pointer, prefetch
-from ctrflow.simd import AHEAD, add_rows, add_weighted_rows
+from ctrflow.simd import AHEAD, sum_rows, sum_weighted_rows
 
-DIGIT_BITS = 11  # of a row's number, that one pass of the radix sort orders by
+TASKS_PER_THREAD = 4  # so that a thread that is slow, or has longer runs, delays the step less
+MAX_DIGIT_BITS = 11  # of a row's number, that one pass of the radix sort orders by
 STRIPE_BITS = 4  # rows are dealt to a table's parts 16 at a time, whose row-wise state fills a cache line
 RUNS_AHEAD = 8  # how far ahead a table row is prefetched
 
@@ -30,10 +33,41 @@ class Runs(NamedTuple):
     factors: np.ndarray  # [lookups]: what each gradient is multiplied by. It is empty if that is always 1
 
 
-@jit(nogil=True)
-def find_runs(store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: int, part: int, parts: int) -> Runs:
+@jit
+def _table_parts(store: TableArrays, batch: BatchArrays, threads: int) -> np.ndarray:
+    """The [tasks, 3] tasks, large ones first: a table, a part of it, and its number of parts.
+
+    Each part of a table reads all of the table's ids to find its own. So a table has no more parts than there
+    are threads, rounded up to a power of two.
+    """
+    lookups, parts = np.zeros(len(store.tables), np.int64), np.ones(len(store.tables), np.int64)
+    for place in range(len(store.features)):
+        first_bag, table = store.features[place, 0] * batch.samples, store.features[place, 1]
+        lookups[table] += batch.offsets[first_bag + batch.samples] - batch.offsets[first_bag]
+    fair_share, count = batch.offsets[-1] // (TASKS_PER_THREAD * threads), 0
+    tasks = np.empty((2 * threads * len(lookups), 3), np.int64)
+    for is_large in (True, False):
+        for table in range(len(lookups)):
+            while parts[table] < threads and lookups[table] > parts[table] * fair_share:
+                parts[table] *= 2
+            if (2 * lookups[table] > parts[table] * fair_share) == is_large:
+                for part in range(parts[table]):
+                    tasks[count, 0], tasks[count, 1], tasks[count, 2] = table, part, parts[table]
+                    count += 1
+    return tasks[:count]
+
+
+@jit
+def _find_runs(
+    store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: int, part: int, parts: int
+) -> Runs:
     """The runs of one of a table's `parts`, whose number is a power of two. `rows` has each lookup's row."""
-    readers, samples = store.features[store.features[:, 1] == table], batch.samples
+    first, stop, samples = 0, len(store.features), batch.samples  # a table's features are neighbours
+    while store.features[first, 1] != table:
+        first += 1
+    while store.features[stop - 1, 1] != table:
+        stop -= 1
+    readers = store.features[first:stop]
     table_rows, _, _, first_row = store.tables[table]
     most, is_weighted = 1, len(batch.weights) > 0 or readers[0, 3] != 0
     for feature in readers[:, 0]:
@@ -43,7 +77,10 @@ def find_runs(store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: i
     for place in range(len(readers)):
         feature, _, first_column, is_mean = readers[place]
         for sample in range(samples):
-            start, stop = batch.offsets[feature * samples + sample], batch.offsets[feature * samples + sample + 1]
+            start, stop = (
+                batch.offsets[feature * samples + sample],
+                batch.offsets[feature * samples + sample + 1],
+            )
             source, stride = sample * batch.width + first_column, 0
             share = np.float32(1 / max(stop - start, 1) if is_mean else 1)
             if feature < batch.unpooled:
@@ -56,7 +93,12 @@ def find_runs(store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: i
                 count += (row >> STRIPE_BITS) & (parts - 1) == part  # a branch could not be predicted
     keys = _sort_by_row(keys[:count], table_rows)
 
-    found = Runs(np.empty(count + 1, np.int64), np.empty(count + 1, np.int64), np.zeros(count + AHEAD, np.int64), np.empty(count * is_weighted, np.float32))
+    found = Runs(
+        np.empty(count + 1, np.int64),
+        np.empty(count + 1, np.int64),
+        np.zeros(count + AHEAD, np.int64),
+        np.empty(count * is_weighted, np.float32),
+    )
     runs, last = 0, -1
     for at, key in enumerate(keys):
         found.addresses[at] = np.int64(batch.values.ctypes.data) + 4 * sources[key & 0xFFFFFFFF]
@@ -68,10 +110,13 @@ def find_runs(store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: i
     return Runs(found.rows[:runs], found.bounds[: runs + 1], found.addresses, found.factors)
 
 
-@jit(nogil=True)
+@jit
 def _sort_by_row(keys: np.ndarray, table_rows: int) -> np.ndarray:
     """A stable radix sort by the keys' upper halves, on only the digits that the table's rows have."""
-    spare, shift, mask = np.empty_like(keys), 32, (1 << DIGIT_BITS) - 1
+    bits = 4
+    while bits < MAX_DIGIT_BITS and 1 << bits < len(keys):  # few keys are quicker with few bins
+        bits += 1
+    spare, shift, mask = np.empty_like(keys), 32, (1 << bits) - 1
     while (table_rows - 1) >> (shift - 32):
         starts = np.zeros(mask + 2, np.uint32)
         for key in keys:
@@ -81,11 +126,11 @@ def _sort_by_row(keys: np.ndarray, table_rows: int) -> np.ndarray:
         for key in keys:
             spare[starts[key >> shift & mask]] = key
             starts[key >> shift & mask] += 1
-        keys, spare, shift = spare, keys, shift + DIGIT_BITS
+        keys, spare, shift = spare, keys, shift + bits
     return keys
 
 
-@jit(nogil=True, fastmath={"reassoc"})  # the freedom to reorder lets the sum be vectorised
+@jit(fastmath={"reassoc"})  # the freedom to reorder lets the sum be vectorised
 def _sum_of_squares(values: int, dim: int) -> np.float32:
     row, total = pointer(values, np.float32), np.float32(0)
     for column in range(dim):
@@ -94,20 +139,24 @@ def _sum_of_squares(values: int, dim: int) -> np.float32:
 
 
 @cache
-def run_stepper(rule: Rule) -> Callable[[TableArrays, int, Runs, StepSettings], None]:
-    """The compiled function that steps a table's `Runs` by this rule."""
+def part_stepper(rule: Rule) -> Callable[..., None]:
+    """The compiled function that takes tasks, and steps their rows by this rule."""
     update = jit(inline="always", error_model="numpy")(rule.update)
     has_moments, by_row, by_element = rule.moments, rule.squares == "row", rule.squares == "element"
 
-    @jit(nogil=True, error_model="numpy")
-    def step_runs(store: TableArrays, table: int, runs: Runs, settings: StepSettings) -> None:
+    @jit(error_model="numpy")
+    def step_runs(
+        store: TableArrays, table: int, runs: Runs, total: np.ndarray, settings: StepSettings
+    ) -> None:
         _, dim, first_element, first_row = store.tables[table]
-        total, zero = np.empty(dim, np.float32), np.float32(0)
+        zero = np.float32(0)
         summed, weights = np.int64(total.ctypes.data), np.int64(store.weight.ctypes.data)
         all_moments, all_squares = np.int64(store.moments.ctypes.data), np.int64(store.squares.ctypes.data)
         for run in range(len(runs.rows)):
             coming = runs.rows[min(run + RUNS_AHEAD, len(runs.rows) - 1)]
-            for byte in range(4 * (first_element + coming * dim), 4 * (first_element + (coming + 1) * dim), 64):
+            for byte in range(
+                4 * (first_element + coming * dim), 4 * (first_element + (coming + 1) * dim), 64
+            ):
                 prefetch(weights + byte)
                 if has_moments:
                     prefetch(all_moments + byte)
@@ -119,19 +168,26 @@ def run_stepper(rule: Rule) -> Callable[[TableArrays, int, Runs, StepSettings], 
                 prefetch(np.int64(store.stamps.ctypes.data) + 4 * (first_row + coming))
 
             start, length = runs.bounds[run], runs.bounds[run + 1] - runs.bounds[run]
-            listed, total[:] = np.int64(runs.addresses.ctypes.data) + 8 * start, 0
+            listed = np.int64(runs.addresses.ctypes.data) + 8 * start
             if len(runs.factors):
-                add_weighted_rows(listed, length, dim, summed, np.int64(runs.factors.ctypes.data) + 4 * start)
+                sum_weighted_rows(listed, length, dim, summed, np.int64(runs.factors.ctypes.data) + 4 * start)
             else:
-                add_rows(listed, length, dim, summed)
+                sum_rows(listed, length, dim, summed)
 
-            row, byte, decay = first_row + runs.rows[run], 4 * (first_element + runs.rows[run] * dim), np.float32(1)
+            row, byte, decay = (
+                first_row + runs.rows[run],
+                4 * (first_element + runs.rows[run] * dim),
+                np.float32(1),
+            )
             if len(store.stamps):
                 decay, store.stamps[row] = np.exp(settings.log_decay - store.stamps[row]), settings.log_decay
             mean_square = _sum_of_squares(summed, dim) / np.float32(dim) if by_row else zero
             row_square = square = store.squares[row] if by_row else zero
             grads, values = pointer(summed, np.float32), pointer(weights + byte, np.float32)
-            moments, squares = pointer(all_moments + byte, np.float32), pointer(all_squares + byte, np.float32)
+            moments, squares = (
+                pointer(all_moments + byte, np.float32),
+                pointer(all_squares + byte, np.float32),
+            )
             for column in range(dim):
                 grad = grads[column]
                 step, moment, square = update(
@@ -149,4 +205,20 @@ def run_stepper(rule: Rule) -> Callable[[TableArrays, int, Runs, StepSettings], 
             if by_row:
                 store.squares[row] = square
 
-    return step_runs
+    @jit(nogil=True)
+    def step_parts(
+        taken: np.ndarray,
+        store: TableArrays,
+        batch: BatchArrays,
+        rows: np.ndarray,
+        threads: int,
+        settings: StepSettings,
+    ) -> None:
+        tasks, task = _table_parts(store, batch, threads), take_task(taken)
+        total = np.empty(MAX_DIM, np.float32)  # a row's summed gradient
+        while task < len(tasks):
+            table, part, parts = tasks[task]
+            step_runs(store, table, _find_runs(store, batch, rows, table, part, parts), total, settings)
+            task = take_task(taken)
+
+    return step_parts

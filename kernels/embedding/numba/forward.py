@@ -5,25 +5,59 @@ import math
 import numpy as np
 
 from ctrflow.jit import jit
+from ctrflow.kernels.embedding.id_errors import BAD_OFFSETS
+from ctrflow.kernels.embedding.layout import MAX_DIM
 from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays
+from ctrflow.kernels.embedding.numba.threads import take_task
 from ctrflow.pointers import pointer
-from ctrflow.simd import AHEAD, add_rows, add_weighted_rows
+from ctrflow.simd import AHEAD, sum_rows, sum_weighted_rows
+
+
+@jit
+def offsets_fault(offsets: np.ndarray, count: int) -> int:
+    """The fault code of the last bad bag in a batch of `count` ids, or 0 if all offsets are valid."""
+    fault = 0
+    for bag in range(len(offsets) - 1):
+        start, stop = offsets[bag], offsets[bag + 1]
+        if start < 0 or stop < start or stop > count or (bag == 0 and start != 0):
+            fault = BAD_OFFSETS << 32 | bag
+    return fault
 
 
 @jit(nogil=True)
-def pool_samples(
+def pool_blocks(
+    taken: np.ndarray,
     store: TableArrays,
     batch: BatchArrays,
     indices: np.ndarray,
     rows: np.ndarray,
     log_decay: float,
-    first: int,
-    stop: int,
+    block: int,
 ) -> int:
-    """Fill the output of the samples from `first` to before `stop`. Returns the code of any bad id, else 0.
+    """Take tasks of `block` samples, and fill their output. Returns the highest code of a bad id, or 0.
 
     The offsets must be valid. Unless `rows` is empty, it gets each lookup's row, numbered across tables.
     """
+    fault, first = 0, block * take_task(taken)
+    zeros = np.zeros(MAX_DIM, np.float32)  # the row that a bad id reads
+    while first < batch.samples:
+        stop = min(first + block, batch.samples)
+        fault = max(fault, _pool_samples(store, batch, indices, rows, zeros, log_decay, first, stop))
+        first = block * take_task(taken)
+    return fault
+
+
+@jit
+def _pool_samples(
+    store: TableArrays,
+    batch: BatchArrays,
+    indices: np.ndarray,
+    rows: np.ndarray,
+    zeros: np.ndarray,
+    log_decay: float,
+    first: int,
+    stop: int,
+) -> int:
     fault, is_weighted = 0, len(batch.weights) > 0 or len(store.stamps) > 0
     for place in range(len(store.features)):
         feature, table, first_column, is_mean = store.features[place]
@@ -31,7 +65,7 @@ def pool_samples(
         bounds = batch.offsets[feature * batch.samples + first : feature * batch.samples + stop + 1]
         start, count = bounds[0], bounds[-1] - bounds[0]
         addresses, factors = np.zeros(count + AHEAD, np.int64), np.ones(count * is_weighted, np.float32)
-        matrix, zeros = np.int64(store.weight.ctypes.data) + 4 * first_element, np.zeros(dim, np.float32)
+        matrix = np.int64(store.weight.ctypes.data) + 4 * first_element
         for nth, index in enumerate(indices[start : start + count]):
             if not 0 <= index < table_rows:
                 fault, addresses[nth] = max(fault, (feature + 1) << 32 | start + nth), zeros.ctypes.data
@@ -49,11 +83,11 @@ def pool_samples(
             target, is_mean = batch.samples * batch.width + start * stride, 0
         else:
             target, stride = first * batch.width + first_column, batch.width
-        _pool_bags(addresses, factors, bounds, batch.values[target:], stride, dim, is_mean, zeros)
+        _pool_bags(addresses, factors, bounds, batch.values[target:], stride, dim, is_mean)
     return fault
 
 
-@jit(nogil=True)
+@jit
 def _pool_bags(
     addresses: np.ndarray,
     factors: np.ndarray,
@@ -62,17 +96,16 @@ def _pool_bags(
     stride: int,
     dim: int,
     is_mean: int,
-    zeros: np.ndarray,
 ) -> None:
     for bag in range(len(bounds) - 1):
         done, length = bounds[bag] - bounds[0], bounds[bag + 1] - bounds[bag]
-        target, listed = np.int64(out.ctypes.data) + 4 * bag * stride, np.int64(addresses.ctypes.data) + 8 * done
-        total = pointer(target, np.float32)
-        for column in range(dim):
-            total[column] = 0
+        target, listed = (
+            np.int64(out.ctypes.data) + 4 * bag * stride,
+            np.int64(addresses.ctypes.data) + 8 * done,
+        )
         if len(factors):
-            add_weighted_rows(listed, length, dim, target, np.int64(factors.ctypes.data) + 4 * done)
+            sum_weighted_rows(listed, length, dim, target, np.int64(factors.ctypes.data) + 4 * done)
         else:
-            add_rows(listed, length, dim, target)
+            sum_rows(listed, length, dim, target)
         for column in range(dim if is_mean and length > 1 else 0):
-            total[column] *= np.float32(1 / length)
+            pointer(target, np.float32)[column] *= np.float32(1 / length)

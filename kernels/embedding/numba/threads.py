@@ -1,43 +1,59 @@
-"""Sharing a step's tasks among as many threads as torch uses."""
+"""Sharing a step's tasks among torch's own threads.
 
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+After each of its operations, torch's threads spin for some milliseconds in wait for the next. Threads of our
+own would compete with them for the cores, so the work is handed to the OpenMP runtime that torch has loaded.
+"""
 
+import ctypes
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
+from numba import types
+from numba.extending import intrinsic
 
-Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-THREAD_LOOKUPS = 8192  # fewer lookups take less time than waking a thread for them
+THREAD_VALUES = 1 << 15  # with fewer table values for each thread, starting the threads would not pay
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# What GCC compiles `#pragma omp parallel` to. LLVM's and Intel's runtimes have it too.
+_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
-def thread_count(lookups: int) -> int:
-    """The threads for a batch of this many lookups."""
-    return min(torch.get_num_threads(), lookups // THREAD_LOOKUPS + 1)
+def thread_count(values: int) -> int:
+    """The threads for a batch that reads this many values: one, or all, since OpenMP is slow to resize a team."""
+    threads = torch.get_num_threads()
+    return threads if _parallel and values >= threads * THREAD_VALUES else 1
 
 
-def run_tasks(work: Callable[[Task], Result], tasks: Sequence[Task], threads: int) -> list[Result]:
-    """Call `work` for every task, and return the results in any order.
+def in_threads(threads: int, work: Callable[..., Result], *arguments: object) -> list[Result]:
+    """Call `work(taken, *arguments)` once in each thread, and return the results in any order.
 
-    Each thread, the caller's among them, takes the next task when it is free. So put the largest first.
+    `work` is compiled code that releases the GIL. It gets its tasks from `take_task(taken)`.
     """
-    waiting = iter(tasks)
+    taken, results, errors = np.zeros(1, np.int64), [], []
+    if threads == 1 or not _parallel:
+        return [work(taken, *arguments)]
 
-    def take_tasks() -> list[Result]:
-        return [work(task) for task in waiting]
+    def run(_: int) -> None:
+        try:
+            results.append(work(taken, *arguments))
+        except BaseException as error:  # ctypes would only print it, even if it is a KeyboardInterrupt
+            errors.append(error)
 
-    helpers = [_pool(os.getpid()).submit(take_tasks) for _ in range(threads - 1)]
-    try:
-        results = take_tasks()
-    finally:  # the helpers use the caller's tensors, so they must end first, also after Ctrl-C
-        theirs = [helper.result() for helper in helpers if not helper.cancel()]
-    return results + [result for some in theirs for result in some]
+    _parallel(_Callback(run), None, threads, 0)
+    if errors:
+        raise errors[0]
+    return results
 
 
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """The pool of this process. A forked child needs its own, since it inherits no threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "ctrflow-tables")
+@intrinsic
+def take_task(context: Any, taken: Any) -> Any:
+    """In compiled code, the next task's number, which no other thread gets. It counts on past the last task."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        count = context.make_array(taken)(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", count, context.get_constant(types.int64, 1), "monotonic")
+
+    return types.int64(taken), generate

@@ -62,7 +62,7 @@ class _Bags:
         return shares if weights is None else shares * weights
 
 
-def offsets_fault(batch: Lookups) -> int:
+def _offsets_fault(batch: Lookups) -> int:
     """The fault code of the last bad bag, or 0 if all offsets are valid."""
     starts, stops = batch.offsets[:-1], batch.offsets[1:]
     if starts[0] == 0 and stops[-1] <= len(batch.indices) and not (stops < starts).any():
@@ -130,7 +130,7 @@ def _look_up(
 
 def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: LookupOrder | None) -> None:
     """Pool the batch into `out`, and fill `order` if backward will follow."""
-    fault = offsets_fault(batch)
+    fault = _offsets_fault(batch)
     if fault or layout.unpooled:
         out.zero_()
     if not fault:

@@ -22,7 +22,14 @@ from ctrflow.kernels.embedding.arguments import Lookups, Store, SummedGradients
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.triton import tiles
-from ctrflow.kernels.embedding.triton.entries import NO_ROW, load_entries, open_chunk, payload_at, read_gradients, row_at
+from ctrflow.kernels.embedding.triton.entries import (
+    NO_ROW,
+    load_entries,
+    open_chunk,
+    payload_at,
+    read_gradients,
+    row_at,
+)
 from ctrflow.kernels.embedding.triton.rows import load_table_info
 from ctrflow.kernels.embedding.triton.update import (
     StepCounter,
@@ -113,7 +120,9 @@ def sum_kernel(
         for nth in tl.static_range(DEPTH):
             row, ends = rows[nth], rows[nth] != rows[nth + 1]
             total += gradients[nth]
-            if ROWS > 1 or tl.max(ends.to(tl.int32)) > 0:  # across lanes, asking would cost more than it saves
+            if (
+                ROWS > 1 or tl.max(ends.to(tl.int32)) > 0
+            ):  # across lanes, asking would cost more than it saves
                 owned = ends & (row != earlier)
                 if summed is None:
                     update(store, settings, table, row, owned, states[nth], total, RULE, ROWWISE)
@@ -224,14 +233,18 @@ class Backward:
             # Wider rows, or state for each element, need more registers. AMD's compiler has no such option.
             is_light = tile.width <= 128 and not (rule and (rule.moments or rule.squares == "element"))
             limit = {"maxnreg": tiles.SUM_REGISTERS} if is_light and not torch.version.hip else {}
-            kernel = BoundKernel(sum_kernel, UNIT=layout.unit, **rule_arguments(rule), **sizes, **shape, **limit)
+            kernel = BoundKernel(
+                sum_kernel, UNIT=layout.unit, **rule_arguments(rule), **sizes, **shape, **limit
+            )
             self._sums.append((kernel, group))
             self._least_chunk = max(self._least_chunk, tile.rows * tiles.DEPTH)
         sizes |= {"FOLD": tiles.FOLD, **tiles.all_features(layout).tile(tiles.EDGE_ELEMENTS).arguments()}
         self._fold = BoundKernel(fold_kernel, **sizes)
         self._step_edges = BoundKernel(edge_kernel, **rule_arguments(rule), **sizes)
 
-    def __call__(self, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor) -> SummedGradients | None:
+    def __call__(
+        self, store: Store, batch: Lookups, order: LookupOrder, grad: Tensor
+    ) -> SummedGradients | None:
         """Launch the kernels. Without a rule, the summed gradients are returned."""
         slots, dim, summed = order.entries.shape[0], self._layout.max_dim, None
         if self._rule:
@@ -243,7 +256,18 @@ class Backward:
         chunks = slots // chunk
         edges = grad.new_empty(chunks, 2, dim, dtype=torch.float32)
         for kernel, group in self._sums:
-            kernel((chunks, 1), store, order, summed, edges, grad, batch.weights, chunk, group.narrowest, group.widest)
+            kernel(
+                (chunks, 1),
+                store,
+                order,
+                summed,
+                edges,
+                grad,
+                batch.weights,
+                chunk,
+                group.narrowest,
+                group.widest,
+            )
         self._fold((math.ceil(chunks / tiles.FOLD), 1), store, order, edges, chunk)
         self._step_edges((chunks, 1), store, order, summed, edges, chunk)
         return summed

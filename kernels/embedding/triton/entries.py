@@ -72,9 +72,9 @@ def read_gradients(
         start = aligned(start, ALIGN)
     # Give a thread as many columns of a gradient as it has of a table row. Otherwise it would load eight
     # 16-bit values at once, and the sums would have to be shuffled between threads.
-    values = tl.load(
-        grad + tl.max_contiguous(start + column, [1, ALIGN]), column < dim, other=0.0
-    ).to(tl.float32)
+    values = tl.load(grad + tl.max_contiguous(start + column, [1, ALIGN]), column < dim, other=0.0).to(
+        tl.float32
+    )
     if order.details is not None:
         values *= factor
     return values

@@ -18,8 +18,6 @@ from ctrflow.kernels.embedding.triton.rows import (
     read_rows,
 )
 from ctrflow.kernels.launching import BoundKernel
-import os
-X = tl.constexpr(int(os.environ.get("X_P", 0)))
 
 BAD_OFFSETS = tl.constexpr(id_errors.BAD_OFFSETS)
 SCANNED_BAGS = tl.constexpr(1024)  # whose lengths `long_bag_kernel` reads at once
@@ -49,7 +47,7 @@ def _look_up(
     store: Store, table: TableInfo, index: tl.tensor, weights: tl.tensor, at: tl.tensor, live: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The weighted [n, WIDTH] rows of the ids `index` [n, 1], and the last place of a bad id, or -1.
+    """The weighted [n, WIDTH] rows of the ids `index` [n, 1], and the place of each bad id, or -1.
 
     `at` gives the ids' places in the batch. A bad id reads zeros. `index` must be 0 where it is not live.
     """
@@ -58,7 +56,7 @@ def _look_up(
     rows = read_rows(store, table, index.to(tl.int32), live & valid, WIDTH)
     if weights is not None:
         rows *= tl.load(weights + at, live, other=0.0)
-    return rows, tl.max(tl.where(valid, -1, at))
+    return rows, tl.where(valid, -1, at)
 
 
 @triton.jit
@@ -68,23 +66,22 @@ def _pool_bag(
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Pool one bag, ROWS ids at a time. Returns its [1, WIDTH] sum, and the last place of a bad id, or -1."""
     lane = tl.arange(0, ROWS)[:, None]
-    totals, bad = tl.zeros([1 if X & 2 else ROWS, WIDTH], tl.float32), -1
+    totals, bad = tl.zeros([ROWS, WIDTH], tl.float32), tl.full([ROWS, 1], -1, tl.int32)
     index = tl.load(indices + start + lane, lane < length, other=0)
     for at in range(start, start + length, ROWS):
         left = start + length - at
         following = tl.load(indices + at + ROWS + lane, ROWS + lane < left, other=0)
         rows, place = _look_up(store, table, index, weights, at + lane, lane < left, WIDTH)
-        if X & 2:
-            rows = tl.sum(rows, 0, keep_dims=True)
         totals, bad, index = totals + rows, tl.maximum(bad, place), following
     total = tl.sum(totals, 0, keep_dims=True)
     if is_mean:
         total *= 1.0 / tl.maximum(length, 1)
-    return total, bad
+    return total, tl.max(bad)
 
 
 @triton.jit(
-    do_not_specialize=["samples", "count", "limit", "span", "first"], do_not_specialize_on_alignment=_CALLERS_TENSORS
+    do_not_specialize=["samples", "count", "limit", "span", "first"],
+    do_not_specialize_on_alignment=_CALLERS_TENSORS,
 )
 def pool_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
@@ -120,7 +117,7 @@ def pool_kernel(
             for _step in range(tl.max(lengths)):
                 following = tl.load(indices + (at + 1), at + 1 < stops, other=0)
                 rows, place = _look_up(store, table, index, weights, at, at < stops, WIDTH)
-                totals, bad, index, at = totals + rows, tl.maximum(bad, place), following, at + 1
+                totals, bad, index, at = totals + rows, tl.maximum(bad, tl.max(place)), following, at + 1
             if is_mean:
                 totals *= 1.0 / tl.maximum(lengths, 1)
             tl.store(target + (done + lane) * stride, totals, (done + lane < bags) & (column < table.dim))
@@ -139,7 +136,8 @@ def pool_kernel(
 
 
 @triton.jit(
-    do_not_specialize=["samples", "count", "limit", "features"], do_not_specialize_on_alignment=_CALLERS_TENSORS
+    do_not_specialize=["samples", "count", "limit", "features"],
+    do_not_specialize_on_alignment=_CALLERS_TENSORS,
 )
 def long_bag_kernel(
     store: Store, indices: tl.tensor, offsets: tl.tensor, weights: tl.tensor, out: tl.tensor,
@@ -205,7 +203,7 @@ def gather_kernel(
         index = tl.load(indices + at, at < stop, other=0)
         rows, bad = _look_up(store, table, index, weights, at, at < stop, WIDTH)
         tl.store(out + at * stride + column, rows, (at < end) & (column < stride))
-        _report_fault(store, batch_fault, feature + 1, bad)
+        _report_fault(store, batch_fault, feature + 1, tl.max(bad))
 
 
 class Forward:
@@ -217,7 +215,10 @@ class Forward:
             group = tiles.unpooled_features(layout)
             self._gather = group, *self._bind(gather_kernel, group.tile(tiles.ELEMENTS))
         if layout.unpooled < len(layout.features):
-            self._pools = [(g, *self._bind(pool_kernel, g.tile(tiles.ELEMENTS), **tiles.POOL_OPTIONS)) for g in tiles.groups(layout)]
+            self._pools = [
+                (g, *self._bind(pool_kernel, g.tile(tiles.ELEMENTS), **tiles.POOL_OPTIONS))
+                for g in tiles.groups(layout)
+            ]
             tile = tiles.all_features(layout).tile(tiles.ELEMENTS)
             tile = tile._replace(rows=tile.rows * tiles.LONG_WARPS // tile.warps, warps=tiles.LONG_WARPS)
             self._pool_long_bags, _ = self._bind(long_bag_kernel, tile)
@@ -233,12 +234,26 @@ class Forward:
             group, gather, rows = self._gather
             items = (out.numel() - samples * layout.width) // layout.item_dim
             programs = min(items // rows + 1, max(4 * tiles.PROGRAMS // group.size, 128))
-            gather((programs, group.size), store, *batch, out, batch_fault, samples, count, layout.width, items, layout.item_dim, group.first)
+            gather(
+                (programs, group.size),
+                store,
+                *batch,
+                out,
+                batch_fault,
+                samples,
+                count,
+                layout.width,
+                items,
+                layout.item_dim,
+                group.first,
+            )
         if not self._pools:
             return
         # Where bags hold about one id each, looking for long ones would take longer than it is likely to save.
+        # A long bag is far above the mean, and is more than one warp's share of the whole batch.
         seeks_long_bags = count > bags + tiles.LONG_BAG
-        limit = max(count // tiles.PROGRAMS, tiles.LONG_BAG) if seeks_long_bags else count
+        limit = max(tiles.LONG_BAG, 4 * count // bags, count // tiles.PROGRAMS) if seeks_long_bags else count
+        limit = min(limit, count)
         shared = (store, *batch, out, batch_fault, samples, count, layout.width, limit)
         for group, pool, rows in self._pools:
             span = _span(bags, count, rows)

@@ -8,6 +8,7 @@ An entry is one int64, `id << 32 | payload`. Each feature's entries are padded t
 NO_ROW, which sorts last, so a tile belongs to one table and the sort needs no masks.
 """
 
+import os
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,8 @@ from ctrflow.kernels.embedding.triton.bitonic_sort import sort_keys
 from ctrflow.kernels.embedding.triton.entries import NO_ROW
 from ctrflow.kernels.embedding.triton.rows import load_feature_info, load_table_info
 from ctrflow.kernels.launching import BoundKernel
+
+EV = tl.constexpr(os.environ.get("X_EV", ""))
 
 
 class Scratch(NamedTuple):
@@ -216,7 +219,7 @@ def move_kernel(
     if left > 0:
         first, stop = tl.load(order.spans + 2 * table), tl.load(order.spans + 2 * table + 1)
         nth, bins = tl.arange(0, TILE), scratch.counts + tl.arange(0, 1 << BITS)
-        entry = tl.load(_buffer(order, scratch, left) + tile * TILE + nth)
+        entry = tl.load(_buffer(order, scratch, left) + tile * TILE + nth, eviction_policy=EV)
         earlier = tl.load(bins + (tile - 1) * (1 << BITS), tile > first, other=0)
         elsewhere = tl.load(bins + (stop - 1) * (1 << BITS)) - tl.load(bins + tile * (1 << BITS)) + earlier
         digit = ((entry >> 32).to(tl.int32) >> (nth_pass * BITS)) & ((1 << BITS) - 1)
@@ -238,14 +241,19 @@ class Sort:
             expand_kernel, UNPOOLED=layout.unpooled, FEATURES=features, WARPS=warps, num_warps=warps, **shape
         )
         self._sort_tiles = BoundKernel(sort_tile_kernel, WARPS=warps, num_warps=warps, **shape)
-        self._total = BoundKernel(total_kernel, BITS=bits, TILES=tiles.TOTAL_TILES, BINS=tiles.TOTAL_BINS, num_warps=1)
-        self._move = BoundKernel(move_kernel, num_warps=warps, **shape)
+        self._total = BoundKernel(
+            total_kernel, BITS=bits, TILES=tiles.TOTAL_TILES, BINS=tiles.TOTAL_BINS, num_warps=1
+        )
+        self._move = BoundKernel(move_kernel, num_warps=tiles.MOVE_WARPS, **shape)
 
     def __call__(self, store: Store, batch: Lookups, order: LookupOrder) -> None:
         """Launch the sort, which fills all of `order` but its `fault`."""
         layout, grid, bins = self._layout, (order.tile_table.shape[0], 1), 1 << self._bits
         counts = order.entries.new_empty(grid[0], bins, dtype=torch.int32)
-        buffers, features = (store, order, Scratch(torch.empty_like(order.entries), counts)), len(layout.features)
+        buffers, features = (
+            (store, order, Scratch(torch.empty_like(order.entries), counts)),
+            len(layout.features),
+        )
         samples = (batch.offsets.shape[0] - 1) // features
         sizes = (samples, batch.indices.shape[0], features, layout.unit, layout.width, layout.item_dim)
         self._expand(grid, *buffers, batch.indices, batch.offsets, *sizes)

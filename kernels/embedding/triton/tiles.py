@@ -22,6 +22,7 @@ FOLD = 32  # chunks that one program of `fold_kernel` sums
 DEPTH = 2  # gradients that each lane of `sum_kernel` has in flight
 SUM_REGISTERS = 64  # for each thread, so that a multiprocessor holds as many programs as it ever can
 MAX_DIGIT_BITS = 11  # of an id, that one pass of the radix sort orders by
+MOVE_WARPS = 8
 SORT_WARPS = 8
 TOTAL_TILES, TOTAL_BINS = 64, 16  # the tile of `total_kernel`
 
