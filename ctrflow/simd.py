@@ -39,7 +39,7 @@ def sum_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any) ->
 
 @intrinsic
 def sum_weighted_rows(context: Any, addresses: Any, count: Any, dim: Any, target: Any, factors: Any) -> Any:
-    """As `sum_rows`, but each row is first multiplied by its own float32 in the list at the address `factors`."""
+    """As `sum_rows`, but each row is first multiplied by its float32 at the address `factors`."""
     return types.void(*[types.int64] * 5), _generate
 
 

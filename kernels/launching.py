@@ -15,7 +15,7 @@ Signature = Hashable
 
 
 def signature_of(first: Tensor, *others: Tensor | None) -> Signature:
-    """All that Triton compiles a kernel for, of these tensors: the device, and each one's type and alignment."""
+    """What Triton compiles a kernel for: the tensors' device, and each one's type and alignment."""
     return first.device, *[
         one if one is None else (one.dtype, one.data_ptr() % 16) for one in (first, *others)
     ]

@@ -93,7 +93,8 @@ class DefaultInputs(Architecture):
         """What `inputs` and the linear term give, from one kernel, or None where that kernel does not apply.
 
         The results are the embeddings joined with the numbers [batch, width], the pairs' dot products, and
-        the linear term. The kernel serves the usual training on a GPU: in 16 bits, with no sequence or vector.
+        the linear term. The kernel serves the usual training on a GPU: in 16 bits, with no sequence or
+        vector.
         """
         pooled, numbers = batch.pooled, batch.numbers
         is_usual = not (self.attention or self.projections or numbers.requires_grad)

@@ -84,7 +84,8 @@ def cross_kernel(
 @triton.jit(do_not_specialize=["samples"])
 def gate_grad_kernel(
     inner_grad: tl.tensor_descriptor, down: tl.tensor_descriptor, above: tl.tensor, x0: tl.tensor,
-    grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, ABOVE_STRIDE: tl.constexpr, samples: int, shape: Shape,
+    grad: tl.tensor, gate_grad: tl.tensor, sums: tl.tensor, ABOVE_STRIDE: tl.constexpr, samples: int,
+    shape: Shape,
 ) -> None:  # fmt: skip
     """One program owns a tile of the gradients of a layer's output and of its gate.
 

@@ -40,7 +40,7 @@ def _read_vectors(
 
 @triton.jit
 def store_pairs(out: tl.tensor, square: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> None:
-    """Write the lower triangle of COUNT vectors' `square` of products to `out`, and then zeros up to WIDTH."""
+    """Write the lower triangle of COUNT vectors' `square` of products to `out`, and zeros up to WIDTH."""
     vector, other = tl.arange(0, square.shape[0])[:, None], tl.arange(0, square.shape[0])[None, :]
     tl.store(out + vector * (vector - 1) // 2 + other, square, (other < vector) & (vector < COUNT))
     padding = COUNT * (COUNT - 1) // 2 + tl.arange(0, 8)
@@ -125,7 +125,7 @@ def _tile(count: int, dim: int) -> tuple[int, ...]:
 
 
 def kernel_shape(count: int, dim: int, first: int) -> dict[str, int]:
-    """The constants of a launch for `count` vectors, whose dot products start in the output's column `first`."""
+    """The constants of a launch for `count` vectors, whose dot products start in column `first`."""
     side, columns = _tile(count, dim)
     width = triton.cdiv(first + count * (count - 1) // 2, 8) * 8
     warps = max(side * max(side, columns) // TILE_PER_WARP, side // 16 if side > 32 else 1)

@@ -69,7 +69,8 @@ class EmbeddingBase(nn.Module):
     def backend(self) -> Backend:
         """The back end in use.
 
-        Unless one was chosen, it is `triton` on a GPU. It is `numba` on a CPU if Numba is installed, and otherwise `torch`.
+        Unless one was chosen, it is `triton` on a GPU. It is `numba` on a CPU if Numba is installed, and
+        otherwise `torch`.
         """
         if self._backend or self._fault.is_cuda:
             return self._backend or "triton"

@@ -16,7 +16,8 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import Lookups
 
 Forward = Callable[[Lookups, Tensor, Tensor], None]  # takes the batch, the output and the lookup order
-# Takes the batch, the lookup order, the output's gradient, and any tensor for the per-sample weights' gradient.
+# Takes the batch, the lookup order, the output's gradient, and any tensor for the per-sample weights'
+# gradient.
 Backward = Callable[[Lookups, Tensor, Tensor, Tensor | None], None]
 
 

@@ -26,7 +26,7 @@ class Hyperparameters(NamedTuple):
 
 
 class StepSettings(NamedTuple):
-    """The numbers that a rule is given. The derived ones are computed in float64, where they lose no digits."""
+    """The numbers that a rule is given. The derived ones are computed in float64, to lose no digits."""
 
     lr: float
     eps: float
@@ -47,11 +47,11 @@ class Rule:
     zero.
 
     A subclass defines the static method `update(settings, grad, squared, moments, squares)`. It returns
-    the step to subtract from the rows, and the new moments and squares. `squared` is `grad * grad`, or its mean
-    over the row if the rule keeps one square for each row. State that the rule does not keep is 0, and is
-    returned as it came. The method is written for one number, and all three back ends run it: Numba as it is,
-    and torch and Triton on whole tensors. So it may use only arithmetic and `from math import sqrt`, and no
-    operator that works in place, such as `+=`.
+    the step to subtract from the rows, and the new moments and squares. `squared` is `grad * grad`, or its
+    mean over the row if the rule keeps one square for each row. State that the rule does not keep is 0, and
+    is returned as it came. The method is written for one number, and all three back ends run it: Numba as it
+    is, and torch and Triton on whole tensors. So it may use only arithmetic and `from math import sqrt`, and
+    no operator that works in place, such as `+=`.
     """
 
     moments: bool = False  # whether it keeps a running sum or mean of gradients for each element

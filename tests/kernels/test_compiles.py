@@ -38,7 +38,7 @@ def compile_instead_of_launching(target):
         compiled[kernel.hash] = kernel
 
         def launch_again(*given):
-            """A `BoundKernel` skips Triton's choice of a compiled kernel, which must be the one that it kept."""
+            """A `BoundKernel` skips Triton's choice of a version, which must be the one that it kept."""
             again = given[9:][: len(arguments)]
             assert len(given[9:]) == len(function.arg_names)
             assert run(function, *again, warmup=True, **options) is kernel, (

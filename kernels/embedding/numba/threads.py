@@ -22,7 +22,7 @@ _parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def thread_count(values: int) -> int:
-    """The threads for a batch that reads this many values: one, or all, since OpenMP is slow to resize a team."""
+    """The threads for a batch of this many values: one or all, since OpenMP is slow to resize a team."""
     threads = torch.get_num_threads()
     return threads if _parallel and values >= threads * THREAD_VALUES else 1
 
@@ -50,7 +50,7 @@ def in_threads(threads: int, work: Callable[..., Result], *arguments: object) ->
 
 @intrinsic
 def take_task(context: Any, taken: Any) -> Any:
-    """In compiled code, the next task's number, which no other thread gets. It counts on past the last task."""
+    """In compiled code, the next task's number, which no other thread gets. It may be past the last."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         count = context.make_array(taken)(context, builder, arguments[0]).data

@@ -63,8 +63,8 @@ def _add_within_run(row_a: tl.tensor, a: tl.tensor, row_b: tl.tensor, b: tl.tens
 def sum_kernel(
     store: Store, order: LookupOrder, summed: SummedGradients, edges: tl.tensor, grad: tl.tensor,
     weights: tl.tensor, chunk: int, narrowest: int, widest: int, RULE: tl.constexpr, ROWWISE: tl.constexpr,
-    UNIT: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
+    UNIT: tl.constexpr, DEPTH: tl.constexpr, STRIDE: tl.constexpr, MAX_DIM: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, usually a single warp, owns a chunk, and steps each row whose run lies within it.
 
@@ -120,9 +120,8 @@ def sum_kernel(
         for nth in tl.static_range(DEPTH):
             row, ends = rows[nth], rows[nth] != rows[nth + 1]
             total += gradients[nth]
-            if (
-                ROWS > 1 or tl.max(ends.to(tl.int32)) > 0
-            ):  # across lanes, asking would cost more than it saves
+            # With several lanes, asking whether any run ends would cost more than it saves.
+            if ROWS > 1 or tl.max(ends.to(tl.int32)) > 0:
                 owned = ends & (row != earlier)
                 if summed is None:
                     update(store, settings, table, row, owned, states[nth], total, RULE, ROWWISE)
@@ -230,9 +229,8 @@ class Backward:
         for group in tiles.groups(layout):
             tile = group.lanes()
             shape = {"DEPTH": tiles.DEPTH, "STRIDE": group.tile(tiles.EDGE_ELEMENTS).rows, **tile.arguments()}
-            # Wider rows, or state for each element, need more registers. AMD's compiler has no such option.
-            is_light = tile.width <= 128 and not (rule and (rule.moments or rule.squares == "element"))
-            limit = {"maxnreg": tiles.SUM_REGISTERS} if is_light and not torch.version.hip else {}
+            has_wide_state = rule and (rule.moments or rule.squares == "element")
+            limit = {} if has_wide_state else tile.register_limit(tiles.SUM_REGISTERS)
             kernel = BoundKernel(
                 sum_kernel, UNIT=layout.unit, **rule_arguments(rule), **sizes, **shape, **limit
             )

@@ -180,7 +180,8 @@ def gather_kernel(
     """For the first UNPOOLED features: one program owns every n-th block of ROWS ids of one feature.
 
     The grid is [n, features from `place`]. Each id's row is copied to its own row of [items, item_dim],
-    which follows the pooled [samples, width] in `out`. Bags play no part, so their lengths cannot unbalance the work. Their offsets are still checked.
+    which follows the pooled [samples, width] in `out`. Bags play no part, so their lengths cannot unbalance
+    the work. Their offsets are still checked.
     """
     program, programs = tl.program_id(0), tl.num_programs(0)
     feature, table_number, _, _ = load_feature_info(store, place + tl.program_id(1))
@@ -210,56 +211,46 @@ class Forward:
     """The forward kernels of one layout, for tensors of one signature."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._pools = layout, []
-        if layout.unpooled:
+        self._layout, unpooled = layout, layout.unpooled
+        self._pools: list[tuple[BoundKernel, tiles.FeatureGroup, int]] = []  # each with its tile's rows
+        if unpooled:
             group = tiles.unpooled_features(layout)
-            self._gather = group, *self._bind(gather_kernel, group.tile(tiles.ELEMENTS))
-        if layout.unpooled < len(layout.features):
-            self._pools = [
-                (g, *self._bind(pool_kernel, g.tile(tiles.ELEMENTS), **tiles.POOL_OPTIONS))
-                for g in tiles.groups(layout)
-            ]
-            tile = tiles.all_features(layout).tile(tiles.ELEMENTS)
-            tile = tile._replace(rows=tile.rows * tiles.LONG_WARPS // tile.warps, warps=tiles.LONG_WARPS)
-            self._pool_long_bags, _ = self._bind(long_bag_kernel, tile)
-
-    def _bind(self, kernel: object, tile: tiles.Tile, **options) -> tuple[BoundKernel, int]:
-        return BoundKernel(kernel, UNPOOLED=self._layout.unpooled, **tile.arguments(), **options), tile.rows
+            tile = group.tile(tiles.ELEMENTS)
+            self._gather = BoundKernel(gather_kernel, UNPOOLED=unpooled, **tile.arguments()), group, tile.rows
+        for group in tiles.groups(layout) if unpooled < len(layout.features) else ():
+            tile = group.tile(tiles.ELEMENTS)
+            options = tile.arguments() | tile.register_limit(tiles.POOL_REGISTERS)
+            self._pools.append((BoundKernel(pool_kernel, UNPOOLED=unpooled, **options), group, tile.rows))
+        tile = tiles.all_features(layout).tile(tiles.ELEMENTS)
+        tile = tile._replace(rows=tile.rows * tiles.LONG_WARPS // tile.warps, warps=tiles.LONG_WARPS)
+        self._pool_long_bags = BoundKernel(long_bag_kernel, UNPOOLED=unpooled, **tile.arguments())
 
     def __call__(self, store: Store, batch: Lookups, out: Tensor, batch_fault: Tensor | None) -> None:
         """Launch the kernels that fill `out`. A fault is recorded in the store, and in any `batch_fault`."""
         layout, bags, count = self._layout, batch.offsets.shape[0] - 1, batch.indices.shape[0]
         samples = bags // len(layout.features)
         if layout.unpooled:
-            group, gather, rows = self._gather
+            gather, group, rows = self._gather
             items = (out.numel() - samples * layout.width) // layout.item_dim
             programs = min(items // rows + 1, max(4 * tiles.PROGRAMS // group.size, 128))
-            gather(
-                (programs, group.size),
-                store,
-                *batch,
-                out,
-                batch_fault,
-                samples,
-                count,
-                layout.width,
-                items,
-                layout.item_dim,
-                group.first,
-            )
+            sizes = (samples, count, layout.width, items, layout.item_dim, group.first)
+            gather((programs, group.size), store, *batch, out, batch_fault, *sizes)
         if not self._pools:
             return
-        # Where bags hold about one id each, looking for long ones would take longer than it is likely to save.
-        # A long bag is far above the mean, and is more than one warp's share of the whole batch.
-        seeks_long_bags = count > bags + tiles.LONG_BAG
-        limit = max(tiles.LONG_BAG, 4 * count // bags, count // tiles.PROGRAMS) if seeks_long_bags else count
-        limit = min(limit, count)
+        limit = _longest_usual_bag(bags, count)
         shared = (store, *batch, out, batch_fault, samples, count, layout.width, limit)
-        for group, pool, rows in self._pools:
+        for pool, group, rows in self._pools:
             span = _span(bags, count, rows)
             pool((math.ceil(samples / span), group.size), *shared, span, group.first)
-        programs = min(count // limit, tiles.LONG_PROGRAMS) if seeks_long_bags else 0
+        programs = min(count // (limit + 1), tiles.LONG_PROGRAMS)
         self._pool_long_bags((programs, 1), *shared, len(layout.features))
+
+
+def _longest_usual_bag(bags: int, count: int) -> int:
+    """The length above which a bag goes to `long_bag_kernel`: far above the mean, and a warp's fair share."""
+    if count <= bags + tiles.LONG_BAG:  # looking for long bags would take longer than it is likely to save
+        return count
+    return min(max(tiles.LONG_BAG, 4 * count // bags, count // tiles.PROGRAMS), count)
 
 
 def _span(bags: int, count: int, rows: int) -> int:

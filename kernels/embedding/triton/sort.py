@@ -8,7 +8,6 @@ An entry is one int64, `id << 32 | payload`. Each feature's entries are padded t
 NO_ROW, which sorts last, so a tile belongs to one table and the sort needs no masks.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -25,8 +24,6 @@ from ctrflow.kernels.embedding.triton.bitonic_sort import sort_keys
 from ctrflow.kernels.embedding.triton.entries import NO_ROW
 from ctrflow.kernels.embedding.triton.rows import load_feature_info, load_table_info
 from ctrflow.kernels.launching import BoundKernel
-
-EV = tl.constexpr(os.environ.get("X_EV", ""))
 
 
 class Scratch(NamedTuple):
@@ -219,7 +216,7 @@ def move_kernel(
     if left > 0:
         first, stop = tl.load(order.spans + 2 * table), tl.load(order.spans + 2 * table + 1)
         nth, bins = tl.arange(0, TILE), scratch.counts + tl.arange(0, 1 << BITS)
-        entry = tl.load(_buffer(order, scratch, left) + tile * TILE + nth, eviction_policy=EV)
+        entry = tl.load(_buffer(order, scratch, left) + tile * TILE + nth)
         earlier = tl.load(bins + (tile - 1) * (1 << BITS), tile > first, other=0)
         elsewhere = tl.load(bins + (stop - 1) * (1 << BITS)) - tl.load(bins + tile * (1 << BITS)) + earlier
         digit = ((entry >> 32).to(tl.int32) >> (nth_pass * BITS)) & ((1 << BITS) - 1)

@@ -1,8 +1,9 @@
-"""Tile shapes and launch sizes, tuned on an H100. No batch size decides what is compiled."""
+"""Tile shapes and launch sizes, tuned on an H100 and an H200. No batch size decides what is compiled."""
 
 from math import gcd
 from typing import NamedTuple
 
+import torch
 from triton import next_power_of_2
 
 from ctrflow.kernels.embedding.layout import Layout
@@ -16,14 +17,13 @@ SPAN_LOOKUPS = 64  # lookups that one program pools, on average
 SHORT_LOOKUPS = 16  # and the fewest, in a large batch of very short bags
 LONG_BAG = 256  # ids. A longer bag may go to `long_bag_kernel`
 LONG_PROGRAMS, LONG_WARPS = 264, 16
-POOL_OPTIONS = {}
+POOL_REGISTERS = 72  # for each thread. Left to itself, the compiler saves a few by loading rows in turn
 MAX_CHUNK = 128  # sorted lookups that one program sums
 FOLD = 32  # chunks that one program of `fold_kernel` sums
 DEPTH = 2  # gradients that each lane of `sum_kernel` has in flight
 SUM_REGISTERS = 64  # for each thread, so that a multiprocessor holds as many programs as it ever can
 MAX_DIGIT_BITS = 11  # of an id, that one pass of the radix sort orders by
-MOVE_WARPS = 8
-SORT_WARPS = 8
+SORT_WARPS, MOVE_WARPS = 8, 4
 TOTAL_TILES, TOTAL_BINS = 64, 16  # the tile of `total_kernel`
 
 
@@ -35,6 +35,10 @@ class Tile(NamedTuple):
     align: int  # each row starts on a multiple of this many elements
     dim: int  # the dim that all tables share, which makes addresses cheaper, or 0 if dims differ
     warps: int
+
+    def register_limit(self, registers: int) -> dict[str, int]:
+        """The launch option that sets a thread's registers. Wide rows get none, and AMD has none."""
+        return {"maxnreg": registers} if self.width <= 128 and not torch.version.hip else {}
 
     def arguments(self) -> dict[str, int]:
         """The tile as keyword arguments of a kernel's launch."""

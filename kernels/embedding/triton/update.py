@@ -197,7 +197,7 @@ class Apply:
         self._apply = BoundKernel(apply_kernel, **rule_arguments(rule), **tile.arguments())
 
     def __call__(self, store: Store, summed: SummedGradients, scale: Tensor, skip: Tensor) -> None:
-        """Step the rows by their `summed` gradients times `scale`, unless `skip` is true. Both are scalars."""
+        """Step the rows by their `summed` gradients times `scale`, unless `skip`. Both are scalars."""
         slots = summed.keys.shape[0]
         self._count_step(store, skip)
         self._apply((math.ceil(slots / self._rows), 1), store, summed, scale, skip, slots, self._width)
