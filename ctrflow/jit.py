@@ -30,6 +30,11 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """
     if function is None:
         return partial(jit, **options)
+    if enclosed := [cell.cell_contents for cell in function.__closure__ or ()]:
+        # Closures of one function share its name. If they were compiled in different processes, Numba would
+        # give their code the same symbol too, and whichever was loaded first would run for all of them.
+        described = repr(list(_describe(enclosed, _package(function), set())))
+        function.__qualname__ += "_" + hashlib.sha256(described.encode()).hexdigest()[:16]
     dispatcher = numba.njit(**options)(function)
     dispatcher._cache = _Cache(dispatcher)  # Numba has no public way to give one function a cache
     return dispatcher
@@ -64,11 +69,15 @@ class _Cache(NullCache):
             return None
         function = self._dispatcher.py_func
         tools = sys.version, numba.__version__, np.__version__, numba.config.BOUNDSCHECK
-        source = _describe(self._dispatcher, function.__module__.partition(".")[0], set())
+        source = _describe(self._dispatcher, _package(function), set())
         digest = hashlib.sha256(repr([tools, codegen.magic_tuple(), signature, *source]).encode()).hexdigest()
         return IndexDataCacheFile(
             str(folder), f"{function.__module__}.{function.__name__}-{digest[:32]}", digest
         )
+
+
+def _package(function: Callable[..., Any]) -> str:
+    return function.__module__.partition(".")[0]
 
 
 def _describe(value: Any, package: str, seen: set[FunctionType]) -> Iterator[object]:
@@ -82,7 +91,7 @@ def _describe(value: Any, package: str, seen: set[FunctionType]) -> Iterator[obj
         parts = [value.__wrapped__]
     elif isinstance(value, FunctionType):
         yield value.__module__, value.__qualname__
-        if value.__module__.partition(".")[0] == package and value not in seen:
+        if _package(value) == package and value not in seen:
             seen.add(value)
             enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
             parts = [value.__code__, value.__defaults__, value.__kwdefaults__, enclosed]

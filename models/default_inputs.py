@@ -106,7 +106,7 @@ class DefaultInputs(Architecture):
             return None
         sizes = self.count, self.pairs.dim, self.fields.tasks, width
         gains = inputs.Gains(EMBEDDING_GAIN, self.pair_gain, self.linear_gain)
-        return inputs.Inputs.apply(lowered(pooled), numbers.float(), self.linear.weight, sizes, gains)
+        return inputs.FusedInputs.apply(lowered(pooled), numbers.float(), self.linear.weight, sizes, gains)
 
     def with_linear_term(self, logits: Tensor, batch: FeatureBatch) -> Tensor:
         """Add the linear term to `logits` [batch, tasks], if the model has one."""

@@ -55,14 +55,11 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     torch gives a float32 matrix product to MKL, but a convolution to oneDNN. Where that is twice as fast, a
     large product is written as a 1 x 1 convolution over an image of one pixel for each row.
     """
-    is_usual = (
-        x.is_cpu and x.dim() == 2 and x.dtype == torch.float32 and not is_narrow(x) and convolves_faster()
-    )
-    if torch.compiler.is_exporting() or not is_usual or len(x) * weight.numel() < LARGE_PRODUCT:
+    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or is_narrow(x):
         return linear(x, weight, bias)
-    image = x.contiguous()[None, None].permute(
-        0, 3, 1, 2
-    )  # [1, inputs, 1, batch], with channels last in memory
+    if x.dim() != 2 or len(x) * weight.numel() < LARGE_PRODUCT or not convolves_faster():
+        return linear(x, weight, bias)
+    image = x.contiguous()[None, None].permute(0, 3, 1, 2)  # [1, inputs, 1, batch], channels last
     return conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
 
 

@@ -116,6 +116,8 @@ def _host_reads(bundle: Path, inputs: Inputs, percent: float) -> int:
     features, manifest = FittedFeatures.read(bundle / STATE), Manifest.read(bundle)
     tables = read_tables(bundle, manifest)
     caches = GpuCaches(bundle, features, manifest.tables, tables, manifest.clustered_coders, percent)
+    if not caches.maps_fit:
+        caches = GpuCaches(bundle, features, manifest.tables, tables, (), percent)
     return sum(
         cold_reads(caches.placements[table], caches.clusters[table], *inputs.sparse(feature))
         for feature, table in manifest.lookups

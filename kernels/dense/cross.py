@@ -117,9 +117,10 @@ def x0_grad_kernel(
     """
     row, column, rows, columns, live = _open_tile(samples, shape)
     at = rows * shape.WIDTH + columns
+    total = tl.load(grads[0] + (rows * LAST_STRIDE + columns if len(grads) == 1 else at), live)
     for n in tl.static_range(len(grads)):
         grad = tl.load(grads[n] + (rows * LAST_STRIDE + columns if n == len(grads) - 1 else at), live)
-        total = tl.fma(grad, tl.load(gates[n] + at, live), grad if n == 0 else total)  # noqa: F821
+        total = tl.fma(grad, tl.load(gates[n] + at, live), total)
     tl.store(out + at, total + _product(inner_grad, down, row, column, False, shape).to(total.dtype), live)
 
 

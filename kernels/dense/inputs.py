@@ -108,7 +108,7 @@ def fits(count: int, dim: int) -> bool:
     return count <= dot_interaction.MAX_VECTORS and dim <= dot_interaction.MAX_COLUMNS
 
 
-class Inputs(torch.autograd.Function):
+class FusedInputs(torch.autograd.Function):
     """From `pooled`, float32 `numbers` and their linear weights, to x0, the dot products and the linear term.
 
     The numbers get no gradient. Backward adds to the weights' `grad` itself, as `accumulate` explains.

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ctrflow.kernels.embedding import custom_ops, id_errors
 from ctrflow.kernels.embedding.arguments import Lookups, Store
@@ -55,6 +56,8 @@ class EmbeddingBase(nn.Module):
 
         The helpers are not buffers, because `to_empty` and DistributedDataParallel would overwrite them.
         """
+        for name, buffer in list(self.named_buffers()):  # one that was loaded with `assign` may have strides
+            self._buffers[name] = buffer.contiguous()
         device = self._weight.device
         self._device_layout = self._layout.table_info().to(device), self._layout.feature_info().to(device)
         self._fault = torch.tensor([0 if self._fault.is_meta else int(self._fault)], device=device)
@@ -100,8 +103,8 @@ class EmbeddingBase(nn.Module):
             weights = weights.detach()
         size = order_size(self._layout, batch) if trains else 0
         tensors = (batch.indices, batch.offsets, weights)
-        # Meta tensors and subclasses, such as fake tensors, have no memory that a kernel could read.
-        if torch.compiler.is_compiling() or type(batch.indices) is not Tensor or batch.indices.is_meta:
+        # Tracers must see an operator, and meta tensors have no memory that a kernel could read.
+        if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or batch.indices.is_meta:
             shape = (rows, width, self._output_dtype, size)
             return custom_ops.look_up(self._anchor, *tensors, self._operator_key, *shape, self._deferred)[0]
         # Autograd ties a leaf to the stream of the oldest graph that still holds it. With a new leaf, an
@@ -244,7 +247,10 @@ class _LookUp(torch.autograd.Function):
         if grad is not None:
             indices, offsets, weights, order = ctx.saved_tensors
             weight_grad = weights.new_zeros(weights.shape) if ctx.needs_input_grad[3] else None
-            ctx.module._run_backward(Lookups(indices, offsets, weights), order, grad, weight_grad)
+            run = ctx.module._run_backward
+            if torch.compiler.is_compiling():  # a compiled function has called `backward` on an eager output
+                run = torch.compiler.disable(run)
+            run(Lookups(indices, offsets, weights), order, grad, weight_grad)
         return None, None, None, weight_grad, None, None, None
 
 

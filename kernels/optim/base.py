@@ -20,9 +20,9 @@ class Hyperparameters(NamedTuple):
 
     def for_step(self) -> "StepSettings":
         """What a rule is given in the current step."""
-        betas = self.beta1, self.beta2
-        unbias = [1 / (1 - beta ** max(self.steps, 1)) for beta in betas]
-        return StepSettings(self.lr, self.eps, *betas, *(1 - beta for beta in betas), *unbias, self.log_decay)
+        lr, eps, beta1, beta2, _, steps, log_decay = self
+        unbias1, unbias2 = (1 / (1 - beta ** max(steps, 1)) for beta in (beta1, beta2))
+        return StepSettings(lr, eps, beta1, beta2, 1 - beta1, 1 - beta2, unbias1, unbias2, log_decay)
 
 
 class StepSettings(NamedTuple):

@@ -110,9 +110,10 @@ class FlatOptimizer:
         (beta1, beta2, eps, weight_decay), flat = self._constants, self.flat
         lr = float(flat.lr)
         if flat.moments is not None and flat.squares is not None:
-            state = [flat.weight], [grad], [flat.moments], [flat.squares], [], [flat.steps.float()]
-            rates = {"lr": lr, "beta1": beta1, "beta2": beta2, "weight_decay": weight_decay, "eps": eps}
-            torch._fused_adamw_(*state, **rates, amsgrad=False, maximize=False)  # one pass over the buffers
+            torch._fused_adamw_(  # one pass over the buffers
+                [flat.weight], [grad], [flat.moments], [flat.squares], [], [flat.steps.float()], lr=lr,
+                beta1=beta1, beta2=beta2, weight_decay=weight_decay, eps=eps, amsgrad=False, maximize=False,
+            )  # fmt: skip
             return
         if weight_decay:
             flat.weight.mul_(1 - lr * weight_decay)

@@ -136,7 +136,9 @@ def use_dense_layers(samples):
         cross.Cross.apply(x, x, weight, weight, bias),
         dot_interaction.Dots.apply(x, x, 32),
         fm.SecondOrder.apply(x, 8),
-        inputs.Inputs.apply(x, torch.zeros(samples, 32), bias, (3, 8, 1, 56), inputs.Gains(0.1, 4.0, 0.5))[0],
+        inputs.FusedInputs.apply(
+            x, torch.zeros(samples, 32), bias, (3, 8, 1, 56), inputs.Gains(0.1, 4.0, 0.5)
+        )[0],
     ):
         out.backward(torch.ones_like(out))
     logits = torch.zeros(samples, 1)

@@ -1,7 +1,10 @@
 """What is particular to a CPU: threads, huge pages, and the choice of a library for matrix products."""
 
 import copy
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,7 @@ import torch
 from ctrflow.kernels import Table, TableBatchedEmbedding
 from ctrflow.kernels.embedding.numba import threads
 from ctrflow.models import layers
-from tests.kernels.cases import assert_close, assert_follows, assert_same, draw, pair, snapshot
+from tests.kernels.cases import assert_close, assert_follows, assert_same, draw, flatten, pair, snapshot
 
 NUMBA = {"backend": "numba", "device": "cpu"}
 
@@ -42,7 +45,7 @@ def test_any_number_of_threads_gives_the_same_bits(optimizer, set_threads):
 
 
 def test_every_thread_works_and_an_error_in_one_reaches_the_caller():
-    assert threads.in_threads(3, lambda taken, value: value, 5) == [5, 5, 5]
+    assert threads.in_torch_threads(3, lambda taken, value: value, 5) == [5, 5, 5]
     turns = iter(range(3))
 
     def work(taken):
@@ -50,7 +53,7 @@ def test_every_thread_works_and_an_error_in_one_reaches_the_caller():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        threads.in_threads(3, work)
+        threads.in_torch_threads(3, work)
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
@@ -77,3 +80,50 @@ def test_a_product_as_a_convolution_matches_float64(has_bias, monkeypatch, set_t
         out.backward(grad.to(out.dtype))
         results.append([out, x.grad, weight.grad, *[bias.grad] * has_bias])
     assert_close(*results, tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_optimizers_that_other_processes_compiled_stay_apart(tmp_path):
+    code = """
+import sys, torch
+from tests.kernels.test_optimizers import train_two_steps
+for name in sys.argv[1:]:
+    ours, plain = (train_two_steps(name, {"device": "cpu", "backend": way}) for way in ("numba", "torch"))
+    torch.testing.assert_close(ours, plain)
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for names in (["sgd"], ["momentum"], ["nesterov"], ["momentum", "nesterov", "sgd"]):
+        done = subprocess.run(
+            [sys.executable, "-c", code, *names], env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("changed", [[0, 2, 2], [0, 1, 10**9]])
+def test_offsets_that_change_behind_autograds_back_are_refused(changed):
+    offsets = np.array([0, 1, 2])
+    out = TableBatchedEmbedding([Table(2, 4), Table(900, 4)])(
+        torch.tensor([0, 899]), torch.from_numpy(offsets)
+    )
+    offsets[:] = changed
+    with pytest.raises(ValueError, match="changed between forward and backward"):
+        out.sum().backward()
+
+
+def test_the_callers_tensors_can_still_be_resized():
+    batch, grad = [torch.tensor([1]), torch.tensor([0, 1]), torch.ones(1)], torch.ones(1, 4)
+    out = TableBatchedEmbedding([Table(2, 4)])(*batch)
+    out.backward(grad)
+    assert [tensor.detach().resize_(99).numel() for tensor in (*batch, grad)] == [99] * 4
+
+
+def test_weights_with_strides_can_be_assigned(place):
+    tbe = TableBatchedEmbedding([Table(2, 4)], **place)
+    state = tbe.state_dict() | {"_weight": torch.arange(16.0, device=place["device"])[::2]}
+    tbe.load_state_dict(state, assign=True)
+    assert tbe(*flatten([[[1]]], place["device"])).tolist() == [[8, 10, 12, 14]]
+
+
+def test_a_large_dense_layer_compiles_whole():
+    layer, x = layers.Dense(304, 99, relu=True), torch.randn(301, 304)
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x))

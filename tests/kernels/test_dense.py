@@ -98,7 +98,7 @@ def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
 def test_the_default_models_fused_inputs_match_float64(
     on_triton, monkeypatch, ids, dim, numbers, tasks, structure, dtype
 ):
-    from ctrflow.kernels.dense.inputs import Inputs
+    from ctrflow.kernels.dense.inputs import FusedInputs
 
     for module in (layers, default_inputs):
         monkeypatch.setattr(module, "uses_kernels", lambda x: x.dtype != torch.float64)
@@ -115,7 +115,7 @@ def test_the_default_models_fused_inputs_match_float64(
     )  # as in a batch, its rows have further columns
     exact = torch.randn(samples, model.pooled_width + model.spare_columns).to(dtype).double().requires_grad_()
     pooled = exact.detach().to(on_triton["device"], dtype).requires_grad_()
-    with patch.object(Inputs, "apply", side_effect=Inputs.apply) as fused:
+    with patch.object(FusedInputs, "apply", side_effect=FusedInputs.apply) as fused:
         out = model.logits(dense.to(pooled.device, torch.float32)[:, :numbers], pooled)
     assert fused.call_count == 1
     expected, grad = reference.logits(dense[:, :numbers], exact), torch.randn(samples, tasks)

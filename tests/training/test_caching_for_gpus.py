@@ -77,6 +77,8 @@ def test_a_refresh_adds_the_clusters_and_is_judged_by_host_reads(fitted):
     new = refresh_caches(general, rows, CacheConfig(budget=0.25, gpu_percents=[30]))
     assert Traffic(new.bundle).gpu_percents() == [30]
     assert 0 < new.reads_after < 0.95 * new.reads_before
+    no_room = refresh_caches(general, rows, CacheConfig(budget=0.25, gpu_percents=[1e-5]))
+    assert no_room.reads_after == no_room.reads_before  # a server would turn both caches off
 
 
 @pytest.mark.parametrize("percent", [0, 101])

@@ -70,6 +70,11 @@ class GpuCaches:
         needed += sum(4 * clusters.rows + clusters.sums // 4 for clusters in self.clusters if clusters)
         return 100 * needed / sum(table.size for table in self._tables)
 
+    @property
+    def maps_fit(self) -> bool:
+        """Whether the percentage has room for these caches' maps. If not, a server reads no cache."""
+        return self.percent is None or self.map_percent <= self.percent
+
     @cached_property
     def placements(self) -> list[Placement]:
         """Each table's hot rows and sums, chosen so that they and their maps fit the percentage.

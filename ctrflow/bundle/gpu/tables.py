@@ -65,7 +65,8 @@ class TableLoader:
         cached = plain if mode == "off" else self._caches(self._manifest.clustered_coders, percent)
         if not any(cached.clusters):
             return self._load(plain)
-        if percent is not None and (needed := cached.map_percent) > percent:
+        if not cached.maps_fit:
+            needed = cached.map_percent
             log.warning(
                 "Warning: the cache is off, since its maps alone need a --gpu-percent of %.1f.", needed
             )
@@ -96,7 +97,7 @@ class TableLoader:
     def _has_long_bags(self) -> bool:
         """Returns whether some bags are too long for the training kernels.
 
-        Those kernels give a whole bag to one warp, so a small batch would wait for its longest bag.
+        Those kernels give a whole bag to one program, so a small batch would wait for its longest bag.
         """
         return any(lengths.max() > LONG_BAG for lengths in self.bag_lengths)
 

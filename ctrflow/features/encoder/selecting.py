@@ -55,9 +55,8 @@ class ColumnSelector:
         elif self._are_plain_columns(rows):
             cells = {name: rows[name] for name in (*self._wanted, *self._optional) if name in rows}
         else:
-            if isinstance(
-                rows, RecordColumns
-            ):  # a key that is missing or ambiguous is so in the first record
+            # A key that is missing or ambiguous is so in the first record.
+            if isinstance(rows, RecordColumns):
                 from_records([dict.fromkeys(rows)], self._wanted, self._optional)
             cells = from_columns(rows, self._wanted, self._optional)
         lengths = set(map(len, cells.values())) - {1}

@@ -3,17 +3,20 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ctrflow.kernels.embedding.arguments import Lookups, Store
 from ctrflow.kernels.embedding.layout import Layout
 
+FEATURE, TABLE, IS_MEAN = 0, 1, 3  # columns of `Layout.feature_info`
 # An absent tensor becomes an empty array. With None, each combination of options would be compiled apart.
-_ABSENT = np.empty(0, np.float32)
+_ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
-def _array(tensor: Tensor | None) -> np.ndarray:
-    return _ABSENT if tensor is None else tensor.detach().numpy()
+def borrowed(tensor: Tensor | None) -> np.ndarray:
+    """A caller's tensor as an array. After `Tensor.numpy`, the caller could never resize it again."""
+    return np.from_dlpack(_ABSENT if tensor is None else tensor.detach())
 
 
 class TableArrays(NamedTuple):
@@ -29,7 +32,8 @@ class TableArrays(NamedTuple):
     @classmethod
     def of(cls, store: Store) -> "TableArrays":
         """The arrays of these tensors."""
-        return cls(*(_array(getattr(store, name)) for name in cls._fields))
+        tensors = (getattr(store, name) for name in cls._fields)
+        return cls(*((_ABSENT if tensor is None else tensor).numpy() for tensor in tensors))
 
 
 class BatchArrays(NamedTuple):
@@ -37,7 +41,7 @@ class BatchArrays(NamedTuple):
 
     offsets: np.ndarray  # int64
     weights: np.ndarray
-    values: np.ndarray  # the flat float32 output, or its gradient
+    values: np.ndarray  # the flat float32 output, or its gradient. It is read and written by address
     samples: int
     width: int  # these three are the layout's
     unpooled: int
@@ -46,6 +50,6 @@ class BatchArrays(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, batch: Lookups, values: Tensor) -> "BatchArrays":
         """The arrays of a batch, and of its contiguous output or gradient."""
-        arrays = _array(batch.offsets.long()), _array(batch.weights), _array(values).reshape(-1)
+        arrays = borrowed(batch.offsets.long()), borrowed(batch.weights), borrowed(values).reshape(-1)
         samples = (len(arrays[0]) - 1) // len(layout.features)
         return cls(*arrays, samples, layout.width, layout.unpooled, layout.item_dim)

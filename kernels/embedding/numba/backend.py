@@ -11,10 +11,11 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import LOG_DECAY, Lookups, Store, SummedGradients
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder
-from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays
+from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays, borrowed
 from ctrflow.kernels.embedding.numba.backward import TASKS_PER_THREAD, part_stepper
 from ctrflow.kernels.embedding.numba.forward import offsets_fault, pool_blocks
-from ctrflow.kernels.embedding.numba.threads import in_threads, thread_count
+from ctrflow.kernels.embedding.numba.runs import CHANGED_BATCH
+from ctrflow.kernels.embedding.numba.threads import in_torch_threads, thread_count
 from ctrflow.kernels.embedding.pytorch import backend as pytorch
 from ctrflow.kernels.embedding.pytorch.backend import apply_gradients, weight_gradients
 from ctrflow.kernels.embedding.pytorch.rows import count_step
@@ -36,15 +37,14 @@ def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: Lo
     if fault or layout.unpooled:
         sums.zero_()
     if not fault:
+        # The compiled loops check no bound, and `TrainerEmbedding` takes the number of items on trust.
         items = bags.offsets[layout.unpooled * bags.samples]
-        assert bags.samples * layout.width + items * layout.item_dim <= len(
-            bags.values
-        )  # the loops check no bound
+        assert bags.samples * layout.width + items * layout.item_dim <= len(bags.values)
         rows = prefer_huge_pages(order.entries).numpy() if order else np.empty(0, np.int64)
         threads = thread_count(max(batch.indices.shape[0] * layout.max_dim, out.numel()))
         block = min(bags.samples // (TASKS_PER_THREAD * threads), BLOCK_VALUES // max(layout.width, 1)) + 1
-        arguments = tables, bags, batch.indices.numpy(), rows, float(store.settings[LOG_DECAY]), block
-        fault = max(in_threads(threads, pool_blocks, *arguments))
+        arguments = tables, bags, borrowed(batch.indices), rows, float(store.settings[LOG_DECAY]), block
+        fault = max(in_torch_threads(threads, pool_blocks, *arguments))
     if sums is not out:
         out.copy_(sums)
     return pytorch.record_fault(store, order, fault)
@@ -59,12 +59,10 @@ def backward(
     """
     if rule is None or store.weight.dtype != torch.float32 or order.fault:
         return pytorch.backward(layout, store, batch, order, grad, rule)
-    settings = StepSettings(*np.array(count_step(store, rule), np.float32))
-    tables, bags, rows = (
-        TableArrays.of(store),
-        BatchArrays.of(layout, batch, grad.float()),
-        order.entries.numpy(),
-    )
+    tables, bags = TableArrays.of(store), BatchArrays.of(layout, batch, grad.float())
+    if offsets_fault(bags.offsets, batch.indices.shape[0]):  # autograd misses a change made through NumPy
+        raise ValueError(CHANGED_BATCH)
+    settings, rows = StepSettings(*np.array(count_step(store, rule), np.float32)), order.entries.numpy()
     threads = thread_count(int(bags.offsets[-1]) * layout.max_dim)
-    in_threads(threads, part_stepper(rule), tables, bags, rows, threads, settings)
+    in_torch_threads(threads, part_stepper(rule), tables, bags, rows, threads, settings)
     return None

@@ -1,4 +1,4 @@
-"""Backward on a CPU: sort a table's lookups by row, sum each row's gradients, and step the row once.
+"""Backward on a CPU: sum the gradients of each table row, and step the row once.
 
 A task is a part of one table's rows, so no two threads write to the same row. A row's gradients are summed in
 the batch's order, so the result does not depend on the number of threads.
@@ -6,31 +6,20 @@ the batch's order, so the result does not depend on the number of threads.
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from ctrflow.jit import jit
 from ctrflow.kernels.embedding.layout import MAX_DIM
-from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays
+from ctrflow.kernels.embedding.numba.arrays import FEATURE, TABLE, BatchArrays, TableArrays
+from ctrflow.kernels.embedding.numba.runs import Runs, find_runs
 from ctrflow.kernels.embedding.numba.threads import take_task
 from ctrflow.kernels.optim.base import Rule, StepSettings
 from ctrflow.pointers import pointer, prefetch
-from ctrflow.simd import AHEAD, sum_rows, sum_weighted_rows
+from ctrflow.simd import sum_rows, sum_weighted_rows
 
 TASKS_PER_THREAD = 4  # so that a thread that is slow, or has longer runs, delays the step less
-MAX_DIGIT_BITS = 11  # of a row's number, that one pass of the radix sort orders by
-STRIPE_BITS = 4  # rows are dealt to a table's parts 16 at a time, whose row-wise state fills a cache line
 RUNS_AHEAD = 8  # how far ahead a table row is prefetched
-
-
-class Runs(NamedTuple):
-    """Lookups sorted by row. The lookups of one row form a run."""
-
-    rows: np.ndarray  # [runs]: each run's row in its table
-    bounds: np.ndarray  # [runs + 1]: where each run starts
-    addresses: np.ndarray  # [lookups + AHEAD]: of each lookup's gradient
-    factors: np.ndarray  # [lookups]: what each gradient is multiplied by. It is empty if that is always 1
 
 
 @jit
@@ -42,7 +31,7 @@ def _table_parts(store: TableArrays, batch: BatchArrays, threads: int) -> np.nda
     """
     lookups, parts = np.zeros(len(store.tables), np.int64), np.ones(len(store.tables), np.int64)
     for place in range(len(store.features)):
-        first_bag, table = store.features[place, 0] * batch.samples, store.features[place, 1]
+        first_bag, table = store.features[place, FEATURE] * batch.samples, store.features[place, TABLE]
         lookups[table] += batch.offsets[first_bag + batch.samples] - batch.offsets[first_bag]
     fair_share, count = batch.offsets[-1] // (TASKS_PER_THREAD * threads), 0
     tasks = np.empty((2 * threads * len(lookups), 3), np.int64)
@@ -55,79 +44,6 @@ def _table_parts(store: TableArrays, batch: BatchArrays, threads: int) -> np.nda
                     tasks[count, 0], tasks[count, 1], tasks[count, 2] = table, part, parts[table]
                     count += 1
     return tasks[:count]
-
-
-@jit
-def _find_runs(
-    store: TableArrays, batch: BatchArrays, rows: np.ndarray, table: int, part: int, parts: int
-) -> Runs:
-    """The runs of one of a table's `parts`, whose number is a power of two. `rows` has each lookup's row."""
-    first, stop, samples = 0, len(store.features), batch.samples  # a table's features are neighbours
-    while store.features[first, 1] != table:
-        first += 1
-    while store.features[stop - 1, 1] != table:
-        stop -= 1
-    readers = store.features[first:stop]
-    table_rows, _, _, first_row = store.tables[table]
-    most, is_weighted = 1, len(batch.weights) > 0 or readers[0, 3] != 0
-    for feature in readers[:, 0]:
-        most += batch.offsets[(feature + 1) * samples] - batch.offsets[feature * samples]
-    keys, sources = np.empty(most, np.int64), np.empty(most, np.int64)
-    factors, count = np.empty(most * is_weighted, np.float32), 0
-    for place in range(len(readers)):
-        feature, _, first_column, is_mean = readers[place]
-        for sample in range(samples):
-            start, stop = (
-                batch.offsets[feature * samples + sample],
-                batch.offsets[feature * samples + sample + 1],
-            )
-            source, stride = sample * batch.width + first_column, 0
-            share = np.float32(1 / max(stop - start, 1) if is_mean else 1)
-            if feature < batch.unpooled:
-                source, stride, share = samples * batch.width, batch.item_dim, np.float32(1)
-            for at in range(start, stop):
-                row = rows[at] - first_row
-                keys[count], sources[count] = row << 32 | count, source + at * stride
-                if is_weighted:
-                    factors[count] = share * batch.weights[at] if len(batch.weights) else share
-                count += (row >> STRIPE_BITS) & (parts - 1) == part  # a branch could not be predicted
-    keys = _sort_by_row(keys[:count], table_rows)
-
-    found = Runs(
-        np.empty(count + 1, np.int64),
-        np.empty(count + 1, np.int64),
-        np.zeros(count + AHEAD, np.int64),
-        np.empty(count * is_weighted, np.float32),
-    )
-    runs, last = 0, -1
-    for at, key in enumerate(keys):
-        found.addresses[at] = np.int64(batch.values.ctypes.data) + 4 * sources[key & 0xFFFFFFFF]
-        if is_weighted:
-            found.factors[at] = factors[key & 0xFFFFFFFF]
-        found.rows[runs], found.bounds[runs] = key >> 32, at
-        runs, last = runs + (key >> 32 != last), key >> 32
-    found.bounds[runs] = count
-    return Runs(found.rows[:runs], found.bounds[: runs + 1], found.addresses, found.factors)
-
-
-@jit
-def _sort_by_row(keys: np.ndarray, table_rows: int) -> np.ndarray:
-    """A stable radix sort by the keys' upper halves, on only the digits that the table's rows have."""
-    bits = 4
-    while bits < MAX_DIGIT_BITS and 1 << bits < len(keys):  # few keys are quicker with few bins
-        bits += 1
-    spare, shift, mask = np.empty_like(keys), 32, (1 << bits) - 1
-    while (table_rows - 1) >> (shift - 32):
-        starts = np.zeros(mask + 2, np.uint32)
-        for key in keys:
-            starts[(key >> shift & mask) + 1] += 1
-        for digit in range(mask):
-            starts[digit + 1] += starts[digit]
-        for key in keys:
-            spare[starts[key >> shift & mask]] = key
-            starts[key >> shift & mask] += 1
-        keys, spare, shift = spare, keys, shift + bits
-    return keys
 
 
 @jit(fastmath={"reassoc"})  # the freedom to reorder lets the sum be vectorised
@@ -154,9 +70,8 @@ def part_stepper(rule: Rule) -> Callable[..., None]:
         all_moments, all_squares = np.int64(store.moments.ctypes.data), np.int64(store.squares.ctypes.data)
         for run in range(len(runs.rows)):
             coming = runs.rows[min(run + RUNS_AHEAD, len(runs.rows) - 1)]
-            for byte in range(
-                4 * (first_element + coming * dim), 4 * (first_element + (coming + 1) * dim), 64
-            ):
+            first_byte = 4 * (first_element + coming * dim)
+            for byte in range(first_byte, first_byte + 4 * dim, 64):
                 prefetch(weights + byte)
                 if has_moments:
                     prefetch(all_moments + byte)
@@ -174,20 +89,15 @@ def part_stepper(rule: Rule) -> Callable[..., None]:
             else:
                 sum_rows(listed, length, dim, summed)
 
-            row, byte, decay = (
-                first_row + runs.rows[run],
-                4 * (first_element + runs.rows[run] * dim),
-                np.float32(1),
-            )
+            row, byte = first_row + runs.rows[run], 4 * (first_element + runs.rows[run] * dim)
+            decay = np.float32(1)
             if len(store.stamps):
                 decay, store.stamps[row] = np.exp(settings.log_decay - store.stamps[row]), settings.log_decay
             mean_square = _sum_of_squares(summed, dim) / np.float32(dim) if by_row else zero
             row_square = square = store.squares[row] if by_row else zero
             grads, values = pointer(summed, np.float32), pointer(weights + byte, np.float32)
-            moments, squares = (
-                pointer(all_moments + byte, np.float32),
-                pointer(all_squares + byte, np.float32),
-            )
+            moments = pointer(all_moments + byte, np.float32)
+            squares = pointer(all_squares + byte, np.float32)
             for column in range(dim):
                 grad = grads[column]
                 step, moment, square = update(
@@ -218,7 +128,7 @@ def part_stepper(rule: Rule) -> Callable[..., None]:
         total = np.empty(MAX_DIM, np.float32)  # a row's summed gradient
         while task < len(tasks):
             table, part, parts = tasks[task]
-            step_runs(store, table, _find_runs(store, batch, rows, table, part, parts), total, settings)
+            step_runs(store, table, find_runs(store, batch, rows, table, part, parts), total, settings)
             task = take_task(taken)
 
     return step_parts

@@ -99,10 +99,8 @@ def _pool_bags(
 ) -> None:
     for bag in range(len(bounds) - 1):
         done, length = bounds[bag] - bounds[0], bounds[bag + 1] - bounds[bag]
-        target, listed = (
-            np.int64(out.ctypes.data) + 4 * bag * stride,
-            np.int64(addresses.ctypes.data) + 8 * done,
-        )
+        target = np.int64(out.ctypes.data) + 4 * bag * stride
+        listed = np.int64(addresses.ctypes.data) + 8 * done
         if len(factors):
             sum_weighted_rows(listed, length, dim, target, np.int64(factors.ctypes.data) + 4 * done)
         else:

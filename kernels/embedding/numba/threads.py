@@ -27,7 +27,7 @@ def thread_count(values: int) -> int:
     return threads if _parallel and values >= threads * THREAD_VALUES else 1
 
 
-def in_threads(threads: int, work: Callable[..., Result], *arguments: object) -> list[Result]:
+def in_torch_threads(threads: int, work: Callable[..., Result], *arguments: object) -> list[Result]:
     """Call `work(taken, *arguments)` once in each thread, and return the results in any order.
 
     `work` is compiled code that releases the GIL. It gets its tasks from `take_task(taken)`.

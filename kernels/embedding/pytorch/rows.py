@@ -88,10 +88,10 @@ def update(
         squares = store.squares[block.first_row :, None] if by_row else block.matrix(store.squares)
         squared = grad.square().mean(1, keepdim=True) if by_row else grad.square()
     state = [0.0 if buffer is None else buffer.index_select(0, local) for buffer in (moments, squares)]
-    step, *state = rule.update_with(sqrt=torch.sqrt)(settings, grad, squared, *state)
+    step, *stepped = rule.update_with(sqrt=torch.sqrt)(settings, grad, squared, *state)
     values = read_rows(store, block, rows).sub_(step)
     matrix.index_copy_(0, local, _stored(store, values, rows, store.settings[STEPS]))
-    for buffer, new in zip((moments, squares), state, strict=True):
+    for buffer, new in zip((moments, squares), stepped, strict=True):
         if buffer is not None:
             buffer.index_copy_(0, local, new)
     if store.stamps is not None:

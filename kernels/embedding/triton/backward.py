@@ -92,7 +92,7 @@ def sum_kernel(
         whole, places = tl.zeros([1, WIDTH], tl.float32), start + tl.arange(0, STRIDE)[:, None]
         payload = payload_at(order, places)
         for taken in range(STRIDE, chunk + 1, STRIDE):
-            found = read_gradients(order, grad, weights, payload, table.dim, UNIT, WIDTH, ALIGN)
+            found = read_gradients(order, grad, weights, payload, True, table.dim, UNIT, WIDTH, ALIGN)
             payload = payload_at(order, places + tl.minimum(taken, chunk - STRIDE))
             whole += tl.sum(found, 0, keep_dims=True)
         tl.store(edge, whole, exists)
@@ -108,10 +108,12 @@ def sum_kernel(
     has_head = after == earlier
     payloads, following = load_entries(order, first, left > DEPTH, DEPTH)
     for done in range(0, stretch, DEPTH):
-        rows, gradients = (after,) + following, ()  # noqa: RUF005
+        rows = (after,) + following  # noqa: RUF005, since Triton cannot unpack a tuple
+        gradients = ()  # type: tuple
         for nth in tl.static_range(DEPTH):
-            gradients += (read_gradients(order, grad, weights, payloads[nth], table.dim, UNIT, WIDTH, ALIGN),)
-        states = ()
+            source, live = payloads[nth], rows[nth] != NO_ROW
+            gradients += (read_gradients(order, grad, weights, source, live, table.dim, UNIT, WIDTH, ALIGN),)
+        states = ()  # type: tuple
         for nth in tl.static_range(DEPTH if summed is None else 0):
             owned = (rows[nth] != rows[nth + 1]) & (rows[nth] != earlier)
             states += (load_for_update(store, table, rows[nth], owned, ROWWISE, WIDTH),)

@@ -30,7 +30,7 @@ def load_entries(
 
     `goes_on` says whether the table has a lookup after the last of them.
     """
-    payloads, following = (), ()
+    payloads, following = (), ()  # type: tuple, tuple
     for nth in tl.static_range(DEPTH):
         payloads += (payload_at(order, first + nth),)
         following += (row_at(order, first + nth + 1, goes_on if nth == DEPTH - 1 else True),)
@@ -54,17 +54,18 @@ def open_chunk(order: LookupOrder, start: tl.tensor, TILE: tl.constexpr) -> tupl
 
 @triton.jit
 def read_gradients(
-    order: LookupOrder, grad: tl.tensor, weights: tl.tensor, payload: tl.tensor, dim: tl.tensor,
-    UNIT: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
+    order: LookupOrder, grad: tl.tensor, weights: tl.tensor, payload: tl.tensor, live: tl.tensor,
+    dim: tl.tensor, UNIT: tl.constexpr, WIDTH: tl.constexpr, ALIGN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The [n, WIDTH] float32 gradients of [n, 1] payloads, times their weights and their means' factors.
 
-    Padding reads the batch's first gradient, which saves a mask.
+    Padding is not `live`. It reads the start of `grad`, which saves a mask.
     """
     source, column = payload, tl.arange(0, WIDTH)[None, :]
     if order.details is not None:
         halves = order.details.to(tl.pointer_type(tl.uint32)) + 2 * payload.to(tl.int64)
-        factor, source = tl.load(halves).to(tl.float32, bitcast=True), tl.load(halves + 1)
+        factor = tl.load(halves, live, other=0).to(tl.float32, bitcast=True)
+        source = tl.load(halves + 1, live, other=0)
         if weights is not None:
             factor *= tl.load(weights + payload.to(tl.int64))
     start = source.to(tl.int64) * UNIT

@@ -30,7 +30,7 @@ def weight_kernel(
         table = load_table_info(store, number, ALIGN, DIM)
         at = start + tl.arange(0, ROWS)[:, None]
         row, place = row_at(order, at, True), payload_at(order, at)
-        products = read_gradients(order, grad, None, place, table.dim, UNIT, WIDTH, ALIGN)
+        products = read_gradients(order, grad, None, place, row != NO_ROW, table.dim, UNIT, WIDTH, ALIGN)
         products *= read_rows(store, table, row, row != NO_ROW, WIDTH)
         tl.store(out + place.to(tl.int64), tl.sum(products, 1, keep_dims=True), row != NO_ROW)
 
