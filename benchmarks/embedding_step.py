@@ -38,7 +38,7 @@ class Times:
     forward: float
     # The rest are for a GPU.
     eager_step: float | None = None  # without a CUDA graph, and with batches of varying size
-    host_step: float | None = None  # the host's time to queue such a step
+    host_step: float | None = None  # the host's time to queue such a step, with autograd in one thread
     scratch_bytes: int | None = None  # the peak of a step, beyond the tables, batch, output and gradient
 
 
@@ -137,10 +137,6 @@ def main() -> None:
     options = parser.parse_args()
     bandwidth = bytes_per_microsecond()
     machine = describe_machine() | {"copy": f"{bandwidth / 1e3:,.0f} GB/s"}
-    if DEVICE == "cuda":
-        leaf, ones = torch.ones(1, device=DEVICE, requires_grad=True), torch.ones(1, device=DEVICE)
-        least = host_microseconds([lambda: leaf.clone().backward(ones)] * 8)
-        machine["host time of the least forward and backward"] = f"{least:,.0f} us"
     print("; ".join(f"{key}: {value}" for key, value in machine.items()), HEADER, sep="\n")
     results = {}
     for name in options.only or [*STANDARD, *(ODD | SWEEP if options.sweep else ())]:

@@ -54,13 +54,18 @@ def microseconds(calls: Sequence[Callable[[], object]], *, captured: bool = True
 
 
 def host_microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """As `microseconds`, but only the host's time to queue the calls. Each round starts with an idle GPU."""
+    """As `microseconds`, but only the host's time to queue the calls. Each round starts with an idle GPU.
+
+    Backward runs in the calling thread. Otherwise this would count the wake-up of autograd's thread, which a
+    model pays once for all its layers.
+    """
     seconds = []
     for _ in range(12):
         torch.cuda.synchronize()
         started = time.perf_counter()
-        for call in calls:
-            call()
+        with torch.autograd.set_multithreading_enabled(False):
+            for call in calls:
+                call()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds) / len(calls) * 1e6
 

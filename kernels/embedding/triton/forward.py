@@ -106,11 +106,15 @@ def pool_kernel(
     bags, first_bag = tl.minimum(span, samples - first_sample), feature * samples + first_sample
     target = out + first_sample * stride + aligned(first_column, ALIGN) + column
 
-    starts, lengths, broken = _load_bags(offsets, first_bag + lane, lane < bags, count)
-    lengths, bad = tl.where(lengths > limit, 0, lengths), -1
-    if (span > ROWS) | (tl.max(lengths) <= tl.sum(tl.cdiv(lengths, ROWS))):
+    first_lengths, first_broken = _load_bags(offsets, first_bag + lane, lane < bags, count)[1:]
+    first_lengths, bad = tl.where(first_lengths > limit, 0, first_lengths), -1
+    if (span > ROWS) | (tl.max(first_lengths) <= tl.sum(tl.cdiv(first_lengths, ROWS))):
         for done in range(0, bags, ROWS):
+            # Do not carry the lengths over from the iteration before. Where a carried value only bounds an
+            # inner loop, Triton 3.6 wrongly keeps its first value.
+            starts, lengths, broken = _load_bags(offsets, first_bag + done + lane, done + lane < bags, count)
             _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
+            lengths = tl.where(lengths > limit, 0, lengths)
             totals = tl.zeros([ROWS, WIDTH], tl.float32)
             index = tl.load(indices + starts, lengths > 0, other=0)
             at, stops = starts, starts + lengths
@@ -121,11 +125,8 @@ def pool_kernel(
             if is_mean:
                 totals *= 1.0 / tl.maximum(lengths, 1)
             tl.store(target + (done + lane) * stride, totals, (done + lane < bags) & (column < table.dim))
-            coming = done + ROWS + lane
-            starts, lengths, broken = _load_bags(offsets, first_bag + coming, coming < bags, count)
-            lengths = tl.where(lengths > limit, 0, lengths)
     else:
-        _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(broken))
+        _report_fault(store, batch_fault, BAD_OFFSETS, tl.max(first_broken))
         for bag in range(bags):
             start, length, _ = _load_bags(offsets, first_bag + bag, True, count)
             length = tl.where(length > limit, 0, length)
