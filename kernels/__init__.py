@@ -1,7 +1,7 @@
-"""Embedding tables with a fused optimiser: Triton kernels on a GPU, sparse PyTorch on a CPU.
+"""Embedding tables with a fused optimiser: Triton kernels on a GPU, and Numba or PyTorch on a CPU.
 
-This package needs only torch and Triton. The three names below are public, and its modules are private.
-docs/kernels.md describes the API and the layout of the code.
+This package needs only torch and Triton, and uses Numba if it is installed. The three names below are public,
+and its modules are private. docs/kernels.md describes the API and the layout of the code.
 """
 
 from ctrflow.kernels.embedding.layout import Table

@@ -13,8 +13,8 @@ TILE = 2048  # lookups that one Triton program sorts
 class LookupOrder(NamedTuple):
     """Views of one int64 buffer, whose size depends on the batch's size and not on its ids.
 
-    A tile is TILE consecutive entries, all of one table. The PyTorch back end uses only `fault` and
-    `entries`, in which it keeps each lookup's row, unsorted.
+    A tile is TILE consecutive entries, all of one table. The Numba and PyTorch back ends use only `fault` and
+    `entries`, in which they keep each lookup's row, unsorted.
     """
 
     fault: Tensor  # [1]: this batch's fault code

@@ -15,7 +15,7 @@ def round_stochastically(values: Tensor, rows: Tensor, steps: Tensor, dtype: tor
     """Round [n, dim] float32 `values` to one of their two neighbours in `dtype`, without bias.
 
     Noise is added to the bits that are then dropped. The noise is a hash of the step, the row and the column,
-    so runs repeat, replicas agree, and so do the two back ends.
+    so runs repeat, replicas agree, and so do the back ends.
     """
     dropped = 13 if dtype == torch.float16 else 16
     seed = _mix(_mix(steps.long().int()) + rows.int())[:, None]

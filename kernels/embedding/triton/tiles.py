@@ -37,7 +37,7 @@ class Tile(NamedTuple):
     warps: int
 
     def register_limit(self, registers: int) -> dict[str, int]:
-        """The launch option that sets a thread's registers. Wide rows get none, and AMD has none."""
+        """The option that limits a thread's registers. It is left out for wide rows, and on AMD."""
         return {"maxnreg": registers} if self.width <= 128 and not torch.version.hip else {}
 
     def arguments(self) -> dict[str, int]:
