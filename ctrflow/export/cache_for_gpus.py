@@ -1,5 +1,6 @@
 """Fitting clusters for tables in host memory, with the knowledge of how many rows the GPU will hold."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from ctrflow.config.schema import CacheConfig, TableType
 from ctrflow.export.cache_samples import count_reads, fitted_sets
 from ctrflow.features.state import FittedFeatures
 from ctrflow.threads import in_threads
+
+log = logging.getLogger(__name__)
 
 
 def fit_for_gpus(
@@ -34,7 +37,15 @@ def fit_for_gpus(
     """
     percents = sorted(set(config.gpu_percents))
     tables = [_stand_in(features, table, kind) for table in layout]
-    hot = [_hot_ids(GpuCaches(folder, features, layout, tables, clustered, percent)) for percent in percents]
+    shares = [GpuCaches(folder, features, layout, tables, clustered, percent) for percent in percents]
+    for caches in (caches for caches in shares if any(caches.clusters) and not caches.maps_fit):
+        log.warning(
+            "Warning: a server would turn the cache off at the %g in cache.gpu_percents, since the cache's "
+            "maps alone need %.1f%% of the tables' size. Raise that percentage, or remove it.",
+            caches.percent,
+            caches.map_percent,
+        )
+    hot = [_hot_ids(caches) for caches in shares]
     fitted: list[dict[int, Clusters]] = [{} for _ in percents]
     for coder in hot[0]:
         sets, rows = fitted_sets(shards, features, coder), features.coders[coder].rows

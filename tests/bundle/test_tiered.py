@@ -97,3 +97,17 @@ def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, ha
     assert tables.saved.tolist() == [0, saved, 0, saved]
     if device.type == "cuda":
         assert torch.equal(out, tables(indices, offsets))
+
+
+@pytest.mark.parametrize(("kind", "dim"), [("fp32", 19), ("int8", 10)])
+def test_a_sequences_rows_are_read_from_either_tier_and_no_further(tmp_path, on_triton, kind, dim):
+    from ctrflow.bundle.gpu.tiered import ColdTier, TableLookup, TieredTables
+
+    device, rng = torch.device(on_triton["device"]), np.random.default_rng(1)
+    table = case(tmp_path, kind, dim, [])[1].with_sums(None)
+    cold, placement = ColdTier([table], device, is_on_host=True), Placement(rng.random(ROWS) < 0.5, None)
+    tables = TieredTables(cold, [TableLookup(0, False, False)], [placement], sequence_tables=[0])
+    ids = rng.integers(ROWS, size=300, dtype=np.int32)
+    found = tables.items(0, torch.tensor(ids, device=device), torch.tensor(277, device=device)).cpu().numpy()
+    np.testing.assert_allclose(found[:277], table.values(ids[:277]), atol=1e-6)
+    assert found.shape == (300, dim) and not found[277:].any()

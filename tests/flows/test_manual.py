@@ -30,6 +30,7 @@ NOT_TYPED = {
     r"python benchmarks/": "is a benchmark",
     r"ctrflow up ": "runs in tests/stack",
     r"ctrflow serve .*--device cuda": "needs a GPU, and runs in tests/bundle/test_gpu.py",
+    r"\S+ compute-sanitizer ": "needs a GPU, and NVIDIA's toolkit",
     r"ctrflow deploy |ctrflow serve .*--host |prefect ": "runs in tests/infra",
     r"cd infra|for name|    echo|done|docker ": "needs Docker, and tests/infra starts its services without",
     r"torchrun ": "runs in tests/training/test_launch.py",

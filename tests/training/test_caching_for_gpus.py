@@ -70,15 +70,17 @@ def test_a_gpus_clusters_get_their_own_sums_and_not_the_stored_ones(fitted):
         np.testing.assert_allclose(table.sums[numbers], table.rows[terms].sum(axis=1), atol=1e-6)
 
 
-def test_a_refresh_adds_the_clusters_and_is_judged_by_host_reads(fitted):
+def test_a_refresh_adds_the_clusters_and_is_judged_by_host_reads(fitted, caplog):
     rows = read_partition(partitions(fitted.split, "train")[0])
     general = refresh_caches(fitted.bundle, rows, CacheConfig(enabled=True, budget=0.25)).bundle
     assert Traffic(general).gpu_percents() == []
     new = refresh_caches(general, rows, CacheConfig(budget=0.25, gpu_percents=[30]))
     assert Traffic(new.bundle).gpu_percents() == [30]
     assert 0 < new.reads_after < 0.95 * new.reads_before
+    assert "cache.gpu_percents" not in caplog.text
     no_room = refresh_caches(general, rows, CacheConfig(budget=0.25, gpu_percents=[1e-5]))
     assert no_room.reads_after == no_room.reads_before  # a server would turn both caches off
+    assert "at the 1e-05 in cache.gpu_percents" in caplog.text
 
 
 @pytest.mark.parametrize("percent", [0, 101])
