@@ -25,12 +25,27 @@ def _cross_layers(width: int, rank: int, layers: int) -> nn.ModuleList:
     )
 
 
-class DensePart(nn.Module):
-    """Gives the loss. Widths are padded to multiples of `align`."""
+class PaddedModel(nn.Module):
+    """A model's dense part, which gives the loss. Its widths are padded to multiples of `align`."""
+
+    def __init__(self, align: int) -> None:
+        super().__init__()
+        self.align = align
+
+    def _up(self, width: int) -> int:
+        return -(-width // self.align) * self.align
+
+    def _padded(self, x: Tensor) -> Tensor:
+        missing = self._up(x.shape[1]) - x.shape[1]
+        return pad(x, (0, 0) * (x.dim() - 2) + (0, missing)) if missing else x
+
+
+class DensePart(PaddedModel):
+    """DLRM, DCNv2 or DeepFM, as in its paper."""
 
     def __init__(self, case: Case, align: int) -> None:
-        super().__init__()
-        model, self.align = case.model.read_options(), align
+        super().__init__(align)
+        model = case.model.read_options()
         self.kind, self.dim, count = case.model.type, model.embedding_dim, len(case.workload.rows) + 1
         if self.kind == "deepfm":
             self.vectors = nn.Parameter(torch.randn(DENSE, self.dim) * 0.01)
@@ -44,13 +59,6 @@ class DensePart(nn.Module):
         elif self.kind == "dcn_v2":
             self.cross = _cross_layers(width, model.cross_rank, model.cross_layers)
         self.top = nn.Sequential(*_mlp(width, *model.hidden), nn.Linear(model.hidden[-1], 1))
-
-    def _up(self, width: int) -> int:
-        return -(-width // self.align) * self.align
-
-    def _padded(self, x: Tensor) -> Tensor:
-        missing = self._up(x.shape[1]) - x.shape[1]
-        return pad(x, (0, 0) * (x.dim() - 2) + (0, missing)) if missing else x
 
     def forward(self, dense: Tensor, pooled: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
@@ -72,15 +80,15 @@ class DensePart(nn.Module):
             return binary_cross_entropy_with_logits(self.top(x)[:, 0].float() + extra, labels)
 
 
-class DefaultDensePart(DensePart):
+class DefaultDensePart(PaddedModel):
     """The default model: DCNv2 with no bottom MLP, and with the pairs' dot products and a linear term.
 
     `pooled` has the embeddings, and then `id_width` columns for each id's weight, of which the first is used.
     """
 
     def __init__(self, case: Case, align: int, id_width: int) -> None:
-        nn.Module.__init__(self)
-        model, self.align, self.id_width = case.model.read_options(), align, id_width
+        super().__init__(align)
+        model, self.id_width = case.model.read_options(), id_width
         self.count, self.dim = len(case.workload.rows), model.embedding_dim
         first, second = torch.tril_indices(self.count, self.count, offset=-1)
         self.register_buffer("pairs", first * self._up(self.count) + second)
@@ -104,7 +112,7 @@ class DefaultDensePart(DensePart):
             return binary_cross_entropy_with_logits(deep + linear, labels)
 
 
-def _build(case: Case, align: int, id_width: int) -> tuple[DensePart, Workload]:
+def _build(case: Case, align: int, id_width: int) -> tuple[PaddedModel, Workload]:
     """The model's dense part, and its tables. A linear term has a table of `id_width` for each feature."""
     workload = case.workload
     if not getattr(case.model.read_options(), "linear", False):

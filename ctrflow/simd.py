@@ -52,16 +52,8 @@ def _generate(
         done = builder.sub(dim, left)
         with cgutils.for_range(builder, builder.udiv(left, word(width))) as tiles:
             column = builder.add(done, builder.mul(tiles.index, word(width)))
-            _add_tile(
-                builder,
-                width,
-                addresses,
-                count,
-                builder.mul(column, word(4)),
-                target,
-                adds_to_target,
-                *factors,
-            )
+            byte = builder.mul(column, word(4))
+            _add_tile(builder, width, addresses, count, byte, target, adds_to_target, *factors)
         left = builder.urem(left, word(width))
     return context.get_dummy_value()
 

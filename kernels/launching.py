@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 Signature = Hashable
+_NO_PROFILER_HOOKS = None, None, None  # a launch's metadata, and the hooks that run before and after it
 
 
 def signature_of(first: Tensor, *others: Tensor | None) -> Signature:
@@ -37,14 +38,17 @@ class BoundKernel:
         if (compiled := self._compiled) is None:
             self._launch_through_triton(grid, arguments)
         elif grid[0]:
-            stream, hooks = self._current_stream(self._device), (None, None, None)
-            compiled.run(
-                *grid, 1, stream, compiled.function, compiled.packed_metadata, *hooks, *arguments, *self._last
+            stream, handles = (
+                self._current_stream(self._device),
+                (compiled.function, compiled.packed_metadata),
             )
+            compiled.run(*grid, 1, stream, *handles, *_NO_PROFILER_HOOKS, *arguments, *self._constexpr_values)
 
     def _launch_through_triton(self, grid: tuple[int, int], arguments: tuple[object, ...]) -> None:
+        """Let Triton compile and launch the kernel, and keep what a direct launch needs."""
         if compiled := self._kernel[grid](*arguments, **self._constants):  # the interpreter returns None
-            self._last = [self._constants[name] for name in self._kernel.arg_names[len(arguments) :]]
+            constexpr_names = self._kernel.arg_names[len(arguments) :]
+            self._constexpr_values = [self._constants[name] for name in constexpr_names]
             self._device = driver.active.get_current_device()
             self._current_stream = driver.active.get_current_stream
             self._compiled = compiled

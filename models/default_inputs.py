@@ -10,7 +10,7 @@ from ctrflow.config.model import CommonOptions
 from ctrflow.models.attention import TargetAttention
 from ctrflow.models.base import Architecture
 from ctrflow.models.batch import EMBEDDINGS, FeatureBatch, Fields
-from ctrflow.models.layers import DotInteraction, is_narrow, join, lowered, uses_kernels
+from ctrflow.models.layers import DotInteraction, join, lowered, runs_in_16_bits, uses_kernels
 from ctrflow.models.linear_term import LINEAR, LinearTerm, linear_tables
 
 MAX_PAIRED_FEATURES = 100  # with more embeddings, `pairs` is off by default
@@ -98,7 +98,7 @@ class DefaultInputs(Architecture):
         """
         pooled, numbers = batch.pooled, batch.numbers
         is_usual = not (self.attention or self.projections or numbers.requires_grad)
-        if not (self.linear and self.pairs and is_usual and uses_kernels(pooled) and is_narrow(pooled)):
+        if not (self.linear and self.pairs and is_usual and uses_kernels(pooled) and runs_in_16_bits(pooled)):
             return None
         from ctrflow.kernels.dense import inputs
 

@@ -33,7 +33,7 @@ def lowered(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-def is_narrow(x: Tensor) -> bool:
+def runs_in_16_bits(x: Tensor) -> bool:
     """Whether matrix products with `x` run in 16 bits."""
     return x.element_size() < 4 or torch.is_autocast_enabled(x.device.type)
 
@@ -55,7 +55,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     torch gives a float32 matrix product to MKL, but a convolution to oneDNN. Where that is twice as fast, a
     large product is written as a 1 x 1 convolution over an image of one pixel for each row.
     """
-    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or is_narrow(x):
+    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or runs_in_16_bits(x):
         return linear(x, weight, bias)
     if x.dim() != 2 or len(x) * weight.numel() < LARGE_PRODUCT or not convolves_faster():
         return linear(x, weight, bias)
@@ -167,7 +167,7 @@ class CrossLayers(nn.Module):
         ]
         values = x0.numel() + (0 if tail is None else tail.numel())
         # In float32 the kernel's products miss the tensor cores, and cuBLAS is ten times as fast.
-        if uses_kernels(x0) and self._is_aligned and values < 2**31 and is_narrow(x0):
+        if uses_kernels(x0) and self._is_aligned and values < 2**31 and runs_in_16_bits(x0):
             from ctrflow.kernels.dense.cross import Cross
 
             return Cross.apply(lowered(x0), tail, *(parameter for layer in layers for parameter in layer))

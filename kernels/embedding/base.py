@@ -75,9 +75,11 @@ class EmbeddingBase(nn.Module):
         Unless one was chosen, it is `triton` on a GPU. It is `numba` on a CPU if Numba is installed, and
         otherwise `torch`.
         """
-        if self._backend or self._fault.is_cuda:
-            return self._backend or "triton"
-        return "numba" if self._fault.is_cpu and _has_numba() else "torch"
+        if self._backend:
+            return self._backend
+        if self._weight.is_cuda:
+            return "triton"
+        return "numba" if self._weight.is_cpu and _has_numba() else "torch"
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Look up and pool a batch of bags.
@@ -153,14 +155,15 @@ class EmbeddingBase(nn.Module):
         return rows
 
     def _store(self) -> Store:
-        return Store(*self._device_layout, self._fault, *map(self._buffers.__getitem__, _BUFFERS))  # type: ignore[arg-type]
+        buffers: dict[str, Any] = self._buffers  # quicker than a module's attributes, and read at every step
+        return Store(*self._device_layout, self._fault, *[buffers[name] for name in _BUFFERS])
 
     def _implementation(self) -> ModuleType:
         """The back end's module. It is imported on first use, since a CPU machine need not have Triton."""
         backend = self.backend
-        if backend == "triton" and not (self._fault.is_cuda or "TRITON_INTERPRET" in os.environ):
+        if backend == "triton" and not (self._weight.is_cuda or "TRITON_INTERPRET" in os.environ):
             raise ValueError(f"The Triton back end needs a GPU, but the tables are on {self._weight.device}.")
-        if backend == "numba" and not self._fault.is_cpu:
+        if backend == "numba" and not self._weight.is_cpu:
             raise ValueError(f"The Numba back end needs a CPU, but the tables are on {self._weight.device}.")
         return _import_backend("pytorch" if backend == "torch" else backend)
 
@@ -172,7 +175,7 @@ class EmbeddingBase(nn.Module):
                 self._implementation().forward(self._layout, self._store(), batch.contiguous(), out, order)
 
     def _run_backward(self, batch: Lookups, buffer: Tensor, grad: Tensor, weight_grad: Tensor | None) -> None:
-        """Autograd calls this only for a subclass that sets `_IS_TRAINABLE`."""
+        """The backward pass. Autograd calls it only for a subclass that sets `_IS_TRAINABLE`."""
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -2,7 +2,8 @@
 
 An operator finds its embedding module by an integer key. If the tables were arguments, the compiler would
 have to treat backward as changing its inputs, and could copy the tables whole.
-Eager code does not come here, since the call of an operator takes longer than a small batch's whole step.
+
+Eager code uses a plain autograd function in `base.py`, which the host calls faster than an operator.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,8 @@ from torch import Tensor
 from ctrflow.kernels.embedding.arguments import Lookups
 
 Forward = Callable[[Lookups, Tensor, Tensor], None]  # takes the batch, the output and the lookup order
-# Takes the batch, the lookup order, the output's gradient, and any tensor for the per-sample weights'
-# gradient.
+# Takes the batch, the lookup order and the output's gradient. The last argument receives the gradient of the
+# per-sample weights, and is None if they need none.
 Backward = Callable[[Lookups, Tensor, Tensor, Tensor | None], None]
 
 

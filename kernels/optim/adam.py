@@ -22,8 +22,8 @@ class Adam(Rule):
         """The step to subtract from the rows, and their new state."""
         moments = moments + (grad - moments) * settings.one_minus_beta1
         squares = squares + (squared - squares) * settings.one_minus_beta2
-        denominator = sqrt(squares * settings.unbias2) + settings.eps
-        return moments * (settings.lr * settings.unbias1) / denominator, moments, squares
+        denominator = sqrt(squares * settings.inverse_bias_correction2) + settings.eps
+        return moments * (settings.lr * settings.inverse_bias_correction1) / denominator, moments, squares
 
     def default_learning_rate(self, base_rate: float) -> float:
         """Adam's steps do not shrink as Adagrad's do, so it needs a far lower rate."""

@@ -21,8 +21,8 @@ class Hyperparameters(NamedTuple):
     def for_step(self) -> "StepSettings":
         """What a rule is given in the current step."""
         lr, eps, beta1, beta2, _, steps, log_decay = self
-        unbias1, unbias2 = (1 / (1 - beta ** max(steps, 1)) for beta in (beta1, beta2))
-        return StepSettings(lr, eps, beta1, beta2, 1 - beta1, 1 - beta2, unbias1, unbias2, log_decay)
+        first, second = (1 / (1 - beta ** max(steps, 1)) for beta in (beta1, beta2))
+        return StepSettings(lr, eps, beta1, beta2, 1 - beta1, 1 - beta2, first, second, log_decay)
 
 
 class StepSettings(NamedTuple):
@@ -34,8 +34,8 @@ class StepSettings(NamedTuple):
     beta2: float
     one_minus_beta1: float
     one_minus_beta2: float
-    unbias1: float  # 1 / (1 - beta1 ** steps)
-    unbias2: float  # 1 / (1 - beta2 ** steps)
+    inverse_bias_correction1: float  # 1 / (1 - beta1 ** steps)
+    inverse_bias_correction2: float  # 1 / (1 - beta2 ** steps)
     log_decay: float
 
 

@@ -64,7 +64,7 @@ def error(actual, expected):
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_matches_float64(on_triton, monkeypatch, case, dtype):
     monkeypatch.setattr(layers, "uses_kernels", lambda x: x.dtype != torch.float64)
-    monkeypatch.setattr(layers, "is_narrow", lambda x: True)
+    monkeypatch.setattr(layers, "runs_in_16_bits", lambda x: True)
     torch.manual_seed(0)
     make, widths = CASES[case]
     for samples in SAMPLES:
@@ -102,7 +102,7 @@ def test_the_default_models_fused_inputs_match_float64(
 
     for module in (layers, default_inputs):
         monkeypatch.setattr(module, "uses_kernels", lambda x: x.dtype != torch.float64)
-        monkeypatch.setattr(module, "is_narrow", lambda x: True)
+        monkeypatch.setattr(module, "runs_in_16_bits", lambda x: True)
     torch.manual_seed(0)
     fields = Fields(tuple(f"n{n}" for n in range(numbers)), tuple(f"c{n}" for n in range(ids)), tasks=tasks)
     model = DCNv2(fields, DCNv2Options(embedding_dim=dim, structure=structure, cross_rank=8, hidden=(8,)))

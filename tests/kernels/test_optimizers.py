@@ -24,7 +24,11 @@ class RowwiseRMSProp(Rule):
     @staticmethod
     def update(settings, grad, squared, moments, squares):
         squares = squares + (squared - squares) * settings.one_minus_beta2
-        return settings.lr * grad / (sqrt(squares * settings.unbias2) + settings.eps), moments, squares
+        return (
+            settings.lr * grad / (sqrt(squares * settings.inverse_bias_correction2) + settings.eps),
+            moments,
+            squares,
+        )
 
 
 @pytest.mark.parametrize("deferred", [False, True])

@@ -62,7 +62,7 @@ def backward(
     tables, bags = TableArrays.of(store), BatchArrays.of(layout, batch, grad.float())
     if offsets_fault(bags.offsets, batch.indices.shape[0]):  # autograd misses a change made through NumPy
         raise ValueError(CHANGED_BATCH)
-    settings, rows = StepSettings(*np.array(count_step(store, rule), np.float32)), order.entries.numpy()
+    settings = StepSettings(*np.array(count_step(store, rule), np.float32))
     threads = thread_count(int(bags.offsets[-1]) * layout.max_dim)
-    in_torch_threads(threads, part_stepper(rule), tables, bags, rows, threads, settings)
+    in_torch_threads(threads, part_stepper(rule), tables, bags, order.entries.numpy(), threads, settings)
     return None

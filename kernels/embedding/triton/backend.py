@@ -49,7 +49,7 @@ def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: Lo
 
     if streams.is_overlapping() or not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
         return sort_beside_lookup("tables")
-    with streams.overlapping():
+    with streams.overlapping():  # no dense layers follow here, so the sort takes a stream of high priority
         return sort_beside_lookup("sort")
 
 

@@ -248,7 +248,10 @@ class Forward:
 
 
 def _longest_usual_bag(bags: int, count: int) -> int:
-    """The length above which a bag goes to `long_bag_kernel`: far above the mean, and a warp's fair share."""
+    """The length above which a bag goes to `long_bag_kernel`.
+
+    Such a bag is far longer than the mean, and holds more than one program's share of the batch's ids.
+    """
     if count <= bags + tiles.LONG_BAG:  # looking for long bags would take longer than it is likely to save
         return count
     return min(max(tiles.LONG_BAG, 4 * count // bags, count // tiles.PROGRAMS), count)
@@ -260,6 +263,9 @@ def _span(bags: int, count: int, rows: int) -> int:
     Long bags are shared out finely, down to one for each program. Very short ones fill several tiles, since
     starting a program would otherwise take as long as its work.
     """
-    length, lookups = max(count, 1) / bags, max(count / tiles.PROGRAMS, rows)
-    span = max(min(tiles.SPAN_LOOKUPS / length, rows), tiles.SHORT_LOOKUPS / max(length, 1))
-    return 1 << (math.ceil(min(span, lookups / length)) - 1).bit_length()
+    mean_length = max(count, 1) / bags
+    in_one_tile = min(tiles.SPAN_LOOKUPS / mean_length, rows)
+    worth_a_program = tiles.SHORT_LOOKUPS / max(mean_length, 1)
+    to_fill_the_gpu = max(count / tiles.PROGRAMS, rows) / mean_length  # a small batch is cut more finely
+    span = math.ceil(min(max(in_one_tile, worth_a_program), to_fill_the_gpu))
+    return 1 << (span - 1).bit_length()  # rounded up to a power of two

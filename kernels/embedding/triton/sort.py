@@ -247,10 +247,8 @@ class Sort:
         """Launch the sort, which fills all of `order` but its `fault`."""
         layout, grid, bins = self._layout, (order.tile_table.shape[0], 1), 1 << self._bits
         counts = order.entries.new_empty(grid[0], bins, dtype=torch.int32)
-        buffers, features = (
-            (store, order, Scratch(torch.empty_like(order.entries), counts)),
-            len(layout.features),
-        )
+        buffers = (store, order, Scratch(torch.empty_like(order.entries), counts))
+        features = len(layout.features)
         samples = (batch.offsets.shape[0] - 1) // features
         sizes = (samples, batch.indices.shape[0], features, layout.unit, layout.width, layout.item_dim)
         self._expand(grid, *buffers, batch.indices, batch.offsets, *sizes)
