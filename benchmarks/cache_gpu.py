@@ -25,7 +25,7 @@ from ctrflow.bundle.cpu.cache_timing import in_turns
 from ctrflow.bundle.format.tables import read_tables
 from ctrflow.bundle.gpu.caches import GpuCaches
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.cache.placement import Placement, cold_reads
+from ctrflow.cache.placement import cold_reads
 from ctrflow.features.encoder.inputs import Bags
 
 WAYS = ("off", "on")
@@ -69,14 +69,11 @@ def time_scoring(bundles: Sequence[Bundle], drawn: Sequence[Bags]) -> list[float
 
 
 def host_reads(bundle: Bundle, percent: float, bags: Bags) -> float:
-    """For each id, counted on the CPU from the device's own maps."""
+    """For each id, counted on the CPU from the placement that the device was given."""
     folder, manifest, tables = bundle.folder, bundle.manifest, bundle.backend.tables
     coders, stored = manifest.clustered_coders if tables.cached_lookups else (), read_tables(folder, manifest)
-    (clusters,) = GpuCaches(folder, bundle.features, manifest.tables, stored, coders, percent).clusters
-    words = np.ascontiguousarray(tables.tiers.hot_index.cpu().numpy()[::2])
-    is_hot = np.unpackbits(words.view(np.uint8), bitorder="little").astype(bool)
-    places = tables.tiers.places[: len(stored[0].rows)].cpu().numpy()
-    return cold_reads(Placement(is_hot, places), clusters, *bags) / len(bags.indices)
+    caches = GpuCaches(folder, bundle.features, manifest.tables, stored, coders, percent)
+    return cold_reads(caches.placements[0], caches.clusters[0], *bags) / len(bags.indices)
 
 
 def bus_bytes_per_microsecond() -> float:

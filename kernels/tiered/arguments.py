@@ -12,15 +12,19 @@ class Tiers(NamedTuple):
 
     `rows`, `scales` and `sums` may be in pinned host memory, and the rest are on the GPU. `hot` is a cache
     there of the most read rows and sums.
+
+    A rank index describes a subset of a table's ids in a quarter of a byte for each id. For each 32 ids it
+    has two int32: the bit mask of those in the subset, and how many of the subset come before them.
     """
 
     rows: Tensor  # float32, float16 or uint8
     scales: Tensor | None  # float32 pairs, for uint8
     sums: Tensor  # float32. A table's sums are numbered after its rows
-    places: Tensor  # int32 for each row: its cluster's first sum * 8 + its number in the cluster, or -1
+    # The rank index of a table's clustered rows, and then an int32 for each of them: its cluster's first
+    # sum * 8 + its number in the cluster.
+    places: Tensor
     hot: Tensor | None  # float32 copies of some rows and sums
-    # An int32 pair for each 32 rows or sums: the bit mask of the hot ones, and how many hot ones come before.
-    hot_index: Tensor | None
+    hot_index: Tensor | None  # the rank index of those rows and sums
 
 
 class LookupInfo(NamedTuple):
@@ -43,7 +47,7 @@ class LookupInfo(NamedTuple):
 class LookupGroup(NamedTuple):
     """Lookups of one kind and dim, which one launch serves."""
 
-    lookups: Tensor  # [lookups, fields of Line] int64
+    lookups: Tensor  # [lookups, fields of LookupInfo] int64
     dim: int
     is_bag: bool  # False if each sample has exactly one id
     is_cached: bool  # whether bags are rewritten to read partial sums

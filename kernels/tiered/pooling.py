@@ -47,9 +47,19 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _find(index: tl.tensor, ids: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whether each id is in the subset that a rank `index` describes, and its number there if it is."""
+    pair = index + (ids >> 5) * 2
+    word, before = tl.load(pair, live, other=0), tl.load(pair + 1, live, other=0)
+    return word >> (ids & 31) & 1 != 0, before + _count_bits(word & ~(-1 << (ids & 31)))
+
+
+@triton.jit
 def _place(tiers: Tiers, lookup: LookupInfo, ids: tl.tensor) -> tl.tensor:
-    """Each id's entry of `Tiers.places`, or -1 for an id outside the table."""
-    return tl.load(tiers.places + lookup.first_place + ids, (ids >= 0) & (ids < lookup.rows), other=-1)
+    """Each id's entry of `Tiers.places`, or -1 for an id that is in no cluster, or outside the table."""
+    index = tiers.places + lookup.first_place
+    is_clustered, number = _find(index, ids, (ids >= 0) & (ids < lookup.rows))
+    return tl.load(index + 2 * tl.cdiv(lookup.rows, 32) + number, is_clustered, other=-1)
 
 
 @triton.jit
@@ -189,10 +199,7 @@ def _add_reads(
     row = read.to(tl.int64)
     is_cold = (row >= 0) & (row < lookup.rows + lookup.sums)
     if tiers.hot is not None and tiers.hot_index is not None:
-        entry = tiers.hot_index + lookup.first_index + (row >> 5) * 2
-        word = tl.load(entry, is_cold, other=0)
-        slot = tl.load(entry + 1, is_cold, other=0) + _count_bits(word & ~(-1 << (read & 31)))
-        is_hot = word >> (read & 31) & 1 != 0
+        is_hot, slot = _find(tiers.hot_index + lookup.first_index, read, is_cold)
         is_cold &= ~is_hot
         hot = tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM + column
         totals += tl.load(hot, is_hot & (column < DIM), other=0.0)

@@ -65,9 +65,9 @@ class GpuCaches:
 
     @property
     def map_percent(self) -> float:
-        """The percentage that is spent before any hot row: on places, the hot index and alignment."""
+        """The percentage that is spent before any hot row: on places, rank indices and alignment."""
         needed = sum(len(table.rows) // 4 + 16 * ALIGN for table in self._tables)
-        needed += sum(4 * clusters.rows + clusters.sums // 4 for clusters in self.clusters if clusters)
+        needed += sum(4 * len(one.members) + (one.rows + one.sums) // 4 for one in self.clusters if one)
         return 100 * needed / sum(table.size for table in self._tables)
 
     @property

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ctrflow.bundle.format.tables import StoredTable
+from ctrflow.cache.clusters import UNCLUSTERED
 from ctrflow.cache.placement import Placement
 from ctrflow.errors import CtrflowError
 from ctrflow.kernels.tiered.arguments import ALIGN, LookupGroup, LookupInfo, Tiers
@@ -73,9 +74,9 @@ class TieredTables:
         """
         self.min_samples = min_samples
         device, tables = cold.device, cold.tables
-        places = _flat([np.empty(0, np.int32) if p.places is None else p.places for p in placements], device)
+        places = _flat([_packed_places(placement.places) for placement in placements], device)
         has_hot_rows = any(placement.is_hot.any() for placement in placements)
-        index = _flat([_hot_index(p.is_hot if has_hot_rows else p.is_hot[:0]) for p in placements], device)
+        index = _flat([_rank_index(p.is_hot if has_hot_rows else p.is_hot[:0]) for p in placements], device)
         hot = _hot_rows(tables, placements, device)
         scales = cold.scales.values if len(tables[0].scales) else None
         fast = (hot.values, index.values) if has_hot_rows else (None, None)
@@ -163,12 +164,16 @@ def _pinned(count: int, dtype: np.dtype) -> Tensor:
     return values
 
 
-def _hot_index(is_hot: np.ndarray) -> np.ndarray:
-    """Returns one table's `Tiers.hot_index`.
+def _packed_places(places: np.ndarray | None) -> np.ndarray:
+    """Returns one table's part of `Tiers.places`, which leaves out the rows that are in no cluster."""
+    if places is None:
+        return np.empty(0, np.int32)
+    return np.append(_rank_index(places != UNCLUSTERED), places[places != UNCLUSTERED])
 
-    For each 32 rows, it has two int32: the bit mask of the hot ones, and how many hot rows come before them.
-    """
-    bits = np.append(is_hot, np.zeros(-len(is_hot) % 32, bool)).reshape(-1, 32)
+
+def _rank_index(is_in_subset: np.ndarray) -> np.ndarray:
+    """Returns the [ids / 32, 2] int32 rank index of a subset of ids, which `Tiers` explains."""
+    bits = np.append(is_in_subset, np.zeros(-len(is_in_subset) % 32, bool)).reshape(-1, 32)
     words, counts = np.packbits(bits, axis=1, bitorder="little").view("<i4")[:, 0], bits.sum(axis=1)
     return np.stack([words, (np.cumsum(counts) - counts).astype(np.int32)], axis=1)
 
