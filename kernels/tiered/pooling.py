@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,11 +19,22 @@ from ctrflow.kernels.tiered.arguments import ALIGN as TABLE_ALIGN
 from ctrflow.kernels.tiered.arguments import LookupGroup, LookupInfo, Tiers
 
 ALIGN = tl.constexpr(TABLE_ALIGN)
-PIECE = tl.constexpr(128)  # ids of a bag that one program pools
-DEVICE_TILE, HOST_TILE = (4096, 4), (16384, 8)  # a program's elements and warps, by where the tables are
 IDS, PROGRAMS = 32, 8192  # ids that a warp rewrites at a time, and the most warps for a lookup
 MAX_IDS = 1 << 29  # of a batch, whose hash tables are numbered in 32 bits
 _FIELDS = tl.constexpr(len(LookupInfo._fields))
+
+
+class Tile(NamedTuple):
+    """The size of a program that pools."""
+
+    piece: int  # ids of a bag that it sums
+    elements: int  # row values that it has in flight
+    warps: int
+
+
+# Reads from the host cost an address translation for each page that a round of loads touches. So there a
+# program has all its reads in flight at once.
+DEVICE_TILE, HOST_TILE = Tile(128, 4096, 4), Tile(256, 32768, 16)
 
 
 @triton.jit
@@ -138,7 +150,7 @@ def rewrite_kernel(
 
 
 @triton.jit
-def _first_piece(offsets: tl.tensor, bag: tl.tensor) -> tl.tensor:
+def _first_piece(offsets: tl.tensor, bag: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
     """The number of a bag's first piece. The numbers have gaps, so that no prefix sum is needed."""
     return bag + tl.cdiv(tl.load(offsets + bag) - tl.load(offsets), PIECE)
 
@@ -146,7 +158,7 @@ def _first_piece(offsets: tl.tensor, bag: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["samples", "width"])
 def tiered_kernel(
     tiers: Tiers, lookups: tl.tensor, reads: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor,
-    samples: int, width: int, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+    samples: int, width: int, PIECE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
     IS_BAG: tl.constexpr, HAS_SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums one piece of a bag, with ROWS reads in flight, so long bags unbalance nothing.
@@ -161,64 +173,55 @@ def tiered_kernel(
     if IS_BAG:
         bag, left = 0, samples
         while left > 1:
-            bag = tl.where(_first_piece(offsets, bag + left // 2) <= piece, bag + left // 2, bag)
+            bag = tl.where(_first_piece(offsets, bag + left // 2, PIECE) <= piece, bag + left // 2, bag)
             left -= left // 2
-        number = piece - _first_piece(offsets, bag)
+        number = piece - _first_piece(offsets, bag, PIECE)
     start, stop = tl.load(offsets + bag) + number * PIECE, tl.load(offsets + bag + 1)
     if number == 0 or start < stop:
-        total = _sum(tiers, lookup, reads, start, tl.minimum(stop, start + PIECE), ROWS, WIDTH, DIM, HAS_SUMS)
+        stop, lane = tl.minimum(stop, start + PIECE), tl.arange(0, ROWS)[:, None]
+        read = tl.load(reads + start + lane, start + lane < stop, other=-1)
+        totals = _read(tiers, lookup, read, WIDTH, DIM, HAS_SUMS)
+        if IS_BAG and ROWS < PIECE:
+            for at in range(start + ROWS, stop, ROWS):
+                read = tl.load(reads + at + lane, at + lane < stop, other=-1)
+                totals += _read(tiers, lookup, read, WIDTH, DIM, HAS_SUMS)
+        total = tl.sum(totals, 0)
         first = out + tl.cast(bag, tl.int64) * width + lookup.column
         later = pieces + (tl.load(offsets) // PIECE + lookup.number + piece - bag - 1).to(tl.int64) * DIM
         tl.store(tl.where(number == 0, first, later) + tl.arange(0, WIDTH), total, tl.arange(0, WIDTH) < DIM)
 
 
 @triton.jit
-def _sum(
-    tiers: Tiers, lookup: LookupInfo, reads: tl.tensor, start: int, stop: int, ROWS: tl.constexpr,
-    WIDTH: tl.constexpr, DIM: tl.constexpr, HAS_SUMS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The [WIDTH] float32 sum of the rows and partial sums that `reads[start:stop]` name."""
-    lane = tl.arange(0, ROWS)[:, None]
-    totals = tl.zeros([ROWS, WIDTH], tl.float32)
-    for at in range(start, stop, ROWS):
-        read = tl.load(reads + at + lane, at + lane < stop, other=-1)
-        totals = _add_reads(totals, tiers, lookup, read, DIM, HAS_SUMS)
-    return tl.sum(totals, 0)
-
-
-@triton.jit
-def _add_reads(
-    totals: tl.tensor, tiers: Tiers, lookup: LookupInfo, read: tl.tensor, DIM: tl.constexpr,
+def _read(
+    tiers: Tiers, lookup: LookupInfo, read: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr,
     HAS_SUMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Add to `totals` [n, width] the rows and partial sums that `read` [n, 1] names.
+    """The [n, WIDTH] float32 rows and partial sums that `read` [n, 1] names, or zeros for a bad id.
 
-    Each read goes to one of `hot`, `rows` and `sums`, and its loads from the other two are masked.
+    Each read goes to one of `hot`, `rows` and `sums`. Those that hold float32 share one load, which saves
+    registers.
     """
-    column = tl.arange(0, totals.shape[1])[None, :]
-    row = read.to(tl.int64)
-    is_cold = (row >= 0) & (row < lookup.rows + lookup.sums)
+    column, row = tl.arange(0, WIDTH)[None, :], read.to(tl.int64)
+    exists = (row >= 0) & (row < lookup.rows + lookup.sums)
+    is_cold_row = exists & (row < lookup.rows)
+    floats = tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM
     if tiers.hot is not None and tiers.hot_index is not None:
-        is_hot, slot = _find(tiers.hot_index + lookup.first_index, read, is_cold)
-        is_cold &= ~is_hot
-        hot = tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM + column
-        totals += tl.load(hot, is_hot & (column < DIM), other=0.0)
-    is_row = is_cold & (row < lookup.rows)
-    rows, sums = (
-        tiers.rows + lookup.first_row + row * DIM,
-        tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM,
-    )
-    if HAS_SUMS and tiers.rows.dtype == tiers.sums.dtype:
-        totals += tl.load(tl.where(is_row, rows, sums) + column, is_cold & (column < DIM), other=0.0)
+        is_hot, slot = _find(tiers.hot_index + lookup.first_index, read, exists)
+        floats = tl.where(is_hot, tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM, floats)
+        is_cold_row &= ~is_hot
+    rows = tiers.rows + lookup.first_row + row * DIM
+    if tiers.rows.dtype == tiers.sums.dtype:
+        values = tl.load(tl.where(is_cold_row, rows, floats) + column, exists & (column < DIM), other=0.0)
     else:
-        values = tl.load(rows + column, is_row & (column < DIM), other=0).to(tl.float32)
+        values = tl.load(rows + column, is_cold_row & (column < DIM), other=0).to(tl.float32)
         if tiers.scales is not None:
             pair = tiers.scales + lookup.first_scale + row * 2
-            values = values * tl.load(pair, is_row, other=0.0) + tl.load(pair + 1, is_row, other=0.0)
-        if HAS_SUMS:
-            values += tl.load(sums + column, is_cold & ~is_row & (column < DIM), other=0.0)
-        totals += values
-    return totals
+            values = values * tl.load(pair, is_cold_row, other=0.0) + tl.load(
+                pair + 1, is_cold_row, other=0.0
+            )
+        if HAS_SUMS or tiers.hot is not None:
+            values += tl.load(floats + column, exists & ~is_cold_row & (column < DIM), other=0.0)
+    return values
 
 
 @triton.jit(do_not_specialize=["items"], do_not_specialize_on_alignment=["ids", "count"])
@@ -232,14 +235,14 @@ def items_kernel(
     """
     at, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     read = tl.load(ids + at, at < tl.load(count), other=-1)
-    rows = _add_reads(tl.zeros([ROWS, WIDTH], tl.float32), tiers, _load_lookup(lookups), read, DIM, False)
+    rows = _read(tiers, _load_lookup(lookups), read, WIDTH, DIM, False)
     tl.store(out + at.to(tl.int64) * DIM + column, rows, (at < items) & (column < DIM))
 
 
 @triton.jit(do_not_specialize=["samples", "width"])
 def join_kernel(
     lookups: tl.tensor, offsets: tl.tensor, out: tl.tensor, pieces: tl.tensor, samples: int, width: int,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
+    PIECE: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program owns a bag's vector in `out`. It adds the bag's later `pieces`, and takes any mean.
 
@@ -251,7 +254,7 @@ def join_kernel(
     lane, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     target = out + sample.to(tl.int64) * width + lookup.column + column
     total, count = tl.load(target, column < DIM), tl.cdiv(length, PIECE) - 1
-    first = tl.load(offsets) // PIECE + lookup.number + _first_piece(offsets, sample) - sample
+    first = tl.load(offsets) // PIECE + lookup.number + _first_piece(offsets, sample, PIECE) - sample
     for piece in range(0, count, ROWS):
         rows = pieces + (first + piece + lane).to(tl.int64) * DIM + column
         total += tl.sum(tl.load(rows, (piece + lane < count) & (column < DIM), other=0.0), 0, keep_dims=True)
@@ -277,11 +280,11 @@ def pool(
             grid, scratch = (min(count // IDS + 1, PROGRAMS), len(lookups)), (entries, rewritten)
             mask_kernel[grid](tiers, lookups, indices, offsets, *scratch, samples, IDS, num_warps=1)
             rewrite_kernel[grid](tiers, lookups, indices, offsets, *scratch, saved, samples, IDS, num_warps=1)
-        columns, extra_pieces = triton.next_power_of_2(dim), (count // PIECE.value + 1) * is_bag
-        elements, warps = DEVICE_TILE if tiers.rows.is_cuda else HOST_TILE
-        rows, warps = (min(max(elements // columns, 1), PIECE.value), warps) if is_bag else (1, 1)
+        piece, elements, warps = DEVICE_TILE if tiers.rows.is_cuda else HOST_TILE
+        columns, extra_pieces = triton.next_power_of_2(dim), (count // piece + 1) * is_bag
+        rows, warps = (min(max(elements // columns, 1), piece), warps) if is_bag else (1, 1)
         reads, pieces = rewritten if is_cached else indices, out.new_empty(extra_pieces + len(saved), dim)
-        shared, shape = (offsets, out, pieces, samples, width), (rows, columns, dim, is_bag, is_cached)
+        shared, shape = (offsets, out, pieces, samples, width, piece), (rows, columns, dim, is_bag, is_cached)
         tiered_kernel[samples + extra_pieces, len(lookups)](
             tiers, lookups, reads, *shared, *shape, num_warps=warps
         )
@@ -297,8 +300,8 @@ def gather(tiers: Tiers, group: LookupGroup, ids: Tensor, count: Tensor) -> Tens
     `count` is a scalar on the device, so a CUDA graph reads no more rows than a batch has.
     """
     out, columns = ids.new_empty(len(ids), group.dim, dtype=torch.float32), triton.next_power_of_2(group.dim)
-    rows = max(DEVICE_TILE[0] // columns, 1)
+    rows = max(DEVICE_TILE.elements // columns, 1)
     items_kernel[(triton.cdiv(len(ids), rows),)](
-        tiers, group.lookups, ids, count, out, len(ids), rows, columns, group.dim, num_warps=DEVICE_TILE[1]
+        tiers, group.lookups, ids, count, out, len(ids), rows, columns, group.dim, num_warps=DEVICE_TILE.warps
     )
     return out
