@@ -5,7 +5,7 @@ takes several times as long as the launch itself. A `BoundKernel` lets Triton ch
 that version directly, as `torch.compile` does.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,23 @@ def signature_of(first: Tensor, *others: Tensor | None) -> Signature:
     ]
 
 
+class Addresses(tuple[int | None, ...]):
+    """The addresses of a tuple of `tensors`, which a `BoundKernel` takes in that tuple's place.
+
+    Every launch asks each tensor for its address, and has the driver check it. That is a third of a launch's
+    time, so tensors that go to several launches are asked once.
+    """
+
+    tensors: Sequence[Tensor | None]
+
+
+def addresses_of(tensors: Sequence[Tensor | None]) -> Addresses:
+    """The addresses of these tensors, which must be on the GPU. The result keeps them alive."""
+    addresses = Addresses([one if one is None else one.data_ptr() for one in tensors])
+    addresses.tensors = tensors
+    return addresses
+
+
 class BoundKernel:
     """A kernel with its `tl.constexpr` arguments and its options, for tensors of one `Signature`.
 
@@ -31,24 +48,23 @@ class BoundKernel:
 
     def __init__(self, kernel: Any, **constants: object) -> None:
         self._kernel, self._constants = kernel, constants
-        self._compiled: Any = None
+        self._launch: Any = None
 
     def __call__(self, grid: tuple[int, int], *arguments: object) -> None:
         """Launch the kernel on the current stream. A grid of no programs only compiles it."""
-        if (compiled := self._compiled) is None:
+        if (launch := self._launch) is None:
             self._launch_through_triton(grid, arguments)
         elif grid[0]:
-            stream, handles = (
-                self._current_stream(self._device),
-                (compiled.function, compiled.packed_metadata),
-            )
-            compiled.run(*grid, 1, stream, *handles, *_NO_PROFILER_HOOKS, *arguments, *self._constexpr_values)
+            stream = self._current_stream(self._device)
+            launch(*grid, 1, stream, *self._handles, *arguments, *self._constexpr_values)
 
     def _launch_through_triton(self, grid: tuple[int, int], arguments: tuple[object, ...]) -> None:
         """Let Triton compile and launch the kernel, and keep what a direct launch needs."""
-        if compiled := self._kernel[grid](*arguments, **self._constants):  # the interpreter returns None
+        typed = [one.tensors if isinstance(one, Addresses) else one for one in arguments]
+        if compiled := self._kernel[grid](*typed, **self._constants):  # the interpreter returns None
             constexpr_names = self._kernel.arg_names[len(arguments) :]
             self._constexpr_values = [self._constants[name] for name in constexpr_names]
             self._device = driver.active.get_current_device()
             self._current_stream = driver.active.get_current_stream
-            self._compiled = compiled
+            self._handles = compiled.function, compiled.packed_metadata, *_NO_PROFILER_HOOKS
+            self._launch = compiled.run

@@ -5,7 +5,7 @@ for work that goes on across steps. On a CPU, all of these simply run the work a
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
@@ -93,21 +93,18 @@ def is_overlapping() -> bool:
     return _forked.get() is not None
 
 
-@contextmanager
-def fork(name: str, first: Tensor, *others: object) -> Iterator[None]:
+def fork(name: str, first: Tensor, *others: object) -> AbstractContextManager[object]:
     """Queue the block's work on the named stream, to start after all that the current stream has queued.
 
     Pass every tensor that the block takes from outside, so that it is kept alive until the join. On a CPU, or
     outside `overlapping`, the block simply runs.
     """
     if (forked := _forked.get()) is None or not first.is_cuda:
-        yield
-        return
+        return nullcontext()
     side = stream(first.device, name)
     side.wait_stream(torch.cuda.current_stream(first.device))
     forked.setdefault(side, []).append((first, others))
-    with torch.cuda.stream(side):
-        yield
+    return torch.cuda.stream(side)
 
 
 def join(name: str, device: torch.device) -> None:

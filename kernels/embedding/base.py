@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from operator import itemgetter
 from types import ModuleType
 from typing import Any, Literal, Self, get_args
 
@@ -22,6 +23,7 @@ from ctrflow.kernels.embedding.state_dict import check_fits, describe
 Backend = Literal["triton", "numba", "torch"]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _BUFFERS = [f"_{name}" for name in Store._fields[3:]]
+_stored_buffers = itemgetter(*_BUFFERS)  # quicker than a module's attributes, and called at every step
 MAX_COUNT = 2**31 - 2**25  # kernels count lookups, padding included, in 32 bits
 
 
@@ -75,11 +77,7 @@ class EmbeddingBase(nn.Module):
         Unless one was chosen, it is `triton` on a GPU. It is `numba` on a CPU if Numba is installed, and
         otherwise `torch`.
         """
-        if self._backend:
-            return self._backend
-        if self._weight.is_cuda:
-            return "triton"
-        return "numba" if self._weight.is_cpu and _has_numba() else "torch"
+        return self._backend or _default_backend(self._fault.device)
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Look up and pool a batch of bags.
@@ -125,13 +123,14 @@ class EmbeddingBase(nn.Module):
 
     def _check_arguments(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
         """Check types, shapes and devices, which needs no GPU wait. Returns the output's number of rows."""
+        device = self._weight.device
         for name, given in (("indices", indices), ("offsets", offsets), ("per_sample_weights", weights)):
             if given is None and name == "per_sample_weights":
                 continue
             if not isinstance(given, Tensor):
                 raise TypeError(f"{name} must be a tensor, not {type(given).__name__}.")
-            if given.device != self._weight.device:
-                raise ValueError(f"{name} are on {given.device}, but the tables on {self._weight.device}.")
+            if given.device != device:
+                raise ValueError(f"{name} are on {given.device}, but the tables on {device}.")
         for name, tensor in (("indices", indices), ("offsets", offsets)):
             if tensor.dim() != 1 or tensor.dtype not in (torch.int32, torch.int64):
                 raise TypeError(f"{name} must be 1-D int32 or int64, not {tensor.dim()}-D {tensor.dtype}.")
@@ -155,17 +154,16 @@ class EmbeddingBase(nn.Module):
         return rows
 
     def _store(self) -> Store:
-        buffers: dict[str, Any] = self._buffers  # quicker than a module's attributes, and read at every step
-        return Store(*self._device_layout, self._fault, *[buffers[name] for name in _BUFFERS])
+        return Store(*self._device_layout, self._fault, *_stored_buffers(self._buffers))
 
     def _implementation(self) -> ModuleType:
         """The back end's module. It is imported on first use, since a CPU machine need not have Triton."""
-        backend = self.backend
-        if backend == "triton" and not (self._weight.is_cuda or "TRITON_INTERPRET" in os.environ):
-            raise ValueError(f"The Triton back end needs a GPU, but the tables are on {self._weight.device}.")
-        if backend == "numba" and not self._weight.is_cpu:
-            raise ValueError(f"The Numba back end needs a CPU, but the tables are on {self._weight.device}.")
-        return _import_backend("pytorch" if backend == "torch" else backend)
+        backend, weight = self.backend, self._weight
+        if backend == "triton" and not (weight.is_cuda or "TRITON_INTERPRET" in os.environ):
+            raise ValueError(f"The Triton back end needs a GPU, but the tables are on {weight.device}.")
+        if backend == "numba" and not weight.is_cpu:
+            raise ValueError(f"The Numba back end needs a CPU, but the tables are on {weight.device}.")
+        return _import_backend(backend)
 
     def _run_forward(self, batch: Lookups, out: Tensor, buffer: Tensor) -> None:
         """Fill `out`, and the lookup order in `buffer` unless that is empty."""
@@ -212,13 +210,15 @@ class EmbeddingBase(nn.Module):
 
 
 @cache
-def _has_numba() -> bool:
-    return find_spec("numba") is not None
+def _default_backend(device: torch.device) -> Backend:
+    if device.type == "cuda":
+        return "triton"
+    return "numba" if device.type == "cpu" and find_spec("numba") else "torch"
 
 
 @cache
-def _import_backend(folder: str) -> ModuleType:
-    return import_module(f"ctrflow.kernels.embedding.{folder}.backend")
+def _import_backend(backend: Backend) -> ModuleType:
+    return import_module(f"ctrflow.kernels.embedding.{'pytorch' if backend == 'torch' else backend}.backend")
 
 
 class _LookUp(torch.autograd.Function):
@@ -244,8 +244,9 @@ class _LookUp(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # only under `create_graph`, so that other steps skip this slow wrapper
+            return once_differentiable(_LookUp.backward)(ctx, grad)
         weight_grad = None
         if grad is not None:
             indices, offsets, weights, order = ctx.saved_tensors

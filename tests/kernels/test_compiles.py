@@ -39,7 +39,7 @@ def compile_instead_of_launching(target):
 
         def launch_again(*given):
             """A `BoundKernel` skips Triton's choice of a version, which must be the one that it kept."""
-            again = given[9:][: len(arguments)]
+            again = [getattr(one, "tensors", one) for one in given[9:][: len(arguments)]]
             assert len(given[9:]) == len(function.arg_names)
             assert run(function, *again, warmup=True, **options) is kernel, (
                 f"{kernel.name} needs another version"

@@ -41,13 +41,16 @@ def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: Lo
     if order is None:
         return look_up(store, batch, out, None)
     sort = _kernels(Sort, signature, layout)
+    if not (streams.is_overlapping() or (out.is_cuda and torch.cuda.is_current_stream_capturing())):
+        sort(store, batch, order, clears_fault=True)  # which saves a launch, but must precede the lookup
+        return look_up(store, batch, out, order.fault)
 
     def sort_beside_lookup(stream: str) -> None:
         with streams.fork(stream, order.fault, batch):
-            sort(store, batch, order)
+            sort(store, batch, order, clears_fault=False)
         look_up(store, batch, out, order.fault.zero_())
 
-    if streams.is_overlapping() or not (out.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if streams.is_overlapping():
         return sort_beside_lookup("tables")
     with streams.overlapping():  # no dense layers follow here, so the sort takes a stream of high priority
         return sort_beside_lookup("sort")

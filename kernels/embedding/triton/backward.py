@@ -38,7 +38,7 @@ from ctrflow.kernels.embedding.triton.update import (
     rule_arguments,
     update,
 )
-from ctrflow.kernels.launching import BoundKernel
+from ctrflow.kernels.launching import BoundKernel, addresses_of
 from ctrflow.kernels.optim.base import Rule
 
 
@@ -255,9 +255,10 @@ class Backward:
         chunk = max(min(1 << (slots // tiles.PROGRAMS).bit_length(), tiles.MAX_CHUNK), self._least_chunk)
         chunks = slots // chunk
         edges = grad.new_empty(chunks, 2, dim, dtype=torch.float32)
-        shared = (store, order, summed, edges, grad, batch.weights, chunk)
+        buffers = addresses_of(store), addresses_of(order)
+        shared = (*buffers, summed, edges, grad, batch.weights, chunk)
         for kernel, group in self._sums:
             kernel((chunks, 1), *shared, group.narrowest, group.widest)
-        self._fold((math.ceil(chunks / tiles.FOLD), 1), store, order, edges, chunk)
-        self._step_edges((chunks, 1), store, order, summed, edges, chunk)
+        self._fold((math.ceil(chunks / tiles.FOLD), 1), *buffers, edges, chunk)
+        self._step_edges((chunks, 1), *buffers, summed, edges, chunk)
         return summed

@@ -23,7 +23,7 @@ from ctrflow.kernels.embedding.triton import tiles
 from ctrflow.kernels.embedding.triton.bitonic_sort import sort_keys
 from ctrflow.kernels.embedding.triton.entries import NO_ROW
 from ctrflow.kernels.embedding.triton.rows import load_feature_info, load_table_info
-from ctrflow.kernels.launching import BoundKernel
+from ctrflow.kernels.launching import BoundKernel, addresses_of
 
 
 class Scratch(NamedTuple):
@@ -93,12 +93,12 @@ def _find_bags(
 
 
 @triton.jit(
-    do_not_specialize=["samples", "count", "features", "unit", "width", "item_dim"],
+    do_not_specialize=["samples", "count", "features", "unit", "width", "item_dim", "clears_fault"],
     do_not_specialize_on_alignment=["indices", "offsets"],
 )
 def expand_kernel(
     store: Store, order: LookupOrder, scratch: Scratch, indices: tl.tensor, offsets: tl.tensor,
-    samples: int, count: int, features: int, unit: int, width: int, item_dim: int,
+    samples: int, count: int, features: int, unit: int, width: int, item_dim: int, clears_fault: int,
     UNPOOLED: tl.constexpr, FEATURES: tl.constexpr, WARPS: tl.constexpr, TILE: tl.constexpr,
     BITS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -108,6 +108,7 @@ def expand_kernel(
     feature has, so each program works out whose tile it is, and the host never waits.
     """
     tile, places = tl.program_id(0), tl.arange(0, FEATURES)
+    tl.store(order.fault, 0, (tile == 0) & (clears_fault != 0))
     numbers, owners, _, _ = load_feature_info(store, tl.minimum(places, features - 1))
     starts, stops = tl.load(offsets + numbers * samples), tl.load(offsets + (numbers + 1) * samples)
     broken = tl.max(((starts < 0) | (stops < starts) | (stops > count)).to(tl.int32))
@@ -243,15 +244,16 @@ class Sort:
         )
         self._move = BoundKernel(move_kernel, num_warps=tiles.MOVE_WARPS, **shape)
 
-    def __call__(self, store: Store, batch: Lookups, order: LookupOrder) -> None:
-        """Launch the sort, which fills all of `order` but its `fault`."""
+    def __call__(self, store: Store, batch: Lookups, order: LookupOrder, *, clears_fault: bool) -> None:
+        """Launch the sort, which fills all of `order` but its `fault`. With `clears_fault` it zeroes that."""
         layout, grid, bins = self._layout, (order.tile_table.shape[0], 1), 1 << self._bits
         counts = order.entries.new_empty(grid[0], bins, dtype=torch.int32)
-        buffers = (store, order, Scratch(torch.empty_like(order.entries), counts))
+        scratch = Scratch(torch.empty_like(order.entries), counts)
+        buffers = addresses_of(store), addresses_of(order), addresses_of(scratch)
         features = len(layout.features)
         samples = (batch.offsets.shape[0] - 1) // features
         sizes = (samples, batch.indices.shape[0], features, layout.unit, layout.width, layout.item_dim)
-        self._expand(grid, *buffers, batch.indices, batch.offsets, *sizes)
+        self._expand(grid, *buffers, batch.indices, batch.offsets, *sizes, int(clears_fault))
         for nth_pass in range(self._passes):
             if nth_pass:
                 self._sort_tiles(grid, *buffers, nth_pass)
