@@ -8,6 +8,7 @@ that version directly, as `torch.compile` does.
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.runtime import driver
 
@@ -20,6 +21,11 @@ def signature_of(first: Tensor, *others: Tensor | None) -> Signature:
     return first.device, *[
         one if one is None else (one.dtype, one.data_ptr() % 16) for one in (first, *others)
     ]
+
+
+def register_limit(registers: int) -> dict[str, int]:
+    """The launch option that limits a thread's registers. AMD's compiler has none."""
+    return {} if torch.version.hip else {"maxnreg": registers}
 
 
 class Addresses(tuple[int | None, ...]):

@@ -15,11 +15,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ctrflow.kernels.dense.accumulate import add_product, add_sums
+from ctrflow.kernels.launching import register_limit
 from ctrflow.kernels.optim.flat import rounded
 
 # Small, so that three programs share a multiprocessor, and some multiply while others wait for memory.
 ROWS, COLUMNS, DEPTH_BYTES = 64, 128, 128
-X0_COLUMNS = 64  # fewer for `x0_grad_kernel`, which holds more operands
+REGISTERS = 168  # for each thread. With even one more, only two programs fit, and take a quarter longer
 
 
 class Shape(NamedTuple):
@@ -30,7 +31,7 @@ class Shape(NamedTuple):
     ROWS: tl.constexpr
     COLUMNS: tl.constexpr
     DEPTH: tl.constexpr  # how much of INNER one iteration takes
-    EVEN: tl.constexpr  # whether tiles fit exactly. Masks take registers, so fewer programs would fit
+    EVEN: tl.constexpr  # whether tiles fit exactly, and so need no masks, which take registers
 
 
 @triton.jit
@@ -46,7 +47,8 @@ def _open_tile(samples: int, shape: Shape) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _product(
+def _add_product(
+    total: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
     row: tl.tensor,
@@ -54,11 +56,11 @@ def _product(
     TRANSPOSED: tl.constexpr,
     shape: Shape,
 ) -> tl.tensor:
-    """A tile of [samples, INNER] times [INNER, WIDTH], or times the transpose of [WIDTH, INNER]."""
-    total = tl.zeros([shape.ROWS, shape.COLUMNS], tl.float32)
+    """`total` plus a tile of [samples, INNER] times [INNER, WIDTH], or times [WIDTH, INNER] transposed."""
     for done in range(0, shape.INNER, shape.DEPTH):
-        block = right.load([column, done]).T if TRANSPOSED else right.load([done, column])
-        total = tl.dot(left.load([row, done]), block, total, input_precision="ieee")
+        left_block = left.load([row, done])
+        right_block = right.load([column, done]).T if TRANSPOSED else right.load([done, column])
+        total = tl.dot(left_block, right_block, total, input_precision="ieee")
     return total
 
 
@@ -75,7 +77,7 @@ def cross_kernel(
     at = rows * shape.WIDTH + columns
     first = tl.load(x0 + at, live)
     skipped = first if x is None else tl.load(x + at, live)
-    found = _product(inner, up, row, column, True, shape)
+    found = _add_product(tl.zeros(at.shape, tl.float32), inner, up, row, column, True, shape)
     found = (found + tl.load(bias + columns, columns < shape.WIDTH)).to(first.dtype)
     tl.store(gate + at, found, live)
     tl.store(out + rows * OUT_STRIDE + columns, tl.fma(first, found, skipped), live)
@@ -97,12 +99,18 @@ def gate_grad_kernel(
     at = rows * shape.WIDTH + columns
     first, found = tl.load(x0 + at, live), tl.load(above + rows * ABOVE_STRIDE + columns, live)
     if inner_grad is not None:
-        found += _product(inner_grad, down, row, column, False, shape).to(first.dtype)
+        product = _add_product(tl.zeros(at.shape, tl.float32), inner_grad, down, row, column, False, shape)
+        found += product.to(first.dtype)
         tl.store(grad + at, found, live)
     to_gate = found * first
     tl.store(gate_grad + at, to_gate, live)
-    total = tl.sum(tl.where(live, to_gate.to(tl.float32), 0.0), 0, keep_dims=True)
-    tl.store(sums + row // shape.ROWS * shape.WIDTH + columns, total, columns < shape.WIDTH)
+    # A product with ones sums the columns on the tensor cores, where `tl.sum` needs a hundred shuffles. It
+    # must have 16 rows, which are all the same.
+    ones, nth = tl.full([16, shape.ROWS], 1.0, tl.float32).to(first.dtype), tl.arange(0, 16)[:, None]
+    totals = tl.dot(ones, tl.where(live, to_gate, 0.0), input_precision="ieee")
+    tl.store(
+        sums + (row // shape.ROWS + nth) * shape.WIDTH + columns, totals, (nth == 0) & (columns < shape.WIDTH)
+    )
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -121,23 +129,24 @@ def x0_grad_kernel(
     for n in tl.static_range(len(grads)):
         grad = tl.load(grads[n] + (rows * LAST_STRIDE + columns if n == len(grads) - 1 else at), live)
         total = tl.fma(grad, tl.load(gates[n] + at, live), total)
-    tl.store(out + at, total + _product(inner_grad, down, row, column, False, shape).to(total.dtype), live)
+    tl.store(out + at, _add_product(total.to(tl.float32), inner_grad, down, row, column, False, shape), live)
 
 
 def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, *others: object) -> None:
     """Launch a kernel that multiplies `left` by `right`. On Hopper, the TMA unit fetches their tiles."""
     (samples, width), depth = x0.shape, DEPTH_BYTES // x0.element_size()
-    columns, factors = X0_COLUMNS if kernel is x0_grad_kernel else COLUMNS, [None, None]
+    factors = [None, None]
     if left is not None:
-        block = [columns, depth] if kernel is cross_kernel else [depth, columns]
+        block = [COLUMNS, depth] if kernel is cross_kernel else [depth, COLUMNS]
         factors = [
             TensorDescriptor.from_tensor(left, [ROWS, depth]),
             TensorDescriptor.from_tensor(right, block),
         ]
-    is_even = samples % ROWS == 0 and width % columns == 0
+    is_even = samples % ROWS == 0 and width % COLUMNS == 0
     inner = 0 if left is None else left.shape[1]
-    shape = Shape(*map(tl.constexpr, (width, inner, ROWS, columns, depth, is_even)))
-    kernel[(triton.cdiv(samples, ROWS) * triton.cdiv(width, columns),)](*factors, *others, samples, shape)
+    shape = Shape(*map(tl.constexpr, (width, inner, ROWS, COLUMNS, depth, is_even)))
+    grid = (triton.cdiv(samples, ROWS) * triton.cdiv(width, COLUMNS),)
+    kernel[grid](*factors, *others, samples, shape, **register_limit(REGISTERS))
 
 
 class Cross(torch.autograd.Function):

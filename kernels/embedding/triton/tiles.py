@@ -3,10 +3,10 @@
 from math import gcd
 from typing import NamedTuple
 
-import torch
 from triton import next_power_of_2
 
 from ctrflow.kernels.embedding.layout import Layout
+from ctrflow.kernels.launching import register_limit
 
 PROGRAMS = 8192  # enough to fill a large GPU twice over; small batches are cut finely to come near it
 ELEMENTS = 512  # row values in flight in one warp. More would take registers, and gain nothing
@@ -37,8 +37,8 @@ class Tile(NamedTuple):
     warps: int
 
     def register_limit(self, registers: int) -> dict[str, int]:
-        """The option that limits a thread's registers. It is left out for wide rows, and on AMD."""
-        return {"maxnreg": registers} if self.width <= 128 and not torch.version.hip else {}
+        """The option that limits a thread's registers. It is left out for wide rows."""
+        return register_limit(registers) if self.width <= 128 else {}
 
     def arguments(self) -> dict[str, int]:
         """The tile as keyword arguments of a kernel's launch."""
