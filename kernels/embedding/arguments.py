@@ -61,6 +61,14 @@ class SummedGradients(NamedTuple):
     squares: Tensor  # [slots] float32: each row's squared norm, and 0 in unused slots
 
 
+def is_frozen(store: Store) -> Tensor:
+    """Whether the learning rate is 0, as a scalar on the device.
+
+    A step is then left out, since 0 times a gradient that is not finite would still spoil a row.
+    """
+    return store.settings[LR] == 0
+
+
 def counts_steps(store: Store, rule: Rule) -> bool:
     """Whether a step must advance STEPS and LOG_DECAY, which costs a launch.
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ctrflow.kernels.embedding.arguments import LR, WEIGHT_DECAY, Lookups, RowGradients
+from ctrflow.kernels.embedding.arguments import LR, WEIGHT_DECAY, Lookups, RowGradients, is_frozen
 from ctrflow.kernels.embedding.base import FLOATS, Backend, EmbeddingBase
 from ctrflow.kernels.embedding.gradients import PendingGradients
 from ctrflow.kernels.embedding.layout import Layout, Table
@@ -171,7 +171,7 @@ class TableBatchedEmbedding(EmbeddingBase):
         self._pending.clear()
         with torch.cuda.device_of(self._weight):
             self._implementation().apply_gradients(
-                self._layout, store, RULES[self._optimizer], summed, scale, skip
+                self._layout, store, RULES[self._optimizer], summed, scale, skip | is_frozen(store)
             )
         return skip
 

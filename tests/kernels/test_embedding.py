@@ -80,6 +80,20 @@ def test_a_frozen_bag_stays_frozen_or_is_refused():
     assert_same(tbe.weights(), [bag.weight.data])
 
 
+@pytest.mark.parametrize("deferred", [False, True])
+@pytest.mark.parametrize("gradient", [1.0, float("inf"), float("nan")])
+def test_no_gradient_changes_a_frozen_table_or_its_state(place, deferred, gradient):
+    tbe = TableBatchedEmbedding([Table(9, 4)], "adam", 0, weight_decay=0.1, deferred=deferred, **place)
+    before = copy.deepcopy(tbe.state_dict())
+    out = tbe(*flatten([[[1, 2], [3] * 70]], place["device"]))  # the second bag's run crosses chunks
+    out.backward(torch.full_like(out, gradient))
+    if deferred:
+        assert bool(tbe.step()) == (
+            gradient != 1
+        )  # a loss scaler still learns of the overflow, and only of it
+    torch.testing.assert_close(tbe.state_dict(), before, rtol=0, atol=0)
+
+
 def test_it_takes_the_place_of_embedding_bags(place):
     device = place["device"]
     items, tags = nn.EmbeddingBag(9, 4, mode="sum").to(device), nn.EmbeddingBag(5, 6, mode="mean").to(device)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctrflow.kernels.embedding.arguments import LOG_DECAY, Lookups, Store, SummedGradients
+from ctrflow.kernels.embedding.arguments import LOG_DECAY, Lookups, Store, SummedGradients, is_frozen
 from ctrflow.kernels.embedding.layout import Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder
 from ctrflow.kernels.embedding.numba.arrays import BatchArrays, TableArrays, borrowed
@@ -57,7 +57,7 @@ def backward(
 
     Without a rule, no row changes and the sums are returned. A batch with a bad id or offset changes nothing.
     """
-    if rule is None or store.weight.dtype != torch.float32 or order.fault:
+    if rule is None or store.weight.dtype != torch.float32 or order.fault or is_frozen(store):
         return pytorch.backward(layout, store, batch, order, grad, rule)
     tables, bags = TableArrays.of(store), BatchArrays.of(layout, batch, grad.float())
     if offsets_fault(bags.offsets, batch.indices.shape[0]):  # autograd misses a change made through NumPy

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from ctrflow.kernels.embedding.arguments import Lookups, Store, SummedGradients
+from ctrflow.kernels.embedding.arguments import Lookups, Store, SummedGradients, is_frozen
 from ctrflow.kernels.embedding.id_errors import BAD_OFFSETS
 from ctrflow.kernels.embedding.layout import Block, Layout
 from ctrflow.kernels.embedding.lookup_order import LookupOrder
@@ -211,7 +211,7 @@ def backward(
 
     Without a rule, no row changes and the sums are returned. A batch with a bad id or offset changes nothing.
     """
-    if order.fault:
+    if order.fault or (rule and is_frozen(store)):
         return None
     if rule:
         settings = count_step(store, rule)

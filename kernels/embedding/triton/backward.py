@@ -33,6 +33,7 @@ from ctrflow.kernels.embedding.triton.entries import (
 from ctrflow.kernels.embedding.triton.rows import load_table_info
 from ctrflow.kernels.embedding.triton.update import (
     StepCounter,
+    is_frozen,
     load_for_update,
     read_settings,
     rule_arguments,
@@ -81,6 +82,8 @@ def sum_kernel(
     program = tl.program_id(0).to(tl.int64)
     start = program * chunk
     number, before, stop = open_chunk(order, start, TILE)
+    if summed is None:
+        number = tl.where(is_frozen(store), -1, number)
     dim = load_table_info(store, tl.maximum(number, 0), 1, 0).dim
     if (number < 0) | (dim < narrowest) | (dim > widest):
         return
@@ -206,6 +209,8 @@ def edge_kernel(
     end = after * chunk
     row = row_at(order, end - 1, True)
     number, before, stop = open_chunk(order, end - chunk, TILE)
+    if summed is None:
+        number = tl.where(is_frozen(store), -1, number)
     if (number < 0) | (row == NO_ROW) | (row == before) | (row != row_at(order, end, end < stop)):
         return
     table, column = load_table_info(store, number, ALIGN, DIM), tl.arange(0, WIDTH)[None, :]

@@ -53,6 +53,12 @@ def read_settings(store: Store) -> StepSettings:
 
 
 @triton.jit
+def is_frozen(store: Store) -> tl.tensor:
+    """The Triton version of `arguments.is_frozen`, which explains it."""
+    return tl.load(store.settings + LR) == 0
+
+
+@triton.jit
 def load_for_update(
     store: Store, table: TableInfo, row: tl.tensor, live: tl.tensor,
     ROWWISE: tl.constexpr, WIDTH: tl.constexpr,
@@ -133,7 +139,7 @@ def _round_stochastically(
 def count_step_kernel(store: Store, skip: tl.tensor) -> None:
     """A single program advances STEPS and LOG_DECAY in `store.settings`, unless `skip` is set."""
     at = store.settings
-    if tl.load(skip) == 0:
+    if (tl.load(skip) == 0) & ~is_frozen(store):
         steps, left = tl.load(at + STEPS) + 1, 1 - tl.load(at + LR) * tl.load(at + WEIGHT_DECAY)
         log_decay = tl.load(at + LOG_DECAY) + tl.log(tl.maximum(left, MIN_DECAY_FACTOR))
         tl.store(at + STEPS, steps)
