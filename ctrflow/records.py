@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -46,9 +46,19 @@ class Settings(Record):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_no_number(cls, value: Any, field: ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(field.field_name)].annotation not in _SWITCHES:
+        kind = cls.model_fields[str(field.field_name)].annotation
+        if isinstance(value, bool) and kind not in _SWITCHES:
             raise ValueError(f"this is no switch, so it cannot be {str(value).lower()}")
+        if isinstance(value, list | tuple | dict) and _has_numbers(kind):
+            for item in value.values() if isinstance(value, dict) else value:
+                if isinstance(item, bool):
+                    raise ValueError(f"this takes numbers, so it cannot hold {str(item).lower()}")
         return value
+
+
+def _has_numbers(kind: Any) -> bool:
+    """Returns whether a type is built from int or float, as `tuple[PositiveInt, ...] | None` is."""
+    return any(part in (int, float) or _has_numbers(part) for part in get_args(kind))
 
 
 class StoredRecord(Record):

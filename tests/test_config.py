@@ -93,6 +93,11 @@ def test_a_role_is_a_list_or_a_mapping(tmp_path):
         ("a.csv", "2024-13-45", "not valid YAML"),
         ("a.csv", "*.csv", "Put quotes around"),
         ("name: ads", "name: ads\nmodel: {hidden: []}", "model.hidden: this cannot be empty"),
+        ("name: ads", "name: ads\nmodel: {hidden: [8, true]}", "model.hidden: this takes numbers"),
+        ("name: ads", "name: ads\nserving: {blend: {y: true}}", "serving.blend: this takes numbers"),
+        ("name: ads", "name: ads\ncache: {gpu_percents: [true]}", "so it cannot hold true"),
+        ("name: ads", "name: ads\ncache: {gpu_percents: [9], enabled: false}", "no effect beside enabled"),
+        ("name: ads", "name: ads\ncache: {gpu_percents: [9], budget: 0}", "no effect beside budget: 0"),
         (MINIMAL, "", "is not a config"),
     ],
 )

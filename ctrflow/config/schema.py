@@ -49,8 +49,9 @@ class CacheConfig(Settings):
     budget: float = Field(default=1.0, ge=0, le=100)
     """The most partial sums to store for an embedding table, as a multiple of that table's number of rows."""
     gpu_percents: tuple[Annotated[float, Field(gt=0, le=100)], ...] = ()
-    """The values of `--gpu-percent` with which the model will be served. Each gets clusters of its own, which
-    spend no sums on the rows that the GPU holds. A CPU's clusters stay as they are.
+    """The values of `--gpu-percent` with which the model will be served. For each, the pipeline fits [one
+    more set of clusters](cache.md#fitting-for-the-gpus-share), which saves reads from host memory. Serving on
+    a CPU is not affected.
     """
 
     @field_validator("enabled", mode="wrap")
@@ -60,6 +61,18 @@ class CacheConfig(Settings):
             return None if enabled == "auto" else read(enabled)
         except ValueError:
             raise ValueError("use auto, true or false") from None
+
+    @field_validator("gpu_percents")
+    @classmethod
+    def _ascending(cls, percents: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(sorted(set(percents)))
+
+    @model_validator(mode="after")
+    def _percents_need_a_cache(self) -> Self:
+        if self.gpu_percents and (self.enabled is False or not self.budget):
+            other = "enabled: false" if self.enabled is False else "budget: 0"
+            raise ValueError(f"gpu_percents has no effect beside {other}. Remove one of them")
+        return self
 
 
 class EvaluationConfig(Settings):
