@@ -123,7 +123,19 @@ def one(**changes):
         (b"[" * 201 + b"1" + b"]" * 201, "nests 201 levels"),
         (one(city=json.loads("[" * 196 + "]" * 196)), "column city"),
         (b'{"inputs":[' + b"[]," * 5_000_000, "over 5,000,000 values"),
-        ([], "must be a JSON object"),
+        (ROWS, 'must be a JSON object, such as {"dataframe_records": [...]}'),
+        (one(tags={}), 'column tags: "{}" is a dict, but a bag takes a list of ids'),
+        *(
+            (
+                json.dumps({"instances": [ROWS[0] | {"user": "?"}] * rows}).replace('"?"', user).encode(),
+                message,
+            )
+            for rows in (1, 200)  # the larger body is read as a table, if it is strict JSON
+            for user, message in [
+                ("9" * 5000, "an integer of over 4,300 digits. Send it as text."),
+                *((huge, "has lost digits") for huge in ("1e39", "1e400", "Infinity", "-Infinity")),
+            ]
+        ),
         ({"rows": ROWS}, "exactly one of"),
         ({"dataframe_records": {}}, "must be a list"),
         ({"dataframe_records": [5]}, "row 1"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from functools import partial
 
 import numpy as np
@@ -124,6 +125,11 @@ def _items(column: Column, value: object) -> list[object]:
             raise BadValue("is a printed list", f"Write it as a{separator}b{separator}c, or as a JSON array.")
         else:
             items = list(text.split(separator, MAX_BAG_LENGTH))
+    elif isinstance(value, Collection):
+        raise BadValue(
+            f"is a {type(value).__name__}, but a bag takes a list of ids",
+            'Give a list, such as ["a", "b"] or [].',
+        )
     else:
         items = [value]
     if len(items) > MAX_BAG_LENGTH:

@@ -1,6 +1,7 @@
 """Decompressing a request's body and parsing its JSON, within the server's limits."""
 
 import json
+import sys
 import zlib
 from typing import Any
 
@@ -37,8 +38,11 @@ def decompress(body: bytes, encoding: str) -> bytes:
     return plain
 
 
-def read_json(text: bytes) -> dict[str, Any]:
-    """Parse a JSON object, and raise `InputError` if it nests too deeply or holds too many values."""
+def read_json(text: bytes, rows_key: str = "inputs") -> dict[str, Any]:
+    """Parse a JSON object, and raise `InputError` if it nests too deeply or holds too many values.
+
+    `rows_key` is the key that the error suggests for a body that is no object.
+    """
     check_long_json(text)
     try:
         found = from_json(text, cache_strings="keys")  # this parser stops at MAX_DEPTH by itself
@@ -46,10 +50,13 @@ def read_json(text: bytes) -> dict[str, Any]:
         _check_limits(text)
         try:  # json is slower, but takes a byte order mark, and leaves bad text for its column's error
             found = json.loads(text.decode("utf-8-sig", "surrogateescape"))
-        except ValueError as error:
+        except json.JSONDecodeError as error:
             raise InputError(f"The body is not JSON: {error}.") from None
+        except ValueError:
+            digits = sys.get_int_max_str_digits()
+            raise InputError(f"The body has an integer of over {digits:,} digits. Send it as text.") from None
     if not isinstance(found, dict):
-        raise InputError("The body must be a JSON object. See /docs.")
+        raise InputError(f'The body must be a JSON object, such as {{"{rows_key}": [...]}}. See /docs.')
     return found
 
 

@@ -34,7 +34,7 @@ def decode_invocation(body: bytes, content_type: str | None = None) -> DecodedRe
 
 def decode_json(body: bytes) -> DecodedRequest:
     """Read any JSON body into Python values."""
-    request = read_json(body)
+    request = read_json(body, "dataframe_records")
     if len(forms := request.keys() & FORMS) != 1:
         raise InputError(f"The body needs exactly one of {', '.join(FORMS)}.")
     given = request[form := forms.pop()]
