@@ -14,7 +14,7 @@ from ctrflow.evaluation.metrics.importance import Importance
 from ctrflow.evaluation.metrics.slices import ColumnSlices
 from ctrflow.evaluation.reports.evaluation import FullMetrics
 from ctrflow.evaluation.reports.markdown import table
-from ctrflow.export.cache_report import CacheSummary
+from ctrflow.export.cache_report import CacheSummary, HostReads
 from ctrflow.records import Record
 from ctrflow.training.report import ComputePath
 
@@ -96,6 +96,7 @@ class RunResult(Result):
     importance: Importance | None
     trained_on: ComputePath
     cache: tuple[CacheSummary, ...]
+    host_reads: tuple[HostReads, ...] = ()  # for each of cache.gpu_percents
 
     @property
     def verdict(self) -> str:
@@ -202,8 +203,10 @@ class RefreshResult(Result):
     """The result of the refresh-cache flow."""
 
     promoted: bool = False
-    reads_before: int = 0  # the table rows that held-out bags read with the champion's caches
-    reads_after: int = 0  # the table rows that the same bags read with the new caches
+    # The table rows that held-out bags read with the champion's caches. With cache.gpu_percents, only reads
+    # from host memory count, and they are added up over those percentages.
+    reads_before: int = 0
+    reads_after: int = 0  # the same with the new caches
 
     @property
     def verdict(self) -> str:

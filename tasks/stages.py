@@ -202,6 +202,7 @@ def summarise(
     champion = challenger = None
     with suppress(TransientError), open_model(config.name) as model:  # a retry would lose the verdict
         champion, challenger = model.alias(), model.alias(CHALLENGER)
+    caches = CacheReport.read(folders.caches) if folders.caches else None
     return RunResult(
         name=config.name,
         version=version,
@@ -231,5 +232,6 @@ def summarise(
         slices=found.slices,
         importance=found.importance,
         trained_on=handover.training.path,
-        cache=CacheReport.read(folders.caches).caches if folders.caches else (),
+        cache=caches.caches if caches else (),
+        host_reads=caches.host_reads if caches else (),
     )

@@ -69,6 +69,7 @@ def of_run(result: RunResult) -> str:
         ),
         *_evaluation(result),
         *(("Cache", f"{cache.name} is {cache.verdict}") for cache in result.cache),
+        *(("Cache", reads.verdict) for reads in result.host_reads),
         *_gate(result),
         ("Profile", _short(result.profile)),
         ("Plots", _short(result.plots)),

@@ -14,11 +14,11 @@ from ctrflow.bundle.format.tables import read_tables, write_sums
 from ctrflow.bundle.gpu.caches import GpuCaches
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.cache.clusters import Clusters
-from ctrflow.cache.placement import cold_reads
 from ctrflow.config.schema import CacheConfig
 from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.errors import CtrflowError
+from ctrflow.export.cache_for_gpus import count_host_reads
 from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.cache_stage import TrainedTables, fit_caches
 from ctrflow.export.parity import MAX_ROWS
@@ -39,6 +39,12 @@ class Refreshed(NamedTuple):
     # `cache.gpu_percents`, they are the reads from host memory, added up over those percentages.
     reads_before: int
     reads_after: int  # the same with the new bundle's caches
+    is_cache_off: bool  # whether no cache was on for either count
+
+
+class _Reads(NamedTuple):
+    total: int
+    is_cached: bool  # whether any cache was on
 
 
 def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refreshed:
@@ -91,15 +97,15 @@ def refresh_caches(bundle: Path, rows: pa.Table, config: CacheConfig) -> Refresh
     refreshed = run_stage("refresh", [caches, report.cached], export)
     held_out = read_shard(shard_path(shards, "validation", 0)).inputs
     before, after = (
-        sum(_host_reads(folder, held_out, percent) for percent in config.gpu_percents)
+        _host_reads(folder, held_out, config.gpu_percents)
         if config.gpu_percents
         else _reads(folder, held_out)
         for folder in (bundle, refreshed)
     )
-    return Refreshed(refreshed, caches, before, after)
+    return Refreshed(refreshed, caches, before.total, after.total, not (before.is_cached or after.is_cached))
 
 
-def _reads(bundle: Path, inputs: Inputs) -> int:
+def _reads(bundle: Path, inputs: Inputs) -> _Reads:
     """Returns how many table reads the bundle needs to pool the held-out bags, with the caches it has on."""
     features, cached = FittedFeatures.read(bundle / STATE), Manifest.read(bundle).cached_coders
     total = 0
@@ -108,18 +114,17 @@ def _reads(bundle: Path, inputs: Inputs) -> int:
         if (coder := features.sparse[number].coder) in cached:
             bags = Clusters.load(bundle / cache_file(coder)).rewrite(*bags)
         total += len(bags[0])
-    return total
+    return _Reads(total, bool(cached))
 
 
-def _host_reads(bundle: Path, inputs: Inputs, percent: float) -> int:
-    """Returns how many reads of the held-out bags go to the host, if a GPU holds `percent` of the tables."""
+def _host_reads(bundle: Path, inputs: Inputs, percents: Sequence[float]) -> _Reads:
+    """Returns how many reads of the held-out bags go to the host, added up over the GPU's `percents`."""
     features, manifest = FittedFeatures.read(bundle / STATE), Manifest.read(bundle)
-    tables = read_tables(bundle, manifest)
-    caches = GpuCaches(bundle, features, manifest.tables, tables, manifest.clustered_coders, percent)
-    if not caches.maps_fit:
-        caches = GpuCaches(bundle, features, manifest.tables, tables, (), percent)
-    return sum(
-        cold_reads(caches.placements[table], caches.clusters[table], *inputs.sparse(feature))
-        for feature, table in manifest.lookups
-        if features.sparse[feature].is_plain_bag
-    )
+    tables, total, is_cached = read_tables(bundle, manifest), 0, False
+    for percent in percents:
+        caches = GpuCaches(bundle, features, manifest.tables, tables, manifest.clustered_coders, percent)
+        if not caches.maps_fit:
+            caches = GpuCaches(bundle, features, manifest.tables, tables, (), percent)
+        total += count_host_reads(caches, features, manifest.lookups, inputs.sparse)
+        is_cached |= any(caches.clusters)
+    return _Reads(total, is_cached)

@@ -1,5 +1,6 @@
 """The cache stage's report, and its plots."""
 
+import math
 from pathlib import Path
 from typing import ClassVar
 
@@ -50,6 +51,40 @@ class CacheSummary(Record):
         return f"{state}: {self.rows_saved:.1%} fewer rows, and lookups {self.timing.speed:.2f} times as fast"
 
 
+class HostReads(Record):
+    """How often the held-out bags read host memory, if a GPU holds one of `cache.gpu_percents` of the tables.
+
+    The counts are None if a server would read no cache at this percentage.
+    """
+
+    percent: float
+    map_percent: float | None = None  # what the caches' maps take of the tables' size. None without a cache
+    reads_without: int | None = None
+    reads_with: int | None = None
+
+    @property
+    def has_no_room(self) -> bool:
+        """Whether the caches' maps alone take more than the percentage."""
+        return self.map_percent is not None and self.map_percent > self.percent
+
+    @property
+    def verdict(self) -> str:
+        """A clause that says what the caches save at this percentage, or why a server would not read them."""
+        start = f"with {self.percent:g}% on the GPU"
+        if self.map_percent and self.has_no_room:
+            needed = math.ceil(10 * self.map_percent) / 10  # rounded up, so that this percentage has room
+            return (
+                f"{start}, the cache is off, since its maps alone need {needed:.1f}% of the "
+                "tables' size; raise that value in cache.gpu_percents, or remove it"
+            )
+        if self.reads_with is None:
+            return f"{start}, the cache is off, since no table has sums that a GPU reads"
+        return (
+            f"{start}, the held-out bags take {self.reads_with:,} reads from host memory with the cache, "
+            f"and {self.reads_without:,} without"
+        )
+
+
 class CacheReport(StoredRecord):
     """What the cache stage found, for each coder that has bag features."""
 
@@ -57,6 +92,7 @@ class CacheReport(StoredRecord):
 
     is_forced: bool  # whether the config switched the caches on, whatever their timings
     caches: tuple[CacheSummary, ...]
+    host_reads: tuple[HostReads, ...] = ()  # for each of `cache.gpu_percents`, in ascending order
 
     @property
     def clustered(self) -> tuple[int, ...]:

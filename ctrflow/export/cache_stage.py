@@ -1,5 +1,6 @@
 """The cache stage, which clusters the training bags, and then counts and times held-out bags' lookups."""
 
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ from ctrflow.stages import run_stage
 from ctrflow.threads import in_threads
 from ctrflow.training.network import Network
 from ctrflow.training.report import TrainingReport
+
+log = logging.getLogger(__name__)
 
 CURVE = (1, 0.125, 0.25, 0.5, 2)  # the curve's budgets, as multiples of cache.budget. 1 must come first
 # The curve's other budgets are fitted with this lower effort. So are tables of up to SMALL_BYTES, which stay
@@ -105,9 +108,10 @@ def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
             summaries.append(summary)
             advance(1)
         Traffic(folder).write(*count_reads(shards, features, caches), held_out)
-        if caches and config.gpu_percents:
-            fit_for_gpus(folder, shards, features, model.layout, model.kind, list(caches), config)
-        report = CacheReport(is_forced=config.enabled is True, caches=tuple(summaries))
+        host_reads = fit_for_gpus(
+            folder, shards, features, model.layout, model.lookups, model.kind, list(caches), config
+        )
+        report = CacheReport(is_forced=config.enabled is True, caches=tuple(summaries), host_reads=host_reads)
         report.write(folder)
         report.draw(folder)
         advance(1)
@@ -116,7 +120,11 @@ def fit_caches(config: CacheConfig, shards: Path, model: TrainedTables) -> Path:
     with progress("cache", len(tables_by_coder) * (len(CURVE) + 1) + 1, unit="steps") as advance:
         # The key has the tables' shapes but not their weights, whose values do not change how long a lookup
         # takes.
-        return run_stage("cache", [shards, config, model.kind, model.layout], build)
+        stage = run_stage("cache", [shards, config, model.kind, model.layout], build)
+    for reads in CacheReport.read(stage).host_reads:
+        if reads.has_no_room:
+            log.warning("Warning: %s.", reads.verdict)
+    return stage
 
 
 def _fit(

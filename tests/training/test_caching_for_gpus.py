@@ -13,10 +13,11 @@ from ctrflow.config.schema import CacheConfig
 from ctrflow.data.splitting.stage import partitions
 from ctrflow.data.storage.partitions import read_partition
 from ctrflow.export.cache_refresh import refresh_caches
+from ctrflow.export.cache_report import CacheReport
 from ctrflow.export.cache_stage import build_caches
 from tests.synthetic import build, click_log
 
-CACHE = {"enabled": True, "budget": 0.25, "gpu_percents": [10, 30, 100]}
+CACHE = {"enabled": True, "budget": 0.25, "gpu_percents": [15, 30, 100]}
 
 
 def tagged(rows, seed):
@@ -56,7 +57,8 @@ def test_the_host_is_read_less_for_the_same_budget_and_a_cpus_clusters_stay(fitt
 
 
 @pytest.mark.parametrize(
-    ("served", "taken"), [(None, None), (0, None), (7, None), (8, 10), (10, 10), (23, 10), (24, 30), (70, 30)]
+    ("served", "taken"),
+    [(None, None), (0, None), (11, None), (12, 15), (15, 15), (23, 15), (24, 30), (70, 30)],
 )
 def test_a_server_takes_the_nearest_clusters_that_suit_it(fitted, served, taken):
     assert gpu_caches(fitted.bundle, served).fitted_percent == taken
@@ -80,7 +82,35 @@ def test_a_refresh_adds_the_clusters_and_is_judged_by_host_reads(fitted, caplog)
     assert "cache.gpu_percents" not in caplog.text
     no_room = refresh_caches(general, rows, CacheConfig(budget=0.25, gpu_percents=[1e-5]))
     assert no_room.reads_after == no_room.reads_before  # a server would turn both caches off
-    assert "at the 1e-05 in cache.gpu_percents" in caplog.text
+    assert (no_room.is_cache_off, new.is_cache_off) == (True, False)
+
+
+def test_the_report_has_the_host_reads_that_a_server_would_make(fitted):
+    found, bags = CacheReport.read(fitted.caches).host_reads, Traffic(fitted.bundle).held_out(2)
+    assert [reads.percent for reads in found] == CACHE["gpu_percents"]
+    caches = gpu_caches(fitted.bundle, 30)
+    assert found[1].reads_with == cold_reads(caches.placements[2], caches.clusters[2], *bags)
+    assert found[1].reads_with < found[1].reads_without < len(bags.indices)
+
+
+def test_a_percentage_without_room_gets_no_clusters_and_a_warning_in_every_run(fitted, caplog):
+    config = fitted.config.model_copy(update={"cache": CacheConfig(budget=0.25, gpu_percents=[30, 0.1])})
+    for _ in range(2):  # the second time, the stage is reused
+        caplog.clear()
+        folder = build_caches(config, fitted.shards, fitted.weights)
+        assert "with 0.1% on the GPU, the cache is off, since its maps alone need" in caplog.text
+    assert Traffic(folder).gpu_percents() == [30]
+    assert [reads.reads_with is None for reads in CacheReport.read(folder).host_reads] == [True, False]
+
+
+def test_a_model_without_bags_reports_that_it_has_no_cache(tmp_path):
+    built = build(tmp_path, click_log(500), features={"multi_hot": []}, train={"epochs": 1}, cache=CACHE)
+    assert "no table has sums" in CacheReport.read(built.caches).host_reads[0].verdict
+
+
+def test_a_report_without_host_reads_opens(tmp_path):
+    (tmp_path / CacheReport.FILE).write_text('{"format": 1, "is_forced": false, "caches": []}')
+    assert CacheReport.read(tmp_path).host_reads == ()
 
 
 @pytest.mark.parametrize("percent", [0, 101])
