@@ -1,10 +1,14 @@
 """The task that refits the champion's partial-sum caches to recent traffic, without training."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from ctrflow.bundle.format.traffic import Traffic
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.schema import CacheConfig
 from ctrflow.evaluation.drift.detection import MIN_ROWS
-from ctrflow.export.cache_refresh import refresh_caches
+from ctrflow.export.cache_refresh import Refreshed, refresh_caches
+from ctrflow.export.cache_report import CacheReport
 from ctrflow.registry.tracking import Point, register
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks.cache_log import describe_caches
@@ -38,14 +42,22 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
     if rows is None or len(rows) < MIN_ROWS:
         reason = f"recent traffic has {len(rows or ())} rows, and {MIN_ROWS} are needed"
         return unchanged.model_copy(update={"reason": reason})
-    new = refresh_caches(champion.bundle, rows, pipeline.written.cache)
+    config = pipeline.written.cache
+    new = refresh_caches(champion.bundle, rows, config)
     reads = {"reads_before": new.reads_before, "reads_after": new.reads_after}
-    reason = (
-        f"with caches from {len(rows):,} recent rows, the newest bags take {new.reads_after:,} reads, "
-        f"and with the champion's {new.reads_before:,}"
-    )
+    reason = _comparison(new, config, len(rows))
     if new.reads_after >= (1 - MIN_GAIN) * new.reads_before:
+        reason += f"; a refresh must save {MIN_GAIN:.0%} of these reads, so the champion stays"
+        if new.is_cache_off:
+            reason += f"; the cache is off in both counts: {_why_off(new, config)}"
         return unchanged.model_copy(update={**reads, "reason": reason})
+    dropped = [p for p in Traffic(champion.bundle).gpu_percents() if p not in config.gpu_percents]
+    loss = (
+        f"; the champion's clusters for {_percents(dropped)} on the GPU are dropped, since "
+        "cache.gpu_percents does not list them"
+        if dropped
+        else ""
+    )
     run = describe_caches(new.caches)
     run = replace(
         run,
@@ -60,9 +72,37 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
     with open_model(name) as model:
         before = model.version(champion.version)
         version = register(name, new.bundle, run, before.auc or 0, before.logloss or 0, champion.handover)
-        promoted = model.replace_champion(champion.version, version, reason)
-    if promoted:
-        announce("promotion", name, version, reason)
-    else:
-        reason += "; but the champion changed meanwhile, or these weights were withdrawn"
-    return RefreshResult(name=name, version=version, promoted=promoted, reason=reason, **reads)
+        if refusal := model.replace_champion(champion.version, version, reason + loss):
+            reason += f"; but {refusal}"
+            return unchanged.model_copy(update={**reads, "version": model.alias(), "reason": reason})
+    announce("promotion", name, version, reason + loss)
+    return RefreshResult(name=name, version=version, promoted=True, reason=reason + loss, **reads)
+
+
+def _comparison(new: Refreshed, config: CacheConfig, rows: int) -> str:
+    """Says which reads were counted, and how many there are with the new caches and with the champion's."""
+    reads = "reads"
+    if percents := config.gpu_percents:
+        link = "with" if len(percents) == 1 else "in total with"
+        reads += f" from host memory {link} {_percents(percents)} on the GPU"
+    return (
+        f"with caches from {rows:,} recent rows, the newest bags take {new.reads_after:,} {reads}, "
+        f"against {new.reads_before:,} with the champion's"
+    )
+
+
+def _why_off(new: Refreshed, config: CacheConfig) -> str:
+    """Says why none of the new caches is on."""
+    report = CacheReport.read(new.caches)
+    if config.enabled is False:
+        return "cache.enabled is false"
+    if config.gpu_percents:
+        return "; ".join(reads.verdict for reads in report.host_reads)
+    remedy = "; to turn it on all the same, set cache.enabled to true" if report.clustered else ""
+    return "; ".join(f"{cache.name} is {cache.verdict}" for cache in report.caches) + remedy
+
+
+def _percents(percents: Sequence[float]) -> str:
+    """Returns percentages as a list in words, such as "10%, 25% and 50%"."""
+    *others, last = (f"{percent:g}%" for percent in percents)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -101,10 +101,15 @@ class StoredModel(ModelReader):
 
         The result may be this version itself, one that differs only in its cache or table type, or the one
         that this version was retrained from. It may have been deleted since. None means that there is none.
+
+        The champion's weights may be continued, even if another version that has them was withdrawn.
         """
-        tags = self._entry(number).tags
-        weights = (tags[WEIGHTS], tags.get(PARENT_WEIGHTS))
-        return max((other for other, found in self._withdrawn().items() if found in weights), default=None)
+        tags, withdrawn, champion = self._entry(number).tags, self._withdrawn(), self.alias()
+        parents = {tags.get(PARENT_WEIGHTS)}
+        if champion and champion not in withdrawn:  # a rollback that crashed leaves a withdrawn champion
+            parents.discard(self._entry(champion).tags.get(WEIGHTS))
+        weights = {tags[WEIGHTS], *parents}
+        return max((other for other, found in withdrawn.items() if found in weights), default=None)
 
     def why_barred(self, number: int) -> str | None:
         """Say which withdrawal keeps the gate from promoting this version, or return None if none does."""
@@ -141,6 +146,11 @@ class StoredModel(ModelReader):
     def mark_withdrawn(self, number: int) -> None:
         """Record that the gate must not promote this version's weights again."""
         self.set_tag(f"{WITHDRAWN}{number}", self._entry(number).tags.get(WEIGHTS, "unknown"))
+
+    def lift_withdrawal(self, number: int) -> None:
+        """Record that the version is no longer withdrawn, if it was."""
+        if number in self._withdrawn():
+            self.set_tag(f"{WITHDRAWN}{number}", None)
 
     def set_tag(self, key: str, value: str | None) -> None:
         """Set a tag of the model. None deletes the tag."""

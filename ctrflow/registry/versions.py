@@ -101,21 +101,26 @@ class RegisteredModel(StoredModel):
             self._mark_judged(number)
             return True
 
-    def replace_champion(self, champion: int, number: int, reason: str) -> bool:
+    def replace_champion(self, champion: int, number: int, reason: str) -> str | None:
         """Put a version that gives the same scores in the champion's place, also in the history.
 
-        A later rollback therefore goes to the model before both. Returns False, with nothing changed, if
-        `champion` has lost the alias or the weights were withdrawn meanwhile.
+        A later rollback therefore goes to the model before both. The version's weights are the ones that are
+        serving, so the withdrawal of another version that has them does not count.
+
+        Returns:
+            None if the alias has moved. Otherwise, why it has not, and what to do.
         """
         with self.lock() as writer:
-            if self.alias() != champion or self.withdrawn_with_weights_of(number):
-                return False
-            self.note(number, reason)
-            replaced = self.version(champion)
-            self._record_decays(number, replaced.decay, replaced.other_decays)
-            writer.set_champion(number, self.champions_before(champion))
+            if refusal := self._why_not_replace(champion, number):
+                if not self.version(number).reason:
+                    self.note(number, refusal)
+            else:
+                self.note(number, reason)
+                replaced = self.version(champion)
+                self._record_decays(number, replaced.decay, replaced.other_decays)
+                writer.set_champion(number, self.champions_before(champion))
             self._mark_judged(number)
-            return True
+            return refusal
 
     def promote(self, number: int) -> None:
         """Make a version the champion by a person's decision.
@@ -127,6 +132,7 @@ class RegisteredModel(StoredModel):
         with self.lock() as writer:
             if (champion := self.alias()) == number:
                 writer.end_candidacy(number)
+                self.lift_withdrawal(number)
             elif self.version(number).approvable:
                 writer.set_champion(number, self.all_champions())
                 writer.note_move(number, "passed the gate, and was approved by hand")
@@ -197,6 +203,21 @@ class RegisteredModel(StoredModel):
             f"version {tried} is on trial and stays the challenger, so approve version {number} with "
             f"`{command}`, or try it instead with `{command} --challenger`"
         )
+
+    def _why_not_replace(self, champion: int, number: int) -> str | None:
+        if self.alias() != champion:
+            return f"version {champion} stopped being the champion during the refresh, so refresh again"
+        if self.version(champion).withdrawn:
+            return (
+                "an interrupted promotion or rollback left the champion withdrawn; to keep it, run "
+                f"`ctrflow promote {self.name} {champion}`, and otherwise `ctrflow rollback {self.name}`"
+            )
+        if self.version(number).withdrawn:
+            return (
+                f"the result is version {number}, which was withdrawn; to promote it all the same, run "
+                f"`ctrflow promote {self.name} {number}`"
+            )
+        return None
 
     def _record_decays(self, number: int, decay: float, other_decays: Mapping[str, float]) -> None:
         self.set_version_tag(number, DECAY, repr(decay))

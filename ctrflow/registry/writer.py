@@ -15,7 +15,6 @@ from ctrflow.registry.entries import (
     CHOSEN_CHALLENGER,
     HISTORY,
     LAST_CHAMPION,
-    WITHDRAWN,
 )
 from ctrflow.registry.lock import ModelLock
 from ctrflow.registry.stored_model import StoredModel
@@ -51,8 +50,7 @@ class LockedWriter:
             model.set_tag(LAST_CHAMPION, str(number))
         self.end_candidacy(number)
         self.supersede_waiting(number)
-        if model.version(number).withdrawn:
-            model.set_tag(f"{WITHDRAWN}{number}", None)
+        model.lift_withdrawal(number)
 
     def set_challenger(self, number: int) -> None:
         """Give a version the challenger alias. The version that loses the alias can no longer be approved."""
@@ -101,7 +99,7 @@ class LockedWriter:
                 self.note_move(last_seen, f"replaced with version {champion} outside ctrflow")
             with suppress(MlflowException):  # only an account that manages the model may delete an alias
                 self.end_candidacy(champion)
-            model.set_tag(f"{WITHDRAWN}{champion}", None)
+            model.lift_withdrawal(champion)
             self.note_move(champion, "made the champion outside ctrflow")
         model.set_tag(LAST_CHAMPION, str(champion))
 

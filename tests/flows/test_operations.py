@@ -15,7 +15,7 @@ from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.results import CleanResult, MonitorResult, ScoreResult
+from ctrflow.tasks.results import CleanResult, MonitorResult, RunResult, ScoreResult
 from ctrflow.tasks.retraining import find_new_data
 from tests.flows.project import DAY, Project, events, newest_artifact, versions
 from tests.processes import call, call_prefect, serving, wait_for
@@ -189,6 +189,53 @@ def test_a_bad_search_space_is_refused_at_once(tmp_path, space, message):
     (project := Project(tmp_path / "project", tune={"space": space})).add_day(0)
     command = project.start("tune")
     assert (command.wait(), message in command.log, "starting" in command.log) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_refreshing_and_retraining_after_a_change_of_the_cache_was_undone(project):
+    def configure(**cache):
+        project.configure(cache={"enabled": True} | cache, model={"embedding_dim": 64})
+
+    configure()
+    project.run("run")
+    configure(gpu_percents=[0.1, 100])
+    second = RunResult.model_validate(project.run("run"))
+    lines = [line for line in summary.of_run(second).splitlines() if "on the GPU" in line]
+    assert (second.version, second.promoted, len(lines)) == (2, True, 2)
+    assert "with 0.1% on the GPU, the cache is off, since its maps alone need" in lines[0]
+    assert f"take {second.host_reads[1].reads_with:,} reads from host memory with the cache" in lines[1]
+    assert project.run("refresh-cache")["version"] == 3
+    reason = project.run("refresh-cache")["reason"]
+    assert "reads from host memory in total with 0.1% and 100% on the GPU" in reason
+    assert "a refresh must save 1% of these reads" in reason
+
+    # From now on, tags come in other company.
+    company = np.random.default_rng(0).choice(["t0|t5|t7|t10", "t1|t2|t6|t11", "t3|t4|t8|t9"], DAY)
+    project.add_day(1, click_log(DAY, seed=1, start=DAY).set_column(4, "tags", pa.array(company)))
+    configure()
+    refreshed = project.run("refresh-cache")
+    assert (refreshed["version"], refreshed["promoted"]) == (4, True)
+    assert "the champion's clusters for 100% on the GPU are dropped" in refreshed["reason"]
+
+    promote_by_hand("ads", 3, False)
+    repeated = project.run("refresh-cache")
+    assert (repeated["version"], versions()) == (3, ([1, 2, 3, 4], 3))
+    assert "the result is version 4, which was withdrawn" in repeated["reason"]
+    configure(budget=2)
+    assert (project.run("refresh-cache")["promoted"], versions()[1]) == (True, 5)
+
+    project.add_day(2)
+    retrained = project.run("retrain")
+    assert retrained["continues"] == 5 and retrained["checks"], retrained["reason"]  # the gate judged it
+
+
+@pytest.mark.slow
+def test_a_refresh_says_that_the_cache_is_off(project):
+    project.configure(cache={"enabled": False})
+    project.run("run")
+    assert project.run("refresh-cache")["reason"].endswith("off in both counts: cache.enabled is false")
+    project.configure(cache={"budget": 0})
+    assert project.run("refresh-cache")["reason"].endswith("tags is off: no sum was stored")
 
 
 @pytest.mark.slow

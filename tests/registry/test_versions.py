@@ -22,7 +22,7 @@ from ctrflow.registry.tracking import Point, RunLog, log_run, register
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.evaluation_log import key_part
-from tests.registry.versions import HANDOVER, add_version, create_registry, mlflow_server
+from tests.registry.versions import HANDOVER, add_bundle, add_version, create_registry, mlflow_server
 from tests.synthetic import build, click_log
 
 
@@ -115,6 +115,48 @@ def test_a_tidy_up_in_mlflow_neither_fails_a_rollback_nor_undoes_it(model):
     model._client.delete_model_version("ads", "2")
     assert model.withdrawn_with_weights_of(3) == 2
     assert not model.settle(3, 1, CHAMPION, "it has the weights of version 2")
+
+
+@pytest.mark.parametrize("undo", [lambda model: model.rollback(), lambda model: model.promote(1)])
+def test_the_champions_weights_are_refreshed_though_a_twin_was_withdrawn(model, undo):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "another cache")
+    undo(model)
+    undone = model.version(2).reason
+    assert "version 2, which was withdrawn" in model.replace_champion(1, 2, "the same cache again")
+    assert (model.alias(), model.version(2).reason) == (1, undone)
+    assert model.replace_champion(1, 3, "a cache from newer traffic") is None
+    assert (model.alias(), model.version(2).withdrawn) == (3, True)
+
+
+def test_a_refresh_does_not_undo_a_rollback_and_its_version_says_so(model):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "better")
+    model.rollback()
+    refusal = model.replace_champion(2, 3, "fewer reads")
+    assert refusal.startswith("version 2 stopped being the champion")
+    assert (model.alias(), model.version(3).reason, model.awaiting_verdict(0)) == (1, refusal, [])
+
+
+def test_a_retrain_continues_the_champion_though_a_twin_was_withdrawn(model, built, every_operator):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "another cache")
+    child = add_bundle(every_operator.bundle, parent=built.bundle)
+    model.rollback()
+    assert model.settle(child, 1, CHAMPION, "better")
+    model.rollback()
+    assert not model.settle(child, 1, CHAMPION, "the next retrain made it again")
+
+
+def test_a_rollback_that_crashed_still_bars_the_weights_until_a_person_decides(
+    model, built, every_operator, monkeypatch
+):
+    assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "better")
+    child = add_bundle(every_operator.bundle, parent=built.bundle)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="power cut"):
+        patch.setattr(MlflowClient, "set_registered_model_alias", crash)
+        model.rollback()
+    assert not model.settle(child, 2, CHAMPION, "better")
+    assert "to keep it, run `ctrflow promote ads 2`" in model.replace_champion(2, 3, "fewer reads")
+    model.promote(2)
+    assert model.replace_champion(2, 3, "fewer reads") is None
 
 
 def test_a_challenger_that_lost_its_place_is_no_longer_approvable(model):
