@@ -33,8 +33,8 @@ def fit_for_gpus(
 ) -> tuple[HostReads, ...]:
     """Adds clusters for each of `cache.gpu_percents` to the traffic file, and returns what they save.
 
-    `folder` must have the CPU's clusters of the coders `clustered`, and their counts. A percentage without
-    room for the maps gets no clusters: it has no hot rows, so they would only repeat the CPU's.
+    `folder` must have the general set of the coders `clustered`, and its counts. A percentage without
+    room for the maps gets no clusters: it has no hot rows, so they would only repeat the general set.
     """
     if not config.gpu_percents:
         return ()

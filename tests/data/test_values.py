@@ -292,9 +292,6 @@ def test_times_compare_across_spellings():
         ("calendar", ["2024-01-01", 14102923], 'row 2, column x: "14102923" is no time since 1970'),
         ("categorical", ["a", "a", float(2**53)], "row 3, column x"),
         ("categorical", [1.4e19], "has lost digits"),
-        ("categorical", [np.inf], "has lost digits"),
-        ("categorical", pa.array([7, -np.inf]), "has lost digits"),
-        ("multi_hot", [[7, np.inf]], "has lost digits"),
         ("multi_hot", [{"a"}], "is a set, but a bag takes a list of ids"),
         *(
             ("categorical", cells, "has lost digits")

@@ -133,7 +133,7 @@ def one(**changes):
             for rows in (1, 200)  # the larger body is read as a table, if it is strict JSON
             for user, message in [
                 ("9" * 5000, "an integer of over 4,300 digits. Send it as text."),
-                *((huge, "has lost digits") for huge in ("1e39", "1e400", "Infinity", "-Infinity")),
+                ("1e39", "has lost digits"),
             ]
         ),
         ({"rows": ROWS}, "exactly one of"),

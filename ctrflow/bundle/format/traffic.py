@@ -67,7 +67,7 @@ class Traffic:
         """Returns how often the last training rows read each of a coder's rows, as [rows] uint16.
 
         With `is_cached`, the counts are those with the cache on, and are [rows + sums]. They are for the
-        CPU's clusters, or else for those of `percent`.
+        general set of clusters, or else for the set of `percent`.
         """
         return self._array(_name("cached", coder, percent) if is_cached else _name("plain", coder))
 

@@ -26,7 +26,7 @@ class GpuCaches:
 
     `folder` is a bundle, or the cache stage's. `coders` has each table's coder, and `clusters` each table's
     clusters, or None if it gets no cache. They were fitted for `fitted_percent`, the nearest of the config's
-    `cache.gpu_percents` that suits. If none suits, that is None, and they are the clusters that a CPU reads.
+    `cache.gpu_percents` that suits. If none suits, that is None, and they are the general set.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class GpuCaches:
         return min(suitable, key=lambda fitted: abs(fitted - percent), default=None)
 
     def with_sums(self) -> list[StoredTable]:
-        """Returns the tables with the sums of these clusters. A bundle stores only the sums of a CPU's."""
+        """Returns the tables with the sums of these clusters. A bundle stores only the general set's."""
         tables = [table.with_sums(None) if self.fitted_percent else table for table in self._tables]
         return [table.with_sums(clusters) for table, clusters in zip(tables, self.clusters, strict=True)]
 

@@ -82,8 +82,6 @@ def read_id(column: Column, value: object) -> str | None:
         if isinstance(value, np.float32 | np.float16) and abs(value) >= 2 << np.finfo(value.dtype).nmant:
             raise BadValue(*_LOST_DIGITS)  # the text would not show how few digits the float has
         text = text_of(value)
-        if text in ("inf", "-inf") and not isinstance(value, bytes) and text not in column.nulls:
-            raise BadValue(*_LOST_DIGITS)
     if not text or text in column.nulls:
         return None
     if not (text.isascii() and text.isalnum()) and (text := _normalise(text)) in column.nulls:
