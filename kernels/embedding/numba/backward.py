@@ -1,4 +1,4 @@
-"""Backward on a CPU: sum the gradients of each table row, and step the row once.
+"""The fused backward on a CPU: sum the gradients of each table row, and step the row once.
 
 A task is a part of one table's rows, so no two threads write to the same row. A row's gradients are summed in
 the batch's order, so the result does not depend on the number of threads.
@@ -12,22 +12,20 @@ import numpy as np
 from ctrflow.jit import jit
 from ctrflow.kernels.embedding.layout import MAX_DIM
 from ctrflow.kernels.embedding.numba.arrays import FEATURE, TABLE, BatchArrays, TableArrays
-from ctrflow.kernels.embedding.numba.runs import Runs, find_runs
+from ctrflow.kernels.embedding.numba.runs import find_runs
 from ctrflow.kernels.embedding.numba.threads import take_task
+from ctrflow.kernels.embedding.numba.update import run_stepper
 from ctrflow.kernels.optim.base import Rule, StepSettings
-from ctrflow.pointers import pointer, prefetch
-from ctrflow.simd import sum_rows, sum_weighted_rows
 
 TASKS_PER_THREAD = 4  # so that a thread that is slow, or has longer runs, delays the step less
-RUNS_AHEAD = 8  # how far ahead a table row is prefetched
 
 
 @jit
-def _table_parts(store: TableArrays, batch: BatchArrays, threads: int) -> np.ndarray:
+def table_parts(store: TableArrays, batch: BatchArrays, threads: int) -> np.ndarray:
     """The [tasks, 3] tasks, large ones first: a table, a part of it, and its number of parts.
 
     Each part of a table reads all of the table's ids to find its own. So a table has no more parts than there
-    are threads, rounded up to a power of two.
+    are threads, rounded up to a power of two. A table's tasks are neighbours, in the order of its parts.
     """
     lookups, parts = np.zeros(len(store.tables), np.int64), np.ones(len(store.tables), np.int64)
     for place in range(len(store.features)):
@@ -46,74 +44,10 @@ def _table_parts(store: TableArrays, batch: BatchArrays, threads: int) -> np.nda
     return tasks[:count]
 
 
-@jit(fastmath={"reassoc"})  # the freedom to reorder lets the sum be vectorised
-def _sum_of_squares(values: int, dim: int) -> np.float32:
-    row, total = pointer(values, np.float32), np.float32(0)
-    for column in range(dim):
-        total += row[column] * row[column]
-    return total
-
-
 @cache
 def part_stepper(rule: Rule) -> Callable[..., None]:
     """The compiled function that takes tasks, and steps their rows by this rule."""
-    update = jit(inline="always", error_model="numpy")(rule.update)
-    has_moments, by_row, by_element = rule.moments, rule.squares == "row", rule.squares == "element"
-
-    @jit(error_model="numpy")
-    def step_runs(
-        store: TableArrays, table: int, runs: Runs, total: np.ndarray, settings: StepSettings
-    ) -> None:
-        _, dim, first_element, first_row = store.tables[table]
-        zero = np.float32(0)
-        summed, weights = np.int64(total.ctypes.data), np.int64(store.weight.ctypes.data)
-        all_moments, all_squares = np.int64(store.moments.ctypes.data), np.int64(store.squares.ctypes.data)
-        for run in range(len(runs.rows)):
-            coming = runs.rows[min(run + RUNS_AHEAD, len(runs.rows) - 1)]
-            first_byte = 4 * (first_element + coming * dim)
-            for byte in range(first_byte, first_byte + 4 * dim, 64):
-                prefetch(weights + byte)
-                if has_moments:
-                    prefetch(all_moments + byte)
-                if by_element:
-                    prefetch(all_squares + byte)
-            if by_row:
-                prefetch(all_squares + 4 * (first_row + coming))
-            if len(store.stamps):
-                prefetch(np.int64(store.stamps.ctypes.data) + 4 * (first_row + coming))
-
-            start, length = runs.bounds[run], runs.bounds[run + 1] - runs.bounds[run]
-            listed = np.int64(runs.addresses.ctypes.data) + 8 * start
-            if len(runs.factors):
-                sum_weighted_rows(listed, length, dim, summed, np.int64(runs.factors.ctypes.data) + 4 * start)
-            else:
-                sum_rows(listed, length, dim, summed)
-
-            row, byte = first_row + runs.rows[run], 4 * (first_element + runs.rows[run] * dim)
-            decay = np.float32(1)
-            if len(store.stamps):
-                decay, store.stamps[row] = np.exp(settings.log_decay - store.stamps[row]), settings.log_decay
-            mean_square = _sum_of_squares(summed, dim) / np.float32(dim) if by_row else zero
-            row_square = square = store.squares[row] if by_row else zero
-            grads, values = pointer(summed, np.float32), pointer(weights + byte, np.float32)
-            moments = pointer(all_moments + byte, np.float32)
-            squares = pointer(all_squares + byte, np.float32)
-            for column in range(dim):
-                grad = grads[column]
-                step, moment, square = update(
-                    settings,
-                    grad,
-                    mean_square if by_row else grad * grad,
-                    moments[column] if has_moments else zero,
-                    squares[column] if by_element else row_square,
-                )
-                values[column] = values[column] * decay - step
-                if has_moments:
-                    moments[column] = moment
-                if by_element:
-                    squares[column] = square
-            if by_row:
-                store.squares[row] = square
+    step_runs = run_stepper(rule)
 
     @jit(nogil=True)
     def step_parts(
@@ -124,7 +58,7 @@ def part_stepper(rule: Rule) -> Callable[..., None]:
         threads: int,
         settings: StepSettings,
     ) -> None:
-        tasks, task = _table_parts(store, batch, threads), take_task(taken)
+        tasks, task = table_parts(store, batch, threads), take_task(taken)
         total = np.empty(MAX_DIM, np.float32)  # a row's summed gradient
         while task < len(tasks):
             table, part, parts = tasks[task]

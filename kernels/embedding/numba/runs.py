@@ -6,7 +6,7 @@ import numpy as np
 
 from ctrflow.jit import jit
 from ctrflow.kernels.embedding.numba.arrays import FEATURE, IS_MEAN, TABLE, BatchArrays, TableArrays
-from ctrflow.simd import AHEAD
+from ctrflow.simd import AHEAD, sum_rows, sum_weighted_rows
 
 MAX_DIGIT_BITS = 11  # of a row's number, that one pass of the radix sort orders by
 STRIPE_BITS = 4  # rows are dealt to a table's parts 16 at a time, whose row-wise state fills a cache line
@@ -20,6 +20,17 @@ class Runs(NamedTuple):
     bounds: np.ndarray  # [runs + 1]: where each run starts
     addresses: np.ndarray  # [lookups + AHEAD]: of each lookup's gradient
     factors: np.ndarray  # [lookups]: what each gradient is multiplied by. It is empty if that is always 1
+
+
+@jit(inline="always")
+def sum_run(runs: Runs, run: int, dim: int, target: int) -> None:
+    """Write the sum of a run's gradients to the row of `dim` float32 at the address `target`."""
+    start, length = runs.bounds[run], runs.bounds[run + 1] - runs.bounds[run]
+    listed = np.int64(runs.addresses.ctypes.data) + 8 * start
+    if len(runs.factors):
+        sum_weighted_rows(listed, length, dim, target, np.int64(runs.factors.ctypes.data) + 4 * start)
+    else:
+        sum_rows(listed, length, dim, target)
 
 
 @jit
