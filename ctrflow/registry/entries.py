@@ -28,6 +28,7 @@ WEIGHTS = "ctrflow.weights"  # a digest that is equal for versions with the same
 PARENT_WEIGHTS = "ctrflow.parent_weights"  # that digest of the version that this one was retrained from
 REASON, APPROVABLE, DECAY = "ctrflow.reason", "ctrflow.approvable", "ctrflow.decay"  # see `Version`
 OTHER_DECAYS = "ctrflow.other_decays"  # a JSON object. Only a model with several labels has this tag
+REPLACES = "ctrflow.replaces"  # the champion whose place a refreshed version took in the history
 AWAITS_VERDICT = "ctrflow.awaits_verdict"  # the Unix time of registration, or 0 once the gate has judged
 
 # Tags of a registered model.

@@ -23,6 +23,7 @@ from ctrflow.registry.entries import (
     CHOSEN_CHALLENGER,
     DECAY,
     OTHER_DECAYS,
+    REPLACES,
     TRIAL,
     Version,
     has_unrecorded_move,
@@ -116,6 +117,7 @@ class RegisteredModel(StoredModel):
                     self.note(number, refusal)
             else:
                 self.note(number, reason)
+                self.set_version_tag(number, REPLACES, str(champion))
                 replaced = self.version(champion)
                 self._record_decays(number, replaced.decay, replaced.other_decays)
                 writer.set_champion(number, self.champions_before(champion))
@@ -126,7 +128,8 @@ class RegisteredModel(StoredModel):
         """Make a version the champion by a person's decision.
 
         If the version passed the gate, this approves it. Otherwise this bypasses the gate, and withdraws the
-        current champion.
+        current champion. Going back to a version that a refresh replaced takes the refreshed version out of
+        the history, so that a rollback goes to the model before both.
         """
         verify(self.bundle(number))
         with self.lock() as writer:
@@ -137,7 +140,9 @@ class RegisteredModel(StoredModel):
                 writer.set_champion(number, self.all_champions())
                 writer.note_move(number, "passed the gate, and was approved by hand")
             else:
-                writer.set_champion(number, self.all_champions(), withdraw=champion)
+                undoes_refresh = champion and self._is_refresh_of(champion, number)
+                history = self.earlier_champions() if undoes_refresh else self.all_champions()
+                writer.set_champion(number, history, withdraw=champion)
                 writer.note_move(number, "promoted by hand")
                 writer.note_move(champion, f"replaced by hand with version {number}")
 
@@ -203,6 +208,9 @@ class RegisteredModel(StoredModel):
             f"version {tried} is on trial and stays the challenger, so approve version {number} with "
             f"`{command}`, or try it instead with `{command} --challenger`"
         )
+
+    def _is_refresh_of(self, refreshed: int, number: int) -> bool:
+        return REPLACES in self._entry(refreshed).tags and refreshed in self.twins(number)
 
     def _why_not_replace(self, champion: int, number: int) -> str | None:
         if self.alias() != champion:

@@ -128,6 +128,17 @@ def test_the_champions_weights_are_refreshed_though_a_twin_was_withdrawn(model, 
     assert (model.alias(), model.version(2).withdrawn) == (3, True)
 
 
+def test_after_a_refresh_is_undone_a_rollback_goes_to_the_model_before_both(model, every_operator):
+    other_model = add_bundle(every_operator.bundle)
+    assert model.settle(other_model, None, CHAMPION, "first") and model.settle(
+        1, other_model, CHAMPION, "better"
+    )
+    assert model.replace_champion(1, 2, "fewer reads") is None
+    model.promote(1)
+    assert model.rollback() == other_model
+    assert model.why_barred(3)
+
+
 def test_a_refresh_does_not_undo_a_rollback_and_its_version_says_so(model):
     assert model.settle(1, None, CHAMPION, "first") and model.settle(2, 1, CHAMPION, "better")
     model.rollback()
