@@ -39,7 +39,7 @@ class Addresses(tuple[int | None, ...]):
 
 
 def addresses_of(tensors: Sequence[Tensor | None]) -> Addresses:
-    """The addresses of these tensors, which must be on the GPU. The result keeps them alive."""
+    """The addresses of these tensors, whose device no launch will check. The result keeps them alive."""
     addresses = Addresses([one if one is None else one.data_ptr() for one in tensors])
     addresses.tensors = tensors
     return addresses

@@ -163,7 +163,8 @@ class TableBatchedEmbedding(EmbeddingBase):
         """Apply the waiting gradients times `scale`, and forget them. Returns whether the step was skipped.
 
         The step is skipped, and changes nothing, if `skip` is true, if a batch had a bad id or offset, or if
-        a gradient, `scale` or `lr` is not finite.
+        a gradient, `scale` or `lr` is not finite. At an `lr` of 0 nothing changes either, but that alone
+        does not count as a skip.
         """
         scale, store = self._scalar(scale, torch.float32), self._store()
         broken = ~(self.grad_norm() * scale * self._settings[LR]).isfinite() | self._pending.is_invalid

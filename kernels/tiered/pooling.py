@@ -202,7 +202,7 @@ def _read(
     registers.
     """
     column, row = tl.arange(0, WIDTH)[None, :], read.to(tl.int64)
-    exists = (row >= 0) & (row < lookup.rows + lookup.sums)
+    exists = (row >= 0) & (row < lookup.rows + (lookup.sums if HAS_SUMS else 0))
     is_cold_row = exists & (row < lookup.rows)
     floats = tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM
     if tiers.hot is not None and tiers.hot_index is not None:

@@ -64,11 +64,17 @@ def test_the_cpu_reads_nothing_outside_a_table(tmp_path, bad):
     ("kind", "dim"),
     [pytest.param(*case, marks=[] if case == ("int8", 10) else pytest.mark.slow) for case in CASES],
 )
-def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, kind, dim, has_hot_rows):
+def test_the_kernels_rewrite_and_pool_exactly(tmp_path, on_triton, monkeypatch, kind, dim, has_hot_rows):
     from ctrflow.bundle.gpu.tiered import ColdTier, TableLookup, TieredTables
+    from ctrflow.kernels.tiered import pooling
+
+    if not has_hot_rows:  # the interpreter would take every table for one in host memory
+        monkeypatch.setattr(pooling, "HOST_TILE", pooling.DEVICE_TILE)
 
     device = torch.device(on_triton["device"])
-    lengths = [0, 1, 2, 0, 0, 5, 31, 33, 128, 129, 256, 700, 0] + [20_000, 1, 1000] * (device.type == "cuda")
+    lengths = [0, 1, 2, 0, 0, 5, 31, 33, 128, 129, 256, 257, 700, 0] + [20_000, 1, 1000] * (
+        device.type == "cuda"
+    )
     clusters, table, bags, expected = case(tmp_path, kind, dim, lengths)
     rng, count = np.random.default_rng(1), len(expected)
     placements = [

@@ -42,7 +42,8 @@ def forward(layout: Layout, store: Store, batch: Lookups, out: Tensor, order: Lo
         return look_up(store, batch, out, None)
     sort = _kernels(Sort, signature, layout)
     if not (streams.is_overlapping() or (out.is_cuda and torch.cuda.is_current_stream_capturing())):
-        sort(store, batch, order, clears_fault=True)  # which saves a launch, but must precede the lookup
+        # Here the sort ends before the lookup starts. So it can zero the fault code, which saves a launch.
+        sort(store, batch, order, clears_fault=True)
         return look_up(store, batch, out, order.fault)
 
     def sort_beside_lookup(stream: str) -> None:
