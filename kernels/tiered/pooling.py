@@ -192,6 +192,18 @@ def tiered_kernel(
 
 
 @triton.jit
+def _either(condition: tl.tensor, first: tl.tensor, second: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """`tl.where` for [n, 1] pointers to float32 rows in two buffers.
+
+    AMD's compiler can choose between buffers only by integer addresses. Those forget the rows' alignment,
+    which wide loads need, so it is stated again.
+    """
+    BYTES: tl.constexpr = 16 if DIM % 4 == 0 else 8 if DIM % 2 == 0 else 4
+    address = tl.where(condition, first.to(tl.int64), second.to(tl.int64))
+    return tl.multiple_of(address.to(first.dtype), [BYTES, BYTES])
+
+
+@triton.jit
 def _read(
     tiers: Tiers, lookup: LookupInfo, read: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr,
     HAS_SUMS: tl.constexpr,
@@ -207,11 +219,11 @@ def _read(
     floats = tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM
     if tiers.hot is not None and tiers.hot_index is not None:
         is_hot, slot = _find(tiers.hot_index + lookup.first_index, read, exists)
-        floats = tl.where(is_hot, tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM, floats)
+        floats = _either(is_hot, tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM, floats, DIM)
         is_cold_row &= ~is_hot
     rows = tiers.rows + lookup.first_row + row * DIM
     if tiers.rows.dtype == tiers.sums.dtype:
-        values = tl.load(tl.where(is_cold_row, rows, floats) + column, exists & (column < DIM), other=0.0)
+        values = tl.load(_either(is_cold_row, rows, floats, DIM) + column, exists & (column < DIM), other=0.0)
     else:
         values = tl.load(rows + column, is_cold_row & (column < DIM), other=0).to(tl.float32)
         if tiers.scales is not None:

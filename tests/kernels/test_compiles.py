@@ -119,6 +119,7 @@ def use_tiers(indices, offsets):
     out = torch.zeros(len(offsets) - 1, 128)
     for tiers, group in (
         (Tiers(values.byte(), values, values, words, values, words), LookupGroup(lines, 128, True, True)),
+        (Tiers(values, None, values, words, values, words), LookupGroup(lines, 128, True, True)),
         (Tiers(values.half(), None, values, words, None, None), LookupGroup(lines, 3, False, False)),
     ):
         pool(tiers, [group], indices, offsets, out, lines[0])
