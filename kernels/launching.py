@@ -66,8 +66,8 @@ class BoundKernel:
 
     def _launch_through_triton(self, grid: tuple[int, int], arguments: tuple[object, ...]) -> None:
         """Let Triton compile and launch the kernel, and keep what a direct launch needs."""
-        typed = [one.tensors if isinstance(one, Addresses) else one for one in arguments]
-        if compiled := self._kernel[grid](*typed, **self._constants):  # the interpreter returns None
+        with_tensors = [one.tensors if isinstance(one, Addresses) else one for one in arguments]
+        if compiled := self._kernel[grid](*with_tensors, **self._constants):  # None in the interpreter
             constexpr_names = self._kernel.arg_names[len(arguments) :]
             self._constexpr_values = [self._constants[name] for name in constexpr_names]
             self._device = driver.active.get_current_device()

@@ -48,8 +48,10 @@ def fit_for_gpus(
         cached = served(clustered, percent)
         if not any(cached.clusters):
             return HostReads(percent=percent)
+        if not cached.maps_fit:
+            return HostReads(percent=percent, map_percent=cached.map_percent)
         without, with_cache = (
-            count_host_reads(caches, features, lookups, Traffic(folder).held_out) if cached.maps_fit else None
+            count_host_reads(caches, features, lookups, Traffic(folder).held_out)
             for caches in (served((), percent), cached)
         )
         return HostReads(

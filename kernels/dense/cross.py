@@ -47,7 +47,7 @@ def _open_tile(samples: int, shape: Shape) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _add_product(
+def _multiply_add(
     total: tl.tensor,
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
@@ -77,7 +77,7 @@ def cross_kernel(
     at = rows * shape.WIDTH + columns
     first = tl.load(x0 + at, live)
     skipped = first if x is None else tl.load(x + at, live)
-    found = _add_product(tl.zeros(at.shape, tl.float32), inner, up, row, column, True, shape)
+    found = _multiply_add(tl.zeros(at.shape, tl.float32), inner, up, row, column, True, shape)
     found = (found + tl.load(bias + columns, columns < shape.WIDTH)).to(first.dtype)
     tl.store(gate + at, found, live)
     tl.store(out + rows * OUT_STRIDE + columns, tl.fma(first, found, skipped), live)
@@ -99,18 +99,17 @@ def gate_grad_kernel(
     at = rows * shape.WIDTH + columns
     first, found = tl.load(x0 + at, live), tl.load(above + rows * ABOVE_STRIDE + columns, live)
     if inner_grad is not None:
-        product = _add_product(tl.zeros(at.shape, tl.float32), inner_grad, down, row, column, False, shape)
+        product = _multiply_add(tl.zeros(at.shape, tl.float32), inner_grad, down, row, column, False, shape)
         found += product.to(first.dtype)
         tl.store(grad + at, found, live)
     to_gate = found * first
     tl.store(gate_grad + at, to_gate, live)
-    # A product with ones sums the columns on the tensor cores, where `tl.sum` needs a hundred shuffles. It
-    # must have 16 rows, which are all the same.
+    # A product with ones sums the columns on the tensor cores, where `tl.sum` needs a hundred shuffles.
+    # `tl.dot` needs at least 16 rows, so the result has 16 equal rows, and only the first is stored.
     ones, nth = tl.full([16, shape.ROWS], 1.0, tl.float32).to(first.dtype), tl.arange(0, 16)[:, None]
     totals = tl.dot(ones, tl.where(live, to_gate, 0.0), input_precision="ieee")
-    tl.store(
-        sums + (row // shape.ROWS + nth) * shape.WIDTH + columns, totals, (nth == 0) & (columns < shape.WIDTH)
-    )
+    targets = sums + (row // shape.ROWS + nth) * shape.WIDTH + columns
+    tl.store(targets, totals, (nth == 0) & (columns < shape.WIDTH))
 
 
 @triton.jit(do_not_specialize=["samples"])
@@ -129,7 +128,7 @@ def x0_grad_kernel(
     for n in tl.static_range(len(grads)):
         grad = tl.load(grads[n] + (rows * LAST_STRIDE + columns if n == len(grads) - 1 else at), live)
         total = tl.fma(grad, tl.load(gates[n] + at, live), total)
-    tl.store(out + at, _add_product(total.to(tl.float32), inner_grad, down, row, column, False, shape), live)
+    tl.store(out + at, _multiply_add(total.to(tl.float32), inner_grad, down, row, column, False, shape), live)
 
 
 def _launch(kernel: Any, x0: Tensor, left: Tensor | None, right: Tensor | None, *others: object) -> None:

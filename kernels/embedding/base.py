@@ -77,7 +77,8 @@ class EmbeddingBase(nn.Module):
         Unless one was chosen, it is `triton` on a GPU. It is `numba` on a CPU if Numba is installed, and
         otherwise `torch`.
         """
-        return self._backend or _default_backend(self._fault.device)
+        device = self._fault.device  # the tables' device, which a buffer would take longer to tell
+        return self._backend or _default_backend(device)
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Look up and pool a batch of bags.
@@ -245,7 +246,9 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():  # only under `create_graph`, so that other steps skip this slow wrapper
+        # `once_differentiable` is slow, and matters only under `create_graph`. It calls this method again,
+        # with gradients off.
+        if torch.is_grad_enabled():
             return once_differentiable(_LookUp.backward)(ctx, grad)
         weight_grad = None
         if grad is not None:

@@ -32,8 +32,8 @@ class Tile(NamedTuple):
     warps: int
 
 
-# Reads from the host cost an address translation for each page that a round of loads touches. So there a
-# program has all its reads in flight at once.
+# The tiles for tables in the GPU's memory, and in the host's. Each round of loads from the host pays for
+# translating its pages' addresses, so HOST_TILE loads a whole piece of usual rows in one round.
 DEVICE_TILE, HOST_TILE = Tile(128, 4096, 4), Tile(256, 32768, 16)
 
 
@@ -59,7 +59,7 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _find(index: tl.tensor, ids: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _rank(index: tl.tensor, ids: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Whether each id is in the subset that a rank `index` describes, and its number there if it is."""
     pair = index + (ids >> 5) * 2
     word, before = tl.load(pair, live, other=0), tl.load(pair + 1, live, other=0)
@@ -70,7 +70,7 @@ def _find(index: tl.tensor, ids: tl.tensor, live: tl.tensor) -> tuple[tl.tensor,
 def _place(tiers: Tiers, lookup: LookupInfo, ids: tl.tensor) -> tl.tensor:
     """Each id's entry of `Tiers.places`, or -1 for an id that is in no cluster, or outside the table."""
     index = tiers.places + lookup.first_place
-    is_clustered, number = _find(index, ids, (ids >= 0) & (ids < lookup.rows))
+    is_clustered, number = _rank(index, ids, (ids >= 0) & (ids < lookup.rows))
     return tl.load(index + 2 * tl.cdiv(lookup.rows, 32) + number, is_clustered, other=-1)
 
 
@@ -178,6 +178,7 @@ def tiered_kernel(
         number = piece - _first_piece(offsets, bag, PIECE)
     start, stop = tl.load(offsets + bag) + number * PIECE, tl.load(offsets + bag + 1)
     if number == 0 or start < stop:
+        # The first round stands before the loop, so that a piece of one round holds no running totals.
         stop, lane = tl.minimum(stop, start + PIECE), tl.arange(0, ROWS)[:, None]
         read = tl.load(reads + start + lane, start + lane < stop, other=-1)
         totals = _read(tiers, lookup, read, WIDTH, DIM, HAS_SUMS)
@@ -210,29 +211,30 @@ def _read(
 ) -> tl.tensor:  # fmt: skip
     """The [n, WIDTH] float32 rows and partial sums that `read` [n, 1] names, or zeros for a bad id.
 
-    Each read goes to one of `hot`, `rows` and `sums`. Those that hold float32 share one load, which saves
-    registers.
+    Each read goes to one of `hot`, `rows` and `sums`. All the buffers that hold float32 share one load, which
+    saves registers.
     """
     column, row = tl.arange(0, WIDTH)[None, :], read.to(tl.int64)
     exists = (row >= 0) & (row < lookup.rows + (lookup.sums if HAS_SUMS else 0))
     is_cold_row = exists & (row < lookup.rows)
-    floats = tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM
+    float_rows = tiers.sums + lookup.first_sum + (row - lookup.rows) * DIM
     if tiers.hot is not None and tiers.hot_index is not None:
-        is_hot, slot = _find(tiers.hot_index + lookup.first_index, read, exists)
-        floats = _either(is_hot, tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM, floats, DIM)
+        is_hot, slot = _rank(tiers.hot_index + lookup.first_index, read, exists)
+        float_rows = _either(is_hot, tiers.hot + lookup.first_hot + slot.to(tl.int64) * DIM, float_rows, DIM)
         is_cold_row &= ~is_hot
     rows = tiers.rows + lookup.first_row + row * DIM
     if tiers.rows.dtype == tiers.sums.dtype:
-        values = tl.load(_either(is_cold_row, rows, floats, DIM) + column, exists & (column < DIM), other=0.0)
+        values = tl.load(
+            _either(is_cold_row, rows, float_rows, DIM) + column, exists & (column < DIM), other=0.0
+        )
     else:
         values = tl.load(rows + column, is_cold_row & (column < DIM), other=0).to(tl.float32)
         if tiers.scales is not None:
             pair = tiers.scales + lookup.first_scale + row * 2
-            values = values * tl.load(pair, is_cold_row, other=0.0) + tl.load(
-                pair + 1, is_cold_row, other=0.0
-            )
+            scale, lowest = tl.load(pair, is_cold_row, other=0.0), tl.load(pair + 1, is_cold_row, other=0.0)
+            values = values * scale + lowest
         if HAS_SUMS or tiers.hot is not None:
-            values += tl.load(floats + column, exists & ~is_cold_row & (column < DIM), other=0.0)
+            values += tl.load(float_rows + column, exists & ~is_cold_row & (column < DIM), other=0.0)
     return values
 
 

@@ -105,7 +105,8 @@ def expand_kernel(
     """One program owns one tile of the order: it makes the entries, and sorts them by the first digit.
 
     It also fills the tile's `tile_table` and its table's `spans`. Only the device knows how many lookups a
-    feature has, so each program works out whose tile it is, and the host never waits.
+    feature has, so each program works out whose tile it is, and the host never waits. With
+    `clears_fault`, the first program zeroes the batch's fault code.
     """
     tile, places = tl.program_id(0), tl.arange(0, FEATURES)
     tl.store(order.fault, 0, (tile == 0) & (clears_fault != 0))

@@ -137,7 +137,7 @@ def _round_stochastically(
 
 @triton.jit
 def count_step_kernel(store: Store, skip: tl.tensor) -> None:
-    """A single program advances STEPS and LOG_DECAY in `store.settings`, unless `skip` is set."""
+    """A single program advances STEPS and LOG_DECAY in `store.settings`, unless `skip` is set or lr is 0."""
     at = store.settings
     if (tl.load(skip) == 0) & ~is_frozen(store):
         steps, left = tl.load(at + STEPS) + 1, 1 - tl.load(at + LR) * tl.load(at + WEIGHT_DECAY)
