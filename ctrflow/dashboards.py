@@ -35,6 +35,11 @@ class Dashboards(StoredRecord):
         return noted if noted.folder in (None, str(home())) else cls()
 
 
+def prefect_page(dashboard: str, path: str) -> str:
+    """The address of a page, such as `runs/flow-run/ID`, in the current interface of Prefect's dashboard."""
+    return f"{dashboard.rstrip('/')}/v2/{path}"
+
+
 def mlflow_ui_url(dashboards: Dashboards) -> str:
     """Where a browser finds MLflow: at the address that the environment names, or else at `ctrflow up`'s."""
     store = os.environ.get("MLFLOW_TRACKING_URI", "")

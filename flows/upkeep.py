@@ -9,10 +9,11 @@ from ctrflow.flows.redacting import Location, redacting_flow
 from ctrflow.flows.running import options, run_flow, run_flow_once
 from ctrflow.tasks.aliases import AliasMove, promote_by_hand, roll_back_by_hand
 from ctrflow.tasks.cleaning import clean_up
+from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.monitoring import look_for_drift
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import announce
-from ctrflow.tasks.results import CleanResult, MonitorResult, RefreshResult, Result, ScoreResult
+from ctrflow.tasks.results import CleanResult, RefreshResult, Result, ScoreResult
 from ctrflow.tasks.scoring import score_to_parquet
 
 

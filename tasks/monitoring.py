@@ -23,9 +23,9 @@ from ctrflow.evaluation.drift.window import Window
 from ctrflow.features.live.events import Channel, Events
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.registry.versions import open_model
+from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import announce
-from ctrflow.tasks.results import MonitorResult
 from ctrflow.tasks.retraining import Champion, champion_of
 from ctrflow.tasks.task import stage
 

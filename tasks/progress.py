@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ctrflow.data.sources.source import Source
 from ctrflow.errors import CtrflowError
-from ctrflow.records import Record
+from ctrflow.registry.notes import STUCK_AFTER, Streak
 from ctrflow.registry.versions import NoSuchModel, open_model
 from ctrflow.stages import digest
 from ctrflow.tasks.pipelines import Pipeline
@@ -14,18 +14,6 @@ from ctrflow.tasks.reporting import announce
 from ctrflow.tasks.results import IdleResult, RunResult
 
 log = logging.getLogger(__name__)
-
-# Retraining is stuck after this many fruitless retrains; the notice repeats whenever their number doubles.
-STUCK_AFTER = 3
-_NOTE = "fruitless_retrains"  # the name under which the registry keeps the Streak
-
-
-class Streak(Record):
-    """The consecutive retrains that found changed files, and gave no version that passed the gate."""
-
-    champion: int | None  # the champion's version during these retrains
-    retrains: int
-    files: str  # a digest of the files as the last retrain found them
 
 
 def files_digest(pipeline: Pipeline) -> str:
@@ -45,11 +33,10 @@ def note_progress(result: RunResult | IdleResult, files: str) -> RunResult | Idl
     """
     try:
         with suppress(NoSuchModel), open_model(result.name) as model:
-            note = model.read_note(_NOTE)
-            before = Streak.model_validate_json(note) if note else None
+            before = Streak.read(model)
             streak = _next_streak(before, result, files)
             if streak != before:
-                model.write_note(_NOTE, streak.model_dump_json())
+                streak.write(model)
             if streak.retrains >= STUCK_AFTER:
                 return _stuck(
                     result, streak.retrains, has_grown=not before or streak.retrains > before.retrains
@@ -73,7 +60,10 @@ def _next_streak(before: Streak | None, result: RunResult | IdleResult, files: s
 
 
 def _stuck(result: RunResult | IdleResult, retrains: int, has_grown: bool) -> RunResult | IdleResult:
-    """Warns that retraining is stuck, announces it if that is due, and adds advice to the result's reason."""
+    """Warns that retraining is stuck, announces it if that is due, and adds advice to the result's reason.
+
+    The notice repeats whenever the number of fruitless retrains has doubled.
+    """
     way_out = "check what the new files hold, or train on all files with `ctrflow run`"
     if isinstance(result, RunResult):
         way_out = (

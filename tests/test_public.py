@@ -22,6 +22,7 @@ from ctrflow.registry.versions import Version
 from ctrflow.serving.live.commands import LiveStatus
 from ctrflow.serving.live.ingest import IngestResult
 from ctrflow.tasks import results
+from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.training.planner.plan import Plan
 from tests.processes import call, serving
 from tests.stored.examples import EVENTS, ROWS, STORED
@@ -128,7 +129,7 @@ def test_fields_of_results():
     kinds = {
         "run": results.RunResult,
         "idle": results.IdleResult,
-        "monitor": results.MonitorResult,
+        "monitor": MonitorResult,
         "score": results.ScoreResult,
         "refresh-cache": results.RefreshResult,
         "clean": results.CleanResult,

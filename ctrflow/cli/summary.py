@@ -27,7 +27,8 @@ def of_result(result: Result) -> str:
 
     `--json` and the run's report have the other figures.
     """
-    from ctrflow.tasks.results import MonitorResult, RunResult, ScoreResult
+    from ctrflow.tasks.monitor_result import MonitorResult
+    from ctrflow.tasks.results import RunResult, ScoreResult
 
     if isinstance(result, RunResult):
         return of_run(result)

@@ -116,6 +116,11 @@ class ModelReader(ABC):
             )
         return folder
 
+    def read_note(self, key: str) -> str | None:
+        """The text that `StoredModel.write_note` stored under `key`, or None."""
+        note: str | None = self.read().tags.get(f"ctrflow.{key}")
+        return note
+
     def _digest(self, entry: Any, tag: str) -> str:
         """Read a digest, which becomes part of a download's path and so must be alphanumeric."""
         if not (digest := str(entry.tags.get(tag, ""))).isalnum():

@@ -126,11 +126,6 @@ class StoredModel(ModelReader):
         entry = self._entry(number)
         return fetch(self._client, entry, HANDOVER, self._digest(entry, HANDOVER_DIGEST), Path.stat)
 
-    def read_note(self, key: str) -> str | None:
-        """The text that `write_note` stored under `key`, or None."""
-        note: str | None = self.read().tags.get(f"ctrflow.{key}")
-        return note
-
     def write_note(self, key: str, value: str | None) -> None:
         """Store up to `MAX_TAG` characters as the model's tag `ctrflow.KEY`. None deletes the tag."""
         self.set_tag(f"ctrflow.{key}", value and value[:MAX_TAG])

@@ -14,8 +14,9 @@ from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
+from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.results import CleanResult, MonitorResult, RunResult, ScoreResult
+from ctrflow.tasks.results import CleanResult, RunResult, ScoreResult
 from ctrflow.tasks.retraining import find_new_data
 from tests.flows.project import DAY, Project, events, newest_artifact, versions
 from tests.processes import call, call_prefect, serving, wait_for
