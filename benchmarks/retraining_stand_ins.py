@@ -66,6 +66,7 @@ class Registry:
         reason: str,
         decay: float,
         other_decays: dict[str, float],
+        is_inconclusive: bool,
     ) -> bool:
         self.version(number).reason = reason
         if alias == "champion":

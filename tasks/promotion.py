@@ -72,15 +72,20 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
             if cause := model.why_barred(version):
                 return _refuse_withdrawn(model, version, cause, champion)
             verdict = _judge(model, version, champion, config, source, split)
+            gate_reason = verdict.reason
+            if verdict.outcome == "waiting":
+                reason = f"{gate_reason}; {model.how_to_approve(version)}"
+                verdict = verdict.model_copy(update={"reason": reason})
             report = _record(verdict, config.name, version, champion)
             # The alias moves last, so that a run that fails has moved nothing.
             if model.settle(
                 version,
                 champion,
                 _ALIASES.get(verdict.outcome),
-                verdict.reason,
+                gate_reason,
                 verdict.decay,
                 verdict.other_decays,
+                is_inconclusive=verdict.outcome == "inconclusive",
             ):
                 _record_outcome(verdict, config.name, version)
                 return verdict, report
@@ -98,7 +103,7 @@ def _refuse_withdrawn(
     verdict = Verdict(outcome="rejected", reason=reason)
     if model.version(version).withdrawn:  # its stored reason and report say more, so they stay
         return verdict, to_markdown(verdict, model.name, version, champion)
-    model.note(version, reason)
+    model.reject_barred(version, reason)
     _record_outcome(verdict, model.name, version)
     return verdict, _record(verdict, model.name, version, champion)
 
@@ -109,7 +114,7 @@ def _judge(
     """Runs the gate on the registry's copies of both bundles."""
     champion_bundle = model.bundle(champion) if champion else None
     history = _history(model, champion) if champion else History()
-    verdict = judge(
+    return judge(
         model.bundle(version),
         champion_bundle,
         source,
@@ -119,9 +124,6 @@ def _judge(
         history,
         config.train.device,
     )
-    if verdict.outcome != "waiting":
-        return verdict
-    return verdict.model_copy(update={"reason": f"{verdict.reason}; {model.how_to_approve(version)}"})
 
 
 def _history(model: RegisteredModel, champion: int) -> History:

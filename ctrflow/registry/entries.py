@@ -5,14 +5,15 @@ docs/promotion.md lists them. Nothing here writes, or imports MLflow.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ctrflow.bundle.format.manifest import bundle_digest
 from ctrflow.errors import InputError, quote, refuse_newer_format
 from ctrflow.records import Record
+from ctrflow.registry.moves import PENDING, Move, pending_move, stored_moves
 
 CURRENT_FORMAT = 1  # covers a model's tags and aliases, and the tags and artifacts of all its versions
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -30,16 +31,33 @@ REASON, APPROVABLE, DECAY = "ctrflow.reason", "ctrflow.approvable", "ctrflow.dec
 OTHER_DECAYS = "ctrflow.other_decays"  # a JSON object. Only a model with several labels has this tag
 REPLACES = "ctrflow.replaces"  # the champion whose place a refreshed version took in the history
 AWAITS_VERDICT = "ctrflow.awaits_verdict"  # the Unix time of registration, or 0 once the gate has judged
+GATE_OUTCOME, GATE_REASON = "ctrflow.gate_outcome", "ctrflow.gate_reason"  # the gate's last verdict
+JUDGED = "ctrflow.judged"  # the time of that verdict, in ISO 8601
+LIVE_SINCE = "ctrflow.live_since"  # see `Version`. It is read only once the history has dropped that move
 
 # Tags of a registered model.
 FORMAT = "ctrflow.format"
 HISTORY = "ctrflow.history"  # a JSON list of the earlier champions, oldest first
-LAST_CHAMPION = "ctrflow.last_champion"  # where ctrflow last saw the alias, which MLflow's UI can move too
+# Where ctrflow last saw each alias, which MLflow's UI can move too. 0 means that no version had it.
+LAST_CHAMPION, LAST_CHALLENGER = "ctrflow.last_champion", "ctrflow.last_challenger"
 TRIAL = "ctrflow.trial"  # "VERSION UNIX_TIME" of the last report by a server that tries the challenger
 CHOSEN_CHALLENGER = "ctrflow.chosen_challenger"  # the version that a person made the challenger
 # The tag `ctrflow.withdrawn.N` holds the WEIGHTS of version N. It is the model's tag, so that it survives
 # the deletion of that version.
 WITHDRAWN = "ctrflow.withdrawn."
+
+State = Literal[
+    "live",  # it is the champion
+    "waiting",  # it passed the gate and waits for approval, with or without the challenger's alias
+    "challenger",  # a person made it the challenger, and it does not wait for approval
+    "rolled back",  # it was the champion until a rollback
+    "withdrawn",  # a person or a canary took it out of service in another way
+    "replaced",  # it was the champion until another version took over
+    "superseded",  # it waited for approval until another version took its place
+    "rejected",  # by the gate
+    "inconclusive",  # the gate could not tell
+    "registered",  # no verdict on it is recorded
+]
 
 
 class Version(Record):
@@ -56,6 +74,9 @@ class Version(Record):
     approvable: bool  # the version passed the gate, and has not been approved yet
     decay: float  # the log loss that the promotions up to this one gave away, since the best champion
     other_decays: dict[str, float]  # the same in the tasks after the main one, by label
+    state: State = "registered"
+    gate_reason: str | None = None  # the reason of the gate's last verdict, which no move changes
+    live_since: datetime | None = None  # when the version last became the champion, if that is recorded
 
 
 class LiveTag(Record):
@@ -87,12 +108,15 @@ class ModelReader(ABC):
 
     def alias(self, alias: str = CHAMPION) -> int | None:
         """The number of the version that has the alias, or None if no version has it."""
-        version = self.read().aliases.get(alias)
-        return None if version is None else int(version)  # an int from SQLite, a string over HTTP
+        return alias_in(self.read(), alias)
+
+    def moves(self) -> list[Move]:
+        """The recorded moves of the champion and the challenger, oldest first. The last 200 or more stay."""
+        return moves_in(self.read())
 
     def version(self, number: int) -> Version:
         """Describe one version. A number that does not exist raises `InputError`."""
-        return _describe(self._entry(number), self._withdrawn())
+        return describe_version(self._entry(number), self.read())
 
     def live(self, number: int) -> LiveTag | None:
         """Return what the version records of its live features, or None if it has none."""
@@ -101,8 +125,8 @@ class ModelReader(ABC):
 
     def versions(self) -> list[Version]:
         """Describe all versions, oldest first."""
-        withdrawn = self._withdrawn()
-        return [_describe(entry, withdrawn) for entry in self._version_records()]
+        record = self.read()
+        return [describe_version(entry, record) for entry in self._version_records()]
 
     def bundle(self, number: int) -> Path:
         """The local folder of the version's bundle, which is downloaded first if the store is remote."""
@@ -162,12 +186,35 @@ def artifact_uri(entry: Any, path: str) -> str:
     return f"{entry.source.removesuffix(MODEL)}{path}"
 
 
+def alias_in(record: Any, alias: str) -> int | None:
+    """The number of the version that has the alias in a model's record, or None if no version has it."""
+    version = record.aliases.get(alias)
+    return None if version is None else int(version)  # an int from SQLite, a string over HTTP
+
+
+def moves_in(record: Any) -> list[Move]:
+    """The moves in a model's record, oldest first."""
+    pending = pending_move(record.tags, alias_in(record, CHAMPION), alias_in(record, CHALLENGER))
+    return [*stored_moves(record.tags), *filter(None, [pending])]
+
+
 def has_unrecorded_move(record: Any) -> bool:
-    """Whether, by a model's record, its champion alias was moved without ctrflow, as in MLflow's UI."""
-    return CHAMPION in record.aliases and str(record.aliases[CHAMPION]) != record.tags.get(LAST_CHAMPION)
+    """Whether, by a model's record, an alias was moved without ctrflow, or by a process that then died."""
+    champion, challenger = alias_in(record, CHAMPION), str(alias_in(record, CHALLENGER) or 0)
+    return (
+        (champion is not None and str(champion) != record.tags.get(LAST_CHAMPION))
+        or record.tags.get(LAST_CHALLENGER, challenger) != challenger
+        or PENDING in record.tags
+    )
 
 
-def _describe(entry: Any, withdrawn: Container[int]) -> Version:
+def describe_version(entry: Any, record: Any) -> Version:
+    """Describe the version whose record is `entry`. `record` is its model's."""
+    number, moves = int(entry.version), [move for move in moves_in(record) if move.changes_champion]
+    times = [move.time for move in moves if move.version == number]
+    live_since = times[-1] if times else entry.tags.get(LIVE_SINCE)
+    if number == alias_in(record, CHAMPION) and moves and moves[-1].version != number:
+        live_since = None  # its latest move is not recorded
     return Version(
         version=entry.version,
         created=datetime.fromtimestamp(entry.creation_timestamp // 1000, UTC),
@@ -176,8 +223,32 @@ def _describe(entry: Any, withdrawn: Container[int]) -> Version:
         logloss=entry.tags.get(LOGLOSS),
         trained_through=entry.tags.get(TRAINED_THROUGH),
         reason=entry.tags.get(REASON),
-        withdrawn=int(entry.version) in withdrawn,
+        withdrawn=f"{WITHDRAWN}{number}" in record.tags,
         approvable=entry.tags.get(APPROVABLE) == "true",
         decay=entry.tags.get(DECAY, 0),
         other_decays=json.loads(entry.tags.get(OTHER_DECAYS, "{}")),
+        state=_state(entry, record, moves),
+        gate_reason=entry.tags.get(GATE_REASON),
+        live_since=live_since,
     )
+
+
+def _state(entry: Any, record: Any, champions_moves: list[Move]) -> State:
+    number = int(entry.version)
+    moves = [move for move in champions_moves if number in (move.version, move.replaced)]
+    if number == alias_in(record, CHAMPION):
+        return "live"
+    if entry.tags.get(APPROVABLE) == "true":
+        return "waiting"
+    if number == alias_in(record, CHALLENGER):
+        return "challenger"
+    if f"{WITHDRAWN}{number}" in record.tags:
+        return "rolled back" if moves and moves[-1].kind in ("rolled back", "moved outside") else "withdrawn"
+    if moves or LIVE_SINCE in entry.tags or number in json.loads(record.tags.get(HISTORY, "[]")):
+        return "replaced"
+    by_outcome: dict[str, State] = {
+        "waiting": "superseded",
+        "rejected": "rejected",
+        "inconclusive": "inconclusive",
+    }
+    return by_outcome.get(entry.tags.get(GATE_OUTCOME), "registered")

@@ -6,6 +6,7 @@ Nothing here moves an alias or takes the lock.
 import json
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,12 @@ from ctrflow.registry.entries import (
     CURRENT_FORMAT,
     DIGEST,
     FORMAT,
+    GATE_OUTCOME,
+    GATE_REASON,
     HANDOVER,
     HANDOVER_DIGEST,
     HISTORY,
+    JUDGED,
     LAST_CHAMPION,
     PARENT_WEIGHTS,
     REASON,
@@ -137,6 +141,12 @@ class StoredModel(ModelReader):
         if run_id := self._entry(number).run_id:
             with suppress(MlflowException):  # the run may have been deleted
                 self._client.set_tag(run_id, REASON, reason)
+
+    def record_verdict(self, number: int, outcome: str, reason: str) -> None:
+        """Record the gate's verdict on the version, in tags that no move changes."""
+        self.set_version_tag(number, GATE_REASON, reason[:MAX_TAG])
+        self.set_version_tag(number, GATE_OUTCOME, outcome)
+        self.set_version_tag(number, JUDGED, datetime.now(UTC).isoformat(timespec="seconds"))
 
     def mark_withdrawn(self, number: int) -> None:
         """Record that the gate must not promote this version's weights again."""

@@ -36,6 +36,7 @@ from ctrflow.registry.writer import LockedWriter
 __all__ = ["CHALLENGER", "CHAMPION", "NoSuchModel", "RegisteredModel", "Version", "open_model"]
 
 TRIAL_SECONDS = 900  # how long a server's report of a trial counts. It allows for clocks that differ
+_OUTCOMES = {CHAMPION: "promoted", CHALLENGER: "waiting"}  # the gate's outcome that earns each alias
 
 
 class RegisteredModel(StoredModel):
@@ -65,6 +66,7 @@ class RegisteredModel(StoredModel):
         reason: str,
         decay: float = 0,
         other_decays: Mapping[str, float] = {},
+        is_inconclusive: bool = False,
     ) -> bool:
         """Act on the gate's verdict on a version.
 
@@ -73,9 +75,10 @@ class RegisteredModel(StoredModel):
             champion: The champion that the version was judged against, if there was one.
             alias: The alias that the version has earned, or None if it did not pass. A challenger that is on
                 trial keeps its alias, and the version then waits for approval without one.
-            reason: The verdict in words.
+            reason: The verdict in words. `Version.reason` of a version that waits adds how to approve it.
             decay: The value for `Version.decay`.
             other_decays: The value for `Version.other_decays`.
+            is_inconclusive: Whether a version that did not pass was inconclusive, and not rejected.
 
         Returns:
             False, with nothing changed, if the verdict is out of date: the champion has changed, or
@@ -85,22 +88,30 @@ class RegisteredModel(StoredModel):
             if self.alias() != champion or self.withdrawn_with_weights_of(number):
                 return False
             is_alias_taken = alias == CHALLENGER and self.on_trial() not in (None, number)
-            if is_alias_taken and (how := self.how_to_approve(number)) not in reason:
-                reason = f"{reason}; {how}"
-            self.note(number, reason)
+            outcome = _OUTCOMES[alias] if alias else "inconclusive" if is_inconclusive else "rejected"
+            self.record_verdict(number, outcome, reason)
+            self.note(number, f"{reason}; {self.how_to_approve(number)}" if alias == CHALLENGER else reason)
             if alias:
                 self._record_decays(number, decay, other_decays)
             if alias == CHAMPION:
-                writer.set_champion(number, self.all_champions())
+                writer.set_champion(number, "promoted", reason, self.all_champions())
             elif alias == CHALLENGER:
                 self.set_version_tag(number, APPROVABLE, "true")
                 if not is_alias_taken:
-                    writer.set_challenger(number)
+                    writer.set_challenger(number, f"it passed the gate: {reason}")
                 writer.supersede_waiting(number)
             elif self.version(number).approvable:  # this verdict overrules an earlier one
-                writer.end_candidacy(number)
+                writer.end_candidacy(number, f"it was judged again, and did not pass: {reason}")
             self._mark_judged(number)
             return True
+
+    def reject_barred(self, number: int, reason: str) -> None:
+        """Record that the gate rejects a version without judging it, because its weights were withdrawn."""
+        with self.lock() as writer:
+            self.record_verdict(number, "rejected", reason)
+            self.note(number, reason)
+            if self.version(number).approvable:
+                writer.end_candidacy(number, reason)
 
     def replace_champion(self, champion: int, number: int, reason: str) -> str | None:
         """Put a version that gives the same scores in the champion's place, also in the history.
@@ -120,7 +131,7 @@ class RegisteredModel(StoredModel):
                 self.set_version_tag(number, REPLACES, str(champion))
                 replaced = self.version(champion)
                 self._record_decays(number, replaced.decay, replaced.other_decays)
-                writer.set_champion(number, self.champions_before(champion))
+                writer.set_champion(number, "refreshed", reason, self.champions_before(champion))
             self._mark_judged(number)
             return refusal
 
@@ -137,14 +148,35 @@ class RegisteredModel(StoredModel):
                 writer.end_candidacy(number)
                 self.lift_withdrawal(number)
             elif self.version(number).approvable:
-                writer.set_champion(number, self.all_champions())
-                writer.note_move(number, "passed the gate, and was approved by hand")
+                self._approve(writer, number, "approved by hand", "passed the gate, and was approved by hand")
             else:
                 undoes_refresh = champion and self._is_refresh_of(champion, number)
                 history = self.earlier_champions() if undoes_refresh else self.all_champions()
-                writer.set_champion(number, history, withdraw=champion)
+                writer.set_champion(
+                    number, "forced", "promoted by hand, bypassing the gate", history, withdraw=champion
+                )
                 writer.note_move(number, "promoted by hand")
                 writer.note_move(champion, f"replaced by hand with version {number}")
+
+    def approve_winner(self, number: int, champion: int, reason: str) -> bool:
+        """Approve the challenger `number`, which has won an A/B test against `champion`.
+
+        Returns:
+            False, with nothing changed, if either version has lost its alias, or if the challenger does not
+            wait for approval or has withdrawn weights.
+        """
+
+        def may_approve() -> bool:
+            has_aliases = (self.alias(CHALLENGER), self.alias()) == (number, champion) and number != champion
+            return has_aliases and self.version(number).approvable and not self.why_barred(number)
+
+        if not may_approve():
+            return False
+        verify(self.bundle(number))  # the download may be long, so the lock is not held yet
+        with self.lock() as writer:
+            if is_approved := may_approve():
+                self._approve(writer, number, reason, f"passed the gate, and was approved: {reason}")
+            return is_approved
 
     def rollback(self) -> int:
         """Withdraw the champion, restore the one before, and return its number. Each call goes one back."""
@@ -156,7 +188,9 @@ class RegisteredModel(StoredModel):
             with self.lock() as writer:
                 if (self.alias(), self.champions_before(champion, existing)) != (champion, history):
                     continue
-                writer.set_champion(history[-1], history, withdraw=champion)
+                writer.set_champion(
+                    history[-1], "rolled back", "restored by a rollback", history, withdraw=champion
+                )
                 writer.note_move(history[-1], "restored by a rollback")
                 writer.note_move(champion, f"rolled back to version {history[-1]}")
                 return history[-1]
@@ -170,7 +204,7 @@ class RegisteredModel(StoredModel):
                     f"Version {number} is the champion of {self.name}, so it cannot be the challenger. "
                     f"Pick another from: ctrflow status {self.name}"
                 )
-            writer.set_challenger(number)
+            writer.set_challenger(number, "made the challenger by hand")
             self.set_tag(CHOSEN_CHALLENGER, str(number))
             writer.note_move(number, "made the challenger by hand")
 
@@ -182,7 +216,9 @@ class RegisteredModel(StoredModel):
             if self.alias() != number:  # a promotion that crashed can leave both aliases on one version
                 self.mark_withdrawn(number)
                 self.note(number, reason)
-            writer.end_candidacy(number)
+                writer.end_candidacy(number, reason)
+            else:
+                writer.end_candidacy(number)
 
     def on_trial(self) -> int | None:
         """The challenger, if a person chose it or a server has lately tried it in a canary or a shadow."""
@@ -208,6 +244,12 @@ class RegisteredModel(StoredModel):
             f"version {tried} is on trial and stays the challenger, so approve version {number} with "
             f"`{command}`, or try it instead with `{command} --challenger`"
         )
+
+    def _approve(self, writer: LockedWriter, number: int, cause: str, versions_reason: str) -> None:
+        gate_reason = self.version(number).gate_reason
+        reason = f"{cause}; it passed the gate: {gate_reason}" if gate_reason else cause
+        writer.set_champion(number, "approved", reason, self.all_champions())
+        writer.note_move(number, versions_reason)
 
     def _is_refresh_of(self, refreshed: int, number: int) -> bool:
         return REPLACES in self._entry(refreshed).tags and refreshed in self.twins(number)

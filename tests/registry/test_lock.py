@@ -93,10 +93,10 @@ def test_a_silent_holder_loses_the_lock_and_then_cannot_write(model, monkeypatch
     stalled.acquire()
     with model.lock() as writer:
         with pytest.raises(CtrflowError, match="another took its lock"):
-            LockedWriter(model._client, model, stalled).set_champion(1, [])
+            LockedWriter(model._client, model, stalled).set_champion(1, "forced", "by hand", [])
         stalled.release()
         assert model.alias() is None
-        writer.set_champion(1, [])
+        writer.set_champion(1, "forced", "by hand", [])
     assert (model.alias(), claims(model)) == (1, [])
 
 
