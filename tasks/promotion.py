@@ -10,7 +10,7 @@ from ctrflow.config.schema import Config
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary
-from ctrflow.errors import CtrflowError, InputError
+from ctrflow.errors import InputError
 from ctrflow.evaluation.gate.judge import History, judge, slice_columns
 from ctrflow.evaluation.gate.schema import find_changes
 from ctrflow.evaluation.gate.verdict import Verdict
@@ -87,7 +87,6 @@ def promote_if_better(config: Config, version: int, source: Source, split: Path)
                 verdict.other_decays,
                 is_inconclusive=verdict.outcome == "inconclusive",
             ):
-                _record_outcome(verdict, config.name, version)
                 return verdict, report
             log.info("%-9s the registry changed meanwhile; judging again", "gate")
 
@@ -104,7 +103,6 @@ def _refuse_withdrawn(
     if model.version(version).withdrawn:  # its stored reason and report say more, so they stay
         return verdict, to_markdown(verdict, model.name, version, champion)
     model.reject_barred(version, reason)
-    _record_outcome(verdict, model.name, version)
     return verdict, _record(verdict, model.name, version, champion)
 
 
@@ -159,11 +157,3 @@ def _record(verdict: Verdict, name: str, version: int, champion: int | None) -> 
     )
     add_to_run(name, version, run, replaces=("gate/",))
     return report
-
-
-def _record_outcome(verdict: Verdict, name: str, version: int) -> None:
-    """Tags the version's run with the outcome. An alias may have moved by now, so a failure only warns."""
-    try:
-        add_to_run(name, version, RunLog({}, {"ctrflow.outcome": verdict.outcome}, [], {}, {}))
-    except CtrflowError as error:
-        log.warning("Warning: the outcome did not reach the version's run: %s", error)

@@ -15,6 +15,7 @@ from ctrflow.training.checkpoints.handover import Handover
 from ctrflow.training.report import Validation
 
 SECTIONS = {"data", "features", "model", "train", "cache", "promotion", "serving"}  # logged as parameters
+CURVES = "at_each_step"  # the first section of charts on a run's page
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,19 @@ def describe_data(config: Config, split: Path, profile: Path, tags: Mapping[str,
 
 
 def describe_training_curves(history: Iterable[Validation]) -> list[Point]:
-    """Returns the train and validation metrics of each validation, at its training step."""
+    """Returns the train and validation metrics of each validation, at its training step.
+
+    MLflow sorts a run's charts by name, so each curve has a second name that sorts before all other metrics.
+    """
     return [
-        Point(metric, value, check.step)
+        Point(name, value, check.step)
         for check in history
         for metric, value in (
             ("train/logloss", check.train_logloss),
             ("validation/logloss", check.metrics.logloss),
             ("validation/auc", check.metrics.auc),
         )
+        for name in (metric, f"{CURVES}/{metric.replace('/', '_')}")
     ]
 
 
@@ -77,9 +82,10 @@ def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str])
     training = Handover.read(folders.handover).training
     test = describe_evaluation(config.evaluation, folders.evaluation)
     caches = describe_caches(folders.caches)
-    points = [
-        *before.points,
+    points = [  # a run's overview lists its metrics in this order
         *test.points,
+        *describe_training_curves(training.history),
+        *before.points,
         *caches.points,
         Point("train/rows_per_second", training.rows_per_second),
         Point("train/startup_seconds", training.startup_seconds),
@@ -88,7 +94,6 @@ def describe_run(config: Config, folders: StageFolders, tags: Mapping[str, str])
         Point("calibration/scale", training.calibration.scale),
         Point("calibration/shift", training.calibration.shift),
         *([] if training.hit_rate is None else [Point("train/hit_rate", training.hit_rate)]),
-        *describe_training_curves(training.history),
     ]
 
     chosen = {f"train.{key}": getattr(training, key) for key in ("batch_size", "embedding_learning_rate")}

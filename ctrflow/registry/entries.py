@@ -31,15 +31,22 @@ REASON, APPROVABLE, DECAY = "ctrflow.reason", "ctrflow.approvable", "ctrflow.dec
 OTHER_DECAYS = "ctrflow.other_decays"  # a JSON object. Only a model with several labels has this tag
 REPLACES = "ctrflow.replaces"  # the champion whose place a refreshed version took in the history
 AWAITS_VERDICT = "ctrflow.awaits_verdict"  # the Unix time of registration, or 0 once the gate has judged
-GATE_OUTCOME, GATE_REASON = "ctrflow.gate_outcome", "ctrflow.gate_reason"  # the gate's last verdict
+GATE_OUTCOME = "ctrflow.gate_outcome"  # of the gate's last verdict: passed, rejected or inconclusive
+GATE_REASON = "ctrflow.gate_reason"
 JUDGED = "ctrflow.judged"  # the time of that verdict, in ISO 8601
-LIVE_SINCE = "ctrflow.live_since"  # see `Version`. It is read only once the history has dropped that move
+# `publishing` derives the next four tags from the others, and copies the first three to the version's run.
+STATE, STATE_SINCE = "ctrflow.state", "ctrflow.state_since"
+WENT_LIVE = "ctrflow.went_live"  # `Version.live_since`, which it supplies once the history drops that move
+RUN_DESCRIBED = "ctrflow.run_described"  # a digest of what the run was last told
+
+OUTCOME = "ctrflow.outcome"  # a tag of a run
 
 # Tags of a registered model.
 FORMAT = "ctrflow.format"
 HISTORY = "ctrflow.history"  # a JSON list of the earlier champions, oldest first
 # Where ctrflow last saw each alias, which MLflow's UI can move too. 0 means that no version had it.
 LAST_CHAMPION, LAST_CHALLENGER = "ctrflow.last_champion", "ctrflow.last_challenger"
+DESCRIBED = "ctrflow.described"  # equals `described_mark` while all descriptions are up to date
 TRIAL = "ctrflow.trial"  # "VERSION UNIX_TIME" of the last report by a server that tries the challenger
 CHOSEN_CHALLENGER = "ctrflow.chosen_challenger"  # the version that a person made the challenger
 # The tag `ctrflow.withdrawn.N` holds the WEIGHTS of version N. It is the model's tag, so that it survives
@@ -198,13 +205,19 @@ def moves_in(record: Any) -> list[Move]:
     return [*stored_moves(record.tags), *filter(None, [pending])]
 
 
+def described_mark(record: Any) -> str:
+    """What the tag `DESCRIBED` holds once the descriptions agree with this record of a model."""
+    return f"for champion {alias_in(record, CHAMPION) or 'none'}"
+
+
 def has_unrecorded_move(record: Any) -> bool:
-    """Whether, by a model's record, an alias was moved without ctrflow, or by a process that then died."""
+    """Whether, by a model's record, an alias was moved without ctrflow, or a change was left unfinished."""
     champion, challenger = alias_in(record, CHAMPION), str(alias_in(record, CHALLENGER) or 0)
     return (
         (champion is not None and str(champion) != record.tags.get(LAST_CHAMPION))
         or record.tags.get(LAST_CHALLENGER, challenger) != challenger
         or PENDING in record.tags
+        or record.tags.get(DESCRIBED) not in (None, described_mark(record))
     )
 
 
@@ -212,7 +225,7 @@ def describe_version(entry: Any, record: Any) -> Version:
     """Describe the version whose record is `entry`. `record` is its model's."""
     number, moves = int(entry.version), [move for move in moves_in(record) if move.changes_champion]
     times = [move.time for move in moves if move.version == number]
-    live_since = times[-1] if times else entry.tags.get(LIVE_SINCE)
+    live_since = times[-1] if times else entry.tags.get(WENT_LIVE)
     if number == alias_in(record, CHAMPION) and moves and moves[-1].version != number:
         live_since = None  # its latest move is not recorded
     return Version(
@@ -244,11 +257,8 @@ def _state(entry: Any, record: Any, champions_moves: list[Move]) -> State:
         return "challenger"
     if f"{WITHDRAWN}{number}" in record.tags:
         return "rolled back" if moves and moves[-1].kind in ("rolled back", "moved outside") else "withdrawn"
-    if moves or LIVE_SINCE in entry.tags or number in json.loads(record.tags.get(HISTORY, "[]")):
+    if moves or WENT_LIVE in entry.tags or number in json.loads(record.tags.get(HISTORY, "[]")):
         return "replaced"
-    by_outcome: dict[str, State] = {
-        "waiting": "superseded",
-        "rejected": "rejected",
-        "inconclusive": "inconclusive",
-    }
-    return by_outcome.get(entry.tags.get(GATE_OUTCOME), "registered")
+    if (outcome := entry.tags.get(GATE_OUTCOME)) in ("rejected", "inconclusive"):
+        return "rejected" if outcome == "rejected" else "inconclusive"
+    return "superseded" if outcome == "passed" and APPROVABLE in entry.tags else "registered"

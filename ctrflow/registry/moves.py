@@ -1,8 +1,9 @@
 """The history of a model's aliases, and how it is stored in the model's tags.
 
 The tags are the model's, so the history survives the deletion of versions. Servers fetch all of them every
-second, and MLflow lists them on the model's page, so the moves are compressed into a few pages of one tag
-each. Nothing here writes, or imports MLflow.
+second, so the moves are compressed into a few pages of one tag each. MLflow's UI would show those in full
+above the model's versions, but it hides a tag whose name starts with `mlflow.`.
+Nothing here writes, or imports MLflow.
 """
 
 import base64
@@ -16,7 +17,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from ctrflow.records import Record
 
-PAGE = "ctrflow.moves."  # followed by the page's number. It holds a JSON list of moves, in zlib and Base64
+PAGE = "mlflow.ctrflow.moves."  # followed by a number. It holds a JSON list of moves, in zlib and Base64
 PENDING = "ctrflow.pending_move"  # a move as JSON, from just before its alias moves until a page has it
 KEPT_MOVES = 200  # the oldest page is deleted once the other pages hold this many moves
 MAX_PAGE = 5000  # the characters that MLflow's table has room for in a model's tag

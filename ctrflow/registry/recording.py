@@ -6,9 +6,9 @@ would then go back twice.
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from ctrflow.errors import CtrflowError
+from ctrflow.errors import CtrflowError, InputError
 from ctrflow.registry.client import explaining_errors
 from ctrflow.registry.entries import CHALLENGER, CHAMPION, LAST_CHALLENGER, LAST_CHAMPION, alias_in
 from ctrflow.registry.lock import ModelLock
@@ -79,6 +79,9 @@ class MoveRecorder:
             move = Move.now("withdrawn", last_seen, None, "its alias was removed in MLflow")
         latest = [(other.kind, other.version) for other in stored_moves(tags)[-1:]]
         if move and latest != [(move.kind, move.version)]:
+            with suppress(InputError):  # the version may have been deleted
+                if last_seen and last_seen != champion:
+                    self._model.note(last_seen, "lost the challenger's alias outside ctrflow")
             self._add(move)
         else:
             self.remember_challenger(challenger)

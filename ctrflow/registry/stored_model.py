@@ -54,6 +54,10 @@ class StoredModel(ModelReader):
         if FORMAT not in self.read().tags:
             self.set_tag(FORMAT, str(CURRENT_FORMAT))
 
+    def entries(self) -> list[Any]:
+        """MLflow's records of all versions, oldest first."""
+        return list(self._version_records())
+
     def find(self, digest: str) -> int | None:
         """The oldest version whose bundle has this digest, or None."""
         return min(self._tagged(DIGEST, digest), default=None)

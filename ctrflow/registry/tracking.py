@@ -1,6 +1,5 @@
 """Logging a run, and registering its bundle as a version."""
 
-import shlex
 import shutil
 import tempfile
 import time
@@ -14,16 +13,13 @@ from ctrflow.bundle.format.copies import copy_folder
 from ctrflow.bundle.format.manifest import Manifest, bundle_digest, verify
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
-from ctrflow.errors import InputError, quote
 from ctrflow.features.live.features import LiveFeatures
-from ctrflow.registry.address import TRACKING, local_database, sqlite_file, tracking_uri
 from ctrflow.registry.artifacts import artifact_store
 from ctrflow.registry.client import (
     MAX_TAG,
     MlflowClient,
     MlflowException,
     connect,
-    unless_it_exists,
 )
 from ctrflow.registry.entries import (
     AUC,
@@ -34,13 +30,15 @@ from ctrflow.registry.entries import (
     LIVE,
     LOGLOSS,
     MODEL,
+    OUTCOME,
     PARENT_WEIGHTS,
     TRAINED_THROUGH,
     WEIGHTS,
     LiveTag,
 )
+from ctrflow.registry.experiments import OPERATIONS, open_experiment
 from ctrflow.registry.pyfunc import save_pyfunc
-from ctrflow.registry.relocation import ARTIFACTS, local_path
+from ctrflow.registry.relocation import local_path
 from ctrflow.registry.versions import RegisteredModel
 from ctrflow.stages import digest as digest_of
 from ctrflow.stages import file_digest, link
@@ -108,7 +106,7 @@ def register(
         if live := LiveFeatures.of(bundle):
             newest = live.limits.newest / 1000
             tags[LIVE] = LiveTag(newest=newest, store=Manifest.read(bundle).store).model_dump_json()
-        created = client.create_run(_experiment(client, name), tags=dict(run.tags)).info
+        created = client.create_run(open_experiment(client, name).experiment_id, tags=dict(run.tags)).info
         status = "FAILED"
         try:
             _log(client, created.run_id, run)
@@ -126,12 +124,12 @@ def register(
                 source = f"{created.artifact_uri}/{MODEL}"
                 version = client.create_model_version(name, source, created.run_id, tags)
                 model.await_verdict(int(version.version))
+                with suppress(MlflowException):
+                    client.update_run(created.run_id, name=f"version {version.version}")
             status = "FINISHED"
         finally:
             with suppress(MlflowException):
                 client.set_terminated(created.run_id, status)
-        with suppress(MlflowException):
-            client.update_run(created.run_id, name=f"version {version.version}")
         return int(version.version)
 
 
@@ -177,16 +175,21 @@ class OpenRun:
 
 def operations_experiment(name: str) -> str:
     """The name of the experiment for a model's runs that make no version. No model can have this name."""
-    return f"{name} operations"
+    return f"{name}{OPERATIONS}"
 
 
 @contextmanager
 def open_run(
     experiment: str, title: str, tags: Mapping[str, str], status: str = "FINISHED"
 ) -> Iterator[OpenRun]:
-    """Start an MLflow run that has no version. The run ends with `status`, or fails if the block raises."""
+    """Start an MLflow run that has no version. The run ends with `status`, or fails if the block raises.
+
+    Its name is `title`, followed by its outcome if `tags` have one, since MLflow lists no tags by default.
+    """
     with connect() as client:
-        info = client.create_run(_experiment(client, experiment), tags=dict(tags), run_name=title).info
+        name = f"{title}: {tags[OUTCOME]}" if OUTCOME in tags else title
+        experiment_id = open_experiment(client, experiment).experiment_id
+        info = client.create_run(experiment_id, tags=dict(tags), run_name=name).info
         end = "FAILED"
         try:
             yield OpenRun(client, RunIds(info.experiment_id, info.run_id))
@@ -220,21 +223,3 @@ def _log(client: MlflowClient, run_id: str, run: RunLog) -> None:
         store.log_artifacts(scratch)
     for name, folder in run.plots.items():
         store.log_artifacts(str(folder), name)
-
-
-def _experiment(client: MlflowClient, name: str) -> str:
-    """Return the id of the experiment, which is created if it is missing."""
-    location = (home() / ARTIFACTS / name).as_uri() if local_database() else None
-    # Without this tag, MLflow opens the experiment on its page for traces of language models.
-    tags = {"mlflow.experimentKind": "custom_model_development"}
-    unless_it_exists(lambda: client.create_experiment(name, location, tags))
-    experiment = client.get_experiment_by_name(name)
-    assert experiment is not None
-    if experiment.lifecycle_stage != "active":
-        # Any other address is in the user's environment already, and may hold a password.
-        variable = f"{TRACKING}={shlex.quote(tracking_uri())} " if sqlite_file() else ""
-        raise InputError(
-            f"The MLflow experiment {quote(name, 200)} was deleted, and MLflow keeps its name taken. "
-            f"Restore it: {variable}mlflow experiments restore --experiment-id {experiment.experiment_id}"
-        )
-    return str(experiment.experiment_id)

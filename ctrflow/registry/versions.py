@@ -22,6 +22,7 @@ from ctrflow.registry.entries import (
     CHAMPION,
     CHOSEN_CHALLENGER,
     DECAY,
+    DESCRIBED,
     OTHER_DECAYS,
     REPLACES,
     TRIAL,
@@ -29,6 +30,8 @@ from ctrflow.registry.entries import (
     has_unrecorded_move,
 )
 from ctrflow.registry.lock import hold_lock
+from ctrflow.registry.publishing import publish
+from ctrflow.registry.recording import warning_on_failure
 from ctrflow.registry.reference import NoSuchModel
 from ctrflow.registry.stored_model import StoredModel
 from ctrflow.registry.writer import LockedWriter
@@ -36,7 +39,6 @@ from ctrflow.registry.writer import LockedWriter
 __all__ = ["CHALLENGER", "CHAMPION", "NoSuchModel", "RegisteredModel", "Version", "open_model"]
 
 TRIAL_SECONDS = 900  # how long a server's report of a trial counts. It allows for clocks that differ
-_OUTCOMES = {CHAMPION: "promoted", CHALLENGER: "waiting"}  # the gate's outcome that earns each alias
 
 
 class RegisteredModel(StoredModel):
@@ -46,13 +48,19 @@ class RegisteredModel(StoredModel):
     def lock(self, wait: bool = True) -> Iterator[LockedWriter]:
         """Exclude every other process that uses this registry, for a few calls to MLflow.
 
+        After the block, MLflow's tags and descriptions are brought up to date with what the block changed.
+
         Raises:
             TimeoutError: Another process holds the lock, and `wait` is false.
         """
         with hold_lock(self._client, self.name, wait) as lock:
             writer = LockedWriter(self._client, self, lock)
+            with suppress(MlflowException):  # so that the next process describes what a crash leaves
+                self.set_tag(DESCRIBED, "not yet")
             writer.record_outside_move()
             yield writer
+            with warning_on_failure("the descriptions of the model and its versions"):
+                publish(self._client, self, lock)
 
     def await_verdict(self, number: int) -> None:
         """Keep cleaning from deleting the version until `settle` acts on it. Call this under the lock."""
@@ -88,7 +96,7 @@ class RegisteredModel(StoredModel):
             if self.alias() != champion or self.withdrawn_with_weights_of(number):
                 return False
             is_alias_taken = alias == CHALLENGER and self.on_trial() not in (None, number)
-            outcome = _OUTCOMES[alias] if alias else "inconclusive" if is_inconclusive else "rejected"
+            outcome = "passed" if alias else "inconclusive" if is_inconclusive else "rejected"
             self.record_verdict(number, outcome, reason)
             self.note(number, f"{reason}; {self.how_to_approve(number)}" if alias == CHALLENGER else reason)
             if alias:

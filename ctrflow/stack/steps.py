@@ -24,11 +24,12 @@ class StepResult(Record):
     error: str | None = None
     is_bad_input: bool = False  # whether `error` is that of an InputError
     with_champion: tuple[str, ...] = ()  # names of models
+    runs_page: str = ""  # the fragment of the address of their runs in MLflow's UI, if MLflow answered
 
 
-def prepare_registry(names: Iterable[str], environment: Mapping[str, str]) -> tuple[str, ...]:
-    """Create the registry's tables if needed, and return those of the models `names` that have a champion."""
-    return _run("registry", names, environment).with_champion
+def prepare_registry(names: Iterable[str], environment: Mapping[str, str]) -> StepResult:
+    """Create the registry's tables and the experiments of the models `names`, and find their champions."""
+    return _run("registry", names, environment)
 
 
 def deploy(configs: Iterable[Path], environment: Mapping[str, str]) -> None:
@@ -48,6 +49,7 @@ def _run(step: str, arguments: Iterable[str], environment: Mapping[str, str]) ->
 
 def _prepare_registry(names: list[str]) -> StepResult:
     from ctrflow.registry.client import create_tables
+    from ctrflow.registry.experiments import runs_page
     from ctrflow.registry.versions import open_model
 
     def has_champion(name: str) -> bool:
@@ -57,7 +59,10 @@ def _prepare_registry(names: list[str]) -> StepResult:
 
     os.environ |= {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
     create_tables()
-    return StepResult(with_champion=tuple(filter(has_champion, names)))
+    page = ""
+    with suppress(CtrflowError):  # the link then leads to MLflow's first page
+        page = runs_page(names)
+    return StepResult(with_champion=tuple(filter(has_champion, names)), runs_page=page)
 
 
 def _deploy(configs: list[str]) -> StepResult:

@@ -139,11 +139,29 @@ def test_under_mlflows_auth_another_user_clears_a_dead_holders_lock(built, tmp_p
             model.promote(1)
             assert [entry.name for entry in model._client.search_registered_models()] == ["ads"]
             assert (model.alias(), claims(model)) == (1, [])
+            assert [(move.kind, move.version) for move in model.moves()] == [("forced", 1)]
+            assert model.read().description.startswith("**Version 1 is live**, since ")
+            assert model._entry(1).tags["ctrflow.state"] == "live"
+            run_id = model.version(1).run_id
             model._client.set_registered_model_alias("ads", "champion", "2")
 
         sign_in("reader")  # it cannot record that move, but it reads on and leaves no claim
         with open_model("ads") as model:
             assert (model.alias(), model.earlier_champions()) == (2, [1])
             assert claims(model) == []
+            assert (len(model.moves()), model.version(2).state, model.version(2).live_since) == (
+                1,
+                "live",
+                None,
+            )
         with pytest.raises(CtrflowError, match="Permission denied"), open_model("ads") as model:
             model.withdraw_challenger(1, "it failed")
+
+        sign_in("bob")  # it has no rights on the experiment, so the runs wait for an account that has
+        with open_model("ads") as model:
+            assert [move.kind for move in model.moves()] == ["forced", "moved outside"]
+        sign_in("admin")
+        with open_model("ads") as model:
+            assert model._client.get_run(run_id).info.run_name == "version 1: registered"
+            model.make_challenger(1)
+            assert model._client.get_run(run_id).info.run_name == "version 1: challenger"

@@ -32,6 +32,7 @@ def answers(model):
     return (
         [model.alias(alias) for alias in (CHAMPION, CHALLENGER, "audit")],
         versions,
+        model.moves(),
         [(model.version(v.version), model.bundle(v.version), model.live(v.version)) for v in versions],
     )
 
@@ -47,7 +48,7 @@ def test_a_snapshot_gives_what_mlflow_gives_after_each_change(model):
         lambda: client.set_registered_model_alias("ads", "audit", "4"),
         lambda: client.set_model_version_tag("ads", "1", "ctrflow.reason", "edited in the UI"),
         lambda: client.delete_model_version("ads", "4"),
-        lambda: client.delete_registered_model_alias("ads", CHAMPION),
+        lambda: (client.delete_registered_model_alias("ads", CHAMPION), locate("ads/1")),
     ):
         change()
         found = answers(take_snapshot("ads"))

@@ -15,6 +15,7 @@ from ctrflow.cli import commands
 from ctrflow.errors import TransientError
 from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
+from ctrflow.registry.experiments import runs_page
 from ctrflow.registry.lock import ModelLock
 from ctrflow.registry.pruning import prune_versions
 from ctrflow.registry.reference import locate
@@ -357,6 +358,11 @@ def test_a_tracking_server_is_honoured(built, tmp_path, home, monkeypatch):
             model.promote(1)
             model.promote(2)
             assert model.rollback() == model.alias() == 1
+            assert [move.kind for move in model.moves()] == ["forced", "forced", "rolled back"]
+            assert model._client.get_run(model.version(2).run_id).info.run_name == "version 2: rolled back"
+            assert runs_page(["ads"]).endswith(
+                "/1/runs?workflowType=machine_learning&viewStateShareKey=ctrflow"
+            )
             monkeypatch.setattr(client, "PAGE", 1)
             assert [version.version for version in model.versions()] == model.twins(1) == [1, 2]
         rows = click_log(5)

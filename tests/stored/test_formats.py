@@ -189,7 +189,13 @@ def test_a_registered_model_keeps_its_scores_and_its_history(example, home):
         assert described == [(0.7, 0.5, 0.001, withdrawn) for withdrawn in (False, False, True)]
         assert model.alias("challenger") == 3
         Parent(3, model.bundle(3), model.handover(3)).verify()
+        assert model.moves() == []  # that release kept no history, and none is made up
+        known = [(v.state, v.live_since, v.gate_reason) for v in model.versions()]
+        assert known == [(state, None, None) for state in ("replaced", "live", "challenger")]
+        assert model.read().description.startswith("**Version 2 is live**.\n\nVersion 3 is the challenger.\n")
+        assert "ctrflow.state_since" not in client.get_model_version("ads", "1").tags
         assert model.rollback() == 1
+        assert [(move.kind, move.version, move.replaced) for move in model.moves()] == [("rolled back", 1, 2)]
         loaded = mlflow.pyfunc.load_model(str(model.bundle(1).parents[1]), suppress_warnings=True)
         np.testing.assert_allclose(loaded.predict(ROWS), expected("bundle-3-dcn"), rtol=0, atol=1e-6)
         client.set_registered_model_tag("ads", "ctrflow.format", "99")
