@@ -68,6 +68,14 @@ class InputError(CtrflowError, ValueError):
         return f"{location}: {self.explanation(audience)}" if location else self.explanation(audience)
 
 
+class MissingColumn(InputError):
+    """The input lacks a column that is needed. `name` is the first such column."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class TooFewRows(InputError):
     """The rows cannot be split, but more rows of the same kind could be."""
 

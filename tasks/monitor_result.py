@@ -1,25 +1,56 @@
 """What the monitor flow returns, and the tables of its report."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
+from ctrflow.evaluation.ab_test.result import METRIC_NAMES, AbTest
 from ctrflow.evaluation.drift.detection import Drift
-from ctrflow.evaluation.reports.markdown import table
+from ctrflow.evaluation.reports.markdown import as_text, table
+from ctrflow.serving.observability.traffic import Traffic
 from ctrflow.tasks.results import Result
+from ctrflow.wording import sentence
 
 MAX_FINDINGS = 30  # the most drift findings in a report
 
 
 class MonitorResult(Result):
-    """The result of the monitor flow. Its version is the champion's."""
+    """The result of the monitor flow. Its version is that of the champion which it checked."""
 
     drifted: bool = False
     drift: Drift | None = None  # None if there was nothing to compare
+    window_start: datetime | None = None  # the dates of the compared rows, if they have dates
+    window_end: datetime | None = None
+    has_errors: bool = False  # whether more requests failed than monitor.error_rate allows
+    traffic: Traffic | None = None  # None if no server has recorded any
+    ab_test: AbTest | None = None  # None unless a canary's requests have labels
+    promoted: bool = False  # whether this run promoted the A/B test's winner
 
     @property
     def verdict(self) -> str:
-        return "drift" if self.drifted else "no drift" if self.drift else "nothing to do"
+        findings = ["errors"] * self.has_errors + ["drift"] * self.drifted
+        if self.ab_test and self.ab_test.is_decided:
+            findings.append("challenger promoted" if self.promoted else self.ab_test.outcome)
+        return " and ".join(findings) or ("no drift" if self.drift else "nothing to do")
 
     def figures(self) -> dict[str, float]:
+        figures = {**self._drift_figures(), **self._ab_test_figures()}
+        if self.traffic:
+            names = {"requests", "errors", "error_rate", "median_ms", "p99_ms"}
+            figures |= {f"traffic/{name}": value for name, value in self.traffic if name in names}
+        return {name: value for name, value in figures.items() if value is not None}
+
+    def details(self) -> Iterable[str]:
+        if self.traffic and self.traffic.causes:
+            causes = [(cause.cause, cause.requests) for cause in self.traffic.causes]
+            yield from table("Errors", ["Cause", "Requests"], causes)
+        if self.ab_test:
+            yield from table("A/B test", self.ab_test.heads, self.ab_test.lines)
+            yield from ("", as_text(sentence(self.ab_test.setting)))
+        if self.drift and (findings := self.drift.findings[:MAX_FINDINGS]):
+            lines = [(f.column, f.kind, "drift" * f.is_drift, f.size, f.p_value) for f in findings]
+            yield from table("Largest changes", ["Column", "Signal", "Result", "Size", "p"], lines)
+
+    def _drift_figures(self) -> dict[str, float]:
         if not (drift := self.drift):
             return {}
         kinds = sorted({finding.kind for finding in drift.findings} - {"AUC"})
@@ -29,7 +60,6 @@ class MonitorResult(Result):
         }
         return {"rows": drift.rows, "drifted": len(drift.drifted), **aucs, **largest}
 
-    def details(self) -> Iterable[str]:
-        findings = self.drift.findings[:MAX_FINDINGS] if self.drift else ()
-        lines = [(f.column, f.kind, "drift" * f.is_drift, f.size, f.p_value) for f in findings]
-        return table("Largest changes", ["Column", "Signal", "Result", "Size", "p"], lines) if lines else ()
+    def _ab_test_figures(self) -> dict[str, float]:
+        differences = {metric: getattr(self.ab_test, metric) for metric in METRIC_NAMES if self.ab_test}
+        return {f"ab_test/{metric}_difference": found.value for metric, found in differences.items() if found}

@@ -1,7 +1,9 @@
-"""The task that looks for drift, and the reading of recent traffic, which the cache refresh shares."""
+"""The monitor's task, and the reading of recent traffic, which the cache refresh shares."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +17,26 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.values.columns import fold, label_columns
 from ctrflow.data.values.quarantine import Quarantine
-from ctrflow.errors import InputError, quote, suggest
+from ctrflow.errors import CtrflowError, InputError, quote, suggest
 from ctrflow.evaluation.drift import window
 from ctrflow.evaluation.drift.baseline import Auc, Baseline, ScoredTable, measure_auc, read_signals
-from ctrflow.evaluation.drift.detection import MIN_ROWS, find_drift
+from ctrflow.evaluation.drift.detection import MIN_ROWS, Drift, find_drift
 from ctrflow.evaluation.drift.window import Window
 from ctrflow.features.live.events import Channel, Events
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.registry.versions import open_model
+from ctrflow.serving.status.monitor_notes import AucPoint, LiveAuc, MonitorNote
+from ctrflow.stages import digest
+from ctrflow.tasks.ab_testing import judge_canary
 from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.reporting import announce
+from ctrflow.tasks.reporting import announce, flow_run_url
 from ctrflow.tasks.retraining import Champion, champion_of
+from ctrflow.tasks.serving_errors import check_errors
 from ctrflow.tasks.task import stage
+from ctrflow.wording import period
+
+log = logging.getLogger(__name__)
 
 
 class RequestLogFiles(NamedTuple):
@@ -38,38 +47,88 @@ class RequestLogFiles(NamedTuple):
     is_empty: bool  # whether the log has no file at all, not even an older one
 
 
+class _Compared(NamedTuple):
+    drift: Drift | None  # None if there are too few rows
+    dates: tuple[datetime, datetime] | None  # as in `Window`
+    reason: str
+
+
 @stage
 def look_for_drift(pipeline: Pipeline) -> MonitorResult:
-    """Compares recent traffic with the champion's baseline, and announces any drift to Prefect."""
-    name, config = pipeline.name, pipeline.written.monitor
+    """Checks the servers' errors, the champion's drift and any A/B test, and announces what it finds."""
+    name = pipeline.name
     if not (champion := champion_of(name)):
         return MonitorResult(name=name, reason="there is no champion to compare with")
+    logged = request_log(pipeline, champion)
+    # Errors are announced first, since a bad label file or a damaged log would end the run.
+    errors = check_errors(pipeline, champion.version, expects_traffic=bool(logged and logged.files))
+    drift, window_dates, drift_reason = _compare_with_baseline(pipeline, champion, logged)
+    if drift and drift.drifted:
+        announce("drift", name, champion.version, drift_reason)
+    _note(name, champion.version, drift, drift_reason)
+    canary = judge_canary(pipeline, champion.version, logged.files) if logged else None
+    reasons = [drift_reason, errors.reason] if not errors.are_too_many else [errors.reason, drift_reason]
+    first, *others = filter(None, [*reasons, canary and canary.reason])
+    return MonitorResult(
+        name=name,
+        version=champion.version,
+        reason=". ".join([first, *(other[0].upper() + other[1:] for other in others)]),
+        drifted=bool(drift and drift.drifted),
+        drift=drift,
+        window_start=window_dates and window_dates[0],
+        window_end=window_dates and window_dates[1],
+        has_errors=errors.are_too_many,
+        traffic=errors.traffic,
+        ab_test=canary and canary.test,
+        promoted=bool(canary and canary.is_promoted),
+    )
+
+
+def _compare_with_baseline(
+    pipeline: Pipeline, champion: Champion, logged: RequestLogFiles | None
+) -> _Compared:
+    config = pipeline.written.monitor
     bundle, baseline = Bundle(champion.bundle), Baseline.read(champion.bundle)
     known = dict.fromkeys([SCORE, *(signal.column for signal in baseline.signals)])
     for column in (column for column in config.ignore if column not in known):
         raise InputError(f"monitor.ignore: the champion has no {quote(column)}. {suggest(column, known)}")
-    logged = request_log(pipeline, champion)
-    rows, labels = recent_traffic(pipeline, champion, bundle, logged, config.rows, only_new=True)
+    rows, labels, dates = recent_traffic(pipeline, champion, bundle, logged, config.rows, only_new=True)
     where = "the request log" if config.request_log else "new data"
     if rows is None or len(rows) < MIN_ROWS:
         reason = f"{where} has {len(rows or ())} rows since the champion, and {MIN_ROWS} are needed"
         if logged and logged.is_empty:
             folder = without_secrets(str(config.request_log))
             reason = f"there is no file in {folder} yet. A server that logs there writes one each minute"
-        return MonitorResult(name=name, version=champion.version, reason=reason)
+        return _Compared(None, None, reason)
     scored = ScoredTable.of(bundle, rows)
     auc, *others = _measure_aucs(pipeline, bundle, scored, labels, logged)
     other_labels = [output.label for output in bundle.signature.outputs[1:]]
     other_aucs = {label: other for label, other in zip(other_labels, others, strict=True) if other}
     drift = find_drift(baseline, read_signals(bundle, scored), auc, config, other_aucs)
-    found, reason = drift.drifted, f"in {len(rows):,} rows of {where}, {drift.summary(config)}"
+    when = f" {period(*dates)}" if dates else ""
+    reason = f"in {len(rows):,} rows of {where}{when}, {drift.summary(config)}"
     if config.labels and not auc:
         reason += (
             f". AUC is not checked: {without_secrets(config.labels)} has too few labels of logged requests"
         )
-    if found:
-        announce("drift", name, champion.version, reason)
-    return MonitorResult(name=name, version=champion.version, reason=reason, drifted=bool(found), drift=drift)
+    return _Compared(drift, dates, reason)
+
+
+def _note(name: str, version: int, drift: Drift | None, reason: str) -> None:
+    """Leaves the drift and the AUC on the registered model, for the status page. A failure only warns."""
+    now, found = datetime.now(UTC), reason if drift and drift.drifted else None
+    try:
+        with open_model(name) as model:
+            MonitorNote(time=now, version=version, drift=found, link=flow_run_url()).write(model)
+            if not (drift and (auc := drift.auc)):
+                return
+            series, measured = LiveAuc.read(model) or LiveAuc(), digest([version, auc])[:16]
+            if measured != series.window:
+                point = AucPoint(int(now.timestamp()), version, round(auc.value, 4))
+                test_auc = drift.baseline_auc.value if drift.baseline_auc else None
+                series.with_point(point, test_auc, measured).write(model)
+    except CtrflowError as error:
+        log.warning("Warning: the monitor's findings did not reach the status page: %s", error)
 
 
 def _measure_aucs(
@@ -146,4 +205,4 @@ def request_log(pipeline: Pipeline, champion: Champion) -> RequestLogFiles | Non
         twins = model.twins(champion.version)
         age = time.time() - model.version(min(twins)).created.timestamp()
     files = window.files_so_far(folder, pipeline.base)
-    return RequestLogFiles(twins, [file for file in files if not age < file.age() < float("inf")], not files)
+    return RequestLogFiles(twins, window.written_within(age, files), not files)

@@ -36,7 +36,7 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
         return unchanged.model_copy(
             update={"reason": "the champion has no multi-hot feature, and so no cache"}
         )
-    rows, _ = recent_traffic(
+    rows, *_ = recent_traffic(
         pipeline, champion, bundle, request_log(pipeline, champion), ROWS, only_new=False
     )
     if rows is None or len(rows) < MIN_ROWS:

@@ -126,6 +126,12 @@ def _add_scoring(add: Callable[..., argparse.ArgumentParser]) -> None:
     serve.add_argument(
         "--log-percent", metavar="PERCENT", type=percent, help="the share of requests to log; default 100"
     )
+    serve.add_argument(
+        "--traffic",
+        metavar="DIR",
+        type=Path,
+        help="keep the traffic history here; default CTRFLOW_HOME/traffic",
+    )
     export = add(commands.export)
     export.add_argument("model", metavar="MODEL", help=_MODEL)
     export.add_argument("--to", choices=["triton"], required=True)

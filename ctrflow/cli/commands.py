@@ -196,20 +196,25 @@ def export(model: str, to: str, output: Path) -> None:
 
 
 def status(name: str, as_json: bool) -> None:
-    """List a model's versions, and show its champion and its challenger."""
+    """List a model's versions, and show its champion, its challenger and the latest A/B test."""
     from ctrflow.registry.entries import CHALLENGER
     from ctrflow.registry.reference import read_model
     from ctrflow.serving.live.commands import live_status
+    from ctrflow.serving.status.monitor_notes import AbTestNote
 
     with read_model(name) as model:
         champion, challenger, versions = model.alias(), model.alias(CHALLENGER), model.versions()
         live = live_status(model, champion) if champion else None
+        noted = AbTestNote.read(model)
+    is_running = bool(noted and noted.is_running(champion, challenger))
     if as_json:
         listed = [version.model_dump(mode="json") for version in versions]
         fields = {"name": name, "champion": champion, "challenger": challenger, "versions": listed}
-        print(json.dumps(fields | {"live": live and live.model_dump(mode="json")}))
+        test = noted and noted.test.model_dump(mode="json") | {"running": is_running}
+        print(json.dumps(fields | {"live": live and live.model_dump(mode="json"), "ab_test": test}))
     else:
-        print(summary.of_versions(name, champion, challenger, versions) + (f"\n\n{live}" if live else ""))
+        table = summary.of_versions(name, champion, challenger, versions)
+        print(*filter(None, [table, noted and summary.of_ab_test(noted, is_running), live]), sep="\n\n")
 
 
 def promote(name: str, version: int | None, challenger: bool) -> None:

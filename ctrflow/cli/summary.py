@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ctrflow.errors import quote
+from ctrflow.wording import moment, sentence
 
 if TYPE_CHECKING:
+    from ctrflow.evaluation.ab_test.result import AbTest
     from ctrflow.evaluation.metrics.slices import ColumnSlices
     from ctrflow.registry.entries import Version
+    from ctrflow.serving.status.monitor_notes import AbTestNote
     from ctrflow.tasks.results import Result, RunResult
 
 MIN_CLASS_ROWS = 30  # a slice with fewer rows of a class is too noisy to be named the weakest
@@ -40,6 +43,8 @@ def of_result(result: Result) -> str:
         text += f"\nThe champion's AUC is {drift.auc.value:.4f} on {drift.auc.rows:,} labelled rows{before}."
         for label, auc in drift.other_aucs.items():
             text += f"\nIts AUC for {quote(label)} is {auc.value:.4f} on {auc.rows:,} rows."
+    if isinstance(result, MonitorResult) and result.ab_test:
+        text += f"\n\n{_of_arms(result.ab_test)}"
     return text
 
 
@@ -175,8 +180,22 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
     return "\n".join(lines)
 
 
+def of_ab_test(note: AbTestNote, is_running: bool) -> str:
+    """Returns the latest A/B test as `ctrflow status` shows it."""
+    title = "A/B test" if is_running else "The last A/B test, which has ended"
+    outcome = _wrapped("", f"{title}, as of {moment(note.time)}: {note.test}.")
+    return f"{outcome}\n{_of_arms(note.test)}"
+
+
+def _of_arms(test: AbTest) -> str:
+    lines = [test.heads, *test.lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return "\n".join([*table, _wrapped("", sentence(test.setting))])
+
+
 def _time(time: float | datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M} UTC" if isinstance(time, datetime) else f"the time {time:.15g}"
+    return moment(time) if isinstance(time, datetime) else f"the time {time:.15g}"
 
 
 def _wrapped(start: str, text: str) -> str:

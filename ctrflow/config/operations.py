@@ -1,9 +1,18 @@
 """The config's sections for running unattended. None of them changes what `ctrflow run` trains."""
 
 import re
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from ctrflow.config.features import known_zone
 from ctrflow.config.location import Location
@@ -11,7 +20,11 @@ from ctrflow.config.values import Duration, Names, Text, listed
 from ctrflow.records import Settings
 
 # The events of `notify`.
-Notice = Literal["failure", "promotion", "approval", "rollback", "drift", "held", "stuck"]
+Notice = Literal[
+    "failure", "promotion", "approval", "rollback", "drift", "held", "stuck", "errors", "ab_test"
+]
+AbMetric = Literal["click_rate", "logloss"]
+DEFAULT_ERROR_RATE = 0.01
 
 
 def _block(name: str) -> str:
@@ -75,8 +88,8 @@ class MonitorConfig(Settings):
     log_percent: float = Field(default=100, gt=0, le=100)
     """The percentage of requests that the server of `ctrflow up` writes to `request_log`."""
     labels: Text | None = None
-    """The file, folder, glob or URL of the labels of logged requests, with which the monitor measures AUC. It
-    needs `request_log`. If unset, AUC is not measured on logged requests.
+    """The file, folder, glob or URL of the labels of logged requests, with which the monitor measures AUC and
+    [A/B tests](ab-tests.md). It needs `request_log`. If unset, neither is measured on logged requests.
     """
     rows: int = Field(default=50_000, ge=200, le=1_000_000)
     """The number of newest rows that the monitor compares with the champion's baseline."""
@@ -90,16 +103,52 @@ class MonitorConfig(Settings):
     """
     auc_drop: float = Field(default=0.02, gt=0, le=1)
     """The smallest fall in AUC, from the champion's AUC on its test rows, that counts as drift."""
+    error_rate: float = Field(default=DEFAULT_ERROR_RATE, ge=0, le=1)
+    """The share of the servers' requests that may fail before the monitor reports
+    [errors](monitoring.md#errors).
+    """
+    traffic: Text | None = None
+    """The local folder of the servers' [traffic history](status.md#the-traffic-history), as in `ctrflow serve
+    --traffic`. If unset, it is `CTRFLOW_HOME/traffic`.
+    """
     retrain: bool = True
     """Whether drift starts a retrain, under `ctrflow up` or after `ctrflow deploy`."""
     cool_down: Duration = Duration(seconds=6 * 3600)
-    """The least time between two retrains that drift starts, and between two notifications of drift."""
+    """The least time between two retrains that drift starts, and between two notifications of drift or of
+    errors.
+    """
+
+    def traffic_folder(self, base: Path) -> Path | None:
+        """Returns the folder that `traffic` names, for a config that lies in the folder `base`."""
+        return base / Path(self.traffic).expanduser() if self.traffic else None
+
+    @field_validator("traffic")
+    @classmethod
+    def _is_local(cls, folder: str | None) -> str | None:
+        if folder and "://" in folder:
+            raise ValueError("give a local folder, such as a volume that the servers share")
+        return folder
 
     @model_validator(mode="after")
     def _labels_are_the_logs(self) -> Self:
         if self.labels and not self.request_log:
             raise ValueError("labels are joined to request_log, so set that too")
         return self
+
+
+class AbTestConfig(Settings):
+    """These keys say how the monitor judges a canary. [A/B tests](ab-tests.md) explains them."""
+
+    metric: AbMetric = "click_rate"
+    """The figure that decides which version has won. Choose `logloss` if the scores do not decide what users
+    are shown.
+    """
+    promote: bool = False
+    """Whether the monitor promotes a challenger that has won, if it has also passed the gate. It needs
+    `monitor.labels`.
+    """
+    min_duration: Duration = Duration(seconds=7 * 86_400)
+    """How long the test must have run before `promote` acts on a win. A week covers each weekday."""
 
 
 class ScoreConfig(Location):
@@ -150,6 +199,8 @@ class NotifyConfig(Settings):
         "rollback",
         "held",
         "stuck",
+        "errors",
+        "ab_test",
     )
     """The events that are sent to the notification blocks."""
 

@@ -13,6 +13,7 @@ from ctrflow.config.features import FeaturesConfig
 from ctrflow.config.model import HUGECTR, ModelConfig
 from ctrflow.config.operations import (
     RETRIES,
+    AbTestConfig,
     CleanConfig,
     MonitorConfig,
     NotifyConfig,
@@ -156,6 +157,7 @@ class Config(Settings):
     schedule: ScheduleConfig = ScheduleConfig()
     retrain: RetrainConfig = RetrainConfig()
     monitor: MonitorConfig = MonitorConfig()
+    ab_test: AbTestConfig = AbTestConfig()
     tune: TuneConfig = TuneConfig()
     score: ScoreConfig = ScoreConfig()
     clean: CleanConfig = CleanConfig()
@@ -229,6 +231,8 @@ class Config(Settings):
     def _operations_fit(self) -> Self:
         if self.schedule.score and not (self.score.path and self.score.output):
             raise ValueError("schedule.score needs score.path and score.output")
+        if self.ab_test.promote and not self.monitor.labels:
+            raise ValueError("ab_test.promote needs monitor.request_log and monitor.labels")
         return self
 
     @model_validator(mode="after")

@@ -33,6 +33,7 @@ class ServerSettings(Record):
     max_wait: PositiveFloat = 1000  # milliseconds of queue at which a worker answers 503
     request_log: Path | None = None
     log_percent: Percent = 100
+    traffic: Path | None = None  # the folder of the traffic history, if that is not in the home
     shadow: Percent = 0  # of the champion's requests, which the challenger scores too
     canary: Percent = 0  # of the routing keys, whose requests the challenger answers
     canary_key: str | None = None  # the column that holds the routing key

@@ -97,7 +97,9 @@ def plan_services(configs: Mapping[Path, Config], dashboards: Dashboards, server
     if not common.get("MLFLOW_TRACKING_URI", "").startswith("http"):
         mlflow = _mlflow(dashboards.mlflow, common | {SECRET_VARIABLE: secret}, taken)
         links["MLflow"] = sign_in_url(links["MLflow"], secret)
-    servers = list(_servers(configs, server, common, taken))  # they may face the network, and get no secret
+    # The model servers may face the network, so they get the dashboard's address but not its secret.
+    for_servers = common | {"PREFECT_UI_URL": links["Prefect"].partition("/?")[0]}
+    servers = list(_servers(configs, server, for_servers, taken))
     feeds = [_feed(path, config, common) for path, config in configs.items() if config.features.live]
     return Services(
         prefect, mlflow, _worker(api, environment), servers, feeds, environment, api, secret, links
@@ -167,7 +169,9 @@ def _servers(
     for number, (path, config) in enumerate(configs.items()):
         name, port = f"the server of {config.name}", first.port + 2 * number
         _claim(port, name, "--port", taken).close()
-        settings = first.model_copy(update={"port": port, "wait": True, **_request_log(path, config)})
+        traffic = config.monitor.traffic_folder(path.parent)
+        changes = {"port": port, "wait": True, "traffic": traffic, **_request_log(path, config)}
+        settings = first.model_copy(update=changes)
         # The server's own calls check its host and its token, and pick another gRPC port if need be.
         with bind_http(settings) as http, reserve_grpc(settings, http) as grpc:
             settings = settings.model_copy(update={"grpc_port": grpc.getsockname()[1]})

@@ -99,7 +99,7 @@ def _start(services: Services, configs: list[Path], runs: PoolRuns, is_stopping:
     with FileLock(home() / "prefect" / ".lock"):
         if services.prefect:
             services.prefect.start()
-        with_champion = steps.prepare_registry((s.model for s in services.servers), services.environment)
+        registry = steps.prepare_registry((s.model for s in services.servers), services.environment)
         for process in services.independent:
             process.start()
         if services.prefect:
@@ -111,17 +111,20 @@ def _start(services: Services, configs: list[Path], runs: PoolRuns, is_stopping:
     services.worker.start()
     conditions: dict[SupervisedProcess, Callable[[], bool]] = {
         **{process: process.is_ready for process in (services.mlflow, services.worker) if process},
-        **{s.process: partial(_has_server_started, s, s.model in with_champion) for s in services.servers},
+        **{
+            s.process: partial(_has_server_started, s, s.model in registry.with_champion)
+            for s in services.servers
+        },
     }
     _wait_for(conditions, is_stopping)
     if not is_stopping():
-        print(_addresses(services), flush=True)
+        print(_addresses(services, registry.runs_page), flush=True)
 
 
 def _has_server_started(server: ModelServer, has_champion: bool) -> bool:
     """Whether `ctrflow up` has no more reason to wait for a model server.
 
-    A server answers its health route only once it has loaded a model. So that answer is not awaited if there
+    A server is ready only once it has loaded a model. So that is not awaited if there
     is no champion, or if the server has warned, as of a champion that it cannot load. It keeps trying.
     """
     server.process.log.relay_warnings()
@@ -196,9 +199,11 @@ def _close_output_to_others() -> None:
                 ) from None
 
 
-def _addresses(services: Services) -> str:
-    """The table that tells the user where each dashboard and each model server is."""
-    lines = list(services.links.items())
+def _addresses(services: Services, runs_page: str) -> str:
+    """The table that tells the user where each status page, each dashboard and each model server is."""
+    has_one = len(services.servers) == 1
+    lines = [("Status", f"{s.url}/" + ("" if has_one else f" for {s.model}")) for s in services.servers]
+    lines += (services.links | {"MLflow": services.links["MLflow"] + runs_page}).items()
     for server in services.servers:
         waits = "" if server.process.is_ready() else " (once it has a champion)"
         lines.append((server.model, f"{server.url}/invocations and gRPC at {server.grpc_address}{waits}"))

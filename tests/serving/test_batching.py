@@ -23,6 +23,7 @@ from tests.serving.traffic import ROWS
 def service(built, tmp_path):
     config = WorkerConfig(
         settings=ServerSettings(model="ads"),
+        name="ads",
         slot=0,
         counters=tmp_path,
         is_loopback=True,

@@ -69,7 +69,6 @@ def test_the_docs_examples_are_scored_and_their_routes_exist(server):
             item["post"]["requestBody"]["content"]["application/json"]["example"] if "post" in item else None
         )
         assert call(server.url + path.format(version=version), body)[0] == 200, path
-    assert b"POST /v2/models/ads/infer" in call(f"{server.url}/docs")[1]
 
 
 def test_metrics_are_in_the_text_format_that_needs_no_asking(server):

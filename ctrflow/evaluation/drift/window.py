@@ -1,12 +1,12 @@
 """Reading the window: the newest rows of a pipeline's traffic, from the request log or from data files."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.scoring import Bundle
@@ -22,15 +22,15 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import end_of_log
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.tasks import NO_LABEL, stored_labels, with_implied_labels
-from ctrflow.data.types.number import parse_number
 from ctrflow.data.values.columns import Column, id_columns, label_columns, time_column
 from ctrflow.data.values.quarantine import Quarantine
-from ctrflow.errors import InputError
+from ctrflow.evaluation.drift.request_labels import ROW, RequestLabels, row_keys
 from ctrflow.evaluation.drift.request_log_format import check_format
 
-# Key columns of the request log. WRITTEN_ROW is `ctrflow_row` as text, as it is read from a label file.
-VERSION, WRITTEN_ROW = (Column(name=f"ctrflow_{name}", role="group", nulls=()) for name in ("version", "row"))
-ROW = Column(name="ctrflow_row", role="dense")
+VERSION, TIME = (
+    Column(name="ctrflow_version", role="group", nulls=()),
+    Column(name="ctrflow_time", role="time"),
+)
 
 
 class Window(NamedTuple):
@@ -38,6 +38,7 @@ class Window(NamedTuple):
 
     rows: pa.Table | None  # checked rows with the columns of a request, or None if there is no row
     labels: Mapping[str, np.ndarray] = {}  # [rows] for each label's name, with NO_LABEL where it is not known
+    dates: tuple[datetime, datetime] | None = None  # of the first and the last row, if the rows have dates
 
 
 def from_data_files(bundle: Bundle, source: Source, limit: int) -> Window:
@@ -84,7 +85,8 @@ def from_data_files(bundle: Bundle, source: Source, limit: int) -> Window:
         label.name: np.where(times > known_until[label.name], NO_LABEL, stored_labels(rows, label))
         for label in labels
     }
-    return Window(bundle.as_requests(rows), known)
+    has_dates = time and isinstance(bundle.manifest.data.trained_through, datetime)
+    return Window(bundle.as_requests(rows), known, _dates(times) if has_dates else None)
 
 
 def files_so_far(pattern: str, base: Path) -> list[DataFile]:
@@ -95,12 +97,21 @@ def files_so_far(pattern: str, base: Path) -> list[DataFile]:
         return []
 
 
+def written_within(seconds: float, files: Sequence[DataFile]) -> list[DataFile]:
+    """Returns the files that are not known to be older than `seconds`."""
+    return [file for file in files if not seconds < file.age() < float("inf")]
+
+
 def from_request_log(
     bundle: Bundle, versions: Collection[int], files: Sequence[DataFile], limit: int
 ) -> Window:
     """Returns the last `limit` logged rows that these versions answered. `files` are newest first."""
     columns = [*bundle.signature.inputs, *bundle.signature.optional_inputs]
-    return Window(_last((_answered(file, versions, columns) for file in files), limit))
+    if (
+        rows := _last((_answered(file, versions, dict.fromkeys([*columns, TIME])) for file in files), limit)
+    ) is None:
+        return Window(None)
+    return Window(rows, dates=_dates(rows[TIME.key].to_numpy()))
 
 
 def labelled_scores(
@@ -120,31 +131,21 @@ def labelled_scores(
     """
     score = Column(name=f"ctrflow_{output}", role="dense")
 
-    def read(file: DataFile) -> Iterator[pa.Table]:
-        raw = RawFile(file, FileFormat(), [ID.name, label.name])
-        if not raw.present([label]) and raw.present(others):
-            return
-        for rows, numbers in raw.read([ID, label, *raw.present([WRITTEN_ROW])]):
-            keys = _keys(rows[ID.key], _places(file, rows, numbers))
-            yield pa.table({"key": keys, "label": rows[label.key]}).drop_null()
-
-    found, scores = [np.empty(0, np.int8)], [np.empty(0)]
-    count = 0
+    found, scores, count = [np.empty(0, np.int8)], [np.empty(0)], 0
     # More labels are read than are needed, since the log may hold only a sample of the requests.
-    if (known := _last(map(read, label_files), 20 * limit)) is None:
+    if not (known := RequestLabels.read(label_files, label, others, enough=20 * limit)):
         return found[0], scores[0]
-    keys, values = known["key"].combine_chunks()[::-1], known["label"].to_numpy()[::-1]  # a later label wins
     for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, score])):
-        places = pc.index_in(_keys(rows[ID.key], rows[ROW.key].to_numpy()), keys)
-        found.append(values[places.drop_null().to_numpy()])
-        scores.append(rows[score.key].filter(places.is_valid()).to_numpy())
+        labels = known.of(row_keys(rows[ID.key], rows[ROW.key].to_numpy()))
+        found.append(labels[labels != NO_LABEL])
+        scores.append(rows[score.key].to_numpy()[labels != NO_LABEL])
         count += len(found[-1])
         if count >= limit:
             break
     return np.concatenate(found), np.concatenate(scores)
 
 
-def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Column]) -> Iterator[pa.Table]:
+def _answered(file: DataFile, versions: Collection[int], columns: Iterable[Column]) -> Iterator[pa.Table]:
     """Yields the rows of a log file if one of these versions wrote it, without the rows scored in shadow.
 
     Each file holds the requests of one version, and has that version's columns.
@@ -157,32 +158,12 @@ def _answered(file: DataFile, versions: Collection[int], columns: Sequence[Colum
             yield rows.drop_columns(ROLE.key)
 
 
-def _places(file: DataFile, rows: pa.Table, numbers: np.ndarray) -> np.ndarray:
-    """Returns each label's row number within its request.
-
-    A bad id or row number raises an InputError, since its label would otherwise look like that of a request
-    that was not logged.
-    """
-    ids = rows[ID.key].cast(pa.string()).fill_null("")
-    places = np.zeros(len(rows))
-    if WRITTEN_ROW.key in rows.column_names:
-        texts = rows[WRITTEN_ROW.key].cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
-        places = np.array(list(map(parse_number, texts.dictionary.to_pylist())), float)[texts.indices]
-    for column, is_good, wanted in (
-        (ID, pc.not_equal(ids, "").to_numpy(), "the id of the label's request"),
-        (ROW, (places >= 0) & (places < 2**31) & (places == places.round()), "a whole number from 0"),
-    ):
-        if not is_good.all():
-            raise InputError(
-                f"{file}, row {numbers[is_good.argmin()]}, column {column.name}: this should be {wanted}."
-            )
-    return places
-
-
-def _keys(ids: pa.ChunkedArray, places: np.ndarray) -> pa.ChunkedArray:
-    """Returns the text by which labels and logged rows are joined: the request's id and the row's number."""
-    rows = pa.array(places.astype(np.int32)).cast(pa.string())
-    return pc.binary_join_element_wise(ids.cast(pa.string()), rows, " ")
+def _dates(times: np.ndarray) -> tuple[datetime, datetime] | None:
+    """Returns the first and the last of these Unix times, or None if a wrong clock has made one no date."""
+    try:
+        return datetime.fromtimestamp(times.min(), UTC), datetime.fromtimestamp(times.max(), UTC)
+    except (ValueError, OverflowError):
+        return None
 
 
 def _newest_first(files: Sequence[DataFile]) -> list[DataFile]:

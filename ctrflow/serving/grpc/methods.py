@@ -11,7 +11,6 @@ import grpc
 from ctrflow.errors import InputError
 from ctrflow.serving.grpc.inference import infer_response, pending_request, stream_error
 from ctrflow.serving.grpc.messages import MESSAGES, SERVICE, parse
-from ctrflow.serving.observability.metrics import CANCELLED
 from ctrflow.serving.protocol import metadata
 from ctrflow.serving.protocol.limits import BODY_SECONDS, message_of, status_of, too_slow
 from ctrflow.serving.runtime.service import Service
@@ -115,16 +114,15 @@ class GrpcMethods:
 
         `message` is the request, or a function that receives it and is called only if the token is right.
         """
-        started, status = time.perf_counter(), 200
+        started = time.perf_counter()
         try:
             self._service.check_token(headers.get("authorization"))
             data = message if isinstance(message, bytes) else await message()
             scored = await self._service.score(pending_request(data, headers))
         except BaseException as error:
-            status = status_of(error) if isinstance(error, Exception) else CANCELLED
+            self._service.count_request("grpc", started, error)
             raise
-        finally:
-            self._service.metrics.count_request("grpc", status, time.perf_counter() - started)
+        self._service.count_request("grpc", started)
         return infer_response(scored)
 
     async def _abort(self, context: Any, error: Exception) -> None:

@@ -1,7 +1,19 @@
 """Who may call an HTTP route: the origin check, and then the token."""
 
+import base64
+from contextlib import suppress
+
 from ctrflow.serving.http.origins import check_origin
+from ctrflow.serving.protocol.limits import Refusal
 from ctrflow.serving.runtime.service import Service
+from ctrflow.serving.settings import TOKEN
+
+
+class SignInNeeded(Refusal):
+    """A page was asked for without the token. The response makes a browser ask its user for a password."""
+
+    def __init__(self) -> None:
+        super().__init__(401, f"Sign in with any name, and the server's {TOKEN} as the password.")
 
 
 class AccessCheck:
@@ -18,6 +30,22 @@ class AccessCheck:
             check_origin(headers, self._service.settings.host, may_be_proxied=is_probe or method == "POST")
         if not is_probe:
             self._service.check_token(header_text(headers, b"authorization"))
+
+    def check_page(self, headers: dict[bytes, bytes]) -> None:
+        """Check a GET of a page, where a browser may send the token as the password of a basic login.
+
+        No other route takes that login, since the browser would also send it for a form on another site.
+        """
+        scheme, _, login = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"basic":
+            with suppress(ValueError):
+                headers = headers | {
+                    b"authorization": b"Bearer " + base64.b64decode(login).partition(b":")[2]
+                }
+        try:
+            self.check("GET", headers)
+        except Refusal as refusal:
+            raise (SignInNeeded() if refusal.status == 401 else refusal) from None
 
 
 def header_text(headers: dict[bytes, bytes], name: bytes) -> str | None:

@@ -11,18 +11,20 @@ from starlette.types import Receive, Scope, Send
 from ctrflow.serving.http.access import AccessCheck
 from ctrflow.serving.http.routes import build_routes
 from ctrflow.serving.http.scoring import ScoringEndpoint
+from ctrflow.serving.runtime.commands import WorkerConfig
 from ctrflow.serving.runtime.service import Service
+from ctrflow.serving.status.exchange import PageExchange
 
 _SCORING_PATH = re.compile(r"/invocations|/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?/infer")
 
 
 class HttpApp:
-    """All HTTP routes of a worker. `is_loopback` says whether the server listens on loopback only."""
+    """All HTTP routes of a worker."""
 
-    def __init__(self, service: Service, is_loopback: bool) -> None:
-        access = AccessCheck(service, is_loopback)
+    def __init__(self, service: Service, config: WorkerConfig) -> None:
+        access = AccessCheck(service, config.is_loopback)
         self.scoring = ScoringEndpoint(service, access)
-        self._routes = build_routes(service, access, self.scoring)
+        self._routes = build_routes(service, access, self.scoring, PageExchange(config.counters))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] == "POST" and (match := _SCORING_PATH.fullmatch(scope["path"])):

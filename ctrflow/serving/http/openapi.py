@@ -28,12 +28,12 @@ _PARAMETERS = {
     "type": "object",
     "properties": {TOP_K: {"type": "integer", "minimum": 1, "description": _TOP_K}},
 }
-LIMITS = (
+_LIMITS = (
     f"A request holds at most {MAX_BODY_BYTES >> 20} MiB, {MAX_ROWS:,} rows, {MAX_VALUES:,} values, "
     f"{MAX_BAG_LENGTH:,} ids in a bag and {MAX_DEPTH} levels of nesting. Any value may be null. "
     "A column of one value is shared by all rows."
 )
-ERRORS = {
+_ERRORS = {
     "400": "A bad request. The message names the field",
     "401": "The bearer token is missing or wrong",
     "403": "A server on loopback, without a token, was called with a foreign Host or Origin",
@@ -82,7 +82,7 @@ def openapi_document(loaded: LoadedModels, settings: ServerSettings) -> dict[str
         {"inputs": [_example_tensor(name, wire) for name, wire in types.items()]},
         _object({"model_name": _TEXT, "model_version": _TEXT, "id": _TEXT, "outputs": tensors}, "outputs"),
     )
-    version = [{"name": "version", "in": "path", "required": True, "schema": _TEXT}]
+    version = [{"name": "version", "in": "path", "required": True, "schema": _TEXT, "example": model.version}]
     paths: dict[str, Any] = {
         "/invocations": _scoring(
             "Score rows, in MLflow's format",
@@ -103,7 +103,8 @@ def openapi_document(loaded: LoadedModels, settings: ServerSettings) -> dict[str
         }
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"{model.name}, served by ctrflow", "version": __version__, "description": LIMITS},
+        "info": {"title": f"{model.name}, served by ctrflow", "version": __version__, "description": _LIMITS},
+        "servers": [{"url": "."}],  # relative, so that it holds behind a proxy that adds a prefix
         "paths": paths,
         "components": {
             "schemas": {"Row": record},
@@ -127,9 +128,13 @@ def _events(reader: EventReader) -> dict[str, Any]:
         "dataframe_records": [{column.name: cells[column.name]["examples"][0] for column in reader.required}]
     }
     accepted = {"application/json": {"schema": _object({"accepted": {"type": "integer"}}, "accepted")}}
-    errors = ERRORS | {"404": "The model has no live features", "503": "The store is down or busy. Try again"}
+    errors = _ERRORS | {
+        "404": "The model has no live features",
+        "503": "The store is down or busy. Try again",
+    }
     operation = {
         "summary": "Store log rows for the live features, in any body that /invocations takes",
+        "description": "The example is stored like any other event if you send it.",
         "parameters": [
             {
                 "name": IDEMPOTENCY_KEY,
@@ -177,7 +182,7 @@ def _scoring(summary: str, request: dict[str, Any], example: object, response: o
             "required": True,
             "content": {"application/json": {"schema": request, "example": example}},
         },
-        "responses": {"200": success, **{status: {"description": text} for status, text in ERRORS.items()}},
+        "responses": {"200": success, **{status: {"description": text} for status, text in _ERRORS.items()}},
     }
     return {"post": operation}
 

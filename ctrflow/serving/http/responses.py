@@ -2,8 +2,9 @@
 
 import json
 
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
+from ctrflow.serving.http.access import SignInNeeded
 from ctrflow.serving.protocol.limits import message_of, status_of
 
 _ERROR_HEADERS = {
@@ -28,6 +29,8 @@ def json_response(content: object, status: int = 200, headers: dict[str, str] | 
 def error_response(error: Exception, path: str) -> Response:
     """Report `error` in the Open Inference Protocol's shape under /v2, and elsewhere in MLflow's shape."""
     status, message = status_of(error), message_of(error)
+    if isinstance(error, SignInNeeded):
+        return PlainTextResponse(message, status, {"www-authenticate": 'Basic realm="ctrflow"'})
     if path.startswith("/v2"):
         body = {"error": message}
     else:

@@ -1,4 +1,4 @@
-"""The table of HTTP routes as a Starlette application, and the endpoints for health, metadata and docs."""
+"""The table of HTTP routes as a Starlette application, and the endpoints for health and metadata."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -7,28 +7,28 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ctrflow import __version__
 from ctrflow.errors import quote
 from ctrflow.serving.http.access import AccessCheck
-from ctrflow.serving.http.docs_page import docs_page
 from ctrflow.serving.http.events import EventsEndpoint
-from ctrflow.serving.http.openapi import openapi_document
+from ctrflow.serving.http.pages import page_routes
 from ctrflow.serving.http.responses import error_response, json_response
 from ctrflow.serving.observability.live_metrics import live_families
 from ctrflow.serving.observability.model_metrics import model_families
 from ctrflow.serving.protocol import metadata
 from ctrflow.serving.protocol.limits import Refusal
 from ctrflow.serving.runtime.service import Service
+from ctrflow.serving.status.exchange import PageExchange
 
 # Every scraper takes this version of the format. prometheus_client's "latest" is only for those that ask.
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def build_routes(service: Service, access: AccessCheck, scoring: ASGIApp) -> Starlette:
+def build_routes(service: Service, access: AccessCheck, scoring: ASGIApp, status: PageExchange) -> Starlette:
     """Build the application that holds every route. `scoring` is the endpoint of the routes for scores."""
     endpoints = _Endpoints(service)
     probes = [
@@ -49,12 +49,11 @@ def build_routes(service: Service, access: AccessCheck, scoring: ASGIApp) -> Sta
         Route("/v2/repository/index", endpoints.repository_index, methods=["POST"]),
         Route("/version", endpoints.version),
         Route("/metrics", endpoints.metrics),
-        Route("/openapi.json", endpoints.openapi),
-        Route("/docs", endpoints.docs),
     ]
+    pages = page_routes(service, status)
     app = Starlette(
-        routes=[*probes, *others],
-        middleware=[Middleware(_Guard, service, access, probes)],
+        routes=[*probes, *others, *pages],
+        middleware=[Middleware(_Guard, service, access, probes, pages)],
         exception_handlers={404: _no_such_route, 405: _wrong_method},
     )
     app.router.redirect_slashes = False
@@ -75,13 +74,24 @@ class _Guard:
     Starlette's own handler for unexpected errors raises them again, and uvicorn then closes the connection.
     """
 
-    def __init__(self, app: ASGIApp, service: Service, access: AccessCheck, probes: Sequence[Route]) -> None:
-        self._app, self._service, self._access, self._probes = app, service, access, probes
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: Service,
+        access: AccessCheck,
+        probes: Sequence[Route],
+        pages: Sequence[Route],
+    ) -> None:
+        self._app, self._service, self._access = app, service, access
+        self._probes, self._pages = probes, pages
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             is_probe = any(route.matches(scope)[0] is not Match.NONE for route in self._probes)
-            self._access.check(scope["method"], dict(scope["headers"]), is_probe)
+            if not is_probe and any(route.matches(scope)[0] is Match.FULL for route in self._pages):
+                self._access.check_page(dict(scope["headers"]))
+            else:
+                self._access.check(scope["method"], dict(scope["headers"]), is_probe)
             await self._app(scope, receive, send)
         except Exception as error:
             self._service.log_server_error(error)
@@ -134,16 +144,11 @@ class _Endpoints:
         families = [info, *model_families([model.metrics for model in models]), *live_families(models)]
         return Response(self._service.metrics.exposition(families), media_type=_METRICS_TYPE)
 
-    async def openapi(self, request: Request) -> Response:
-        return json_response(openapi_document(self._service.loaded, self._service.settings))
-
-    async def docs(self, request: Request) -> Response:
-        loaded = self._service.loaded
-        return HTMLResponse(docs_page(openapi_document(loaded, self._service.settings), loaded.champion))
-
     def _check_ready(self) -> None:
-        if not self._service.is_ready:
+        if self._service.is_stopping:
             raise Refusal(503, "The server is shutting down.")
+        if not self._service.is_ready:
+            raise self._service.no_model()
 
 
 def _model(request: Request) -> tuple[str, str | None]:

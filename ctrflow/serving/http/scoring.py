@@ -44,12 +44,13 @@ class ScoringEndpoint:
         self._in_flight += 1
         try:
             response = await self._score(scope, receive)
+            self._service.count_request("http", started)
         except Exception as error:
+            self._service.count_request("http", started, error)
             self._service.log_server_error(error)
             response = error_response(error, scope["path"])
         finally:
             self._in_flight -= 1
-        self._service.metrics.count_request("http", response.status_code, time.perf_counter() - started)
         if self.surplus_connections > 0 and self._in_flight:
             self.surplus_connections -= 1
             response.headers["connection"] = "close"

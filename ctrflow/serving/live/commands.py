@@ -16,6 +16,7 @@ from ctrflow.registry.entries import ModelReader
 from ctrflow.registry.reference import NoSuchModel, read_model
 from ctrflow.serving.live.erasing import erase_keys
 from ctrflow.serving.live.store import StoreDown, open_store
+from ctrflow.wording import length_of_time
 
 
 class LiveStatus(Record):
@@ -27,9 +28,7 @@ class LiveStatus(Record):
     store_error: str | None  # why the store cannot be read, if it cannot
 
     def __str__(self) -> str:
-        units = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
-        unit, size = next((pair for pair in units if self.age_seconds >= 2 * pair[1]), units[-1])
-        age = f"{self.age_seconds / size:,.0f} {unit} old"
+        age = f"{length_of_time(self.age_seconds)} old"
         newest = f"the newest event is of {self.newest:%Y-%m-%d %H:%M:%S} UTC"
         return f"Live features are {age}: {newest}. {self.store_error or f'The store is {self.store}.'}"
 

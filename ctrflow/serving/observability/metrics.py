@@ -72,6 +72,10 @@ class Metrics:
         """Set this process's share of a gauge."""
         self._own[name][0] = value
 
+    def get(self, name: str) -> float:
+        """Return this process's share of a counter or a gauge."""
+        return self._own[name][0]
+
     def exposition(self, others: Iterable[Metric]) -> bytes:
         """Return the sums over all processes, and then `others`, in Prometheus's text format."""
         return generate_latest(_Collected([*self._families(), *others]))

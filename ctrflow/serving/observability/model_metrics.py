@@ -52,6 +52,7 @@ class ModelMetrics:
             folder, f"version-{version}-{digest}", slot, {**sizes, "scores": SCORES.size}
         )
         self._scratch = {name: np.zeros_like(numbers) for name, numbers in self._counters.own.items()}
+        self._taken = self._score_totals()  # a worker that died in this slot may have left counts
 
     def set_caches(self, bags: Sequence[int]) -> None:
         """Record which bags have their cache on in this worker, by their positions among the bags."""
@@ -80,6 +81,15 @@ class ModelMetrics:
             own["bag_ids"][feature - first] += len(bags.indices)
             own["cache_rows_saved"][feature - first] += saved[feature - first]
         _count_scores(scores, _SCORE_BOUNDS, own["scores"])
+
+    def take_new_scores(self) -> tuple[int, float]:
+        """Return the number and the sum of the scores that this worker has counted since the last call."""
+        before, self._taken = self._taken, self._score_totals()
+        return self._taken[0] - before[0], self._taken[1] - before[1]
+
+    def _score_totals(self) -> tuple[int, float]:
+        *buckets, score_sum = self._counters.own["scores"].tolist()  # one call, so no batch comes between
+        return int(sum(buckets)), score_sum
 
 
 def model_families(models: Sequence[ModelMetrics]) -> Iterator[Metric]:

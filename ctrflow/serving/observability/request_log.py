@@ -23,6 +23,7 @@ from ctrflow.data.types.time import read_time
 from ctrflow.data.values.cells import BadValue
 from ctrflow.data.values.columns import Column, fold
 from ctrflow.data.values.raw_rows import plain_rows
+from ctrflow.evaluation.ab_test import draws
 from ctrflow.evaluation.drift.request_log_format import with_format
 from ctrflow.features.encoder.selecting import Request, as_list
 from ctrflow.serving.observability.extra_columns import VALUE_BYTES, ExtraColumns, extra_arrays, extra_columns
@@ -49,6 +50,7 @@ class _Entry(NamedTuple):
     role: str
     request: Request
     scores: np.ndarray
+    draw: draws.Draw | None
     extras: ExtraColumns = ExtraColumns({}, 0)
 
 
@@ -90,7 +92,13 @@ class RequestLog:
             self._writer.start()
 
     def add(
-        self, request_id: str, role: str, model: ServedModel, encoded: EncodedRequest, scores: np.ndarray
+        self,
+        request_id: str,
+        role: str,
+        model: ServedModel,
+        encoded: EncodedRequest,
+        scores: np.ndarray,
+        draw: draws.Draw | None = None,
     ) -> None:
         """Queue a request and its scores [rows, tasks], if it is sampled. `role` becomes `ctrflow_role`."""
         request = encoded.request
@@ -103,7 +111,7 @@ class RequestLog:
         with self._lock:
             if self._arriving_bytes + self._waiting_bytes + size > MAX_BYTES:
                 return self._metrics.add("unlogged_rows", request.rows)
-            entry = _Entry(request_id, time.time(), role, request, scores)
+            entry = _Entry(request_id, time.time(), role, request, scores, draw)
             self._arrivals.append(_Arrival(model, entry, encoded.rows, size))
             self._arriving_bytes += size
 
@@ -181,7 +189,7 @@ def _estimated_bytes(request: Request) -> int:
 
 
 def _table(version: str, group: _Group) -> pa.Table:
-    ids, times, roles, requests, scores, extras = zip(*group.entries, strict=True)
+    ids, times, roles, requests, scores, drawn, extras = zip(*group.entries, strict=True)
     counts = np.array([request.rows for request in requests])
     entry = np.arange(len(counts)).repeat(counts)
     row = np.arange(len(entry)) - (counts.cumsum() - counts)[entry]
@@ -194,6 +202,9 @@ def _table(version: str, group: _Group) -> pa.Table:
         "ctrflow_role": pa.array(roles, pa.string()).take(entry),
     }
     table |= {f"ctrflow_{name}": own for name, own in group.signature.by_name(np.concatenate(scores)).items()}
+    if any(drawn):
+        for place, (name, kind) in enumerate(draws.TYPES.items()):
+            table[name] = pa.array([draw and draw[place] for draw in drawn], kind).take(entry)
     read = [*group.signature.inputs, *group.signature.optional_inputs]
 
     def spread(values: Any, pieces: Sequence[Any]) -> Any:

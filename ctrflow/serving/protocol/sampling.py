@@ -11,5 +11,9 @@ def is_sampled(percent: float, key: str, purpose: str) -> bool:
     """
     if not 0 < percent < 100:
         return percent > 0
-    hashed = blake2b(f"{purpose}\0{key}".encode(errors="replace"), digest_size=8).digest()
-    return int.from_bytes(hashed) < percent / 100 * 2**64
+    return hash_key(key, purpose) < percent / 100 * 2**64
+
+
+def hash_key(key: str, purpose: str) -> int:
+    """Return the 64-bit hash by which `key` is sampled for this `purpose`."""
+    return int.from_bytes(blake2b(f"{purpose}\0{key}".encode(errors="replace"), digest_size=8).digest())

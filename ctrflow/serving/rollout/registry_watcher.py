@@ -70,6 +70,7 @@ class RegistryWatcher:
         if last_good:
             self._start_with(last_good, first)
         elif waits_for_champion:
+            self._workers.listen()
             log.info("Waiting for %s to have a %s.", self._reference.name, self._reference.alias)
             while not self._workers.model_set:
                 time.sleep(POLL_SECONDS / 4)

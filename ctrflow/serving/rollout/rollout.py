@@ -14,10 +14,11 @@ from ctrflow.data.types.id import read_id
 from ctrflow.data.values.cells import BadValue
 from ctrflow.data.values.columns import Column, find_columns, fold
 from ctrflow.errors import CtrflowError, InputError, quote
+from ctrflow.evaluation.ab_test.draws import Draw
 from ctrflow.features.encoder.selecting import as_list
 from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.request_log import RequestLog
-from ctrflow.serving.protocol.sampling import is_sampled
+from ctrflow.serving.protocol.sampling import hash_key, is_sampled
 from ctrflow.serving.runtime.loaded_models import ServedModel
 from ctrflow.serving.settings import ServerSettings
 
@@ -67,16 +68,23 @@ class Rollout:
             message = "Warning: the challenger, version %s, lacks the output %s, so it answers no request."
             log.warning(message, challenger.version, quote(self._lost_outputs[0]))
 
-    def is_canary(self, key: str | None, rows: Any, request_id: str) -> bool:
-        """Whether the challenger should answer this request.
+    def draw(self, key: str | None, rows: Any, request_id: str) -> Draw | None:
+        """Decide which arm of the canary gets this request, or return None if there is no canary.
 
         The routing key is `key`, or else the first row's `--canary-key` column, or else the request's id.
         Each version draws other keys, so that the same users do not get every canary.
         """
         if self.withdrawal_reason or self._lost_outputs or not self._settings.canary:
-            return False
-        key = key or (_first_id(self._key_column, rows) if self._key_column else None) or request_id
-        return is_sampled(self._settings.canary, key, f"canary {self.challenger.version}")
+            return None
+        key = key or (_first_id(self._key_column, rows) if self._key_column else None)
+        percent, purpose = self._settings.canary, f"canary {self.challenger.version}"
+        return Draw(
+            "challenger" if is_sampled(percent, key or request_id, purpose) else "champion",
+            hash_key(key, purpose) >> 1 if key else None,  # it must fit a signed integer
+            int(self._champion.version),
+            int(self.challenger.version),
+            percent,
+        )
 
     def after_scoring(self, rows: Any, request_id: str, is_canary: bool, is_busy: bool) -> None:
         """Count an answered request, and start its shadow scoring or a latency probe if either is due.

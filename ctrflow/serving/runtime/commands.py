@@ -28,6 +28,7 @@ class WorkerConfig(Record):
     """The first message that a worker gets."""
 
     settings: ServerSettings
+    name: str  # the model's
     slot: int  # the worker's number. A replacement takes over the slot, and with it the counters
     counters: Path  # the folder of all processes' counter files
     listener: int  # the file descriptor of the HTTP socket, which the worker inherits
@@ -39,10 +40,11 @@ class Command(Record):
     """An instruction to a worker, which answers with one `Reply`.
 
     `prepare` loads `model_set` beside the models that are serving. `commit` swaps the prepared models in,
-    and `discard` drops them. `check` is the health check.
+    and `discard` drops them. A worker listens after its first `commit`, or after `listen` if the server has
+    no model yet. `check` is the health check.
     """
 
-    kind: Literal["prepare", "commit", "discard", "check"]
+    kind: Literal["prepare", "commit", "discard", "listen", "check"]
     model_set: ModelSet | None = None
     fair_connections: int = 0  # with `check`: an even share of all workers' HTTP connections
 

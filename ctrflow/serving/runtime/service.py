@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -12,9 +13,13 @@ from typing import Any
 import numpy as np
 
 from ctrflow.bundle.ranking import INDICES, KEYS, best_outputs
+from ctrflow.evaluation.ab_test.draws import Draw
 from ctrflow.serving.live.follower import StateIsBehind
-from ctrflow.serving.observability.metrics import Metrics
+from ctrflow.serving.observability.metrics import CANCELLED, Metrics
 from ctrflow.serving.observability.request_log import RequestLog
+from ctrflow.serving.observability.traffic import OK
+from ctrflow.serving.observability.traffic_history import TrafficHistory
+from ctrflow.serving.observability.traffic_recorder import TrafficRecorder
 from ctrflow.serving.protocol.limits import Refusal, status_of
 from ctrflow.serving.protocol.requests import DecodedRequest, PendingRequest, ScoredRequest
 from ctrflow.serving.rollout.rollout import Rollout
@@ -40,10 +45,15 @@ class _Job:
     id: str
     model: ServedModel  # the model that is to answer
     pending: PendingRequest
-    is_canary: bool = False  # stays true if the challenger fails and the champion answers in its place
+    draw: Draw | None = None  # the arm that a canary drew for the request
     key: str | None = None  # if the request is for a whole catalogue: the name of that side table's key
     encoded: EncodedRequest | None = None
     result: np.ndarray | Exception | None = None
+
+    @property
+    def is_canary(self) -> bool:
+        """Whether the request was drawn for the challenger, even if the champion then had to answer it."""
+        return self.draw is not None and self.draw.arm == "challenger"
 
 
 class Service:
@@ -51,10 +61,11 @@ class Service:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config, self.settings = config, config.settings
-        self.is_ready = True  # until the worker begins to shut down
+        self.is_stopping = False
         self.metrics = Metrics(config.counters, config.slot)
         self.metrics.set("queue_requests", 0)  # a worker that died in this slot may have left a count
         self.request_log = RequestLog(self.settings, self.metrics)
+        self.traffic = TrafficRecorder(TrafficHistory(config.name, self.settings.traffic))
         # One attribute, so that a batch in another thread never sees half of a swap.
         self._serving: tuple[LoadedModels, Rollout | None] | None = None
         max_wait = self.settings.max_wait / 1000
@@ -64,10 +75,14 @@ class Service:
         self._id_prefix, self._id_numbers = secrets.token_hex(8), count()
 
     @property
+    def is_ready(self) -> bool:
+        """Whether the worker has a model, and has not begun to shut down."""
+        return bool(self._serving) and not self.is_stopping
+
+    @property
     def loaded(self) -> LoadedModels:
-        """The models that are serving now. A worker listens only after its first `swap`."""
-        assert self._serving
-        return self._serving[0]
+        """The models that are serving now. Before the first `swap`, this raises a 503 `Refusal`."""
+        return self._current()[0]
 
     @property
     def withdrawal_reason(self) -> str | None:
@@ -92,6 +107,7 @@ class Service:
         if challenger := loaded.challenger:
             rollout = Rollout(loaded.champion, challenger, self.settings, self.metrics, self.request_log)
         self._serving = loaded, rollout
+        self.traffic.watch(loaded.models)
 
     def check_token(self, authorization: str | None) -> None:
         """Raise a 401 `Refusal` if the server has a token and this `Authorization` header lacks it."""
@@ -99,6 +115,16 @@ class Service:
             scheme, _, given = (authorization or "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
                 raise Refusal(401, f'Send the header "Authorization: Bearer" with the server\'s {TOKEN}.')
+
+    def count_request(self, protocol: str, started: float, error: BaseException | None = None) -> None:
+        """Count a request for scores that has just ended, in the metrics and in the traffic history.
+
+        `started` is by `time.perf_counter`, and `error` is what the request failed with, if it failed.
+        """
+        seconds = time.perf_counter() - started
+        status = OK if error is None else status_of(error) if isinstance(error, Exception) else CANCELLED
+        self.metrics.count_request(protocol, status, seconds)
+        self.traffic.count(status, seconds, error)
 
     def submit(self, request: PendingRequest) -> asyncio.Future[ScoredRequest]:
         """Queue `request` for scoring, or raise a 503 `Refusal` if its queue is full."""
@@ -131,9 +157,17 @@ class Service:
         if status_of(error) == 500:
             log.error("A request failed.", exc_info=error)
 
+    def no_model(self) -> Refusal:
+        """Return the refusal of a request that comes before the first `swap`."""
+        return Refusal(503, f"{self._config.name} has no version to serve yet. The page at / says why.")
+
+    def _current(self) -> tuple[LoadedModels, Rollout | None]:
+        if not (serving := self._serving):
+            raise self.no_model()
+        return serving
+
     def _score_batch(self, requests: Sequence[PendingRequest]) -> list[ScoredRequest | Exception]:
-        assert self._serving
-        loaded, rollout = self._serving
+        loaded, rollout = self._current()
         routed = [self._decode_and_route(request, loaded, rollout) for request in requests]
         jobs = [job for job in routed if isinstance(job, _Job)]
         canary_failures = []
@@ -152,7 +186,7 @@ class Service:
         for job in jobs:
             if isinstance(job.result, np.ndarray) and job.encoded:
                 role = "champion" if job.model is loaded.champion else "challenger"
-                self.request_log.add(job.id, role, job.model, job.encoded, job.result)
+                self.request_log.add(job.id, role, job.model, job.encoded, job.result, job.draw)
                 # Left out are a canary request that fell back, and one that named the challenger's version.
                 if rollout and (job.model is rollout.challenger) == job.is_canary:
                     is_busy = self._small_queue.is_backed_up
@@ -168,13 +202,11 @@ class Service:
         try:
             model, request = loaded.find(pending.model_name, pending.model_version), pending.decode()
             request_id = request.id or pending.id or f"{self._id_prefix}-{next(self._id_numbers)}"
-            if (
-                rollout
-                and pending.model_version is None
-                and rollout.is_canary(pending.routing_key, request.rows, request_id)
-            ):
-                return _Job(request, request_id, rollout.challenger, pending, is_canary=True)
-            return _Job(request, request_id, model, pending)
+            job = _Job(request, request_id, model, pending)
+            if rollout and pending.model_version is None:
+                job.draw = rollout.draw(pending.routing_key, request.rows, request_id)
+                job.model = rollout.challenger if job.is_canary else model
+            return job
         except Exception as error:
             return error
 

@@ -1,7 +1,7 @@
 """`ctrflow serve`: the process that holds the ports, watches the registry and keeps the workers running.
 
-The supervisor answers no request, so MLflow and checksums never compete with scoring for an interpreter.
-`worker_pool.py` says why this is not uvicorn's or gunicorn's supervisor.
+The supervisor answers no request, so MLflow, checksums and the rendering of the status page never compete
+with scoring for an interpreter. `worker_pool.py` says why this is not uvicorn's or gunicorn's supervisor.
 """
 
 import fcntl
@@ -24,6 +24,7 @@ from ctrflow.serving.runtime.commands import ModelSet, ModelVersion, WorkerConfi
 from ctrflow.serving.runtime.ports import address_of, bind_http, reserve_grpc
 from ctrflow.serving.runtime.worker_pool import WorkerPool
 from ctrflow.serving.settings import ServerSettings
+from ctrflow.serving.status.renderer import rendering_on_request
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def serve(settings: ServerSettings) -> None:
     if settings.request_log:
         _check_writable(settings.request_log)
     signal.signal(signal.SIGTERM, _terminate)
+    name = model.name if isinstance(model, Reference) else Manifest.read(model).name
     with suppress(_Terminated), ExitStack() as stack:
         counters = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ctrflow-counters-")))
         stack.callback(os.close, held := os.open(counters, os.O_RDONLY))
@@ -52,6 +54,7 @@ def serve(settings: ServerSettings) -> None:
         metrics = Metrics(counters, settings.worker_count)
         config = WorkerConfig(
             settings=settings,
+            name=name,
             slot=0,
             counters=counters,
             listener=http.fileno(),
@@ -63,6 +66,7 @@ def serve(settings: ServerSettings) -> None:
         )
         stack.callback(workers.stop)
         stack.callback(http.close)  # this runs first, so that the port closes when the workers close it
+        stack.enter_context(rendering_on_request(config, isinstance(model, Path), workers, metrics))
 
         watcher = None
         if isinstance(model, Reference):
@@ -71,7 +75,8 @@ def serve(settings: ServerSettings) -> None:
             watcher = RegistryWatcher(model, settings.tries_challenger, workers, metrics)
             watcher.start(settings.wait)
         else:
-            name, version = verify(model).name, bundle_digest(model)[:DIGEST_LENGTH]
+            verify(model)
+            version = bundle_digest(model)[:DIGEST_LENGTH]
             workers.swap(ModelSet(champion=ModelVersion(name=name, version=version, folder=model)))
             metrics.set("registry_up", 1)
         workers.check()
@@ -95,7 +100,7 @@ def _announce(model_set: ModelSet | None, address: str, config: WorkerConfig) ->
     assert model_set
     champion, challenger, settings = model_set.champion, model_set.challenger, config.settings
     log.info(
-        "Serving %s (version %s) at http://%s/invocations, with docs at /docs and gRPC at %s.",
+        "Serving %s (version %s) at http://%s/invocations, with status at /, docs at /docs and gRPC at %s.",
         *(champion.name, champion.version, address, config.grpc_address),
     )
     if challenger:

@@ -45,13 +45,13 @@ class _HttpServer(uvicorn.Server):
 
 
 class Worker:
-    """The two servers of one process, and the `Service` behind them. They listen after the first commit."""
+    """The two servers of one process, and the `Service` behind them."""
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config, self._service, self._loader = config, Service(config), ThreadPoolExecutor(1)
         self._prepared: LoadedModels | None = None
         self._grpc: Any = None
-        self._app, self._connections = HttpApp(self._service, config.is_loopback), Connections()
+        self._app, self._connections = HttpApp(self._service, config), Connections()
         http_config = uvicorn.Config(
             self._app,
             http=partial(HttpConnection, self._connections),  # type: ignore[arg-type]
@@ -75,20 +75,25 @@ class Worker:
             connections = len(self._http.server_state.connections)
             self._app.scoring.surplus_connections = connections - command.fair_connections
             return Reply(connections=connections, withdrawal_reason=self._service.withdrawal_reason)
+        if command.kind == "listen":
+            await self._listen()
+            return Reply()
         if command.model_set:
             self._prepared = await loop.run_in_executor(self._loader, self._service.load, command.model_set)
             return Reply()
         if command.kind == "commit" and self._prepared:
+            if not self._service.is_ready:
+                gc.collect()
+                gc.freeze()  # or later collections would stop the worker to walk Numba's and torch's objects
             self._service.swap(self._prepared)
-            if not self._grpc:
-                await self._listen()
+            await self._listen()
         self._prepared = None
         loop.call_later(1, self._loader.submit, _give_memory_back)  # by then no batch holds the old models
         return Reply()
 
     async def _listen(self) -> None:
-        gc.collect()
-        gc.freeze()  # or each later collection would stop the worker to walk Numba's and torch's objects
+        if self._grpc:
+            return
         self._serving = asyncio.create_task(self._http.serve([socket.socket(fileno=self._config.listener)]))
         while not self._http.started:
             if self._serving.done():  # another server took the port while this one was loading
@@ -99,12 +104,14 @@ class Worker:
         self._grpc = await start_grpc(self._service, self._config.grpc_address, self._connections.max_grpc)
         grpc_port = int(self._config.grpc_address.rpartition(":")[2])
         self._watching = asyncio.create_task(self._connections.watch(grpc_port))
+        self._recording = asyncio.create_task(self._service.traffic.keep_writing())
 
     async def drain(self) -> None:
-        """Stop listening, finish the requests that have begun, and write the rest of the request log."""
-        self._service.is_ready, self._http.should_exit = False, True
+        """Stop listening, finish the requests that have begun, and write what is left to record."""
+        self._service.is_stopping = self._http.should_exit = True
         if self._grpc:
             await asyncio.gather(self._serving, self._grpc.stop(DRAIN_SECONDS))
+            await self._service.traffic.write()
         self._service.request_log.close()
 
 

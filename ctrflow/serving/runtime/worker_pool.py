@@ -82,7 +82,7 @@ class _WorkerProcess:
 
 
 class WorkerPool:
-    """Starts a worker for each of `configs`. The workers listen once the first `swap` has succeeded."""
+    """Starts a worker for each of `configs`. The workers listen after `listen` or a first `swap`."""
 
     def __init__(self, configs: Sequence[WorkerConfig], metrics: Metrics) -> None:
         self._configs, self._metrics = configs, metrics
@@ -100,6 +100,12 @@ class WorkerPool:
             self._workers = [w if w.is_connected else self._replace(w) for w in self._workers]
         _load(_connected(self._workers), model_set)
         self.model_set = model_set
+
+    def listen(self) -> None:
+        """Have the workers answer before they have a model: the status page, liveness, and otherwise 503."""
+        for reply in _broadcast(_connected(self._workers), Command(kind="listen"), LOAD_SECONDS):
+            if reply and reply.error:
+                raise InputError(reply.error)
 
     def check(self) -> str | None:
         """Check each worker, and replace the dead. Return why the challenger must go, if a worker says so."""

@@ -109,7 +109,6 @@ def test_events_need_the_token_come_in_every_form_and_show_in_the_metrics(news):
             "example"
         ]
         assert call(f"{server.url}/events", example, token)[0] == 200
-        assert b"POST /events" in call(f"{server.url}/docs", None, token)[1]
 
 
 def test_without_an_id_a_resent_body_is_stored_once_unless_it_could_be_new(tmp_path):

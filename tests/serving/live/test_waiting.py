@@ -21,7 +21,7 @@ def test_a_replayed_request_waits_for_the_events_and_holds_up_no_request_for_now
 ):
     settings = ServerSettings(model="news", canary=canary)
     unused = {"listener": -1, "is_loopback": True, "grpc_address": ""}
-    service = Service(WorkerConfig(settings=settings, counters=tmp_path, slot=0, **unused))
+    service = Service(WorkerConfig(settings=settings, name="news", counters=tmp_path, slot=0, **unused))
     champion, challenger = (ModelVersion(name="news", version=v, folder=news.bundle) for v in "12")
     service.swap(service.load(ModelSet(champion=champion, challenger=challenger if canary else None)))
     may_count, count = threading.Event(), BatchCounter.count

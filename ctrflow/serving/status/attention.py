@@ -1,0 +1,181 @@
+"""What needs a person's attention, each with the place where that person acts."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+from ctrflow.config.operations import DEFAULT_ERROR_RATE
+from ctrflow.registry.notes import STUCK_AFTER
+from ctrflow.serving.status.facts import Facts, Registered
+from ctrflow.serving.status.links import Links
+from ctrflow.wording import length_of_time, moment, sentence
+
+FEED_GRACE_SECONDS = 900  # a feed is stale once it is this far behind the model's lag, as in infra/alerts.yml
+FAILURE_AGE = timedelta(days=7)  # an older failure stays in the table of runs, but is no longer an item
+_TRAINING = ("train", "retrain", "tune")
+_ERROR_ADVICE = {
+    400: "Each answer tells its client what is wrong.",
+    401: "Give the clients the server's token.",
+    500: "The server's log has the tracebacks.",
+    503: "If the server was overloaded, add workers or servers.",
+}
+
+
+class Action(NamedTuple):
+    """A link, which the page leaves out if it has no address."""
+
+    title: str
+    address: str | None
+
+
+class Item(NamedTuple):
+    """One thing that needs attention."""
+
+    title: str
+    text: str
+    actions: tuple[Action, ...] = ()
+    command: str | None = None  # does the same from a terminal, and is shown if there is no dashboard
+    is_fault: bool = False  # whether something is broken, and does not merely wait for a decision
+
+
+def find_items(facts: Facts, links: Links) -> list[Item]:
+    """Returns all that needs attention, with the faults first."""
+    items = list(_of_the_server(facts, links))
+    if registered := facts.registered:
+        items += _of_the_feed(registered, links)
+        items += _of_the_runs(facts, registered, links)
+        items += _of_the_candidates(facts.name, registered, links)
+    return sorted(items, key=lambda item: not item.is_fault)
+
+
+def _of_the_server(facts: Facts, links: Links) -> Iterator[Item]:
+    name, registered = facts.name, facts.registered
+    if (traffic := facts.last_hour) and traffic.has_too_many_errors(DEFAULT_ERROR_RATE):
+        advice = _ERROR_ADVICE.get(traffic.causes[0].status, "")
+        actions = Action("See all causes", "?last=1h#errors"), Action("Try a request", "docs")
+        text = f"In the last hour, {traffic.error_summary}. {advice}"
+        yield Item("Requests are being refused", text, actions, is_fault=True)
+    if facts.registry_error:
+        text = f"{facts.registry_error} Until it can, this server misses promotions and rollbacks."
+        text += " This page shows the registry as it was last read." * bool(registered)
+        yield Item(
+            "The registry cannot be read", text, (Action("Open MLflow", links.model()),), is_fault=True
+        )
+    if facts.history_error:
+        yield Item("The traffic history cannot be read", facts.history_error, is_fault=True)
+    if registered and registered.champion and facts.is_stale:
+        yield Item(
+            "The champion cannot be loaded",
+            f"The server keeps trying to load version {registered.champion}. Its log has the cause.",
+            (Action("Roll back", links.deployment("rollback")),),
+            f"ctrflow rollback {name}",
+            is_fault=True,
+        )
+    has_candidate = registered and any(
+        v.approvable or v.state == "live" for v in registered.versions.values()
+    )
+    if not (facts.serving or facts.registry_error or has_candidate):
+        text = "No version has passed the gate yet, so requests for scores get a 503."
+        actions = (
+            Action("Start a training", links.deployment("train")),
+            Action("See the versions", links.model() if registered else None),
+        )
+        yield Item("There is no model to serve", text, actions, "ctrflow run CONFIG")
+
+
+def _of_the_feed(registered: Registered, links: Links) -> Iterator[Item]:
+    if not (feed := registered.feed):
+        return
+    if error := feed.status.store_error:
+        text = f"{error} Posted events are refused, and the live features grow stale."
+        yield Item("The store of events is down", text, is_fault=True)
+    elif feed.status.age_seconds > feed.lag_seconds + FEED_GRACE_SECONDS:
+        yield Item(
+            "The feed of events is stale",
+            f"The newest event is {length_of_time(feed.status.age_seconds)} old, and the model was "
+            f"trained for a lag of {length_of_time(feed.lag_seconds)}. Check the job that writes the log "
+            "files, or that posts events.",
+            (Action("See how to post events", "docs#/default/post_events"),),
+            is_fault=True,
+        )
+
+
+def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator[Item]:
+    runs, streak, monitor = registered.last_runs, registered.streak, registered.monitor
+    trainings = [run for flow, run in runs.items() if flow in _TRAINING]
+    training = max(trainings, key=lambda run: run.time, default=None)
+    for flow, run in runs.items():
+        is_overtaken = flow in _TRAINING and any(
+            t.time > run.time and t.outcome == "promoted" for t in trainings
+        )
+        if run.outcome == "failed" and facts.now - run.time < FAILURE_AGE and not is_overtaken:
+            actions = (
+                Action("Open the run", links.run(run.link)),
+                Action("Run it again", links.deployment(flow)),
+            )
+            text = f"At {moment(run.time)}: {sentence(run.reason)}"
+            yield Item(f"The last {flow} failed", text, actions, is_fault=True)
+    if streak and streak.retrains >= STUCK_AFTER and streak.champion == registered.champion:
+        report = links.run(runs["retrain"].link) if "retrain" in runs else None
+        yield Item(
+            "Retraining is stuck",
+            f"The last {streak.retrains} retrains had changed files, and none passed the gate.",
+            (
+                Action("Open the last retrain", report),
+                Action("Train on all files", links.deployment("train")),
+            ),
+            "ctrflow run CONFIG",
+            is_fault=True,
+        )
+    held = registered.versions.get(training.version or 0) if training and training.is_held else None
+    if training and held and held.state in ("rejected", "inconclusive"):
+        yield Item(
+            f"Version {held.version} is held, since its data looks wrong",
+            sentence(held.gate_reason or training.reason),
+            (
+                Action("Open the run", links.run(training.link)),
+                Action("Promote it", links.deployment("promote")),
+            ),
+        )
+    if monitor and monitor.drift and monitor.version == registered.champion:
+        yield Item(
+            "The traffic has drifted",
+            f"The monitor found at {moment(monitor.time)} that {monitor.drift.removesuffix('.')}.",
+            (
+                Action("Open its report", links.run(monitor.link)),
+                Action("Retrain", links.deployment("retrain")),
+            ),
+            "ctrflow retrain CONFIG",
+        )
+
+
+def _of_the_candidates(name: str, registered: Registered, links: Links) -> Iterator[Item]:
+    note, decided = registered.ab_test, None
+    if note and note.test.is_decided and note.is_running(registered.champion, registered.challenger):
+        test, decided = note.test, note.test.challenger.version
+        figures, text = Action("See the figures", "#ab-test"), sentence(str(test))
+        if test.outcome == "challenger won":
+            actions = figures, Action("Promote it", links.deployment("promote"))
+            yield Item(
+                f"Version {decided} won its A/B test", text, actions, f"ctrflow promote {name} {decided}"
+            )
+        elif test.outcome == "champion won":
+            actions = figures, Action("Withdraw the challenger", links.deployment("rollback"))
+            command = f"ctrflow rollback {name} --challenger"
+            text += (
+                " It still answers its share of the users. To withdraw it, run rollback with challenger on."
+            )
+            yield Item(f"Version {decided} lost its A/B test", text, actions, command, is_fault=True)
+        else:
+            yield Item("The A/B test's split is off", text, (figures,), is_fault=True)
+    for number, version in registered.versions.items():
+        if version.approvable and number != decided:
+            yield Item(
+                f"Version {number} waits for approval",
+                sentence(version.gate_reason or "it passed the gate"),
+                (
+                    Action("Approve it", links.deployment("promote")),
+                    Action("See it in MLflow", links.model(number)),
+                ),
+                f"ctrflow promote {name} {number}",
+            )

@@ -1,0 +1,26 @@
+"""How times and lengths of time are written for people. This module is private."""
+
+from datetime import datetime
+
+
+def moment(time: datetime) -> str:
+    """Writes a UTC time to the minute."""
+    return f"{time:%Y-%m-%d %H:%M} UTC"
+
+
+def period(start: datetime, end: datetime) -> str:
+    """Writes "from START to END" for two UTC times, and names a day that they share once."""
+    last = f"{end:%H:%M} UTC" if start.date() == end.date() else moment(end)
+    return f"from {start:%Y-%m-%d %H:%M} to {last}"
+
+
+def length_of_time(seconds: float) -> str:
+    """Writes a rounded length of time, such as "3 hours", in the largest unit that fits in it twice."""
+    units = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
+    unit, size = next((pair for pair in units if seconds >= 2 * pair[1]), units[-1])
+    return f"{seconds / size:,.0f} {unit}"
+
+
+def sentence(clause: str) -> str:
+    """Gives a clause a capital and a full stop."""
+    return f"{clause[:1].upper()}{clause[1:].removesuffix('.')}."

@@ -1,0 +1,98 @@
+"""The monitor's look at a canary: measuring the A/B test, announcing its outcome, and promoting a winner."""
+
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from ctrflow.config.operations import AbTestConfig
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.values.columns import label_columns
+from ctrflow.errors import CtrflowError
+from ctrflow.evaluation.ab_test.measuring import Contenders, measure_ab_test
+from ctrflow.evaluation.ab_test.result import METRIC_NAMES, AbTest
+from ctrflow.evaluation.drift.request_labels import RequestLabels
+from ctrflow.evaluation.drift.window import files_so_far, written_within
+from ctrflow.registry.versions import CHALLENGER, RegisteredModel, open_model
+from ctrflow.serving.status.monitor_notes import AbTestNote
+from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.tasks.reporting import announce
+
+log = logging.getLogger(__name__)
+
+
+class JudgedTest(NamedTuple):
+    """An A/B test, and what the monitor did about it."""
+
+    test: AbTest
+    is_promoted: bool
+    reason: str
+
+
+def judge_canary(pipeline: Pipeline, champion: int, files: Sequence[DataFile]) -> JudgedTest | None:
+    """Compares the challenger with the champion in the request log's `files`, which are newest first.
+
+    Returns None if there is no challenger, or if no request of its canary has a label.
+    """
+    config = pipeline.written
+    with open_model(pipeline.name) as model:
+        if not (config.monitor.labels and (challenger := model.alias(CHALLENGER))):
+            return None
+        versions = Contenders(champion, model.twins(champion), challenger)
+        age = time.time() - model.version(challenger).created.timestamp()
+    label, *others = label_columns(config.data)
+    label_files = written_within(age, files_so_far(config.monitor.labels, pipeline.base))
+    if not (labels := RequestLabels.read(label_files, label, others)):
+        return None
+    if not (test := measure_ab_test(versions, written_within(age, files), labels, config.ab_test.metric)):
+        return None
+    with open_model(pipeline.name) as model:
+        judged = act_on(test, model, config.ab_test)
+    try:
+        with open_model(pipeline.name) as model:
+            _record(judged, model)
+    except CtrflowError as error:  # an alias may have moved by now, so the run must not look failed
+        log.warning("Warning: the A/B test's result did not reach the registry: %s", error)
+    return judged
+
+
+def act_on(test: AbTest, model: RegisteredModel, config: AbTestConfig) -> JudgedTest:
+    """Promotes a challenger that has won, if the config asks for that and nothing speaks against it."""
+    if not (config.promote and test.outcome == "challenger won"):
+        return JudgedTest(test, False, str(test))
+    if doubt := _why_not_promote(test, config):
+        return JudgedTest(test, False, f"{test}, but it is not promoted, since {doubt}")
+    version, line = test.challenger.version, test.line(test.metric)
+    reason = (
+        f"won an A/B test against version {test.champion.version}, with a {METRIC_NAMES[test.metric]} of "
+        f"{line.challenger} against {line.champion} (95% interval of the difference: {line.interval})"
+    )
+    if not model.approve_winner(version, test.champion.version, reason):
+        doubt = "it does not wait for approval by the gate's verdict, or an alias has just moved"
+        return JudgedTest(test, False, f"{test}, but it is not promoted, since {doubt}")
+    announce("promotion", model.name, version, f"version {version} {reason}")
+    return JudgedTest(test, True, f"{test}, and is now the champion")
+
+
+def _why_not_promote(test: AbTest, config: AbTestConfig) -> str | None:
+    least = timedelta(seconds=config.min_duration.seconds)
+    if test.end - test.start < least:
+        return f"the test has not run for {config.min_duration} (ab_test.min_duration)"
+    if test.click_rate and test.click_rate.better == "champion":
+        return "its click rate is shown to be lower"
+    # As the champion, it would fail the requests that it now hands over.
+    if test.last_fallback and test.last_fallback > test.end - least:
+        return f"the champion had to answer some of its requests within the test's last {config.min_duration}"
+    return None
+
+
+def _record(judged: JudgedTest, model: RegisteredModel) -> None:
+    """Notes the result on the model, and announces each outcome once for each test."""
+    test, before = judged.test, AbTestNote.read(model)
+    is_same_test = before and before.is_running(test.champion.version, test.challenger.version)
+    announced = before.announced if before and is_same_test and before.test.percent == test.percent else ()
+    if test.is_decided and test.outcome not in announced:
+        announce("ab_test", model.name, test.challenger.version, judged.reason)
+        announced += (test.outcome,)
+    AbTestNote(time=datetime.now(UTC), test=test, announced=announced).write(model)
