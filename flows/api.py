@@ -52,10 +52,16 @@ def end_runs(api: str, runs: Iterable[str], state: str, message: str) -> None:
 
     Their tasks get that state too, since Prefect would show them as running for good.
     """
-    end = {"state": {"type": state, "message": message}, "force": True}
     for run in runs:
-        for task in find_all(
-            api, "task_runs", {"task_runs": {**_UNFINISHED, "flow_run_id": {"any_": [run]}}}
-        ):
-            ask(api, f"/task_runs/{task['id']}/set_state", end)
-        ask(api, f"/flow_runs/{run}/set_state", end)
+        end_tasks(api, run, state, message)
+        _force(api, f"/flow_runs/{run}", state, message)
+
+
+def end_tasks(api: str, run: str, state: str, message: str) -> None:
+    """Force the unfinished tasks of the flow run with the id `run` into a final `state`."""
+    for task in find_all(api, "task_runs", {"task_runs": {**_UNFINISHED, "flow_run_id": {"any_": [run]}}}):
+        _force(api, f"/task_runs/{task['id']}", state, message)
+
+
+def _force(api: str, path: str, state: str, message: str) -> None:
+    ask(api, f"{path}/set_state", {"state": {"type": state, "message": message}, "force": True})

@@ -18,11 +18,15 @@ from prefect.exceptions import ObjectNotFound
 from ctrflow.config.operations import Notice
 from ctrflow.config.schema import Config
 from ctrflow.flows.catalogue import WORK_ENDED, tag
+from ctrflow.tasks.links import is_prefect_cloud
 from ctrflow.tasks.reporting import resource
 
 log = logging.getLogger(__name__)
 
 SILENCE = timedelta(minutes=10)  # a run sends a heartbeat every three minutes
+# How long a dead run stays in the state `UNRESPONSIVE`. Prefect looks for cancelled runs every 20 seconds.
+TIME_TO_END_TASKS = timedelta(seconds=60)
+UNRESPONSIVE = "Unresponsive"
 _RUN = "prefect.flow-run."
 # The states in which a run sends no heartbeats.
 _WITHOUT_HEARTBEATS = (
@@ -52,7 +56,8 @@ def set_automations(client: SyncPrefectClient, config: Config, retrain: UUID) ->
     dashboard stays off.
     """
     wanted = {automation.name: automation for automation in _automations(client, config, retrain)}
-    for title in ("retrain on drift", "end dead runs", *(f"notify of {notice}" for notice in _SUBJECTS)):
+    notifications = (f"notify of {notice}" for notice in _SUBJECTS)
+    for title in ("retrain on drift", "end dead runs", "mark dead runs as crashed", *notifications):
         name = f"{config.name}: {title}"
         known, automation = client.read_automations_by_name(name), wanted.get(name)
         if automation and known:
@@ -88,21 +93,47 @@ def _automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> It
         within=SILENCE,
     )
     message = "It sent no heartbeat for ten minutes, so its process is taken to be dead."
+    # No automation can end a task, and Prefect's server ends only the tasks of a cancelled run. So a dead
+    # run is first cancelled, under a name of its own, and is marked as crashed once its tasks have ended.
     yield automation(
         "end dead runs",
         silence,
-        ChangeFlowRunState(name=None, state=StateType.CRASHED, message=message, force=False),
+        ChangeFlowRunState(name=UNRESPONSIVE, state=StateType.CANCELLED, message=message, force=False),
+    )
+    still_dead = EventTrigger(
+        **_of_runs(config),
+        posture=Posture.Proactive,
+        after={_RUN + UNRESPONSIVE},
+        expect={_RUN + state for state in _WITHOUT_HEARTBEATS},
+        for_each={"prefect.resource.id"},
+        within=TIME_TO_END_TASKS,
+    )
+    yield automation(
+        "mark dead runs as crashed",
+        still_dead,
+        ChangeFlowRunState(name=None, state=StateType.CRASHED, message=message, force=True),
     )
     for notice in config.notify.events if (blocks := list(_blocks(client, config))) else ():
         body = "{{ event.payload.reason }}\n{{ event.payload.link }}"
         if notice == "failure":
-            body = "{{ flow_run.state.message }}\n{{ flow_run|ui_url }}"
+            body = "{{ flow_run.state.message }}\n" + _run_link()
         subject = f"{config.name}: {_SUBJECTS[notice]}"
         # Some blocks, such as Slack's, send no subject.
         actions = (
             SendNotification(block_document_id=b, subject=subject, body=f"{subject}\n{body}") for b in blocks
         )
         yield automation(f"notify of {notice}", _on(notice, config), *actions)
+
+
+def _run_link() -> str:
+    """The template of a flow run's address. Only the server knows its dashboard's address for certain.
+
+    Its filter `ui_url` leads to the deprecated interface, unless that address ends in /v2.
+    """
+    if is_prefect_cloud():
+        return "{{ flow_run|ui_url }}"
+    page = "/runs/flow-run/"
+    return f"{{{{ flow_run|ui_url|replace('/v2{page}', '{page}')|replace('{page}', '/v2{page}') }}}}"
 
 
 def _on(notice: Notice, config: Config) -> EventTrigger:

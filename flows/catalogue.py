@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 POOL = "ctrflow"  # the default work pool
-PREFIX = "ctrflow-"  # starts the name of every flow
 # The event with which a run says that no more heartbeats will come. The run's final state cannot say that:
 # the server stamps the state by its own clock, and so may order it before the last heartbeat.
 WORK_ENDED = "ctrflow.work-ended"

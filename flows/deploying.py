@@ -33,6 +33,7 @@ from ctrflow.flows.catalogue import FLOWS, QUEUES, tag
 from ctrflow.flows.redacting import URL_WITH_SECRET
 from ctrflow.flows.relocating import pull_steps, relocate, waiting_runs, with_home
 from ctrflow.flows.schedules import schedules_of
+from ctrflow.tasks.champion_card import update_champion_card
 from ctrflow.tasks.pipelines import Pipeline
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ def deploy(pipelines: Sequence[Pipeline], pool: str) -> None:
         for pipeline, crons in zip(pipelines, schedules, strict=True):
             made = {flow: _deploy(client, pipeline, flow, crons.get(flow), pool, folder) for flow in FLOWS}
             set_automations(client, pipeline.written, made["retrain"])
+            update_champion_card(pipeline.name)  # an alias may have moved while Prefect was down
             timed = [f"{flow} at {quote(schedule.cron)}" for flow, schedule in crons.items()]
             log.info(
                 "%-9s %d flows of %s; %s",

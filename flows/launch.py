@@ -70,12 +70,14 @@ def deploy_configs(paths: Sequence[Path], pool: str) -> None:
 
 
 def announce_move(name: str, move: "AliasMove") -> None:
-    """Send the event of a promotion or rollback that ran without Prefect, if a Prefect server is known."""
-    if move.notice and known_api():
+    """Tell Prefect of a promotion or rollback that ran without it, if a Prefect server is known."""
+    if known_api():
         with prefect_api():
+            from ctrflow.tasks.champion_card import update_champion_card
             from ctrflow.tasks.reporting import announce
 
-            announce(move.notice, name, move.version, move.reason)
+            if not move.notice or announce(move.notice, name, move.version, move.reason):
+                update_champion_card(name)
 
 
 @contextmanager

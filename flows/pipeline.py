@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from prefect import flow
+from prefect.client.schemas.objects import State
 from pydantic import PositiveInt
 
 from ctrflow.config.schema import Config
@@ -71,7 +72,7 @@ def _submit(
     """Registers the bundle, and sends the new version through the gate."""
     version = stages.register(pipeline, config, folders, parent)
     judged_before = stages.was_judged(config.name, version)
-    verdict = stages.gate(config, version, source, folders.split, not judged_before)
+    verdict = stages.gate(config, version, source, folders.split)
     return stages.summarise(config, version, verdict, judged_before, folders, parent)
 
 
@@ -88,7 +89,7 @@ def _retrain(pipeline: Pipeline) -> RunResult | IdleResult:
 
 
 @flow(**options("train"))
-def train(config: str) -> RunResult:
+def train(config: str) -> State[RunResult]:
     """Train from scratch on all the data, and promote the model if the gate agrees.
 
     Args:
@@ -98,7 +99,7 @@ def train(config: str) -> RunResult:
 
 
 @flow(**options("tune"))
-def tune(config: str, trials: PositiveInt | None = None) -> RunResult:
+def tune(config: str, trials: PositiveInt | None = None) -> State[RunResult]:
     """Search for better settings, and send the best trial through the gate.
 
     Args:
@@ -109,7 +110,7 @@ def tune(config: str, trials: PositiveInt | None = None) -> RunResult:
 
 
 @flow(**options("retrain"))
-def retrain(config: str) -> RunResult | IdleResult:
+def retrain(config: str) -> State[RunResult | IdleResult]:
     """Continue the champion on the rows that it has not learnt, if any file has changed.
 
     Args:

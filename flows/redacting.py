@@ -9,7 +9,7 @@ from prefect import Flow
 from pydantic import Field
 
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.flows.catalogue import PREFIX
+from ctrflow.errors import CtrflowError
 
 # Matches a URL that has a password or a query.
 URL_WITH_SECRET = r"://[^/:]*:[^/]*@|://[^/:]*:(?!\d*/|:).*@|https?://.*\?|://.*\?[\w.%-]+="
@@ -29,6 +29,8 @@ Location = Annotated[
     ),
 ]
 
+_redacted_runs: set[str] = set()  # the ids of ctrflow's flow runs in this process
+
 
 class RedactingFlow(Flow[..., Any]):
     """A flow that gets its arguments as they are, while Prefect records them without their secrets."""
@@ -44,24 +46,28 @@ def redacting_flow(**options: Any) -> Callable[[Callable[..., Any]], RedactingFl
     return lambda function: RedactingFlow(fn=function, **options)
 
 
-def redact_run_logs() -> None:
-    """Redact what Prefect itself logs of ctrflow's runs.
+def redact_run_logs(run: str) -> None:
+    """Redact what Prefect itself logs from now on of the flow run with the id `run`, and of its tasks.
 
     Prefect logs a failure's traceback, in which a library's error may quote a URL or a config's line.
     """
+    _redacted_runs.add(run)
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_redact_if_ours)  # a filter is added only once
 
 
 def redact(record: logging.LogRecord) -> None:
-    """Take the secrets out of the URLs in the record's message and traceback, in place."""
+    """Take the secrets out of the URLs in the record's message and traceback, in place.
+
+    An error that ctrflow explains loses its traceback, which would only bury the explanation.
+    """
     text = record.getMessage()
-    if record.exc_info and record.exc_info[1]:
+    if record.exc_info and record.exc_info[1] and not isinstance(record.exc_info[1], CtrflowError):
         text += "\n" + "".join(traceback.format_exception(record.exc_info[1])).rstrip()
     record.msg, record.args, record.exc_info, record.exc_text = without_secrets(text), None, None, None
 
 
 def _redact_if_ours(record: logging.LogRecord) -> bool:
-    if str(getattr(record, "flow_name", "")).startswith(PREFIX):
+    if str(getattr(record, "flow_run_id", "")) in _redacted_runs:
         redact(record)
     return True

@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeVar
 
+from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
@@ -22,21 +23,19 @@ from tenacity import (
     wait_fixed,
 )
 
-from ctrflow.config.loading import load_config
 from ctrflow.config.values import Duration
-from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
-from ctrflow.errors import CtrflowError, InputError, TransientError
-from ctrflow.evaluation.reports.markdown import as_text
-from ctrflow.flows.catalogue import PREFIX, WORK_ENDED
+from ctrflow.errors import InputError, TransientError
+from ctrflow.flows.catalogue import WORK_ENDED
+from ctrflow.flows.ending import end_crashed_run, end_with_error, end_with_result
+from ctrflow.flows.naming import run_name
 from ctrflow.flows.redacting import redact, redact_run_logs
-from ctrflow.registry.amending import run_of
-from ctrflow.registry.tracking import Point, RunIds, RunLog, log_run, operations_experiment
+from ctrflow.flows.states import emit_completed
 from ctrflow.stages import using_stages
+from ctrflow.tasks.names import PREFIX
 from ctrflow.tasks.pipelines import Pipeline, opened
 from ctrflow.tasks.progress_artifacts import wait_for_last_updates
-from ctrflow.tasks.provenance import provenance
-from ctrflow.tasks.reporting import leave_artifact, leave_report
+from ctrflow.tasks.reporting import limit_mlflow_retries
 from ctrflow.tasks.results import Result
 from ctrflow.warning_feed import feed_warnings_to_up
 
@@ -48,31 +47,49 @@ _FULL = re.compile(r"No space left|quota exceeded|disk is full|disk I/O error|\d
 
 
 def options(name: str) -> dict[str, Any]:
-    """The arguments of Prefect's `@flow` for the flow `name`. Each run is named after its model."""
-    return {"name": PREFIX + name, "flow_run_name": _model_name, "persist_result": False}
+    """The arguments of Prefect's `@flow` for the flow `name`."""
+    return {
+        "name": PREFIX + name,
+        "flow_run_name": run_name,
+        "persist_result": False,
+        "on_completion": [emit_completed],
+        "on_crashed": [end_crashed_run],
+    }
 
 
-def run_flow(config: str, work: Callable[[Pipeline], R], uses_stages: bool = True) -> R:
+def run_flow(config: str, work: Callable[[Pipeline], R], uses_stages: bool = True) -> State[R]:
     """Do a flow's `work` on the pipeline whose config is at the path `config`, with retries and a report.
 
     Flows take the path because Prefect stores their parameters, and a URL in a config may hold a secret.
     While work that `uses_stages` runs, cleaning deletes no stage.
+
+    Returns:
+        The run's final state. When a flow returns it, Prefect gives the flow's caller the result of `work`,
+        or raises its error.
     """
+
+    def attempt(pipeline: Pipeline) -> R:
+        with _explaining_full_disk(), using_stages() if uses_stages else nullcontext():
+            return work(pipeline)
+
     with _logging_to_prefect():
-        known = opened.get()
-        pipeline = known if known and str(known.path) == config else Pipeline.open(config)
+        try:
+            known = opened.get()
+            pipeline = known if known and str(known.path) == config else Pipeline.open(config)
+            result = _with_retries(partial(attempt, pipeline), pipeline.written.retries)
+        except Exception as error:
+            return end_with_error(error)
+        return end_with_result(result, pipeline)
 
-        def attempt() -> R:
-            with _explaining_full_disk(), using_stages() if uses_stages else nullcontext():
-                return work(pipeline)
 
-        return _report(_with_retries(attempt, pipeline.written.retries), pipeline)
-
-
-def run_flow_once(work: Callable[[], R]) -> R:
+def run_flow_once(work: Callable[[], R]) -> State[R]:
     """Do a flow's `work` with a report but no retry. A rollback that was tried again could go back twice."""
     with _logging_to_prefect():
-        return _report(work(), None)
+        try:
+            result = work()
+        except Exception as error:
+            return end_with_error(error)
+        return end_with_result(result, None)
 
 
 def _with_retries(attempt: Callable[[], R], pauses: Sequence[Duration]) -> R:
@@ -115,35 +132,12 @@ def _explaining_full_disk() -> Iterator[None]:
         raise
 
 
-def _report(result: R, pipeline: Pipeline | None) -> R:
-    """Leave the result in MLflow, unless its version's run has it, and as a Prefect artifact. Return it."""
-    place: RunIds | None = None
-    try:
-        if result.has_own_run and result.version:
-            place = run_of(result.name, result.version)
-        else:
-            tags = {"ctrflow.outcome": result.verdict, "ctrflow.reason": result.reason}
-            points = [Point(name, value) for name, value in result.figures().items()]
-            run = RunLog(
-                {"version": result.version},
-                provenance(pipeline) | tags,
-                points,
-                {"result.json": result.model_dump_json(indent=1)},
-                {},
-            )
-            place = log_run(operations_experiment(result.name), _flow_name(), run)
-    except (CtrflowError, OSError) as error:  # the work is done, so the run must not fail
-        log.warning("Warning: the report did not reach MLflow: %s", error)
-    leave_report(_flow_name(), result, place)
-    return result
-
-
 @contextmanager
 def _logging_to_prefect() -> Iterator[None]:
-    """Send ctrflow's log to the flow run, leave an artifact if the block fails, and emit `WORK_ENDED`."""
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # MLflow's default takes four minutes
+    """Send ctrflow's log to the flow run during the block, and then emit `WORK_ENDED`."""
+    limit_mlflow_retries()
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    redact_run_logs()
+    redact_run_logs(str(flow_run.id))
     feed_warnings_to_up()
     logger, handler = logging.getLogger("ctrflow"), _RunLogHandler(str(flow_run.id))
     level = logger.level
@@ -151,13 +145,6 @@ def _logging_to_prefect() -> Iterator[None]:
     logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
     try:
         yield
-    except Exception as error:
-        flow, name, cause = _flow_name(), _model_name(), without_secrets(str(error))
-        report = f"# {flow}: {as_text(name)}: failed\n\n{as_text(cause)}\n"
-        leave_artifact(flow, name, report, f"failed. {cause}")
-        if cause != str(error):  # Prefect stores the error's text as the message of the run's state
-            raise (InputError if isinstance(error, InputError) else CtrflowError)(cause) from None
-        raise
     finally:
         wait_for_last_updates()
         logger.removeHandler(handler)
@@ -176,17 +163,3 @@ class _RunLogHandler(APILogHandler):
         redact(record := copy(record))
         record.flow_run_id = self._run
         super().emit(record)
-
-
-def _flow_name() -> str:
-    return str(flow_run.flow_name).removeprefix(PREFIX)
-
-
-def _model_name() -> str:
-    """The model that this flow run is about, or the config's file name if the config cannot be read."""
-    if "name" in (parameters := flow_run.parameters):
-        return str(parameters["name"])
-    try:
-        return load_config(Path(parameters["config"])).name
-    except InputError:
-        return Path(parameters["config"]).stem

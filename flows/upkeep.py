@@ -3,6 +3,7 @@
 from typing import Literal
 
 from prefect import flow
+from prefect.client.schemas.objects import State
 from pydantic import PositiveInt
 
 from ctrflow.flows.redacting import Location, redacting_flow
@@ -13,12 +14,12 @@ from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.monitoring import look_for_drift
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.reporting import announce
-from ctrflow.tasks.results import CleanResult, RefreshResult, Result, ScoreResult
+from ctrflow.tasks.results import CleanResult, MoveResult, RefreshResult, ScoreResult
 from ctrflow.tasks.scoring import score_to_parquet
 
 
 @flow(**options("monitor"))
-def monitor(config: str) -> MonitorResult:
+def monitor(config: str) -> State[MonitorResult]:
     """Compare recent traffic with the champion's baseline, and emit `ctrflow.drift` if it has moved.
 
     Args:
@@ -36,7 +37,7 @@ def score(
     version: PositiveInt | None = None,
     replay: bool = False,
     device: Literal["cpu", "cuda"] | None = None,
-) -> ScoreResult:
+) -> State[ScoreResult]:
     """Score files into one Parquet file.
 
     Args:
@@ -66,7 +67,7 @@ def score(
 
 
 @flow(**options("refresh-cache"))
-def refresh_cache(config: str) -> RefreshResult:
+def refresh_cache(config: str) -> State[RefreshResult]:
     """Fit the champion's caches to recent traffic. Its weights and its scores stay as they are.
 
     Args:
@@ -78,7 +79,7 @@ def refresh_cache(config: str) -> RefreshResult:
 
 
 @flow(**options("clean"))
-def clean(config: str, dry_run: bool = False) -> CleanResult:
+def clean(config: str, dry_run: bool = False) -> State[CleanResult]:
     """Delete old stages, and old versions that no alias and no rollback needs.
 
     Args:
@@ -89,7 +90,7 @@ def clean(config: str, dry_run: bool = False) -> CleanResult:
 
 
 @flow(**options("promote"))
-def promote(name: str, version: PositiveInt | None = None, challenger: bool = False) -> Result:
+def promote(name: str, version: PositiveInt | None = None, challenger: bool = False) -> State[MoveResult]:
     """Approve the challenger that is waiting, or make any version the champion, bypassing the gate.
 
     Args:
@@ -97,21 +98,27 @@ def promote(name: str, version: PositiveInt | None = None, challenger: bool = Fa
         version: Leave it empty to approve the challenger.
         challenger: Make the version the challenger instead, for a shadow or a canary.
     """
-    return run_flow_once(lambda: _announced(name, promote_by_hand(name, version, challenger)))
+    outcome = "made challenger" if challenger else "unchanged"
+    return run_flow_once(lambda: _announced(name, promote_by_hand(name, version, challenger), outcome))
 
 
 @flow(**options("rollback"))
-def rollback(name: str, challenger: bool = False) -> Result:
+def rollback(name: str, challenger: bool = False) -> State[MoveResult]:
     """Return to the previous champion.
 
     Args:
         name: The registered model.
         challenger: Withdraw the challenger instead.
     """
-    return run_flow_once(lambda: _announced(name, roll_back_by_hand(name, challenger)))
+    return run_flow_once(
+        lambda: _announced(name, roll_back_by_hand(name, challenger), "challenger withdrawn")
+    )
 
 
-def _announced(name: str, move: AliasMove) -> Result:
+def _announced(name: str, move: AliasMove, otherwise: str) -> MoveResult:
+    """Announce a change of the champion, and return the result. Other moves have the outcome `otherwise`."""
+    outcome = otherwise
     if move.notice:
         announce(move.notice, name, move.version, move.reason)
-    return Result(name=name, version=move.version, reason=move.reason)
+        outcome = "promoted" if move.notice == "promotion" else "rolled back"
+    return MoveResult(name=name, version=move.version, reason=move.reason, outcome=outcome)

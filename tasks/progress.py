@@ -80,4 +80,4 @@ def _stuck(result: RunResult | IdleResult, retrains: int, has_grown: bool) -> Ru
     log.warning(
         "Warning: retraining of %s is stuck, after %d retrains without a promotion.", result.name, retrains
     )
-    return result.model_copy(update={"reason": reason})
+    return result.model_copy(update={"reason": reason, "is_stuck": True})

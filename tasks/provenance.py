@@ -9,14 +9,17 @@ from prefect.runtime import flow_run
 
 import ctrflow
 from ctrflow.stages import digest, file_digest
+from ctrflow.tasks.links import flow_run_url
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.reporting import link_back
+
+FLOW_RUN = "ctrflow.prefect_flow_run"  # the tag of an MLflow run that holds its flow run's id
 
 
 def provenance(pipeline: Pipeline | None) -> dict[str, str]:
     """Returns the tags for an MLflow run that the current flow run makes."""
     tags = {
-        **link_back(),
+        FLOW_RUN: str(flow_run.id),
+        "mlflow.note.content": f"Made by the Prefect run [{flow_run.flow_name}]({flow_run_url()}).",
         "ctrflow.flow": str(flow_run.flow_name),
         "ctrflow.version": ctrflow.__version__,
         "ctrflow.code": _code(),

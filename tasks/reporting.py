@@ -1,26 +1,26 @@
-"""The events and reports that a run leaves in Prefect, and the links between Prefect and MLflow."""
+"""Sending events and reports to Prefect. A failure to send one only warns."""
 
 import logging
-import re
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
 from prefect.events import Event, Resource
 from prefect.runtime import flow_run
-from prefect.settings import get_current_settings
 
 from ctrflow.config.operations import Notice
-from ctrflow.dashboards import Dashboards, mlflow_ui_url
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.evaluation.reports.markdown import as_text, table
-from ctrflow.registry.tracking import RunIds
-from ctrflow.tasks.results import Result
+from ctrflow.evaluation.reports.markdown import as_text
+from ctrflow.tasks.forms import with_forms
+from ctrflow.tasks.links import champion_card_url, flow_run_url
+from ctrflow.tasks.names import artifact_key
 
 log = logging.getLogger(__name__)
 
-FLOW_RUN = "ctrflow.prefect_flow_run"  # the tag of an MLflow run that holds its flow run's id
+MAX_DESCRIPTION = 1000  # characters
 
 
 def resource(name: str) -> str:
@@ -28,70 +28,52 @@ def resource(name: str) -> str:
     return f"ctrflow.model.{name}"
 
 
-def announce(notice: Notice, name: str, version: int | None, reason: str) -> None:
-    """Emits the Prefect event `ctrflow.<notice>` about a model. A failure only warns.
+def announce(notice: Notice, name: str, version: int | None, reason: str) -> bool:
+    """Emits the Prefect event `ctrflow.<notice>` about a model, and returns whether Prefect took it.
 
     The event is posted directly, since a short run may end before Prefect's background queue has sent it.
     """
+    link = flow_run_url() if flow_run.id else champion_card_url(name)
     event = Event(
         event=f"ctrflow.{notice}",
         resource=Resource({"prefect.resource.id": resource(name), "prefect.resource.name": name}),
-        payload={"version": version, "reason": reason, "link": flow_run_url() if flow_run.id else ""},
+        payload={"version": version, "reason": reason, "link": link},
     )
-    with _not_fatal(f"the {notice} event"), get_client(sync_client=True) as client:
+    with not_fatal(f"the {notice} event"), get_client(sync_client=True) as client:
         client.request("POST", "/events", json=[event.model_dump(mode="json")])
+        return True
+    return False
 
 
-def flow_run_url() -> str:
-    """Returns the address of the current flow run in Prefect's dashboard."""
-    dashboard = get_current_settings().ui_url or Dashboards.find().prefect
-    return without_secrets(f"{dashboard.rstrip('/')}/runs/flow-run/{flow_run.id}")
+def leave_artifact(kind: str, name: str, version: int | None, markdown: str, outcome: str) -> None:
+    """Leaves a run's report on a version of the model `name` in Prefect, as the artifact `<kind>-<name>`.
+
+    The report stays when the champion changes, so a line below its title dates it. Its card shows only the
+    first words of `outcome`, after the run's date: Prefect dates a card by the first artifact of its key.
+    """
+    with not_fatal("a report"):
+        now = datetime.now(UTC)
+        title, _, rest = with_forms(markdown, name, version).partition("\n")
+        today = f"[See which version is the champion now]({champion_card_url(name)})"
+        dated = f"{title}\n\n*This is how things stood at {in_utc(now)}.* {today}.\n{rest}"
+        description = as_text(f"Run of {now:%b} {now.day}: {outcome[:MAX_DESCRIPTION]}")
+        create_markdown_artifact(dated, artifact_key(kind, name), description)
 
 
-def run_url(place: RunIds) -> str:
-    """Returns the address of a run in MLflow's UI."""
-    # Without the query, MLflow shows its GenAI menu.
-    page = f"experiments/{place.experiment}/runs/{place.run}?workflowType=machine_learning"
-    return f"{without_secrets(mlflow_ui_url(Dashboards.find()))}/#/{page}"
+def limit_mlflow_retries() -> None:
+    """Makes a call to an MLflow server that is down fail in seconds. MLflow's default takes four minutes."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
 
-def link_back() -> dict[str, str]:
-    """Returns tags that link an MLflow run to the current flow run, with a note for the run's page."""
-    note = f"Made by the Prefect run [{flow_run.flow_name}]({flow_run_url()})."
-    return {FLOW_RUN: str(flow_run.id), "mlflow.note.content": note}
-
-
-def leave_report(flow: str, result: Result, place: RunIds | None) -> None:
-    """Leaves a flow's result in Prefect as a Markdown artifact, with a link to the MLflow run at `place`."""
-    version = f", version {result.version}" if result.version else ""
-    lines = [
-        f"# {flow}: {as_text(result.name)}{version}: {result.verdict}",
-        "",
-        f"{as_text(result.sentence)}",
-    ]
-    if place:
-        lines += ["", f"[Open its run in MLflow]({run_url(place)})"]
-    if figures := result.figures():
-        lines += table("Metrics", ["Metric", "Value"], figures.items())
-    leave_artifact(
-        flow,
-        result.name,
-        "\n".join([*lines, *result.details()]) + "\n",
-        f"{result.headline}. {result.sentence}",
-    )
-
-
-def leave_artifact(kind: str, name: str, markdown: str, description: str) -> None:
-    """Leaves Markdown in Prefect as the artifact `<kind>-<name>`. A failure only warns."""
-    key = re.sub("[^a-z0-9]", "-", f"{kind}-{name}".lower())  # Prefect allows no other characters
-    with _not_fatal("a report"):
-        create_markdown_artifact(markdown, key, as_text(description[:1000]))
+def in_utc(time: datetime) -> str:
+    """Returns a time as the reports show it."""
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 @contextmanager
-def _not_fatal(what: str) -> Iterator[None]:
+def not_fatal(what: str, destination: str = "Prefect") -> Iterator[None]:
     """Turns any error into a warning. An alias may have moved by now, so the run must not look failed."""
     try:
         yield
     except Exception as error:
-        log.warning("Warning: %s did not reach Prefect: %s", what, without_secrets(str(error)))
+        log.warning("Warning: %s did not reach %s: %s", what, destination, without_secrets(str(error)))

@@ -5,8 +5,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from ctrflow.config.tuning import Choices
 from ctrflow.data.clicks.report import ClickCounts
+from ctrflow.data.splitting.stage import SourceFile
 from ctrflow.evaluation.gate.verdict import Check, Outcome
 from ctrflow.evaluation.metrics.groups import RankingMetrics, UserAuc
 from ctrflow.evaluation.metrics.importance import Importance
@@ -16,6 +19,9 @@ from ctrflow.evaluation.reports.markdown import table
 from ctrflow.export.cache_report import CacheSummary, HostReads
 from ctrflow.records import Record
 from ctrflow.training.report import ComputePath
+
+NEEDS_ATTENTION = ("rejected", "held", "waiting", "stuck", "drift", "errors")  # values of `Result.label`
+MAX_FILES = 20  # the most files in a report
 
 
 class Result(Record):
@@ -29,6 +35,21 @@ class Result(Record):
     def verdict(self) -> str:
         """The outcome in a few words, for titles and tags."""
         return "done"
+
+    @property
+    def label(self) -> str:
+        """The outcome as Prefect shows it. It is the verdict, unless a more urgent word applies."""
+        return self.verdict
+
+    @property
+    def caption(self) -> str:
+        """The label and the version, for the report's card. It says nothing that may stop being true."""
+        return f"{self.label}, version {self.version}" if self.version else self.label
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether a person should look at this outcome."""
+        return self.label in NEEDS_ATTENTION
 
     @property
     def headline(self) -> str:
@@ -94,10 +115,18 @@ class RunResult(Result):
     trained_on: ComputePath
     cache: tuple[CacheSummary, ...]
     host_reads: tuple[HostReads, ...] = ()  # for each of cache.gpu_percents
+    # These are for the reports, and `--json` leaves them out.
+    is_held: bool = Field(default=False, exclude=True)  # whether the gate doubts the data
+    is_stuck: bool = Field(default=False, exclude=True)  # whether retraining is stuck
+    files: tuple[SourceFile, ...] = Field(default=(), exclude=True)  # the log files that gave this run rows
 
     @property
     def verdict(self) -> str:
         return self.outcome
+
+    @property
+    def label(self) -> str:
+        return "stuck" if self.is_stuck else "held" if self.is_held else self.verdict
 
     @property
     def is_judged_again(self) -> bool:
@@ -123,6 +152,9 @@ class RunResult(Result):
             yield from table(
                 "Gate", ["Check", "Result"], [(check.title, check.status) for check in self.checks]
             )
+        if files := self.files[-MAX_FILES:]:
+            shown = f" (the last {len(files)} of {len(self.files):,})" * (len(files) < len(self.files))
+            yield from table(f"Files{shown}", ["File", "Rows"], [(file.name, file.rows) for file in files])
         if self.tasks:
             lines = [
                 (label, metrics.auc, metrics.logloss, metrics.predicted_over_observed)
@@ -149,14 +181,37 @@ class IdleResult(Result):
     new_files: int = 0  # the files that are new to the champion, but held too little to train on
     rows: Rows = Rows(train=0, validation=0, test=0)
     metrics: dict[str, float | None] = {"auc": None, "logloss": None}  # noqa: RUF012 (pydantic copies defaults)
+    is_stuck: bool = Field(default=False, exclude=True)  # as in `RunResult`
 
     @property
     def verdict(self) -> str:
         return "nothing to do"
 
     @property
+    def label(self) -> str:
+        return "stuck" if self.is_stuck else self.verdict
+
+    @property
+    def caption(self) -> str:
+        return self.label
+
+    @property
     def headline(self) -> str:
         return self.verdict + f" (the champion is version {self.version})" * bool(self.version)
+
+
+class MoveResult(Result):
+    """The result of the promote flow or the rollback flow."""
+
+    outcome: str
+
+    @property
+    def verdict(self) -> str:
+        return self.outcome
+
+    @property
+    def caption(self) -> str:
+        return f"rolled back to version {self.version}" if self.outcome == "rolled back" else super().caption
 
 
 class ScoreResult(Result):

@@ -32,10 +32,11 @@ from ctrflow.registry.amending import amend_run
 from ctrflow.registry.tracking import register as register_bundle
 from ctrflow.registry.versions import CHALLENGER, open_model
 from ctrflow.tasks.evaluation_log import describe_evaluation
+from ctrflow.tasks.gate_notices import announce_verdict
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.promotion import compare_with_champion, promote_if_better
 from ctrflow.tasks.provenance import provenance
-from ctrflow.tasks.reporting import announce, leave_artifact
+from ctrflow.tasks.reporting import leave_artifact
 from ctrflow.tasks.results import Rows, RunResult
 from ctrflow.tasks.run_log import StageFolders, describe_run
 from ctrflow.tasks.task import stage
@@ -171,20 +172,12 @@ def was_judged(name: str, version: int) -> bool:
 
 
 @stage
-def gate(config: Config, version: int, source: Source, rows: Path, is_first_verdict: bool) -> Verdict:
-    """Judges the version, promotes it if it passes, and reports the verdict to Prefect.
-
-    A held version is announced only on its first verdict, so that repeated runs do not repeat the notice.
-    """
+def gate(config: Config, version: int, source: Source, rows: Path) -> Verdict:
+    """Judges the version, promotes it if it passes, and reports the verdict to Prefect."""
     verdict, report = promote_if_better(config, version, source, rows)
     log.info("%-9s %s", "gate", verdict.outcome)
-    leave_artifact("gate", config.name, report, f"Version {version}: {verdict.outcome}")
-    if verdict.passed:
-        announce(
-            "promotion" if verdict.outcome == "promoted" else "approval", config.name, version, verdict.reason
-        )
-    elif verdict.is_held and is_first_verdict:
-        announce("held", config.name, version, verdict.reason)
+    announce_verdict(config.name, version, verdict)
+    leave_artifact("gate", config.name, version, report, f"{verdict.outcome}, version {version}")
     return verdict
 
 
@@ -210,6 +203,8 @@ def summarise(
         outcome=verdict.outcome,
         reason=verdict.reason,
         checks=verdict.checks,
+        is_held=verdict.is_held,
+        files=tuple(file for file in data.files if file.rows),
         judged_before=judged_before,
         champion=champion,
         challenger=challenger,

@@ -1,12 +1,14 @@
 """Reporting and ending the flow runs of the worker that `ctrflow up` keeps, through Prefect's API."""
 
-import html
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 from ctrflow.flows.api import ask, end_runs, find_all, unfinished_runs
-from ctrflow.flows.catalogue import POOL, PREFIX
+from ctrflow.flows.catalogue import POOL
+from ctrflow.tasks.names import PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +37,19 @@ class PoolRuns:
             ended = [r for r in find_all(self._api, "flow_runs", query) if r["end_time"] != self._last_end]
             for run in sorted(ended, key=lambda run: run["end_time"]):
                 flow = ask(self._api, f"/flows/{run['flow_id']}")["name"].removeprefix(PREFIX)
-                outcome = (
-                    self._outcome(run["id"]) or f"{run['state_name'].lower()}: {run['state']['message']}"
+                log.info(
+                    "%s  %s of %s: %s", f"{datetime.now():%H:%M:%S}", flow, self._model(run), _outcome(run)
                 )
-                log.info("%s  %s of %s: %s", f"{datetime.now():%H:%M:%S}", flow, run["name"], outcome)
                 self._last_end = run["end_time"]
 
-    def _outcome(self, run: str) -> str:
-        """The description of the run's last report, or an empty string if the run left none."""
-        reports = {"flow_run_id": {"any_": [run]}, "type": {"any_": ["markdown"]}}
-        query = {"artifacts": reports, "sort": "CREATED_DESC", "limit": 1}
-        found = ask(self._api, "/artifacts/filter", query)
-        return html.unescape(found[0]["description"] or "") if found else ""
+    def _model(self, run: Mapping[str, Any]) -> str:
+        """The name of the run's deployment, which is its model's. A person may have named the run itself."""
+        query = {"deployments": {"id": {"any_": [run["deployment_id"]]}}}
+        found = ask(self._api, "/deployments/filter", query) if run["deployment_id"] else []
+        return str((found[0] if found else run)["name"])
+
+
+def _outcome(run: Mapping[str, Any]) -> str:
+    """How a run ended. The message of a completed run starts with its verdict."""
+    name, message = run["state_name"].lower(), run["state"]["message"]
+    return (message or name) if run["state_type"] == "COMPLETED" else f"{name}. {message or ''}".rstrip()

@@ -7,6 +7,7 @@ import re
 import tarfile
 import zlib
 from datetime import UTC, datetime
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -355,7 +356,7 @@ def test_what_csv_writes_comes_back_wherever_the_blocks_end(
     )
     columns = [Column(name=name, role="categorical") for name in "abc"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "read_lines", lambda file, encoding: text.read_lines(file, encoding, size))
+        patch.setattr(delimited, "read_lines", partial(text.read_lines, size=size))
         assert read(tmp_path_factory.getbasetemp() / "a.csv", out.getvalue().encode(), columns) == rows
 
 
@@ -419,3 +420,44 @@ SHORT = b"price,id\n1.5,007\n,b\n"
 def test_a_bad_file_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=rf"clicks\.dat.*{re.escape(message)}"):
         read(tmp_path / "clicks.dat", content)
+
+
+WHOLE_FILES = {
+    "csv": (SHORT + b"3,abc\n", 5),
+    "quoted csv": (SHORT + b'3,"abc"\n', 3),
+    "csv with a cell of two lines": (SHORT + b'3,"a\nbc"\n', 5),
+    "csv with a number last": (b"id,price\na,1\nb,1e-05\n", 3),
+    "csv of many batches": (SHORT + b"1,a\n" * 1_200_000 + b"3,abc\n", 5),
+    "half a character": (SHORT + "3,café\n".encode(), 2),
+    "json lines": (JSON, 5),
+    "one line of json": (b'{"price": 1, "id": "a"}\n', 5),
+    "gzip": (gzip.compress(SHORT * 1000), 20),
+    "parquet": (parquet({"price": [1.0], "id": ["a"]}), 20),
+    "arrow": (ARROW, 20),
+    "orc": (ORC, 40),
+}
+
+
+@pytest.mark.parametrize("kind", WHOLE_FILES)
+def test_a_file_that_was_cut_short_is_to_be_copied_again(tmp_path, kind):
+    whole, lost = WHOLE_FILES[kind]
+    with pytest.raises(
+        InputError, match=r"(?s)clicks\.dat.*cut short.*whole file again, or move it"
+    ) as caught:
+        read(tmp_path / "clicks.dat", whole[:-lost])
+    assert "move it" not in caught.value.message("flags")
+    assert read(tmp_path / "clicks.dat", whole)
+
+
+def test_utf_16_that_ends_in_half_a_character_was_cut_short(tmp_path):
+    with pytest.raises(InputError, match=r"middle of a character\..*whole file again"):
+        read(tmp_path / "clicks.dat", SHORT.decode().encode("utf-16")[:-3], encoding="utf-16")
+
+
+@pytest.mark.parametrize(
+    "content", [SHORT + b"3\n", SHORT + b"3\n4,a", JSON + b'{"id": \n', JSON + b'{"id": \n{"id": 1}']
+)
+def test_only_a_last_row_without_a_line_end_counts_as_cut_short(tmp_path, content):
+    with pytest.raises(InputError, match="row 3") as caught:
+        read(tmp_path / "clicks.dat", content)
+    assert "cut short" not in str(caught.value)

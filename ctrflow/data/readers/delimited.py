@@ -14,6 +14,7 @@ import pyarrow.csv as arrow_csv
 from ctrflow.config.data import FileFormat
 from ctrflow.data.notices import tell_once
 from ctrflow.data.readers.decimals import Decimals
+from ctrflow.data.readers.file_end import FileEnd
 from ctrflow.data.readers.header import STAND_IN, find_header, split_line
 from ctrflow.data.readers.pieces import Piece, text_pieces
 from ctrflow.data.readers.quoting import Quotes
@@ -57,6 +58,7 @@ class DelimitedFile:
         self._delimiter = self.separator if len(self.separator.encode()) == 1 else STAND_IN
         self._skipped = form.skip_rows + self._header.titles + bool(self._header.line)  # lines above the rows
         self.piece: Piece | None = None  # if this is set, only its rows are read
+        self.end = FileEnd()
 
     def pieces(self, size: int) -> list[Piece]:
         """Returns pieces of about `size` bytes, or none if the file must be read from its start."""
@@ -114,17 +116,20 @@ class DelimitedFile:
         for lines in chain(self._body(), [rest]):
             is_last, lines = not len(lines), pa.concat_arrays([rest, lines]) if len(rest) else lines
             rows, unclosed, rest = quotes.standardise(lines, is_last)
+            if not len(rest):
+                self.end.note_rows(count + len(rows))
             yield _Rows(rows, count + 1 + np.arange(len(rows)), unclosed, quotes.style != "none")
             count += len(rows)
 
     def _body(self) -> Iterator[pa.Array]:
         """Yields the lines below the header, with a separator of one byte."""
         piece, skip = self.piece, self._skipped
+        self.end.is_open = False  # the file may have been read before
         if piece:
             skip = max(skip - piece.before, 0)
-            batches = read_lines(self._file, None, span=piece.span, before=piece.before)
+            batches = read_lines(self._file, None, span=piece.span, before=piece.before, end=self.end)
         else:
-            batches = read_lines(self._file, self._form.encoding)
+            batches = read_lines(self._file, self._form.encoding, end=self.end)
         for lines in batches:
             lines, skip = lines[skip:], max(skip - len(lines), 0)
             if len(lines) and self._delimiter == STAND_IN:
@@ -192,5 +197,5 @@ class DelimitedFile:
         text = quote(row.text.replace(STAND_IN, self.separator))
         return InputError(
             f"{text} has {row.actual_columns} cells, but there are {len(self.names)} columns.",
-            f"Complete the row, or quote cells that hold {quote(self.separator)}.",
+            f"Give the row one cell for each column, and quote cells that hold {quote(self.separator)}.",
         )

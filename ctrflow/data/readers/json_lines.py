@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from ctrflow.config.data import FileFormat
+from ctrflow.data.readers.file_end import FileEnd
 from ctrflow.data.readers.text import EmptyLines, read_lines
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.cells import Cells
@@ -33,6 +34,7 @@ class JsonLinesFile:
 
     def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str]) -> None:
         self._file, self._encoding = file, form.encoding
+        self.end = FileEnd()
         names: dict[str, None] = {}
         lenient = Quarantine(MAX_BAD_ROWS_FOR_NAMES)
         try:
@@ -46,7 +48,10 @@ class JsonLinesFile:
                 raise
             raise lenient.first from None
         if not names:
-            next(self._records(Quarantine()), None)  # raises for the first row that is not JSON
+            try:
+                next(self._records(Quarantine()), None)  # raises for the first row that is not JSON
+            except InputError as error:
+                raise self.end.explain(error) from None
         self.names = list(names or wanted)
 
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
@@ -75,9 +80,11 @@ class JsonLinesFile:
 
     def _records(self, quarantine: Quarantine) -> Iterator[tuple[list[dict[str, Any]], list[int]]]:
         empty_lines, count = EmptyLines(self._file), 0
-        for lines in read_lines(self._file, self._encoding):
+        self.end.is_open = False  # the file is read more than once
+        for lines in read_lines(self._file, self._encoding, end=self.end):
             is_empty = np.asarray(pc.utf8_is_space(lines))
             rows, count = count + 1 + np.flatnonzero(~is_empty), count + len(lines)
+            self.end.note_rows(count)
             records, numbers = [], []
             for row, line in zip(rows.tolist(), empty_lines.drop(lines, is_empty).to_pylist(), strict=True):
                 try:

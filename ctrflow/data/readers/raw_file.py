@@ -123,8 +123,10 @@ def read_files(
         return batch._replace(bad_rows=sorted(batch.bad_rows + held.take(), key=lambda bad: bad[0].row or 0))
 
     for file, columns, rows, bad_rows in in_threads(checked, ahead(_raw_batches(files, quarantine.limit))):
-        for bad_row in bad_rows:
-            quarantine.add(*bad_row)
+        for error, raw in bad_rows:
+            quarantine.add(
+                error if isinstance(file.reader, ColumnarFile) else file.reader.end.explain(error), raw
+            )
         if isinstance(rows, InputError):
             raise rows
         if isinstance(rows, CheckedRows) and len(rows.numbers):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.data.readers.file_end import FileEnd, as_cut_short
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.errors import InputError, Remedy, quote
 
@@ -15,6 +16,7 @@ MAX_ROW_BYTES = BATCH_CHARACTERS = 4 << 20
 MAX_EMPTY_LINES, MAX_EMPTY_BYTES = 2_000_000, 256 << 20
 EMPTY_LINES_PER_ROW, EMPTY_BYTES_PER_ROW = 10, 1000  # allowed beyond those
 _MARK = "\ufeff"  # the byte-order mark, which files that were joined end to end have in the middle too
+_HALF_A_CHARACTER = ("truncated data", "unexpected end of data")  # the reasons that UTF-16 and UTF-32 give
 _NAME_IT = "Name its encoding in {encoding}, such as cp1252 (Western Europe), cp1250 (Central) or utf-16."
 _FORMATS = (
     "The formats are Parquet, ORC, Arrow, JSON Lines and delimited text such as CSV, either plain or "
@@ -29,10 +31,12 @@ def read_lines(
     size: int = BATCH_CHARACTERS,
     span: range | None = None,
     before: int = 0,
+    end: FileEnd | None = None,
 ) -> Iterator[pa.Array]:
     """Yields the lines in string arrays of about `size` characters. Each line ends with one line feed.
 
     With a `span`, only those bytes of a plain local file are read, and `before` lines come before them.
+    `end` is told of a last line without a line end, before that line is yielded.
     """
     fault = f"is not {encoding or 'UTF-8'}"
     with file.stream() if span is None else file.stream_of(span) as stream:
@@ -48,13 +52,18 @@ def read_lines(
                 for line in np.flatnonzero(np.diff(offsets) > MAX_ROW_BYTES + 1):
                     raise InputError(f"{file}, line {before + line + 1}: the row is over the limit of 4 MB.")
                 before += len(offsets) - 1
+                if end and not block.endswith("\n"):
+                    end.is_open = True
                 yield pa.StringArray.from_buffers(
                     len(offsets) - 1, pa.py_buffer(offsets.astype(np.int32)), pa.py_buffer(data)
                 )
         except UnicodeError as error:
             if isinstance(error, UnicodeEncodeError) and (line := before + block.count("\n", 0, error.start)):
-                cause = f"{file}, line {line + 1}: the text {fault}."
-                raise InputError(cause, Remedy.with_keys(_NAME_IT)) from None
+                bad = InputError(f"{file}, line {line + 1}: the text {fault}.", Remedy.with_keys(_NAME_IT))
+                is_last_character = error.end == len(error.object) and not block.endswith("\n")
+                raise (as_cut_short(bad) if is_last_character else bad) from None
+            if isinstance(error, UnicodeDecodeError) and error.reason in _HALF_A_CHARACTER:
+                raise as_cut_short(InputError(f"{file} ends in the middle of a character.")) from None
             raise unsupported(file, fault) from None
 
 

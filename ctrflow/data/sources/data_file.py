@@ -19,8 +19,13 @@ import pyarrow as pa
 from ctrflow.data.readers.compression import START_BYTES, codec_of, decompressed
 from ctrflow.data.sources.urls import failure_reason, file_system, is_refusal, is_url, without_secrets
 from ctrflow.environment import home
-from ctrflow.errors import CtrflowError, InputError, TransientError
+from ctrflow.errors import CtrflowError, InputError, Remedy, TransientError
 
+# What to do about a file that is damaged or cut short.
+COPY_AGAIN = Remedy(
+    "Copy or export the whole file again, or move it out of the data to go on without it.",
+    flags="Copy or export the whole file again.",
+)
 _CHECKSUMS = ("md5Hash", "ETag", "etag")  # an ETag may also depend on how the bytes were uploaded
 _STAMPS = (*_CHECKSUMS, "size", "mtime", "LastModified", "last_modified", "updated")
 _STORES = ("s3://", "s3a://", "gs://", "gcs://", "az://", "abfs://", "abfss://", "http://", "https://")
@@ -174,7 +179,8 @@ class DataFile:
                 raise InputError(f"{self} cannot be {done}: {failure_reason(error)}.{advice}") from None
             is_arrows = isinstance(error, pa.ArrowException) or (type(error) is OSError and not error.errno)
             if is_arrows or isinstance(error, EOFError):
-                raise InputError(f"{self} is damaged or cut short: {str(error).strip()}") from error
+                cause = f"{self} is damaged or cut short: {str(error).strip().rstrip('.')}."
+                raise InputError(cause, COPY_AGAIN) from error
             if is_url(self.url):  # each store's client has exceptions of its own
                 raise TransientError(f"{self} cannot be {done}: {failure_reason(error)}.") from None
             raise
