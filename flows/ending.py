@@ -93,10 +93,9 @@ def end_crashed_run(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) 
 
 def _note_end(name: str, flow: str, last: LastRun) -> None:
     """Note a run's end on its model, if that is registered, and bring the champion's card up to date."""
-    with not_fatal("the run's outcome", "the registry"), suppress(NoSuchModel):
-        with open_model(name) as model:
-            last.write(model, flow)
-        update_champion_card(name)
+    with not_fatal("the run's outcome", "the registry"), suppress(NoSuchModel), open_model(name) as model:
+        last.write(model, flow)
+    update_champion_card(name)
 
 
 def _log_to_mlflow(result: Result, pipeline: Pipeline | None) -> RunIds | None:

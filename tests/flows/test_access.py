@@ -19,8 +19,8 @@ from ctrflow.flows.deploying import deploy
 from ctrflow.flows.embedded import flush_prefect_queues, prefect_api
 from ctrflow.flows.redacting import RedactingFlow
 from ctrflow.flows.running import run_flow_once
+from ctrflow.tasks.links import flow_run_url
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.reporting import flow_run_url
 from tests import processes
 from tests.flows.project import Project
 from tests.processes import call, call_prefect
@@ -62,7 +62,7 @@ def test_the_server_of_one_run_lets_only_that_run_in(home):
         assert call(f"{api}/flows/", {"name": "theirs"})[0] == 401
         for foreign in ({"Origin": "http://elsewhere.example"}, {"Host": "elsewhere.example"}):
             assert call(f"{api}/flows/", {"name": "theirs"}, login | foreign)[0] == 403
-        assert flow_run_url().startswith("http://127.0.0.1:4200/runs/")  # where `ctrflow up` will show it
+        assert flow_run_url().startswith("http://127.0.0.1:4200/v2/runs/")  # where `ctrflow up` will show it
     assert holders(secret, home) == []
     assert stat.S_IMODE((home / "prefect").stat().st_mode) == 0o700
 
@@ -132,15 +132,17 @@ def test_a_run_with_a_secret_in_its_parameters_cannot_be_created(prefect_url, se
 
 
 @pytest.mark.slow
-def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(prefect_url):
+@pytest.mark.parametrize("kind", [InputError, RuntimeError])
+def test_a_failure_that_quotes_a_url_reaches_prefect_without_its_secret(prefect_url, kind):
     def work():
         url = f"postgresql://db/mlflow?password={SIGNATURE}"
-        raise InputError(f"{url} is down.") from ValueError(url)
+        raise kind(f"{url} is down.") from ValueError(url)
 
     flow = RedactingFlow(lambda name: run_flow_once(work), name="ctrflow-failing")
     state = flow("quoting", return_state=True)
     flush_prefect_queues()
     its = {"logs": {"flow_run_id": {"any_": [str(state.state_details.flow_run_id)]}}}
     logs = json.dumps(call_prefect(f"{prefect_url}/logs/filter", its))
-    assert "postgresql://db/mlflow is down." in state.message and "Traceback" in logs
+    assert "postgresql://db/mlflow is down." in state.message and "postgresql://db/mlflow is down." in logs
+    assert ("Traceback" in logs) == (kind is RuntimeError)
     assert SIGNATURE not in state.message + logs

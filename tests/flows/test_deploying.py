@@ -132,6 +132,7 @@ def test_homes_that_share_a_prefect_database_leave_each_other_alone(prefect_url,
 
 def test_only_a_run_whose_heartbeats_stop_is_taken_for_dead(prefect_url, tmp_path, monkeypatch):
     monkeypatch.setattr(automations, "SILENCE", timedelta(seconds=10))  # the least that Prefect allows
+    monkeypatch.setattr(automations, "TIME_TO_END_TASKS", timedelta(seconds=10))
     config = Pipeline.open(Project(tmp_path / "project", name="watched", monitor={"retrain": False}).config)
     with get_client(sync_client=True) as client:
         automations.set_automations(client, config.written, uuid4())

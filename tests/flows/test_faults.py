@@ -123,7 +123,8 @@ def test_a_truncated_file_waits_and_is_then_bad_input_that_is_not_retried(tmp_pa
         assert (failed.wait(), "Retry" in failed.log) == (2, False)
         assert "day-1.parquet is damaged or cut short" in failed.log.splitlines()[-1]
         assert re.match(
-            "# retrain: ads: failed\n\n.*cut short", newest_artifact(prefect_url, "retrain-ads")["data"]
+            "(?s)# retrain: ads: failed\n.*\nlogs/day-1.parquet is damaged or cut short",
+            newest_artifact(prefect_url, "retrain-ads")["data"],
         )
         path.write_bytes(whole)
         assert project.run("retrain")["promoted"]

@@ -43,9 +43,7 @@ def test_retraining_day_by_day(project, prefect_url):
     idle = project.run("retrain")
     assert (idle["version"], idle["promoted"], idle["reason"]) == (1, False, "no new data since the champion")
     assert (idle["rows"]["train"], idle["metrics"]["auc"]) == (0, first["metrics"]["auc"])
-    assert newest_artifact(prefect_url, "retrain-ads")["description"].startswith(
-        "nothing to do (the champion is version 1). No new data"
-    )
+    assert newest_artifact(prefect_url, "retrain-ads")["description"].endswith(": nothing to do")
 
     copy = project.add_day(1, click_log(DAY))
     assert find_new_data.fn(Pipeline.open(project.config)).reason == (
@@ -60,7 +58,7 @@ def test_retraining_day_by_day(project, prefect_url):
         1,
         800 + DAY,
     )
-    assert newest_artifact(prefect_url, "retrain-ads")["description"].startswith("rejected (version 2). AUC")
+    assert newest_artifact(prefect_url, "retrain-ads")["description"].endswith(": rejected, version 2")
 
     project.add_day(2)
     project.configure(promotion={"approval": "manual"})
@@ -70,17 +68,20 @@ def test_retraining_day_by_day(project, prefect_url):
         1,
         800 + 2 * DAY,
     )
+    report = newest_artifact(prefect_url, "retrain-ads")
+    assert "ctrflow promote ads 3" in report["data"]  # nothing is deployed, so there is no form to link to
+    assert project.run("retrain")["judged_before"]  # as a schedule's next tick does
     assert promote_by_hand("ads", None, False).version == 3
     with pytest.raises(ctrflow.InputError, match="waits for approval, so name one"):
         promote_by_hand("ads", None, False)
 
-    report, run = newest_artifact(prefect_url, "retrain-ads"), runs("ads")[-1]
+    run = runs("ads")[-1]
     assert report["data"].startswith("# retrain: ads, version 3: waiting")
     assert f"/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}?" in report["data"]
     assert f"| test/auc | {waiting['metrics']['auc']:.4g} |" in report["data"]
     tags = run.data.tags
     assert (
-        f"({prefect_url.removesuffix('/api')}/runs/flow-run/{report['flow_run_id']})"
+        f"({prefect_url.removesuffix('/api')}/v2/runs/flow-run/{report['flow_run_id']})"
         in tags["mlflow.note.content"]
     )
     assert (run.info.run_name, tags["ctrflow.continues"], tags["mlflow.source.name"]) == (
@@ -91,13 +92,13 @@ def test_retraining_day_by_day(project, prefect_url):
     assert {len(tags[f"ctrflow.{key}"]) for key in ("data_fingerprint", "config", "code")} == {64}
     query = {"logs": {"flow_run_id": {"any_": [report["flow_run_id"]]}}}
     assert "from version 1, with 2 new file(s)" in str(call_prefect(f"{prefect_url}/logs/filter", query))
-    assert wait_for(lambda: events(prefect_url, "ctrflow.approval"))[-1]["payload"]["version"] == 3
 
     project.add_day(3, click_log(50, start=3 * DAY))
     project.configure(model={"embedding_dim": 4})
     anew = project.start("retrain")
     assert (anew.result()["continues"], sum(anew.result()["rows"].values())) == (None, 3 * DAY + 50)
     assert "from scratch, on all files, since the config's model changed" in anew.log
+    assert [event["payload"]["version"] for event in events(prefect_url, "ctrflow.approval")] == [3]
 
 
 @pytest.mark.slow

@@ -118,17 +118,18 @@ def test_a_models_life(configure, home, monkeypatch, prefect_url):
     assert status()["champion"] == 3
 
     with sqlite3.connect(home / "prefect/prefect.db") as prefect:
-        assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Completed",)]
+        assert prefect.execute("SELECT state_name FROM flow_run").fetchall() == [("Rejected",)]
         assert prefect.execute("SELECT state_name FROM task_run").fetchall() == [("Completed",)] * 13
     runs = [(entry["state_name"], entry["parent_task_run_id"]) for entry in flow_runs(prefect_url, path)]
-    assert runs == [("Completed", None)] * 4
+    assert sorted(runs) == [(name, None) for name in ("Promoted", "Promoted", "Rejected", "Unchanged")]
 
 
 def check_report(result, server):
     artifact = newest_artifact(server, "gate-ads")
     with connect() as client:
         folder = client.get_run(client.get_model_version("ads", "2").run_id).info.artifact_uri
-    assert artifact["data"] == mlflow.artifacts.load_text(f"{folder}/gate/verdict.md")
+    title, _, rest = mlflow.artifacts.load_text(f"{folder}/gate/verdict.md").partition("\n")
+    assert artifact["data"].startswith(title) and artifact["data"].endswith(rest)
     assert artifact["data"].startswith("# Gate: ads, version 2: promoted")
     assert (
         Verdict.model_validate(mlflow.artifacts.load_dict(f"{folder}/gate/verdict.json")).checks
@@ -297,5 +298,5 @@ def test_a_prefect_server_and_a_calling_flow_are_honoured(configure, home, prefe
     create_registry()
     prefect.flow(lambda: ctrflow.run(config).version, name="nightly")()
     (ours,) = flow_runs(prefect_url, config)
-    assert (ours["state_name"], bool(ours["parent_task_run_id"])) == ("Completed", True)
+    assert (ours["state_name"], bool(ours["parent_task_run_id"])) == ("Promoted", True)
     assert not (home / "prefect").exists()

@@ -10,9 +10,11 @@ from sklearn.metrics import log_loss
 
 import ctrflow
 from ctrflow.data.splitting.clocks import DAY as SECONDS
+from ctrflow.registry.notes import LastRun
+from ctrflow.registry.versions import open_model
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
 from tests.flows.project import DAY, Project, events
-from tests.processes import wait_for
+from tests.processes import call_prefect, wait_for
 from tests.synthetic import click_log
 
 pytestmark = pytest.mark.slow
@@ -39,6 +41,12 @@ def told(server, notice):
     return wait_for(lambda: events(server, f"ctrflow.{notice}"))[0]["payload"]
 
 
+def newest_run(server):
+    """The name of its state, and whether it is tagged as needing attention."""
+    run = call_prefect(f"{server}/flow_runs/filter", {"sort": "START_TIME_DESC"})[0]
+    return run["state_name"], "needs-attention" in run["tags"]
+
+
 @pytest.fixture
 def project(tmp_path, prefect_url):
     (project := Project(tmp_path / "project", features=FEATURES)).add_day(0, day(0))
@@ -52,6 +60,10 @@ def test_a_leak_is_held_and_a_champion_that_learnt_it_is_replaced(project, prefe
         project.add_day(number, day(number, recent=lambda rows: rows["recent"] + rows["clicked"]))
     held = project.run("retrain")
     assert (held["outcome"], held["champion"]) == ("inconclusive", 1)
+    with open_model("ads") as model:
+        last = LastRun.read(model, "retrain")
+    assert (last.outcome, last.is_held, last.version) == ("inconclusive", True, held["version"])
+    assert newest_run(prefect_url) == ("Held", True)
     assert told(prefect_url, "held")["reason"].startswith('column "recent" alone has an AUC of 0.9')
 
     promote_by_hand("ads", held["version"], False)
@@ -101,6 +113,7 @@ def test_a_copy_sways_no_verdict_and_being_stuck_is_announced(project, prefect_u
         idle = project.run("retrain")
         assert (idle["outcome"], "stuck" in idle["reason"]) == ("unchanged", number == 4)
     assert "train on all files with `ctrflow run`" in told(prefect_url, "stuck")["reason"]
+    assert newest_run(prefect_url) == ("Stuck", True)
 
 
 def test_late_clicks_alone_are_learnt(project):

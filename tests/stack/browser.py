@@ -45,7 +45,8 @@ def sign_in(page, link):
 
 
 def start_from_the_form(page, prefect, flow):
-    """Returns once the run has completed."""
+    """Returns once the run has promoted its version."""
+    assert "/v2/" in page.url  # signing in leads to the current interface
     page.get_by_role("link", name="Deployments").first.click()
     expect(page.get_by_role("row").filter(has_text="ctrflow-retrain")).to_contain_text("At 03:00 AM")
     picture(page, "deployments")
@@ -54,11 +55,16 @@ def start_from_the_form(page, prefect, flow):
     page.get_by_role("menuitem", name=re.compile("custom", re.I)).click()
     expect(page.get_by_text("The path of the pipeline's YAML file")).to_be_visible()
     expect(page.get_by_role("textbox", name="config")).to_have_value(re.compile(r"ads\.yaml$"))
+    return submit(page, prefect, "Promoted")
+
+
+def submit(page, prefect, outcome):
+    """Submits the open run form. Returns the run's id once its page shows that it has ended in `outcome`."""
     with page.expect_response(re.compile("create_flow_run")) as created:
         page.get_by_role("button", name="Submit").click()
     run = created.value.json()["id"]
     page.goto(f"{prefect}/v2/runs/flow-run/{run}")
-    expect(page.get_by_text(re.compile("^(Completed|Failed|Crashed)$")).first).to_have_text("Completed")
+    expect(page.get_by_text(re.compile(f"^({outcome}|Failed|Crashed)$")).first).to_have_text(outcome)
     return run
 
 
@@ -68,12 +74,12 @@ def follow_the_report_to_mlflow(page, run, version):
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_role("link", name=re.compile("retrain-ads")).first.click()
     expect(page.get_by_role("heading", name=f"retrain: ads, version {version}: promoted")).to_be_visible()
-    picture(page, "report")
     page.goto(page.get_by_role("link", name="Open its run in MLflow").get_attribute("href"))
     expect(page.get_by_role("link", name="ctrflow-retrain")).to_have_attribute("href", re.compile(run))
     its_run = page.url
     page.goto(page.get_by_role("link", name="ctrflow-retrain").get_attribute("href"))
-    expect(page.get_by_text("Completed").first).to_be_visible()
+    expect(page.get_by_text("Promoted", exact=True).first).to_be_visible()
+    assert "/v2/" in page.url and "V1 UI will be removed" not in page.content()
 
     page.goto(its_run.replace("?", "/artifacts/plots/roc.png?"))
     page.wait_for_function(

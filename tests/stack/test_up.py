@@ -201,8 +201,10 @@ def test_drift_starts_a_retrain_and_failures_promotions_and_rollbacks_are_notifi
             assert project.run("monitor")["drifted"]
         (failure,) = wait_for(lambda: texts)
         assert failure.startswith("ads: ctrflow-retrain failed")
-        assert f'{path} has no column "clicked"' in failure
-        assert f"{up.prefect}/runs/flow-run/{up.runs('retrain', 'FAILED')[0]['id']}" in failure
+        assert f'\nlogs/{path.name} has no column "clicked"' in failure
+        (failed,) = up.runs("retrain", "FAILED")
+        assert failure.endswith(f"{up.prefect}/v2/runs/flow-run/{failed['id']}")
+        assert failed["name"] == "ads"  # no person has named an automation's run
 
         unfinished.unlink()
         project.add_day(1)
@@ -216,14 +218,15 @@ def test_drift_starts_a_retrain_and_failures_promotions_and_rollbacks_are_notifi
             patch.setenv("PREFECT_API_URL", up.api.replace("127.0.0.1", "localhost"))
             assert forks.ctrflow("promote", "ads", 2).returncode == 0
         assert wait_for(lambda: texts[3:])[0].startswith("ads: version 2 is the champion")
+        assert texts[3].endswith(f"{up.prefect}/v2/artifacts/key/champion-ads")  # a command has no run
         drifts = call(f"{up.api}/events/filter", {"filter": {"event": {"name": ["ctrflow.drift"]}}})[1]
         assert (drifts["total"], len(up.runs("retrain", "FAILED", "COMPLETED", "RUNNING"))) == (2, 3)
         assert secret not in str(texts)
 
-        wait_for(lambda: "rollback of ads: done. Version 1 is the champion" in up.output)
+        wait_for(lambda: "rollback of ads: rolled back. Version 1 is the champion" in up.output)
         assert up.output.count('From the server of ads: Warning: the model has no column "usr".') == 1
         assert f"From the worker: Warning: {unfinished} seems to be still being written" in up.output
-        assert f'retrain of ads: failed. {path} has no column "clicked"' in up.output
+        assert f'retrain of ads: failed. logs/{path.name} has no column "clicked"' in up.output
 
 
 def test_killed_services_are_restarted_and_the_dead_workers_runs_are_ended(project, built, tmp_path):
