@@ -26,7 +26,6 @@ def page():
 
 
 def follow(page, title):
-    """Reports open their links in a new tab."""
     page.goto(page.get_by_role("link", name=title).get_attribute("href"))
 
 
@@ -38,8 +37,8 @@ def open_report(page, up, run, key):
     page.goto(f"{up.prefect}/v2/runs/flow-run/{run}")
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_role("link", name=re.compile(key)).first.click()
-    expect(page.get_by_text("This is how things stood at")).to_be_visible()
-    return page.locator("body").inner_text()
+    expect(report := page.get_by_test_id("markdown-display")).to_contain_text("This is how things stood at")
+    return wait_for(report.text_content, 20, pause=0.5)  # it is empty while the page draws it again
 
 
 def test_a_waiting_version_is_approved_and_a_failed_run_is_understood_from_their_reports(page, tmp_path):
