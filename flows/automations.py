@@ -38,7 +38,7 @@ _WITHOUT_HEARTBEATS = (
     "Scheduled",
     "AwaitingRetry",
 )
-_SUBJECTS: dict[Notice, str] = {
+_SUBJECTS = {
     "failure": "{{ flow.name }} {{ flow_run.state.name|lower }}",
     "promotion": "version {{ event.payload.version }} is the champion",
     "approval": "version {{ event.payload.version }} waits for approval",
@@ -46,6 +46,8 @@ _SUBJECTS: dict[Notice, str] = {
     "drift": "drift",
     "held": "version {{ event.payload.version }} is held: the data looks wrong",
     "stuck": "retraining is stuck",
+    "errors": "too many requests fail",
+    "ab_test": "the A/B test of version {{ event.payload.version }} has a result",
 }
 
 
@@ -141,7 +143,7 @@ def _on(notice: Notice, config: Config) -> EventTrigger:
     if notice == "failure":
         return EventTrigger(**_of_runs(config), expect={f"{_RUN}Failed", f"{_RUN}Crashed"})
     # After a trigger has fired, Prefect ignores its events until the end of the window `within`.
-    rest = timedelta(seconds=config.monitor.cool_down.seconds if notice == "drift" else 0)
+    rest = timedelta(seconds=config.monitor.cool_down.seconds if notice in ("drift", "errors") else 0)
     return EventTrigger(
         match={"prefect.resource.id": resource(config.name)}, expect={f"ctrflow.{notice}"}, within=rest
     )

@@ -190,7 +190,7 @@ def test_a_late_column_does_not_make_each_run_open_every_file(tmp_path, monkeypa
     ("limit", "message"), [(0, "row 5, column x"), (1, "first is .*row 5,.* last is .*row 61")]
 )
 def test_the_first_bad_row_is_named_though_a_later_batch_is_malformed(tmp_path, monkeypatch, limit, message):
-    monkeypatch.setattr(read_lines, "__defaults__", (500, None, 0))
+    monkeypatch.setattr(read_lines, "__defaults__", (500, None, 0, None))
     (tmp_path / "log").write_bytes(text(changed({4: [1_700_000_000, 1, "u", "oops"], 60: [1, 2]})))
     with pytest.raises(InputError, match=message):
         split_data(Source.open(DataConfig(path="log", label="y", max_bad_rows=limit), tmp_path), COLUMNS)

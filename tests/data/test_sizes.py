@@ -132,7 +132,7 @@ def test_inits_sample_of_long_rows_is_small_and_spread_over_the_file(tmp_path, m
 def test_a_file_that_expands_to_nothing_is_refused_before_its_end(tmp_path, monkeypatch, start, line):
     monkeypatch.setattr(text, "MAX_EMPTY_LINES", 1000)
     monkeypatch.setattr(text, "MAX_EMPTY_BYTES", 100_000)
-    monkeypatch.setattr(text.read_lines, "__defaults__", (1 << 16, None, 0))
+    monkeypatch.setattr(text.read_lines, "__defaults__", (1 << 16, None, 0, None))
     (tmp_path / "a.gz").write_bytes(gzip.compress(start + line * (2_000_000 // len(line))) + b"damaged")
     with pytest.raises(InputError, match=r"a\.gz is almost empty.*Remove those lines"):
         batches(tmp_path / "a.gz", [ID])
