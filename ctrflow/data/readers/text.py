@@ -60,7 +60,7 @@ def read_lines(
         except UnicodeError as error:
             if isinstance(error, UnicodeEncodeError) and (line := before + block.count("\n", 0, error.start)):
                 bad = InputError(f"{file}, line {line + 1}: the text {fault}.", Remedy.with_keys(_NAME_IT))
-                is_last_character = error.end == len(error.object) and not block.endswith("\n")
+                is_last_character = error.end == len(block)  # so the block has no line end
                 raise (as_cut_short(bad) if is_last_character else bad) from None
             if isinstance(error, UnicodeDecodeError) and error.reason in _HALF_A_CHARACTER:
                 raise as_cut_short(InputError(f"{file} ends in the middle of a character.")) from None
