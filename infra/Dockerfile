@@ -1,4 +1,4 @@
-# One image for the worker, the model server, Prefect and MLflow. Build it from the project's root:
+# The whole product: the worker, Prefect, MLflow, and a model server that can use a GPU. Build it from the project's root:
 #   docker build -f infra/Dockerfile -t ctrflow .
 # torch's wheel brings CUDA's libraries, so the host needs only the driver and NVIDIA's container toolkit.
 ARG BASE=python:3.11-slim-bookworm
@@ -13,7 +13,7 @@ COPY . /source
 RUN python3.11 -m venv /opt/ctrflow \
     && /opt/ctrflow/bin/pip install --no-cache-dir -c /source/infra/constraints.txt "/source[delta,iceberg,nvtabular,sql,team]" \
     && useradd --create-home --uid 1000 ctrflow \
-    && install -d -o ctrflow /state
+    && install -d -o ctrflow /state /traffic
 
 ENV PATH=/opt/ctrflow/bin:$PATH \
     CTRFLOW_HOME=/state \

@@ -4,7 +4,7 @@ name: ctrflow
 
 x-image: &image
   image: ctrflow
-  pull_policy: never # the service `buckets` builds it
+  pull_policy: never # the service `buckets` builds this image, and `server` builds its own
   init: true
   restart: unless-stopped
 
@@ -21,13 +21,14 @@ x-registry: &registry
   MLFLOW_TRACKING_USERNAME: admin
   MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD:?}
 
-x-clients: &clients
-  <<: *registry
-  PREFECT_API_URL: http://prefect:4200/api
-  PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
-  # Where a browser finds the two dashboards, for the links between them.
+x-links: &links # where a browser finds the two dashboards
   PREFECT_UI_URL: http://127.0.0.1:4200
   CTRFLOW_MLFLOW_UI_URL: http://127.0.0.1:5000
+
+x-clients: &clients
+  <<: [*registry, *links]
+  PREFECT_API_URL: http://prefect:4200/api
+  PREFECT_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?}
 
 x-health-check: &health-check {interval: 5s, timeout: 5s, retries: 60}
 
@@ -142,9 +143,13 @@ services:
 
   server: # it needs no other service to start, since it keeps the last version that served
     <<: *image
+    image: ctrflow-serving
+    build: {context: .., dockerfile: infra/serving.Dockerfile}
     command: [ctrflow, serve, "${MODEL:-ads}", --host=0.0.0.0, --port=8000, --wait]
+    hostname: server # which names its file in /traffic
+    stop_grace_period: 40s # the server gives its workers 30 s to end
     environment:
-      <<: *registry
+      <<: [*registry, *links]
       CTRFLOW_TOKEN: ${CTRFLOW_TOKEN:?}
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     volumes: [server:/state]

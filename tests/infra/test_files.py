@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from ctrflow.serving.runtime.worker_pool import EXIT_SECONDS
 from tests.infra.files import INFRA, SECRETS, compose
+from tests.infra.images import DOCKERFILES
 from tests.processes import call, program, serving
 
 
@@ -29,15 +31,24 @@ def test_compose_needs_every_secret_and_publishes_only_on_loopback():
         assert name in refusal.value.stderr
 
 
-def test_one_service_builds_the_image_and_no_other_pulls_it():
-    ours = [service for service in compose().values() if service["image"] == "ctrflow"]
-    policies = sorted(("build" in service, service["pull_policy"]) for service in ours)
-    assert policies == [(False, "never")] * 5 + [(True, "never")]
+def test_one_service_builds_each_image_and_no_other_pulls_it():
+    ours = [service for service in compose().values() if service["image"].startswith("ctrflow")]
+    assert {service["pull_policy"] for service in ours} == {"never"}
+    built = sorted(
+        (service["image"], service["build"]["dockerfile"]) for service in ours if "build" in service
+    )
+    assert built == [(image, f"infra/{file.name}") for image, file in DOCKERFILES.items()]
+    assert {service["image"] for service in ours} == set(DOCKERFILES)
 
 
-def test_the_dockerfile():
+def test_compose_lets_the_server_finish_its_requests():
+    assert int(compose()["server"]["stop_grace_period"].removesuffix("s")) > EXIT_SECONDS
+
+
+@pytest.mark.parametrize("image", DOCKERFILES)
+def test_the_dockerfile(image):
     done = subprocess.run(
-        [program("dockerfile-utils"), "lint", INFRA / "Dockerfile"], capture_output=True, text=True
+        [program("dockerfile-utils"), "lint", DOCKERFILES[image]], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (0, "")
 

@@ -1,17 +1,9 @@
-"""The services of infra/compose.yaml as local processes: its own commands and variables, with each
-container's address put on loopback. PostgreSQL and SeaweedFS are real, and no two services share a folder.
-"""
+"""A team's work on the services of infra/compose.yaml, which team.py starts without containers."""
 
-import base64
 import io
-import os
-import re
 import shutil
-import signal
 import subprocess
-import sys
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -23,118 +15,12 @@ from ctrflow.data.sources.urls import without_secrets
 from ctrflow.flows.api import find_all
 from ctrflow.serving.live.store import STORE, StoreDown, open_store
 from ctrflow.serving.live.valkey import ValkeyStore
-from tests.infra.files import INFRA, SECRETS, compose
-from tests.processes import call, call_prefect, free_port, is_listening, program, wait_for
+from tests.infra.files import INFRA, SECRETS
+from tests.infra.team import LOGIN, TOKEN, Team
+from tests.processes import call, call_prefect, is_listening, program, wait_for
 from tests.processes import ctrflow as run_command
 from tests.serving.live.stores import is_answering
 from tests.synthetic import click_log
-from tests.tables import postgres_server
-
-PORTS = {"postgres": 5432, "s3": 8333, "prefect": 4200, "mlflow": 5000, "server": 8000, "valkey": 6379}
-LOGIN = {
-    "Authorization": "Basic " + base64.b64encode(f"admin:{SECRETS['PREFECT_PASSWORD']}".encode()).decode()
-}
-
-
-class Team:
-    def __init__(self, folder, stack):
-        self.folder, self._stack, self._services = folder, stack, compose()
-        self.ports = {name: free_port() for name in PORTS}
-        self.pipelines = shutil.copytree(INFRA / "pipelines", folder / "pipelines")
-        self.api = f"http://127.0.0.1:{self.ports['prefect']}/api"
-
-    def local(self, text):
-        ports = {str(port): self.ports[name] for name, port in PORTS.items()}
-        text = re.sub(rf"\b({'|'.join(PORTS)})(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
-        text = re.sub(rf"\b({'|'.join(ports)})\b", lambda port: str(ports[port[0]]), text)
-        text = text.replace("/etc/", f"{INFRA}/").replace("$$", "$")
-        return text.replace("/pipelines", str(self.pipelines)).replace("=/data", "=.")
-
-    def environment(self, service):
-        (own := self.folder / service).mkdir(exist_ok=True)
-        image = {
-            "HOME": str(own),
-            "CTRFLOW_HOME": str(own),
-            "PREFECT_UI_ENABLED": "false",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
-        image["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        return (
-            os.environ | image | {k: self.local(v) for k, v in self._services[service]["environment"].items()}
-        )
-
-    def start(self, service, before=(), after=()):
-        command = [*before, *map(self.local, self._services[service]["command"]), *after]
-        return self._start(service, command, env=self.environment(service), cwd=self.folder / service)
-
-    def start_store(self):
-        inner = [
-            f"-{part}.port{kind}={free_port()}"
-            for part in ("master", "volume", "filer")
-            for kind in ("", ".grpc")
-        ]
-        options = [*inner, f"-s3.port.grpc={free_port()}", "-volume.minFreeSpace=0", "-volume.max=50"]
-        self.start("s3", [program("weed")], options)
-
-    def wait_for_buckets(self):
-        wait_for(lambda: is_listening(self.ports["s3"]) and self.start("buckets").wait() == 0)
-
-    def start_postgres(self):
-        self._stack.enter_context(postgres_server(SECRETS["POSTGRES_PASSWORD"], self.ports["postgres"]))
-        address = ["-h", "127.0.0.1", "-p", str(self.ports["postgres"])]
-        self._login = {
-            "args": [*address, "-U", "ctrflow"],
-            "env": {"PGPASSWORD": SECRETS["POSTGRES_PASSWORD"]},
-        }
-        self.sql("psql", "-f", INFRA / "databases.sql", "postgres")
-
-    def sql(self, tool, *words):
-        return subprocess.check_output(
-            [program(tool), *self._login["args"], *words], env=self._login["env"], text=True
-        )
-
-    def run(self, flow, **parameters):
-        deployment = call_prefect(f"{self.api}/deployments/name/ctrflow-{flow}/ads", None, LOGIN)["id"]
-        run = call_prefect(
-            f"{self.api}/deployments/{deployment}/create_flow_run", {"parameters": parameters}, LOGIN
-        )["id"]
-
-        def ended():
-            state = call_prefect(f"{self.api}/flow_runs/{run}", None, LOGIN)["state"]
-            return state if state["type"] in ("COMPLETED", "FAILED", "CRASHED") else None
-
-        assert (state := wait_for(ended, 400, pause=0.5))["type"] == "COMPLETED", state["message"]
-        return call_prefect(f"{self.api}/artifacts/{flow}-ads/latest", None, LOGIN)["data"]
-
-    def deployments(self):
-        found = call_prefect(f"{self.api}/deployments/filter", {}, LOGIN)
-        keys = ("name", "parameters", "tags", "work_pool_name", "work_queue_name", "pull_steps", "flow_id")
-        return {d["entrypoint"]: [*map(d.get, keys), [s["schedule"] for s in d["schedules"]]] for d in found}
-
-    def _start(self, service, command, **options):
-        with (self.folder / f"{service}.log").open("a") as log:
-            process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
-        self._stack.callback(_end, process, signal.SIGKILL)
-        return process
-
-
-def _end(process, number):
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, number)
-    process.wait()
-
-
-@pytest.fixture
-def team(tmp_path):
-    with ExitStack() as stack:
-        team = Team(tmp_path, stack)
-        team.start_store()
-        team.start_postgres()
-        team.start("prefect")
-        team.start("mlflow", after=["--workers=1"])
-        team.wait_for_buckets()
-        wait_for(lambda: is_listening(team.ports["prefect"]) and is_listening(team.ports["mlflow"]))
-        yield team
 
 
 def test_the_teams_valkey_asks_for_the_token_and_keeps_events_through_a_kill(tmp_path, monkeypatch):
@@ -143,13 +29,13 @@ def test_the_teams_valkey_asks_for_the_token_and_keeps_events_through_a_kill(tmp
         team = Team(tmp_path, stack)
         monkeypatch.setenv(STORE, url := team.environment("server")[STORE])
         for starts in (1, 2):
-            valkey = team.start("valkey")
+            team.start("valkey")
             wait_for(lambda: is_answering(open_store("ads", None)))
             open_store("ads", None).append(b"event", 0)
             assert len(open_store("ads", None).read(0)) == starts
             with pytest.raises(StoreDown, match=f"with the password, in {STORE}"):
                 ValkeyStore(without_secrets(url), "ads").marks()
-            _end(valkey, signal.SIGKILL)
+            team.stop("valkey")
 
 
 @pytest.mark.slow
@@ -172,12 +58,8 @@ def test_a_delta_table_in_the_teams_store(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team, monkeypatch):
-    import s3fs
-
-    keys = {"key": SECRETS["AWS_ACCESS_KEY_ID"], "secret": SECRETS["AWS_SECRET_ACCESS_KEY"]}
-    store = s3fs.S3FileSystem(
-        endpoint_url=f"http://127.0.0.1:{team.ports['s3']}", use_listings_cache=False, **keys
-    )
+    team.start_backends("prefect", "mlflow")
+    store = team.s3()
     with (team.pipelines / "ads.yaml").open("a") as config:
         config.write("promotion: {margin: 8%}\nclean: {after: 1s, versions: 0}\nmodel: {embedding_dim: 8}\n")
     create = f"http://127.0.0.1:{team.ports['mlflow']}/api/2.0/mlflow/registered-models/create"
@@ -186,15 +68,11 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     deployed = team.deployments()
     with temporary_settings({"api.auth_string": f"admin:{SECRETS['PREFECT_PASSWORD']}"}):
         assert len(find_all(team.api, "deployments", {})) == 9  # as `ctrflow up` asks a team's server
-    for deployment in call_prefect(f"{team.api}/deployments/filter", {}, LOGIN):  # unpaused, one might fire
-        call_prefect(f"{team.api}/deployments/{deployment['id']}/pause_deployment", {}, LOGIN)
+    team.pause_schedules()
     monkeypatch.setenv("PREFECT_WORKER_QUERY_SECONDS", "1")
     team.start("worker")
     team.start("server", after=["--workers=1"])
-    server, token = (
-        f"http://127.0.0.1:{team.ports['server']}",
-        {"Authorization": f"Bearer {SECRETS['CTRFLOW_TOKEN']}"},
-    )
+    server = f"http://127.0.0.1:{team.ports['server']}"
 
     def wait_until_served(version):
         wait_for(lambda: is_listening(team.ports["server"]))
@@ -216,7 +94,7 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
 
     team.run("score", data="s3://logs/ads/day-1.parquet", output="s3://logs/scores/a.parquet")
     scores = pq.read_table(io.BytesIO(store.cat("logs/scores/a.parquet")))["score"]
-    answer = call(f"{server}/invocations", {"dataframe_records": log[:50].to_pylist()}, token)[1]
+    answer = call(f"{server}/invocations", {"dataframe_records": log[:50].to_pylist()}, TOKEN)[1]
     np.testing.assert_allclose(answer["predictions"], scores[:50], atol=1e-6)
 
     team.run("rollback")
