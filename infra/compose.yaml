@@ -134,7 +134,7 @@ services:
     <<: *image
     command: [prefect, worker, start, --pool=gpu, --type=process, --install-policy=never]
     environment: *clients
-    volumes: ["${PIPELINES:-./pipelines}:/pipelines:ro", worker:/state]
+    volumes: ["${PIPELINES:-./pipelines}:/pipelines:ro", worker:/state, traffic:/traffic]
     depends_on:
       deploy: {condition: service_completed_successfully}
       mlflow: {condition: service_healthy}
@@ -145,14 +145,14 @@ services:
     <<: *image
     image: ctrflow-serving
     build: {context: .., dockerfile: infra/serving.Dockerfile}
-    command: [ctrflow, serve, "${MODEL:-ads}", --host=0.0.0.0, --port=8000, --wait]
+    command: [ctrflow, serve, "${MODEL:-ads}", --host=0.0.0.0, --port=8000, --traffic=/traffic, --wait]
     hostname: server # which names its file in /traffic
     stop_grace_period: 40s # the server gives its workers 30 s to end
     environment:
       <<: [*registry, *links]
       CTRFLOW_TOKEN: ${CTRFLOW_TOKEN:?}
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
-    volumes: [server:/state]
+    volumes: [server:/state, traffic:/traffic] # the worker's monitor reads the history of requests in /traffic
 
   prometheus:
     image: prom/prometheus:v2.42.0
@@ -167,4 +167,4 @@ services:
 secrets:
   token: {environment: CTRFLOW_TOKEN}
 
-volumes: {postgres: {}, s3: {}, valkey: {}, mlflow: {}, worker: {}, server: {}, prometheus: {}}
+volumes: {postgres: {}, s3: {}, valkey: {}, mlflow: {}, worker: {}, server: {}, traffic: {}, prometheus: {}}

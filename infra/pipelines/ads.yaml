@@ -1,4 +1,4 @@
-# The pipeline that compose.yaml runs by default. Put your own columns here.
+# The pipeline that compose.yaml and the Kubernetes manifests run by default. Put your own columns here.
 name: ads
 data:
   path: s3://logs/ads/
@@ -8,6 +8,8 @@ features:
   dense: [price]
   categorical: [user, city]
   multi_hot: [tags]
+monitor:
+  traffic: /traffic        # the folder in which the servers keep their history of requests
 schedule:
   cron: "0 3 * * *"        # retrain
   monitor: "30 * * * *"

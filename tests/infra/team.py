@@ -1,5 +1,5 @@
 """The services of infra/compose.yaml as local processes: its own commands and variables, with each
-container's address put on loopback. PostgreSQL and SeaweedFS are real, and no two services share a folder.
+container's address put on loopback. PostgreSQL and SeaweedFS are real, and the services share only /traffic.
 """
 
 import base64
@@ -31,13 +31,18 @@ class Team:
         self._serving_install, self._processes = serving_install, {}
         self.ports = {name: free_port() for name in PORTS}
         self.pipelines = shutil.copytree(INFRA / "pipelines", folder / "pipelines")
+        (config := self.pipelines / "ads.yaml").write_text(self.local(config.read_text()))
         self.api = f"http://127.0.0.1:{self.ports['prefect']}/api"
 
     def local(self, text):
         ports = {str(port): self.ports[name] for name, port in PORTS.items()}
         text = re.sub(rf"\b({'|'.join(PORTS)})(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(rf"\b({'|'.join(ports)})\b", lambda port: str(ports[port[0]]), text)
-        text = text.replace("/etc/", f"{INFRA}/").replace("$$", "$")
+        text = (
+            text.replace("/etc/", f"{INFRA}/")
+            .replace("$$", "$")
+            .replace("/traffic", f"{self.folder}/traffic")
+        )
         return text.replace("/pipelines", str(self.pipelines)).replace("=/data", "=.")
 
     def environment(self, service):

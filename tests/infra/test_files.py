@@ -21,7 +21,7 @@ def test_compose_needs_every_secret_and_publishes_only_on_loopback():
     worker, server = (
         {volume["source"] for volume in services[name]["volumes"]} for name in ("worker", "server")
     )
-    assert not worker & server
+    assert worker & server == {"traffic"}
     for service in services.values():
         assert not any(secret in str(service["command"]) for secret in SECRETS.values())
         assert all(Path(v["source"]).exists() for v in service.get("volumes", []) if v["type"] == "bind")

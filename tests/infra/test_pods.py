@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from contextlib import ExitStack
 
 import pyarrow.parquet as pq
@@ -17,7 +16,8 @@ from tests.infra.team import TOKEN
 from tests.processes import call, wait_for
 
 LOGINS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "PREFECT_API_AUTH_STRING")
-CONFIG = news.SETTINGS | {"name": "ads", "data": news.SETTINGS["data"] | {"path": "s3://logs/ads/"}}
+DATA = news.SETTINGS["data"] | {"path": "s3://logs/ads/"}
+CONFIG = news.SETTINGS | {"name": "ads", "data": DATA, "cache": {"enabled": False}}
 
 
 @pytest.fixture
@@ -54,13 +54,15 @@ def test_the_pods_deploy_train_serve_and_restart_on_read_only_roots(team, cluste
     ) as client:
         assert client.is_server_ready()
     url, log = f"http://127.0.0.1:{server.port('http')}", news.DAYS[1][:200]
-    assert re.search(r"(?m)^ctrflow_workers 2\b", call(f"{url}/metrics", None, TOKEN)[1].decode())
+    wait_for(lambda: b"\nctrflow_workers 2.0" in call(f"{url}/metrics", None, TOKEN)[1])  # its CPU limit
 
     def score():
         return call(f"{url}/invocations", {"dataframe_records": news.as_requests(log)}, TOKEN)[1][
             "predictions"
         ]
 
+    page = call(f"{url}/", None, TOKEN)[1].decode()
+    assert all(f'href="https://{name}.example.com/' in page for name in ("prefect", "mlflow"))
     before = score()
     assert call(f"{url}/events", {"dataframe_records": log.to_pylist()}, TOKEN)[0] == 200
     assert (after := score()) != before
@@ -70,6 +72,7 @@ def test_the_pods_deploy_train_serve_and_restart_on_read_only_roots(team, cluste
 
     # New pods find the events and the last good version on their volumes, even if MLflow is gone.
     assert [pod.stop() for pod in (server, store)] == [0, 0]
+    assert worker.run("ls", "/traffic/ads").stdout.split() == ["ctrflow-server-0.sqlite"]
     team.stop("mlflow")
     for pod in (store, server):
         pod.start()

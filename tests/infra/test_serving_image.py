@@ -135,7 +135,7 @@ def test_it_serves_live_features_and_a_canary_from_mlflow_s3_and_valkey(team, ne
         (200, "1"),
         (200, "2"),
     }
-    for page in ("/docs", "/openapi.json", "/metrics"):
+    for page in ("/", "/docs", "/docs/swagger-ui-bundle.js", "/openapi.json", "/metrics"):
         assert call(url + page, None, TOKEN)[0] == 200, page
     ctrflow("promote", "ads", "2")
     wait_until_served("2")

@@ -3,6 +3,7 @@
 import io
 import shutil
 import subprocess
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -15,6 +16,7 @@ from ctrflow.data.sources.urls import without_secrets
 from ctrflow.flows.api import find_all
 from ctrflow.serving.live.store import STORE, StoreDown, open_store
 from ctrflow.serving.live.valkey import ValkeyStore
+from ctrflow.serving.observability.traffic_history import TrafficHistory
 from tests.infra.files import INFRA, SECRETS
 from tests.infra.team import LOGIN, TOKEN, Team
 from tests.processes import call, call_prefect, is_listening, program, wait_for
@@ -76,7 +78,7 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
 
     def wait_until_served(version):
         wait_for(lambda: is_listening(team.ports["server"]))
-        wait_for(lambda: call(f"{server}/health")[1]["version"] == str(version))
+        wait_for(lambda: call(f"{server}/health")[1].get("version") == str(version))
 
     for day in range(2):
         pq.write_table(log := click_log(seed=day, start=4000 * day), file := io.BytesIO())
@@ -96,6 +98,13 @@ def test_a_team_trains_retrains_scores_and_serves_through_postgresql_and_s3(team
     scores = pq.read_table(io.BytesIO(store.cat("logs/scores/a.parquet")))["score"]
     answer = call(f"{server}/invocations", {"dataframe_records": log[:50].to_pylist()}, TOKEN)[1]
     np.testing.assert_allclose(answer["predictions"], scores[:50], atol=1e-6)
+
+    # The monitor finds the refused requests in the one folder that it shares with the server.
+    assert {call(f"{server}/invocations", {"inputs": {"price": [1]}}, TOKEN)[0] for _ in range(20)} == {400}
+    wait_for(lambda: TrafficHistory("ads", team.folder / "traffic").summary(time.time() - 3600).errors == 20)
+    assert "errors" in team.run("monitor").splitlines()[0]
+    page = call(f"{server}/", None, TOKEN)[1].decode()
+    assert all(f'href="http://127.0.0.1:{team.ports[name]}/' in page for name in ("prefect", "mlflow"))
 
     team.run("rollback")
     assert "Deleted version 2," in team.run("clean")
