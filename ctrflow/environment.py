@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib.util
 import os
 import urllib.request
 from pathlib import Path
@@ -19,6 +20,11 @@ _NO_TELEMETRY = {
 def home() -> Path:
     """Returns the absolute path of CTRFLOW_HOME, the folder that holds all of ctrflow's state."""
     return Path(os.environ.get("CTRFLOW_HOME") or DEFAULT_HOME).expanduser().resolve()
+
+
+def is_serving_install() -> bool:
+    """Whether this install has only the server's requirements, as the serving image does."""
+    return importlib.util.find_spec("prefect") is None
 
 
 def make_private_folder(folder: Path) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 import ctrflow
 from ctrflow.cli import summary
+from ctrflow.environment import is_serving_install
 
 if TYPE_CHECKING:
     from ctrflow.config.data import FileFormat
@@ -228,10 +229,13 @@ def rollback(name: str, challenger: bool) -> None:
 
 def _tell(name: str, move: "AliasMove") -> None:
     """Prints a promotion or a rollback, and announces it to Prefect."""
-    from ctrflow.flows.launch import announce_move
-
     print(f"{move.reason[0].upper()}{move.reason[1:]}.", flush=True)
-    announce_move(name, move)
+    if not is_serving_install():
+        from ctrflow.flows.launch import announce_move
+
+        announce_move(name, move)
+    elif move.notice:
+        log.warning("Warning: no notification is sent, since this install has no Prefect.")
 
 
 def _location(data: str, query: str | None, catalog: str | None) -> "Location":

@@ -12,7 +12,7 @@ from typing import Any
 from ctrflow.cli import commands
 from ctrflow.cli.arguments import parse
 from ctrflow.cli.bars import close_bars, showing_bars
-from ctrflow.environment import DEFAULT_HOME, home, skip_full_collections
+from ctrflow.environment import DEFAULT_HOME, home, is_serving_install, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.warning_feed import feed_warnings_to_up
 
@@ -51,6 +51,15 @@ def _run(options: dict[str, Any]) -> int:
         message = error.message("flags") if isinstance(error, InputError) and has_format_flags else str(error)
         print(f"ctrflow: {without_secrets(message)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except ModuleNotFoundError as error:
+        if not is_serving_install():
+            raise
+        print(
+            f"ctrflow: This command needs the package {error.name}, and this install has only what the model "
+            "server needs. Run the command in the full image, or in a full install.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

@@ -1,5 +1,6 @@
 """How a server is set up. Each field but the token is a flag of `ctrflow serve`."""
 
+import importlib.util
 import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -46,6 +47,8 @@ class ServerSettings(Record):
             )
         if self.token and self.no_auth:
             raise ValueError(f"--no-auth was given, but {TOKEN} is set. Drop one of the two")
+        if self.device == "cuda" and importlib.util.find_spec("torch") is None:
+            raise ValueError("--device cuda needs torch. Use the full image, or a full install")
         if self.gpu_percent is not None and self.device != "cuda":
             raise ValueError("--gpu-percent needs --device cuda")
         if self.canary_key and not self.canary:
