@@ -134,7 +134,7 @@ def retrain_flow(registry: Registry) -> Iterator[Callable[[str], Any]]:
         "run_flow": lambda config, work: work(Pipeline.open(config)),
         "open_model": lambda name: nullcontext(registry),
         "register_bundle": registry.register,
-        "announce": lambda notice, *details: registry.notices.append(notice),
+        "announce": lambda notice, *details: registry.notices.append(notice) or True,
         "provenance": lambda pipeline: {},
         "export_dense_part": _trace_dense_part,
         "in_threads": lambda function, items, most=None: map(function, items),

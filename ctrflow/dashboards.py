@@ -4,10 +4,13 @@
 """
 
 import fcntl
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import ClassVar
+from urllib.parse import quote, urlsplit
+from uuid import UUID
 
 from ctrflow.environment import home
 from ctrflow.errors import InputError
@@ -37,7 +40,15 @@ class Dashboards(StoredRecord):
 
 def prefect_page(dashboard: str, path: str) -> str:
     """The address of a page, such as `runs/flow-run/ID`, in the current interface of Prefect's dashboard."""
-    return f"{dashboard.rstrip('/')}/v2/{path}"
+    root = dashboard.rstrip("/").removesuffix("/v2")
+    is_cloud = (urlsplit(root).hostname or "").endswith(".prefect.cloud")  # which has only one interface
+    return f"{root}/{path}" if is_cloud else f"{root}/v2/{path}"
+
+
+def form_page(dashboard: str, deployment: UUID, parameters: Mapping[str, object] | None = None) -> str:
+    """The address of the form that runs a deployment. It shows `parameters` in place of the deployment's."""
+    page = prefect_page(dashboard, f"deployments/deployment/{deployment}/run")
+    return f"{page}?parameters={quote(json.dumps(parameters), safe='')}" if parameters else page
 
 
 def mlflow_ui_url(dashboards: Dashboards) -> str:

@@ -38,7 +38,7 @@ _WITHOUT_HEARTBEATS = (
     "Scheduled",
     "AwaitingRetry",
 )
-_SUBJECTS = {
+_SUBJECTS: dict[Notice, str] = {
     "failure": "{{ flow.name }} {{ flow_run.state.name|lower }}",
     "promotion": "version {{ event.payload.version }} is the champion",
     "approval": "version {{ event.payload.version }} waits for approval",

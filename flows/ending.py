@@ -22,11 +22,11 @@ from ctrflow.flows.naming import flow_name, model_name
 from ctrflow.flows.states import completed_state, tag_run
 from ctrflow.registry.amending import run_of
 from ctrflow.registry.client import connect
-from ctrflow.registry.notes import LastRun
+from ctrflow.registry.notes import Deployments, LastRun
 from ctrflow.registry.tracking import Point, RunIds, RunLog, log_run, operations_experiment
 from ctrflow.registry.versions import NoSuchModel, open_model
 from ctrflow.tasks.champion_card import update_champion_card
-from ctrflow.tasks.links import flow_run_url
+from ctrflow.tasks.links import deployment_id, flow_run_url
 from ctrflow.tasks.names import PREFIX
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.provenance import FLOW_RUN, provenance
@@ -35,6 +35,7 @@ from ctrflow.tasks.results import Result, RunResult
 from ctrflow.tasks.run_report import for_dashboard, leave_failure_report, leave_report
 
 R = TypeVar("R", bound=Result)
+_LINKED_FLOWS = ("train", "retrain", "promote", "rollback")  # the status page links to their forms
 
 
 def end_with_result(result: R, pipeline: Pipeline | None) -> State[R]:
@@ -95,6 +96,9 @@ def _note_end(name: str, flow: str, last: LastRun) -> None:
     """Note a run's end on its model, if that is registered, and bring the champion's card up to date."""
     with not_fatal("the run's outcome", "the registry"), suppress(NoSuchModel), open_model(name) as model:
         last.write(model, flow)
+        ids = {linked: found for linked in _LINKED_FLOWS if (found := deployment_id(linked, name))}
+        if ids and Deployments(ids=ids) != Deployments.read(model):
+            Deployments(ids=ids).write(model)
     update_champion_card(name)
 
 

@@ -1,6 +1,5 @@
 """The monitor's look at a canary: measuring the A/B test, announcing its outcome, and promoting a winner."""
 
-import logging
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -9,7 +8,6 @@ from typing import NamedTuple
 from ctrflow.config.operations import AbTestConfig
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.values.columns import label_columns
-from ctrflow.errors import CtrflowError
 from ctrflow.evaluation.ab_test.measuring import Contenders, measure_ab_test
 from ctrflow.evaluation.ab_test.result import METRIC_NAMES, AbTest
 from ctrflow.evaluation.drift.request_labels import RequestLabels
@@ -17,9 +15,7 @@ from ctrflow.evaluation.drift.window import files_so_far, written_within
 from ctrflow.registry.versions import CHALLENGER, RegisteredModel, open_model
 from ctrflow.serving.status.monitor_notes import AbTestNote
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.reporting import announce
-
-log = logging.getLogger(__name__)
+from ctrflow.tasks.reporting import announce, not_fatal
 
 
 class JudgedTest(NamedTuple):
@@ -49,11 +45,8 @@ def judge_canary(pipeline: Pipeline, champion: int, files: Sequence[DataFile]) -
         return None
     with open_model(pipeline.name) as model:
         judged = act_on(test, model, config.ab_test)
-    try:
-        with open_model(pipeline.name) as model:
-            _record(judged, model)
-    except CtrflowError as error:  # an alias may have moved by now, so the run must not look failed
-        log.warning("Warning: the A/B test's result did not reach the registry: %s", error)
+    with not_fatal("the A/B test's result", "the registry"), open_model(pipeline.name) as model:
+        _record(judged, model)
     return judged
 
 
@@ -92,7 +85,7 @@ def _record(judged: JudgedTest, model: RegisteredModel) -> None:
     test, before = judged.test, AbTestNote.read(model)
     is_same_test = before and before.is_running(test.champion.version, test.challenger.version)
     announced = before.announced if before and is_same_test and before.test.percent == test.percent else ()
-    if test.is_decided and test.outcome not in announced:
-        announce("ab_test", model.name, test.challenger.version, judged.reason)
+    is_news = test.is_decided and test.outcome not in announced
+    if is_news and announce("ab_test", model.name, test.challenger.version, judged.reason):
         announced += (test.outcome,)
     AbTestNote(time=datetime.now(UTC), test=test, announced=announced).write(model)

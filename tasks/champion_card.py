@@ -12,7 +12,7 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterKey
 from prefect.exceptions import ObjectNotFound
 
-from ctrflow.evaluation.reports.markdown import as_text, table
+from ctrflow.markdown import as_text, table
 from ctrflow.registry.entries import CHALLENGER, ModelReader
 from ctrflow.registry.moves import Move
 from ctrflow.registry.reference import NoSuchModel, read_model

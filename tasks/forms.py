@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ctrflow.evaluation.reports.markdown import as_text
+from ctrflow.markdown import as_text
 from ctrflow.tasks.links import form_url, mlflow_model_url
 
 

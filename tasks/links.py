@@ -1,6 +1,5 @@
 """The addresses of pages in Prefect's dashboard and in MLflow's UI. None of them holds a secret."""
 
-import json
 from collections.abc import Mapping
 from urllib.parse import quote
 from uuid import UUID
@@ -10,7 +9,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
 
-from ctrflow.dashboards import Dashboards, mlflow_ui_url, prefect_page
+from ctrflow.dashboards import Dashboards, form_page, mlflow_ui_url, prefect_page
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.registry.tracking import RunIds
 from ctrflow.tasks.names import CHAMPION_CARD, PREFIX, artifact_key
@@ -24,12 +23,12 @@ def is_prefect_cloud() -> bool:
 
 def flow_run_url(run: UUID | None = None) -> str:
     """Returns the address of the flow run with the id `run`, or else of the current flow run."""
-    return _in_prefect(f"runs/flow-run/{run or flow_run.id}")
+    return prefect_page(_dashboard(), f"runs/flow-run/{run or flow_run.id}")
 
 
 def champion_card_url(name: str) -> str:
     """Returns the address of the artifact that says which version of a model is the champion now."""
-    return _in_prefect(f"artifacts/key/{artifact_key(CHAMPION_CARD, name)}")
+    return prefect_page(_dashboard(), f"artifacts/key/{artifact_key(CHAMPION_CARD, name)}")
 
 
 def form_url(flow: str, name: str, parameters: Mapping[str, object] | None = None) -> str | None:
@@ -37,13 +36,17 @@ def form_url(flow: str, name: str, parameters: Mapping[str, object] | None = Non
 
     The form shows `parameters` in place of all the deployment's own.
     """
+    deployment = deployment_id(flow, name)
+    return form_page(_dashboard(), deployment, parameters) if deployment else None
+
+
+def deployment_id(flow: str, name: str) -> UUID | None:
+    """Returns the id of the deployment of one of the model's flows, or None if that flow is not deployed."""
     with get_client(sync_client=True) as client:
         try:
-            deployment = client.read_deployment_by_name(f"{PREFIX}{flow}/{name}")
+            return client.read_deployment_by_name(f"{PREFIX}{flow}/{name}").id
         except ObjectNotFound:
             return None
-    page = _in_prefect(f"deployments/deployment/{deployment.id}/run")
-    return f"{page}?parameters={quote(json.dumps(parameters), safe='')}" if parameters else page
 
 
 def mlflow_run_url(place: RunIds) -> str:
@@ -57,9 +60,8 @@ def mlflow_model_url(name: str) -> str:
     return _in_mlflow(f"models/{quote(name, safe='')}")
 
 
-def _in_prefect(path: str) -> str:
-    dashboard = without_secrets(get_current_settings().ui_url or Dashboards.find().prefect).rstrip("/")
-    return f"{dashboard}/{path}" if is_prefect_cloud() else prefect_page(dashboard.removesuffix("/v2"), path)
+def _dashboard() -> str:
+    return without_secrets(get_current_settings().ui_url or Dashboards.find().prefect)
 
 
 def _in_mlflow(path: str) -> str:

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from ctrflow.evaluation.ab_test.result import METRIC_NAMES, AbTest
 from ctrflow.evaluation.drift.detection import Drift
-from ctrflow.evaluation.reports.markdown import as_text, table
+from ctrflow.markdown import as_text, table
 from ctrflow.serving.observability.traffic import Traffic
 from ctrflow.tasks.results import Result
 from ctrflow.wording import sentence
@@ -31,6 +31,11 @@ class MonitorResult(Result):
         if self.ab_test and self.ab_test.is_decided:
             findings.append("challenger promoted" if self.promoted else self.ab_test.outcome)
         return " and ".join(findings) or ("no drift" if self.drift else "nothing to do")
+
+    @property
+    def needs_attention(self) -> bool:
+        awaits_decision = bool(self.ab_test and self.ab_test.is_decided and not self.promoted)
+        return self.has_errors or self.drifted or awaits_decision
 
     def figures(self) -> dict[str, float]:
         figures = {**self._drift_figures(), **self._ab_test_figures()}

@@ -1,6 +1,5 @@
 """The monitor's task, and the reading of recent traffic, which the cache refresh shares."""
 
-import logging
 import time
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
@@ -17,7 +16,7 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.data.values.columns import fold, label_columns
 from ctrflow.data.values.quarantine import Quarantine
-from ctrflow.errors import CtrflowError, InputError, quote, suggest
+from ctrflow.errors import InputError, quote, suggest
 from ctrflow.evaluation.drift import window
 from ctrflow.evaluation.drift.baseline import Auc, Baseline, ScoredTable, measure_auc, read_signals
 from ctrflow.evaluation.drift.detection import MIN_ROWS, Drift, find_drift
@@ -28,15 +27,14 @@ from ctrflow.registry.versions import open_model
 from ctrflow.serving.status.monitor_notes import AucPoint, LiveAuc, MonitorNote
 from ctrflow.stages import digest
 from ctrflow.tasks.ab_testing import judge_canary
+from ctrflow.tasks.links import flow_run_url
 from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.pipelines import Pipeline
-from ctrflow.tasks.reporting import announce, flow_run_url
+from ctrflow.tasks.reporting import announce, not_fatal
 from ctrflow.tasks.retraining import Champion, champion_of
 from ctrflow.tasks.serving_errors import check_errors
 from ctrflow.tasks.task import stage
 from ctrflow.wording import period
-
-log = logging.getLogger(__name__)
 
 
 class RequestLogFiles(NamedTuple):
@@ -117,18 +115,15 @@ def _compare_with_baseline(
 def _note(name: str, version: int, drift: Drift | None, reason: str) -> None:
     """Leaves the drift and the AUC on the registered model, for the status page. A failure only warns."""
     now, found = datetime.now(UTC), reason if drift and drift.drifted else None
-    try:
-        with open_model(name) as model:
-            MonitorNote(time=now, version=version, drift=found, link=flow_run_url()).write(model)
-            if not (drift and (auc := drift.auc)):
-                return
-            series, measured = LiveAuc.read(model) or LiveAuc(), digest([version, auc])[:16]
-            if measured != series.window:
-                point = AucPoint(int(now.timestamp()), version, round(auc.value, 4))
-                test_auc = drift.baseline_auc.value if drift.baseline_auc else None
-                series.with_point(point, test_auc, measured).write(model)
-    except CtrflowError as error:
-        log.warning("Warning: the monitor's findings did not reach the status page: %s", error)
+    with not_fatal("the monitor's findings", "the registry"), open_model(name) as model:
+        MonitorNote(time=now, version=version, drift=found, link=flow_run_url()).write(model)
+        if not (drift and (auc := drift.auc)):
+            return
+        series, measured = LiveAuc.read(model) or LiveAuc(), digest([version, auc])[:16]
+        if measured != series.window:
+            point = AucPoint(int(now.timestamp()), version, round(auc.value, 4))
+            test_auc = drift.baseline_auc.value if drift.baseline_auc else None
+            series.with_point(point, test_auc, measured).write(model)
 
 
 def _measure_aucs(

@@ -16,7 +16,7 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.runtime import task_run
 
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.evaluation.reports.markdown import as_text
+from ctrflow.markdown import as_text
 from ctrflow.progress import Work, listening
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from prefect.runtime import flow_run
 
 from ctrflow.config.operations import Notice
 from ctrflow.data.sources.urls import without_secrets
-from ctrflow.evaluation.reports.markdown import as_text
+from ctrflow.markdown import as_text
 from ctrflow.tasks.forms import with_forms
 from ctrflow.tasks.links import champion_card_url, flow_run_url
 from ctrflow.tasks.names import artifact_key

@@ -15,12 +15,12 @@ from ctrflow.evaluation.metrics.groups import RankingMetrics, UserAuc
 from ctrflow.evaluation.metrics.importance import Importance
 from ctrflow.evaluation.metrics.slices import ColumnSlices
 from ctrflow.evaluation.reports.evaluation import FullMetrics
-from ctrflow.evaluation.reports.markdown import table
 from ctrflow.export.cache_report import CacheSummary, HostReads
+from ctrflow.markdown import table
 from ctrflow.records import Record
 from ctrflow.training.report import ComputePath
 
-NEEDS_ATTENTION = ("rejected", "held", "waiting", "stuck", "drift", "errors")  # values of `Result.label`
+NEEDS_ATTENTION = ("rejected", "held", "waiting", "stuck")  # values of `Result.label`
 MAX_FILES = 20  # the most files in a report
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.environment import home
-from ctrflow.evaluation.reports.markdown import as_text, table
+from ctrflow.markdown import as_text, table
 from ctrflow.registry.tracking import RunIds
 from ctrflow.tasks.forms import Form
 from ctrflow.tasks.links import mlflow_run_url

@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """Files whose tests take minutes go first, so that no core is left with one at the end."""
-    first = ("stack/", "flows/", "test_team", "test_packaging", "test_demo", "serving/", "training/")
+    first = ("stack/", "flows/", "infra/", "test_packaging", "test_demo", "serving/", "training/")
     items.sort(key=lambda item: [*(part in item.location[0] for part in first), True].index(True))
 
 

@@ -52,6 +52,7 @@ CHOSEN_CHALLENGER = "ctrflow.chosen_challenger"  # the version that a person mad
 # The tag `ctrflow.withdrawn.N` holds the WEIGHTS of version N. It is the model's tag, so that it survives
 # the deletion of that version.
 WITHDRAWN = "ctrflow.withdrawn."
+NOTES = "mlflow.ctrflow."  # followed by a note's key. MLflow's UI hides the tags that start with "mlflow."
 
 State = Literal[
     "live",  # it is the champion
@@ -149,7 +150,7 @@ class ModelReader(ABC):
 
     def read_note(self, key: str) -> str | None:
         """The text that `StoredModel.write_note` stored under `key`, or None."""
-        note: str | None = self.read().tags.get(f"ctrflow.{key}")
+        note: str | None = self.read().tags.get(NOTES + key)
         return note
 
     def _digest(self, entry: Any, tag: str) -> str:

@@ -6,6 +6,7 @@ reports: no version needs them, and a note that cannot be read counts as absent.
 
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from uuid import UUID
 
 from pydantic import AfterValidator, ConfigDict, ValidationError
 
@@ -29,7 +30,7 @@ class Note(Record):
 
     model_config = ConfigDict(extra="ignore")  # a newer worker may write more than an older server knows
 
-    KEY: ClassVar[str]  # the tag is `ctrflow.KEY`, or with a subject `ctrflow.KEY.SUBJECT`
+    KEY: ClassVar[str]  # the tag is `mlflow.ctrflow.KEY`, followed by `.SUBJECT` if there is one
 
     @classmethod
     def read(cls, model: ModelReader, subject: str | None = None) -> Self | None:
@@ -56,6 +57,14 @@ class Streak(Note):
     champion: int | None  # the champion's version during these retrains
     retrains: int
     files: str  # a digest of the files as the last retrain found them
+
+
+class Deployments(Note):
+    """The ids of the model's deployments in Prefect, for a server that links to their forms."""
+
+    KEY: ClassVar[str] = "deployments"
+
+    ids: dict[str, UUID]  # by flow
 
 
 class LastRun(Note):

@@ -34,6 +34,7 @@ from ctrflow.registry.entries import (
     HISTORY,
     JUDGED,
     LAST_CHAMPION,
+    NOTES,
     PARENT_WEIGHTS,
     REASON,
     WEIGHTS,
@@ -135,8 +136,8 @@ class StoredModel(ModelReader):
         return fetch(self._client, entry, HANDOVER, self._digest(entry, HANDOVER_DIGEST), Path.stat)
 
     def write_note(self, key: str, value: str | None) -> None:
-        """Store up to `MAX_TAG` characters as the model's tag `ctrflow.KEY`. None deletes the tag."""
-        self.set_tag(f"ctrflow.{key}", value and value[:MAX_TAG])
+        """Store up to `MAX_TAG` characters as a tag of the model. None deletes the tag."""
+        self.set_tag(NOTES + key, value and value[:MAX_TAG])
 
     def note(self, number: int, reason: str) -> None:
         """Record why the version was promoted or was not, on the version and on its MLflow run."""

@@ -33,6 +33,7 @@ NOT_TYPED = {
     r"\S+ compute-sanitizer ": "needs a GPU, and NVIDIA's toolkit",
     r"ctrflow deploy |ctrflow serve .*--host |prefect ": "runs in tests/infra",
     r"cd infra|for name|    echo|done|docker ": "needs Docker, and tests/infra starts its services without",
+    r"kubectl ": "runs in tests/infra/test_kubernetes.py",
     r"torchrun ": "runs in tests/training/test_launch.py",
     r"dask ": "runs in tests/features/test_cluster.py",
     r"tritonserver ": "runs in tests/serving/test_triton.py",

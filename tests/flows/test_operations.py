@@ -85,7 +85,7 @@ def test_retraining_day_by_day(project, prefect_url):
         in tags["mlflow.note.content"]
     )
     assert (run.info.run_name, tags["ctrflow.continues"], tags["mlflow.source.name"]) == (
-        "version 3",
+        "version 3: live",
         "1",
         str(project.config),
     )

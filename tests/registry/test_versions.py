@@ -95,7 +95,7 @@ def test_a_note_is_kept_until_it_is_deleted(model):
     model.write_note("stuck", None)
     assert model.read_note("stuck") is None
     model.write_note("stuck", "3")
-    assert model.read_note("stuck") == model.read().tags["ctrflow.stuck"] == "3"
+    assert model.read_note("stuck") == model.read().tags["mlflow.ctrflow.stuck"] == "3"
     model.write_note("stuck", None)
     assert model.read_note("stuck") is None
 

@@ -127,7 +127,7 @@ def test_links_need_a_dashboard_and_hold_no_password(monkeypatch):
     monkeypatch.setenv("PREFECT_UI_URL", "http://name:secret@prefect/")
     links = Links.find("ads")
     assert links.model(2).startswith("http://mlflow:5000/#/models/ads/versions/2")
-    assert links.deployment("promote").startswith("http://prefect/v2/deployments?")
+    assert links.form("promote").startswith("http://prefect/v2/deployments?")
 
 
 @pytest.mark.parametrize("minutes", [5, 60, 1440])

@@ -14,7 +14,7 @@ from tests.flows.project import Project
 from tests.processes import wait_for
 from tests.registry.versions import add_version
 from tests.stack import browser
-from tests.stack.running_up import call, running_up
+from tests.stack.running_up import answers, call, running_up
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +77,41 @@ def test_a_waiting_version_is_approved_and_a_failed_run_is_understood_from_their
             expect(page.get_by_text(shown, exact=True)).to_have_count(1)
         page.get_by_text("my first try").scroll_into_view_if_needed()
         browser.picture(page, "runs")
+
+
+def test_a_version_is_approved_and_rolled_back_from_the_status_page(page, built, tmp_path):
+    project = Project(tmp_path / "project")
+    assert [add_version(built, tmp_path, number) for number in (1, 2)] == [1, 2]
+    with open_model("ads") as model:
+        assert model.settle(1, None, CHALLENGER, "it passed")
+
+    def open_status(text):
+        wait_for(lambda: page.goto(up.link("Status")) and text in page.locator("main").inner_text(), pause=1)
+
+    with running_up(project) as up:
+        assert up.output.partition("stops everything.")[2].split()[:2] == ["Status", f"{up.server}/"]
+        browser.sign_in(page, up.link("Prefect"))
+        wait_for(lambda: answers(up.link("Status")))
+        open_status("Version 1 waits for approval")
+        page.get_by_role("link", name="Approve it").click()  # no run has noted the deployments' ids yet
+        expect(page.get_by_role("row").filter(has_text="ctrflow-")).to_have_count(1)
+        expect(page.get_by_role("row").filter(has_text="ctrflow-promote")).to_be_visible()
+        call(f"{up.deployment('promote')}/create_flow_run", {})
+        wait_for(lambda: up.runs("promote", "COMPLETED"), pause=0.5)
+
+        with open_model("ads") as model:
+            assert model.settle(2, 1, CHALLENGER, "it passed too")
+        open_status("Version 2 waits for approval")
+        page.get_by_role("link", name="Approve it").click()
+        browser.submit(page, up.prefect, "Promoted")
+        open_status("Version 2 is live")
+        page.get_by_role("link", name="Roll back").click()
+        browser.submit(page, up.prefect, "Rolled back")
+        open_status("Version 1 is live")
+        expect(page.get_by_text("Nothing needs attention")).to_be_visible()
+        page.locator("#history").get_by_role("link", name="version 2").first.click()
+        expect(page.get_by_text("rolled back").first).to_be_visible()
+        assert page.url.startswith(up.mlflow)
 
 
 def test_one_card_names_the_champion_and_its_history_outlasts_prefects_events(

@@ -149,6 +149,7 @@ def test_a_run_from_the_dashboard_is_found_in_mlflow_and_served(page, up):
 def test_mlflows_address_signs_in_too_and_other_pages_can_only_link(page, up):
     prefect, mlflow = up.prefect, up.mlflow
     browser.sign_in(page, up.link("MLflow"))
+    assert "#/experiments/1/runs?" in page.url
     posts = {f"{prefect}/api/flows/": 403, f"{mlflow}/ajax-api/2.0/mlflow/experiments/create": 403}
     with webhook() as (elsewhere, _):  # another port, to which the browser counts the cookie as its own
         page.goto(elsewhere)

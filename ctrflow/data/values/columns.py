@@ -10,7 +10,7 @@ from ctrflow.config.features import FeaturesConfig, ListOptions
 from ctrflow.config.item_details import AGE_STEPS, details_name, item_labels
 from ctrflow.config.live import CounterConfig
 from ctrflow.config.schema import Config
-from ctrflow.errors import InputError, quote, suggest
+from ctrflow.errors import InputError, MissingColumn, quote, suggest
 from ctrflow.records import Record
 from ctrflow.stages import digest, settings_digest
 
@@ -235,12 +235,12 @@ def find_columns(wanted: Iterable[str], present: Sequence[str], source: str) -> 
 
 
 def require_columns(wanted: Sequence[str], present: Sequence[str], source: str) -> dict[str, int]:
-    """Like `find_columns`, but raises InputError if a wanted name is missing."""
+    """Like `find_columns`, but raises MissingColumn if a wanted name is missing."""
     found = find_columns(wanted, present, source)
     if missing := [name for name in dict.fromkeys(wanted) if name not in found]:
         taken, more = set(found.values()), len(missing) - NAMED_COLUMNS
         spare = [name for position, name in enumerate(present) if position not in taken]
         named = ", nor ".join(map(quote, missing[:NAMED_COLUMNS])) + f", nor {more:,} more" * (more > 0)
         hint = suggest(missing[0], spare, "Its unused columns are") if spare else ""
-        raise InputError(f"{source} has no column {named}. {hint}".rstrip())
+        raise MissingColumn(f"{source} has no column {named}. {hint}".rstrip(), missing[0])
     return found

@@ -1,7 +1,7 @@
 """Writing the gate's verdict as Markdown, for MLflow and Prefect."""
 
 from ctrflow.evaluation.gate.verdict import SliceCheck, Verdict
-from ctrflow.evaluation.reports.markdown import as_text, table
+from ctrflow.markdown import as_text, table
 
 MAX_SLICES = 50  # the most slices in a table; verdict.json has all of them
 

@@ -67,7 +67,7 @@ def _of_the_server(facts: Facts, links: Links) -> Iterator[Item]:
         yield Item(
             "The champion cannot be loaded",
             f"The server keeps trying to load version {registered.champion}. Its log has the cause.",
-            (Action("Roll back", links.deployment("rollback")),),
+            (Action("Roll back", links.form("rollback")),),
             f"ctrflow rollback {name}",
             is_fault=True,
         )
@@ -77,7 +77,7 @@ def _of_the_server(facts: Facts, links: Links) -> Iterator[Item]:
     if not (facts.serving or facts.registry_error or has_candidate):
         text = "No version has passed the gate yet, so requests for scores get a 503."
         actions = (
-            Action("Start a training", links.deployment("train")),
+            Action("Start a training", links.form("train")),
             Action("See the versions", links.model() if registered else None),
         )
         yield Item("There is no model to serve", text, actions, "ctrflow run CONFIG")
@@ -111,7 +111,7 @@ def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator
         if run.outcome == "failed" and facts.now - run.time < FAILURE_AGE and not is_overtaken:
             actions = (
                 Action("Open the run", links.run(run.link)),
-                Action("Run it again", links.deployment(flow)),
+                Action("Run it again", links.form(flow)),
             )
             text = f"At {moment(run.time)}: {sentence(run.reason)}"
             yield Item(f"The last {flow} failed", text, actions, is_fault=True)
@@ -122,7 +122,7 @@ def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator
             f"The last {streak.retrains} retrains had changed files, and none passed the gate.",
             (
                 Action("Open the last retrain", report),
-                Action("Train on all files", links.deployment("train")),
+                Action("Train on all files", links.form("train")),
             ),
             "ctrflow run CONFIG",
             is_fault=True,
@@ -134,7 +134,7 @@ def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator
             sentence(held.gate_reason or training.reason),
             (
                 Action("Open the run", links.run(training.link)),
-                Action("Promote it", links.deployment("promote")),
+                Action("Promote it", links.form("promote", version=held.version)),
             ),
         )
     if monitor and monitor.drift and monitor.version == registered.champion:
@@ -143,7 +143,7 @@ def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator
             f"The monitor found at {moment(monitor.time)} that {monitor.drift.removesuffix('.')}.",
             (
                 Action("Open its report", links.run(monitor.link)),
-                Action("Retrain", links.deployment("retrain")),
+                Action("Retrain", links.form("retrain")),
             ),
             "ctrflow retrain CONFIG",
         )
@@ -155,16 +155,14 @@ def _of_the_candidates(name: str, registered: Registered, links: Links) -> Itera
         test, decided = note.test, note.test.challenger.version
         figures, text = Action("See the figures", "#ab-test"), sentence(str(test))
         if test.outcome == "challenger won":
-            actions = figures, Action("Promote it", links.deployment("promote"))
+            actions = figures, Action("Promote it", links.form("promote", version=decided))
             yield Item(
                 f"Version {decided} won its A/B test", text, actions, f"ctrflow promote {name} {decided}"
             )
         elif test.outcome == "champion won":
-            actions = figures, Action("Withdraw the challenger", links.deployment("rollback"))
+            actions = figures, Action("Withdraw the challenger", links.form("rollback", challenger=True))
             command = f"ctrflow rollback {name} --challenger"
-            text += (
-                " It still answers its share of the users. To withdraw it, run rollback with challenger on."
-            )
+            text += " It still answers its share of the users."
             yield Item(f"Version {decided} lost its A/B test", text, actions, command, is_fault=True)
         else:
             yield Item("The A/B test's split is off", text, (figures,), is_fault=True)
@@ -174,7 +172,7 @@ def _of_the_candidates(name: str, registered: Registered, links: Links) -> Itera
                 f"Version {number} waits for approval",
                 sentence(version.gate_reason or "it passed the gate"),
                 (
-                    Action("Approve it", links.deployment("promote")),
+                    Action("Approve it", links.form("promote", version=number)),
                     Action("See it in MLflow", links.model(number)),
                 ),
                 f"ctrflow promote {name} {number}",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ctrflow.features.live.definitions import LIVE, Definitions
 from ctrflow.registry.entries import CHALLENGER, Version
 from ctrflow.registry.moves import Move
-from ctrflow.registry.notes import LastRun, Streak
+from ctrflow.registry.notes import Deployments, LastRun, Streak
 from ctrflow.registry.reference import NoSuchModel, read_model
 from ctrflow.serving.live.commands import LiveStatus, live_status
 from ctrflow.serving.observability.traffic import Traffic
@@ -48,6 +48,7 @@ class Registered:
     live_auc: LiveAuc | None
     ab_test: AbTestNote | None
     feed: Feed | None
+    deployments: Deployments | None
 
 
 def read_registry(name: str, serving: ModelVersion | None) -> Registered | None:
@@ -73,6 +74,7 @@ def read_registry(name: str, serving: ModelVersion | None) -> Registered | None:
                 live_auc=LiveAuc.read(model),
                 ab_test=AbTestNote.read(model),
                 feed=feed,
+                deployments=Deployments.read(model),
             )
     except NoSuchModel:
         return None

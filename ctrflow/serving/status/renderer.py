@@ -82,7 +82,8 @@ class _Renderer:
             last_hour=last_hour,
             history_error=history_error,
         )
-        return render_page(facts, Links.find(facts.name), span_name, intervals)
+        deployments = self._registered.deployments if self._registered else None
+        return render_page(facts, Links.find(facts.name, deployments), span_name, intervals)
 
     def _default_span(self, now: float) -> str:
         day = SPANS["24h"]
