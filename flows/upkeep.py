@@ -90,16 +90,21 @@ def clean(config: str, dry_run: bool = False) -> State[CleanResult]:
 
 
 @flow(**options("promote"))
-def promote(name: str, version: PositiveInt | None = None, challenger: bool = False) -> State[MoveResult]:
+def promote(
+    name: str, version: PositiveInt | None = None, challenger: bool = False, if_waiting: bool = False
+) -> State[MoveResult]:
     """Approve the challenger that is waiting, or make any version the champion, bypassing the gate.
 
     Args:
         name: The registered model.
         version: Leave it empty to approve the challenger.
         challenger: Make the version the challenger instead, for a shadow or a canary.
+        if_waiting: Fail, and do not bypass the gate, if the version does not wait for approval.
     """
     outcome = "made challenger" if challenger else "unchanged"
-    return run_flow_once(lambda: _announced(name, promote_by_hand(name, version, challenger), outcome))
+    return run_flow_once(
+        lambda: _announced(name, promote_by_hand(name, version, challenger, if_waiting), outcome)
+    )
 
 
 @flow(**options("rollback"))

@@ -14,7 +14,9 @@ class AliasMove(Record):
     notice: Notice | None  # the event to announce, or None if the champion is unchanged
 
 
-def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> AliasMove:
+def promote_by_hand(
+    name: str, version: int | None, as_challenger: bool, if_waiting: bool = False
+) -> AliasMove:
     """Makes a version the champion, or the challenger. Without a version, it approves the one that waits."""
     with open_model(name) as model:
         if version is None:
@@ -23,7 +25,10 @@ def promote_by_hand(name: str, version: int | None, as_challenger: bool) -> Alia
             version = _waiting(model)
         moves = not as_challenger and (before := model.alias()) != version
         is_forced = moves and not model.version(version).approvable
-        (model.make_challenger if as_challenger else model.promote)(version)
+        if as_challenger:
+            model.make_challenger(version)
+        else:
+            model.promote(version, if_waiting)
     reason = f"version {version} is the {'challenger' if as_challenger else 'champion'} of {name}"
     if is_forced:
         reason += ", bypassing the gate"

@@ -73,7 +73,7 @@ def _markdown(name: str, standing: Standing) -> str:
     checked = f"ctrflow last read this from the registry at {in_utc(datetime.now(UTC))}."
     lines = [f"# {as_text(name)}: {champion}", "", checked, ""]
     for version in standing.waiting:
-        link = Form.to_promote(name, version).link(name, f"Approve version {version}")
+        link = Form.to_approve(name, version).link(name, f"Approve version {version}")
         lines.append(f"- Version {version} waits for approval. {link or ''}".rstrip())
     if standing.challenger:
         lines.append(f"- Version {standing.challenger} is the challenger.")

@@ -47,7 +47,7 @@ def _next_steps(result: Result) -> dict[str, Form]:
     promote = Form.to_promote(result.name, result.version)
     overrule = {f"Promote version {result.version} all the same, bypassing the gate": promote}
     steps = {
-        "waiting": {f"Approve version {result.version}": promote},
+        "waiting": {f"Approve version {result.version}": Form.to_approve(result.name, result.version)},
         "rejected": overrule,
         "held": {"Retrain, once the data is repaired": Form("retrain"), **overrule},
         "stuck": {"Train from scratch on all files": Form("train")},

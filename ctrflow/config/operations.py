@@ -108,8 +108,8 @@ class MonitorConfig(Settings):
     [errors](monitoring.md#errors).
     """
     traffic: Text | None = None
-    """The local folder of the servers' [traffic history](status.md#the-traffic-history), as in `ctrflow serve
-    --traffic`. If unset, it is `CTRFLOW_HOME/traffic`.
+    """The local folder of the servers' [traffic history](status.md#the-traffic-history), as in their
+    flag `--traffic`. If unset, it is `CTRFLOW_HOME/traffic`.
     """
     retrain: bool = True
     """Whether drift starts a retrain, under `ctrflow up` or after `ctrflow deploy`."""

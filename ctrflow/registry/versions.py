@@ -143,12 +143,14 @@ class RegisteredModel(StoredModel):
             self._mark_judged(number)
             return refusal
 
-    def promote(self, number: int) -> None:
+    def promote(self, number: int, if_waiting: bool = False) -> None:
         """Make a version the champion by a person's decision.
 
         If the version passed the gate, this approves it. Otherwise this bypasses the gate, and withdraws the
         current champion. Going back to a version that a refresh replaced takes the refreshed version out of
         the history, so that a rollback goes to the model before both.
+
+        With `if_waiting`, a version that does not wait for approval raises `InputError` instead.
         """
         verify(self.bundle(number))
         with self.lock() as writer:
@@ -157,6 +159,11 @@ class RegisteredModel(StoredModel):
                 self.lift_withdrawal(number)
             elif self.version(number).approvable:
                 self._approve(writer, number, "approved by hand", "passed the gate, and was approved by hand")
+            elif if_waiting:
+                raise InputError(
+                    f"Version {number} of {self.name} no longer waits for approval, so nothing was changed. "
+                    "To promote it all the same, bypassing the gate, switch if_waiting off."
+                )
             else:
                 undoes_refresh = champion and self._is_refresh_of(champion, number)
                 history = self.earlier_champions() if undoes_refresh else self.all_champions()

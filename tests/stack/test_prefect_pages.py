@@ -102,11 +102,13 @@ def test_a_version_is_approved_and_rolled_back_from_the_status_page(page, built,
         with open_model("ads") as model:
             assert model.settle(2, 1, CHALLENGER, "it passed too")
         open_status("Version 2 waits for approval")
-        page.get_by_role("link", name="Approve it").click()
+        page.goto(approval := page.get_by_role("link", name="Approve it").get_attribute("href"))
         browser.submit(page, up.prefect, "Promoted")
         open_status("Version 2 is live")
         page.get_by_role("link", name="Roll back").click()
         browser.submit(page, up.prefect, "Rolled back")
+        page.goto(approval)  # an old link must not bring the withdrawn version back
+        browser.submit(page, up.prefect, "Failed")
         open_status("Version 1 is live")
         expect(page.get_by_text("Nothing needs attention")).to_be_visible()
         page.locator("#history").get_by_role("link", name="version 2").first.click()

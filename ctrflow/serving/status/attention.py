@@ -134,7 +134,7 @@ def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator
             sentence(held.gate_reason or training.reason),
             (
                 Action("Open the run", links.run(training.link)),
-                Action("Promote it", links.form("promote", version=held.version)),
+                Action("Promote it, bypassing the gate", links.form("promote", version=held.version)),
             ),
         )
     if monitor and monitor.drift and monitor.version == registered.champion:
@@ -155,7 +155,9 @@ def _of_the_candidates(name: str, registered: Registered, links: Links) -> Itera
         test, decided = note.test, note.test.challenger.version
         figures, text = Action("See the figures", "#ab-test"), sentence(str(test))
         if test.outcome == "challenger won":
-            actions = figures, Action("Promote it", links.form("promote", version=decided))
+            waits = decided in registered.versions and registered.versions[decided].approvable
+            title = "Approve it" if waits else "Promote it, bypassing the gate"
+            actions = figures, Action(title, links.form("promote", version=decided, if_waiting=waits))
             yield Item(
                 f"Version {decided} won its A/B test", text, actions, f"ctrflow promote {name} {decided}"
             )
@@ -172,7 +174,7 @@ def _of_the_candidates(name: str, registered: Registered, links: Links) -> Itera
                 f"Version {number} waits for approval",
                 sentence(version.gate_reason or "it passed the gate"),
                 (
-                    Action("Approve it", links.form("promote", version=number)),
+                    Action("Approve it", links.form("promote", version=number, if_waiting=True)),
                     Action("See it in MLflow", links.model(number)),
                 ),
                 f"ctrflow promote {name} {number}",
