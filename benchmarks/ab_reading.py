@@ -59,7 +59,7 @@ def main() -> None:
     began = time.perf_counter()
     files, label_files = (files_so_far(name, options.folder) for name in ("requests", "labels-*.parquet"))
     labels = RequestLabels.read(label_files, Column(name="clicked", role="label"))
-    test = measure_ab_test(Contenders(1, [1], 2), files, labels, "click_rate")
+    test = measure_ab_test(Contenders(1, [1], 2), files, "clicked", lambda: labels, "click_rate")
     assert test and test.champion.rows + test.challenger.rows == len(labels)
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     began = time.perf_counter()

@@ -24,6 +24,7 @@ import psutil
 from load_tools import get, pinned, saturate, started
 from serving_model import NAME, as_requests, build_bundle, raw_rows, register_bundle
 
+from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.traffic import OK, Answer, Counts, latency_bin
 from ctrflow.serving.observability.traffic_history import DAY, KEPT, TrafficHistory
 from ctrflow.serving.observability.traffic_recorder import TrafficRecorder
@@ -68,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as traffic:
         fill(history := TrafficHistory(NAME, Path(traffic)))
         print(f"history: {sum(path.stat().st_size for path in history.folder.iterdir()) / 1e6:.1f} MB")
-        recorder = TrafficRecorder(history)
+        recorder = TrafficRecorder(history, Metrics(Path(traffic), 0))
         counting = min(timeit.repeat(lambda: recorder.count(OK, 0.001, None), number=100_000)) * 10
         print(f"counting one request: {counting:.2f} µs")
         command = [sys.executable, "-m", "ctrflow", "serve", f"{NAME}/{version}", "--traffic", traffic]

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 SILENCE = timedelta(minutes=10)  # a run sends a heartbeat every three minutes
 # How long a dead run stays in the state `UNRESPONSIVE`. Prefect looks for cancelled runs every 20 seconds.
 TIME_TO_END_TASKS = timedelta(seconds=60)
-UNRESPONSIVE = "Unresponsive"
+SILENT, UNRESPONSIVE = "Silent", "Unresponsive"  # the states that a dead run passes through
 _RUN = "prefect.flow-run."
 # The states in which a run sends no heartbeats.
 _WITHOUT_HEARTBEATS = (
@@ -59,7 +59,8 @@ def set_automations(client: SyncPrefectClient, config: Config, retrain: UUID) ->
     """
     wanted = {automation.name: automation for automation in _automations(client, config, retrain)}
     notifications = (f"notify of {notice}" for notice in _SUBJECTS)
-    for title in ("retrain on drift", "end dead runs", "mark dead runs as crashed", *notifications):
+    of_dead_runs = ("end dead runs", "end the tasks of dead runs", "mark dead runs as crashed")
+    for title in ("retrain on drift", *of_dead_runs, *notifications):
         name = f"{config.name}: {title}"
         known, automation = client.read_automations_by_name(name), wanted.get(name)
         if automation and known:
@@ -95,12 +96,18 @@ def _automations(client: SyncPrefectClient, config: Config, retrain: UUID) -> It
         within=SILENCE,
     )
     message = "It sent no heartbeat for ten minutes, so its process is taken to be dead."
-    # No automation can end a task, and Prefect's server ends only the tasks of a cancelled run. So a dead
-    # run is first cancelled, under a name of its own, and is marked as crashed once its tasks have ended.
+    # Prefect refuses to turn a run that has finished into a crashed one, so a lost event does no harm here.
     yield automation(
         "end dead runs",
         silence,
-        ChangeFlowRunState(name=UNRESPONSIVE, state=StateType.CANCELLED, message=message, force=False),
+        ChangeFlowRunState(name=SILENT, state=StateType.CRASHED, message=message, force=False),
+    )
+    # No automation can end a task, and Prefect's server ends only the tasks of a cancelled run. So a dead
+    # run is next cancelled, under a name of its own, and is marked as crashed once its tasks have ended.
+    yield automation(
+        "end the tasks of dead runs",
+        EventTrigger(**_of_runs(config), expect={_RUN + SILENT}, for_each={"prefect.resource.id"}),
+        ChangeFlowRunState(name=UNRESPONSIVE, state=StateType.CANCELLED, message=message, force=True),
     )
     still_dead = EventTrigger(
         **_of_runs(config),

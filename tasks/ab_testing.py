@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import NamedTuple
 
 from ctrflow.config.operations import AbTestConfig
@@ -39,14 +40,16 @@ def judge_canary(pipeline: Pipeline, champion: int, files: Sequence[DataFile]) -
         age = time.time() - model.version(challenger).created.timestamp()
     label, *others = label_columns(config.data)
     label_files = written_within(age, files_so_far(config.monitor.labels, pipeline.base))
-    if not (labels := RequestLabels.read(label_files, label, others)):
-        return None
-    if not (test := measure_ab_test(versions, written_within(age, files), labels, config.ab_test.metric)):
+    read_labels = partial(RequestLabels.read, label_files, label, others)
+    test = measure_ab_test(
+        versions, written_within(age, files), label.name, read_labels, config.ab_test.metric
+    )
+    if not test:
         return None
     with open_model(pipeline.name) as model:
         judged = act_on(test, model, config.ab_test)
     with not_fatal("the A/B test's result", "the registry"), open_model(pipeline.name) as model:
-        _record(judged, model)
+        _record(judged, versions, model)
     return judged
 
 
@@ -70,8 +73,10 @@ def act_on(test: AbTest, model: RegisteredModel, config: AbTestConfig) -> Judged
 
 def _why_not_promote(test: AbTest, config: AbTestConfig) -> str | None:
     least = timedelta(seconds=config.min_duration.seconds)
-    if test.end - test.start < least:
+    if test.end - test.start < least or test.days < least.days:
         return f"the test has not run for {config.min_duration} (ab_test.min_duration)"
+    if test.may_be_lost_labels:
+        return "of that doubt"
     if test.click_rate and test.click_rate.better == "champion":
         return "its click rate is shown to be lower"
     # As the champion, it would fail the requests that it now hands over.
@@ -80,10 +85,10 @@ def _why_not_promote(test: AbTest, config: AbTestConfig) -> str | None:
     return None
 
 
-def _record(judged: JudgedTest, model: RegisteredModel) -> None:
+def _record(judged: JudgedTest, versions: Contenders, model: RegisteredModel) -> None:
     """Notes the result on the model, and announces each outcome once for each test."""
     test, before = judged.test, AbTestNote.read(model)
-    is_same_test = before and before.is_running(test.champion.version, test.challenger.version)
+    is_same_test = before and any(before.is_running(twin, versions.challenger) for twin in versions.twins)
     announced = before.announced if before and is_same_test and before.test.percent == test.percent else ()
     is_news = test.is_decided and test.outcome not in announced
     if is_news and announce("ab_test", model.name, test.challenger.version, judged.reason):

@@ -19,7 +19,8 @@ from ctrflow.registry.reference import NoSuchModel, read_model
 from ctrflow.tasks.forms import Form
 from ctrflow.tasks.links import mlflow_model_url
 from ctrflow.tasks.names import CHAMPION_CARD, artifact_key
-from ctrflow.tasks.reporting import in_utc, limit_mlflow_retries, not_fatal
+from ctrflow.tasks.reporting import limit_mlflow_retries, not_fatal
+from ctrflow.wording import moment
 
 
 class Standing(NamedTuple):
@@ -70,7 +71,7 @@ def _replace_card(name: str, standing: Standing) -> None:
 
 def _markdown(name: str, standing: Standing) -> str:
     champion = f"version {standing.champion} is the champion" if standing.champion else "no champion yet"
-    checked = f"ctrflow last read this from the registry at {in_utc(datetime.now(UTC))}."
+    checked = f"ctrflow last read this from the registry at {moment(datetime.now(UTC))}."
     lines = [f"# {as_text(name)}: {champion}", "", checked, ""]
     for version in standing.waiting:
         link = Form.to_approve(name, version).link(name, f"Approve version {version}")
@@ -79,6 +80,6 @@ def _markdown(name: str, standing: Standing) -> str:
         lines.append(f"- Version {standing.challenger} is the challenger.")
     lines.append(f"- [Open the versions in MLflow]({mlflow_model_url(name)})")
     if moves := standing.moves[::-1]:
-        rows = [(in_utc(m.time), m.kind, str(m.version), str(m.replaced or ""), m.reason) for m in moves]
+        rows = [(moment(m.time), m.kind, str(m.version), str(m.replaced or ""), m.reason) for m in moves]
         lines += table("History, newest first", ["Time", "Change", "Version", "Replaced", "Reason"], rows)
     return "\n".join(lines) + "\n"

@@ -17,6 +17,7 @@ from ctrflow.markdown import as_text
 from ctrflow.tasks.forms import with_forms
 from ctrflow.tasks.links import champion_card_url, flow_run_url
 from ctrflow.tasks.names import artifact_key
+from ctrflow.wording import moment
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def leave_artifact(kind: str, name: str, version: int | None, markdown: str, out
         now = datetime.now(UTC)
         title, _, rest = with_forms(markdown, name, version).partition("\n")
         today = f"[See which version is the champion now]({champion_card_url(name)})"
-        dated = f"{title}\n\n*This is how things stood at {in_utc(now)}.* {today}.\n{rest}"
+        dated = f"{title}\n\n*This is how things stood at {moment(now)}.* {today}.\n{rest}"
         description = as_text(f"Run of {now:%b} {now.day}: {outcome[:MAX_DESCRIPTION]}")
         create_markdown_artifact(dated, artifact_key(kind, name), description)
 
@@ -63,11 +64,6 @@ def leave_artifact(kind: str, name: str, version: int | None, markdown: str, out
 def limit_mlflow_retries() -> None:
     """Makes a call to an MLflow server that is down fail in seconds. MLflow's default takes four minutes."""
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-
-
-def in_utc(time: datetime) -> str:
-    """Returns a time as the reports show it."""
-    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 @contextmanager

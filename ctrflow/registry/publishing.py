@@ -80,8 +80,12 @@ class _Page:
         return digest([self.tags, self.lines])[:12]
 
 
-def publish(client: MlflowClient, model: StoredModel, lock: ModelLock) -> None:
-    """Bring the model's description, its versions and their runs up to date. Call this under the lock."""
+def publish(client: MlflowClient, model: StoredModel, lock: ModelLock, describes_all: bool) -> None:
+    """Bring the model's description, its versions and their runs up to date. Call this under the lock.
+
+    The versions that an earlier release left undescribed are written only with `describes_all`. A rollback or
+    a server's poll, which catch up when they open the model, must not wait for them.
+    """
     record, entries = model.read(), model.entries()
     moves = moves_in(record)
     pages = [_Page.of(entry, record, moves) for entry in entries]
@@ -92,6 +96,8 @@ def publish(client: MlflowClient, model: StoredModel, lock: ModelLock) -> None:
 
     moved = {number for move in moves[-2:] for number in (move.version, move.replaced)}
     stale = [page for page in reversed(pages) if not (page.is_shown_on_version and page.is_shown_on_run)]
+    due = {page.version.version for page in stale if {STATE, JUDGED} & page.entry.tags.keys()} | moved
+    stale = [page for page in stale if describes_all or page.version.version in due]
     stale.sort(key=lambda page: (page.version.version not in moved, page.is_shown_on_version))
     may_write_runs = True
     for page in stale[:MAX_VERSIONS]:
@@ -105,7 +111,7 @@ def publish(client: MlflowClient, model: StoredModel, lock: ModelLock) -> None:
                 model.set_version_tag(page.version.version, RUN_DESCRIBED, page.digest)
         except MlflowException:  # this account may have no rights on the experiment, and a later one may
             may_write_runs = False
-    if all(page.is_shown_on_version for page in stale[MAX_VERSIONS:]):
+    if all(page.is_shown_on_version for page in stale[MAX_VERSIONS:] if page.version.version in due):
         model.set_tag(DESCRIBED, described_mark(record))
 
 

@@ -45,10 +45,11 @@ class RegisteredModel(StoredModel):
     """A model in the registry. Each method that moves an alias takes the model's lock itself."""
 
     @contextmanager
-    def lock(self, wait: bool = True) -> Iterator[LockedWriter]:
+    def lock(self, wait: bool = True, describes_all: bool = True) -> Iterator[LockedWriter]:
         """Exclude every other process that uses this registry, for a few calls to MLflow.
 
         After the block, MLflow's tags and descriptions are brought up to date with what the block changed.
+        Without `describes_all`, that leaves out the versions of an earlier release that have not moved.
 
         Raises:
             TimeoutError: Another process holds the lock, and `wait` is false.
@@ -60,7 +61,7 @@ class RegisteredModel(StoredModel):
             writer.record_outside_move()
             yield writer
             with warning_on_failure("the descriptions of the model and its versions"):
-                publish(self._client, self, lock)
+                publish(self._client, self, lock, describes_all)
 
     def await_verdict(self, number: int) -> None:
         """Keep cleaning from deleting the version until `settle` acts on it. Call this under the lock."""
@@ -316,6 +317,10 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
             raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
         if has_unrecorded_move(found):
             # Taking the lock records the move. A reader neither waits for it, nor fails if it may not write.
-            with suppress(CtrflowError, OSError), explaining_errors(), model.lock(wait=False):
+            with (
+                suppress(CtrflowError, OSError),
+                explaining_errors(),
+                model.lock(wait=False, describes_all=False),
+            ):
                 pass
         yield model

@@ -120,7 +120,9 @@ def measure(folder, logs, labels=None):
     labels = pl.concat(logs, how="diagonal_relaxed") if labels is None else labels
     labels.select("ctrflow_request_id", "ctrflow_row", "clicked").write_csv(folder / "labels.csv")
     known = RequestLabels.read(files_so_far("labels.csv", folder), CLICKED)
-    return measure_ab_test(Contenders(3, [1, 3], 2), files_so_far("log", folder), known, "click_rate")
+    return measure_ab_test(
+        Contenders(3, [1, 3], 2), files_so_far("log", folder), "clicked", lambda: known, "click_rate"
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -137,17 +139,23 @@ def test_the_figures_are_those_of_a_plain_join_however_the_log_is_cut(tmp_path, 
             click_rate=clicked.mean(),
             logloss=-(clicked * score.log() + (1 - clicked) * (1 - score).log()).mean(),
         )
-        assert getattr(found, role).model_dump(exclude={"version"}) == pytest.approx(
+        assert getattr(found, role).model_dump(exclude={"version", "logged_rows"}) == pytest.approx(
             expected.row(0, named=True)
         )
+        assert getattr(found, role).logged_rows == len(log.filter(ctrflow_canary_arm=role))
+    assert found.days == 3
     assert (found.start, found.end) == (labelled["ctrflow_time"].min(), labelled["ctrflow_time"].max())
     assert (found.outcome, found.unit, found.champion.version) == ("challenger won", "users", 3)
 
 
-def test_only_rows_of_this_champion_and_of_the_latest_percentage_count(tmp_path):
+def test_only_rows_of_this_champion_and_since_the_last_change_of_percentage_count(tmp_path):
     now = canary_log(0)
     alone = measure(tmp_path, [now])
-    others = [canary_log(1, first=10_000, percent=5.0), canary_log(2, first=20_000, champion=7)]
+    others = [
+        canary_log(4, first=40_000),
+        canary_log(1, first=10_000, percent=5.0),
+        canary_log(2, first=20_000, champion=7),
+    ]
     undrawn = canary_log(3, first=30_000).select(pl.exclude("^ctrflow_canary_.*$"))
     shadows = now.select(pl.exclude("^ctrflow_canary_.*$")).with_columns(ctrflow_role=pl.lit("shadow"))
     assert measure(tmp_path, [*others, pl.concat([now, shadows], how="diagonal"), undrawn]) == alone
@@ -181,6 +189,22 @@ def test_an_arm_without_labels_is_a_split_that_is_off_and_no_labels_are_no_test(
     assert (found.outcome, found.challenger.click_rate, found.click_rate) == ("split is off", None, None)
     assert "version 2 has 0.0% of the users with a label, but should have 50%" in str(found)
     assert measure(tmp_path, [log], canary_log(0, first=10_000)) is None
+
+
+def test_a_win_is_doubted_if_one_arm_loses_its_non_clicks(tmp_path):
+    log = canary_log(0).with_columns(clicked=np.random.default_rng(1).binomial(1, 0.2, 6000))
+    is_lost = (
+        (pl.col("ctrflow_role") == "challenger") & (pl.col("clicked") == 0) & (pl.col("ctrflow_row") == 0)
+    )
+    found = measure(tmp_path, [log], log.filter(~is_lost))
+    assert found.outcome == "challenger won" and "lost labels may explain that" in str(found)
+    assert not measure(tmp_path, [canary_log(0)]).may_be_lost_labels
+
+
+def test_request_ids_are_joined_as_any_other_ids_are(tmp_path):
+    log = canary_log(0)
+    spelt = log.with_columns(pl.col("ctrflow_request_id").str.slice(1) + ".0")
+    assert measure(tmp_path, [spelt]) == measure(tmp_path, [log])
 
 
 def test_a_damaged_log_file_is_named(tmp_path):

@@ -63,6 +63,9 @@ def test_refused_requests_are_a_finding_even_if_nothing_has_drifted(project, pre
     project.configure(monitor={"request_log": "requests", "traffic": "shared", "error_rate": 0.9})
     calm = project.run("monitor")
     assert (calm["has_errors"], calm["traffic"]["errors"]) == (False, 500)
+    (project.folder / "shared/ads/other.sqlite").write_text("no database")
+    damaged = project.run("monitor")
+    assert damaged["drift"]["rows"] == 1120 and "other.sqlite cannot be read" in damaged["reason"]
 
 
 @pytest.mark.slow
@@ -126,6 +129,8 @@ def test_a_canary_is_measured_by_user_and_its_winner_is_promoted_when_asked(proj
         ({}, {"lift": 1}, "neither"),
         ({}, {"users": 1000}, "cannot be compared"),
         ({"min_duration": "9d"}, {}, "has not run for 9d"),
+        ({}, {"days": 2}, "has not run for 7d"),
+        ({}, {"labelled": 0.85}, "lost labels may explain"),
         (
             {},
             {"lift": 0.8, "metric": "logloss", "outcome": "challenger won"},

@@ -379,7 +379,10 @@ def test_many_versions_are_described_over_several_calls_and_the_one_that_moved_f
         model._client.delete_model_version_tag("ads", str(number), "ctrflow.state")
     model.promote(1)
     assert ["ctrflow.state" in entry.tags for entry in model.entries()] == [True, False, False, True]
-    reopen()
+    reopen()  # a reader, such as a rollback that is about to begin, does not wait for the others
+    assert ["ctrflow.state" in entry.tags for entry in model.entries()] == [True, False, False, True]
+    with model.lock():
+        pass
     check_what_mlflow_shows(model)
 
 

@@ -17,7 +17,7 @@ from ctrflow.serving.status.monitor_notes import AbTestNote, AucPoint, LiveAuc
 RUN = "http://127.0.0.1:4200/v2/runs/flow-run/1"
 
 
-def ab_test(champion, challenger, lift=1.15, users=2000, **changes):
+def ab_test(champion, challenger, lift=1.15, users=2000, labelled=1, **changes):
     """The result of a canary of 10%, whose challenger has `lift` times the champion's click rate."""
     rng, arms = np.random.default_rng(0), []
     for count, rate in ((18_000, 0.05), (users, 0.05 * lift)):
@@ -27,12 +27,13 @@ def ab_test(champion, challenger, lift=1.15, users=2000, **changes):
     fields = {
         **compare_arms(*arms, 10, "click_rate")._asdict(),
         "metric": "click_rate",
-        "champion": arms[0].summary(champion),
-        "challenger": arms[1].summary(challenger),
+        "champion": arms[0].summary(champion, arms[0].rows.sum()),
+        "challenger": arms[1].summary(challenger, round(arms[1].rows.sum() / labelled)),
         "percent": 10,
         "unit": "users",
         "start": now - timedelta(days=8),
         "end": now,
+        "days": 9,
         "fallback_rows": 0,
         "last_fallback": None,
     }

@@ -9,6 +9,7 @@ import pytest
 
 from ctrflow.registry.client import MAX_TAG
 from ctrflow.registry.notes import LastRun, Streak
+from ctrflow.registry.reference import Reference
 from ctrflow.registry.versions import CHALLENGER, CHAMPION, open_model
 from ctrflow.serving.runtime.commands import ModelSet, ModelVersion
 from ctrflow.serving.settings import ServerSettings
@@ -46,7 +47,8 @@ def titles(model, built):
             name="ads",
             settings=ServerSettings(model="ads"),
             serving=serving,
-            is_folder=False,
+            reference=Reference("ads", "champion", None),
+            is_following=True,
             is_stale=False,
             registered=read_registry("ads", serving.champion),
             registry_error=None,
@@ -68,9 +70,16 @@ def test_an_approval_waits_until_it_is_given(model, titles):
     assert titles() == []
     model.settle(2, 1, CHALLENGER, "it passed")
     assert titles() == ["Version 2 waits for approval"]
-    assert titles(is_stale=True) == ["The champion cannot be loaded", "Version 2 waits for approval"]
+    assert titles(is_stale=True) == ["A version cannot be loaded", "Version 2 waits for approval"]
     model.promote(2)
     assert titles() == []
+
+
+def test_a_server_that_does_not_find_its_version_is_never_green(titles):
+    lost, staging = ["The server cannot follow the registry"], Reference("ads", "staging", None)
+    assert titles(is_following=False) == titles(is_following=False, registered=None) == lost
+    assert titles(is_following=False, serving=None, reference=staging) == lost
+    assert titles(is_following=False, serving=None, registered=None) == ["There is no model to serve"]
 
 
 def test_drift_a_held_version_and_stuck_retrains_end_with_a_new_champion(model, titles):

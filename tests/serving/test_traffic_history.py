@@ -14,7 +14,7 @@ from ctrflow.errors import CtrflowError
 from ctrflow.serving.observability.traffic import OK, Answer, Counts, latency_bin
 from ctrflow.serving.observability.traffic_history import DAY, HOUR, KEPT, MINUTE, TrafficHistory
 from ctrflow.serving.status.exchange import SPANS
-from tests.processes import call, serving
+from tests.processes import call, serving, wait_for
 from tests.serving.traffic import ROWS, arrays, infer, score
 
 
@@ -111,5 +111,7 @@ def test_a_server_records_each_request_of_both_protocols_up_to_its_last(built, e
 def test_a_history_that_cannot_be_written_warns_and_stops_no_scoring(built, tmp_path):
     (tmp_path / "file").touch()
     with serving(built.bundle, "--traffic", tmp_path / "file") as server:
+        score(server)
+        wait_for(lambda: b"The traffic history does not work" in call(server.url)[1], 30, pause=0.5)
         score(server)
     assert server.log.count("cannot be written") == 1

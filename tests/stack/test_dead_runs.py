@@ -78,6 +78,6 @@ def test_a_killed_runs_tasks_end_whether_or_not_its_worker_lives(built, tmp_path
             run = start_a_retrain()
             for process in [(parent := psutil.Process(team.pid)), *parent.children(recursive=True)]:
                 process.send_signal(signal.SIGKILL)
-        wait_for(lambda: state(run)["type"] == "CRASHED", pause=0.5)
+        wait_for(lambda: state(run)["name"] == "Crashed", pause=0.5)
         assert "no heartbeat" in state(run)["message"]
         assert task_states(run) == ["CANCELLED"]

@@ -33,11 +33,18 @@ class UserSums(NamedTuple):
     clicks: np.ndarray
     losses: np.ndarray  # log losses
 
-    def summary(self, version: int) -> Arm:
-        """Returns the arm's totals."""
+    def summary(self, version: int, logged_rows: int) -> Arm:
+        """Returns the arm's totals. `logged_rows` also counts the rows that have no label."""
         rows = int(self.rows.sum())
         rate, loss = (float(sums.sum() / rows) if rows else None for sums in (self.clicks, self.losses))
-        return Arm(version=version, users=len(self.rows), rows=rows, click_rate=rate, logloss=loss)
+        return Arm(
+            version=version,
+            users=len(self.rows),
+            rows=rows,
+            logged_rows=logged_rows,
+            click_rate=rate,
+            logloss=loss,
+        )
 
 
 class Comparison(NamedTuple):

@@ -3,10 +3,11 @@
 Memory holds nine bytes for each label and a few numbers for each user, but only a few of the log's files.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from ctrflow.config.operations import AbMetric
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.request_logs import ID, ROLE
 from ctrflow.data.tasks import NO_LABEL
+from ctrflow.data.types.id import to_ids
+from ctrflow.data.values.cells import BadCells
 from ctrflow.evaluation.ab_test import draws
 from ctrflow.evaluation.ab_test.comparison import UserSums, compare_arms
 from ctrflow.evaluation.ab_test.result import AbTest
@@ -41,20 +44,27 @@ class Contenders(NamedTuple):
 
 
 def measure_ab_test(
-    versions: Contenders, files: Sequence[DataFile], labels: RequestLabels, metric: AbMetric
+    versions: Contenders,
+    files: Sequence[DataFile],
+    label: str,
+    read_labels: Callable[[], RequestLabels],
+    metric: AbMetric,
 ) -> AbTest | None:
     """Compares the arms of the canary between these versions, or returns None if no row of it has a label.
 
-    `files` are the request log's, newest first. Only the rows under the canary's latest percentage count: a
-    change moves users between the arms, and mixing two splits would compare different days with each other.
+    `files` are the request log's, newest first. Only the rows since the last change of the canary's
+    percentage count: it moves users between the arms, and mixing two splits would compare different days with
+    each other. `read_labels` reads the values of `label`, and is called only if the canary has drawn a row.
     """
     parquet = [file for file in files if file.name.endswith(".parquet")]
-    tables = filter(None, in_threads(partial(_drawn_rows, versions, labels.label.name), parquet))
+    tables = filter(None, in_threads(partial(_drawn_rows, versions, label), parquet))
     if not (newest := next(tables, None)):
         return None
-    percent, tally = newest[draws.PERCENT][-1].as_py(), _Tally()
-    for rows in _in_large_tables(chain([newest], tables)):
-        tally.add(rows.filter(pc.equal(rows[draws.PERCENT], percent)), labels)
+    # A file is one worker's, so all its rows have one percentage.
+    percent, tally, labels = newest[draws.PERCENT][0].as_py(), _Tally(), read_labels()
+    same_split = takewhile(lambda rows: rows[draws.PERCENT][0].as_py() == percent, tables)
+    for rows in _in_large_tables(chain([newest], same_split)):
+        tally.add(rows, labels)
     if not tally.labelled_times:
         return None
     users = tally.by_user()
@@ -64,12 +74,13 @@ def measure_ab_test(
     return AbTest(
         **comparison._asdict(),
         metric=metric,
-        champion=champion.summary(versions.champion),
-        challenger=challenger.summary(versions.challenger),
+        champion=champion.summary(versions.champion, tally.logged_rows - tally.challengers_rows),
+        challenger=challenger.summary(versions.challenger, tally.challengers_rows),
         percent=percent,
         unit="users" if has_keys else "requests",
         start=min(tally.labelled_times),
         end=max(tally.labelled_times),
+        days=len(tally.labelled_days),
         fallback_rows=tally.fallback_rows,
         last_fallback=max(tally.fallback_times, default=None),
     )
@@ -82,15 +93,19 @@ class _Tally:
         self._parts: list[pa.Table] = []
         self.labelled_times: list[datetime] = []  # the first and the last of each table
         self.fallback_times: list[datetime] = []
-        self.fallback_rows = 0
+        self.labelled_days: set[date] = set()
+        self.logged_rows = self.challengers_rows = self.fallback_rows = 0
 
     def add(self, rows: pa.Table, labels: RequestLabels) -> None:
+        self.logged_rows += len(rows)
+        self.challengers_rows += pc.sum(pc.equal(rows[draws.ARM], "challenger")).as_py()
         fallbacks = rows[_TIME].filter(pc.not_equal(rows[draws.ARM], rows[ROLE.name]))
         self.fallback_rows += len(fallbacks)
         self.fallback_times += _first_and_last(fallbacks)
         found = labels.of(row_keys(rows[ID.name], rows[ROW.name].to_numpy()))
         rows, clicks = rows.filter(found != NO_LABEL), found[found != NO_LABEL].astype(np.int64)
         self.labelled_times += _first_and_last(rows[_TIME])
+        self.labelled_days.update(rows[_TIME].cast(pa.date32()).unique().to_pylist())
         requests = row_keys(rows[ID.name], np.zeros(len(rows))).view(np.int64)
         by_row = {
             "is_challenger": pc.equal(rows[draws.ARM], "challenger"),
@@ -119,6 +134,9 @@ def _drawn_rows(versions: Contenders, label: str, file: DataFile) -> pa.Table | 
         score = f"{_SCORE}_{label}" if f"{_SCORE}_{label}" in names else _SCORE
         own = [ID.name, ROW.name, ROLE.name, _TIME, *draws.TYPES]
         rows = parquet.read([*own, score], use_threads=False).rename_columns([*own, _SCORE])
+    with suppress(BadCells):  # label files may not hold such an id, so its row simply has no label
+        spelt = to_ids(ID, rows[ID.name].combine_chunks()).cast(pa.string())  # as the labels' ids are read
+        rows = rows.set_column(0, ID.name, spelt)
     is_against_champion = pc.is_in(rows[draws.CHAMPION], pa.array(versions.twins, pa.int32()))
     return rows.filter(pc.and_(is_against_champion, pc.equal(rows[draws.CHALLENGER], versions.challenger)))
 

@@ -18,6 +18,7 @@ class Arm(Record):
     version: int
     users: int
     rows: int
+    logged_rows: int  # with a label or not
     click_rate: float | None  # None without rows, as is the log loss
     logloss: float | None
 
@@ -54,6 +55,7 @@ class AbTest(Record):
     unit: Literal["users", "requests"]  # what was drawn. Requests without a routing key are drawn one by one
     start: datetime  # of the first labelled row
     end: datetime  # of the last
+    days: int  # the UTC days that have a labelled row
     fallback_rows: int  # the challenger's rows, with a label or not, that the champion had to answer
     last_fallback: datetime | None
 
@@ -61,6 +63,18 @@ class AbTest(Record):
     def is_decided(self) -> bool:
         """Whether the outcome calls for a decision: one arm has won, or the test is broken."""
         return self.outcome not in ("too early", "undecided")
+
+    @property
+    def may_be_lost_labels(self) -> bool:
+        """Whether one arm has won by no more than the arms differ in the share of their rows with a label.
+
+        An arm that loses a tenth of its non-clicks seems to have a click rate that is a tenth higher.
+        """
+        found, base = getattr(self, self.metric), getattr(self.champion, self.metric)
+        if not (found and found.better):
+            return False
+        less, more = sorted(arm.rows / arm.logged_rows for arm in (self.champion, self.challenger))
+        return bool((more / less - 1) * base > min(abs(found.low), abs(found.high)))
 
     @property
     def heads(self) -> Line:
@@ -74,6 +88,7 @@ class AbTest(Record):
         arms = self.champion, self.challenger
         return [
             Line(self.unit.capitalize(), *(f"{arm.users:,}" for arm in arms)),
+            Line("Logged rows", *(f"{arm.logged_rows:,}" for arm in arms)),
             Line("Labelled rows", *(f"{arm.rows:,}" for arm in arms)),
             *map(self.line, METRIC_NAMES),
         ]
@@ -105,6 +120,7 @@ class AbTest(Record):
             METRIC_NAMES[self.metric],
             self.challenger.users / (self.challenger.users + self.champion.users),
         )
+        doubt = " (but lost labels may explain that: the arms differ in their share of labelled rows)"
         return {
             "too early": (
                 f"there are too few {self.unit}, clicks or non-clicks to compare {ours} with {theirs}"
@@ -117,7 +133,7 @@ class AbTest(Record):
                 f"{self.percent:g}%, so the arms cannot be compared. Look for labels or log files that one "
                 "arm loses"
             ),
-        }[self.outcome]
+        }[self.outcome] + doubt * self.may_be_lost_labels
 
 
 def _figure(metric: AbMetric, value: float | None) -> str:

@@ -25,7 +25,6 @@ _WRITTEN_ROW = Column(name=ROW.name, role="group", nulls=())  # as text, as it i
 class RequestLabels:
     """The values of one label, found by their `row_keys`."""
 
-    label: Column
     _keys: np.ndarray  # [labelled rows] uint64, sorted
     _values: np.ndarray  # [labelled rows] int8
 
@@ -46,7 +45,7 @@ class RequestLabels:
             if count >= enough:
                 break
         distinct, latest = np.unique(np.concatenate(keys), return_index=True)
-        return cls(label, distinct, np.concatenate(values)[latest])
+        return cls(distinct, np.concatenate(values)[latest])
 
     def __len__(self) -> int:
         return len(self._keys)

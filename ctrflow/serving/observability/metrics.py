@@ -21,6 +21,7 @@ _GAUGES = {
     "queue_requests": "Requests that wait for their batch",
     "workers": "Workers that are serving",
     "registry_up": "1 if the last poll of the registry worked, or none is needed",
+    "traffic_history_failing": "Workers whose last write to the traffic history failed",
     "stale": "1 if the alias names a version that could not be loaded",
 }
 _COUNTS = {
@@ -72,9 +73,9 @@ class Metrics:
         """Set this process's share of a gauge."""
         self._own[name][0] = value
 
-    def get(self, name: str) -> float:
-        """Return this process's share of a counter or a gauge."""
-        return self._own[name][0]
+    def total(self, name: str) -> float:
+        """Return the sum of a counter or a gauge over all processes."""
+        return float(self._counters.totals()[name][0])
 
     def exposition(self, others: Iterable[Metric]) -> bytes:
         """Return the sums over all processes, and then `others`, in Prometheus's text format."""

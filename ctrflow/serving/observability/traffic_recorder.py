@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from ctrflow.errors import CtrflowError, InputError, MissingColumn, quote
+from ctrflow.serving.observability.metrics import Metrics
 from ctrflow.serving.observability.traffic import OK, Answer, Counts, latency_bin
 from ctrflow.serving.observability.traffic_history import TrafficHistory
 from ctrflow.serving.runtime.loaded_models import ServedModel
@@ -19,8 +20,8 @@ _ANSWERED = Answer(OK)
 class TrafficRecorder:
     """Counts in memory, and writes in another thread. Call its methods only in the event loop's thread."""
 
-    def __init__(self, history: TrafficHistory) -> None:
-        self._history, self._counts, self._has_failed = history, Counts(), False
+    def __init__(self, history: TrafficHistory, metrics: Metrics) -> None:
+        self._history, self._metrics, self._counts, self._has_failed = history, metrics, Counts(), False
         self._models: Sequence[ServedModel] = ()
 
     def watch(self, models: Sequence[ServedModel]) -> None:
@@ -55,6 +56,7 @@ class TrafficRecorder:
             if not self._has_failed:
                 log.warning("Warning: %s", error)
             self._has_failed = True
+        self._metrics.set("traffic_history_failing", self._has_failed)
 
     def _collect_scores(self) -> None:
         for model in self._models:

@@ -65,7 +65,7 @@ class Service:
         self.metrics = Metrics(config.counters, config.slot)
         self.metrics.set("queue_requests", 0)  # a worker that died in this slot may have left a count
         self.request_log = RequestLog(self.settings, self.metrics)
-        self.traffic = TrafficRecorder(TrafficHistory(config.name, self.settings.traffic))
+        self.traffic = TrafficRecorder(TrafficHistory(config.name, self.settings.traffic), self.metrics)
         # One attribute, so that a batch in another thread never sees half of a swap.
         self._serving: tuple[LoadedModels, Rollout | None] | None = None
         max_wait = self.settings.max_wait / 1000

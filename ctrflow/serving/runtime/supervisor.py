@@ -66,7 +66,8 @@ def serve(settings: ServerSettings) -> None:
         )
         stack.callback(workers.stop)
         stack.callback(http.close)  # this runs first, so that the port closes when the workers close it
-        stack.enter_context(rendering_on_request(config, isinstance(model, Path), workers, metrics))
+        reference = model if isinstance(model, Reference) else None
+        stack.enter_context(rendering_on_request(config, reference, workers, metrics))
 
         watcher = None
         if isinstance(model, Reference):

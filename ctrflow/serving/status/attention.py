@@ -5,7 +5,9 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from ctrflow.config.operations import DEFAULT_ERROR_RATE
+from ctrflow.registry.entries import CHAMPION
 from ctrflow.registry.notes import STUCK_AFTER
+from ctrflow.registry.reference import Reference
 from ctrflow.serving.status.facts import Facts, Registered
 from ctrflow.serving.status.links import Links
 from ctrflow.wording import length_of_time, moment, sentence
@@ -40,7 +42,9 @@ class Item(NamedTuple):
 
 def find_items(facts: Facts, links: Links) -> list[Item]:
     """Returns all that needs attention, with the faults first."""
-    items = list(_of_the_server(facts, links))
+    items = list(_of_the_traffic(facts))
+    if facts.reference:
+        items += _of_the_version(facts, facts.reference, links)
     if registered := facts.registered:
         items += _of_the_feed(registered, links)
         items += _of_the_runs(facts, registered, links)
@@ -48,39 +52,41 @@ def find_items(facts: Facts, links: Links) -> list[Item]:
     return sorted(items, key=lambda item: not item.is_fault)
 
 
-def _of_the_server(facts: Facts, links: Links) -> Iterator[Item]:
-    name, registered = facts.name, facts.registered
+def _of_the_traffic(facts: Facts) -> Iterator[Item]:
     if (traffic := facts.last_hour) and traffic.has_too_many_errors(DEFAULT_ERROR_RATE):
         advice = _ERROR_ADVICE.get(traffic.causes[0].status, "")
         actions = Action("See all causes", "?last=1h#errors"), Action("Try a request", "docs")
         text = f"In the last hour, {traffic.error_summary}. {advice}"
         yield Item("Requests are being refused", text, actions, is_fault=True)
-    if facts.registry_error:
-        text = f"{facts.registry_error} Until it can, this server misses promotions and rollbacks."
-        text += " This page shows the registry as it was last read." * bool(registered)
-        yield Item(
-            "The registry cannot be read", text, (Action("Open MLflow", links.model()),), is_fault=True
-        )
     if facts.history_error:
-        yield Item("The traffic history cannot be read", facts.history_error, is_fault=True)
-    if registered and registered.champion and facts.is_stale:
-        yield Item(
-            "The champion cannot be loaded",
-            f"The server keeps trying to load version {registered.champion}. Its log has the cause.",
-            (Action("Roll back", links.form("rollback")),),
-            f"ctrflow rollback {name}",
-            is_fault=True,
-        )
-    has_candidate = registered and any(
-        v.approvable or v.state == "live" for v in registered.versions.values()
-    )
-    if not (facts.serving or facts.registry_error or has_candidate):
+        yield Item("The traffic history does not work", facts.history_error, is_fault=True)
+
+
+def _of_the_version(facts: Facts, reference: Reference, links: Links) -> Iterator[Item]:
+    """Yields what keeps the server from serving the version that it was told to follow."""
+    registered, in_mlflow = facts.registered, Action("Open MLflow", links.model())
+    follows_champion = reference.version is None and reference.alias == CHAMPION
+    wanted = f"version {reference.version}" if reference.version else f"the alias {reference.alias}"
+    if facts.registry_error:
+        text = facts.registry_error + " This page shows the registry as it was last read." * bool(registered)
+        text += " The server misses promotions and rollbacks meanwhile." * (not facts.is_following)
+        yield Item("The registry cannot be read", text, (in_mlflow,), is_fault=True)
+    elif facts.is_stale:
+        text = f"The server keeps trying to load {wanted}. Its log has the cause."
+        action = Action("Roll back", links.form("rollback")) if follows_champion else in_mlflow
+        command = f"ctrflow rollback {facts.name}" if follows_champion else None
+        yield Item("A version cannot be loaded", text, (action,), command, is_fault=True)
+    elif not facts.is_following and (facts.serving or not follows_champion):
+        text = f"The server does not find {wanted} of {facts.name} in the registry. Its log says more."
+        yield Item("The server cannot follow the registry", text, (in_mlflow,), is_fault=True)
+    elif not facts.serving and not (registered and (registered.champion or registered.waiting)):
         text = "No version has passed the gate yet, so requests for scores get a 503."
-        actions = (
-            Action("Start a training", links.form("train")),
-            Action("See the versions", links.model() if registered else None),
+        yield Item(
+            "There is no model to serve",
+            text,
+            (Action("Start a training", links.form("train")),),
+            "ctrflow run CONFIG",
         )
-        yield Item("There is no model to serve", text, actions, "ctrflow run CONFIG")
 
 
 def _of_the_feed(registered: Registered, links: Links) -> Iterator[Item]:
@@ -164,12 +170,12 @@ def _of_the_candidates(name: str, registered: Registered, links: Links) -> Itera
         elif test.outcome == "champion won":
             actions = figures, Action("Withdraw the challenger", links.form("rollback", challenger=True))
             command = f"ctrflow rollback {name} --challenger"
-            text += " It still answers its share of the users."
+            text += " It keeps its users in any canary until you withdraw it."
             yield Item(f"Version {decided} lost its A/B test", text, actions, command, is_fault=True)
         else:
             yield Item("The A/B test's split is off", text, (figures,), is_fault=True)
-    for number, version in registered.versions.items():
-        if version.approvable and number != decided:
+    for version in registered.waiting:
+        if (number := version.version) != decided:
             yield Item(
                 f"Version {number} waits for approval",
                 sentence(version.gate_reason or "it passed the gate"),

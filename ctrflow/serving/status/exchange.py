@@ -61,11 +61,12 @@ class PageExchange:
 
     def deliver(self, span: str, page: str) -> None:
         """In the supervisor: hand a page to the workers that are waiting for it."""
-        try:
-            (draft := self._folder / "page.draft").write_text(page, "utf-8", "replace")
-            draft.replace(self._page(span))
-        finally:
-            self._request(span).unlink(missing_ok=True)
+        (draft := self._folder / "page.draft").write_text(page, "utf-8", "replace")
+        draft.replace(self._page(span))
+
+    def close_request(self, span: str) -> None:
+        """In the supervisor: forget that a page was wanted. A worker that is still waiting asks again."""
+        self._request(span).unlink(missing_ok=True)
 
     async def _ask(self, span: str) -> bytes:
         asked = time.time()

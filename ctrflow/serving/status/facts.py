@@ -9,7 +9,7 @@ from ctrflow.features.live.definitions import LIVE, Definitions
 from ctrflow.registry.entries import CHALLENGER, Version
 from ctrflow.registry.moves import Move
 from ctrflow.registry.notes import Deployments, LastRun, Streak
-from ctrflow.registry.reference import NoSuchModel, read_model
+from ctrflow.registry.reference import NoSuchModel, Reference, read_model
 from ctrflow.serving.live.commands import LiveStatus, live_status
 from ctrflow.serving.observability.traffic import Traffic
 from ctrflow.serving.runtime.commands import ModelSet, ModelVersion
@@ -49,6 +49,11 @@ class Registered:
     ab_test: AbTestNote | None
     feed: Feed | None
     deployments: Deployments | None
+
+    @property
+    def waiting(self) -> list[Version]:
+        """The versions that wait for approval."""
+        return [version for version in self.versions.values() if version.approvable]
 
 
 def read_registry(name: str, serving: ModelVersion | None) -> Registered | None:
@@ -92,12 +97,13 @@ class Facts:
     name: str
     settings: ServerSettings
     serving: ModelSet | None  # None while the server waits for a first version
-    is_folder: bool  # whether the server was given a bundle's folder, and so has no registry
+    reference: Reference | None  # what the server follows, or None if it was given a bundle's folder
+    is_following: bool  # whether its last poll of the registry found the version that `reference` names
     is_stale: bool  # whether the alias names a version that the server could not load
     registered: Registered | None  # as it was last read
     registry_error: str | None  # why it could not be read this time
     last_hour: Traffic | None
-    history_error: str | None  # why the traffic history cannot be read
+    history_error: str | None  # why the traffic history cannot be read or written
 
     @property
     def version(self) -> Version | None:

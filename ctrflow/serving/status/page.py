@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -37,6 +38,11 @@ _templates.filters |= {
 }
 
 
+@lru_cache(1)
+def _trained_through(bundle: Path) -> datetime | float | None:
+    return Manifest.read(bundle).data.trained_through
+
+
 def render_page(facts: Facts, links: Links, span_name: str, intervals: Mapping[int, Counts]) -> str:
     """Returns the page as HTML. `intervals` has the counts of the span `span_name`, by their starts."""
     span = SPANS[span_name]
@@ -46,7 +52,7 @@ def render_page(facts: Facts, links: Links, span_name: str, intervals: Mapping[i
         registered=facts.registered,
         links=links,
         items=find_items(facts, links),
-        trained_through=facts.serving and Manifest.read(facts.serving.champion.folder).data.trained_through,
+        trained_through=facts.serving and _trained_through(facts.serving.champion.folder),
         spans=SPANS,
         span_name=span_name,
         traffic=Traffic.of(Counts.total(intervals.values()), start, facts.now),
