@@ -3,7 +3,7 @@
     python benchmarks/ab_reading.py FOLDER [--days 7] [--rows 1000]
 
 The log has a file for each minute and each version, as one worker writes it, and every row has a label. The
-floor reads the same columns of the same files with Arrow, and does nothing with them.
+floor reads the same files with Arrow, and does nothing with them.
 """
 
 import argparse

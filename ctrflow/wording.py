@@ -23,4 +23,4 @@ def length_of_time(seconds: float) -> str:
 
 def sentence(clause: str) -> str:
     """Gives a clause a capital and a full stop."""
-    return f"{clause[:1].upper()}{clause[1:].removesuffix('.')}."
+    return clause[:1].upper() + clause[1:] + "." * (not clause.endswith((".", "?")))

@@ -48,7 +48,7 @@ def end_with_result(result: R, pipeline: Pipeline | None) -> State[R]:
     message, logger = f"{shown.headline}. {shown.sentence}", get_run_logger()
     (logger.warning if result.needs_attention else logger.info)("%s", message)
     with not_fatal("the run's tag"):
-        tag_run(result)
+        tag_run(result.needs_attention)
     leave_report(flow_name(), shown, place)
     last = LastRun(
         time=datetime.now(UTC),
@@ -71,6 +71,8 @@ def end_with_error(error: Exception) -> State[Any]:
     text = str(error) if isinstance(error, CtrflowError) else f"{type(error).__name__}: {error}"
     cause = for_dashboard(text, Path(config).absolute().parent if config else None)
     get_run_logger().error("%s", text, exc_info=None if isinstance(error, CtrflowError) else error)
+    with not_fatal("the run's tag"):
+        tag_run(needs_attention=True)
     leave_failure_report(
         flow_name(), name, cause, _logged_run(name) if isinstance(error, InputError) else None
     )

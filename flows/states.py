@@ -25,11 +25,11 @@ def completed_state(result: R, message: str) -> State[R]:
     return Completed(name=name, message=message, data=result)
 
 
-def tag_run(result: Result) -> None:
-    """Give the current run the tag `ATTENTION` if its result needs a person. A retried run may lose it."""
+def tag_run(needs_attention: bool) -> None:
+    """Give the current run the tag `ATTENTION` if it needs a person. A retried run may lose it."""
     with get_client(sync_client=True) as client:
         run = client.read_flow_run(UUID(current_run.id))
-        if (ATTENTION in run.tags) != result.needs_attention:
+        if (ATTENTION in run.tags) != needs_attention:
             client.update_flow_run(run.id, tags=sorted(set(run.tags) ^ {ATTENTION}))
 
 

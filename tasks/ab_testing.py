@@ -24,7 +24,14 @@ class JudgedTest(NamedTuple):
 
     test: AbTest
     is_promoted: bool
-    reason: str
+    refusal: str | None = None  # why a challenger that has won was not promoted, although the config asks
+
+    @property
+    def reason(self) -> str:
+        """The outcome and what was done, as a clause."""
+        if self.refusal:
+            return f"{self.test}, but it is not promoted, since {self.refusal}"
+        return str(self.test) + ", and is now the champion" * self.is_promoted
 
 
 def judge_canary(pipeline: Pipeline, champion: int, files: Sequence[DataFile]) -> JudgedTest | None:
@@ -56,19 +63,20 @@ def judge_canary(pipeline: Pipeline, champion: int, files: Sequence[DataFile]) -
 def act_on(test: AbTest, model: RegisteredModel, config: AbTestConfig) -> JudgedTest:
     """Promotes a challenger that has won, if the config asks for that and nothing speaks against it."""
     if not (config.promote and test.outcome == "challenger won"):
-        return JudgedTest(test, False, str(test))
+        return JudgedTest(test, False)
     if doubt := _why_not_promote(test, config):
-        return JudgedTest(test, False, f"{test}, but it is not promoted, since {doubt}")
+        return JudgedTest(test, False, doubt)
     version, line = test.challenger.version, test.line(test.metric)
     reason = (
         f"won an A/B test against version {test.champion.version}, with a {METRIC_NAMES[test.metric]} of "
         f"{line.challenger} against {line.champion} (95% interval of the difference: {line.interval})"
     )
     if not model.approve_winner(version, test.champion.version, reason):
-        doubt = "it does not wait for approval by the gate's verdict, or an alias has just moved"
-        return JudgedTest(test, False, f"{test}, but it is not promoted, since {doubt}")
+        return JudgedTest(
+            test, False, "only a challenger that has passed the gate and still waits is approved"
+        )
     announce("promotion", model.name, version, f"version {version} {reason}")
-    return JudgedTest(test, True, f"{test}, and is now the champion")
+    return JudgedTest(test, True)
 
 
 def _why_not_promote(test: AbTest, config: AbTestConfig) -> str | None:
@@ -76,7 +84,7 @@ def _why_not_promote(test: AbTest, config: AbTestConfig) -> str | None:
     if test.end - test.start < least or test.days < least.days:
         return f"the test has not run for {config.min_duration} (ab_test.min_duration)"
     if test.may_be_lost_labels:
-        return "of that doubt"
+        return "lost labels may explain the win"
     if test.click_rate and test.click_rate.better == "champion":
         return "its click rate is shown to be lower"
     # As the champion, it would fail the requests that it now hands over.
@@ -93,4 +101,4 @@ def _record(judged: JudgedTest, versions: Contenders, model: RegisteredModel) ->
     is_news = test.is_decided and test.outcome not in announced
     if is_news and announce("ab_test", model.name, test.challenger.version, judged.reason):
         announced += (test.outcome,)
-    AbTestNote(time=datetime.now(UTC), test=test, announced=announced).write(model)
+    AbTestNote(time=datetime.now(UTC), test=test, refusal=judged.refusal, announced=announced).write(model)

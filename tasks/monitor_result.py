@@ -33,6 +33,12 @@ class MonitorResult(Result):
         return " and ".join(findings) or ("no drift" if self.drift else "nothing to do")
 
     @property
+    def headline(self) -> str:
+        return (
+            f"{self.verdict} (the champion was version {self.version})" if self.promoted else super().headline
+        )
+
+    @property
     def needs_attention(self) -> bool:
         awaits_decision = bool(self.ab_test and self.ab_test.is_decided and not self.promoted)
         return self.has_errors or self.drifted or awaits_decision

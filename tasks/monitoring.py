@@ -107,7 +107,8 @@ def _compare_with_baseline(
     reason = f"in {len(rows):,} rows of {where}{when}, {drift.summary(config)}"
     if config.labels and not auc:
         reason += (
-            f". AUC is not checked: {without_secrets(config.labels)} has too few labels of logged requests"
+            f". AUC is not checked: {without_secrets(config.labels)} has too few labels of logged requests. "
+            "It needs both clicks and non-clicks, with the ids that the server logged"
         )
     return _Compared(drift, dates, reason)
 

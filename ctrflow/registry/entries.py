@@ -5,7 +5,7 @@ docs/promotion.md lists them. Nothing here writes, or imports MLflow.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -121,6 +121,23 @@ class ModelReader(ABC):
     def moves(self) -> list[Move]:
         """The recorded moves of the champion and the challenger, oldest first. The last 200 or more stay."""
         return moves_in(self.read())
+
+    def champions_before(self, champion: int | None, among: Container[int] | None = None) -> list[int]:
+        """The history that leads up to `champion`, oldest first, and only the versions in `among` if given.
+
+        `champion` is dropped from the end of the stored list. That list is therefore right both before and
+        after the alias moves, and a crash between the two writes does no harm.
+        """
+        tags = self.read().tags
+        stored, last_seen = json.loads(tags.get(HISTORY, "[]")), int(tags.get(LAST_CHAMPION, 0))
+        # This covers a move outside ctrflow that is not recorded yet. A version that was withdrawn since
+        # it was last seen as the champion was moved by ctrflow, which wrote the history itself.
+        if last_seen and stored[-1:] != [last_seen] and f"{WITHDRAWN}{last_seen}" not in tags:
+            stored.append(last_seen)
+        history = [number for number in stored if among is None or number in among]
+        while history and history[-1] == champion:
+            history.pop()
+        return history
 
     def version(self, number: int) -> Version:
         """Describe one version. A number that does not exist raises `InputError`."""

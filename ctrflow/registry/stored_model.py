@@ -3,8 +3,7 @@
 Nothing here moves an alias or takes the lock.
 """
 
-import json
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -31,7 +30,6 @@ from ctrflow.registry.entries import (
     GATE_REASON,
     HANDOVER,
     HANDOVER_DIGEST,
-    HISTORY,
     JUDGED,
     LAST_CHAMPION,
     NOTES,
@@ -87,23 +85,6 @@ class StoredModel(ModelReader):
         """The earlier champions, followed by the current one."""
         champion = self.alias()
         return [*self.champions_before(champion), *filter(None, [champion])]
-
-    def champions_before(self, champion: int | None, among: Container[int] | None = None) -> list[int]:
-        """The history that leads up to `champion`, oldest first, and only the versions in `among` if given.
-
-        `champion` is dropped from the end of the stored list. That list is therefore right both before and
-        after the alias moves, and a crash between the two writes does no harm.
-        """
-        tags = self.read().tags
-        stored, last_seen = json.loads(tags.get(HISTORY, "[]")), int(tags.get(LAST_CHAMPION, 0))
-        # This covers a move outside ctrflow that is not recorded yet. A version that was withdrawn since
-        # it was last seen as the champion was moved by ctrflow, which wrote the history itself.
-        if last_seen and stored[-1:] != [last_seen] and f"{WITHDRAWN}{last_seen}" not in tags:
-            stored.append(last_seen)
-        history = [number for number in stored if among is None or number in among]
-        while history and history[-1] == champion:
-            history.pop()
-        return history
 
     def withdrawn_with_weights_of(self, number: int) -> int | None:
         """The newest withdrawn version that has this version's weights, or the weights that it continues.

@@ -207,6 +207,13 @@ def test_request_ids_are_joined_as_any_other_ids_are(tmp_path):
     assert measure(tmp_path, [spelt]) == measure(tmp_path, [log])
 
 
+def test_rows_that_are_counted_from_1_are_refused_but_labels_of_later_rows_alone_are_not(tmp_path):
+    log = canary_log(0)
+    assert measure(tmp_path, [log], log.filter(ctrflow_row=1)).outcome == "challenger won"
+    with pytest.raises(InputError, match=r"labels\.csv, column ctrflow_row: .* counted from 1"):
+        measure(tmp_path, [log], log.with_columns(pl.col("ctrflow_row") + 1))
+
+
 def test_a_damaged_log_file_is_named(tmp_path):
     (tmp_path / "log").mkdir()
     (tmp_path / "log" / "cut.parquet").write_bytes(b"PAR1 and no more")

@@ -30,8 +30,11 @@ def join(tmp_path):
     return read
 
 
-def test_labels_find_their_rows_and_a_later_one_wins(join):
+def test_labels_find_their_rows_and_a_click_wins(join):
     assert join("7,1.0,0", "007,0e0,0", "unlogged,0,1", "7,1,1") == [[0, 1], [0.125, 0.75]]
+    assert join("7,1,1", "7,1,0") == [[1], [0.75]]
+    with pytest.raises(InputError, match=r"labels\.csv has several labels .* Add the column ctrflow_row"):
+        join("7,1", "7,0", header="ctrflow_request_id,clicked")
     assert join("7,1", header="ctrflow_request_id,clicked") == [[1], [0.5]]
 
 

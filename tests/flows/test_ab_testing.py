@@ -137,7 +137,7 @@ def test_a_canary_is_measured_by_user_and_its_winner_is_promoted_when_asked(proj
             "click rate is shown to be lower",
         ),
         ({}, {"fallback_rows": 1, "last_fallback": "2100-01-01T00:00Z"}, "had to answer"),
-        ({}, {"challenger": 3}, "does not wait for approval"),
+        ({}, {"challenger": 3}, "has passed the gate and still waits"),
     ],
 )
 def test_what_keeps_a_challenger_from_being_promoted(built, tmp_path, config, changes, doubt):

@@ -67,12 +67,13 @@ def test_the_page_in_a_browser(model, monkeypatch):
         expect(page.locator("#attention h3")).to_have_text(["Version 2 won its A/B test"])
         expect(page.locator("#history b")).to_have_text(
             [
-                "The challenger became version 2",
+                "New challenger: version 2",
                 "Rolled back to version 1",
                 "The gate promoted version 3",
                 "The gate promoted version 1",
             ]
         )
+        expect(page.get_by_role("link", name="Roll back")).to_have_count(0)  # version 1 was the first
         expect(page.locator("#ab-test tr").nth(1)).to_have_text(re.compile(r"Users\s*18,000\s*2,000"))
         for span, title in (("30d", "30 days"), ("7d", "7 days"), ("24h", "24 hours")):
             page.get_by_role("link", name=span).click()
@@ -213,5 +214,6 @@ def test_a_stale_feed_needs_attention_until_an_event_comes(news):
     with serving("ads") as server:
         assert "The feed of events is stale" in text_of(server.url)
         events = call(f"{server.url}/openapi.json")[1]["paths"]["/events"]["post"]["requestBody"]["content"]
-        assert call(f"{server.url}/events", events["application/json"]["example"])[0] == 200
+        for count, example in enumerate(events["application/json"]["examples"].values()):
+            assert call(f"{server.url}/events", example["value"])[:2] == (200, {"accepted": count})
         wait_for(lambda: "Nothing needs attention" in text_of(server.url), 20)

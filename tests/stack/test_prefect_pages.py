@@ -73,8 +73,9 @@ def test_a_waiting_version_is_approved_and_a_failed_run_is_understood_from_their
         expect(page.get_by_role("textbox", name="config")).to_have_value(str(project.config))
 
         page.goto(f"{up.prefect}/v2/runs")
-        for shown in ("my first try", "Waiting", "Promoted", "Failed", "needs-attention"):
+        for shown in ("my first try", "Waiting", "Promoted", "Failed"):
             expect(page.get_by_text(shown, exact=True)).to_have_count(1)
+        expect(page.get_by_text("needs-attention", exact=True)).to_have_count(2)
         page.get_by_text("my first try").scroll_into_view_if_needed()
         browser.picture(page, "runs")
 

@@ -1,6 +1,6 @@
 """Measuring an A/B test: joining the request log with its labels, and summing the rows up by user.
 
-Memory holds nine bytes for each label and a few numbers for each user, but only a few of the log's files.
+Memory holds a hash of each label and a few numbers for each user, but only a few of the log's files.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -102,7 +102,7 @@ class _Tally:
         fallbacks = rows[_TIME].filter(pc.not_equal(rows[draws.ARM], rows[ROLE.name]))
         self.fallback_rows += len(fallbacks)
         self.fallback_times += _first_and_last(fallbacks)
-        found = labels.of(row_keys(rows[ID.name], rows[ROW.name].to_numpy()))
+        found = labels.of(rows[ID.name], rows[ROW.name].to_numpy())
         rows, clicks = rows.filter(found != NO_LABEL), found[found != NO_LABEL].astype(np.int64)
         self.labelled_times += _first_and_last(rows[_TIME])
         self.labelled_days.update(rows[_TIME].cast(pa.date32()).unique().to_pylist())

@@ -106,7 +106,8 @@ class AbTest(Record):
     @property
     def setting(self) -> str:
         """A clause that says which traffic the figures are of."""
-        text = f"the canary was set to {self.percent:g}% of {self.unit}, {period(self.start, self.end)}"
+        text = f"the {METRIC_NAMES[self.metric]} decides. "
+        text += f"The canary was set to {self.percent:g}% of {self.unit}, {period(self.start, self.end)}"
         if self.fallback_rows:
             text += (
                 f". The champion had to answer {self.fallback_rows:,} of the challenger's rows, which still "

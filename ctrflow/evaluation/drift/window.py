@@ -24,7 +24,7 @@ from ctrflow.data.storage.dictionaries import compact
 from ctrflow.data.tasks import NO_LABEL, stored_labels, with_implied_labels
 from ctrflow.data.values.columns import Column, id_columns, label_columns, time_column
 from ctrflow.data.values.quarantine import Quarantine
-from ctrflow.evaluation.drift.request_labels import ROW, RequestLabels, row_keys
+from ctrflow.evaluation.drift.request_labels import ROW, RequestLabels
 from ctrflow.evaluation.drift.request_log_format import check_format
 
 VERSION, TIME = (
@@ -136,7 +136,7 @@ def labelled_scores(
     if not (known := RequestLabels.read(label_files, label, others, enough=20 * limit)):
         return found[0], scores[0]
     for rows in (rows for file in files for rows in _answered(file, versions, [ID, ROW, score])):
-        labels = known.of(row_keys(rows[ID.key], rows[ROW.key].to_numpy()))
+        labels = known.of(rows[ID.key], rows[ROW.key].to_numpy())
         found.append(labels[labels != NO_LABEL])
         scores.append(rows[score.key].to_numpy()[labels != NO_LABEL])
         count += len(found[-1])

@@ -127,6 +127,11 @@ def _events(reader: EventReader) -> dict[str, Any]:
     example = {
         "dataframe_records": [{column.name: cells[column.name]["examples"][0] for column in reader.required}]
     }
+    # A viewer offers the first example, and a made-up event would count as if it were real.
+    examples = {
+        "none": {"summary": "No event, which only tries the route", "value": {"dataframe_records": []}},
+        "one": {"summary": "One event, which is stored and counted if you send it", "value": example},
+    }
     accepted = {"application/json": {"schema": _object({"accepted": {"type": "integer"}}, "accepted")}}
     errors = _ERRORS | {
         "404": "The model has no live features",
@@ -134,7 +139,6 @@ def _events(reader: EventReader) -> dict[str, Any]:
     }
     operation = {
         "summary": "Store log rows for the live features, in any body that /invocations takes",
-        "description": "The example is stored like any other event if you send it.",
         "parameters": [
             {
                 "name": IDEMPOTENCY_KEY,
@@ -146,7 +150,7 @@ def _events(reader: EventReader) -> dict[str, Any]:
         "requestBody": {
             "required": True,
             "content": {
-                "application/json": {"schema": _object({"dataframe_records": records}), "example": example}
+                "application/json": {"schema": _object({"dataframe_records": records}), "examples": examples}
             },
         },
         "responses": {

@@ -34,7 +34,8 @@ class Answer(NamedTuple):
     detail: str = ""  # may name one of the model's columns, but never holds what a client sent
 
     def __str__(self) -> str:
-        return f"{self.status} {_MEANINGS[self.status]}" + f": {self.detail}" * bool(self.detail)
+        detail = self.detail or "the body's form, or another fault" * (self.status == 400)
+        return f"{self.status} {_MEANINGS[self.status]}" + f": {detail}" * bool(detail)
 
 
 def latency_bin(seconds: float) -> int:
@@ -128,10 +129,11 @@ class Traffic(Record):
         """A clause that says how many requests failed, and names the commonest cause."""
         if not self.errors:
             return f"none of {self.requests:,} requests failed"
-        lead = "all" if len(self.causes) == 1 else f"{self.causes[0].requests:,} of them"
+        failed, first = f"{self.errors:,} of {self.requests:,} requests failed", self.causes[0]
+        if len(self.causes) == 1:
+            return f"{failed} ({self.error_rate:.1%}), all with {first.cause}"
         return (
-            f"{self.errors:,} of {self.requests:,} requests failed ({self.error_rate:.1%}), "
-            f"{lead} with {self.causes[0].cause}"
+            f"{failed} ({self.error_rate:.1%}); the commonest of {len(self.causes)} causes is {first.cause}"
         )
 
     def __str__(self) -> str:

@@ -119,7 +119,7 @@ def _of_the_runs(facts: Facts, registered: Registered, links: Links) -> Iterator
                 Action("Open the run", links.run(run.link)),
                 Action("Run it again", links.form(flow)),
             )
-            text = f"At {moment(run.time)}: {sentence(run.reason)}"
+            text = f"At {moment(run.time)}: {run.reason}"
             yield Item(f"The last {flow} failed", text, actions, is_fault=True)
     if streak and streak.retrains >= STUCK_AFTER and streak.champion == registered.champion:
         report = links.run(runs["retrain"].link) if "retrain" in runs else None
@@ -162,6 +162,9 @@ def _of_the_candidates(name: str, registered: Registered, links: Links) -> Itera
         figures, text = Action("See the figures", "#ab-test"), sentence(str(test))
         if test.outcome == "challenger won":
             waits = decided in registered.versions and registered.versions[decided].approvable
+            text += f" The monitor has not promoted it, since {note.refusal}." * bool(note.refusal)
+            if decided in registered.versions and registered.versions[decided].withdrawn:
+                text += " This version was rolled back or withdrawn before."
             title = "Approve it" if waits else "Promote it, bypassing the gate"
             actions = figures, Action(title, links.form("promote", version=decided, if_waiting=waits))
             yield Item(

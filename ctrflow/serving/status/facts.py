@@ -40,6 +40,7 @@ class Registered:
 
     champion: int | None
     challenger: int | None
+    before_champion: int | None  # the version that a rollback would restore
     versions: dict[int, Version]
     moves: list[Move]  # oldest first
     last_runs: dict[str, LastRun]  # by flow
@@ -71,6 +72,7 @@ def read_registry(name: str, serving: ModelVersion | None) -> Registered | None:
             return Registered(
                 champion=model.alias(),
                 challenger=model.alias(CHALLENGER),
+                before_champion=next(reversed(model.champions_before(model.alias(), versions)), None),
                 versions=versions,
                 moves=model.moves(),
                 last_runs={flow: run for flow in FLOWS if (run := LastRun.read(model, flow))},

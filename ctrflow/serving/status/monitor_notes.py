@@ -61,6 +61,7 @@ class AbTestNote(Note):
 
     time: datetime  # when the monitor measured it
     test: AbTest
+    refusal: ShortText | None = None  # why `ab_test.promote` did not promote a challenger that has won
     announced: tuple[Outcome, ...] = ()  # the outcomes of this test that have had their event
 
     def is_running(self, champion: int | None, challenger: int | None) -> bool:

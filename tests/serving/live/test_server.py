@@ -106,8 +106,8 @@ def test_events_need_the_token_come_in_every_form_and_show_in_the_metrics(news):
 
         validate(document := call(f"{server.url}/openapi.json", None, token)[1])
         example = document["paths"]["/events"]["post"]["requestBody"]["content"]["application/json"][
-            "example"
-        ]
+            "examples"
+        ]["one"]["value"]
         assert call(f"{server.url}/events", example, token)[0] == 200
 
 
