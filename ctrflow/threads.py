@@ -1,6 +1,5 @@
 """Running work that releases the GIL in threads, with few results in memory. This module is private."""
 
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -21,8 +20,10 @@ _share: int | None = None  # see `use_cores`
 
 
 def cores() -> int:
-    """Returns the number of CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns the number of CPU cores that this process may use, within its container's CPU quota."""
+    import joblib
+
+    return joblib.cpu_count()
 
 
 def use_cores(count: int) -> None:

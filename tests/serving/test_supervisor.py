@@ -5,6 +5,8 @@ import json
 import os
 import socket
 import stat
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -19,7 +21,7 @@ from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime.ports import bind_http
 from ctrflow.serving.settings import ServerSettings
 from tests import processes
-from tests.processes import call, is_listening, serving, wait_for
+from tests.processes import call, is_listening, missing, program, serving, wait_for
 from tests.serving.traffic import LOG, ROWS, arrays, infer, score, under_load
 
 TOKEN = "0123456789abcdef0123"
@@ -50,6 +52,23 @@ def test_a_token_or_an_opt_out_allows_other_addresses(permission):
         ServerSettings(model="ads", host="0.0.0.0", port=0, **permission)
     ) as bound:  # never listens
         assert bound.getsockname()[0] == "0.0.0.0"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a quota shows only with several cores")
+@pytest.mark.parametrize(
+    ("quota", "cores"), [("100000 100000", 1), ("50000 100000", 1), ("150000 100000", 2)]
+)
+def test_workers_and_threads_follow_a_containers_cpu_quota(quota, cores):
+    in_container = [program("unshare"), "-rm", "sh", "-c"]
+    mount = 'mount -t tmpfs quota /sys/fs/cgroup && echo "$0" >/sys/fs/cgroup/cpu.max && exec "$@"'
+    if subprocess.run([*in_container, mount, quota, "true"]).returncode:
+        missing("this system lets no user mount a folder")
+    code = (
+        "from ctrflow.serving.settings import ServerSettings as Settings\n"
+        "print(Settings(model='ads').worker_count, Settings(model='ads', workers=1).threads)"
+    )
+    printed = subprocess.check_output([*in_container, mount, quota, sys.executable, "-c", code], text=True)
+    assert printed.split() == [str(cores)] * 2
 
 
 def test_a_token_guards_all_but_health(built):

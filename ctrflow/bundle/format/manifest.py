@@ -25,6 +25,7 @@ TRAFFIC = "traffic.safetensors"  # see `ctrflow.bundle.format.traffic`
 SCORING_PACKAGES = (
     "filelock",
     "fsspec",
+    "joblib",
     "msgpack",
     "numba",
     "numpy",
