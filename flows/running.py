@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
 from copy import copy
 from functools import partial
 from typing import Any, TypeVar
@@ -153,13 +154,17 @@ def _logging_to_prefect() -> Iterator[None]:
 
 
 class _RunLogHandler(APILogHandler):
-    """Sends redacted records to one flow run. It holds the run's id, which other threads cannot look up."""
+    """Sends redacted records to one flow run, from any thread.
+
+    Other threads inherit neither the run nor Prefect's settings, so the handler holds both. Without the
+    server's address, Prefect would start a server of its own, which asks for no secret.
+    """
 
     def __init__(self, run: str) -> None:
         super().__init__()
-        self._run = run
+        self._run, self._context = run, copy_context()
 
     def emit(self, record: logging.LogRecord) -> None:
         redact(record := copy(record))
         record.flow_run_id = self._run
-        super().emit(record)
+        self._context.copy().run(super().emit, record)

@@ -1,6 +1,9 @@
 """How a flow run's end shows in Prefect and in the registry, on a real Prefect server."""
 
 import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 from uuid import uuid4
 
 import prefect
@@ -8,6 +11,7 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.events.actions import DoNothing
 from prefect.events.schemas.automations import AutomationCore, EventTrigger
+from prefect.server.api.server import SubprocessASGIServer
 from prefect.settings import temporary_settings
 
 from ctrflow import InputError
@@ -62,7 +66,7 @@ def test_the_verdict_names_the_state_and_automations_on_completed_fire_once(mode
             client.create_automation(AutomationCore(name=name, trigger=trigger, actions=[DoNothing()]))
 
     expected = {
-        "errors": ("Errors", ["needs-attention"]),
+        "stuck": ("Stuck", ["needs-attention"]),
         "no drift": ("No drift", []),
         "done": ("Completed", []),
     }
@@ -86,6 +90,20 @@ def test_the_verdict_names_the_state_and_automations_on_completed_fire_once(mode
     wait_for(lambda: len(firings()) >= 6, pause=0.5)
     assert firings() == ["by name"] * 3 + ["by type"] * 3
     assert len(events(prefect_url, "prefect.flow-run.Completed")) == 3
+
+
+def test_a_threads_log_goes_to_the_runs_server_and_starts_no_other(model, prefect_url, monkeypatch):
+    """A thread does not inherit Prefect's settings, and without an address Prefect starts an open server."""
+    monkeypatch.setattr(SubprocessASGIServer, "start", start := Mock(side_effect=RuntimeError))
+
+    def work():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(logging.getLogger("ctrflow.reader").warning, "from a thread").result()
+        return MoveResult(name="ads", version=1, reason="it is so", outcome="done")
+
+    _, logs = stored(prefect_url, flow_that(work)("ads", return_state=True))
+    assert "from a thread" in logs
+    start.assert_not_called()
 
 
 def test_only_a_bug_gets_a_traceback_and_the_caller_gets_the_error(model, prefect_url):
