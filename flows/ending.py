@@ -18,6 +18,7 @@ from prefect.states import Failed
 from ctrflow.data.sources.urls import without_secrets
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.flows.api import ask, end_tasks
+from ctrflow.flows.crashes import note_crashes
 from ctrflow.flows.naming import flow_name, model_name
 from ctrflow.flows.states import completed_state, tag_run
 from ctrflow.registry.amending import run_of
@@ -27,7 +28,6 @@ from ctrflow.registry.tracking import Point, RunIds, RunLog, log_run, operations
 from ctrflow.registry.versions import NoSuchModel, open_model
 from ctrflow.tasks.champion_card import update_champion_card
 from ctrflow.tasks.links import deployment_id, flow_run_url
-from ctrflow.tasks.names import PREFIX
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.provenance import FLOW_RUN, provenance
 from ctrflow.tasks.reporting import not_fatal
@@ -90,17 +90,18 @@ def end_crashed_run(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) 
     api, reason = str(get_current_settings().api.url), without_secrets(state.message or "the run crashed")
     end_tasks(api, str(flow_run.id), "CRASHED", reason)
     name = flow_run.parameters.get("name") or ask(api, f"/deployments/{flow_run.deployment_id}")["name"]
-    last = LastRun(time=datetime.now(UTC), outcome="failed", reason=reason, link=flow_run_url(flow_run.id))
-    _note_end(name, flow.name.removeprefix(PREFIX), last)
+    note_crashes(name)
+    update_champion_card(name)  # the run may have moved an alias
 
 
 def _note_end(name: str, flow: str, last: LastRun) -> None:
-    """Note a run's end on its model, if that is registered, and bring the champion's card up to date."""
+    """Note a run's end and other runs' crashes on its model, and bring the champion's card up to date."""
     with not_fatal("the run's outcome", "the registry"), suppress(NoSuchModel), open_model(name) as model:
         last.write(model, flow)
         ids = {linked: found for linked in _LINKED_FLOWS if (found := deployment_id(linked, name))}
         if ids and Deployments(ids=ids) != Deployments.read(model):
             Deployments(ids=ids).write(model)
+    note_crashes(name)
     update_champion_card(name)
 
 

@@ -22,13 +22,17 @@ class PoolRuns:
         self._api = api
         self._last_end = datetime.now(UTC).isoformat()  # the end time of the run that was reported last
 
-    def end_all(self, state: str, message: str) -> None:
-        """Put every unfinished run into a final `state`. Call this only while there is no worker.
+    def end_all(self, state: str, message: str) -> bool:
+        """Put every unfinished run into a final `state`, and return whether there was one.
 
-        A dead run would otherwise hold its queue's place until an automation ends it, after ten minutes.
+        Call this only while there is no worker. A dead run would otherwise hold its queue's place until an
+        automation ends it, after ten minutes.
         """
+        runs = []
         with suppress(Exception):
-            end_runs(self._api, unfinished_runs(self._api, _OF_THE_POOL), state, message)
+            runs = unfinished_runs(self._api, _OF_THE_POOL)
+            end_runs(self._api, runs, state, message)
+        return bool(runs)
 
     def report_ended(self) -> None:
         """Log a line for each run that has ended since the last call."""

@@ -1,4 +1,4 @@
-"""The two steps of `ctrflow up` that import MLflow or torch: preparing the registry, and deploying.
+"""The steps of `ctrflow up` that import MLflow or torch: preparing the registry, deploying, noting crashes.
 
 Each step runs this module in a process that then ends, so that `ctrflow up` does not hold that memory for
 good. The process prints its progress to stderr, and one `StepResult` to stdout.
@@ -16,6 +16,9 @@ from ctrflow.environment import skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
 from ctrflow.flows.catalogue import POOL
 from ctrflow.records import Record
+
+# An MLflow server that is down must not hold up the other services.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
 
 class StepResult(Record):
@@ -35,6 +38,11 @@ def prepare_registry(names: Iterable[str], environment: Mapping[str, str]) -> St
 def deploy(configs: Iterable[Path], environment: Mapping[str, str]) -> None:
     """Deploy the flows of these configs, as `ctrflow deploy` does."""
     _run("deploy", map(str, configs), environment)
+
+
+def note_crashes(names: Iterable[str], environment: Mapping[str, str]) -> None:
+    """Note the crashed runs of the models `names` in the registry, so that their status pages show them."""
+    _run("crashes", names, environment)
 
 
 def _run(step: str, arguments: Iterable[str], environment: Mapping[str, str]) -> StepResult:
@@ -57,7 +65,7 @@ def _prepare_registry(names: list[str]) -> StepResult:
             return model.alias() is not None
         return False
 
-    os.environ |= {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+    os.environ |= _IMPATIENT
     create_tables()
     page = ""
     with suppress(CtrflowError):  # the link then leads to MLflow's first page
@@ -73,6 +81,15 @@ def _deploy(configs: list[str]) -> StepResult:
     return StepResult()
 
 
+def _note_crashes(names: list[str]) -> StepResult:
+    from ctrflow.flows import crashes
+
+    os.environ |= _IMPATIENT
+    for name in names:
+        crashes.note_crashes(name)
+    return StepResult()
+
+
 def _main(step: str, *arguments: str) -> None:
     skip_full_collections()
     logger = logging.getLogger("ctrflow")
@@ -80,7 +97,8 @@ def _main(step: str, *arguments: str) -> None:
     logger.setLevel(logging.INFO)
     try:
         with redirect_stdout(sys.stderr):
-            result = {"registry": _prepare_registry, "deploy": _deploy}[step](list(arguments))
+            steps = {"registry": _prepare_registry, "deploy": _deploy, "crashes": _note_crashes}
+            result = steps[step](list(arguments))
     except (CtrflowError, OSError) as error:
         result = StepResult(error=str(error), is_bad_input=isinstance(error, InputError))
     print(result.model_dump_json())

@@ -107,7 +107,7 @@ def _start(services: Services, configs: list[Path], runs: PoolRuns, is_stopping:
     if is_stopping():
         return
     steps.deploy(configs, services.environment)
-    _end_runs(services, runs, "CRASHED", "It was under way when `ctrflow up` last ended.")
+    _end_dead_runs(services, runs, "It was under way when `ctrflow up` last ended.")
     services.worker.start()
     conditions: dict[SupervisedProcess, Callable[[], bool]] = {
         **{process: process.is_ready for process in (services.mlflow, services.worker) if process},
@@ -169,7 +169,7 @@ def _restart(process: SupervisedProcess, services: Services, runs: PoolRuns) -> 
         # The dead worker's runs must be ended first. Later they could not be told from the new worker's.
         if services.prefect and not services.prefect.is_ready():
             return
-        _end_runs(services, runs, "CRASHED", "Its worker died.")
+        _end_dead_runs(services, runs, "Its worker died.")
     with suppress(OSError):  # as on a full disk. The restart then stays due
         process.start()
 
@@ -181,9 +181,16 @@ def _stop(processes: Sequence[SupervisedProcess]) -> None:
         process.wait()
 
 
-def _end_runs(services: Services, runs: PoolRuns, state: str, message: str) -> None:
-    if services.prefect:  # on the user's own server, the pool may have other workers
-        runs.end_all(state, message)
+def _end_dead_runs(services: Services, runs: PoolRuns, message: str) -> None:
+    """Mark the runs that a dead worker left as crashed, in Prefect and on the status pages."""
+    if _end_runs(services, runs, "CRASHED", message):
+        with suppress(CtrflowError, OSError):  # the next run that ends notes them too
+            steps.note_crashes((server.model for server in services.servers), services.environment)
+
+
+def _end_runs(services: Services, runs: PoolRuns, state: str, message: str) -> bool:
+    """End the pool's runs, and return whether it had any. On the user's own server it has other workers."""
+    return services.prefect is not None and runs.end_all(state, message)
 
 
 def _close_output_to_others() -> None:

@@ -236,7 +236,7 @@ def test_killed_services_are_restarted_and_the_dead_workers_runs_are_ended(proje
         model.promote(1)
     with running_up(project) as up:
         running = {"state": {"type": "RUNNING"}}
-        dead = call(f"{up.deployment('rollback')}/create_flow_run", running)[1]["id"]
+        dead = call(f"{up.deployment('retrain')}/create_flow_run", running)[1]["id"]
         task = {"flow_run_id": dead, "task_key": "dead", "dynamic_key": "0", **running}
         task = call(f"{up.api}/task_runs/", task)[1]["id"]
         services = [child for child in psutil.Process(up.process.pid).children() if child.name() != "sh"]
@@ -247,6 +247,8 @@ def test_killed_services_are_restarted_and_the_dead_workers_runs_are_ended(proje
         wait_for(lambda: all(map(answers, routes)))
         wait_for(lambda: call(f"{up.api}/flow_runs/{dead}")[1]["state"]["message"] == "Its worker died.")
         assert call(f"{up.api}/task_runs/{task}")[1]["state_type"] == "CRASHED"
+        page = wait_for(lambda: b"The last retrain failed" in (page := processes.call(up.server)[1]) and page)
+        assert b"Its worker died." in page and dead.encode() in page
 
 
 def test_ctrl_c_ends_every_process_and_every_run_and_the_secret_was_kept_private(up, home, tmp_path):
