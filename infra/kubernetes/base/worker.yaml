@@ -36,6 +36,12 @@ spec:
             - &prefect-login
               name: PREFECT_API_AUTH_STRING
               valueFrom: {secretKeyRef: {name: ctrflow, key: PREFECT_API_AUTH_STRING, optional: true}}
+            - &mlflow-user
+              name: MLFLOW_TRACKING_USERNAME
+              valueFrom: {secretKeyRef: {name: ctrflow, key: MLFLOW_TRACKING_USERNAME, optional: true}}
+            - &mlflow-password
+              name: MLFLOW_TRACKING_PASSWORD
+              valueFrom: {secretKeyRef: {name: ctrflow, key: MLFLOW_TRACKING_PASSWORD, optional: true}}
           resources:
             requests: {cpu: "1", memory: 2Gi}
             limits: {cpu: "1", memory: 2Gi}
@@ -61,10 +67,8 @@ spec:
             - *prefect-login
             - {name: STORE_PASSWORD, valueFrom: {secretKeyRef: {name: ctrflow, key: STORE_PASSWORD}}}
             - {name: CTRFLOW_STORE, value: "redis://:$(STORE_PASSWORD)@ctrflow-store:6379"}
-            - name: MLFLOW_TRACKING_USERNAME
-              valueFrom: {secretKeyRef: {name: ctrflow, key: MLFLOW_TRACKING_USERNAME, optional: true}}
-            - name: MLFLOW_TRACKING_PASSWORD
-              valueFrom: {secretKeyRef: {name: ctrflow, key: MLFLOW_TRACKING_PASSWORD, optional: true}}
+            - *mlflow-user
+            - *mlflow-password
             - name: AWS_ACCESS_KEY_ID
               valueFrom: {secretKeyRef: {name: ctrflow, key: AWS_ACCESS_KEY_ID, optional: true}}
             - name: AWS_SECRET_ACCESS_KEY
