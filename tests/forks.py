@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing import forkserver
@@ -83,9 +83,35 @@ def ctrflow(*arguments):
         return subprocess.CompletedProcess(arguments, command.wait(), command.out.read_text(), command.log)
 
 
+@contextmanager
+def prefect_server(home, port):
+    """Runs Prefect's API on `port` during the block, with its database in the folder `home`."""
+    process = fork(_serve_prefect, home, port)
+    try:
+        yield
+    finally:
+        process.terminate()
+        process.join()
+
+
+def _serve_prefect(home, port):
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.settings import temporary_settings
+
+    settings = {
+        "home": home,
+        "server.database.connection_url": f"sqlite+aiosqlite:///{home / 'prefect.db'}",
+        "server.register_blocks_on_start": False,
+    }
+    with temporary_settings(settings):
+        uvicorn.run(create_app(ephemeral=True), port=port, log_level="warning")
+
+
 def _main(words, out, err, killed_at):
     import logging
 
+    from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     from ctrflow.cli.main import main
@@ -111,4 +137,6 @@ def _main(words, out, err, killed_at):
     with temporary_settings({PREFECT_API_URL: os.environ.get("PREFECT_API_URL")}):
         status = main(words)
         flush_prefect_queues()
+    # Prefect starts a server that asks for no secret when a thread calls it without ctrflow's settings.
+    assert not SubprocessASGIServer._instances
     sys.exit(status)

@@ -22,6 +22,7 @@ for name in (
     "matplotlib.pyplot",
     "mlflow.pyfunc",
     "mlflow.store.tracking.sqlalchemy_store",
+    "prefect.server.api.server",
     "tests.forks",
     "tests.training.workers",
 ):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -38,6 +39,11 @@ def running(command, **options):
             yield process
         finally:
             process.terminate()
+
+
+def heed_ctrl_c():
+    """A `preexec_fn`. If the tests run as a shell's background job, their processes would ignore SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Server:

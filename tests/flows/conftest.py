@@ -1,17 +1,15 @@
 """A real Prefect server for each test that asks for one, so that no test sees the records of another."""
 
-import os
 import shutil
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from ctrflow.flows.embedded import flush_prefect_queues
-from tests.processes import free_port, is_listening, running, wait_for
+from tests import forks
+from tests.processes import free_port, is_listening, wait_for
 
 
 @pytest.fixture
@@ -27,14 +25,7 @@ def server(server_home, tmp_path_factory):
     empty = tmp_path_factory.getbasetemp() / "empty-prefect.db"  # Prefect takes seconds to create its tables
     if empty.exists():
         shutil.copy(empty, database)
-    code = "import ctrflow.environment as e; e.skip_full_collections(); "
-    code += "import uvicorn, prefect.server.api.server as s; "
-    code += f"uvicorn.run(s.create_app(ephemeral=True), port={port})"
-    environment = os.environ | {
-        "PREFECT_HOME": str(server_home),
-        "PREFECT_SERVER_API_BLOCKS_REGISTER_ON_START": "false",
-    }
-    with running([sys.executable, "-c", code], env=environment, stdout=subprocess.DEVNULL):
+    with forks.prefect_server(server_home, port):
         wait_for(lambda: is_listening(port))
         if not empty.exists():
             with closing(sqlite3.connect(database)) as migrated, closing(sqlite3.connect(empty)) as copy:

@@ -50,6 +50,7 @@ def champion(tmp_path, monkeypatch):
     return built
 
 
+@pytest.mark.slow
 def test_a_retrain_and_the_monitor_wait_for_the_clicks(champion, tmp_path):
     def find(**changes):
         return retraining.find_new_data.fn(pipeline(tmp_path, **changes))

@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from ctrflow.cache_folders import cache_folder
 from tests.infra.files import INFRA, SECRETS, compose
 from tests.processes import call_prefect, free_port, is_listening, program, wait_for
 from tests.tables import postgres_server
@@ -50,6 +51,7 @@ class Team:
         image = {
             "HOME": str(own),
             "CTRFLOW_HOME": str(own),
+            "XDG_CACHE_HOME": str(cache_folder().parent),  # compiling anew would take each service a minute
             "PREFECT_UI_ENABLED": "false",
             "AWS_EC2_METADATA_DISABLED": "true",
         }

@@ -2,12 +2,14 @@
 
 import io
 import json
+import shutil
 from contextlib import ExitStack
 
 import pyarrow.parquet as pq
 import pytest
 from tritonclient.grpc import InferenceServerClient
 
+from ctrflow.cache_folders import cache_folder
 from tests import news
 from tests.infra.files import SECRETS
 from tests.infra.manifests import build
@@ -32,12 +34,19 @@ def cluster(team, serving_install, tmp_path):
         yield Cluster(objects, tmp_path, stack, serving_install, settings, secret, pipelines)
 
 
+def start(pod):
+    """Starts a pod. It gets the code that other tests have compiled, which would take it a minute."""
+    pod.start()
+    if scratch := pod.volumes.get("scratch"):
+        shutil.copytree(cache_folder(), scratch / "home/.cache/ctrflow", dirs_exist_ok=True)
+
+
 @pytest.mark.slow
 def test_the_pods_deploy_train_serve_and_restart_on_read_only_roots(team, cluster):
     store, server, worker = pods = [Pod(cluster, name) for name in ("store", "server", "worker")]
     team.start_backends("prefect", "mlflow")
     for pod in pods:
-        pod.start()
+        start(pod)
         assert "Read-only file system" in pod.run("touch", "/file").stderr
         wait_for(lambda pod=pod: pod.passes("liveness"), pause=0.5)
     assert store.passes("readiness") and server.passes("startup") and worker.passes("startup")
@@ -68,17 +77,19 @@ def test_the_pods_deploy_train_serve_and_restart_on_read_only_roots(team, cluste
     assert (after := score()) != before
     assert "the champion is version 1" in server.run("ctrflow", "status", "ads").stdout
     for pod in (server, worker):  # without private folders, each process would compile everything anew
-        assert list(pod.volumes["scratch"].glob("home/.cache/ctrflow/*.nbc"))
+        found = pod.run("python", "-c", "from ctrflow.cache_folders import *; print(cache_folder())")
+        assert found.stdout == "/home/ctrflow/.cache/ctrflow\n", found.stderr
 
     # New pods find the events and the last good version on their volumes, even if MLflow is gone.
     assert [pod.stop() for pod in (server, store)] == [0, 0]
     assert worker.run("ls", "/traffic/ads").stdout.split() == ["ctrflow-server-0.sqlite"]
     team.stop("mlflow")
     for pod in (store, server):
-        pod.start()
+        start(pod)
         wait_for(lambda pod=pod: pod.passes("readiness"), pause=0.5)
     assert score() == pytest.approx(after, abs=1e-6)
     assert worker.stop() == 0
+    assert "Warning" not in worker.log  # as of a login that one of its containers lacks
     for pod in pods:
         assert "Traceback" not in pod.log and "Read-only" not in pod.log
         assert not any(cluster.secret[name] in pod.log for name in ("CTRFLOW_TOKEN", "STORE_PASSWORD"))

@@ -287,7 +287,8 @@ def replay(found):
     return champion, challenger
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_after_any_moves_and_crashes_everything_is_true(model, seed):
     draw, client, verdicts = random.Random(seed), model._client, {}
 

@@ -47,6 +47,7 @@ def state(server):
     return health["version"], health["challenger"]
 
 
+@pytest.mark.slow
 def test_no_response_fails_or_mixes_versions_across_swaps(registry, scores, home):
     with serving("ads", workers=2) as server, under_load(server) as seen:
         for _ in range(2):

@@ -152,6 +152,7 @@ def test_many_viewers_at_once_share_a_few_renderings(server):
     assert {status for status, _ in pages} == {200} and len(set(pages)) < 5
 
 
+@pytest.mark.slow
 def test_refused_requests_need_attention_and_outlast_a_restart(model):
     model.promote(2)
     with serving("ads") as server:

@@ -108,6 +108,7 @@ def test_a_server_records_each_request_of_both_protocols_up_to_its_last(built, e
     assert not any(b"secret" in path.read_bytes() for path in history.folder.iterdir())
 
 
+@pytest.mark.slow
 def test_a_history_that_cannot_be_written_warns_and_stops_no_scoring(built, tmp_path):
     (tmp_path / "file").touch()
     with serving(built.bundle, "--traffic", tmp_path / "file") as server:
