@@ -1,5 +1,6 @@
 """Exporting the dense part of a model to ONNX."""
 
+import gc
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -53,7 +54,7 @@ def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     sizes = {size: torch.export.Dim(size) for _, size in model.inputs.values()}
-    with _quiet():
+    with _quiet(), _without_collections():
         program = torch.onnx.export(
             model,
             ([example for example, _ in model.inputs.values()],),
@@ -72,10 +73,26 @@ def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
 
 def load_exporter() -> None:
     """Export a graph of one operator. A process's first export spends seconds on imports and tables."""
-    with _quiet():
+    with _quiet(), _without_collections():
         torch.onnx.export(
             nn.ReLU().eval(), (torch.zeros(3),), opset_version=OPSET, dynamo=True, verbose=False
         )
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector, since the exporter parses Python code while other threads are at work.
+
+    A collection can switch threads in the middle of a parse. If the other thread then parses too, as
+    `np.load` does, Python 3.11.7 raises "SystemError: AST constructor recursion depth mismatch".
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
