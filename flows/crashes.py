@@ -24,10 +24,10 @@ from ctrflow.tasks.reporting import not_fatal
 def note_crashes(name: str) -> None:
     """Note and tag the newest crashed run of each of the model's deployments. A failure only warns.
 
-    A crash is left out if another run of its flow has ended since the crashed one started. The time of the
-    crash cannot decide that, since Prefect may notice a dead run ten minutes late.
+    A crash is left out if another run of its flow has ended since the crashed one started. The start time is
+    compared, and not the crash's, since Prefect may notice a dead run ten minutes late.
     """
-    with not_fatal("the news of crashed runs", "the registry"), get_client(sync_client=True) as client:
+    with not_fatal("the record of crashed runs", "the registry"), get_client(sync_client=True) as client:
         if not (crashes := _newest_crashes(client, name)):
             return
         with suppress(NoSuchModel), open_model(name) as model:

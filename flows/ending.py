@@ -90,14 +90,19 @@ def end_crashed_run(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) 
     api, reason = str(get_current_settings().api.url), without_secrets(state.message or "the run crashed")
     end_tasks(api, str(flow_run.id), "CRASHED", reason)
     name = flow_run.parameters.get("name") or ask(api, f"/deployments/{flow_run.deployment_id}")["name"]
-    note_crashes(name)
-    update_champion_card(name)  # the run may have moved an alias
+    _update_model_notes(name)
 
 
 def _note_end(name: str, flow: str, last: LastRun) -> None:
-    """Note a run's end and other runs' crashes on its model, and bring the champion's card up to date."""
+    """Note a run's end on its model, if that is registered."""
     with not_fatal("the run's outcome", "the registry"), suppress(NoSuchModel), open_model(name) as model:
         last.write(model, flow)
+    _update_model_notes(name)
+
+
+def _update_model_notes(name: str) -> None:
+    """Note the model's deployments and crashed runs in the registry, and update the champion's card."""
+    with not_fatal("the deployments' ids", "the registry"), suppress(NoSuchModel), open_model(name) as model:
         ids = {linked: found for linked in _LINKED_FLOWS if (found := deployment_id(linked, name))}
         if ids and Deployments(ids=ids) != Deployments.read(model):
             Deployments(ids=ids).write(model)

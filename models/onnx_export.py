@@ -54,7 +54,7 @@ def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
     from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 
     sizes = {size: torch.export.Dim(size) for _, size in model.inputs.values()}
-    with _quiet(), _without_collections():
+    with _quiet(), _garbage_collector_paused():
         program = torch.onnx.export(
             model,
             ([example for example, _ in model.inputs.values()],),
@@ -73,14 +73,14 @@ def export_dense_part(model: NamedScorer) -> onnx.ModelProto:
 
 def load_exporter() -> None:
     """Export a graph of one operator. A process's first export spends seconds on imports and tables."""
-    with _quiet(), _without_collections():
+    with _quiet(), _garbage_collector_paused():
         torch.onnx.export(
             nn.ReLU().eval(), (torch.zeros(3),), opset_version=OPSET, dynamo=True, verbose=False
         )
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def _garbage_collector_paused() -> Iterator[None]:
     """Pause the garbage collector, since the exporter parses Python code while other threads are at work.
 
     A collection can switch threads in the middle of a parse. If the other thread then parses too, as

@@ -41,7 +41,7 @@ def running(command, **options):
             process.terminate()
 
 
-def heed_ctrl_c():
+def restore_sigint():
     """A `preexec_fn`. If the tests run as a shell's background job, their processes would ignore SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

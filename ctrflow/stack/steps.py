@@ -18,7 +18,7 @@ from ctrflow.flows.catalogue import POOL
 from ctrflow.records import Record
 
 # An MLflow server that is down must not hold up the other services.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+_MLFLOW_FAILS_FAST = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
 
 class StepResult(Record):
@@ -65,7 +65,7 @@ def _prepare_registry(names: list[str]) -> StepResult:
             return model.alias() is not None
         return False
 
-    os.environ |= _IMPATIENT
+    os.environ |= _MLFLOW_FAILS_FAST
     create_tables()
     page = ""
     with suppress(CtrflowError):  # the link then leads to MLflow's first page
@@ -84,7 +84,7 @@ def _deploy(configs: list[str]) -> StepResult:
 def _note_crashes(names: list[str]) -> StepResult:
     from ctrflow.flows import crashes
 
-    os.environ |= _IMPATIENT
+    os.environ |= _MLFLOW_FAILS_FAST
     for name in names:
         crashes.note_crashes(name)
     return StepResult()

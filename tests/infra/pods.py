@@ -17,7 +17,7 @@ import psutil
 
 from tests.infra.images import ROOT, variables
 from tests.infra.manifests import of_kind
-from tests.processes import call, free_port, heed_ctrl_c, is_listening, missing, program
+from tests.processes import call, free_port, is_listening, missing, program, restore_sigint
 
 SYSTEM = ["/bin", "/etc", "/lib", "/lib64", "/sbin", "/sys", "/usr"]
 
@@ -110,7 +110,7 @@ class Pod:
         given = self._variables(container)
         command = [_expand(self._cluster.local(word), given) for word in container["command"]]
         with self._log.open("a") as log:
-            options = {"stdout": log, "stderr": log, "env": {}, "preexec_fn": heed_ctrl_c}
+            options = {"stdout": log, "stderr": log, "env": {}, "preexec_fn": restore_sigint}
             process = subprocess.Popen(self._sandbox(container, command), **options)
         self._cluster.stack.callback(process.wait)
         self._cluster.stack.callback(process.kill)  # with bubblewrap, all that it started ends

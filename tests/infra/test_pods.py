@@ -20,6 +20,7 @@ from tests.processes import call, wait_for
 LOGINS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "PREFECT_API_AUTH_STRING")
 DATA = news.SETTINGS["data"] | {"path": "s3://logs/ads/"}
 CONFIG = news.SETTINGS | {"name": "ads", "data": DATA, "cache": {"enabled": False}}
+COMPILED_IN_THE_POD = "ctrflow.features.encoder.compiled._stack-*"  # the server and the worker both run it
 
 
 @pytest.fixture
@@ -35,10 +36,11 @@ def cluster(team, serving_install, tmp_path):
 
 
 def start(pod):
-    """Starts a pod. It gets the code that other tests have compiled, which would take it a minute."""
+    """Starts a pod, and gives it most of the code that other tests have compiled. That saves a minute."""
     pod.start()
     if scratch := pod.volumes.get("scratch"):
-        shutil.copytree(cache_folder(), scratch / "home/.cache/ctrflow", dirs_exist_ok=True)
+        withheld = shutil.ignore_patterns(COMPILED_IN_THE_POD)
+        shutil.copytree(cache_folder(), scratch / "home/.cache/ctrflow", ignore=withheld, dirs_exist_ok=True)
 
 
 @pytest.mark.slow
@@ -77,8 +79,7 @@ def test_the_pods_deploy_train_serve_and_restart_on_read_only_roots(team, cluste
     assert (after := score()) != before
     assert "the champion is version 1" in server.run("ctrflow", "status", "ads").stdout
     for pod in (server, worker):  # without private folders, each process would compile everything anew
-        found = pod.run("python", "-c", "from ctrflow.cache_folders import *; print(cache_folder())")
-        assert found.stdout == "/home/ctrflow/.cache/ctrflow\n", found.stderr
+        assert list(pod.volumes["scratch"].glob(f"home/.cache/ctrflow/{COMPILED_IN_THE_POD}.nbc"))
 
     # New pods find the events and the last good version on their volumes, even if MLflow is gone.
     assert [pod.stop() for pod in (server, store)] == [0, 0]
@@ -89,7 +90,7 @@ def test_the_pods_deploy_train_serve_and_restart_on_read_only_roots(team, cluste
         wait_for(lambda pod=pod: pod.passes("readiness"), pause=0.5)
     assert score() == pytest.approx(after, abs=1e-6)
     assert worker.stop() == 0
-    assert "Warning" not in worker.log  # as of a login that one of its containers lacks
+    assert "Warning" not in worker.log  # a container that lacks a login would warn
     for pod in pods:
         assert "Traceback" not in pod.log and "Read-only" not in pod.log
         assert not any(cluster.secret[name] in pod.log for name in ("CTRFLOW_TOKEN", "STORE_PASSWORD"))

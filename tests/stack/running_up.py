@@ -10,7 +10,7 @@ from subprocess import Popen
 
 from ctrflow.dashboards import read_secret
 from tests import processes
-from tests.processes import CTRFLOW, free_port, heed_ctrl_c, running, wait_for
+from tests.processes import CTRFLOW, free_port, restore_sigint, running, wait_for
 
 
 def free_ports():
@@ -81,7 +81,10 @@ def running_up(project, *more_flags):
     """Yield once `ctrflow up` has said that it is ready."""
     ports, file = free_ports(), project.folder.with_name("up.log")
     command = [*CTRFLOW, "up", project.config, *flags(ports), *more_flags]
-    with file.open("w") as out, running(command, stdout=out, stderr=out, preexec_fn=heed_ctrl_c) as process:
+    with (
+        file.open("w") as out,
+        running(command, stdout=out, stderr=out, preexec_fn=restore_sigint) as process,
+    ):
         up = Up(process, file, *(f"http://127.0.0.1:{port}" for port in ports))
         try:
             wait_for(lambda: "Ready." in up.output or process.poll() is not None, 300)

@@ -14,7 +14,7 @@ from ctrflow.dashboards import read_secret
 from ctrflow.flows import automations
 from ctrflow.flows.deploying import deploy
 from ctrflow.flows.guard import client_settings
-from ctrflow.registry.notes import LastRun
+from ctrflow.registry.notes import Deployments, LastRun
 from ctrflow.registry.versions import open_model
 from ctrflow.tasks.pipelines import Pipeline
 from tests.flows.project import Project
@@ -55,6 +55,9 @@ def test_a_killed_runs_tasks_end_whether_or_not_its_worker_lives(built, tmp_path
         last = wait_for(last_run, pause=0.5)
         assert (state(run)["type"], task_states(run)) == ("CRASHED", ["CRASHED"])
         assert (last.outcome, last.link) == ("failed", f"{up.prefect}/v2/runs/flow-run/{run}")
+
+        with open_model("ads") as model:  # the status page links to the form that runs it again
+            assert up.deployment("retrain").endswith(str(Deployments.read(model).ids["retrain"]))
 
         # A team's worker has a pool of its own, which `ctrflow up` does not look after.
         monkeypatch.setattr(automations, "SILENCE", timedelta(seconds=10))  # the least that Prefect allows
