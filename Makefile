@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/reference/generate.py
 
 install: $(VENV)/.installed
 

@@ -1,4 +1,4 @@
-"""The input layers of the default model, which PLE has too. docs/quality.md gives the reasons for each."""
+"""The input layers of the default model, which PLE has too. docs/benchmarks/quality.md gives the reasons."""
 
 import math
 from typing import NamedTuple

@@ -4,7 +4,10 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# A page is named by its path under docs/, such as "serving" or "reference/routes".
+PAGES = {name: ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING")} | {
+    str(path.relative_to(ROOT / "docs").with_suffix("")): path for path in sorted(ROOT.glob("docs/**/*.md"))
+}
 
 
 def blocks(page, *languages):

@@ -107,7 +107,9 @@ def test_a_mistake_is_named(tmp_path, old, new, message):
 
 
 def test_the_reference_is_what_the_schema_gives():
-    subprocess.run([sys.executable, Path(__file__).parents[1] / "docs/reference.py", "--check"], check=True)
+    subprocess.run(
+        [sys.executable, Path(__file__).parents[1] / "docs/reference/generate.py", "--check"], check=True
+    )
 
 
 def nested_aliases(form):

@@ -9,6 +9,7 @@ from ctrflow.cli.arguments import parse
 from tests.manual import PAGES, ROOT, code, shell_lines
 
 each_page = pytest.mark.parametrize("page", PAGES)
+NAMES = {path.resolve(): name for name, path in PAGES.items()}
 PLACEHOLDERS = {"N": "2", "VERSION": "2", "PERCENT": "5"}
 
 
@@ -26,11 +27,17 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists(), file
-        assert not anchor or anchor in anchors(target.stem), f"{file}#{anchor}"
+        assert not anchor or anchor in anchors(NAMES[target.resolve()]), f"{file}#{anchor}"
 
 
 def test_the_readme_leads_to_every_page():
-    assert {"README", *re.findall(r"\(docs/([\w-]+)\.md\)", prose("README"))} == set(PAGES)
+    """It leads to the benchmarks' pages through their index."""
+    linked = {
+        NAMES.get((PAGES[index].parent / file).resolve())
+        for index in ("README", "benchmarks/README")
+        for file in re.findall(r"\]\(([\w/-]+\.md)", prose(index))
+    }
+    assert set(PAGES) - linked == {"README"}
 
 
 @each_page

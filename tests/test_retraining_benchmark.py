@@ -27,7 +27,10 @@ def test_a_few_days_with_a_fault_promote_no_worse_model(tmp_path):
 
 @pytest.mark.parametrize("file", ["retraining-faults.jsonl", "retraining-faults-0.1.0.jsonl"])
 def test_the_manual_has_the_measured_figures(file):
-    found, page = simulation("report", ROOT / "benchmarks/results" / file), PAGES["benchmarks"].read_text()
+    found, page = (
+        simulation("report", ROOT / "benchmarks/results" / file),
+        PAGES["benchmarks/README"].read_text(),
+    )
     assert f"{found['promotions over 2% worse']} of {found['promotions']:,}" in page
     assert f"{sum(found['repairs over 2% behind'].values())} of {found['repairs']}" in page
     assert f"| {found['fault-free promotions']} |" in page.replace("*", "")

@@ -70,7 +70,8 @@ class CommonOptions(ModelOptions):
 class ModelConfig(Settings):
     """Each model has options of its own, which are listed below. A built-in model ignores the options of the
     other built-in models, so `type` can be changed by itself. When a change here alters the model, a retrain
-    starts from scratch. [Quality](quality.md) gives the reasons for the defaults here and under `train`.
+    starts from scratch. [Quality](benchmarks/quality.md) gives the reasons for the defaults here and under
+    `train`.
     """
 
     model_config = ConfigDict(extra="allow")  # the model's options, as they were written

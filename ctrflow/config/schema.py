@@ -1,6 +1,6 @@
 """The top level of the config, and its smaller sections.
 
-In all of this package's sections, the docstrings of classes and keys become docs/configuration.md.
+In all of this package's sections, the docstrings of classes and keys become docs/reference/configuration.md.
 """
 
 from collections.abc import Callable

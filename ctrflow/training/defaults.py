@@ -1,6 +1,7 @@
 """The training settings that the config leaves open, chosen from the data's size.
 
-docs/quality.md gives the reasons. Each embedding optimiser's own defaults are in its file in kernels/optim/.
+docs/benchmarks/quality.md gives the reasons. Each embedding optimiser's own defaults are in its file in
+kernels/optim/.
 """
 
 import math

@@ -154,7 +154,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     is_check, before = parser.parse_args().check, PAGE.read_text(encoding="utf-8")
-    after = GENERATED.sub(lambda _: "\n" + "\n\n".join(sections(Config, "", {})) + "\n\n", before)
+    tables = re.sub(r"\]\((?!#)", "](../", "\n\n".join(sections(Config, "", {})))  # links start from docs/
+    after = GENERATED.sub(lambda _: f"\n{tables}\n\n", before)
     if not is_check:
         PAGE.write_text(after, encoding="utf-8")
     elif after != before:
