@@ -3,7 +3,7 @@
     python benchmarks/embedding_step.py [--sweep] [--only NAME ...] [--json FILE]
 
 It uses the GPU if there is one, and needs FBGEMM's build for that device: fbgemm-gpu or fbgemm-gpu-cpu.
-docs/benchmarks.md gives the method, and embedding_chart.py draws the JSON.
+docs/benchmarks/kernels.md gives the method, and embedding_chart.py draws the JSON.
 """
 
 import argparse

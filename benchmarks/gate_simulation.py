@@ -4,7 +4,7 @@
 
 Scores go through the gate's own evidence, checks and conclusion. Parity and latency need a bundle, and are
 left out. The study `retrain` takes its scores from real models of the demo's data, and needs the demo extra.
-The tables are Markdown, for docs/gate.md.
+The tables are Markdown, for docs/benchmarks/reliability.md.
 """
 
 import argparse

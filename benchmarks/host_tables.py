@@ -3,7 +3,7 @@
     python benchmarks/host_tables.py FOLDER [--only NAME ...] [--json FILE]
 
 It needs a GPU of 80 GB and 110 GB of host memory, and writes 2 GB of shards at a time under FOLDER.
-docs/benchmarks.md gives the method.
+docs/benchmarks/training.md gives the method.
 """
 
 import argparse

@@ -4,7 +4,7 @@
     python benchmarks/retraining_faults.py report results.jsonl
 
 `run` adds a line for each seed and mode that the file lacks. To measure another commit, put its checkout on
-PYTHONPATH. docs/benchmarks.md has the method.
+PYTHONPATH. docs/benchmarks/reliability.md has the method.
 """
 
 import argparse

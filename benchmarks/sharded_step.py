@@ -2,7 +2,8 @@
 
     python benchmarks/sharded_step.py FOLDER [--json FILE]
 
-Nothing crosses a link here, so the eight-GPU figures are a model. docs/benchmarks.md gives the method.
+Nothing crosses a link here, so the eight-GPU figures are a model.
+docs/benchmarks/training.md gives the method.
 """
 
 import argparse

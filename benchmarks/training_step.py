@@ -3,7 +3,7 @@
     python benchmarks/training_step.py FOLDER [--only NAME ...] [--shrink N] [--no-peers] [--json FILE]
 
 It writes about 4 GB of shards at a time under FOLDER. It uses the GPU if there is one, and the peers need
-FBGEMM's build for that device. docs/benchmarks.md gives the method.
+FBGEMM's build for that device. docs/benchmarks/training.md gives the method.
 """
 
 import argparse

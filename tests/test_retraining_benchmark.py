@@ -29,7 +29,7 @@ def test_a_few_days_with_a_fault_promote_no_worse_model(tmp_path):
 def test_the_manual_has_the_measured_figures(file):
     found, page = (
         simulation("report", ROOT / "benchmarks/results" / file),
-        PAGES["benchmarks/README"].read_text(),
+        PAGES["benchmarks/reliability"].read_text(),
     )
     assert f"{found['promotions over 2% worse']} of {found['promotions']:,}" in page
     assert f"{sum(found['repairs over 2% behind'].values())} of {found['repairs']}" in page

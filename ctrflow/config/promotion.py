@@ -1,4 +1,4 @@
-"""The config's `promotion` section. docs/gate.md gives the reasons for the defaults."""
+"""The config's `promotion` section. docs/benchmarks/reliability.md gives the error rates of the defaults."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -33,8 +33,8 @@ def in_log_loss(margin: Margin, champion_loss: float) -> float:
 
 
 class PromotionConfig(Settings):
-    """These keys are the thresholds of [the gate](gate.md), whose page gives the error rates of the defaults.
-    With several labels, each label must pass them.
+    """These keys are the thresholds of [the gate](gate.md). [Reliability](benchmarks/reliability.md#the-gate)
+    gives the error rates of the defaults. With several labels, each label must pass them.
     """
 
     approval: Literal["auto", "manual"] = "auto"

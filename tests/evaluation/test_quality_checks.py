@@ -207,7 +207,8 @@ def test_the_documented_rates_are_those_measured_with_todays_defaults():
         if isinstance(table, dict)
         for row in table.get("rows", ())
     }
-    page = (ROOT / "docs/gate.md").read_text().partition("## Error rates")[2]
-    documented = set(re.findall(r"^\|.*\.\d+% \|$", page, re.MULTILINE))
+    page = (ROOT / "docs/benchmarks/reliability.md").read_text()
+    section = page.partition("\n## The gate\n")[2].partition("\n## ")[0]
+    documented = set(re.findall(r"^\|.*\.\d+% \|$", section, re.MULTILINE))
     assert documented
     assert documented <= measured
