@@ -1,1 +1,1 @@
-"""Bundles, which are stored models, and scoring with them. docs/architecture.md has the format. Private."""
+"""Bundles, which are stored models, and scoring with them. See docs/reference/formats.md. Private."""

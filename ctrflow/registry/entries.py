@@ -1,6 +1,6 @@
 """The registry's stored format: the tags, aliases and artifacts of a model and of its versions.
 
-docs/promotion.md lists them. Nothing here writes, or imports MLflow.
+docs/reference/formats.md lists them. Nothing here writes, or imports MLflow.
 """
 
 import json

@@ -1,6 +1,6 @@
 """A user's way through the two dashboards, in a real browser.
 
-With SCREENSHOTS set to a folder, it leaves the pictures for docs/operations.md there.
+With SCREENSHOTS set to a folder, it leaves the pictures for docs/images there.
 """
 
 import os
