@@ -213,7 +213,7 @@ class DataConfig(FileFormat, Location):
     """
     max_gap: Duration | None = None
     """The longest real pause in the log. A gap of up to this length is never taken for a [wrong
-    clock](data.md#wrong-clocks). If unset, the usual limits on gaps apply.
+    clock](reference/input.md#wrong-clocks). If unset, the usual limits on gaps apply.
     """
     id: Names = ()
     """The column or columns that make a row unique, by which [copies](data.md#copies-and-corrections) are

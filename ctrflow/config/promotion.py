@@ -92,6 +92,6 @@ class PromotionConfig(Settings):
     `latency_ratio` limits the latency.
     """
     on_schema_change: Literal["stop", "warn"] = "stop"
-    """Whether data that looks [broken, or unfit for the champion](data.md#the-profile-and-the-schema-check),
+    """Whether data that looks [broken, or unfit for the champion](reference/input.md#the-schema-check),
     stops the run before training (`stop`), or only causes a warning (`warn`).
     """

@@ -3,6 +3,10 @@
 NVTabular puts column names into paths and reserves some names, so it is given only d0, d1 and so on for dense
 features, and s0, s1 and so on for sparse ones. The ids of a bag feature go through a workflow of their own,
 as one flat column, which avoids NVTabular's faults with lists.
+
+Ranking a vocabulary, hashing, buckets, crosses, times, and count and target encoding are ctrflow's own, and
+are shared with the other engines. Several of NVTabular's versions are faulty on a CPU: its hash of a value
+depends on the row, and its target encoding needs the label to score.
 """
 
 import tempfile

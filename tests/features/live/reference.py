@@ -1,4 +1,4 @@
-"""Live features computed in the plainest way, from a list of all rows, as docs/live.md defines them."""
+"""Live features computed in the plainest way, from a list of all rows, as a check on the live state."""
 
 import math
 

@@ -77,6 +77,9 @@ def read_counter(
 
     For each window there are the rows, and then each label's rate as a multiple of its overall rate. The
     seconds since the key's first and last event follow, which are NaN for a key that is not known.
+
+    A rate is (clicks + smoothing) / (rows * overall rate + smoothing), so an unknown key has 1. The overall
+    rate is (all clicks + 1) / (all rows + 2).
     """
     keys, has_key = timelines.find(hashes, rows)
     by_row = keys, has_key, moments.until, moments.cutoffs, moments.rates
