@@ -18,7 +18,7 @@ Percent = Annotated[float, Field(ge=0, le=100)]
 
 
 class ServerSettings(Record):
-    """The options of one server. docs/serving.md explains each flag."""
+    """The options of one server. `ctrflow serve --help` explains each flag."""
 
     model: str  # a registered name, or a bundle's folder
     host: str = "127.0.0.1"

@@ -1,6 +1,8 @@
 """Finding a delimited file's separator and header, by the names of the columns that are wanted.
 
 A sniffer that judges by the rows' shape alone takes a title for the header. The names leave no such doubt.
+DuckDB's sniffer also misreads other ordinary files in silence. It keeps the quotes of a cell that first
+appears after its sample, and it joins two rows that lie between apostrophes.
 """
 
 import csv

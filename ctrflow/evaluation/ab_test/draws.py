@@ -1,4 +1,4 @@
-"""The columns in which the request log says how a canary drew each request. docs/serving.md lists them."""
+"""The request log's columns that say how a canary drew each request. See docs/reference/routes.md."""
 
 from typing import NamedTuple
 

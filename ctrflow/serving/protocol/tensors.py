@@ -1,4 +1,4 @@
-"""Turning the Open Inference Protocol's input tensors into raw columns. See docs/serving.md for bags."""
+"""Turning the Open Inference Protocol's input tensors into raw columns. See docs/reference/routes.md."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
