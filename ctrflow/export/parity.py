@@ -1,4 +1,8 @@
-"""The check that a bundle scores as the trained model does."""
+"""The check that a bundle scores as the trained model does.
+
+It scores 1, 7 and up to MAX_ROWS raw test rows, and then the same rows with their bags emptied and doubled.
+The bundle reads any cache that is on and the whole ONNX graph reads none, so both ways are checked.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -54,10 +54,37 @@ class TableBatchedEmbedding(EmbeddingBase):
         device: torch.device | str | None = None,
         backend: Backend | None = None,
     ) -> None:
-        """docs/kernels.md explains each option.
+        """Build the tables, with weights drawn from N(0, 0.01 ** 2). docs/kernels.md has examples.
 
-        `optimizer` is a key of `optim.rules.RULES`. `features` gives each feature's table. With `deferred`,
-        backward only sums the gradients, and leaves the update to `step()`.
+        A step changes each row that the batch read, once, by its summed gradient `g`. Sums and the
+        optimiser's state are float32, and the state of the other rows stands still.
+
+        `state_dict` holds the tables, the optimiser's state and settings, and a format version. A state is
+        refused, before any of it is copied, if it has other table shapes, another kind of optimiser state,
+        or weight decay where the module has none or the reverse.
+
+        Args:
+            tables: Each table's rows, dim and pooling, which is `sum`, `mean` or `none`. The tables must be
+                all pooled or all unpooled. In an unpooled output, the narrower rows end in zeros.
+            optimizer: `sgd` is `w -= lr * g`. `adagrad` is `s += g ** 2`, then
+                `w -= lr * g / (sqrt(s) + eps)`. `rowwise_adagrad` keeps one `s` for each row, and adds the
+                mean of `g ** 2` to it. `adam` counts the module's steps, not each row's. `momentum` and
+                `nesterov` are those of `torch.optim.SGD`.
+            lr: The learning rate. It can be set later to a number, or to a tensor, whose value is not
+                checked. At 0 no step is taken, so the optimiser's state stands still too.
+            eps: The term that Adagrad and Adam add to their denominator.
+            betas: Adam's decay rates. The first is also the momentum.
+            weight_decay: Each step first multiplies every row by `1 - lr * weight_decay`, as AdamW does. That
+                costs 4 bytes a row and no pass over the tables, because a row catches up when it is read.
+            features: The table of each feature. By default each table has one feature.
+            dtype: The tables' type. `float16` and `bfloat16` are rounded stochastically, so small steps add
+                up. Casts such as `.half()` do not change it.
+            output_dtype: `float32` or either 16-bit type. Autocast does not change it.
+            spare_columns: Pooled outputs end in this many unwritten columns. Filling them in place saves a
+                concatenation, and a copy of its gradient.
+            deferred: Whether backward only sums the gradients, and leaves the update to `step()`.
+            device: Where the tables live, by default torch's default device. `.to(device)` moves them.
+            backend: `triton`, `numba` or `torch`. By default the device decides.
         """
         settings = Hyperparameters(lr, eps, *betas, weight_decay, steps=0, log_decay=0)
         _check_settings(optimizer, settings, dtype)
@@ -95,7 +122,8 @@ class TableBatchedEmbedding(EmbeddingBase):
         """Build a module with one feature for each of `bags`, and a copy of their weights.
 
         Bags that share weights share a table. Other arguments are the constructor's. The device and dtype are
-        those of the first bag, unless given.
+        those of the first bag, unless given. `max` pooling, `max_norm`, `padding_idx` and
+        `scale_grad_by_freq` are refused, and so is a frozen bag unless `lr` is 0.
         """
         for number, bag in enumerate(bags):
             if not isinstance(bag, nn.EmbeddingBag):
@@ -181,7 +209,11 @@ class TableBatchedEmbedding(EmbeddingBase):
         self._pending.clear()
 
     def take_gradients(self) -> RowGradients:
-        """Remove and return the waiting gradients, with a slot for each id, or for each row if fewer."""
+        """Remove and return the waiting gradients, with a slot for each id, or for each row if fewer.
+
+        An unused slot has the key -1. Replicas that start from one state, and add every process's gradients
+        in the same order, stay equal bit for bit.
+        """
         summed = self._pending.merged(self._store(), compact=True)
         self._pending.clear()
         return RowGradients(summed.keys, summed.sums)

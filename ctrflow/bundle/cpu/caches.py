@@ -1,4 +1,8 @@
-"""Opening a bundle's tables on a CPU, and deciding which partial-sum caches to use."""
+"""Opening a bundle's tables on a CPU, and deciding which partial-sum caches to use.
+
+With a cache on, each worker keeps maps of 4 bytes for each row, 1 for each sum, 4 for each clustered row and
+24 for each cluster. The sums that a bundle stores are memory-mapped, so the workers share them.
+"""
 
 import logging
 import os

@@ -1,4 +1,7 @@
-"""Running a step as one CUDA graph. Launching its kernels from Python takes longer than running them."""
+"""Running a step as one CUDA graph. Launching its kernels from Python takes longer than running them.
+
+Nothing uses `torch.compile`, so start-up takes only Triton's compilation, which is done once for a machine.
+"""
 
 from collections.abc import Callable
 from typing import Any
