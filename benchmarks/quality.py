@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
 from ctrflow.config.location import Location
 from ctrflow.config.model import ARCHITECTURES
 from ctrflow.config.schema import Config
 from ctrflow.config.train import Precision
+from ctrflow.data.inference.draft import draft_config
 from ctrflow.data.profiling.stage import profile_data
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.assignment import Part

@@ -1,6 +1,9 @@
-"""How times and lengths of time are written for people. This module is private."""
+"""How times, paths and summaries are written for people. This module is private."""
 
+import shlex
+from collections.abc import Container, Iterable, Sequence
 from datetime import datetime
+from pathlib import Path
 
 
 def moment(time: datetime) -> str:
@@ -24,3 +27,31 @@ def length_of_time(seconds: float) -> str:
 def sentence(clause: str) -> str:
     """Gives a clause a capital and a full stop."""
     return clause[:1].upper() + clause[1:] + "." * (not clause.endswith((".", "?")))
+
+
+def log_time(time: float | datetime) -> str:
+    """Returns a row's time, which is a plain number if the log's time column is only a counter."""
+    return moment(time) if isinstance(time, datetime) else f"the time {time:.15g}"
+
+
+def short_path(path: Path) -> str:
+    """Returns a path as one would type it in a shell: quoted, and relative if it is under this folder."""
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Returns `name`, with as many underscores after it as it takes to differ from the user's names."""
+    while name in taken:
+        name += "_"
+    return name
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns a table's lines, with each column as wide as its longest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def titled(lines: Iterable[tuple[str, str]]) -> str:
+    """Returns lines of a title and a text, with the texts aligned."""
+    return "\n".join(f"{title:<9} {text}" for title, text in lines)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ctrflow.config.schema import EvaluationConfig
-from ctrflow.evaluation.reports.evaluation import Evaluation
-from ctrflow.evaluation.stage import PLOTS
+from ctrflow.evaluation.reports.evaluation import PLOTS, Evaluation
 from ctrflow.registry.tracking import Point, RunLog
 from ctrflow.stages import digest
 

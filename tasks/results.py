@@ -1,24 +1,17 @@
 """What each flow returns. `--json` prints the same fields."""
 
 from collections.abc import Iterable
-from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from ctrflow.config.tuning import Choices
-from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.data.splitting.stage import SourceFile
 from ctrflow.evaluation.gate.verdict import Check, Outcome
-from ctrflow.evaluation.metrics.groups import RankingMetrics, UserAuc
-from ctrflow.evaluation.metrics.importance import Importance
-from ctrflow.evaluation.metrics.slices import ColumnSlices
-from ctrflow.evaluation.reports.evaluation import FullMetrics
-from ctrflow.export.cache_report import CacheSummary, HostReads
 from ctrflow.markdown import table
 from ctrflow.records import Record
-from ctrflow.training.report import ComputePath
+from ctrflow.tasks.training_summary import Rows, TrainingSummary
 
 NEEDS_ATTENTION = ("rejected", "held", "waiting", "stuck")  # values of `Result.label`
 MAX_FILES = 20  # the most files in a report
@@ -76,15 +69,7 @@ class Result(Record):
         return ()
 
 
-class Rows(Record):
-    """The number of rows in each part of a split."""
-
-    train: int
-    validation: int
-    test: int
-
-
-class RunResult(Result):
+class RunResult(TrainingSummary, Result):
     """The result of a train, retrain or tune flow that registered a version and sent it to the gate."""
 
     version: int
@@ -96,25 +81,6 @@ class RunResult(Result):
     challenger: int | None
     continues: int | None  # the version that a retrain continued
     tuned: Choices  # the settings that a search chose, in this run or for the version that it continues
-    bundle: Path
-    profile: Path  # the folder of the data's profile and its plots
-    plots: Path  # the folder of the evaluation's plots
-    rows: Rows
-    trained_through: float | datetime | None  # the time of the newest row that the model has learnt
-    bad_rows: int
-    quarantine: Path | None  # the file that lists the bad rows
-    withheld_rows: int  # the rows that were left out, since their clicks may still come
-    events: dict[str, ClickCounts] = {}  # noqa: RUF012 (pydantic copies defaults). By label of data.events
-    weight: str | None  # the column that the figures below are weighted by
-    metrics: FullMetrics  # of the main task, on the test rows
-    tasks: dict[str, FullMetrics]  # the same for each label, if there are several
-    users: UserAuc | None
-    ranking: RankingMetrics | None
-    slices: tuple[ColumnSlices, ...]
-    importance: Importance | None
-    trained_on: ComputePath
-    cache: tuple[CacheSummary, ...]
-    host_reads: tuple[HostReads, ...] = ()  # for each of cache.gpu_percents
     # These are for the reports, and `--json` leaves them out.
     is_held: bool = Field(default=False, exclude=True)  # whether the gate doubts the data
     is_stuck: bool = Field(default=False, exclude=True)  # whether retraining is stuck

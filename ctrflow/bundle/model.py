@@ -1,11 +1,17 @@
 """The public interface of a bundle, which `ctrflow.load` returns."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ctrflow.bundle.embeddings import embedding_table
+from ctrflow.bundle.explaining import ORDERS, explain_rows
+from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.ranking import best_outputs, check_top_k
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.frames import as_frame
+from ctrflow.data.readers.frames import is_pandas
 
 
 class Model:
@@ -13,6 +19,14 @@ class Model:
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
+
+    def __repr__(self) -> str:
+        return f"<ctrflow model {self._bundle.manifest.name} in {self._bundle.folder}>"
+
+    @property
+    def folder(self) -> Path:
+        """The folder of the model's bundle."""
+        return self._bundle.folder
 
     def predict(self, rows: Any) -> np.ndarray:
         """Returns the probabilities of the main label as float32, one for each row, in order.
@@ -40,3 +54,28 @@ class Model:
             rows = catalogue.best(bundle.signature, bundle.score_rows, k)
         keys = rows[catalogue.key] if catalogue else None
         return best_outputs(bundle.signature, bundle.score_rows(rows), k, keys)
+
+    def explain(self, rows: Any, *, output: str = SCORE, background: Any = None, orders: int = ORDERS) -> Any:
+        """Returns each column's share of each row's score, as a frame whose rows add up to the scores.
+
+        The shares are Shapley values, in units of probability. The frame has a column for each feature,
+        including each live feature. Its column `baseline` is the score from which the shares start.
+        It is a pandas frame with the same index if `rows` is one, and otherwise a Polars frame.
+
+        Args:
+            rows: Raw rows, as in `predict`.
+            output: The name of the score to explain, as in `predict_all`.
+            background: Raw rows to compare with, such as a sample of the log. By default, each row is
+                compared with one in which every value is missing.
+            orders: How many random orders of the columns are averaged. More give steadier shares, and each
+                costs as much as scoring the rows once for each column.
+        """
+        frame = as_frame(explain_rows(self._bundle, rows, output, background, orders), is_pandas(rows))
+        return frame.set_axis(rows.index) if is_pandas(rows) and len(frame) == len(rows) else frame
+
+    def embeddings(self, column: str) -> Any:
+        """Returns a Polars frame of a column's known ids, as text, each with its embedding in `vector`.
+
+        The vectors are those that are served, so they are rounded if `serving.tables` is fp16 or int8.
+        """
+        return as_frame(embedding_table(self._bundle, column), as_pandas=False)

@@ -16,6 +16,7 @@ from ctrflow.bundle.ranking import Catalogues
 from ctrflow.config.schema import CacheMode
 from ctrflow.data.readers.frames import is_arrow, read_rows
 from ctrflow.data.side_tables import Join, SideTable
+from ctrflow.data.values.cells import Cells
 from ctrflow.errors import CtrflowError, InputError, quote
 from ctrflow.features.encoder.encoder import Encoder
 from ctrflow.features.encoder.inputs import Inputs
@@ -127,8 +128,15 @@ class Bundle:
     def encode_rows(self, rows: Any) -> Inputs:
         """Checks raw rows, completes them, and encodes them."""
         if is_arrow(rows):
-            return self.encode_table(read_rows(rows, self.signature.inputs, self.signature.optional_inputs))
+            return self.encode_table(self.check_rows(rows))
         return self.encoder.encode_request(self.requests.read(self.requests.select(rows)))
+
+    def check_rows(self, rows: Any) -> pa.Table:
+        """Returns raw rows as a checked table. A column of one value is repeated for every row."""
+        if not is_arrow(rows):
+            cells, count = self.requests.select(rows)
+            rows = {name: own if len(own) == count else _repeated(own, count) for name, own in cells.items()}
+        return read_rows(rows, self.signature.inputs, self.signature.optional_inputs)
 
     def encode_table(self, table: pa.Table) -> Inputs:
         """Completes a checked table, and encodes it."""
@@ -166,6 +174,10 @@ class Bundle:
         now = self.live.now() if self.live else time.time()
         times = (table[present[0]] if present else pa.nulls(len(table), pa.float64())).fill_null(now)
         return table.drop_columns(present).append_column(keys[0], times).append_column(keys[1], times)
+
+
+def _repeated(cell: Any, count: int) -> Cells:
+    return cell.take(np.zeros(count, np.int32)) if isinstance(cell, pa.Array) else list(cell) * count
 
 
 def _joinable(manifest: Manifest) -> Iterator[SideTable]:

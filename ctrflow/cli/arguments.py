@@ -180,6 +180,14 @@ def _add_flows(add: Callable[..., argparse.ArgumentParser]) -> None:
         parser.add_argument("config", metavar="CONFIG", type=Path, help="a YAML file")
         return parser.add_argument
 
+    add_flow(commands.fit)(
+        "-o",
+        "--output",
+        metavar="FOLDER",
+        type=Path,
+        required=True,
+        help="a new folder for the model and its config",
+    )
     add_flow(commands.run)
     add_flow(commands.retrain)
     add_flow(commands.tune)("--trials", metavar="N", type=count, help="default tune.trials, or 20")

@@ -42,6 +42,17 @@ def run(config: Path, as_json: bool) -> None:
     _flow("train", config, as_json)
 
 
+def fit(config: Path, as_json: bool, output: Path) -> None:
+    """Train a model and save it in a folder, without Prefect, the registry or the gate."""
+    from ctrflow.experiments.fitting import fit_model
+    from ctrflow.experiments.saving import refuse_other_files
+
+    refuse_other_files(output)
+    experiment = fit_model(config)
+    result = experiment.summary.model_copy(update={"bundle": experiment.save(output)})
+    print(result.model_dump_json() if as_json else summary.of_fit(result))
+
+
 def retrain(config: Path, as_json: bool) -> None:
     """Continue training the champion on the data that is new to it."""
     _flow("retrain", config, as_json)
@@ -141,7 +152,7 @@ def init(
     **form: object,
 ) -> None:
     """Look at the data, and write a commented config that runs as it is."""
-    from ctrflow.cli.init import draft_config
+    from ctrflow.data.inference.draft import draft_config
 
     if output and (output.exists() or not output.parent.is_dir()):
         cause = "exists, and may hold your edits" if output.exists() else "is in a folder that does not exist"

@@ -11,12 +11,14 @@ from typing import Any
 
 from ctrflow.cli import commands
 from ctrflow.cli.arguments import parse
-from ctrflow.cli.bars import close_bars, showing_bars
 from ctrflow.environment import DEFAULT_HOME, home, is_serving_install, skip_full_collections
 from ctrflow.errors import CtrflowError, InputError
+from ctrflow.progress_bars import close_bars, showing_bars
 from ctrflow.warning_feed import feed_warnings_to_up
 
 log = logging.getLogger(__name__)
+
+TRAINING_COMMANDS = (commands.fit, commands.run, commands.retrain, commands.tune)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +36,7 @@ def _run(options: dict[str, Any]) -> int:
     try:
         for config in options.get("configs") or filter(None, [options.get("config")]):
             _warn_of_another_home(config)
-        if "TORCHELASTIC_RUN_ID" in os.environ and command in (commands.run, commands.retrain, commands.tune):
+        if "TORCHELASTIC_RUN_ID" in os.environ and command in TRAINING_COMMANDS:
             from ctrflow.training.distributed.torchrun import lead_or_follow
 
             lead_or_follow(lambda: command(**options))

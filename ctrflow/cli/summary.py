@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import shlex
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ctrflow.errors import quote
-from ctrflow.wording import moment, sentence
+from ctrflow.wording import aligned, log_time, moment, sentence, short_path, titled
 
 if TYPE_CHECKING:
     from ctrflow.evaluation.ab_test.result import AbTest
-    from ctrflow.evaluation.metrics.slices import ColumnSlices
     from ctrflow.registry.entries import Version
     from ctrflow.serving.status.monitor_notes import AbTestNote
     from ctrflow.tasks.results import Result, RunResult
+    from ctrflow.tasks.training_summary import TrainingSummary
 
-MIN_CLASS_ROWS = 30  # a slice with fewer rows of a class is too noisy to be named the weakest
 WIDTH, MIN_WRAP = 120, 24  # a line's width without a terminal, and a wrapped column's least width
 
 
@@ -50,7 +47,6 @@ def of_result(result: Result) -> str:
 
 def of_run(result: RunResult) -> str:
     """Returns the summary of a run that registered a version, with a titled line for each subject."""
-    rows, through = result.rows, result.trained_through
     lines = [
         ("Model", f"{result.name}, version {result.version}, trained on {result.trained_on}"),
         *[("Continues", f"version {result.continues}")] * bool(result.continues),
@@ -58,52 +54,22 @@ def of_run(result: RunResult) -> str:
             ("" if number else "Tuned", f"{key}: {value}")
             for number, (key, value) in enumerate(result.tuned.items())
         ),
-        ("Rows", f"{rows.train:,} train, {rows.validation:,} validation, {rows.test:,} test"),
-        *([] if through is None else [("", f"trained through {_time(through)}")]),
-        *(
-            [("Withheld", f"{result.withheld_rows:,} rows, whose clicks may still come")]
-            * bool(result.withheld_rows)
-        ),
-        *(
-            ("" if number else "Clicks", f"{quote(label)}: {counts}")
-            for number, (label, counts) in enumerate(result.events.items())
-        ),
-        *(
-            [("Bad rows", f"{result.bad_rows:,}, listed in {_short(result.quarantine)}")]
-            if result.quarantine
-            else []
-        ),
-        *_evaluation(result),
-        *(("Cache", f"{cache.name} is {cache.verdict}") for cache in result.cache),
-        *(("Cache", reads.verdict) for reads in result.host_reads),
+        *result.lines(),
         *_gate(result),
-        ("Profile", _short(result.profile)),
-        ("Plots", _short(result.plots)),
-        ("Bundle", _short(result.bundle)),
     ]
-    return "".join(f"\n{title:<9} {text}" for title, text in lines)
+    return _with_folders(lines, result)
 
 
-def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
-    test, weighted = result.metrics, f", weighted by {quote(result.weight)}" if result.weight else ""
-    yield "Test", f"AUC {test.auc:.4f}, log loss {test.logloss:.4f}, PR-AUC {test.pr_auc:.4f}{weighted}"
-    calibration = f"{test.calibration_error:.2g}, predicted / observed {test.predicted_over_observed:.3f}"
-    yield "", f"normalised entropy {test.normalized_entropy:.4f}, calibration error {calibration}"
-    for number, (label, metrics) in enumerate(result.tasks.items()):
-        ratio = metrics.predicted_over_observed
-        figures = f"AUC {metrics.auc:.4f}, log loss {metrics.logloss:.4f}, predicted / observed {ratio:.3f}"
-        yield "" if number else "Tasks", f"{quote(label)}: {figures}"
-    if users := result.users:
-        auc = "no AUC" if users.auc is None else f"AUC {users.auc:.4f}"
-        yield "Per user", f"{auc}: {users.judged_users:,} of {users.users:,} users have rows of both classes"
-    if (ranking := result.ranking) and ranking.auc is not None:
-        figures = f"AUC {ranking.auc:.4f}, NDCG {ranking.ndcg:.4f}, MRR {ranking.mrr:.4f}"
-        yield "Ranking", f"{figures}, within {ranking.judged_groups:,} values of {quote(ranking.column)}"
-    for number, column in enumerate(result.slices):
-        yield "" if number else "Slices", f"{quote(column.column)}: {_weakest(column)}"
-    if result.importance:
-        first = (f"{quote(e.column, 30)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
-        yield "Relies on", f"{', '.join(first)} (log loss when shuffled)"
+def of_fit(result: TrainingSummary) -> str:
+    """Returns the summary of `ctrflow fit`, which is that of a run without the registry's lines."""
+    return _with_folders(
+        [("Model", f"{result.name}, trained on {result.trained_on}"), *result.lines()], result
+    )
+
+
+def _with_folders(lines: list[tuple[str, str]], result: TrainingSummary) -> str:
+    folders = {"Profile": result.profile, "Plots": result.plots, "Bundle": result.bundle}
+    return "\n" + titled([*lines, *((title, short_path(path)) for title, path in folders.items())])
 
 
 def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
@@ -124,30 +90,19 @@ def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
     )
 
 
-def _weakest(column: ColumnSlices) -> str:
-    """Says how many slices a column has, and which of the larger slices has the lowest AUC."""
-    judged = [piece for piece in column.slices if piece.auc is not None]
-    notes = [f"{len(column.slices)} in all"]
-    if large := [piece for piece in judged if min(piece.clicks, piece.rows - piece.clicks) >= MIN_CLASS_ROWS]:
-        low = min(large, key=lambda piece: piece.auc or 0)
-        notes.append(f"weakest of the larger: {low.label}, AUC {low.auc:.4f} on {low.rows:,} rows")
-    if len(judged) < len(column.slices):
-        notes.append(f"{len(column.slices) - len(judged)} of one class, with no AUC")
-    return "; ".join(notes)
-
-
 def next_steps(demo: Path) -> str:
     """Returns the commands to try after the demo, whose files are in the folder `demo`."""
     from ctrflow.cli.demo import CONFIG, REQUEST, SAMPLE
 
     ctrflow = _program("ctrflow")
+    request = short_path(demo / REQUEST)
     steps = [
-        f"{ctrflow} predict movielens {_short(demo / SAMPLE)}",
+        f"{ctrflow} predict movielens {short_path(demo / SAMPLE)}",
         f"{ctrflow} serve movielens   # then, in another terminal:",
-        f"curl 127.0.0.1:8000/invocations -H 'Content-Type: application/json' -d @{_short(demo / REQUEST)}",
-        f"{ctrflow} run {_short(demo / CONFIG)}   # after editing it, to send a challenger",
+        f"curl 127.0.0.1:8000/invocations -H 'Content-Type: application/json' -d @{request}",
+        f"{ctrflow} run {short_path(demo / CONFIG)}   # after editing it, to send a challenger",
         f"{ctrflow} status movielens",
-        f"{ctrflow} up {_short(demo / CONFIG)}   # the Prefect and MLflow dashboards, and the server",
+        f"{ctrflow} up {short_path(demo / CONFIG)}   # the Prefect and MLflow dashboards, and the server",
     ]
     return "\nTry next:" + "".join(f"\n  {step}" for step in steps)
 
@@ -159,7 +114,7 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
         (f"{name}: the champion is version {champion}" if champion else f"{name} has no champion")
         + (f"; the challenger is version {challenger}" if challenger else ""),
         *(
-            f"The {role} was trained through {_time(through)}."
+            f"The {role} was trained through {log_time(through)}."
             for role, number in (("champion", champion), ("challenger", challenger))
             if number and (through := trained.get(number)) is not None
         ),
@@ -188,14 +143,8 @@ def of_ab_test(note: AbTestNote, is_running: bool) -> str:
 
 
 def _of_arms(test: AbTest) -> str:
-    lines = [test.heads, *test.lines]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    table = ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    table = [f"  {line}" for line in aligned([test.heads, *test.lines])]
     return "\n".join([*table, _wrapped("", sentence(test.setting))])
-
-
-def _time(time: float | datetime) -> str:
-    return moment(time) if isinstance(time, datetime) else f"the time {time:.15g}"
 
 
 def _wrapped(start: str, text: str) -> str:
@@ -208,9 +157,4 @@ def _wrapped(start: str, text: str) -> str:
 def _program(name: str) -> str:
     """Returns how to call a program from this shell, in which the virtual environment may not be active."""
     installed = Path(sys.executable).with_name(name)
-    return name if shutil.which(name) == str(installed) or not installed.exists() else _short(installed)
-
-
-def _short(path: Path) -> str:
-    """Returns a path as one would type it in a shell: quoted, and relative if it is under this folder."""
-    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+    return name if shutil.which(name) == str(installed) or not installed.exists() else short_path(installed)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from itertools import chain
 from pathlib import Path
@@ -29,6 +29,11 @@ class _TooLarge(Exception):
 
 def load_config(path: Path) -> Config:
     """Reads and checks a YAML config. Any fault raises an InputError that names the file and the cause."""
+    return check_config(read_fields(path), str(path))
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    """Returns a YAML config as a dict, whose keys and values have not been checked."""
     try:
         fields = _parse(read_small(path, "config"))
     except OSError as error:
@@ -49,11 +54,16 @@ def load_config(path: Path) -> Config:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
     if not isinstance(fields, dict):
         raise InputError(f"{path} is not a config: it should have the keys name, data and features.")
+    return fields
+
+
+def check_config(fields: Mapping[str, Any], source: str) -> Config:
+    """Returns the config with these fields. A fault raises an InputError that starts with `source`."""
     try:
         # A section whose lines are all commented out reads as null.
         return Config.model_validate({key: {} if _is_empty(key, v) else v for key, v in fields.items()})
     except ValidationError as error:
-        raise InputError(f"{path}: {explain(error)}") from error
+        raise InputError(f"{source}: {explain(error)}") from error
 
 
 def load_configs(paths: Sequence[Path]) -> dict[Path, Config]:

@@ -19,15 +19,13 @@ from ctrflow.evaluation.metrics.groups import GroupBoard, RankingMetrics, UserAu
 from ctrflow.evaluation.metrics.importance import measure_importance
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.evaluation.metrics.slices import ColumnSlices, SliceBoards
-from ctrflow.evaluation.reports.evaluation import Evaluation, FullMetrics
+from ctrflow.evaluation.reports.evaluation import PLOTS, Evaluation, FullMetrics
 from ctrflow.evaluation.reports.plots import LearningCurves, draw_plots
 from ctrflow.evaluation.scores import SplitScorer
 from ctrflow.features.devices.choosing import DeviceChoice
 from ctrflow.stages import run_stage
 
-__all__ = ["PLOTS", "Evaluation", "columns_by_name", "counted_rows", "evaluate_bundle"]
-
-PLOTS = "plots"  # the sub-folder of the stage that holds its plots
+__all__ = ["Evaluation", "columns_by_name", "counted_rows", "evaluate_bundle"]
 
 
 class _TestScores(NamedTuple):

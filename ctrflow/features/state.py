@@ -180,6 +180,16 @@ class FittedFeatures(StoredRecord):
         constants = [constant.column for constant in self.constants]
         return [column for column in self.columns if column not in constants]
 
+    @property
+    def column_groups(self) -> dict[str, list[Column]]:
+        """Each of `variable_columns` by its name. A live history's details belong with it, and follow it."""
+        details = {column.name: column for column in self.columns if column.holds_details}
+        return {
+            column.name: [column, *filter(None, [details.get(details_name(column.name))])]
+            for column in self.variable_columns
+            if not column.holds_details
+        }
+
     def as_served(self, table: pa.Table) -> pa.Table:
         """Returns checked rows with the constants, in place of any values that they have in those columns."""
         return with_constants(table, self.constants)

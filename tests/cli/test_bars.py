@@ -19,7 +19,8 @@ PROGRAM = """
 import logging, sys
 from contextlib import ExitStack
 from ctrflow import CtrflowError
-from ctrflow.cli import bars, commands, main
+from ctrflow import progress_bars as bars
+from ctrflow.cli import commands, main
 from ctrflow.progress import progress
 
 def run(config, as_json):
@@ -157,7 +158,7 @@ def test_no_bar_in_a_pipe():
 
 
 def test_no_bar_in_a_python_program():
-    code = "import time, ctrflow.cli.bars as b, ctrflow.progress as p; b.DELAY_SECONDS = 0\n"
+    code = "import time, ctrflow.progress_bars as b, ctrflow.progress as p; b.DELAY_SECONDS = 0\n"
     with on_a_terminal(
         [sys.executable, "-c", f"{code}with p.progress('train', 1): time.sleep(0.3)"]
     ) as terminal:

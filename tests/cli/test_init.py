@@ -7,10 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from ctrflow import InputError
-from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
 from ctrflow.config.location import Location
+from ctrflow.data.inference.draft import draft_config
 from tests import forks, news, processes
 from tests.synthetic import click_log
 

@@ -7,10 +7,10 @@ import pytest
 
 import ctrflow
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
+from ctrflow.data.inference.draft import draft_config
 from ctrflow.data.sources.merlin import with_schema_features
 from ctrflow.evaluation.stage import Evaluation, evaluate_bundle
 from tests.features.fitting import needs_nvtabular

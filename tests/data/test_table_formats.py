@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrflow import InputError
-from ctrflow.cli.init import draft_config
 from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.location import Location
+from ctrflow.data.inference.draft import draft_config
 from ctrflow.data.sources.locations import find_files
 from ctrflow.data.sources.source import Source
 from ctrflow.errors import TransientError

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrflow import InputError
-from ctrflow.cli.init import draft_config
 from ctrflow.config.data import FileFormat
 from ctrflow.config.loading import load_config
 from ctrflow.config.location import Location
 from ctrflow.config.schema import Config
+from ctrflow.data.inference.draft import draft_config
 from ctrflow.data.readers.frames import read_rows
 from ctrflow.data.sources.source import Source
 from ctrflow.data.sources.vector_lengths import with_vector_lengths

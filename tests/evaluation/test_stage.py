@@ -14,8 +14,8 @@ from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.values.columns import run_columns
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.gate.schema import find_changes
-from ctrflow.evaluation.reports.evaluation import Evaluation
-from ctrflow.evaluation.stage import PLOTS, evaluate_bundle
+from ctrflow.evaluation.reports.evaluation import PLOTS, Evaluation
+from ctrflow.evaluation.stage import evaluate_bundle
 from ctrflow.registry.client import connect
 from ctrflow.tasks.evaluation_log import describe_evaluation
 from tests import synthetic

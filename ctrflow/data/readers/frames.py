@@ -36,10 +36,11 @@ def read_rows(rows: Any, columns: Sequence[Column], optional: Sequence[Column] =
 
 def is_arrow(rows: Any) -> bool:
     """Returns whether `rows` is a frame that gives Arrow data, and is not from pandas."""
-    return hasattr(rows, "__arrow_c_stream__") and not _is_pandas(rows)
+    return hasattr(rows, "__arrow_c_stream__") and not is_pandas(rows)
 
 
-def _is_pandas(rows: Any) -> bool:
+def is_pandas(rows: Any) -> bool:
+    """Returns whether `rows` is a pandas frame, without importing pandas."""
     return type(rows).__module__.startswith("pandas") and hasattr(rows, "columns")
 
 
@@ -78,7 +79,7 @@ class _Names:
 
 def from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, Cells]:
     """Returns the raw cells of a frame or a dict: every wanted column, and the optional ones that it has."""
-    if _is_pandas(rows):
+    if is_pandas(rows):
         names = list(rows.columns)
     elif isinstance(rows, Mapping):
         names = list(rows)

@@ -10,7 +10,7 @@ from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary, split_data
 from ctrflow.data.types import type_of
 from ctrflow.data.values.cells import BadValue
-from ctrflow.data.values.columns import fold
+from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
 from ctrflow.features.live.features import LiveFeatures
 from ctrflow.features.live.stage import replay_with
@@ -29,14 +29,8 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
             f"the champion predicts {champion_data.main_task.target}, not {data.main_task.target}, "
             "so the two cannot be compared."
         )
-    needed = {
-        *champion.signature.inputs,
-        *champion_data.identity(champion.features.columns).needed,
-        *filter(None, [champion_data.time]),
-    }
+    needed = needed_columns(champion)
     ours, theirs = (live.definitions if live else None for live in (LiveFeatures.of(split), champion.live))
-    if theirs:
-        needed |= {*theirs.event_columns, *theirs.labels}
     has_columns = needed <= set(data.columns)
     is_shared = not theirs or (ours is not None and ours.digest == theirs.digest)
     if has_columns and is_shared:
@@ -50,6 +44,19 @@ def rows_for_both(champion: Bundle, source: Source, split: Path) -> Path:
         return replay_with(theirs, split) if theirs and not is_shared else split
     except InputError as error:
         raise InputError(f"the champion cannot score these rows. {error}") from error
+
+
+def needed_columns(model: Bundle) -> set[Column]:
+    """Returns the raw columns that `model` needs to score a split's rows, and to recognise seen ones."""
+    data = model.manifest.data
+    needed = {
+        *model.signature.inputs,
+        *data.identity(model.features.columns).needed,
+        *filter(None, [data.time]),
+    }
+    if model.live:
+        needed |= {*model.live.definitions.event_columns, *model.live.definitions.labels}
+    return needed
 
 
 def changes_for_callers(challenger: Bundle, champion: Bundle) -> Iterator[str]:

@@ -10,7 +10,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from ctrflow.data.dedup.identity import row_hashes
+from ctrflow.data.values.columns import Column
 from ctrflow.evaluation.metrics.resampling import BLOCKS, Interval, resample_ratio
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard, row_losses
 
@@ -29,6 +32,14 @@ class ScoredRows(NamedTuple):
     challenger: np.ndarray
     champion: np.ndarray | None  # None if there is no champion, or if the champion lacks this task
     blocks: np.ndarray  # each row's block, from 0 to BLOCKS - 1
+
+
+def blocks_of(table: pa.Table, user: Column | None, start: int) -> np.ndarray:
+    """Returns [rows] int64: the block of each judged row. `start` counts the judged rows before these."""
+    units = np.arange(start, start + len(table), dtype=np.uint64)
+    if user:  # a row whose user is null is resampled by itself
+        units = np.where(table[user.key].is_valid().to_numpy(), row_hashes(table, [user]), units)
+    return (units % BLOCKS).astype(np.int64)
 
 
 @dataclass(frozen=True)

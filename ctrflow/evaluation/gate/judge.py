@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig, PromotionConfig
-from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import show_time
@@ -24,7 +23,7 @@ from ctrflow.evaluation.gate.compatibility import (
     rows_for_both,
     weight_change,
 )
-from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
+from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums, blocks_of
 from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.gate.quality_checks import check_quality
 from ctrflow.evaluation.gate.ranking import check_ranking
@@ -32,7 +31,6 @@ from ctrflow.evaluation.gate.serving_checks import SAMPLE_ROWS, check_latency, c
 from ctrflow.evaluation.gate.unseen import unseen_rows
 from ctrflow.evaluation.gate.verdict import CLICK_RATE, LEAK, Check, Verdict, conclude
 from ctrflow.evaluation.metrics.importance import measure_importance
-from ctrflow.evaluation.metrics.resampling import BLOCKS
 from ctrflow.evaluation.metrics.slices import Slicer
 from ctrflow.evaluation.scores import SplitScorer
 from ctrflow.evaluation.stage import columns_by_name, counted_rows
@@ -223,11 +221,8 @@ def _gather(
     start = 0
     for table, positions in rows([*sliced, *filter(None, [user])]):
         scores, champion_scores = test_scores[0][positions], test_scores[-1][positions]
-        units = np.arange(start, start + len(table), dtype=np.uint64)
+        blocks = blocks_of(table, user, start)
         start += len(table)
-        if user:  # a row whose user is null is resampled by itself
-            units = np.where(table[user.key].is_valid().to_numpy(), row_hashes(table, [user]), units)
-        blocks = (units % BLOCKS).astype(np.int64)
         members = [slicer.members(table) for slicer in slicers]
         for number, (task, champion_task) in enumerate(zip(tasks, champion_tasks, strict=True)):
             weights = task.weights(table)

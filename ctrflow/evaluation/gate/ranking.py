@@ -5,7 +5,8 @@ ranking. So a model can have the better log loss, and still show every user a wo
 """
 
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from ctrflow.errors import quote
 from ctrflow.evaluation.gate.evidence import CONFIDENCE
 from ctrflow.evaluation.gate.verdict import Check
 from ctrflow.evaluation.metrics.groups import AUC, MEAN_WEIGHT, GroupBoard
-from ctrflow.evaluation.metrics.resampling import resample_ratio
+from ctrflow.evaluation.metrics.resampling import Interval, resample_ratio
 
 RANKING = "ranking"
 MIN_GROUPS = 20  # with both classes. Fewer are not judged
@@ -37,23 +38,10 @@ def check_ranking(
     `rows` are the judged rows, each table with its positions in `scores`: the challenger's and the champion's
     [test rows] scores in this task. The rows wait in temporary folders under `scratch`.
     """
-    with (
-        tempfile.TemporaryDirectory(prefix=".groups-", dir=scratch) as first,
-        tempfile.TemporaryDirectory(prefix=".groups-", dir=scratch) as second,
-    ):
-        boards = [GroupBoard(group, Path(folder), task.rows["test"]) for folder in (first, second)]
-        for table, positions in rows:
-            if (has_label := task.weights(table) > 0).any():
-                table, positions = table.filter(has_label), positions[has_label]
-                for board, own in zip(boards, scores, strict=True):
-                    board.add(table, task.labels(table), own[positions], task.weights(table))
-        ours, theirs = (board.block_sums for board in boards)
-    weights = ours[MEAN_WEIGHT]
-    if np.count_nonzero(weights) < MIN_GROUPS:
+    if not (found := group_aucs(rows, scores[::-1], task, group, scratch)):
         reason = f"fewer than {MIN_GROUPS} values of {quote(group.name)} have rows of both classes"
         return Check(name=RANKING, status="skipped", reason=reason)
-    auc, champion_auc = (float(sums[AUC].sum() / weights.sum()) for sums in (ours, theirs))
-    gain = resample_ratio(ours[AUC] - theirs[AUC], weights, CONFIDENCE)
+    (champion_auc, _), (auc, gain) = found
     reason = f"AUC within {quote(group.name)} is {auc:.4f} against the champion's {champion_auc:.4f}"
     if is_worse := gain.high < -config.group_margin:
         reason += (
@@ -61,3 +49,34 @@ def check_ranking(
         )
     figures = {"group_auc": auc, "champion_group_auc": champion_auc, "group_auc_gain_bound": gain.high}
     return Check(name=RANKING, status="failed" if is_worse else "passed", reason=reason, figures=figures)
+
+
+def group_aucs(
+    rows: Iterable[tuple[pa.Table, np.ndarray]],
+    scores: Sequence[np.ndarray],
+    task: Task,
+    group: Column,
+    scratch: Path,
+) -> list[tuple[float, Interval]]:
+    """Returns each model's AUC within groups, and its gain over the first model's.
+
+    The arguments are as in `check_ranking`. The list is empty if there are too few groups to judge.
+    """
+    with ExitStack() as cleanup:
+        folders = (
+            cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".groups-", dir=scratch)) for _ in scores
+        )
+        boards = [GroupBoard(group, Path(folder), task.rows["test"]) for folder in folders]
+        for table, positions in rows:
+            if (has_label := task.weights(table) > 0).any():
+                table, positions = table.filter(has_label), positions[has_label]
+                for board, own in zip(boards, scores, strict=True):
+                    board.add(table, task.labels(table), own[positions], task.weights(table))
+        sums = [board.block_sums for board in boards]
+    weights = sums[0][MEAN_WEIGHT]
+    if np.count_nonzero(weights) < MIN_GROUPS:
+        return []
+    return [
+        (float(own[AUC].sum() / weights.sum()), resample_ratio(own[AUC] - sums[0][AUC], weights, CONFIDENCE))
+        for own in sums
+    ]

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.item_details import details_name
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig
 from ctrflow.data.auc import auc
 from ctrflow.data.splitting.stage import SplitSummary, partitions, read_part
@@ -59,8 +58,7 @@ def measure_importance(
     if not config.importance:
         return None
     measured = SplitSummary.read(split).tasks[task]
-    columns = [column for column in bundle.features.variable_columns if not column.holds_details]
-    details = {column.name: column for column in bundle.features.columns if column.holds_details}
+    columns = bundle.features.column_groups
     rng = np.random.default_rng(0)
     size = config.importance_rows or _affordable_rows(bundle, split)
     if size < MIN_IMPORTANCE_ROWS:
@@ -74,9 +72,9 @@ def measure_importance(
     def tables() -> Iterator[pa.Table]:
         """Yields the rows as they are, and then with each column shuffled, along with any details."""
         yield rows
-        for column in columns:
+        for group in columns.values():
             order, table = rng.permutation(len(donors)), rows
-            for moved in filter(None, [column, details.get(details_name(column.name))]):
+            for moved in group:
                 table = table.drop_columns(moved.key).append_column(moved.key, donors[moved.key].take(order))
             yield table
 
@@ -88,12 +86,12 @@ def measure_importance(
         encoded = reporting_rows(in_threads(bundle.encoder.encode, tables(), most=2), advance)
         results = (losses_and_auc(bundle.score(inputs)[:, task]) for inputs in encoded)
         losses, first_auc = next(results)
-        for column, (new_losses, new_auc) in zip(columns, results, strict=True):
+        for name, (new_losses, new_auc) in zip(columns, results, strict=True):
             rise = (shares * (new_losses - losses)).sum()
             error = np.sqrt(((shares * (new_losses - losses - rise)) ** 2).sum())
             found.append(
                 ColumnImportance(
-                    column=column.name, logloss_rise=rise, standard_error=error, auc_drop=first_auc - new_auc
+                    column=name, logloss_rise=rise, standard_error=error, auc_drop=first_auc - new_auc
                 )
             )
     return Importance(rows=len(rows), columns=tuple(sorted(found, key=lambda entry: -entry.logloss_rise)))

@@ -10,6 +10,8 @@ from ctrflow.evaluation.metrics.scoreboard import Metrics, Scoreboard
 from ctrflow.evaluation.metrics.slices import ColumnSlices
 from ctrflow.records import StoredRecord
 
+PLOTS = "plots"  # the sub-folder of the stage that holds its plots
+
 
 class FullMetrics(Metrics):
     """All metrics of one task on the test rows. docs/evaluation.md defines each of them."""

@@ -70,6 +70,11 @@ def import_custom(path: str, base: Path) -> str:
     return digest({module: file_digest(file) for module, file in sorted(sources.items())})
 
 
+def own_sources(path: str, base: Path) -> list[Path]:
+    """The source files of the model `path` that lie in the config's folder `base`, and are not installed."""
+    return list(_sources(path.partition(":")[0], [base]).values())
+
+
 def _install_roots(package: str) -> list[Path]:
     """The folders from which an installed package would be imported."""
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))

@@ -1,12 +1,13 @@
-"""The work of `ctrflow init`: drafting a commented config from a sample of the data."""
+"""Drafting a commented config from a sample of the data, for `ctrflow init` and `ctrflow.fit`."""
 
 import json
 import logging
 import math
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from itertools import compress, count
+from itertools import compress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,23 +25,24 @@ from ctrflow.data.inference.label import LabelGuess, guess_label
 from ctrflow.data.inference.live import HISTORY_LENGTH, draft_live
 from ctrflow.data.inference.roles import Guess, guess_role, words_of
 from ctrflow.data.inference.sample import MAX_BAD_SHARE, Sample, draw_sample
+from ctrflow.data.sources.config_paths import moved_path
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.locations import find_data
 from ctrflow.data.sources.merlin import SCHEMA, read_roles, schema_beside
 from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.sources.urls import is_url
-from ctrflow.data.values.columns import require_columns, run_columns
+from ctrflow.data.values.columns import find_columns, require_columns, run_columns
 from ctrflow.errors import InputError, quote
+from ctrflow.wording import unused_name
 
 log = logging.getLogger(__name__)
 
-SQLITE = "sqlite:///"  # what comes before the file's path in a URL
 GENERIC_NAMES = ("config", "ctrflow", "pipeline")  # file names that make poor names for a model
 
 
 @dataclass
-class _Draft:
+class Draft:
     """A config that is being drafted, with the comments that explain it."""
 
     name: str
@@ -53,7 +55,12 @@ class _Draft:
     live: list[str] = field(default_factory=list)  # the lines of `features.live`
     group: str | None = None  # for `evaluation.group`
 
+    def fields(self) -> dict[str, Any]:
+        """Returns the config as the dict that its text stands for."""
+        return dict(YAML(typ="safe", pure=True).load(self.text()))
+
     def text(self) -> str:
+        """Returns the config as YAML, with a comment on each guess."""
         lines = [f"# {self.heading}", _line(f"name: {_yaml(self.name)}", "of the model"), "data:"]
         lines += [_line(f"  {key}: {_yaml(value)}", why) for key, (value, why) in self.data.items()]
         lines += [_line(f"  # {setting}", why) for setting, why in self.hints]
@@ -80,7 +87,7 @@ class _Draft:
 
     def try_out(self, folder: Path) -> None:
         """Checks the first rows as a run would, and raises the InputError that the run would stop with."""
-        config = Config.model_validate(YAML(typ="safe", pure=True).load(self.text()))
+        config = Config.model_validate(self.fields())
         preview(Source.open(config.data, folder), run_columns(config))
 
 
@@ -92,13 +99,37 @@ def draft_config(
     `labels` has the main label first, and `positive` belongs to that label. `output` is where the caller will
     write the config, which decides the model's name and the relative path of the data.
     """
+    draft = make_draft(data, labels, positive, form, output)
+    if "max_bad_rows" in draft.data:
+        log.warning("Warning: %s.", draft.data["max_bad_rows"][1])
+    try:
+        draft.try_out(output.parent if output else Path())
+    except InputError as error:
+        log.warning("Warning: this config will not run until this is fixed: %s", error)
+    return draft.text()
+
+
+def make_draft(
+    data: Location,
+    labels: list[str],
+    positive: list[str] | None,
+    form: FileFormat,
+    output: Path | None = None,
+    times: Collection[str] | None = None,
+    reserved: Collection[str] = (),
+) -> Draft:
+    """Guesses a config from a sample of `data`. The first arguments are those of `draft_config`.
+
+    `times` holds the column that the user has chosen for `data.time`, or is empty if the user wants none. If
+    it is None, the draft chooses. The `reserved` columns, such as the weight, get no role.
+    """
     files, folder = find_data(data, Path()), output.parent if output else Path()
     form = _with_layout(form, files[0])
     sample = draw_sample(files, form, labels[0])
     extent = f"{'all' if sample.is_all else 'the first'} {sample.rows_read:,} rows"
     drawn = f"{sample.rows:,} of {extent}" if sample.rows < sample.rows_read else extent
     heading = f"Drafted from {drawn}. The roles are guesses, so read them."
-    draft = _Draft(
+    draft = Draft(
         _name(output, data),
         heading,
         {
@@ -119,7 +150,11 @@ def draft_config(
             n: Guess(role, "by the schema", o) for role, some in roles.items() for n, o in some.items()
         }
     else:
-        _pick_roles(sample, read, form, draft)
+        taken = find_columns(reserved, present, str(files[0])).values()
+        columns = {n: own for place, (n, own) in enumerate(sample.columns.items()) if place not in taken}
+        if times:
+            times = [present[place] for place in require_columns([*times], present, str(files[0])).values()]
+        _pick_roles(replace(sample, columns=columns), read, form, draft, times)
     if not any(guess.role for guess in draft.guesses.values()):
         raise InputError(
             f"{files[0]} has no column to learn from. {'; '.join(draft.left_out()[:10])}".strip()
@@ -131,23 +166,17 @@ def draft_config(
             f"about {n:,} {why}" for why, n in bad_rows.items()
         )
         draft.data["max_bad_rows"] = 2 * sum(bad_rows.values()), why
-        log.warning("Warning: %s.", why)
-    try:
-        draft.try_out(folder)
-    except InputError as error:
-        log.warning("Warning: this config will not run until this is fixed: %s", error)
-    return draft.text()
+    return draft
 
 
 def _seen_from(folder: Path, data: Location) -> Location:
     """Returns the location as a config in `folder` gives it, since relative paths start from there."""
 
     def moved(path: str) -> str:
-        is_fixed = is_url(path) or os.path.isabs(path) or path.startswith(("~", "${"))  # noqa: PTH117
-        return path if is_fixed else os.path.relpath(Path.cwd() / path, folder.resolve())
+        return moved_path(path, lambda relative: os.path.relpath(Path.cwd() / relative, folder.resolve()))
 
-    if data.sql and (path := data.sql.url.removeprefix(SQLITE)) != data.sql.url:
-        return Location(sql=data.sql.model_copy(update={"url": SQLITE + moved(path)}))
+    if data.sql:
+        return Location(sql=data.sql.model_copy(update={"url": moved(data.sql.url)}))
     return data.with_path(moved)
 
 
@@ -172,7 +201,7 @@ def _with_layout(form: FileFormat, file: DataFile) -> FileFormat:
     return form
 
 
-def _describe_labels(labels: dict[str, LabelGuess], sample: Sample, draft: _Draft) -> None:
+def _describe_labels(labels: dict[str, LabelGuess], sample: Sample, draft: Draft) -> None:
     """Adds `label` and `positive` to the draft, and estimates the malformed and badly labelled rows."""
     rates = ", ".join(f"{np.nanmean(label.clicks):.1%}" for label in labels.values())
     draft.data["label"] = list(labels) if len(labels) > 1 else sample.label, f"{rates} of the rows are clicks"
@@ -201,7 +230,13 @@ def _labelled(sample: Sample, label: LabelGuess) -> tuple[Sample, np.ndarray]:
     return replace(sample, columns=columns), label.clicks[has_label].astype(np.int8)
 
 
-def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat, draft: _Draft) -> None:
+def _pick_roles(
+    sample: Sample,
+    labels: dict[str, LabelGuess],
+    form: FileFormat,
+    draft: Draft,
+    times: Collection[str] | None,
+) -> None:
     """Guesses each column's role from the main label. A column that gives away any label is left out."""
     by_label = {name: _labelled(sample, label) for name, label in labels.items()}
     sample, clicks = by_label.pop(sample.label)
@@ -216,7 +251,7 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
             if (guess := guess_role(name, rows.columns[name], clicks, rows, form.decimal)).is_leak:
                 guesses[name] = replace(guess, why=f"for {quote(label)}, {guess.why}")
     guesses |= {name: Guess(None, why) for name, why in sample.left_out.items()}
-    dates = _pick_time(sample, draft)
+    dates = _pick_time(sample, draft, times)
     seconds = dates.seconds if dates and dates.is_real else None
     if group := find_group(sample.columns, guesses, seconds):
         draft.group = group
@@ -239,13 +274,19 @@ def _pick_roles(sample: Sample, labels: dict[str, LabelGuess], form: FileFormat,
                     guesses[name] = replace(bag, why=why, options=bag.options | {"vocabulary": other})
 
 
-def _pick_time(sample: Sample, draft: _Draft) -> Dates | None:
+def _pick_time(sample: Sample, draft: Draft, chosen: Collection[str] | None) -> Dates | None:
     """Chooses the column to split by, and returns its times.
 
-    Columns that only follow the time are left out.
+    `chosen` is `times` of `make_draft`. Columns that only follow the time are left out.
     """
     times = {name: guess.dates for name, guess in draft.guesses.items() if guess.dates}
-    unfit = {name: why for name, dates in times.items() if (why := why_unfit(name, dates))}
+    if chosen is None:
+        unfit = {name: why for name, dates in times.items() if (why := why_unfit(name, dates))}
+    else:
+        draft.guesses |= {
+            name: Guess(None, "it only orders the rows") for name in chosen if name not in times
+        }
+        times, unfit = {name: times[name] for name in chosen if name in times}, {}
     if not (fit := [name for name in times if name not in unfit]):
         reasons = "".join(f"; {quote(name)} {why}" for name, why in unfit.items())
         draft.hints.append(("time:", f"none, so rows are split in file order{reasons}"))
@@ -271,7 +312,7 @@ def _pick_time(sample: Sample, draft: _Draft) -> Dates | None:
     return dates
 
 
-def _pick_live(sample: Sample, dates: Dates, clicks: np.ndarray, draft: _Draft) -> None:
+def _pick_live(sample: Sample, dates: Dates, clicks: np.ndarray, draft: Draft) -> None:
     """Drafts the counters and the history.
 
     `clicks` is the main label, with NaN in the rows that `sample` lacks.
@@ -301,7 +342,7 @@ def _pick_live(sample: Sample, dates: Dates, clicks: np.ndarray, draft: _Draft) 
         )
     if live.history:
         item, user = live.history
-        name = next(name for n in count() if (name := f"past_{item}{'_' * n}") not in sample.columns)
+        name = unused_name(f"past_{item}", sample.columns)
         options = {"of": item, "by": user, "last": HISTORY_LENGTH}
         lines += [
             _line("    histories:", "the last values, with their labels and ages"),

@@ -1,0 +1,94 @@
+"""The result of `ctrflow.fit`."""
+
+import copy
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctrflow.bundle.model import Model
+from ctrflow.bundle.scoring import Bundle
+from ctrflow.data.frames import as_frame
+from ctrflow.evaluation.reports.evaluation import FullMetrics
+from ctrflow.evaluation.scores import SplitScorer
+from ctrflow.experiments.display import html_plots, html_table
+from ctrflow.experiments.recipe import Recipe
+from ctrflow.experiments.saving import save_model
+from ctrflow.experiments.split_rows import SplitRows
+from ctrflow.stages import using_stages
+from ctrflow.tasks.training_summary import TrainingSummary
+from ctrflow.wording import titled
+
+
+class Experiment(Model):
+    """A model that `fit` has trained, with its config, its rows and its metrics.
+
+    It has all the methods of `Model`. Printing it gives a summary. Jupyter also shows its plots.
+    """
+
+    def __init__(self, recipe: Recipe, split: SplitRows, summary: TrainingSummary) -> None:
+        super().__init__(Bundle(summary.bundle, is_verified=True))
+        self._recipe, self._summary = recipe, summary
+        self.split = split  # for `ctrflow.compare`
+
+    @property
+    def metrics(self) -> FullMetrics:
+        """The main label's metrics on the test rows, such as `metrics.auc` and `metrics.logloss`."""
+        return self._summary.metrics
+
+    @property
+    def summary(self) -> TrainingSummary:
+        """All that `ctrflow fit --json` prints, such as `rows`, `importance`, `slices` and `tasks`."""
+        return self._summary
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the whole config, with the roles that were guessed. Edit it, and give it to `fit`."""
+        return copy.deepcopy(self._recipe.fields)
+
+    def test_rows(self, *, live: bool = False) -> Any:
+        """Returns the test rows, in the order in which `compare` takes outside scores.
+
+        The frame has the columns that the config uses, with ids as text and labels as 0 or 1.
+        It is a pandas frame if `data` was one, and otherwise a Polars frame.
+
+        Args:
+            live: Whether to add the live features, as each row had them at its own time.
+        """
+        return as_frame(self.split.raw_table("test", live), self._recipe.is_from_pandas)
+
+    def validation_rows(self, *, live: bool = False) -> Any:
+        """Returns the rows on which training chose when to stop, in the form of `test_rows`."""
+        return as_frame(self.split.raw_table("validation", live), self._recipe.is_from_pandas)
+
+    def train_rows(self, *, live: bool = False) -> Any:
+        """Returns the training rows in the form of `test_rows`, so that another library can train on them."""
+        return as_frame(self.split.raw_table("train", live), self._recipe.is_from_pandas)
+
+    def test_scores(self) -> np.ndarray:
+        """Returns the main label's score for each of `test_rows`. The metrics were computed from these."""
+        with using_stages():
+            self.split.summary()
+            scorer = SplitScorer(self._bundle, self.split.folder, self.split.config.train.device)
+            return np.array(scorer.test_scores()[:, 0])
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Writes the model's bundle and the `config.yaml` that trains it again. Returns the folder.
+
+        `load`, `ctrflow predict` and `ctrflow serve` take that folder. It must be new or empty, unless it
+        holds this very model.
+        """
+        with using_stages():
+            self.split.summary()
+            return save_model(self.folder, self._recipe, Path(folder))
+
+    def __repr__(self) -> str:
+        return titled(self._lines())
+
+    def _repr_html_(self) -> str:
+        return html_table((), self._lines()) + html_plots(self._summary.plots)
+
+    def _lines(self) -> list[tuple[str, str]]:
+        model = f"{self._recipe.config.model.type}, trained on {self._summary.trained_on}"
+        return [("Model", model), *self._summary.lines()]
