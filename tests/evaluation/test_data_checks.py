@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +11,7 @@ from scipy.special import expit
 
 from ctrflow.config.data import DataConfig
 from ctrflow.config.promotion import PromotionConfig
+from ctrflow.config.schema import Config
 from ctrflow.data.profiling import plots as profile_plots
 from ctrflow.data.profiling.stage import Profile, profile_data
 from ctrflow.data.sources.source import Source
@@ -19,8 +21,11 @@ from ctrflow.data.values.columns import Column
 from ctrflow.evaluation.drift.baseline import measure_auc
 from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows
+from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.metrics.resampling import BLOCKS
+from tests.shop import shop_log
+from tests.synthetic import run_stages
 
 ROWS, START = 4000, 1_700_006_400
 LOGIT = Column(name="logit", role="dense")
@@ -70,7 +75,12 @@ def click_rate(folder, before, after, time="time", expected=1.0, earlier=()):
     found = evidence(labels, chance * labels.mean() / chance.mean() / 2, chance * expected)
     history = [SplitSummary.read(split(folder / "c", earlier, time)).main_task] if earlier else []
     return check_click_rate(
-        found, PromotionConfig(), its.main_task, lambda: recent_click_rates(now, its, its.main_task), history
+        found,
+        PromotionConfig(),
+        its.main_task,
+        lambda: found.reference_mean_score,
+        lambda: recent_click_rates(now, its, its.main_task),
+        history,
     )
 
 
@@ -103,6 +113,30 @@ def test_a_broken_champions_predictions_do_not_make_good_labels_suspect(tmp_path
 def test_a_change_that_the_features_explain_is_no_fault_of_the_labels(tmp_path):
     check = click_rate(tmp_path, [day(0)], [day(1, centre=0.5)])
     assert (check.status, check.figures["click_rate_change"] > 2) == ("passed", True)
+
+
+def test_live_click_rates_do_not_explain_away_lost_clicks(tmp_path):
+    """The champion's replayed scores fall with the clicks, so they cannot tell what rate to expect."""
+    config = Config.model_validate(
+        {
+            "name": "ads",
+            "data": {"path": "*.csv", "label": "clicked", "time": "timestamp"},
+            "features": {"dense": ["price"], "live": {"counters": [{"by": "item", "windows": ["6h"]}]}},
+            "model": {"hidden": [16]},
+            "train": {"epochs": 3, "learning_rate": 0.01},
+            "evaluation": {"importance": False},
+        }
+    )
+    shop_log(1, 2, 3, requests=1500).write_csv(tmp_path / "old.csv")
+    champion = run_stages(config, tmp_path)
+    shop_log(4, requests=1500).with_columns(
+        clicked=pl.col("clicked") * (pl.int_range(pl.len()) % 2)
+    ).write_csv(tmp_path / "new.csv")
+    new = run_stages(config, tmp_path)
+    verdict = judge(new.bundle, champion.bundle, new.source, new.split, config.promotion)
+    checks = {check.name: check for check in verdict.checks}
+    assert checks["calibration"].figures["rival_predicted_over_observed"] < 1.5  # its replayed scores
+    assert (checks["click rate"].status, verdict.is_held) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize(("earlier", "status"), [(0.4, "inconclusive"), (1, "passed")])

@@ -10,7 +10,9 @@ from pathlib import Path
 from statistics import NormalDist, median
 
 import numpy as np
+import pyarrow as pa
 
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.data.splitting.assignment import PARTS
 from ctrflow.data.splitting.clocks import DAY, are_real
@@ -26,14 +28,16 @@ def check_click_rate(
     evidence: Evidence,
     config: PromotionConfig,
     champion_task: Task,
+    expected_rate: Callable[[], float],
     recent_rates: Callable[[], Sequence[float]],
     earlier_data: Iterable[Task] = (),
 ) -> Check:
     """Checks that one task's click rate is near that of the champion's data, or that a change is real.
 
     `champion_task` is the task in the champion's data, and `earlier_data` has the same task in the data of
-    earlier champions. `recent_rates` returns the click rates of the last periods. Those two are slow to get,
-    so they are read only if the rate has changed.
+    earlier champions. `expected_rate` returns the rate that the champion predicts without seeing any new
+    label, and `recent_rates` the click rates of the last periods. All but the first are slow to get, so they
+    are read only if the rate has changed.
     """
     rate, limit = evidence.challenger.click_rate(), config.max_click_rate_change
     usual, usual_error = _nearest_rate(champion_task, rate)
@@ -47,7 +51,7 @@ def check_click_rate(
         return _factor(rate, other) > max(limit, _chance_factor(evidence, other, error))
 
     # A shift towards rows that are often clicked is no fault in the labels. The champion's scores predict it.
-    if not (differs_from(usual, usual_error) and differs_from(max(evidence.reference_mean_score, 1e-7), 0)):
+    if not (differs_from(usual, usual_error) and differs_from(max(expected_rate(), 1e-7), 0)):
         return result("passed")
     # Faults mostly lose clicks, so only a rise back to an earlier rate counts as a repair.
     earlier = (_nearest_rate(data, rate)[0] for data in earlier_data)
@@ -62,6 +66,21 @@ def check_click_rate(
         f"Repair them if so. A real change is accepted once it has lasted for {LASTING_PERIODS} days of "
         "the log, or as many files if it has no real times",
     )
+
+
+def rate_without_new_events(champion: Bundle, number: int, task: Task, tables: Iterable[pa.Table]) -> float:
+    """Returns the mean score of the champion's task `number`, with live features from its own bundle's state.
+
+    Replayed live features count the newest labels. If clicks are lost, those features fall, and the champion
+    seems to have expected the loss. `tables` are the judged rows, and `task` gives their weights.
+    """
+    assert champion.live
+    replayed, total, weight = [column.key for column in champion.live.definitions.outputs], 0.0, 0.0
+    for table in tables:
+        weights = task.weights(table).astype(np.float64)
+        total += weights @ champion.score_table(champion.as_requests(table.drop_columns(replayed)))[:, number]
+        weight += weights.sum()
+    return total / weight
 
 
 def recent_click_rates(split: Path, champion_data: SplitSummary, task: Task) -> list[float]:

@@ -16,7 +16,7 @@ from ctrflow.data.splitting.clocks import show_time
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
-from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
+from ctrflow.evaluation.gate.click_rate import check_click_rate, rate_without_new_events, recent_click_rates
 from ctrflow.evaluation.gate.compatibility import (
     changes_for_callers,
     lacking_constants,
@@ -67,6 +67,7 @@ class _Comparison:
     data: SplitSummary
     config: PromotionConfig
     history: History
+    rows: Rows
 
     def champion_task(self, task: int) -> int | None:
         """Returns the champion's number for one of the challenger's tasks, or None if it lacks that task."""
@@ -112,7 +113,7 @@ def judge(
 
     user = columns_by_name(data)[evaluation.user] if evaluation.user else None
     sliced = slice_columns(data, config, evaluation) if champion_model else []
-    comparison = _Comparison(model, champion_model, split, data, config, history)
+    comparison = _Comparison(model, champion_model, split, data, config, history, rows)
     scores = [
         SplitScorer(own, common, device, lacking_constants(own, model)).test_scores()
         for own in (model, champion_model)
@@ -171,10 +172,18 @@ def _check_data(comparison: _Comparison, task: int, evidence: Evidence) -> Itera
             for data in comparison.history.earlier_data()
             if (number := data.number_of(judged)) is not None
         )
+
+        def expected_rate() -> float:
+            if not champion.live:
+                return evidence.reference_mean_score
+            tables = (table for table, _ in comparison.rows(None))
+            return rate_without_new_events(champion, champion_task, judged, tables)
+
         yield check_click_rate(
             evidence,
             comparison.config,
             champion_data.tasks[champion_task],
+            expected_rate,
             lambda: recent_click_rates(comparison.split, champion_data, judged),
             earlier_tasks,
         )
