@@ -97,7 +97,7 @@ def _checked_scores(name: str, given: Any, rows: int) -> np.ndarray:
         scores = np.asarray(given, np.float32)
     except (TypeError, ValueError):
         raise InputError(
-            f"{quote(name)} is a {type(given).__name__}, and not a ctrflow model or an array of scores.",
+            f"{quote(name)} has the type {type(given).__name__}, and is no ctrflow model or array of scores.",
             "For another library's model, give its probabilities for test_rows().",
         ) from None
     if scores.shape not in ((rows,), (rows, 1)):
