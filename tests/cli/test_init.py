@@ -106,6 +106,14 @@ def test_other_outcomes_of_a_row_are_left_out_and_their_namesakes_are_not(tmp_pa
     assert all(f'"{name}": it ' in text for name in outcomes)
 
 
+def test_a_column_that_is_named_after_what_is_ranked_holds_ids_however_they_are_spread(tmp_path):
+    sizes = np.random.default_rng(0).lognormal(5, 1, ROWS).astype(int)
+    log = pa.table({"film": sizes, "film_length": sizes, "clicked": click_log(ROWS)["clicked"]})
+    pyarrow.parquet.write_table(log, tmp_path / "log.parquet")
+    features = draft(tmp_path / "log.parquet")[0].features
+    assert (list(features.categorical), list(features.dense)) == (["film"], ["film_length"])
+
+
 def test_an_untidy_file_gets_the_settings_that_it_needs(tmp_path):
     rng = np.random.default_rng(0)
     lines = [

@@ -29,7 +29,8 @@ FEW_VALUES = 24  # whole numbers with at most this many values are categories
 _ID_WORDS = (
     "id ids uid uuid key code type kind category cat cate class group segment zip postcode user item ad "
     "adgroup campaign creative advertiser publisher site app device movie product sku brand shop store "
-    "customer city country region channel ip os slot placement"
+    "customer city country region channel ip os slot placement film video song track album artist "
+    "article post author book game listing merchant seller"
 )
 _AMOUNT_WORDS = (
     "age amount avg count cnt cost days depth distance duration gain height hours income len length loss "
