@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.config.loading import load_config
+from ctrflow.config.loading import check_config, load_config
 from ctrflow.training.report import TrainingReport
 from ctrflow.training.resolving import resolve_config
-from tests.manual import PAGES, ROOT, code
+from tests.manual import IN_THE_CONFIG, PAGES, ROOT, code, parse_yaml
 from tests.synthetic import build, click_log
 
 
@@ -57,11 +57,11 @@ def test_the_caches_example_gives_the_same_sums_from_fewer_rows():
     assert n["table"][n["fewer"]].sum() == pytest.approx(n["weight"][n["indices"]].sum())
 
 
-def test_the_configs_in_the_docs_load(tmp_path):
+def test_the_configs_in_the_docs_load():
     configs = [text for page in PAGES for text in code(page, "yaml")]
     assert len(configs) >= 2
-    for text in configs:  # one without a name is a few sections of the README's
-        (tmp_path / "c.yaml").write_text(
-            text if re.search("^name:", text, re.MULTILINE) else configs[0] + text
-        )
-        assert load_config(tmp_path / "c.yaml").name in ("ads", "news")
+    for text in configs:
+        if not text.startswith(IN_THE_CONFIG):  # those are loaded as their pages are followed
+            fields = parse_yaml(text)  # one without a name replaces a few sections of the README's
+            whole = fields if "name" in fields else parse_yaml(configs[0]) | fields
+            assert check_config(whole, text).name in ("ads", "news")

@@ -40,6 +40,13 @@ def test_the_readme_leads_to_every_page():
     assert set(PAGES) - linked == {"README"}
 
 
+def test_the_tutorial_has_the_readmes_commands():
+    readme, tutorial = (
+        {line for text in code(p, "sh") for line in shell_lines(text)} for p in ("README", "tutorial")
+    )
+    assert readme - tutorial == {"make demo", "make test"}
+
+
 @each_page
 def test_commands_have_real_flags(page):
     typed = [line for text in code(page, "sh") for line in shell_lines(text)]

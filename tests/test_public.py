@@ -13,16 +13,20 @@ import pytest
 from pydantic import BaseModel
 
 import ctrflow
+from ctrflow.bundle.model import Model
 from ctrflow.cli.arguments import build_parser
 from ctrflow.config.model import ARCHITECTURES, HUGECTR, all_options
 from ctrflow.config.schema import Config
 from ctrflow.config.values import Duration
+from ctrflow.experiments.comparison import Comparison
+from ctrflow.experiments.experiment import Experiment
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version
 from ctrflow.serving.live.commands import LiveStatus
 from ctrflow.serving.live.ingest import IngestResult
 from ctrflow.tasks import results
 from ctrflow.tasks.monitor_result import MonitorResult
+from ctrflow.tasks.training_summary import TrainingSummary
 from ctrflow.training.planner.plan import Plan
 from tests.processes import call, serving
 from tests.stored.examples import EVENTS, ROWS, STORED
@@ -62,8 +66,9 @@ def python_names():
             thing = pkgutil.resolve_name(f"{package}:{name}")
             is_made_by_fit = hasattr(thing, "fit")
             yield f"{package}.{name}{'' if is_made_by_fit else signature(thing)}"
-            if thing is ctrflow.load:
-                thing = type(ctrflow.load(STORED / "bundle-3"))
+            thing = {ctrflow.load: Model, ctrflow.fit: Experiment, ctrflow.compare: Comparison}.get(
+                thing, thing
+            )
             if inspect.isclass(thing) and not issubclass(thing, Exception):  # errors are only for catching
                 yield from members(thing)
 
@@ -128,6 +133,7 @@ def test_fields_of_results():
     """Only those that are listed are public."""
     kinds = {
         "run": results.RunResult,
+        "fit": TrainingSummary,
         "idle": results.IdleResult,
         "monitor": MonitorResult,
         "score": results.ScoreResult,

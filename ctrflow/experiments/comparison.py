@@ -20,12 +20,17 @@ class Standing(Record):
 
     Each difference is this model's figure minus the first model's. It has an `estimate`, and the bounds `low`
     and `high`, each of which holds with 95% confidence, as the gate's bounds do.
+
+    Attributes:
+        auc, logloss, predicted_over_observed: The model's metrics, as in a run's result.
+        group_auc: Its AUC within `evaluation.group` or `evaluation.user`, or None if neither is set.
+        auc_difference, logloss_difference, group_auc_difference: The differences.
     """
 
     auc: float
     logloss: float
     predicted_over_observed: float
-    group_auc: float | None  # within `evaluation.group` or `evaluation.user`, if one is set
+    group_auc: float | None
     auc_difference: Interval
     logloss_difference: Interval
     group_auc_difference: Interval | None
@@ -44,10 +49,15 @@ class Standing(Record):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Several models on the same test rows. It prints as a table, and `comparison["b"]` is a `Standing`."""
+    """Several models on the same test rows. It prints as a table, and `comparison["b"]` is a `Standing`.
 
-    rows: int  # how many test rows were compared
-    tasks: dict[str, dict[str, Standing]]  # each model's standing for each label, with the main label first
+    Attributes:
+        rows: How many test rows were compared.
+        tasks: For each label, each model's `Standing` by its name. The main label comes first.
+    """
+
+    rows: int
+    tasks: dict[str, dict[str, Standing]]
     group: str | None  # the column within which `group_auc` is measured
     notes: tuple[str, ...]  # sentences about rows that were left out, and the like
 
@@ -79,29 +89,26 @@ class Comparison:
         )
 
     def _heads(self) -> list[str]:
-        ranking = [f"AUC within {self.group}", "difference"] * self._is_ranked
-        return ["", "AUC", "difference", *ranking, "log loss", "difference", "verdict"]
+        return ["", "AUC", *[f"AUC within {self.group}"] * self._is_ranked, "log loss"]
 
     def _lines(self) -> Iterator[list[str]]:
+        """Yields a line of figures for each model, and for all but the first a line of differences."""
         for label, standings in self.tasks.items():
             for number, (name, one) in enumerate(standings.items()):
-                figures = [
-                    (one.auc, one.auc_difference),
-                    *[(one.group_auc, one.group_auc_difference)] * self._is_ranked,
-                    (one.logloss, one.logloss_difference),
-                ]
-                cells = [f"{label}: {name}" if len(self.tasks) > 1 else name]
-                for value, difference in figures:
-                    cells += [
-                        "" if value is None else f"{value:.4f}",
-                        _bounded(difference if number else None),
+                figures = [one.auc, *[one.group_auc] * self._is_ranked, one.logloss]
+                title = f"{name} ({label})" if len(self.tasks) > 1 else name
+                yield [title, *("" if figure is None else f"{figure:.4f}" for figure in figures)]
+                if number:
+                    ranking = [one.group_auc_difference] * self._is_ranked
+                    yield [
+                        f"  {one.verdict}",
+                        *map(_bounded, [one.auc_difference, *ranking, one.logloss_difference]),
                     ]
-                yield [*cells, one.verdict if number else ""]
 
     def _footnotes(self) -> list[str]:
         first = quote(next(iter(next(iter(self.tasks.values())))))
         about = f"Differences are from {first} on {self.rows:,} test rows, with 95% bounds on each side."
-        return [f"{about} The verdict is by log loss.", *self.notes]
+        return [f"{about} Log loss gives the verdict.", *self.notes]
 
 
 def _bounded(found: Interval | None) -> str:

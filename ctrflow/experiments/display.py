@@ -76,7 +76,7 @@ def html_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def line(cells: Sequence[str], titles: int) -> str:
         tags = ["th"] * titles + ["td"] * len(cells)
         inner = (
-            f'<{tag} style="text-align:left">{escape(cell)}</{tag}>'
+            f'<{tag} style="text-align:left;white-space:pre-wrap">{escape(cell)}</{tag}>'
             for tag, cell in zip(tags, cells, strict=False)
         )
         return f"<tr>{''.join(inner)}</tr>"

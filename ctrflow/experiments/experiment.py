@@ -39,7 +39,7 @@ class Experiment(Model):
 
     @property
     def summary(self) -> TrainingSummary:
-        """All that `ctrflow fit --json` prints, such as `rows`, `importance`, `slices` and `tasks`."""
+        """All that `ctrflow fit` prints with `--json`, such as `rows`, `importance`, `slices` and `tasks`."""
         return self._summary
 
     @property

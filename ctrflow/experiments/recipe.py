@@ -27,7 +27,7 @@ from ctrflow.stages import file_digest, run_stage
 log = logging.getLogger(__name__)
 
 DEFAULT_NAME = "model"
-FRAME_FILE = "data-frame.parquet"
+FRAME_FILE, PANDAS_FILE = "data-frame.parquet", "pandas-data-frame.parquet"  # the copies of frames
 _ROLES = (*get_args(RoleName), "live")
 
 ConfigLike = Mapping[str, Any] | str | PathLike[str]
@@ -40,7 +40,11 @@ class Recipe:
     fields: dict[str, Any]  # the config as plain data, in which every local path is absolute
     config: Config  # the same, checked
     base: Path  # the folder in which a custom model's code is found
-    is_from_pandas: bool  # whether the logs were given as a pandas frame
+
+    @property
+    def is_from_pandas(self) -> bool:
+        """Whether the logs were given as a pandas frame, here or to the experiment whose config this is."""
+        return Path(self.config.data.path or "").name == PANDAS_FILE
 
 
 def make_recipe(config: ConfigLike, data: Any = None) -> Recipe:
@@ -62,7 +66,7 @@ def make_recipe(config: ConfigLike, data: Any = None) -> Recipe:
     features = fields.get("features") or {}
     if isinstance(features, dict) and not any(map(features.get, _ROLES)):
         fields = _with_drafted_roles(fields, source)
-    return Recipe(fields, check_config(fields, source), base, is_pandas(data))
+    return Recipe(fields, check_config(fields, source), base)
 
 
 def _plain(value: Any) -> Any:
@@ -84,13 +88,14 @@ def _path_of(data: Any) -> str:
             f"The data is a pandas, Polars or Arrow frame, or one path, not a {type(data).__name__}.",
             "Collect a lazy frame first, and name several files by their folder or by a glob.",
         )
+    name = PANDAS_FILE if is_pandas(data) else FRAME_FILE
     with tempfile.TemporaryDirectory(prefix=".upload-", dir=home()) as scratch:
-        pq.write_table(as_table(data), file := Path(scratch, FRAME_FILE))
+        pq.write_table(as_table(data), file := Path(scratch, name))
 
         def build(folder: Path) -> None:
-            file.rename(folder / FRAME_FILE)
+            file.rename(folder / name)
 
-        return str(run_stage("frame", [file_digest(file)], build) / FRAME_FILE)
+        return str(run_stage("frame", [name, file_digest(file)], build) / name)
 
 
 def _with_drafted_roles(fields: dict[str, Any], source: str) -> dict[str, Any]:

@@ -19,9 +19,7 @@ CONFIG = "config.yaml"
 _HEADING = (
     "# This config trained the model in this folder. `ctrflow run` trains it again, and registers it.\n"
 )
-_ABOUT_FRAMES = (
-    f"# {FRAME_FILE} is a copy of a data frame, which `ctrflow clean` deletes. Name your files instead.\n"
-)
+_ABOUT_FRAMES = f"# A path that ends in {FRAME_FILE} is a copy of a frame, which `ctrflow clean` deletes.\n"
 
 
 def refuse_other_files(folder: Path) -> None:

@@ -11,9 +11,8 @@ from ctrflow.config.promotion import PromotionConfig
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.metrics.auc_difference import auc_difference
 from ctrflow.evaluation.metrics.resampling import BLOCKS
-from ctrflow.registry.tracking import RunLog, register
 from tests.experiments.conftest import QUICK
-from tests.registry.versions import create_registry
+from tests.registry.versions import add_bundle, create_registry
 
 pytestmark = pytest.mark.usefixtures("in_shop")
 
@@ -40,14 +39,14 @@ def test_the_bounds_are_the_gates(shop):
 
 def test_results_folders_versions_and_outside_scores_stand_in_one_table(shop, tmp_path):
     create_registry()
-    register("compared", shop.plain.folder, RunLog({}, {}, [], {}, {}), 0.5, 0.5)
+    add_bundle(shop.plain.folder)
     labels = shop.plain.test_rows()["clicked"]
     noise = np.random.default_rng(0).normal(size=len(labels))
     found = ctrflow.compare(
         a=shop.plain,
         saved=shop.plain.save(tmp_path / "a"),
         loaded=ctrflow.load(tmp_path / "a"),
-        version="compared/1",
+        version="ads/1",
         good=(good := expit(4 * labels - 3 + noise)),
         poor=expit(noise).tolist(),
         jittered=shop.plain.test_scores()[:, None] + 1e-4 * noise[:, None],

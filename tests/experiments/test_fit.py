@@ -88,7 +88,7 @@ def test_progress_is_shown_once_and_only_if_wanted(in_shop, capsys, caplog):
     logger = logging.getLogger("ctrflow")
     before = logger.level, logger.propagate, [*logger.handlers]
     again = ctrflow.fit(in_shop.plain.config)
-    assert again.folder == in_shop.plain.folder
+    assert (again.folder, type(again.test_rows())) == (in_shop.plain.folder, pd.DataFrame)
     assert (capsys.readouterr().err.count("train     reused"), caplog.text) == (1, "")
     assert (logger.level, logger.propagate, logger.handlers) == before
     ctrflow.fit(in_shop.plain.config, progress=False)

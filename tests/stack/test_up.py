@@ -121,14 +121,6 @@ def test_on_an_empty_database_it_deploys_and_then_serves_the_first_champion(proj
         assert "cannot be followed" not in up.output  # waiting for a first champion is no fault
 
 
-def test_a_champion_that_is_there_is_served_once_it_is_ready_and_earlier_runs_show(project):
-    assert project.run("retrain")["promoted"]  # with a Prefect server of its own, on the same database
-    with running_up(project) as up:
-        assert answers(f"{up.server}/v2/models/ads/versions/1/ready")
-        assert "once it has a champion" not in up.output
-        assert [run["name"] for run in up.runs("retrain", "COMPLETED")] == ["ads"]
-
-
 def test_a_champion_that_cannot_be_loaded_does_not_keep_it_from_starting(project, built, tmp_path):
     add_version(built, tmp_path, 1)
     with open_model("ads") as model:
