@@ -1,4 +1,15 @@
-"""Guessing each column's role from a sample, with a reason that the user can check."""
+"""Guessing each column's role from a sample, with a reason that the user can check.
+
+The first rule that applies gives a column of single values its role:
+
+- A constant column is left out. So is a leak (see `signal`), or another outcome (see `outcomes`).
+- Dates are times, and text with a separator between recurring ids is a bag.
+- Fractions are amounts, unless the name ends in a word such as id, code, sku or version.
+- Whole numbers are ids if they have leading zeros, rise from row to row, are named as ids, have few values,
+  have click rates that differ by value and not by size, or fill their range evenly. Otherwise they are
+  amounts. `_is_id` has the order of these tests.
+- Ids of which hardly any comes twice are row ids, and are left out.
+"""
 
 import re
 from collections import Counter
