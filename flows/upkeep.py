@@ -61,6 +61,7 @@ def score(
             pipeline.base,
             replay,
             device or settings.device,
+            pipeline.written.data,
         )
 
     return run_flow(config, work)

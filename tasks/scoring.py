@@ -14,10 +14,11 @@ import pyarrow.parquet as pq
 from ctrflow.bundle.files import score_files
 from ctrflow.bundle.replaying import replay_files
 from ctrflow.bundle.scoring import Bundle, Device
-from ctrflow.config.data import FileFormat
+from ctrflow.config.data import DataConfig, FileFormat
 from ctrflow.config.location import Location
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.data.sources.locations import find_data
+from ctrflow.data.sources.source import open_clicks
 from ctrflow.data.sources.urls import is_url
 from ctrflow.data.values.columns import Column
 from ctrflow.environment import home
@@ -40,11 +41,13 @@ def score_to_parquet(
     base: Path,
     replay: bool,
     device: Device,
+    logs: DataConfig,
 ) -> ScoreResult:
     """Scores the files at `data` with a version of the model `name`, or with its champion.
 
     `output` appears whole or not at all. `keep` names the input columns to copy into it, and `base` is the
-    folder that local paths are relative to. With `replay`, the rows are replayed as in training.
+    folder that local paths are relative to. With `replay`, the rows are replayed as in training, and get
+    the labels that they lack from the click files of `logs`.
     """
     kept = [Column(name=column, role="group", nulls=()) for column in dict.fromkeys(keep)]
     output = output.replace("{date}", f"{datetime.now(UTC):%Y-%m-%d}")
@@ -66,11 +69,13 @@ def score_to_parquet(
         ],
         {"ctrflow.model": f"{name}/{version}"},
     )
+    if replay:
+        scored = replay_files(bundle, files, FileFormat(), kept, open_clicks(logs, base))
+    else:
+        scored = score_files(bundle, files, FileFormat(), kept)
     rows, total = 0, 0.0
     with _replacing(target) as draft, draft.open("wb") as out, pq.ParquetWriter(out, schema) as writer:
-        for file, table, numbers, scores in (replay_files if replay else score_files)(
-            bundle, files, FileFormat(), kept
-        ):
+        for file, table, numbers, scores in scored:
             copied = [table[column.key].cast(pa.string()) for column in kept]
             writer.write_table(
                 pa.table(

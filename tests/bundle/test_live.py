@@ -4,11 +4,17 @@ import time
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import ctrflow
+from ctrflow.bundle.replaying import replay_files
 from ctrflow.bundle.scoring import Bundle
+from ctrflow.config.data import FileFormat
+from ctrflow.data.sources.data_file import DataFile
+from ctrflow.data.sources.source import open_clicks
 from ctrflow.data.splitting.stage import read_part
+from ctrflow.errors import InputError
 from ctrflow.evaluation.gate.compatibility import rows_for_both
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
@@ -77,6 +83,39 @@ def test_a_replay_from_before_the_bundles_horizon_starts_from_nothing(tmp_path):
     shuffled = np.random.default_rng(0).permutation(len(DAYS[0]))
     found = replayed_scores(built.bundle, DAYS[0].take(shuffled), tmp_path)[np.argsort(shuffled)]
     np.testing.assert_allclose(found[-len(expected) :], expected[:, 0], atol=1e-6)
+
+
+def test_a_replay_never_takes_a_missing_label_for_non_clicks(tmp_path):
+    def with_labels(log):
+        liked = np.arange(len(log)) % 5 == 0
+        liked_at = pa.array(log["shown_at"].to_numpy() + 90, mask=~liked)
+        more = {"shared": np.arange(len(log)) % 3 // 2, "liked": liked * 1, "liked_at": liked_at}
+        return pa.table(log.to_pydict() | more)
+
+    def write_likes(log):
+        likes = log.select(["request", "article", "liked_at"]).drop_null()
+        pq.write_table(likes, tmp_path / "likes.parquet")
+
+    first, later = with_labels(DAYS[0][:2000]), with_labels(DAYS[0][2000:2600])
+    events = {"liked": {"path": "likes.parquet", "time": "liked_at", "window": "5min"}}
+    write_likes(first)
+    changes = {"data": {"label": ["clicked", "shared", "liked"], "events": events}, "train": {"epochs": 1}}
+    built = build_news(tmp_path, first.drop_columns(["liked", "liked_at"]), **changes)
+
+    expected = replayed_scores(built.bundle, later, tmp_path)
+    no_likes = pa.table(later.to_pydict() | {"liked": [0] * len(later)})
+    assert np.abs(replayed_scores(built.bundle, no_likes, tmp_path) - expected).max() > 1e-4
+    np.testing.assert_array_equal(
+        replayed_scores(built.bundle, later.drop_columns("liked"), tmp_path), expected
+    )
+    with pytest.raises(InputError, match=r'no column "shared", which a replay counts. Add it, or leave out'):
+        replayed_scores(built.bundle, later.drop_columns("shared"), tmp_path)
+    with pytest.raises(InputError, match=r'no column "liked".* joins the clicks of data.events'):
+        replayed_scores(built.bundle, later.drop_columns(["liked", "liked_at"]), tmp_path)
+    write_likes(later)
+    files, clicks = [DataFile(str(tmp_path / "replayed.parquet"))], open_clicks(built.config.data, tmp_path)
+    joined = replay_files(Bundle(built.bundle), files, FileFormat(), (), clicks)
+    np.testing.assert_array_equal(np.concatenate([some.scores[:, 0] for some in joined]), expected)
 
 
 @pytest.mark.parametrize("ids", [["request", "article"], []])

@@ -71,16 +71,13 @@ class Source:
         """Lists the files that `config` names. Relative paths start from `base`."""
         shown = config.with_paths(without_secrets)
         side_files = [tuple(find_data(join, base)) for join in config.join]
-        click_files = {label: _files_so_far(events, base) for label, events in config.events.items()}
+        click_files = _find_clicks(config, base)
         others = {file for files in (*side_files, *click_files.values()) for file in files}
         # Side tables and click files may lie in the logs' folder.
         logs = tuple(file for file in find_data(config, base) if file not in others)
         if not config.time and (parts := [f for f in logs if isinstance(f, TablePart) and f.snapshot]):
             logs = (WholeTable.of(parts),)
-        clicks = tuple(
-            ClickFiles(label, shown, tuple(file for file in files if file.size() != 0))
-            for label, files in click_files.items()
-        )
+        clicks = _without_empty_files(click_files, shown)
         read = (logs, *side_files, *(own.files for own in clicks))
         stamps = {file: file.stamp() for files in read for file in files}
         sides = tuple(
@@ -271,6 +268,22 @@ class Source:
                 rows = rows.append_column(column.key, null.take(np.zeros(len(rows), np.int32)))
             if len(numbers):
                 yield log.file, CheckedRows(rows.select([column.key for column in own]), numbers)
+
+
+def open_clicks(config: DataConfig, base: Path) -> tuple[ClickFiles, ...]:
+    """Lists the click files of each entry of `data.events`, without looking for the logs."""
+    return _without_empty_files(_find_clicks(config, base), config.with_paths(without_secrets))
+
+
+def _find_clicks(config: DataConfig, base: Path) -> dict[str, list[DataFile]]:
+    return {label: _files_so_far(events, base) for label, events in config.events.items()}
+
+
+def _without_empty_files(found: dict[str, list[DataFile]], shown: DataConfig) -> tuple[ClickFiles, ...]:
+    return tuple(
+        ClickFiles(label, shown, tuple(file for file in files if file.size() != 0))
+        for label, files in found.items()
+    )
 
 
 def _files_so_far(location: Location, base: Path) -> list[DataFile]:

@@ -5,12 +5,14 @@ from typing import ClassVar, Self
 
 from ctrflow.config.data import DataConfig
 from ctrflow.config.features import FeaturesConfig
+from ctrflow.config.item_details import item_labels
 from ctrflow.config.live import LiveConfig
 from ctrflow.config.values import Duration
 from ctrflow.data.side_tables import SideTable, own_columns
 from ctrflow.data.values.columns import (
     Column,
     click_time_column,
+    fold,
     id_columns,
     label_columns,
     live_columns,
@@ -86,6 +88,24 @@ class Definitions(StoredRecord):
     def event_columns(self) -> list[Column]:
         """The columns that a log row needs to be counted, apart from its labels."""
         return list(dict.fromkeys([self.time, *self.id, *self.inputs, *self.identity]))
+
+    @property
+    def counted_labels(self) -> list[Column]:
+        """The labels on which some counter or history depends."""
+        histories = self.config.histories.values()
+        with_items = max((item_labels(history, len(self.labels)) for history in histories), default=0)
+        return [
+            label
+            for task, label in enumerate(self.labels)
+            if self.config.counters or task < with_items or any(h.where == label.name for h in histories)
+        ]
+
+    @property
+    def own_click_times(self) -> dict[str, Column]:
+        """Each label's column of click times, unless another label or the log has a time of that name."""
+        times = {label: clicks.time for label, clicks in self.separate_clicks.items() if clicks.time}
+        names = [fold(column.name) for column in (self.time, *times.values())]
+        return {label: column for label, column in times.items() if names.count(fold(column.name)) == 1}
 
     def place_of(self, name: str) -> int:
         """Returns the index in `inputs` of the column with this name."""

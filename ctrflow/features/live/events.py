@@ -1,6 +1,6 @@
 """Events in the form that the live state counts: hashes and times, with no text but the histories' values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import reduce
 from typing import NamedTuple, Self
@@ -109,6 +109,16 @@ def _row_ids(table: pa.Table, definitions: Definitions, times: np.ndarray, hashe
         lacks_a_part = np.any([column.is_null().to_numpy() for column in partial], axis=0)
         ids = np.where(lacks_a_part, mix(ids, from_values()), ids)
     return ids
+
+
+def with_clicks(table: pa.Table, definitions: Definitions, times: Mapping[str, Column]) -> pa.Table:
+    """Returns the table with the click times of these labels under their keys. A time alone means a click."""
+    for label in definitions.labels:
+        if (column := times.get(label.name)) and column.key in table.column_names:
+            if label.key not in table.column_names:
+                table = table.append_column(label.key, table[column.key].is_valid().cast(pa.int8()))
+            table = table.append_column(click_time_key(label.name), table[column.key])
+    return table
 
 
 def _click_times(table: pa.Table, definitions: Definitions) -> np.ndarray:

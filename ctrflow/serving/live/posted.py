@@ -14,11 +14,11 @@ from ctrflow.data.readers.frames import SOURCE, read_rows
 from ctrflow.data.side_tables import own_columns
 from ctrflow.data.splitting.clocks import CLOCK_SLACK, show_time
 from ctrflow.data.types.time import EARLIEST
-from ctrflow.data.values.columns import Column, click_time_key, fold
+from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
 from ctrflow.features.encoder.selecting import ColumnSelector, Request, as_list
 from ctrflow.features.live.definitions import Definitions
-from ctrflow.features.live.events import Channel
+from ctrflow.features.live.events import Channel, with_clicks
 from ctrflow.serving.live.entries import EventBatch
 from ctrflow.serving.protocol.limits import check_rows, check_values
 
@@ -52,7 +52,7 @@ class EventReader:
         self.required += [main_label] * (main_label.name not in definitions.separate_clicks)
         wanted = [column for bundle in bundles for column in _kept_columns(bundle)]
         self.optional = [column for column in dict.fromkeys(wanted) if column not in self.required]
-        self._click_times = _own_click_times(definitions)
+        self._click_times = definitions.own_click_times
         self._for_rows = _selector(self.required, [*self.optional, *self._click_times.values()])
         clicked = [label for label in definitions.labels if label.name in definitions.separate_clicks]
         timed = [clicks.time for clicks in definitions.separate_clicks.values() if clicks.time]
@@ -78,7 +78,7 @@ class EventReader:
         _refuse_first(bad_rows(table, definitions, newest))
         for column in self._click_times.values():
             _refuse_first(_wrong_times(table, column, newest))
-        table = _with_clicks(table, definitions, self._click_times)
+        table = with_clicks(table, definitions, self._click_times)
         return EventBatch.of("rows", Channel.POSTED, table, [*self.required, *self.optional])
 
     def _read_clicks(self, rows: Any, as_rows: InputError) -> EventBatch | None:
@@ -94,9 +94,10 @@ class EventReader:
             sent = _selector(definitions.id, self._of_rows_alone).select(rows).cells
         except InputError:
             return None
-        if not (given := [column for column in self._of_clicks if column.name in request.cells]):
-            return None
+        given = [column for column in self._of_clicks if column.name in request.cells]
         if surplus := [quote(column.name) for column in self._of_rows_alone if column.name in sent]:
+            if not given:
+                return None
             raise InputError(
                 f"{as_rows} If these are clicks and not log rows, leave out {', '.join(surplus)}."
             )
@@ -107,9 +108,10 @@ class EventReader:
         times = {
             name: column for name, column in times.items() if name in labels or name in self._click_times
         }
-        table = _with_clicks(table, definitions, times)
+        table = with_clicks(table, definitions, times)
         if not any(label.key in table.column_names for label in definitions.labels):
-            return None
+            named = " or ".join(map(quote, definitions.separate_clicks))
+            raise InputError(f"{as_rows} If these are clicks and not log rows, add {named} with the value 1.")
         _refuse_first(_empty_ids(table, definitions))
         for column in times.values():
             _refuse_first(_wrong_times(table, column, self._live.limits.newest / 1000))
@@ -166,23 +168,6 @@ def _kept_columns(bundle: Bundle) -> list[Column]:
     definitions, signature = bundle.live.definitions, bundle.signature
     ids = [column for column in signature.inputs if column.role == "categorical"]
     return [*definitions.event_columns, *definitions.labels, *ids]
-
-
-def _own_click_times(definitions: Definitions) -> dict[str, Column]:
-    """Returns each label's click time column, unless another label or the log has a time of that name."""
-    times = {label: clicks.time for label, clicks in definitions.separate_clicks.items() if clicks.time}
-    names = [fold(column.name) for column in (definitions.time, *times.values())]
-    return {label: column for label, column in times.items() if names.count(fold(column.name)) == 1}
-
-
-def _with_clicks(table: pa.Table, definitions: Definitions, times: Mapping[str, Column]) -> pa.Table:
-    """Returns the table with the click times of these labels under their keys. A time alone means a click."""
-    for label in definitions.labels:
-        if (column := times.get(label.name)) and column.key in table.column_names:
-            if label.key not in table.column_names:
-                table = table.append_column(label.key, table[column.key].is_valid().cast(pa.int8()))
-            table = table.append_column(click_time_key(label.name), table[column.key])
-    return table
 
 
 def _selector(required: Sequence[Column], optional: Sequence[Column]) -> ColumnSelector:

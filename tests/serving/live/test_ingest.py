@@ -261,6 +261,10 @@ def test_a_posted_row_or_click_that_could_never_count_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             reader.read([good, good | change])
+    with pytest.raises(
+        InputError, match='If these are clicks and not log rows, add "clicked" with the value 1'
+    ):
+        reader.read([{"request": 1, "article": 2}])
 
 
 @pytest.mark.parametrize("kind", ["delta", "sqlite"])
