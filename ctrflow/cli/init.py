@@ -109,7 +109,7 @@ def draft_config(
     draft.data |= {key: (value, "") for key, value in form.model_dump(exclude_defaults=True).items()}
 
     present = list(sample.columns)
-    others = [present[place] for place in require_columns(labels[1:], present, str(files[0])).values()]
+    others = [present[at] for at in require_columns(labels[1:], present, str(files[0]), labels).values()]
     read = {sample.label: guess_label(sample, sample.label, positive)}
     read |= {name: guess_label(sample, name, None) for name in others if name != sample.label}
     _describe_labels(read, sample, draft)

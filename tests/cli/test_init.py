@@ -220,3 +220,9 @@ def test_the_rows_that_were_shown_together_are_the_group_and_no_feature(tmp_path
     assert config.features.served_as == {"position": "1"}
     pyarrow.parquet.write_table(log.drop_columns(name), tmp_path / "log.parquet")
     assert draft(tmp_path / "log.parquet")[0].evaluation.group is None
+
+
+def test_another_label_is_not_offered_for_a_missing_one(tmp_path):
+    (path := tmp_path / "log.csv").write_text("is_click,user\n1,a\n0,b\n")
+    with pytest.raises(InputError, match=r'no column "is_like". Its unused columns are: "user".$'):
+        draft_config(Location(path=str(path)), ["is_click", "is_like"], None, FileFormat(), None)

@@ -342,3 +342,9 @@ def test_a_bad_cell_is_named(role, cells, message):
 def test_misshapen_rows_are_named(rows, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read_rows(rows, [Column(name="a", role="categorical"), Column(name="price", role="dense")])
+
+
+@pytest.mark.parametrize("rows", [[{"like_ms": 1, "z": 1}], {"LIKE_MS": [1], "z": [1]}])
+def test_a_column_with_a_use_of_its_own_is_not_offered_for_a_missing_one(rows):
+    with pytest.raises(InputError, match=r'no column "time_ms". Its unused columns are: "z".$'):
+        read_rows(rows, [Column(name="time_ms", role="dense")], [Column(name="like_ms", role="dense")])

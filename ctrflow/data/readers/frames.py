@@ -72,7 +72,8 @@ class _Names:
         flat, source = flatten({str(key): value for key, value in record.items()}), f"{SOURCE}, row {row},"
         keys, values = list(flat), list(flat.values())
         # A missing key is more often a misspelling than a null, and would be scored without complaint.
-        places = require_columns(self._wanted, keys, source) | find_columns(self._optional, keys, source)
+        places = require_columns(self._wanted, keys, source, self._optional)
+        places |= find_columns(self._optional, keys, source)
         return {name: values[place] for name, place in places.items()}
 
 
@@ -89,7 +90,7 @@ def from_columns(rows: Any, wanted: Sequence[str], optional: Sequence[str]) -> d
         kinds = "a list of records, a dict of columns, or a pandas, Polars or Arrow frame"
         raise InputError(f"Rows must be {kinds}, not a {type(rows).__name__}.")
     texts = [str(name) for name in names]
-    places = require_columns(wanted, texts, SOURCE) | find_columns(optional, texts, SOURCE)
+    places = require_columns(wanted, texts, SOURCE, optional) | find_columns(optional, texts, SOURCE)
     return {name: _cells(rows[names[place]], name) for name, place in places.items()}
 
 

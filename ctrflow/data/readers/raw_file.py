@@ -36,7 +36,7 @@ class RawFile:
     """
 
     def __init__(self, file: DataFile, form: FileFormat, wanted: Sequence[str], *optional: str) -> None:
-        self.file = file
+        self.file, self._known = file, (*wanted, *optional)
         self.reader = _open(file, form, [name for name in wanted if name not in file.partition], optional)
         inside = set(map(fold, self.reader.names))
         self._constants = {key: value for key, value in file.partition.items() if fold(key) not in inside}
@@ -75,7 +75,7 @@ class RawFile:
 
     def require(self, columns: Sequence[Column]) -> dict[str, int]:
         """Returns each column's index in `names`, and raises InputError if one is missing."""
-        return require_columns([column.name for column in columns], self.names, str(self.file))
+        return require_columns([column.name for column in columns], self.names, str(self.file), self._known)
 
     def raw_rows(self, columns: Sequence[Column], quarantine: Quarantine) -> Iterator[RawRows]:
         """Yields batches of unchecked cells, including the columns that `key=value` folders give."""

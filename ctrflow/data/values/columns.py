@@ -234,12 +234,18 @@ def find_columns(wanted: Iterable[str], present: Sequence[str], source: str) -> 
     return found
 
 
-def require_columns(wanted: Sequence[str], present: Sequence[str], source: str) -> dict[str, int]:
-    """Like `find_columns`, but raises MissingColumn if a wanted name is missing."""
+def require_columns(
+    wanted: Sequence[str], present: Sequence[str], source: str, known: Iterable[str] = ()
+) -> dict[str, int]:
+    """Like `find_columns`, but raises MissingColumn if a wanted name is missing.
+
+    `known` names the columns that have another use, which the message never offers in a missing one's place.
+    """
     found = find_columns(wanted, present, source)
     if missing := [name for name in dict.fromkeys(wanted) if name not in found]:
         taken, more = set(found.values()), len(missing) - NAMED_COLUMNS
-        spare = [name for position, name in enumerate(present) if position not in taken]
+        used = set(map(fold, known))
+        spare = [name for place, name in enumerate(present) if place not in taken and fold(name) not in used]
         named = ", nor ".join(map(quote, missing[:NAMED_COLUMNS])) + f", nor {more:,} more" * (more > 0)
         hint = suggest(missing[0], spare, "Its unused columns are") if spare else ""
         raise MissingColumn(f"{source} has no column {named}. {hint}".rstrip(), missing[0])
