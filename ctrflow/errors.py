@@ -9,6 +9,9 @@ from typing import Literal, NamedTuple
 # a client of the server, who can change only what it sends.
 Audience = Literal["owner", "flags", "client"]
 
+# A limit for `quote` that keeps a feature's name whole. The names of live features differ only at their ends.
+MAX_NAME = 200
+
 
 class Remedy(NamedTuple):
     """What to do about bad input, as whole sentences for each audience. The owner's remedy is the default."""

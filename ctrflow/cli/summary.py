@@ -6,16 +6,17 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ctrflow.errors import quote
+from ctrflow.errors import MAX_NAME, quote
 from ctrflow.wording import moment, sentence
 
 if TYPE_CHECKING:
     from ctrflow.evaluation.ab_test.result import AbTest
+    from ctrflow.evaluation.gate.verdict import Check
     from ctrflow.evaluation.metrics.slices import ColumnSlices
     from ctrflow.registry.entries import Version
     from ctrflow.serving.status.monitor_notes import AbTestNote
@@ -102,25 +103,37 @@ def _evaluation(result: RunResult) -> Iterator[tuple[str, str]]:
     for number, column in enumerate(result.slices):
         yield "" if number else "Slices", f"{quote(column.column)}: {_weakest(column)}"
     if result.importance:
-        first = (f"{quote(e.column, 30)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
-        yield "Relies on", f"{', '.join(first)} (log loss when shuffled)"
+        for number, entry in enumerate(result.importance.columns[:3]):
+            rise = f"log loss {entry.logloss_rise:+.2g} when shuffled"
+            yield "" if number else "Relies on", f"{quote(entry.column, MAX_NAME)}: {rise}"
 
 
 def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
     yield "Gate", f"{'promoted' if result.promoted else f'not promoted ({result.outcome})'}: {result.reason}"
     if result.is_judged_again:
         yield "", f"version {result.version} is not new, and was judged before"
-    groups = [
-        f"{status}: {', '.join(names)}"
-        for status in ("failed", "inconclusive", "passed", "skipped")
-        if (names := [check.title for check in result.checks if check.status == status])
-    ]
-    if groups:
-        yield "Checks", "; ".join(groups)
+    if result.checks:
+        yield "Checks", of_checks(result.checks, list(result.tasks))
     champion = f"version {result.champion}" if result.champion else "none"
     yield (
         "Champion",
         champion + (f"; the challenger is version {result.challenger}" if result.challenger else ""),
+    )
+
+
+def of_checks(checks: Sequence[Check], labels: Sequence[str]) -> str:
+    """Lists the gate's checks by their status. A check that all `labels` agree on is named once."""
+
+    def title(check: Check) -> str:
+        statuses = [other.status for other in checks if other.name == check.name]
+        if statuses == [check.status] * len(labels):
+            return check.name
+        return check.title if check.task or len(statuses) == 1 else f"{check.name} of {labels[0]}"
+
+    return "; ".join(
+        f"{status}: {', '.join(titles)}"
+        for status in ("failed", "inconclusive", "passed", "skipped")
+        if (titles := dict.fromkeys(title(check) for check in checks if check.status == status))
     )
 
 

@@ -1,5 +1,6 @@
 """The profile's plots: the click rate through the data, and each column in train and test rows."""
 
+import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,11 +17,12 @@ from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.storage.dictionaries import counts, whole
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
-from ctrflow.errors import quote
+from ctrflow.errors import MAX_NAME, quote
 from ctrflow.progress import progress
 
 PAGE_COLUMNS = 20
 MAX_COLUMNS = 60  # profile.json has them all
+TITLE_WIDTH = 40  # how many characters fit above one column's plot
 COMMONEST = 6  # how many of a categorical column's values are drawn
 _COMPARED: tuple[Part, ...] = ("train", "test")
 _COLOURS: dict[Part, str] = {"train": "C0", "validation": "C2", "test": "C1"}
@@ -81,7 +83,8 @@ def _page(columns: Sequence[Column], samples: Mapping[Part, pa.Table]) -> Figure
         (axes.set_ylabel if numbers else axes.set_xlabel)("share of rows", fontsize=7)
         nulls = ", ".join(f"{kind.is_missing(some).mean():.0%} of {part}" for part, some in cells.items())
         note = f"{kind.caption}; none in {nulls}" if kind.caption else f"null in {nulls}"
-        axes.set_title(f"{quote(column.name, 36)}\n{note}", fontsize=9, parse_math=False)
+        name = textwrap.fill(quote(column.name, MAX_NAME), TITLE_WIDTH)
+        axes.set_title(f"{name}\n{note}", fontsize=9, parse_math=False)
         axes.tick_params(labelsize=8)
         if number == 0:
             axes.legend(fontsize=8)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.profiling.stage import PartProfile, Profile
-from ctrflow.errors import quote
+from ctrflow.errors import MAX_NAME, quote
 from ctrflow.evaluation.drift.baseline import Auc, Baseline
 from ctrflow.evaluation.gate.evidence import Evidence
 from ctrflow.evaluation.gate.verdict import LEAK, Check
@@ -97,8 +97,8 @@ def check_for_leaks(
     if risen:
         value, name, usual_value = max(risen)
         reason = (
-            f"column {quote(name)} alone has an AUC of {value:.3f} in the newest rows, up from at most "
-            f"{usual_value:.3f} in earlier ones, {_ADVICE}"
+            f"column {quote(name, MAX_NAME)} alone has an AUC of {value:.3f} in the newest rows, "
+            f"up from at most {usual_value:.3f} in earlier ones, {_ADVICE}"
         )
         return Check(name=LEAK, status="inconclusive", reason=reason, figures=figures)
     if model_before:

@@ -8,7 +8,7 @@ from ctrflow.bundle.scoring import Bundle
 from ctrflow.data.profiling.stage import ColumnProfile, PartProfile, Profile, sample
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.stage import SplitSummary
-from ctrflow.errors import InputError, quote
+from ctrflow.errors import MAX_NAME, InputError, quote
 from ctrflow.evaluation.gate.compatibility import rows_for_both, weight_change
 from ctrflow.features.encoder.inputs import Inputs
 from ctrflow.features.state import FittedFeatures
@@ -78,7 +78,7 @@ def _click_changes(before: PartProfile, now: PartProfile) -> Iterator[Change]:
 
 
 def _column_changes(before: ColumnProfile, now: ColumnProfile) -> Iterator[Change]:
-    name = f"column {quote(now.column.name)}"
+    name = f"column {quote(now.column.name, MAX_NAME)}"
     if now.null_share > before.null_share + SHARE_RISE:
         text = f"{name} is empty in {now.null_share:.0%} of the newest rows, up from {before.null_share:.0%}."
         yield Change(text, stops=now.null_share >= 0.99 and before.null_share <= 0.5)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ctrflow.errors import quote
+from ctrflow.errors import MAX_NAME, quote
 from ctrflow.evaluation.metrics.importance import Importance
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
 from ctrflow.evaluation.metrics.slices import ColumnSlices
@@ -134,7 +134,7 @@ def _importance(importance: Importance) -> Figure:
     title = f"Permutation importance on {importance.rows:,} validation rows"
     if len(shown) < len(importance.columns):
         title += f": the first {len(shown)} of {len(importance.columns):,} columns"
-    figure, (left, right) = _bars([quote(entry.column, 36)[1:-1] for entry in shown], title)
+    figure, (left, right) = _bars([quote(entry.column, MAX_NAME)[1:-1] for entry in shown], title)
     errors = [entry.standard_error for entry in shown]
     left.barh(range(len(shown)), [entry.logloss_rise for entry in shown], xerr=errors)
     left.set_xlabel("Rise in log loss, with its standard error")
