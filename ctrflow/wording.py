@@ -1,4 +1,4 @@
-"""How times and lengths of time are written for people. This module is private."""
+"""How times, lengths of time and shares are written for people. This module is private."""
 
 from datetime import datetime
 
@@ -9,7 +9,12 @@ def moment(time: datetime) -> str:
 
 
 def period(start: datetime, end: datetime) -> str:
-    """Writes "from START to END" for two UTC times, and names a day that they share once."""
+    """Writes "from START to END" for two UTC times, and names a day that they share once.
+
+    Two times of the same minute give "at START".
+    """
+    if moment(start) == moment(end):
+        return f"at {moment(start)}"
     last = f"{end:%H:%M} UTC" if start.date() == end.date() else moment(end)
     return f"from {start:%Y-%m-%d %H:%M} to {last}"
 
@@ -19,6 +24,14 @@ def length_of_time(seconds: float) -> str:
     units = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
     unit, size = next((pair for pair in units if seconds >= 2 * pair[1]), units[-1])
     return f"{seconds / size:,.0f} {unit}"
+
+
+def percent(share: float) -> str:
+    """Writes a share to a tenth of a percent, but never rounds some to none, or most to all."""
+    text = f"{share:.1%}"
+    if 0 < share < 1:
+        return {"0.0%": "under 0.1%", "100.0%": "over 99.9%"}.get(text, text)
+    return text
 
 
 def sentence(clause: str) -> str:

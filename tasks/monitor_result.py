@@ -34,9 +34,20 @@ class MonitorResult(Result):
 
     @property
     def headline(self) -> str:
-        return (
-            f"{self.verdict} (the champion was version {self.version})" if self.promoted else super().headline
-        )
+        if self.promoted:
+            return f"{self.verdict} (the champion was version {self.version})"
+        return f"{self.verdict} ({self._arms})" if self._arms else super().headline
+
+    @property
+    def caption(self) -> str:
+        return f"{self.label}, {self._arms}" if self._arms else super().caption
+
+    @property
+    def _arms(self) -> str:
+        """Both versions of a decided A/B test. One version alone would be taken for the winner's."""
+        if not ((test := self.ab_test) and test.is_decided):
+            return ""
+        return f"champion {test.champion.version}, challenger {test.challenger.version}"
 
     @property
     def needs_attention(self) -> bool:

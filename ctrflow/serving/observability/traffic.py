@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ctrflow.records import Record
-from ctrflow.wording import period
+from ctrflow.wording import percent, period
 
 OK = 200
 MIN_ERRORS = 5  # fewer errors than this are no finding, whatever their share
@@ -129,12 +129,10 @@ class Traffic(Record):
         """A clause that says how many requests failed, and names the commonest cause."""
         if not self.errors:
             return f"none of {self.requests:,} requests failed"
-        failed, first = f"{self.errors:,} of {self.requests:,} requests failed", self.causes[0]
+        failed = f"{self.errors:,} of {self.requests:,} requests failed ({percent(self.error_rate)})"
         if len(self.causes) == 1:
-            return f"{failed} ({self.error_rate:.1%}), all with {first.cause}"
-        return (
-            f"{failed} ({self.error_rate:.1%}); the commonest of {len(self.causes)} causes is {first.cause}"
-        )
+            return f"{failed}, {'all with' if self.errors > 1 else 'with'} {self.causes[0].cause}"
+        return f"{failed}; the commonest of {len(self.causes)} causes is {self.causes[0].cause}"
 
     def __str__(self) -> str:
         if not self.requests:

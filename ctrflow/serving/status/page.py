@@ -17,7 +17,7 @@ from ctrflow.serving.status.exchange import SPANS
 from ctrflow.serving.status.facts import Facts
 from ctrflow.serving.status.links import Links
 from ctrflow.serving.status.traffic_plots import make_plots, short_count
-from ctrflow.wording import length_of_time, moment, sentence
+from ctrflow.wording import length_of_time, moment, percent, sentence
 
 _templates = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -34,7 +34,7 @@ _templates.filters |= {
     "milliseconds": milliseconds,
     "thousands": "{:,}".format,
     "short_count": short_count,
-    "percent": "{:.1%}".format,
+    "percent": percent,
 }
 
 
