@@ -313,8 +313,9 @@ def open_model(name: str) -> Iterator[RegisteredModel]:
         except MlflowException as error:
             if not is_missing(error):
                 raise
-            names = filter(is_model_name, (m.name for m in all_pages(client.search_registered_models)))
-            raise NoSuchModel(f"There is no model {quote(name)}. {suggest(name, names)}") from None
+            names = [m.name for m in all_pages(client.search_registered_models) if is_model_name(m.name)]
+            hint = suggest(name, names) if names else "No run has registered any model yet."
+            raise NoSuchModel(f"There is no model {quote(name)}. {hint}") from None
         if has_unrecorded_move(found):
             # Taking the lock records the move. A reader neither waits for it, nor fails if it may not write.
             with (

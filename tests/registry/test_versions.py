@@ -12,7 +12,7 @@ import pytest
 import ctrflow
 from ctrflow.bundle.format.manifest import checksums
 from ctrflow.cli import commands
-from ctrflow.errors import TransientError
+from ctrflow.errors import InputError, TransientError
 from ctrflow.registry import client
 from ctrflow.registry.client import MlflowClient
 from ctrflow.registry.experiments import runs_page
@@ -410,3 +410,9 @@ def test_status_says_what_a_version_was_trained_through(tmp_path, capsys, start,
     add_version(build(tmp_path, click_log(1000, start=start), data={"time": "time"}), tmp_path, 1)
     commands.status("ads", as_json=True)
     assert json.loads(capsys.readouterr().out)["versions"][0]["trained_through"] == through
+
+
+def test_an_empty_registry_says_that_it_has_no_model():
+    create_registry()
+    with pytest.raises(InputError, match=r'There is no model "ads". No run has registered any model yet.'):
+        locate("ads")
