@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ctrflow.errors import quote
+from ctrflow.errors import MAX_NAME, quote
 from ctrflow.training.planner.plan import Plan, TablePlan, size_text
 
 
@@ -19,7 +19,7 @@ def describe(plan: Plan) -> str:
         lines.append("Processes share a GPU, so they exchange through the host, which is slow.")
     tables = [
         (
-            quote(t.name)[1:-1],
+            quote(t.name, MAX_NAME)[1:-1],
             f"{t.rows:,}",
             str(t.dim),
             f"{t.ids_per_row:,.1f}",
@@ -30,7 +30,7 @@ def describe(plan: Plan) -> str:
     ]
     lines += _columns(("table", "rows", "dim", "ids a row", "with state", "place"), tables)
     if len({table.name for table in plan.tables}) < len(plan.tables):
-        lines.append("A column has a table for each of its uses. One of dim 1 holds a linear term's weights.")
+        lines.append("A column has a table for each of its uses. A linear term's has a dim for each label.")
     sent = ("sends: ids", "vectors", "sums") if count > 1 else ()
     processes = [
         (

@@ -72,7 +72,7 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
         further_items[number] += int(sample.sparse(feature).lengths.mean())
     tables = [
         TablePlan(
-            name=features.sparse[table.features[0]].name,
+            name=features.sparse[min(table.features)].name,
             rows=shape.rows,
             dim=shape.dim,
             pooling="mean" if shape.pooling == "mean" else "sum",

@@ -23,7 +23,7 @@ class Hardware(Record):
 class TablePlan(Record):
     """One embedding table's size, use and place."""
 
-    name: str  # the name of the first feature that reads the table
+    name: str  # of the first feature that reads the table, so a column comes before its sequences
     rows: int
     dim: int
     pooling: Pooling
