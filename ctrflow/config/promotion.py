@@ -1,4 +1,4 @@
-"""The config's `promotion` section. docs/gate.md gives the reasons for the defaults."""
+"""The config's `promotion` section. docs/benchmarks/reliability.md gives the error rates of the defaults."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -33,8 +33,8 @@ def in_log_loss(margin: Margin, champion_loss: float) -> float:
 
 
 class PromotionConfig(Settings):
-    """These keys are the thresholds of [the gate](gate.md), whose page gives the error rates of the defaults.
-    With several labels, each label must pass them.
+    """These keys are the thresholds of [the gate](gate.md). [Reliability](benchmarks/reliability.md#the-gate)
+    gives the error rates of the defaults. With several labels, each label must pass them.
     """
 
     approval: Literal["auto", "manual"] = "auto"
@@ -92,6 +92,6 @@ class PromotionConfig(Settings):
     `latency_ratio` limits the latency.
     """
     on_schema_change: Literal["stop", "warn"] = "stop"
-    """Whether data that looks [broken, or unfit for the champion](data.md#the-profile-and-the-schema-check),
+    """Whether data that looks [broken, or unfit for the champion](reference/input.md#the-schema-check),
     stops the run before training (`stop`), or only causes a warning (`warn`).
     """

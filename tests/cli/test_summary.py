@@ -6,6 +6,7 @@ from ctrflow.cli import summary
 from ctrflow.evaluation.gate.verdict import Check
 from ctrflow.evaluation.metrics.importance import ColumnImportance, Importance
 from ctrflow.evaluation.reports import plots
+from ctrflow.tasks import training_summary
 
 NAMES = [f"long_view rate(user_active_degree x upload_type x category, {window})" for window in ("1h", "1d")]
 IMPORTANCE = Importance(
@@ -32,10 +33,8 @@ def test_the_features_that_a_model_relies_on_are_named_whole():
         slices=(),
         importance=IMPORTANCE,
     )
-    assert list(summary._evaluation(result))[-2:] == [
-        ("Relies on", f'"{NAMES[0]}": log loss +0.04 when shuffled'),
-        ("", f'"{NAMES[1]}": log loss +0.04 when shuffled'),
-    ]
+    listed = f'"{NAMES[0]}" +0.04, "{NAMES[1]}" +0.04 (log loss when shuffled)'
+    assert list(training_summary._quality_lines(result))[-1] == ("Relies on", listed)
     assert [tick.get_text() for tick in plots._importance(IMPORTANCE).axes[0].get_yticklabels()] == NAMES
 
 

@@ -10,21 +10,20 @@ import pyarrow as pa
 
 from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.schema import MIN_IMPORTANCE_ROWS, EvaluationConfig, PromotionConfig
-from ctrflow.data.dedup.identity import row_hashes
 from ctrflow.data.incremental.ingest_log import Past
 from ctrflow.data.sources.source import Source
 from ctrflow.data.splitting.clocks import show_time
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import InputError, quote
-from ctrflow.evaluation.gate.click_rate import check_click_rate, recent_click_rates
+from ctrflow.evaluation.gate.click_rate import check_click_rate, rate_without_new_events, recent_click_rates
 from ctrflow.evaluation.gate.compatibility import (
     changes_for_callers,
     lacking_constants,
     rows_for_both,
     weight_change,
 )
-from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums
+from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums, blocks_of
 from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.gate.quality_checks import check_quality
 from ctrflow.evaluation.gate.ranking import check_ranking
@@ -32,7 +31,6 @@ from ctrflow.evaluation.gate.serving_checks import SAMPLE_ROWS, check_latency, c
 from ctrflow.evaluation.gate.unseen import unseen_rows
 from ctrflow.evaluation.gate.verdict import CLICK_RATE, LEAK, Check, Verdict, conclude
 from ctrflow.evaluation.metrics.importance import measure_importance
-from ctrflow.evaluation.metrics.resampling import BLOCKS
 from ctrflow.evaluation.metrics.slices import Slicer
 from ctrflow.evaluation.scores import SplitScorer
 from ctrflow.evaluation.stage import columns_by_name, counted_rows
@@ -69,6 +67,7 @@ class _Comparison:
     data: SplitSummary
     config: PromotionConfig
     history: History
+    rows: Rows
 
     def champion_task(self, task: int) -> int | None:
         """Returns the champion's number for one of the challenger's tasks, or None if it lacks that task."""
@@ -114,7 +113,7 @@ def judge(
 
     user = columns_by_name(data)[evaluation.user] if evaluation.user else None
     sliced = slice_columns(data, config, evaluation) if champion_model else []
-    comparison = _Comparison(model, champion_model, split, data, config, history)
+    comparison = _Comparison(model, champion_model, split, data, config, history, rows)
     scores = [
         SplitScorer(own, common, device, lacking_constants(own, model)).test_scores()
         for own in (model, champion_model)
@@ -173,10 +172,18 @@ def _check_data(comparison: _Comparison, task: int, evidence: Evidence) -> Itera
             for data in comparison.history.earlier_data()
             if (number := data.number_of(judged)) is not None
         )
+
+        def expected_rate() -> float:
+            if not champion.live:
+                return evidence.reference_mean_score
+            tables = (table for table, _ in comparison.rows(None))
+            return rate_without_new_events(champion, champion_task, judged, tables)
+
         yield check_click_rate(
             evidence,
             comparison.config,
             champion_data.tasks[champion_task],
+            expected_rate,
             lambda: recent_click_rates(comparison.split, champion_data, judged),
             earlier_tasks,
         )
@@ -223,11 +230,8 @@ def _gather(
     start = 0
     for table, positions in rows([*sliced, *filter(None, [user])]):
         scores, champion_scores = test_scores[0][positions], test_scores[-1][positions]
-        units = np.arange(start, start + len(table), dtype=np.uint64)
+        blocks = blocks_of(table, user, start)
         start += len(table)
-        if user:  # a row whose user is null is resampled by itself
-            units = np.where(table[user.key].is_valid().to_numpy(), row_hashes(table, [user]), units)
-        blocks = (units % BLOCKS).astype(np.int64)
         members = [slicer.members(table) for slicer in slicers]
         for number, (task, champion_task) in enumerate(zip(tasks, champion_tasks, strict=True)):
             weights = task.weights(table)
