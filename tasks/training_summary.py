@@ -8,7 +8,7 @@ from ctrflow.bundle.format.manifest import Manifest
 from ctrflow.data.clicks.report import ClickCounts
 from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.data.values.quarantine import QUARANTINE
-from ctrflow.errors import quote
+from ctrflow.errors import MAX_NAME, quote
 from ctrflow.evaluation.metrics.groups import RankingMetrics, UserAuc
 from ctrflow.evaluation.metrics.importance import Importance
 from ctrflow.evaluation.metrics.slices import ColumnSlices
@@ -117,7 +117,7 @@ def _quality_lines(result: TrainingSummary) -> Iterator[tuple[str, str]]:
     for number, column in enumerate(result.slices):
         yield "" if number else "Slices", f"{quote(column.column)}: {_weakest(column)}"
     if result.importance:
-        first = (f"{quote(e.column, 30)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
+        first = (f"{quote(e.column, MAX_NAME)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
         yield "Relies on", f"{', '.join(first)} (log loss when shuffled)"
 
 
