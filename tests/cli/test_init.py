@@ -114,6 +114,12 @@ def test_a_column_that_is_named_after_what_is_ranked_holds_ids_however_they_are_
     assert (list(features.categorical), list(features.dense)) == (["film"], ["film_length"])
 
 
+def test_a_log_without_its_label_gets_a_hint_about_click_files(tmp_path):
+    pyarrow.parquet.write_table(click_log(100).drop_columns("clicked"), tmp_path / "log.parquet")
+    with pytest.raises(InputError, match=r'has no column "clicked".*data\.events'):
+        draft(tmp_path / "log.parquet")
+
+
 def test_an_untidy_file_gets_the_settings_that_it_needs(tmp_path):
     rng = np.random.default_rng(0)
     lines = [

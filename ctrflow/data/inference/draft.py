@@ -33,11 +33,14 @@ from ctrflow.data.sources.source import Source, preview
 from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.sources.urls import is_url
 from ctrflow.data.values.columns import find_columns, require_columns, run_columns
-from ctrflow.errors import InputError, quote
+from ctrflow.errors import InputError, MissingColumn, quote
 from ctrflow.wording import unused_name
 
 log = logging.getLogger(__name__)
 
+_CLICK_FILES = (
+    "If the clicks lie in files of their own, write the config by hand, with data.events and data.id."
+)
 GENERIC_NAMES = ("config", "ctrflow", "pipeline")  # file names that make poor names for a model
 
 
@@ -125,7 +128,10 @@ def make_draft(
     """
     files, folder = find_data(data, Path()), output.parent if output else Path()
     form = _with_layout(form, files[0])
-    sample = draw_sample(files, form, labels[0])
+    try:
+        sample = draw_sample(files, form, labels[0])
+    except MissingColumn as error:
+        raise InputError(error, _CLICK_FILES) from None
     extent = f"{'all' if sample.is_all else 'the first'} {sample.rows_read:,} rows"
     drawn = f"{sample.rows:,} of {extent}" if sample.rows < sample.rows_read else extent
     heading = f"Drafted from {drawn}. The roles are guesses, so read them."

@@ -32,7 +32,7 @@ def draw_profile(
     data: SplitSummary, columns: Sequence[Column], samples: Mapping[Part, pa.Table], folder: Path
 ) -> None:
     """Writes click-rate.png and columns-<n>.png to `folder`, from a sample of each part."""
-    drawn = columns[:MAX_COLUMNS]
+    drawn = sorted(columns, key=lambda column: bool(column.live))[:MAX_COLUMNS]  # raw columns come first
     with progress("profile", len(drawn), unit="columns") as advance, warnings.catch_warnings():
         # Users' names and values may be in scripts that the font lacks.
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
