@@ -40,6 +40,7 @@ from ctrflow.features.stage import encode_data
 from ctrflow.training.checkpoints.handover import Parent, write_handover
 from ctrflow.training.resolving import resolve_config
 from ctrflow.training.stage import train_model
+from ctrflow.wording import counted
 
 RATE_SHARES = (1, 0.2)  # of the model's learning rates, in a last pass
 SLIVER = 0.02  # of the held-out rows, since a retrain needs some rows for validation and test
@@ -135,7 +136,7 @@ def main() -> None:
         for run in started:
             for name, day in run.result().items():
                 found[name].append(day)
-    print(f"{config.name}: the next day's AUC and log loss, as the mean of {options.seeds} seed(s)")
+    print(f"{config.name}: the next day's AUC and log loss, as the mean of {counted(options.seeds, 'seed')}")
     for name, days in found.items():
         by_day = np.reshape(days, (options.days, options.seeds, 2)).mean(1)
         auc, logloss = by_day.mean(0)

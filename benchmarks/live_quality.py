@@ -35,6 +35,7 @@ from ctrflow.features.live.state.state import LiveState
 from ctrflow.features.stage import encode_data
 from ctrflow.training.resolving import resolve_config
 from ctrflow.training.stage import train_model
+from ctrflow.wording import counted
 
 YEAR = 365 * 86_400_000  # in milliseconds
 
@@ -98,7 +99,7 @@ def main() -> None:
                 if options.group:
                     within = mean_auc_within(columns_by_name(data)[options.group], rows, labels, scores)
                 found[name].append((metrics.auc, within, metrics.logloss))
-    print(f"{live.name}, {options.on} rows, mean of {options.seeds} seed(s)")
+    print(f"{live.name}, {options.on} rows, mean of {counted(options.seeds, 'seed')}")
     print(f"{'':42} {'AUC':>7} {'within':>7} {'log loss':>9}   AUC of each seed")
     for name, runs in found.items():
         auc, within, logloss = np.mean(runs, axis=0)

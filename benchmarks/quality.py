@@ -40,6 +40,7 @@ from ctrflow.features.live.stage import replay_log
 from ctrflow.features.stage import encode_data
 from ctrflow.training.resolving import resolve_config
 from ctrflow.training.stage import train_model
+from ctrflow.wording import counted
 
 KNOWN_SETS = Path(__file__).with_name("quality_sets")
 BASELINES = ["logistic", "lightgbm", "catboost"]
@@ -241,7 +242,7 @@ def main() -> None:
             results = measure({name: sets[name] for name in options.sets or sets}, options, pool)
         finally:
             pool.shutdown(cancel_futures=True)
-    print(f"AUC on the {options.on} rows. Ours is the mean of {options.seeds} seed(s).")
+    print(f"AUC on the {options.on} rows. Ours is the mean of {counted(options.seeds, 'seed')}.")
     print(table(results), *verdicts(results), sep="\n")
     if options.json:
         figures = {name: as_json(result) for name, result in results.items()}

@@ -19,6 +19,7 @@ from ctrflow.data.splitting.assignment import Part
 from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.storage.dictionaries import compact
 from ctrflow.evaluation.metrics.scoreboard import Scoreboard
+from ctrflow.wording import counted
 
 
 def aucs(config: Config, base: Path, seed: int, part: Part) -> list[float]:
@@ -55,7 +56,7 @@ def main() -> None:
         found = {
             name: np.hstack([[run.result() for run in runs] for runs in own]) for name, own in started.items()
         }
-    print(f"{config.name}, {options.on} rows: the mean AUC of {options.seeds} seed(s), and its gain")
+    print(f"{config.name}, {options.on} rows: the mean AUC of {counted(options.seeds, 'seed')}, and its gain")
     print(f"{'':8}" + "".join(f"{label:>20}" for label in labels))
     for name, by_seed in found.items():
         pairs = zip(by_seed.mean(0), by_seed.mean(0) - found["alone"].mean(0), strict=True)

@@ -24,6 +24,14 @@ def length_of_time(seconds: float) -> str:
     return f"{seconds / size:,.0f} {unit}"
 
 
+def counted(number: int, one: str, several: str | None = None) -> str:
+    """Writes a number with the words that agree with it, such as "1 file" or "1,200 files".
+
+    `several` is needed where the plural is not `one` with an s, as in "row is" and "rows are".
+    """
+    return f"{number:,} {one if number == 1 else several or one + 's'}"
+
+
 def sentence(clause: str) -> str:
     """Gives a clause a capital and a full stop."""
     return clause[:1].upper() + clause[1:] + "." * (not clause.endswith((".", "?")))

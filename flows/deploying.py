@@ -35,6 +35,7 @@ from ctrflow.flows.relocating import pull_steps, relocate, waiting_runs, with_ho
 from ctrflow.flows.schedules import schedules_of
 from ctrflow.tasks.champion_card import update_champion_card
 from ctrflow.tasks.pipelines import Pipeline
+from ctrflow.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,8 @@ def _deploy(
     _set_schedule(client, before, cron)
     client.update_deployment(before.id, update)
     if dropped := _drop_missed_ticks(client, before, cron):
-        log.info("%-9s %d overdue scheduled run(s) of %s of %s", "dropped", dropped, name, pipeline.name)
+        runs = counted(dropped, "overdue scheduled run")
+        log.info("%-9s %s of %s of %s", "dropped", runs, name, pipeline.name)
     return before.id
 
 

@@ -34,7 +34,7 @@ from ctrflow.tasks.reporting import announce, not_fatal
 from ctrflow.tasks.retraining import Champion, champion_of
 from ctrflow.tasks.serving_errors import check_errors
 from ctrflow.tasks.task import stage
-from ctrflow.wording import period
+from ctrflow.wording import counted, period
 
 
 class RequestLogFiles(NamedTuple):
@@ -93,7 +93,9 @@ def _compare_with_baseline(
     rows, labels, dates = recent_traffic(pipeline, champion, bundle, logged, config.rows, only_new=True)
     where = "the request log" if config.request_log else "new data"
     if rows is None or len(rows) < MIN_ROWS:
-        reason = f"{where} has {len(rows or ())} rows since the champion, and {MIN_ROWS} are needed"
+        reason = (
+            f"{where} has {counted(len(rows or ()), 'row')} since the champion, and {MIN_ROWS} are needed"
+        )
         if logged and logged.is_empty:
             folder = without_secrets(str(config.request_log))
             reason = f"there is no file in {folder} yet. A server that logs there writes one each minute"

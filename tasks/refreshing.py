@@ -19,6 +19,7 @@ from ctrflow.tasks.reporting import announce
 from ctrflow.tasks.results import RefreshResult
 from ctrflow.tasks.retraining import champion_of
 from ctrflow.tasks.task import stage
+from ctrflow.wording import counted
 
 ROWS = 250_000  # the most recent rows that the caches are fitted to
 MIN_GAIN = 0.01  # the least share of table reads that new caches must save, to be worth a swap
@@ -40,7 +41,7 @@ def refresh(pipeline: Pipeline) -> RefreshResult:
         pipeline, champion, bundle, request_log(pipeline, champion), ROWS, only_new=False
     )
     if rows is None or len(rows) < MIN_ROWS:
-        reason = f"recent traffic has {len(rows or ())} rows, and {MIN_ROWS} are needed"
+        reason = f"recent traffic has {counted(len(rows or ()), 'row')}, and {MIN_ROWS} are needed"
         return unchanged.model_copy(update={"reason": reason})
     config = pipeline.written.cache
     new = refresh_caches(champion.bundle, rows, config)

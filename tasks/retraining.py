@@ -21,6 +21,7 @@ from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import IdleResult
 from ctrflow.tasks.task import stage
 from ctrflow.training.checkpoints.handover import Parent
+from ctrflow.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,8 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
         return new_data or _idle(config.name, cause, new_files)
 
     if not (arrivals.new or (parent and _has_new_clicks(arrivals.source, parent))):
-        waiting = f"; {len(arrivals.unfinished)} file(s) still being written" * bool(arrivals.unfinished)
+        unfinished = len(arrivals.unfinished)
+        waiting = f"; {counted(unfinished, 'file is', 'files are')} still being written" * bool(unfinished)
         cause = "no new data since the champion" if champion else "no file is complete"
         return idle(cause + waiting + _copies(arrivals.source))
     if not parent:
@@ -104,7 +106,9 @@ def find_new_data(pipeline: Pipeline) -> NewData | IdleResult:
     source = increment(arrivals, parent.past)
     if not arrivals.new:  # new clicks alone may close the windows of withheld rows
         source = replace(source, needs_new_rows=False)
-    log.info("%-9s from version %d, with %s new file(s)", "retrain", parent.version, f"{len(arrivals.new):,}")
+    log.info(
+        "%-9s from version %d, with %s", "retrain", parent.version, counted(len(arrivals.new), "new file")
+    )
     try:
         split = split_data(source, columns)
     except TooFewRows as error:
@@ -150,7 +154,8 @@ def _copies(source: Source) -> str:
     copies = [file for file in source.logs if first.setdefault(source.key(file), file) != file]
     if not copies:
         return ""
-    more = f", and {len(copies) - 1:,} more file(s) are copies" * (len(copies) > 1)
+    others = len(copies) - 1
+    more = f", and {counted(others, 'more file is a copy', 'more files are copies')}" * bool(others)
     return f"; {copies[-1]} has the same bytes as {first[source.key(copies[-1])]}{more}"
 
 

@@ -26,6 +26,7 @@ from ctrflow.registry.reference import Reference
 from ctrflow.registry.versions import CHAMPION, open_model
 from ctrflow.tasks.results import ScoreResult
 from ctrflow.tasks.task import stage
+from ctrflow.wording import counted
 
 PLACE = pa.schema({"file": pa.string(), "row": pa.int64()})  # the columns that say where a row came from
 
@@ -85,7 +86,9 @@ def score_to_parquet(
             )
             rows += len(scores)
             total += float(scores[:, 0].sum(dtype=float))
-    reason = f"{rows:,} rows of {len(files):,} file(s) were scored into {target}"
+    reason = (
+        f"{counted(rows, 'row was', 'rows were')} scored from {counted(len(files), 'file')} into {target}"
+    )
     return ScoreResult(
         name=name,
         version=version,

@@ -16,7 +16,7 @@ from ctrflow.evaluation.reports.evaluation import PLOTS, Evaluation, FullMetrics
 from ctrflow.export.cache_report import CacheReport, CacheSummary, HostReads
 from ctrflow.records import Record
 from ctrflow.training.report import ComputePath, TrainingReport
-from ctrflow.wording import log_time, short_path
+from ctrflow.wording import counted, log_time, short_path
 
 MIN_CLASS_ROWS = 30  # a slice with fewer rows of a class is too noisy to be named the weakest
 
@@ -89,7 +89,7 @@ class TrainingSummary(Record):
         if self.trained_through is not None:
             yield "", f"trained through {log_time(self.trained_through)}"
         if self.withheld_rows:
-            yield "Withheld", f"{self.withheld_rows:,} rows, whose clicks may still come"
+            yield "Withheld", f"{counted(self.withheld_rows, 'row')}, whose clicks may still come"
         for number, (label, counts) in enumerate(self.events.items()):
             yield "" if number else "Clicks", f"{quote(label)}: {counts}"
         if self.quarantine:

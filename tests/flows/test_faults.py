@@ -117,7 +117,7 @@ def test_a_truncated_file_waits_and_is_then_bad_input_that_is_not_retried(tmp_pa
     whole = path.read_bytes()
     path.write_bytes(whole[: len(whole) // 2])
     with serving("ads") as server, traffic(server):
-        assert project.run("retrain")["reason"].endswith("1 file(s) still being written")
+        assert project.run("retrain")["reason"].endswith("1 file is still being written")
         os.utime(path, (0, 0))
         failed = project.start("retrain")
         assert (failed.wait(), "Retry" in failed.log) == (2, False)

@@ -91,7 +91,7 @@ def test_retraining_day_by_day(project, prefect_url):
     )
     assert {len(tags[f"ctrflow.{key}"]) for key in ("data_fingerprint", "config", "code")} == {64}
     query = {"logs": {"flow_run_id": {"any_": [report["flow_run_id"]]}}}
-    assert "from version 1, with 2 new file(s)" in str(call_prefect(f"{prefect_url}/logs/filter", query))
+    assert "from version 1, with 2 new files" in str(call_prefect(f"{prefect_url}/logs/filter", query))
 
     project.add_day(3, click_log(50, start=3 * DAY))
     project.configure(model={"embedding_dim": 4})
@@ -256,7 +256,7 @@ def test_scoring_refreshing_the_cache_and_cleaning(project, home, tmp_path):
     )
     np.testing.assert_array_equal(table["score"], scores)
     assert summary.of_result(ScoreResult.model_validate(scored)).splitlines()[1:] == [
-        f"ads: done (version 2). 4,000 rows of 1 file(s) were scored into {out}.",
+        f"ads: done (version 2). 4,000 rows were scored from 1 file into {out}.",
         f"The mean score is {scores.mean(dtype=float):.4g}.",
     ]
     assert table.slice(DAY - 1).to_pylist()[0] | {"score": 0} == {

@@ -34,7 +34,7 @@ from ctrflow.data.sources.tables.part import TablePart
 from ctrflow.data.sources.urls import is_url
 from ctrflow.data.values.columns import find_columns, require_columns, run_columns
 from ctrflow.errors import InputError, quote
-from ctrflow.wording import unused_name
+from ctrflow.wording import counted, unused_name
 
 log = logging.getLogger(__name__)
 
@@ -215,7 +215,8 @@ def _describe_labels(labels: dict[str, LabelGuess], sample: Sample, draft: Draft
         draft.data["positive"] = positive if len(labels) > 1 else positive[sample.label], doubts
     if sample.malformed.rows > MAX_BAD_SHARE * sample.rows_read:
         raise InputError(
-            f"{sample.malformed.rows:,} rows are malformed. The first is {sample.malformed.first}"
+            f"{counted(sample.malformed.rows, 'row is', 'rows are')} malformed. "
+            f"The first is {sample.malformed.first}"
         )
     draft.bad_rows["malformed"] = sample.malformed.rows
     for label in labels.values():

@@ -26,6 +26,7 @@ from ctrflow.data.values.columns import SINGLE_IDS, Column, fold
 from ctrflow.data.values.quarantine import Quarantine
 from ctrflow.errors import InputError, Remedy, quote
 from ctrflow.threads import ahead, in_threads
+from ctrflow.wording import counted
 
 TEXT_FACTOR = 4  # rows take about this many times as many bytes in text as in Parquet
 HIVE_CELLS, HIVE_ITEMS = "\x01", "\x02"  # what Hive writes between cells, and between an array's items
@@ -71,7 +72,7 @@ class DelimitedFile:
     def batches(self, columns: dict[Column, int], quarantine: Quarantine) -> Iterator[RawRows]:
         """Yields the cells of `columns` as text. Each column is given with its index in `names`."""
         if self._header.titles:
-            tell_once(f"{self._file}: passing over {self._header.titles} line(s) above the table")
+            tell_once(f"{self._file}: passing over {counted(self._header.titles, 'line')} above the table")
         places = sorted(set(columns.values()))
         decimals = Decimals(self._file, self.separator, self._form.decimal)
         # Where every column may be null, a row of empty cells is a row. Otherwise it is an empty line.
@@ -196,6 +197,7 @@ class DelimitedFile:
     def _wrong_width(self, row: arrow_csv.InvalidRow) -> InputError:
         text = quote(row.text.replace(STAND_IN, self.separator))
         return InputError(
-            f"{text} has {row.actual_columns} cells, but there are {len(self.names)} columns.",
+            f"{text} has {counted(row.actual_columns, 'cell')}, "
+            f"but there {'is' if len(self.names) == 1 else 'are'} {counted(len(self.names), 'column')}.",
             f"Give the row one cell for each column, and quote cells that hold {quote(self.separator)}.",
         )

@@ -10,6 +10,7 @@ import pyarrow as pa
 from ctrflow.data.readers.file_end import FileEnd, as_cut_short
 from ctrflow.data.sources.data_file import DataFile
 from ctrflow.errors import InputError, Remedy, quote
+from ctrflow.wording import counted
 
 MAX_ROW_BYTES = BATCH_CHARACTERS = 4 << 20
 # A spreadsheet may end in a million empty rows. A small compressed file may hold billions.
@@ -99,7 +100,8 @@ class EmptyLines:
             or self._bytes > MAX_EMPTY_BYTES + EMPTY_BYTES_PER_ROW * self._rows
         ):
             raise InputError(
-                f"{self._file} is almost empty: it starts with {self._rows:,} row(s) among {self._lines:,} "
-                f"lines ({self._bytes >> 20:,} MB) that are blank or repeat the header. Remove those lines."
+                f"{self._file} is almost empty: it starts with {counted(self._rows, 'row')} among "
+                f"{self._lines:,} lines ({self._bytes >> 20:,} MB) that are blank or repeat the header. "
+                "Remove those lines."
             )
         return rows

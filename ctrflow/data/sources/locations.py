@@ -15,6 +15,7 @@ from ctrflow.data.sources.tables.iceberg import IcebergSnapshot
 from ctrflow.data.sources.tables.query import QueryResult
 from ctrflow.data.sources.urls import file_system, is_url, without_secrets
 from ctrflow.errors import InputError, suggest
+from ctrflow.wording import counted
 
 _UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".inprogress", "._copying_")
 
@@ -45,12 +46,12 @@ def find_files(pattern: str, base: Path) -> list[DataFile]:
     sizes = _find_remote(pattern) if is_url(pattern) else dict.fromkeys(_find_local(pattern, base))
     files = [DataFile(url) for url in sorted(sizes, key=lambda url: (natural_sort_key(url), url))]
     if 0 < len(drafts := [file for file in files if file.name.lower().endswith(_UNFINISHED)]) < len(files):
-        tell_once(f"passing over {len(drafts):,} file(s) named as unfinished, such as {drafts[0]}")
+        tell_once(f"passing over {counted(len(drafts), 'file')} named as unfinished, such as {drafts[0]}")
         files = [file for file in files if file not in drafts]
     maybe_empty = [file for file in files if not sizes[file.url]] if len(files) > 1 else []
     empty = {file for file in maybe_empty if file.size() == 0}
     if 0 < len(empty) < len(files):  # as Spark leaves for a task without rows
-        tell_once(f"passing over {len(empty):,} empty file(s), such as {min(map(str, empty))}")
+        tell_once(f"passing over {counted(len(empty), 'empty file')}, such as {min(map(str, empty))}")
         return [file for file in files if file not in empty]
     return files
 

@@ -35,6 +35,7 @@ from ctrflow.data.values.columns import Column, label_column, label_columns, tim
 from ctrflow.data.values.quarantine import QUARANTINE, Quarantine
 from ctrflow.errors import InputError, TooFewRows
 from ctrflow.threads import in_threads
+from ctrflow.wording import counted
 from ctrflow.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -250,13 +251,15 @@ def _log_copies(intake: IntakeSummary, found: Duplicates) -> None:
     if copies := totals[RowStatus.COPY] + totals[RowStatus.REPEAT]:
         named = [f"within {a}" if a == b else f"of {a} in {b}" for a, b in found.overlaps[:NAMED_OVERLAPS]]
         named += ["and more"] * (len(found.overlaps) > NAMED_OVERLAPS)
-        log.info("%-9s %s rows are copies, and count once: %s", "copies", f"{copies:,}", "; ".join(named))
+        rows = counted(copies, "row is a copy, and counts", "rows are copies, and count")
+        log.info("%-9s %s once: %s", "copies", rows, "; ".join(named))
     if totals[RowStatus.TRAINED]:
         log.info(
             "%-9s %s rows were trained on before, and are left out", "", f"{totals[RowStatus.TRAINED]:,}"
         )
     if corrected := totals[RowStatus.CORRECTION]:
-        log.info("%-9s %s trained rows have another label now, and are learnt again", "", f"{corrected:,}")
+        rows = counted(corrected, "trained row has", "trained rows have")
+        log.info("%-9s %s another label now, which is learnt", "", rows)
 
 
 def _held_out_before(history: Past, files: Sequence[CurrentFile], found: Duplicates) -> int:
@@ -276,5 +279,7 @@ def _warn_of_losses(history: Past, found: Duplicates) -> None:
             entry.is_gone or entry.in_table or entry.place in places or entry.key in keys
         ):
             log.warning(
-                "Warning: %s is gone, with %s rows not yet trained on.", entry.place, f"{entry.held_out:,}"
+                "Warning: %s is gone, with %s not yet trained on.",
+                entry.place,
+                counted(entry.held_out, "row"),
             )

@@ -20,6 +20,7 @@ from ctrflow.features.fitting.vocabulary_stats import SEEN
 from ctrflow.features.operators import Vocabulary
 from ctrflow.features.operators.vocabulary import LEAD, OTHERS
 from ctrflow.features.state import FittedFeatures, coder_stem
+from ctrflow.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def grow(
         coders[number] = before.model_copy(update={**limits, "size": size})
         admitted += new
         evicted += before.size + new - size
-    log.info("%-9s %s ids admitted, %s evicted", "", f"{admitted:,}", f"{evicted:,}")
+    log.info("%-9s %s admitted, %s evicted", "", counted(admitted, "id"), f"{evicted:,}")
     return features.model_copy(update={"coders": tuple(coders)})
 
 

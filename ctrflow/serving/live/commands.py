@@ -16,7 +16,7 @@ from ctrflow.registry.entries import ModelReader
 from ctrflow.registry.reference import NoSuchModel, read_model
 from ctrflow.serving.live.erasing import erase_keys
 from ctrflow.serving.live.store import StoreDown, open_store
-from ctrflow.wording import length_of_time
+from ctrflow.wording import counted, length_of_time
 
 
 class LiveStatus(Record):
@@ -58,8 +58,8 @@ def erase(path: Path, column: str, values: Sequence[str]) -> str:
             trained_until = live.newest
     deleted = erase_keys(open_store(config.name, config.serving.store), key, values, trained_until)
     return (
-        f"Erased {len(set(values)):,} value(s) of {key.name} from the live features, and {deleted:,} "
-        "event(s) from the store. The log files and the registered bundles are unchanged."
+        f"Erased {counted(len(set(values)), 'value')} of {key.name} from the live features, and "
+        f"{counted(deleted, 'event')} from the store. The log files and the registered bundles are unchanged."
     )
 
 

@@ -25,6 +25,7 @@ from ctrflow.registry.versions import NoSuchModel, open_model
 from ctrflow.serving.live.commands import load_live_config
 from ctrflow.serving.live.files import FileFeed, fed_files
 from ctrflow.serving.live.store import open_store
+from ctrflow.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +49,10 @@ class IngestResult(Record):
         if not self.files:
             which = "the complete" if self.unfinished_files else "these"
             return f"The store of {self.name} or its champion has all {which} files already."
-        clicks = f" and {self.clicks:,} clicks" * bool(self.clicks)
-        bad = f" {self.bad_rows:,} bad rows were set aside." * bool(self.bad_rows)
-        return f"Fed {self.rows:,} rows{clicks} from {self.files:,} file(s) to the store of {self.name}.{bad}"
+        clicks = f" and {counted(self.clicks, 'click')}" * bool(self.clicks)
+        bad = f" {counted(self.bad_rows, 'bad row was', 'bad rows were')} set aside." * bool(self.bad_rows)
+        rows, files = counted(self.rows, "row"), counted(self.files, "file")
+        return f"Fed {rows}{clicks} from {files} to the store of {self.name}.{bad}"
 
 
 class _Trained(NamedTuple):

@@ -32,6 +32,7 @@ from ctrflow.serving.protocol.sampling import is_sampled
 from ctrflow.serving.runtime.commands import ModelVersion
 from ctrflow.serving.runtime.loaded_models import EncodedRequest, ServedModel
 from ctrflow.serving.settings import ServerSettings
+from ctrflow.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -177,7 +178,8 @@ class RequestLog:
             self._metrics.add("logged_rows", rows)
         except Exception as error:  # a full disk must not stop the scoring
             self._metrics.add("unlogged_rows", rows)
-            log.warning("Warning: %s rows did not reach the request log %s: %s", rows, self._folder, error)
+            lost = counted(rows, "row")
+            log.warning("Warning: %s did not reach the request log %s: %s", lost, self._folder, error)
 
 
 def _estimated_bytes(request: Request) -> int:

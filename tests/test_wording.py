@@ -1,0 +1,14 @@
+"""How numbers are worded in messages."""
+
+from ctrflow.serving.live.ingest import Ingested
+from ctrflow.wording import counted
+
+
+def test_a_number_agrees_with_its_words():
+    assert [counted(n, "file") for n in (0, 1, 1200)] == ["0 files", "1 file", "1,200 files"]
+    assert [counted(n, "row is", "rows are") for n in (1, 2)] == ["1 row is", "2 rows are"]
+
+
+def test_ingest_counts_one_of_each_in_the_singular():
+    fed = Ingested(name="ads", files=1, rows=1, clicks=1, bad_rows=1, unfinished_files=0)
+    assert str(fed) == "Fed 1 row and 1 click from 1 file to the store of ads. 1 bad row was set aside."
