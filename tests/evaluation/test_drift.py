@@ -60,7 +60,7 @@ def test_each_kind_of_drift_is_named_and_no_other_column_is(built, name, change,
     ("findings", "said"),
     [
         ([("values", 0.05, False)], "nothing has drifted"),
-        ([("values", 0.8, False)], 'no drift is certain: the values of "c" moved by 80%, but'),
+        ([("values", 0.8, False)], 'the values of "c" moved by 80%. That may be chance, so it does not'),
         ([("values", 1, True), ("nulls", 0.95, True)], 'the share of nulls in "c" moved by 95%'),
         ([("values", 1, True), ("nulls", 0.2, True)], 'the values of "c" moved by 100%; the share of nulls'),
     ],

@@ -79,7 +79,7 @@ class Drift(Record):
             f for f in self.findings if f.size >= (config.auc_drop if f.kind == "AUC" else config.distance)
         ]
         if large:
-            return f"no drift is certain: {_listed(large)}, but the baseline leaves room for chance"
+            return f"{_listed(large)}. That may be chance, so it does not count as drift"
         return "nothing has drifted"
 
 
