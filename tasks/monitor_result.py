@@ -1,8 +1,11 @@
 """What the monitor flow returns, and the tables of its report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
+from pydantic import Field
+
+from ctrflow.errors import quote
 from ctrflow.evaluation.ab_test.result import METRIC_NAMES, AbTest
 from ctrflow.evaluation.drift.detection import Drift
 from ctrflow.markdown import as_text, table
@@ -24,6 +27,25 @@ class MonitorResult(Result):
     traffic: Traffic | None = None  # None if no server has recorded any
     ab_test: AbTest | None = None  # None unless a canary's requests have labels
     promoted: bool = False  # whether this run promoted the A/B test's winner
+    # The parts of `reason`, which the terminal shows apart. `--json` leaves them out.
+    drift_reason: str | None = Field(default=None, exclude=True)
+    traffic_reason: str | None = Field(default=None, exclude=True)
+    ab_test_reason: str | None = Field(default=None, exclude=True)
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Yields the findings as lines of a title and a text. An empty title continues the one above."""
+        if self.drift_reason:
+            yield "Drift", sentence(self.drift_reason)
+        if (drift := self.drift) and (auc := drift.auc):
+            test = drift.baseline_auc
+            before = f", and was {test.value:.4f} on the champion's test rows" if test else ""
+            yield "AUC", f"It is {auc.value:.4f} on {auc.rows:,} labelled rows{before}."
+            for label, other in drift.other_aucs.items():
+                yield "", f"For {quote(label)}, it is {other.value:.4f} on {other.rows:,} rows."
+        if self.traffic_reason:
+            yield "Traffic", sentence(self.traffic_reason)
+        if self.ab_test and self.ab_test_reason:
+            yield "A/B test", f"{self.ab_test.outcome}: {self.ab_test_reason}."
 
     @property
     def verdict(self) -> str:
@@ -55,7 +77,7 @@ class MonitorResult(Result):
             causes = [(cause.cause, cause.requests) for cause in self.traffic.causes]
             yield from table("Errors", ["Cause", "Requests"], causes)
         if self.ab_test:
-            yield from table("A/B test", self.ab_test.heads, self.ab_test.lines)
+            yield from table(f"A/B test: {self.ab_test.outcome}", self.ab_test.heads, self.ab_test.lines)
             yield from ("", as_text(sentence(self.ab_test.setting)))
         if self.drift and (findings := self.drift.findings[:MAX_FINDINGS]):
             lines = [(f.column, f.kind, "drift" * f.is_drift, f.size, f.p_value) for f in findings]

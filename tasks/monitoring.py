@@ -79,6 +79,9 @@ def look_for_drift(pipeline: Pipeline) -> MonitorResult:
         traffic=errors.traffic,
         ab_test=canary and canary.test,
         promoted=bool(canary and canary.is_promoted),
+        drift_reason=drift_reason,
+        traffic_reason=errors.reason,
+        ab_test_reason=canary and canary.reason,
     )
 
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ctrflow.errors import quote
 from ctrflow.wording import aligned, log_time, moment, sentence, short_path, titled
 
 if TYPE_CHECKING:
     from ctrflow.evaluation.ab_test.result import AbTest
     from ctrflow.registry.entries import Version
     from ctrflow.serving.status.monitor_notes import AbTestNote
+    from ctrflow.tasks.monitor_result import MonitorResult
     from ctrflow.tasks.results import Result, RunResult
     from ctrflow.tasks.training_summary import TrainingSummary
 
@@ -32,17 +32,19 @@ def of_result(result: Result) -> str:
 
     if isinstance(result, RunResult):
         return of_run(result)
+    if isinstance(result, MonitorResult) and result.drift_reason:
+        return _of_monitor(result)
     text = f"\n{result.name}: {result.headline}. {result.sentence}"
     if isinstance(result, ScoreResult) and result.rows:
         text += f"\nThe mean score is {result.mean_score:.4g}."
-    if isinstance(result, MonitorResult) and (drift := result.drift) and drift.auc:
-        before = f", and was {drift.baseline_auc.value:.4f} on its test rows" if drift.baseline_auc else ""
-        text += f"\nThe champion's AUC is {drift.auc.value:.4f} on {drift.auc.rows:,} labelled rows{before}."
-        for label, auc in drift.other_aucs.items():
-            text += f"\nIts AUC for {quote(label)} is {auc.value:.4f} on {auc.rows:,} rows."
-    if isinstance(result, MonitorResult) and result.ab_test:
-        text += f"\n\n{_of_arms(result.ab_test)}"
     return text
+
+
+def _of_monitor(result: MonitorResult) -> str:
+    """Returns the monitor's verdict, with a titled paragraph for each thing that it checked."""
+    lines = [_wrapped(titled([(title, "")]), text) for title, text in result.lines()]
+    arms = ["", _of_arms(result.ab_test)] if result.ab_test else []
+    return "\n".join(["", f"{result.name}: {result.headline}", *lines, *arms])
 
 
 def of_run(result: RunResult) -> str:
@@ -138,8 +140,9 @@ def of_versions(name: str, champion: int | None, challenger: int | None, version
 def of_ab_test(note: AbTestNote, is_running: bool) -> str:
     """Returns the latest A/B test as `ctrflow status` shows it."""
     title = "A/B test" if is_running else "The last A/B test, which has ended"
-    outcome = _wrapped("", f"{title}, as of {moment(note.time)}: {note.test}.")
-    return f"{outcome}\n{_of_arms(note.test)}"
+    test = note.test
+    outcome = _wrapped("", f"{title}, as of {moment(note.time)}: {test.outcome}. {sentence(str(test))}")
+    return f"{outcome}\n{_of_arms(test)}"
 
 
 def _of_arms(test: AbTest) -> str:

@@ -101,7 +101,8 @@ def test_a_canary_is_measured_by_user_and_its_winner_is_promoted_when_asked(proj
     assert (test["outcome"], found["promoted"]) == ("challenger won", False)
     assert "| Click rate |" in newest_artifact(prefect_url, "monitor-ads")["data"]
     commands.status("ads", False)
-    assert "version 2, the challenger, has a better click rate" in " ".join(capsys.readouterr().out.split())
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "challenger won. Version 2, the challenger, has a better click rate" in printed
 
     project.configure(monitor=MONITOR, ab_test={"promote": True, "min_duration": "0.1s"})
     assert project.run("monitor")["promoted"]

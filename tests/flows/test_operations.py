@@ -14,7 +14,6 @@ from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
-from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import CleanResult, RunResult, ScoreResult
 from ctrflow.tasks.retraining import find_new_data
@@ -109,9 +108,7 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
     project.add_day(1)
     calm = project.run("monitor")
     assert (calm["drifted"], calm["drift"]["rows"], calm["drift"]["auc"]["rows"]) == (False, DAY, DAY)
-    _, verdict, auc = summary.of_result(MonitorResult.model_validate(calm)).splitlines()
-    assert verdict.startswith("ads: no drift (version 1). In 4,000 rows")
-    assert auc.startswith(f"The champion's AUC is {calm['drift']['auc']['value']:.4f} on 4,000 labelled rows")
+    assert calm["reason"].startswith("in 4,000 rows")
 
     assert events(prefect_url, "ctrflow.drift") == []
     log = click_log(seed=2)

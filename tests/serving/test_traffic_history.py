@@ -116,3 +116,18 @@ def test_a_history_that_cannot_be_written_warns_and_stops_no_scoring(built, tmp_
         wait_for(lambda: b"The traffic history does not work" in call(server.url)[1], 30, pause=0.5)
         score(server)
     assert server.log.count("cannot be written") == 1
+
+
+@pytest.mark.parametrize(
+    ("failed", "said"),
+    [
+        ([1], "1 of 10 requests failed (10.0%), with {0}"),
+        ([1, 1], "2 of 10 requests failed (20.0%): 1 with {0}, and 1 with {1}"),
+        ([3, 1, 1], "5 of 10 requests failed (50.0%): 3 with {0}, and 2 with other causes"),
+    ],
+)
+def test_each_named_cause_of_errors_has_its_count(tmp_path, failed, said):
+    causes = {Answer(400, f"cause {number}"): count for number, count in enumerate(failed)}
+    history = TrafficHistory("ads", tmp_path)
+    history.add(Counts(Counter({Answer(OK): 10 - sum(failed), **causes})), time.time())
+    assert history.summary(time.time() - HOUR).error_summary == said.format(*causes)

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from ctrflow.records import Record
-from ctrflow.wording import period
+from ctrflow.wording import counted, period
 
 OK = 200
 MIN_ERRORS = 5  # fewer errors than this are no finding, whatever their share
@@ -126,15 +126,18 @@ class Traffic(Record):
 
     @property
     def error_summary(self) -> str:
-        """A clause that says how many requests failed, and names the commonest cause."""
+        """A clause that says how many requests failed, and how many of them for the commonest cause."""
+        requests = counted(self.requests, "request")
         if not self.errors:
-            return f"none of {self.requests:,} requests failed"
-        failed, first = f"{self.errors:,} of {self.requests:,} requests failed", self.causes[0]
-        if len(self.causes) == 1:
-            return f"{failed} ({self.error_rate:.1%}), all with {first.cause}"
-        return (
-            f"{failed} ({self.error_rate:.1%}); the commonest of {len(self.causes)} causes is {first.cause}"
+            return f"none of {requests} failed" if self.requests > 1 else "the only request was answered"
+        failed, (first, *others) = (
+            f"{self.errors:,} of {requests} failed ({self.error_rate:.1%})",
+            self.causes,
         )
+        if not others:
+            return f"{failed}, {'all ' * (self.errors > 1)}with {first.cause}"
+        rest = f"{self.errors - first.requests:,} with {'other causes' if others[1:] else others[0].cause}"
+        return f"{failed}: {first.requests:,} with {first.cause}, and {rest}"
 
     def __str__(self) -> str:
         if not self.requests:
@@ -142,7 +145,7 @@ class Traffic(Record):
         text = f"{period(self.start, self.end)}, {self.error_summary}"
         if self.median_ms and self.p99_ms:
             text += (
-                f"; the median latency was {milliseconds(self.median_ms)}, and the 99th percentile "
+                f". The median latency was {milliseconds(self.median_ms)}, and the 99th percentile "
                 f"{milliseconds(self.p99_ms)}"
             )
         return text
