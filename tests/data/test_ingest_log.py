@@ -273,3 +273,14 @@ def test_hashes_are_sorted_as_by_numpys_stable_sort(count):
     rng = np.random.default_rng(count)
     hashes = rng.choice(rng.integers(2**64, size=5000, dtype=np.uint64), count)
     np.testing.assert_array_equal(_sorting_order(hashes), np.argsort(hashes, kind="stable"))
+
+
+def test_a_retrain_says_which_files_its_trained_rows_are_in(tmp_path, caplog):
+    logs = Logs(tmp_path)
+    logs.write("1.csv", first := logs.rows(1000, 0))
+    logs.retrain()
+    logs.write("2.csv", first[:300] + logs.rows(1000, 1000))
+    with caplog.at_level("INFO"):
+        logs.retrain()
+    assert "1.csv again, for rows not yet trained on; left out 800 rows already trained on" in caplog.text
+    assert f"turn up again in {tmp_path}/logs/2.csv; left out 300 rows already trained on" in caplog.text

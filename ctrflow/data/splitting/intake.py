@@ -140,6 +140,7 @@ def read_and_deduplicate(
     intake = IntakeSummary(status_counts, found.checksums, found.continued, spans, quarantine.rows, {})
     _log_copies(intake, found)
     if history:
+        _log_trained(history, files, status_counts[:, RowStatus.TRAINED])
         _warn_of_losses(history, found)
         if source.needs_new_rows and intake.kept.sum() <= _held_out_before(history, files, found):
             # The ingest log cannot show changed values under data.id, or changed labels in format 1.
@@ -253,13 +254,23 @@ def _log_copies(intake: IntakeSummary, found: Duplicates) -> None:
         named += ["and more"] * (len(found.overlaps) > NAMED_OVERLAPS)
         rows = counted(copies, "row is a copy, and counts", "rows are copies, and count")
         log.info("%-9s %s once: %s", "copies", rows, "; ".join(named))
-    if totals[RowStatus.TRAINED]:
-        log.info(
-            "%-9s %s rows were trained on before, and are left out", "", f"{totals[RowStatus.TRAINED]:,}"
-        )
     if corrected := totals[RowStatus.CORRECTION]:
         rows = counted(corrected, "trained row has", "trained rows have")
         log.info("%-9s %s another label now, which is learnt", "", rows)
+
+
+def _log_trained(history: Past, files: Sequence[CurrentFile], trained: np.ndarray) -> None:
+    """Says which files have rows that are left out, and why they were read. `trained` counts them by file."""
+    is_older = np.array([file.key in history.entries for file in files], bool)
+    for chosen, text in (
+        (is_older, "read %s again, for rows not yet trained on; left out %s already trained on"),
+        (~is_older, "older rows turn up again in %s; left out %s already trained on"),
+    ):
+        if numbers := np.flatnonzero(chosen & (trained > 0)).tolist():
+            more = f" and {counted(len(numbers) - 1, 'more file')}" * (len(numbers) > 1)
+            log.info(
+                "%-9s " + text, "", files[numbers[0]].place + more, counted(trained[chosen].sum(), "row")
+            )
 
 
 def _held_out_before(history: Past, files: Sequence[CurrentFile], found: Duplicates) -> int:
