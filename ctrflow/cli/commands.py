@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import ctrflow
 from ctrflow.cli import summary
 from ctrflow.environment import is_serving_install
+from ctrflow.wording import counted
 
 if TYPE_CHECKING:
     from ctrflow.config.data import FileFormat
@@ -187,7 +188,9 @@ def predict(
     bundle = Bundle(locate(model).folder, device, is_for_batches=True)
     with replacing(output, files) if output else nullcontext(sys.stdout) as out:
         scored = (replay_files if replay else score_files)(bundle, files, _file_format(form))
-        write_scores(bundle.signature, scored, out)
+        rows = write_scores(bundle.signature, scored, out)
+    if output:
+        log.info("Wrote the scores of %s to %s.", counted(rows, "row"), output)
 
 
 def serve(**flags: object) -> None:

@@ -14,16 +14,18 @@ from ctrflow.data.sources.data_file import DataFile
 from ctrflow.errors import InputError
 
 
-def write_scores(signature: Signature, scored: Iterable[ScoredTable], out: TextIO) -> None:
-    """Writes a header and a line for each scored row, with a column for each output."""
+def write_scores(signature: Signature, scored: Iterable[ScoredTable], out: TextIO) -> int:
+    """Writes a header and a line for each scored row, with a column for each output. Counts the rows."""
     outputs, line = signature.output_names, io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(outputs)
     header = line.getvalue()  # held back, so that a file refused at once prints nothing
+    written = 0
     for rows in scored:
         columns = (scores.astype(str) for scores in signature.by_name(rows.scores).values())
         out.write(header + "\n".join(map(",".join, zip(*columns, strict=True))) + "\n")
-        header = ""
+        header, written = "", written + len(rows.scores)
     out.write(header)
+    return written
 
 
 @contextmanager

@@ -58,7 +58,8 @@ def test_a_file_is_read_as_the_logs_were_unless_it_is_plain(tmp_path):
 def test_the_output_changes_only_when_every_row_is_scored(built, tmp_path):
     rows, out = tmp_path / "rows.csv", tmp_path / "out.csv"
     pyarrow.csv.write_csv(LOG, rows)
-    assert processes.ctrflow("predict", built.bundle, rows, "-o", out).stdout == ""
+    done = processes.ctrflow("predict", built.bundle, rows, "-o", out)
+    assert (done.stdout, done.stderr) == ("", f"Wrote the scores of 30 rows to {out}.\n")
     scores = out.read_text()
     assert len(scores.splitlines()) == 31
 
@@ -95,6 +96,6 @@ def test_a_querys_scores_replace_an_earlier_output(built, tmp_path, monkeypatch)
     Database(f"sqlite:///{tmp_path}/rows.db", monkeypatch).append(LOG)
     (out := tmp_path / "out.csv").write_text("old")
     query = ["${WAREHOUSE_URL}", "--query", "select * from logs"]
-    assert processes.ctrflow("predict", built.bundle, *query, "-o", out).stderr == ""
+    assert processes.ctrflow("predict", built.bundle, *query, "-o", out).stderr.startswith("Wrote the scores")
     scores = np.array(out.read_text().split()[1:], np.float32)
     np.testing.assert_array_equal(scores, ctrflow.load(built.bundle).predict(LOG))
