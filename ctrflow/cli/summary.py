@@ -20,6 +20,13 @@ if TYPE_CHECKING:
     from ctrflow.tasks.training_summary import TrainingSummary
 
 WIDTH, MIN_WRAP = 120, 24  # a line's width without a terminal, and a wrapped column's least width
+GATE_OUTCOMES = {
+    "promoted": "promoted",
+    "waiting": "passed, and waiting for approval",
+    "unchanged": "unchanged",
+    "rejected": "not promoted (rejected)",
+    "inconclusive": "not promoted (inconclusive)",
+}
 
 
 def of_result(result: Result) -> str:
@@ -75,7 +82,7 @@ def _with_folders(lines: list[tuple[str, str]], result: TrainingSummary) -> str:
 
 
 def _gate(result: RunResult) -> Iterator[tuple[str, str]]:
-    yield "Gate", f"{'promoted' if result.promoted else f'not promoted ({result.outcome})'}: {result.reason}"
+    yield "Gate", f"{GATE_OUTCOMES[result.outcome]}: {result.reason}"
     if result.is_judged_again:
         yield "", f"version {result.version} is not new, and was judged before"
     groups = [

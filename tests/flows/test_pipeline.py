@@ -97,6 +97,9 @@ def test_a_models_life(configure, home, monkeypatch, prefect_url):
     again, progress = run(configure(evaluation={"user": "user", "slices": ["city"]}))
     printed = summary.of_run(RunResult.model_validate(again))
     assert f"Per user  AUC {again['metrics']['user_auc']:.4f}" in printed
+    assert "Gate      unchanged: version 2 is already the champion" in printed
+    waiting = RunResult.model_validate(again | {"outcome": "waiting"})
+    assert "Gate      passed, and waiting for approval: " in summary.of_run(waiting)
     assert '"city": 4 in all; weakest of the larger' in printed
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
     assert (again["outcome"], again["challenger"]) == ("unchanged", None)
