@@ -115,19 +115,21 @@ def _quality_lines(result: TrainingSummary) -> Iterator[tuple[str, str]]:
         figures = f"AUC {ranking.auc:.4f}, NDCG {ranking.ndcg:.4f}, MRR {ranking.mrr:.4f}"
         yield "Ranking", f"{figures}, within {ranking.judged_groups:,} values of {quote(ranking.column)}"
     for number, column in enumerate(result.slices):
-        yield "" if number else "Slices", f"{quote(column.column)}: {_weakest(column)}"
+        yield "" if number else "Slices", _weakest(column)
     if result.importance:
         first = (f"{quote(e.column, 30)} {e.logloss_rise:+.2g}" for e in result.importance.columns[:3])
         yield "Relies on", f"{', '.join(first)} (log loss when shuffled)"
 
 
 def _weakest(column: ColumnSlices) -> str:
-    """Says how many slices a column has, and which of the larger slices has the lowest AUC."""
-    judged = [piece for piece in column.slices if piece.auc is not None]
-    notes = [f"{len(column.slices)} in all"]
-    if large := [piece for piece in judged if min(piece.clicks, piece.rows - piece.clicks) >= MIN_CLASS_ROWS]:
-        low = min(large, key=lambda piece: piece.auc or 0)
-        notes.append(f"weakest of the larger: {low.label}, AUC {low.auc:.4f} on {low.rows:,} rows")
-    if len(judged) < len(column.slices):
-        notes.append(f"{len(column.slices) - len(judged)} of one class, with no AUC")
-    return "; ".join(notes)
+    """Says how many slices a column has, and which has the lowest AUC of those that are large enough."""
+    text = f"{quote(column.column)} has {counted(len(column.slices), 'slice')}"
+    large = [
+        p for p in column.slices if p.auc is not None and min(p.clicks, p.rows - p.clicks) >= MIN_CLASS_ROWS
+    ]
+    if not large:
+        return f"{text}, with too few clicks or non-clicks to compare"
+    low = min(large, key=lambda piece: piece.auc or 0)
+    text += f". The weakest is {low.label}, with AUC {low.auc:.4f} on {low.rows:,} rows"
+    small = len(column.slices) - len(large)
+    return text + f". {counted(small, 'has', 'have')} too few clicks or non-clicks to compare" * bool(small)

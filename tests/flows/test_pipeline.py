@@ -100,7 +100,7 @@ def test_a_models_life(configure, home, monkeypatch, prefect_url):
     assert "Gate      unchanged: version 2 is already the champion" in printed
     waiting = RunResult.model_validate(again | {"outcome": "waiting"})
     assert "Gate      passed, and waiting for approval: " in summary.of_run(waiting)
-    assert '"city": 4 in all; weakest of the larger' in printed
+    assert '"city" has 4 slices. The weakest is ' in printed
     assert (again["version"], again["promoted"], again["bundle"]) == (2, False, str(second.bundle))
     assert (again["outcome"], again["challenger"]) == ("unchanged", None)
     assert (again["judged_before"], third.judged_before) == (True, False)
