@@ -19,7 +19,7 @@ def describe(plan: Plan) -> str:
         lines.append("Processes share a GPU, so they exchange through the host, which is slow.")
     tables = [
         (
-            quote(t.name)[1:-1],
+            ", ".join(quote(name)[1:-1] for name in (t.name, *t.shared_with)),
             f"{t.rows:,}",
             str(t.dim),
             f"{t.ids_per_row:,.1f}",
@@ -28,10 +28,12 @@ def describe(plan: Plan) -> str:
         )
         for t in plan.tables
     ]
-    lines += _columns(("table", "rows", "dim", "ids a row", "with state", "place"), tables)
+    lines += _columns(("table", "rows", "dim", "ids a row", "memory", "place"), tables)
+    if tables:
+        lines.append("A table's memory includes its optimiser's state and any average of its weights.")
     if len({table.name for table in plan.tables}) < len(plan.tables):
         lines.append("A column has a table for each of its uses. One of dim 1 holds a linear term's weights.")
-    sent = ("sends: ids", "vectors", "sums") if count > 1 else ()
+    sent = ("sends: ids", "vectors", "gradients") if count > 1 else ()
     processes = [
         (
             str(number),
@@ -45,6 +47,7 @@ def describe(plan: Plan) -> str:
     if sent:
         total = sum(process.sent_ids + process.sent_vectors + process.sent_sums for process in plan.processes)
         lines.append(f"A step exchanges {size_text(total)} in all, with vectors in {plan.wire}.")
+        lines.append("The gradients are those of the dense layers and the replicated tables.")
     if plan.pools:
         slots, rows = sum(p.slots for p in plan.pools), sum(t.rows for t in plan.tables if t.place == "host")
         lines.append(

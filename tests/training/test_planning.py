@@ -171,3 +171,14 @@ def test_the_command_prints_a_plan_for_other_hardware(tmp_path, capsys, monkeypa
     assert main([*command, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["tables"][0]["place"] == "host"
     assert main([*command, "--gpus", "3", "--machines", "2"]) == 2
+
+
+def test_the_command_names_every_feature_of_a_shared_table(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    write_log(tmp_path, click_log(1000))
+    features = {"automatic": False, "categorical": {"user": {}, "city": {"vocabulary": "user"}}}
+    (path := tmp_path / "ads.yaml").write_text(json.dumps(pipeline(features=features)))
+    assert main(["plan", str(path), "--gpus", "2", "--gpu-memory", "80", "--processes", "2"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"ids a row +memory +place\nuser, city +\d", text)
+    assert re.search(r"sends: ids +vectors +gradients\n", text)

@@ -180,7 +180,8 @@ def _refusal(demand: Demand, config: TrainConfig, shortages: list[str]) -> Input
     for table in sorted(demand.tables, key=lambda table: -table.size):
         largest.setdefault(table.name, table)  # list a column's embeddings, and not also its linear term
     listed = ", ".join(
-        f"{quote(t.name)} ({t.rows:,} rows of {t.dim}: {size_text(4 * t.rows * t.dim)})"
+        f"{' with '.join(map(quote, (t.name, *t.shared_with)))} "
+        f"({t.rows:,} rows of {t.dim}: {size_text(4 * t.rows * t.dim)})"
         for t in list(largest.values())[:3]
     )
     weights = sum(4 * table.rows * table.dim for table in demand.tables)

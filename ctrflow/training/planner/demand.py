@@ -73,6 +73,7 @@ def measure_demand(spec: TrainingSpec, config: TrainConfig) -> Demand:
     tables = [
         TablePlan(
             name=features.sparse[table.features[0]].name,
+            shared_with=tuple(features.sparse[n].name for n in table.features[1:]),
             rows=shape.rows,
             dim=shape.dim,
             pooling="mean" if shape.pooling == "mean" else "sum",

@@ -24,6 +24,7 @@ class TablePlan(Record):
     """One embedding table's size, use and place."""
 
     name: str  # the name of the first feature that reads the table
+    shared_with: tuple[str, ...] = ()  # the names of the other features that read it
     rows: int
     dim: int
     pooling: Pooling
