@@ -1,6 +1,6 @@
 """How numbers are worded in messages."""
 
-from ctrflow.serving.live.ingest import Ingested
+from ctrflow.serving.live.ingest import IngestResult
 from ctrflow.wording import counted
 
 
@@ -10,5 +10,5 @@ def test_a_number_agrees_with_its_words():
 
 
 def test_ingest_counts_one_of_each_in_the_singular():
-    fed = Ingested(name="ads", files=1, rows=1, clicks=1, bad_rows=1, unfinished_files=0)
+    fed = IngestResult(name="ads", files=1, rows=1, clicks=1, bad_rows=1, unfinished_files=0)
     assert str(fed) == "Fed 1 row and 1 click from 1 file to the store of ads. 1 bad row was set aside."

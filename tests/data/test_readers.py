@@ -397,7 +397,7 @@ SHORT = b"price,id\n1.5,007\n,b\n"
         (b"price,id,id\n1,a,b\n", 'more than one column named "id"'),
         (b"price,id" + b",x" * 30_000 + b"\n", "30,002 columns, and the limit is 20,000"),
         (SHORT + b"ID,price\nb,3\n", "row 3: this is the header again, in another order"),
-        (SHORT + b"3\n", 'row 3: "3" has 1 cells, but there are 2 columns'),
+        (SHORT + b"3\n", 'row 3: "3" has 1 cell, but there are 2 columns'),
         (SHORT + b"\n3,a,b\n", "row 4"),
         (SHORT + b'3,"open\n', "row 3: a quote is not closed"),
         (SHORT + b'3,"open\n4,"swallowed\n5,c\n', "row 3: a quote is not closed"),
