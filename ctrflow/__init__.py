@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ctrflow.tasks.results import IdleResult, RunResult
 
 __all__ = ["CtrflowError", "InputError", "compare", "fit", "load", "retrain", "run"]
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 redirect_library_caches()
 
