@@ -12,7 +12,12 @@ def moment(time: datetime) -> str:
 
 
 def period(start: datetime, end: datetime) -> str:
-    """Writes "from START to END" for two UTC times, and names a day that they share once."""
+    """Writes "from START to END" for two UTC times, and names a day that they share once.
+
+    For times in the same minute, it writes "at START".
+    """
+    if moment(start) == moment(end):
+        return f"at {moment(start)}"
     last = f"{end:%H:%M} UTC" if start.date() == end.date() else moment(end)
     return f"from {start:%Y-%m-%d %H:%M} to {last}"
 
