@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import tritonclient.grpc
@@ -218,3 +219,9 @@ def test_a_stale_feed_needs_attention_until_an_event_comes(news):
         for count, example in enumerate(events["application/json"]["examples"].values()):
             assert call(f"{server.url}/events", example["value"])[:2] == (200, {"accepted": count})
         wait_for(lambda: "Nothing needs attention" in text_of(server.url), 20)
+
+
+@pytest.mark.slow
+def test_a_bundle_that_has_not_recorded_its_newest_time_is_not_said_to_lack_times():
+    with serving(Path(__file__).parents[1] / "stored/bundle-3") as server:
+        assert "Trained through Not recorded" in text_of(server.url)

@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ctrflow import __version__
 from ctrflow.bundle.format.manifest import Manifest
+from ctrflow.data.splitting.stage import SplitSummary
 from ctrflow.serving.observability.traffic import Counts, Traffic, milliseconds
 from ctrflow.serving.status import plots
 from ctrflow.serving.status.attention import find_items
@@ -39,20 +40,22 @@ _templates.filters |= {
 
 
 @lru_cache(1)
-def _trained_through(bundle: Path) -> datetime | float | None:
-    return Manifest.read(bundle).data.trained_through
+def _training_data(bundle: Path) -> SplitSummary:
+    return Manifest.read(bundle).data
 
 
 def render_page(facts: Facts, links: Links, span_name: str, intervals: Mapping[int, Counts]) -> str:
     """Returns the page as HTML. `intervals` has the counts of the span `span_name`, by their starts."""
     span = SPANS[span_name]
     start = datetime.fromtimestamp(span.start(facts.now.timestamp()), UTC)
+    data = _training_data(facts.serving.champion.folder) if facts.serving else None
     return _templates.get_template("status.html").render(
         facts=facts,
         registered=facts.registered,
         links=links,
         items=find_items(facts, links),
-        trained_through=facts.serving and _trained_through(facts.serving.champion.folder),
+        trained_through=data and data.trained_through,
+        has_times=bool(data and data.time),
         spans=SPANS,
         span_name=span_name,
         traffic=Traffic.of(Counts.total(intervals.values()), start, facts.now),
