@@ -4,8 +4,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from ctrflow.serving.live.ingest import IngestResult
 from ctrflow.tasks.monitor_result import MonitorResult
-from ctrflow.wording import percent, period
+from ctrflow.wording import counted, percent, period
 from tests.serving.status_scene import ab_test
 
 
@@ -27,3 +28,13 @@ def test_a_period_within_a_minute_is_a_moment():
     start = datetime(2024, 1, 31, 18, 5, tzinfo=UTC)
     assert period(start, start + timedelta(seconds=59)) == "at 2024-01-31 18:05 UTC"
     assert period(start, start + timedelta(seconds=60)) == "from 2024-01-31 18:05 to 18:06 UTC"
+
+
+def test_a_number_agrees_with_its_words():
+    assert [counted(n, "file") for n in (0, 1, 1200)] == ["0 files", "1 file", "1,200 files"]
+    assert [counted(n, "row is", "rows are") for n in (1, 2)] == ["1 row is", "2 rows are"]
+
+
+def test_ingest_counts_one_of_each_in_the_singular():
+    fed = IngestResult(name="ads", files=1, rows=1, clicks=1, bad_rows=1, unfinished_files=0)
+    assert str(fed) == "Fed 1 row and 1 click from 1 file to the store of ads. 1 bad row was set aside."

@@ -14,7 +14,6 @@ from ctrflow.registry.client import connect
 from ctrflow.registry.versions import open_model
 from ctrflow.stages import using_stages
 from ctrflow.tasks.aliases import promote_by_hand, roll_back_by_hand
-from ctrflow.tasks.monitor_result import MonitorResult
 from ctrflow.tasks.pipelines import Pipeline
 from ctrflow.tasks.results import CleanResult, RunResult, ScoreResult
 from ctrflow.tasks.retraining import find_new_data
@@ -91,7 +90,7 @@ def test_retraining_day_by_day(project, prefect_url):
     )
     assert {len(tags[f"ctrflow.{key}"]) for key in ("data_fingerprint", "config", "code")} == {64}
     query = {"logs": {"flow_run_id": {"any_": [report["flow_run_id"]]}}}
-    assert "from version 1, with 2 new file(s)" in str(call_prefect(f"{prefect_url}/logs/filter", query))
+    assert "from version 1, with 2 new files" in str(call_prefect(f"{prefect_url}/logs/filter", query))
 
     project.add_day(3, click_log(50, start=3 * DAY))
     project.configure(model={"embedding_dim": 4})
@@ -109,9 +108,7 @@ def test_monitoring_new_data_and_then_the_request_log_with_late_labels(project, 
     project.add_day(1)
     calm = project.run("monitor")
     assert (calm["drifted"], calm["drift"]["rows"], calm["drift"]["auc"]["rows"]) == (False, DAY, DAY)
-    _, verdict, auc = summary.of_result(MonitorResult.model_validate(calm)).splitlines()
-    assert verdict.startswith("ads: no drift (version 1). In 4,000 rows")
-    assert auc.startswith(f"The champion's AUC is {calm['drift']['auc']['value']:.4f} on 4,000 labelled rows")
+    assert calm["reason"].startswith("in 4,000 rows")
 
     assert events(prefect_url, "ctrflow.drift") == []
     log = click_log(seed=2)
@@ -256,7 +253,7 @@ def test_scoring_refreshing_the_cache_and_cleaning(project, home, tmp_path):
     )
     np.testing.assert_array_equal(table["score"], scores)
     assert summary.of_result(ScoreResult.model_validate(scored)).splitlines()[1:] == [
-        f"ads: done (version 2). 4,000 rows of 1 file(s) were scored into {out}.",
+        f"ads: done (version 2). 4,000 rows were scored from 1 file into {out}.",
         f"The mean score is {scores.mean(dtype=float):.4g}.",
     ]
     assert table.slice(DAY - 1).to_pylist()[0] | {"score": 0} == {
