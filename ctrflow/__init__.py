@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from ctrflow.bundle.model import Model
-    from ctrflow.experiments.comparison import Comparison
+    from ctrflow.experiments.comparison_table import Comparison
     from ctrflow.experiments.experiment import Experiment
     from ctrflow.tasks.results import IdleResult, RunResult
 
@@ -47,7 +47,7 @@ def fit(
         return fit_model(config, data)
 
 
-def compare(config: Mapping[str, Any] | str | PathLike[str] | None = None, /, **models: Any) -> Comparison:
+def compare(config: Mapping[str, Any] | str | PathLike[str] | None = None, **models: Any) -> Comparison:
     """Scores several models on the same test rows, and compares each with the first, as the gate would.
 
     Test rows that any of the models was trained or validated on are left out.
@@ -57,7 +57,7 @@ def compare(config: Mapping[str, Any] | str | PathLike[str] | None = None, /, **
         **models: The models, by the names to show. Each is a result of `fit` or `run`, anything that `load`
             takes or returns, or an array of probabilities with one for each of the `test_rows()`.
     """
-    from ctrflow.experiments.comparing import compare_models
+    from ctrflow.experiments.compare import compare_models
 
     return compare_models(config, models)
 

@@ -23,7 +23,7 @@ from ctrflow.tasks.reporting import limit_mlflow_retries, not_fatal
 from ctrflow.wording import moment
 
 
-class Standing(NamedTuple):
+class ComparedModel(NamedTuple):
     """What the registry says of a model's aliases at one moment."""
 
     champion: int | None
@@ -32,7 +32,7 @@ class Standing(NamedTuple):
     moves: list[Move]
 
     @classmethod
-    def of(cls, model: ModelReader) -> "Standing":
+    def of(cls, model: ModelReader) -> "ComparedModel":
         """Reads the model's aliases and their history."""
         waiting = [version.version for version in model.versions() if version.approvable]
         return cls(model.alias(), model.alias(CHALLENGER), waiting, model.moves())
@@ -51,12 +51,12 @@ def update_champion_card(name: str) -> None:
             _replace_card(name, shown := standing)
 
 
-def _read(name: str) -> Standing:
+def _read(name: str) -> ComparedModel:
     with read_model(name) as model:
-        return Standing.of(model)
+        return ComparedModel.of(model)
 
 
-def _replace_card(name: str, standing: Standing) -> None:
+def _replace_card(name: str, standing: ComparedModel) -> None:
     """Deletes the card and creates another. Otherwise the dashboard would show the first card's date."""
     key, champion = artifact_key(CHAMPION_CARD, name), standing.champion
     description = f"Version {champion} is the champion now" if champion else "There is no champion yet"
@@ -69,7 +69,7 @@ def _replace_card(name: str, standing: Standing) -> None:
         client.request("POST", "/artifacts/", json=card.model_dump(mode="json", exclude_unset=True))
 
 
-def _markdown(name: str, standing: Standing) -> str:
+def _markdown(name: str, standing: ComparedModel) -> str:
     champion = f"version {standing.champion} is the champion" if standing.champion else "no champion yet"
     checked = f"ctrflow last read this from the registry at {moment(datetime.now(UTC))}."
     lines = [f"# {as_text(name)}: {champion}", "", checked, ""]

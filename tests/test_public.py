@@ -18,7 +18,7 @@ from ctrflow.cli.arguments import build_parser
 from ctrflow.config.model import ARCHITECTURES, HUGECTR, all_options
 from ctrflow.config.schema import Config
 from ctrflow.config.values import Duration
-from ctrflow.experiments.comparison import Comparison
+from ctrflow.experiments.comparison_table import Comparison
 from ctrflow.experiments.experiment import Experiment
 from ctrflow.flows.catalogue import FLOWS
 from ctrflow.registry.versions import Version

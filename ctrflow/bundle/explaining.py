@@ -8,6 +8,7 @@ taken backwards, which makes the shares exact where columns interact only in pai
 The orders are seeded and are the same for all rows, so a row's shares do not depend on the other rows.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ctrflow.wording import unused_name
 
 BASELINE = "baseline"
 ORDERS, MAX_ORDERS = 32, 10_000
+MAX_BACKGROUND = 1000
 BATCH_ROWS = 1 << 14  # about how many mixed rows are scored at a time
 
 
@@ -33,13 +35,13 @@ def explain_rows(bundle: Bundle, rows: Any, output: str, background: Any, orders
     groups = bundle.features.column_groups
     table, rng = _features_of(bundle, rows), np.random.default_rng(0)
     others = _all_missing(bundle) if background is None else _features_of(bundle, background)
-    if not len(others):
-        raise InputError("The background has no rows.")
-    pairs = (orders + 1) // 2
+    if not 1 <= len(others) <= MAX_BACKGROUND:
+        raise InputError(f"The background has {len(others):,} rows. Give from 1 to {MAX_BACKGROUND:,}.")
+    pairs = len(others) * math.ceil(orders / 2 / len(others))  # each background row gets as many orders
     forwards = rng.permuted(np.tile(np.arange(len(groups)), (pairs, 1)), axis=1)
     # places[order, column] is the step at which the column gets the explained row's value.
     places = np.concatenate([forwards, len(groups) - 1 - forwards])
-    others = others.take(np.tile(np.resize(rng.permutation(len(others)), pairs), 2))  # one for each order
+    others = others.take(np.arange(2 * pairs) % len(others))  # one for each order
     is_own = places[:, None, :] < np.arange(len(groups) + 1)[:, None]  # [orders, steps, columns]
 
     def scores_along_orders(some: pa.Table) -> np.ndarray:

@@ -65,8 +65,8 @@ class Model:
         Args:
             rows: Raw rows, as in `predict`.
             output: The name of the score to explain, as in `predict_all`.
-            background: Raw rows to compare with, such as a sample of the log. By default, each row is
-                compared with one in which every value is missing.
+            background: Up to 1,000 raw rows to compare with, such as a sample of the log. Each takes at
+                least two orders. By default, each row is compared with one in which every value is missing.
             orders: How many random orders of the columns are averaged. More give steadier shares, and each
                 costs as much as scoring the rows once for each column.
         """

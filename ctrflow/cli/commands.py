@@ -46,9 +46,9 @@ def run(config: Path, as_json: bool) -> None:
 def fit(config: Path, as_json: bool, output: Path) -> None:
     """Train a model and save it in a folder, without Prefect, the registry or the gate."""
     from ctrflow.experiments.fitting import fit_model
-    from ctrflow.experiments.saving import refuse_other_files
+    from ctrflow.experiments.saving import require_free
 
-    refuse_other_files(output)
+    require_free(output)
     experiment = fit_model(config)
     result = experiment.summary.model_copy(update={"bundle": experiment.save(output)})
     print(result.model_dump_json() if as_json else summary.of_fit(result))

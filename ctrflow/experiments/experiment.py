@@ -1,6 +1,7 @@
 """The result of `ctrflow.fit`."""
 
 import copy
+import logging
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 
 from ctrflow.bundle.model import Model
 from ctrflow.bundle.scoring import Bundle
-from ctrflow.data.frames import as_frame
+from ctrflow.data.frames import as_frame, column_names, is_frame
+from ctrflow.data.values.columns import fold
+from ctrflow.errors import quote
 from ctrflow.evaluation.reports.evaluation import FullMetrics
 from ctrflow.evaluation.scores import SplitScorer
 from ctrflow.experiments.display import html_plots, html_table
@@ -19,6 +22,8 @@ from ctrflow.experiments.split_rows import SplitRows
 from ctrflow.stages import using_stages
 from ctrflow.tasks.training_summary import TrainingSummary
 from ctrflow.wording import titled
+
+log = logging.getLogger(__name__)
 
 
 class Experiment(Model):
@@ -47,16 +52,34 @@ class Experiment(Model):
         """A copy of the whole config, with the roles that were guessed. Edit it, and give it to `fit`."""
         return copy.deepcopy(self._recipe.fields)
 
+    def predict(self, rows: Any) -> np.ndarray:
+        """Scores rows as `Model.predict` does, but warns if live features lack a frame's times."""
+        time = self._bundle.signature.time
+        if (
+            self._bundle.live
+            and time
+            and is_frame(rows)
+            and fold(time.name) not in map(fold, column_names(rows))
+        ):
+            log.warning(
+                "Warning: these rows have no %s, so they are scored as of now. If they come from the log, "
+                "their live features then count their own labels.",
+                quote(time.name),
+            )
+        return super().predict(rows)
+
     def test_rows(self, *, live: bool = False) -> Any:
         """Returns the test rows, in the order in which `compare` takes outside scores.
 
         The frame has the columns that the config uses, with ids as text and labels as 0 or 1.
+        A column with `serve_as` has that value, so that another model knows no more than this one.
         It is a pandas frame if `data` was one, and otherwise a Polars frame.
 
         Args:
             live: Whether to add the live features, as each row had them at its own time.
         """
-        return as_frame(self.split.raw_table("test", live), self._recipe.is_from_pandas)
+        rows = self.split.raw_table("test", live, self._bundle.features.constants)
+        return as_frame(rows, self._recipe.is_from_pandas)
 
     def validation_rows(self, *, live: bool = False) -> Any:
         """Returns the rows on which training chose when to stop, in the form of `test_rows`."""
@@ -77,7 +100,7 @@ class Experiment(Model):
         """Writes the model's bundle and the `config.yaml` that trains it again. Returns the folder.
 
         `load`, `ctrflow predict` and `ctrflow serve` take that folder. It must be new or empty, unless it
-        holds this very model.
+        holds this very model and config.
         """
         with using_stages():
             self.split.summary()

@@ -22,29 +22,32 @@ from ctrflow.data.readers.frames import is_pandas
 from ctrflow.data.sources.config_paths import with_absolute_paths
 from ctrflow.environment import home
 from ctrflow.errors import InputError, quote
-from ctrflow.stages import file_digest, run_stage
+from ctrflow.stages import file_digest, publish
+from ctrflow.training.custom.importing import own_sources
 
 log = logging.getLogger(__name__)
 
-DEFAULT_NAME = "model"
-FRAME_FILE, PANDAS_FILE = "data-frame.parquet", "pandas-data-frame.parquet"  # the copies of frames
-_ROLES = (*get_args(RoleName), "live")
+DEFAULT_NAME = "experiment"
+FRAME_FILE = "data-frame.parquet"
+_OF_PANDAS = "-pandas"  # ends the name of the folder that holds a pandas frame
+_LIVE_KINDS = ("counters", "histories")
 
 ConfigLike = Mapping[str, Any] | str | PathLike[str]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides an experiment."""
+    """An experiment's whole config, and the code that it names."""
 
     fields: dict[str, Any]  # the config as plain data, in which every local path is absolute
     config: Config  # the same, checked
     base: Path  # the folder in which a custom model's code is found
+    sources: dict[Path, bytes]  # that code as it was before training, by each file's path within `base`
 
     @property
     def is_from_pandas(self) -> bool:
         """Whether the logs were given as a pandas frame, here or to the experiment whose config this is."""
-        return Path(self.config.data.path or "").name == PANDAS_FILE
+        return (self.config.data.path or "").endswith(f"{_OF_PANDAS}/{FRAME_FILE}")
 
 
 def make_recipe(config: ConfigLike, data: Any = None) -> Recipe:
@@ -55,8 +58,8 @@ def make_recipe(config: ConfigLike, data: Any = None) -> Recipe:
         fields, base, source = read_fields(Path(config)), Path(config).absolute().parent, fspath(config)
     else:
         raise InputError(
-            f"The config is a dict or the path of a YAML file, not a {type(config).__name__}.",
-            'Write it as in fit({"data": {"label": "clicked"}}, data=frame).',
+            f"The config has the type {type(config).__name__}.",
+            'Give the path of a YAML file, or a dict as in fit({"data": {"label": "clicked"}}, data=frame).',
         )
     fields = with_absolute_paths({"name": DEFAULT_NAME, **fields}, base)
     if data is not None and isinstance(section := fields.get("data") or {}, dict):
@@ -64,9 +67,23 @@ def make_recipe(config: ConfigLike, data: Any = None) -> Recipe:
         kept = {key: value for key, value in section.items() if key not in replaced}
         fields = with_absolute_paths(fields | {"data": {"path": _path_of(data), **kept}}, Path.cwd())
     features = fields.get("features") or {}
-    if isinstance(features, dict) and not any(map(features.get, _ROLES)):
+    if isinstance(features, dict) and not _lists_features(features):
         fields = _with_drafted_roles(fields, source)
-    return Recipe(fields, check_config(fields, source), base)
+    checked = check_config(fields, source)
+    files = own_sources(checked.model.type, base) if checked.model.is_custom else []
+    return Recipe(fields, checked, base, {file.relative_to(base): file.read_bytes() for file in files})
+
+
+def _lists_features(features: dict[str, Any]) -> bool:
+    live = features.get("live")
+    has_live = isinstance(live, dict) and any(map(live.get, _LIVE_KINDS))
+    return has_live or any(map(features.get, get_args(RoleName)))
+
+
+def _merged(guessed: Any, written: Any) -> Any:
+    if not (isinstance(guessed, dict) and isinstance(written, dict)):
+        return written
+    return guessed | {key: _merged(guessed.get(key), value) for key, value in written.items()}
 
 
 def _plain(value: Any) -> Any:
@@ -80,22 +97,27 @@ def _plain(value: Any) -> Any:
 
 
 def _path_of(data: Any) -> str:
-    """Returns the path of the data. A frame is first stored as a stage, so that it is read as any file is."""
+    """Returns the path of the data. A frame is first written to a file, so that it is read as any file is.
+
+    Saved configs name that file, and nothing could make it again, so it lies outside the stages.
+    """
     if isinstance(data, str | PathLike):
         return str(fspath(data))
     if not is_frame(data):
         raise InputError(
-            f"The data is a pandas, Polars or Arrow frame, or one path, not a {type(data).__name__}.",
-            "Collect a lazy frame first, and name several files by their folder or by a glob.",
+            f"The data has the type {type(data).__name__}.",
+            "Give a pandas, Polars or Arrow frame that is not lazy, or the path of a file, folder or glob.",
         )
-    name = PANDAS_FILE if is_pandas(data) else FRAME_FILE
     with tempfile.TemporaryDirectory(prefix=".upload-", dir=home()) as scratch:
-        pq.write_table(as_table(data), file := Path(scratch, name))
+        pq.write_table(as_table(data), file := Path(scratch, FRAME_FILE))
 
         def build(folder: Path) -> None:
-            file.rename(folder / name)
+            file.rename(folder / FRAME_FILE)
 
-        return str(run_stage("frame", [name, file_digest(file)], build) / name)
+        publish(
+            folder := home() / "frames" / f"{file_digest(file)[:16]}{_OF_PANDAS * is_pandas(data)}", build
+        )
+        return str(folder / FRAME_FILE)
 
 
 def _with_drafted_roles(fields: dict[str, Any], source: str) -> dict[str, Any]:
@@ -126,12 +148,10 @@ def _with_drafted_roles(fields: dict[str, Any], source: str) -> dict[str, Any]:
         value, comment = draft.data.get(key, (None, ""))
         if comment and key not in written:
             log.warning("Warning: data.%s was set to %s (%s).", key, quote(value), comment)
-    merged = draft.fields()
-    for key, value in fields.items():
-        is_section = isinstance(value, dict | None) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | (value or {}) if is_section else value
-    for role in (role for role in _ROLES if merged["features"].get(role)):
-        own = merged["features"][role]
-        names = [key for key in ("counters", "histories") if key in own] if role == "live" else list(own)
-        log.info("%-9s %s: %s", "roles", role, ", ".join(names))
+    merged: dict[str, Any] = _merged(draft.fields(), {k: v for k, v in fields.items() if v is not None})
+    features = merged["features"]
+    for role in filter(features.get, get_args(RoleName)):
+        log.info("%-9s %s: %s", "roles", role, ", ".join(features[role]))
+    if isinstance(live := features.get("live"), dict):
+        log.info("%-9s live: %s", "roles", ", ".join(filter(live.get, _LIVE_KINDS)))
     return merged

@@ -1,5 +1,6 @@
 """The split that an experiment was trained and tested on, and its rows in the form that a user can take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ctrflow.data.splitting.stage import SplitSummary, read_part
 from ctrflow.data.types import type_of
 from ctrflow.data.values.columns import Column
 from ctrflow.errors import InputError
+from ctrflow.features.state import Constant, with_constants
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,11 @@ class SplitRows:
             )
         return SplitSummary.read(self.folder)
 
-    def raw_table(self, part: Part, with_live: bool) -> pa.Table:
-        """Returns the rows of one part, under the columns' own names, as a client would send them."""
+    def raw_table(self, part: Part, with_live: bool, constants: Sequence[Constant] = ()) -> pa.Table:
+        """Returns the rows of one part, under the columns' own names, as a client would send them.
+
+        `constants` replace the logged values of their columns.
+        """
         data, columns = self.summary(), dict[str, Column]()
         for column in sorted(data.columns, key=_display_order):
             if not column.holds_details and (with_live or not column.live):
@@ -40,6 +45,7 @@ class SplitRows:
         rows = pa.concat_tables(
             read_part(self.folder, part, keys={column.key for column in columns.values()})
         )
+        rows = with_constants(rows, constants)
         is_counter = not is_date(data.tested_until or 0)
 
         def raw(column: Column) -> pa.ChunkedArray:
@@ -50,5 +56,5 @@ class SplitRows:
 
 
 def _display_order(column: Column) -> tuple[bool, ...]:
-    """The time comes first, and the labels last. Of a name's two roles, a group's is the later."""
+    """Puts the time first and the labels last. A feature comes before a group of the same name."""
     return column.role != "time", column.role == "label", bool(column.live), column.role == "group"

@@ -12,8 +12,8 @@ PACKAGES = ("ctrflow", "ctrflow.kernels", "ctrflow.cache")
 RESULTS = (
     "ctrflow.bundle.model:Model",
     "ctrflow.experiments.experiment:Experiment",
-    "ctrflow.experiments.comparison:Comparison",
-    "ctrflow.experiments.comparison:Standing",
+    "ctrflow.experiments.comparison_table:Comparison",
+    "ctrflow.experiments.comparison_table:ComparedModel",
 )
 
 

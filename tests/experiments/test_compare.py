@@ -1,6 +1,8 @@
 """`ctrflow.compare`."""
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from scipy.special import expit
 from sklearn.metrics import log_loss, roc_auc_score
@@ -8,6 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 import ctrflow
 from ctrflow import InputError
 from ctrflow.config.promotion import PromotionConfig
+from ctrflow.config.schema import EvaluationConfig
 from ctrflow.evaluation.gate.judge import judge
 from ctrflow.evaluation.metrics.auc_difference import auc_difference
 from ctrflow.evaluation.metrics.resampling import BLOCKS
@@ -53,6 +56,8 @@ def test_results_folders_versions_and_outside_scores_stand_in_one_table(shop, tm
     )
     verdicts = [standing.verdict for standing in found.tasks["clicked"].values()]
     assert verdicts == [*["same"] * 4, "better", "worse", "too close to tell"]
+    shuffled = pd.Series(shop.plain.test_scores()).sort_values()
+    assert ctrflow.compare(a=shop.plain, shuffled=shuffled)["shuffled"].verdict == "same"
     assert list(found.tasks["bought"]) == ["a", "saved", "loaded", "version"]
     assert found.tasks["bought"]["a"].auc == pytest.approx(shop.plain.summary.tasks["bought"].auc)
     assert found["good"].logloss == pytest.approx(log_loss(labels, good))
@@ -63,24 +68,55 @@ def test_results_folders_versions_and_outside_scores_stand_in_one_table(shop, tm
     assert "&lt;b&gt;" in ctrflow.compare(**{"<b>": shop.plain})._repr_html_()
 
 
+def test_a_variant_with_changed_and_added_columns_is_scored_on_its_own_values(shop):
+    frame = shop.frame.with_columns(
+        price=-100 * pl.col("price"), item="x" + pl.col("item"), top=pl.col("position") < 3
+    )
+    config = QUICK | {"data": {"label": "clicked", "time": "timestamp"}}
+    variant = ctrflow.fit(config | {"features": {"dense": ["price"], "categorical": ["item", "top"]}}, frame)
+    assert ctrflow.compare(a=shop.plain, b=variant)["b"].logloss == pytest.approx(variant.metrics.logloss)
+
+    reordered = config | {
+        "data": config["data"] | {"path": frame.sort("item")},
+        "features": {"dense": ["price"]},
+    }
+    with pytest.raises(InputError, match="same rows in the same order"):
+        ctrflow.compare(reordered, b=variant)
+
+
+def test_rankings_within_a_key_of_live_features_are_not_judged(shop):
+    """Each click raises the scores of its user's later rows, which lowers the AUC within users."""
+    config, split = shop.full.config | {"evaluation": {"user": "user"}}, shop.full.split
+    found = ctrflow.compare(config, old=shop.plain, new=shop.full)
+    assert (found["new"].group_auc, 'no AUC within "user"' in repr(found)) == (None, True)
+    assert ctrflow.compare(config, old=shop.plain)["old"].group_auc > 0.5
+    by_user = EvaluationConfig(user="user")
+    verdict = judge(
+        shop.full.folder, shop.plain.folder, split.source, split.folder, PromotionConfig(), by_user
+    )
+    assert {check.name: check.status for check in verdict.checks}["ranking"] == "skipped"
+
+
 def test_rows_that_a_model_has_learnt_are_left_out(shop):
     config = QUICK | {"features": {"dense": ["price"]}}
     config["data"] = {"label": "clicked", "time": "timestamp", "split": {"validation": 0.1, "test": 0.5}}
     early = ctrflow.fit(config, data=shop.frame, progress=False)
-    found = ctrflow.compare(early=early, late=shop.plain, outside=early.test_scores())
+    found = ctrflow.compare(early=early, late=shop.plain.folder, outside=early.test_scores())
     assert found.rows == shop.plain.summary.rows.test < early.summary.rows.test
     assert (found["late"].auc, found["outside"].verdict) == (pytest.approx(shop.plain.metrics.auc), "same")
-    assert 'since "late" may have learnt them' in repr(found)
+    assert 'which "late" may have learnt' in repr(found)
 
     older = {**early.config, "data": {**early.config["data"], "path": shop.frame[:6000]}}
-    with pytest.raises(InputError, match='"late" was trained or validated on these test rows'):
+    with pytest.raises(InputError, match='"late" was fitted on other data'):
         ctrflow.compare(older, late=shop.plain)
+    with pytest.raises(InputError, match='"late" was trained or validated on these test rows'):
+        ctrflow.compare(config=older, late=shop.plain.folder)
     older["data"] |= {"label": "bought"}
     with pytest.raises(InputError, match='"late" predicts "clicked", but these rows have "bought"'):
         ctrflow.compare(older, late=shop.plain)
     older["data"] |= {"label": "clicked", "path": shop.frame.drop("category")}
     with pytest.raises(InputError, match=r'"late" cannot score these rows.*has no column "category"'):
-        ctrflow.compare(older, late=shop.plain)
+        ctrflow.compare(older, late=shop.plain.folder)
 
 
 @pytest.mark.parametrize(

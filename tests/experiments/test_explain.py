@@ -38,7 +38,7 @@ def test_the_shares_are_the_shapley_values_that_predict_gives(built):
 
 def test_a_column_that_equals_the_backgrounds_has_no_share(shop):
     rows = shop.frame[:20].with_columns(price=10.0)
-    background = shop.frame[100:108].with_columns(price=10.0)
+    background = shop.frame[100:160].with_columns(price=10.0)
     shares = shop.plain.explain(rows, background=background)
     assert (shares["price"].abs().max() < 1e-6, shares["item"].abs().max() > 0.01) == (True, True)
     np.testing.assert_allclose(shares["baseline"], shop.plain.predict(background).mean(), atol=1e-6)
@@ -63,7 +63,7 @@ def test_a_rows_shares_depend_neither_on_the_other_rows_nor_on_their_form(shop):
     [
         ({"output": "score_buy"}, 'Did you mean "score_bought"'),
         ({"orders": 0}, "from 1 to"),
-        ({"background": []}, "no rows"),
+        ({"background": []}, "has 0 rows"),
     ],
 )
 def test_bad_options_are_refused(shop, options, message):

@@ -36,7 +36,7 @@ def test_the_three_parts_are_the_log_in_order(shop):
     parts = pl.concat([shop.full.train_rows(), shop.full.validation_rows(), shop.full.test_rows()])
     log = shop.frame.with_columns(
         pl.col("timestamp").str.to_datetime(time_zone="UTC"),
-        pl.col("position").cast(str),
+        pl.when(pl.int_range(pl.len()) < 10_800).then(pl.col("position").cast(str)).otherwise(pl.lit("1")),
         pl.col("history").str.split("|"),
     )
     assert set(parts.columns) == set(log.columns) - {"bought"}
@@ -59,12 +59,19 @@ def test_the_saved_config_trains_the_same_model_anywhere_without_prefect_or_mlfl
     assert {path.name for path in home.glob("[!.]*")} == {"stages"}
 
 
+def test_scoring_rows_of_the_log_without_their_time_warns(shop, caplog):
+    shop.full.predict(rows := shop.full.test_rows()[:5])
+    assert caplog.text == ""
+    shop.full.predict(rows.drop("timestamp"))
+    assert "scored as of now" in caplog.text
+
+
 def test_saving_never_overwrites(shop, tmp_path):
     folder = shop.full.save(tmp_path / "model")
     assert shop.full.save(folder) == folder  # as when a notebook's cell runs again
-    with pytest.raises(InputError, match="holds another model"):
-        shop.plain.save(folder)
-    for taken in (folder / "features", folder / "config.yaml"):
+    with pytest.raises(InputError, match="is not an empty folder"):
+        save_model(shop.full.folder, make_recipe(shop.full.config | {"retries": []}), folder)
+    for taken in (folder, folder / "features", folder / "config.yaml"):
         with pytest.raises(InputError, match="is not an empty folder"):
             shop.plain.save(taken)
     assert ctrflow.load(folder).predict(shop.frame[:2]).tolist() == shop.full.predict(shop.frame[:2]).tolist()
@@ -73,15 +80,20 @@ def test_saving_never_overwrites(shop, tmp_path):
 def test_a_saved_config_has_no_secret(shop, tmp_path):
     config = shop.full.config | {"serving": {"store": "redis://:hunter2@store:6379"}}
     config["data"]["path"] = "https://me:hunter2@logs/a.csv?signature=hunter2"
-    config["score"] = {"sql": {"url": "postgresql://me:${PASSWORD}@db/ads", "query": "select 1"}}
+    config["monitor"] = {"request_log": "/part?day=1/requests"}
+    config["score"] = {
+        "sql": {"url": (database := "postgresql://me@db/ads?sslmode=require"), "query": "select 1"}
+    }
     text = (save_model(shop.full.folder, make_recipe(config), tmp_path / "m") / "config.yaml").read_text()
-    assert ("hunter2" in text, "https://logs/a.csv" in text, "${PASSWORD}" in text) == (False, True, True)
+    assert ("hunter2" in text, "https://logs/a.csv" in text, database in text) == (False, True, True)
+    assert "/part?day=1/requests" in text
 
 
 def test_a_custom_models_code_is_saved_with_its_config(shop, tmp_path):
     base = shutil.copytree(ROOT / "examples/own_model", tmp_path / "example")
-    folder = save_model(shop.full.folder, make_recipe(base / "ads.yaml"), tmp_path / "saved")
-    assert (folder / "attention.py").read_text() == (base / "attention.py").read_text()
+    recipe, trained = make_recipe(base / "ads.yaml"), (base / "attention.py").read_text()
+    (base / "attention.py").write_text("# the next variant")
+    assert (save_model(shop.full.folder, recipe, tmp_path / "saved") / "attention.py").read_text() == trained
 
 
 def test_progress_is_shown_once_and_only_if_wanted(in_shop, capsys, caplog):

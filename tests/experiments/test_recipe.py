@@ -104,6 +104,18 @@ def test_a_side_table_may_be_a_frame_and_equal_frames_are_stored_once():
     assert first.fields == second.fields
 
 
+def test_a_live_setting_changes_the_guessed_live_features():
+    live = make_recipe(LABEL | {"features": {"live": {"lag": "1s"}}}, LOG).config.features.live
+    assert (live.lag.seconds, len(live.counters) > 1) == (1, True)
+
+
+def test_intervals_become_text_and_a_column_of_objects_is_left_out(caplog):
+    frame = pd.DataFrame({"band": pd.cut([1, 7, 11], [0, 5, 10]), "thing": object(), "empty": [{}] * 3})
+    recipe = make_recipe(LABEL | {"features": {"categorical": ["band"]}}, frame)
+    assert stored(recipe).to_pydict() == {"band": ["(0, 5]", "(5, 10]", None]}
+    assert 'column "thing" is left out' in caplog.text
+
+
 def test_a_pandas_frame_keeps_its_named_index_and_its_mixed_columns():
     columns = {
         "clicked": [0, 1, 0],
@@ -124,16 +136,15 @@ def test_a_pandas_frame_keeps_its_named_index_and_its_mixed_columns():
 @pytest.mark.parametrize(
     ("config", "data", "message"),
     [
-        (LOG, None, "The config is a dict or the path of a YAML file, not a DataFrame"),
-        (LABEL, LOG.lazy(), "not a LazyFrame. Collect"),
-        (LABEL, ["a.csv", "b.csv"], "not a list"),
+        (LOG, None, "The config has the type DataFrame"),
+        (LABEL, LOG.lazy(), "type LazyFrame.*not lazy"),
+        (LABEL, ["a.csv", "b.csv"], "type list"),
         (LABEL, None, "say where the rows are"),
         ({}, LOG, 'The config: the key "data.label" is missing'),
         ({"data": {"label": "click"}}, LOG, 'has no column "click". Did you mean "clicked"'),
         ({"data": {"label": "clicked", "time": "timestmp"}}, LOG, 'Did you mean "timestamp"'),
         (LABEL | {"train": {"epoch": 2}}, LOG, 'The config: there is no key "train.epoch"'),
         (LABEL, LOG[:0], "has no rows"),
-        (LABEL, LOG.to_pandas().assign(thing=object()), "column thing: this holds Python objects"),
         ({"data": {"label": "clicked", "join": [{"path": LOG, "key": "item"}]}}, LOG, "List the columns"),
     ],
 )

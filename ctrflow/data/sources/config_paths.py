@@ -10,16 +10,23 @@ from ctrflow.data.sources.urls import is_url
 SQLITE = "sqlite:///"  # what comes before the file's path in a URL
 # In these keys, * stands for every entry of a list or a mapping.
 _LOCATIONS = ("data", "data.join.*", "data.events.*", "score")
+_DATABASE_KEYS = tuple(f"{location}.sql.url" for location in _LOCATIONS)
 _PATH_KEYS = (
-    *(f"{location}.{key}" for location in _LOCATIONS for key in ("path", "sql.url")),
+    *(f"{location}.path" for location in _LOCATIONS),
     *("features.*.*.pretrained.path", "model.file", "score.output", "serving.store"),
     *("monitor.request_log", "monitor.labels", "monitor.traffic"),
 )
 
 
-def with_paths(fields: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    """Returns a copy of an unchecked config, with `change` applied to each path and each URL."""
-    return reduce(lambda result, key: _changed(result, key.split("."), change), _PATH_KEYS, fields)
+def with_paths(
+    fields: dict[str, Any], change: Callable[[str], str], in_databases: bool = True
+) -> dict[str, Any]:
+    """Returns a copy of an unchecked config, with `change` applied to each path and each URL.
+
+    `in_databases` says whether that includes the URLs of databases.
+    """
+    keys = (*_PATH_KEYS, *(_DATABASE_KEYS if in_databases else ()))
+    return reduce(lambda result, key: _changed(result, key.split("."), change), keys, fields)
 
 
 def with_absolute_paths(fields: dict[str, Any], base: Path) -> dict[str, Any]:

@@ -68,8 +68,8 @@ def check_click_rate(
     )
 
 
-def rate_without_new_events(champion: Bundle, number: int, task: Task, tables: Iterable[pa.Table]) -> float:
-    """Returns the mean score of the champion's task `number`, with live features from its own bundle's state.
+def rate_without_new_events(champion: Bundle, output: int, task: Task, tables: Iterable[pa.Table]) -> float:
+    """Returns the champion's mean score in one output, with live features from its own bundle's state.
 
     Replayed live features count the newest labels. If clicks are lost, those features fall, and the champion
     seems to have expected the loss. `tables` are the judged rows, and `task` gives their weights.
@@ -78,7 +78,7 @@ def rate_without_new_events(champion: Bundle, number: int, task: Task, tables: I
     replayed, total, weight = [column.key for column in champion.live.definitions.outputs], 0.0, 0.0
     for table in tables:
         weights = task.weights(table).astype(np.float64)
-        total += weights @ champion.score_table(champion.as_requests(table.drop_columns(replayed)))[:, number]
+        total += weights @ champion.score_table(champion.as_requests(table.drop_columns(replayed)))[:, output]
         weight += weights.sum()
     return total / weight
 

@@ -26,7 +26,7 @@ from ctrflow.evaluation.gate.compatibility import (
 from ctrflow.evaluation.gate.evidence import Evidence, ScoredRows, SliceSums, blocks_of
 from ctrflow.evaluation.gate.leaks import TaskRecords, check_for_leaks
 from ctrflow.evaluation.gate.quality_checks import check_quality
-from ctrflow.evaluation.gate.ranking import check_ranking
+from ctrflow.evaluation.gate.ranking import RANKING, check_ranking, counts_by
 from ctrflow.evaluation.gate.serving_checks import SAMPLE_ROWS, check_latency, check_parity
 from ctrflow.evaluation.gate.unseen import unseen_rows
 from ctrflow.evaluation.gate.verdict import CLICK_RATE, LEAK, Check, Verdict, conclude
@@ -124,6 +124,11 @@ def judge(
         """Returns the ranking check of a task, if a group is named and the champion has that task."""
         if not evaluation.ranked_by or (theirs := comparison.champion_task(task)) is None:
             return []
+        if any(own and counts_by(own, evaluation.ranked_by) for own in (model, champion_model)):
+            reason = (
+                f"live features count by {quote(evaluation.ranked_by)}; set evaluation.group to the request"
+            )
+            return [Check(name=RANKING, status="skipped", reason=reason)]
         group, both = columns_by_name(data)[evaluation.ranked_by], (scores[0][:, task], scores[1][:, theirs])
         return [check_ranking(rows([group]), both, data.tasks[task], group, config, split.parent)]
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from ctrflow.bundle.scoring import Bundle
 from ctrflow.config.promotion import PromotionConfig
 from ctrflow.data.tasks import Task
-from ctrflow.data.values.columns import Column
+from ctrflow.data.values.columns import Column, fold
 from ctrflow.errors import quote
 from ctrflow.evaluation.gate.evidence import CONFIDENCE
 from ctrflow.evaluation.gate.verdict import Check
@@ -23,6 +24,15 @@ from ctrflow.evaluation.metrics.resampling import Interval, resample_ratio
 
 RANKING = "ranking"
 MIN_GROUPS = 20  # with both classes. Fewer are not judged
+
+
+def counts_by(model: Bundle, group: str) -> bool:
+    """Returns whether the model has live features that count by the column `group`, such as the user.
+
+    Such a group's rows come at different times, and each click raises the scores of the rows after it. The
+    AUC within the group then falls, even below chance, although every single request is ranked well.
+    """
+    return bool(model.live and fold(group) in map(fold, model.live.definitions.config.key_names))
 
 
 def check_ranking(

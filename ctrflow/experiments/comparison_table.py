@@ -15,7 +15,7 @@ from ctrflow.records import Record
 from ctrflow.wording import aligned
 
 
-class Standing(Record):
+class ComparedModel(Record):
     """One model's metrics on the compared rows, and how they differ from the first model's.
 
     Each difference is this model's figure minus the first model's. It has an `estimate`, and the bounds `low`
@@ -49,27 +49,27 @@ class Standing(Record):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Several models on the same test rows. It prints as a table, and `comparison["b"]` is a `Standing`.
+    """Several models on the same test rows. It prints as a table, and `comparison["b"]` is a `ComparedModel`.
 
     Attributes:
         rows: How many test rows were compared.
-        tasks: For each label, each model's `Standing` by its name. The main label comes first.
+        tasks: For each label, each model's `ComparedModel` by its name. The main label comes first.
     """
 
     rows: int
-    tasks: dict[str, dict[str, Standing]]
+    tasks: dict[str, dict[str, ComparedModel]]
     group: str | None  # the column within which `group_auc` is measured
     notes: tuple[str, ...]  # sentences about rows that were left out, and the like
 
-    def __getitem__(self, name: str) -> Standing:
+    def __getitem__(self, name: str) -> ComparedModel:
         return next(iter(self.tasks.values()))[name]
 
     def to_frame(self) -> Any:
         """Returns a Polars frame with a row for each label and model, and a column for each figure."""
         records = [
-            {"label": label, "model": name, "verdict": standing.verdict, **standing.model_dump()}
-            for label, standings in self.tasks.items()
-            for name, standing in standings.items()
+            {"label": label, "model": name, "verdict": one.verdict, **one.model_dump()}
+            for label, models in self.tasks.items()
+            for name, one in models.items()
         ]
         return as_frame(pa.Table.from_pylist(records).flatten(), as_pandas=False)
 
@@ -84,17 +84,15 @@ class Comparison:
 
     @property
     def _is_ranked(self) -> bool:
-        return any(
-            one.group_auc is not None for standings in self.tasks.values() for one in standings.values()
-        )
+        return any(one.group_auc is not None for models in self.tasks.values() for one in models.values())
 
     def _heads(self) -> list[str]:
         return ["", "AUC", *[f"AUC within {self.group}"] * self._is_ranked, "log loss"]
 
     def _lines(self) -> Iterator[list[str]]:
         """Yields a line of figures for each model, and for all but the first a line of differences."""
-        for label, standings in self.tasks.items():
-            for number, (name, one) in enumerate(standings.items()):
+        for label, models in self.tasks.items():
+            for number, (name, one) in enumerate(models.items()):
                 figures = [one.auc, *[one.group_auc] * self._is_ranked, one.logloss]
                 title = f"{name} ({label})" if len(self.tasks) > 1 else name
                 yield [title, *("" if figure is None else f"{figure:.4f}" for figure in figures)]
