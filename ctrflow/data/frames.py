@@ -30,7 +30,7 @@ def as_table(frame: Any) -> pa.Table:
     for name, series in columns:
         if (array := _as_array(series)) is None:
             log.warning(
-                "Warning: column %s is left out, since it holds neither plain values nor lists of them.",
+                "Warning: column %s is left out, since it holds objects. To use it, convert it to text.",
                 quote(name),
             )
         else:
@@ -56,8 +56,7 @@ def as_frame(table: pa.Table, as_pandas: bool) -> Any:
 def _as_array(series: Any) -> pa.Array | None:
     """Converts a pandas column, or returns None if it holds Python objects that are no values.
 
-    A column that Parquet cannot hold becomes text. That suits the mixed types of `read_csv`, and the
-    intervals of `cut`.
+    A column that mixes types, as `read_csv` can give, becomes text.
     """
     with suppress(pa.ArrowException, OverflowError, OSError):
         array = pa.array(series)
@@ -71,4 +70,4 @@ def _as_array(series: Any) -> pa.Array | None:
 def _as_text(value: Any) -> list[Any] | str | None:
     if hasattr(value, "__len__") and not isinstance(value, str | bytes | Mapping):
         return list(map(_as_text, value))
-    return str(value) if type(value).__name__ in ("Interval", "Period") else text_of(value) or None
+    return text_of(value) or None

@@ -109,11 +109,13 @@ def test_a_live_setting_changes_the_guessed_live_features():
     assert (live.lag.seconds, len(live.counters) > 1) == (1, True)
 
 
-def test_intervals_become_text_and_a_column_of_objects_is_left_out(caplog):
-    frame = pd.DataFrame({"band": pd.cut([1, 7, 11], [0, 5, 10]), "thing": object(), "empty": [{}] * 3})
-    recipe = make_recipe(LABEL | {"features": {"categorical": ["band"]}}, frame)
-    assert stored(recipe).to_pydict() == {"band": ["(0, 5]", "(5, 10]", None]}
-    assert 'column "thing" is left out' in caplog.text
+def test_columns_of_objects_are_left_out_with_a_warning(caplog):
+    frame = pd.DataFrame(
+        {"band": pd.cut([1, 7, 11], [0, 5, 10]), "thing": object(), "empty": [{}] * 3, "user": 1}
+    )
+    recipe = make_recipe(LABEL | {"features": {"categorical": ["user"]}}, frame)
+    assert stored(recipe).column_names == ["user"]
+    assert 'column "band" is left out' in caplog.text
 
 
 def test_a_pandas_frame_keeps_its_named_index_and_its_mixed_columns():
