@@ -27,7 +27,7 @@ class TableBatchedEmbedding(EmbeddingBase):
     see them. Each backward sums the gradients of a row and then updates it once, in place.
 
     >>> tbe = TableBatchedEmbedding([Table(10, 4), Table(5, 2, "mean")], optimizer="sgd", lr=0.1)
-    >>> indices = torch.tensor([3, 9, 9, 0, 4])   # table 0: [3], [9, 9]; table 1: [], [0, 4]
+    >>> indices = torch.tensor([3, 9, 9, 0, 4])  # table 0: [3], [9, 9]; table 1: [], [0, 4]
     >>> out = tbe(indices, torch.tensor([0, 1, 3, 3, 5]))
     >>> out.shape
     torch.Size([2, 6])

@@ -148,7 +148,7 @@ def test_init_gives_up_on_a_file_of_malformed_rows_before_its_end(tmp_path, monk
     monkeypatch.setattr(sample, "MAX_MALFORMED", 100)
     monkeypatch.setattr(json_lines, "MAX_BAD_ROWS_FOR_NAMES", 100)
     (tmp_path / "a").write_bytes(start + b"?\n" * 1000)
-    with pytest.raises(InputError, match=r"row [12]: .*(1 cells|not a JSON object)"):
+    with pytest.raises(InputError, match=r"row [12]: .*(1 cell,|not a JSON object)"):
         sample.draw_sample([DataFile(str(tmp_path / "a"))], FileFormat(), "y")
 
 

@@ -96,8 +96,10 @@ def test_a_custom_models_code_is_saved_with_its_config(shop, tmp_path):
     assert (save_model(shop.full.folder, recipe, tmp_path / "saved") / "attention.py").read_text() == trained
 
 
-def test_progress_is_shown_once_and_only_if_wanted(in_shop, capsys, caplog):
+def test_progress_is_shown_once_and_only_if_wanted(in_shop, capsys, caplog, monkeypatch):
     logger = logging.getLogger("ctrflow")
+    monkeypatch.setattr(logger, "handlers", [])  # a command in an earlier test may have left its own
+    monkeypatch.setattr(logger, "propagate", True)
     before = logger.level, logger.propagate, [*logger.handlers]
     again = ctrflow.fit(in_shop.plain.config)
     assert (again.folder, type(again.test_rows())) == (in_shop.plain.folder, pd.DataFrame)
