@@ -10,7 +10,7 @@ PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --
 demo: install
 	@$(BIN)/ctrflow demo
 
-# Something of every part, in about 15 minutes on two cores.
+# Something of every part, in 12 to 16 minutes on two cores.
 test: install
 	$(PYTEST) -m "not slow"
 
