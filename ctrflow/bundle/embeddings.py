@@ -40,10 +40,8 @@ def embedding_table(bundle: Bundle, name: str) -> pa.Table:
     feature, table = found
     coder = bundle.features.coders[feature.coder]
     if isinstance(coder, Vocabulary):
-        ids, first = (
-            KeyedTable(coder_stem(bundle.folder / STATE, feature.coder)).table[KEY],
-            coder.first_known,
-        )
+        vocabulary = KeyedTable(coder_stem(bundle.folder / STATE, feature.coder))
+        ids, first = vocabulary.table[KEY], coder.first_known
     elif isinstance(coder, Codes):
         ids, first = pa.array(np.arange(coder.size)).cast(pa.string()), FIRST
     else:

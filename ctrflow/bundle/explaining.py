@@ -1,11 +1,11 @@
 """Splitting each score into a share for each column, by sampling Shapley values.
 
 Start from a background row, and put in the explained row's values one column at a time. Each step changes the
-score, and that change is the column's share in this order of the columns. The changes add up to the row's
-score less the background's in every order, and so their means over random orders do too. Each order is also
-taken backwards, which makes the shares exact where columns interact only in pairs.
+score, and that change is the column's share in this permutation of the columns. In every permutation, the
+changes add up to the row's score minus the background's, and so do their means over random permutations. Each
+permutation is also taken backwards, which makes the shares exact where columns interact only in pairs.
 
-The orders are seeded and are the same for all rows, so a row's shares do not depend on the other rows.
+The permutations are seeded and are the same for all rows, so a row's shares do not depend on the other rows.
 """
 
 import math
@@ -21,31 +21,34 @@ from ctrflow.errors import InputError, quote, suggest
 from ctrflow.wording import unused_name
 
 BASELINE = "baseline"
-ORDERS, MAX_ORDERS = 32, 10_000
+PERMUTATIONS, MAX_PERMUTATIONS = 32, 10_000
 MAX_BACKGROUND = 1000
 BATCH_ROWS = 1 << 14  # about how many mixed rows are scored at a time
 
 
-def explain_rows(bundle: Bundle, rows: Any, output: str, background: Any, orders: int) -> pa.Table:
+def explain_rows(bundle: Bundle, rows: Any, output: str, background: Any, permutations: int) -> pa.Table:
     """Returns the table of `Model.explain`, which describes the arguments."""
     if output not in (outputs := bundle.signature.output_names):
         raise InputError(f"The model has no output {quote(output)}. {suggest(str(output), outputs)}")
-    if not isinstance(orders, int | np.integer) or not 1 <= orders <= MAX_ORDERS:
-        raise InputError(f"orders is a whole number from 1 to {MAX_ORDERS:,}, not {quote(orders)}.")
+    if not isinstance(permutations, int | np.integer) or not 1 <= permutations <= MAX_PERMUTATIONS:
+        raise InputError(
+            f"permutations is a whole number from 1 to {MAX_PERMUTATIONS:,}, not {quote(permutations)}."
+        )
     groups = bundle.features.column_groups
     table, rng = _features_of(bundle, rows), np.random.default_rng(0)
     others = _all_missing(bundle) if background is None else _features_of(bundle, background)
     if not 1 <= len(others) <= MAX_BACKGROUND:
         raise InputError(f"The background has {len(others):,} rows. Give from 1 to {MAX_BACKGROUND:,}.")
-    pairs = len(others) * math.ceil(orders / 2 / len(others))  # each background row gets as many orders
+    # A pair is a permutation and its reverse. Every background row gets the same number of pairs.
+    pairs = len(others) * math.ceil(permutations / 2 / len(others))
     forwards = rng.permuted(np.tile(np.arange(len(groups)), (pairs, 1)), axis=1)
-    # places[order, column] is the step at which the column gets the explained row's value.
+    # places[permutation, column] is the step at which the column gets the explained row's value.
     places = np.concatenate([forwards, len(groups) - 1 - forwards])
-    others = others.take(np.arange(2 * pairs) % len(others))  # one for each order
-    is_own = places[:, None, :] < np.arange(len(groups) + 1)[:, None]  # [orders, steps, columns]
+    others = others.take(np.arange(2 * pairs) % len(others))  # one for each permutation
+    is_own = places[:, None, :] < np.arange(len(groups) + 1)[:, None]  # [permutations, steps, columns]
 
-    def scores_along_orders(some: pa.Table) -> np.ndarray:
-        """Returns [rows, orders, steps] float64: the score after each step, from the background's on."""
+    def scores_along_permutations(some: pa.Table) -> np.ndarray:
+        """Returns [rows, permutations, steps] float64: the score before any step, and after each."""
         both = compact(pa.concat_tables([some, others.cast(some.schema)]))
         mixed: dict[str, pa.ChunkedArray] = {}
         own_row, other_row = np.arange(len(some))[:, None, None], len(some) + np.arange(len(others))[:, None]
@@ -57,7 +60,7 @@ def explain_rows(bundle: Bundle, rows: Any, output: str, background: Any, orders
 
     shares, step = np.zeros((len(table), len(groups) + 1)), max(BATCH_ROWS // is_own[..., 0].size, 1)
     for start in range(0, len(table), step):
-        scores = scores_along_orders(table[start : start + step])
+        scores = scores_along_permutations(table[start : start + step])
         changes = np.take_along_axis(np.diff(scores), places[None], axis=2)
         shares[start : start + step] = np.concatenate([scores[..., :1], changes], axis=2).mean(axis=1)
     return pa.table(list(shares.T), [unused_name(BASELINE, groups), *groups])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ctrflow.bundle.embeddings import embedding_table
-from ctrflow.bundle.explaining import ORDERS, explain_rows
+from ctrflow.bundle.explaining import PERMUTATIONS, explain_rows
 from ctrflow.bundle.format.signature import SCORE
 from ctrflow.bundle.ranking import best_outputs, check_top_k
 from ctrflow.bundle.scoring import Bundle
@@ -55,7 +55,9 @@ class Model:
         keys = rows[catalogue.key] if catalogue else None
         return best_outputs(bundle.signature, bundle.score_rows(rows), k, keys)
 
-    def explain(self, rows: Any, *, output: str = SCORE, background: Any = None, orders: int = ORDERS) -> Any:
+    def explain(
+        self, rows: Any, *, output: str = SCORE, background: Any = None, permutations: int = PERMUTATIONS
+    ) -> Any:
         """Returns each column's share of each row's score, as a frame whose rows add up to the scores.
 
         The shares are Shapley values, in units of probability. The frame has a column for each feature,
@@ -66,11 +68,11 @@ class Model:
             rows: Raw rows, as in `predict`.
             output: The name of the score to explain, as in `predict_all`.
             background: Up to 1,000 raw rows to compare with, such as a sample of the log. Each takes at
-                least two orders. By default, each row is compared with one in which every value is missing.
-            orders: How many random orders of the columns are averaged. More give steadier shares, and each
-                costs as much as scoring the rows once for each column.
+                least two permutations. The default is one row in which every value is missing.
+            permutations: How many random permutations of the columns are averaged. More give steadier shares,
+                and each costs as much as scoring the rows once for each column.
         """
-        frame = as_frame(explain_rows(self._bundle, rows, output, background, orders), is_pandas(rows))
+        frame = as_frame(explain_rows(self._bundle, rows, output, background, permutations), is_pandas(rows))
         return frame.set_axis(rows.index) if is_pandas(rows) and len(frame) == len(rows) else frame
 
     def embeddings(self, column: str) -> Any:

@@ -53,7 +53,10 @@ class Experiment(Model):
         return copy.deepcopy(self._recipe.fields)
 
     def predict(self, rows: Any) -> np.ndarray:
-        """Scores rows as `Model.predict` does, but warns if live features lack a frame's times."""
+        """Scores rows as `Model.predict` does, and warns about a frame that lacks the time column.
+
+        A model with live features scores such rows as of now, which is right only for new rows.
+        """
         time = self._bundle.signature.time
         if (
             self._bundle.live
@@ -82,17 +85,20 @@ class Experiment(Model):
         return as_frame(rows, self._recipe.is_from_pandas)
 
     def validation_rows(self, *, live: bool = False) -> Any:
-        """Returns the rows on which training chose when to stop, in the form of `test_rows`."""
+        """Returns the rows on which training chose when to stop, in the form of `train_rows`."""
         return as_frame(self.split.raw_table("validation", live), self._recipe.is_from_pandas)
 
     def train_rows(self, *, live: bool = False) -> Any:
-        """Returns the training rows in the form of `test_rows`, so that another library can train on them."""
+        """Returns the training rows in the form of `test_rows`, so that another library can train on them.
+
+        A column with `serve_as` has its logged values here, as it had in training.
+        """
         return as_frame(self.split.raw_table("train", live), self._recipe.is_from_pandas)
 
     def test_scores(self) -> np.ndarray:
         """Returns the main label's score for each of `test_rows`. The metrics were computed from these."""
         with using_stages():
-            self.split.summary()
+            self.split.require_folder()
             scorer = SplitScorer(self._bundle, self.split.folder, self.split.config.train.device)
             return np.array(scorer.test_scores()[:, 0])
 
@@ -103,7 +109,7 @@ class Experiment(Model):
         holds this very model and config.
         """
         with using_stages():
-            self.split.summary()
+            self.split.require_folder()
             return save_model(self.folder, self._recipe, Path(folder))
 
     def __repr__(self) -> str:

@@ -81,6 +81,7 @@ def _lists_features(features: dict[str, Any]) -> bool:
 
 
 def _merged(guessed: Any, written: Any) -> Any:
+    """Merges two configs key by key. Where both have a value, the one that the user has written wins."""
     if not (isinstance(guessed, dict) and isinstance(written, dict)):
         return written
     return guessed | {key: _merged(guessed.get(key), value) for key, value in written.items()}
@@ -114,9 +115,8 @@ def _path_of(data: Any) -> str:
         def build(folder: Path) -> None:
             file.rename(folder / FRAME_FILE)
 
-        publish(
-            folder := home() / "frames" / f"{file_digest(file)[:16]}{_OF_PANDAS * is_pandas(data)}", build
-        )
+        folder = home() / "frames" / (file_digest(file)[:16] + (_OF_PANDAS if is_pandas(data) else ""))
+        publish(folder, build)
         return str(folder / FRAME_FILE)
 
 
@@ -132,6 +132,7 @@ def _with_drafted_roles(fields: dict[str, Any], source: str) -> dict[str, Any]:
             "List the columns under features.",
         )
     written = data.model_fields_set
+    # The draft takes `positive` only for the main label, and cannot read a label from click files.
     labels = [
         data.labels[0],
         *(n for n in data.labels[1:] if n not in data.events and not data.positive_of(n)),

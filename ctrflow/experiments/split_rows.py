@@ -25,12 +25,16 @@ class SplitRows:
     source: Source
     folder: Path
 
-    def summary(self) -> SplitSummary:
-        """Returns what the split holds. An experiment can outlive its stages, so this checks for them."""
+    def require_folder(self) -> None:
+        """Raises InputError if the split has been deleted, since an experiment can outlive its stages."""
         if not self.folder.exists():
             raise InputError(
                 f"This experiment's rows were deleted from {self.folder}. Call ctrflow.fit again."
             )
+
+    def summary(self) -> SplitSummary:
+        """Returns what the split holds."""
+        self.require_folder()
         return SplitSummary.read(self.folder)
 
     def raw_table(self, part: Part, with_live: bool, constants: Sequence[Constant] = ()) -> pa.Table:

@@ -31,7 +31,7 @@ def test_the_shares_are_the_shapley_values_that_predict_gives(built):
         for name, change in zip(order, np.diff(scores), strict=True):
             exact[name] += change / len(orders)
     exact["baseline"] = scores[0]
-    assert model.explain([row], orders=4000).row(0, named=True) == pytest.approx(exact, abs=1e-3)
+    assert model.explain([row], permutations=4000).row(0, named=True) == pytest.approx(exact, abs=1e-3)
     assert model.explain([row]).row(0, named=True) == pytest.approx(exact, abs=0.01)
     assert max(abs(exact[name]) for name in row) > 0.1
 
@@ -62,7 +62,7 @@ def test_a_rows_shares_depend_neither_on_the_other_rows_nor_on_their_form(shop):
     ("options", "message"),
     [
         ({"output": "score_buy"}, 'Did you mean "score_bought"'),
-        ({"orders": 0}, "from 1 to"),
+        ({"permutations": 0}, "from 1 to"),
         ({"background": []}, "has 0 rows"),
     ],
 )

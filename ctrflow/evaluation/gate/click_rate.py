@@ -36,8 +36,8 @@ def check_click_rate(
 
     `champion_task` is the task in the champion's data, and `earlier_data` has the same task in the data of
     earlier champions. `expected_rate` returns the rate that the champion predicts without seeing any new
-    label, and `recent_rates` the click rates of the last periods. All but the first are slow to get, so they
-    are read only if the rate has changed.
+    label, and `recent_rates` the click rates of the last periods. These two and `earlier_data` are slow to
+    get, so they are read only if the rate has changed.
     """
     rate, limit = evidence.challenger.click_rate(), config.max_click_rate_change
     usual, usual_error = _nearest_rate(champion_task, rate)
